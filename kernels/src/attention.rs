@@ -1,0 +1,160 @@
+//! Multi-head attention over samples whose tokens lie in one or more streams.
+
+use std::ops::Range;
+
+use candle_core::{D, DType, Result, Tensor, bail};
+
+use crate::{Kernels, cpu};
+
+/// One sample's tokens in a stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Samples with identical tokens may name the same rows.
+    pub rows: Range<usize>,
+    /// How many identical tokens the last row stands for, at least 1. It is weighted as that
+    /// many keys would be, so a run of padding costs one row.
+    pub last_repeats: usize,
+}
+
+impl From<Range<usize>> for Span {
+    fn from(rows: Range<usize>) -> Self {
+        Self { rows, last_repeats: 1 }
+    }
+}
+
+/// Tokens of one kind, such as image or text. Tensors are `[rows, heads · head width]`.
+#[derive(Clone, Copy)]
+pub struct Stream<'a> {
+    /// `None` when the stream is attended to but its own output is not wanted.
+    pub query: Option<&'a Tensor>,
+    pub key: &'a Tensor,
+    pub value: &'a Tensor,
+    /// One span for each sample.
+    pub spans: &'a [Span],
+}
+
+/// `softmax(scale · q·kᵀ + bias)·v`, where a sample's keys are those of all streams in order.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub heads: usize,
+    pub scale: f32,
+    /// A token sees only itself and those before it.
+    pub causal: bool,
+    /// `[heads, 2n − 1]` for samples of at most `n` tokens: column `n − 1 + j − i` is added to
+    /// the score of query `i` and key `j`.
+    pub relative_bias: Option<&'a Tensor>,
+}
+
+impl<'a> Attention<'a> {
+    /// Unmasked attention at the usual scale.
+    pub fn new(heads: usize, head_width: usize) -> Self {
+        let scale = (head_width as f32).sqrt().recip();
+        Self { heads, scale, causal: false, relative_bias: None }
+    }
+
+    fn check(&self, streams: &[Stream]) -> Result<()> {
+        let Some(first) = streams.first() else { bail!("attention needs a stream") };
+        let width = first.key.dims2()?.1;
+        if width == 0 || !width.is_multiple_of(self.heads) {
+            bail!("a width of {width} does not divide into {} heads", self.heads);
+        }
+        for stream in streams {
+            let rows = stream.key.dims2()?.0;
+            let mut tensors = [stream.key, stream.value].into_iter().chain(stream.query);
+            let fits = |span: &Span| {
+                !span.rows.is_empty() && span.rows.end <= rows && span.last_repeats > 0
+            };
+            if tensors.any(|tensor| tensor.dims() != [rows, width])
+                || stream.spans.len() != first.spans.len()
+                || !stream.spans.iter().all(fits)
+            {
+                bail!("an attention stream's tensors and spans do not agree");
+            }
+        }
+        if let Some(bias) = self.relative_bias {
+            let (heads, columns) = bias.dims2()?;
+            let longest = (0..first.spans.len()).map(|sample| tokens(streams, sample)).max();
+            if heads != self.heads || columns.div_ceil(2) < longest.unwrap_or(0) || columns % 2 == 0
+            {
+                bail!("a {heads}×{columns} relative bias does not cover the attention");
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn tokens(streams: &[Stream], sample: usize) -> usize {
+    streams.iter().map(|stream| stream.spans[sample].rows.len()).sum()
+}
+
+impl Kernels {
+    /// Returns an output for each stream that has queries: its samples' rows, one after another.
+    pub fn attention(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+        op.check(streams)?;
+        match self {
+            Self::Fast(isa) => cpu::attention::run(isa, streams, op),
+            Self::Reference => reference(streams, op),
+        }
+    }
+}
+
+fn reference(streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+    // In f64, because rounding errors all lean one way in a sum of hundreds of repeated keys.
+    let split_heads = |tensor: &Tensor, span: &Span| {
+        let rows = tensor.narrow(0, span.rows.start, span.rows.len())?.to_dtype(DType::F64)?;
+        rows.reshape((span.rows.len(), op.heads, ()))?.transpose(0, 1)?.contiguous()
+    };
+    let mut outputs = vec![Vec::new(); streams.len()];
+    for sample in 0..streams[0].spans.len() {
+        // Repeated tokens are written out, each at the position of the row that stands for it.
+        let (mut keys, mut values, mut positions) = (Vec::new(), Vec::new(), Vec::<u32>::new());
+        for stream in streams {
+            let span = &stream.spans[sample];
+            keys.push(split_heads(stream.key, span)?);
+            values.push(split_heads(stream.value, span)?);
+            let first = positions.last().map_or(0, |last| last + 1);
+            let last = first + span.rows.len() as u32 - 1;
+            positions.extend((first..last).chain(std::iter::repeat_n(last, span.last_repeats)));
+        }
+        let index = Tensor::new(positions.as_slice(), streams[0].key.device())?;
+        let keys = Tensor::cat(&keys, 1)?.contiguous()?.index_select(&index, 1)?;
+        let values = Tensor::cat(&values, 1)?.contiguous()?.index_select(&index, 1)?;
+
+        let mut first = 0;
+        for (stream, output) in streams.iter().zip(&mut outputs) {
+            let span = &stream.spans[sample];
+            if let Some(query) = stream.query {
+                let scores = (split_heads(query, span)?.matmul(&keys.t()?)? * f64::from(op.scale))?;
+                let scores = add_bias(scores, first..first + span.rows.len(), &positions, op)?;
+                let weights = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
+                let weights = weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
+                output.push(weights.matmul(&values)?.transpose(0, 1)?.flatten_from(1)?);
+            }
+            first += span.rows.len();
+        }
+    }
+    let wanted = outputs.iter().filter(|samples| !samples.is_empty());
+    wanted.map(|samples| Tensor::cat(samples, 0)?.to_dtype(DType::F32)?.contiguous()).collect()
+}
+
+fn add_bias(
+    mut scores: Tensor,
+    queries: Range<usize>,
+    keys: &[u32],
+    op: Attention,
+) -> Result<Tensor> {
+    let shape = (queries.len(), keys.len());
+    let distances = queries.flat_map(|i| keys.iter().map(move |&j| i64::from(j) - i as i64));
+    if let Some(table) = op.relative_bias {
+        let centre = table.dim(1)? as i64 / 2;
+        let columns = Tensor::from_iter(distances.clone().map(|d| centre + d), scores.device())?;
+        scores = (&scores
+            + table.to_dtype(DType::F64)?.index_select(&columns, 1)?.reshape(scores.shape())?)?;
+    }
+    if op.causal {
+        let mask = distances.map(|d| if d > 0 { f64::NEG_INFINITY } else { 0.0 });
+        scores =
+            scores.broadcast_add(&Tensor::from_iter(mask, scores.device())?.reshape(shape)?)?;
+    }
+    Ok(scores)
+}

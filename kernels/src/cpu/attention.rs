@@ -1,0 +1,228 @@
+//! Attention with a running softmax, so that the score matrix is never stored.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
+use rayon::prelude::*;
+
+use super::buffer::{Aligned, Output};
+use super::gemm::{Product, TILE_ROWS};
+use super::simd::{load, store, vectors};
+use super::{Isa, LANES, math};
+use crate::attention::tokens;
+use crate::operand::Floats;
+use crate::{Attention, Span, Stream};
+
+/// The softmax is rescaled after this many keys, counted from the sample's first. It is part of
+/// every result: changing it changes bits.
+const KEY_BLOCK: usize = 256;
+
+/// Queries that pass over a block of keys together.
+const QUERY_BLOCK: usize = 8 * TILE_ROWS;
+
+/// A vector more than a block of keys, so that rows of scores fall in different cache sets.
+const SCORE_STRIDE: usize = KEY_BLOCK + LANES;
+
+struct Borrowed<'a> {
+    query: Option<Floats<'a>>,
+    key: Floats<'a>,
+    value: Floats<'a>,
+    spans: &'a [Span],
+}
+
+pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+    let width = streams[0].key.dim(1)?;
+    let head_width = width / op.heads;
+    let bias = op.relative_bias.map(Floats::of).transpose()?;
+    let rows = |spans: &[Span]| spans.iter().map(|span| span.rows.len()).sum::<usize>();
+    let (mut borrowed, mut outputs) = (Vec::new(), Vec::new());
+    for stream in streams {
+        let query = stream.query.map(Floats::of).transpose()?;
+        outputs.push(Output::new(query.as_ref().map_or(0, |_| rows(stream.spans) * width)));
+        let (key, value) = (Floats::of(stream.key)?, Floats::of(stream.value)?);
+        borrowed.push(Borrowed { query, key, value, spans: stream.spans });
+    }
+
+    (0..streams[0].spans.len() * op.heads).into_par_iter().for_each(|task| {
+        let (sample, head) = (task / op.heads, task % op.heads);
+        let columns = head * head_width..(head + 1) * head_width;
+        let keys = Keys::pack(&borrowed, sample, tokens(streams, sample), columns.clone());
+        let bias = bias.as_ref().map(|bias| bias.row(head));
+        let mut position = 0;
+        for (stream, output) in borrowed.iter().zip(&outputs) {
+            let span = &stream.spans[sample].rows;
+            let first_output = rows(&stream.spans[..sample]);
+            if let Some(query) = &stream.query {
+                (0..span.len()).into_par_iter().step_by(QUERY_BLOCK).for_each_init(
+                    || Mixer::new(isa, &keys, op, bias),
+                    |mixer, first| {
+                        let count = QUERY_BLOCK.min(span.len() - first);
+                        let start = (span.start + first) * query.stride() + columns.start;
+                        let positions = position + first..position + first + count;
+                        mixer.mix(&query.values()[start..], query.stride(), positions);
+                        for row in 0..count {
+                            let at = (first_output + first + row) * width + columns.start;
+                            // SAFETY: no other task has both this query and this head.
+                            unsafe { output.write(at, mixer.finish(row)) };
+                        }
+                    },
+                );
+            }
+            position += span.len();
+        }
+    });
+    let wanted = outputs.into_iter().zip(streams).filter(|(_, stream)| stream.query.is_some());
+    let tensors = wanted.map(|(output, stream)| {
+        // SAFETY: the tasks covered every head of every query of every sample.
+        let values = unsafe { output.into_values() };
+        Tensor::from_vec(values, (rows(stream.spans), width), stream.key.device())
+    });
+    tensors.collect()
+}
+
+/// One head's keys and values for one sample, gathered from every stream into strips.
+struct Keys {
+    count: usize,
+    width: usize,
+    /// `[key / 16][feature][key % 16]`.
+    keys: Aligned,
+    /// `[feature / 16][key][feature % 16]`.
+    values: Aligned,
+    /// Added to each key's score: the log of its repeats, or −∞ for the padding of the last strip.
+    log_weights: Vec<f32>,
+}
+
+impl Keys {
+    fn pack(streams: &[Borrowed], sample: usize, count: usize, columns: Range<usize>) -> Self {
+        let width = columns.len();
+        let mut keys = Aligned::zeros(count.next_multiple_of(LANES) * width);
+        let mut values = Aligned::zeros(width.next_multiple_of(LANES) * count);
+        let mut log_weights = Vec::with_capacity(count + LANES);
+        for stream in streams {
+            let span = &stream.spans[sample];
+            for row in span.rows.clone() {
+                let at = log_weights.len();
+                let strip = &mut keys[at / LANES * LANES * width..][..LANES * width];
+                let key = &stream.key.row(row)[columns.clone()];
+                for (lanes, &feature) in strip.as_chunks_mut::<LANES>().0.iter_mut().zip(key) {
+                    lanes[at % LANES] = feature;
+                }
+                let value = &stream.value.row(row)[columns.clone()];
+                for (strip, features) in value.chunks(LANES).enumerate() {
+                    values[(strip * count + at) * LANES..][..features.len()]
+                        .copy_from_slice(features);
+                }
+                let is_last = row + 1 == span.rows.end;
+                log_weights.push(if is_last { libm::logf(span.last_repeats as f32) } else { 0.0 });
+            }
+        }
+        log_weights.resize(count.next_multiple_of(LANES), f32::NEG_INFINITY);
+        Self { count, width, keys, values, log_weights }
+    }
+}
+
+/// The running softmax of a block of queries.
+struct Mixer<'a> {
+    isa: Isa,
+    keys: &'a Keys,
+    op: Attention<'a>,
+    bias: Option<&'a [f32]>,
+    scores: Aligned,
+    mixed: Aligned,
+    mixed_stride: usize,
+    peaks: [f32; QUERY_BLOCK],
+    totals: [f32; QUERY_BLOCK],
+}
+
+impl<'a> Mixer<'a> {
+    fn new(isa: Isa, keys: &'a Keys, op: Attention<'a>, bias: Option<&'a [f32]>) -> Self {
+        let mixed_stride = keys.width.next_multiple_of(LANES);
+        let scores = Aligned::zeros(QUERY_BLOCK * SCORE_STRIDE);
+        let mixed = Aligned::zeros(QUERY_BLOCK * mixed_stride);
+        let (peaks, totals) = ([0.0; QUERY_BLOCK], [0.0; QUERY_BLOCK]);
+        Self { isa, keys, op, bias, scores, mixed, mixed_stride, peaks, totals }
+    }
+
+    fn mix(&mut self, queries: &[f32], stride: usize, positions: Range<usize>) {
+        let keys = self.keys;
+        self.peaks.fill(f32::MIN);
+        self.totals.fill(0.0);
+        self.mixed.fill(0.0);
+        let visible = if self.op.causal { positions.end } else { keys.count };
+        for first in (0..visible).step_by(KEY_BLOCK) {
+            let count = KEY_BLOCK.min(keys.count - first);
+            let scoring = Product {
+                left: queries,
+                left_stride: stride,
+                rows: positions.len(),
+                depth: keys.width,
+                strips: &keys.keys[first * keys.width..],
+                strip_stride: keys.width * LANES,
+                strip_count: count.div_ceil(LANES),
+                accumulate: false,
+                upcoming: None,
+            };
+            scoring.write(self.isa, &mut self.scores, SCORE_STRIDE);
+            vectorized!(self.isa, simd => for (row, position) in positions.clone().enumerate() {
+                self.weigh(simd, row, position, first..first + count.next_multiple_of(LANES));
+            });
+            let mixing = Product {
+                left: &self.scores,
+                left_stride: SCORE_STRIDE,
+                rows: positions.len(),
+                depth: count,
+                strips: &keys.values[first * LANES..],
+                strip_stride: keys.count * LANES,
+                strip_count: self.mixed_stride / LANES,
+                accumulate: true,
+                upcoming: None,
+            };
+            mixing.write(self.isa, &mut self.mixed, self.mixed_stride);
+        }
+    }
+
+    /// Turns a row of scores into weights, and rescales what the row has mixed so far to match.
+    #[inline(always)]
+    fn weigh<S: Simd>(&mut self, simd: S, row: usize, position: usize, keys: Range<usize>) {
+        let scores = &mut self.scores[row * SCORE_STRIDE..][..keys.len()];
+        if self.op.causal {
+            scores[(position + 1).saturating_sub(keys.start).min(keys.len())..]
+                .fill(f32::NEG_INFINITY);
+        }
+        let log_weights = &self.keys.log_weights[keys.clone()];
+        let bias = self.bias.map(|table| &table[table.len() / 2 + keys.start - position..]);
+        let mut peaks = f32x16::splat(simd, self.peaks[row]);
+        for at in vectors(scores.len()) {
+            let mut offset = load(simd, log_weights, at);
+            if let Some(bias) = bias {
+                offset += load(simd, bias, at);
+            }
+            let score = load(simd, scores, at).mul_add_precise(self.op.scale, offset);
+            peaks = peaks.max(score);
+            store(score, scores, at);
+        }
+        let peak = peaks.reduce_max();
+        let mut total = f32x16::splat(simd, 0.0);
+        for at in vectors(scores.len()) {
+            let weight = math::exp(load(simd, scores, at) - peak);
+            total += weight;
+            store(weight, scores, at);
+        }
+        let decay = math::exp(f32x16::splat(simd, self.peaks[row] - peak));
+        self.peaks[row] = peak;
+        self.totals[row] = self.totals[row] * decay[0] + total.reduce_sum();
+        let mixed = &mut self.mixed[row * self.mixed_stride..][..self.mixed_stride];
+        for at in vectors(mixed.len()) {
+            store(load(simd, mixed, at) * decay, mixed, at);
+        }
+    }
+
+    fn finish(&mut self, row: usize) -> &[f32] {
+        let factor = self.totals[row].recip();
+        let mixed = &mut self.mixed[row * self.mixed_stride..][..self.keys.width];
+        mixed.iter_mut().for_each(|value| *value *= factor);
+        mixed
+    }
+}

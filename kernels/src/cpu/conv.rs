@@ -1,0 +1,257 @@
+//! 3×3 convolution by Winograd's method, a band of tiles at a time.
+//!
+//! Tiles are anchored at the picture's origin and never blended, so how they are dealt into
+//! bands cannot show in a result, and working memory does not grow with the picture.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
+use rayon::prelude::*;
+
+use super::buffer::{Aligned, Output};
+use super::gemm::{PANEL_STRIPS, Product, TILE_ROWS};
+use super::group_norm::{self, Affine};
+use super::simd::{Widen, load, prefetch, store, vectors};
+use super::winograd::{self, POINTS, SIDE, TILE};
+use super::{Isa, LANES, math};
+use crate::matrix::with_strips;
+use crate::operand::Floats;
+use crate::{Conv3x3, Matrix};
+
+/// Every band streams the whole transformed filter, so it takes enough tiles to pay for that.
+const BAND_TILES: usize = 12 * TILE_ROWS;
+
+const PANEL_WIDTH: usize = PANEL_STRIPS * LANES;
+
+pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
+    let (source_height, source_width, inputs) = x.dims3()?;
+    let (height, width) = op.output_size(source_height, source_width);
+    let outputs = op.weight.outputs();
+    let (source, bias) = (Floats::dense(x)?, Floats::dense(op.bias)?);
+    let residual = op.residual.map(Floats::dense).transpose()?;
+    let convolution = Convolution {
+        isa,
+        height,
+        width,
+        inputs,
+        outputs,
+        upsample: op.upsample,
+        source: source.values(),
+        norm: op.norm.map(|norm| group_norm::affine(isa, source.values(), norm)).transpose()?,
+        filter: transform_filter(isa, op.weight),
+        bias: bias.values(),
+        residual: residual.as_ref().map(Floats::values),
+        output: Output::new(height * width * outputs),
+    };
+
+    let tiles = height.div_ceil(TILE) * width.div_ceil(TILE);
+    let threads = rayon::current_num_threads();
+    let band_tiles = tiles.div_ceil(tiles.div_ceil(BAND_TILES).next_multiple_of(threads));
+    let band_tiles = band_tiles.next_multiple_of(TILE_ROWS).min(tiles);
+    // Bands are claimed one by one, so that each thread allocates its workspace once.
+    (0..tiles).step_by(band_tiles).par_bridge().for_each_init(
+        || Band::new(band_tiles, inputs),
+        |band, first| convolution.run_band(band, first..(first + band_tiles).min(tiles)),
+    );
+    // SAFETY: the bands covered every channel of every tile, and the tiles cover the picture.
+    let output = unsafe { convolution.output.into_values() };
+    Tensor::from_vec(output, (height, width, outputs), x.device())
+}
+
+/// Returns a `[strip][point][input][16]` for each panel. At eight times the size of 16-bit weights
+/// it is too large to keep, and making it costs a few percent of using it.
+fn transform_filter(isa: Isa, weight: &Matrix) -> Vec<Aligned> {
+    let point_stride = filter_point_stride(weight.inputs() / 9);
+    let panel = |first: usize| {
+        let mut panel =
+            Aligned::zeros(PANEL_STRIPS.min(weight.strip_count() - first) * POINTS * point_stride);
+        panel.par_chunks_mut(POINTS * point_stride).enumerate().for_each(|(strip, transformed)| {
+            let length = weight.inputs() * LANES;
+            with_strips!(weight, strips => {
+                let taps = &strips[(first + strip) * length..][..length];
+                vectorized!(isa, simd => transform_strip(simd, taps, transformed, point_stride))
+            });
+        });
+        panel
+    };
+    (0..weight.strip_count()).into_par_iter().step_by(PANEL_STRIPS).map(panel).collect()
+}
+
+#[inline(always)]
+fn transform_strip<S: Simd, W: Widen>(simd: S, taps: &[W], transformed: &mut [f32], stride: usize) {
+    for (input, taps) in taps.as_chunks().0.chunks_exact(9).enumerate() {
+        let mut square = [[f32x16::splat(simd, 0.0); 3]; 3];
+        for (vector, tap) in square.as_flattened_mut().iter_mut().zip(taps) {
+            *vector = W::widen(simd, tap);
+        }
+        for (point, &vector) in
+            winograd::transform_filter(&square).as_flattened().iter().enumerate()
+        {
+            store(vector, transformed, point * stride + input * LANES);
+        }
+    }
+}
+
+/// Strides between points have a spare vector, so that a tile's 36 fall in different cache sets.
+fn filter_point_stride(inputs: usize) -> usize {
+    (inputs + 1) * LANES
+}
+
+/// A thread's workspace.
+struct Band {
+    /// Transformed inputs, `[point][tile][input]`.
+    points: Aligned,
+    point_stride: usize,
+    tile_stride: usize,
+    /// Their products with one panel of the filter, `[point][tile][output]`.
+    products: Aligned,
+    product_stride: usize,
+}
+
+impl Band {
+    fn new(tiles: usize, inputs: usize) -> Self {
+        let tile_stride = inputs.next_multiple_of(LANES);
+        let (point_stride, product_stride) =
+            (tiles * tile_stride + LANES, tiles * PANEL_WIDTH + LANES);
+        let points = Aligned::zeros(POINTS * point_stride);
+        let products = Aligned::zeros(POINTS * product_stride);
+        Self { points, point_stride, tile_stride, products, product_stride }
+    }
+}
+
+struct Convolution<'a> {
+    isa: Isa,
+    height: usize,
+    width: usize,
+    inputs: usize,
+    outputs: usize,
+    upsample: bool,
+    source: &'a [f32],
+    norm: Option<Affine>,
+    filter: Vec<Aligned>,
+    bias: &'a [f32],
+    residual: Option<&'a [f32]>,
+    output: Output,
+}
+
+/// A tile touches more streams of memory than hardware tracks, so each prefetches the next tile's.
+impl Convolution<'_> {
+    fn run_band(&self, band: &mut Band, tiles: Range<usize>) {
+        vectorized!(self.isa, simd => for (slot, tile) in tiles.clone().enumerate() {
+            self.gather(simd, tile, &mut band.points[slot * band.tile_stride..], band.point_stride);
+        });
+        let filter_stride = filter_point_stride(self.inputs);
+        // The products of vanishing points are never written, and stay zero.
+        let points =
+            || (0..POINTS).filter(|&p| !(self.upsample && winograd::vanishes_when_upsampled(p)));
+        for (panel, first) in self.filter.iter().zip((0..).step_by(PANEL_WIDTH)) {
+            let channels = first..(first + PANEL_WIDTH).min(self.outputs);
+            let mut following = points().skip(1);
+            for point in points() {
+                let product = Product {
+                    left: &band.points[point * band.point_stride..],
+                    left_stride: band.tile_stride,
+                    rows: tiles.len(),
+                    depth: self.inputs,
+                    strips: &panel[point * filter_stride..],
+                    strip_stride: POINTS * filter_stride,
+                    strip_count: channels.len().div_ceil(LANES),
+                    accumulate: false,
+                    upcoming: following.next().map(|point| &panel[point * filter_stride..]),
+                };
+                product.write(
+                    self.isa,
+                    &mut band.products[point * band.product_stride..],
+                    PANEL_WIDTH,
+                );
+            }
+            vectorized!(self.isa, simd => for (slot, tile) in tiles.clone().enumerate() {
+                self.scatter(simd, tile, &channels, &band.products[slot * PANEL_WIDTH..], band.product_stride);
+            });
+        }
+    }
+
+    fn corner(&self, tile: usize) -> (usize, usize) {
+        let across = self.width.div_ceil(TILE);
+        (tile / across * TILE, tile % across * TILE)
+    }
+
+    /// Transforms a tile's 6×6 inputs, normalising and upsampling them as they are read.
+    #[inline(always)]
+    fn gather<S: Simd>(&self, simd: S, tile: usize, points: &mut [f32], stride: usize) {
+        let (top, left) = self.corner(tile);
+        let halve = usize::from(self.upsample);
+        let mut pixels = [None; POINTS];
+        for (point, pixel) in pixels.iter_mut().enumerate() {
+            let (y, x) =
+                ((top + point / SIDE).wrapping_sub(1), (left + point % SIDE).wrapping_sub(1));
+            if y < self.height && x < self.width {
+                let index = (y >> halve) * (self.width >> halve) + (x >> halve);
+                *pixel = Some(&self.source[index * self.inputs..][..self.inputs]);
+            }
+        }
+        let mut square = [[f32x16::splat(simd, 0.0); SIDE]; SIDE];
+        for at in vectors(self.inputs) {
+            let norm = match &self.norm {
+                Some(norm) => Some((load(simd, &norm.scale, at), load(simd, &norm.shift, at))),
+                None => None,
+            };
+            for (vector, pixel) in square.as_flattened_mut().iter_mut().zip(&pixels) {
+                if let Some(pixel) = pixel {
+                    prefetch(pixel.as_ptr().wrapping_add(TILE * self.inputs + at));
+                    let x = load(simd, pixel, at);
+                    *vector = match norm {
+                        Some((scale, shift)) => math::silu(x.mul_add_precise(scale, shift)),
+                        None => x,
+                    };
+                }
+            }
+            for (point, &vector) in
+                winograd::transform_input(&square).as_flattened().iter().enumerate()
+            {
+                prefetch(points.as_ptr().wrapping_add(point * stride + at + self.inputs));
+                store(vector, points, point * stride + at);
+            }
+        }
+    }
+
+    /// Transforms a tile's products back into pixels, and adds the bias and the residual.
+    #[inline(always)]
+    fn scatter<S: Simd>(
+        &self,
+        simd: S,
+        tile: usize,
+        channels: &Range<usize>,
+        products: &[f32],
+        stride: usize,
+    ) {
+        let (top, left) = self.corner(tile);
+        let mut square = [[f32x16::splat(simd, 0.0); SIDE]; SIDE];
+        for at in vectors(channels.len()) {
+            for (point, vector) in square.as_flattened_mut().iter_mut().enumerate() {
+                prefetch(products.as_ptr().wrapping_add(point * stride + at + PANEL_WIDTH));
+                *vector = load(simd, products, point * stride + at);
+            }
+            let bias = load(simd, self.bias, channels.start + at);
+            for (y, row) in (top..self.height).zip(&winograd::transform_output(&square)) {
+                for (x, &sum) in (left..self.width).zip(row) {
+                    let start = (y * self.width + x) * self.outputs + channels.start;
+                    let ahead = start + at + TILE * self.outputs;
+                    self.output.prefetch(ahead);
+                    let mut value = sum + bias;
+                    if let Some(residual) = self.residual {
+                        prefetch(residual.as_ptr().wrapping_add(ahead));
+                        value += load(simd, residual, start + at);
+                    }
+                    // SAFETY: a pixel belongs to one tile, and a tile to one band.
+                    unsafe {
+                        self.output
+                            .write(start + at, &value.as_slice()[..LANES.min(channels.len() - at)])
+                    };
+                }
+            }
+        }
+    }
+}

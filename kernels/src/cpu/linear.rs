@@ -1,0 +1,195 @@
+//! The linear layer: each task takes a block of rows through a block of weights.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use fearless_simd::prelude::*;
+use rayon::prelude::*;
+
+use super::buffer::{Aligned, Output};
+use super::gemm::{PANEL_STRIPS, Product, TILE_ROWS};
+use super::simd::{Widen, load, prefetch, vectors, widen_into};
+use super::{Isa, LANES, math};
+use crate::matrix::with_strips;
+use crate::operand::Floats;
+use crate::{Activation, Linear};
+
+/// Inputs are summed in blocks of this many, then the blocks in turn. It keeps widened weights
+/// in L2 and rounding error low, and it is part of every result: changing it changes bits.
+const DEPTH_BLOCK: usize = 512;
+
+/// Columns in a task: widened, a block of their weights takes 256 KB.
+const BLOCK_WIDTH: usize = 2 * PANEL_STRIPS * LANES;
+
+/// Enough rows that widening costs under 1%, and few enough that they stay in L3.
+const MOST_ROWS: usize = 768;
+
+/// Rows that are multiplied and finished together. No more than this many are bound by memory,
+/// so they widen weights in registers instead of keeping a widened copy.
+const RUN_ROWS: usize = 2 * TILE_ROWS;
+
+pub(crate) fn run(isa: Isa, x: &Tensor, op: Linear) -> Result<Tensor> {
+    let ((rows, inputs), width) = (x.dims2()?, op.weight.outputs());
+    let layer = Layer {
+        isa,
+        inputs,
+        width,
+        input: Floats::of(x)?,
+        bias: op.bias.map(Floats::dense).transpose()?,
+        activation: op.activation,
+        gate: op.gate.map(|rows| rows.borrow()).transpose()?,
+        residual: op.residual.map(|rows| rows.borrow()).transpose()?,
+        output: Output::new(rows * width),
+    };
+    // Tasks are even in size and deal out evenly among the threads.
+    let (across, threads) = (width.div_ceil(BLOCK_WIDTH), rayon::current_num_threads());
+    let mut down = rows.div_ceil(MOST_ROWS).max(1);
+    while across * down < 4 * threads && !(across * down).is_multiple_of(threads) {
+        down += 1;
+    }
+    let block_rows = rows.div_ceil(down).max(1).next_multiple_of(TILE_ROWS);
+    (0..rows.div_ceil(block_rows) * across).par_bridge().for_each_init(
+        || Workspace {
+            widened: Aligned::zeros(if rows > RUN_ROWS {
+                inputs.min(DEPTH_BLOCK) * BLOCK_WIDTH
+            } else {
+                0
+            }),
+            sums: Aligned::zeros(
+                if inputs > DEPTH_BLOCK { block_rows } else { RUN_ROWS } * BLOCK_WIDTH,
+            ),
+        },
+        |workspace, task| {
+            let (row, column) = (task / across * block_rows, task % across * BLOCK_WIDTH);
+            let (rows, columns) =
+                (row..(row + block_rows).min(rows), column..(column + BLOCK_WIDTH).min(width));
+            with_strips!(op.weight, strips => layer.block(workspace, strips, &rows, &columns));
+        },
+    );
+    // SAFETY: the tasks covered every row and column.
+    let output = unsafe { layer.output.into_values() };
+    Tensor::from_vec(output, (rows, width), x.device())
+}
+
+struct Workspace {
+    widened: Aligned,
+    sums: Aligned,
+}
+
+struct Layer<'a> {
+    isa: Isa,
+    inputs: usize,
+    width: usize,
+    input: Floats<'a>,
+    bias: Option<Floats<'a>>,
+    activation: Option<Activation>,
+    gate: Option<Floats<'a>>,
+    residual: Option<Floats<'a>>,
+    output: Output,
+}
+
+impl Layer<'_> {
+    fn block<W: Widen>(
+        &self,
+        workspace: &mut Workspace,
+        weights: &[W],
+        rows: &Range<usize>,
+        columns: &Range<usize>,
+    ) {
+        let stride = self.inputs * LANES;
+        for first in (0..self.inputs).step_by(DEPTH_BLOCK) {
+            let inputs = first..(first + DEPTH_BLOCK).min(self.inputs);
+            let strips = &weights[columns.start / LANES * stride + first * LANES..];
+            if rows.len() <= RUN_ROWS {
+                self.multiply((strips, stride), rows, &inputs, columns, &mut workspace.sums);
+                continue;
+            }
+            let wide_stride = inputs.len() * LANES;
+            let widened =
+                workspace.widened.chunks_mut(wide_stride).take(columns.len().div_ceil(LANES));
+            for (narrow, wide) in strips.chunks(stride).zip(widened) {
+                widen_into(self.isa, narrow, wide);
+            }
+            self.multiply(
+                (&workspace.widened, wide_stride),
+                rows,
+                &inputs,
+                columns,
+                &mut workspace.sums,
+            );
+        }
+    }
+
+    /// Adds one block of inputs to the sums, and after the last block writes them out.
+    fn multiply<W: Widen>(
+        &self,
+        (strips, strip_stride): (&[W], usize),
+        rows: &Range<usize>,
+        inputs: &Range<usize>,
+        columns: &Range<usize>,
+        sums: &mut [f32],
+    ) {
+        let is_last = inputs.end == self.inputs;
+        for first in rows.clone().step_by(RUN_ROWS) {
+            let run = first..(first + RUN_ROWS).min(rows.end);
+            // Sums that are finished at once need not be kept apart.
+            let kept = if self.inputs > DEPTH_BLOCK { first - rows.start } else { 0 };
+            let sums = &mut sums[kept * BLOCK_WIDTH..];
+            if is_last {
+                run.clone().for_each(|row| self.prefetch(row, columns));
+            }
+            let product = Product {
+                left: &self.input.values()[first * self.input.stride() + inputs.start..],
+                left_stride: self.input.stride(),
+                rows: run.len(),
+                depth: inputs.len(),
+                strips,
+                strip_stride,
+                strip_count: columns.len().div_ceil(LANES),
+                accumulate: inputs.start > 0,
+                upcoming: None,
+            };
+            product.write(self.isa, sums, BLOCK_WIDTH);
+            if is_last {
+                vectorized!(self.isa, simd => for (row, sums) in run.zip(sums.chunks(BLOCK_WIDTH)) {
+                    self.finish(simd, sums, row, columns);
+                });
+            }
+        }
+    }
+
+    fn prefetch(&self, row: usize, columns: &Range<usize>) {
+        let residual = self.residual.as_ref().map(|residual| residual.row(row));
+        for column in columns.clone().step_by(LANES) {
+            self.output.prefetch(row * self.width + column);
+            if let Some(residual) = residual {
+                prefetch(&residual[column]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn finish<S: Simd>(&self, simd: S, sums: &[f32], row: usize, columns: &Range<usize>) {
+        let bias = self.bias.as_ref().map(|bias| &bias.values()[columns.clone()]);
+        let gate = self.gate.as_ref().map(|gate| &gate.row(row)[columns.clone()]);
+        let residual = self.residual.as_ref().map(|residual| &residual.row(row)[columns.clone()]);
+        for at in vectors(columns.len()) {
+            let mut y = load(simd, sums, at);
+            if let Some(bias) = bias {
+                y += load(simd, bias, at);
+            }
+            if let Some(activation) = self.activation {
+                y = math::activate(y, activation);
+            }
+            if let Some(gate) = gate {
+                y *= load(simd, gate, at);
+            }
+            if let Some(residual) = residual {
+                y += load(simd, residual, at);
+            }
+            let values = &y.as_slice()[..LANES.min(columns.len() - at)];
+            // SAFETY: no other task has both this row and these columns.
+            unsafe { self.output.write(row * self.width + columns.start + at, values) };
+        }
+    }
+}

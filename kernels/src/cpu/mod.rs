@@ -1,0 +1,24 @@
+//! The fast CPU bodies.
+//!
+//! All vector code is written once against sixteen logical lanes, which are one register with
+//! AVX-512, two with AVX2 and four with NEON. Fused multiply-adds are always fused and nothing
+//! else ever is, so every instruction set gives the same bits.
+
+#[macro_use]
+mod simd;
+
+pub(crate) mod attention;
+mod buffer;
+pub(crate) mod conv;
+mod gemm;
+pub(crate) mod group_norm;
+pub(crate) mod linear;
+pub(crate) mod math;
+pub(crate) mod norm;
+mod peak;
+pub(crate) mod step;
+mod winograd;
+
+pub use peak::fma_peak;
+pub use simd::Isa;
+pub(crate) use simd::LANES;

@@ -1,0 +1,70 @@
+//! Layer and RMS norm with modulation, a row at a time while it is in L1.
+
+use candle_core::{Result, Tensor};
+use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
+use rayon::prelude::*;
+
+use super::Isa;
+use super::simd::{load, store, vectors};
+use crate::operand::Floats;
+use crate::{Norm, NormKind};
+
+/// Values in a task: less than this is not worth waking a thread for.
+const TASK_VALUES: usize = 1 << 14;
+
+pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
+    let width = x.dim(1)?.max(1);
+    let input = Floats::of(x)?;
+    let weight = op.weight.map(Floats::dense).transpose()?;
+    let bias = op.bias.map(Floats::dense).transpose()?;
+    let (weight, bias) = (weight.as_ref().map(Floats::values), bias.as_ref().map(Floats::values));
+    let modulation = match op.modulation {
+        Some(modulation) => Some((modulation.shift.borrow()?, modulation.scale.borrow()?)),
+        None => None,
+    };
+    let mut output = vec![0.0; x.elem_count()];
+    let task_rows = TASK_VALUES.div_ceil(width);
+    output.par_chunks_mut(task_rows * width).enumerate().for_each(|(task, rows)| {
+        vectorized!(isa, simd => for (row, y) in (task * task_rows..).zip(rows.chunks_mut(width)) {
+            let factor = centre(simd, input.row(row), y, op);
+            let modulation = modulation.as_ref().map(|(shift, scale)| (shift.row(row), scale.row(row)));
+            for at in vectors(width) {
+                let mut value = load(simd, y, at) * factor;
+                if let Some(weight) = weight {
+                    value *= load(simd, weight, at);
+                }
+                if let Some(bias) = bias {
+                    value += load(simd, bias, at);
+                }
+                if let Some((shift, scale)) = modulation {
+                    value = value.mul_add_precise(load(simd, scale, at) + 1.0, load(simd, shift, at));
+                }
+                store(value, y, at);
+            }
+        })
+    });
+    Tensor::from_vec(output, x.shape(), x.device())
+}
+
+/// Writes `x` less its mean to `centred`, and returns the factor that gives it unit variance.
+#[inline(always)]
+fn centre<S: Simd>(simd: S, x: &[f32], centred: &mut [f32], op: Norm) -> f32 {
+    let mut sum = f32x16::splat(simd, 0.0);
+    if op.kind == NormKind::Layer {
+        for at in vectors(x.len()) {
+            sum += load(simd, x, at);
+        }
+    }
+    let mean = sum.reduce_sum() / x.len() as f32;
+    let mut squares = f32x16::splat(simd, 0.0);
+    for at in vectors(x.len()) {
+        store(load(simd, x, at) - mean, centred, at);
+        // Loaded again so that lanes past the row's end are zero, not minus the mean.
+        let value = load(simd, centred, at);
+        squares = value.mul_add_precise(value, squares);
+    }
+    let variance = squares.reduce_sum() / x.len() as f32;
+    // An overflowed variance would turn the row into zeros and hide the fault.
+    if variance.is_finite() { (variance + op.eps).sqrt().recip() } else { f32::NAN }
+}

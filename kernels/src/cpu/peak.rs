@@ -1,0 +1,35 @@
+//! Measures the most arithmetic that this machine can do, to judge the kernels by.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use fearless_simd::prelude::*;
+
+use super::Isa;
+
+/// Independent sums, enough to hide the latency of two FMA units.
+const CHAINS: usize = 12;
+const ROUNDS: usize = 20_000_000;
+
+/// The f32 FLOP/s of all the pool's threads doing nothing but fused multiply-adds.
+pub fn fma_peak(isa: Isa) -> f64 {
+    let attempt = |_| {
+        let start = Instant::now();
+        let operations = rayon::broadcast(|_| vectorized!(isa, simd => spin(simd)));
+        operations.iter().sum::<f64>() / start.elapsed().as_secs_f64()
+    };
+    (0..10).map(attempt).fold(0.0, f64::max)
+}
+
+#[inline(always)]
+fn spin<S: Simd>(simd: S) -> f64 {
+    let (factor, term) = black_box((S::f32s::splat(simd, 0.5), S::f32s::splat(simd, 1.0)));
+    let mut sums = black_box([term; CHAINS]);
+    for _ in 0..ROUNDS {
+        for sum in &mut sums {
+            *sum = sum.mul_add_precise(factor, term);
+        }
+    }
+    black_box(sums);
+    (2 * ROUNDS * CHAINS * S::f32s::LEN) as f64
+}

@@ -1,0 +1,163 @@
+//! Choosing an instruction set, and moving values in and out of vectors.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Fallback, Level, f32x16, u32x16};
+use half::{bf16, f16};
+
+pub(crate) const LANES: usize = 16;
+
+/// An instruction set that this CPU is known to have.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(super) Token);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::Neon),
+    Portable(Fallback),
+}
+
+impl Isa {
+    /// Every instruction set that this CPU can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        let level = Level::new();
+        let tokens = [
+            #[cfg(target_arch = "x86_64")]
+            level.as_avx512().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            level.as_avx2().map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            level.as_neon().map(Token::Neon),
+            Some(Token::Portable(Fallback::new())),
+        ];
+        tokens.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => "neon",
+            Token::Portable(_) => "portable",
+        }
+    }
+}
+
+/// Compiles `$body` once for each instruction set and runs the chosen one. Whatever it calls with
+/// `$simd` must be `#[inline(always)]`, or that code is compiled without the instructions.
+macro_rules! vectorized {
+    ($isa:expr, $simd:ident => $body:expr) => {{
+        use $crate::cpu::simd::Token;
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512($simd) => vectorized!(@on $simd => $body),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2($simd) => vectorized!(@on $simd => $body),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($simd) => vectorized!(@on $simd => $body),
+            Token::Portable($simd) => vectorized!(@on $simd => $body),
+        }
+    }};
+    (@on $simd:ident => $body:expr) => {
+        fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body)
+    };
+}
+
+/// Loads the sixteen values from `at`; lanes past the end of `values` are zero.
+#[inline(always)]
+pub(super) fn load<S: Simd>(simd: S, values: &[f32], at: usize) -> f32x16<S> {
+    match values[at..].first_chunk() {
+        Some(lanes) => f32x16::load_array_ref(simd, lanes),
+        None => f32x16::load_array(simd, padded(&values[at..])),
+    }
+}
+
+#[cold]
+fn padded(tail: &[f32]) -> [f32; LANES] {
+    let mut lanes = [0.0; LANES];
+    lanes[..tail.len()].copy_from_slice(tail);
+    lanes
+}
+
+/// Stores sixteen values at `at`; lanes past the end of `values` are dropped.
+#[inline(always)]
+pub(super) fn store<S: Simd>(vector: f32x16<S>, values: &mut [f32], at: usize) {
+    match values[at..].first_chunk_mut() {
+        Some(lanes) => vector.store_array(lanes),
+        None => truncated(vector.to_array(), &mut values[at..]),
+    }
+}
+
+#[cold]
+fn truncated(lanes: [f32; LANES], tail: &mut [f32]) {
+    tail.copy_from_slice(&lanes[..tail.len()]);
+}
+
+/// The offsets of the vectors that cover `length` values.
+#[inline(always)]
+pub(super) fn vectors(length: usize) -> impl Iterator<Item = usize> {
+    (0..length.div_ceil(LANES)).map(|vector| vector * LANES)
+}
+
+/// Asks for a cache line. Any address will do.
+#[inline(always)]
+pub(super) fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has SSE.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
+/// A type whose finite values become f32 exactly.
+pub(super) trait Widen: Copy {
+    fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S>;
+}
+
+impl Widen for f32 {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
+        f32x16::load_array_ref(simd, lanes)
+    }
+}
+
+impl Widen for bf16 {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
+        (u32x16::from_fn(simd, |lane| lanes[lane].to_bits().into()) << 16).bitcast()
+    }
+}
+
+impl Widen for f16 {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
+        const EXPONENT_ONE: u32 = 1 << 23;
+        let bits = u32x16::from_fn(simd, |lane| lanes[lane].to_bits().into());
+        let magnitude = (bits & 0x7fff) << 13;
+        let normal: f32x16<S> = (magnitude + (127 - 15) * EXPONENT_ONE).bitcast();
+        // Read as normal, a subnormal gains a leading one and is halved.
+        let subnormal = (normal + normal) - f16::MIN_POSITIVE.to_f32_const();
+        let magnitude: u32x16<S> =
+            magnitude.simd_lt(EXPONENT_ONE).select(subnormal, normal).bitcast();
+        (magnitude | ((bits & 0x8000) << 16)).bitcast()
+    }
+}
+
+/// Widens whole vectors.
+pub(super) fn widen_into<W: Widen>(isa: Isa, narrow: &[W], wide: &mut [f32]) {
+    vectorized!(isa, simd => for (wide, narrow) in wide.as_chunks_mut().0.iter_mut().zip(narrow.as_chunks().0) {
+        W::widen(simd, narrow).store_array(wide);
+    })
+}

@@ -1,0 +1,111 @@
+//! Weight matrices, packed once for the matrix product and kept in their stored type.
+
+use candle_core::{Device, Tensor};
+use half::{bf16, f16};
+use rayon::prelude::*;
+
+use crate::cpu::LANES;
+
+/// A matrix of finite weights, with `outputs` rows and `inputs` columns.
+///
+/// Sixteen rows at a time are transposed into a *strip*, `[inputs][16]`, so that vector lanes
+/// run across outputs and each output is summed serially whatever the vector width.
+pub struct Matrix {
+    outputs: usize,
+    inputs: usize,
+    pub(crate) strips: Strips,
+}
+
+#[doc(hidden)]
+pub enum Strips {
+    F32(Vec<f32>),
+    F16(Vec<f16>),
+    Bf16(Vec<bf16>),
+}
+
+/// Evaluates `$body` with a matrix's packed values, whichever type they have.
+macro_rules! with_strips {
+    ($matrix:expr, $values:ident => $body:expr) => {
+        match &$matrix.strips {
+            $crate::matrix::Strips::F32($values) => $body,
+            $crate::matrix::Strips::F16($values) => $body,
+            $crate::matrix::Strips::Bf16($values) => $body,
+        }
+    };
+}
+pub(crate) use with_strips;
+
+/// A type that weights can stay resident in.
+pub trait Element: Copy + Default + Send + Sync {
+    #[doc(hidden)]
+    const STRIPS: fn(Vec<Self>) -> Strips;
+}
+
+impl Element for f32 {
+    const STRIPS: fn(Vec<Self>) -> Strips = Strips::F32;
+}
+
+impl Element for f16 {
+    const STRIPS: fn(Vec<Self>) -> Strips = Strips::F16;
+}
+
+impl Element for bf16 {
+    const STRIPS: fn(Vec<Self>) -> Strips = Strips::Bf16;
+}
+
+impl Matrix {
+    /// Packs a row-major matrix that `read(offset, buffer)` delivers a few rows at a time, in
+    /// parallel, so that an unpacked copy never exists.
+    pub fn pack<T: Element, E: Send>(
+        outputs: usize,
+        inputs: usize,
+        read: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
+    ) -> Result<Self, E> {
+        let mut strips = vec![T::default(); outputs.next_multiple_of(LANES) * inputs];
+        strips.par_chunks_mut((inputs * LANES).max(1)).enumerate().try_for_each_init(
+            Vec::new,
+            |rows, (index, strip)| {
+                let first = index * LANES;
+                rows.resize((outputs - first).min(LANES) * inputs, T::default());
+                read(first * inputs, rows)?;
+                rows.resize(LANES * inputs, T::default());
+                for (input, lanes) in strip.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                    *lanes = std::array::from_fn(|lane| rows[lane * inputs + input]);
+                }
+                Ok(())
+            },
+        )?;
+        Ok(Self { outputs, inputs, strips: T::STRIPS(strips) })
+    }
+
+    /// Packs row-major `values`.
+    pub fn from_rows<T: Element>(values: &[T], outputs: usize, inputs: usize) -> Self {
+        assert_eq!(values.len(), outputs * inputs);
+        let Ok(matrix) = Self::pack(outputs, inputs, |offset, rows: &mut [T]| {
+            rows.copy_from_slice(&values[offset..][..rows.len()]);
+            Ok::<_, std::convert::Infallible>(())
+        });
+        matrix
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    pub(crate) fn strip_count(&self) -> usize {
+        self.outputs.div_ceil(LANES)
+    }
+
+    /// The matrix as an ordinary f32 tensor, `[outputs, inputs]`.
+    pub(crate) fn unpack(&self) -> candle_core::Result<Tensor> {
+        let device = &Device::Cpu;
+        let shape = (self.strip_count(), self.inputs, LANES);
+        let strips = with_strips!(self, values => Tensor::from_slice(values, shape, device))?;
+        let rows = strips.to_dtype(candle_core::DType::F32)?.transpose(1, 2)?.flatten_to(1)?;
+        rows.narrow(0, 0, self.outputs)
+    }
+}

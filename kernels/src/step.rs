@@ -1,0 +1,91 @@
+//! One sample's sampler step: guidance, the update, rounding and the error that is scored.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use crate::{Kernels, cpu};
+
+/// The denoiser's predictions for one sample.
+#[derive(Clone, Copy)]
+pub struct Guided<'a> {
+    pub conditional: &'a Tensor,
+    /// `u` and `w` of `v = u + w·(c − u)`.
+    pub unconditional: Option<(&'a Tensor, f32)>,
+    /// `s` and `w` of `v += w·(c − s)`, where `s` was predicted with layers skipped.
+    pub skipped: Option<(&'a Tensor, f32)>,
+}
+
+/// How the next latent follows from the step's mean.
+#[derive(Clone, Copy)]
+pub enum Outcome<'a> {
+    Mean,
+    /// The mean plus this noise times this deviation.
+    Drawn(&'a Tensor, f32),
+    /// Already known, as in a replay.
+    Given(&'a Tensor),
+}
+
+/// `mean = latent_weight·x + velocity_weight·v + weight·history`, which every rule reduces to.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub velocity: Guided<'a>,
+    pub latent_weight: f32,
+    pub velocity_weight: f32,
+    pub history: Option<(&'a Tensor, f32)>,
+    /// Asks for `x − sigma·v`, which a second-order solver keeps as history.
+    pub denoise_from: Option<f32>,
+    pub outcome: Outcome<'a>,
+    /// The next latent is rounded to this type before it is scored, and returned as f32.
+    pub round_to: DType,
+}
+
+pub struct Stepped {
+    pub next: Tensor,
+    pub mean: Tensor,
+    pub denoised: Option<Tensor>,
+    /// The mean of `(next − mean)²`. It is finite only if all of `next` and `mean` are.
+    pub squared_error: f64,
+}
+
+impl Kernels {
+    pub fn step(self, latent: &Tensor, op: Step) -> Result<Stepped> {
+        let Guided { conditional, unconditional, skipped } = op.velocity;
+        let weighted = [unconditional, skipped, op.history].into_iter().flatten();
+        let outcome = match op.outcome {
+            Outcome::Mean => None,
+            Outcome::Drawn(tensor, _) | Outcome::Given(tensor) => Some(tensor),
+        };
+        let mut operands = weighted.map(|(tensor, _)| tensor).chain(outcome).chain([conditional]);
+        if let Some(odd) = operands.find(|tensor| tensor.dims() != latent.dims()) {
+            bail!("a step on a {:?} latent was given {:?}", latent.dims(), odd.dims());
+        }
+        match self {
+            Self::Fast(_) => cpu::step::run(latent, op),
+            Self::Reference => reference(latent, op),
+        }
+    }
+}
+
+fn reference(latent: &Tensor, op: Step) -> Result<Stepped> {
+    let times = |tensor: &Tensor, weight: f32| tensor * f64::from(weight);
+    let conditional = op.velocity.conditional;
+    let mut velocity = match op.velocity.unconditional {
+        Some((plain, weight)) => (plain + times(&(conditional - plain)?, weight)?)?,
+        None => conditional.clone(),
+    };
+    if let Some((skipped, weight)) = op.velocity.skipped {
+        velocity = (velocity + times(&(conditional - skipped)?, weight)?)?;
+    }
+    let mut mean = (times(latent, op.latent_weight)? + times(&velocity, op.velocity_weight)?)?;
+    if let Some((history, weight)) = op.history {
+        mean = (mean + times(history, weight)?)?;
+    }
+    let next = match op.outcome {
+        Outcome::Mean => mean.clone(),
+        Outcome::Drawn(noise, deviation) => (&mean + times(noise, deviation)?)?,
+        Outcome::Given(next) => next.clone(),
+    };
+    let next = next.to_dtype(op.round_to)?.to_dtype(DType::F32)?;
+    let squared_error = (&next - &mean)?.to_dtype(DType::F64)?.sqr()?.mean_all()?.to_scalar()?;
+    let denoised = op.denoise_from.map(|sigma| latent - times(&velocity, sigma)?).transpose()?;
+    Ok(Stepped { next, mean, denoised, squared_error })
+}
