@@ -1,0 +1,50 @@
+use std::collections::VecDeque;
+
+/// The most recently used values that fit in a budget of bytes.
+///
+/// Lookup is a scan, so it suits hundreds of costly values, not millions of cheap ones.
+pub struct Recent<K, V> {
+    /// Keys, values and sizes, least recently used first.
+    entries: VecDeque<(K, V, usize)>,
+    most_bytes: usize,
+}
+
+const MOST_ENTRIES: usize = 1024;
+
+impl<K: PartialEq, V: Clone> Recent<K, V> {
+    pub fn new(most_bytes: usize) -> Self {
+        Self { entries: VecDeque::new(), most_bytes }
+    }
+
+    pub fn get(&mut self, key: &K) -> Option<V> {
+        let at = self.entries.iter().position(|(known, ..)| known == key)?;
+        let entry = self.entries.remove(at)?;
+        let value = entry.1.clone();
+        self.entries.push_back(entry);
+        Some(value)
+    }
+
+    pub fn insert(&mut self, key: K, value: V, bytes: usize) {
+        self.entries.push_back((key, value, bytes));
+        while self.entries.len() > MOST_ENTRIES
+            || self.entries.iter().map(|entry| entry.2).sum::<usize>() > self.most_bytes
+        {
+            self.entries.pop_front();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Recent;
+
+    #[test]
+    fn the_least_recently_used_value_leaves_first() {
+        let mut cache = Recent::new(10);
+        cache.insert("a", 1, 4);
+        cache.insert("b", 2, 4);
+        assert_eq!(cache.get(&"a"), Some(1));
+        cache.insert("c", 3, 4);
+        assert_eq!([cache.get(&"a"), cache.get(&"b"), cache.get(&"c")], [Some(1), None, Some(3)]);
+    }
+}

@@ -1,0 +1,157 @@
+//! Checkpoints in the diffusers layout: built in, in a folder, or on the hub.
+
+mod demo;
+mod hub;
+mod shards;
+mod tokenizer;
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, ErrorKind, Result, from_json, require};
+use crate::files;
+use crate::progress::Report;
+use hub::Hub;
+pub use shards::{Shards, Stored};
+pub use tokenizer::Tokenizer;
+
+pub const DEMO: &str = "demo";
+
+pub struct Checkpoint<'a> {
+    name: String,
+    source: Source,
+    report: Report<'a>,
+}
+
+enum Source {
+    Demo,
+    Folder(PathBuf),
+    Hub(Hub),
+}
+
+/// Where one of a checkpoint's files is.
+enum Location {
+    Binary(&'static [u8]),
+    Disk(PathBuf),
+}
+
+impl<'a> Checkpoint<'a> {
+    /// `name` is `demo`, a folder or a hub id, in that order of precedence.
+    pub fn open(name: &str, revision: Option<&str>, report: Report<'a>) -> Result<Self> {
+        let path = Path::new(name);
+        require!(
+            name == DEMO || !path.is_file(),
+            "{name} is a file; a model is a folder in the diffusers layout, with model_index.json"
+        );
+        let source = if name == DEMO {
+            Source::Demo
+        } else if path.is_dir() {
+            Source::Folder(path.to_owned())
+        } else if hub::is_repository_id(name) {
+            Source::Hub(Hub::new(name, revision)?)
+        } else {
+            let message =
+                format!("model `{name}` is not a folder, a hub id (owner/name) or `{DEMO}`");
+            return Err(Error::new(ErrorKind::NotFound, message));
+        };
+        require!(
+            revision.is_none() || matches!(source, Source::Hub(_)),
+            "a revision applies only to hub ids, and `{name}` is not one"
+        );
+        Ok(Self { name: name.to_owned(), source, report })
+    }
+
+    /// Whether `name` is better read as a model than as a file, which may be missing.
+    pub fn is_named_by(name: &str) -> bool {
+        let path = Path::new(name);
+        let could_be_file = path.exists() || path.parent().is_some_and(Path::is_dir);
+        name == DEMO || path.is_dir() || (hub::is_repository_id(name) && !could_be_file)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The commit that a hub checkpoint's files come from.
+    pub fn commit(&self) -> Option<&str> {
+        match &self.source {
+            Source::Hub(hub) => hub.commit(),
+            _ => None,
+        }
+    }
+
+    /// A step count that suits this checkpoint better than its family's.
+    pub fn default_steps(&self) -> Option<usize> {
+        matches!(self.source, Source::Demo).then_some(demo::STEPS)
+    }
+
+    fn find(&self, file: &str) -> Result<Option<Location>> {
+        Ok(match &self.source {
+            Source::Demo => demo::file(file).map(Location::Binary),
+            Source::Folder(root) => {
+                Some(root.join(file)).filter(|path| path.is_file()).map(Location::Disk)
+            }
+            Source::Hub(hub) => hub.fetch(file, self.report)?.map(Location::Disk),
+        })
+    }
+
+    #[cfg(test)]
+    pub fn path(&self, file: &str) -> Result<PathBuf> {
+        match self.find(file)? {
+            Some(Location::Disk(path)) => Ok(path),
+            _ => Err(self.missing(file)),
+        }
+    }
+
+    fn missing(&self, file: &str) -> Error {
+        let why = match &self.source {
+            Source::Hub(hub) => hub.why_missing(),
+            _ => "",
+        };
+        Error::new(ErrorKind::NotFound, format!("{} has no {file}{why}", self.name))
+    }
+
+    fn place(&self, file: &str) -> String {
+        format!("{}/{file}", self.name.trim_end_matches('/'))
+    }
+
+    fn text(&self, file: &str) -> Result<Option<String>> {
+        let bytes = match self.find(file)? {
+            Some(Location::Binary(bytes)) => Cow::Borrowed(bytes),
+            Some(Location::Disk(path)) => Cow::Owned(files::read(&path)?),
+            None => return Ok(None),
+        };
+        files::decode_text(&bytes).map(Some).map_err(|error| error.within(self.place(file)))
+    }
+
+    fn optional_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        let parsed = self.text(file)?.map(|text| files::parse_json(&text).and_then(from_json));
+        parsed.transpose().map_err(|error| error.within(self.place(file)))
+    }
+
+    /// Reads a configuration file and checks that we can run what it describes.
+    pub fn config<T: Config>(&self, file: &str) -> Result<T> {
+        let config: T = self.optional_json(file)?.ok_or_else(|| self.missing(file))?;
+        config.check().map_err(|error| error.within(self.place(file)))?;
+        Ok(config)
+    }
+}
+
+/// The keys that we read from a configuration file. Published files carry dead keys, so unknown
+/// ones are ignored; those that would change a result are read and checked.
+pub trait Config: DeserializeOwned {
+    fn check(&self) -> Result<()>;
+}
+
+/// Bounds far above any real model's, under which sizes can be multiplied without overflow.
+pub const MOST_LAYERS: usize = 1 << 10;
+pub const MOST_FEATURES: usize = 1 << 20;
+
+pub fn check_sizes(most: usize, sizes: &[(&str, usize)]) -> Result<()> {
+    for &(name, size) in sizes {
+        require!((1..=most).contains(&size), "{name} is {size}, outside 1 to {most}");
+    }
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! Flags that several commands share.
+
+use clap::{Args, ValueEnum};
+
+use crate::checkpoint::DEMO;
+use crate::engine::{Device, EngineOptions, KernelChoice};
+use crate::rollout::request::{Fields, Rng, SkipLayerGuidance, Solver};
+use crate::weights::Precision;
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A hub id, a folder in the diffusers layout, or the built-in `demo` [default: demo; for
+    /// replay, the trajectory's]
+    #[arg(long, visible_alias = "model-path", value_name = "ID_OR_FOLDER")]
+    pub model: Option<String>,
+    /// A branch, tag or commit of a hub id
+    #[arg(long)]
+    revision: Option<String>,
+    /// auto, cpu or cuda[:N]
+    #[arg(long, default_value = "auto")]
+    device: Device,
+    /// CPU threads; never changes a result [default: all cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// The type that weights are kept in [default: auto, as stored]
+    #[arg(long)]
+    pub dtype: Option<Dtype>,
+    /// The folders to load, such as transformer,vae,text_encoder,text_encoder_2 [default: those needed]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    components: Option<Vec<String>>,
+    /// `reference` runs plain, slow operations whose results depend on the batch
+    #[arg(long, default_value = "fast")]
+    kernels: Kernels,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Dtype {
+    Auto,
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Dtype {
+    pub fn precision(self) -> Option<Precision> {
+        match self {
+            Self::Auto => None,
+            Self::Bf16 => Some(Precision::Bf16),
+            Self::F16 => Some(Precision::F16),
+            Self::F32 => Some(Precision::F32),
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kernels {
+    Fast,
+    Reference,
+}
+
+impl ModelFlags {
+    pub fn options(&self) -> EngineOptions {
+        EngineOptions {
+            model: self.model.as_deref().unwrap_or(DEMO).to_owned(),
+            revision: self.revision.clone(),
+            device: self.device,
+            threads: self.threads,
+            dtype: self.dtype.and_then(Dtype::precision),
+            components: self.components.clone(),
+            kernels: match self.kernels {
+                Kernels::Fast => KernelChoice::Fast,
+                Kernels::Reference => KernelChoice::Reference,
+            },
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingFlags {
+    /// Samples for each prompt [default: 1]
+    #[arg(short = 'n', long, value_name = "K")]
+    samples_per_prompt: Option<usize>,
+    /// Width and height, such as 1024x768 [default: the model's]
+    #[arg(long, value_name = "WxH", value_parser = parse_size)]
+    size: Option<(usize, usize)>,
+    /// Denoising steps [default: the model's]
+    #[arg(long, allow_negative_numbers = true)]
+    steps: Option<usize>,
+    /// Classifier-free guidance, on above 1 [default: the model's]
+    #[arg(long, allow_negative_numbers = true)]
+    cfg_scale: Option<f64>,
+    /// What guidance steers away from
+    #[arg(long, value_name = "TEXT")]
+    pub negative: Option<String>,
+    /// Turn on skip-layer guidance for these blocks, such as 7,8,9
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    skip_layers: Option<Vec<usize>>,
+    /// The first sample's seed, from which the others follow [default: drawn]
+    #[arg(long, allow_negative_numbers = true)]
+    seed: Option<u64>,
+    /// `torch` gives the picture that diffusers gives for the seed [default: chacha]
+    #[arg(long)]
+    rng: Option<Rng>,
+    /// The rule of deterministic steps [default: euler]
+    #[arg(long)]
+    solver: Option<Solver>,
+    /// The schedule's shift [default: the model's]
+    #[arg(long, allow_negative_numbers = true)]
+    shift: Option<f64>,
+    /// Tokens that T5 reads [default: 256]
+    #[arg(long, value_name = "N")]
+    max_sequence_length: Option<usize>,
+}
+
+fn parse_size(text: &str) -> Result<(usize, usize), String> {
+    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+    let size = width.trim().parse().ok().zip(height.trim().parse().ok());
+    size.ok_or_else(|| "a size is WIDTHxHEIGHT in pixels, such as 1024x768".to_owned())
+}
+
+/// Replaces `field` if its flag was given.
+pub fn set<T: Clone>(field: &mut Option<T>, flag: &Option<T>) {
+    if flag.is_some() {
+        field.clone_from(flag);
+    }
+}
+
+impl SamplingFlags {
+    /// Overrides the fields that have a flag. `groups` is how many prompts there are.
+    pub fn apply(&self, request: &mut Fields, groups: usize) {
+        set(&mut request.samples_per_prompt, &self.samples_per_prompt);
+        set(&mut request.width, &self.size.map(|size| size.0));
+        set(&mut request.height, &self.size.map(|size| size.1));
+        set(&mut request.steps, &self.steps);
+        set(&mut request.cfg_scale, &self.cfg_scale);
+        set(&mut request.negative_prompts, &self.negative.clone().map(|text| vec![text; groups]));
+        set(&mut request.rng, &self.rng);
+        set(&mut request.solver, &self.solver);
+        set(&mut request.shift, &self.shift);
+        set(&mut request.max_sequence_length, &self.max_sequence_length);
+        if self.skip_layers.is_some() {
+            let skip: &mut SkipLayerGuidance = request.skip_layer_guidance.get_or_insert_default();
+            skip.layers.clone_from(&self.skip_layers);
+        }
+        if self.seed.is_some() {
+            // Lists of seeds in a request file would win over it.
+            (request.seed, request.seeds, request.initial_seeds, request.step_seeds) =
+                (self.seed, None, None, None);
+        }
+    }
+}

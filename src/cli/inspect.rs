@@ -1,0 +1,118 @@
+//! `rollflow inspect`.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use clap::Args;
+use serde_json::{Map, Value, json};
+
+use super::terminal::{self, Bars, plain};
+use crate::checkpoint::Checkpoint;
+use crate::engine::{Blueprint, EngineOptions};
+use crate::error::Result;
+use crate::rollout::{Message, Trajectory};
+use crate::{files, media};
+
+/// Longer lists are cut short, except in JSON.
+const LISTED: usize = 16;
+
+#[derive(Args)]
+pub struct Inspect {
+    /// A trajectory or other tensor message, a PNG from rollflow, or a model's folder or hub id
+    #[arg(value_name = "FILE")]
+    target: String,
+    /// Print everything, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Inspect {
+    pub fn run(self) -> Result<()> {
+        let description = if Checkpoint::is_named_by(&self.target) {
+            describe_model(&self.target)?
+        } else {
+            describe_file(&files::read(Path::new(&self.target))?)
+                .map_err(|error| error.within(&self.target))?
+        };
+        if self.json {
+            return terminal::print(&format!("{description:#}"));
+        }
+        let mut lines = Vec::new();
+        outline(&description, 0, &mut lines);
+        terminal::print(&lines.join("\n"))
+    }
+}
+
+fn describe_file(bytes: &[u8]) -> Result<Value> {
+    if bytes.starts_with(b"\x89PNG") {
+        return files::parse_json(&media::settings_in_png(bytes)?);
+    }
+    let message = Message::parse(bytes)?;
+    let tensors = message.tensors.iter().map(|(name, array)| {
+        (name.clone(), json!({"dtype": array.element_type().to_string(), "shape": array.shape()}))
+    });
+    let mut description = message.json.as_object().cloned().unwrap_or_default();
+    description.insert("tensors".to_owned(), tensors.collect());
+    if description.contains_key("request") {
+        Trajectory::from_message(message)?;
+    }
+    Ok(description.into())
+}
+
+/// Checks every tensor's name and shape, but reads no weights.
+fn describe_model(model: &str) -> Result<Value> {
+    let (options, bars) = (EngineOptions::new(model), Bars::default());
+    let report = bars.reporter();
+    let blueprint = Blueprint::open(&options, options.selection(true, true), &report)?;
+    let sources = blueprint.sources()?;
+    let mut components = Map::new();
+    for ((component, _), (file, tensors)) in
+        blueprint.plan.components.iter().zip(sources.matched()?)
+    {
+        let dtypes: BTreeSet<String> =
+            tensors.iter().map(|tensor| tensor.precision.to_string()).collect();
+        let parameters: usize = tensors.iter().map(|tensor| tensor.elements()).sum();
+        let facts = json!({"file": file, "tensors": tensors.len(), "parameters": parameters, "dtypes": dtypes});
+        components.insert(component.name.to_owned(), facts);
+    }
+    let defaults = blueprint.pipeline.defaults();
+    let defaults = json!({
+        "width": defaults.width,
+        "height": defaults.height,
+        "steps": defaults.steps,
+        "cfg_scale": defaults.cfg_scale,
+        "shift": defaults.shift,
+        "max_sequence_length": defaults.max_sequence_length,
+    });
+    Ok(json!({"model": model, "defaults": defaults, "components": components}))
+}
+
+fn outline(description: &Value, depth: usize, lines: &mut Vec<String>) {
+    let entries = description.as_object().into_iter().flatten();
+    let width = entries.clone().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
+    for (name, value) in entries.filter(|(_, value)| !value.is_null() && **value != json!([])) {
+        let label = format!("{:indent$}{:width$}", "", plain(name), indent = 2 * depth);
+        match value {
+            Value::Object(facts) if facts.contains_key("shape") => {
+                lines.push(format!("{label}  {} {}", inline(&value["dtype"]), value["shape"]));
+            }
+            Value::Object(_) => {
+                lines.push(label.trim_end().to_owned());
+                outline(value, depth + 1, lines);
+            }
+            _ => lines.push(format!("{label}  {}", inline(value))),
+        }
+    }
+}
+
+fn inline(value: &Value) -> String {
+    match value {
+        Value::String(text) => plain(text),
+        Value::Array(items) => {
+            let listed = items.iter().take(LISTED).map(|item| plain(&item.to_string()));
+            let rest = (items.len() > LISTED).then(|| format!("… ({} in all)", items.len()));
+            listed.chain(rest).collect::<Vec<_>>().join(", ")
+        }
+        _ => value.to_string(),
+    }
+}

@@ -1,0 +1,68 @@
+//! The `rollflow` command. Results go to standard output; progress and errors to standard error.
+
+mod flags;
+mod generate;
+mod inspect;
+mod pictures;
+mod prompts;
+mod replay;
+mod rollout;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::engine::{Blueprint, EngineOptions};
+use crate::error::{ErrorKind, Result};
+use crate::rollout::request::Output;
+use crate::rollout::{Request, Trajectory};
+use terminal::Bars;
+
+/// An exact, fast rollout engine for diffusion models.
+#[derive(Parser)]
+#[command(name = "rollflow", version, max_term_width = 100)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make pictures from a prompt
+    Generate(generate::Generate),
+    /// Sample groups of trajectories, with their log-probabilities
+    Rollout(Box<rollout::Rollout>),
+    /// Score a trajectory again and print the drift
+    Replay(replay::Replay),
+    /// Describe a trajectory, a picture or a checkpoint
+    Inspect(inspect::Inspect),
+}
+
+pub fn main() -> ExitCode {
+    let result = match Arguments::try_parse().map(|arguments| arguments.command) {
+        Ok(Command::Generate(command)) => command.run(),
+        Ok(Command::Rollout(command)) => command.run(),
+        Ok(Command::Replay(command)) => command.run(),
+        Ok(Command::Inspect(command)) => command.run(),
+        Err(error) => error.exit(),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    terminal::log("error", &error.to_string());
+    ExitCode::from(if error.kind() == ErrorKind::Failed { 1 } else { 2 })
+}
+
+/// Loads only what `request` needs, and only once the request is known to be in order.
+fn roll_out(options: &EngineOptions, request: &Request) -> Result<Trajectory> {
+    let bars = Bars::default();
+    let report = bars.reporter();
+    let fields = &request.fields;
+    let selection = options
+        .selection(fields.needs_text_encoders(&request.tensors), fields.wants(Output::Pixels));
+    let blueprint = Blueprint::open(options, selection, &report)?;
+    blueprint.check_rollout(request)?;
+    let trajectory = blueprint.load()?.rollout_reporting(request, &report)?;
+    bars.clear();
+    trajectory.header.warnings.iter().for_each(|warning| terminal::log("warning", warning));
+    Ok(trajectory)
+}

@@ -1,0 +1,203 @@
+//! Prompt files: lines of text, JSON Lines, a JSON list, or a spreadsheet's CSV.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::error::{Result, invalid, require};
+use crate::files;
+
+/// Names of the prompt's column or key, best first.
+const PROMPT_NAMES: [&str; 4] = ["prompt", "prompts", "caption", "text"];
+const NEGATIVE_NAMES: [&str; 3] = ["negative_prompt", "negative_prompts", "negative"];
+
+#[derive(Debug, PartialEq)]
+pub struct PromptFile {
+    pub prompts: Vec<String>,
+    pub negatives: Option<Vec<String>>,
+}
+
+/// A prompt and its negative.
+type Entry = (String, Option<String>);
+
+/// The name says which form the file has. Under any other name, a file that starts like JSON
+/// must be JSON, and the rest is text.
+pub fn parse(path: &Path, bytes: &[u8]) -> Result<PromptFile> {
+    let text = files::decode_text(bytes)?.replace("\r\n", "\n").replace('\r', "\n");
+    // Files that were joined have a byte-order mark at each seam.
+    let text = text.replace("\n\u{feff}", "\n");
+    let entries =
+        match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+            "csv" | "tsv" => table(&text)?,
+            "json" | "jsonl" | "ndjson" => json(&text)?,
+            _ if ["{\"", "[\"", "[{"].iter().any(|start| opening(&text) == *start) => json(&text)?,
+            _ => lines(&text).map(|(_, line)| (line.to_owned(), None)).collect(),
+        };
+    require!(!entries.is_empty(), "there are no prompts in it");
+    let has_negatives = entries.iter().any(|(_, negative)| negative.is_some());
+    let (prompts, negatives) = entries
+        .into_iter()
+        .map(|(prompt, negative)| (prompt, negative.unwrap_or_default()))
+        .unzip();
+    Ok(PromptFile { prompts, negatives: has_negatives.then_some(negatives) })
+}
+
+fn opening(text: &str) -> String {
+    text.chars().filter(|c| !c.is_whitespace()).take(2).collect()
+}
+
+/// The lines that are not blank, trimmed and numbered from 1.
+fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty())
+}
+
+/// The place in `headings` of the best of `names`, whatever its case and spacing.
+fn find<'a>(headings: impl Iterator<Item = &'a str>, names: &[&str]) -> Option<usize> {
+    let headings: Vec<String> =
+        headings.map(|heading| heading.trim().to_lowercase().replace([' ', '-'], "_")).collect();
+    names.iter().find_map(|name| headings.iter().position(|heading| heading == name))
+}
+
+fn json(text: &str) -> Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for value in serde_json::Deserializer::from_str(text).into_iter() {
+        let items = match value.map_err(|error| invalid!("not valid JSON: {error}"))? {
+            Value::Array(items) => items,
+            item => vec![item],
+        };
+        for item in items {
+            entries.push(
+                json_entry(&item)
+                    .map_err(|error| error.within(format!("entry {}", entries.len() + 1)))?,
+            );
+        }
+    }
+    Ok(entries)
+}
+
+fn json_entry(item: &Value) -> Result<Entry> {
+    let field = |names: &[&str]| {
+        let object = item.as_object()?;
+        object.values().nth(find(object.keys().map(String::as_str), names)?)
+    };
+    let prompt = field(&PROMPT_NAMES).unwrap_or(item).as_str();
+    let prompt =
+        prompt.ok_or_else(|| invalid!("expected a string, or an object with a `prompt` string"))?;
+    let negative = field(&NEGATIVE_NAMES).unwrap_or_default();
+    require!(negative.is_null() || negative.is_string(), "its negative prompt is not a string");
+    Ok((prompt.to_owned(), negative.as_str().map(str::to_owned)))
+}
+
+fn reader(text: &str, delimiter: u8) -> csv::StringRecordsIntoIter<&[u8]> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
+    builder.from_reader(text.as_bytes()).into_records()
+}
+
+/// Titles and Excel's `sep=` line may come before the header, which tells the delimiter.
+fn table(text: &str) -> Result<Vec<Entry>> {
+    let header_at = |(number, line): (usize, &str)| {
+        // Last among equals wins, so a header of one column is taken to use commas.
+        let headers = b"|;\t,".iter().filter_map(|&delimiter| {
+            let header = reader(line, delimiter).next()?.ok()?;
+            Some((number, delimiter, find(header.iter(), &PROMPT_NAMES)?, header))
+        });
+        headers.max_by_key(|(.., header)| header.len())
+    };
+    let found = (1..).zip(text.lines()).find_map(header_at);
+    let (header_line, delimiter, column, header) = found.ok_or_else(|| {
+        invalid!("no header names a `prompt` column; a plain list belongs in a .txt file")
+    })?;
+    let negative = find(header.iter(), &NEGATIVE_NAMES);
+    // With one column there is nothing to delimit, and a comma is part of its prompt.
+    let delimiter = if header.len() == 1 { b'\0' } else { delimiter };
+
+    let body: String = text.split_inclusive('\n').skip(header_line).collect();
+    let mut entries = Vec::new();
+    let mut records = reader(&body, delimiter);
+    while let Some(record) = records.next() {
+        let record = record.map_err(|error| invalid!("not valid CSV: {error}"))?;
+        let start = record.position().map_or(0, csv::Position::byte) as usize;
+        let raw = body[start..records.reader().position().byte() as usize].trim_start_matches('\n');
+        let line = || {
+            header_line
+                + 1
+                + body[..raw.as_ptr() as usize - body.as_ptr() as usize].matches('\n').count()
+        };
+        let is_open = raw.trim_end().contains('\n') && raw.matches('"').count() % 2 == 1;
+        require!(!is_open, "line {} opens a quote that is never closed", line());
+        if record.iter().all(str::is_empty) || record == header {
+            continue;
+        }
+        let spills = record.iter().skip(header.len()).any(|field| !field.is_empty());
+        require!(
+            !spills,
+            "line {} has more fields than the header; quote prompts that hold a `{}`",
+            line(),
+            delimiter as char
+        );
+        let prompt = record.get(column).filter(|prompt| !prompt.is_empty());
+        let prompt = prompt.ok_or_else(|| invalid!("line {} has no prompt", line()))?;
+        let negative = negative.map(|column| record.get(column).unwrap_or_default().to_owned());
+        entries.push((prompt.to_owned(), negative));
+    }
+    Ok(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, text: &str) -> Result<PromptFile> {
+        parse(Path::new(name), text.as_bytes())
+    }
+
+    #[test]
+    fn every_form_gives_the_same_prompts() {
+        let files = [
+            ("a.txt", "\u{feff}red, round\r\n\r\n  un carré \r\n"),
+            ("a.txt", "red, round\run carré"),
+            ("a.jsonl", "{\"prompt\": \"red, round\", \"id\": 1}\n\n\"un carré\"\n"),
+            ("a.json", "[\n  \"red, round\",\n  {\"Caption\": \"un carré\"}\n]"),
+            ("-", "{\"prompt\": \"red, round\"}\n{\"prompt\": \"un carré\"}"),
+            ("a.csv", "id,prompt\n1,\"red, round\"\n,\n2,un carré\n"),
+            ("a.CSV", "sep=;\nMy prompts;\n\nID; Prompt \n1;red, round\n2;un carré;\n"),
+            ("a.csv", "prompt\nred, round\n\"un carré\"\n"),
+            ("a.tsv", "\tprompt\n0\tred, round\n1\tun carré\n"),
+        ];
+        for (name, text) in files {
+            let expected = PromptFile {
+                prompts: vec!["red, round".into(), "un carré".into()],
+                negatives: None,
+            };
+            assert_eq!(read(name, text).unwrap(), expected, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn negative_prompts_stay_with_their_rows() {
+        let csv = read("a.csv", "Negative Prompt,prompt\n,a\nblur,b\n").unwrap();
+        assert_eq!(csv.negatives, Some(vec![String::new(), "blur".into()]));
+        assert_eq!(
+            read("a.jsonl", "\"a\"\n{\"prompt\": \"b\", \"negative_prompt\": \"blur\"}").unwrap(),
+            csv
+        );
+    }
+
+    #[test]
+    fn a_doubtful_file_is_refused_with_its_place() {
+        let files = [
+            ("a.csv", "id,prompt\n1,a\n\n2,red, round\n", "line 4 has more fields"),
+            ("a.csv", "id,prompt\n1,\n", "line 2 has no prompt"),
+            ("a.csv", "id,prompt\n1,\"a\n2,b\n", "line 2 opens a quote"),
+            ("a.csv", "a cat\na dog\n", "`prompt` column"),
+            ("a.jsonl", "\"a\"\n{\"prompt\": 3}", "entry 2"),
+            ("a.jsonl", "\"a\"\n{\"prompt\"", "line 2"),
+            ("a.txt", " \n\n", "no prompts"),
+        ];
+        for (name, text, expected) in files {
+            let message = read(name, text).unwrap_err().to_string();
+            assert!(message.contains(expected), "{text:?}: {message}");
+        }
+    }
+}

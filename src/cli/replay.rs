@@ -1,0 +1,86 @@
+//! `rollflow replay`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::flags::ModelFlags;
+use super::terminal::{self, Bars};
+use crate::engine::{Blueprint, replay_selection};
+use crate::error::{Result, failed, require};
+use crate::files::Outputs;
+use crate::pipelines::Selection;
+use crate::rollout::{self, Trajectory};
+
+#[derive(Args)]
+pub struct Replay {
+    /// The trajectory to score
+    file: PathBuf,
+    /// Write the new log-probabilities as a tensor message
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Add each step's mean to the output file
+    #[arg(long, value_parser = ["means"], requires = "output")]
+    outputs: Option<String>,
+    /// Print the drift and both weight versions as JSON
+    #[arg(long)]
+    json: bool,
+    /// Exit with 1 if any log-probability moved by more than this
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    max_drift: Option<f64>,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Replay {
+    pub fn run(self) -> Result<()> {
+        let limit = self.max_drift.unwrap_or(f64::INFINITY);
+        require!(limit >= 0.0, "--max-drift must be 0 or more, not {limit}");
+        Outputs::check_distinct(self.output.as_deref().as_slice(), &[Some(&self.file)])?;
+        let replay = self.score(&Trajectory::load(&self.file)?)?;
+        if let Some(path) = &self.output {
+            replay.save(path)?;
+        }
+        terminal::print(&if self.json { replay.json() } else { table(&replay) })?;
+        match replay.drift().max {
+            drift if drift > limit => {
+                Err(failed!("the largest drift, {drift:.3e}, is above {limit:e}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn score(&self, trajectory: &Trajectory) -> Result<rollout::Replay> {
+        let (mut options, origin) = (self.model.options(), &trajectory.header.provenance);
+        if self.model.model.is_none() {
+            options.model.clone_from(&origin.model);
+            options.revision = options.revision.or(origin.revision.clone());
+        }
+        if self.model.dtype.is_none() {
+            options.dtype = origin.engine.dtype;
+        }
+        let selection = options
+            .components
+            .clone()
+            .map_or_else(|| replay_selection(trajectory), Selection::Named);
+        let bars = Bars::default();
+        let report = bars.reporter();
+        let blueprint = Blueprint::open(&options, selection, &report)?;
+        blueprint.check_replay(trajectory)?;
+        blueprint.load()?.replay_reporting(trajectory, self.outputs.is_some(), &report)
+    }
+}
+
+fn table(replay: &rollout::Replay) -> String {
+    let number = |value: f64| if value == 0.0 { "0".to_owned() } else { format!("{value:.3e}") };
+    let drift = replay.drift();
+    let steps = replay.summary.sde_steps.iter().zip(&drift.per_step);
+    let steps: Vec<String> =
+        steps.map(|(step, &mean)| format!("{step:>4}  {}", number(mean))).collect();
+    format!(
+        "step  mean drift\n{}\ndrift: mean {}, max {}",
+        steps.join("\n"),
+        number(drift.mean),
+        number(drift.max)
+    )
+}

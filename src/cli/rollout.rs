@@ -1,0 +1,172 @@
+//! `rollflow rollout`.
+
+use std::path::{Path, PathBuf};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgGroup, Args, ValueEnum};
+
+use super::flags::{Dtype, ModelFlags, SamplingFlags, set};
+use super::pictures::Pictures;
+use super::{prompts, roll_out, terminal};
+use crate::error::{Result, require};
+use crate::files::{self, Outputs};
+use crate::media::Format;
+use crate::rollout::Request;
+use crate::rollout::request::{Every, Keep, Output, PixelType, Rule};
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("input").required(true).multiple(true)))]
+pub struct Rollout {
+    /// A JSON request or a tensor message, or - for standard input; flags override its fields
+    #[arg(group = "input")]
+    request: Option<PathBuf>,
+    /// A prompt; repeat it for more groups
+    #[arg(long, value_name = "TEXT", group = "input")]
+    prompt: Vec<String>,
+    /// Prompts as lines of text, JSON Lines, or CSV with a `prompt` column
+    #[arg(long, value_name = "FILE", group = "input", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
+    /// The trajectory file to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Also draw the groups as a contact sheet (.png, .jpg or .webp)
+    #[arg(long, value_name = "FILE")]
+    sheet: Option<PathBuf>,
+    /// Take stochastic steps by this rule, and record their log-probabilities
+    #[arg(long, value_name = "RULE")]
+    sde: Option<Rule>,
+    /// The rule's noise level [default: 0.7]
+    #[arg(long, allow_negative_numbers = true)]
+    noise_level: Option<f64>,
+    /// The stochastic steps, such as 0,1,2 [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    sde_steps: Option<Vec<usize>>,
+    /// Start siblings from the same noise
+    #[arg(long)]
+    shared_noise: bool,
+    /// The type that latents are rounded to and stored in [default: f32]
+    #[arg(long, value_parser = PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| Dtype::from_str(&name, false)))]
+    latent_dtype: Option<Dtype>,
+    /// Positions to keep beside the last and those that replay needs: all, none or a list [default: all]
+    #[arg(long, value_name = "LIST", value_parser = parse_keep)]
+    keep: Option<Keep>,
+    /// Any of pixels, conditions and means, or none [default: pixels]
+    #[arg(long, value_name = "LIST", value_parser = parse_outputs)]
+    outputs: Option<OutputList>,
+    /// The type of the pixels [default: u8]
+    #[arg(long)]
+    pixel_dtype: Option<PixelType>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+/// Named, because clap reads a plain `Vec` as a flag that repeats.
+type OutputList = Vec<Output>;
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(move |item| !item.is_empty() && list != "none")
+}
+
+fn parse_keep(text: &str) -> Result<Keep, String> {
+    if text == "all" {
+        return Ok(Keep::Every(Every::All));
+    }
+    let positions =
+        items(text).map(|item| item.parse().map_err(|_| format!("`{item}` is not a position")));
+    positions.collect::<Result<_, _>>().map(Keep::Positions)
+}
+
+fn parse_outputs(text: &str) -> Result<OutputList, String> {
+    let output = |item| {
+        Output::from_str(item, false)
+            .map_err(|_| format!("`{item}` is not pixels, conditions or means"))
+    };
+    items(text).map(output).collect()
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    match path.to_str() {
+        Some("-") => files::read_all(std::io::stdin(), Path::new("standard input")),
+        _ => files::read(path),
+    }
+}
+
+impl Rollout {
+    pub fn run(self) -> Result<()> {
+        let sheet = self
+            .sheet
+            .as_deref()
+            .map(|path| Format::of(path).map(|format| (path, format)))
+            .transpose()?;
+        let written: Vec<&Path> = [Some(&self.output), self.sheet.as_ref()]
+            .into_iter()
+            .flatten()
+            .map(PathBuf::as_path)
+            .collect();
+        Outputs::check_distinct(&written, &[self.request.as_deref(), self.prompts.as_deref()])?;
+        let request = self.request()?;
+        require!(
+            sheet.is_none() || request.fields.wants(Output::Pixels),
+            "--sheet needs pixels among the outputs"
+        );
+        let trajectory = roll_out(&self.model.options(), &request)?;
+
+        let mut outputs = Outputs::default();
+        outputs.add(&self.output, |file| trajectory.write(file))?;
+        if let Some((path, format)) = sheet {
+            let picture = Pictures::of(&trajectory)?.sheet();
+            outputs.add(path, |file| format.write(&picture, None, file))?;
+        }
+        outputs.commit()?;
+        let header = &trajectory.header;
+        let (rows, scored) = (trajectory.rows(), header.request.sde_steps().len());
+        let (steps, seconds) =
+            (header.request.steps.unwrap_or(0), header.timings.values().sum::<f64>());
+        let work =
+            format!("{} denoiser evaluations in {seconds:.2} s", header.denoiser_evaluations);
+        terminal::log(
+            "done",
+            &format!("{rows} samples, {steps} steps ({scored} stochastic), {work}"),
+        );
+        terminal::print_paths(&written)
+    }
+
+    fn request(&self) -> Result<Request> {
+        let mut request = match &self.request {
+            Some(path) => {
+                Request::from_bytes(&read(path)?).map_err(|error| error.within(path.display()))?
+            }
+            None => Request::default(),
+        };
+        let fields = &mut request.fields;
+        if let Some(path) = &self.prompts {
+            let file =
+                prompts::parse(path, &read(path)?).map_err(|error| error.within(path.display()))?;
+            require!(
+                file.negatives.is_none() || self.sampling.negative.is_none(),
+                "{} has negative prompts, so --negative cannot apply",
+                path.display()
+            );
+            fields.prompts = Some(file.prompts);
+            set(&mut fields.negative_prompts, &file.negatives);
+        } else if !self.prompt.is_empty() {
+            fields.prompts = Some(self.prompt.clone());
+        }
+        if self.sde.is_some() || self.noise_level.is_some() || self.sde_steps.is_some() {
+            let sde = fields.sde.get_or_insert_default();
+            set(&mut sde.rule, &self.sde);
+            set(&mut sde.noise_level, &self.noise_level);
+            set(&mut sde.steps, &self.sde_steps);
+        }
+        set(&mut fields.shared_noise, &self.shared_noise.then_some(true));
+        set(&mut fields.latent_dtype, &self.latent_dtype.and_then(Dtype::precision));
+        set(&mut fields.keep, &self.keep);
+        set(&mut fields.outputs, &self.outputs);
+        set(&mut fields.pixel_dtype, &self.pixel_dtype);
+        let groups = fields.groups(&request.tensors);
+        self.sampling.apply(fields, groups);
+        Ok(request)
+    }
+}

@@ -1,0 +1,266 @@
+//! A request that has been checked against a model, with nothing left to choose.
+
+use super::{recorder, resolve};
+use crate::error::{Result, invalid, require};
+use crate::memory;
+use crate::pipelines::Pipeline;
+use crate::rollout::Arrays;
+use crate::rollout::request::{Fields, Output, Side};
+use crate::samplers::rules::Transition;
+
+/// More would overflow the 100 MB that a safetensors header may hold.
+const MOST_ROWS: usize = 1 << 20;
+
+/// The activations of one forward pass. Real models reach full speed well below it.
+const BATCH_BYTES: f64 = (128 << 20) as f64;
+
+pub struct Recipe {
+    /// The request as it is echoed.
+    pub request: Fields,
+    /// The samples are only being scored, not made.
+    pub is_replay: bool,
+    pub rows: usize,
+    pub latent_shape: Vec<usize>,
+    pub pixel_shape: Vec<usize>,
+    pub sigmas: Vec<f32>,
+    pub timesteps: Vec<f32>,
+    pub transitions: Vec<Transition>,
+    pub cfg_scale: Option<f32>,
+    pub skip_guidance: Option<SkipGuidance>,
+    /// The names of a prompt's conditions.
+    pub conditions: Vec<&'static str>,
+    /// The encoders that will run, if any prompt needs them.
+    pub text_encoders: Vec<String>,
+    /// How many evaluations share a forward pass. It never changes a result.
+    pub batch_size: usize,
+    pub warnings: Vec<String>,
+}
+
+pub struct SkipGuidance {
+    pub layers: Vec<usize>,
+    pub weight: f32,
+    pub steps: Vec<usize>,
+}
+
+impl Recipe {
+    /// `tensors` are a request's, or for a replay the trajectory's.
+    pub fn new(
+        pipeline: &dyn Pipeline,
+        fields: &Fields,
+        tensors: &Arrays,
+        is_replay: bool,
+    ) -> Result<Self> {
+        let mut request = fields.clone();
+        let (latent_shape, pixel_shape) = resolve::size(&mut request, pipeline)?;
+        let (sigmas, timesteps) = resolve::schedule(&mut request, pipeline)?;
+        let transitions = resolve::transitions(&mut request, &sigmas)?;
+        let (cfg_scale, skip_guidance) =
+            resolve::guidance(&mut request, pipeline, timesteps.len())?;
+        resolve::outputs(&mut request, timesteps.len())?;
+        let rows = count_rows(&mut request, tensors)?;
+        resolve::seeds(&mut request, rows)?;
+        if request.wants(Output::Pixels) {
+            pipeline.check_decoder()?;
+        }
+        let encodes = request.needs_text_encoders(tensors);
+        let mut recipe = Self {
+            request,
+            is_replay,
+            rows,
+            latent_shape,
+            pixel_shape,
+            sigmas,
+            timesteps,
+            transitions,
+            cfg_scale,
+            skip_guidance,
+            conditions: pipeline.condition_shapes().into_iter().map(|(name, _)| name).collect(),
+            text_encoders: if encodes { pipeline.text_encoders()? } else { Vec::new() },
+            batch_size: 1,
+            warnings: Vec::new(),
+        };
+        if !is_replay {
+            recipe.check_request_tensors(tensors)?;
+        }
+        recipe.settle_guidance(tensors)?;
+        let text_tokens = recipe.check_conditions(pipeline, tensors)?;
+        recipe.plan_memory(pipeline, tensors, text_tokens)?;
+        Ok(recipe)
+    }
+
+    pub fn groups(&self) -> usize {
+        self.rows / self.request.group_size()
+    }
+
+    /// The prompts that each group is denoised with.
+    pub fn sides(&self) -> &'static [Side] {
+        if self.cfg_scale.is_some() { &[Side::Positive, Side::Negative] } else { &[Side::Positive] }
+    }
+
+    /// The steps that run. A replay needs only the stochastic ones.
+    pub fn steps(&self) -> Vec<usize> {
+        if self.is_replay {
+            self.request.sde_steps().to_vec()
+        } else {
+            (0..self.timesteps.len()).collect()
+        }
+    }
+
+    /// A stochastic step's column in `log_probs` and its kin.
+    pub fn column(&self, step: usize) -> Option<usize> {
+        self.request.sde_steps().binary_search(&step).ok()
+    }
+
+    fn settle_guidance(&mut self, tensors: &Arrays) -> Result<()> {
+        let groups = self.groups();
+        let negatives = &mut self.request.negative_prompts;
+        let count = negatives.as_ref().map_or(groups, Vec::len);
+        require!(count == groups, "negative_prompts has {count} entries for {groups} prompts");
+        if self.cfg_scale.is_none() {
+            if Side::Negative.is_given(tensors)
+                || negatives.iter().flatten().any(|text| !text.is_empty())
+            {
+                self.warnings.push(
+                    "the negative prompts have no effect unless cfg_scale is above 1".to_owned(),
+                );
+            }
+        } else if !Side::Negative.is_given(tensors) {
+            negatives.get_or_insert_with(|| vec![String::new(); groups]);
+        }
+        if self.skip_guidance.as_ref().is_some_and(|skip| skip.steps.is_empty()) {
+            self.warnings.push(
+                "skip_layer_guidance has no effect: no step lies between start and stop".to_owned(),
+            );
+        }
+        Ok(())
+    }
+
+    fn check_request_tensors(&self, tensors: &Arrays) -> Result<()> {
+        let latent = |leading: &[usize]| [leading, &self.latent_shape].concat();
+        let is_condition = |name: &str| {
+            let mut sides = [Side::Positive, Side::Negative].into_iter();
+            sides.any(|side| self.conditions.iter().any(|condition| side.tensor(condition) == name))
+        };
+        for (name, array) in tensors {
+            let shapes = match name.as_str() {
+                "initial_latents" => vec![latent(&[self.rows]), latent(&[self.groups()])],
+                "step_noise" => vec![latent(&[self.rows, self.request.sde_steps().len()])],
+                _ if is_condition(name) => vec![array.shape().to_vec()],
+                _ => {
+                    let conditions = self.conditions.join(",");
+                    return Err(invalid!(
+                        "unknown tensor {name}; this model takes initial_latents, step_noise and \
+                         {{conditions,negative}}.{{{conditions}}}"
+                    ));
+                }
+            };
+            let fits = shapes.iter().any(|shape| shape == array.shape());
+            require!(
+                fits,
+                "tensor {name} has shape {:?}, but the request needs {:?}",
+                array.shape(),
+                shapes[0]
+            );
+            array.check_finite(name)?;
+        }
+        if let Some(latents) =
+            tensors.get("initial_latents").filter(|latents| latents.shape()[0] == self.rows)
+        {
+            let first_sibling = |row: usize| row - row % self.request.group_size();
+            let shared = || {
+                (0..self.rows).all(|row| latents.at(&[row]) == latents.at(&[first_sibling(row)]))
+            };
+            require!(
+                self.request.shared_noise != Some(true) || shared(),
+                "shared_noise is set, but initial_latents differ between siblings"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns the most text tokens that an evaluation can have.
+    fn check_conditions(&self, pipeline: &dyn Pipeline, tensors: &Arrays) -> Result<usize> {
+        let mut text_tokens =
+            pipeline.defaults().extra_tokens + self.request.max_sequence_length.unwrap_or(0);
+        for side in
+            [Side::Positive, Side::Negative].into_iter().filter(|side| side.is_given(tensors))
+        {
+            for (condition, axes) in pipeline.condition_shapes() {
+                let name = side.tensor(condition);
+                let array = tensors.get(&name).ok_or_else(|| {
+                    invalid!("tensor {name} is missing beside the other conditions")
+                })?;
+                let needed: Vec<Option<usize>> =
+                    [Some(self.groups())].into_iter().chain(axes).collect();
+                let pairs = || array.shape().iter().zip(&needed);
+                let fits = array.shape().len() == needed.len()
+                    && pairs()
+                        .all(|(&size, needed)| needed.map_or(size > 0, |needed| needed == size));
+                let described = needed
+                    .iter()
+                    .map(|axis| axis.map_or("tokens".to_owned(), |size| size.to_string()));
+                let described = described.collect::<Vec<_>>().join(", ");
+                require!(
+                    fits,
+                    "tensor {name} has shape {:?}, but the request needs [{described}]",
+                    array.shape()
+                );
+                text_tokens = pairs()
+                    .filter(|(_, needed)| needed.is_none())
+                    .fold(text_tokens, |most, (&size, _)| most.max(size));
+            }
+        }
+        Ok(text_tokens)
+    }
+
+    fn plan_memory(
+        &mut self,
+        pipeline: &dyn Pipeline,
+        tensors: &Arrays,
+        text_tokens: usize,
+    ) -> Result<()> {
+        let cost = pipeline.cost(&self.latent_shape, text_tokens);
+        self.batch_size = ((BATCH_BYTES / cost.evaluation) as usize).max(1);
+        let elements = |shape: &[usize]| shape.iter().map(|&axis| axis as f64).product::<f64>();
+        let recorded: f64 = recorder::layout(self)
+            .iter()
+            .map(|(_, element, shape)| element.size() as f64 * elements(shape))
+            .sum();
+        let shapes = pipeline.condition_shapes();
+        let prompt = shapes.iter().map(|(_, axes)| {
+            axes.iter().map(|axis| axis.unwrap_or(text_tokens) as f64).product::<f64>()
+        });
+        let keeps_conditions =
+            self.request.wants(Output::Conditions) || Side::Positive.is_given(tensors);
+        let conditions = if keeps_conditions {
+            4.0 * prompt.sum::<f64>() * (self.sides().len() * self.groups()) as f64
+        } else {
+            0.0
+        };
+        // A sample in flight has its latent, its history and up to three predictions.
+        let in_flight = 4.0 * 5.0 * self.request.group_size() as f64 * elements(&self.latent_shape);
+        let decode = if self.request.wants(Output::Pixels) { cost.decode } else { 0.0 };
+        let bytes = recorded
+            + conditions
+            + in_flight
+            + decode.max(cost.evaluation * self.batch_size as f64);
+        memory::require(
+            bytes,
+            "the request",
+            "ask for fewer samples, a smaller size or fewer kept positions",
+        )
+    }
+}
+
+fn count_rows(request: &mut Fields, tensors: &Arrays) -> Result<usize> {
+    let groups = request.groups(tensors);
+    require!(groups > 0, "the request needs at least one prompt, or conditions");
+    let group = *request.samples_per_prompt.get_or_insert(1);
+    require!(group > 0, "samples_per_prompt must be at least 1");
+    let rows = groups.saturating_mul(group);
+    require!(
+        rows <= MOST_ROWS,
+        "{groups} prompts with {group} samples each pass the limit of {MOST_ROWS} samples"
+    );
+    Ok(rows)
+}

@@ -1,0 +1,218 @@
+//! Checking a request's settings and filling in their defaults.
+//!
+//! Each function settles one group of fields in place and returns what the loop needs of them.
+
+use super::recipe::SkipGuidance;
+use crate::error::{Result, require};
+use crate::pipelines::Pipeline;
+use crate::rollout::request::{Every, Fields, Keep, Output, PixelType, Rng, Rule, Solver};
+use crate::samplers::noise::{self, SEED_LIMIT};
+use crate::samplers::rules::{self, Transition};
+use crate::samplers::schedule::{self, TIMESTEP_SCALE};
+use crate::weights::Precision;
+
+const MOST_STEPS: usize = 10_000;
+
+/// Returns the shapes of one sample's latent and pixels.
+pub fn size(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<usize>, Vec<usize>)> {
+    let defaults = pipeline.defaults();
+    let width = *request.width.get_or_insert(defaults.width);
+    let height = *request.height.get_or_insert(defaults.height);
+    let frames = *request.frames.get_or_insert(1);
+    let tokens = *request.max_sequence_length.get_or_insert(defaults.max_sequence_length);
+    let longest = defaults.longest_sequence;
+    require!(
+        (1..=longest).contains(&tokens),
+        "max_sequence_length must be from 1 to {longest}, not {tokens}"
+    );
+    Ok((pipeline.latent_shape(width, height, frames)?, vec![frames, height, width, 3]))
+}
+
+/// Returns the sigmas and the timesteps.
+pub fn schedule(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<f32>, Vec<f32>)> {
+    let defaults = pipeline.defaults();
+    request.sigmas.as_deref().map_or(Ok(()), schedule::check)?;
+    let implied = request.sigmas.as_ref().map(|sigmas| sigmas.len() - 1);
+    let steps = *request.steps.get_or_insert(
+        implied.or(request.timesteps.as_ref().map(Vec::len)).unwrap_or(defaults.steps),
+    );
+    require!(
+        (1..=MOST_STEPS).contains(&steps),
+        "steps must be from 1 to {MOST_STEPS}, not {steps}"
+    );
+    require!(
+        implied.is_none_or(|implied| implied == steps),
+        "{steps} steps need {} sigmas, ending in 0",
+        steps + 1
+    );
+
+    if request.sigmas.is_none() {
+        request.shift.get_or_insert(defaults.shift);
+    }
+    if let Some(shift) = request.shift {
+        require!(shift > 0.0, "shift must be above 0, not {shift}");
+        let built = pipeline.sigmas(steps, shift);
+        schedule::check(&built)
+            .map_err(|error| error.within(format!("{steps} steps at shift {shift}")))?;
+        // An echoed request has both, so they are refused only when they disagree.
+        let sigmas = request.sigmas.get_or_insert_with(|| built.clone());
+        let agree = sigmas.iter().zip(&built).all(|(given, built)| (given - built).abs() <= 1e-6);
+        require!(
+            agree,
+            "sigmas are used as given and do not follow from shift {shift}; leave one of them out"
+        );
+    }
+    let sigmas = request.sigmas.clone().unwrap_or_default();
+    let from_sigmas = || sigmas[..steps].iter().map(|sigma| sigma * TIMESTEP_SCALE).collect();
+    let timesteps = request.timesteps.get_or_insert_with(from_sigmas).clone();
+    require!(
+        timesteps.len() == steps,
+        "{steps} steps need {steps} timesteps, not {}",
+        timesteps.len()
+    );
+    let in_range = timesteps.iter().all(|timestep| (0.0..=TIMESTEP_SCALE).contains(timestep));
+    require!(in_range, "timesteps must lie between 0 and {TIMESTEP_SCALE}");
+    Ok((sigmas, timesteps))
+}
+
+pub fn transitions(request: &mut Fields, sigmas: &[f32]) -> Result<Vec<Transition>> {
+    let count = sigmas.len() - 1;
+    let solver = *request.solver.get_or_insert(Solver::Euler);
+    let deterministic = match solver {
+        Solver::Euler => rules::euler,
+        Solver::Dpm2 => rules::dpm2,
+    };
+    let mut transitions: Vec<Transition> =
+        (0..count).map(|step| deterministic(sigmas, step)).collect();
+    let Some(sde) = &mut request.sde else { return Ok(transitions) };
+
+    let rule = *sde.rule.get_or_insert(Rule::Flow);
+    let level = *sde.noise_level.get_or_insert(0.7);
+    let constants = *sde.constants.get_or_insert(rule != Rule::Cps);
+    let steps = sde.steps.get_or_insert_with(|| (0..count).collect());
+    require!(
+        steps.is_empty() || solver == Solver::Euler,
+        "a rollout with stochastic steps needs the euler solver"
+    );
+    require!(level >= 0.0 && level.is_finite(), "sde.noise_level must be 0 or more, not {level}");
+    require!(
+        rule != Rule::Cps || level <= 1.0,
+        "sde.noise_level must be at most 1 for cps, not {level}"
+    );
+    // `step_seeds` and `step_noise` have a column for each step, so reordering would misalign them.
+    require!(
+        steps.is_sorted_by(|a, b| a < b),
+        "sde.steps must rise without repeats, unlike {steps:?}"
+    );
+    for &step in steps.iter() {
+        require!(step < count, "sde.steps has {step}, but the {count} steps are numbered from 0");
+        let transition = rules::stochastic(sigmas, step, rule, level, constants);
+        let weights = [transition.latent_weight, transition.velocity_weight];
+        // A trainer divides by the variance in f32.
+        let scorable =
+            transition.noise.is_some_and(|noise| !constants || (noise.std * noise.std).is_normal());
+        require!(
+            scorable && weights.iter().all(|weight| weight.is_finite()),
+            "step {step} has no finite log-probability at noise_level {level}, going from sigma {} to {}; \
+             leave it out of sde.steps",
+            sigmas[step],
+            sigmas[step + 1]
+        );
+        transitions[step] = transition;
+    }
+    Ok(transitions)
+}
+
+/// Returns the classifier-free scale if that guidance is on, and skip-layer guidance if that is.
+pub fn guidance(
+    request: &mut Fields,
+    pipeline: &dyn Pipeline,
+    steps: usize,
+) -> Result<(Option<f32>, Option<SkipGuidance>)> {
+    let defaults = pipeline.defaults();
+    let scale = *request.cfg_scale.get_or_insert(defaults.cfg_scale);
+    require!(
+        scale >= 0.0 && (scale as f32).is_finite(),
+        "cfg_scale must be a finite number, 0 or more, not {scale}"
+    );
+    let scale = (scale > 1.0).then_some(scale as f32);
+    let Some(skip) = &mut request.skip_layer_guidance else { return Ok((scale, None)) };
+
+    require!(scale.is_some(), "skip_layer_guidance needs a cfg_scale above 1");
+    let layers = skip.layers.get_or_insert_with(|| vec![7, 8, 9]).clone();
+    let known = !layers.is_empty() && layers.iter().all(|&layer| layer < defaults.layers);
+    require!(
+        known,
+        "skip_layer_guidance.layers is {layers:?}, but this model's are 0 to {}",
+        defaults.layers - 1
+    );
+    let weight = *skip.scale.get_or_insert(2.8) as f32;
+    let (start, stop) = (*skip.start.get_or_insert(0.01), *skip.stop.get_or_insert(0.2));
+    require!(weight.is_finite(), "skip_layer_guidance.scale must be finite");
+    require!(
+        0.0 <= start && start <= stop && stop <= 1.0,
+        "skip_layer_guidance needs 0 ≤ start ≤ stop ≤ 1"
+    );
+    let within =
+        |step: &usize| steps as f64 * start < *step as f64 && (*step as f64) < steps as f64 * stop;
+    Ok((scale, Some(SkipGuidance { layers, weight, steps: (0..steps).filter(within).collect() })))
+}
+
+pub fn outputs(request: &mut Fields, steps: usize) -> Result<()> {
+    request.latent_dtype.get_or_insert(Precision::F32);
+    request.pixel_dtype.get_or_insert(PixelType::U8);
+    let wanted = [Output::Pixels, Output::Conditions, Output::Means]
+        .into_iter()
+        .filter(|&output| request.wants(output));
+    request.outputs = Some(wanted.collect());
+    require!(
+        request.sde.is_some() || !request.wants(Output::Means),
+        "means are those of stochastic steps, so they need `sde`"
+    );
+    if let Keep::Positions(positions) = request.keep.get_or_insert(Keep::Every(Every::All)) {
+        let last = positions.iter().max().unwrap_or(&0);
+        require!(*last <= steps, "keep has {last}, but {steps} steps have positions 0 to {steps}");
+    }
+    Ok(())
+}
+
+pub fn seeds(request: &mut Fields, rows: usize) -> Result<()> {
+    request.rng.get_or_insert(Rng::Chacha);
+    if request.id.is_none() {
+        request.id = Some(format!("{:014x}", noise::fresh_seed()?));
+    }
+    if request.seeds.is_none() {
+        let seed = request.seed.map_or_else(noise::fresh_seed, Ok)?;
+        request.seed = Some(seed);
+        request.seeds = Some((0..rows).map(|row| noise::row_seed(seed, row)).collect());
+    }
+    let (group, scored) = (request.group_size(), request.sde_steps().len());
+    let lists = [("seeds", &request.seeds), ("initial_seeds", &request.initial_seeds)];
+    for (name, seeds) in lists.iter().filter_map(|(name, seeds)| Some((name, seeds.as_ref()?))) {
+        require!(seeds.len() == rows, "{name} has {} entries for {rows} samples", seeds.len());
+    }
+    if let Some(seeds) = &request.step_seeds {
+        let fits = seeds.len() == rows && seeds.iter().all(|row| row.len() == scored);
+        require!(
+            fits,
+            "step_seeds must be {rows} lists of {scored}: one for each sample and stochastic step"
+        );
+    }
+    let per_row = lists
+        .iter()
+        .filter_map(|(_, seeds)| seeds.as_ref())
+        .chain(request.step_seeds.iter().flatten());
+    let largest = per_row.flatten().chain(&request.seed).max().unwrap_or(&0);
+    require!(*largest < SEED_LIMIT, "seeds must be below 2^63, unlike {largest}");
+
+    if *request.shared_noise.get_or_insert(false) {
+        let seeds = request.seeds.as_deref().unwrap_or_default();
+        let initial = request
+            .initial_seeds
+            .get_or_insert_with(|| (0..rows).map(|row| seeds[row - row % group]).collect());
+        let shared =
+            initial.chunks(group).all(|siblings| siblings.iter().all(|seed| *seed == siblings[0]));
+        require!(shared, "shared_noise is set, but initial_seeds differ between siblings");
+    }
+    Ok(())
+}

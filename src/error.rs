@@ -1,0 +1,95 @@
+//! The one error type.
+
+use std::fmt::Display;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, described in one line that names its cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A request, option or file is wrong.
+    Invalid,
+    /// A named file, model or revision does not exist, or may not be read.
+    NotFound,
+    /// A model or request does not fit in memory.
+    TooLarge,
+    /// The input was in order, but the work failed.
+    Failed,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Says where the failure happened.
+    pub(crate) fn within(self, place: impl Display) -> Self {
+        Self::new(self.kind, format!("{place}: {}", self.message))
+    }
+
+    pub(crate) fn io(action: &str, path: &std::path::Path, error: &std::io::Error) -> Self {
+        use std::io::ErrorKind as Io;
+        let kind = match error.kind() {
+            Io::NotFound | Io::PermissionDenied => ErrorKind::NotFound,
+            Io::IsADirectory | Io::NotADirectory | Io::InvalidFilename => ErrorKind::Invalid,
+            _ => ErrorKind::Failed,
+        };
+        Self::new(kind, format!("cannot {action} {}: {error}", path.display()))
+    }
+}
+
+/// Converts candle's errors without making candle a part of the public interface.
+pub(crate) trait Computed<T> {
+    fn computed(self) -> Result<T>;
+}
+
+impl<T> Computed<T> for candle_core::Result<T> {
+    fn computed(self) -> Result<T> {
+        self.map_err(|error| {
+            // A backtrace may follow the first line.
+            let text = error.to_string();
+            failed!("a tensor operation failed: {}", text.lines().next().unwrap_or_default())
+        })
+    }
+}
+
+macro_rules! invalid {
+    ($($format:tt)*) => {
+        $crate::error::Error::new($crate::error::ErrorKind::Invalid, format!($($format)*))
+    };
+}
+
+macro_rules! failed {
+    ($($format:tt)*) => {
+        $crate::error::Error::new($crate::error::ErrorKind::Failed, format!($($format)*))
+    };
+}
+
+/// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($format:tt)*) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::error::invalid!($($format)*)),
+        }
+    };
+}
+
+pub(crate) use {failed, invalid, require};
+
+/// Reads a typed value from JSON, naming the field that is wrong.
+pub(crate) fn from_json<T: serde::de::DeserializeOwned>(value: serde_json::Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| invalid!("{error}"))
+}

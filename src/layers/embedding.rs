@@ -1,0 +1,41 @@
+use candle_core::{DType, Device, Result, Tensor};
+
+use super::Pass;
+use crate::weights::{Scope, TensorId};
+
+/// A table of rows.
+pub struct Embedding {
+    table: TensorId,
+}
+
+impl Embedding {
+    pub fn new(scope: Scope, rows: usize, width: usize) -> Self {
+        Self::named(scope, "weight", &[rows, width])
+    }
+
+    /// A table whose rows lie along all axes but the last.
+    pub fn named(scope: Scope, name: &str, shape: &[usize]) -> Self {
+        Self { table: scope.table(name, shape) }
+    }
+
+    pub fn lookup(&self, pass: Pass, rows: impl IntoIterator<Item = u32>) -> Result<Tensor> {
+        let table = pass.weights.tensor(self.table);
+        let rows = Tensor::from_iter(rows, table.device())?;
+        table.flatten_to(table.rank() - 2)?.index_select(&rows, 0)?.to_dtype(DType::F32)
+    }
+}
+
+/// Each value's cosines, then its sines, at frequencies falling from 1 towards 1/10000.
+///
+/// Frequencies and angles are rounded to f32 where diffusers rounds them: at a timestep of 1000
+/// that rounding moves the result more than everything else does.
+pub fn sinusoids(values: &[f32], width: usize) -> Result<Tensor> {
+    const LOG_PERIOD: f32 = 4.0 * std::f32::consts::LN_10;
+    let half = width / 2;
+    let frequency = |i: usize| libm::exp(f64::from(-LOG_PERIOD * i as f32 / half as f32)) as f32;
+    let features = values.iter().flat_map(|value| {
+        let angles = (0..half).map(move |i| value * frequency(i));
+        angles.clone().map(libm::cosf).chain(angles.map(libm::sinf))
+    });
+    Tensor::from_iter(features, &Device::Cpu)?.reshape((values.len(), width))
+}

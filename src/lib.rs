@@ -1,0 +1,55 @@
+//! An exact, fast rollout engine for diffusion models.
+//!
+//! A sample depends only on its own inputs, never on its batch or the thread count, and a replay
+//! gives the rollout's log-probabilities bit for bit.
+//!
+//! ```
+//! use rollflow::{Engine, EngineOptions, Request};
+//!
+//! let engine = Engine::load(&EngineOptions::default())?;
+//! let request = Request::from_json(
+//!     r#"{"prompts": ["a red circle"], "samples_per_prompt": 2, "sde": {"rule": "flow"}}"#,
+//! )?;
+//! let trajectory = engine.rollout(&request)?;
+//! assert_eq!(trajectory.tensor("pixels").unwrap().shape(), [2, 1, 64, 64, 3]);
+//! assert_eq!(engine.replay(&trajectory)?.drift().max, 0.0);
+//! # Ok::<(), rollflow::Error>(())
+//! ```
+
+// Imports point down this list, never up.
+
+#[doc(hidden)]
+pub mod cli;
+
+mod engine;
+
+mod pipelines;
+
+mod cache;
+
+mod samplers;
+
+mod rollout;
+
+mod models;
+
+mod layers;
+
+mod weights;
+
+mod checkpoint;
+
+mod media;
+
+mod error;
+mod files;
+mod memory;
+mod progress;
+
+#[cfg(test)]
+mod testing;
+
+pub use engine::{Device, Engine, EngineOptions, KernelChoice};
+pub use error::{Error, ErrorKind, Result};
+pub use rollout::{Array, Drift, ElementType, Replay, Request, Trajectory};
+pub use weights::Precision;

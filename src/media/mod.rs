@@ -1,0 +1,7 @@
+//! Pictures as files.
+
+mod picture;
+mod sheet;
+
+pub use picture::{Format, settings_in_png};
+pub use sheet::contact_sheet;

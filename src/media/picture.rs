@@ -1,0 +1,71 @@
+//! PNG, JPEG and WebP.
+
+use std::io::{self, Cursor, Write};
+use std::path::Path;
+
+use image::RgbImage;
+use image::codecs::jpeg::JpegEncoder;
+use image::codecs::webp::WebPEncoder;
+
+use crate::error::{Result, invalid};
+
+/// The PNG text chunk that holds a picture's prompt, seed and settings, as JSON.
+const SETTINGS_KEYWORD: &str = "rollflow";
+
+const JPEG_QUALITY: u8 = 95;
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Png,
+    Jpeg,
+    WebP,
+}
+
+impl Format {
+    pub fn of(path: &Path) -> Result<Self> {
+        match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+            "png" => Ok(Self::Png),
+            "jpg" | "jpeg" => Ok(Self::Jpeg),
+            "webp" => Ok(Self::WebP),
+            _ => Err(invalid!("{} must end in .png, .jpg, .jpeg or .webp", path.display())),
+        }
+    }
+
+    /// PNG and WebP are lossless. Only PNG keeps `settings`.
+    pub fn write(
+        self,
+        picture: &RgbImage,
+        settings: Option<&str>,
+        writer: &mut dyn Write,
+    ) -> io::Result<()> {
+        match self {
+            Self::Png => Ok(write_png(picture, settings, writer)?),
+            Self::Jpeg => {
+                picture.write_with_encoder(JpegEncoder::new_with_quality(writer, JPEG_QUALITY))
+            }
+            Self::WebP => picture.write_with_encoder(WebPEncoder::new_lossless(writer)),
+        }
+        .map_err(io::Error::other)
+    }
+}
+
+fn write_png(picture: &RgbImage, settings: Option<&str>, writer: &mut dyn Write) -> io::Result<()> {
+    let mut encoder = png::Encoder::new(writer, picture.width(), picture.height());
+    encoder.set_color(png::ColorType::Rgb);
+    if let Some(settings) = settings {
+        encoder.add_itxt_chunk(SETTINGS_KEYWORD.to_owned(), settings.to_owned())?;
+    }
+    let mut writer = encoder.write_header()?;
+    writer.write_image_data(picture)?;
+    Ok(writer.finish()?)
+}
+
+pub fn settings_in_png(bytes: &[u8]) -> Result<String> {
+    let broken = |error| invalid!("not a readable PNG: {error}");
+    let reader = png::Decoder::new(Cursor::new(bytes)).read_info().map_err(broken)?;
+    let chunk = reader.info().utf8_text.iter().find(|chunk| chunk.keyword == SETTINGS_KEYWORD);
+    chunk
+        .ok_or_else(|| invalid!("this PNG carries no rollflow settings"))?
+        .get_text()
+        .map_err(broken)
+}

@@ -1,0 +1,5 @@
+//! The networks. They know nothing of files, devices or caches.
+
+pub mod denoisers;
+pub mod text;
+pub mod vae;

@@ -1,0 +1,161 @@
+//! CLIP's text encoder, with its projection.
+
+use candle_core::{Result, Tensor};
+use rollflow_kernels::{Activation, Attention, Rows};
+use serde::Deserialize;
+
+use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::error::require;
+use crate::layers::{Embedding, Linear, Norm, Pass, SelfAttention};
+use crate::weights::Scope;
+
+#[derive(Clone, Deserialize)]
+pub struct Config {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub projection_dim: usize,
+    pub max_position_embeddings: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    hidden_act: HiddenAct,
+    layer_norm_eps: f32,
+    eos_token_id: u32,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum HiddenAct {
+    Gelu,
+    QuickGelu,
+}
+
+impl checkpoint::Config for Config {
+    fn check(&self) -> crate::Result<()> {
+        let (layers, heads) = (self.num_hidden_layers, self.num_attention_heads);
+        check_sizes(MOST_LAYERS, &[("num_hidden_layers", layers), ("num_attention_heads", heads)])?;
+        let widths = [
+            ("vocab_size", self.vocab_size),
+            ("hidden_size", self.hidden_size),
+            ("projection_dim", self.projection_dim),
+            ("max_position_embeddings", self.max_position_embeddings),
+            ("intermediate_size", self.intermediate_size),
+        ];
+        check_sizes(MOST_FEATURES, &widths)?;
+        require!(
+            self.hidden_size.is_multiple_of(heads),
+            "hidden_size does not divide into {heads} heads"
+        );
+        Ok(())
+    }
+}
+
+pub fn published_name(stored: &str) -> Option<String> {
+    let name = stored.strip_prefix("text_model.").unwrap_or(stored);
+    match name {
+        "embeddings.position_ids" => None,
+        "text_projection.weight" => Some(name.to_owned()),
+        _ => Some(format!("text_model.{name}")),
+    }
+}
+
+pub struct Clip {
+    config: Config,
+    tokens: Embedding,
+    positions: Embedding,
+    layers: Vec<Layer>,
+    final_norm: Norm,
+    projection: Linear,
+}
+
+pub struct Encoded {
+    /// The states before the last layer, `[tokens, hidden_size]`.
+    pub penultimate: Tensor,
+    /// The end token's final state, projected: `[1, projection_dim]`.
+    pub pooled: Tensor,
+}
+
+impl Clip {
+    pub fn new(scope: &Scope, config: &Config) -> Self {
+        let (model, width) = (scope.at("text_model"), config.hidden_size);
+        let layer = |index| Layer::new(&model.at("encoder.layers").at(index), config);
+        Self {
+            config: config.clone(),
+            tokens: Embedding::new(
+                model.at("embeddings.token_embedding"),
+                config.vocab_size,
+                width,
+            ),
+            positions: Embedding::new(
+                model.at("embeddings.position_embedding"),
+                config.max_position_embeddings,
+                width,
+            ),
+            layers: (0..config.num_hidden_layers).map(layer).collect(),
+            final_norm: Norm::layer(model.at("final_layer_norm"), width, config.layer_norm_eps),
+            projection: Linear::without_bias(
+                scope.at("text_projection"),
+                width,
+                config.projection_dim,
+            ),
+        }
+    }
+
+    pub fn forward(&self, pass: Pass, ids: &[u32]) -> Result<Encoded> {
+        let tokens = self.tokens.lookup(pass, ids.iter().copied())?;
+        let mut x = (tokens + self.positions.lookup(pass, 0..ids.len() as u32)?)?;
+        let mut penultimate = x.clone();
+        for layer in &self.layers {
+            penultimate = x;
+            x = layer.forward(pass, &penultimate, &self.config)?;
+        }
+        let end = self.final_norm.forward(pass, &x.narrow(0, self.end_position(ids), 1)?)?;
+        Ok(Encoded { penultimate, pooled: self.projection.forward(pass, &end)? })
+    }
+
+    /// Published configurations give the end token as 2, which is wrong: it is the largest id.
+    fn end_position(&self, ids: &[u32]) -> usize {
+        let end = match self.config.eos_token_id {
+            2 => ids.iter().copied().max(),
+            end => Some(end),
+        };
+        ids.iter().position(|&id| Some(id) == end).unwrap_or(0)
+    }
+}
+
+struct Layer {
+    attention_norm: Norm,
+    attention: SelfAttention,
+    mlp_norm: Norm,
+    up: Linear,
+    down: Linear,
+}
+
+impl Layer {
+    fn new(scope: &Scope, config: &Config) -> Self {
+        let (width, eps) = (config.hidden_size, config.layer_norm_eps);
+        let [query, key, value, output] = ["q_proj", "k_proj", "v_proj", "out_proj"]
+            .map(|name| Linear::new(scope.at("self_attn").at(name), width, width));
+        Self {
+            attention_norm: Norm::layer(scope.at("layer_norm1"), width, eps),
+            attention: SelfAttention { query, key, value, output },
+            mlp_norm: Norm::layer(scope.at("layer_norm2"), width, eps),
+            up: Linear::new(scope.at("mlp.fc1"), width, config.intermediate_size),
+            down: Linear::new(scope.at("mlp.fc2"), config.intermediate_size, width),
+        }
+    }
+
+    fn forward(&self, pass: Pass, x: &Tensor, config: &Config) -> Result<Tensor> {
+        let heads = config.num_attention_heads;
+        let causal =
+            Attention { causal: true, ..Attention::new(heads, config.hidden_size / heads) };
+        let activation = match config.hidden_act {
+            HiddenAct::Gelu => Activation::Gelu,
+            HiddenAct::QuickGelu => Activation::QuickGelu,
+        };
+        let x = self.attention.added_to(pass, &self.attention_norm.forward(pass, x)?, x, causal)?;
+        let hidden =
+            self.up.activated(pass, &self.mlp_norm.forward(pass, &x)?, activation, None)?;
+        self.down.added_to(pass, &hidden, Rows::each(&x), None)
+    }
+}

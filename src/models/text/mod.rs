@@ -1,0 +1,4 @@
+//! Text encoders.
+
+pub mod clip;
+pub mod t5;

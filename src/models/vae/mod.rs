@@ -1,0 +1,3 @@
+//! Autoencoders between latents and pixels.
+
+pub mod kl;

@@ -1,0 +1,18 @@
+//! How long work tells its caller where it has got to.
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Bytes,
+    Items,
+}
+
+pub struct Progress<'a> {
+    pub task: &'a str,
+    pub done: u64,
+    pub total: u64,
+    pub unit: Unit,
+}
+
+pub type Report<'a> = &'a (dyn Fn(Progress) + Sync);
+
+pub const SILENT: Report<'static> = &|_| {};

@@ -1,0 +1,16 @@
+//! Requests and results, their alignment rules and their file format.
+
+mod array;
+mod gather;
+mod message;
+mod replay;
+pub(crate) mod request;
+mod trajectory;
+
+pub use array::{Array, ElementType};
+pub(crate) use array::{Arrays, Slice, values};
+pub(crate) use message::Message;
+pub use replay::{Drift, Replay};
+pub use request::Request;
+pub use trajectory::Trajectory;
+pub(crate) use trajectory::{EngineInfo, FORMAT, Header, Provenance};

@@ -1,0 +1,95 @@
+//! The result of scoring a trajectory again.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::{Array, Arrays, FORMAT, Message, Provenance, Trajectory};
+use crate::error::Result;
+
+/// A trajectory's log-probabilities under the engine's current weights.
+#[derive(Clone, Debug)]
+pub struct Replay {
+    pub(crate) summary: Summary,
+    tensors: Arrays,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Summary {
+    format: u32,
+    drift: Drift,
+    pub sde_steps: Vec<usize>,
+    #[serde(flatten)]
+    provenance: Provenance,
+    rollout_model: String,
+    rollout_weight_version: String,
+    denoiser_evaluations: u64,
+}
+
+/// Absolute differences between a replay's log-probabilities and the rollout's.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Drift {
+    pub mean: f64,
+    pub max: f64,
+    /// The mean over samples, for each stochastic step.
+    pub per_step: Vec<f64>,
+}
+
+impl Replay {
+    pub(crate) fn new(
+        rollout: &Trajectory,
+        tensors: Arrays,
+        provenance: Provenance,
+        evaluations: u64,
+    ) -> Result<Self> {
+        let sde_steps = rollout.header.request.sde_steps().to_vec();
+        let pairs =
+            rollout.required("log_probs")?.to_f32().into_iter().zip(tensors["log_probs"].to_f32());
+        let gaps: Vec<f64> =
+            pairs.map(|(old, new)| (f64::from(new) - f64::from(old)).abs()).collect();
+        let column = |step| {
+            gaps.iter().skip(step).step_by(sde_steps.len()).sum::<f64>() / rollout.rows() as f64
+        };
+        let drift = Drift {
+            mean: gaps.iter().sum::<f64>() / gaps.len() as f64,
+            max: gaps.iter().copied().fold(0.0, f64::max),
+            per_step: (0..sde_steps.len()).map(column).collect(),
+        };
+        let before = &rollout.header.provenance;
+        let summary = Summary {
+            format: FORMAT,
+            drift,
+            sde_steps,
+            provenance,
+            rollout_model: before.model.clone(),
+            rollout_weight_version: before.weight_version.clone(),
+            denoiser_evaluations: evaluations,
+        };
+        Ok(Self { summary, tensors })
+    }
+
+    pub fn drift(&self) -> &Drift {
+        &self.summary.drift
+    }
+
+    /// One for each sample and stochastic step.
+    pub fn log_probs(&self) -> &Array {
+        &self.tensors["log_probs"]
+    }
+
+    /// The steps' means, if they were asked for.
+    pub fn means(&self) -> Option<&Array> {
+        self.tensors.get("means")
+    }
+
+    /// The drift and both weight versions.
+    pub fn json(&self) -> String {
+        serde_json::to_string(&self.summary).expect("a summary has only string keys")
+    }
+
+    /// Writes a tensor message, whole or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Message::save(&self.summary, &self.tensors, path.as_ref())
+    }
+}

@@ -1,0 +1,213 @@
+//! A rollout request. The engine answers with the same type, its defaults filled in.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Array, Arrays, Message};
+use crate::error::{Result, from_json, invalid, require};
+use crate::files;
+use crate::weights::Precision;
+
+/// What to roll out: G prompts with K samples each. `docs/rollouts.md` describes the fields.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    pub(crate) fields: Fields,
+    pub(crate) tensors: Arrays,
+}
+
+/// Declares a JSON object whose fields are all optional, left out when absent, and closed.
+macro_rules! optional_fields {
+    ($name:ident { $($field:ident: $type:ty,)* }) => {
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "an object")]
+        pub struct $name {
+            $(#[serde(skip_serializing_if = "Option::is_none")] pub $field: Option<$type>,)*
+        }
+    };
+}
+
+optional_fields!(Fields {
+    id: String,
+    prompts: Vec<String>,
+    negative_prompts: Vec<String>,
+    samples_per_prompt: usize,
+    width: usize,
+    height: usize,
+    frames: usize,
+    steps: usize,
+    max_sequence_length: usize,
+    shift: f64,
+    cfg_scale: f64,
+    skip_layer_guidance: SkipLayerGuidance,
+    sigmas: Vec<f32>,
+    timesteps: Vec<f32>,
+    solver: Solver,
+    sde: Sde,
+    latent_dtype: Precision,
+    keep: Keep,
+    seed: u64,
+    seeds: Vec<u64>,
+    shared_noise: bool,
+    initial_seeds: Vec<u64>,
+    step_seeds: Vec<Vec<u64>>,
+    rng: Rng,
+    outputs: Vec<Output>,
+    pixel_dtype: PixelType,
+});
+
+optional_fields!(Sde { rule: Rule, noise_level: f64, steps: Vec<usize>, constants: bool, });
+
+optional_fields!(SkipLayerGuidance { layers: Vec<usize>, scale: f64, start: f64, stop: f64, });
+
+/// Declares a choice that JSON and the command line spell the same way.
+macro_rules! choice {
+    ($name:ident: $($variant:ident),*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+        #[serde(rename_all = "lowercase")]
+        pub enum $name { $($variant),* }
+    };
+}
+
+choice!(Solver: Euler, Dpm2);
+choice!(Rule: Flow, Dance, Cps);
+choice!(Rng: Chacha, Torch);
+choice!(Output: Pixels, Conditions, Means);
+choice!(PixelType: U8, F32);
+choice!(Every: All);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected \"all\" or a list of positions")]
+pub enum Keep {
+    Every(Every),
+    Positions(Vec<usize>),
+}
+
+/// Which of a group's two prompts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Positive,
+    Negative,
+}
+
+impl Side {
+    /// The name of the tensor that holds this side's `condition`.
+    pub fn tensor(self, condition: &str) -> String {
+        match self {
+            Self::Positive => format!("conditions.{condition}"),
+            Self::Negative => format!("negative.{condition}"),
+        }
+    }
+
+    pub fn is_given(self, tensors: &Arrays) -> bool {
+        tensors.keys().any(|name| name.starts_with(&self.tensor("")))
+    }
+}
+
+impl Request {
+    pub fn from_json(json: &str) -> Result<Self> {
+        Ok(Self { fields: Fields::parse(files::parse_json(json)?)?, tensors: Arrays::new() })
+    }
+
+    /// Reads a tensor message, or JSON in UTF-8 or UTF-16.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if Message::starts(bytes) {
+            let Message { json, tensors } = Message::parse(bytes)?;
+            return Ok(Self { fields: Fields::parse(json)?, tensors });
+        }
+        let is_pickle = bytes.starts_with(b"\x80") || bytes.starts_with(b"PK\x03\x04");
+        require!(!is_pickle, "pickles are never read; send JSON or a tensor message (safetensors)");
+        Self::from_json(&files::decode_text(bytes)?)
+    }
+
+    /// Adds a request tensor, such as `initial_latents` or `conditions.embeds`.
+    pub fn with_tensor(mut self, name: &str, tensor: Array) -> Self {
+        self.tensors.insert(name.to_owned(), tensor);
+        self
+    }
+}
+
+impl Fields {
+    fn parse(json: Value) -> Result<Self> {
+        let Value::Object(mut fields) = json else {
+            return Err(invalid!(
+                "a request is a JSON object, such as {{\"prompts\": [\"a red circle\"]}}"
+            ));
+        };
+        fields.values_mut().for_each(narrow_whole_numbers);
+        refuse_unsupported(&mut fields)?;
+        from_json(Value::Object(fields))
+    }
+
+    pub fn wants(&self, output: Output) -> bool {
+        self.outputs.as_ref().map_or(output == Output::Pixels, |outputs| outputs.contains(&output))
+    }
+
+    /// Whether a prompt must be encoded. Guidance is taken to be on unless it is turned off.
+    pub fn needs_text_encoders(&self, tensors: &Arrays) -> bool {
+        let guided = self.cfg_scale.is_none_or(|scale| scale > 1.0);
+        !Side::Positive.is_given(tensors) || (guided && !Side::Negative.is_given(tensors))
+    }
+
+    /// The number of prompts, whether they come as text or as conditions.
+    pub fn groups(&self, tensors: &Arrays) -> usize {
+        let given = tensors.iter().find(|(name, _)| name.starts_with(&Side::Positive.tensor("")));
+        let given = given.and_then(|(_, array)| array.shape().first().copied());
+        self.prompts.as_ref().map(Vec::len).or(given).unwrap_or(0)
+    }
+
+    pub fn group_size(&self) -> usize {
+        self.samples_per_prompt.unwrap_or(1)
+    }
+
+    /// The stochastic steps of a resolved request.
+    pub fn sde_steps(&self) -> &[usize] {
+        self.sde.as_ref().and_then(|sde| sde.steps.as_deref()).unwrap_or_default()
+    }
+
+    /// The positions that a resolved request keeps, in order.
+    pub fn positions(&self) -> Vec<usize> {
+        let last = self.steps.unwrap_or(0);
+        let Some(Keep::Positions(asked)) = &self.keep else { return (0..=last).collect() };
+        let ends = self.sde_steps().iter().flat_map(|&step| [step, step.saturating_add(1)]);
+        let mut positions: Vec<usize> = asked.iter().copied().chain(ends).chain([last]).collect();
+        positions.sort_unstable();
+        positions.dedup();
+        positions
+    }
+}
+
+/// Lets `512.0` stand for 512, as long as a float can have held the number exactly.
+fn narrow_whole_numbers(value: &mut Value) {
+    const EXACT: std::ops::Range<f64> = 0.0..(1u64 << 53) as f64;
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(narrow_whole_numbers),
+        Value::Object(fields) => fields.values_mut().for_each(narrow_whole_numbers),
+        _ => {
+            if let Some(whole) = value.as_f64().filter(|x| x.fract() == 0.0 && EXACT.contains(x)) {
+                *value = json!(whole as u64);
+            }
+        }
+    }
+}
+
+/// Fields that trainers send for features that this engine lacks pass only when they ask for nothing.
+fn refuse_unsupported(fields: &mut Map<String, Value>) -> Result<()> {
+    let unsupported = [
+        (
+            "guidance_scale",
+            vec![],
+            "is ambiguous between model families; use `cfg_scale` for classifier-free guidance (`embedded_guidance` is FLUX.1's distilled kind)",
+        ),
+        ("embedded_guidance", vec![], "applies only to FLUX.1; use `cfg_scale`"),
+        ("boundary_ratio", vec![], "applies only to WAN 2.2"),
+        ("cfg_scale_2", vec![], "applies only to WAN 2.2"),
+        ("strength", vec![json!(1)], "must be 1: image to image is not supported"),
+        ("lora", vec![json!([])], "must be empty: adapters are not supported"),
+        ("teacache", vec![], "is not supported"),
+    ];
+    for (name, neutral, why) in unsupported {
+        let value = fields.shift_remove(name).unwrap_or_default();
+        require!(value.is_null() || neutral.contains(&value), "`{name}` {why}");
+    }
+    Ok(())
+}

@@ -1,0 +1,260 @@
+//! The result of a rollout, and the rules that keep its rows aligned.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::request::{Fields, Output, PixelType};
+use super::{Array, Arrays, ElementType, Message, Request};
+use crate::error::{Result, from_json, invalid, require};
+use crate::files;
+
+pub const FORMAT: u32 = 1;
+
+/// The samples of a rollout, with all that is needed to score them again.
+///
+/// Its tensors always agree with each other and with its request: a file in which they do not is
+/// refused when it is read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trajectory {
+    pub(crate) header: Header,
+    pub(crate) tensors: Arrays,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    pub format: u32,
+    pub request: Fields,
+    #[serde(flatten)]
+    pub provenance: Provenance,
+    /// The text encoders behind the prompts' conditions. Without T5 a prompt means something else.
+    pub text_encoders: Vec<String>,
+    /// The request tensors that the driver supplied.
+    pub given: Vec<String>,
+    pub denoiser_evaluations: u64,
+    pub warnings: Vec<String>,
+    /// Seconds, by stage.
+    pub timings: BTreeMap<String, f64>,
+}
+
+/// What produced a result.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    pub model: String,
+    /// The hub commit, for a model from the hub.
+    pub revision: Option<String>,
+    pub engine: EngineInfo,
+    pub weight_version: String,
+    pub adapters: Vec<Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EngineInfo {
+    pub version: String,
+    pub device: String,
+    pub kernels: String,
+    /// The type that weights were converted to, if any.
+    pub dtype: Option<crate::Precision>,
+}
+
+/// What a tensor's first axis counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Axis {
+    Samples,
+    Prompts,
+    /// Neither: the tensor describes the schedule.
+    Shared,
+}
+
+pub(super) fn axis(name: &str) -> Option<Axis> {
+    match name.split_once('.') {
+        Some(("conditions" | "negative", _)) => Some(Axis::Prompts),
+        _ => match name {
+            "latents" | "log_probs" | "means" | "pixels" | "prompt_index" => Some(Axis::Samples),
+            "positions" | "sigmas" | "timesteps" | "sde_steps" | "step_std" => Some(Axis::Shared),
+            _ => None,
+        },
+    }
+}
+
+/// The tensors that only restate a resolved request.
+fn restated(request: &Fields) -> Arrays {
+    let rows = request.seeds.as_ref().map_or(0, Vec::len);
+    let floats = |values: &Option<Vec<f32>>| Array::floats(values.as_deref().unwrap_or_default());
+    let tensors = [
+        Some(("sigmas", floats(&request.sigmas))),
+        Some(("timesteps", floats(&request.timesteps))),
+        Some(("positions", Array::indices(request.positions()))),
+        Some(("prompt_index", Array::indices((0..rows).map(|row| row / request.group_size())))),
+        request
+            .sde
+            .as_ref()
+            .map(|_| ("sde_steps", Array::indices(request.sde_steps().iter().copied()))),
+    ];
+    tensors.into_iter().flatten().map(|(name, array)| (name.to_owned(), array)).collect()
+}
+
+impl Trajectory {
+    /// Completes `tensors` with those that follow from the request.
+    pub(crate) fn assemble(header: Header, mut tensors: Arrays) -> Result<Self> {
+        tensors.extend(restated(&header.request));
+        let trajectory = Self { header, tensors };
+        trajectory.check().map(|()| trajectory)
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Self::from_message(Message::parse(bytes)?)
+    }
+
+    pub(crate) fn from_message(Message { json, tensors }: Message) -> Result<Self> {
+        require!(
+            json.get("request").is_some(),
+            "a tensor message, but not a trajectory: it has no `request`"
+        );
+        let format = &json["format"];
+        require!(
+            *format == FORMAT,
+            "trajectory format {format} is unknown; this rollflow reads format {FORMAT}"
+        );
+        let trajectory = Self { header: from_json(json)?, tensors };
+        trajectory.check().map(|()| trajectory)
+    }
+
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::from_bytes(&files::read(path)?).map_err(|error| error.within(path.display()))
+    }
+
+    /// Writes the file whole or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Message::save(&self.header, &self.tensors, path.as_ref())
+    }
+
+    pub fn write(&self, mut writer: impl Write) -> io::Result<()> {
+        Message::write(&self.header, &self.tensors, &mut writer)
+    }
+
+    /// The number of samples.
+    pub fn rows(&self) -> usize {
+        self.header.request.seeds.as_ref().map_or(0, Vec::len)
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Array> {
+        self.tensors.get(name)
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &Array)> {
+        self.tensors.iter().map(|(name, array)| (name.as_str(), array))
+    }
+
+    /// The JSON that is stored beside the tensors.
+    pub fn json(&self) -> String {
+        serde_json::to_string(&self.header).expect("a header has only string keys")
+    }
+
+    /// The resolved request, with the conditions that are stored. It reproduces the trajectory,
+    /// once any noise tensors that the driver supplied are added again.
+    pub fn request(&self) -> Request {
+        let conditions = self.tensors.iter().filter(|(name, _)| axis(name) == Some(Axis::Prompts));
+        let tensors = conditions.map(|(name, array)| (name.clone(), array.clone())).collect();
+        Request { fields: self.header.request.clone(), tensors }
+    }
+
+    fn check(&self) -> Result<()> {
+        let request = &self.header.request;
+        let (rows, group) = (self.rows(), request.group_size());
+        require!(
+            rows > 0 && rows.is_multiple_of(group),
+            "{rows} seeds do not make groups of {group}"
+        );
+        check_lengths(request, rows)?;
+        for (name, expected) in restated(request) {
+            require!(
+                *self.required(&name)? == expected,
+                "tensor {name} disagrees with the request"
+            );
+        }
+
+        let latent = self.required("latents")?.shape().get(2..).unwrap_or_default();
+        let (positions, scored) = (request.positions().len(), request.sde_steps().len());
+        let stochastic = request.sde.is_some();
+        let size =
+            [request.frames, request.height, request.width, Some(3)].map(|axis| axis.unwrap_or(0));
+        let latent_type = request.latent_dtype.map_or(ElementType::F32, ElementType::from);
+        let pixel_type = if request.pixel_dtype == Some(PixelType::F32) {
+            ElementType::F32
+        } else {
+            ElementType::U8
+        };
+        let computed = [
+            ("latents", true, latent_type, [&[rows, positions], latent].concat()),
+            ("log_probs", stochastic, ElementType::F32, vec![rows, scored]),
+            ("step_std", stochastic, ElementType::F32, vec![scored]),
+            (
+                "means",
+                request.wants(Output::Means),
+                ElementType::F32,
+                [&[rows, scored], latent].concat(),
+            ),
+            ("pixels", request.wants(Output::Pixels), pixel_type, [&[rows][..], &size].concat()),
+        ];
+        for (name, wanted, element, shape) in computed {
+            if wanted {
+                let found = self.required(name)?;
+                let fits = found.element_type() == element && found.shape() == shape;
+                require!(
+                    fits,
+                    "tensor {name} is {found:?}, but the request makes it {element} {shape:?}"
+                );
+            } else {
+                require!(
+                    self.tensor(name).is_none(),
+                    "tensor {name} is present, but the request did not ask for it"
+                );
+            }
+        }
+        for name in self.header.given.iter().filter(|name| axis(name) == Some(Axis::Prompts)) {
+            self.required(name)?;
+        }
+        for (name, array) in &self.tensors {
+            let axis = axis(name)
+                .ok_or_else(|| invalid!("tensor {name} does not belong in a trajectory"))?;
+            let aligned = axis != Axis::Prompts || array.shape().first() == Some(&(rows / group));
+            require!(aligned, "tensor {name} is {array:?}, but there are {} prompts", rows / group);
+            if array.element_type().is_float() {
+                array.check_finite(name)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn required(&self, name: &str) -> Result<&Array> {
+        self.tensor(name).ok_or_else(|| invalid!("the trajectory has no tensor {name}"))
+    }
+}
+
+fn check_lengths(request: &Fields, rows: usize) -> Result<()> {
+    let (steps, groups) = (request.steps.unwrap_or(0), rows / request.group_size());
+    let lists = [
+        ("prompts", request.prompts.as_ref().map(Vec::len), groups),
+        ("negative_prompts", request.negative_prompts.as_ref().map(Vec::len), groups),
+        ("initial_seeds", request.initial_seeds.as_ref().map(Vec::len), rows),
+        ("step_seeds", request.step_seeds.as_ref().map(Vec::len), rows),
+        ("timesteps", Some(request.timesteps.as_ref().map_or(0, Vec::len)), steps),
+        ("sigmas", Some(request.sigmas.as_ref().map_or(0, Vec::len)), steps.saturating_add(1)),
+    ];
+    for (name, length, expected) in lists {
+        let length = length.unwrap_or(expected);
+        require!(length == expected, "the request has {length} {name} where {expected} are needed");
+    }
+    let scored = request.sde_steps();
+    let in_order = scored.is_sorted_by(|a, b| a < b) && scored.last() < Some(&steps);
+    require!(
+        in_order,
+        "the request's stochastic steps {scored:?} are not rising indices below {steps}"
+    );
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Support for the unit tests.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::PathBuf;
+
+use candle_core::{Device, Tensor};
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+
+use crate::checkpoint::Checkpoint;
+use crate::progress::SILENT;
+
+/// A file that `tools/records` wrote from the reference libraries.
+pub fn record(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "tests/records", name].iter().collect()
+}
+
+pub fn json<T: DeserializeOwned>(name: &str) -> T {
+    serde_json::from_slice(&std::fs::read(record(name)).unwrap()).unwrap()
+}
+
+pub fn tensors(name: &str) -> HashMap<String, Tensor> {
+    candle_core::safetensors::load(record(name), &Device::Cpu).unwrap()
+}
+
+pub fn assert_close(got: &Tensor, want: &Tensor, tolerance: f32) {
+    let gaps: Vec<f32> =
+        (got - want).unwrap().abs().unwrap().flatten_all().unwrap().to_vec1().unwrap();
+    let largest = gaps.into_iter().max_by(f32::total_cmp).unwrap();
+    assert!(largest <= tolerance, "the largest difference is {largest}");
+}
+
+/// Says that the test was skipped, past the harness's capture. In CI it fails instead.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "CI may not skip this test: {why}");
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or("a test")).unwrap();
+}
+
+/// `google/flan-t5-small`, which has T5-XXL's architecture and tokenizer, as a component `t5`.
+pub fn flan_t5() -> Option<(TempDir, Checkpoint<'static>)> {
+    // Two tests want it, and the second should find it cached rather than locked.
+    static DOWNLOADING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = DOWNLOADING.lock();
+    let folder = tempfile::tempdir().unwrap();
+    let component = folder.path().join("t5");
+    std::fs::create_dir(&component).unwrap();
+    let hub = Checkpoint::open("google/flan-t5-small", None, SILENT).unwrap();
+    for file in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        match hub.path(file) {
+            Ok(path) => std::os::unix::fs::symlink(path, component.join(file)).unwrap(),
+            Err(error) => {
+                skip(&error.to_string());
+                return None;
+            }
+        }
+    }
+    let checkpoint = Checkpoint::open(folder.path().to_str().unwrap(), None, SILENT).unwrap();
+    Some((folder, checkpoint))
+}

@@ -1,0 +1,91 @@
+//! The names and shapes that a model asks for.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+
+#[derive(Clone, Copy)]
+pub struct MatrixId(pub(super) usize);
+
+#[derive(Clone, Copy)]
+pub struct TensorId(pub(super) usize);
+
+/// A folder of a checkpoint that holds one model's weights.
+#[derive(Clone, Copy)]
+pub struct Component {
+    pub name: &'static str,
+    /// What its files' names start with.
+    pub stem: &'static str,
+    /// The published name of a stored tensor, or `None` for one that is known to be unused.
+    pub published_name: fn(&str) -> Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    /// Packed for the matrix product, with all axes after the first flattened.
+    Matrix,
+    /// Small and read by every row, so widened to f32.
+    Vector,
+    /// Large and read a few rows at a time, so left in its resident type.
+    Table,
+}
+
+pub struct Parameter {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub layout: Layout,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub components: Vec<(Component, Vec<Parameter>)>,
+    matrices: usize,
+    tensors: usize,
+}
+
+impl Plan {
+    /// Builds one component's model, recording what it declares.
+    pub fn component<M>(&mut self, component: Component, build: impl FnOnce(&Scope) -> M) -> M {
+        self.components.push((component, Vec::new()));
+        let plan = RefCell::new(std::mem::take(self));
+        let model = build(&Scope { plan: &plan, prefix: String::new() });
+        *self = plan.into_inner();
+        model
+    }
+}
+
+/// A place in a model's tree of modules.
+pub struct Scope<'a> {
+    plan: &'a RefCell<Plan>,
+    prefix: String,
+}
+
+impl Scope<'_> {
+    pub fn at(&self, module: impl Display) -> Self {
+        Self { plan: self.plan, prefix: format!("{}{module}.", self.prefix) }
+    }
+
+    pub fn matrix(&self, name: &str, shape: &[usize]) -> MatrixId {
+        MatrixId(self.declare(name, shape, Layout::Matrix))
+    }
+
+    pub fn vector(&self, name: &str, length: usize) -> TensorId {
+        TensorId(self.declare(name, &[length], Layout::Vector))
+    }
+
+    pub fn table(&self, name: &str, shape: &[usize]) -> TensorId {
+        TensorId(self.declare(name, shape, Layout::Table))
+    }
+
+    fn declare(&self, name: &str, shape: &[usize], layout: Layout) -> usize {
+        let plan = &mut *self.plan.borrow_mut();
+        let (_, parameters) = plan.components.last_mut().expect("a scope is made for a component");
+        parameters.push(Parameter {
+            name: format!("{}{name}", self.prefix),
+            shape: shape.to_vec(),
+            layout,
+        });
+        let count = if layout == Layout::Matrix { &mut plan.matrices } else { &mut plan.tensors };
+        *count += 1;
+        *count - 1
+    }
+}

@@ -1,0 +1,115 @@
+//! Builds the small twins of the published checkpoints, by the recipe of tools/records/recipe.py.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use half::{bf16, f16};
+use rollflow::{Engine, EngineOptions};
+use safetensors::Dtype;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use crate::support::{Document, in_repository, read_json};
+
+pub const MODELS: [&str; 3] = ["sd3-medium", "sd3.5-medium", "sd3.5-large"];
+
+/// The twin of SD3.5-medium, which has every feature. Its files are gone by the time it is used.
+pub static ENGINE: LazyLock<Engine> = LazyLock::new(|| Twin::medium().engine());
+
+pub struct Twin(tempfile::TempDir);
+
+impl Twin {
+    pub fn new(model: &str) -> Self {
+        let twin = Self(tempfile::tempdir().unwrap());
+        copy_folder(&in_repository("tests/records/twins").join(model), twin.0.path());
+        for (file, listed) in read_json(twin.path("weights.json")).as_object().unwrap() {
+            let dtype: Dtype = serde_json::from_value(listed["dtype"].clone()).unwrap();
+            let tensors = listed["tensors"].as_object().unwrap().iter().map(|(name, shape)| {
+                let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
+                let bytes =
+                    values(file, name, &shape).flat_map(|value| encode(dtype, value)).collect();
+                (name.clone(), (dtype, shape, bytes))
+            });
+            fs::write(
+                twin.path(file),
+                Document { json: Value::Null, tensors: tensors.collect() }.bytes(),
+            )
+            .unwrap();
+        }
+        twin
+    }
+
+    pub fn medium() -> Self {
+        Self::new("sd3.5-medium")
+    }
+
+    pub fn folder(&self) -> &str {
+        self.0.path().to_str().unwrap()
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
+    }
+
+    pub fn load(&self, change: impl FnOnce(&mut EngineOptions)) -> rollflow::Result<Engine> {
+        let mut options = EngineOptions::new(self.folder());
+        change(&mut options);
+        Engine::load(&options)
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.load(|_| {}).unwrap()
+    }
+
+    pub fn edit_weights(&self, file: &str, edit: impl FnOnce(&mut Document)) {
+        let mut document = Document::open(self.path(file));
+        edit(&mut document);
+        fs::write(self.path(file), document.bytes()).unwrap();
+    }
+
+    pub fn edit_json(&self, file: &str, key: &str, value: Value) {
+        let mut json = read_json(self.path(file));
+        json[key] = value;
+        fs::write(self.path(file), json.to_string()).unwrap();
+    }
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &to.join(entry.file_name()));
+        } else {
+            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
+fn values(file: &str, name: &str, shape: &[usize]) -> impl Iterator<Item = f32> {
+    let seed =
+        u64::from_le_bytes(Sha256::digest(format!("{file}/{name}"))[..8].try_into().unwrap());
+    let tables = ["embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight"];
+    let (scale, offset) = if shape.len() == 1 {
+        (0.25, if name.ends_with("weight") { 1.0 } else { 0.0 })
+    } else if tables.iter().any(|table| name.ends_with(table)) {
+        (1.0, 0.0)
+    } else {
+        let gain = if name.ends_with(".q.weight") { 0.25 } else { 1.0 };
+        ((gain * (3.0 / shape[1..].iter().product::<usize>() as f64).sqrt()) as f32, 0.0)
+    };
+    (1..=shape.iter().product::<usize>() as u64).map(move |step| {
+        let z = seed.wrapping_add(step.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+        let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+        (((z ^ (z >> 31)) >> 40) as f32 / (1 << 23) as f32 - 1.0) * scale + offset
+    })
+}
+
+pub fn encode(dtype: Dtype, value: f32) -> Vec<u8> {
+    match dtype {
+        Dtype::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+        Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
+        _ => value.to_le_bytes().to_vec(),
+    }
+}

@@ -1,0 +1,21 @@
+"""Rewrites tests/records from the reference libraries: python -m tools.records CLIP_TOKENIZERS"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import torch
+
+from tools.records import published, sampling, text, twins
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("clip_tokenizers", type=Path, help="a folder from tools.clip_tokenizers")
+args = parser.parse_args()
+
+out = Path(__file__).parents[2] / "tests/records"
+shutil.rmtree(out, ignore_errors=True)
+torch.set_grad_enabled(False)
+published.record(out / "published")
+sampling.record(out)
+text.record(out, args.clip_tokenizers)
+twins.record(out / "twins")
