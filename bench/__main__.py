@@ -1,0 +1,146 @@
+"""Runs rollflow and its peers in turn on this machine, and prints their ratios.
+
+python -m bench [--work FOLDER] [model] [start] [kernels]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench import model
+
+ROOT = Path(__file__).parents[1]
+PEER = (sys.executable, "-m", "bench.peer")
+KERNELS = {
+    "linear": ("linear, 1024×1536×6144", 2 * 1024 * 1536 * 6144),
+    "linear_gelu": ("the same with GELU", 2 * 1024 * 1536 * 6144),
+    "one_row": ("linear, one row", 0),
+    "attention": ("attention, 24 heads × 1024 × 64", 4 * 24 * 1024 * 1024 * 64),
+    "norm": ("norm with modulation, 1024×1536", 0),
+    "conv": ("3×3 convolution, 256 channels, 128²", 0),
+}
+
+
+@dataclass
+class Run:
+    output: str
+    seconds: float
+    peak_bytes: int
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.output)
+
+
+def run(*command: object) -> Run:
+    """This process imports no PyTorch, since a child's peak memory starts from its parent's."""
+    words = [str(word) for word in command]
+    print("running", " ".join(words), file=sys.stderr)
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        child = subprocess.Popen(words, cwd=ROOT, stdout=output, stderr=errors)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        output.seek(0)
+        errors.seek(0)
+        if status != 0:
+            sys.exit(errors.read())
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Run(output.read(), seconds, usage.ru_maxrss * unit)
+
+
+def table(*rows: list[str]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("| " + " | ".join(row) + " |")
+    print()
+
+
+class Bench:
+    def __init__(self, work: Path) -> None:
+        self.work = work
+        run("cargo", "build", "--release", "--locked", "--workspace")
+        target = run("cargo", "metadata", "--no-deps", "--format-version=1").json
+        self.rollflow = Path(target["target_directory"]) / "release/rollflow"
+        self.helper = self.rollflow.with_name("rollflow-bench")
+        peak = run(self.helper, "peak").json
+        self.peak: float = peak["flops"]
+        print(
+            f"{os.cpu_count()} cores, {peak['isa']}, f32 FMA peak {self.peak / 1e9:.0f} GFLOP/s\n"
+        )
+
+    def model(self) -> None:
+        folder = self.work / "sd3.5-medium-4-blocks"
+        if not (folder / "vae/diffusion_pytorch_model.safetensors").exists():
+            run(sys.executable, "-m", "bench.model", folder)
+        ours = run(self.helper, "job", folder, json.dumps(model.REQUEST), model.REPEATS)
+        peers = {dtype: run(*PEER, "job", folder, dtype) for dtype in ("f32", "bf16")}
+        step = min(timings["denoise"] for timings in ours.json) / model.STEPS
+        decode = min(timings["decode"] for timings in ours.json) / model.SAMPLES
+        memory = ours.peak_bytes
+
+        def against(name: str, seconds: float) -> list[str]:
+            theirs = [peer.json[name] for peer in peers.values()]
+            return [f"{seconds:.2f} s", *(f"{t:.2f} s ({t / seconds:.2f}×)" for t in theirs)]
+
+        candle = run(self.helper, "candle-mmdit").json["seconds"]
+        sizes = (
+            f"{p.peak_bytes / 1e9:.2f} GB ({memory / p.peak_bytes:.2f}×)" for p in peers.values()
+        )
+        table(
+            ["", "rollflow", "diffusers f32", "diffusers bf16", "candle-transformers f32"],
+            ["Denoiser step", *against("step", step), f"{candle:.2f} s ({candle / step:.2f}×)"],
+            ["VAE decode", *against("decode", decode), ""],
+            ["Peak memory", f"{memory / 1e9:.2f} GB", *sizes, ""],
+        )
+        rate = model.denoiser_flops() / step
+        print(
+            f"The denoiser runs at {rate / 1e9:.0f} GFLOP/s, {rate / self.peak:.0%} of the peak.\n"
+        )
+
+    def start(self) -> None:
+        steps = run(self.rollflow, "inspect", "demo", "--json").json["defaults"]["steps"]
+        picture = self.work / "demo.png"
+        commands = (
+            (self.rollflow, "generate", model.PROMPT, "-o", picture),
+            (*PEER, "demo", ROOT / "assets/demo", steps, picture),
+        )
+        ours, theirs = (min(run(*command).seconds for _ in range(3)) for command in commands)
+        print(f"Start to demo picture: {ours:.3f} s against {theirs:.2f} s", end=" ")
+        print(f"for diffusers ({theirs / ours:.0f}×).\n")
+
+    def kernels(self) -> None:
+        ours = run(self.helper, "kernels").json
+        peers = [run(*PEER, "kernels", dtype).json for dtype in ("f32", "bf16")]
+        peers.append(run(self.helper, "candle-kernels").json)
+        rows = [["", "rollflow", "of peak", "PyTorch f32", "PyTorch bf16", "stock candle f32"]]
+        for name, (title, flops) in KERNELS.items():
+            share = f"{flops / ours[name] / self.peak:.0%}" if flops else ""
+            others = (f"{1e3 * p[name]:.3g} ms ({p[name] / ours[name]:.2f}×)" for p in peers)
+            rows.append([title, f"{1e3 * ours[name]:.3g} ms", share, *others])
+        table(*rows)
+
+
+def main() -> None:
+    parts = {"model": Bench.model, "start": Bench.start, "kernels": Bench.kernels}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("--work", type=Path, help="keeps the 2 GB model between runs")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - parts.keys():
+        parser.error(f"unknown part {unknown.pop()}")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = (args.work or Path(scratch)).resolve()
+        work.mkdir(parents=True, exist_ok=True)
+        bench = Bench(work)
+        for part in args.parts or parts:
+            parts[part](bench)
+
+
+main()

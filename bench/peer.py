@@ -1,0 +1,94 @@
+"""The PyTorch contenders. Each runs in a process of its own and prints one JSON object."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from bench.model import PROMPT, REPEATS, SAMPLES, SIDE, STEPS
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+
+def quickest(runs: int, work: Callable[[], object]) -> float:
+    work()
+    best = math.inf
+    for _ in range(runs):
+        start = time.perf_counter()
+        work()
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def load(model: str, dtype: str, **options: Any) -> Any:
+    from diffusers import StableDiffusion3Pipeline
+
+    pipe = StableDiffusion3Pipeline.from_pretrained(model, dtype=DTYPES[dtype], **options)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def job(model: str, dtype: str) -> dict[str, float]:
+    """Prompt to pixels with the group batched: seconds for a step, and for one picture's decode."""
+    pipe = load(model, dtype)
+    seconds: dict[str, list[float]] = {"step": [], "decode": []}
+
+    def time_calls(module: Any, name: str, share: int) -> None:
+        module.register_forward_pre_hook(lambda *_: seconds[name].append(time.perf_counter()))
+        module.register_forward_hook(
+            lambda *_: seconds[name].append((time.perf_counter() - seconds[name].pop()) / share)
+        )
+
+    time_calls(pipe.transformer, "step", 1)
+    time_calls(pipe.vae.decoder, "decode", SAMPLES)
+    for _ in range(REPEATS):
+        pipe(
+            PROMPT,
+            width=SIDE,
+            height=SIDE,
+            num_images_per_prompt=SAMPLES,
+            num_inference_steps=STEPS,
+            guidance_scale=1.0,
+        )
+    return {name: min(times) for name, times in seconds.items()}
+
+
+def demo(model: str, steps: str, output: str) -> dict[str, float]:
+    pipe = load(model, "f32", text_encoder_3=None, tokenizer_3=None)
+    pipe(PROMPT, num_inference_steps=int(steps)).images[0].save(output)
+    return {}
+
+
+def kernels(dtype: str) -> dict[str, float]:
+    """The operations of bench/src/kernels.rs."""
+
+    def random(*shape: int) -> torch.Tensor:
+        return (torch.rand(shape) * 2 - 1).to(DTYPES[dtype])
+
+    x, one, weight, bias = random(1024, 1536), random(1, 1536), random(6144, 1536), random(6144)
+    heads = random(1, 24, 1024, 64)
+    picture, taps, offsets = random(1, 256, 128, 128), random(256, 256, 3, 3), random(256)
+    operations: dict[str, Callable[[], object]] = {
+        "linear": lambda: F.linear(x, weight, bias),
+        "linear_gelu": lambda: F.gelu(F.linear(x, weight, bias), approximate="tanh"),
+        "one_row": lambda: F.linear(one, weight, bias),
+        "attention": lambda: F.scaled_dot_product_attention(heads, heads, heads),
+        "norm": lambda: F.layer_norm(x, (1536,), eps=1e-6) * (1 + one) + one,
+        "conv": lambda: F.conv2d(picture, taps, offsets, padding=1),
+    }
+    return {name: quickest(7, work) for name, work in operations.items()}
+
+
+if __name__ == "__main__":
+    commands: dict[str, Callable[..., dict[str, float]]] = {
+        "job": job,
+        "demo": demo,
+        "kernels": kernels,
+    }
+    with torch.inference_mode():
+        print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

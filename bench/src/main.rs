@@ -1,0 +1,57 @@
+//! The Rust contenders of `python -m bench`. Each command prints one JSON object.
+
+mod kernels;
+mod stock_mmdit;
+
+use std::error::Error;
+use std::time::Instant;
+
+use candle_core::{Device, Tensor};
+use rollflow::{Engine, EngineOptions, Request};
+use rollflow_kernels::{Isa, fma_peak};
+use serde_json::{Value, json};
+
+/// As in the rollflow binary.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let result = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["peak"] => json!({"flops": fma_peak(Isa::best()), "isa": Isa::best().name()}),
+        ["job", model, request, repeats] => job(model, request, repeats.parse()?)?,
+        ["kernels"] => kernels::ours()?,
+        ["candle-kernels"] => kernels::stock()?,
+        ["candle-mmdit"] => json!({"seconds": stock_mmdit::seconds()?}),
+        _ => {
+            return Err(
+                "usage: peak | job MODEL JSON N | kernels | candle-kernels | candle-mmdit".into()
+            );
+        }
+    };
+    println!("{result}");
+    Ok(())
+}
+
+/// The timings of a request that is sent again and again to one engine, as the peer's is.
+fn job(model: &str, request: &str, repeats: usize) -> Result<Value, Box<dyn Error>> {
+    let (engine, request) =
+        (Engine::load(&EngineOptions::new(model))?, Request::from_json(request)?);
+    let timings =
+        |_| Ok(serde_json::from_str::<Value>(&engine.rollout(&request)?.json())?["timings"].take());
+    (0..repeats).map(timings).collect()
+}
+
+/// The seconds of the quickest of `runs`, after one more to warm up.
+fn quickest<T>(runs: usize, work: impl Fn() -> candle_core::Result<T>) -> candle_core::Result<f64> {
+    work()?;
+    (0..runs).try_fold(f64::INFINITY, |best, _| {
+        let start = Instant::now();
+        std::hint::black_box(work()?);
+        Ok(best.min(start.elapsed().as_secs_f64()))
+    })
+}
+
+fn random(shape: &[usize]) -> candle_core::Result<Tensor> {
+    Tensor::rand(-1f32, 1f32, shape, &Device::Cpu)
+}

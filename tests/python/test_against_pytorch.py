@@ -1,0 +1,55 @@
+"""The built binary against the live reference libraries. ROLLFLOW names the binary."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from examples.replay_in_pytorch import drift
+from tools.records import published, recipe, twins
+
+ROOT = Path(__file__).parents[2]
+DEMO = ROOT / "assets/demo"
+
+
+def roll_out(folder, flags):
+    binary = os.environ.get("ROLLFLOW", ROOT / "target/release/rollflow")
+    path = folder / "trajectory.safetensors"
+    subprocess.run(
+        [binary, "rollout", "--prompt", "a red circle", "-o", path, *flags.split()], check=True
+    )
+    return path
+
+
+@pytest.fixture(scope="module", params=["demo", *published.TRANSFORMERS])
+def checkpoint(request, tmp_path_factory):
+    if request.param == "demo":
+        return DEMO
+    folder = tmp_path_factory.mktemp("twin") / request.param
+    shutil.copytree(ROOT / "tests/records/twins" / request.param, folder)
+    recipe.write_weights(folder)
+    return folder
+
+
+@pytest.mark.parametrize("rule", ["flow", "dance", "cps"])
+@pytest.mark.parametrize(("latent_dtype", "cfg_scale"), [("f32", 1), ("f32", 4.5), ("bf16", 4.5)])
+def test_a_pytorch_replay_scores_our_rollout(tmp_path, checkpoint, rule, latent_dtype, cfg_scale):
+    flags = f"--model {checkpoint} -n 2 --steps 10 --seed 0 --sde {rule} --outputs conditions"
+    flags += f" --latent-dtype {latent_dtype} --cfg-scale {cfg_scale}"
+    largest = drift(roll_out(tmp_path, flags), checkpoint).max()
+    print(f"largest drift {largest:.1e}")
+    assert largest <= 2e-6
+
+
+def test_diffusers_draws_the_demo_picture_from_the_same_seed(tmp_path):
+    ours = load_file(roll_out(tmp_path, "--rng torch --seed 7 --pixel-dtype f32"))["pixels"][0]
+    generator = torch.Generator().manual_seed(7)
+    pipe = twins.load(DEMO)
+    theirs = pipe("a red circle", num_inference_steps=12, generator=generator, output_type="pt")
+    largest = (ours - theirs.images.permute(0, 2, 3, 1)).abs().max()
+    print(f"largest difference {largest:.1e}")
+    assert largest <= 2e-4
