@@ -57,26 +57,28 @@ def log_prob(x: Tensor, mean: Tensor, std: Tensor, constants: bool) -> Tensor:
 
 
 @torch.no_grad()
-def drift(trajectory: Path, checkpoint: Path) -> Tensor:
+def drift(trajectory: Path, checkpoint: Path, dtype: torch.dtype = torch.float32) -> Tensor:
     """The absolute difference of each log-probability from the rollout's."""
     with safe_open(trajectory, "pt") as file:
         request = json.loads(file.metadata()["rollflow"])["request"]
+    if "skip_layer_guidance" in request:
+        raise ValueError("this example does not apply skip-layer guidance")
     tensors, sde = load_file(trajectory), request["sde"]
-    model = SD3Transformer2DModel.from_pretrained(checkpoint / "transformer").float()
+    model = SD3Transformer2DModel.from_pretrained(checkpoint / "transformer").to(dtype)
     rows = tensors["prompt_index"]
     conditions = [
-        (tensors[f"{side}.embeds"][rows].float(), tensors[f"{side}.pooled"][rows].float())
+        (tensors[f"{side}.embeds"][rows].to(dtype), tensors[f"{side}.pooled"][rows].to(dtype))
         for side in ("conditions", "negative")
         if f"{side}.embeds" in tensors
     ]
     latents = dict(
-        zip(tensors["positions"].tolist(), tensors["latents"].float().unbind(1), strict=True)
+        zip(tensors["positions"].tolist(), tensors["latents"].to(dtype).unbind(1), strict=True)
     )
-    scores = []
+    sigmas, scores = tensors["sigmas"].to(dtype), []
     for step in tensors["sde_steps"].tolist():
         x = latents[step]
         v = velocity(model, x, tensors["timesteps"][step], conditions, request["cfg_scale"])
-        mean, std = transition(sde["rule"], sde["noise_level"], tensors["sigmas"], step, x, v)
+        mean, std = transition(sde["rule"], sde["noise_level"], sigmas, step, x, v)
         scores.append(log_prob(latents[step + 1], mean, std, sde["constants"]))
     return (torch.stack(scores, 1) - tensors["log_probs"]).abs()
 
@@ -85,6 +87,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trajectory", type=Path)
     parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--f64", action="store_true", help="take PyTorch's own rounding out")
     args = parser.parse_args()
-    gaps = drift(args.trajectory, args.checkpoint)
+    gaps = drift(args.trajectory, args.checkpoint, torch.float64 if args.f64 else torch.float32)
     print(f"drift: mean {gaps.mean():.2e}, max {gaps.max():.2e}")

@@ -63,25 +63,23 @@ pub struct Outputs {
 impl Outputs {
     /// Fails now if `path` could not be written later, so that no work is lost to a typing error.
     pub fn check(path: &Path) -> Result<()> {
+        require!(path != "-", "an output is a file name; standard output is /dev/stdout");
         require!(!path.is_dir(), "{} is a folder; give a file name", path.display());
         if is_stream(path) { Ok(()) } else { sibling(path).map(drop) }
     }
 
     /// [`check`](Self::check)s each output, and that none would replace an input or another output.
     pub fn check_distinct(outputs: &[&Path], inputs: &[Option<&Path>]) -> Result<()> {
-        let place =
-            |path: &Path| fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok();
-        let mut taken: Vec<PathBuf> =
-            inputs.iter().flatten().filter_map(|path| place(path)).collect();
+        let mut taken: Vec<PathBuf> = inputs.iter().flatten().map(|path| resolve(path)).collect();
         for &output in outputs {
             Self::check(output)?;
-            if let Some(place) = place(output).filter(|_| !is_stream(output)) {
+            if !is_stream(output) {
                 require!(
-                    !taken.contains(&place),
+                    !taken.contains(&resolve(output)),
                     "{} is named twice; choose another output file",
                     output.display()
                 );
-                taken.push(place);
+                taken.push(resolve(output));
             }
         }
         Ok(())
@@ -120,16 +118,29 @@ pub fn is_stream(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|metadata| !metadata.is_file())
 }
 
-/// A temporary file beside what `path` links to, and that final place.
+/// Where `path` leads, through any links, whether or not a file is there yet.
+fn resolve(path: &Path) -> PathBuf {
+    fs::canonicalize(path).unwrap_or_else(|_| {
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        let path = fs::read_link(&path).map_or(path.clone(), |link| path.with_file_name(link));
+        let folder = path.parent().and_then(|folder| fs::canonicalize(folder).ok());
+        folder.zip(path.file_name()).map_or(path.clone(), |(folder, name)| folder.join(name))
+    })
+}
+
+/// A temporary file beside where `path` leads, and that final place.
 fn sibling(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
     let names_a_file = path.file_name().is_some() && !path.to_string_lossy().ends_with('/');
     require!(names_a_file, "{} is not a file name", path.display());
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty());
-    // Opened like any new file, so that its permissions follow the umask.
-    let file = tempfile::Builder::new()
-        .prefix(".rollflow-")
-        .make_in(folder.unwrap_or(Path::new(".")), |path| File::create_new(path));
+    let target = resolve(path);
+    // It has the permissions of the file that it replaces, or of any new file.
+    let create = |temporary: &Path| {
+        let file = File::create_new(temporary)?;
+        fs::metadata(&target).map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
+        Ok(file)
+    };
+    let file =
+        tempfile::Builder::new().prefix(".rollflow-").make_in(target.with_file_name(""), create);
     Ok((file.map_err(|error| Error::io("write", path, &error))?, target))
 }
 
@@ -150,6 +161,25 @@ mod tests {
         drop(outputs);
         assert_eq!(fs::read_to_string(&old).unwrap(), "before");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_file_is_written_through_its_link_and_keeps_its_permissions() {
+        use std::os::unix::fs::{PermissionsExt, symlink};
+        let folder = tempfile::tempdir().unwrap();
+        let (link, file) = (folder.path().join("link"), folder.path().join("file"));
+        let write = |text: &str| {
+            let mut outputs = Outputs::default();
+            outputs.add(&link, |file| file.write_all(text.as_bytes())).unwrap();
+            outputs.commit().unwrap();
+        };
+        symlink("file", &link).unwrap();
+        assert!(Outputs::check_distinct(&[&link, &file], &[]).is_err());
+        write("first");
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+        write("second");
+        assert_eq!(fs::read_to_string(&file).unwrap(), "second");
+        assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
     }
 
     #[test]

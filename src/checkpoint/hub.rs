@@ -3,6 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::time::Duration;
 
@@ -21,7 +22,8 @@ pub struct Hub {
     revision: String,
     /// Set by the first file, so that a push during loading cannot mix two versions.
     commit: OnceLock<String>,
-    offline: bool,
+    /// Set by `HF_HUB_OFFLINE`, or once the hub has failed and the cache has not.
+    offline: AtomicBool,
 }
 
 fn is_plain_name(name: &str) -> bool {
@@ -72,7 +74,7 @@ impl Hub {
         let offline = env::var("HF_HUB_OFFLINE")
             .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
         let (id, revision) = (id.to_owned(), revision.to_owned());
-        Ok(Self { client, id, revision, commit: OnceLock::new(), offline })
+        Ok(Self { client, id, revision, commit: OnceLock::new(), offline: offline.into() })
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -80,8 +82,10 @@ impl Hub {
     }
 
     pub fn why_missing(&self) -> &'static str {
-        match (self.offline, self.commit()) {
-            (true, _) => " in the local cache, and HF_HUB_OFFLINE is set",
+        match (self.offline.load(Ordering::Relaxed), self.commit()) {
+            (true, _) => {
+                " in the local cache, and the hub is out of reach or HF_HUB_OFFLINE is set"
+            }
             (false, None) => {
                 ": there is no such folder, and no such repository, revision or file on the hub"
             }
@@ -91,25 +95,37 @@ impl Hub {
 
     /// Returns the file's place in the cache, or `None` if the repository does not have it.
     pub fn fetch(&self, file: &str, report: Report) -> Result<Option<PathBuf>> {
-        // A commit never changes, so what the cache knows about one needs no request.
-        let cached =
-            (self.offline || self.commit().is_some()).then(|| self.download(file, true, report));
-        let result = match cached.transpose()? {
-            Some(Err(HFError::LocalEntryNotFound { .. })) | None if !self.offline => {
-                self.download(file, false, report)?
-            }
-            Some(result) => result,
-            None => return Ok(None),
+        let offline = self.offline.load(Ordering::Relaxed);
+        let cached = match self.download(file, true, report)? {
+            Ok(path) => Some(Some(path)),
+            Err(HFError::EntryNotFound { .. }) => Some(None),
+            Err(_) => None,
         };
-        match result {
-            Ok(path) => {
-                let snapshot = path.ancestors().nth(Path::new(file).components().count());
-                if let Some(commit) = snapshot.and_then(Path::file_name) {
-                    self.commit.get_or_init(|| commit.to_string_lossy().into_owned());
+        let found = match cached {
+            // A commit never changes, so what the cache knows about one needs no request.
+            Some(known) if self.commit().is_some() => known,
+            _ if offline => cached.flatten(),
+            _ => match (self.ask(file, report), cached.flatten()) {
+                (Err(error), Some(path)) if error.kind() == ErrorKind::Failed => {
+                    self.offline.store(true, Ordering::Relaxed);
+                    Some(path)
                 }
-                Ok(Some(path))
-            }
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+                (answer, _) => answer?,
+            },
+        };
+        let depth = Path::new(file).components().count();
+        if let Some(commit) =
+            found.as_ref().and_then(|path| path.ancestors().nth(depth)?.file_name())
+        {
+            self.commit.get_or_init(|| commit.to_string_lossy().into_owned());
+        }
+        Ok(found)
+    }
+
+    fn ask(&self, file: &str, report: Report) -> Result<Option<PathBuf>> {
+        match self.download(file, false, report)? {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
             Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
                 let message = format!(
                     "the hub refused {}: it is gated, private or unknown. Check the name; for a \
@@ -118,6 +134,7 @@ impl Hub {
                 );
                 Err(Error::new(ErrorKind::NotFound, message))
             }
+            Err(HFError::Request { source, .. }) => Err(failed!("cannot reach the hub: {source}")),
             Err(error) => Err(failed!("cannot fetch {file} of {}: {error}", self.id)),
         }
     }
@@ -146,8 +163,7 @@ impl Hub {
                 Ok(Event::Finished(result)) => return Ok(result),
                 Err(RecvTimeoutError::Timeout) => {
                     return Err(failed!(
-                        "the hub sent nothing of {}/{file} for {patience:?}; try again, or set \
-                         HF_HUB_OFFLINE=1 to use what is cached",
+                        "the hub sent nothing of {}/{file} for {patience:?}",
                         self.id
                     ));
                 }

@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result, from_json, require};
 use crate::files;
 use crate::progress::Report;
 use hub::Hub;
-pub use shards::{Shards, Stored};
+pub use shards::{DIFFUSERS_STEM, Shards, Stored, TRANSFORMERS_STEM};
 pub use tokenizer::Tokenizer;
 
 pub const DEMO: &str = "demo";
@@ -66,7 +66,9 @@ impl<'a> Checkpoint<'a> {
     /// Whether `name` is better read as a model than as a file, which may be missing.
     pub fn is_named_by(name: &str) -> bool {
         let path = Path::new(name);
-        let could_be_file = path.exists() || path.parent().is_some_and(Path::is_dir);
+        let could_be_file = name.ends_with(".safetensors")
+            || name.ends_with(".png")
+            || path.parent().is_some_and(Path::is_dir);
         name == DEMO || path.is_dir() || (hub::is_repository_id(name) && !could_be_file)
     }
 

@@ -15,6 +15,10 @@ use serde::Deserialize;
 use super::{Checkpoint, Location};
 use crate::error::{Error, Result, failed, invalid, require};
 
+/// What the names of weight files start with, by the library that saved them.
+pub const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
+pub const TRANSFORMERS_STEM: &str = "model";
+
 /// The largest header that the safetensors format allows.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
 
@@ -54,24 +58,48 @@ impl Shards {
     /// Opens the plain files in `folder` whose names start with `stem`, or else the fp16 variant.
     /// Folders hold both side by side, so they are found by name and never by pattern.
     pub fn open(checkpoint: &Checkpoint, folder: &str, stem: &str) -> Result<Self> {
+        // Saving over a checkpoint can leave a stale index beside a single file, or the reverse.
+        // Each library is followed in its own folders, so that we read what the trainer reads.
+        let mut forms = [Self::sharded, Self::single];
+        if stem == TRANSFORMERS_STEM {
+            forms.reverse();
+        }
         for variant in ["", ".fp16"] {
-            let entry = format!("{folder}/{stem}.safetensors.index{variant}.json");
-            if let Some(index) = checkpoint.optional_json::<Index>(&entry)? {
-                let names: BTreeSet<&String> = index.weight_map.values().collect();
-                let files = names.into_iter().map(|name| {
-                    let is_plain = Path::new(name).file_name() == Some(name.as_ref());
-                    require!(is_plain, "{entry} names `{name}`, which is outside its folder");
-                    let name = format!("{folder}/{name}");
-                    Shard::open(checkpoint, &name)?.ok_or_else(|| checkpoint.missing(&name))
-                });
-                return Ok(Self { files: files.collect::<Result<_>>()?, entry });
-            }
-            let entry = format!("{folder}/{stem}{variant}.safetensors");
-            if let Some(shard) = Shard::open(checkpoint, &entry)? {
-                return Ok(Self { files: vec![shard], entry });
+            for form in forms {
+                if let Some(shards) = form(checkpoint, folder, stem, variant)? {
+                    return Ok(shards);
+                }
             }
         }
-        Err(checkpoint.missing(&format!("{folder}/{stem}.safetensors")))
+        Err(checkpoint.missing(&format!("{folder}/{stem}.safetensors (whole, sharded or .fp16; pickled .bin files are never read)")))
+    }
+
+    fn single(
+        checkpoint: &Checkpoint,
+        folder: &str,
+        stem: &str,
+        variant: &str,
+    ) -> Result<Option<Self>> {
+        let entry = format!("{folder}/{stem}{variant}.safetensors");
+        Ok(Shard::open(checkpoint, &entry)?.map(|shard| Self { files: vec![shard], entry }))
+    }
+
+    fn sharded(
+        checkpoint: &Checkpoint,
+        folder: &str,
+        stem: &str,
+        variant: &str,
+    ) -> Result<Option<Self>> {
+        let entry = format!("{folder}/{stem}.safetensors.index{variant}.json");
+        let Some(index) = checkpoint.optional_json::<Index>(&entry)? else { return Ok(None) };
+        let names: BTreeSet<&String> = index.weight_map.values().collect();
+        let files = names.into_iter().map(|name| {
+            let is_plain = Path::new(name).file_name() == Some(name.as_ref());
+            require!(is_plain, "{entry} names `{name}`, which is outside its folder");
+            let name = format!("{folder}/{name}");
+            Shard::open(checkpoint, &name)?.ok_or_else(|| checkpoint.missing(&name))
+        });
+        Ok(Some(Self { files: files.collect::<Result<_>>()?, entry }))
     }
 
     pub fn tensors(&self) -> Result<BTreeMap<String, Stored<'_>>> {

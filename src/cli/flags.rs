@@ -85,12 +85,17 @@ pub struct SamplingFlags {
     /// Width and height, such as 1024x768 [default: the model's]
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<(usize, usize)>,
+    /// Frames; 1 for a picture [default: 1]
+    #[arg(long)]
+    frames: Option<usize>,
     /// Denoising steps [default: the model's]
     #[arg(long, allow_negative_numbers = true)]
     steps: Option<usize>,
     /// Classifier-free guidance, on above 1 [default: the model's]
     #[arg(long, allow_negative_numbers = true)]
     cfg_scale: Option<f64>,
+    #[arg(long, hide = true, value_parser = |_: &str| Err::<f64, _>("it is ambiguous between model families; use --cfg-scale"))]
+    guidance_scale: Option<f64>,
     /// What guidance steers away from
     #[arg(long, value_name = "TEXT")]
     pub negative: Option<String>,
@@ -133,6 +138,7 @@ impl SamplingFlags {
         set(&mut request.samples_per_prompt, &self.samples_per_prompt);
         set(&mut request.width, &self.size.map(|size| size.0));
         set(&mut request.height, &self.size.map(|size| size.1));
+        set(&mut request.frames, &self.frames);
         set(&mut request.steps, &self.steps);
         set(&mut request.cfg_scale, &self.cfg_scale);
         set(&mut request.negative_prompts, &self.negative.clone().map(|text| vec![text; groups]));

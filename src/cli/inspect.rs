@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::terminal::{self, Bars, plain};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, EngineOptions};
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::rollout::{Message, Trajectory};
 use crate::{files, media};
 
@@ -47,6 +47,10 @@ fn describe_file(bytes: &[u8]) -> Result<Value> {
     if bytes.starts_with(b"\x89PNG") {
         return files::parse_json(&media::settings_in_png(bytes)?);
     }
+    require!(
+        image::guess_format(bytes).is_err() || Message::starts(bytes),
+        "among pictures, only a PNG carries settings"
+    );
     let message = Message::parse(bytes)?;
     let tensors = message.tensors.iter().map(|(name, array)| {
         (name.clone(), json!({"dtype": array.element_type().to_string(), "shape": array.shape()}))

@@ -9,12 +9,14 @@ mod replay;
 mod rollout;
 mod terminal;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
 use crate::engine::{Blueprint, EngineOptions};
 use crate::error::{ErrorKind, Result};
+use crate::files;
 use crate::rollout::request::Output;
 use crate::rollout::{Request, Trajectory};
 use terminal::Bars;
@@ -50,6 +52,15 @@ pub fn main() -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     terminal::log("error", &error.to_string());
     ExitCode::from(if error.kind() == ErrorKind::Failed { 1 } else { 2 })
+}
+
+/// Reads a file, or standard input for `-`.
+fn read(path: &Path) -> Result<Vec<u8>> {
+    if path == "-" {
+        files::read_all(std::io::stdin(), Path::new("standard input"))
+    } else {
+        files::read(path)
+    }
 }
 
 /// Loads only what `request` needs, and only once the request is known to be in order.

@@ -21,7 +21,7 @@ pub struct PromptFile {
 type Entry = (String, Option<String>);
 
 /// The name says which form the file has. Under any other name, a file that starts like JSON
-/// must be JSON, and the rest is text.
+/// or like a table is read as one, and the rest is text.
 pub fn parse(path: &Path, bytes: &[u8]) -> Result<PromptFile> {
     let text = files::decode_text(bytes)?.replace("\r\n", "\n").replace('\r', "\n");
     // Files that were joined have a byte-order mark at each seam.
@@ -31,6 +31,13 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<PromptFile> {
             "csv" | "tsv" => table(&text)?,
             "json" | "jsonl" | "ndjson" => json(&text)?,
             _ if ["{\"", "[\"", "[{"].iter().any(|start| opening(&text) == *start) => json(&text)?,
+            _ if lines(&text)
+                .next()
+                .and_then(|(_, line)| header(line, &PROMPT_NAMES[..1]))
+                .is_some() =>
+            {
+                table(&text)?
+            }
             _ => lines(&text).map(|(_, line)| (line.to_owned(), None)).collect(),
         };
     require!(!entries.is_empty(), "there are no prompts in it");
@@ -88,51 +95,84 @@ fn json_entry(item: &Value) -> Result<Entry> {
     Ok((prompt.to_owned(), negative.as_str().map(str::to_owned)))
 }
 
-fn reader(text: &str, delimiter: u8) -> csv::StringRecordsIntoIter<&[u8]> {
+fn reader(text: &str, delimiter: u8, quoting: bool) -> csv::StringRecordsIntoIter<&[u8]> {
     let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
+    builder
+        .delimiter(delimiter)
+        .quoting(quoting)
+        .has_headers(false)
+        .flexible(true)
+        .trim(csv::Trim::All);
     builder.from_reader(text.as_bytes()).into_records()
+}
+
+/// If `line` heads a table with one of `names`: its delimiter, that column, and all its headings.
+fn header(line: &str, names: &[&str]) -> Option<(u8, usize, csv::StringRecord)> {
+    // With one column there is nothing to delimit, and a comma is part of its prompt. That is
+    // the zero byte here, which wins among equals by coming last.
+    let headers = b"|;\t,\0".iter().filter_map(|&delimiter| {
+        let headings = reader(line, delimiter, true).next()?.ok()?;
+        Some((delimiter, find(headings.iter(), names)?, headings))
+    });
+    headers.max_by_key(|(.., headings)| headings.len())
+}
+
+/// Whether every field of a record that opens with a quote also ends with one. The CSV reader
+/// lets others pass, dropping their quotes or swallowing the rows after them.
+fn is_well_quoted(record: &str, delimiter: u8) -> bool {
+    let mut quoted = false;
+    for piece in record.split(delimiter as char) {
+        let opens = !quoted && piece.starts_with('"');
+        if quoted || opens {
+            let lone_quotes = piece[usize::from(opens)..].trim_end().replace("\"\"", "");
+            match lone_quotes.find('"') {
+                Some(at) if at + 1 < lone_quotes.len() => return false,
+                closing => quoted = closing.is_none(),
+            }
+        }
+    }
+    !quoted
 }
 
 /// Titles and Excel's `sep=` line may come before the header, which tells the delimiter.
 fn table(text: &str) -> Result<Vec<Entry>> {
-    let header_at = |(number, line): (usize, &str)| {
-        // Last among equals wins, so a header of one column is taken to use commas.
-        let headers = b"|;\t,".iter().filter_map(|&delimiter| {
-            let header = reader(line, delimiter).next()?.ok()?;
-            Some((number, delimiter, find(header.iter(), &PROMPT_NAMES)?, header))
-        });
-        headers.max_by_key(|(.., header)| header.len())
-    };
-    let found = (1..).zip(text.lines()).find_map(header_at);
-    let (header_line, delimiter, column, header) = found.ok_or_else(|| {
+    let first_line = lines(text).next().map(|(number, _)| number);
+    let found = (1..).zip(text.lines()).find_map(|(number, line)| {
+        // Further down, a lone `text` or `caption` is more likely a prompt than a header.
+        let is_lone = Some(number) != first_line && !line.contains(['|', ';', '\t', ',']);
+        Some((number, header(line, if is_lone { &PROMPT_NAMES[..2] } else { &PROMPT_NAMES })?))
+    });
+    let (header_line, (delimiter, column, headings)) = found.ok_or_else(|| {
         invalid!("no header names a `prompt` column; a plain list belongs in a .txt file")
     })?;
-    let negative = find(header.iter(), &NEGATIVE_NAMES);
-    // With one column there is nothing to delimit, and a comma is part of its prompt.
-    let delimiter = if header.len() == 1 { b'\0' } else { delimiter };
+    let negative = find(headings.iter(), &NEGATIVE_NAMES);
 
     let body: String = text.split_inclusive('\n').skip(header_line).collect();
     let mut entries = Vec::new();
-    let mut records = reader(&body, delimiter);
-    while let Some(record) = records.next() {
+    let mut records = reader(&body, delimiter, true);
+    while let Some(mut record) = records.next() {
+        let position = record.as_ref().ok().and_then(csv::StringRecord::position);
+        let (start, end) = (
+            position.map_or(0, csv::Position::byte) as usize,
+            records.reader().position().byte() as usize,
+        );
+        let raw = body[start..end].trim_start_matches('\n');
+        let line = || header_line + 1 + body[..end - raw.len()].matches('\n').count();
+        if !is_well_quoted(raw, delimiter) {
+            // Quotes that pair up within one line are the prompt's own: "Stop" on a sign.
+            let are_literal =
+                !raw.trim_end().contains('\n') && raw.matches('"').count().is_multiple_of(2);
+            require!(are_literal, "line {} opens a quote that is never closed", line());
+            record = reader(raw, delimiter, false).next().unwrap_or(record);
+        }
         let record = record.map_err(|error| invalid!("not valid CSV: {error}"))?;
-        let start = record.position().map_or(0, csv::Position::byte) as usize;
-        let raw = body[start..records.reader().position().byte() as usize].trim_start_matches('\n');
-        let line = || {
-            header_line
-                + 1
-                + body[..raw.as_ptr() as usize - body.as_ptr() as usize].matches('\n').count()
-        };
-        let is_open = raw.trim_end().contains('\n') && raw.matches('"').count() % 2 == 1;
-        require!(!is_open, "line {} opens a quote that is never closed", line());
-        if record.iter().all(str::is_empty) || record == header {
+        if record.iter().all(str::is_empty) || record == headings {
             continue;
         }
-        let spills = record.iter().skip(header.len()).any(|field| !field.is_empty());
+        let spills = record.iter().skip(headings.len()).any(|field| !field.is_empty());
         require!(
             !spills,
-            "line {} has more fields than the header; quote prompts that hold a `{}`",
+            "line {} has more fields than the header; quote a prompt that holds a `{}`, with no space before the quote",
             line(),
             delimiter as char
         );
@@ -163,6 +203,7 @@ mod tests {
             ("a.csv", "id,prompt\n1,\"red, round\"\n,\n2,un carré\n"),
             ("a.CSV", "sep=;\nMy prompts;\n\nID; Prompt \n1;red, round\n2;un carré;\n"),
             ("a.csv", "prompt\nred, round\n\"un carré\"\n"),
+            ("-", "id,prompt\n1,\"red, round\"\n2,un carré"),
             ("a.tsv", "\tprompt\n0\tred, round\n1\tun carré\n"),
         ];
         for (name, text) in files {
@@ -172,6 +213,15 @@ mod tests {
             };
             assert_eq!(read(name, text).unwrap(), expected, "{text:?}");
         }
+    }
+
+    #[test]
+    fn quotes_that_belong_to_a_prompt_are_kept() {
+        let text = "prompt\tid\n\"Stop\" sign\t1\na 5\" disk\t2\n\"say \"\"hi\"\"\ntwice\"\t3\n";
+        assert_eq!(
+            read("a.tsv", text).unwrap().prompts,
+            ["\"Stop\" sign", "a 5\" disk", "say \"hi\"\ntwice"]
+        );
     }
 
     #[test]
@@ -190,6 +240,9 @@ mod tests {
             ("a.csv", "id,prompt\n1,a\n\n2,red, round\n", "line 4 has more fields"),
             ("a.csv", "id,prompt\n1,\n", "line 2 has no prompt"),
             ("a.csv", "id,prompt\n1,\"a\n2,b\n", "line 2 opens a quote"),
+            ("a.csv", "id,prompt\n1,\"a\n2,b\n3,\"c\n4,d\n", "line 2 opens a quote"),
+            ("a.csv", "prompt,id\n\"a cat,1", "line 2 opens a quote"),
+            ("a.csv", "a cat\ntext\na bird\n", "`prompt` column"),
             ("a.csv", "a cat\na dog\n", "`prompt` column"),
             ("a.jsonl", "\"a\"\n{\"prompt\": 3}", "entry 2"),
             ("a.jsonl", "\"a\"\n{\"prompt\"", "line 2"),

@@ -1,11 +1,12 @@
 //! `rollflow replay`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::flags::ModelFlags;
 use super::terminal::{self, Bars};
+use crate::checkpoint::DEMO;
 use crate::engine::{Blueprint, replay_selection};
 use crate::error::{Result, failed, require};
 use crate::files::Outputs;
@@ -14,7 +15,7 @@ use crate::rollout::{self, Trajectory};
 
 #[derive(Args)]
 pub struct Replay {
-    /// The trajectory to score
+    /// The trajectory to score, or - for standard input
     file: PathBuf,
     /// Write the new log-probabilities as a tensor message
     #[arg(short, long, value_name = "FILE")]
@@ -37,7 +38,8 @@ impl Replay {
         let limit = self.max_drift.unwrap_or(f64::INFINITY);
         require!(limit >= 0.0, "--max-drift must be 0 or more, not {limit}");
         Outputs::check_distinct(self.output.as_deref().as_slice(), &[Some(&self.file)])?;
-        let replay = self.score(&Trajectory::load(&self.file)?)?;
+        let trajectory = Trajectory::from_bytes(&super::read(&self.file)?);
+        let replay = self.score(&trajectory.map_err(|error| error.within(self.file.display()))?)?;
         if let Some(path) = &self.output {
             replay.save(path)?;
         }
@@ -53,6 +55,15 @@ impl Replay {
     fn score(&self, trajectory: &Trajectory) -> Result<rollout::Replay> {
         let (mut options, origin) = (self.model.options(), &trajectory.header.provenance);
         if self.model.model.is_none() {
+            // A relative folder that is not here must not be taken for a hub id.
+            let is_here = origin.revision.is_some()
+                || origin.model == DEMO
+                || Path::new(&origin.model).is_dir();
+            require!(
+                is_here,
+                "the trajectory's model, the folder {}, is not here; give --model",
+                origin.model
+            );
             options.model.clone_from(&origin.model);
             options.revision = options.revision.or(origin.revision.clone());
         }

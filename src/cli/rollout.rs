@@ -7,12 +7,12 @@ use clap::{ArgGroup, Args, ValueEnum};
 
 use super::flags::{Dtype, ModelFlags, SamplingFlags, set};
 use super::pictures::Pictures;
-use super::{prompts, roll_out, terminal};
+use super::{prompts, read, roll_out, terminal};
 use crate::error::{Result, require};
-use crate::files::{self, Outputs};
+use crate::files::Outputs;
 use crate::media::Format;
 use crate::rollout::Request;
-use crate::rollout::request::{Every, Keep, Output, PixelType, Rule};
+use crate::rollout::request::{Every, Keep, Output, PixelType, Rule, Side};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("input").required(true).multiple(true)))]
@@ -86,13 +86,6 @@ fn parse_outputs(text: &str) -> Result<OutputList, String> {
     items(text).map(output).collect()
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    match path.to_str() {
-        Some("-") => files::read_all(std::io::stdin(), Path::new("standard input")),
-        _ => files::read(path),
-    }
-}
-
 impl Rollout {
     pub fn run(self) -> Result<()> {
         let sheet = self
@@ -100,6 +93,10 @@ impl Rollout {
             .as_deref()
             .map(|path| Format::of(path).map(|format| (path, format)))
             .transpose()?;
+        require!(
+            Format::of(&self.output).is_err(),
+            "-o takes the trajectory, a .safetensors file; use --sheet for a picture"
+        );
         let written: Vec<&Path> = [Some(&self.output), self.sheet.as_ref()]
             .into_iter()
             .flatten()
@@ -124,11 +121,10 @@ impl Rollout {
         let (rows, scored) = (trajectory.rows(), header.request.sde_steps().len());
         let (steps, seconds) =
             (header.request.steps.unwrap_or(0), header.timings.values().sum::<f64>());
-        let work =
-            format!("{} denoiser evaluations in {seconds:.2} s", header.denoiser_evaluations);
+        let work = format!("denoiser evaluations {}, {seconds:.2} s", header.denoiser_evaluations);
         terminal::log(
             "done",
-            &format!("{rows} samples, {steps} steps ({scored} stochastic), {work}"),
+            &format!("samples {rows}, steps {steps} ({scored} stochastic), {work}"),
         );
         terminal::print_paths(&written)
     }
@@ -140,6 +136,17 @@ impl Rollout {
             }
             None => Request::default(),
         };
+        let texts = [
+            (Side::Positive, self.prompts.is_some() || !self.prompt.is_empty()),
+            (Side::Negative, self.sampling.negative.is_some()),
+        ];
+        for (side, has_flag) in texts {
+            require!(
+                !(has_flag && side.is_given(&request.tensors)),
+                "the request's {} would win over the prompt flags",
+                side.tensor("*")
+            );
+        }
         let fields = &mut request.fields;
         if let Some(path) = &self.prompts {
             let file =

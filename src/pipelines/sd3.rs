@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::{Components, Conditions, Cost, Defaults, Encoded, Pipeline, check_size};
-use crate::checkpoint::{Checkpoint, Tokenizer};
+use crate::checkpoint::{Checkpoint, DIFFUSERS_STEM, TRANSFORMERS_STEM, Tokenizer};
 use crate::error::{Computed, Result, invalid, require};
 use crate::layers::Pass;
 use crate::models::denoisers::mmdit::{self, Mmdit};
@@ -14,7 +14,6 @@ use crate::models::vae::kl;
 use crate::samplers::schedule::{self, Scheduler};
 use crate::weights::{Component, Plan};
 
-const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 const TRANSFORMER: Component = Component {
     name: "transformer",
     stem: DIFFUSERS_STEM,
@@ -22,11 +21,17 @@ const TRANSFORMER: Component = Component {
 };
 const VAE: Component =
     Component { name: "vae", stem: DIFFUSERS_STEM, published_name: kl::published_name };
-const CLIP_L: Component =
-    Component { name: "text_encoder", stem: "model", published_name: clip::published_name };
+const CLIP_L: Component = Component {
+    name: "text_encoder",
+    stem: TRANSFORMERS_STEM,
+    published_name: clip::published_name,
+};
 const CLIP_G: Component = Component { name: "text_encoder_2", ..CLIP_L };
-const T5_XXL: Component =
-    Component { name: "text_encoder_3", stem: "model", published_name: t5::published_name };
+const T5_XXL: Component = Component {
+    name: "text_encoder_3",
+    stem: TRANSFORMERS_STEM,
+    published_name: t5::published_name,
+};
 
 struct Sd3 {
     config: mmdit::Config,

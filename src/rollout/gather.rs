@@ -41,7 +41,8 @@ impl Trajectory {
         gather(self.header.clone(), &rows)
     }
 
-    /// All rows of all parts, which must have the same tensors, settings, schedule and weights.
+    /// All rows of all parts, which must have the same tensors, settings, schedule, model name
+    /// and weight version.
     pub fn concat(parts: &[Self]) -> Result<Self> {
         let (first, rest) =
             parts.split_first().ok_or_else(|| invalid!("there are no trajectories to join"))?;

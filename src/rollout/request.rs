@@ -98,6 +98,13 @@ impl Side {
         }
     }
 
+    /// The side and condition that a tensor holds, if it holds one.
+    pub fn of(tensor: &str) -> Option<(Self, &str)> {
+        [Self::Positive, Self::Negative]
+            .into_iter()
+            .find_map(|side| Some((side, tensor.strip_prefix(&side.tensor(""))?)))
+    }
+
     pub fn is_given(self, tensors: &Arrays) -> bool {
         tensors.keys().any(|name| name.starts_with(&self.tensor("")))
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::request::{Fields, Output, PixelType};
+use super::request::{Fields, Output, PixelType, Side};
 use super::{Array, Arrays, ElementType, Message, Request};
 use crate::error::{Result, from_json, invalid, require};
 use crate::files;
@@ -70,13 +70,10 @@ pub(super) enum Axis {
 }
 
 pub(super) fn axis(name: &str) -> Option<Axis> {
-    match name.split_once('.') {
-        Some(("conditions" | "negative", _)) => Some(Axis::Prompts),
-        _ => match name {
-            "latents" | "log_probs" | "means" | "pixels" | "prompt_index" => Some(Axis::Samples),
-            "positions" | "sigmas" | "timesteps" | "sde_steps" | "step_std" => Some(Axis::Shared),
-            _ => None,
-        },
+    match name {
+        "latents" | "log_probs" | "means" | "pixels" | "prompt_index" => Some(Axis::Samples),
+        "positions" | "sigmas" | "timesteps" | "sde_steps" | "step_std" => Some(Axis::Shared),
+        _ => Side::of(name).map(|_| Axis::Prompts),
     }
 }
 
@@ -170,6 +167,7 @@ impl Trajectory {
             rows > 0 && rows.is_multiple_of(group),
             "{rows} seeds do not make groups of {group}"
         );
+        check_resolved(request)?;
         check_lengths(request, rows)?;
         for (name, expected) in restated(request) {
             require!(
@@ -216,6 +214,9 @@ impl Trajectory {
                 );
             }
         }
+        let lacks_conditions =
+            request.wants(Output::Conditions) && request.needs_text_encoders(&self.tensors);
+        require!(!lacks_conditions, "the request asked for conditions, but some are missing");
         for name in self.header.given.iter().filter(|name| axis(name) == Some(Axis::Prompts)) {
             self.required(name)?;
         }
@@ -224,7 +225,7 @@ impl Trajectory {
                 .ok_or_else(|| invalid!("tensor {name} does not belong in a trajectory"))?;
             let aligned = axis != Axis::Prompts || array.shape().first() == Some(&(rows / group));
             require!(aligned, "tensor {name} is {array:?}, but there are {} prompts", rows / group);
-            if array.element_type().is_float() {
+            if axis == Axis::Prompts || array.element_type().is_float() {
                 array.check_finite(name)?;
             }
         }
@@ -234,6 +235,25 @@ impl Trajectory {
     pub(crate) fn required(&self, name: &str) -> Result<&Array> {
         self.tensor(name).ok_or_else(|| invalid!("the trajectory has no tensor {name}"))
     }
+}
+
+/// A replay must never fall back on a default for what the rollout chose.
+fn check_resolved(request: &Fields) -> Result<()> {
+    let sde = request.sde.as_ref();
+    let settings = [
+        ("width", request.width.is_some()),
+        ("height", request.height.is_some()),
+        ("cfg_scale", request.cfg_scale.is_some()),
+        ("max_sequence_length", request.max_sequence_length.is_some()),
+        ("sde.rule", sde.is_none_or(|sde| sde.rule.is_some())),
+        ("sde.noise_level", sde.is_none_or(|sde| sde.noise_level.is_some())),
+        ("sde.constants", sde.is_none_or(|sde| sde.constants.is_some())),
+        ("sde.steps", sde.is_none_or(|sde| sde.steps.is_some())),
+    ];
+    for (name, is_there) in settings {
+        require!(is_there, "the trajectory's request has no `{name}`");
+    }
+    Ok(())
 }
 
 fn check_lengths(request: &Fields, rows: usize) -> Result<()> {

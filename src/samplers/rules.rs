@@ -75,7 +75,8 @@ pub fn stochastic(
     let (latent_weight, velocity_weight, std) = match rule {
         // Flow-GRPO (Liu et al., 2025). Its diffusion is infinite at 1, so the next sigma stands in.
         Rule::Flow => {
-            let below_one = if sigma > 1.0 - 1e-5 { sigmas[1] } else { sigma };
+            let below_one =
+                sigmas[step..].iter().find(|&&sigma| sigma <= 1.0 - 1e-5).unwrap_or(&0.0);
             diffusing((sigma / (1.0 - below_one)).sqrt() * eta)
         }
         // DanceGRPO (Xue et al., 2025).

@@ -125,6 +125,22 @@ fn other_spellings_of_the_same_weights_give_the_same_bits() {
 }
 
 #[test]
+fn a_single_file_wins_over_a_stale_index_as_in_transformers() {
+    let twin = Twin::medium();
+    let shards = [1, 2].map(|number| {
+        twin.path(&format!("text_encoder_3/model-0000{number}-of-00002.safetensors"))
+    });
+    let tensors = shards.iter().flat_map(|shard| Document::open(shard).tensors).collect();
+    fs::write(
+        twin.path("text_encoder_3/model.safetensors"),
+        Document { json: json!(null), tensors }.bytes(),
+    )
+    .unwrap();
+    fs::remove_file(&shards[0]).unwrap();
+    assert_same_tensors(&roll(&twin.engine(), json!({})), &roll(&ENGINE, json!({})));
+}
+
+#[test]
 fn overwriting_the_checkpoint_does_not_touch_a_running_engine() {
     let twin = Twin::medium();
     let engine = twin.engine();

@@ -135,6 +135,16 @@ fn a_command_loads_only_what_it_needs() {
 }
 
 #[test]
+fn replay_never_takes_a_missing_folder_for_a_hub_id() {
+    let (shell, twin) = (Shell::new(), Twin::medium());
+    fs::create_dir(shell.path("runs")).unwrap();
+    std::os::unix::fs::symlink(twin.folder(), shell.path("runs/best")).unwrap();
+    shell.run("rollout --prompt cats --size 16 --steps 2 --sde flow --model runs/best -o t");
+    let elsewhere = shell.command("replay ../t").current_dir(shell.path("runs")).output().unwrap();
+    assert_fails(elsewhere, 2, "the folder runs/best, is not here");
+}
+
+#[test]
 fn bad_input_gets_one_line_and_no_file() {
     let shell = Shell::new();
     fs::write(shell.path("bad.json"), "{\"prompts\": [\"a\"],\n\"sigmas\": [0.5, 1, 0]}").unwrap();
@@ -153,6 +163,9 @@ fn bad_input_gets_one_line_and_no_file() {
         ("rollout bad.json -o t", "sigmas must fall"),
         ("rollout odd.json -o t", "new\\nline\\u{1b}"),
         ("rollout bad.json -o bad.json", "named twice"),
+        ("rollout --prompt a -o t.png", "--sheet"),
+        ("rollout --prompt a -o -", "/dev/stdout"),
+        ("inspect runs/absent.safetensors", "cannot read"),
         ("rollout absent.json -o t", "absent.json"),
         ("rollout --prompt a -o t --outputs none --sheet s.png", "--sheet"),
         ("replay bad.json", "not a tensor message"),

@@ -100,6 +100,10 @@ fn only_needed_files_are_fetched_and_then_they_are_cached() {
     succeeded(hub.run(&shell, "acme/open", &[("HF_HUB_OFFLINE", "1")]));
     assert_eq!(hub.take_downloads(), [""; 0]);
     assert!(image::open(shell.path("out.png")).unwrap() == from_hub);
+    // Under another name for the same cache, a hub that has gone silent.
+    let cache = |name: &str| shell.path(&format!("hub/hub/models--acme--{name}"));
+    std::os::unix::fs::symlink(cache("open"), cache("silent")).unwrap();
+    succeeded(hub.run(&shell, "acme/silent", &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]));
     shell.run(&format!("{GENERATE} {}", hub.twin.folder()));
     assert!(image::open(shell.path("out.png")).unwrap() == from_hub);
 }

@@ -114,6 +114,8 @@ fn flow_takes_a_sigma_just_below_one_for_one() {
     let std = |first: f32| {
         floats(&roll(&ENGINE, json!({"sigmas": [first, 0.8, 0.5, 0], "sde": {}})), "step_std")[0]
     };
+    let twice_at_one = roll(&ENGINE, json!({"sigmas": [1, 0.999_995, 0.5, 0], "sde": {}}));
+    assert!(floats(&twice_at_one, "step_std").iter().all(|&std| std < 1.0));
     assert!((std(0.999_999) - std(1.0)).abs() < 1e-5);
 }
 
@@ -130,6 +132,9 @@ fn what_had_no_effect_is_reported() {
     assert!(
         warnings(json!({"negative_prompts": ["blurry"], "cfg_scale": 1})).contains("no effect")
     );
+    assert!(warnings(json!({"seeds": [3]})).contains("seed has no effect"));
+    assert!(warnings(json!({"timesteps": [1, 0.75, 0.01]})).contains("timesteps"));
+    assert!(warnings(json!({"samples_per_prompt": 2, "shared_noise": true})).contains("identical"));
     assert!(warnings(json!({"skip_layer_guidance": {"layers": [1]}})).contains("no effect"));
 }
 

@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rollflow::Trajectory;
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -105,7 +106,28 @@ fn a_misaligned_file_is_refused() {
         shape[0] -= 1;
     }
     type Damage = fn(&mut Document);
-    let damages: [(Damage, &str); 10] = [
+    let damages: [(Damage, &str); 15] = [
+        (|file| file.tensors.retain(|name, _| !name.starts_with("negative")), "some are missing"),
+        (
+            |file| {
+                drop(
+                    file.tensors
+                        .insert("negative.odd".into(), file.tensors["negative.pooled"].clone()),
+                )
+            },
+            "negative.odd",
+        ),
+        (
+            |file| {
+                drop(
+                    file.tensors
+                        .insert("negative.pooled".into(), (Dtype::U8, vec![2, 52], vec![0; 104])),
+                )
+            },
+            "is u8",
+        ),
+        (|file| file.tensors.get_mut("step_std").unwrap().2[2] ^= 8, "step_std"),
+        (|file| file.json["request"]["sde"]["rule"] = json!(null), "no `sde.rule`"),
         (|file| drop(file.tensors.remove("step_std")), "no tensor step_std"),
         (|file| drop_a_row(file, "log_probs"), "tensor log_probs is f32 [5, 2]"),
         (|file| drop_a_row(file, "latents"), "tensor latents"),
@@ -124,7 +146,10 @@ fn a_misaligned_file_is_refused() {
     for (damage, expected) in damages {
         let mut document = Document::of(&trajectory);
         damage(&mut document);
-        assert_refused(Trajectory::from_bytes(&document.bytes()), expected);
+        assert_refused(
+            Trajectory::from_bytes(&document.bytes()).and_then(|read| ENGINE.replay(&read)),
+            expected,
+        );
     }
     let bytes = Document::of(&trajectory).bytes();
     assert_refused(Trajectory::from_bytes(&bytes[..bytes.len() - 1]), "truncated");

@@ -194,10 +194,10 @@ impl Convolution<'_> {
         }
         let mut square = [[f32x16::splat(simd, 0.0); SIDE]; SIDE];
         for at in vectors(self.inputs) {
-            let norm = match &self.norm {
-                Some(norm) => Some((load(simd, &norm.scale, at), load(simd, &norm.shift, at))),
-                None => None,
-            };
+            let norm = self.norm.as_ref().map(
+                #[inline(always)]
+                |norm| (load(simd, &norm.scale, at), load(simd, &norm.shift, at)),
+            );
             for (vector, pixel) in square.as_flattened_mut().iter_mut().zip(&pixels) {
                 if let Some(pixel) = pixel {
                     prefetch(pixel.as_ptr().wrapping_add(TILE * self.inputs + at));

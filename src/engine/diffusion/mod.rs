@@ -5,6 +5,7 @@ mod job;
 mod recipe;
 mod recorder;
 mod resolve;
+mod warnings;
 mod wave;
 
 use super::Engine;
@@ -25,6 +26,8 @@ pub fn rollout(engine: &Engine, request: &Request, report: Report) -> Result<Tra
     let recipe = Recipe::new(engine.pipeline.as_ref(), &request.fields, &request.tensors, false)?;
     let inputs = Inputs::for_rollout(&recipe, &request.tensors);
     let done = Job::new(engine, &recipe, &inputs, report).run()?;
+    let warnings =
+        [warnings::collect(&recipe, &request.tensors, &done.tensors), done.warnings].concat();
     let header = Header {
         format: FORMAT,
         request: recipe.request,
@@ -32,7 +35,7 @@ pub fn rollout(engine: &Engine, request: &Request, report: Report) -> Result<Tra
         text_encoders: recipe.text_encoders,
         given: request.tensors.keys().cloned().collect(),
         denoiser_evaluations: done.evaluations,
-        warnings: [recipe.warnings, done.warnings].concat(),
+        warnings,
         timings: done.timings,
     };
     Trajectory::assemble(header, done.tensors)
@@ -69,6 +72,11 @@ pub fn replay_recipe(
     require!(
         stored == needed,
         "the trajectory's latents are {stored:?}, but this model's are {needed:?}"
+    );
+    let mut stds = trajectory.required("step_std")?.to_f32().into_iter().zip(recipe.step_stds());
+    require!(
+        stds.all(|(stored, own)| (stored - own).abs() <= 1e-5 * own),
+        "tensor step_std disagrees with the request"
     );
     let (then, now) = (header.text_encoders.join(", "), recipe.text_encoders.join(", "));
     require!(

@@ -1,7 +1,7 @@
 //! A request that has been checked against a model, with nothing left to choose.
 
 use super::{recorder, resolve};
-use crate::error::{Result, invalid, require};
+use crate::error::{Error, Result, invalid, require};
 use crate::memory;
 use crate::pipelines::Pipeline;
 use crate::rollout::Arrays;
@@ -33,7 +33,6 @@ pub struct Recipe {
     pub text_encoders: Vec<String>,
     /// How many evaluations share a forward pass. It never changes a result.
     pub batch_size: usize,
-    pub warnings: Vec<String>,
 }
 
 pub struct SkipGuidance {
@@ -77,12 +76,11 @@ impl Recipe {
             conditions: pipeline.condition_shapes().into_iter().map(|(name, _)| name).collect(),
             text_encoders: if encodes { pipeline.text_encoders()? } else { Vec::new() },
             batch_size: 1,
-            warnings: Vec::new(),
         };
         if !is_replay {
             recipe.check_request_tensors(tensors)?;
         }
-        recipe.settle_guidance(tensors)?;
+        recipe.settle_negatives(tensors)?;
         let text_tokens = recipe.check_conditions(pipeline, tensors)?;
         recipe.plan_memory(pipeline, tensors, text_tokens)?;
         Ok(recipe)
@@ -106,53 +104,41 @@ impl Recipe {
         }
     }
 
+    pub fn step_stds(&self) -> Vec<f32> {
+        self.transitions.iter().filter_map(|step| Some(step.noise?.std)).collect()
+    }
+
     /// A stochastic step's column in `log_probs` and its kin.
     pub fn column(&self, step: usize) -> Option<usize> {
         self.request.sde_steps().binary_search(&step).ok()
     }
 
-    fn settle_guidance(&mut self, tensors: &Arrays) -> Result<()> {
+    fn settle_negatives(&mut self, tensors: &Arrays) -> Result<()> {
         let groups = self.groups();
         let negatives = &mut self.request.negative_prompts;
         let count = negatives.as_ref().map_or(groups, Vec::len);
         require!(count == groups, "negative_prompts has {count} entries for {groups} prompts");
-        if self.cfg_scale.is_none() {
-            if Side::Negative.is_given(tensors)
-                || negatives.iter().flatten().any(|text| !text.is_empty())
-            {
-                self.warnings.push(
-                    "the negative prompts have no effect unless cfg_scale is above 1".to_owned(),
-                );
-            }
-        } else if !Side::Negative.is_given(tensors) {
+        if self.cfg_scale.is_some() && !Side::Negative.is_given(tensors) {
             negatives.get_or_insert_with(|| vec![String::new(); groups]);
-        }
-        if self.skip_guidance.as_ref().is_some_and(|skip| skip.steps.is_empty()) {
-            self.warnings.push(
-                "skip_layer_guidance has no effect: no step lies between start and stop".to_owned(),
-            );
         }
         Ok(())
     }
 
+    fn unknown(&self, tensor: &str) -> Error {
+        let conditions = self.conditions.join(",");
+        invalid!(
+            "unknown tensor {tensor}; this model takes initial_latents, step_noise and {{conditions,negative}}.{{{conditions}}}"
+        )
+    }
+
     fn check_request_tensors(&self, tensors: &Arrays) -> Result<()> {
         let latent = |leading: &[usize]| [leading, &self.latent_shape].concat();
-        let is_condition = |name: &str| {
-            let mut sides = [Side::Positive, Side::Negative].into_iter();
-            sides.any(|side| self.conditions.iter().any(|condition| side.tensor(condition) == name))
-        };
         for (name, array) in tensors {
             let shapes = match name.as_str() {
                 "initial_latents" => vec![latent(&[self.rows]), latent(&[self.groups()])],
                 "step_noise" => vec![latent(&[self.rows, self.request.sde_steps().len()])],
-                _ if is_condition(name) => vec![array.shape().to_vec()],
-                _ => {
-                    let conditions = self.conditions.join(",");
-                    return Err(invalid!(
-                        "unknown tensor {name}; this model takes initial_latents, step_noise and \
-                         {{conditions,negative}}.{{{conditions}}}"
-                    ));
-                }
+                _ if Side::of(name).is_some() => vec![array.shape().to_vec()],
+                _ => return Err(self.unknown(name)),
             };
             let fits = shapes.iter().any(|shape| shape == array.shape());
             require!(
@@ -180,6 +166,10 @@ impl Recipe {
 
     /// Returns the most text tokens that an evaluation can have.
     fn check_conditions(&self, pipeline: &dyn Pipeline, tensors: &Arrays) -> Result<usize> {
+        let is_unknown = |name: &&String| {
+            Side::of(name).is_some_and(|(_, condition)| !self.conditions.contains(&condition))
+        };
+        tensors.keys().find(is_unknown).map_or(Ok(()), |name| Err(self.unknown(name)))?;
         let mut text_tokens =
             pipeline.defaults().extra_tokens + self.request.max_sequence_length.unwrap_or(0);
         for side in
@@ -237,8 +227,9 @@ impl Recipe {
         } else {
             0.0
         };
-        // A sample in flight has its latent, its history and up to three predictions.
-        let in_flight = 4.0 * 5.0 * self.request.group_size() as f64 * elements(&self.latent_shape);
+        // A sample in flight has its latent, its history and up to three predictions. All may be
+        // in flight at once, if they have one prompt.
+        let in_flight = 4.0 * 5.0 * self.rows as f64 * elements(&self.latent_shape);
         let decode = if self.request.wants(Output::Pixels) { cost.decode } else { 0.0 };
         let bytes = recorded
             + conditions

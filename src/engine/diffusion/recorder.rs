@@ -43,13 +43,12 @@ impl<'a> Recorder<'a> {
         };
         let mut tensors: Arrays = layout(recipe).into_iter().map(blank).collect();
         if !recipe.is_replay {
-            let stds: Vec<f32> =
-                recipe.transitions.iter().filter_map(|step| Some(step.noise?.std)).collect();
+            let stds = recipe.step_stds();
             tensors.extend(
                 recipe.request.sde.as_ref().map(|_| ("step_std".to_owned(), Array::floats(&stds))),
             );
             // Nothing else could give a replay the driver's own conditions.
-            let conditions = given.iter().filter(|(name, _)| name.contains('.'));
+            let conditions = given.iter().filter(|(name, _)| Side::of(name).is_some());
             tensors.extend(conditions.map(|(name, array)| (name.clone(), array.clone())));
         }
         Self { recipe, positions: recipe.request.positions(), tensors }

@@ -40,11 +40,14 @@ pub fn schedule(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<f3
         (1..=MOST_STEPS).contains(&steps),
         "steps must be from 1 to {MOST_STEPS}, not {steps}"
     );
-    require!(
-        implied.is_none_or(|implied| implied == steps),
-        "{steps} steps need {} sigmas, ending in 0",
-        steps + 1
-    );
+    if let Some(implied) = implied {
+        require!(
+            implied == steps,
+            "{steps} steps need {} sigmas, but the request has {}",
+            steps + 1,
+            implied + 1
+        );
+    }
 
     if request.sigmas.is_none() {
         request.shift.get_or_insert(defaults.shift);

@@ -1,0 +1,57 @@
+//! What is allowed in a request but is probably not what its sender meant.
+
+use super::inputs::classes;
+use super::recipe::Recipe;
+use crate::rollout::Arrays;
+use crate::rollout::request::Side;
+use crate::samplers::noise::row_seed;
+use crate::samplers::schedule::TIMESTEP_SCALE;
+
+/// Further than any rounding moves a timestep from its sigma.
+const TIMESTEP_SLACK: f32 = 10.0;
+
+/// `given` are the request's tensors, and `made` the result's.
+pub fn collect(recipe: &Recipe, given: &Arrays, made: &Arrays) -> Vec<String> {
+    let request = &recipe.request;
+    let has_negatives = Side::Negative.is_given(given)
+        || request.negative_prompts.iter().flatten().any(|text| !text.is_empty());
+    let mut seeds = request.seeds.iter().flatten().enumerate();
+    let mut steps = recipe.timesteps.iter().zip(&recipe.sigmas);
+    let doubts = [
+        (
+            has_negatives && recipe.cfg_scale.is_none(),
+            "the negative prompts have no effect unless cfg_scale is above 1",
+        ),
+        (
+            recipe.skip_guidance.as_ref().is_some_and(|skip| skip.steps.is_empty()),
+            "skip_layer_guidance has no effect: no step lies between start and stop",
+        ),
+        (
+            request.seed.is_some_and(|seed| seeds.any(|(row, &own)| own != row_seed(seed, row))),
+            "seed has no effect, because seeds are given",
+        ),
+        (
+            steps.any(|(timestep, sigma)| {
+                (timestep - sigma * TIMESTEP_SCALE).abs() > TIMESTEP_SLACK
+            }),
+            "timesteps are far from 1000 times their sigmas",
+        ),
+        (
+            has_clones(recipe, made),
+            "some siblings had the same noise throughout, and are identical",
+        ),
+    ];
+    doubts
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, warning)| warning.to_owned())
+        .collect()
+}
+
+/// Identical siblings have no advantage over each other, which cancels a trainer's gradient.
+fn has_clones(recipe: &Recipe, made: &Arrays) -> bool {
+    let latents = &made["latents"];
+    let ending =
+        |row| (row / recipe.request.group_size(), latents.at(&[row, latents.shape()[1] - 1]));
+    classes(0..recipe.rows, ending).len() < recipe.rows
+}
