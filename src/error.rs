@@ -2,6 +2,9 @@
 
 use std::fmt::Display;
 
+use indicatif::HumanBytes;
+use rollflow_kernels::OutOfMemory;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, described in one line that names its cause.
@@ -39,6 +42,21 @@ impl Error {
         Self::new(self.kind, format!("{place}: {}", self.message))
     }
 
+    /// Of `kind`, unless a GPU ran out of memory.
+    pub(crate) fn of_kernels(error: &candle_core::Error, kind: ErrorKind, preface: &str) -> Self {
+        if let Some(short @ OutOfMemory { bytes, memory, .. }) = OutOfMemory::behind(error) {
+            let size = bytes.map(|bytes| format!(" ({})", HumanBytes(bytes))).unwrap_or_default();
+            let (free, total) = (HumanBytes(memory.free), HumanBytes(memory.total));
+            return Self::new(
+                ErrorKind::TooLarge,
+                format!("{short}{size}: {free} of {total} is free"),
+            );
+        }
+        // A backtrace may follow the first line.
+        let text = error.to_string();
+        Self::new(kind, format!("{preface}{}", text.lines().next().unwrap_or_default()))
+    }
+
     pub(crate) fn io(action: &str, path: &std::path::Path, error: &std::io::Error) -> Self {
         use std::io::ErrorKind as Io;
         let kind = match error.kind() {
@@ -58,9 +76,7 @@ pub(crate) trait Computed<T> {
 impl<T> Computed<T> for candle_core::Result<T> {
     fn computed(self) -> Result<T> {
         self.map_err(|error| {
-            // A backtrace may follow the first line.
-            let text = error.to_string();
-            failed!("a tensor operation failed: {}", text.lines().next().unwrap_or_default())
+            Error::of_kernels(&error, ErrorKind::Failed, "a tensor operation failed: ")
         })
     }
 }

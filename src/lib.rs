@@ -21,6 +21,8 @@
 #[doc(hidden)]
 pub mod cli;
 
+mod check;
+
 mod engine;
 
 mod pipelines;
@@ -49,7 +51,7 @@ mod progress;
 #[cfg(test)]
 mod testing;
 
-pub use engine::{Device, Engine, EngineOptions, KernelChoice};
+pub use engine::{Device, Engine, EngineOptions, KernelChoice, Offload};
 pub use error::{Error, ErrorKind, Result};
 pub use rollout::{Array, Drift, ElementType, Replay, Request, Trajectory};
 pub use weights::Precision;

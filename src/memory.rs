@@ -1,9 +1,10 @@
 //! Refusing work that cannot fit, before the system kills the process for trying.
 
 use indicatif::HumanBytes;
+use rollflow_kernels::Kernels;
 use sysinfo::System;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Computed, Error, ErrorKind, Result};
 
 /// What can still be allocated, or `None` where the system does not say.
 fn available() -> Option<u64> {
@@ -18,11 +19,27 @@ fn available() -> Option<u64> {
 
 /// `bytes` is a float so that estimates from absurd sizes cannot overflow.
 pub fn require(bytes: f64, what: &str, advice: &str) -> Result<()> {
-    match available() {
+    refuse_above(available(), "memory", bytes, what, advice)
+}
+
+/// Passes if the kernels are not a GPU's.
+pub fn require_on_gpu(kernels: &Kernels, bytes: f64, what: &str, advice: &str) -> Result<()> {
+    let free = kernels.gpu_memory(bytes as u64).computed()?.map(|memory| memory.free);
+    refuse_above(free, "GPU memory", bytes, what, advice)
+}
+
+fn refuse_above(
+    available: Option<u64>,
+    kind: &str,
+    bytes: f64,
+    what: &str,
+    advice: &str,
+) -> Result<()> {
+    match available {
         Some(available) if bytes > available as f64 => {
             let (needed, available) = (HumanBytes(bytes as u64), HumanBytes(available));
             let message = format!(
-                "{what} needs about {needed} of memory but {available} is available; {advice}"
+                "{what} needs about {needed} of {kind} but {available} is available; {advice}"
             );
             Err(Error::new(ErrorKind::TooLarge, message))
         }

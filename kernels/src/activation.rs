@@ -17,10 +17,17 @@ pub enum Activation {
 }
 
 impl Kernels {
-    pub fn activate(self, x: &Tensor, activation: Activation) -> Result<Tensor> {
+    /// Maps `[rows, width]`.
+    pub fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
         match self {
-            Self::Fast(isa) => cpu::math::activate_tensor(isa, x, activation),
+            Self::Fast(isa) => cpu::math::activate_tensor(*isa, x, activation),
             Self::Reference => reference(x, activation),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => {
+                let activation = Some(activation);
+                crate::cuda::elementwise::Tail { activation, ..Default::default() }
+                    .applied_to(gpu, x)
+            }
         }
     }
 }

@@ -37,6 +37,8 @@ pub struct Stream<'a> {
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub heads: usize,
+    /// Heads of keys and values. If there are fewer, each serves a run of the queries' heads.
+    pub key_heads: usize,
     pub scale: f32,
     /// A token sees only itself and those before it.
     pub causal: bool,
@@ -49,22 +51,30 @@ impl<'a> Attention<'a> {
     /// Unmasked attention at the usual scale.
     pub fn new(heads: usize, head_width: usize) -> Self {
         let scale = (head_width as f32).sqrt().recip();
-        Self { heads, scale, causal: false, relative_bias: None }
+        Self { heads, key_heads: heads, scale, causal: false, relative_bias: None }
+    }
+
+    pub(crate) fn head_width(&self, streams: &[Stream]) -> Result<usize> {
+        let Some(first) = streams.first() else { bail!("attention needs a stream") };
+        let (width, heads, key_heads) = (first.key.dims2()?.1, self.heads, self.key_heads);
+        let divides = |whole: usize| whole > 0 && whole.is_multiple_of(key_heads);
+        if !divides(width) || !divides(heads) {
+            bail!("{key_heads} heads of keys do not fit a width of {width} and {heads} heads");
+        }
+        Ok(width / key_heads)
     }
 
     fn check(&self, streams: &[Stream]) -> Result<()> {
-        let Some(first) = streams.first() else { bail!("attention needs a stream") };
-        let width = first.key.dims2()?.1;
-        if width == 0 || !width.is_multiple_of(self.heads) {
-            bail!("a width of {width} does not divide into {} heads", self.heads);
-        }
+        let (head_width, first) = (self.head_width(streams)?, &streams[0]);
         for stream in streams {
             let rows = stream.key.dims2()?.0;
-            let mut tensors = [stream.key, stream.value].into_iter().chain(stream.query);
+            let has = |tensor: &Tensor, heads| tensor.dims() == [rows, heads * head_width];
             let fits = |span: &Span| {
                 !span.rows.is_empty() && span.rows.end <= rows && span.last_repeats > 0
             };
-            if tensors.any(|tensor| tensor.dims() != [rows, width])
+            if !has(stream.key, self.key_heads)
+                || !has(stream.value, self.key_heads)
+                || stream.query.is_some_and(|query| !has(query, self.heads))
                 || stream.spans.len() != first.spans.len()
                 || !stream.spans.iter().all(fits)
             {
@@ -89,20 +99,25 @@ pub(crate) fn tokens(streams: &[Stream], sample: usize) -> usize {
 
 impl Kernels {
     /// Returns an output for each stream that has queries: its samples' rows, one after another.
-    pub fn attention(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+    pub fn attention(&self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
         op.check(streams)?;
         match self {
-            Self::Fast(isa) => cpu::attention::run(isa, streams, op),
+            Self::Fast(isa) => cpu::attention::run(*isa, streams, op),
             Self::Reference => reference(streams, op),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::attention::run(gpu, streams, op),
         }
     }
 }
 
 fn reference(streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+    let head_width = op.head_width(streams)?;
     // In f64, because rounding errors all lean one way in a sum of hundreds of repeated keys.
     let split_heads = |tensor: &Tensor, span: &Span| {
         let rows = tensor.narrow(0, span.rows.start, span.rows.len())?.to_dtype(DType::F64)?;
-        rows.reshape((span.rows.len(), op.heads, ()))?.transpose(0, 1)?.contiguous()
+        let heads = rows.reshape((span.rows.len(), (), 1, head_width))?;
+        let heads = heads.repeat((1, 1, op.heads / heads.dim(1)?, 1))?;
+        heads.flatten(1, 2)?.transpose(0, 1)?.contiguous()
     };
     let mut outputs = vec![Vec::new(); streams.len()];
     for sample in 0..streams[0].spans.len() {

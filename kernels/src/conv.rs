@@ -27,7 +27,7 @@ impl Conv3x3<'_> {
 
 impl Kernels {
     /// Convolves one picture, `[height, width, channels]`.
-    pub fn conv3x3(self, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
+    pub fn conv3x3(&self, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         let (height, width, inputs) = x.dims3()?;
         if x.elem_count() == 0 || op.weight.inputs() != inputs * 9 {
             bail!("a filter of {} taps was given {:?}", op.weight.inputs(), x.dims());
@@ -40,8 +40,10 @@ impl Kernels {
             bail!("a residual of {:?} does not match an output of {shape:?}", residual.dims());
         }
         match self {
-            Self::Fast(isa) => cpu::conv::run(isa, x, op),
+            Self::Fast(isa) => cpu::conv::run(*isa, x, op),
             Self::Reference => reference(x, op),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::conv::run(gpu, x, op),
         }
     }
 }

@@ -1,38 +1,57 @@
 //! The fused operations that rollflow's models are made of.
 //!
 //! Each operation has a file here that holds its arguments, their checks and a plain reference
-//! body in stock candle; its fast body is in `cpu/`. Activations are f32 matrices with one row
-//! per token or pixel.
+//! body in stock candle. Its CPU body is in `cpu/`; `cuda/` launches its CUDA body, whose source is
+//! beside `src`. Activations are matrices with one row per token or pixel: f32 on CPUs, bf16 on GPUs.
 //!
 //! The fast bodies keep one contract: **an output row's bits depend only on that row's inputs**,
 //! never on its neighbours, the thread count or the instruction set. Threads divide outputs, and
-//! every sum runs in an order fixed by the constants in this crate.
+//! every sum runs in an order fixed by the constants in this crate. The exception is cuBLASLt,
+//! whose order follows the number of rows, so a GPU takes a batch [a sample at a
+//! time](Kernels::each_sample).
 
 mod activation;
+mod arrange;
 mod attention;
+pub mod check;
 mod conv;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
 mod linear;
 mod matrix;
+mod noise;
 mod norm;
 mod operand;
+mod samples;
 mod step;
+mod transfer;
 
 pub use activation::Activation;
 pub use attention::{Attention, Span, Stream};
 pub use conv::Conv3x3;
 pub use cpu::{Isa, fma_peak};
+pub use device::{GpuMemory, OutOfMemory};
 pub use linear::Linear;
 pub use matrix::{Element, Matrix};
-pub use norm::{GroupNorm, Modulation, Norm, NormKind};
+pub use norm::{GroupNorm, Modulation, Norm, NormKind, Rotary};
 pub use operand::Rows;
+pub use samples::{Call, MOST_LANES, Work};
 pub use step::{Guided, Outcome, Step, Stepped};
+pub use transfer::Download;
+
+type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
 
 /// Which bodies run the operations.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub enum Kernels {
     /// The tuned CPU bodies, on the current rayon pool.
     Fast(Isa),
-    /// Stock candle. Its sums depend on the batch, so results are close but not exact.
+    /// Stock candle on the CPU. Its sums depend on the batch, so results are close but not exact.
     Reference,
+    /// Operations are queued and return at once. Weights that are on the host are uploaded for
+    /// each use.
+    #[cfg(feature = "cuda")]
+    Cuda(std::sync::Arc<cuda::Gpu>),
 }

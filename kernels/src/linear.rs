@@ -22,8 +22,8 @@ impl<'a> Linear<'a> {
 }
 
 impl Kernels {
-    /// Maps `[rows, inputs]` to `[rows, outputs]`.
-    pub fn linear(self, x: &Tensor, op: Linear) -> Result<Tensor> {
+    /// Maps `[rows, inputs]` to `[rows, outputs]`. On a GPU the rows must be one sample's.
+    pub fn linear(&self, x: &Tensor, op: Linear) -> Result<Tensor> {
         let (rows, inputs) = x.dims2()?;
         if inputs == 0 || inputs != op.weight.inputs() {
             bail!("a linear layer of {} inputs was given {inputs}", op.weight.inputs());
@@ -33,8 +33,10 @@ impl Kernels {
             operand.check(rows, op.weight.outputs())?;
         }
         match self {
-            Self::Fast(isa) => cpu::linear::run(isa, x, op),
+            Self::Fast(isa) => cpu::linear::run(*isa, x, op),
             Self::Reference => reference(x, op),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::linear::run(gpu, x, op),
         }
     }
 }

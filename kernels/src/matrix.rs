@@ -1,4 +1,4 @@
-//! Weight matrices, packed once for the matrix product and kept in their stored type.
+//! Weight matrices: packed once in their stored type for the CPU's product, or plain for a GPU's.
 
 use candle_core::{Device, Tensor};
 use half::{bf16, f16};
@@ -21,6 +21,8 @@ pub enum Strips {
     F32(Vec<f32>),
     F16(Vec<f16>),
     Bf16(Vec<bf16>),
+    /// Not packed at all: `[outputs, inputs]`.
+    Plain(Tensor),
 }
 
 /// Evaluates `$body` with a matrix's packed values, whichever type they have.
@@ -30,6 +32,7 @@ macro_rules! with_strips {
             $crate::matrix::Strips::F32($values) => $body,
             $crate::matrix::Strips::F16($values) => $body,
             $crate::matrix::Strips::Bf16($values) => $body,
+            $crate::matrix::Strips::Plain(_) => unreachable!("`check_packed` comes first"),
         }
     };
 }
@@ -88,6 +91,28 @@ impl Matrix {
         matrix
     }
 
+    /// A bf16 matrix for a GPU, with all axes after the first flattened. It may be on the host.
+    pub fn for_gpu(values: &Tensor) -> candle_core::Result<Self> {
+        let values = values.flatten_from(1)?;
+        let (outputs, inputs) = values.dims2()?;
+        Ok(Self { outputs, inputs, strips: Strips::Plain(values) })
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn plain(&self) -> candle_core::Result<&Tensor> {
+        match &self.strips {
+            Strips::Plain(values) => Ok(values),
+            _ => candle_core::bail!("a CUDA kernel was given a matrix that is packed for the CPU"),
+        }
+    }
+
+    pub(crate) fn check_packed(&self) -> candle_core::Result<()> {
+        match self.strips {
+            Strips::Plain(_) => candle_core::bail!("a CPU kernel was given a GPU's matrix"),
+            _ => Ok(()),
+        }
+    }
+
     pub fn outputs(&self) -> usize {
         self.outputs
     }
@@ -102,6 +127,7 @@ impl Matrix {
 
     /// The matrix as an ordinary f32 tensor, `[outputs, inputs]`.
     pub(crate) fn unpack(&self) -> candle_core::Result<Tensor> {
+        self.check_packed()?;
         let device = &Device::Cpu;
         let shape = (self.strip_count(), self.inputs, LANES);
         let strips = with_strips!(self, values => Tensor::from_slice(values, shape, device))?;

@@ -11,7 +11,7 @@ pub enum NormKind {
     Rms,
 }
 
-/// Normalises each row, then applies `weight`, `bias` and `modulation`, each optional.
+/// Normalises each row, then applies `weight`, `bias`, `modulation` and `rotary`, each optional.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
     pub kind: NormKind,
@@ -19,6 +19,41 @@ pub struct Norm<'a> {
     pub weight: Option<&'a Tensor>,
     pub bias: Option<&'a Tensor>,
     pub modulation: Option<Modulation<'a>>,
+    pub rotary: Option<Rotary<'a>>,
+}
+
+impl Norm<'_> {
+    pub const fn new(kind: NormKind, eps: f32) -> Self {
+        Self { kind, eps, weight: None, bias: None, modulation: None, rotary: None }
+    }
+}
+
+/// Rotary positions (Su et al., 2021), which turn each pair of neighbouring columns.
+#[derive(Clone, Copy)]
+pub struct Rotary<'a> {
+    /// f32 `[tokens, head width]`: a cosine and a sine for each pair. A token's heads may be rows
+    /// in a run or lie side by side in one row, and all are turned alike.
+    pub turns: &'a Tensor,
+}
+
+impl Rotary<'_> {
+    fn check(&self, rows: usize, width: usize) -> Result<()> {
+        let (tokens, head) = self.turns.dims2()?;
+        let divides = |part: usize, whole: usize| part > 0 && whole.is_multiple_of(part);
+        if !(divides(tokens, rows) && divides(head, width) && divides(2, head)) {
+            bail!("{tokens}×{head} rotary positions do not cover a {rows}×{width} output");
+        }
+        Ok(())
+    }
+
+    fn reference(&self, x: &Tensor) -> Result<Tensor> {
+        let (tokens, head) = self.turns.dims2()?;
+        let turns = self.turns.reshape((tokens, 1, head / 2, 2))?.chunk(2, 3)?;
+        let pairs = x.reshape((tokens, (), head / 2, 2))?.chunk(2, 3)?;
+        let product = |side: usize, turn: usize| pairs[side].broadcast_mul(&turns[turn]);
+        let turned = [(product(0, 0)? - product(1, 1)?)?, (product(0, 1)? + product(1, 0)?)?];
+        Tensor::cat(&turned, 3)?.reshape(x.shape())
+    }
 }
 
 /// `x·(1 + scale) + shift`.
@@ -49,7 +84,7 @@ impl GroupNorm<'_> {
 
 impl Kernels {
     /// Normalises the rows of `[rows, width]`.
-    pub fn norm(self, x: &Tensor, op: Norm) -> Result<Tensor> {
+    pub fn norm(&self, x: &Tensor, op: Norm) -> Result<Tensor> {
         let (rows, width) = x.dims2()?;
         check_vector(op.weight, width)?;
         check_vector(op.bias, width)?;
@@ -57,18 +92,26 @@ impl Kernels {
             modulation.shift.check(rows, width)?;
             modulation.scale.check(rows, width)?;
         }
+        op.rotary.map_or(Ok(()), |rotary| rotary.check(rows, width))?;
         match self {
-            Self::Fast(isa) => cpu::norm::run(isa, x, op),
+            Self::Fast(isa) => cpu::norm::run(*isa, x, op),
             Self::Reference => reference(x, op),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::norm::run(gpu, x, op),
         }
     }
 
     /// Normalises one picture, `[pixels, channels]`.
-    pub fn group_norm(self, x: &Tensor, op: GroupNorm) -> Result<Tensor> {
+    pub fn group_norm(&self, x: &Tensor, op: GroupNorm) -> Result<Tensor> {
         op.check(x.dims2()?.1)?;
+        if x.elem_count() == 0 {
+            bail!("a group norm was given no pixels");
+        }
         match self {
-            Self::Fast(isa) => cpu::group_norm::run(isa, x, op),
+            Self::Fast(isa) => cpu::group_norm::run(*isa, x, op),
             Self::Reference => group_reference(x, op),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::norm::group(gpu, x, op, None),
         }
     }
 }
@@ -92,7 +135,7 @@ fn reference(x: &Tensor, op: Norm) -> Result<Tensor> {
     if let Some(Modulation { shift, scale }) = op.modulation {
         y = ((y * (scale.gather()? + 1.0)?)? + shift.gather()?)?;
     }
-    Ok(y)
+    op.rotary.map_or(Ok(y.clone()), |rotary| rotary.reference(&y))
 }
 
 pub(crate) fn group_reference(x: &Tensor, op: GroupNorm) -> Result<Tensor> {

@@ -7,8 +7,8 @@ use candle_core::{Result, Storage, StorageRef, Tensor, bail};
 /// A matrix that supplies one row to each row of an operation's output.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
-    table: &'a Tensor,
-    index: Option<&'a [u32]>,
+    pub(crate) table: &'a Tensor,
+    pub(crate) index: Option<&'a [u32]>,
 }
 
 impl<'a> Rows<'a> {

@@ -42,12 +42,14 @@ pub struct Stepped {
     pub next: Tensor,
     pub mean: Tensor,
     pub denoised: Option<Tensor>,
-    /// The mean of `(next − mean)²`. It is finite only if all of `next` and `mean` are.
-    pub squared_error: f64,
+    /// A few f64 values that add up to the mean of `(next − mean)²`, which is finite only if all of
+    /// `next` and `mean` are.
+    pub squared_error: Tensor,
 }
 
 impl Kernels {
-    pub fn step(self, latent: &Tensor, op: Step) -> Result<Stepped> {
+    /// All tensors are f32, on every device.
+    pub fn step(&self, latent: &Tensor, op: Step) -> Result<Stepped> {
         let Guided { conditional, unconditional, skipped } = op.velocity;
         let weighted = [unconditional, skipped, op.history].into_iter().flatten();
         let outcome = match op.outcome {
@@ -61,6 +63,8 @@ impl Kernels {
         match self {
             Self::Fast(_) => cpu::step::run(latent, op),
             Self::Reference => reference(latent, op),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::step::run(gpu, latent, op),
         }
     }
 }
@@ -85,7 +89,7 @@ fn reference(latent: &Tensor, op: Step) -> Result<Stepped> {
         Outcome::Given(next) => next.clone(),
     };
     let next = next.to_dtype(op.round_to)?.to_dtype(DType::F32)?;
-    let squared_error = (&next - &mean)?.to_dtype(DType::F64)?.sqr()?.mean_all()?.to_scalar()?;
+    let squared_error = (&next - &mean)?.to_dtype(DType::F64)?.sqr()?.mean_all()?.reshape(1)?;
     let denoised = op.denoise_from.map(|sigma| latent - times(&velocity, sigma)?).transpose()?;
     Ok(Stepped { next, mean, denoised, squared_error })
 }

@@ -27,6 +27,8 @@ pub struct Checkpoint<'a> {
 
 enum Source {
     Demo,
+    /// Configurations by file name, over the demo's, and no weights.
+    Random(serde_json::Value),
     Folder(PathBuf),
     Hub(Hub),
 }
@@ -63,6 +65,23 @@ impl<'a> Checkpoint<'a> {
         Ok(Self { name: name.to_owned(), source, report })
     }
 
+    /// A model that has only `files`, a JSON object of configurations, and random weights.
+    pub fn random(name: &str, files: &str, report: Report<'a>) -> Result<Self> {
+        Ok(Self {
+            name: name.to_owned(),
+            source: Source::Random(files::parse_json(files)?),
+            report,
+        })
+    }
+
+    pub fn is_random(&self) -> bool {
+        matches!(self.source, Source::Random(_))
+    }
+
+    pub fn report(&self) -> Report<'a> {
+        self.report
+    }
+
     /// Whether `name` is better read as a model than as a file, which may be missing.
     pub fn is_named_by(name: &str) -> bool {
         let path = Path::new(name);
@@ -91,7 +110,7 @@ impl<'a> Checkpoint<'a> {
 
     fn find(&self, file: &str) -> Result<Option<Location>> {
         Ok(match &self.source {
-            Source::Demo => demo::file(file).map(Location::Binary),
+            Source::Demo | Source::Random(_) => demo::file(file).map(Location::Binary),
             Source::Folder(root) => {
                 Some(root.join(file)).filter(|path| path.is_file()).map(Location::Disk)
             }
@@ -120,6 +139,11 @@ impl<'a> Checkpoint<'a> {
     }
 
     fn text(&self, file: &str) -> Result<Option<String>> {
+        if let Source::Random(files) = &self.source
+            && let Some(config) = files.get(file)
+        {
+            return Ok(Some(config.to_string()));
+        }
         let bytes = match self.find(file)? {
             Some(Location::Binary(bytes)) => Cow::Borrowed(bytes),
             Some(Location::Disk(path)) => Cow::Owned(files::read(&path)?),

@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 
 use crate::checkpoint::DEMO;
-use crate::engine::{Device, EngineOptions, KernelChoice};
+use crate::engine::{Device, EngineOptions, KernelChoice, Offload};
 use crate::rollout::request::{Fields, Rng, SkipLayerGuidance, Solver};
 use crate::weights::Precision;
 
@@ -17,13 +17,13 @@ pub struct ModelFlags {
     /// A branch, tag or commit of a hub id
     #[arg(long)]
     revision: Option<String>,
-    /// auto, cpu or cuda[:N]
-    #[arg(long, default_value = "auto")]
-    device: Device,
+    /// auto, cpu or cuda[:N] [default: auto, a GPU if there is one]
+    #[arg(long)]
+    pub device: Option<Device>,
     /// CPU threads; never changes a result [default: all cores]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// The type that weights are kept in [default: auto, as stored]
+    /// The type that weights are kept in [default: auto: as stored, or bf16 on a GPU]
     #[arg(long)]
     pub dtype: Option<Dtype>,
     /// The folders to load, such as transformer,vae,text_encoder,text_encoder_2 [default: those needed]
@@ -32,6 +32,12 @@ pub struct ModelFlags {
     /// `reference` runs plain, slow operations whose results depend on the batch
     #[arg(long, default_value = "fast")]
     kernels: Kernels,
+    /// What a GPU leaves on the host between uses; never changes a result
+    #[arg(long, default_value = "auto")]
+    offload: Offloaded,
+    /// Launch a GPU's kernels one by one; never changes a result
+    #[arg(long)]
+    disable_cuda_graph: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -59,12 +65,19 @@ enum Kernels {
     Reference,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Offloaded {
+    Auto,
+    None,
+    TextEncoders,
+}
+
 impl ModelFlags {
     pub fn options(&self) -> EngineOptions {
         EngineOptions {
             model: self.model.as_deref().unwrap_or(DEMO).to_owned(),
             revision: self.revision.clone(),
-            device: self.device,
+            device: self.device.unwrap_or(Device::Auto),
             threads: self.threads,
             dtype: self.dtype.and_then(Dtype::precision),
             components: self.components.clone(),
@@ -72,6 +85,12 @@ impl ModelFlags {
                 Kernels::Fast => KernelChoice::Fast,
                 Kernels::Reference => KernelChoice::Reference,
             },
+            offload: match self.offload {
+                Offloaded::Auto => Offload::Auto,
+                Offloaded::None => Offload::None,
+                Offloaded::TextEncoders => Offload::TextEncoders,
+            },
+            cuda_graphs: !self.disable_cuda_graph,
         }
     }
 }

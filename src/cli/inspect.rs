@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::terminal::{self, Bars, plain};
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Blueprint, EngineOptions};
+use crate::engine::{Blueprint, Device, EngineOptions};
 use crate::error::{Result, require};
 use crate::rollout::{Message, Trajectory};
 use crate::{files, media};
@@ -65,7 +65,8 @@ fn describe_file(bytes: &[u8]) -> Result<Value> {
 
 /// Checks every tensor's name and shape, but reads no weights.
 fn describe_model(model: &str) -> Result<Value> {
-    let (options, bars) = (EngineOptions::new(model), Bars::default());
+    let options = EngineOptions { device: Device::Cpu, ..EngineOptions::new(model) };
+    let bars = Bars::default();
     let report = bars.reporter();
     let blueprint = Blueprint::open(&options, options.selection(true, true), &report)?;
     let sources = blueprint.sources()?;

@@ -1,5 +1,6 @@
 //! The `rollflow` command. Results go to standard output; progress and errors to standard error.
 
+mod check;
 mod flags;
 mod generate;
 mod inspect;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::engine::{Blueprint, EngineOptions};
+use crate::engine::{Blueprint, EngineOptions, Hardware};
 use crate::error::{ErrorKind, Result};
 use crate::files;
 use crate::rollout::request::Output;
@@ -39,6 +40,8 @@ enum Command {
     Replay(replay::Replay),
     /// Describe a trajectory, a picture or a checkpoint
     Inspect(inspect::Inspect),
+    /// Test the kernels and the promises on this machine's device
+    Check(check::Check),
 }
 
 pub fn main() -> ExitCode {
@@ -47,6 +50,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Rollout(command)) => command.run(),
         Ok(Command::Replay(command)) => command.run(),
         Ok(Command::Inspect(command)) => command.run(),
+        Ok(Command::Check(command)) => command.run(),
         Err(error) => error.exit(),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
@@ -63,6 +67,10 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
+fn warn_of_fallback(hardware: &Hardware) {
+    hardware.fallback.iter().for_each(|why| terminal::log("warning", why));
+}
+
 /// Loads only what `request` needs, and only once the request is known to be in order.
 fn roll_out(options: &EngineOptions, request: &Request) -> Result<Trajectory> {
     let bars = Bars::default();
@@ -72,6 +80,7 @@ fn roll_out(options: &EngineOptions, request: &Request) -> Result<Trajectory> {
         .selection(fields.needs_text_encoders(&request.tensors), fields.wants(Output::Pixels));
     let blueprint = Blueprint::open(options, selection, &report)?;
     blueprint.check_rollout(request)?;
+    warn_of_fallback(&blueprint.hardware);
     let trajectory = blueprint.load()?.rollout_reporting(request, &report)?;
     bars.clear();
     trajectory.header.warnings.iter().for_each(|warning| terminal::log("warning", warning));

@@ -7,7 +7,7 @@ use clap::Args;
 use super::flags::ModelFlags;
 use super::terminal::{self, Bars};
 use crate::checkpoint::DEMO;
-use crate::engine::{Blueprint, replay_selection};
+use crate::engine::{Blueprint, Device, replay_selection};
 use crate::error::{Result, failed, require};
 use crate::files::Outputs;
 use crate::pipelines::Selection;
@@ -70,6 +70,9 @@ impl Replay {
         if self.model.dtype.is_none() {
             options.dtype = origin.engine.dtype;
         }
+        if self.model.device.is_none() && origin.engine.device == "cpu" {
+            options.device = Device::Cpu;
+        }
         let selection = options
             .components
             .clone()
@@ -78,6 +81,11 @@ impl Replay {
         let report = bars.reporter();
         let blueprint = Blueprint::open(&options, selection, &report)?;
         blueprint.check_replay(trajectory)?;
+        super::warn_of_fallback(&blueprint.hardware);
+        let (then, now) = (&origin.engine.device, blueprint.hardware.kernels.device_name());
+        if *then != now {
+            terminal::log("warning", &format!("a rollout on {then} drifts when replayed on {now}"));
+        }
         blueprint.load()?.replay_reporting(trajectory, self.outputs.is_some(), &report)
     }
 }

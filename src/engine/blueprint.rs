@@ -2,24 +2,20 @@
 
 use std::sync::Mutex;
 
-use rollflow_kernels::{Isa, Kernels};
-
-use super::{Device, Engine, EngineOptions, KernelChoice, PROMPT_CACHE_BYTES, diffusion};
+use super::{Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, diffusion};
 use crate::cache::Recent;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, failed, require};
-use crate::pipelines::{self, Pipeline, Selection};
+use crate::error::Result;
+use crate::pipelines::{self, Pipeline, Selection, is_text_encoder};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
-use crate::weights::{Plan, Sources};
-
-const MOST_THREADS: usize = 1024;
+use crate::weights::{Placement, Plan, Sources};
 
 /// Lets a wrong request fail before minutes of downloading and loading.
 pub struct Blueprint<'a> {
     options: &'a EngineOptions,
-    report: Report<'a>,
     checkpoint: Checkpoint<'a>,
+    pub hardware: Hardware,
     pub plan: Plan,
     pub pipeline: Box<dyn Pipeline>,
 }
@@ -30,27 +26,29 @@ impl<'a> Blueprint<'a> {
         selection: Selection,
         report: Report<'a>,
     ) -> Result<Self> {
-        require!(
-            !matches!(options.device, Device::Cuda(_)),
-            "this build of rollflow has no CUDA support; use the cpu device"
-        );
-        let threads = options.threads.unwrap_or(1);
-        require!(
-            (1..=MOST_THREADS).contains(&threads),
-            "threads must be from 1 to {MOST_THREADS}, not {threads}"
-        );
+        let hardware = Hardware::open(options)?;
         let checkpoint = Checkpoint::open(&options.model, options.revision.as_deref(), report)?;
+        Self::of(checkpoint, hardware, options, &selection)
+    }
+
+    pub fn of(
+        checkpoint: Checkpoint<'a>,
+        hardware: Hardware,
+        options: &'a EngineOptions,
+        selection: &Selection,
+    ) -> Result<Self> {
         let mut plan = Plan::default();
-        let pipeline = pipelines::build(&checkpoint, &selection, &mut plan)?;
-        Ok(Self { options, report, checkpoint, plan, pipeline })
+        let pipeline = pipelines::build(&checkpoint, selection, &mut plan)?;
+        Ok(Self { options, checkpoint, hardware, plan, pipeline })
     }
 
     pub fn check_rollout(&self, request: &Request) -> Result<()> {
-        diffusion::check_rollout(self.pipeline.as_ref(), request)
+        diffusion::check_rollout(self.pipeline.as_ref(), &self.hardware.kernels, request)
     }
 
     pub fn check_replay(&self, trajectory: &Trajectory) -> Result<()> {
-        diffusion::replay_recipe(self.pipeline.as_ref(), trajectory, false).map(drop)
+        let (pipeline, kernels) = (self.pipeline.as_ref(), &self.hardware.kernels);
+        diffusion::replay_recipe(pipeline, kernels, trajectory, false).map(drop)
     }
 
     pub fn sources(&self) -> Result<Sources<'_>> {
@@ -58,29 +56,40 @@ impl<'a> Blueprint<'a> {
     }
 
     pub fn load(self) -> Result<Engine> {
-        let options = self.options;
-        let threads =
-            rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
-        let threads = threads.map_err(|error| failed!("cannot start threads: {error}"))?;
-        let sources = self.sources()?;
-        let weights = threads.install(|| sources.load(options.dtype, self.report))?;
-        let (kernels, kernels_name) = match options.kernels {
-            KernelChoice::Fast => (Kernels::Fast(Isa::best()), "fast"),
-            KernelChoice::Reference => (Kernels::Reference, "reference"),
+        let (options, threads) = (self.options, Hardware::threads(self.options)?);
+        let offloads =
+            self.hardware.offloads(options.offload, &self.plan, self.pipeline.as_ref())?;
+        let placement = Placement {
+            kernels: &self.hardware.kernels,
+            dtype: options.dtype,
+            is_offloaded: &|component| offloads && is_text_encoder(component),
+        };
+        let (sources, report) = (self.sources()?, self.checkpoint.report());
+        let weights = threads.install(|| sources.load(placement, report))?;
+        let kernels_name = match options.kernels {
+            KernelChoice::Fast => "fast",
+            KernelChoice::Reference => "reference",
         };
         let provenance = Provenance {
             model: self.checkpoint.name().to_owned(),
             revision: self.checkpoint.commit().map(str::to_owned),
             engine: EngineInfo {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
-                device: "cpu".to_owned(),
+                device: self.hardware.kernels.device_name(),
                 kernels: kernels_name.to_owned(),
                 dtype: options.dtype,
             },
             weight_version: "0".to_owned(),
             adapters: Vec::new(),
         };
-        let encoded = Mutex::new(Recent::new(PROMPT_CACHE_BYTES));
-        Ok(Engine { pipeline: self.pipeline, weights, kernels, threads, provenance, encoded })
+        Ok(Engine {
+            pipeline: self.pipeline,
+            weights,
+            kernels: self.hardware.kernels,
+            cuda_graphs: options.cuda_graphs,
+            threads,
+            provenance,
+            encoded: Mutex::new(Recent::new(PROMPT_CACHE_BYTES)),
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 mod blueprint;
 mod diffusion;
+mod hardware;
 mod options;
 
 use std::sync::{Mutex, PoisonError};
@@ -11,13 +12,14 @@ use rollflow_kernels::Kernels;
 use crate::cache::Recent;
 use crate::error::Result;
 use crate::layers::Pass;
-use crate::pipelines::{Encoded, Pipeline};
+use crate::pipelines::{Defaults, Encoded, Pipeline};
 use crate::progress::{Report, SILENT};
 use crate::rollout::{Provenance, Replay, Request, Trajectory};
 use crate::weights::Weights;
 pub(crate) use blueprint::Blueprint;
 pub(crate) use diffusion::replay_selection;
-pub use options::{Device, EngineOptions, KernelChoice};
+pub(crate) use hardware::Hardware;
+pub use options::{Device, EngineOptions, KernelChoice, Offload};
 
 /// Encoded prompts are kept up to this size: about fifty of SD3's.
 const PROMPT_CACHE_BYTES: usize = 256 << 20;
@@ -27,6 +29,7 @@ pub struct Engine {
     pipeline: Box<dyn Pipeline>,
     weights: Weights,
     kernels: Kernels,
+    pub(crate) cuda_graphs: bool,
     threads: rayon::ThreadPool,
     provenance: Provenance,
     /// By prompt and `max_sequence_length`.
@@ -58,7 +61,7 @@ impl Engine {
         request: &Request,
         report: Report,
     ) -> Result<Trajectory> {
-        self.threads.install(|| diffusion::rollout(self, request, report))
+        self.run(|| diffusion::rollout(self, request, report))
     }
 
     pub(crate) fn replay_reporting(
@@ -67,11 +70,29 @@ impl Engine {
         means: bool,
         report: Report,
     ) -> Result<Replay> {
-        self.threads.install(|| diffusion::replay(self, trajectory, means, report))
+        self.run(|| diffusion::replay(self, trajectory, means, report))
+    }
+
+    pub(crate) fn model(&self) -> &str {
+        &self.provenance.model
+    }
+
+    pub(crate) fn defaults(&self) -> Defaults {
+        self.pipeline.defaults()
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.kernels.is_gpu()
+    }
+
+    fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        // Outside the pool, whose threads take on other work while they wait.
+        let _turn = self.kernels.take_turn();
+        self.threads.install(work)
     }
 
     fn pass(&self) -> Pass<'_> {
-        Pass { kernels: self.kernels, weights: &self.weights }
+        Pass { kernels: &self.kernels, weights: &self.weights }
     }
 
     fn encode(&self, prompt: &str, max_sequence_length: usize) -> Result<Encoded> {

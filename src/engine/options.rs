@@ -17,11 +17,15 @@ pub struct EngineOptions {
     pub device: Device,
     /// All cores by default. The count never changes a result.
     pub threads: Option<usize>,
-    /// The type that weights are kept in; by default, the one that they are stored in.
+    /// The type that weights are kept in; by default, the one that they are stored in. A GPU
+    /// always keeps them in bf16.
     pub dtype: Option<Precision>,
     /// The checkpoint's folders to load, such as `transformer` and `vae`; by default, all.
     pub components: Option<Vec<String>>,
     pub kernels: KernelChoice,
+    pub offload: Offload,
+    /// Whether a GPU replays denoising steps as CUDA graphs. It never changes a result.
+    pub cuda_graphs: bool,
 }
 
 impl Default for EngineOptions {
@@ -40,6 +44,8 @@ impl EngineOptions {
             dtype: None,
             components: None,
             kernels: KernelChoice::Fast,
+            offload: Offload::Auto,
+            cuda_graphs: true,
         }
     }
 
@@ -54,6 +60,7 @@ impl EngineOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
+    /// The first GPU, if this build supports CUDA and there is one; otherwise the CPU.
     Auto,
     Cpu,
     Cuda(usize),
@@ -77,6 +84,16 @@ impl FromStr for Device {
 #[non_exhaustive]
 pub enum KernelChoice {
     Fast,
-    /// Plain candle operations, for finding faults. Results then depend on their batch.
+    /// Plain candle operations on the CPU, for finding faults. Results then depend on their batch.
     Reference,
+}
+
+/// What a GPU leaves on the host and uploads for each use. It never changes a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Offload {
+    /// The text encoders, if the model would not fit otherwise.
+    Auto,
+    None,
+    TextEncoders,
 }

@@ -1,4 +1,6 @@
-use candle_core::{DType, Device, Result, Tensor};
+use std::ops::Range;
+
+use candle_core::{Device, Result, Tensor};
 
 use super::Pass;
 use crate::weights::{Scope, TensorId};
@@ -20,22 +22,34 @@ impl Embedding {
 
     pub fn lookup(&self, pass: Pass, rows: impl IntoIterator<Item = u32>) -> Result<Tensor> {
         let table = pass.weights.tensor(self.table);
-        let rows = Tensor::from_iter(rows, table.device())?;
-        table.flatten_to(table.rank() - 2)?.index_select(&rows, 0)?.to_dtype(DType::F32)
+        let rows: Vec<u32> = rows.into_iter().collect();
+        pass.kernels.gather(&table.flatten_to(table.rank() - 2)?, &rows)
+    }
+
+    /// The rows in a window, where the table is a square grid with this `side`.
+    pub fn window(
+        &self,
+        pass: Pass,
+        side: usize,
+        down: Range<usize>,
+        across: Range<usize>,
+    ) -> Result<Tensor> {
+        let grid = pass.weights.tensor(self.table).reshape((side, side, ()))?;
+        let window =
+            grid.narrow(0, down.start, down.len())?.narrow(1, across.start, across.len())?;
+        pass.kernels.activations(&window)?.flatten_to(1)
     }
 }
 
-/// Each value's cosines, then its sines, at frequencies falling from 1 towards 1/10000.
+/// A value's cosines, then its sines, at frequencies falling from 1 towards 1/10000.
 ///
 /// Frequencies and angles are rounded to f32 where diffusers rounds them: at a timestep of 1000
 /// that rounding moves the result more than everything else does.
-pub fn sinusoids(values: &[f32], width: usize) -> Result<Tensor> {
+pub fn sinusoids(value: f32, width: usize) -> Result<Tensor> {
     const LOG_PERIOD: f32 = 4.0 * std::f32::consts::LN_10;
     let half = width / 2;
     let frequency = |i: usize| libm::exp(f64::from(-LOG_PERIOD * i as f32 / half as f32)) as f32;
-    let features = values.iter().flat_map(|value| {
-        let angles = (0..half).map(move |i| value * frequency(i));
-        angles.clone().map(libm::cosf).chain(angles.map(libm::sinf))
-    });
-    Tensor::from_iter(features, &Device::Cpu)?.reshape((values.len(), width))
+    let angles = (0..half).map(|i| value * frequency(i));
+    let features = angles.clone().map(libm::cosf).chain(angles.map(libm::sinf));
+    Tensor::from_iter(features, &Device::Cpu)?.reshape((1, width))
 }

@@ -18,6 +18,6 @@ pub use norm::{GroupNorm, Norm};
 /// What one forward pass runs with.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
-    pub kernels: Kernels,
+    pub kernels: &'a Kernels,
     pub weights: &'a Weights,
 }

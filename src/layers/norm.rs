@@ -1,5 +1,5 @@
 use candle_core::{Result, Tensor};
-use rollflow_kernels::{self as kernels, Modulation, NormKind};
+use rollflow_kernels::{self as kernels, Modulation, NormKind, Rows};
 
 use super::Pass;
 use crate::weights::{Scope, TensorId};
@@ -31,8 +31,9 @@ impl Norm {
         pass.kernels.norm(x, self.bind(pass))
     }
 
-    pub fn modulated(&self, pass: Pass, x: &Tensor, modulation: Modulation) -> Result<Tensor> {
-        pass.kernels.norm(x, kernels::Norm { modulation: Some(modulation), ..self.bind(pass) })
+    pub fn modulated(&self, pass: Pass, x: &Tensor, shift: Rows, scale: Rows) -> Result<Tensor> {
+        let modulation = Some(Modulation { shift, scale });
+        pass.kernels.norm(x, kernels::Norm { modulation, ..self.bind(pass) })
     }
 
     /// Normalises each head of `[rows, heads · width]` by itself.
@@ -43,7 +44,7 @@ impl Norm {
     fn bind<'a>(&self, pass: Pass<'a>) -> kernels::Norm<'a> {
         let [weight, bias] =
             [self.weight, self.bias].map(|id| id.map(|id| pass.weights.tensor(id)));
-        kernels::Norm { kind: self.kind, eps: self.eps, weight, bias, modulation: None }
+        kernels::Norm { weight, bias, ..kernels::Norm::new(self.kind, self.eps) }
     }
 }
 

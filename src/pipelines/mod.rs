@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::{Result, invalid, require};
 use crate::layers::Pass;
-use crate::models::denoisers::{Evaluation, Prompt};
+use crate::models::denoisers::{Moment, Prompt, Sample};
 use crate::weights::Plan;
 
 type Build = fn(&Checkpoint, &Components, &mut Plan) -> Result<Box<dyn Pipeline>>;
@@ -38,20 +38,26 @@ pub trait Pipeline: Send + Sync {
     /// Why pixels cannot be made, if they cannot.
     fn check_decoder(&self) -> Result<()>;
 
-    fn cost(&self, latent_shape: &[usize], text_tokens: usize) -> Cost;
+    fn cost(&self, latent_shape: &[usize], text_tokens: usize, on_gpu: bool) -> Cost;
 
     fn encode(&self, pass: Pass, prompt: &str, max_sequence_length: usize) -> Result<Encoded>;
 
     fn prepare(&self, pass: Pass, conditions: &Conditions) -> Result<Prompt>;
 
+    /// The row that stands for a timestep from 0 to 1000, on the host.
+    fn time_features(&self, timestep: f32) -> candle_core::Result<Tensor>;
+
+    /// This and `predict` are captured as graphs, so they may neither upload nor download.
+    fn steer(&self, pass: Pass, moments: &[Moment]) -> candle_core::Result<Vec<Tensor>>;
+
     fn predict(
         &self,
         pass: Pass,
-        batch: &[Evaluation],
+        batch: &[Sample],
         skipped_layers: &[usize],
-    ) -> Result<Vec<Tensor>>;
+    ) -> candle_core::Result<Vec<Tensor>>;
 
-    /// Returns `[frames, height, width, 3]`, near 0 to 1 but not clamped.
+    /// Returns `[frames, height, width, 3]`, near ±1 but not clamped.
     fn decode(&self, pass: Pass, latent: &Tensor) -> Result<Tensor>;
 }
 
@@ -76,7 +82,7 @@ pub struct Cost {
     pub decode: f64,
 }
 
-/// One prompt's f32 conditions, by name.
+/// One prompt's conditions, by name. They are f32 and on the host, whatever the device.
 pub type Conditions = BTreeMap<&'static str, Tensor>;
 
 #[derive(Clone)]
@@ -131,20 +137,19 @@ impl Index {
     }
 
     fn select(&self, selection: &Selection) -> Result<Components> {
-        let is_text = |name: &str| name.starts_with("text_encoder");
         let present = self
             .entries
             .iter()
             .filter(|(_, entry)| entry[1].is_string())
             .map(|(name, _)| name.as_str());
         let present: Vec<&str> = present
-            .filter(|&name| is_text(name) || ["transformer", "vae"].contains(&name))
+            .filter(|&name| is_text_encoder(name) || ["transformer", "vae"].contains(&name))
             .collect();
         let chosen = match *selection {
             Selection::Named(ref names) => names.clone(),
             Selection::Needed { text_encoders, decoder } => {
                 let needed = |name: &&str| {
-                    if is_text(name) { text_encoders } else { decoder || *name != "vae" }
+                    if is_text_encoder(name) { text_encoders } else { decoder || *name != "vae" }
                 };
                 present.iter().copied().filter(needed).map(str::to_owned).collect()
             }
@@ -160,6 +165,10 @@ impl Index {
         require!(components.has("transformer"), "the components must include transformer");
         Ok(components)
     }
+}
+
+pub fn is_text_encoder(component: &str) -> bool {
+    component.starts_with("text_encoder")
 }
 
 /// Reads a checkpoint's configurations and tokenizers, and declares its weights in `plan`.

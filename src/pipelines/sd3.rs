@@ -7,7 +7,7 @@ use crate::checkpoint::{Checkpoint, DIFFUSERS_STEM, TRANSFORMERS_STEM, Tokenizer
 use crate::error::{Computed, Result, invalid, require};
 use crate::layers::Pass;
 use crate::models::denoisers::mmdit::{self, Mmdit};
-use crate::models::denoisers::{Evaluation, Prompt};
+use crate::models::denoisers::{Moment, Prompt, Sample};
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::t5::{self, T5};
 use crate::models::vae::kl;
@@ -155,16 +155,21 @@ impl Sd3 {
     /// Both CLIPs side by side and padded to T5's width, then T5's rows, or zeros without it.
     fn join(
         &self,
+        pass: Pass,
         clips: &[clip::Encoded],
         t5: Option<Tensor>,
         t5_tokens: usize,
     ) -> candle_core::Result<Conditions> {
         let width = self.config.joint_attention_dim;
-        let clip = Tensor::cat(&[&clips[0].penultimate, &clips[1].penultimate], 1)?;
+        let fetch = |x: &Tensor| pass.kernels.download(x)?.wait();
+        let both = |[one, other]: [&Tensor; 2]| Tensor::cat(&[fetch(one)?, fetch(other)?], 1);
+        let clip = both([&clips[0].penultimate, &clips[1].penultimate])?;
         let clip = clip.pad_with_zeros(1, 0, width - clip.dim(1)?)?;
-        let t5 =
-            t5.map_or_else(|| Tensor::zeros((t5_tokens, width), DType::F32, &Device::Cpu), Ok)?;
-        let pooled = Tensor::cat(&[&clips[0].pooled, &clips[1].pooled], 1)?.squeeze(0)?;
+        let t5 = match t5 {
+            Some(t5) => fetch(&t5)?,
+            None => Tensor::zeros((t5_tokens, width), DType::F32, &Device::Cpu)?,
+        };
+        let pooled = both([&clips[0].pooled, &clips[1].pooled])?.squeeze(0)?;
         Ok([
             ("embeds", Tensor::cat(&[clip, t5], 0)?.contiguous()?),
             ("pooled", pooled.contiguous()?),
@@ -209,16 +214,19 @@ impl Pipeline for Sd3 {
         self.decoder().map(drop)
     }
 
-    fn cost(&self, latent_shape: &[usize], text_tokens: usize) -> Cost {
+    fn cost(&self, latent_shape: &[usize], text_tokens: usize, on_gpu: bool) -> Cost {
         // A token's state, its normed copy, its attention output and an MLP four times as wide.
         const WIDTHS_PER_TOKEN: f64 = 9.0;
         let positions = (latent_shape[1] * latent_shape[2]) as f64;
         let tokens = positions / self.config.patch_size.pow(2) as f64 + text_tokens as f64;
         Cost {
-            evaluation: 4.0 * WIDTHS_PER_TOKEN * tokens * self.config.width() as f64,
+            evaluation: if on_gpu { 2.0 } else { 4.0 }
+                * WIDTHS_PER_TOKEN
+                * tokens
+                * self.config.width() as f64,
             decode: self
                 .vae_config
-                .working_bytes(positions * self.vae_config.upscale().pow(2) as f64),
+                .working_bytes(positions * self.vae_config.upscale().pow(2) as f64, on_gpu),
         }
     }
 
@@ -235,7 +243,8 @@ impl Pipeline for Sd3 {
                 .forward(pass, &t5.tokenize(prompt, max_sequence_length, &mut warnings)?)
                 .computed()
         });
-        let conditions = self.join(&clips, t5.transpose()?, max_sequence_length).computed()?;
+        let conditions =
+            self.join(pass, &clips, t5.transpose()?, max_sequence_length).computed()?;
         Ok(Encoded { conditions, warnings })
     }
 
@@ -243,18 +252,25 @@ impl Pipeline for Sd3 {
         self.denoiser.prepare(pass, &conditions["embeds"], &conditions["pooled"]).computed()
     }
 
+    fn time_features(&self, timestep: f32) -> candle_core::Result<Tensor> {
+        Mmdit::time_features(timestep)
+    }
+
+    fn steer(&self, pass: Pass, moments: &[Moment]) -> candle_core::Result<Vec<Tensor>> {
+        self.denoiser.steer(pass, moments)
+    }
+
     fn predict(
         &self,
         pass: Pass,
-        batch: &[Evaluation],
+        batch: &[Sample],
         skipped_layers: &[usize],
-    ) -> Result<Vec<Tensor>> {
-        self.denoiser.forward(pass, batch, skipped_layers).computed()
+    ) -> candle_core::Result<Vec<Tensor>> {
+        self.denoiser.forward(pass, batch, skipped_layers)
     }
 
     fn decode(&self, pass: Pass, latent: &Tensor) -> Result<Tensor> {
-        let picture = self.decoder()?.forward(pass, latent);
-        picture.and_then(|picture| picture.affine(0.5, 0.5)?.unsqueeze(0)).computed()
+        self.decoder()?.forward(pass, latent).and_then(|picture| picture.unsqueeze(0)).computed()
     }
 }
 

@@ -4,12 +4,12 @@
 
 use std::f32::consts::TAU;
 
-use rand_chacha::ChaCha12Rng;
-use rand_chacha::rand_core::{RngCore, SeedableRng};
+use candle_core::{Device, Tensor};
 use rand_mt::Mt;
+use rollflow_kernels::Kernels;
 use sha2::{Digest, Sha256};
 
-use crate::error::{Result, failed};
+use crate::error::{Computed, Result, failed};
 use crate::rollout::request::Rng;
 
 /// Seeds fit a signed 64-bit integer.
@@ -37,12 +37,16 @@ pub fn step_seed(row_seed: u64, step: usize) -> u64 {
     derive(row_seed, step, b"step")
 }
 
-pub fn draw(rng: Rng, seed: u64, count: usize) -> Vec<f32> {
-    match rng {
-        Rng::Chacha => chacha(seed, count),
-        Rng::Torch if count < TORCH_BLOCK => torch_few(seed, count),
-        Rng::Torch => torch(seed, count),
-    }
+/// f32 noise on the kernels' device.
+pub fn draw(kernels: &Kernels, rng: Rng, seed: u64, shape: &[usize]) -> Result<Tensor> {
+    let values = match (rng, shape.iter().product()) {
+        (Rng::Chacha, _) => return kernels.noise(seed, shape).computed(),
+        (Rng::Torch, count @ ..TORCH_BLOCK) => torch_few(seed, count),
+        (Rng::Torch, count) => torch(seed, count),
+    };
+    Tensor::from_vec(values, shape, &Device::Cpu)
+        .and_then(|x| kernels.upload_unrounded(&x))
+        .computed()
 }
 
 /// Box–Muller, from the low 24 bits of two words.
@@ -51,17 +55,6 @@ fn normal_pair(radial: u32, angular: u32) -> [f32; 2] {
     let radius = (-2.0 * libm::logf(1.0 - uniform(radial))).sqrt();
     let (sin, cos) = libm::sincosf(TAU * uniform(angular));
     [radius * cos, radius * sin]
-}
-
-/// Elements 2i and 2i + 1 come from words 2i and 2i + 1, so any part can be drawn by itself.
-fn chacha(seed: u64, count: usize) -> Vec<f32> {
-    let mut key = [0; 32];
-    key[..8].copy_from_slice(&seed.to_le_bytes());
-    let mut words = ChaCha12Rng::from_seed(key);
-    std::iter::repeat_with(|| normal_pair(words.next_u32(), words.next_u32()))
-        .flatten()
-        .take(count)
-        .collect()
 }
 
 const TORCH_BLOCK: usize = 16;
@@ -116,7 +109,9 @@ mod tests {
         let Records { draws, seeds } = testing::json("noise.json");
         assert!(!draws.is_empty() && !seeds.is_empty());
         for (rng, seed, expected) in draws {
-            let drawn = draw(rng, seed, expected.len());
+            let kernels = Kernels::Fast(rollflow_kernels::Isa::best());
+            let drawn: Vec<f32> =
+                draw(&kernels, rng, seed, &[expected.len()]).unwrap().to_vec1().unwrap();
             assert_eq!(drawn.len(), expected.len());
             for (got, want) in drawn.iter().zip(&expected) {
                 assert!(

@@ -6,12 +6,15 @@
 
 mod load;
 mod plan;
+mod random;
+mod sources;
 
 use candle_core::Tensor;
 use rollflow_kernels::Matrix;
 
-pub use load::{Precision, Sources};
+pub use load::Placement;
 pub use plan::{Component, MatrixId, Plan, Scope, TensorId};
+pub use sources::{Precision, Sources};
 
 /// The values of a plan's parameters.
 pub struct Weights {

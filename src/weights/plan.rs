@@ -19,6 +19,7 @@ pub struct Component {
     pub published_name: fn(&str) -> Option<String>,
 }
 
+/// How a CPU keeps a parameter. A GPU keeps all as they are published, in bf16.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
     /// Packed for the matrix product, with all axes after the first flattened.
@@ -50,6 +51,13 @@ impl Plan {
         let model = build(&Scope { plan: &plan, prefix: String::new() });
         *self = plan.into_inner();
         model
+    }
+
+    /// The size in bf16 of the components whose names are `chosen`.
+    pub fn gpu_bytes(&self, chosen: impl Fn(&str) -> bool) -> f64 {
+        let components = self.components.iter().filter(|(component, _)| chosen(component.name));
+        let parameters = components.flat_map(|(_, parameters)| parameters);
+        parameters.map(|own| 2.0 * own.shape.iter().map(|&axis| axis as f64).product::<f64>()).sum()
     }
 }
 

@@ -176,3 +176,26 @@ fn bad_input_gets_one_line_and_no_file() {
         assert_eq!(shell.files(), ["bad.json", "odd.json"], "{line}");
     }
 }
+
+#[test]
+fn check_passes_on_the_cpu_and_says_what_it_ran() {
+    let shell = Shell::new();
+    let results: serde_json::Value = serde_json::from_str(&shell.run("check --json")).unwrap();
+    let checks = results["checks"].as_array().unwrap();
+    assert_eq!((&results["device"], &results["passed"]), (&"cpu".into(), &true.into()));
+    assert!(checks.iter().all(|row| row["verdict"] == "pass"), "{results}");
+    for subject in ["kernels", "demo", "random ragged", "random wide"] {
+        assert!(checks.iter().filter(|row| row["subject"] == subject).count() >= 3, "{subject}");
+    }
+}
+
+#[test]
+fn check_exits_with_1_on_a_model_that_misses() {
+    let twin = crate::twin::Twin::medium();
+    twin.edit_json("vae/config.json", "scaling_factor", 1e-38.into());
+    let output =
+        Shell::new().command(&format!("check --model {}", twin.folder())).output().unwrap();
+    let table = String::from_utf8_lossy(&output.stdout).into_owned();
+    assert!(table.lines().any(|row| row.starts_with("MISS") && row.contains("NaN")), "{table}");
+    assert_fails(output, 1, "checks missed");
+}

@@ -1,5 +1,8 @@
 //! The tests that use rollflow as its users do. They are one program, so that it is linked once.
 
+// They hold the CPU's figures, and a CUDA build would take the GPU. Its tests are in `tests/cuda`.
+#![cfg(not(feature = "cuda"))]
+
 mod checkpoints;
 mod commands;
 mod demo;

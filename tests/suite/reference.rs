@@ -1,45 +1,9 @@
 //! The answer is the reference's: the twins against what diffusers and PyTorch recorded.
 
-use rollflow::{Engine, KernelChoice, Request, Trajectory};
-use serde_json::Value;
+use rollflow::{KernelChoice, Trajectory};
 
 use crate::support::*;
-use crate::twin::{ENGINE, MODELS, Twin};
-
-struct Records {
-    requests: Value,
-    tensors: Document,
-}
-
-impl Records {
-    fn of(model: &str) -> Self {
-        let path = |extension| in_repository(&format!("tests/records/twins/{model}.{extension}"));
-        Self { requests: read_json(path("json")), tensors: Document::open(path("safetensors")) }
-    }
-
-    fn request(&self, case: &str) -> Request {
-        let given = ["initial_latents", "step_noise"].into_iter();
-        let given =
-            given.filter_map(|name| Some((name, self.tensors.array(&format!("{case}.{name}"))?)));
-        given.fold(request(&self.requests[case]), |request, (name, tensor)| {
-            request.with_tensor(name, tensor)
-        })
-    }
-
-    fn hold(&self, engine: &Engine, case: &str, tolerances: &[(&str, f32)]) -> Trajectory {
-        let trajectory = engine.rollout(&self.request(case)).unwrap();
-        for (name, tolerance) in tolerances {
-            let key = format!("{case}.{name}");
-            assert_close(
-                trajectory.tensor(name).unwrap(),
-                &self.tensors.array(&key).unwrap(),
-                *tolerance,
-                &key,
-            );
-        }
-        trajectory
-    }
-}
+use crate::twin::{ENGINE, MODELS, Records, Twin};
 
 #[test]
 fn prompts_become_the_pixels_of_diffusers() {

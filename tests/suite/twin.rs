@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use half::{bf16, f16};
-use rollflow::{Engine, EngineOptions};
+use rollflow::{Engine, EngineOptions, Request, Trajectory};
 use safetensors::Dtype;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::support::{Document, in_repository, read_json};
+use crate::support::{Document, assert_close, in_repository, read_json, request};
 
 pub const MODELS: [&str; 3] = ["sd3-medium", "sd3.5-medium", "sd3.5-large"];
 
@@ -72,6 +72,42 @@ impl Twin {
         let mut json = read_json(self.path(file));
         json[key] = value;
         fs::write(self.path(file), json.to_string()).unwrap();
+    }
+}
+
+/// Requests to a twin, and what diffusers and PyTorch made of them.
+pub struct Records {
+    requests: Value,
+    pub tensors: Document,
+}
+
+impl Records {
+    pub fn of(model: &str) -> Self {
+        let path = |extension| in_repository(&format!("tests/records/twins/{model}.{extension}"));
+        Self { requests: read_json(path("json")), tensors: Document::open(path("safetensors")) }
+    }
+
+    pub fn request(&self, case: &str) -> Request {
+        let given = ["initial_latents", "step_noise"].into_iter();
+        let given =
+            given.filter_map(|name| Some((name, self.tensors.array(&format!("{case}.{name}"))?)));
+        given.fold(request(&self.requests[case]), |request, (name, tensor)| {
+            request.with_tensor(name, tensor)
+        })
+    }
+
+    pub fn hold(&self, engine: &Engine, case: &str, tolerances: &[(&str, f32)]) -> Trajectory {
+        let trajectory = engine.rollout(&self.request(case)).unwrap();
+        for (name, tolerance) in tolerances {
+            let key = format!("{case}.{name}");
+            assert_close(
+                trajectory.tensor(name).unwrap(),
+                &self.tensors.array(&key).unwrap(),
+                *tolerance,
+                &key,
+            );
+        }
+        trajectory
     }
 }
 

@@ -33,8 +33,8 @@ struct Borrowed<'a> {
 }
 
 pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
-    let width = streams[0].key.dim(1)?;
-    let head_width = width / op.heads;
+    let head_width = op.head_width(streams)?;
+    let width = op.heads * head_width;
     let bias = op.relative_bias.map(Floats::of).transpose()?;
     let rows = |spans: &[Span]| spans.iter().map(|span| span.rows.len()).sum::<usize>();
     let (mut borrowed, mut outputs) = (Vec::new(), Vec::new());
@@ -47,8 +47,9 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
 
     (0..streams[0].spans.len() * op.heads).into_par_iter().for_each(|task| {
         let (sample, head) = (task / op.heads, task % op.heads);
-        let columns = head * head_width..(head + 1) * head_width;
-        let keys = Keys::pack(&borrowed, sample, tokens(streams, sample), columns.clone());
+        let columns_of = |head: usize| head * head_width..(head + 1) * head_width;
+        let (columns, key_head) = (columns_of(head), head / (op.heads / op.key_heads));
+        let keys = Keys::pack(&borrowed, sample, tokens(streams, sample), columns_of(key_head));
         let bias = bias.as_ref().map(|bias| bias.row(head));
         let mut position = 0;
         for (stream, output) in borrowed.iter().zip(&outputs) {

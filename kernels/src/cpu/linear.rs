@@ -29,6 +29,7 @@ const MOST_ROWS: usize = 768;
 const RUN_ROWS: usize = 2 * TILE_ROWS;
 
 pub(crate) fn run(isa: Isa, x: &Tensor, op: Linear) -> Result<Tensor> {
+    op.weight.check_packed()?;
     let ((rows, inputs), width) = (x.dims2()?, op.weight.outputs());
     let layer = Layer {
         isa,

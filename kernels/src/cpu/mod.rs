@@ -14,6 +14,7 @@ mod gemm;
 pub(crate) mod group_norm;
 pub(crate) mod linear;
 pub(crate) mod math;
+pub(crate) mod noise;
 pub(crate) mod norm;
 mod peak;
 pub(crate) mod step;

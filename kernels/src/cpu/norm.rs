@@ -1,4 +1,4 @@
-//! Layer and RMS norm with modulation, a row at a time while it is in L1.
+//! Layer and RMS norm with modulation or rotary positions, a row at a time while it is in L1.
 
 use candle_core::{Result, Tensor};
 use fearless_simd::f32x16;
@@ -23,6 +23,8 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
         Some(modulation) => Some((modulation.shift.borrow()?, modulation.scale.borrow()?)),
         None => None,
     };
+    let turns = op.rotary.map(|rotary| Floats::dense(rotary.turns)).transpose()?;
+    let rows_per_token = op.rotary.map_or(1, |rotary| x.dims()[0] / rotary.turns.dims()[0]);
     let mut output = vec![0.0; x.elem_count()];
     let task_rows = TASK_VALUES.div_ceil(width);
     output.par_chunks_mut(task_rows * width).enumerate().for_each(|(task, rows)| {
@@ -42,9 +44,21 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
                 }
                 store(value, y, at);
             }
+            if let Some(turns) = &turns {
+                rotate(y, turns.row(row / rows_per_token));
+            }
         })
     });
     Tensor::from_vec(output, x.shape(), x.device())
+}
+
+#[inline(always)]
+fn rotate(heads: &mut [f32], turns: &[f32]) {
+    for head in heads.chunks_mut(turns.len()) {
+        for ([x, y], [cosine, sine]) in head.as_chunks_mut().0.iter_mut().zip(turns.as_chunks().0) {
+            (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
+        }
+    }
 }
 
 /// Writes `x` less its mean to `centred`, and returns the factor that gives it unit variance.

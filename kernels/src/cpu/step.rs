@@ -57,6 +57,6 @@ pub(crate) fn run(latent: &Tensor, op: Step) -> Result<Stepped> {
         next: tensor(next)?,
         mean: tensor(mean)?,
         denoised: denoised.transpose()?,
-        squared_error,
+        squared_error: Tensor::new(&[squared_error], latent.device())?,
     })
 }

@@ -6,7 +6,8 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
+use rollflow_kernels::Kernels;
 
 use super::recipe::Recipe;
 use crate::error::{Computed, Result};
@@ -81,14 +82,12 @@ impl<'a> Inputs<'a> {
         ))
     }
 
-    pub fn read(&self, source: Source) -> Result<Tensor> {
+    pub fn read(&self, kernels: &Kernels, source: Source) -> Result<Tensor> {
         match source {
-            Source::Given(slice) => slice.tensor(),
+            Source::Given(slice) => kernels.upload_unrounded(&slice.tensor()?).computed(),
             Source::Seed(seed) => {
-                let (rng, shape) =
-                    (self.recipe.request.rng.unwrap_or(Rng::Chacha), &self.recipe.latent_shape);
-                let values = noise::draw(rng, seed, shape.iter().product());
-                Tensor::from_vec(values, shape.as_slice(), &Device::Cpu).computed()
+                let rng = self.recipe.request.rng.unwrap_or(Rng::Chacha);
+                noise::draw(kernels, rng, seed, &self.recipe.latent_shape)
             }
         }
     }

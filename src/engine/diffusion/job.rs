@@ -1,19 +1,18 @@
 //! The denoising loop. A request goes through it in waves, so that its working memory does not
-//! grow with its number of prompts.
+//! grow with its number of distinct prompts.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::time::Instant;
 
-use candle_core::Tensor;
-
+use super::denoiser::Denoiser;
 use super::inputs::{Inputs, PromptSource, classes};
 use super::recipe::Recipe;
 use super::recorder::Recorder;
-use super::wave::{Cohort, Velocities, Wave};
+use super::wave::{Cohort, Wave};
 use crate::engine::Engine;
-use crate::error::Result;
-use crate::models::denoisers::{Evaluation, Prompt};
+use crate::error::{Computed, Result};
+use crate::models::denoisers::Prompt;
 use crate::pipelines::Conditions;
 use crate::progress::{Progress, Report, Unit};
 use crate::rollout::Arrays;
@@ -48,7 +47,7 @@ impl<'a> Job<'a> {
         inputs: &'a Inputs<'a>,
         report: Report<'a>,
     ) -> Self {
-        let recorder = Recorder::new(recipe, inputs.tensors);
+        let recorder = Recorder::new(recipe, &engine.kernels, inputs.tensors);
         Self { engine, recipe, inputs, recorder, report, progress: 0, done: Done::default() }
     }
 
@@ -59,9 +58,9 @@ impl<'a> Job<'a> {
         let classes: Vec<Class> = classes(0..recipe.groups(), prompts);
         self.advance(0);
         // Enough cohorts to fill a batch even while all siblings still share their evaluations.
-        for classes in classes.chunks(recipe.batch_size.div_ceil(recipe.sides().len())) {
+        for classes in classes.chunks(recipe.batching.size.div_ceil(recipe.sides().len())) {
             let cohorts = self.timed("encode", |job| job.encode(classes))?;
-            let mut wave = Wave::new(recipe, inputs, cohorts);
+            let mut wave = Wave::new(recipe, inputs, &self.engine.kernels, cohorts);
             self.timed("denoise", |job| job.denoise(&mut wave))?;
             if recipe.request.wants(Output::Pixels) {
                 self.timed("decode", |job| job.decode(&wave))?;
@@ -122,47 +121,29 @@ impl<'a> Job<'a> {
     }
 
     fn denoise(&mut self, wave: &mut Wave) -> Result<()> {
+        let denoiser = Denoiser { engine: self.engine, batching: self.recipe.batching };
         for step in self.recipe.steps() {
             if step == 0 || self.recipe.is_replay {
                 wave.seat(step, &mut self.recorder)?;
             }
-            let chosen = wave.choose(step);
-            let velocities = Velocities {
-                whole: self.predict(&chosen.whole, &[])?,
-                skipping: self.predict(&chosen.skipping, chosen.skipped_layers)?,
-            };
-            wave.record(step, &velocities, self.engine.kernels, &mut self.recorder)?;
+            let evaluations = wave.choose(step);
+            self.done.evaluations += evaluations.len() as u64;
+            let velocities = denoiser.evaluate(&evaluations).computed()?;
+            wave.record(step, &velocities, &mut self.recorder)?;
+            self.recorder.end_round()?;
             self.advance(wave.latents().map(|(rows, _)| rows.len()).sum());
         }
-        Ok(())
-    }
-
-    fn predict(
-        &mut self,
-        evaluations: &[Evaluation],
-        skipped_layers: &[usize],
-    ) -> Result<Vec<Tensor>> {
-        self.done.evaluations += evaluations.len() as u64;
-        // Batches of equal size, so that the last is not a small and wasteful one.
-        let batches = evaluations.len().div_ceil(self.recipe.batch_size).max(1);
-        let mut velocities = Vec::new();
-        for batch in evaluations.chunks(evaluations.len().div_ceil(batches).max(1)) {
-            velocities.extend(self.engine.pipeline.predict(
-                self.engine.pass(),
-                batch,
-                skipped_layers,
-            )?);
-        }
-        Ok(velocities)
+        self.recorder.settle()
     }
 
     fn decode(&mut self, wave: &Wave) -> Result<()> {
         for (rows, latent) in wave.latents() {
             self.recorder
                 .pixels(rows, &self.engine.pipeline.decode(self.engine.pass(), latent)?)?;
+            self.recorder.end_round()?;
             self.advance(rows.len());
         }
-        Ok(())
+        self.recorder.settle()
     }
 
     fn timed<T>(&mut self, stage: &str, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {

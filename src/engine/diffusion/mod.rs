@@ -1,5 +1,7 @@
 //! Rollout and replay, which go through one denoising loop.
 
+mod budget;
+mod denoiser;
 mod inputs;
 mod job;
 mod recipe;
@@ -7,6 +9,8 @@ mod recorder;
 mod resolve;
 mod warnings;
 mod wave;
+
+use rollflow_kernels::Kernels;
 
 use super::Engine;
 use crate::error::{Result, require};
@@ -18,12 +22,18 @@ use inputs::Inputs;
 use job::Job;
 use recipe::Recipe;
 
-pub fn check_rollout(pipeline: &dyn Pipeline, request: &Request) -> Result<()> {
-    Recipe::new(pipeline, &request.fields, &request.tensors, false).map(drop)
+pub fn check_rollout(pipeline: &dyn Pipeline, kernels: &Kernels, request: &Request) -> Result<()> {
+    Recipe::new(pipeline, kernels, &request.fields, &request.tensors, false).map(drop)
 }
 
 pub fn rollout(engine: &Engine, request: &Request, report: Report) -> Result<Trajectory> {
-    let recipe = Recipe::new(engine.pipeline.as_ref(), &request.fields, &request.tensors, false)?;
+    let recipe = Recipe::new(
+        engine.pipeline.as_ref(),
+        &engine.kernels,
+        &request.fields,
+        &request.tensors,
+        false,
+    )?;
     let inputs = Inputs::for_rollout(&recipe, &request.tensors);
     let done = Job::new(engine, &recipe, &inputs, report).run()?;
     let warnings =
@@ -52,6 +62,7 @@ pub fn replay_selection(trajectory: &Trajectory) -> Selection {
 
 pub fn replay_recipe(
     pipeline: &dyn Pipeline,
+    kernels: &Kernels,
     trajectory: &Trajectory,
     means: bool,
 ) -> Result<Recipe> {
@@ -66,7 +77,7 @@ pub fn replay_recipe(
     );
     let outputs = Some(if means { vec![Output::Means] } else { Vec::new() });
     let fields = Fields { outputs, shift: None, ..header.request.clone() };
-    let recipe = Recipe::new(pipeline, &fields, &trajectory.tensors, true)?;
+    let recipe = Recipe::new(pipeline, kernels, &fields, &trajectory.tensors, true)?;
 
     let (stored, needed) = (&trajectory.required("latents")?.shape()[2..], &recipe.latent_shape);
     require!(
@@ -92,7 +103,7 @@ pub fn replay(
     means: bool,
     report: Report,
 ) -> Result<Replay> {
-    let recipe = replay_recipe(engine.pipeline.as_ref(), trajectory, means)?;
+    let recipe = replay_recipe(engine.pipeline.as_ref(), &engine.kernels, trajectory, means)?;
     let inputs = Inputs::for_replay(&recipe, trajectory)?;
     let done = Job::new(engine, &recipe, &inputs, report).run()?;
     Replay::new(trajectory, done.tensors, engine.provenance.clone(), done.evaluations)

@@ -1,18 +1,19 @@
 //! A request that has been checked against a model, with nothing left to choose.
 
-use super::{recorder, resolve};
+use candle_core::DType;
+use rollflow_kernels::Kernels;
+
+use super::budget::{self, Batching};
+use super::resolve;
 use crate::error::{Error, Result, invalid, require};
-use crate::memory;
 use crate::pipelines::Pipeline;
 use crate::rollout::Arrays;
 use crate::rollout::request::{Fields, Output, Side};
 use crate::samplers::rules::Transition;
+use crate::weights::Precision;
 
 /// More would overflow the 100 MB that a safetensors header may hold.
 const MOST_ROWS: usize = 1 << 20;
-
-/// The activations of one forward pass. Real models reach full speed well below it.
-const BATCH_BYTES: f64 = (128 << 20) as f64;
 
 pub struct Recipe {
     /// The request as it is echoed.
@@ -31,8 +32,7 @@ pub struct Recipe {
     pub conditions: Vec<&'static str>,
     /// The encoders that will run, if any prompt needs them.
     pub text_encoders: Vec<String>,
-    /// How many evaluations share a forward pass. It never changes a result.
-    pub batch_size: usize,
+    pub batching: Batching,
 }
 
 pub struct SkipGuidance {
@@ -45,6 +45,7 @@ impl Recipe {
     /// `tensors` are a request's, or for a replay the trajectory's.
     pub fn new(
         pipeline: &dyn Pipeline,
+        kernels: &Kernels,
         fields: &Fields,
         tensors: &Arrays,
         is_replay: bool,
@@ -75,14 +76,14 @@ impl Recipe {
             skip_guidance,
             conditions: pipeline.condition_shapes().into_iter().map(|(name, _)| name).collect(),
             text_encoders: if encodes { pipeline.text_encoders()? } else { Vec::new() },
-            batch_size: 1,
+            batching: Batching { size: 1, lanes: 1 },
         };
         if !is_replay {
             recipe.check_request_tensors(tensors)?;
         }
         recipe.settle_negatives(tensors)?;
         let text_tokens = recipe.check_conditions(pipeline, tensors)?;
-        recipe.plan_memory(pipeline, tensors, text_tokens)?;
+        recipe.batching = budget::plan(&recipe, pipeline, kernels, tensors, text_tokens)?;
         Ok(recipe)
     }
 
@@ -102,6 +103,10 @@ impl Recipe {
         } else {
             (0..self.timesteps.len()).collect()
         }
+    }
+
+    pub fn latent_dtype(&self) -> DType {
+        self.request.latent_dtype.map_or(DType::F32, Precision::dtype)
     }
 
     pub fn step_stds(&self) -> Vec<f32> {
@@ -201,45 +206,6 @@ impl Recipe {
             }
         }
         Ok(text_tokens)
-    }
-
-    fn plan_memory(
-        &mut self,
-        pipeline: &dyn Pipeline,
-        tensors: &Arrays,
-        text_tokens: usize,
-    ) -> Result<()> {
-        let cost = pipeline.cost(&self.latent_shape, text_tokens);
-        self.batch_size = ((BATCH_BYTES / cost.evaluation) as usize).max(1);
-        let elements = |shape: &[usize]| shape.iter().map(|&axis| axis as f64).product::<f64>();
-        let recorded: f64 = recorder::layout(self)
-            .iter()
-            .map(|(_, element, shape)| element.size() as f64 * elements(shape))
-            .sum();
-        let shapes = pipeline.condition_shapes();
-        let prompt = shapes.iter().map(|(_, axes)| {
-            axes.iter().map(|axis| axis.unwrap_or(text_tokens) as f64).product::<f64>()
-        });
-        let keeps_conditions =
-            self.request.wants(Output::Conditions) || Side::Positive.is_given(tensors);
-        let conditions = if keeps_conditions {
-            4.0 * prompt.sum::<f64>() * (self.sides().len() * self.groups()) as f64
-        } else {
-            0.0
-        };
-        // A sample in flight has its latent, its history and up to three predictions. All may be
-        // in flight at once, if they have one prompt.
-        let in_flight = 4.0 * 5.0 * self.rows as f64 * elements(&self.latent_shape);
-        let decode = if self.request.wants(Output::Pixels) { cost.decode } else { 0.0 };
-        let bytes = recorded
-            + conditions
-            + in_flight
-            + decode.max(cost.evaluation * self.batch_size as f64);
-        memory::require(
-            bytes,
-            "the request",
-            "ask for fewer samples, a smaller size or fewer kept positions",
-        )
     }
 }
 

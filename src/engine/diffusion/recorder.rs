@@ -1,17 +1,47 @@
 //! The tensors of a result, filled in row by row.
+//!
+//! What a GPU computed is read one round late, when the next round is already queued, so that the
+//! GPU never waits for the host.
+
+use std::collections::VecDeque;
 
 use candle_core::Tensor;
+use rollflow_kernels::{Download, Kernels, Stepped};
 
 use super::recipe::Recipe;
-use crate::error::{Result, failed};
+use crate::error::{Computed, Result, failed};
 use crate::pipelines::Conditions;
 use crate::rollout::request::{Output, PixelType, Side};
 use crate::rollout::{Array, Arrays, ElementType, values};
 
+/// Bounds on what is on its way from a GPU. Past them, the oldest is waited for.
+const MOST_PENDING: usize = 1024;
+const MOST_PENDING_BYTES: usize = 64 << 20;
+
 pub struct Recorder<'a> {
     recipe: &'a Recipe,
+    kernels: &'a Kernels,
     positions: Vec<usize>,
+    pending: VecDeque<Pending>,
+    pending_bytes: usize,
+    round: usize,
+    /// Whole only after [`settle`](Self::settle).
     pub tensors: Arrays,
+}
+
+struct Pending {
+    place: Place,
+    rows: Vec<usize>,
+    download: Download,
+    bytes: usize,
+    round: usize,
+}
+
+enum Place {
+    Column(&'static str, usize),
+    /// The squared error of this step.
+    Score(usize),
+    Pixels,
 }
 
 /// The tensors that have a row for each sample.
@@ -37,7 +67,7 @@ pub fn layout(recipe: &Recipe) -> Vec<(&'static str, ElementType, Vec<usize>)> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(recipe: &'a Recipe, given: &Arrays) -> Self {
+    pub fn new(recipe: &'a Recipe, kernels: &'a Kernels, given: &Arrays) -> Self {
         let blank = |(name, element, shape): (&str, _, Vec<usize>)| {
             (name.to_owned(), Array::zeros(element, &shape))
         };
@@ -51,47 +81,120 @@ impl<'a> Recorder<'a> {
             let conditions = given.iter().filter(|(name, _)| Side::of(name).is_some());
             tensors.extend(conditions.map(|(name, array)| (name.clone(), array.clone())));
         }
-        Self { recipe, positions: recipe.request.positions(), tensors }
+        let (positions, pending) = (recipe.request.positions(), VecDeque::new());
+        Self { recipe, kernels, positions, pending, pending_bytes: 0, round: 0, tensors }
     }
 
-    /// Stores `tensor` for each of `rows`, if the result has `name` at all.
-    fn fill(&mut self, name: &str, rows: &[usize], column: usize, tensor: &Tensor) -> Result<()> {
-        if let Some(array) = self.tensors.get_mut(name) {
-            let values = values(tensor)?;
-            rows.iter().for_each(|&row| array.set(&[row, column], &values));
+    pub fn latent(&mut self, rows: &[usize], position: usize, latent: &Tensor) -> Result<()> {
+        let column = self.positions.binary_search(&position).ok();
+        self.column("latents", rows, column, latent)
+    }
+
+    pub fn step(&mut self, rows: &[usize], step: usize, stepped: &Stepped) -> Result<()> {
+        self.expect(Place::Score(step), rows, &stepped.squared_error)?;
+        self.column("means", rows, self.recipe.column(step), &stepped.mean)?;
+        self.latent(rows, step + 1, &stepped.next)
+    }
+
+    pub fn pixels(&mut self, rows: &[usize], decoded: &Tensor) -> Result<()> {
+        self.expect(Place::Pixels, rows, decoded)
+    }
+
+    /// Ends a step or a decode, and stores what the one before it made.
+    pub fn end_round(&mut self) -> Result<()> {
+        self.store_while(|recorder| recorder.pending[0].round < recorder.round)?;
+        self.round += 1;
+        Ok(())
+    }
+
+    /// Stores all that is still on its way.
+    pub fn settle(&mut self) -> Result<()> {
+        self.store_while(|_| true)
+    }
+
+    /// Does nothing unless the result has that tensor and that column.
+    fn column(
+        &mut self,
+        name: &'static str,
+        rows: &[usize],
+        column: Option<usize>,
+        tensor: &Tensor,
+    ) -> Result<()> {
+        match column.filter(|_| self.tensors.contains_key(name)) {
+            Some(column) => self.expect(Place::Column(name, column), rows, tensor),
+            None => Ok(()),
+        }
+    }
+
+    fn expect(&mut self, place: Place, rows: &[usize], tensor: &Tensor) -> Result<()> {
+        let download = self.kernels.download(tensor).computed()?;
+        let bytes = tensor.elem_count() * tensor.dtype().size_in_bytes();
+        self.pending.push_back(Pending {
+            place,
+            rows: rows.to_vec(),
+            download,
+            bytes,
+            round: self.round,
+        });
+        self.pending_bytes += bytes;
+        self.store_while(|recorder| {
+            !recorder.kernels.is_gpu()
+                || recorder.pending.len() > MOST_PENDING
+                || recorder.pending_bytes > MOST_PENDING_BYTES
+        })
+    }
+
+    fn store_while(&mut self, is_due: impl Fn(&Self) -> bool) -> Result<()> {
+        while !self.pending.is_empty()
+            && is_due(self)
+            && let Some(Pending { place, rows, download, bytes, .. }) = self.pending.pop_front()
+        {
+            self.pending_bytes -= bytes;
+            let tensor = download.wait().computed()?;
+            match place {
+                Place::Column(name, column) => {
+                    self.fill(name, &rows, Some(column), &values(&tensor)?)
+                }
+                Place::Score(step) => self.score(&rows, step, tensor.to_vec1().computed()?)?,
+                Place::Pixels => self.expose(&rows, values(&tensor)?)?,
+            }
         }
         Ok(())
     }
 
-    pub fn latent(&mut self, rows: &[usize], position: usize, latent: &Tensor) -> Result<()> {
-        match self.positions.binary_search(&position) {
-            Ok(column) => self.fill("latents", rows, column, latent),
-            Err(_) => Ok(()),
+    fn fill(&mut self, name: &str, rows: &[usize], column: Option<usize>, values: &[f32]) {
+        if let Some(array) = self.tensors.get_mut(name) {
+            rows.iter().for_each(|&row| array.set(&[&[row], column.as_slice()].concat(), values));
         }
     }
 
-    pub fn score(
-        &mut self,
-        rows: &[usize],
-        column: usize,
-        log_prob: f32,
-        mean: &Tensor,
-    ) -> Result<()> {
-        if let Some(log_probs) = self.tensors.get_mut("log_probs") {
-            rows.iter().for_each(|&row| log_probs.set(&[row, column], &[log_prob]));
+    fn score(&mut self, rows: &[usize], step: usize, parts: Vec<f64>) -> Result<()> {
+        let squared_error: f64 = parts.iter().sum();
+        let log_prob =
+            self.recipe.transitions[step].noise.map(|noise| noise.log_prob(squared_error));
+        if !squared_error.is_finite() || log_prob.is_some_and(|value| !value.is_finite()) {
+            return Err(failed!(
+                "step {step} of sample {} gave NaN or infinity: the weights, guidance or noise \
+                 overflowed the denoiser or the {} latent",
+                rows[0],
+                self.recipe.latent_dtype().as_str()
+            ));
         }
-        self.fill("means", rows, column, mean)
+        if let Some((column, log_prob)) = self.recipe.column(step).zip(log_prob) {
+            self.fill("log_probs", rows, Some(column), &[log_prob]);
+        }
+        Ok(())
     }
 
-    pub fn pixels(&mut self, rows: &[usize], decoded: &Tensor) -> Result<()> {
-        let Some(pixels) = self.tensors.get_mut("pixels") else { return Ok(()) };
-        let mut values = values(decoded)?;
+    /// Takes decoded values from ±1 to the pixels' range.
+    fn expose(&mut self, rows: &[usize], mut values: Vec<f32>) -> Result<()> {
         if !values.iter().all(|value| value.is_finite()) {
             return Err(failed!("decoding sample {} gave NaN or infinity", rows[0]));
         }
-        let white = if pixels.element_type() == ElementType::U8 { 255.0 } else { 1.0 };
-        values.iter_mut().for_each(|value| *value = value.clamp(0.0, 1.0) * white);
-        rows.iter().for_each(|&row| pixels.set(&[row], &values));
+        let white =
+            if self.recipe.request.pixel_dtype == Some(PixelType::F32) { 1.0 } else { 255.0 };
+        values.iter_mut().for_each(|value| *value = (0.5 * *value + 0.5).clamp(0.0, 1.0) * white);
+        self.fill("pixels", rows, None, &values);
         Ok(())
     }
 

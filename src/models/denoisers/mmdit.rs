@@ -2,19 +2,19 @@
 //!
 //! Image and text tokens pass through separate weights and meet only in attention.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use rollflow_kernels::{Activation, Attention, Rows, Span, Stream};
 use serde::Deserialize;
 
+use super::steering::{Modulations, Steering};
 use super::tokens::{Contexts, Tokens};
-use super::{Evaluation, Prompt};
+use super::{Moment, Prompt, Sample};
 use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Embedding, Linear, Norm, Pass, sinusoids};
 use crate::weights::Scope;
 
 const EPS: f32 = 1e-6;
-const NORM: Norm = Norm::unweighted(EPS);
 const TIME_FEATURES: usize = 256;
 
 #[derive(Clone, Deserialize)]
@@ -78,7 +78,8 @@ pub struct Mmdit {
     pooled: Embedder,
     text: Linear,
     blocks: Vec<Block>,
-    head_modulation: Linear,
+    modulations: Modulations,
+    head_steering: Steering,
     head: Linear,
 }
 
@@ -86,14 +87,15 @@ pub struct Mmdit {
 struct Hidden {
     image: Tokens,
     text: Tokens,
-    /// What the modulations are made from, with one row for each context.
-    conditioning: Tensor,
 }
 
 impl Mmdit {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let (width, patch, channels) = (config.width(), config.patch_size, config.in_channels);
-        let block = |index| Block::new(&scope.at("transformer_blocks").at(index), config, index);
+        let mut modulations = Modulations::new(width);
+        let block = |index| {
+            Block::new(&scope.at("transformer_blocks").at(index), config, index, &mut modulations)
+        };
         Self {
             config: config.clone(),
             patches: Linear::over_patches(scope.at("pos_embed.proj"), channels, width, patch),
@@ -114,32 +116,44 @@ impl Mmdit {
             ),
             text: Linear::new(scope.at("context_embedder"), config.joint_attention_dim, width),
             blocks: (0..config.num_layers).map(block).collect(),
-            head_modulation: Linear::new(scope.at("norm_out.linear"), width, 2 * width),
+            head_steering: modulations.closing(scope.at("norm_out.linear")),
+            modulations,
             head: Linear::new(scope.at("proj_out"), width, patch * patch * channels),
         }
     }
 
-    /// Takes `[tokens, joint_attention_dim]` and `[pooled_projection_dim]`.
+    /// Takes `[tokens, joint_attention_dim]` and `[pooled_projection_dim]`, on the host.
     ///
     /// Text has no positions here, so equal rows stay equal through every block. A closing run of
     /// them, such as the zeros that stand in for an absent T5, is carried as one row.
     pub fn prepare(&self, pass: Pass, text: &Tensor, pooled: &Tensor) -> Result<Prompt> {
         let rows = text.to_vec2::<f32>()?;
         let last_repeats = rows.iter().rev().take_while(|&row| Some(row) == rows.last()).count();
+        let text = text.narrow(0, 0, rows.len() + 1 - last_repeats)?;
         Ok(Prompt {
-            text: self.text.forward(pass, &text.narrow(0, 0, rows.len() + 1 - last_repeats)?)?,
+            text: self.text.forward(pass, &pass.kernels.upload(&text)?)?,
             last_repeats,
-            pooled: self.pooled.forward(pass, &pooled.unsqueeze(0)?)?,
+            pooled: self.pooled.forward(pass, &pass.kernels.upload(&pooled.unsqueeze(0)?)?)?,
         })
     }
 
+    pub fn time_features(timestep: f32) -> Result<Tensor> {
+        sinusoids(timestep, TIME_FEATURES)
+    }
+
+    /// Returns each moment's modulations.
+    pub fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
+        let (times, pooled): (Vec<_>, Vec<_>) =
+            moments.iter().map(|moment| (moment.time, moment.pooled)).unzip();
+        let time = self.time.forward(pass, &pass.kernels.concat(&times, 0)?)?;
+        let sum = pass.kernels.add(&time, &pass.kernels.concat(&pooled, 0)?)?;
+        let table =
+            self.modulations.forward(pass, &pass.kernels.activate(&sum, Activation::Silu)?)?;
+        (0..moments.len()).map(|row| table.narrow(0, row, 1)).collect()
+    }
+
     /// Predicts each latent's velocity, leaving out the blocks in `skipped`.
-    pub fn forward(
-        &self,
-        pass: Pass,
-        batch: &[Evaluation],
-        skipped: &[usize],
-    ) -> Result<Vec<Tensor>> {
+    pub fn forward(&self, pass: Pass, batch: &[Sample], skipped: &[usize]) -> Result<Vec<Tensor>> {
         let mut hidden = self.embed(pass, batch)?;
         let attention =
             Attention::new(self.config.num_attention_heads, self.config.attention_head_dim);
@@ -148,58 +162,42 @@ impl Mmdit {
         {
             block.forward(pass, &mut hidden, attention)?;
         }
-        self.head(pass, &hidden, batch)
+        self.head(pass, &hidden.image, batch)
     }
 
-    fn embed(&self, pass: Pass, batch: &[Evaluation]) -> Result<Hidden> {
-        let contexts = Contexts::new(batch);
-        let timesteps: Vec<f32> =
-            contexts.distinct.iter().map(|context| context.timestep).collect();
-        let pooled: Vec<&Tensor> =
-            contexts.distinct.iter().map(|context| &context.prompt.pooled).collect();
-        let time = self.time.forward(pass, &sinusoids(&timesteps, TIME_FEATURES)?)?;
-        let conditioning =
-            pass.kernels.activate(&(time + Tensor::cat(&pooled, 0)?)?, Activation::Silu)?;
-
+    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Hidden> {
         let (side, table) = (self.config.patch_size, self.config.pos_embed_max_size);
         let (mut patches, mut positions) = (Vec::new(), Vec::new());
         for sample in batch {
             let (down, across) = self.grid(sample.latent)?;
             let split =
                 sample.latent.reshape((self.config.in_channels, down, side, across, side))?;
-            patches.push(split.permute((1, 3, 0, 2, 4))?.reshape((down * across, ()))?);
+            let joined = pass.kernels.activations(&split.permute((1, 3, 0, 2, 4))?)?;
+            patches.push(joined.reshape((down * across, ()))?);
             // A picture takes the centre of the position table.
-            let (top, left) = ((table - down) / 2, (table - across) / 2);
-            let row = |y| (left..left + across).map(move |x| (y * table + x) as u32);
-            positions.extend((top..top + down).flat_map(row));
+            let centred = |length: usize| (table - length) / 2..(table - length) / 2 + length;
+            positions.push(self.positions.window(pass, table, centred(down), centred(across))?);
         }
-        let positions = self.positions.lookup(pass, positions)?;
-        let image = self.patches.added_to(
-            pass,
-            &Tensor::cat(&patches, 0)?,
-            Rows::each(&positions),
-            None,
-        )?;
-        let image =
-            Tokens::per_sample(image, patches.iter().map(|patches| patches.dims()[0]), &contexts);
-        Ok(Hidden { image, text: Tokens::of_prompts(&contexts)?, conditioning })
+        let (joined, positions) =
+            (pass.kernels.concat(&patches, 0)?, pass.kernels.concat(&positions, 0)?);
+        let image = self.patches.added_to(pass, &joined, Rows::each(&positions), None)?;
+        let (contexts, lengths) =
+            (Contexts::new(pass, batch)?, patches.iter().map(|own| own.dims()[0]));
+        Ok(Hidden {
+            image: Tokens::per_sample(image, lengths, &contexts),
+            text: Tokens::of_prompts(pass, &contexts)?,
+        })
     }
 
-    fn head(&self, pass: Pass, hidden: &Hidden, batch: &[Evaluation]) -> Result<Vec<Tensor>> {
-        let image = &hidden.image;
-        let scale_shift = self.head_modulation.forward(pass, &hidden.conditioning)?.chunk(2, 1)?;
-        let normed = NORM.modulated(
-            pass,
-            &image.values,
-            image.modulation(&scale_shift[1], &scale_shift[0]),
-        )?;
-        let patches = self.head.forward(pass, &normed)?;
+    fn head(&self, pass: Pass, image: &Tokens, batch: &[Sample]) -> Result<Vec<Tensor>> {
+        let patches = self.head.forward(pass, &self.head_steering.norm(pass, image)?)?;
         let side = self.config.patch_size;
-        let unpatch = |(sample, span): (&Evaluation, &Span)| {
+        let unpatch = |(sample, span): (&Sample, &Span)| {
             let (down, across) = self.grid(sample.latent)?;
             let own = patches.narrow(0, span.rows.start, span.rows.len())?;
             let split = own.reshape((down, across, side, side, self.config.in_channels))?;
-            split.permute((4, 0, 2, 1, 3))?.reshape(sample.latent.shape())
+            let velocity = pass.kernels.floats(&split.permute((4, 0, 2, 1, 3))?, DType::F32)?;
+            velocity.reshape(sample.latent.shape())
         };
         batch.iter().zip(&image.spans).map(unpatch).collect()
     }
@@ -229,8 +227,9 @@ impl Embedder {
 }
 
 struct Block {
-    image_modulation: Linear,
-    text_modulation: Linear,
+    /// By sub-layer: attention, MLP, second attention.
+    image_steering: Vec<Steering>,
+    text_steering: Vec<Steering>,
     image_qkv: Qkv,
     text_qkv: Qkv,
     image_out: Linear,
@@ -241,89 +240,49 @@ struct Block {
     text_out_and_mlp: Option<(Linear, Mlp)>,
 }
 
-/// How the conditioning steers one sub-layer, with a row for each context.
-struct Steering {
-    shift: Tensor,
-    scale: Tensor,
-    gate: Tensor,
-}
-
-impl Steering {
-    /// Splits a modulation layer's output by sub-layer: attention, MLP, second attention.
-    fn split(packed: &Tensor, width: usize) -> Result<Vec<Self>> {
-        let part = |index| packed.narrow(1, index * width, width);
-        let steering =
-            |at| Ok(Self { shift: part(at)?, scale: part(at + 1)?, gate: part(at + 2)? });
-        (0..packed.dim(1)? / width).step_by(3).map(steering).collect()
-    }
-
-    fn norm(&self, pass: Pass, tokens: &Tokens) -> Result<Tensor> {
-        NORM.modulated(pass, &tokens.values, tokens.modulation(&self.shift, &self.scale))
-    }
-
-    /// `tokens += gate · output(x)`.
-    fn add(&self, pass: Pass, tokens: &mut Tokens, output: &Linear, x: &Tensor) -> Result<()> {
-        let gate = tokens.by_context(&self.gate);
-        tokens.values = output.added_to(pass, x, Rows::each(&tokens.values), Some(gate))?;
-        Ok(())
-    }
-}
-
 impl Block {
-    fn new(scope: &Scope, config: &Config, index: usize) -> Self {
+    fn new(scope: &Scope, config: &Config, index: usize, modulations: &mut Modulations) -> Self {
         const IMAGE: [&str; 5] = ["to_q", "to_k", "to_v", "norm_q", "norm_k"];
         const TEXT: [&str; 5] =
             ["add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q", "norm_added_k"];
         let width = config.width();
-        let linear = |name, widths| Linear::new(scope.at(name), width, widths * width);
+        let linear = |name| Linear::new(scope.at(name), width, width);
         let (is_dual, is_last) =
             (config.dual_attention_layers.contains(&index), index + 1 == config.num_layers);
         Self {
-            image_modulation: linear("norm1.linear", if is_dual { 9 } else { 6 }),
-            text_modulation: linear("norm1_context.linear", if is_last { 2 } else { 6 }),
+            image_steering: modulations
+                .gated(scope.at("norm1.linear"), if is_dual { 3 } else { 2 }),
+            text_steering: match scope.at("norm1_context.linear") {
+                scope if is_last => vec![modulations.closing(scope)],
+                scope => modulations.gated(scope, 2),
+            },
             image_qkv: Qkv::new(&scope.at("attn"), IMAGE, config),
             text_qkv: Qkv::new(&scope.at("attn"), TEXT, config),
-            image_out: linear("attn.to_out.0", 1),
+            image_out: linear("attn.to_out.0"),
             image_mlp: Mlp::new(&scope.at("ff"), width),
-            second_attention: is_dual.then(|| {
-                (Qkv::new(&scope.at("attn2"), IMAGE, config), linear("attn2.to_out.0", 1))
-            }),
+            second_attention: is_dual
+                .then(|| (Qkv::new(&scope.at("attn2"), IMAGE, config), linear("attn2.to_out.0"))),
             text_out_and_mlp: (!is_last)
-                .then(|| (linear("attn.to_add_out", 1), Mlp::new(&scope.at("ff_context"), width))),
+                .then(|| (linear("attn.to_add_out"), Mlp::new(&scope.at("ff_context"), width))),
         }
     }
 
     fn forward(&self, pass: Pass, hidden: &mut Hidden, attention: Attention) -> Result<()> {
-        let Hidden { image, text, conditioning } = hidden;
-        let width = conditioning.dim(1)?;
-        let image_steering =
-            Steering::split(&self.image_modulation.forward(pass, conditioning)?, width)?;
-        let text_packed = self.text_modulation.forward(pass, conditioning)?;
-
-        let image_heads =
-            self.image_qkv.forward(pass, &image_steering[0].norm(pass, image)?, true)?;
-        let mixed = if let Some((text_out, text_mlp)) = &self.text_out_and_mlp {
-            let steering = Steering::split(&text_packed, width)?;
-            let text_heads = self.text_qkv.forward(pass, &steering[0].norm(pass, text)?, true)?;
-            let mixed = pass
-                .kernels
-                .attention(&[image_heads.stream(image), text_heads.stream(text)], attention)?;
-            drop((image_heads, text_heads));
-            text.unshare()?;
-            steering[0].add(pass, text, text_out, &mixed[1])?;
-            text_mlp.forward(pass, text, &steering[1])?;
-            mixed
-        } else {
-            let scale_shift = text_packed.chunk(2, 1)?;
-            let normed = NORM.modulated(
-                pass,
-                &text.values,
-                text.modulation(&scale_shift[1], &scale_shift[0]),
-            )?;
-            let text_heads = self.text_qkv.forward(pass, &normed, false)?;
+        let (Hidden { image, text }, Self { image_steering, text_steering, .. }) = (hidden, self);
+        let mixed = {
+            let image_heads =
+                self.image_qkv.forward(pass, &image_steering[0].norm(pass, image)?, true)?;
+            let is_read = self.text_out_and_mlp.is_some();
+            let text_heads =
+                self.text_qkv.forward(pass, &text_steering[0].norm(pass, text)?, is_read)?;
             pass.kernels
                 .attention(&[image_heads.stream(image), text_heads.stream(text)], attention)?
         };
+        if let Some((text_out, text_mlp)) = &self.text_out_and_mlp {
+            text.unshare(pass)?;
+            text_steering[0].add(pass, text, text_out, &mixed[1])?;
+            text_mlp.forward(pass, text, text_steering[1])?;
+        }
 
         // Both attentions read the block's input, so the second runs before the first is added.
         if let Some((qkv, out)) = &self.second_attention {
@@ -332,7 +291,7 @@ impl Block {
             image_steering[2].add(pass, image, out, &mixed[0])?;
         }
         image_steering[0].add(pass, image, &self.image_out, &mixed[0])?;
-        self.image_mlp.forward(pass, image, &image_steering[1])
+        self.image_mlp.forward(pass, image, image_steering[1])
     }
 }
 
@@ -410,7 +369,7 @@ impl Mlp {
         }
     }
 
-    fn forward(&self, pass: Pass, tokens: &mut Tokens, steering: &Steering) -> Result<()> {
+    fn forward(&self, pass: Pass, tokens: &mut Tokens, steering: Steering) -> Result<()> {
         let hidden =
             self.up.activated(pass, &steering.norm(pass, tokens)?, Activation::GeluTanh, None)?;
         steering.add(pass, tokens, &self.down, &hidden)

@@ -1,6 +1,10 @@
 //! Denoisers, and the batches that they take.
+//!
+//! A denoiser works in three stages, so that nothing is computed twice: `prepare` for each prompt,
+//! `steer` for each prompt and timestep, and `forward` for each latent.
 
 pub mod mmdit;
+mod steering;
 mod tokens;
 
 use candle_core::Tensor;
@@ -8,18 +12,26 @@ use candle_core::Tensor;
 /// What a denoiser keeps of a prompt: all that depends on it alone.
 pub struct Prompt {
     /// `[tokens, width]`.
-    text: Tensor,
+    pub text: Tensor,
     /// How many identical tokens the last row of `text` stands for.
-    last_repeats: usize,
+    pub last_repeats: usize,
     /// `[1, width]`.
-    pooled: Tensor,
+    pub pooled: Tensor,
 }
 
-/// One evaluation of a denoiser. Those in a batch may differ in every field, size included.
+/// A prompt at a timestep.
+pub struct Moment<'a> {
+    pub pooled: &'a Tensor,
+    /// The timestep's features, as one row.
+    pub time: &'a Tensor,
+}
+
+/// One latent to denoise. Those in a batch may differ in every field, size included.
 #[derive(Clone, Copy)]
-pub struct Evaluation<'a> {
+pub struct Sample<'a> {
     pub latent: &'a Tensor,
-    pub prompt: &'a Prompt,
-    /// On the scale of 0 to 1000.
-    pub timestep: f32,
+    pub text: &'a Tensor,
+    pub last_repeats: usize,
+    /// Every layer's modulation, as one row. Samples that share this tensor share their text too.
+    pub steering: &'a Tensor,
 }

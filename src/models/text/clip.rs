@@ -103,7 +103,8 @@ impl Clip {
 
     pub fn forward(&self, pass: Pass, ids: &[u32]) -> Result<Encoded> {
         let tokens = self.tokens.lookup(pass, ids.iter().copied())?;
-        let mut x = (tokens + self.positions.lookup(pass, 0..ids.len() as u32)?)?;
+        let mut x =
+            pass.kernels.add(&tokens, &self.positions.lookup(pass, 0..ids.len() as u32)?)?;
         let mut penultimate = x.clone();
         for layer in &self.layers {
             penultimate = x;

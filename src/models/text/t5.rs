@@ -94,9 +94,9 @@ impl T5 {
     pub fn forward(&self, pass: Pass, ids: &[u32]) -> Result<Tensor> {
         let reach = ids.len() as isize - 1;
         let buckets = (-reach..=reach).map(|distance| self.bucket(distance));
-        let bias = self.distances.lookup(pass, buckets)?.t()?.contiguous()?;
-        let heads = self.config.num_heads;
-        let attention = Attention { heads, scale: 1.0, causal: false, relative_bias: Some(&bias) };
+        let bias = pass.kernels.activations(&self.distances.lookup(pass, buckets)?.t()?)?;
+        let scaled = Attention::new(self.config.num_heads, self.config.d_kv);
+        let attention = Attention { scale: 1.0, relative_bias: Some(&bias), ..scaled };
         let mut x = self.tokens.lookup(pass, ids.iter().copied())?;
         for block in &self.blocks {
             x = block.forward(pass, &x, attention)?;
@@ -166,7 +166,7 @@ mod tests {
     use super::*;
     use crate::progress::SILENT;
     use crate::testing;
-    use crate::weights::{Component, Plan, Sources};
+    use crate::weights::{Component, Placement, Plan, Sources};
 
     #[test]
     fn real_weights_give_the_states_of_transformers() {
@@ -175,8 +175,10 @@ mod tests {
         let mut plan = Plan::default();
         let component = Component { name: "t5", stem: "model", published_name };
         let model = plan.component(component, |scope| T5::new(scope, &config));
-        let weights = Sources::open(&plan, &checkpoint).unwrap().load(None, SILENT).unwrap();
-        let pass = Pass { kernels: Kernels::Fast(Isa::best()), weights: &weights };
+        let kernels = &Kernels::Fast(Isa::best());
+        let placement = Placement { kernels, dtype: None, is_offloaded: &|_| false };
+        let weights = Sources::open(&plan, &checkpoint).unwrap().load(placement, SILENT).unwrap();
+        let pass = Pass { kernels, weights: &weights };
 
         let record = testing::tensors("flan-t5-small.safetensors");
         let ids: Vec<u32> =

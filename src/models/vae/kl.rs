@@ -37,11 +37,16 @@ impl Config {
         1 << (self.block_out_channels.len() - 1)
     }
 
-    /// The most memory that decoding takes: three full-size activations, and one transformed filter.
-    pub fn working_bytes(&self, pixels: f64) -> f64 {
+    /// The most memory that decoding takes: three full-size activations and one transformed filter
+    /// in f32, or on a GPU four activations in bf16.
+    pub fn working_bytes(&self, pixels: f64, on_gpu: bool) -> f64 {
         let finest = self.block_out_channels.iter().take(2).max().copied().unwrap_or(0) as f64;
         let widest = self.block_out_channels.iter().max().copied().unwrap_or(0) as f64;
-        4.0 * (3.0 * finest * pixels + 36.0 * widest * widest)
+        if on_gpu {
+            2.0 * 4.0 * finest * pixels
+        } else {
+            4.0 * (3.0 * finest * pixels + 36.0 * widest * widest)
+        }
     }
 }
 
@@ -135,9 +140,9 @@ impl Decoder {
 
     /// Turns a denoiser's latent, `[channels, h, w]`, into `[height, width, 3]` near ±1.
     pub fn forward(&self, pass: Pass, latent: &Tensor) -> Result<Tensor> {
-        let latent = latent
-            .affine(self.config.scaling_factor.recip(), self.config.shift_factor.unwrap_or(0.0))?;
-        let mut x = latent.permute((1, 2, 0))?.contiguous()?;
+        let (scale, shift) = (self.config.scaling_factor.recip(), self.config.shift_factor);
+        let latent = latent.permute((1, 2, 0))?;
+        let mut x = pass.kernels.affine(&latent, scale as f32, shift.unwrap_or(0.0) as f32)?;
         if let Some(post_quant) = &self.post_quant {
             x = over_pixels(&x, |pixels| post_quant.forward(pass, pixels))?;
         }

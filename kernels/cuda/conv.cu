@@ -1,0 +1,102 @@
+// 3×3 convolution as an implicit matrix product: patches are gathered straight into shared memory,
+// so there is no workspace. A block makes 128 outputs of 128 pixels, and each warp a quarter.
+
+#include "tiles.cuh"
+
+constexpr int SIDE = 128, DEPTH = 64, STAGES = 3;
+// The finished sums are staged as f32, padded to spread a fragment's rows over the banks.
+constexpr int STAGING_STRIDE = SIDE + 8;
+
+struct ConvArguments {
+    // [height, width, inputs] before any upsampling, and [outputs, 3, 3, inputs].
+    const bf16 *x, *filter;
+    const bf16* bias;
+    Rows residual, output;
+    // Of the output.
+    int height, width;
+    // Inputs are a multiple of 8, so a chunk never straddles two taps.
+    int inputs, outputs;
+    // 1 if the picture is doubled first, or else 0.
+    int upsampling;
+};
+
+using ConvTile = Tile<DEPTH>;
+constexpr int PASSES = SIDE / ConvTile::PASS_ROWS;
+
+// What one thread copies: the same chunk of PASSES pixels and of as many filters.
+struct Gatherer {
+    int ys[PASSES], xs[PASSES];
+    int first_output;
+
+    DEVICE Gatherer(const ConvArguments& a, i64 first_pixel, int first_output)
+        : first_output(first_output + ConvTile::own_row()) {
+        UNROLLED (int pass = 0; pass < PASSES; pass++) {
+            const i64 pixel = first_pixel + ConvTile::own_row() + pass * ConvTile::PASS_ROWS;
+            ys[pass] = pixel / a.width;
+            xs[pass] = pixel - i64(ys[pass]) * a.width;
+        }
+    }
+
+    DEVICE void fetch(const ConvArguments& a, ConvTile stage, int step) const {
+        const int depth = step * DEPTH + 8 * stage.own_chunk();
+        const int tap = depth / a.inputs, input = depth - tap * a.inputs;
+        bf16* to = stage.at(stage.own_row(), stage.own_chunk());
+        UNROLLED (int pass = 0; pass < PASSES; pass++) {
+            const int y = ys[pass] + tap / 3 - 1, x = xs[pass] + tap % 3 - 1;
+            const bool is_inside = u32(y) < u32(a.height) && u32(x) < u32(a.width);
+            const i64 pixel = i64(y >> a.upsampling) * (a.width >> a.upsampling) + (x >> a.upsampling);
+            const int row = pass * stage.PASS_ROWS, output = first_output + row;
+            copy_async(to + row * DEPTH, a.x + pixel * a.inputs + input, tap < 9 && is_inside);
+            copy_async(to + (SIDE + row) * DEPTH, a.filter + i64(output) * (9 * a.inputs) + depth,
+                       tap < 9 && output < a.outputs);
+        }
+    }
+};
+
+KERNEL(conv3x3, ConvArguments, TILE_THREADS) {
+    // Blocks that read the same pixels are neighbours, and find them in L2.
+    const int across = (a.outputs + SIDE - 1) / SIDE, steps = (9 * a.inputs + DEPTH - 1) / DEPTH;
+    const i64 first_pixel = i64(blockIdx.x / across) * SIDE;
+    const int first_output = blockIdx.x % across * SIDE;
+    const int own_row = warp() / 2 * (SIDE / 2), own_column = warp() % 2 * (SIDE / 2);
+    const auto stage = [](int step) {
+        return ConvTile{shared_memory<bf16>()}.after(step % STAGES * 2 * SIDE);
+    };
+    const Gatherer gatherer(a, first_pixel, first_output);
+    const auto fetch = [&](int step) {
+        if (step < steps) gatherer.fetch(a, stage(step), step);
+        commit_copies();
+    };
+
+    float sums[SIDE / 32][SIDE / 16][4] = {};
+    for (int step = 0; step < STAGES - 1; step++) fetch(step);
+    for (int step = 0; step < steps; step++) {
+        wait_copies<STAGES - 2>();
+        __syncthreads();  // This step's stage is here, and the last step's is done with.
+        fetch(step + STAGES - 1);
+        multiply_tiles(sums, stage(step).after(own_row), stage(step).after(SIDE + own_column));
+    }
+
+    __syncthreads();
+    float* staging = shared_memory<float>();
+    UNROLLED (int row = 0; row < SIDE / 16; row++) {
+        float* to = staging + (own_row + 8 * row + lane() / 4) * STAGING_STRIDE + own_column;
+        UNROLLED (int n = 0; n < SIDE / 16; n++) {
+            to[8 * n + lane() % 4 * 2] = sums[row / 2][n][row % 2 * 2];
+            to[8 * n + lane() % 4 * 2 + 1] = sums[row / 2][n][row % 2 * 2 + 1];
+        }
+    }
+    __syncthreads();
+    using Pass = Tile<SIDE>;
+    const int output = first_output + 8 * Pass::own_chunk(), count = a.outputs - output;
+    if (count <= 0) return;
+    const Eight bias = load(a.bias + output, count);
+    for (int row = Pass::own_row(); row < SIDE; row += Pass::PASS_ROWS) {
+        const i64 pixel = first_pixel + row;
+        if (pixel >= i64(a.height) * a.width) return;
+        Eight y = load(staging + row * STAGING_STRIDE + 8 * Pass::own_chunk(), 8);
+        y += bias;
+        if (a.residual) y += load(a.residual[pixel] + output, count);
+        store(a.output[pixel] + output, count, y);
+    }
+}

@@ -1,0 +1,71 @@
+// Group norm over a whole picture, in three launches so that no sum needs an atomic.
+
+#include "activation.cuh"
+
+struct GroupNormArguments {
+    Rows x, output;
+    const bf16 *weight, *bias;
+    // [parts, 2, channels]: Σd and Σd² over pixels part, part + parts and so on, where d is the
+    // distance from the first pixel. That keeps a large mean from swamping the variance.
+    float* sums;
+    // [2, channels]: each channel's mean, and its weight over its deviation.
+    float* moments;
+    i64 pixels;
+    int channels, group_channels, parts;
+    float eps;
+    Activation activation;
+};
+
+KERNEL(group_norm_sum, GroupNormArguments, THREADS) {
+    const Place at(a.channels);
+    if (at.row >= a.parts) return;
+    const Eight pivot = load(a.x[0] + at.column, at.count);
+    Eight sum = {}, squares = {};
+#pragma unroll 4
+    for (i64 pixel = at.row; pixel < a.pixels; pixel += a.parts) {
+        const Eight x = load(a.x[pixel] + at.column, at.count);
+        UNROLLED (int i = 0; i < 8; i++) {
+            sum[i] += x[i] - pivot[i];
+            squares[i] = fmaf(x[i] - pivot[i], x[i] - pivot[i], squares[i]);
+        }
+    }
+    float* own = a.sums + 2 * at.row * a.channels + at.column;
+    store(own, at.count, sum);
+    store(own + a.channels, at.count, squares);
+}
+
+// One block for each group.
+KERNEL(group_norm_moments, GroupNormArguments, THREADS) {
+    const int first = blockIdx.x * a.group_channels;
+    double sum = 0, squares = 0;
+    for (i64 term = threadIdx.x; term < i64(a.parts) * a.group_channels; term += THREADS) {
+        const i64 part = term / a.group_channels, channel = first + term % a.group_channels;
+        const double pivot = widen(a.x[0][channel]);
+        const double part_sum = a.sums[2 * part * a.channels + channel];
+        sum += part_sum;
+        squares += a.sums[(2 * part + 1) * a.channels + channel] + 2 * pivot * part_sum;
+        if (part == 0) {
+            sum += a.pixels * pivot;
+            squares += a.pixels * pivot * pivot;
+        }
+    }
+    const double count = double(a.pixels) * a.group_channels;
+    const double mean = block_sum(shared_memory<double>(), sum) / count;
+    const double variance = block_sum(shared_memory<double>() + THREADS, squares) / count - mean * mean;
+    const float factor = variance < INFINITY ? 1 / sqrt(fmax(variance, 0.0) + a.eps) : NAN;
+    for (int channel = first + threadIdx.x; channel < first + a.group_channels; channel += THREADS) {
+        a.moments[channel] = mean;
+        a.moments[a.channels + channel] = factor * widen(a.weight[channel]);
+    }
+}
+
+KERNEL(group_norm_apply, GroupNormArguments, THREADS) {
+    const Place at(a.channels);
+    if (at.row >= a.pixels) return;
+    Eight y = load(a.x[at.row] + at.column, at.count);
+    combine(y, load(a.moments + at.column, at.count), [](float x, float mean) { return x - mean; });
+    y *= load(a.moments + a.channels + at.column, at.count);
+    y += load(a.bias + at.column, at.count);
+    activate(y, a.activation);
+    store(a.output[at.row] + at.column, at.count, y);
+}

@@ -1,0 +1,57 @@
+// The sampler step. Nothing is contracted into a multiply-add, so latents get the CPU's bits.
+
+#include "values.cuh"
+
+// A null pointer is a term, or a result, that is not wanted.
+struct StepArguments {
+    const float *latent, *conditional, *unconditional, *skipped, *history, *noise, *given;
+    float *next, *mean, *denoised;
+    // Each block's share of the mean of (next − mean)².
+    double* squared_error;
+    i64 count;
+    float guidance, skip_guidance, latent_weight, velocity_weight, history_weight, deviation, sigma;
+    Precision rounding;
+};
+
+KERNEL(sampler_step, StepArguments, THREADS) {
+    double squares = 0;
+    for (i64 at = 8 * grid_thread(); at < a.count; at += 8ll * THREADS * gridDim.x) {
+        const i64 count = a.count - at;
+        const auto read = [&](const float* values) { return load(values + at, count); };
+        const auto add = [&](Eight& sum, const Eight& term, float weight) {
+            combine(sum, term, [=](float x, float y) { return x + y * weight; });
+        };
+        const Eight latent = read(a.latent), conditional = read(a.conditional);
+        Eight velocity = conditional;
+        if (a.unconditional) {
+            const auto guide = [&](float c, float u) { return u + a.guidance * (c - u); };
+            combine(velocity, read(a.unconditional), guide);
+        }
+        if (a.skipped) {
+            Eight lift = conditional;
+            add(lift, read(a.skipped), -1);
+            add(velocity, lift, a.skip_guidance);
+        }
+        if (a.denoised) {
+            Eight denoised = latent;
+            add(denoised, velocity, -a.sigma);
+            store(a.denoised + at, count, denoised);
+        }
+
+        Eight mean = latent;
+        UNROLLED (int i = 0; i < 8; i++) mean[i] *= a.latent_weight;
+        add(mean, velocity, a.velocity_weight);
+        if (a.history) add(mean, read(a.history), a.history_weight);
+        Eight next = a.given ? read(a.given) : mean;
+        if (a.noise) add(next, read(a.noise), a.deviation);
+        UNROLLED (int i = 0; i < 8; i++) {
+            next[i] = round_to(a.rounding, next[i]);
+            const double error = next[i] - mean[i];
+            squares += error * error;
+        }
+        store(a.mean + at, count, mean);
+        store(a.next + at, count, next);
+    }
+    squares = block_sum(shared_memory<double>(), squares);
+    if (threadIdx.x == 0) a.squared_error[blockIdx.x] = squares / a.count;
+}

@@ -1,0 +1,139 @@
+// Moving values between memory and registers, eight at a time.
+#pragma once
+
+#include <ptx.cuh>
+
+#define UNROLLED _Pragma("unroll") for
+
+constexpr float LOG2_E = 1.44269504f;
+
+// Threads in a block, for every kernel that does not use tensor cores.
+constexpr int THREADS = 256;
+
+struct bf16 {
+    unsigned short bits;
+};
+
+// Rows that are `stride` values apart. A stride of 0 gives all rows the same values, and a null
+// pointer means that the operand is absent.
+struct Rows {
+    bf16* values;
+    i64 stride;
+
+    DEVICE bf16* operator[](i64 row) const { return values + row * stride; }
+    DEVICE explicit operator bool() const { return values != nullptr; }
+};
+
+enum Precision : int { F32, BF16, F16 };
+
+struct Eight {
+    float values[8];
+
+    DEVICE float& operator[](int at) { return values[at]; }
+    DEVICE float operator[](int at) const { return values[at]; }
+};
+
+template <class T>
+struct alignas(16) Quad {
+    T words[4];
+};
+
+DEVICE float widen(float value) { return value; }
+DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+DEVICE void narrow(float& to, float value) { to = value; }
+DEVICE void narrow(bf16& to, float value) { to.bits = pack_bf16(value, 0) & 0xffff; }
+
+DEVICE float round_to(Precision precision, float value) {
+    if (precision == BF16) return __uint_as_float(pack_bf16(0, value));
+    return precision == F16 ? round_to_f16(value) : value;
+}
+
+DEVICE bool is_whole(const void* at, i64 count) {
+    return count >= 8 && reinterpret_cast<unsigned long long>(at) % 16 == 0;
+}
+
+// Reads up to eight of `count` values; the rest are zero. Ragged ends and odd addresses take a
+// slower path to the same values, so alignment never shows in a result.
+template <class T>
+DEVICE Eight load(const T* from, i64 count) {
+    Eight x;
+    if (!is_whole(from, count)) {
+        UNROLLED (int i = 0; i < 8; i++) x[i] = i < count ? widen(from[i]) : 0;
+    } else if constexpr (sizeof(T) == 2) {
+        const Quad<u32> pairs = *reinterpret_cast<const Quad<u32>*>(from);
+        UNROLLED (int i = 0; i < 4; i++) {
+            x[2 * i] = __uint_as_float(pairs.words[i] << 16);
+            x[2 * i + 1] = __uint_as_float(pairs.words[i] & 0xffff0000);
+        }
+    } else {
+        UNROLLED (int half = 0; half < 2; half++) {
+            const Quad<float> four = reinterpret_cast<const Quad<float>*>(from)[half];
+            UNROLLED (int i = 0; i < 4; i++) x[4 * half + i] = four.words[i];
+        }
+    }
+    return x;
+}
+
+template <class T>
+DEVICE void store(T* to, i64 count, const Eight& x) {
+    if (!is_whole(to, count)) {
+        UNROLLED (int i = 0; i < 8; i++) {
+            if (i < count) narrow(to[i], x[i]);
+        }
+    } else if constexpr (sizeof(T) == 2) {
+        Quad<u32> pairs;
+        UNROLLED (int i = 0; i < 4; i++) pairs.words[i] = pack_bf16(x[2 * i], x[2 * i + 1]);
+        *reinterpret_cast<Quad<u32>*>(to) = pairs;
+    } else {
+        reinterpret_cast<Quad<float>*>(to)[0] = {{x[0], x[1], x[2], x[3]}};
+        reinterpret_cast<Quad<float>*>(to)[1] = {{x[4], x[5], x[6], x[7]}};
+    }
+}
+
+// x = update(x, other), element by element.
+template <class Update>
+DEVICE void combine(Eight& x, const Eight& other, Update update) {
+    UNROLLED (int i = 0; i < 8; i++) x[i] = update(x[i], other[i]);
+}
+
+DEVICE void operator+=(Eight& x, const Eight& other) {
+    UNROLLED (int i = 0; i < 8; i++) x[i] += other[i];
+}
+
+DEVICE void operator*=(Eight& x, const Eight& other) {
+    UNROLLED (int i = 0; i < 8; i++) x[i] *= other[i];
+}
+
+DEVICE i64 grid_thread() { return i64(blockIdx.x) * THREADS + threadIdx.x; }
+
+// This thread's eight columns, where a matrix is dealt out to a grid in row-major order.
+struct Place {
+    i64 row;
+    int column;
+    int count;
+
+    DEVICE explicit Place(int width) {
+        const int per_row = (width + 7) / 8;
+        row = grid_thread() / per_row;
+        column = 8 * int(grid_thread() - row * per_row);
+        count = width - column;
+    }
+};
+
+// The sum over each run of LANES lanes, the same in all of them.
+template <int LANES>
+DEVICE float lane_sum(float value) {
+    UNROLLED (int lanes = LANES / 2; lanes > 0; lanes /= 2) value += shuffle_xor(value, lanes);
+    return value;
+}
+
+// The sum over a block, in a fixed order, using THREADS values of shared `scratch`.
+DEVICE double block_sum(double* scratch, double value) {
+    scratch[threadIdx.x] = value;
+    for (u32 half = THREADS / 2; half > 0; half /= 2) {
+        __syncthreads();
+        if (threadIdx.x < half) scratch[threadIdx.x] += scratch[threadIdx.x + half];
+    }
+    __syncthreads();
+    return scratch[0];
+}

@@ -1,0 +1,45 @@
+// A GPU made of the CPU, for tests. It is preloaded over NVIDIA's stub libraries, so the CUDA
+// build of rollflow runs on it unchanged. Whatever a real GPU may get away with is made to show:
+// memory starts as NaN, and work is put off for as long as the rules allow.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <string>
+
+// NaN as f32 and as bf16.
+constexpr int POISON = 0xff;
+constexpr size_t GUARD_BYTES = 256;
+
+[[noreturn]] void fault(const char* why);
+
+inline void require(bool holds, const char* otherwise) {
+    if (!holds) fault(otherwise);
+}
+
+// Whether all of these bytes are poison.
+bool is_untouched(const void* start, size_t bytes);
+
+// Fails unless these bytes lie in one live allocation.
+void require_device_memory(const void* start, size_t bytes);
+
+// Adds work to a stream, or to the graph that it is capturing.
+void enqueue(CUstream stream, std::function<void()> work);
+
+struct Extent {
+    unsigned x, y, z;
+};
+
+struct CUfunc_st {
+    void (*run)(const void* arguments);
+    size_t argument_bytes;
+    unsigned threads;
+    size_t shared_limit = 48 << 10;
+};
+
+std::map<std::string, CUfunc_st>& kernels();
+
+void run_grid(const CUfunc_st& kernel, Extent grid, size_t shared_bytes, const void* arguments);

@@ -1,0 +1,136 @@
+// cuBLASLt's bf16 product, and the handles that candle opens but rollflow never uses.
+
+#include <cublasLt.h>
+
+#include <vector>
+
+#include "ptx.cuh"
+
+namespace {
+
+// Column-major.
+struct Layout {
+    size_t rows, columns, stride;
+
+    size_t bytes() const { return 2 * ((columns - 1) * stride + rows); }
+    float read(const void* values, size_t row, size_t column) const {
+        return __uint_as_float(u32(static_cast<const uint16_t*>(values)[column * stride + row]) << 16);
+    }
+};
+
+struct Operation {
+    int32_t transposed = CUBLAS_OP_N;
+    uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+    const void* bias = nullptr;
+};
+
+template <class T, class Handle>
+T& as(Handle handle) {
+    return *reinterpret_cast<T*>(handle);
+}
+
+template <class T>
+void set(T& field, const void* value, size_t bytes) {
+    require(bytes == sizeof(T), "a cuBLASLt attribute has the wrong size");
+    memcpy(&field, value, bytes);
+}
+
+void require_operand(const void* start, size_t bytes) {
+    require(reinterpret_cast<size_t>(start) % 256 == 0, "a product's operand is not aligned as promised");
+    require_device_memory(start, bytes);
+}
+
+}  // namespace
+
+#define SUCCEED(...) { __VA_ARGS__; return CUBLAS_STATUS_SUCCESS; }
+
+extern "C" {
+
+cublasStatus_t cublasCreate_v2(cublasHandle_t*) SUCCEED()
+cublasStatus_t cublasSetStream_v2(cublasHandle_t, cudaStream_t) SUCCEED()
+cublasStatus_t cublasDestroy_v2(cublasHandle_t) SUCCEED()
+int curandCreateGenerator() { return 0; }
+int curandSetPseudoRandomGeneratorSeed() { return 0; }
+int curandSetStream() { return 0; }
+int curandDestroyGenerator() { return 0; }
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) SUCCEED(*handle = nullptr)
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t) SUCCEED()
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) SUCCEED(*made = nullptr)
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t) SUCCEED()
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) SUCCEED(delete &as<Layout>(layout))
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t op) SUCCEED(delete &as<Operation>(op))
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(
+    cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t attribute, const void*, size_t bytes) SUCCEED(
+    require(bytes == (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? 8 : 4),
+            "a cuBLASLt attribute has the wrong size"))
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows,
+                                          uint64_t columns, int64_t stride) SUCCEED(
+    require(type == CUDA_R_16BF && uint64_t(stride) >= rows, "a matrix is not column-major bf16");
+    *made = reinterpret_cast<cublasLtMatrixLayout_t>(new Layout{rows, columns, size_t(stride)}))
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t sums,
+                                        cudaDataType_t scales) SUCCEED(
+    require(sums == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F, "a product's sums are not f32");
+    *made = reinterpret_cast<cublasLtMatmulDesc_t>(new Operation))
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op, cublasLtMatmulDescAttributes_t attribute,
+                                              const void* value, size_t bytes) SUCCEED(
+    switch (attribute) {
+        case CUBLASLT_MATMUL_DESC_TRANSA: set(as<Operation>(op).transposed, value, bytes); break;
+        case CUBLASLT_MATMUL_DESC_EPILOGUE: set(as<Operation>(op).epilogue, value, bytes); break;
+        case CUBLASLT_MATMUL_DESC_BIAS_POINTER: set(as<Operation>(op).bias, value, bytes); break;
+        default: fault("a cuBLASLt attribute is not emulated");
+    })
+
+// Like the library, it may have no kernel for an epilogue on some shape.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
+    cublasLtHandle_t, cublasLtMatmulDesc_t op, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t,
+    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d, cublasLtMatmulPreference_t, int,
+    cublasLtMatmulHeuristicResult_t found[], int* count) SUCCEED(
+    found[0] = {};
+    *count = as<Operation>(op).epilogue == CUBLASLT_EPILOGUE_DEFAULT ||
+             (as<Layout>(a).stride % 8 == 0 && as<Layout>(d).stride % 8 == 0))
+
+// D = epilogue(alpha·Aᵀ·B + beta·C). The order of each sum depends on the shape, as the library's does.
+cublasStatus_t cublasLtMatmul(
+    cublasLtHandle_t, cublasLtMatmulDesc_t description, const void* alpha_at, const void* a,
+    cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout, const void* beta_at,
+    const void* c, cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
+    const cublasLtMatmulAlgo_t*, void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+    const Operation op = as<Operation>(description);
+    const Layout A = as<Layout>(a_layout), B = as<Layout>(b_layout);
+    const Layout C = as<Layout>(c_layout), D = as<Layout>(d_layout);
+    const float alpha = as<const float>(alpha_at), beta = as<const float>(beta_at);
+    require(op.transposed == CUBLAS_OP_T && A.rows == B.rows && D.rows == A.columns && D.columns == B.columns,
+            "a product's shapes do not agree");
+    enqueue(stream, [=] {
+        const bool has_bias = op.epilogue & CUBLASLT_EPILOGUE_BIAS;
+        require_operand(a, A.bytes()), require_operand(b, B.bytes()), require_operand(c, C.bytes());
+        require_operand(d, D.bytes()), require_operand(workspace, workspace_bytes);
+        if (has_bias) require_operand(op.bias, 2 * D.rows);
+        std::vector<float> by_depth(A.rows * D.rows), sums;
+        for (size_t at = 0; at < by_depth.size(); at++) by_depth[at] = A.read(a, at / D.rows, at % D.rows);
+        for (size_t column = 0; column < D.columns; column++) {
+            sums.assign(D.rows, 0);
+            for (size_t step = 0; step < A.rows; step++) {
+                const size_t k = (step + D.columns) % A.rows;
+                const float factor = B.read(b, k, column);
+                for (size_t row = 0; row < D.rows; row++) sums[row] += by_depth[k * D.rows + row] * factor;
+            }
+            for (size_t row = 0; row < D.rows; row++) {
+                float y = alpha * sums[row] + (beta != 0 ? beta * C.read(c, row, column) : 0);
+                if (has_bias) y += D.read(op.bias, row, 0);
+                if (op.epilogue & CUBLASLT_EPILOGUE_GELU) {
+                    y *= 0.5f + 0.5f * tanhf(sqrtf(2 / M_PI) * (y + 0.044715f * y * y * y));
+                }
+                static_cast<uint16_t*>(d)[column * D.stride + row] = pack_bf16(y, 0);
+            }
+        }
+    });
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+}  // extern "C"

@@ -1,0 +1,55 @@
+// Stands in for cuda/ptx.cuh and for CUDA's built-in names, when kernels are compiled for the CPU.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "emulator.h"
+
+using u32 = unsigned;
+using i64 = long long;
+
+#define DEVICE inline
+#define KERNEL(name, Arguments, threads)                                                        \
+    static void name(const Arguments&);                                                         \
+    static const auto name##_entry = kernels()[#name] = {                                       \
+        [](const void* a) { name(*static_cast<const Arguments*>(a)); }, sizeof(Arguments), threads}; \
+    static void name(const Arguments& a)
+
+extern Extent threadIdx, blockIdx, gridDim;
+extern char* shared_bytes;
+
+template <class T>
+T* shared_memory() {
+    return reinterpret_cast<T*>(shared_bytes);
+}
+
+void __syncthreads();
+void __syncwarp();
+float shuffle_xor(float value, int lanes);
+void copy_async(void* to, const void* from, bool wanted);
+void commit_copies();
+void finish_copies(size_t pending);
+void load_matrices(u32 (&to)[4], const void* row);
+void load_matrices_transposed(u32 (&to)[4], const void* row);
+void multiply_add(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high);
+
+template <int PENDING>
+void wait_copies() {
+    finish_copies(PENDING);
+}
+
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float __fdividef(float x, float y) { return x / y; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline int __clz(u32 x) { return __builtin_clz(x); }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float round_to_f16(float value) { return _Float16(value); }
+
+inline u32 pack_bf16(float low, float high) {
+    const auto nearest_even = [](float value) {
+        const u32 bits = __builtin_bit_cast(u32, value);
+        return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return nearest_even(low) | nearest_even(high) << 16;
+}

@@ -1,0 +1,221 @@
+// Blocks, warps and their instructions. Each thread is a fibre that runs until it must wait.
+//
+// A warp runs all the way to its next barrier before another starts, so a missing barrier shows in
+// one order or its reverse. EMULATOR_ORDER is `forward`, `reverse` or `shuffled`.
+// Register layouts are those of the PTX manual's sections on mma.m16n8k16 and ldmatrix.
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "ptx.cuh"
+
+Extent threadIdx, blockIdx, gridDim;
+char* shared_bytes;
+
+namespace {
+
+constexpr size_t MOST_THREADS = 1024, MOST_SHARED = 100 << 10, STACK_BYTES = 64 << 10;
+
+struct Thread;
+using Collective = void (*)(Thread* lanes);
+
+struct Copy {
+    void* to;
+    const void* from;
+    size_t group;
+};
+
+struct Thread {
+    jmp_buf resume;
+    bool has_stack, is_done;
+    // What it waits for with its warp. Null at a barrier.
+    Collective collective;
+    void* result;
+    const void* operand;
+    u32 words[2];
+    std::deque<Copy> copies;
+    size_t groups;
+};
+
+Thread threads[MOST_THREADS];
+jmp_buf scheduler;
+std::function<void()> body;
+size_t shared_size;
+
+Thread& self() { return threads[threadIdx.x]; }
+
+void wait_for(Collective collective) {
+    self().collective = collective;
+    if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
+}
+
+void take_part(Collective collective, void* result, const void* operand, u32 a = 0, u32 b = 0) {
+    self().result = result;
+    self().operand = operand;
+    self().words[0] = a;
+    self().words[1] = b;
+    wait_for(collective);
+}
+
+void fibre() {
+    for (;;) {
+        body();
+        require(self().copies.empty(), "a thread ended with copies under way");
+        self().is_done = true;
+        wait_for(nullptr);
+    }
+}
+
+void resume(unsigned index) {
+    threadIdx = {index, 0, 0};
+    if (_setjmp(scheduler)) return;
+    if (self().has_stack) _longjmp(self().resume, 1);
+    self().has_stack = true;
+    static ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
+    makecontext(&start, fibre, 0);
+    setcontext(&start);
+}
+
+std::vector<unsigned> in_order(unsigned count) {
+    static const std::string order = getenv("EMULATOR_ORDER") ?: "shuffled";
+    static std::minstd_rand random;
+    std::vector<unsigned> indices(count);
+    std::iota(indices.begin(), indices.end(), 0);
+    if (order == "reverse") std::reverse(indices.begin(), indices.end());
+    if (order == "shuffled") std::shuffle(indices.begin(), indices.end(), random);
+    return indices;
+}
+
+void run_warp(unsigned first, const std::vector<unsigned>& lane_order) {
+    Thread* lanes = threads + first;
+    for (;;) {
+        for (unsigned lane : lane_order) {
+            if (!lanes[lane].is_done) resume(first + lane);
+        }
+        const auto agrees = [&](Thread& lane) { return lane.collective == lanes->collective; };
+        require(std::all_of(lanes, lanes + 32, agrees), "a warp's lanes are at different instructions");
+        if (!lanes->collective) return;
+        lanes->collective(lanes);
+    }
+}
+
+void run_block(unsigned count) {
+    std::for_each(threads, threads + count, [](Thread& thread) { thread.is_done = false; });
+    for (unsigned done = 0; done < count;) {
+        const auto lane_order = in_order(32);
+        for (unsigned warp : in_order(count / 32)) run_warp(32 * warp, lane_order);
+        done = std::count_if(threads, threads + count, [](Thread& one) { return one.is_done; });
+        require(done == 0 || done == count, "only part of a block reached a barrier");
+    }
+}
+
+void require_shared_chunk(const void* start) {
+    const size_t offset = static_cast<const char*>(start) - shared_bytes;
+    require(offset < shared_size && offset % 16 == 0, "a shared address is misaligned or outside");
+}
+
+template <bool TRANSPOSED>
+void deal_matrices(Thread* lanes) {
+    for (int lane = 0; lane < 32; lane++) require_shared_chunk(lanes[lane].operand);
+    for (int lane = 0; lane < 32; lane++) {
+        for (int matrix = 0; matrix < 4; matrix++) {
+            const auto element = [&](int row, int column) -> u32 {
+                if (TRANSPOSED) std::swap(row, column);
+                return static_cast<const uint16_t*>(lanes[8 * matrix + row].operand)[column];
+            };
+            static_cast<u32*>(lanes[lane].result)[matrix] =
+                element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
+        }
+    }
+}
+
+void multiply(Thread* lanes) {
+    float left[16][16], right[16][8], product[16][8] = {};
+    for (int lane = 0; lane < 32; lane++) {
+        const int group = lane / 4, pair = lane % 4 * 2;
+        const auto element = [](const u32* words, int i) {
+            return __uint_as_float(words[i / 2] >> (i % 2 * 16) << 16);
+        };
+        for (int i = 0; i < 8; i++) {
+            left[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] =
+                element(static_cast<const u32*>(lanes[lane].operand), i);
+        }
+        for (int i = 0; i < 4; i++) {
+            right[pair + i % 2 + i / 2 * 8][group] = element(lanes[lane].words, i);
+        }
+    }
+    for (int row = 0; row < 16; row++) {
+        for (int k = 0; k < 16; k++) {
+            for (int n = 0; n < 8; n++) product[row][n] += left[row][k] * right[k][n];
+        }
+    }
+    for (int lane = 0; lane < 32; lane++) {
+        float* sums = static_cast<float*>(lanes[lane].result);
+        for (int i = 0; i < 4; i++) sums[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    }
+}
+
+void exchange(Thread* lanes) {
+    for (int lane = 0; lane < 32; lane++) {
+        memcpy(lanes[lane].result, lanes[lane ^ lanes[lane].words[0]].operand, sizeof(float));
+    }
+}
+
+}  // namespace
+
+void __syncthreads() { wait_for(nullptr); }
+void __syncwarp() { wait_for([](Thread*) {}); }
+void load_matrices(u32 (&to)[4], const void* row) { take_part(deal_matrices<false>, to, row); }
+void load_matrices_transposed(u32 (&to)[4], const void* row) { take_part(deal_matrices<true>, to, row); }
+
+void multiply_add(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    take_part(multiply, sums, left, right_low, right_high);
+}
+
+float shuffle_xor(float value, int lanes) {
+    float theirs;
+    take_part(exchange, &theirs, &value, lanes);
+    return theirs;
+}
+
+// A copy may land at any time until it is waited for, so until then its target holds NaN.
+void copy_async(void* to, const void* from, bool wanted) {
+    static const char ZEROS[16] = {};
+    require_shared_chunk(to);
+    require(reinterpret_cast<size_t>(from) % 16 == 0, "cp.async's source is misaligned");
+    if (wanted) require_device_memory(from, 16);
+    memset(to, POISON, 16);
+    self().copies.push_back({to, wanted ? from : ZEROS, self().groups});
+}
+
+void commit_copies() { self().groups++; }
+
+void finish_copies(size_t pending) {
+    auto& copies = self().copies;
+    for (; !copies.empty() && copies.front().group + pending < self().groups; copies.pop_front()) {
+        memcpy(copies.front().to, copies.front().from, 16);
+    }
+}
+
+void run_grid(const CUfunc_st& kernel, Extent grid, size_t bytes, const void* arguments) {
+    alignas(128) static char shared[GUARD_BYTES + MOST_SHARED + GUARD_BYTES];
+    shared_bytes = shared + GUARD_BYTES;
+    shared_size = bytes;
+    gridDim = grid;
+    body = [&] { kernel.run(arguments); };
+    for (unsigned block : in_order(grid.x * grid.y * grid.z)) {
+        blockIdx = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
+        memset(shared, POISON, bytes + 2 * GUARD_BYTES);
+        run_block(kernel.threads);
+        require(is_untouched(shared, GUARD_BYTES) && is_untouched(shared_bytes + bytes, GUARD_BYTES),
+                "a kernel wrote outside its shared memory");
+    }
+}

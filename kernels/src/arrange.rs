@@ -1,0 +1,102 @@
+//! Copying, joining and looking up. Models use these rather than candle's own, which on a GPU
+//! would upload their strides at every call and so could not be part of a graph.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use crate::Kernels;
+#[cfg(feature = "cuda")]
+use crate::cuda;
+
+/// `x·scale + shift`, rounded to `rounding` and stored as `output`.
+#[derive(Clone, Copy)]
+pub(crate) struct Conversion {
+    pub scale: f32,
+    pub shift: f32,
+    pub rounding: DType,
+    pub output: DType,
+}
+
+impl Conversion {
+    pub fn to(output: DType) -> Self {
+        // Adding minus zero changes nothing, not even a zero's sign.
+        Self { scale: 1.0, shift: -0.0, rounding: DType::F32, output }
+    }
+}
+
+impl Kernels {
+    /// A contiguous copy of any view, as activations.
+    pub fn activations(&self, x: &Tensor) -> Result<Tensor> {
+        self.convert(x, Conversion::to(self.activation_type()))
+    }
+
+    /// `x·scale + shift` of any view, as contiguous activations.
+    pub fn affine(&self, x: &Tensor, scale: f32, shift: f32) -> Result<Tensor> {
+        self.convert(x, Conversion { scale, shift, ..Conversion::to(self.activation_type()) })
+    }
+
+    /// A contiguous f32 copy of any view, with only the values that `rounding` can hold.
+    pub fn floats(&self, x: &Tensor, rounding: DType) -> Result<Tensor> {
+        self.convert(x, Conversion { rounding, ..Conversion::to(DType::F32) })
+    }
+
+    fn convert(&self, x: &Tensor, op: Conversion) -> Result<Tensor> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => cuda::arrange::convert(gpu, &gpu.resident(x)?, op),
+            _ => {
+                let mut x = x.to_dtype(DType::F32)?;
+                if (op.scale, op.shift) != (1.0, 0.0) {
+                    x = x.affine(op.scale.into(), op.shift.into())?;
+                }
+                x.to_dtype(op.rounding)?.to_dtype(op.output)?.contiguous()
+            }
+        }
+    }
+
+    /// Joins matrices along `axis`. The result is contiguous.
+    pub fn concat(&self, parts: &[impl AsRef<Tensor>], axis: usize) -> Result<Tensor> {
+        let parts: Vec<&Tensor> = parts.iter().map(AsRef::as_ref).collect();
+        let fits = |part: &&Tensor| {
+            part.rank() == 2 && axis < 2 && part.dims()[1 - axis] == parts[0].dims()[1 - axis]
+        };
+        if parts.is_empty() || !parts.iter().all(fits) {
+            bail!("{} tensors cannot be joined along axis {axis}", parts.len());
+        }
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => cuda::arrange::concat(gpu, &parts, axis),
+            _ => Tensor::cat(&parts, axis)?.contiguous(),
+        }
+    }
+
+    /// Rows of `table`, as activations. On a GPU this cannot be part of a graph.
+    pub fn gather(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        let height = table.dims2()?.0;
+        if let Some(row) = rows.iter().find(|&&row| row as usize >= height) {
+            bail!("a table of {height} rows has no row {row}");
+        }
+        let index = Tensor::new(rows, &Device::Cpu)?;
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) if table.device().is_cuda() => {
+                cuda::arrange::gather(gpu, table, &gpu.upload(&index)?)
+            }
+            _ => self.upload(&table.index_select(&index, 0)?),
+        }
+    }
+
+    /// The sum of two matrices.
+    pub fn add(&self, x: &Tensor, other: &Tensor) -> Result<Tensor> {
+        if x.dims2()? != other.dims2()? {
+            bail!("{:?} cannot be added to {:?}", other.dims(), x.dims());
+        }
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => {
+                let residual = Some(crate::Rows::each(other));
+                cuda::elementwise::Tail { residual, ..Default::default() }.applied_to(gpu, x)
+            }
+            _ => x + other,
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The cases for attention.
+
+use candle_core::{Result, Tensor};
+
+use super::Trial;
+use crate::{Attention, Span, Stream};
+
+fn spans(lengths: &[usize]) -> Vec<Span> {
+    let end = |count: usize| lengths[..count].iter().sum();
+    (0..lengths.len()).map(|at| Span::from(end(at)..end(at + 1))).collect()
+}
+
+/// Holds the whole batch against the reference, and its last sample against itself alone.
+fn hold(trial: &mut Trial, streams: &[Stream], op: Attention) -> Result<()> {
+    let last = streams[0].spans.len() - 1;
+    let alone: Vec<Stream> =
+        streams.iter().map(|stream| Stream { spans: &stream.spans[last..], ..*stream }).collect();
+    let kernels = trial.kernels;
+    for (together, alone) in
+        kernels.attention(streams, op)?.iter().zip(kernels.attention(&alone, op)?)
+    {
+        trial.hold(together)?;
+        let rows = alone.dim(0)?;
+        trial.same(&together.narrow(0, together.dim(0)? - rows, rows)?, &alone)?;
+    }
+    Ok(())
+}
+
+pub fn one_stream(trial: &mut Trial) -> Result<()> {
+    let shapes = [
+        (1, 1, 1, [1, 2]),
+        (3, 3, 7, [17, 50]),
+        (2, 2, 64, [270, 5]),
+        (1, 1, 90, [33, 16]),
+        (4, 2, 128, [3, 129]),
+        (2, 1, 32, [64, 128]),
+    ];
+    for (heads, key_heads, width, lengths) in shapes {
+        let (rows, spans) = (lengths.iter().sum(), spans(&lengths));
+        let query = trial.tensor(&[rows, heads * width])?;
+        // Side by side, as one projection would leave them.
+        let both = trial.tensor(&[rows, 2 * key_heads * width])?.chunk(2, 1)?;
+        let stream = Stream { query: Some(&query), key: &both[0], value: &both[1], spans: &spans };
+        let bias = trial.tensor(&[heads, 2 * lengths[0].max(lengths[1]) - 1])?;
+        let plain = Attention { key_heads, ..Attention::new(heads, width) };
+        let biased = Attention { relative_bias: Some(&bias), ..plain };
+        for op in [plain, biased, Attention { causal: true, ..plain }] {
+            hold(trial, &[stream], op)?;
+        }
+    }
+    Ok(())
+}
+
+fn projections(trial: &mut Trial, rows: usize, width: usize) -> Result<Vec<Tensor>> {
+    (0..3).map(|_| trial.tensor(&[rows, width])).collect()
+}
+
+fn stream<'a>(projections: &'a [Tensor], spans: &'a [Span]) -> Stream<'a> {
+    Stream { query: Some(&projections[0]), key: &projections[1], value: &projections[2], spans }
+}
+
+pub fn joint(trial: &mut Trial) -> Result<()> {
+    let image_spans = spans(&[250, 9, 60]);
+    let padded = Span { rows: 0..13, last_repeats: 256 };
+    let text_spans = [padded.clone(), Span::from(13..20), padded];
+    for width in [24, 128] {
+        let (image, text) =
+            (projections(trial, 319, 2 * width)?, projections(trial, 20, 2 * width)?);
+        let (image, text) = (stream(&image, &image_spans), stream(&text, &text_spans));
+        let silent = Stream { query: None, ..text };
+        for streams in [[image, text], [image, silent], [silent, image]] {
+            hold(trial, &streams, Attention::new(2, width))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn wide(trial: &mut Trial) -> Result<()> {
+    for (width, lengths) in [(512, [5, 131]), (133, [70, 33])] {
+        let pixels = projections(trial, lengths.iter().sum(), width)?;
+        hold(trial, &[stream(&pixels, &spans(&lengths))], Attention::new(1, width))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,172 @@
+//! The cases for products, activations and norms.
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use super::Trial;
+use crate::{
+    Activation, Call, Conv3x3, GroupNorm, Linear, MOST_LANES, Modulation, Norm, NormKind, Rotary,
+    Rows, Work,
+};
+
+const ACTIVATIONS: [Activation; 5] = [
+    Activation::Relu,
+    Activation::Silu,
+    Activation::Gelu,
+    Activation::GeluTanh,
+    Activation::QuickGelu,
+];
+
+/// Rows, inputs and outputs.
+const PRODUCTS: [(usize, usize, usize); 7] = [
+    (1, 1, 1),
+    (1, 513, 17),
+    (5, 7, 3),
+    (37, 72, 136),
+    (11, 1030, 113),
+    (23, 64, 130),
+    (775, 9, 33),
+];
+
+pub fn linear(trial: &mut Trial) -> Result<()> {
+    let kernels = trial.kernels;
+    for (rows, inputs, outputs) in PRODUCTS {
+        for dtype in [DType::F32, DType::F16, DType::BF16] {
+            let weight = trial.matrix(outputs, inputs, dtype)?;
+            let x = trial.tensor(&[rows, inputs + 3])?.narrow(1, 2, inputs)?;
+            trial.hold(&kernels.linear(&x, Linear::new(&weight, None))?)?;
+        }
+    }
+
+    let weight = trial.matrix(152, 1104, DType::BF16)?;
+    let lengths = [3, 14, 3, 3, 1, 3];
+    let call = |rows| Ok(Call { tensors: vec![trial.tensor(&[rows, 1104])?], settings: vec![] });
+    let calls = lengths.into_iter().map(call).collect::<Result<Vec<_>>>()?;
+    let body = |calls: &[Call]| {
+        let parts: Vec<&Tensor> = calls.iter().map(|call| &call.tensors[0]).collect();
+        let y = kernels.linear(&kernels.concat(&parts, 0)?, Linear::new(&weight, None))?;
+        let first = |at: usize| parts[..at].iter().map(|part| part.dims()[0]).sum();
+        (0..parts.len()).map(|at| y.narrow(0, first(at), parts[at].dims()[0])).collect()
+    };
+    let work = Work { name: "check", graphs: false, lanes: MOST_LANES };
+    for (call, together) in calls.iter().zip(kernels.each_sample(work, &calls, &body)?) {
+        trial.same(&together, &body(std::slice::from_ref(call))?[0])?;
+    }
+    Ok(())
+}
+
+pub fn fused_linear(trial: &mut Trial) -> Result<()> {
+    for (case, (rows, inputs, outputs)) in PRODUCTS.into_iter().enumerate() {
+        let (x, weight) =
+            (trial.tensor(&[rows, inputs])?, trial.matrix(outputs, inputs, DType::BF16)?);
+        let (bias, residual) =
+            (trial.around(&[outputs], 0.0, 1.0)?, trial.tensor(&[rows, outputs])?);
+        let gates = trial.around(&[3, 2 * outputs], 0.0, 1.0)?.narrow(1, outputs, outputs)?;
+        let index: Vec<u32> = (0..rows as u32).map(|row| (row / 4).pow(2) % 3).collect();
+        let plain = Linear::new(&weight, Some(&bias));
+        let activated = Linear { activation: ACTIVATIONS.get(case).copied(), ..plain };
+        let (gate, residual) = (Some(Rows::indexed(&gates, &index)), Some(Rows::each(&residual)));
+        let unbiased = Linear { bias: None, ..activated };
+        for op in [
+            activated,
+            unbiased,
+            Linear { residual, ..plain },
+            Linear { gate, residual, ..activated },
+        ] {
+            trial.hold(&trial.kernels.linear(&x, op)?)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn activations(trial: &mut Trial) -> Result<()> {
+    let sweep = (-2000..=2000).map(|step| step as f32 / 100.0);
+    let x = Tensor::from_iter(sweep.chain([-1e6, -100.0, 100.0, 1e6]), &Device::Cpu)?;
+    let x = trial.place(&x.reshape((5, ()))?)?;
+    for activation in ACTIVATIONS {
+        let y = trial.kernels.activate(&x, activation)?;
+        trial.hold(&y)?;
+        trial.same(&y.get(3)?, &trial.kernels.activate(&x.narrow(0, 3, 1)?, activation)?)?;
+    }
+    Ok(())
+}
+
+pub fn norms(trial: &mut Trial) -> Result<()> {
+    for (rows, width) in [(1, 1), (3, 15), (7, 64), (600, 49), (9, 136), (2, 1537)] {
+        let x = trial.around(&[rows, width], 3.0, 2.0)?;
+        let (weight, bias) = (trial.tensor(&[width])?, trial.tensor(&[width])?);
+        let table = trial.tensor(&[2, 2 * width])?.chunk(2, 1)?;
+        let index: Vec<u32> = (0..rows).map(|row| (3 * row / rows % 2) as u32).collect();
+        let modulation = |first: usize| {
+            let [shift, scale] = [0, 1].map(|part| Rows::indexed(&table[part], &index[first..]));
+            Some(Modulation { shift, scale })
+        };
+        for kind in [NormKind::Layer, NormKind::Rms] {
+            let plain = Norm::new(kind, 1e-6);
+            let affine = Norm { weight: Some(&weight), bias: Some(&bias), ..plain };
+            let from = |first| {
+                let op = Norm { modulation: modulation(first), ..plain };
+                trial.kernels.norm(&x.narrow(0, first, rows - first)?, op)
+            };
+            let (together, alone) = (from(0)?, from(rows - 1)?);
+            trial.hold(&trial.kernels.norm(&x, plain)?)?;
+            trial.hold(&trial.kernels.norm(&x, affine)?)?;
+            trial.hold(&together)?;
+            trial.same(&together.get(rows - 1)?, &alone)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn rotary_norms(trial: &mut Trial) -> Result<()> {
+    for (tokens, heads, head) in [(5, 3, 2), (37, 2, 12), (9, 5, 64), (3, 3, 128)] {
+        let angles = trial.draw(&[tokens, head / 2], 0.0, 3.2)?;
+        let turns = Tensor::stack(&[angles.cos()?, angles.sin()?], 2)?.flatten_from(1)?;
+        let turns = trial.kernels.upload_unrounded(&turns)?;
+        // Most models normalise each head by itself, and WAN all of a token's together.
+        for rows_per_token in [heads, 1] {
+            let width = heads * head / rows_per_token;
+            let (x, weight) =
+                (trial.tensor(&[tokens * rows_per_token, width])?, trial.tensor(&[width])?);
+            let from = |first: usize| {
+                let rotary = Some(Rotary { turns: &turns.narrow(0, first, tokens - first)? });
+                let op = Norm { weight: Some(&weight), rotary, ..Norm::new(NormKind::Rms, 1e-6) };
+                let x = x.narrow(0, first * rows_per_token, (tokens - first) * rows_per_token)?;
+                trial.kernels.norm(&x, op)?.reshape((tokens - first, ()))
+            };
+            let (together, alone) = (from(0)?, from(tokens - 1)?);
+            trial.hold(&together)?;
+            trial.same(&together.get(tokens - 1)?, &alone)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn group_norm(trial: &mut Trial) -> Result<()> {
+    let shapes = [(1, 6, 2, 0.0), (300, 24, 1, 0.0), (999, 40, 8, 50.0), (70, 531, 1, 1.0)];
+    for (pixels, channels, groups, mean) in shapes {
+        let x = trial.around(&[pixels, channels], mean, 2.0)?;
+        let (weight, bias) = (trial.tensor(&[channels])?, trial.tensor(&[channels])?);
+        let op = GroupNorm { groups, eps: 1e-6, weight: &weight, bias: &bias };
+        trial.hold(&trial.kernels.group_norm(&x, op)?)?;
+    }
+    Ok(())
+}
+
+pub fn convolution(trial: &mut Trial) -> Result<()> {
+    let shapes = [(1, 1, 2, 1), (5, 3, 4, 3), (7, 10, 34, 70), (37, 41, 6, 17), (9, 15, 72, 136)];
+    for (height, width, inputs, outputs) in shapes {
+        let x = trial.tensor(&[height, width, inputs])?;
+        let (weight, bias) =
+            (trial.matrix(outputs, inputs * 9, DType::BF16)?, trial.tensor(&[outputs])?);
+        let (scale, shift) = (trial.tensor(&[inputs])?, trial.tensor(&[inputs])?);
+        let norm = Some(GroupNorm { groups: 1, eps: 1e-6, weight: &scale, bias: &shift });
+        let residual = trial.tensor(&[height, width, outputs])?;
+        let plain =
+            Conv3x3 { weight: &weight, bias: &bias, norm: None, upsample: false, residual: None };
+        let fused = Conv3x3 { norm, residual: Some(&residual), ..plain };
+        for op in [plain, fused, Conv3x3 { upsample: true, ..plain }] {
+            trial.hold(&trial.kernels.conv3x3(&x, op)?)?;
+        }
+    }
+    Ok(())
+}

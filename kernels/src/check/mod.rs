@@ -1,0 +1,95 @@
+//! Holds every operation against its reference body on awkward shapes, and times it on real ones.
+//! The tests and `rollflow check` run the same cases.
+
+mod attention;
+mod layers;
+mod rates;
+mod tensors;
+mod trial;
+
+use candle_core::{DType, Result};
+
+use crate::Kernels;
+pub use rates::{Rate, rates};
+use trial::Trial;
+
+/// The most that rounding to bf16 moves a value, as a share of it.
+const BF16_ROUNDING: f64 = 1.0 / 256.0;
+
+pub struct Case {
+    pub name: &'static str,
+    /// As a share of the expected value, or of 1 if that is more.
+    f32_tolerance: f64,
+    /// What a GPU may add, in roundings to bf16 of the result or of what is summed into it.
+    roundings: f64,
+    run: fn(&mut Trial) -> Result<()>,
+}
+
+const fn case(
+    name: &'static str,
+    f32_tolerance: f64,
+    roundings: f64,
+    run: fn(&mut Trial) -> Result<()>,
+) -> Case {
+    Case { name, f32_tolerance, roundings, run }
+}
+
+pub const CASES: [Case; 14] = [
+    case("linear", 5e-6, 1.0, layers::linear),
+    // The product is rounded before it is gated, and may be twice the size of the result.
+    case("linear, fused", 5e-6, 4.0, layers::fused_linear),
+    case("activations", 6e-7, 1.0, layers::activations),
+    case("norm with modulation", 1e-5, 1.0, layers::norms),
+    case("QK norm with RoPE", 1e-5, 1.0, layers::rotary_norms),
+    case("group norm", 1e-5, 1.0, layers::group_norm),
+    // The normed input is rounded too.
+    case("convolution", 3e-5, 3.0, layers::convolution),
+    // The softmax's weights are rounded too, and values reach 2.
+    case("attention: masks, bias, grouped heads", 5e-6, 3.0, attention::one_stream),
+    case("attention: text with image", 5e-6, 3.0, attention::joint),
+    case("attention: one wide head", 5e-6, 3.0, attention::wide),
+    case("sampler step", 1e-6, 0.0, tensors::step),
+    case("ChaCha noise", 1.2e-7, 0.0, tensors::noise),
+    case("copies and lookups", 2e-7, 1.0, tensors::copies),
+    case("offsets past 2³¹", 1e-5, 3.0, tensors::far_offsets),
+];
+
+#[derive(Debug)]
+pub struct Finding {
+    /// NaN if a result was.
+    pub error: f64,
+    pub tolerance: f64,
+    /// Whether results that must be equal were, such as a row's alone and in a batch.
+    pub same_bits: bool,
+}
+
+impl Finding {
+    pub fn holds(&self) -> bool {
+        self.error <= self.tolerance && self.same_bits
+    }
+}
+
+impl Case {
+    pub fn hold(&self, kernels: &Kernels) -> Result<Finding> {
+        let operands = kernels.activation_type();
+        let (got, want) =
+            (self.trial(kernels, operands)?, self.trial(&Kernels::Reference, operands)?);
+        let rounding = if kernels.is_gpu() { self.roundings * BF16_ROUNDING } else { 0.0 };
+        Ok(Finding {
+            error: got.largest_error(&want)?,
+            tolerance: self.f32_tolerance + rounding,
+            same_bits: got.same_bits || matches!(kernels, Kernels::Reference),
+        })
+    }
+
+    /// The bits of all results, for comparing instruction sets and thread counts.
+    pub fn bits(&self, kernels: &Kernels) -> Result<Vec<u32>> {
+        self.trial(kernels, kernels.activation_type())?.bits()
+    }
+
+    fn trial<'a>(&self, kernels: &'a Kernels, operands: DType) -> Result<Trial<'a>> {
+        let mut trial = Trial::new(kernels, operands);
+        (self.run)(&mut trial)?;
+        Ok(trial)
+    }
+}

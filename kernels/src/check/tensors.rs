@@ -1,0 +1,110 @@
+//! The cases for the sampler and for moving values about.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::Trial;
+use crate::{
+    Attention, GroupNorm, Guided, Isa, Kernels, Norm, NormKind, Outcome, Span, Step, Stream,
+};
+
+pub fn step(trial: &mut Trial) -> Result<()> {
+    for shape in [[3, 5, 7], [4, 33, 31]] {
+        let operands = (0..6).map(|_| trial.unrounded(&shape)).collect::<Result<Vec<_>>>()?;
+        let [latent, conditional, plain, skipped, history, other] =
+            [0, 1, 2, 3, 4, 5].map(|at| &operands[at]);
+        let bare = Step {
+            velocity: Guided { conditional, unconditional: None, skipped: None },
+            latent_weight: 0.9,
+            velocity_weight: -0.12,
+            history: None,
+            denoise_from: None,
+            outcome: Outcome::Mean,
+            round_to: DType::F32,
+        };
+        let mut steps = vec![bare];
+        for outcome in [Outcome::Mean, Outcome::Drawn(other, 0.3), Outcome::Given(other)] {
+            steps.extend([DType::F32, DType::BF16, DType::F16].map(|round_to| Step {
+                velocity: Guided {
+                    conditional,
+                    unconditional: Some((plain, 4.5)),
+                    skipped: Some((skipped, 2.8)),
+                },
+                history: Some((history, 0.05)),
+                denoise_from: Some(0.7),
+                outcome,
+                round_to,
+                ..bare
+            }));
+        }
+        for op in steps {
+            let stepped = trial.kernels.step(latent, op)?;
+            let error = trial.kernels.download(&stepped.squared_error)?.wait()?.sum_all()?;
+            for result in [stepped.next, stepped.mean, error].iter().chain(&stepped.denoised) {
+                trial.hold(result)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn noise(trial: &mut Trial) -> Result<()> {
+    for (seed, count) in [(0, 1), (1, 23), (i64::MAX as u64 - 9, 50_001)] {
+        let drawn = trial.kernels.noise(seed, &[count])?;
+        trial.hold(&drawn)?;
+        trial.same(&drawn, &Kernels::Fast(Isa::best()).noise(seed, &[count])?)?;
+    }
+    Ok(())
+}
+
+pub fn copies(trial: &mut Trial) -> Result<()> {
+    let kernels = trial.kernels;
+    let (latent, table) = (trial.unrounded(&[3, 5, 2, 7, 2])?, trial.tensor(&[40, 27])?);
+    let (left, right) = (trial.tensor(&[40, 16])?, trial.tensor(&[2, 27])?);
+    let results = [
+        kernels.activations(&latent.permute((1, 3, 0, 2, 4))?)?,
+        kernels.affine(&latent.narrow(1, 1, 3)?, 0.65, 0.06)?,
+        kernels.floats(&table.t()?, DType::F32)?,
+        kernels.concat(&[&left, &table, &left], 1)?,
+        kernels.concat(&[&right, &table], 0)?,
+        kernels.gather(&table, &[39, 0, 7, 7])?,
+        kernels.add(&left, &table.narrow(1, 9, 16)?)?,
+    ];
+    results.iter().try_for_each(|result| trial.hold(result))?;
+    for rounding in [DType::F32, DType::BF16, DType::F16] {
+        let rounded = trial.fetch(&latent)?.to_dtype(rounding)?.to_dtype(DType::F32)?;
+        trial.same(&kernels.floats(&latent, rounding)?, &rounded)?;
+    }
+    Ok(())
+}
+
+/// On a GPU, a view of `x` whose last row is more than 2³¹ values from its first, as in a video's
+/// tensors. A CPU's offsets are as wide as its addresses.
+fn spread_out(kernels: &Kernels, x: &Tensor) -> Result<Tensor> {
+    match kernels {
+        #[cfg(feature = "cuda")]
+        Kernels::Cuda(gpu) => {
+            let (rows, width) = x.dims2()?;
+            let stride = ((1 << 31) / (rows - 1) + 1).next_multiple_of(8);
+            let view = gpu.empty(&[rows, stride], DType::BF16)?.narrow(1, 0, width)?;
+            crate::cuda::arrange::copy(gpu, x, &view, crate::arrange::Conversion::to(DType::BF16))?;
+            Ok(view)
+        }
+        _ => Ok(x.clone()),
+    }
+}
+
+pub fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let kernels = trial.kernels;
+    let (x, weight) = (spread_out(kernels, &trial.tensor(&[65, 64])?)?, trial.tensor(&[64])?);
+    let stream = Stream { query: Some(&x), key: &x, value: &x, spans: &[Span::from(0..65)] };
+    let results = [
+        kernels.activations(&x)?,
+        kernels.add(&x, &x)?,
+        kernels.gather(&x, &[64])?,
+        kernels.norm(&x, Norm::new(NormKind::Layer, 1e-6))?,
+        kernels
+            .group_norm(&x, GroupNorm { groups: 2, eps: 1e-6, weight: &weight, bias: &weight })?,
+        kernels.attention(&[stream], Attention::new(1, 64))?.remove(0),
+    ];
+    results.iter().try_for_each(|result| trial.hold(result))
+}

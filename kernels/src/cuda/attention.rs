@@ -1,0 +1,122 @@
+//! Launches `attention.cu`, once for each sample.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::launch::{Kernel, RawRows, int};
+use super::{Gpu, arrange};
+use crate::arrange::Conversion;
+use crate::{Attention, Stream};
+
+const QUERIES: usize = 128;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Arguments {
+    query: [RawRows; 2],
+    key: [RawRows; 2],
+    value: [RawRows; 2],
+    output: [RawRows; 2],
+    bias: RawRows,
+    seam: i32,
+    tokens: i32,
+    first_query: i32,
+    query_end: i32,
+    head_width: i32,
+    heads_per_key: i32,
+    is_causal: i32,
+    scale: f32,
+    log_repeats: [f32; 2],
+}
+
+/// The kernel for a head, and how many features its tiles have.
+fn kernel(head_width: usize) -> (Kernel, usize) {
+    let (name, depth) = match head_width {
+        ..=64 => ("attention_64", 64),
+        65..=128 => ("attention_128", 128),
+        _ => ("attention_wide", 128),
+    };
+    // Queries, and 4096 values each of keys and values.
+    (Kernel::tiled(name, QUERIES * depth + 2 * 4096), depth)
+}
+
+/// A stream in which every head starts on a 16-byte boundary.
+struct Aligned {
+    key: Tensor,
+    value: Tensor,
+    query_and_output: Option<(Tensor, Tensor)>,
+}
+
+impl Aligned {
+    fn new(gpu: &Gpu, stream: &Stream, head_width: usize) -> Result<Self> {
+        let align = |x: &Tensor| {
+            let RawRows { values, stride } = gpu.rows(x)?;
+            if values % 16 == 0 && stride % 8 == 0 && head_width.is_multiple_of(8) {
+                return Ok(x.clone());
+            }
+            let heads = arrange::aligned(gpu, x, 1)?.reshape((x.dim(0)?, (), head_width))?;
+            arrange::padded(gpu, &heads)?.flatten_from(1)
+        };
+        let query_and_output = stream.query.map(|query| {
+            let (query, rows) = (align(query)?, stream.spans.iter().map(|span| span.rows.len()));
+            let output = gpu.empty(&[rows.sum(), query.dim(1)?], DType::BF16)?;
+            Ok::<_, candle_core::Error>((query, output))
+        });
+        let query_and_output = query_and_output.transpose()?;
+        Ok(Self { key: align(stream.key)?, value: align(stream.value)?, query_and_output })
+    }
+}
+
+pub(crate) fn run(gpu: &Gpu, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+    if streams.len() > 2 || op.scale <= 0.0 {
+        bail!("attention on a GPU takes one or two streams and a positive scale");
+    }
+    let head_width = op.head_width(streams)?;
+    let aligned = streams.iter().map(|stream| Aligned::new(gpu, stream, head_width));
+    let aligned = aligned.collect::<Result<Vec<_>>>()?;
+    let bias = op.relative_bias.map(|table| gpu.rows(&table.narrow(1, table.dim(1)? / 2, 1)?));
+    let common = Arguments {
+        bias: bias.transpose()?.unwrap_or_default(),
+        head_width: int(head_width.next_multiple_of(8))?,
+        heads_per_key: int(op.heads / op.key_heads)?,
+        is_causal: op.causal.into(),
+        scale: op.scale,
+        ..Arguments::default()
+    };
+    let (kernel, depth) = kernel(head_width);
+    let mut written = [0; 2];
+    for sample in 0..streams[0].spans.len() {
+        let mut arguments = common;
+        for (at, (stream, own)) in streams.iter().zip(&aligned).enumerate() {
+            let span = &stream.spans[sample];
+            let (first, end) =
+                (arguments.tokens, int(arguments.tokens as usize + span.rows.len())?);
+            arguments.key[at] = gpu.rows(&own.key)?.starting_at(span.rows.start);
+            arguments.value[at] = gpu.rows(&own.value)?.starting_at(span.rows.start);
+            arguments.log_repeats[at] = libm::logf(span.last_repeats as f32);
+            arguments.tokens = end;
+            if let Some((query, output)) = &own.query_and_output {
+                arguments.query[at] = gpu.rows(query)?.starting_at(span.rows.start);
+                arguments.output[at] = gpu.rows(output)?.starting_at(written[at]);
+                written[at] += span.rows.len();
+                if arguments.query_end == 0 {
+                    arguments.first_query = first;
+                }
+                arguments.query_end = end;
+            }
+        }
+        arguments.seam = int(streams[0].spans[sample].rows.len())?;
+        let queries = (arguments.query_end - arguments.first_query) as usize;
+        let grid = [queries.div_ceil(QUERIES), op.heads, head_width.div_ceil(depth)];
+        // SAFETY: the struct mirrors the kernel's, and `Kernels::attention` checked spans and bias.
+        unsafe { gpu.launch(kernel, grid, &arguments)? };
+    }
+
+    let unpad = |output: &Tensor| {
+        if head_width.is_multiple_of(8) {
+            return Ok(output.clone());
+        }
+        let heads = output.reshape((output.dim(0)?, op.heads, ()))?.narrow(2, 0, head_width)?;
+        arrange::convert(gpu, &heads, Conversion::to(DType::BF16))?.flatten_from(1)
+    };
+    aligned.iter().flat_map(|own| &own.query_and_output).map(|(_, output)| unpad(output)).collect()
+}

@@ -1,0 +1,62 @@
+//! Launches `conv.cu`. Its only workspace is a reordered filter and, after a norm, the normed input.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::launch::{Kernel, RawRows, int};
+use super::memory::Address;
+use super::{Gpu, arrange, norm};
+use crate::{Activation, Conv3x3};
+
+const SIDE: usize = 128;
+/// Three stages, each with a tile of pixels and one of filters, 64 deep.
+const CONV: Kernel = Kernel::tiled("conv3x3", 3 * 2 * SIDE * 64);
+
+#[repr(C)]
+struct Arguments {
+    x: Address,
+    filter: Address,
+    bias: Address,
+    residual: RawRows,
+    output: RawRows,
+    height: i32,
+    width: i32,
+    inputs: i32,
+    outputs: i32,
+    upsampling: i32,
+}
+
+pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
+    let ((height, width, inputs), outputs) = (x.dims3()?, op.weight.outputs());
+    let mut x = arrange::aligned(gpu, x, 16)?.flatten_to(1)?;
+    if let Some(group_norm) = op.norm {
+        x = norm::group(gpu, &x, group_norm, Some(Activation::Silu))?;
+    }
+    if !inputs.is_multiple_of(8) {
+        x = arrange::padded(gpu, &x)?;
+    }
+    // Weights stay as they are published, and are small beside a picture.
+    let filter = gpu.resident(op.weight.plain()?)?.reshape((outputs, inputs, 9))?;
+    let filter = arrange::padded(gpu, &filter.transpose(1, 2)?)?;
+    let bias = gpu.resident(op.bias)?;
+    let (height, width) = op.output_size(height, width);
+    let output = gpu.empty(&[height, width, outputs], DType::BF16)?;
+    let pixels = |picture: Option<&Tensor>| -> Result<RawRows> {
+        Ok(RawRows { values: gpu.dense(picture, DType::BF16)?, stride: outputs as u64 })
+    };
+    let arguments = Arguments {
+        x: gpu.dense(&x, DType::BF16)?,
+        filter: gpu.address(&filter)?,
+        bias: gpu.dense(&bias, DType::BF16)?,
+        residual: pixels(op.residual)?,
+        output: pixels(Some(&output))?,
+        height: int(height)?,
+        width: int(width)?,
+        inputs: int(x.dim(1)?)?,
+        outputs: int(outputs)?,
+        upsampling: op.upsample.into(),
+    };
+    let grid = [(height * width).div_ceil(SIDE) * outputs.div_ceil(SIDE), 1, 1];
+    // SAFETY: the struct mirrors the kernel's, and `Kernels::conv3x3` checked every operand.
+    unsafe { gpu.launch(CONV, grid, &arguments)? };
+    Ok(output)
+}

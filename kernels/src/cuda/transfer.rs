@@ -1,0 +1,123 @@
+//! Copies between the host and the GPU. All go through pinned memory, and none waits for the GPU.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use candle_core::cuda::cudarc::driver::{result, sys};
+use candle_core::{DType, Device, Storage, Tensor, WithDType, bail};
+use half::bf16;
+
+use super::pinned::Pinned;
+use super::{Gpu, arrange, lock};
+use crate::Result;
+use crate::arrange::Conversion;
+
+/// One piece is read while the last is copied.
+const PIECE_BYTES: usize = 32 << 20;
+
+impl Gpu {
+    /// `x` itself if it is on the GPU, or else a copy.
+    pub(crate) fn resident(&self, x: &Tensor) -> Result<Tensor> {
+        if x.device().is_cpu() { self.upload(x) } else { Ok(x.clone()) }
+    }
+
+    pub(super) fn resident_if_any(&self, x: Option<&Tensor>) -> Result<Option<Tensor>> {
+        x.map(|x| self.resident(x)).transpose()
+    }
+
+    pub(crate) fn upload(&self, x: &Tensor) -> Result<Tensor> {
+        match x.dtype() {
+            DType::BF16 => self.upload_as::<bf16>(x),
+            DType::F32 => self.upload_as::<f32>(x),
+            DType::U32 => self.upload_as::<u32>(x),
+            other => bail!("no CUDA kernel takes {other:?}"),
+        }
+    }
+
+    fn upload_as<T: WithDType + Pod>(&self, x: &Tensor) -> Result<Tensor> {
+        let x = x.contiguous()?;
+        let (storage, layout) = x.storage_and_layout();
+        let Storage::Cpu(host) = &*storage else { bail!("only host tensors can be uploaded") };
+        let values = &host.as_slice::<T>()?[layout.start_offset()..];
+        let Ok(uploaded) = self.upload_pieces(x.dims(), |first, piece: &mut [T]| {
+            piece.copy_from_slice(&values[first..][..piece.len()]);
+            Ok::<_, Infallible>(())
+        })?;
+        Ok(uploaded)
+    }
+
+    pub(crate) fn upload_pieces<T: WithDType + Pod, E>(
+        &self,
+        shape: &[usize],
+        read: impl Fn(usize, &mut [T]) -> Result<(), E>,
+    ) -> Result<Result<Tensor, E>> {
+        if lock(&self.capturing).is_some() {
+            bail!("an upload cannot be part of a graph");
+        }
+        let tensor = self.empty(shape, T::DTYPE)?;
+        let (address, bytes) = (self.address(&tensor)?, tensor.elem_count() * size_of::<T>());
+        for offset in (0..bytes).step_by(PIECE_BYTES) {
+            let length = PIECE_BYTES.min(bytes - offset);
+            let mut buffer = self.take_pinned(length)?;
+            let piece = &mut buffer.bytes()?[..length];
+            if let Err(error) = read(offset / size_of::<T>(), bytemuck::cast_slice_mut(piece)) {
+                return Ok(Err(error));
+            }
+            self.bind()?;
+            // SAFETY: the piece lies within the tensor, and the event below guards the buffer.
+            let copied = unsafe {
+                result::memcpy_htod_async(address + offset as u64, piece, self.stream.cu_stream())
+            };
+            self.checked("upload a tensor", copied)?;
+            buffer.busy_until = Some(self.mark(&self.stream)?);
+            self.return_pinned(buffer);
+        }
+        Ok(Ok(tensor))
+    }
+
+    pub(crate) fn download(self: &Arc<Self>, x: &Tensor) -> Result<Pending> {
+        let source = match x.is_contiguous() {
+            true => x.clone(),
+            false => arrange::convert(self, x, Conversion::to(x.dtype()))?,
+        };
+        let bytes = source.elem_count() * source.dtype().size_in_bytes();
+        let (address, mut buffer) = (self.address(&source)?, self.take_pinned(bytes)?);
+        self.checked("order a download", self.downloads.join(&self.stream))?;
+        // SAFETY: both have that many bytes, and `Pending` keeps both until the copy is done.
+        let copied = unsafe {
+            let stream = self.downloads.cu_stream();
+            sys::cuMemcpyDtoHAsync_v2(buffer.start().cast(), address, bytes, stream).result()
+        };
+        self.checked("download a tensor", copied)?;
+        buffer.busy_until = Some(self.mark(&self.downloads)?);
+        Ok(Pending { source, buffer: Some(buffer), gpu: self.clone() })
+    }
+}
+
+pub(crate) struct Pending {
+    source: Tensor,
+    /// Taken only when this is dropped.
+    buffer: Option<Pinned>,
+    gpu: Arc<Gpu>,
+}
+
+impl Pending {
+    pub fn wait(mut self) -> Result<Tensor> {
+        let (dtype, shape) = (self.source.dtype(), self.source.dims());
+        let Some(buffer) = &mut self.buffer else { bail!("a download has no buffer") };
+        let bytes = &buffer.bytes()?[..self.source.elem_count() * dtype.size_in_bytes()];
+        crate::transfer::widened(&Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)?)
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        let Some(buffer) = self.buffer.take() else { return };
+        // If the download was abandoned, the source must still outlast the copy.
+        if let Some(copied) = &buffer.busy_until {
+            self.gpu.stream.wait(copied).ok();
+        }
+        self.gpu.return_pinned(buffer);
+    }
+}

@@ -1,0 +1,106 @@
+//! Opening a GPU, and what can be asked of the device that kernels run on.
+
+use std::fmt;
+use std::sync::MutexGuard;
+
+use candle_core::{DType, Error, Result};
+
+use crate::Kernels;
+
+#[derive(Clone, Copy, Debug)]
+pub struct GpuMemory {
+    pub free: u64,
+    pub total: u64,
+}
+
+/// The cause of an error when a GPU had too little memory. The GPU is still usable.
+#[derive(Debug)]
+pub struct OutOfMemory {
+    /// What was being done.
+    pub action: String,
+    /// The size that was asked for, where it is known.
+    pub bytes: Option<u64>,
+    pub memory: GpuMemory,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "the GPU has too little memory to {}", self.action)
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
+impl OutOfMemory {
+    pub fn behind(error: &Error) -> Option<&Self> {
+        match error {
+            Error::Cuda(cause) => cause.downcast_ref(),
+            _ => None,
+        }
+    }
+}
+
+impl Kernels {
+    /// Opens a GPU, or says why it cannot be used.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        return Ok(Self::Cuda(crate::cuda::Gpu::open(ordinal)?.into()));
+        #[cfg(not(feature = "cuda"))]
+        candle_core::bail!(
+            "this build has no CUDA support, which GPU {ordinal} needs; build it with --features cuda"
+        )
+    }
+
+    /// Whether there is a GPU at all, usable or not.
+    pub fn sees_a_gpu() -> bool {
+        #[cfg(feature = "cuda")]
+        return crate::cuda::Gpu::count().is_ok_and(|count| count > 0);
+        #[cfg(not(feature = "cuda"))]
+        false
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        !matches!(self, Self::Fast(_) | Self::Reference)
+    }
+
+    /// `cpu`, or `cuda` and the GPU's model. Bits are the same on devices with the same name.
+    pub fn device_name(&self) -> String {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => format!("cuda ({})", gpu.name),
+            _ => "cpu".to_owned(),
+        }
+    }
+
+    pub fn activation_type(&self) -> DType {
+        if self.is_gpu() { DType::BF16 } else { DType::F32 }
+    }
+
+    /// If less than `wanted` is free, what is only being kept for reuse is given back first.
+    pub fn gpu_memory(&self, wanted: u64) -> Result<Option<GpuMemory>> {
+        match (self, wanted) {
+            #[cfg(feature = "cuda")]
+            (Self::Cuda(gpu), wanted) => gpu.make_room(wanted).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Waits for everything that has been queued.
+    pub fn synchronize(&self) -> Result<()> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => gpu.synchronize(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Threads that share a GPU must hold this while they use it, or one's work would be captured
+    /// in another's graph.
+    pub fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => Some(crate::cuda::lock(&gpu.turn)),
+            _ => None,
+        }
+    }
+}

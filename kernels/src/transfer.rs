@@ -1,0 +1,73 @@
+//! Moving tensors between the host and the device that kernels run on.
+
+use candle_core::{DType, Device, Tensor};
+use half::bf16;
+
+use crate::{Kernels, Result};
+
+/// A tensor on its way to the host.
+pub struct Download(Transit);
+
+enum Transit {
+    Arrived(Tensor),
+    #[cfg(feature = "cuda")]
+    Copying(crate::cuda::transfer::Pending),
+}
+
+impl Download {
+    /// Returns the tensor, as f32 if it was bf16.
+    pub fn wait(self) -> Result<Tensor> {
+        match self.0 {
+            Transit::Arrived(tensor) => Ok(tensor),
+            #[cfg(feature = "cuda")]
+            Transit::Copying(pending) => pending.wait(),
+        }
+    }
+}
+
+impl Kernels {
+    /// Makes activations of a host tensor.
+    pub fn upload(&self, x: &Tensor) -> Result<Tensor> {
+        self.upload_unrounded(&x.to_dtype(self.activation_type())?)
+    }
+
+    /// Keeps the tensor's type, as latents need.
+    pub fn upload_unrounded(&self, x: &Tensor) -> Result<Tensor> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => gpu.upload(x),
+            _ => x.contiguous(),
+        }
+    }
+
+    /// Makes a tensor of what `read(offset, piece)` delivers. On its way to a GPU it is read
+    /// straight into pinned memory, and only a piece is on the host at a time.
+    pub fn upload_pieces<E>(
+        &self,
+        shape: &[usize],
+        read: impl Fn(usize, &mut [bf16]) -> Result<(), E>,
+    ) -> Result<Result<Tensor, E>> {
+        #[cfg(feature = "cuda")]
+        if let Self::Cuda(gpu) = self {
+            return gpu.upload_pieces(shape, read);
+        }
+        let mut values = vec![bf16::ZERO; shape.iter().product()];
+        match read(0, &mut values) {
+            Ok(()) => Tensor::from_vec(values, shape, &Device::Cpu).map(Ok),
+            Err(error) => Ok(Err(error)),
+        }
+    }
+
+    /// Starts a copy to the host, which holds up none of the work that is queued after it.
+    pub fn download(&self, x: &Tensor) -> Result<Download> {
+        #[cfg(feature = "cuda")]
+        if let (Self::Cuda(gpu), true) = (self, x.device().is_cuda()) {
+            return Ok(Download(Transit::Copying(gpu.download(x)?)));
+        }
+        Ok(Download(Transit::Arrived(widened(x)?)))
+    }
+}
+
+pub(crate) fn widened(x: &Tensor) -> Result<Tensor> {
+    if x.dtype() == DType::BF16 { x.to_dtype(DType::F32) } else { Ok(x.clone()) }
+}

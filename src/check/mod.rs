@@ -1,0 +1,96 @@
+//! Tests the kernels and the promises on this machine's device.
+
+mod bench;
+mod promises;
+
+use rollflow_kernels::check::CASES;
+use rollflow_kernels::{Kernels, OutOfMemory};
+use serde::Serialize;
+
+use crate::checkpoint::{Checkpoint, DEMO};
+use crate::engine::EngineOptions;
+use crate::progress::Report;
+pub use bench::{Timing, time_kernels, time_model};
+
+/// Between them they have every layer of every family, at sizes that fit no tile and at sizes
+/// that fit them.
+const RANDOM_MODELS: [(&str, &str); 2] = [
+    ("random ragged", include_str!("../../assets/random/ragged.json")),
+    ("random wide", include_str!("../../assets/random/wide.json")),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Miss,
+    Skipped,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub subject: String,
+    pub check: &'static str,
+    pub verdict: Verdict,
+    /// The distance from the reference and its limit, for checks that have one.
+    pub error: Option<f64>,
+    pub limit: Option<f64>,
+    /// What went wrong, or why nothing was run.
+    pub note: Option<String>,
+}
+
+impl Row {
+    fn new(subject: &str, check: &'static str, verdict: Verdict, note: Option<String>) -> Self {
+        Self { subject: subject.to_owned(), check, verdict, error: None, limit: None, note }
+    }
+
+    fn exact(subject: &str, check: &'static str, same_bits: bool) -> Self {
+        match same_bits {
+            true => Self::new(subject, check, Verdict::Pass, None),
+            false => Self::new(subject, check, Verdict::Miss, Some("the bits differ".to_owned())),
+        }
+    }
+
+    fn within(self, error: f64, limit: f64) -> Self {
+        let verdict = if error <= limit { self.verdict } else { Verdict::Miss };
+        Self { verdict, error: Some(error), limit: Some(limit), ..self }
+    }
+}
+
+/// Rows are handed over as they are found, since a faulty GPU may not come back.
+pub type Found<'a> = &'a mut (dyn FnMut(Row) + Send);
+
+pub fn kernels(kernels: &Kernels, found: Found) {
+    const SUBJECT: &str = "kernels";
+    for case in CASES {
+        found(match case.hold(kernels) {
+            Ok(finding) => Row::exact(SUBJECT, case.name, finding.same_bits)
+                .within(finding.error, finding.tolerance),
+            Err(error) => {
+                let is_short = OutOfMemory::behind(&error).is_some();
+                let verdict = if is_short { Verdict::Skipped } else { Verdict::Miss };
+                Row::new(
+                    SUBJECT,
+                    case.name,
+                    verdict,
+                    error.to_string().lines().next().map(str::to_owned),
+                )
+            }
+        });
+    }
+}
+
+/// The demo model and the random ones.
+pub fn built_in_models(options: &EngineOptions, report: Report, found: Found) -> crate::Result<()> {
+    let options = EngineOptions { components: None, ..options.clone() };
+    promises::hold(&|| Checkpoint::open(DEMO, None, report), &options, true, found)?;
+    RANDOM_MODELS.iter().try_for_each(|(name, files)| {
+        promises::hold(&|| Checkpoint::random(name, files, report), &options, true, found)
+    })
+}
+
+/// The model that `options` names.
+pub fn model(options: &EngineOptions, report: Report, found: Found) -> crate::Result<()> {
+    let open = || Checkpoint::open(&options.model, options.revision.as_deref(), report);
+    promises::hold(&open, options, false, found)
+}

@@ -1,0 +1,128 @@
+//! The promises, on one model.
+
+use serde_json::json;
+
+use super::{Found, Row, Verdict};
+use crate::checkpoint::Checkpoint;
+use crate::engine::{Blueprint, Device, Engine, EngineOptions, Hardware, KernelChoice};
+use crate::error::{ErrorKind, Result};
+use crate::rollout::request::Side;
+use crate::rollout::{Array, Request, Trajectory};
+
+/// The root mean square of the error, as a share of the reference's spread. Rounding to bf16 adds
+/// up to about a hundredth through a model; a wrong index or a lost term gives far more.
+const F32_LIMIT: f64 = 1e-4;
+const BF16_LIMIT: f64 = 5e-2;
+
+/// The reference runs on the CPU, however large the model is.
+const LARGEST_SIDE: usize = 256;
+
+type Open<'a, 'r> = &'a dyn Fn() -> Result<Checkpoint<'r>>;
+
+/// Unless `is_small`, the reference is given the device's conditions and loads no text encoder.
+pub fn hold(open: Open, options: &EngineOptions, is_small: bool, found: Found) -> Result<()> {
+    let load = |options: &EngineOptions, text_encoders| {
+        let selection = options.selection(text_encoders, true);
+        Blueprint::of(open()?, Hardware::open(options)?, options, &selection)?.load()
+    };
+    let mut engine = load(options, true)?;
+    let subject = engine.model().to_owned();
+    let mut note = |check, outcome: Result<Row>| {
+        found(outcome.unwrap_or_else(|error| {
+            let is_short = error.kind() == ErrorKind::TooLarge;
+            let verdict = if is_short { Verdict::Skipped } else { Verdict::Miss };
+            Row::new(&subject, check, verdict, Some(error.to_string()))
+        }));
+    };
+    let defaults = engine.defaults();
+    let side = defaults.width.min(LARGEST_SIDE);
+    let request = |mut fields: serde_json::Value| {
+        for (name, value) in [("width", json!(side)), ("height", json!(side)), ("seed", json!(0))] {
+            fields[name] = value;
+        }
+        fields["pixel_dtype"] = json!("f32");
+        Request::from_json(&fields.to_string())
+    };
+
+    let check = "one step and its picture, against the reference";
+    let single = request(json!({
+        "prompts": ["a red circle"], "sigmas": [0.8, 0], "cfg_scale": 1,
+        "outputs": ["pixels", "conditions"],
+    }))?;
+    let reference = EngineOptions {
+        device: Device::Cpu,
+        kernels: KernelChoice::Reference,
+        dtype: if engine.is_on_gpu() { Some(crate::Precision::Bf16) } else { options.dtype },
+        ..options.clone()
+    };
+    let distance = engine.rollout(&single).and_then(|ours| {
+        let given = ours.tensors().filter(|(name, _)| !is_small && Side::of(name).is_some());
+        let request = given.fold(single, |request, (name, x)| request.with_tensor(name, x.clone()));
+        largest_distance(&ours, &load(&reference, is_small)?.rollout(&request)?)
+    });
+    let limit = if engine.is_on_gpu() { BF16_LIMIT } else { F32_LIMIT };
+    note(check, distance.map(|distance| Row::exact(&subject, check, true).within(distance, limit)));
+    if options.kernels == KernelChoice::Reference {
+        return Ok(());
+    }
+
+    let groups = request(json!({
+        "prompts": ["a red circle", "a large blue square on white"], "samples_per_prompt": 2,
+        "steps": 3, "cfg_scale": 3, "shared_noise": true, "sde": {"steps": [0, 2]},
+        "skip_layer_guidance": {"layers": [0], "start": 0.5, "stop": 1},
+    }))?;
+    let together = match engine.rollout(&groups) {
+        Ok(together) => together,
+        Err(error) => {
+            note("two groups of two", Err(error));
+            return Ok(());
+        }
+    };
+    let mut exact =
+        |check, same: Result<bool>| note(check, same.map(|same| Row::exact(&subject, check, same)));
+    exact("a sample alone and in a batch", alone(&engine, &together));
+    exact(
+        "replay against rollout",
+        engine.replay(&together).map(|replay| replay.drift().max == 0.0),
+    );
+    if engine.is_on_gpu() {
+        engine.cuda_graphs = !engine.cuda_graphs;
+        exact(
+            "graphs on against off",
+            engine.rollout(&groups).map(|again| same_tensors(&again, &together)),
+        );
+    }
+    Ok(())
+}
+
+fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
+    one.tensors().eq(other.tensors())
+}
+
+fn alone(engine: &Engine, together: &Trajectory) -> Result<bool> {
+    [0, together.rows() - 1].into_iter().try_fold(true, |same, row| {
+        let slice = together.select(&[row])?;
+        Ok(same && same_tensors(&engine.rollout(&slice.request())?, &slice))
+    })
+}
+
+fn largest_distance(ours: &Trajectory, reference: &Trajectory) -> Result<f64> {
+    // The velocity, which the noise in the latents themselves would hide.
+    let moved = |trajectory: &Trajectory| -> Vec<f32> {
+        let [start, end] = [0, 1].map(|at| trajectory.tensors["latents"].at(&[0, at]).values());
+        start.iter().zip(end).map(|(start, end)| end - start).collect()
+    };
+    let mut largest = distance(&moved(ours), &moved(reference));
+    for name in ["conditions.embeds", "conditions.pooled", "pixels"] {
+        let values = |trajectory: &Trajectory| trajectory.required(name).map(Array::to_f32);
+        largest = largest.max(distance(&values(ours)?, &values(reference)?));
+    }
+    Ok(largest)
+}
+
+fn distance(got: &[f32], want: &[f32]) -> f64 {
+    let mean = want.iter().map(|&x| f64::from(x)).sum::<f64>() / want.len() as f64;
+    let error: f64 = got.iter().zip(want).map(|(got, want)| f64::from(got - want).powi(2)).sum();
+    let spread: f64 = want.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum();
+    (error / spread.max(f64::MIN_POSITIVE)).sqrt()
+}

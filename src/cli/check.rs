@@ -1,0 +1,100 @@
+//! `rollflow check`.
+
+use clap::Args;
+use serde_json::json;
+
+use super::flags::ModelFlags;
+use super::terminal::{self, Bars, plain};
+use crate::check::{self, Row, Timing, Verdict};
+use crate::engine::Hardware;
+use crate::error::{Result, failed, require};
+
+#[derive(Args)]
+pub struct Check {
+    /// Also time each kernel, and a step of a full-size SD3.5-medium with random weights (5 GB)
+    #[arg(long)]
+    bench: bool,
+    /// Check the kernels alone, on no model
+    #[arg(long, conflicts_with = "model")]
+    kernels_only: bool,
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Check {
+    pub fn run(self) -> Result<()> {
+        let options = self.model.options();
+        require!(
+            self.model.model.is_some()
+                || (options.components.is_none() && options.revision.is_none()),
+            "--components and --revision need --model"
+        );
+        let hardware = Hardware::open(&options)?;
+        super::warn_of_fallback(&hardware);
+        let (threads, device) = (Hardware::threads(&options)?, hardware.kernels.device_name());
+        let bars = Bars::default();
+        let report = bars.reporter();
+        let show = |line: String| {
+            bars.clear();
+            if self.json { Ok(()) } else { terminal::print(&line) }
+        };
+        show(format!("device: {}", plain(&device)))?;
+
+        let (mut rows, mut shown) = (Vec::new(), Ok(()));
+        let mut found = |row: Row| {
+            shown = std::mem::replace(&mut shown, Ok(())).and_then(|()| show(line(&row)));
+            rows.push(row);
+        };
+        threads.install(|| check::kernels(&hardware.kernels, &mut found));
+        let mut timings = match self.bench {
+            true => threads.install(|| check::time_kernels(&hardware.kernels))?,
+            false => Vec::new(),
+        };
+        // Its memory is the models' to use.
+        drop(hardware);
+        if self.model.model.is_some() {
+            check::model(&options, &report, &mut found)?;
+        } else if !self.kernels_only {
+            check::built_in_models(&options, &report, &mut found)?;
+        }
+        shown?;
+        if self.bench && !self.kernels_only {
+            timings.extend(check::time_model(&options, &report)?);
+        }
+        timings.iter().try_for_each(|timing| show(timing_line(timing)))?;
+
+        let count = |verdict| rows.iter().filter(|row| row.verdict == verdict).count();
+        let [passed, missed, skipped] = [Verdict::Pass, Verdict::Miss, Verdict::Skipped].map(count);
+        show(format!("{passed} passed, {missed} missed, {skipped} skipped"))?;
+        if self.json {
+            let results = json!({"device": device, "passed": missed == 0, "checks": rows, "timings": timings});
+            terminal::print(&format!("{results:#}"))?;
+        }
+        if missed > 0 { Err(failed!("{missed} of {} checks missed", rows.len())) } else { Ok(()) }
+    }
+}
+
+fn line(row: &Row) -> String {
+    let verdict = match row.verdict {
+        Verdict::Pass => "pass",
+        Verdict::Miss => "MISS",
+        Verdict::Skipped => "skip",
+    };
+    let figures =
+        row.error.zip(row.limit).map(|(error, limit)| format!("{error:.1e} of {limit:.1e}"));
+    let details: Vec<String> = figures.into_iter().chain(row.note.as_deref().map(plain)).collect();
+    let details = if details.is_empty() { "same bits".to_owned() } else { details.join("; ") };
+    format!("{verdict}  {:<13}  {:<47}  {details}", plain(&row.subject), row.check)
+}
+
+fn timing_line(timing: &Timing) -> String {
+    let flops = timing.flops_per_second.map(|rate| format!("{:.3} TFLOP/s", rate / 1e12));
+    let rate = flops.or(timing.bytes_per_second.map(|rate| format!("{:.1} GB/s", rate / 1e9)));
+    let (name, milliseconds) = (&timing.name, 1e3 * timing.seconds);
+    format!("time  {name:<62}  {milliseconds:>9.3} ms  {}", rate.unwrap_or_default())
+        .trim_end()
+        .to_owned()
+}

@@ -1,0 +1,82 @@
+//! How much memory a request takes, and how many of its evaluations run together.
+
+use rollflow_kernels::{Kernels, MOST_LANES};
+
+use super::recipe::Recipe;
+use super::recorder;
+use crate::error::Result;
+use crate::memory;
+use crate::pipelines::Pipeline;
+use crate::rollout::Arrays;
+use crate::rollout::request::{Output, Side};
+
+/// The activations of one forward pass on a CPU. Real models reach full speed well below it.
+const BATCH_BYTES: f64 = (128 << 20) as f64;
+
+/// A GPU's batch only has to keep its lanes fed, and takes no memory beyond theirs.
+const GPU_BATCH: usize = 64;
+
+/// The activations of all of a GPU's lanes. A sample that needs more fills the GPU by itself.
+const LANES_BYTES: f64 = (1 << 30) as f64;
+
+const ADVICE: &str = "ask for fewer samples, a smaller size or fewer kept positions";
+
+/// Neither figure changes a result.
+#[derive(Clone, Copy)]
+pub struct Batching {
+    /// Evaluations that are handed to the kernels together.
+    pub size: usize,
+    /// Of those, how many a GPU works on at once.
+    pub lanes: usize,
+}
+
+/// Refuses a request that cannot fit.
+pub fn plan(
+    recipe: &Recipe,
+    pipeline: &dyn Pipeline,
+    kernels: &Kernels,
+    tensors: &Arrays,
+    text_tokens: usize,
+) -> Result<Batching> {
+    let cost = pipeline.cost(&recipe.latent_shape, text_tokens, kernels.is_gpu());
+    let fitting = |bytes: f64| ((bytes / cost.evaluation) as usize).max(1);
+    let decode = if recipe.request.wants(Output::Pixels) { cost.decode } else { 0.0 };
+    // A sample in flight has its latent, its history and up to three predictions. All may be in
+    // flight at once, if they have one prompt.
+    let in_flight = 4.0 * 5.0 * recipe.rows as f64 * elements(&recipe.latent_shape);
+    let working = |evaluations: usize| in_flight + decode.max(cost.evaluation * evaluations as f64);
+    let result = result_bytes(recipe, pipeline, tensors, text_tokens);
+    if kernels.is_gpu() {
+        let lanes = fitting(LANES_BYTES).min(MOST_LANES);
+        memory::require(result, "the request", ADVICE)?;
+        memory::require_on_gpu(kernels, working(lanes), "the request", ADVICE)?;
+        Ok(Batching { size: GPU_BATCH, lanes })
+    } else {
+        let size = fitting(BATCH_BYTES);
+        memory::require(result + working(size), "the request", ADVICE)?;
+        Ok(Batching { size, lanes: 1 })
+    }
+}
+
+fn elements(shape: &[usize]) -> f64 {
+    shape.iter().map(|&axis| axis as f64).product()
+}
+
+fn result_bytes(
+    recipe: &Recipe,
+    pipeline: &dyn Pipeline,
+    tensors: &Arrays,
+    text_tokens: usize,
+) -> f64 {
+    let recorded = recorder::layout(recipe);
+    let recorded =
+        recorded.iter().map(|(_, element, shape)| element.size() as f64 * elements(shape));
+    let shapes = pipeline.condition_shapes();
+    let prompt = shapes.iter().map(|(_, axes)| {
+        axes.iter().map(|axis| axis.unwrap_or(text_tokens) as f64).product::<f64>()
+    });
+    let keeps_conditions =
+        recipe.request.wants(Output::Conditions) || Side::Positive.is_given(tensors);
+    let prompts = if keeps_conditions { recipe.sides().len() * recipe.groups() } else { 0 };
+    recorded.sum::<f64>() + 4.0 * prompt.sum::<f64>() * prompts as f64
+}

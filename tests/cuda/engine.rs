@@ -1,0 +1,127 @@
+use rollflow::{Device, KernelChoice, Precision};
+use serde_json::json;
+
+use crate::gpu::{Emulator, gpu};
+use crate::support::*;
+use crate::twin::{MODELS, Records, Twin};
+
+#[test]
+fn prompts_become_the_pixels_of_diffusers_but_for_rounding() {
+    let Some(_turn) = gpu() else { return };
+    for model in MODELS {
+        let (records, engine) = (Records::of(model), Twin::new(model).engine());
+        for case in ["guided", "torch_seed", "plain", "skip_layers", "dpm2"] {
+            let ours = engine.rollout(&records.request(case)).unwrap();
+            assert!(header(&ours)["engine"]["device"].as_str().unwrap().starts_with("cuda ("));
+            let theirs = records.tensors.array(&format!("{case}.pixels")).unwrap().to_f32();
+            let gaps = floats(&ours, "pixels").into_iter().zip(&theirs).map(|(a, b)| (a - b).abs());
+            let mean = gaps.sum::<f32>() / theirs.len() as f32;
+            println!("{model} {case}: mean difference {mean:.1e}");
+            assert!(mean <= 1e-2, "{model} {case}: {mean}");
+        }
+    }
+}
+
+#[test]
+fn replay_equals_rollout_with_each_rule_and_latent_type() {
+    let Some(_turn) = gpu() else { return };
+    let engine = Twin::medium().engine();
+    for (rule, latent_dtype, cfg_scale) in
+        [("flow", "f32", 1), ("dance", "bf16", 4), ("cps", "f16", 4)]
+    {
+        let fields = json!({
+            "samples_per_prompt": 3, "sde": {"rule": rule}, "latent_dtype": latent_dtype,
+            "cfg_scale": cfg_scale, "outputs": ["means"],
+        });
+        let trajectory = roll(&engine, fields);
+        let replay = engine.replay_with_means(&trajectory).unwrap();
+        assert_eq!(Some(replay.log_probs()), trajectory.tensor("log_probs"));
+        assert_eq!(replay.means(), trajectory.tensor("means"));
+    }
+}
+
+#[test]
+fn a_seed_has_the_noise_that_it_has_on_the_cpu() {
+    let Some(_turn) = gpu() else { return };
+    let twin = Twin::medium();
+    let engines =
+        [Device::Cpu, Device::Cuda(0)].map(|device| twin.load(|own| own.device = device).unwrap());
+    for rng in ["chacha", "torch"] {
+        let fields = json!({"steps": 1, "outputs": [], "rng": rng, "latent_dtype": "f16"});
+        let [cpu, gpu] =
+            engines.each_ref().map(|engine| floats(&roll(engine, fields.clone()), "latents"));
+        assert_eq!(cpu[..cpu.len() / 2], gpu[..cpu.len() / 2]);
+    }
+}
+
+#[test]
+fn returned_conditions_give_the_same_bits() {
+    let Some(_turn) = gpu() else { return };
+    let (engine, fields) = (Twin::medium().engine(), json!({"outputs": ["conditions"]}));
+    let from_text = roll(&engine, fields.clone());
+    let conditions = from_text.tensors().filter(|(name, _)| name.contains('.'));
+    let request =
+        conditions.fold(small(fields), |request, (name, x)| request.with_tensor(name, x.clone()));
+    assert_same_tensors(&engine.rollout(&request).unwrap(), &from_text);
+}
+
+#[test]
+fn threads_that_share_an_engine_get_what_they_would_alone() {
+    let Some(_turn) = gpu() else { return };
+    let twin = Twin::medium();
+    let (shared, plain) = (twin.engine(), twin.load(|own| own.cuda_graphs = false).unwrap());
+    let fields =
+        |across: usize| json!({"width": 16 * across, "samples_per_prompt": 3, "outputs": []});
+    let shared = &shared;
+    let results = std::thread::scope(|scope| {
+        let threads = [1, 2, 3].map(|across| scope.spawn(move || roll(shared, fields(across))));
+        threads.map(|thread| thread.join().unwrap())
+    });
+    for (across, result) in (1..).zip(&results) {
+        assert_same_tensors(result, &roll(&plain, fields(across)));
+    }
+}
+
+#[test]
+fn steps_are_graphs_and_the_gpu_never_waits_for_the_host_between_them() {
+    let Some(emulator) = Emulator::find() else { return };
+    let twin = Twin::medium();
+    let count = |engine: &rollflow::Engine, steps: usize| {
+        let read =
+            || [c"emulator_stalls", c"emulator_graph_launches"].map(|name| emulator.read(name));
+        let before = read();
+        roll(
+            engine,
+            json!({"steps": steps, "samples_per_prompt": 2, "sde": {}, "outputs": ["means"]}),
+        );
+        [0, 1].map(|at| read()[at] - before[at])
+    };
+    let engine = twin.engine();
+    count(&engine, 2);
+    // In each step, two prompts are steered and four latents denoised. Only the end is waited for.
+    assert_eq!(count(&engine, 5), [1, 5 * (2 + 4)]);
+    assert_eq!(count(&twin.load(|own| own.cuda_graphs = false).unwrap(), 2)[1], 0);
+}
+
+#[test]
+fn an_overflow_is_an_error_and_the_engine_lives_on() {
+    let Some(_turn) = gpu() else { return };
+    let engine = Twin::medium().engine();
+    let before = roll(&engine, json!({}));
+    assert_refused(
+        engine.rollout(&small(json!({"cfg_scale": 1e30, "latent_dtype": "f16"}))),
+        "step 0",
+    );
+    assert_same_tensors(&roll(&engine, json!({})), &before);
+}
+
+#[test]
+fn what_a_gpu_cannot_do_is_refused_by_name() {
+    let Some(_turn) = gpu() else { return };
+    let twin = Twin::medium();
+    assert_refused(twin.load(|own| own.device = Device::Cuda(99)), "cuda:99: the driver sees only");
+    assert_refused(twin.load(|own| own.dtype = Some(Precision::F32)), "f32 needs the cpu device");
+    let reference =
+        twin.load(|own| (own.device, own.kernels) = (Device::Cuda(0), KernelChoice::Reference));
+    assert_refused(reference, "only on the cpu");
+}

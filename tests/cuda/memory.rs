@@ -1,0 +1,88 @@
+use rollflow::{ErrorKind, Offload};
+use serde_json::json;
+
+use crate::gpu::Emulator;
+use crate::support::*;
+use crate::twin::Twin;
+
+const USED: &std::ffi::CStr = c"emulator_used_bytes";
+
+#[test]
+fn running_out_anywhere_fails_that_request_alone() {
+    let Some(emulator) = Emulator::find() else { return };
+    let twin = Twin::new("sd3-medium");
+    let request = small(json!({"steps": 2, "cfg_scale": 1, "sde": {}, "width": 16}));
+    let expected = twin.engine().rollout(&request).unwrap();
+    let mut failures = 0;
+    // A new engine each time, so that encoding, first runs and captures all get their turn.
+    for allowed in (0..).step_by(47) {
+        let engine = twin.engine();
+        emulator.set(c"emulator_refuse_allocations_after", allowed);
+        let result = engine.rollout(&request);
+        emulator.set(c"emulator_refuse_allocations_after", usize::MAX);
+        let Err(error) = result else { break };
+        failures += 1;
+        assert_eq!(error.kind(), ErrorKind::TooLarge, "{error}");
+        assert!(
+            error.to_string().contains("tensor of shape [")
+                && error.to_string().ends_with("GiB is free")
+        );
+        assert_same_tensors(&engine.rollout(&request).unwrap(), &expected);
+    }
+    assert!(failures >= 10, "{failures}");
+    assert_eq!(emulator.read(USED), 0);
+}
+
+#[test]
+fn a_request_that_cannot_fit_is_refused_before_it_starts() {
+    let Some(emulator) = Emulator::find() else { return };
+    let engine = Twin::medium().engine();
+    emulator.set(c"emulator_set_memory", emulator.read(USED) + (1 << 20));
+    let large = small(json!({"width": 192, "height": 192}));
+    assert_refused(engine.rollout(&large), "of GPU memory but 1.00 MiB is available");
+    assert_eq!(roll(&engine, json!({})).rows(), 1);
+}
+
+#[test]
+fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
+    let Some(emulator) = Emulator::find() else { return };
+    let twin = Twin::medium();
+    let load = |offload| twin.load(|own| own.offload = offload);
+    let run = |offload| {
+        let engine = load(offload).unwrap();
+        (emulator.read(USED), roll(&engine, json!({"outputs": ["conditions"]})))
+    };
+    let ((whole, expected), (lean, offloaded)) = (run(Offload::Auto), run(Offload::TextEncoders));
+    assert!(lean < whole);
+    assert_same_tensors(&offloaded, &expected);
+
+    emulator.set(c"emulator_set_memory", whole - 1);
+    let engine = load(Offload::Auto).unwrap();
+    assert_eq!(emulator.read(USED), lean);
+    drop(engine);
+    assert_refused(load(Offload::None), "KiB of text encoders on the host");
+    emulator.set(c"emulator_set_memory", lean - 1);
+    assert_refused(load(Offload::Auto), "the model needs about");
+}
+
+#[test]
+fn the_cache_of_graphs_is_bounded() {
+    let Some(emulator) = Emulator::find() else { return };
+    let engine = Twin::new("sd3-medium").engine();
+    let launches = |length: usize| {
+        let before = emulator.read(c"emulator_graph_launches");
+        let conditions = (0..length * 72).map(|at| at as f32 / 1e3).collect::<Vec<_>>();
+        let request = small(json!({"prompts": null, "steps": 1, "cfg_scale": 1, "outputs": []}))
+            .with_tensor(
+                "conditions.embeds",
+                rollflow::Array::from_f32(&[1, length, 72], &conditions).unwrap(),
+            )
+            .with_tensor("conditions.pooled", filled(&[1, 52], 0.5));
+        engine.rollout(&request).unwrap();
+        emulator.read(c"emulator_graph_launches") - before
+    };
+    // Steering has one shape, and the denoiser one for each length of text.
+    assert_eq!([launches(1), launches(1)], [0, 2]);
+    (2..20).for_each(|length| assert_eq!(launches(length), 1));
+    assert_eq!([launches(19), launches(1)], [2, 1]);
+}
