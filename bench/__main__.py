@@ -18,14 +18,6 @@ from bench import model
 
 ROOT = Path(__file__).parents[1]
 PEER = (sys.executable, "-m", "bench.peer")
-KERNELS = {
-    "linear": ("linear, 1024×1536×6144", 2 * 1024 * 1536 * 6144),
-    "linear_gelu": ("the same with GELU", 2 * 1024 * 1536 * 6144),
-    "one_row": ("linear, one row", 0),
-    "attention": ("attention, 24 heads × 1024 × 64", 4 * 24 * 1024 * 1024 * 64),
-    "norm": ("norm with modulation, 1024×1536", 0),
-    "conv": ("3×3 convolution, 256 channels, 128²", 0),
-}
 
 
 @dataclass
@@ -120,10 +112,11 @@ class Bench:
         peers = [run(*PEER, "kernels", dtype).json for dtype in ("f32", "bf16")]
         peers.append(run(self.helper, "candle-kernels").json)
         rows = [["", "rollflow", "of peak", "PyTorch f32", "PyTorch bf16", "stock candle f32"]]
-        for name, (title, flops) in KERNELS.items():
-            share = f"{flops / ours[name] / self.peak:.0%}" if flops else ""
-            others = (f"{1e3 * p[name]:.3g} ms ({p[name] / ours[name]:.2f}×)" for p in peers)
-            rows.append([title, f"{1e3 * ours[name]:.3g} ms", share, *others])
+        for name in peers[0]:
+            seconds, flops = ours[name]["seconds"], ours[name]["flops"]
+            share = f"{flops / seconds / self.peak:.0%}" if flops else ""
+            others = (f"{1e3 * p[name]:.3g} ms ({p[name] / seconds:.2f}×)" for p in peers)
+            rows.append([name, f"{1e3 * seconds:.3g} ms", share, *others])
         table(*rows)
 
 

@@ -65,7 +65,7 @@ def demo(model: str, steps: str, output: str) -> dict[str, float]:
 
 
 def kernels(dtype: str) -> dict[str, float]:
-    """The operations of bench/src/kernels.rs."""
+    """The operations of kernels/src/check/rates.rs, by the same names."""
 
     def random(*shape: int) -> torch.Tensor:
         return (torch.rand(shape) * 2 - 1).to(DTYPES[dtype])
@@ -74,12 +74,16 @@ def kernels(dtype: str) -> dict[str, float]:
     heads = random(1, 24, 1024, 64)
     picture, taps, offsets = random(1, 256, 128, 128), random(256, 256, 3, 3), random(256)
     operations: dict[str, Callable[[], object]] = {
-        "linear": lambda: F.linear(x, weight, bias),
-        "linear_gelu": lambda: F.gelu(F.linear(x, weight, bias), approximate="tanh"),
-        "one_row": lambda: F.linear(one, weight, bias),
-        "attention": lambda: F.scaled_dot_product_attention(heads, heads, heads),
-        "norm": lambda: F.layer_norm(x, (1536,), eps=1e-6) * (1 + one) + one,
-        "conv": lambda: F.conv2d(picture, taps, offsets, padding=1),
+        "linear, 1024×1536×6144": lambda: F.linear(x, weight, bias),
+        "the same with GELU": lambda: F.gelu(F.linear(x, weight, bias), approximate="tanh"),
+        "linear, one row": lambda: F.linear(one, weight, bias),
+        "attention, 24 heads × 1024 × 64": lambda: F.scaled_dot_product_attention(
+            heads, heads, heads
+        ),
+        "norm with modulation, 1024×1536": lambda: (
+            F.layer_norm(x, (1536,), eps=1e-6) * (1 + one) + one
+        ),
+        "3×3 convolution, 256 channels, 128²": lambda: F.conv2d(picture, taps, offsets, padding=1),
     }
     return {name: quickest(7, work) for name, work in operations.items()}
 

@@ -19,7 +19,8 @@ DEVICE void activate(Eight& values, Activation activation) {
         case GELU: return apply([](float x) { return 0.5f * x * (1 + erff(0.70710678f * x)); });
         // (1 + tanh u)/2 is sigmoid(2u), and u = √(2/π)·(x + 0.044715x³).
         case GELU_TANH:
-            return apply([](float x) { return gated(x, x * fmaf(x * x, 0.07135482f, 1.5957691f)); });
+            return apply(
+                [](float x) { return gated(x, x * fmaf(x * x, 0.07135482f, 1.5957691f)); });
         case QUICK_GELU: return apply([](float x) { return gated(x, 1.702f * x); });
     }
 }

@@ -1,6 +1,6 @@
 // Flash attention (Dao et al., 2022) for one sample. A block takes 128 queries of one head past
-// the keys, a tile at a time, with a running softmax. Values arrive while the scores are computed, and
-// the next keys while the values are mixed.
+// the keys, a tile at a time, with a running softmax. Values arrive while the scores are computed,
+// and the next keys while the values are mixed.
 
 #include "tiles.cuh"
 
@@ -34,12 +34,24 @@ DEVICE bf16* token_row(const AttentionArguments& a, const Rows (&streams)[2], in
 template <int ROWS, int DEPTH>
 DEVICE void fetch(Tile<DEPTH> tile, const AttentionArguments& a, const Rows (&streams)[2],
                   int first, int end, int head, int feature) {
-    const int row = tile.own_row(), own_feature = feature + 8 * tile.own_chunk();
-    bf16* to = tile.at(row, tile.own_chunk());
-    UNROLLED (int pass = 0; pass < ROWS; pass += tile.PASS_ROWS) {
-        const int token = first + row + pass;
-        const bf16* from = token_row(a, streams, token) + (head * a.head_width + own_feature);
-        copy_async(to + pass * DEPTH, from, token < end && own_feature < a.head_width);
+    const int token = first + tile.own_row(), own_feature = feature + 8 * tile.own_chunk();
+    const int column = head * a.head_width + own_feature;
+    const int rows = own_feature < a.head_width ? end - token : 0;
+    bf16* to = tile.at(tile.own_row(), tile.own_chunk());
+    if (first < a.seam && a.seam < first + ROWS) {
+#pragma unroll 1
+        for (int pass = 0; pass < ROWS; pass += tile.PASS_ROWS) {
+            copy_async(to + pass * DEPTH, token_row(a, streams, token + pass) + column,
+                       pass < rows);
+        }
+    } else {
+        const bool is_second = first >= a.seam;
+        const Rows stream = streams[is_second];
+        const bf16* from = stream[is_second ? token - a.seam : token] + column;
+        UNROLLED (int pass = 0; pass < ROWS; pass += tile.PASS_ROWS) {
+            copy_async(to + pass * DEPTH, from, pass < rows);
+            from += tile.PASS_ROWS * stream.stride;
+        }
     }
     commit_copies();
 }
@@ -61,7 +73,8 @@ DEVICE void adjust(float (&scores)[M][N][4], const AttentionArguments& a, int fi
                 score = -INFINITY;
             } else {
                 const bool is_biased = a.bias && query < a.query_end;
-                score = fmaf(is_biased ? offset + widen(bias[key - query]) : offset, unscale, score);
+                score =
+                    fmaf(is_biased ? offset + widen(bias[key - query]) : offset, unscale, score);
             }
         }
     }

@@ -8,16 +8,13 @@ constexpr int SIDE = 128, DEPTH = 64, STAGES = 3;
 constexpr int STAGING_STRIDE = SIDE + 8;
 
 struct ConvArguments {
-    // [height, width, inputs] before any upsampling, and [outputs, 3, 3, inputs].
+    // [height, width, inputs], and [outputs, 3, 3, inputs].
     const bf16 *x, *filter;
     const bf16* bias;
     Rows residual, output;
-    // Of the output.
     int height, width;
     // Inputs are a multiple of 8, so a chunk never straddles two taps.
     int inputs, outputs;
-    // 1 if the picture is doubled first, or else 0.
-    int upsampling;
 };
 
 using ConvTile = Tile<DEPTH>;
@@ -25,30 +22,40 @@ constexpr int PASSES = SIDE / ConvTile::PASS_ROWS;
 
 // What one thread copies: the same chunk of PASSES pixels and of as many filters.
 struct Gatherer {
-    int ys[PASSES], xs[PASSES];
-    int first_output;
+    const bf16 *pixel, *filter;
+    // A bit for each pass: whether its pixel has a neighbour on that side, and its filter exists.
+    u32 above = 0, level = 0, below = 0, left = 0, right = 0, filters = 0;
 
-    DEVICE Gatherer(const ConvArguments& a, i64 first_pixel, int first_output)
-        : first_output(first_output + ConvTile::own_row()) {
-        UNROLLED (int pass = 0; pass < PASSES; pass++) {
-            const i64 pixel = first_pixel + ConvTile::own_row() + pass * ConvTile::PASS_ROWS;
-            ys[pass] = pixel / a.width;
-            xs[pass] = pixel - i64(ys[pass]) * a.width;
+    DEVICE Gatherer(const ConvArguments& a, i64 first_pixel, int first_output) {
+        first_pixel += ConvTile::own_row();
+        first_output += ConvTile::own_row();
+        pixel = a.x + first_pixel * a.inputs;
+        filter = a.filter + i64(first_output) * (9 * a.inputs);
+        for (int pass = 0; pass < PASSES; pass++) {
+            const i64 own = first_pixel + pass * ConvTile::PASS_ROWS;
+            const int y = own / a.width, x = own % a.width;
+            above |= (y > 0 && y < a.height) << pass;
+            level |= (y < a.height) << pass;
+            below |= (y + 1 < a.height) << pass;
+            left |= (x > 0) << pass;
+            right |= (x + 1 < a.width) << pass;
+            filters |= (first_output + pass * ConvTile::PASS_ROWS < a.outputs) << pass;
         }
     }
 
     DEVICE void fetch(const ConvArguments& a, ConvTile stage, int step) const {
         const int depth = step * DEPTH + 8 * stage.own_chunk();
-        const int tap = depth / a.inputs, input = depth - tap * a.inputs;
+        const int tap = depth / a.inputs, down = tap / 3 - 1, across = tap % 3 - 1;
+        const u32 rows = down < 0 ? above : down == 0 ? level : down == 1 ? below : 0;
+        const u32 inside = rows & (across < 0 ? left : across > 0 ? right : ~0u);
+        const u32 wanted = tap < 9 ? filters : 0;
+        const bf16* from = pixel + (i64(down) * a.width + across - tap) * a.inputs + depth;
+        const i64 pass_stride = stage.PASS_ROWS * i64(a.inputs);
         bf16* to = stage.at(stage.own_row(), stage.own_chunk());
-        UNROLLED (int pass = 0; pass < PASSES; pass++) {
-            const int y = ys[pass] + tap / 3 - 1, x = xs[pass] + tap % 3 - 1;
-            const bool is_inside = u32(y) < u32(a.height) && u32(x) < u32(a.width);
-            const i64 pixel = i64(y >> a.upsampling) * (a.width >> a.upsampling) + (x >> a.upsampling);
-            const int row = pass * stage.PASS_ROWS, output = first_output + row;
-            copy_async(to + row * DEPTH, a.x + pixel * a.inputs + input, tap < 9 && is_inside);
-            copy_async(to + (SIDE + row) * DEPTH, a.filter + i64(output) * (9 * a.inputs) + depth,
-                       tap < 9 && output < a.outputs);
+        UNROLLED (int pass = 0; pass < PASSES; pass++, to += stage.PASS_ROWS * DEPTH) {
+            copy_async(to, from + pass * pass_stride, inside >> pass & 1);
+            copy_async(to + SIDE * DEPTH, filter + depth + 9 * pass * pass_stride,
+                       wanted >> pass & 1);
         }
     }
 };

@@ -10,14 +10,24 @@ struct ElementwiseArguments {
     Activation activation;
 };
 
-KERNEL(elementwise, ElementwiseArguments, THREADS) {
+template <bool WHOLE>
+DEVICE void apply_tail(const ElementwiseArguments& a) {
     const Place at(a.width);
     if (at.row >= a.rows) return;
-    const auto read = [&](const Rows& rows) { return load(rows[at.row] + at.column, at.count); };
+    // An absent operand reads x again, so that all loads are under way together.
+    const auto read = [&](const Rows& rows) {
+        return load<WHOLE>((rows ? rows : a.x)[at.row] + at.column, at.count);
+    };
+    const Eight bias = read(a.bias), gate = read(a.gate), residual = read(a.residual);
     Eight y = read(a.x);
-    if (a.bias) y += read(a.bias);
+    if (a.bias) y += bias;
     activate(y, a.activation);
-    if (a.gate) y *= read(a.gate);
-    if (a.residual) y += read(a.residual);
-    store(a.output[at.row] + at.column, at.count, y);
+    if (a.gate) y *= gate;
+    if (a.residual) y += residual;
+    store<WHOLE>(a.output[at.row] + at.column, at.count, y);
+}
+
+KERNEL(elementwise, ElementwiseArguments, THREADS) {
+    const bool whole = are_whole(a.width, a.x, a.output, a.bias, a.gate, a.residual);
+    whole ? apply_tail<true>(a) : apply_tail<false>(a);
 }

@@ -16,14 +16,15 @@ struct GroupNormArguments {
     Activation activation;
 };
 
-KERNEL(group_norm_sum, GroupNormArguments, THREADS) {
+template <bool WHOLE>
+DEVICE void sum_part(const GroupNormArguments& a) {
     const Place at(a.channels);
     if (at.row >= a.parts) return;
     const Eight pivot = load(a.x[0] + at.column, at.count);
     Eight sum = {}, squares = {};
 #pragma unroll 4
     for (i64 pixel = at.row; pixel < a.pixels; pixel += a.parts) {
-        const Eight x = load(a.x[pixel] + at.column, at.count);
+        const Eight x = load<WHOLE>(a.x[pixel] + at.column, at.count);
         UNROLLED (int i = 0; i < 8; i++) {
             sum[i] += x[i] - pivot[i];
             squares[i] = fmaf(x[i] - pivot[i], x[i] - pivot[i], squares[i]);
@@ -32,6 +33,10 @@ KERNEL(group_norm_sum, GroupNormArguments, THREADS) {
     float* own = a.sums + 2 * at.row * a.channels + at.column;
     store(own, at.count, sum);
     store(own + a.channels, at.count, squares);
+}
+
+KERNEL(group_norm_sum, GroupNormArguments, THREADS) {
+    are_whole(a.channels, a.x) ? sum_part<true>(a) : sum_part<false>(a);
 }
 
 // One block for each group.
@@ -51,9 +56,11 @@ KERNEL(group_norm_moments, GroupNormArguments, THREADS) {
     }
     const double count = double(a.pixels) * a.group_channels;
     const double mean = block_sum(shared_memory<double>(), sum) / count;
-    const double variance = block_sum(shared_memory<double>() + THREADS, squares) / count - mean * mean;
+    const double variance =
+        block_sum(shared_memory<double>() + THREADS, squares) / count - mean * mean;
     const float factor = variance < INFINITY ? 1 / sqrt(fmax(variance, 0.0) + a.eps) : NAN;
-    for (int channel = first + threadIdx.x; channel < first + a.group_channels; channel += THREADS) {
+    for (int channel = first + threadIdx.x; channel < first + a.group_channels;
+         channel += THREADS) {
         a.moments[channel] = mean;
         a.moments[a.channels + channel] = factor * widen(a.weight[channel]);
     }

@@ -49,7 +49,8 @@ DEVICE void normal_pair(u32 radial, u32 angular, float& first, float& second) {
 KERNEL(chacha_noise, NoiseArguments, THREADS) {
     const i64 block = grid_thread();
     if (16 * block >= a.count) return;
-    u32 start[16] = {0x61707865, 0x3320646e, 0x79622d32, 0x6b206574, u32(a.seed), u32(a.seed >> 32)};
+    u32 start[16] = {0x61707865, 0x3320646e,  0x79622d32,
+                     0x6b206574, u32(a.seed), u32(a.seed >> 32)};
     start[12] = u32(block);
     start[13] = u32(block >> 32);
     u32 x[16];

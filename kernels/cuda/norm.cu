@@ -29,7 +29,7 @@ DEVICE void rotate(Eight& y, const NormArguments& a, i64 row, int column) {
     }
 }
 
-template <int LANES>
+template <int LANES, bool WHOLE>
 DEVICE void normalise(const NormArguments& a) {
     // Threads past the last row repeat it, because shuffles need the whole warp.
     const i64 own = grid_thread() / LANES, row = own < a.rows ? own : a.rows - 1;
@@ -40,7 +40,7 @@ DEVICE void normalise(const NormArguments& a) {
     if (a.is_centred) {
 #pragma unroll 4
         for (int column = first; column < a.width; column += 8 * LANES) {
-            const Eight values = load(x + column, a.width - column);
+            const Eight values = load<WHOLE>(x + column, a.width - column);
             UNROLLED (int i = 0; i < 8; i++) mean += values[i];
         }
         mean = lane_sum<LANES>(mean) / a.width;
@@ -48,9 +48,10 @@ DEVICE void normalise(const NormArguments& a) {
     float squares = 0;
 #pragma unroll 4
     for (int column = first; column < a.width; column += 8 * LANES) {
-        const Eight values = load(x + column, a.width - column);
+        const Eight values = load<WHOLE>(x + column, a.width - column);
         UNROLLED (int i = 0; i < 8; i++) {
-            if (column + i < a.width) squares = fmaf(values[i] - mean, values[i] - mean, squares);
+            const float centred = WHOLE || column + i < a.width ? values[i] - mean : 0;
+            squares = fmaf(centred, centred, squares);
         }
     }
     const float variance = lane_sum<LANES>(squares) / a.width;
@@ -61,18 +62,24 @@ DEVICE void normalise(const NormArguments& a) {
 #pragma unroll 2
     for (int column = first; column < a.width; column += 8 * LANES) {
         const int count = a.width - column;
-        Eight y = load(x + column, count);
+        Eight y = load<WHOLE>(x + column, count);
         UNROLLED (int i = 0; i < 8; i++) y[i] = (y[i] - mean) * factor;
-        if (a.weight) y *= load(a.weight + column, count);
-        if (a.bias) y += load(a.bias + column, count);
+        if (a.weight) y *= load<WHOLE>(a.weight + column, count);
+        if (a.bias) y += load<WHOLE>(a.bias + column, count);
         if (a.scale) {
-            const Eight scale = load(a.scale[row] + column, count);
-            const Eight shift = load(a.shift[row] + column, count);
+            const Eight scale = load<WHOLE>(a.scale[row] + column, count);
+            const Eight shift = load<WHOLE>(a.shift[row] + column, count);
             UNROLLED (int i = 0; i < 8; i++) y[i] = fmaf(y[i], 1 + scale[i], shift[i]);
         }
         if (a.turns) rotate(y, a, row, column);
-        store(a.output[row] + column, count, y);
+        store<WHOLE>(a.output[row] + column, count, y);
     }
+}
+
+template <int LANES>
+DEVICE void normalise(const NormArguments& a) {
+    const bool whole = are_whole(a.width, a.x, a.output, a.shift, a.scale, a.weight, a.bias);
+    whole ? normalise<LANES, true>(a) : normalise<LANES, false>(a);
 }
 
 KERNEL(norm_heads, NormArguments, THREADS) { normalise<8>(a); }

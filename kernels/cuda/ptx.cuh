@@ -5,9 +5,9 @@ using u32 = unsigned;
 using i64 = long long;
 
 // A kernel takes one struct, which has a twin in Rust, and always runs with `threads` threads.
-#define KERNEL(name, Arguments, threads)                        \
-    extern "C" __global__ void __launch_bounds__(threads, 1) name( \
-        const __grid_constant__ Arguments a)
+#define KERNEL(name, Arguments, threads)                     \
+    extern "C" __global__ void __launch_bounds__(threads, 1) \
+        name(const __grid_constant__ Arguments a)
 #define DEVICE __device__ __forceinline__
 
 template <class T>

@@ -48,16 +48,24 @@ DEVICE float round_to(Precision precision, float value) {
     return precision == F16 ? round_to_f16(value) : value;
 }
 
-DEVICE bool is_whole(const void* at, i64 count) {
-    return count >= 8 && reinterpret_cast<unsigned long long>(at) % 16 == 0;
+DEVICE bool is_aligned(const void* at) {
+    return reinterpret_cast<unsigned long long>(at) % 16 == 0;
+}
+DEVICE bool is_aligned(const Rows& rows) { return is_aligned(rows.values) && rows.stride % 8 == 0; }
+
+// Whether every access to these operands is of eight aligned values.
+template <class... Operands>
+DEVICE bool are_whole(i64 width, const Operands&... operands) {
+    return width % 8 == 0 && (is_aligned(operands) && ...);
 }
 
 // Reads up to eight of `count` values; the rest are zero. Ragged ends and odd addresses take a
-// slower path to the same values, so alignment never shows in a result.
-template <class T>
+// slower path to the same values, so alignment never shows in a result. A kernel that has asked
+// `are_whole` passes the answer on, which leaves no branch to keep its loads from overlapping.
+template <bool WHOLE = false, class T>
 DEVICE Eight load(const T* from, i64 count) {
     Eight x;
-    if (!is_whole(from, count)) {
+    if (!WHOLE && (count < 8 || !is_aligned(from))) {
         UNROLLED (int i = 0; i < 8; i++) x[i] = i < count ? widen(from[i]) : 0;
     } else if constexpr (sizeof(T) == 2) {
         const Quad<u32> pairs = *reinterpret_cast<const Quad<u32>*>(from);
@@ -74,9 +82,9 @@ DEVICE Eight load(const T* from, i64 count) {
     return x;
 }
 
-template <class T>
+template <bool WHOLE = false, class T>
 DEVICE void store(T* to, i64 count, const Eight& x) {
-    if (!is_whole(to, count)) {
+    if (!WHOLE && (count < 8 || !is_aligned(to))) {
         UNROLLED (int i = 0; i < 8; i++) {
             if (i < count) narrow(to[i], x[i]);
         }

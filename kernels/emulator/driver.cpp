@@ -40,12 +40,12 @@ struct CUevent_st {
 namespace {
 
 // Larger buffers are left untouched, so that a test can span gigabytes without using them.
-constexpr size_t MOST_POISONED = 256 << 20;
+constexpr size_t MOST_POISONED = 16 << 20;
 
 std::recursive_mutex driver;
 thread_local CUcontext current;
 std::map<const char*, size_t> live, pinned;
-size_t used_bytes, polls, stalls, queued_graphs, graph_launches;
+size_t used_bytes, polls, stalls, captures, queued_graphs, graph_launches;
 size_t allocations_until_refusal = -1;
 
 size_t memory_bytes = strtoull(getenv("EMULATOR_MEMORY") ?: "17179869184", nullptr, 10);
@@ -159,7 +159,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) FREE(*context = 
 CUresult cuDevicePrimaryCtxRelease(CUdevice) FREE()
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current, CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) FREE(current = context)
-CUresult cuCtxSynchronize() UNCAPTURED()
+CUresult cuCtxSynchronize() BOUND(require(captures == 0, "a context was waited for in a capture"))
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) FREE(
     *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
@@ -236,7 +236,7 @@ CUresult cuEventQuery(CUevent event) {
 CUresult cuModuleLoadData(CUmodule* module, const void* image) BOUND(
     require(*static_cast<const unsigned*>(image) == 0xba55ed50, "a module is not our fat binary");
     *module = token<CUmodule>())
-CUresult cuModuleUnload(CUmodule) BOUND()
+CUresult cuModuleUnload(CUmodule) { return cuCtxSynchronize(); }
 CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule, const char* name) BOUND(*kernel = &kernels().at(name))
 
 // No more shared memory than sm_86 has.
@@ -257,10 +257,10 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned x, unsigned y, unsigned z, u
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) UNCAPTURED(
     stream->capture = new CUgraph_st;
-    is_capturing = true)
+    is_capturing = true, captures++)
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) BOUND(
     *graph = std::exchange(stream->capture, nullptr);
-    is_capturing = false)
+    is_capturing = false, captures--)
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* runnable, CUgraph graph, unsigned long long)
     BOUND(*runnable = reinterpret_cast<CUgraphExec>(graph))
 CUresult cuGraphExecDestroy(CUgraphExec) FREE()

@@ -85,14 +85,13 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op, cublasLtM
         default: fault("a cuBLASLt attribute is not emulated");
     })
 
-// Like the library, it may have no kernel for an epilogue on some shape.
+// Like the library, it has no kernel for an epilogue on some shapes, and on others finds out late.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtHandle_t, cublasLtMatmulDesc_t op, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t,
-    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d, cublasLtMatmulPreference_t, int,
+    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatmulPreference_t, int,
     cublasLtMatmulHeuristicResult_t found[], int* count) SUCCEED(
     found[0] = {};
-    *count = as<Operation>(op).epilogue == CUBLASLT_EPILOGUE_DEFAULT ||
-             (as<Layout>(a).stride % 8 == 0 && as<Layout>(d).stride % 8 == 0))
+    *count = as<Operation>(op).epilogue == CUBLASLT_EPILOGUE_DEFAULT || as<Layout>(a).stride % 8 == 0)
 
 // D = epilogue(alpha·Aᵀ·B + beta·C). The order of each sum depends on the shape, as the library's does.
 cublasStatus_t cublasLtMatmul(
@@ -106,6 +105,7 @@ cublasStatus_t cublasLtMatmul(
     const float alpha = as<const float>(alpha_at), beta = as<const float>(beta_at);
     require(op.transposed == CUBLAS_OP_T && A.rows == B.rows && D.rows == A.columns && D.columns == B.columns,
             "a product's shapes do not agree");
+    if (op.epilogue != CUBLASLT_EPILOGUE_DEFAULT && D.stride % 8 != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
     enqueue(stream, [=] {
         const bool has_bias = op.epilogue & CUBLASLT_EPILOGUE_BIAS;
         require_operand(a, A.bytes()), require_operand(b, B.bytes()), require_operand(c, C.bytes());

@@ -10,10 +10,11 @@ using u32 = unsigned;
 using i64 = long long;
 
 #define DEVICE inline
-#define KERNEL(name, Arguments, threads)                                                        \
-    static void name(const Arguments&);                                                         \
-    static const auto name##_entry = kernels()[#name] = {                                       \
-        [](const void* a) { name(*static_cast<const Arguments*>(a)); }, sizeof(Arguments), threads}; \
+#define KERNEL(name, Arguments, threads)                                                    \
+    static void name(const Arguments&);                                                     \
+    static const auto name##_entry =                                                        \
+        kernels()[#name] = {[](const void* a) { name(*static_cast<const Arguments*>(a)); }, \
+                            sizeof(Arguments), threads};                                    \
     static void name(const Arguments& a)
 
 extern Extent threadIdx, blockIdx, gridDim;

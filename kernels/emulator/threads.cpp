@@ -101,7 +101,8 @@ void run_warp(unsigned first, const std::vector<unsigned>& lane_order) {
             if (!lanes[lane].is_done) resume(first + lane);
         }
         const auto agrees = [&](Thread& lane) { return lane.collective == lanes->collective; };
-        require(std::all_of(lanes, lanes + 32, agrees), "a warp's lanes are at different instructions");
+        require(std::all_of(lanes, lanes + 32, agrees),
+                "a warp's lanes are at different instructions");
         if (!lanes->collective) return;
         lanes->collective(lanes);
     }
@@ -172,9 +173,13 @@ void exchange(Thread* lanes) {
 }  // namespace
 
 void __syncthreads() { wait_for(nullptr); }
-void __syncwarp() { wait_for([](Thread*) {}); }
+void __syncwarp() {
+    wait_for([](Thread*) {});
+}
 void load_matrices(u32 (&to)[4], const void* row) { take_part(deal_matrices<false>, to, row); }
-void load_matrices_transposed(u32 (&to)[4], const void* row) { take_part(deal_matrices<true>, to, row); }
+void load_matrices_transposed(u32 (&to)[4], const void* row) {
+    take_part(deal_matrices<true>, to, row);
+}
 
 void multiply_add(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
     take_part(multiply, sums, left, right_low, right_high);
@@ -215,7 +220,8 @@ void run_grid(const CUfunc_st& kernel, Extent grid, size_t bytes, const void* ar
         blockIdx = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
         memset(shared, POISON, bytes + 2 * GUARD_BYTES);
         run_block(kernel.threads);
-        require(is_untouched(shared, GUARD_BYTES) && is_untouched(shared_bytes + bytes, GUARD_BYTES),
-                "a kernel wrote outside its shared memory");
+        require(
+            is_untouched(shared, GUARD_BYTES) && is_untouched(shared_bytes + bytes, GUARD_BYTES),
+            "a kernel wrote outside its shared memory");
     }
 }

@@ -44,7 +44,7 @@ impl Kernels {
     /// Opens a GPU, or says why it cannot be used.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
-        return Ok(Self::Cuda(crate::cuda::Gpu::open(ordinal)?.into()));
+        return crate::cuda::Opened::new(ordinal).map(Self::Cuda);
         #[cfg(not(feature = "cuda"))]
         candle_core::bail!(
             "this build has no CUDA support, which GPU {ordinal} needs; build it with --features cuda"

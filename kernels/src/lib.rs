@@ -44,7 +44,6 @@ pub use transfer::Download;
 type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
 
 /// Which bodies run the operations.
-#[derive(Clone)]
 pub enum Kernels {
     /// The tuned CPU bodies, on the current rayon pool.
     Fast(Isa),
@@ -53,5 +52,5 @@ pub enum Kernels {
     /// Operations are queued and return at once. Weights that are on the host are uploaded for
     /// each use.
     #[cfg(feature = "cuda")]
-    Cuda(std::sync::Arc<cuda::Gpu>),
+    Cuda(cuda::Opened),
 }

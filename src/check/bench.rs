@@ -68,6 +68,8 @@ pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>
 
     let step_name = format!("SD3.5-medium step, {samples} × {side}²");
     engine.cuda_graphs = true;
+    // The first request plans products and captures graphs, which the best of three would hide.
+    let first = engine.rollout_reporting(&request, report)?.header.timings["denoise"];
     let [step, decode] = best(&engine)?;
     let mut timings = vec![timing(step_name.clone(), step)];
     if engine.is_on_gpu() {
@@ -75,5 +77,6 @@ pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>
         timings.push(timing(format!("{step_name}, without graphs"), best(&engine)?[0]));
     }
     timings.push(timing(format!("SD3.5-medium decode, {side}²"), decode));
+    timings.push(timing("all steps of the first request".to_owned(), first));
     Ok(timings)
 }

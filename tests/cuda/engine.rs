@@ -83,6 +83,23 @@ fn threads_that_share_an_engine_get_what_they_would_alone() {
 }
 
 #[test]
+fn opening_and_closing_a_gpu_breaks_no_other_engines_capture() {
+    let Some(_turn) = gpu() else { return };
+    let engine = Twin::medium().engine();
+    std::thread::scope(|scope| {
+        let capturing = scope.spawn(|| {
+            for across in 1..=4 {
+                let fields = json!({"width": 16 * across, "samples_per_prompt": 2, "steps": 2, "outputs": []});
+                assert_eq!(roll(&engine, fields).rows(), 2);
+            }
+        });
+        while !capturing.is_finished() {
+            drop(rollflow_kernels::Kernels::cuda(0).unwrap());
+        }
+    });
+}
+
+#[test]
 fn steps_are_graphs_and_the_gpu_never_waits_for_the_host_between_them() {
     let Some(emulator) = Emulator::find() else { return };
     let twin = Twin::medium();

@@ -1,4 +1,4 @@
-//! Launches `conv.cu`. Its only workspace is a reordered filter and, after a norm, the normed input.
+//! Launches `conv.cu`. Its only workspace is a reordered filter and a normed or doubled input.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -22,7 +22,6 @@ struct Arguments {
     width: i32,
     inputs: i32,
     outputs: i32,
-    upsampling: i32,
 }
 
 pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
@@ -31,7 +30,12 @@ pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     if let Some(group_norm) = op.norm {
         x = norm::group(gpu, &x, group_norm, Some(Activation::Silu))?;
     }
-    if !inputs.is_multiple_of(8) {
+    if op.upsample {
+        x = x
+            .reshape((height, 1, width, 1, inputs))?
+            .broadcast_as((height, 2, width, 2, inputs))?;
+    }
+    if op.upsample || !inputs.is_multiple_of(8) {
         x = arrange::padded(gpu, &x)?;
     }
     // Weights stay as they are published, and are small beside a picture.
@@ -51,9 +55,8 @@ pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         output: pixels(Some(&output))?,
         height: int(height)?,
         width: int(width)?,
-        inputs: int(x.dim(1)?)?,
+        inputs: int(inputs.next_multiple_of(8))?,
         outputs: int(outputs)?,
-        upsampling: op.upsample.into(),
     };
     let grid = [(height * width).div_ceil(SIDE) * outputs.div_ceil(SIDE), 1, 1];
     // SAFETY: the struct mirrors the kernel's, and `Kernels::conv3x3` checked every operand.

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 
 use candle_core::cuda::cudarc::cublaslt::result::{self, CublasError};
 use candle_core::cuda::cudarc::cublaslt::sys;
-use candle_core::{DType, Error, Tensor, bail};
+use candle_core::{DType, Error, Tensor};
 use sys::cublasLtMatmulDescAttributes_t as Attribute;
 use sys::cublasLtMatmulPreferenceAttributes_t as Preference;
 
@@ -37,12 +37,12 @@ pub(super) struct Problem {
     pub epilogue: Epilogue,
 }
 
-/// `output = epilogue(x·weightᵀ + addend)`. All are contiguous, aligned, row-major bf16.
+/// `output = epilogue(x·weightᵀ)`. All are contiguous, aligned, row-major bf16.
+#[derive(Clone, Copy)]
 pub(super) struct Operands {
     pub x: Address,
     pub weight: Address,
     pub bias: Address,
-    pub addend: Address,
     pub output: Address,
 }
 
@@ -104,7 +104,7 @@ impl Products {
     }
 
     /// The library is column-major, so it computes `outputᵀ = weight·xᵀ`.
-    fn plan(&self, problem: Problem) -> Result<Plan, CublasError> {
+    fn plan(&self, problem: Problem, bias: Address) -> Result<Plan, CublasError> {
         const TRANSPOSE: i32 = 1;
         // A sum that is split must be finished in f32, and not by atomics.
         const REDUCTION: u32 =
@@ -132,6 +132,9 @@ impl Products {
         let found = unsafe {
             set(&operation, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, TRANSPOSE)?;
             set(&operation, Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32)?;
+            if problem.epilogue.bias {
+                set(&operation, Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
+            }
             let prefer = |attribute, value: &[u8]| {
                 let start = value.as_ptr().cast();
                 result::set_matmul_pref_attribute(preference.0, attribute, start, value.len())
@@ -157,41 +160,28 @@ impl Products {
 }
 
 impl Gpu {
-    pub(super) fn can_multiply(&self, problem: Problem) -> Result<bool> {
-        let mut products = lock(&self.products);
-        if let Some(plan) = products.plans.get(&problem) {
-            return Ok(plan.is_some());
-        }
-        self.bind()?;
-        let plan = match products.plan(problem) {
-            Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED)) => None,
-            plan => Some(plan.map_err(failure)?),
-        };
-        if products.plans.len() == MOST_PLANS {
-            products.plans.clear();
-        }
-        Ok(products.plans.entry(problem).or_insert(plan).is_some())
-    }
-
+    /// Returns false, having queued nothing, if the library has no kernel for the problem.
+    ///
     /// # Safety
     ///
-    /// The operands must have the problem's sizes. Only the addend, and a bias that the epilogue
-    /// does not use, may be absent.
-    pub(super) unsafe fn multiply(&self, problem: Problem, at: Operands) -> Result<()> {
-        self.can_multiply(problem)?;
-        let products = lock(&self.products);
-        let Some(Some(plan)) = products.plans.get(&problem) else {
-            let Problem { rows, inputs, outputs, .. } = problem;
-            bail!("cuBLASLt has no kernel for a {rows}×{inputs}×{outputs} product");
-        };
+    /// The operands must have the problem's sizes. Only an unused bias may be absent.
+    pub(super) unsafe fn multiply(&self, problem: Problem, at: Operands) -> Result<bool> {
+        self.bind()?;
+        let mut products = lock(&self.products);
+        if !products.plans.contains_key(&problem) {
+            if products.plans.len() == MOST_PLANS {
+                products.plans.clear();
+            }
+            let plan = if_supported(products.plan(problem, at.bias))?;
+            products.plans.insert(problem, plan);
+        }
+        let Some(plan) = &products.plans[&problem] else { return Ok(false) };
         let workspace = self.address(&products.workspaces[lock(&self.capturing).unwrap_or(0)])?;
-        let (alpha, (beta, addend)) =
-            (1f32, if at.addend == 0 { (0f32, at.output) } else { (1f32, at.addend) });
+        let (alpha, beta) = (1f32, 0f32);
         let [weight, x, y] = [0, 1, 2].map(|at| plan.layouts[at].0);
         let pointer = |address: Address| address as *mut c_void;
-        self.bind()?;
         // SAFETY: the plan's objects are alive, and the caller vouches for the operands.
-        unsafe {
+        let queued = unsafe {
             if problem.epilogue.bias {
                 set(&plan.operation, Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, at.bias)
                     .map_err(failure)?;
@@ -205,7 +195,7 @@ impl Gpu {
                 weight,
                 pointer(at.x),
                 x,
-                pointer(addend),
+                pointer(at.output),
                 y,
                 pointer(at.output),
                 y,
@@ -214,7 +204,19 @@ impl Gpu {
                 WORKSPACE_BYTES,
                 self.stream.cu_stream().cast(),
             )
-            .map_err(failure)
+        };
+        // It has been known to refuse an algorithm that it proposed itself.
+        let is_queued = if_supported(queued)?.is_some();
+        if !is_queued {
+            products.plans.insert(problem, None);
         }
+        Ok(is_queued)
+    }
+}
+
+fn if_supported<T>(result: Result<T, CublasError>) -> Result<Option<T>> {
+    match result {
+        Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED)) => Ok(None),
+        result => result.map(Some).map_err(failure),
     }
 }

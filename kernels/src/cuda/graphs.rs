@@ -9,7 +9,7 @@ use std::sync::Arc;
 use candle_core::cuda::cudarc::driver::{CudaGraph, CudaStream, result, sys};
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{Gpu, lock};
+use super::{CONTEXT, Gpu, lock};
 use crate::samples::Body;
 use crate::{Call, MOST_LANES, Work};
 
@@ -119,6 +119,7 @@ impl Gpu {
         let blank = |x: &Tensor| self.empty(x.dims(), x.dtype());
         let tensors = like.tensors.iter().map(blank).collect::<Result<_>>()?;
         let (call, output) = (Call { tensors, settings: like.settings.clone() }, blank(output)?);
+        let _context = lock(&CONTEXT);
         let capture = Capture::begin(self, lane)?;
         // All that the body allocates, its result included, is freed within the graph.
         alone(&call, body).and_then(|result| self.copy(&result, &output, &self.stream))?;

@@ -17,6 +17,8 @@ pub(crate) mod step;
 pub(crate) mod transfer;
 
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -32,6 +34,38 @@ static FAT_BINARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fat
 
 /// Far longer than a step of any model takes.
 const DEADLINE: Duration = Duration::from_secs(30 * 60);
+
+/// Opening or closing a GPU waits for its whole context, and that breaks any capture that another
+/// engine in the process has under way. So all three hold this.
+static CONTEXT: Mutex<()> = Mutex::new(());
+
+/// An open GPU.
+pub struct Opened(ManuallyDrop<Arc<Gpu>>);
+
+impl Opened {
+    pub(crate) fn new(ordinal: usize) -> Result<Self> {
+        let _context = lock(&CONTEXT);
+        Ok(Self(ManuallyDrop::new(Arc::new(Gpu::open(ordinal)?))))
+    }
+}
+
+impl Deref for Opened {
+    type Target = Arc<Gpu>;
+
+    fn deref(&self) -> &Arc<Gpu> {
+        &self.0
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        // Queued work may still need the module and the pinned buffers.
+        self.synchronize().ok();
+        let _context = lock(&CONTEXT);
+        // SAFETY: this is the field's last use.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
 
 pub struct Gpu {
     pub(crate) name: String,
@@ -58,7 +92,7 @@ impl Gpu {
         }
     }
 
-    pub(crate) fn open(ordinal: usize) -> Result<Self> {
+    fn open(ordinal: usize) -> Result<Self> {
         match Self::count()? {
             0 => bail!("the driver sees no GPU"),
             count if ordinal >= count => bail!("the driver sees only GPUs 0 to {}", count - 1),
@@ -122,13 +156,6 @@ impl Gpu {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => self.out_of_memory(action.to_owned(), None),
             _ => failure(action, error),
         })
-    }
-}
-
-impl Drop for Gpu {
-    /// Queued work may still need the module and the pinned buffers.
-    fn drop(&mut self) {
-        self.synchronize().ok();
     }
 }
 
