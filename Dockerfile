@@ -1,4 +1,4 @@
-# The CUDA build: docker build -t rollflow . && docker run --gpus all rollflow check
+# The CUDA build: docker build -t rollflow . && docker run --gpus all rollflow check --device cuda
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS build
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates cmake rustup \
     && rustup toolchain install 1.95.0 --profile minimal

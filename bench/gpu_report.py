@@ -9,13 +9,12 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 ROLLFLOW = str(HERE / "rollflow")
-SECONDS = 570
+TARGET_RATIO = 1.3
 
 
 def environment() -> dict[str, str]:
@@ -33,7 +32,6 @@ class Report:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.deadline = time.monotonic() + SECONDS
         self.failures: list[str] = []
         (folder / "report.txt").write_text("")
 
@@ -42,10 +40,9 @@ class Report:
         with (self.folder / "report.txt").open("a") as file:
             print(text, file=file)
 
-    def run(self, title: str, seconds: float, *command: str, show: bool = True) -> str | None:
+    def run(self, title: str, limit: float, *command: str, show: bool = True) -> str | None:
         """Returns the standard output of a command that succeeded in time."""
         self.say(f"\n== {title}")
-        limit = max(1.0, min(seconds, self.deadline - time.monotonic()))
         try:
             done = subprocess.run(
                 command, capture_output=True, text=True, timeout=limit, env=environment()
@@ -76,17 +73,20 @@ class Report:
                 if timing["name"].startswith(f"SD3.5-medium {stage}") and stage in theirs:
                     ratio = theirs[stage] / timing["seconds"]
                     line += f"  diffusers bf16 {1e3 * theirs[stage]:.1f} ms ({ratio:.2f}×)"
+                    if stage == "step" and "without" not in line and ratio < TARGET_RATIO:
+                        self.failures.append(f"a step at {TARGET_RATIO} times diffusers' speed")
             self.say(line)
 
 
 def main(folder: str = ".") -> None:
     report = Report(Path(folder))
     check = (ROLLFLOW, "check", "--device", "cuda")
-    report.run("rollflow check", 90, *check)
+    # The stages' limits add up to 580 seconds.
+    report.run("rollflow check", 50, *check)
 
-    ours = report.run("rollflow's timings", 120, *check, "--bench", "--json", show=False)
+    ours = report.run("rollflow's timings", 100, *check, "--bench", "--json", show=False)
     peer = (sys.executable, str(HERE / "peer.py"), str(HERE / "sd3.5-medium.json"))
-    theirs = report.run("diffusers' timings", 120, *peer, show=False)
+    theirs = report.run("diffusers' timings", 100, *peer, show=False)
     if ours:
         (report.folder / "check.json").write_text(ours)
         missing = {"versions": "diffusers did not run"}
@@ -104,7 +104,7 @@ def main(folder: str = ".") -> None:
     ):
         # Polling an event, and asking whether a product is supported, are answered with "errors".
         flags = ("--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *options)
-        report.run(f"compute-sanitizer {tool}", 150, sanitizer, *flags, *check, *scope)
+        report.run(f"compute-sanitizer {tool}", 110, sanitizer, *flags, *check, *scope)
 
     failures = ", ".join(report.failures)
     report.say(f"\nFailed or not run: {failures}" if failures else "\nEvery stage passed.")

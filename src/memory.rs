@@ -22,10 +22,28 @@ pub fn require(bytes: f64, what: &str, advice: &str) -> Result<()> {
     refuse_above(available(), "memory", bytes, what, advice)
 }
 
-/// Passes if the kernels are not a GPU's.
-pub fn require_on_gpu(kernels: &Kernels, bytes: f64, what: &str, advice: &str) -> Result<()> {
-    let free = kernels.gpu_memory(bytes as u64).computed()?.map(|memory| memory.free);
-    refuse_above(free, "GPU memory", bytes, what, advice)
+/// Where work is to run.
+#[derive(Clone, Copy)]
+pub struct Room<'a> {
+    pub kernels: &'a Kernels,
+    /// Of a GPU's free memory, what weights that are not loaded yet will take.
+    pub promised: f64,
+}
+
+impl<'a> Room<'a> {
+    pub fn new(kernels: &'a Kernels) -> Self {
+        Self { kernels, promised: 0.0 }
+    }
+
+    /// What a GPU has to spare, having tried to free `wanted`. `None` for a CPU.
+    pub fn on_gpu(self, wanted: f64) -> Result<Option<u64>> {
+        let memory = self.kernels.gpu_memory((wanted + self.promised) as u64).computed()?;
+        Ok(memory.map(|memory| memory.free.saturating_sub(self.promised as u64)))
+    }
+
+    pub fn require_on_gpu(self, bytes: f64, what: &str, advice: &str) -> Result<()> {
+        refuse_above(self.on_gpu(bytes)?, "GPU memory", bytes, what, advice)
+    }
 }
 
 fn refuse_above(

@@ -42,13 +42,12 @@ impl OutOfMemory {
 
 impl Kernels {
     /// Opens a GPU, or says why it cannot be used.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
         return crate::cuda::Opened::new(ordinal).map(Self::Cuda);
         #[cfg(not(feature = "cuda"))]
-        candle_core::bail!(
-            "this build has no CUDA support, which GPU {ordinal} needs; build it with --features cuda"
-        )
+        candle_core::bail!("this build has no CUDA support; build it with --features cuda")
     }
 
     /// Whether there is a GPU at all, usable or not.

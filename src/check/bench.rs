@@ -7,6 +7,7 @@ use serde_json::json;
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Engine, EngineOptions, Hardware};
 use crate::error::{Computed, Result};
+use crate::pipelines::Selection;
 use crate::progress::Report;
 use crate::rollout::{Array, Request, values};
 
@@ -34,11 +35,10 @@ pub fn time_kernels(kernels: &Kernels) -> Result<Vec<Timing>> {
 
 /// One prompt's group, unguided, through the whole loop. Each time is the best of three requests.
 pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>> {
-    let options = EngineOptions { components: None, ..options.clone() };
     let checkpoint = Checkpoint::random("SD3.5-medium", SD35_MEDIUM, report)?;
-    let selection = options.selection(false, true);
+    let selection = Selection::Needed { text_encoders: false, decoder: true };
     let mut engine =
-        Blueprint::of(checkpoint, Hardware::open(&options)?, &options, &selection)?.load()?;
+        Blueprint::of(checkpoint, Hardware::open(options)?, options, &selection)?.load()?;
     let (side, samples, steps) = if engine.is_on_gpu() { (512, 16, 10) } else { (256, 1, 1) };
     let fields = json!({
         "samples_per_prompt": samples, "width": side, "height": side, "steps": steps,

@@ -3,12 +3,13 @@
 mod bench;
 mod promises;
 
+use rollflow_kernels::Kernels;
 use rollflow_kernels::check::CASES;
-use rollflow_kernels::{Kernels, OutOfMemory};
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoint, DEMO};
-use crate::engine::EngineOptions;
+use crate::engine::{Blueprint, Device, EngineOptions};
+use crate::error::{Computed, Error, ErrorKind, Result};
 use crate::progress::Report;
 pub use bench::{Timing, time_kernels, time_model};
 
@@ -24,6 +25,7 @@ const RANDOM_MODELS: [(&str, &str); 2] = [
 pub enum Verdict {
     Pass,
     Miss,
+    /// For want of memory.
     Skipped,
 }
 
@@ -51,6 +53,15 @@ impl Row {
         }
     }
 
+    /// A check that an error cut short.
+    pub fn stopped(subject: &str, check: &'static str, error: &Error) -> Self {
+        let verdict =
+            if error.kind() == ErrorKind::TooLarge { Verdict::Skipped } else { Verdict::Miss };
+        // Advice on sizing a request is of no use to whoever did not write it.
+        let message = error.to_string();
+        Self::new(subject, check, verdict, message.split("; ask for").next().map(str::to_owned))
+    }
+
     fn within(self, error: f64, limit: f64) -> Self {
         let verdict = if error <= limit { self.verdict } else { Verdict::Miss };
         Self { verdict, error: Some(error), limit: Some(limit), ..self }
@@ -63,34 +74,31 @@ pub type Found<'a> = &'a mut (dyn FnMut(Row) + Send);
 pub fn kernels(kernels: &Kernels, found: Found) {
     const SUBJECT: &str = "kernels";
     for case in CASES {
-        found(match case.hold(kernels) {
+        found(match case.hold(kernels).computed() {
             Ok(finding) => Row::exact(SUBJECT, case.name, finding.same_bits)
                 .within(finding.error, finding.tolerance),
-            Err(error) => {
-                let is_short = OutOfMemory::behind(&error).is_some();
-                let verdict = if is_short { Verdict::Skipped } else { Verdict::Miss };
-                Row::new(
-                    SUBJECT,
-                    case.name,
-                    verdict,
-                    error.to_string().lines().next().map(str::to_owned),
-                )
-            }
+            Err(error) => Row::stopped(SUBJECT, case.name, &error),
         });
     }
 }
 
 /// The demo model and the random ones.
-pub fn built_in_models(options: &EngineOptions, report: Report, found: Found) -> crate::Result<()> {
-    let options = EngineOptions { components: None, ..options.clone() };
-    promises::hold(&|| Checkpoint::open(DEMO, None, report), &options, true, found)?;
+pub fn built_in_models(options: &EngineOptions, report: Report, found: Found) -> Result<()> {
+    promises::hold(DEMO, &|| Checkpoint::open(DEMO, None, report), options, true, found)?;
     RANDOM_MODELS.iter().try_for_each(|(name, files)| {
-        promises::hold(&|| Checkpoint::random(name, files, report), &options, true, found)
+        promises::hold(name, &|| Checkpoint::random(name, files, report), options, true, found)
     })
 }
 
+/// Fails at once if the model that `options` names could not be checked on any device.
+pub fn find_model(options: &EngineOptions, report: Report) -> Result<()> {
+    let options = EngineOptions { device: Device::Cpu, ..options.clone() };
+    let pipeline = Blueprint::open(&options, options.selection(true, true), report)?.pipeline;
+    pipeline.text_encoders().and(pipeline.check_decoder())
+}
+
 /// The model that `options` names.
-pub fn model(options: &EngineOptions, report: Report, found: Found) -> crate::Result<()> {
+pub fn model(options: &EngineOptions, report: Report, found: Found) -> Result<()> {
     let open = || Checkpoint::open(&options.model, options.revision.as_deref(), report);
-    promises::hold(&open, options, false, found)
+    promises::hold(&options.model, &open, options, false, found)
 }

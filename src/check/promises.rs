@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Found, Row, Verdict};
+use super::{Found, Row};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Device, Engine, EngineOptions, Hardware, KernelChoice};
 use crate::error::{ErrorKind, Result};
@@ -10,7 +10,7 @@ use crate::rollout::request::Side;
 use crate::rollout::{Array, Request, Trajectory};
 
 /// The root mean square of the error, as a share of the reference's spread. Rounding to bf16 adds
-/// up to about a hundredth through a model; a wrong index or a lost term gives far more.
+/// up to a hundredth or two through a model; a wrong index or a lost term gives far more.
 const F32_LIMIT: f64 = 1e-4;
 const BF16_LIMIT: f64 = 5e-2;
 
@@ -20,19 +20,26 @@ const LARGEST_SIDE: usize = 256;
 type Open<'a, 'r> = &'a dyn Fn() -> Result<Checkpoint<'r>>;
 
 /// Unless `is_small`, the reference is given the device's conditions and loads no text encoder.
-pub fn hold(open: Open, options: &EngineOptions, is_small: bool, found: Found) -> Result<()> {
+pub fn hold(
+    subject: &str,
+    open: Open,
+    options: &EngineOptions,
+    is_small: bool,
+    found: Found,
+) -> Result<()> {
     let load = |options: &EngineOptions, text_encoders| {
         let selection = options.selection(text_encoders, true);
         Blueprint::of(open()?, Hardware::open(options)?, options, &selection)?.load()
     };
-    let mut engine = load(options, true)?;
-    let subject = engine.model().to_owned();
+    let mut engine = match load(options, true) {
+        Err(error) if error.kind() == ErrorKind::TooLarge => {
+            found(Row::stopped(subject, "every check", &error));
+            return Ok(());
+        }
+        engine => engine?,
+    };
     let mut note = |check, outcome: Result<Row>| {
-        found(outcome.unwrap_or_else(|error| {
-            let is_short = error.kind() == ErrorKind::TooLarge;
-            let verdict = if is_short { Verdict::Skipped } else { Verdict::Miss };
-            Row::new(&subject, check, verdict, Some(error.to_string()))
-        }));
+        found(outcome.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
     };
     let defaults = engine.defaults();
     let side = defaults.width.min(LARGEST_SIDE);
@@ -61,10 +68,7 @@ pub fn hold(open: Open, options: &EngineOptions, is_small: bool, found: Found) -
         largest_distance(&ours, &load(&reference, is_small)?.rollout(&request)?)
     });
     let limit = if engine.is_on_gpu() { BF16_LIMIT } else { F32_LIMIT };
-    note(check, distance.map(|distance| Row::exact(&subject, check, true).within(distance, limit)));
-    if options.kernels == KernelChoice::Reference {
-        return Ok(());
-    }
+    note(check, distance.map(|distance| Row::exact(subject, check, true).within(distance, limit)));
 
     let groups = request(json!({
         "prompts": ["a red circle", "a large blue square on white"], "samples_per_prompt": 2,
@@ -74,12 +78,12 @@ pub fn hold(open: Open, options: &EngineOptions, is_small: bool, found: Found) -
     let together = match engine.rollout(&groups) {
         Ok(together) => together,
         Err(error) => {
-            note("two groups of two", Err(error));
+            note("every check of exactness", Err(error));
             return Ok(());
         }
     };
     let mut exact =
-        |check, same: Result<bool>| note(check, same.map(|same| Row::exact(&subject, check, same)));
+        |check, same: Result<bool>| note(check, same.map(|same| Row::exact(subject, check, same)));
     exact("a sample alone and in a batch", alone(&engine, &together));
     exact(
         "replay against rollout",

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::flags::ModelFlags;
 use super::terminal::{self, Bars, plain};
 use crate::check::{self, Row, Timing, Verdict};
-use crate::engine::Hardware;
+use crate::engine::{Hardware, KernelChoice};
 use crate::error::{Result, failed, require};
 
 #[derive(Args)]
@@ -32,11 +32,18 @@ impl Check {
                 || (options.components.is_none() && options.revision.is_none()),
             "--components and --revision need --model"
         );
+        require!(
+            options.kernels == KernelChoice::Fast,
+            "check holds the fast kernels against the reference ones, so --kernels does not apply"
+        );
         let hardware = Hardware::open(&options)?;
         super::warn_of_fallback(&hardware);
         let (threads, device) = (Hardware::threads(&options)?, hardware.kernels.device_name());
         let bars = Bars::default();
         let report = bars.reporter();
+        if self.model.model.is_some() {
+            check::find_model(&options, &report)?;
+        }
         let show = |line: String| {
             bars.clear();
             if self.json { Ok(()) } else { terminal::print(&line) }
@@ -49,10 +56,8 @@ impl Check {
             rows.push(row);
         };
         threads.install(|| check::kernels(&hardware.kernels, &mut found));
-        let mut timings = match self.bench {
-            true => threads.install(|| check::time_kernels(&hardware.kernels))?,
-            false => Vec::new(),
-        };
+        let kernel_timings =
+            self.bench.then(|| threads.install(|| check::time_kernels(&hardware.kernels)));
         // Its memory is the models' to use.
         drop(hardware);
         if self.model.model.is_some() {
@@ -60,20 +65,31 @@ impl Check {
         } else if !self.kernels_only {
             check::built_in_models(&options, &report, &mut found)?;
         }
-        shown?;
-        if self.bench && !self.kernels_only {
-            timings.extend(check::time_model(&options, &report)?);
+        let model_timings =
+            (self.bench && !self.kernels_only).then(|| check::time_model(&options, &report));
+        let mut timings = Vec::new();
+        for outcome in kernel_timings.into_iter().chain(model_timings) {
+            match outcome {
+                Ok(more) => timings.extend(more),
+                Err(error) => found(Row::stopped("bench", "timing", &error)),
+            }
         }
+        shown?;
         timings.iter().try_for_each(|timing| show(timing_line(timing)))?;
 
         let count = |verdict| rows.iter().filter(|row| row.verdict == verdict).count();
         let [passed, missed, skipped] = [Verdict::Pass, Verdict::Miss, Verdict::Skipped].map(count);
         show(format!("{passed} passed, {missed} missed, {skipped} skipped"))?;
         if self.json {
-            let results = json!({"device": device, "passed": missed == 0, "checks": rows, "timings": timings});
+            let results = json!({"device": device, "passed": passed == rows.len(), "checks": rows, "timings": timings});
             terminal::print(&format!("{results:#}"))?;
         }
-        if missed > 0 { Err(failed!("{missed} of {} checks missed", rows.len())) } else { Ok(()) }
+        match rows.len() - passed {
+            0 => Ok(()),
+            _ => Err(failed!(
+                "{missed} checks missed, and {skipped} were skipped for want of memory"
+            )),
+        }
     }
 }
 
@@ -83,8 +99,10 @@ fn line(row: &Row) -> String {
         Verdict::Miss => "MISS",
         Verdict::Skipped => "skip",
     };
-    let figures =
-        row.error.zip(row.limit).map(|(error, limit)| format!("{error:.1e} of {limit:.1e}"));
+    let figures = row
+        .error
+        .zip(row.limit)
+        .map(|(error, limit)| format!("error {error:.2e}, limit {limit:.2e}"));
     let details: Vec<String> = figures.into_iter().chain(row.note.as_deref().map(plain)).collect();
     let details = if details.is_empty() { "same bits".to_owned() } else { details.join("; ") };
     format!("{verdict}  {:<13}  {:<47}  {details}", plain(&row.subject), row.check)

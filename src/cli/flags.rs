@@ -11,7 +11,7 @@ use crate::weights::Precision;
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
     /// A hub id, a folder in the diffusers layout, or the built-in `demo` [default: demo; for
-    /// replay, the trajectory's]
+    /// replay, the trajectory's; for check, built-in ones]
     #[arg(long, visible_alias = "model-path", value_name = "ID_OR_FOLDER")]
     pub model: Option<String>,
     /// A branch, tag or commit of a hub id

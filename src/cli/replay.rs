@@ -67,11 +67,12 @@ impl Replay {
             options.model.clone_from(&origin.model);
             options.revision = options.revision.or(origin.revision.clone());
         }
-        if self.model.dtype.is_none() {
-            options.dtype = origin.engine.dtype;
-        }
         if self.model.device.is_none() && origin.engine.device == "cpu" {
             options.device = Device::Cpu;
+        }
+        // A GPU has only one type.
+        if self.model.dtype.is_none() && !matches!(options.device, Device::Cuda(_)) {
+            options.dtype = origin.engine.dtype;
         }
         let selection = options
             .components

@@ -2,10 +2,12 @@
 
 use std::sync::Mutex;
 
+use super::hardware::Split;
 use super::{Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, diffusion};
 use crate::cache::Recent;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
+use crate::memory::Room;
 use crate::pipelines::{self, Pipeline, Selection, is_text_encoder};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
@@ -16,6 +18,7 @@ pub struct Blueprint<'a> {
     options: &'a EngineOptions,
     checkpoint: Checkpoint<'a>,
     pub hardware: Hardware,
+    split: Split,
     pub plan: Plan,
     pub pipeline: Box<dyn Pipeline>,
 }
@@ -39,16 +42,20 @@ impl<'a> Blueprint<'a> {
     ) -> Result<Self> {
         let mut plan = Plan::default();
         let pipeline = pipelines::build(&checkpoint, selection, &mut plan)?;
-        Ok(Self { options, checkpoint, hardware, plan, pipeline })
+        let split = hardware.split(options.offload, &plan, pipeline.as_ref())?;
+        Ok(Self { options, checkpoint, hardware, split, plan, pipeline })
+    }
+
+    fn room(&self) -> Room<'_> {
+        Room { kernels: &self.hardware.kernels, promised: self.split.gpu_bytes }
     }
 
     pub fn check_rollout(&self, request: &Request) -> Result<()> {
-        diffusion::check_rollout(self.pipeline.as_ref(), &self.hardware.kernels, request)
+        diffusion::check_rollout(self.pipeline.as_ref(), self.room(), request)
     }
 
     pub fn check_replay(&self, trajectory: &Trajectory) -> Result<()> {
-        let (pipeline, kernels) = (self.pipeline.as_ref(), &self.hardware.kernels);
-        diffusion::replay_recipe(pipeline, kernels, trajectory, false).map(drop)
+        diffusion::replay_recipe(self.pipeline.as_ref(), self.room(), trajectory, false).map(drop)
     }
 
     pub fn sources(&self) -> Result<Sources<'_>> {
@@ -57,8 +64,7 @@ impl<'a> Blueprint<'a> {
 
     pub fn load(self) -> Result<Engine> {
         let (options, threads) = (self.options, Hardware::threads(self.options)?);
-        let offloads =
-            self.hardware.offloads(options.offload, &self.plan, self.pipeline.as_ref())?;
+        let offloads = self.split.offloads_text_encoders;
         let placement = Placement {
             kernels: &self.hardware.kernels,
             dtype: options.dtype,

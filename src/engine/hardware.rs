@@ -4,12 +4,22 @@ use indicatif::HumanBytes;
 use rollflow_kernels::{Isa, Kernels};
 
 use super::{Device, EngineOptions, KernelChoice, Offload};
-use crate::error::{Computed, Error, ErrorKind, Result, failed, invalid, require};
-use crate::memory;
+use crate::error::{Error, ErrorKind, Result, failed, invalid, require};
+use crate::memory::Room;
 use crate::pipelines::{Pipeline, is_text_encoder};
 use crate::weights::{Plan, Precision};
 
 const MOST_THREADS: usize = 1024;
+
+/// Estimates leave out the allocator's rounding and the kernels that cuBLASLt loads as it goes.
+const HEADROOM: f64 = 1.25;
+
+/// How a model's weights are split between a GPU and the host.
+#[derive(Clone, Copy, Default)]
+pub struct Split {
+    pub offloads_text_encoders: bool,
+    pub gpu_bytes: f64,
+}
 
 pub struct Hardware {
     pub kernels: Kernels,
@@ -29,7 +39,13 @@ impl Hardware {
             (Device::Cuda(_), KernelChoice::Reference) => {
                 return Err(invalid!("the reference kernels run only on the cpu device"));
             }
-            (_, KernelChoice::Reference) => return cpu(Kernels::Reference, None),
+            (device, KernelChoice::Reference) => {
+                let why = "running on the CPU, as the reference kernels always do".to_owned();
+                return cpu(
+                    Kernels::Reference,
+                    (device == Device::Auto && Kernels::sees_a_gpu()).then_some(why),
+                );
+            }
             (Device::Cpu, _) => return cpu(Kernels::Fast(Isa::best()), None),
             (Device::Auto, _) => 0,
             (Device::Cuda(ordinal), _) => ordinal,
@@ -57,25 +73,26 @@ impl Hardware {
         pool.map_err(|error| failed!("cannot start threads: {error}"))
     }
 
-    /// Whether the text encoders stay on the host. It needs no weights, so a model that cannot fit
-    /// is refused before it is downloaded.
-    pub fn offloads(&self, offload: Offload, plan: &Plan, pipeline: &dyn Pipeline) -> Result<bool> {
-        let Some(gpu) = self.kernels.gpu_memory(0).computed()? else { return Ok(false) };
+    /// It needs no weights, so a model that cannot fit is refused before it is downloaded.
+    pub fn split(&self, offload: Offload, plan: &Plan, pipeline: &dyn Pipeline) -> Result<Split> {
+        let room = Room::new(&self.kernels);
+        let Some(free) = room.on_gpu(0.0)? else { return Ok(Split::default()) };
         let (all, text) = (plan.gpu_bytes(|_| true), plan.gpu_bytes(is_text_encoder));
-        let offloads = match offload {
+        let offloads_text_encoders = match offload {
             Offload::None => false,
             Offload::TextEncoders => true,
-            Offload::Auto => all + default_request_bytes(pipeline) > gpu.free as f64,
+            Offload::Auto => all + HEADROOM * default_request_bytes(pipeline) > free as f64,
         };
-        let text_size = HumanBytes(text as u64);
-        let (bytes, advice) = match offloads {
-            true => (all - text, format!("that leaves out {text_size} of offloaded text encoders")),
-            false => {
-                (all, format!("offloading would keep {text_size} of text encoders on the host"))
-            }
+        let gpu_bytes = if offloads_text_encoders { all - text } else { all };
+        let (lean, text) = (all - text, HumanBytes(text as u64));
+        let advice = match lean <= free as f64 {
+            true => format!("offloading would keep {text} of text encoders on the host"),
+            false => format!(
+                "it is too large even without its {text} of text encoders, so use a larger GPU or the cpu device"
+            ),
         };
-        memory::require_on_gpu(&self.kernels, bytes, "the model", &advice)?;
-        Ok(offloads)
+        room.require_on_gpu(gpu_bytes, "the model", &advice)?;
+        Ok(Split { offloads_text_encoders, gpu_bytes })
     }
 }
 
@@ -85,6 +102,6 @@ fn default_request_bytes(pipeline: &dyn Pipeline) -> f64 {
     pipeline.latent_shape(defaults.width, defaults.height, 1).map_or(0.0, |shape| {
         let cost =
             pipeline.cost(&shape, defaults.extra_tokens + defaults.max_sequence_length, true);
-        cost.decode.max(cost.evaluation)
+        cost.latent + cost.decode.max(cost.evaluation)
     })
 }

@@ -73,10 +73,6 @@ impl Engine {
         self.run(|| diffusion::replay(self, trajectory, means, report))
     }
 
-    pub(crate) fn model(&self) -> &str {
-        &self.provenance.model
-    }
-
     pub(crate) fn defaults(&self) -> Defaults {
         self.pipeline.defaults()
     }

@@ -78,6 +78,8 @@ pub struct Defaults {
 
 /// Working memory in bytes, for planning batches and for refusing what cannot fit.
 pub struct Cost {
+    /// Of a sample in flight: its latent, its history and up to three predictions.
+    pub latent: f64,
     pub evaluation: f64,
     pub decode: f64,
 }

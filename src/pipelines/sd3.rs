@@ -220,6 +220,7 @@ impl Pipeline for Sd3 {
         let positions = (latent_shape[1] * latent_shape[2]) as f64;
         let tokens = positions / self.config.patch_size.pow(2) as f64 + text_tokens as f64;
         Cost {
+            latent: 4.0 * 5.0 * latent_shape[0] as f64 * positions,
             evaluation: if on_gpu { 2.0 } else { 4.0 }
                 * WIDTHS_PER_TOKEN
                 * tokens

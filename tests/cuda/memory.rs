@@ -44,6 +44,17 @@ fn a_request_that_cannot_fit_is_refused_before_it_starts() {
 }
 
 #[test]
+fn a_request_that_has_room_for_one_sample_at_a_time_runs() {
+    let Some(emulator) = Emulator::find() else { return };
+    let engine = Twin::medium().engine();
+    let fields = json!({"samples_per_prompt": 2, "steps": 2, "outputs": []});
+    let expected = roll(&engine, fields.clone());
+    // An evaluation is reckoned at 55 KiB.
+    emulator.set(c"emulator_set_memory", emulator.read(USED) + (100 << 10));
+    assert_same_tensors(&roll(&engine, fields), &expected);
+}
+
+#[test]
 fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
     let Some(emulator) = Emulator::find() else { return };
     let twin = Twin::medium();
@@ -56,13 +67,15 @@ fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
     assert!(lean < whole);
     assert_same_tensors(&offloaded, &expected);
 
-    emulator.set(c"emulator_set_memory", whole - 1);
+    // The weights would fit, but no picture beside them.
+    emulator.set(c"emulator_set_memory", whole + 1);
     let engine = load(Offload::Auto).unwrap();
     assert_eq!(emulator.read(USED), lean);
     drop(engine);
+    emulator.set(c"emulator_set_memory", whole - 1);
     assert_refused(load(Offload::None), "KiB of text encoders on the host");
     emulator.set(c"emulator_set_memory", lean - 1);
-    assert_refused(load(Offload::Auto), "the model needs about");
+    assert_refused(load(Offload::Auto), "too large even without");
 }
 
 #[test]

@@ -98,6 +98,10 @@ impl Products {
     }
 
     pub fn reserve_workspaces(&mut self, gpu: &Gpu) -> Result<()> {
+        let bytes = (MOST_LANES * WORKSPACE_BYTES) as u64;
+        if gpu.make_room(bytes)?.free < bytes {
+            return Err(gpu.out_of_memory("hold cuBLASLt's workspaces".to_owned(), Some(bytes)));
+        }
         let workspace = |_| gpu.empty(&[WORKSPACE_BYTES / 4], DType::F32);
         self.workspaces = (0..MOST_LANES).map(workspace).collect::<Result<_>>()?;
         Ok(())

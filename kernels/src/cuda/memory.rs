@@ -43,7 +43,7 @@ impl Gpu {
             slice = allocate();
         }
         if matches!(slice, Err(FULL)) {
-            let action = format!("hold a {} tensor of shape {shape:?}", dtype.as_str());
+            let action = format!("hold a tensor of shape {shape:?} in {}", dtype.as_str());
             return Err(self.out_of_memory(action, Some((count * dtype.size_in_bytes()) as u64)));
         }
         let slice = self.checked("allocate a tensor", slice)?;

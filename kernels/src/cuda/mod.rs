@@ -95,6 +95,7 @@ impl Gpu {
     fn open(ordinal: usize) -> Result<Self> {
         match Self::count()? {
             0 => bail!("the driver sees no GPU"),
+            1 if ordinal > 0 => bail!("the driver sees only GPU 0"),
             count if ordinal >= count => bail!("the driver sees only GPUs 0 to {}", count - 1),
             _ => {}
         }

@@ -1,11 +1,11 @@
 //! How much memory a request takes, and how many of its evaluations run together.
 
-use rollflow_kernels::{Kernels, MOST_LANES};
+use rollflow_kernels::MOST_LANES;
 
 use super::recipe::Recipe;
 use super::recorder;
 use crate::error::Result;
-use crate::memory;
+use crate::memory::{self, Room};
 use crate::pipelines::Pipeline;
 use crate::rollout::Arrays;
 use crate::rollout::request::{Output, Side};
@@ -20,6 +20,7 @@ const GPU_BATCH: usize = 64;
 const LANES_BYTES: f64 = (1 << 30) as f64;
 
 const ADVICE: &str = "ask for fewer samples, a smaller size or fewer kept positions";
+const GPU_ADVICE: &str = "ask for fewer samples or a smaller size, or offload the text encoders";
 
 /// Neither figure changes a result.
 #[derive(Clone, Copy)]
@@ -34,22 +35,23 @@ pub struct Batching {
 pub fn plan(
     recipe: &Recipe,
     pipeline: &dyn Pipeline,
-    kernels: &Kernels,
+    room: Room,
     tensors: &Arrays,
     text_tokens: usize,
 ) -> Result<Batching> {
-    let cost = pipeline.cost(&recipe.latent_shape, text_tokens, kernels.is_gpu());
+    let cost = pipeline.cost(&recipe.latent_shape, text_tokens, room.kernels.is_gpu());
     let fitting = |bytes: f64| ((bytes / cost.evaluation) as usize).max(1);
     let decode = if recipe.request.wants(Output::Pixels) { cost.decode } else { 0.0 };
-    // A sample in flight has its latent, its history and up to three predictions. All may be in
-    // flight at once, if they have one prompt.
-    let in_flight = 4.0 * 5.0 * recipe.rows as f64 * elements(&recipe.latent_shape);
+    // All rows are in flight at once if they have one prompt.
+    let in_flight = cost.latent * recipe.rows as f64;
     let working = |evaluations: usize| in_flight + decode.max(cost.evaluation * evaluations as f64);
     let result = result_bytes(recipe, pipeline, tensors, text_tokens);
-    if kernels.is_gpu() {
-        let lanes = fitting(LANES_BYTES).min(MOST_LANES);
+    if room.kernels.is_gpu() {
         memory::require(result, "the request", ADVICE)?;
-        memory::require_on_gpu(kernels, working(lanes), "the request", ADVICE)?;
+        room.require_on_gpu(working(1), "the request", GPU_ADVICE)?;
+        let wanted = fitting(LANES_BYTES).min(MOST_LANES);
+        let spare = room.on_gpu(working(wanted))?.unwrap_or(0) as f64;
+        let lanes = wanted.min(fitting(spare - in_flight));
         Ok(Batching { size: GPU_BATCH, lanes })
     } else {
         let size = fitting(BATCH_BYTES);

@@ -10,10 +10,9 @@ mod resolve;
 mod warnings;
 mod wave;
 
-use rollflow_kernels::Kernels;
-
 use super::Engine;
 use crate::error::{Result, require};
+use crate::memory::Room;
 use crate::pipelines::{Pipeline, Selection};
 use crate::progress::Report;
 use crate::rollout::request::{Fields, Output};
@@ -22,14 +21,14 @@ use inputs::Inputs;
 use job::Job;
 use recipe::Recipe;
 
-pub fn check_rollout(pipeline: &dyn Pipeline, kernels: &Kernels, request: &Request) -> Result<()> {
-    Recipe::new(pipeline, kernels, &request.fields, &request.tensors, false).map(drop)
+pub fn check_rollout(pipeline: &dyn Pipeline, room: Room, request: &Request) -> Result<()> {
+    Recipe::new(pipeline, room, &request.fields, &request.tensors, false).map(drop)
 }
 
 pub fn rollout(engine: &Engine, request: &Request, report: Report) -> Result<Trajectory> {
     let recipe = Recipe::new(
         engine.pipeline.as_ref(),
-        &engine.kernels,
+        Room::new(&engine.kernels),
         &request.fields,
         &request.tensors,
         false,
@@ -62,7 +61,7 @@ pub fn replay_selection(trajectory: &Trajectory) -> Selection {
 
 pub fn replay_recipe(
     pipeline: &dyn Pipeline,
-    kernels: &Kernels,
+    room: Room,
     trajectory: &Trajectory,
     means: bool,
 ) -> Result<Recipe> {
@@ -77,7 +76,7 @@ pub fn replay_recipe(
     );
     let outputs = Some(if means { vec![Output::Means] } else { Vec::new() });
     let fields = Fields { outputs, shift: None, ..header.request.clone() };
-    let recipe = Recipe::new(pipeline, kernels, &fields, &trajectory.tensors, true)?;
+    let recipe = Recipe::new(pipeline, room, &fields, &trajectory.tensors, true)?;
 
     let (stored, needed) = (&trajectory.required("latents")?.shape()[2..], &recipe.latent_shape);
     require!(
@@ -103,7 +102,8 @@ pub fn replay(
     means: bool,
     report: Report,
 ) -> Result<Replay> {
-    let recipe = replay_recipe(engine.pipeline.as_ref(), &engine.kernels, trajectory, means)?;
+    let recipe =
+        replay_recipe(engine.pipeline.as_ref(), Room::new(&engine.kernels), trajectory, means)?;
     let inputs = Inputs::for_replay(&recipe, trajectory)?;
     let done = Job::new(engine, &recipe, &inputs, report).run()?;
     Replay::new(trajectory, done.tensors, engine.provenance.clone(), done.evaluations)

@@ -1,11 +1,11 @@
 //! A request that has been checked against a model, with nothing left to choose.
 
 use candle_core::DType;
-use rollflow_kernels::Kernels;
 
 use super::budget::{self, Batching};
 use super::resolve;
 use crate::error::{Error, Result, invalid, require};
+use crate::memory::Room;
 use crate::pipelines::Pipeline;
 use crate::rollout::Arrays;
 use crate::rollout::request::{Fields, Output, Side};
@@ -45,7 +45,7 @@ impl Recipe {
     /// `tensors` are a request's, or for a replay the trajectory's.
     pub fn new(
         pipeline: &dyn Pipeline,
-        kernels: &Kernels,
+        room: Room,
         fields: &Fields,
         tensors: &Arrays,
         is_replay: bool,
@@ -83,7 +83,7 @@ impl Recipe {
         }
         recipe.settle_negatives(tensors)?;
         let text_tokens = recipe.check_conditions(pipeline, tensors)?;
-        recipe.batching = budget::plan(&recipe, pipeline, kernels, tensors, text_tokens)?;
+        recipe.batching = budget::plan(&recipe, pipeline, room, tensors, text_tokens)?;
         Ok(recipe)
     }
 
