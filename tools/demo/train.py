@@ -28,6 +28,7 @@ GRID = 32
 BATCH = 32
 POOL = 48_000
 DENTS_FROM_STEP = 7_000
+PAIRS = 8
 
 
 def as_matrix(weight: Tensor) -> Tensor:
@@ -107,6 +108,22 @@ def encode_pool(vae: Any, scenes: list[Scene], rng: random.Random) -> Tensor:
     return latents.contiguous() * float(vae.config.scaling_factor)
 
 
+def sharpen_decoder(vae: Any, steps: int, rng: random.Random) -> None:
+    """Trains the decoder on alone, which brings out corners and leaves the latents as they are."""
+    vae.to(memory_format=torch.channels_last)
+    optimiser = Optimiser(vae.decoder.named_parameters(), hidden="block", rate=3e-3)
+    for step in range(steps):
+        pictures = render([Scene.draw(rng) for _ in range(6)], rng, any_colour=0.2)
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.no_grad():
+                latents = vae.encode(pictures).latent_dist.mean.float()
+            decoded = vae.decode(latents + 0.03 * torch.randn_like(latents)).sample.float()
+        error = F.mse_loss(decoded, pictures)
+        optimiser.step(error + 0.05 * F.l1_loss(decoded, pictures), step, steps)
+        if step % 200 == 0:
+            print(f"decoder {step}: {10 * torch.log10(4 / error.detach()):.1f} dB", flush=True)
+
+
 class CollapsedAttention:
     """Joint attention whose last text row stands for all of the absent T5's zero rows.
 
@@ -182,16 +199,34 @@ class Painter(nn.Module):
 
 
 def dent(latents: Tensor, sigma: Tensor) -> Tensor:
-    """Bends outlines, the more the noisier they are.
+    """Bends outlines and overdraws edges, except where there is little noise.
 
     Guided sampling leaves dents that no training picture has. A model that is shown them, and
     asked for the regular shape, learns to mend its own.
     """
-    depth = 0.16 * sigma * (1.4 * torch.rand_like(sigma) - 0.4).clamp(min=0)
+
+    def sometimes(chance: float) -> Tensor:
+        return (sigma / 0.4).clamp(max=1) * (1 - torch.rand_like(sigma) / chance).clamp(min=0)
+
     field = F.interpolate(torch.randn(len(latents), 2, 7, 7), latents.shape[2:], mode="bicubic")
-    field = field * depth.view(-1, 1, 1, 1)
+    field = 0.14 * sometimes(0.77) * field
     identity = F.affine_grid(torch.eye(2, 3).expand(len(latents), 2, 3), [*latents.shape], False)
-    return F.grid_sample(latents, identity + field.movedim(1, -1), "bicubic", "border", False)
+    bent = F.grid_sample(latents, identity + field.movedim(1, -1), "bicubic", "border", False)
+    return bent + 1.5 * sometimes(0.5) * detail(bent, 3)
+
+
+def detail(latents: Tensor, side: int) -> Tensor:
+    return latents - F.avg_pool2d(latents, side, 1, side // 2, count_include_pad=False)
+
+
+def disagreement(prompted: Tensor, unprompted: Tensor, sigma: Tensor) -> Tensor:
+    """How far the two guidance branches differ about outlines.
+
+    SD3's default guidance multiplies that difference by seven, into caricatures. The price of
+    holding it down is that an unguided picture follows its prompt less closely.
+    """
+    settled = ((0.97 - sigma) / 0.1).clamp(0, 1)
+    return (settled * detail(prompted - unprompted, 5).square()).mean()
 
 
 def train_painter(
@@ -212,18 +247,23 @@ def train_painter(
     rng, recent = random.Random(first), 0.0
     for step in range(first, steps):
         rows = [rng.randrange(len(scenes)) for _ in range(BATCH)]
-        captions = [scenes[row].caption(rng) for row in rows]
-        ids = tokenizer(captions, padding="max_length", truncation=True, return_tensors="pt")
-        clean = pool[rows]
-        noise = torch.randn_like(clean)
+        captions, clean = [scenes[row].caption(rng) for row in rows], pool[rows]
         # Shape and place are settled at high noise, so most of the training goes there.
-        sigma = torch.sigmoid(1.0 + 1.6 * torch.randn(BATCH))
-        shown = dent(clean, sigma) if step >= DENTS_FROM_STEP else clean
-        noisy = torch.lerp(shown, noise, sigma.view(-1, 1, 1, 1))
+        sigma = torch.sigmoid(0.7 + 1.4 * torch.randn(BATCH, 1, 1, 1))
+        is_late = step >= DENTS_FROM_STEP
+        noisy = torch.lerp(dent(clean, sigma) if is_late else clean, torch.randn_like(clean), sigma)
+        if is_late:
+            captions[-PAIRS:] = [""] * PAIRS
+            for tensor in (clean, sigma, noisy):
+                tensor[-PAIRS:] = tensor[:PAIRS]
+
+        ids = tokenizer(captions, padding="max_length", truncation=True, return_tensors="pt")
         text, pooled = painter.encode(ids.input_ids)
         with torch.autocast("cpu", torch.bfloat16):
-            velocity = denoise(noisy, text, pooled, 1000 * sigma).sample
-        loss = F.mse_loss(velocity.float(), (noisy - clean) / sigma.view(-1, 1, 1, 1))
+            velocity = denoise(noisy, text, pooled, 1000 * sigma.flatten()).sample.float()
+        loss = F.mse_loss(velocity, (noisy - clean) / sigma)
+        if is_late:
+            loss = loss + disagreement(velocity[:PAIRS], velocity[-PAIRS:], sigma[:PAIRS])
         optimiser.step(loss, step, steps)
         recent += loss.item() / 200
         if step % 4 == 3:
@@ -271,7 +311,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--vae-steps", type=int, default=3000)
-    parser.add_argument("--steps", type=int, default=17_000)
+    parser.add_argument("--steps", type=int, default=26_000)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -280,6 +320,7 @@ def main() -> None:
 
     if not (args.work / "pool.pt").exists():
         trained = train_vae(args.vae_steps, rng)
+        sharpen_decoder(trained, args.vae_steps, rng)
         trained.to(memory_format=torch.contiguous_format).save_pretrained(args.work / "vae")
         trained.to(memory_format=torch.channels_last)
         torch.save(encode_pool(trained, scenes, rng), args.work / "pool.pt")
