@@ -1,6 +1,6 @@
 """Runs rollflow and its peers in turn on this machine, and prints their ratios.
 
-python -m bench [--work FOLDER] [model] [start] [kernels]
+python -m bench [--work FOLDER] [model] [start] [kernels] [server]
 """
 
 import argparse
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench import model
+from bench import model, serving
 
 ROOT = Path(__file__).parents[1]
 PEER = (sys.executable, "-m", "bench.peer")
@@ -67,10 +67,17 @@ class Bench:
             f"{os.cpu_count()} cores, {peak['isa']}, f32 FMA peak {self.peak / 1e9:.0f} GFLOP/s\n"
         )
 
-    def model(self) -> None:
+    def checkpoint(self) -> Path:
         folder = self.work / "sd3.5-medium-4-blocks"
         if not (folder / "vae/diffusion_pytorch_model.safetensors").exists():
             run(sys.executable, "-m", "bench.model", folder)
+        return folder
+
+    def demo_steps(self) -> int:
+        return int(run(self.rollflow, "inspect", "demo", "--json").json["defaults"]["steps"])
+
+    def model(self) -> None:
+        folder = self.checkpoint()
         ours = run(self.helper, "job", folder, json.dumps(model.REQUEST), model.REPEATS)
         peers = {dtype: run(*PEER, "job", folder, dtype) for dtype in ("f32", "bf16")}
         step = min(timings["denoise"] for timings in ours.json) / model.STEPS
@@ -97,11 +104,10 @@ class Bench:
         )
 
     def start(self) -> None:
-        steps = run(self.rollflow, "inspect", "demo", "--json").json["defaults"]["steps"]
         picture = self.work / "demo.png"
         commands = (
             (self.rollflow, "generate", model.PROMPT, "-o", picture),
-            (*PEER, "demo", ROOT / "assets/demo", steps, picture),
+            (*PEER, "demo", ROOT / "assets/demo", self.demo_steps(), picture),
         )
         ours, theirs = (min(run(*command).seconds for _ in range(3)) for command in commands)
         print(f"Start to demo picture: {ours:.3f} s against {theirs:.2f} s", end=" ")
@@ -119,9 +125,26 @@ class Bench:
             rows.append([name, f"{1e3 * seconds:.3g} ms", share, *others])
         table(*rows)
 
+    def server(self) -> None:
+        share = serving.http_share(self.rollflow, self.checkpoint())
+        print(f"HTTP adds at most {share:.2%} to a real-width rollout.")
+        ours, waits = serving.throughput(self.rollflow)
+        loop = (*PEER, "loop", ROOT / "assets/demo", self.demo_steps())
+        theirs = max(1 / run(*loop, dtype).json["seconds"] for dtype in ("f32", "bf16"))
+        print(f"{serving.CLIENTS} clients get {ours:.1f} demo pictures a second,", end=" ")
+        print(f"against {theirs:.1f} for diffusers in a loop ({ours / theirs:.1f}×).")
+        print(
+            f"Meanwhile the slowest of {len(waits)} calls to /health took {1e3 * max(waits):.1f} ms.\n"
+        )
+
 
 def main() -> None:
-    parts = {"model": Bench.model, "start": Bench.start, "kernels": Bench.kernels}
+    parts = {
+        "model": Bench.model,
+        "start": Bench.start,
+        "kernels": Bench.kernels,
+        "server": Bench.server,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--work", type=Path, help="keeps the 2 GB model between runs")

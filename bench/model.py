@@ -18,6 +18,11 @@ REQUEST = {
 }
 
 
+def numbered_prompt(number: int) -> str:
+    """Each is new, so that no cache of prompts helps."""
+    return f"{PROMPT} {number}"
+
+
 def build(folder: Path) -> None:
     """Writes random weights in the published types. The VAE is whole; the text encoders are cut
     too, and T5 is there so that the denoiser gets 333 distinct text tokens."""

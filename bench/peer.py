@@ -1,5 +1,6 @@
 """The PyTorch contenders. Each runs in a process of its own and prints one JSON object."""
 
+import io
 import json
 import math
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from bench.model import PROMPT, REPEATS, SAMPLES, SIDE, STEPS
+from bench.model import PROMPT, REPEATS, SAMPLES, SIDE, STEPS, numbered_prompt
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
@@ -64,6 +65,18 @@ def demo(model: str, steps: str, output: str) -> dict[str, float]:
     return {}
 
 
+def loop(model: str, steps: str, dtype: str) -> dict[str, float]:
+    """Seconds for each picture, when they are made one after another and encoded as PNG."""
+    pipe, count = load(model, dtype, text_encoder_3=None, tokenizer_3=None), 8
+
+    def make() -> None:
+        for number in range(count):
+            picture = pipe(numbered_prompt(number), num_inference_steps=int(steps)).images[0]
+            picture.save(io.BytesIO(), "PNG")
+
+    return {"seconds": quickest(2, make) / count}
+
+
 def kernels(dtype: str) -> dict[str, float]:
     """The operations of kernels/src/check/rates.rs, by the same names."""
 
@@ -92,6 +105,7 @@ if __name__ == "__main__":
     commands: dict[str, Callable[..., dict[str, float]]] = {
         "job": job,
         "demo": demo,
+        "loop": loop,
         "kernels": kernels,
     }
     with torch.inference_mode():

@@ -24,6 +24,14 @@ pub enum ErrorKind {
     NotFound,
     /// A model or request does not fit in memory.
     TooLarge,
+    /// The request's numbers took a result to NaN or infinity.
+    Overflow,
+    /// The request was ended before it finished.
+    Aborted,
+    /// A queue is full.
+    Busy,
+    /// The engine is loading, shutting down or has stopped.
+    Unavailable,
     /// The input was in order, but the work failed.
     Failed,
 }
@@ -35,6 +43,11 @@ impl Error {
 
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Whether the work itself went wrong, after its input was accepted.
+    pub(crate) fn is_in_the_work(&self) -> bool {
+        matches!(self.kind, ErrorKind::Failed | ErrorKind::Overflow | ErrorKind::Unavailable)
     }
 
     /// Says where the failure happened.

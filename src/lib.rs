@@ -21,7 +21,11 @@
 #[doc(hidden)]
 pub mod cli;
 
+mod server;
+
 mod check;
+
+pub mod config;
 
 mod engine;
 
@@ -54,4 +58,5 @@ mod testing;
 pub use engine::{Device, Engine, EngineOptions, KernelChoice, Offload};
 pub use error::{Error, ErrorKind, Result};
 pub use rollout::{Array, Drift, ElementType, Replay, Request, Trajectory};
+pub use server::Server;
 pub use weights::Precision;

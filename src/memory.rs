@@ -7,7 +7,7 @@ use sysinfo::System;
 use crate::error::{Computed, Error, ErrorKind, Result};
 
 /// What can still be allocated, or `None` where the system does not say.
-fn available() -> Option<u64> {
+pub fn available() -> Option<u64> {
     let mut system = System::new();
     system.refresh_memory();
     // A container's file cache counts against its limit but gives way, so only its RSS is taken.
@@ -22,17 +22,50 @@ pub fn require(bytes: f64, what: &str, advice: &str) -> Result<()> {
     refuse_above(available(), "memory", bytes, what, advice)
 }
 
+/// What a server allows one request.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub pixels: usize,
+    pub frames: usize,
+    pub steps: usize,
+    pub rows: usize,
+    pub reply_bytes: f64,
+    /// What all running requests may hold together.
+    pub budget_bytes: f64,
+}
+
+impl Limits {
+    pub const NONE: Self = Self {
+        pixels: usize::MAX,
+        frames: usize::MAX,
+        steps: usize::MAX,
+        rows: usize::MAX,
+        reply_bytes: f64::INFINITY,
+        budget_bytes: f64::INFINITY,
+    };
+}
+
+/// Refuses `amount` of `what` if it passes the limit that `option` sets.
+pub fn within_limit(what: &str, amount: f64, option: &str, limit: f64) -> Result<()> {
+    if amount <= limit {
+        return Ok(());
+    }
+    let message = format!("the request has {amount} {what}, and this server's {option} is {limit}");
+    Err(Error::new(ErrorKind::TooLarge, message))
+}
+
 /// Where work is to run.
 #[derive(Clone, Copy)]
 pub struct Room<'a> {
     pub kernels: &'a Kernels,
     /// Of a GPU's free memory, what weights that are not loaded yet will take.
     pub promised: f64,
+    pub limits: Limits,
 }
 
 impl<'a> Room<'a> {
     pub fn new(kernels: &'a Kernels) -> Self {
-        Self { kernels, promised: 0.0 }
+        Self { kernels, promised: 0.0, limits: Limits::NONE }
     }
 
     /// What a GPU has to spare, having tried to free `wanted`. `None` for a CPU.

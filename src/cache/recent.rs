@@ -16,6 +16,10 @@ impl<K: PartialEq, V: Clone> Recent<K, V> {
         Self { entries: VecDeque::new(), most_bytes }
     }
 
+    pub fn clear(&mut self) {
+        self.entries.clear();
+    }
+
     pub fn get(&mut self, key: &K) -> Option<V> {
         let at = self.entries.iter().position(|(known, ..)| known == key)?;
         let entry = self.entries.remove(at)?;

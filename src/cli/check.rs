@@ -3,7 +3,7 @@
 use clap::Args;
 use serde_json::json;
 
-use super::flags::ModelFlags;
+use super::options::ModelFlags;
 use super::terminal::{self, Bars, plain};
 use crate::check::{self, Row, Timing, Verdict};
 use crate::engine::{Hardware, KernelChoice};
@@ -26,10 +26,10 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> Result<()> {
-        let options = self.model.options();
+        let config = self.model.config()?;
+        let (options, has_model) = (config.engine_options()?, config.is_given("model"));
         require!(
-            self.model.model.is_some()
-                || (options.components.is_none() && options.revision.is_none()),
+            has_model || (options.components.is_none() && options.revision.is_none()),
             "--components and --revision need --model"
         );
         require!(
@@ -41,7 +41,7 @@ impl Check {
         let (threads, device) = (Hardware::threads(&options)?, hardware.kernels.device_name());
         let bars = Bars::default();
         let report = bars.reporter();
-        if self.model.model.is_some() {
+        if has_model {
             check::find_model(&options, &report)?;
         }
         let show = |line: String| {
@@ -60,7 +60,7 @@ impl Check {
             self.bench.then(|| threads.install(|| check::time_kernels(&hardware.kernels)));
         // Its memory is the models' to use.
         drop(hardware);
-        if self.model.model.is_some() {
+        if has_model {
             check::model(&options, &report, &mut found)?;
         } else if !self.kernels_only {
             check::built_in_models(&options, &report, &mut found)?;

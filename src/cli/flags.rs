@@ -1,99 +1,8 @@
-//! Flags that several commands share.
+//! The sampling flags that several commands share.
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 
-use crate::checkpoint::DEMO;
-use crate::engine::{Device, EngineOptions, KernelChoice, Offload};
-use crate::rollout::request::{Fields, Rng, SkipLayerGuidance, Solver};
-use crate::weights::Precision;
-
-#[derive(Args)]
-#[command(next_help_heading = "Model")]
-pub struct ModelFlags {
-    /// A hub id, a folder in the diffusers layout, or the built-in `demo` [default: demo; for
-    /// replay, the trajectory's; for check, built-in ones]
-    #[arg(long, visible_alias = "model-path", value_name = "ID_OR_FOLDER")]
-    pub model: Option<String>,
-    /// A branch, tag or commit of a hub id
-    #[arg(long)]
-    revision: Option<String>,
-    /// auto, cpu or cuda[:N] [default: auto, a GPU if there is one]
-    #[arg(long)]
-    pub device: Option<Device>,
-    /// CPU threads; never changes a result [default: all cores]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// The type that weights are kept in [default: auto: as stored, or bf16 on a GPU]
-    #[arg(long)]
-    pub dtype: Option<Dtype>,
-    /// The folders to load, such as transformer,vae,text_encoder,text_encoder_2 [default: those needed]
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    components: Option<Vec<String>>,
-    /// `reference` runs plain, slow operations whose results depend on the batch
-    #[arg(long, default_value = "fast")]
-    kernels: Kernels,
-    /// What a GPU leaves on the host between uses; never changes a result
-    #[arg(long, default_value = "auto")]
-    offload: Offloaded,
-    /// Launch a GPU's kernels one by one; never changes a result
-    #[arg(long)]
-    disable_cuda_graph: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Dtype {
-    Auto,
-    Bf16,
-    F16,
-    F32,
-}
-
-impl Dtype {
-    pub fn precision(self) -> Option<Precision> {
-        match self {
-            Self::Auto => None,
-            Self::Bf16 => Some(Precision::Bf16),
-            Self::F16 => Some(Precision::F16),
-            Self::F32 => Some(Precision::F32),
-        }
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Kernels {
-    Fast,
-    Reference,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Offloaded {
-    Auto,
-    None,
-    TextEncoders,
-}
-
-impl ModelFlags {
-    pub fn options(&self) -> EngineOptions {
-        EngineOptions {
-            model: self.model.as_deref().unwrap_or(DEMO).to_owned(),
-            revision: self.revision.clone(),
-            device: self.device.unwrap_or(Device::Auto),
-            threads: self.threads,
-            dtype: self.dtype.and_then(Dtype::precision),
-            components: self.components.clone(),
-            kernels: match self.kernels {
-                Kernels::Fast => KernelChoice::Fast,
-                Kernels::Reference => KernelChoice::Reference,
-            },
-            offload: match self.offload {
-                Offloaded::Auto => Offload::Auto,
-                Offloaded::None => Offload::None,
-                Offloaded::TextEncoders => Offload::TextEncoders,
-            },
-            cuda_graphs: !self.disable_cuda_graph,
-        }
-    }
-}
+use crate::rollout::request::{Fields, Rng, SkipLayerGuidance, Solver, parse_size};
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]
@@ -136,12 +45,6 @@ pub struct SamplingFlags {
     /// Tokens that T5 reads [default: 256]
     #[arg(long, value_name = "N")]
     max_sequence_length: Option<usize>,
-}
-
-fn parse_size(text: &str) -> Result<(usize, usize), String> {
-    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
-    let size = width.trim().parse().ok().zip(height.trim().parse().ok());
-    size.ok_or_else(|| "a size is WIDTHxHEIGHT in pixels, such as 1024x768".to_owned())
 }
 
 /// Replaces `field` if its flag was given.

@@ -3,16 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use serde::Serialize;
 
-use super::flags::{ModelFlags, SamplingFlags};
-use super::pictures::Pictures;
+use super::flags::SamplingFlags;
+use super::options::ModelFlags;
 use super::{roll_out, terminal};
-use crate::error::{Result, failed};
+use crate::error::Result;
 use crate::files::Outputs;
 use crate::media::Format;
 use crate::rollout::request::{Fields, Keep};
-use crate::rollout::{Provenance, Request, Trajectory};
+use crate::rollout::{Pictures, Request};
 
 #[derive(Args)]
 pub struct Generate {
@@ -27,15 +26,6 @@ pub struct Generate {
     model: ModelFlags,
 }
 
-/// What a PNG says of itself: enough to make it again.
-#[derive(Serialize)]
-struct Settings<'a> {
-    request: Fields,
-    #[serde(flatten)]
-    provenance: &'a Provenance,
-    text_encoders: &'a [String],
-}
-
 impl Generate {
     pub fn run(self) -> Result<()> {
         let named = self.output.as_deref().unwrap_or(Path::new("rollflow.png"));
@@ -47,8 +37,10 @@ impl Generate {
             ..Fields::default()
         };
         self.sampling.apply(&mut fields, 1);
-        let trajectory =
-            roll_out(&self.model.options(), &Request { fields, ..Request::default() })?;
+        let trajectory = roll_out(
+            &self.model.config()?.engine_options()?,
+            &Request { fields, ..Request::default() },
+        )?;
 
         let (pictures, mut outputs, mut paths) =
             (Pictures::of(&trajectory)?, Outputs::default(), Vec::new());
@@ -58,7 +50,7 @@ impl Generate {
                 Some(path) => numbered(path, row),
                 None => unused(&format!("rollflow-{seed}")),
             };
-            let settings = settings(&trajectory, seed)?;
+            let settings = pictures.settings(seed)?;
             Outputs::check(&path)?;
             outputs.add(&path, |file| format.write(&pictures.row(row), Some(&settings), file))?;
             paths.push(path);
@@ -66,23 +58,6 @@ impl Generate {
         outputs.commit()?;
         terminal::print_paths(&paths)
     }
-}
-
-fn settings(trajectory: &Trajectory, seed: u64) -> Result<String> {
-    let header = &trajectory.header;
-    // Only what follows from the rest is left out, so the same picture is always the same file.
-    let request = Fields {
-        id: None,
-        samples_per_prompt: None,
-        seed: Some(seed),
-        seeds: None,
-        sigmas: None,
-        timesteps: None,
-        ..header.request.clone()
-    };
-    let settings =
-        Settings { request, provenance: &header.provenance, text_encoders: &header.text_encoders };
-    serde_json::to_string(&settings).map_err(|error| failed!("cannot describe a picture: {error}"))
 }
 
 /// `cat.png` becomes `cat-0.png`.

@@ -81,14 +81,6 @@ fn describe_model(model: &str) -> Result<Value> {
         components.insert(component.name.to_owned(), facts);
     }
     let defaults = blueprint.pipeline.defaults();
-    let defaults = json!({
-        "width": defaults.width,
-        "height": defaults.height,
-        "steps": defaults.steps,
-        "cfg_scale": defaults.cfg_scale,
-        "shift": defaults.shift,
-        "max_sequence_length": defaults.max_sequence_length,
-    });
     Ok(json!({"model": model, "defaults": defaults, "components": components}))
 }
 

@@ -4,10 +4,11 @@ mod check;
 mod flags;
 mod generate;
 mod inspect;
-mod pictures;
+mod options;
 mod prompts;
 mod replay;
 mod rollout;
+mod serve;
 mod terminal;
 
 use std::path::Path;
@@ -16,7 +17,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::engine::{Blueprint, EngineOptions, Hardware};
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::files;
 use crate::rollout::request::Output;
 use crate::rollout::{Request, Trajectory};
@@ -40,6 +41,10 @@ enum Command {
     Replay(replay::Replay),
     /// Describe a trajectory, a picture or a checkpoint
     Inspect(inspect::Inspect),
+    /// Serve pictures, rollouts and replays over HTTP
+    Serve(serve::Serve),
+    /// Print every option of `serve` as it resolves, and where it came from
+    Config(serve::Config),
     /// Test the kernels and the promises on this machine's device
     Check(check::Check),
 }
@@ -51,11 +56,13 @@ pub fn main() -> ExitCode {
         Ok(Command::Replay(command)) => command.run(),
         Ok(Command::Inspect(command)) => command.run(),
         Ok(Command::Check(command)) => command.run(),
-        Err(error) => error.exit(),
+        Ok(Command::Serve(command)) => command.run(),
+        Ok(Command::Config(command)) => command.run(),
+        Err(error) => Err(options::explain(&error).unwrap_or_else(|| error.exit())),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     terminal::log("error", &error.to_string());
-    ExitCode::from(if error.kind() == ErrorKind::Failed { 1 } else { 2 })
+    ExitCode::from(if error.is_in_the_work() { 1 } else { 2 })
 }
 
 /// Reads a file, or standard input for `-`.

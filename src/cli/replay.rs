@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::flags::ModelFlags;
+use super::options::ModelFlags;
 use super::terminal::{self, Bars};
 use crate::checkpoint::DEMO;
 use crate::engine::{Blueprint, Device, replay_selection};
@@ -53,8 +53,9 @@ impl Replay {
     }
 
     fn score(&self, trajectory: &Trajectory) -> Result<rollout::Replay> {
-        let (mut options, origin) = (self.model.options(), &trajectory.header.provenance);
-        if self.model.model.is_none() {
+        let config = self.model.config()?;
+        let (mut options, origin) = (config.engine_options()?, &trajectory.header.provenance);
+        if !config.is_given("model") {
             // A relative folder that is not here must not be taken for a hub id.
             let is_here = origin.revision.is_some()
                 || origin.model == DEMO
@@ -67,11 +68,11 @@ impl Replay {
             options.model.clone_from(&origin.model);
             options.revision = options.revision.or(origin.revision.clone());
         }
-        if self.model.device.is_none() && origin.engine.device == "cpu" {
+        if !config.is_given("device") && origin.engine.device == "cpu" {
             options.device = Device::Cpu;
         }
         // A GPU has only one type.
-        if self.model.dtype.is_none() && !matches!(options.device, Device::Cuda(_)) {
+        if !config.is_given("dtype") && !matches!(options.device, Device::Cuda(_)) {
             options.dtype = origin.engine.dtype;
         }
         let selection = options

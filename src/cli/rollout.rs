@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
 
-use super::flags::{Dtype, ModelFlags, SamplingFlags, set};
-use super::pictures::Pictures;
+use super::flags::{SamplingFlags, set};
+use super::options::ModelFlags;
 use super::{prompts, read, roll_out, terminal};
-use crate::error::{Result, require};
+use crate::error::{Result, from_json, require};
 use crate::files::Outputs;
 use crate::media::Format;
-use crate::rollout::Request;
 use crate::rollout::request::{Every, Keep, Output, PixelType, Rule, Side};
+use crate::rollout::{Pictures, Request};
+use crate::weights::Precision;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("input").required(true).multiple(true)))]
@@ -45,8 +46,8 @@ pub struct Rollout {
     #[arg(long)]
     shared_noise: bool,
     /// The type that latents are rounded to and stored in [default: f32]
-    #[arg(long, value_parser = PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| Dtype::from_str(&name, false)))]
-    latent_dtype: Option<Dtype>,
+    #[arg(long, value_parser = PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| from_json::<Precision>(name.into())))]
+    latent_dtype: Option<Precision>,
     /// Positions to keep beside the last and those that replay needs: all, none or a list [default: all]
     #[arg(long, value_name = "LIST", value_parser = parse_keep)]
     keep: Option<Keep>,
@@ -108,7 +109,7 @@ impl Rollout {
             sheet.is_none() || request.fields.wants(Output::Pixels),
             "--sheet needs pixels among the outputs"
         );
-        let trajectory = roll_out(&self.model.options(), &request)?;
+        let trajectory = roll_out(&self.model.config()?.engine_options()?, &request)?;
 
         let mut outputs = Outputs::default();
         outputs.add(&self.output, |file| trajectory.write(file))?;
@@ -168,7 +169,7 @@ impl Rollout {
             set(&mut sde.steps, &self.sde_steps);
         }
         set(&mut fields.shared_noise, &self.shared_noise.then_some(true));
-        set(&mut fields.latent_dtype, &self.latent_dtype.and_then(Dtype::precision));
+        set(&mut fields.latent_dtype, &self.latent_dtype);
         set(&mut fields.keep, &self.keep);
         set(&mut fields.outputs, &self.outputs);
         set(&mut fields.pixel_dtype, &self.pixel_dtype);

@@ -1,9 +1,11 @@
 //! A model whose configuration has been read, but none of its weights.
 
+use std::borrow::Cow;
 use std::sync::Mutex;
 
+use super::diffusion::{Extras, Order, Task};
 use super::hardware::Split;
-use super::{Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, diffusion};
+use super::{Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES};
 use crate::cache::Recent;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -47,15 +49,21 @@ impl<'a> Blueprint<'a> {
     }
 
     fn room(&self) -> Room<'_> {
-        Room { kernels: &self.hardware.kernels, promised: self.split.gpu_bytes }
+        Room { promised: self.split.gpu_bytes, ..Room::new(&self.hardware.kernels) }
     }
 
     pub fn check_rollout(&self, request: &Request) -> Result<()> {
-        diffusion::check_rollout(self.pipeline.as_ref(), self.room(), request)
+        let order = Order::Rollout(Cow::Borrowed(request), Extras::default());
+        Task::new(self.pipeline.as_ref(), self.room(), order).map(drop)
     }
 
     pub fn check_replay(&self, trajectory: &Trajectory) -> Result<()> {
-        diffusion::replay_recipe(self.pipeline.as_ref(), self.room(), trajectory, false).map(drop)
+        let order = Order::Replay { trajectory: Cow::Borrowed(trajectory), means: false };
+        Task::new(self.pipeline.as_ref(), self.room(), order).map(drop)
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.checkpoint.commit()
     }
 
     pub fn sources(&self) -> Result<Sources<'_>> {

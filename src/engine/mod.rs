@@ -4,22 +4,30 @@ mod blueprint;
 mod diffusion;
 mod hardware;
 mod options;
+mod queue;
+mod service;
 
-use std::sync::{Mutex, PoisonError};
+use std::borrow::Cow;
+use std::rc::Rc;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rollflow_kernels::Kernels;
 
 use crate::cache::Recent;
 use crate::error::Result;
 use crate::layers::Pass;
+use crate::memory::Room;
 use crate::pipelines::{Defaults, Encoded, Pipeline};
 use crate::progress::{Report, SILENT};
 use crate::rollout::{Provenance, Replay, Request, Trajectory};
 use crate::weights::Weights;
 pub(crate) use blueprint::Blueprint;
-pub(crate) use diffusion::replay_selection;
+pub(crate) use diffusion::{Extras, INTERNALS, Order, Outcome, Previews, replay_selection};
+use diffusion::{Running, Task};
 pub(crate) use hardware::Hardware;
 pub use options::{Device, EngineOptions, KernelChoice, Offload};
+pub(crate) use queue::Pause;
+pub(crate) use service::{Capacity, Service};
 
 /// Encoded prompts are kept up to this size: about fifty of SD3's.
 const PROMPT_CACHE_BYTES: usize = 256 << 20;
@@ -61,7 +69,10 @@ impl Engine {
         request: &Request,
         report: Report,
     ) -> Result<Trajectory> {
-        self.run(|| diffusion::rollout(self, request, report))
+        Ok(self
+            .run_alone(Order::Rollout(Cow::Borrowed(request), Extras::default()), report)?
+            .rolled()?
+            .0)
     }
 
     pub(crate) fn replay_reporting(
@@ -70,7 +81,23 @@ impl Engine {
         means: bool,
         report: Report,
     ) -> Result<Replay> {
-        self.run(|| diffusion::replay(self, trajectory, means, report))
+        self.run_alone(Order::Replay { trajectory: Cow::Borrowed(trajectory), means }, report)?
+            .replayed()
+    }
+
+    fn run_alone(&self, order: Order, report: Report) -> Result<Outcome> {
+        self.run(|| {
+            let task = Task::new(self.pipeline.as_ref(), Room::new(&self.kernels), order)?;
+            let mut running = Running::start(self, Rc::new(task), report);
+            loop {
+                diffusion::tick(vec![&mut running], &|batch, lanes| {
+                    diffusion::evaluate(self, batch, lanes)
+                });
+                if let Some(result) = running.result.take() {
+                    return result;
+                }
+            }
+        })
     }
 
     pub(crate) fn defaults(&self) -> Defaults {
@@ -91,16 +118,19 @@ impl Engine {
         Pass { kernels: &self.kernels, weights: &self.weights }
     }
 
-    fn encode(&self, prompt: &str, max_sequence_length: usize) -> Result<Encoded> {
+    fn prompts(&self) -> MutexGuard<'_, Recent<(String, usize), Encoded>> {
         // The lock is never held while encoding, so a poisoned one still guards a whole cache.
-        let cache = || self.encoded.lock().unwrap_or_else(PoisonError::into_inner);
+        self.encoded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn encode(&self, prompt: &str, max_sequence_length: usize) -> Result<Encoded> {
         let key = (prompt.to_owned(), max_sequence_length);
-        if let Some(encoded) = cache().get(&key) {
+        if let Some(encoded) = self.prompts().get(&key) {
             return Ok(encoded);
         }
         let encoded = self.pipeline.encode(self.pass(), prompt, max_sequence_length)?;
         let values: usize = encoded.conditions.values().map(|tensor| tensor.elem_count()).sum();
-        cache().insert(key, encoded.clone(), prompt.len() + values * size_of::<f32>());
+        self.prompts().insert(key, encoded.clone(), prompt.len() + values * size_of::<f32>());
         Ok(encoded)
     }
 }

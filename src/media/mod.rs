@@ -3,5 +3,5 @@
 mod picture;
 mod sheet;
 
-pub use picture::{Format, settings_in_png};
+pub use picture::{Format, JPEG_QUALITY, settings_in_png};
 pub use sheet::contact_sheet;

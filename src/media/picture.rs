@@ -12,12 +12,13 @@ use crate::error::{Result, invalid};
 /// The PNG text chunk that holds a picture's prompt, seed and settings, as JSON.
 const SETTINGS_KEYWORD: &str = "rollflow";
 
-const JPEG_QUALITY: u8 = 95;
+pub const JPEG_QUALITY: u8 = 95;
 
 #[derive(Clone, Copy)]
 pub enum Format {
     Png,
-    Jpeg,
+    /// With a quality from 1 to 100.
+    Jpeg(u8),
     WebP,
 }
 
@@ -25,7 +26,7 @@ impl Format {
     pub fn of(path: &Path) -> Result<Self> {
         match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
             "png" => Ok(Self::Png),
-            "jpg" | "jpeg" => Ok(Self::Jpeg),
+            "jpg" | "jpeg" => Ok(Self::Jpeg(JPEG_QUALITY)),
             "webp" => Ok(Self::WebP),
             _ => Err(invalid!("{} must end in .png, .jpg, .jpeg or .webp", path.display())),
         }
@@ -40,8 +41,8 @@ impl Format {
     ) -> io::Result<()> {
         match self {
             Self::Png => Ok(write_png(picture, settings, writer)?),
-            Self::Jpeg => {
-                picture.write_with_encoder(JpegEncoder::new_with_quality(writer, JPEG_QUALITY))
+            Self::Jpeg(quality) => {
+                picture.write_with_encoder(JpegEncoder::new_with_quality(writer, quality))
             }
             Self::WebP => picture.write_with_encoder(WebPEncoder::new_lossless(writer)),
         }

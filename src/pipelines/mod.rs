@@ -6,7 +6,7 @@ mod sd3;
 use std::collections::BTreeMap;
 
 use candle_core::Tensor;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::checkpoint::{Checkpoint, Config};
@@ -18,9 +18,12 @@ use crate::weights::Plan;
 type Build = fn(&Checkpoint, &Components, &mut Plan) -> Result<Box<dyn Pipeline>>;
 
 /// Each family, by the class name in `model_index.json`.
-const FAMILIES: [(&str, Build); 1] = [("StableDiffusion3Pipeline", sd3::build)];
+const FAMILIES: [(&str, Build); 1] = [(sd3::CLASS, sd3::build)];
 
 pub trait Pipeline: Send + Sync {
+    /// Its class in `model_index.json`.
+    fn architecture(&self) -> &'static str;
+
     fn defaults(&self) -> Defaults;
 
     /// The shape of one sample's latent, or why the size cannot be made.
@@ -62,7 +65,7 @@ pub trait Pipeline: Send + Sync {
 }
 
 /// What a request gets unless it says otherwise, and how far it may go.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize)]
 pub struct Defaults {
     pub width: usize,
     pub height: usize,
@@ -70,9 +73,12 @@ pub struct Defaults {
     pub cfg_scale: f64,
     pub shift: f64,
     pub max_sequence_length: usize,
+    #[serde(skip)]
     pub longest_sequence: usize,
     /// Rows of a prompt's conditions beyond `max_sequence_length`.
+    #[serde(skip)]
     pub extra_tokens: usize,
+    #[serde(skip)]
     pub layers: usize,
 }
 

@@ -14,6 +14,8 @@ use crate::models::vae::kl;
 use crate::samplers::schedule::{self, Scheduler};
 use crate::weights::{Component, Plan};
 
+pub const CLASS: &str = "StableDiffusion3Pipeline";
+
 const TRANSFORMER: Component = Component {
     name: "transformer",
     stem: DIFFUSERS_STEM,
@@ -179,6 +181,10 @@ impl Sd3 {
 }
 
 impl Pipeline for Sd3 {
+    fn architecture(&self) -> &'static str {
+        CLASS
+    }
+
     fn defaults(&self) -> Defaults {
         self.defaults
     }

@@ -64,7 +64,7 @@ pub struct Array {
 /// identical inputs are found.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Slice<'a> {
-    element: ElementType,
+    pub element: ElementType,
     pub shape: &'a [usize],
     pub bytes: &'a [u8],
 }
@@ -116,6 +116,10 @@ impl Array {
 
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    pub(crate) fn into_bytes(self) -> Vec<u8> {
+        self.bytes
     }
 
     /// Every element as f32, which is exact for all but integers above 2²⁴.

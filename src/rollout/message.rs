@@ -71,6 +71,20 @@ impl Message {
         tensors: &Arrays,
         writer: &mut dyn Write,
     ) -> io::Result<()> {
+        let (header, names) = Self::header(json, tensors)?;
+        writer.write_all(&header)?;
+        names.iter().try_for_each(|name| writer.write_all(tensors[name].bytes()))
+    }
+
+    /// The message as pieces to be sent one after another. No tensor is copied.
+    pub fn pieces(json: &impl Serialize, mut tensors: Arrays) -> io::Result<Vec<Vec<u8>>> {
+        let (header, names) = Self::header(json, &tensors)?;
+        let bodies = names.iter().filter_map(|name| tensors.remove(name)).map(Array::into_bytes);
+        Ok([header].into_iter().chain(bodies).collect())
+    }
+
+    /// The bytes before the tensors, and the order that the tensors follow in.
+    fn header(json: &impl Serialize, tensors: &Arrays) -> io::Result<(Vec<u8>, Vec<String>)> {
         // The widest types go first, so that every tensor is aligned.
         let ordered = DTYPES.iter().flat_map(|&(element, dtype)| {
             let of_type = tensors.iter().filter(move |(_, array)| array.element_type() == element);
@@ -89,9 +103,8 @@ impl Message {
         let metadata = Metadata::new(Some(entries), infos.collect()).map_err(io::Error::other)?;
         let mut header = serde_json::to_vec(&metadata)?;
         header.resize(header.len().next_multiple_of(8), b' ');
-        writer.write_all(&(header.len() as u64).to_le_bytes())?;
-        writer.write_all(&header)?;
-        ordered.into_iter().try_for_each(|(_, array, _)| writer.write_all(array.bytes()))
+        let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
+        Ok((header, ordered.map(|(name, ..)| name.clone()).collect()))
     }
 
     pub fn save(json: &impl Serialize, tensors: &Arrays, path: &Path) -> Result<()> {

@@ -3,6 +3,7 @@
 mod array;
 mod gather;
 mod message;
+mod pictures;
 mod replay;
 pub(crate) mod request;
 mod trajectory;
@@ -10,6 +11,7 @@ mod trajectory;
 pub use array::{Array, ElementType};
 pub(crate) use array::{Arrays, Slice, values};
 pub(crate) use message::Message;
+pub(crate) use pictures::{Pictures, picture};
 pub use replay::{Drift, Replay};
 pub use request::Request;
 pub use trajectory::Trajectory;

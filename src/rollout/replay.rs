@@ -11,7 +11,7 @@ use crate::error::Result;
 #[derive(Clone, Debug)]
 pub struct Replay {
     pub(crate) summary: Summary,
-    tensors: Arrays,
+    pub(crate) tensors: Arrays,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
 
 use super::{Array, Arrays, Message};
 use crate::error::{Result, from_json, invalid, require};
@@ -18,10 +19,15 @@ pub struct Request {
 /// Declares a JSON object whose fields are all optional, left out when absent, and closed.
 macro_rules! optional_fields {
     ($name:ident { $($field:ident: $type:ty,)* }) => {
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
         #[serde(deny_unknown_fields, expecting = "an object")]
         pub struct $name {
             $(#[serde(skip_serializing_if = "Option::is_none")] pub $field: Option<$type>,)*
+        }
+
+        impl $name {
+            #[allow(dead_code, reason = "errors blame only a request's outermost fields")]
+            pub const NAMES: &[&str] = &[$(stringify!($field)),*];
         }
     };
 }
@@ -62,7 +68,7 @@ optional_fields!(SkipLayerGuidance { layers: Vec<usize>, scale: f64, start: f64,
 /// Declares a choice that JSON and the command line spell the same way.
 macro_rules! choice {
     ($name:ident: $($variant:ident),*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, ToSchema)]
         #[serde(rename_all = "lowercase")]
         pub enum $name { $($variant),* }
     };
@@ -75,7 +81,7 @@ choice!(Output: Pixels, Conditions, Means);
 choice!(PixelType: U8, F32);
 choice!(Every: All);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected \"all\" or a list of positions")]
 pub enum Keep {
     Every(Every),
@@ -183,8 +189,14 @@ impl Fields {
     }
 }
 
+pub fn parse_size(text: &str) -> Result<(usize, usize), String> {
+    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+    let size = width.trim().parse().ok().zip(height.trim().parse().ok());
+    size.ok_or_else(|| "a size is WIDTHxHEIGHT in pixels, such as 1024x768".to_owned())
+}
+
 /// Lets `512.0` stand for 512, as long as a float can have held the number exactly.
-fn narrow_whole_numbers(value: &mut Value) {
+pub fn narrow_whole_numbers(value: &mut Value) {
     const EXACT: std::ops::Range<f64> = 0.0..(1u64 << 53) as f64;
     match value {
         Value::Array(items) => items.iter_mut().for_each(narrow_whole_numbers),

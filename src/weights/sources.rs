@@ -15,7 +15,7 @@ use crate::checkpoint::{Checkpoint, Shards, Stored};
 use crate::error::{Result, invalid, require};
 
 /// A floating-point type, for resident weights or for stored latents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {

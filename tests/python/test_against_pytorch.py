@@ -1,12 +1,12 @@
-"""The built binary against the live reference libraries. ROLLFLOW names the binary."""
+"""The built binary against the live reference libraries."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+from conftest import BINARY
 from safetensors.torch import load_file
 
 from examples.replay_in_pytorch import drift
@@ -17,10 +17,9 @@ DEMO = ROOT / "assets/demo"
 
 
 def roll_out(folder, flags):
-    binary = os.environ.get("ROLLFLOW", ROOT / "target/release/rollflow")
     path = folder / "trajectory.safetensors"
     subprocess.run(
-        [binary, "rollout", "--prompt", "a red circle", "-o", path, *flags.split()], check=True
+        [BINARY, "rollout", "--prompt", "a red circle", "-o", path, *flags.split()], check=True
     )
     return path
 

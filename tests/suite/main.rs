@@ -5,8 +5,10 @@
 
 mod checkpoints;
 mod commands;
+mod config;
 mod demo;
 mod hub;
+mod messages;
 mod promises;
 mod reference;
 mod requests;

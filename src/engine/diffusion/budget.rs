@@ -22,13 +22,20 @@ const LANES_BYTES: f64 = (1 << 30) as f64;
 const ADVICE: &str = "ask for fewer samples, a smaller size or fewer kept positions";
 const GPU_ADVICE: &str = "ask for fewer samples or a smaller size, or offload the text encoders";
 
-/// Neither figure changes a result.
-#[derive(Clone, Copy)]
+/// The latents that one request has in flight. A larger group goes through in parts.
+const WAVE_BYTES: f64 = (1 << 30) as f64;
+
+/// None of this changes a result.
+#[derive(Clone, Copy, Default)]
 pub struct Batching {
     /// Evaluations that are handed to the kernels together.
     pub size: usize,
     /// Of those, how many a GPU works on at once.
     pub lanes: usize,
+    /// Samples that are denoised together.
+    pub rows: usize,
+    /// What those and the result hold.
+    pub bytes: f64,
 }
 
 /// Refuses a request that cannot fit.
@@ -42,21 +49,30 @@ pub fn plan(
     let cost = pipeline.cost(&recipe.latent_shape, text_tokens, room.kernels.is_gpu());
     let fitting = |bytes: f64| ((bytes / cost.evaluation) as usize).max(1);
     let decode = if recipe.request.wants(Output::Pixels) { cost.decode } else { 0.0 };
-    // All rows are in flight at once if they have one prompt.
-    let in_flight = cost.latent * recipe.rows as f64;
+    let (result, limits) = (result_bytes(recipe, pipeline, tensors, text_tokens), room.limits);
+    memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
+    memory::within_limit(
+        "bytes to hold",
+        result + cost.latent,
+        "memory_budget_bytes",
+        limits.budget_bytes,
+    )?;
+    let rows = ((limits.budget_bytes - result).min(WAVE_BYTES) / cost.latent) as usize;
+    let rows = rows.clamp(1, recipe.rows);
+    let in_flight = cost.latent * rows as f64;
+    let bytes = result + in_flight;
     let working = |evaluations: usize| in_flight + decode.max(cost.evaluation * evaluations as f64);
-    let result = result_bytes(recipe, pipeline, tensors, text_tokens);
     if room.kernels.is_gpu() {
         memory::require(result, "the request", ADVICE)?;
         room.require_on_gpu(working(1), "the request", GPU_ADVICE)?;
         let wanted = fitting(LANES_BYTES).min(MOST_LANES);
         let spare = room.on_gpu(working(wanted))?.unwrap_or(0) as f64;
         let lanes = wanted.min(fitting(spare - in_flight));
-        Ok(Batching { size: GPU_BATCH, lanes })
+        Ok(Batching { size: GPU_BATCH, lanes, rows, bytes })
     } else {
         let size = fitting(BATCH_BYTES);
         memory::require(result + working(size), "the request", ADVICE)?;
-        Ok(Batching { size, lanes: 1 })
+        Ok(Batching { size, lanes: 1, rows, bytes })
     }
 }
 

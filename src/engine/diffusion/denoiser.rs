@@ -1,96 +1,89 @@
-//! Running a step's evaluations. Each stage is a function of one sample's tensors, so that a GPU
+//! Running a batch of evaluations. Each stage is a function of one sample's tensors, so that a GPU
 //! can replay it as a graph.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
 
 use candle_core::{Result, Tensor};
 use rollflow_kernels::{Call, Work};
 
-use super::budget::Batching;
 use super::inputs::classes;
 use crate::engine::Engine;
+use crate::error::Computed;
 use crate::models::denoisers::{Moment, Prompt, Sample};
 
-#[derive(Clone, Copy)]
-pub struct Evaluation<'a> {
-    pub latent: &'a Tensor,
-    pub prompt: &'a Prompt,
+/// A prompt at a timestep. Its modulations are computed when they are first needed.
+pub struct Context {
+    prompt: Rc<Prompt>,
     /// On the scale of 0 to 1000.
-    pub timestep: f32,
-    pub skipped_layers: &'a [usize],
+    timestep: f32,
+    steering: OnceCell<Tensor>,
 }
 
-pub struct Denoiser<'a> {
-    pub engine: &'a Engine,
-    pub batching: Batching,
-}
-
-impl Denoiser<'_> {
-    /// Returns each evaluation's velocity.
-    pub fn evaluate(&self, evaluations: &[Evaluation]) -> Result<Vec<Tensor>> {
-        let steerings = self.steer(evaluations)?;
-        let mut velocities = Vec::new();
-        for (skipped, members) in classes(0..evaluations.len(), |at| evaluations[at].skipped_layers)
-        {
-            // Batches of equal size, so that the last is not a small and wasteful one.
-            let batches = members.len().div_ceil(self.batching.size);
-            for batch in members.chunks(members.len().div_ceil(batches)) {
-                let call = |&at: &usize| {
-                    let Evaluation { latent, prompt, .. } = evaluations[at];
-                    Call {
-                        tensors: vec![latent.clone(), prompt.text.clone(), steerings[at].clone()],
-                        settings: [&[prompt.last_repeats], skipped].concat(),
-                    }
-                };
-                let calls: Vec<Call> = batch.iter().map(call).collect();
-                velocities.extend(batch.iter().copied().zip(self.predict(&calls, skipped)?));
-            }
-        }
-        Ok(in_order(velocities))
+impl Context {
+    pub fn new(prompt: &Rc<Prompt>, timestep: f32) -> Rc<Self> {
+        Rc::new(Self { prompt: prompt.clone(), timestep, steering: OnceCell::new() })
     }
+}
 
-    /// Returns each evaluation's modulations, computed once for each prompt and timestep.
-    fn steer(&self, evaluations: &[Evaluation]) -> Result<Vec<Tensor>> {
-        let Engine { pipeline, kernels, .. } = self.engine;
-        let moment = |at: usize| {
-            (std::ptr::from_ref(evaluations[at].prompt), evaluations[at].timestep.to_bits())
+pub struct Evaluation {
+    pub latent: Tensor,
+    pub context: Rc<Context>,
+    pub skipped_layers: Vec<usize>,
+}
+
+/// Returns each evaluation's velocity.
+pub fn evaluate(engine: &Engine, batch: &[Evaluation], lanes: usize) -> crate::Result<Vec<Tensor>> {
+    let work = |name| Work { name, graphs: engine.cuda_graphs, lanes };
+    steer(engine, work("steer"), batch).computed()?;
+    let mut velocities = Vec::new();
+    for (skipped, members) in classes(0..batch.len(), |at| &batch[at].skipped_layers) {
+        let call = |&at: &usize| {
+            let Context { prompt, steering, .. } = &*batch[at].context;
+            let tensors = [&batch[at].latent, &prompt.text].into_iter().chain(steering.get());
+            let settings = [&[prompt.last_repeats], &skipped[..]].concat();
+            Call { tensors: tensors.cloned().collect(), settings }
         };
-        let moments = classes(0..evaluations.len(), moment);
-        let call = |(_, members): &(_, Vec<usize>)| {
-            let Evaluation { prompt, timestep, .. } = evaluations[members[0]];
-            let time = kernels.upload(&pipeline.time_features(timestep)?)?;
-            Ok(Call { tensors: vec![prompt.pooled.clone(), time], settings: Vec::new() })
-        };
-        let calls = moments.iter().map(call).collect::<Result<Vec<_>>>()?;
-        let steerings = kernels.each_sample(self.work("steer"), &calls, &|calls| {
-            let moments = calls
-                .iter()
-                .map(|call| Moment { pooled: &call.tensors[0], time: &call.tensors[1] });
-            pipeline.steer(self.engine.pass(), &moments.collect::<Vec<_>>())
-        })?;
-        let dealt = moments.into_iter().zip(steerings).flat_map(|((_, members), steering)| {
-            members.into_iter().map(move |at| (at, steering.clone()))
+        let calls: Vec<Call> = members.iter().map(call).collect();
+        let predicted = predict(engine, work("predict"), &calls, skipped).computed()?;
+        velocities.extend(members.into_iter().zip(predicted));
+    }
+    velocities.sort_by_key(|(at, _)| *at);
+    Ok(velocities.into_iter().map(|(_, velocity)| velocity).collect())
+}
+
+fn steer(engine: &Engine, work: Work, batch: &[Evaluation]) -> Result<()> {
+    let unsteered = (0..batch.len()).filter(|&at| batch[at].context.steering.get().is_none());
+    let distinct = classes(unsteered, |at| Rc::as_ptr(&batch[at].context));
+    let contexts: Vec<&Context> =
+        distinct.iter().map(|(_, members)| &*batch[members[0]].context).collect();
+    if contexts.is_empty() {
+        return Ok(());
+    }
+    let call = |context: &&Context| {
+        let time = engine.kernels.upload(&engine.pipeline.time_features(context.timestep)?)?;
+        Ok(Call { tensors: vec![context.prompt.pooled.clone(), time], settings: Vec::new() })
+    };
+    let calls = contexts.iter().map(call).collect::<Result<Vec<_>>>()?;
+    let steerings = engine.kernels.each_sample(work, &calls, &|calls| {
+        let moments =
+            calls.iter().map(|call| Moment { pooled: &call.tensors[0], time: &call.tensors[1] });
+        engine.pipeline.steer(engine.pass(), &moments.collect::<Vec<_>>())
+    })?;
+    for (context, steering) in contexts.into_iter().zip(steerings) {
+        context.steering.get_or_init(|| steering);
+    }
+    Ok(())
+}
+
+fn predict(engine: &Engine, work: Work, calls: &[Call], skipped: &[usize]) -> Result<Vec<Tensor>> {
+    engine.kernels.each_sample(work, calls, &|calls| {
+        let samples = calls.iter().map(|Call { tensors, settings }| Sample {
+            latent: &tensors[0],
+            text: &tensors[1],
+            steering: &tensors[2],
+            last_repeats: settings[0],
         });
-        Ok(in_order(dealt.collect()))
-    }
-
-    fn predict(&self, calls: &[Call], skipped_layers: &[usize]) -> Result<Vec<Tensor>> {
-        self.engine.kernels.each_sample(self.work("predict"), calls, &|calls| {
-            let samples = calls.iter().map(|Call { tensors, settings }| Sample {
-                latent: &tensors[0],
-                text: &tensors[1],
-                steering: &tensors[2],
-                last_repeats: settings[0],
-            });
-            let samples: Vec<Sample> = samples.collect();
-            self.engine.pipeline.predict(self.engine.pass(), &samples, skipped_layers)
-        })
-    }
-
-    fn work(&self, name: &'static str) -> Work {
-        Work { name, graphs: self.engine.cuda_graphs, lanes: self.batching.lanes }
-    }
-}
-
-fn in_order(mut numbered: Vec<(usize, Tensor)>) -> Vec<Tensor> {
-    numbered.sort_by_key(|(at, _)| *at);
-    numbered.into_iter().map(|(_, tensor)| tensor).collect()
+        engine.pipeline.predict(engine.pass(), &samples.collect::<Vec<_>>(), skipped)
+    })
 }

@@ -1,28 +1,33 @@
 //! The denoising loop. A request goes through it in waves, so that its working memory does not
-//! grow with its number of distinct prompts.
+//! grow with its number of samples.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::denoiser::Denoiser;
+use rollflow_kernels::Download;
+
+use super::batcher::Desk;
 use super::inputs::{Inputs, PromptSource, classes};
 use super::recipe::Recipe;
-use super::recorder::Recorder;
+use super::recorder::{self, Recorder};
+use super::task::Previews;
 use super::wave::{Cohort, Wave};
 use crate::engine::Engine;
 use crate::error::{Computed, Result};
 use crate::models::denoisers::Prompt;
 use crate::pipelines::Conditions;
 use crate::progress::{Progress, Report, Unit};
-use crate::rollout::Arrays;
 use crate::rollout::request::{Output, Side};
+use crate::rollout::{Array, Arrays, ElementType, values};
 
 pub struct Job<'a> {
     engine: &'a Engine,
     recipe: &'a Recipe,
     inputs: &'a Inputs<'a>,
     recorder: Recorder<'a>,
+    desk: &'a Desk,
+    previews: Option<&'a Previews>,
     report: Report<'a>,
     /// Steps and decodes that are done, each counted once for every row that it served.
     progress: usize,
@@ -37,60 +42,95 @@ pub struct Done {
     pub timings: BTreeMap<String, f64>,
 }
 
-/// The prompts of a cohort, one for each side, and the groups that have them.
-type Class<'a> = (Vec<PromptSource<'a>>, Vec<usize>);
+/// A cohort before its prompts are encoded.
+struct Part<'a> {
+    /// One for each side.
+    prompts: Vec<PromptSource<'a>>,
+    rows: Vec<usize>,
+    /// The groups that have these prompts. If they are split, only the first part lists them.
+    groups: Vec<usize>,
+}
 
 impl<'a> Job<'a> {
     pub fn new(
         engine: &'a Engine,
         recipe: &'a Recipe,
         inputs: &'a Inputs<'a>,
+        desk: &'a Desk,
+        previews: Option<&'a Previews>,
         report: Report<'a>,
     ) -> Self {
-        let recorder = Recorder::new(recipe, &engine.kernels, inputs.tensors);
-        Self { engine, recipe, inputs, recorder, report, progress: 0, done: Done::default() }
+        let (recorder, done) =
+            (Recorder::new(recipe, &engine.kernels, inputs.tensors), Done::default());
+        Self { engine, recipe, inputs, recorder, desk, previews, report, progress: 0, done }
     }
 
-    pub fn run(mut self) -> Result<Done> {
-        let (recipe, inputs) = (self.recipe, self.inputs);
-        let prompts =
-            |group| recipe.sides().iter().map(|&side| inputs.prompt(group, side)).collect();
-        let classes: Vec<Class> = classes(0..recipe.groups(), prompts);
+    pub async fn run(mut self) -> Result<Done> {
         self.advance(0);
-        // Enough cohorts to fill a batch even while all siblings still share their evaluations.
-        for classes in classes.chunks(recipe.batching.size.div_ceil(recipe.sides().len())) {
-            let cohorts = self.timed("encode", |job| job.encode(classes))?;
-            let mut wave = Wave::new(recipe, inputs, &self.engine.kernels, cohorts);
-            self.timed("denoise", |job| job.denoise(&mut wave))?;
-            if recipe.request.wants(Output::Pixels) {
-                self.timed("decode", |job| job.decode(&wave))?;
+        for parts in self.waves() {
+            let mut clock = Instant::now();
+            let cohorts = self.encode(&parts).await?;
+            self.lap("encode", &mut clock);
+            let mut wave = Wave::new(self.recipe, self.inputs, &self.engine.kernels, cohorts);
+            self.denoise(&mut wave).await?;
+            self.lap("denoise", &mut clock);
+            if self.recipe.request.wants(Output::Pixels) {
+                self.decode(&wave).await?;
+                self.lap("decode", &mut clock);
             }
         }
         Ok(Done { tensors: self.recorder.tensors, ..self.done })
     }
 
-    fn encode(&mut self, classes: &[Class<'a>]) -> Result<Vec<Cohort>> {
+    fn waves(&self) -> Vec<Vec<Part<'a>>> {
+        let (recipe, size) = (self.recipe, self.recipe.request.group_size());
+        let prompts = |group| -> Vec<_> {
+            recipe.sides().iter().map(|&side| self.inputs.prompt(group, side)).collect()
+        };
+        // Enough cohorts to fill a batch even while all siblings still share their evaluations.
+        let (most_parts, most_rows) =
+            (recipe.batching.size.div_ceil(recipe.sides().len()), recipe.batching.rows);
+        let (mut waves, mut rows_in_wave) = (Vec::<Vec<Part>>::new(), 0);
+        for (prompts, mut groups) in classes(0..recipe.groups(), prompts) {
+            let rows: Vec<usize> =
+                groups.iter().flat_map(|group| group * size..(group + 1) * size).collect();
+            for rows in rows.chunks(most_rows) {
+                let part = Part {
+                    prompts: prompts.clone(),
+                    rows: rows.to_vec(),
+                    groups: std::mem::take(&mut groups),
+                };
+                rows_in_wave += rows.len();
+                match waves.last_mut() {
+                    Some(wave) if wave.len() < most_parts && rows_in_wave <= most_rows => {
+                        wave.push(part)
+                    }
+                    _ => {
+                        waves.push(vec![part]);
+                        rows_in_wave = rows.len();
+                    }
+                }
+            }
+        }
+        waves
+    }
+
+    async fn encode(&mut self, parts: &[Part<'a>]) -> Result<Vec<Cohort>> {
         let mut prepared: HashMap<&PromptSource, Rc<Prompt>> = HashMap::new();
         let mut cohorts = Vec::new();
-        for (sources, groups) in classes {
+        for part in parts {
             let mut prompts = Vec::new();
-            for (source, &side) in sources.iter().zip(self.recipe.sides()) {
-                let conditions = self.conditions(source, side, groups)?;
+            for (source, &side) in part.prompts.iter().zip(self.recipe.sides()) {
+                let conditions = self.conditions(source, side, &part.groups)?;
                 if !prepared.contains_key(source) {
-                    prepared.insert(
-                        source,
-                        Rc::new(self.engine.pipeline.prepare(self.engine.pass(), &conditions)?),
-                    );
+                    let prompt = self.engine.pipeline.prepare(self.engine.pass(), &conditions)?;
+                    prepared.insert(source, Rc::new(prompt));
                 }
                 prompts.push(prepared[source].clone());
+                self.desk.give_way().await;
             }
-            let size = self.recipe.request.group_size();
-            let rows = groups.iter().flat_map(|group| group * size..(group + 1) * size).collect();
-            cohorts.push(Cohort {
-                rows,
-                positive: prompts[0].clone(),
-                negative: prompts.get(1).cloned(),
-            });
+            let (positive, negative) = (prompts[0].clone(), prompts.get(1).cloned());
+            cohorts.push(Cohort { rows: part.rows.clone(), positive, negative });
         }
         Ok(cohorts)
     }
@@ -120,24 +160,46 @@ impl<'a> Job<'a> {
         Ok(encoded.conditions)
     }
 
-    fn denoise(&mut self, wave: &mut Wave) -> Result<()> {
-        let denoiser = Denoiser { engine: self.engine, batching: self.recipe.batching };
+    async fn denoise(&mut self, wave: &mut Wave<'_>) -> Result<()> {
         for step in self.recipe.steps() {
             if step == 0 || self.recipe.is_replay {
                 wave.seat(step, &mut self.recorder)?;
             }
             let evaluations = wave.choose(step);
             self.done.evaluations += evaluations.len() as u64;
-            let velocities = denoiser.evaluate(&evaluations).computed()?;
-            wave.record(step, &velocities, &mut self.recorder)?;
+            let velocities = self.desk.evaluate(evaluations).await;
+            let due = self.previews_due(step);
+            wave.record(step, &velocities, !due.is_empty(), &mut self.recorder)?;
             self.recorder.end_round()?;
+            self.preview(wave, &due)?;
             self.advance(wave.latents().map(|(rows, _)| rows.len()).sum());
         }
         self.recorder.settle()
     }
 
-    fn decode(&mut self, wave: &Wave) -> Result<()> {
+    fn previews_due(&self, step: usize) -> Vec<usize> {
+        let (count, steps) =
+            (self.previews.map_or(0, |own| own.count), self.recipe.timesteps.len());
+        (0..count).filter(|number| (number + 1) * steps / (count + 1) == step).collect()
+    }
+
+    fn preview(&self, wave: &Wave, numbers: &[usize]) -> Result<()> {
+        let wanted = self.previews.filter(|_| !numbers.is_empty());
+        let Some((previews, estimate)) = wanted.and_then(|own| Some((own, wave.first_estimate()?)))
+        else {
+            return Ok(());
+        };
+        let decoded = self.engine.pipeline.decode(self.engine.pass(), estimate)?;
+        let decoded = self.engine.kernels.download(&decoded).and_then(Download::wait).computed()?;
+        let mut pixels = Array::zeros(ElementType::U8, decoded.dims());
+        pixels.set(&[], &recorder::exposed(values(&decoded)?, 255.0));
+        numbers.iter().for_each(|&number| (previews.send)(number, pixels.clone()));
+        Ok(())
+    }
+
+    async fn decode(&mut self, wave: &Wave<'_>) -> Result<()> {
         for (rows, latent) in wave.latents() {
+            self.desk.give_way().await;
             self.recorder
                 .pixels(rows, &self.engine.pipeline.decode(self.engine.pass(), latent)?)?;
             self.recorder.end_round()?;
@@ -146,11 +208,9 @@ impl<'a> Job<'a> {
         self.recorder.settle()
     }
 
-    fn timed<T>(&mut self, stage: &str, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let start = Instant::now();
-        let result = work(self);
-        *self.done.timings.entry(stage.to_owned()).or_default() += start.elapsed().as_secs_f64();
-        result
+    fn lap(&mut self, stage: &str, clock: &mut Instant) {
+        let seconds = std::mem::replace(clock, Instant::now()).elapsed().as_secs_f64();
+        *self.done.timings.entry(stage.to_owned()).or_default() += seconds;
     }
 
     fn advance(&mut self, rows: usize) {

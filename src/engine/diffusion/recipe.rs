@@ -5,7 +5,7 @@ use candle_core::DType;
 use super::budget::{self, Batching};
 use super::resolve;
 use crate::error::{Error, Result, invalid, require};
-use crate::memory::Room;
+use crate::memory::{self, Room};
 use crate::pipelines::Pipeline;
 use crate::rollout::Arrays;
 use crate::rollout::request::{Fields, Output, Side};
@@ -15,11 +15,18 @@ use crate::weights::Precision;
 /// More would overflow the 100 MB that a safetensors header may hold.
 const MOST_ROWS: usize = 1 << 20;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Rollout { internals: bool },
+    Replay,
+}
+
 pub struct Recipe {
     /// The request as it is echoed.
     pub request: Fields,
     /// The samples are only being scored, not made.
     pub is_replay: bool,
+    pub keeps_internals: bool,
     pub rows: usize,
     pub latent_shape: Vec<usize>,
     pub pixel_shape: Vec<usize>,
@@ -48,8 +55,10 @@ impl Recipe {
         room: Room,
         fields: &Fields,
         tensors: &Arrays,
-        is_replay: bool,
+        purpose: Purpose,
     ) -> Result<Self> {
+        check_limits(fields, pipeline, tensors, room)?;
+        let is_replay = purpose == Purpose::Replay;
         let mut request = fields.clone();
         let (latent_shape, pixel_shape) = resolve::size(&mut request, pipeline)?;
         let (sigmas, timesteps) = resolve::schedule(&mut request, pipeline)?;
@@ -66,6 +75,7 @@ impl Recipe {
         let mut recipe = Self {
             request,
             is_replay,
+            keeps_internals: purpose == Purpose::Rollout { internals: true },
             rows,
             latent_shape,
             pixel_shape,
@@ -76,7 +86,7 @@ impl Recipe {
             skip_guidance,
             conditions: pipeline.condition_shapes().into_iter().map(|(name, _)| name).collect(),
             text_encoders: if encodes { pipeline.text_encoders()? } else { Vec::new() },
-            batching: Batching { size: 1, lanes: 1 },
+            batching: Batching::default(),
         };
         if !is_replay {
             recipe.check_request_tensors(tensors)?;
@@ -207,6 +217,32 @@ impl Recipe {
         }
         Ok(text_tokens)
     }
+}
+
+/// Comes first, so that nothing is built for a request that is too large.
+fn check_limits(
+    request: &Fields,
+    pipeline: &dyn Pipeline,
+    tensors: &Arrays,
+    room: Room,
+) -> Result<()> {
+    let (defaults, limits) = (pipeline.defaults(), room.limits);
+    let pixels = request
+        .width
+        .unwrap_or(defaults.width)
+        .saturating_mul(request.height.unwrap_or(defaults.height));
+    let listed = request.sigmas.as_ref().map(|sigmas| sigmas.len().saturating_sub(1));
+    let steps = request.steps.or(listed).or(request.timesteps.as_ref().map(Vec::len));
+    let rows = request.groups(tensors).saturating_mul(request.group_size());
+    let amounts = [
+        ("pixels in a frame", pixels, "max_pixels", limits.pixels),
+        ("frames", request.frames.unwrap_or(1), "max_frames", limits.frames),
+        ("steps", steps.unwrap_or(defaults.steps), "max_steps", limits.steps),
+        ("samples", rows, "max_rows", limits.rows),
+    ];
+    amounts.into_iter().try_for_each(|(what, amount, option, limit)| {
+        memory::within_limit(what, amount as f64, option, limit as f64)
+    })
 }
 
 fn count_rows(request: &mut Fields, tensors: &Arrays) -> Result<usize> {

@@ -9,7 +9,7 @@ use candle_core::Tensor;
 use rollflow_kernels::{Download, Kernels, Stepped};
 
 use super::recipe::Recipe;
-use crate::error::{Computed, Result, failed};
+use crate::error::{Computed, Error, ErrorKind, Result};
 use crate::pipelines::Conditions;
 use crate::rollout::request::{Output, PixelType, Side};
 use crate::rollout::{Array, Arrays, ElementType, values};
@@ -17,6 +17,9 @@ use crate::rollout::{Array, Arrays, ElementType, values};
 /// Bounds on what is on its way from a GPU. Past them, the oldest is waited for.
 const MOST_PENDING: usize = 1024;
 const MOST_PENDING_BYTES: usize = 64 << 20;
+
+/// Every step's noise, mean and guided velocity, each `[rows, steps, …]`. No trajectory has them.
+pub const INTERNALS: [&str; 3] = ["all_noises", "all_means", "all_velocities"];
 
 pub struct Recorder<'a> {
     recipe: &'a Recipe,
@@ -63,7 +66,10 @@ pub fn layout(recipe: &Recipe) -> Vec<(&'static str, ElementType, Vec<usize>)> {
             .wants(Output::Pixels)
             .then(|| ("pixels", pixel_type, [&[rows], recipe.pixel_shape.as_slice()].concat())),
     ];
-    tensors.into_iter().flatten().collect()
+    let internals = INTERNALS.map(|name| {
+        recipe.keeps_internals.then(|| (name, ElementType::F32, latents(recipe.timesteps.len())))
+    });
+    tensors.into_iter().chain(internals).flatten().collect()
 }
 
 impl<'a> Recorder<'a> {
@@ -94,6 +100,18 @@ impl<'a> Recorder<'a> {
         self.expect(Place::Score(step), rows, &stepped.squared_error)?;
         self.column("means", rows, self.recipe.column(step), &stepped.mean)?;
         self.latent(rows, step + 1, &stepped.next)
+    }
+
+    /// Takes the [`INTERNALS`] in their order. A step without noise leaves zeros.
+    pub fn internals(
+        &mut self,
+        rows: &[usize],
+        step: usize,
+        tensors: [Option<&Tensor>; 3],
+    ) -> Result<()> {
+        let mut present =
+            INTERNALS.into_iter().zip(tensors).filter_map(|(name, own)| Some((name, own?)));
+        present.try_for_each(|(name, tensor)| self.column(name, rows, Some(step), tensor))
     }
 
     pub fn pixels(&mut self, rows: &[usize], decoded: &Tensor) -> Result<()> {
@@ -173,12 +191,12 @@ impl<'a> Recorder<'a> {
         let log_prob =
             self.recipe.transitions[step].noise.map(|noise| noise.log_prob(squared_error));
         if !squared_error.is_finite() || log_prob.is_some_and(|value| !value.is_finite()) {
-            return Err(failed!(
+            return Err(overflow(format!(
                 "step {step} of sample {} gave NaN or infinity: the weights, guidance or noise \
                  overflowed the denoiser or the {} latent",
                 rows[0],
                 self.recipe.latent_dtype().as_str()
-            ));
+            )));
         }
         if let Some((column, log_prob)) = self.recipe.column(step).zip(log_prob) {
             self.fill("log_probs", rows, Some(column), &[log_prob]);
@@ -186,15 +204,12 @@ impl<'a> Recorder<'a> {
         Ok(())
     }
 
-    /// Takes decoded values from ±1 to the pixels' range.
-    fn expose(&mut self, rows: &[usize], mut values: Vec<f32>) -> Result<()> {
-        if !values.iter().all(|value| value.is_finite()) {
-            return Err(failed!("decoding sample {} gave NaN or infinity", rows[0]));
+    fn expose(&mut self, rows: &[usize], decoded: Vec<f32>) -> Result<()> {
+        if !decoded.iter().all(|value| value.is_finite()) {
+            return Err(overflow(format!("decoding sample {} gave NaN or infinity", rows[0])));
         }
-        let white =
-            if self.recipe.request.pixel_dtype == Some(PixelType::F32) { 1.0 } else { 255.0 };
-        values.iter_mut().for_each(|value| *value = (0.5 * *value + 0.5).clamp(0.0, 1.0) * white);
-        self.fill("pixels", rows, None, &values);
+        let is_float = self.recipe.request.pixel_dtype == Some(PixelType::F32);
+        self.fill("pixels", rows, None, &exposed(decoded, if is_float { 1.0 } else { 255.0 }));
         Ok(())
     }
 
@@ -218,4 +233,14 @@ impl<'a> Recorder<'a> {
         }
         Ok(())
     }
+}
+
+/// Takes decoded values from ±1 to between 0 and `white`.
+pub fn exposed(mut decoded: Vec<f32>, white: f32) -> Vec<f32> {
+    decoded.iter_mut().for_each(|value| *value = (0.5 * *value + 0.5).clamp(0.0, 1.0) * white);
+    decoded
+}
+
+fn overflow(message: String) -> Error {
+    Error::new(ErrorKind::Overflow, message)
 }

@@ -1,11 +1,12 @@
 //! Samples that are denoised together, one step at a time: choose, run, record.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use rollflow_kernels::{Guided, Kernels, Outcome, Step};
 
-use super::denoiser::Evaluation;
+use super::denoiser::{Context, Evaluation};
 use super::inputs::{Inputs, classes};
 use super::recipe::Recipe;
 use super::recorder::Recorder;
@@ -24,7 +25,7 @@ struct Branch {
     rows: Vec<usize>,
     cohort: usize,
     latent: Tensor,
-    /// The last step's denoised latent, for a second-order solver.
+    /// The last step's denoised latent, for a second-order solver or a preview.
     history: Option<Tensor>,
 }
 
@@ -63,16 +64,27 @@ impl<'a> Wave<'a> {
 
     /// For each branch in turn: its prompt, then its negative prompt if guidance is on, then its
     /// prompt with layers skipped on the steps that call for it.
-    pub fn choose(&self, step: usize) -> Vec<Evaluation<'_>> {
+    pub fn choose(&self, step: usize) -> Vec<Evaluation> {
         let skip = self.recipe.skip_guidance.as_ref().filter(|skip| skip.steps.contains(&step));
-        let timestep = self.recipe.timesteps[step];
-        let mut chosen = Vec::new();
+        let (mut contexts, mut chosen) = (HashMap::new(), Vec::new());
         for Branch { latent, cohort, .. } in &self.branches {
             let Cohort { positive, negative, .. } = &self.cohorts[*cohort];
-            let whole = Evaluation { latent, prompt: positive, timestep, skipped_layers: &[] };
-            chosen.push(whole);
-            chosen.extend(negative.as_deref().map(|prompt| Evaluation { prompt, ..whole }));
-            chosen.extend(skip.map(|skip| Evaluation { skipped_layers: &skip.layers, ..whole }));
+            let whole = [Some(positive), negative.as_ref()]
+                .into_iter()
+                .flatten()
+                .map(|own| (own, Vec::new()));
+            for (prompt, skipped_layers) in
+                whole.chain(skip.map(|skip| (positive, skip.layers.clone())))
+            {
+                let context = contexts.entry(Rc::as_ptr(prompt));
+                let context =
+                    context.or_insert_with(|| Context::new(prompt, self.recipe.timesteps[step]));
+                chosen.push(Evaluation {
+                    latent: latent.clone(),
+                    context: context.clone(),
+                    skipped_layers,
+                });
+            }
         }
         chosen
     }
@@ -82,6 +94,7 @@ impl<'a> Wave<'a> {
         &mut self,
         step: usize,
         velocities: &[Tensor],
+        is_previewed: bool,
         recorder: &mut Recorder,
     ) -> Result<()> {
         let recipe = self.recipe;
@@ -104,7 +117,8 @@ impl<'a> Wave<'a> {
                     latent_weight: transition.latent_weight,
                     velocity_weight: transition.velocity_weight,
                     history: branch.history.as_ref().zip(transition.history_weight),
-                    denoise_from: next_needs_history.then_some(recipe.sigmas[step]),
+                    denoise_from: (next_needs_history || is_previewed)
+                        .then_some(recipe.sigmas[step]),
                     outcome: match decider.as_ref().zip(transition.noise) {
                         Some((next, _)) if recipe.is_replay => Outcome::Given(next),
                         Some((drawn, noise)) => Outcome::Drawn(drawn, noise.std),
@@ -114,6 +128,14 @@ impl<'a> Wave<'a> {
                 };
                 let stepped = self.kernels.step(&branch.latent, op).computed()?;
                 recorder.step(&rows, step, &stepped)?;
+                if recipe.keeps_internals {
+                    let guided = self.guided(&branch.latent, velocity)?;
+                    recorder.internals(
+                        &rows,
+                        step,
+                        [decider.as_ref(), Some(&stepped.mean), Some(&guided)],
+                    )?;
+                }
                 self.branches.push(Branch {
                     rows,
                     cohort: branch.cohort,
@@ -123,6 +145,25 @@ impl<'a> Wave<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The velocity after guidance, which is the mean of a step that takes nothing else.
+    fn guided(&self, latent: &Tensor, velocity: Guided) -> Result<Tensor> {
+        let op = Step {
+            velocity,
+            latent_weight: 0.0,
+            velocity_weight: 1.0,
+            history: None,
+            denoise_from: None,
+            outcome: Outcome::Mean,
+            round_to: DType::F32,
+        };
+        Ok(self.kernels.step(latent, op).computed()?.mean)
+    }
+
+    /// Where the first row was heading at the last step, if that was previewed.
+    pub fn first_estimate(&self) -> Option<&Tensor> {
+        self.branches.iter().find(|branch| branch.rows.contains(&0))?.history.as_ref()
     }
 
     /// Each distinct latent, with the rows that are at it.

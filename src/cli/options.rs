@@ -1,0 +1,104 @@
+//! The flags that follow from the table of options.
+
+use std::path::PathBuf;
+
+use clap::error::{ContextKind, ContextValue};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+use super::terminal;
+use crate::config::options::{self, Group, OPTIONS, Spec};
+use crate::config::value::Kind;
+use crate::config::{Config, Resolver};
+use crate::error::{Error, Result, invalid};
+
+pub type ModelFlags = OptionFlags<false>;
+pub type ServerFlags = OptionFlags<true>;
+
+pub struct OptionFlags<const SERVER: bool> {
+    given: Vec<(&'static str, String)>,
+    file: Option<PathBuf>,
+}
+
+impl<const SERVER: bool> OptionFlags<SERVER> {
+    fn specs() -> impl Iterator<Item = &'static Spec> {
+        OPTIONS
+            .iter()
+            .filter(|spec| spec.group == Group::Model || (SERVER && spec.group == Group::Server))
+    }
+
+    fn resolver(&self) -> Result<Resolver> {
+        let mut resolver = Resolver::new();
+        self.given.iter().try_for_each(|(name, value)| resolver.set(name, value))?;
+        resolver.read_environment()?;
+        self.file.iter().try_for_each(|file| resolver.read_file(file))?;
+        Ok(resolver)
+    }
+
+    /// Only a server's options go through the steps; other commands check a model as they load it.
+    pub fn config(&self) -> Result<Config> {
+        let resolver = self.resolver()?;
+        let config = if SERVER { resolver.resolve() } else { resolver.unresolved() }?;
+        config.warnings().iter().for_each(|warning| terminal::log("warning", warning));
+        Ok(config)
+    }
+}
+
+fn flag(spec: &Spec) -> Arg {
+    let dashed = |name: &&str| name.replace('_', "-");
+    let arg = Arg::new(spec.name())
+        .long(dashed(&spec.name()))
+        .visible_aliases(spec.names[1..].iter().map(dashed))
+        .help_heading(if spec.group == Group::Model { "Model" } else { "Server" })
+        .hide_short_help(spec.kind == Kind::One);
+    match spec.kind {
+        Kind::Switch => arg.action(ArgAction::SetTrue).help(spec.help),
+        _ => arg.value_name(spec.kind.placeholder()).allow_negative_numbers(true).help(match spec
+            .default
+        {
+            "" => spec.help.to_owned(),
+            default => format!("{} [default: {default}]", spec.help),
+        }),
+    }
+}
+
+impl<const SERVER: bool> Args for OptionFlags<SERVER> {
+    fn augment_args(command: Command) -> Command {
+        let file = Arg::new("config")
+            .long("config")
+            .value_name("FILE")
+            .value_parser(clap::value_parser!(PathBuf))
+            .help_heading("Model")
+            .help("Options in TOML or JSON; flags and ROLLFLOW_* variables win over it");
+        command.args(Self::specs().map(flag)).arg(file)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl<const SERVER: bool> FromArgMatches for OptionFlags<SERVER> {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = Self::specs().filter_map(|spec| {
+            let value = match spec.kind {
+                Kind::Switch => matches.get_flag(spec.name()).then(|| "true".to_owned()),
+                _ => matches.get_one(spec.name()).cloned(),
+            };
+            Some((spec.name(), value?))
+        });
+        Ok(Self { given: given.collect(), file: matches.get_one("config").cloned() })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
+}
+
+/// A better error than clap's for a flag that is retired, or that asks for what we lack.
+pub fn explain(error: &clap::Error) -> Option<Error> {
+    let Some(ContextValue::String(flag)) = error.get(ContextKind::InvalidArg) else { return None };
+    let name = flag.strip_prefix("--")?.replace('-', "_");
+    let retired = options::successor(&name)
+        .map(|new| invalid!("{flag} is retired; use --{}", new.replace('_', "-")));
+    retired.or(options::lacking(&name).map(|why| invalid!("{flag} is refused: {why}")))
+}

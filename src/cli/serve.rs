@@ -1,0 +1,54 @@
+//! `rollflow serve` and `rollflow config`.
+
+use clap::Args;
+
+use super::options::ServerFlags;
+use super::terminal::{self, Bars, plain};
+use crate::error::Result;
+use crate::server::Server;
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    options: ServerFlags,
+}
+
+impl Serve {
+    pub fn run(self) -> Result<()> {
+        let server = Server::bind(self.options.config()?)?;
+        let url = format!("http://{}", server.address());
+        terminal::log("loading", &format!("{url} answers 503 until the model is ready"));
+        let bars = std::sync::Arc::new(Bars::default());
+        let own = bars.clone();
+        server.run_reporting(
+            move |progress| own.reporter()(progress),
+            move || {
+                bars.clear();
+                terminal::print(&url).ok();
+            },
+        )
+    }
+}
+
+#[derive(Args)]
+pub struct Config {
+    /// Print JSON, which adds the raw input and the steps
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    options: ServerFlags,
+}
+
+impl Config {
+    pub fn run(self) -> Result<()> {
+        let config = self.options.config()?;
+        if self.json {
+            return terminal::print(&format!("{:#}", config.explained()));
+        }
+        let lines = config.listed().map(|(name, value, origin)| {
+            let value = if value.is_null() { "-".to_owned() } else { value.to_string() };
+            plain(&format!("{name:<30} {value:<20} {origin}"))
+        });
+        terminal::print(&lines.collect::<Vec<_>>().join("\n"))
+    }
+}

@@ -1,0 +1,59 @@
+//! A step's view of the options.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::options::Spec;
+use super::resolved::{Config, Origin, Setting, plain};
+use super::steps::Step;
+use crate::error::{Result, from_json, invalid, require};
+
+/// The options so far, of which a step may touch only those that it declares.
+pub struct Draft<'a> {
+    config: &'a mut Config,
+    step: &'a Step,
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn new(config: &'a mut Config, step: &'a Step) -> Self {
+        Self { config, step }
+    }
+
+    /// The option as it would be typed, or `None` if it is unset.
+    pub fn get(&self, name: &str) -> Result<Option<String>> {
+        self.setting(name).map(|setting| plain(&setting.value))
+    }
+
+    /// Sets an option. `why` is shown by `rollflow config` and `/server_info`.
+    pub fn set(&mut self, name: &str, value: &str, why: &str) -> Result<()> {
+        let step = self.step.name;
+        let spec = Spec::find(name).filter(|_| self.step.sets.contains(&name));
+        let spec = spec.ok_or_else(|| {
+            invalid!("step `{step}` may set only {:?}, not `{name}`", self.step.sets)
+        })?;
+        let value = spec.kind.read(&Value::from(value));
+        let value = value.map_err(|wanted| invalid!("step `{step}` must make {name} {wanted}"))?;
+        if *self.config.value(name) != value {
+            let origin = Origin::Step { step, why: why.to_owned() };
+            self.config.settings.insert(spec.name(), Setting { value, origin });
+        }
+        Ok(())
+    }
+
+    pub fn warn(&mut self, warning: &str) {
+        self.config.warnings.push(warning.to_owned());
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        from_json(self.setting(name)?.value.clone())
+    }
+
+    fn setting(&self, name: &str) -> Result<&Setting> {
+        let Step { name: step, reads, sets, .. } = self.step;
+        require!(
+            reads.contains(&name) || sets.contains(&name),
+            "step `{step}` may read only {reads:?}, not `{name}`"
+        );
+        Ok(&self.config.settings[name])
+    }
+}

@@ -1,0 +1,45 @@
+//! Configuration files, in TOML or JSON.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::options::Spec;
+use crate::error::{Result, invalid, require};
+use crate::files;
+
+/// Returns each key with its value. Sections only group keys, so their names are dropped.
+pub fn read(path: &Path) -> Result<Vec<(String, Value)>> {
+    let bytes = files::read(path)?;
+    let parsed = files::decode_text(&bytes).and_then(|text| parse(path, &text));
+    let mut entries = Vec::new();
+    flatten(parsed.map_err(|error| error.within(path.display()))?, &mut entries);
+    Ok(entries)
+}
+
+fn parse(path: &Path, text: &str) -> Result<Value> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    require!(!["yaml", "yml"].contains(&extension.as_str()), "YAML is not read; use TOML or JSON");
+    let value: Value = if extension == "json" || text.trim_start().starts_with('{') {
+        files::parse_json(&text)?
+    } else {
+        toml::from_str(&text).map_err(|error| {
+            let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
+            invalid!("not valid TOML, at line {line}: {}", error.message().replace('\n', "; "))
+        })?
+    };
+    require!(value.is_object(), "a configuration is an object of options");
+    Ok(value)
+}
+
+fn flatten(object: Value, entries: &mut Vec<(String, Value)>) {
+    let Value::Object(object) = object else { return };
+    for (key, value) in object {
+        let key = key.trim().trim_start_matches("--").to_lowercase().replace('-', "_");
+        let is_section = value.is_object()
+            && super::options::lacking(&key).is_none()
+            && Spec::find(&key).is_none_or(|spec| spec.name() == "model");
+        if is_section { flatten(value, entries) } else { entries.push((key, value)) }
+    }
+}

@@ -1,0 +1,151 @@
+//! Every option, declared once. Flags, environment variables, file keys and help all follow from it.
+
+use Group::{Derived, Model, Server};
+use Kind::{Bytes, Choice, Count, Device, Fraction, List, One, Seconds, Switch, Text};
+
+use super::value::Kind;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Group {
+    /// Taken wherever a model is loaded.
+    Model,
+    Server,
+    /// Found by a step, and never given.
+    Derived,
+}
+
+pub struct Spec {
+    /// Its own name, then SGLang's spellings.
+    pub names: &'static [&'static str],
+    pub group: Group,
+    pub kind: Kind,
+    /// As it would be typed. Empty for an option that is unset, or that a step fills in.
+    pub default: &'static str,
+    pub help: &'static str,
+}
+
+impl Spec {
+    pub fn name(&self) -> &'static str {
+        self.names[0]
+    }
+
+    pub fn is_secret(&self) -> bool {
+        self.name() == "api_key"
+    }
+
+    pub fn find(name: &str) -> Option<&'static Self> {
+        OPTIONS.iter().find(|spec| spec.names.contains(&name))
+    }
+}
+
+const MANY: u64 = 1 << 20;
+
+const fn option(
+    group: Group,
+    names: &'static [&'static str],
+    kind: Kind,
+    default: &'static str,
+    help: &'static str,
+) -> Spec {
+    Spec { names, group, kind, default, help }
+}
+
+#[rustfmt::skip]
+pub const OPTIONS: &[Spec] = &[
+    option(Model, &["model", "model_path"], Text, "demo",
+        "A hub id, a folder in the diffusers layout, or the built-in `demo`"),
+    option(Model, &["revision"], Text, "", "A branch, tag or commit of a hub id"),
+    option(Model, &["device"], Device, "auto", "auto (a GPU if there is one), cpu or cuda[:N]"),
+    option(Model, &["threads"], Count(1, 1024), "",
+        "CPU threads, by default one for each core; never changes a result"),
+    option(Model, &["dtype"], Choice(&["auto", "bf16", "f16", "f32"]), "auto",
+        "The type that weights are kept in; auto is as stored, or bf16 on a GPU"),
+    option(Model, &["components"], List, "",
+        "The folders to load, such as transformer,vae; by default, those that are needed"),
+    option(Model, &["kernels"], Choice(&["fast", "reference"]), "fast",
+        "`reference` runs plain, slow operations whose results depend on the batch"),
+    option(Model, &["offload"], Choice(&["auto", "none", "text-encoders"]), "auto",
+        "What a GPU leaves on the host between uses; never changes a result"),
+    option(Model, &["disable_cuda_graph"], Switch, "false",
+        "Launch a GPU's kernels one by one; never changes a result"),
+    option(Model, &["strict_config"], Switch, "false",
+        "Make an unknown key in the configuration file an error, not a warning"),
+
+    option(Server, &["host"], Text, "127.0.0.1", "The address to listen on"),
+    option(Server, &["port"], Count(0, 65535), "30000", "The port to listen on; 0 takes a free one"),
+    option(Server, &["api_key"], Text, "", "The bearer token that all routes but health then need"),
+    option(Server, &["allow_unauthenticated_control"], Switch, "false",
+        "Off loopback and without a key, let anyone pause, abort and flush"),
+    option(Server, &["allowed_hosts"], List, "",
+        "Names beside localhost that a server on loopback without a key answers to"),
+    option(Server, &["served_model_name"], Text, "", "The name that clients know the model by"),
+    option(Server, &["max_body_bytes"], Bytes, "16GiB",
+        "The most that request bodies may hold, alone or all together"),
+    option(Server, &["max_reply_bytes"], Bytes, "64GiB", "The most that a reply's tensors may hold"),
+    option(Server, &["max_pixels"], Count(1, 1 << 40), "67108864", "The most pixels in a frame"),
+    option(Server, &["max_frames"], Count(1, MANY), "1024", "The most frames in a sample"),
+    option(Server, &["max_steps"], Count(1, 10_000), "1000", "The most steps in a request"),
+    option(Server, &["max_rows"], Count(1, MANY), "16384", "The most samples in a request"),
+    option(Server, &["max_queued_requests"], Count(1, MANY), "1024",
+        "Requests that are accepted at once, running or waiting"),
+    option(Server, &["max_running_requests"], Count(1, MANY), "256", "Requests that run at once"),
+    option(Server, &["max_connections"], Count(1, MANY), "4096", "Connections that are open at once"),
+    option(Server, &["request_timeout"], Seconds, "21600",
+        "Seconds that a request may wait and run for"),
+    option(Server, &["client_timeout"], Seconds, "60",
+        "Seconds that a client may neither send nor read before it is dropped"),
+    option(Server, &["drain_timeout"], Seconds, "30",
+        "Seconds that accepted requests get to finish after SIGTERM"),
+    option(Server, &["image_store_bytes"], Bytes, "512MiB", "Room for pictures that URLs point to"),
+    option(Server, &["mem_fraction_static"], Fraction, "0.8",
+        "The share of the memory left after loading that running requests may hold"),
+    option(Server, &["memory_budget_bytes"], Bytes, "", "That amount itself, in place of the share"),
+    option(Server, &["base_gpu_id"], Count(0, 1024), "", "The GPU to use, like --device cuda:N"),
+    option(Server, &["cuda_graph_max_bs_decode"], Count(1, MANY), "",
+        "For language models; a diffusion model's graphs hold one sample each"),
+    option(Server, &["enable_metrics"], Switch, "true", "Serve /metrics"),
+    option(Server, &["tp_size", "tensor_parallel_size", "tp"], One, "1", "Must be 1"),
+    option(Server, &["pp_size", "pipeline_parallel_size"], One, "1", "Must be 1"),
+    option(Server, &["dp_size", "data_parallel_size", "dp"], One, "1", "Must be 1"),
+    option(Server, &["ep_size", "expert_parallel_size"], One, "1", "Must be 1"),
+    option(Server, &["nnodes"], One, "1", "Must be 1"),
+    option(Server, &["num_gpus"], One, "1", "Must be 1"),
+
+    option(Derived, &["address"], Text, "", "The host and port, resolved"),
+    option(Derived, &["architecture"], Text, "", "The checkpoint's pipeline class"),
+    option(Derived, &["weight_bytes"], Bytes, "", "The size of the weights at 16 bits"),
+];
+
+const RETIRED: [(&str, &str); 1] = [("cuda_graph_max_bs", "cuda_graph_max_bs_decode")];
+
+/// Features that we lack and whose absence would matter, by how their options' names start.
+const LACKING: [(&[&str], &str); 5] = [
+    (&["speculative"], "speculative decoding is not supported"),
+    (&["quantization", "kv_cache_dtype", "torchao"], "quantization is not supported"),
+    (&["disaggregation"], "disaggregation is not supported"),
+    (&["ssl_", "tls_"], "TLS is not supported; put a reverse proxy in front"),
+    (&["lora", "enable_lora"], "adapters are not supported"),
+];
+
+pub fn lacking(name: &str) -> Option<&'static str> {
+    let known =
+        LACKING.iter().find(|(starts, _)| starts.iter().any(|start| name.starts_with(start)));
+    known.map(|(_, why)| *why)
+}
+
+pub fn successor(name: &str) -> Option<&'static str> {
+    RETIRED.iter().find(|(old, _)| *old == name).map(|(_, new)| *new)
+}
+
+/// Why `name` is not an option, with the likeliest one that is.
+pub fn unknown(name: &str) -> String {
+    if let Some(new) = successor(name) {
+        return format!("`{name}` is retired; use `{new}`");
+    }
+    let names = OPTIONS.iter().filter(|spec| spec.group != Derived).map(Spec::name);
+    let scored = names.map(|known| (strsim::jaro_winkler(name, known), known));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.85) {
+        Some((_, known)) => format!("`{name}` is not an option; did you mean `{known}`?"),
+        None => format!("`{name}` is not an option"),
+    }
+}

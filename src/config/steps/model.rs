@@ -1,0 +1,52 @@
+//! The steps about the checkpoint.
+
+use super::{Draft, Step};
+use crate::checkpoint::Checkpoint;
+use crate::config::resolved::{ENGINE_OPTIONS, engine_options};
+use crate::engine::{Blueprint, Device};
+use crate::error::Result;
+use crate::progress::SILENT;
+
+pub const SOURCE: Step = Step {
+    name: "model_source",
+    reads: &["model", "revision"],
+    sets: &["served_model_name"],
+    needs_model: false,
+    run: source,
+};
+
+fn source(draft: &mut Draft) -> Result<()> {
+    let model: String = draft.read("model")?;
+    if !["dummy", "none"].contains(&model.as_str()) {
+        // This finds a folder or checks an id's form, and fetches nothing.
+        Checkpoint::open(&model, draft.get("revision")?.as_deref(), SILENT)?;
+    }
+    match draft.get("served_model_name")? {
+        Some(_) => Ok(()),
+        None => draft.set("served_model_name", &model, "the model's own name"),
+    }
+}
+
+pub const MODEL: Step = Step {
+    name: "model",
+    reads: ENGINE_OPTIONS,
+    sets: &["architecture", "components", "revision", "weight_bytes"],
+    needs_model: true,
+    run: model,
+};
+
+fn model(draft: &mut Draft) -> Result<()> {
+    let mut options = engine_options(|name| draft.read(name))?;
+    options.device = Device::Cpu;
+    let blueprint = Blueprint::open(&options, options.selection(true, true), SILENT)?;
+    draft.set("architecture", blueprint.pipeline.architecture(), "from model_index.json")?;
+    if options.components.is_none() {
+        let names: Vec<&str> = blueprint.plan.components.iter().map(|(own, _)| own.name).collect();
+        draft.set("components", &names.join(","), "all that the checkpoint has")?;
+    }
+    if let Some(commit) = blueprint.commit() {
+        draft.set("revision", commit, "the commit that the hub gave")?;
+    }
+    let bytes = blueprint.plan.gpu_bytes(|_| true);
+    draft.set("weight_bytes", &bytes.to_string(), "two bytes for each parameter")
+}

@@ -1,0 +1,52 @@
+//! The steps about how clients reach the server.
+
+use std::net::ToSocketAddrs;
+
+use super::{Draft, Step};
+use crate::error::{Result, invalid, require};
+
+pub const NETWORK: Step = Step {
+    name: "network",
+    reads: &["host", "port", "api_key", "allow_unauthenticated_control"],
+    sets: &["address"],
+    needs_model: false,
+    run: network,
+};
+
+fn network(draft: &mut Draft) -> Result<()> {
+    let (host, port): (String, u16) = (draft.read("host")?, draft.read("port")?);
+    let found = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+    // Clients that are given `localhost` or a port try IPv4 at least as well.
+    let address = found.ok().and_then(|found| found.min_by_key(|address| address.is_ipv6()));
+    let address =
+        address.ok_or_else(|| invalid!("host `{host}` is neither an address nor a known name"))?;
+    match draft.get("api_key")? {
+        Some(key) => require!(
+            key.bytes().all(|byte| byte.is_ascii_graphic()),
+            "api_key must be printable ASCII without spaces"
+        ),
+        None if address.ip().is_loopback() => {}
+        None if draft.read("allow_unauthenticated_control")? => {
+            draft.warn(&format!(
+                "anyone who can reach {address} can use, pause and abort this server"
+            ));
+        }
+        None => draft.warn(&format!(
+            "anyone who can reach {address} can generate; control routes need api_key"
+        )),
+    }
+    draft.set("address", &address.to_string(), "from host and port")
+}
+
+pub const EXTRAS: Step = Step {
+    name: "extras",
+    reads: &["max_queued_requests"],
+    sets: &["max_running_requests"],
+    needs_model: true,
+    run: extras,
+};
+
+fn extras(draft: &mut Draft) -> Result<()> {
+    let most = draft.read::<u64>("max_running_requests")?.min(draft.read("max_queued_requests")?);
+    draft.set("max_running_requests", &most.to_string(), "no more can run than are accepted")
+}

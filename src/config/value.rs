@@ -1,0 +1,111 @@
+//! The kinds of value that options take, however they were written.
+
+use serde_json::{Value, json};
+
+use crate::engine::Device;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Text,
+    Switch,
+    /// From the first to the second.
+    Count(u64, u64),
+    /// A number, or text such as `4GiB`.
+    Bytes,
+    Seconds,
+    Fraction,
+    /// A list, or text with commas.
+    List,
+    Choice(&'static [&'static str]),
+    Device,
+    /// A degree of parallelism.
+    One,
+}
+
+/// PyTorch's and SGLang's names for our types.
+const SYNONYMS: [(&str, &str); 5] = [
+    ("bfloat16", "bf16"),
+    ("float16", "f16"),
+    ("half", "f16"),
+    ("float32", "f32"),
+    ("float", "f32"),
+];
+
+/// About eleven days.
+const MOST_SECONDS: f64 = 1e6;
+
+impl Kind {
+    /// The value in its one form, or what it should have been.
+    pub fn read(self, raw: &Value) -> Result<Value, String> {
+        let text = match raw {
+            Value::Null => return Ok(Value::Null),
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        };
+        let (word, is_scalar) = (text.trim().to_lowercase(), !raw.is_array() && !raw.is_object());
+        let number = word.parse::<f64>().ok();
+        let value = match self {
+            Self::Text => (is_scalar && !word.is_empty()).then(|| json!(text)),
+            Self::Switch => match word.as_str() {
+                "true" | "1" | "yes" | "on" => Some(json!(true)),
+                "false" | "0" | "no" | "off" => Some(json!(false)),
+                _ => None,
+            },
+            Self::Count(least, most) => number
+                .filter(|x| x.fract() == 0.0 && (least as f64..=most as f64).contains(x))
+                .map(|x| json!(x as u64)),
+            Self::Bytes => bytes(&word).map(Value::from),
+            Self::Seconds => number.filter(|x| *x > 0.0 && *x <= MOST_SECONDS).map(Value::from),
+            Self::Fraction => number.filter(|x| *x > 0.0 && *x <= 1.0).map(Value::from),
+            Self::List => match raw {
+                Value::Array(items) => items.iter().all(Value::is_string).then(|| raw.clone()),
+                _ => raw.is_string().then(|| text.split(',').map(str::trim).collect()),
+            },
+            Self::Choice(choices) => {
+                let word = word.replace('_', "-");
+                let word =
+                    SYNONYMS.iter().find(|(other, _)| *other == word).map_or(&*word, |own| own.1);
+                choices.contains(&word).then(|| json!(word))
+            }
+            Self::Device => word.parse::<Device>().is_ok().then(|| json!(word)),
+            Self::One => (number == Some(1.0)).then(|| json!(1)),
+        };
+        value.ok_or_else(|| self.description())
+    }
+
+    fn description(self) -> String {
+        match self {
+            Self::Text => "text, and not empty".to_owned(),
+            Self::Switch => "true or false".to_owned(),
+            Self::Count(least, most) => format!("a whole number from {least} to {most}"),
+            Self::Bytes => "a size, such as 4096 or 4GiB".to_owned(),
+            Self::Seconds => format!("seconds, above 0 and up to {MOST_SECONDS}"),
+            Self::Fraction => "above 0 and at most 1".to_owned(),
+            Self::List => "a list of names".to_owned(),
+            Self::Choice(choices) => format!("one of {}", choices.join(", ")),
+            Self::Device => "auto, cpu, cuda or cuda:N".to_owned(),
+            Self::One => "1, as running on several devices is not supported".to_owned(),
+        }
+    }
+
+    /// What stands for the value in help.
+    pub fn placeholder(self) -> String {
+        match self {
+            Self::Choice(choices) => choices.join("|"),
+            Self::Count(..) | Self::One => "N".to_owned(),
+            Self::Bytes => "SIZE".to_owned(),
+            Self::Seconds => "SECONDS".to_owned(),
+            Self::List => "LIST".to_owned(),
+            _ => "VALUE".to_owned(),
+        }
+    }
+}
+
+fn bytes(word: &str) -> Option<u64> {
+    let number = word.trim_end_matches(char::is_alphabetic);
+    let unit = word[number.len()..].trim_end_matches('b');
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
+    let bytes = number.trim().parse::<f64>().ok()? * base.powi(power as i32);
+    (1.0..=(1u64 << 50) as f64).contains(&bytes).then_some(bytes as u64)
+}

@@ -1,0 +1,159 @@
+//! A rollout or a replay that has been checked, and can be started any number of times.
+
+use std::borrow::Cow;
+
+use super::batcher::Desk;
+use super::inputs::Inputs;
+use super::job::Job;
+use super::recipe::{Purpose, Recipe};
+use super::{recorder, warnings};
+use crate::engine::Engine;
+use crate::error::{Result, failed, require};
+use crate::memory::Room;
+use crate::pipelines::Pipeline;
+use crate::progress::Report;
+use crate::rollout::request::{Fields, Output};
+use crate::rollout::{Array, Arrays, FORMAT, Header, Replay, Request, Trajectory};
+
+pub enum Order<'a> {
+    Rollout(Cow<'a, Request>, Extras),
+    Replay { trajectory: Cow<'a, Trajectory>, means: bool },
+}
+
+/// What some routes want of a rollout beside its trajectory.
+#[derive(Default)]
+pub struct Extras {
+    /// Every step's noise, mean and guided velocity.
+    pub internals: bool,
+    pub previews: Option<Previews>,
+}
+
+/// Pictures of where the first sample is heading, at evenly spaced steps.
+pub struct Previews {
+    pub count: usize,
+    /// Takes the preview's number, and u8 `[frames, height, width, 3]`.
+    pub send: Box<dyn Fn(usize, Array) + Send>,
+}
+
+pub enum Outcome {
+    Rolled(Box<Trajectory>, Arrays),
+    Replayed(Box<Replay>),
+}
+
+impl Outcome {
+    /// The trajectory, and the [`recorder::INTERNALS`] if they were asked for.
+    pub fn rolled(self) -> Result<(Trajectory, Arrays)> {
+        let Self::Rolled(trajectory, internals) = self else {
+            return Err(failed!("a replay has no trajectory"));
+        };
+        Ok((*trajectory, internals))
+    }
+
+    pub fn replayed(self) -> Result<Replay> {
+        let Self::Replayed(replay) = self else { return Err(failed!("a rollout has no drift")) };
+        Ok(*replay)
+    }
+}
+
+pub struct Task<'a> {
+    order: Order<'a>,
+    pub(super) recipe: Recipe,
+}
+
+impl<'a> Task<'a> {
+    pub fn new(pipeline: &dyn Pipeline, room: Room, order: Order<'a>) -> Result<Self> {
+        let recipe = match &order {
+            Order::Rollout(request, extras) => {
+                let purpose = Purpose::Rollout { internals: extras.internals };
+                Recipe::new(pipeline, room, &request.fields, &request.tensors, purpose)?
+            }
+            Order::Replay { trajectory, means } => {
+                replay_recipe(pipeline, room, trajectory, *means)?
+            }
+        };
+        Ok(Self { order, recipe })
+    }
+
+    pub fn id(&self) -> &str {
+        self.recipe.request.id.as_deref().unwrap_or_default()
+    }
+
+    /// What it holds while it runs, beside the batch that all requests share.
+    pub fn bytes(&self) -> f64 {
+        self.recipe.batching.bytes
+    }
+
+    pub(super) async fn run(
+        &self,
+        engine: &Engine,
+        desk: &Desk,
+        report: Report<'_>,
+    ) -> Result<Outcome> {
+        let (recipe, provenance) = (&self.recipe, engine.provenance.clone());
+        match &self.order {
+            Order::Replay { trajectory, .. } => {
+                let inputs = Inputs::for_replay(recipe, trajectory)?;
+                let done = Job::new(engine, recipe, &inputs, desk, None, report).run().await?;
+                let replay = Replay::new(trajectory, done.tensors, provenance, done.evaluations)?;
+                Ok(Outcome::Replayed(replay.into()))
+            }
+            Order::Rollout(request, Extras { previews, .. }) => {
+                let inputs = Inputs::for_rollout(recipe, &request.tensors);
+                let job = Job::new(engine, recipe, &inputs, desk, previews.as_ref(), report);
+                let mut done = job.run().await?;
+                let internals =
+                    recorder::INTERNALS.iter().filter_map(|name| done.tensors.remove_entry(*name));
+                let internals = internals.collect();
+                let doubts = warnings::collect(recipe, &request.tensors, &done.tensors);
+                let header = Header {
+                    format: FORMAT,
+                    request: recipe.request.clone(),
+                    provenance,
+                    text_encoders: recipe.text_encoders.clone(),
+                    given: request.tensors.keys().cloned().collect(),
+                    denoiser_evaluations: done.evaluations,
+                    warnings: [doubts, done.warnings].concat(),
+                    timings: done.timings,
+                };
+                Ok(Outcome::Rolled(Trajectory::assemble(header, done.tensors)?.into(), internals))
+            }
+        }
+    }
+}
+
+fn replay_recipe(
+    pipeline: &dyn Pipeline,
+    room: Room,
+    trajectory: &Trajectory,
+    means: bool,
+) -> Result<Recipe> {
+    let header = &trajectory.header;
+    require!(
+        !header.request.sde_steps().is_empty(),
+        "the trajectory has no stochastic steps to score; roll out with `sde`"
+    );
+    require!(
+        header.provenance.adapters.is_empty(),
+        "the trajectory was made with adapters, which are not supported"
+    );
+    let outputs = Some(if means { vec![Output::Means] } else { Vec::new() });
+    let fields = Fields { outputs, shift: None, ..header.request.clone() };
+    let recipe = Recipe::new(pipeline, room, &fields, &trajectory.tensors, Purpose::Replay)?;
+
+    let (stored, needed) = (&trajectory.required("latents")?.shape()[2..], &recipe.latent_shape);
+    require!(
+        stored == needed,
+        "the trajectory's latents are {stored:?}, but this model's are {needed:?}"
+    );
+    let mut stds = trajectory.required("step_std")?.to_f32().into_iter().zip(recipe.step_stds());
+    require!(
+        stds.all(|(stored, own)| (stored - own).abs() <= 1e-5 * own),
+        "tensor step_std disagrees with the request"
+    );
+    let (then, now) = (header.text_encoders.join(", "), recipe.text_encoders.join(", "));
+    require!(
+        now.is_empty() || now == then,
+        "the trajectory's prompts were encoded by [{then}], but [{now}] are loaded"
+    );
+    Ok(recipe)
+}

@@ -1,0 +1,162 @@
+//! An engine on a thread of its own, which alone touches its queue.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, oneshot};
+
+use super::Engine;
+use super::diffusion::{Order, Outcome};
+use super::queue::{Caller, Queue};
+use crate::error::{Error, ErrorKind, Result, failed};
+use crate::memory::Limits;
+use crate::pipelines::Defaults;
+use crate::rollout::Provenance;
+
+/// Room in the channel for control calls when it is full of requests.
+const CONTROL_CALLS: usize = 256;
+
+/// How often a paused engine looks for callers that have gone.
+const PAUSED_GLANCE: Duration = Duration::from_millis(50);
+
+type Command = Box<dyn FnOnce(&mut Queue, &Gauges) + Send>;
+
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub limits: Limits,
+    /// Requests that are accepted at once, running or waiting.
+    pub queued: usize,
+    pub running: usize,
+}
+
+/// What can be read without waiting for the engine's turn.
+#[derive(Default)]
+pub struct Gauges {
+    running: AtomicUsize,
+    is_paused: AtomicBool,
+    pub batches: AtomicU64,
+    pub evaluations: AtomicU64,
+}
+
+impl Gauges {
+    fn read_from(&self, queue: &Queue) {
+        self.running.store(queue.running(), Relaxed);
+        self.is_paused.store(queue.is_paused(), Relaxed);
+    }
+}
+
+pub struct Service {
+    commands: SyncSender<Command>,
+    places: Arc<Semaphore>,
+    capacity: Capacity,
+    thread: std::thread::JoinHandle<()>,
+    pub gauges: Arc<Gauges>,
+    pub provenance: Provenance,
+    pub defaults: Defaults,
+    /// The side of the smallest picture that the model makes.
+    pub smallest_side: usize,
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::Unavailable, "the engine has stopped")
+}
+
+impl Service {
+    /// The thread ends when this is dropped.
+    pub fn start(engine: Engine, capacity: Capacity) -> Result<Self> {
+        let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);
+        let (provenance, defaults) = (engine.provenance.clone(), engine.defaults());
+        let makes = |&side: &usize| engine.pipeline.latent_shape(side, side, 1).is_ok();
+        let smallest_side = (1..defaults.width).find(makes).unwrap_or(defaults.width);
+        let gauges = Arc::new(Gauges::default());
+        let own_gauges = gauges.clone();
+        let thread = std::thread::Builder::new().name("engine".to_owned()).spawn(move || {
+            let engine = &engine;
+            engine.run(move || {
+                work(Queue::new(engine, capacity.limits, capacity.running), &inbox, &own_gauges)
+            });
+        });
+        let thread =
+            thread.map_err(|error| failed!("cannot start the engine's thread: {error}"))?;
+        let places = Arc::new(Semaphore::new(capacity.queued));
+        Ok(Self { commands, places, capacity, thread, gauges, provenance, defaults, smallest_side })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.thread.is_finished()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.gauges.is_paused.load(Relaxed)
+    }
+
+    /// How many requests are running, and how many waiting.
+    pub fn load(&self) -> (usize, usize) {
+        let accepted = self.capacity.queued - self.places.available_permits();
+        let running = self.gauges.running.load(Relaxed).min(accepted);
+        (running, accepted - running)
+    }
+
+    /// Dropping the future ends the work within one batch.
+    pub async fn submit(&self, order: Order<'static>) -> Result<Outcome> {
+        let place = self.places.clone().try_acquire_owned().map_err(|_| self.busy())?;
+        let (reply, outcome) = oneshot::channel();
+        self.send(Box::new(move |queue, _| queue.accept(order, Caller { reply, place })))?;
+        outcome.await.map_err(|_| stopped())?
+    }
+
+    /// Runs `change` between two batches.
+    pub async fn control<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Queue) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Box::new(move |queue, gauges| {
+            let value = change(queue);
+            gauges.read_from(queue);
+            reply.send(value).ok();
+        }))?;
+        answer.await.map_err(|_| stopped())
+    }
+
+    fn send(&self, command: Command) -> Result<()> {
+        self.commands.try_send(command).map_err(|error| match error {
+            TrySendError::Full(_) => self.busy(),
+            TrySendError::Disconnected(_) => stopped(),
+        })
+    }
+
+    fn busy(&self) -> Error {
+        let most = self.capacity.queued;
+        Error::new(
+            ErrorKind::Busy,
+            format!("the queue is full, with {most} requests; try again later"),
+        )
+    }
+}
+
+fn work(mut queue: Queue, inbox: &Receiver<Command>, gauges: &Gauges) {
+    loop {
+        let first = match (queue.is_empty(), queue.is_paused()) {
+            (true, _) => inbox.recv().map_err(|_| RecvTimeoutError::Disconnected),
+            (false, true) => inbox.recv_timeout(PAUSED_GLANCE),
+            (false, false) => inbox.recv_timeout(Duration::ZERO),
+        };
+        if matches!(first, Err(RecvTimeoutError::Disconnected)) {
+            return;
+        }
+        // Bounded, so that a flood of calls cannot keep the engine from working.
+        for command in first.into_iter().chain(inbox.try_iter().take(CONTROL_CALLS)) {
+            command(&mut queue, gauges);
+        }
+        queue.admit();
+        gauges.read_from(&queue);
+        let evaluations = queue.tick();
+        gauges.evaluations.fetch_add(evaluations as u64, Relaxed);
+        gauges.batches.fetch_add((evaluations > 0).into(), Relaxed);
+        gauges.read_from(&queue);
+    }
+}

@@ -1,0 +1,82 @@
+//! A trajectory's pixels as pictures.
+
+use image::RgbImage;
+use serde::Serialize;
+
+use super::request::Fields;
+use super::{Array, ElementType, Provenance, Slice, Trajectory};
+use crate::error::{Result, failed};
+use crate::media;
+
+/// What a PNG says of itself: enough to make it again.
+#[derive(Serialize)]
+struct Settings<'a> {
+    request: Fields,
+    #[serde(flatten)]
+    provenance: &'a Provenance,
+    text_encoders: &'a [String],
+}
+
+/// Takes one frame, `[height, width, 3]`.
+pub(crate) fn picture(frame: Slice) -> RgbImage {
+    let bytes = match frame.element {
+        ElementType::U8 => frame.bytes.to_vec(),
+        _ => frame.values().iter().map(|value| (value * 255.0).round_ties_even() as u8).collect(),
+    };
+    RgbImage::from_raw(frame.shape[1] as u32, frame.shape[0] as u32, bytes)
+        .expect("pixels have three channels")
+}
+
+pub struct Pictures<'a> {
+    trajectory: &'a Trajectory,
+    pixels: &'a Array,
+}
+
+impl<'a> Pictures<'a> {
+    pub fn of(trajectory: &'a Trajectory) -> Result<Self> {
+        Ok(Self { trajectory, pixels: trajectory.required("pixels")? })
+    }
+
+    pub fn size(&self) -> (u32, u32) {
+        (self.pixels.shape()[3] as u32, self.pixels.shape()[2] as u32)
+    }
+
+    pub fn row(&self, row: usize) -> RgbImage {
+        picture(self.pixels.at(&[row, 0]))
+    }
+
+    /// The JSON for the PNG of the row that has this seed.
+    pub fn settings(&self, seed: u64) -> Result<String> {
+        let header = &self.trajectory.header;
+        // Only what follows from the rest is left out, so the same picture is always the same file.
+        let request = Fields {
+            id: None,
+            samples_per_prompt: None,
+            seed: Some(seed),
+            seeds: None,
+            sigmas: None,
+            timesteps: None,
+            ..header.request.clone()
+        };
+        let settings = Settings {
+            request,
+            provenance: &header.provenance,
+            text_encoders: &header.text_encoders,
+        };
+        serde_json::to_string(&settings)
+            .map_err(|error| failed!("cannot describe a picture: {error}"))
+    }
+
+    pub fn sheet(&self) -> RgbImage {
+        let request = &self.trajectory.header.request;
+        let caption = |group: usize| {
+            request
+                .prompts
+                .as_ref()
+                .map_or(format!("group {group}"), |prompts| prompts[group].clone())
+        };
+        let captions: Vec<String> =
+            (0..self.trajectory.rows() / request.group_size()).map(caption).collect();
+        media::contact_sheet(&captions, request.group_size(), self.size(), |row| self.row(row))
+    }
+}

@@ -1,0 +1,142 @@
+//! Reading requests within the limits, and streaming replies out.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde::de::DeserializeOwned;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{App, Failure};
+use crate::error::{from_json, invalid};
+use crate::rollout::Message;
+use crate::rollout::request::narrow_whole_numbers;
+use crate::{files, memory};
+
+/// The bytes that one permit of `App::body_room` stands for.
+pub const UNIT: usize = 1 << 10;
+
+/// Parsed, JSON takes many times its own size.
+const MOST_JSON_BYTES: usize = 16 << 20;
+
+/// Below this, a body is not worth asking the system about.
+const LARGE_BYTES: usize = 64 << 20;
+
+/// A whole body, with its share of the room for bodies.
+pub struct Upload {
+    pub bytes: Vec<u8>,
+    pub room: Option<OwnedSemaphorePermit>,
+}
+
+async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<Upload, Failure> {
+    let too_large = |what: &str, limit: usize| {
+        Failure::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is larger than {what}, {limit} bytes"),
+        )
+    };
+    let check = |length: usize, is_json: bool| match app.options.max_body_bytes {
+        limit if length > limit => Err(too_large("this server's max_body_bytes", limit)),
+        _ if is_json && length > MOST_JSON_BYTES => {
+            Err(too_large("the limit for JSON", MOST_JSON_BYTES))
+        }
+        _ => Ok(()),
+    };
+    let declared = request.headers().get(header::CONTENT_LENGTH);
+    let declared = declared.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
+    check(declared, !may_be_tensors)?;
+    if declared > LARGE_BYTES {
+        memory::require(2.0 * declared as f64, "the body", "send fewer rows at a time")?;
+    }
+
+    let (mut chunks, mut upload) =
+        (request.into_body().into_data_stream(), Upload { bytes: Vec::new(), room: None });
+    let patience = Duration::from_secs_f64(app.options.client_timeout);
+    let stalled = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body stopped arriving");
+    while let Some(chunk) = tokio::time::timeout(patience, chunks.next()).await.map_err(stalled)? {
+        let chunk = chunk.map_err(|error| invalid!("the body broke off: {error}"))?;
+        let (before, after) = (upload.bytes.len(), upload.bytes.len() + chunk.len());
+        let is_text = before > 8 && !Message::starts(&upload.bytes);
+        check(after.max(declared), !may_be_tensors || is_text)?;
+        let more = app
+            .body_room
+            .clone()
+            .try_acquire_many_owned((after.div_ceil(UNIT) - before.div_ceil(UNIT)) as u32);
+        let more = more.map_err(|_| {
+            Failure::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                "other requests' bodies fill max_body_bytes; try again later",
+            )
+        })?;
+        match &mut upload.room {
+            Some(room) => room.merge(more),
+            None => upload.room = Some(more),
+        }
+        upload.bytes.extend_from_slice(&chunk);
+    }
+    Ok(upload)
+}
+
+impl FromRequest<Arc<App>> for Upload {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
+        read(request, app, true).await
+    }
+}
+
+/// A JSON object, whatever the content type says. An empty body is an empty object.
+pub struct Fields<T>(pub T);
+
+impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Fields<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
+        let upload = read(request, app, false).await?;
+        let parse = move || {
+            let text = files::decode_text(&upload.bytes)?;
+            let mut json = files::parse_json(if text.trim().is_empty() { "{}" } else { &text })?;
+            narrow_whole_numbers(&mut json);
+            if json.is_object() {
+                from_json(json)
+            } else {
+                Err(invalid!("the body must be a JSON object"))
+            }
+        };
+        Ok(Self(super::off_thread(parse).await?))
+    }
+}
+
+/// The query string, refused in our own shape of error.
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|error| invalid!("{}", error.body_text()).into())
+    }
+}
+
+/// A reply that is never joined in memory. Each piece is freed once it has been sent.
+pub fn streamed(media_type: &'static str, pieces: Vec<Vec<u8>>) -> Response {
+    let length: usize = pieces.iter().map(Vec::len).sum();
+    let body = Body::from_stream(
+        stream::iter(pieces).map(|piece| Ok::<_, Infallible>(Bytes::from(piece))),
+    );
+    (
+        [
+            (header::CONTENT_TYPE, media_type.to_owned()),
+            (header::CONTENT_LENGTH, length.to_string()),
+        ],
+        body,
+    )
+        .into_response()
+}

@@ -1,0 +1,103 @@
+//! Errors as HTTP replies.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::error::{Error, ErrorKind};
+
+#[derive(Serialize, ToSchema)]
+pub struct Failure {
+    #[serde(skip)]
+    status: StatusCode,
+    error: Cause,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Cause {
+    message: String,
+    r#type: &'static str,
+    /// The request's field that is at fault, where there is one.
+    param: Option<String>,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        let r#type = match status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            409 => "conflict_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            503 => "unavailable_error",
+            500.. => "server_error",
+            _ => "invalid_request_error",
+        };
+        Self { status, error: Cause { message: message.into(), r#type, param: None } }
+    }
+
+    pub fn of_field(field: &str, why: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, format!("{field} {why}")).blaming(field)
+    }
+
+    pub fn blaming(mut self, field: &str) -> Self {
+        self.error.param = Some(field.to_owned());
+        self
+    }
+
+    /// Blames the first word of the message that is one of the engine's fields. `names` pairs each
+    /// with what the route calls it.
+    pub fn among(self, names: &[(&str, &str)]) -> Self {
+        let mut words = self.error.message.split(|c: char| !c.is_alphanumeric() && c != '_');
+        match words.find_map(|word| names.iter().find(|(ours, _)| *ours == word)) {
+            Some((_, theirs)) if self.error.param.is_none() && self.status.is_client_error() => {
+                self.blaming(theirs)
+            }
+            _ => self,
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            ErrorKind::Aborted => StatusCode::CONFLICT,
+            ErrorKind::Busy => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            // The request's own numbers did it, and sending it again would do the same.
+            ErrorKind::Overflow => StatusCode::BAD_REQUEST,
+            ErrorKind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        let message = error.to_string();
+        // serde starts its messages with the path to the field.
+        let path =
+            message.split_once(": ").map(|(path, _)| path).filter(|path| !path.contains(' '));
+        let param = path.filter(|_| error.kind() == ErrorKind::Invalid).map(str::to_owned);
+        let mut failure = Self::new(status, message);
+        failure.error.param = param;
+        failure
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let advice = match self.status.as_u16() {
+            401 => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            429 | 503 => Some((header::RETRY_AFTER, "1")),
+            // OpenAI's clients would otherwise send an aborted request again.
+            409 => Some((header::HeaderName::from_static("x-should-retry"), "false")),
+            _ => None,
+        };
+        let mut response = (self.status, Json(self)).into_response();
+        response
+            .headers_mut()
+            .extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}

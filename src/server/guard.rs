@@ -1,0 +1,100 @@
+//! Who may call what.
+
+use std::net::IpAddr;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::{Failure, Shared};
+use crate::config::ServerOptions;
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+fn forbidden(why: impl Into<String>) -> Failure {
+    Failure::new(StatusCode::FORBIDDEN, why)
+}
+
+/// Browsers say where a request comes from, and a page can neither hide that nor forge it.
+pub async fn same_origin(request: Request, next: Next) -> Result<Response, Failure> {
+    let headers = request.headers();
+    let is_ours = match text(headers, "sec-fetch-site") {
+        Some(site) => ["same-origin", "none"].contains(&site),
+        None => text(headers, "origin").is_none_or(|origin| {
+            origin.split_once("://").is_some_and(|(_, host)| Some(host) == text(headers, "host"))
+        }),
+    };
+    if !is_ours {
+        return Err(forbidden("web pages on other origins may not call this server"));
+    }
+    Ok(next.run(request).await)
+}
+
+pub async fn authorised(
+    State(app): Shared,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    match &app.options.api_key {
+        Some(key) => check_key(key, request.headers())?,
+        None if app.options.address.ip().is_loopback() => {
+            check_host(&app.options, request.headers())?
+        }
+        None => {}
+    }
+    Ok(next.run(request).await)
+}
+
+/// For routes that change the server's state or read its paths.
+pub async fn trusted(
+    State(app): Shared,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    let options = &app.options;
+    if options.api_key.is_none()
+        && !options.address.ip().is_loopback()
+        && !options.allow_unauthenticated_control
+    {
+        return Err(forbidden(
+            "off loopback, this route needs the server to have --api-key or --allow-unauthenticated-control",
+        ));
+    }
+    Ok(next.run(request).await)
+}
+
+fn check_key(key: &str, headers: &HeaderMap) -> Result<(), Failure> {
+    let given = text(headers, "authorization").and_then(|value| value.split_once(' '));
+    let given = given
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map_or("", |(_, token)| token.trim());
+    // Digests have one length, so the time does not show the key's either.
+    match Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into() {
+        true => Ok(()),
+        false => Err(Failure::new(
+            StatusCode::UNAUTHORIZED,
+            "the API key is missing or wrong; send `Authorization: Bearer KEY`",
+        )),
+    }
+}
+
+/// A page whose own name has been pointed at 127.0.0.1 would count as the same origin.
+fn check_host(options: &ServerOptions, headers: &HeaderMap) -> Result<(), Failure> {
+    let Some(header) = text(headers, "host") else { return Ok(()) };
+    let host = header
+        .parse::<Authority>()
+        .map(|authority| authority.host().to_lowercase())
+        .unwrap_or_default();
+    let mut allowed = options.allowed_hosts.iter().flatten().chain([&options.host]);
+    let is_address = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    if is_address || host == "localhost" || allowed.any(|name| name.eq_ignore_ascii_case(&host)) {
+        return Ok(());
+    }
+    Err(forbidden(format!("this server does not answer to `{host}`; name it in --allowed-hosts")))
+}

@@ -1,0 +1,76 @@
+//! Prometheus metrics.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use axum::extract::{MatchedPath, Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use super::Shared;
+use crate::engine::Service;
+
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Metrics {
+    replies: Family<Labels, Counter>,
+    seconds: Family<Labels, Histogram>,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let seconds = Family::<_, _>::new_with_constructor(|| {
+            Histogram::new(exponential_buckets(0.001, 4.0, 12))
+        });
+        Self { replies: Family::default(), seconds }
+    }
+
+    pub fn text(&self, service: Option<&Service>) -> String {
+        let mut registry = Registry::with_prefix("rollflow");
+        registry.register("http_replies", "Replies, by route and status", self.replies.clone());
+        registry.register(
+            "http_seconds",
+            "Time until a reply began, by route",
+            self.seconds.clone(),
+        );
+        if let Some(service) = service {
+            let ((running, waiting), gauges) = (service.load(), &service.gauges);
+            let gauge = |value: usize| ConstGauge::new(value as i64);
+            registry.register("running_requests", "Requests being worked on", gauge(running));
+            registry.register(
+                "waiting_requests",
+                "Requests accepted but not running",
+                gauge(waiting),
+            );
+            registry.register(
+                "paused",
+                "1 while the engine is paused",
+                gauge(service.is_paused().into()),
+            );
+            let [batches, evaluations] = [&gauges.batches, &gauges.evaluations]
+                .map(|count| ConstCounter::new(count.load(Relaxed)));
+            registry.register("batches", "Batches that the denoiser has run", batches);
+            registry.register("denoiser_evaluations", "Evaluations in those batches", evaluations);
+        }
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        prometheus_client::encoding::text::encode(&mut text, &registry).ok();
+        text
+    }
+}
+
+/// Labels are route patterns and statuses, never a client's text, so their number is bounded.
+pub async fn observe(State(app): Shared, request: Request, next: Next) -> Response {
+    let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str);
+    let (mut labels, start) = (vec![("route", route.to_owned())], Instant::now());
+    let response = next.run(request).await;
+    app.metrics.seconds.get_or_create(&labels).observe(start.elapsed().as_secs_f64());
+    labels.push(("status", response.status().as_u16().to_string()));
+    app.metrics.replies.get_or_create(&labels).inc();
+    response
+}

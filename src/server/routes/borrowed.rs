@@ -1,0 +1,188 @@
+//! The sampling fields that SGLang's and vLLM-Omni's routes have in common.
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::rollout::request::{Fields, Rng};
+use crate::samplers::noise::fresh_seed;
+use crate::server::{App, Failure};
+
+/// The engine's fields by the names that these routes give them, for errors.
+pub const NAMES: [(&str, &str); 10] = [
+    ("steps", "num_inference_steps"),
+    ("cfg_scale", "guidance_scale"),
+    ("shift", "flow_shift"),
+    ("seeds", "seed"),
+    ("size", "size"),
+    ("max_pixels", "size"),
+    ("frames", "num_frames"),
+    ("max_sequence_length", "max_sequence_length"),
+    ("noise_level", "rollout_noise_level"),
+    ("sde", "rollout_sde_step_indices"),
+];
+
+/// Fields that cannot change a result here.
+const WITHOUT_EFFECT: [&str; 10] = [
+    "quality",
+    "style",
+    "user",
+    "moderation",
+    "vae_use_slicing",
+    "vae_use_tiling",
+    "allow_dynamic_batching",
+    "suppress_logs",
+    "fps",
+    "save_output",
+];
+
+/// Fields for features that we lack. They pass only when they ask for nothing.
+const UNSUPPORTED: [&str; 10] = [
+    "mask",
+    "image",
+    "image_path",
+    "lora",
+    "enable_teacache",
+    "enable_upscaling",
+    "enhance_prompt",
+    "diffusers_kwargs",
+    "extra_params",
+    "task_type",
+];
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "a seed or a list of seeds, each a whole number from 0")]
+pub enum Seeds {
+    /// Sample i takes this plus i, as in SGLang.
+    First(u64),
+    Each(Vec<u64>),
+}
+
+/// Declares a route's body, with the common fields after its own. They are not flattened in, as
+/// serde could then not say which one is wrong.
+macro_rules! borrowed_body {
+    ($name:ident { $($own:tt)* }) => {
+        #[derive(serde::Deserialize, utoipa::ToSchema)]
+        pub struct $name {
+            $($own)*
+            prompt: String,
+            /// The served model's name, if anything.
+            model: Option<String>,
+            /// For `/abort_request`.
+            rid: Option<String>,
+            negative_prompt: Option<String>,
+            width: Option<usize>,
+            height: Option<usize>,
+            num_frames: Option<usize>,
+            num_inference_steps: Option<usize>,
+            /// As in the family's diffusers pipeline: for SD3, classifier-free guidance.
+            guidance_scale: Option<f64>,
+            true_cfg_scale: Option<f64>,
+            flow_shift: Option<f64>,
+            max_sequence_length: Option<usize>,
+            seed: Option<super::borrowed::Seeds>,
+            /// `cpu` gives the noise of PyTorch's CPU generator.
+            generator_device: Option<String>,
+            #[serde(flatten)]
+            #[schema(ignore)]
+            rest: serde_json::Map<String, serde_json::Value>,
+        }
+
+        impl $name {
+            /// The engine's fields for `count` samples of the prompt.
+            fn fields(&self, app: &crate::server::App, count: usize) -> Result<crate::rollout::request::Fields, Failure> {
+                use super::borrowed::*;
+                check_model(app, self.model.as_deref())?;
+                check_rest(&self.rest)?;
+                let fields = crate::rollout::request::Fields {
+                    id: self.rid.clone(),
+                    prompts: Some(vec![self.prompt.clone()]),
+                    negative_prompts: self.negative_prompt.clone().map(|text| vec![text]),
+                    width: self.width,
+                    height: self.height,
+                    frames: self.num_frames,
+                    steps: self.num_inference_steps,
+                    cfg_scale: cfg_scale(self.guidance_scale, self.true_cfg_scale)?,
+                    shift: self.flow_shift,
+                    max_sequence_length: self.max_sequence_length,
+                    rng: Some(rng(self.generator_device.as_deref())?),
+                    ..Default::default()
+                };
+                seeded(app, fields, self.seed.as_ref(), count)
+            }
+        }
+    };
+}
+pub(super) use borrowed_body;
+
+pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
+    match model.filter(|&model| model != app.served_name()) {
+        Some(model) => {
+            let message =
+                format!("there is no model `{model}`; this server has `{}`", app.served_name());
+            Err(Failure::new(StatusCode::NOT_FOUND, message).blaming("model"))
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
+    let asks_for_nothing = |value: &Value| {
+        *value == false
+            || value.as_array().is_some_and(Vec::is_empty)
+            || value.as_object().is_some_and(Map::is_empty)
+    };
+    for (name, value) in rest
+        .iter()
+        .filter(|(name, value)| !value.is_null() && !WITHOUT_EFFECT.contains(&name.as_str()))
+    {
+        if !UNSUPPORTED.contains(&name.as_str()) {
+            return Err(Failure::of_field(name, "is not a field of this route"));
+        }
+        if !asks_for_nothing(value) {
+            return Err(Failure::of_field(name, "is not supported"));
+        }
+    }
+    Ok(())
+}
+
+/// SD3's pipeline has one kind of guidance, and clients name it either way.
+pub fn cfg_scale(
+    guidance_scale: Option<f64>,
+    true_cfg_scale: Option<f64>,
+) -> Result<Option<f64>, Failure> {
+    match (guidance_scale, true_cfg_scale) {
+        (Some(one), Some(other)) if one != other && other > 1.0 => Err(Failure::of_field(
+            "true_cfg_scale",
+            "disagrees with guidance_scale, which for this model is the same thing",
+        )),
+        _ => Ok(guidance_scale.or(true_cfg_scale)),
+    }
+}
+
+/// PyTorch's CUDA noise depends on the GPU, so there is nothing there to match.
+pub fn rng(generator_device: Option<&str>) -> Result<Rng, Failure> {
+    match generator_device {
+        Some("cpu") => Ok(Rng::Torch),
+        None | Some("cuda") => Ok(Rng::Chacha),
+        Some(_) => Err(Failure::of_field("generator_device", "must be cpu or cuda")),
+    }
+}
+
+pub fn seeded(
+    app: &App,
+    fields: Fields,
+    seeds: Option<&Seeds>,
+    count: usize,
+) -> Result<Fields, Failure> {
+    crate::memory::within_limit("samples", count as f64, "max_rows", app.options.max_rows as f64)?;
+    let from = |first: u64| (0..count as u64).map(|row| first.saturating_add(row)).collect();
+    let seeds = match seeds {
+        Some(Seeds::Each(seeds)) => seeds.clone(),
+        Some(Seeds::First(first)) => from(*first),
+        // Halved, so that the last still has 53 bits.
+        None => from(fresh_seed()? / 2),
+    };
+    Ok(Fields { samples_per_prompt: Some(count), seeds: Some(seeds), ..fields })
+}

@@ -1,0 +1,101 @@
+//! Aborting, pausing and flushing, as SGLang's clients ask for them.
+
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::engine::Pause;
+use crate::server::body::{Fields, Query};
+use crate::server::{Failure, Shared};
+
+const FLUSH_RETRY: Duration = Duration::from_millis(20);
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Abort {
+    /// A rollout's `id`, or another route's `rid`.
+    #[serde(alias = "id")]
+    rid: Option<String>,
+    abort_all: Option<bool>,
+}
+
+/// Ends a request, or all of them. Each is answered 409.
+#[utoipa::path(
+    post, path = "/abort_request", request_body = Abort,
+    responses((status = 200, description = "The work has been freed"), (status = "default", body = Failure)),
+)]
+pub async fn abort_request(State(app): Shared, Fields(body): Fields<Abort>) -> Result<(), Failure> {
+    let chosen = match body.abort_all {
+        Some(true) => None,
+        _ if body.rid.as_ref().is_none_or(String::is_empty) => return Ok(()),
+        _ => body.rid,
+    };
+    Ok(app
+        .service()?
+        .control(move |queue| queue.abort(chosen.as_deref(), "the request was aborted"))
+        .await?)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Pausing {
+    mode: Option<Pause>,
+}
+
+/// Stops work after the batch under way. New requests wait.
+#[utoipa::path(
+    post, path = "/pause_generation", request_body = Pausing,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn pause_generation(
+    State(app): Shared,
+    Fields(body): Fields<Pausing>,
+) -> Result<Json<Value>, Failure> {
+    app.service()?.control(move |queue| queue.pause(body.mode.unwrap_or_default())).await?;
+    Ok(Json(json!({"status": "ok", "message": "paused"})))
+}
+
+/// Ends a pause.
+#[utoipa::path(post, path = "/continue_generation", responses((status = 200, body = Object), (status = "default", body = Failure)))]
+pub async fn continue_generation(
+    State(app): Shared,
+    _: Fields<Value>,
+) -> Result<Json<Value>, Failure> {
+    app.service()?.control(|queue| queue.resume()).await?;
+    Ok(Json(json!({"status": "ok", "message": "running"})))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Flush {
+    /// Seconds to wait for the engine to be idle.
+    timeout: Option<f64>,
+}
+
+/// Forgets encoded prompts.
+#[utoipa::path(
+    method(get, post), path = "/flush_cache", params(Flush),
+    responses((status = 200, body = String), (status = 400, description = "Requests are under way")),
+)]
+pub async fn flush_cache(
+    State(app): Shared,
+    Query(query): Query<Flush>,
+) -> Result<(StatusCode, &'static str), Failure> {
+    let (start, patience) =
+        (Instant::now(), query.timeout.unwrap_or(0.0).min(app.options.request_timeout));
+    while !app.service()?.control(|queue| queue.flush()).await? {
+        if start.elapsed().as_secs_f64() >= patience {
+            return Ok((
+                StatusCode::BAD_REQUEST,
+                "The cache was not flushed: requests are under way.\n",
+            ));
+        }
+        tokio::time::sleep(FLUSH_RETRY).await;
+    }
+    Ok((StatusCode::OK, "Cache flushed.\n"))
+}

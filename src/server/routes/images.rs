@@ -1,0 +1,336 @@
+//! OpenAI's image generation.
+
+use std::borrow::Cow;
+use std::convert::Infallible;
+use std::sync::{Arc, PoisonError};
+use std::time::{Instant, SystemTime};
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use futures_util::{StreamExt, stream};
+use image::RgbImage;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use utoipa::{IntoParams, ToSchema};
+
+use super::borrowed::{NAMES, borrowed_body};
+use crate::engine::{Extras, Order, Outcome, Previews};
+use crate::error::{Result, failed};
+use crate::media::{Format, JPEG_QUALITY};
+use crate::rollout::request::{Keep, parse_size};
+use crate::rollout::{Array, Pictures, Request, picture};
+use crate::samplers::noise::fresh_seed;
+use crate::server::body::{Fields, Query};
+use crate::server::{App, Failure, Shared, off_thread};
+
+const MOST_PARTIAL_IMAGES: usize = 3;
+
+borrowed_body!(ImageRequest {
+    n: Option<usize>,
+    /// `WIDTHxHEIGHT`, or `auto` for the model's own.
+    size: Option<String>,
+    response_format: Option<Delivery>,
+    output_format: Option<OutputFormat>,
+    /// JPEG's quality, up to 100. PNG and WebP are lossless.
+    output_compression: Option<u8>,
+    /// `auto` or `opaque`.
+    background: Option<String>,
+    stream: Option<bool>,
+    partial_images: Option<usize>,
+});
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Delivery {
+    B64Json,
+    Url,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum OutputFormat {
+    Png,
+    #[serde(alias = "jpg")]
+    Jpeg,
+    Webp,
+}
+
+#[derive(Clone, Copy)]
+struct Encoding {
+    name: OutputFormat,
+    quality: u8,
+}
+
+impl Encoding {
+    fn media_type(self) -> &'static str {
+        match self.name {
+            OutputFormat::Png => "image/png",
+            OutputFormat::Jpeg => "image/jpeg",
+            OutputFormat::Webp => "image/webp",
+        }
+    }
+
+    fn encode(self, picture: &RgbImage, settings: Option<&str>) -> Result<Bytes> {
+        let format = match self.name {
+            OutputFormat::Png => Format::Png,
+            OutputFormat::Jpeg => Format::Jpeg(self.quality),
+            OutputFormat::Webp => Format::WebP,
+        };
+        let mut bytes = Vec::new();
+        format
+            .write(picture, settings, &mut bytes)
+            .map_err(|error| failed!("cannot encode a picture: {error}"))?;
+        Ok(bytes.into())
+    }
+
+    /// What OpenAI says of every reply and event.
+    fn describe(self, (width, height): (u32, u32), mut own: Value) -> Value {
+        own["size"] = json!(format!("{width}x{height}"));
+        own["output_format"] = json!(self.name);
+        own["background"] = json!("opaque");
+        own
+    }
+}
+
+struct Made {
+    files: Vec<Bytes>,
+    seeds: Vec<u64>,
+    size: (u32, u32),
+    warnings: Vec<String>,
+    weight_version: String,
+}
+
+impl Made {
+    fn of(outcome: Outcome, encoding: Encoding) -> Result<Self> {
+        let (trajectory, _) = outcome.rolled()?;
+        let (pictures, header) = (Pictures::of(&trajectory)?, &trajectory.header);
+        let seeds = header.request.seeds.clone().unwrap_or_default();
+        let file =
+            |(row, &seed)| encoding.encode(&pictures.row(row), Some(&pictures.settings(seed)?));
+        Ok(Self {
+            files: seeds.iter().enumerate().map(file).collect::<Result<_>>()?,
+            seeds,
+            size: pictures.size(),
+            warnings: header.warnings.clone(),
+            weight_version: header.provenance.weight_version.clone(),
+        })
+    }
+}
+
+impl ImageRequest {
+    fn request(&self, app: &App) -> Result<Request, Failure> {
+        let refusals = [
+            (self.n == Some(0), "n", "must be at least 1"),
+            (
+                !matches!(self.background.as_deref(), None | Some("auto" | "opaque")),
+                "background",
+                "must be auto or opaque: pictures have no transparency",
+            ),
+            (self.output_compression > Some(100), "output_compression", "must be at most 100"),
+            (
+                self.partial_images > Some(MOST_PARTIAL_IMAGES),
+                "partial_images",
+                "must be at most 3",
+            ),
+            (self.partial_images > Some(0) && !self.streams(), "partial_images", "needs stream"),
+            (
+                self.streams() && self.response_format == Some(Delivery::Url),
+                "response_format",
+                "must be b64_json in a stream",
+            ),
+        ];
+        if let Some((_, field, why)) = refusals.iter().find(|(applies, ..)| *applies) {
+            return Err(Failure::of_field(field, why));
+        }
+        let listed = match &self.seed {
+            Some(super::borrowed::Seeds::Each(seeds)) => Some(seeds.len()),
+            _ => None,
+        };
+        let mut fields = self.fields(app, self.n.or(listed).unwrap_or(1))?;
+        if let Some(size) = self.size.as_deref().filter(|&size| size != "auto") {
+            let (width, height) = parse_size(size)
+                .map_err(|_| Failure::of_field("size", "must be auto or WIDTHxHEIGHT"))?;
+            // As in SGLang, `width` and `height` win.
+            fields.width.get_or_insert(width);
+            fields.height.get_or_insert(height);
+        }
+        fields.keep = Some(Keep::Positions(Vec::new()));
+        Ok(Request { fields, ..Request::default() })
+    }
+
+    fn streams(&self) -> bool {
+        self.stream == Some(true)
+    }
+}
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+async fn make(
+    app: &App,
+    request: Request,
+    extras: Extras,
+    encoding: Encoding,
+) -> Result<Made, Failure> {
+    let outcome = app.run(Order::Rollout(Cow::Owned(request), extras)).await;
+    let outcome = outcome.map_err(|failure| failure.among(&NAMES))?;
+    Ok(off_thread(move || Made::of(outcome, encoding)).await?)
+}
+
+/// Makes pictures. Each comes with a seed that makes it again alone.
+#[utoipa::path(
+    post, path = "/v1/images/generations", request_body = ImageRequest,
+    responses(
+        (status = 200, description = "The pictures, or with `stream` their events", content((Object = "application/json"), ("text/event-stream"))),
+        (status = "default", body = Failure),
+    ),
+)]
+pub async fn generations(
+    State(app): Shared,
+    headers: HeaderMap,
+    Fields(body): Fields<ImageRequest>,
+) -> Result<Response, Failure> {
+    let (request, start) = (body.request(&app)?, Instant::now());
+    let name = body.output_format.unwrap_or(OutputFormat::Png);
+    let encoding =
+        Encoding { name, quality: body.output_compression.unwrap_or(JPEG_QUALITY).max(1) };
+    if body.streams() {
+        return streamed(app, request, encoding, body.partial_images.unwrap_or(0)).await;
+    }
+    let made = make(&app, request, Extras::default(), encoding).await?;
+    // A URL's only protection is that it cannot be guessed.
+    let id = format!("{:014x}{:014x}", fresh_seed()?, fresh_seed()?);
+    let url = match body.response_format {
+        Some(Delivery::Url) => Some(format!("{}/v1/images/{id}/content", origin(&app, &headers))),
+        _ => None,
+    };
+    if url.is_some() {
+        let bytes: usize = made.files.iter().map(Bytes::len).sum();
+        let room = app.options.image_store_bytes;
+        crate::memory::within_limit(
+            "bytes of pictures",
+            bytes as f64,
+            "image_store_bytes",
+            room as f64,
+        )?;
+        let mut store = app.pictures.lock().unwrap_or_else(PoisonError::into_inner);
+        store.insert(id.clone(), (encoding.media_type(), made.files.clone()), bytes);
+    }
+    let reply = move || {
+        let data =
+            made.files.iter().zip(&made.seeds).enumerate().map(
+                |(variant, (file, seed))| match &url {
+                    Some(url) => json!({"url": format!("{url}?variant={variant}"), "seed": seed}),
+                    None => json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed}),
+                },
+            );
+        let reply = json!({
+            "id": id, "created": now(), "data": data.collect::<Value>(), "warnings": made.warnings,
+            "weight_version": made.weight_version, "inference_time_s": start.elapsed().as_secs_f64(),
+        });
+        Ok(Json(encoding.describe(made.size, reply)).into_response())
+    };
+    Ok(off_thread(reply).await?)
+}
+
+/// The address that the client used, which a proxy's own is not.
+fn origin(app: &App, headers: &HeaderMap) -> String {
+    let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    let host = headers
+        .get(header::HOST)
+        .and_then(|host| axum::http::uri::Authority::try_from(host.as_bytes()).ok());
+    let host = host.map_or(app.options.address.to_string(), |host| host.to_string());
+    format!("{}://{host}", if is_secure { "https" } else { "http" })
+}
+
+fn event(json: &Value) -> Event {
+    Event::default().event(json["type"].as_str().unwrap_or("error")).data(json.to_string())
+}
+
+/// The reply begins with the first event, so that a bad request still gets its status.
+async fn streamed(
+    app: Arc<App>,
+    request: Request,
+    encoding: Encoding,
+    count: usize,
+) -> Result<Response, Failure> {
+    let (sender, previews) = mpsc::channel::<(usize, Array)>(MOST_PARTIAL_IMAGES);
+    let send = Box::new(move |number, pixels| _ = sender.try_send((number, pixels)));
+    let extras = Extras { previews: Some(Previews { count, send }), internals: false };
+    let making = Box::pin(async move { make(&app, request, extras, encoding).await });
+
+    let mut batches = Box::pin(stream::unfold(Some((previews, making)), move |state| async move {
+        let (mut previews, mut making) = state?;
+        tokio::select! {
+            biased;
+            Some((number, pixels)) = previews.recv() => {
+                let partial = off_thread(move || partial_event(number, &pixels, encoding)).await;
+                Some((partial.map(|own| vec![own]).map_err(Failure::from), Some((previews, making))))
+            }
+            made = &mut making => Some((made.map(|made| completed_events(&made, encoding)), None)),
+        }
+    }));
+    let first = batches.next().await.transpose()?.unwrap_or_default();
+    let later = batches.map(|batch| batch.unwrap_or_else(|failure| vec![event(&json!(failure))]));
+    let events = stream::iter([first]).chain(later).flat_map(stream::iter).map(Ok::<_, Infallible>);
+    Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
+}
+
+fn partial_event(number: usize, pixels: &Array, encoding: Encoding) -> Result<Event> {
+    let picture = picture(pixels.at(&[0]));
+    let own = json!({
+        "type": "image_generation.partial_image", "partial_image_index": number, "quality": "auto",
+        "b64_json": BASE64_STANDARD.encode(encoding.encode(&picture, None)?), "created_at": now(),
+    });
+    Ok(event(&encoding.describe(picture.dimensions(), own)))
+}
+
+fn completed_events(made: &Made, encoding: Encoding) -> Vec<Event> {
+    let completed = |(file, seed)| {
+        let own = json!({
+            "type": "image_generation.completed", "b64_json": BASE64_STANDARD.encode(file),
+            "seed": seed, "created_at": now(), "quality": "auto", "warnings": made.warnings,
+            "weight_version": made.weight_version,
+        });
+        event(&encoding.describe(made.size, own))
+    };
+    made.files.iter().zip(&made.seeds).map(completed).collect()
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Variant {
+    /// Which of the reply's pictures.
+    variant: Option<usize>,
+}
+
+/// A picture that a reply's `url` points to, until newer ones push it out.
+#[utoipa::path(
+    get, path = "/v1/images/{id}/content", params(("id" = String, Path), Variant),
+    responses((status = 200, description = "The picture", content_type = "image/*"), (status = "default", body = Failure)),
+)]
+pub async fn content(
+    State(app): Shared,
+    Path(id): Path<String>,
+    Query(query): Query<Variant>,
+) -> Result<Response, Failure> {
+    let stored = app.pictures.lock().unwrap_or_else(PoisonError::into_inner).get(&id);
+    let found = stored.and_then(|(media_type, files)| {
+        Some((media_type, files.get(query.variant.unwrap_or(0))?.clone()))
+    });
+    let gone = || {
+        Failure::new(
+            StatusCode::NOT_FOUND,
+            "there is no such picture, or newer ones have pushed it out",
+        )
+    };
+    let (media_type, file) = found.ok_or_else(gone)?;
+    Ok(([(header::CONTENT_TYPE, media_type)], file).into_response())
+}

@@ -1,0 +1,90 @@
+//! Rollouts and replays, as tensor messages.
+
+use std::borrow::Cow;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+
+use crate::engine::{Extras, Order};
+use crate::error::{Result, failed};
+use crate::rollout::request::Fields;
+use crate::rollout::{Arrays, Message, Request, Trajectory};
+use crate::server::body::{Query, Upload, streamed};
+use crate::server::{Failure, Shared, off_thread};
+
+const TENSORS: &str = "application/x-safetensors";
+
+async fn reply(
+    json: impl Serialize + Send + 'static,
+    tensors: Arrays,
+) -> Result<Response, Failure> {
+    let pieces = move || {
+        Message::pieces(&json, tensors).map_err(|error| failed!("cannot write the reply: {error}"))
+    };
+    Ok(streamed(TENSORS, off_thread(pieces).await?))
+}
+
+/// Samples groups of trajectories.
+#[utoipa::path(
+    post, path = "/v1/rollouts",
+    request_body(content((Fields = "application/json"), ("application/x-safetensors"))),
+    responses(
+        (status = 200, description = "A trajectory", content_type = "application/x-safetensors"),
+        (status = "default", body = Failure),
+    ),
+)]
+pub async fn rollouts(State(app): Shared, upload: Upload) -> Result<Response, Failure> {
+    let Upload { bytes, room: _room } = upload;
+    let blame = |failure: Failure| {
+        failure.among(&Fields::NAMES.iter().map(|&name| (name, name)).collect::<Vec<_>>())
+    };
+    let request = off_thread(move || Request::from_bytes(&bytes))
+        .await
+        .map_err(|error| blame(error.into()))?;
+    let outcome =
+        app.run(Order::Rollout(Cow::Owned(request), Extras::default())).await.map_err(blame)?;
+    let (Trajectory { header, tensors }, _) = outcome.rolled()?;
+    reply(header, tensors).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ReplayQuery {
+    /// Empty for the base model.
+    lora: Option<String>,
+    /// `means` adds each step's mean.
+    outputs: Option<String>,
+}
+
+/// Scores a trajectory under the current weights.
+#[utoipa::path(
+    post, path = "/v1/replays", params(ReplayQuery),
+    request_body(content(("application/x-safetensors")), description = "A trajectory"),
+    responses(
+        (status = 200, description = "`log_probs`, and the drift", content_type = "application/x-safetensors"),
+        (status = "default", body = Failure),
+    ),
+)]
+pub async fn replays(
+    State(app): Shared,
+    Query(query): Query<ReplayQuery>,
+    upload: Upload,
+) -> Result<Response, Failure> {
+    if let Some(name) = query.lora.filter(|name| !name.is_empty()) {
+        return Err(Failure::new(StatusCode::NOT_FOUND, format!("there is no adapter `{name}`"))
+            .blaming("lora"));
+    }
+    let means = match query.outputs.as_deref() {
+        None | Some("") => false,
+        Some("means") => true,
+        Some(_) => return Err(Failure::of_field("outputs", "can only be `means`")),
+    };
+    let Upload { bytes, room: _room } = upload;
+    let trajectory = Cow::Owned(off_thread(move || Trajectory::from_bytes(&bytes)).await?);
+    let replay = app.run(Order::Replay { trajectory, means }).await?.replayed()?;
+    reply(replay.summary, replay.tensors).await
+}

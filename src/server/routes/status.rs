@@ -1,0 +1,177 @@
+//! Health, load, and what is being served. Only `/health_generate` waits for the engine.
+
+use std::borrow::Cow;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde_json::{Map, Value, json};
+
+use super::borrowed::check_model;
+use crate::engine::{Extras, Order};
+use crate::rollout::Request;
+use crate::rollout::request::Fields;
+use crate::server::{App, Failure, Shared};
+
+/// Under load a probe waits for a batch or two, which on a CPU can take minutes.
+const PROBE_DEADLINE: Duration = Duration::from_secs(600);
+
+type Reply = Result<Json<Value>, Failure>;
+
+fn ok() -> Reply {
+    Ok(Json(json!({"status": "ok"})))
+}
+
+fn unavailable(why: impl Into<String>) -> Failure {
+    Failure::new(StatusCode::SERVICE_UNAVAILABLE, why)
+}
+
+/// 200 while the process answers at all.
+#[utoipa::path(get, path = "/liveness", responses((status = 200, body = Object)))]
+pub async fn liveness() -> Reply {
+    ok()
+}
+
+/// 503 while the model loads, or if the engine has died.
+#[utoipa::path(get, path = "/health", responses((status = 200, body = Object), (status = 503, body = Failure)))]
+pub async fn health(State(app): Shared) -> Reply {
+    app.service()?;
+    ok()
+}
+
+/// Like `/health`, and 503 while paused or shutting down too.
+#[utoipa::path(get, path = "/ready", responses((status = 200, body = Object), (status = 503, body = Failure)))]
+pub async fn ready(State(app): Shared) -> Reply {
+    match (app.service()?.is_paused(), app.is_draining.load(Relaxed)) {
+        (true, _) => Err(unavailable("the engine is paused")),
+        (_, true) => Err(unavailable("the server is shutting down")),
+        _ => ok(),
+    }
+}
+
+/// Takes one step on the smallest picture, unless the engine is paused or already at work.
+#[utoipa::path(get, path = "/health_generate", responses((status = 200, body = Object), (status = 503, body = Failure)))]
+pub async fn health_generate(State(app): Shared) -> Reply {
+    let service = app.service()?;
+    let batches = service.gauges.batches.load(Relaxed);
+    let has_worked = async {
+        while service.gauges.batches.load(Relaxed) == batches && !service.is_paused() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let probe = async {
+        let _turn = app.probing.lock().await;
+        if service.load() != (0, 0) {
+            has_worked.await;
+            return Ok(());
+        }
+        let side = Some(service.smallest_side);
+        let fields = Fields {
+            prompts: Some(vec![String::new()]),
+            width: side,
+            height: side,
+            steps: Some(1),
+            cfg_scale: Some(1.0),
+            outputs: Some(Vec::new()),
+            ..Fields::default()
+        };
+        let request = Cow::Owned(Request { fields, ..Request::default() });
+        match service.submit(Order::Rollout(request, Extras::default())).await {
+            // An engine without text encoders refuses the probe, which shows that it is there.
+            Err(error) if error.is_in_the_work() => Err(unavailable(error.to_string())),
+            _ => Ok(()),
+        }
+    };
+    if !service.is_paused() {
+        tokio::time::timeout(PROBE_DEADLINE, probe)
+            .await
+            .map_err(|_| unavailable("the engine makes no progress"))??;
+    }
+    ok()
+}
+
+fn card(app: &App) -> Value {
+    json!({"id": app.served_name(), "object": "model", "created": 0, "owned_by": "rollflow"})
+}
+
+/// OpenAI's list of models.
+#[utoipa::path(get, path = "/v1/models", responses((status = 200, body = Object)))]
+pub async fn models(State(app): Shared) -> Json<Value> {
+    Json(json!({"object": "list", "data": [card(&app)]}))
+}
+
+/// One model of that list.
+#[utoipa::path(
+    get, path = "/v1/models/{name}", params(("name" = String, Path)),
+    responses((status = 200, body = Object), (status = 404, body = Failure)),
+)]
+pub async fn model(State(app): Shared, Path(name): Path<String>) -> Reply {
+    check_model(&app, Some(&name)).map(|()| Json(card(&app)))
+}
+
+/// The model, its defaults and its weight version.
+#[utoipa::path(get, path = "/model_info", responses((status = 200, body = Object), (status = 503, body = Failure)))]
+pub async fn model_info(State(app): Shared) -> Reply {
+    let service = app.service()?;
+    Ok(Json(json!({
+        "model_path": service.provenance.model,
+        "served_model_name": app.served_name(),
+        "revision": service.provenance.revision,
+        "weight_version": service.provenance.weight_version,
+        "architectures": [app.options.architecture],
+        "model_type": "diffusion",
+        "task_type": "T2I",
+        "is_generation": true,
+        "is_image_gen": true,
+        "defaults": service.defaults,
+        "engine": service.provenance.engine,
+    })))
+}
+
+/// Every resolved option as a flat key, and under `config` where each came from.
+#[utoipa::path(get, path = "/server_info", responses((status = 200, body = Object)))]
+pub async fn server_info(State(app): Shared) -> Json<Value> {
+    let mut info: Map<_, _> =
+        app.config.listed().map(|(name, value, _)| (name.to_owned(), value)).collect();
+    let more = [
+        ("model_path", app.config.value("model").clone()),
+        ("port", app.options.address.port().into()),
+        ("address", app.options.address.to_string().into()),
+        ("version", env!("CARGO_PKG_VERSION").into()),
+        ("config", app.config.explained()),
+    ];
+    info.extend(more.map(|(name, value)| (name.to_owned(), value)));
+    Json(info.into())
+}
+
+/// How many requests are running and waiting.
+#[utoipa::path(get, path = "/v1/loads", responses((status = 200, body = Object), (status = 503, body = Failure)))]
+pub async fn loads(State(app): Shared) -> Reply {
+    let (running, waiting) = app.service()?.load();
+    Ok(Json(
+        json!({"loads": [{"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting}]}),
+    ))
+}
+
+/// The same for sglang-router, which balances on `num_tokens`; here that counts requests.
+#[utoipa::path(get, path = "/get_load", responses((status = 200, body = Vec<Object>), (status = 503, body = Failure)))]
+pub async fn get_load(State(app): Shared) -> Reply {
+    let (running, waiting) = app.service()?.load();
+    let all = running + waiting;
+    Ok(Json(
+        json!([{"dp_rank": 0, "num_reqs": all, "num_waiting_reqs": waiting, "num_tokens": all}]),
+    ))
+}
+
+/// Prometheus metrics, in OpenMetrics text.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
+pub async fn metrics(State(app): Shared) -> Result<impl IntoResponse, Failure> {
+    const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    if !app.options.enable_metrics {
+        return Err(Failure::new(StatusCode::NOT_FOUND, "enable_metrics is off"));
+    }
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], app.metrics.text(app.service.get())))
+}

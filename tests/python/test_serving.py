@@ -1,0 +1,215 @@
+"""The server under load, abuse and shutdown."""
+
+import random
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from safetensors.numpy import load
+
+from tools.serving import wait_until
+
+QUICK = {"prompts": ["a red circle"], "steps": 2, "width": 16, "height": 16, "seed": 0}
+ENDLESS = {"prompts": ["a red circle"], "steps": 1000, "samples_per_prompt": 64, "keep": []}
+CONTROL = ("/abort_request", "/pause_generation", "/continue_generation", "/flush_cache")
+
+
+@pytest.fixture
+def pool():
+    pool = ThreadPoolExecutor(32)
+    yield pool
+    pool.shutdown(wait=False)
+
+
+def roll(served, fields):
+    return served.http.post("/v1/rollouts", json=fields)
+
+
+def bits(reply):
+    return {
+        name: tensor.tobytes() for name, tensor in load(reply.raise_for_status().content).items()
+    }
+
+
+def test_thirty_two_mixed_requests_get_the_bits_that_they_get_alone(server, pool):
+    draw = random.Random(0)
+    samplers = [
+        {"solver": "dpm2"},
+        {"sde": {"rule": "cps"}},
+        {"sde": {"steps": [1]}, "shared_noise": True},
+    ]
+    requests = [
+        {
+            "prompts": draw.sample(
+                ["", "a red circle", "a blue square", "pink"], draw.randint(1, 2)
+            ),
+            "samples_per_prompt": draw.randint(1, 3),
+            "width": 8 * draw.randint(1, 10),
+            "height": 8 * draw.randint(1, 10),
+            "steps": draw.randint(2, 9),
+            "cfg_scale": draw.choice([1, 2.5, 7]),
+            "pixel_dtype": "f32",
+            "seed": seed,
+        }
+        | draw.choice(samplers)
+        for seed in range(32)
+    ]
+    alone = [bits(roll(server, fields)) for fields in requests]
+    # Held at the door, so that they really do run together.
+    server.http.post("/pause_generation")
+    together = [pool.submit(roll, server, fields) for fields in requests]
+    wait_until(lambda: server.load() == (0, 32))
+    assert server.http.get("/ready").status_code == 503
+    assert server.http.get("/health_generate").status_code == 200
+    server.http.post("/continue_generation")
+    assert [bits(reply.result()) for reply in together] == alone
+
+
+def test_an_abort_ends_its_own_request_and_no_other(server, pool):
+    mine, other = (pool.submit(roll, server, ENDLESS | {"id": name}) for name in ("a", "b"))
+    wait_until(lambda: server.load() == (2, 0))
+    assert roll(server, QUICK).status_code == 200
+    assert server.http.get("/health_generate").status_code == 200
+    assert server.http.post("/flush_cache").status_code == 400
+    server.http.post("/abort_request", json={})
+    server.http.post("/abort_request", json={"rid": "a"})
+    assert mine.result().status_code == 409 and server.load() == (1, 0)
+    server.http.post("/pause_generation", json={"mode": "retract"})
+    assert server.load() == (0, 1)
+    server.http.post("/continue_generation")
+    server.http.post("/abort_request", json={"abort_all": True})
+    assert other.result().json()["error"]["type"] == "conflict_error"
+    assert server.http.get("/flush_cache?timeout=5").status_code == 200
+
+
+def test_two_hundred_dropped_connections_leave_nothing_behind(start):
+    served = start()
+    process = psutil.Process(served.process.pid)
+    # Each would hold 16 MB if it were kept.
+    routes = [
+        ("/v1/rollouts", ENDLESS | {"samples_per_prompt": 4, "keep": "all"}),
+        (
+            "/v1/images/generations",
+            {"prompt": "a", "num_inference_steps": 1000, "n": 4, "stream": True},
+        ),
+        ("/rollout/generate", {"prompt": "a", "num_inference_steps": 1000}),
+    ]
+
+    def drop(count):
+        for batch in range(count // 5):
+            connections = [served.send_raw(*routes[(batch + at) % 3]) for at in range(5)]
+            wait_until(lambda: served.load() == (5, 0))
+            for connection in connections:
+                connection.close()
+            wait_until(lambda: served.load() == (0, 0))
+        return process.memory_info().rss, process.num_fds()
+
+    (memory, files), (memory_after, files_after) = drop(30), drop(200)
+    print(f"resident memory went from {memory >> 20} to {memory_after >> 20} MiB")
+    assert memory_after < memory + (64 << 20) and files_after <= files + 1
+    assert roll(served, QUICK).status_code == 200
+
+
+def test_clients_that_stall_are_dropped_and_delay_nobody(start):
+    served = start("--client-timeout 1")
+    process = psutil.Process(served.process.pid)
+    large = {"prompts": ["a"], "samples_per_prompt": 64, "width": 256, "height": 256, "steps": 1}
+    deaf = served.send_raw("/v1/rollouts", large | {"shared_noise": True, "pixel_dtype": "f32"})
+    assert deaf.recv(12) == b"HTTP/1.1 200"
+    mute, halting = (socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(2))
+    halting.sendall(b"POST /v1/rollouts HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+    assert roll(served, QUICK).status_code == 200
+    assert mute.recv(12) == b"" and halting.recv(12) == b"HTTP/1.1 408"
+    wait_until(lambda: all(own.status == psutil.CONN_LISTEN for own in process.net_connections()))
+    assert sum(map(len, iter(lambda: deaf.recv(1 << 20), b""))) < 64 * 256 * 256 * 12
+
+
+@pytest.mark.parametrize(("work", "status"), [(QUICK | {"steps": 400}, 200), (ENDLESS, 409)])
+def test_sigterm_finishes_accepted_work_up_to_a_deadline(start, pool, work, status):
+    served = start("--drain-timeout " + ("60" if status == 200 else "0.5"))
+    served.http.post("/pause_generation")
+    reply = pool.submit(roll, served, work)
+    wait_until(lambda: served.load() == (0, 1))
+    served.http.post("/continue_generation")
+    served.process.send_signal(signal.SIGTERM)
+    assert reply.result().status_code == status and served.process.wait(60) == 0
+
+
+def test_limits_are_refused_by_name(start, pool):
+    served = start(
+        "--max-body-bytes 2kB --max-rows 8 --max-steps 20 --max-frames 1 --max-pixels 4096 --max-reply-bytes 100kB --max-queued-requests 1 --request-timeout 2"
+    )
+    for limit, fields in {
+        "max_body_bytes": {"prompts": ["a" * 3000]},
+        "max_rows": {"samples_per_prompt": 2**62},
+        "max_steps": {"steps": 21},
+        "max_frames": {"frames": 2},
+        "max_pixels": {"width": 2**40, "height": 2**40},
+        "max_reply_bytes": {"width": 64, "height": 64, "samples_per_prompt": 8},
+    }.items():
+        reply = roll(served, QUICK | fields)
+        assert reply.status_code == 413 and limit in reply.json()["error"]["message"]
+    assert served.http.post("/v1/rollouts", content=iter([b" " * 1000] * 3)).status_code == 413
+
+    served.http.post("/pause_generation")
+    waiting = pool.submit(roll, served, QUICK)
+    wait_until(lambda: served.load() == (0, 1))
+    assert roll(served, QUICK).status_code == 429
+    assert "request_timeout" in waiting.result().text
+
+
+def test_a_key_guards_all_but_health(start):
+    http = start("--api-key sesame").http
+    key = {"Authorization": "Bearer sesame"}
+    routes = http.get("/openapi.json", headers=key).json()["paths"]
+    routes |= dict.fromkeys(("/openapi.json", "/get_server_info", "/get_model_info"), ["get"])
+    for wrong in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "sesame"}):
+        status = {
+            route: http.request(method, route, headers=wrong).status_code
+            for route, methods in routes.items()
+            for method in methods
+        }
+        assert {route for route in routes if status[route] != 401} == {
+            "/health",
+            "/health_generate",
+            "/liveness",
+            "/ready",
+        }
+    assert "sesame" not in http.get("/server_info", headers=key).raise_for_status().text
+
+
+@pytest.mark.parametrize(("flag", "status"), [("", 403), ("--allow-unauthenticated-control", 200)])
+def test_off_loopback_control_needs_a_key_or_a_flag(start, flag, status):
+    served = start(f"--host 0.0.0.0 {flag}")
+    assert [served.http.post(route).status_code for route in CONTROL] == [status] * 4
+    assert roll(served, QUICK).status_code == 200
+
+
+def test_a_page_on_another_origin_cannot_drive_a_local_server(server):
+    def flush(**headers):
+        return server.http.get(
+            "/flush_cache",
+            headers={name.replace("_", "-"): value for name, value in headers.items()},
+        ).status_code
+
+    assert flush(origin="http://elsewhere.example") == flush(origin="null") == 403
+    assert flush(sec_fetch_site="cross-site") == flush(sec_fetch_site="same-site") == 403
+    assert flush(host="rebound.example", origin="http://rebound.example") == 403
+    assert (
+        flush(origin=server.url)
+        == flush(sec_fetch_site="same-origin")
+        == flush(host="localhost:1")
+        == 200
+    )
+
+
+def test_no_url_is_fetched(server):
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        url = f"http://127.0.0.1:{mock.getsockname()[1]}/picture.png"
+        reply = server.http.post("/rollout/generate", json={"prompt": "a", "image_path": [url]})
+        assert reply.json()["error"]["param"] == "image_path"
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()
