@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use utoipa::IntoParams;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::engine::{Extras, Order};
 use crate::error::{Result, failed};
@@ -16,6 +16,12 @@ use crate::server::body::{Query, Upload, streamed};
 use crate::server::{Failure, Shared, off_thread};
 
 const TENSORS: &str = "application/x-safetensors";
+
+/// A safetensors document whose metadata key `rollflow` holds a JSON object.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+#[expect(dead_code, reason = "it is only for the OpenAPI document")]
+struct TensorMessage(Vec<u8>);
 
 async fn reply(
     json: impl Serialize + Send + 'static,
@@ -30,7 +36,7 @@ async fn reply(
 /// Samples groups of trajectories.
 #[utoipa::path(
     post, path = "/v1/rollouts",
-    request_body(content((Fields = "application/json"), ("application/x-safetensors"))),
+    request_body(content((Fields = "application/json"), (TensorMessage = "application/x-safetensors"))),
     responses(
         (status = 200, description = "A trajectory", content_type = "application/x-safetensors"),
         (status = "default", body = Failure),
@@ -63,7 +69,7 @@ pub struct ReplayQuery {
 /// Scores a trajectory under the current weights.
 #[utoipa::path(
     post, path = "/v1/replays", params(ReplayQuery),
-    request_body(content(("application/x-safetensors")), description = "A trajectory"),
+    request_body(content((TensorMessage = "application/x-safetensors")), description = "A trajectory"),
     responses(
         (status = 200, description = "`log_probs`, and the drift", content_type = "application/x-safetensors"),
         (status = "default", body = Failure),
