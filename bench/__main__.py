@@ -133,9 +133,7 @@ class Bench:
         theirs = max(1 / run(*loop, dtype).json["seconds"] for dtype in ("f32", "bf16"))
         print(f"{serving.CLIENTS} clients get {ours:.1f} demo pictures a second,", end=" ")
         print(f"against {theirs:.1f} for diffusers in a loop ({ours / theirs:.1f}×).")
-        print(
-            f"Meanwhile the slowest of {len(waits)} calls to /health took {1e3 * max(waits):.1f} ms.\n"
-        )
+        print(f"Of {len(waits)} calls to /health, the slowest took {1e3 * max(waits):.1f} ms.\n")
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ pub fn require(bytes: f64, what: &str, advice: &str) -> Result<()> {
 /// What a server allows one request.
 #[derive(Clone, Copy)]
 pub struct Limits {
+    pub prompt_bytes: usize,
     pub pixels: usize,
     pub frames: usize,
     pub steps: usize,
@@ -36,6 +37,7 @@ pub struct Limits {
 
 impl Limits {
     pub const NONE: Self = Self {
+        prompt_bytes: usize::MAX,
         pixels: usize::MAX,
         frames: usize::MAX,
         steps: usize::MAX,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue};
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use super::terminal;
 use crate::config::options::{self, Group, OPTIONS, Spec};
@@ -51,7 +51,12 @@ fn flag(spec: &Spec) -> Arg {
         .help_heading(if spec.group == Group::Model { "Model" } else { "Server" })
         .hide_short_help(spec.kind == Kind::One);
     match spec.kind {
-        Kind::Switch => arg.action(ArgAction::SetTrue).help(spec.help),
+        Kind::Switch => arg
+            .value_name("BOOL")
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true")
+            .help(spec.help),
         _ => arg.value_name(spec.kind.placeholder()).allow_negative_numbers(true).help(match spec
             .default
         {
@@ -79,14 +84,11 @@ impl<const SERVER: bool> Args for OptionFlags<SERVER> {
 
 impl<const SERVER: bool> FromArgMatches for OptionFlags<SERVER> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = Self::specs().filter_map(|spec| {
-            let value = match spec.kind {
-                Kind::Switch => matches.get_flag(spec.name()).then(|| "true".to_owned()),
-                _ => matches.get_one(spec.name()).cloned(),
-            };
-            Some((spec.name(), value?))
-        });
-        Ok(Self { given: given.collect(), file: matches.get_one("config").cloned() })
+        let given = Self::specs()
+            .filter_map(|spec| Some((spec.name(), matches.get_one(spec.name()).cloned()?)));
+        let named =
+            std::env::var_os("ROLLFLOW_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
+        Ok(Self { given: given.collect(), file: matches.get_one("config").cloned().or(named) })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -4,11 +4,10 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::options::Spec;
 use crate::error::{Result, invalid, require};
 use crate::files;
 
-/// Returns each key with its value. Sections only group keys, so their names are dropped.
+/// Returns each key with its value. The sections `model` and `server` only group keys.
 pub fn read(path: &Path) -> Result<Vec<(String, Value)>> {
     let bytes = files::read(path)?;
     let parsed = files::decode_text(&bytes).and_then(|text| parse(path, &text));
@@ -37,9 +36,7 @@ fn flatten(object: Value, entries: &mut Vec<(String, Value)>) {
     let Value::Object(object) = object else { return };
     for (key, value) in object {
         let key = key.trim().trim_start_matches("--").to_lowercase().replace('-', "_");
-        let is_section = value.is_object()
-            && super::options::lacking(&key).is_none()
-            && Spec::find(&key).is_none_or(|spec| spec.name() == "model");
+        let is_section = value.is_object() && ["model", "server"].contains(&key.as_str());
         if is_section { flatten(value, entries) } else { entries.push((key, value)) }
     }
 }

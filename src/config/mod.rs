@@ -21,11 +21,11 @@ pub(crate) mod value;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::error::{Result, invalid, require};
 pub use draft::Draft;
-use options::{Group, OPTIONS, Spec};
+use options::{Group, Spec};
 pub use resolved::Config;
 pub(crate) use resolved::{Input, Origin, ServerOptions};
 
@@ -52,13 +52,24 @@ impl Resolver {
         self.add(spec, value.into(), Origin::Flag)
     }
 
-    /// Reads `ROLLFLOW_NAME` for each option. An empty variable counts as unset.
+    /// Reads the variables `ROLLFLOW_NAME`. An empty one counts as unset.
     pub fn read_environment(&mut self) -> Result<()> {
-        for spec in OPTIONS.iter().filter(|spec| spec.group != Group::Derived) {
-            let variable = format!("ROLLFLOW_{}", spec.name().to_uppercase());
-            if let Some(value) = std::env::var_os(&variable).filter(|value| !value.is_empty()) {
-                let text = value.to_str().ok_or_else(|| invalid!("{variable} is not UTF-8"))?;
-                self.add(spec, text.into(), Origin::Environment(variable))?;
+        for (variable, value) in std::env::vars_os().filter(|(_, value)| !value.is_empty()) {
+            let Some(variable) = variable.to_str() else { continue };
+            let Some(name) = variable.strip_prefix("ROLLFLOW_").map(str::to_lowercase) else {
+                continue;
+            };
+            let text = value.to_str().ok_or_else(|| invalid!("{variable} is not UTF-8"))?;
+            // Kubernetes sets these for a service that is called rollflow.
+            let is_injected = text.starts_with("tcp://")
+                || name.starts_with("port_")
+                || name.starts_with("service_");
+            if !is_injected
+                && name != "config"
+                && !self.take(&name, text.into(), variable, Origin::Environment)?
+            {
+                // Other programs may share the prefix, so only a near miss is a stray.
+                self.strays.extend(options::hint(&name).map(|hint| format!("{variable}: {hint}")));
             }
         }
         Ok(())
@@ -66,19 +77,40 @@ impl Resolver {
 
     /// Reads a TOML or JSON file.
     pub fn read_file(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let name = path.as_ref().display().to_string();
+        let place = path.as_ref().display().to_string();
         for (key, value) in file::read(path.as_ref())? {
-            let asks_for_nothing =
-                value.is_null() || value == false || value == "null" || value == "auto";
-            if asks_for_nothing && options::lacking(&key).is_some() {
-                continue;
-            }
-            match Self::find(&key).map_err(|error| error.within(&name))? {
-                Some(spec) => self.add(spec, value, Origin::File(name.clone()))?,
-                None => self.strays.push(format!("{name}: {}", options::unknown(&key))),
+            if !self.take(&key, value, &place, Origin::File)? {
+                self.strays.push(format!("{place}: {}", options::unknown(&key)));
             }
         }
         Ok(())
+    }
+
+    /// Returns false if the name means nothing to us.
+    fn take(
+        &mut self,
+        name: &str,
+        value: Value,
+        place: &str,
+        origin: fn(String) -> Origin,
+    ) -> Result<bool> {
+        let nothing = [
+            json!(null),
+            json!(false),
+            json!([]),
+            json!(""),
+            json!("null"),
+            json!("none"),
+            json!("auto"),
+            json!("false"),
+        ];
+        if nothing.contains(&value) && options::lacking(name).is_some() {
+            return Ok(true);
+        }
+        match Self::find(name).map_err(|error| error.within(place))? {
+            Some(spec) => self.add(spec, value, origin(place.to_owned())).map(|()| true),
+            None => Ok(false),
+        }
     }
 
     /// Runs `run` in the place of the step called `step`. It may read and set only what that step
@@ -117,7 +149,7 @@ impl Resolver {
         if let Some(stray) = self.strays.first() {
             require!(config.value("strict_config") != true, "{stray}");
         }
-        config.warnings.extend(self.strays.iter().map(|stray| format!("{stray}; it is ignored")));
+        config.warnings.extend(self.strays.iter().map(|stray| format!("ignored in {stray}")));
         Ok(config)
     }
 

@@ -38,7 +38,7 @@ impl Spec {
     }
 }
 
-const MANY: u64 = 1 << 20;
+pub const MANY: u64 = 1 << 20;
 
 const fn option(
     group: Group,
@@ -82,6 +82,7 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["max_body_bytes"], Bytes, "16GiB",
         "The most that request bodies may hold, alone or all together"),
     option(Server, &["max_reply_bytes"], Bytes, "64GiB", "The most that a reply's tensors may hold"),
+    option(Server, &["max_prompt_bytes"], Bytes, "32KiB", "The longest prompt, before it is truncated"),
     option(Server, &["max_pixels"], Count(1, 1 << 40), "67108864", "The most pixels in a frame"),
     option(Server, &["max_frames"], Count(1, MANY), "1024", "The most frames in a sample"),
     option(Server, &["max_steps"], Count(1, 10_000), "1000", "The most steps in a request"),
@@ -106,8 +107,9 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["enable_metrics"], Switch, "true", "Serve /metrics"),
     option(Server, &["tp_size", "tensor_parallel_size", "tp"], One, "1", "Must be 1"),
     option(Server, &["pp_size", "pipeline_parallel_size"], One, "1", "Must be 1"),
-    option(Server, &["dp_size", "data_parallel_size", "dp"], One, "1", "Must be 1"),
+    option(Server, &["dp_size", "data_parallel_size", "dp", "attn_dp_size"], One, "1", "Must be 1"),
     option(Server, &["ep_size", "expert_parallel_size"], One, "1", "Must be 1"),
+    option(Server, &["sp_size", "sp_degree"], One, "1", "Must be 1"),
     option(Server, &["nnodes"], One, "1", "Must be 1"),
     option(Server, &["num_gpus"], One, "1", "Must be 1"),
 
@@ -123,7 +125,7 @@ const LACKING: [(&[&str], &str); 5] = [
     (&["speculative"], "speculative decoding is not supported"),
     (&["quantization", "kv_cache_dtype", "torchao"], "quantization is not supported"),
     (&["disaggregation"], "disaggregation is not supported"),
-    (&["ssl_", "tls_"], "TLS is not supported; put a reverse proxy in front"),
+    (&["ssl", "tls"], "TLS is not supported; put a reverse proxy in front"),
     (&["lora", "enable_lora"], "adapters are not supported"),
 ];
 
@@ -137,15 +139,16 @@ pub fn successor(name: &str) -> Option<&'static str> {
     RETIRED.iter().find(|(old, _)| *old == name).map(|(_, new)| *new)
 }
 
-/// Why `name` is not an option, with the likeliest one that is.
-pub fn unknown(name: &str) -> String {
-    if let Some(new) = successor(name) {
-        return format!("`{name}` is retired; use `{new}`");
-    }
+/// What was probably meant by a name that is not an option.
+pub fn hint(name: &str) -> Option<String> {
     let names = OPTIONS.iter().filter(|spec| spec.group != Derived).map(Spec::name);
     let scored = names.map(|known| (strsim::jaro_winkler(name, known), known));
-    match scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.85) {
-        Some((_, known)) => format!("`{name}` is not an option; did you mean `{known}`?"),
-        None => format!("`{name}` is not an option"),
-    }
+    let nearest = scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.85);
+    let retired = successor(name).map(|new| format!("`{name}` is retired; use `{new}`"));
+    retired
+        .or(nearest.map(|(_, known)| format!("`{name}` is not an option; did you mean `{known}`?")))
+}
+
+pub fn unknown(name: &str) -> String {
+    hint(name).unwrap_or_else(|| format!("`{name}` is not an option"))
 }

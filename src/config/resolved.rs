@@ -79,6 +79,7 @@ pub(crate) struct ServerOptions {
     pub architecture: Option<String>,
     pub max_body_bytes: usize,
     pub max_reply_bytes: f64,
+    pub max_prompt_bytes: usize,
     pub max_pixels: usize,
     pub max_frames: usize,
     pub max_steps: usize,

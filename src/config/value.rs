@@ -42,10 +42,10 @@ impl Kind {
             Value::String(text) => text.clone(),
             other => other.to_string(),
         };
-        let (word, is_scalar) = (text.trim().to_lowercase(), !raw.is_array() && !raw.is_object());
+        let word = text.trim().to_lowercase();
         let number = word.parse::<f64>().ok();
         let value = match self {
-            Self::Text => (is_scalar && !word.is_empty()).then(|| json!(text)),
+            Self::Text => (raw.is_string() && !word.is_empty()).then(|| json!(text)),
             Self::Switch => match word.as_str() {
                 "true" | "1" | "yes" | "on" => Some(json!(true)),
                 "false" | "0" | "no" | "off" => Some(json!(false)),
@@ -75,7 +75,7 @@ impl Kind {
 
     fn description(self) -> String {
         match self {
-            Self::Text => "text, and not empty".to_owned(),
+            Self::Text => "text, in quotes in a file, and not empty".to_owned(),
             Self::Switch => "true or false".to_owned(),
             Self::Count(least, most) => format!("a whole number from {least} to {most}"),
             Self::Bytes => "a size, such as 4096 or 4GiB".to_owned(),
@@ -103,8 +103,12 @@ impl Kind {
 
 fn bytes(word: &str) -> Option<u64> {
     let number = word.trim_end_matches(char::is_alphabetic);
-    let unit = word[number.len()..].trim_end_matches('b');
-    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+    let unit = &word[number.len()..];
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
+    let (prefix, base) = unit
+        .strip_suffix('i')
+        .filter(|prefix| !prefix.is_empty())
+        .map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
     let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
     let bytes = number.trim().parse::<f64>().ok()? * base.powi(power as i32);
     (1.0..=(1u64 << 50) as f64).contains(&bytes).then_some(bytes as u64)

@@ -168,6 +168,12 @@ impl Fields {
         self.prompts.as_ref().map(Vec::len).or(given).unwrap_or(0)
     }
 
+    /// Its prompts of both sides, and its id.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        let prompts = self.prompts.iter().chain(&self.negative_prompts).flatten();
+        prompts.chain(&self.id).map(String::as_str)
+    }
+
     pub fn group_size(&self) -> usize {
         self.samples_per_prompt.unwrap_or(1)
     }

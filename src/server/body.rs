@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -21,6 +22,9 @@ use crate::{files, memory};
 
 /// The bytes that one permit of `App::body_room` stands for.
 pub const UNIT: usize = 1 << 10;
+
+/// So much of each body needs no permit, so that a full server can still be told to abort.
+const FREE_BYTES: usize = 4 << 10;
 
 /// Parsed, JSON takes many times its own size.
 const MOST_JSON_BYTES: usize = 16 << 20;
@@ -64,10 +68,9 @@ async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<Uploa
         let (before, after) = (upload.bytes.len(), upload.bytes.len() + chunk.len());
         let is_text = before > 8 && !Message::starts(&upload.bytes);
         check(after.max(declared), !may_be_tensors || is_text)?;
-        let more = app
-            .body_room
-            .clone()
-            .try_acquire_many_owned((after.div_ceil(UNIT) - before.div_ceil(UNIT)) as u32);
+        let permits = |length: usize| length.saturating_sub(FREE_BYTES).div_ceil(UNIT);
+        let more =
+            app.body_room.clone().try_acquire_many_owned((permits(after) - permits(before)) as u32);
         let more = more.map_err(|_| {
             Failure::new(
                 StatusCode::TOO_MANY_REQUESTS,
@@ -100,7 +103,8 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Fields<T> {
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
         let upload = read(request, app, false).await?;
         let parse = move || {
-            let text = files::decode_text(&upload.bytes)?;
+            let text = files::decode_text(&upload.bytes)
+                .map_err(|_| invalid!("the body must be JSON, and not compressed"))?;
             let mut json = files::parse_json(if text.trim().is_empty() { "{}" } else { &text })?;
             narrow_whole_numbers(&mut json);
             if json.is_object() {
@@ -125,18 +129,44 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
+/// The one parameter in a route's path, likewise.
+pub struct Named(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Named {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|error| invalid!("{}", error.body_text()).into())
+    }
+}
+
+/// A piece of a reply, counted until it has been sent or its connection has gone.
+struct Unsent(Vec<u8>, Arc<AtomicUsize>);
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        self.1.fetch_sub(self.0.len(), Ordering::Relaxed);
+    }
+}
+
 /// A reply that is never joined in memory. Each piece is freed once it has been sent.
-pub fn streamed(media_type: &'static str, pieces: Vec<Vec<u8>>) -> Response {
+pub fn streamed(app: &App, media_type: &'static str, pieces: Vec<Vec<u8>>) -> Response {
     let length: usize = pieces.iter().map(Vec::len).sum();
-    let body = Body::from_stream(
-        stream::iter(pieces).map(|piece| Ok::<_, Infallible>(Bytes::from(piece))),
-    );
-    (
-        [
-            (header::CONTENT_TYPE, media_type.to_owned()),
-            (header::CONTENT_LENGTH, length.to_string()),
-        ],
-        body,
-    )
-        .into_response()
+    app.unsent_bytes.fetch_add(length, Ordering::Relaxed);
+    let counted =
+        pieces.into_iter().map(|piece| Bytes::from_owner(Unsent(piece, app.unsent_bytes.clone())));
+    let body =
+        Body::from_stream(stream::iter(counted.collect::<Vec<_>>()).map(Ok::<_, Infallible>));
+    let headers = [
+        (header::CONTENT_TYPE, media_type.to_owned()),
+        (header::CONTENT_LENGTH, length.to_string()),
+    ];
+    (headers, body).into_response()
 }

@@ -19,6 +19,18 @@ use crate::config::ServerOptions;
 /// After a failed accept, such as for want of file descriptors.
 const RETRY: Duration = Duration::from_millis(50);
 
+/// The usual limit of 1024 open files is less than a full queue needs.
+pub fn allow_many_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls take a pointer to a live `rlimit`. If either fails, the old limit stays.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 20));
+            libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit);
+        }
+    }
+}
+
 pub struct Connections {
     router: Router,
     places: Arc<Semaphore>,

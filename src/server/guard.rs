@@ -22,8 +22,15 @@ fn forbidden(why: impl Into<String>) -> Failure {
 }
 
 /// Browsers say where a request comes from, and a page can neither hide that nor forge it.
-pub async fn same_origin(request: Request, next: Next) -> Result<Response, Failure> {
+pub async fn same_origin(
+    State(app): Shared,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
     let headers = request.headers();
+    if app.options.api_key.is_none() && app.options.address.ip().is_loopback() {
+        check_host(&app.options, headers)?;
+    }
     let is_ours = match text(headers, "sec-fetch-site") {
         Some(site) => ["same-origin", "none"].contains(&site),
         None => text(headers, "origin").is_none_or(|origin| {
@@ -41,13 +48,7 @@ pub async fn authorised(
     request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    match &app.options.api_key {
-        Some(key) => check_key(key, request.headers())?,
-        None if app.options.address.ip().is_loopback() => {
-            check_host(&app.options, request.headers())?
-        }
-        None => {}
-    }
+    app.options.api_key.iter().try_for_each(|key| check_key(key, request.headers()))?;
     Ok(next.run(request).await)
 }
 

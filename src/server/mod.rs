@@ -8,7 +8,7 @@ mod metrics;
 mod routes;
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -43,6 +43,8 @@ struct App {
     is_draining: AtomicBool,
     /// A permit for each KiB of request bodies that may be in memory.
     body_room: Arc<Semaphore>,
+    /// Replies that their clients have yet to read.
+    unsent_bytes: Arc<AtomicUsize>,
     /// Pictures that URLs point to, by reply: their media type and their bytes.
     pictures: Mutex<Recent<String, (&'static str, Vec<Bytes>)>>,
     /// Health probes need no key, so they take turns.
@@ -60,6 +62,7 @@ impl Server {
             "a placeholder model cannot be served; `rollflow config` tries options with one"
         );
         let mut options = config.server_options()?;
+        connections::allow_many_files();
         let refused = |error| failed!("cannot listen on {}: {error}", options.address);
         let listener = std::net::TcpListener::bind(options.address).map_err(refused)?;
         options.address =
@@ -142,6 +145,7 @@ impl App {
             service: OnceLock::new(),
             is_draining: AtomicBool::new(false),
             body_room: Arc::new(Semaphore::new(options.max_body_bytes.div_ceil(body::UNIT))),
+            unsent_bytes: Arc::default(),
             pictures: Mutex::new(Recent::new(options.image_store_bytes)),
             probing: tokio::sync::Mutex::new(()),
             metrics: metrics::Metrics::new(),
@@ -154,6 +158,7 @@ impl App {
         let (engine, options) = (self.config.engine_options()?, &self.options);
         let engine = Blueprint::open(&engine, engine.selection(true, true), report)?.load()?;
         let limits = Limits {
+            prompt_bytes: options.max_prompt_bytes,
             pixels: options.max_pixels,
             frames: options.max_frames,
             steps: options.max_steps,
@@ -185,6 +190,12 @@ impl App {
     }
 
     async fn run(&self, order: Order<'static>) -> Result<Outcome, Failure> {
+        let unsent = self.unsent_bytes.load(Ordering::Relaxed) as f64;
+        if self.options.memory_budget_bytes.is_some_and(|budget| unsent > budget) {
+            let message =
+                "replies that are not being read fill memory_budget_bytes; try again later";
+            return Err(Error::new(ErrorKind::Busy, message).into());
+        }
         let seconds = self.options.request_timeout;
         match tokio::time::timeout(Duration::from_secs_f64(seconds), self.service()?.submit(order))
             .await

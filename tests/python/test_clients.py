@@ -235,7 +235,8 @@ def test_generated_requests_cause_no_server_error(start, tmp_path, monkeypatch):
     monkeypatch.setenv("SCHEMATHESIS_HOOKS", str(Path(__file__).with_name("fuzzing_hooks.py")))
     served = start("--max-pixels 4096 --max-steps 16 --max-rows 8")
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json"]
-    options = "--checks not_a_server_error --seed 1 --max-examples 60 --request-timeout 60 --phases coverage,fuzzing"
+    options = "--checks not_a_server_error --seed 1 --max-examples 60"
+    options += " --request-timeout 60 --phases coverage,fuzzing"
     # A pause would hold up the other routes, so it has its turn after them.
     for scope in ("--exclude-path /pause_generation", "--include-path /pause_generation"):
         subprocess.run(

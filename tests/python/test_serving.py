@@ -1,6 +1,8 @@
 """The server under load, abuse and shutdown."""
 
+import json
 import random
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,8 @@ from tools.serving import wait_until
 
 QUICK = {"prompts": ["a red circle"], "steps": 2, "width": 16, "height": 16, "seed": 0}
 ENDLESS = {"prompts": ["a red circle"], "steps": 1000, "samples_per_prompt": 64, "keep": []}
+LARGE = {"prompts": ["a"], "samples_per_prompt": 64, "width": 256, "height": 256, "steps": 1}
+LARGE |= {"shared_noise": True, "pixel_dtype": "f32"}
 CONTROL = ("/abort_request", "/pause_generation", "/continue_generation", "/flush_cache")
 
 
@@ -115,8 +119,7 @@ def test_two_hundred_dropped_connections_leave_nothing_behind(start):
 def test_clients_that_stall_are_dropped_and_delay_nobody(start):
     served = start("--client-timeout 1")
     process = psutil.Process(served.process.pid)
-    large = {"prompts": ["a"], "samples_per_prompt": 64, "width": 256, "height": 256, "steps": 1}
-    deaf = served.send_raw("/v1/rollouts", large | {"shared_noise": True, "pixel_dtype": "f32"})
+    deaf = served.send_raw("/v1/rollouts", LARGE)
     assert deaf.recv(12) == b"HTTP/1.1 200"
     mute, halting = (socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(2))
     halting.sendall(b"POST /v1/rollouts HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
@@ -139,10 +142,13 @@ def test_sigterm_finishes_accepted_work_up_to_a_deadline(start, pool, work, stat
 
 def test_limits_are_refused_by_name(start, pool):
     served = start(
-        "--max-body-bytes 2kB --max-rows 8 --max-steps 20 --max-frames 1 --max-pixels 4096 --max-reply-bytes 100kB --max-queued-requests 1 --request-timeout 2"
+        "--max-body-bytes 20kB --max-rows 8 --max-steps 20 --max-frames 1 --max-pixels 4096"
+        " --max-prompt-bytes 1kB --max-reply-bytes 100kB --max-queued-requests 1"
+        " --request-timeout 2"
     )
     for limit, fields in {
-        "max_body_bytes": {"prompts": ["a" * 3000]},
+        "max_body_bytes": {"prompts": ["a" * 30_000]},
+        "max_prompt_bytes": {"negative_prompts": ["a" * 3000]},
         "max_rows": {"samples_per_prompt": 2**62},
         "max_steps": {"steps": 21},
         "max_frames": {"frames": 2},
@@ -151,13 +157,51 @@ def test_limits_are_refused_by_name(start, pool):
     }.items():
         reply = roll(served, QUICK | fields)
         assert reply.status_code == 413 and limit in reply.json()["error"]["message"]
-    assert served.http.post("/v1/rollouts", content=iter([b" " * 1000] * 3)).status_code == 413
+    assert served.http.post("/v1/rollouts", content=iter([b" " * 10_000] * 3)).status_code == 413
+
+    repeated = {"prompt": "a", "width": 8, "height": 8, "num_outputs_per_prompt": 2}
+    assert served.http.post("/rollout/generate", json=repeated).status_code == 200
+    repeated |= {"rollout_return_denoising_env": True, "guidance_scale": 1}
+    assert served.http.post("/rollout/generate", json=repeated).status_code == 413
 
     served.http.post("/pause_generation")
     waiting = pool.submit(roll, served, QUICK)
     wait_until(lambda: served.load() == (0, 1))
     assert roll(served, QUICK).status_code == 429
     assert "request_timeout" in waiting.result().text
+
+
+def test_a_full_and_paused_server_can_still_be_told_to_go_on(start, pool):
+    served = start("--max-body-bytes 8KiB --max-connections 2")
+    served.http.post("/pause_generation")
+    padded = json.dumps(QUICK).ljust(8 << 10)
+    held = [pool.submit(served.http.post, "/v1/rollouts", content=padded) for _ in range(2)]
+    wait_until(lambda: served.load() == (0, 2))
+    assert served.http.post("/v1/rollouts", content=padded).status_code == 429
+    assert served.http.post("/continue_generation", json={}).status_code == 200
+    assert [reply.result().status_code for reply in held] == [200, 200]
+
+
+def test_unread_replies_are_bounded(start):
+    served = start("--memory-budget-bytes 80MB")
+    deaf = []
+    for _ in range(2):
+        deaf.append(served.send_raw("/v1/rollouts", LARGE))
+        assert deaf[-1].recv(12) == b"HTTP/1.1 200"
+    assert roll(served, QUICK).status_code == 429
+    deaf[0].close()
+    wait_until(lambda: roll(served, QUICK).status_code == 200)
+
+
+def test_a_probe_is_answered_when_the_last_request_ends_without_another_batch(server, pool):
+    def batches():
+        return re.search(r"batches_total (\d+)", server.http.get("/metrics").text)[1]
+
+    before = batches()
+    fields = {"prompts": ["a"], "samples_per_prompt": 80, "steps": 1, "cfg_scale": 1}
+    decoding = pool.submit(roll, server, fields)
+    wait_until(lambda: batches() != before)
+    assert server.http.get("/health_generate").status_code == decoding.result().status_code == 200
 
 
 def test_a_key_guards_all_but_health(start):

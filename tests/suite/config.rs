@@ -126,12 +126,28 @@ fn stray_and_retired_keys_warn_or_under_strict_fail() {
 }
 
 #[test]
+fn variables_follow_the_rules_of_files() {
+    let shell = Shell::new();
+    let with =
+        |name, value| shell.command("config --strict-config").env(name, value).output().unwrap();
+    assert!(succeeded(with("ROLLFLOW_MODEL_PATH", "none")).contains("from ROLLFLOW_MODEL_PATH"));
+    assert!(succeeded(with("ROLLFLOW_PORT", "tcp://10.0.0.1:1")).contains("30000"));
+    assert_fails(with("ROLLFLOW_APIKEY", "k"), 2, "did you mean `api_key`");
+    assert_fails(with("ROLLFLOW_QUANTIZATION", "fp8"), 2, "quantization");
+    assert_fails(with("ROLLFLOW_CONFIG", "absent.toml"), 2, "absent.toml");
+}
+
+#[test]
 fn wrong_options_are_refused_by_name_before_any_download() {
     let shell = Shell::new();
     fs::write(shell.path("q.toml"), "quantization = 'fp8'").unwrap();
     fs::write(shell.path("twice.toml"), "tp = 1\nmodel = 'a'\nmodel_path = 'b'").unwrap();
     fs::write(shell.path("broken.toml"), "port = 1\nhost = ").unwrap();
+    fs::write(shell.path("tls.toml"), "[ssl]\ncertfile = 'c'").unwrap();
+    fs::write(shell.path("key.toml"), "api_key = false").unwrap();
     let calls = [
+        ("--config tls.toml", "TLS"),
+        ("--config key.toml", "api_key must be text"),
         ("--device cuda", "CUDA"),
         ("--cuda-graph-max-bs 8", "use --cuda-graph-max-bs-decode"),
         ("--speculative-algorithm EAGLE", "speculative decoding"),

@@ -3,7 +3,10 @@
 use std::net::ToSocketAddrs;
 
 use super::{Draft, Step};
+use crate::config::options::MANY;
 use crate::error::{Result, invalid, require};
+
+const SPARE_CONNECTIONS: u64 = 64;
 
 pub const NETWORK: Step = Step {
     name: "network",
@@ -41,12 +44,19 @@ fn network(draft: &mut Draft) -> Result<()> {
 pub const EXTRAS: Step = Step {
     name: "extras",
     reads: &["max_queued_requests"],
-    sets: &["max_running_requests"],
+    sets: &["max_running_requests", "max_connections"],
     needs_model: true,
     run: extras,
 };
 
 fn extras(draft: &mut Draft) -> Result<()> {
-    let most = draft.read::<u64>("max_running_requests")?.min(draft.read("max_queued_requests")?);
-    draft.set("max_running_requests", &most.to_string(), "no more can run than are accepted")
+    let queued: u64 = draft.read("max_queued_requests")?;
+    let running = queued.min(draft.read("max_running_requests")?);
+    draft.set("max_running_requests", &running.to_string(), "no more can run than are accepted")?;
+    let connections = (queued + SPARE_CONNECTIONS).min(MANY).max(draft.read("max_connections")?);
+    draft.set(
+        "max_connections",
+        &connections.to_string(),
+        "a full queue must not keep out control calls",
+    )
 }

@@ -95,6 +95,9 @@ fn result_bytes(
     });
     let keeps_conditions =
         recipe.request.wants(Output::Conditions) || Side::Positive.is_given(tensors);
-    let prompts = if keeps_conditions { recipe.sides().len() * recipe.groups() } else { 0 };
-    recorded.sum::<f64>() + 4.0 * prompt.sum::<f64>() * prompts as f64
+    let copies = if recipe.repeats_prompt { recipe.rows } else { recipe.groups() };
+    let prompts = if keeps_conditions { recipe.sides().len() * copies } else { 0 };
+    let repeated =
+        if recipe.repeats_prompt { recipe.request.texts().map(str::len).sum() } else { 0 };
+    recorded.sum::<f64>() + 4.0 * prompt.sum::<f64>() * prompts as f64 + (repeated * copies) as f64
 }

@@ -17,7 +17,7 @@ const MOST_ROWS: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    Rollout { internals: bool },
+    Rollout { internals: bool, repeats_prompt: bool },
     Replay,
 }
 
@@ -27,6 +27,7 @@ pub struct Recipe {
     /// The samples are only being scored, not made.
     pub is_replay: bool,
     pub keeps_internals: bool,
+    pub repeats_prompt: bool,
     pub rows: usize,
     pub latent_shape: Vec<usize>,
     pub pixel_shape: Vec<usize>,
@@ -75,7 +76,8 @@ impl Recipe {
         let mut recipe = Self {
             request,
             is_replay,
-            keeps_internals: purpose == Purpose::Rollout { internals: true },
+            keeps_internals: matches!(purpose, Purpose::Rollout { internals: true, .. }),
+            repeats_prompt: matches!(purpose, Purpose::Rollout { repeats_prompt: true, .. }),
             rows,
             latent_shape,
             pixel_shape,
@@ -234,7 +236,9 @@ fn check_limits(
     let listed = request.sigmas.as_ref().map(|sigmas| sigmas.len().saturating_sub(1));
     let steps = request.steps.or(listed).or(request.timesteps.as_ref().map(Vec::len));
     let rows = request.groups(tensors).saturating_mul(request.group_size());
+    let longest_text = request.texts().map(str::len).max().unwrap_or(0);
     let amounts = [
+        ("bytes in one prompt or id", longest_text, "max_prompt_bytes", limits.prompt_bytes),
         ("pixels in a frame", pixels, "max_pixels", limits.pixels),
         ("frames", request.frames.unwrap_or(1), "max_frames", limits.frames),
         ("steps", steps.unwrap_or(defaults.steps), "max_steps", limits.steps),

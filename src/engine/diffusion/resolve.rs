@@ -56,13 +56,13 @@ pub fn schedule(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<f3
         require!(shift > 0.0, "shift must be above 0, not {shift}");
         let built = pipeline.sigmas(steps, shift);
         schedule::check(&built)
-            .map_err(|error| error.within(format!("{steps} steps at shift {shift}")))?;
+            .map_err(|error| error.within(format!("{steps} steps at shift {shift:?}")))?;
         // An echoed request has both, so they are refused only when they disagree.
         let sigmas = request.sigmas.get_or_insert_with(|| built.clone());
         let agree = sigmas.iter().zip(&built).all(|(given, built)| (given - built).abs() <= 1e-6);
         require!(
             agree,
-            "sigmas are used as given and do not follow from shift {shift}; leave one of them out"
+            "sigmas are used as given and do not follow from shift {shift:?}; leave one of them out"
         );
     }
     let sigmas = request.sigmas.clone().unwrap_or_default();

@@ -15,6 +15,7 @@ use crate::progress::Report;
 use crate::rollout::request::{Fields, Output};
 use crate::rollout::{Array, Arrays, FORMAT, Header, Replay, Request, Trajectory};
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each request")]
 pub enum Order<'a> {
     Rollout(Cow<'a, Request>, Extras),
     Replay { trajectory: Cow<'a, Trajectory>, means: bool },
@@ -25,6 +26,8 @@ pub enum Order<'a> {
 pub struct Extras {
     /// Every step's noise, mean and guided velocity.
     pub internals: bool,
+    /// The reply repeats the prompt, and any conditions, for each sample.
+    pub repeats_prompt: bool,
     pub previews: Option<Previews>,
 }
 
@@ -64,7 +67,10 @@ impl<'a> Task<'a> {
     pub fn new(pipeline: &dyn Pipeline, room: Room, order: Order<'a>) -> Result<Self> {
         let recipe = match &order {
             Order::Rollout(request, extras) => {
-                let purpose = Purpose::Rollout { internals: extras.internals };
+                let purpose = Purpose::Rollout {
+                    internals: extras.internals,
+                    repeats_prompt: extras.repeats_prompt,
+                };
                 Recipe::new(pipeline, room, &request.fields, &request.tensors, purpose)?
             }
             Order::Replay { trajectory, means } => {

@@ -10,7 +10,8 @@ use crate::samplers::noise::fresh_seed;
 use crate::server::{App, Failure};
 
 /// The engine's fields by the names that these routes give them, for errors.
-pub const NAMES: [(&str, &str); 10] = [
+pub const NAMES: [(&str, &str); 11] = [
+    ("keep", "rollout_return_step_indices"),
     ("steps", "num_inference_steps"),
     ("cfg_scale", "guidance_scale"),
     ("shift", "flow_shift"),
@@ -140,7 +141,9 @@ pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
         if !UNSUPPORTED.contains(&name.as_str()) {
             return Err(Failure::of_field(name, "is not a field of this route"));
         }
-        if !asks_for_nothing(value) {
+        let is_our_task = name == "task_type"
+            && value.as_str().is_some_and(|task| task.eq_ignore_ascii_case("t2i"));
+        if !asks_for_nothing(value) && !is_our_task {
             return Err(Failure::of_field(name, "is not supported"));
         }
     }
@@ -179,6 +182,12 @@ pub fn seeded(
     crate::memory::within_limit("samples", count as f64, "max_rows", app.options.max_rows as f64)?;
     let from = |first: u64| (0..count as u64).map(|row| first.saturating_add(row)).collect();
     let seeds = match seeds {
+        Some(Seeds::Each(seeds)) if seeds.len() != count => {
+            return Err(Failure::of_field(
+                "seed",
+                format!("must list {count} seeds, one for each sample"),
+            ));
+        }
         Some(Seeds::Each(seeds)) => seeds.clone(),
         Some(Seeds::First(first)) => from(*first),
         // Halved, so that the last still has 53 bits.

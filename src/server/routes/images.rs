@@ -1,13 +1,13 @@
 //! OpenAI's image generation.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::sync::{Arc, PoisonError};
 use std::time::{Instant, SystemTime};
 
-use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
@@ -26,7 +26,7 @@ use crate::media::{Format, JPEG_QUALITY};
 use crate::rollout::request::{Keep, parse_size};
 use crate::rollout::{Array, Pictures, Request, picture};
 use crate::samplers::noise::fresh_seed;
-use crate::server::body::{Fields, Query};
+use crate::server::body::{self, Fields, Named, Query};
 use crate::server::{App, Failure, Shared, off_thread};
 
 const MOST_PARTIAL_IMAGES: usize = 3;
@@ -149,7 +149,7 @@ impl ImageRequest {
             return Err(Failure::of_field(field, why));
         }
         let listed = match &self.seed {
-            Some(super::borrowed::Seeds::Each(seeds)) => Some(seeds.len()),
+            Some(super::borrowed::Seeds::Each(seeds)) => Some(seeds.len().max(1)),
             _ => None,
         };
         let mut fields = self.fields(app, self.n.or(listed).unwrap_or(1))?;
@@ -176,9 +176,10 @@ fn now() -> u64 {
 async fn make(
     app: &App,
     request: Request,
-    extras: Extras,
+    previews: Option<Previews>,
     encoding: Encoding,
 ) -> Result<Made, Failure> {
+    let extras = Extras { previews, repeats_prompt: true, internals: false };
     let outcome = app.run(Order::Rollout(Cow::Owned(request), extras)).await;
     let outcome = outcome.map_err(|failure| failure.among(&NAMES))?;
     Ok(off_thread(move || Made::of(outcome, encoding)).await?)
@@ -204,7 +205,7 @@ pub async fn generations(
     if body.streams() {
         return streamed(app, request, encoding, body.partial_images.unwrap_or(0)).await;
     }
-    let made = make(&app, request, Extras::default(), encoding).await?;
+    let made = make(&app, request, None, encoding).await?;
     // A URL's only protection is that it cannot be guessed.
     let id = format!("{:014x}{:014x}", fresh_seed()?, fresh_seed()?);
     let url = match body.response_format {
@@ -235,16 +236,17 @@ pub async fn generations(
             "id": id, "created": now(), "data": data.collect::<Value>(), "warnings": made.warnings,
             "weight_version": made.weight_version, "inference_time_s": start.elapsed().as_secs_f64(),
         });
-        Ok(Json(encoding.describe(made.size, reply)).into_response())
+        Ok(encoding.describe(made.size, reply).to_string().into_bytes())
     };
-    Ok(off_thread(reply).await?)
+    Ok(body::streamed(&app, "application/json", vec![off_thread(reply).await?]))
 }
 
 /// The address that the client used, which a proxy's own is not.
 fn origin(app: &App, headers: &HeaderMap) -> String {
     let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     let host = headers
-        .get(header::HOST)
+        .get("x-forwarded-host")
+        .or(headers.get(header::HOST))
         .and_then(|host| axum::http::uri::Authority::try_from(host.as_bytes()).ok());
     let host = host.map_or(app.options.address.to_string(), |host| host.to_string());
     format!("{}://{host}", if is_secure { "https" } else { "http" })
@@ -262,9 +264,18 @@ async fn streamed(
     count: usize,
 ) -> Result<Response, Failure> {
     let (sender, previews) = mpsc::channel::<(usize, Array)>(MOST_PARTIAL_IMAGES);
-    let send = Box::new(move |number, pixels| _ = sender.try_send((number, pixels)));
-    let extras = Extras { previews: Some(Previews { count, send }), internals: false };
-    let making = Box::pin(async move { make(&app, request, extras, encoding).await });
+    // A request that is retracted by a pause passes the same steps again.
+    let next = Cell::new(0);
+    let send = Box::new(move |number, pixels| {
+        if number == next.get() {
+            next.set(number + 1);
+            sender.try_send((number, pixels)).ok();
+        }
+    });
+    let making =
+        Box::pin(
+            async move { make(&app, request, Some(Previews { count, send }), encoding).await },
+        );
 
     let mut batches = Box::pin(stream::unfold(Some((previews, making)), move |state| async move {
         let (mut previews, mut making) = state?;
@@ -318,7 +329,7 @@ pub struct Variant {
 )]
 pub async fn content(
     State(app): Shared,
-    Path(id): Path<String>,
+    Named(id): Named,
     Query(query): Query<Variant>,
 ) -> Result<Response, Failure> {
     let stored = app.pictures.lock().unwrap_or_else(PoisonError::into_inner).get(&id);

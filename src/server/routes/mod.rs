@@ -10,10 +10,11 @@ mod status;
 use std::sync::Arc;
 
 use axum::http::{StatusCode, Uri};
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 use axum::{Json, Router};
-use utoipa::openapi::{InfoBuilder, OpenApiBuilder};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{ComponentsBuilder, InfoBuilder, OpenApiBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -21,6 +22,7 @@ use super::{App, Failure, guard, metrics};
 
 pub fn router(app: &Arc<App>) -> Router {
     let key = || from_fn_with_state(app.clone(), guard::authorised);
+    let origin = || from_fn_with_state(app.clone(), guard::same_origin);
     let health = OpenApiRouter::new()
         .routes(routes!(status::health))
         .routes(routes!(status::health_generate))
@@ -52,14 +54,26 @@ pub fn router(app: &Arc<App>) -> Router {
     let pictures = OpenApiRouter::new().routes(routes!(images::content)).route_layer(key());
 
     let info = InfoBuilder::new().title("rollflow").version(env!("CARGO_PKG_VERSION"));
-    let (router, document) = OpenApiRouter::with_openapi(OpenApiBuilder::new().info(info).build())
-        .merge(health.merge(keyed).route_layer(from_fn(guard::same_origin)))
+    let bearer = ComponentsBuilder::new()
+        .security_scheme("api_key", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    let security =
+        app.options.api_key.as_ref().map(|_| [SecurityRequirement::new("api_key", [""; 0])]);
+    let document = OpenApiBuilder::new()
+        .info(info)
+        .components(Some(bearer.build()))
+        .security(security)
+        .build();
+    let (router, document) = OpenApiRouter::with_openapi(document)
+        .merge(health.merge(keyed).route_layer(origin()))
         .merge(pictures)
         .split_for_parts();
     let refuse =
         |status, why: &str, uri: Uri| Failure::new(status, format!("{} {why}", uri.path()));
     router
-        .route("/openapi.json", get(async || Json(document)).route_layer(key()))
+        .route(
+            "/openapi.json",
+            get(async || Json(document)).route_layer(key()).route_layer(origin()),
+        )
         .fallback(async move |uri| refuse(StatusCode::NOT_FOUND, "is not a route", uri))
         .method_not_allowed_fallback(async move |uri| {
             refuse(StatusCode::METHOD_NOT_ALLOWED, "does not take that method", uri)

@@ -13,7 +13,7 @@ use crate::error::{Result, failed};
 use crate::rollout::request::Fields;
 use crate::rollout::{Arrays, Message, Request, Trajectory};
 use crate::server::body::{Query, Upload, streamed};
-use crate::server::{Failure, Shared, off_thread};
+use crate::server::{App, Failure, Shared, off_thread};
 
 const TENSORS: &str = "application/x-safetensors";
 
@@ -24,13 +24,14 @@ const TENSORS: &str = "application/x-safetensors";
 struct TensorMessage(Vec<u8>);
 
 async fn reply(
+    app: &App,
     json: impl Serialize + Send + 'static,
     tensors: Arrays,
 ) -> Result<Response, Failure> {
     let pieces = move || {
         Message::pieces(&json, tensors).map_err(|error| failed!("cannot write the reply: {error}"))
     };
-    Ok(streamed(TENSORS, off_thread(pieces).await?))
+    Ok(streamed(app, TENSORS, off_thread(pieces).await?))
 }
 
 /// Samples groups of trajectories.
@@ -53,7 +54,7 @@ pub async fn rollouts(State(app): Shared, upload: Upload) -> Result<Response, Fa
     let outcome =
         app.run(Order::Rollout(Cow::Owned(request), Extras::default())).await.map_err(blame)?;
     let (Trajectory { header, tensors }, _) = outcome.rolled()?;
-    reply(header, tensors).await
+    reply(&app, header, tensors).await
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -92,5 +93,5 @@ pub async fn replays(
     let Upload { bytes, room: _room } = upload;
     let trajectory = Cow::Owned(off_thread(move || Trajectory::from_bytes(&bytes)).await?);
     let replay = app.run(Order::Replay { trajectory, means }).await?.replayed()?;
-    reply(replay.summary, replay.tensors).await
+    reply(&app, replay.summary, replay.tensors).await
 }

@@ -79,6 +79,14 @@ impl RolloutRequest {
             SdeType::Cps => Some(Rule::Cps),
             SdeType::Ode => None,
         };
+        let scores_every_step =
+            self.rollout_sde_step_indices.is_none() && self.rollout_log_prob_no_const != Some(true);
+        if rule == Some(Rule::Cps) && scores_every_step && self.wants(None, true) {
+            return Err(Failure::of_field(
+                "rollout_log_prob_no_const",
+                "must be true for cps, whose last step has no noise",
+            ));
+        }
         fields.sde = rule.filter(|_| self.wants(None, true)).map(|rule| Sde {
             rule: Some(rule),
             noise_level: self.rollout_noise_level,
@@ -93,8 +101,11 @@ impl RolloutRequest {
             self.wants(self.rollout_return_denoising_env, false).then_some(Output::Conditions);
         fields.outputs = Some([Output::Pixels].into_iter().chain(conditions).collect());
         fields.pixel_dtype = Some(PixelType::F32);
-        let extras =
-            Extras { internals: self.wants(self.rollout_debug_mode, true), previews: None };
+        let extras = Extras {
+            internals: self.wants(self.rollout_debug_mode, true),
+            repeats_prompt: true,
+            previews: None,
+        };
         Ok(Order::Rollout(Cow::Owned(Request { fields, ..Request::default() }), extras))
     }
 }
@@ -269,8 +280,11 @@ pub async fn generate(
     Fields(json): Fields<Map<String, Value>>,
 ) -> Result<Response, Failure> {
     let body = RolloutRequest::parse(json)?;
-    let outcome = app.run(body.order(&app)?).await.map_err(|failure| failure.among(&NAMES))?;
+    let outcome = app
+        .run(body.order(&app)?)
+        .await
+        .map_err(|failure| failure.among(&[("size", "width")]).among(&NAMES))?;
     let (trajectory, internals) = outcome.rolled()?;
     let pieces = off_thread(move || Reply { body, trajectory, internals }.pieces()).await?;
-    Ok(streamed("application/msgpack", pieces))
+    Ok(streamed(&app, "application/msgpack", pieces))
 }

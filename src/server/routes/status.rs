@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use serde_json::{Map, Value, json};
@@ -14,6 +14,7 @@ use super::borrowed::check_model;
 use crate::engine::{Extras, Order};
 use crate::rollout::Request;
 use crate::rollout::request::Fields;
+use crate::server::body::Named;
 use crate::server::{App, Failure, Shared};
 
 /// Under load a probe waits for a batch or two, which on a CPU can take minutes.
@@ -57,16 +58,13 @@ pub async fn ready(State(app): Shared) -> Reply {
 pub async fn health_generate(State(app): Shared) -> Reply {
     let service = app.service()?;
     let batches = service.gauges.batches.load(Relaxed);
-    let has_worked = async {
-        while service.gauges.batches.load(Relaxed) == batches && !service.is_paused() {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    };
     let probe = async {
         let _turn = app.probing.lock().await;
-        if service.load() != (0, 0) {
-            has_worked.await;
-            return Ok(());
+        while service.load() != (0, 0) {
+            if service.gauges.batches.load(Relaxed) != batches || service.is_paused() {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let side = Some(service.smallest_side);
         let fields = Fields {
@@ -108,7 +106,7 @@ pub async fn models(State(app): Shared) -> Json<Value> {
     get, path = "/v1/models/{name}", params(("name" = String, Path)),
     responses((status = 200, body = Object), (status = 404, body = Failure)),
 )]
-pub async fn model(State(app): Shared, Path(name): Path<String>) -> Reply {
+pub async fn model(State(app): Shared, Named(name): Named) -> Reply {
     check_model(&app, Some(&name)).map(|()| Json(card(&app)))
 }
 
