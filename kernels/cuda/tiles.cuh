@@ -1,7 +1,7 @@
 // Tiles in shared memory, and their products on tensor cores.
 //
 // A warp holds sums as [M][N][4]: fragment (m, n) is 16 rows by 8 columns, of which lane l has row
-// l / 4 (elements 0 and 1) and row l / 4 + 8 (elements 2 and 3), at columns 2·(l % 4) and the next.
+// l / 4 (elements 0, 1) and row l / 4 + 8 (elements 2, 3), at columns 2·(l % 4) and the next.
 #pragma once
 
 #include "values.cuh"

@@ -36,7 +36,8 @@ void set(T& field, const void* value, size_t bytes) {
 }
 
 void require_operand(const void* start, size_t bytes) {
-    require(reinterpret_cast<size_t>(start) % 256 == 0, "a product's operand is not aligned as promised");
+    require(reinterpret_cast<size_t>(start) % 256 == 0,
+        "a product's operand is not aligned as promised");
     require_device_memory(start, bytes);
 }
 
@@ -56,17 +57,21 @@ int curandDestroyGenerator() { return 0; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) SUCCEED(*handle = nullptr)
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t) SUCCEED()
-cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) SUCCEED(*made = nullptr)
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) SUCCEED(
+    *made = nullptr)
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t) SUCCEED()
-cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) SUCCEED(delete &as<Layout>(layout))
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) SUCCEED(
+    delete &as<Layout>(layout))
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t op) SUCCEED(delete &as<Operation>(op))
 
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(
-    cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t attribute, const void*, size_t bytes) SUCCEED(
+    cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t attribute, const void*,
+        size_t bytes) SUCCEED(
     require(bytes == (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? 8 : 4),
             "a cuBLASLt attribute has the wrong size"))
 
-cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows,
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type,
+    uint64_t rows,
                                           uint64_t columns, int64_t stride) SUCCEED(
     require(type == CUDA_R_16BF && uint64_t(stride) >= rows, "a matrix is not column-major bf16");
     *made = reinterpret_cast<cublasLtMatrixLayout_t>(new Layout{rows, columns, size_t(stride)}))
@@ -76,7 +81,8 @@ cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComput
     require(sums == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F, "a product's sums are not f32");
     *made = reinterpret_cast<cublasLtMatmulDesc_t>(new Operation))
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op, cublasLtMatmulDescAttributes_t attribute,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op,
+    cublasLtMatmulDescAttributes_t attribute,
                                               const void* value, size_t bytes) SUCCEED(
     switch (attribute) {
         case CUBLASLT_MATMUL_DESC_TRANSA: set(as<Operation>(op).transposed, value, bytes); break;
@@ -93,32 +99,38 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     found[0] = {};
     *count = as<Operation>(op).epilogue == CUBLASLT_EPILOGUE_DEFAULT || as<Layout>(a).stride % 8 == 0)
 
-// D = epilogue(alpha·Aᵀ·B + beta·C). The order of each sum depends on the shape, as the library's does.
+// D = epilogue(alpha·Aᵀ·B + beta·C). The order of each sum depends on the shape, as the library's
+// does.
 cublasStatus_t cublasLtMatmul(
     cublasLtHandle_t, cublasLtMatmulDesc_t description, const void* alpha_at, const void* a,
-    cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout, const void* beta_at,
+    cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
+        const void* beta_at,
     const void* c, cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
     const cublasLtMatmulAlgo_t*, void* workspace, size_t workspace_bytes, cudaStream_t stream) {
     const Operation op = as<Operation>(description);
     const Layout A = as<Layout>(a_layout), B = as<Layout>(b_layout);
     const Layout C = as<Layout>(c_layout), D = as<Layout>(d_layout);
     const float alpha = as<const float>(alpha_at), beta = as<const float>(beta_at);
-    require(op.transposed == CUBLAS_OP_T && A.rows == B.rows && D.rows == A.columns && D.columns == B.columns,
+    require(op.transposed == CUBLAS_OP_T && A.rows == B.rows && D.rows == A.columns &&
+        D.columns == B.columns,
             "a product's shapes do not agree");
-    if (op.epilogue != CUBLASLT_EPILOGUE_DEFAULT && D.stride % 8 != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (op.epilogue != CUBLASLT_EPILOGUE_DEFAULT && D.stride % 8 != 0)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
     enqueue(stream, [=] {
         const bool has_bias = op.epilogue & CUBLASLT_EPILOGUE_BIAS;
         require_operand(a, A.bytes()), require_operand(b, B.bytes()), require_operand(c, C.bytes());
         require_operand(d, D.bytes()), require_operand(workspace, workspace_bytes);
         if (has_bias) require_operand(op.bias, 2 * D.rows);
         std::vector<float> by_depth(A.rows * D.rows), sums;
-        for (size_t at = 0; at < by_depth.size(); at++) by_depth[at] = A.read(a, at / D.rows, at % D.rows);
+        for (size_t at = 0; at < by_depth.size(); at++)
+            by_depth[at] = A.read(a, at / D.rows, at % D.rows);
         for (size_t column = 0; column < D.columns; column++) {
             sums.assign(D.rows, 0);
             for (size_t step = 0; step < A.rows; step++) {
                 const size_t k = (step + D.columns) % A.rows;
                 const float factor = B.read(b, k, column);
-                for (size_t row = 0; row < D.rows; row++) sums[row] += by_depth[k * D.rows + row] * factor;
+                for (size_t row = 0; row < D.rows; row++)
+                    sums[row] += by_depth[k * D.rows + row] * factor;
             }
             for (size_t row = 0; row < D.rows; row++) {
                 float y = alpha * sums[row] + (beta != 0 ? beta * C.read(c, row, column) : 0);

@@ -9,8 +9,9 @@ use rollflow_kernels::Kernels;
 pub type Turn = MutexGuard<'static, ()>;
 
 fn skip<T>(why: &str) -> Option<T> {
-    let test = std::thread::current();
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or("a test")).unwrap();
+    // Past the harness's capture, which `eprintln!` would fall into.
+    let (test, mut errors) = (std::thread::current(), std::io::stderr());
+    writeln!(errors, "SKIPPED {}: {why}", test.name().unwrap_or("a test")).unwrap();
     None
 }
 
