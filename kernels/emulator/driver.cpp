@@ -62,8 +62,8 @@ struct Buffer {
     CUgraph graph;
 
     Buffer(size_t bytes, CUgraph graph) : bytes(bytes), graph(graph) {
-        start = static_cast<char*>(aligned_alloc(256,
-            bytes / 256 * 256 + 3 * GUARD_BYTES)) + GUARD_BYTES;
+        void* block = aligned_alloc(256, bytes / 256 * 256 + 3 * GUARD_BYTES);
+        start = static_cast<char*>(block) + GUARD_BYTES;
         memset(start - GUARD_BYTES, POISON, GUARD_BYTES);
         memset(start + bytes, POISON, GUARD_BYTES);
     }
@@ -172,7 +172,8 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void*) BOUND()
 CUresult cuMemPoolTrimTo(CUmemoryPool, size_t) UNCAPTURED()
 CUresult cuDeviceGraphMemTrim(CUdevice) UNCAPTURED()
 CUresult cuMemGetInfo(size_t* free, size_t* total) BOUND(
-    *total = memory_bytes; *free = *total - used_bytes)
+    *total = memory_bytes;
+    *free = *total - used_bytes)
 
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) BOUND(
     if (allocations_until_refusal == 0 || bytes > memory_bytes - used_bytes)
@@ -187,7 +188,7 @@ CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) BO
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) FREE(
     const auto buffer = allocated.extract(address).mapped();
     require(buffer->graph == stream->capture,
-        "memory outlives its capture, or is freed in another");
+            "memory outlives its capture, or is freed in another");
     used_bytes -= buffer->bytes;
     enqueue(stream, [=] {
         require(is_untouched(buffer->start - GUARD_BYTES, GUARD_BYTES) &&
@@ -209,8 +210,10 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
     BOUND(copy((void*)to, (void*)from, bytes, stream, nullptr))
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream stream) BOUND(
-    enqueue(stream, [=] { require_device_memory((void*)to, bytes), memset((void*)to, byte,
-        bytes); }))
+    enqueue(stream, [=] {
+        require_device_memory((void*)to, bytes);
+        memset((void*)to, byte, bytes);
+    }))
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) BOUND(*stream = new CUstream_st)
 CUresult cuEventCreate(CUevent* event, unsigned) BOUND(*event = new CUevent_st)
@@ -255,8 +258,7 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned x, unsigned y, unsigned z, u
                         unsigned one, unsigned also_one, unsigned shared, CUstream stream,
                         void** parameters, void**) BOUND(
     require(x * y * z > 0 && std::max(y, z) < 1 << 16 &&
-        threads * one * also_one == kernel->threads &&
-                shared <= kernel->shared_limit,
+                threads * one * also_one == kernel->threads && shared <= kernel->shared_limit,
             "a launch's grid, block or shared memory is not allowed");
     const char* first = static_cast<char*>(parameters[0]);
     const std::vector<char> arguments(first, first + kernel->argument_bytes);

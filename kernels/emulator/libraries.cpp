@@ -14,7 +14,8 @@ struct Layout {
 
     size_t bytes() const { return 2 * ((columns - 1) * stride + rows); }
     float read(const void* values, size_t row, size_t column) const {
-        return __uint_as_float(u32(static_cast<const uint16_t*>(values)[column * stride + row]) << 16);
+        const u32 bits = static_cast<const uint16_t*>(values)[column * stride + row];
+        return __uint_as_float(bits << 16);
     }
 };
 
@@ -37,7 +38,7 @@ void set(T& field, const void* value, size_t bytes) {
 
 void require_operand(const void* start, size_t bytes) {
     require(reinterpret_cast<size_t>(start) % 256 == 0,
-        "a product's operand is not aligned as promised");
+            "a product's operand is not aligned as promised");
     require_device_memory(start, bytes);
 }
 
@@ -66,13 +67,13 @@ cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t op) SUCCEED(delete
 
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(
     cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t attribute, const void*,
-        size_t bytes) SUCCEED(
+    size_t bytes) SUCCEED(
     require(bytes == (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? 8 : 4),
             "a cuBLASLt attribute has the wrong size"))
 
-cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type,
-    uint64_t rows,
-                                          uint64_t columns, int64_t stride) SUCCEED(
+cublasStatus_t cublasLtMatrixLayoutCreate(
+    cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows, uint64_t columns,
+    int64_t stride) SUCCEED(
     require(type == CUDA_R_16BF && uint64_t(stride) >= rows, "a matrix is not column-major bf16");
     *made = reinterpret_cast<cublasLtMatrixLayout_t>(new Layout{rows, columns, size_t(stride)}))
 
@@ -81,9 +82,9 @@ cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComput
     require(sums == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F, "a product's sums are not f32");
     *made = reinterpret_cast<cublasLtMatmulDesc_t>(new Operation))
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op,
-    cublasLtMatmulDescAttributes_t attribute,
-                                              const void* value, size_t bytes) SUCCEED(
+cublasStatus_t cublasLtMatmulDescSetAttribute(
+    cublasLtMatmulDesc_t op, cublasLtMatmulDescAttributes_t attribute, const void* value,
+    size_t bytes) SUCCEED(
     switch (attribute) {
         case CUBLASLT_MATMUL_DESC_TRANSA: set(as<Operation>(op).transposed, value, bytes); break;
         case CUBLASLT_MATMUL_DESC_EPILOGUE: set(as<Operation>(op).epilogue, value, bytes); break;
@@ -97,22 +98,22 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatmulPreference_t, int,
     cublasLtMatmulHeuristicResult_t found[], int* count) SUCCEED(
     found[0] = {};
-    *count = as<Operation>(op).epilogue == CUBLASLT_EPILOGUE_DEFAULT || as<Layout>(a).stride % 8 == 0)
+    *count = as<Operation>(op).epilogue == CUBLASLT_EPILOGUE_DEFAULT ||
+             as<Layout>(a).stride % 8 == 0)
 
-// D = epilogue(alpha·Aᵀ·B + beta·C). The order of each sum depends on the shape, as the library's
-// does.
+// D = epilogue(alpha·Aᵀ·B + beta·C). As in the library, a sum's order depends on the shape.
 cublasStatus_t cublasLtMatmul(
     cublasLtHandle_t, cublasLtMatmulDesc_t description, const void* alpha_at, const void* a,
     cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
-        const void* beta_at,
-    const void* c, cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
-    const cublasLtMatmulAlgo_t*, void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+    const void* beta_at, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
+    cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t*, void* workspace,
+    size_t workspace_bytes, cudaStream_t stream) {
     const Operation op = as<Operation>(description);
     const Layout A = as<Layout>(a_layout), B = as<Layout>(b_layout);
     const Layout C = as<Layout>(c_layout), D = as<Layout>(d_layout);
     const float alpha = as<const float>(alpha_at), beta = as<const float>(beta_at);
     require(op.transposed == CUBLAS_OP_T && A.rows == B.rows && D.rows == A.columns &&
-        D.columns == B.columns,
+                D.columns == B.columns,
             "a product's shapes do not agree");
     if (op.epilogue != CUBLASLT_EPILOGUE_DEFAULT && D.stride % 8 != 0)
         return CUBLAS_STATUS_NOT_SUPPORTED;

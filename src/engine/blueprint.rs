@@ -13,7 +13,7 @@ use crate::memory::Room;
 use crate::pipelines::{self, Pipeline, Selection, is_text_encoder};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
-use crate::weights::{Placement, Plan, Sources};
+use crate::weights::{Placement, Plan, Precision, Sources};
 
 /// Lets a wrong request fail before minutes of downloading and loading.
 pub struct Blueprint<'a> {
@@ -91,7 +91,7 @@ impl<'a> Blueprint<'a> {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
                 device: self.hardware.kernels.device_name(),
                 kernels: kernels_name.to_owned(),
-                dtype: options.dtype,
+                dtype: self.hardware.kernels.is_gpu().then_some(Precision::Bf16).or(options.dtype),
             },
             weight_version: "0".to_owned(),
             adapters: Vec::new(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, oneshot};
 
@@ -37,6 +37,7 @@ pub struct Capacity {
 pub struct Gauges {
     running: AtomicUsize,
     is_paused: AtomicBool,
+    is_stopping: AtomicBool,
     pub batches: AtomicU64,
     pub evaluations: AtomicU64,
 }
@@ -65,7 +66,6 @@ fn stopped() -> Error {
 }
 
 impl Service {
-    /// The thread ends when this is dropped.
     pub fn start(engine: Engine, capacity: Capacity) -> Result<Self> {
         let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);
         let (provenance, defaults) = (engine.provenance.clone(), engine.defaults());
@@ -83,6 +83,17 @@ impl Service {
             thread.map_err(|error| failed!("cannot start the engine's thread: {error}"))?;
         let places = Arc::new(Semaphore::new(capacity.queued));
         Ok(Self { commands, places, capacity, thread, gauges, provenance, defaults, smallest_side })
+    }
+
+    /// Ends all work and frees the engine. A process that exits while a GPU is still being closed
+    /// can crash in NVIDIA's libraries, so this waits for that.
+    pub fn stop(&self, patience: Duration) {
+        self.gauges.is_stopping.store(true, Relaxed);
+        self.send(Box::new(|_, _| {})).ok();
+        let start = Instant::now();
+        while self.is_alive() && start.elapsed() < patience {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -139,7 +150,7 @@ impl Service {
 }
 
 fn work(mut queue: Queue, inbox: &Receiver<Command>, gauges: &Gauges) {
-    loop {
+    while !gauges.is_stopping.load(Relaxed) {
         let first = match (queue.is_empty(), queue.is_paused()) {
             (true, _) => inbox.recv().map_err(|_| RecvTimeoutError::Disconnected),
             (false, true) => inbox.recv_timeout(PAUSED_GLANCE),

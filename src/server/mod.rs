@@ -28,6 +28,9 @@ use failure::Failure;
 /// After the drain's deadline, how long aborted requests get to be told so.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
+/// How long the engine then gets to finish its batch and free its memory.
+const TEARDOWN: Duration = Duration::from_secs(10);
+
 /// A server that has its port, but has not loaded its model.
 pub struct Server {
     listener: std::net::TcpListener,
@@ -93,7 +96,9 @@ impl Server {
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
         let runtime =
             loader.and(runtime).map_err(|error| failed!("cannot start threads: {error}"))?;
+        let app = self.app.clone();
         let result = runtime.block_on(self.serve(loading, on_ready));
+        app.service.get().inspect(|service| service.stop(TEARDOWN));
         runtime.shutdown_background();
         result
     }
