@@ -28,6 +28,10 @@ pub enum ErrorKind {
     Overflow,
     /// The request was ended before it finished.
     Aborted,
+    /// The engine is asleep, or takes the other kind of update, or is in the middle of one.
+    WrongState,
+    /// A disk has no room.
+    DiskFull,
     /// A queue is full.
     Busy,
     /// The engine is loading, shutting down or has stopped.
@@ -47,7 +51,8 @@ impl Error {
 
     /// Whether the work itself went wrong, after its input was accepted.
     pub(crate) fn is_in_the_work(&self) -> bool {
-        matches!(self.kind, ErrorKind::Failed | ErrorKind::Overflow | ErrorKind::Unavailable)
+        use ErrorKind::{DiskFull, Failed, Overflow, Unavailable};
+        matches!(self.kind, Failed | Overflow | Unavailable | DiskFull)
     }
 
     /// Says where the failure happened.
@@ -75,6 +80,7 @@ impl Error {
         let kind = match error.kind() {
             Io::NotFound | Io::PermissionDenied => ErrorKind::NotFound,
             Io::IsADirectory | Io::NotADirectory | Io::InvalidFilename => ErrorKind::Invalid,
+            Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => ErrorKind::DiskFull,
             _ => ErrorKind::Failed,
         };
         Self::new(kind, format!("cannot {action} {}: {error}", path.display()))
@@ -106,6 +112,12 @@ macro_rules! failed {
     };
 }
 
+macro_rules! wrong_state {
+    ($($format:tt)*) => {
+        $crate::error::Error::new($crate::error::ErrorKind::WrongState, format!($($format)*))
+    };
+}
+
 /// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($format:tt)*) => {
@@ -116,7 +128,15 @@ macro_rules! require {
     };
 }
 
-pub(crate) use {failed, invalid, require};
+pub(crate) use {failed, invalid, require, wrong_state};
+
+/// Names things in an error, with no end of them.
+pub(crate) fn listed(items: &[impl AsRef<str>]) -> String {
+    const MOST: usize = 20;
+    let shown = items.iter().take(MOST).map(|item| item.as_ref().escape_debug().to_string());
+    let rest = (items.len() > MOST).then(|| format!("and {} more", items.len() - MOST));
+    shown.chain(rest).collect::<Vec<_>>().join(", ")
+}
 
 /// Reads a typed value from JSON, naming the field that is wrong.
 pub(crate) fn from_json<T: serde::de::DeserializeOwned>(value: serde_json::Value) -> Result<T> {

@@ -39,6 +39,8 @@ mod rollout;
 
 mod models;
 
+mod lora;
+
 mod layers;
 
 mod weights;
@@ -55,7 +57,7 @@ mod progress;
 #[cfg(test)]
 mod testing;
 
-pub use engine::{Device, Engine, EngineOptions, KernelChoice, Offload};
+pub use engine::{Device, Engine, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
 pub use error::{Error, ErrorKind, Result};
 pub use rollout::{Array, Drift, ElementType, Replay, Request, Trajectory};
 pub use server::Server;

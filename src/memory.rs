@@ -22,6 +22,17 @@ pub fn require(bytes: f64, what: &str, advice: &str) -> Result<()> {
     refuse_above(available(), "memory", bytes, what, advice)
 }
 
+/// Hands what this thread's allocator is only keeping for reuse back to the system. The command
+/// has mimalloc; a program that uses the library may have either.
+pub fn release_spare() {
+    // SAFETY: neither call has a precondition.
+    unsafe {
+        libmimalloc_sys::mi_collect(true);
+        #[cfg(target_env = "gnu")]
+        libc::malloc_trim(0);
+    }
+}
+
 /// What a server allows one request.
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -33,6 +44,8 @@ pub struct Limits {
     pub reply_bytes: f64,
     /// What all running requests may hold together.
     pub budget_bytes: f64,
+    /// How much of a GPU's free memory a request may take.
+    pub gpu_share: f64,
 }
 
 impl Limits {
@@ -44,6 +57,7 @@ impl Limits {
         rows: usize::MAX,
         reply_bytes: f64::INFINITY,
         budget_bytes: f64::INFINITY,
+        gpu_share: 1.0,
     };
 }
 
@@ -72,8 +86,9 @@ impl<'a> Room<'a> {
 
     /// What a GPU has to spare, having tried to free `wanted`. `None` for a CPU.
     pub fn on_gpu(self, wanted: f64) -> Result<Option<u64>> {
-        let memory = self.kernels.gpu_memory((wanted + self.promised) as u64).computed()?;
-        Ok(memory.map(|memory| memory.free.saturating_sub(self.promised as u64)))
+        let share = self.limits.gpu_share;
+        let memory = self.kernels.gpu_memory((wanted / share + self.promised) as u64).computed()?;
+        Ok(memory.map(|memory| (share * (memory.free as f64 - self.promised)) as u64))
     }
 
     pub fn require_on_gpu(self, bytes: f64, what: &str, advice: &str) -> Result<()> {

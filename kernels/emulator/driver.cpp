@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -45,7 +46,7 @@ constexpr size_t MOST_POISONED = 16 << 20;
 std::recursive_mutex driver;
 thread_local CUcontext current;
 std::map<const char*, size_t> live, pinned;
-size_t used_bytes, polls, stalls, captures, queued_graphs, graph_launches;
+size_t used_bytes, polls, stalls, captures, queued_graphs, graph_launches, downloaded_bytes;
 size_t allocations_until_refusal = -1;
 
 size_t memory_bytes = strtoull(getenv("EMULATOR_MEMORY") ?: "17179869184", nullptr, 10);
@@ -146,6 +147,7 @@ extern "C" {
 // For tests: how often the host waited for the last graph that it had queued, and so on.
 size_t emulator_stalls() { return stalls; }
 size_t emulator_graph_launches() { return graph_launches; }
+size_t emulator_downloaded_bytes() { return downloaded_bytes; }
 size_t emulator_used_bytes() { return used_bytes; }
 void emulator_set_memory(size_t bytes) { memory_bytes = bytes; }
 // Lets this many allocations pass, then refuses all until it is called again.
@@ -202,10 +204,23 @@ CUresult cuMemHostAlloc(void** start, size_t bytes, unsigned) UNCAPTURED(
     pinned[static_cast<char*>(*start)] = bytes)
 CUresult cuMemFreeHost(void* start) UNCAPTURED(pinned.erase(static_cast<char*>(start)); free(start))
 
+// There is no other process's GPU memory to share, so a handle is the name of a file.
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned) UNCAPTURED(
+    std::ifstream file(std::string(handle.reserved, sizeof handle), std::ios::binary);
+    if (!file) return CUDA_ERROR_INVALID_VALUE;
+    const std::string bytes(std::istreambuf_iterator<char>(file), {});
+    char* start = static_cast<char*>(memcpy(malloc(bytes.size()), bytes.data(), bytes.size()));
+    live[start] = bytes.size(), *address = CUdeviceptr(start);
+    return CUDA_SUCCESS)
+CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr address) BOUND(
+    *base = address, *bytes = live.at((char*)address))
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) UNCAPTURED(
+    live.erase((char*)address), free((void*)address))
+
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream)
     BOUND(copy((void*)to, from, bytes, stream, from))
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream)
-    BOUND(copy(to, (void*)from, bytes, stream, to))
+    BOUND(downloaded_bytes += bytes, copy(to, (void*)from, bytes, stream, to))
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
     BOUND(copy((void*)to, (void*)from, bytes, stream, nullptr))
 

@@ -1,23 +1,51 @@
 //! The linear layer, with everything that follows it fused in.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor, bail};
 
 use crate::operand::check_vector;
 use crate::{Activation, Kernels, Matrix, Rows, activation, cpu};
 
-/// `residual + gate · activation(x·weightᵀ + bias)`, each part optional.
+/// `residual + gate · activation(x·weightᵀ + Σ low_ranks + bias)`, each part optional.
 #[derive(Clone, Copy)]
 pub struct Linear<'a> {
     pub weight: &'a Matrix,
+    pub low_ranks: &'a [LowRank<'a>],
     pub bias: Option<&'a Tensor>,
     pub activation: Option<Activation>,
     pub gate: Option<Rows<'a>>,
     pub residual: Option<Rows<'a>>,
 }
 
+/// `scale · x·downᵀ·upᵀ`, for some of the rows. One that is zero changes no bit.
+#[derive(Clone)]
+pub struct LowRank<'a> {
+    pub down: &'a Matrix,
+    pub up: &'a Matrix,
+    pub scale: f32,
+    /// On a GPU, all of them.
+    pub rows: Range<usize>,
+}
+
+impl LowRank<'_> {
+    fn check(&self, rows: usize, weight: &Matrix) -> Result<()> {
+        let (down, up) = (self.down, self.up);
+        let ends = [down.inputs(), up.outputs()] == [weight.inputs(), weight.outputs()];
+        if !ends || up.inputs() == 0 || up.inputs() != down.outputs() || self.rows.end > rows {
+            bail!("a low-rank pair does not fit its layer or its {rows} rows");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn own_rows(&self, x: &Tensor) -> Result<Tensor> {
+        x.narrow(0, self.rows.start, self.rows.len())
+    }
+}
+
 impl<'a> Linear<'a> {
     pub fn new(weight: &'a Matrix, bias: Option<&'a Tensor>) -> Self {
-        Self { weight, bias, activation: None, gate: None, residual: None }
+        Self { weight, low_ranks: &[], bias, activation: None, gate: None, residual: None }
     }
 }
 
@@ -28,6 +56,7 @@ impl Kernels {
         if inputs == 0 || inputs != op.weight.inputs() {
             bail!("a linear layer of {} inputs was given {inputs}", op.weight.inputs());
         }
+        op.low_ranks.iter().try_for_each(|pair| pair.check(rows, op.weight))?;
         check_vector(op.bias, op.weight.outputs())?;
         for operand in op.gate.iter().chain(&op.residual) {
             operand.check(rows, op.weight.outputs())?;
@@ -43,6 +72,11 @@ impl Kernels {
 
 fn reference(x: &Tensor, op: Linear) -> Result<Tensor> {
     let mut y = x.contiguous()?.matmul(&op.weight.unpack()?.t()?)?;
+    for pair in op.low_ranks {
+        let hidden = pair.own_rows(x)?.contiguous()?.matmul(&pair.down.unpack()?.t()?)?;
+        let update = (hidden.matmul(&pair.up.unpack()?.t()?)? * f64::from(pair.scale))?;
+        y = (&y + update.pad_with_zeros(0, pair.rows.start, y.dim(0)? - pair.rows.end)?)?;
+    }
     if let Some(bias) = op.bias {
         y = y.broadcast_add(bias)?;
     }

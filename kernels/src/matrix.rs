@@ -1,5 +1,6 @@
 //! Weight matrices: packed once in their stored type for the CPU's product, or plain for a GPU's.
 
+use bytemuck::{Pod, zeroed_vec};
 use candle_core::{Device, Tensor};
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -39,7 +40,7 @@ macro_rules! with_strips {
 pub(crate) use with_strips;
 
 /// A type that weights can stay resident in.
-pub trait Element: Copy + Default + Send + Sync {
+pub trait Element: Pod + Default + Send + Sync {
     #[doc(hidden)]
     const STRIPS: fn(Vec<Self>) -> Strips;
 }
@@ -64,21 +65,40 @@ impl Matrix {
         inputs: usize,
         read: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
     ) -> Result<Self, E> {
-        let mut strips = vec![T::default(); outputs.next_multiple_of(LANES) * inputs];
-        strips.par_chunks_mut((inputs * LANES).max(1)).enumerate().try_for_each_init(
-            Vec::new,
-            |rows, (index, strip)| {
-                let first = index * LANES;
-                rows.resize((outputs - first).min(LANES) * inputs, T::default());
-                read(first * inputs, rows)?;
-                rows.resize(LANES * inputs, T::default());
-                for (input, lanes) in strip.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    *lanes = std::array::from_fn(|lane| rows[lane * inputs + input]);
-                }
-                Ok(())
-            },
-        )?;
+        Self::from_packed(outputs, inputs, |strips: &mut [T]| {
+            strips.par_chunks_mut((inputs * LANES).max(1)).enumerate().try_for_each_init(
+                || [zeroed_vec(inputs * LANES), zeroed_vec(inputs * LANES)],
+                |[rows, spare], (index, strip)| {
+                    let first = index * LANES;
+                    let (real, padding) = rows.split_at_mut((outputs - first).min(LANES) * inputs);
+                    read(first * inputs, real)?;
+                    padding.fill(T::default());
+                    // Four riffles transpose sixteen rows, and unlike a gather they vectorise.
+                    riffle(rows, spare);
+                    riffle(spare, rows);
+                    riffle(rows, spare);
+                    riffle(spare, strip);
+                    Ok(())
+                },
+            )
+        })
+    }
+
+    /// The matrix whose [`packed`](Self::packed) values `fill` delivers.
+    pub fn from_packed<T: Element, E>(
+        outputs: usize,
+        inputs: usize,
+        fill: impl FnOnce(&mut [T]) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mut strips = zeroed_vec(outputs.next_multiple_of(LANES) * inputs);
+        fill(&mut strips)?;
         Ok(Self { outputs, inputs, strips: T::STRIPS(strips) })
+    }
+
+    /// A CPU's matrix, as it lies in memory.
+    pub fn packed(&self) -> candle_core::Result<&[u8]> {
+        self.check_packed()?;
+        Ok(with_strips!(self, values => bytemuck::cast_slice(values)))
     }
 
     /// Packs row-major `values`.
@@ -98,8 +118,8 @@ impl Matrix {
         Ok(Self { outputs, inputs, strips: Strips::Plain(values) })
     }
 
-    #[cfg(feature = "cuda")]
-    pub(crate) fn plain(&self) -> candle_core::Result<&Tensor> {
+    /// A GPU's matrix, `[outputs, inputs]`.
+    pub fn plain(&self) -> candle_core::Result<&Tensor> {
         match &self.strips {
             Strips::Plain(values) => Ok(values),
             _ => candle_core::bail!("a CUDA kernel was given a matrix that is packed for the CPU"),
@@ -125,13 +145,24 @@ impl Matrix {
         self.outputs.div_ceil(LANES)
     }
 
-    /// The matrix as an ordinary f32 tensor, `[outputs, inputs]`.
-    pub(crate) fn unpack(&self) -> candle_core::Result<Tensor> {
+    /// A CPU's matrix as an ordinary tensor of its own type, `[outputs, inputs]`.
+    pub fn rows(&self) -> candle_core::Result<Tensor> {
         self.check_packed()?;
         let device = &Device::Cpu;
         let shape = (self.strip_count(), self.inputs, LANES);
         let strips = with_strips!(self, values => Tensor::from_slice(values, shape, device))?;
-        let rows = strips.to_dtype(candle_core::DType::F32)?.transpose(1, 2)?.flatten_to(1)?;
-        rows.narrow(0, 0, self.outputs)
+        strips.transpose(1, 2)?.flatten_to(1)?.narrow(0, 0, self.outputs)
+    }
+
+    pub(crate) fn unpack(&self) -> candle_core::Result<Tensor> {
+        self.rows()?.to_dtype(candle_core::DType::F32)
+    }
+}
+
+/// Interleaves the two halves of `from`.
+fn riffle<T: Copy>(from: &[T], to: &mut [T]) {
+    let (first, second) = from.split_at(from.len() / 2);
+    for (pair, (&one, &other)) in to.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
+        *pair = [one, other];
     }
 }

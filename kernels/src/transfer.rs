@@ -17,6 +17,11 @@ enum Transit {
 impl Download {
     /// Returns the tensor, as f32 if it was bf16.
     pub fn wait(self) -> Result<Tensor> {
+        let x = self.wait_unwidened()?;
+        if x.dtype() == DType::BF16 { x.to_dtype(DType::F32) } else { Ok(x) }
+    }
+
+    pub fn wait_unwidened(self) -> Result<Tensor> {
         match self.0 {
             Transit::Arrived(tensor) => Ok(tensor),
             #[cfg(feature = "cuda")]
@@ -64,10 +69,6 @@ impl Kernels {
         if let (Self::Cuda(gpu), true) = (self, x.device().is_cuda()) {
             return Ok(Download(Transit::Copying(gpu.download(x)?)));
         }
-        Ok(Download(Transit::Arrived(widened(x)?)))
+        Ok(Download(Transit::Arrived(x.clone())))
     }
-}
-
-pub(crate) fn widened(x: &Tensor) -> Result<Tensor> {
-    if x.dtype() == DType::BF16 { x.to_dtype(DType::F32) } else { Ok(x.clone()) }
 }

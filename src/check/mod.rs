@@ -1,6 +1,7 @@
 //! Tests the kernels and the promises on this machine's device.
 
 mod bench;
+mod lifecycle;
 mod promises;
 
 use rollflow_kernels::Kernels;

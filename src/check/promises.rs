@@ -1,7 +1,10 @@
 //! The promises, on one model.
 
+use std::collections::HashSet;
+
 use serde_json::json;
 
+use super::lifecycle::{self, Gates};
 use super::{Found, Row};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Device, Engine, EngineOptions, Hardware, KernelChoice};
@@ -84,6 +87,11 @@ pub fn hold(
     };
     let mut exact =
         |check, same: Result<bool>| note(check, same.map(|same| Row::exact(subject, check, same)));
+    exact(
+        "the same request twice",
+        engine.rollout(&groups).map(|again| same_tensors(&again, &together)),
+    );
+    exact("2 × 2 groups: no two samples alike", Ok(are_distinct(&together)));
     exact("a sample alone and in a batch", alone(&engine, &together));
     exact(
         "replay against rollout",
@@ -95,11 +103,22 @@ pub fn hold(
             "graphs on against off",
             engine.rollout(&groups).map(|again| same_tensors(&again, &together)),
         );
+        engine.cuda_graphs = !engine.cuda_graphs;
     }
+    let step = request(
+        json!({"prompts": ["a red circle"], "sigmas": [0.8, 0], "cfg_scale": 1, "outputs": [], "lora": []}),
+    )?;
+    lifecycle::hold(&mut Gates { subject, engine: &mut engine, step, limit }, &open()?, found);
     Ok(())
 }
 
-fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
+fn are_distinct(group: &Trajectory) -> bool {
+    let pixels: HashSet<_> =
+        (0..group.rows()).map(|row| group.tensors["pixels"].at(&[row])).collect();
+    pixels.len() == group.rows()
+}
+
+pub fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
     one.tensors().eq(other.tensors())
 }
 
@@ -111,17 +130,21 @@ fn alone(engine: &Engine, together: &Trajectory) -> Result<bool> {
 }
 
 fn largest_distance(ours: &Trajectory, reference: &Trajectory) -> Result<f64> {
-    // The velocity, which the noise in the latents themselves would hide.
-    let moved = |trajectory: &Trajectory| -> Vec<f32> {
-        let [start, end] = [0, 1].map(|at| trajectory.tensors["latents"].at(&[0, at]).values());
-        start.iter().zip(end).map(|(start, end)| end - start).collect()
-    };
-    let mut largest = distance(&moved(ours), &moved(reference));
+    let mut largest = step_distance(ours, reference);
     for name in ["conditions.embeds", "conditions.pooled", "pixels"] {
         let values = |trajectory: &Trajectory| trajectory.required(name).map(Array::to_f32);
         largest = largest.max(distance(&values(ours)?, &values(reference)?));
     }
     Ok(largest)
+}
+
+/// Between the first steps' velocities, which the noise in the latents themselves would hide.
+pub fn step_distance(ours: &Trajectory, reference: &Trajectory) -> f64 {
+    let moved = |trajectory: &Trajectory| -> Vec<f32> {
+        let [start, end] = [0, 1].map(|at| trajectory.tensors["latents"].at(&[0, at]).values());
+        start.iter().zip(end).map(|(start, end)| end - start).collect()
+    };
+    distance(&moved(ours), &moved(reference))
 }
 
 fn distance(got: &[f32], want: &[f32]) -> f64 {

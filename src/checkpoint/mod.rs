@@ -3,6 +3,7 @@
 mod demo;
 mod hub;
 mod shards;
+mod tensors;
 mod tokenizer;
 
 use std::borrow::Cow;
@@ -14,7 +15,9 @@ use crate::error::{Error, ErrorKind, Result, from_json, require};
 use crate::files;
 use crate::progress::Report;
 use hub::Hub;
-pub use shards::{DIFFUSERS_STEM, Shards, Stored, TRANSFORMERS_STEM};
+pub use hub::is_repository_id;
+pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
+pub use tensors::{Bytes, Listing, MESSAGE_KEY, Stored, Tensors};
 pub use tokenizer::Tokenizer;
 
 pub const DEMO: &str = "demo";
@@ -108,6 +111,21 @@ impl<'a> Checkpoint<'a> {
         matches!(self.source, Source::Demo).then_some(demo::STEPS)
     }
 
+    /// Only a folder on disk is known to lack one.
+    pub fn may_have_folder(&self, folder: &str) -> bool {
+        !matches!(&self.source, Source::Folder(root) if !root.join(folder).is_dir())
+    }
+
+    /// Reads the header of a safetensors file, if there is one of that name.
+    pub fn tensors(&self, file: &str) -> Result<Option<Tensors<'static>>> {
+        let bytes = match self.find(file)? {
+            Some(Location::Binary(bytes)) => Bytes::Memory(bytes.into()),
+            Some(Location::Disk(path)) => Bytes::open(&path)?,
+            None => return Ok(None),
+        };
+        Tensors::parse(self.place(file), bytes).map(Some)
+    }
+
     fn find(&self, file: &str) -> Result<Option<Location>> {
         Ok(match &self.source {
             Source::Demo | Source::Random(_) => demo::file(file).map(Location::Binary),
@@ -126,7 +144,7 @@ impl<'a> Checkpoint<'a> {
         }
     }
 
-    fn missing(&self, file: &str) -> Error {
+    pub fn missing(&self, file: &str) -> Error {
         let why = match &self.source {
             Source::Hub(hub) => hub.why_missing(),
             _ => "",
@@ -152,7 +170,7 @@ impl<'a> Checkpoint<'a> {
         files::decode_text(&bytes).map(Some).map_err(|error| error.within(self.place(file)))
     }
 
-    fn optional_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+    pub fn optional_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         let parsed = self.text(file)?.map(|text| files::parse_json(&text).and_then(from_json));
         parsed.transpose().map_err(|error| error.within(self.place(file)))
     }

@@ -10,6 +10,8 @@ use super::terminal::{self, Bars, plain};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Device, EngineOptions};
 use crate::error::{Result, require};
+use crate::lora;
+use crate::progress::SILENT;
 use crate::rollout::{Message, Trajectory};
 use crate::{files, media};
 
@@ -18,7 +20,7 @@ const LISTED: usize = 16;
 
 #[derive(Args)]
 pub struct Inspect {
-    /// A trajectory or other tensor message, a PNG from rollflow, or a model's folder or hub id
+    /// A trajectory or other tensor message, a PNG from rollflow, an adapter, or a model's folder or hub id
     #[arg(value_name = "FILE")]
     target: String,
     /// Print everything, as JSON
@@ -28,7 +30,9 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self) -> Result<()> {
-        let description = if Checkpoint::is_named_by(&self.target) {
+        let description = if lora::is_adapter(Path::new(&self.target)) {
+            lora::describe(&self.target, SILENT)?
+        } else if Checkpoint::is_named_by(&self.target) {
             describe_model(&self.target)?
         } else {
             describe_file(&files::read(Path::new(&self.target))?)
@@ -75,8 +79,9 @@ fn describe_model(model: &str) -> Result<Value> {
         blueprint.plan.components.iter().zip(sources.matched()?)
     {
         let dtypes: BTreeSet<String> =
-            tensors.iter().map(|tensor| tensor.precision.to_string()).collect();
-        let parameters: usize = tensors.iter().map(|tensor| tensor.elements()).sum();
+            tensors.iter().map(|tensor| tensor.source.precision.to_string()).collect();
+        let parameters: usize =
+            tensors.iter().map(|tensor| tensor.parameter.shape.iter().product::<usize>()).sum();
         let facts = json!({"file": file, "tensors": tensors.len(), "parameters": parameters, "dtypes": dtypes});
         components.insert(component.name.to_owned(), facts);
     }

@@ -39,7 +39,7 @@ enum Command {
     Rollout(Box<rollout::Rollout>),
     /// Score a trajectory again and print the drift
     Replay(replay::Replay),
-    /// Describe a trajectory, a picture or a checkpoint
+    /// Describe a trajectory, a picture, an adapter or a checkpoint
     Inspect(inspect::Inspect),
     /// Serve pictures, rollouts and replays over HTTP
     Serve(serve::Serve),

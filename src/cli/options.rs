@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue};
-use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::terminal;
 use crate::config::options::{self, Group, OPTIONS, Spec};
@@ -57,6 +57,9 @@ fn flag(spec: &Spec) -> Arg {
             .require_equals(true)
             .default_missing_value("true")
             .help(spec.help),
+        Kind::Paths => {
+            arg.value_name(spec.kind.placeholder()).action(ArgAction::Append).help(spec.help)
+        }
         _ => arg.value_name(spec.kind.placeholder()).allow_negative_numbers(true).help(match spec
             .default
         {
@@ -84,8 +87,10 @@ impl<const SERVER: bool> Args for OptionFlags<SERVER> {
 
 impl<const SERVER: bool> FromArgMatches for OptionFlags<SERVER> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = Self::specs()
-            .filter_map(|spec| Some((spec.name(), matches.get_one(spec.name()).cloned()?)));
+        let given = Self::specs().filter_map(|spec| {
+            let values: Vec<String> = matches.get_many(spec.name())?.cloned().collect();
+            Some((spec.name(), values.join("\n")))
+        });
         let named =
             std::env::var_os("ROLLFLOW_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
         Ok(Self { given: given.collect(), file: matches.get_one("config").cloned().or(named) })

@@ -8,9 +8,11 @@ use super::options::ModelFlags;
 use super::terminal::{self, Bars};
 use crate::checkpoint::DEMO;
 use crate::engine::{Blueprint, Device, replay_selection};
-use crate::error::{Result, failed, require};
+use crate::error::{Result, failed, listed, require};
 use crate::files::Outputs;
+use crate::lora::Spec;
 use crate::pipelines::Selection;
+use crate::rollout::request::Lora;
 use crate::rollout::{self, Trajectory};
 
 #[derive(Args)]
@@ -75,10 +77,14 @@ impl Replay {
         if !config.is_given("dtype") && !matches!(options.device, Device::Cuda(_)) {
             options.dtype = origin.engine.dtype;
         }
-        let selection = options
-            .components
-            .clone()
-            .map_or_else(|| replay_selection(trajectory), Selection::Named);
+        let lora = Self::adapters(&options.lora, trajectory)?;
+        let selection = match lora.is_some() && trajectory.header.text_encoders.is_empty() {
+            true => options.selection(true, true),
+            false => options
+                .components
+                .clone()
+                .map_or_else(|| replay_selection(trajectory, lora.is_some()), Selection::Named),
+        };
         let bars = Bars::default();
         let report = bars.reporter();
         let blueprint = Blueprint::open(&options, selection, &report)?;
@@ -88,7 +94,22 @@ impl Replay {
         if *then != now {
             terminal::log("warning", &format!("a rollout on {then} drifts when replayed on {now}"));
         }
-        blueprint.load()?.replay_reporting(trajectory, self.outputs.is_some(), &report)
+        blueprint.load()?.replay_reporting(trajectory, self.outputs.is_some(), lora, &report)
+    }
+
+    /// Those that `--lora` gives, which a trajectory that had adapters cannot do without.
+    fn adapters(specs: &[String], trajectory: &Trajectory) -> Result<Option<Vec<Lora>>> {
+        let used: Vec<&str> =
+            trajectory.header.provenance.adapters.iter().map(|own| own.name.as_str()).collect();
+        require!(
+            used.is_empty() || !specs.is_empty(),
+            "the trajectory was made with the adapters [{}]; give each as --lora NAME=PATH",
+            listed(&used)
+        );
+        let choose =
+            |spec: &String| Spec::parse(spec).map(|own| trajectory.lora(own.name, own.scale));
+        Ok(Some(specs.iter().map(choose).collect::<Result<Vec<_>>>()?)
+            .filter(|all| !all.is_empty()))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Every option, declared once. Flags, environment variables, file keys and help all follow from it.
 
 use Group::{Derived, Model, Server};
-use Kind::{Bytes, Choice, Count, Device, Fraction, List, One, Seconds, Switch, Text};
+use Kind::{Bytes, Choice, Count, Device, Fraction, List, One, Paths, Seconds, Switch, Text};
 
 use super::value::Kind;
 
@@ -68,6 +68,10 @@ pub const OPTIONS: &[Spec] = &[
         "What a GPU leaves on the host between uses; never changes a result"),
     option(Model, &["disable_cuda_graph"], Switch, "false",
         "Launch a GPU's kernels one by one; never changes a result"),
+    option(Model, &["lora", "lora_path", "lora_paths"], Paths, "",
+        "An adapter to apply: a file, a folder or a hub id; repeat it to stack several"),
+    option(Model, &["lora_target_modules"], List, "",
+        "The endings of the names of the layers that may be adapted; by default, any linear layer"),
     option(Model, &["strict_config"], Switch, "false",
         "Make an unknown key in the configuration file an error, not a warning"),
 
@@ -75,7 +79,7 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["port"], Count(0, 65535), "30000", "The port to listen on; 0 takes a free one"),
     option(Server, &["api_key"], Text, "", "The bearer token that all routes but health then need"),
     option(Server, &["allow_unauthenticated_control"], Switch, "false",
-        "Off loopback and without a key, let anyone pause, abort and flush"),
+        "Off loopback and without a key, let anyone pause, abort, sleep and update"),
     option(Server, &["allowed_hosts"], List, "",
         "Names beside localhost that a server on loopback without a key answers to"),
     option(Server, &["served_model_name"], Text, "", "The name that clients know the model by"),
@@ -105,6 +109,23 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["cuda_graph_max_bs_decode"], Count(1, MANY), "",
         "For language models; a diffusion model's graphs hold one sample each"),
     option(Server, &["enable_metrics"], Switch, "true", "Serve /metrics"),
+    option(Server, &["enable_lora"], Switch, "false",
+        "Take adapters and refuse full weights; without it or --lora, the reverse"),
+    option(Server, &["lora_scaling"], Choice(&["standard", "extended"]), "standard",
+        "`extended` lets a trainer send rsLoRA, and ranks and alphas for single layers"),
+    option(Server, &["lora_merge_mode"], Choice(&["auto", "dynamic"]), "auto",
+        "Both mean the same: adapters are never merged"),
+    option(Server, &["max_loaded_loras", "max_host_loras"], Count(1, 4096), "64",
+        "Adapters that are resident at once"),
+    option(Server, &["max_lora_rank"], Count(1, MANY), "", "The highest rank that an adapter may have"),
+    option(Server, &["weight_update_timeout"], Seconds, "300",
+        "Seconds that an update or a sleep waits for requests, and an open update for its sender"),
+    option(Server, &["sleep_to"], Choice(&["auto", "disk"]), "auto",
+        "Where weights wait while asleep; auto is pinned host memory for a GPU, disk for a CPU"),
+    option(Server, &["state_dir"], Text, "", "The folder for that; by default TMPDIR, or /var/tmp"),
+    option(Server, &["enable_memory_saver"], Switch, "false", "Has no effect: sleep is always there"),
+    option(Server, &["enable_weights_cpu_backup"], Switch, "false",
+        "Has no effect: weights always outlast a sleep at level 1"),
     option(Server, &["tp_size", "tensor_parallel_size", "tp"], One, "1", "Must be 1"),
     option(Server, &["pp_size", "pipeline_parallel_size"], One, "1", "Must be 1"),
     option(Server, &["dp_size", "data_parallel_size", "dp", "attn_dp_size"], One, "1", "Must be 1"),
@@ -121,12 +142,11 @@ pub const OPTIONS: &[Spec] = &[
 const RETIRED: [(&str, &str); 1] = [("cuda_graph_max_bs", "cuda_graph_max_bs_decode")];
 
 /// Features that we lack and whose absence would matter, by how their options' names start.
-const LACKING: [(&[&str], &str); 5] = [
+const LACKING: [(&[&str], &str); 4] = [
     (&["speculative"], "speculative decoding is not supported"),
     (&["quantization", "kv_cache_dtype", "torchao"], "quantization is not supported"),
     (&["disaggregation"], "disaggregation is not supported"),
     (&["ssl", "tls"], "TLS is not supported; put a reverse proxy in front"),
-    (&["lora", "enable_lora"], "adapters are not supported"),
 ];
 
 pub fn lacking(name: &str) -> Option<&'static str> {

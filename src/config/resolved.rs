@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::options::{OPTIONS, Spec};
 use super::steps::Step;
-use crate::engine::{EngineOptions, KernelChoice, Offload};
+use crate::engine::{EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
 use crate::error::{Result, from_json};
 
 #[derive(Clone, PartialEq)]
@@ -93,6 +93,8 @@ pub(crate) struct ServerOptions {
     pub image_store_bytes: usize,
     pub memory_budget_bytes: Option<f64>,
     pub enable_metrics: bool,
+    pub mem_fraction_static: f64,
+    pub weight_update_timeout: f64,
 }
 
 pub(super) fn plain(value: &Value) -> Option<String> {
@@ -201,6 +203,14 @@ pub(super) const ENGINE_OPTIONS: &[&str] = &[
     "kernels",
     "offload",
     "disable_cuda_graph",
+    "lora",
+    "enable_lora",
+    "lora_target_modules",
+    "lora_scaling",
+    "max_loaded_loras",
+    "max_lora_rank",
+    "sleep_to",
+    "state_dir",
 ];
 
 pub(super) fn engine_options(read: impl Fn(&str) -> Result<Value>) -> Result<EngineOptions> {
@@ -223,5 +233,16 @@ pub(super) fn engine_options(read: impl Fn(&str) -> Result<Value>) -> Result<Eng
             _ => Offload::Auto,
         },
         cuda_graphs: read("disable_cuda_graph")? != true,
+        lora: from_json::<Option<_>>(read("lora")?)?.unwrap_or_default(),
+        enable_lora: from_json(read("enable_lora")?)?,
+        lora_target_modules: from_json(read("lora_target_modules")?)?,
+        lora_scaling: match read("lora_scaling")?.as_str() {
+            Some("extended") => LoraScaling::Extended,
+            _ => LoraScaling::Standard,
+        },
+        max_loaded_loras: from_json(read("max_loaded_loras")?)?,
+        max_lora_rank: from_json(read("max_lora_rank")?)?,
+        sleep_to: if read("sleep_to")? == "disk" { SleepTo::Disk } else { SleepTo::Auto },
+        state_dir: from_json(read("state_dir")?)?,
     })
 }

@@ -16,6 +16,8 @@ pub enum Kind {
     Fraction,
     /// A list, or text with commas.
     List,
+    /// A list of paths, or text with one on each line.
+    Paths,
     Choice(&'static [&'static str]),
     Device,
     /// A degree of parallelism.
@@ -57,8 +59,9 @@ impl Kind {
             Self::Bytes => bytes(&word).map(Value::from),
             Self::Seconds => number.filter(|x| *x > 0.0 && *x <= MOST_SECONDS).map(Value::from),
             Self::Fraction => number.filter(|x| *x > 0.0 && *x <= 1.0).map(Value::from),
-            Self::List => match raw {
+            Self::List | Self::Paths => match raw {
                 Value::Array(items) => items.iter().all(Value::is_string).then(|| raw.clone()),
+                _ if self == Self::Paths => raw.is_string().then(|| text.lines().collect()),
                 _ => raw.is_string().then(|| text.split(',').map(str::trim).collect()),
             },
             Self::Choice(choices) => {
@@ -82,6 +85,7 @@ impl Kind {
             Self::Seconds => format!("seconds, above 0 and up to {MOST_SECONDS}"),
             Self::Fraction => "above 0 and at most 1".to_owned(),
             Self::List => "a list of names".to_owned(),
+            Self::Paths => "a path, or a list of paths".to_owned(),
             Self::Choice(choices) => format!("one of {}", choices.join(", ")),
             Self::Device => "auto, cpu, cuda or cuda:N".to_owned(),
             Self::One => "1, as running on several devices is not supported".to_owned(),
@@ -96,6 +100,7 @@ impl Kind {
             Self::Bytes => "SIZE".to_owned(),
             Self::Seconds => "SECONDS".to_owned(),
             Self::List => "LIST".to_owned(),
+            Self::Paths => "[NAME=]PATH[:SCALE]".to_owned(),
             _ => "VALUE".to_owned(),
         }
     }

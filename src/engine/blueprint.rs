@@ -1,11 +1,14 @@
 //! A model whose configuration has been read, but none of its weights.
 
 use std::borrow::Cow;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::diffusion::{Extras, Order, Task};
 use super::hardware::Split;
-use super::{Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES};
+use super::{
+    Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Runner,
+    SleepTo, Stager,
+};
 use crate::cache::Recent;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -13,7 +16,7 @@ use crate::memory::Room;
 use crate::pipelines::{self, Pipeline, Selection, is_text_encoder};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
-use crate::weights::{Placement, Plan, Precision, Sources};
+use crate::weights::{Placement, Plan, Precision, Shelf, Sources};
 
 /// Lets a wrong request fail before minutes of downloading and loading.
 pub struct Blueprint<'a> {
@@ -58,7 +61,8 @@ impl<'a> Blueprint<'a> {
     }
 
     pub fn check_replay(&self, trajectory: &Trajectory) -> Result<()> {
-        let order = Order::Replay { trajectory: Cow::Borrowed(trajectory), means: false };
+        let order =
+            Order::Replay { trajectory: Cow::Borrowed(trajectory), means: false, lora: None };
         Task::new(self.pipeline.as_ref(), self.room(), order).map(drop)
     }
 
@@ -79,7 +83,15 @@ impl<'a> Blueprint<'a> {
             is_offloaded: &|component| offloads && is_text_encoder(component),
         };
         let (sources, report) = (self.sources()?, self.checkpoint.report());
-        let weights = threads.install(|| sources.load(placement, report))?;
+        let shelves = options.sleep_to == SleepTo::Disk || !self.hardware.kernels.is_gpu();
+        let shelf = shelves.then(|| Arc::new(Shelf::new(options.shelf_folder())));
+        shelf.iter().filter(|_| options.state_dir.is_some()).try_for_each(|own| own.check())?;
+        // Adapters come first, so that a wrong one is found before the wait for the weights.
+        let catalog = sources.catalog(placement)?;
+        let stager = Stager::new(catalog, self.pipeline.dialects(), options)?;
+        let first_adapters = stager.listed(&options.lora, report)?;
+        let weights =
+            threads.install(|| sources.load(placement.kernels, &stager.catalog, report))?;
         let kernels_name = match options.kernels {
             KernelChoice::Fast => "fast",
             KernelChoice::Reference => "reference",
@@ -96,14 +108,22 @@ impl<'a> Blueprint<'a> {
             weight_version: "0".to_owned(),
             adapters: Vec::new(),
         };
-        Ok(Engine {
+        let mut engine = Engine {
             pipeline: self.pipeline,
             weights,
-            kernels: self.hardware.kernels,
+            adapters: Adapters::new(options.max_loaded_loras),
+            shelf,
+            asleep: Vec::new(),
+            last_version: 0,
+            stager: Arc::new(stager),
+            runner: Arc::new(Runner { kernels: self.hardware.kernels, threads }),
             cuda_graphs: options.cuda_graphs,
-            threads,
             provenance,
             encoded: Mutex::new(Recent::new(PROMPT_CACHE_BYTES)),
-        })
+        };
+        if !options.lora.is_empty() {
+            engine.change(Change::Adapters(first_adapters, Some("0".to_owned())))?;
+        }
+        Ok(engine)
     }
 }

@@ -3,13 +3,14 @@
 mod blueprint;
 mod diffusion;
 mod hardware;
+mod lifecycle;
 mod options;
 mod queue;
 mod service;
 
 use std::borrow::Cow;
 use std::rc::Rc;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rollflow_kernels::Kernels;
 
@@ -17,16 +18,19 @@ use crate::cache::Recent;
 use crate::error::Result;
 use crate::layers::Pass;
 use crate::memory::Room;
-use crate::pipelines::{Defaults, Encoded, Pipeline};
+use crate::pipelines::{Defaults, Encoded, Pipeline, is_text_encoder};
 use crate::progress::{Report, SILENT};
-use crate::rollout::{Provenance, Replay, Request, Trajectory};
-use crate::weights::Weights;
+use crate::rollout::request::Lora;
+use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
+use crate::weights::{Shelf, Stack, Weights};
 pub(crate) use blueprint::Blueprint;
 pub(crate) use diffusion::{Extras, INTERNALS, Order, Outcome, Previews, replay_selection};
 use diffusion::{Running, Task};
 pub(crate) use hardware::Hardware;
-pub use options::{Device, EngineOptions, KernelChoice, Offload};
-pub(crate) use queue::Pause;
+use lifecycle::Adapters;
+pub(crate) use lifecycle::{Activation, Change, Edit, Stager, Status, Tag};
+pub use options::{Device, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
+pub(crate) use queue::{Accepted, Pause};
 pub(crate) use service::{Capacity, Service};
 
 /// Encoded prompts are kept up to this size: about fifty of SD3's.
@@ -36,12 +40,33 @@ const PROMPT_CACHE_BYTES: usize = 256 << 20;
 pub struct Engine {
     pipeline: Box<dyn Pipeline>,
     weights: Weights,
-    kernels: Kernels,
+    adapters: Adapters,
+    shelf: Option<Arc<Shelf>>,
+    asleep: Vec<Tag>,
+    /// The highest number that has been a weight version.
+    last_version: u64,
+    pub(crate) stager: Arc<Stager>,
+    runner: Arc<Runner>,
     pub(crate) cuda_graphs: bool,
-    threads: rayon::ThreadPool,
     provenance: Provenance,
-    /// By prompt and `max_sequence_length`.
-    encoded: Mutex<Recent<(String, usize), Encoded>>,
+    encoded: Mutex<Recent<PromptKey, Encoded>>,
+}
+
+/// A prompt, its `max_sequence_length`, and the checksums and scales of the encoders' adapters.
+type PromptKey = (String, usize, Vec<(String, f32)>);
+
+/// The device and the threads, which work holds on to while it changes the engine.
+struct Runner {
+    kernels: Kernels,
+    threads: rayon::ThreadPool,
+}
+
+impl Runner {
+    fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        // Outside the pool, whose threads take on other work while they wait.
+        let _turn = self.kernels.take_turn();
+        self.threads.install(work)
+    }
 }
 
 impl Engine {
@@ -56,12 +81,12 @@ impl Engine {
 
     /// Scores a trajectory's stochastic steps under this engine's weights.
     pub fn replay(&self, trajectory: &Trajectory) -> Result<Replay> {
-        self.replay_reporting(trajectory, false, SILENT)
+        self.replay_reporting(trajectory, false, None, SILENT)
     }
 
     /// [`replay`](Self::replay), also returning each step's mean.
     pub fn replay_with_means(&self, trajectory: &Trajectory) -> Result<Replay> {
-        self.replay_reporting(trajectory, true, SILENT)
+        self.replay_reporting(trajectory, true, None, SILENT)
     }
 
     pub(crate) fn rollout_reporting(
@@ -79,15 +104,20 @@ impl Engine {
         &self,
         trajectory: &Trajectory,
         means: bool,
+        lora: Option<Vec<Lora>>,
         report: Report,
     ) -> Result<Replay> {
-        self.run_alone(Order::Replay { trajectory: Cow::Borrowed(trajectory), means }, report)?
-            .replayed()
+        self.run_alone(
+            Order::Replay { trajectory: Cow::Borrowed(trajectory), means, lora },
+            report,
+        )?
+        .replayed()
     }
 
     fn run_alone(&self, order: Order, report: Report) -> Result<Outcome> {
-        self.run(|| {
-            let task = Task::new(self.pipeline.as_ref(), Room::new(&self.kernels), order)?;
+        self.check_ready()?;
+        self.runner.run(|| {
+            let task = Task::new(self.pipeline.as_ref(), Room::new(self.kernels()), order)?;
             let mut running = Running::start(self, Rc::new(task), report);
             loop {
                 diffusion::tick(vec![&mut running], &|batch, lanes| {
@@ -105,30 +135,54 @@ impl Engine {
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {
-        self.kernels.is_gpu()
+        self.kernels().is_gpu()
     }
 
-    fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        // Outside the pool, whose threads take on other work while they wait.
-        let _turn = self.kernels.take_turn();
-        self.threads.install(work)
+    fn kernels(&self) -> &Kernels {
+        &self.runner.kernels
     }
 
-    fn pass(&self) -> Pass<'_> {
-        Pass { kernels: &self.kernels, weights: &self.weights }
+    /// `stacks` has one for each sample.
+    fn pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
+        Pass::new(self.kernels(), &self.weights).adapted(&self.adapters.loaded, stacks)
     }
 
-    fn prompts(&self) -> MutexGuard<'_, Recent<(String, usize), Encoded>> {
+    /// What a request that asks for these adapters, or for none in particular, runs with now.
+    fn choose(&self, wanted: Option<&[Lora]>) -> Result<(Stack, Provenance)> {
+        let wanted = wanted.unwrap_or(&self.adapters.active);
+        let stack = self.adapters.stack(wanted)?;
+        let info = |(Lora { name, scale }, &(place, _)): (&Lora, &(usize, f32))| AdapterInfo {
+            name: name.clone(),
+            scale: *scale,
+            checksum: self.adapters.loaded[place].about.checksum.clone(),
+        };
+        let adapters = wanted.iter().zip(&stack.0).map(info).collect();
+        Ok((stack, Provenance { adapters, ..self.provenance.clone() }))
+    }
+
+    fn prompts(&self) -> MutexGuard<'_, Recent<PromptKey, Encoded>> {
         // The lock is never held while encoding, so a poisoned one still guards a whole cache.
         self.encoded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn encode(&self, prompt: &str, max_sequence_length: usize) -> Result<Encoded> {
-        let key = (prompt.to_owned(), max_sequence_length);
+    fn encode(&self, prompt: &str, max_sequence_length: usize, stack: &Stack) -> Result<Encoded> {
+        let adapters = stack.0.iter().filter_map(|&(place, scale)| {
+            let about = &self.adapters.loaded[place].about;
+            about
+                .components
+                .iter()
+                .any(|own| is_text_encoder(own))
+                .then(|| (about.checksum.clone(), scale))
+        });
+        let key = (prompt.to_owned(), max_sequence_length, adapters.collect());
         if let Some(encoded) = self.prompts().get(&key) {
             return Ok(encoded);
         }
-        let encoded = self.pipeline.encode(self.pass(), prompt, max_sequence_length)?;
+        let encoded = self.pipeline.encode(
+            self.pass(std::slice::from_ref(stack)),
+            prompt,
+            max_sequence_length,
+        )?;
         let values: usize = encoded.conditions.values().map(|tensor| tensor.elem_count()).sum();
         self.prompts().insert(key, encoded.clone(), prompt.len() + values * size_of::<f32>());
         Ok(encoded)

@@ -1,5 +1,6 @@
 //! What can be chosen when a model is loaded.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::checkpoint::DEMO;
@@ -26,6 +27,18 @@ pub struct EngineOptions {
     pub offload: Offload,
     /// Whether a GPU replays denoising steps as CUDA graphs. It never changes a result.
     pub cuda_graphs: bool,
+    /// Published adapters to load and activate, each as `[NAME=]PATH[:SCALE]`.
+    pub lora: Vec<String>,
+    /// Whether it takes adapters and refuses full weights, or the reverse. `lora` implies it.
+    pub enable_lora: bool,
+    /// The endings of the names of the layers that may be adapted; by default, any linear layer.
+    pub lora_target_modules: Option<Vec<String>>,
+    pub lora_scaling: LoraScaling,
+    pub max_loaded_loras: usize,
+    pub max_lora_rank: Option<usize>,
+    pub sleep_to: SleepTo,
+    /// Where weights wait on disk; by default `TMPDIR`, or `/var/tmp`.
+    pub state_dir: Option<PathBuf>,
 }
 
 impl Default for EngineOptions {
@@ -46,11 +59,32 @@ impl EngineOptions {
             kernels: KernelChoice::Fast,
             offload: Offload::Auto,
             cuda_graphs: true,
+            lora: Vec::new(),
+            enable_lora: false,
+            lora_target_modules: None,
+            lora_scaling: LoraScaling::Standard,
+            max_loaded_loras: 64,
+            max_lora_rank: None,
+            sleep_to: SleepTo::Auto,
+            state_dir: None,
         }
     }
 
-    /// The named components, or else those that are needed.
+    pub(crate) fn takes_adapters(&self) -> bool {
+        self.enable_lora || !self.lora.is_empty()
+    }
+
+    /// `/tmp` is often memory itself.
+    pub(crate) fn shelf_folder(&self) -> PathBuf {
+        let usual = Some(PathBuf::from("/var/tmp"))
+            .filter(|own| own.is_dir() && std::env::var_os("TMPDIR").is_none());
+        self.state_dir.clone().or(usual).unwrap_or_else(std::env::temp_dir)
+    }
+
+    /// The named components, or else those that are needed. An adapter may need any.
     pub(crate) fn selection(&self, text_encoders: bool, decoder: bool) -> Selection {
+        let [text_encoders, decoder] =
+            [text_encoders, decoder].map(|own| own || !self.lora.is_empty());
         self.components
             .clone()
             .map_or(Selection::Needed { text_encoders, decoder }, Selection::Named)
@@ -96,4 +130,23 @@ pub enum Offload {
     Auto,
     None,
     TextEncoders,
+}
+
+/// Which of PEFT's ways to scale an adapter a trainer may use. Files carry their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LoraScaling {
+    /// One alpha over one rank.
+    Standard,
+    /// Also rsLoRA, `rank_pattern` and `alpha_pattern`.
+    Extended,
+}
+
+/// Where weights wait while the engine sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SleepTo {
+    /// Pinned host memory for a GPU, and disk for a CPU.
+    Auto,
+    Disk,
 }

@@ -1,16 +1,17 @@
 //! An engine on a thread of its own, which alone touches its queue.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use rollflow_kernels::SharedRange;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::Engine;
 use super::diffusion::{Order, Outcome};
-use super::queue::{Caller, Queue};
+use super::queue::{Accepted, Caller, Queue};
+use super::{Change, Engine, Stager, Status};
 use crate::error::{Error, ErrorKind, Result, failed};
 use crate::memory::Limits;
 use crate::pipelines::Defaults;
@@ -19,7 +20,7 @@ use crate::rollout::Provenance;
 /// Room in the channel for control calls when it is full of requests.
 const CONTROL_CALLS: usize = 256;
 
-/// How often a paused engine looks for callers that have gone.
+/// How often a paused or sleeping engine looks for callers that have gone.
 const PAUSED_GLANCE: Duration = Duration::from_millis(50);
 
 type Command = Box<dyn FnOnce(&mut Queue, &Gauges) + Send>;
@@ -54,7 +55,10 @@ pub struct Service {
     places: Arc<Semaphore>,
     capacity: Capacity,
     thread: std::thread::JoinHandle<()>,
+    status: Arc<Mutex<Status>>,
+    pub stager: Arc<Stager>,
     pub gauges: Arc<Gauges>,
+    /// As it was loaded.
     pub provenance: Provenance,
     pub defaults: Defaults,
     /// The side of the smallest picture that the model makes.
@@ -71,18 +75,33 @@ impl Service {
         let (provenance, defaults) = (engine.provenance.clone(), engine.defaults());
         let makes = |&side: &usize| engine.pipeline.latent_shape(side, side, 1).is_ok();
         let smallest_side = (1..defaults.width).find(makes).unwrap_or(defaults.width);
+        let (status, stager) = (Arc::new(Mutex::new(engine.status())), engine.stager.clone());
         let gauges = Arc::new(Gauges::default());
         let own_gauges = gauges.clone();
         let thread = std::thread::Builder::new().name("engine".to_owned()).spawn(move || {
-            let engine = &engine;
-            engine.run(move || {
-                work(Queue::new(engine, capacity.limits, capacity.running), &inbox, &own_gauges)
+            engine.runner.clone().run(move || {
+                work(
+                    Queue::new(engine.into(), capacity.limits, capacity.running),
+                    &inbox,
+                    &own_gauges,
+                )
             });
         });
         let thread =
             thread.map_err(|error| failed!("cannot start the engine's thread: {error}"))?;
         let places = Arc::new(Semaphore::new(capacity.queued));
-        Ok(Self { commands, places, capacity, thread, gauges, provenance, defaults, smallest_side })
+        Ok(Self {
+            commands,
+            places,
+            capacity,
+            thread,
+            status,
+            stager,
+            gauges,
+            provenance,
+            defaults,
+            smallest_side,
+        })
     }
 
     /// Ends all work and frees the engine. A process that exits while a GPU is still being closed
@@ -102,6 +121,35 @@ impl Service {
 
     pub fn is_paused(&self) -> bool {
         self.gauges.is_paused.load(Relaxed)
+    }
+
+    pub fn status(&self) -> Status {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Waits up to `patience` for running requests. It goes ahead even if the future is dropped.
+    pub async fn change(
+        &self,
+        change: Change,
+        accepted: Accepted,
+        patience: Duration,
+    ) -> Result<Status> {
+        let ((reply, outcome), published) = (oneshot::channel(), self.status.clone());
+        let tell = move |outcome: Result<Status>| {
+            if let Ok(status) = &outcome {
+                published.lock().unwrap_or_else(PoisonError::into_inner).clone_from(status);
+            }
+            reply.send(outcome).ok();
+        };
+        self.send(Box::new(move |queue, _| {
+            queue.change(change, accepted, patience, Box::new(tell))
+        }))?;
+        outcome.await.map_err(|_| stopped())?
+    }
+
+    pub async fn read_shared(&self, range: SharedRange) -> Result<Vec<u8>> {
+        let read = self.control(move |queue| queue.engine().kernels().read_shared(&range)).await?;
+        read.map_err(|error| Error::of_kernels(&error, ErrorKind::Invalid, "cuda_ipc: "))
     }
 
     /// How many requests are running, and how many waiting.
@@ -151,7 +199,7 @@ impl Service {
 
 fn work(mut queue: Queue, inbox: &Receiver<Command>, gauges: &Gauges) {
     while !gauges.is_stopping.load(Relaxed) {
-        let first = match (queue.is_empty(), queue.is_paused()) {
+        let first = match (queue.is_empty(), queue.is_stalled()) {
             (true, _) => inbox.recv().map_err(|_| RecvTimeoutError::Disconnected),
             (false, true) => inbox.recv_timeout(PAUSED_GLANCE),
             (false, false) => inbox.recv_timeout(Duration::ZERO),

@@ -13,7 +13,7 @@ pub struct Conv {
 impl Conv {
     pub fn new(scope: Scope, inputs: usize, outputs: usize) -> Self {
         Self {
-            weight: scope.matrix("weight", &[outputs, inputs, 3, 3]),
+            weight: scope.filter("weight", &[outputs, inputs, 3, 3]),
             bias: scope.vector("bias", outputs),
         }
     }

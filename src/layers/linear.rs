@@ -27,13 +27,27 @@ impl Linear {
         Self { weight: scope.matrix("weight", shape), bias: Some(scope.vector("bias", shape[0])) }
     }
 
-    fn bind<'a>(&self, pass: Pass<'a>) -> kernels::Linear<'a> {
-        let bias = self.bias.map(|bias| pass.weights.tensor(bias));
-        kernels::Linear::new(pass.weights.matrix(self.weight), bias)
+    fn run(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        activation: Option<Activation>,
+        gate: Option<Rows>,
+        residual: Option<Rows>,
+    ) -> Result<Tensor> {
+        let op = kernels::Linear {
+            weight: pass.weights.matrix(self.weight),
+            low_ranks: &pass.low_ranks(self.weight, x.dim(0)?)?,
+            bias: self.bias.map(|bias| pass.weights.tensor(bias)),
+            activation,
+            gate,
+            residual,
+        };
+        pass.kernels.linear(x, op)
     }
 
     pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        pass.kernels.linear(x, self.bind(pass))
+        self.run(pass, x, None, None, None)
     }
 
     /// `gate · activation(self(x))`.
@@ -44,8 +58,7 @@ impl Linear {
         activation: Activation,
         gate: Option<Rows>,
     ) -> Result<Tensor> {
-        pass.kernels
-            .linear(x, kernels::Linear { activation: Some(activation), gate, ..self.bind(pass) })
+        self.run(pass, x, Some(activation), gate, None)
     }
 
     /// `residual + gate · self(x)`.
@@ -56,7 +69,6 @@ impl Linear {
         residual: Rows,
         gate: Option<Rows>,
     ) -> Result<Tensor> {
-        pass.kernels
-            .linear(x, kernels::Linear { residual: Some(residual), gate, ..self.bind(pass) })
+        self.run(pass, x, None, gate, Some(residual))
     }
 }

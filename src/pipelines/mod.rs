@@ -12,6 +12,7 @@ use serde_json::Value;
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::{Result, invalid, require};
 use crate::layers::Pass;
+use crate::lora::Dialects;
 use crate::models::denoisers::{Moment, Prompt, Sample};
 use crate::weights::Plan;
 
@@ -25,6 +26,9 @@ pub trait Pipeline: Send + Sync {
     fn architecture(&self) -> &'static str;
 
     fn defaults(&self) -> Defaults;
+
+    /// What adapters call its layers.
+    fn dialects(&self) -> Dialects;
 
     /// The shape of one sample's latent, or why the size cannot be made.
     fn latent_shape(&self, width: usize, height: usize, frames: usize) -> Result<Vec<usize>>;

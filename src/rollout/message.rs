@@ -10,10 +10,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{Array, Arrays, ElementType};
+use crate::checkpoint::MESSAGE_KEY as KEY;
 use crate::error::{Result, invalid};
 use crate::files::{self, Outputs};
-
-const KEY: &str = "rollflow";
 
 const DTYPES: [(ElementType, Dtype); 5] = [
     (ElementType::I64, Dtype::I64),

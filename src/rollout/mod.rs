@@ -15,4 +15,4 @@ pub(crate) use pictures::{Pictures, picture};
 pub use replay::{Drift, Replay};
 pub use request::Request;
 pub use trajectory::Trajectory;
-pub(crate) use trajectory::{EngineInfo, FORMAT, Header, Provenance};
+pub(crate) use trajectory::{AdapterInfo, EngineInfo, FORMAT, Header, Provenance};

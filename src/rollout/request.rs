@@ -57,6 +57,7 @@ optional_fields!(Fields {
     initial_seeds: Vec<u64>,
     step_seeds: Vec<Vec<u64>>,
     rng: Rng,
+    lora: Vec<Lora>,
     outputs: Vec<Output>,
     pixel_dtype: PixelType,
 });
@@ -64,6 +65,19 @@ optional_fields!(Fields {
 optional_fields!(Sde { rule: Rule, noise_level: f64, steps: Vec<usize>, constants: bool, });
 
 optional_fields!(SkipLayerGuidance { layers: Vec<usize>, scale: f64, start: f64, stop: f64, });
+
+/// An adapter to apply, and what to multiply its own scale by.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, expecting = "an object with a name and a scale")]
+pub struct Lora {
+    pub name: String,
+    #[serde(default = "one")]
+    pub scale: f64,
+}
+
+fn one() -> f64 {
+    1.0
+}
 
 /// Declares a choice that JSON and the command line spell the same way.
 macro_rules! choice {
@@ -227,7 +241,6 @@ fn refuse_unsupported(fields: &mut Map<String, Value>) -> Result<()> {
         ("boundary_ratio", vec![], "applies only to WAN 2.2"),
         ("cfg_scale_2", vec![], "applies only to WAN 2.2"),
         ("strength", vec![json!(1)], "must be 1: image to image is not supported"),
-        ("lora", vec![json!([])], "must be empty: adapters are not supported"),
         ("teacache", vec![], "is not supported"),
     ];
     for (name, neutral, why) in unsupported {

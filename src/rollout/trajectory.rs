@@ -5,9 +5,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::request::{Fields, Output, PixelType, Side};
+use super::request::{Fields, Lora, Output, PixelType, Side};
 use super::{Array, Arrays, ElementType, Message, Request};
 use crate::error::{Result, from_json, invalid, require};
 use crate::files;
@@ -48,7 +47,14 @@ pub struct Provenance {
     pub revision: Option<String>,
     pub engine: EngineInfo,
     pub weight_version: String,
-    pub adapters: Vec<Value>,
+    pub adapters: Vec<AdapterInfo>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AdapterInfo {
+    pub name: String,
+    pub scale: f64,
+    pub checksum: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,6 +164,12 @@ impl Trajectory {
         let conditions = self.tensors.iter().filter(|(name, _)| axis(name) == Some(Axis::Prompts));
         let tensors = conditions.map(|(name, array)| (name.clone(), array.clone())).collect();
         Request { fields: self.header.request.clone(), tensors }
+    }
+
+    /// An adapter to replay with. Without a scale, it has the one that it had in the rollout.
+    pub(crate) fn lora(&self, name: &str, scale: Option<f64>) -> Lora {
+        let used = self.header.provenance.adapters.iter().find(|used| used.name == name);
+        Lora { name: name.to_owned(), scale: scale.or(used.map(|used| used.scale)).unwrap_or(1.0) }
     }
 
     fn check(&self) -> Result<()> {

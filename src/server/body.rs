@@ -38,7 +38,7 @@ pub struct Upload {
     pub room: Option<OwnedSemaphorePermit>,
 }
 
-async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<Upload, Failure> {
+pub async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<Upload, Failure> {
     let too_large = |what: &str, limit: usize| {
         Failure::new(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -81,6 +81,8 @@ async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<Uploa
             Some(room) => room.merge(more),
             None => upload.room = Some(more),
         }
+        // Growing would copy it again. Pages that are never filled cost nothing.
+        upload.bytes.try_reserve_exact(declared.saturating_sub(before)).ok();
         upload.bytes.extend_from_slice(&chunk);
     }
     Ok(upload)
@@ -102,19 +104,16 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Fields<T> {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
         let upload = read(request, app, false).await?;
-        let parse = move || {
-            let text = files::decode_text(&upload.bytes)
-                .map_err(|_| invalid!("the body must be JSON, and not compressed"))?;
-            let mut json = files::parse_json(if text.trim().is_empty() { "{}" } else { &text })?;
-            narrow_whole_numbers(&mut json);
-            if json.is_object() {
-                from_json(json)
-            } else {
-                Err(invalid!("the body must be a JSON object"))
-            }
-        };
-        Ok(Self(super::off_thread(parse).await?))
+        Ok(Self(super::off_thread(move || fields(&upload.bytes)).await?))
     }
+}
+
+pub fn fields<T: DeserializeOwned>(body: &[u8]) -> crate::Result<T> {
+    let text = files::decode_text(body)
+        .map_err(|_| invalid!("the body must be JSON, and not compressed"))?;
+    let mut json = files::parse_json(if text.trim().is_empty() { "{}" } else { &text })?;
+    narrow_whole_numbers(&mut json);
+    if json.is_object() { from_json(json) } else { Err(invalid!("the body must be a JSON object")) }
 }
 
 /// The query string, refused in our own shape of error.

@@ -6,18 +6,19 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use serde_json::json;
 use utoipa::ToSchema;
 
 use crate::error::{Error, ErrorKind};
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct Failure {
     #[serde(skip)]
     status: StatusCode,
     error: Cause,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 struct Cause {
     message: String,
     r#type: &'static str,
@@ -69,7 +70,8 @@ impl From<Error> for Failure {
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            ErrorKind::Aborted => StatusCode::CONFLICT,
+            ErrorKind::Aborted | ErrorKind::WrongState => StatusCode::CONFLICT,
+            ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorKind::Busy => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             // The request's own numbers did it, and sending it again would do the same.
@@ -99,10 +101,25 @@ impl IntoResponse for Failure {
             409 => Some((header::HeaderName::from_static("x-should-retry"), "false")),
             _ => None,
         };
-        let mut response = (self.status, Json(self)).into_response();
+        let mut response = (self.status, Json(&self)).into_response();
+        response.extensions_mut().insert(self);
         response
             .headers_mut()
             .extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     }
+}
+
+/// Adds what SGLang's clients look for in a refusal by its weight, adapter and memory routes.
+pub async fn with_success_field(mut response: Response) -> Response {
+    let Some(Failure { error, .. }) = response.extensions_mut().remove() else { return response };
+    let message = &error.message;
+    let body =
+        json!({"success": false, "message": message, "error_message": message, "error": error});
+    let (mut parts, _) = response.into_parts();
+    parts.headers.remove(header::CONTENT_LENGTH);
+    if parts.status == StatusCode::NOT_FOUND {
+        parts.status = StatusCode::BAD_REQUEST;
+    }
+    (parts, Json(body)).into_response()
 }

@@ -52,6 +52,8 @@ impl Metrics {
                 "1 while the engine is paused",
                 gauge(service.is_paused().into()),
             );
+            let is_asleep = !service.status().asleep.is_empty();
+            registry.register("sleeping", "1 while any tag is asleep", gauge(is_asleep.into()));
             let [batches, evaluations] = [&gauges.batches, &gauges.evaluations]
                 .map(|count| ConstCounter::new(count.load(Relaxed)));
             registry.register("batches", "Batches that the denoiser has run", batches);

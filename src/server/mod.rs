@@ -1,11 +1,14 @@
 //! The HTTP server. Its routes translate to and from engine orders, and do nothing else.
 
 mod body;
+mod bucket;
+mod commit;
 mod connections;
 mod failure;
 mod guard;
 mod metrics;
 mod routes;
+mod transaction;
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -18,12 +21,15 @@ use tokio::sync::{Semaphore, oneshot};
 
 use crate::cache::Recent;
 use crate::config::{Config, ServerOptions};
-use crate::engine::{Blueprint, Capacity, Order, Outcome, Service};
+use crate::engine::{
+    Accepted, Blueprint, Capacity, Change, Order, Outcome, Service, Stager, Status,
+};
 use crate::error::{Error, ErrorKind, Result, failed, require};
 use crate::memory::Limits;
 use crate::progress::Progress;
 use connections::Connections;
 use failure::Failure;
+use transaction::Transactions;
 
 /// After the drain's deadline, how long aborted requests get to be told so.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -52,6 +58,9 @@ struct App {
     pictures: Mutex<Recent<String, (&'static str, Vec<Bytes>)>>,
     /// Health probes need no key, so they take turns.
     probing: tokio::sync::Mutex<()>,
+    transactions: Arc<Transactions>,
+    /// Updates take turns, so that only one at a time is being staged.
+    updating: Arc<tokio::sync::Mutex<()>>,
     metrics: metrics::Metrics,
 }
 
@@ -66,6 +75,8 @@ impl Server {
         );
         let mut options = config.server_options()?;
         connections::allow_many_files();
+        // SAFETY: ignoring a signal is always sound. A file past its size limit is then only an error.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         let refused = |error| failed!("cannot listen on {}: {error}", options.address);
         let listener = std::net::TcpListener::bind(options.address).map_err(refused)?;
         options.address =
@@ -153,6 +164,10 @@ impl App {
             unsent_bytes: Arc::default(),
             pictures: Mutex::new(Recent::new(options.image_store_bytes)),
             probing: tokio::sync::Mutex::new(()),
+            transactions: Arc::new(Transactions::new(Duration::from_secs_f64(
+                options.weight_update_timeout,
+            ))),
+            updating: Arc::default(),
             metrics: metrics::Metrics::new(),
             config,
             options,
@@ -170,6 +185,7 @@ impl App {
             rows: options.max_rows,
             reply_bytes: options.max_reply_bytes,
             budget_bytes: options.memory_budget_bytes.unwrap_or(f64::INFINITY),
+            gpu_share: options.mem_fraction_static,
         };
         let capacity = Capacity {
             limits,
@@ -192,6 +208,30 @@ impl App {
 
     fn served_name(&self) -> &str {
         self.options.served_model_name.as_deref().unwrap_or_default()
+    }
+
+    fn update_patience(&self) -> Duration {
+        Duration::from_secs_f64(self.options.weight_update_timeout)
+    }
+
+    async fn change(&self, change: Change, accepted: Accepted) -> Result<Status> {
+        self.service()?.change(change, accepted, self.update_patience()).await
+    }
+
+    /// Reads an update beside the engine.
+    async fn stage<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Stager) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn =
+            tokio::time::timeout(self.update_patience(), self.updating.clone().lock_owned()).await;
+        let turn = turn.map_err(|_| Error::new(ErrorKind::Busy, "other updates are being read"))?;
+        let stager = self.service()?.stager.clone();
+        off_thread(move || {
+            let _turn = turn;
+            read(&stager)
+        })
+        .await
     }
 
     async fn run(&self, order: Order<'static>) -> Result<Outcome, Failure> {

@@ -4,30 +4,70 @@
 //! So names, shapes and memory are checked before a weight is read, and whatever is done to
 //! weights is written once for every model.
 
+mod adapter;
+mod catalog;
+mod checksum;
 mod load;
 mod plan;
 mod random;
+mod residency;
+mod shelf;
 mod sources;
+mod staging;
+mod value;
+
+use std::sync::Arc;
 
 use candle_core::Tensor;
 use rollflow_kernels::Matrix;
 
+pub use adapter::{About, Adapter, Pair, Stack};
+pub use catalog::{Catalog, Entry};
 pub use load::Placement;
-pub use plan::{Component, MatrixId, Plan, Scope, TensorId};
-pub use sources::{Precision, Sources};
+pub use plan::{Component, Layout, MatrixId, Plan, Scope, TensorId};
+pub use residency::Home;
+use residency::Parked;
+pub use shelf::Shelf;
+pub use sources::{Precision, Source, Sources};
+pub use staging::Staged;
+use value::Value;
+pub use value::{Form, Place};
 
-/// The values of a plan's parameters.
+/// The values of a model's parameters, or of an adapter's.
 pub struct Weights {
-    matrices: Vec<Matrix>,
-    tensors: Vec<Tensor>,
+    slots: Vec<Slot>,
+}
+
+struct Slot {
+    form: Form,
+    /// Absent while asleep, and after being discarded.
+    value: Option<Arc<Value>>,
+    /// Where it waits while asleep. The room is kept for the next sleep.
+    parked: Option<Parked>,
+    is_parked_current: bool,
+    /// Whether a trainer has ever sent it, and so can send it again.
+    is_replaced: bool,
+}
+
+impl Slot {
+    fn new(form: Form, value: Option<Value>) -> Self {
+        let value = value.map(Arc::new);
+        Self { form, value, parked: None, is_parked_current: false, is_replaced: false }
+    }
 }
 
 impl Weights {
     pub fn matrix(&self, id: MatrixId) -> &Matrix {
-        &self.matrices[id.0]
+        match self.slots[id.0].value.as_deref() {
+            Some(Value::Matrix(matrix)) => matrix,
+            _ => unreachable!("no request runs while a weight is away"),
+        }
     }
 
     pub fn tensor(&self, id: TensorId) -> &Tensor {
-        &self.tensors[id.0]
+        match self.slots[id.0].value.as_deref() {
+            Some(Value::Tensor(tensor)) => tensor,
+            _ => unreachable!("no request runs while a weight is away"),
+        }
     }
 }

@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::fmt::Display;
 
-#[derive(Clone, Copy)]
+/// Handles count a plan's parameters, in the order that they were declared.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct MatrixId(pub(super) usize);
 
 #[derive(Clone, Copy)]
@@ -24,6 +25,8 @@ pub struct Component {
 pub enum Layout {
     /// Packed for the matrix product, with all axes after the first flattened.
     Matrix,
+    /// Packed likewise, for a convolution, which takes no adapter.
+    Filter,
     /// Small and read by every row, so widened to f32.
     Vector,
     /// Large and read a few rows at a time, so left in its resident type.
@@ -39,8 +42,7 @@ pub struct Parameter {
 #[derive(Default)]
 pub struct Plan {
     pub components: Vec<(Component, Vec<Parameter>)>,
-    matrices: usize,
-    tensors: usize,
+    count: usize,
 }
 
 impl Plan {
@@ -76,6 +78,10 @@ impl Scope<'_> {
         MatrixId(self.declare(name, shape, Layout::Matrix))
     }
 
+    pub fn filter(&self, name: &str, shape: &[usize]) -> MatrixId {
+        MatrixId(self.declare(name, shape, Layout::Filter))
+    }
+
     pub fn vector(&self, name: &str, length: usize) -> TensorId {
         TensorId(self.declare(name, &[length], Layout::Vector))
     }
@@ -92,8 +98,7 @@ impl Scope<'_> {
             shape: shape.to_vec(),
             layout,
         });
-        let count = if layout == Layout::Matrix { &mut plan.matrices } else { &mut plan.tensors };
-        *count += 1;
-        *count - 1
+        plan.count += 1;
+        plan.count - 1
     }
 }

@@ -10,7 +10,9 @@ pub fn values(component: &str, parameter: &Parameter, first: usize) -> impl Iter
     let (centre, spread) = match layout {
         Layout::Vector => (if name.ends_with("weight") { 1.0 } else { 0.0 }, 0.25),
         Layout::Table => (0.0, 1.0),
-        Layout::Matrix => (0.0, (shape[1..].iter().product::<usize>() as f32).sqrt().recip()),
+        Layout::Matrix | Layout::Filter => {
+            (0.0, (shape[1..].iter().product::<usize>() as f32).sqrt().recip())
+        }
     };
     let mut hasher = DefaultHasher::new();
     (component, name).hash(&mut hasher);

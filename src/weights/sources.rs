@@ -40,6 +40,27 @@ impl fmt::Display for Precision {
     }
 }
 
+/// Evaluates `$body` with `$name` standing for a precision's type.
+macro_rules! with_float {
+    ($precision:expr, $name:ident => $body:expr) => {
+        match $precision {
+            Precision::F32 => {
+                type $name = f32;
+                $body
+            }
+            Precision::Bf16 => {
+                type $name = half::bf16;
+                $body
+            }
+            Precision::F16 => {
+                type $name = half::f16;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_float;
+
 /// The open files of every component in a plan.
 pub struct Sources<'a> {
     plan: &'a Plan,
@@ -49,10 +70,26 @@ pub struct Sources<'a> {
 
 /// A parameter with the stored tensor that has its name and shape.
 pub struct Matched<'a> {
-    pub(super) component: &'static str,
-    pub(super) parameter: &'a Parameter,
-    stored: Option<Stored<'a>>,
+    pub(super) component: Component,
+    pub parameter: &'a Parameter,
+    pub source: Source<'a>,
+}
+
+/// Values that can be read from any offset, as any type, and are checked as they are read.
+pub struct Source<'a> {
+    /// What errors call it.
+    name: String,
     pub precision: Precision,
+    origin: Origin<'a>,
+}
+
+enum Origin<'a> {
+    /// A range of a tensor's elements, after which reading goes on from its start.
+    Stored {
+        tensor: Stored<'a>,
+        first: usize,
+    },
+    Random(&'static str, &'a Parameter),
 }
 
 impl<'a> Sources<'a> {
@@ -68,15 +105,26 @@ impl<'a> Sources<'a> {
     pub fn matched(&self) -> Result<Vec<(&str, Vec<Matched<'_>>)>> {
         let components = self.plan.components.iter().zip(&self.shards);
         components
-            .map(|((component, parameters), shards)| {
-                let Some(shards) = shards else {
-                    let (component, precision) = (component.name, Precision::Bf16);
-                    let random =
-                        |parameter| Matched { component, parameter, stored: None, precision };
-                    return Ok(("", parameters.iter().map(random).collect()));
+            .map(|(&(component, ref parameters), shards)| {
+                let random = |parameter| Source {
+                    name: String::new(),
+                    precision: Precision::Bf16,
+                    origin: Origin::Random(component.name, parameter),
                 };
-                let matched = match_tensors(component, parameters, shards);
-                Ok((shards.entry.as_str(), matched.map_err(|error| error.within(&shards.entry))?))
+                let wanted = parameters.iter().map(|own| (own.name.as_str(), own.shape.as_slice()));
+                let (entry, sources) = match shards {
+                    Some(shards) => {
+                        (shards.entry.as_str(), match_shards(&component, wanted, shards)?)
+                    }
+                    None => ("", parameters.iter().map(random).collect()),
+                };
+                let matched = parameters.iter().zip(sources);
+                Ok((
+                    entry,
+                    matched
+                        .map(|(parameter, source)| Matched { component, parameter, source })
+                        .collect(),
+                ))
             })
             .collect()
     }
@@ -86,25 +134,37 @@ impl<'a> Sources<'a> {
     }
 }
 
-fn match_tensors<'a>(
+/// A source for each `wanted` name and shape. The shards may hold nothing else.
+pub(super) fn match_shards<'a, 'w>(
     component: &Component,
-    parameters: &'a [Parameter],
+    wanted: impl Iterator<Item = (&'w str, &'w [usize])>,
     shards: &'a Shards,
-) -> Result<Vec<Matched<'a>>> {
-    let stored = shards.tensors()?.into_iter();
-    let mut stored: BTreeMap<String, Stored> = stored
-        .filter_map(|(name, tensor)| Some(((component.published_name)(&name)?, tensor)))
-        .collect();
-    let mut matched = Vec::new();
-    for parameter in parameters {
-        let Parameter { name, shape, .. } = parameter;
-        let stored = stored.remove(name).ok_or_else(|| invalid!("tensor {name} is missing"))?;
-        let found = &stored.info.shape;
-        require!(
-            found == shape,
-            "tensor {name} has shape {found:?}, but the configuration needs {shape:?}"
-        );
-        let precision = match stored.info.dtype {
+) -> Result<Vec<Source<'a>>> {
+    let matched = || {
+        let stored = shards.tensors()?.into_iter();
+        let mut stored: BTreeMap<String, Stored> = stored
+            .filter_map(|(name, tensor)| Some(((component.published_name)(name)?, tensor)))
+            .collect();
+        let mut sources = Vec::new();
+        for (name, shape) in wanted {
+            let tensor = stored.remove(name).ok_or_else(|| invalid!("tensor {name} is missing"))?;
+            let source = Source::shaped(name, tensor, shape)?;
+            sources.push(Source { name: format!("{}.{name}", component.name), ..source });
+        }
+        match stored.keys().next() {
+            Some(name) => Err(invalid!(
+                "tensor {name} has no place in the configured model ({} such tensors)",
+                stored.len()
+            )),
+            None => Ok(sources),
+        }
+    };
+    matched().map_err(|error: crate::Error| error.within(&shards.entry))
+}
+
+impl<'a> Source<'a> {
+    pub fn new(name: &str, tensor: Stored<'a>) -> Result<Self> {
+        let precision = match tensor.dtype {
             Dtype::F32 => Precision::F32,
             Dtype::BF16 => Precision::Bf16,
             Dtype::F16 => Precision::F16,
@@ -112,61 +172,68 @@ fn match_tensors<'a>(
                 return Err(invalid!("tensor {name} is {other}; weights must be F32, BF16 or F16"));
             }
         };
-        matched.push(Matched {
-            component: component.name,
-            parameter,
-            stored: Some(stored),
-            precision,
-        });
+        Ok(Self { name: name.to_owned(), precision, origin: Origin::Stored { tensor, first: 0 } })
     }
-    match stored.keys().next() {
-        Some(name) => Err(invalid!(
-            "tensor {name} has no place in the configured model ({} such tensors)",
-            stored.len()
-        )),
-        None => Ok(matched),
-    }
-}
 
-impl Matched<'_> {
-    pub fn elements(&self) -> usize {
-        self.parameter.shape.iter().product()
+    pub(super) fn shaped(name: &str, tensor: Stored<'a>, shape: &[usize]) -> Result<Self> {
+        let found = tensor.shape;
+        require!(
+            found == shape,
+            "tensor {name} has shape {found:?}, but the configuration needs {shape:?}"
+        );
+        Self::new(name, tensor)
+    }
+
+    /// Starts at this element, and wraps around at the end.
+    pub fn starting_at(mut self, element: usize) -> Self {
+        if let Origin::Stored { first, .. } = &mut self.origin {
+            *first = element;
+        }
+        self
+    }
+
+    /// The first `elements`, in their stored type.
+    pub fn bytes(&self, elements: usize) -> Result<Vec<u8>> {
+        with_float!(self.precision, T => {
+            let mut values: Vec<T> = bytemuck::zeroed_vec(elements);
+            self.read(0, &mut values).map(|()| bytemuck::cast_slice(&values).to_vec())
+        })
     }
 
     /// Fills `values` from element `first` on.
     pub(super) fn read<T: Float>(&self, first: usize, values: &mut [T]) -> Result<()> {
-        match self.precision {
-            _ if self.precision.dtype() == T::DTYPE => self.read_as_stored(first, values),
-            Precision::F32 => self.read_converting::<f32, T>(first, values),
-            Precision::Bf16 => self.read_converting::<bf16, T>(first, values),
-            Precision::F16 => self.read_converting::<f16, T>(first, values),
+        match self.precision.dtype() == T::DTYPE {
+            true => self.read_as_stored(first, values),
+            false => with_float!(self.precision, S => self.read_converting::<S, T>(first, values)),
         }
     }
 
-    fn read_as_stored<T: Float>(&self, first: usize, values: &mut [T]) -> Result<()> {
-        let Some(stored) = self.stored else {
-            let drawn = random::values(self.component, self.parameter, first);
-            values.iter_mut().zip(drawn).for_each(|(value, drawn)| *value = T::NARROW(drawn));
-            return Ok(());
-        };
-        stored.read(first * size_of::<T>(), bytemuck::cast_slice_mut(values))?;
-        require!(
-            all_finite(values),
-            "tensor {}.{} holds NaN or infinity",
-            self.component,
-            self.parameter.name
-        );
+    fn read_as_stored<T: Float>(&self, offset: usize, values: &mut [T]) -> Result<()> {
+        match self.origin {
+            Origin::Random(component, parameter) => {
+                let drawn = random::values(component, parameter, offset);
+                values.iter_mut().zip(drawn).for_each(|(value, drawn)| *value = T::NARROW(drawn));
+            }
+            Origin::Stored { tensor, first } => {
+                let elements: usize = tensor.shape.iter().product();
+                let start = (first + offset) % elements;
+                let (head, wrapped) = values.split_at_mut(values.len().min(elements - start));
+                tensor.read(start * size_of::<T>(), bytemuck::cast_slice_mut(head))?;
+                tensor.read(0, bytemuck::cast_slice_mut(wrapped))?;
+                require!(all_finite(values), "tensor {} holds NaN or infinity", self.name);
+            }
+        }
         Ok(())
     }
 
     fn read_converting<S: Float, T: Float>(&self, first: usize, values: &mut [T]) -> Result<()> {
-        let mut stored = vec![S::default(); values.len()];
+        let mut stored: Vec<S> = bytemuck::zeroed_vec(values.len());
         self.read_as_stored(first, &mut stored)?;
         for (value, stored) in values.iter_mut().zip(stored) {
             *value = T::NARROW(S::WIDEN(stored));
         }
-        let (component, name, dtype) = (self.component, &self.parameter.name, T::DTYPE.as_str());
-        require!(all_finite(values), "tensor {component}.{name} has values too large for {dtype}");
+        let (name, dtype) = (&self.name, T::DTYPE.as_str());
+        require!(all_finite(values), "tensor {name} has values too large for {dtype}");
         Ok(())
     }
 }
@@ -176,7 +243,7 @@ fn all_finite<T: Float>(values: &[T]) -> bool {
     values.iter().fold(true, |all, &value| all & T::IS_FINITE(value))
 }
 
-pub(super) trait Float: Element + WithDType + bytemuck::Pod {
+pub(super) trait Float: Element + WithDType {
     const WIDEN: fn(Self) -> f32;
     const NARROW: fn(f32) -> Self;
     const IS_FINITE: fn(Self) -> bool;

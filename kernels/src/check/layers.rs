@@ -4,8 +4,8 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use super::Trial;
 use crate::{
-    Activation, Call, Conv3x3, GroupNorm, Linear, MOST_LANES, Modulation, Norm, NormKind, Rotary,
-    Rows, Work,
+    Activation, Call, Conv3x3, GroupNorm, Linear, LowRank, MOST_LANES, Matrix, Modulation, Norm,
+    NormKind, Rotary, Rows, Work,
 };
 
 const ACTIVATIONS: [Activation; 5] = [
@@ -73,6 +73,36 @@ pub fn fused_linear(trial: &mut Trial) -> Result<()> {
             Linear { gate, residual, ..activated },
         ] {
             trial.hold(&trial.kernels.linear(&x, op)?)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn low_ranks(trial: &mut Trial) -> Result<()> {
+    let kernels = trial.kernels;
+    for ((rows, inputs, outputs), rank) in PRODUCTS.into_iter().zip([1, 3, 16, 32, 17, 8, 5]) {
+        let (x, bias) = (trial.tensor(&[rows, inputs])?, trial.around(&[outputs], 0.0, 1.0)?);
+        let weight = trial.matrix(outputs, inputs, DType::BF16)?;
+        let down = trial.matrix(rank, inputs, DType::F32)?;
+        let ups =
+            [trial.matrix(outputs, rank, DType::BF16)?, trial.matrix(outputs, rank, DType::F16)?];
+        let pair = |up, scale, rows| LowRank { down: &down, up, scale, rows };
+        let plain =
+            Linear { activation: Some(Activation::GeluTanh), ..Linear::new(&weight, Some(&bias)) };
+        let with =
+            |x: &Tensor, low_ranks: &[LowRank]| kernels.linear(x, Linear { low_ranks, ..plain });
+
+        let first = if kernels.is_gpu() { 0 } else { rows / 3 };
+        let y = with(&x, &[pair(&ups[0], 0.75, 0..rows), pair(&ups[1], -0.5, first..rows)])?;
+        trial.hold(&y)?;
+        let zero = match kernels.is_gpu() {
+            true => Matrix::for_gpu(&trial.around(&[outputs, rank], 0.0, 0.0)?)?,
+            false => Matrix::from_rows(&vec![0f32; outputs * rank], outputs, rank),
+        };
+        trial.same(&with(&x, &[pair(&zero, 2.0, 0..rows)])?, &with(&x, &[])?)?;
+        if !kernels.is_gpu() {
+            let pairs = [pair(&ups[0], 0.75, 0..1), pair(&ups[1], -0.5, 0..1)];
+            trial.same(&y.narrow(0, rows - 1, 1)?, &with(&x.narrow(0, rows - 1, 1)?, &pairs)?)?;
         }
     }
     Ok(())

@@ -34,10 +34,12 @@ const fn case(
     Case { name, f32_tolerance, roundings, run }
 }
 
-pub const CASES: [Case; 14] = [
+pub const CASES: [Case; 15] = [
     case("linear", 5e-6, 1.0, layers::linear),
     // The product is rounded before it is gated, and may be twice the size of the result.
     case("linear, fused", 5e-6, 4.0, layers::fused_linear),
+    // Each half of each pair is rounded too.
+    case("linear, with low-rank pairs", 5e-6, 4.0, layers::low_ranks),
     case("activations", 6e-7, 1.0, layers::activations),
     case("norm with modulation", 1e-5, 1.0, layers::norms),
     case("QK norm with RoPE", 1e-5, 1.0, layers::rotary_norms),

@@ -12,7 +12,7 @@ use super::simd::{Widen, load, prefetch, vectors, widen_into};
 use super::{Isa, LANES, math};
 use crate::matrix::with_strips;
 use crate::operand::Floats;
-use crate::{Activation, Linear};
+use crate::{Activation, Linear, LowRank};
 
 /// Inputs are summed in blocks of this many, then the blocks in turn. It keeps widened weights
 /// in L2 and rounding error low, and it is part of every result: changing it changes bits.
@@ -31,11 +31,19 @@ const RUN_ROWS: usize = 2 * TILE_ROWS;
 pub(crate) fn run(isa: Isa, x: &Tensor, op: Linear) -> Result<Tensor> {
     op.weight.check_packed()?;
     let ((rows, inputs), width) = (x.dims2()?, op.weight.outputs());
+    let project = |pair: &LowRank| {
+        pair.up.check_packed()?;
+        run(isa, &pair.own_rows(x)?, Linear::new(pair.down, None))? * f64::from(pair.scale)
+    };
+    let projected = op.low_ranks.iter().map(project).collect::<Result<Vec<_>>>()?;
+    let low_ranks = op.low_ranks.iter().zip(&projected);
+    let low_ranks = low_ranks.map(|(pair, projected)| Ok((pair, Floats::of(projected)?)));
     let layer = Layer {
         isa,
         inputs,
         width,
         input: Floats::of(x)?,
+        low_ranks: low_ranks.collect::<Result<_>>()?,
         bias: op.bias.map(Floats::dense).transpose()?,
         activation: op.activation,
         gate: op.gate.map(|rows| rows.borrow()).transpose()?,
@@ -82,6 +90,8 @@ struct Layer<'a> {
     inputs: usize,
     width: usize,
     input: Floats<'a>,
+    /// Each pair, with `scale · x·downᵀ` for its rows.
+    low_ranks: Vec<(&'a LowRank<'a>, Floats<'a>)>,
     bias: Option<Floats<'a>>,
     activation: Option<Activation>,
     gate: Option<Floats<'a>>,
@@ -152,10 +162,34 @@ impl Layer<'_> {
             };
             product.write(self.isa, sums, BLOCK_WIDTH);
             if is_last {
+                self.add_low_ranks(&run, columns, sums);
                 vectorized!(self.isa, simd => for (row, sums) in run.zip(sums.chunks(BLOCK_WIDTH)) {
                     self.finish(simd, sums, row, columns);
                 });
             }
+        }
+    }
+
+    /// The second half of each pair, while the sums are in cache.
+    fn add_low_ranks(&self, run: &Range<usize>, columns: &Range<usize>, sums: &mut [f32]) {
+        for (pair, projected) in &self.low_ranks {
+            let rows = run.start.max(pair.rows.start)..run.end.min(pair.rows.end);
+            if rows.is_empty() {
+                continue;
+            }
+            let rank = pair.up.inputs();
+            with_strips!(pair.up, strips => Product {
+                left: &projected.values()[(rows.start - pair.rows.start) * rank..],
+                left_stride: rank,
+                rows: rows.len(),
+                depth: rank,
+                strips: &strips[columns.start * rank..],
+                strip_stride: rank * LANES,
+                strip_count: columns.len().div_ceil(LANES),
+                accumulate: true,
+                upcoming: None,
+            }
+            .write(self.isa, &mut sums[(rows.start - run.start) * BLOCK_WIDTH..], BLOCK_WIDTH));
         }
     }
 

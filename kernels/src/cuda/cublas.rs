@@ -37,13 +37,16 @@ pub(super) struct Problem {
     pub epilogue: Epilogue,
 }
 
-/// `output = epilogue(x·weightᵀ)`. All are contiguous, aligned, row-major bf16.
+/// `output = epilogue(scale · x·weightᵀ + output)`. All are contiguous, aligned, row-major bf16.
 #[derive(Clone, Copy)]
 pub(super) struct Operands {
     pub x: Address,
     pub weight: Address,
     pub bias: Address,
     pub output: Address,
+    pub scale: f32,
+    /// Otherwise what the output holds is not read.
+    pub accumulate: bool,
 }
 
 /// One of the library's objects, and the function that destroys it.
@@ -98,6 +101,9 @@ impl Products {
     }
 
     pub fn reserve_workspaces(&mut self, gpu: &Gpu) -> Result<()> {
+        if !self.workspaces.is_empty() {
+            return Ok(());
+        }
         let bytes = (MOST_LANES * WORKSPACE_BYTES) as u64;
         if gpu.make_room(bytes)?.free < bytes {
             return Err(gpu.out_of_memory("hold cuBLASLt's workspaces".to_owned(), Some(bytes)));
@@ -105,6 +111,10 @@ impl Products {
         let workspace = |_| gpu.empty(&[WORKSPACE_BYTES / 4], DType::F32);
         self.workspaces = (0..MOST_LANES).map(workspace).collect::<Result<_>>()?;
         Ok(())
+    }
+
+    pub fn release_workspaces(&mut self) {
+        self.workspaces.clear();
     }
 
     /// The library is column-major, so it computes `outputᵀ = weight·xᵀ`.
@@ -172,6 +182,7 @@ impl Gpu {
     pub(super) unsafe fn multiply(&self, problem: Problem, at: Operands) -> Result<bool> {
         self.bind()?;
         let mut products = lock(&self.products);
+        products.reserve_workspaces(self)?;
         if !products.plans.contains_key(&problem) {
             if products.plans.len() == MOST_PLANS {
                 products.plans.clear();
@@ -181,7 +192,7 @@ impl Gpu {
         }
         let Some(plan) = &products.plans[&problem] else { return Ok(false) };
         let workspace = self.address(&products.workspaces[lock(&self.capturing).unwrap_or(0)])?;
-        let (alpha, beta) = (1f32, 0f32);
+        let (alpha, beta) = (at.scale, f32::from(at.accumulate));
         let [weight, x, y] = [0, 1, 2].map(|at| plan.layouts[at].0);
         let pointer = |address: Address| address as *mut c_void;
         // SAFETY: the plan's objects are alive, and the caller vouches for the operands.

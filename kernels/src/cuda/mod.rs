@@ -12,7 +12,8 @@ mod launch;
 pub(crate) mod linear;
 mod memory;
 pub(crate) mod norm;
-mod pinned;
+pub(crate) mod pinned;
+mod residency;
 pub(crate) mod step;
 pub(crate) mod transfer;
 

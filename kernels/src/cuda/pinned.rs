@@ -12,7 +12,7 @@ use super::{Gpu, failure, lock, wait};
 const MOST_BYTES: usize = 256 << 20;
 const SMALLEST_BYTES: usize = 64 << 10;
 
-pub(super) struct Pinned {
+pub(crate) struct Pinned {
     start: *mut u8,
     bytes: usize,
     context: Arc<CudaContext>,
@@ -24,10 +24,6 @@ pub(super) struct Pinned {
 unsafe impl Send for Pinned {}
 
 impl Pinned {
-    pub fn start(&self) -> *mut u8 {
-        self.start
-    }
-
     /// Waits until no copy is using it.
     pub fn bytes(&mut self) -> Result<&mut [u8]> {
         self.busy_until.as_ref().map_or(Ok(()), wait)?;
@@ -76,6 +72,11 @@ impl Gpu {
             buffer.bytes()?;
             return Ok(buffer);
         }
+        self.pin(bytes)
+    }
+
+    /// A buffer of exactly this size, outside the pool.
+    pub(crate) fn pin(&self, bytes: usize) -> Result<Pinned> {
         self.bind()?;
         // SAFETY: a context is current.
         let start = unsafe { result::malloc_host(bytes, 0) }

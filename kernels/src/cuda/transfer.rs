@@ -8,13 +8,14 @@ use candle_core::cuda::cudarc::driver::{result, sys};
 use candle_core::{DType, Device, Storage, Tensor, WithDType, bail};
 use half::bf16;
 
+use super::memory::Address;
 use super::pinned::Pinned;
 use super::{Gpu, arrange, lock};
 use crate::Result;
 use crate::arrange::Conversion;
 
 /// One piece is read while the last is copied.
-const PIECE_BYTES: usize = 32 << 20;
+pub(super) const PIECE_BYTES: usize = 32 << 20;
 
 impl Gpu {
     /// `x` itself if it is on the GPU, or else a copy.
@@ -64,13 +65,8 @@ impl Gpu {
             if let Err(error) = read(offset / size_of::<T>(), bytemuck::cast_slice_mut(piece)) {
                 return Ok(Err(error));
             }
-            self.bind()?;
-            // SAFETY: the piece lies within the tensor, and the event below guards the buffer.
-            let copied = unsafe {
-                result::memcpy_htod_async(address + offset as u64, piece, self.stream.cu_stream())
-            };
-            self.checked("upload a tensor", copied)?;
-            buffer.busy_until = Some(self.mark(&self.stream)?);
+            // SAFETY: the piece lies within the tensor.
+            unsafe { self.send(&mut buffer, length, address + offset as u64)? };
             self.return_pinned(buffer);
         }
         Ok(Ok(tensor))
@@ -83,15 +79,46 @@ impl Gpu {
         };
         let bytes = source.elem_count() * source.dtype().size_in_bytes();
         let (address, mut buffer) = (self.address(&source)?, self.take_pinned(bytes)?);
+        // SAFETY: the source has that many bytes, and `Pending` keeps it until the copy is done.
+        unsafe { self.receive(&mut buffer, bytes, address)? };
+        Ok(Pending { source, buffer: Some(buffer), gpu: self.clone() })
+    }
+
+    /// Queues a copy of the buffer's first `bytes`.
+    ///
+    /// # Safety
+    ///
+    /// There must be room for them at `to`.
+    pub(super) unsafe fn send(&self, buffer: &mut Pinned, bytes: usize, to: Address) -> Result<()> {
+        let piece = &buffer.bytes()?[..bytes];
+        self.bind()?;
+        // SAFETY: the caller vouches for the target, and the event below guards the buffer.
+        let copied = unsafe { result::memcpy_htod_async(to, piece, self.stream.cu_stream()) };
+        self.checked("upload a tensor", copied)?;
+        buffer.busy_until = Some(self.mark(&self.stream)?);
+        Ok(())
+    }
+
+    /// Queues a copy into the buffer, after all work so far.
+    ///
+    /// # Safety
+    ///
+    /// There must be that many bytes at `from` until the copy is done.
+    pub(super) unsafe fn receive(
+        &self,
+        buffer: &mut Pinned,
+        bytes: usize,
+        from: Address,
+    ) -> Result<()> {
+        let to = buffer.bytes()?[..bytes].as_mut_ptr();
         self.checked("order a download", self.downloads.join(&self.stream))?;
-        // SAFETY: both have that many bytes, and `Pending` keeps both until the copy is done.
+        // SAFETY: the caller vouches for the source, and the event below guards the buffer.
         let copied = unsafe {
-            let stream = self.downloads.cu_stream();
-            sys::cuMemcpyDtoHAsync_v2(buffer.start().cast(), address, bytes, stream).result()
+            sys::cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.downloads.cu_stream()).result()
         };
         self.checked("download a tensor", copied)?;
         buffer.busy_until = Some(self.mark(&self.downloads)?);
-        Ok(Pending { source, buffer: Some(buffer), gpu: self.clone() })
+        Ok(())
     }
 }
 
@@ -107,7 +134,7 @@ impl Pending {
         let (dtype, shape) = (self.source.dtype(), self.source.dims());
         let Some(buffer) = &mut self.buffer else { bail!("a download has no buffer") };
         let bytes = &buffer.bytes()?[..self.source.elem_count() * dtype.size_in_bytes()];
-        crate::transfer::widened(&Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)?)
+        Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)
     }
 }
 

@@ -9,8 +9,8 @@ use crate::progress::SILENT;
 
 pub const SOURCE: Step = Step {
     name: "model_source",
-    reads: &["model", "revision"],
-    sets: &["served_model_name"],
+    reads: &["model", "revision", "lora"],
+    sets: &["served_model_name", "enable_lora"],
     needs_model: false,
     run: source,
 };
@@ -20,6 +20,9 @@ fn source(draft: &mut Draft) -> Result<()> {
     if !["dummy", "none"].contains(&model.as_str()) {
         // This finds a folder or checks an id's form, and fetches nothing.
         Checkpoint::open(&model, draft.get("revision")?.as_deref(), SILENT)?;
+    }
+    if draft.get("lora")?.is_some_and(|listed| !listed.is_empty()) {
+        draft.set("enable_lora", "true", "lora implies it")?;
     }
     match draft.get("served_model_name")? {
         Some(_) => Ok(()),

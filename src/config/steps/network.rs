@@ -31,7 +31,7 @@ fn network(draft: &mut Draft) -> Result<()> {
         None if address.ip().is_loopback() => {}
         None if draft.read("allow_unauthenticated_control")? => {
             draft.warn(&format!(
-                "anyone who can reach {address} can use, pause and abort this server"
+                "anyone who can reach {address} can use this server, stop it and replace its weights"
             ));
         }
         None => draft.warn(&format!(

@@ -4,6 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::rc::Rc;
@@ -62,12 +63,16 @@ pub struct Running<'a> {
 }
 
 impl<'a> Running<'a> {
-    pub fn start(engine: &'a Engine, task: Rc<Task<'a>>, report: Report<'a>) -> Self {
+    pub fn start(
+        engine: impl Deref<Target = Engine> + 'a,
+        task: Rc<Task<'a>>,
+        report: Report<'a>,
+    ) -> Self {
         let now = Instant::now();
         let desk =
             Rc::new(Desk { wanted: <_>::default(), answers: <_>::default(), resumed: now.into() });
         let (batching, own_desk) = (task.recipe.batching, desk.clone());
-        let coroutine = Box::pin(async move { task.run(engine, &own_desk, report).await });
+        let coroutine = Box::pin(async move { task.run(&engine, &own_desk, report).await });
         Self { coroutine, desk, batching, last_served: now, result: None }
     }
 

@@ -15,16 +15,19 @@ use super::task::Previews;
 use super::wave::{Cohort, Wave};
 use crate::engine::Engine;
 use crate::error::{Computed, Result};
+use crate::layers::Pass;
 use crate::models::denoisers::Prompt;
 use crate::pipelines::Conditions;
 use crate::progress::{Progress, Report, Unit};
 use crate::rollout::request::{Output, Side};
 use crate::rollout::{Array, Arrays, ElementType, values};
+use crate::weights::Stack;
 
 pub struct Job<'a> {
     engine: &'a Engine,
     recipe: &'a Recipe,
     inputs: &'a Inputs<'a>,
+    stack: &'a Stack,
     recorder: Recorder<'a>,
     desk: &'a Desk,
     previews: Option<&'a Previews>,
@@ -56,13 +59,14 @@ impl<'a> Job<'a> {
         engine: &'a Engine,
         recipe: &'a Recipe,
         inputs: &'a Inputs<'a>,
+        stack: &'a Stack,
         desk: &'a Desk,
         previews: Option<&'a Previews>,
         report: Report<'a>,
     ) -> Self {
         let (recorder, done) =
-            (Recorder::new(recipe, &engine.kernels, inputs.tensors), Done::default());
-        Self { engine, recipe, inputs, recorder, desk, previews, report, progress: 0, done }
+            (Recorder::new(recipe, engine.kernels(), inputs.tensors), Done::default());
+        Self { engine, recipe, inputs, stack, recorder, desk, previews, report, progress: 0, done }
     }
 
     pub async fn run(mut self) -> Result<Done> {
@@ -71,7 +75,7 @@ impl<'a> Job<'a> {
             let mut clock = Instant::now();
             let cohorts = self.encode(&parts).await?;
             self.lap("encode", &mut clock);
-            let mut wave = Wave::new(self.recipe, self.inputs, &self.engine.kernels, cohorts);
+            let mut wave = Wave::new(self.recipe, self.inputs, self.engine.kernels(), cohorts);
             self.denoise(&mut wave).await?;
             self.lap("denoise", &mut clock);
             if self.recipe.request.wants(Output::Pixels) {
@@ -80,6 +84,10 @@ impl<'a> Job<'a> {
             }
         }
         Ok(Done { tensors: self.recorder.tensors, ..self.done })
+    }
+
+    fn pass(&self) -> Pass<'a> {
+        self.engine.pass(std::slice::from_ref(self.stack))
     }
 
     fn waves(&self) -> Vec<Vec<Part<'a>>> {
@@ -123,7 +131,7 @@ impl<'a> Job<'a> {
             for (source, &side) in part.prompts.iter().zip(self.recipe.sides()) {
                 let conditions = self.conditions(source, side, &part.groups)?;
                 if !prepared.contains_key(source) {
-                    let prompt = self.engine.pipeline.prepare(self.engine.pass(), &conditions)?;
+                    let prompt = self.engine.pipeline.prepare(self.pass(), &conditions)?;
                     prepared.insert(source, Rc::new(prompt));
                 }
                 prompts.push(prepared[source].clone());
@@ -147,8 +155,11 @@ impl<'a> Job<'a> {
             }
             PromptSource::Text(text) => text,
         };
-        let encoded =
-            self.engine.encode(text, self.recipe.request.max_sequence_length.unwrap_or(0))?;
+        let encoded = self.engine.encode(
+            text,
+            self.recipe.request.max_sequence_length.unwrap_or(0),
+            self.stack,
+        )?;
         if !encoded.warnings.is_empty() {
             let kind = if side == Side::Positive { "prompt" } else { "negative prompt" };
             let cut = encoded.warnings.join("; ");
@@ -165,7 +176,7 @@ impl<'a> Job<'a> {
             if step == 0 || self.recipe.is_replay {
                 wave.seat(step, &mut self.recorder)?;
             }
-            let evaluations = wave.choose(step);
+            let evaluations = wave.choose(step, self.stack);
             self.done.evaluations += evaluations.len() as u64;
             let velocities = self.desk.evaluate(evaluations).await;
             let due = self.previews_due(step);
@@ -189,8 +200,9 @@ impl<'a> Job<'a> {
         else {
             return Ok(());
         };
-        let decoded = self.engine.pipeline.decode(self.engine.pass(), estimate)?;
-        let decoded = self.engine.kernels.download(&decoded).and_then(Download::wait).computed()?;
+        let decoded = self.engine.pipeline.decode(self.pass(), estimate)?;
+        let decoded =
+            self.engine.kernels().download(&decoded).and_then(Download::wait).computed()?;
         let mut pixels = Array::zeros(ElementType::U8, decoded.dims());
         pixels.set(&[], &recorder::exposed(values(&decoded)?, 255.0));
         numbers.iter().for_each(|&number| (previews.send)(number, pixels.clone()));
@@ -200,8 +212,7 @@ impl<'a> Job<'a> {
     async fn decode(&mut self, wave: &Wave<'_>) -> Result<()> {
         for (rows, latent) in wave.latents() {
             self.desk.give_way().await;
-            self.recorder
-                .pixels(rows, &self.engine.pipeline.decode(self.engine.pass(), latent)?)?;
+            self.recorder.pixels(rows, &self.engine.pipeline.decode(self.pass(), latent)?)?;
             self.recorder.end_round()?;
             self.advance(rows.len());
         }

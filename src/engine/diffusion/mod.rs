@@ -19,11 +19,13 @@ pub use denoiser::evaluate;
 pub use recorder::INTERNALS;
 pub use task::{Extras, Order, Outcome, Previews, Task};
 
-/// The denoiser, and the rollout's text encoders unless their output is stored.
-pub fn replay_selection(trajectory: &Trajectory) -> Selection {
-    let mut names = vec!["transformer".to_owned()];
-    if trajectory.header.request.needs_text_encoders(&trajectory.tensors) {
-        names.extend_from_slice(&trajectory.header.text_encoders);
+/// The denoiser, and the rollout's text encoders unless their output is stored. Adapters may bind
+/// to whatever the rollout used.
+pub fn replay_selection(trajectory: &Trajectory, is_adapted: bool) -> Selection {
+    let (header, mut names) = (&trajectory.header, vec!["transformer".to_owned()]);
+    if is_adapted || header.request.needs_text_encoders(&trajectory.tensors) {
+        names.extend_from_slice(&header.text_encoders);
     }
+    names.extend(is_adapted.then(|| "vae".to_owned()));
     Selection::Named(names)
 }

@@ -12,13 +12,18 @@ use crate::error::{Result, failed, require};
 use crate::memory::Room;
 use crate::pipelines::Pipeline;
 use crate::progress::Report;
-use crate::rollout::request::{Fields, Output};
+use crate::rollout::request::{Fields, Lora, Output};
 use crate::rollout::{Array, Arrays, FORMAT, Header, Replay, Request, Trajectory};
 
 #[expect(clippy::large_enum_variant, reason = "there is one for each request")]
 pub enum Order<'a> {
     Rollout(Cow<'a, Request>, Extras),
-    Replay { trajectory: Cow<'a, Trajectory>, means: bool },
+    /// Without `lora`, under the trajectory's adapters as they are now.
+    Replay {
+        trajectory: Cow<'a, Trajectory>,
+        means: bool,
+        lora: Option<Vec<Lora>>,
+    },
 }
 
 /// What some routes want of a rollout beside its trajectory.
@@ -73,8 +78,8 @@ impl<'a> Task<'a> {
                 };
                 Recipe::new(pipeline, room, &request.fields, &request.tensors, purpose)?
             }
-            Order::Replay { trajectory, means } => {
-                replay_recipe(pipeline, room, trajectory, *means)?
+            Order::Replay { trajectory, means, lora } => {
+                replay_recipe(pipeline, room, trajectory, *means, lora.clone())?
             }
         };
         Ok(Self { order, recipe })
@@ -82,6 +87,11 @@ impl<'a> Task<'a> {
 
     pub fn id(&self) -> &str {
         self.recipe.request.id.as_deref().unwrap_or_default()
+    }
+
+    /// The adapters that it asks for, unless it takes the active ones.
+    pub fn lora(&self) -> Option<&[Lora]> {
+        self.recipe.request.lora.as_deref()
     }
 
     /// What it holds while it runs, beside the batch that all requests share.
@@ -95,25 +105,30 @@ impl<'a> Task<'a> {
         desk: &Desk,
         report: Report<'_>,
     ) -> Result<Outcome> {
-        let (recipe, provenance) = (&self.recipe, engine.provenance.clone());
+        let (recipe, (stack, provenance)) = (&self.recipe, engine.choose(self.lora())?);
         match &self.order {
             Order::Replay { trajectory, .. } => {
                 let inputs = Inputs::for_replay(recipe, trajectory)?;
-                let done = Job::new(engine, recipe, &inputs, desk, None, report).run().await?;
+                let done =
+                    Job::new(engine, recipe, &inputs, &stack, desk, None, report).run().await?;
                 let replay = Replay::new(trajectory, done.tensors, provenance, done.evaluations)?;
                 Ok(Outcome::Replayed(replay.into()))
             }
             Order::Rollout(request, Extras { previews, .. }) => {
                 let inputs = Inputs::for_rollout(recipe, &request.tensors);
-                let job = Job::new(engine, recipe, &inputs, desk, previews.as_ref(), report);
+                let job =
+                    Job::new(engine, recipe, &inputs, &stack, desk, previews.as_ref(), report);
                 let mut done = job.run().await?;
                 let internals =
                     recorder::INTERNALS.iter().filter_map(|name| done.tensors.remove_entry(*name));
                 let internals = internals.collect();
                 let doubts = warnings::collect(recipe, &request.tensors, &done.tensors);
+                let used = provenance.adapters.iter();
+                let lora =
+                    used.map(|own| Lora { name: own.name.clone(), scale: own.scale }).collect();
                 let header = Header {
                     format: FORMAT,
-                    request: recipe.request.clone(),
+                    request: Fields { lora: Some(lora), ..recipe.request.clone() },
                     provenance,
                     text_encoders: recipe.text_encoders.clone(),
                     given: request.tensors.keys().cloned().collect(),
@@ -132,18 +147,17 @@ fn replay_recipe(
     room: Room,
     trajectory: &Trajectory,
     means: bool,
+    lora: Option<Vec<Lora>>,
 ) -> Result<Recipe> {
     let header = &trajectory.header;
     require!(
         !header.request.sde_steps().is_empty(),
         "the trajectory has no stochastic steps to score; roll out with `sde`"
     );
-    require!(
-        header.provenance.adapters.is_empty(),
-        "the trajectory was made with adapters, which are not supported"
-    );
+    let used = header.provenance.adapters.iter().map(|own| trajectory.lora(&own.name, None));
+    let lora = lora.or(Some(used.collect()));
     let outputs = Some(if means { vec![Output::Means] } else { Vec::new() });
-    let fields = Fields { outputs, shift: None, ..header.request.clone() };
+    let fields = Fields { outputs, lora, shift: None, ..header.request.clone() };
     let recipe = Recipe::new(pipeline, room, &fields, &trajectory.tensors, Purpose::Replay)?;
 
     let (stored, needed) = (&trajectory.required("latents")?.shape()[2..], &recipe.latent_shape);

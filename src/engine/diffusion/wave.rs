@@ -12,6 +12,7 @@ use super::recipe::Recipe;
 use super::recorder::Recorder;
 use crate::error::{Computed, Result};
 use crate::models::denoisers::Prompt;
+use crate::weights::Stack;
 
 /// Rows that have the same prompt and the same negative prompt.
 pub struct Cohort {
@@ -64,7 +65,7 @@ impl<'a> Wave<'a> {
 
     /// For each branch in turn: its prompt, then its negative prompt if guidance is on, then its
     /// prompt with layers skipped on the steps that call for it.
-    pub fn choose(&self, step: usize) -> Vec<Evaluation> {
+    pub fn choose(&self, step: usize, stack: &Stack) -> Vec<Evaluation> {
         let skip = self.recipe.skip_guidance.as_ref().filter(|skip| skip.steps.contains(&step));
         let (mut contexts, mut chosen) = (HashMap::new(), Vec::new());
         for Branch { latent, cohort, .. } in &self.branches {
@@ -77,8 +78,8 @@ impl<'a> Wave<'a> {
                 whole.chain(skip.map(|skip| (positive, skip.layers.clone())))
             {
                 let context = contexts.entry(Rc::as_ptr(prompt));
-                let context =
-                    context.or_insert_with(|| Context::new(prompt, self.recipe.timesteps[step]));
+                let context = context
+                    .or_insert_with(|| Context::new(prompt, self.recipe.timesteps[step], stack));
                 chosen.push(Evaluation {
                     latent: latent.clone(),
                     context: context.clone(),

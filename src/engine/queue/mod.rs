@@ -1,17 +1,22 @@
 //! The requests that an engine has accepted: which wait, which run, and how they end early.
 
+mod changes;
+
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::Engine;
 use super::diffusion::{self, Evaluate, Order, Outcome, Running, Task};
-use crate::error::{Error, ErrorKind, Result};
+use super::{Engine, Status};
+use crate::error::{Error, ErrorKind, Result, wrong_state};
 use crate::memory::{Limits, Room};
 use crate::progress::SILENT;
+pub use changes::Accepted;
+use changes::Pending;
 
 /// Small requests pass one that is waiting for memory, until it has waited this long.
 const OVERTAKING: Duration = Duration::from_secs(10);
@@ -43,24 +48,28 @@ impl Caller {
     }
 }
 
-struct Entry<'a> {
-    task: Rc<Task<'a>>,
+struct Entry {
+    task: Rc<Task<'static>>,
     caller: Caller,
     since: Instant,
 }
 
-pub struct Queue<'a> {
-    engine: &'a Engine,
+pub struct Queue {
+    engine: Arc<Engine>,
     limits: Limits,
     most_running: usize,
-    waiting: VecDeque<Entry<'a>>,
-    running: Vec<(Entry<'a>, Running<'a>)>,
+    waiting: VecDeque<Entry>,
+    running: Vec<(Entry, Running<'static>)>,
     is_paused: bool,
+    pending: VecDeque<Pending>,
+    status: Status,
 }
 
-impl<'a> Queue<'a> {
-    pub fn new(engine: &'a Engine, limits: Limits, most_running: usize) -> Self {
+impl Queue {
+    pub fn new(engine: Arc<Engine>, limits: Limits, most_running: usize) -> Self {
         Self {
+            status: engine.status(),
+            pending: VecDeque::new(),
             engine,
             limits,
             most_running,
@@ -82,9 +91,30 @@ impl<'a> Queue<'a> {
         self.is_paused
     }
 
-    pub fn accept(&mut self, order: Order<'a>, caller: Caller) {
-        let room = Room { limits: self.limits, ..Room::new(&self.engine.kernels) };
-        match diffusion::contained(|| Task::new(self.engine.pipeline.as_ref(), room, order)) {
+    /// Whether there are requests, but nothing to do for them until a call arrives.
+    pub fn is_stalled(&self) -> bool {
+        self.is_paused || self.status.obstacle.is_some()
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub fn accept(&mut self, order: Order<'static>, caller: Caller) {
+        let room = Room { limits: self.limits, ..Room::new(self.engine.kernels()) };
+        let check = || {
+            self.engine.check_ready()?;
+            if self.is_falling_asleep() {
+                return Err(wrong_state!("the engine is falling asleep; wake it first"));
+            }
+            let task = Task::new(self.engine.pipeline.as_ref(), room, order)?;
+            // A change that is waiting may bring the adapter. They are chosen again at the start.
+            if self.pending.is_empty() {
+                self.engine.choose(task.lora())?;
+            }
+            Ok(task)
+        };
+        match diffusion::contained(check) {
             Ok(task) => {
                 self.waiting.push_back(Entry { task: Rc::new(task), caller, since: Instant::now() })
             }
@@ -110,11 +140,13 @@ impl<'a> Queue<'a> {
         self.is_paused = true;
         match mode {
             Pause::Abort => self.abort(None, "the request was aborted by a pause"),
-            Pause::Retract => {
-                self.running.drain(..).rev().for_each(|(entry, _)| self.waiting.push_front(entry))
-            }
+            Pause::Retract => self.retract(),
             Pause::InPlace => {}
         }
+    }
+
+    fn retract(&mut self) {
+        self.running.drain(..).rev().for_each(|(entry, _)| self.waiting.push_front(entry));
     }
 
     pub fn resume(&mut self) {
@@ -123,7 +155,7 @@ impl<'a> Queue<'a> {
 
     /// Forgets encoded prompts, unless there is work to do.
     pub fn flush(&self) -> bool {
-        let is_idle = self.is_paused || self.is_empty();
+        let is_idle = self.is_stalled() || self.is_empty();
         if is_idle {
             self.engine.prompts().clear();
         }
@@ -132,8 +164,11 @@ impl<'a> Queue<'a> {
 
     /// Runs one batch, and returns its size.
     pub fn tick(&mut self) -> usize {
-        let engine = self.engine;
-        self.tick_with(&|batch, lanes| diffusion::evaluate(engine, batch, lanes))
+        let engine = self.engine.clone();
+        let size = self.tick_with(&|batch, lanes| diffusion::evaluate(&engine, batch, lanes));
+        drop(engine);
+        self.settle();
+        size
     }
 
     fn tick_with(&mut self, evaluate: Evaluate) -> usize {
@@ -155,13 +190,13 @@ impl<'a> Queue<'a> {
     pub fn admit(&mut self) {
         let mut used: f64 = self.running.iter().map(|(entry, _)| entry.task.bytes()).sum();
         let mut at = 0;
-        while !self.is_paused
+        while !self.is_held()
             && self.running.len() < self.most_running
             && let Some(entry) = self.waiting.get(at)
         {
             if self.running.is_empty() || used + entry.task.bytes() <= self.limits.budget_bytes {
                 used += entry.task.bytes();
-                let running = Running::start(self.engine, entry.task.clone(), SILENT);
+                let running = Running::start(self.engine.clone(), entry.task.clone(), SILENT);
                 self.running.extend(self.waiting.remove(at).map(|entry| (entry, running)));
             } else if entry.since.elapsed() < OVERTAKING {
                 at += 1;

@@ -8,9 +8,11 @@ use super::*;
 use crate::engine::{Device, EngineOptions, Extras, Previews};
 use crate::rollout::{Request, Trajectory};
 
-static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
+static ENGINE: LazyLock<Arc<Engine>> = LazyLock::new(|| engine().into());
+
+fn engine() -> Engine {
     Engine::load(&EngineOptions { device: Device::Cpu, ..<_>::default() }).unwrap()
-});
+}
 
 type Ticket = oneshot::Receiver<Result<Outcome>>;
 
@@ -31,8 +33,8 @@ fn send(queue: &mut Queue, changes: Value) -> Ticket {
     send_with(queue, changes, Extras::default())
 }
 
-fn queue() -> Queue<'static> {
-    Queue::new(&ENGINE, Limits::NONE, 64)
+fn queue() -> Queue {
+    Queue::new(ENGINE.clone(), Limits::NONE, 64)
 }
 
 /// Returns the sizes of the batches that it took.
@@ -147,7 +149,7 @@ fn a_request_that_fails_or_panics_does_so_alone() {
 fn the_budget_splits_groups_and_holds_requests_back_without_changing_a_bit() {
     // A sample's result takes 2,064 bytes, and its latents in flight 1,280.
     let limits = Limits { budget_bytes: 8.0 * 2064.0 + 3.5 * 1280.0, ..Limits::NONE };
-    let mut queue = Queue::new(&ENGINE, limits, 64);
+    let mut queue = Queue::new(ENGINE.clone(), limits, 64);
     let group = json!({"samples_per_prompt": 8, "cfg_scale": 1, "shared_noise": true, "sde": {"steps": [0, 1, 2, 3]}});
     let tickets = [send(&mut queue, group.clone()), send(&mut queue, group.clone())];
     let too_large = send(&mut queue, json!({"samples_per_prompt": 11}));

@@ -143,6 +143,8 @@ impl Mmdit {
 
     /// Returns each moment's modulations.
     pub fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
+        let spans: Vec<Span> = (0..moments.len()).map(|row| Span::from(row..row + 1)).collect();
+        let pass = pass.over(&spans);
         let (times, pooled): (Vec<_>, Vec<_>) =
             moments.iter().map(|moment| (moment.time, moment.pooled)).unzip();
         let time = self.time.forward(pass, &pass.kernels.concat(&times, 0)?)?;
@@ -180,17 +182,17 @@ impl Mmdit {
         }
         let (joined, positions) =
             (pass.kernels.concat(&patches, 0)?, pass.kernels.concat(&positions, 0)?);
-        let image = self.patches.added_to(pass, &joined, Rows::each(&positions), None)?;
         let (contexts, lengths) =
             (Contexts::new(pass, batch)?, patches.iter().map(|own| own.dims()[0]));
-        Ok(Hidden {
-            image: Tokens::per_sample(image, lengths, &contexts),
-            text: Tokens::of_prompts(pass, &contexts)?,
-        })
+        let mut image = Tokens::per_sample(positions, lengths, &contexts);
+        image.values =
+            self.patches.added_to(image.pass(pass), &joined, Rows::each(&image.values), None)?;
+        Ok(Hidden { image, text: Tokens::of_prompts(pass, &contexts)? })
     }
 
     fn head(&self, pass: Pass, image: &Tokens, batch: &[Sample]) -> Result<Vec<Tensor>> {
-        let patches = self.head.forward(pass, &self.head_steering.norm(pass, image)?)?;
+        let patches =
+            self.head.forward(image.pass(pass), &self.head_steering.norm(pass, image)?)?;
         let side = self.config.patch_size;
         let unpatch = |(sample, span): (&Sample, &Span)| {
             let (down, across) = self.grid(sample.latent)?;
@@ -270,11 +272,9 @@ impl Block {
     fn forward(&self, pass: Pass, hidden: &mut Hidden, attention: Attention) -> Result<()> {
         let (Hidden { image, text }, Self { image_steering, text_steering, .. }) = (hidden, self);
         let mixed = {
-            let image_heads =
-                self.image_qkv.forward(pass, &image_steering[0].norm(pass, image)?, true)?;
+            let image_heads = self.image_qkv.forward(pass, image, image_steering[0], true)?;
             let is_read = self.text_out_and_mlp.is_some();
-            let text_heads =
-                self.text_qkv.forward(pass, &text_steering[0].norm(pass, text)?, is_read)?;
+            let text_heads = self.text_qkv.forward(pass, text, text_steering[0], is_read)?;
             pass.kernels
                 .attention(&[image_heads.stream(image), text_heads.stream(text)], attention)?
         };
@@ -286,7 +286,7 @@ impl Block {
 
         // Both attentions read the block's input, so the second runs before the first is added.
         if let Some((qkv, out)) = &self.second_attention {
-            let heads = qkv.forward(pass, &image_steering[2].norm(pass, image)?, true)?;
+            let heads = qkv.forward(pass, image, image_steering[2], true)?;
             let mixed = pass.kernels.attention(&[heads.stream(image)], attention)?;
             image_steering[2].add(pass, image, out, &mixed[0])?;
         }
@@ -332,7 +332,14 @@ impl Qkv {
         }
     }
 
-    fn forward(&self, pass: Pass, x: &Tensor, with_queries: bool) -> Result<Heads> {
+    fn forward(
+        &self,
+        pass: Pass,
+        tokens: &Tokens,
+        steering: Steering,
+        with_queries: bool,
+    ) -> Result<Heads> {
+        let (pass, x) = (tokens.pass(pass), &steering.norm(pass, tokens)?);
         let project = |linear: &Linear, norm: &Option<Norm>| match norm {
             Some(norm) => norm.per_head(pass, &linear.forward(pass, x)?, self.heads),
             None => linear.forward(pass, x),
@@ -370,8 +377,12 @@ impl Mlp {
     }
 
     fn forward(&self, pass: Pass, tokens: &mut Tokens, steering: Steering) -> Result<()> {
-        let hidden =
-            self.up.activated(pass, &steering.norm(pass, tokens)?, Activation::GeluTanh, None)?;
+        let hidden = self.up.activated(
+            tokens.pass(pass),
+            &steering.norm(pass, tokens)?,
+            Activation::GeluTanh,
+            None,
+        )?;
         steering.add(pass, tokens, &self.down, &hidden)
     }
 }

@@ -63,7 +63,8 @@ impl Steering {
     pub fn add(self, pass: Pass, tokens: &mut Tokens, output: &Linear, x: &Tensor) -> Result<()> {
         let gate = tokens.steering(self.scale + 1)?;
         let residual = Rows::each(&tokens.values);
-        tokens.values = output.added_to(pass, x, residual, Some(tokens.by_context(&gate)))?;
+        tokens.values =
+            output.added_to(tokens.pass(pass), x, residual, Some(tokens.by_context(&gate)))?;
         Ok(())
     }
 }

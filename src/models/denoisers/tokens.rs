@@ -96,6 +96,11 @@ impl Tokens {
         Ok(())
     }
 
+    /// The pass for layers that these tokens go through.
+    pub fn pass<'a>(&'a self, pass: Pass<'a>) -> Pass<'a> {
+        pass.over(&self.spans)
+    }
+
     /// One of the modulation vectors, with a row for each context.
     pub fn steering(&self, vector: usize) -> Result<Tensor> {
         let width = self.values.dim(1)?;

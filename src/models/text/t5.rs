@@ -177,8 +177,9 @@ mod tests {
         let model = plan.component(component, |scope| T5::new(scope, &config));
         let kernels = &Kernels::Fast(Isa::best());
         let placement = Placement { kernels, dtype: None, is_offloaded: &|_| false };
-        let weights = Sources::open(&plan, &checkpoint).unwrap().load(placement, SILENT).unwrap();
-        let pass = Pass { kernels, weights: &weights };
+        let sources = Sources::open(&plan, &checkpoint).unwrap();
+        let weights = sources.load(kernels, &sources.catalog(placement).unwrap(), SILENT).unwrap();
+        let pass = Pass::new(kernels, &weights);
 
         let record = testing::tensors("flan-t5-small.safetensors");
         let ids: Vec<u32> =

@@ -5,12 +5,14 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::rollout::request::{Fields, Rng};
+use crate::error::from_json;
+use crate::rollout::request::{Fields, Lora, Rng};
 use crate::samplers::noise::fresh_seed;
 use crate::server::{App, Failure};
 
 /// The engine's fields by the names that these routes give them, for errors.
-pub const NAMES: [(&str, &str); 11] = [
+pub const NAMES: [(&str, &str); 12] = [
+    ("lora", "lora"),
     ("keep", "rollout_return_step_indices"),
     ("steps", "num_inference_steps"),
     ("cfg_scale", "guidance_scale"),
@@ -39,11 +41,10 @@ const WITHOUT_EFFECT: [&str; 10] = [
 ];
 
 /// Fields for features that we lack. They pass only when they ask for nothing.
-const UNSUPPORTED: [&str; 10] = [
+const UNSUPPORTED: [&str; 9] = [
     "mask",
     "image",
     "image_path",
-    "lora",
     "enable_teacache",
     "enable_upscaling",
     "enhance_prompt",
@@ -85,6 +86,9 @@ macro_rules! borrowed_body {
             seed: Option<super::borrowed::Seeds>,
             /// `cpu` gives the noise of PyTorch's CPU generator.
             generator_device: Option<String>,
+            /// A loaded adapter as `{name, scale}`, or a list of them.
+            #[schema(value_type = Option<Vec<crate::rollout::request::Lora>>)]
+            lora: Option<serde_json::Value>,
             #[serde(flatten)]
             #[schema(ignore)]
             rest: serde_json::Map<String, serde_json::Value>,
@@ -108,6 +112,7 @@ macro_rules! borrowed_body {
                     shift: self.flow_shift,
                     max_sequence_length: self.max_sequence_length,
                     rng: Some(rng(self.generator_device.as_deref())?),
+                    lora: adapters(self.lora.as_ref())?,
                     ..Default::default()
                 };
                 seeded(app, fields, self.seed.as_ref(), count)
@@ -148,6 +153,28 @@ pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
         }
     }
     Ok(())
+}
+
+/// Anyone may call these routes, so they take no path.
+pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
+    let listed = match lora {
+        None | Some(Value::Bool(false)) => return Ok(None),
+        Some(Value::Object(fields)) if fields.is_empty() => return Ok(None),
+        Some(Value::Array(listed)) => listed.as_slice(),
+        Some(one) => std::slice::from_ref(one),
+    };
+    let parse = |one: &Value| {
+        let given = one.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        let given: Map<_, _> = given.map(|(name, value)| (name.clone(), value.clone())).collect();
+        if given.contains_key("path") {
+            return Err(Failure::of_field(
+                "lora",
+                "takes no path; load it with /load_lora_adapter, then name it",
+            ));
+        }
+        from_json(given.into()).map_err(|error| error.within("lora").into())
+    };
+    listed.iter().map(parse).collect::<Result<_, _>>().map(Some)
 }
 
 /// SD3's pipeline has one kind of guidance, and clients name it either way.

@@ -1,16 +1,20 @@
 //! The routes, by who may call them. The OpenAPI document is made from the same list.
 
+mod adapters;
 mod borrowed;
 mod control;
 mod images;
 mod native;
 mod sglang;
+mod sglang_lora;
+mod sleep;
 mod status;
+mod weights;
 
 use std::sync::Arc;
 
 use axum::http::{StatusCode, Uri};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn_with_state, map_response};
 use axum::routing::get;
 use axum::{Json, Router};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
@@ -18,7 +22,7 @@ use utoipa::openapi::{ComponentsBuilder, InfoBuilder, OpenApiBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, Failure, guard, metrics};
+use super::{App, Failure, failure, guard, metrics};
 
 pub fn router(app: &Arc<App>) -> Router {
     let key = || from_fn_with_state(app.clone(), guard::authorised);
@@ -28,11 +32,35 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(status::health_generate))
         .routes(routes!(status::liveness))
         .routes(routes!(status::ready));
+    let with_success = OpenApiRouter::new()
+        .routes(routes!(weights::from_tensor))
+        .routes(routes!(weights::from_disk))
+        .routes(routes!(weights::begin))
+        .routes(routes!(weights::end))
+        .routes(routes!(weights::abort))
+        .routes(routes!(weights::set_version))
+        .routes(routes!(weights::checksums))
+        .routes(routes!(weights::checker))
+        .routes(routes!(sleep::release))
+        .routes(routes!(sleep::resume))
+        .routes(routes!(sglang_lora::load))
+        .routes(routes!(sglang_lora::load_from_tensors))
+        .routes(routes!(sglang_lora::unload))
+        .route_layer(map_response(failure::with_success_field));
     let control = OpenApiRouter::new()
         .routes(routes!(control::abort_request))
         .routes(routes!(control::pause_generation))
         .routes(routes!(control::continue_generation))
         .routes(routes!(control::flush_cache))
+        .routes(routes!(adapters::put, adapters::delete))
+        .routes(routes!(adapters::list))
+        .routes(routes!(sglang_lora::set))
+        .routes(routes!(sglang_lora::merge))
+        .routes(routes!(sglang_lora::unmerge))
+        .routes(routes!(sglang_lora::list))
+        .routes(routes!(sleep::sleep))
+        .routes(routes!(sleep::wake_up))
+        .merge(with_success)
         .route_layer(from_fn_with_state(app.clone(), guard::trusted));
     let keyed = OpenApiRouter::new()
         .routes(routes!(native::rollouts))
@@ -46,6 +74,8 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(status::loads))
         .routes(routes!(status::get_load))
         .routes(routes!(status::metrics))
+        .routes(routes!(sleep::is_sleeping))
+        .routes(routes!(weights::get_version))
         .route("/get_model_info", get(status::model_info))
         .route("/get_server_info", get(status::server_info))
         .merge(control)

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use axum::extract::State;
-use axum::http::StatusCode;
+
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -21,7 +21,7 @@ const TENSORS: &str = "application/x-safetensors";
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
 #[expect(dead_code, reason = "it is only for the OpenAPI document")]
-struct TensorMessage(Vec<u8>);
+pub struct TensorMessage(Vec<u8>);
 
 async fn reply(
     app: &App,
@@ -61,7 +61,7 @@ pub async fn rollouts(State(app): Shared, upload: Upload) -> Result<Response, Fa
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct ReplayQuery {
-    /// Empty for the base model.
+    /// One adapter in place of the trajectory's; empty for the base model.
     lora: Option<String>,
     /// `means` adds each step's mean.
     outputs: Option<String>,
@@ -81,17 +81,17 @@ pub async fn replays(
     Query(query): Query<ReplayQuery>,
     upload: Upload,
 ) -> Result<Response, Failure> {
-    if let Some(name) = query.lora.filter(|name| !name.is_empty()) {
-        return Err(Failure::new(StatusCode::NOT_FOUND, format!("there is no adapter `{name}`"))
-            .blaming("lora"));
-    }
     let means = match query.outputs.as_deref() {
         None | Some("") => false,
         Some("means") => true,
         Some(_) => return Err(Failure::of_field("outputs", "can only be `means`")),
     };
     let Upload { bytes, room: _room } = upload;
-    let trajectory = Cow::Owned(off_thread(move || Trajectory::from_bytes(&bytes)).await?);
-    let replay = app.run(Order::Replay { trajectory, means }).await?.replayed()?;
+    let trajectory = off_thread(move || Trajectory::from_bytes(&bytes)).await?;
+    let only = |name: String| (!name.is_empty()).then(|| trajectory.lora(&name, None));
+    let lora = query.lora.map(|name| only(name).into_iter().collect());
+    let order = Order::Replay { trajectory: Cow::Owned(trajectory), means, lora };
+    let replay =
+        app.run(order).await.map_err(|failure| failure.among(&[("lora", "lora")]))?.replayed()?;
     reply(&app, replay.summary, replay.tensors).await
 }

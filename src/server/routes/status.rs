@@ -43,9 +43,12 @@ pub async fn health(State(app): Shared) -> Reply {
     ok()
 }
 
-/// Like `/health`, and 503 while paused or shutting down too.
+/// Like `/health`, and also 503 while paused, asleep, missing weights or shutting down.
 #[utoipa::path(get, path = "/ready", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn ready(State(app): Shared) -> Reply {
+    if let Some(obstacle) = app.service()?.status().obstacle {
+        return Err(unavailable(obstacle));
+    }
     match (app.service()?.is_paused(), app.is_draining.load(Relaxed)) {
         (true, _) => Err(unavailable("the engine is paused")),
         (_, true) => Err(unavailable("the server is shutting down")),
@@ -53,15 +56,16 @@ pub async fn ready(State(app): Shared) -> Reply {
     }
 }
 
-/// Takes one step on the smallest picture, unless the engine is paused or already at work.
+/// Takes one step on the smallest picture, unless the engine is paused, asleep or already at work.
 #[utoipa::path(get, path = "/health_generate", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn health_generate(State(app): Shared) -> Reply {
     let service = app.service()?;
     let batches = service.gauges.batches.load(Relaxed);
+    let is_resting = || service.is_paused() || service.status().obstacle.is_some();
     let probe = async {
         let _turn = app.probing.lock().await;
         while service.load() != (0, 0) {
-            if service.gauges.batches.load(Relaxed) != batches || service.is_paused() {
+            if service.gauges.batches.load(Relaxed) != batches || is_resting() {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -83,7 +87,7 @@ pub async fn health_generate(State(app): Shared) -> Reply {
             _ => Ok(()),
         }
     };
-    if !service.is_paused() {
+    if !is_resting() {
         tokio::time::timeout(PROBE_DEADLINE, probe)
             .await
             .map_err(|_| unavailable("the engine makes no progress"))??;
@@ -118,7 +122,7 @@ pub async fn model_info(State(app): Shared) -> Reply {
         "model_path": service.provenance.model,
         "served_model_name": app.served_name(),
         "revision": service.provenance.revision,
-        "weight_version": service.provenance.weight_version,
+        "weight_version": service.status().version,
         "architectures": [app.options.architecture],
         "model_type": "diffusion",
         "task_type": "T2I",

@@ -1,11 +1,14 @@
 //! Stable Diffusion 3 and 3.5.
 
+mod dialects;
+
 use candle_core::{DType, Device, Tensor};
 
 use super::{Components, Conditions, Cost, Defaults, Encoded, Pipeline, check_size};
 use crate::checkpoint::{Checkpoint, DIFFUSERS_STEM, TRANSFORMERS_STEM, Tokenizer};
 use crate::error::{Computed, Result, invalid, require};
 use crate::layers::Pass;
+use crate::lora::Dialects;
 use crate::models::denoisers::mmdit::{self, Mmdit};
 use crate::models::denoisers::{Moment, Prompt, Sample};
 use crate::models::text::clip::{self, Clip};
@@ -187,6 +190,10 @@ impl Pipeline for Sd3 {
 
     fn defaults(&self) -> Defaults {
         self.defaults
+    }
+
+    fn dialects(&self) -> Dialects {
+        dialects::DIALECTS
     }
 
     fn latent_shape(&self, width: usize, height: usize, frames: usize) -> Result<Vec<usize>> {

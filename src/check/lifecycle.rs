@@ -1,0 +1,154 @@
+//! Syncs, adapters and sleep, on one model. It is left as it was found.
+
+use candle_core::{DType, Device, Tensor};
+use serde_json::json;
+
+use super::promises::{same_tensors, step_distance};
+use super::{Found, Row, Verdict};
+use crate::checkpoint::{Checkpoint, Tensors};
+use crate::engine::{Change, Edit, Engine};
+use crate::error::{Computed, Result, failed};
+use crate::rollout::request::Lora;
+use crate::rollout::{Array, Arrays, Message, Request, Trajectory, values};
+
+const DENOISER: &str = "transformer";
+const ADAPTER: &str = "rollflow check";
+
+pub struct Gates<'a> {
+    pub subject: &'a str,
+    pub engine: &'a mut Engine,
+    /// One step of the base model.
+    pub step: Request,
+    pub limit: f64,
+}
+
+/// The denoiser's linear layer with the fewest outputs.
+struct Layer {
+    name: String,
+    weight: Tensor,
+}
+
+pub fn hold(gates: &mut Gates, checkpoint: &Checkpoint, found: Found) {
+    let start = gates.engine.rollout(&gates.step).and_then(|before| Ok((before, gates.layer()?)));
+    let (before, layer) = match start {
+        Ok(start) => start,
+        Err(error) => {
+            return found(Row::stopped(gates.subject, "every check of the lifecycle", &error));
+        }
+    };
+    type Gate<'a> = &'a dyn Fn(&mut Gates, &'static str) -> Result<Row>;
+    let all: [(&str, Gate); 4] = [
+        ("an unchanged sync", &|gates, check| gates.unchanged(check, checkpoint, &layer, &before)),
+        ("a mutated sync, and back", &|gates, check| gates.mutated(check, &layer, &before)),
+        ("an adapter's scale, against merged weights", &|gates, check| gates.scale(check, &layer)),
+        ("sleep and wake, with an adapter", &|gates, check| gates.sleep(check, &layer)),
+    ];
+    for (check, gate) in all {
+        found(
+            gate(gates, check).unwrap_or_else(|error| Row::stopped(gates.subject, check, &error)),
+        );
+    }
+}
+
+fn message(tensors: &[(String, &Tensor)]) -> Result<Tensors<'static>> {
+    let array =
+        |(name, x): &(String, &Tensor)| Ok((name.clone(), Array::from_f32(x.dims(), &values(x)?)?));
+    let (tensors, mut bytes) = (tensors.iter().map(array).collect::<Result<Arrays>>()?, Vec::new());
+    Message::write(&json!({}), &tensors, &mut bytes).map_err(|error| failed!("{error}"))?;
+    Ok(Tensors::message(bytes.into())?.0)
+}
+
+impl Gates<'_> {
+    fn layer(&self) -> Result<Layer> {
+        let catalog = &self.engine.stager.catalog;
+        let linears = catalog
+            .of(catalog.component(DENOISER)?)
+            .filter(|(_, own)| own.is_linear() && own.form.shape.len() == 2);
+        let (at, entry) = linears
+            .min_by_key(|(_, own)| own.form.shape[0])
+            .ok_or_else(|| failed!("the denoiser has no linear layer"))?;
+        let weight = self.engine.published(at)?.to_dtype(DType::F32).computed()?;
+        Ok(Layer { name: format!("{DENOISER}.{}", entry.module()), weight })
+    }
+
+    fn sync(&mut self, layer: &Layer, factor: f64) -> Result<Trajectory> {
+        let weight = (&layer.weight * factor).computed()?;
+        let staged = self
+            .engine
+            .stager
+            .catalog
+            .stage(&message(&[(format!("{}.weight", layer.name), &weight)])?, None)?;
+        self.engine.change(Change::Weights(staged, None))?;
+        self.engine.rollout(&self.step)
+    }
+
+    /// A model with random weights has no files, so one layer stands for it.
+    fn unchanged(
+        &mut self,
+        check: &'static str,
+        checkpoint: &Checkpoint,
+        layer: &Layer,
+        before: &Trajectory,
+    ) -> Result<Row> {
+        if !checkpoint.is_random() {
+            let staged = self
+                .engine
+                .stager
+                .catalog
+                .stage_checkpoint(checkpoint, Some(&[DENOISER.to_owned()]))?;
+            self.engine.change(Change::Weights(staged, None))?;
+        }
+        Ok(Row::exact(self.subject, check, same_tensors(&self.sync(layer, 1.0)?, before)))
+    }
+
+    fn mutated(&mut self, check: &'static str, layer: &Layer, before: &Trajectory) -> Result<Row> {
+        let (mutated, restored) = (self.sync(layer, -1.0), self.sync(layer, 1.0)?);
+        Ok(match same_tensors(&mutated?, before) {
+            true => {
+                Row::new(self.subject, check, Verdict::Miss, Some("nothing changed".to_owned()))
+            }
+            false => Row::exact(self.subject, check, same_tensors(&restored, before)),
+        })
+    }
+
+    /// Runs `work` with a request for an adapter that doubles the layer, if its alpha is honoured.
+    fn adapted<T>(
+        &mut self,
+        layer: &Layer,
+        work: impl FnOnce(&mut Engine, &Request) -> Result<T>,
+    ) -> Result<T> {
+        let rank = layer.weight.dims()[0];
+        let half =
+            Tensor::eye(rank, DType::F32, &Device::Cpu).and_then(|eye| eye * 0.5).computed()?;
+        let key = |half| format!("{}.lora_{half}.weight", layer.name);
+        let tensors = message(&[(key('A'), &layer.weight), (key('B'), &half)])?;
+        let binder = self.engine.stager.binder.unrestricted();
+        let add =
+            vec![binder.trained(ADAPTER, &tensors, &json!({"r": rank, "lora_alpha": 2 * rank}))?];
+        self.engine.change(Change::Adapters(Edit { add, ..Edit::default() }, None))?;
+        let mut request = self.step.clone();
+        request.fields.lora = Some(vec![Lora { name: ADAPTER.to_owned(), scale: 1.0 }]);
+        let outcome = work(self.engine, &request);
+        self.engine.unload_adapter(ADAPTER).and(outcome)
+    }
+
+    fn scale(&mut self, check: &'static str, layer: &Layer) -> Result<Row> {
+        let adapted = self.adapted(layer, |engine, request| engine.rollout(request))?;
+        let (merged, _) = (self.sync(layer, 2.0), self.sync(layer, 1.0)?);
+        Ok(Row::exact(self.subject, check, true)
+            .within(step_distance(&adapted, &merged?), self.limit))
+    }
+
+    fn sleep(&mut self, check: &'static str, layer: &Layer) -> Result<Row> {
+        let holds = self.adapted(layer, |engine, request| {
+            let mut request = request.clone();
+            request.fields.outputs = None;
+            let before = engine.rollout(&request)?;
+            engine.sleep()?;
+            let is_refused = engine.rollout(&request).is_err();
+            engine.wake()?;
+            Ok(is_refused && same_tensors(&engine.rollout(&request)?, &before))
+        })?;
+        Ok(Row::exact(self.subject, check, holds))
+    }
+}

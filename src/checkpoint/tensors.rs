@@ -1,0 +1,225 @@
+//! Named tensors in a run of bytes: a safetensors document, or a flat bucket with a manifest.
+//!
+//! Files are read, never mapped: a trainer may overwrite them at any time, and touching a mapping
+//! of a shortened file kills the process.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::SystemTime;
+
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::{Error, Result, failed, invalid, require};
+use crate::files;
+
+/// The metadata key under which a tensor message has its JSON.
+pub const MESSAGE_KEY: &str = "rollflow";
+
+/// The largest header that the safetensors format allows.
+const MOST_HEADER_BYTES: u64 = 100_000_000;
+
+pub enum Bytes<'a> {
+    Memory(Cow<'a, [u8]>),
+    Disk { file: File, when_opened: Stamp },
+}
+
+type Stamp = (u64, Option<SystemTime>);
+
+pub struct Tensors<'a> {
+    /// What errors call it.
+    pub name: String,
+    pub metadata: HashMap<String, String>,
+    bytes: Bytes<'a>,
+    entries: BTreeMap<String, Entry>,
+}
+
+struct Entry {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    start: u64,
+}
+
+/// One of the [`Tensors`].
+#[derive(Clone, Copy)]
+pub struct Stored<'a> {
+    pub dtype: Dtype,
+    pub shape: &'a [usize],
+    start: u64,
+    pub within: &'a Tensors<'a>,
+}
+
+/// A tensor's place in a bucket, in bytes, as SGLang's `flattened_bucket` lists it.
+#[derive(Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Listing {
+    name: String,
+    shape: Vec<usize>,
+    /// `bfloat16`, `float16` or `float32`, with or without `torch.`.
+    dtype: String,
+    start_idx: u64,
+    end_idx: u64,
+    /// The size in bytes or in elements.
+    numel: Option<u64>,
+}
+
+fn stamp(file: &File) -> Stamp {
+    file.metadata().map_or((0, None), |metadata| (metadata.len(), metadata.modified().ok()))
+}
+
+impl Bytes<'_> {
+    pub fn open(path: &Path) -> Result<Self> {
+        // Opening a pipe would wait for ever.
+        require!(!files::is_stream(path), "{} is not a file", path.display());
+        let file = File::open(path).map_err(|error| Error::io("read", path, &error))?;
+        Ok(Self::Disk { when_opened: stamp(&file), file })
+    }
+
+    fn length(&self) -> u64 {
+        match self {
+            Self::Memory(bytes) => bytes.len() as u64,
+            Self::Disk { when_opened, .. } => when_opened.0,
+        }
+    }
+
+    fn read(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Memory(bytes) => {
+                buffer.copy_from_slice(&bytes[offset as usize..][..buffer.len()]);
+                Ok(())
+            }
+            Self::Disk { file, .. } => file
+                .read_exact_at(buffer, offset)
+                .map_err(|error| Error::io("read", name.as_ref(), &error)),
+        }
+    }
+}
+
+impl<'a> Tensors<'a> {
+    /// Reads a safetensors document's header.
+    pub fn parse(name: String, bytes: Bytes<'a>) -> Result<Self> {
+        let (length, mut prefix) = (bytes.length(), [0; 8]);
+        require!(length >= 8, "{name} is truncated: it has {length} bytes");
+        bytes.read(&name, 0, &mut prefix)?;
+        require!(&prefix != b"version ", "{name} is a Git LFS pointer; run `git lfs pull`");
+        let header_length = u64::from_le_bytes(prefix);
+        require!(
+            header_length <= MOST_HEADER_BYTES,
+            "{name} is not a safetensors file; pickles are never read"
+        );
+        let data_start = 8 + header_length;
+        require!(data_start <= length, "{name} is truncated: it ends inside its header");
+
+        let mut header = vec![0; header_length as usize];
+        bytes.read(&name, 8, &mut header)?;
+        let header: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| invalid!("{name} has a broken safetensors header: {error}"))?;
+        let expected = data_start.saturating_add(header.data_len() as u64);
+        require!(length >= expected, "{name} is truncated: it has {length} of {expected} bytes");
+        require!(length == expected, "{name} has {length} bytes where its header says {expected}");
+        let entries = header.tensors().into_iter().map(|(tensor, info)| {
+            let start = data_start + info.data_offsets.0 as u64;
+            (tensor, Entry { dtype: info.dtype, shape: info.shape.clone(), start })
+        });
+        let metadata = header.metadata().clone().unwrap_or_default();
+        Ok(Self { name, metadata, bytes, entries: entries.collect() })
+    }
+
+    /// A tensor message, and its JSON.
+    pub fn message(bytes: Cow<'a, [u8]>) -> Result<(Self, Value)> {
+        let tensors = Self::parse("the message".to_owned(), Bytes::Memory(bytes))?;
+        let json = tensors.json(MESSAGE_KEY)?;
+        Ok((tensors, json.unwrap_or_else(|| serde_json::json!({}))))
+    }
+
+    /// The tensors that `manifest` finds in all of `bytes`.
+    pub fn bucket(name: String, bytes: Bytes<'a>, manifest: Vec<Listing>) -> Result<Self> {
+        let entries = locate(manifest, 0, bytes.length())?;
+        Ok(Self { name, metadata: HashMap::new(), bytes, entries })
+    }
+
+    /// The tensors that `manifest` finds in this document's only tensor.
+    pub fn unflatten(self, manifest: Vec<Listing>) -> Result<Self> {
+        let bucket = self.entries.values().next().filter(|_| self.entries.len() == 1);
+        let Some(Entry { dtype: Dtype::U8, shape, start }) = bucket else {
+            return Err(invalid!("a message with a manifest has one tensor, of type U8"));
+        };
+        let entries = locate(manifest, *start, shape.iter().product::<usize>() as u64)?;
+        Ok(Self { entries, ..self })
+    }
+
+    pub fn json(&self, key: &str) -> Result<Option<Value>> {
+        let parsed = self.metadata.get(key).map(|text| files::parse_json(text)).transpose();
+        parsed.map_err(|error| error.within(format!("the metadata key `{key}`")))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Stored<'_>)> {
+        self.entries.iter().map(|(name, Entry { dtype, shape, start })| {
+            (name.as_str(), Stored { dtype: *dtype, shape, start: *start, within: self })
+        })
+    }
+
+    /// Fails if a file was written to since it was opened, as what was read may mix two versions.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match &self.bytes {
+            Bytes::Disk { file, when_opened } if stamp(file) != *when_opened => {
+                Err(failed!("{} changed while it was being read; try again", self.name))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn locate(manifest: Vec<Listing>, first: u64, length: u64) -> Result<BTreeMap<String, Entry>> {
+    let mut spans: Vec<_> =
+        manifest.iter().map(|own| (own.start_idx, own.end_idx, &own.name)).collect();
+    spans.sort_unstable();
+    for pair in spans.windows(2) {
+        require!(
+            pair[0].1 <= pair[1].0,
+            "tensors {} and {} overlap in the bucket",
+            pair[0].2,
+            pair[1].2
+        );
+    }
+    let mut entries = BTreeMap::new();
+    for Listing { name, shape, dtype, start_idx: start, end_idx: end, numel } in manifest {
+        let (known, size) = match dtype.trim_start_matches("torch.").to_lowercase().as_str() {
+            "bfloat16" | "bf16" => (Dtype::BF16, 2),
+            "float16" | "f16" => (Dtype::F16, 2),
+            "float32" | "f32" => (Dtype::F32, 4),
+            _ => {
+                return Err(invalid!("tensor {name} is {dtype}; weights must be F32, BF16 or F16"));
+            }
+        };
+        require!(
+            start <= end && end <= length,
+            "tensor {name} is listed at bytes {start} to {end}, but the bucket has {length}"
+        );
+        let needed = shape.iter().try_fold(size, |all: u64, &axis| all.checked_mul(axis as u64));
+        let bytes = end - start;
+        require!(
+            needed == Some(bytes),
+            "tensor {name} has {bytes} bytes, which is not {dtype} {shape:?}"
+        );
+        require!(
+            numel.is_none_or(|count| count == bytes || count == bytes / size),
+            "the numel of tensor {name} is neither its bytes nor its elements"
+        );
+        require!(!entries.contains_key(&name), "tensor {name} is listed twice");
+        entries.insert(name, Entry { dtype: known, shape, start: first + start });
+    }
+    Ok(entries)
+}
+
+impl Stored<'_> {
+    /// Fills `buffer` from `offset` bytes into the tensor.
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        self.within.bytes.read(&self.within.name, self.start + offset as u64, buffer)
+    }
+}

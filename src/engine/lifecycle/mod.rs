@@ -1,0 +1,154 @@
+//! What a trainer changes between rollouts: weights, adapters, the version, sleep. A change has the
+//! engine to itself, and happens whole or not at all.
+
+mod adapters;
+mod library;
+mod sleep;
+mod stager;
+
+use std::sync::Arc;
+
+use super::Engine;
+use crate::error::{Computed, Result, require};
+use crate::pipelines::is_text_encoder;
+use crate::rollout::request::Lora;
+use crate::weights::{About, Home, Staged};
+pub use adapters::{Activation, Adapters, Edit};
+pub use sleep::Tag;
+pub use stager::Stager;
+
+const MOST_VERSION_BYTES: usize = 256;
+
+/// Those that change a result take a weight version, and otherwise count it up.
+pub enum Change {
+    Weights(Staged, Option<String>),
+    Adapters(Edit, Option<String>),
+    Version(String),
+    /// No tags mean all. With `discards`, weights that a trainer has sent are not kept.
+    Sleep {
+        tags: Vec<Tag>,
+        discards: bool,
+    },
+    Wake(Vec<Tag>),
+}
+
+/// The state that the last change left.
+#[derive(Clone)]
+pub struct Status {
+    pub version: String,
+    pub asleep: Vec<Tag>,
+    /// Why nothing can be generated, if that is so.
+    pub obstacle: Option<String>,
+    pub adapters: Vec<Arc<About>>,
+    pub active: Vec<Lora>,
+}
+
+impl Engine {
+    pub(crate) fn status(&self) -> Status {
+        Status {
+            version: self.provenance.weight_version.clone(),
+            asleep: self.asleep.clone(),
+            obstacle: self.check_ready().err().map(|error| error.to_string()),
+            adapters: self.adapters.loaded.iter().map(|own| own.about.clone()).collect(),
+            active: self.adapters.active.clone(),
+        }
+    }
+
+    /// Refuses what can be refused without trying, so that no request is ended for nothing.
+    pub(super) fn allows(&self, change: &Change) -> Result<()> {
+        let version = match change {
+            Change::Weights(_, version) => version.as_ref(),
+            Change::Adapters(edit, version) => {
+                self.adapters.active_after(edit).map(|_| version.as_ref())?
+            }
+            Change::Version(version) => Some(version),
+            Change::Sleep { .. } | Change::Wake(_) => None,
+        };
+        require!(
+            version.is_none_or(|own| (1..=MOST_VERSION_BYTES).contains(&own.len())),
+            "a weight version has 1 to {MOST_VERSION_BYTES} bytes"
+        );
+        Ok(())
+    }
+
+    /// For an engine that has no thread of its own.
+    pub(crate) fn change(&mut self, change: Change) -> Result<()> {
+        self.runner.clone().run(|| self.apply(change))
+    }
+
+    pub(super) fn apply(&mut self, change: Change) -> Result<()> {
+        self.allows(&change)?;
+        let (runner, shelf) = (self.runner.clone(), self.shelf.clone());
+        let home = Home { kernels: &runner.kernels, shelf: shelf.as_ref() };
+        let is_asleep = self.asleep.contains(&Tag::Weights);
+        if matches!(change, Change::Weights(..) | Change::Adapters(..)) {
+            home.kernels.forget_graphs().computed()?;
+        }
+        let changed = match change {
+            Change::Weights(staged, version) => {
+                self.weights.commit(home, &staged, is_asleep).map(|()| {
+                    if staged.components(&self.stager.catalog).into_iter().any(is_text_encoder) {
+                        self.prompts().clear();
+                    }
+                    self.set_version(version)
+                })
+            }
+            Change::Adapters(edit, version) => {
+                self.adapters.edit(edit, home, is_asleep).map(|()| self.set_version(version))
+            }
+            Change::Version(version) => {
+                self.set_version(Some(version));
+                Ok(())
+            }
+            Change::Sleep { tags, discards } => self.fall_asleep(home, &tags, discards),
+            Change::Wake(tags) => self.wake_up(home, &tags),
+        };
+        if !self.asleep.is_empty() {
+            self.release_spare_memory();
+        }
+        changed
+    }
+
+    fn set_version(&mut self, given: Option<String>) {
+        let version = given.unwrap_or_else(|| (self.last_version + 1).to_string());
+        // Half the range, which counting up will never get through.
+        let number = version
+            .parse()
+            .ok()
+            .filter(|&number| number < u64::MAX / 2 || number == self.last_version + 1);
+        self.last_version = self.last_version.max(number.unwrap_or(0));
+        self.provenance.weight_version = version;
+    }
+
+    /// For each of the named components, or of all.
+    pub(crate) fn component_checksums(
+        &self,
+        names: Option<&[String]>,
+    ) -> Result<Vec<(&'static str, String)>> {
+        self.check_whole()?;
+        let catalog = &self.stager.catalog;
+        let components = catalog.chosen(names)?.into_iter();
+        components
+            .map(|own| {
+                Ok((own.name, self.weights.component_checksum(self.kernels(), catalog, own)?))
+            })
+            .collect()
+    }
+
+    /// `None` if the component has no such tensor.
+    pub(crate) fn tensor_checksum(&self, component: &str, name: &str) -> Result<Option<String>> {
+        self.check_whole()?;
+        let component = self.stager.catalog.component(component)?;
+        let at = (component.published_name)(name)
+            .and_then(|own| self.stager.catalog.find(component, &own));
+        at.map(|at| self.weights.tensor_checksum(self.kernels(), at)).transpose()
+    }
+
+    /// A parameter as a trainer would hold it.
+    pub(crate) fn published(&self, at: usize) -> Result<candle_core::Tensor> {
+        self.runner.run(|| self.weights.published(self.kernels(), at))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,96 @@
+//! Giving memory back, and taking it again.
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::Engine;
+use crate::error::{Result, listed, wrong_state};
+use crate::memory::{self, Room};
+use crate::weights::{Home, Weights};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Tag {
+    Weights,
+    KvCache,
+    CudaGraph,
+}
+
+const ALL: [Tag; 3] = [Tag::Weights, Tag::KvCache, Tag::CudaGraph];
+
+fn is_among(tag: Tag, tags: &[Tag]) -> bool {
+    tags.is_empty() || tags.contains(&tag)
+}
+
+impl Engine {
+    /// The model's weights and each adapter's, and whether a trainer is expected to send them again.
+    fn stores(&mut self) -> impl Iterator<Item = (&mut Weights, bool)> {
+        let adapters = self.adapters.loaded.iter_mut().map(|own| (&mut own.weights, false));
+        [(&mut self.weights, true)].into_iter().chain(adapters)
+    }
+
+    pub(super) fn fall_asleep(&mut self, home: Home, tags: &[Tag], discards: bool) -> Result<()> {
+        if is_among(Tag::Weights, tags) && !self.asleep.contains(&Tag::Weights) {
+            let copied = self
+                .stores()
+                .try_for_each(|(own, is_synced)| own.copy_out(home, discards && is_synced));
+            copied.inspect_err(|_| self.stores().for_each(|(own, _)| own.forget_copies()))?;
+            self.stores().for_each(|(own, is_synced)| own.release(discards && is_synced));
+        }
+        // All else is made again when it is needed, so any tag frees it.
+        self.prompts().clear();
+        self.asleep = ALL
+            .into_iter()
+            .filter(|&tag| is_among(tag, tags) || self.asleep.contains(&tag))
+            .collect();
+        Ok(())
+    }
+
+    pub(super) fn wake_up(&mut self, home: Home, tags: &[Tag]) -> Result<()> {
+        if is_among(Tag::Weights, tags) {
+            let [on_host, on_gpu] = [false, true]
+                .map(|on_gpu| self.stores().map(|(own, _)| own.bytes_away(on_gpu)).sum::<usize>());
+            let advice = "free some, and wake it again";
+            memory::require(on_host as f64, "waking", advice)?;
+            Room::new(home.kernels).require_on_gpu(on_gpu as f64, "waking", advice)?;
+            let fetched = self
+                .stores()
+                .map(|(own, _)| own.fetch(home.kernels))
+                .collect::<Result<Vec<_>>>()?;
+            self.stores().zip(fetched).for_each(|((own, _), fetched)| own.install(fetched));
+        }
+        self.asleep.retain(|&tag| !is_among(tag, tags));
+        Ok(())
+    }
+
+    pub(super) fn release_spare_memory(&self) {
+        // It fails only for a GPU that is lost, which the next use of it reports.
+        self.kernels().release_working_memory().ok();
+        self.runner.threads.broadcast(|_| memory::release_spare());
+    }
+
+    /// Why nothing can be generated, if that is so.
+    pub(in crate::engine) fn check_ready(&self) -> Result<()> {
+        if !self.asleep.is_empty() {
+            let tags = serde_json::json!(self.asleep);
+            return Err(wrong_state!("the engine is asleep, with the tags {tags}; wake it first"));
+        }
+        self.check_whole()
+    }
+
+    pub(super) fn check_whole(&self) -> Result<()> {
+        let entries = &self.stager.catalog.entries;
+        let missing: Vec<_> = self.weights.missing().map(|at| &entries[at]).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let components = missing.chunk_by(|one, next| one.component.name == next.component.name);
+        let counts: Vec<String> =
+            components.map(|own| format!("{} of {}", own.len(), own[0].component.name)).collect();
+        let names: Vec<String> = missing.iter().map(|entry| entry.full_name()).collect();
+        Err(wrong_state!(
+            "sleep at level 2 discarded tensors that have not been sent again ({}): {}",
+            counts.join(", "),
+            listed(&names)
+        ))
+    }
+}

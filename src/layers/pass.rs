@@ -1,0 +1,58 @@
+//! What one forward pass runs with. Models hand it on unread.
+
+use candle_core::{Result, bail};
+use rollflow_kernels::{Kernels, LowRank, Span};
+
+use crate::weights::{Adapter, MatrixId, Stack, Weights};
+
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    pub kernels: &'a Kernels,
+    pub weights: &'a Weights,
+    adapters: &'a [Adapter],
+    /// One for each sample.
+    stacks: &'a [Stack],
+    /// Each sample's rows, which matter only when their stacks differ.
+    spans: &'a [Span],
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(kernels: &'a Kernels, weights: &'a Weights) -> Self {
+        Self { kernels, weights, adapters: &[], stacks: &[], spans: &[] }
+    }
+
+    pub fn adapted(self, adapters: &'a [Adapter], stacks: &'a [Stack]) -> Self {
+        Self { adapters, stacks, ..self }
+    }
+
+    /// For layers whose input has sample `i` in `spans[i]`. Samples may share rows.
+    pub fn over(self, spans: &'a [Span]) -> Self {
+        Self { spans, ..self }
+    }
+
+    /// What the adapters add to a layer that is given this many rows.
+    pub(super) fn low_ranks(self, layer: MatrixId, rows: usize) -> Result<Vec<LowRank<'a>>> {
+        let mut runs = Vec::new();
+        if self.stacks.iter().all(|stack| *stack == self.stacks[0]) {
+            runs.extend(self.stacks.first().map(|stack| (0..rows, stack)));
+        } else {
+            runs.extend(self.spans.iter().map(|span| span.rows.clone()).zip(self.stacks));
+            runs.sort_by_key(|(own, _)| own.start);
+            runs.dedup_by(|(next, its_stack), (run, stack)| {
+                let joins = stack == its_stack && next.start <= run.end;
+                run.end = if joins { next.end } else { run.end };
+                joins
+            });
+            if runs.iter().map(|(own, _)| own.len()).sum::<usize>() != rows {
+                bail!("a layer was not told whose its {rows} rows are");
+            }
+        }
+        let pairs = runs.into_iter().flat_map(|(rows, stack)| {
+            stack.0.iter().filter_map(move |&(place, strength)| {
+                let ([down, up], scale) = self.adapters[place].pair(layer)?;
+                Some(LowRank { down, up, scale: scale * strength, rows: rows.clone() })
+            })
+        });
+        Ok(pairs.collect())
+    }
+}

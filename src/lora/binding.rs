@@ -1,0 +1,250 @@
+//! Binding an adapter's tensors to a model's layers: every one of them, or none.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use safetensors::Dtype;
+use serde_json::Value;
+
+use super::Dialects;
+use super::files::Published;
+use super::keys::{self, Names, Part, Role, Target};
+use super::peft::Peft;
+use crate::checkpoint::{Stored, Tensors};
+use crate::error::{Result, invalid, listed, require};
+use crate::progress::Report;
+use crate::weights::{Adapter, Catalog, Entry, Pair, Source};
+
+const MOST_NAME_BYTES: usize = 256;
+
+#[derive(Default)]
+pub struct Rules {
+    /// The endings of the names of the layers that may be adapted; by default, all.
+    pub target_modules: Option<Vec<String>>,
+    /// Whether a trainer may send rsLoRA, and ranks and alphas for single layers.
+    pub is_extended: bool,
+    pub most_rank: Option<usize>,
+}
+
+pub struct Binder {
+    catalog: Arc<Catalog>,
+    dialects: Dialects,
+    rules: Rules,
+}
+
+/// One layer's tensors, under their keys.
+#[derive(Default)]
+struct Group<'a> {
+    down: Option<(&'a str, Stored<'a>)>,
+    up: Option<(&'a str, Stored<'a>)>,
+    alpha: Option<(&'a str, Stored<'a>)>,
+}
+
+/// Where scales come from, beside `alpha` tensors.
+struct Scaling<'a> {
+    configs: &'a HashMap<&'static str, Arc<Peft>>,
+    /// It wins over all else.
+    alpha: Option<f64>,
+}
+
+fn is_named_by(entry: &Entry, target: &str) -> bool {
+    let name = format!(".{}.{}", entry.component.name, entry.module());
+    ["all", "all-linear"].contains(&target) || name.ends_with(&format!(".{target}"))
+}
+
+impl Binder {
+    pub fn new(catalog: Arc<Catalog>, dialects: Dialects, rules: Rules) -> Result<Self> {
+        for target in rules.target_modules.iter().flatten() {
+            require!(
+                catalog.linears().any(|(_, entry)| is_named_by(entry, target)),
+                "lora_target_modules has `{target}`, which no linear layer's name ends in"
+            );
+        }
+        Ok(Self { catalog, dialects, rules })
+    }
+
+    /// One that admits any layer and any rank.
+    pub fn unrestricted(&self) -> Self {
+        Self { catalog: self.catalog.clone(), dialects: self.dialects, rules: Rules::default() }
+    }
+
+    /// An adapter from a trainer, with PEFT's configuration.
+    pub fn trained(&self, name: &str, tensors: &Tensors, config: &Value) -> Result<Adapter> {
+        let config = Peft::parse(config, self.rules.is_extended);
+        let config = Arc::new(config.map_err(|error| error.within("peft_config"))?);
+        let alpha = tensors
+            .iter()
+            .find(|(key, _)| keys::split(key).is_some_and(|(_, role)| role == Role::Alpha));
+        if let Some((key, _)) = alpha.filter(|_| !self.rules.is_extended) {
+            return Err(invalid!(
+                "{key} is an alpha for one layer, which like alpha_pattern needs --lora-scaling extended"
+            ));
+        }
+        let configs = self.catalog.components().into_iter().map(|own| (own.name, config.clone()));
+        self.bind(name, None, tensors, &Scaling { configs: &configs.collect(), alpha: None })
+    }
+
+    /// An adapter from a file, a folder or the hub, with the scales that it carries.
+    pub fn published(
+        &self,
+        name: &str,
+        path: &str,
+        alpha: Option<f64>,
+        report: Report,
+    ) -> Result<Adapter> {
+        let published = Published::open(path, report)?;
+        let bind = || {
+            let mut configs = HashMap::new();
+            for component in self.catalog.components() {
+                if let Some(config) = published.config(component.name)? {
+                    configs.insert(component.name, Arc::new(Peft::parse(&config, true)?));
+                }
+            }
+            let adapter = self.bind(
+                name,
+                Some(path),
+                &published.tensors,
+                &Scaling { configs: &configs, alpha },
+            )?;
+            published.tensors.check_unchanged().map(|()| adapter)
+        };
+        bind().map_err(|error| error.within(format!("adapter {path}")))
+    }
+
+    fn bind(
+        &self,
+        name: &str,
+        path: Option<&str>,
+        tensors: &Tensors,
+        scaling: &Scaling,
+    ) -> Result<Adapter> {
+        require!(
+            (1..=MOST_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
+            "an adapter's name has 1 to {MOST_NAME_BYTES} bytes, and no control characters"
+        );
+        let names = Names::new(&self.catalog, self.dialects);
+        let (mut pairs, mut keys_by_layer) = (Vec::new(), HashMap::new());
+        for (stem, (targets, group)) in self.groups(&names, tensors)? {
+            for target @ ((id, _), _) in targets {
+                if let Some(other) = keys_by_layer.insert(id, stem) {
+                    return Err(invalid!("{other} and {stem} name the same layer"));
+                }
+                pairs.push(self.pair(stem, target, &group, scaling)?);
+            }
+        }
+        require!(!pairs.is_empty(), "the adapter has no tensors");
+        Adapter::stage(name, path, pairs)
+    }
+
+    fn groups<'a, 'n>(
+        &self,
+        names: &'n Names<'a>,
+        tensors: &'a Tensors,
+    ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], Group<'a>)>> {
+        let is_allowed = |((_, entry), _): &Target| {
+            let targets = self.rules.target_modules.as_ref();
+            targets.is_none_or(|targets| targets.iter().any(|target| is_named_by(entry, target)))
+        };
+        let (mut groups, mut unbound, mut barred) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for (key, tensor) in tensors.iter() {
+            let found =
+                keys::split(key).and_then(|(stem, role)| Some((stem, role, names.find(stem)?)));
+            let Some((stem, role, targets)) = found else {
+                unbound.push(key);
+                continue;
+            };
+            if !targets.iter().all(is_allowed) {
+                barred.push(key);
+            }
+            let (_, group) = groups.entry(stem).or_insert((targets, Group::default()));
+            let place = match role {
+                Role::Down => &mut group.down,
+                Role::Up => &mut group.up,
+                Role::Alpha => &mut group.alpha,
+            };
+            if let Some((other, _)) = place.replace((key, tensor)) {
+                return Err(invalid!("{other} and {key} are the same matrix"));
+            }
+        }
+        let features =
+            [("magnitude_vector", "use_dora"), ("dora_scale", "use_dora"), (".bias", "lora_bias")];
+        let feature =
+            features.iter().find(|(mark, _)| unbound.iter().any(|key| key.contains(mark)));
+        let hint =
+            feature.map(|(_, field)| format!(" ({field} is not supported)")).unwrap_or_default();
+        require!(
+            unbound.is_empty(),
+            "{} keys bind to no linear layer of a loaded component{hint}: {}",
+            unbound.len(),
+            listed(&unbound)
+        );
+        require!(
+            barred.is_empty(),
+            "{} keys are for layers outside --lora-target-modules: {}",
+            barred.len(),
+            listed(&barred)
+        );
+        Ok(groups)
+    }
+
+    fn pair<'a>(
+        &self,
+        stem: &str,
+        target: &Target<'a>,
+        group: &Group<'a>,
+        scaling: &Scaling,
+    ) -> Result<Pair<'a>> {
+        let (Some((down_key, down)), Some((up_key, up))) = (group.down, group.up) else {
+            let half = if group.down.is_none() { "lora_A (down)" } else { "lora_B (up)" };
+            return Err(invalid!("{stem} has no {half}"));
+        };
+        let &(layer @ (_, entry), part) = target;
+        let (outputs, inputs) = (entry.form.shape[0], &entry.form.shape[1..]);
+        let (first, height) = match part {
+            Part::Whole => (0, outputs),
+            Part::Fused { index, of } => (index * outputs, of * outputs),
+            Part::Swapped => (outputs / 2, outputs),
+        };
+        let rank = down.shape.first().copied().unwrap_or(0);
+        require!(
+            rank > 0 && down.shape[1..] == *inputs,
+            "{down_key} has shape {:?}, but its layer needs a rank and then {inputs:?}",
+            down.shape
+        );
+        // A convolution over patches has a B of 1 × 1 filters.
+        let fits =
+            up.shape.starts_with(&[height, rank]) && up.shape[2..].iter().all(|&axis| axis == 1);
+        require!(fits, "{up_key} has shape {:?}, but its layer needs [{height}, {rank}]", up.shape);
+        if let Some(most) = self.rules.most_rank {
+            require!(rank <= most, "{stem} has rank {rank}, and max_lora_rank is {most}");
+        }
+
+        let alpha = scaling.alpha.or(group.alpha.map(scalar).transpose()?);
+        let full_name = format!("{}.{}", entry.component.name, entry.module());
+        let scale = match scaling.configs.get(entry.component.name) {
+            Some(config) => config.scale(&[&full_name, entry.module()], rank, alpha)?,
+            None => alpha.map_or(1.0, |alpha| alpha / rank as f64),
+        } as f32;
+        require!(scale.is_finite(), "the scale of {stem} is {scale}");
+        let up = Source::new(up_key, up)?.starting_at(first * rank);
+        Ok(Pair { layer, rank, scale, down: Source::new(down_key, down)?, up })
+    }
+}
+
+fn scalar((key, tensor): (&str, Stored)) -> Result<f64> {
+    fn bytes<const N: usize>(tensor: Stored) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        tensor.read(0, &mut bytes).map(|()| bytes)
+    }
+    require!(tensor.shape.iter().all(|&axis| axis == 1), "{key} must be one number");
+    Ok(match tensor.dtype {
+        Dtype::F64 => f64::from_le_bytes(bytes(tensor)?),
+        Dtype::F32 => f32::from_le_bytes(bytes(tensor)?).into(),
+        Dtype::F16 => f16::from_le_bytes(bytes(tensor)?).into(),
+        Dtype::BF16 => bf16::from_le_bytes(bytes(tensor)?).into(),
+        Dtype::I64 => i64::from_le_bytes(bytes(tensor)?) as f64,
+        Dtype::I32 => i32::from_le_bytes(bytes(tensor)?).into(),
+        other => return Err(invalid!("{key} has the unsupported type {other}")),
+    })
+}

@@ -1,0 +1,158 @@
+//! Finding a published adapter, and the configuration that goes with it.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::keys::{self, Role};
+use crate::checkpoint::{Bytes, Checkpoint, MESSAGE_KEY, Tensors, is_repository_id};
+use crate::error::{Error, ErrorKind, Result, invalid, require};
+use crate::files;
+use crate::progress::Report;
+
+const PEFT_FILE: &str = "adapter_model.safetensors";
+const PEFT_CONFIG: &str = "adapter_config.json";
+const DIFFUSERS_FILE: &str = "pytorch_lora_weights.safetensors";
+const DIFFUSERS_KEY: &str = "lora_adapter_metadata";
+
+/// `[NAME=]PATH[:SCALE]`, as `--lora` takes it.
+pub struct Spec<'a> {
+    pub name: &'a str,
+    pub path: &'a str,
+    pub scale: Option<f64>,
+}
+
+impl<'a> Spec<'a> {
+    /// A path that exists is taken whole, whatever is in it.
+    pub fn parse(text: &'a str) -> Result<Self> {
+        let exists = |path: &str| Path::new(path).exists();
+        let scaled = text.rsplit_once(':').filter(|_| !exists(text));
+        let scaled =
+            scaled.and_then(|(rest, scale)| Some((rest, Some(scale.trim().parse::<f64>().ok()?))));
+        let (rest, scale) = scaled.unwrap_or((text, None));
+        require!(scale.is_none_or(f64::is_finite), "the scale in `{text}` is not finite");
+        let named = rest.split_once('=').filter(|(name, _)| !exists(rest) && !name.contains('/'));
+        let (name, path) = named.unwrap_or_else(|| {
+            let mut parts =
+                rest.rsplit('/').filter(|part| !["", PEFT_FILE, DIFFUSERS_FILE].contains(part));
+            (parts.next().unwrap_or(rest).trim_end_matches(".safetensors"), rest)
+        });
+        Ok(Self { name, path, scale })
+    }
+}
+
+pub struct Published {
+    pub tensors: Tensors<'static>,
+    /// PEFT's file from beside it.
+    beside: Option<Value>,
+}
+
+impl Published {
+    /// `path` is a file, a folder, a hub id, or a hub id and a file in it.
+    pub fn open(path: &str, report: Report) -> Result<Self> {
+        let local = Path::new(path);
+        let id_end = path.match_indices('/').nth(1).map_or(path.len(), |(at, _)| at);
+        let (id, in_hub) =
+            (&path[..id_end], path.get(id_end + 1..).filter(|file| !file.is_empty()));
+        let is_mistyped = id.ends_with(".safetensors") || path.split('/').any(|part| part == "..");
+        let (root, file) = if local.is_dir() {
+            (local, only_file(local))
+        } else if let Some((folder, name)) =
+            local.parent().zip(local.file_name()).filter(|_| local.is_file())
+        {
+            (folder, name.to_str().map(str::to_owned))
+        } else if is_repository_id(id) && !is_mistyped && !Path::new(id).exists() {
+            (Path::new(id), in_hub.map(str::to_owned))
+        } else {
+            let message = format!("adapter `{path}` is not a file, a folder or a hub id");
+            return Err(Error::new(ErrorKind::NotFound, message));
+        };
+        // The dot keeps a folder that is called `demo` from being the built-in model.
+        let root = if local.exists() { Path::new(".").join(root) } else { root.to_owned() };
+        let checkpoint = Checkpoint::open(&root.to_string_lossy(), None, report)?;
+
+        let candidates = file.as_deref().map_or(vec![PEFT_FILE, DIFFUSERS_FILE], |file| vec![file]);
+        for &file in &candidates {
+            let Some(tensors) = checkpoint.tensors(file)? else { continue };
+            let name = file.rsplit('/').next().unwrap_or(file);
+            let is_peft =
+                name == PEFT_FILE || tensors.iter().any(|(key, _)| key.starts_with("base_model."));
+            let config = format!("{}{PEFT_CONFIG}", &file[..file.len() - name.len()]);
+            let beside = if is_peft { checkpoint.optional_json(&config)? } else { None };
+            require!(
+                beside.is_some() || name != PEFT_FILE,
+                "{path} has no {PEFT_CONFIG}, which holds its alpha"
+            );
+            return Ok(Self { tensors, beside });
+        }
+        let advice = if file.is_some() { "" } else { " (name any other file after a slash)" };
+        Err(checkpoint.missing(&format!("{}{advice}", candidates.join(" or "))))
+    }
+
+    /// PEFT's configuration for a component, wherever the file keeps it.
+    pub fn config(&self, component: &str) -> Result<Option<Value>> {
+        if let Some(all) = self.tensors.json(DIFFUSERS_KEY)? {
+            let all =
+                all.as_object().ok_or_else(|| invalid!("{DIFFUSERS_KEY} is not an object"))?;
+            // One model's own `save_lora_adapter` writes the fields with no component before them.
+            let prefix =
+                if all.contains_key("r") { String::new() } else { format!("{component}.") };
+            let own = all.iter().filter_map(|(key, value)| {
+                Some((key.strip_prefix(&prefix)?.to_owned(), value.clone()))
+            });
+            return Ok(Some(own.collect::<Map<_, _>>())
+                .filter(|own| !own.is_empty())
+                .map(Value::from));
+        }
+        let message = self.tensors.json(MESSAGE_KEY)?;
+        Ok(message.and_then(|json| json.get("peft_config").cloned()).or(self.beside.clone()))
+    }
+}
+
+/// A folder's only safetensors file, whatever it is called.
+fn only_file(folder: &Path) -> Option<String> {
+    let names =
+        folder.read_dir().ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let mut names = names.filter(|name| name.ends_with(".safetensors"));
+    names.next().filter(|_| names.next().is_none())
+}
+
+/// Whether a local file or folder is an adapter rather than a trajectory or a model.
+pub fn is_adapter(path: &Path) -> bool {
+    let has_pairs = |tensors: Tensors| tensors.iter().any(|(key, _)| keys::split(key).is_some());
+    match path.is_dir() {
+        true => {
+            !path.join("model_index.json").exists()
+                && [PEFT_FILE, DIFFUSERS_FILE].iter().any(|file| path.join(file).exists())
+        }
+        false => {
+            !files::is_stream(path)
+                && Bytes::open(path)
+                    .and_then(|bytes| Tensors::parse(String::new(), bytes))
+                    .is_ok_and(has_pairs)
+        }
+    }
+}
+
+/// What can be said of an adapter without a model.
+pub fn describe(path: &str, report: Report) -> Result<Value> {
+    let published = Published::open(path, report)?;
+    let role = |key| keys::split(key).map(|(_, role)| role);
+    let with = |wanted| published.tensors.iter().filter(move |(key, _)| role(key) == wanted);
+    let ranks: BTreeSet<_> =
+        with(Some(Role::Down)).filter_map(|(_, own)| own.shape.first()).collect();
+    let dtypes: BTreeSet<_> =
+        with(Some(Role::Down)).map(|(_, own)| own.dtype.to_string().to_lowercase()).collect();
+    let config = published.config("transformer")?.unwrap_or_default();
+    Ok(json!({
+        "adapter": path,
+        "layers": with(Some(Role::Down)).count(),
+        "ranks": ranks,
+        "dtypes": dtypes,
+        "lora_alpha": config["lora_alpha"],
+        "layers_with_their_own_alpha": with(Some(Role::Alpha)).count(),
+        "first_key": published.tensors.iter().next().map(|(key, _)| key),
+        "other_keys": with(None).map(|(key, _)| key).collect::<Vec<_>>(),
+    }))
+}

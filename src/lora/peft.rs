@@ -1,0 +1,126 @@
+//! PEFT's `LoraConfig`: the scales that it gives, and the features that we refuse.
+
+use regex::{Regex, RegexBuilder};
+use serde_json::{Map, Value};
+
+use crate::error::{Result, invalid, require};
+
+/// Fields that we read, or that cannot change what an adapter's tensors compute.
+const PLAIN: [&str; 16] = [
+    "r",
+    "lora_alpha",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "exclude_modules",
+    "inference_mode",
+    "layers_pattern",
+    "layers_to_transform",
+    "lora_dropout",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "task_type",
+];
+
+const EXTENDED: [&str; 3] = ["use_rslora", "rank_pattern", "alpha_pattern"];
+
+/// The others, such as PiSSA, change the base model too.
+const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+
+const MOST_PATTERNS: usize = 4096;
+const MOST_PATTERN_BYTES: usize = 64 << 10;
+
+pub struct Peft {
+    rank: f64,
+    alpha: f64,
+    is_rank_stabilised: bool,
+    ranks: Patterns,
+    alphas: Patterns,
+}
+
+struct Patterns(Vec<(Regex, f64)>);
+
+fn is_active(field: &str, value: &Value) -> bool {
+    match (field, value) {
+        (_, Value::Null | Value::Bool(false)) | ("init_lora_weights", Value::Bool(true)) => false,
+        ("init_lora_weights", Value::String(how)) => {
+            !HARMLESS_STARTS.contains(&how.to_lowercase().as_str())
+        }
+        ("bias", Value::String(which)) => which != "none",
+        ("peft_type", Value::String(kind)) => {
+            !["LORA", "PEFTTYPE.LORA"].contains(&kind.to_uppercase().as_str())
+        }
+        (_, Value::Array(items)) => !items.is_empty(),
+        (_, Value::Object(fields)) => !fields.is_empty(),
+        _ => true,
+    }
+}
+
+impl Peft {
+    pub fn parse(config: &Value, is_extended: bool) -> Result<Self> {
+        let fields = config.as_object().ok_or_else(|| invalid!("it must be an object"))?;
+        for (field, value) in fields.iter().filter(|(field, _)| !PLAIN.contains(&field.as_str())) {
+            match (is_active(field, value), EXTENDED.contains(&field.as_str())) {
+                (true, true) => require!(is_extended, "{field} needs --lora-scaling extended"),
+                (true, false) => {
+                    return Err(invalid!("{field} is {value}, which is not plain LoRA"));
+                }
+                (false, _) => {}
+            }
+        }
+        let number =
+            |field| config[field].as_f64().ok_or_else(|| invalid!("{field} must be a number"));
+        let rslora = &config["use_rslora"];
+        require!(rslora.is_null() || rslora.is_boolean(), "use_rslora must be true or false");
+        Ok(Self {
+            rank: number("r")?,
+            alpha: number("lora_alpha")?,
+            is_rank_stabilised: *rslora == true,
+            ranks: Patterns::parse(fields, "rank_pattern")?,
+            alphas: Patterns::parse(fields, "alpha_pattern")?,
+        })
+    }
+
+    /// The scale of a layer that has these `names` and whose tensors have this rank.
+    pub fn scale(&self, names: &[&str], rank: usize, alpha: Option<f64>) -> Result<f64> {
+        let configured = self.ranks.find(names).unwrap_or(self.rank);
+        require!(
+            configured == rank as f64,
+            "{} has rank {rank}, but r and rank_pattern give it {configured}",
+            names[0]
+        );
+        let alpha = alpha.or(self.alphas.find(names)).unwrap_or(self.alpha);
+        Ok(alpha / if self.is_rank_stabilised { configured.sqrt() } else { configured })
+    }
+}
+
+impl Patterns {
+    /// As in PEFT, a pattern matches whole components at the end of a name, and the first wins.
+    fn parse(fields: &Map<String, Value>, field: &str) -> Result<Self> {
+        let Some(value) = fields.get(field).filter(|value| is_active(field, value)) else {
+            return Ok(Self(Vec::new()));
+        };
+        let patterns = value.as_object().filter(|patterns| patterns.len() <= MOST_PATTERNS);
+        let patterns = patterns
+            .ok_or_else(|| invalid!("{field} must map up to {MOST_PATTERNS} names to numbers"))?;
+        let compile = |(pattern, value): (&String, &Value)| {
+            let regex = RegexBuilder::new(&format!(r"^(.*\.)?({pattern})$"))
+                .size_limit(MOST_PATTERN_BYTES)
+                .build();
+            regex.ok().zip(value.as_f64()).ok_or_else(|| {
+                invalid!(
+                    "{field} needs regular expressions with numbers, not {pattern:?} with {value}"
+                )
+            })
+        };
+        patterns.iter().map(compile).collect::<Result<_>>().map(Self)
+    }
+
+    fn find(&self, names: &[&str]) -> Option<f64> {
+        let found = self.0.iter().find(|(regex, _)| names.iter().any(|name| regex.is_match(name)));
+        found.map(|(_, value)| *value)
+    }
+}

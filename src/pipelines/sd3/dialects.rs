@@ -1,0 +1,71 @@
+//! What adapters call SD3's layers, when they do not use diffusers' names.
+
+use crate::lora::{Dialects, Original, Part};
+use crate::weights::Entry;
+
+pub const DIALECTS: Dialects = Dialects {
+    prefixes: &[
+        ("", "transformer"),
+        ("lora_unet_", "transformer"),
+        ("lora_transformer_", "transformer"),
+        ("diffusion_model.", "transformer"),
+        ("model.diffusion_model.", "transformer"),
+        ("lora_te1_", "text_encoder"),
+        ("lora_te2_", "text_encoder_2"),
+        ("lora_te3_", "text_encoder_3"),
+        ("text_encoders.clip_l.transformer.", "text_encoder"),
+        ("text_encoders.clip_g.transformer.", "text_encoder_2"),
+        ("text_encoders.t5xxl.transformer.", "text_encoder_3"),
+    ],
+    original,
+};
+
+const fn third(index: usize) -> Part {
+    Part::Fused { index, of: 3 }
+}
+
+const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
+    ("pos_embed.proj", "x_embedder.proj", Part::Whole),
+    ("time_text_embed.timestep_embedder.linear_1", "t_embedder.mlp.0", Part::Whole),
+    ("time_text_embed.timestep_embedder.linear_2", "t_embedder.mlp.2", Part::Whole),
+    ("time_text_embed.text_embedder.linear_1", "y_embedder.mlp.0", Part::Whole),
+    ("time_text_embed.text_embedder.linear_2", "y_embedder.mlp.2", Part::Whole),
+    ("norm_out.linear", "final_layer.adaLN_modulation.1", Part::Swapped),
+    ("proj_out", "final_layer.linear", Part::Whole),
+];
+
+const IN_BLOCKS: [(&str, &str, Part); 18] = [
+    ("attn.to_q", "x_block.attn.qkv", third(0)),
+    ("attn.to_k", "x_block.attn.qkv", third(1)),
+    ("attn.to_v", "x_block.attn.qkv", third(2)),
+    ("attn.to_out.0", "x_block.attn.proj", Part::Whole),
+    ("attn2.to_q", "x_block.attn2.qkv", third(0)),
+    ("attn2.to_k", "x_block.attn2.qkv", third(1)),
+    ("attn2.to_v", "x_block.attn2.qkv", third(2)),
+    ("attn2.to_out.0", "x_block.attn2.proj", Part::Whole),
+    ("ff.net.0.proj", "x_block.mlp.fc1", Part::Whole),
+    ("ff.net.2", "x_block.mlp.fc2", Part::Whole),
+    ("norm1.linear", "x_block.adaLN_modulation.1", Part::Whole),
+    ("attn.add_q_proj", "context_block.attn.qkv", third(0)),
+    ("attn.add_k_proj", "context_block.attn.qkv", third(1)),
+    ("attn.add_v_proj", "context_block.attn.qkv", third(2)),
+    ("attn.to_add_out", "context_block.attn.proj", Part::Whole),
+    ("ff_context.net.0.proj", "context_block.mlp.fc1", Part::Whole),
+    ("ff_context.net.2", "context_block.mlp.fc2", Part::Whole),
+    ("norm1_context.linear", "context_block.adaLN_modulation.1", Part::Whole),
+];
+
+fn original(entry: &Entry) -> Option<Original> {
+    let module = entry.module();
+    let Some(in_block) = module.strip_prefix("transformer_blocks.") else {
+        let &(_, name, part) = OUTSIDE_BLOCKS.iter().find(|(ours, ..)| *ours == module)?;
+        return Some(Original { name: name.to_owned(), part });
+    };
+    let (number, leaf) = in_block.split_once('.')?;
+    let &(_, name, part) = IN_BLOCKS.iter().find(|(ours, ..)| *ours == leaf)?;
+    // The last block's text has only a shift and a scale, which diffusers exchanges.
+    let is_closing =
+        leaf == "norm1_context.linear" && entry.form.shape[0] == 2 * entry.form.shape[1];
+    let part = if is_closing { Part::Swapped } else { part };
+    Some(Original { name: format!("joint_blocks.{number}.{name}"), part })
+}

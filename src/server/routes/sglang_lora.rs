@@ -1,0 +1,206 @@
+//! Published adapters, as SGLang's clients load them.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use crate::engine::{Accepted, Activation, Change, Edit, Status};
+use crate::progress::SILENT;
+use crate::rollout::request::Lora;
+use crate::server::body::{Fields, Upload};
+use crate::server::commit::pickle_refusal;
+use crate::server::{App, Failure, Shared};
+
+type Reply = Result<Json<Value>, Failure>;
+
+const UNMERGED: &str = "adapters are never merged into the base weights";
+
+/// One value for all adapters, or one for each.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "one value, or a list of them")]
+pub enum Each<T> {
+    Listed(Vec<Option<T>>),
+    Same(T),
+}
+
+fn each<T: Clone>(
+    given: Option<Each<T>>,
+    field: &str,
+    count: usize,
+) -> Result<Vec<Option<T>>, Failure> {
+    match given {
+        Some(Each::Listed(values)) if values.len() == count => Ok(values),
+        Some(Each::Listed(_)) => Err(Failure::of_field(field, "must be as long as lora_nickname")),
+        Some(Each::Same(value)) => Ok(vec![Some(value); count]),
+        None => Ok(vec![None; count]),
+    }
+}
+
+fn check_target(target: Option<&str>) -> Result<(), Failure> {
+    match target {
+        None | Some("all" | "transformer") => Ok(()),
+        Some(_) => Err(Failure::of_field("target", "must be all or transformer for this model")),
+    }
+}
+
+async fn commit(app: &App, edit: Edit) -> Result<Status, Failure> {
+    app.service()?.stager.check_takes_adapters()?;
+    Ok(app.change(Change::Adapters(edit, None), Accepted::Finish).await?)
+}
+
+async fn activate(app: &App, edit: Edit) -> Reply {
+    let status = commit(app, edit).await?;
+    let names: Vec<&str> = status.active.iter().map(|own| own.name.as_str()).collect();
+    let message = format!("{UNMERGED}; those now applied beside them are [{}]", names.join(", "));
+    Ok(Json(
+        json!({"status": "ok", "message": message, "merged": false, "weight_version": status.version}),
+    ))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetLora {
+    lora_nickname: Each<String>,
+    /// A file, a folder or a hub id. It may be left out for one that is loaded.
+    lora_path: Option<Each<String>>,
+    target: Option<Each<String>>,
+    strength: Option<Each<f64>>,
+    /// In place of the alphas that the file has.
+    lora_alpha: Option<Each<f64>>,
+    merge_mode: Option<String>,
+}
+
+/// Loads adapters, and makes them the active ones.
+#[utoipa::path(
+    post, path = "/v1/set_lora", request_body = SetLora,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
+    if body.merge_mode.is_some_and(|mode| !["auto", "dynamic"].contains(&mode.as_str())) {
+        return Err(Failure::of_field(
+            "merge_mode",
+            format!("must be auto or dynamic: {UNMERGED}"),
+        ));
+    }
+    let names = match body.lora_nickname {
+        Each::Same(name) => Some(vec![name]),
+        Each::Listed(names) => names.into_iter().collect(),
+    };
+    let most = app.config.engine_options()?.max_loaded_loras;
+    let names = names.filter(|names| (1..=most).contains(&names.len()));
+    let names = names
+        .ok_or_else(|| Failure::of_field("lora_nickname", format!("must be 1 to {most} names")))?;
+    let count = names.len();
+    each(body.target, "target", count)?.iter().try_for_each(|own| check_target(own.as_deref()))?;
+    let scales = names.iter().cloned().zip(each(body.strength, "strength", count)?);
+    let active = scales.map(|(name, scale)| Lora { name, scale: scale.unwrap_or(1.0) }).collect();
+    let (paths, alphas) =
+        (each(body.lora_path, "lora_path", count)?, each(body.lora_alpha, "lora_alpha", count)?);
+    if paths.iter().zip(&alphas).any(|(path, alpha)| path.is_none() && alpha.is_some()) {
+        return Err(Failure::of_field("lora_alpha", "needs lora_path"));
+    }
+    let add = app.stage(move |stager| {
+        let wanted = names.iter().zip(paths).zip(alphas);
+        wanted
+            .filter_map(|((name, path), alpha)| Some(stager.published(name, &path?, alpha, SILENT)))
+            .collect()
+    });
+    activate(&app, Edit { add: add.await?, remove: None, activation: Activation::Only(active) })
+        .await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Merge {
+    target: Option<String>,
+    strength: Option<f64>,
+}
+
+/// Merges nothing: it applies the last active adapters again.
+#[utoipa::path(
+    post, path = "/v1/merge_lora_weights", request_body = Merge,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn merge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
+    check_target(body.target.as_deref())?;
+    activate(&app, Edit { activation: Activation::Again(body.strength), ..Edit::default() }).await
+}
+
+/// Goes back to the base model. The adapters stay loaded.
+#[utoipa::path(
+    post, path = "/v1/unmerge_lora_weights", request_body = Merge,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn unmerge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
+    check_target(body.target.as_deref())?;
+    activate(&app, Edit { activation: Activation::Only(Vec::new()), ..Edit::default() }).await
+}
+
+/// The adapters that are loaded, and by component those that are active.
+#[utoipa::path(get, path = "/v1/list_loras", responses((status = 200, body = Object), (status = "default", body = Failure)))]
+pub async fn list(State(app): Shared) -> Reply {
+    let (status, mut active) = (app.service()?.status(), Map::new());
+    for Lora { name, scale } in &status.active {
+        for about in status.adapters.iter().filter(|about| about.name == *name) {
+            let card =
+                json!({"nickname": name, "path": about.path, "merged": false, "strength": scale});
+            for &component in &about.components {
+                if let Value::Array(cards) = active.entry(component).or_insert(json!([])) {
+                    cards.push(card.clone());
+                }
+            }
+        }
+    }
+    let loaded =
+        status.adapters.iter().map(|about| json!({"nickname": about.name, "path": about.path}));
+    Ok(Json(json!({"loaded_adapters": loaded.collect::<Value>(), "active": active})))
+}
+
+fn loaded(status: Status) -> Json<Value> {
+    let paths = status.adapters.iter().map(|about| (about.name.clone(), about.path.clone()));
+    Json(json!({"success": true, "error_message": "", "loaded_adapters": paths.collect::<Value>()}))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Load {
+    lora_name: String,
+    lora_path: String,
+    /// No adapter is ever evicted.
+    #[serde(rename = "pinned")]
+    _pinned: Option<bool>,
+}
+
+/// Loads an adapter for requests to name, and leaves the active ones as they are.
+#[utoipa::path(
+    post, path = "/load_lora_adapter", request_body = Load,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn load(State(app): Shared, Fields(body): Fields<Load>) -> Reply {
+    let read =
+        app.stage(move |stager| stager.published(&body.lora_name, &body.lora_path, None, SILENT));
+    commit(&app, Edit { add: vec![read.await?], ..Edit::default() }).await.map(loaded)
+}
+
+/// Always refused, as its tensors are pickled.
+#[utoipa::path(post, path = "/load_lora_adapter_from_tensors", responses((status = "default", body = Failure)))]
+pub async fn load_from_tensors(_: Upload) -> Failure {
+    pickle_refusal().within("use PUT /v1/adapters/NAME").into()
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Unload {
+    lora_name: String,
+}
+
+/// Unloads an adapter.
+#[utoipa::path(
+    post, path = "/unload_lora_adapter", request_body = Unload,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn unload(State(app): Shared, Fields(body): Fields<Unload>) -> Reply {
+    commit(&app, Edit { remove: Some(body.lora_name), ..Edit::default() }).await.map(loaded)
+}

@@ -1,0 +1,136 @@
+//! Sleep and wake, as SGLang's and vLLM's clients ask for them. There is one state behind both.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::engine::{Accepted, Change, Status, Tag};
+use crate::error::from_json;
+use crate::server::body::{Fields, Query};
+use crate::server::{App, Failure, Shared};
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Accepted requests finish first.
+    Wait,
+    Abort,
+    /// They start again after waking.
+    Keep,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sleep {
+    /// Left out, null or empty: everything.
+    tags: Option<Vec<Tag>>,
+    /// 2 discards the weights that updates have replaced.
+    level: Option<u8>,
+    mode: Option<Mode>,
+    abort_all_requests: Option<bool>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct SleepQuery {
+    level: Option<u8>,
+    #[param(inline)]
+    mode: Option<Mode>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Wake {
+    /// Left out, null or empty: everything.
+    tags: Option<Vec<Tag>>,
+}
+
+async fn fall_asleep(app: &App, body: Sleep) -> Result<Status, Failure> {
+    let discards = match body.level {
+        None | Some(1) => false,
+        Some(2) => true,
+        Some(_) => return Err(Failure::of_field("level", "must be 1 or 2")),
+    };
+    let accepted = match (body.mode, body.abort_all_requests) {
+        (Some(Mode::Abort), _) | (_, Some(true)) => Accepted::Abort,
+        (Some(Mode::Keep), _) => Accepted::Restart,
+        (Some(Mode::Wait) | None, _) => Accepted::Finish,
+    };
+    Ok(app
+        .change(Change::Sleep { tags: body.tags.unwrap_or_default(), discards }, accepted)
+        .await?)
+}
+
+fn reply(status: Status) -> Json<Value> {
+    let message = status.obstacle.as_deref().unwrap_or("the engine is awake");
+    Json(json!({"success": true, "message": message, "sleeping": !status.asleep.is_empty()}))
+}
+
+/// Gives memory back, once accepted requests have finished.
+#[utoipa::path(
+    post, path = "/release_memory_occupation", request_body = Sleep,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn release(
+    State(app): Shared,
+    Fields(body): Fields<Sleep>,
+) -> Result<Json<Value>, Failure> {
+    fall_asleep(&app, body).await.map(reply)
+}
+
+/// Takes it again.
+#[utoipa::path(
+    post, path = "/resume_memory_occupation", request_body = Wake,
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn resume(
+    State(app): Shared,
+    Fields(body): Fields<Wake>,
+) -> Result<Json<Value>, Failure> {
+    Ok(reply(app.change(Change::Wake(body.tags.unwrap_or_default()), Accepted::Finish).await?))
+}
+
+/// vLLM's name for `/release_memory_occupation`.
+#[utoipa::path(
+    post, path = "/sleep", params(SleepQuery),
+    responses((status = 200, description = "It is asleep"), (status = "default", body = Failure)),
+)]
+pub async fn sleep(
+    State(app): Shared,
+    Query(query): Query<SleepQuery>,
+    Fields(body): Fields<Sleep>,
+) -> Result<(), Failure> {
+    let body = Sleep { level: query.level.or(body.level), mode: query.mode.or(body.mode), ..body };
+    fall_asleep(&app, body).await.map(drop)
+}
+
+/// vLLM's name for `/resume_memory_occupation`.
+#[utoipa::path(
+    post, path = "/wake_up", params(("tags" = Option<Vec<Tag>>, Query)),
+    responses((status = 200, description = "The tags are awake"), (status = "default", body = Failure)),
+)]
+pub async fn wake_up(
+    State(app): Shared,
+    Query(query): Query<Vec<(String, String)>>,
+    Fields(body): Fields<Wake>,
+) -> Result<(), Failure> {
+    let mut tags = body.tags.unwrap_or_default();
+    for (name, tag) in query {
+        if name != "tags" {
+            return Err(Failure::of_field(&name, "is not a parameter of this route"));
+        }
+        if !tag.is_empty() {
+            tags.push(from_json(tag.into()).map_err(|error| error.within("tags"))?);
+        }
+    }
+    Ok(app.change(Change::Wake(tags), Accepted::Finish).await.map(drop)?)
+}
+
+/// True while any tag is asleep.
+#[utoipa::path(get, path = "/is_sleeping", responses((status = 200, body = Object), (status = 503, body = Failure)))]
+pub async fn is_sleeping(State(app): Shared) -> Result<Json<Value>, Failure> {
+    Ok(Json(json!({"is_sleeping": !app.service()?.status().asleep.is_empty()})))
+}

@@ -1,0 +1,67 @@
+//! What a loaded model's parameters are called and how they are kept. It never changes, so updates
+//! are checked and prepared against it without the engine.
+
+use std::collections::HashMap;
+
+use super::{Component, Form, Layout, MatrixId};
+use crate::error::{Result, invalid};
+
+pub struct Entry {
+    pub component: Component,
+    pub name: String,
+    pub form: Form,
+}
+
+pub struct Catalog {
+    /// In the order of their handles.
+    pub entries: Vec<Entry>,
+    by_full_name: HashMap<String, usize>,
+}
+
+impl Entry {
+    pub fn full_name(&self) -> String {
+        format!("{}.{}", self.component.name, self.name)
+    }
+
+    pub fn is_linear(&self) -> bool {
+        self.form.layout == Layout::Matrix
+    }
+
+    /// A linear layer's own name.
+    pub fn module(&self) -> &str {
+        self.name.strip_suffix(".weight").unwrap_or(&self.name)
+    }
+}
+
+impl Catalog {
+    pub fn new(entries: Vec<Entry>) -> Self {
+        let by_full_name = entries.iter().map(Entry::full_name).zip(0..).collect();
+        Self { entries, by_full_name }
+    }
+
+    pub fn components(&self) -> Vec<Component> {
+        let runs = self.entries.chunk_by(|one, next| one.component.name == next.component.name);
+        runs.map(|run| run[0].component).collect()
+    }
+
+    pub fn component(&self, name: &str) -> Result<Component> {
+        let all = self.components();
+        all.iter().find(|component| component.name == name).copied().ok_or_else(|| {
+            let names: Vec<&str> = all.iter().map(|component| component.name).collect();
+            invalid!("there is no component `{name}`; those loaded are {}", names.join(", "))
+        })
+    }
+
+    pub fn of(&self, component: Component) -> impl Iterator<Item = (usize, &Entry)> {
+        self.entries.iter().enumerate().filter(move |(_, own)| own.component.name == component.name)
+    }
+
+    pub fn find(&self, component: Component, published_name: &str) -> Option<usize> {
+        self.by_full_name.get(&format!("{}.{published_name}", component.name)).copied()
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = (MatrixId, &Entry)> {
+        let all = self.entries.iter().enumerate();
+        all.filter(|(_, own)| own.is_linear()).map(|(at, own)| (MatrixId(at), own))
+    }
+}

@@ -1,0 +1,127 @@
+//! New values that have been checked and cast, and wait on the host to be committed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::sources::match_shards;
+use super::{Catalog, Component, Form, Source, Value};
+use crate::checkpoint::{Checkpoint, Shards, Tensors};
+use crate::error::{Result, listed, require};
+use crate::memory;
+
+/// A clone shares the values.
+#[derive(Clone, Default)]
+pub struct Staged {
+    /// By handle.
+    pub(super) values: BTreeMap<usize, Arc<Value>>,
+    /// Tensors that the model is known not to use, such as a VAE's encoder.
+    pub unused: usize,
+}
+
+impl Staged {
+    pub(super) fn read(parts: &[(usize, &Form, Source)]) -> Result<Self> {
+        let bytes: usize = parts.iter().map(|(_, form, _)| form.bytes()).sum();
+        memory::require(bytes as f64, "staging the update", "put the engine to sleep first")?;
+        let values =
+            parts.par_iter().map(|(at, form, source)| Ok((*at, Arc::new(form.read(source)?))));
+        Ok(Self { values: values.collect::<Result<_>>()?, unused: 0 })
+    }
+
+    pub fn count(&self) -> usize {
+        self.values.len()
+    }
+
+    /// Later values win.
+    pub fn extend(&mut self, later: Self) {
+        self.values.extend(later.values);
+        self.unused += later.unused;
+    }
+
+    pub fn components(&self, catalog: &Catalog) -> Vec<&'static str> {
+        let mut names: Vec<_> =
+            self.values.keys().map(|&at| catalog.entries[at].component.name).collect();
+        names.dedup();
+        names
+    }
+}
+
+impl Catalog {
+    /// Stages tensors named `{component}.{published name}`. Any `targets` are the only components
+    /// allowed, and the name of a single one may be left out.
+    pub fn stage(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<Staged> {
+        let components = self.chosen(targets)?;
+        let implied = components.first().filter(|_| targets.is_some_and(|names| names.len() == 1));
+        let (mut parts, mut strays, mut unused) = (Vec::new(), Vec::new(), 0);
+        for (name, tensor) in tensors.iter() {
+            let named = components
+                .iter()
+                .find_map(|own| Some((own, name.strip_prefix(own.name)?.strip_prefix('.')?)));
+            let Some((&component, rest)) = named.or(implied.map(|own| (own, name))) else {
+                strays.push(name);
+                continue;
+            };
+            match (component.published_name)(rest).map(|published| self.find(component, &published))
+            {
+                Some(Some(at)) => {
+                    let form = &self.entries[at].form;
+                    parts.push((at, form, Source::shaped(name, tensor, &form.shape)?));
+                }
+                Some(None) => strays.push(name),
+                None => unused += 1,
+            }
+        }
+        let names: Vec<&str> = components.iter().map(|component| component.name).collect();
+        require!(
+            strays.is_empty(),
+            "{} tensors have no place in the model, whose names start with one of [{}]: {}",
+            strays.len(),
+            names.join(", "),
+            listed(&strays)
+        );
+        let staged = Staged { unused, ..Staged::read(&parts)? };
+        tensors.check_unchanged().map(|()| staged)
+    }
+
+    /// Stages whole components: the `targets`, or all that the checkpoint has a folder for. The
+    /// files of a single target may also be the checkpoint's own.
+    pub fn stage_checkpoint(
+        &self,
+        checkpoint: &Checkpoint,
+        targets: Option<&[String]>,
+    ) -> Result<Staged> {
+        let mut components = self.chosen(targets)?;
+        components.retain(|own| targets.is_some() || checkpoint.may_have_folder(own.name));
+        require!(
+            !components.is_empty(),
+            "{} has no folder of a loaded component; if it is one itself, name it in target_modules",
+            checkpoint.name()
+        );
+        let open = |own: &Component| {
+            let is_bare = components.len() == 1 && !checkpoint.may_have_folder(own.name);
+            Shards::open(checkpoint, if is_bare { "." } else { own.name }, own.stem)
+        };
+        let shards = components.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let mut parts = Vec::new();
+        for (&component, shards) in components.iter().zip(&shards) {
+            let wanted =
+                self.of(component).map(|(_, own)| (own.name.as_str(), &own.form.shape[..]));
+            let sources = self.of(component).zip(match_shards(&component, wanted, shards)?);
+            parts.extend(sources.map(|((at, entry), source)| (at, &entry.form, source)));
+        }
+        let staged = Staged::read(&parts)?;
+        shards.iter().try_for_each(Shards::check_unchanged).map(|()| staged)
+    }
+
+    /// The components with these names, or all.
+    pub fn chosen(&self, names: Option<&[String]>) -> Result<Vec<Component>> {
+        let mut components = self.components();
+        if let Some(names) = names {
+            require!(!names.is_empty(), "the list of modules is empty; leave it out to mean all");
+            names.iter().try_for_each(|name| self.component(name).map(drop))?;
+            components.retain(|own| names.iter().any(|name| name == own.name));
+        }
+        Ok(components)
+    }
+}
