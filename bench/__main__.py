@@ -1,6 +1,6 @@
 """Runs rollflow and its peers in turn on this machine, and prints their ratios.
 
-python -m bench [--work FOLDER] [model] [start] [kernels] [server]
+python -m bench [--work FOLDER] [model] [start] [kernels] [server] [lifecycle]
 """
 
 import argparse
@@ -135,6 +135,16 @@ class Bench:
         print(f"against {theirs:.1f} for diffusers in a loop ({ours / theirs:.1f}×).")
         print(f"Of {len(waits)} calls to /health, the slowest took {1e3 * max(waits):.1f} ms.\n")
 
+    def lifecycle(self) -> None:
+        got = run(sys.executable, "-m", "bench.lifecycle", self.rollflow, self.checkpoint()).json
+        copies = {"Wake": got["wake"]} | {f"Sync {way}": own for way, own in got["syncs"].items()}
+        rows = ([k, f"{a:.3f} s", f"{b:.3f} s", f"{a / b:.2f}×"] for k, (a, b) in copies.items())
+        table(["", "rollflow", "A plain copy", "Ratio"], *rows)
+        asleep, awake = got["asleep"], got["awake"]
+        print(f"Asleep it holds {asleep / 1e6:.0f} of {awake / 1e6:.0f} MB ({asleep / awake:.1%}).")
+        print(f"The first sleep takes {got['first sleep']:.2f} s.")
+        print(f"A rank-32 attention adapter adds {got['adapter'] - 1:.1%} to a step.\n")
+
 
 def main() -> None:
     parts = {
@@ -142,6 +152,7 @@ def main() -> None:
         "start": Bench.start,
         "kernels": Bench.kernels,
         "server": Bench.server,
+        "lifecycle": Bench.lifecycle,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")

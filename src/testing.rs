@@ -20,6 +20,21 @@ pub fn json<T: DeserializeOwned>(name: &str) -> T {
     serde_json::from_slice(&std::fs::read(record(name)).unwrap()).unwrap()
 }
 
+/// The names and shapes of a component's tensors in the reference model.
+pub fn published_shapes(model: &str, component: &str) -> Vec<(String, Vec<usize>)> {
+    // Modules that are numbered in a row, such as blocks, have their numbers listed once.
+    type Folded = HashMap<String, Vec<(Vec<usize>, Vec<usize>)>>;
+    let all: HashMap<String, Folded> = json(&format!("published/{model}/shapes.json"));
+    let mut tensors = Vec::new();
+    for (pattern, variants) in &all[component] {
+        for (shape, numbers) in variants {
+            let named = |number: &usize| (pattern.replace('#', &number.to_string()), shape.clone());
+            tensors.extend(numbers.iter().map(named));
+        }
+    }
+    tensors
+}
+
 pub fn tensors(name: &str) -> HashMap<String, Tensor> {
     candle_core::safetensors::load(record(name), &Device::Cpu).unwrap()
 }

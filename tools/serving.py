@@ -67,3 +67,11 @@ def header(message: bytes) -> Any:
     """The JSON of a tensor message."""
     length = int.from_bytes(message[:8], "little")
     return json.loads(json.loads(message[8 : 8 + length])["__metadata__"]["rollflow"])
+
+
+def message(tensors: dict[str, Any], **fields: Any) -> bytes:
+    """A tensor message of PyTorch tensors. Sets, as in PEFT's configuration, become lists."""
+    from safetensors.torch import save
+
+    metadata = {"rollflow": json.dumps(fields, default=list)}
+    return save({name: x.contiguous() for name, x in tensors.items()}, metadata)

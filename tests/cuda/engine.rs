@@ -1,10 +1,8 @@
-use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Command, Stdio};
-
 use rollflow::{Device, KernelChoice, Precision};
 use serde_json::json;
 
 use crate::gpu::{Emulator, gpu};
+use crate::served::Served;
 use crate::support::*;
 use crate::twin::{MODELS, Records, Twin};
 
@@ -150,23 +148,12 @@ fn what_a_gpu_cannot_do_is_refused_by_name() {
 fn the_server_gives_the_librarys_bits_and_exits_cleanly() {
     let Some(_turn) = gpu() else { return };
     let fields = json!({"prompts": ["a"], "width": 16, "height": 16, "steps": 2, "seed": 0});
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rollflow"));
-    let mut server = command.args(["serve", "--port", "0"]).stdout(Stdio::piped()).spawn().unwrap();
-    let url = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    let mut connection = std::net::TcpStream::connect(url.trim_start_matches("http://")).unwrap();
-    let (body, mut reply) = (fields.to_string(), Vec::new());
-    let length = body.len();
-    write!(connection, "POST /v1/rollouts HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}")
-        .unwrap();
-    connection.read_to_end(&mut reply).unwrap();
-    // SAFETY: the child has not been waited for, so the id is still its own.
-    unsafe { libc::kill(server.id() as i32, libc::SIGTERM) };
-    assert!(server.wait().unwrap().success());
-
-    let start = reply.windows(4).position(|four| four == b"\r\n\r\n").unwrap() + 4;
+    let server = Served::start(&[]);
+    let reply = server.post("/v1/rollouts", &fields);
+    server.stop();
     let expected = rollflow::Engine::load(&<_>::default()).unwrap().rollout(&request(&fields));
     assert_same_tensors(
-        &rollflow::Trajectory::from_bytes(&reply[start..]).unwrap(),
+        &rollflow::Trajectory::from_bytes(&reply).unwrap(),
         &expected.unwrap(),
     );
 }

@@ -3,7 +3,9 @@
 
 mod engine;
 mod gpu;
+mod lifecycle;
 mod memory;
+mod served;
 #[allow(dead_code, reason = "the CPU's suite uses the rest")]
 #[path = "../suite/support.rs"]
 mod support;

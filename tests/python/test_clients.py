@@ -231,14 +231,21 @@ def test_the_status_routes_answer_in_their_borrowed_shapes(server):
     ]
 
 
-def test_generated_requests_cause_no_server_error(start, tmp_path, monkeypatch):
+@pytest.mark.parametrize("lora", [False, True])
+def test_generated_requests_cause_no_server_error(start, tmp_path, monkeypatch, lora):
     monkeypatch.setenv("SCHEMATHESIS_HOOKS", str(Path(__file__).with_name("fuzzing_hooks.py")))
-    served = start("--max-pixels 4096 --max-steps 16 --max-rows 8")
+    served = start(f"--max-pixels 4096 --max-steps 16 --max-rows 8 --enable-lora={lora}")
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json"]
     options = "--checks not_a_server_error --seed 1 --max-examples 60"
     options += " --request-timeout 60 --phases coverage,fuzzing"
-    # A pause would hold up the other routes, so it has its turn after them.
-    for scope in ("--exclude-path /pause_generation", "--include-path /pause_generation"):
+    # A pause or a sleep would hold up the other routes, so they have their turn after them.
+    late = "path-regex pause_generation|release_memory|/sleep"
+    scopes = (
+        ["--include-path-regex lora|adapters"]
+        if lora
+        else [f"--exclude-{late}", f"--include-{late}"]
+    )
+    for scope in scopes:
         subprocess.run(
             [*command, *options.split(), *scope.split()], check=True, cwd=tmp_path, timeout=900
         )

@@ -18,6 +18,9 @@ ENDLESS = {"prompts": ["a red circle"], "steps": 1000, "samples_per_prompt": 64,
 LARGE = {"prompts": ["a"], "samples_per_prompt": 64, "width": 256, "height": 256, "steps": 1}
 LARGE |= {"shared_noise": True, "pixel_dtype": "f32"}
 CONTROL = ("/abort_request", "/pause_generation", "/continue_generation", "/flush_cache")
+LIFECYCLE = """/update_weights_from_disk /update_weights_from_tensor /begin_weight_update
+/update_weight_version /get_weights_checksum /v1/set_lora /load_lora_adapter /sleep
+/release_memory_occupation /resume_memory_occupation /wake_up"""
 
 
 @pytest.fixture
@@ -228,6 +231,9 @@ def test_a_key_guards_all_but_health(start):
 def test_off_loopback_control_needs_a_key_or_a_flag(start, flag, status):
     served = start(f"--host 0.0.0.0 {flag}")
     assert [served.http.post(route).status_code for route in CONTROL] == [status] * 4
+    for route in LIFECYCLE.split():
+        assert (served.http.post(route).status_code == 403) == (status == 403), route
+    assert (served.http.put("/v1/adapters/a").status_code == 403) == (status == 403)
     assert roll(served, QUICK).status_code == 200
 
 

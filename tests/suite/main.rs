@@ -8,6 +8,7 @@ mod commands;
 mod config;
 mod demo;
 mod hub;
+mod lifecycle;
 mod messages;
 mod promises;
 mod reference;

@@ -147,7 +147,7 @@ fn wrong_fields_are_refused_by_name() {
         (json!({"steps": -1}), "steps"),
         (json!({"solver": "unipc"}), "solver"),
         (json!({"keep": "some"}), "keep"),
-        (json!({"lora": [{"name": "a"}]}), "`lora`"),
+        (json!({"lora": [{"name": "a"}]}), "no lora adapter `a`"),
         (json!({"teacache": 0.2}), "`teacache`"),
         (json!([]), "JSON object"),
     ];

@@ -68,11 +68,46 @@ impl Twin {
         fs::write(self.path(file), document.bytes()).unwrap();
     }
 
+    /// Every tensor in the files that are read, as `{component}.{name}`.
+    pub fn all_weights(&self) -> Document {
+        let listed = read_json(self.path("weights.json"));
+        let files = listed.as_object().unwrap().keys().filter(|file| !file.contains("fp16"));
+        let tensors = files.flat_map(|file| {
+            let component = file.split('/').next().unwrap();
+            let tensors = Document::open(self.path(file)).tensors.into_iter();
+            tensors.map(move |(name, tensor)| (format!("{component}.{name}"), tensor))
+        });
+        Document { json: Value::Null, tensors: tensors.collect() }
+    }
+
+    /// Writes an adapter of rank 3 for these weights, with B times `size`, and returns its path.
+    pub fn adapter(&self, name: &str, weights: &[(&String, &Vec<usize>)], size: f32) -> String {
+        let pairs = weights.iter().flat_map(|(weight, shape)| {
+            let halves = [('A', [&[3], &shape[1..]].concat(), 1.0), ('B', vec![shape[0], 3], size)];
+            halves.map(|(half, shape, size)| {
+                let key = format!("{}.lora_{half}.weight", weight.trim_end_matches(".weight"));
+                let bytes = values(name, &key, &shape).flat_map(|x| (size * x).to_le_bytes()).collect();
+                (key, (Dtype::F32, shape, bytes))
+            })
+        });
+        let path = self.path(&format!("{name}.safetensors"));
+        fs::write(&path, Document { json: serde_json::json!({}), tensors: pairs.collect() }.bytes()).unwrap();
+        path.to_str().unwrap().to_owned()
+    }
+
     pub fn edit_json(&self, file: &str, key: &str, value: Value) {
         let mut json = read_json(self.path(file));
         json[key] = value;
         fs::write(self.path(file), json.to_string()).unwrap();
     }
+}
+
+/// The names and shapes of the linear layers that a picture passes through.
+pub fn linears(weights: &Document) -> Vec<(&String, &Vec<usize>)> {
+    let others = ["embedding", "shared", "embed_tokens", "attention_bias", "vae.encoder", "pos_embed.pos_embed"];
+    let all = weights.tensors.iter().map(|(name, (_, shape, _))| (name, shape));
+    let matrices = all.filter(|(_, shape)| shape.len() > 1 && !shape.ends_with(&[3, 3]));
+    matrices.filter(|(name, _)| !others.iter().any(|other| name.contains(other))).collect()
 }
 
 /// Requests to a twin, and what diffusers and PyTorch made of them.

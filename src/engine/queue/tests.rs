@@ -5,14 +5,11 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::*;
-use crate::engine::{Device, EngineOptions, Extras, Previews};
+use crate::engine::lifecycle::tests::{adapter, engine, put, scaled};
+use crate::engine::{Change, Extras, Previews};
 use crate::rollout::{Request, Trajectory};
 
 static ENGINE: LazyLock<Arc<Engine>> = LazyLock::new(|| engine().into());
-
-fn engine() -> Engine {
-    Engine::load(&EngineOptions { device: Device::Cpu, ..<_>::default() }).unwrap()
-}
 
 type Ticket = oneshot::Receiver<Result<Outcome>>;
 
@@ -157,4 +154,119 @@ fn the_budget_splits_groups_and_holds_requests_back_without_changing_a_bit() {
     assert_eq!((step(&mut queue), queue.running()), (1, 1));
     assert_eq!(drain(&mut queue).into_iter().max(), Some(3));
     tickets.into_iter().for_each(|ticket| assert_as_alone(ticket, group.clone()));
+}
+
+type Told = std::sync::mpsc::Receiver<Result<Status>>;
+
+fn change(queue: &mut Queue, change: Change, accepted: Accepted, seconds: u64) -> Told {
+    let (tell, told) = std::sync::mpsc::channel();
+    queue.change(change, accepted, Duration::from_secs(seconds), Box::new(move |own| tell.send(own).unwrap()));
+    told
+}
+
+fn update() -> Change {
+    Change::Weights(scaled(&["transformer.proj_out.weight"], 2.0), None)
+}
+
+/// A queue that has its engine to itself, with a request that has taken a step.
+fn busy_queue(most_running: usize) -> (Queue, Ticket) {
+    let mut queue = Queue::new(engine().into(), Limits::NONE, most_running);
+    let ticket = send(&mut queue, json!({}));
+    step(&mut queue);
+    (queue, ticket)
+}
+
+#[track_caller]
+fn assert_updated(ticket: Ticket) {
+    let (mut fresh, got) = (engine(), result(ticket).unwrap());
+    fresh.change(update()).unwrap();
+    assert!(got.tensors == fresh.rollout(&request(json!({}))).unwrap().tensors);
+    assert_eq!(got.header.provenance.weight_version, "1");
+}
+
+#[test]
+fn a_commit_holds_new_requests_until_running_ones_end() {
+    let (mut queue, early) = busy_queue(64);
+    let told = change(&mut queue, update(), Accepted::Finish, 600);
+    let late = send(&mut queue, json!({}));
+    assert!(step(&mut queue) == 2 && told.try_recv().is_err());
+    drain(&mut queue);
+    assert_eq!(told.try_recv().unwrap().unwrap().version, "1");
+    assert_as_alone(early, json!({}));
+    assert_updated(late);
+}
+
+#[test]
+fn a_commit_that_waits_too_long_or_is_wrong_changes_and_ends_nothing() {
+    let (mut queue, early) = busy_queue(64);
+    let late = change(&mut queue, update(), Accepted::Finish, 0).try_recv().unwrap();
+    assert_eq!(late.err().unwrap().kind(), ErrorKind::WrongState);
+    let wrong = change(&mut queue, Change::Version(String::new()), Accepted::Abort, 600);
+    assert!(wrong.try_recv().unwrap().is_err());
+    let next = send(&mut queue, json!({}));
+    drain(&mut queue);
+    [early, next].into_iter().for_each(|ticket| assert_as_alone(ticket, json!({})));
+}
+
+#[test]
+fn a_commit_can_be_forced_and_restarts_what_is_paused() {
+    let (mut queue, early) = busy_queue(64);
+    change(&mut queue, update(), Accepted::Abort, 0).try_recv().unwrap().unwrap();
+    assert_eq!(result(early).unwrap_err().kind(), ErrorKind::Aborted);
+
+    let (mut queue, early) = busy_queue(64);
+    queue.pause(Pause::InPlace);
+    change(&mut queue, update(), Accepted::Finish, 0).try_recv().unwrap().unwrap();
+    queue.resume();
+    drain(&mut queue);
+    assert_updated(early);
+}
+
+#[test]
+fn sleep_finishes_accepted_work_unless_that_is_paused_or_aborted() {
+    let sleep = || Change::Sleep { tags: Vec::new(), discards: false };
+    let (mut queue, running) = busy_queue(1);
+    let waiting = send(&mut queue, json!({}));
+    let told = change(&mut queue, sleep(), Accepted::Finish, 600);
+    assert_eq!(result(send(&mut queue, json!({}))).unwrap_err().kind(), ErrorKind::WrongState);
+    drain(&mut queue);
+    assert_eq!(told.try_recv().unwrap().unwrap().asleep.len(), 3);
+    [running, waiting].into_iter().for_each(|ticket| assert_as_alone(ticket, json!({})));
+
+    let (mut queue, running) = busy_queue(1);
+    change(&mut queue, sleep(), Accepted::Abort, 0).try_recv().unwrap().unwrap();
+    assert_eq!(result(running).unwrap_err().kind(), ErrorKind::Aborted);
+
+    let (mut queue, paused) = busy_queue(1);
+    queue.pause(Pause::InPlace);
+    change(&mut queue, sleep(), Accepted::Finish, 0).try_recv().unwrap().unwrap();
+    queue.resume();
+    assert_eq!(queue.tick(), 0);
+    for next in [sleep(), update(), Change::Wake(Vec::new())] {
+        change(&mut queue, next, Accepted::Finish, 0).try_recv().unwrap().unwrap();
+    }
+    drain(&mut queue);
+    assert_updated(paused);
+}
+
+#[test]
+fn rows_with_different_adapters_share_a_batch_and_no_bit() {
+    let mut engine = engine();
+    for (name, phase) in [("policy", 0), ("ema", 1)] {
+        engine.change(put(adapter(&engine, name, phase))).unwrap();
+    }
+    let stacks = [
+        json!([{"name": "policy"}]),
+        json!([]),
+        json!([{"name": "ema", "scale": 0.5}, {"name": "policy", "scale": -1}]),
+        json!(null),
+        json!([{"name": "ema"}]),
+    ];
+    let requests = stacks.map(|lora| json!({"lora": lora, "samples_per_prompt": 2}));
+    let alone = requests.clone().map(|own| engine.rollout(&request(own)).unwrap().tensors);
+    assert!(alone[3] == alone[4] && (1..4).all(|at| !alone[..at].contains(&alone[at])));
+    let mut queue = Queue::new(engine.into(), Limits::NONE, 64);
+    let tickets = requests.map(|own| send(&mut queue, own));
+    assert_eq!(drain(&mut queue).into_iter().max(), Some(20));
+    assert!(tickets.map(|ticket| result(ticket).unwrap().tensors) == alone);
 }

@@ -296,23 +296,6 @@ mod tests {
     use crate::progress::SILENT;
     use crate::testing;
 
-    /// Modules that are numbered in a row, such as blocks, have their numbers listed once.
-    type Folded = BTreeMap<String, Vec<(Vec<usize>, Vec<usize>)>>;
-
-    fn unfold(folded: &Folded) -> Vec<(String, Vec<usize>)> {
-        let mut tensors = Vec::new();
-        for (pattern, variants) in folded {
-            for (shape, numbers) in variants {
-                tensors.extend(
-                    numbers
-                        .iter()
-                        .map(|number| (pattern.replace('#', &number.to_string()), shape.clone())),
-                );
-            }
-        }
-        tensors
-    }
-
     #[test]
     fn full_size_names_and_shapes_are_those_of_the_reference_models() {
         for model in ["sd3-medium", "sd3.5-medium", "sd3.5-large"] {
@@ -335,10 +318,8 @@ mod tests {
                 kl::Decoder::new(scope, &checkpoint.config(&file(VAE)).unwrap())
             });
 
-            let reference: BTreeMap<String, Folded> =
-                testing::json(&format!("published/{model}/shapes.json"));
             for (component, parameters) in plan.components {
-                let stored = unfold(&reference[component.name]).into_iter();
+                let stored = testing::published_shapes(model, component.name).into_iter();
                 let expected: BTreeMap<_, _> = stored
                     .filter_map(|(name, shape)| Some(((component.published_name)(&name)?, shape)))
                     .collect();

@@ -1,0 +1,144 @@
+use base64::Engine as _;
+use rollflow::{Engine, ErrorKind, Offload, SleepTo, Trajectory};
+use serde_json::json;
+
+use crate::gpu::{Emulator, gpu};
+use crate::served::Served;
+use crate::support::*;
+use crate::twin::{Twin, linears};
+
+const USED: &std::ffi::CStr = c"emulator_used_bytes";
+const REFUSE: &std::ffi::CStr = c"emulator_refuse_allocations_after";
+
+/// The second step is replayed as a graph.
+fn sample(engine: &Engine) -> Trajectory {
+    roll(engine, json!({"steps": 2, "width": 16, "cfg_scale": 1, "sde": {}, "outputs": []}))
+}
+
+/// Negates a weight of the denoiser and one of an encoder, on disk too.
+fn mutate(twin: &Twin) -> Vec<u8> {
+    let files = [
+        ("transformer/diffusion_pytorch_model.safetensors", "proj_out.weight"),
+        ("text_encoder/model.safetensors", "text_projection.weight"),
+    ];
+    for (file, name) in files {
+        twin.edit_weights(file, |document| negate(&mut document.tensors.get_mut(name).unwrap().2));
+    }
+    let mut update = twin.all_weights();
+    update.tensors.retain(|name, _| ["transformer.proj_out.weight", "text_encoder.text_projection.weight"].contains(&name.as_str()));
+    update.bytes()
+}
+
+#[test]
+fn updates_and_sleep_give_a_fresh_engines_bits_wherever_weights_wait() {
+    let Some(_turn) = gpu() else { return };
+    let twin = Twin::medium();
+    for sleep_to in [SleepTo::Auto, SleepTo::Disk] {
+        for offload in [Offload::None, Offload::TextEncoders] {
+            let mut engine = twin.load(|own| (own.sleep_to, own.offload) = (sleep_to, offload)).unwrap();
+            let before = sample(&engine);
+            engine.update_weights(&mutate(&twin)).unwrap();
+            let after = sample(&engine);
+            assert_ne!(floats(&after, "latents"), floats(&before, "latents"));
+            assert_same_tensors(&after, &sample(&twin.engine()));
+            engine.sleep().unwrap();
+            engine.update_weights(&mutate(&twin)).unwrap();
+            engine.wake().unwrap();
+            assert_same_tensors(&sample(&engine), &before);
+        }
+    }
+}
+
+#[test]
+fn graphs_follow_the_adapters() {
+    let Some(_turn) = gpu() else { return };
+    let twin = Twin::medium();
+    let (mut engine, weights) = (twin.load(|own| own.enable_lora = true).unwrap(), twin.all_weights());
+    let base = sample(&engine);
+    for size in [0.0, 0.1, 0.2] {
+        let path = twin.adapter("policy", &linears(&weights), size);
+        engine.load_adapter(&path).unwrap();
+        let adapted = sample(&engine);
+        assert_eq!(floats(&adapted, "latents") == floats(&base, "latents"), size == 0.0);
+        assert_eq!(engine.replay(&adapted).unwrap().drift().max, 0.0);
+        assert_same_tensors(&engine.rollout(&base.request()).unwrap(), &base);
+        let ungraphed = twin.load(|own| (own.lora, own.cuda_graphs) = (vec![path], false));
+        assert_same_tensors(&sample(&ungraphed.unwrap()), &adapted);
+    }
+}
+
+#[test]
+fn sleep_frees_the_whole_gpu_and_copies_out_only_what_changed() {
+    let Some(emulator) = Emulator::find() else { return };
+    let twin = Twin::medium();
+    let mut engine = twin.engine();
+    sample(&engine);
+    let cycle = |engine: &mut Engine| {
+        let before = emulator.read(c"emulator_downloaded_bytes");
+        engine.sleep().unwrap();
+        assert_eq!(emulator.read(USED), 0);
+        engine.wake().unwrap();
+        emulator.read(c"emulator_downloaded_bytes") - before
+    };
+    assert_eq!(cycle(&mut engine), emulator.read(USED));
+    assert_eq!(cycle(&mut engine), 0);
+    engine.update_weights(&mutate(&twin)).unwrap();
+    assert_eq!(cycle(&mut engine), 2 * (64 * 36 + 20 * 24));
+}
+
+#[test]
+fn no_memory_at_any_point_of_waking_or_adapting_leaves_the_earlier_state() {
+    let Some(emulator) = Emulator::find() else { return };
+    let twin = Twin::medium();
+    let weights = twin.all_weights();
+    let paths = [0.1, 0.2].map(|size| format!("policy={}", twin.adapter(&size.to_string(), &linears(&weights), size)));
+    let mut engine = twin.load(|own| own.lora = vec![paths[0].clone()]).unwrap();
+    let expected = sample(&engine);
+    let fail_everywhere = |engine: &mut Engine, work: &dyn Fn(&mut Engine) -> rollflow::Result<()>, points| {
+        let used = emulator.read(USED);
+        for allowed in 0..points {
+            emulator.set(REFUSE, allowed);
+            assert_eq!(work(engine).unwrap_err().kind(), ErrorKind::TooLarge);
+            assert!(emulator.read(USED) <= used);
+        }
+        emulator.set(REFUSE, usize::MAX);
+    };
+    let pairs = 2 * linears(&weights).len();
+    fail_everywhere(&mut engine, &|engine| engine.load_adapter(&paths[1]), pairs);
+    engine.sleep().unwrap();
+    let loaded = weights.tensors.keys().filter(|name| !name.starts_with("vae.encoder") && !name.contains("position_ids") && !name.contains("embed_tokens"));
+    fail_everywhere(&mut engine, &Engine::wake, loaded.count() + pairs);
+    assert!(engine.is_sleeping() && emulator.read(USED) == 0);
+    engine.wake().unwrap();
+    assert_same_tensors(&sample(&engine), &expected);
+}
+
+#[test]
+fn a_bucket_is_read_through_an_ipc_handle_and_never_past_its_end() {
+    let Some(_emulator) = Emulator::find() else { return };
+    let twin = Twin::medium();
+    let server = Served::start(&["--model", twin.folder()]);
+    let (name, update) = ("transformer.proj_out.weight", Document::parse(&mutate(&twin)));
+    let (_, shape, bytes) = &update.tensors[name];
+    // The emulator's handles are the names of files.
+    let allocation = tempfile::NamedTempFile::new_in("/tmp").unwrap();
+    std::fs::write(&allocation, [&[0xff; 512], &bytes[..]].concat()).unwrap();
+    let mut handle = allocation.path().to_str().unwrap().as_bytes().to_vec();
+    handle.resize(64, 0);
+    let send = |handle: &[u8], offset: usize| {
+        let handle = base64::engine::general_purpose::STANDARD.encode(handle);
+        let fields = json!({
+            "cuda_ipc": {"handle": handle, "offset": offset, "bytes": bytes.len()},
+            "manifest": [{"name": name, "shape": shape, "dtype": "bf16", "start_idx": 0, "end_idx": bytes.len()}],
+        });
+        String::from_utf8(server.post("/update_weights_from_tensor", &fields)).unwrap()
+    };
+    assert!(send(&handle, 513).contains("outside the handle's allocation"));
+    assert!(send(&[0; 64], 0).contains("open an IPC handle"));
+    assert!(send(&handle, 512).contains(r#""success":true"#));
+
+    let fields = json!({"module_names": ["transformer"]});
+    let fresh = Served::start(&["--model", twin.folder()]);
+    let [ours, theirs] = [server, fresh].map(|own| own.post("/get_weights_checksum", &fields));
+    assert!(ours == theirs && ours.starts_with(b"{\"transformer"));
+}
