@@ -152,8 +152,5 @@ fn the_server_gives_the_librarys_bits_and_exits_cleanly() {
     let reply = server.post("/v1/rollouts", &fields);
     server.stop();
     let expected = rollflow::Engine::load(&<_>::default()).unwrap().rollout(&request(&fields));
-    assert_same_tensors(
-        &rollflow::Trajectory::from_bytes(&reply).unwrap(),
-        &expected.unwrap(),
-    );
+    assert_same_tensors(&rollflow::Trajectory::from_bytes(&reply).unwrap(), &expected.unwrap());
 }

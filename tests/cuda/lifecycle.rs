@@ -25,7 +25,10 @@ fn mutate(twin: &Twin) -> Vec<u8> {
         twin.edit_weights(file, |document| negate(&mut document.tensors.get_mut(name).unwrap().2));
     }
     let mut update = twin.all_weights();
-    update.tensors.retain(|name, _| ["transformer.proj_out.weight", "text_encoder.text_projection.weight"].contains(&name.as_str()));
+    update.tensors.retain(|name, _| {
+        ["transformer.proj_out.weight", "text_encoder.text_projection.weight"]
+            .contains(&name.as_str())
+    });
     update.bytes()
 }
 
@@ -35,7 +38,8 @@ fn updates_and_sleep_give_a_fresh_engines_bits_wherever_weights_wait() {
     let twin = Twin::medium();
     for sleep_to in [SleepTo::Auto, SleepTo::Disk] {
         for offload in [Offload::None, Offload::TextEncoders] {
-            let mut engine = twin.load(|own| (own.sleep_to, own.offload) = (sleep_to, offload)).unwrap();
+            let mut engine =
+                twin.load(|own| (own.sleep_to, own.offload) = (sleep_to, offload)).unwrap();
             let before = sample(&engine);
             engine.update_weights(&mutate(&twin)).unwrap();
             let after = sample(&engine);
@@ -53,7 +57,8 @@ fn updates_and_sleep_give_a_fresh_engines_bits_wherever_weights_wait() {
 fn graphs_follow_the_adapters() {
     let Some(_turn) = gpu() else { return };
     let twin = Twin::medium();
-    let (mut engine, weights) = (twin.load(|own| own.enable_lora = true).unwrap(), twin.all_weights());
+    let (mut engine, weights) =
+        (twin.load(|own| own.enable_lora = true).unwrap(), twin.all_weights());
     let base = sample(&engine);
     for size in [0.0, 0.1, 0.2] {
         let path = twin.adapter("policy", &linears(&weights), size);
@@ -91,22 +96,29 @@ fn no_memory_at_any_point_of_waking_or_adapting_leaves_the_earlier_state() {
     let Some(emulator) = Emulator::find() else { return };
     let twin = Twin::medium();
     let weights = twin.all_weights();
-    let paths = [0.1, 0.2].map(|size| format!("policy={}", twin.adapter(&size.to_string(), &linears(&weights), size)));
+    let paths = [0.1, 0.2].map(|size| {
+        format!("policy={}", twin.adapter(&size.to_string(), &linears(&weights), size))
+    });
     let mut engine = twin.load(|own| own.lora = vec![paths[0].clone()]).unwrap();
     let expected = sample(&engine);
-    let fail_everywhere = |engine: &mut Engine, work: &dyn Fn(&mut Engine) -> rollflow::Result<()>, points| {
-        let used = emulator.read(USED);
-        for allowed in 0..points {
-            emulator.set(REFUSE, allowed);
-            assert_eq!(work(engine).unwrap_err().kind(), ErrorKind::TooLarge);
-            assert!(emulator.read(USED) <= used);
-        }
-        emulator.set(REFUSE, usize::MAX);
-    };
+    let fail_everywhere =
+        |engine: &mut Engine, work: &dyn Fn(&mut Engine) -> rollflow::Result<()>, points| {
+            let used = emulator.read(USED);
+            for allowed in 0..points {
+                emulator.set(REFUSE, allowed);
+                assert_eq!(work(engine).unwrap_err().kind(), ErrorKind::TooLarge);
+                assert!(emulator.read(USED) <= used);
+            }
+            emulator.set(REFUSE, usize::MAX);
+        };
     let pairs = 2 * linears(&weights).len();
     fail_everywhere(&mut engine, &|engine| engine.load_adapter(&paths[1]), pairs);
     engine.sleep().unwrap();
-    let loaded = weights.tensors.keys().filter(|name| !name.starts_with("vae.encoder") && !name.contains("position_ids") && !name.contains("embed_tokens"));
+    let loaded = weights.tensors.keys().filter(|name| {
+        !name.starts_with("vae.encoder")
+            && !name.contains("position_ids")
+            && !name.contains("embed_tokens")
+    });
     fail_everywhere(&mut engine, &Engine::wake, loaded.count() + pairs);
     assert!(engine.is_sleeping() && emulator.read(USED) == 0);
     engine.wake().unwrap();

@@ -22,7 +22,8 @@ impl Served {
         let mut connection = std::net::TcpStream::connect(&self.address).unwrap();
         let (body, mut reply) = (fields.to_string(), Vec::new());
         let length = body.len();
-        write!(connection, "POST {route} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}").unwrap();
+        write!(connection, "POST {route} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}")
+            .unwrap();
         connection.read_to_end(&mut reply).unwrap();
         reply.split_off(reply.windows(4).position(|four| four == b"\r\n\r\n").unwrap() + 4)
     }

@@ -89,7 +89,9 @@ def test_rank_32_and_alpha_64_agree_with_peft_and_replay_exactly(served, pipe):
 def test_extended_scaling_and_stacks_agree_with_peft(start, twin, pipe):
     served = start(f"--model {twin} --enable-lora --lora-scaling extended")
     fields = {"target_modules": [*ATTENTION, "net.2", "linear", "linear_1", "pos_embed.proj"]}
-    fields |= {"rank_pattern": {"to_k": 2, r"blocks.\d.ff.net.2": 7, r"^.*\.1\.ff\..*": 3}}
+    fields |= {
+        "rank_pattern": {"to_k": 2, r"transformer_blocks.\d.ff.net.2": 7, r"^.*\.1\.ff\..*": 3}
+    }
     fields |= {"alpha_pattern": {"transformer_blocks.0.attn.to_v": 9, "to_v": 0.5}}
     first = inject(pipe, "transformer", "a", r=4, lora_alpha=2, use_rslora=True, **fields)
     put(served, "a", *first).raise_for_status()

@@ -9,7 +9,7 @@ use crate::twin::{ENGINE, Twin, linears};
 const DENOISER: &str = "transformer/diffusion_pytorch_model.safetensors";
 
 fn fields() -> serde_json::Value {
-    json!({"steps": 2, "width": 16, "sde": {}, "pixel_dtype": "f32"})
+    json!({"steps": 2, "sde": {}, "pixel_dtype": "f32"})
 }
 
 fn with_lora(twin: &Twin) -> rollflow::Engine {
@@ -56,7 +56,8 @@ fn a_mutated_weight_of_any_kind_gives_a_fresh_engines_bits() {
         twin.edit_weights(file, |document| {
             negate(&mut document.tensors.get_mut(name).unwrap().2);
         });
-        let (mut update, full_name) = (twin.all_weights(), format!("{}.{name}", file.split('/').next().unwrap()));
+        let (mut update, full_name) =
+            (twin.all_weights(), format!("{}.{name}", file.split('/').next().unwrap()));
         update.tensors.retain(|own, _| *own == full_name);
         engine.update_weights(&update.bytes()).unwrap();
         let after = roll(&engine, fields());
@@ -90,10 +91,18 @@ fn one_wrong_tensor_anywhere_refuses_the_whole_update() {
     let mut engine = twin.engine();
     type Spoil = fn(&mut (Dtype, Vec<usize>, Vec<u8>));
     let spoilers: [(Spoil, &str); 4] = [
-        (|(.., bytes)| bytes.iter_mut().rev().take(2).for_each(|byte| *byte = 0xff), "NaN or infinity"),
+        (
+            |(.., bytes)| bytes.iter_mut().rev().take(2).for_each(|byte| *byte = 0xff),
+            "NaN or infinity",
+        ),
         (|(_, shape, _)| shape.push(1), "has shape"),
         (|(dtype, ..)| *dtype = Dtype::I16, "must be F32, BF16 or F16"),
-        (|(dtype, _, bytes)| (*dtype, *bytes) = (Dtype::F32, f32::MAX.to_le_bytes().repeat(bytes.len() / 2)), "too large"),
+        (
+            |(dtype, _, bytes)| {
+                (*dtype, *bytes) = (Dtype::F32, f32::MAX.to_le_bytes().repeat(bytes.len() / 2))
+            },
+            "too large",
+        ),
     ];
     let mut update = twin.all_weights();
     update.tensors.retain(|name, _| !name.starts_with("vae.encoder"));
@@ -118,10 +127,15 @@ fn an_adapter_lands_on_all_of_its_components_or_on_none() {
     let path = twin.adapter("wide", &linears(&weights), 0.1);
     let names = |names: &str| Some(names.split(',').map(str::to_owned).collect());
     let without_t5 = twin.load(|own| {
-        (own.enable_lora, own.components) = (true, names("transformer,text_encoder,text_encoder_2,vae"));
+        (own.enable_lora, own.components) =
+            (true, names("transformer,text_encoder,text_encoder_2,vae"));
     });
-    let narrowed = twin.load(|own| (own.enable_lora, own.lora_target_modules) = (true, names("to_q,attn.to_k")));
-    for (engine, cause) in [(without_t5, "component: text_encoder_3.encoder"), (narrowed, "outside --lora-target-modules")] {
+    let narrowed = twin
+        .load(|own| (own.enable_lora, own.lora_target_modules) = (true, names("to_q,attn.to_k")));
+    for (engine, cause) in [
+        (without_t5, "component: text_encoder_3.encoder"),
+        (narrowed, "outside --lora-target-modules"),
+    ] {
         let mut engine = engine.unwrap();
         let before = roll(&engine, fields());
         assert_refused(engine.load_adapter(&path), cause);
@@ -129,7 +143,10 @@ fn an_adapter_lands_on_all_of_its_components_or_on_none() {
     }
     assert_refused(twin.load(|own| own.lora_target_modules = names("to_qq")), "`to_qq`");
     assert_refused(twin.engine().load_adapter(&path), "start it with --enable-lora");
-    assert_refused(with_lora(&twin).update_weights(&weights.bytes()), "takes adapters, not full weights");
+    assert_refused(
+        with_lora(&twin).update_weights(&weights.bytes()),
+        "takes adapters, not full weights",
+    );
 }
 
 #[test]
@@ -137,17 +154,33 @@ fn the_commands_stack_inspect_and_replay_adapters() {
     let (twin, shell) = (Twin::medium(), Shell::new());
     let weights = twin.all_weights();
     let [one, other] = ["one", "other"].map(|name| twin.adapter(name, &linears(&weights), 0.1));
-    std::fs::write(shell.path("r.json"), r#"{"prompts": ["a"], "steps": 2, "width": 16, "height": 16, "sde": {}}"#).unwrap();
-    shell.run(&format!("rollout r.json -o t --model {} --lora {one}:0.5 --lora ema={other}", twin.folder()));
+    std::fs::write(
+        shell.path("r.json"),
+        r#"{"prompts": ["a"], "steps": 2, "width": 16, "height": 16, "sde": {}}"#,
+    )
+    .unwrap();
+    shell.run(&format!(
+        "rollout r.json -o t --model {} --lora {one}:0.5 --lora ema={other}",
+        twin.folder()
+    ));
     let used = &Document::open(shell.path("t")).json["request"]["lora"];
     assert_eq!(*used, json!([{"name": "one", "scale": 0.5}, {"name": "ema", "scale": 1.0}]));
 
-    let replay = |flags: &str| shell.command(&format!("replay t --max-drift 0{flags}")).output().unwrap();
+    let replay =
+        |flags: &str| shell.command(&format!("replay t --max-drift 0{flags}")).output().unwrap();
     succeeded(replay(&format!(" --lora {one} --lora ema={other}")));
     assert_fails(replay(&format!(" --lora {one}")), 1, "the largest drift");
     assert_fails(replay(""), 2, "adapters [one, ema]");
     assert_fails(replay(" --lora missing.safetensors"), 2, "is not a file, a folder or a hub id");
-    assert_fails(replay(&format!(" --lora {one} --lora {one}")), 2, "two adapters are called `one`");
-    let described: serde_json::Value = serde_json::from_str(&shell.run(&format!("inspect {one} --json"))).unwrap();
-    assert_eq!((&described["layers"], &described["ranks"]), (&json!(linears(&weights).len()), &json!([3])));
+    assert_fails(
+        replay(&format!(" --lora {one} --lora {one}")),
+        2,
+        "two adapters are called `one`",
+    );
+    let described: serde_json::Value =
+        serde_json::from_str(&shell.run(&format!("inspect {one} --json"))).unwrap();
+    assert_eq!(
+        (&described["layers"], &described["ranks"]),
+        (&json!(linears(&weights).len()), &json!([3]))
+    );
 }

@@ -32,8 +32,7 @@ fn each_setting_changes_the_result_and_is_echoed() {
 
 #[test]
 fn whole_floats_and_features_that_are_off_are_accepted() {
-    let spelled =
-        json!({"width": 32.0, "seed": 1.0, "strength": 1.0, "lora": [], "teacache": null});
+    let spelled = json!({"width": 32.0, "seed": 1.0, "strength": 1.0, "teacache": null});
     assert_eq!(small(spelled), small(json!({})));
     assert_refused(Request::from_json(r#"{"width": 32.5}"#), "width");
     assert_refused(Request::from_json(r#"{"seed": 1e18}"#), "seed");
@@ -147,7 +146,6 @@ fn wrong_fields_are_refused_by_name() {
         (json!({"steps": -1}), "steps"),
         (json!({"solver": "unipc"}), "solver"),
         (json!({"keep": "some"}), "keep"),
-        (json!({"lora": [{"name": "a"}]}), "no lora adapter `a`"),
         (json!({"teacache": 0.2}), "`teacache`"),
         (json!([]), "JSON object"),
     ];
@@ -157,6 +155,7 @@ fn wrong_fields_are_refused_by_name() {
     assert_refused(Request::from_bytes(b"\x80\x04K\x01."), "pickles");
 
     let impossible = [
+        (json!({"lora": [{"name": "a"}]}), "no lora adapter `a`"),
         (json!({"steps": 0}), "steps must be from 1"),
         (json!({"width": 50, "height": 0}), "the nearest size is 48x16"),
         (json!({"width": u64::MAX}), "the nearest size is 192x16"),

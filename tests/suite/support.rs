@@ -52,7 +52,7 @@ pub fn row<'a>(trajectory: &'a Trajectory, name: &str, row: usize) -> &'a [u8] {
 
 /// Of a 16-bit type.
 pub fn negate(bytes: &mut [u8]) {
- bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high ^= 0x80);
+    bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high ^= 0x80);
 }
 
 pub fn filled(shape: &[usize], value: f32) -> Array {

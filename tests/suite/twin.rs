@@ -86,12 +86,17 @@ impl Twin {
             let halves = [('A', [&[3], &shape[1..]].concat(), 1.0), ('B', vec![shape[0], 3], size)];
             halves.map(|(half, shape, size)| {
                 let key = format!("{}.lora_{half}.weight", weight.trim_end_matches(".weight"));
-                let bytes = values(name, &key, &shape).flat_map(|x| (size * x).to_le_bytes()).collect();
+                let bytes =
+                    values(name, &key, &shape).flat_map(|x| (size * x).to_le_bytes()).collect();
                 (key, (Dtype::F32, shape, bytes))
             })
         });
         let path = self.path(&format!("{name}.safetensors"));
-        fs::write(&path, Document { json: serde_json::json!({}), tensors: pairs.collect() }.bytes()).unwrap();
+        fs::write(
+            &path,
+            Document { json: serde_json::json!({}), tensors: pairs.collect() }.bytes(),
+        )
+        .unwrap();
         path.to_str().unwrap().to_owned()
     }
 
@@ -104,7 +109,14 @@ impl Twin {
 
 /// The names and shapes of the linear layers that a picture passes through.
 pub fn linears(weights: &Document) -> Vec<(&String, &Vec<usize>)> {
-    let others = ["embedding", "shared", "embed_tokens", "attention_bias", "vae.encoder", "pos_embed.pos_embed"];
+    let others = [
+        "embedding",
+        "shared",
+        "embed_tokens",
+        "attention_bias",
+        "vae.encoder",
+        "pos_embed.pos_embed",
+    ];
     let all = weights.tensors.iter().map(|(name, (_, shape, _))| (name, shape));
     let matrices = all.filter(|(_, shape)| shape.len() > 1 && !shape.ends_with(&[3, 3]));
     matrices.filter(|(name, _)| !others.iter().any(|other| name.contains(other))).collect()

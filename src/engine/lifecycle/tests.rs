@@ -72,20 +72,28 @@ fn fail_after(engine: &Engine, count: Option<usize>) {
 }
 
 /// Fails `change` at each of its reads and writes in turn, and returns their number.
-fn fail_everywhere(engine: &mut Engine, change: impl Fn(&Engine) -> Change, check: impl Fn(&mut Engine)) -> usize {
+fn fail_everywhere(
+    engine: &mut Engine,
+    change: impl Fn(&Engine) -> Change,
+    check: impl Fn(&mut Engine),
+) -> usize {
     let before = engine.status();
-    (0..).find(|&point| {
-        fail_after(engine, Some(point));
-        let outcome = engine.change(change(engine));
-        fail_after(engine, None);
-        let Err(error) = outcome else { return true };
-        let after = engine.status();
-        assert_eq!(error.kind(), ErrorKind::DiskFull);
-        assert_eq!((&after.version, &after.asleep, &after.active), (&before.version, &before.asleep, &before.active));
-        check(engine);
-        false
-    })
-    .unwrap()
+    (0..)
+        .find(|&point| {
+            fail_after(engine, Some(point));
+            let outcome = engine.change(change(engine));
+            fail_after(engine, None);
+            let Err(error) = outcome else { return true };
+            let after = engine.status();
+            assert_eq!(error.kind(), ErrorKind::DiskFull);
+            assert_eq!(
+                (&after.version, &after.asleep, &after.active),
+                (&before.version, &before.asleep, &before.active)
+            );
+            check(engine);
+            false
+        })
+        .unwrap()
 }
 
 #[test]
@@ -94,10 +102,14 @@ fn a_failure_at_any_point_of_sleep_or_wake_leaves_the_earlier_state() {
     engine.change(put(adapter(&engine, "policy", 0))).unwrap();
     let (expected, tensors) = (sample(&engine).unwrap(), engine.stager.catalog.entries.len());
     let sleep = |_: &Engine| Change::Sleep { tags: Vec::new(), discards: false };
-    let points = fail_everywhere(&mut engine, sleep, |engine| assert!(sample(engine).unwrap() == expected));
+    let points =
+        fail_everywhere(&mut engine, sleep, |engine| assert!(sample(engine).unwrap() == expected));
     assert!(points > tensors);
     let is_all_away = |engine: &mut Engine| {
-        assert!(engine.weights.bytes_away(false) == engine.stager.catalog.entries.iter().map(|own| own.form.bytes()).sum::<usize>());
+        assert!(
+            engine.weights.bytes_away(false)
+                == engine.stager.catalog.entries.iter().map(|own| own.form.bytes()).sum::<usize>()
+        );
     };
     assert_eq!(fail_everywhere(&mut engine, |_| Change::Wake(Vec::new()), is_all_away), points);
     assert!(sample(&engine).unwrap() == expected);
@@ -114,7 +126,9 @@ fn a_failure_at_any_point_of_an_update_leaves_the_earlier_state() {
     engine.change(put(adapter(&engine, "policy", 0))).unwrap();
     type Update<'a> = &'a dyn Fn(&Engine) -> Change;
     let updates: [Update; 2] =
-        [&|_| Change::Weights(scaled(&[HEAD, POOL], 2.0), None), &|engine| put(adapter(engine, "policy", 1))];
+        [&|_| Change::Weights(scaled(&[HEAD, POOL], 2.0), None), &|engine| {
+            put(adapter(engine, "policy", 1))
+        }];
     for update in updates {
         let expected = sample(&engine).unwrap();
         engine.sleep().unwrap();
@@ -151,14 +165,16 @@ fn a_random_walk_with_failures_follows_a_simple_model() {
         let is_named = |at: usize| chosen == 0 || chosen >> at & 1 == 1;
         let change = match below(8) {
             0 | 1 => {
-                let (names, factor) = ([&[HEAD][..], &[POOL], &[HEAD, POOL]][below(3)], 1 + below(2) as u8);
+                let (names, factor) =
+                    ([&[HEAD][..], &[POOL], &[HEAD, POOL]][below(3)], 1 + below(2) as u8);
                 next.weights.extend(names.iter().map(|&name| (name, Some(factor))));
                 Change::Weights(scaled(names, factor.into()), None)
             }
             2 => put(adapter(&engine, "policy", *next.adapter.insert(below(2)))),
-            3 if next.adapter.take().is_some() => {
-                Change::Adapters(Edit { remove: Some("policy".to_owned()), ..Edit::default() }, None)
-            }
+            3 if next.adapter.take().is_some() => Change::Adapters(
+                Edit { remove: Some("policy".to_owned()), ..Edit::default() },
+                None,
+            ),
             3 | 4 => {
                 let discards = below(4) == 0;
                 if discards && is_named(0) && !model.asleep[0] {
@@ -177,7 +193,9 @@ fn a_random_walk_with_failures_follows_a_simple_model() {
         fail_after(&engine, fault);
         match engine.change(change) {
             Ok(()) => model = next,
-            Err(error) => failures += fault.map(|_| 1).unwrap_or_else(|| panic!("step {step}: {error}")),
+            Err(error) => {
+                failures += fault.map(|_| 1).unwrap_or_else(|| panic!("step {step}: {error}"))
+            }
         }
         fail_after(&engine, None);
 
@@ -187,20 +205,32 @@ fn a_random_walk_with_failures_follows_a_simple_model() {
         match sample(&engine) {
             Ok(got) => {
                 assert!(missing.is_empty() && !engine.is_sleeping(), "step {step}");
-                let expected = fresh.entry((model.weights.clone(), model.adapter)).or_insert_with(|| {
-                    let mut fresh = self::engine();
-                    for (name, factor) in &model.weights {
-                        fresh.change(Change::Weights(scaled(&[name], factor.unwrap().into()), None)).unwrap();
-                    }
-                    model.adapter.inspect(|&phase| fresh.change(put(adapter(&fresh, "policy", phase))).unwrap());
-                    sample(&fresh).unwrap()
-                });
+                let expected =
+                    fresh.entry((model.weights.clone(), model.adapter)).or_insert_with(|| {
+                        let mut fresh = self::engine();
+                        for (name, factor) in &model.weights {
+                            fresh
+                                .change(Change::Weights(
+                                    scaled(&[name], factor.unwrap().into()),
+                                    None,
+                                ))
+                                .unwrap();
+                        }
+                        model.adapter.inspect(|&phase| {
+                            fresh.change(put(adapter(&fresh, "policy", phase))).unwrap()
+                        });
+                        sample(&fresh).unwrap()
+                    });
                 assert!(got == *expected, "step {step}");
                 samples += 1;
             }
             Err(error) => {
-                let is_listed = !missing.is_empty() && missing.iter().all(|(name, _)| error.to_string().contains(**name));
-                assert!(error.kind() == ErrorKind::WrongState && (engine.is_sleeping() || is_listed), "step {step}: {error}");
+                let is_listed = !missing.is_empty()
+                    && missing.iter().all(|(name, _)| error.to_string().contains(**name));
+                assert!(
+                    error.kind() == ErrorKind::WrongState && (engine.is_sleeping() || is_listed),
+                    "step {step}: {error}"
+                );
             }
         }
     }
@@ -210,22 +240,41 @@ fn a_random_walk_with_failures_follows_a_simple_model() {
 #[test]
 fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
     let options = EngineOptions { device: Device::Cpu, ..<_>::default() };
-    let checkpoint = Checkpoint::random("full", include_str!("../../../assets/random/sd3.5-medium.json"), SILENT);
+    let checkpoint = Checkpoint::random(
+        "full",
+        include_str!("../../../assets/random/sd3.5-medium.json"),
+        SILENT,
+    );
     let selection = Selection::Needed { text_encoders: false, decoder: false };
-    let blueprint = Blueprint::of(checkpoint.unwrap(), Hardware::open(&options).unwrap(), &options, &selection).unwrap();
-    let placement = Placement { kernels: &blueprint.hardware.kernels, dtype: None, is_offloaded: &|_| false };
+    let blueprint =
+        Blueprint::of(checkpoint.unwrap(), Hardware::open(&options).unwrap(), &options, &selection)
+            .unwrap();
+    let placement =
+        Placement { kernels: &blueprint.hardware.kernels, dtype: None, is_offloaded: &|_| false };
     let catalog = blueprint.sources().unwrap().catalog(placement).unwrap();
     let stager = Stager::new(catalog, blueprint.pipeline.dialects(), &options).unwrap();
 
-    let leaves = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"];
+    let leaves = [
+        "to_q",
+        "to_k",
+        "to_v",
+        "to_out.0",
+        "add_q_proj",
+        "add_k_proj",
+        "add_v_proj",
+        "to_add_out",
+    ];
     let mut tensors = Arrays::new();
     for (name, shape) in testing::published_shapes("sd3.5-medium", "transformer") {
         if leaves.iter().any(|leaf| name.ends_with(&format!(".attn.{leaf}.weight"))) {
-            let key = |half| format!("transformer.{}", name.replace("weight", &format!("lora_{half}.weight")));
+            let key = |half| {
+                format!("transformer.{}", name.replace("weight", &format!("lora_{half}.weight")))
+            };
             let zeros = |shape: [usize; 2]| Array::zeros(crate::ElementType::Bf16, &shape);
             tensors.extend([(key('A'), zeros([32, shape[1]])), (key('B'), zeros([shape[0], 32]))]);
         }
     }
-    let adapter = stager.binder.trained("policy", &message(&tensors), &json!({"r": 32, "lora_alpha": 64}));
+    let adapter =
+        stager.binder.trained("policy", &message(&tensors), &json!({"r": 32, "lora_alpha": 64}));
     assert_eq!((adapter.unwrap().about.layers, tensors.len()), (191, 2 * 191));
 }

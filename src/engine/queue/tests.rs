@@ -160,7 +160,12 @@ type Told = std::sync::mpsc::Receiver<Result<Status>>;
 
 fn change(queue: &mut Queue, change: Change, accepted: Accepted, seconds: u64) -> Told {
     let (tell, told) = std::sync::mpsc::channel();
-    queue.change(change, accepted, Duration::from_secs(seconds), Box::new(move |own| tell.send(own).unwrap()));
+    queue.change(
+        change,
+        accepted,
+        Duration::from_secs(seconds),
+        Box::new(move |own| tell.send(own).unwrap()),
+    );
     told
 }
 
