@@ -5,6 +5,7 @@
 #include "conv.cu"
 #include "elementwise.cu"
 #include "group_norm.cu"
+#include "latents.cu"
 #include "noise.cu"
 #include "norm.cu"
 #include "step.cu"

@@ -1,7 +1,7 @@
 // Layer and RMS norm, with modulation or rotary positions. A run of lanes takes each row, and
 // finds it in L1 after the first pass.
 
-#include "values.cuh"
+#include "activation.cuh"
 
 struct NormArguments {
     Rows x, output, shift, scale;
@@ -11,6 +11,7 @@ struct NormArguments {
     i64 rows, first_row;
     int width, turn_width, rows_per_token;
     int is_centred;
+    Activation activation;
     float eps;
 };
 
@@ -71,6 +72,7 @@ DEVICE void normalise(const NormArguments& a) {
             const Eight shift = load<WHOLE>(a.shift[row] + column, count);
             UNROLLED (int i = 0; i < 8; i++) y[i] = fmaf(y[i], 1 + scale[i], shift[i]);
         }
+        activate(a.activation, y);
         if (a.turns) rotate(y, a, row, column);
         store<WHOLE>(a.output[row] + column, count, y);
     }
@@ -84,3 +86,22 @@ DEVICE void normalise(const NormArguments& a) {
 
 KERNEL(norm_heads, NormArguments, THREADS) { normalise<8>(a); }
 KERNEL(norm_rows, NormArguments, THREADS) { normalise<32>(a); }
+
+struct RotaryArguments {
+    Rows x, output;
+    const float* turns;
+    i64 rows;
+    int width, head;
+};
+
+// A thread takes one pair, whose columns are half a head apart.
+KERNEL(rotate_halves, RotaryArguments, THREADS) {
+    const int pairs = a.width / 2, half = a.head / 2;
+    const i64 row = grid_thread() / pairs;
+    if (row >= a.rows) return;
+    const int pair = grid_thread() % pairs, column = pair / half * a.head + pair % half;
+    const float* turn = a.turns + row * a.head + 2 * (pair % half);
+    const float real = widen(a.x[row][column]), imaginary = widen(a.x[row][column + half]);
+    narrow(a.output[row][column], fmaf(real, turn[0], -imaginary * turn[1]));
+    narrow(a.output[row][column + half], fmaf(real, turn[1], imaginary * turn[0]));
+}

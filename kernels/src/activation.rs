@@ -1,6 +1,6 @@
 //! Element-wise non-linearities.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 use crate::{Kernels, cpu};
 
@@ -19,13 +19,28 @@ pub enum Activation {
 impl Kernels {
     /// Maps `[rows, width]`.
     pub fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
+        self.activate_and_gate(x, activation, None)
+    }
+
+    /// `gate · activation(x)`, for gated units whose halves come from one product.
+    pub fn gated(&self, x: &Tensor, activation: Activation, gate: &Tensor) -> Result<Tensor> {
+        if x.dims2()? != gate.dims2()? {
+            bail!("{:?} cannot gate {:?}", gate.dims(), x.dims());
+        }
+        self.activate_and_gate(x, activation, Some(gate))
+    }
+
+    fn activate_and_gate(&self, x: &Tensor, activation: Activation, gate: Option<&Tensor>) -> Result<Tensor> {
         match self {
-            Self::Fast(isa) => cpu::math::activate_tensor(*isa, x, activation),
-            Self::Reference => reference(x, activation),
+            Self::Fast(isa) => cpu::elementwise::activate(*isa, x, activation, gate),
+            Self::Reference => {
+                let y = reference(x, activation)?;
+                gate.map_or(Ok(y.clone()), |gate| y * gate)
+            }
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => {
-                let activation = Some(activation);
-                crate::cuda::elementwise::Tail { activation, ..Default::default() }
+                let (activation, gate) = (Some(activation), gate.map(crate::Rows::each));
+                crate::cuda::elementwise::Tail { activation, gate, ..Default::default() }
                     .applied_to(gpu, x)
             }
         }

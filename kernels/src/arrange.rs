@@ -44,7 +44,7 @@ impl Kernels {
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => cuda::arrange::convert(gpu, &gpu.resident(x)?, op),
             _ => {
-                let mut x = x.to_dtype(DType::F32)?;
+                let mut x = crate::cpu::elementwise::contiguous(&x.to_dtype(DType::F32)?)?;
                 if (op.scale, op.shift) != (1.0, 0.0) {
                     x = x.affine(op.scale.into(), op.shift.into())?;
                 }
@@ -83,6 +83,11 @@ impl Kernels {
             }
             _ => self.upload(&table.index_select(&index, 0)?),
         }
+    }
+
+    /// `x − other`, for matrices.
+    pub fn subtract(&self, x: &Tensor, other: &Tensor) -> Result<Tensor> {
+        self.add(x, &self.affine(other, -1.0, -0.0)?)
     }
 
     /// The sum of two matrices.

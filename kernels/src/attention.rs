@@ -45,13 +45,20 @@ pub struct Attention<'a> {
     /// `[heads, 2n − 1]` for samples of at most `n` tokens: column `n − 1 + j − i` is added to
     /// the score of query `i` and key `j`.
     pub relative_bias: Option<&'a Tensor>,
+    /// For cross-attention, which has one stream and no mask or bias: each sample's queries, which
+    /// are other tokens than the keys that the stream's spans name.
+    pub queries: Option<&'a [Span]>,
 }
 
 impl<'a> Attention<'a> {
     /// Unmasked attention at the usual scale.
     pub fn new(heads: usize, head_width: usize) -> Self {
         let scale = (head_width as f32).sqrt().recip();
-        Self { heads, key_heads: heads, scale, causal: false, relative_bias: None }
+        Self { heads, key_heads: heads, scale, causal: false, relative_bias: None, queries: None }
+    }
+
+    pub(crate) fn query_spans(&self, stream: &Stream<'a>) -> &'a [Span] {
+        self.queries.unwrap_or(stream.spans)
     }
 
     pub(crate) fn head_width(&self, streams: &[Stream]) -> Result<usize> {
@@ -66,20 +73,23 @@ impl<'a> Attention<'a> {
 
     fn check(&self, streams: &[Stream]) -> Result<()> {
         let (head_width, first) = (self.head_width(streams)?, &streams[0]);
-        for stream in streams {
-            let rows = stream.key.dims2()?.0;
-            let has = |tensor: &Tensor, heads| tensor.dims() == [rows, heads * head_width];
+        let covers = |tensor: &Tensor, heads: usize, spans: &[Span]| {
+            let &[rows, width] = tensor.dims() else { return false };
             let fits = |span: &Span| {
                 !span.rows.is_empty() && span.rows.end <= rows && span.last_repeats > 0
             };
-            if !has(stream.key, self.key_heads)
-                || !has(stream.value, self.key_heads)
-                || stream.query.is_some_and(|query| !has(query, self.heads))
-                || stream.spans.len() != first.spans.len()
-                || !stream.spans.iter().all(fits)
+            width == heads * head_width && spans.len() == first.spans.len() && spans.iter().all(fits)
+        };
+        for stream in streams {
+            if !covers(stream.key, self.key_heads, stream.spans)
+                || !covers(stream.value, self.key_heads, stream.spans)
+                || stream.query.is_some_and(|own| !covers(own, self.heads, self.query_spans(stream)))
             {
                 bail!("an attention stream's tensors and spans do not agree");
             }
+        }
+        if self.queries.is_some() && (streams.len() > 1 || self.causal || self.relative_bias.is_some()) {
+            bail!("cross-attention takes one stream, and no mask or bias");
         }
         if let Some(bias) = self.relative_bias {
             let (heads, columns) = bias.dims2()?;
@@ -137,7 +147,7 @@ fn reference(streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
 
         let mut first = 0;
         for (stream, output) in streams.iter().zip(&mut outputs) {
-            let span = &stream.spans[sample];
+            let span = &op.query_spans(stream)[sample];
             if let Some(query) = stream.query {
                 let scores = (split_heads(query, span)?.matmul(&keys.t()?)? * f64::from(op.scale))?;
                 let scores = add_bias(scores, first..first + span.rows.len(), &positions, op)?;

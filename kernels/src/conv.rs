@@ -1,4 +1,4 @@
-//! The VAE's 3×3 convolution, with what comes before and after it fused in.
+//! The VAEs' 3×3 and causal 3×3×3 convolutions, with what comes before and after them fused in.
 
 use candle_core::{Result, Tensor, bail};
 
@@ -9,9 +9,12 @@ use crate::{GroupNorm, Kernels, Matrix, cpu};
 /// `residual + conv(upsample(silu(norm(x))))`, at stride 1 with one pixel of zero padding.
 #[derive(Clone, Copy)]
 pub struct Conv3x3<'a> {
-    /// PyTorch's `[outputs, inputs, 3, 3]` with its last three axes flattened.
+    /// PyTorch's `[outputs, inputs, 3, 3]`, or `[outputs, inputs, frames, 3, 3]`, flattened.
     pub weight: &'a Matrix,
     pub bias: &'a Tensor,
+    /// The frames before `x`, oldest first. Any more that the filter reaches are zero, and cost
+    /// nothing.
+    pub earlier: &'a [Tensor],
     /// A group norm, and the SiLU that always follows it.
     pub norm: Option<GroupNorm<'a>>,
     /// Doubles the picture by repeating pixels.
@@ -19,7 +22,17 @@ pub struct Conv3x3<'a> {
     pub residual: Option<&'a Tensor>,
 }
 
-impl Conv3x3<'_> {
+impl<'a> Conv3x3<'a> {
+    pub fn new(weight: &'a Matrix, bias: &'a Tensor) -> Self {
+        Self { weight, bias, earlier: &[], norm: None, upsample: false, residual: None }
+    }
+
+    /// The filter's frames that meet the earlier frames and `x`. They are its last.
+    pub(crate) fn live_frames(&self, inputs: usize) -> std::ops::Range<usize> {
+        let frames = self.weight.inputs() / (9 * inputs);
+        frames - self.earlier.len() - 1..frames
+    }
+
     pub(crate) fn output_size(&self, height: usize, width: usize) -> (usize, usize) {
         if self.upsample { (2 * height, 2 * width) } else { (height, width) }
     }
@@ -29,7 +42,11 @@ impl Kernels {
     /// Convolves one picture, `[height, width, channels]`.
     pub fn conv3x3(&self, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         let (height, width, inputs) = x.dims3()?;
-        if x.elem_count() == 0 || op.weight.inputs() != inputs * 9 {
+        let fits = x.elem_count() > 0
+            && op.weight.inputs().is_multiple_of(9 * inputs)
+            && op.earlier.len() < op.weight.inputs() / (9 * inputs)
+            && op.earlier.iter().all(|frame| frame.dims() == x.dims() && op.norm.is_none());
+        if !fits {
             bail!("a filter of {} taps was given {:?}", op.weight.inputs(), x.dims());
         }
         check_vector(Some(op.bias), op.weight.outputs())?;
@@ -52,11 +69,13 @@ fn reference(x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let (height, width, inputs) = x.dims3()?;
     let x = match op.norm {
         Some(norm) => group_reference(&x.flatten_to(1)?, norm)?.silu()?.reshape(x.shape())?,
-        None => x.clone(),
+        None => Tensor::cat(&op.earlier.iter().chain([x]).collect::<Vec<_>>(), 2)?,
     };
     let (height, width) = op.output_size(height, width);
     let x = x.permute((2, 0, 1))?.unsqueeze(0)?.contiguous()?.upsample_nearest2d(height, width)?;
-    let filter = op.weight.unpack()?.reshape(((), inputs, 3, 3))?;
+    let live = op.live_frames(inputs);
+    let filter = op.weight.unpack()?.reshape(((), inputs, live.end, 3, 3))?;
+    let filter = filter.narrow(2, live.start, live.len())?.transpose(1, 2)?.flatten(1, 2)?.contiguous()?;
     let y =
         x.conv2d(&filter, 1, 1, 1, 1)?.squeeze(0)?.permute((1, 2, 0))?.broadcast_add(op.bias)?;
     match op.residual {

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use crate::operand::check_vector;
-use crate::{Kernels, Rows, cpu};
+use crate::{Activation, Kernels, Rows, activation, cpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormKind {
@@ -11,7 +11,8 @@ pub enum NormKind {
     Rms,
 }
 
-/// Normalises each row, then applies `weight`, `bias`, `modulation` and `rotary`, each optional.
+/// Normalises each row, then applies `weight`, `bias`, `modulation`, `activation` and `rotary`, each
+/// optional.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
     pub kind: NormKind,
@@ -19,12 +20,13 @@ pub struct Norm<'a> {
     pub weight: Option<&'a Tensor>,
     pub bias: Option<&'a Tensor>,
     pub modulation: Option<Modulation<'a>>,
+    pub activation: Option<Activation>,
     pub rotary: Option<Rotary<'a>>,
 }
 
 impl Norm<'_> {
     pub const fn new(kind: NormKind, eps: f32) -> Self {
-        Self { kind, eps, weight: None, bias: None, modulation: None, rotary: None }
+        Self { kind, eps, weight: None, bias: None, modulation: None, activation: None, rotary: None }
     }
 }
 
@@ -134,6 +136,9 @@ fn reference(x: &Tensor, op: Norm) -> Result<Tensor> {
     }
     if let Some(Modulation { shift, scale }) = op.modulation {
         y = ((y * (scale.gather()? + 1.0)?)? + shift.gather()?)?;
+    }
+    if let Some(activation) = op.activation {
+        y = activation::reference(&y, activation)?;
     }
     op.rotary.map_or(Ok(y.clone()), |rotary| rotary.reference(&y))
 }

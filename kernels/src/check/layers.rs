@@ -116,6 +116,8 @@ pub fn activations(trial: &mut Trial) -> Result<()> {
         let y = trial.kernels.activate(&x, activation)?;
         trial.hold(&y)?;
         trial.same(&y.get(3)?, &trial.kernels.activate(&x.narrow(0, 3, 1)?, activation)?)?;
+        let halves = trial.around(&[7, 42], 0.0, 1.0)?.chunk(2, 1)?;
+        trial.hold(&trial.kernels.gated(&halves[0], activation, &halves[1])?)?;
     }
     Ok(())
 }
@@ -140,7 +142,8 @@ pub fn norms(trial: &mut Trial) -> Result<()> {
             let (together, alone) = (from(0)?, from(rows - 1)?);
             trial.hold(&trial.kernels.norm(&x, plain)?)?;
             trial.hold(&trial.kernels.norm(&x, affine)?)?;
-            trial.hold(&together)?;
+            trial.hold(&trial.kernels.norm(&x, Norm { activation: Some(Activation::Silu), ..affine })?)?;
+trial.hold(&together)?;
             trial.same(&together.get(rows - 1)?, &alone)?;
         }
     }
@@ -152,6 +155,8 @@ pub fn rotary_norms(trial: &mut Trial) -> Result<()> {
         let angles = trial.draw(&[tokens, head / 2], 0.0, 3.2)?;
         let turns = Tensor::stack(&[angles.cos()?, angles.sin()?], 2)?.flatten_from(1)?;
         let turns = trial.kernels.upload_unrounded(&turns)?;
+        let wider = trial.tensor(&[tokens, heads * head + 3])?;
+        trial.hold(&trial.kernels.rotate_halves(&wider.narrow(1, 1, heads * head)?, &turns)?)?;
         // Most models normalise each head by itself, and WAN all of a token's together.
         for rows_per_token in [heads, 1] {
             let width = heads * head / rows_per_token;
@@ -191,11 +196,22 @@ pub fn convolution(trial: &mut Trial) -> Result<()> {
         let (scale, shift) = (trial.tensor(&[inputs])?, trial.tensor(&[inputs])?);
         let norm = Some(GroupNorm { groups: 1, eps: 1e-6, weight: &scale, bias: &shift });
         let residual = trial.tensor(&[height, width, outputs])?;
-        let plain =
-            Conv3x3 { weight: &weight, bias: &bias, norm: None, upsample: false, residual: None };
+        let plain = Conv3x3::new(&weight, &bias);
         let fused = Conv3x3 { norm, residual: Some(&residual), ..plain };
         for op in [plain, fused, Conv3x3 { upsample: true, ..plain }] {
             trial.hold(&trial.kernels.conv3x3(&x, op)?)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn causal_convolution(trial: &mut Trial) -> Result<()> {
+    for (height, width, inputs, outputs) in [(1, 2, 3, 2), (6, 9, 21, 35), (11, 5, 48, 16)] {
+        let frames = (0..3).map(|_| trial.tensor(&[height, width, inputs])).collect::<Result<Vec<_>>>()?;
+        let (weight, bias) = (trial.matrix(outputs, inputs * 27, DType::BF16)?, trial.tensor(&[outputs])?);
+        for (count, frame) in frames.iter().enumerate() {
+            let op = Conv3x3 { earlier: &frames[..count], ..Conv3x3::new(&weight, &bias) };
+            trial.hold(&trial.kernels.conv3x3(frame, op)?)?;
         }
     }
     Ok(())

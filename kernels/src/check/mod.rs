@@ -34,7 +34,7 @@ const fn case(
     Case { name, f32_tolerance, roundings, run }
 }
 
-pub const CASES: [Case; 15] = [
+pub const CASES: [Case; 18] = [
     case("linear", 5e-6, 1.0, layers::linear),
     // The product is rounded before it is gated, and may be twice the size of the result.
     case("linear, fused", 5e-6, 4.0, layers::fused_linear),
@@ -46,11 +46,14 @@ pub const CASES: [Case; 15] = [
     case("group norm", 1e-5, 1.0, layers::group_norm),
     // The normed input is rounded too.
     case("convolution", 3e-5, 3.0, layers::convolution),
+    case("convolution, causal in time", 3e-5, 1.0, layers::causal_convolution),
     // The softmax's weights are rounded too, and values reach 2.
     case("attention: masks, bias, grouped heads", 5e-6, 3.0, attention::one_stream),
     case("attention: text with image", 5e-6, 3.0, attention::joint),
     case("attention: one wide head", 5e-6, 3.0, attention::wide),
+    case("attention: across to text", 5e-6, 3.0, attention::cross),
     case("sampler step", 1e-6, 0.0, tensors::step),
+    case("solver sums, rescaled guidance, distance", 1e-6, 0.0, tensors::latents),
     case("ChaCha noise", 1.2e-7, 0.0, tensors::noise),
     case("copies and lookups", 2e-7, 1.0, tensors::copies),
     case("offsets past 2³¹", 1e-5, 3.0, tensors::far_offsets),

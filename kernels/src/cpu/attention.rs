@@ -40,7 +40,7 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
     let (mut borrowed, mut outputs) = (Vec::new(), Vec::new());
     for stream in streams {
         let query = stream.query.map(Floats::of).transpose()?;
-        outputs.push(Output::new(query.as_ref().map_or(0, |_| rows(stream.spans) * width)));
+        outputs.push(Output::new(query.as_ref().map_or(0, |_| rows(op.query_spans(stream)) * width)));
         let (key, value) = (Floats::of(stream.key)?, Floats::of(stream.value)?);
         borrowed.push(Borrowed { query, key, value, spans: stream.spans });
     }
@@ -53,8 +53,8 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
         let bias = bias.as_ref().map(|bias| bias.row(head));
         let mut position = 0;
         for (stream, output) in borrowed.iter().zip(&outputs) {
-            let span = &stream.spans[sample].rows;
-            let first_output = rows(&stream.spans[..sample]);
+            let spans = op.queries.unwrap_or(stream.spans);
+            let (span, first_output) = (&spans[sample].rows, rows(&spans[..sample]));
             if let Some(query) = &stream.query {
                 (0..span.len()).into_par_iter().step_by(QUERY_BLOCK).for_each_init(
                     || Mixer::new(isa, &keys, op, bias),
@@ -78,7 +78,7 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
     let tensors = wanted.map(|(output, stream)| {
         // SAFETY: the tasks covered every head of every query of every sample.
         let values = unsafe { output.into_values() };
-        Tensor::from_vec(values, (rows(stream.spans), width), stream.key.device())
+        Tensor::from_vec(values, (rows(op.query_spans(stream)), width), stream.key.device())
     });
     tensors.collect()
 }

@@ -1,7 +1,8 @@
 //! 3×3 convolution by Winograd's method, a band of tiles at a time.
 //!
 //! Tiles are anchored at the picture's origin and never blended, so how they are dealt into
-//! bands cannot show in a result, and working memory does not grow with the picture.
+//! bands cannot show in a result, and working memory does not grow with the picture. Earlier
+//! frames count as more input channels.
 
 use std::ops::Range;
 
@@ -30,7 +31,8 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let (source_height, source_width, inputs) = x.dims3()?;
     let (height, width) = op.output_size(source_height, source_width);
     let outputs = op.weight.outputs();
-    let (source, bias) = (Floats::dense(x)?, Floats::dense(op.bias)?);
+    let frames = op.earlier.iter().chain([x]).map(Floats::dense).collect::<Result<Vec<_>>>()?;
+    let (frames, bias): (Vec<_>, _) = (frames.iter().map(Floats::values).collect(), Floats::dense(op.bias)?);
     let residual = op.residual.map(Floats::dense).transpose()?;
     let convolution = Convolution {
         isa,
@@ -39,9 +41,9 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         inputs,
         outputs,
         upsample: op.upsample,
-        source: source.values(),
-        norm: op.norm.map(|norm| group_norm::affine(isa, source.values(), norm)).transpose()?,
-        filter: transform_filter(isa, op.weight),
+        frames: &frames,
+        norm: op.norm.map(|norm| group_norm::affine(isa, frames[0], norm)).transpose()?,
+        filter: transform_filter(isa, op.weight, op.live_frames(inputs)),
         bias: bias.values(),
         residual: residual.as_ref().map(Floats::values),
         output: Output::new(height * width * outputs),
@@ -53,7 +55,7 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let band_tiles = band_tiles.next_multiple_of(TILE_ROWS).min(tiles);
     // Bands are claimed one by one, so that each thread allocates its workspace once.
     (0..tiles).step_by(band_tiles).par_bridge().for_each_init(
-        || Band::new(band_tiles, inputs),
+        || Band::new(band_tiles, frames.len(), inputs),
         |band, first| convolution.run_band(band, first..(first + band_tiles).min(tiles)),
     );
     // SAFETY: the bands covered every channel of every tile, and the tiles cover the picture.
@@ -63,8 +65,8 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
 
 /// Returns a `[strip][point][input][16]` for each panel. At eight times the size of 16-bit weights
 /// it is too large to keep, and making it costs a few percent of using it.
-fn transform_filter(isa: Isa, weight: &Matrix) -> Vec<Aligned> {
-    let point_stride = filter_point_stride(weight.inputs() / 9);
+fn transform_filter(isa: Isa, weight: &Matrix, live: Range<usize>) -> Vec<Aligned> {
+    let point_stride = filter_point_stride(weight.inputs() / (9 * live.end) * live.len());
     let panel = |first: usize| {
         let mut panel =
             Aligned::zeros(PANEL_STRIPS.min(weight.strip_count() - first) * POINTS * point_stride);
@@ -72,7 +74,7 @@ fn transform_filter(isa: Isa, weight: &Matrix) -> Vec<Aligned> {
             let length = weight.inputs() * LANES;
             with_strips!(weight, strips => {
                 let taps = &strips[(first + strip) * length..][..length];
-                vectorized!(isa, simd => transform_strip(simd, taps, transformed, point_stride))
+                vectorized!(isa, simd => transform_strip(simd, taps, &live, transformed, point_stride))
             });
         });
         panel
@@ -81,8 +83,11 @@ fn transform_filter(isa: Isa, weight: &Matrix) -> Vec<Aligned> {
 }
 
 #[inline(always)]
-fn transform_strip<S: Simd, W: Widen>(simd: S, taps: &[W], transformed: &mut [f32], stride: usize) {
-    for (input, taps) in taps.as_chunks().0.chunks_exact(9).enumerate() {
+fn transform_strip<S: Simd, W: Widen>(simd: S, taps: &[W], live: &Range<usize>, transformed: &mut [f32], stride: usize) {
+    let taps = taps.as_chunks().0;
+    let inputs = taps.len() / (9 * live.end);
+    for input in 0..live.len() * inputs {
+        let taps = &taps[9 * (input % inputs * live.end + live.start + input / inputs)..][..9];
         let mut square = [[f32x16::splat(simd, 0.0); 3]; 3];
         for (vector, tap) in square.as_flattened_mut().iter_mut().zip(taps) {
             *vector = W::widen(simd, tap);
@@ -112,8 +117,9 @@ struct Band {
 }
 
 impl Band {
-    fn new(tiles: usize, inputs: usize) -> Self {
-        let tile_stride = inputs.next_multiple_of(LANES);
+    fn new(tiles: usize, frames: usize, inputs: usize) -> Self {
+        // Each frame is written in whole vectors, and its ragged end is overwritten by the next.
+        let tile_stride = ((frames - 1) * inputs + inputs.next_multiple_of(LANES)).next_multiple_of(LANES);
         let (point_stride, product_stride) =
             (tiles * tile_stride + LANES, tiles * PANEL_WIDTH + LANES);
         let points = Aligned::zeros(POINTS * point_stride);
@@ -129,7 +135,7 @@ struct Convolution<'a> {
     inputs: usize,
     outputs: usize,
     upsample: bool,
-    source: &'a [f32],
+    frames: &'a [&'a [f32]],
     norm: Option<Affine>,
     filter: Vec<Aligned>,
     bias: &'a [f32],
@@ -141,9 +147,13 @@ struct Convolution<'a> {
 impl Convolution<'_> {
     fn run_band(&self, band: &mut Band, tiles: Range<usize>) {
         vectorized!(self.isa, simd => for (slot, tile) in tiles.clone().enumerate() {
-            self.gather(simd, tile, &mut band.points[slot * band.tile_stride..], band.point_stride);
+            for (number, frame) in self.frames.iter().enumerate() {
+                let first = slot * band.tile_stride + number * self.inputs;
+                self.gather(simd, frame, tile, &mut band.points[first..], band.point_stride);
+            }
         });
-        let filter_stride = filter_point_stride(self.inputs);
+        let depth = self.frames.len() * self.inputs;
+        let filter_stride = filter_point_stride(depth);
         // The products of vanishing points are never written, and stay zero.
         let points =
             || (0..POINTS).filter(|&p| !(self.upsample && winograd::vanishes_when_upsampled(p)));
@@ -155,7 +165,7 @@ impl Convolution<'_> {
                     left: &band.points[point * band.point_stride..],
                     left_stride: band.tile_stride,
                     rows: tiles.len(),
-                    depth: self.inputs,
+                    depth,
                     strips: &panel[point * filter_stride..],
                     strip_stride: POINTS * filter_stride,
                     strip_count: channels.len().div_ceil(LANES),
@@ -181,7 +191,7 @@ impl Convolution<'_> {
 
     /// Transforms a tile's 6×6 inputs, normalising and upsampling them as they are read.
     #[inline(always)]
-    fn gather<S: Simd>(&self, simd: S, tile: usize, points: &mut [f32], stride: usize) {
+    fn gather<S: Simd>(&self, simd: S, frame: &[f32], tile: usize, points: &mut [f32], stride: usize) {
         let (top, left) = self.corner(tile);
         let halve = usize::from(self.upsample);
         let mut pixels = [None; POINTS];
@@ -190,7 +200,7 @@ impl Convolution<'_> {
                 ((top + point / SIDE).wrapping_sub(1), (left + point % SIDE).wrapping_sub(1));
             if y < self.height && x < self.width {
                 let index = (y >> halve) * (self.width >> halve) + (x >> halve);
-                *pixel = Some(&self.source[index * self.inputs..][..self.inputs]);
+                *pixel = Some(&frame[index * self.inputs..][..self.inputs]);
             }
         }
         let mut square = [[f32x16::splat(simd, 0.0); SIDE]; SIDE];

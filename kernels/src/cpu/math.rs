@@ -3,14 +3,11 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use candle_core::{Result, Tensor};
+
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u32x16};
 
-use super::Isa;
-use super::simd::{load, store, vectors};
 use crate::Activation;
-use crate::operand::Floats;
 
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(x: f32x16<S>, highest_first: [f32; N]) -> f32x16<S> {
@@ -75,10 +72,4 @@ pub(super) fn activate<S: Simd>(x: f32x16<S>, activation: Activation) -> f32x16<
     }
 }
 
-pub(crate) fn activate_tensor(isa: Isa, x: &Tensor, activation: Activation) -> Result<Tensor> {
-    let mut values = Floats::dense(x)?.values().to_vec();
-    vectorized!(isa, simd => for at in vectors(values.len()) {
-        store(activate(load(simd, &values, at), activation), &mut values, at);
-    });
-    Tensor::from_vec(values, x.shape(), x.device())
-}
+

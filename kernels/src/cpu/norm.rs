@@ -3,15 +3,14 @@
 use candle_core::{Result, Tensor};
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
-use rayon::prelude::*;
 
-use super::Isa;
+use super::elementwise::by_rows;
+use super::{Isa, math};
 use super::simd::{load, store, vectors};
 use crate::operand::Floats;
 use crate::{Norm, NormKind};
 
-/// Values in a task: less than this is not worth waking a thread for.
-const TASK_VALUES: usize = 1 << 14;
+
 
 pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
     let width = x.dim(1)?.max(1);
@@ -25,10 +24,8 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
     };
     let turns = op.rotary.map(|rotary| Floats::dense(rotary.turns)).transpose()?;
     let rows_per_token = op.rotary.map_or(1, |rotary| x.dims()[0] / rotary.turns.dims()[0]);
-    let mut output = vec![0.0; x.elem_count()];
-    let task_rows = TASK_VALUES.div_ceil(width);
-    output.par_chunks_mut(task_rows * width).enumerate().for_each(|(task, rows)| {
-        vectorized!(isa, simd => for (row, y) in (task * task_rows..).zip(rows.chunks_mut(width)) {
+    by_rows(x, |first, rows| {
+        vectorized!(isa, simd => for (row, y) in (first..).zip(rows.chunks_mut(width)) {
             let factor = centre(simd, input.row(row), y, op);
             let modulation = modulation.as_ref().map(|(shift, scale)| (shift.row(row), scale.row(row)));
             for at in vectors(width) {
@@ -42,14 +39,16 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
                 if let Some((shift, scale)) = modulation {
                     value = value.mul_add_precise(load(simd, scale, at) + 1.0, load(simd, shift, at));
                 }
+                if let Some(activation) = op.activation {
+                    value = math::activate(value, activation);
+                }
                 store(value, y, at);
             }
             if let Some(turns) = &turns {
                 rotate(y, turns.row(row / rows_per_token));
             }
         })
-    });
-    Tensor::from_vec(output, x.shape(), x.device())
+    })
 }
 
 #[inline(always)]

@@ -47,7 +47,7 @@ struct Aligned {
 }
 
 impl Aligned {
-    fn new(gpu: &Gpu, stream: &Stream, head_width: usize) -> Result<Self> {
+    fn new(gpu: &Gpu, stream: &Stream, op: Attention, head_width: usize) -> Result<Self> {
         let align = |x: &Tensor| {
             let RawRows { values, stride } = gpu.rows(x)?;
             if values % 16 == 0 && stride % 8 == 0 && head_width.is_multiple_of(8) {
@@ -57,7 +57,7 @@ impl Aligned {
             arrange::padded(gpu, &heads)?.flatten_from(1)
         };
         let query_and_output = stream.query.map(|query| {
-            let (query, rows) = (align(query)?, stream.spans.iter().map(|span| span.rows.len()));
+            let (query, rows) = (align(query)?, op.query_spans(stream).iter().map(|span| span.rows.len()));
             let output = gpu.empty(&[rows.sum(), query.dim(1)?], DType::BF16)?;
             Ok::<_, candle_core::Error>((query, output))
         });
@@ -71,7 +71,7 @@ pub(crate) fn run(gpu: &Gpu, streams: &[Stream], op: Attention) -> Result<Vec<Te
         bail!("attention on a GPU takes one or two streams and a positive scale");
     }
     let head_width = op.head_width(streams)?;
-    let aligned = streams.iter().map(|stream| Aligned::new(gpu, stream, head_width));
+    let aligned = streams.iter().map(|stream| Aligned::new(gpu, stream, op, head_width));
     let aligned = aligned.collect::<Result<Vec<_>>>()?;
     let bias = op.relative_bias.map(|table| gpu.rows(&table.narrow(1, table.dim(1)? / 2, 1)?));
     let common = Arguments {
@@ -95,16 +95,22 @@ pub(crate) fn run(gpu: &Gpu, streams: &[Stream], op: Attention) -> Result<Vec<Te
             arguments.log_repeats[at] = libm::logf(span.last_repeats as f32);
             arguments.tokens = end;
             if let Some((query, output)) = &own.query_and_output {
+                let span = &op.query_spans(stream)[sample];
                 arguments.query[at] = gpu.rows(query)?.starting_at(span.rows.start);
                 arguments.output[at] = gpu.rows(output)?.starting_at(written[at]);
                 written[at] += span.rows.len();
                 if arguments.query_end == 0 {
                     arguments.first_query = first;
                 }
-                arguments.query_end = end;
+                arguments.query_end = int(first as usize + span.rows.len())?;
             }
         }
         arguments.seam = int(streams[0].spans[sample].rows.len())?;
+        if op.queries.is_some() {
+            // Queries that outnumber the keys count as a second stream, which goes on from the first.
+            arguments.query[1] = arguments.query[0].starting_at(arguments.seam as usize);
+            arguments.output[1] = arguments.output[0].starting_at(arguments.seam as usize);
+        }
         let queries = (arguments.query_end - arguments.first_query) as usize;
         let grid = [queries.div_ceil(QUERIES), op.heads, head_width.div_ceil(depth)];
         // SAFETY: the struct mirrors the kernel's, and `Kernels::attention` checked spans and bias.

@@ -26,7 +26,12 @@ struct Arguments {
 
 pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let ((height, width, inputs), outputs) = (x.dims3()?, op.weight.outputs());
-    let mut x = arrange::aligned(gpu, x, 16)?.flatten_to(1)?;
+    let (live, channels) = (op.live_frames(inputs), inputs);
+    // Earlier frames count as more input channels.
+    let frames = op.earlier.iter().chain([x]).map(|frame| arrange::aligned(gpu, frame, 16)?.flatten_to(1));
+    let frames = frames.collect::<Result<Vec<_>>>()?;
+    let mut x = arrange::concat(gpu, &frames.iter().collect::<Vec<_>>(), 1)?;
+    let inputs = live.len() * channels;
     if let Some(group_norm) = op.norm {
         x = norm::group(gpu, &x, group_norm, Some(Activation::Silu))?;
     }
@@ -39,8 +44,12 @@ pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         x = arrange::padded(gpu, &x)?;
     }
     // Weights stay as they are published, and are small beside a picture.
-    let filter = gpu.resident(op.weight.plain()?)?.reshape((outputs, inputs, 9))?;
-    let filter = arrange::padded(gpu, &filter.transpose(1, 2)?)?;
+    let filter = gpu.resident(op.weight.plain()?)?.reshape((outputs, channels, live.end, 9))?;
+    let filter = filter.narrow(2, live.start, live.len())?.transpose(1, 3)?;
+    let mut filter = arrange::aligned(gpu, &filter, 16)?.flatten_from(2)?;
+    if !inputs.is_multiple_of(8) {
+        filter = arrange::padded(gpu, &filter)?;
+    }
     let bias = gpu.resident(op.bias)?;
     let (height, width) = op.output_size(height, width);
     let output = gpu.empty(&[height, width, outputs], DType::BF16)?;

@@ -8,6 +8,7 @@ pub(crate) mod conv;
 mod cublas;
 pub(crate) mod elementwise;
 mod graphs;
+pub(crate) mod latents;
 mod launch;
 pub(crate) mod linear;
 mod memory;

@@ -31,6 +31,7 @@ struct NormArguments {
     turn_width: i32,
     rows_per_token: i32,
     is_centred: i32,
+    activation: i32,
     eps: f32,
 }
 
@@ -57,11 +58,38 @@ pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Norm) -> Result<Tensor> {
             turn_width: int(turn_width)?,
             rows_per_token: int(turns.map_or(1, |_| rows / tokens))?,
             is_centred: (op.kind == NormKind::Layer).into(),
+            activation: activation_code(op.activation),
             eps: op.eps,
         };
         // SAFETY: the struct mirrors the kernel's, and `Kernels::norm` checked every operand.
         unsafe { gpu.launch(Kernel::plain(name), covering(run.len() * lanes), &arguments)? };
     }
+    Ok(output)
+}
+
+#[repr(C)]
+struct RotaryArguments {
+    x: RawRows,
+    output: RawRows,
+    turns: Address,
+    rows: u64,
+    width: i32,
+    head: i32,
+}
+
+pub(crate) fn rotate_halves(gpu: &Gpu, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+    let (rows, width) = x.dims2()?;
+    let output = gpu.empty(&[rows, width], DType::BF16)?;
+    let arguments = RotaryArguments {
+        x: gpu.rows(x)?,
+        output: gpu.rows(&output)?,
+        turns: gpu.dense(turns, DType::F32)?,
+        rows: rows as u64,
+        width: int(width)?,
+        head: int(turns.dim(1)?)?,
+    };
+    // SAFETY: the struct mirrors the kernel's, and `Kernels::rotate_halves` checked the turns.
+    unsafe { gpu.launch(Kernel::plain("rotate_halves"), covering(rows * width / 2), &arguments)? };
     Ok(output)
 }
 

@@ -1,0 +1,76 @@
+//! Passes over rows that no product has fused in, and copies of views.
+
+use candle_core::{Result, Storage, Tensor, bail};
+use rayon::prelude::*;
+
+use super::simd::{load, store, vectors};
+use super::{Isa, math};
+use crate::Activation;
+use crate::operand::Floats;
+
+/// Values in a task: less than this is not worth waking a thread for.
+const TASK_VALUES: usize = 1 << 14;
+
+/// A tensor like `x`, whose rows `fill` is given a few at a time with the first one's number.
+pub(super) fn by_rows(x: &Tensor, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+    let width = x.dims().last().map_or(1, |&width| width.max(1));
+    let (mut output, task_rows) = (vec![0.0; x.elem_count()], TASK_VALUES.div_ceil(width));
+    let tasks = output.par_chunks_mut(task_rows * width).enumerate();
+    tasks.for_each(|(task, rows)| fill(task * task_rows, rows));
+    Tensor::from_vec(output, x.shape(), x.device())
+}
+
+pub(crate) fn activate(isa: Isa, x: &Tensor, activation: Activation, gate: Option<&Tensor>) -> Result<Tensor> {
+    let (width, input, gate) = (x.dims2()?.1, Floats::of(x)?, gate.map(Floats::of).transpose()?);
+    by_rows(x, |first, rows| {
+        vectorized!(isa, simd => for (row, y) in (first..).zip(rows.chunks_mut(width)) {
+            let (x, gate) = (input.row(row), gate.as_ref().map(|gate| gate.row(row)));
+            for at in vectors(width) {
+                let mut value = math::activate(load(simd, x, at), activation);
+                if let Some(gate) = gate {
+                    value *= load(simd, gate, at);
+                }
+                store(value, y, at);
+            }
+        })
+    })
+}
+
+pub(crate) fn rotate_halves(x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+    let ((_, width), (_, head)) = (x.dims2()?, turns.dims2()?);
+    let (input, turns) = (Floats::of(x)?, Floats::dense(turns)?);
+    by_rows(x, |first, rows| {
+        for (row, y) in (first..).zip(rows.chunks_mut(width)) {
+            y.copy_from_slice(input.row(row));
+            for (reals, imaginaries) in y.chunks_mut(head).map(|own| own.split_at_mut(head / 2)) {
+                let pairs = reals.iter_mut().zip(imaginaries);
+                for ((x, y), [cosine, sine]) in pairs.zip(turns.row(row).as_chunks().0) {
+                    (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
+                }
+            }
+        }
+    })
+}
+
+/// A contiguous copy of any view of f32 values. candle's own has one thread.
+pub(crate) fn contiguous(x: &Tensor) -> Result<Tensor> {
+    if x.is_contiguous() {
+        return Ok(x.clone());
+    }
+    let (storage, layout) = x.storage_and_layout();
+    let Storage::Cpu(cpu) = &*storage else { bail!("a CPU kernel was given a GPU tensor") };
+    let values = &cpu.as_slice::<f32>()?[layout.start_offset()..];
+    let mut axes = layout.dims().iter().copied().zip(layout.stride().iter().copied()).rev();
+    let (width, step) = axes.next().unwrap_or((1, 1));
+    by_rows(x, |first, rows| {
+        for (row, y) in (first..).zip(rows.chunks_mut(width)) {
+            let (_, start) = axes.clone().fold((row, 0), |(rest, start), (size, stride)| {
+                (rest / size, start + rest % size * stride)
+            });
+            match step {
+                1 => y.copy_from_slice(&values[start..][..width]),
+                _ => y.iter_mut().enumerate().for_each(|(at, y)| *y = values[start + at * step]),
+            }
+        }
+    })
+}

@@ -1,0 +1,52 @@
+//! Weighted sums, rescaled guidance and TeaCache's distance.
+
+use candle_core::{Result, Tensor};
+use fearless_simd::f32x16;
+use fearless_simd::prelude::*;
+
+use super::Isa;
+use super::simd::{load, vectors};
+use crate::Rescaled;
+use crate::operand::Floats;
+
+pub(crate) fn mix(terms: &[(&Tensor, f32)]) -> Result<Tensor> {
+    let like = terms[0].0;
+    let mut sum = vec![0.0; like.elem_count()];
+    for &(x, weight) in terms {
+        sum.iter_mut().zip(Floats::dense(x)?.values()).for_each(|(sum, x)| *sum += x * weight);
+    }
+    Tensor::from_vec(sum, like.shape(), like.device())
+}
+
+pub(crate) fn rescaled_guidance(op: Rescaled) -> Result<Tensor> {
+    let ((channels, height, width), patch) = (op.conditional.dims3()?, op.patch);
+    let (c, u) = (Floats::dense(op.conditional)?, Floats::dense(op.unconditional)?);
+    let (c, u) = (c.values(), u.values());
+    let mut guided: Vec<f32> = c.iter().zip(u).map(|(c, u)| u + op.weight * (c - u)).collect();
+    let offset = |at: usize| (at / (patch * patch) * height + at / patch % patch) * width + at % patch;
+    let offsets: Vec<usize> = (0..channels * patch * patch).map(offset).collect();
+    for top in (0..height).step_by(patch) {
+        for corner in (top * width..(top + 1) * width).step_by(patch) {
+            let length = |x: &[f32]| offsets.iter().map(|at| x[corner + at].powi(2)).sum::<f32>().sqrt();
+            let factor = length(c) / length(&guided);
+            offsets.iter().for_each(|at| guided[corner + at] *= factor);
+        }
+    }
+    Tensor::from_vec(guided, op.conditional.shape(), op.conditional.device())
+}
+
+/// Returns `[rows, 2]`: the sums of `|now − before|` and of `|before|`.
+pub(crate) fn row_changes(isa: Isa, now: &Tensor, before: &Tensor) -> Result<Tensor> {
+    let (rows, width) = now.dims2()?;
+    let (new, old, mut sums) = (Floats::of(now)?, Floats::of(before)?, Vec::new());
+    vectorized!(isa, simd => for row in 0..rows {
+        let (mut change, mut size) = (f32x16::splat(simd, 0.0), f32x16::splat(simd, 0.0));
+        for at in vectors(width) {
+            let old = load(simd, old.row(row), at);
+            change += (load(simd, new.row(row), at) - old).abs();
+            size += old.abs();
+        }
+        sums.extend([change.reduce_sum(), size.reduce_sum()]);
+    });
+    Tensor::from_vec(sums, (rows, 2), now.device())
+}

@@ -1,0 +1,89 @@
+//! Launches `latents.cu`.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::Gpu;
+use super::launch::{Kernel, RawRows, covering, int};
+use super::memory::Address;
+use crate::Rescaled;
+use crate::latents::MOST_TERMS;
+
+#[repr(C)]
+struct MixArguments {
+    terms: [Address; MOST_TERMS],
+    output: Address,
+    count: u64,
+    weights: [f32; MOST_TERMS],
+}
+
+pub(crate) fn mix(gpu: &Gpu, terms: &[(&Tensor, f32)]) -> Result<Tensor> {
+    let output = gpu.empty(terms[0].0.dims(), DType::F32)?;
+    let mut arguments = MixArguments {
+        terms: <_>::default(),
+        output: gpu.address(&output)?,
+        count: output.elem_count() as u64,
+        weights: <_>::default(),
+    };
+    for (at, &(x, weight)) in terms.iter().enumerate() {
+        (arguments.terms[at], arguments.weights[at]) = (gpu.dense(x, DType::F32)?, weight);
+    }
+    let grid = covering(output.elem_count().div_ceil(8));
+    // SAFETY: the struct mirrors the kernel's, and every term has the output's shape.
+    unsafe { gpu.launch(Kernel::plain("mix_latents"), grid, &arguments)? };
+    Ok(output)
+}
+
+#[repr(C)]
+struct RescaleArguments {
+    conditional: Address,
+    unconditional: Address,
+    output: Address,
+    channels: i32,
+    height: i32,
+    width: i32,
+    patch: i32,
+    weight: f32,
+}
+
+pub(crate) fn rescaled_guidance(gpu: &Gpu, op: Rescaled) -> Result<Tensor> {
+    let (channels, height, width) = op.conditional.dims3()?;
+    let output = gpu.empty(op.conditional.dims(), DType::F32)?;
+    let arguments = RescaleArguments {
+        conditional: gpu.dense(op.conditional, DType::F32)?,
+        unconditional: gpu.dense(op.unconditional, DType::F32)?,
+        output: gpu.address(&output)?,
+        channels: int(channels)?,
+        height: int(height)?,
+        width: int(width)?,
+        patch: int(op.patch)?,
+        weight: op.weight,
+    };
+    let grid = covering(height * width / op.patch.pow(2));
+    // SAFETY: the struct mirrors the kernel's, and the patches were checked to tile both tensors.
+    unsafe { gpu.launch(Kernel::plain("rescale_guidance"), grid, &arguments)? };
+    Ok(output)
+}
+
+#[repr(C)]
+struct ChangeArguments {
+    now: RawRows,
+    before: RawRows,
+    sums: Address,
+    rows: u64,
+    width: i32,
+}
+
+pub(crate) fn row_changes(gpu: &Gpu, now: &Tensor, before: &Tensor) -> Result<Tensor> {
+    let (rows, width) = now.dims2()?;
+    let sums = gpu.empty(&[rows, 2], DType::F32)?;
+    let arguments = ChangeArguments {
+        now: gpu.rows(now)?,
+        before: gpu.rows(before)?,
+        sums: gpu.address(&sums)?,
+        rows: rows as u64,
+        width: int(width)?,
+    };
+    // SAFETY: the struct mirrors the kernel's, and both matrices have this shape.
+    unsafe { gpu.launch(Kernel::plain("row_changes"), covering(32 * rows), &arguments)? };
+    Ok(sums)
+}
