@@ -12,19 +12,36 @@ pub struct Conv {
 
 impl Conv {
     pub fn new(scope: Scope, inputs: usize, outputs: usize) -> Self {
-        Self {
-            weight: scope.filter("weight", &[outputs, inputs, 3, 3]),
-            bias: scope.vector("bias", outputs),
-        }
+        Self::shaped(scope, &[outputs, inputs, 3, 3])
+    }
+
+    /// One that also sees the two frames before.
+    pub fn causal(scope: Scope, inputs: usize, outputs: usize) -> Self {
+        Self::shaped(scope, &[outputs, inputs, 3, 3, 3])
+    }
+
+    fn shaped(scope: Scope, shape: &[usize]) -> Self {
+        Self { weight: scope.filter("weight", shape), bias: scope.vector("bias", shape[0]) }
     }
 
     fn bind<'a>(&self, pass: Pass<'a>) -> Conv3x3<'a> {
-        let (weight, bias) = (pass.weights.matrix(self.weight), pass.weights.tensor(self.bias));
-        Conv3x3 { weight, bias, norm: None, upsample: false, residual: None }
+        Conv3x3::new(pass.weights.matrix(self.weight), pass.weights.tensor(self.bias))
     }
 
     pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
         pass.kernels.conv3x3(x, self.bind(pass))
+    }
+
+    /// `residual + self(x)`, for a frame that follows `earlier`.
+    pub fn following(&self, pass: Pass, earlier: &[Tensor], x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        pass.kernels.conv3x3(x, Conv3x3 { earlier, residual, ..self.bind(pass) })
+    }
+
+    /// At stride 2, padded below and to the right only: the odd pixels of the plain convolution.
+    pub fn downsampled(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
+        let (height, width, _) = x.dims3()?;
+        let cells = self.forward(pass, x)?.reshape((height / 2, 2, width / 2, 2, ()))?;
+        pass.kernels.activations(&cells.narrow(1, 1, 1)?.narrow(3, 1, 1)?.squeeze(3)?.squeeze(1)?)
     }
 
     /// Convolves `x` with its pixels doubled.

@@ -41,15 +41,34 @@ impl Embedding {
     }
 }
 
-/// A value's cosines, then its sines, at frequencies falling from 1 towards 1/10000.
+/// A few values that are used whole.
+pub struct Vector(TensorId);
+
+impl Vector {
+    pub fn new(scope: &Scope, name: &str, shape: &[usize]) -> Self {
+        Self(scope.flattened(name, shape))
+    }
+
+    /// Activations that have it in each of their rows.
+    pub fn repeated(&self, pass: Pass, rows: usize) -> Result<Tensor> {
+        let vector = pass.vector(self.0)?;
+        pass.kernels.activations(&vector.broadcast_left(rows)?)
+    }
+
+    pub fn on_host(&self, pass: Pass) -> Result<Vec<f32>> {
+        pass.kernels.download(&pass.vector(self.0)?)?.wait()?.to_vec1()
+    }
+}
+
+/// The cosines, then the sines, of `scale · value` at frequencies falling from 1 towards 1/10000.
 ///
 /// Frequencies and angles are rounded to f32 where diffusers rounds them: at a timestep of 1000
 /// that rounding moves the result more than everything else does.
-pub fn sinusoids(value: f32, width: usize) -> Result<Tensor> {
+pub fn sinusoids(value: f32, scale: f32, width: usize) -> Result<Tensor> {
     const LOG_PERIOD: f32 = 4.0 * std::f32::consts::LN_10;
     let half = width / 2;
     let frequency = |i: usize| libm::exp(f64::from(-LOG_PERIOD * i as f32 / half as f32)) as f32;
-    let angles = (0..half).map(|i| value * frequency(i));
+    let angles = (0..half).map(|i| scale * (value * frequency(i)));
     let features = angles.clone().map(libm::cosf).chain(angles.map(libm::sinf));
     Tensor::from_iter(features, &Device::Cpu)?.reshape((1, width))
 }

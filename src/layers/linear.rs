@@ -18,12 +18,17 @@ impl Linear {
         Self { weight: scope.matrix("weight", &[outputs, inputs]), bias: None }
     }
 
+    pub fn biased_if(has_bias: bool, scope: Scope, inputs: usize, outputs: usize) -> Self {
+        (if has_bias { Self::new } else { Self::without_bias })(scope, inputs, outputs)
+    }
+
     /// A convolution whose stride equals its `side`, applied to flattened patches.
     pub fn over_patches(scope: Scope, channels: usize, outputs: usize, side: usize) -> Self {
         Self::shaped(scope, &[outputs, channels, side, side])
     }
 
-    fn shaped(scope: Scope, shape: &[usize]) -> Self {
+    /// One whose inputs are published along several axes.
+    pub fn shaped(scope: Scope, shape: &[usize]) -> Self {
         Self { weight: scope.matrix("weight", shape), bias: Some(scope.vector("bias", shape[0])) }
     }
 
@@ -35,10 +40,11 @@ impl Linear {
         gate: Option<Rows>,
         residual: Option<Rows>,
     ) -> Result<Tensor> {
+        let bias = pass.vector_if_any(self.bias)?;
         let op = kernels::Linear {
             weight: pass.weights.matrix(self.weight),
             low_ranks: &pass.low_ranks(self.weight, x.dim(0)?)?,
-            bias: self.bias.map(|bias| pass.weights.tensor(bias)),
+            bias: bias.as_ref(),
             activation,
             gate,
             residual,

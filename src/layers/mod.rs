@@ -6,11 +6,12 @@ mod embedding;
 mod linear;
 mod norm;
 mod pass;
+mod rotary;
 
 pub use attention::SelfAttention;
 pub use conv::Conv;
-pub use embedding::{Embedding, sinusoids};
+pub use embedding::{Embedding, Vector, sinusoids};
 pub use linear::Linear;
 pub use norm::{GroupNorm, Norm};
-
 pub use pass::Pass;
+pub use rotary::Rotary;

@@ -1,5 +1,5 @@
 use candle_core::{Result, Tensor};
-use rollflow_kernels::{self as kernels, Modulation, NormKind, Rows};
+use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Rotary, Rows};
 
 use super::Pass;
 use crate::weights::{Scope, TensorId};
@@ -22,29 +22,44 @@ impl Norm {
         Self { kind: NormKind::Rms, eps, weight: Some(scope.vector("weight", width)), bias: None }
     }
 
+    /// WAN's VAE's, over each pixel's channels. Its weight is published with `axes` more of size 1.
+    pub fn channels(scope: Scope, width: usize, axes: usize) -> Self {
+        let weight = scope.flattened("gamma", &[vec![width], vec![1; axes]].concat());
+        Self { kind: NormKind::Rms, eps: 1e-24, weight: Some(weight), bias: None }
+    }
+
     /// A layer norm with no parameters of its own, for use with a modulation.
     pub const fn unweighted(eps: f32) -> Self {
         Self { kind: NormKind::Layer, eps, weight: None, bias: None }
     }
 
     pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        pass.kernels.norm(x, self.bind(pass))
+        self.run(pass, x, self.plain())
     }
 
     pub fn modulated(&self, pass: Pass, x: &Tensor, shift: Rows, scale: Rows) -> Result<Tensor> {
         let modulation = Some(Modulation { shift, scale });
-        pass.kernels.norm(x, kernels::Norm { modulation, ..self.bind(pass) })
+        self.run(pass, x, kernels::Norm { modulation, ..self.plain() })
     }
 
-    /// Normalises each head of `[rows, heads · width]` by itself.
-    pub fn per_head(&self, pass: Pass, x: &Tensor, heads: usize) -> Result<Tensor> {
-        self.forward(pass, &x.reshape((x.dim(0)? * heads, ()))?)?.reshape(x.shape())
+    pub fn activated(&self, pass: Pass, x: &Tensor, activation: Activation) -> Result<Tensor> {
+        self.run(pass, x, kernels::Norm { activation: Some(activation), ..self.plain() })
     }
 
-    fn bind<'a>(&self, pass: Pass<'a>) -> kernels::Norm<'a> {
-        let [weight, bias] =
-            [self.weight, self.bias].map(|id| id.map(|id| pass.weights.tensor(id)));
-        kernels::Norm { weight, bias, ..kernels::Norm::new(self.kind, self.eps) }
+    /// Normalises each of a row's `parts` by itself, then turns it by its token's position.
+    pub fn in_parts(&self, pass: Pass, x: &Tensor, parts: usize, turns: Option<&Tensor>) -> Result<Tensor> {
+        let whole = if x.is_contiguous() { x.clone() } else { pass.kernels.activations(x)? };
+        let op = kernels::Norm { rotary: turns.map(|turns| Rotary { turns }), ..self.plain() };
+        self.run(pass, &whole.reshape((x.dim(0)? * parts, ()))?, op)?.reshape(x.shape())
+    }
+
+    fn plain(&self) -> kernels::Norm<'static> {
+        kernels::Norm::new(self.kind, self.eps)
+    }
+
+    fn run(&self, pass: Pass, x: &Tensor, op: kernels::Norm) -> Result<Tensor> {
+        let (weight, bias) = (pass.vector_if_any(self.weight)?, pass.vector_if_any(self.bias)?);
+        pass.kernels.norm(x, kernels::Norm { weight: weight.as_ref(), bias: bias.as_ref(), ..op })
     }
 }
 

@@ -1,9 +1,9 @@
 //! What one forward pass runs with. Models hand it on unread.
 
-use candle_core::{Result, bail};
+use candle_core::{Result, Tensor, bail};
 use rollflow_kernels::{Kernels, LowRank, Span};
 
-use crate::weights::{Adapter, MatrixId, Stack, Weights};
+use crate::weights::{Adapter, MatrixId, Stack, TensorId, Weights};
 
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
@@ -30,6 +30,30 @@ impl<'a> Pass<'a> {
         Self { spans, ..self }
     }
 
+    /// A vector, with what the adapters add to it. Samples whose offsets differ cannot share a pass.
+    pub(super) fn vector(self, id: TensorId) -> Result<Tensor> {
+        let offsets = |stack: &'a Stack| {
+            stack.0.iter().filter_map(move |&(place, scale)| Some((self.adapters[place].offset(id)?, scale)))
+        };
+        let mut vector = self.weights.tensor(id).clone();
+        let Some(stack) = self.stacks.iter().find(|stack| offsets(stack).next().is_some()) else {
+            return Ok(vector);
+        };
+        if self.stacks.iter().any(|other| other != stack) {
+            bail!("samples with different offsets were put in one pass");
+        }
+        for (offset, scale) in offsets(stack) {
+            let row = self.kernels.activations(&vector.unsqueeze(0)?)?;
+            let offset = self.kernels.affine(&offset.unsqueeze(0)?, scale, 0.0)?;
+            vector = self.kernels.add(&row, &offset)?.squeeze(0)?;
+        }
+        Ok(vector)
+    }
+
+    pub(super) fn vector_if_any(self, id: Option<TensorId>) -> Result<Option<Tensor>> {
+        id.map(|id| self.vector(id)).transpose()
+    }
+
     /// What the adapters add to a layer that is given this many rows.
     pub(super) fn low_ranks(self, layer: MatrixId, rows: usize) -> Result<Vec<LowRank<'a>>> {
         let mut runs = Vec::new();
@@ -48,9 +72,9 @@ impl<'a> Pass<'a> {
             }
         }
         let pairs = runs.into_iter().flat_map(|(rows, stack)| {
-            stack.0.iter().filter_map(move |&(place, strength)| {
-                let ([down, up], scale) = self.adapters[place].pair(layer)?;
-                Some(LowRank { down, up, scale: scale * strength, rows: rows.clone() })
+            stack.0.iter().flat_map(move |&(place, strength)| {
+                let rows = rows.clone();
+                self.adapters[place].pairs(layer).map(move |([down, up], scale)| LowRank { down, up, scale: scale * strength, rows: rows.clone() })
             })
         });
         Ok(pairs.collect())

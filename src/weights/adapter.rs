@@ -1,4 +1,5 @@
-//! Low-rank pairs beside a model's linear layers. They are weights like any others.
+//! Low-rank pairs beside a model's linear layers, and offsets to its vectors. They are weights like
+//! any others.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -6,16 +7,24 @@ use std::sync::Arc;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{Entry, Form, Home, Layout, MatrixId, Place, Precision, Slot, Source, Staged, Weights};
+use super::{Entry, Form, Home, Layout, MatrixId, Place, Precision, Slot, Source, Staged, TensorId, Weights};
 use crate::error::Result;
 
 /// An adapter's matrices for one layer, before they are read.
+#[derive(Clone)]
 pub struct Pair<'a> {
     pub layer: (MatrixId, &'a Entry),
     pub rank: usize,
     pub scale: f32,
     pub down: Source<'a>,
     pub up: Source<'a>,
+}
+
+/// What an adapter adds to a bias, a norm's weight or a table of modulations, before it is read.
+#[derive(Clone)]
+pub struct Offset<'a> {
+    pub vector: (TensorId, &'a Entry),
+    pub values: Source<'a>,
 }
 
 #[derive(Serialize)]
@@ -26,6 +35,8 @@ pub struct About {
     /// SHA-256 of each layer's name, scale, A and B, as they were given.
     pub checksum: String,
     pub layers: usize,
+    /// Biases, norms and tables that it adds to.
+    pub offsets: usize,
     pub components: Vec<&'static str>,
     /// By `{component}.{module}`.
     pub modules: BTreeMap<String, Bound>,
@@ -39,9 +50,10 @@ pub struct Bound {
 
 pub struct Adapter {
     pub about: Arc<About>,
-    /// For each adapted layer, its pair's number and scale.
-    pairs: HashMap<MatrixId, (usize, f32)>,
-    /// Each pair's down, then its up.
+    /// For each adapted layer, its pairs' numbers and scales.
+    pairs: HashMap<MatrixId, Vec<(usize, f32)>>,
+    offsets: HashMap<TensorId, TensorId>,
+    /// Each pair's down and up, then the offsets.
     pub weights: Weights,
     /// Its values, until it is committed.
     staged: Staged,
@@ -49,13 +61,14 @@ pub struct Adapter {
 
 impl Adapter {
     /// Reads the pairs onto the host. A CPU keeps them in the types that they come in.
-    pub fn stage(name: &str, path: Option<&str>, mut pairs: Vec<Pair>) -> Result<Self> {
+    pub fn stage(name: &str, path: Option<&str>, mut pairs: Vec<Pair>, mut offsets: Vec<Offset>) -> Result<Self> {
         let full_name =
             |pair: &Pair| format!("{}.{}", pair.layer.1.component.name, pair.layer.1.module());
         pairs.sort_by_cached_key(full_name);
         let (mut hasher, mut modules, mut components) =
             (Sha256::new(), BTreeMap::new(), Vec::new());
-        let (mut by_layer, mut forms, mut sources) = (HashMap::new(), Vec::new(), Vec::new());
+        let (mut by_layer, mut by_vector) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        let (mut forms, mut sources) = (Vec::new(), Vec::new());
         for (number, pair) in pairs.into_iter().enumerate() {
             hasher.update(full_name(&pair));
             hasher.update(pair.scale.to_le_bytes());
@@ -64,18 +77,24 @@ impl Adapter {
                 pair;
             let (outputs, inputs) = (base.shape[0], base.elements() / base.shape[0]);
             for (source, shape) in [(down, vec![rank, inputs]), (up, vec![outputs, rank])] {
-                let (place, precision) = match base.place {
-                    Place::Cpu => (Place::Cpu, source.precision),
-                    Place::Gpu | Place::Offloaded => (Place::Gpu, Precision::Bf16),
-                };
-                let form = Form { shape, layout: Layout::Matrix, precision, place };
+                let form = beside(base, &source, shape, Layout::Matrix);
                 hasher.update(source.bytes(form.elements())?);
                 forms.push(form);
                 sources.push(source);
             }
-            by_layer.insert(id, (number, scale));
+            by_layer.entry(id).or_default().push((number, scale));
             components.push(component.name);
         }
+        offsets.sort_by_cached_key(|offset| offset.vector.1.full_name());
+        for Offset { vector: (id, entry), values } in offsets {
+            hasher.update(entry.full_name());
+            hasher.update(values.bytes(entry.form.elements())?);
+            by_vector.insert(id, TensorId(forms.len()));
+            forms.push(beside(&entry.form, &values, entry.form.shape.clone(), Layout::Vector));
+            sources.push(values);
+            components.push(entry.component.name);
+        }
+        components.sort_unstable();
         components.dedup();
         let parts = forms.iter().zip(sources).enumerate().map(|(at, (form, own))| (at, form, own));
         let staged = Staged::read(&parts.collect::<Vec<_>>())?;
@@ -84,11 +103,12 @@ impl Adapter {
             path: path.map(str::to_owned),
             checksum: format!("{:x}", hasher.finalize()),
             layers: modules.len(),
+            offsets: by_vector.len(),
             components,
             modules,
         };
         let slots = forms.into_iter().map(|form| Slot::new(form, None)).collect();
-        Ok(Self { about: Arc::new(about), pairs: by_layer, weights: Weights { slots }, staged })
+        Ok(Self { about: Arc::new(about), pairs: by_layer, offsets: by_vector, weights: Weights { slots }, staged })
     }
 
     /// Puts its values in their place.
@@ -96,11 +116,24 @@ impl Adapter {
         self.weights.commit(home, &std::mem::take(&mut self.staged), is_asleep)
     }
 
-    /// Its down, up and scale for a layer.
-    pub fn pair(&self, layer: MatrixId) -> Option<([&rollflow_kernels::Matrix; 2], f32)> {
-        let &(number, scale) = self.pairs.get(&layer)?;
-        Some(([0, 1].map(|half| self.weights.matrix(MatrixId(2 * number + half))), scale))
+    /// Its downs, ups and scales for a layer.
+    pub fn pairs(&self, layer: MatrixId) -> impl Iterator<Item = ([&rollflow_kernels::Matrix; 2], f32)> {
+        self.pairs.get(&layer).into_iter().flatten().map(|&(number, scale)| {
+            ([0, 1].map(|half| self.weights.matrix(MatrixId(2 * number + half))), scale)
+        })
     }
+
+    pub fn offset(&self, vector: TensorId) -> Option<&candle_core::Tensor> {
+        self.offsets.get(&vector).map(|&own| self.weights.tensor(own))
+    }
+}
+
+fn beside(base: &Form, source: &Source, shape: Vec<usize>, layout: Layout) -> Form {
+    let (place, precision) = match base.place {
+        Place::Cpu => (Place::Cpu, source.precision),
+        Place::Gpu | Place::Offloaded => (Place::Gpu, Precision::Bf16),
+    };
+    Form { shape, layout, precision, place }
 }
 
 /// The adapters that a sample runs with: each one's place among those that are loaded, and its

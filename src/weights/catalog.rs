@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::{Component, Form, Layout, MatrixId};
+use super::{Component, Form, Layout, MatrixId, TensorId};
 use crate::error::{Result, invalid};
 
 pub struct Entry {
@@ -27,7 +27,7 @@ impl Entry {
         self.form.layout == Layout::Matrix
     }
 
-    /// A linear layer's own name.
+    /// A weight's layer, or the whole name of any other parameter.
     pub fn module(&self) -> &str {
         self.name.strip_suffix(".weight").unwrap_or(&self.name)
     }
@@ -58,6 +58,11 @@ impl Catalog {
 
     pub fn find(&self, component: Component, published_name: &str) -> Option<usize> {
         self.by_full_name.get(&format!("{}.{published_name}", component.name)).copied()
+    }
+
+    pub fn vectors(&self) -> impl Iterator<Item = (TensorId, &Entry)> {
+        let all = self.entries.iter().enumerate();
+        all.filter(|(_, own)| own.form.layout == Layout::Vector).map(|(at, own)| (TensorId(at), own))
     }
 
     pub fn linears(&self) -> impl Iterator<Item = (MatrixId, &Entry)> {

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 use rollflow_kernels::Matrix;
 
-pub use adapter::{About, Adapter, Pair, Stack};
+pub use adapter::{About, Adapter, Offset, Pair, Stack};
 pub use catalog::{Catalog, Entry};
 pub use load::Placement;
 pub use plan::{Component, Layout, MatrixId, Plan, Scope, TensorId};

@@ -7,7 +7,7 @@ use std::fmt::Display;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct MatrixId(pub(super) usize);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct TensorId(pub(super) usize);
 
 /// A folder of a checkpoint that holds one model's weights.
@@ -27,7 +27,7 @@ pub enum Layout {
     Matrix,
     /// Packed likewise, for a convolution, which takes no adapter.
     Filter,
-    /// Small and read by every row, so widened to f32.
+    /// Small and read by every row, so flattened and widened to f32.
     Vector,
     /// Large and read a few rows at a time, so left in its resident type.
     Table,
@@ -83,7 +83,12 @@ impl Scope<'_> {
     }
 
     pub fn vector(&self, name: &str, length: usize) -> TensorId {
-        TensorId(self.declare(name, &[length], Layout::Vector))
+        self.flattened(name, &[length])
+    }
+
+    /// A vector that is published with more axes.
+    pub fn flattened(&self, name: &str, shape: &[usize]) -> TensorId {
+        TensorId(self.declare(name, shape, Layout::Vector))
     }
 
     pub fn table(&self, name: &str, shape: &[usize]) -> TensorId {

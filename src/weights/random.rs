@@ -8,7 +8,10 @@ use super::plan::{Layout, Parameter};
 pub fn values(component: &str, parameter: &Parameter, first: usize) -> impl Iterator<Item = f32> {
     let Parameter { name, shape, layout } = parameter;
     let (centre, spread) = match layout {
-        Layout::Vector => (if name.ends_with("weight") { 1.0 } else { 0.0 }, 0.25),
+        Layout::Vector => {
+            let is_scale = ["weight", "gamma", "running_var"].iter().any(|end| name.ends_with(end));
+            (if is_scale { 1.0 } else { 0.0 }, 0.25)
+        }
         Layout::Table => (0.0, 1.0),
         Layout::Matrix | Layout::Filter => {
             (0.0, (shape[1..].iter().product::<usize>() as f32).sqrt().recip())

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use rollflow_kernels::{Kernels, Pinned};
 
 use super::shelf::Extent;
-use super::{Form, Place, Shelf, Slot, Staged, Value, Weights};
+use super::{Catalog, Form, Place, Shelf, Slot, Staged, Value, Weights};
 use crate::error::{Computed, Result, failed};
 
 #[derive(Clone, Copy)]
@@ -185,6 +185,21 @@ impl Weights {
 
     pub fn install(&mut self, fetched: Fetched) {
         fetched.0.into_iter().for_each(|(at, value)| self.slots[at].value = Some(Arc::new(value)));
+    }
+
+    /// The same weights, with a copy on the GPU of a component that is offloaded.
+    pub fn with_uploaded(&self, kernels: &Kernels, catalog: &Catalog, component: &str) -> Result<Self> {
+        let slot = |(slot, entry): (&Slot, &super::Entry)| {
+            let value = match slot.value.as_ref().filter(|_| entry.component.name == component) {
+                Some(value) => {
+                    let uploaded = kernels.upload_unrounded(value.unpacked()?).computed()?;
+                    Some(Arc::new(slot.form.value_of(uploaded)?))
+                }
+                None => slot.value.clone(),
+            };
+            Ok(Slot { value, ..Slot::new(slot.form.clone(), None) })
+        };
+        Ok(Self { slots: self.slots.iter().zip(&catalog.entries).map(slot).collect::<Result<_>>()? })
     }
 
     /// The handles of those that were discarded and have not been sent again.

@@ -76,6 +76,7 @@ pub struct Matched<'a> {
 }
 
 /// Values that can be read from any offset, as any type, and are checked as they are read.
+#[derive(Clone)]
 pub struct Source<'a> {
     /// What errors call it.
     name: String,
@@ -83,6 +84,7 @@ pub struct Source<'a> {
     origin: Origin<'a>,
 }
 
+#[derive(Clone, Copy)]
 enum Origin<'a> {
     /// A range of a tensor's elements, after which reading goes on from its start.
     Stored {
@@ -90,6 +92,8 @@ enum Origin<'a> {
         first: usize,
     },
     Random(&'static str, &'a Parameter),
+    /// The identity matrix with this side.
+    Identity(usize),
 }
 
 impl<'a> Sources<'a> {
@@ -175,6 +179,10 @@ impl<'a> Source<'a> {
         Ok(Self { name: name.to_owned(), precision, origin: Origin::Stored { tensor, first: 0 } })
     }
 
+    pub fn identity(side: usize) -> Self {
+        Self { name: String::new(), precision: Precision::Bf16, origin: Origin::Identity(side) }
+    }
+
     pub(super) fn shaped(name: &str, tensor: Stored<'a>, shape: &[usize]) -> Result<Self> {
         let found = tensor.shape;
         require!(
@@ -213,6 +221,10 @@ impl<'a> Source<'a> {
             Origin::Random(component, parameter) => {
                 let drawn = random::values(component, parameter, offset);
                 values.iter_mut().zip(drawn).for_each(|(value, drawn)| *value = T::NARROW(drawn));
+            }
+            Origin::Identity(side) => {
+                let entry = |at: usize| T::NARROW(if at.is_multiple_of(side + 1) { 1.0 } else { 0.0 });
+                values.iter_mut().zip(offset..).for_each(|(value, at)| *value = entry(at));
             }
             Origin::Stored { tensor, first } => {
                 let elements: usize = tensor.shape.iter().product();

@@ -1,37 +1,111 @@
 //! Denoisers, and the batches that they take.
 //!
-//! A denoiser works in three stages, so that nothing is computed twice: `prepare` for each prompt,
-//! `steer` for each prompt and timestep, and `forward` for each latent.
+//! A denoiser works in stages, so that nothing is computed twice: `prepare` for each prompt, `steer`
+//! for each prompt and timestep, then `embed`, `blocks` and `head` for each latent.
 
+pub mod flux;
+pub mod flux2;
+mod joint;
 pub mod mmdit;
+mod patches;
+pub mod qwen_image;
 mod steering;
 mod tokens;
+pub mod wan;
 
-use candle_core::Tensor;
+use std::collections::BTreeMap;
 
-/// What a denoiser keeps of a prompt: all that depends on it alone.
+use candle_core::{Result, Tensor};
+
+use crate::layers::Pass;
+pub use tokens::Tokens;
+
+/// One prompt's conditions, by name. They are f32 and on the host, whatever the device.
+pub type Conditions = BTreeMap<&'static str, Tensor>;
+
+/// All but `prepare` and `time_features` may be captured as graphs, so they neither upload nor
+/// download.
+pub trait Denoiser: Send + Sync {
+    /// `pictures` are the latents of the pictures that it is shown, on the host.
+    fn prepare(&self, pass: Pass, conditions: &Conditions, pictures: &[Tensor], latent_shape: &[usize]) -> Result<Prompt>;
+
+    /// What stands for a timestep from 0 to 1000 and for any embedded guidance, on the host.
+    fn time_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor>;
+
+    /// Returns each moment's modulations.
+    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>>;
+
+    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens>;
+
+    /// Takes the image's tokens through every block but those in `skipped`.
+    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, skipped: &[usize]) -> Result<()>;
+
+    /// Returns each sample's velocity, in f32.
+    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>>;
+
+    /// A cheap matrix whose change from step to step foretells that of the blocks' output.
+    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor>;
+}
+
+/// What a denoiser keeps of a prompt and its pictures at one size: all that depends on them alone.
+#[derive(Clone)]
 pub struct Prompt {
-    /// `[tokens, width]`.
+    /// A row for each token.
     pub text: Tensor,
     /// How many identical tokens the last row of `text` stands for.
     pub last_repeats: usize,
     /// `[1, width]`.
-    pub pooled: Tensor,
+    pub pooled: Option<Tensor>,
+    /// Rows of patches.
+    pub pictures: Option<Tensor>,
+    /// Rotary positions, with a row for each token.
+    pub text_turns: Option<Tensor>,
+    pub image_turns: Option<Tensor>,
+}
+
+impl Prompt {
+    fn new(text: Tensor) -> Self {
+        Self { text, last_repeats: 1, pooled: None, pictures: None, text_turns: None, image_turns: None }
+    }
+
+    /// The same prompt, with each tensor that a latent's stages read taken through `replace`.
+    pub fn map(&self, mut replace: impl FnMut(&Tensor) -> Tensor) -> Self {
+        let text = replace(&self.text);
+        let [pictures, text_turns, image_turns] = [&self.pictures, &self.text_turns, &self.image_turns]
+            .map(|own| own.as_ref().map(&mut replace));
+        Self { text, last_repeats: self.last_repeats, pooled: None, pictures, text_turns, image_turns }
+    }
 }
 
 /// A prompt at a timestep.
 pub struct Moment<'a> {
-    pub pooled: &'a Tensor,
-    /// The timestep's features, as one row.
     pub time: &'a Tensor,
+    pub pooled: Option<&'a Tensor>,
 }
 
 /// One latent to denoise. Those in a batch may differ in every field, size included.
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
     pub latent: &'a Tensor,
-    pub text: &'a Tensor,
-    pub last_repeats: usize,
-    /// Every layer's modulation, as one row. Samples that share this tensor share their text too.
+    pub prompt: &'a Prompt,
+    /// Every layer's modulation. Samples that share this tensor share their prompt too.
     pub steering: &'a Tensor,
+}
+
+/// Where text has no positions, equal rows stay equal through every block. So a closing run of them,
+/// such as padding that is zero, is carried as one row. Returns those rows and the run's length.
+fn collapsed(pass: Pass, text: &Tensor) -> Result<(Tensor, usize)> {
+    let rows = text.to_vec2::<f32>()?;
+    let last_repeats = rows.iter().rev().take_while(|&row| Some(row) == rows.last()).count();
+    Ok((pass.kernels.upload(&text.narrow(0, 0, rows.len() + 1 - last_repeats)?)?, last_repeats))
+}
+
+/// Checks a head's width against the widths of its rotary axes.
+fn check_axes(axes: &[usize], head_width: usize) -> crate::Result<()> {
+    let total = axes.iter().fold(0, |total: usize, &axis| total.saturating_add(axis));
+    crate::error::require!(
+        total == head_width && axes.iter().all(|axis| axis.is_multiple_of(2)),
+        "axes_dims_rope must be even numbers that add up to attention_head_dim"
+    );
+    Ok(())
 }

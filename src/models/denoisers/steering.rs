@@ -1,18 +1,58 @@
 //! Modulation: how the prompt and the timestep steer each sub-layer (Peebles and Xie, 2023).
 
 use candle_core::{Result, Tensor};
-use rollflow_kernels::Rows;
+use rollflow_kernels::{Activation, Rows, Span};
 
-use super::tokens::Tokens;
+use super::{Moment, Tokens};
 use crate::layers::{Linear, Norm, Pass};
 use crate::weights::Scope;
 
-const NORM: Norm = Norm::unweighted(1e-6);
+pub const EPS: f32 = 1e-6;
+pub const TIME_FEATURES: usize = 256;
+
+const NORM: Norm = Norm::unweighted(EPS);
+
+/// Two layers, which take a timestep's features or a pooled prompt to the model's width.
+pub struct Embedder {
+    first: Linear,
+    second: Linear,
+    activation: Activation,
+}
+
+impl Embedder {
+    pub fn new(scope: &Scope, inputs: usize, width: usize) -> Self {
+        Self::with(scope, inputs, width, true, Activation::Silu)
+    }
+
+    pub fn with(scope: &Scope, inputs: usize, width: usize, has_bias: bool, activation: Activation) -> Self {
+        Self {
+            first: Linear::biased_if(has_bias, scope.at("linear_1"), inputs, width),
+            second: Linear::biased_if(has_bias, scope.at("linear_2"), width, width),
+            activation,
+        }
+    }
+
+    pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
+        self.second.forward(pass, &self.first.activated(pass, x, self.activation, None)?)
+    }
+}
+
+/// Gives `table` all moments' times and pooled prompts at once, and deals its rows out again.
+pub fn for_moments(pass: Pass, moments: &[Moment], table: impl FnOnce(Pass, Moment) -> Result<Tensor>) -> Result<Vec<Tensor>> {
+    let each = moments[0].time.dim(0)?;
+    let spans: Vec<Span> = (0..moments.len()).map(|at| Span::from(at * each..(at + 1) * each)).collect();
+    let time = &pass.kernels.concat(&moments.iter().map(|own| own.time).collect::<Vec<_>>(), 0)?;
+    let pooled = moments.iter().map(|own| own.pooled).collect::<Option<Vec<_>>>();
+    let pooled = pooled.map(|rows| pass.kernels.concat(&rows, 0)).transpose()?;
+    let table = table(pass.over(&spans), Moment { time, pooled: pooled.as_ref() })?;
+    spans.iter().map(|span| table.narrow(0, span.rows.start, each)).collect()
+}
 
 /// All of a model's modulation layers. Their outputs lie side by side in one table.
 pub struct Modulations {
     layers: Vec<Linear>,
     width: usize,
+    has_bias: bool,
     vectors: usize,
 }
 
@@ -24,14 +64,14 @@ pub struct Steering {
 }
 
 impl Modulations {
-    pub fn new(width: usize) -> Self {
-        Self { layers: Vec::new(), width, vectors: 0 }
+    pub fn new(width: usize, has_bias: bool) -> Self {
+        Self { layers: Vec::new(), width, has_bias, vectors: 0 }
     }
 
     /// A layer that gives a shift, a scale and a gate to each of `count` sub-layers.
     pub fn gated(&mut self, scope: Scope, count: usize) -> Vec<Steering> {
         let first = self.push(scope, 3 * count);
-        (first..).step_by(3).take(count).map(|shift| Steering { shift, scale: shift + 1 }).collect()
+        (first..).step_by(3).take(count).map(Steering::starting_at).collect()
     }
 
     /// A layer that gives a scale, then a shift, to a last norm.
@@ -41,19 +81,26 @@ impl Modulations {
     }
 
     fn push(&mut self, scope: Scope, vectors: usize) -> usize {
-        self.layers.push(Linear::new(scope, self.width, vectors * self.width));
+        self.layers.push(Linear::biased_if(self.has_bias, scope, self.width, vectors * self.width));
         self.vectors += vectors;
         self.vectors - vectors
     }
 
-    /// Returns a row of the table for each row of `conditioning`.
-    pub fn forward(&self, pass: Pass, conditioning: &Tensor) -> Result<Tensor> {
-        let parts = self.layers.iter().map(|layer| layer.forward(pass, conditioning));
+    /// Returns a row of the table for each row of the embedded time, plus any pooled prompt.
+    pub fn forward(&self, pass: Pass, time: &Tensor, pooled: Option<&Tensor>) -> Result<Tensor> {
+        let sum = pooled.map_or(Ok(time.clone()), |pooled| pass.kernels.add(time, pooled))?;
+        let conditioning = pass.kernels.activate(&sum, Activation::Silu)?;
+        let parts = self.layers.iter().map(|layer| layer.forward(pass, &conditioning));
         pass.kernels.concat(&parts.collect::<Result<Vec<_>>>()?, 1)
     }
 }
 
 impl Steering {
+    /// A shift, then a scale, then perhaps a gate.
+    pub fn starting_at(shift: usize) -> Self {
+        Self { shift, scale: shift + 1 }
+    }
+
     pub fn norm(self, pass: Pass, tokens: &Tokens) -> Result<Tensor> {
         let (shift, scale) = (tokens.steering(self.shift)?, tokens.steering(self.scale)?);
         NORM.modulated(pass, &tokens.values, tokens.by_context(&shift), tokens.by_context(&scale))

@@ -4,111 +4,137 @@ use candle_core::{Result, Tensor};
 use rollflow_kernels::{Rows, Span};
 
 use super::Sample;
-use crate::layers::Pass;
+use crate::layers::{Linear, Pass};
 
-/// The distinct pairs of prompt and timestep in a batch.
-pub struct Contexts<'a> {
-    distinct: Vec<Sample<'a>>,
-    of_sample: Vec<usize>,
-    /// The modulations, with a row for each.
-    steering: Tensor,
-}
-
-impl<'a> Contexts<'a> {
-    pub fn new(pass: Pass, batch: &[Sample<'a>]) -> Result<Self> {
-        let mut distinct: Vec<Sample> = Vec::new();
-        let find_or_add = |sample: &Sample<'a>| {
-            let same = |known: &Sample| known.steering.id() == sample.steering.id();
-            distinct.iter().position(same).unwrap_or_else(|| {
-                distinct.push(*sample);
-                distinct.len() - 1
-            })
-        };
-        let of_sample = batch.iter().map(find_or_add).collect();
-        let rows: Vec<&Tensor> = distinct.iter().map(|context| context.steering).collect();
-        Ok(Self { steering: pass.kernels.concat(&rows, 0)?, distinct, of_sample })
-    }
-}
-
+#[derive(Clone)]
 pub struct Tokens {
     /// `[rows, width]`.
     pub values: Tensor,
     /// Each sample's rows.
     pub spans: Vec<Span>,
-    /// Each row's context.
-    contexts: Vec<u32>,
+    /// Each row's rotary position.
+    pub(super) turns: Option<Tensor>,
+    /// Each row's place in `steering`.
+    pub(super) contexts: Vec<u32>,
+    /// The modulations of each distinct pair of prompt and timestep in the batch.
     steering: Tensor,
 }
 
+/// The first sample with each distinct steering, and for every sample which of those is its own.
+fn distinct<'a>(batch: &[Sample<'a>]) -> (Vec<Sample<'a>>, Vec<usize>) {
+    let mut firsts: Vec<Sample> = Vec::new();
+    let find_or_add = |sample: &Sample<'a>| {
+        let same = |known: &Sample| known.steering.id() == sample.steering.id();
+        firsts.iter().position(same).unwrap_or_else(|| {
+            firsts.push(*sample);
+            firsts.len() - 1
+        })
+    };
+    let numbers = batch.iter().map(find_or_add).collect();
+    (firsts, numbers)
+}
+
+/// Joins parts that are either all there or all absent.
+fn joined<'a>(pass: Pass, parts: impl Iterator<Item = Option<&'a Tensor>>) -> Result<Option<Tensor>> {
+    parts.collect::<Option<Vec<_>>>().map(|parts| pass.kernels.concat(&parts, 0)).transpose()
+}
+
 impl Tokens {
-    fn unassigned(values: Tensor, contexts: &Contexts) -> Self {
-        Self {
-            values,
+    /// Tokens in which sample `i` has the rows of `parts[i]`.
+    pub(super) fn of_images(pass: Pass, batch: &[Sample], parts: &[Tensor]) -> Result<Self> {
+        let (firsts, numbers) = distinct(batch);
+        let steering = firsts.iter().map(|sample| sample.steering).collect::<Vec<_>>();
+        let mut tokens = Self {
+            values: pass.kernels.concat(parts, 0)?,
             spans: Vec::new(),
+            turns: joined(pass, batch.iter().map(|sample| sample.prompt.image_turns.as_ref()))?,
             contexts: Vec::new(),
-            steering: contexts.steering.clone(),
+            steering: pass.kernels.concat(&steering, 0)?,
+        };
+        for (part, number) in parts.iter().zip(numbers) {
+            tokens.push(part.dim(0)?, 1, number * steering[0].dim(0)?);
         }
-    }
-
-    /// Tokens in which sample `i` has the next `lengths[i]` rows.
-    pub fn per_sample(
-        values: Tensor,
-        lengths: impl Iterator<Item = usize>,
-        contexts: &Contexts,
-    ) -> Self {
-        let mut tokens = Self::unassigned(values, contexts);
-        for (length, &context) in lengths.zip(&contexts.of_sample) {
-            tokens.push(length, 1, context as u32);
-        }
-        tokens
-    }
-
-    /// The prompts' tokens. Samples with one context share rows until they meet their images.
-    pub fn of_prompts(pass: Pass, contexts: &Contexts) -> Result<Self> {
-        let texts: Vec<&Tensor> = contexts.distinct.iter().map(|context| context.text).collect();
-        let mut tokens = Self::unassigned(pass.kernels.concat(&texts, 0)?, contexts);
-        for (index, context) in contexts.distinct.iter().enumerate() {
-            tokens.push(context.text.dim(0)?, context.last_repeats, index as u32);
-        }
-        tokens.spans =
-            contexts.of_sample.iter().map(|&context| tokens.spans[context].clone()).collect();
         Ok(tokens)
     }
 
-    fn push(&mut self, length: usize, last_repeats: usize, context: u32) {
+    /// The text beside these images. Samples with one steering share rows until they meet them.
+    pub(super) fn prompts(&self, pass: Pass, batch: &[Sample]) -> Result<Self> {
+        let (firsts, numbers) = distinct(batch);
+        let prompts = || firsts.iter().map(|sample| sample.prompt);
+        let values = pass.kernels.concat(&prompts().map(|own| &own.text).collect::<Vec<_>>(), 0)?;
+        let mut tokens = self.emptied(values, joined(pass, prompts().map(|own| own.text_turns.as_ref()))?);
+        for (number, prompt) in prompts().enumerate() {
+            tokens.push(prompt.text.dim(0)?, prompt.last_repeats, number);
+        }
+        tokens.spans = numbers.iter().map(|&number| tokens.spans[number].clone()).collect();
+        Ok(tokens)
+    }
+
+    fn emptied(&self, values: Tensor, turns: Option<Tensor>) -> Self {
+        Self { values, spans: Vec::new(), turns, contexts: Vec::new(), steering: self.steering.clone() }
+    }
+
+    fn push(&mut self, length: usize, last_repeats: usize, context: usize) {
         let start = self.contexts.len();
         self.spans.push(Span { rows: start..start + length, last_repeats });
-        self.contexts.resize(start + length, context);
+        self.contexts.resize(start + length, context as u32);
+    }
+
+    pub(super) fn through(mut self, pass: Pass, layer: &Linear) -> Result<Self> {
+        self.values = layer.forward(self.pass(pass), &self.values)?;
+        Ok(self)
     }
 
     /// Gives every sample rows of its own.
-    pub fn unshare(&mut self, pass: Pass) -> Result<()> {
-        if self.spans.iter().flat_map(|span| span.rows.clone()).eq(0..self.contexts.len()) {
-            return Ok(());
-        }
-        let own = |span: &Span| self.values.narrow(0, span.rows.start, span.rows.len());
-        let parts = self.spans.iter().map(own).collect::<Result<Vec<_>>>()?;
-        self.values = pass.kernels.concat(&parts, 0)?;
-        let contexts = std::mem::take(&mut self.contexts);
-        for span in std::mem::take(&mut self.spans) {
-            self.push(span.rows.len(), span.last_repeats, contexts[span.rows.start]);
+    pub(super) fn unshare(&mut self, pass: Pass) -> Result<()> {
+        if !self.spans.iter().flat_map(|span| span.rows.clone()).eq(0..self.contexts.len()) {
+            *self = Self::join(pass, &[self])?;
         }
         Ok(())
     }
 
+    /// One stream, in which each sample has its rows of all `streams` in turn.
+    pub(super) fn join(pass: Pass, streams: &[&Self]) -> Result<Self> {
+        let samples = 0..streams[0].spans.len();
+        let gather = |field: fn(&Self) -> Option<&Tensor>| {
+            let mut parts = Vec::new();
+            for (sample, stream) in samples.clone().flat_map(|at| streams.iter().map(move |own| (at, own))) {
+                let rows = &stream.spans[sample].rows;
+                parts.push(field(stream).map(|all| all.narrow(0, rows.start, rows.len())).transpose()?);
+            }
+            joined(pass, parts.iter().map(Option::as_ref))
+        };
+        let values = gather(|own| Some(&own.values))?.unwrap_or_else(|| streams[0].values.clone());
+        let mut tokens = streams[0].emptied(values, gather(|own| own.turns.as_ref())?);
+        for sample in samples {
+            let spans: Vec<&Span> = streams.iter().map(|stream| &stream.spans[sample]).collect();
+            let (length, last) = (spans.iter().map(|span| span.rows.len()).sum(), spans[spans.len() - 1]);
+            tokens.push(length, last.last_repeats, streams[0].contexts[spans[0].rows.start] as usize);
+        }
+        Ok(tokens)
+    }
+
+    /// Takes its values back from a stream that it was [joined](Self::join) into first.
+    pub(super) fn leave(&mut self, pass: Pass, joined: &Self) -> Result<()> {
+        let own = |(own, whole): (&Span, &Span)| joined.values.narrow(0, whole.rows.start, own.rows.len());
+        let parts = self.spans.iter().zip(&joined.spans).map(own).collect::<Result<Vec<_>>>()?;
+        self.values = pass.kernels.concat(&parts, 0)?;
+        Ok(())
+    }
+
     /// The pass for layers that these tokens go through.
-    pub fn pass<'a>(&'a self, pass: Pass<'a>) -> Pass<'a> {
+    pub(super) fn pass<'a>(&'a self, pass: Pass<'a>) -> Pass<'a> {
         pass.over(&self.spans)
     }
 
     /// One of the modulation vectors, with a row for each context.
-    pub fn steering(&self, vector: usize) -> Result<Tensor> {
+    pub(super) fn steering(&self, vector: usize) -> Result<Tensor> {
         let width = self.values.dim(1)?;
         self.steering.narrow(1, vector * width, width)
     }
 
     /// Deals a table with one row for each context out to the tokens.
-    pub fn by_context<'a>(&'a self, table: &'a Tensor) -> Rows<'a> {
+    pub(super) fn by_context<'a>(&'a self, table: &'a Tensor) -> Rows<'a> {
         Rows::indexed(table, &self.contexts)
     }
 }

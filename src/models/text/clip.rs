@@ -1,4 +1,4 @@
-//! CLIP's text encoder, with its projection.
+//! CLIP's text encoder.
 
 use candle_core::{Result, Tensor};
 use rollflow_kernels::{Activation, Attention, Rows};
@@ -65,17 +65,23 @@ pub struct Clip {
     positions: Embedding,
     layers: Vec<Layer>,
     final_norm: Norm,
-    projection: Linear,
+    projection: Option<Linear>,
 }
 
 pub struct Encoded {
     /// The states before the last layer, `[tokens, hidden_size]`.
     pub penultimate: Tensor,
-    /// The end token's final state, projected: `[1, projection_dim]`.
+    /// The end token's final state as one row, projected if the model has a projection.
     pub pooled: Tensor,
 }
 
 impl Clip {
+    pub fn projected(scope: &Scope, config: &Config) -> Self {
+        let model = Self::new(scope, config);
+        let projection = Linear::without_bias(scope.at("text_projection"), config.hidden_size, config.projection_dim);
+        Self { projection: Some(projection), ..model }
+    }
+
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let (model, width) = (scope.at("text_model"), config.hidden_size);
         let layer = |index| Layer::new(&model.at("encoder.layers").at(index), config);
@@ -93,11 +99,7 @@ impl Clip {
             ),
             layers: (0..config.num_hidden_layers).map(layer).collect(),
             final_norm: Norm::layer(model.at("final_layer_norm"), width, config.layer_norm_eps),
-            projection: Linear::without_bias(
-                scope.at("text_projection"),
-                width,
-                config.projection_dim,
-            ),
+            projection: None,
         }
     }
 
@@ -111,7 +113,8 @@ impl Clip {
             x = layer.forward(pass, &penultimate, &self.config)?;
         }
         let end = self.final_norm.forward(pass, &x.narrow(0, self.end_position(ids), 1)?)?;
-        Ok(Encoded { penultimate, pooled: self.projection.forward(pass, &end)? })
+        let pooled = self.projection.as_ref().map_or(Ok(end.clone()), |own| own.forward(pass, &end))?;
+        Ok(Encoded { penultimate, pooled })
     }
 
     /// Published configurations give the end token as 2, which is wrong: it is the largest id.

@@ -1,4 +1,5 @@
 //! Text encoders.
 
 pub mod clip;
+pub mod decoder;
 pub mod t5;

@@ -1,4 +1,4 @@
-//! The encoder of T5 v1.1.
+//! The encoder of T5 v1.1, and of umT5.
 
 use candle_core::{Result, Tensor};
 use rollflow_kernels::{Activation, Attention, Rows};
@@ -22,6 +22,8 @@ pub struct Config {
     relative_attention_max_distance: usize,
     layer_norm_epsilon: f32,
     feed_forward_proj: String,
+    #[serde(default)]
+    model_type: String,
 }
 
 fn default_max_distance() -> usize {
@@ -61,8 +63,8 @@ pub fn published_name(stored: &str) -> Option<String> {
 pub struct T5 {
     config: Config,
     tokens: Embedding,
-    /// Stored with the first block and used by all of them.
-    distances: Embedding,
+    /// umT5 has a table in each block. T5 has one in the first, which all of them use.
+    distances: Vec<Embedding>,
     blocks: Vec<Block>,
     final_norm: Norm,
 }
@@ -70,15 +72,15 @@ pub struct T5 {
 impl T5 {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let blocks = scope.at("encoder.block");
-        let distances = blocks.at("0.layer.0.SelfAttention.relative_attention_bias");
+        let tables = if config.model_type == "umt5" { config.num_layers } else { 1 };
+        let distances = |index| {
+            let scope = blocks.at(index).at("layer.0.SelfAttention.relative_attention_bias");
+            Embedding::new(scope, config.relative_attention_num_buckets, config.num_heads)
+        };
         Self {
             config: config.clone(),
             tokens: Embedding::new(scope.at("shared"), config.vocab_size, config.d_model),
-            distances: Embedding::new(
-                distances,
-                config.relative_attention_num_buckets,
-                config.num_heads,
-            ),
+            distances: (0..tables).map(distances).collect(),
             blocks: (0..config.num_layers)
                 .map(|index| Block::new(&blocks.at(index), config))
                 .collect(),
@@ -90,16 +92,16 @@ impl T5 {
         }
     }
 
-    /// Returns `[tokens, d_model]`. Padding is attended to like any other token, as SD3 was trained.
+    /// Returns `[tokens, d_model]`. There is no mask: padding is attended to like any other token.
     pub fn forward(&self, pass: Pass, ids: &[u32]) -> Result<Tensor> {
         let reach = ids.len() as isize - 1;
         let buckets = (-reach..=reach).map(|distance| self.bucket(distance));
-        let bias = pass.kernels.activations(&self.distances.lookup(pass, buckets)?.t()?)?;
+        let bias = |table: &Embedding| pass.kernels.activations(&table.lookup(pass, buckets.clone())?.t()?);
+        let biases = self.distances.iter().map(bias).collect::<Result<Vec<_>>>()?;
         let scaled = Attention::new(self.config.num_heads, self.config.d_kv);
-        let attention = Attention { scale: 1.0, relative_bias: Some(&bias), ..scaled };
         let mut x = self.tokens.lookup(pass, ids.iter().copied())?;
-        for block in &self.blocks {
-            x = block.forward(pass, &x, attention)?;
+        for (block, bias) in self.blocks.iter().zip(biases.iter().cycle()) {
+            x = block.forward(pass, &x, Attention { scale: 1.0, relative_bias: Some(bias), ..scaled })?;
         }
         self.final_norm.forward(pass, &x)
     }

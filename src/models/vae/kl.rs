@@ -1,26 +1,33 @@
-//! The decoder of diffusers' `AutoencoderKL`.
+//! diffusers' `AutoencoderKL`, and FLUX.2's, whose latents are batch-normalised patches.
 
 use candle_core::{Result, Tensor};
 use rollflow_kernels::Attention;
 use serde::Deserialize;
 
+use super::{Autoencoder, Frames, Normalisation, over_pixels, posterior_mode};
 use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Conv, GroupNorm, Linear, Pass, SelfAttention};
+use crate::layers::{Conv, GroupNorm, Linear, Pass, SelfAttention, Vector};
 use crate::weights::Scope;
 
 const EPS: f32 = 1e-6;
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
-    pub latent_channels: usize,
+    latent_channels: usize,
+    decoder_block_out_channels: Option<Vec<usize>>,
+    /// FLUX.2's has these two in place of a scale and a shift.
+    patch_size: Option<[usize; 2]>,
+    batch_norm_eps: Option<f32>,
     block_out_channels: Vec<usize>,
     layers_per_block: usize,
     norm_num_groups: usize,
-    scaling_factor: f64,
-    shift_factor: Option<f64>,
+    scaling_factor: Option<f32>,
+    shift_factor: Option<f32>,
     act_fn: String,
     up_block_types: Vec<String>,
+    #[serde(default = "yes")]
+    use_quant_conv: bool,
     #[serde(default = "yes")]
     use_post_quant_conv: bool,
     #[serde(default = "yes")]
@@ -34,19 +41,20 @@ fn yes() -> bool {
 impl Config {
     /// Pixels along the side of one latent position.
     pub fn upscale(&self) -> usize {
-        1 << (self.block_out_channels.len() - 1)
+        self.patch() << (self.block_out_channels.len() - 1)
     }
 
-    /// The most memory that decoding takes: three full-size activations and one transformed filter
-    /// in f32, or on a GPU four activations in bf16.
-    pub fn working_bytes(&self, pixels: f64, on_gpu: bool) -> f64 {
-        let finest = self.block_out_channels.iter().take(2).max().copied().unwrap_or(0) as f64;
-        let widest = self.block_out_channels.iter().max().copied().unwrap_or(0) as f64;
-        if on_gpu {
-            2.0 * 4.0 * finest * pixels
-        } else {
-            4.0 * (3.0 * finest * pixels + 36.0 * widest * widest)
-        }
+    /// Of the denoiser's latent.
+    pub fn channels(&self) -> usize {
+        self.latent_channels * self.patch().pow(2)
+    }
+
+    fn patch(&self) -> usize {
+        self.patch_size.map_or(1, |[side, _]| side)
+    }
+
+    fn decoder_widths(&self) -> &[usize] {
+        self.decoder_block_out_channels.as_ref().unwrap_or(&self.block_out_channels)
     }
 }
 
@@ -59,14 +67,17 @@ impl checkpoint::Config for Config {
             ("norm_num_groups", self.norm_num_groups),
         ];
         check_sizes(MOST_LAYERS, &counts)?;
-        for &channels in &self.block_out_channels {
+        require!(self.decoder_widths().len() == self.block_out_channels.len(), "decoder_block_out_channels has another length than block_out_channels");
+        for &channels in self.block_out_channels.iter().chain(self.decoder_widths()) {
             check_sizes(MOST_FEATURES, &[("block_out_channels", channels)])?;
             require!(
                 channels.is_multiple_of(self.norm_num_groups),
                 "norm_num_groups does not divide {channels}"
             );
         }
-        require!(self.scaling_factor > 0.0, "scaling_factor must be positive");
+        let scale = self.batch_norm_eps.or(self.scaling_factor);
+        require!(scale.is_some_and(|scale| scale > 0.0), "scaling_factor must be positive");
+        require!(self.patch_size.is_none_or(|own| own == [2, 2]), "patch_size must be [2, 2]");
         require!(self.act_fn == "silu", "act_fn `{}` is not supported, only `silu`", self.act_fn);
         let odd = self.up_block_types.iter().find(|kind| *kind != "UpDecoderBlock2D");
         require!(odd.is_none(), "up_block_types has {odd:?}; only UpDecoderBlock2D is supported");
@@ -75,13 +86,21 @@ impl checkpoint::Config for Config {
 }
 
 pub fn published_name(stored: &str) -> Option<String> {
-    let encodes = stored.starts_with("encoder.") || stored.starts_with("quant_conv.");
-    (!encodes).then(|| stored.to_owned())
+    (stored != "bn.num_batches_tracked").then(|| stored.to_owned())
 }
 
-pub struct Decoder {
+pub struct Kl {
     config: Config,
+    encoder: Half,
+    quant: Option<Linear>,
+    /// The running mean and variance.
+    batch_norm: Option<[Vector; 2]>,
     post_quant: Option<Linear>,
+    decoder: Half,
+}
+
+/// The encoder or the decoder, which have the same parts.
+struct Half {
     input: Conv,
     middle: [Resnet; 2],
     attention: Option<(GroupNorm, SelfAttention)>,
@@ -92,82 +111,122 @@ pub struct Decoder {
 
 struct Level {
     resnets: Vec<Resnet>,
-    upsampler: Option<Conv>,
+    resampler: Option<Conv>,
 }
 
-impl Decoder {
-    pub fn new(root: &Scope, config: &Config) -> Self {
-        let (scope, groups, latent) =
-            (root.at("decoder"), config.norm_num_groups, config.latent_channels);
-        let widths: Vec<usize> = config.block_out_channels.iter().rev().copied().collect();
-        let (first, last) = (widths[0], widths[widths.len() - 1]);
+impl Kl {
+    pub fn new(scope: &Scope, config: &Config) -> Self {
+        let (latent, layers) = (config.latent_channels, config.layers_per_block);
+        let pointwise = |name, width| Linear::over_patches(scope.at(name), width, width, 1);
+        let rising: Vec<usize> = config.decoder_widths().iter().rev().copied().collect();
+        let statistic = |name| Vector::new(&scope.at("bn"), name, &[config.channels()]);
+        Self {
+            config: config.clone(),
+            encoder: Half::new(&scope.at("encoder"), config, "down", &config.block_out_channels, layers, [3, 2 * latent]),
+            quant: config.use_quant_conv.then(|| pointwise("quant_conv", 2 * latent)),
+            batch_norm: config.batch_norm_eps.map(|_| ["running_mean", "running_var"].map(statistic)),
+            post_quant: config.use_post_quant_conv.then(|| pointwise("post_quant_conv", latent)),
+            decoder: Half::new(&scope.at("decoder"), config, "up", &rising, layers + 1, [latent, 3]),
+        }
+    }
+
+    fn normalisation(&self, pass: Pass) -> Result<Normalisation> {
+        let (config, channels) = (&self.config, self.config.channels());
+        let Some(([mean, variance], eps)) = self.batch_norm.as_ref().zip(config.batch_norm_eps) else {
+            let (scale, shift) = (config.scaling_factor.unwrap_or(1.0), config.shift_factor.unwrap_or(0.0));
+            return Ok(Normalisation { scales: vec![scale.recip(); channels], shifts: vec![shift; channels] });
+        };
+        let scales = variance.on_host(pass)?.iter().map(|variance| (variance + eps).sqrt()).collect();
+        Ok(Normalisation { scales, shifts: mean.on_host(pass)? })
+    }
+}
+
+impl Autoencoder for Kl {
+    fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor) -> Result<Frames<'a>> {
+        let ((_, height, width), side) = (latent.dims3()?, self.config.patch());
+        let raw = self.normalisation(pass)?.to_raw(latent)?.reshape(((), side, side, height, width))?;
+        let raw = raw.permute((3, 1, 4, 2, 0))?.reshape((height * side, width * side, ()))?;
+        let mut x = pass.kernels.upload(&raw)?;
+        if let Some(post_quant) = &self.post_quant {
+            x = over_pixels(&x, |pixels| post_quant.forward(pass, pixels))?;
+        }
+        let own = &self.decoder;
+        x = own.middle(pass, own.input.forward(pass, &x)?)?;
+        x = own.levels(pass, x, Conv::upsampled)?;
+        Ok(Box::new(std::iter::once(own.output.after_norm(pass, &x, &own.output_norm, None))))
+    }
+
+    fn encode(&self, pass: Pass, picture: &Tensor, _: usize) -> Result<Tensor> {
+        let own = &self.encoder;
+        let mut x = own.input.forward(pass, &pass.kernels.upload(picture)?)?;
+        x = own.middle(pass, own.levels(pass, x, Conv::downsampled)?)?;
+        x = own.output.after_norm(pass, &x, &own.output_norm, None)?;
+        if let Some(quant) = &self.quant {
+            x = over_pixels(&x, |pixels| quant.forward(pass, pixels))?;
+        }
+        let ((height, width, _), side) = (x.dims3()?, self.config.patch());
+        let raw = posterior_mode(pass, &x)?.reshape(((), height / side, side, width / side, side))?;
+        self.normalisation(pass)?.to_latent(&raw.permute((0, 2, 4, 1, 3))?.flatten_to(2)?)
+    }
+
+    /// Three full-size activations and one transformed filter in f32, or on a GPU four in bf16.
+    fn working_bytes(&self, pixels: f64, _: usize, on_gpu: bool) -> f64 {
+        let widths = self.config.decoder_widths();
+        let [finest, widest] = [2, widths.len()].map(|count| widths.iter().take(count).max().copied().unwrap_or(0) as f64);
+        if on_gpu { 2.0 * 4.0 * finest * pixels } else { 4.0 * (3.0 * finest * pixels + 36.0 * widest * widest) }
+    }
+}
+
+impl Half {
+    /// `way` is `down` or `up`, and `widths` are the levels' in the order that they run.
+    fn new(scope: &Scope, config: &Config, way: &str, widths: &[usize], layers: usize, [inputs, outputs]: [usize; 2]) -> Self {
+        let (groups, first, last) = (config.norm_num_groups, widths[0], widths[widths.len() - 1]);
+        let coarsest = if way == "up" { first } else { last };
         let level = |index: usize| {
-            let (scope, width) = (scope.at("up_blocks").at(index), widths[index]);
+            let (scope, width) = (scope.at(format!("{way}_blocks")).at(index), widths[index]);
             let resnet = |layer| {
                 let inputs = if layer == 0 { widths[index.saturating_sub(1)] } else { width };
                 Resnet::new(&scope.at("resnets").at(layer), groups, inputs, width)
             };
             Level {
-                resnets: (0..=config.layers_per_block).map(resnet).collect(),
-                upsampler: (index + 1 < widths.len())
-                    .then(|| Conv::new(scope.at("upsamplers.0.conv"), width, width)),
+                resnets: (0..layers).map(resnet).collect(),
+                resampler: (index + 1 < widths.len()).then(|| Conv::new(scope.at(format!("{way}samplers.0.conv")), width, width)),
             }
         };
         let attention = || {
             let scope = scope.at("mid_block.attentions.0");
             let [query, key, value, output] = ["to_q", "to_k", "to_v", "to_out.0"]
-                .map(|name| Linear::new(scope.at(name), first, first));
-            (
-                GroupNorm::new(scope.at("group_norm"), groups, first, EPS),
-                SelfAttention { query, key, value, output },
-            )
+                .map(|name| Linear::new(scope.at(name), coarsest, coarsest));
+            (GroupNorm::new(scope.at("group_norm"), groups, coarsest, EPS), SelfAttention { query, key, value, output })
         };
         Self {
-            config: config.clone(),
-            post_quant: config
-                .use_post_quant_conv
-                .then(|| Linear::over_patches(root.at("post_quant_conv"), latent, latent, 1)),
-            input: Conv::new(scope.at("conv_in"), latent, first),
-            middle: [0, 1].map(|index| {
-                Resnet::new(&scope.at("mid_block.resnets").at(index), groups, first, first)
-            }),
+            input: Conv::new(scope.at("conv_in"), inputs, first),
+            middle: [0, 1].map(|index| Resnet::new(&scope.at("mid_block.resnets").at(index), groups, coarsest, coarsest)),
             attention: config.mid_block_add_attention.then(attention),
             levels: (0..widths.len()).map(level).collect(),
             output_norm: GroupNorm::new(scope.at("conv_norm_out"), groups, last, EPS),
-            output: Conv::new(scope.at("conv_out"), last, 3),
+            output: Conv::new(scope.at("conv_out"), last, outputs),
         }
     }
 
-    /// Turns a denoiser's latent, `[channels, h, w]`, into `[height, width, 3]` near ±1.
-    pub fn forward(&self, pass: Pass, latent: &Tensor) -> Result<Tensor> {
-        let (scale, shift) = (self.config.scaling_factor.recip(), self.config.shift_factor);
-        let latent = latent.permute((1, 2, 0))?;
-        let mut x = pass.kernels.affine(&latent, scale as f32, shift.unwrap_or(0.0) as f32)?;
-        if let Some(post_quant) = &self.post_quant {
-            x = over_pixels(&x, |pixels| post_quant.forward(pass, pixels))?;
-        }
-        x = self.middle[0].forward(pass, self.input.forward(pass, &x)?)?;
+    fn middle(&self, pass: Pass, x: Tensor) -> Result<Tensor> {
+        let mut x = self.middle[0].forward(pass, x)?;
         if let Some((norm, attention)) = &self.attention {
             let one_head = Attention::new(1, x.dim(2)?);
-            x = over_pixels(&x, |pixels| {
-                attention.added_to(pass, &norm.forward(pass, pixels)?, pixels, one_head)
-            })?;
+            x = over_pixels(&x, |pixels| attention.added_to(pass, &norm.forward(pass, pixels)?, pixels, one_head))?;
         }
-        x = self.middle[1].forward(pass, x)?;
+        self.middle[1].forward(pass, x)
+    }
+
+    fn levels(&self, pass: Pass, mut x: Tensor, resample: fn(&Conv, Pass, &Tensor) -> Result<Tensor>) -> Result<Tensor> {
         for level in &self.levels {
             x = level.resnets.iter().try_fold(x, |x, resnet| resnet.forward(pass, x))?;
-            if let Some(upsampler) = &level.upsampler {
-                x = upsampler.upsampled(pass, &x)?;
+            if let Some(conv) = &level.resampler {
+                x = resample(conv, pass, &x)?;
             }
         }
-        self.output.after_norm(pass, &x, &self.output_norm, None)
+        Ok(x)
     }
-}
-
-/// Applies a layer that takes rows to a picture's pixels.
-fn over_pixels(picture: &Tensor, layer: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    let (height, width, _) = picture.dims3()?;
-    layer(&picture.flatten_to(1)?)?.reshape((height, width, ()))
 }
 
 struct Resnet {

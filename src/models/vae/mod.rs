@@ -1,3 +1,57 @@
 //! Autoencoders between latents and pixels.
 
+pub mod causal;
 pub mod kl;
+
+use candle_core::{Device, Result, Tensor};
+
+use crate::layers::Pass;
+
+/// Each is `[height, width, 3]`, near ±1 but not clamped, and is computed when it is asked for.
+pub type Frames<'a> = Box<dyn Iterator<Item = Result<Tensor>> + 'a>;
+
+/// Latents are the denoiser's: normalised, channels first, and on the host.
+pub trait Autoencoder: Send + Sync {
+    fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor) -> Result<Frames<'a>>;
+
+    /// The posterior's mode for a clip that starts with `picture`, `[height, width, 3]` in ±1, and is
+    /// mid-grey after it.
+    fn encode(&self, pass: Pass, picture: &Tensor, frames: usize) -> Result<Tensor>;
+
+    /// The most memory that either takes, for frames of this many pixels.
+    fn working_bytes(&self, pixels: f64, frames: usize, on_gpu: bool) -> f64;
+}
+
+/// `raw = latent · scale + shift`, for each channel.
+struct Normalisation {
+    scales: Vec<f32>,
+    shifts: Vec<f32>,
+}
+
+impl Normalisation {
+    fn to_raw(&self, latent: &Tensor) -> Result<Tensor> {
+        self.map(latent, |x, scale, shift| x * scale + shift)
+    }
+
+    fn to_latent(&self, raw: &Tensor) -> Result<Tensor> {
+        self.map(raw, |x, scale, shift| (x - shift) / scale)
+    }
+
+    fn map(&self, x: &Tensor, change: fn(f32, f32, f32) -> f32) -> Result<Tensor> {
+        let channels = x.flatten_from(1)?.to_vec2::<f32>()?.into_iter().zip(self.scales.iter().zip(&self.shifts));
+        let values = channels.flat_map(|(own, (&scale, &shift))| own.into_iter().map(move |x| change(x, scale, shift)));
+        Tensor::from_iter(values, &Device::Cpu)?.reshape(x.shape())
+    }
+}
+
+/// Applies a layer that takes rows to a picture's pixels.
+fn over_pixels(picture: &Tensor, layer: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    let (height, width, _) = picture.dims3()?;
+    layer(&picture.flatten_to(1)?)?.reshape((height, width, ()))
+}
+
+/// The first half of an encoder's channels, channels first and on the host. The rest are variances.
+fn posterior_mode(pass: Pass, moments: &Tensor) -> Result<Tensor> {
+    let moments = pass.kernels.download(moments)?.wait()?;
+    moments.narrow(2, 0, moments.dim(2)? / 2)?.permute((2, 0, 1))?.contiguous()
+}

@@ -1,0 +1,206 @@
+//! FLUX.2's transformer: FLUX.1's two kinds of block, with SwiGLU, no biases, and modulations that
+//! all blocks of a kind share. Reference pictures are more tokens beside the latent's.
+
+use candle_core::{Result, Tensor};
+use rollflow_kernels::Activation;
+use serde::Deserialize;
+
+use super::flux::timestep_features;
+use super::joint::{Block, HeadNorm, Heads, Mlp, Shape, swiglu};
+use super::patches::{self, Order};
+use super::steering::{EPS, Embedder, Modulations, Steering, for_moments};
+use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes};
+use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::error::require;
+use crate::layers::{Linear, Pass, Rotary};
+use crate::weights::Scope;
+
+/// How far apart the latent and each reference are on the first rotary axis.
+const REFERENCE_SPACING: usize = 10;
+
+#[derive(Clone, Deserialize)]
+pub struct Config {
+    pub in_channels: usize,
+    pub joint_attention_dim: usize,
+    num_layers: usize,
+    num_single_layers: usize,
+    out_channels: Option<usize>,
+    patch_size: usize,
+    attention_head_dim: usize,
+    num_attention_heads: usize,
+    timestep_guidance_channels: usize,
+    mlp_ratio: f64,
+    axes_dims_rope: [usize; 4],
+    rope_theta: f64,
+    eps: f32,
+    guidance_embeds: bool,
+}
+
+impl Config {
+    pub fn width(&self) -> usize {
+        self.num_attention_heads * self.attention_head_dim
+    }
+
+    fn hidden(&self) -> usize {
+        (self.width() as f64 * self.mlp_ratio) as usize
+    }
+}
+
+impl checkpoint::Config for Config {
+    fn check(&self) -> crate::Result<()> {
+        let counts = [
+            ("in_channels", self.in_channels),
+            ("num_layers", self.num_layers),
+            ("num_single_layers", self.num_single_layers),
+            ("attention_head_dim", self.attention_head_dim),
+            ("num_attention_heads", self.num_attention_heads),
+            ("timestep_guidance_channels", self.timestep_guidance_channels),
+        ];
+        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MOST_FEATURES, &[("joint_attention_dim", self.joint_attention_dim), ("the MLP's width", self.hidden())])?;
+        require!(self.patch_size == 1, "patch_size must be 1");
+        require!(self.out_channels.is_none_or(|own| own == self.in_channels), "out_channels must equal in_channels");
+        require!(self.timestep_guidance_channels.is_multiple_of(2), "timestep_guidance_channels must be even");
+        require!(self.eps == EPS, "eps must be {EPS}");
+        require!(self.rope_theta > 0.0, "rope_theta must be above 0");
+        require!(!self.guidance_embeds, "guidance_embeds is not supported: of FLUX.2, only Klein is");
+        check_axes(&self.axes_dims_rope, self.attention_head_dim)
+    }
+}
+
+pub struct Flux2 {
+    patches: Linear,
+    rotary: Rotary,
+    time_features: usize,
+    time: Embedder,
+    text: Linear,
+    joint_blocks: Vec<Block>,
+    single_blocks: Vec<SingleBlock>,
+    single_steering: Steering,
+    shape: Shape,
+    modulations: Modulations,
+    head_steering: Steering,
+    head: Linear,
+}
+
+struct SingleBlock {
+    /// Queries, keys, values and both halves of the MLP.
+    all: Linear,
+    query_norm: HeadNorm,
+    key_norm: HeadNorm,
+    out: Linear,
+}
+
+impl Flux2 {
+    pub fn new(scope: &Scope, config: &Config) -> Self {
+        let (heads, head_width) = (config.num_attention_heads, config.attention_head_dim);
+        let (width, hidden) = (config.width(), config.hidden());
+        let shape = Shape { heads, head_width, has_bias: false, has_qk_norm: true };
+        let mut modulations = Modulations::new(width, false);
+        let [image_steering, text_steering] = ["img", "txt"]
+            .map(|stream| modulations.gated(scope.at(format!("double_stream_modulation_{stream}.linear")), 2));
+        let joint_block = |index| {
+            let scope = scope.at("transformer_blocks").at(index);
+            let [image, text] = ["ff", "ff_context"].map(|name| Mlp::swiglu(&scope.at(name), width, hidden));
+            Block::new(&scope, shape, (image_steering.clone(), image), (text_steering.clone(), Some(text)))
+        };
+        let single_block = |index| {
+            let scope = scope.at("single_transformer_blocks").at(index).at("attn");
+            SingleBlock {
+                all: Linear::without_bias(scope.at("to_qkv_mlp_proj"), width, 3 * width + 2 * hidden),
+                query_norm: HeadNorm::new(scope.at("norm_q"), shape),
+                key_norm: HeadNorm::new(scope.at("norm_k"), shape),
+                out: Linear::without_bias(scope.at("to_out"), width + hidden, width),
+            }
+        };
+        let time_features = config.timestep_guidance_channels;
+        Self {
+            patches: Linear::without_bias(scope.at("x_embedder"), config.in_channels, width),
+            rotary: Rotary::new(&config.axes_dims_rope, config.rope_theta),
+            time_features,
+            time: Embedder::with(&scope.at("time_guidance_embed.timestep_embedder"), time_features, width, false, Activation::Silu),
+            text: Linear::without_bias(scope.at("context_embedder"), config.joint_attention_dim, width),
+            joint_blocks: (0..config.num_layers).map(joint_block).collect(),
+            single_blocks: (0..config.num_single_layers).map(single_block).collect(),
+            single_steering: modulations.gated(scope.at("single_stream_modulation.linear"), 1)[0],
+            shape,
+            head_steering: modulations.closing(scope.at("norm_out.linear")),
+            modulations,
+            head: Linear::without_bias(scope.at("proj_out"), width, config.in_channels),
+        }
+    }
+}
+
+impl SingleBlock {
+    fn forward(&self, pass: Pass, tokens: &mut Tokens, steering: Steering, shape: Shape) -> Result<()> {
+        let both = {
+            let all = self.all.forward(tokens.pass(pass), &steering.norm(pass, tokens)?)?;
+            let part = |number: usize| all.narrow(1, number * shape.width(), shape.width());
+            let heads = Heads {
+                query: Some(self.query_norm.forward(pass, part(0)?, tokens)?),
+                key: self.key_norm.forward(pass, part(1)?, tokens)?,
+                value: part(2)?,
+            };
+            let mixed = heads.attend(pass, tokens, shape.attention())?;
+            let hidden = swiglu(pass, &all.narrow(1, 3 * shape.width(), all.dim(1)? - 3 * shape.width())?)?;
+            drop(all);
+            pass.kernels.concat(&[mixed, hidden], 1)?
+        };
+        steering.add(pass, tokens, &self.out, &both)
+    }
+}
+
+impl Denoiser for Flux2 {
+    fn prepare(&self, pass: Pass, conditions: &Conditions, pictures: &[Tensor], latent_shape: &[usize]) -> Result<Prompt> {
+        let text = pass.kernels.upload(&conditions["embeds"])?;
+        let shapes = [latent_shape].into_iter().chain(pictures.iter().map(Tensor::dims));
+        let places = shapes.zip((0..).step_by(REFERENCE_SPACING)).flat_map(|(shape, number)| {
+            patches::places(patches::grid(shape, 1)).map(move |(y, x)| [number, y, x, 0])
+        });
+        let references = pictures.iter().map(|picture| patches::cut(pass, picture, 1)).collect::<Result<Vec<_>>>()?;
+        Ok(Prompt {
+            pictures: (!pictures.is_empty()).then(|| pass.kernels.concat(&references, 0)).transpose()?,
+            text_turns: Some(self.rotary.turns(pass, (0..text.dim(0)? as isize).map(|at| [0, 0, 0, at]))?),
+            image_turns: Some(self.rotary.turns(pass, places)?),
+            ..Prompt::new(self.text.forward(pass, &text)?)
+        })
+    }
+
+    fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
+        timestep_features(timestep, self.time_features)
+    }
+
+    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
+        for_moments(pass, moments, |pass, moment| {
+            self.modulations.forward(pass, &self.time.forward(pass, moment.time)?, None)
+        })
+    }
+
+    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
+        let part = |sample: &Sample| {
+            let own = patches::cut(pass, sample.latent, 1)?;
+            pass.kernels.concat(&[&own].into_iter().chain(&sample.prompt.pictures).collect::<Vec<_>>(), 0)
+        };
+        let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
+        Tokens::of_images(pass, batch, &parts)?.through(pass, &self.patches)
+    }
+
+    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
+        let mut text = image.prompts(pass, batch)?;
+        self.joint_blocks.iter().try_for_each(|block| block.forward(pass, image, &mut text))?;
+        let mut both = Tokens::join(pass, &[image, &text])?;
+        for block in &self.single_blocks {
+            block.forward(pass, &mut both, self.single_steering, self.shape)?;
+        }
+        image.leave(pass, &both)
+    }
+
+    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let rows = self.head.forward(image.pass(pass), &self.head_steering.norm(pass, image)?)?;
+        patches::join(pass, &rows, batch, image, 1, Order::ChannelsFirst)
+    }
+
+    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
+        self.joint_blocks[0].image_steering[0].norm(pass, &self.embed(pass, &[sample])?)
+    }
+}

@@ -1,0 +1,144 @@
+//! Qwen-Image's transformer (Wu et al., 2025): joint blocks only, with the picture centred on the
+//! origin and the text running along the diagonal beyond its corner.
+
+use candle_core::{Device, Result, Tensor};
+use serde::Deserialize;
+
+use super::joint::{Block, Mlp, Shape};
+use super::patches::{self, Order};
+use super::steering::{EPS, Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
+use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes};
+use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::error::require;
+use crate::layers::{Linear, Norm, Pass, Rotary, sinusoids};
+use crate::weights::Scope;
+
+#[derive(Clone, Deserialize)]
+pub struct Config {
+    pub out_channels: usize,
+    pub patch_size: usize,
+    pub num_layers: usize,
+    pub joint_attention_dim: usize,
+    in_channels: usize,
+    attention_head_dim: usize,
+    num_attention_heads: usize,
+    axes_dims_rope: [usize; 3],
+    #[serde(flatten)]
+    rest: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Config {
+    pub fn width(&self) -> usize {
+        self.num_attention_heads * self.attention_head_dim
+    }
+}
+
+impl checkpoint::Config for Config {
+    fn check(&self) -> crate::Result<()> {
+        let counts = [
+            ("out_channels", self.out_channels),
+            ("patch_size", self.patch_size),
+            ("num_layers", self.num_layers),
+            ("attention_head_dim", self.attention_head_dim),
+            ("num_attention_heads", self.num_attention_heads),
+        ];
+        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MOST_FEATURES, &[("joint_attention_dim", self.joint_attention_dim)])?;
+        require!(self.in_channels == self.out_channels * self.patch_size.pow(2), "in_channels must be a patch of out_channels");
+        for name in ["guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope"] {
+            require!(self.rest.get(name).is_none_or(|value| value != true), "{name} is not supported");
+        }
+        check_axes(&self.axes_dims_rope, self.attention_head_dim)
+    }
+}
+
+pub struct QwenImage {
+    patch: usize,
+    patches: Linear,
+    rotary: Rotary,
+    time: Embedder,
+    text_norm: Norm,
+    text: Linear,
+    blocks: Vec<Block>,
+    modulations: Modulations,
+    head_steering: Steering,
+    head: Linear,
+}
+
+impl QwenImage {
+    pub fn new(scope: &Scope, config: &Config) -> Self {
+        let (heads, head_width, width) = (config.num_attention_heads, config.attention_head_dim, config.width());
+        let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: true };
+        let mut modulations = Modulations::new(width, true);
+        let block = |index| {
+            let scope = scope.at("transformer_blocks").at(index);
+            let [image, text] = [("img_mod.1", "img_mlp"), ("txt_mod.1", "txt_mlp")]
+                .map(|(steering, mlp)| (modulations.gated(scope.at(steering), 2), Mlp::gelu(&scope.at(mlp), width, 4 * width)));
+            let mut block = Block::new(&scope, shape, image, (text.0, Some(text.1)));
+            // The last block has weights for its text too, but nothing reads what they give.
+            block.text_out_and_mlp.take_if(|_| index + 1 == config.num_layers);
+            block
+        };
+        Self {
+            patch: config.patch_size,
+            patches: Linear::new(scope.at("img_in"), config.in_channels, width),
+            rotary: Rotary::in_single_precision(&config.axes_dims_rope, 10_000.0),
+            time: Embedder::new(&scope.at("time_text_embed.timestep_embedder"), TIME_FEATURES, width),
+            text_norm: Norm::rms(scope.at("txt_norm"), config.joint_attention_dim, EPS),
+            text: Linear::new(scope.at("txt_in"), config.joint_attention_dim, width),
+            blocks: (0..config.num_layers).map(block).collect(),
+            head_steering: modulations.closing(scope.at("norm_out.linear")),
+            modulations,
+            head: Linear::new(scope.at("proj_out"), width, config.in_channels),
+        }
+    }
+}
+
+impl Denoiser for QwenImage {
+    /// Masked rows are left out here, so no work is spent on them.
+    fn prepare(&self, pass: Pass, conditions: &Conditions, _: &[Tensor], latent_shape: &[usize]) -> Result<Prompt> {
+        let mask = conditions["mask"].to_vec1::<f32>()?;
+        let kept: Vec<u32> = (0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect();
+        let text = conditions["embeds"].index_select(&Tensor::new(kept.as_slice(), &Device::Cpu)?, 0)?;
+        let text = self.text_norm.forward(pass, &pass.kernels.upload(&text)?)?;
+
+        let (down, across) = patches::grid(latent_shape, self.patch);
+        let [top, left] = [down, across].map(|length| length.div_ceil(2) as isize);
+        let image = patches::places((down, across)).map(|(y, x)| [0, y - top, x - left]);
+        let corner = (down.max(across) / 2) as isize;
+        Ok(Prompt {
+            text_turns: Some(self.rotary.turns(pass, kept.iter().map(|&row| [corner + row as isize; 3]))?),
+            image_turns: Some(self.rotary.turns(pass, image)?),
+            ..Prompt::new(self.text.forward(pass, &text)?)
+        })
+    }
+
+    fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
+        sinusoids(timestep / 1000.0, 1000.0, TIME_FEATURES)
+    }
+
+    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
+        for_moments(pass, moments, |pass, moment| {
+            self.modulations.forward(pass, &self.time.forward(pass, moment.time)?, None)
+        })
+    }
+
+    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
+        let parts = batch.iter().map(|sample| patches::cut(pass, sample.latent, self.patch));
+        Tokens::of_images(pass, batch, &parts.collect::<Result<Vec<_>>>()?)?.through(pass, &self.patches)
+    }
+
+    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
+        let mut text = image.prompts(pass, batch)?;
+        self.blocks.iter().try_for_each(|block| block.forward(pass, image, &mut text))
+    }
+
+    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let rows = self.head.forward(image.pass(pass), &self.head_steering.norm(pass, image)?)?;
+        patches::join(pass, &rows, batch, image, self.patch, Order::ChannelsFirst)
+    }
+
+    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
+        self.blocks[0].image_steering[0].norm(pass, &self.embed(pass, &[sample])?)
+    }
+}

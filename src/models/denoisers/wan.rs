@@ -1,0 +1,248 @@
+//! WAN's transformer (Wan Team, 2025): attention among all of a clip's patches, then across to the
+//! text, which no block changes.
+
+use candle_core::{Result, Tensor};
+use rollflow_kernels::{Activation, Attention, Rows, Stream};
+use serde::Deserialize;
+
+use super::joint::{Heads, Mlp};
+use super::patches::{self, Order};
+use super::steering::{EPS, Embedder, Steering, for_moments};
+use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, collapsed};
+use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::error::require;
+use crate::layers::{Linear, Norm, Pass, Rotary, Vector, sinusoids};
+use crate::weights::Scope;
+
+pub const PATCH: usize = 2;
+
+/// A shift, a scale and a gate for attention, and the same for the MLP.
+const BLOCK_VECTORS: usize = 6;
+
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct Config {
+    pub in_channels: usize,
+    pub out_channels: usize,
+    pub num_layers: usize,
+    pub text_dim: usize,
+    pub ffn_dim: usize,
+    pub rope_max_seq_len: usize,
+    patch_size: [usize; 3],
+    attention_head_dim: usize,
+    num_attention_heads: usize,
+    freq_dim: usize,
+    cross_attn_norm: bool,
+    eps: f32,
+    image_dim: Option<usize>,
+}
+
+impl Config {
+    pub fn width(&self) -> usize {
+        self.num_attention_heads * self.attention_head_dim
+    }
+}
+
+impl checkpoint::Config for Config {
+    fn check(&self) -> crate::Result<()> {
+        let counts = [
+            ("in_channels", self.in_channels),
+            ("out_channels", self.out_channels),
+            ("num_layers", self.num_layers),
+            ("attention_head_dim", self.attention_head_dim),
+            ("num_attention_heads", self.num_attention_heads),
+            ("freq_dim", self.freq_dim),
+        ];
+        check_sizes(MOST_LAYERS, &counts)?;
+        let widths = [("text_dim", self.text_dim), ("ffn_dim", self.ffn_dim), ("rope_max_seq_len", self.rope_max_seq_len)];
+        check_sizes(MOST_FEATURES, &widths)?;
+        require!(self.patch_size == [1, PATCH, PATCH], "patch_size must be [1, {PATCH}, {PATCH}]");
+        require!(self.attention_head_dim.is_multiple_of(2) && self.freq_dim.is_multiple_of(2), "attention_head_dim and freq_dim must be even");
+        require!(self.cross_attn_norm && self.eps == EPS, "cross_attn_norm must be on, and eps {EPS}");
+        require!(self.image_dim.is_none(), "image_dim is set, as in WAN 2.1's image to video, which is not supported; WAN 2.2's is");
+        Ok(())
+    }
+}
+
+pub fn published_name(stored: &str) -> Option<String> {
+    (!stored.contains(".norm_added_q.")).then(|| stored.to_owned())
+}
+
+pub struct Wan {
+    config: Config,
+    patches: Linear,
+    rotary: Rotary,
+    time: Embedder,
+    time_projection: Linear,
+    text: Embedder,
+    blocks: Vec<Block>,
+    head_table: Vector,
+    head: Linear,
+}
+
+struct Block {
+    /// Added to the projected time, which all blocks share.
+    table: Vector,
+    within: Projections,
+    across_norm: Norm,
+    across: Projections,
+    mlp: Mlp,
+}
+
+/// Its norms span all heads together.
+struct Projections {
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    out: Linear,
+    query_norm: Norm,
+    key_norm: Norm,
+}
+
+impl Projections {
+    fn new(scope: &Scope, width: usize) -> Self {
+        let [query, key, value, out] = ["to_q", "to_k", "to_v", "to_out.0"].map(|name| Linear::new(scope.at(name), width, width));
+        let [query_norm, key_norm] = ["norm_q", "norm_k"].map(|name| Norm::rms(scope.at(name), width, EPS));
+        Self { query, key, value, out, query_norm, key_norm }
+    }
+
+    fn queries(&self, pass: Pass, x: &Tensor, turns: Option<&Tensor>) -> Result<Tensor> {
+        self.query_norm.in_parts(pass, &self.query.forward(pass, x)?, 1, turns)
+    }
+
+    fn keys_and_values(&self, pass: Pass, x: &Tensor, turns: Option<&Tensor>) -> Result<[Tensor; 2]> {
+        Ok([self.key_norm.in_parts(pass, &self.key.forward(pass, x)?, 1, turns)?, self.value.forward(pass, x)?])
+    }
+}
+
+impl Wan {
+    pub fn new(scope: &Scope, config: &Config) -> Self {
+        let (width, embedder) = (config.width(), scope.at("condition_embedder"));
+        let block = |index| {
+            let scope = scope.at("blocks").at(index);
+            Block {
+                table: Vector::new(&scope, "scale_shift_table", &[1, BLOCK_VECTORS, width]),
+                within: Projections::new(&scope.at("attn1"), width),
+                across_norm: Norm::layer(scope.at("norm2"), width, EPS),
+                across: Projections::new(&scope.at("attn2"), width),
+                mlp: Mlp::gelu(&scope.at("ffn"), width, config.ffn_dim),
+            }
+        };
+        let spatial = 2 * (config.attention_head_dim / 6);
+        Self {
+            config: config.clone(),
+            patches: Linear::shaped(scope.at("patch_embedding"), &[width, config.in_channels, 1, PATCH, PATCH]),
+            rotary: Rotary::new(&[config.attention_head_dim - 2 * spatial, spatial, spatial], 10_000.0),
+            time: Embedder::new(&embedder.at("time_embedder"), config.freq_dim, width),
+            time_projection: Linear::new(embedder.at("time_proj"), width, BLOCK_VECTORS * width),
+            text: Embedder::with(&embedder.at("text_embedder"), config.text_dim, width, true, Activation::GeluTanh),
+            blocks: (0..config.num_layers).map(block).collect(),
+            head_table: Vector::new(scope, "scale_shift_table", &[1, 2, width]),
+            head: Linear::new(scope.at("proj_out"), width, PATCH * PATCH * config.out_channels),
+        }
+    }
+
+    /// Whether a picture comes as more channels of every patch, rather than as the first frame.
+    fn has_picture_channels(&self) -> bool {
+        self.config.in_channels > self.config.out_channels
+    }
+}
+
+impl Block {
+    /// `text` has this block's keys and values at `2 · number` widths and the next.
+    fn forward(&self, pass: Pass, number: usize, image: &mut Tokens, text: &Tokens, attention: Attention) -> Result<()> {
+        let steering = |sub_layer: usize| Steering::starting_at(BLOCK_VECTORS * number + 3 * sub_layer);
+        let heads = {
+            let (pass, x, turns) = (image.pass(pass), steering(0).norm(pass, image)?, image.turns.as_ref());
+            let [key, value] = self.within.keys_and_values(pass, &x, turns)?;
+            Heads { query: Some(self.within.queries(pass, &x, turns)?), key, value }
+        };
+        let mixed = heads.attend(pass, image, attention)?;
+        steering(0).add(pass, image, &self.within.out, &mixed)?;
+
+        image.values = {
+            let (pass, width) = (image.pass(pass), image.values.dim(1)?);
+            let stream = Stream {
+                query: Some(&self.across.queries(pass, &self.across_norm.forward(pass, &image.values)?, None)?),
+                key: &text.values.narrow(1, 2 * number * width, width)?,
+                value: &text.values.narrow(1, (2 * number + 1) * width, width)?,
+                spans: &text.spans,
+            };
+            let mixed = pass.kernels.attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
+            self.across.out.added_to(pass, &mixed[0], Rows::each(&image.values), None)?
+        };
+        self.mlp.forward(pass, image, steering(1))
+    }
+}
+
+impl Denoiser for Wan {
+    /// What is kept of the text is every block's keys and values, side by side.
+    fn prepare(&self, pass: Pass, conditions: &Conditions, pictures: &[Tensor], latent_shape: &[usize]) -> Result<Prompt> {
+        let (text, last_repeats) = collapsed(pass, &conditions["embeds"])?;
+        let text = self.text.forward(pass, &text)?;
+        let parts = self.blocks.iter().map(|block| block.across.keys_and_values(pass, &text, None));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let places = (0..latent_shape[1] as isize).flat_map(|frame| {
+            patches::places(patches::grid(latent_shape, PATCH)).map(move |(y, x)| [frame, y, x])
+        });
+        Ok(Prompt {
+            last_repeats,
+            pictures: pictures.first().map(|picture| patches::cut(pass, picture, PATCH)).transpose()?,
+            image_turns: Some(self.rotary.turns(pass, places)?),
+            ..Prompt::new(pass.kernels.concat(parts.as_flattened(), 1)?)
+        })
+    }
+
+    /// The second row is for the patches of a given first frame, which have no noise.
+    fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
+        let features = |timestep| sinusoids(timestep, 1.0, self.config.freq_dim);
+        Tensor::cat(&[features(timestep)?, features(0.0)?], 0)
+    }
+
+    /// Each block's vectors, then the head's two, then the embedded time itself.
+    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
+        for_moments(pass, moments, |pass, moment| {
+            let (kernels, time) = (pass.kernels, self.time.forward(pass, moment.time)?);
+            let shared = self.time_projection.forward(pass, &kernels.activate(&time, Activation::Silu)?)?;
+            let twice = kernels.concat(&[&time, &time], 1)?;
+            let sums = self.blocks.iter().map(|block| (&block.table, &shared)).chain([(&self.head_table, &twice)]);
+            let sums = sums.map(|(table, x)| kernels.add(&table.repeated(pass, x.dim(0)?)?, x));
+            kernels.concat(&sums.chain([Ok(time.clone())]).collect::<Result<Vec<_>>>()?, 1)
+        })
+    }
+
+    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
+        let part = |sample: &Sample| {
+            let own = patches::cut(pass, sample.latent, PATCH)?;
+            let Some(picture) = &sample.prompt.pictures else { return Ok(own) };
+            let (given, all) = (picture.dim(0)?, own.dim(0)?);
+            match self.has_picture_channels() {
+                true => pass.kernels.concat(&[&own, picture], 1),
+                false if given == all => Ok(picture.clone()),
+                false => pass.kernels.concat(&[picture, &own.narrow(0, given, all - given)?], 0),
+            }
+        };
+        let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
+        let mut image = Tokens::of_images(pass, batch, &parts)?.through(pass, &self.patches)?;
+        for (sample, span) in batch.iter().zip(&image.spans).filter(|_| !self.has_picture_channels()) {
+            let given = sample.prompt.pictures.as_ref().map_or(Ok(0), |picture| picture.dim(0))?;
+            image.contexts[span.rows.start..][..given].iter_mut().for_each(|row| *row += 1);
+        }
+        Ok(image)
+    }
+
+    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
+        let text = image.prompts(pass, batch)?;
+        let attention = Attention::new(self.config.num_attention_heads, self.config.attention_head_dim);
+        self.blocks.iter().enumerate().try_for_each(|(number, block)| block.forward(pass, number, image, &text, attention))
+    }
+
+    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let x = Steering::starting_at(BLOCK_VECTORS * self.blocks.len()).norm(pass, image)?;
+        patches::join(pass, &self.head.forward(image.pass(pass), &x)?, batch, image, PATCH, Order::ChannelsLast)
+    }
+
+    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
+        let width = self.config.width();
+        pass.kernels.activations(&sample.steering.narrow(0, 0, 1)?.narrow(1, sample.steering.dim(1)? - width, width)?)
+    }
+}
