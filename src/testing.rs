@@ -53,6 +53,15 @@ pub fn skip(why: &str) {
     writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or("a test")).unwrap();
 }
 
+/// The folder that `tools.tokenizers` writes.
+pub fn real_tokenizers() -> Option<Checkpoint<'static>> {
+    let Ok(folder) = std::env::var("ROLLFLOW_TOKENIZERS") else {
+        skip("ROLLFLOW_TOKENIZERS is not set (see docs/development.md)");
+        return None;
+    };
+    Some(Checkpoint::open(&folder, None, SILENT).unwrap())
+}
+
 /// `google/flan-t5-small`, which has T5-XXL's architecture and tokenizer, as a component `t5`.
 pub fn flan_t5() -> Option<(TempDir, Checkpoint<'static>)> {
     // Two tests want it, and the second should find it cached rather than locked.

@@ -1,5 +1,9 @@
 //! Results that are kept so that identical work is done once. Every cache has a bound.
 
+mod calibration;
 mod recent;
+mod teacache;
 
+pub use calibration::{Calibration, Curve};
 pub use recent::Recent;
+pub use teacache::TeaCache;

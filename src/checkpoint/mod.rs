@@ -18,7 +18,7 @@ use hub::Hub;
 pub use hub::is_repository_id;
 pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
 pub use tensors::{Bytes, Listing, MESSAGE_KEY, Stored, Tensors};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, Tokens};
 
 pub const DEMO: &str = "demo";
 

@@ -1,4 +1,4 @@
-//! CLIP's and T5's tokenizers, assembled from a checkpoint's files as transformers assembles them.
+//! CLIP's, T5's and Qwen's tokenizers, assembled from a checkpoint's files as transformers does it.
 
 use std::collections::BTreeMap;
 
@@ -14,16 +14,20 @@ const CLIP_END: &str = "<|endoftext|>";
 const CLIP_WORDS: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+";
 
+const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     start: Option<u32>,
-    end: u32,
+    end: Option<u32>,
     pad: u32,
     longest: Option<usize>,
 }
 
 pub struct Tokens {
     pub ids: Vec<u32>,
+    /// How many of them are not padding.
+    pub real: usize,
     /// How many tokens did not fit.
     pub dropped: usize,
 }
@@ -56,25 +60,42 @@ struct Added {
     special: bool,
 }
 
+/// A BPE's vocabulary, merges and added tokens: from `vocab.json` and `merges.txt`, which are all that
+/// some checkpoints ship, or else from `tokenizer.json`.
+fn pairs(checkpoint: &Checkpoint, folder: &str) -> Result<(Value, Value, Value)> {
+    let file = |name: &str| format!("{folder}/{name}");
+    if let Some(vocab) = checkpoint.optional_json::<Option<Value>>(&file("vocab.json"))?.flatten() {
+        let name = file("merges.txt");
+        let merges = checkpoint.text(&name)?.ok_or_else(|| checkpoint.missing(&name))?;
+        let merges = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
+        return Ok((vocab, merges.collect(), json!([])));
+    }
+    let whole = checkpoint.optional_json::<Value>(&file("tokenizer.json"))?;
+    let whole = whole.ok_or_else(|| checkpoint.missing(&file("vocab.json")))?;
+    Ok((whole["model"]["vocab"].clone(), whole["model"]["merges"].clone(), whole["added_tokens"].clone()))
+}
+
 impl Tokenizer {
-    /// Reads `vocab.json` and `merges.txt`, which are all that SD3 ships, or else `tokenizer.json`.
+    /// It marks neither end of a text.
+    pub fn qwen(checkpoint: &Checkpoint, folder: &str) -> Result<Self> {
+        let (vocab, merges, added) = pairs(checkpoint, folder)?;
+        let description = json!({
+            "added_tokens": added,
+            "normalizer": {"type": "NFC"},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+                {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false},
+                {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false},
+            ]},
+            "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+        });
+        let tokenizer = Self::assemble(checkpoint, folder, &description, None, None, "<|endoftext|>")?;
+        let knows_turns = ["<|im_start|>", "<|im_end|>"].iter().all(|token| tokenizer.inner.token_to_id(token).is_some());
+        require!(knows_turns, "{} has no `<|im_start|>` or `<|im_end|>` token", checkpoint.place(folder));
+        Ok(tokenizer)
+    }
+
     pub fn clip(checkpoint: &Checkpoint, folder: &str) -> Result<Self> {
-        let file = |name: &str| format!("{folder}/{name}");
-        let (vocab, merges, added) = match checkpoint.optional_json::<Value>(&file("vocab.json"))? {
-            Some(vocab) => {
-                let name = file("merges.txt");
-                let merges = checkpoint.text(&name)?.ok_or_else(|| checkpoint.missing(&name))?;
-                let merges =
-                    merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
-                (vocab, merges.collect(), json!([]))
-            }
-            None => {
-                let whole = checkpoint.optional_json::<Value>(&file("tokenizer.json"))?;
-                let whole = whole.ok_or_else(|| checkpoint.missing(&file("vocab.json")))?;
-                let model = &whole["model"];
-                (model["vocab"].clone(), model["merges"].clone(), whole["added_tokens"].clone())
-            }
-        };
+        let (vocab, merges, added) = pairs(checkpoint, folder)?;
         let description = json!({
             "added_tokens": added,
             "normalizer": {"type": "Sequence", "normalizers": [
@@ -91,7 +112,7 @@ impl Tokenizer {
                 "unk_token": CLIP_END, "end_of_word_suffix": "</w>",
             },
         });
-        Self::assemble(checkpoint, folder, &description, Some(CLIP_START), CLIP_END, CLIP_END)
+        Self::assemble(checkpoint, folder, &description, Some(CLIP_START), Some(CLIP_END), CLIP_END)
     }
 
     /// Takes the vocabulary and character map from `tokenizer.json`. Like transformers, it sets
@@ -112,7 +133,7 @@ impl Tokenizer {
             ]},
             "model": whole["model"],
         });
-        Self::assemble(checkpoint, folder, &description, None, "</s>", "<pad>")
+        Self::assemble(checkpoint, folder, &description, None, Some("</s>"), "<pad>")
     }
 
     fn assemble(
@@ -120,7 +141,7 @@ impl Tokenizer {
         folder: &str,
         description: &Value,
         start: Option<&str>,
-        end: &str,
+        end: Option<&str>,
         default_pad: &str,
     ) -> Result<Self> {
         let broken =
@@ -137,15 +158,11 @@ impl Tokenizer {
             Some(Named::Plain(content) | Named::Described { content }) => content,
             None => default_pad,
         };
-        let id = |token: &str| {
-            let id = inner.token_to_id(token);
-            id.ok_or_else(|| invalid!("{} has no `{token}` token", checkpoint.place(folder)))
-        };
-        let ids = (start.map(id).transpose()?, id(end)?, id(pad)?);
+        
 
         // The padding token is special too, which is why CLIP-G reads `!` in a prompt as id 0.
         let special =
-            start.into_iter().chain([end, pad]).map(|token| AddedToken::from(token, true));
+            start.into_iter().chain(end).chain([pad]).map(|token| AddedToken::from(token, true));
         let listed = settings.added_tokens_decoder.values().map(|token| {
             let added =
                 AddedToken::from(&token.content, token.special).normalized(token.normalized);
@@ -154,9 +171,19 @@ impl Tokenizer {
         let tokens: Vec<AddedToken> = listed.collect();
         let unlisted =
             special.filter(|token| tokens.iter().all(|known| known.content != token.content));
-        inner
-            .add_tokens(unlisted.chain(tokens.iter().cloned()).collect::<Vec<_>>())
-            .map_err(broken)?;
+        let id = |inner: &tokenizers::Tokenizer, token: &str| {
+            let id = inner.token_to_id(token);
+            id.ok_or_else(|| invalid!("{} has no `{token}` token", checkpoint.place(folder)))
+        };
+        let unlisted: Vec<AddedToken> = unlisted.collect();
+        inner.add_tokens(tokens).map_err(broken)?;
+        for (&listed, Added { content, .. }) in &settings.added_tokens_decoder {
+            let found = id(&inner, content)?;
+            require!(found == listed, "{} lists `{content}` as token {listed}, but its vocabulary makes it {found}", checkpoint.place(folder));
+        }
+        let marker = |token: Option<&str>| token.map(|token| id(&inner, token)).transpose();
+        let ids = (marker(start)?, marker(end)?, id(&inner, pad)?);
+        inner.add_tokens(unlisted).map_err(broken)?;
         let longest = settings.model_max_length.map(|length| length as usize);
         Ok(Self { inner, start: ids.0, end: ids.1, pad: ids.2, longest })
     }
@@ -166,23 +193,24 @@ impl Tokenizer {
         self.longest
     }
 
-    /// Returns exactly `length` ids: cut or padded on the right, and always with the end token.
+    /// Returns exactly `length` ids: cut or padded on the right, and always with any end token.
     pub fn encode(&self, text: &str, length: usize) -> Result<Tokens> {
-        let markers = 1 + usize::from(self.start.is_some());
+        let markers = self.start.iter().chain(&self.end).count();
         require!(length >= markers, "a sequence of {length} tokens has no room for its markers");
         let encoding = self.inner.encode_fast(text, false);
         let encoding = encoding.map_err(|error| invalid!("cannot tokenize a prompt: {error}"))?;
         let (kept, dropped) = encoding.get_ids().split_at(encoding.len().min(length - markers));
-        let mut ids: Vec<u32> = self.start.iter().chain(kept).chain([&self.end]).copied().collect();
+        let mut ids: Vec<u32> = self.start.iter().chain(kept).chain(&self.end).copied().collect();
+        let real = ids.len();
         ids.resize(length, self.pad);
-        Ok(Tokens { ids, dropped: dropped.len() })
+        Ok(Tokens { ids, real, dropped: dropped.len() })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::progress::SILENT;
+    
     use crate::testing;
 
     #[derive(Deserialize)]
@@ -207,13 +235,16 @@ mod tests {
 
     #[test]
     fn the_real_clip_vocabulary_gives_the_ids_of_transformers() {
-        let Ok(folder) = std::env::var("ROLLFLOW_CLIP_TOKENIZERS") else {
-            return testing::skip("ROLLFLOW_CLIP_TOKENIZERS is not set (see docs/development.md)");
-        };
-        let checkpoint = Checkpoint::open(&folder, None, SILENT).unwrap();
+        let Some(checkpoint) = testing::real_tokenizers() else { return };
         for name in ["tokenizer", "tokenizer_2"] {
             hold_against_transformers(&Tokenizer::clip(&checkpoint, name).unwrap(), name);
         }
+    }
+
+    #[test]
+    fn the_real_qwen_vocabulary_gives_the_ids_of_transformers() {
+        let Some(checkpoint) = testing::real_tokenizers() else { return };
+        hold_against_transformers(&Tokenizer::qwen(&checkpoint, "qwen").unwrap(), "qwen");
     }
 
     #[test]

@@ -8,13 +8,14 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::Dialects;
+use super::dense::{self, Dense};
 use super::files::Published;
-use super::keys::{self, Names, Part, Role, Target};
+use super::keys::{self, DENOISER, Names, Part, Role, Target};
 use super::peft::Peft;
 use crate::checkpoint::{Stored, Tensors};
 use crate::error::{Result, invalid, listed, require};
 use crate::progress::Report;
-use crate::weights::{Adapter, Catalog, Entry, Pair, Source};
+use crate::weights::{Adapter, Catalog, Entry, Offset, Pair, Source};
 
 const MOST_NAME_BYTES: usize = 256;
 
@@ -25,6 +26,32 @@ pub struct Rules {
     /// Whether a trainer may send rsLoRA, and ranks and alphas for single layers.
     pub is_extended: bool,
     pub most_rank: Option<usize>,
+}
+
+/// Which expert takes the layers of a file that, like most, does not say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Experts {
+    /// The first.
+    AsNamed,
+    Second,
+    /// As many as the model has.
+    All,
+}
+
+const SECOND: &str = "transformer_2";
+
+impl Experts {
+    pub fn named(target: &str) -> Option<Self> {
+        let known = [(DENOISER, Self::AsNamed), (SECOND, Self::Second), ("all", Self::All)];
+        known.iter().find(|(name, _)| *name == target).map(|(_, experts)| *experts)
+    }
+}
+
+/// An adapter's tensors, once each has found its parameter.
+#[derive(Default)]
+struct Bound<'a> {
+    pairs: Vec<Pair<'a>>,
+    offsets: Vec<Offset<'a>>,
 }
 
 pub struct Binder {
@@ -82,7 +109,8 @@ impl Binder {
             ));
         }
         let configs = self.catalog.components().into_iter().map(|own| (own.name, config.clone()));
-        self.bind(name, None, tensors, &Scaling { configs: &configs.collect(), alpha: None })
+        let Bound { pairs, offsets } = self.bind(name, tensors, &Scaling { configs: &configs.collect(), alpha: None })?;
+        Adapter::stage(name, None, pairs, offsets)
     }
 
     /// An adapter from a file, a folder or the hub, with the scales that it carries.
@@ -90,6 +118,7 @@ impl Binder {
         &self,
         name: &str,
         path: &str,
+        experts: Experts,
         alpha: Option<f64>,
         report: Report,
     ) -> Result<Adapter> {
@@ -101,48 +130,65 @@ impl Binder {
                     configs.insert(component.name, Arc::new(Peft::parse(&config, true)?));
                 }
             }
-            let adapter = self.bind(
-                name,
-                Some(path),
-                &published.tensors,
-                &Scaling { configs: &configs, alpha },
-            )?;
+            let bound = self.bind(name, &published.tensors, &Scaling { configs: &configs, alpha })?;
+            let Bound { pairs, offsets } = self.aim(bound, experts)?;
+            let adapter = Adapter::stage(name, Some(path), pairs, offsets)?;
             published.tensors.check_unchanged().map(|()| adapter)
         };
         bind().map_err(|error| error.within(format!("adapter {path}")))
     }
 
-    fn bind(
-        &self,
-        name: &str,
-        path: Option<&str>,
-        tensors: &Tensors,
-        scaling: &Scaling,
-    ) -> Result<Adapter> {
+    /// Moves or copies what is bound to the first expert to the second, which has the same layers.
+    fn aim<'a>(&'a self, mut bound: Bound<'a>, experts: Experts) -> Result<Bound<'a>> {
+        let entries = bound.pairs.iter().map(|own| own.layer.1).chain(bound.offsets.iter().map(|own| own.vector.1));
+        let names_second = entries.into_iter().any(|entry| entry.component.name == SECOND);
+        let second = self.catalog.component(SECOND);
+        if experts == Experts::AsNamed || names_second || (experts == Experts::All && second.is_err()) {
+            return Ok(bound);
+        }
+        second?;
+        fn twins<'a, Id: Copy, T: Clone>(all: &mut Vec<T>, candidates: impl Iterator<Item = (Id, &'a Entry)>, keeps: bool, place: fn(&mut T) -> &mut (Id, &'a Entry)) {
+            let seconds: HashMap<_, _> = candidates.filter(|(_, own)| own.component.name == SECOND).map(|own| (&own.1.name, own)).collect();
+            for mut item in std::mem::take(all) {
+                if place(&mut item).1.component.name == DENOISER {
+                    all.extend(keeps.then(|| item.clone()));
+                    *place(&mut item) = seconds[&place(&mut item).1.name];
+                }
+                all.push(item);
+            }
+        }
+        twins(&mut bound.pairs, self.catalog.linears(), experts == Experts::All, |own| &mut own.layer);
+        twins(&mut bound.offsets, self.catalog.vectors(), experts == Experts::All, |own| &mut own.vector);
+        Ok(bound)
+    }
+
+    fn bind<'a>(&'a self, name: &str, tensors: &'a Tensors, scaling: &Scaling) -> Result<Bound<'a>> {
         require!(
             (1..=MOST_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
             "an adapter's name has 1 to {MOST_NAME_BYTES} bytes, and no control characters"
         );
         let names = Names::new(&self.catalog, self.dialects);
-        let (mut pairs, mut keys_by_layer) = (Vec::new(), HashMap::new());
-        for (stem, (targets, group)) in self.groups(&names, tensors)? {
+        let (mut bound, mut keys_by_layer) = (Bound::default(), HashMap::new());
+        for (stem, (targets, group)) in self.groups(&names, tensors, &mut bound)? {
             for target @ ((id, _), _) in targets {
                 if let Some(other) = keys_by_layer.insert(id, stem) {
                     return Err(invalid!("{other} and {stem} name the same layer"));
                 }
-                pairs.push(self.pair(stem, target, &group, scaling)?);
+                bound.pairs.push(self.pair(stem, target, &group, scaling)?);
             }
         }
-        require!(!pairs.is_empty(), "the adapter has no tensors");
-        Adapter::stage(name, path, pairs)
+        require!(tensors.iter().next().is_some(), "the adapter has no tensors");
+        Ok(bound)
     }
 
+    /// Sorts the pairs' tensors by layer. Dense differences go straight into `bound`.
     fn groups<'a, 'n>(
         &self,
         names: &'n Names<'a>,
         tensors: &'a Tensors,
+        bound: &mut Bound<'a>,
     ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], Group<'a>)>> {
-        let is_allowed = |((_, entry), _): &Target| {
+        let is_allowed = |entry: &Entry| {
             let targets = self.rules.target_modules.as_ref();
             targets.is_none_or(|targets| targets.iter().any(|target| is_named_by(entry, target)))
         };
@@ -151,10 +197,19 @@ impl Binder {
             let found =
                 keys::split(key).and_then(|(stem, role)| Some((stem, role, names.find(stem)?)));
             let Some((stem, role, targets)) = found else {
-                unbound.push(key);
+                match dense::bind(names, key, tensor)? {
+                    Some(Dense::Vector(Offset { vector: (_, entry), .. }) | Dense::Matrix(Pair { layer: (_, entry), .. })) if !is_allowed(entry) => barred.push(key),
+                    Some(Dense::Vector(offset)) => {
+                        let is_new = bound.offsets.iter().all(|own| own.vector.0 != offset.vector.0);
+                        require!(is_new, "{key} is a second difference for {}", offset.vector.1.full_name());
+                        bound.offsets.push(offset);
+                    }
+                    Some(Dense::Matrix(pair)) => bound.pairs.push(pair),
+                    None => unbound.push(key),
+                }
                 continue;
             };
-            if !targets.iter().all(is_allowed) {
+            if !targets.iter().all(|((_, entry), _)| is_allowed(entry)) {
                 barred.push(key);
             }
             let (_, group) = groups.entry(stem).or_insert((targets, Group::default()));
@@ -204,6 +259,7 @@ impl Binder {
         let (first, height) = match part {
             Part::Whole => (0, outputs),
             Part::Fused { index, of } => (index * outputs, of * outputs),
+            Part::After { widths } => (widths * inputs[0], widths * inputs[0] + outputs),
             Part::Swapped => (outputs / 2, outputs),
         };
         let rank = down.shape.first().copied().unwrap_or(0);

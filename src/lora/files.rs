@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use super::Experts;
 use super::keys::{self, Role};
 use crate::checkpoint::{Bytes, Checkpoint, MESSAGE_KEY, Tensors, is_repository_id};
 use crate::error::{Error, ErrorKind, Result, invalid, require};
@@ -16,10 +17,11 @@ const PEFT_CONFIG: &str = "adapter_config.json";
 const DIFFUSERS_FILE: &str = "pytorch_lora_weights.safetensors";
 const DIFFUSERS_KEY: &str = "lora_adapter_metadata";
 
-/// `[NAME=]PATH[:SCALE]`, as `--lora` takes it.
+/// `[NAME=]PATH[@EXPERT][:SCALE]`, as `--lora` takes it.
 pub struct Spec<'a> {
     pub name: &'a str,
     pub path: &'a str,
+    pub experts: Experts,
     pub scale: Option<f64>,
 }
 
@@ -32,13 +34,16 @@ impl<'a> Spec<'a> {
             scaled.and_then(|(rest, scale)| Some((rest, Some(scale.trim().parse::<f64>().ok()?))));
         let (rest, scale) = scaled.unwrap_or((text, None));
         require!(scale.is_none_or(f64::is_finite), "the scale in `{text}` is not finite");
+        let aimed = rest.rsplit_once('@').filter(|_| !exists(rest));
+        let aimed = aimed.and_then(|(rest, target)| Some((rest, Experts::named(target)?)));
+        let (rest, experts) = aimed.unwrap_or((rest, Experts::AsNamed));
         let named = rest.split_once('=').filter(|(name, _)| !exists(rest) && !name.contains('/'));
         let (name, path) = named.unwrap_or_else(|| {
             let mut parts =
                 rest.rsplit('/').filter(|part| !["", PEFT_FILE, DIFFUSERS_FILE].contains(part));
             (parts.next().unwrap_or(rest).trim_end_matches(".safetensors"), rest)
         });
-        Ok(Self { name, path, scale })
+        Ok(Self { name, path, experts, scale })
     }
 }
 
@@ -120,7 +125,7 @@ fn only_file(folder: &Path) -> Option<String> {
 
 /// Whether a local file or folder is an adapter rather than a trajectory or a model.
 pub fn is_adapter(path: &Path) -> bool {
-    let has_pairs = |tensors: Tensors| tensors.iter().any(|(key, _)| keys::split(key).is_some());
+    let has_pairs = |tensors: Tensors| tensors.iter().any(|(key, _)| keys::split(key).is_some() || keys::dense(key).is_some());
     match path.is_dir() {
         true => {
             !path.join("model_index.json").exists()
@@ -153,6 +158,7 @@ pub fn describe(path: &str, report: Report) -> Result<Value> {
         "lora_alpha": config["lora_alpha"],
         "layers_with_their_own_alpha": with(Some(Role::Alpha)).count(),
         "first_key": published.tensors.iter().next().map(|(key, _)| key),
-        "other_keys": with(None).map(|(key, _)| key).collect::<Vec<_>>(),
+        "dense_differences": with(None).filter_map(|(key, _)| keys::dense(key)).count(),
+        "other_keys": with(None).map(|(key, _)| key).filter(|key| keys::dense(key).is_none()).collect::<Vec<_>>(),
     }))
 }

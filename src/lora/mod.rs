@@ -1,10 +1,11 @@
 //! Adapters as trainers and model hubs write them: their keys, their scales and their files.
 
 mod binding;
+mod dense;
 mod files;
 mod keys;
 mod peft;
 
-pub use binding::{Binder, Rules};
+pub use binding::{Binder, Experts, Rules};
 pub use files::{Spec, describe, is_adapter};
 pub use keys::{Dialects, Original, Part};

@@ -1,71 +1,71 @@
 //! Model families. A pipeline says how to encode a prompt, shape a latent, predict a velocity and
 //! decode; it has no loop and no sampler.
 
+mod flux_dialects;
+mod flux;
+mod flux2;
+mod geometry;
+mod index;
+mod pictures;
+mod qwen_image;
 mod sd3;
+mod text;
+mod wan;
 
-use std::collections::BTreeMap;
+use serde::Serialize;
+use sha2::{Digest, Sha256};
 
-use candle_core::Tensor;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
-use crate::checkpoint::{Checkpoint, Config};
+use crate::cache::{Calibration, Curve};
+use crate::checkpoint::{Checkpoint, DIFFUSERS_STEM};
 use crate::error::{Result, invalid, require};
 use crate::layers::Pass;
 use crate::lora::Dialects;
-use crate::models::denoisers::{Moment, Prompt, Sample};
-use crate::weights::Plan;
+pub use crate::models::denoisers::Conditions;
+use crate::models::denoisers::Denoiser;
+use crate::models::vae::Autoencoder;
+use crate::samplers::schedule::Schedule;
+use crate::weights::{Component, Plan};
+pub use geometry::{Footprint, Geometry};
+use index::{Components, Index};
+pub use index::{EXPERTS, Selection, is_text_encoder};
+pub use pictures::PictureUse;
 
-type Build = fn(&Checkpoint, &Components, &mut Plan) -> Result<Box<dyn Pipeline>>;
+type Build = fn(&Checkpoint, &Components, &mut Plan) -> Result<Pipeline>;
 
 /// Each family, by the class name in `model_index.json`.
-const FAMILIES: [(&str, Build); 1] = [(sd3::CLASS, sd3::build)];
+const FAMILIES: [(&str, Build); 6] = [
+    ("StableDiffusion3Pipeline", sd3::build),
+    ("FluxPipeline", flux::build),
+    ("Flux2KleinPipeline", flux2::build),
+    ("QwenImagePipeline", qwen_image::build),
+    ("WanPipeline", wan::build),
+    ("WanImageToVideoPipeline", wan::build),
+];
 
-pub trait Pipeline: Send + Sync {
+/// A checkpoint's own calibration, if it has been given one.
+pub const CALIBRATION_FILE: &str = "teacache.json";
+
+const TRANSFORMER: Component = Component { name: EXPERTS[0], stem: DIFFUSERS_STEM, published_name: |name| Some(name.to_owned()) };
+const VAE: Component = Component { name: "vae", ..TRANSFORMER };
+
+pub struct Pipeline {
     /// Its class in `model_index.json`.
-    fn architecture(&self) -> &'static str;
-
-    fn defaults(&self) -> Defaults;
-
+    pub architecture: String,
+    pub defaults: Defaults,
+    pub geometry: Geometry,
+    pub guidance: Guidance,
+    pub schedule: Schedule,
+    pub footprint: Footprint,
     /// What adapters call its layers.
-    fn dialects(&self) -> Dialects;
-
-    /// The shape of one sample's latent, or why the size cannot be made.
-    fn latent_shape(&self, width: usize, height: usize, frames: usize) -> Result<Vec<usize>>;
-
-    /// The checkpoint's `steps + 1` sigmas.
-    fn sigmas(&self, steps: usize, shift: f64) -> Vec<f32>;
-
+    pub dialects: Dialects,
     /// The names of the conditions, and one prompt's shape for each. `None` is the token axis.
-    fn condition_shapes(&self) -> Vec<(&'static str, Vec<Option<usize>>)>;
-
-    /// The loaded text encoders, or why they are too few to encode a prompt.
-    fn text_encoders(&self) -> Result<Vec<String>>;
-
-    /// Why pixels cannot be made, if they cannot.
-    fn check_decoder(&self) -> Result<()>;
-
-    fn cost(&self, latent_shape: &[usize], text_tokens: usize, on_gpu: bool) -> Cost;
-
-    fn encode(&self, pass: Pass, prompt: &str, max_sequence_length: usize) -> Result<Encoded>;
-
-    fn prepare(&self, pass: Pass, conditions: &Conditions) -> Result<Prompt>;
-
-    /// The row that stands for a timestep from 0 to 1000, on the host.
-    fn time_features(&self, timestep: f32) -> candle_core::Result<Tensor>;
-
-    /// This and `predict` are captured as graphs, so they may neither upload nor download.
-    fn steer(&self, pass: Pass, moments: &[Moment]) -> candle_core::Result<Vec<Tensor>>;
-
-    fn predict(
-        &self,
-        pass: Pass,
-        batch: &[Sample],
-        skipped_layers: &[usize],
-    ) -> candle_core::Result<Vec<Tensor>>;
-
-    /// Returns `[frames, height, width, 3]`, near ±1 but not clamped.
-    fn decode(&self, pass: Pass, latent: &Tensor) -> Result<Tensor>;
+    pub conditions: Vec<(&'static str, Vec<Option<usize>>)>,
+    /// The denoisers, in the order that they take their turns.
+    pub experts: Vec<Box<dyn Denoiser>>,
+    pub calibration: Option<Calibration>,
+    /// Without its components, what those are.
+    prompter: std::result::Result<Box<dyn Prompter>, &'static str>,
+    vae: Option<Box<dyn Autoencoder>>,
 }
 
 /// What a request gets unless it says otherwise, and how far it may go.
@@ -73,29 +73,61 @@ pub trait Pipeline: Send + Sync {
 pub struct Defaults {
     pub width: usize,
     pub height: usize,
+    pub frames: usize,
+    /// Absent for a model that makes only still pictures.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fps: Option<usize>,
     pub steps: usize,
     pub cfg_scale: f64,
+    /// Absent for a model that has none, as is the next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub embedded_guidance: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boundary_ratio: Option<f64>,
+    /// At the default size and steps.
     pub shift: f64,
     pub max_sequence_length: usize,
+    /// What a request's `image` is taken for.
+    pub image: PictureUse,
     #[serde(skip)]
     pub longest_sequence: usize,
     /// Rows of a prompt's conditions beyond `max_sequence_length`.
     #[serde(skip)]
     pub extra_tokens: usize,
-    #[serde(skip)]
-    pub layers: usize,
 }
 
-/// Working memory in bytes, for planning batches and for refusing what cannot fit.
-pub struct Cost {
-    /// Of a sample in flight: its latent, its history and up to three predictions.
-    pub latent: f64,
-    pub evaluation: f64,
-    pub decode: f64,
+impl Defaults {
+    /// A square picture from 512 tokens. The shift is filled in from the schedule.
+    fn picture(side: usize, steps: usize, cfg_scale: f64) -> Self {
+        Self {
+            width: side, height: side, frames: 1, fps: None, steps, cfg_scale, embedded_guidance: None, boundary_ratio: None,
+            shift: 1.0, max_sequence_length: 512, image: PictureUse::Start, longest_sequence: 512, extra_tokens: 0,
+        }
+    }
 }
 
-/// One prompt's conditions, by name. They are f32 and on the host, whatever the device.
-pub type Conditions = BTreeMap<&'static str, Tensor>;
+/// How a family's guidance departs from the plainest kind.
+#[derive(Clone, Copy, Default)]
+pub struct Guidance {
+    /// The negative prompt when none is given.
+    pub blank: &'static str,
+    /// Whether the default scale applies only to requests that have a negative prompt.
+    pub waits_for_negative: bool,
+    /// The side of the patches that are rescaled to the conditional prediction's length.
+    pub rescaled_patch: Option<usize>,
+    /// How many blocks skip-layer guidance can choose among.
+    pub skippable_layers: usize,
+    /// Whether other programs' `guidance_scale` is the embedded kind.
+    pub is_usually_embedded: bool,
+}
+
+/// A family's text encoders.
+trait Prompter: Send + Sync {
+    fn components(&self) -> Vec<&'static str>;
+
+    /// Adds to `warnings` what it cuts from the prompt.
+    fn encode(&self, pass: Pass, prompt: &str, length: usize, warnings: &mut Vec<String>) -> Result<Conditions>;
+}
 
 #[derive(Clone)]
 pub struct Encoded {
@@ -104,104 +136,69 @@ pub struct Encoded {
     pub warnings: Vec<String>,
 }
 
-/// Which of a checkpoint's components to load.
-#[derive(Clone, Debug)]
-pub enum Selection {
-    Named(Vec<String>),
-    /// The denoiser, and these if the checkpoint has them.
-    Needed {
-        text_encoders: bool,
-        decoder: bool,
-    },
-}
-
-/// The components that a pipeline is to load.
-pub struct Components(Vec<String>);
-
-impl Components {
-    fn has(&self, name: &str) -> bool {
-        self.0.iter().any(|known| known == name)
-    }
-}
-
-/// `model_index.json`, which mixes settings, components and `[null, null]` for absent ones.
-#[derive(Deserialize)]
-struct Index {
-    #[serde(rename = "_class_name")]
-    class: String,
-    #[serde(flatten)]
-    entries: BTreeMap<String, Value>,
-}
-
-impl Config for Index {
-    fn check(&self) -> Result<()> {
-        self.family().map(drop)
-    }
-}
-
-impl Index {
-    fn family(&self) -> Result<Build> {
-        let family = FAMILIES.iter().find(|(class, _)| *class == self.class);
-        let known = FAMILIES.map(|(class, _)| class).join(", ");
-        Ok(family
-            .ok_or_else(|| invalid!("{} is not supported; rollflow runs {known}", self.class))?
-            .1)
-    }
-
-    fn select(&self, selection: &Selection) -> Result<Components> {
-        let present = self
-            .entries
-            .iter()
-            .filter(|(_, entry)| entry[1].is_string())
-            .map(|(name, _)| name.as_str());
-        let present: Vec<&str> = present
-            .filter(|&name| is_text_encoder(name) || ["transformer", "vae"].contains(&name))
-            .collect();
-        let chosen = match *selection {
-            Selection::Named(ref names) => names.clone(),
-            Selection::Needed { text_encoders, decoder } => {
-                let needed = |name: &&str| {
-                    if is_text_encoder(name) { text_encoders } else { decoder || *name != "vae" }
-                };
-                present.iter().copied().filter(needed).map(str::to_owned).collect()
-            }
-        };
-        for name in &chosen {
-            require!(
-                present.contains(&name.as_str()),
-                "there is no component `{name}`; the model has {}",
-                present.join(", ")
-            );
-        }
-        let components = Components(chosen);
-        require!(components.has("transformer"), "the components must include transformer");
-        Ok(components)
-    }
-}
-
-pub fn is_text_encoder(component: &str) -> bool {
-    component.starts_with("text_encoder")
-}
-
 /// Reads a checkpoint's configurations and tokenizers, and declares its weights in `plan`.
-pub fn build(
-    checkpoint: &Checkpoint,
-    selection: &Selection,
-    plan: &mut Plan,
-) -> Result<Box<dyn Pipeline>> {
+pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Result<Pipeline> {
     let index: Index = checkpoint.config("model_index.json")?;
-    index.family()?(checkpoint, &index.select(selection)?, plan)
+    let mut pipeline = index.family()?(checkpoint, &index.select(selection)?, plan)?;
+    let Defaults { width, height, frames, steps, .. } = pipeline.defaults;
+    let tokens = pipeline.geometry.latent_shape(width, height, frames).map_or(1, |shape| pipeline.geometry.tokens(&shape));
+    pipeline.defaults.shift = pipeline.schedule.shift(tokens, steps);
+    Ok(pipeline)
 }
 
-/// Checks that both sides are multiples of `multiple` up to `largest`, or names the nearest that are.
-fn check_size(width: usize, height: usize, multiple: usize, largest: usize) -> Result<()> {
-    let nearest =
-        |side: usize| (side.clamp(multiple, largest) + multiple / 2) / multiple * multiple;
-    let (near_width, near_height) = (nearest(width), nearest(height));
-    require!(
-        (near_width, near_height) == (width, height),
-        "this model cannot make {width}x{height}: sides are multiples of {multiple} up to {largest}; \
-         the nearest size is {near_width}x{near_height}"
-    );
-    Ok(())
+/// Stands for the names and shapes of the denoisers' tensors.
+pub fn fingerprint(plan: &Plan) -> String {
+    let denoisers = plan.components.iter().filter(|(own, _)| EXPERTS.contains(&own.name));
+    let mut tensors: Vec<String> = denoisers
+        .flat_map(|(component, all)| all.iter().map(|own| format!("{}.{} {:?}\n", component.name, own.name, own.shape)))
+        .collect();
+    tensors.sort_unstable();
+    format!("{:.16x}", Sha256::digest(tensors.concat()))
 }
+
+/// TeaCache's published coefficients, for the checkpoint that they were published for.
+fn published(model: &str, threshold: f64, coefficients: [f64; 5]) -> Calibration {
+    Calibration::new(model, "", threshold, vec![Curve::published(coefficients)])
+}
+
+impl Pipeline {
+    /// Takes a calibration, if it is for this model.
+    pub fn calibrate(&mut self, calibration: Calibration, plan: &Plan) -> Result<()> {
+        let is_ours = calibration.fingerprint == fingerprint(plan) && calibration.curves.len() == self.experts.len();
+        require!(
+            is_ours,
+            "it was fitted on {}, whose denoiser differs from this model's; make another with `rollflow calibrate`",
+            calibration.model.escape_debug()
+        );
+        self.calibration = Some(calibration);
+        Ok(())
+    }
+
+    pub fn calibration(&self) -> Result<&Calibration> {
+        self.calibration.as_ref().ok_or_else(|| {
+            invalid!("teacache has no coefficients for this model; fit them with `rollflow calibrate`, and load them with --teacache-calibration")
+        })
+    }
+
+    fn prompter(&self) -> Result<&dyn Prompter> {
+        self.prompter.as_deref().map_err(|needed| invalid!("prompts need {needed} to be loaded"))
+    }
+
+    /// The loaded text encoders, or why they are too few to encode a prompt.
+    pub fn text_encoders(&self) -> Result<Vec<String>> {
+        Ok(self.prompter()?.components().into_iter().map(str::to_owned).collect())
+    }
+
+    pub fn encode(&self, pass: Pass, prompt: &str, max_sequence_length: usize) -> Result<Encoded> {
+        let mut warnings = Vec::new();
+        let conditions = self.prompter()?.encode(pass, prompt, max_sequence_length, &mut warnings)?;
+        Ok(Encoded { conditions, warnings })
+    }
+
+    pub fn vae(&self) -> Result<&dyn Autoencoder> {
+        self.vae.as_deref().ok_or_else(|| invalid!("pixels need the vae component, which is not loaded"))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,5 +1,5 @@
 //! Step rules. Each gives the next latent's mean as a weighted sum of the latent `x`, the
-//! velocity `v` and, for DPM2, the previous step's denoised latent.
+//! velocity `v` and, for a second-order solver, what the previous step left behind.
 
 use std::f64::consts::{FRAC_PI_2, TAU};
 
@@ -9,7 +9,13 @@ use crate::rollout::request::Rule;
 pub struct Transition {
     pub latent_weight: f32,
     pub velocity_weight: f32,
+    /// Of the previous step's denoised latent.
     pub history_weight: Option<f32>,
+    /// Of what the previous step carried.
+    pub carried_weight: Option<f32>,
+    /// What to carry to the next step: the weights of this step's latent and denoised latent, and
+    /// of the two that the previous step left.
+    pub carry: Option<[f32; 4]>,
     pub noise: Option<Noise>,
 }
 
@@ -38,13 +44,18 @@ pub fn euler(sigmas: &[f32], step: usize) -> Transition {
     }
 }
 
+/// The log of the ratio of signal to noise.
+fn lambda(sigma: f64) -> f64 {
+    libm::log((1.0 - sigma) / sigma)
+}
+
 /// DPM-Solver++(2M) (Lu et al., 2022) on a flow. Its first and last steps are Euler's.
 pub fn dpm2(sigmas: &[f32], step: usize) -> Transition {
     if step == 0 || step + 2 == sigmas.len() {
         return euler(sigmas, step);
     }
     let [before, sigma, next] = [step - 1, step, step + 1].map(|at| f64::from(sigmas[at]));
-    let lambda = |sigma: f64| libm::log((1.0 - sigma) / sigma);
+    
     let h = lambda(next) - lambda(sigma);
     // After a sigma of 1 the previous step was infinitely long, and this is zero.
     let slope = h / (2.0 * (lambda(sigma) - lambda(before)));
@@ -53,8 +64,52 @@ pub fn dpm2(sigmas: &[f32], step: usize) -> Transition {
         latent_weight: (next / sigma + denoised_weight * (1.0 + slope)) as f32,
         velocity_weight: (-sigma * denoised_weight * (1.0 + slope)) as f32,
         history_weight: Some((-denoised_weight * slope) as f32),
+        ..Default::default()
+    }
+}
+
+/// UniPC (Zhao et al., 2023) of order 2, with B(h) = eʰ − 1. Each step first corrects its latent with
+/// the prediction that has just been made from it. All that the correction needs of earlier steps is
+/// summed into the one tensor that is carried.
+pub fn unipc(sigmas: &[f32], step: usize) -> Transition {
+    let [sigma, next] = [step, step + 1].map(|at| f64::from(sigmas[at]));
+    let is_last = step + 2 == sigmas.len();
+    // The corrected latent is what was carried plus `fresh` times the denoised one.
+    let (own, fresh) = if step == 0 { (1.0, 0.0) } else { (0.0, corrector(sigmas, step - 1)[1]) };
+    let (kept, gained) = (next / sigma, 1.0 - next / sigma);
+    let slope = match step == 0 || is_last {
+        true => 0.0,
+        false => 0.5 * (lambda(next) - lambda(sigma)) / (lambda(sigma) - lambda(sigmas[step - 1].into())),
+    };
+    let denoised_weight = kept * fresh + gained * (1.0 + slope);
+    let carry = || {
+        let [older, newer] = corrector(sigmas, step);
+        [kept * own, kept * fresh + gained - older - newer, older, kept].map(|weight| weight as f32)
+    };
+    Transition {
+        latent_weight: (kept * own + denoised_weight) as f32,
+        velocity_weight: (-sigma * denoised_weight) as f32,
+        history_weight: (step > 0).then_some((-gained * slope) as f32),
+        carried_weight: (step > 0).then_some(kept as f32),
+        carry: (!is_last).then(carry),
         noise: None,
     }
+}
+
+/// In the correction of `step`'s result, the weights of the denoised latents of the step before it
+/// and of the step after it.
+fn corrector(sigmas: &[f32], step: usize) -> [f64; 2] {
+    let [sigma, next] = [step, step + 1].map(|at| f64::from(sigmas[at]));
+    let gained = 1.0 - next / sigma;
+    if step == 0 {
+        return [0.0, 0.5 * gained];
+    }
+    let h = lambda(next) - lambda(sigma);
+    let (ratio, b) = ((lambda(sigmas[step - 1].into()) - lambda(sigma)) / h, libm::expm1(-h));
+    let first = -b / h - 1.0;
+    let (sum, moment) = (first / b, 2.0 * (-first / h - 0.5) / b);
+    let older = (sum - moment) / (1.0 - ratio);
+    [gained * older / ratio, gained * (sum - older)]
 }
 
 /// The arithmetic is f32, as the trainers' is, so that their replay rounds as we do.
@@ -91,7 +146,7 @@ pub fn stochastic(
     Transition {
         latent_weight,
         velocity_weight,
-        history_weight: None,
         noise: Some(Noise { std, constants }),
+        ..Default::default()
     }
 }

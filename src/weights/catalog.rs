@@ -27,9 +27,9 @@ impl Entry {
         self.form.layout == Layout::Matrix
     }
 
-    /// A weight's layer, or the whole name of any other parameter.
+    /// A weight's or a bias's layer, or the whole name of any other parameter.
     pub fn module(&self) -> &str {
-        self.name.strip_suffix(".weight").unwrap_or(&self.name)
+        self.name.strip_suffix(".weight").or(self.name.strip_suffix(".bias")).unwrap_or(&self.name)
     }
 }
 

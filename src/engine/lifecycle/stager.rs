@@ -8,7 +8,7 @@ use super::{Activation, Edit};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::engine::{EngineOptions, Hardware, LoraScaling};
 use crate::error::{Result, wrong_state};
-use crate::lora::{Binder, Dialects, Rules, Spec};
+use crate::lora::{Binder, Dialects, Experts, Rules, Spec};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::weights::{Adapter, Catalog, Staged};
@@ -75,19 +75,20 @@ impl Stager {
         &self,
         name: &str,
         path: &str,
+        experts: Experts,
         alpha: Option<f64>,
         report: Report,
     ) -> Result<Adapter> {
         self.check_takes_adapters()?;
-        self.run(|| self.binder.published(name, path, alpha, report))
+        self.run(|| self.binder.published(name, path, experts, alpha, report))
     }
 
     /// Loads adapters as `--lora` names them, to be the active ones.
     pub fn listed(&self, specs: &[String], report: Report) -> Result<Edit> {
         let (mut add, mut active) = (Vec::new(), Vec::new());
         for spec in specs {
-            let Spec { name, path, scale } = Spec::parse(spec)?;
-            add.push(self.published(name, path, None, report)?);
+            let Spec { name, path, experts, scale } = Spec::parse(spec)?;
+            add.push(self.published(name, path, experts, None, report)?);
             active.push(Lora { name: name.to_owned(), scale: scale.unwrap_or(1.0) });
         }
         Ok(Edit { add, remove: None, activation: Activation::Only(active) })

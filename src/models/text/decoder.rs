@@ -123,6 +123,10 @@ impl Decoder {
         }
     }
 
+    pub fn depth(&self) -> usize {
+        self.layers.len()
+    }
+
     /// The states after each of the `wanted` layers, which count from 1. As in transformers, the
     /// model's very last are normalised. All but the first `real` ids are padding.
     pub fn states(&self, pass: Pass, ids: &[u32], real: usize, wanted: &[usize]) -> Result<Vec<Tensor>> {

@@ -5,11 +5,7 @@ use crate::weights::Entry;
 
 pub const DIALECTS: Dialects = Dialects {
     prefixes: &[
-        ("", "transformer"),
-        ("lora_unet_", "transformer"),
-        ("lora_transformer_", "transformer"),
-        ("diffusion_model.", "transformer"),
-        ("model.diffusion_model.", "transformer"),
+        
         ("lora_te1_", "text_encoder"),
         ("lora_te2_", "text_encoder_2"),
         ("lora_te3_", "text_encoder_3"),
@@ -57,15 +53,9 @@ const IN_BLOCKS: [(&str, &str, Part); 18] = [
 
 fn original(entry: &Entry) -> Option<Original> {
     let module = entry.module();
-    let Some(in_block) = module.strip_prefix("transformer_blocks.") else {
-        let &(_, name, part) = OUTSIDE_BLOCKS.iter().find(|(ours, ..)| *ours == module)?;
-        return Some(Original { name: name.to_owned(), part });
-    };
-    let (number, leaf) = in_block.split_once('.')?;
-    let &(_, name, part) = IN_BLOCKS.iter().find(|(ours, ..)| *ours == leaf)?;
+    let in_block = || Original::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
+    let original = Original::among(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
     // The last block's text has only a shift and a scale, which diffusers exchanges.
-    let is_closing =
-        leaf == "norm1_context.linear" && entry.form.shape[0] == 2 * entry.form.shape[1];
-    let part = if is_closing { Part::Swapped } else { part };
-    Some(Original { name: format!("joint_blocks.{number}.{name}"), part })
+    let is_closing = module.ends_with("norm1_context.linear") && entry.form.shape.get(1).is_none_or(|inputs| entry.form.shape[0] == 2 * inputs);
+    Some(if is_closing { Original { part: Part::Swapped, ..original } } else { original })
 }

@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
+use crate::lora::Experts;
 use crate::progress::SILENT;
 use crate::rollout::request::Lora;
 use crate::server::body::{Fields, Upload};
@@ -38,10 +39,18 @@ fn each<T: Clone>(
     }
 }
 
-fn check_target(target: Option<&str>) -> Result<(), Failure> {
-    match target {
-        None | Some("all" | "transformer") => Ok(()),
-        Some(_) => Err(Failure::of_field("target", "must be all or transformer for this model")),
+/// As in SGLang, a file that names no expert goes to all of them.
+fn experts(target: Option<&str>) -> Result<Experts, Failure> {
+    Experts::named(target.unwrap_or("all")).ok_or_else(|| Failure::of_field("target", "must be all, transformer or transformer_2"))
+}
+
+/// An adapter is active on all of its layers or on none.
+fn check_whole(app: &App, target: Option<&str>) -> Result<(), Failure> {
+    let has_one_expert = app.service()?.pipeline.experts.len() == 1;
+    match experts(target)? {
+        Experts::All => Ok(()),
+        Experts::AsNamed if has_one_expert => Ok(()),
+        _ => Err(Failure::of_field("target", "must be all; choose adapters with /v1/set_lora")),
     }
 }
 
@@ -93,7 +102,8 @@ pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
     let names = names
         .ok_or_else(|| Failure::of_field("lora_nickname", format!("must be 1 to {most} names")))?;
     let count = names.len();
-    each(body.target, "target", count)?.iter().try_for_each(|own| check_target(own.as_deref()))?;
+    let targets = each(body.target, "target", count)?.into_iter().map(|own| experts(own.as_deref()));
+    let targets = targets.collect::<Result<Vec<_>, _>>()?;
     let scales = names.iter().cloned().zip(each(body.strength, "strength", count)?);
     let active = scales.map(|(name, scale)| Lora { name, scale: scale.unwrap_or(1.0) }).collect();
     let (paths, alphas) =
@@ -102,9 +112,9 @@ pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
         return Err(Failure::of_field("lora_alpha", "needs lora_path"));
     }
     let add = app.stage(move |stager| {
-        let wanted = names.iter().zip(paths).zip(alphas);
+        let wanted = names.iter().zip(paths).zip(targets.into_iter().zip(alphas));
         wanted
-            .filter_map(|((name, path), alpha)| Some(stager.published(name, &path?, alpha, SILENT)))
+            .filter_map(|((name, path), (experts, alpha))| Some(stager.published(name, &path?, experts, alpha, SILENT)))
             .collect()
     });
     activate(&app, Edit { add: add.await?, remove: None, activation: Activation::Only(active) })
@@ -124,7 +134,7 @@ pub struct Merge {
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
 pub async fn merge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
-    check_target(body.target.as_deref())?;
+    check_whole(&app, body.target.as_deref())?;
     activate(&app, Edit { activation: Activation::Again(body.strength), ..Edit::default() }).await
 }
 
@@ -134,7 +144,7 @@ pub async fn merge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
 pub async fn unmerge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
-    check_target(body.target.as_deref())?;
+    check_whole(&app, body.target.as_deref())?;
     activate(&app, Edit { activation: Activation::Only(Vec::new()), ..Edit::default() }).await
 }
 
@@ -180,7 +190,7 @@ pub struct Load {
 )]
 pub async fn load(State(app): Shared, Fields(body): Fields<Load>) -> Reply {
     let read =
-        app.stage(move |stager| stager.published(&body.lora_name, &body.lora_path, None, SILENT));
+        app.stage(move |stager| stager.published(&body.lora_name, &body.lora_path, Experts::AsNamed, None, SILENT));
     commit(&app, Edit { add: vec![read.await?], ..Edit::default() }).await.map(loaded)
 }
 

@@ -1,0 +1,82 @@
+//! What Black Forest Labs' own code, and so kohya and ComfyUI, call the layers of FLUX.1 and FLUX.2.
+
+use crate::lora::{Dialects, Original, Part};
+use crate::weights::Entry;
+
+pub const DIALECTS: Dialects = Dialects {
+    prefixes: &[
+        ("lora_te1_", "text_encoder"),
+        ("lora_te_", "text_encoder"),
+        ("lora_te2_", "text_encoder_2"),
+        ("lora_te3_", "text_encoder_2"),
+        ("text_encoders.clip_l.transformer.", "text_encoder"),
+        ("text_encoders.t5xxl.transformer.", "text_encoder_2"),
+    ],
+    original,
+};
+
+/// Each of the first three is a width long.
+const fn qkv(index: usize) -> Part {
+    Part::Fused { index, of: 3 }
+}
+
+/// In `linear1`, the MLP's four widths follow them.
+const fn beside_mlp(index: usize) -> Part {
+    Part::Fused { index, of: 7 }
+}
+
+const OUTSIDE_BLOCKS: [(&str, &str, Part); 15] = [
+    ("x_embedder", "img_in", Part::Whole),
+    ("context_embedder", "txt_in", Part::Whole),
+    ("time_text_embed.timestep_embedder.linear_1", "time_in.in_layer", Part::Whole),
+    ("time_text_embed.timestep_embedder.linear_2", "time_in.out_layer", Part::Whole),
+    ("time_text_embed.guidance_embedder.linear_1", "guidance_in.in_layer", Part::Whole),
+    ("time_text_embed.guidance_embedder.linear_2", "guidance_in.out_layer", Part::Whole),
+    ("time_text_embed.text_embedder.linear_1", "vector_in.in_layer", Part::Whole),
+    ("time_text_embed.text_embedder.linear_2", "vector_in.out_layer", Part::Whole),
+    ("time_guidance_embed.timestep_embedder.linear_1", "time_in.in_layer", Part::Whole),
+    ("time_guidance_embed.timestep_embedder.linear_2", "time_in.out_layer", Part::Whole),
+    ("double_stream_modulation_img.linear", "double_stream_modulation_img.lin", Part::Whole),
+    ("double_stream_modulation_txt.linear", "double_stream_modulation_txt.lin", Part::Whole),
+    ("single_stream_modulation.linear", "single_stream_modulation.lin", Part::Whole),
+    ("norm_out.linear", "final_layer.adaLN_modulation.1", Part::Swapped),
+    ("proj_out", "final_layer.linear", Part::Whole),
+];
+
+const IN_JOINT_BLOCKS: [(&str, &str, Part); 18] = [
+    ("attn.to_q", "img_attn.qkv", qkv(0)),
+    ("attn.to_k", "img_attn.qkv", qkv(1)),
+    ("attn.to_v", "img_attn.qkv", qkv(2)),
+    ("attn.to_out.0", "img_attn.proj", Part::Whole),
+    ("attn.add_q_proj", "txt_attn.qkv", qkv(0)),
+    ("attn.add_k_proj", "txt_attn.qkv", qkv(1)),
+    ("attn.add_v_proj", "txt_attn.qkv", qkv(2)),
+    ("attn.to_add_out", "txt_attn.proj", Part::Whole),
+    ("ff.net.0.proj", "img_mlp.0", Part::Whole),
+    ("ff.net.2", "img_mlp.2", Part::Whole),
+    ("ff.linear_in", "img_mlp.0", Part::Whole),
+    ("ff.linear_out", "img_mlp.2", Part::Whole),
+    ("ff_context.net.0.proj", "txt_mlp.0", Part::Whole),
+    ("ff_context.net.2", "txt_mlp.2", Part::Whole),
+    ("ff_context.linear_in", "txt_mlp.0", Part::Whole),
+    ("ff_context.linear_out", "txt_mlp.2", Part::Whole),
+    ("norm1.linear", "img_mod.lin", Part::Whole),
+    ("norm1_context.linear", "txt_mod.lin", Part::Whole),
+];
+
+const IN_SINGLE_BLOCKS: [(&str, &str, Part); 8] = [
+    ("attn.to_q", "linear1", beside_mlp(0)),
+    ("attn.to_k", "linear1", beside_mlp(1)),
+    ("attn.to_v", "linear1", beside_mlp(2)),
+    ("proj_mlp", "linear1", Part::After { widths: 3 }),
+    ("proj_out", "linear2", Part::Whole),
+    ("norm.linear", "modulation.lin", Part::Whole),
+    ("attn.to_qkv_mlp_proj", "linear1", Part::Whole),
+    ("attn.to_out", "linear2", Part::Whole),
+];
+
+fn original(entry: &Entry) -> Option<Original> {
+    Original::among(&OUTSIDE_BLOCKS, entry.module())
+        .or_else(|| Original::in_block(["transformer_blocks", "double_blocks"], &IN_JOINT_BLOCKS, entry.module()))
+        .or_else(|| Original::in_block(["single_transformer_blocks", "single_blocks"], &IN_SINGLE_BLOCKS, entry.module()))
+}

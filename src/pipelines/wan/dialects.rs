@@ -1,0 +1,39 @@
+//! What WAN's makers, and so musubi, ComfyUI and lightx2v, call its layers.
+
+use crate::lora::{Dialects, Original, Part::{self, Whole}};
+use crate::weights::Entry;
+
+pub const DIALECTS: Dialects = Dialects { prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")], original };
+
+const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
+    ("condition_embedder.time_embedder.linear_1", "time_embedding.0", Whole),
+    ("condition_embedder.time_embedder.linear_2", "time_embedding.2", Whole),
+    ("condition_embedder.time_proj", "time_projection.1", Whole),
+    ("condition_embedder.text_embedder.linear_1", "text_embedding.0", Whole),
+    ("condition_embedder.text_embedder.linear_2", "text_embedding.2", Whole),
+    ("proj_out", "head.head", Whole),
+    ("scale_shift_table", "head.modulation", Whole),
+];
+
+const IN_BLOCKS: [(&str, &str, Part); 16] = [
+    ("attn1.to_q", "self_attn.q", Whole),
+    ("attn1.to_k", "self_attn.k", Whole),
+    ("attn1.to_v", "self_attn.v", Whole),
+    ("attn1.to_out.0", "self_attn.o", Whole),
+    ("attn1.norm_q", "self_attn.norm_q", Whole),
+    ("attn1.norm_k", "self_attn.norm_k", Whole),
+    ("attn2.to_q", "cross_attn.q", Whole),
+    ("attn2.to_k", "cross_attn.k", Whole),
+    ("attn2.to_v", "cross_attn.v", Whole),
+    ("attn2.to_out.0", "cross_attn.o", Whole),
+    ("attn2.norm_q", "cross_attn.norm_q", Whole),
+    ("attn2.norm_k", "cross_attn.norm_k", Whole),
+    ("ffn.net.0.proj", "ffn.0", Whole),
+    ("ffn.net.2", "ffn.2", Whole),
+    ("norm2", "norm3", Whole),
+    ("scale_shift_table", "modulation", Whole),
+];
+
+fn original(entry: &Entry) -> Option<Original> {
+    Original::among(&OUTSIDE_BLOCKS, entry.module()).or_else(|| Original::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
+}
