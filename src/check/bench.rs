@@ -36,7 +36,7 @@ pub fn time_kernels(kernels: &Kernels) -> Result<Vec<Timing>> {
 /// One prompt's group, unguided, through the whole loop. Each time is the best of three requests.
 pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>> {
     let checkpoint = Checkpoint::random("SD3.5-medium", SD35_MEDIUM, report)?;
-    let selection = Selection::Needed { text_encoders: false, decoder: true };
+    let selection = Selection::Needed { text_encoders: false, vae: true };
     let mut engine =
         Blueprint::of(checkpoint, Hardware::open(options)?, options, &selection)?.load()?;
     let (side, samples, steps) = if engine.is_on_gpu() { (512, 16, 10) } else { (256, 1, 1) };

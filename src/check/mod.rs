@@ -16,9 +16,14 @@ pub use bench::{Timing, time_kernels, time_model};
 
 /// Between them they have every layer of every family, at sizes that fit no tile and at sizes
 /// that fit them.
-const RANDOM_MODELS: [(&str, &str); 2] = [
+const RANDOM_MODELS: [(&str, &str); 7] = [
     ("random ragged", include_str!("../../assets/random/ragged.json")),
     ("random wide", include_str!("../../assets/random/wide.json")),
+    ("random FLUX.1", include_str!("../../assets/random/flux.json")),
+    ("random Klein", include_str!("../../assets/random/klein.json")),
+    ("random Qwen", include_str!("../../assets/random/qwen-image.json")),
+    ("random A14B", include_str!("../../assets/random/wan-a14b.json")),
+    ("random TI2V", include_str!("../../assets/random/wan-5b.json")),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -95,7 +100,7 @@ pub fn built_in_models(options: &EngineOptions, report: Report, found: Found) ->
 pub fn find_model(options: &EngineOptions, report: Report) -> Result<()> {
     let options = EngineOptions { device: Device::Cpu, ..options.clone() };
     let pipeline = Blueprint::open(&options, options.selection(true, true), report)?.pipeline;
-    pipeline.text_encoders().and(pipeline.check_decoder())
+    pipeline.text_encoders().and(pipeline.vae().map(drop))
 }
 
 /// The model that `options` names.

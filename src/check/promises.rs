@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use image::{Rgb, RgbImage};
 use serde_json::json;
 
 use super::lifecycle::{self, Gates};
@@ -44,14 +45,25 @@ pub fn hold(
     let mut note = |check, outcome: Result<Row>| {
         found(outcome.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
     };
-    let defaults = engine.defaults();
-    let side = defaults.width.min(LARGEST_SIDE);
+    let pipeline = engine.pipeline.clone();
+    let (defaults, multiple) = (pipeline.defaults, pipeline.geometry.multiple());
+    let side = defaults.width.min(if is_small && defaults.width > LARGEST_SIDE { 3 * multiple } else { LARGEST_SIDE });
+    let (frames, [width, height]) = (pipeline.geometry.nearest_frames(2)[1], [side as u32; 2]);
+    let picture = RgbImage::from_fn(width, height, |x, y| Rgb([(5 * x) as u8, (7 * y) as u8, (x * y) as u8]));
     let request = |mut fields: serde_json::Value| {
-        for (name, value) in [("width", json!(side)), ("height", json!(side)), ("seed", json!(0))] {
-            fields[name] = value;
+        for (name, value) in [("width", side), ("height", side), ("frames", frames), ("seed", 0)] {
+            fields[name] = json!(value);
         }
         fields["pixel_dtype"] = json!("f32");
-        Request::from_json(&fields.to_string())
+        let mut request = Request::from_json(&fields.to_string())?;
+        if pipeline.guidance.skippable_layers == 0 {
+            request.fields.skip_layer_guidance = None;
+        }
+        request.fields.max_sequence_length = (is_small && defaults.extra_tokens == 0).then_some(70);
+        if defaults.image.is_shown() {
+            pipeline.attach(&mut request, vec![picture.clone()])?;
+        }
+        crate::Result::Ok(request)
     };
 
     let check = "one step and its picture, against the reference";
@@ -106,7 +118,7 @@ pub fn hold(
         engine.cuda_graphs = !engine.cuda_graphs;
     }
     let step = request(
-        json!({"prompts": ["a red circle"], "sigmas": [0.8, 0], "cfg_scale": 1, "outputs": [], "lora": []}),
+        json!({"prompts": ["a red circle"], "sigmas": [0.95, 0], "cfg_scale": 1, "outputs": [], "lora": []}),
     )?;
     lifecycle::hold(&mut Gates { subject, engine: &mut engine, step, limit }, &open()?, found);
     Ok(())
@@ -131,7 +143,7 @@ fn alone(engine: &Engine, together: &Trajectory) -> Result<bool> {
 
 fn largest_distance(ours: &Trajectory, reference: &Trajectory) -> Result<f64> {
     let mut largest = step_distance(ours, reference);
-    for name in ["conditions.embeds", "conditions.pooled", "pixels"] {
+    for (name, _) in ours.tensors().filter(|(name, _)| name.starts_with("conditions.") || *name == "pixels") {
         let values = |trajectory: &Trajectory| trajectory.required(name).map(Array::to_f32);
         largest = largest.max(distance(&values(ours)?, &values(reference)?));
     }

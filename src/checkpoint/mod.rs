@@ -175,6 +175,11 @@ impl<'a> Checkpoint<'a> {
         parsed.transpose().map_err(|error| error.within(self.place(file)))
     }
 
+    /// A file of our own, which the hub is not asked for.
+    pub fn local_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        if matches!(self.source, Source::Demo | Source::Folder(_)) { self.optional_json(file) } else { Ok(None) }
+    }
+
     /// Reads a configuration file and checks that we can run what it describes.
     pub fn config<T: Config>(&self, file: &str) -> Result<T> {
         let config: T = self.optional_json(file)?.ok_or_else(|| self.missing(file))?;

@@ -1,7 +1,12 @@
 //! The sampling flags that several commands share.
 
-use clap::Args;
+use std::path::PathBuf;
 
+use clap::Args;
+use image::RgbImage;
+
+use crate::error::Result;
+use crate::media::read_picture;
 use crate::rollout::request::{Fields, Rng, SkipLayerGuidance, Solver, parse_size};
 
 #[derive(Args)]
@@ -13,7 +18,7 @@ pub struct SamplingFlags {
     /// Width and height, such as 1024x768 [default: the model's]
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<(usize, usize)>,
-    /// Frames; 1 for a picture [default: 1]
+    /// Frames; 1 for a picture [default: the model's]
     #[arg(long)]
     frames: Option<usize>,
     /// Denoising steps [default: the model's]
@@ -22,6 +27,24 @@ pub struct SamplingFlags {
     /// Classifier-free guidance, on above 1 [default: the model's]
     #[arg(long, allow_negative_numbers = true)]
     cfg_scale: Option<f64>,
+    /// FLUX.1-dev's distilled guidance [default: 3.5]
+    #[arg(long, allow_negative_numbers = true)]
+    embedded_guidance: Option<f64>,
+    /// The second expert's guidance [default: the first's]
+    #[arg(long = "cfg-scale-2", allow_negative_numbers = true)]
+    cfg_scale_2: Option<f64>,
+    /// The sigma below which the second expert takes over [default: the model's]
+    #[arg(long, allow_negative_numbers = true)]
+    boundary_ratio: Option<f64>,
+    /// A picture to start from, to edit or to animate; repeat it for more references
+    #[arg(long, value_name = "FILE")]
+    pub image: Vec<PathBuf>,
+    /// How much of that picture is made anew, up to 1 [default: 0.6, or 1 for a model that edits]
+    #[arg(long, allow_negative_numbers = true)]
+    strength: Option<f64>,
+    /// Skip the denoiser's blocks while their estimated change stays below this
+    #[arg(long, value_name = "THRESHOLD", allow_negative_numbers = true)]
+    teacache: Option<f64>,
     #[arg(long, hide = true, value_parser = |_: &str| Err::<f64, _>("it is ambiguous between model families; use --cfg-scale"))]
     guidance_scale: Option<f64>,
     /// What guidance steers away from
@@ -36,13 +59,13 @@ pub struct SamplingFlags {
     /// `torch` gives the picture that diffusers gives for the seed [default: chacha]
     #[arg(long)]
     rng: Option<Rng>,
-    /// The rule of deterministic steps [default: euler]
+    /// The rule of deterministic steps [default: the model's]
     #[arg(long)]
     solver: Option<Solver>,
     /// The schedule's shift [default: the model's]
     #[arg(long, allow_negative_numbers = true)]
     shift: Option<f64>,
-    /// Tokens that T5 reads [default: 256]
+    /// Tokens of the prompt that are read [default: the model's]
     #[arg(long, value_name = "N")]
     max_sequence_length: Option<usize>,
 }
@@ -55,6 +78,11 @@ pub fn set<T: Clone>(field: &mut Option<T>, flag: &Option<T>) {
 }
 
 impl SamplingFlags {
+    pub fn pictures(&self) -> Result<Vec<RgbImage>> {
+        let read = |path: &PathBuf| read_picture(&super::read(path)?).map_err(|error| error.within(path.display()));
+        self.image.iter().map(read).collect()
+    }
+
     /// Overrides the fields that have a flag. `groups` is how many prompts there are.
     pub fn apply(&self, request: &mut Fields, groups: usize) {
         set(&mut request.samples_per_prompt, &self.samples_per_prompt);
@@ -64,6 +92,11 @@ impl SamplingFlags {
         set(&mut request.steps, &self.steps);
         set(&mut request.cfg_scale, &self.cfg_scale);
         set(&mut request.negative_prompts, &self.negative.clone().map(|text| vec![text; groups]));
+        set(&mut request.embedded_guidance, &self.embedded_guidance);
+        set(&mut request.cfg_scale_2, &self.cfg_scale_2);
+        set(&mut request.boundary_ratio, &self.boundary_ratio);
+        set(&mut request.strength, &self.strength);
+        set(&mut request.teacache, &self.teacache);
         set(&mut request.rng, &self.rng);
         set(&mut request.solver, &self.solver);
         set(&mut request.shift, &self.shift);

@@ -1,5 +1,6 @@
 //! `rollflow generate`.
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -7,9 +8,11 @@ use clap::Args;
 use super::flags::SamplingFlags;
 use super::options::ModelFlags;
 use super::{roll_out, terminal};
-use crate::error::Result;
+use crate::engine::resolved;
+use crate::error::{Result, invalid, require};
 use crate::files::Outputs;
-use crate::media::Format;
+use crate::media::{Container, Format};
+use crate::memory::Limits;
 use crate::rollout::request::{Fields, Keep};
 use crate::rollout::{Pictures, Request};
 
@@ -17,43 +20,74 @@ use crate::rollout::{Pictures, Request};
 pub struct Generate {
     /// What to draw
     prompt: String,
-    /// A .png, .jpg or .webp file; with -n, a number is added for each [default: rollflow-SEED.png]
+    /// A .png, .jpg, .webp, .mp4 or .gif file; a number is added for each of several samples, and for
+    /// each frame of a video that is saved as pictures [default: rollflow-SEED.png, or .mp4]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Frames a second in an .mp4 or a .gif [default: the model's]
+    #[arg(long)]
+    fps: Option<usize>,
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
     model: ModelFlags,
 }
 
+#[derive(Clone, Copy)]
+enum Kind {
+    Pictures(Format),
+    Video(Container),
+}
+
+impl Kind {
+    fn of(path: &Path) -> Result<Self> {
+        let kind = Container::of(path).map(Self::Video).or(Format::of(path).ok().map(Self::Pictures));
+        kind.ok_or_else(|| invalid!("{} must end in .png, .jpg, .jpeg, .webp, .mp4 or .gif", path.display()))
+    }
+}
+
 impl Generate {
     pub fn run(self) -> Result<()> {
         let named = self.output.as_deref().unwrap_or(Path::new("rollflow.png"));
-        Outputs::check(named)?;
-        let format = Format::of(named)?;
-        let mut fields = Fields {
-            prompts: Some(vec![self.prompt]),
-            keep: Some(Keep::Positions(Vec::new())),
-            ..Fields::default()
-        };
+        let inputs: Vec<_> = self.sampling.image.iter().map(|path| Some(path.as_path())).collect();
+        Outputs::check_distinct(&[named], &inputs)?;
+        let (mut kind, mut fps) = (Kind::of(named)?, 0);
+        let mut fields = Fields { prompts: Some(vec![self.prompt]), keep: Some(Keep::Positions(Vec::new())), ..Fields::default() };
         self.sampling.apply(&mut fields, 1);
-        let trajectory = roll_out(
-            &self.model.config()?.engine_options()?,
-            &Request { fields, ..Request::default() },
-        )?;
+        let (options, request) = (self.model.config()?.engine_options()?, Request { fields, ..Request::default() });
+        let trajectory = roll_out(&options, request, self.sampling.pictures()?, |pipeline, request| {
+            let fields = resolved(pipeline, Limits::NONE, request)?;
+            if self.output.is_none() && fields.frames > Some(1) {
+                kind = Kind::Video(Container::Mp4);
+            }
+            fps = self.fps.or(pipeline.defaults.fps).unwrap_or(1);
+            let Kind::Video(container) = kind else {
+                require!(self.fps.is_none(), "--fps applies only to an .mp4 or a .gif");
+                return Ok(());
+            };
+            container.check(fields.width.unwrap_or(0), fields.height.unwrap_or(0), fps)
+        })?;
 
-        let (pictures, mut outputs, mut paths) =
-            (Pictures::of(&trajectory)?, Outputs::default(), Vec::new());
+        let (pictures, mut outputs, mut paths) = (Pictures::of(&trajectory)?, Outputs::default(), Vec::new());
+        let mut add = |path: PathBuf, write: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
+            Outputs::check(&path).and_then(|()| outputs.add(&path, write)).map(|()| paths.push(path))
+        };
         for (row, &seed) in trajectory.header.request.seeds.iter().flatten().enumerate() {
             let path = match &self.output {
                 Some(path) if trajectory.rows() == 1 => path.clone(),
                 Some(path) => numbered(path, row),
-                None => unused(&format!("rollflow-{seed}")),
+                None => unused(format!("rollflow-{seed}.{}", if matches!(kind, Kind::Video(_)) { "mp4" } else { "png" }).into()),
             };
-            let settings = pictures.settings(seed)?;
-            Outputs::check(&path)?;
-            outputs.add(&path, |file| format.write(&pictures.row(row), Some(&settings), file))?;
-            paths.push(path);
+            match kind {
+                Kind::Video(container) => add(path, &|file| container.write(pictures.frames(row), fps, file))?,
+                Kind::Pictures(format) => {
+                    let (settings, is_still) = (pictures.settings(seed)?, pictures.frames(row).len() == 1);
+                    for (number, frame) in pictures.frames(row).enumerate() {
+                        let path = if is_still { path.clone() } else { numbered(&path, format!("{number:04}")) };
+                        add(path, &|file| format.write(&frame, Some(&settings), file))?;
+                    }
+                }
+            }
         }
         outputs.commit()?;
         terminal::print_paths(&paths)
@@ -61,7 +95,7 @@ impl Generate {
 }
 
 /// `cat.png` becomes `cat-0.png`.
-fn numbered(path: &Path, number: usize) -> PathBuf {
+fn numbered(path: &Path, number: impl std::fmt::Display) -> PathBuf {
     let mut name = path.file_stem().unwrap_or_default().to_owned();
     name.push(format!("-{number}."));
     name.push(path.extension().unwrap_or_default());
@@ -69,8 +103,7 @@ fn numbered(path: &Path, number: usize) -> PathBuf {
 }
 
 /// A name that we chose never replaces a file.
-fn unused(stem: &str) -> PathBuf {
-    let first = PathBuf::from(format!("{stem}.png"));
+fn unused(first: PathBuf) -> PathBuf {
     let mut candidates =
         [first.clone()].into_iter().chain((2..).map(|number| numbered(&first, number)));
     candidates.find(|path| !path.exists()).unwrap_or_default()

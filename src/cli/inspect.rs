@@ -85,7 +85,7 @@ fn describe_model(model: &str) -> Result<Value> {
         let facts = json!({"file": file, "tensors": tensors.len(), "parameters": parameters, "dtypes": dtypes});
         components.insert(component.name.to_owned(), facts);
     }
-    let defaults = blueprint.pipeline.defaults();
+    let defaults = blueprint.pipeline.defaults;
     Ok(json!({"model": model, "defaults": defaults, "components": components}))
 }
 

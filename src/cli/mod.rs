@@ -1,5 +1,6 @@
 //! The `rollflow` command. Results go to standard output; progress and errors to standard error.
 
+mod calibrate;
 mod check;
 mod flags;
 mod generate;
@@ -16,10 +17,14 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use image::RgbImage;
+
 use crate::engine::{Blueprint, EngineOptions, Hardware};
+use crate::pipelines::Pipeline;
+use crate::progress::Report;
 use crate::error::Result;
 use crate::files;
-use crate::rollout::request::Output;
+use crate::rollout::request::{Output, has_raw_picture};
 use crate::rollout::{Request, Trajectory};
 use terminal::Bars;
 
@@ -33,8 +38,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make pictures from a prompt
-    Generate(generate::Generate),
+    /// Make pictures or videos from a prompt
+    Generate(Box<generate::Generate>),
     /// Sample groups of trajectories, with their log-probabilities
     Rollout(Box<rollout::Rollout>),
     /// Score a trajectory again and print the drift
@@ -47,6 +52,8 @@ enum Command {
     Config(serve::Config),
     /// Test the kernels and the promises on this machine's device
     Check(check::Check),
+    /// Fit TeaCache to a model, and print its speed-up against PSNR
+    Calibrate(Box<calibrate::Calibrate>),
 }
 
 pub fn main() -> ExitCode {
@@ -56,6 +63,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Replay(command)) => command.run(),
         Ok(Command::Inspect(command)) => command.run(),
         Ok(Command::Check(command)) => command.run(),
+        Ok(Command::Calibrate(command)) => command.run(),
         Ok(Command::Serve(command)) => command.run(),
         Ok(Command::Config(command)) => command.run(),
         Err(error) => Err(options::explain(&error).unwrap_or_else(|| error.exit())),
@@ -78,17 +86,24 @@ fn warn_of_fallback(hardware: &Hardware) {
     hardware.fallback.iter().for_each(|why| terminal::log("warning", why));
 }
 
-/// Loads only what `request` needs, and only once the request is known to be in order.
-fn roll_out(options: &EngineOptions, request: &Request) -> Result<Trajectory> {
-    let bars = Bars::default();
-    let report = bars.reporter();
-    let fields = &request.fields;
-    let selection = options
-        .selection(fields.needs_text_encoders(&request.tensors), fields.wants(Output::Pixels));
-    let blueprint = Blueprint::open(options, selection, &report)?;
+/// Opens only what `request` needs, gives it the pictures, and checks it. No weight has been read.
+fn plan<'a>(options: &'a EngineOptions, request: &mut Request, pictures: Vec<RgbImage>, report: Report<'a>) -> Result<Blueprint<'a>> {
+    let Request { fields, tensors } = &*request;
+    let needs_vae = fields.wants(Output::Pixels) || has_raw_picture(tensors) || !pictures.is_empty();
+    let blueprint = Blueprint::open(options, options.selection(fields.needs_text_encoders(tensors), needs_vae), report)?;
+    blueprint.pipeline.attach(request, pictures)?;
     blueprint.check_rollout(request)?;
     warn_of_fallback(&blueprint.hardware);
-    let trajectory = blueprint.load()?.rollout_reporting(request, &report)?;
+    Ok(blueprint)
+}
+
+/// `approve` sees the request before the model is loaded.
+fn roll_out(options: &EngineOptions, mut request: Request, pictures: Vec<RgbImage>, approve: impl FnOnce(&Pipeline, &Request) -> Result<()>) -> Result<Trajectory> {
+    let bars = Bars::default();
+    let report = bars.reporter();
+    let blueprint = plan(options, &mut request, pictures, &report)?;
+    approve(&blueprint.pipeline, &request)?;
+    let trajectory = blueprint.load()?.rollout_reporting(&request, &report)?;
     bars.clear();
     trajectory.header.warnings.iter().for_each(|warning| terminal::log("warning", warning));
     Ok(trajectory)

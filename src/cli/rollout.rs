@@ -11,7 +11,7 @@ use super::{prompts, read, roll_out, terminal};
 use crate::error::{Result, from_json, require};
 use crate::files::Outputs;
 use crate::media::Format;
-use crate::rollout::request::{Every, Keep, Output, PixelType, Rule, Side};
+use crate::rollout::request::{Every, Keep, Output, PixelType, Rule, Side, is_picture};
 use crate::rollout::{Pictures, Request};
 use crate::weights::Precision;
 
@@ -103,13 +103,15 @@ impl Rollout {
             .flatten()
             .map(PathBuf::as_path)
             .collect();
-        Outputs::check_distinct(&written, &[self.request.as_deref(), self.prompts.as_deref()])?;
+        let inputs = self.sampling.image.iter().map(|path| Some(path.as_path()));
+        let inputs: Vec<_> = inputs.chain([self.request.as_deref(), self.prompts.as_deref()]).collect();
+        Outputs::check_distinct(&written, &inputs)?;
         let request = self.request()?;
         require!(
             sheet.is_none() || request.fields.wants(Output::Pixels),
             "--sheet needs pixels among the outputs"
         );
-        let trajectory = roll_out(&self.model.config()?.engine_options()?, &request)?;
+        let trajectory = roll_out(&self.model.config()?.engine_options()?, request, self.sampling.pictures()?, |_, _| Ok(()))?;
 
         let mut outputs = Outputs::default();
         outputs.add(&self.output, |file| trajectory.write(file))?;
@@ -121,7 +123,7 @@ impl Rollout {
         let header = &trajectory.header;
         let (rows, scored) = (trajectory.rows(), header.request.sde_steps().len());
         let (steps, seconds) =
-            (header.request.steps.unwrap_or(0), header.timings.values().sum::<f64>());
+            (header.request.steps.unwrap_or(0) - header.request.first_step(), header.timings.values().sum::<f64>());
         let work = format!("denoiser evaluations {}, {seconds:.2} s", header.denoiser_evaluations);
         terminal::log(
             "done",
@@ -148,6 +150,10 @@ impl Rollout {
                 side.tensor("*")
             );
         }
+        require!(
+            self.sampling.image.is_empty() || !request.tensors.keys().any(|name| is_picture(name)),
+            "the request has pictures of its own, so --image cannot apply"
+        );
         let fields = &mut request.fields;
         if let Some(path) = &self.prompts {
             let file =

@@ -91,6 +91,7 @@ pub(crate) struct ServerOptions {
     pub client_timeout: f64,
     pub drain_timeout: f64,
     pub image_store_bytes: usize,
+    pub video_store_bytes: usize,
     pub memory_budget_bytes: Option<f64>,
     pub enable_metrics: bool,
     pub mem_fraction_static: f64,
@@ -203,6 +204,7 @@ pub(super) const ENGINE_OPTIONS: &[&str] = &[
     "kernels",
     "offload",
     "disable_cuda_graph",
+    "teacache_calibration",
     "lora",
     "enable_lora",
     "lora_target_modules",
@@ -230,10 +232,12 @@ pub(super) fn engine_options(read: impl Fn(&str) -> Result<Value>) -> Result<Eng
         offload: match read("offload")?.as_str() {
             Some("none") => Offload::None,
             Some("text-encoders") => Offload::TextEncoders,
+            Some("idle-expert") => Offload::IdleExpert,
             _ => Offload::Auto,
         },
         cuda_graphs: read("disable_cuda_graph")? != true,
         lora: from_json::<Option<_>>(read("lora")?)?.unwrap_or_default(),
+        teacache_calibration: from_json(read("teacache_calibration")?)?,
         enable_lora: from_json(read("enable_lora")?)?,
         lora_target_modules: from_json(read("lora_target_modules")?)?,
         lora_scaling: match read("lora_scaling")?.as_str() {

@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex};
 use super::diffusion::{Extras, Order, Task};
 use super::hardware::Split;
 use super::{
-    Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Runner,
+    Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Rotation, Runner,
     SleepTo, Stager,
 };
-use crate::cache::Recent;
+use crate::cache::{Calibration, Recent};
+use crate::files;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::memory::Room;
-use crate::pipelines::{self, Pipeline, Selection, is_text_encoder};
+use crate::pipelines::{self, CALIBRATION_FILE, Pipeline, Selection};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
 use crate::weights::{Placement, Plan, Precision, Shelf, Sources};
@@ -25,7 +26,7 @@ pub struct Blueprint<'a> {
     pub hardware: Hardware,
     split: Split,
     pub plan: Plan,
-    pub pipeline: Box<dyn Pipeline>,
+    pub pipeline: Pipeline,
 }
 
 impl<'a> Blueprint<'a> {
@@ -46,8 +47,19 @@ impl<'a> Blueprint<'a> {
         selection: &Selection,
     ) -> Result<Self> {
         let mut plan = Plan::default();
-        let pipeline = pipelines::build(&checkpoint, selection, &mut plan)?;
-        let split = hardware.split(options.offload, &plan, pipeline.as_ref())?;
+        let mut pipeline = pipelines::build(&checkpoint, selection, &mut plan)?;
+        let (place, json) = match &options.teacache_calibration {
+            Some(path) => {
+                let text = files::decode_text(&files::read(path)?);
+                (path.display().to_string(), Some(text.and_then(|text| files::parse_json(&text))))
+            }
+            None => (format!("{}/{CALIBRATION_FILE}", checkpoint.name()), checkpoint.local_json(CALIBRATION_FILE)?.map(Ok)),
+        };
+        if let Some(json) = json {
+            let taken = json.and_then(Calibration::from_json).and_then(|own| pipeline.calibrate(own, &plan));
+            taken.map_err(|error| error.within(place))?;
+        }
+        let split = hardware.split(options.offload, &plan, &pipeline)?;
         Ok(Self { options, checkpoint, hardware, split, plan, pipeline })
     }
 
@@ -57,13 +69,13 @@ impl<'a> Blueprint<'a> {
 
     pub fn check_rollout(&self, request: &Request) -> Result<()> {
         let order = Order::Rollout(Cow::Borrowed(request), Extras::default());
-        Task::new(self.pipeline.as_ref(), self.room(), order).map(drop)
+        Task::new(&self.pipeline, self.room(), order).map(drop)
     }
 
     pub fn check_replay(&self, trajectory: &Trajectory) -> Result<()> {
         let order =
             Order::Replay { trajectory: Cow::Borrowed(trajectory), means: false, lora: None };
-        Task::new(self.pipeline.as_ref(), self.room(), order).map(drop)
+        Task::new(&self.pipeline, self.room(), order).map(drop)
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -76,11 +88,11 @@ impl<'a> Blueprint<'a> {
 
     pub fn load(self) -> Result<Engine> {
         let (options, threads) = (self.options, Hardware::threads(self.options)?);
-        let offloads = self.split.offloads_text_encoders;
+        let split = self.split;
         let placement = Placement {
             kernels: &self.hardware.kernels,
             dtype: options.dtype,
-            is_offloaded: &|component| offloads && is_text_encoder(component),
+            is_offloaded: &|component| split.offloads(component),
         };
         let (sources, report) = (self.sources()?, self.checkpoint.report());
         let shelves = options.sleep_to == SleepTo::Disk || !self.hardware.kernels.is_gpu();
@@ -88,7 +100,7 @@ impl<'a> Blueprint<'a> {
         shelf.iter().filter(|_| options.state_dir.is_some()).try_for_each(|own| own.check())?;
         // Adapters come first, so that a wrong one is found before the wait for the weights.
         let catalog = sources.catalog(placement)?;
-        let stager = Stager::new(catalog, self.pipeline.dialects(), options)?;
+        let stager = Stager::new(catalog, self.pipeline.dialects, options)?;
         let first_adapters = stager.listed(&options.lora, report)?;
         let weights =
             threads.install(|| sources.load(placement.kernels, &stager.catalog, report))?;
@@ -109,8 +121,9 @@ impl<'a> Blueprint<'a> {
             adapters: Vec::new(),
         };
         let mut engine = Engine {
-            pipeline: self.pipeline,
+            pipeline: Arc::new(self.pipeline),
             weights,
+            rotation: Rotation::new(split.expert_bytes),
             adapters: Adapters::new(options.max_loaded_loras),
             shelf,
             asleep: Vec::new(),

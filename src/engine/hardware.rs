@@ -6,7 +6,7 @@ use rollflow_kernels::{Isa, Kernels};
 use super::{Device, EngineOptions, KernelChoice, Offload};
 use crate::error::{Error, ErrorKind, Result, failed, invalid, require};
 use crate::memory::Room;
-use crate::pipelines::{Pipeline, is_text_encoder};
+use crate::pipelines::{Defaults, EXPERTS, Pipeline, is_text_encoder};
 use crate::weights::{Plan, Precision};
 
 const MOST_THREADS: usize = 1024;
@@ -18,7 +18,15 @@ const HEADROOM: f64 = 1.25;
 #[derive(Clone, Copy, Default)]
 pub struct Split {
     pub offloads_text_encoders: bool,
+    /// The size of one expert, if they take turns on the GPU.
+    pub expert_bytes: Option<f64>,
     pub gpu_bytes: f64,
+}
+
+impl Split {
+    pub fn offloads(self, component: &str) -> bool {
+        (self.offloads_text_encoders && is_text_encoder(component)) || (self.expert_bytes.is_some() && EXPERTS.contains(&component))
+    }
 }
 
 pub struct Hardware {
@@ -74,34 +82,35 @@ impl Hardware {
     }
 
     /// It needs no weights, so a model that cannot fit is refused before it is downloaded.
-    pub fn split(&self, offload: Offload, plan: &Plan, pipeline: &dyn Pipeline) -> Result<Split> {
+    pub fn split(&self, offload: Offload, plan: &Plan, pipeline: &Pipeline) -> Result<Split> {
+        require!(offload != Offload::IdleExpert || pipeline.experts.len() > 1, "offload idle-expert applies only to a model with two experts");
         let room = Room::new(&self.kernels);
         let Some(free) = room.on_gpu(0.0)? else { return Ok(Split::default()) };
         let (all, text) = (plan.gpu_bytes(|_| true), plan.gpu_bytes(is_text_encoder));
-        let offloads_text_encoders = match offload {
-            Offload::None => false,
-            Offload::TextEncoders => true,
-            Offload::Auto => all + HEADROOM * default_request_bytes(pipeline) > free as f64,
+        let idle = plan.gpu_bytes(|name| name == EXPERTS[1]);
+        let is_short = |weights: f64| weights + HEADROOM * default_request_bytes(pipeline) > free as f64;
+        let (offloads_text_encoders, rotates) = match offload {
+            Offload::None => (false, false),
+            Offload::TextEncoders => (true, false),
+            Offload::IdleExpert => (true, true),
+            Offload::Auto => (is_short(all), idle > 0.0 && is_short(all - text)),
         };
-        let gpu_bytes = if offloads_text_encoders { all - text } else { all };
-        let (lean, text) = (all - text, HumanBytes(text as u64));
-        let advice = match lean <= free as f64 {
-            true => format!("offloading would keep {text} of text encoders on the host"),
-            false => format!(
-                "it is too large even without its {text} of text encoders, so use a larger GPU or the cpu device"
-            ),
+        let gpu_bytes = all - if offloads_text_encoders { text } else { 0.0 } - if rotates { idle } else { 0.0 };
+        let (spared, what) = (HumanBytes((text + idle) as u64), if idle > 0.0 { "text encoders and idle expert" } else { "text encoders" });
+        let advice = match all - text - idle <= free as f64 {
+            true => format!("offloading would keep {spared} of {what} on the host"),
+            false => format!("it is too large even without its {spared} of {what}, so use a larger GPU or the cpu device"),
         };
         room.require_on_gpu(gpu_bytes, "the model", &advice)?;
-        Ok(Split { offloads_text_encoders, gpu_bytes })
+        Ok(Split { offloads_text_encoders, expert_bytes: rotates.then_some(idle), gpu_bytes })
     }
 }
 
-/// The room that one picture of the model's own size is made in.
-fn default_request_bytes(pipeline: &dyn Pipeline) -> f64 {
-    let defaults = pipeline.defaults();
-    pipeline.latent_shape(defaults.width, defaults.height, 1).map_or(0.0, |shape| {
-        let cost =
-            pipeline.cost(&shape, defaults.extra_tokens + defaults.max_sequence_length, true);
-        cost.latent + cost.decode.max(cost.evaluation)
+/// The room that one sample of the model's own size is made in.
+fn default_request_bytes(pipeline: &Pipeline) -> f64 {
+    let Defaults { width, height, frames, extra_tokens, max_sequence_length, .. } = pipeline.defaults;
+    pipeline.geometry.latent_shape(width, height, frames).map_or(0.0, |shape| {
+        let cost = pipeline.cost(&shape, extra_tokens + max_sequence_length, 0, true);
+        cost.latent + 2.0 * cost.prompt + cost.vae.max(cost.evaluation)
     })
 }

@@ -1,7 +1,9 @@
 //! The engine: a loaded model that runs requests.
 
 mod blueprint;
+mod calibrate;
 mod diffusion;
+mod experts;
 mod hardware;
 mod lifecycle;
 mod options;
@@ -17,14 +19,15 @@ use rollflow_kernels::Kernels;
 use crate::cache::Recent;
 use crate::error::Result;
 use crate::layers::Pass;
-use crate::memory::Room;
-use crate::pipelines::{Defaults, Encoded, Pipeline, is_text_encoder};
+use crate::pipelines::{Encoded, Pipeline, is_text_encoder};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
 use crate::weights::{Shelf, Stack, Weights};
 pub(crate) use blueprint::Blueprint;
-pub(crate) use diffusion::{Extras, INTERNALS, Order, Outcome, Previews, replay_selection};
+pub(crate) use calibrate::GOOD_PSNR;
+pub(crate) use diffusion::{Extras, INTERNALS, Order, Outcome, Previews, replay_selection, resolved};
+use experts::Rotation;
 use diffusion::{Running, Task};
 pub(crate) use hardware::Hardware;
 use lifecycle::Adapters;
@@ -38,8 +41,9 @@ const PROMPT_CACHE_BYTES: usize = 256 << 20;
 
 /// A model with its weights in memory. Nothing of the checkpoint's files is held open.
 pub struct Engine {
-    pipeline: Box<dyn Pipeline>,
+    pub(crate) pipeline: Arc<Pipeline>,
     weights: Weights,
+    rotation: Rotation,
     adapters: Adapters,
     shelf: Option<Arc<Shelf>>,
     asleep: Vec<Tag>,
@@ -117,7 +121,7 @@ impl Engine {
     fn run_alone(&self, order: Order, report: Report) -> Result<Outcome> {
         self.check_ready()?;
         self.runner.run(|| {
-            let task = Task::new(self.pipeline.as_ref(), Room::new(self.kernels()), order)?;
+            let task = Task::new(&self.pipeline, self.room(), order)?;
             let mut running = Running::start(self, Rc::new(task), report);
             loop {
                 diffusion::tick(vec![&mut running], &|batch, lanes| {
@@ -130,9 +134,7 @@ impl Engine {
         })
     }
 
-    pub(crate) fn defaults(&self) -> Defaults {
-        self.pipeline.defaults()
-    }
+    
 
     pub(crate) fn is_on_gpu(&self) -> bool {
         self.kernels().is_gpu()

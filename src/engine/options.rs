@@ -27,7 +27,9 @@ pub struct EngineOptions {
     pub offload: Offload,
     /// Whether a GPU replays denoising steps as CUDA graphs. It never changes a result.
     pub cuda_graphs: bool,
-    /// Published adapters to load and activate, each as `[NAME=]PATH[:SCALE]`.
+    /// A file from `rollflow calibrate`, in place of any coefficients that the model has.
+    pub teacache_calibration: Option<PathBuf>,
+    /// Published adapters to load and activate, each as `[NAME=]PATH[@EXPERT][:SCALE]`.
     pub lora: Vec<String>,
     /// Whether it takes adapters and refuses full weights, or the reverse. `lora` implies it.
     pub enable_lora: bool,
@@ -59,6 +61,7 @@ impl EngineOptions {
             kernels: KernelChoice::Fast,
             offload: Offload::Auto,
             cuda_graphs: true,
+            teacache_calibration: None,
             lora: Vec::new(),
             enable_lora: false,
             lora_target_modules: None,
@@ -82,12 +85,11 @@ impl EngineOptions {
     }
 
     /// The named components, or else those that are needed. An adapter may need any.
-    pub(crate) fn selection(&self, text_encoders: bool, decoder: bool) -> Selection {
-        let [text_encoders, decoder] =
-            [text_encoders, decoder].map(|own| own || !self.lora.is_empty());
+    pub(crate) fn selection(&self, text_encoders: bool, vae: bool) -> Selection {
+        let [text_encoders, vae] = [text_encoders, vae].map(|own| own || !self.lora.is_empty());
         self.components
             .clone()
-            .map_or(Selection::Needed { text_encoders, decoder }, Selection::Named)
+            .map_or(Selection::Needed { text_encoders, vae }, Selection::Named)
     }
 }
 
@@ -126,10 +128,12 @@ pub enum KernelChoice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Offload {
-    /// The text encoders, if the model would not fit otherwise.
+    /// As little as lets the model fit.
     Auto,
     None,
     TextEncoders,
+    /// The text encoders, and whichever of two experts is not at work.
+    IdleExpert,
 }
 
 /// Which of PEFT's ways to scale an adapter a trainer may use. Files carry their own.

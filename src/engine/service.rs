@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 use rollflow_kernels::SharedRange;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::diffusion::{Order, Outcome};
+use super::diffusion::{Order, Outcome, resolved};
 use super::queue::{Accepted, Caller, Queue};
 use super::{Change, Engine, Stager, Status};
 use crate::error::{Error, ErrorKind, Result, failed};
 use crate::memory::Limits;
-use crate::pipelines::Defaults;
-use crate::rollout::Provenance;
+use crate::pipelines::Pipeline;
+use crate::rollout::request::{Fields, Lora};
+use crate::rollout::{Provenance, Request};
 
 /// Room in the channel for control calls when it is full of requests.
 const CONTROL_CALLS: usize = 256;
@@ -60,9 +61,7 @@ pub struct Service {
     pub gauges: Arc<Gauges>,
     /// As it was loaded.
     pub provenance: Provenance,
-    pub defaults: Defaults,
-    /// The side of the smallest picture that the model makes.
-    pub smallest_side: usize,
+    pub pipeline: Arc<Pipeline>,
 }
 
 fn stopped() -> Error {
@@ -72,9 +71,7 @@ fn stopped() -> Error {
 impl Service {
     pub fn start(engine: Engine, capacity: Capacity) -> Result<Self> {
         let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);
-        let (provenance, defaults) = (engine.provenance.clone(), engine.defaults());
-        let makes = |&side: &usize| engine.pipeline.latent_shape(side, side, 1).is_ok();
-        let smallest_side = (1..defaults.width).find(makes).unwrap_or(defaults.width);
+        let (provenance, pipeline) = (engine.provenance.clone(), engine.pipeline.clone());
         let (status, stager) = (Arc::new(Mutex::new(engine.status())), engine.stager.clone());
         let gauges = Arc::new(Gauges::default());
         let own_gauges = gauges.clone();
@@ -99,8 +96,7 @@ impl Service {
             stager,
             gauges,
             provenance,
-            defaults,
-            smallest_side,
+            pipeline,
         })
     }
 
@@ -157,6 +153,18 @@ impl Service {
         let accepted = self.capacity.queued - self.places.available_permits();
         let running = self.gauges.running.load(Relaxed).min(accepted);
         (running, accepted - running)
+    }
+
+    /// Refuses now what [`submit`](Self::submit) would refuse, but for want of memory. Otherwise
+    /// returns the request with its defaults filled in.
+    pub fn foresee(&self, request: &Request) -> Result<Fields> {
+        let (fields, status) = (resolved(&self.pipeline, self.capacity.limits, request)?, self.status());
+        status.obstacle.map_or(Ok(()), |why| Err(Error::new(ErrorKind::WrongState, why)))?;
+        let is_missing = |lora: &&Lora| status.adapters.iter().all(|own| own.name != lora.name);
+        if let Some(Lora { name, .. }) = fields.lora.iter().flatten().find(is_missing) {
+            return Err(Error::new(ErrorKind::NotFound, format!("there is no lora adapter `{name}`")));
+        }
+        if self.places.available_permits() == 0 { Err(self.busy()) } else { Ok(fields) }
     }
 
     /// Dropping the future ends the work within one batch.

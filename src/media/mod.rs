@@ -1,7 +1,11 @@
-//! Pictures as files.
+//! Pictures and videos as files.
 
 mod picture;
 mod sheet;
+mod upload;
+mod video;
 
 pub use picture::{Format, JPEG_QUALITY, settings_in_png};
 pub use sheet::contact_sheet;
+pub use upload::read_picture;
+pub use video::{Container, MOST_FPS};

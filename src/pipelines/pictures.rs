@@ -1,13 +1,19 @@
 //! Pictures that go into a model, and the frames that come out.
 
 use candle_core::{DType, Device, Tensor};
+use image::imageops::{FilterType, crop_imm};
+use image::{DynamicImage, RgbImage};
 use serde::Serialize;
 
 use super::Pipeline;
-use crate::error::{Computed, Result};
+use crate::error::{Computed, Result, require};
 use crate::layers::Pass;
 use crate::models::vae::Frames;
 use crate::rollout::request::PICTURES;
+use crate::rollout::{Array, ElementType, Request};
+
+/// diffusers' own for image to image.
+const USUAL_STRENGTH: f64 = 0.6;
 
 /// What a model takes a request's picture for.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -44,6 +50,48 @@ impl PictureUse {
 }
 
 impl Pipeline {
+    pub fn check_picture_count(&self, count: usize) -> Result<()> {
+        match self.defaults.image.most() {
+            0 => require!(count == 0, "this model takes no image"),
+            most => require!(count <= most, "this model takes at most {most} image, not {count}"),
+        }
+        require!(count > 0 || self.defaults.image != PictureUse::OpeningClip, "this model needs an image to start the video from");
+        Ok(())
+    }
+
+    /// Gives every group of a request these pictures, of any size. Without a size of its own, it
+    /// takes the first picture's.
+    pub fn attach(&self, request: &mut Request, pictures: Vec<RgbImage>) -> Result<()> {
+        let Some(first) = pictures.first() else { return Ok(()) };
+        self.check_picture_count(pictures.len())?;
+        let (fields, natural) = (&mut request.fields, self.natural_size(first));
+        let width = *fields.width.get_or_insert(natural.0 as usize);
+        let height = *fields.height.get_or_insert(natural.1 as usize);
+        self.geometry.latent_shape(width, height, 1)?;
+        let groups = fields.groups(&request.tensors);
+        crate::memory::require(16.0 * (width * height) as f64 * groups as f64, "the image", "ask for a smaller size")?;
+        if self.defaults.image == PictureUse::Start {
+            fields.strength.get_or_insert(USUAL_STRENGTH);
+        }
+        let fills_frame = self.defaults.image != PictureUse::Reference || fields.strength.is_some_and(|own| own < 1.0);
+        for (number, picture) in pictures.into_iter().enumerate() {
+            let is_frame = number == 0 && fills_frame;
+            let (width, height) = if is_frame { (width as u32, height as u32) } else { self.natural_size(&picture) };
+            let pixels = fitted(picture, width, height, self.geometry.multiple() as u32).repeat(groups);
+            let array = Array::new(ElementType::U8, &[groups, height as usize, width as usize, 3], pixels)?;
+            request.tensors.insert(PICTURES[number][0].to_owned(), array);
+        }
+        Ok(())
+    }
+
+    /// The picture's own size, shrunk to the model's usual area and cut to its multiple.
+    fn natural_size(&self, picture: &RgbImage) -> (u32, u32) {
+        let (width, height, multiple) = (f64::from(picture.width()), f64::from(picture.height()), self.geometry.multiple());
+        let scale = ((self.defaults.width * self.defaults.height) as f64 / (width * height)).sqrt().min(1.0);
+        let side = |own: f64| self.geometry.nearest_side((own * scale + 1e-6) as usize / multiple * multiple) as u32;
+        (side(width), side(height))
+    }
+
     /// The shape of a picture's latent, beside a sample's. `None` is an axis of any length.
     pub fn picture_shape(&self, latent_shape: &[usize]) -> Vec<Option<usize>> {
         let mut shape: Vec<_> = latent_shape.iter().copied().map(Some).collect();
@@ -81,4 +129,15 @@ impl Pipeline {
         };
         decode().computed()
     }
+}
+
+/// The picture's centre, scaled to fill the size. One that is less than `slack` larger is only cut.
+fn fitted(picture: RgbImage, width: u32, height: u32, slack: u32) -> Vec<u8> {
+    let (own_width, own_height) = picture.dimensions();
+    let is_near = (width..width + slack).contains(&own_width) && (height..height + slack).contains(&own_height);
+    let scale = if is_near { 1.0 } else { (f64::from(own_width) / f64::from(width)).min(f64::from(own_height) / f64::from(height)) };
+    let kept = |side: u32, own: u32| ((f64::from(side) * scale).round() as u32).clamp(1, own);
+    let (across, down) = (kept(width, own_width), kept(height, own_height));
+    let centre = crop_imm(&picture, (own_width - across) / 2, (own_height - down) / 2, across, down).to_image();
+    DynamicImage::from(centre).resize_exact(width, height, FilterType::Lanczos3).into_bytes()
 }

@@ -106,7 +106,7 @@ fn common_settings(header: &Header) -> serde_json::Map<String, Value> {
         step_seeds: emptied(&request.step_seeds),
         ..request.clone()
     };
-    let rest = serde_json::json!({"text_encoders": header.text_encoders, "given": header.given});
+    let rest = serde_json::json!({"text_encoders": header.text_encoders, "given": header.given, "teacache_calibration": header.teacache_calibration});
     let parts = [serde_json::json!(request), serde_json::json!(header.provenance), rest];
     parts.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect()
 }

@@ -45,6 +45,10 @@ impl<'a> Pictures<'a> {
         picture(self.pixels.at(&[row, 0]))
     }
 
+    pub fn frames(&self, row: usize) -> impl ExactSizeIterator<Item = RgbImage> {
+        (0..self.pixels.shape()[1]).map(move |frame| picture(self.pixels.at(&[row, frame])))
+    }
+
     /// The JSON for the PNG of the row that has this seed.
     pub fn settings(&self, seed: u64) -> Result<String> {
         let header = &self.trajectory.header;
@@ -77,6 +81,7 @@ impl<'a> Pictures<'a> {
         };
         let captions: Vec<String> =
             (0..self.trajectory.rows() / request.group_size()).map(caption).collect();
-        media::contact_sheet(&captions, request.group_size(), self.size(), |row| self.row(row))
+        let middle = |row| picture(self.pixels.at(&[row, self.pixels.shape()[1] / 2]));
+        media::contact_sheet(&captions, request.group_size(), self.size(), middle)
     }
 }

@@ -1,10 +1,10 @@
 //! A rollout request. The engine answers with the same type, its defaults filled in.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{Array, Arrays, Message};
+use super::{Array, Arrays, ElementType, Message};
 use crate::error::{Result, from_json, invalid, require};
 use crate::files;
 use crate::weights::Precision;
@@ -44,6 +44,10 @@ optional_fields!(Fields {
     max_sequence_length: usize,
     shift: f64,
     cfg_scale: f64,
+    cfg_scale_2: f64,
+    boundary_ratio: f64,
+    embedded_guidance: f64,
+    strength: f64,
     skip_layer_guidance: SkipLayerGuidance,
     sigmas: Vec<f32>,
     timesteps: Vec<f32>,
@@ -58,6 +62,7 @@ optional_fields!(Fields {
     step_seeds: Vec<Vec<u64>>,
     rng: Rng,
     lora: Vec<Lora>,
+    teacache: f64,
     outputs: Vec<Output>,
     pixel_dtype: PixelType,
 });
@@ -88,7 +93,7 @@ macro_rules! choice {
     };
 }
 
-choice!(Solver: Euler, Dpm2);
+choice!(Solver: Euler, Dpm2, Unipc);
 choice!(Rule: Flow, Dance, Cps);
 choice!(Rng: Chacha, Torch);
 choice!(Output: Pixels, Conditions, Means);
@@ -100,6 +105,41 @@ choice!(Every: All);
 pub enum Keep {
     Every(Every),
     Positions(Vec<usize>),
+}
+
+/// The condition that says which of a prompt's rows count.
+pub const MASK: &str = "mask";
+
+/// The tensors of a group's pictures, and those of their latents, which win over them.
+pub const PICTURES: [[&str; 2]; 6] = [
+    ["image", "conditions.image_latent"],
+    ["image_2", "conditions.image_latent_2"],
+    ["image_3", "conditions.image_latent_3"],
+    ["image_4", "conditions.image_latent_4"],
+    ["image_5", "conditions.image_latent_5"],
+    ["image_6", "conditions.image_latent_6"],
+];
+
+pub fn is_picture(tensor: &str) -> bool {
+    PICTURES.as_flattened().contains(&tensor)
+}
+
+/// Whether a picture must be encoded.
+pub fn has_raw_picture(tensors: &Arrays) -> bool {
+    PICTURES.iter().any(|[picture, latent]| tensors.contains_key(*picture) && !tensors.contains_key(*latent))
+}
+
+/// Only masks and pictures may hold whole numbers.
+pub fn check_values(name: &str, array: &Array) -> Result<()> {
+    let is_mask = Side::of(name).is_some_and(|(_, condition)| condition == MASK);
+    let is_raw = PICTURES.iter().any(|[picture, _]| *picture == name);
+    if is_mask {
+        require!(array.to_f32().iter().all(|flag| [0.0, 1.0].contains(flag)), "tensor {name} must hold only 0 and 1");
+    } else if !(is_raw && array.element_type() == ElementType::U8) {
+        array.check_finite(name)?;
+        require!(!is_raw || array.to_f32().iter().all(|value| (0.0..=1.0).contains(value)), "tensor {name} must be u8, or lie between 0 and 1");
+    }
+    Ok(())
 }
 
 /// Which of a group's two prompts.
@@ -118,15 +158,19 @@ impl Side {
         }
     }
 
-    /// The side and condition that a tensor holds, if it holds one.
+    /// The side and condition that a tensor holds, if it holds one of a prompt's.
     pub fn of(tensor: &str) -> Option<(Self, &str)> {
         [Self::Positive, Self::Negative]
             .into_iter()
-            .find_map(|side| Some((side, tensor.strip_prefix(&side.tensor(""))?)))
+            .find_map(|side| Some((side, tensor.strip_prefix(&side.tensor(""))?))).filter(|_| !is_picture(tensor))
     }
 
     pub fn is_given(self, tensors: &Arrays) -> bool {
-        tensors.keys().any(|name| name.starts_with(&self.tensor("")))
+        tensors.keys().any(|name| self.owns(name))
+    }
+
+    fn owns(self, tensor: &str) -> bool {
+        Self::of(tensor).is_some_and(|(side, _)| side == self)
     }
 }
 
@@ -161,7 +205,11 @@ impl Fields {
             ));
         };
         fields.values_mut().for_each(narrow_whole_numbers);
-        refuse_unsupported(&mut fields)?;
+        require!(
+            fields.shift_remove("guidance_scale").is_none_or(|value| value.is_null()),
+            "`guidance_scale` is ambiguous between model families; use `cfg_scale` for classifier-free guidance \
+             (`embedded_guidance` is FLUX.1's distilled kind)"
+        );
         from_json(Value::Object(fields))
     }
 
@@ -171,13 +219,13 @@ impl Fields {
 
     /// Whether a prompt must be encoded. Guidance is taken to be on unless it is turned off.
     pub fn needs_text_encoders(&self, tensors: &Arrays) -> bool {
-        let guided = self.cfg_scale.is_none_or(|scale| scale > 1.0);
+        let guided = self.cfg_scale.is_none_or(|scale| scale > 1.0) || self.cfg_scale_2 > Some(1.0);
         !Side::Positive.is_given(tensors) || (guided && !Side::Negative.is_given(tensors))
     }
 
     /// The number of prompts, whether they come as text or as conditions.
     pub fn groups(&self, tensors: &Arrays) -> usize {
-        let given = tensors.iter().find(|(name, _)| name.starts_with(&Side::Positive.tensor("")));
+        let given = tensors.iter().find(|(name, _)| Side::Positive.owns(name));
         let given = given.and_then(|(_, array)| array.shape().first().copied());
         self.prompts.as_ref().map(Vec::len).or(given).unwrap_or(0)
     }
@@ -197,10 +245,22 @@ impl Fields {
         self.sde.as_ref().and_then(|sde| sde.steps.as_deref()).unwrap_or_default()
     }
 
+    /// The step that a resolved request starts at. As in diffusers, strength leaves out the earliest.
+    pub fn first_step(&self) -> usize {
+        let steps = self.steps.unwrap_or(0);
+        let left_out = steps as f64 - steps as f64 * self.strength.unwrap_or(1.0);
+        (left_out as usize).min(steps.saturating_sub(1))
+    }
+
+    /// How many prompts each sample of a resolved request is denoised with.
+    pub fn branches(&self) -> usize {
+        1 + usize::from(self.cfg_scale > Some(1.0) || self.cfg_scale_2 > Some(1.0))
+    }
+
     /// The positions that a resolved request keeps, in order.
     pub fn positions(&self) -> Vec<usize> {
         let last = self.steps.unwrap_or(0);
-        let Some(Keep::Positions(asked)) = &self.keep else { return (0..=last).collect() };
+        let Some(Keep::Positions(asked)) = &self.keep else { return (self.first_step()..=last).collect() };
         let ends = self.sde_steps().iter().flat_map(|&step| [step, step.saturating_add(1)]);
         let mut positions: Vec<usize> = asked.iter().copied().chain(ends).chain([last]).collect();
         positions.sort_unstable();
@@ -229,23 +289,4 @@ pub fn narrow_whole_numbers(value: &mut Value) {
     }
 }
 
-/// Fields that trainers send for features that this engine lacks pass only when they ask for nothing.
-fn refuse_unsupported(fields: &mut Map<String, Value>) -> Result<()> {
-    let unsupported = [
-        (
-            "guidance_scale",
-            vec![],
-            "is ambiguous between model families; use `cfg_scale` for classifier-free guidance (`embedded_guidance` is FLUX.1's distilled kind)",
-        ),
-        ("embedded_guidance", vec![], "applies only to FLUX.1; use `cfg_scale`"),
-        ("boundary_ratio", vec![], "applies only to WAN 2.2"),
-        ("cfg_scale_2", vec![], "applies only to WAN 2.2"),
-        ("strength", vec![json!(1)], "must be 1: image to image is not supported"),
-        ("teacache", vec![], "is not supported"),
-    ];
-    for (name, neutral, why) in unsupported {
-        let value = fields.shift_remove(name).unwrap_or_default();
-        require!(value.is_null() || neutral.contains(&value), "`{name}` {why}");
-    }
-    Ok(())
-}
+

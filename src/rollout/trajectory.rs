@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::request::{Fields, Lora, Output, PixelType, Side};
+use super::request::{Fields, Lora, Output, PixelType, Side, check_values, is_picture};
 use super::{Array, Arrays, ElementType, Message, Request};
 use crate::error::{Result, from_json, invalid, require};
 use crate::files;
@@ -33,6 +33,9 @@ pub struct Header {
     pub text_encoders: Vec<String>,
     /// The request tensors that the driver supplied.
     pub given: Vec<String>,
+    /// The calibration that chose which steps to skip.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub teacache_calibration: Option<serde_json::Value>,
     pub denoiser_evaluations: u64,
     pub warnings: Vec<String>,
     /// Seconds, by stage.
@@ -77,8 +80,9 @@ pub(super) enum Axis {
 
 pub(super) fn axis(name: &str) -> Option<Axis> {
     match name {
-        "latents" | "log_probs" | "means" | "pixels" | "prompt_index" => Some(Axis::Samples),
+        "latents" | "log_probs" | "means" | "pixels" | "prompt_index" | "skipped" => Some(Axis::Samples),
         "positions" | "sigmas" | "timesteps" | "sde_steps" | "step_std" => Some(Axis::Shared),
+        _ if is_picture(name) => Some(Axis::Prompts),
         _ => Side::of(name).map(|_| Axis::Prompts),
     }
 }
@@ -158,7 +162,7 @@ impl Trajectory {
         serde_json::to_string(&self.header).expect("a header has only string keys")
     }
 
-    /// The resolved request, with the conditions that are stored. It reproduces the trajectory,
+    /// The resolved request, with the conditions and pictures that are stored. It reproduces it,
     /// once any noise tensors that the driver supplied are added again.
     pub fn request(&self) -> Request {
         let conditions = self.tensors.iter().filter(|(name, _)| axis(name) == Some(Axis::Prompts));
@@ -202,6 +206,7 @@ impl Trajectory {
         let computed = [
             ("latents", true, latent_type, [&[rows, positions], latent].concat()),
             ("log_probs", stochastic, ElementType::F32, vec![rows, scored]),
+            ("skipped", request.teacache.is_some(), ElementType::U8, vec![rows, request.branches(), request.steps.unwrap_or(0)]),
             ("step_std", stochastic, ElementType::F32, vec![scored]),
             (
                 "means",
@@ -238,7 +243,7 @@ impl Trajectory {
             let aligned = axis != Axis::Prompts || array.shape().first() == Some(&(rows / group));
             require!(aligned, "tensor {name} is {array:?}, but there are {} prompts", rows / group);
             if axis == Axis::Prompts || array.element_type().is_float() {
-                array.check_finite(name)?;
+                check_values(name, array)?;
             }
         }
         Ok(())

@@ -29,6 +29,8 @@ const FREE_BYTES: usize = 4 << 10;
 /// Parsed, JSON takes many times its own size.
 const MOST_JSON_BYTES: usize = 16 << 20;
 
+const MOST_PICTURE_BYTES: usize = 256 << 20;
+
 /// Below this, a body is not worth asking the system about.
 const LARGE_BYTES: usize = 64 << 20;
 
@@ -38,7 +40,14 @@ pub struct Upload {
     pub room: Option<OwnedSemaphorePermit>,
 }
 
-pub async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<Upload, Failure> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Holds {
+    Json,
+    JsonOrTensors,
+    Pictures,
+}
+
+pub async fn read(request: Request, app: &App, holds: Holds) -> Result<Upload, Failure> {
     let too_large = |what: &str, limit: usize| {
         Failure::new(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -47,14 +56,15 @@ pub async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<U
     };
     let check = |length: usize, is_json: bool| match app.options.max_body_bytes {
         limit if length > limit => Err(too_large("this server's max_body_bytes", limit)),
-        _ if is_json && length > MOST_JSON_BYTES => {
+        _ if holds == Holds::Pictures && length > MOST_PICTURE_BYTES => Err(too_large("the limit for pictures", MOST_PICTURE_BYTES)),
+        _ if holds != Holds::Pictures && is_json && length > MOST_JSON_BYTES => {
             Err(too_large("the limit for JSON", MOST_JSON_BYTES))
         }
         _ => Ok(()),
     };
     let declared = request.headers().get(header::CONTENT_LENGTH);
     let declared = declared.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
-    check(declared, !may_be_tensors)?;
+    check(declared, holds == Holds::Json)?;
     if declared > LARGE_BYTES {
         memory::require(2.0 * declared as f64, "the body", "send fewer rows at a time")?;
     }
@@ -67,7 +77,7 @@ pub async fn read(request: Request, app: &App, may_be_tensors: bool) -> Result<U
         let chunk = chunk.map_err(|error| invalid!("the body broke off: {error}"))?;
         let (before, after) = (upload.bytes.len(), upload.bytes.len() + chunk.len());
         let is_text = before > 8 && !Message::starts(&upload.bytes);
-        check(after.max(declared), !may_be_tensors || is_text)?;
+        check(after.max(declared), holds == Holds::Json || is_text)?;
         let permits = |length: usize| length.saturating_sub(FREE_BYTES).div_ceil(UNIT);
         let more =
             app.body_room.clone().try_acquire_many_owned((permits(after) - permits(before)) as u32);
@@ -92,7 +102,7 @@ impl FromRequest<Arc<App>> for Upload {
     type Rejection = Failure;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
-        read(request, app, true).await
+        read(request, app, Holds::JsonOrTensors).await
     }
 }
 
@@ -103,7 +113,7 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Fields<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
-        let upload = read(request, app, false).await?;
+        let upload = read(request, app, Holds::Json).await?;
         Ok(Self(super::off_thread(move || fields(&upload.bytes)).await?))
     }
 }

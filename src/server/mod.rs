@@ -2,9 +2,11 @@
 
 mod body;
 mod bucket;
+mod clips;
 mod commit;
 mod connections;
 mod failure;
+mod form;
 mod guard;
 mod metrics;
 mod routes;
@@ -56,6 +58,8 @@ struct App {
     unsent_bytes: Arc<AtomicUsize>,
     /// Pictures that URLs point to, by reply: their media type and their bytes.
     pictures: Mutex<Recent<String, (&'static str, Vec<Bytes>)>>,
+    clips: clips::Clips,
+    decoding: tokio::sync::Mutex<()>,
     /// Health probes need no key, so they take turns.
     probing: tokio::sync::Mutex<()>,
     transactions: Arc<Transactions>,
@@ -163,6 +167,8 @@ impl App {
             body_room: Arc::new(Semaphore::new(options.max_body_bytes.div_ceil(body::UNIT))),
             unsent_bytes: Arc::default(),
             pictures: Mutex::new(Recent::new(options.image_store_bytes)),
+            clips: clips::Clips::new(options.video_store_bytes),
+            decoding: tokio::sync::Mutex::new(()),
             probing: tokio::sync::Mutex::new(()),
             transactions: Arc::new(Transactions::new(Duration::from_secs_f64(
                 options.weight_update_timeout,

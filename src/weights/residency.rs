@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use half::bf16;
 use rayon::prelude::*;
-use rollflow_kernels::{Kernels, Pinned};
+use rollflow_kernels::{Kernels, Matrix, Pinned};
 
 use super::shelf::Extent;
 use super::{Catalog, Form, Place, Shelf, Slot, Staged, Value, Weights};
@@ -188,18 +188,16 @@ impl Weights {
     }
 
     /// The same weights, with a copy on the GPU of a component that is offloaded.
-    pub fn with_uploaded(&self, kernels: &Kernels, catalog: &Catalog, component: &str) -> Result<Self> {
+    pub fn with_uploaded(&self, kernels: &Kernels, catalog: &Catalog, component: &str) -> candle_core::Result<Self> {
         let slot = |(slot, entry): (&Slot, &super::Entry)| {
-            let value = match slot.value.as_ref().filter(|_| entry.component.name == component) {
-                Some(value) => {
-                    let uploaded = kernels.upload_unrounded(value.unpacked()?).computed()?;
-                    Some(Arc::new(slot.form.value_of(uploaded)?))
-                }
+            let value = match slot.value.as_deref().filter(|_| entry.component.name == component) {
+                Some(Value::Matrix(matrix)) => Some(Arc::new(Value::Matrix(Matrix::for_gpu(&kernels.upload_unrounded(matrix.plain()?)?)?))),
+                Some(Value::Tensor(tensor)) => Some(Arc::new(Value::Tensor(kernels.upload_unrounded(tensor)?))),
                 None => slot.value.clone(),
             };
             Ok(Slot { value, ..Slot::new(slot.form.clone(), None) })
         };
-        Ok(Self { slots: self.slots.iter().zip(&catalog.entries).map(slot).collect::<Result<_>>()? })
+        Ok(Self { slots: self.slots.iter().zip(&catalog.entries).map(slot).collect::<candle_core::Result<_>>()? })
     }
 
     /// The handles of those that were discarded and have not been sent again.

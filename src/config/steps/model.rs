@@ -42,7 +42,7 @@ fn model(draft: &mut Draft) -> Result<()> {
     let mut options = engine_options(|name| draft.read(name))?;
     options.device = Device::Cpu;
     let blueprint = Blueprint::open(&options, options.selection(true, true), SILENT)?;
-    draft.set("architecture", blueprint.pipeline.architecture(), "from model_index.json")?;
+    draft.set("architecture", &blueprint.pipeline.architecture, "from model_index.json")?;
     if options.components.is_none() {
         let names: Vec<&str> = blueprint.plan.components.iter().map(|(own, _)| own.name).collect();
         draft.set("components", &names.join(","), "all that the checkpoint has")?;

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::memory::{self, Room};
 use crate::pipelines::Pipeline;
 use crate::rollout::Arrays;
-use crate::rollout::request::{Output, Side};
+use crate::rollout::request::{Output, Side, is_picture};
 
 /// The activations of one forward pass on a CPU. Real models reach full speed well below it.
 const BATCH_BYTES: f64 = (128 << 20) as f64;
@@ -34,22 +34,20 @@ pub struct Batching {
     pub lanes: usize,
     /// Samples that are denoised together.
     pub rows: usize,
-    /// What those and the result hold.
+    /// Prompts that those may have between them.
+    pub cohorts: usize,
+    /// What all those and the result hold.
     pub bytes: f64,
 }
 
 /// Refuses a request that cannot fit.
-pub fn plan(
-    recipe: &Recipe,
-    pipeline: &dyn Pipeline,
-    room: Room,
-    tensors: &Arrays,
-    text_tokens: usize,
-) -> Result<Batching> {
-    let cost = pipeline.cost(&recipe.latent_shape, text_tokens, room.kernels.is_gpu());
+pub fn plan(recipe: &Recipe, pipeline: &Pipeline, room: Room, tensors: &Arrays) -> Result<Batching> {
+    let mut cost = pipeline.cost(&recipe.latent_shape, recipe.text_tokens, recipe.picture_tokens, room.kernels.is_gpu());
+    let sides = recipe.sides().len();
+    cost.latent += recipe.request.teacache.map_or(0.0, |_| cost.teacache * sides as f64);
     let fitting = |bytes: f64| ((bytes / cost.evaluation) as usize).max(1);
-    let decode = if recipe.request.wants(Output::Pixels) { cost.decode } else { 0.0 };
-    let (result, limits) = (result_bytes(recipe, pipeline, tensors, text_tokens), room.limits);
+    let decode = if recipe.request.wants(Output::Pixels) || recipe.pictures > 0 { cost.vae } else { 0.0 };
+    let (result, limits) = (result_bytes(recipe, pipeline, tensors), room.limits);
     memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
     memory::within_limit(
         "bytes to hold",
@@ -59,7 +57,10 @@ pub fn plan(
     )?;
     let rows = ((limits.budget_bytes - result).min(WAVE_BYTES) / cost.latent) as usize;
     let rows = rows.clamp(1, recipe.rows);
-    let in_flight = cost.latent * rows as f64;
+    let size = if room.kernels.is_gpu() { GPU_BATCH } else { fitting(BATCH_BYTES) };
+    // Enough to fill a batch even while all siblings still share their evaluations.
+    let cohorts = size.min((WAVE_BYTES / cost.prompt) as usize).div_ceil(sides).clamp(1, recipe.groups().min(rows));
+    let in_flight = cost.latent * rows as f64 + cost.prompt * (cohorts * sides) as f64;
     let bytes = result + in_flight;
     let working = |evaluations: usize| in_flight + decode.max(cost.evaluation * evaluations as f64);
     if room.kernels.is_gpu() {
@@ -68,11 +69,10 @@ pub fn plan(
         let wanted = fitting(LANES_BYTES).min(MOST_LANES);
         let spare = room.on_gpu(working(wanted))?.unwrap_or(0) as f64;
         let lanes = wanted.min(fitting(spare - in_flight));
-        Ok(Batching { size: GPU_BATCH, lanes, rows, bytes })
+        Ok(Batching { size, lanes, rows, cohorts, bytes })
     } else {
-        let size = fitting(BATCH_BYTES);
         memory::require(result + working(size), "the request", ADVICE)?;
-        Ok(Batching { size, lanes: 1, rows, bytes })
+        Ok(Batching { size, lanes: 1, rows, cohorts, bytes })
     }
 }
 
@@ -80,18 +80,12 @@ fn elements(shape: &[usize]) -> f64 {
     shape.iter().map(|&axis| axis as f64).product()
 }
 
-fn result_bytes(
-    recipe: &Recipe,
-    pipeline: &dyn Pipeline,
-    tensors: &Arrays,
-    text_tokens: usize,
-) -> f64 {
+fn result_bytes(recipe: &Recipe, pipeline: &Pipeline, tensors: &Arrays) -> f64 {
     let recorded = recorder::layout(recipe);
     let recorded =
         recorded.iter().map(|(_, element, shape)| element.size() as f64 * elements(shape));
-    let shapes = pipeline.condition_shapes();
-    let prompt = shapes.iter().map(|(_, axes)| {
-        axes.iter().map(|axis| axis.unwrap_or(text_tokens) as f64).product::<f64>()
+    let prompt = pipeline.conditions.iter().map(|(_, axes)| {
+        axes.iter().map(|axis| axis.unwrap_or(recipe.text_tokens) as f64).product::<f64>()
     });
     let keeps_conditions =
         recipe.request.wants(Output::Conditions) || Side::Positive.is_given(tensors);
@@ -99,5 +93,6 @@ fn result_bytes(
     let prompts = if keeps_conditions { recipe.sides().len() * copies } else { 0 };
     let repeated =
         if recipe.repeats_prompt { recipe.request.texts().map(str::len).sum() } else { 0 };
-    recorded.sum::<f64>() + 4.0 * prompt.sum::<f64>() * prompts as f64 + (repeated * copies) as f64
+    let pictures = tensors.iter().filter(|(name, _)| is_picture(name)).map(|(_, own)| own.bytes().len() as f64);
+    recorded.chain(pictures).sum::<f64>() + 4.0 * prompt.sum::<f64>() * prompts as f64 + (repeated * copies) as f64
 }

@@ -11,7 +11,7 @@ use rollflow_kernels::Kernels;
 
 use super::recipe::Recipe;
 use crate::error::{Computed, Result};
-use crate::rollout::request::{Rng, Side};
+use crate::rollout::request::{PICTURES, Rng, Side};
 use crate::rollout::{Array, Arrays, Slice, Trajectory};
 use crate::samplers::noise;
 
@@ -25,6 +25,12 @@ pub enum Source<'a> {
 pub enum PromptSource<'a> {
     Text(&'a str),
     Given(Vec<(&'static str, Slice<'a>)>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum PictureSource<'a> {
+    Pixels(Slice<'a>),
+    Latent(Slice<'a>),
 }
 
 pub struct Inputs<'a> {
@@ -56,6 +62,14 @@ impl<'a> Inputs<'a> {
                 PromptSource::Given(self.recipe.conditions.iter().map(slice).collect())
             }
         }
+    }
+
+    pub fn pictures(&self, group: usize) -> Vec<PictureSource<'a>> {
+        let source = |[picture, latent]: &[&str; 2]| match self.tensors.get(*latent) {
+            Some(latents) => PictureSource::Latent(latents.at(&[group])),
+            None => PictureSource::Pixels(self.tensors[*picture].at(&[group])),
+        };
+        PICTURES[..self.recipe.pictures].iter().map(source).collect()
     }
 
     /// The latent that `step` starts from: a rollout's first, or any of a replay's.

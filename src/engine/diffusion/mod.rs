@@ -8,24 +8,27 @@ mod job;
 mod recipe;
 mod recorder;
 mod resolve;
+mod skipping;
 mod task;
+mod tensors;
 mod warnings;
 mod wave;
 
 use crate::pipelines::Selection;
 use crate::rollout::Trajectory;
+use crate::rollout::request::has_raw_picture;
 pub use batcher::{Evaluate, Running, contained, tick};
 pub use denoiser::evaluate;
 pub use recorder::INTERNALS;
-pub use task::{Extras, Order, Outcome, Previews, Task};
+pub use task::{Extras, Order, Outcome, Previews, Task, resolved};
 
-/// The denoiser, and the rollout's text encoders unless their output is stored. Adapters may bind
+/// The denoisers, and the rollout's encoders unless their output is stored. Adapters may bind
 /// to whatever the rollout used.
 pub fn replay_selection(trajectory: &Trajectory, is_adapted: bool) -> Selection {
-    let (header, mut names) = (&trajectory.header, vec!["transformer".to_owned()]);
+    let (header, mut names) = (&trajectory.header, Vec::new());
     if is_adapted || header.request.needs_text_encoders(&trajectory.tensors) {
         names.extend_from_slice(&header.text_encoders);
     }
-    names.extend(is_adapted.then(|| "vae".to_owned()));
-    Selection::Named(names)
+    names.extend((is_adapted || has_raw_picture(&trajectory.tensors)).then(|| "vae".to_owned()));
+    Selection::Beside(names)
 }

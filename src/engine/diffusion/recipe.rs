@@ -2,13 +2,14 @@
 
 use candle_core::DType;
 
-use super::budget::{self, Batching};
-use super::resolve;
-use crate::error::{Error, Result, invalid, require};
-use crate::memory::{self, Room};
-use crate::pipelines::Pipeline;
+use super::budget::Batching;
+use super::resolve::{self, Turn};
+use super::tensors;
+use crate::error::{Result, require};
+use crate::memory::{self, Limits};
+use crate::pipelines::{PictureUse, Pipeline};
 use crate::rollout::Arrays;
-use crate::rollout::request::{Fields, Output, Side};
+use crate::rollout::request::{Fields, Output, PICTURES, Side, has_raw_picture};
 use crate::samplers::rules::Transition;
 use crate::weights::Precision;
 
@@ -34,12 +35,20 @@ pub struct Recipe {
     pub sigmas: Vec<f32>,
     pub timesteps: Vec<f32>,
     pub transitions: Vec<Transition>,
-    pub cfg_scale: Option<f32>,
+    pub turns: Vec<Turn>,
+    pub rescaled_patch: Option<usize>,
     pub skip_guidance: Option<SkipGuidance>,
     /// The names of a prompt's conditions.
     pub conditions: Vec<&'static str>,
     /// The encoders that will run, if any prompt needs them.
     pub text_encoders: Vec<String>,
+    /// How many pictures each group has, of those that are needed.
+    pub pictures: usize,
+    pub starts_from_picture: bool,
+    /// The most tokens of text that an evaluation can have, and those of reference pictures.
+    pub text_tokens: usize,
+    pub picture_tokens: usize,
+    /// Left for [`budget::plan`](super::budget::plan).
     pub batching: Batching,
 }
 
@@ -52,26 +61,31 @@ pub struct SkipGuidance {
 impl Recipe {
     /// `tensors` are a request's, or for a replay the trajectory's.
     pub fn new(
-        pipeline: &dyn Pipeline,
-        room: Room,
+        pipeline: &Pipeline,
+        limits: Limits,
         fields: &Fields,
         tensors: &Arrays,
         purpose: Purpose,
     ) -> Result<Self> {
-        check_limits(fields, pipeline, tensors, room)?;
+        check_limits(fields, pipeline, tensors, limits)?;
         let is_replay = purpose == Purpose::Replay;
         let mut request = fields.clone();
-        let (latent_shape, pixel_shape) = resolve::size(&mut request, pipeline)?;
-        let (sigmas, timesteps) = resolve::schedule(&mut request, pipeline)?;
+        let (latent_shape, pixel_shape) = resolve::size(&mut request, pipeline, tensors)?;
+        let (sigmas, timesteps) = resolve::schedule(&mut request, pipeline, &latent_shape)?;
+        let pictures = tensors::count_pictures(&mut request, pipeline, tensors)?;
         let transitions = resolve::transitions(&mut request, &sigmas)?;
-        let (cfg_scale, skip_guidance) =
-            resolve::guidance(&mut request, pipeline, timesteps.len())?;
+        let turns = resolve::turns(&mut request, pipeline, tensors, &timesteps)?;
+        let skip_guidance = resolve::skip_guidance(&mut request, pipeline, timesteps.len())?;
+        resolve::teacache(&request, pipeline)?;
         resolve::outputs(&mut request, timesteps.len())?;
         let rows = count_rows(&mut request, tensors)?;
         resolve::seeds(&mut request, rows)?;
-        if request.wants(Output::Pixels) {
-            pipeline.check_decoder()?;
+        let picture_use = pipeline.defaults.image;
+        let pictures = if is_replay && !picture_use.is_shown() { 0 } else { pictures };
+        if request.wants(Output::Pixels) || (pictures > 0 && has_raw_picture(tensors)) {
+            pipeline.vae()?;
         }
+        let can_start = picture_use == PictureUse::Start || request.strength.is_some_and(|own| own < 1.0);
         let encodes = request.needs_text_encoders(tensors);
         let mut recipe = Self {
             request,
@@ -84,18 +98,23 @@ impl Recipe {
             sigmas,
             timesteps,
             transitions,
-            cfg_scale,
+            turns,
+            rescaled_patch: pipeline.guidance.rescaled_patch,
             skip_guidance,
-            conditions: pipeline.condition_shapes().into_iter().map(|(name, _)| name).collect(),
+            conditions: pipeline.conditions.iter().map(|(name, _)| *name).collect(),
+            pictures,
+            starts_from_picture: pictures > 0 && can_start && !is_replay,
+            text_tokens: 0,
+            picture_tokens: 0,
             text_encoders: if encodes { pipeline.text_encoders()? } else { Vec::new() },
             batching: Batching::default(),
         };
         if !is_replay {
-            recipe.check_request_tensors(tensors)?;
+            tensors::check_request(&recipe, tensors)?;
         }
-        recipe.settle_negatives(tensors)?;
-        let text_tokens = recipe.check_conditions(pipeline, tensors)?;
-        recipe.batching = budget::plan(&recipe, pipeline, room, tensors, text_tokens)?;
+        recipe.settle_negatives(pipeline.guidance.blank, tensors)?;
+        recipe.text_tokens = tensors::check_conditions(&recipe, pipeline, tensors)?;
+        recipe.picture_tokens = tensors::check_pictures(&recipe, pipeline, tensors)?;
         Ok(recipe)
     }
 
@@ -105,7 +124,7 @@ impl Recipe {
 
     /// The prompts that each group is denoised with.
     pub fn sides(&self) -> &'static [Side] {
-        if self.cfg_scale.is_some() { &[Side::Positive, Side::Negative] } else { &[Side::Positive] }
+        &[Side::Positive, Side::Negative][..self.request.branches()]
     }
 
     /// The steps that run. A replay needs only the stochastic ones.
@@ -113,7 +132,7 @@ impl Recipe {
         if self.is_replay {
             self.request.sde_steps().to_vec()
         } else {
-            (0..self.timesteps.len()).collect()
+            (self.request.first_step()..self.timesteps.len()).collect()
         }
     }
 
@@ -130,109 +149,28 @@ impl Recipe {
         self.request.sde_steps().binary_search(&step).ok()
     }
 
-    fn settle_negatives(&mut self, tensors: &Arrays) -> Result<()> {
-        let groups = self.groups();
+    fn settle_negatives(&mut self, blank: &str, tensors: &Arrays) -> Result<()> {
+        let (groups, is_guided) = (self.groups(), self.request.branches() > 1);
         let negatives = &mut self.request.negative_prompts;
         let count = negatives.as_ref().map_or(groups, Vec::len);
         require!(count == groups, "negative_prompts has {count} entries for {groups} prompts");
-        if self.cfg_scale.is_some() && !Side::Negative.is_given(tensors) {
-            negatives.get_or_insert_with(|| vec![String::new(); groups]);
+        if is_guided && !Side::Negative.is_given(tensors) {
+            negatives.get_or_insert_with(|| vec![blank.to_owned(); groups]);
         }
         Ok(())
-    }
-
-    fn unknown(&self, tensor: &str) -> Error {
-        let conditions = self.conditions.join(",");
-        invalid!(
-            "unknown tensor {tensor}; this model takes initial_latents, step_noise and {{conditions,negative}}.{{{conditions}}}"
-        )
-    }
-
-    fn check_request_tensors(&self, tensors: &Arrays) -> Result<()> {
-        let latent = |leading: &[usize]| [leading, &self.latent_shape].concat();
-        for (name, array) in tensors {
-            let shapes = match name.as_str() {
-                "initial_latents" => vec![latent(&[self.rows]), latent(&[self.groups()])],
-                "step_noise" => vec![latent(&[self.rows, self.request.sde_steps().len()])],
-                _ if Side::of(name).is_some() => vec![array.shape().to_vec()],
-                _ => return Err(self.unknown(name)),
-            };
-            let fits = shapes.iter().any(|shape| shape == array.shape());
-            require!(
-                fits,
-                "tensor {name} has shape {:?}, but the request needs {:?}",
-                array.shape(),
-                shapes[0]
-            );
-            array.check_finite(name)?;
-        }
-        if let Some(latents) =
-            tensors.get("initial_latents").filter(|latents| latents.shape()[0] == self.rows)
-        {
-            let first_sibling = |row: usize| row - row % self.request.group_size();
-            let shared = || {
-                (0..self.rows).all(|row| latents.at(&[row]) == latents.at(&[first_sibling(row)]))
-            };
-            require!(
-                self.request.shared_noise != Some(true) || shared(),
-                "shared_noise is set, but initial_latents differ between siblings"
-            );
-        }
-        Ok(())
-    }
-
-    /// Returns the most text tokens that an evaluation can have.
-    fn check_conditions(&self, pipeline: &dyn Pipeline, tensors: &Arrays) -> Result<usize> {
-        let is_unknown = |name: &&String| {
-            Side::of(name).is_some_and(|(_, condition)| !self.conditions.contains(&condition))
-        };
-        tensors.keys().find(is_unknown).map_or(Ok(()), |name| Err(self.unknown(name)))?;
-        let mut text_tokens =
-            pipeline.defaults().extra_tokens + self.request.max_sequence_length.unwrap_or(0);
-        for side in
-            [Side::Positive, Side::Negative].into_iter().filter(|side| side.is_given(tensors))
-        {
-            for (condition, axes) in pipeline.condition_shapes() {
-                let name = side.tensor(condition);
-                let array = tensors.get(&name).ok_or_else(|| {
-                    invalid!("tensor {name} is missing beside the other conditions")
-                })?;
-                let needed: Vec<Option<usize>> =
-                    [Some(self.groups())].into_iter().chain(axes).collect();
-                let pairs = || array.shape().iter().zip(&needed);
-                let fits = array.shape().len() == needed.len()
-                    && pairs()
-                        .all(|(&size, needed)| needed.map_or(size > 0, |needed| needed == size));
-                let described = needed
-                    .iter()
-                    .map(|axis| axis.map_or("tokens".to_owned(), |size| size.to_string()));
-                let described = described.collect::<Vec<_>>().join(", ");
-                require!(
-                    fits,
-                    "tensor {name} has shape {:?}, but the request needs [{described}]",
-                    array.shape()
-                );
-                text_tokens = pairs()
-                    .filter(|(_, needed)| needed.is_none())
-                    .fold(text_tokens, |most, (&size, _)| most.max(size));
-            }
-        }
-        Ok(text_tokens)
     }
 }
 
 /// Comes first, so that nothing is built for a request that is too large.
 fn check_limits(
     request: &Fields,
-    pipeline: &dyn Pipeline,
+    pipeline: &Pipeline,
     tensors: &Arrays,
-    room: Room,
+    limits: Limits,
 ) -> Result<()> {
-    let (defaults, limits) = (pipeline.defaults(), room.limits);
-    let pixels = request
-        .width
-        .unwrap_or(defaults.width)
-        .saturating_mul(request.height.unwrap_or(defaults.height));
+    let (defaults, (width, height)) = (pipeline.defaults, resolve::sides(request, pipeline, tensors));
+    let pictures = PICTURES.iter().filter_map(|[name, _]| tensors.get(*name)?.shape().get(1..3));
+    let pixels = pictures.map(|sides| sides[0].saturating_mul(sides[1])).fold(width.saturating_mul(height), usize::max);
     let listed = request.sigmas.as_ref().map(|sigmas| sigmas.len().saturating_sub(1));
     let steps = request.steps.or(listed).or(request.timesteps.as_ref().map(Vec::len));
     let rows = request.groups(tensors).saturating_mul(request.group_size());
@@ -240,7 +178,7 @@ fn check_limits(
     let amounts = [
         ("bytes in one prompt or id", longest_text, "max_prompt_bytes", limits.prompt_bytes),
         ("pixels in a frame", pixels, "max_pixels", limits.pixels),
-        ("frames", request.frames.unwrap_or(1), "max_frames", limits.frames),
+        ("frames", request.frames.unwrap_or(defaults.frames), "max_frames", limits.frames),
         ("steps", steps.unwrap_or(defaults.steps), "max_steps", limits.steps),
         ("samples", rows, "max_rows", limits.rows),
     ];

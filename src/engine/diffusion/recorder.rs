@@ -10,8 +10,7 @@ use rollflow_kernels::{Download, Kernels, Stepped};
 
 use super::recipe::Recipe;
 use crate::error::{Computed, Error, ErrorKind, Result};
-use crate::pipelines::Conditions;
-use crate::rollout::request::{Output, PixelType, Side};
+use crate::rollout::request::{MASK, Output, PixelType, Side, is_picture};
 use crate::rollout::{Array, Arrays, ElementType, values};
 
 /// Bounds on what is on its way from a GPU. Past them, the oldest is waited for.
@@ -44,7 +43,7 @@ enum Place {
     Column(&'static str, usize),
     /// The squared error of this step.
     Score(usize),
-    Pixels,
+    Frame(usize),
 }
 
 /// The tensors that have a row for each sample.
@@ -61,6 +60,7 @@ pub fn layout(recipe: &Recipe) -> Vec<(&'static str, ElementType, Vec<usize>)> {
     let tensors = [
         (!recipe.is_replay).then(|| ("latents", latent_type, latents(request.positions().len()))),
         request.sde.is_some().then(|| ("log_probs", ElementType::F32, vec![rows, scored])),
+        request.teacache.map(|_| ("skipped", ElementType::U8, vec![rows, request.branches(), recipe.turns.len()])),
         request.wants(Output::Means).then(|| ("means", ElementType::F32, latents(scored))),
         request
             .wants(Output::Pixels)
@@ -83,8 +83,8 @@ impl<'a> Recorder<'a> {
             tensors.extend(
                 recipe.request.sde.as_ref().map(|_| ("step_std".to_owned(), Array::floats(&stds))),
             );
-            // Nothing else could give a replay the driver's own conditions.
-            let conditions = given.iter().filter(|(name, _)| Side::of(name).is_some());
+            // Nothing else could give a replay the driver's own conditions and pictures.
+            let conditions = given.iter().filter(|(name, _)| Side::of(name).is_some() || is_picture(name));
             tensors.extend(conditions.map(|(name, array)| (name.clone(), array.clone())));
         }
         let (positions, pending) = (recipe.request.positions(), VecDeque::new());
@@ -114,8 +114,14 @@ impl<'a> Recorder<'a> {
         present.try_for_each(|(name, tensor)| self.column(name, rows, Some(step), tensor))
     }
 
-    pub fn pixels(&mut self, rows: &[usize], decoded: &Tensor) -> Result<()> {
-        self.expect(Place::Pixels, rows, decoded)
+    pub fn frame(&mut self, rows: &[usize], number: usize, decoded: &Tensor) -> Result<()> {
+        self.expect(Place::Frame(number), rows, decoded)
+    }
+
+    pub fn skipped(&mut self, rows: &[usize], side: usize, step: usize) {
+        if let Some(array) = self.tensors.get_mut("skipped") {
+            rows.iter().for_each(|&row| array.set(&[row, side, step], &[1.0]));
+        }
     }
 
     /// Ends a step or a decode, and stores what the one before it made.
@@ -174,7 +180,7 @@ impl<'a> Recorder<'a> {
                     self.fill(name, &rows, Some(column), &values(&tensor)?)
                 }
                 Place::Score(step) => self.score(&rows, step, tensor.to_vec1().computed()?)?,
-                Place::Pixels => self.expose(&rows, values(&tensor)?)?,
+                Place::Frame(number) => self.expose(&rows, number, values(&tensor)?)?,
             }
         }
         Ok(())
@@ -204,31 +210,21 @@ impl<'a> Recorder<'a> {
         Ok(())
     }
 
-    fn expose(&mut self, rows: &[usize], decoded: Vec<f32>) -> Result<()> {
+    fn expose(&mut self, rows: &[usize], frame: usize, decoded: Vec<f32>) -> Result<()> {
         if !decoded.iter().all(|value| value.is_finite()) {
             return Err(overflow(format!("decoding sample {} gave NaN or infinity", rows[0])));
         }
         let is_float = self.recipe.request.pixel_dtype == Some(PixelType::F32);
-        self.fill("pixels", rows, None, &exposed(decoded, if is_float { 1.0 } else { 255.0 }));
+        self.fill("pixels", rows, Some(frame), &exposed(decoded, if is_float { 1.0 } else { 255.0 }));
         Ok(())
     }
 
-    /// Stores conditions that the engine encoded, if they were asked for.
-    pub fn conditions(
-        &mut self,
-        groups: &[usize],
-        side: Side,
-        conditions: &Conditions,
-    ) -> Result<()> {
-        if !self.recipe.request.wants(Output::Conditions) {
-            return Ok(());
-        }
-        for (name, tensor) in conditions {
-            let blank = || {
-                Array::zeros(ElementType::F32, &[&[self.recipe.groups()], tensor.dims()].concat())
-            };
-            let (array, values) =
-                (self.tensors.entry(side.tensor(name)).or_insert_with(blank), values(tensor)?);
+    /// Stores a condition that the engine encoded, if those were asked for.
+    pub fn condition(&mut self, groups: &[usize], name: String, tensor: &Tensor) -> Result<()> {
+        if self.recipe.request.wants(Output::Conditions) {
+            let element = if name.ends_with(MASK) { ElementType::U8 } else { ElementType::F32 };
+            let blank = || Array::zeros(element, &[&[self.recipe.groups()], tensor.dims()].concat());
+            let (array, values) = (self.tensors.entry(name).or_insert_with(blank), values(tensor)?);
             groups.iter().for_each(|&group| array.set(&[group], &values));
         }
         Ok(())

@@ -5,7 +5,8 @@
 use super::recipe::SkipGuidance;
 use crate::error::{Result, require};
 use crate::pipelines::Pipeline;
-use crate::rollout::request::{Every, Fields, Keep, Output, PixelType, Rng, Rule, Solver};
+use crate::rollout::Arrays;
+use crate::rollout::request::{PICTURES, Side, Every, Fields, Keep, Output, PixelType, Rng, Rule, Solver};
 use crate::samplers::noise::{self, SEED_LIMIT};
 use crate::samplers::rules::{self, Transition};
 use crate::samplers::schedule::{self, TIMESTEP_SCALE};
@@ -13,24 +14,39 @@ use crate::weights::Precision;
 
 const MOST_STEPS: usize = 10_000;
 
+/// UniPC needs a finite ratio of signal to noise.
+const BELOW_ONE: f64 = 1.0 - 1e-6;
+
+/// The width and height: the request's, or else its picture's, or else the model's.
+pub fn sides(request: &Fields, pipeline: &Pipeline, tensors: &Arrays) -> (usize, usize) {
+    let picture = tensors.get(PICTURES[0][0]).map(|own| own.shape()).filter(|shape| shape.len() == 4);
+    let (width, height) = picture.map_or((pipeline.defaults.width, pipeline.defaults.height), |shape| (shape[2], shape[1]));
+    (request.width.unwrap_or(width), request.height.unwrap_or(height))
+}
+
 /// Returns the shapes of one sample's latent and pixels.
-pub fn size(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<usize>, Vec<usize>)> {
-    let defaults = pipeline.defaults();
-    let width = *request.width.get_or_insert(defaults.width);
-    let height = *request.height.get_or_insert(defaults.height);
-    let frames = *request.frames.get_or_insert(1);
+pub fn size(request: &mut Fields, pipeline: &Pipeline, tensors: &Arrays) -> Result<(Vec<usize>, Vec<usize>)> {
+    let (defaults, (width, height)) = (pipeline.defaults, sides(request, pipeline, tensors));
+    (request.width, request.height) = (Some(width), Some(height));
+    let frames = *request.frames.get_or_insert(defaults.frames);
     let tokens = *request.max_sequence_length.get_or_insert(defaults.max_sequence_length);
     let longest = defaults.longest_sequence;
     require!(
         (1..=longest).contains(&tokens),
         "max_sequence_length must be from 1 to {longest}, not {tokens}"
     );
-    Ok((pipeline.latent_shape(width, height, frames)?, vec![frames, height, width, 3]))
+    Ok((pipeline.geometry.latent_shape(width, height, frames)?, vec![frames, height, width, 3]))
 }
 
 /// Returns the sigmas and the timesteps.
-pub fn schedule(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<f32>, Vec<f32>)> {
-    let defaults = pipeline.defaults();
+pub fn schedule(request: &mut Fields, pipeline: &Pipeline, latent_shape: &[usize]) -> Result<(Vec<f32>, Vec<f32>)> {
+    let defaults = pipeline.defaults;
+    let usual = if request.sde.is_some() { Solver::Euler } else { pipeline.schedule.solver() };
+    let is_unipc = *request.solver.get_or_insert(usual) == Solver::Unipc;
+    let lowered = |sigma: f64| if is_unipc { sigma.min(BELOW_ONE) } else { sigma };
+    if let Some(first) = request.sigmas.iter_mut().flatten().next().filter(|first| **first == 1.0) {
+        *first = lowered(1.0) as f32;
+    }
     request.sigmas.as_deref().map_or(Ok(()), schedule::check)?;
     let implied = request.sigmas.as_ref().map(|sigmas| sigmas.len() - 1);
     let steps = *request.steps.get_or_insert(
@@ -50,11 +66,17 @@ pub fn schedule(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<f3
     }
 
     if request.sigmas.is_none() {
-        request.shift.get_or_insert(defaults.shift);
+        request.shift.get_or_insert(pipeline.schedule.shift(pipeline.geometry.tokens(latent_shape), steps));
     }
+    let mut unrounded: Vec<f64> = request.sigmas.iter().flatten().copied().map(f64::from).collect();
     if let Some(shift) = request.shift {
         require!(shift > 0.0, "shift must be above 0, not {shift}");
-        let built = pipeline.sigmas(steps, shift);
+        let mut exact = pipeline.schedule.sigmas(steps, shift);
+        exact[0] = lowered(exact[0]);
+        let built: Vec<f32> = exact.iter().map(|&sigma| sigma as f32).collect();
+        if request.sigmas.is_none() {
+            unrounded = exact;
+        }
         schedule::check(&built)
             .map_err(|error| error.within(format!("{steps} steps at shift {shift:?}")))?;
         // An echoed request has both, so they are refused only when they disagree.
@@ -66,7 +88,11 @@ pub fn schedule(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<f3
         );
     }
     let sigmas = request.sigmas.clone().unwrap_or_default();
-    let from_sigmas = || sigmas[..steps].iter().map(|sigma| sigma * TIMESTEP_SCALE).collect();
+    let timestep = |&sigma: &f64| match is_unipc {
+        true => (sigma * f64::from(TIMESTEP_SCALE)).trunc() as f32,
+        false => sigma as f32 * TIMESTEP_SCALE,
+    };
+    let from_sigmas = || unrounded[..steps].iter().map(timestep).collect();
     let timesteps = request.timesteps.get_or_insert_with(from_sigmas).clone();
     require!(
         timesteps.len() == steps,
@@ -79,20 +105,21 @@ pub fn schedule(request: &mut Fields, pipeline: &dyn Pipeline) -> Result<(Vec<f3
 }
 
 pub fn transitions(request: &mut Fields, sigmas: &[f32]) -> Result<Vec<Transition>> {
-    let count = sigmas.len() - 1;
-    let solver = *request.solver.get_or_insert(Solver::Euler);
+    let (first, count) = (request.first_step(), sigmas.len() - 1);
+    let solver = request.solver.unwrap_or(Solver::Euler);
     let deterministic = match solver {
         Solver::Euler => rules::euler,
         Solver::Dpm2 => rules::dpm2,
+        Solver::Unipc => rules::unipc,
     };
-    let mut transitions: Vec<Transition> =
-        (0..count).map(|step| deterministic(sigmas, step)).collect();
+    let mut transitions = vec![Transition::default(); first];
+    transitions.extend((0..count - first).map(|step| deterministic(&sigmas[first..], step)));
     let Some(sde) = &mut request.sde else { return Ok(transitions) };
 
     let rule = *sde.rule.get_or_insert(Rule::Flow);
     let level = *sde.noise_level.get_or_insert(0.7);
     let constants = *sde.constants.get_or_insert(rule != Rule::Cps);
-    let steps = sde.steps.get_or_insert_with(|| (0..count).collect());
+    let steps = sde.steps.get_or_insert_with(|| (first..count).collect());
     require!(
         steps.is_empty() || solver == Solver::Euler,
         "a rollout with stochastic steps needs the euler solver"
@@ -109,6 +136,7 @@ pub fn transitions(request: &mut Fields, sigmas: &[f32]) -> Result<Vec<Transitio
     );
     for &step in steps.iter() {
         require!(step < count, "sde.steps has {step}, but the {count} steps are numbered from 0");
+        require!(step >= first, "sde.steps has {step}, but at this strength the first step is {first}");
         let transition = rules::stochastic(sigmas, step, rule, level, constants);
         let weights = [transition.latent_weight, transition.velocity_weight];
         // A trainer divides by the variance in f32.
@@ -126,28 +154,64 @@ pub fn transitions(request: &mut Fields, sigmas: &[f32]) -> Result<Vec<Transitio
     Ok(transitions)
 }
 
-/// Returns the classifier-free scale if that guidance is on, and skip-layer guidance if that is.
-pub fn guidance(
-    request: &mut Fields,
-    pipeline: &dyn Pipeline,
-    steps: usize,
-) -> Result<(Option<f32>, Option<SkipGuidance>)> {
-    let defaults = pipeline.defaults();
-    let scale = *request.cfg_scale.get_or_insert(defaults.cfg_scale);
-    require!(
-        scale >= 0.0 && (scale as f32).is_finite(),
-        "cfg_scale must be a finite number, 0 or more, not {scale}"
-    );
-    let scale = (scale > 1.0).then_some(scale as f32);
-    let Some(skip) = &mut request.skip_layer_guidance else { return Ok((scale, None)) };
+/// Who takes a step, and how it is guided.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub expert: usize,
+    /// Absent where classifier-free guidance is off.
+    pub cfg_scale: Option<f32>,
+}
 
-    require!(scale.is_some(), "skip_layer_guidance needs a cfg_scale above 1");
+/// Returns one for each step.
+pub fn turns(request: &mut Fields, pipeline: &Pipeline, tensors: &Arrays, timesteps: &[f32]) -> Result<Vec<Turn>> {
+    let defaults = pipeline.defaults;
+    let has_negative = request.negative_prompts.is_some() || Side::Negative.is_given(tensors);
+    let usual = if pipeline.guidance.waits_for_negative && !has_negative { 1.0 } else { defaults.cfg_scale };
+    let first = *request.cfg_scale.get_or_insert(usual);
+    let optional = [
+        ("embedded_guidance", &mut request.embedded_guidance, defaults.embedded_guidance, "FLUX.1-dev; use `cfg_scale`"),
+        ("boundary_ratio", &mut request.boundary_ratio, defaults.boundary_ratio, "a model with two experts"),
+        ("cfg_scale_2", &mut request.cfg_scale_2, defaults.boundary_ratio.map(|_| first), "a model with two experts"),
+    ];
+    for (name, field, default, models) in optional {
+        require!(field.is_none() || default.is_some(), "`{name}` applies only to {models}");
+        *field = field.or(default);
+    }
+    let scales = [("cfg_scale", Some(first)), ("cfg_scale_2", request.cfg_scale_2), ("embedded_guidance", request.embedded_guidance)];
+    for (name, scale) in scales.map(|(name, scale)| (name, scale.unwrap_or(0.0))) {
+        require!(scale >= 0.0 && (scale as f32).is_finite(), "{name} must be a finite number, 0 or more, not {scale}");
+    }
+    let ratio = request.boundary_ratio.unwrap_or(0.0);
+    require!((0.0..=1.0).contains(&ratio), "boundary_ratio must be from 0 to 1, not {ratio}");
+    let turn = |&timestep: &f32| {
+        let expert = usize::from(timestep < (ratio * f64::from(TIMESTEP_SCALE)) as f32);
+        let scale = [first, request.cfg_scale_2.unwrap_or(first)][expert];
+        Turn { expert, cfg_scale: (scale > 1.0).then_some(scale as f32) }
+    };
+    Ok(timesteps.iter().map(turn).collect())
+}
+
+pub fn teacache(request: &Fields, pipeline: &Pipeline) -> Result<()> {
+    let Some(threshold) = request.teacache else { return Ok(()) };
+    require!(threshold >= 0.0 && threshold.is_finite(), "teacache must be a threshold of 0 or more, not {threshold}");
+    require!(
+        request.sde_steps().len() < request.steps.unwrap_or(0) - request.first_step(),
+        "teacache never skips a stochastic step, and all of these are; name some in sde.steps"
+    );
+    pipeline.calibration().map(drop)
+}
+
+pub fn skip_guidance(request: &mut Fields, pipeline: &Pipeline, steps: usize) -> Result<Option<SkipGuidance>> {
+    let (is_guided, depth) = (request.branches() > 1, pipeline.guidance.skippable_layers);
+    let Some(skip) = &mut request.skip_layer_guidance else { return Ok(None) };
+    require!(depth > 0, "skip_layer_guidance applies only to SD3");
+    require!(is_guided, "skip_layer_guidance needs a cfg_scale above 1");
     let layers = skip.layers.get_or_insert_with(|| vec![7, 8, 9]).clone();
-    let known = !layers.is_empty() && layers.iter().all(|&layer| layer < defaults.layers);
+    let known = !layers.is_empty() && layers.iter().all(|&layer| layer < depth);
     require!(
         known,
         "skip_layer_guidance.layers is {layers:?}, but this model's are 0 to {}",
-        defaults.layers - 1
+        depth - 1
     );
     let weight = *skip.scale.get_or_insert(2.8) as f32;
     let (start, stop) = (*skip.start.get_or_insert(0.01), *skip.stop.get_or_insert(0.2));
@@ -158,7 +222,7 @@ pub fn guidance(
     );
     let within =
         |step: &usize| steps as f64 * start < *step as f64 && (*step as f64) < steps as f64 * stop;
-    Ok((scale, Some(SkipGuidance { layers, weight, steps: (0..steps).filter(within).collect() })))
+    Ok(Some(SkipGuidance { layers, weight, steps: (0..steps).filter(within).collect() }))
 }
 
 pub fn outputs(request: &mut Fields, steps: usize) -> Result<()> {
@@ -172,9 +236,11 @@ pub fn outputs(request: &mut Fields, steps: usize) -> Result<()> {
         request.sde.is_some() || !request.wants(Output::Means),
         "means are those of stochastic steps, so they need `sde`"
     );
+    let first = request.first_step();
     if let Keep::Positions(positions) = request.keep.get_or_insert(Keep::Every(Every::All)) {
         let last = positions.iter().max().unwrap_or(&0);
         require!(*last <= steps, "keep has {last}, but {steps} steps have positions 0 to {steps}");
+        require!(positions.iter().all(|&own| own >= first), "keep has a position before {first}, where this strength starts");
     }
     Ok(())
 }

@@ -6,12 +6,13 @@ use super::batcher::Desk;
 use super::inputs::Inputs;
 use super::job::Job;
 use super::recipe::{Purpose, Recipe};
-use super::{recorder, warnings};
+use super::skipping::Observation;
+use super::{budget, recorder, warnings};
 use crate::engine::Engine;
 use crate::error::{Result, failed, require};
-use crate::memory::Room;
+use crate::memory::{Limits, Room};
 use crate::pipelines::Pipeline;
-use crate::progress::Report;
+use crate::progress::{Progress, Report};
 use crate::rollout::request::{Fields, Lora, Output};
 use crate::rollout::{Array, Arrays, FORMAT, Header, Replay, Request, Trajectory};
 
@@ -34,6 +35,19 @@ pub struct Extras {
     /// The reply repeats the prompt, and any conditions, for each sample.
     pub repeats_prompt: bool,
     pub previews: Option<Previews>,
+    /// Hears of the progress, in place of whoever runs the request.
+    pub watcher: Option<Watcher>,
+    /// What TeaCache sees, for a calibration.
+    pub observes: bool,
+}
+
+pub type Watcher = Box<dyn Fn(Progress) + Send + Sync>;
+
+/// What [`Extras`] asked for.
+pub struct Asides {
+    /// The [`recorder::INTERNALS`].
+    pub internals: Arrays,
+    pub observations: Vec<Observation>,
 }
 
 /// Pictures of where the first sample is heading, at evenly spaced steps.
@@ -44,17 +58,16 @@ pub struct Previews {
 }
 
 pub enum Outcome {
-    Rolled(Box<Trajectory>, Arrays),
+    Rolled(Box<Trajectory>, Asides),
     Replayed(Box<Replay>),
 }
 
 impl Outcome {
-    /// The trajectory, and the [`recorder::INTERNALS`] if they were asked for.
-    pub fn rolled(self) -> Result<(Trajectory, Arrays)> {
-        let Self::Rolled(trajectory, internals) = self else {
+    pub fn rolled(self) -> Result<(Trajectory, Asides)> {
+        let Self::Rolled(trajectory, asides) = self else {
             return Err(failed!("a replay has no trajectory"));
         };
-        Ok((*trajectory, internals))
+        Ok((*trajectory, asides))
     }
 
     pub fn replayed(self) -> Result<Replay> {
@@ -69,19 +82,20 @@ pub struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    pub fn new(pipeline: &dyn Pipeline, room: Room, order: Order<'a>) -> Result<Self> {
-        let recipe = match &order {
+    pub fn new(pipeline: &Pipeline, room: Room, order: Order<'a>) -> Result<Self> {
+        let (mut recipe, tensors) = match &order {
             Order::Rollout(request, extras) => {
                 let purpose = Purpose::Rollout {
                     internals: extras.internals,
                     repeats_prompt: extras.repeats_prompt,
                 };
-                Recipe::new(pipeline, room, &request.fields, &request.tensors, purpose)?
+                (Recipe::new(pipeline, room.limits, &request.fields, &request.tensors, purpose)?, &request.tensors)
             }
             Order::Replay { trajectory, means, lora } => {
-                replay_recipe(pipeline, room, trajectory, *means, lora.clone())?
+                (replay_recipe(pipeline, room.limits, trajectory, *means, lora.clone())?, &trajectory.tensors)
             }
         };
+        recipe.batching = budget::plan(&recipe, pipeline, room, tensors)?;
         Ok(Self { order, recipe })
     }
 
@@ -109,19 +123,21 @@ impl<'a> Task<'a> {
         match &self.order {
             Order::Replay { trajectory, .. } => {
                 let inputs = Inputs::for_replay(recipe, trajectory)?;
-                let done =
-                    Job::new(engine, recipe, &inputs, &stack, desk, None, report).run().await?;
+                let done = Job::new(engine, recipe, &inputs, &stack, desk, &Extras::default(), report).run().await?;
                 let replay = Replay::new(trajectory, done.tensors, provenance, done.evaluations)?;
                 Ok(Outcome::Replayed(replay.into()))
             }
-            Order::Rollout(request, Extras { previews, .. }) => {
+            Order::Rollout(request, extras) => {
                 let inputs = Inputs::for_rollout(recipe, &request.tensors);
-                let job =
-                    Job::new(engine, recipe, &inputs, &stack, desk, previews.as_ref(), report);
+                let report: Report = match &extras.watcher {
+                    Some(watcher) => watcher,
+                    None => report,
+                };
+                let job = Job::new(engine, recipe, &inputs, &stack, desk, extras, report);
                 let mut done = job.run().await?;
                 let internals =
                     recorder::INTERNALS.iter().filter_map(|name| done.tensors.remove_entry(*name));
-                let internals = internals.collect();
+                let asides = Asides { internals: internals.collect(), observations: done.observations };
                 let doubts = warnings::collect(recipe, &request.tensors, &done.tensors);
                 let used = provenance.adapters.iter();
                 let lora =
@@ -132,19 +148,26 @@ impl<'a> Task<'a> {
                     provenance,
                     text_encoders: recipe.text_encoders.clone(),
                     given: request.tensors.keys().cloned().collect(),
+                    teacache_calibration: recipe.request.teacache.map(|_| serde_json::json!(engine.pipeline.calibration)),
                     denoiser_evaluations: done.evaluations,
                     warnings: [doubts, done.warnings].concat(),
                     timings: done.timings,
                 };
-                Ok(Outcome::Rolled(Trajectory::assemble(header, done.tensors)?.into(), internals))
+                Ok(Outcome::Rolled(Trajectory::assemble(header, done.tensors)?.into(), asides))
             }
         }
     }
 }
 
+/// The request with its defaults filled in, or what is wrong with it. Memory is not considered.
+pub fn resolved(pipeline: &Pipeline, limits: Limits, request: &Request) -> Result<Fields> {
+    let purpose = Purpose::Rollout { internals: false, repeats_prompt: false };
+    Ok(Recipe::new(pipeline, limits, &request.fields, &request.tensors, purpose)?.request)
+}
+
 fn replay_recipe(
-    pipeline: &dyn Pipeline,
-    room: Room,
+    pipeline: &Pipeline,
+    limits: Limits,
     trajectory: &Trajectory,
     means: bool,
     lora: Option<Vec<Lora>>,
@@ -157,8 +180,8 @@ fn replay_recipe(
     let used = header.provenance.adapters.iter().map(|own| trajectory.lora(&own.name, None));
     let lora = lora.or(Some(used.collect()));
     let outputs = Some(if means { vec![Output::Means] } else { Vec::new() });
-    let fields = Fields { outputs, lora, shift: None, ..header.request.clone() };
-    let recipe = Recipe::new(pipeline, room, &fields, &trajectory.tensors, Purpose::Replay)?;
+    let fields = Fields { outputs, lora, shift: None, teacache: None, ..header.request.clone() };
+    let recipe = Recipe::new(pipeline, limits, &fields, &trajectory.tensors, Purpose::Replay)?;
 
     let (stored, needed) = (&trajectory.required("latents")?.shape()[2..], &recipe.latent_shape);
     require!(

@@ -14,12 +14,12 @@ const TIMESTEP_SLACK: f32 = 10.0;
 pub fn collect(recipe: &Recipe, given: &Arrays, made: &Arrays) -> Vec<String> {
     let request = &recipe.request;
     let has_negatives = Side::Negative.is_given(given)
-        || request.negative_prompts.iter().flatten().any(|text| !text.is_empty());
+        || request.negative_prompts.iter().flatten().any(|text| !text.trim().is_empty());
     let mut seeds = request.seeds.iter().flatten().enumerate();
     let mut steps = recipe.timesteps.iter().zip(&recipe.sigmas);
     let doubts = [
         (
-            has_negatives && recipe.cfg_scale.is_none(),
+            has_negatives && request.branches() == 1,
             "the negative prompts have no effect unless cfg_scale is above 1",
         ),
         (
@@ -35,6 +35,10 @@ pub fn collect(recipe: &Recipe, given: &Arrays, made: &Arrays) -> Vec<String> {
                 (timestep - sigma * TIMESTEP_SCALE).abs() > TIMESTEP_SLACK
             }),
             "timesteps are far from 1000 times their sigmas",
+        ),
+        (
+            recipe.starts_from_picture && recipe.picture_tokens == 0 && recipe.sigmas[request.first_step()] == 1.0,
+            "the image has no effect, because no step is left out; lower the strength",
         ),
         (
             has_clones(recipe, made),

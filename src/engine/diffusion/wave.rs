@@ -4,21 +4,25 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use candle_core::{DType, Tensor};
-use rollflow_kernels::{Guided, Kernels, Outcome, Step};
+use rollflow_kernels::{Guided, Kernels, Outcome, Rescaled, Step};
 
 use super::denoiser::{Context, Evaluation};
 use super::inputs::{Inputs, classes};
 use super::recipe::Recipe;
 use super::recorder::Recorder;
+use super::skipping::Owner;
+use crate::cache::TeaCache;
 use crate::error::{Computed, Result};
 use crate::models::denoisers::Prompt;
 use crate::weights::Stack;
 
-/// Rows that have the same prompt and the same negative prompt.
+/// Rows that have the same prompt, negative prompt and pictures.
 pub struct Cohort {
     pub rows: Vec<usize>,
-    pub positive: Rc<Prompt>,
-    pub negative: Option<Rc<Prompt>>,
+    /// Their latents, on the host.
+    pub pictures: Vec<Tensor>,
+    /// One for each side, for the expert whose turn it is.
+    pub prompts: Vec<Rc<Prompt>>,
 }
 
 /// Rows that are identical so far, and so are computed once.
@@ -28,6 +32,9 @@ struct Branch {
     latent: Tensor,
     /// The last step's denoised latent, for a second-order solver or a preview.
     history: Option<Tensor>,
+    carried: Option<Tensor>,
+    /// One for each side.
+    caches: [TeaCache; 2],
 }
 
 pub struct Wave<'a> {
@@ -48,16 +55,30 @@ impl<'a> Wave<'a> {
         Self { recipe, inputs, kernels, cohorts, branches: Vec::new() }
     }
 
+    /// Another expert takes over, with each cohort's prompts as it has prepared them.
+    pub fn hand_over(&mut self, prompts: Vec<Vec<Rc<Prompt>>>) {
+        self.cohorts.iter_mut().zip(prompts).for_each(|(cohort, own)| cohort.prompts = own);
+        self.branches.iter_mut().for_each(|branch| branch.caches = <_>::default());
+    }
+
+    pub fn pictures(&self, cohort: usize) -> &[Tensor] {
+        &self.cohorts[cohort].pictures
+    }
+
     /// Puts every row at the start of `step`, from its inputs.
     pub fn seat(&mut self, step: usize, recorder: &mut Recorder) -> Result<()> {
         self.branches.clear();
-        for (cohort, Cohort { rows, .. }) in self.cohorts.iter().enumerate() {
+        for (cohort, Cohort { rows, pictures, .. }) in self.cohorts.iter().enumerate() {
             for (source, rows) in classes(rows.iter().copied(), |row| self.inputs.start(row, step))
             {
-                let latent = self.inputs.read(self.kernels, source)?;
+                let mut latent = self.inputs.read(self.kernels, source)?;
+                if self.recipe.starts_from_picture {
+                    let (picture, sigma) = (self.kernels.upload_unrounded(&pictures[0]).computed()?, self.recipe.sigmas[step]);
+                    latent = self.kernels.mix(&[(&latent, sigma), (&picture, 1.0 - sigma)]).computed()?;
+                }
                 let latent = self.kernels.floats(&latent, self.recipe.latent_dtype()).computed()?;
                 recorder.latent(&rows, step, &latent)?;
-                self.branches.push(Branch { rows, cohort, latent, history: None });
+                self.branches.push(Branch { rows, cohort, latent, history: None, carried: None, caches: <_>::default() });
             }
         }
         Ok(())
@@ -65,29 +86,31 @@ impl<'a> Wave<'a> {
 
     /// For each branch in turn: its prompt, then its negative prompt if guidance is on, then its
     /// prompt with layers skipped on the steps that call for it.
-    pub fn choose(&self, step: usize, stack: &Stack) -> Vec<Evaluation> {
-        let skip = self.recipe.skip_guidance.as_ref().filter(|skip| skip.steps.contains(&step));
-        let (mut contexts, mut chosen) = (HashMap::new(), Vec::new());
-        for Branch { latent, cohort, .. } in &self.branches {
-            let Cohort { positive, negative, .. } = &self.cohorts[*cohort];
-            let whole = [Some(positive), negative.as_ref()]
-                .into_iter()
-                .flatten()
-                .map(|own| (own, Vec::new()));
-            for (prompt, skipped_layers) in
-                whole.chain(skip.map(|skip| (positive, skip.layers.clone())))
-            {
-                let context = contexts.entry(Rc::as_ptr(prompt));
-                let context = context
-                    .or_insert_with(|| Context::new(prompt, self.recipe.timesteps[step], stack));
-                chosen.push(Evaluation {
-                    latent: latent.clone(),
-                    context: context.clone(),
-                    skipped_layers,
+    pub fn choose(&mut self, step: usize, stack: &Stack) -> (Vec<Evaluation>, Vec<Option<Owner<'_>>>) {
+        let (recipe, turn) = (self.recipe, self.recipe.turns[step]);
+        let skip = recipe.skip_guidance.as_ref().filter(|skip| skip.steps.contains(&step));
+        let (mut contexts, mut chosen, mut owners) = (HashMap::new(), Vec::new(), Vec::new());
+        for Branch { rows, latent, cohort, caches, .. } in &mut self.branches {
+            let prompts = &self.cohorts[*cohort].prompts[..1 + usize::from(turn.cfg_scale.is_some())];
+            let whole = prompts.iter().map(|own| (own, Vec::new()));
+            for (prompt, skipped_layers) in whole.chain(skip.map(|skip| (&prompts[0], skip.layers.clone()))) {
+                let context = contexts.entry(Rc::as_ptr(prompt)).or_insert_with(|| {
+                    Rc::new(Context {
+                        prompt: prompt.clone(),
+                        expert: turn.expert,
+                        timestep: recipe.timesteps[step],
+                        embedded_guidance: recipe.request.embedded_guidance.map(|own| own as f32),
+                        stack: stack.clone(),
+                        steering: <_>::default(),
+                    })
                 });
+                chosen.push(Evaluation { latent: latent.clone(), context: context.clone(), skipped_layers, stops_at_head: false });
             }
+            let rows = rows.as_slice();
+            owners.extend(caches.iter_mut().take(prompts.len()).enumerate().map(|(side, cache)| Some(Owner { rows, side, cache })));
+            owners.extend(skip.map(|_| None));
         }
-        chosen
+        (chosen, owners)
     }
 
     /// Takes every branch through `step`. Rows part here if their noise differs.
@@ -104,12 +127,18 @@ impl<'a> Wave<'a> {
             recipe.transitions.get(step + 1).is_some_and(|next| next.history_weight.is_some());
         let predictions = velocities.chunks(velocities.len() / self.branches.len());
         for (branch, own) in std::mem::take(&mut self.branches).into_iter().zip(predictions) {
-            let skip_weight = recipe.skip_guidance.as_ref().map(|skip| skip.weight);
+            let (cfg_scale, skip_weight) = (recipe.turns[step].cfg_scale, recipe.skip_guidance.as_ref().map(|skip| skip.weight));
+            let rescale = |(weight, patch)| self.kernels.rescaled_guidance(Rescaled { conditional: &own[0], unconditional: &own[1], weight, patch });
+            let rescaled = cfg_scale.zip(recipe.rescaled_patch).map(rescale).transpose().computed()?;
             let velocity = Guided {
-                conditional: &own[0],
-                unconditional: own.get(1).zip(recipe.cfg_scale),
-                skipped: own.get(recipe.sides().len()).zip(skip_weight),
+                conditional: rescaled.as_ref().unwrap_or(&own[0]),
+                unconditional: own.get(1).zip(cfg_scale).filter(|_| rescaled.is_none()),
+                skipped: own.get(2).zip(skip_weight),
             };
+            let (history, carried) = (branch.history.as_ref(), branch.carried.as_ref());
+            let terms = history.zip(transition.history_weight).into_iter().chain(carried.zip(transition.carried_weight));
+            let terms: Vec<_> = terms.collect();
+            let past = (!terms.is_empty()).then(|| self.kernels.mix(&terms)).transpose().computed()?;
             for (source, rows) in classes(branch.rows, |row| self.inputs.outcome(row, step)) {
                 let decider =
                     source.map(|source| self.inputs.read(self.kernels, source)).transpose()?;
@@ -117,7 +146,7 @@ impl<'a> Wave<'a> {
                     velocity,
                     latent_weight: transition.latent_weight,
                     velocity_weight: transition.velocity_weight,
-                    history: branch.history.as_ref().zip(transition.history_weight),
+                    history: past.as_ref().map(|past| (past, 1.0)),
                     denoise_from: (next_needs_history || is_previewed)
                         .then_some(recipe.sigmas[step]),
                     outcome: match decider.as_ref().zip(transition.noise) {
@@ -137,9 +166,15 @@ impl<'a> Wave<'a> {
                         [decider.as_ref(), Some(&stepped.mean), Some(&guided)],
                     )?;
                 }
+                let carry = |weights: [f32; 4]| {
+                    let tensors = [Some(&branch.latent), stepped.denoised.as_ref(), history, carried];
+                    self.kernels.mix(&tensors.into_iter().zip(weights).filter_map(|(x, weight)| Some((x?, weight))).collect::<Vec<_>>())
+                };
                 self.branches.push(Branch {
                     rows,
                     cohort: branch.cohort,
+                    carried: transition.carry.map(carry).transpose().computed()?,
+                    caches: branch.caches.clone(),
                     latent: stepped.next,
                     history: stepped.denoised,
                 });
@@ -163,12 +198,13 @@ impl<'a> Wave<'a> {
     }
 
     /// Where the first row was heading at the last step, if that was previewed.
-    pub fn first_estimate(&self) -> Option<&Tensor> {
-        self.branches.iter().find(|branch| branch.rows.contains(&0))?.history.as_ref()
+    pub fn first_estimate(&self) -> Option<(&Tensor, &[Tensor])> {
+        let branch = self.branches.iter().find(|branch| branch.rows.contains(&0))?;
+        Some((branch.history.as_ref()?, self.pictures(branch.cohort)))
     }
 
-    /// Each distinct latent, with the rows that are at it.
-    pub fn latents(&self) -> impl Iterator<Item = (&[usize], &Tensor)> {
-        self.branches.iter().map(|branch| (branch.rows.as_slice(), &branch.latent))
+    /// Each distinct latent, with the rows that are at it and their pictures.
+    pub fn latents(&self) -> impl Iterator<Item = (&[usize], &Tensor, &[Tensor])> {
+        self.branches.iter().map(|branch| (branch.rows.as_slice(), &branch.latent, self.pictures(branch.cohort)))
     }
 }

@@ -81,8 +81,11 @@ impl Engine {
         let (runner, shelf) = (self.runner.clone(), self.shelf.clone());
         let home = Home { kernels: &runner.kernels, shelf: shelf.as_ref() };
         let is_asleep = self.asleep.contains(&Tag::Weights);
-        if matches!(change, Change::Weights(..) | Change::Adapters(..)) {
+        if matches!(change, Change::Weights(..) | Change::Adapters(..) | Change::Sleep { .. }) {
             home.kernels.forget_graphs().computed()?;
+        }
+        if matches!(change, Change::Weights(..) | Change::Sleep { .. }) {
+            self.rotation.unseat();
         }
         let changed = match change {
             Change::Weights(staged, version) => {

@@ -245,14 +245,14 @@ fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
         include_str!("../../../assets/random/sd3.5-medium.json"),
         SILENT,
     );
-    let selection = Selection::Needed { text_encoders: false, decoder: false };
+    let selection = Selection::Needed { text_encoders: false, vae: false };
     let blueprint =
         Blueprint::of(checkpoint.unwrap(), Hardware::open(&options).unwrap(), &options, &selection)
             .unwrap();
     let placement =
         Placement { kernels: &blueprint.hardware.kernels, dtype: None, is_offloaded: &|_| false };
     let catalog = blueprint.sources().unwrap().catalog(placement).unwrap();
-    let stager = Stager::new(catalog, blueprint.pipeline.dialects(), &options).unwrap();
+    let stager = Stager::new(catalog, blueprint.pipeline.dialects, &options).unwrap();
 
     let leaves = [
         "to_q",

@@ -101,7 +101,7 @@ impl Queue {
     }
 
     pub fn accept(&mut self, order: Order<'static>, caller: Caller) {
-        let room = Room { limits: self.limits, ..Room::new(self.engine.kernels()) };
+        let room = Room { limits: self.limits, ..self.engine.room() };
         let check = || {
             self.engine.check_ready()?;
             if self.is_falling_asleep() {

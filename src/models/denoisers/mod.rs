@@ -48,7 +48,6 @@ pub trait Denoiser: Send + Sync {
 }
 
 /// What a denoiser keeps of a prompt and its pictures at one size: all that depends on them alone.
-#[derive(Clone)]
 pub struct Prompt {
     /// A row for each token.
     pub text: Tensor,
@@ -68,12 +67,28 @@ impl Prompt {
         Self { text, last_repeats: 1, pooled: None, pictures: None, text_turns: None, image_turns: None }
     }
 
-    /// The same prompt, with each tensor that a latent's stages read taken through `replace`.
-    pub fn map(&self, mut replace: impl FnMut(&Tensor) -> Tensor) -> Self {
-        let text = replace(&self.text);
-        let [pictures, text_turns, image_turns] = [&self.pictures, &self.text_turns, &self.image_turns]
-            .map(|own| own.as_ref().map(&mut replace));
-        Self { text, last_repeats: self.last_repeats, pooled: None, pictures, text_turns, image_turns }
+    /// The length of an [`outline`](Self::outline).
+    pub const OUTLINE: usize = 4;
+
+    fn optional(&self) -> [&Option<Tensor>; 3] {
+        [&self.pictures, &self.text_turns, &self.image_turns]
+    }
+
+    /// Those that a latent's stages read.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.text].into_iter().chain(self.optional().into_iter().flatten())
+    }
+
+    /// All else that they read.
+    pub fn outline(&self) -> [usize; Self::OUTLINE] {
+        let [first, second, third] = self.optional().map(|own| own.is_some().into());
+        [first, second, third, self.last_repeats]
+    }
+
+    pub fn rebuilt(outline: &[usize], tensors: &[Tensor]) -> Self {
+        let mut rest = tensors[1..].iter().cloned();
+        let [pictures, text_turns, image_turns] = [0, 1, 2].map(|at| if outline[at] == 1 { rest.next() } else { None });
+        Self { last_repeats: outline[3], pictures, text_turns, image_turns, ..Self::new(tensors[0].clone()) }
     }
 }
 

@@ -6,12 +6,18 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::error::from_json;
-use crate::rollout::request::{Fields, Lora, Rng};
+use crate::pipelines::Pipeline;
+use crate::rollout::request::{Fields, Lora, Rng, parse_size};
 use crate::samplers::noise::fresh_seed;
 use crate::server::{App, Failure};
 
 /// The engine's fields by the names that these routes give them, for errors.
-pub const NAMES: [(&str, &str); 12] = [
+pub const NAMES: [(&str, &str); 17] = [
+    ("cfg_scale_2", "guidance_scale_2"),
+    ("embedded_guidance", "guidance_scale"),
+    ("boundary_ratio", "boundary_ratio"),
+    ("strength", "strength"),
+    ("teacache", "enable_teacache"),
     ("lora", "lora"),
     ("keep", "rollout_return_step_indices"),
     ("steps", "num_inference_steps"),
@@ -27,7 +33,8 @@ pub const NAMES: [(&str, &str); 12] = [
 ];
 
 /// Fields that cannot change a result here.
-const WITHOUT_EFFECT: [&str; 10] = [
+const WITHOUT_EFFECT: [&str; 11] = [
+    "input_fidelity",
     "quality",
     "style",
     "user",
@@ -41,11 +48,13 @@ const WITHOUT_EFFECT: [&str; 10] = [
 ];
 
 /// Fields for features that we lack. They pass only when they ask for nothing.
-const UNSUPPORTED: [&str; 9] = [
+const UNSUPPORTED: [&str; 11] = [
+    "mask_image",
+    "video_url",
     "mask",
     "image",
     "image_path",
-    "enable_teacache",
+    "enable_frame_interpolation",
     "enable_upscaling",
     "enhance_prompt",
     "diffusers_kwargs",
@@ -78,9 +87,14 @@ macro_rules! borrowed_body {
             height: Option<usize>,
             num_frames: Option<usize>,
             num_inference_steps: Option<usize>,
-            /// As in the family's diffusers pipeline: for SD3, classifier-free guidance.
+            /// FLUX.1's embedded guidance, and every other family's classifier-free guidance.
             guidance_scale: Option<f64>,
             true_cfg_scale: Option<f64>,
+            guidance_scale_2: Option<f64>,
+            boundary_ratio: Option<f64>,
+            strength: Option<f64>,
+            /// At the threshold that the model's calibration recommends.
+            enable_teacache: Option<bool>,
             flow_shift: Option<f64>,
             max_sequence_length: Option<usize>,
             seed: Option<super::borrowed::Seeds>,
@@ -100,6 +114,9 @@ macro_rules! borrowed_body {
                 use super::borrowed::*;
                 check_model(app, self.model.as_deref())?;
                 check_rest(&self.rest)?;
+                let pipeline = &app.service()?.pipeline;
+                let (cfg_scale, embedded_guidance) = guidance(pipeline, self.guidance_scale, self.true_cfg_scale)?;
+                let teacache = (self.enable_teacache == Some(true)).then(|| pipeline.calibration().map(|own| own.threshold));
                 let fields = crate::rollout::request::Fields {
                     id: self.rid.clone(),
                     prompts: Some(vec![self.prompt.clone()]),
@@ -108,7 +125,12 @@ macro_rules! borrowed_body {
                     height: self.height,
                     frames: self.num_frames,
                     steps: self.num_inference_steps,
-                    cfg_scale: cfg_scale(self.guidance_scale, self.true_cfg_scale)?,
+                    cfg_scale,
+                    embedded_guidance,
+                    cfg_scale_2: self.guidance_scale_2,
+                    boundary_ratio: self.boundary_ratio,
+                    strength: self.strength,
+                    teacache: teacache.transpose().map_err(|error| Failure::from(error).blaming("enable_teacache"))?,
                     shift: self.flow_shift,
                     max_sequence_length: self.max_sequence_length,
                     rng: Some(rng(self.generator_device.as_deref())?),
@@ -146,8 +168,8 @@ pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
         if !UNSUPPORTED.contains(&name.as_str()) {
             return Err(Failure::of_field(name, "is not a field of this route"));
         }
-        let is_our_task = name == "task_type"
-            && value.as_str().is_some_and(|task| task.eq_ignore_ascii_case("t2i"));
+        let is_known = |task: &str| ["t2i", "i2i", "ti2i", "t2v", "i2v", "ti2v"].contains(&task.to_lowercase().as_str());
+        let is_our_task = name == "task_type" && value.as_str().is_some_and(is_known);
         if !asks_for_nothing(value) && !is_our_task {
             return Err(Failure::of_field(name, "is not supported"));
         }
@@ -177,18 +199,38 @@ pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
     listed.iter().map(parse).collect::<Result<_, _>>().map(Some)
 }
 
-/// SD3's pipeline has one kind of guidance, and clients name it either way.
-pub fn cfg_scale(
-    guidance_scale: Option<f64>,
-    true_cfg_scale: Option<f64>,
-) -> Result<Option<f64>, Failure> {
+/// Returns the classifier-free scale and the embedded one. Most families have only the first, which
+/// clients name either way, often with 1 in the other field.
+pub fn guidance(pipeline: &Pipeline, guidance_scale: Option<f64>, true_cfg_scale: Option<f64>) -> Result<(Option<f64>, Option<f64>), Failure> {
     match (guidance_scale, true_cfg_scale) {
-        (Some(one), Some(other)) if one != other && other > 1.0 => Err(Failure::of_field(
+        // As in diffusers, schnell sets it aside.
+        _ if pipeline.guidance.is_usually_embedded => Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale))),
+        (Some(one), Some(other)) if one != other && one.min(other) > 1.0 => Err(Failure::of_field(
             "true_cfg_scale",
             "disagrees with guidance_scale, which for this model is the same thing",
         )),
-        _ => Ok(guidance_scale.or(true_cfg_scale)),
+        (Some(one), Some(other)) => Ok((Some(one.max(other)), None)),
+        _ => Ok((guidance_scale.or(true_cfg_scale), None)),
     }
+}
+
+/// As in SGLang, `width` and `height` win over `size`.
+pub fn sized(mut fields: Fields, size: Option<&str>) -> Result<Fields, Failure> {
+    if let Some(size) = size.filter(|&size| size != "auto") {
+        let (width, height) = parse_size(size).map_err(|_| Failure::of_field("size", "must be auto or WIDTHxHEIGHT"))?;
+        fields.width.get_or_insert(width);
+        fields.height.get_or_insert(height);
+    }
+    Ok(fields)
+}
+
+pub fn now() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+/// A URL's only protection is that it cannot be guessed.
+pub fn unguessable_id() -> crate::Result<String> {
+    Ok(format!("{:014x}{:014x}", fresh_seed()?, fresh_seed()?))
 }
 
 /// PyTorch's CUDA noise depends on the GPU, so there is nothing there to match.

@@ -1,10 +1,10 @@
-//! OpenAI's image generation.
+//! OpenAI's image generation and editing.
 
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::sync::{Arc, PoisonError};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use axum::body::Bytes;
 use axum::extract::State;
@@ -19,13 +19,13 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use utoipa::{IntoParams, ToSchema};
 
-use super::borrowed::{NAMES, borrowed_body};
+use super::borrowed::{NAMES, borrowed_body, now, sized, unguessable_id};
 use crate::engine::{Extras, Order, Outcome, Previews};
 use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
-use crate::rollout::request::{Keep, parse_size};
+use crate::rollout::request::Keep;
 use crate::rollout::{Array, Pictures, Request, picture};
-use crate::samplers::noise::fresh_seed;
+use crate::server::form::{self, Form};
 use crate::server::body::{self, Fields, Named, Query};
 use crate::server::{App, Failure, Shared, off_thread};
 
@@ -65,6 +65,8 @@ enum OutputFormat {
 struct Encoding {
     name: OutputFormat,
     quality: u8,
+    /// What the names of a stream's events start with.
+    events: &'static str,
 }
 
 impl Encoding {
@@ -127,6 +129,7 @@ impl ImageRequest {
     fn request(&self, app: &App) -> Result<Request, Failure> {
         let refusals = [
             (self.n == Some(0), "n", "must be at least 1"),
+            (self.num_frames > Some(1), "num_frames", "must be 1 here; use /v1/videos"),
             (
                 !matches!(self.background.as_deref(), None | Some("auto" | "opaque")),
                 "background",
@@ -152,14 +155,8 @@ impl ImageRequest {
             Some(super::borrowed::Seeds::Each(seeds)) => Some(seeds.len().max(1)),
             _ => None,
         };
-        let mut fields = self.fields(app, self.n.or(listed).unwrap_or(1))?;
-        if let Some(size) = self.size.as_deref().filter(|&size| size != "auto") {
-            let (width, height) = parse_size(size)
-                .map_err(|_| Failure::of_field("size", "must be auto or WIDTHxHEIGHT"))?;
-            // As in SGLang, `width` and `height` win.
-            fields.width.get_or_insert(width);
-            fields.height.get_or_insert(height);
-        }
+        let mut fields = sized(self.fields(app, self.n.or(listed).unwrap_or(1))?, self.size.as_deref())?;
+        fields.frames.get_or_insert(1);
         fields.keep = Some(Keep::Positions(Vec::new()));
         Ok(Request { fields, ..Request::default() })
     }
@@ -169,9 +166,7 @@ impl ImageRequest {
     }
 }
 
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
-}
+
 
 async fn make(
     app: &App,
@@ -179,7 +174,7 @@ async fn make(
     previews: Option<Previews>,
     encoding: Encoding,
 ) -> Result<Made, Failure> {
-    let extras = Extras { previews, repeats_prompt: true, internals: false };
+    let extras = Extras { previews, repeats_prompt: true, ..Extras::default() };
     let outcome = app.run(Order::Rollout(Cow::Owned(request), extras)).await;
     let outcome = outcome.map_err(|failure| failure.among(&NAMES))?;
     Ok(off_thread(move || Made::of(outcome, encoding)).await?)
@@ -198,18 +193,38 @@ pub async fn generations(
     headers: HeaderMap,
     Fields(body): Fields<ImageRequest>,
 ) -> Result<Response, Failure> {
-    let (request, start) = (body.request(&app)?, Instant::now());
-    let name = body.output_format.unwrap_or(OutputFormat::Png);
+    let request = body.request(&app)?;
+    reply(app, &headers, &body, request, "image_generation").await
+}
+
+/// Makes pictures from the one in `image`: by starting from it, or with FLUX.2 by seeing it and any others.
+#[utoipa::path(
+    post, path = "/v1/images/edits",
+    request_body(content((ImageRequest = "multipart/form-data"), (ImageRequest = "application/json")), description = "With pictures as `image` or `image[]`"),
+    responses(
+        (status = 200, description = "The pictures, or with `stream` their events", content((Object = "application/json"), ("text/event-stream"))),
+        (status = "default", body = Failure),
+    ),
+)]
+pub async fn edits(State(app): Shared, headers: HeaderMap, Form { fields: body, files, room: _room }: Form<ImageRequest>) -> Result<Response, Failure> {
+    if files.is_empty() {
+        return Err(Failure::of_field("image", "is required"));
+    }
+    let request = form::attach(&app, body.request(&app)?, files).await.map_err(|failure| failure.among(&NAMES))?;
+    reply(app, &headers, &body, request, "image_edit").await
+}
+
+async fn reply(app: Arc<App>, headers: &HeaderMap, body: &ImageRequest, request: Request, events: &'static str) -> Result<Response, Failure> {
+    let (name, start) = (body.output_format.unwrap_or(OutputFormat::Png), Instant::now());
     let encoding =
-        Encoding { name, quality: body.output_compression.unwrap_or(JPEG_QUALITY).max(1) };
+        Encoding { name, quality: body.output_compression.unwrap_or(JPEG_QUALITY).max(1), events };
     if body.streams() {
         return streamed(app, request, encoding, body.partial_images.unwrap_or(0)).await;
     }
     let made = make(&app, request, None, encoding).await?;
-    // A URL's only protection is that it cannot be guessed.
-    let id = format!("{:014x}{:014x}", fresh_seed()?, fresh_seed()?);
+    let id = unguessable_id()?;
     let url = match body.response_format {
-        Some(Delivery::Url) => Some(format!("{}/v1/images/{id}/content", origin(&app, &headers))),
+        Some(Delivery::Url) => Some(format!("{}/v1/images/{id}/content", origin(&app, headers))),
         _ => None,
     };
     if url.is_some() {
@@ -297,7 +312,8 @@ async fn streamed(
 fn partial_event(number: usize, pixels: &Array, encoding: Encoding) -> Result<Event> {
     let picture = picture(pixels.at(&[0]));
     let own = json!({
-        "type": "image_generation.partial_image", "partial_image_index": number, "quality": "auto",
+        "type": format!("{}.partial_image", encoding.events), "partial_image_index": number,
+        "quality": "auto",
         "b64_json": BASE64_STANDARD.encode(encoding.encode(&picture, None)?), "created_at": now(),
     });
     Ok(event(&encoding.describe(picture.dimensions(), own)))
@@ -306,7 +322,8 @@ fn partial_event(number: usize, pixels: &Array, encoding: Encoding) -> Result<Ev
 fn completed_events(made: &Made, encoding: Encoding) -> Vec<Event> {
     let completed = |(file, seed)| {
         let own = json!({
-            "type": "image_generation.completed", "b64_json": BASE64_STANDARD.encode(file),
+            "type": format!("{}.completed", encoding.events),
+            "b64_json": BASE64_STANDARD.encode(file),
             "seed": seed, "created_at": now(), "quality": "auto", "warnings": made.warnings,
             "weight_version": made.weight_version,
         });

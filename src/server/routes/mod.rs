@@ -9,6 +9,7 @@ mod sglang;
 mod sglang_lora;
 mod sleep;
 mod status;
+mod videos;
 mod weights;
 
 use std::sync::Arc;
@@ -66,6 +67,9 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(native::rollouts))
         .routes(routes!(native::replays))
         .routes(routes!(images::generations))
+        .routes(routes!(images::edits))
+        .routes(routes!(videos::create, videos::list))
+        .routes(routes!(videos::poll, videos::delete))
         .routes(routes!(sglang::generate))
         .routes(routes!(status::models))
         .routes(routes!(status::model))
@@ -80,8 +84,8 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/get_server_info", get(status::server_info))
         .merge(control)
         .route_layer(key());
-    // Any page may show a picture whose URL it has been given.
-    let pictures = OpenApiRouter::new().routes(routes!(images::content)).route_layer(key());
+    // Any page may show a picture or a video whose URL it has been given.
+    let pictures = OpenApiRouter::new().routes(routes!(images::content)).routes(routes!(videos::content)).route_layer(key());
 
     let info = InfoBuilder::new().title("rollflow").version(env!("CARGO_PKG_VERSION"));
     let bearer = ComponentsBuilder::new()

@@ -104,7 +104,7 @@ impl RolloutRequest {
         let extras = Extras {
             internals: self.wants(self.rollout_debug_mode, true),
             repeats_prompt: true,
-            previews: None,
+            ..Extras::default()
         };
         Ok(Order::Rollout(Cow::Owned(Request { fields, ..Request::default() }), extras))
     }
@@ -186,13 +186,13 @@ impl Reply {
         ]))
     }
 
-    /// Channels first.
+    /// Channels first, and for a video then frames.
     fn picture(&self, row: usize) -> Result<Packed> {
-        let frame = self.trajectory.required("pixels")?.at(&[row, 0]);
-        let values = frame.values();
-        let planes: Vec<f32> =
-            (0..3).flat_map(|channel| values[channel..].iter().step_by(3).copied()).collect();
-        floats(&[3, frame.shape[0], frame.shape[1]], &planes)
+        let clip = self.trajectory.required("pixels")?.at(&[row]);
+        let values = clip.values();
+        let planes: Vec<f32> = (0..3).flat_map(|channel| values[channel..].iter().step_by(3).copied()).collect();
+        let is_video = self.trajectory.required("latents")?.shape().len() > 5;
+        floats(&[&[3], &clip.shape[usize::from(!is_video)..3]].concat(), &planes)
     }
 
     /// A value for each stochastic step, spread over all steps with zeros between.
@@ -230,17 +230,15 @@ impl Reply {
             if !side.is_given(&self.trajectory.tensors) {
                 return Ok(Packed::Nil);
             }
-            let own = |name| stored(self.trajectory.required(&side.tensor(name))?.at(&[0]));
-            Ok(map([
-                ("encoder_hidden_states", own("embeds")?),
-                ("pooled_projections", own("pooled")?),
-            ]))
+            let names = [("encoder_hidden_states", "embeds"), ("pooled_projections", "pooled"), ("encoder_hidden_states_mask", "mask")];
+            let present = names.into_iter().filter_map(|(theirs, ours)| Some((theirs, self.trajectory.tensor(&side.tensor(ours))?.at(&[0]))));
+            present.map(|(name, own)| Ok((name, floats(own.shape, &own.values())?))).collect::<Result<Vec<_>>>().map(map)
         };
         Ok(map([
             ("image_kwargs", map([])),
             ("pos_cond_kwargs", arguments(Side::Positive)?),
             ("neg_cond_kwargs", arguments(Side::Negative)?),
-            ("guidance", Packed::Nil),
+            ("guidance", self.trajectory.header.request.embedded_guidance.map_or(Ok(Packed::Nil), |own| floats(&[1], &[own as f32]))?),
         ]))
     }
 
@@ -284,7 +282,7 @@ pub async fn generate(
         .run(body.order(&app)?)
         .await
         .map_err(|failure| failure.among(&[("size", "width")]).among(&NAMES))?;
-    let (trajectory, internals) = outcome.rolled()?;
-    let pieces = off_thread(move || Reply { body, trajectory, internals }.pieces()).await?;
+    let (trajectory, asides) = outcome.rolled()?;
+    let pieces = off_thread(move || Reply { body, trajectory, internals: asides.internals }.pieces()).await?;
     Ok(streamed(&app, "application/msgpack", pieces))
 }

@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::borrowed::check_model;
 use crate::engine::{Extras, Order};
+use crate::pipelines::PictureUse;
 use crate::rollout::Request;
 use crate::rollout::request::Fields;
 use crate::server::body::Named;
@@ -70,11 +71,12 @@ pub async fn health_generate(State(app): Shared) -> Reply {
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let side = Some(service.smallest_side);
+        let side = Some(service.pipeline.geometry.multiple());
         let fields = Fields {
             prompts: Some(vec![String::new()]),
             width: side,
             height: side,
+            frames: Some(1),
             steps: Some(1),
             cfg_scale: Some(1.0),
             outputs: Some(Vec::new()),
@@ -82,7 +84,7 @@ pub async fn health_generate(State(app): Shared) -> Reply {
         };
         let request = Cow::Owned(Request { fields, ..Request::default() });
         match service.submit(Order::Rollout(request, Extras::default())).await {
-            // An engine without text encoders refuses the probe, which shows that it is there.
+            // An engine that needs conditions or an image refuses it, which shows that it is there.
             Err(error) if error.is_in_the_work() => Err(unavailable(error.to_string())),
             _ => Ok(()),
         }
@@ -118,6 +120,14 @@ pub async fn model(State(app): Shared, Named(name): Named) -> Reply {
 #[utoipa::path(get, path = "/model_info", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn model_info(State(app): Shared) -> Reply {
     let service = app.service()?;
+    let defaults = service.pipeline.defaults;
+    let task = match defaults.image {
+        PictureUse::Start => "T2I",
+        PictureUse::Reference => "TI2I",
+        PictureUse::Unused => "T2V",
+        PictureUse::FirstFrame => "TI2V",
+        PictureUse::OpeningClip => "I2V",
+    };
     Ok(Json(json!({
         "model_path": service.provenance.model,
         "served_model_name": app.served_name(),
@@ -125,10 +135,10 @@ pub async fn model_info(State(app): Shared) -> Reply {
         "weight_version": service.status().version,
         "architectures": [app.options.architecture],
         "model_type": "diffusion",
-        "task_type": "T2I",
+        "task_type": task,
         "is_generation": true,
-        "is_image_gen": true,
-        "defaults": service.defaults,
+        "is_image_gen": defaults.fps.is_none(),
+        "defaults": defaults,
         "engine": service.provenance.engine,
     })))
 }

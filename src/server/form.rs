@@ -1,0 +1,116 @@
+//! Bodies that carry pictures: a multipart form, or JSON with `data:` URLs. A file's name is never
+//! read, and no URL is ever fetched.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::header;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use futures_util::stream;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::body::{self, Holds, Upload};
+use super::{App, Failure, off_thread};
+use crate::error::{from_json, invalid};
+use crate::media::read_picture;
+use crate::rollout::request::{PICTURES, narrow_whole_numbers};
+
+/// What OpenAI, SGLang and vLLM-Omni call a picture.
+const PICTURE_FIELDS: [&str; 7] = ["image", "images", "url", "input_reference", "reference_url", "image_reference", "reference_image"];
+
+/// A form has only text. These stay text, whatever they look like; the others are read as JSON.
+const TEXT_FIELDS: [&str; 6] = ["prompt", "negative_prompt", "model", "rid", "user", "size"];
+
+const MOST_PARTS: usize = 256;
+const MOST_JSON_BYTES: usize = 96 << 20;
+
+pub struct Form<T> {
+    pub fields: T,
+    /// Each with its field's name, and not yet decoded.
+    pub files: Vec<(String, Bytes)>,
+    pub room: Option<OwnedSemaphorePermit>,
+}
+
+impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
+        let kind = request.headers().get(header::CONTENT_TYPE).and_then(|own| own.to_str().ok());
+        let boundary = kind.and_then(|kind| multer::parse_boundary(kind).ok());
+        let Upload { bytes, room } = body::read(request, app, Holds::Pictures).await?;
+        let (mut json, mut files) = match boundary {
+            Some(boundary) => parts(bytes.into(), boundary).await?,
+            None if bytes.len() > MOST_JSON_BYTES => return Err(invalid!("send pictures this large as multipart/form-data").into()),
+            None => (off_thread(move || body::fields(&bytes)).await?, Vec::new()),
+        };
+        for name in PICTURE_FIELDS {
+            let listed = match json.shift_remove(name).unwrap_or_default() {
+                Value::Array(listed) => listed,
+                Value::Null => Vec::new(),
+                one => vec![one],
+            };
+            for one in listed.iter().take(PICTURES.len() + 1) {
+                files.push((name.to_owned(), inline(name, one.get("image_url").unwrap_or(one))?));
+            }
+        }
+        Ok(Self { fields: from_json(json.into())?, files, room })
+    }
+}
+
+fn inline(field: &str, url: &Value) -> Result<Bytes, Failure> {
+    let data = url.as_str().and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
+    let bytes = data.and_then(|(_, text)| BASE64_STANDARD.decode(text).ok());
+    bytes.map(Bytes::from).ok_or_else(|| Failure::of_field(field, "must be an uploaded file or a base64 data: URL; this server fetches no URL"))
+}
+
+async fn parts(body: Bytes, boundary: String) -> Result<(Map<String, Value>, Vec<(String, Bytes)>), Failure> {
+    let broken = |error| invalid!("the form cannot be read: {error}");
+    let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body)]), boundary);
+    let (mut json, mut files) = (Map::new(), Vec::new());
+    for _ in 0..MOST_PARTS {
+        let Some(part) = form.next_field().await.map_err(broken)? else { return Ok((json, files)) };
+        let (name, is_file) = (part.name().unwrap_or_default().trim_end_matches("[]").to_owned(), part.file_name().is_some());
+        let bytes = part.bytes().await.map_err(broken)?;
+        if PICTURE_FIELDS.contains(&name.as_str()) {
+            let file = match std::str::from_utf8(&bytes) {
+                Ok(url) if !is_file => inline(&name, &url.into())?,
+                _ => bytes,
+            };
+            files.push((name, file));
+            continue;
+        }
+        let text = std::str::from_utf8(&bytes).ok().filter(|_| !is_file).ok_or_else(|| Failure::of_field(&name, "is not supported as a file"))?;
+        let mut value = match text {
+            _ if TEXT_FIELDS.contains(&name.as_str()) => text.into(),
+            "True" | "False" => (text == "True").into(),
+            _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+        };
+        narrow_whole_numbers(&mut value);
+        if json.insert(name.clone(), value).is_some() {
+            return Err(Failure::of_field(&name, "is given twice"));
+        }
+    }
+    Err(invalid!("the form has more than {MOST_PARTS} parts").into())
+}
+
+/// Decodes the files and fits them to the request, beside the engine.
+pub async fn attach(app: &App, mut request: crate::Request, files: Vec<(String, Bytes)>) -> Result<crate::Request, Failure> {
+    if files.is_empty() {
+        return Ok(request);
+    }
+    let (pipeline, fields) = (app.service()?.pipeline.clone(), &request.fields);
+    pipeline.check_picture_count(files.len()).map_err(|error| Failure::from(error).blaming(&files[0].0))?;
+    let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64 * fields.height.unwrap_or(pipeline.defaults.height) as f64;
+    crate::memory::within_limit("pixels in a frame", pixels, "max_pixels", app.options.max_pixels as f64)?;
+    // A small file can decode to a gigabyte, so they take turns.
+    let _turn = app.decoding.lock().await;
+    let attach = move || {
+        let pictures = files.iter().map(|(name, bytes)| read_picture(bytes).map_err(|error| error.within(name)));
+        pipeline.attach(&mut request, pictures.collect::<crate::Result<_>>()?).map(|()| request)
+    };
+    Ok(off_thread(attach).await?)
+}
