@@ -72,7 +72,7 @@ DEVICE void normalise(const NormArguments& a) {
             const Eight shift = load<WHOLE>(a.shift[row] + column, count);
             UNROLLED (int i = 0; i < 8; i++) y[i] = fmaf(y[i], 1 + scale[i], shift[i]);
         }
-        activate(a.activation, y);
+        activate(y, a.activation);
         if (a.turns) rotate(y, a, row, column);
         store<WHOLE>(a.output[row] + column, count, y);
     }

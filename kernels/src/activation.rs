@@ -30,7 +30,12 @@ impl Kernels {
         self.activate_and_gate(x, activation, Some(gate))
     }
 
-    fn activate_and_gate(&self, x: &Tensor, activation: Activation, gate: Option<&Tensor>) -> Result<Tensor> {
+    fn activate_and_gate(
+        &self,
+        x: &Tensor,
+        activation: Activation,
+        gate: Option<&Tensor>,
+    ) -> Result<Tensor> {
         match self {
             Self::Fast(isa) => cpu::elementwise::activate(*isa, x, activation, gate),
             Self::Reference => {

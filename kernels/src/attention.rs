@@ -78,17 +78,23 @@ impl<'a> Attention<'a> {
             let fits = |span: &Span| {
                 !span.rows.is_empty() && span.rows.end <= rows && span.last_repeats > 0
             };
-            width == heads * head_width && spans.len() == first.spans.len() && spans.iter().all(fits)
+            width == heads * head_width
+                && spans.len() == first.spans.len()
+                && spans.iter().all(fits)
         };
         for stream in streams {
             if !covers(stream.key, self.key_heads, stream.spans)
                 || !covers(stream.value, self.key_heads, stream.spans)
-                || stream.query.is_some_and(|own| !covers(own, self.heads, self.query_spans(stream)))
+                || stream
+                    .query
+                    .is_some_and(|own| !covers(own, self.heads, self.query_spans(stream)))
             {
                 bail!("an attention stream's tensors and spans do not agree");
             }
         }
-        if self.queries.is_some() && (streams.len() > 1 || self.causal || self.relative_bias.is_some()) {
+        if self.queries.is_some()
+            && (streams.len() > 1 || self.causal || self.relative_bias.is_some())
+        {
             bail!("cross-attention takes one stream, and no mask or bias");
         }
         if let Some(bias) = self.relative_bias {

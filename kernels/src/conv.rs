@@ -75,7 +75,8 @@ fn reference(x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let x = x.permute((2, 0, 1))?.unsqueeze(0)?.contiguous()?.upsample_nearest2d(height, width)?;
     let live = op.live_frames(inputs);
     let filter = op.weight.unpack()?.reshape(((), inputs, live.end, 3, 3))?;
-    let filter = filter.narrow(2, live.start, live.len())?.transpose(1, 2)?.flatten(1, 2)?.contiguous()?;
+    let filter =
+        filter.narrow(2, live.start, live.len())?.transpose(1, 2)?.flatten(1, 2)?.contiguous()?;
     let y =
         x.conv2d(&filter, 1, 1, 1, 1)?.squeeze(0)?.permute((1, 2, 0))?.broadcast_add(op.bias)?;
     match op.residual {

@@ -26,9 +26,11 @@ impl Kernels {
         }
         match self {
             Self::Fast(_) => cpu::latents::mix(terms),
-            Self::Reference => terms
-                .iter()
-                .try_fold(terms[0].0.zeros_like()?, |sum, &(x, weight)| sum + (x * f64::from(weight))?),
+            Self::Reference => {
+                terms.iter().try_fold(terms[0].0.zeros_like()?, |sum, &(x, weight)| {
+                    sum + (x * f64::from(weight))?
+                })
+            }
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => crate::cuda::latents::mix(gpu, terms),
         }
@@ -61,7 +63,9 @@ impl Kernels {
         }
         let by_row = match self {
             Self::Fast(isa) => cpu::latents::row_changes(*isa, now, before),
-            Self::Reference => Tensor::stack(&[(now - before)?.abs()?.sum(1)?, before.abs()?.sum(1)?], 1),
+            Self::Reference => {
+                Tensor::stack(&[(now - before)?.abs()?.sum(1)?, before.abs()?.sum(1)?], 1)
+            }
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => crate::cuda::latents::row_changes(gpu, now, before),
         };

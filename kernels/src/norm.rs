@@ -26,7 +26,15 @@ pub struct Norm<'a> {
 
 impl Norm<'_> {
     pub const fn new(kind: NormKind, eps: f32) -> Self {
-        Self { kind, eps, weight: None, bias: None, modulation: None, activation: None, rotary: None }
+        Self {
+            kind,
+            eps,
+            weight: None,
+            bias: None,
+            modulation: None,
+            activation: None,
+            rotary: None,
+        }
     }
 }
 

@@ -17,8 +17,10 @@ impl Kernels {
             Self::Reference => {
                 let turns = turns.reshape((rows, 1, 1, head / 2, 2))?;
                 let halves = x.reshape((rows, (), 2, head / 2))?.chunk(2, 2)?;
-                let product = |half: usize, turn| halves[half].broadcast_mul(&turns.get_on_dim(4, turn)?);
-                let turned = [(product(0, 0)? - product(1, 1)?)?, (product(0, 1)? + product(1, 0)?)?];
+                let product =
+                    |half: usize, turn| halves[half].broadcast_mul(&turns.get_on_dim(4, turn)?);
+                let turned =
+                    [(product(0, 0)? - product(1, 1)?)?, (product(0, 1)? + product(1, 0)?)?];
                 Tensor::cat(&turned, 2)?.reshape(x.shape())
             }
             #[cfg(feature = "cuda")]

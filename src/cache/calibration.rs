@@ -34,12 +34,21 @@ pub struct Curve {
 
 impl Calibration {
     pub fn new(model: &str, fingerprint: &str, threshold: f64, curves: Vec<Curve>) -> Self {
-        Self { format: FORMAT, model: model.to_owned(), fingerprint: fingerprint.to_owned(), threshold, curves }
+        Self {
+            format: FORMAT,
+            model: model.to_owned(),
+            fingerprint: fingerprint.to_owned(),
+            threshold,
+            curves,
+        }
     }
 
     pub fn from_json(json: Value) -> Result<Self> {
         let format = &json["format"];
-        require!(*format == FORMAT, "calibration format {format} is unknown; this rollflow reads format {FORMAT}");
+        require!(
+            *format == FORMAT,
+            "calibration format {format} is unknown; this rollflow reads format {FORMAT}"
+        );
         let calibration: Self = from_json(json)?;
         require!(calibration.threshold >= 0.0, "threshold must be 0 or more");
         Ok(calibration)
@@ -52,7 +61,8 @@ impl Curve {
     }
 
     pub fn at(&self, change: f64) -> f64 {
-        let value = |x: f64| self.coefficients.iter().fold(0.0, |sum, coefficient| sum * x + coefficient);
+        let value =
+            |x: f64| self.coefficients.iter().fold(0.0, |sum, coefficient| sum * x + coefficient);
         match self.range {
             Some([_, most]) if change > most => f64::INFINITY,
             Some([least, _]) => value(change.max(least)).max(0.0),
@@ -63,7 +73,8 @@ impl Curve {
     /// The least-squares curve through pairs of changes: the signal's, and the residual's. With too
     /// few to fit, it never lets a step be skipped.
     pub fn fit(pairs: &[[f64; 2]]) -> Self {
-        let pairs: Vec<_> = pairs.iter().filter(|pair| pair.iter().all(|own| own.is_finite())).collect();
+        let pairs: Vec<_> =
+            pairs.iter().filter(|pair| pair.iter().all(|own| own.is_finite())).collect();
         let most = pairs.iter().map(|[x, _]| *x).fold(0.0, f64::max);
         if pairs.len() < TERMS || most == 0.0 {
             return Self { coefficients: [0.0; TERMS], range: Some([-1.0; 2]) };
@@ -73,17 +84,23 @@ impl Curve {
         let power = |x: f64, term: usize| (x / most).powi((TERMS - 1 - term) as i32);
         let mut rows: [[f64; TERMS + 1]; TERMS] = std::array::from_fn(|row| {
             std::array::from_fn(|column| {
-                let product = |[x, y]: &&[f64; 2]| power(*x, row) * if column < TERMS { power(*x, column) } else { *y };
+                let product = |[x, y]: &&[f64; 2]| {
+                    power(*x, row) * if column < TERMS { power(*x, column) } else { *y }
+                };
                 pairs.iter().map(product).sum::<f64>() + if row == column { 1e-10 } else { 0.0 }
             })
         });
         for pivot in 0..TERMS {
             let own = rows[pivot].map(|value| value / rows[pivot][pivot]);
-            rows = rows.map(|row| std::array::from_fn(|column| row[column] - row[pivot] * own[column]));
+            rows = rows
+                .map(|row| std::array::from_fn(|column| row[column] - row[pivot] * own[column]));
             rows[pivot] = own;
         }
         let least = pairs.iter().map(|[x, _]| *x).fold(most, f64::min);
-        Self { coefficients: std::array::from_fn(|term| rows[term][TERMS] * power(1.0, term)), range: Some([least, most]) }
+        Self {
+            coefficients: std::array::from_fn(|term| rows[term][TERMS] * power(1.0, term)),
+            range: Some([least, most]),
+        }
     }
 }
 
@@ -93,8 +110,10 @@ mod tests {
 
     #[test]
     fn a_fit_finds_a_quartic_and_is_not_trusted_beyond_its_data() {
-        let quartic = |x: f64| 500.0 * x.powi(4) - 280.0 * x.powi(3) + 56.0 * x * x - 3.8 * x + 0.26;
-        let pairs: Vec<_> = (1..=30).map(|at| f64::from(at) / 100.0).map(|x| [x, quartic(x)]).collect();
+        let quartic =
+            |x: f64| 500.0 * x.powi(4) - 280.0 * x.powi(3) + 56.0 * x * x - 3.8 * x + 0.26;
+        let pairs: Vec<_> =
+            (1..=30).map(|at| f64::from(at) / 100.0).map(|x| [x, quartic(x)]).collect();
         let curve = Curve::fit(&pairs);
         assert!(pairs.iter().all(|&[x, y]| (curve.at(x) - y).abs() < 1e-5), "{curve:?}");
         assert_eq!([curve.at(0.31), Curve::fit(&pairs[..4]).at(0.0)], [f64::INFINITY; 2]);

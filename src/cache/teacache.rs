@@ -18,7 +18,12 @@ pub struct TeaCache {
 
 impl TeaCache {
     /// Takes a step's signal, and returns how much it has changed since the step before.
-    pub fn observe(&mut self, kernels: &Kernels, signal: Tensor, curve: &Curve) -> Result<Option<f64>> {
+    pub fn observe(
+        &mut self,
+        kernels: &Kernels,
+        signal: Tensor,
+        curve: &Curve,
+    ) -> Result<Option<f64>> {
         let before = self.signal.replace(signal.clone());
         let change = before.map(|before| kernels.relative_change(&signal, &before)).transpose()?;
         self.drift += change.map_or(f64::INFINITY, |change| curve.at(change));

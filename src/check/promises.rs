@@ -47,9 +47,14 @@ pub fn hold(
     };
     let pipeline = engine.pipeline.clone();
     let (defaults, multiple) = (pipeline.defaults, pipeline.geometry.multiple());
-    let side = defaults.width.min(if is_small && defaults.width > LARGEST_SIDE { 3 * multiple } else { LARGEST_SIDE });
+    let side = defaults.width.min(if is_small && defaults.width > LARGEST_SIDE {
+        3 * multiple
+    } else {
+        LARGEST_SIDE
+    });
     let (frames, [width, height]) = (pipeline.geometry.nearest_frames(2)[1], [side as u32; 2]);
-    let picture = RgbImage::from_fn(width, height, |x, y| Rgb([(5 * x) as u8, (7 * y) as u8, (x * y) as u8]));
+    let picture =
+        RgbImage::from_fn(width, height, |x, y| Rgb([(5 * x) as u8, (7 * y) as u8, (x * y) as u8]));
     let request = |mut fields: serde_json::Value| {
         for (name, value) in [("width", side), ("height", side), ("frames", frames), ("seed", 0)] {
             fields[name] = json!(value);
@@ -143,7 +148,9 @@ fn alone(engine: &Engine, together: &Trajectory) -> Result<bool> {
 
 fn largest_distance(ours: &Trajectory, reference: &Trajectory) -> Result<f64> {
     let mut largest = step_distance(ours, reference);
-    for (name, _) in ours.tensors().filter(|(name, _)| name.starts_with("conditions.") || *name == "pixels") {
+    for (name, _) in
+        ours.tensors().filter(|(name, _)| name.starts_with("conditions.") || *name == "pixels")
+    {
         let values = |trajectory: &Trajectory| trajectory.required(name).map(Array::to_f32);
         largest = largest.max(distance(&values(ours)?, &values(reference)?));
     }

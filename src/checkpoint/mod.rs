@@ -177,7 +177,11 @@ impl<'a> Checkpoint<'a> {
 
     /// A file of our own, which the hub is not asked for.
     pub fn local_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
-        if matches!(self.source, Source::Demo | Source::Folder(_)) { self.optional_json(file) } else { Ok(None) }
+        if matches!(self.source, Source::Demo | Source::Folder(_)) {
+            self.optional_json(file)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Reads a configuration file and checks that we can run what it describes.

@@ -67,12 +67,17 @@ fn pairs(checkpoint: &Checkpoint, folder: &str) -> Result<(Value, Value, Value)>
     if let Some(vocab) = checkpoint.optional_json::<Option<Value>>(&file("vocab.json"))?.flatten() {
         let name = file("merges.txt");
         let merges = checkpoint.text(&name)?.ok_or_else(|| checkpoint.missing(&name))?;
-        let merges = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
+        let merges =
+            merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
         return Ok((vocab, merges.collect(), json!([])));
     }
     let whole = checkpoint.optional_json::<Value>(&file("tokenizer.json"))?;
     let whole = whole.ok_or_else(|| checkpoint.missing(&file("vocab.json")))?;
-    Ok((whole["model"]["vocab"].clone(), whole["model"]["merges"].clone(), whole["added_tokens"].clone()))
+    Ok((
+        whole["model"]["vocab"].clone(),
+        whole["model"]["merges"].clone(),
+        whole["added_tokens"].clone(),
+    ))
 }
 
 impl Tokenizer {
@@ -88,9 +93,16 @@ impl Tokenizer {
             ]},
             "model": {"type": "BPE", "vocab": vocab, "merges": merges},
         });
-        let tokenizer = Self::assemble(checkpoint, folder, &description, None, None, "<|endoftext|>")?;
-        let knows_turns = ["<|im_start|>", "<|im_end|>"].iter().all(|token| tokenizer.inner.token_to_id(token).is_some());
-        require!(knows_turns, "{} has no `<|im_start|>` or `<|im_end|>` token", checkpoint.place(folder));
+        let tokenizer =
+            Self::assemble(checkpoint, folder, &description, None, None, "<|endoftext|>")?;
+        let knows_turns = ["<|im_start|>", "<|im_end|>"]
+            .iter()
+            .all(|token| tokenizer.inner.token_to_id(token).is_some());
+        require!(
+            knows_turns,
+            "{} has no `<|im_start|>` or `<|im_end|>` token",
+            checkpoint.place(folder)
+        );
         Ok(tokenizer)
     }
 
@@ -158,7 +170,6 @@ impl Tokenizer {
             Some(Named::Plain(content) | Named::Described { content }) => content,
             None => default_pad,
         };
-        
 
         // The padding token is special too, which is why CLIP-G reads `!` in a prompt as id 0.
         let special =
@@ -179,7 +190,11 @@ impl Tokenizer {
         inner.add_tokens(tokens).map_err(broken)?;
         for (&listed, Added { content, .. }) in &settings.added_tokens_decoder {
             let found = id(&inner, content)?;
-            require!(found == listed, "{} lists `{content}` as token {listed}, but its vocabulary makes it {found}", checkpoint.place(folder));
+            require!(
+                found == listed,
+                "{} lists `{content}` as token {listed}, but its vocabulary makes it {found}",
+                checkpoint.place(folder)
+            );
         }
         let marker = |token: Option<&str>| token.map(|token| id(&inner, token)).transpose();
         let ids = (marker(start)?, marker(end)?, id(&inner, pad)?);
@@ -210,7 +225,7 @@ impl Tokenizer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    
+
     use crate::testing;
 
     #[derive(Deserialize)]

@@ -35,7 +35,12 @@ pub struct Calibrate {
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     /// The thresholds to measure; each costs a run of all the prompts
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0.05,0.1,0.2,0.3,0.4,0.6")]
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        default_value = "0.05,0.1,0.2,0.3,0.4,0.6"
+    )]
     thresholds: Vec<f64>,
     /// Print the calibration and the measurements as JSON
     #[arg(long)]
@@ -48,37 +53,56 @@ pub struct Calibrate {
 
 impl Calibrate {
     pub fn run(self) -> Result<()> {
-        let inputs = self.sampling.image.iter().map(|path| Some(path.as_path())).chain([self.prompts.as_deref()]);
+        let inputs = self
+            .sampling
+            .image
+            .iter()
+            .map(|path| Some(path.as_path()))
+            .chain([self.prompts.as_deref()]);
         Outputs::check_distinct(&[&self.output], &inputs.collect::<Vec<_>>())?;
-        require!(self.thresholds.iter().all(|own| *own > 0.0 && own.is_finite()), "--thresholds must be above 0");
+        require!(
+            self.thresholds.iter().all(|own| *own > 0.0 && own.is_finite()),
+            "--thresholds must be above 0"
+        );
         let (mut request, options) = (self.request()?, self.model.config()?.engine_options()?);
         let bars = Bars::default();
         let report = bars.reporter();
         let blueprint = plan(&options, &mut request, self.sampling.pictures()?, &report)?;
         let fingerprint = fingerprint(&blueprint.plan);
-        let (calibration, trials) = blueprint.load()?.calibrate(&request, &fingerprint, &self.thresholds, &report)?;
+        let (calibration, trials) =
+            blueprint.load()?.calibrate(&request, &fingerprint, &self.thresholds, &report)?;
         bars.clear();
 
         let mut outputs = Outputs::default();
         outputs.add(&self.output, |file| writeln!(file, "{:#}", json!(calibration)))?;
         outputs.commit()?;
         if self.json {
-            return terminal::print(&format!("{:#}", json!({"calibration": calibration, "trials": trials})));
+            return terminal::print(&format!(
+                "{:#}",
+                json!({"calibration": calibration, "trials": trials})
+            ));
         }
         let rows = trials.iter().map(|own| {
-            format!("{:>9}  {:>7.2}×  {:>6.1} dB  {:>7.1} dB\n", own.threshold, own.speed_up, own.mean_psnr, own.worst_psnr)
+            format!(
+                "{:>9}  {:>7.2}×  {:>6.1} dB  {:>7.1} dB\n",
+                own.threshold, own.speed_up, own.mean_psnr, own.worst_psnr
+            )
         });
         let advice = match calibration.threshold {
             0.0 => format!("no threshold keeps every sample above {GOOD_PSNR} dB"),
             best => format!("{best} is the quickest that keeps every sample above {GOOD_PSNR} dB"),
         };
-        terminal::print(&format!("threshold  speed-up  mean PSNR  worst PSNR\n{}{advice}", rows.collect::<String>()))
+        terminal::print(&format!(
+            "threshold  speed-up  mean PSNR  worst PSNR\n{}{advice}",
+            rows.collect::<String>()
+        ))
     }
 
     fn request(&self) -> Result<Request> {
         let (prompts, negative_prompts) = match &self.prompts {
             Some(path) => {
-                let file = prompts::parse(path, &read(path)?).map_err(|error| error.within(path.display()))?;
+                let file = prompts::parse(path, &read(path)?)
+                    .map_err(|error| error.within(path.display()))?;
                 (file.prompts, file.negatives)
             }
             None if self.prompt.is_empty() => (PROMPTS.map(str::to_owned).to_vec(), None),

@@ -79,7 +79,9 @@ pub fn set<T: Clone>(field: &mut Option<T>, flag: &Option<T>) {
 
 impl SamplingFlags {
     pub fn pictures(&self) -> Result<Vec<RgbImage>> {
-        let read = |path: &PathBuf| read_picture(&super::read(path)?).map_err(|error| error.within(path.display()));
+        let read = |path: &PathBuf| {
+            read_picture(&super::read(path)?).map_err(|error| error.within(path.display()))
+        };
         self.image.iter().map(read).collect()
     }
 

@@ -41,8 +41,11 @@ enum Kind {
 
 impl Kind {
     fn of(path: &Path) -> Result<Self> {
-        let kind = Container::of(path).map(Self::Video).or(Format::of(path).ok().map(Self::Pictures));
-        kind.ok_or_else(|| invalid!("{} must end in .png, .jpg, .jpeg, .webp, .mp4 or .gif", path.display()))
+        let kind =
+            Container::of(path).map(Self::Video).or(Format::of(path).ok().map(Self::Pictures));
+        kind.ok_or_else(|| {
+            invalid!("{} must end in .png, .jpg, .jpeg, .webp, .mp4 or .gif", path.display())
+        })
     }
 }
 
@@ -52,38 +55,60 @@ impl Generate {
         let inputs: Vec<_> = self.sampling.image.iter().map(|path| Some(path.as_path())).collect();
         Outputs::check_distinct(&[named], &inputs)?;
         let (mut kind, mut fps) = (Kind::of(named)?, 0);
-        let mut fields = Fields { prompts: Some(vec![self.prompt]), keep: Some(Keep::Positions(Vec::new())), ..Fields::default() };
+        let mut fields = Fields {
+            prompts: Some(vec![self.prompt]),
+            keep: Some(Keep::Positions(Vec::new())),
+            ..Fields::default()
+        };
         self.sampling.apply(&mut fields, 1);
-        let (options, request) = (self.model.config()?.engine_options()?, Request { fields, ..Request::default() });
-        let trajectory = roll_out(&options, request, self.sampling.pictures()?, |pipeline, request| {
-            let fields = resolved(pipeline, Limits::NONE, request)?;
-            if self.output.is_none() && fields.frames > Some(1) {
-                kind = Kind::Video(Container::Mp4);
-            }
-            fps = self.fps.or(pipeline.defaults.fps).unwrap_or(1);
-            let Kind::Video(container) = kind else {
-                require!(self.fps.is_none(), "--fps applies only to an .mp4 or a .gif");
-                return Ok(());
-            };
-            container.check(fields.width.unwrap_or(0), fields.height.unwrap_or(0), fps)
-        })?;
+        let (options, request) =
+            (self.model.config()?.engine_options()?, Request { fields, ..Request::default() });
+        let trajectory =
+            roll_out(&options, request, self.sampling.pictures()?, |pipeline, request| {
+                let fields = resolved(pipeline, Limits::NONE, request)?;
+                if self.output.is_none() && fields.frames > Some(1) {
+                    kind = Kind::Video(Container::Mp4);
+                }
+                fps = self.fps.or(pipeline.defaults.fps).unwrap_or(1);
+                let Kind::Video(container) = kind else {
+                    require!(self.fps.is_none(), "--fps applies only to an .mp4 or a .gif");
+                    return Ok(());
+                };
+                container.check(fields.width.unwrap_or(0), fields.height.unwrap_or(0), fps)
+            })?;
 
-        let (pictures, mut outputs, mut paths) = (Pictures::of(&trajectory)?, Outputs::default(), Vec::new());
+        let (pictures, mut outputs, mut paths) =
+            (Pictures::of(&trajectory)?, Outputs::default(), Vec::new());
         let mut add = |path: PathBuf, write: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
-            Outputs::check(&path).and_then(|()| outputs.add(&path, write)).map(|()| paths.push(path))
+            Outputs::check(&path)
+                .and_then(|()| outputs.add(&path, write))
+                .map(|()| paths.push(path))
         };
         for (row, &seed) in trajectory.header.request.seeds.iter().flatten().enumerate() {
             let path = match &self.output {
                 Some(path) if trajectory.rows() == 1 => path.clone(),
                 Some(path) => numbered(path, row),
-                None => unused(format!("rollflow-{seed}.{}", if matches!(kind, Kind::Video(_)) { "mp4" } else { "png" }).into()),
+                None => unused(
+                    format!(
+                        "rollflow-{seed}.{}",
+                        if matches!(kind, Kind::Video(_)) { "mp4" } else { "png" }
+                    )
+                    .into(),
+                ),
             };
             match kind {
-                Kind::Video(container) => add(path, &|file| container.write(pictures.frames(row), fps, file))?,
+                Kind::Video(container) => {
+                    add(path, &|file| container.write(pictures.frames(row), fps, file))?
+                }
                 Kind::Pictures(format) => {
-                    let (settings, is_still) = (pictures.settings(seed)?, pictures.frames(row).len() == 1);
+                    let (settings, is_still) =
+                        (pictures.settings(seed)?, pictures.frames(row).len() == 1);
                     for (number, frame) in pictures.frames(row).enumerate() {
-                        let path = if is_still { path.clone() } else { numbered(&path, format!("{number:04}")) };
+                        let path = if is_still {
+                            path.clone()
+                        } else {
+                            numbered(&path, format!("{number:04}"))
+                        };
                         add(path, &|file| format.write(&frame, Some(&settings), file))?;
                     }
                 }

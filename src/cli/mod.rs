@@ -20,10 +20,10 @@ use clap::{Parser, Subcommand};
 use image::RgbImage;
 
 use crate::engine::{Blueprint, EngineOptions, Hardware};
-use crate::pipelines::Pipeline;
-use crate::progress::Report;
 use crate::error::Result;
 use crate::files;
+use crate::pipelines::Pipeline;
+use crate::progress::Report;
 use crate::rollout::request::{Output, has_raw_picture};
 use crate::rollout::{Request, Trajectory};
 use terminal::Bars;
@@ -87,10 +87,20 @@ fn warn_of_fallback(hardware: &Hardware) {
 }
 
 /// Opens only what `request` needs, gives it the pictures, and checks it. No weight has been read.
-fn plan<'a>(options: &'a EngineOptions, request: &mut Request, pictures: Vec<RgbImage>, report: Report<'a>) -> Result<Blueprint<'a>> {
+fn plan<'a>(
+    options: &'a EngineOptions,
+    request: &mut Request,
+    pictures: Vec<RgbImage>,
+    report: Report<'a>,
+) -> Result<Blueprint<'a>> {
     let Request { fields, tensors } = &*request;
-    let needs_vae = fields.wants(Output::Pixels) || has_raw_picture(tensors) || !pictures.is_empty();
-    let blueprint = Blueprint::open(options, options.selection(fields.needs_text_encoders(tensors), needs_vae), report)?;
+    let needs_vae =
+        fields.wants(Output::Pixels) || has_raw_picture(tensors) || !pictures.is_empty();
+    let blueprint = Blueprint::open(
+        options,
+        options.selection(fields.needs_text_encoders(tensors), needs_vae),
+        report,
+    )?;
     blueprint.pipeline.attach(request, pictures)?;
     blueprint.check_rollout(request)?;
     warn_of_fallback(&blueprint.hardware);
@@ -98,7 +108,12 @@ fn plan<'a>(options: &'a EngineOptions, request: &mut Request, pictures: Vec<Rgb
 }
 
 /// `approve` sees the request before the model is loaded.
-fn roll_out(options: &EngineOptions, mut request: Request, pictures: Vec<RgbImage>, approve: impl FnOnce(&Pipeline, &Request) -> Result<()>) -> Result<Trajectory> {
+fn roll_out(
+    options: &EngineOptions,
+    mut request: Request,
+    pictures: Vec<RgbImage>,
+    approve: impl FnOnce(&Pipeline, &Request) -> Result<()>,
+) -> Result<Trajectory> {
     let bars = Bars::default();
     let report = bars.reporter();
     let blueprint = plan(options, &mut request, pictures, &report)?;

@@ -104,14 +104,20 @@ impl Rollout {
             .map(PathBuf::as_path)
             .collect();
         let inputs = self.sampling.image.iter().map(|path| Some(path.as_path()));
-        let inputs: Vec<_> = inputs.chain([self.request.as_deref(), self.prompts.as_deref()]).collect();
+        let inputs: Vec<_> =
+            inputs.chain([self.request.as_deref(), self.prompts.as_deref()]).collect();
         Outputs::check_distinct(&written, &inputs)?;
         let request = self.request()?;
         require!(
             sheet.is_none() || request.fields.wants(Output::Pixels),
             "--sheet needs pixels among the outputs"
         );
-        let trajectory = roll_out(&self.model.config()?.engine_options()?, request, self.sampling.pictures()?, |_, _| Ok(()))?;
+        let trajectory = roll_out(
+            &self.model.config()?.engine_options()?,
+            request,
+            self.sampling.pictures()?,
+            |_, _| Ok(()),
+        )?;
 
         let mut outputs = Outputs::default();
         outputs.add(&self.output, |file| trajectory.write(file))?;
@@ -122,8 +128,10 @@ impl Rollout {
         outputs.commit()?;
         let header = &trajectory.header;
         let (rows, scored) = (trajectory.rows(), header.request.sde_steps().len());
-        let (steps, seconds) =
-            (header.request.steps.unwrap_or(0) - header.request.first_step(), header.timings.values().sum::<f64>());
+        let (steps, seconds) = (
+            header.request.steps.unwrap_or(0) - header.request.first_step(),
+            header.timings.values().sum::<f64>(),
+        );
         let work = format!("denoiser evaluations {}, {seconds:.2} s", header.denoiser_evaluations);
         terminal::log(
             "done",

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use super::diffusion::{Extras, Order, Task};
 use super::hardware::Split;
 use super::{
-    Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Rotation, Runner,
-    SleepTo, Stager,
+    Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Rotation,
+    Runner, SleepTo, Stager,
 };
 use crate::cache::{Calibration, Recent};
-use crate::files;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
+use crate::files;
 use crate::memory::Room;
 use crate::pipelines::{self, CALIBRATION_FILE, Pipeline, Selection};
 use crate::progress::Report;
@@ -53,10 +53,15 @@ impl<'a> Blueprint<'a> {
                 let text = files::decode_text(&files::read(path)?);
                 (path.display().to_string(), Some(text.and_then(|text| files::parse_json(&text))))
             }
-            None => (format!("{}/{CALIBRATION_FILE}", checkpoint.name()), checkpoint.local_json(CALIBRATION_FILE)?.map(Ok)),
+            None => (
+                format!("{}/{CALIBRATION_FILE}", checkpoint.name()),
+                checkpoint.local_json(CALIBRATION_FILE)?.map(Ok),
+            ),
         };
         if let Some(json) = json {
-            let taken = json.and_then(Calibration::from_json).and_then(|own| pipeline.calibrate(own, &plan));
+            let taken = json
+                .and_then(Calibration::from_json)
+                .and_then(|own| pipeline.calibrate(own, &plan));
             taken.map_err(|error| error.within(place))?;
         }
         let split = hardware.split(options.offload, &plan, &pipeline)?;

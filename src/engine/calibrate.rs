@@ -27,9 +27,20 @@ pub struct Trial {
 
 impl Engine {
     /// Leaves the engine with the calibration that it returns.
-    pub(crate) fn calibrate(&mut self, request: &Request, fingerprint: &str, thresholds: &[f64], report: Report) -> Result<(Calibration, Vec<Trial>)> {
+    pub(crate) fn calibrate(
+        &mut self,
+        request: &Request,
+        fingerprint: &str,
+        thresholds: &[f64],
+        report: Report,
+    ) -> Result<(Calibration, Vec<Trial>)> {
         let experts = self.pipeline.experts.len();
-        let mut calibration = Calibration::new(&self.provenance.model, fingerprint, 0.0, vec![Curve::fit(&[]); experts]);
+        let mut calibration = Calibration::new(
+            &self.provenance.model,
+            fingerprint,
+            0.0,
+            vec![Curve::fit(&[]); experts],
+        );
         self.recalibrate(&calibration)?;
         let roll_out = |engine: &Self, fields: &Fields, threshold: f64| {
             let fields = Fields {
@@ -51,16 +62,20 @@ impl Engine {
         }
         self.recalibrate(&calibration)?;
 
-        let trial = |&threshold: &f64| Ok(Trial::of(threshold, &roll_out(self, &whole.header.request, threshold)?.0, &whole));
+        let trial = |&threshold: &f64| {
+            Ok(Trial::of(threshold, &roll_out(self, &whole.header.request, threshold)?.0, &whole))
+        };
         let trials = thresholds.iter().map(trial).collect::<Result<Vec<_>>>()?;
         let good = trials.iter().filter(|own| own.worst_psnr >= GOOD_PSNR);
-        calibration.threshold = good.max_by(|a, b| a.speed_up.total_cmp(&b.speed_up)).map_or(0.0, |own| own.threshold);
+        calibration.threshold =
+            good.max_by(|a, b| a.speed_up.total_cmp(&b.speed_up)).map_or(0.0, |own| own.threshold);
         self.recalibrate(&calibration)?;
         Ok((calibration, trials))
     }
 
     fn recalibrate(&mut self, calibration: &Calibration) -> Result<()> {
-        let pipeline = Arc::get_mut(&mut self.pipeline).ok_or_else(|| failed!("a model that is being served cannot be calibrated"))?;
+        let pipeline = Arc::get_mut(&mut self.pipeline)
+            .ok_or_else(|| failed!("a model that is being served cannot be calibrated"))?;
         pipeline.calibration = Some(calibration.clone());
         Ok(())
     }
@@ -70,13 +85,15 @@ impl Trial {
     fn of(threshold: f64, cached: &Trajectory, whole: &Trajectory) -> Self {
         let psnr = |row: usize| {
             let [got, want] = [cached, whole].map(|own| own.tensors["pixels"].at(&[row]).values());
-            let error: f64 = got.iter().zip(&want).map(|(got, want)| f64::from(got - want).powi(2)).sum();
+            let error: f64 =
+                got.iter().zip(&want).map(|(got, want)| f64::from(got - want).powi(2)).sum();
             (-10.0 * (error / want.len() as f64).log10()).min(100.0)
         };
         let all: Vec<f64> = (0..whole.rows()).map(psnr).collect();
         Self {
             threshold,
-            speed_up: whole.header.denoiser_evaluations as f64 / cached.header.denoiser_evaluations as f64,
+            speed_up: whole.header.denoiser_evaluations as f64
+                / cached.header.denoiser_evaluations as f64,
             mean_psnr: all.iter().sum::<f64>() / all.len() as f64,
             worst_psnr: all.into_iter().fold(f64::INFINITY, f64::min),
         }

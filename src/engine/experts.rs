@@ -56,7 +56,11 @@ impl Engine {
             // Graphs hold the addresses of the weights that are about to leave.
             self.kernels().forget_graphs()?;
             self.rotation.unseat();
-            let weights = self.weights.with_uploaded(self.kernels(), &self.stager.catalog, EXPERTS[expert])?;
+            let weights = self.weights.with_uploaded(
+                self.kernels(),
+                &self.stager.catalog,
+                EXPERTS[expert],
+            )?;
             *self.rotation.seated() = Some((expert, Arc::new(weights)));
         }
         let uploaded = self.rotation.seated().as_ref().map(|(_, weights)| weights.clone());

@@ -25,7 +25,8 @@ pub struct Split {
 
 impl Split {
     pub fn offloads(self, component: &str) -> bool {
-        (self.offloads_text_encoders && is_text_encoder(component)) || (self.expert_bytes.is_some() && EXPERTS.contains(&component))
+        (self.offloads_text_encoders && is_text_encoder(component))
+            || (self.expert_bytes.is_some() && EXPERTS.contains(&component))
     }
 }
 
@@ -83,23 +84,34 @@ impl Hardware {
 
     /// It needs no weights, so a model that cannot fit is refused before it is downloaded.
     pub fn split(&self, offload: Offload, plan: &Plan, pipeline: &Pipeline) -> Result<Split> {
-        require!(offload != Offload::IdleExpert || pipeline.experts.len() > 1, "offload idle-expert applies only to a model with two experts");
+        require!(
+            offload != Offload::IdleExpert || pipeline.experts.len() > 1,
+            "offload idle-expert applies only to a model with two experts"
+        );
         let room = Room::new(&self.kernels);
         let Some(free) = room.on_gpu(0.0)? else { return Ok(Split::default()) };
         let (all, text) = (plan.gpu_bytes(|_| true), plan.gpu_bytes(is_text_encoder));
         let idle = plan.gpu_bytes(|name| name == EXPERTS[1]);
-        let is_short = |weights: f64| weights + HEADROOM * default_request_bytes(pipeline) > free as f64;
+        let is_short =
+            |weights: f64| weights + HEADROOM * default_request_bytes(pipeline) > free as f64;
         let (offloads_text_encoders, rotates) = match offload {
             Offload::None => (false, false),
             Offload::TextEncoders => (true, false),
             Offload::IdleExpert => (true, true),
             Offload::Auto => (is_short(all), idle > 0.0 && is_short(all - text)),
         };
-        let gpu_bytes = all - if offloads_text_encoders { text } else { 0.0 } - if rotates { idle } else { 0.0 };
-        let (spared, what) = (HumanBytes((text + idle) as u64), if idle > 0.0 { "text encoders and idle expert" } else { "text encoders" });
+        let gpu_bytes = all
+            - if offloads_text_encoders { text } else { 0.0 }
+            - if rotates { idle } else { 0.0 };
+        let (spared, what) = (
+            HumanBytes((text + idle) as u64),
+            if idle > 0.0 { "text encoders and idle expert" } else { "text encoders" },
+        );
         let advice = match all - text - idle <= free as f64 {
             true => format!("offloading would keep {spared} of {what} on the host"),
-            false => format!("it is too large even without its {spared} of {what}, so use a larger GPU or the cpu device"),
+            false => format!(
+                "it is too large even without its {spared} of {what}, so use a larger GPU or the cpu device"
+            ),
         };
         room.require_on_gpu(gpu_bytes, "the model", &advice)?;
         Ok(Split { offloads_text_encoders, expert_bytes: rotates.then_some(idle), gpu_bytes })
@@ -108,7 +120,8 @@ impl Hardware {
 
 /// The room that one sample of the model's own size is made in.
 fn default_request_bytes(pipeline: &Pipeline) -> f64 {
-    let Defaults { width, height, frames, extra_tokens, max_sequence_length, .. } = pipeline.defaults;
+    let Defaults { width, height, frames, extra_tokens, max_sequence_length, .. } =
+        pipeline.defaults;
     pipeline.geometry.latent_shape(width, height, frames).map_or(0.0, |shape| {
         let cost = pipeline.cost(&shape, extra_tokens + max_sequence_length, 0, true);
         cost.latent + 2.0 * cost.prompt + cost.vae.max(cost.evaluation)

@@ -26,9 +26,11 @@ use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
 use crate::weights::{Shelf, Stack, Weights};
 pub(crate) use blueprint::Blueprint;
 pub(crate) use calibrate::GOOD_PSNR;
-pub(crate) use diffusion::{Extras, INTERNALS, Order, Outcome, Previews, replay_selection, resolved};
-use experts::Rotation;
+pub(crate) use diffusion::{
+    Extras, INTERNALS, Order, Outcome, Previews, replay_selection, resolved,
+};
 use diffusion::{Running, Task};
+use experts::Rotation;
 pub(crate) use hardware::Hardware;
 use lifecycle::Adapters;
 pub(crate) use lifecycle::{Activation, Change, Edit, Stager, Status, Tag};
@@ -133,8 +135,6 @@ impl Engine {
             }
         })
     }
-
-    
 
     pub(crate) fn is_on_gpu(&self) -> bool {
         self.kernels().is_gpu()

@@ -87,9 +87,7 @@ impl EngineOptions {
     /// The named components, or else those that are needed. An adapter may need any.
     pub(crate) fn selection(&self, text_encoders: bool, vae: bool) -> Selection {
         let [text_encoders, vae] = [text_encoders, vae].map(|own| own || !self.lora.is_empty());
-        self.components
-            .clone()
-            .map_or(Selection::Needed { text_encoders, vae }, Selection::Named)
+        self.components.clone().map_or(Selection::Needed { text_encoders, vae }, Selection::Named)
     }
 }
 

@@ -158,11 +158,15 @@ impl Service {
     /// Refuses now what [`submit`](Self::submit) would refuse, but for want of memory. Otherwise
     /// returns the request with its defaults filled in.
     pub fn foresee(&self, request: &Request) -> Result<Fields> {
-        let (fields, status) = (resolved(&self.pipeline, self.capacity.limits, request)?, self.status());
+        let (fields, status) =
+            (resolved(&self.pipeline, self.capacity.limits, request)?, self.status());
         status.obstacle.map_or(Ok(()), |why| Err(Error::new(ErrorKind::WrongState, why)))?;
         let is_missing = |lora: &&Lora| status.adapters.iter().all(|own| own.name != lora.name);
         if let Some(Lora { name, .. }) = fields.lora.iter().flatten().find(is_missing) {
-            return Err(Error::new(ErrorKind::NotFound, format!("there is no lora adapter `{name}`")));
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("there is no lora adapter `{name}`"),
+            ));
         }
         if self.places.available_permits() == 0 { Err(self.busy()) } else { Ok(fields) }
     }

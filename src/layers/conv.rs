@@ -33,7 +33,13 @@ impl Conv {
     }
 
     /// `residual + self(x)`, for a frame that follows `earlier`.
-    pub fn following(&self, pass: Pass, earlier: &[Tensor], x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+    pub fn following(
+        &self,
+        pass: Pass,
+        earlier: &[Tensor],
+        x: &Tensor,
+        residual: Option<&Tensor>,
+    ) -> Result<Tensor> {
         pass.kernels.conv3x3(x, Conv3x3 { earlier, residual, ..self.bind(pass) })
     }
 

@@ -47,7 +47,13 @@ impl Norm {
     }
 
     /// Normalises each of a row's `parts` by itself, then turns it by its token's position.
-    pub fn in_parts(&self, pass: Pass, x: &Tensor, parts: usize, turns: Option<&Tensor>) -> Result<Tensor> {
+    pub fn in_parts(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        parts: usize,
+        turns: Option<&Tensor>,
+    ) -> Result<Tensor> {
         let whole = if x.is_contiguous() { x.clone() } else { pass.kernels.activations(x)? };
         let op = kernels::Norm { rotary: turns.map(|turns| Rotary { turns }), ..self.plain() };
         self.run(pass, &whole.reshape((x.dim(0)? * parts, ()))?, op)?.reshape(x.shape())

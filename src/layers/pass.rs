@@ -33,7 +33,10 @@ impl<'a> Pass<'a> {
     /// A vector, with what the adapters add to it. Samples whose offsets differ cannot share a pass.
     pub(super) fn vector(self, id: TensorId) -> Result<Tensor> {
         let offsets = |stack: &'a Stack| {
-            stack.0.iter().filter_map(move |&(place, scale)| Some((self.adapters[place].offset(id)?, scale)))
+            stack
+                .0
+                .iter()
+                .filter_map(move |&(place, scale)| Some((self.adapters[place].offset(id)?, scale)))
         };
         let mut vector = self.weights.tensor(id).clone();
         let Some(stack) = self.stacks.iter().find(|stack| offsets(stack).next().is_some()) else {
@@ -74,7 +77,12 @@ impl<'a> Pass<'a> {
         let pairs = runs.into_iter().flat_map(|(rows, stack)| {
             stack.0.iter().flat_map(move |&(place, strength)| {
                 let rows = rows.clone();
-                self.adapters[place].pairs(layer).map(move |([down, up], scale)| LowRank { down, up, scale: scale * strength, rows: rows.clone() })
+                self.adapters[place].pairs(layer).map(move |([down, up], scale)| LowRank {
+                    down,
+                    up,
+                    scale: scale * strength,
+                    rows: rows.clone(),
+                })
             })
         });
         Ok(pairs.collect())

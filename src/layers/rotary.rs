@@ -17,7 +17,9 @@ pub struct Rotary {
 impl Rotary {
     pub fn new(axis_widths: &[usize], theta: f64) -> Self {
         let axis = |&width: &usize| {
-            (0..width / 2).map(|pair| libm::pow(theta, 2.0 * pair as f64 / width as f64).recip()).collect()
+            (0..width / 2)
+                .map(|pair| libm::pow(theta, 2.0 * pair as f64 / width as f64).recip())
+                .collect()
         };
         Self { frequencies: axis_widths.iter().map(axis).collect(), is_single: false }
     }
@@ -27,17 +29,26 @@ impl Rotary {
     }
 
     /// f32 `[tokens, head width]` on the device: a cosine and a sine for each pair.
-    pub fn turns<const AXES: usize>(&self, pass: Pass, tokens: impl IntoIterator<Item = [isize; AXES]>) -> Result<Tensor> {
+    pub fn turns<const AXES: usize>(
+        &self,
+        pass: Pass,
+        tokens: impl IntoIterator<Item = [isize; AXES]>,
+    ) -> Result<Tensor> {
         let (mut known, mut table) = (HashMap::new(), Vec::new());
         for token in tokens {
             for (axis, position) in token.into_iter().enumerate() {
-                let turns = known.entry((axis, position)).or_insert_with(|| self.along(axis, position));
+                let turns =
+                    known.entry((axis, position)).or_insert_with(|| self.along(axis, position));
                 table.extend_from_slice(turns);
             }
         }
         let width = 2 * self.frequencies.iter().map(Vec::len).sum::<usize>();
         let rows = table.len() / width;
-        pass.kernels.upload_unrounded(&Tensor::from_vec(table, (rows, width), &candle_core::Device::Cpu)?)
+        pass.kernels.upload_unrounded(&Tensor::from_vec(
+            table,
+            (rows, width),
+            &candle_core::Device::Cpu,
+        )?)
     }
 
     fn along(&self, axis: usize, position: isize) -> Vec<f32> {

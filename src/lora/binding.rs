@@ -109,7 +109,8 @@ impl Binder {
             ));
         }
         let configs = self.catalog.components().into_iter().map(|own| (own.name, config.clone()));
-        let Bound { pairs, offsets } = self.bind(name, tensors, &Scaling { configs: &configs.collect(), alpha: None })?;
+        let Bound { pairs, offsets } =
+            self.bind(name, tensors, &Scaling { configs: &configs.collect(), alpha: None })?;
         Adapter::stage(name, None, pairs, offsets)
     }
 
@@ -130,7 +131,8 @@ impl Binder {
                     configs.insert(component.name, Arc::new(Peft::parse(&config, true)?));
                 }
             }
-            let bound = self.bind(name, &published.tensors, &Scaling { configs: &configs, alpha })?;
+            let bound =
+                self.bind(name, &published.tensors, &Scaling { configs: &configs, alpha })?;
             let Bound { pairs, offsets } = self.aim(bound, experts)?;
             let adapter = Adapter::stage(name, Some(path), pairs, offsets)?;
             published.tensors.check_unchanged().map(|()| adapter)
@@ -140,15 +142,30 @@ impl Binder {
 
     /// Moves or copies what is bound to the first expert to the second, which has the same layers.
     fn aim<'a>(&'a self, mut bound: Bound<'a>, experts: Experts) -> Result<Bound<'a>> {
-        let entries = bound.pairs.iter().map(|own| own.layer.1).chain(bound.offsets.iter().map(|own| own.vector.1));
+        let entries = bound
+            .pairs
+            .iter()
+            .map(|own| own.layer.1)
+            .chain(bound.offsets.iter().map(|own| own.vector.1));
         let names_second = entries.into_iter().any(|entry| entry.component.name == SECOND);
         let second = self.catalog.component(SECOND);
-        if experts == Experts::AsNamed || names_second || (experts == Experts::All && second.is_err()) {
+        if experts == Experts::AsNamed
+            || names_second
+            || (experts == Experts::All && second.is_err())
+        {
             return Ok(bound);
         }
         second?;
-        fn twins<'a, Id: Copy, T: Clone>(all: &mut Vec<T>, candidates: impl Iterator<Item = (Id, &'a Entry)>, keeps: bool, place: fn(&mut T) -> &mut (Id, &'a Entry)) {
-            let seconds: HashMap<_, _> = candidates.filter(|(_, own)| own.component.name == SECOND).map(|own| (&own.1.name, own)).collect();
+        fn twins<'a, Id: Copy, T: Clone>(
+            all: &mut Vec<T>,
+            candidates: impl Iterator<Item = (Id, &'a Entry)>,
+            keeps: bool,
+            place: fn(&mut T) -> &mut (Id, &'a Entry),
+        ) {
+            let seconds: HashMap<_, _> = candidates
+                .filter(|(_, own)| own.component.name == SECOND)
+                .map(|own| (&own.1.name, own))
+                .collect();
             for mut item in std::mem::take(all) {
                 if place(&mut item).1.component.name == DENOISER {
                     all.extend(keeps.then(|| item.clone()));
@@ -157,12 +174,21 @@ impl Binder {
                 all.push(item);
             }
         }
-        twins(&mut bound.pairs, self.catalog.linears(), experts == Experts::All, |own| &mut own.layer);
-        twins(&mut bound.offsets, self.catalog.vectors(), experts == Experts::All, |own| &mut own.vector);
+        twins(&mut bound.pairs, self.catalog.linears(), experts == Experts::All, |own| {
+            &mut own.layer
+        });
+        twins(&mut bound.offsets, self.catalog.vectors(), experts == Experts::All, |own| {
+            &mut own.vector
+        });
         Ok(bound)
     }
 
-    fn bind<'a>(&'a self, name: &str, tensors: &'a Tensors, scaling: &Scaling) -> Result<Bound<'a>> {
+    fn bind<'a>(
+        &'a self,
+        name: &str,
+        tensors: &'a Tensors,
+        scaling: &Scaling,
+    ) -> Result<Bound<'a>> {
         require!(
             (1..=MOST_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
             "an adapter's name has 1 to {MOST_NAME_BYTES} bytes, and no control characters"
@@ -198,10 +224,18 @@ impl Binder {
                 keys::split(key).and_then(|(stem, role)| Some((stem, role, names.find(stem)?)));
             let Some((stem, role, targets)) = found else {
                 match dense::bind(names, key, tensor)? {
-                    Some(Dense::Vector(Offset { vector: (_, entry), .. }) | Dense::Matrix(Pair { layer: (_, entry), .. })) if !is_allowed(entry) => barred.push(key),
+                    Some(
+                        Dense::Vector(Offset { vector: (_, entry), .. })
+                        | Dense::Matrix(Pair { layer: (_, entry), .. }),
+                    ) if !is_allowed(entry) => barred.push(key),
                     Some(Dense::Vector(offset)) => {
-                        let is_new = bound.offsets.iter().all(|own| own.vector.0 != offset.vector.0);
-                        require!(is_new, "{key} is a second difference for {}", offset.vector.1.full_name());
+                        let is_new =
+                            bound.offsets.iter().all(|own| own.vector.0 != offset.vector.0);
+                        require!(
+                            is_new,
+                            "{key} is a second difference for {}",
+                            offset.vector.1.full_name()
+                        );
                         bound.offsets.push(offset);
                     }
                     Some(Dense::Matrix(pair)) => bound.pairs.push(pair),

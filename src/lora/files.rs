@@ -125,7 +125,9 @@ fn only_file(folder: &Path) -> Option<String> {
 
 /// Whether a local file or folder is an adapter rather than a trajectory or a model.
 pub fn is_adapter(path: &Path) -> bool {
-    let has_pairs = |tensors: Tensors| tensors.iter().any(|(key, _)| keys::split(key).is_some() || keys::dense(key).is_some());
+    let has_pairs = |tensors: Tensors| {
+        tensors.iter().any(|(key, _)| keys::split(key).is_some() || keys::dense(key).is_some())
+    };
     match path.is_dir() {
         true => {
             !path.join("model_index.json").exists()

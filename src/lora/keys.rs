@@ -31,13 +31,15 @@ impl Original {
     /// For a module in a numbered list, which has our name and an original one.
     pub fn in_block([ours, theirs]: [&str; 2], table: &Table, module: &str) -> Option<Self> {
         let (number, leaf) = module.strip_prefix(ours)?.strip_prefix('.')?.split_once('.')?;
-        Self::among(table, leaf).map(|own| Self { name: format!("{theirs}.{number}.{}", own.name), ..own })
+        Self::among(table, leaf)
+            .map(|own| Self { name: format!("{theirs}.{number}.{}", own.name), ..own })
     }
 }
 
 pub const DENOISER: &str = "transformer";
 
-const DENOISER_PREFIXES: [&str; 5] = ["", "lora_unet_", "lora_transformer_", "diffusion_model.", "model.diffusion_model."];
+const DENOISER_PREFIXES: [&str; 5] =
+    ["", "lora_unet_", "lora_transformer_", "diffusion_model.", "model.diffusion_model."];
 
 /// Which of the original layer's outputs are ours.
 #[derive(Clone, Copy)]
@@ -49,7 +51,9 @@ pub enum Part {
         of: usize,
     },
     /// All that follow this many times the layer's inputs.
-    After { widths: usize },
+    After {
+        widths: usize,
+    },
     /// All of them, with the two halves exchanged.
     Swapped,
 }
@@ -107,7 +111,10 @@ pub struct Names<'a> {
 impl<'a> Names<'a> {
     pub fn new(catalog: &'a Catalog, dialects: Dialects) -> Self {
         let own = catalog.components().into_iter().map(|own| (format!("{}_", own.name), own.name));
-        let foreign = DENOISER_PREFIXES.map(|prefix| (prefix, DENOISER)).into_iter().chain(dialects.prefixes.iter().copied());
+        let foreign = DENOISER_PREFIXES
+            .map(|prefix| (prefix, DENOISER))
+            .into_iter()
+            .chain(dialects.prefixes.iter().copied());
         let foreign = foreign.map(|(prefix, component)| (flat(prefix), component));
         let mut layers: HashMap<_, Vec<Target>> = HashMap::new();
         for layer @ (_, entry) in catalog.linears() {
@@ -119,10 +126,14 @@ impl<'a> Names<'a> {
         }
         let mut vectors = HashMap::new();
         // Only a denoiser's norms and biases look for offsets.
-        for vector @ (_, entry) in catalog.vectors().filter(|(_, own)| own.component.name.starts_with(DENOISER)) {
+        for vector @ (_, entry) in
+            catalog.vectors().filter(|(_, own)| own.component.name.starts_with(DENOISER))
+        {
             let ending = if entry.name.ends_with(".bias") { ".bias" } else { "" };
             let original = (dialects.original)(entry).filter(|own| matches!(own.part, Part::Whole));
-            for name in [entry.module()].into_iter().chain(original.as_ref().map(|own| own.name.as_str())) {
+            for name in
+                [entry.module()].into_iter().chain(original.as_ref().map(|own| own.name.as_str()))
+            {
                 vectors.insert((entry.component.name, flat(&format!("{name}{ending}"))), vector);
             }
         }
@@ -138,8 +149,14 @@ impl<'a> Names<'a> {
         self.look_up(&self.vectors, name).copied()
     }
 
-    fn look_up<'t, T>(&self, table: &'t HashMap<(&'static str, String), T>, name: &str) -> Option<&'t T> {
+    fn look_up<'t, T>(
+        &self,
+        table: &'t HashMap<(&'static str, String), T>,
+        name: &str,
+    ) -> Option<&'t T> {
         let name = flat(&name.replacen("base_model.model.", "", 1));
-        self.prefixes.iter().find_map(|(prefix, component)| table.get(&(*component, name.strip_prefix(prefix)?.to_owned())))
+        self.prefixes.iter().find_map(|(prefix, component)| {
+            table.get(&(*component, name.strip_prefix(prefix)?.to_owned()))
+        })
     }
 }

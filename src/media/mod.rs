@@ -8,4 +8,4 @@ mod video;
 pub use picture::{Format, JPEG_QUALITY, settings_in_png};
 pub use sheet::contact_sheet;
 pub use upload::read_picture;
-pub use video::{Container, MOST_FPS};
+pub use video::Container;

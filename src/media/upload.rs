@@ -12,8 +12,13 @@ const MOST_PIXELS: u64 = 1 << 28;
 
 /// Upright, in 8-bit RGB, and laid over white where it is transparent.
 pub fn read_picture(bytes: &[u8]) -> Result<RgbImage> {
-    let is_known = |format: &ImageFormat| [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif].contains(format);
-    let format = image::guess_format(bytes).ok().filter(is_known).ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF picture"))?;
+    let is_known = |format: &ImageFormat| {
+        [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif].contains(format)
+    };
+    let format = image::guess_format(bytes)
+        .ok()
+        .filter(is_known)
+        .ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF picture"))?;
     let broken = |error| invalid!("the picture cannot be read: {error}");
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
     let mut limits = image::Limits::default();
@@ -22,8 +27,15 @@ pub fn read_picture(bytes: &[u8]) -> Result<RgbImage> {
     let mut decoder = reader.into_decoder().map_err(broken)?;
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);
-    require!((1..=MOST_PIXELS).contains(&pixels), "the picture is {width}x{height}; at most {MOST_PIXELS} pixels are read");
-    memory::require((2 * decoder.total_bytes() + 8 * pixels) as f64, "the picture", "send a smaller one")?;
+    require!(
+        (1..=MOST_PIXELS).contains(&pixels),
+        "the picture is {width}x{height}; at most {MOST_PIXELS} pixels are read"
+    );
+    memory::require(
+        (2 * decoder.total_bytes() + 8 * pixels) as f64,
+        "the picture",
+        "send a smaller one",
+    )?;
     let orientation = decoder.orientation().unwrap_or(image::metadata::Orientation::NoTransforms);
     let mut picture = DynamicImage::from_decoder(decoder).map_err(broken)?;
     picture.apply_orientation(orientation);

@@ -7,13 +7,16 @@ use image::codecs::gif::{GifEncoder, Repeat};
 use image::{Delay, DynamicImage, Frame, RgbImage};
 use muxide::api::{MuxerBuilder, VideoCodec};
 use openh264::OpenH264API;
-use openh264::encoder::{BitRate, Encoder, EncoderConfig, FrameRate, FrameType, IntraFramePeriod, QpRange, RateControlMode, VuiConfig};
+use openh264::encoder::{
+    BitRate, Encoder, EncoderConfig, FrameRate, FrameType, IntraFramePeriod, QpRange,
+    RateControlMode, VuiConfig,
+};
 use openh264::formats::YUVBuffer;
 
 use crate::error::{Result, require};
 
 /// OpenH264's highest.
-pub const MOST_FPS: usize = 60;
+const MOST_FPS: usize = 60;
 
 /// Where the loss stops being visible.
 const QUANTISER: u8 = 18;
@@ -42,12 +45,19 @@ impl Container {
                 shorter >= 16 && shorter <= 2160 && longer <= 3840 && (width | height) % 2 == 0,
                 "an MP4 has an even size from 16x16 to 3840x2160, not {width}x{height}"
             ),
-            Self::Gif => require!(longer <= u16::MAX.into(), "a GIF cannot have the size {width}x{height}"),
+            Self::Gif => {
+                require!(longer <= u16::MAX.into(), "a GIF cannot have the size {width}x{height}")
+            }
         }
         Ok(())
     }
 
-    pub fn write(self, frames: impl Iterator<Item = RgbImage>, fps: usize, writer: &mut dyn Write) -> io::Result<()> {
+    pub fn write(
+        self,
+        frames: impl Iterator<Item = RgbImage>,
+        fps: usize,
+        writer: &mut dyn Write,
+    ) -> io::Result<()> {
         match self {
             Self::Mp4 => write_mp4(frames, fps, writer),
             Self::Gif => write_gif(frames, fps, writer).map_err(io::Error::other),
@@ -55,7 +65,11 @@ impl Container {
     }
 }
 
-fn write_mp4(frames: impl Iterator<Item = RgbImage>, fps: usize, writer: &mut dyn Write) -> io::Result<()> {
+fn write_mp4(
+    frames: impl Iterator<Item = RgbImage>,
+    fps: usize,
+    writer: &mut dyn Write,
+) -> io::Result<()> {
     let mut frames = frames.peekable();
     let (width, height) = frames.peek().map_or((0, 0), RgbImage::dimensions);
     // The quantiser is fixed, so the bit rate only has to allow it.
@@ -63,18 +77,23 @@ fn write_mp4(frames: impl Iterator<Item = RgbImage>, fps: usize, writer: &mut dy
         .skip_frames(false)
         .rate_control_mode(RateControlMode::Quality)
         .qp(QpRange::new(QUANTISER, QUANTISER))
-        .bitrate(BitRate::from_bps((width * height).saturating_mul(fps as u32).clamp(1 << 20, 50 << 20)))
+        .bitrate(BitRate::from_bps(
+            (width * height).saturating_mul(fps as u32).clamp(1 << 20, 50 << 20),
+        ))
         .max_frame_rate(FrameRate::from_hz(fps as f32))
         .intra_frame_period(IntraFramePeriod::from_num_frames(2 * fps as u32))
         .num_threads(1)
         .vui(VuiConfig::bt709());
-    let mut encoder = Encoder::with_api_config(OpenH264API::from_source(), config).map_err(io::Error::other)?;
+    let mut encoder =
+        Encoder::with_api_config(OpenH264API::from_source(), config).map_err(io::Error::other)?;
     let muxer = MuxerBuilder::new(writer).video(VideoCodec::H264, width, height, fps as f64);
     let mut muxer = muxer.with_fast_start(true).build().map_err(io::Error::other)?;
     for (number, frame) in frames.enumerate() {
         let coded = encoder.encode(&planes(&frame)).map_err(io::Error::other)?;
         let is_key = coded.frame_type() == FrameType::IDR;
-        muxer.write_video(number as f64 / fps as f64, &coded.to_vec(), is_key).map_err(io::Error::other)?;
+        muxer
+            .write_video(number as f64 / fps as f64, &coded.to_vec(), is_key)
+            .map_err(io::Error::other)?;
     }
     muxer.finish().map_err(io::Error::other)
 }
@@ -84,18 +103,29 @@ fn planes(frame: &RgbImage) -> YUVBuffer {
     const LUMA: [f32; 3] = [0.2126, 0.7152, 0.0722];
     let luma = |rgb: [f32; 3]| (0..3).map(|channel| LUMA[channel] * rgb[channel]).sum::<f32>();
     let byte = |offset: f32, range: f32, value: f32| (offset + range * value / 255.0).round() as u8;
-    let mut bytes: Vec<u8> = frame.pixels().map(|pixel| byte(16.0, 219.0, luma(pixel.0.map(f32::from)))).collect();
+    let mut bytes: Vec<u8> =
+        frame.pixels().map(|pixel| byte(16.0, 219.0, luma(pixel.0.map(f32::from)))).collect();
     for channel in [2, 0] {
-        for (y, x) in (0..frame.height()).step_by(2).flat_map(|y| (0..frame.width()).step_by(2).map(move |x| (y, x))) {
-            let cell = [(x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)].map(|(x, y)| frame.get_pixel(x, y).0);
-            let rgb = std::array::from_fn(|own| cell.iter().map(|pixel| f32::from(pixel[own])).sum::<f32>() / 4.0);
+        for (y, x) in (0..frame.height())
+            .step_by(2)
+            .flat_map(|y| (0..frame.width()).step_by(2).map(move |x| (y, x)))
+        {
+            let cell = [(x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)]
+                .map(|(x, y)| frame.get_pixel(x, y).0);
+            let rgb = std::array::from_fn(|own| {
+                cell.iter().map(|pixel| f32::from(pixel[own])).sum::<f32>() / 4.0
+            });
             bytes.push(byte(128.0, 112.0, (rgb[channel] - luma(rgb)) / (1.0 - LUMA[channel])));
         }
     }
     YUVBuffer::from_vec(bytes, frame.width() as usize, frame.height() as usize)
 }
 
-fn write_gif(frames: impl Iterator<Item = RgbImage>, fps: usize, writer: &mut dyn Write) -> image::ImageResult<()> {
+fn write_gif(
+    frames: impl Iterator<Item = RgbImage>,
+    fps: usize,
+    writer: &mut dyn Write,
+) -> image::ImageResult<()> {
     let mut encoder = GifEncoder::new_with_speed(writer, 10);
     encoder.set_repeat(Repeat::Infinite)?;
     // Delays are whole hundredths of a second, so they vary to keep the clip's length.

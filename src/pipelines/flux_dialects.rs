@@ -77,6 +77,18 @@ const IN_SINGLE_BLOCKS: [(&str, &str, Part); 8] = [
 
 fn original(entry: &Entry) -> Option<Original> {
     Original::among(&OUTSIDE_BLOCKS, entry.module())
-        .or_else(|| Original::in_block(["transformer_blocks", "double_blocks"], &IN_JOINT_BLOCKS, entry.module()))
-        .or_else(|| Original::in_block(["single_transformer_blocks", "single_blocks"], &IN_SINGLE_BLOCKS, entry.module()))
+        .or_else(|| {
+            Original::in_block(
+                ["transformer_blocks", "double_blocks"],
+                &IN_JOINT_BLOCKS,
+                entry.module(),
+            )
+        })
+        .or_else(|| {
+            Original::in_block(
+                ["single_transformer_blocks", "single_blocks"],
+                &IN_SINGLE_BLOCKS,
+                entry.module(),
+            )
+        })
 }

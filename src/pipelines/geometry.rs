@@ -43,10 +43,20 @@ impl Geometry {
     pub fn latent_shape(&self, width: usize, height: usize, frames: usize) -> Result<Vec<usize>> {
         let [fewer, more] = self.nearest_frames(frames);
         match self.frames_per_latent {
-            None => require!(frames == 1, "this model makes still pictures, so frames must be 1, not {frames}"),
+            None => require!(
+                frames == 1,
+                "this model makes still pictures, so frames must be 1, not {frames}"
+            ),
             Some(stride) => {
-                let nearest = if fewer == more { format!("is {more}") } else { format!("are {fewer} and {more}") };
-                require!(frames == fewer, "this model cannot make {frames} frames, only 1 more than a multiple of {stride}; the nearest {nearest}");
+                let nearest = if fewer == more {
+                    format!("is {more}")
+                } else {
+                    format!("are {fewer} and {more}")
+                };
+                require!(
+                    frames == fewer,
+                    "this model cannot make {frames} frames, only 1 more than a multiple of {stride}; the nearest {nearest}"
+                );
             }
         }
         let (near_width, near_height) = (self.nearest_side(width), self.nearest_side(height));
@@ -54,14 +64,17 @@ impl Geometry {
             (near_width, near_height) == (width, height),
             "this model cannot make {width}x{height}: sides are multiples of {} up to {}; \
              the nearest size is {near_width}x{near_height}",
-            self.multiple(), self.multiple() * self.most_tokens
+            self.multiple(),
+            self.multiple() * self.most_tokens
         );
         let time = self.frames_per_latent.map(|stride| (frames - 1) / stride + 1);
-        Ok([&[self.channels], time.as_slice(), &[height / self.upscale, width / self.upscale]].concat())
+        Ok([&[self.channels], time.as_slice(), &[height / self.upscale, width / self.upscale]]
+            .concat())
     }
 
     pub fn tokens(&self, latent_shape: &[usize]) -> usize {
-        latent_shape[1..].iter().fold(1, |count: usize, &axis| count.saturating_mul(axis)) / self.patch.pow(2)
+        latent_shape[1..].iter().fold(1, |count: usize, &axis| count.saturating_mul(axis))
+            / self.patch.pow(2)
     }
 }
 
@@ -95,13 +108,22 @@ pub struct Cost {
 
 impl Pipeline {
     /// `shown` counts the tokens of reference pictures.
-    pub fn cost(&self, latent_shape: &[usize], text_tokens: usize, shown: usize, on_gpu: bool) -> Cost {
+    pub fn cost(
+        &self,
+        latent_shape: &[usize],
+        text_tokens: usize,
+        shown: usize,
+        on_gpu: bool,
+    ) -> Cost {
         /// The bytes of a token's rotary position, for the usual head.
         const TURNS: f64 = 4.0 * 128.0;
-        let (geometry, own, value) = (self.geometry, self.footprint, if on_gpu { 2.0 } else { 4.0 });
-        let (image, text) = (geometry.tokens(latent_shape) as f64 + shown as f64, text_tokens as f64);
+        let (geometry, own, value) =
+            (self.geometry, self.footprint, if on_gpu { 2.0 } else { 4.0 });
+        let (image, text) =
+            (geometry.tokens(latent_shape) as f64 + shown as f64, text_tokens as f64);
         let positions: f64 = latent_shape.iter().rev().take(2).map(|&side| side as f64).product();
-        let pixels = (positions * geometry.upscale.pow(2) as f64).max((shown * geometry.multiple().pow(2)) as f64);
+        let pixels = (positions * geometry.upscale.pow(2) as f64)
+            .max((shown * geometry.multiple().pow(2)) as f64);
         let frames = if latent_shape.len() > 3 { latent_shape[1] } else { 1 };
         Cost {
             latent: 4.0 * 6.0 * latent_shape[0] as f64 * frames as f64 * positions,

@@ -18,7 +18,10 @@ pub enum Selection {
     /// The denoisers and these.
     Beside(Vec<String>),
     /// The denoisers, and these if the checkpoint has them.
-    Needed { text_encoders: bool, vae: bool },
+    Needed {
+        text_encoders: bool,
+        vae: bool,
+    },
 }
 
 /// It mixes settings, components and `[null, null]` for absent ones.
@@ -60,23 +63,40 @@ impl Index {
     pub fn family(&self) -> Result<Build> {
         let family = FAMILIES.iter().find(|(class, _)| *class == self.class);
         let known = FAMILIES.map(|(class, _)| class).join(", ");
-        Ok(family.ok_or_else(|| invalid!("{} is not supported; rollflow runs {known}", self.class))?.1)
+        Ok(family
+            .ok_or_else(|| invalid!("{} is not supported; rollflow runs {known}", self.class))?
+            .1)
     }
 
     pub fn select(&self, selection: &Selection) -> Result<Components<'_>> {
-        let present = self.entries.iter().filter(|(_, entry)| entry[1].is_string()).map(|(name, _)| name.as_str());
-        let present: Vec<&str> = present.filter(|name| is_text_encoder(name) || *name == "vae" || EXPERTS.contains(name)).collect();
-        let denoisers = || EXPERTS.into_iter().filter(|name| *name == EXPERTS[0] || present.contains(name));
+        let present = self
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry[1].is_string())
+            .map(|(name, _)| name.as_str());
+        let present: Vec<&str> = present
+            .filter(|name| is_text_encoder(name) || *name == "vae" || EXPERTS.contains(name))
+            .collect();
+        let denoisers =
+            || EXPERTS.into_iter().filter(|name| *name == EXPERTS[0] || present.contains(name));
         let chosen: Vec<String> = match *selection {
             Selection::Named(ref names) => names.clone(),
-            Selection::Beside(ref names) => denoisers().map(str::to_owned).chain(names.clone()).collect(),
+            Selection::Beside(ref names) => {
+                denoisers().map(str::to_owned).chain(names.clone()).collect()
+            }
             Selection::Needed { text_encoders, vae } => {
-                let needed = |name: &&str| if is_text_encoder(name) { text_encoders } else { vae || *name != "vae" };
+                let needed = |name: &&str| {
+                    if is_text_encoder(name) { text_encoders } else { vae || *name != "vae" }
+                };
                 present.iter().copied().filter(needed).map(str::to_owned).collect()
             }
         };
         for name in &chosen {
-            require!(present.contains(&name.as_str()), "there is no component `{name}`; the model has {}", present.join(", "));
+            require!(
+                present.contains(&name.as_str()),
+                "there is no component `{name}`; the model has {}",
+                present.join(", ")
+            );
         }
         let components = Components { index: self, chosen };
         for name in denoisers() {

@@ -1,9 +1,9 @@
 //! Model families. A pipeline says how to encode a prompt, shape a latent, predict a velocity and
 //! decode; it has no loop and no sampler.
 
-mod flux_dialects;
 mod flux;
 mod flux2;
+mod flux_dialects;
 mod geometry;
 mod index;
 mod pictures;
@@ -45,7 +45,11 @@ const FAMILIES: [(&str, Build); 6] = [
 /// A checkpoint's own calibration, if it has been given one.
 pub const CALIBRATION_FILE: &str = "teacache.json";
 
-const TRANSFORMER: Component = Component { name: EXPERTS[0], stem: DIFFUSERS_STEM, published_name: |name| Some(name.to_owned()) };
+const TRANSFORMER: Component = Component {
+    name: EXPERTS[0],
+    stem: DIFFUSERS_STEM,
+    published_name: |name| Some(name.to_owned()),
+};
 const VAE: Component = Component { name: "vae", ..TRANSFORMER };
 
 pub struct Pipeline {
@@ -100,8 +104,19 @@ impl Defaults {
     /// A square picture from 512 tokens. The shift is filled in from the schedule.
     fn picture(side: usize, steps: usize, cfg_scale: f64) -> Self {
         Self {
-            width: side, height: side, frames: 1, fps: None, steps, cfg_scale, embedded_guidance: None, boundary_ratio: None,
-            shift: 1.0, max_sequence_length: 512, image: PictureUse::Start, longest_sequence: 512, extra_tokens: 0,
+            width: side,
+            height: side,
+            frames: 1,
+            fps: None,
+            steps,
+            cfg_scale,
+            embedded_guidance: None,
+            boundary_ratio: None,
+            shift: 1.0,
+            max_sequence_length: 512,
+            image: PictureUse::Start,
+            longest_sequence: 512,
+            extra_tokens: 0,
         }
     }
 }
@@ -126,7 +141,13 @@ trait Prompter: Send + Sync {
     fn components(&self) -> Vec<&'static str>;
 
     /// Adds to `warnings` what it cuts from the prompt.
-    fn encode(&self, pass: Pass, prompt: &str, length: usize, warnings: &mut Vec<String>) -> Result<Conditions>;
+    fn encode(
+        &self,
+        pass: Pass,
+        prompt: &str,
+        length: usize,
+        warnings: &mut Vec<String>,
+    ) -> Result<Conditions>;
 }
 
 #[derive(Clone)]
@@ -141,7 +162,10 @@ pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) ->
     let index: Index = checkpoint.config("model_index.json")?;
     let mut pipeline = index.family()?(checkpoint, &index.select(selection)?, plan)?;
     let Defaults { width, height, frames, steps, .. } = pipeline.defaults;
-    let tokens = pipeline.geometry.latent_shape(width, height, frames).map_or(1, |shape| pipeline.geometry.tokens(&shape));
+    let tokens = pipeline
+        .geometry
+        .latent_shape(width, height, frames)
+        .map_or(1, |shape| pipeline.geometry.tokens(&shape));
     pipeline.defaults.shift = pipeline.schedule.shift(tokens, steps);
     Ok(pipeline)
 }
@@ -150,7 +174,9 @@ pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) ->
 pub fn fingerprint(plan: &Plan) -> String {
     let denoisers = plan.components.iter().filter(|(own, _)| EXPERTS.contains(&own.name));
     let mut tensors: Vec<String> = denoisers
-        .flat_map(|(component, all)| all.iter().map(|own| format!("{}.{} {:?}\n", component.name, own.name, own.shape)))
+        .flat_map(|(component, all)| {
+            all.iter().map(|own| format!("{}.{} {:?}\n", component.name, own.name, own.shape))
+        })
         .collect();
     tensors.sort_unstable();
     format!("{:.16x}", Sha256::digest(tensors.concat()))
@@ -164,7 +190,8 @@ fn published(model: &str, threshold: f64, coefficients: [f64; 5]) -> Calibration
 impl Pipeline {
     /// Takes a calibration, if it is for this model.
     pub fn calibrate(&mut self, calibration: Calibration, plan: &Plan) -> Result<()> {
-        let is_ours = calibration.fingerprint == fingerprint(plan) && calibration.curves.len() == self.experts.len();
+        let is_ours = calibration.fingerprint == fingerprint(plan)
+            && calibration.curves.len() == self.experts.len();
         require!(
             is_ours,
             "it was fitted on {}, whose denoiser differs from this model's; make another with `rollflow calibrate`",
@@ -191,12 +218,15 @@ impl Pipeline {
 
     pub fn encode(&self, pass: Pass, prompt: &str, max_sequence_length: usize) -> Result<Encoded> {
         let mut warnings = Vec::new();
-        let conditions = self.prompter()?.encode(pass, prompt, max_sequence_length, &mut warnings)?;
+        let conditions =
+            self.prompter()?.encode(pass, prompt, max_sequence_length, &mut warnings)?;
         Ok(Encoded { conditions, warnings })
     }
 
     pub fn vae(&self) -> Result<&dyn Autoencoder> {
-        self.vae.as_deref().ok_or_else(|| invalid!("pixels need the vae component, which is not loaded"))
+        self.vae
+            .as_deref()
+            .ok_or_else(|| invalid!("pixels need the vae component, which is not loaded"))
     }
 }
 

@@ -55,7 +55,10 @@ impl Pipeline {
             0 => require!(count == 0, "this model takes no image"),
             most => require!(count <= most, "this model takes at most {most} image, not {count}"),
         }
-        require!(count > 0 || self.defaults.image != PictureUse::OpeningClip, "this model needs an image to start the video from");
+        require!(
+            count > 0 || self.defaults.image != PictureUse::OpeningClip,
+            "this model needs an image to start the video from"
+        );
         Ok(())
     }
 
@@ -69,16 +72,24 @@ impl Pipeline {
         let height = *fields.height.get_or_insert(natural.1 as usize);
         self.geometry.latent_shape(width, height, 1)?;
         let groups = fields.groups(&request.tensors);
-        crate::memory::require(16.0 * (width * height) as f64 * groups as f64, "the image", "ask for a smaller size")?;
+        crate::memory::require(
+            16.0 * (width * height) as f64 * groups as f64,
+            "the image",
+            "ask for a smaller size",
+        )?;
         if self.defaults.image == PictureUse::Start {
             fields.strength.get_or_insert(USUAL_STRENGTH);
         }
-        let fills_frame = self.defaults.image != PictureUse::Reference || fields.strength.is_some_and(|own| own < 1.0);
+        let fills_frame = self.defaults.image != PictureUse::Reference
+            || fields.strength.is_some_and(|own| own < 1.0);
         for (number, picture) in pictures.into_iter().enumerate() {
             let is_frame = number == 0 && fills_frame;
-            let (width, height) = if is_frame { (width as u32, height as u32) } else { self.natural_size(&picture) };
-            let pixels = fitted(picture, width, height, self.geometry.multiple() as u32).repeat(groups);
-            let array = Array::new(ElementType::U8, &[groups, height as usize, width as usize, 3], pixels)?;
+            let (width, height) =
+                if is_frame { (width as u32, height as u32) } else { self.natural_size(&picture) };
+            let pixels =
+                fitted(picture, width, height, self.geometry.multiple() as u32).repeat(groups);
+            let array =
+                Array::new(ElementType::U8, &[groups, height as usize, width as usize, 3], pixels)?;
             request.tensors.insert(PICTURES[number][0].to_owned(), array);
         }
         Ok(())
@@ -86,9 +97,14 @@ impl Pipeline {
 
     /// The picture's own size, shrunk to the model's usual area and cut to its multiple.
     fn natural_size(&self, picture: &RgbImage) -> (u32, u32) {
-        let (width, height, multiple) = (f64::from(picture.width()), f64::from(picture.height()), self.geometry.multiple());
-        let scale = ((self.defaults.width * self.defaults.height) as f64 / (width * height)).sqrt().min(1.0);
-        let side = |own: f64| self.geometry.nearest_side((own * scale + 1e-6) as usize / multiple * multiple) as u32;
+        let (width, height, multiple) =
+            (f64::from(picture.width()), f64::from(picture.height()), self.geometry.multiple());
+        let scale = ((self.defaults.width * self.defaults.height) as f64 / (width * height))
+            .sqrt()
+            .min(1.0);
+        let side = |own: f64| {
+            self.geometry.nearest_side((own * scale + 1e-6) as usize / multiple * multiple) as u32
+        };
         (side(width), side(height))
     }
 
@@ -98,7 +114,9 @@ impl Pipeline {
         match self.defaults.image {
             PictureUse::Reference => shape[1..].fill(None),
             PictureUse::FirstFrame => shape[1] = Some(1),
-            PictureUse::OpeningClip => shape[0] = self.geometry.frames_per_latent.map(|mask| mask + latent_shape[0]),
+            PictureUse::OpeningClip => {
+                shape[0] = self.geometry.frames_per_latent.map(|mask| mask + latent_shape[0])
+            }
             PictureUse::Unused | PictureUse::Start => {}
         }
         shape
@@ -107,8 +125,11 @@ impl Pipeline {
     /// Takes `[height, width, 3]` in ±1, for a sample of this many frames.
     pub fn encode_picture(&self, pass: Pass, picture: &Tensor, frames: usize) -> Result<Tensor> {
         let opens_clip = self.defaults.image == PictureUse::OpeningClip;
-        let latent = self.vae()?.encode(pass, picture, if opens_clip { frames } else { 1 }).computed()?;
-        let Some(channels) = self.geometry.frames_per_latent.filter(|_| opens_clip) else { return Ok(latent) };
+        let latent =
+            self.vae()?.encode(pass, picture, if opens_clip { frames } else { 1 }).computed()?;
+        let Some(channels) = self.geometry.frames_per_latent.filter(|_| opens_clip) else {
+            return Ok(latent);
+        };
         let masked = || {
             let (_, frames, height, width) = latent.dims4()?;
             let given = Tensor::ones((channels, 1, height, width), DType::F32, &Device::Cpu)?;
@@ -118,7 +139,12 @@ impl Pipeline {
     }
 
     /// `pictures` are the latents of the sample's own.
-    pub fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor, pictures: &[Tensor]) -> Result<Frames<'a>> {
+    pub fn decode<'a>(
+        &'a self,
+        pass: Pass<'a>,
+        latent: &Tensor,
+        pictures: &[Tensor],
+    ) -> Result<Frames<'a>> {
         let vae = self.vae()?;
         let decode = || {
             let mut latent = pass.kernels.download(latent)?.wait()?;
@@ -134,10 +160,17 @@ impl Pipeline {
 /// The picture's centre, scaled to fill the size. One that is less than `slack` larger is only cut.
 fn fitted(picture: RgbImage, width: u32, height: u32, slack: u32) -> Vec<u8> {
     let (own_width, own_height) = picture.dimensions();
-    let is_near = (width..width + slack).contains(&own_width) && (height..height + slack).contains(&own_height);
-    let scale = if is_near { 1.0 } else { (f64::from(own_width) / f64::from(width)).min(f64::from(own_height) / f64::from(height)) };
+    let is_near = (width..width + slack).contains(&own_width)
+        && (height..height + slack).contains(&own_height);
+    let scale = if is_near {
+        1.0
+    } else {
+        (f64::from(own_width) / f64::from(width)).min(f64::from(own_height) / f64::from(height))
+    };
     let kept = |side: u32, own: u32| ((f64::from(side) * scale).round() as u32).clamp(1, own);
     let (across, down) = (kept(width, own_width), kept(height, own_height));
-    let centre = crop_imm(&picture, (own_width - across) / 2, (own_height - down) / 2, across, down).to_image();
+    let centre =
+        crop_imm(&picture, (own_width - across) / 2, (own_height - down) / 2, across, down)
+            .to_image();
     DynamicImage::from(centre).resize_exact(width, height, FilterType::Lanczos3).into_bytes()
 }

@@ -3,7 +3,10 @@
 use candle_core::{Device, Tensor};
 
 use super::text::{TextEncoder, on_host};
-use super::{Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter, TRANSFORMER, VAE, published};
+use super::{
+    Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
+    TRANSFORMER, VAE, published,
+};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Computed, Result, require};
 use crate::layers::Pass;
@@ -22,27 +25,52 @@ pub(super) const PREFIX: &str = "<|im_start|>system\nDescribe the image by detai
 /// Its length in the published vocabulary. The denoiser does not see these rows.
 pub(super) const PREFIX_TOKENS: usize = 34;
 
-pub fn build(checkpoint: &Checkpoint, components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+pub fn build(
+    checkpoint: &Checkpoint,
+    components: &Components,
+    plan: &mut Plan,
+) -> Result<Pipeline> {
     let config: qwen_image::Config = checkpoint.config("transformer/config.json")?;
     let vae: causal::Config = checkpoint.config("vae/config.json")?;
-    require!(vae.z_dim == config.out_channels, "the VAE's and the transformer's latent channels differ");
+    require!(
+        vae.z_dim == config.out_channels,
+        "the VAE's and the transformer's latent channels differ"
+    );
     let width = config.joint_attention_dim;
-    let encoder = components.has(TextEncoder::NAME).then(|| TextEncoder::qwen(checkpoint, width, None, decoder::published_name, plan)).transpose()?;
+    let encoder = components
+        .has(TextEncoder::NAME)
+        .then(|| TextEncoder::qwen(checkpoint, width, None, decoder::published_name, plan))
+        .transpose()?;
 
     let is_full_size = (config.num_layers, config.width()) == (60, 3072);
     Ok(Pipeline {
         architecture: components.class(),
-        defaults: Defaults { longest_sequence: 1024, ..Defaults::picture(128 * vae.upscale(), 50, 4.0) },
+        defaults: Defaults {
+            longest_sequence: 1024,
+            ..Defaults::picture(128 * vae.upscale(), 50, 4.0)
+        },
         geometry: Geometry::still(vae.z_dim, vae.upscale(), config.patch_size),
-        guidance: Guidance { blank: " ", waits_for_negative: true, rescaled_patch: Some(config.patch_size), ..Guidance::default() },
+        guidance: Guidance {
+            blank: " ",
+            waits_for_negative: true,
+            rescaled_patch: Some(config.patch_size),
+            ..Guidance::default()
+        },
         schedule: Schedule::new(Grid::Flux, checkpoint.config("scheduler/scheduler_config.json")?)?,
         footprint: Footprint::new(config.width(), 9),
         dialects: Dialects { prefixes: &[], original: |_| None },
         conditions: vec![("embeds", vec![None, Some(width)]), (MASK, vec![None])],
-        experts: vec![Box::new(plan.component(TRANSFORMER, |scope| QwenImage::new(scope, &config)))],
-        calibration: is_full_size.then(|| published("Qwen-Image", 0.2, [-450.0, 280.0, -45.0, 3.2, -0.02])),
-        prompter: encoder.map(|own| Box::new(Encoder(own)) as _).ok_or("the text_encoder component"),
-        vae: components.has(VAE.name).then(|| Box::new(plan.component(VAE, |scope| Causal::new(scope, &vae, false))) as _),
+        experts: vec![Box::new(
+            plan.component(TRANSFORMER, |scope| QwenImage::new(scope, &config)),
+        )],
+        calibration: is_full_size
+            .then(|| published("Qwen-Image", 0.2, [-450.0, 280.0, -45.0, 3.2, -0.02])),
+        prompter: encoder
+            .map(|own| Box::new(Encoder(own)) as _)
+            .ok_or("the text_encoder component"),
+        vae: components
+            .has(VAE.name)
+            .then(|| Box::new(plan.component(VAE, |scope| Causal::new(scope, &vae, false))) as _),
     })
 }
 
@@ -54,15 +82,28 @@ impl Prompter for Encoder {
     }
 
     /// Padded to `length` with zeros, whatever else is in the request.
-    fn encode(&self, pass: Pass, prompt: &str, length: usize, warnings: &mut Vec<String>) -> Result<Conditions> {
+    fn encode(
+        &self,
+        pass: Pass,
+        prompt: &str,
+        length: usize,
+        warnings: &mut Vec<String>,
+    ) -> Result<Conditions> {
         let chat = format!("{PREFIX}{prompt}<|im_end|>\n<|im_start|>assistant\n");
         let tokens = self.0.tokenize(&chat, PREFIX_TOKENS + length, warnings)?;
-        require!(tokens.real > PREFIX_TOKENS, "the tokenizer is not Qwen's: it makes too few tokens of the template");
+        require!(
+            tokens.real > PREFIX_TOKENS,
+            "the tokenizer is not Qwen's: it makes too few tokens of the template"
+        );
         let (model, kept) = (&self.0.model, tokens.real - PREFIX_TOKENS);
         let encode = || {
-            let states = model.states(pass, &tokens.ids[..tokens.real], tokens.real, &[model.depth()])?;
-            let embeds = on_host(pass, &states[0])?.narrow(0, PREFIX_TOKENS, kept)?.pad_with_zeros(0, 0, length - kept)?;
-            let mask = Tensor::from_iter((0..length).map(|row| f32::from(row < kept)), &Device::Cpu)?;
+            let states =
+                model.states(pass, &tokens.ids[..tokens.real], tokens.real, &[model.depth()])?;
+            let embeds = on_host(pass, &states[0])?
+                .narrow(0, PREFIX_TOKENS, kept)?
+                .pad_with_zeros(0, 0, length - kept)?;
+            let mask =
+                Tensor::from_iter((0..length).map(|row| f32::from(row < kept)), &Device::Cpu)?;
             Ok([("embeds", embeds.contiguous()?), (MASK, mask)].into())
         };
         encode().computed()

@@ -19,12 +19,19 @@ fn full_size_names_and_shapes_are_those_of_the_reference_models() {
     for model in models.into_iter().map(|own| own.unwrap().file_name().into_string().unwrap()) {
         let mut plan = Plan::default();
         let has_coefficients = full_size(&model, &mut plan).calibration.is_some();
-        assert_eq!(has_coefficients, ["flux.1-dev", "qwen-image", "wan2.1-1.3b", "wan2.1-14b"].contains(&model.as_str()), "{model}");
+        assert_eq!(
+            has_coefficients,
+            ["flux.1-dev", "qwen-image", "wan2.1-1.3b", "wan2.1-14b"].contains(&model.as_str()),
+            "{model}"
+        );
         assert!(plan.components.len() >= 3, "{model}");
         for (component, parameters) in plan.components {
             let stored = testing::published_shapes(&model, component.name).into_iter();
-            let expected: BTreeMap<_, _> = stored.filter_map(|(name, shape)| Some(((component.published_name)(&name)?, shape))).collect();
-            let asked: BTreeMap<_, _> = parameters.into_iter().map(|tensor| (tensor.name, tensor.shape)).collect();
+            let expected: BTreeMap<_, _> = stored
+                .filter_map(|(name, shape)| Some(((component.published_name)(&name)?, shape)))
+                .collect();
+            let asked: BTreeMap<_, _> =
+                parameters.into_iter().map(|tensor| (tensor.name, tensor.shape)).collect();
             assert_eq!(asked, expected, "{model}: {}", component.name);
         }
     }
@@ -33,7 +40,8 @@ fn full_size_names_and_shapes_are_those_of_the_reference_models() {
 #[test]
 fn qwen_images_prefix_is_34_tokens_of_the_real_vocabulary() {
     let Some(checkpoint) = testing::real_tokenizers() else { return };
-    let tokens = Tokenizer::qwen(&checkpoint, "qwen").unwrap().encode(qwen_image::PREFIX, 99).unwrap();
+    let tokens =
+        Tokenizer::qwen(&checkpoint, "qwen").unwrap().encode(qwen_image::PREFIX, 99).unwrap();
     assert_eq!(tokens.real, qwen_image::PREFIX_TOKENS);
 }
 

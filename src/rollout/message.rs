@@ -54,7 +54,9 @@ impl Message {
             json.ok_or_else(|| invalid!("a safetensors file without the `{KEY}` metadata key"))?;
         let data = &bytes[8 + header_length..];
         let array = |(name, info): (String, &TensorInfo)| {
-            let known = DTYPES.iter().find(|(_, dtype)| *dtype == info.dtype || (*dtype, info.dtype) == (Dtype::U8, Dtype::BOOL));
+            let known = DTYPES.iter().find(|(_, dtype)| {
+                *dtype == info.dtype || (*dtype, info.dtype) == (Dtype::U8, Dtype::BOOL)
+            });
             let (element, _) = known
                 .ok_or_else(|| invalid!("tensor {name} has the unsupported type {}", info.dtype))?;
             let (start, end) = info.data_offsets;

@@ -126,7 +126,9 @@ pub fn is_picture(tensor: &str) -> bool {
 
 /// Whether a picture must be encoded.
 pub fn has_raw_picture(tensors: &Arrays) -> bool {
-    PICTURES.iter().any(|[picture, latent]| tensors.contains_key(*picture) && !tensors.contains_key(*latent))
+    PICTURES
+        .iter()
+        .any(|[picture, latent]| tensors.contains_key(*picture) && !tensors.contains_key(*latent))
 }
 
 /// Only masks and pictures may hold whole numbers.
@@ -134,10 +136,16 @@ pub fn check_values(name: &str, array: &Array) -> Result<()> {
     let is_mask = Side::of(name).is_some_and(|(_, condition)| condition == MASK);
     let is_raw = PICTURES.iter().any(|[picture, _]| *picture == name);
     if is_mask {
-        require!(array.to_f32().iter().all(|flag| [0.0, 1.0].contains(flag)), "tensor {name} must hold only 0 and 1");
+        require!(
+            array.to_f32().iter().all(|flag| [0.0, 1.0].contains(flag)),
+            "tensor {name} must hold only 0 and 1"
+        );
     } else if !(is_raw && array.element_type() == ElementType::U8) {
         array.check_finite(name)?;
-        require!(!is_raw || array.to_f32().iter().all(|value| (0.0..=1.0).contains(value)), "tensor {name} must be u8, or lie between 0 and 1");
+        require!(
+            !is_raw || array.to_f32().iter().all(|value| (0.0..=1.0).contains(value)),
+            "tensor {name} must be u8, or lie between 0 and 1"
+        );
     }
     Ok(())
 }
@@ -162,7 +170,8 @@ impl Side {
     pub fn of(tensor: &str) -> Option<(Self, &str)> {
         [Self::Positive, Self::Negative]
             .into_iter()
-            .find_map(|side| Some((side, tensor.strip_prefix(&side.tensor(""))?))).filter(|_| !is_picture(tensor))
+            .find_map(|side| Some((side, tensor.strip_prefix(&side.tensor(""))?)))
+            .filter(|_| !is_picture(tensor))
     }
 
     pub fn is_given(self, tensors: &Arrays) -> bool {
@@ -260,7 +269,9 @@ impl Fields {
     /// The positions that a resolved request keeps, in order.
     pub fn positions(&self) -> Vec<usize> {
         let last = self.steps.unwrap_or(0);
-        let Some(Keep::Positions(asked)) = &self.keep else { return (self.first_step()..=last).collect() };
+        let Some(Keep::Positions(asked)) = &self.keep else {
+            return (self.first_step()..=last).collect();
+        };
         let ends = self.sde_steps().iter().flat_map(|&step| [step, step.saturating_add(1)]);
         let mut positions: Vec<usize> = asked.iter().copied().chain(ends).chain([last]).collect();
         positions.sort_unstable();
@@ -288,5 +299,3 @@ pub fn narrow_whole_numbers(value: &mut Value) {
         }
     }
 }
-
-

@@ -80,7 +80,9 @@ pub(super) enum Axis {
 
 pub(super) fn axis(name: &str) -> Option<Axis> {
     match name {
-        "latents" | "log_probs" | "means" | "pixels" | "prompt_index" | "skipped" => Some(Axis::Samples),
+        "latents" | "log_probs" | "means" | "pixels" | "prompt_index" | "skipped" => {
+            Some(Axis::Samples)
+        }
         "positions" | "sigmas" | "timesteps" | "sde_steps" | "step_std" => Some(Axis::Shared),
         _ if is_picture(name) => Some(Axis::Prompts),
         _ => Side::of(name).map(|_| Axis::Prompts),
@@ -206,7 +208,12 @@ impl Trajectory {
         let computed = [
             ("latents", true, latent_type, [&[rows, positions], latent].concat()),
             ("log_probs", stochastic, ElementType::F32, vec![rows, scored]),
-            ("skipped", request.teacache.is_some(), ElementType::U8, vec![rows, request.branches(), request.steps.unwrap_or(0)]),
+            (
+                "skipped",
+                request.teacache.is_some(),
+                ElementType::U8,
+                vec![rows, request.branches(), request.steps.unwrap_or(0)],
+            ),
             ("step_std", stochastic, ElementType::F32, vec![scored]),
             (
                 "means",

@@ -55,7 +55,7 @@ pub fn dpm2(sigmas: &[f32], step: usize) -> Transition {
         return euler(sigmas, step);
     }
     let [before, sigma, next] = [step - 1, step, step + 1].map(|at| f64::from(sigmas[at]));
-    
+
     let h = lambda(next) - lambda(sigma);
     // After a sigma of 1 the previous step was infinitely long, and this is zero.
     let slope = h / (2.0 * (lambda(sigma) - lambda(before)));
@@ -79,7 +79,9 @@ pub fn unipc(sigmas: &[f32], step: usize) -> Transition {
     let (kept, gained) = (next / sigma, 1.0 - next / sigma);
     let slope = match step == 0 || is_last {
         true => 0.0,
-        false => 0.5 * (lambda(next) - lambda(sigma)) / (lambda(sigma) - lambda(sigmas[step - 1].into())),
+        false => {
+            0.5 * (lambda(next) - lambda(sigma)) / (lambda(sigma) - lambda(sigmas[step - 1].into()))
+        }
     };
     let denoised_weight = kept * fresh + gained * (1.0 + slope);
     let carry = || {

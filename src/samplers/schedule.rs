@@ -39,7 +39,13 @@ enum Class {
 impl Config for Scheduler {
     fn check(&self) -> Result<()> {
         const UNSUPPORTED: [&str; 7] = [
-            "invert_sigmas", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "stochastic_sampling", "thresholding", "solver_p",
+            "invert_sigmas",
+            "use_karras_sigmas",
+            "use_exponential_sigmas",
+            "use_beta_sigmas",
+            "stochastic_sampling",
+            "thresholding",
+            "solver_p",
         ];
         for name in UNSUPPORTED {
             let is_off = self.rest.get(name).is_none_or(|value| value.is_null() || value == false);
@@ -78,10 +84,19 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(grid: Grid, scheduler: Scheduler) -> Result<Self> {
         let is_flux = matches!(grid, Grid::Flux | Grid::Flux2);
-        require!(is_flux || !scheduler.use_dynamic_shifting, "the scheduler's use_dynamic_shifting is not supported for this family");
-        require!(is_flux || scheduler.shift_terminal.is_none(), "the scheduler's shift_terminal is not supported for this family");
+        require!(
+            is_flux || !scheduler.use_dynamic_shifting,
+            "the scheduler's use_dynamic_shifting is not supported for this family"
+        );
+        require!(
+            is_flux || scheduler.shift_terminal.is_none(),
+            "the scheduler's shift_terminal is not supported for this family"
+        );
         let class = if grid == Grid::Wan { Class::Unipc } else { Class::Euler };
-        require!(scheduler.class == class, "the scheduler's _class_name is not supported for this family; choose a solver in the request");
+        require!(
+            scheduler.class == class,
+            "the scheduler's _class_name is not supported for this family; choose a solver in the request"
+        );
         Ok(Self { grid, scheduler })
     }
 
@@ -93,32 +108,44 @@ impl Schedule {
     pub fn shift(&self, tokens: usize, steps: usize) -> f64 {
         let (own, tokens) = (&self.scheduler, tokens as f64);
         if !own.use_dynamic_shifting {
-            return if own.class == Class::Unipc { own.flow_shift } else { own.shift }.unwrap_or(1.0);
+            return if own.class == Class::Unipc { own.flow_shift } else { own.shift }
+                .unwrap_or(1.0);
         }
         libm::exp(if self.grid == Grid::Flux2 {
             // Fitted by its makers at 200 steps and at 10.
-            let (many, few) = (1.6927e-4 * tokens + 0.456_666_66, 8.738_095_24e-5 * tokens + 1.898_333_33);
-            if tokens > 4300.0 { many } else { many + (steps as f64 - 200.0) * (many - few) / 190.0 }
+            let (many, few) =
+                (1.6927e-4 * tokens + 0.456_666_66, 8.738_095_24e-5 * tokens + 1.898_333_33);
+            if tokens > 4300.0 {
+                many
+            } else {
+                many + (steps as f64 - 200.0) * (many - few) / 190.0
+            }
         } else {
             let (least, most) = (own.base_shift.unwrap_or(0.5), own.max_shift.unwrap_or(1.15));
-            let (shortest, longest) = (own.base_image_seq_len.unwrap_or(256.0), own.max_image_seq_len.unwrap_or(4096.0));
+            let (shortest, longest) =
+                (own.base_image_seq_len.unwrap_or(256.0), own.max_image_seq_len.unwrap_or(4096.0));
             least + (most - least) * (tokens - shortest) / (longest - shortest)
         })
     }
 
     /// The `steps + 1` sigmas, each computed in the precision that diffusers computes it in.
     pub fn sigmas(&self, steps: usize, shift: f64) -> Vec<f64> {
-        let grid = |least: f64, gaps: usize| (0..steps).map(move |step| 1.0 - (1.0 - least) * step as f64 / gaps.max(1) as f64);
+        let grid = |least: f64, gaps: usize| {
+            (0..steps).map(move |step| 1.0 - (1.0 - least) * step as f64 / gaps.max(1) as f64)
+        };
         let shifted = |t: f64| shift * t / (1.0 + (shift - 1.0) * t);
         let single = |t: f32| shift as f32 * t / (1.0 + (shift - 1.0) as f32 * t);
         let mut sigmas: Vec<f64> = match self.grid {
-            Grid::Sd3 => grid(single(TIMESTEP_SCALE.recip()).into(), steps - 1).map(shifted).collect(),
+            Grid::Sd3 => {
+                grid(single(TIMESTEP_SCALE.recip()).into(), steps - 1).map(shifted).collect()
+            }
             Grid::Wan => grid(1e-3, steps).map(shifted).collect(),
             Grid::Flux | Grid::Flux2 => {
                 let dynamic = |t: f32| shift as f32 / (shift as f32 + (t.recip() - 1.0));
                 let is_dynamic = self.scheduler.use_dynamic_shifting;
                 let sigma = |t: f64| if is_dynamic { dynamic(t as f32) } else { single(t as f32) };
-                let mut sigmas: Vec<f32> = grid((steps as f64).recip(), steps - 1).map(sigma).collect();
+                let mut sigmas: Vec<f32> =
+                    grid((steps as f64).recip(), steps - 1).map(sigma).collect();
                 if let Some(end) = self.scheduler.shift_terminal.filter(|_| steps > 1) {
                     let stretch = (1.0 - sigmas[steps - 1]) / (1.0 - end);
                     sigmas.iter_mut().for_each(|sigma| *sigma = 1.0 - (1.0 - *sigma) / stretch);
@@ -158,9 +185,16 @@ mod tests {
         let records: Vec<(usize, f64, Vec<f32>)> = testing::json("schedules.json");
         assert!(!records.is_empty());
         for (steps, shift, sigmas) in records {
-            let scheduler = serde_json::from_str(r#"{"_class_name": "FlowMatchEulerDiscreteScheduler"}"#);
-            let ours = super::Schedule::new(super::Grid::Sd3, scheduler.unwrap()).unwrap().sigmas(steps, shift);
-            assert_eq!(ours.iter().map(|&sigma| sigma as f32).collect::<Vec<_>>(), sigmas, "{steps} steps at shift {shift}");
+            let scheduler =
+                serde_json::from_str(r#"{"_class_name": "FlowMatchEulerDiscreteScheduler"}"#);
+            let ours = super::Schedule::new(super::Grid::Sd3, scheduler.unwrap())
+                .unwrap()
+                .sigmas(steps, shift);
+            assert_eq!(
+                ours.iter().map(|&sigma| sigma as f32).collect::<Vec<_>>(),
+                sigmas,
+                "{steps} steps at shift {shift}"
+            );
         }
     }
 }

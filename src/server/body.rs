@@ -56,7 +56,9 @@ pub async fn read(request: Request, app: &App, holds: Holds) -> Result<Upload, F
     };
     let check = |length: usize, is_json: bool| match app.options.max_body_bytes {
         limit if length > limit => Err(too_large("this server's max_body_bytes", limit)),
-        _ if holds == Holds::Pictures && length > MOST_PICTURE_BYTES => Err(too_large("the limit for pictures", MOST_PICTURE_BYTES)),
+        _ if holds == Holds::Pictures && length > MOST_PICTURE_BYTES => {
+            Err(too_large("the limit for pictures", MOST_PICTURE_BYTES))
+        }
         _ if holds != Holds::Pictures && is_json && length > MOST_JSON_BYTES => {
             Err(too_large("the limit for JSON", MOST_JSON_BYTES))
         }

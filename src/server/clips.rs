@@ -70,7 +70,10 @@ impl Clips {
         while all.iter().filter(|clip| clip.ending.is_some()).count() > MOST_ENDED
             || all.iter().filter_map(Clip::made).map(Made::bytes).sum::<usize>() > self.most_bytes
         {
-            let Some(oldest) = all.iter().position(|clip| clip.ending.is_some() && clip.id != id) else { return };
+            let Some(oldest) = all.iter().position(|clip| clip.ending.is_some() && clip.id != id)
+            else {
+                return;
+            };
             all.remove(oldest);
         }
     }

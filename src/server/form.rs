@@ -20,7 +20,15 @@ use crate::media::read_picture;
 use crate::rollout::request::{PICTURES, narrow_whole_numbers};
 
 /// What OpenAI, SGLang and vLLM-Omni call a picture.
-const PICTURE_FIELDS: [&str; 7] = ["image", "images", "url", "input_reference", "reference_url", "image_reference", "reference_image"];
+const PICTURE_FIELDS: [&str; 7] = [
+    "image",
+    "images",
+    "url",
+    "input_reference",
+    "reference_url",
+    "image_reference",
+    "reference_image",
+];
 
 /// A form has only text. These stay text, whatever they look like; the others are read as JSON.
 const TEXT_FIELDS: [&str; 6] = ["prompt", "negative_prompt", "model", "rid", "user", "size"];
@@ -44,7 +52,9 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
         let Upload { bytes, room } = body::read(request, app, Holds::Pictures).await?;
         let (mut json, mut files) = match boundary {
             Some(boundary) => parts(bytes.into(), boundary).await?,
-            None if bytes.len() > MOST_JSON_BYTES => return Err(invalid!("send pictures this large as multipart/form-data").into()),
+            None if bytes.len() > MOST_JSON_BYTES => {
+                return Err(invalid!("send pictures this large as multipart/form-data").into());
+            }
             None => (off_thread(move || body::fields(&bytes)).await?, Vec::new()),
         };
         for name in PICTURE_FIELDS {
@@ -64,16 +74,27 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
 fn inline(field: &str, url: &Value) -> Result<Bytes, Failure> {
     let data = url.as_str().and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
     let bytes = data.and_then(|(_, text)| BASE64_STANDARD.decode(text).ok());
-    bytes.map(Bytes::from).ok_or_else(|| Failure::of_field(field, "must be an uploaded file or a base64 data: URL; this server fetches no URL"))
+    bytes.map(Bytes::from).ok_or_else(|| {
+        Failure::of_field(
+            field,
+            "must be an uploaded file or a base64 data: URL; this server fetches no URL",
+        )
+    })
 }
 
-async fn parts(body: Bytes, boundary: String) -> Result<(Map<String, Value>, Vec<(String, Bytes)>), Failure> {
+async fn parts(
+    body: Bytes,
+    boundary: String,
+) -> Result<(Map<String, Value>, Vec<(String, Bytes)>), Failure> {
     let broken = |error| invalid!("the form cannot be read: {error}");
     let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body)]), boundary);
     let (mut json, mut files) = (Map::new(), Vec::new());
     for _ in 0..MOST_PARTS {
         let Some(part) = form.next_field().await.map_err(broken)? else { return Ok((json, files)) };
-        let (name, is_file) = (part.name().unwrap_or_default().trim_end_matches("[]").to_owned(), part.file_name().is_some());
+        let (name, is_file) = (
+            part.name().unwrap_or_default().trim_end_matches("[]").to_owned(),
+            part.file_name().is_some(),
+        );
         let bytes = part.bytes().await.map_err(broken)?;
         if PICTURE_FIELDS.contains(&name.as_str()) {
             let file = match std::str::from_utf8(&bytes) {
@@ -83,7 +104,10 @@ async fn parts(body: Bytes, boundary: String) -> Result<(Map<String, Value>, Vec
             files.push((name, file));
             continue;
         }
-        let text = std::str::from_utf8(&bytes).ok().filter(|_| !is_file).ok_or_else(|| Failure::of_field(&name, "is not supported as a file"))?;
+        let text = std::str::from_utf8(&bytes)
+            .ok()
+            .filter(|_| !is_file)
+            .ok_or_else(|| Failure::of_field(&name, "is not supported as a file"))?;
         let mut value = match text {
             _ if TEXT_FIELDS.contains(&name.as_str()) => text.into(),
             "True" | "False" => (text == "True").into(),
@@ -98,18 +122,32 @@ async fn parts(body: Bytes, boundary: String) -> Result<(Map<String, Value>, Vec
 }
 
 /// Decodes the files and fits them to the request, beside the engine.
-pub async fn attach(app: &App, mut request: crate::Request, files: Vec<(String, Bytes)>) -> Result<crate::Request, Failure> {
+pub async fn attach(
+    app: &App,
+    mut request: crate::Request,
+    files: Vec<(String, Bytes)>,
+) -> Result<crate::Request, Failure> {
     if files.is_empty() {
         return Ok(request);
     }
     let (pipeline, fields) = (app.service()?.pipeline.clone(), &request.fields);
-    pipeline.check_picture_count(files.len()).map_err(|error| Failure::from(error).blaming(&files[0].0))?;
-    let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64 * fields.height.unwrap_or(pipeline.defaults.height) as f64;
-    crate::memory::within_limit("pixels in a frame", pixels, "max_pixels", app.options.max_pixels as f64)?;
+    pipeline
+        .check_picture_count(files.len())
+        .map_err(|error| Failure::from(error).blaming(&files[0].0))?;
+    let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64
+        * fields.height.unwrap_or(pipeline.defaults.height) as f64;
+    crate::memory::within_limit(
+        "pixels in a frame",
+        pixels,
+        "max_pixels",
+        app.options.max_pixels as f64,
+    )?;
     // A small file can decode to a gigabyte, so they take turns.
     let _turn = app.decoding.lock().await;
     let attach = move || {
-        let pictures = files.iter().map(|(name, bytes)| read_picture(bytes).map_err(|error| error.within(name)));
+        let pictures = files
+            .iter()
+            .map(|(name, bytes)| read_picture(bytes).map_err(|error| error.within(name)));
         pipeline.attach(&mut request, pictures.collect::<crate::Result<_>>()?).map(|()| request)
     };
     Ok(off_thread(attach).await?)

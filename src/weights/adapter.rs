@@ -7,7 +7,9 @@ use std::sync::Arc;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{Entry, Form, Home, Layout, MatrixId, Place, Precision, Slot, Source, Staged, TensorId, Weights};
+use super::{
+    Entry, Form, Home, Layout, MatrixId, Place, Precision, Slot, Source, Staged, TensorId, Weights,
+};
 use crate::error::Result;
 
 /// An adapter's matrices for one layer, before they are read.
@@ -61,7 +63,12 @@ pub struct Adapter {
 
 impl Adapter {
     /// Reads the pairs onto the host. A CPU keeps them in the types that they come in.
-    pub fn stage(name: &str, path: Option<&str>, mut pairs: Vec<Pair>, mut offsets: Vec<Offset>) -> Result<Self> {
+    pub fn stage(
+        name: &str,
+        path: Option<&str>,
+        mut pairs: Vec<Pair>,
+        mut offsets: Vec<Offset>,
+    ) -> Result<Self> {
         let full_name =
             |pair: &Pair| format!("{}.{}", pair.layer.1.component.name, pair.layer.1.module());
         pairs.sort_by_cached_key(full_name);
@@ -108,7 +115,13 @@ impl Adapter {
             modules,
         };
         let slots = forms.into_iter().map(|form| Slot::new(form, None)).collect();
-        Ok(Self { about: Arc::new(about), pairs: by_layer, offsets: by_vector, weights: Weights { slots }, staged })
+        Ok(Self {
+            about: Arc::new(about),
+            pairs: by_layer,
+            offsets: by_vector,
+            weights: Weights { slots },
+            staged,
+        })
     }
 
     /// Puts its values in their place.
@@ -117,7 +130,10 @@ impl Adapter {
     }
 
     /// Its downs, ups and scales for a layer.
-    pub fn pairs(&self, layer: MatrixId) -> impl Iterator<Item = ([&rollflow_kernels::Matrix; 2], f32)> {
+    pub fn pairs(
+        &self,
+        layer: MatrixId,
+    ) -> impl Iterator<Item = ([&rollflow_kernels::Matrix; 2], f32)> {
         self.pairs.get(&layer).into_iter().flatten().map(|&(number, scale)| {
             ([0, 1].map(|half| self.weights.matrix(MatrixId(2 * number + half))), scale)
         })

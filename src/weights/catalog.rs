@@ -62,7 +62,8 @@ impl Catalog {
 
     pub fn vectors(&self) -> impl Iterator<Item = (TensorId, &Entry)> {
         let all = self.entries.iter().enumerate();
-        all.filter(|(_, own)| own.form.layout == Layout::Vector).map(|(at, own)| (TensorId(at), own))
+        all.filter(|(_, own)| own.form.layout == Layout::Vector)
+            .map(|(at, own)| (TensorId(at), own))
     }
 
     pub fn linears(&self) -> impl Iterator<Item = (MatrixId, &Entry)> {

@@ -188,16 +188,32 @@ impl Weights {
     }
 
     /// The same weights, with a copy on the GPU of a component that is offloaded.
-    pub fn with_uploaded(&self, kernels: &Kernels, catalog: &Catalog, component: &str) -> candle_core::Result<Self> {
+    pub fn with_uploaded(
+        &self,
+        kernels: &Kernels,
+        catalog: &Catalog,
+        component: &str,
+    ) -> candle_core::Result<Self> {
         let slot = |(slot, entry): (&Slot, &super::Entry)| {
             let value = match slot.value.as_deref().filter(|_| entry.component.name == component) {
-                Some(Value::Matrix(matrix)) => Some(Arc::new(Value::Matrix(Matrix::for_gpu(&kernels.upload_unrounded(matrix.plain()?)?)?))),
-                Some(Value::Tensor(tensor)) => Some(Arc::new(Value::Tensor(kernels.upload_unrounded(tensor)?))),
+                Some(Value::Matrix(matrix)) => Some(Arc::new(Value::Matrix(Matrix::for_gpu(
+                    &kernels.upload_unrounded(matrix.plain()?)?,
+                )?))),
+                Some(Value::Tensor(tensor)) => {
+                    Some(Arc::new(Value::Tensor(kernels.upload_unrounded(tensor)?)))
+                }
                 None => slot.value.clone(),
             };
             Ok(Slot { value, ..Slot::new(slot.form.clone(), None) })
         };
-        Ok(Self { slots: self.slots.iter().zip(&catalog.entries).map(slot).collect::<candle_core::Result<_>>()? })
+        Ok(Self {
+            slots: self
+                .slots
+                .iter()
+                .zip(&catalog.entries)
+                .map(slot)
+                .collect::<candle_core::Result<_>>()?,
+        })
     }
 
     /// The handles of those that were discarded and have not been sent again.

@@ -223,7 +223,8 @@ impl<'a> Source<'a> {
                 values.iter_mut().zip(drawn).for_each(|(value, drawn)| *value = T::NARROW(drawn));
             }
             Origin::Identity(side) => {
-                let entry = |at: usize| T::NARROW(if at.is_multiple_of(side + 1) { 1.0 } else { 0.0 });
+                let entry =
+                    |at: usize| T::NARROW(if at.is_multiple_of(side + 1) { 1.0 } else { 0.0 });
                 values.iter_mut().zip(offset..).for_each(|(value, at)| *value = entry(at));
             }
             Origin::Stored { tensor, first } => {

@@ -104,7 +104,9 @@ impl Form {
     pub(super) fn value_of(&self, values: Tensor) -> Result<Value> {
         match self.is_matrix() {
             true => Matrix::for_gpu(&values).computed().map(Value::Matrix),
-            false if self.layout == Layout::Vector => values.flatten_all().computed().map(Value::Tensor),
+            false if self.layout == Layout::Vector => {
+                values.flatten_all().computed().map(Value::Tensor)
+            }
             false => Ok(Value::Tensor(values)),
         }
     }

@@ -17,8 +17,7 @@ fn hold(trial: &mut Trial, streams: &[Stream], op: Attention) -> Result<()> {
         streams.iter().map(|stream| Stream { spans: &stream.spans[last..], ..*stream }).collect();
     let (kernels, queries) = (trial.kernels, op.queries.map(|spans| &spans[last..]));
     let alone = kernels.attention(&alone, Attention { queries, ..op })?;
-    for (together, alone) in kernels.attention(streams, op)?.iter().zip(alone)
-    {
+    for (together, alone) in kernels.attention(streams, op)?.iter().zip(alone) {
         trial.hold(together)?;
         let rows = alone.dim(0)?;
         trial.same(&together.narrow(0, together.dim(0)? - rows, rows)?, &alone)?;
@@ -84,13 +83,18 @@ pub fn wide(trial: &mut Trial) -> Result<()> {
 }
 
 pub fn cross(trial: &mut Trial) -> Result<()> {
-    for (heads, width, queries, keys) in [(2, 12, [1, 150], [70, 3]), (1, 128, [200, 9], [33, 65])] {
+    for (heads, width, queries, keys) in [(2, 12, [1, 150], [70, 3]), (1, 128, [200, 9], [33, 65])]
+    {
         let query = trial.tensor(&[queries.iter().sum(), heads * width])?;
         let both = trial.tensor(&[keys.iter().sum(), 2 * heads * width])?.chunk(2, 1)?;
         let (queries, mut keys) = (spans(&queries), spans(&keys));
         keys[1].last_repeats = 400;
         let stream = Stream { query: Some(&query), key: &both[0], value: &both[1], spans: &keys };
-        hold(trial, &[stream], Attention { queries: Some(&queries), ..Attention::new(heads, width) })?;
+        hold(
+            trial,
+            &[stream],
+            Attention { queries: Some(&queries), ..Attention::new(heads, width) },
+        )?;
     }
     Ok(())
 }

@@ -142,8 +142,10 @@ pub fn norms(trial: &mut Trial) -> Result<()> {
             let (together, alone) = (from(0)?, from(rows - 1)?);
             trial.hold(&trial.kernels.norm(&x, plain)?)?;
             trial.hold(&trial.kernels.norm(&x, affine)?)?;
-            trial.hold(&trial.kernels.norm(&x, Norm { activation: Some(Activation::Silu), ..affine })?)?;
-trial.hold(&together)?;
+            trial.hold(
+                &trial.kernels.norm(&x, Norm { activation: Some(Activation::Silu), ..affine })?,
+            )?;
+            trial.hold(&together)?;
             trial.same(&together.get(rows - 1)?, &alone)?;
         }
     }
@@ -207,8 +209,10 @@ pub fn convolution(trial: &mut Trial) -> Result<()> {
 
 pub fn causal_convolution(trial: &mut Trial) -> Result<()> {
     for (height, width, inputs, outputs) in [(1, 2, 3, 2), (6, 9, 21, 35), (11, 5, 48, 16)] {
-        let frames = (0..3).map(|_| trial.tensor(&[height, width, inputs])).collect::<Result<Vec<_>>>()?;
-        let (weight, bias) = (trial.matrix(outputs, inputs * 27, DType::BF16)?, trial.tensor(&[outputs])?);
+        let frames =
+            (0..3).map(|_| trial.tensor(&[height, width, inputs])).collect::<Result<Vec<_>>>()?;
+        let (weight, bias) =
+            (trial.matrix(outputs, inputs * 27, DType::BF16)?, trial.tensor(&[outputs])?);
         for (count, frame) in frames.iter().enumerate() {
             let op = Conv3x3 { earlier: &frames[..count], ..Conv3x3::new(&weight, &bias) };
             trial.hold(&trial.kernels.conv3x3(frame, op)?)?;

@@ -57,8 +57,7 @@ pub fn rates(kernels: &Kernels) -> Result<Vec<Rate>> {
     let head_norm = Norm { weight: Some(&head_weight), ..Norm::new(NormKind::Rms, 1e-6) };
     let (picture, vector) = (trial.tensor(&[SIDE, SIDE, CHANNELS])?, trial.tensor(&[CHANNELS])?);
     let filter = trial.matrix(CHANNELS, 9 * CHANNELS, DType::BF16)?;
-    let conv =
-        Conv3x3::new(&filter, &vector);
+    let conv = Conv3x3::new(&filter, &vector);
     let group_norm = GroupNorm { groups: 32, eps: 1e-6, weight: &vector, bias: &vector };
 
     type Timed<'a> = (&'static str, usize, &'a dyn Fn() -> Result<Tensor>);

@@ -115,11 +115,13 @@ pub fn latents(trial: &mut Trial) -> Result<()> {
         let all = (0..4).map(|_| trial.unrounded(&shape)).collect::<Result<Vec<_>>>()?;
         let terms: Vec<_> = all.iter().zip([0.5, -0.25, 0.3, 0.1]).collect();
         (1..=terms.len()).try_for_each(|count| trial.hold(&kernels.mix(&terms[..count])?))?;
-        let op = crate::Rescaled { conditional: &all[0], unconditional: &all[1], weight: 4.0, patch };
+        let op =
+            crate::Rescaled { conditional: &all[0], unconditional: &all[1], weight: 4.0, patch };
         trial.hold(&kernels.rescaled_guidance(op)?)?;
     }
     for shape in [[1, 1], [9, 37], [3, 1000]] {
-        let change = kernels.relative_change(&trial.tensor(&shape)?, &trial.around(&shape, 3.0, 1.0)?)?;
+        let change =
+            kernels.relative_change(&trial.tensor(&shape)?, &trial.around(&shape, 3.0, 1.0)?)?;
         trial.hold(&Tensor::new(&[change as f32], &candle_core::Device::Cpu)?)?;
     }
     Ok(())

@@ -40,7 +40,8 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
     let (mut borrowed, mut outputs) = (Vec::new(), Vec::new());
     for stream in streams {
         let query = stream.query.map(Floats::of).transpose()?;
-        outputs.push(Output::new(query.as_ref().map_or(0, |_| rows(op.query_spans(stream)) * width)));
+        outputs
+            .push(Output::new(query.as_ref().map_or(0, |_| rows(op.query_spans(stream)) * width)));
         let (key, value) = (Floats::of(stream.key)?, Floats::of(stream.value)?);
         borrowed.push(Borrowed { query, key, value, spans: stream.spans });
     }

@@ -32,7 +32,8 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let (height, width) = op.output_size(source_height, source_width);
     let outputs = op.weight.outputs();
     let frames = op.earlier.iter().chain([x]).map(Floats::dense).collect::<Result<Vec<_>>>()?;
-    let (frames, bias): (Vec<_>, _) = (frames.iter().map(Floats::values).collect(), Floats::dense(op.bias)?);
+    let (frames, bias): (Vec<_>, _) =
+        (frames.iter().map(Floats::values).collect(), Floats::dense(op.bias)?);
     let residual = op.residual.map(Floats::dense).transpose()?;
     let convolution = Convolution {
         isa,
@@ -83,7 +84,13 @@ fn transform_filter(isa: Isa, weight: &Matrix, live: Range<usize>) -> Vec<Aligne
 }
 
 #[inline(always)]
-fn transform_strip<S: Simd, W: Widen>(simd: S, taps: &[W], live: &Range<usize>, transformed: &mut [f32], stride: usize) {
+fn transform_strip<S: Simd, W: Widen>(
+    simd: S,
+    taps: &[W],
+    live: &Range<usize>,
+    transformed: &mut [f32],
+    stride: usize,
+) {
     let taps = taps.as_chunks().0;
     let inputs = taps.len() / (9 * live.end);
     for input in 0..live.len() * inputs {
@@ -119,7 +126,8 @@ struct Band {
 impl Band {
     fn new(tiles: usize, frames: usize, inputs: usize) -> Self {
         // Each frame is written in whole vectors, and its ragged end is overwritten by the next.
-        let tile_stride = ((frames - 1) * inputs + inputs.next_multiple_of(LANES)).next_multiple_of(LANES);
+        let tile_stride =
+            ((frames - 1) * inputs + inputs.next_multiple_of(LANES)).next_multiple_of(LANES);
         let (point_stride, product_stride) =
             (tiles * tile_stride + LANES, tiles * PANEL_WIDTH + LANES);
         let points = Aligned::zeros(POINTS * point_stride);
@@ -191,7 +199,14 @@ impl Convolution<'_> {
 
     /// Transforms a tile's 6×6 inputs, normalising and upsampling them as they are read.
     #[inline(always)]
-    fn gather<S: Simd>(&self, simd: S, frame: &[f32], tile: usize, points: &mut [f32], stride: usize) {
+    fn gather<S: Simd>(
+        &self,
+        simd: S,
+        frame: &[f32],
+        tile: usize,
+        points: &mut [f32],
+        stride: usize,
+    ) {
         let (top, left) = self.corner(tile);
         let halve = usize::from(self.upsample);
         let mut pixels = [None; POINTS];

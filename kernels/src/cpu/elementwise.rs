@@ -20,7 +20,12 @@ pub(super) fn by_rows(x: &Tensor, fill: impl Fn(usize, &mut [f32]) + Sync) -> Re
     Tensor::from_vec(output, x.shape(), x.device())
 }
 
-pub(crate) fn activate(isa: Isa, x: &Tensor, activation: Activation, gate: Option<&Tensor>) -> Result<Tensor> {
+pub(crate) fn activate(
+    isa: Isa,
+    x: &Tensor,
+    activation: Activation,
+    gate: Option<&Tensor>,
+) -> Result<Tensor> {
     let (width, input, gate) = (x.dims2()?.1, Floats::of(x)?, gate.map(Floats::of).transpose()?);
     by_rows(x, |first, rows| {
         vectorized!(isa, simd => for (row, y) in (first..).zip(rows.chunks_mut(width)) {

@@ -23,11 +23,13 @@ pub(crate) fn rescaled_guidance(op: Rescaled) -> Result<Tensor> {
     let (c, u) = (Floats::dense(op.conditional)?, Floats::dense(op.unconditional)?);
     let (c, u) = (c.values(), u.values());
     let mut guided: Vec<f32> = c.iter().zip(u).map(|(c, u)| u + op.weight * (c - u)).collect();
-    let offset = |at: usize| (at / (patch * patch) * height + at / patch % patch) * width + at % patch;
+    let offset =
+        |at: usize| (at / (patch * patch) * height + at / patch % patch) * width + at % patch;
     let offsets: Vec<usize> = (0..channels * patch * patch).map(offset).collect();
     for top in (0..height).step_by(patch) {
         for corner in (top * width..(top + 1) * width).step_by(patch) {
-            let length = |x: &[f32]| offsets.iter().map(|at| x[corner + at].powi(2)).sum::<f32>().sqrt();
+            let length =
+                |x: &[f32]| offsets.iter().map(|at| x[corner + at].powi(2)).sum::<f32>().sqrt();
             let factor = length(c) / length(&guided);
             offsets.iter().for_each(|at| guided[corner + at] *= factor);
         }

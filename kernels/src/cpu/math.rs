@@ -3,7 +3,6 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u32x16};
 
@@ -71,5 +70,3 @@ pub(super) fn activate<S: Simd>(x: f32x16<S>, activation: Activation) -> f32x16<
         Activation::QuickGelu => gated(x, x * -1.702),
     }
 }
-
-

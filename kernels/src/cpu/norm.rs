@@ -5,12 +5,10 @@ use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
 use super::elementwise::by_rows;
-use super::{Isa, math};
 use super::simd::{load, store, vectors};
+use super::{Isa, math};
 use crate::operand::Floats;
 use crate::{Norm, NormKind};
-
-
 
 pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
     let width = x.dim(1)?.max(1);

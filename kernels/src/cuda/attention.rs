@@ -57,7 +57,8 @@ impl Aligned {
             arrange::padded(gpu, &heads)?.flatten_from(1)
         };
         let query_and_output = stream.query.map(|query| {
-            let (query, rows) = (align(query)?, op.query_spans(stream).iter().map(|span| span.rows.len()));
+            let (query, rows) =
+                (align(query)?, op.query_spans(stream).iter().map(|span| span.rows.len()));
             let output = gpu.empty(&[rows.sum(), query.dim(1)?], DType::BF16)?;
             Ok::<_, candle_core::Error>((query, output))
         });

@@ -28,7 +28,8 @@ pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let ((height, width, inputs), outputs) = (x.dims3()?, op.weight.outputs());
     let (live, channels) = (op.live_frames(inputs), inputs);
     // Earlier frames count as more input channels.
-    let frames = op.earlier.iter().chain([x]).map(|frame| arrange::aligned(gpu, frame, 16)?.flatten_to(1));
+    let frames =
+        op.earlier.iter().chain([x]).map(|frame| arrange::aligned(gpu, frame, 16)?.flatten_to(1));
     let frames = frames.collect::<Result<Vec<_>>>()?;
     let mut x = arrange::concat(gpu, &frames.iter().collect::<Vec<_>>(), 1)?;
     let inputs = live.len() * channels;

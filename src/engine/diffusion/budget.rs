@@ -41,12 +41,23 @@ pub struct Batching {
 }
 
 /// Refuses a request that cannot fit.
-pub fn plan(recipe: &Recipe, pipeline: &Pipeline, room: Room, tensors: &Arrays) -> Result<Batching> {
-    let mut cost = pipeline.cost(&recipe.latent_shape, recipe.text_tokens, recipe.picture_tokens, room.kernels.is_gpu());
+pub fn plan(
+    recipe: &Recipe,
+    pipeline: &Pipeline,
+    room: Room,
+    tensors: &Arrays,
+) -> Result<Batching> {
+    let mut cost = pipeline.cost(
+        &recipe.latent_shape,
+        recipe.text_tokens,
+        recipe.picture_tokens,
+        room.kernels.is_gpu(),
+    );
     let sides = recipe.sides().len();
     cost.latent += recipe.request.teacache.map_or(0.0, |_| cost.teacache * sides as f64);
     let fitting = |bytes: f64| ((bytes / cost.evaluation) as usize).max(1);
-    let decode = if recipe.request.wants(Output::Pixels) || recipe.pictures > 0 { cost.vae } else { 0.0 };
+    let decode =
+        if recipe.request.wants(Output::Pixels) || recipe.pictures > 0 { cost.vae } else { 0.0 };
     let (result, limits) = (result_bytes(recipe, pipeline, tensors), room.limits);
     memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
     memory::within_limit(
@@ -59,7 +70,10 @@ pub fn plan(recipe: &Recipe, pipeline: &Pipeline, room: Room, tensors: &Arrays) 
     let rows = rows.clamp(1, recipe.rows);
     let size = if room.kernels.is_gpu() { GPU_BATCH } else { fitting(BATCH_BYTES) };
     // Enough to fill a batch even while all siblings still share their evaluations.
-    let cohorts = size.min((WAVE_BYTES / cost.prompt) as usize).div_ceil(sides).clamp(1, recipe.groups().min(rows));
+    let cohorts = size
+        .min((WAVE_BYTES / cost.prompt) as usize)
+        .div_ceil(sides)
+        .clamp(1, recipe.groups().min(rows));
     let in_flight = cost.latent * rows as f64 + cost.prompt * (cohorts * sides) as f64;
     let bytes = result + in_flight;
     let working = |evaluations: usize| in_flight + decode.max(cost.evaluation * evaluations as f64);
@@ -93,6 +107,11 @@ fn result_bytes(recipe: &Recipe, pipeline: &Pipeline, tensors: &Arrays) -> f64 {
     let prompts = if keeps_conditions { recipe.sides().len() * copies } else { 0 };
     let repeated =
         if recipe.repeats_prompt { recipe.request.texts().map(str::len).sum() } else { 0 };
-    let pictures = tensors.iter().filter(|(name, _)| is_picture(name)).map(|(_, own)| own.bytes().len() as f64);
-    recorded.chain(pictures).sum::<f64>() + 4.0 * prompt.sum::<f64>() * prompts as f64 + (repeated * copies) as f64
+    let pictures = tensors
+        .iter()
+        .filter(|(name, _)| is_picture(name))
+        .map(|(_, own)| own.bytes().len() as f64);
+    recorded.chain(pictures).sum::<f64>()
+        + 4.0 * prompt.sum::<f64>() * prompts as f64
+        + (repeated * copies) as f64
 }

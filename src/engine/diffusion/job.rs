@@ -73,7 +73,19 @@ impl<'a> Job<'a> {
     ) -> Self {
         let (recorder, done) =
             (Recorder::new(recipe, engine.kernels(), inputs.tensors), Done::default());
-        Self { engine, recipe, inputs, stack, recorder, desk, extras, report, progress: 0, last_pictures: <_>::default(), done }
+        Self {
+            engine,
+            recipe,
+            inputs,
+            stack,
+            recorder,
+            desk,
+            extras,
+            report,
+            progress: 0,
+            last_pictures: <_>::default(),
+            done,
+        }
     }
 
     pub async fn run(mut self) -> Result<Done> {
@@ -100,7 +112,10 @@ impl<'a> Job<'a> {
     fn waves(&self) -> Vec<Vec<Part<'a>>> {
         let (recipe, size) = (self.recipe, self.recipe.request.group_size());
         let sources = |group| -> (Vec<_>, _) {
-            (recipe.sides().iter().map(|&side| self.inputs.prompt(group, side)).collect(), self.inputs.pictures(group))
+            (
+                recipe.sides().iter().map(|&side| self.inputs.prompt(group, side)).collect(),
+                self.inputs.pictures(group),
+            )
         };
         let (most_parts, most_rows) = (recipe.batching.cohorts, recipe.batching.rows);
         let (mut waves, mut rows_in_wave) = (Vec::<Vec<Part>>::new(), 0);
@@ -148,7 +163,12 @@ impl<'a> Job<'a> {
         Ok((cohorts, conditions))
     }
 
-    fn picture(&mut self, source: PictureSource<'a>, number: usize, groups: &[usize]) -> Result<Tensor> {
+    fn picture(
+        &mut self,
+        source: PictureSource<'a>,
+        number: usize,
+        groups: &[usize],
+    ) -> Result<Tensor> {
         let pixels = match source {
             PictureSource::Latent(latent) => return latent.tensor(),
             PictureSource::Pixels(pixels) => pixels,
@@ -158,7 +178,11 @@ impl<'a> Job<'a> {
             None => {
                 let white = if pixels.element == ElementType::U8 { 255.0 } else { 1.0 };
                 let centred = pixels.tensor()?.affine(2.0 / white, -1.0).computed()?;
-                self.engine.pipeline.encode_picture(self.pass(), &centred, self.recipe.pixel_shape[0])?
+                self.engine.pipeline.encode_picture(
+                    self.pass(),
+                    &centred,
+                    self.recipe.pixel_shape[0],
+                )?
             }
         };
         self.last_pictures[number] = Some((source, latent.clone()));
@@ -167,9 +191,18 @@ impl<'a> Job<'a> {
     }
 
     /// Each part's prompts, as an expert keeps them.
-    fn prepare(&self, expert: usize, wave: &Wave, parts: &[Part<'a>], conditions: &[Vec<Conditions>]) -> Result<Vec<Vec<Rc<Prompt>>>> {
+    fn prepare(
+        &self,
+        expert: usize,
+        wave: &Wave,
+        parts: &[Part<'a>],
+        conditions: &[Vec<Conditions>],
+    ) -> Result<Vec<Vec<Rc<Prompt>>>> {
         let seat = self.engine.seat(expert).computed()?;
-        let (pass, is_shown) = (seat.pass(std::slice::from_ref(self.stack)), self.engine.pipeline.defaults.image.is_shown());
+        let (pass, is_shown) = (
+            seat.pass(std::slice::from_ref(self.stack)),
+            self.engine.pipeline.defaults.image.is_shown(),
+        );
         let (mut prepared, mut all) = (HashMap::new(), Vec::new());
         for (cohort, (part, conditions)) in parts.iter().zip(conditions).enumerate() {
             let (count, mut own) = (if is_shown { part.pictures.len() } else { 0 }, Vec::new());
@@ -177,7 +210,12 @@ impl<'a> Job<'a> {
                 own.push(match prepared.entry((source, &part.pictures[..count])) {
                     Entry::Occupied(known) => Rc::clone(known.get()),
                     Entry::Vacant(place) => {
-                        let prompt = seat.denoiser.prepare(pass, conditions, &wave.pictures(cohort)[..count], &self.recipe.latent_shape);
+                        let prompt = seat.denoiser.prepare(
+                            pass,
+                            conditions,
+                            &wave.pictures(cohort)[..count],
+                            &self.recipe.latent_shape,
+                        );
                         place.insert(Rc::new(prompt.computed()?)).clone()
                     }
                 });
@@ -217,7 +255,12 @@ impl<'a> Job<'a> {
         Ok(encoded.conditions)
     }
 
-    async fn denoise(&mut self, wave: &mut Wave<'_>, parts: &[Part<'a>], conditions: &[Vec<Conditions>]) -> Result<()> {
+    async fn denoise(
+        &mut self,
+        wave: &mut Wave<'_>,
+        parts: &[Part<'a>],
+        conditions: &[Vec<Conditions>],
+    ) -> Result<()> {
         let (recipe, mut expert) = (self.recipe, None);
         for step in recipe.steps() {
             if expert.is_none() || recipe.is_replay {
@@ -231,7 +274,12 @@ impl<'a> Job<'a> {
                 (None, all) => (self.desk.evaluate(evaluations).await, all),
                 (Some(_), _) => {
                     let observations = self.extras.observes.then_some(&mut self.done.observations);
-                    let skipping = Skipping { engine: self.engine, recipe, recorder: &mut self.recorder, observations };
+                    let skipping = Skipping {
+                        engine: self.engine,
+                        recipe,
+                        recorder: &mut self.recorder,
+                        observations,
+                    };
                     skipping.step(self.desk, step, evaluations, owners).await?
                 }
             };
@@ -246,18 +294,29 @@ impl<'a> Job<'a> {
     }
 
     fn previews_due(&self, step: usize) -> Vec<usize> {
-        let (count, first) = (self.extras.previews.as_ref().map_or(0, |own| own.count), self.recipe.request.first_step());
+        let (count, first) = (
+            self.extras.previews.as_ref().map_or(0, |own| own.count),
+            self.recipe.request.first_step(),
+        );
         let steps = self.recipe.timesteps.len() - first;
         (0..count).filter(|number| first + (number + 1) * steps / (count + 1) == step).collect()
     }
 
     fn preview(&self, wave: &Wave, numbers: &[usize]) -> Result<()> {
         let wanted = self.extras.previews.as_ref().filter(|_| !numbers.is_empty());
-        let Some((previews, (estimate, pictures))) = wanted.and_then(|own| Some((own, wave.first_estimate()?))) else {
+        let Some((previews, (estimate, pictures))) =
+            wanted.and_then(|own| Some((own, wave.first_estimate()?)))
+        else {
             return Ok(());
         };
-        let Some(frame) = self.engine.pipeline.decode(self.pass(), estimate, pictures)?.next() else { return Ok(()) };
-        let decoded = frame.and_then(|frame| self.engine.kernels().download(&frame)).and_then(Download::wait).computed()?;
+        let Some(frame) = self.engine.pipeline.decode(self.pass(), estimate, pictures)?.next()
+        else {
+            return Ok(());
+        };
+        let decoded = frame
+            .and_then(|frame| self.engine.kernels().download(&frame))
+            .and_then(Download::wait)
+            .computed()?;
         let mut pixels = Array::zeros(ElementType::U8, &[&[1], decoded.dims()].concat());
         pixels.set(&[], &recorder::exposed(values(&decoded)?, 255.0));
         numbers.iter().for_each(|&number| (previews.send)(number, pixels.clone()));
@@ -267,7 +326,9 @@ impl<'a> Job<'a> {
     async fn decode(&mut self, wave: &Wave<'_>) -> Result<()> {
         for (rows, latent, pictures) in wave.latents() {
             self.desk.give_way().await;
-            for (number, frame) in self.engine.pipeline.decode(self.pass(), latent, pictures)?.enumerate() {
+            for (number, frame) in
+                self.engine.pipeline.decode(self.pass(), latent, pictures)?.enumerate()
+            {
                 self.recorder.frame(rows, number, &frame.computed()?)?;
                 self.recorder.end_round()?;
                 self.desk.give_way().await;

@@ -85,7 +85,8 @@ impl Recipe {
         if request.wants(Output::Pixels) || (pictures > 0 && has_raw_picture(tensors)) {
             pipeline.vae()?;
         }
-        let can_start = picture_use == PictureUse::Start || request.strength.is_some_and(|own| own < 1.0);
+        let can_start =
+            picture_use == PictureUse::Start || request.strength.is_some_and(|own| own < 1.0);
         let encodes = request.needs_text_encoders(tensors);
         let mut recipe = Self {
             request,
@@ -168,9 +169,12 @@ fn check_limits(
     tensors: &Arrays,
     limits: Limits,
 ) -> Result<()> {
-    let (defaults, (width, height)) = (pipeline.defaults, resolve::sides(request, pipeline, tensors));
+    let (defaults, (width, height)) =
+        (pipeline.defaults, resolve::sides(request, pipeline, tensors));
     let pictures = PICTURES.iter().filter_map(|[name, _]| tensors.get(*name)?.shape().get(1..3));
-    let pixels = pictures.map(|sides| sides[0].saturating_mul(sides[1])).fold(width.saturating_mul(height), usize::max);
+    let pixels = pictures
+        .map(|sides| sides[0].saturating_mul(sides[1]))
+        .fold(width.saturating_mul(height), usize::max);
     let listed = request.sigmas.as_ref().map(|sigmas| sigmas.len().saturating_sub(1));
     let steps = request.steps.or(listed).or(request.timesteps.as_ref().map(Vec::len));
     let rows = request.groups(tensors).saturating_mul(request.group_size());

@@ -60,7 +60,9 @@ pub fn layout(recipe: &Recipe) -> Vec<(&'static str, ElementType, Vec<usize>)> {
     let tensors = [
         (!recipe.is_replay).then(|| ("latents", latent_type, latents(request.positions().len()))),
         request.sde.is_some().then(|| ("log_probs", ElementType::F32, vec![rows, scored])),
-        request.teacache.map(|_| ("skipped", ElementType::U8, vec![rows, request.branches(), recipe.turns.len()])),
+        request.teacache.map(|_| {
+            ("skipped", ElementType::U8, vec![rows, request.branches(), recipe.turns.len()])
+        }),
         request.wants(Output::Means).then(|| ("means", ElementType::F32, latents(scored))),
         request
             .wants(Output::Pixels)
@@ -84,7 +86,8 @@ impl<'a> Recorder<'a> {
                 recipe.request.sde.as_ref().map(|_| ("step_std".to_owned(), Array::floats(&stds))),
             );
             // Nothing else could give a replay the driver's own conditions and pictures.
-            let conditions = given.iter().filter(|(name, _)| Side::of(name).is_some() || is_picture(name));
+            let conditions =
+                given.iter().filter(|(name, _)| Side::of(name).is_some() || is_picture(name));
             tensors.extend(conditions.map(|(name, array)| (name.clone(), array.clone())));
         }
         let (positions, pending) = (recipe.request.positions(), VecDeque::new());
@@ -215,7 +218,12 @@ impl<'a> Recorder<'a> {
             return Err(overflow(format!("decoding sample {} gave NaN or infinity", rows[0])));
         }
         let is_float = self.recipe.request.pixel_dtype == Some(PixelType::F32);
-        self.fill("pixels", rows, Some(frame), &exposed(decoded, if is_float { 1.0 } else { 255.0 }));
+        self.fill(
+            "pixels",
+            rows,
+            Some(frame),
+            &exposed(decoded, if is_float { 1.0 } else { 255.0 }),
+        );
         Ok(())
     }
 
@@ -223,7 +231,8 @@ impl<'a> Recorder<'a> {
     pub fn condition(&mut self, groups: &[usize], name: String, tensor: &Tensor) -> Result<()> {
         if self.recipe.request.wants(Output::Conditions) {
             let element = if name.ends_with(MASK) { ElementType::U8 } else { ElementType::F32 };
-            let blank = || Array::zeros(element, &[&[self.recipe.groups()], tensor.dims()].concat());
+            let blank =
+                || Array::zeros(element, &[&[self.recipe.groups()], tensor.dims()].concat());
             let (array, values) = (self.tensors.entry(name).or_insert_with(blank), values(tensor)?);
             groups.iter().for_each(|&group| array.set(&[group], &values));
         }

@@ -6,7 +6,9 @@ use super::recipe::SkipGuidance;
 use crate::error::{Result, require};
 use crate::pipelines::Pipeline;
 use crate::rollout::Arrays;
-use crate::rollout::request::{PICTURES, Side, Every, Fields, Keep, Output, PixelType, Rng, Rule, Solver};
+use crate::rollout::request::{
+    Every, Fields, Keep, Output, PICTURES, PixelType, Rng, Rule, Side, Solver,
+};
 use crate::samplers::noise::{self, SEED_LIMIT};
 use crate::samplers::rules::{self, Transition};
 use crate::samplers::schedule::{self, TIMESTEP_SCALE};
@@ -19,13 +21,19 @@ const BELOW_ONE: f64 = 1.0 - 1e-6;
 
 /// The width and height: the request's, or else its picture's, or else the model's.
 pub fn sides(request: &Fields, pipeline: &Pipeline, tensors: &Arrays) -> (usize, usize) {
-    let picture = tensors.get(PICTURES[0][0]).map(|own| own.shape()).filter(|shape| shape.len() == 4);
-    let (width, height) = picture.map_or((pipeline.defaults.width, pipeline.defaults.height), |shape| (shape[2], shape[1]));
+    let picture =
+        tensors.get(PICTURES[0][0]).map(|own| own.shape()).filter(|shape| shape.len() == 4);
+    let (width, height) = picture
+        .map_or((pipeline.defaults.width, pipeline.defaults.height), |shape| (shape[2], shape[1]));
     (request.width.unwrap_or(width), request.height.unwrap_or(height))
 }
 
 /// Returns the shapes of one sample's latent and pixels.
-pub fn size(request: &mut Fields, pipeline: &Pipeline, tensors: &Arrays) -> Result<(Vec<usize>, Vec<usize>)> {
+pub fn size(
+    request: &mut Fields,
+    pipeline: &Pipeline,
+    tensors: &Arrays,
+) -> Result<(Vec<usize>, Vec<usize>)> {
     let (defaults, (width, height)) = (pipeline.defaults, sides(request, pipeline, tensors));
     (request.width, request.height) = (Some(width), Some(height));
     let frames = *request.frames.get_or_insert(defaults.frames);
@@ -39,7 +47,11 @@ pub fn size(request: &mut Fields, pipeline: &Pipeline, tensors: &Arrays) -> Resu
 }
 
 /// Returns the sigmas and the timesteps.
-pub fn schedule(request: &mut Fields, pipeline: &Pipeline, latent_shape: &[usize]) -> Result<(Vec<f32>, Vec<f32>)> {
+pub fn schedule(
+    request: &mut Fields,
+    pipeline: &Pipeline,
+    latent_shape: &[usize],
+) -> Result<(Vec<f32>, Vec<f32>)> {
     let defaults = pipeline.defaults;
     let usual = if request.sde.is_some() { Solver::Euler } else { pipeline.schedule.solver() };
     let is_unipc = *request.solver.get_or_insert(usual) == Solver::Unipc;
@@ -66,7 +78,9 @@ pub fn schedule(request: &mut Fields, pipeline: &Pipeline, latent_shape: &[usize
     }
 
     if request.sigmas.is_none() {
-        request.shift.get_or_insert(pipeline.schedule.shift(pipeline.geometry.tokens(latent_shape), steps));
+        request
+            .shift
+            .get_or_insert(pipeline.schedule.shift(pipeline.geometry.tokens(latent_shape), steps));
     }
     let mut unrounded: Vec<f64> = request.sigmas.iter().flatten().copied().map(f64::from).collect();
     if let Some(shift) = request.shift {
@@ -136,7 +150,10 @@ pub fn transitions(request: &mut Fields, sigmas: &[f32]) -> Result<Vec<Transitio
     );
     for &step in steps.iter() {
         require!(step < count, "sde.steps has {step}, but the {count} steps are numbered from 0");
-        require!(step >= first, "sde.steps has {step}, but at this strength the first step is {first}");
+        require!(
+            step >= first,
+            "sde.steps has {step}, but at this strength the first step is {first}"
+        );
         let transition = rules::stochastic(sigmas, step, rule, level, constants);
         let weights = [transition.latent_weight, transition.velocity_weight];
         // A trainer divides by the variance in f32.
@@ -163,23 +180,54 @@ pub struct Turn {
 }
 
 /// Returns one for each step.
-pub fn turns(request: &mut Fields, pipeline: &Pipeline, tensors: &Arrays, timesteps: &[f32]) -> Result<Vec<Turn>> {
+pub fn turns(
+    request: &mut Fields,
+    pipeline: &Pipeline,
+    tensors: &Arrays,
+    timesteps: &[f32],
+) -> Result<Vec<Turn>> {
     let defaults = pipeline.defaults;
     let has_negative = request.negative_prompts.is_some() || Side::Negative.is_given(tensors);
-    let usual = if pipeline.guidance.waits_for_negative && !has_negative { 1.0 } else { defaults.cfg_scale };
+    let usual = if pipeline.guidance.waits_for_negative && !has_negative {
+        1.0
+    } else {
+        defaults.cfg_scale
+    };
     let first = *request.cfg_scale.get_or_insert(usual);
     let optional = [
-        ("embedded_guidance", &mut request.embedded_guidance, defaults.embedded_guidance, "FLUX.1-dev; use `cfg_scale`"),
-        ("boundary_ratio", &mut request.boundary_ratio, defaults.boundary_ratio, "a model with two experts"),
-        ("cfg_scale_2", &mut request.cfg_scale_2, defaults.boundary_ratio.map(|_| first), "a model with two experts"),
+        (
+            "embedded_guidance",
+            &mut request.embedded_guidance,
+            defaults.embedded_guidance,
+            "FLUX.1-dev; use `cfg_scale`",
+        ),
+        (
+            "boundary_ratio",
+            &mut request.boundary_ratio,
+            defaults.boundary_ratio,
+            "a model with two experts",
+        ),
+        (
+            "cfg_scale_2",
+            &mut request.cfg_scale_2,
+            defaults.boundary_ratio.map(|_| first),
+            "a model with two experts",
+        ),
     ];
     for (name, field, default, models) in optional {
         require!(field.is_none() || default.is_some(), "`{name}` applies only to {models}");
         *field = field.or(default);
     }
-    let scales = [("cfg_scale", Some(first)), ("cfg_scale_2", request.cfg_scale_2), ("embedded_guidance", request.embedded_guidance)];
+    let scales = [
+        ("cfg_scale", Some(first)),
+        ("cfg_scale_2", request.cfg_scale_2),
+        ("embedded_guidance", request.embedded_guidance),
+    ];
     for (name, scale) in scales.map(|(name, scale)| (name, scale.unwrap_or(0.0))) {
-        require!(scale >= 0.0 && (scale as f32).is_finite(), "{name} must be a finite number, 0 or more, not {scale}");
+        require!(
+            scale >= 0.0 && (scale as f32).is_finite(),
+            "{name} must be a finite number, 0 or more, not {scale}"
+        );
     }
     let ratio = request.boundary_ratio.unwrap_or(0.0);
     require!((0.0..=1.0).contains(&ratio), "boundary_ratio must be from 0 to 1, not {ratio}");
@@ -193,7 +241,10 @@ pub fn turns(request: &mut Fields, pipeline: &Pipeline, tensors: &Arrays, timest
 
 pub fn teacache(request: &Fields, pipeline: &Pipeline) -> Result<()> {
     let Some(threshold) = request.teacache else { return Ok(()) };
-    require!(threshold >= 0.0 && threshold.is_finite(), "teacache must be a threshold of 0 or more, not {threshold}");
+    require!(
+        threshold >= 0.0 && threshold.is_finite(),
+        "teacache must be a threshold of 0 or more, not {threshold}"
+    );
     require!(
         request.sde_steps().len() < request.steps.unwrap_or(0) - request.first_step(),
         "teacache never skips a stochastic step, and all of these are; name some in sde.steps"
@@ -201,7 +252,11 @@ pub fn teacache(request: &Fields, pipeline: &Pipeline) -> Result<()> {
     pipeline.calibration().map(drop)
 }
 
-pub fn skip_guidance(request: &mut Fields, pipeline: &Pipeline, steps: usize) -> Result<Option<SkipGuidance>> {
+pub fn skip_guidance(
+    request: &mut Fields,
+    pipeline: &Pipeline,
+    steps: usize,
+) -> Result<Option<SkipGuidance>> {
     let (is_guided, depth) = (request.branches() > 1, pipeline.guidance.skippable_layers);
     let Some(skip) = &mut request.skip_layer_guidance else { return Ok(None) };
     require!(depth > 0, "skip_layer_guidance applies only to SD3");
@@ -240,7 +295,10 @@ pub fn outputs(request: &mut Fields, steps: usize) -> Result<()> {
     if let Keep::Positions(positions) = request.keep.get_or_insert(Keep::Every(Every::All)) {
         let last = positions.iter().max().unwrap_or(&0);
         require!(*last <= steps, "keep has {last}, but {steps} steps have positions 0 to {steps}");
-        require!(positions.iter().all(|&own| own >= first), "keep has a position before {first}, where this strength starts");
+        require!(
+            positions.iter().all(|&own| own >= first),
+            "keep has a position before {first}, where this strength starts"
+        );
     }
     Ok(())
 }

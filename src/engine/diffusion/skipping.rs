@@ -33,7 +33,13 @@ pub struct Skipping<'a, 'r> {
 impl Skipping<'_, '_> {
     /// Returns every velocity, and how many were computed. Evaluations with layers left out have no
     /// owner, and always are.
-    pub async fn step(self, desk: &Desk, step: usize, evaluations: Vec<Evaluation>, mut owners: Vec<Option<Owner<'_>>>) -> Result<(Vec<Tensor>, usize)> {
+    pub async fn step(
+        self,
+        desk: &Desk,
+        step: usize,
+        evaluations: Vec<Evaluation>,
+        mut owners: Vec<Option<Owner<'_>>>,
+    ) -> Result<(Vec<Tensor>, usize)> {
         let Self { engine, recipe, recorder, mut observations } = self;
         let (expert, kernels) = (recipe.turns[step].expert, engine.kernels());
         let curve = &engine.pipeline.calibration()?.curves[expert];
@@ -45,7 +51,8 @@ impl Skipping<'_, '_> {
         for (evaluation, owner) in evaluations.iter().zip(&mut owners) {
             let mut change = None;
             if let Some(Owner { cache, .. }) = owner {
-                let signal = evaluation.alone(engine, |denoiser, pass, sample| denoiser.signal(pass, sample))?;
+                let signal = evaluation
+                    .alone(engine, |denoiser, pass, sample| denoiser.signal(pass, sample))?;
                 change = cache.observe(kernels, signal, curve).computed()?;
             }
             if owner.as_ref().is_none_or(|owner| owner.cache.reusable(threshold).is_none()) {
@@ -65,7 +72,8 @@ impl Skipping<'_, '_> {
             };
             if let Some(residual) = cache.reusable(threshold) {
                 recorder.skipped(rows, side, step);
-                velocities.push(finish(engine, evaluation, |embedded| kernels.add(embedded, residual))?);
+                velocities
+                    .push(finish(engine, evaluation, |embedded| kernels.add(embedded, residual))?);
                 continue;
             }
             let (output, before) = (answer()?, cache.residual.clone());
@@ -73,8 +81,13 @@ impl Skipping<'_, '_> {
                 cache.refresh(kernels.subtract(&output, embedded)?);
                 Ok(output.clone())
             })?);
-            if let (Some(all), Some(signal), Some(before), Some(now)) = (&mut observations, change, before, &cache.residual) {
-                all.push(Observation { expert, changes: [signal, kernels.relative_change(now, &before).computed()?] });
+            if let (Some(all), Some(signal), Some(before), Some(now)) =
+                (&mut observations, change, before, &cache.residual)
+            {
+                all.push(Observation {
+                    expert,
+                    changes: [signal, kernels.relative_change(now, &before).computed()?],
+                });
             }
         }
         Ok((velocities, computed))
@@ -82,7 +95,11 @@ impl Skipping<'_, '_> {
 }
 
 /// The velocity, given what stands for the blocks.
-fn finish(engine: &Engine, evaluation: &Evaluation, blocks: impl FnOnce(&Tensor) -> candle_core::Result<Tensor>) -> Result<Tensor> {
+fn finish(
+    engine: &Engine,
+    evaluation: &Evaluation,
+    blocks: impl FnOnce(&Tensor) -> candle_core::Result<Tensor>,
+) -> Result<Tensor> {
     evaluation.alone(engine, |denoiser, pass, sample| {
         let mut image = denoiser.embed(pass, &[sample])?;
         image.values = blocks(&image.values)?;

@@ -89,11 +89,15 @@ impl<'a> Task<'a> {
                     internals: extras.internals,
                     repeats_prompt: extras.repeats_prompt,
                 };
-                (Recipe::new(pipeline, room.limits, &request.fields, &request.tensors, purpose)?, &request.tensors)
+                (
+                    Recipe::new(pipeline, room.limits, &request.fields, &request.tensors, purpose)?,
+                    &request.tensors,
+                )
             }
-            Order::Replay { trajectory, means, lora } => {
-                (replay_recipe(pipeline, room.limits, trajectory, *means, lora.clone())?, &trajectory.tensors)
-            }
+            Order::Replay { trajectory, means, lora } => (
+                replay_recipe(pipeline, room.limits, trajectory, *means, lora.clone())?,
+                &trajectory.tensors,
+            ),
         };
         recipe.batching = budget::plan(&recipe, pipeline, room, tensors)?;
         Ok(Self { order, recipe })
@@ -123,7 +127,10 @@ impl<'a> Task<'a> {
         match &self.order {
             Order::Replay { trajectory, .. } => {
                 let inputs = Inputs::for_replay(recipe, trajectory)?;
-                let done = Job::new(engine, recipe, &inputs, &stack, desk, &Extras::default(), report).run().await?;
+                let done =
+                    Job::new(engine, recipe, &inputs, &stack, desk, &Extras::default(), report)
+                        .run()
+                        .await?;
                 let replay = Replay::new(trajectory, done.tensors, provenance, done.evaluations)?;
                 Ok(Outcome::Replayed(replay.into()))
             }
@@ -137,7 +144,8 @@ impl<'a> Task<'a> {
                 let mut done = job.run().await?;
                 let internals =
                     recorder::INTERNALS.iter().filter_map(|name| done.tensors.remove_entry(*name));
-                let asides = Asides { internals: internals.collect(), observations: done.observations };
+                let asides =
+                    Asides { internals: internals.collect(), observations: done.observations };
                 let doubts = warnings::collect(recipe, &request.tensors, &done.tensors);
                 let used = provenance.adapters.iter();
                 let lora =
@@ -148,7 +156,10 @@ impl<'a> Task<'a> {
                     provenance,
                     text_encoders: recipe.text_encoders.clone(),
                     given: request.tensors.keys().cloned().collect(),
-                    teacache_calibration: recipe.request.teacache.map(|_| serde_json::json!(engine.pipeline.calibration)),
+                    teacache_calibration: recipe
+                        .request
+                        .teacache
+                        .map(|_| serde_json::json!(engine.pipeline.calibration)),
                     denoiser_evaluations: done.evaluations,
                     warnings: [doubts, done.warnings].concat(),
                     timings: done.timings,

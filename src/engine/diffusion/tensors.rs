@@ -8,7 +8,9 @@ use crate::rollout::{Array, Arrays};
 
 fn unknown(recipe: &Recipe, tensor: &str) -> Error {
     let conditions = recipe.conditions.join(",");
-    invalid!("unknown tensor {tensor}; this model takes initial_latents, step_noise, image and {{conditions,negative}}.{{{conditions}}}")
+    invalid!(
+        "unknown tensor {tensor}; this model takes initial_latents, step_noise, image and {{conditions,negative}}.{{{conditions}}}"
+    )
 }
 
 /// Of a rollout, which has no others.
@@ -22,41 +24,82 @@ pub fn check_request(recipe: &Recipe, tensors: &Arrays) -> Result<()> {
             _ => return Err(unknown(recipe, name)),
         };
         let fits = shapes.iter().any(|shape| shape == array.shape());
-        require!(fits, "tensor {name} has shape {:?}, but the request needs {:?}", array.shape(), shapes[0]);
+        require!(
+            fits,
+            "tensor {name} has shape {:?}, but the request needs {:?}",
+            array.shape(),
+            shapes[0]
+        );
         check_values(name, array)?;
     }
-    if let Some(latents) = tensors.get("initial_latents").filter(|latents| latents.shape()[0] == recipe.rows) {
+    if let Some(latents) =
+        tensors.get("initial_latents").filter(|latents| latents.shape()[0] == recipe.rows)
+    {
         let first_sibling = |row: usize| row - row % recipe.request.group_size();
-        let shared = || (0..recipe.rows).all(|row| latents.at(&[row]) == latents.at(&[first_sibling(row)]));
-        require!(recipe.request.shared_noise != Some(true) || shared(), "shared_noise is set, but initial_latents differ between siblings");
+        let shared =
+            || (0..recipe.rows).all(|row| latents.at(&[row]) == latents.at(&[first_sibling(row)]));
+        require!(
+            recipe.request.shared_noise != Some(true) || shared(),
+            "shared_noise is set, but initial_latents differ between siblings"
+        );
     }
     Ok(())
 }
 
 /// `axes` are one group's. An axis that is `None` may have any length, and is called `free`.
-fn check_shape(recipe: &Recipe, name: &str, array: &Array, axes: &[Option<usize>], free: &str) -> Result<()> {
+fn check_shape(
+    recipe: &Recipe,
+    name: &str,
+    array: &Array,
+    axes: &[Option<usize>],
+    free: &str,
+) -> Result<()> {
     let needed = [&[Some(recipe.groups())], axes].concat();
     let fits = array.shape().len() == needed.len()
-        && array.shape().iter().zip(&needed).all(|(&size, needed)| needed.map_or(size > 0, |needed| needed == size));
-    let described: Vec<String> = needed.iter().map(|axis| axis.map_or(free.to_owned(), |size| size.to_string())).collect();
-    require!(fits, "tensor {name} has shape {:?}, but the request needs [{}]", array.shape(), described.join(", "));
+        && array
+            .shape()
+            .iter()
+            .zip(&needed)
+            .all(|(&size, needed)| needed.map_or(size > 0, |needed| needed == size));
+    let described: Vec<String> =
+        needed.iter().map(|axis| axis.map_or(free.to_owned(), |size| size.to_string())).collect();
+    require!(
+        fits,
+        "tensor {name} has shape {:?}, but the request needs [{}]",
+        array.shape(),
+        described.join(", ")
+    );
     Ok(())
 }
 
 /// Returns the most text tokens that an evaluation can have.
 pub fn check_conditions(recipe: &Recipe, pipeline: &Pipeline, tensors: &Arrays) -> Result<usize> {
-    let is_unknown = |name: &&String| Side::of(name).is_some_and(|(_, condition)| !recipe.conditions.contains(&condition));
+    let is_unknown = |name: &&String| {
+        Side::of(name).is_some_and(|(_, condition)| !recipe.conditions.contains(&condition))
+    };
     tensors.keys().find(is_unknown).map_or(Ok(()), |name| Err(unknown(recipe, name)))?;
     let mut most = pipeline.defaults.extra_tokens + recipe.request.max_sequence_length.unwrap_or(0);
     for side in [Side::Positive, Side::Negative].into_iter().filter(|side| side.is_given(tensors)) {
         let mut tokens = None;
         for (condition, axes) in &pipeline.conditions {
             let name = side.tensor(condition);
-            let array = tensors.get(&name).ok_or_else(|| invalid!("tensor {name} is missing beside the other conditions"))?;
-            check_shape(recipe, &name, array, &axes.iter().map(|axis| axis.or(tokens)).collect::<Vec<_>>(), "tokens")?;
-            tokens = tokens.or(axes.iter().position(Option::is_none).map(|axis| array.shape()[axis + 1]));
+            let array = tensors
+                .get(&name)
+                .ok_or_else(|| invalid!("tensor {name} is missing beside the other conditions"))?;
+            check_shape(
+                recipe,
+                &name,
+                array,
+                &axes.iter().map(|axis| axis.or(tokens)).collect::<Vec<_>>(),
+                "tokens",
+            )?;
+            tokens = tokens
+                .or(axes.iter().position(Option::is_none).map(|axis| array.shape()[axis + 1]));
             let is_blank = |group: usize| !array.at(&[group]).values().contains(&1.0);
-            require!(*condition != MASK || !(0..recipe.groups()).any(is_blank), "tensor {name} hides all of a prompt");
+            require!(
+                *condition != MASK || !(0..recipe.groups()).any(is_blank),
+                "tensor {name} hides all of a prompt"
+            );
         }
         most = most.max(tokens.unwrap_or(0));
     }
@@ -64,7 +107,11 @@ pub fn check_conditions(recipe: &Recipe, pipeline: &Pipeline, tensors: &Arrays) 
 }
 
 /// Returns how many pictures each group has, and settles the strength.
-pub fn count_pictures(request: &mut Fields, pipeline: &Pipeline, tensors: &Arrays) -> Result<usize> {
+pub fn count_pictures(
+    request: &mut Fields,
+    pipeline: &Pipeline,
+    tensors: &Arrays,
+) -> Result<usize> {
     let is_given = |names: &[&str; 2]| names.iter().any(|name| tensors.contains_key(*name));
     let count = PICTURES.iter().take_while(|names| is_given(names)).count();
     if let Some([stray, _]) = PICTURES[count..].iter().find(|names| is_given(names)) {
@@ -74,9 +121,15 @@ pub fn count_pictures(request: &mut Fields, pipeline: &Pipeline, tensors: &Array
     let can_start = pipeline.defaults.image.can_start();
     if count > 0 && can_start {
         let strength = *request.strength.get_or_insert(1.0);
-        require!(strength > 0.0 && strength <= 1.0, "strength must be above 0 and at most 1, not {strength}");
+        require!(
+            strength > 0.0 && strength <= 1.0,
+            "strength must be above 0 and at most 1, not {strength}"
+        );
     } else if request.strength.take().is_some_and(|strength| strength != 1.0) {
-        return Err(invalid!("`strength` {}", if can_start { "needs an image" } else { "applies only to models of still pictures" }));
+        return Err(invalid!(
+            "`strength` {}",
+            if can_start { "needs an image" } else { "applies only to models of still pictures" }
+        ));
     }
     Ok(count)
 }
@@ -89,14 +142,20 @@ pub fn check_pictures(recipe: &Recipe, pipeline: &Pipeline, tensors: &Arrays) ->
         let is_free = is_reference && !(number == 0 && recipe.starts_from_picture);
         let mut own_tokens = 0;
         if let Some(array) = tensors.get(*picture) {
-            let [height, width] = [1, 2].map(|axis| Some(recipe.pixel_shape[axis]).filter(|_| !is_free));
+            let [height, width] =
+                [1, 2].map(|axis| Some(recipe.pixel_shape[axis]).filter(|_| !is_free));
             check_shape(recipe, picture, array, &[height, width, Some(3)], "any")?;
             let shape = geometry.latent_shape(array.shape()[2], array.shape()[1], 1);
-            own_tokens = geometry.tokens(&shape.map_err(|error| error.within(format!("tensor {picture}")))?);
+            own_tokens =
+                geometry.tokens(&shape.map_err(|error| error.within(format!("tensor {picture}")))?);
         }
         if let Some(array) = tensors.get(*latent) {
             let exact = || recipe.latent_shape.iter().copied().map(Some).collect();
-            let axes = if is_reference && !is_free { exact() } else { pipeline.picture_shape(&recipe.latent_shape) };
+            let axes = if is_reference && !is_free {
+                exact()
+            } else {
+                pipeline.picture_shape(&recipe.latent_shape)
+            };
             check_shape(recipe, latent, array, &axes, "any")?;
             own_tokens = geometry.tokens(&array.shape()[1..]);
         }

@@ -37,7 +37,9 @@ pub fn collect(recipe: &Recipe, given: &Arrays, made: &Arrays) -> Vec<String> {
             "timesteps are far from 1000 times their sigmas",
         ),
         (
-            recipe.starts_from_picture && recipe.picture_tokens == 0 && recipe.sigmas[request.first_step()] == 1.0,
+            recipe.starts_from_picture
+                && recipe.picture_tokens == 0
+                && recipe.sigmas[request.first_step()] == 1.0,
             "the image has no effect, because no step is left out; lower the strength",
         ),
         (

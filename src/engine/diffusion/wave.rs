@@ -73,12 +73,25 @@ impl<'a> Wave<'a> {
             {
                 let mut latent = self.inputs.read(self.kernels, source)?;
                 if self.recipe.starts_from_picture {
-                    let (picture, sigma) = (self.kernels.upload_unrounded(&pictures[0]).computed()?, self.recipe.sigmas[step]);
-                    latent = self.kernels.mix(&[(&latent, sigma), (&picture, 1.0 - sigma)]).computed()?;
+                    let (picture, sigma) = (
+                        self.kernels.upload_unrounded(&pictures[0]).computed()?,
+                        self.recipe.sigmas[step],
+                    );
+                    latent = self
+                        .kernels
+                        .mix(&[(&latent, sigma), (&picture, 1.0 - sigma)])
+                        .computed()?;
                 }
                 let latent = self.kernels.floats(&latent, self.recipe.latent_dtype()).computed()?;
                 recorder.latent(&rows, step, &latent)?;
-                self.branches.push(Branch { rows, cohort, latent, history: None, carried: None, caches: <_>::default() });
+                self.branches.push(Branch {
+                    rows,
+                    cohort,
+                    latent,
+                    history: None,
+                    carried: None,
+                    caches: <_>::default(),
+                });
             }
         }
         Ok(())
@@ -86,14 +99,21 @@ impl<'a> Wave<'a> {
 
     /// For each branch in turn: its prompt, then its negative prompt if guidance is on, then its
     /// prompt with layers skipped on the steps that call for it.
-    pub fn choose(&mut self, step: usize, stack: &Stack) -> (Vec<Evaluation>, Vec<Option<Owner<'_>>>) {
+    pub fn choose(
+        &mut self,
+        step: usize,
+        stack: &Stack,
+    ) -> (Vec<Evaluation>, Vec<Option<Owner<'_>>>) {
         let (recipe, turn) = (self.recipe, self.recipe.turns[step]);
         let skip = recipe.skip_guidance.as_ref().filter(|skip| skip.steps.contains(&step));
         let (mut contexts, mut chosen, mut owners) = (HashMap::new(), Vec::new(), Vec::new());
         for Branch { rows, latent, cohort, caches, .. } in &mut self.branches {
-            let prompts = &self.cohorts[*cohort].prompts[..1 + usize::from(turn.cfg_scale.is_some())];
+            let prompts =
+                &self.cohorts[*cohort].prompts[..1 + usize::from(turn.cfg_scale.is_some())];
             let whole = prompts.iter().map(|own| (own, Vec::new()));
-            for (prompt, skipped_layers) in whole.chain(skip.map(|skip| (&prompts[0], skip.layers.clone()))) {
+            for (prompt, skipped_layers) in
+                whole.chain(skip.map(|skip| (&prompts[0], skip.layers.clone())))
+            {
                 let context = contexts.entry(Rc::as_ptr(prompt)).or_insert_with(|| {
                     Rc::new(Context {
                         prompt: prompt.clone(),
@@ -104,10 +124,21 @@ impl<'a> Wave<'a> {
                         steering: <_>::default(),
                     })
                 });
-                chosen.push(Evaluation { latent: latent.clone(), context: context.clone(), skipped_layers, stops_at_head: false });
+                chosen.push(Evaluation {
+                    latent: latent.clone(),
+                    context: context.clone(),
+                    skipped_layers,
+                    stops_at_head: false,
+                });
             }
             let rows = rows.as_slice();
-            owners.extend(caches.iter_mut().take(prompts.len()).enumerate().map(|(side, cache)| Some(Owner { rows, side, cache })));
+            owners.extend(
+                caches
+                    .iter_mut()
+                    .take(prompts.len())
+                    .enumerate()
+                    .map(|(side, cache)| Some(Owner { rows, side, cache })),
+            );
             owners.extend(skip.map(|_| None));
         }
         (chosen, owners)
@@ -127,18 +158,33 @@ impl<'a> Wave<'a> {
             recipe.transitions.get(step + 1).is_some_and(|next| next.history_weight.is_some());
         let predictions = velocities.chunks(velocities.len() / self.branches.len());
         for (branch, own) in std::mem::take(&mut self.branches).into_iter().zip(predictions) {
-            let (cfg_scale, skip_weight) = (recipe.turns[step].cfg_scale, recipe.skip_guidance.as_ref().map(|skip| skip.weight));
-            let rescale = |(weight, patch)| self.kernels.rescaled_guidance(Rescaled { conditional: &own[0], unconditional: &own[1], weight, patch });
-            let rescaled = cfg_scale.zip(recipe.rescaled_patch).map(rescale).transpose().computed()?;
+            let (cfg_scale, skip_weight) = (
+                recipe.turns[step].cfg_scale,
+                recipe.skip_guidance.as_ref().map(|skip| skip.weight),
+            );
+            let rescale = |(weight, patch)| {
+                self.kernels.rescaled_guidance(Rescaled {
+                    conditional: &own[0],
+                    unconditional: &own[1],
+                    weight,
+                    patch,
+                })
+            };
+            let rescaled =
+                cfg_scale.zip(recipe.rescaled_patch).map(rescale).transpose().computed()?;
             let velocity = Guided {
                 conditional: rescaled.as_ref().unwrap_or(&own[0]),
                 unconditional: own.get(1).zip(cfg_scale).filter(|_| rescaled.is_none()),
                 skipped: own.get(2).zip(skip_weight),
             };
             let (history, carried) = (branch.history.as_ref(), branch.carried.as_ref());
-            let terms = history.zip(transition.history_weight).into_iter().chain(carried.zip(transition.carried_weight));
+            let terms = history
+                .zip(transition.history_weight)
+                .into_iter()
+                .chain(carried.zip(transition.carried_weight));
             let terms: Vec<_> = terms.collect();
-            let past = (!terms.is_empty()).then(|| self.kernels.mix(&terms)).transpose().computed()?;
+            let past =
+                (!terms.is_empty()).then(|| self.kernels.mix(&terms)).transpose().computed()?;
             for (source, rows) in classes(branch.rows, |row| self.inputs.outcome(row, step)) {
                 let decider =
                     source.map(|source| self.inputs.read(self.kernels, source)).transpose()?;
@@ -167,8 +213,15 @@ impl<'a> Wave<'a> {
                     )?;
                 }
                 let carry = |weights: [f32; 4]| {
-                    let tensors = [Some(&branch.latent), stepped.denoised.as_ref(), history, carried];
-                    self.kernels.mix(&tensors.into_iter().zip(weights).filter_map(|(x, weight)| Some((x?, weight))).collect::<Vec<_>>())
+                    let tensors =
+                        [Some(&branch.latent), stepped.denoised.as_ref(), history, carried];
+                    self.kernels.mix(
+                        &tensors
+                            .into_iter()
+                            .zip(weights)
+                            .filter_map(|(x, weight)| Some((x?, weight)))
+                            .collect::<Vec<_>>(),
+                    )
                 };
                 self.branches.push(Branch {
                     rows,
@@ -205,6 +258,8 @@ impl<'a> Wave<'a> {
 
     /// Each distinct latent, with the rows that are at it and their pictures.
     pub fn latents(&self) -> impl Iterator<Item = (&[usize], &Tensor, &[Tensor])> {
-        self.branches.iter().map(|branch| (branch.rows.as_slice(), &branch.latent, self.pictures(branch.cohort)))
+        self.branches
+            .iter()
+            .map(|branch| (branch.rows.as_slice(), &branch.latent, self.pictures(branch.cohort)))
     }
 }

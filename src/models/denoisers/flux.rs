@@ -52,11 +52,17 @@ impl checkpoint::Config for Config {
             ("num_attention_heads", self.num_attention_heads),
         ];
         check_sizes(MOST_LAYERS, &counts)?;
-        let widths = [("joint_attention_dim", self.joint_attention_dim), ("pooled_projection_dim", self.pooled_projection_dim)];
+        let widths = [
+            ("joint_attention_dim", self.joint_attention_dim),
+            ("pooled_projection_dim", self.pooled_projection_dim),
+        ];
         check_sizes(MOST_FEATURES, &widths)?;
         require!(self.patch_size == 1, "patch_size must be 1");
         let is_plain = self.out_channels.is_none_or(|own| own == self.in_channels);
-        require!(is_plain, "out_channels differs from in_channels, as in a control or fill model, which is not supported");
+        require!(
+            is_plain,
+            "out_channels differs from in_channels, as in a control or fill model, which is not supported"
+        );
         check_axes(&self.axes(), self.attention_head_dim)
     }
 }
@@ -85,13 +91,19 @@ struct SingleBlock {
 
 impl Flux {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (heads, head_width, width) = (config.num_attention_heads, config.attention_head_dim, config.width());
+        let (heads, head_width, width) =
+            (config.num_attention_heads, config.attention_head_dim, config.width());
         let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: true };
         let mut modulations = Modulations::new(width, true);
         let joint_block = |index| {
             let scope = scope.at("transformer_blocks").at(index);
             let [image, text] = [("norm1.linear", "ff"), ("norm1_context.linear", "ff_context")]
-                .map(|(steering, mlp)| (modulations.gated(scope.at(steering), 2), Mlp::gelu(&scope.at(mlp), width, 4 * width)));
+                .map(|(steering, mlp)| {
+                    (
+                        modulations.gated(scope.at(steering), 2),
+                        Mlp::gelu(&scope.at(mlp), width, 4 * width),
+                    )
+                });
             Block::new(&scope, shape, image, (text.0, Some(text.1)))
         };
         let joint_blocks = (0..config.num_layers).map(joint_block).collect();
@@ -104,7 +116,8 @@ impl Flux {
                 out: Linear::new(scope.at("proj_out"), 5 * width, width),
             }
         };
-        let embedder = |name, inputs| Embedder::new(&scope.at("time_text_embed").at(name), inputs, width);
+        let embedder =
+            |name, inputs| Embedder::new(&scope.at("time_text_embed").at(name), inputs, width);
         Self {
             patches: Linear::new(scope.at("x_embedder"), config.in_channels, width),
             rotary: Rotary::new(&config.axes(), 10_000.0),
@@ -126,7 +139,11 @@ impl SingleBlock {
     fn forward(&self, pass: Pass, tokens: &mut Tokens, shape: Shape) -> Result<()> {
         let both = {
             let x = self.steering.norm(pass, tokens)?;
-            let mixed = self.qkv.forward(pass, tokens, &x, true)?.attend(pass, tokens, shape.attention())?;
+            let mixed = self.qkv.forward(pass, tokens, &x, true)?.attend(
+                pass,
+                tokens,
+                shape.attention(),
+            )?;
             let hidden = self.up.activated(tokens.pass(pass), &x, Activation::GeluTanh, None)?;
             pass.kernels.concat(&[mixed, hidden], 1)?
         };
@@ -140,7 +157,13 @@ pub(super) fn timestep_features(timestep: f32, width: usize) -> Result<Tensor> {
 }
 
 impl Denoiser for Flux {
-    fn prepare(&self, pass: Pass, conditions: &Conditions, _: &[Tensor], latent_shape: &[usize]) -> Result<Prompt> {
+    fn prepare(
+        &self,
+        pass: Pass,
+        conditions: &Conditions,
+        _: &[Tensor],
+        latent_shape: &[usize],
+    ) -> Result<Prompt> {
         let (text, last_repeats) = collapsed(pass, &conditions["embeds"])?;
         let pooled = pass.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?;
         let places = patches::places(patches::grid(latent_shape, PATCH));
@@ -171,14 +194,17 @@ impl Denoiser for Flux {
 
     fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
         let parts = batch.iter().map(|sample| patches::cut(pass, sample.latent, PATCH));
-        Tokens::of_images(pass, batch, &parts.collect::<Result<Vec<_>>>()?)?.through(pass, &self.patches)
+        Tokens::of_images(pass, batch, &parts.collect::<Result<Vec<_>>>()?)?
+            .through(pass, &self.patches)
     }
 
     fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
         let mut text = image.prompts(pass, batch)?;
         self.joint_blocks.iter().try_for_each(|block| block.forward(pass, image, &mut text))?;
         let mut both = Tokens::join(pass, &[image, &text])?;
-        self.single_blocks.iter().try_for_each(|block| block.forward(pass, &mut both, self.shape))?;
+        self.single_blocks
+            .iter()
+            .try_for_each(|block| block.forward(pass, &mut both, self.shape))?;
         image.leave(pass, &both)
     }
 

@@ -57,13 +57,28 @@ impl checkpoint::Config for Config {
             ("timestep_guidance_channels", self.timestep_guidance_channels),
         ];
         check_sizes(MOST_LAYERS, &counts)?;
-        check_sizes(MOST_FEATURES, &[("joint_attention_dim", self.joint_attention_dim), ("the MLP's width", self.hidden())])?;
+        check_sizes(
+            MOST_FEATURES,
+            &[
+                ("joint_attention_dim", self.joint_attention_dim),
+                ("the MLP's width", self.hidden()),
+            ],
+        )?;
         require!(self.patch_size == 1, "patch_size must be 1");
-        require!(self.out_channels.is_none_or(|own| own == self.in_channels), "out_channels must equal in_channels");
-        require!(self.timestep_guidance_channels.is_multiple_of(2), "timestep_guidance_channels must be even");
+        require!(
+            self.out_channels.is_none_or(|own| own == self.in_channels),
+            "out_channels must equal in_channels"
+        );
+        require!(
+            self.timestep_guidance_channels.is_multiple_of(2),
+            "timestep_guidance_channels must be even"
+        );
         require!(self.eps == EPS, "eps must be {EPS}");
         require!(self.rope_theta > 0.0, "rope_theta must be above 0");
-        require!(!self.guidance_embeds, "guidance_embeds is not supported: of FLUX.2, only Klein is");
+        require!(
+            !self.guidance_embeds,
+            "guidance_embeds is not supported: of FLUX.2, only Klein is"
+        );
         check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
 }
@@ -97,17 +112,28 @@ impl Flux2 {
         let (width, hidden) = (config.width(), config.hidden());
         let shape = Shape { heads, head_width, has_bias: false, has_qk_norm: true };
         let mut modulations = Modulations::new(width, false);
-        let [image_steering, text_steering] = ["img", "txt"]
-            .map(|stream| modulations.gated(scope.at(format!("double_stream_modulation_{stream}.linear")), 2));
+        let [image_steering, text_steering] = ["img", "txt"].map(|stream| {
+            modulations.gated(scope.at(format!("double_stream_modulation_{stream}.linear")), 2)
+        });
         let joint_block = |index| {
             let scope = scope.at("transformer_blocks").at(index);
-            let [image, text] = ["ff", "ff_context"].map(|name| Mlp::swiglu(&scope.at(name), width, hidden));
-            Block::new(&scope, shape, (image_steering.clone(), image), (text_steering.clone(), Some(text)))
+            let [image, text] =
+                ["ff", "ff_context"].map(|name| Mlp::swiglu(&scope.at(name), width, hidden));
+            Block::new(
+                &scope,
+                shape,
+                (image_steering.clone(), image),
+                (text_steering.clone(), Some(text)),
+            )
         };
         let single_block = |index| {
             let scope = scope.at("single_transformer_blocks").at(index).at("attn");
             SingleBlock {
-                all: Linear::without_bias(scope.at("to_qkv_mlp_proj"), width, 3 * width + 2 * hidden),
+                all: Linear::without_bias(
+                    scope.at("to_qkv_mlp_proj"),
+                    width,
+                    3 * width + 2 * hidden,
+                ),
                 query_norm: HeadNorm::new(scope.at("norm_q"), shape),
                 key_norm: HeadNorm::new(scope.at("norm_k"), shape),
                 out: Linear::without_bias(scope.at("to_out"), width + hidden, width),
@@ -118,8 +144,18 @@ impl Flux2 {
             patches: Linear::without_bias(scope.at("x_embedder"), config.in_channels, width),
             rotary: Rotary::new(&config.axes_dims_rope, config.rope_theta),
             time_features,
-            time: Embedder::with(&scope.at("time_guidance_embed.timestep_embedder"), time_features, width, false, Activation::Silu),
-            text: Linear::without_bias(scope.at("context_embedder"), config.joint_attention_dim, width),
+            time: Embedder::with(
+                &scope.at("time_guidance_embed.timestep_embedder"),
+                time_features,
+                width,
+                false,
+                Activation::Silu,
+            ),
+            text: Linear::without_bias(
+                scope.at("context_embedder"),
+                config.joint_attention_dim,
+                width,
+            ),
             joint_blocks: (0..config.num_layers).map(joint_block).collect(),
             single_blocks: (0..config.num_single_layers).map(single_block).collect(),
             single_steering: modulations.gated(scope.at("single_stream_modulation.linear"), 1)[0],
@@ -132,7 +168,13 @@ impl Flux2 {
 }
 
 impl SingleBlock {
-    fn forward(&self, pass: Pass, tokens: &mut Tokens, steering: Steering, shape: Shape) -> Result<()> {
+    fn forward(
+        &self,
+        pass: Pass,
+        tokens: &mut Tokens,
+        steering: Steering,
+        shape: Shape,
+    ) -> Result<()> {
         let both = {
             let all = self.all.forward(tokens.pass(pass), &steering.norm(pass, tokens)?)?;
             let part = |number: usize| all.narrow(1, number * shape.width(), shape.width());
@@ -142,7 +184,8 @@ impl SingleBlock {
                 value: part(2)?,
             };
             let mixed = heads.attend(pass, tokens, shape.attention())?;
-            let hidden = swiglu(pass, &all.narrow(1, 3 * shape.width(), all.dim(1)? - 3 * shape.width())?)?;
+            let hidden =
+                swiglu(pass, &all.narrow(1, 3 * shape.width(), all.dim(1)? - 3 * shape.width())?)?;
             drop(all);
             pass.kernels.concat(&[mixed, hidden], 1)?
         };
@@ -151,16 +194,29 @@ impl SingleBlock {
 }
 
 impl Denoiser for Flux2 {
-    fn prepare(&self, pass: Pass, conditions: &Conditions, pictures: &[Tensor], latent_shape: &[usize]) -> Result<Prompt> {
+    fn prepare(
+        &self,
+        pass: Pass,
+        conditions: &Conditions,
+        pictures: &[Tensor],
+        latent_shape: &[usize],
+    ) -> Result<Prompt> {
         let text = pass.kernels.upload(&conditions["embeds"])?;
         let shapes = [latent_shape].into_iter().chain(pictures.iter().map(Tensor::dims));
         let places = shapes.zip((0..).step_by(REFERENCE_SPACING)).flat_map(|(shape, number)| {
             patches::places(patches::grid(shape, 1)).map(move |(y, x)| [number, y, x, 0])
         });
-        let references = pictures.iter().map(|picture| patches::cut(pass, picture, 1)).collect::<Result<Vec<_>>>()?;
+        let references = pictures
+            .iter()
+            .map(|picture| patches::cut(pass, picture, 1))
+            .collect::<Result<Vec<_>>>()?;
         Ok(Prompt {
-            pictures: (!pictures.is_empty()).then(|| pass.kernels.concat(&references, 0)).transpose()?,
-            text_turns: Some(self.rotary.turns(pass, (0..text.dim(0)? as isize).map(|at| [0, 0, 0, at]))?),
+            pictures: (!pictures.is_empty())
+                .then(|| pass.kernels.concat(&references, 0))
+                .transpose()?,
+            text_turns: Some(
+                self.rotary.turns(pass, (0..text.dim(0)? as isize).map(|at| [0, 0, 0, at]))?,
+            ),
             image_turns: Some(self.rotary.turns(pass, places)?),
             ..Prompt::new(self.text.forward(pass, &text)?)
         })
@@ -179,7 +235,8 @@ impl Denoiser for Flux2 {
     fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
         let part = |sample: &Sample| {
             let own = patches::cut(pass, sample.latent, 1)?;
-            pass.kernels.concat(&[&own].into_iter().chain(&sample.prompt.pictures).collect::<Vec<_>>(), 0)
+            pass.kernels
+                .concat(&[&own].into_iter().chain(&sample.prompt.pictures).collect::<Vec<_>>(), 0)
         };
         let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
         Tokens::of_images(pass, batch, &parts)?.through(pass, &self.patches)

@@ -49,8 +49,14 @@ pub struct Block {
 
 impl Block {
     /// Each of the last two arguments is a stream's steering and MLP.
-    pub fn new(scope: &Scope, shape: Shape, image: (Vec<Steering>, Mlp), text: (Vec<Steering>, Option<Mlp>)) -> Self {
-        const TEXT: [&str; 5] = ["add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q", "norm_added_k"];
+    pub fn new(
+        scope: &Scope,
+        shape: Shape,
+        image: (Vec<Steering>, Mlp),
+        text: (Vec<Steering>, Option<Mlp>),
+    ) -> Self {
+        const TEXT: [&str; 5] =
+            ["add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q", "norm_added_k"];
         let scope = scope.at("attn");
         Self {
             image_steering: image.0,
@@ -68,10 +74,13 @@ impl Block {
     pub fn forward(&self, pass: Pass, image: &mut Tokens, text: &mut Tokens) -> Result<()> {
         let Self { image_steering, text_steering, .. } = self;
         let mixed = {
-            let image_heads = self.image_qkv.forward(pass, image, &image_steering[0].norm(pass, image)?, true)?;
+            let image_heads =
+                self.image_qkv.forward(pass, image, &image_steering[0].norm(pass, image)?, true)?;
             let is_read = self.text_out_and_mlp.is_some();
-            let text_heads = self.text_qkv.forward(pass, text, &text_steering[0].norm(pass, text)?, is_read)?;
-            pass.kernels.attention(&[image_heads.stream(image), text_heads.stream(text)], self.attention)?
+            let text_heads =
+                self.text_qkv.forward(pass, text, &text_steering[0].norm(pass, text)?, is_read)?;
+            pass.kernels
+                .attention(&[image_heads.stream(image), text_heads.stream(text)], self.attention)?
         };
         if let Some((text_out, text_mlp)) = &self.text_out_and_mlp {
             text.unshare(pass)?;
@@ -98,7 +107,10 @@ pub struct HeadNorm {
 
 impl HeadNorm {
     pub fn new(scope: Scope, shape: Shape) -> Self {
-        Self { norm: shape.has_qk_norm.then(|| Norm::rms(scope, shape.head_width, EPS)), heads: shape.heads }
+        Self {
+            norm: shape.has_qk_norm.then(|| Norm::rms(scope, shape.head_width, EPS)),
+            heads: shape.heads,
+        }
     }
 
     pub fn forward(&self, pass: Pass, x: Tensor, tokens: &Tokens) -> Result<Tensor> {
@@ -128,16 +140,28 @@ impl Qkv {
         Self::named(scope, ["to_q", "to_k", "to_v", "norm_q", "norm_k"], shape)
     }
 
-    fn named(scope: &Scope, [query, key, value, query_norm, key_norm]: [&str; 5], shape: Shape) -> Self {
+    fn named(
+        scope: &Scope,
+        [query, key, value, query_norm, key_norm]: [&str; 5],
+        shape: Shape,
+    ) -> Self {
         let [query, key, value] = [query, key, value].map(|name| shape.square(scope.at(name)));
-        let [query_norm, key_norm] = [query_norm, key_norm].map(|name| HeadNorm::new(scope.at(name), shape));
+        let [query_norm, key_norm] =
+            [query_norm, key_norm].map(|name| HeadNorm::new(scope.at(name), shape));
         Self { query, key, value, query_norm, key_norm }
     }
 
     /// `x` is the tokens after their norm.
-    pub fn forward(&self, pass: Pass, tokens: &Tokens, x: &Tensor, with_queries: bool) -> Result<Heads> {
+    pub fn forward(
+        &self,
+        pass: Pass,
+        tokens: &Tokens,
+        x: &Tensor,
+        with_queries: bool,
+    ) -> Result<Heads> {
         let pass = tokens.pass(pass);
-        let project = |linear: &Linear, norm: &HeadNorm| norm.forward(pass, linear.forward(pass, x)?, tokens);
+        let project =
+            |linear: &Linear, norm: &HeadNorm| norm.forward(pass, linear.forward(pass, x)?, tokens);
         Ok(Heads {
             query: with_queries.then(|| project(&self.query, &self.query_norm)).transpose()?,
             key: project(&self.key, &self.key_norm)?,
@@ -148,7 +172,12 @@ impl Qkv {
 
 impl Heads {
     fn stream<'a>(&'a self, tokens: &'a Tokens) -> Stream<'a> {
-        Stream { query: self.query.as_ref(), key: &self.key, value: &self.value, spans: &tokens.spans }
+        Stream {
+            query: self.query.as_ref(),
+            key: &self.key,
+            value: &self.value,
+            spans: &tokens.spans,
+        }
     }
 
     /// Attention among these tokens alone.

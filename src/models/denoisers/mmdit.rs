@@ -79,13 +79,13 @@ pub struct Mmdit {
     head: Linear,
 }
 
-
-
 impl Mmdit {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let (width, patch, channels) = (config.width(), config.patch_size, config.in_channels);
         let mut modulations = Modulations::new(width, true);
-        let block = |index| block(&scope.at("transformer_blocks").at(index), config, index, &mut modulations);
+        let block = |index| {
+            block(&scope.at("transformer_blocks").at(index), config, index, &mut modulations)
+        };
         Self {
             config: config.clone(),
             patches: Linear::over_patches(scope.at("pos_embed.proj"), channels, width, patch),
@@ -111,28 +111,44 @@ impl Mmdit {
             head: Linear::new(scope.at("proj_out"), width, patch * patch * channels),
         }
     }
-
-    }
+}
 
 fn block(scope: &Scope, config: &Config, index: usize, modulations: &mut Modulations) -> Block {
-    let (heads, head_width, width) = (config.num_attention_heads, config.attention_head_dim, config.width());
+    let (heads, head_width, width) =
+        (config.num_attention_heads, config.attention_head_dim, config.width());
     let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: config.qk_norm.is_some() };
-    let (is_dual, mlp) = (config.dual_attention_layers.contains(&index), |name| Mlp::gelu(&scope.at(name), width, 4 * width));
-    let image = (modulations.gated(scope.at("norm1.linear"), if is_dual { 3 } else { 2 }), mlp("ff"));
+    let (is_dual, mlp) = (config.dual_attention_layers.contains(&index), |name| {
+        Mlp::gelu(&scope.at(name), width, 4 * width)
+    });
+    let image =
+        (modulations.gated(scope.at("norm1.linear"), if is_dual { 3 } else { 2 }), mlp("ff"));
     let text = match scope.at("norm1_context.linear") {
         scope if index + 1 == config.num_layers => (vec![modulations.closing(scope)], None),
         scope => (modulations.gated(scope, 2), Some(mlp("ff_context"))),
     };
     let mut block = Block::new(scope, shape, image, text);
-    block.second_attention = is_dual.then(|| (Qkv::new(&scope.at("attn2"), shape), shape.square(scope.at("attn2.to_out.0"))));
+    block.second_attention = is_dual
+        .then(|| (Qkv::new(&scope.at("attn2"), shape), shape.square(scope.at("attn2.to_out.0"))));
     block
 }
 
 impl Denoiser for Mmdit {
-    fn prepare(&self, pass: Pass, conditions: &Conditions, _: &[Tensor], _: &[usize]) -> Result<Prompt> {
+    fn prepare(
+        &self,
+        pass: Pass,
+        conditions: &Conditions,
+        _: &[Tensor],
+        _: &[usize],
+    ) -> Result<Prompt> {
         let (text, last_repeats) = collapsed(pass, &conditions["embeds"])?;
-        let pooled = self.pooled.forward(pass, &pass.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?)?;
-        Ok(Prompt { last_repeats, pooled: Some(pooled), ..Prompt::new(self.text.forward(pass, &text)?) })
+        let pooled = self
+            .pooled
+            .forward(pass, &pass.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?)?;
+        Ok(Prompt {
+            last_repeats,
+            pooled: Some(pooled),
+            ..Prompt::new(self.text.forward(pass, &text)?)
+        })
     }
 
     fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
@@ -155,14 +171,23 @@ impl Denoiser for Mmdit {
             let centred = |length: usize| (table - length) / 2..(table - length) / 2 + length;
             positions.push(self.positions.window(pass, table, centred(down), centred(across))?);
         }
-        let (mut image, positions) = (Tokens::of_images(pass, batch, &parts)?, pass.kernels.concat(&positions, 0)?);
-        image.values = self.patches.added_to(image.pass(pass), &image.values, Rows::each(&positions), None)?;
+        let (mut image, positions) =
+            (Tokens::of_images(pass, batch, &parts)?, pass.kernels.concat(&positions, 0)?);
+        image.values =
+            self.patches.added_to(image.pass(pass), &image.values, Rows::each(&positions), None)?;
         Ok(image)
     }
 
-    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, skipped: &[usize]) -> Result<()> {
+    fn blocks(
+        &self,
+        pass: Pass,
+        batch: &[Sample],
+        image: &mut Tokens,
+        skipped: &[usize],
+    ) -> Result<()> {
         let mut text = image.prompts(pass, batch)?;
-        let mut blocks = self.blocks.iter().enumerate().filter(|(index, _)| !skipped.contains(index));
+        let mut blocks =
+            self.blocks.iter().enumerate().filter(|(index, _)| !skipped.contains(index));
         blocks.try_for_each(|(_, block)| block.forward(pass, image, &mut text))
     }
 

@@ -27,7 +27,13 @@ pub type Conditions = BTreeMap<&'static str, Tensor>;
 /// download.
 pub trait Denoiser: Send + Sync {
     /// `pictures` are the latents of the pictures that it is shown, on the host.
-    fn prepare(&self, pass: Pass, conditions: &Conditions, pictures: &[Tensor], latent_shape: &[usize]) -> Result<Prompt>;
+    fn prepare(
+        &self,
+        pass: Pass,
+        conditions: &Conditions,
+        pictures: &[Tensor],
+        latent_shape: &[usize],
+    ) -> Result<Prompt>;
 
     /// What stands for a timestep from 0 to 1000 and for any embedded guidance, on the host.
     fn time_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor>;
@@ -38,7 +44,13 @@ pub trait Denoiser: Send + Sync {
     fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens>;
 
     /// Takes the image's tokens through every block but those in `skipped`.
-    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, skipped: &[usize]) -> Result<()>;
+    fn blocks(
+        &self,
+        pass: Pass,
+        batch: &[Sample],
+        image: &mut Tokens,
+        skipped: &[usize],
+    ) -> Result<()>;
 
     /// Returns each sample's velocity, in f32.
     fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>>;
@@ -64,7 +76,14 @@ pub struct Prompt {
 
 impl Prompt {
     fn new(text: Tensor) -> Self {
-        Self { text, last_repeats: 1, pooled: None, pictures: None, text_turns: None, image_turns: None }
+        Self {
+            text,
+            last_repeats: 1,
+            pooled: None,
+            pictures: None,
+            text_turns: None,
+            image_turns: None,
+        }
     }
 
     /// The length of an [`outline`](Self::outline).
@@ -87,8 +106,15 @@ impl Prompt {
 
     pub fn rebuilt(outline: &[usize], tensors: &[Tensor]) -> Self {
         let mut rest = tensors[1..].iter().cloned();
-        let [pictures, text_turns, image_turns] = [0, 1, 2].map(|at| if outline[at] == 1 { rest.next() } else { None });
-        Self { last_repeats: outline[3], pictures, text_turns, image_turns, ..Self::new(tensors[0].clone()) }
+        let [pictures, text_turns, image_turns] =
+            [0, 1, 2].map(|at| if outline[at] == 1 { rest.next() } else { None });
+        Self {
+            last_repeats: outline[3],
+            pictures,
+            text_turns,
+            image_turns,
+            ..Self::new(tensors[0].clone())
+        }
     }
 }
 

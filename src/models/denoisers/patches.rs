@@ -27,17 +27,31 @@ pub fn places((down, across): (usize, usize)) -> impl Iterator<Item = (isize, is
 pub fn cut(pass: Pass, latent: &Tensor, side: usize) -> Result<Tensor> {
     let (channels, (_, across)) = (latent.dim(0)?, grid(latent.dims(), side));
     let split = latent.reshape((channels, (), side, across, side))?;
-    pass.kernels.activations(&split.permute((1, 3, 0, 2, 4))?)?.reshape(((), channels * side * side))
+    pass.kernels
+        .activations(&split.permute((1, 3, 0, 2, 4))?)?
+        .reshape(((), channels * side * side))
 }
 
 /// Each sample's velocity, from the first of its rows in `patches`.
-pub fn join(pass: Pass, patches: &Tensor, batch: &[Sample], image: &Tokens, side: usize, order: Order) -> Result<Vec<Tensor>> {
+pub fn join(
+    pass: Pass,
+    patches: &Tensor,
+    batch: &[Sample],
+    image: &Tokens,
+    side: usize,
+    order: Order,
+) -> Result<Vec<Tensor>> {
     let velocity = |(sample, span): (&Sample, &rollflow_kernels::Span)| {
         let (channels, (_, across)) = (sample.latent.dim(0)?, grid(sample.latent.dims(), side));
-        let own = patches.narrow(0, span.rows.start, sample.latent.elem_count() / patches.dim(1)?)?;
+        let own =
+            patches.narrow(0, span.rows.start, sample.latent.elem_count() / patches.dim(1)?)?;
         let split = match order {
-            Order::ChannelsFirst => own.reshape(((), across, channels, side, side))?.permute((2, 0, 3, 1, 4))?,
-            Order::ChannelsLast => own.reshape(((), across, side, side, channels))?.permute((4, 0, 2, 1, 3))?,
+            Order::ChannelsFirst => {
+                own.reshape(((), across, channels, side, side))?.permute((2, 0, 3, 1, 4))?
+            }
+            Order::ChannelsLast => {
+                own.reshape(((), across, side, side, channels))?.permute((4, 0, 2, 1, 3))?
+            }
         };
         pass.kernels.floats(&split, DType::F32)?.reshape(sample.latent.shape())
     };

@@ -44,9 +44,16 @@ impl checkpoint::Config for Config {
         ];
         check_sizes(MOST_LAYERS, &counts)?;
         check_sizes(MOST_FEATURES, &[("joint_attention_dim", self.joint_attention_dim)])?;
-        require!(self.in_channels == self.out_channels * self.patch_size.pow(2), "in_channels must be a patch of out_channels");
-        for name in ["guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope"] {
-            require!(self.rest.get(name).is_none_or(|value| value != true), "{name} is not supported");
+        require!(
+            self.in_channels == self.out_channels * self.patch_size.pow(2),
+            "in_channels must be a patch of out_channels"
+        );
+        for name in ["guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope"]
+        {
+            require!(
+                self.rest.get(name).is_none_or(|value| value != true),
+                "{name} is not supported"
+            );
         }
         check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
@@ -67,13 +74,19 @@ pub struct QwenImage {
 
 impl QwenImage {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (heads, head_width, width) = (config.num_attention_heads, config.attention_head_dim, config.width());
+        let (heads, head_width, width) =
+            (config.num_attention_heads, config.attention_head_dim, config.width());
         let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: true };
         let mut modulations = Modulations::new(width, true);
         let block = |index| {
             let scope = scope.at("transformer_blocks").at(index);
-            let [image, text] = [("img_mod.1", "img_mlp"), ("txt_mod.1", "txt_mlp")]
-                .map(|(steering, mlp)| (modulations.gated(scope.at(steering), 2), Mlp::gelu(&scope.at(mlp), width, 4 * width)));
+            let [image, text] =
+                [("img_mod.1", "img_mlp"), ("txt_mod.1", "txt_mlp")].map(|(steering, mlp)| {
+                    (
+                        modulations.gated(scope.at(steering), 2),
+                        Mlp::gelu(&scope.at(mlp), width, 4 * width),
+                    )
+                });
             let mut block = Block::new(&scope, shape, image, (text.0, Some(text.1)));
             // The last block has weights for its text too, but nothing reads what they give.
             block.text_out_and_mlp.take_if(|_| index + 1 == config.num_layers);
@@ -83,7 +96,11 @@ impl QwenImage {
             patch: config.patch_size,
             patches: Linear::new(scope.at("img_in"), config.in_channels, width),
             rotary: Rotary::in_single_precision(&config.axes_dims_rope, 10_000.0),
-            time: Embedder::new(&scope.at("time_text_embed.timestep_embedder"), TIME_FEATURES, width),
+            time: Embedder::new(
+                &scope.at("time_text_embed.timestep_embedder"),
+                TIME_FEATURES,
+                width,
+            ),
             text_norm: Norm::rms(scope.at("txt_norm"), config.joint_attention_dim, EPS),
             text: Linear::new(scope.at("txt_in"), config.joint_attention_dim, width),
             blocks: (0..config.num_layers).map(block).collect(),
@@ -96,10 +113,18 @@ impl QwenImage {
 
 impl Denoiser for QwenImage {
     /// Masked rows are left out here, so no work is spent on them.
-    fn prepare(&self, pass: Pass, conditions: &Conditions, _: &[Tensor], latent_shape: &[usize]) -> Result<Prompt> {
+    fn prepare(
+        &self,
+        pass: Pass,
+        conditions: &Conditions,
+        _: &[Tensor],
+        latent_shape: &[usize],
+    ) -> Result<Prompt> {
         let mask = conditions["mask"].to_vec1::<f32>()?;
-        let kept: Vec<u32> = (0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect();
-        let text = conditions["embeds"].index_select(&Tensor::new(kept.as_slice(), &Device::Cpu)?, 0)?;
+        let kept: Vec<u32> =
+            (0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect();
+        let text =
+            conditions["embeds"].index_select(&Tensor::new(kept.as_slice(), &Device::Cpu)?, 0)?;
         let text = self.text_norm.forward(pass, &pass.kernels.upload(&text)?)?;
 
         let (down, across) = patches::grid(latent_shape, self.patch);
@@ -107,7 +132,9 @@ impl Denoiser for QwenImage {
         let image = patches::places((down, across)).map(|(y, x)| [0, y - top, x - left]);
         let corner = (down.max(across) / 2) as isize;
         Ok(Prompt {
-            text_turns: Some(self.rotary.turns(pass, kept.iter().map(|&row| [corner + row as isize; 3]))?),
+            text_turns: Some(
+                self.rotary.turns(pass, kept.iter().map(|&row| [corner + row as isize; 3]))?,
+            ),
             image_turns: Some(self.rotary.turns(pass, image)?),
             ..Prompt::new(self.text.forward(pass, &text)?)
         })
@@ -125,7 +152,8 @@ impl Denoiser for QwenImage {
 
     fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
         let parts = batch.iter().map(|sample| patches::cut(pass, sample.latent, self.patch));
-        Tokens::of_images(pass, batch, &parts.collect::<Result<Vec<_>>>()?)?.through(pass, &self.patches)
+        Tokens::of_images(pass, batch, &parts.collect::<Result<Vec<_>>>()?)?
+            .through(pass, &self.patches)
     }
 
     fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {

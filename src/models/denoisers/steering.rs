@@ -24,7 +24,13 @@ impl Embedder {
         Self::with(scope, inputs, width, true, Activation::Silu)
     }
 
-    pub fn with(scope: &Scope, inputs: usize, width: usize, has_bias: bool, activation: Activation) -> Self {
+    pub fn with(
+        scope: &Scope,
+        inputs: usize,
+        width: usize,
+        has_bias: bool,
+        activation: Activation,
+    ) -> Self {
         Self {
             first: Linear::biased_if(has_bias, scope.at("linear_1"), inputs, width),
             second: Linear::biased_if(has_bias, scope.at("linear_2"), width, width),
@@ -38,9 +44,14 @@ impl Embedder {
 }
 
 /// Gives `table` all moments' times and pooled prompts at once, and deals its rows out again.
-pub fn for_moments(pass: Pass, moments: &[Moment], table: impl FnOnce(Pass, Moment) -> Result<Tensor>) -> Result<Vec<Tensor>> {
+pub fn for_moments(
+    pass: Pass,
+    moments: &[Moment],
+    table: impl FnOnce(Pass, Moment) -> Result<Tensor>,
+) -> Result<Vec<Tensor>> {
     let each = moments[0].time.dim(0)?;
-    let spans: Vec<Span> = (0..moments.len()).map(|at| Span::from(at * each..(at + 1) * each)).collect();
+    let spans: Vec<Span> =
+        (0..moments.len()).map(|at| Span::from(at * each..(at + 1) * each)).collect();
     let time = &pass.kernels.concat(&moments.iter().map(|own| own.time).collect::<Vec<_>>(), 0)?;
     let pooled = moments.iter().map(|own| own.pooled).collect::<Option<Vec<_>>>();
     let pooled = pooled.map(|rows| pass.kernels.concat(&rows, 0)).transpose()?;

@@ -35,7 +35,10 @@ fn distinct<'a>(batch: &[Sample<'a>]) -> (Vec<Sample<'a>>, Vec<usize>) {
 }
 
 /// Joins parts that are either all there or all absent.
-fn joined<'a>(pass: Pass, parts: impl Iterator<Item = Option<&'a Tensor>>) -> Result<Option<Tensor>> {
+fn joined<'a>(
+    pass: Pass,
+    parts: impl Iterator<Item = Option<&'a Tensor>>,
+) -> Result<Option<Tensor>> {
     parts.collect::<Option<Vec<_>>>().map(|parts| pass.kernels.concat(&parts, 0)).transpose()
 }
 
@@ -62,7 +65,8 @@ impl Tokens {
         let (firsts, numbers) = distinct(batch);
         let prompts = || firsts.iter().map(|sample| sample.prompt);
         let values = pass.kernels.concat(&prompts().map(|own| &own.text).collect::<Vec<_>>(), 0)?;
-        let mut tokens = self.emptied(values, joined(pass, prompts().map(|own| own.text_turns.as_ref()))?);
+        let mut tokens =
+            self.emptied(values, joined(pass, prompts().map(|own| own.text_turns.as_ref()))?);
         for (number, prompt) in prompts().enumerate() {
             tokens.push(prompt.text.dim(0)?, prompt.last_repeats, number);
         }
@@ -71,7 +75,13 @@ impl Tokens {
     }
 
     fn emptied(&self, values: Tensor, turns: Option<Tensor>) -> Self {
-        Self { values, spans: Vec::new(), turns, contexts: Vec::new(), steering: self.steering.clone() }
+        Self {
+            values,
+            spans: Vec::new(),
+            turns,
+            contexts: Vec::new(),
+            steering: self.steering.clone(),
+        }
     }
 
     fn push(&mut self, length: usize, last_repeats: usize, context: usize) {
@@ -98,9 +108,13 @@ impl Tokens {
         let samples = 0..streams[0].spans.len();
         let gather = |field: fn(&Self) -> Option<&Tensor>| {
             let mut parts = Vec::new();
-            for (sample, stream) in samples.clone().flat_map(|at| streams.iter().map(move |own| (at, own))) {
+            for (sample, stream) in
+                samples.clone().flat_map(|at| streams.iter().map(move |own| (at, own)))
+            {
                 let rows = &stream.spans[sample].rows;
-                parts.push(field(stream).map(|all| all.narrow(0, rows.start, rows.len())).transpose()?);
+                parts.push(
+                    field(stream).map(|all| all.narrow(0, rows.start, rows.len())).transpose()?,
+                );
             }
             joined(pass, parts.iter().map(Option::as_ref))
         };
@@ -108,15 +122,22 @@ impl Tokens {
         let mut tokens = streams[0].emptied(values, gather(|own| own.turns.as_ref())?);
         for sample in samples {
             let spans: Vec<&Span> = streams.iter().map(|stream| &stream.spans[sample]).collect();
-            let (length, last) = (spans.iter().map(|span| span.rows.len()).sum(), spans[spans.len() - 1]);
-            tokens.push(length, last.last_repeats, streams[0].contexts[spans[0].rows.start] as usize);
+            let (length, last) =
+                (spans.iter().map(|span| span.rows.len()).sum(), spans[spans.len() - 1]);
+            tokens.push(
+                length,
+                last.last_repeats,
+                streams[0].contexts[spans[0].rows.start] as usize,
+            );
         }
         Ok(tokens)
     }
 
     /// Takes its values back from a stream that it was [joined](Self::join) into first.
     pub(super) fn leave(&mut self, pass: Pass, joined: &Self) -> Result<()> {
-        let own = |(own, whole): (&Span, &Span)| joined.values.narrow(0, whole.rows.start, own.rows.len());
+        let own = |(own, whole): (&Span, &Span)| {
+            joined.values.narrow(0, whole.rows.start, own.rows.len())
+        };
         let parts = self.spans.iter().zip(&joined.spans).map(own).collect::<Result<Vec<_>>>()?;
         self.values = pass.kernels.concat(&parts, 0)?;
         Ok(())

@@ -53,12 +53,25 @@ impl checkpoint::Config for Config {
             ("freq_dim", self.freq_dim),
         ];
         check_sizes(MOST_LAYERS, &counts)?;
-        let widths = [("text_dim", self.text_dim), ("ffn_dim", self.ffn_dim), ("rope_max_seq_len", self.rope_max_seq_len)];
+        let widths = [
+            ("text_dim", self.text_dim),
+            ("ffn_dim", self.ffn_dim),
+            ("rope_max_seq_len", self.rope_max_seq_len),
+        ];
         check_sizes(MOST_FEATURES, &widths)?;
         require!(self.patch_size == [1, PATCH, PATCH], "patch_size must be [1, {PATCH}, {PATCH}]");
-        require!(self.attention_head_dim.is_multiple_of(2) && self.freq_dim.is_multiple_of(2), "attention_head_dim and freq_dim must be even");
-        require!(self.cross_attn_norm && self.eps == EPS, "cross_attn_norm must be on, and eps {EPS}");
-        require!(self.image_dim.is_none(), "image_dim is set, as in WAN 2.1's image to video, which is not supported; WAN 2.2's is");
+        require!(
+            self.attention_head_dim.is_multiple_of(2) && self.freq_dim.is_multiple_of(2),
+            "attention_head_dim and freq_dim must be even"
+        );
+        require!(
+            self.cross_attn_norm && self.eps == EPS,
+            "cross_attn_norm must be on, and eps {EPS}"
+        );
+        require!(
+            self.image_dim.is_none(),
+            "image_dim is set, as in WAN 2.1's image to video, which is not supported; WAN 2.2's is"
+        );
         Ok(())
     }
 }
@@ -100,8 +113,10 @@ struct Projections {
 
 impl Projections {
     fn new(scope: &Scope, width: usize) -> Self {
-        let [query, key, value, out] = ["to_q", "to_k", "to_v", "to_out.0"].map(|name| Linear::new(scope.at(name), width, width));
-        let [query_norm, key_norm] = ["norm_q", "norm_k"].map(|name| Norm::rms(scope.at(name), width, EPS));
+        let [query, key, value, out] = ["to_q", "to_k", "to_v", "to_out.0"]
+            .map(|name| Linear::new(scope.at(name), width, width));
+        let [query_norm, key_norm] =
+            ["norm_q", "norm_k"].map(|name| Norm::rms(scope.at(name), width, EPS));
         Self { query, key, value, out, query_norm, key_norm }
     }
 
@@ -109,8 +124,16 @@ impl Projections {
         self.query_norm.in_parts(pass, &self.query.forward(pass, x)?, 1, turns)
     }
 
-    fn keys_and_values(&self, pass: Pass, x: &Tensor, turns: Option<&Tensor>) -> Result<[Tensor; 2]> {
-        Ok([self.key_norm.in_parts(pass, &self.key.forward(pass, x)?, 1, turns)?, self.value.forward(pass, x)?])
+    fn keys_and_values(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        turns: Option<&Tensor>,
+    ) -> Result<[Tensor; 2]> {
+        Ok([
+            self.key_norm.in_parts(pass, &self.key.forward(pass, x)?, 1, turns)?,
+            self.value.forward(pass, x)?,
+        ])
     }
 }
 
@@ -130,11 +153,23 @@ impl Wan {
         let spatial = 2 * (config.attention_head_dim / 6);
         Self {
             config: config.clone(),
-            patches: Linear::shaped(scope.at("patch_embedding"), &[width, config.in_channels, 1, PATCH, PATCH]),
-            rotary: Rotary::new(&[config.attention_head_dim - 2 * spatial, spatial, spatial], 10_000.0),
+            patches: Linear::shaped(
+                scope.at("patch_embedding"),
+                &[width, config.in_channels, 1, PATCH, PATCH],
+            ),
+            rotary: Rotary::new(
+                &[config.attention_head_dim - 2 * spatial, spatial, spatial],
+                10_000.0,
+            ),
             time: Embedder::new(&embedder.at("time_embedder"), config.freq_dim, width),
             time_projection: Linear::new(embedder.at("time_proj"), width, BLOCK_VECTORS * width),
-            text: Embedder::with(&embedder.at("text_embedder"), config.text_dim, width, true, Activation::GeluTanh),
+            text: Embedder::with(
+                &embedder.at("text_embedder"),
+                config.text_dim,
+                width,
+                true,
+                Activation::GeluTanh,
+            ),
             blocks: (0..config.num_layers).map(block).collect(),
             head_table: Vector::new(scope, "scale_shift_table", &[1, 2, width]),
             head: Linear::new(scope.at("proj_out"), width, PATCH * PATCH * config.out_channels),
@@ -149,10 +184,19 @@ impl Wan {
 
 impl Block {
     /// `text` has this block's keys and values at `2 · number` widths and the next.
-    fn forward(&self, pass: Pass, number: usize, image: &mut Tokens, text: &Tokens, attention: Attention) -> Result<()> {
-        let steering = |sub_layer: usize| Steering::starting_at(BLOCK_VECTORS * number + 3 * sub_layer);
+    fn forward(
+        &self,
+        pass: Pass,
+        number: usize,
+        image: &mut Tokens,
+        text: &Tokens,
+        attention: Attention,
+    ) -> Result<()> {
+        let steering =
+            |sub_layer: usize| Steering::starting_at(BLOCK_VECTORS * number + 3 * sub_layer);
         let heads = {
-            let (pass, x, turns) = (image.pass(pass), steering(0).norm(pass, image)?, image.turns.as_ref());
+            let (pass, x, turns) =
+                (image.pass(pass), steering(0).norm(pass, image)?, image.turns.as_ref());
             let [key, value] = self.within.keys_and_values(pass, &x, turns)?;
             Heads { query: Some(self.within.queries(pass, &x, turns)?), key, value }
         };
@@ -162,12 +206,18 @@ impl Block {
         image.values = {
             let (pass, width) = (image.pass(pass), image.values.dim(1)?);
             let stream = Stream {
-                query: Some(&self.across.queries(pass, &self.across_norm.forward(pass, &image.values)?, None)?),
+                query: Some(&self.across.queries(
+                    pass,
+                    &self.across_norm.forward(pass, &image.values)?,
+                    None,
+                )?),
                 key: &text.values.narrow(1, 2 * number * width, width)?,
                 value: &text.values.narrow(1, (2 * number + 1) * width, width)?,
                 spans: &text.spans,
             };
-            let mixed = pass.kernels.attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
+            let mixed = pass
+                .kernels
+                .attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
             self.across.out.added_to(pass, &mixed[0], Rows::each(&image.values), None)?
         };
         self.mlp.forward(pass, image, steering(1))
@@ -176,7 +226,13 @@ impl Block {
 
 impl Denoiser for Wan {
     /// What is kept of the text is every block's keys and values, side by side.
-    fn prepare(&self, pass: Pass, conditions: &Conditions, pictures: &[Tensor], latent_shape: &[usize]) -> Result<Prompt> {
+    fn prepare(
+        &self,
+        pass: Pass,
+        conditions: &Conditions,
+        pictures: &[Tensor],
+        latent_shape: &[usize],
+    ) -> Result<Prompt> {
         let (text, last_repeats) = collapsed(pass, &conditions["embeds"])?;
         let text = self.text.forward(pass, &text)?;
         let parts = self.blocks.iter().map(|block| block.across.keys_and_values(pass, &text, None));
@@ -186,7 +242,10 @@ impl Denoiser for Wan {
         });
         Ok(Prompt {
             last_repeats,
-            pictures: pictures.first().map(|picture| patches::cut(pass, picture, PATCH)).transpose()?,
+            pictures: pictures
+                .first()
+                .map(|picture| patches::cut(pass, picture, PATCH))
+                .transpose()?,
             image_turns: Some(self.rotary.turns(pass, places)?),
             ..Prompt::new(pass.kernels.concat(parts.as_flattened(), 1)?)
         })
@@ -202,9 +261,14 @@ impl Denoiser for Wan {
     fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
         for_moments(pass, moments, |pass, moment| {
             let (kernels, time) = (pass.kernels, self.time.forward(pass, moment.time)?);
-            let shared = self.time_projection.forward(pass, &kernels.activate(&time, Activation::Silu)?)?;
+            let shared =
+                self.time_projection.forward(pass, &kernels.activate(&time, Activation::Silu)?)?;
             let twice = kernels.concat(&[&time, &time], 1)?;
-            let sums = self.blocks.iter().map(|block| (&block.table, &shared)).chain([(&self.head_table, &twice)]);
+            let sums = self
+                .blocks
+                .iter()
+                .map(|block| (&block.table, &shared))
+                .chain([(&self.head_table, &twice)]);
             let sums = sums.map(|(table, x)| kernels.add(&table.repeated(pass, x.dim(0)?)?, x));
             kernels.concat(&sums.chain([Ok(time.clone())]).collect::<Result<Vec<_>>>()?, 1)
         })
@@ -223,7 +287,9 @@ impl Denoiser for Wan {
         };
         let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
         let mut image = Tokens::of_images(pass, batch, &parts)?.through(pass, &self.patches)?;
-        for (sample, span) in batch.iter().zip(&image.spans).filter(|_| !self.has_picture_channels()) {
+        for (sample, span) in
+            batch.iter().zip(&image.spans).filter(|_| !self.has_picture_channels())
+        {
             let given = sample.prompt.pictures.as_ref().map_or(Ok(0), |picture| picture.dim(0))?;
             image.contexts[span.rows.start..][..given].iter_mut().for_each(|row| *row += 1);
         }
@@ -232,17 +298,32 @@ impl Denoiser for Wan {
 
     fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
         let text = image.prompts(pass, batch)?;
-        let attention = Attention::new(self.config.num_attention_heads, self.config.attention_head_dim);
-        self.blocks.iter().enumerate().try_for_each(|(number, block)| block.forward(pass, number, image, &text, attention))
+        let attention =
+            Attention::new(self.config.num_attention_heads, self.config.attention_head_dim);
+        self.blocks
+            .iter()
+            .enumerate()
+            .try_for_each(|(number, block)| block.forward(pass, number, image, &text, attention))
     }
 
     fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
         let x = Steering::starting_at(BLOCK_VECTORS * self.blocks.len()).norm(pass, image)?;
-        patches::join(pass, &self.head.forward(image.pass(pass), &x)?, batch, image, PATCH, Order::ChannelsLast)
+        patches::join(
+            pass,
+            &self.head.forward(image.pass(pass), &x)?,
+            batch,
+            image,
+            PATCH,
+            Order::ChannelsLast,
+        )
     }
 
     fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
         let width = self.config.width();
-        pass.kernels.activations(&sample.steering.narrow(0, 0, 1)?.narrow(1, sample.steering.dim(1)? - width, width)?)
+        pass.kernels.activations(&sample.steering.narrow(0, 0, 1)?.narrow(
+            1,
+            sample.steering.dim(1)? - width,
+            width,
+        )?)
     }
 }

@@ -78,7 +78,11 @@ pub struct Encoded {
 impl Clip {
     pub fn projected(scope: &Scope, config: &Config) -> Self {
         let model = Self::new(scope, config);
-        let projection = Linear::without_bias(scope.at("text_projection"), config.hidden_size, config.projection_dim);
+        let projection = Linear::without_bias(
+            scope.at("text_projection"),
+            config.hidden_size,
+            config.projection_dim,
+        );
         Self { projection: Some(projection), ..model }
     }
 
@@ -113,7 +117,8 @@ impl Clip {
             x = layer.forward(pass, &penultimate, &self.config)?;
         }
         let end = self.final_norm.forward(pass, &x.narrow(0, self.end_position(ids), 1)?)?;
-        let pooled = self.projection.as_ref().map_or(Ok(end.clone()), |own| own.forward(pass, &end))?;
+        let pooled =
+            self.projection.as_ref().map_or(Ok(end.clone()), |own| own.forward(pass, &end))?;
         Ok(Encoded { penultimate, pooled })
     }
 

@@ -70,14 +70,29 @@ impl checkpoint::Config for File {
     fn check(&self) -> crate::Result<()> {
         let Self(own) = self;
         let (heads, key_heads) = (own.num_attention_heads, own.num_key_value_heads);
-        let counts = [("num_hidden_layers", own.num_hidden_layers), ("num_attention_heads", heads), ("num_key_value_heads", key_heads)];
+        let counts = [
+            ("num_hidden_layers", own.num_hidden_layers),
+            ("num_attention_heads", heads),
+            ("num_key_value_heads", key_heads),
+        ];
         check_sizes(MOST_LAYERS, &counts)?;
         check_sizes(MOST_LAYERS, &[("head_dim", own.head_width())])?;
-        let widths = [("vocab_size", own.vocab_size), ("hidden_size", own.hidden_size), ("intermediate_size", own.intermediate_size)];
+        let widths = [
+            ("vocab_size", own.vocab_size),
+            ("hidden_size", own.hidden_size),
+            ("intermediate_size", own.intermediate_size),
+        ];
         check_sizes(MOST_FEATURES, &widths)?;
-        require!(heads.is_multiple_of(key_heads), "num_key_value_heads does not divide {heads} heads");
+        require!(
+            heads.is_multiple_of(key_heads),
+            "num_key_value_heads does not divide {heads} heads"
+        );
         require!(own.head_width().is_multiple_of(2), "head_dim must be even");
-        require!(own.hidden_act == "silu", "hidden_act `{}` is not supported, only `silu`", own.hidden_act);
+        require!(
+            own.hidden_act == "silu",
+            "hidden_act `{}` is not supported, only `silu`",
+            own.hidden_act
+        );
         require!(!own.use_sliding_window, "use_sliding_window is not supported");
         require!(own.theta().is_some_and(|theta| theta > 0.0), "rope_theta must be above 0");
         for rope in [&own.rope_scaling, &own.rope_parameters] {
@@ -91,7 +106,8 @@ impl checkpoint::Config for File {
 
 /// For a model that is used as an encoder, which needs no vision tower and no output layer.
 pub fn published_name(stored: &str) -> Option<String> {
-    let is_unused = ["visual.", "model.visual.", "lm_head."].iter().any(|start| stored.starts_with(start));
+    let is_unused =
+        ["visual.", "model.visual.", "lm_head."].iter().any(|start| stored.starts_with(start));
     let name = stored.strip_prefix("model.").unwrap_or(stored);
     (!is_unused).then(|| format!("model.{}", name.strip_prefix("language_model.").unwrap_or(name)))
 }
@@ -117,9 +133,15 @@ impl Decoder {
         let (model, width) = (scope.at("model"), config.hidden_size);
         Self {
             tokens: Embedding::new(model.at("embed_tokens"), config.vocab_size, width),
-            rotary: Rotary::in_single_precision(&[config.head_width()], config.theta().unwrap_or(1.0)),
-            layers: (0..layers).map(|index| Layer::new(&model.at("layers").at(index), config)).collect(),
-            final_norm: (layers == config.num_hidden_layers).then(|| Norm::rms(model.at("norm"), width, config.rms_norm_eps)),
+            rotary: Rotary::in_single_precision(
+                &[config.head_width()],
+                config.theta().unwrap_or(1.0),
+            ),
+            layers: (0..layers)
+                .map(|index| Layer::new(&model.at("layers").at(index), config))
+                .collect(),
+            final_norm: (layers == config.num_hidden_layers)
+                .then(|| Norm::rms(model.at("norm"), width, config.rms_norm_eps)),
         }
     }
 
@@ -129,7 +151,13 @@ impl Decoder {
 
     /// The states after each of the `wanted` layers, which count from 1. As in transformers, the
     /// model's very last are normalised. All but the first `real` ids are padding.
-    pub fn states(&self, pass: Pass, ids: &[u32], real: usize, wanted: &[usize]) -> Result<Vec<Tensor>> {
+    pub fn states(
+        &self,
+        pass: Pass,
+        ids: &[u32],
+        real: usize,
+        wanted: &[usize],
+    ) -> Result<Vec<Tensor>> {
         let turns = self.rotary.turns(pass, (0..ids.len() as isize).map(|position| [position]))?;
         let (sequence, mut states) = (Sequence { turns, real }, Vec::new());
         let mut x = self.tokens.lookup(pass, ids.iter().copied())?;
@@ -180,10 +208,12 @@ impl Layer {
         let (heads, key_heads) = (config.num_attention_heads, config.num_key_value_heads);
         let (attention, mlp) = (scope.at("self_attn"), scope.at("mlp"));
         let has_bias = config.attention_bias || config.model_type == Kind::Qwen2;
-        let linear = |name, heads| Linear::biased_if(has_bias, attention.at(name), width, heads * head);
+        let linear =
+            |name, heads| Linear::biased_if(has_bias, attention.at(name), width, heads * head);
         let projection = |name, norm, heads| Projection {
             linear: linear(name, heads),
-            norm: (config.model_type == Kind::Qwen3).then(|| Norm::rms(attention.at(norm), head, eps)),
+            norm: (config.model_type == Kind::Qwen3)
+                .then(|| Norm::rms(attention.at(norm), head, eps)),
             heads,
         };
         let biases_output = config.attention_bias && config.model_type == Kind::Qwen3;
@@ -210,7 +240,12 @@ impl Layer {
         self.down.added_to(pass, &hidden, Rows::each(&x), None)
     }
 
-    fn attend(&self, pass: Pass, x: &Tensor, Sequence { turns, real }: &Sequence) -> Result<Tensor> {
+    fn attend(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        Sequence { turns, real }: &Sequence,
+    ) -> Result<Tensor> {
         let (seen, seen_turns) = (x.narrow(0, 0, *real)?, turns.narrow(0, 0, *real)?);
         let stream = Stream {
             query: Some(&self.query.forward(pass, x, turns)?),
@@ -218,10 +253,16 @@ impl Layer {
             value: &self.value.forward(pass, &seen)?,
             spans: &[Span::from(0..*real)],
         };
-        let mut mixed = pass.kernels.attention(&[stream], Attention { causal: true, ..self.attention })?;
+        let mut mixed =
+            pass.kernels.attention(&[stream], Attention { causal: true, ..self.attention })?;
         if *real < x.dim(0)? {
             let padding = [Span::from(*real..x.dim(0)?)];
-            mixed.extend(pass.kernels.attention(&[stream], Attention { queries: Some(&padding), ..self.attention })?);
+            mixed.extend(
+                pass.kernels.attention(
+                    &[stream],
+                    Attention { queries: Some(&padding), ..self.attention },
+                )?,
+            );
         }
         pass.kernels.concat(&mixed, 0)
     }

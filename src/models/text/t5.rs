@@ -96,12 +96,18 @@ impl T5 {
     pub fn forward(&self, pass: Pass, ids: &[u32]) -> Result<Tensor> {
         let reach = ids.len() as isize - 1;
         let buckets = (-reach..=reach).map(|distance| self.bucket(distance));
-        let bias = |table: &Embedding| pass.kernels.activations(&table.lookup(pass, buckets.clone())?.t()?);
+        let bias = |table: &Embedding| {
+            pass.kernels.activations(&table.lookup(pass, buckets.clone())?.t()?)
+        };
         let biases = self.distances.iter().map(bias).collect::<Result<Vec<_>>>()?;
         let scaled = Attention::new(self.config.num_heads, self.config.d_kv);
         let mut x = self.tokens.lookup(pass, ids.iter().copied())?;
         for (block, bias) in self.blocks.iter().zip(biases.iter().cycle()) {
-            x = block.forward(pass, &x, Attention { scale: 1.0, relative_bias: Some(bias), ..scaled })?;
+            x = block.forward(
+                pass,
+                &x,
+                Attention { scale: 1.0, relative_bias: Some(bias), ..scaled },
+            )?;
         }
         self.final_norm.forward(pass, &x)
     }

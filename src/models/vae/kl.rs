@@ -67,7 +67,10 @@ impl checkpoint::Config for Config {
             ("norm_num_groups", self.norm_num_groups),
         ];
         check_sizes(MOST_LAYERS, &counts)?;
-        require!(self.decoder_widths().len() == self.block_out_channels.len(), "decoder_block_out_channels has another length than block_out_channels");
+        require!(
+            self.decoder_widths().len() == self.block_out_channels.len(),
+            "decoder_block_out_channels has another length than block_out_channels"
+        );
         for &channels in self.block_out_channels.iter().chain(self.decoder_widths()) {
             check_sizes(MOST_FEATURES, &[("block_out_channels", channels)])?;
             require!(
@@ -122,21 +125,43 @@ impl Kl {
         let statistic = |name| Vector::new(&scope.at("bn"), name, &[config.channels()]);
         Self {
             config: config.clone(),
-            encoder: Half::new(&scope.at("encoder"), config, "down", &config.block_out_channels, layers, [3, 2 * latent]),
+            encoder: Half::new(
+                &scope.at("encoder"),
+                config,
+                "down",
+                &config.block_out_channels,
+                layers,
+                [3, 2 * latent],
+            ),
             quant: config.use_quant_conv.then(|| pointwise("quant_conv", 2 * latent)),
-            batch_norm: config.batch_norm_eps.map(|_| ["running_mean", "running_var"].map(statistic)),
+            batch_norm: config
+                .batch_norm_eps
+                .map(|_| ["running_mean", "running_var"].map(statistic)),
             post_quant: config.use_post_quant_conv.then(|| pointwise("post_quant_conv", latent)),
-            decoder: Half::new(&scope.at("decoder"), config, "up", &rising, layers + 1, [latent, 3]),
+            decoder: Half::new(
+                &scope.at("decoder"),
+                config,
+                "up",
+                &rising,
+                layers + 1,
+                [latent, 3],
+            ),
         }
     }
 
     fn normalisation(&self, pass: Pass) -> Result<Normalisation> {
         let (config, channels) = (&self.config, self.config.channels());
-        let Some(([mean, variance], eps)) = self.batch_norm.as_ref().zip(config.batch_norm_eps) else {
-            let (scale, shift) = (config.scaling_factor.unwrap_or(1.0), config.shift_factor.unwrap_or(0.0));
-            return Ok(Normalisation { scales: vec![scale.recip(); channels], shifts: vec![shift; channels] });
+        let Some(([mean, variance], eps)) = self.batch_norm.as_ref().zip(config.batch_norm_eps)
+        else {
+            let (scale, shift) =
+                (config.scaling_factor.unwrap_or(1.0), config.shift_factor.unwrap_or(0.0));
+            return Ok(Normalisation {
+                scales: vec![scale.recip(); channels],
+                shifts: vec![shift; channels],
+            });
         };
-        let scales = variance.on_host(pass)?.iter().map(|variance| (variance + eps).sqrt()).collect();
+        let scales =
+            variance.on_host(pass)?.iter().map(|variance| (variance + eps).sqrt()).collect();
         Ok(Normalisation { scales, shifts: mean.on_host(pass)? })
     }
 }
@@ -144,7 +169,8 @@ impl Kl {
 impl Autoencoder for Kl {
     fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor) -> Result<Frames<'a>> {
         let ((_, height, width), side) = (latent.dims3()?, self.config.patch());
-        let raw = self.normalisation(pass)?.to_raw(latent)?.reshape(((), side, side, height, width))?;
+        let raw =
+            self.normalisation(pass)?.to_raw(latent)?.reshape(((), side, side, height, width))?;
         let raw = raw.permute((3, 1, 4, 2, 0))?.reshape((height * side, width * side, ()))?;
         let mut x = pass.kernels.upload(&raw)?;
         if let Some(post_quant) = &self.post_quant {
@@ -165,21 +191,34 @@ impl Autoencoder for Kl {
             x = over_pixels(&x, |pixels| quant.forward(pass, pixels))?;
         }
         let ((height, width, _), side) = (x.dims3()?, self.config.patch());
-        let raw = posterior_mode(pass, &x)?.reshape(((), height / side, side, width / side, side))?;
+        let raw =
+            posterior_mode(pass, &x)?.reshape(((), height / side, side, width / side, side))?;
         self.normalisation(pass)?.to_latent(&raw.permute((0, 2, 4, 1, 3))?.flatten_to(2)?)
     }
 
     /// Three full-size activations and one transformed filter in f32, or on a GPU four in bf16.
     fn working_bytes(&self, pixels: f64, _: usize, on_gpu: bool) -> f64 {
         let widths = self.config.decoder_widths();
-        let [finest, widest] = [2, widths.len()].map(|count| widths.iter().take(count).max().copied().unwrap_or(0) as f64);
-        if on_gpu { 2.0 * 4.0 * finest * pixels } else { 4.0 * (3.0 * finest * pixels + 36.0 * widest * widest) }
+        let [finest, widest] = [2, widths.len()]
+            .map(|count| widths.iter().take(count).max().copied().unwrap_or(0) as f64);
+        if on_gpu {
+            2.0 * 4.0 * finest * pixels
+        } else {
+            4.0 * (3.0 * finest * pixels + 36.0 * widest * widest)
+        }
     }
 }
 
 impl Half {
     /// `way` is `down` or `up`, and `widths` are the levels' in the order that they run.
-    fn new(scope: &Scope, config: &Config, way: &str, widths: &[usize], layers: usize, [inputs, outputs]: [usize; 2]) -> Self {
+    fn new(
+        scope: &Scope,
+        config: &Config,
+        way: &str,
+        widths: &[usize],
+        layers: usize,
+        [inputs, outputs]: [usize; 2],
+    ) -> Self {
         let (groups, first, last) = (config.norm_num_groups, widths[0], widths[widths.len() - 1]);
         let coarsest = if way == "up" { first } else { last };
         let level = |index: usize| {
@@ -190,18 +229,24 @@ impl Half {
             };
             Level {
                 resnets: (0..layers).map(resnet).collect(),
-                resampler: (index + 1 < widths.len()).then(|| Conv::new(scope.at(format!("{way}samplers.0.conv")), width, width)),
+                resampler: (index + 1 < widths.len())
+                    .then(|| Conv::new(scope.at(format!("{way}samplers.0.conv")), width, width)),
             }
         };
         let attention = || {
             let scope = scope.at("mid_block.attentions.0");
             let [query, key, value, output] = ["to_q", "to_k", "to_v", "to_out.0"]
                 .map(|name| Linear::new(scope.at(name), coarsest, coarsest));
-            (GroupNorm::new(scope.at("group_norm"), groups, coarsest, EPS), SelfAttention { query, key, value, output })
+            (
+                GroupNorm::new(scope.at("group_norm"), groups, coarsest, EPS),
+                SelfAttention { query, key, value, output },
+            )
         };
         Self {
             input: Conv::new(scope.at("conv_in"), inputs, first),
-            middle: [0, 1].map(|index| Resnet::new(&scope.at("mid_block.resnets").at(index), groups, coarsest, coarsest)),
+            middle: [0, 1].map(|index| {
+                Resnet::new(&scope.at("mid_block.resnets").at(index), groups, coarsest, coarsest)
+            }),
             attention: config.mid_block_add_attention.then(attention),
             levels: (0..widths.len()).map(level).collect(),
             output_norm: GroupNorm::new(scope.at("conv_norm_out"), groups, last, EPS),
@@ -213,12 +258,19 @@ impl Half {
         let mut x = self.middle[0].forward(pass, x)?;
         if let Some((norm, attention)) = &self.attention {
             let one_head = Attention::new(1, x.dim(2)?);
-            x = over_pixels(&x, |pixels| attention.added_to(pass, &norm.forward(pass, pixels)?, pixels, one_head))?;
+            x = over_pixels(&x, |pixels| {
+                attention.added_to(pass, &norm.forward(pass, pixels)?, pixels, one_head)
+            })?;
         }
         self.middle[1].forward(pass, x)
     }
 
-    fn levels(&self, pass: Pass, mut x: Tensor, resample: fn(&Conv, Pass, &Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    fn levels(
+        &self,
+        pass: Pass,
+        mut x: Tensor,
+        resample: fn(&Conv, Pass, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
         for level in &self.levels {
             x = level.resnets.iter().try_fold(x, |x, resnet| resnet.forward(pass, x))?;
             if let Some(conv) = &level.resampler {

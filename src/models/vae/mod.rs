@@ -38,8 +38,14 @@ impl Normalisation {
     }
 
     fn map(&self, x: &Tensor, change: fn(f32, f32, f32) -> f32) -> Result<Tensor> {
-        let channels = x.flatten_from(1)?.to_vec2::<f32>()?.into_iter().zip(self.scales.iter().zip(&self.shifts));
-        let values = channels.flat_map(|(own, (&scale, &shift))| own.into_iter().map(move |x| change(x, scale, shift)));
+        let channels = x
+            .flatten_from(1)?
+            .to_vec2::<f32>()?
+            .into_iter()
+            .zip(self.scales.iter().zip(&self.shifts));
+        let values = channels.flat_map(|(own, (&scale, &shift))| {
+            own.into_iter().map(move |x| change(x, scale, shift))
+        });
         Tensor::from_iter(values, &Device::Cpu)?.reshape(x.shape())
     }
 }

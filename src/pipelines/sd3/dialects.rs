@@ -5,7 +5,6 @@ use crate::weights::Entry;
 
 pub const DIALECTS: Dialects = Dialects {
     prefixes: &[
-        
         ("lora_te1_", "text_encoder"),
         ("lora_te2_", "text_encoder_2"),
         ("lora_te3_", "text_encoder_3"),
@@ -53,9 +52,11 @@ const IN_BLOCKS: [(&str, &str, Part); 18] = [
 
 fn original(entry: &Entry) -> Option<Original> {
     let module = entry.module();
-    let in_block = || Original::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
+    let in_block =
+        || Original::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
     let original = Original::among(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
     // The last block's text has only a shift and a scale, which diffusers exchanges.
-    let is_closing = module.ends_with("norm1_context.linear") && entry.form.shape.get(1).is_none_or(|inputs| entry.form.shape[0] == 2 * inputs);
+    let is_closing = module.ends_with("norm1_context.linear")
+        && entry.form.shape.get(1).is_none_or(|inputs| entry.form.shape[0] == 2 * inputs);
     Some(if is_closing { Original { part: Part::Swapped, ..original } } else { original })
 }

@@ -5,7 +5,10 @@ mod dialects;
 use candle_core::{DType, Device, Tensor};
 
 use super::text::{TextEncoder, on_host};
-use super::{Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter, TRANSFORMER, VAE};
+use super::{
+    Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
+    TRANSFORMER, VAE,
+};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Computed, Result, require};
 use crate::layers::Pass;
@@ -16,26 +19,48 @@ use crate::models::vae::kl::{self, Kl};
 use crate::samplers::schedule::{Grid, Schedule};
 use crate::weights::Plan;
 
-pub fn build(checkpoint: &Checkpoint, components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+pub fn build(
+    checkpoint: &Checkpoint,
+    components: &Components,
+    plan: &mut Plan,
+) -> Result<Pipeline> {
     let config: mmdit::Config = checkpoint.config("transformer/config.json")?;
     let vae: kl::Config = checkpoint.config("vae/config.json")?;
-    require!(vae.channels() == config.in_channels, "the VAE's and the transformer's latent channels differ");
+    require!(
+        vae.channels() == config.in_channels,
+        "the VAE's and the transformer's latent channels differ"
+    );
     let (width, pooled_width) = (config.joint_attention_dim, config.pooled_projection_dim);
 
     let names = ["text_encoder", "text_encoder_2"].into_iter().filter(|name| components.has(name));
-    let clips = names.map(|name| TextEncoder::clip(checkpoint, name, Clip::projected, plan)).collect::<Result<Vec<_>>>()?;
+    let clips = names
+        .map(|name| TextEncoder::clip(checkpoint, name, Clip::projected, plan))
+        .collect::<Result<Vec<_>>>()?;
     let clips_fit = clips.iter().map(|(_, own, _)| own.hidden_size).sum::<usize>() <= width
         && clips.iter().map(|(_, own, _)| own.projection_dim).sum::<usize>() == pooled_width;
-    require!(clips.len() < 2 || clips_fit, "the CLIP encoders' widths do not fit the transformer's");
+    require!(
+        clips.len() < 2 || clips_fit,
+        "the CLIP encoders' widths do not fit the transformer's"
+    );
     let clip_tokens = clips.iter().map(|(.., length)| *length).min().unwrap_or(0);
-    let t5 = components.has("text_encoder_3").then(|| TextEncoder::t5(checkpoint, "text_encoder_3", width, plan)).transpose()?;
+    let t5 = components
+        .has("text_encoder_3")
+        .then(|| TextEncoder::t5(checkpoint, "text_encoder_3", width, plan))
+        .transpose()?;
     let clips = <[_; 2]>::try_from(clips.into_iter().map(|(clip, ..)| clip).collect::<Vec<_>>());
 
     let steps = checkpoint.default_steps().unwrap_or(28);
     Ok(Pipeline {
         architecture: components.class(),
-        defaults: Defaults { max_sequence_length: 256, extra_tokens: clip_tokens, ..Defaults::picture(config.sample_size * vae.upscale(), steps, 7.0) },
-        geometry: Geometry { most_tokens: config.pos_embed_max_size, ..Geometry::still(vae.channels(), vae.upscale(), config.patch_size) },
+        defaults: Defaults {
+            max_sequence_length: 256,
+            extra_tokens: clip_tokens,
+            ..Defaults::picture(config.sample_size * vae.upscale(), steps, 7.0)
+        },
+        geometry: Geometry {
+            most_tokens: config.pos_embed_max_size,
+            ..Geometry::still(vae.channels(), vae.upscale(), config.patch_size)
+        },
         guidance: Guidance { skippable_layers: config.num_layers, ..Guidance::default() },
         schedule: Schedule::new(Grid::Sd3, checkpoint.config("scheduler/scheduler_config.json")?)?,
         footprint: Footprint::new(config.width(), 9),
@@ -47,7 +72,9 @@ pub fn build(checkpoint: &Checkpoint, components: &Components, plan: &mut Plan) 
             Ok(clips) => Ok(Box::new(Encoders { clips, clip_tokens, t5, width })),
             Err(_) => Err("the text_encoder and text_encoder_2 components"),
         },
-        vae: components.has(VAE.name).then(|| Box::new(plan.component(VAE, |scope| Kl::new(scope, &vae))) as _),
+        vae: components
+            .has(VAE.name)
+            .then(|| Box::new(plan.component(VAE, |scope| Kl::new(scope, &vae))) as _),
     })
 }
 
@@ -64,12 +91,30 @@ impl Prompter for Encoders {
     }
 
     /// Both CLIPs side by side and padded to T5's width, then T5's rows, or zeros without it.
-    fn encode(&self, pass: Pass, prompt: &str, length: usize, warnings: &mut Vec<String>) -> Result<Conditions> {
-        let clips = self.clips.iter().map(|clip| clip.model.forward(pass, &clip.tokenize(prompt, self.clip_tokens, warnings)?.ids).computed());
+    fn encode(
+        &self,
+        pass: Pass,
+        prompt: &str,
+        length: usize,
+        warnings: &mut Vec<String>,
+    ) -> Result<Conditions> {
+        let clips = self.clips.iter().map(|clip| {
+            clip.model
+                .forward(pass, &clip.tokenize(prompt, self.clip_tokens, warnings)?.ids)
+                .computed()
+        });
         let clips = clips.collect::<Result<Vec<_>>>()?;
-        let t5 = self.t5.as_ref().map(|t5| t5.model.forward(pass, &t5.tokenize(prompt, length, warnings)?.ids).computed()).transpose()?;
+        let t5 = self
+            .t5
+            .as_ref()
+            .map(|t5| {
+                t5.model.forward(pass, &t5.tokenize(prompt, length, warnings)?.ids).computed()
+            })
+            .transpose()?;
         let join = || {
-            let both = |[one, other]: [&Tensor; 2]| Tensor::cat(&[on_host(pass, one)?, on_host(pass, other)?], 1);
+            let both = |[one, other]: [&Tensor; 2]| {
+                Tensor::cat(&[on_host(pass, one)?, on_host(pass, other)?], 1)
+            };
             let clip = both([&clips[0].penultimate, &clips[1].penultimate])?;
             let clip = clip.pad_with_zeros(1, 0, self.width - clip.dim(1)?)?;
             let t5 = match t5 {
@@ -77,7 +122,11 @@ impl Prompter for Encoders {
                 None => Tensor::zeros((length, self.width), DType::F32, &Device::Cpu)?,
             };
             let pooled = both([&clips[0].pooled, &clips[1].pooled])?.squeeze(0)?;
-            Ok([("embeds", Tensor::cat(&[clip, t5], 0)?.contiguous()?), ("pooled", pooled.contiguous()?)].into())
+            Ok([
+                ("embeds", Tensor::cat(&[clip, t5], 0)?.contiguous()?),
+                ("pooled", pooled.contiguous()?),
+            ]
+            .into())
         };
         join().computed()
     }

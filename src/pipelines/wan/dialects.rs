@@ -1,9 +1,15 @@
 //! What WAN's makers, and so musubi, ComfyUI and lightx2v, call its layers.
 
-use crate::lora::{Dialects, Original, Part::{self, Whole}};
+use crate::lora::{
+    Dialects, Original,
+    Part::{self, Whole},
+};
 use crate::weights::Entry;
 
-pub const DIALECTS: Dialects = Dialects { prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")], original };
+pub const DIALECTS: Dialects = Dialects {
+    prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")],
+    original,
+};
 
 const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
     ("condition_embedder.time_embedder.linear_1", "time_embedding.0", Whole),
@@ -35,5 +41,6 @@ const IN_BLOCKS: [(&str, &str, Part); 16] = [
 ];
 
 fn original(entry: &Entry) -> Option<Original> {
-    Original::among(&OUTSIDE_BLOCKS, entry.module()).or_else(|| Original::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
+    Original::among(&OUTSIDE_BLOCKS, entry.module())
+        .or_else(|| Original::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
 }

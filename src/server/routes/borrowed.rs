@@ -168,7 +168,9 @@ pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
         if !UNSUPPORTED.contains(&name.as_str()) {
             return Err(Failure::of_field(name, "is not a field of this route"));
         }
-        let is_known = |task: &str| ["t2i", "i2i", "ti2i", "t2v", "i2v", "ti2v"].contains(&task.to_lowercase().as_str());
+        let is_known = |task: &str| {
+            ["t2i", "i2i", "ti2i", "t2v", "i2v", "ti2v"].contains(&task.to_lowercase().as_str())
+        };
         let is_our_task = name == "task_type" && value.as_str().is_some_and(is_known);
         if !asks_for_nothing(value) && !is_our_task {
             return Err(Failure::of_field(name, "is not supported"));
@@ -201,10 +203,16 @@ pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
 
 /// Returns the classifier-free scale and the embedded one. Most families have only the first, which
 /// clients name either way, often with 1 in the other field.
-pub fn guidance(pipeline: &Pipeline, guidance_scale: Option<f64>, true_cfg_scale: Option<f64>) -> Result<(Option<f64>, Option<f64>), Failure> {
+pub fn guidance(
+    pipeline: &Pipeline,
+    guidance_scale: Option<f64>,
+    true_cfg_scale: Option<f64>,
+) -> Result<(Option<f64>, Option<f64>), Failure> {
     match (guidance_scale, true_cfg_scale) {
         // As in diffusers, schnell sets it aside.
-        _ if pipeline.guidance.is_usually_embedded => Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale))),
+        _ if pipeline.guidance.is_usually_embedded => {
+            Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale)))
+        }
         (Some(one), Some(other)) if one != other && one.min(other) > 1.0 => Err(Failure::of_field(
             "true_cfg_scale",
             "disagrees with guidance_scale, which for this model is the same thing",
@@ -217,7 +225,8 @@ pub fn guidance(pipeline: &Pipeline, guidance_scale: Option<f64>, true_cfg_scale
 /// As in SGLang, `width` and `height` win over `size`.
 pub fn sized(mut fields: Fields, size: Option<&str>) -> Result<Fields, Failure> {
     if let Some(size) = size.filter(|&size| size != "auto") {
-        let (width, height) = parse_size(size).map_err(|_| Failure::of_field("size", "must be auto or WIDTHxHEIGHT"))?;
+        let (width, height) = parse_size(size)
+            .map_err(|_| Failure::of_field("size", "must be auto or WIDTHxHEIGHT"))?;
         fields.width.get_or_insert(width);
         fields.height.get_or_insert(height);
     }

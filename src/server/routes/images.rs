@@ -25,8 +25,8 @@ use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
 use crate::rollout::request::Keep;
 use crate::rollout::{Array, Pictures, Request, picture};
-use crate::server::form::{self, Form};
 use crate::server::body::{self, Fields, Named, Query};
+use crate::server::form::{self, Form};
 use crate::server::{App, Failure, Shared, off_thread};
 
 const MOST_PARTIAL_IMAGES: usize = 3;
@@ -155,7 +155,8 @@ impl ImageRequest {
             Some(super::borrowed::Seeds::Each(seeds)) => Some(seeds.len().max(1)),
             _ => None,
         };
-        let mut fields = sized(self.fields(app, self.n.or(listed).unwrap_or(1))?, self.size.as_deref())?;
+        let mut fields =
+            sized(self.fields(app, self.n.or(listed).unwrap_or(1))?, self.size.as_deref())?;
         fields.frames.get_or_insert(1);
         fields.keep = Some(Keep::Positions(Vec::new()));
         Ok(Request { fields, ..Request::default() })
@@ -165,8 +166,6 @@ impl ImageRequest {
         self.stream == Some(true)
     }
 }
-
-
 
 async fn make(
     app: &App,
@@ -206,15 +205,27 @@ pub async fn generations(
         (status = "default", body = Failure),
     ),
 )]
-pub async fn edits(State(app): Shared, headers: HeaderMap, Form { fields: body, files, room: _room }: Form<ImageRequest>) -> Result<Response, Failure> {
+pub async fn edits(
+    State(app): Shared,
+    headers: HeaderMap,
+    Form { fields: body, files, room: _room }: Form<ImageRequest>,
+) -> Result<Response, Failure> {
     if files.is_empty() {
         return Err(Failure::of_field("image", "is required"));
     }
-    let request = form::attach(&app, body.request(&app)?, files).await.map_err(|failure| failure.among(&NAMES))?;
+    let request = form::attach(&app, body.request(&app)?, files)
+        .await
+        .map_err(|failure| failure.among(&NAMES))?;
     reply(app, &headers, &body, request, "image_edit").await
 }
 
-async fn reply(app: Arc<App>, headers: &HeaderMap, body: &ImageRequest, request: Request, events: &'static str) -> Result<Response, Failure> {
+async fn reply(
+    app: Arc<App>,
+    headers: &HeaderMap,
+    body: &ImageRequest,
+    request: Request,
+    events: &'static str,
+) -> Result<Response, Failure> {
     let (name, start) = (body.output_format.unwrap_or(OutputFormat::Png), Instant::now());
     let encoding =
         Encoding { name, quality: body.output_compression.unwrap_or(JPEG_QUALITY).max(1), events };

@@ -85,7 +85,10 @@ pub fn router(app: &Arc<App>) -> Router {
         .merge(control)
         .route_layer(key());
     // Any page may show a picture or a video whose URL it has been given.
-    let pictures = OpenApiRouter::new().routes(routes!(images::content)).routes(routes!(videos::content)).route_layer(key());
+    let pictures = OpenApiRouter::new()
+        .routes(routes!(images::content))
+        .routes(routes!(videos::content))
+        .route_layer(key());
 
     let info = InfoBuilder::new().title("rollflow").version(env!("CARGO_PKG_VERSION"));
     let bearer = ComponentsBuilder::new()

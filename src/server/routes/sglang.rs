@@ -190,7 +190,8 @@ impl Reply {
     fn picture(&self, row: usize) -> Result<Packed> {
         let clip = self.trajectory.required("pixels")?.at(&[row]);
         let values = clip.values();
-        let planes: Vec<f32> = (0..3).flat_map(|channel| values[channel..].iter().step_by(3).copied()).collect();
+        let planes: Vec<f32> =
+            (0..3).flat_map(|channel| values[channel..].iter().step_by(3).copied()).collect();
         let is_video = self.trajectory.required("latents")?.shape().len() > 5;
         floats(&[&[3], &clip.shape[usize::from(!is_video)..3]].concat(), &planes)
     }
@@ -230,15 +231,31 @@ impl Reply {
             if !side.is_given(&self.trajectory.tensors) {
                 return Ok(Packed::Nil);
             }
-            let names = [("encoder_hidden_states", "embeds"), ("pooled_projections", "pooled"), ("encoder_hidden_states_mask", "mask")];
-            let present = names.into_iter().filter_map(|(theirs, ours)| Some((theirs, self.trajectory.tensor(&side.tensor(ours))?.at(&[0]))));
-            present.map(|(name, own)| Ok((name, floats(own.shape, &own.values())?))).collect::<Result<Vec<_>>>().map(map)
+            let names = [
+                ("encoder_hidden_states", "embeds"),
+                ("pooled_projections", "pooled"),
+                ("encoder_hidden_states_mask", "mask"),
+            ];
+            let present = names.into_iter().filter_map(|(theirs, ours)| {
+                Some((theirs, self.trajectory.tensor(&side.tensor(ours))?.at(&[0])))
+            });
+            present
+                .map(|(name, own)| Ok((name, floats(own.shape, &own.values())?)))
+                .collect::<Result<Vec<_>>>()
+                .map(map)
         };
         Ok(map([
             ("image_kwargs", map([])),
             ("pos_cond_kwargs", arguments(Side::Positive)?),
             ("neg_cond_kwargs", arguments(Side::Negative)?),
-            ("guidance", self.trajectory.header.request.embedded_guidance.map_or(Ok(Packed::Nil), |own| floats(&[1], &[own as f32]))?),
+            (
+                "guidance",
+                self.trajectory
+                    .header
+                    .request
+                    .embedded_guidance
+                    .map_or(Ok(Packed::Nil), |own| floats(&[1], &[own as f32]))?,
+            ),
         ]))
     }
 
@@ -283,6 +300,8 @@ pub async fn generate(
         .await
         .map_err(|failure| failure.among(&[("size", "width")]).among(&NAMES))?;
     let (trajectory, asides) = outcome.rolled()?;
-    let pieces = off_thread(move || Reply { body, trajectory, internals: asides.internals }.pieces()).await?;
+    let pieces =
+        off_thread(move || Reply { body, trajectory, internals: asides.internals }.pieces())
+            .await?;
     Ok(streamed(&app, "application/msgpack", pieces))
 }

@@ -41,7 +41,8 @@ fn each<T: Clone>(
 
 /// As in SGLang, a file that names no expert goes to all of them.
 fn experts(target: Option<&str>) -> Result<Experts, Failure> {
-    Experts::named(target.unwrap_or("all")).ok_or_else(|| Failure::of_field("target", "must be all, transformer or transformer_2"))
+    Experts::named(target.unwrap_or("all"))
+        .ok_or_else(|| Failure::of_field("target", "must be all, transformer or transformer_2"))
 }
 
 /// An adapter is active on all of its layers or on none.
@@ -102,7 +103,8 @@ pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
     let names = names
         .ok_or_else(|| Failure::of_field("lora_nickname", format!("must be 1 to {most} names")))?;
     let count = names.len();
-    let targets = each(body.target, "target", count)?.into_iter().map(|own| experts(own.as_deref()));
+    let targets =
+        each(body.target, "target", count)?.into_iter().map(|own| experts(own.as_deref()));
     let targets = targets.collect::<Result<Vec<_>, _>>()?;
     let scales = names.iter().cloned().zip(each(body.strength, "strength", count)?);
     let active = scales.map(|(name, scale)| Lora { name, scale: scale.unwrap_or(1.0) }).collect();
@@ -114,7 +116,9 @@ pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
     let add = app.stage(move |stager| {
         let wanted = names.iter().zip(paths).zip(targets.into_iter().zip(alphas));
         wanted
-            .filter_map(|((name, path), (experts, alpha))| Some(stager.published(name, &path?, experts, alpha, SILENT)))
+            .filter_map(|((name, path), (experts, alpha))| {
+                Some(stager.published(name, &path?, experts, alpha, SILENT))
+            })
             .collect()
     });
     activate(&app, Edit { add: add.await?, remove: None, activation: Activation::Only(active) })
@@ -189,8 +193,9 @@ pub struct Load {
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
 pub async fn load(State(app): Shared, Fields(body): Fields<Load>) -> Reply {
-    let read =
-        app.stage(move |stager| stager.published(&body.lora_name, &body.lora_path, Experts::AsNamed, None, SILENT));
+    let read = app.stage(move |stager| {
+        stager.published(&body.lora_name, &body.lora_path, Experts::AsNamed, None, SILENT)
+    });
     commit(&app, Edit { add: vec![read.await?], ..Edit::default() }).await.map(loaded)
 }
 

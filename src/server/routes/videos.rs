@@ -49,21 +49,34 @@ impl VideoRequest {
     /// Also returns the frame rate.
     fn request(&self, app: &App) -> Result<(Request, usize), Failure> {
         let pipeline = &app.service()?.pipeline;
-        let usual = pipeline.defaults.fps.ok_or_else(|| Failure::of_field("model", "makes still pictures; use /v1/images/generations"))?;
+        let usual = pipeline.defaults.fps.ok_or_else(|| {
+            Failure::of_field("model", "makes still pictures; use /v1/images/generations")
+        })?;
         if self.n == Some(0) {
             return Err(Failure::of_field("n", "must be at least 1"));
         }
-        let (mut fields, fps) = (sized(self.fields(app, self.n.unwrap_or(1))?, self.size.as_deref())?, self.fps.unwrap_or(usual));
+        let (mut fields, fps) = (
+            sized(self.fields(app, self.n.unwrap_or(1))?, self.size.as_deref())?,
+            self.fps.unwrap_or(usual),
+        );
         if let Some(seconds) = &self.seconds {
             let seconds = match seconds {
                 Seconds::Number(seconds) => Some(*seconds),
                 Seconds::Text(text) => text.trim().parse().ok(),
             };
-            let seconds = seconds.filter(|own| *own > 0.0).ok_or_else(|| Failure::of_field("seconds", "must be a number above 0"))?;
+            let seconds = seconds
+                .filter(|own| *own > 0.0)
+                .ok_or_else(|| Failure::of_field("seconds", "must be a number above 0"))?;
             let wanted = (seconds * fps as f64).round() as usize;
             let [fewer, more] = pipeline.geometry.nearest_frames(wanted);
             // Past the model's longest, the count is left for the engine to refuse.
-            let nearest = if wanted > more { wanted } else if wanted.abs_diff(fewer) < more - wanted { fewer } else { more };
+            let nearest = if wanted > more {
+                wanted
+            } else if wanted.abs_diff(fewer) < more - wanted {
+                fewer
+            } else {
+                more
+            };
             fields.frames.get_or_insert(nearest);
         }
         fields.keep = Some(Keep::Positions(Vec::new()));
@@ -75,21 +88,33 @@ fn encode(trajectory: &Trajectory, fps: usize, most_bytes: usize) -> Result<Made
     let pictures = Pictures::of(trajectory)?;
     let written = |write: &dyn Fn(&mut Vec<u8>) -> std::io::Result<()>| {
         let mut bytes = Vec::new();
-        write(&mut bytes).map(|()| Bytes::from(bytes.into_boxed_slice())).map_err(|error| failed!("cannot encode the video: {error}"))
+        write(&mut bytes)
+            .map(|()| Bytes::from(bytes.into_boxed_slice()))
+            .map_err(|error| failed!("cannot encode the video: {error}"))
     };
     let file = |row| written(&|bytes| Container::Mp4.write(pictures.frames(row), fps, bytes));
     let made = Made {
         files: (0..trajectory.rows()).map(file).collect::<Result<_>>()?,
-        thumbnail: written(&|bytes| Format::Jpeg(JPEG_QUALITY).write(&pictures.row(0), None, bytes))?,
+        thumbnail: written(&|bytes| {
+            Format::Jpeg(JPEG_QUALITY).write(&pictures.row(0), None, bytes)
+        })?,
         warnings: trajectory.header.warnings.clone(),
         weight_version: trajectory.header.provenance.weight_version.clone(),
     };
-    within_limit("bytes of video", made.bytes() as f64, "video_store_bytes", most_bytes as f64).map(|()| made)
+    within_limit("bytes of video", made.bytes() as f64, "video_store_bytes", most_bytes as f64)
+        .map(|()| made)
 }
 
-async fn make(app: &App, request: Request, fps: usize, progress: Arc<AtomicU8>) -> Result<Made, Failure> {
+async fn make(
+    app: &App,
+    request: Request,
+    fps: usize,
+    progress: Arc<AtomicU8>,
+) -> Result<Made, Failure> {
     // It is 100 only once the file is there.
-    let watcher = move |Progress { done, total, .. }: Progress| progress.store((99 * done / total) as u8, Relaxed);
+    let watcher = move |Progress { done, total, .. }: Progress| {
+        progress.store((99 * done / total) as u8, Relaxed)
+    };
     let extras = Extras { watcher: Some(Box::new(watcher)), ..Extras::default() };
     let (trajectory, _) = app.run(Order::Rollout(Cow::Owned(request), extras)).await?.rolled()?;
     let most_bytes = app.options.video_store_bytes;
@@ -100,7 +125,8 @@ fn describe(clip: &Clip) -> Value {
     let (mut card, percent) = (clip.card.clone(), clip.progress.load(Relaxed));
     let (status, percent) = match &clip.ending {
         Some((_, Ok(made))) => {
-            (card["warnings"], card["weight_version"]) = (json!(made.warnings), json!(made.weight_version));
+            (card["warnings"], card["weight_version"]) =
+                (json!(made.warnings), json!(made.weight_version));
             ("completed", 100)
         }
         Some((_, Err(failure))) => {
@@ -122,14 +148,20 @@ fn describe(clip: &Clip) -> Value {
     request_body(content((VideoRequest = "application/json"), (VideoRequest = "multipart/form-data")), description = "With a first frame as `input_reference`"),
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn create(State(app): Shared, Form { fields: body, files, room }: Form<VideoRequest>) -> Reply {
+pub async fn create(
+    State(app): Shared,
+    Form { fields: body, files, room }: Form<VideoRequest>,
+) -> Reply {
     let (request, fps) = body.request(&app)?;
-    let blame = |failure: Failure| failure.among(&[("fps", "fps"), ("image", "input_reference")]).among(&NAMES);
+    let blame = |failure: Failure| {
+        failure.among(&[("fps", "fps"), ("image", "input_reference")]).among(&NAMES)
+    };
     let mut request = form::attach(&app, request, files).await.map_err(blame)?;
     let id = format!("video_{}", unguessable_id()?);
     request.fields.id.get_or_insert(id.clone());
     let fields = app.service()?.foresee(&request).map_err(|error| blame(error.into()))?;
-    let [width, height, frames] = [fields.width, fields.height, fields.frames].map(|own| own.unwrap_or(0));
+    let [width, height, frames] =
+        [fields.width, fields.height, fields.frames].map(|own| own.unwrap_or(0));
     Container::Mp4.check(width, height, fps).map_err(|error| blame(error.into()))?;
     let card = json!({
         "id": id, "object": "video", "model": app.served_name(), "created_at": now(), "expires_at": null, "error": null,
@@ -140,7 +172,10 @@ pub async fn create(State(app): Shared, Form { fields: body, files, room }: Form
     // Locked first, so that the work cannot end before the clip is listed.
     let (mut all, progress) = (app.clips.lock(), Arc::new(AtomicU8::new(QUEUED)));
     if all.iter().filter(|clip| clip.ending.is_none()).count() >= app.options.max_queued_requests {
-        return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full of videos; try again later"));
+        return Err(Failure::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "the queue is full of videos; try again later",
+        ));
     }
     let (own_app, own_id, own_progress) = (app.clone(), id.clone(), progress.clone());
     let work = tokio::spawn(async move {
@@ -199,7 +234,12 @@ pub async fn list(State(app): Shared, Query(page): Query<Page>) -> Reply {
         Some(_) => return Err(Failure::of_field("order", "must be asc or desc")),
     };
     let first = match &page.after {
-        Some(id) => 1 + ordered.iter().position(|clip| clip.id == *id).ok_or_else(|| gone().blaming("after"))?,
+        Some(id) => {
+            1 + ordered
+                .iter()
+                .position(|clip| clip.id == *id)
+                .ok_or_else(|| gone().blaming("after"))?
+        }
         None => 0,
     };
     let shown = &ordered[first..ordered.len().min(first + page.limit.unwrap_or(20).min(100))];
@@ -222,15 +262,28 @@ pub struct Variant {
     get, path = "/v1/videos/{id}/content", params(("id" = String, Path), Variant),
     responses((status = 200, description = "The video", content_type = "video/mp4"), (status = "default", body = Failure)),
 )]
-pub async fn content(State(app): Shared, Named(id): Named, Query(query): Query<Variant>) -> Result<Response, Failure> {
+pub async fn content(
+    State(app): Shared,
+    Named(id): Named,
+    Query(query): Query<Variant>,
+) -> Result<Response, Failure> {
     let all = app.clips.lock();
     let clip = all.iter().find(|clip| clip.id == id).ok_or_else(gone)?;
-    let made = clip.made().ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, format!("the video's status is {}", describe(clip)["status"])))?;
+    let made = clip.made().ok_or_else(|| {
+        Failure::new(
+            StatusCode::NOT_FOUND,
+            format!("the video's status is {}", describe(clip)["status"]),
+        )
+    })?;
     let (media_type, file) = match query.variant.as_deref() {
         Some("thumbnail") => ("image/jpeg", Some(&made.thumbnail)),
         None | Some("video") => ("video/mp4", made.files.first()),
-        Some(number) => ("video/mp4", number.parse().ok().and_then(|number: usize| made.files.get(number))),
+        Some(number) => {
+            ("video/mp4", number.parse().ok().and_then(|number: usize| made.files.get(number)))
+        }
     };
-    let file = file.ok_or_else(|| Failure::of_field("variant", "must be video, thumbnail or a sample's number"))?;
+    let file = file.ok_or_else(|| {
+        Failure::of_field("variant", "must be video, thumbnail or a sample's number")
+    })?;
     Ok(([(header::CONTENT_TYPE, media_type)], file.clone()).into_response())
 }

@@ -76,7 +76,7 @@ pub async fn from_tensor(State(app): Shared, request: Request) -> Reply {
     // Before the body, so that one that breaks off fails its transaction. The body is read even
     // so, as a client that is still sending would not hear a refusal.
     let ticket = admit(&app);
-    let upload = body::read(request, &app, true).await?;
+    let upload = body::read(request, &app, body::Holds::JsonOrTensors).await?;
     let (ticket, _room) = (ticket?, upload.room);
     let bucket = off_thread(move || Bucket::parse(upload.bytes)).await?;
     deliver(&app, ticket, bucket.stage(&app).await?).await

@@ -28,7 +28,13 @@ impl Earlier {
         self.frames.extend(self.remembers.then_some(frame));
     }
 
-    pub fn convolve(&mut self, pass: Pass, conv: &Conv, x: Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+    pub fn convolve(
+        &mut self,
+        pass: Pass,
+        conv: &Conv,
+        x: Tensor,
+        residual: Option<&Tensor>,
+    ) -> Result<Tensor> {
         conv.following(pass, &self.frames, &x, residual).inspect(|_| self.push(x))
     }
 }
@@ -38,14 +44,23 @@ pub struct NormedConv(Norm, Conv);
 
 impl NormedConv {
     pub fn new(scope: &Scope, [norm, conv]: [&str; 2], inputs: usize, outputs: usize) -> Self {
-        Self(Norm::channels(scope.at(norm), inputs, 3), Conv::causal(scope.at(conv), inputs, outputs))
+        Self(
+            Norm::channels(scope.at(norm), inputs, 3),
+            Conv::causal(scope.at(conv), inputs, outputs),
+        )
     }
 
     fn activated(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
         over_pixels(x, |pixels| self.0.activated(pass, pixels, Activation::Silu))
     }
 
-    pub fn forward(&self, pass: Pass, x: &Tensor, earlier: &mut Earlier, residual: Option<&Tensor>) -> Result<Tensor> {
+    pub fn forward(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        earlier: &mut Earlier,
+        residual: Option<&Tensor>,
+    ) -> Result<Tensor> {
         earlier.convolve(pass, &self.1, self.activated(pass, x)?, residual)
     }
 }
@@ -61,11 +76,17 @@ impl Resnet {
         Self {
             first: NormedConv::new(scope, ["norm1", "conv1"], inputs, outputs),
             second: NormedConv::new(scope, ["norm2", "conv2"], outputs, outputs),
-            shortcut: (inputs != outputs).then(|| Linear::shaped(scope.at("conv_shortcut"), &[outputs, inputs, 1, 1, 1])),
+            shortcut: (inputs != outputs)
+                .then(|| Linear::shaped(scope.at("conv_shortcut"), &[outputs, inputs, 1, 1, 1])),
         }
     }
 
-    pub fn forward(&self, pass: Pass, mut x: Tensor, [first, second]: &mut [Earlier; 2]) -> Result<Tensor> {
+    pub fn forward(
+        &self,
+        pass: Pass,
+        mut x: Tensor,
+        [first, second]: &mut [Earlier; 2],
+    ) -> Result<Tensor> {
         let hidden = self.second.activated(pass, &self.first.forward(pass, &x, first, None)?)?;
         if let Some(shortcut) = &self.shortcut {
             x = over_pixels(&x, |pixels| shortcut.forward(pass, pixels))?;
@@ -93,11 +114,21 @@ impl Middle {
         }
     }
 
-    pub fn forward(&self, pass: Pass, x: Tensor, earlier: &mut [[Earlier; 2]; 2]) -> Result<Tensor> {
+    pub fn forward(
+        &self,
+        pass: Pass,
+        x: Tensor,
+        earlier: &mut [[Earlier; 2]; 2],
+    ) -> Result<Tensor> {
         let x = over_pixels(&self.resnets[0].forward(pass, x, &mut earlier[0])?, |pixels| {
             let (rows, width) = pixels.dims2()?;
             let parts = self.qkv.forward(pass, &self.norm.forward(pass, pixels)?)?.chunk(3, 1)?;
-            let stream = Stream { query: Some(&parts[0]), key: &parts[1], value: &parts[2], spans: &[Span::from(0..rows)] };
+            let stream = Stream {
+                query: Some(&parts[0]),
+                key: &parts[1],
+                value: &parts[2],
+                spans: &[Span::from(0..rows)],
+            };
             let mixed = pass.kernels.attention(&[stream], Attention::new(1, width))?;
             self.out.added_to(pass, &mixed[0], Rows::each(pixels), None)
         })?;

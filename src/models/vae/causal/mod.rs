@@ -57,18 +57,37 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        check_sizes(8, &[("the length of dim_mult", self.dim_mult.len()), ("patch_size", self.patch())])?;
-        check_sizes(MOST_LAYERS, &[("z_dim", self.z_dim), ("num_res_blocks", self.num_res_blocks)])?;
-        check_sizes(MOST_FEATURES, &[("base_dim", self.base_dim), ("decoder_base_dim", self.decoder_base())])?;
+        check_sizes(
+            8,
+            &[("the length of dim_mult", self.dim_mult.len()), ("patch_size", self.patch())],
+        )?;
+        check_sizes(
+            MOST_LAYERS,
+            &[("z_dim", self.z_dim), ("num_res_blocks", self.num_res_blocks)],
+        )?;
+        check_sizes(
+            MOST_FEATURES,
+            &[("base_dim", self.base_dim), ("decoder_base_dim", self.decoder_base())],
+        )?;
         self.dim_mult.iter().try_for_each(|&own| check_sizes(MOST_LAYERS, &[("dim_mult", own)]))?;
         let doubles_or_stays = |pair: &[usize]| pair[1] == pair[0] || pair[1] == 2 * pair[0];
         let widths = [&[1], self.dim_mult.as_slice()].concat();
-        require!(widths.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1, "dim_mult must start at 1, and then double or stay");
+        require!(
+            widths.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1,
+            "dim_mult must start at 1, and then double or stay"
+        );
         require!(self.decoder_base().is_multiple_of(2), "the decoder's width must be even");
-        require!(self.temperal_downsample.len() + 1 == self.dim_mult.len(), "temperal_downsample must be one shorter than dim_mult");
+        require!(
+            self.temperal_downsample.len() + 1 == self.dim_mult.len(),
+            "temperal_downsample must be one shorter than dim_mult"
+        );
         require!(self.attn_scales.is_empty(), "attn_scales is not supported");
-        let are_whole = self.latents_mean.len() == self.z_dim && self.latents_std.len() == self.z_dim;
-        require!(are_whole && self.latents_std.iter().all(|&std| std > 0.0), "latents_mean and latents_std must have z_dim values, the latter above 0");
+        let are_whole =
+            self.latents_mean.len() == self.z_dim && self.latents_std.len() == self.z_dim;
+        require!(
+            are_whole && self.latents_std.iter().all(|&std| std > 0.0),
+            "latents_mean and latents_std must have z_dim values, the latter above 0"
+        );
         Ok(())
     }
 }
@@ -105,7 +124,12 @@ impl Passage {
         // A single frame has no successor, so nothing of it is kept.
         let earlier = || Earlier::new(frames > 1);
         let levels = (0..levels).map(|_| Memory::new(earlier())).collect();
-        Self { input: earlier(), middle: [(); 2].map(|()| [earlier(), earlier()]), levels, output: earlier() }
+        Self {
+            input: earlier(),
+            middle: [(); 2].map(|()| [earlier(), earlier()]),
+            levels,
+            output: earlier(),
+        }
     }
 }
 
@@ -115,16 +139,25 @@ impl Causal {
         let pointwise = |name, width| Linear::shaped(scope.at(name), &[width, width, 1, 1, 1]);
         let (encoder, decoder) = (scope.at("encoder"), scope.at("decoder"));
         let deepest = config.dim_mult[config.dim_mult.len() - 1];
-        let (encoder_width, decoder_width) = (deepest * config.base_dim, deepest * config.decoder_base());
+        let (encoder_width, decoder_width) =
+            (deepest * config.base_dim, deepest * config.decoder_base());
         Self {
             config: config.clone(),
             is_video,
-            normalisation: Normalisation { scales: config.latents_std.clone(), shifts: config.latents_mean.clone() },
+            normalisation: Normalisation {
+                scales: config.latents_std.clone(),
+                shifts: config.latents_mean.clone(),
+            },
             encoder: Half {
                 input: Conv::causal(encoder.at("conv_in"), pixel, config.base_dim),
                 levels: Falling::levels(&encoder.at("down_blocks"), config),
                 middle: Middle::new(&encoder.at("mid_block"), encoder_width),
-                output: NormedConv::new(&encoder, ["norm_out", "conv_out"], encoder_width, 2 * latent),
+                output: NormedConv::new(
+                    &encoder,
+                    ["norm_out", "conv_out"],
+                    encoder_width,
+                    2 * latent,
+                ),
             },
             quant: pointwise("quant_conv", 2 * latent),
             post_quant: pointwise("post_quant_conv", latent),
@@ -132,13 +165,23 @@ impl Causal {
                 input: Conv::causal(decoder.at("conv_in"), latent, decoder_width),
                 middle: Middle::new(&decoder.at("mid_block"), decoder_width),
                 levels: Rising::levels(&decoder.at("up_blocks"), config),
-                output: NormedConv::new(&decoder, ["norm_out", "conv_out"], config.decoder_base(), pixel),
+                output: NormedConv::new(
+                    &decoder,
+                    ["norm_out", "conv_out"],
+                    config.decoder_base(),
+                    pixel,
+                ),
             },
         }
     }
 
     /// Takes a frame in. Once in every few, a latent frame comes out.
-    fn encode_frame(&self, pass: Pass, frame: &Tensor, passage: &mut Passage) -> Result<Option<Tensor>> {
+    fn encode_frame(
+        &self,
+        pass: Pass,
+        frame: &Tensor,
+        passage: &mut Passage,
+    ) -> Result<Option<Tensor>> {
         let mut x = passage.input.convolve(pass, &self.encoder.input, frame.clone(), None)?;
         for (level, memory) in self.encoder.levels.iter().zip(&mut passage.levels) {
             let Some(next) = level.forward(pass, x, memory)? else { return Ok(None) };
@@ -166,20 +209,29 @@ impl Decoding<'_> {
         while let Some((done, x)) = waiting.pop() {
             match done {
                 None => {
-                    let x = over_pixels(&pass.kernels.upload(&x)?, |pixels| vae.post_quant.forward(pass, pixels))?;
+                    let x = over_pixels(&pass.kernels.upload(&x)?, |pixels| {
+                        vae.post_quant.forward(pass, pixels)
+                    })?;
                     let x = passage.input.convolve(pass, &decoder.input, x, None)?;
                     waiting.push((Some(0), decoder.middle.forward(pass, x, &mut passage.middle)?));
                 }
                 Some(done) if done < decoder.levels.len() => {
-                    let frames = decoder.levels[done].forward(pass, x, &mut passage.levels[done])?;
+                    let frames =
+                        decoder.levels[done].forward(pass, x, &mut passage.levels[done])?;
                     waiting.extend(frames.into_iter().rev().map(|frame| (Some(done + 1), frame)));
                 }
                 Some(_) => {
                     let patches = decoder.output.forward(pass, &x, &mut passage.output, None)?;
                     let ((height, width, _), side) = (patches.dims3()?, vae.config.patch());
                     // Within a patch, columns come before rows.
-                    let split = patches.reshape((height, width, 3, side, side))?.permute((0, 4, 1, 3, 2))?;
-                    return pass.kernels.activations(&split)?.reshape((height * side, width * side, 3)).map(Some);
+                    let split = patches
+                        .reshape((height, width, 3, side, side))?
+                        .permute((0, 4, 1, 3, 2))?;
+                    return pass
+                        .kernels
+                        .activations(&split)?
+                        .reshape((height * side, width * side, 3))
+                        .map(Some);
                 }
             }
         }
@@ -191,7 +243,10 @@ impl Autoencoder for Causal {
     fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor) -> Result<Frames<'a>> {
         let latent = if self.is_video { latent.clone() } else { latent.unsqueeze(1)? };
         let raw = self.normalisation.to_raw(&latent)?.permute((1, 2, 3, 0))?;
-        let waiting = (0..raw.dim(0)?).rev().map(|frame| Ok((None, raw.get(frame)?))).collect::<Result<Vec<_>>>()?;
+        let waiting = (0..raw.dim(0)?)
+            .rev()
+            .map(|frame| Ok((None, raw.get(frame)?)))
+            .collect::<Result<Vec<_>>>()?;
         let passage = Passage::new(self.decoder.levels.len(), waiting.len());
         let mut decoding = Decoding { vae: self, pass, passage, waiting };
         Ok(Box::new(std::iter::from_fn(move || decoding.next_frame().transpose())))
@@ -201,10 +256,15 @@ impl Autoencoder for Causal {
         let ((height, width, _), side) = (picture.dims3()?, self.config.patch());
         let split = picture.reshape((height / side, side, width / side, side, 3))?;
         let first = split.permute((0, 2, 4, 3, 1))?.flatten_from(2)?;
-        let (first, grey) = (pass.kernels.upload(&first)?, pass.kernels.upload(&first.zeros_like()?)?);
+        let (first, grey) =
+            (pass.kernels.upload(&first)?, pass.kernels.upload(&first.zeros_like()?)?);
         let (mut passage, mut raw) = (Passage::new(self.encoder.levels.len(), frames), Vec::new());
         for frame in 0..frames {
-            raw.extend(self.encode_frame(pass, if frame == 0 { &first } else { &grey }, &mut passage)?);
+            raw.extend(self.encode_frame(
+                pass,
+                if frame == 0 { &first } else { &grey },
+                &mut passage,
+            )?);
         }
         let latent = self.normalisation.to_latent(&Tensor::stack(&raw, 1)?)?;
         if self.is_video { Ok(latent) } else { latent.squeeze(1) }
@@ -225,6 +285,16 @@ impl Autoencoder for Causal {
 }
 
 /// A level's residual blocks, which `scope` numbers from `first`.
-fn resnets(scope: &Scope, first: usize, count: usize, inputs: usize, outputs: usize) -> Vec<Resnet> {
-    (0..count).map(|at| Resnet::new(&scope.at(first + at), if at == 0 { inputs } else { outputs }, outputs)).collect()
+fn resnets(
+    scope: &Scope,
+    first: usize,
+    count: usize,
+    inputs: usize,
+    outputs: usize,
+) -> Vec<Resnet> {
+    (0..count)
+        .map(|at| {
+            Resnet::new(&scope.at(first + at), if at == 0 { inputs } else { outputs }, outputs)
+        })
+        .collect()
 }

@@ -70,14 +70,20 @@ impl Falling {
             let inputs = std::mem::replace(&mut inputs, width);
             // Without shortcuts, all levels' parts are numbered in one list.
             let (resnets, sampler) = match (config.is_residual, index * (count + 1)) {
-                (true, _) => (resnets(&scope.at(index).at("resnets"), 0, count, inputs, width), scope.at(index).at("downsampler")),
-                (false, first) => (resnets(scope, first, count, inputs, width), scope.at(first + count)),
+                (true, _) => (
+                    resnets(&scope.at(index).at("resnets"), 0, count, inputs, width),
+                    scope.at(index).at("downsampler"),
+                ),
+                (false, first) => {
+                    (resnets(scope, first, count, inputs, width), scope.at(first + count))
+                }
             };
             let halves_time = config.temperal_downsample.get(index);
             Self {
                 resnets,
                 in_space: halves_time.map(|_| Conv::new(sampler.at("resample.1"), width, width)),
-                in_time: (halves_time == Some(&true)).then(|| Linear::shaped(sampler.at("time_conv"), &[width, width, 3, 1, 1])),
+                in_time: (halves_time == Some(&true))
+                    .then(|| Linear::shaped(sampler.at("time_conv"), &[width, width, 3, 1, 1])),
                 has_shortcut: config.is_residual,
             }
         };
@@ -103,17 +109,27 @@ impl Falling {
         }
         let Some(input) = input else { return Ok(Some(x)) };
         let frames = [memory.unpaired.take(), Some(input)];
-        add(pass, &x, &self.averaged(pass, &frames.iter().flatten().collect::<Vec<_>>(), &x)?).map(Some)
+        add(pass, &x, &self.averaged(pass, &frames.iter().flatten().collect::<Vec<_>>(), &x)?)
+            .map(Some)
     }
 
     /// Moves each cell of pixels and frames into channels, and averages runs of those.
     fn averaged(&self, pass: Pass, frames: &[&Tensor], like: &Tensor) -> Result<Tensor> {
-        let ((height, width, channels), count) = (like.dims3()?, 1 + usize::from(self.in_time.is_some()));
-        let side = frames[0].dim(0)? / height;
-        let cells = side_by_side(pass, frames, count)?.reshape((height, side, width, side, count, ()))?;
-        let runs = pass.kernels.activations(&cells.permute((0, 2, 5, 4, 1, 3))?)?.reshape((height, width, channels, ()))?;
+        let ((height, width, channels), count) =
+            (like.dims3()?, 1 + usize::from(self.in_time.is_some()));
+        let (side, inputs) = (frames[0].dim(0)? / height, frames[0].dim(2)?);
+        let cells =
+            side_by_side(pass, frames, count)?.reshape((height, side, width, side, count, inputs))?;
+        let runs = pass.kernels.activations(&cells.permute((0, 2, 5, 4, 1, 3))?)?.reshape((
+            height,
+            width,
+            channels,
+            (),
+        ))?;
         let length = runs.dim(3)?;
-        let share = |at: usize| pass.kernels.affine(&runs.narrow(3, at, 1)?.squeeze(3)?, (length as f32).recip(), 0.0);
+        let share = |at: usize| {
+            pass.kernels.affine(&runs.narrow(3, at, 1)?.squeeze(3)?, (length as f32).recip(), 0.0)
+        };
         (1..length).try_fold(share(0)?, |sum, at| add(pass, &sum, &share(at)?))
     }
 }
@@ -131,13 +147,15 @@ impl Rising {
         let widths = config.dim_mult.iter().rev().map(|multiple| multiple * config.decoder_base());
         let mut inputs = widths.clone().next().unwrap_or(0);
         let level = |(index, width): (usize, usize)| {
-            let (scope, doubles_time) = (scope.at(index), config.temperal_downsample.iter().rev().nth(index));
+            let (scope, doubles_time) =
+                (scope.at(index), config.temperal_downsample.iter().rev().nth(index));
             let sampler = scope.at(if config.is_residual { "upsampler" } else { "upsamplers.0" });
             let outputs = if config.is_residual { width } else { width / 2 };
             let inputs = std::mem::replace(&mut inputs, outputs);
             Self {
                 resnets: resnets(&scope.at("resnets"), 0, config.num_res_blocks + 1, inputs, width),
-                in_time: (doubles_time == Some(&true)).then(|| Linear::shaped(sampler.at("time_conv"), &[2 * width, width, 3, 1, 1])),
+                in_time: (doubles_time == Some(&true))
+                    .then(|| Linear::shaped(sampler.at("time_conv"), &[2 * width, width, 3, 1, 1])),
                 in_space: doubles_time.map(|_| Conv::new(sampler.at("resample.1"), width, outputs)),
                 has_shortcut: config.is_residual && doubles_time.is_some(),
             }
@@ -153,7 +171,10 @@ impl Rising {
             Some(layer) => {
                 let both = convolve_in_time(pass, layer, &memory.time, &x)?;
                 memory.time.push(x);
-                both.chunk(2, 2)?.iter().map(|half| pass.kernels.activations(half)).collect::<Result<_>>()?
+                both.chunk(2, 2)?
+                    .iter()
+                    .map(|half| pass.kernels.activations(half))
+                    .collect::<Result<_>>()?
             }
             None => vec![x],
         };
@@ -170,10 +191,23 @@ impl Rising {
 }
 
 /// Repeats channels until they fill a cell of `count` frames of 2×2 pixels, and returns one frame.
-fn repeated(pass: Pass, x: &Tensor, channels: usize, number: usize, count: usize) -> Result<Tensor> {
+fn repeated(
+    pass: Pass,
+    x: &Tensor,
+    channels: usize,
+    number: usize,
+    count: usize,
+) -> Result<Tensor> {
     let (height, width, inputs) = x.dims3()?;
     let repeats = channels * count * 4 / inputs;
-    let filled = pass.kernels.activations(&x.unsqueeze(3)?.broadcast_as((height, width, inputs, repeats))?)?;
-    let cell = filled.reshape((height, width, channels, count, 2, 2))?.narrow(3, number, 1)?.squeeze(3)?;
-    pass.kernels.activations(&cell.permute((0, 3, 1, 4, 2))?)?.reshape((2 * height, 2 * width, channels))
+    let filled = pass
+        .kernels
+        .activations(&x.unsqueeze(3)?.broadcast_as((height, width, inputs, repeats))?)?;
+    let cell =
+        filled.reshape((height, width, channels, count, 2, 2))?.narrow(3, number, 1)?.squeeze(3)?;
+    pass.kernels.activations(&cell.permute((0, 3, 1, 4, 2))?)?.reshape((
+        2 * height,
+        2 * width,
+        channels,
+    ))
 }
