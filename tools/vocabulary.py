@@ -1,4 +1,4 @@
-"""Writes CLIP tokenizers the way SD3 publishes its own: no tokenizer.json."""
+"""Writes CLIP's and Qwen's tokenizers as SD3 and Qwen-Image publish theirs: no tokenizer.json."""
 
 import json
 from collections.abc import Iterable
@@ -10,11 +10,27 @@ BOS = "<|startoftext|>"
 EOS = "<|endoftext|>"
 
 
-def learn_merges(words: Iterable[str]) -> list[tuple[str, str]]:
+# Qwen3's, in order, after its ordinary tokens. Only the markers are special.
+QWEN_MARKERS = (
+    "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start "
+    "quad_end vision_start vision_end vision_pad image_pad video_pad"
+)
+QWEN_TAGS = (
+    "<tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> "
+    "<|repo_name|> <|file_sep|> <tool_response> </tool_response> <think> </think>"
+)
+# What Qwen3's own template makes of one turn without thinking.
+QWEN_CHAT = (
+    "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
+)
+
+
+def learn_merges(words: Iterable[str], ending: str = "</w>") -> list[tuple[str, str]]:
     """Returns byte-pair merges under which each word is one token."""
     merges: list[tuple[str, str]] = []
     for word in words:
-        pieces = [*word[:-1], word[-1] + "</w>"]
+        pieces = [*word[:-1], word[-1] + ending]
         while len(pieces) > 1:
             pairs = list(zip(pieces, pieces[1:], strict=False))
             known = [pair for pair in pairs if pair in merges]
@@ -49,8 +65,39 @@ def write_clip_files(folder: Path, merges: list[tuple[str, str]], length: int, p
         "tokenizer_class": "CLIPTokenizer",
         "unk_token": EOS,
     }
+    write_files(folder, ids, merges, config)
+    return len(ids)
+
+
+def write_qwen_tokenizer(folder: Path, words: list[str]) -> int:
+    """Writes a tokenizer that falls back to bytes outside `words`; returns its size."""
+    merges = learn_merges([*words, *("Ġ" + word for word in words)], ending="")
+    tokens = [*sorted(ByteLevel.alphabet()), *map("".join, merges)]
+    return write_qwen_files(folder, list(dict.fromkeys(tokens)), merges)
+
+
+def write_qwen_files(folder: Path, tokens: list[str], merges: list[tuple[str, str]]) -> int:
+    markers = [f"<|{name}|>" for name in QWEN_MARKERS.split()]
+    added = {
+        str(number): {"content": token, "normalized": False, "special": token in markers}
+        for number, token in enumerate(markers + QWEN_TAGS.split(), len(tokens))
+    }
+    config = {
+        "added_tokens_decoder": added,
+        "chat_template": QWEN_CHAT,
+        "eos_token": "<|im_end|>",
+        "pad_token": EOS,
+        "tokenizer_class": "Qwen2Tokenizer",
+        "unk_token": None,
+    }
+    write_files(folder, {token: number for number, token in enumerate(tokens)}, merges, config)
+    return len(tokens) + len(added)
+
+
+def write_files(
+    folder: Path, ids: dict[str, int], merges: list[tuple[str, str]], config: object
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "vocab.json").write_text(json.dumps(ids) + "\n")
     (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in merges))
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
-    return len(ids)

@@ -15,7 +15,7 @@ fn full_size(model: &str, plan: &mut Plan) -> Pipeline {
 #[test]
 fn full_size_names_and_shapes_are_those_of_the_reference_models() {
     let models: Vec<_> = std::fs::read_dir(testing::record("published")).unwrap().collect();
-    assert_eq!(models.len(), 14);
+    assert_eq!(models.len(), 15);
     for model in models.into_iter().map(|own| own.unwrap().file_name().into_string().unwrap()) {
         let mut plan = Plan::default();
         let has_coefficients = full_size(&model, &mut plan).calibration.is_some();

@@ -1,4 +1,4 @@
-"""Rewrites tests/records from the reference libraries: python -m tools.records CLIP_TOKENIZERS"""
+"""Rewrites tests/records from the reference libraries: python -m tools.records TOKENIZERS"""
 
 import argparse
 import shutil
@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from tools.records import published, sampling, text, twins
+from tools.records import cases, published, sampling, text, twins
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("clip_tokenizers", type=Path, help="a folder from tools.clip_tokenizers")
+parser.add_argument("tokenizers", type=Path, help="a folder from tools.tokenizers")
 args = parser.parse_args()
 
 out = Path(__file__).parents[2] / "tests/records"
@@ -17,5 +17,6 @@ shutil.rmtree(out, ignore_errors=True)
 torch.set_grad_enabled(False)
 published.record(out / "published")
 sampling.record(out)
-text.record(out, args.clip_tokenizers)
-twins.record(out / "twins")
+text.record(out, args.tokenizers)
+for name in twins.NAMES:
+    cases.record(name)

@@ -1,112 +1,48 @@
-"""The published SD3 configurations, and the tensors of the reference models that they describe."""
+"""The files of the published checkpoints, and the tensors of the reference models in them."""
 
+import copy
 import re
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
 import transformers
 
 from tools.records.files import write_json
+from tools.records.models import MODELS, Config, Model
 
-Config = dict[str, Any]
+TOKENIZERS = {"clip": "CLIPTokenizer", "qwen": "Qwen2Tokenizer", "t5": "T5TokenizerFast"}
 
-CLIP_L: Config = {
-    "architectures": ["CLIPTextModelWithProjection"],
-    "model_type": "clip_text_model",
-    "bos_token_id": 0,
-    "pad_token_id": 1,
-    "eos_token_id": 2,
-    "hidden_act": "quick_gelu",
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "layer_norm_eps": 1e-5,
-    "max_position_embeddings": 77,
-    "num_attention_heads": 12,
-    "num_hidden_layers": 12,
-    "projection_dim": 768,
-    "vocab_size": 49408,
-}
-CLIP_G: Config = CLIP_L | {
-    "hidden_act": "gelu",
-    "hidden_size": 1280,
-    "intermediate_size": 5120,
-    "num_attention_heads": 20,
-    "num_hidden_layers": 32,
-    "projection_dim": 1280,
-}
-T5_XXL: Config = {
-    "architectures": ["T5EncoderModel"],
-    "model_type": "t5",
-    "d_ff": 10240,
-    "d_kv": 64,
-    "d_model": 4096,
-    "feed_forward_proj": "gated-gelu",
-    "layer_norm_epsilon": 1e-6,
-    "num_heads": 64,
-    "num_layers": 24,
-    "relative_attention_max_distance": 128,
-    "relative_attention_num_buckets": 32,
-    "tie_word_embeddings": False,
-    "vocab_size": 32128,
-}
-VAE: Config = {
-    "_class_name": "AutoencoderKL",
-    "act_fn": "silu",
-    "block_out_channels": [128, 256, 512, 512],
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-    "latent_channels": 16,
-    "layers_per_block": 2,
-    "norm_num_groups": 32,
-    "sample_size": 1024,
-    "scaling_factor": 1.5305,
-    "shift_factor": 0.0609,
-    "use_post_quant_conv": False,
-    "use_quant_conv": False,
-}
-SD3_MEDIUM: Config = {
-    "_class_name": "SD3Transformer2DModel",
-    "attention_head_dim": 64,
-    "caption_projection_dim": 1536,
-    "in_channels": 16,
-    "joint_attention_dim": 4096,
-    "num_attention_heads": 24,
-    "num_layers": 24,
-    "out_channels": 16,
-    "patch_size": 2,
-    "pooled_projection_dim": 2048,
-    "pos_embed_max_size": 192,
-    "sample_size": 128,
-}
-TRANSFORMERS: dict[str, Config] = {
-    "sd3-medium": SD3_MEDIUM,
-    "sd3.5-medium": SD3_MEDIUM
-    | {"qk_norm": "rms_norm", "pos_embed_max_size": 384, "dual_attention_layers": list(range(13))},
-    "sd3.5-large": SD3_MEDIUM
-    | {
-        "qk_norm": "rms_norm",
-        "caption_projection_dim": 2432,
-        "num_attention_heads": 38,
-        "num_layers": 38,
-    },
-}
-SCHEDULER: Config = {
-    "_class_name": "FlowMatchEulerDiscreteScheduler",
-    "num_train_timesteps": 1000,
-    "shift": 3.0,
+# Enough of a tokenizer.json for a pipeline to be built. CLIP's is the demo's.
+QWEN_TOKENS = {"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2}
+STAND_INS: dict[str, Config] = {
+    "qwen": {"vocab": QWEN_TOKENS, "merges": []},
+    "t5": {"type": "Unigram", "unk_id": 0, "vocab": [["<pad>", 0], ["</s>", 0]]},
 }
 
 
-def components(model: str) -> dict[str, Config]:
+def tokenizers(model: Model) -> dict[str, str]:
+    """Each tokenizer's folder and kind."""
     return {
-        "text_encoder": CLIP_L,
-        "text_encoder_2": CLIP_G,
-        "text_encoder_3": T5_XXL,
-        "transformer": TRANSFORMERS[model],
-        "vae": VAE,
+        name.replace("text_encoder", "tokenizer"): kind
+        for name, config in model.components.items()
+        for kind in TOKENIZERS
+        if kind in config.get("model_type", "")
     }
+
+
+def configurations(model: Model) -> dict[str, Config]:
+    """By file name."""
+    index = {"_class_name": model.pipeline, **model.settings}
+    for name, config in (model.components | {"scheduler": model.scheduler}).items():
+        ours = "_class_name" in config
+        kind = config["_class_name"] if ours else config["architectures"][0]
+        index[name] = ["diffusers" if ours else "transformers", kind]
+    index |= {name: ["transformers", TOKENIZERS[kind]] for name, kind in tokenizers(model).items()}
+    if model.pipeline == "StableDiffusion3Pipeline" and "text_encoder_3" not in index:
+        index["text_encoder_3"] = index["tokenizer_3"] = [None, None]
+    files = {f"{name}/config.json": config for name, config in model.components.items()}
+    return files | {"model_index.json": index, "scheduler/scheduler_config.json": model.scheduler}
 
 
 def stored_shapes(config: Config) -> dict[str, list[int]]:
@@ -116,9 +52,18 @@ def stored_shapes(config: Config) -> dict[str, list[int]]:
             model = getattr(diffusers, config["_class_name"]).from_config(config)
         else:
             kind = getattr(transformers, config["architectures"][0])
-            model = kind(kind.config_class.from_dict(dict(config)))
-    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-    shapes.pop("encoder.embed_tokens.weight", None)  # Tied to shared.weight, and not saved.
+            model = kind(kind.config_class.from_dict(copy.deepcopy(config)))
+    shapes = {}
+    for name, tensor in model.state_dict().items():
+        # The files are older than transformers' present names.
+        name = name.replace("model.visual.", "visual.").replace("language_model.", "")
+        if config.get("architectures") == ["CLIPTextModel"]:
+            name = "text_model." + name.removeprefix("text_model.")
+        shapes[name] = list(tensor.shape)
+    # Tied weights are not saved.
+    shapes.pop("encoder.embed_tokens.weight", None)
+    if config.get("tie_word_embeddings"):
+        del shapes["lm_head.weight"]
     return shapes
 
 
@@ -137,9 +82,12 @@ def fold(shapes: dict[str, list[int]]) -> dict[str, list[tuple[list[int], list[i
 
 
 def record(out: Path) -> None:
-    for model in TRANSFORMERS:
-        configs = components(model)
-        for name, config in configs.items():
-            write_json(out / model / f"{name}.json", config)
-        shapes = {name: fold(stored_shapes(config)) for name, config in configs.items()}
-        write_json(out / model / "shapes.json", shapes, depth=2)
+    for name, model in MODELS.items():
+        files: Config = dict(configurations(model))
+        for folder, kind in tokenizers(model).items():
+            if kind in STAND_INS:
+                files[f"{folder}/tokenizer.json"] = {"added_tokens": [], "model": STAND_INS[kind]}
+                files |= {f"{folder}/tokenizer_config.json": {}, f"{folder}/vocab.json": None}
+        write_json(out / name / "files.json", files)
+        shapes = {part: fold(stored_shapes(config)) for part, config in model.components.items()}
+        write_json(out / name / "shapes.json", shapes, depth=2)

@@ -18,10 +18,17 @@ from transformers import T5Tokenizer
 
 from tools.records import published
 from tools.records.files import write_json
-from tools.vocabulary import EOS, write_clip_tokenizer
+from tools.records.models import Model
+from tools.vocabulary import EOS, write_clip_tokenizer, write_qwen_tokenizer
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 WORDS = ("a", "red", "circle", "two", "blue", "cats", "on", "the", "moon", "blurry")
+# With a token for each of these, Qwen-Image's template has its real length.
+TEMPLATE_WORDS = (
+    "system user assistant Describe the image by detailing color shape size texture quantity text "
+    "spatial relationships of objects and background"
+)
+TABLES = ("embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight")
 PIECE = 1 << 22
 
 
@@ -42,9 +49,9 @@ def tensor(file: str, name: str, shape: list[int]) -> torch.Tensor:
     """Every tensor is random, norm weights and position tables too, at a size that keeps
     activations near 1."""
     values = uniform(f"{file}/{name}", math.prod(shape)).view(shape)
-    if len(shape) == 1:
-        return values * 0.25 + (1.0 if name.endswith("weight") else 0.0)
-    if name.endswith(("embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight")):
+    if len(shape) <= 1 or name.endswith("gamma"):
+        return values * 0.25 + (1.0 if name.endswith(("weight", "gamma", "running_var")) else 0.0)
+    if name.endswith((*TABLES, "embed_tokens.weight")) and "patch" not in name:
         return values
     # T5 does not scale its scores, so its queries start small.
     gain = 0.25 if name.endswith(".q.weight") else 1.0
@@ -56,42 +63,42 @@ def write_weights(folder: Path) -> None:
         shapes = listed["tensors"].items()
         dtype = DTYPES[listed["dtype"]]
         tensors = {name: tensor(file, name, shape).to(dtype) for name, shape in shapes}
+        if "bn.num_batches_tracked" in tensors:
+            tensors["bn.num_batches_tracked"] = torch.tensor(0)
         save_file(tensors, folder / file, metadata={"format": "pt"})
 
 
-def write_tokenizers(folder: Path) -> tuple[int, int]:
-    """Returns the sizes of the CLIP and T5 vocabularies."""
-    write_clip_tokenizer(folder / "tokenizer", WORDS, 77, pad=EOS)
-    clip = write_clip_tokenizer(folder / "tokenizer_2", WORDS, 77, pad="!")
+def write_tokenizer(folder: Path, kind: str) -> int:
+    """Returns the size of its vocabulary."""
+    if kind == "clip":
+        return write_clip_tokenizer(
+            folder, WORDS, 77, pad="!" if folder.name.endswith("2") else EOS
+        )
+    if kind == "qwen":
+        return write_qwen_tokenizer(folder, [*TEMPLATE_WORDS.split(), *WORDS])
     pieces = [(special, 0.0) for special in ("<pad>", "</s>", "<unk>")]
     pieces += [("▁" + word, -3.0) for word in WORDS]
     pieces += [(letter, -5.0) for letter in "▁" + string.ascii_lowercase]
-    T5Tokenizer(vocab=pieces, extra_ids=0).save_pretrained(folder / "tokenizer_3")
-    return clip, len(pieces)
+    T5Tokenizer(vocab=pieces, extra_ids=0).save_pretrained(folder)
+    whole = folder / "tokenizer.json"
+    write_json(whole, json.loads(whole.read_text()))
+    return len(pieces)
 
 
 class Layout:
-    """Writes all of a checkpoint but its tokenizers and weights."""
+    """Writes all of a checkpoint but its weights."""
 
-    def __init__(self, folder: Path, configs: dict[str, published.Config]) -> None:
-        self.folder, self.configs = folder, configs
+    def __init__(self, folder: Path, model: Model, fit_vocabularies: bool = False) -> None:
+        for name, kind in published.tokenizers(model).items():
+            size = write_tokenizer(folder / name, kind)
+            if fit_vocabularies:
+                model = model.changed(
+                    {name.replace("tokenizer", "text_encoder"): {"vocab_size": size}}
+                )
+        self.folder, self.configs = folder, model.components
         self.files: dict[str, Any] = {}
-        index: dict[str, Any] = {
-            "_class_name": "StableDiffusion3Pipeline",
-            "scheduler": ["diffusers", "FlowMatchEulerDiscreteScheduler"],
-            "tokenizer": ["transformers", "CLIPTokenizer"],
-            "tokenizer_2": ["transformers", "CLIPTokenizer"],
-            "tokenizer_3": ["transformers", "T5TokenizerFast"],
-        }
-        for name, config in configs.items():
-            write_json(folder / name / "config.json", config)
-            ours = "_class_name" in config
-            kind = config["_class_name"] if ours else config["architectures"][0]
-            index[name] = ["diffusers" if ours else "transformers", kind]
-        if "text_encoder_3" not in configs:
-            index["text_encoder_3"] = index["tokenizer_3"] = [None, None]
-        write_json(folder / "model_index.json", index)
-        write_json(folder / "scheduler/scheduler_config.json", published.SCHEDULER)
+        for file, config in published.configurations(model).items():
+            write_json(folder / file, config)
 
     def add(self, component: str, dtype: str, shards: int = 1, variant: str = "") -> None:
         config = self.configs[component]

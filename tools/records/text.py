@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, CLIPTokenizer, T5EncoderModel
 
@@ -21,10 +22,17 @@ TEXTS = (
     "it's 2024; they've 3.14 cats & dogs' toys",
     "  tabs\tand\nnew\r\nlines\u00a0and\u3000wide   spaces\u200b ",
     "ｆｕｌｌ ｗｉｄｔｈ ﬁne ① x²",
-    "markers <|endoftext|> <|STARTOFTEXT|> </s> <pad> <extra_id_0> inside",
+    "markers <|endoftext|> <|STARTOFTEXT|> </s> <pad> <extra_id_0> <|im_end|><think> inside",
     "cat " * 75,
     "cat " * 76,
     "a very long and winding description, " * 60,
+)
+
+
+UNCLEAN = (
+    "fish &amp;amp; chips &lt;3 &#233; &copy 2",
+    "“curly” ‘quotes’ ﬂy",
+    "bell\x07 \ufeff，mark！",
 )
 
 
@@ -41,12 +49,15 @@ def tokenize(tokenizer: Any, length: int) -> list[dict[str, Any]]:
     ]
 
 
-def record(out: Path, clip_tokenizers: Path) -> None:
+def record(out: Path, tokenizers: Path) -> None:
     t5 = AutoTokenizer.from_pretrained(T5)
     cases = {
-        name: tokenize(CLIPTokenizer.from_pretrained(clip_tokenizers / name), 77)
+        name: tokenize(CLIPTokenizer.from_pretrained(tokenizers / name), 77)
         for name in ("tokenizer", "tokenizer_2")
     }
+    qwen = AutoTokenizer.from_pretrained(tokenizers / "qwen")
+    cases["qwen"] = tokenize(qwen, 64)
+    write_json(out / "cleaned.json", [(text, prompt_clean(text)) for text in TEXTS[:11] + UNCLEAN])
     write_json(out / "tokens.json", cases | {"t5": tokenize(t5, 64)}, depth=2)
 
     # Long enough for every bucket of relative distance, with padding at the end.

@@ -1,184 +1,107 @@
-"""Small twins of the published checkpoints, and what diffusers computes with them."""
+"""Small twins of the published checkpoints: every width and depth shrunk, and the files' traps kept."""
 
 import shutil
-import tempfile
 from pathlib import Path
-from typing import Any
 
-import torch
-from diffusers import DPMSolverMultistepScheduler, StableDiffusion3Pipeline
-from safetensors.torch import save_file
+from tools.records import recipe
+from tools.records.models import MODELS, SD3, Config, Model
 
-from examples.replay_in_pytorch import log_prob, transition, velocity
-from tools.records import published, recipe
-from tools.records.files import write_json
+RECORDS = Path(__file__).parents[2] / "tests/records/twins"
 
-PROMPTS = ["a red circle", "Two blue cats on the moon!"]
-STEPS = 5
-PICTURES: dict[str, dict[str, Any]] = {
-    "guided": {"prompts": PROMPTS, "negative_prompts": ["blurry", ""], "cfg_scale": 4.5},
-    "torch_seed": {"rng": "torch", "seed": 2**40 + 7, "width": 48, "height": 16},
-    "plain": {"cfg_scale": 1, "shift": 5, "max_sequence_length": 19, "width": 16, "height": 32},
-    "skip_layers": {
-        "skip_layer_guidance": {"layers": [1, 2], "scale": 2.8, "start": 0.01, "stop": 0.5},
-        "cfg_scale": 3,
-        "width": 32,
-        "height": 16,
-    },
-    "dpm2": {"solver": "dpm2", "cfg_scale": 2, "width": 16, "height": 16},
+# The others differ from one of these only in size.
+NAMES = [name for name in MODELS if name not in ("klein-base-4b", "klein-9b", "wan2.1-14b")]
+
+KL: Config = {"block_out_channels": [8, 12, 20, 20], "norm_num_groups": 4, "layers_per_block": 1}
+CAUSAL: Config = {"base_dim": 6, "num_res_blocks": 1}
+T5: Config = {"d_model": 72, "d_ff": 50, "d_kv": 12, "num_heads": 3, "num_layers": 2}
+QWEN: Config = {
+    "hidden_size": 24,
+    "intermediate_size": 20,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
 }
+HEADS: Config = {"attention_head_dim": 16, "num_attention_heads": 3, "num_layers": 2}
 
 
-def lay_out(model: str, folder: Path) -> None:
-    """Shrinks every width and depth, and keeps the published file layout with its traps."""
-    clip_tokens, t5_tokens = recipe.write_tokenizers(folder)
-    heads, head_width = {"sd3-medium": (2, 16), "sd3.5-medium": (3, 12), "sd3.5-large": (5, 8)}[
-        model
-    ]
-
-    def clip(width: int, layers: int) -> published.Config:
-        return {
-            "hidden_size": width,
-            "intermediate_size": 2 * width,
-            "projection_dim": width - 4,
-            "num_attention_heads": 2,
-            "num_hidden_layers": layers,
-            "vocab_size": clip_tokens,
-        }
-
-    smaller: dict[str, published.Config] = {
-        "text_encoder": clip(24, 2),
-        "text_encoder_2": clip(36, 3),
-        "text_encoder_3": {"d_model": 72, "d_ff": 50, "d_kv": 12, "num_heads": 3, "num_layers": 2}
-        | {"vocab_size": t5_tokens},
-        "transformer": {
-            "attention_head_dim": head_width,
-            "num_attention_heads": heads,
-            "caption_projection_dim": heads * head_width,
-            "joint_attention_dim": 72,
-            "pooled_projection_dim": 52,
-            "num_layers": 4,
-            "pos_embed_max_size": 12,
-            "sample_size": 8,
-        }
-        | ({"dual_attention_layers": [0, 1]} if model == "sd3.5-medium" else {}),
-        "vae": {"block_out_channels": [8, 12, 20, 20], "norm_num_groups": 4, "layers_per_block": 1},
+def clip(width: int, layers: int) -> Config:
+    return {
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "projection_dim": width - 4,
+        "num_attention_heads": 2,
+        "num_hidden_layers": layers,
     }
-    configs = {name: config | smaller[name] for name, config in published.components(model).items()}
-    if model == "sd3-medium":
-        del configs["text_encoder_3"]
-        shutil.rmtree(folder / "tokenizer_3")
-    layout = recipe.Layout(folder, configs)
-    for name in [name for name in configs if name.startswith("text_encoder")]:
-        shards = 2 if name == "text_encoder_3" else 1
-        # Where both are present the variant holds other values, so reading it shows.
-        for variant in {"sd3-medium": [".fp16"], "sd3.5-medium": ["", ".fp16"]}.get(model, [""]):
-            layout.add(name, "F16", shards, variant)
-    layout.add("transformer", "F32" if model == "sd3-medium" else "BF16", 1 + ("large" in model))
-    layout.add("vae", "BF16")
 
 
-def load(folder: Path, **options: Any) -> Any:
-    only_variant = not (folder / "text_encoder/model.safetensors").exists()
-    if not (folder / "text_encoder_3").exists():
-        options |= {"text_encoder_3": None, "tokenizer_3": None}
-    variant = "fp16" if only_variant else None
-    pipe = StableDiffusion3Pipeline.from_pretrained(
-        folder, variant=variant, dtype=torch.float32, **options
-    )
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
+def mmdit(name: str) -> Config:
+    heads, width = {"sd3-medium": (2, 16), "sd3.5-medium": (3, 12), "sd3.5-large": (5, 8)}[name]
+    return {
+        "attention_head_dim": width,
+        "num_attention_heads": heads,
+        "caption_projection_dim": heads * width,
+        "joint_attention_dim": 72,
+        "pooled_projection_dim": 52,
+        "num_layers": 4,
+        "pos_embed_max_size": 12,
+        "sample_size": 8,
+    } | ({"dual_attention_layers": [0, 1]} if name == "sd3.5-medium" else {})
 
 
-class FlowDpm2(DPMSolverMultistepScheduler):  # type: ignore[misc]
-    """diffusers' DPM-Solver++(2M), held to the checkpoint's sigmas."""
-
-    sigmas_to_follow: torch.Tensor
-
-    def set_timesteps(self, *args: Any, **options: Any) -> None:
-        super().set_timesteps(*args, **options)
-        self.sigmas = self.sigmas_to_follow
-        self.timesteps = 1000 * self.sigmas[:-1]
-
-
-def picture(pipe: Any, request: dict[str, Any]) -> dict[str, torch.Tensor]:
-    original = pipe.scheduler
-    pipe.scheduler = type(original).from_config(original.config, shift=request.get("shift", 3.0))
-    if request.get("solver") == "dpm2":
-        pipe.scheduler.set_timesteps(STEPS)
-        sigmas = pipe.scheduler.sigmas
-        pipe.scheduler = FlowDpm2(prediction_type="flow_prediction", use_flow_sigmas=True)
-        pipe.scheduler.sigmas_to_follow = sigmas
-    tensors: dict[str, torch.Tensor] = {}
-    if "seed" not in request:
-        shape = (len(request["prompts"]), 16, request["height"] // 8, request["width"] // 8)
-        tensors["initial_latents"] = torch.randn(shape)
-    skip = request.get("skip_layer_guidance", {})
-    tensors["pixels"] = pipe(
-        request["prompts"],
-        negative_prompt=request.get("negative_prompts"),
-        width=request["width"],
-        height=request["height"],
-        num_inference_steps=STEPS,
-        guidance_scale=request.get("cfg_scale", 7.0),
-        max_sequence_length=request.get("max_sequence_length", 256),
-        latents=tensors.get("initial_latents"),
-        generator=torch.Generator().manual_seed(request.get("seed", 0)),
-        skip_guidance_layers=skip.get("layers"),
-        skip_layer_guidance_stop=skip.get("stop", 0.2),
-        output_type="pt",
-    ).images.permute(0, 2, 3, 1)[:, None]
-    pipe.scheduler = original
-    return tensors
+def shrunk(name: str) -> Model:
+    changes: dict[str, Config]
+    if name in SD3:
+        changes = {"text_encoder": clip(24, 2), "text_encoder_2": clip(36, 3), "text_encoder_3": T5}
+        changes |= {"transformer": mmdit(name), "vae": KL}
+    elif name.startswith("flux"):
+        own = {"axes_dims_rope": [4, 6, 6], "num_single_layers": 2}
+        own |= {"joint_attention_dim": 72, "pooled_projection_dim": 24}
+        changes = {
+            "text_encoder": clip(24, 2),
+            "text_encoder_2": T5,
+            "transformer": HEADS | own,
+            "vae": KL,
+        }
+    elif name.startswith("klein"):
+        own = {"axes_dims_rope": [4] * 4, "num_single_layers": 2, "joint_attention_dim": 72}
+        encoder = QWEN | {"head_dim": 8, "num_hidden_layers": 28}
+        changes = {"text_encoder": encoder, "transformer": HEADS | own, "vae": KL}
+    elif name == "qwen-image":
+        encoder = QWEN | {
+            "num_hidden_layers": 2,
+            "rope_scaling": {"mrope_section": [1, 1, 1], "type": "default"},
+            "vision_config": {"depth": 1, "num_heads": 1, "patch_size": 2}
+            | dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 8),
+        }
+        own = {"axes_dims_rope": [4, 6, 6], "joint_attention_dim": 24}
+        changes = {"text_encoder": encoder, "transformer": HEADS | own, "vae": CAUSAL}
+    else:
+        vae = CAUSAL | ({"decoder_base_dim": 10} if name.endswith("5b") else {})
+        changes = {
+            "text_encoder": T5,
+            "transformer": HEADS | {"ffn_dim": 56, "text_dim": 72},
+            "vae": vae,
+        }
+    model = MODELS[name].changed(changes)
+    return model.without("text_encoder_3") if name == "sd3-medium" else model
 
 
-def stochastic(pipe: Any, request: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """A rollout by the trainers' formulas, around diffusers' denoiser."""
-    sde = request["sde"]
-    embeds, negative_embeds, pooled, negative_pooled = pipe.encode_prompt(PROMPTS[0], None, None)
-    conditions = [(embeds, pooled), (negative_embeds, negative_pooled)]
-    sigmas = torch.tensor(request["sigmas"])
-    latents, noise = [torch.randn(1, 16, 6, 4)], torch.randn(1, len(sigmas) - 1, 16, 6, 4)
-    means, log_probs = [], []
-    for step, sigma in enumerate(sigmas[:-1]):
-        v = velocity(pipe.transformer, latents[-1], 1000 * sigma, conditions, request["cfg_scale"])
-        mean, std = transition(sde["rule"], sde["noise_level"], sigmas, step, latents[-1], v)
-        latents.append(mean + std * noise[:, step])
-        means.append(mean)
-        log_probs.append(log_prob(latents[-1], mean, std, constants=sde["rule"] != "cps"))
-    stacked = {"latents": latents, "means": means, "log_probs": log_probs}
-    results = {name: torch.stack(steps, 1) for name, steps in stacked.items()}
-    return results | {"initial_latents": latents[0], "step_noise": noise}
+def lay_out(name: str, folder: Path) -> None:
+    model = shrunk(name)
+    layout = recipe.Layout(folder, model, fit_vocabularies=True)
+    for part in model.components:
+        if name in SD3 and part.startswith("text_encoder"):
+            # Where both are present the variant holds other values, so reading it shows.
+            for variant in {"sd3-medium": [".fp16"], "sd3.5-medium": ["", ".fp16"]}.get(name, [""]):
+                layout.add(part, "F16", 1 + (part == "text_encoder_3"), variant)
+        elif part.startswith("transformer"):
+            is_wide = name == "sd3-medium" or name.startswith("wan")
+            layout.add(part, "F32" if is_wide else "BF16", 1 + ("large" in name))
+        else:
+            layout.add(part, "F32" if name.startswith("wan") and part == "vae" else "BF16")
 
 
-def cases(model: str) -> dict[str, dict[str, Any]]:
-    common = {"prompts": PROMPTS[:1], "width": 48, "height": 80, "pixel_dtype": "f32"}
-    requests = {name: common | {"steps": STEPS} | request for name, request in PICTURES.items()}
-    if model == "sd3.5-medium":
-        for rule in ("flow", "dance", "cps"):
-            requests[rule] = common | {
-                "width": 32,
-                "height": 48,
-                "sigmas": [1.0, 0.9, 0.75, 0.5, 0.0],
-                "cfg_scale": 2.5,
-                "sde": {"rule": rule, "noise_level": 0.7},
-                "outputs": ["means"],
-            }
-    return requests
-
-
-def record(out: Path) -> None:
-    for model in published.TRANSFORMERS:
-        torch.manual_seed(0)
-        lay_out(model, out / model)
-        requests = cases(model)
-        tensors: dict[str, torch.Tensor] = {}
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(shutil.copytree(out / model, Path(scratch) / model))
-            recipe.write_weights(folder)
-            pipe = load(folder)
-            for case, request in requests.items():
-                results = (stochastic if "sde" in request else picture)(pipe, request)
-                tensors |= {f"{case}.{k}": v.contiguous().clone() for k, v in results.items()}
-        write_json(out / f"{model}.json", requests)
-        save_file(tensors, out / f"{model}.safetensors")
+def build(name: str, parent: Path) -> Path:
+    """Writes a recorded twin, with its weights, into a new folder."""
+    folder = Path(shutil.copytree(RECORDS / name, parent / name))
+    recipe.write_weights(folder)
+    return folder
