@@ -1,39 +1,4 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-
-use mimalloc::MiMalloc;
-
-/// mimalloc for large blocks: the system's allocator hands them back at once, and faulting them in
-/// again for every activation costs a tenth of a step. The system's for small ones: among mimalloc's
-/// huge pages, each would keep 2 MB resident while the engine sleeps.
-struct BySize;
-
-/// mimalloc gives anything larger pages of its own.
-const LARGEST_SMALL: usize = 512 << 10;
-
-fn allocator(size: usize) -> &'static dyn GlobalAlloc {
-    if size > LARGEST_SMALL { &MiMalloc } else { &System }
-}
-
-// SAFETY: a block is always freed with the size that it has, so by the allocator that made it.
-unsafe impl GlobalAlloc for BySize {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises are passed on.
-        unsafe { allocator(layout.size()).alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: as above.
-        unsafe { allocator(layout.size()).alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { allocator(layout.size()).dealloc(block, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: BySize = BySize;
+mod allocator;
 
 fn main() -> std::process::ExitCode {
     rollflow::cli::main()

@@ -1,5 +1,7 @@
 //! The Rust contenders of `python -m bench`. Each command prints one JSON object.
 
+#[path = "../../src/allocator.rs"]
+mod allocator;
 mod kernels;
 mod stock_mmdit;
 
@@ -10,10 +12,6 @@ use candle_core::{Device, Tensor};
 use rollflow::{Engine, EngineOptions, Request};
 use rollflow_kernels::{Isa, fma_peak};
 use serde_json::{Value, json};
-
-/// As in the rollflow binary.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();

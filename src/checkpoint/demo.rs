@@ -11,6 +11,7 @@ macro_rules! embed {
 static FILES: &[(&str, &[u8])] = &embed![
     "model_index.json",
     "scheduler/scheduler_config.json",
+    "teacache.json",
     "text_encoder/config.json",
     "text_encoder/model.safetensors",
     "text_encoder_2/config.json",

@@ -42,7 +42,9 @@ impl Container {
         let (shorter, longer) = (width.min(height), width.max(height));
         match self {
             Self::Mp4 => require!(
-                shorter >= 16 && shorter <= 2160 && longer <= 3840 && (width | height) % 2 == 0,
+                (16..=2160).contains(&shorter)
+                    && longer <= 3840
+                    && (width | height).is_multiple_of(2),
                 "an MP4 has an even size from 16x16 to 3840x2160, not {width}x{height}"
             ),
             Self::Gif => {

@@ -11,7 +11,7 @@ fn prompts_become_the_pixels_of_diffusers_but_for_rounding() {
     let Some(_turn) = gpu() else { return };
     for model in MODELS {
         let (records, engine) = (Records::of(model), Twin::new(model).engine());
-        for case in ["guided", "torch_seed", "plain", "skip_layers", "dpm2"] {
+        for case in records.pictures() {
             let ours = engine.rollout(&records.request(case)).unwrap();
             assert!(header(&ours)["engine"]["device"].as_str().unwrap().starts_with("cuda ("));
             let theirs = records.tensors.array(&format!("{case}.pixels")).unwrap().to_f32();

@@ -79,6 +79,30 @@ fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
 }
 
 #[test]
+fn the_idle_expert_stays_on_the_host_and_changes_no_bit() {
+    let Some(emulator) = Emulator::find() else { return };
+    let twin = Twin::new("wan2.2-t2v-a14b");
+    let run = |offload| {
+        let mut engine = twin.load(|own| own.offload = offload).unwrap();
+        let fields = json!({"steps": 4, "sde": {}, "outputs": []});
+        let first = twin.roll(&engine, fields.clone());
+        assert_eq!(engine.replay(&first).unwrap().drift().max, 0.0);
+        let (used, mut update) = (emulator.read(USED), twin.all_weights());
+        update.tensors.retain(|name, _| name.ends_with("proj_out.bias"));
+        update.tensors.values_mut().for_each(|(.., bytes)| bytes.fill(0));
+        engine.update_weights(&update.bytes()).unwrap();
+        engine.sleep().unwrap();
+        engine.wake().unwrap();
+        (used, [first, twin.roll(&engine, fields)])
+    };
+    let ((both, expected), (one, offloaded)) =
+        (run(Offload::TextEncoders), run(Offload::IdleExpert));
+    assert!(one < both, "{one} {both}");
+    assert_ne!(expected[0].tensor("latents"), expected[1].tensor("latents"));
+    offloaded.iter().zip(&expected).for_each(|(got, want)| assert_same_tensors(got, want));
+}
+
+#[test]
 fn the_cache_of_graphs_is_bounded() {
     let Some(emulator) = Emulator::find() else { return };
     let engine = Twin::new("sd3-medium").engine();

@@ -105,7 +105,7 @@ fn one_wrong_tensor_anywhere_refuses_the_whole_update() {
         ),
     ];
     let mut update = twin.all_weights();
-    update.tensors.retain(|name, _| !name.starts_with("vae.encoder"));
+
     update.tensors.values_mut().for_each(|(.., bytes)| bytes.fill(0));
     for (at, name) in update.tensors.clone().into_keys().enumerate() {
         let ((spoil, cause), whole) = (spoilers[at % 4], update.tensors[&name].clone());

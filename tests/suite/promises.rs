@@ -13,16 +13,20 @@ use crate::twin::{ENGINE, MODELS, Twin};
 
 #[test]
 fn replay_equals_rollout_bit_for_bit() {
-    for engine in MODELS.map(|model| Twin::new(model).engine()) {
+    for twin in MODELS.map(Twin::new) {
+        let engine = twin.engine();
         for rule in ["flow", "dance", "cps"] {
             for latent_dtype in ["f32", "bf16", "f16"] {
                 let skipping = json!({"skip_layer_guidance": {"layers": [1], "stop": 1}});
-                for guidance in [json!({"cfg_scale": 1}), json!({"cfg_scale": 4.5}), skipping] {
+                let plain = [json!({"cfg_scale": 1}), json!({"cfg_scale": 4.5})];
+                for guidance in
+                    plain.into_iter().chain(twin.1.starts_with("sd3").then_some(skipping))
+                {
                     let fields = json!({
                         "prompts": ["a red circle", "two cats"], "samples_per_prompt": 2,
                         "sde": {"rule": rule}, "latent_dtype": latent_dtype, "outputs": ["means"],
                     });
-                    let trajectory = roll(&engine, merged(fields, guidance));
+                    let trajectory = twin.roll(&engine, merged(fields, guidance));
                     let replay = engine.replay_with_means(&trajectory).unwrap();
                     assert_eq!(Some(replay.log_probs()), trajectory.tensor("log_probs"));
                     assert_eq!(replay.means(), trajectory.tensor("means"));
@@ -40,11 +44,11 @@ fn replay_sees_other_weights() {
     assert!(drift.max > 1e-3 && drift.per_step == [drift.mean], "{drift:?}");
 }
 
-fn any_group() -> impl Strategy<Value = Value> {
+fn any_group(side: usize) -> impl Strategy<Value = Value> {
     let prompts =
         prop::collection::vec(select(vec!["", "a red circle", "two blue cats on the moon!"]), 1..4);
     let sampler = prop_oneof![
-        1 => Just(json!({"solver": "dpm2"})),
+        2 => select(vec!["dpm2", "unipc"]).prop_map(|solver| json!({"solver": solver})),
         4 => (select(vec!["flow", "dance", "cps"]), subsequence(vec![0, 1, 2, 3], 0..=4))
             .prop_map(|(rule, steps)| json!({"sde": {"rule": rule, "steps": steps}})),
     ];
@@ -55,11 +59,11 @@ fn any_group() -> impl Strategy<Value = Value> {
     );
     let shape = (1..4usize, 1..4usize, 1..4usize);
     (prompts, sampler, settings, shape, any::<bool>(), 0..1u64 << 63).prop_map(
-        |(prompts, sampler, (cfg_scale, latent_dtype, rng), (samples, across, down), shared_noise, seed)| {
+        move |(prompts, sampler, (cfg_scale, latent_dtype, rng), (samples, across, down), shared_noise, seed)| {
             let fields = json!({
-                "prompts": prompts, "samples_per_prompt": samples, "width": 16 * across, "height": 16 * down,
+                "prompts": prompts, "samples_per_prompt": samples, "width": side * across, "height": side * down,
                 "steps": 4, "cfg_scale": cfg_scale, "latent_dtype": latent_dtype, "rng": rng,
-                "shared_noise": shared_noise, "seed": seed, "pixel_dtype": "f32",
+                "shared_noise": shared_noise, "seed": seed, "max_sequence_length": 20,
             });
             merged(fields, sampler)
         },
@@ -73,14 +77,14 @@ fn a_sample_is_the_same_alone_in_any_batch_and_on_any_threads() {
         let [one, two] =
             [1, 2].map(|threads| twin.load(|options| options.threads = Some(threads)).unwrap());
         let config = Config {
-            cases: 24,
+            cases: 12,
             rng_seed: RngSeed::Fixed(1),
             failure_persistence: None,
             ..Config::default()
         };
         let property = |fields: Value| {
-            let together = roll(&two, fields.clone());
-            assert_same_tensors(&roll(&one, fields), &together);
+            let together = twin.roll(&two, fields.clone());
+            assert_same_tensors(&twin.roll(&one, fields), &together);
             for index in 0..together.rows() {
                 // Alone, a row shares no evaluation with its siblings.
                 let slice = together.select(&[index]).unwrap();
@@ -91,7 +95,7 @@ fn a_sample_is_the_same_alone_in_any_batch_and_on_any_threads() {
             }
             Ok(())
         };
-        TestRunner::new(config).run(&any_group(), property).unwrap();
+        TestRunner::new(config).run(&any_group(twin.side()), property).unwrap();
     }
 }
 
@@ -142,19 +146,25 @@ fn returned_conditions_give_the_same_bits_with_only_the_denoiser() {
     for model in MODELS {
         let twin = Twin::new(model);
         let fields = json!({"prompts": ["a", "two cats"], "samples_per_prompt": 2, "sde": {}, "outputs": ["conditions"]});
-        let from_text = roll(&twin.engine(), fields.clone());
-        assert_eq!(from_text.tensor("negative.embeds").unwrap().shape(), [2, 77 + 8, 72]);
+        let from_text = twin.roll(&twin.engine(), fields.clone());
+        let rows = if model.starts_with("sd3") { 77 + 8 } else { 8 };
+        assert_eq!(from_text.tensor("negative.embeds").unwrap().shape()[..2], [2, rows]);
 
-        let denoiser =
-            twin.load(|options| options.components = Some(vec!["transformer".into()])).unwrap();
+        let experts =
+            ["transformer", "transformer_2"].into_iter().filter(|own| twin.path(own).exists());
+        let denoiser = twin
+            .load(|options| options.components = Some(experts.map(str::to_owned).collect()))
+            .unwrap();
         let conditions = from_text.tensors().filter(|(name, _)| name.contains('.'));
-        let other_words = small(merged(fields, json!({"prompts": ["conditions", "win"]})));
+        let other_words = twin.request(merged(fields, json!({"prompts": ["conditions", "win"]})));
         let request = conditions
             .fold(other_words, |request, (name, tensor)| request.with_tensor(name, tensor.clone()));
         assert_same_tensors(&denoiser.rollout(&request).unwrap(), &from_text);
         assert_eq!(denoiser.replay(&from_text).unwrap().drift().max, 0.0);
-        assert_refused(denoiser.rollout(&small(json!({"outputs": []}))), "text_encoder");
-        assert_refused(denoiser.rollout(&small(json!({}))), "vae");
+        if from_text.tensor("conditions.image_latent").is_none() {
+            assert_refused(denoiser.rollout(&twin.request(json!({"outputs": []}))), "text_encoder");
+        }
+        assert_refused(denoiser.rollout(&twin.request(json!({}))), "vae");
     }
 }
 

@@ -9,7 +9,8 @@ use crate::twin::{ENGINE, MODELS, Records, Twin};
 fn prompts_become_the_pixels_of_diffusers() {
     for model in MODELS {
         let (records, engine) = (Records::of(model), Twin::new(model).engine());
-        for case in ["guided", "torch_seed", "plain", "skip_layers", "dpm2"] {
+        println!("{model}");
+        for case in records.pictures() {
             records.hold(&engine, case, &[("pixels", 2e-4)]);
         }
     }
@@ -17,9 +18,15 @@ fn prompts_become_the_pixels_of_diffusers() {
 
 #[test]
 fn the_reference_kernels_give_those_pixels_too() {
-    let engine = Twin::medium().load(|options| options.kernels = KernelChoice::Reference).unwrap();
-    let trajectory = Records::of("sd3.5-medium").hold(&engine, "guided", &[("pixels", 2e-4)]);
-    assert_eq!(header(&trajectory)["engine"]["kernels"], "reference");
+    for model in MODELS {
+        let engine =
+            Twin::new(model).load(|options| options.kernels = KernelChoice::Reference).unwrap();
+        let records = Records::of(model);
+        for case in records.pictures() {
+            let trajectory = records.hold(&engine, case, &[("pixels", 2e-4)]);
+            assert_eq!(header(&trajectory)["engine"]["kernels"], "reference");
+        }
+    }
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn each_setting_changes_the_result_and_is_echoed() {
 
 #[test]
 fn whole_floats_and_features_that_are_off_are_accepted() {
-    let spelled = json!({"width": 32.0, "seed": 1.0, "strength": 1.0, "teacache": null});
+    let spelled = json!({"width": 32.0, "seed": 1.0, "teacache": null});
     assert_eq!(small(spelled), small(json!({})));
     assert_refused(Request::from_json(r#"{"width": 32.5}"#), "width");
     assert_refused(Request::from_json(r#"{"seed": 1e18}"#), "seed");
@@ -144,9 +144,8 @@ fn wrong_fields_are_refused_by_name() {
         (json!({"promts": ["a"]}), "unknown field `promts`"),
         (json!({"sde": {"eta": 1}}), "unknown field `eta`"),
         (json!({"steps": -1}), "steps"),
-        (json!({"solver": "unipc"}), "solver"),
+        (json!({"solver": "heun"}), "solver"),
         (json!({"keep": "some"}), "keep"),
-        (json!({"teacache": 0.2}), "`teacache`"),
         (json!([]), "JSON object"),
     ];
     for (fields, expected) in unreadable {
@@ -157,6 +156,9 @@ fn wrong_fields_are_refused_by_name() {
     let impossible = [
         (json!({"lora": [{"name": "a"}]}), "no lora adapter `a`"),
         (json!({"steps": 0}), "steps must be from 1"),
+        (json!({"strength": 0.5}), "strength"),
+        (json!({"embedded_guidance": 3}), "applies only to FLUX.1-dev"),
+        (json!({"cfg_scale_2": 3}), "applies only to a model with two experts"),
         (json!({"width": 50, "height": 0}), "the nearest size is 48x16"),
         (json!({"width": u64::MAX}), "the nearest size is 192x16"),
         (json!({"frames": 5}), "frames must be 1"),
@@ -209,7 +211,9 @@ fn wrong_tensors_are_refused_by_name() {
         ("negative.embeds", filled(&[2, 5, 72], 0.0), "needs [1, tokens, 72]"),
         ("negative.embeds", filled(&[1, 0, 72], 0.0), "needs [1, tokens, 72]"),
         ("conditions.mask", filled(&[1, 5], 1.0), "unknown tensor conditions.mask"),
-        ("image", filled(&[1, 16, 32, 3], 0.0), "unknown tensor image"),
+        ("image", filled(&[1, 16, 32, 3], 1.5), "lie between 0 and 1"),
+        ("image", filled(&[1, 32, 32, 3], 0.0), "[1, 16, 32, 3]"),
+        ("image_2", filled(&[1, 16, 32, 3], 0.0), "image"),
     ];
     for (name, tensor, expected) in tensors {
         assert_refused(

@@ -116,8 +116,12 @@ impl Document {
 
     pub fn array(&self, name: &str) -> Option<Array> {
         let (dtype, shape, bytes) = self.tensors.get(name)?;
-        assert_eq!(*dtype, Dtype::F32);
-        Some(Array::new(ElementType::F32, shape, bytes.clone()).unwrap())
+        let kind = match dtype {
+            Dtype::F32 => ElementType::F32,
+            Dtype::U8 => ElementType::U8,
+            other => panic!("{name} is {other:?}"),
+        };
+        Some(Array::new(kind, shape, bytes.clone()).unwrap())
     }
 
     pub fn bytes(&self) -> Vec<u8> {

@@ -5,28 +5,44 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use half::{bf16, f16};
-use rollflow::{Engine, EngineOptions, Request, Trajectory};
+use rollflow::{Array, Engine, EngineOptions, Request, Trajectory};
 use safetensors::Dtype;
-use serde_json::Value;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::support::{Document, assert_close, in_repository, read_json, request};
+use crate::support::{Document, assert_close, in_repository, merged, read_json, request, small};
 
-pub const MODELS: [&str; 3] = ["sd3-medium", "sd3.5-medium", "sd3.5-large"];
+pub const MODELS: [&str; 12] = [
+    "sd3-medium",
+    "sd3.5-medium",
+    "sd3.5-large",
+    "flux.1-dev",
+    "flux.1-schnell",
+    "klein-4b",
+    "klein-base-9b",
+    "qwen-image",
+    "wan2.1-1.3b",
+    "wan2.2-t2v-a14b",
+    "wan2.2-i2v-a14b",
+    "wan2.2-ti2v-5b",
+];
 
 /// The twin of SD3.5-medium, which has every feature. Its files are gone by the time it is used.
 pub static ENGINE: LazyLock<Engine> = LazyLock::new(|| Twin::medium().engine());
 
-pub struct Twin(tempfile::TempDir);
+pub struct Twin(tempfile::TempDir, pub &'static str);
 
 impl Twin {
-    pub fn new(model: &str) -> Self {
-        let twin = Self(tempfile::tempdir().unwrap());
+    pub fn new(model: &'static str) -> Self {
+        let twin = Self(tempfile::tempdir().unwrap(), model);
         copy_folder(&in_repository("tests/records/twins").join(model), twin.0.path());
         for (file, listed) in read_json(twin.path("weights.json")).as_object().unwrap() {
             let dtype: Dtype = serde_json::from_value(listed["dtype"].clone()).unwrap();
             let tensors = listed["tensors"].as_object().unwrap().iter().map(|(name, shape)| {
                 let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
+                if name == "bn.num_batches_tracked" {
+                    return (name.clone(), (Dtype::I64, shape, vec![0; 8]));
+                }
                 let bytes =
                     values(file, name, &shape).flat_map(|value| encode(dtype, value)).collect();
                 (name.clone(), (dtype, shape, bytes))
@@ -42,6 +58,33 @@ impl Twin {
 
     pub fn medium() -> Self {
         Self::new("sd3.5-medium")
+    }
+
+    /// The least side that it makes.
+    pub fn side(&self) -> usize {
+        if self.1 == "wan2.2-ti2v-5b" { 32 } else { 16 }
+    }
+
+    /// A quick request, with a picture for each group if this twin's denoiser would see one.
+    pub fn request(&self, changes: Value) -> Request {
+        let frames = if self.1.starts_with("wan") { 5 } else { 1 };
+        let fields = merged(
+            json!({"width": 32, "height": self.side(), "frames": frames, "pixel_dtype": "f32"}),
+            changes,
+        );
+        if !["klein-4b", "wan2.2-i2v-a14b", "wan2.2-ti2v-5b"].contains(&self.1) {
+            return small(fields);
+        }
+        let [height, width] =
+            ["height", "width"].map(|side| fields[side].as_u64().unwrap() as usize);
+        let shape = [fields["prompts"].as_array().map_or(1, Vec::len), height, width, 3];
+        let pixels: Vec<_> =
+            (0..shape.iter().product()).map(|at: usize| (at % 101) as f32 / 100.0).collect();
+        small(fields).with_tensor("image", Array::from_f32(&shape, &pixels).unwrap())
+    }
+
+    pub fn roll(&self, engine: &Engine, changes: Value) -> Trajectory {
+        engine.rollout(&self.request(changes)).unwrap_or_else(|error| panic!("{}: {error}", self.1))
     }
 
     pub fn folder(&self) -> &str {
@@ -134,8 +177,17 @@ impl Records {
         Self { requests: read_json(path("json")), tensors: Document::open(path("safetensors")) }
     }
 
+    /// Those that end in pixels.
+    pub fn pictures(&self) -> Vec<&String> {
+        let cases = self.requests.as_object().unwrap().iter();
+        let cases: Vec<_> =
+            cases.filter(|(_, own)| own["sde"].is_null()).map(|(case, _)| case).collect();
+        assert!(cases.len() >= 3);
+        cases
+    }
+
     pub fn request(&self, case: &str) -> Request {
-        let given = ["initial_latents", "step_noise"].into_iter();
+        let given = ["initial_latents", "step_noise", "image", "image_2"].into_iter();
         let given =
             given.filter_map(|name| Some((name, self.tensors.array(&format!("{case}.{name}"))?)));
         given.fold(request(&self.requests[case]), |request, (name, tensor)| {
@@ -172,10 +224,16 @@ fn copy_folder(from: &Path, to: &Path) {
 fn values(file: &str, name: &str, shape: &[usize]) -> impl Iterator<Item = f32> {
     let seed =
         u64::from_le_bytes(Sha256::digest(format!("{file}/{name}"))[..8].try_into().unwrap());
-    let tables = ["embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight"];
-    let (scale, offset) = if shape.len() == 1 {
-        (0.25, if name.ends_with("weight") { 1.0 } else { 0.0 })
-    } else if tables.iter().any(|table| name.ends_with(table)) {
+    let tables = [
+        "embedding.weight",
+        "shared.weight",
+        "pos_embed",
+        "attention_bias.weight",
+        "embed_tokens.weight",
+    ];
+    let (scale, offset) = if shape.len() == 1 || name.ends_with("gamma") {
+        (0.25, f32::from(["weight", "gamma", "running_var"].iter().any(|end| name.ends_with(end))))
+    } else if tables.iter().any(|table| name.ends_with(table)) && !name.contains("patch") {
         (1.0, 0.0)
     } else {
         let gain = if name.ends_with(".q.weight") { 0.25 } else { 1.0 };

@@ -118,8 +118,8 @@ impl Falling {
         let ((height, width, channels), count) =
             (like.dims3()?, 1 + usize::from(self.in_time.is_some()));
         let (side, inputs) = (frames[0].dim(0)? / height, frames[0].dim(2)?);
-        let cells =
-            side_by_side(pass, frames, count)?.reshape((height, side, width, side, count, inputs))?;
+        let cells = side_by_side(pass, frames, count)?
+            .reshape((height, side, width, side, count, inputs))?;
         let runs = pass.kernels.activations(&cells.permute((0, 2, 5, 4, 1, 3))?)?.reshape((
             height,
             width,

@@ -1,0 +1,102 @@
+//! TeaCache skips steps, and leaks into nothing else.
+
+use rollflow::{Engine, EngineOptions, Trajectory};
+use serde_json::{Value, json};
+
+use crate::support::*;
+use crate::twin::{ENGINE, MODELS, Twin};
+
+/// Gives a twin a calibration by which every step adds 0.1, so that what is skipped is known.
+fn calibrated(model: &'static str) -> Twin {
+    let (twin, shell) = (Twin::new(model), Shell::new());
+    let mut flags = format!(
+        "--model {} --size 32x32 --frames 1 --steps 8 --max-sequence-length 8",
+        twin.folder()
+    );
+    if model.contains("i2v") {
+        shell.run("generate a --steps 1 -o a.png");
+        flags += " --image a.png";
+    }
+    shell.run(&format!("calibrate --prompt a --thresholds 0.1 -o c.json {flags}"));
+    let mut calibration = read_json(shell.path("c.json"));
+    let constant = json!({"coefficients": [0, 0, 0, 0, 0.1], "range": null});
+    calibration["curves"].as_array_mut().unwrap().fill(constant);
+    std::fs::write(twin.path("teacache.json"), calibration.to_string()).unwrap();
+    twin
+}
+
+fn evaluations(trajectory: &Trajectory) -> f64 {
+    header(trajectory)["denoiser_evaluations"].as_f64().unwrap()
+}
+
+#[test]
+fn no_bit_depends_on_the_batch_or_on_earlier_requests() {
+    for twin in MODELS.map(calibrated) {
+        let engine = twin.engine();
+        let base = json!({"prompts": ["a", "two blue cats"], "samples_per_prompt": 2, "steps": 7, "shared_noise": true, "sde": {"steps": [2]}});
+        let roll = |changes: Value| twin.roll(&engine, merged(base.clone(), changes));
+        let (plain, at_zero) = (roll(json!({})), roll(json!({"teacache": 0})));
+        assert!(plain.tensors().all(|(name, x)| at_zero.tensor(name) == Some(x)), "{}", twin.1);
+
+        let first = roll(json!({"teacache": 0.25}));
+        assert!(evaluations(&first) < evaluations(&plain), "{}", twin.1);
+        assert_ne!(first.tensor("pixels"), plain.tensor("pixels"));
+        roll(json!({"teacache": 0.5, "seed": 9}));
+        assert_same_tensors(&roll(json!({"teacache": 0.25})), &first);
+        assert_eq!(engine.replay(&first).unwrap().drift().max, 0.0);
+        for slice in [0, 3].map(|row| first.select(&[row]).unwrap()) {
+            assert_same_tensors(&engine.rollout(&slice.request()).unwrap(), &slice);
+        }
+    }
+}
+
+#[test]
+fn the_ends_stochastic_steps_and_an_experts_first_are_always_computed() {
+    let twin = calibrated("wan2.2-t2v-a14b");
+    let sigmas = [1.0, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.0];
+    let fields = json!({"steps": 8, "sigmas": sigmas, "teacache": 100, "sde": {"steps": [5]}});
+    let trajectory = twin.roll(&twin.engine(), fields);
+    assert_eq!(floats(&trajectory, "skipped"), [0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 1.0, 0.0].repeat(2));
+    assert_eq!(evaluations(&trajectory), 8.0);
+}
+
+#[test]
+fn a_model_never_borrows_coefficients() {
+    assert_refused(ENGINE.rollout(&small(json!({"teacache": 0.1}))), "`rollflow calibrate`");
+    let demos = in_repository("assets/demo/teacache.json");
+    assert_refused(
+        Twin::medium().load(|own| own.teacache_calibration = Some(demos)),
+        "it was fitted on demo",
+    );
+}
+
+#[test]
+fn a_calibration_in_format_1_opens_whole() {
+    let mut options = EngineOptions::default();
+    let path = in_repository("tests/formats/calibration-1.json");
+    options.teacache_calibration = Some(path.clone());
+    let trajectory = roll(
+        &Engine::load(&options).unwrap(),
+        json!({"teacache": 0.1, "max_sequence_length": null}),
+    );
+    assert_eq!(header(&trajectory)["teacache_calibration"], read_json(path));
+}
+
+#[test]
+fn the_demo_needs_half_the_evaluations_at_30_decibels() {
+    let engine = Engine::load(&EngineOptions::default()).unwrap();
+    // It was calibrated on none of these.
+    let prompts = ["cyan", "pink", "blue", "yellow"].map(|colour| format!("a {colour} triangle"));
+    let fields = json!({"prompts": prompts, "samples_per_prompt": 6, "steps": 50, "seed": 1, "pixel_dtype": "f32", "keep": []});
+    let [whole, cached] = [0.0, 0.1].map(|threshold| {
+        engine.rollout(&request(&merged(fields.clone(), json!({"teacache": threshold})))).unwrap()
+    });
+    let [want, got] = [&whole, &cached].map(|own| floats(own, "pixels"));
+    let errors: Vec<f32> = want.iter().zip(got).map(|(want, got)| (want - got).powi(2)).collect();
+    let psnr =
+        |picture: &[f32]| -10.0 * (picture.iter().sum::<f32>() / picture.len() as f32).log10();
+    let mean = errors.chunks(64 * 64 * 3).map(psnr).sum::<f32>() / whole.rows() as f32;
+    let speed_up = evaluations(&whole) / evaluations(&cached);
+    println!("{speed_up:.2}× at {mean:.1} dB");
+    assert!(speed_up >= 2.0 && mean >= 30.0, "{speed_up}× at {mean} dB");
+}
