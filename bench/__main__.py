@@ -1,6 +1,6 @@
 """Runs rollflow and its peers in turn on this machine, and prints their ratios.
 
-python -m bench [--work FOLDER] [model] [start] [kernels] [server] [lifecycle]
+python -m bench [--work FOLDER] [model] [families] [start] [kernels] [server] [lifecycle]
 """
 
 import argparse
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench import model, serving
+from bench import families, model, serving
 
 ROOT = Path(__file__).parents[1]
 PEER = (sys.executable, "-m", "bench.peer")
@@ -78,7 +78,9 @@ class Bench:
 
     def model(self) -> None:
         folder = self.checkpoint()
-        ours = run(self.helper, "job", folder, json.dumps(model.REQUEST), model.REPEATS)
+        request = self.work / "request.json"
+        request.write_text(json.dumps(model.REQUEST))
+        ours = run(self.helper, "job", folder, request, model.REPEATS)
         peers = {dtype: run(*PEER, "job", folder, dtype) for dtype in ("f32", "bf16")}
         step = min(timings["denoise"] for timings in ours.json) / model.STEPS
         decode = min(timings["decode"] for timings in ours.json) / model.SAMPLES
@@ -102,6 +104,28 @@ class Bench:
         print(
             f"The denoiser runs at {rate / 1e9:.0f} GFLOP/s, {rate / self.peak:.0%} of the peak.\n"
         )
+
+    def families(self) -> None:
+        peer = (sys.executable, "-m", "bench.families")
+        rows = [["", "rollflow", "diffusers f32", "diffusers bf16"]]
+        for job, names in (("denoise", families.DENOISERS), ("decode", families.DECODERS)):
+            for name in names:
+                folder = self.work / name / job
+                if not (request := folder / "request.safetensors").exists():
+                    run(*peer, "build", name, folder.parent)
+                parts = [own.parent.name for own in folder.glob("*/*.safetensors")]
+                ours = run(self.helper, "job", folder, request, families.REPEATS, ",".join(parts))
+                seconds = min(timings[job] for timings in ours.json) / families.STEPS[job]
+                theirs = [run(*peer, job, folder, dtype) for dtype in ("f32", "bf16")]
+                times = (f"{own.json:.2f} s ({own.json / seconds:.2f}×)" for own in theirs)
+                rows.append([f"{name}, {job}", f"{seconds:.2f} s", *times])
+                if job == "decode":
+                    peak = ours.peak_bytes
+                    sizes = (
+                        f"{o.peak_bytes / 1e9:.2f} GB ({peak / o.peak_bytes:.2f}×)" for o in theirs
+                    )
+                    rows.append(["its peak memory", f"{peak / 1e9:.2f} GB", *sizes])
+        table(*rows)
 
     def start(self) -> None:
         picture = self.work / "demo.png"
@@ -149,6 +173,7 @@ class Bench:
 def main() -> None:
     parts = {
         "model": Bench.model,
+        "families": Bench.families,
         "start": Bench.start,
         "kernels": Bench.kernels,
         "server": Bench.server,
@@ -156,7 +181,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
-    parser.add_argument("--work", type=Path, help="keeps the 2 GB model between runs")
+    parser.add_argument("--work", type=Path, help="keeps the models, 14 GB, between runs")
     args = parser.parse_args()
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"unknown part {unknown.pop()}")

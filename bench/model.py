@@ -26,18 +26,16 @@ def numbered_prompt(number: int) -> str:
 def build(folder: Path) -> None:
     """Writes random weights in the published types. The VAE is whole; the text encoders are cut
     too, and T5 is there so that the denoiser gets 333 distinct text tokens."""
-    from tools.records import published, recipe
+    from tools.records import models, recipe
 
-    configs = published.components("sd3.5-medium")
-    cuts: dict[str, published.Config] = {
+    cuts: dict[str, models.Config] = {
         "text_encoder": {"num_hidden_layers": 2},
         "text_encoder_2": {"num_hidden_layers": 2},
         "text_encoder_3": {"num_layers": 1},
         "transformer": {"num_layers": BLOCKS, "dual_attention_layers": list(range(DUAL_BLOCKS))},
         "vae": {},
     }
-    recipe.write_tokenizers(folder)
-    layout = recipe.Layout(folder, {name: configs[name] | cut for name, cut in cuts.items()})
+    layout = recipe.Layout(folder, models.MODELS["sd3.5-medium"].changed(cuts))
     for name in cuts:
         layout.add(name, "F16" if name.startswith("text") else "BF16")
     recipe.write_weights(folder)

@@ -17,13 +17,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let result = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["peak"] => json!({"flops": fma_peak(Isa::best()), "isa": Isa::best().name()}),
-        ["job", model, request, repeats] => job(model, request, repeats.parse()?)?,
+        ["job", model, request, repeats, ref components @ ..] => {
+            job(model, request, repeats.parse()?, components.first().copied())?
+        }
         ["kernels"] => kernels::ours()?,
         ["candle-kernels"] => kernels::stock()?,
         ["candle-mmdit"] => json!({"seconds": stock_mmdit::seconds()?}),
         _ => {
             return Err(
-                "usage: peak | job MODEL JSON N | kernels | candle-kernels | candle-mmdit".into()
+                "usage: peak | job MODEL FILE N [COMPONENTS] | kernels | candle-kernels | candle-mmdit".into()
             );
         }
     };
@@ -32,9 +34,16 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 /// The timings of a request that is sent again and again to one engine, as the peer's is.
-fn job(model: &str, request: &str, repeats: usize) -> Result<Value, Box<dyn Error>> {
+fn job(
+    model: &str,
+    request: &str,
+    repeats: usize,
+    components: Option<&str>,
+) -> Result<Value, Box<dyn Error>> {
+    let mut options = EngineOptions::new(model);
+    options.components = components.map(|list| list.split(',').map(str::to_owned).collect());
     let (engine, request) =
-        (Engine::load(&EngineOptions::new(model))?, Request::from_json(request)?);
+        (Engine::load(&options)?, Request::from_bytes(&std::fs::read(request)?)?);
     let timings =
         |_| Ok(serde_json::from_str::<Value>(&engine.rollout(&request)?.json())?["timings"].take());
     (0..repeats).map(timings).collect()

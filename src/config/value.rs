@@ -100,7 +100,7 @@ impl Kind {
             Self::Bytes => "SIZE".to_owned(),
             Self::Seconds => "SECONDS".to_owned(),
             Self::List => "LIST".to_owned(),
-            Self::Paths => "[NAME=]PATH[:SCALE]".to_owned(),
+            Self::Paths => "[NAME=]PATH[@EXPERT][:SCALE]".to_owned(),
             _ => "VALUE".to_owned(),
         }
     }

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 
-from tools.records import recipe
+from tools.records import twins
 from tools.serving import serving
 
 # Routes take hub ids, and the fuzzer makes them up.
@@ -29,9 +28,6 @@ def server():
 
 
 @pytest.fixture(scope="session")
-def twin(tmp_path_factory):
-    """The small twin of SD3.5-medium, in a folder."""
-    folder = tmp_path_factory.mktemp("twin") / "model"
-    shutil.copytree(Path(__file__).parents[1] / "records/twins/sd3.5-medium", folder)
-    recipe.write_weights(folder)
-    return folder
+def twin(request, tmp_path_factory):
+    """The folder of SD3.5-medium's small twin, or of the one that the test names."""
+    return twins.build(getattr(request, "param", "sd3.5-medium"), tmp_path_factory.mktemp("twin"))

@@ -10,12 +10,12 @@ from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoi
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, inject_adapter_in_model
 from safetensors.torch import load, save_file
 
-from tools.records import twins
+from tools.records import cases, pipelines
 from tools.serving import header, message
 
 ATTENTION = [f"attn.{leaf}" for leaf in ("to_q", "to_k", "to_v", "to_out.0", "to_add_out")]
 ATTENTION += [f"attn.add_{part}_proj" for part in "qkv"]
-REQUEST = {"prompts": twins.PROMPTS[:1], "width": 32, "height": 48, "steps": twins.STEPS}
+REQUEST = {"prompts": cases.PROMPTS[:1], "width": 32, "height": 48, "steps": cases.STEPS}
 REQUEST |= {"cfg_scale": 3, "rng": "torch", "seed": 3, "max_sequence_length": 16}
 REQUEST |= {"pixel_dtype": "f32"}
 PAIR = {
@@ -28,7 +28,7 @@ PLAIN = LoraConfig(r=2, lora_alpha=4, target_modules=["proj_out"]).to_dict()
 @pytest.fixture
 def pipe(twin):
     torch.manual_seed(0)
-    return twins.load(twin)
+    return pipelines.load(twin)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def inject(pipe, component, name="default", **fields):
 
 def assert_agrees(served, pipe, **fields):
     got, base = (load(roll(served, **own))["pixels"] for own in (fields, {"lora": []}))
-    gap = (got - twins.picture(pipe, REQUEST)["pixels"]).abs().max()
+    gap = (got - pipelines.pixels(pipe, REQUEST)).abs().max()
     print(f"largest difference {gap:.1e}")
     assert gap <= 2e-4 and (got - base).abs().max() > 2e-2
 
@@ -196,20 +196,20 @@ def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing(served):
     features |= {"alpha_pattern": {"a": 1}, "rank_pattern": {"a": 1}, "modules_to_save": ["a"]}
     features |= {"init_lora_weights": "pissa", "peft_type": "LOHA", "tomorrows_feature": {"a": 1}}
     features |= {"fan_in_fan_out": True, "target_parameters": ["a"], "lora_alpha": None, "r": 3}
-    cases = [(PAIR, PLAIN | {field: value}, field) for field, value in features.items()]
+    wrong = [(PAIR, PLAIN | {field: value}, field) for field, value in features.items()]
     down, up = PAIR
     strays = {
         "transformer.proj_out.lora_magnitude_vector": "use_dora",
         "vae.a.lora_A.weight": "vae.a",
     }
     strays |= {"transformer.proj_out.alpha": "alpha_pattern", "transformer.proj_out.weight": "bind"}
-    cases += [(PAIR | {key: torch.ones(1)}, PLAIN, cause) for key, cause in strays.items()]
-    cases += [({down: PAIR[down]}, PLAIN, "no lora_B"), ({}, PLAIN, "no tensors")]
-    cases += [
+    wrong += [(PAIR | {key: torch.ones(1)}, PLAIN, cause) for key, cause in strays.items()]
+    wrong += [({down: PAIR[down]}, PLAIN, "no lora_B"), ({}, PLAIN, "no tensors")]
+    wrong += [
         (PAIR | {up: PAIR[up].T}, PLAIN, "[64, 2]"),
         (PAIR | {up: PAIR[up] / 0}, PLAIN, "NaN"),
     ]
-    for tensors, config, cause in cases:
+    for tensors, config, cause in wrong:
         refusal = put(served, "policy", tensors, config)
         assert refusal.status_code == 400 and cause in refusal.json()["error"]["message"], cause
     assert served.http.get("/v1/adapters").json() == before

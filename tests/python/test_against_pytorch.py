@@ -1,16 +1,16 @@
 """The built binary against the live reference libraries."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import BINARY
+from PIL import Image
 from safetensors.torch import load_file
 
 from examples.replay_in_pytorch import drift
-from tools.records import published, recipe, twins
+from tools.records import models, pipelines, twins
 
 ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "assets/demo"
@@ -24,14 +24,11 @@ def roll_out(folder, flags):
     return path
 
 
-@pytest.fixture(scope="module", params=["demo", *published.TRANSFORMERS])
+@pytest.fixture(scope="module", params=["demo", *models.SD3])
 def checkpoint(request, tmp_path_factory):
     if request.param == "demo":
         return DEMO
-    folder = tmp_path_factory.mktemp("twin") / request.param
-    shutil.copytree(ROOT / "tests/records/twins" / request.param, folder)
-    recipe.write_weights(folder)
-    return folder
+    return twins.build(request.param, tmp_path_factory.mktemp("twin"))
 
 
 @pytest.mark.parametrize("rule", ["flow", "dance", "cps"])
@@ -49,10 +46,29 @@ def test_a_pytorch_replay_scores_our_rollout(tmp_path, checkpoint, rule, latent_
     assert largest <= 2e-6
 
 
+@pytest.mark.parametrize("twin", [n for n in twins.NAMES if n not in models.SD3], indirect=True)
+@pytest.mark.parametrize("rule", ["flow", "dance", "cps"])
+def test_each_rule_at_each_familys_default_schedule(tmp_path, twin, rule):
+    flags = f"--model {twin} -n 2 --size 96x32 --seed 0 --sde {rule} --outputs conditions"
+    flags += " --max-sequence-length 24"
+    flags += " --frames 5" * twin.name.startswith("wan")
+    flags += " --negative blurry" * twin.name.startswith("qwen")
+    if twin.name in ("klein-4b", "wan2.2-i2v-a14b", "wan2.2-ti2v-5b"):
+        Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 30).save(tmp_path / "picture.png")
+        flags += f" --image {tmp_path}/picture.png"
+    trajectory = roll_out(tmp_path, flags)
+    spreads = load_file(trajectory)["latents"].flatten(2).std(2)
+    largest = drift(trajectory, twin).max()
+    print(f"largest drift {largest:.1e}; deviations {spreads.min():.2f} to {spreads.max():.2f}")
+    # A random denoiser adds about its guidance scale. A first step at UniPC's sigma adds hundreds.
+    assert spreads.min() > 0.5 and spreads.max() < 10
+    assert largest <= 2e-6
+
+
 def test_diffusers_draws_the_demo_picture_from_the_same_seed(tmp_path):
     ours = load_file(roll_out(tmp_path, "--rng torch --seed 7 --pixel-dtype f32"))["pixels"][0]
     generator = torch.Generator().manual_seed(7)
-    pipe = twins.load(DEMO)
+    pipe = pipelines.load(DEMO)
     theirs = pipe("a red circle", num_inference_steps=12, generator=generator, output_type="pt")
     largest = (ours - theirs.images.permute(0, 2, 3, 1)).abs().max()
     print(f"largest difference {largest:.1e}")

@@ -16,7 +16,7 @@ from PIL import Image
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from safetensors.torch import load, save
 
-from tools.records import twins
+from tools.records import pipelines
 from tools.serving import header
 
 PROMPT = "a red circle"
@@ -29,7 +29,7 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def pipe():
-    return twins.load(Path(__file__).parents[2] / "assets/demo")
+    return pipelines.load(Path(__file__).parents[2] / "assets/demo")
 
 
 def picture(b64):

@@ -1,4 +1,4 @@
-"""Small twins of the published checkpoints: every width and depth shrunk, and the files' traps kept."""
+"""Twins of the published checkpoints: every width and depth shrunk, and the files' traps kept."""
 
 import shutil
 from pathlib import Path

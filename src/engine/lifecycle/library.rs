@@ -18,7 +18,7 @@ impl Engine {
         self.change(Change::Weights(staged, None))
     }
 
-    /// Loads a published adapter, `[NAME=]PATH[:SCALE]`, as the only active one.
+    /// Loads a published adapter, `[NAME=]PATH[@EXPERT][:SCALE]`, as the only active one.
     pub fn load_adapter(&mut self, adapter: &str) -> Result<()> {
         let edit = self.stager.listed(&[adapter.to_owned()], SILENT)?;
         self.change(Change::Adapters(edit, None))
