@@ -21,6 +21,9 @@ const BF16_LIMIT: f64 = 5e-2;
 /// The reference runs on the CPU, however large the model is.
 const LARGEST_SIDE: usize = 256;
 
+/// A built-in model with a larger default runs at five tokens a side, since the emulator is slow.
+const SMALL_SIDE: usize = 64;
+
 type Open<'a, 'r> = &'a dyn Fn() -> Result<Checkpoint<'r>>;
 
 /// Unless `is_small`, the reference is given the device's conditions and loads no text encoder.
@@ -47,11 +50,11 @@ pub fn hold(
     };
     let pipeline = engine.pipeline.clone();
     let (defaults, multiple) = (pipeline.defaults, pipeline.geometry.multiple());
-    let side = defaults.width.min(if is_small && defaults.width > LARGEST_SIDE {
-        3 * multiple
+    let side = if is_small && defaults.width > SMALL_SIDE {
+        5 * multiple
     } else {
-        LARGEST_SIDE
-    });
+        defaults.width.min(LARGEST_SIDE)
+    };
     let (frames, [width, height]) = (pipeline.geometry.nearest_frames(2)[1], [side as u32; 2]);
     let picture =
         RgbImage::from_fn(width, height, |x, y| Rgb([(5 * x) as u8, (7 * y) as u8, (x * y) as u8]));

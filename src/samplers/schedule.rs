@@ -92,10 +92,13 @@ impl Schedule {
             is_flux || scheduler.shift_terminal.is_none(),
             "the scheduler's shift_terminal is not supported for this family"
         );
-        let class = if grid == Grid::Wan { Class::Unipc } else { Class::Euler };
+        let (class, name) = match grid {
+            Grid::Wan => (Class::Unipc, "UniPCMultistepScheduler"),
+            _ => (Class::Euler, "FlowMatchEulerDiscreteScheduler"),
+        };
         require!(
             scheduler.class == class,
-            "the scheduler's _class_name is not supported for this family; choose a solver in the request"
+            "this family's scheduler_config.json must be a {name}'s; a request can still choose another solver"
         );
         Ok(Self { grid, scheduler })
     }

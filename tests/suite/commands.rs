@@ -153,7 +153,11 @@ fn bad_input_gets_one_line_and_no_file() {
         ("generate a --steps 0", "steps"),
         ("generate a --size 60x61", "the nearest size is 64x64"),
         ("generate a --cfg-scale nan", "cfg_scale"),
-        ("generate a -o a.gif", ".png"),
+        ("generate a -o a.avi", ".png"),
+        ("generate a --fps 8", "--fps"),
+        ("generate a -o a.mp4 --fps 0", "fps must be from 1"),
+        ("generate a --image bad.json", "not a PNG"),
+        ("calibrate -o c.json --thresholds 0", "--thresholds"),
         ("generate a -o missing/a.png", "missing/a.png"),
         ("generate a --model nowhere", "not a folder"),
         ("generate a --device cuda", "CUDA"),
@@ -184,7 +188,9 @@ fn check_passes_on_the_cpu_and_says_what_it_ran() {
     let checks = results["checks"].as_array().unwrap();
     assert_eq!((&results["device"], &results["passed"]), (&"cpu".into(), &true.into()));
     assert!(checks.iter().all(|row| row["verdict"] == "pass"), "{results}");
-    for subject in ["kernels", "demo", "random ragged", "random wide"] {
+    for subject in
+        ["kernels", "demo", "random ragged", "random wide", "random Klein", "random TI2V"]
+    {
         assert!(checks.iter().filter(|row| row["subject"] == subject).count() >= 3, "{subject}");
     }
 }

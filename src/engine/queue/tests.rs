@@ -144,8 +144,8 @@ fn a_request_that_fails_or_panics_does_so_alone() {
 
 #[test]
 fn the_budget_splits_groups_and_holds_requests_back_without_changing_a_bit() {
-    // A sample's result takes 2,064 bytes, and its latents in flight 1,280.
-    let limits = Limits { budget_bytes: 8.0 * 2064.0 + 3.5 * 1280.0, ..Limits::NONE };
+    // A sample's result takes 2,064 bytes, and its latents in flight 1,536.
+    let limits = Limits { budget_bytes: 8.0 * 2064.0 + 3.5 * 1536.0, ..Limits::NONE };
     let mut queue = Queue::new(ENGINE.clone(), limits, 64);
     let group = json!({"samples_per_prompt": 8, "cfg_scale": 1, "shared_noise": true, "sde": {"steps": [0, 1, 2, 3]}});
     let tickets = [send(&mut queue, group.clone()), send(&mut queue, group.clone())];
