@@ -48,7 +48,9 @@ def build(name: str, folder: Path) -> None:
         tensors["conditions.embeds"][:, PROMPT_TOKENS:] = 0
     # The decoder has a denoiser of no size before it, so that the memory is the VAE's.
     least = {"num_layers": 1, "num_attention_heads": 1, "ffn_dim": 8}
-    jobs = {"denoise": (model, size | {"outputs": []})}
+    jobs: dict[str, tuple[models.Model, dict[str, Any]]] = {
+        "denoise": (model, size | {"outputs": []})
+    }
     if name in DECODERS:
         jobs["decode"] = (model.changed({"transformer": least}), DECODED | {"outputs": ["pixels"]})
     for job, (own, fields) in jobs.items():
