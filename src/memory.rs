@@ -33,6 +33,22 @@ pub fn release_spare() {
     }
 }
 
+/// A huge page is resident whole, but mimalloc gives back only the parts that it handed out, which
+/// leaves a thirtieth of the weights' size behind. So all its free space is taken once, untouched.
+pub fn release_huge_pages() {
+    use libmimalloc_sys::{mi_collect, mi_free, mi_malloc, mi_process_info};
+    /// Two of its chunks, less room for a header.
+    const BLOCK: usize = (64 << 20) - (128 << 10);
+    let (mut peak, none) = (0, std::ptr::null_mut());
+    // SAFETY: outputs may be null, and each block is freed once and never used.
+    unsafe {
+        mi_process_info(none, none, none, none, &raw mut peak, none, none, none);
+        let blocks: Vec<_> = (0..peak.div_ceil(BLOCK)).map(|_| mi_malloc(BLOCK)).collect();
+        blocks.into_iter().for_each(|block| mi_free(block));
+        mi_collect(true);
+    }
+}
+
 /// What a server allows one request.
 #[derive(Clone, Copy)]
 pub struct Limits {

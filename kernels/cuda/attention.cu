@@ -2,7 +2,7 @@
 // the keys, a tile at a time, with a running softmax. Values arrive while the scores are computed,
 // and the next keys while the values are mixed.
 
-#include "tiles.cuh"
+#include "softmax.cuh"
 
 constexpr int QUERIES = 128;
 // A warp has 32 queries: each fragment of keys that it loads serves two products.
@@ -80,82 +80,27 @@ DEVICE void adjust(float (&scores)[M][N][4], const AttentionArguments& a, int fi
     }
 }
 
-// The state of a lane's four queries. Four lanes share each, and keep a part of its total.
+// Writes a warp's rows by way of `staging`, so that they leave 16 bytes at a time.
 template <int DEPTH>
-struct Softmax {
-    float mixed[M][DEPTH / 8][4] = {};
-    float peaks[2 * M] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-    float totals[2 * M] = {};
-
-    // Turns scores into weights, and rescales what has been mixed so far to match.
-    template <int N>
-    DEVICE void weigh(float (&scores)[M][N][4], float scale) {
-        UNROLLED (int row = 0; row < 2 * M; row++) {
-            const int m = row / 2, pair = row % 2 * 2;
-            float peak = -INFINITY;
-            UNROLLED (int n = 0; n < N; n++) {
-                peak = fmaxf(peak, fmaxf(scores[m][n][pair], scores[m][n][pair + 1]));
-            }
-            peak = fmaxf(peak, shuffle_xor(peak, 1));
-            peak = fmaxf(peak, shuffle_xor(peak, 2));
-            peak = fmaxf(peaks[row], peak * scale);
-            const float decay = fast_exp2(peaks[row] - peak);
-            peaks[row] = peak;
-            totals[row] *= decay;
-            UNROLLED (int i = pair; i < pair + 2; i++) {
-                UNROLLED (int n = 0; n < N; n++) {
-                    scores[m][n][i] = fast_exp2(fmaf(scores[m][n][i], scale, -peak));
-                    totals[row] += scores[m][n][i];
-                }
-                UNROLLED (int n = 0; n < DEPTH / 8; n++) mixed[m][n][i] *= decay;
-            }
+DEVICE void finish(const AttentionArguments& a, const Softmax<DEPTH, M>& softmax, Tile<DEPTH> staging, int first, int feature) {
+    UNROLLED (int row = 0; row < 2 * M; row++) {
+        const float factor = __fdividef(1, lane_sum<4>(softmax.totals[row]));
+        UNROLLED (int chunk = 0; chunk < DEPTH / 8; chunk++) {
+            const float* pair = &softmax.mixed[row / 2][chunk][row % 2 * 2];
+            u32* to = reinterpret_cast<u32*>(staging.at(8 * row + lane() / 4, chunk));
+            to[lane() % 4] = pack_bf16(pair[0] * factor, pair[1] * factor);
         }
     }
-
-    // Two fragments of sums side by side have the layout of one left operand.
-    template <int N>
-    DEVICE void mix(const float (&weights)[M][N][4], Tile<DEPTH> values) {
-        UNROLLED (int n = 0; n < N; n += 2) {
-            u32 rows[M][4];
-            UNROLLED (int m = 0; m < M; m++) {
-                UNROLLED (int i = 0; i < 4; i++) {
-                    const float(&four)[4] = weights[m][n + i / 2];
-                    rows[m][i] = pack_bf16(four[i % 2 * 2], four[i % 2 * 2 + 1]);
-                }
-            }
-            UNROLLED (int chunk = 0; chunk < DEPTH / 8; chunk += 2) {
-                u32 columns[4];
-                const bf16* own = values.at(lane() % 16, chunk + lane() / 16);
-                load_matrices_transposed(columns, own + 8 * n * DEPTH);
-                UNROLLED (int m = 0; m < M; m++) {
-                    multiply_add(mixed[m][chunk], rows[m], columns[0], columns[1]);
-                    multiply_add(mixed[m][chunk + 1], rows[m], columns[2], columns[3]);
-                }
-            }
+    __syncwarp();
+    const int chunk = lane() % staging.CHUNKS, own_feature = feature + 8 * chunk;
+    for (int row = lane() / staging.CHUNKS; row < 16 * M; row += 32 / staging.CHUNKS) {
+        if (first + row < a.query_end && own_feature < a.head_width) {
+            bf16* to = token_row(a, a.output, first + row) + blockIdx.y * a.head_width;
+            *reinterpret_cast<Quad<u32>*>(to + own_feature) =
+                *reinterpret_cast<const Quad<u32>*>(staging.at(row, chunk));
         }
     }
-
-    // Writes a warp's rows by way of `staging`, so that they leave 16 bytes at a time.
-    DEVICE void finish(const AttentionArguments& a, Tile<DEPTH> staging, int first, int feature) {
-        UNROLLED (int row = 0; row < 2 * M; row++) {
-            const float factor = __fdividef(1, lane_sum<4>(totals[row]));
-            UNROLLED (int chunk = 0; chunk < DEPTH / 8; chunk++) {
-                const float* pair = &mixed[row / 2][chunk][row % 2 * 2];
-                u32* to = reinterpret_cast<u32*>(staging.at(8 * row + lane() / 4, chunk));
-                to[lane() % 4] = pack_bf16(pair[0] * factor, pair[1] * factor);
-            }
-        }
-        __syncwarp();
-        const int chunk = lane() % staging.CHUNKS, own_feature = feature + 8 * chunk;
-        for (int row = lane() / staging.CHUNKS; row < 16 * M; row += 32 / staging.CHUNKS) {
-            if (first + row < a.query_end && own_feature < a.head_width) {
-                bf16* to = token_row(a, a.output, first + row) + blockIdx.y * a.head_width;
-                *reinterpret_cast<Quad<u32>*>(to + own_feature) =
-                    *reinterpret_cast<const Quad<u32>*>(staging.at(row, chunk));
-            }
-        }
-    }
-};
+}
 
 // A head wider than DEPTH is scored a slice at a time, and each block mixes one slice of it.
 template <int DEPTH, bool IS_WIDE>
@@ -170,7 +115,7 @@ DEVICE void attend(const AttentionArguments& a) {
     const int first = a.first_query + blockIdx.x * QUERIES, own_first = first + 16 * M * warp();
     const int visible = a.is_causal && first + QUERIES < a.tokens ? first + QUERIES : a.tokens;
 
-    Softmax<DEPTH> softmax;
+    Softmax<DEPTH, M> softmax;
     fetch<QUERIES>(queries, a, a.query, first, a.query_end, head, 0);
     fetch<KEYS>(keys, a, a.key, 0, a.tokens, key_head, 0);
     for (int key = 0; key < visible; key += KEYS) {
@@ -199,7 +144,7 @@ DEVICE void attend(const AttentionArguments& a) {
         softmax.weigh(scores, a.scale * LOG2_E);
         softmax.mix(scores, values);
     }
-    softmax.finish(a, own_queries, own_first, mixed_feature);
+    finish(a, softmax, own_queries, own_first, mixed_feature);
 }
 
 KERNEL(attention_64, AttentionArguments, TILE_THREADS) { attend<64, false>(a); }

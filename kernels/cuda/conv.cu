@@ -86,13 +86,7 @@ KERNEL(conv3x3, ConvArguments, TILE_THREADS) {
 
     __syncthreads();
     float* staging = shared_memory<float>();
-    UNROLLED (int row = 0; row < SIDE / 16; row++) {
-        float* to = staging + (own_row + 8 * row + lane() / 4) * STAGING_STRIDE + own_column;
-        UNROLLED (int n = 0; n < SIDE / 16; n++) {
-            to[8 * n + lane() % 4 * 2] = sums[row / 2][n][row % 2 * 2];
-            to[8 * n + lane() % 4 * 2 + 1] = sums[row / 2][n][row % 2 * 2 + 1];
-        }
-    }
+    stage_sums(sums, staging + own_row * STAGING_STRIDE + own_column, STAGING_STRIDE);
     __syncthreads();
     using Pass = Tile<SIDE>;
     const int output = first_output + 8 * Pass::own_chunk(), count = a.outputs - output;

@@ -29,10 +29,12 @@ struct Tile {
     static DEVICE int own_chunk() { return threadIdx.x % CHUNKS; }
 };
 
-// sums += left · rightᵀ, over the first 16·M rows of `left` and the first 8·N of `right`.
+// sums += left · rightᵀ, over the first 16·M rows of `left` and the first 8·N of `right`. Columns
+// past `depth` must be zero, and are passed over.
 template <int M, int N, int DEPTH>
-DEVICE void multiply_tiles(float (&sums)[M][N][4], Tile<DEPTH> left, Tile<DEPTH> right) {
+DEVICE void multiply_tiles(float (&sums)[M][N][4], Tile<DEPTH> left, Tile<DEPTH> right, int depth = DEPTH) {
     UNROLLED (int chunk = 0; chunk < DEPTH / 8; chunk += 2) {
+        if (8 * chunk >= depth) break;
         u32 rows[M][4];
         UNROLLED (int m = 0; m < M; m++) {
             load_matrices(rows[m], left.at(lane() % 16, chunk + lane() / 16) + 16 * m * DEPTH);
@@ -45,6 +47,18 @@ DEVICE void multiply_tiles(float (&sums)[M][N][4], Tile<DEPTH> left, Tile<DEPTH>
                 multiply_add(sums[m][n], rows[m], columns[0], columns[1]);
                 multiply_add(sums[m][n + 1], rows[m], columns[2], columns[3]);
             }
+        }
+    }
+}
+
+// Writes a warp's sums to shared memory as an ordinary matrix.
+template <int M, int N>
+DEVICE void stage_sums(const float (&sums)[M][N][4], float* corner, int stride) {
+    UNROLLED (int row = 0; row < 2 * M; row++) {
+        float* to = corner + (8 * row + lane() / 4) * stride + lane() % 4 * 2;
+        UNROLLED (int n = 0; n < N; n++) {
+            to[8 * n] = sums[row / 2][n][row % 2 * 2];
+            to[8 * n + 1] = sums[row / 2][n][row % 2 * 2 + 1];
         }
     }
 }

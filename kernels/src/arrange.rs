@@ -3,9 +3,9 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::Kernels;
 #[cfg(feature = "cuda")]
 use crate::cuda;
+use crate::{Kernels, Matrix};
 
 /// `x·scale + shift`, rounded to `rounding` and stored as `output`.
 #[derive(Clone, Copy)]
@@ -82,6 +82,15 @@ impl Kernels {
                 cuda::arrange::gather(gpu, table, &gpu.upload(&index)?)
             }
             _ => self.upload(&table.index_select(&index, 0)?),
+        }
+    }
+
+    /// The same for a table that is also a linear layer's weight.
+    pub fn gather_packed(&self, table: &Matrix, rows: &[u32]) -> Result<Tensor> {
+        if self.is_gpu() {
+            self.gather(table.plain()?, rows)
+        } else {
+            self.activations(&table.some_rows(rows)?)
         }
     }
 

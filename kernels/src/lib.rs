@@ -8,7 +8,7 @@
 //! never on its neighbours, the thread count or the instruction set. Threads divide outputs, and
 //! every sum runs in an order fixed by the constants in this crate. The exception is cuBLASLt,
 //! whose order follows the number of rows, so a GPU takes a batch [a sample at a
-//! time](Kernels::each_sample).
+//! time](Kernels::each_sample), or else uses [our own product](Sums).
 
 mod activation;
 mod arrange;
@@ -19,15 +19,18 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
+mod experts;
 mod latents;
 mod linear;
 mod matrix;
 mod noise;
 mod norm;
 mod operand;
+mod paged;
 mod residency;
 mod rotary;
 mod samples;
+mod sampling;
 mod step;
 mod transfer;
 
@@ -36,13 +39,16 @@ pub use attention::{Attention, Span, Stream};
 pub use conv::Conv3x3;
 pub use cpu::{Isa, fma_peak};
 pub use device::{GpuMemory, OutOfMemory};
+pub use experts::{Expert, Experts};
 pub use latents::Rescaled;
-pub use linear::{Linear, LowRank};
+pub use linear::{Linear, LowRank, Sums};
 pub use matrix::{Element, Matrix};
 pub use norm::{GroupNorm, Modulation, Norm, NormKind, Rotary};
 pub use operand::Rows;
+pub use paged::{Chunk, PAGE_TOKENS, PageShape, Paged, Pages};
 pub use residency::{Pinned, SharedRange};
 pub use samples::{Call, MOST_LANES, Work};
+pub use sampling::{Adjustment, Choice, Draw, Drawn, Filter};
 pub use step::{Guided, Outcome, Step, Stepped};
 pub use transfer::Download;
 

@@ -16,6 +16,18 @@ pub struct Linear<'a> {
     pub activation: Option<Activation>,
     pub gate: Option<Rows<'a>>,
     pub residual: Option<Rows<'a>>,
+    pub sums: Sums,
+}
+
+/// Whose product a GPU runs. A CPU has only one, and its results are always f32.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sums {
+    /// cuBLASLt's, whose order follows the number of rows, so they must be one sample's.
+    Tuned,
+    /// Ours, which sums a row alike among any others.
+    Steady,
+    /// The same, with a result in f32.
+    Unrounded,
 }
 
 /// `scale · x·downᵀ·upᵀ`, for some of the rows. One that is zero changes no bit.
@@ -24,7 +36,7 @@ pub struct LowRank<'a> {
     pub down: &'a Matrix,
     pub up: &'a Matrix,
     pub scale: f32,
-    /// On a GPU, all of them.
+    /// With [`Sums::Tuned`] on a GPU, all of them.
     pub rows: Range<usize>,
 }
 
@@ -45,12 +57,20 @@ impl LowRank<'_> {
 
 impl<'a> Linear<'a> {
     pub fn new(weight: &'a Matrix, bias: Option<&'a Tensor>) -> Self {
-        Self { weight, low_ranks: &[], bias, activation: None, gate: None, residual: None }
+        Self {
+            weight,
+            low_ranks: &[],
+            bias,
+            activation: None,
+            gate: None,
+            residual: None,
+            sums: Sums::Tuned,
+        }
     }
 }
 
 impl Kernels {
-    /// Maps `[rows, inputs]` to `[rows, outputs]`. On a GPU the rows must be one sample's.
+    /// Maps `[rows, inputs]` to `[rows, outputs]`.
     pub fn linear(&self, x: &Tensor, op: Linear) -> Result<Tensor> {
         let (rows, inputs) = x.dims2()?;
         if inputs == 0 || inputs != op.weight.inputs() {
@@ -65,7 +85,9 @@ impl Kernels {
             Self::Fast(isa) => cpu::linear::run(*isa, x, op),
             Self::Reference => reference(x, op),
             #[cfg(feature = "cuda")]
-            Self::Cuda(gpu) => crate::cuda::linear::run(gpu, x, op),
+            Self::Cuda(gpu) if op.sums == Sums::Tuned => crate::cuda::linear::run(gpu, x, op),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::product::linear(gpu, x, op),
         }
     }
 }

@@ -154,6 +154,19 @@ impl Matrix {
         strips.transpose(1, 2)?.flatten_to(1)?.narrow(0, 0, self.outputs)
     }
 
+    pub(crate) fn some_rows(&self, rows: &[u32]) -> candle_core::Result<Tensor> {
+        self.check_packed()?;
+        if let Some(row) = rows.iter().find(|&&row| row as usize >= self.outputs) {
+            candle_core::bail!("a matrix of {} rows has no row {row}", self.outputs);
+        }
+        let places = rows.iter().map(|&row| row as usize).flat_map(|row| {
+            (0..self.inputs)
+                .map(move |input| (row / LANES * self.inputs + input) * LANES + row % LANES)
+        });
+        with_strips!(self, values => Tensor::from_iter(places.map(|at| values[at]), &Device::Cpu))?
+            .reshape((rows.len(), self.inputs))
+    }
+
     pub(crate) fn unpack(&self) -> candle_core::Result<Tensor> {
         self.rows()?.to_dtype(candle_core::DType::F32)
     }

@@ -1,6 +1,7 @@
 //! Tests the kernels and the promises on this machine's device.
 
 mod bench;
+mod language;
 mod lifecycle;
 mod promises;
 
@@ -16,7 +17,7 @@ pub use bench::{Timing, time_kernels, time_model};
 
 /// Between them they have every layer of every family, at sizes that fit no tile and at sizes
 /// that fit them.
-const RANDOM_MODELS: [(&str, &str); 7] = [
+const RANDOM_MODELS: [(&str, &str); 8] = [
     ("random ragged", include_str!("../../assets/random/ragged.json")),
     ("random wide", include_str!("../../assets/random/wide.json")),
     ("random FLUX.1", include_str!("../../assets/random/flux.json")),
@@ -24,6 +25,7 @@ const RANDOM_MODELS: [(&str, &str); 7] = [
     ("random Qwen", include_str!("../../assets/random/qwen-image.json")),
     ("random A14B", include_str!("../../assets/random/wan-a14b.json")),
     ("random TI2V", include_str!("../../assets/random/wan-5b.json")),
+    ("random MoE", include_str!("../../assets/random/qwen3-moe.json")),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -99,7 +101,8 @@ pub fn built_in_models(options: &EngineOptions, report: Report, found: Found) ->
 /// Fails at once if the model that `options` names could not be checked on any device.
 pub fn find_model(options: &EngineOptions, report: Report) -> Result<()> {
     let options = EngineOptions { device: Device::Cpu, ..options.clone() };
-    let pipeline = Blueprint::open(&options, options.selection(true, true), report)?.pipeline;
+    let model = Blueprint::open(&options, options.selection(true, true), report)?.model;
+    let Ok(pipeline) = model.pipeline() else { return Ok(()) };
     pipeline.text_encoders().and(pipeline.vae().map(drop))
 }
 

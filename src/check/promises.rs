@@ -6,7 +6,7 @@ use image::{Rgb, RgbImage};
 use serde_json::json;
 
 use super::lifecycle::{self, Gates};
-use super::{Found, Row};
+use super::{Found, Row, language};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Device, Engine, EngineOptions, Hardware, KernelChoice};
 use crate::error::{ErrorKind, Result};
@@ -36,6 +36,10 @@ pub fn hold(
 ) -> Result<()> {
     let load = |options: &EngineOptions, text_encoders| {
         let selection = options.selection(text_encoders, true);
+        let options = &EngineOptions {
+            max_total_tokens: options.max_total_tokens.or(Some(1024)),
+            ..options.clone()
+        };
         Blueprint::of(open()?, Hardware::open(options)?, options, &selection)?.load()
     };
     let mut engine = match load(options, true) {
@@ -45,10 +49,27 @@ pub fn hold(
         }
         engine => engine?,
     };
+    let reference = EngineOptions {
+        device: Device::Cpu,
+        kernels: KernelChoice::Reference,
+        dtype: if engine.is_on_gpu() { Some(crate::Precision::Bf16) } else { options.dtype },
+        ..options.clone()
+    };
+    let limit = if engine.is_on_gpu() { BF16_LIMIT } else { F32_LIMIT };
+    let Ok(pipeline) = engine.model.pipeline().cloned() else {
+        return language::hold(
+            subject,
+            engine,
+            &|options| load(options, true),
+            [options, &reference],
+            limit,
+            found,
+        );
+    };
     let mut note = |check, outcome: Result<Row>| {
         found(outcome.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
     };
-    let pipeline = engine.pipeline.clone();
+
     let (defaults, multiple) = (pipeline.defaults, pipeline.geometry.multiple());
     let side = if is_small && defaults.width > SMALL_SIDE {
         5 * multiple
@@ -77,20 +98,12 @@ pub fn hold(
     let check = "one step and its picture, against the reference";
     let single = request(json!({
         "prompts": ["a red circle"], "sigmas": [0.8, 0], "cfg_scale": 1,
-        "outputs": ["pixels", "conditions"],
-    }))?;
-    let reference = EngineOptions {
-        device: Device::Cpu,
-        kernels: KernelChoice::Reference,
-        dtype: if engine.is_on_gpu() { Some(crate::Precision::Bf16) } else { options.dtype },
-        ..options.clone()
-    };
+        "outputs": ["pixels", "conditions"]}))?;
     let distance = engine.rollout(&single).and_then(|ours| {
         let given = ours.tensors().filter(|(name, _)| !is_small && Side::of(name).is_some());
         let request = given.fold(single, |request, (name, x)| request.with_tensor(name, x.clone()));
         largest_distance(&ours, &load(&reference, is_small)?.rollout(&request)?)
     });
-    let limit = if engine.is_on_gpu() { BF16_LIMIT } else { F32_LIMIT };
     note(check, distance.map(|distance| Row::exact(subject, check, true).within(distance, limit)));
 
     let groups = request(json!({
@@ -142,7 +155,7 @@ pub fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
     one.tensors().eq(other.tensors())
 }
 
-fn alone(engine: &Engine, together: &Trajectory) -> Result<bool> {
+pub fn alone(engine: &Engine, together: &Trajectory) -> Result<bool> {
     [0, together.rows() - 1].into_iter().try_fold(true, |same, row| {
         let slice = together.select(&[row])?;
         Ok(same && same_tensors(&engine.rollout(&slice.request())?, &slice))
@@ -169,7 +182,7 @@ pub fn step_distance(ours: &Trajectory, reference: &Trajectory) -> f64 {
     distance(&moved(ours), &moved(reference))
 }
 
-fn distance(got: &[f32], want: &[f32]) -> f64 {
+pub fn distance(got: &[f32], want: &[f32]) -> f64 {
     let mean = want.iter().map(|&x| f64::from(x)).sum::<f64>() / want.len() as f64;
     let error: f64 = got.iter().zip(want).map(|(got, want)| f64::from(got - want).powi(2)).sum();
     let spread: f64 = want.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum();

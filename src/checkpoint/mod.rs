@@ -1,10 +1,12 @@
-//! Checkpoints in the diffusers layout: built in, in a folder, or on the hub.
+//! Checkpoints in the layout of diffusers or of transformers: built in, in a folder, or on the hub.
 
+mod chat;
 mod demo;
 mod hub;
 mod shards;
 mod tensors;
 mod tokenizer;
+mod vocabulary;
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
@@ -14,11 +16,13 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, ErrorKind, Result, from_json, require};
 use crate::files;
 use crate::progress::Report;
+pub use chat::ChatTemplate;
 use hub::Hub;
 pub use hub::is_repository_id;
 pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
 pub use tensors::{Bytes, Listing, MESSAGE_KEY, Stored, Tensors};
 pub use tokenizer::{Tokenizer, Tokens};
+pub use vocabulary::Vocabulary;
 
 pub const DEMO: &str = "demo";
 
@@ -48,7 +52,7 @@ impl<'a> Checkpoint<'a> {
         let path = Path::new(name);
         require!(
             name == DEMO || !path.is_file(),
-            "{name} is a file; a model is a folder in the diffusers layout, with model_index.json"
+            "{name} is a file; a model is a folder, with model_index.json or config.json"
         );
         let source = if name == DEMO {
             Source::Demo

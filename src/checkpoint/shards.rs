@@ -29,6 +29,7 @@ impl Shards {
     pub fn open(checkpoint: &Checkpoint, folder: &str, stem: &str) -> Result<Self> {
         // Saving over a checkpoint can leave a stale index beside a single file, or the reverse.
         // Each library is followed in its own folders, so that we read what the trainer reads.
+        let folder = &if folder.is_empty() { String::new() } else { format!("{folder}/") };
         let mut forms = [Self::sharded, Self::single];
         if stem == TRANSFORMERS_STEM {
             forms.reverse();
@@ -40,7 +41,7 @@ impl Shards {
                 }
             }
         }
-        Err(checkpoint.missing(&format!("{folder}/{stem}.safetensors (whole, sharded or .fp16; pickled .bin files are never read)")))
+        Err(checkpoint.missing(&format!("{folder}{stem}.safetensors (whole, sharded or .fp16; pickled .bin files are never read)")))
     }
 
     fn single(
@@ -49,7 +50,7 @@ impl Shards {
         stem: &str,
         variant: &str,
     ) -> Result<Option<Self>> {
-        let entry = format!("{folder}/{stem}{variant}.safetensors");
+        let entry = format!("{folder}{stem}{variant}.safetensors");
         Ok(checkpoint.tensors(&entry)?.map(|shard| Self { files: vec![shard], entry }))
     }
 
@@ -59,13 +60,13 @@ impl Shards {
         stem: &str,
         variant: &str,
     ) -> Result<Option<Self>> {
-        let entry = format!("{folder}/{stem}.safetensors.index{variant}.json");
+        let entry = format!("{folder}{stem}.safetensors.index{variant}.json");
         let Some(index) = checkpoint.optional_json::<Index>(&entry)? else { return Ok(None) };
         let names: BTreeSet<&String> = index.weight_map.values().collect();
         let files = names.into_iter().map(|name| {
             let is_plain = Path::new(name).file_name() == Some(name.as_ref());
             require!(is_plain, "{entry} names `{name}`, which is outside its folder");
-            let name = format!("{folder}/{name}");
+            let name = format!("{folder}{name}");
             checkpoint.tensors(&name)?.ok_or_else(|| checkpoint.missing(&name))
         });
         Ok(Some(Self { files: files.collect::<Result<_>>()?, entry }))

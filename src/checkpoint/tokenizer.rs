@@ -17,7 +17,7 @@ const CLIP_WORDS: &str =
 const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     start: Option<u32>,
     end: Option<u32>,
     pad: u32,
@@ -60,10 +60,14 @@ struct Added {
     special: bool,
 }
 
+fn within(folder: &str, file: &str) -> String {
+    if folder.is_empty() { file.to_owned() } else { format!("{folder}/{file}") }
+}
+
 /// A BPE's vocabulary, merges and added tokens: from `vocab.json` and `merges.txt`, which are all that
 /// some checkpoints ship, or else from `tokenizer.json`.
 fn pairs(checkpoint: &Checkpoint, folder: &str) -> Result<(Value, Value, Value)> {
-    let file = |name: &str| format!("{folder}/{name}");
+    let file = |name: &str| within(folder, name);
     if let Some(vocab) = checkpoint.optional_json::<Option<Value>>(&file("vocab.json"))?.flatten() {
         let name = file("merges.txt");
         let merges = checkpoint.text(&name)?.ok_or_else(|| checkpoint.missing(&name))?;
@@ -91,6 +95,7 @@ impl Tokenizer {
                 {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": false},
                 {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false},
             ]},
+            "decoder": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false},
             "model": {"type": "BPE", "vocab": vocab, "merges": merges},
         });
         let tokenizer =
@@ -160,7 +165,7 @@ impl Tokenizer {
             |error| invalid!("{} is not a usable tokenizer: {error}", checkpoint.place(folder));
         let mut inner: tokenizers::Tokenizer = description.to_string().parse().map_err(broken)?;
         let read = |name| -> Result<Settings> {
-            Ok(checkpoint.optional_json(&format!("{folder}/{name}"))?.unwrap_or_default())
+            Ok(checkpoint.optional_json(&within(folder, name))?.unwrap_or_default())
         };
         let mut settings = read("tokenizer_config.json")?;
         if settings.added_tokens_decoder.is_empty() {

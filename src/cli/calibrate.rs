@@ -67,7 +67,10 @@ impl Calibrate {
         let (mut request, options) = (self.request()?, self.model.config()?.engine_options()?);
         let bars = Bars::default();
         let report = bars.reporter();
-        let blueprint = plan(&options, &mut request, self.sampling.pictures()?, &report)?;
+        let blueprint =
+            plan(&options, &mut request, self.sampling.pictures()?, &report, |model, _| {
+                model.pipeline().map(drop)
+            })?;
         let fingerprint = fingerprint(&blueprint.plan);
         let (calibration, trials) =
             blueprint.load()?.calibrate(&request, &fingerprint, &self.thresholds, &report)?;

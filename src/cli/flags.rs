@@ -68,6 +68,34 @@ pub struct SamplingFlags {
     /// Tokens of the prompt that are read [default: the model's]
     #[arg(long, value_name = "N")]
     max_sequence_length: Option<usize>,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Language models")]
+struct TextFlags {
+    /// Put each prompt in the chat template, as the user's turn [default: for generate, if there is one]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    chat: Option<bool>,
+    /// The most tokens in a completion [default: 128, or 1024 for generate]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    max_new_tokens: Option<usize>,
+    /// 0 takes the likeliest token [default: 1, or for generate the model's]
+    #[arg(long, allow_negative_numbers = true)]
+    temperature: Option<f64>,
+    /// Choose among this many of the likeliest tokens
+    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    top_k: Option<i64>,
+    /// Choose among the likeliest tokens that hold this much probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f64>,
+    /// Choose among the tokens with this share of the likeliest's probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f64>,
+    /// End a completion at this text; repeat it for more
+    #[arg(long, value_name = "TEXT")]
+    stop: Option<Vec<String>>,
 }
 
 /// Replaces `field` if its flag was given.
@@ -103,6 +131,13 @@ impl SamplingFlags {
         set(&mut request.solver, &self.solver);
         set(&mut request.shift, &self.shift);
         set(&mut request.max_sequence_length, &self.max_sequence_length);
+        set(&mut request.chat, &self.text.chat);
+        set(&mut request.max_new_tokens, &self.text.max_new_tokens);
+        set(&mut request.temperature, &self.text.temperature);
+        set(&mut request.top_k, &self.text.top_k);
+        set(&mut request.top_p, &self.text.top_p);
+        set(&mut request.min_p, &self.text.min_p);
+        set(&mut request.stop, &self.text.stop);
         if self.skip_layers.is_some() {
             let skip: &mut SkipLayerGuidance = request.skip_layer_guidance.get_or_insert_default();
             skip.layers.clone_from(&self.skip_layers);

@@ -8,20 +8,24 @@ use clap::Args;
 use super::flags::SamplingFlags;
 use super::options::ModelFlags;
 use super::{roll_out, terminal};
-use crate::engine::resolved;
+use crate::engine::{ar, resolved};
 use crate::error::{Result, invalid, require};
 use crate::files::Outputs;
 use crate::media::{Container, Format};
 use crate::memory::Limits;
+use crate::pipelines::Model;
 use crate::rollout::request::{Fields, Keep};
 use crate::rollout::{Pictures, Request};
 
+const USUAL_NEW_TOKENS: usize = 1024;
+
 #[derive(Args)]
 pub struct Generate {
-    /// What to draw
+    /// What to draw, or to answer
     prompt: String,
     /// A .png, .jpg, .webp, .mp4 or .gif file; a number is added for each of several samples, and for
-    /// each frame of a video that is saved as pictures [default: rollflow-SEED.png, or .mp4]
+    /// each frame of a video that is saved as pictures [default: rollflow-SEED.png, or .mp4]. Text goes
+    /// to standard output unless a file is named
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Frames a second in an .mp4 or a .gif [default: the model's]
@@ -54,17 +58,31 @@ impl Generate {
         let named = self.output.as_deref().unwrap_or(Path::new("rollflow.png"));
         let inputs: Vec<_> = self.sampling.image.iter().map(|path| Some(path.as_path())).collect();
         Outputs::check_distinct(&[named], &inputs)?;
-        let (mut kind, mut fps) = (Kind::of(named)?, 0);
-        let mut fields = Fields {
-            prompts: Some(vec![self.prompt]),
-            keep: Some(Keep::Positions(Vec::new())),
-            ..Fields::default()
-        };
+        let (mut kind, mut fps) = (Kind::Pictures(Format::Png), 0);
+        let mut fields = Fields { prompts: Some(vec![self.prompt]), ..Fields::default() };
         self.sampling.apply(&mut fields, 1);
         let (options, request) =
             (self.model.config()?.engine_options()?, Request { fields, ..Request::default() });
         let trajectory =
-            roll_out(&options, request, self.sampling.pictures()?, |pipeline, request| {
+            roll_out(&options, request, self.sampling.pictures()?, |model, request| {
+                let pipeline = match model {
+                    Model::Diffusion(pipeline) => pipeline,
+                    Model::Language(language) => {
+                        let is_media = self.fps.is_some()
+                            || (self.output.is_some() && Kind::of(named).is_ok());
+                        require!(
+                            !is_media,
+                            "a language model makes text, not a picture or a video"
+                        );
+                        let fields = &mut request.fields;
+                        fields.chat.get_or_insert(language.template.exists());
+                        language.advise(fields);
+                        *fields =
+                            ar::resolve(language, Limits::NONE, fields.clone(), USUAL_NEW_TOKENS)?;
+                        return Ok(());
+                    }
+                };
+                (kind, request.fields.keep) = (Kind::of(named)?, Some(Keep::Positions(Vec::new())));
                 let fields = resolved(pipeline, Limits::NONE, request)?;
                 if self.output.is_none() && fields.frames > Some(1) {
                     kind = Kind::Video(Container::Mp4);
@@ -77,6 +95,12 @@ impl Generate {
                 container.check(fields.width.unwrap_or(0), fields.height.unwrap_or(0), fps)
             })?;
 
+        if let Some(completions) = &trajectory.header.completions {
+            return deliver(
+                completions.iter().map(|own| own.text.as_str()).collect(),
+                self.output.as_deref(),
+            );
+        }
         let (pictures, mut outputs, mut paths) =
             (Pictures::of(&trajectory)?, Outputs::default(), Vec::new());
         let mut add = |path: PathBuf, write: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
@@ -117,6 +141,19 @@ impl Generate {
         outputs.commit()?;
         terminal::print_paths(&paths)
     }
+}
+
+fn deliver(texts: Vec<&str>, output: Option<&Path>) -> Result<()> {
+    let Some(path) = output else { return terminal::print_text(&texts.join("\n\n---\n\n")) };
+    let paths: Vec<PathBuf> = (0..texts.len())
+        .map(|row| if texts.len() == 1 { path.to_owned() } else { numbered(path, row) })
+        .collect();
+    let mut outputs = Outputs::default();
+    for (path, text) in paths.iter().zip(texts) {
+        Outputs::check(path)
+            .and_then(|()| outputs.add(path, |file| file.write_all(text.as_bytes())))?;
+    }
+    outputs.commit().and_then(|()| terminal::print_paths(&paths))
 }
 
 /// `cat.png` becomes `cat-0.png`.

@@ -11,6 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Device, EngineOptions};
 use crate::error::{Result, require};
 use crate::lora;
+use crate::pipelines::Model;
 use crate::progress::SILENT;
 use crate::rollout::{Message, Trajectory};
 use crate::{files, media};
@@ -85,7 +86,12 @@ fn describe_model(model: &str) -> Result<Value> {
         let facts = json!({"file": file, "tensors": tensors.len(), "parameters": parameters, "dtypes": dtypes});
         components.insert(component.name.to_owned(), facts);
     }
-    let defaults = blueprint.pipeline.defaults;
+    let defaults = match &blueprint.model {
+        Model::Diffusion(own) => json!(own.defaults),
+        Model::Language(own) => {
+            json!({"architecture": own.architecture, "vocab_size": own.vocabulary_size, "chat": own.template.exists()})
+        }
+    };
     Ok(json!({"model": model, "defaults": defaults, "components": components}))
 }
 

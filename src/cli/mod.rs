@@ -19,10 +19,11 @@ use clap::{Parser, Subcommand};
 
 use image::RgbImage;
 
-use crate::engine::{Blueprint, EngineOptions, Hardware};
-use crate::error::Result;
+use crate::engine::{Blueprint, EngineOptions, Hardware, ar};
+use crate::error::{Result, require};
 use crate::files;
-use crate::pipelines::Pipeline;
+use crate::memory::Limits;
+use crate::pipelines::Model;
 use crate::progress::Report;
 use crate::rollout::request::{Output, has_raw_picture};
 use crate::rollout::{Request, Trajectory};
@@ -38,7 +39,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make pictures or videos from a prompt
+    /// Make pictures, videos or text from a prompt
     Generate(Box<generate::Generate>),
     /// Sample groups of trajectories, with their log-probabilities
     Rollout(Box<rollout::Rollout>),
@@ -46,7 +47,7 @@ enum Command {
     Replay(replay::Replay),
     /// Describe a trajectory, a picture, an adapter or a checkpoint
     Inspect(inspect::Inspect),
-    /// Serve pictures, rollouts and replays over HTTP
+    /// Serve pictures, text, rollouts and replays over HTTP
     Serve(serve::Serve),
     /// Print every option of `serve` as it resolves, and where it came from
     Config(serve::Config),
@@ -86,38 +87,49 @@ fn warn_of_fallback(hardware: &Hardware) {
     hardware.fallback.iter().for_each(|why| terminal::log("warning", why));
 }
 
-/// Opens only what `request` needs, gives it the pictures, and checks it. No weight has been read.
+/// Opens only what `request` needs, gives it the pictures, lets `adapt` see it, and checks it. No
+/// weight has been read.
 fn plan<'a>(
     options: &'a EngineOptions,
     request: &mut Request,
     pictures: Vec<RgbImage>,
     report: Report<'a>,
+    adapt: impl FnOnce(&Model, &mut Request) -> Result<()>,
 ) -> Result<Blueprint<'a>> {
     let Request { fields, tensors } = &*request;
     let needs_vae =
         fields.wants(Output::Pixels) || has_raw_picture(tensors) || !pictures.is_empty();
-    let blueprint = Blueprint::open(
+    let mut blueprint = Blueprint::open(
         options,
         options.selection(fields.needs_text_encoders(tensors), needs_vae),
         report,
     )?;
-    blueprint.pipeline.attach(request, pictures)?;
+    match &blueprint.model {
+        Model::Diffusion(pipeline) => pipeline.attach(request, pictures)?,
+        Model::Language(_) => {
+            require!(pictures.is_empty(), "--image applies only to a diffusion model")
+        }
+    }
+    adapt(&blueprint.model, request)?;
+    if let Model::Language(language) = &blueprint.model {
+        request.fields =
+            ar::resolve(language, Limits::NONE, request.fields.clone(), ar::USUAL_NEW_TOKENS)?;
+        blueprint.text.shrink_to(&request.fields);
+    }
     blueprint.check_rollout(request)?;
     warn_of_fallback(&blueprint.hardware);
     Ok(blueprint)
 }
 
-/// `approve` sees the request before the model is loaded.
 fn roll_out(
     options: &EngineOptions,
     mut request: Request,
     pictures: Vec<RgbImage>,
-    approve: impl FnOnce(&Pipeline, &Request) -> Result<()>,
+    adapt: impl FnOnce(&Model, &mut Request) -> Result<()>,
 ) -> Result<Trajectory> {
     let bars = Bars::default();
     let report = bars.reporter();
-    let blueprint = plan(options, &mut request, pictures, &report)?;
-    approve(&blueprint.pipeline, &request)?;
+    let blueprint = plan(options, &mut request, pictures, &report, adapt)?;
     let trajectory = blueprint.load()?.rollout_reporting(&request, &report)?;
     bars.clear();
     trajectory.header.warnings.iter().for_each(|warning| terminal::log("warning", warning));

@@ -78,7 +78,9 @@ impl Replay {
             options.dtype = origin.engine.dtype;
         }
         let lora = Self::adapters(&options.lora, trajectory)?;
-        let selection = match lora.is_some() && trajectory.header.text_encoders.is_empty() {
+        let selection = match trajectory.header.is_text()
+            || (lora.is_some() && trajectory.header.text_encoders.is_empty())
+        {
             true => options.selection(true, true),
             false => options
                 .components
@@ -87,8 +89,9 @@ impl Replay {
         };
         let bars = Bars::default();
         let report = bars.reporter();
-        let blueprint = Blueprint::open(&options, selection, &report)?;
+        let mut blueprint = Blueprint::open(&options, selection, &report)?;
         blueprint.check_replay(trajectory)?;
+        blueprint.text.shrink_to(&trajectory.header.request);
         super::warn_of_fallback(&blueprint.hardware);
         let (then, now) = (&origin.engine.device, blueprint.hardware.kernels.device_name());
         if *then != now {
@@ -117,11 +120,11 @@ fn table(replay: &rollout::Replay) -> String {
     let number = |value: f64| if value == 0.0 { "0".to_owned() } else { format!("{value:.3e}") };
     let drift = replay.drift();
     let steps = replay.summary.sde_steps.iter().zip(&drift.per_step);
-    let steps: Vec<String> =
-        steps.map(|(step, &mean)| format!("{step:>4}  {}", number(mean))).collect();
+    let steps: String =
+        steps.map(|(step, &mean)| format!("{step:>4}  {}\n", number(mean))).collect();
     format!(
-        "step  mean drift\n{}\ndrift: mean {}, max {}",
-        steps.join("\n"),
+        "{}{steps}drift: mean {}, max {}",
+        if steps.is_empty() { "" } else { "step  mean drift\n" },
         number(drift.mean),
         number(drift.max)
     )

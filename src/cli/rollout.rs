@@ -116,7 +116,11 @@ impl Rollout {
             &self.model.config()?.engine_options()?,
             request,
             self.sampling.pictures()?,
-            |_, _| Ok(()),
+            |model, _| {
+                sheet.map_or(Ok(()), |_| {
+                    model.pipeline().map(drop).map_err(|error| error.within("--sheet"))
+                })
+            },
         )?;
 
         let mut outputs = Outputs::default();
@@ -126,16 +130,21 @@ impl Rollout {
             outputs.add(path, |file| format.write(&picture, None, file))?;
         }
         outputs.commit()?;
-        let header = &trajectory.header;
-        let (rows, scored) = (trajectory.rows(), header.request.sde_steps().len());
-        let (steps, seconds) = (
-            header.request.steps.unwrap_or(0) - header.request.first_step(),
-            header.timings.values().sum::<f64>(),
-        );
-        let work = format!("denoiser evaluations {}, {seconds:.2} s", header.denoiser_evaluations);
+        let (header, rows) = (&trajectory.header, trajectory.rows());
+        let work = match trajectory.tensor("lengths") {
+            Some(lengths) => {
+                format!("tokens {}", lengths.to_f32().into_iter().map(f64::from).sum::<f64>())
+            }
+            None => format!(
+                "steps {} ({} stochastic), denoiser evaluations {}",
+                header.request.steps.unwrap_or(0) - header.request.first_step(),
+                header.request.sde_steps().len(),
+                header.denoiser_evaluations
+            ),
+        };
         terminal::log(
             "done",
-            &format!("samples {rows}, steps {steps} ({scored} stochastic), {work}"),
+            &format!("samples {rows}, {work}, {:.2} s", header.timings.values().sum::<f64>()),
         );
         terminal::print_paths(&written)
     }
@@ -163,6 +172,9 @@ impl Rollout {
             "the request has pictures of its own, so --image cannot apply"
         );
         let fields = &mut request.fields;
+        if texts[0].1 {
+            (fields.input_ids, fields.messages) = (None, None);
+        }
         if let Some(path) = &self.prompts {
             let file =
                 prompts::parse(path, &read(path)?).map_err(|error| error.within(path.display()))?;

@@ -72,3 +72,13 @@ fn new_bar(progress: &Progress) -> ProgressBar {
         .with_prefix(plain(progress.task))
         .with_finish(ProgressFinish::AndClear)
 }
+
+/// A model's text, which on a terminal may not steer it.
+pub fn print_text(text: &str) -> Result<()> {
+    let is_unsafe = |own: char| own.is_control() && !matches!(own, '\n' | '\t');
+    print(&if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
+        text.replace(is_unsafe, "\u{fffd}")
+    } else {
+        text.to_owned()
+    })
+}

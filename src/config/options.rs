@@ -53,7 +53,7 @@ const fn option(
 #[rustfmt::skip]
 pub const OPTIONS: &[Spec] = &[
     option(Model, &["model", "model_path"], Text, "demo",
-        "A hub id, a folder in the diffusers layout, or the built-in `demo`"),
+        "A hub id, a folder saved by diffusers or transformers, or the built-in `demo`"),
     option(Model, &["revision"], Text, "", "A branch, tag or commit of a hub id"),
     option(Model, &["device"], Device, "auto", "auto (a GPU if there is one), cpu or cuda[:N]"),
     option(Model, &["threads"], Count(1, 1024), "",
@@ -74,6 +74,14 @@ pub const OPTIONS: &[Spec] = &[
         "The endings of the names of the layers that may be adapted; by default, any linear layer"),
     option(Model, &["teacache_calibration"], Text, "",
         "A file from `rollflow calibrate`, in place of any coefficients that the model has"),
+    option(Model, &["context_length"], Count(1, 1 << 24), "",
+        "The most tokens in a language model's prompt and completion; by default, its own"),
+    option(Model, &["max_total_tokens"], Count(1, 1 << 31), "",
+        "The tokens that its KV cache holds; by default, by the free memory"),
+    option(Model, &["chunked_prefill_size"], Count(1, MANY), "",
+        "The most tokens of prompts in a batch; never changes a result"),
+    option(Model, &["disable_radix_cache"], Switch, "false",
+        "Keep no prompt's keys and values for later requests; never changes a result"),
     option(Model, &["strict_config"], Switch, "false",
         "Make an unknown key in the configuration file an error, not a warning"),
 
@@ -110,10 +118,12 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["memory_budget_bytes"], Bytes, "", "That amount itself, in place of the share"),
     option(Server, &["base_gpu_id"], Count(0, 1024), "", "The GPU to use, like --device cuda:N"),
     option(Server, &["cuda_graph_max_bs_decode"], Count(1, MANY), "",
-        "For language models; a diffusion model's graphs hold one sample each"),
+        "The most sequences that a language model decodes as a graph; by default, 256"),
+    option(Server, &["incremental_streaming_output"], Switch, "false",
+        "Let each event from /generate hold only what is new"),
     option(Server, &["enable_metrics"], Switch, "true", "Serve /metrics"),
     option(Server, &["enable_lora"], Switch, "false",
-        "Take adapters and refuse full weights; without it or --lora, the reverse"),
+        "Take adapters; a diffusion model then refuses full weights"),
     option(Server, &["lora_scaling"], Choice(&["standard", "extended"]), "standard",
         "`extended` lets a trainer send rsLoRA, and ranks and alphas for single layers"),
     option(Server, &["lora_merge_mode"], Choice(&["auto", "dynamic"]), "auto",
@@ -138,7 +148,7 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["num_gpus"], One, "1", "Must be 1"),
 
     option(Derived, &["address"], Text, "", "The host and port, resolved"),
-    option(Derived, &["architecture"], Text, "", "The checkpoint's pipeline class"),
+    option(Derived, &["architecture"], Text, "", "The checkpoint's pipeline or model class"),
     option(Derived, &["weight_bytes"], Bytes, "", "The size of the weights at 16 bits"),
 ];
 

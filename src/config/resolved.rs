@@ -94,6 +94,7 @@ pub(crate) struct ServerOptions {
     pub video_store_bytes: usize,
     pub memory_budget_bytes: Option<f64>,
     pub enable_metrics: bool,
+    pub incremental_streaming_output: bool,
     pub mem_fraction_static: f64,
     pub weight_update_timeout: f64,
 }
@@ -213,6 +214,12 @@ pub(super) const ENGINE_OPTIONS: &[&str] = &[
     "max_lora_rank",
     "sleep_to",
     "state_dir",
+    "context_length",
+    "max_total_tokens",
+    "mem_fraction_static",
+    "chunked_prefill_size",
+    "disable_radix_cache",
+    "cuda_graph_max_bs_decode",
 ];
 
 pub(super) fn engine_options(read: impl Fn(&str) -> Result<Value>) -> Result<EngineOptions> {
@@ -248,5 +255,12 @@ pub(super) fn engine_options(read: impl Fn(&str) -> Result<Value>) -> Result<Eng
         max_lora_rank: from_json(read("max_lora_rank")?)?,
         sleep_to: if read("sleep_to")? == "disk" { SleepTo::Disk } else { SleepTo::Auto },
         state_dir: from_json(read("state_dir")?)?,
+        context_length: from_json(read("context_length")?)?,
+        max_total_tokens: from_json(read("max_total_tokens")?)?,
+        mem_fraction_static: from_json(read("mem_fraction_static")?)?,
+        chunked_prefill_size: from_json(read("chunked_prefill_size")?)?,
+        prefix_cache: read("disable_radix_cache")? != true,
+        cuda_graph_max_bs_decode: from_json::<Option<_>>(read("cuda_graph_max_bs_decode")?)?
+            .unwrap_or(EngineOptions::default().cuda_graph_max_bs_decode),
     })
 }

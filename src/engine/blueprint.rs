@@ -3,18 +3,18 @@
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 
-use super::diffusion::{Extras, Order, Task};
 use super::hardware::Split;
 use super::{
     Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Rotation,
     Runner, SleepTo, Stager,
 };
+use super::{Extras, Order, Task, ar};
 use crate::cache::{Calibration, Recent};
 use crate::checkpoint::Checkpoint;
-use crate::error::Result;
+use crate::error::{Result, failed, require};
 use crate::files;
 use crate::memory::Room;
-use crate::pipelines::{self, CALIBRATION_FILE, Pipeline, Selection};
+use crate::pipelines::{CALIBRATION_FILE, Model, Pipeline, Selection};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
 use crate::weights::{Placement, Plan, Precision, Shelf, Sources};
@@ -26,7 +26,8 @@ pub struct Blueprint<'a> {
     pub hardware: Hardware,
     split: Split,
     pub plan: Plan,
-    pub pipeline: Pipeline,
+    pub model: Model,
+    pub text: ar::Settings,
 }
 
 impl<'a> Blueprint<'a> {
@@ -47,7 +48,43 @@ impl<'a> Blueprint<'a> {
         selection: &Selection,
     ) -> Result<Self> {
         let mut plan = Plan::default();
-        let mut pipeline = pipelines::build(&checkpoint, selection, &mut plan)?;
+        let (mut model, mut text) =
+            (Model::build(&checkpoint, selection, &mut plan)?, <_>::default());
+        let shared = || failed!("a new model is already shared");
+        let split = match &mut model {
+            Model::Diffusion(pipeline) => {
+                Self::calibrate(
+                    Arc::get_mut(pipeline).ok_or_else(shared)?,
+                    &checkpoint,
+                    options,
+                    &plan,
+                )?;
+                hardware.split(options.offload, &plan, pipeline)?
+            }
+            Model::Language(language) => {
+                require!(
+                    options.teacache_calibration.is_none(),
+                    "teacache_calibration applies only to a diffusion model"
+                );
+                let split = hardware.whole(options.offload, &plan)?;
+                text = ar::Settings::new(
+                    Arc::get_mut(language).ok_or_else(shared)?,
+                    options,
+                    &hardware.kernels,
+                    plan.gpu_bytes(|_| true),
+                )?;
+                split
+            }
+        };
+        Ok(Self { options, checkpoint, hardware, split, plan, model, text })
+    }
+
+    fn calibrate(
+        pipeline: &mut Pipeline,
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+        plan: &Plan,
+    ) -> Result<()> {
         let (place, json) = match &options.teacache_calibration {
             Some(path) => {
                 let text = files::decode_text(&files::read(path)?);
@@ -59,13 +96,11 @@ impl<'a> Blueprint<'a> {
             ),
         };
         if let Some(json) = json {
-            let taken = json
-                .and_then(Calibration::from_json)
-                .and_then(|own| pipeline.calibrate(own, &plan));
+            let taken =
+                json.and_then(Calibration::from_json).and_then(|own| pipeline.calibrate(own, plan));
             taken.map_err(|error| error.within(place))?;
         }
-        let split = hardware.split(options.offload, &plan, &pipeline)?;
-        Ok(Self { options, checkpoint, hardware, split, plan, pipeline })
+        Ok(())
     }
 
     fn room(&self) -> Room<'_> {
@@ -74,13 +109,13 @@ impl<'a> Blueprint<'a> {
 
     pub fn check_rollout(&self, request: &Request) -> Result<()> {
         let order = Order::Rollout(Cow::Borrowed(request), Extras::default());
-        Task::new(&self.pipeline, self.room(), order).map(drop)
+        Task::new(&self.model, self.room(), order).map(drop)
     }
 
     pub fn check_replay(&self, trajectory: &Trajectory) -> Result<()> {
         let order =
             Order::Replay { trajectory: Cow::Borrowed(trajectory), means: false, lora: None };
-        Task::new(&self.pipeline, self.room(), order).map(drop)
+        Task::new(&self.model, self.room(), order).map(drop)
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -105,7 +140,7 @@ impl<'a> Blueprint<'a> {
         shelf.iter().filter(|_| options.state_dir.is_some()).try_for_each(|own| own.check())?;
         // Adapters come first, so that a wrong one is found before the wait for the weights.
         let catalog = sources.catalog(placement)?;
-        let stager = Stager::new(catalog, self.pipeline.dialects, options)?;
+        let stager = Stager::new(catalog, self.model.dialects(), options)?;
         let first_adapters = stager.listed(&options.lora, report)?;
         let weights =
             threads.install(|| sources.load(placement.kernels, &stager.catalog, report))?;
@@ -125,8 +160,15 @@ impl<'a> Blueprint<'a> {
             weight_version: "0".to_owned(),
             adapters: Vec::new(),
         };
+        let pool = self
+            .model
+            .language()
+            .ok()
+            .map(|own| threads.install(|| self.text.pool(own, placement.kernels)));
         let mut engine = Engine {
-            pipeline: Arc::new(self.pipeline),
+            pool: Mutex::new(pool.transpose()?),
+            model: self.model,
+            text: self.text,
             weights,
             rotation: Rotation::new(split.expert_bytes),
             adapters: Adapters::new(options.max_loaded_loras),

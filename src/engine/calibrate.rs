@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::{Engine, Extras, Order};
 use crate::cache::{Calibration, Curve};
 use crate::error::{Result, failed, require};
+use crate::pipelines::Model;
 use crate::progress::Report;
 use crate::rollout::request::{Fields, Keep, Output, PixelType};
 use crate::rollout::{Request, Trajectory};
@@ -34,7 +35,7 @@ impl Engine {
         thresholds: &[f64],
         report: Report,
     ) -> Result<(Calibration, Vec<Trial>)> {
-        let experts = self.pipeline.experts.len();
+        let experts = self.model.pipeline()?.experts.len();
         let mut calibration = Calibration::new(
             &self.provenance.model,
             fingerprint,
@@ -74,8 +75,12 @@ impl Engine {
     }
 
     fn recalibrate(&mut self, calibration: &Calibration) -> Result<()> {
-        let pipeline = Arc::get_mut(&mut self.pipeline)
-            .ok_or_else(|| failed!("a model that is being served cannot be calibrated"))?;
+        let pipeline = match &mut self.model {
+            Model::Diffusion(pipeline) => Arc::get_mut(pipeline),
+            Model::Language(_) => None,
+        };
+        let pipeline =
+            pipeline.ok_or_else(|| failed!("a model that is being served cannot be calibrated"))?;
         pipeline.calibration = Some(calibration.clone());
         Ok(())
     }

@@ -64,7 +64,7 @@ impl Engine {
             *self.rotation.seated() = Some((expert, Arc::new(weights)));
         }
         let uploaded = self.rotation.seated().as_ref().map(|(_, weights)| weights.clone());
-        Ok(Seat { denoiser: self.pipeline.experts[expert].as_ref(), engine: self, uploaded })
+        Ok(Seat { denoiser: self.pipeline().experts[expert].as_ref(), engine: self, uploaded })
     }
 
     pub(super) fn seated(&self) -> Option<usize> {

@@ -82,6 +82,21 @@ impl Hardware {
         pool.map_err(|error| failed!("cannot start threads: {error}"))
     }
 
+    /// For a language model, which has nothing to offload.
+    pub fn whole(&self, offload: Offload, plan: &Plan) -> Result<Split> {
+        require!(
+            matches!(offload, Offload::Auto | Offload::None),
+            "offload applies only to a diffusion model"
+        );
+        let gpu_bytes = plan.gpu_bytes(|_| self.kernels.is_gpu());
+        Room::new(&self.kernels).require_on_gpu(
+            gpu_bytes,
+            "the model",
+            "use a larger GPU or the cpu device",
+        )?;
+        Ok(Split { gpu_bytes, ..Split::default() })
+    }
+
     /// It needs no weights, so a model that cannot fit is refused before it is downloaded.
     pub fn split(&self, offload: Offload, plan: &Plan, pipeline: &Pipeline) -> Result<Split> {
         require!(

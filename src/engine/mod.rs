@@ -1,5 +1,6 @@
 //! The engine: a loaded model that runs requests.
 
+pub(crate) mod ar;
 mod blueprint;
 mod calibrate;
 mod diffusion;
@@ -9,27 +10,25 @@ mod lifecycle;
 mod options;
 mod queue;
 mod service;
+mod work;
 
 use std::borrow::Cow;
-use std::rc::Rc;
+
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rollflow_kernels::Kernels;
 
-use crate::cache::Recent;
+use crate::cache::{Pool, Recent};
 use crate::error::Result;
 use crate::layers::Pass;
-use crate::pipelines::{Encoded, Pipeline, is_text_encoder};
+use crate::pipelines::{Encoded, Model, Pipeline, is_text_encoder};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
 use crate::weights::{Shelf, Stack, Weights};
 pub(crate) use blueprint::Blueprint;
 pub(crate) use calibrate::GOOD_PSNR;
-pub(crate) use diffusion::{
-    Extras, INTERNALS, Order, Outcome, Previews, replay_selection, resolved,
-};
-use diffusion::{Running, Task};
+pub(crate) use diffusion::{Extras, INTERNALS, Previews, replay_selection, resolved};
 use experts::Rotation;
 pub(crate) use hardware::Hardware;
 use lifecycle::Adapters;
@@ -37,13 +36,18 @@ pub(crate) use lifecycle::{Activation, Change, Edit, Stager, Status, Tag};
 pub use options::{Device, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
 pub(crate) use queue::{Accepted, Pause};
 pub(crate) use service::{Capacity, Service};
+use work::Task;
+pub(crate) use work::{Order, Outcome};
 
 /// Encoded prompts are kept up to this size: about fifty of SD3's.
 const PROMPT_CACHE_BYTES: usize = 256 << 20;
 
 /// A model with its weights in memory. Nothing of the checkpoint's files is held open.
 pub struct Engine {
-    pub(crate) pipeline: Arc<Pipeline>,
+    pub(crate) model: Model,
+    text: ar::Settings,
+    /// A language model's, unless its KV cache is asleep.
+    pool: Mutex<Option<Pool>>,
     weights: Weights,
     rotation: Rotation,
     adapters: Adapters,
@@ -85,7 +89,7 @@ impl Engine {
         self.rollout_reporting(request, SILENT)
     }
 
-    /// Scores a trajectory's stochastic steps under this engine's weights.
+    /// Scores a trajectory's stochastic steps, or its tokens, under this engine's weights.
     pub fn replay(&self, trajectory: &Trajectory) -> Result<Replay> {
         self.replay_reporting(trajectory, false, None, SILENT)
     }
@@ -123,17 +127,33 @@ impl Engine {
     fn run_alone(&self, order: Order, report: Report) -> Result<Outcome> {
         self.check_ready()?;
         self.runner.run(|| {
-            let task = Task::new(&self.pipeline, self.room(), order)?;
-            let mut running = Running::start(self, Rc::new(task), report);
+            let mut running = Task::new(&self.model, self.room(), order)?.start(self, report);
             loop {
-                diffusion::tick(vec![&mut running], &|batch, lanes| {
+                work::tick(self, [&mut running].into_iter(), &|batch, lanes| {
                     diffusion::evaluate(self, batch, lanes)
                 });
-                if let Some(result) = running.result.take() {
+                if let Some(result) = running.result().take() {
                     return result;
                 }
             }
         })
+    }
+
+    fn pipeline(&self) -> &Pipeline {
+        match &self.model {
+            Model::Diffusion(pipeline) => pipeline,
+            Model::Language(_) => unreachable!("only a pipeline's tasks ask for it"),
+        }
+    }
+
+    fn pool(&self) -> MutexGuard<'_, Option<Pool>> {
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Drops what has been kept of earlier prompts.
+    fn forget_prompts(&self) {
+        self.prompts().clear();
+        self.pool().iter_mut().for_each(Pool::forget);
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {
@@ -180,7 +200,7 @@ impl Engine {
         if let Some(encoded) = self.prompts().get(&key) {
             return Ok(encoded);
         }
-        let encoded = self.pipeline.encode(
+        let encoded = self.pipeline().encode(
             self.pass(std::slice::from_ref(stack)),
             prompt,
             max_sequence_length,

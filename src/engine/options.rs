@@ -11,7 +11,7 @@ use crate::weights::Precision;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EngineOptions {
-    /// `demo`, a folder in the diffusers layout, or a hub id.
+    /// `demo`, a folder in the layout of diffusers or transformers, or a hub id.
     pub model: String,
     /// A branch, tag or commit of a hub id.
     pub revision: Option<String>,
@@ -31,7 +31,7 @@ pub struct EngineOptions {
     pub teacache_calibration: Option<PathBuf>,
     /// Published adapters to load and activate, each as `[NAME=]PATH[@EXPERT][:SCALE]`.
     pub lora: Vec<String>,
-    /// Whether it takes adapters and refuses full weights, or the reverse. `lora` implies it.
+    /// Whether it takes adapters. A diffusion model then refuses full weights. `lora` implies it.
     pub enable_lora: bool,
     /// The endings of the names of the layers that may be adapted; by default, any linear layer.
     pub lora_target_modules: Option<Vec<String>>,
@@ -41,6 +41,17 @@ pub struct EngineOptions {
     pub sleep_to: SleepTo,
     /// Where weights wait on disk; by default `TMPDIR`, or `/var/tmp`.
     pub state_dir: Option<PathBuf>,
+    /// The most tokens in a language model's prompt and completion together; by default, its own.
+    pub context_length: Option<usize>,
+    /// The tokens that its KV cache holds. Neither this nor what follows changes a result.
+    pub max_total_tokens: Option<usize>,
+    /// The share of the memory that the weights leave which a GPU's KV cache takes by default.
+    pub mem_fraction_static: f64,
+    /// The most tokens of prompts in a batch.
+    pub chunked_prefill_size: Option<usize>,
+    pub prefix_cache: bool,
+    /// The most sequences that are decoded as a CUDA graph.
+    pub cuda_graph_max_bs_decode: usize,
 }
 
 impl Default for EngineOptions {
@@ -70,6 +81,12 @@ impl EngineOptions {
             max_lora_rank: None,
             sleep_to: SleepTo::Auto,
             state_dir: None,
+            context_length: None,
+            max_total_tokens: None,
+            mem_fraction_static: 0.8,
+            chunked_prefill_size: None,
+            prefix_cache: true,
+            cuda_graph_max_bs_decode: 256,
         }
     }
 

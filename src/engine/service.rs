@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use rollflow_kernels::SharedRange;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::diffusion::{Order, Outcome, resolved};
 use super::queue::{Accepted, Caller, Queue};
 use super::{Change, Engine, Stager, Status};
+use super::{Order, Outcome, resolved};
 use crate::error::{Error, ErrorKind, Result, failed};
 use crate::memory::Limits;
-use crate::pipelines::Pipeline;
+use crate::pipelines::Model;
 use crate::rollout::request::{Fields, Lora};
 use crate::rollout::{Provenance, Request};
 
@@ -61,7 +61,7 @@ pub struct Service {
     pub gauges: Arc<Gauges>,
     /// As it was loaded.
     pub provenance: Provenance,
-    pub pipeline: Arc<Pipeline>,
+    pub model: Model,
 }
 
 fn stopped() -> Error {
@@ -71,7 +71,7 @@ fn stopped() -> Error {
 impl Service {
     pub fn start(engine: Engine, capacity: Capacity) -> Result<Self> {
         let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);
-        let (provenance, pipeline) = (engine.provenance.clone(), engine.pipeline.clone());
+        let (provenance, model) = (engine.provenance.clone(), engine.model.clone());
         let (status, stager) = (Arc::new(Mutex::new(engine.status())), engine.stager.clone());
         let gauges = Arc::new(Gauges::default());
         let own_gauges = gauges.clone();
@@ -87,17 +87,7 @@ impl Service {
         let thread =
             thread.map_err(|error| failed!("cannot start the engine's thread: {error}"))?;
         let places = Arc::new(Semaphore::new(capacity.queued));
-        Ok(Self {
-            commands,
-            places,
-            capacity,
-            thread,
-            status,
-            stager,
-            gauges,
-            provenance,
-            pipeline,
-        })
+        Ok(Self { commands, places, capacity, thread, status, stager, gauges, provenance, model })
     }
 
     /// Ends all work and frees the engine. A process that exits while a GPU is still being closed
@@ -109,6 +99,10 @@ impl Service {
         while self.is_alive() && start.elapsed() < patience {
             std::thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.capacity.limits
     }
 
     pub fn is_alive(&self) -> bool {
@@ -159,7 +153,7 @@ impl Service {
     /// returns the request with its defaults filled in.
     pub fn foresee(&self, request: &Request) -> Result<Fields> {
         let (fields, status) =
-            (resolved(&self.pipeline, self.capacity.limits, request)?, self.status());
+            (resolved(self.model.pipeline()?, self.capacity.limits, request)?, self.status());
         status.obstacle.map_or(Ok(()), |why| Err(Error::new(ErrorKind::WrongState, why)))?;
         let is_missing = |lora: &&Lora| status.adapters.iter().all(|own| own.name != lora.name);
         if let Some(Lora { name, .. }) = fields.lora.iter().flatten().find(is_missing) {

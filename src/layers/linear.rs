@@ -1,5 +1,5 @@
 use candle_core::{Result, Tensor};
-use rollflow_kernels::{self as kernels, Activation, Rows};
+use rollflow_kernels::{self as kernels, Activation, Rows, Sums};
 
 use super::Pass;
 use crate::weights::{MatrixId, Scope, TensorId};
@@ -48,12 +48,24 @@ impl Linear {
             activation,
             gate,
             residual,
+            sums: pass.sums,
         };
         pass.kernels.linear(x, op)
     }
 
     pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
         self.run(pass, x, None, None, None)
+    }
+
+    /// f32 on every device, and for each row the same among any others.
+    pub fn unrounded(&self, mut pass: Pass, x: &Tensor) -> Result<Tensor> {
+        pass.sums = Sums::Unrounded;
+        self.forward(pass, x)
+    }
+
+    /// Rows of its weight.
+    pub fn lookup(&self, pass: Pass, rows: &[u32]) -> Result<Tensor> {
+        pass.kernels.gather_packed(pass.weights.matrix(self.weight), rows)
     }
 
     /// `gate · activation(self(x))`.

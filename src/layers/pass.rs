@@ -1,7 +1,7 @@
 //! What one forward pass runs with. Models hand it on unread.
 
 use candle_core::{Result, Tensor, bail};
-use rollflow_kernels::{Kernels, LowRank, Span};
+use rollflow_kernels::{Kernels, LowRank, Paged, Span, Sums};
 
 use crate::weights::{Adapter, MatrixId, Stack, TensorId, Weights};
 
@@ -14,11 +14,26 @@ pub struct Pass<'a> {
     stacks: &'a [Stack],
     /// Each sample's rows, which matter only when their stacks differ.
     spans: &'a [Span],
+    pub(super) paged: Option<Paged<'a>>,
+    pub(super) sums: Sums,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(kernels: &'a Kernels, weights: &'a Weights) -> Self {
-        Self { kernels, weights, adapters: &[], stacks: &[], spans: &[] }
+        Self {
+            kernels,
+            weights,
+            adapters: &[],
+            stacks: &[],
+            spans: &[],
+            paged: None,
+            sums: Sums::Tuned,
+        }
+    }
+
+    /// For rows of several sequences, whose earlier tokens are in pages.
+    pub fn paged(self, paged: Paged<'a>) -> Self {
+        Self { paged: Some(paged), sums: Sums::Steady, ..self }
     }
 
     pub fn adapted(self, adapters: &'a [Adapter], stacks: &'a [Stack]) -> Self {

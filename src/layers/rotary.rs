@@ -12,6 +12,7 @@ pub struct Rotary {
     frequencies: Vec<Vec<f64>>,
     /// Whether the reference computes its angles in f32, which shows at distant positions.
     is_single: bool,
+    amplitude: f64,
 }
 
 impl Rotary {
@@ -21,7 +22,16 @@ impl Rotary {
                 .map(|pair| libm::pow(theta, 2.0 * pair as f64 / width as f64).recip())
                 .collect()
         };
-        Self { frequencies: axis_widths.iter().map(axis).collect(), is_single: false }
+        Self {
+            frequencies: axis_widths.iter().map(axis).collect(),
+            is_single: false,
+            amplitude: 1.0,
+        }
+    }
+
+    /// For one axis, in single precision. Every turn also scales by `amplitude`.
+    pub fn of_frequencies(frequencies: impl Iterator<Item = f32>, amplitude: f64) -> Self {
+        Self { frequencies: vec![frequencies.map(f64::from).collect()], is_single: true, amplitude }
     }
 
     pub fn in_single_precision(axis_widths: &[usize], theta: f64) -> Self {
@@ -58,7 +68,7 @@ impl Rotary {
                 false => position as f64 * frequency,
             };
             let (sine, cosine) = libm::sincos(angle);
-            [cosine as f32, sine as f32]
+            [cosine, sine].map(|own| (self.amplitude * own) as f32)
         };
         self.frequencies[axis].iter().flat_map(turn).collect()
     }

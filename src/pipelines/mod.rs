@@ -6,6 +6,8 @@ mod flux2;
 mod flux_dialects;
 mod geometry;
 mod index;
+mod language;
+mod model;
 mod pictures;
 mod qwen_image;
 mod sd3;
@@ -28,6 +30,8 @@ use crate::weights::{Component, Plan};
 pub use geometry::{Footprint, Geometry};
 use index::{Components, Index};
 pub use index::{EXPERTS, Selection, is_text_encoder};
+pub use language::Language;
+pub use model::Model;
 pub use pictures::PictureUse;
 
 type Build = fn(&Checkpoint, &Components, &mut Plan) -> Result<Pipeline>;
@@ -157,8 +161,7 @@ pub struct Encoded {
     pub warnings: Vec<String>,
 }
 
-/// Reads a checkpoint's configurations and tokenizers, and declares its weights in `plan`.
-pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Result<Pipeline> {
+fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Result<Pipeline> {
     let index: Index = checkpoint.config("model_index.json")?;
     let mut pipeline = index.family()?(checkpoint, &index.select(selection)?, plan)?;
     let Defaults { width, height, frames, steps, .. } = pipeline.defaults;

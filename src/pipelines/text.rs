@@ -80,8 +80,9 @@ impl TextEncoder<Decoder> {
         );
         let tokenizer = Tokenizer::qwen(checkpoint, &tokenizer_folder(name))?;
         let component = Component { name, stem: TRANSFORMERS_STEM, published_name };
+        let (rotary, _) = config.rotary()?;
         let model = plan.component(component, |scope| {
-            Decoder::new(scope, &config, layers.unwrap_or(config.num_hidden_layers))
+            Decoder::encoder(scope, &config, rotary, layers.unwrap_or(config.num_hidden_layers))
         });
         Ok(Self { name, tokenizer, vocabulary: config.vocab_size, model })
     }

@@ -103,6 +103,8 @@ fn common_settings(header: &Header) -> serde_json::Map<String, Value> {
         initial_seeds: None,
         prompts: emptied(&request.prompts),
         negative_prompts: emptied(&request.negative_prompts),
+        input_ids: emptied(&request.input_ids),
+        messages: emptied(&request.messages),
         step_seeds: emptied(&request.step_seeds),
         ..request.clone()
     };
@@ -129,11 +131,21 @@ fn gather(mut header: Header, rows: &[Row]) -> Result<Trajectory> {
         negative_prompts: list(&prompts, |request| request.negative_prompts.as_ref()),
         seed: header.request.seed.filter(|_| seeds == header.request.seeds),
         seeds,
-        shared_noise: Some(!any(|request| request.shared_noise != Some(true))),
+        shared_noise: header
+            .request
+            .shared_noise
+            .map(|_| !any(|request| request.shared_noise != Some(true))),
+        input_ids: list(&prompts, |request| request.input_ids.as_ref()),
+        messages: list(&prompts, |request| request.messages.as_ref()),
         initial_seeds: initial_seeds.filter(|_| any(|request| request.initial_seeds.is_some())),
         step_seeds: list(rows, |request| request.step_seeds.as_ref()),
         ..header.request
     };
+
+    header.completions = rows
+        .iter()
+        .map(|row| Some(row.source.header.completions.as_ref()?[row.index].clone()))
+        .collect();
 
     let mut tensors = Arrays::new();
     for (name, array) in &rows[0].source.tensors {

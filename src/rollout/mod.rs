@@ -6,6 +6,7 @@ mod message;
 mod pictures;
 mod replay;
 pub(crate) mod request;
+pub(crate) mod tokens;
 mod trajectory;
 
 pub use array::{Array, ElementType};

@@ -32,7 +32,7 @@ pub(crate) struct Summary {
 pub struct Drift {
     pub mean: f64,
     pub max: f64,
-    /// The mean over samples, for each stochastic step.
+    /// The mean over samples, for each stochastic step or each place in a completion.
     pub per_step: Vec<f64>,
 }
 
@@ -48,13 +48,19 @@ impl Replay {
             rollout.required("log_probs")?.to_f32().into_iter().zip(tensors["log_probs"].to_f32());
         let gaps: Vec<f64> =
             pairs.map(|(old, new)| (f64::from(new) - f64::from(old)).abs()).collect();
-        let column = |step| {
-            gaps.iter().skip(step).step_by(sde_steps.len()).sum::<f64>() / rollout.rows() as f64
+        // A completion's padding does not count.
+        let width = gaps.len() / rollout.rows();
+        let lengths =
+            rollout.tensor("lengths").map_or(vec![width as f32; rollout.rows()], Array::to_f32);
+        let column = |step: usize| {
+            let rows = lengths.iter().filter(|&&length| length > step as f32).count();
+            (rows > 0).then(|| gaps.iter().skip(step).step_by(width).sum::<f64>() / rows as f64)
         };
         let drift = Drift {
-            mean: gaps.iter().sum::<f64>() / gaps.len() as f64,
+            mean: gaps.iter().sum::<f64>()
+                / lengths.iter().map(|&own| f64::from(own)).sum::<f64>().max(1.0),
             max: gaps.iter().copied().fold(0.0, f64::max),
-            per_step: (0..sde_steps.len()).map(column).collect(),
+            per_step: (0..width).map_while(column).collect(),
         };
         let before = &rollout.header.provenance;
         let summary = Summary {
@@ -73,7 +79,7 @@ impl Replay {
         &self.summary.drift
     }
 
-    /// One for each sample and stochastic step.
+    /// One for each sample and stochastic step, or token.
     pub fn log_probs(&self) -> &Array {
         &self.tensors["log_probs"]
     }

@@ -1,5 +1,7 @@
 //! A rollout request. The engine answers with the same type, its defaults filled in.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -28,6 +30,11 @@ macro_rules! optional_fields {
         impl $name {
             #[allow(dead_code, reason = "errors blame only a request's outermost fields")]
             pub const NAMES: &[&str] = &[$(stringify!($field)),*];
+
+            #[allow(dead_code, reason = "likewise")]
+            pub fn given(&self) -> impl Iterator<Item = &'static str> {
+                [$(self.$field.as_ref().map(|_| stringify!($field))),*].into_iter().flatten()
+            }
         }
     };
 }
@@ -65,7 +72,30 @@ optional_fields!(Fields {
     teacache: f64,
     outputs: Vec<Output>,
     pixel_dtype: PixelType,
+    // From here on, a language model's.
+    input_ids: Vec<Vec<u32>>,
+    messages: Vec<Vec<Value>>,
+    chat: bool,
+    chat_template_kwargs: BTreeMap<String, Value>,
+    max_new_tokens: usize,
+    min_new_tokens: usize,
+    temperature: f64,
+    top_k: i64,
+    top_p: f64,
+    min_p: f64,
+    frequency_penalty: f64,
+    presence_penalty: f64,
+    repetition_penalty: f64,
+    logit_bias: BTreeMap<String, f64>,
+    stop: Vec<String>,
+    stop_token_ids: Vec<u32>,
+    ignore_eos: bool,
+    no_stop_trim: bool,
+    skip_special_tokens: bool,
 });
+
+/// The fields that both kinds of model take.
+const SHARED: [&str; 6] = ["id", "prompts", "samples_per_prompt", "seed", "seeds", "lora"];
 
 optional_fields!(Sde { rule: Rule, noise_level: f64, steps: Vec<usize>, constants: bool, });
 
@@ -220,6 +250,22 @@ impl Fields {
              (`embedded_guidance` is FLUX.1's distilled kind)"
         );
         from_json(Value::Object(fields))
+    }
+
+    /// Refuses the other kind of model's fields.
+    pub fn check_kind(&self, is_language: bool) -> Result<()> {
+        let is_for_text = |name: &str| {
+            Self::NAMES.iter().skip_while(|own| **own != "input_ids").any(|own| *own == name)
+        };
+        let Some(name) =
+            self.given().find(|name| !SHARED.contains(name) && is_for_text(name) != is_language)
+        else {
+            return Ok(());
+        };
+        Err(invalid!(
+            "`{name}` applies only to a {} model",
+            if is_language { "diffusion" } else { "language" }
+        ))
     }
 
     pub fn wants(&self, output: Output) -> bool {

@@ -36,6 +36,9 @@ pub struct Header {
     /// The calibration that chose which steps to skip.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub teacache_calibration: Option<serde_json::Value>,
+    /// A language model's, for each row.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub completions: Option<Vec<super::tokens::Completion>>,
     pub denoiser_evaluations: u64,
     pub warnings: Vec<String>,
     /// Seconds, by stage.
@@ -80,9 +83,8 @@ pub(super) enum Axis {
 
 pub(super) fn axis(name: &str) -> Option<Axis> {
     match name {
-        "latents" | "log_probs" | "means" | "pixels" | "prompt_index" | "skipped" => {
-            Some(Axis::Samples)
-        }
+        "latents" | "log_probs" | "means" | "pixels" | "prompt_index" | "skipped" | "tokens"
+        | "lengths" => Some(Axis::Samples),
         "positions" | "sigmas" | "timesteps" | "sde_steps" | "step_std" => Some(Axis::Shared),
         _ if is_picture(name) => Some(Axis::Prompts),
         _ => Side::of(name).map(|_| Axis::Prompts),
@@ -103,7 +105,11 @@ fn restated(request: &Fields) -> Arrays {
             .as_ref()
             .map(|_| ("sde_steps", Array::indices(request.sde_steps().iter().copied()))),
     ];
-    tensors.into_iter().flatten().map(|(name, array)| (name.to_owned(), array)).collect()
+    let tensors = tensors.into_iter().flatten();
+    tensors
+        .filter(|(name, _)| request.input_ids.is_none() || *name == "prompt_index")
+        .map(|(name, array)| (name.to_owned(), array))
+        .collect()
 }
 
 impl Trajectory {
@@ -185,13 +191,20 @@ impl Trajectory {
             rows > 0 && rows.is_multiple_of(group),
             "{rows} seeds do not make groups of {group}"
         );
-        check_resolved(request)?;
-        check_lengths(request, rows)?;
+        if !self.header.is_text() {
+            request.check_kind(false)?;
+            check_resolved(request)?;
+            check_lengths(request, rows)?;
+        }
         for (name, expected) in restated(request) {
             require!(
                 *self.required(&name)? == expected,
                 "tensor {name} disagrees with the request"
             );
+        }
+
+        if self.header.is_text() {
+            return self.check_text();
         }
 
         let latent = self.required("latents")?.shape().get(2..).unwrap_or_default();
@@ -246,6 +259,7 @@ impl Trajectory {
         }
         for (name, array) in &self.tensors {
             let axis = axis(name)
+                .filter(|_| name != "tokens" && name != "lengths")
                 .ok_or_else(|| invalid!("tensor {name} does not belong in a trajectory"))?;
             let aligned = axis != Axis::Prompts || array.shape().first() == Some(&(rows / group));
             require!(aligned, "tensor {name} is {array:?}, but there are {} prompts", rows / group);

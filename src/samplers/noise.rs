@@ -10,7 +10,7 @@ use rollflow_kernels::Kernels;
 use sha2::{Digest, Sha256};
 
 use crate::error::{Computed, Result, failed};
-use crate::rollout::request::Rng;
+use crate::rollout::request::{Fields, Rng};
 
 /// Seeds fit a signed 64-bit integer.
 pub const SEED_LIMIT: u64 = 1 << 63;
@@ -35,6 +35,24 @@ pub fn row_seed(seed: u64, row: usize) -> u64 {
 
 pub fn step_seed(row_seed: u64, step: usize) -> u64 {
     derive(row_seed, step, b"step")
+}
+
+/// The uniform number from 0 up to 1 that chooses a sample's token at this place in its completion.
+pub fn token_share(row_seed: u64, index: usize) -> f64 {
+    derive(row_seed, index, b"token") as f64 / (1u64 << 53) as f64
+}
+
+/// Fills in a request's id and a seed for each of its `rows`.
+pub fn identify(request: &mut Fields, rows: usize) -> Result<()> {
+    if request.id.is_none() {
+        request.id = Some(format!("{:014x}", fresh_seed()?));
+    }
+    if request.seeds.is_none() {
+        let seed = request.seed.map_or_else(fresh_seed, Ok)?;
+        request.seed = Some(seed);
+        request.seeds = Some((0..rows).map(|row| row_seed(seed, row)).collect());
+    }
+    Ok(())
 }
 
 /// f32 noise on the kernels' device.

@@ -15,6 +15,8 @@ use crate::error::{Error, ErrorKind};
 pub struct Failure {
     #[serde(skip)]
     status: StatusCode,
+    #[serde(skip)]
+    is_abortion: bool,
     error: Cause,
 }
 
@@ -39,11 +41,20 @@ impl Failure {
             500.. => "server_error",
             _ => "invalid_request_error",
         };
-        Self { status, error: Cause { message: message.into(), r#type, param: None } }
+        Self {
+            status,
+            is_abortion: false,
+            error: Cause { message: message.into(), r#type, param: None },
+        }
     }
 
     pub fn of_field(field: &str, why: impl std::fmt::Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("{field} {why}")).blaming(field)
+    }
+
+    /// Its message, if the request was ended early.
+    pub fn abortion(&self) -> Option<&str> {
+        self.is_abortion.then_some(&self.error.message)
     }
 
     pub fn blaming(mut self, field: &str) -> Self {
@@ -84,7 +95,7 @@ impl From<Error> for Failure {
             message.split_once(": ").map(|(path, _)| path).filter(|path| !path.contains(' '));
         let param = path.filter(|_| error.kind() == ErrorKind::Invalid).map(str::to_owned);
         let mut failure = Self::new(status, message);
-        failure.error.param = param;
+        (failure.error.param, failure.is_abortion) = (param, error.kind() == ErrorKind::Aborted);
         failure
     }
 }

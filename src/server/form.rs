@@ -130,7 +130,7 @@ pub async fn attach(
     if files.is_empty() {
         return Ok(request);
     }
-    let (pipeline, fields) = (app.service()?.pipeline.clone(), &request.fields);
+    let (pipeline, fields) = (app.pipeline()?.clone(), &request.fields);
     pipeline
         .check_picture_count(files.len())
         .map_err(|error| Failure::from(error).blaming(&files[0].0))?;

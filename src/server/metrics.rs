@@ -56,8 +56,13 @@ impl Metrics {
             registry.register("sleeping", "1 while any tag is asleep", gauge(is_asleep.into()));
             let [batches, evaluations] = [&gauges.batches, &gauges.evaluations]
                 .map(|count| ConstCounter::new(count.load(Relaxed)));
-            registry.register("batches", "Batches that the denoiser has run", batches);
-            registry.register("denoiser_evaluations", "Evaluations in those batches", evaluations);
+            registry.register("batches", "Batches that the model has run", batches);
+            let name = if service.model.language().is_ok() {
+                "computed_tokens"
+            } else {
+                "denoiser_evaluations"
+            };
+            registry.register(name, "The rows of those batches", evaluations);
         }
         let mut text = String::new();
         // Writing to a string cannot fail.

@@ -28,6 +28,7 @@ use crate::engine::{
 };
 use crate::error::{Error, ErrorKind, Result, failed, require};
 use crate::memory::Limits;
+use crate::pipelines::{Language, Pipeline};
 use crate::progress::Progress;
 use connections::Connections;
 use failure::Failure;
@@ -210,6 +211,14 @@ impl App {
             Some(service) if !service.is_alive() => unavailable("the engine has stopped"),
             Some(service) => Ok(service),
         }
+    }
+
+    fn pipeline(&self) -> Result<&Arc<Pipeline>> {
+        self.service()?.model.pipeline()
+    }
+
+    fn language(&self) -> Result<&Arc<Language>> {
+        self.service()?.model.language()
     }
 
     fn served_name(&self) -> &str {

@@ -20,12 +20,21 @@ pub struct Component {
     pub published_name: fn(&str) -> Option<String>,
 }
 
+/// A language model is one component, whose files are the checkpoint's own.
+pub const LANGUAGE_MODEL: &str = "language_model";
+
+impl Component {
+    pub fn folder(&self) -> &'static str {
+        if self.name == LANGUAGE_MODEL { "" } else { self.name }
+    }
+}
+
 /// How a CPU keeps a parameter. A GPU keeps all as they are published, in bf16.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
     /// Packed for the matrix product, with all axes after the first flattened.
     Matrix,
-    /// Packed likewise, for a convolution, which takes no adapter.
+    /// Packed likewise, for a convolution or an expert, which take no adapter.
     Filter,
     /// Small and read by every row, so flattened and widened to f32.
     Vector,

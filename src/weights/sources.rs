@@ -9,6 +9,7 @@ use rollflow_kernels::Element;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
+use super::pieces::pieces;
 use super::plan::{Component, Parameter, Plan};
 use super::random;
 use crate::checkpoint::{Checkpoint, Shards, Stored};
@@ -100,7 +101,7 @@ impl<'a> Sources<'a> {
     pub fn open(plan: &'a Plan, checkpoint: &Checkpoint) -> Result<Self> {
         let open = |(component, _): &(Component, _)| match checkpoint.is_random() {
             true => Ok(None),
-            false => Shards::open(checkpoint, component.name, component.stem).map(Some),
+            false => Shards::open(checkpoint, component.folder(), component.stem).map(Some),
         };
         Ok(Self { plan, shards: plan.components.iter().map(open).collect::<Result<_>>()? })
     }
@@ -146,13 +147,12 @@ pub(super) fn match_shards<'a, 'w>(
 ) -> Result<Vec<Source<'a>>> {
     let matched = || {
         let stored = shards.tensors()?.into_iter();
-        let mut stored: BTreeMap<String, Stored> = stored
-            .filter_map(|(name, tensor)| Some(((component.published_name)(name)?, tensor)))
-            .collect();
+        let mut stored: BTreeMap<_, _> =
+            stored.flat_map(|(name, tensor)| pieces(component, name, tensor)).collect();
         let mut sources = Vec::new();
         for (name, shape) in wanted {
             let tensor = stored.remove(name).ok_or_else(|| invalid!("tensor {name} is missing"))?;
-            let source = Source::shaped(name, tensor, shape)?;
+            let source = tensor.shaped(name, shape)?;
             sources.push(Source { name: format!("{}.{name}", component.name), ..source });
         }
         match stored.keys().next() {
@@ -181,15 +181,6 @@ impl<'a> Source<'a> {
 
     pub fn identity(side: usize) -> Self {
         Self { name: String::new(), precision: Precision::Bf16, origin: Origin::Identity(side) }
-    }
-
-    pub(super) fn shaped(name: &str, tensor: Stored<'a>, shape: &[usize]) -> Result<Self> {
-        let found = tensor.shape;
-        require!(
-            found == shape,
-            "tensor {name} has shape {found:?}, but the configuration needs {shape:?}"
-        );
-        Self::new(name, tensor)
     }
 
     /// Starts at this element, and wraps around at the end.

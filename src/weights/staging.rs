@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
+use super::pieces::pieces;
 use super::sources::match_shards;
 use super::{Catalog, Component, Form, Source, Value};
 use crate::checkpoint::{Checkpoint, Shards, Tensors};
@@ -16,7 +17,7 @@ use crate::memory;
 pub struct Staged {
     /// By handle.
     pub(super) values: BTreeMap<usize, Arc<Value>>,
-    /// Tensors that the model is known not to use, such as a VAE's encoder.
+    /// Tensors that the model is known not to use, such as a vision tower.
     pub unused: usize,
 }
 
@@ -49,10 +50,12 @@ impl Staged {
 
 impl Catalog {
     /// Stages tensors named `{component}.{published name}`. Any `targets` are the only components
-    /// allowed, and the name of a single one may be left out.
+    /// allowed, and the name of a single one, or of a language model, may be left out.
     pub fn stage(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<Staged> {
         let components = self.chosen(targets)?;
-        let implied = components.first().filter(|_| targets.is_some_and(|names| names.len() == 1));
+        let implied = components
+            .first()
+            .filter(|own| own.folder().is_empty() || targets.is_some_and(|names| names.len() == 1));
         let (mut parts, mut strays, mut unused) = (Vec::new(), Vec::new(), 0);
         for (name, tensor) in tensors.iter() {
             let named = components
@@ -62,14 +65,15 @@ impl Catalog {
                 strays.push(name);
                 continue;
             };
-            match (component.published_name)(rest).map(|published| self.find(component, &published))
-            {
-                Some(Some(at)) => {
-                    let form = &self.entries[at].form;
-                    parts.push((at, form, Source::shaped(name, tensor, &form.shape)?));
-                }
-                Some(None) => strays.push(name),
-                None => unused += 1,
+            let pieces = pieces(&component, rest, tensor);
+            unused += usize::from(pieces.is_empty());
+            for (published, piece) in pieces {
+                let Some(at) = self.find(component, &published) else {
+                    strays.push(name);
+                    break;
+                };
+                let form = &self.entries[at].form;
+                parts.push((at, form, piece.shaped(name, &form.shape)?));
             }
         }
         let names: Vec<&str> = components.iter().map(|component| component.name).collect();
@@ -92,15 +96,15 @@ impl Catalog {
         targets: Option<&[String]>,
     ) -> Result<Staged> {
         let mut components = self.chosen(targets)?;
-        components.retain(|own| targets.is_some() || checkpoint.may_have_folder(own.name));
+        components.retain(|own| targets.is_some() || checkpoint.may_have_folder(own.folder()));
         require!(
             !components.is_empty(),
             "{} has no folder of a loaded component; if it is one itself, name it in target_modules",
             checkpoint.name()
         );
         let open = |own: &Component| {
-            let is_bare = components.len() == 1 && !checkpoint.may_have_folder(own.name);
-            Shards::open(checkpoint, if is_bare { "." } else { own.name }, own.stem)
+            let is_bare = components.len() == 1 && !checkpoint.may_have_folder(own.folder());
+            Shards::open(checkpoint, if is_bare { "" } else { own.folder() }, own.stem)
         };
         let shards = components.iter().map(open).collect::<Result<Vec<_>>>()?;
         let mut parts = Vec::new();

@@ -2,6 +2,7 @@
 //! The tests and `rollflow check` run the same cases.
 
 mod attention;
+mod language;
 mod layers;
 mod rates;
 mod tensors;
@@ -34,7 +35,7 @@ const fn case(
     Case { name, f32_tolerance, roundings, run }
 }
 
-pub const CASES: [Case; 18] = [
+pub const CASES: [Case; 22] = [
     case("linear", 5e-6, 1.0, layers::linear),
     // The product is rounded before it is gated, and may be twice the size of the result.
     case("linear, fused", 5e-6, 4.0, layers::fused_linear),
@@ -52,6 +53,11 @@ pub const CASES: [Case; 18] = [
     case("attention: text with image", 5e-6, 3.0, attention::joint),
     case("attention: one wide head", 5e-6, 3.0, attention::wide),
     case("attention: across to text", 5e-6, 3.0, attention::cross),
+    case("linear, alike for any rows", 5e-6, 2.0, language::steady_linear),
+    case("attention: pages, in any chunks", 5e-6, 3.0, language::paged_attention),
+    // What is hidden in an expert is rounded twice, and its result once.
+    case("mixture of experts", 5e-6, 3.0, language::experts),
+    case("token sampling", 2e-6, 0.0, language::sampling),
     case("sampler step", 1e-6, 0.0, tensors::step),
     case("solver sums, rescaled guidance, distance", 1e-6, 0.0, tensors::latents),
     case("ChaCha noise", 1.2e-7, 0.0, tensors::noise),

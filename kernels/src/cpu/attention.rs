@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use fearless_simd::f32x16;
-use fearless_simd::prelude::*;
+
 use rayon::prelude::*;
 
 use super::buffer::{Aligned, Output};
 use super::gemm::{Product, TILE_ROWS};
-use super::simd::{load, store, vectors};
-use super::{Isa, LANES, math};
+use super::simd::load;
+use super::softmax::Running;
+use super::{Isa, LANES};
 use crate::attention::tokens;
 use crate::operand::Floats;
 use crate::{Attention, Span, Stream};
@@ -21,9 +21,6 @@ const KEY_BLOCK: usize = 256;
 
 /// Queries that pass over a block of keys together.
 const QUERY_BLOCK: usize = 8 * TILE_ROWS;
-
-/// A vector more than a block of keys, so that rows of scores fall in different cache sets.
-const SCORE_STRIDE: usize = KEY_BLOCK + LANES;
 
 struct Borrowed<'a> {
     query: Option<Floats<'a>>,
@@ -58,16 +55,21 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
             let (span, first_output) = (&spans[sample].rows, rows(&spans[..sample]));
             if let Some(query) = &stream.query {
                 (0..span.len()).into_par_iter().step_by(QUERY_BLOCK).for_each_init(
-                    || Mixer::new(isa, &keys, op, bias),
-                    |mixer, first| {
+                    || Running::new(QUERY_BLOCK, KEY_BLOCK, head_width),
+                    |softmax, first| {
                         let count = QUERY_BLOCK.min(span.len() - first);
                         let start = (span.start + first) * query.stride() + columns.start;
                         let positions = position + first..position + first + count;
-                        mixer.mix(&query.values()[start..], query.stride(), positions);
+                        Mixer { isa, keys: &keys, op, bias }.mix(
+                            softmax,
+                            &query.values()[start..],
+                            query.stride(),
+                            positions,
+                        );
                         for row in 0..count {
                             let at = (first_output + first + row) * width + columns.start;
                             // SAFETY: no other task has both this query and this head.
-                            unsafe { output.write(at, mixer.finish(row)) };
+                            unsafe { output.write(at, softmax.finish(row)) };
                         }
                     },
                 );
@@ -92,7 +94,7 @@ struct Keys {
     keys: Aligned,
     /// `[feature / 16][key][feature % 16]`.
     values: Aligned,
-    /// Added to each key's score: the log of its repeats, or −∞ for the padding of the last strip.
+    /// Added to each key's score: the log of its repeats.
     log_weights: Vec<f32>,
 }
 
@@ -120,38 +122,23 @@ impl Keys {
                 log_weights.push(if is_last { libm::logf(span.last_repeats as f32) } else { 0.0 });
             }
         }
-        log_weights.resize(count.next_multiple_of(LANES), f32::NEG_INFINITY);
+        log_weights.resize(count.next_multiple_of(LANES), 0.0);
         Self { count, width, keys, values, log_weights }
     }
 }
 
-/// The running softmax of a block of queries.
+/// Takes a block of queries past one head's keys.
 struct Mixer<'a> {
     isa: Isa,
     keys: &'a Keys,
     op: Attention<'a>,
     bias: Option<&'a [f32]>,
-    scores: Aligned,
-    mixed: Aligned,
-    mixed_stride: usize,
-    peaks: [f32; QUERY_BLOCK],
-    totals: [f32; QUERY_BLOCK],
 }
 
-impl<'a> Mixer<'a> {
-    fn new(isa: Isa, keys: &'a Keys, op: Attention<'a>, bias: Option<&'a [f32]>) -> Self {
-        let mixed_stride = keys.width.next_multiple_of(LANES);
-        let scores = Aligned::zeros(QUERY_BLOCK * SCORE_STRIDE);
-        let mixed = Aligned::zeros(QUERY_BLOCK * mixed_stride);
-        let (peaks, totals) = ([0.0; QUERY_BLOCK], [0.0; QUERY_BLOCK]);
-        Self { isa, keys, op, bias, scores, mixed, mixed_stride, peaks, totals }
-    }
-
-    fn mix(&mut self, queries: &[f32], stride: usize, positions: Range<usize>) {
+impl Mixer<'_> {
+    fn mix(&self, softmax: &mut Running, queries: &[f32], stride: usize, positions: Range<usize>) {
         let keys = self.keys;
-        self.peaks.fill(f32::MIN);
-        self.totals.fill(0.0);
-        self.mixed.fill(0.0);
+        softmax.reset();
         let visible = if self.op.causal { positions.end } else { keys.count };
         for first in (0..visible).step_by(KEY_BLOCK) {
             let count = KEY_BLOCK.min(keys.count - first);
@@ -166,65 +153,25 @@ impl<'a> Mixer<'a> {
                 accumulate: false,
                 upcoming: None,
             };
-            scoring.write(self.isa, &mut self.scores, SCORE_STRIDE);
+            softmax.score(self.isa, &scoring);
             vectorized!(self.isa, simd => for (row, position) in positions.clone().enumerate() {
-                self.weigh(simd, row, position, first..first + count.next_multiple_of(LANES));
+                let visible = if self.op.causal { (position + 1).saturating_sub(first).min(count) } else { count };
+                let bias = self.bias.map(|table| &table[table.len() / 2 + first - position..]);
+                softmax.weigh(simd, row, [visible, count], self.op.scale, #[inline(always)] |at| {
+                    let repeats = load(simd, &keys.log_weights, first + at);
+                    Some(match bias {
+                        Some(bias) => repeats + load(simd, bias, at),
+                        None => repeats,
+                    })
+                });
             });
-            let mixing = Product {
-                left: &self.scores,
-                left_stride: SCORE_STRIDE,
-                rows: positions.len(),
-                depth: count,
-                strips: &keys.values[first * LANES..],
-                strip_stride: keys.count * LANES,
-                strip_count: self.mixed_stride / LANES,
-                accumulate: true,
-                upcoming: None,
-            };
-            mixing.write(self.isa, &mut self.mixed, self.mixed_stride);
+            softmax.mix(
+                self.isa,
+                positions.len(),
+                count,
+                &keys.values[first * LANES..],
+                keys.count * LANES,
+            );
         }
-    }
-
-    /// Turns a row of scores into weights, and rescales what the row has mixed so far to match.
-    #[inline(always)]
-    fn weigh<S: Simd>(&mut self, simd: S, row: usize, position: usize, keys: Range<usize>) {
-        let scores = &mut self.scores[row * SCORE_STRIDE..][..keys.len()];
-        if self.op.causal {
-            scores[(position + 1).saturating_sub(keys.start).min(keys.len())..]
-                .fill(f32::NEG_INFINITY);
-        }
-        let log_weights = &self.keys.log_weights[keys.clone()];
-        let bias = self.bias.map(|table| &table[table.len() / 2 + keys.start - position..]);
-        let mut peaks = f32x16::splat(simd, self.peaks[row]);
-        for at in vectors(scores.len()) {
-            let mut offset = load(simd, log_weights, at);
-            if let Some(bias) = bias {
-                offset += load(simd, bias, at);
-            }
-            let score = load(simd, scores, at).mul_add_precise(self.op.scale, offset);
-            peaks = peaks.max(score);
-            store(score, scores, at);
-        }
-        let peak = peaks.reduce_max();
-        let mut total = f32x16::splat(simd, 0.0);
-        for at in vectors(scores.len()) {
-            let weight = math::exp(load(simd, scores, at) - peak);
-            total += weight;
-            store(weight, scores, at);
-        }
-        let decay = math::exp(f32x16::splat(simd, self.peaks[row] - peak));
-        self.peaks[row] = peak;
-        self.totals[row] = self.totals[row] * decay[0] + total.reduce_sum();
-        let mixed = &mut self.mixed[row * self.mixed_stride..][..self.mixed_stride];
-        for at in vectors(mixed.len()) {
-            store(load(simd, mixed, at) * decay, mixed, at);
-        }
-    }
-
-    fn finish(&mut self, row: usize) -> &[f32] {
-        let factor = self.totals[row].recip();
-        let mixed = &mut self.mixed[row * self.mixed_stride..][..self.keys.width];
-        mixed.iter_mut().for_each(|value| *value *= factor);
-        mixed
     }
 }

@@ -18,7 +18,10 @@ pub(crate) mod linear;
 mod math;
 pub(crate) mod noise;
 pub(crate) mod norm;
+pub(crate) mod paged;
 mod peak;
+pub(crate) mod sampling;
+mod softmax;
 pub(crate) mod step;
 mod winograd;
 

@@ -7,14 +7,18 @@ pub(crate) mod attention;
 pub(crate) mod conv;
 mod cublas;
 pub(crate) mod elementwise;
+pub(crate) mod experts;
 mod graphs;
 pub(crate) mod latents;
 mod launch;
 pub(crate) mod linear;
 mod memory;
 pub(crate) mod norm;
+pub(crate) mod paged;
 pub(crate) mod pinned;
+pub(crate) mod product;
 mod residency;
+pub(crate) mod sampling;
 pub(crate) mod step;
 pub(crate) mod transfer;
 

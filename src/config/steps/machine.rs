@@ -71,16 +71,13 @@ fn kernels(draft: &mut Draft) -> Result<()> {
 
 pub const GRAPHS: Step = Step {
     name: "graphs",
-    reads: &["device", "cuda_graph_max_bs_decode"],
+    reads: &["device"],
     sets: &["disable_cuda_graph"],
     needs_model: true,
     run: graphs,
 };
 
 fn graphs(draft: &mut Draft) -> Result<()> {
-    if draft.get("cuda_graph_max_bs_decode")?.is_some() {
-        draft.warn("cuda_graph_max_bs_decode has no effect on a diffusion model");
-    }
     if is_on_gpu(draft)? {
         Ok(())
     } else {

@@ -42,7 +42,14 @@ fn model(draft: &mut Draft) -> Result<()> {
     let mut options = engine_options(|name| draft.read(name))?;
     options.device = Device::Cpu;
     let blueprint = Blueprint::open(&options, options.selection(true, true), SILENT)?;
-    draft.set("architecture", &blueprint.pipeline.architecture, "from model_index.json")?;
+    draft.set("architecture", blueprint.model.architecture(), "from the checkpoint")?;
+    for name in
+        ["context_length", "max_total_tokens", "chunked_prefill_size", "cuda_graph_max_bs_decode"]
+    {
+        if blueprint.model.pipeline().is_ok() && draft.get(name)?.is_some() {
+            draft.warn(&format!("{name} has no effect on a diffusion model"));
+        }
+    }
     if options.components.is_none() {
         let names: Vec<&str> = blueprint.plan.components.iter().map(|(own, _)| own.name).collect();
         draft.set("components", &names.join(","), "all that the checkpoint has")?;

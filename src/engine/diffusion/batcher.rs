@@ -5,7 +5,6 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::ops::Deref;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
@@ -15,9 +14,10 @@ use candle_core::Tensor;
 
 use super::budget::Batching;
 use super::denoiser::Evaluation;
-use super::task::{Outcome, Task};
-use crate::engine::Engine;
-use crate::error::{Result, failed};
+use super::task::Task;
+use crate::engine::work::contained;
+use crate::engine::{Engine, Outcome};
+use crate::error::Result;
 use crate::progress::Report;
 
 /// How long a request may encode or decode before the others get a turn.
@@ -104,15 +104,6 @@ impl<'a> Running<'a> {
             Err(error) => self.result = Some(Err(error)),
         }
     }
-}
-
-/// Turns a panic into an error. What panicked is dropped, and shares no mutable state with the rest.
-pub fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-        Err(failed!("a fault in rollflow: {text}"))
-    })
 }
 
 /// Takes evaluations and a number of lanes, and returns velocities.

@@ -178,7 +178,7 @@ impl<'a> Job<'a> {
             None => {
                 let white = if pixels.element == ElementType::U8 { 255.0 } else { 1.0 };
                 let centred = pixels.tensor()?.affine(2.0 / white, -1.0).computed()?;
-                self.engine.pipeline.encode_picture(
+                self.engine.pipeline().encode_picture(
                     self.pass(),
                     &centred,
                     self.recipe.pixel_shape[0],
@@ -201,7 +201,7 @@ impl<'a> Job<'a> {
         let seat = self.engine.seat(expert).computed()?;
         let (pass, is_shown) = (
             seat.pass(std::slice::from_ref(self.stack)),
-            self.engine.pipeline.defaults.image.is_shown(),
+            self.engine.pipeline().defaults.image.is_shown(),
         );
         let (mut prepared, mut all) = (HashMap::new(), Vec::new());
         for (cohort, (part, conditions)) in parts.iter().zip(conditions).enumerate() {
@@ -309,7 +309,7 @@ impl<'a> Job<'a> {
         else {
             return Ok(());
         };
-        let Some(frame) = self.engine.pipeline.decode(self.pass(), estimate, pictures)?.next()
+        let Some(frame) = self.engine.pipeline().decode(self.pass(), estimate, pictures)?.next()
         else {
             return Ok(());
         };
@@ -327,7 +327,7 @@ impl<'a> Job<'a> {
         for (rows, latent, pictures) in wave.latents() {
             self.desk.give_way().await;
             for (number, frame) in
-                self.engine.pipeline.decode(self.pass(), latent, pictures)?.enumerate()
+                self.engine.pipeline().decode(self.pass(), latent, pictures)?.enumerate()
             {
                 self.recorder.frame(rows, number, &frame.computed()?)?;
                 self.recorder.end_round()?;

@@ -17,10 +17,10 @@ mod wave;
 use crate::pipelines::Selection;
 use crate::rollout::Trajectory;
 use crate::rollout::request::has_raw_picture;
-pub use batcher::{Evaluate, Running, contained, tick};
+pub use batcher::{Evaluate, Running, tick};
 pub use denoiser::evaluate;
 pub use recorder::INTERNALS;
-pub use task::{Extras, Order, Outcome, Previews, Task, resolved};
+pub use task::{Asides, Extras, Previews, Task, resolved};
 
 /// The denoisers, and the rollout's encoders unless their output is stored. Adapters may bind
 /// to whatever the rollout used.

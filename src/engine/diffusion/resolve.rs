@@ -34,6 +34,7 @@ pub fn size(
     pipeline: &Pipeline,
     tensors: &Arrays,
 ) -> Result<(Vec<usize>, Vec<usize>)> {
+    request.check_kind(false)?;
     let (defaults, (width, height)) = (pipeline.defaults, sides(request, pipeline, tensors));
     (request.width, request.height) = (Some(width), Some(height));
     let frames = *request.frames.get_or_insert(defaults.frames);
@@ -305,14 +306,7 @@ pub fn outputs(request: &mut Fields, steps: usize) -> Result<()> {
 
 pub fn seeds(request: &mut Fields, rows: usize) -> Result<()> {
     request.rng.get_or_insert(Rng::Chacha);
-    if request.id.is_none() {
-        request.id = Some(format!("{:014x}", noise::fresh_seed()?));
-    }
-    if request.seeds.is_none() {
-        let seed = request.seed.map_or_else(noise::fresh_seed, Ok)?;
-        request.seed = Some(seed);
-        request.seeds = Some((0..rows).map(|row| noise::row_seed(seed, row)).collect());
-    }
+    noise::identify(request, rows)?;
     let (group, scored) = (request.group_size(), request.sde_steps().len());
     let lists = [("seeds", &request.seeds), ("initial_seeds", &request.initial_seeds)];
     for (name, seeds) in lists.iter().filter_map(|(name, seeds)| Some((name, seeds.as_ref()?))) {

@@ -42,7 +42,7 @@ impl Skipping<'_, '_> {
     ) -> Result<(Vec<Tensor>, usize)> {
         let Self { engine, recipe, recorder, mut observations } = self;
         let (expert, kernels) = (recipe.turns[step].expert, engine.kernels());
-        let curve = &engine.pipeline.calibration()?.curves[expert];
+        let curve = &engine.pipeline().calibration()?.curves[expert];
         // A stochastic step's log-probability must be the policy's own.
         let is_forced = step + 1 == recipe.turns.len() || recipe.column(step).is_some();
         let threshold = recipe.request.teacache.filter(|_| !is_forced).unwrap_or(0.0);

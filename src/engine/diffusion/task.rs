@@ -1,31 +1,18 @@
 //! A rollout or a replay that has been checked, and can be started any number of times.
 
-use std::borrow::Cow;
-
 use super::batcher::Desk;
 use super::inputs::Inputs;
 use super::job::Job;
 use super::recipe::{Purpose, Recipe};
 use super::skipping::Observation;
 use super::{budget, recorder, warnings};
-use crate::engine::Engine;
+use crate::engine::{Engine, Order, Outcome};
 use crate::error::{Result, failed, require};
 use crate::memory::{Limits, Room};
 use crate::pipelines::Pipeline;
 use crate::progress::{Progress, Report};
 use crate::rollout::request::{Fields, Lora, Output};
 use crate::rollout::{Array, Arrays, FORMAT, Header, Replay, Request, Trajectory};
-
-#[expect(clippy::large_enum_variant, reason = "there is one for each request")]
-pub enum Order<'a> {
-    Rollout(Cow<'a, Request>, Extras),
-    /// Without `lora`, under the trajectory's adapters as they are now.
-    Replay {
-        trajectory: Cow<'a, Trajectory>,
-        means: bool,
-        lora: Option<Vec<Lora>>,
-    },
-}
 
 /// What some routes want of a rollout beside its trajectory.
 #[derive(Default)]
@@ -44,6 +31,7 @@ pub struct Extras {
 pub type Watcher = Box<dyn Fn(Progress) + Send + Sync>;
 
 /// What [`Extras`] asked for.
+#[derive(Default)]
 pub struct Asides {
     /// The [`recorder::INTERNALS`].
     pub internals: Arrays,
@@ -55,25 +43,6 @@ pub struct Previews {
     pub count: usize,
     /// Takes the preview's number, and u8 `[frames, height, width, 3]`.
     pub send: Box<dyn Fn(usize, Array) + Send>,
-}
-
-pub enum Outcome {
-    Rolled(Box<Trajectory>, Asides),
-    Replayed(Box<Replay>),
-}
-
-impl Outcome {
-    pub fn rolled(self) -> Result<(Trajectory, Asides)> {
-        let Self::Rolled(trajectory, asides) = self else {
-            return Err(failed!("a replay has no trajectory"));
-        };
-        Ok((*trajectory, asides))
-    }
-
-    pub fn replayed(self) -> Result<Replay> {
-        let Self::Replayed(replay) = self else { return Err(failed!("a rollout has no drift")) };
-        Ok(*replay)
-    }
 }
 
 pub struct Task<'a> {
@@ -98,18 +67,14 @@ impl<'a> Task<'a> {
                 replay_recipe(pipeline, room.limits, trajectory, *means, lora.clone())?,
                 &trajectory.tensors,
             ),
+            Order::Write(_) => return Err(failed!("a diffusion model was asked for text")),
         };
         recipe.batching = budget::plan(&recipe, pipeline, room, tensors)?;
         Ok(Self { order, recipe })
     }
 
-    pub fn id(&self) -> &str {
-        self.recipe.request.id.as_deref().unwrap_or_default()
-    }
-
-    /// The adapters that it asks for, unless it takes the active ones.
-    pub fn lora(&self) -> Option<&[Lora]> {
-        self.recipe.request.lora.as_deref()
+    pub fn fields(&self) -> &Fields {
+        &self.recipe.request
     }
 
     /// What it holds while it runs, beside the batch that all requests share.
@@ -123,8 +88,10 @@ impl<'a> Task<'a> {
         desk: &Desk,
         report: Report<'_>,
     ) -> Result<Outcome> {
-        let (recipe, (stack, provenance)) = (&self.recipe, engine.choose(self.lora())?);
+        let (recipe, (stack, provenance)) =
+            (&self.recipe, engine.choose(self.fields().lora.as_deref())?);
         match &self.order {
+            Order::Write(_) => Err(failed!("a diffusion model was asked for text")),
             Order::Replay { trajectory, .. } => {
                 let inputs = Inputs::for_replay(recipe, trajectory)?;
                 let done =
@@ -159,7 +126,8 @@ impl<'a> Task<'a> {
                     teacache_calibration: recipe
                         .request
                         .teacache
-                        .map(|_| serde_json::json!(engine.pipeline.calibration)),
+                        .map(|_| serde_json::json!(engine.pipeline().calibration)),
+                    completions: None,
                     denoiser_evaluations: done.evaluations,
                     warnings: [doubts, done.warnings].concat(),
                     timings: done.timings,
@@ -184,6 +152,10 @@ fn replay_recipe(
     lora: Option<Vec<Lora>>,
 ) -> Result<Recipe> {
     let header = &trajectory.header;
+    require!(
+        !header.is_text(),
+        "the trajectory is a language model's, and this is a diffusion model"
+    );
     require!(
         !header.request.sde_steps().is_empty(),
         "the trajectory has no stochastic steps to score; roll out with `sde`"

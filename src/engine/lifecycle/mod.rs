@@ -12,7 +12,7 @@ use super::Engine;
 use crate::error::{Computed, Result, require};
 use crate::pipelines::is_text_encoder;
 use crate::rollout::request::Lora;
-use crate::weights::{About, Home, Staged};
+use crate::weights::{About, Home, LANGUAGE_MODEL, Staged};
 pub use adapters::{Activation, Adapters, Edit};
 pub use sleep::Tag;
 pub use stager::Stager;
@@ -90,8 +90,9 @@ impl Engine {
         let changed = match change {
             Change::Weights(staged, version) => {
                 self.weights.commit(home, &staged, is_asleep).map(|()| {
-                    if staged.components(&self.stager.catalog).into_iter().any(is_text_encoder) {
-                        self.prompts().clear();
+                    let reads_prompts = |name| is_text_encoder(name) || name == LANGUAGE_MODEL;
+                    if staged.components(&self.stager.catalog).into_iter().any(reads_prompts) {
+                        self.forget_prompts();
                     }
                     self.set_version(version)
                 })

@@ -36,8 +36,9 @@ impl Engine {
             copied.inspect_err(|_| self.stores().for_each(|(own, _)| own.forget_copies()))?;
             self.stores().for_each(|(own, is_synced)| own.release(discards && is_synced));
         }
+        self.pool().take_if(|_| is_among(Tag::KvCache, tags));
         // All else is made again when it is needed, so any tag frees it.
-        self.prompts().clear();
+        self.forget_prompts();
         self.asleep = ALL
             .into_iter()
             .filter(|&tag| is_among(tag, tags) || self.asleep.contains(&tag))
@@ -46,6 +47,9 @@ impl Engine {
     }
 
     pub(super) fn wake_up(&mut self, home: Home, tags: &[Tag]) -> Result<()> {
+        let lacks_pool = is_among(Tag::KvCache, tags) && self.asleep.contains(&Tag::KvCache);
+        let language = self.model.language().ok().filter(|_| lacks_pool);
+        let pool = language.map(|own| self.text.pool(own, home.kernels)).transpose()?;
         if is_among(Tag::Weights, tags) {
             let [on_host, on_gpu] = [false, true]
                 .map(|on_gpu| self.stores().map(|(own, _)| own.bytes_away(on_gpu)).sum::<usize>());
@@ -58,6 +62,9 @@ impl Engine {
                 .collect::<Result<Vec<_>>>()?;
             self.stores().zip(fetched).for_each(|((own, _), fetched)| own.install(fetched));
         }
+        if pool.is_some() {
+            *self.pool() = pool;
+        }
         self.asleep.retain(|&tag| !is_among(tag, tags));
         Ok(())
     }
@@ -66,6 +73,7 @@ impl Engine {
         // It fails only for a GPU that is lost, which the next use of it reports.
         self.kernels().release_working_memory().ok();
         self.runner.threads.broadcast(|_| memory::release_spare());
+        memory::release_huge_pages();
     }
 
     /// Why nothing can be generated, if that is so.

@@ -11,7 +11,7 @@ use crate::error::{Result, wrong_state};
 use crate::lora::{Binder, Dialects, Experts, Rules, Spec};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
-use crate::weights::{Adapter, Catalog, Staged};
+use crate::weights::{Adapter, Catalog, LANGUAGE_MODEL, Staged};
 
 pub struct Stager {
     pub catalog: Arc<Catalog>,
@@ -39,7 +39,8 @@ impl Stager {
     }
 
     pub fn check_takes_weights(&self) -> Result<()> {
-        (!self.options.takes_adapters()).then_some(()).ok_or_else(|| {
+        let takes_both = self.catalog.component(LANGUAGE_MODEL).is_ok();
+        (takes_both || !self.options.takes_adapters()).then_some(()).ok_or_else(|| {
             wrong_state!(
                 "this engine takes adapters, not full weights; send an adapter to PUT /v1/adapters/NAME, \
                  or start it without --enable-lora and --lora"

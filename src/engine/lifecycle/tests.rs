@@ -252,7 +252,7 @@ fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
     let placement =
         Placement { kernels: &blueprint.hardware.kernels, dtype: None, is_offloaded: &|_| false };
     let catalog = blueprint.sources().unwrap().catalog(placement).unwrap();
-    let stager = Stager::new(catalog, blueprint.pipeline.dialects, &options).unwrap();
+    let stager = Stager::new(catalog, blueprint.model.dialects(), &options).unwrap();
 
     let leaves = [
         "to_q",

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Queue;
-use crate::engine::diffusion::contained;
+use crate::engine::work::contained;
 use crate::engine::{Change, Status};
 use crate::error::{Error, ErrorKind, Result, failed, wrong_state};
 

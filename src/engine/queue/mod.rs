@@ -3,14 +3,15 @@
 mod changes;
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::diffusion::{self, Evaluate, Order, Outcome, Running, Task};
+use super::diffusion::{self, Evaluate};
+use super::work::{self, Order, Outcome, Running, Task, contained};
 use super::{Engine, Status};
 use crate::error::{Error, ErrorKind, Result, wrong_state};
 use crate::memory::{Limits, Room};
@@ -49,7 +50,7 @@ impl Caller {
 }
 
 struct Entry {
-    task: Rc<Task<'static>>,
+    task: Task<'static>,
     caller: Caller,
     since: Instant,
 }
@@ -107,17 +108,15 @@ impl Queue {
             if self.is_falling_asleep() {
                 return Err(wrong_state!("the engine is falling asleep; wake it first"));
             }
-            let task = Task::new(self.engine.pipeline.as_ref(), room, order)?;
+            let task = Task::new(&self.engine.model, room, order)?;
             // A change that is waiting may bring the adapter. They are chosen again at the start.
             if self.pending.is_empty() {
                 self.engine.choose(task.lora())?;
             }
             Ok(task)
         };
-        match diffusion::contained(check) {
-            Ok(task) => {
-                self.waiting.push_back(Entry { task: Rc::new(task), caller, since: Instant::now() })
-            }
+        match contained(check) {
+            Ok(task) => self.waiting.push_back(Entry { task, caller, since: Instant::now() }),
             Err(error) => caller.tell(Err(error)),
         }
     }
@@ -157,7 +156,7 @@ impl Queue {
     pub fn flush(&self) -> bool {
         let is_idle = self.is_stalled() || self.is_empty();
         if is_idle {
-            self.engine.prompts().clear();
+            self.engine.forget_prompts();
         }
         is_idle
     }
@@ -177,9 +176,9 @@ impl Queue {
             return 0;
         }
         self.admit();
-        let size = diffusion::tick(self.running.iter_mut().map(|(_, own)| own).collect(), evaluate);
-        for (entry, own) in self.running.extract_if(.., |(_, own)| own.result.is_some()) {
-            if let Some(result) = own.result {
+        let size = work::tick(&self.engine, self.running.iter_mut().map(|(_, own)| own), evaluate);
+        for (entry, mut own) in self.running.extract_if(.., |(_, own)| own.result().is_some()) {
+            if let Some(result) = own.result().take() {
                 entry.caller.tell(result);
             }
         }
@@ -196,7 +195,7 @@ impl Queue {
         {
             if self.running.is_empty() || used + entry.task.bytes() <= self.limits.budget_bytes {
                 used += entry.task.bytes();
-                let running = Running::start(self.engine.clone(), entry.task.clone(), SILENT);
+                let running = entry.task.start(self.engine.clone(), SILENT);
                 self.running.extend(self.waiting.remove(at).map(|entry| (entry, running)));
             } else if entry.since.elapsed() < OVERTAKING {
                 at += 1;

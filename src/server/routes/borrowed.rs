@@ -114,7 +114,7 @@ macro_rules! borrowed_body {
                 use super::borrowed::*;
                 check_model(app, self.model.as_deref())?;
                 check_rest(&self.rest)?;
-                let pipeline = &app.service()?.pipeline;
+                let pipeline = app.pipeline()?;
                 let (cfg_scale, embedded_guidance) = guidance(pipeline, self.guidance_scale, self.true_cfg_scale)?;
                 let teacache = (self.enable_teacache == Some(true)).then(|| pipeline.calibration().map(|own| own.threshold));
                 let fields = crate::rollout::request::Fields {

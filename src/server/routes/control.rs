@@ -24,7 +24,7 @@ pub struct Abort {
     abort_all: Option<bool>,
 }
 
-/// Ends a request, or all of them. Each is answered 409.
+/// Ends a request, or all of them. Each is answered 409, or on the routes for text with its tokens so far.
 #[utoipa::path(
     post, path = "/abort_request", request_body = Abort,
     responses((status = 200, description = "The work has been freed"), (status = "default", body = Failure)),
@@ -77,7 +77,7 @@ pub struct Flush {
     timeout: Option<f64>,
 }
 
-/// Forgets encoded prompts.
+/// Forgets encoded prompts, and a language model's prefixes.
 #[utoipa::path(
     method(get, post), path = "/flush_cache", params(Flush),
     responses((status = 200, body = String), (status = 400, description = "Requests are under way")),

@@ -9,6 +9,7 @@ mod sglang;
 mod sglang_lora;
 mod sleep;
 mod status;
+mod text;
 mod videos;
 mod weights;
 
@@ -16,7 +17,7 @@ use std::sync::Arc;
 
 use axum::http::{StatusCode, Uri};
 use axum::middleware::{from_fn_with_state, map_response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{ComponentsBuilder, InfoBuilder, OpenApiBuilder};
@@ -71,6 +72,13 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(videos::create, videos::list))
         .routes(routes!(videos::poll, videos::delete))
         .routes(routes!(sglang::generate))
+        .routes(routes!(text::generate::generate))
+        .routes(routes!(text::openai::completions))
+        .routes(routes!(text::openai::chat))
+        .routes(routes!(text::tokens::tokenize))
+        .routes(routes!(text::tokens::detokenize))
+        .route("/v1/tokenize", post(text::tokens::tokenize))
+        .route("/v1/detokenize", post(text::tokens::detokenize))
         .routes(routes!(status::models))
         .routes(routes!(status::model))
         .routes(routes!(status::model_info))

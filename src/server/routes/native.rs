@@ -8,7 +8,7 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::engine::{Extras, Order};
+use crate::engine::{Extras, Order, ar};
 use crate::error::{Result, failed};
 use crate::rollout::request::Fields;
 use crate::rollout::{Arrays, Message, Request, Trajectory};
@@ -48,9 +48,16 @@ pub async fn rollouts(State(app): Shared, upload: Upload) -> Result<Response, Fa
     let blame = |failure: Failure| {
         failure.among(&Fields::NAMES.iter().map(|&name| (name, name)).collect::<Vec<_>>())
     };
-    let request = off_thread(move || Request::from_bytes(&bytes))
-        .await
-        .map_err(|error| blame(error.into()))?;
+    let (model, limits) = (app.service()?.model.clone(), app.service()?.limits());
+    let read = move || {
+        let mut request = Request::from_bytes(&bytes)?;
+        // So that the engine's thread need not tokenize.
+        if let Ok(language) = model.language() {
+            request.fields = ar::resolve(language, limits, request.fields, ar::USUAL_NEW_TOKENS)?;
+        }
+        Ok(request)
+    };
+    let request = off_thread(read).await.map_err(|error| blame(error.into()))?;
     let outcome =
         app.run(Order::Rollout(Cow::Owned(request), Extras::default())).await.map_err(blame)?;
     let (Trajectory { header, tensors }, _) = outcome.rolled()?;

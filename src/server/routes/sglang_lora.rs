@@ -47,7 +47,7 @@ fn experts(target: Option<&str>) -> Result<Experts, Failure> {
 
 /// An adapter is active on all of its layers or on none.
 fn check_whole(app: &App, target: Option<&str>) -> Result<(), Failure> {
-    let has_one_expert = app.service()?.pipeline.experts.len() == 1;
+    let has_one_expert = app.pipeline().is_ok_and(|own| own.experts.len() == 1);
     match experts(target)? {
         Experts::All => Ok(()),
         Experts::AsNamed if has_one_expert => Ok(()),

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::borrowed::check_model;
 use crate::engine::{Extras, Order};
-use crate::pipelines::PictureUse;
+use crate::pipelines::{Model, PictureUse};
 use crate::rollout::Request;
 use crate::rollout::request::Fields;
 use crate::server::body::Named;
@@ -57,7 +57,7 @@ pub async fn ready(State(app): Shared) -> Reply {
     }
 }
 
-/// Takes one step on the smallest picture, unless the engine is paused, asleep or already at work.
+/// Takes one step on the smallest picture, or draws one token, unless the engine is paused, asleep or already at work.
 #[utoipa::path(get, path = "/health_generate", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn health_generate(State(app): Shared) -> Reply {
     let service = app.service()?;
@@ -71,16 +71,22 @@ pub async fn health_generate(State(app): Shared) -> Reply {
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let side = Some(service.pipeline.geometry.multiple());
-        let fields = Fields {
-            prompts: Some(vec![String::new()]),
-            width: side,
-            height: side,
-            frames: Some(1),
-            steps: Some(1),
-            cfg_scale: Some(1.0),
-            outputs: Some(Vec::new()),
-            ..Fields::default()
+        let fields = match service.model.pipeline().map(|own| Some(own.geometry.multiple())) {
+            Ok(side) => Fields {
+                prompts: Some(vec![String::new()]),
+                width: side,
+                height: side,
+                frames: Some(1),
+                steps: Some(1),
+                cfg_scale: Some(1.0),
+                outputs: Some(Vec::new()),
+                ..Fields::default()
+            },
+            Err(_) => Fields {
+                input_ids: Some(vec![vec![0]]),
+                max_new_tokens: Some(1),
+                ..Fields::default()
+            },
         };
         let request = Cow::Owned(Request { fields, ..Request::default() });
         match service.submit(Order::Rollout(request, Extras::default())).await {
@@ -120,27 +126,33 @@ pub async fn model(State(app): Shared, Named(name): Named) -> Reply {
 #[utoipa::path(get, path = "/model_info", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn model_info(State(app): Shared) -> Reply {
     let service = app.service()?;
-    let defaults = service.pipeline.defaults;
-    let task = match defaults.image {
-        PictureUse::Start => "T2I",
-        PictureUse::Reference => "TI2I",
-        PictureUse::Unused => "T2V",
-        PictureUse::FirstFrame => "TI2V",
-        PictureUse::OpeningClip => "I2V",
+    let mut info = match &service.model {
+        Model::Language(own) => json!({
+            "model_type": own.model_type, "tokenizer_path": service.provenance.model, "is_image_gen": false,
+            "context_length": own.context, "vocab_size": own.vocabulary_size, "eos_token_ids": own.end_tokens,
+        }),
+        Model::Diffusion(own) => {
+            let task = match own.defaults.image {
+                PictureUse::Start => "T2I",
+                PictureUse::Reference => "TI2I",
+                PictureUse::Unused => "T2V",
+                PictureUse::FirstFrame => "TI2V",
+                PictureUse::OpeningClip => "I2V",
+            };
+            json!({"model_type": "diffusion", "task_type": task, "is_image_gen": own.defaults.fps.is_none(), "defaults": own.defaults})
+        }
     };
-    Ok(Json(json!({
-        "model_path": service.provenance.model,
-        "served_model_name": app.served_name(),
-        "revision": service.provenance.revision,
-        "weight_version": service.status().version,
-        "architectures": [app.options.architecture],
-        "model_type": "diffusion",
-        "task_type": task,
-        "is_generation": true,
-        "is_image_gen": defaults.fps.is_none(),
-        "defaults": defaults,
-        "engine": service.provenance.engine,
-    })))
+    let common = [
+        ("model_path", json!(service.provenance.model)),
+        ("served_model_name", json!(app.served_name())),
+        ("revision", json!(service.provenance.revision)),
+        ("weight_version", json!(service.status().version)),
+        ("architectures", json!([app.options.architecture])),
+        ("is_generation", json!(true)),
+        ("engine", json!(service.provenance.engine)),
+    ];
+    common.into_iter().for_each(|(name, value)| info[name] = value);
+    Ok(Json(info))
 }
 
 /// Every resolved option as a flat key, and under `config` where each came from.

@@ -48,7 +48,7 @@ enum Seconds {
 impl VideoRequest {
     /// Also returns the frame rate.
     fn request(&self, app: &App) -> Result<(Request, usize), Failure> {
-        let pipeline = &app.service()?.pipeline;
+        let pipeline = app.pipeline()?;
         let usual = pipeline.defaults.fps.ok_or_else(|| {
             Failure::of_field("model", "makes still pictures; use /v1/images/generations")
         })?;

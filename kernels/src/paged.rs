@@ -1,0 +1,217 @@
+//! Causal attention over keys and values that are kept in pages, for decoding a token at a time.
+
+use std::ops::Range;
+use std::sync::{PoisonError, RwLock};
+
+use candle_core::{Device, Result, Tensor, bail};
+use rayon::prelude::*;
+
+use crate::cpu::{self, paged::Sheet};
+use crate::{Attention, Kernels, Span, Stream};
+
+/// A CPU rescales its softmax after each page, so this is part of every result.
+pub const PAGE_TOKENS: usize = 64;
+
+/// A GPU's block takes this many pairs of a token and a head, of those that share their keys.
+pub(crate) const TILE_PAIRS: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct PageShape {
+    pub layers: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub head_width: usize,
+}
+
+impl PageShape {
+    fn values(self, on_gpu: bool) -> usize {
+        let per_head =
+            if on_gpu { 2 * PAGE_TOKENS * self.head_width } else { Sheet::values(self.head_width) };
+        self.layers * self.key_heads * per_head
+    }
+
+    pub fn bytes(self, kernels: &Kernels) -> usize {
+        self.values(kernels.is_gpu()) * kernels.activation_type().size_in_bytes()
+    }
+}
+
+/// Room for the keys and values of every layer, in pages of [`PAGE_TOKENS`].
+pub struct Pages {
+    pub(crate) shape: PageShape,
+    count: usize,
+    store: Store,
+}
+
+enum Store {
+    /// A [`Sheet`] for each page, layer and head.
+    Host(RwLock<Vec<f32>>),
+    /// `[page, layer, token, key or value, head, feature]`.
+    #[cfg(feature = "cuda")]
+    Gpu(Tensor),
+}
+
+/// A run of one sequence's tokens, which follow all that its pages hold so far.
+#[derive(Clone)]
+pub struct Chunk {
+    pub positions: Range<usize>,
+    /// Enough for the chunk too. Only it may write to those that its positions fall in.
+    pub pages: Vec<u32>,
+}
+
+/// A batch of chunks, whose tokens are the rows one after another.
+#[derive(Clone, Copy)]
+pub struct Paged<'a> {
+    pub pages: &'a Pages,
+    pub chunks: &'a [Chunk],
+    /// What [`Kernels::plan_pages`] made of the chunks, or a copy of that.
+    pub plan: &'a Tensor,
+}
+
+impl Pages {
+    fn host(&self) -> Result<&RwLock<Vec<f32>>> {
+        match &self.store {
+            Store::Host(values) => Ok(values),
+            #[cfg(feature = "cuda")]
+            Store::Gpu(_) => bail!("a CPU kernel was given a GPU's pages"),
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn on_gpu(&self) -> Result<&Tensor> {
+        match &self.store {
+            Store::Gpu(values) => Ok(values),
+            Store::Host(_) => bail!("a CUDA kernel was given the CPU's pages"),
+        }
+    }
+}
+
+impl Kernels {
+    /// The memory is taken now, so that a shortage does not wait for the first long request.
+    pub fn pages(&self, shape: PageShape, count: usize) -> Result<Pages> {
+        let values = shape.values(self.is_gpu());
+        let store = match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => {
+                Store::Gpu(crate::cuda::paged::allocate(gpu, shape, [count, values])?)
+            }
+            _ => {
+                let mut all = vec![0.0; count * values];
+                all.par_chunks_mut(values).for_each(|page| std::hint::black_box(page).fill(0.0));
+                Store::Host(RwLock::new(all))
+            }
+        };
+        Ok(Pages { shape, count, store })
+    }
+
+    pub fn copy_page(&self, pages: &Pages, from: u32, to: u32) -> Result<()> {
+        let [from, to] = [from, to].map(|page| page as usize);
+        if from.max(to) >= pages.count {
+            bail!("there are only {} pages", pages.count);
+        }
+        #[cfg(feature = "cuda")]
+        if let Self::Cuda(gpu) = self {
+            return crate::cuda::paged::copy(gpu, pages.on_gpu()?, from, to);
+        }
+        let (size, mut values) = (
+            pages.shape.values(false),
+            pages.host()?.write().unwrap_or_else(PoisonError::into_inner),
+        );
+        values.copy_within(from * size..(from + 1) * size, to * size);
+        Ok(())
+    }
+
+    /// What a GPU needs to know of the chunks, as one tensor, so that a graph can serve others too.
+    pub fn plan_pages(&self, pages: &Pages, chunks: &[Chunk]) -> Result<Tensor> {
+        let fits = |Chunk { positions, pages: own }: &Chunk| {
+            !positions.is_empty()
+                && positions.end <= own.len() * PAGE_TOKENS
+                && own.iter().all(|&page| (page as usize) < pages.count)
+        };
+        if !chunks.iter().all(fits) {
+            bail!("a chunk of tokens does not fit its pages");
+        }
+        let words = if self.is_gpu() { plan(pages.shape, chunks) } else { Vec::new() };
+        self.upload_unrounded(&Tensor::from_iter(
+            words.into_iter().map(|word| word as u32),
+            &Device::Cpu,
+        )?)
+    }
+
+    /// Stores the rows' keys and values in a layer of the pages, then lets each row's queries see
+    /// its sequence up to itself. A row's bits do not depend on how the sequence was cut into chunks.
+    pub fn attend_paged(
+        &self,
+        paged: Paged,
+        layer: usize,
+        [query, key, value]: [&Tensor; 3],
+    ) -> Result<Tensor> {
+        let PageShape { layers, heads, key_heads, head_width } = paged.pages.shape;
+        let rows: usize = paged.chunks.iter().map(|chunk| chunk.positions.len()).sum();
+        let fits = |(x, heads): (&Tensor, usize)| x.dims() == [rows, heads * head_width];
+        if layer >= layers
+            || ![(query, heads), (key, key_heads), (value, key_heads)].into_iter().all(fits)
+        {
+            bail!("queries, keys and values do not fit their pages");
+        }
+        let scale = Attention::new(heads, head_width).scale;
+        #[cfg(feature = "cuda")]
+        if let Self::Cuda(gpu) = self {
+            return crate::cuda::paged::attend(gpu, paged, layer, [query, key, value], scale);
+        }
+        let mut values = paged.pages.host()?.write().unwrap_or_else(PoisonError::into_inner);
+        let mut sheets = cpu::paged::Layer { values: &mut values, shape: paged.pages.shape, layer };
+        sheets.store(paged.chunks, key, value)?;
+        match self {
+            Self::Fast(isa) => sheets.attend(*isa, paged.chunks, query, scale),
+            _ => reference(&sheets, paged.chunks, query),
+        }
+    }
+}
+
+pub(crate) fn tiles(shape: PageShape, chunk: &Chunk) -> usize {
+    (chunk.positions.len() * shape.heads / shape.key_heads).div_ceil(TILE_PAIRS)
+}
+
+/// Each row's slot; then `paged.cu`'s `Work` for each tile; then the chunks' pages. It is padded, so
+/// that it has few sizes.
+fn plan(shape: PageShape, chunks: &[Chunk]) -> Vec<usize> {
+    let slot = |chunk: &Chunk, at: usize| {
+        chunk.pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS
+    };
+    let mut words: Vec<usize> = chunks
+        .iter()
+        .flat_map(|chunk| chunk.positions.clone().map(move |at| slot(chunk, at)))
+        .collect();
+    let (mut row, mut table) =
+        (0, words.len() + 5 * chunks.iter().map(|chunk| tiles(shape, chunk)).sum::<usize>());
+    for chunk in chunks {
+        let pairs = chunk.positions.len() * shape.heads / shape.key_heads;
+        for first in (0..pairs).step_by(TILE_PAIRS) {
+            words.extend([row, chunk.positions.start, first, pairs.min(first + TILE_PAIRS), table]);
+        }
+        (row, table) = (row + chunk.positions.len(), table + chunk.pages.len());
+    }
+    words.extend(chunks.iter().flat_map(|chunk| &chunk.pages).map(|&page| page as usize));
+    words.resize(words.len().next_power_of_two().max(1 << 13), 0);
+    words
+}
+
+/// Plain causal attention over each whole sequence, with zeros for the earlier queries.
+fn reference(sheets: &cpu::paged::Layer, chunks: &[Chunk], query: &Tensor) -> Result<Tensor> {
+    let PageShape { heads, key_heads, head_width, .. } = sheets.shape;
+    let op = Attention { key_heads, causal: true, ..Attention::new(heads, head_width) };
+    let (mut outputs, mut row) = (Vec::new(), 0);
+    for chunk @ Chunk { positions, .. } in chunks {
+        let query = query.narrow(0, row, positions.len())?.pad_with_zeros(0, positions.start, 0)?;
+        let [key, value] = &sheets.read(chunk)?;
+        let stream =
+            Stream { query: Some(&query), key, value, spans: &[Span::from(0..positions.end)] };
+        outputs.push(Kernels::Reference.attention(&[stream], op)?[0].narrow(
+            0,
+            positions.start,
+            positions.len(),
+        )?);
+        row += positions.len();
+    }
+    Tensor::cat(&outputs, 0)
+}

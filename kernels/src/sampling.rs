@@ -1,0 +1,142 @@
+//! Choosing tokens from logits, and their log-probabilities.
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::{Kernels, cpu};
+
+/// Logits travel as f32, and so do tokens.
+const MOST_TOKENS: usize = 1 << 24;
+
+/// One use of a row of logits. Its log-probabilities are those after the adjustments and the
+/// temperature, and before any filter.
+#[derive(Clone)]
+pub struct Draw {
+    pub row: usize,
+    /// At most one for a token.
+    pub adjustments: Vec<Adjustment>,
+    /// Above 0.
+    pub temperature: f32,
+    pub choice: Choice,
+    /// Other tokens whose log-probabilities are wanted.
+    pub asked: Vec<u32>,
+    /// How many of the likeliest are.
+    pub top: usize,
+}
+
+/// A positive logit is divided by `penalty` and a negative one multiplied, and then `offset` is added.
+#[derive(Clone, Copy)]
+pub struct Adjustment {
+    pub token: u32,
+    pub penalty: f32,
+    pub offset: f32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Choice {
+    Given(u32),
+    /// The first of them, if there are several.
+    Likeliest,
+    /// The kept token at which their running total, in the order of their ids, passes this share.
+    At(f64, Filter),
+}
+
+/// A token is kept if fewer than `top_k` are likelier, those hold at most `top_p` of the whole
+/// probability, and it has at least `min_p` of the likeliest's.
+#[derive(Clone, Copy)]
+pub struct Filter {
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Drawn {
+    pub token: u32,
+    /// NaN if a logit was NaN or too large.
+    pub log_prob: f32,
+    pub asked: Vec<f32>,
+    /// The likeliest first, and of equal ones the lowest id.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl Adjustment {
+    pub(crate) fn apply(self, logit: f32) -> f32 {
+        self.offset + if logit > 0.0 { logit / self.penalty } else { logit * self.penalty }
+    }
+}
+
+impl Kernels {
+    /// `logits` is f32 `[rows, vocabulary]`. Only the results leave the device.
+    pub fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Drawn>> {
+        let (rows, vocabulary) = logits.dims2()?;
+        let fits = |draw: &Draw| {
+            let given = if let Choice::Given(token) = draw.choice { token } else { 0 };
+            let mut named = draw
+                .adjustments
+                .iter()
+                .map(|own| own.token)
+                .chain(draw.asked.iter().copied())
+                .chain([given]);
+            draw.row < rows
+                && draw.top <= vocabulary
+                && named.all(|token| (token as usize) < vocabulary)
+        };
+        if vocabulary > MOST_TOKENS || !draws.iter().all(fits) {
+            bail!("a draw does not fit {rows}×{vocabulary} logits");
+        }
+        match self {
+            Self::Fast(isa) => cpu::sampling::run(*isa, logits, draws),
+            Self::Reference => draws
+                .iter()
+                .map(|draw| Ok(reference(logits.get(draw.row)?.to_vec1()?, draw)))
+                .collect(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => crate::cuda::sampling::run(gpu, logits, draws),
+        }
+    }
+}
+
+/// By sorting, in f64.
+fn reference(mut logits: Vec<f32>, draw: &Draw) -> Drawn {
+    for own in &draw.adjustments {
+        logits[own.token as usize] = own.apply(logits[own.token as usize]);
+    }
+    let mut order: Vec<usize> = (0..logits.len()).collect();
+    order.sort_by(|&one, &other| logits[other].total_cmp(&logits[one]));
+    let scaled = |token: usize| {
+        (f64::from(logits[token]) - f64::from(logits[order[0]])) / f64::from(draw.temperature)
+    };
+    let total: f64 = order.iter().map(|&token| scaled(token).exp()).sum();
+    let token = match draw.choice {
+        Choice::Given(token) => token as usize,
+        Choice::Likeliest => order[0],
+        Choice::At(share, Filter { top_k, top_p, min_p }) => {
+            let (mut kept, mut mass) = (Vec::new(), 0.0);
+            for equals in order.chunk_by(|&one, &other| logits[one] == logits[other]) {
+                let weight = scaled(equals[0]).exp();
+                if kept.len() >= top_k
+                    || (top_p < 1.0 && mass > f64::from(top_p) * total)
+                    || weight < min_p.into()
+                {
+                    break;
+                }
+                kept.extend_from_slice(equals);
+                mass += weight * equals.len() as f64;
+            }
+            kept.sort_unstable();
+            let mut left = share * mass;
+            let passes = |&token: &usize| {
+                left -= scaled(token).exp();
+                left < 0.0
+            };
+            kept.into_iter().find(passes).unwrap_or(order[0])
+        }
+    };
+    let log_prob = |token: usize| (scaled(token) - total.ln()) as f32;
+    Drawn {
+        token: token as u32,
+        log_prob: log_prob(token),
+        asked: draw.asked.iter().map(|&token| log_prob(token as usize)).collect(),
+        top: order[..draw.top].iter().map(|&token| (token as u32, log_prob(token))).collect(),
+    }
+}

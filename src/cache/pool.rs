@@ -1,0 +1,106 @@
+//! A language model's pages of keys and values, and the prefixes that they are remembered under.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rollflow_kernels::Pages;
+
+/// Stands for a page's tokens, all those before them, and the adapters that they went through.
+pub type Prefix = [u8; 32];
+
+/// A share in a page, which is free again when the last share is dropped.
+#[derive(Clone)]
+pub struct Page(Arc<Lease>);
+
+struct Lease {
+    number: u32,
+    free: Arc<Mutex<Vec<u32>>>,
+}
+
+fn lock(free: &Mutex<Vec<u32>>) -> MutexGuard<'_, Vec<u32>> {
+    free.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        lock(&self.free).push(self.number);
+    }
+}
+
+impl Page {
+    pub fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    /// A page that is shared must be copied before it is written to.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+struct Remembered {
+    page: Page,
+    /// A page is of no use without the one before it, so that must be the later to go.
+    _before: Option<Page>,
+    was_used: bool,
+}
+
+pub struct Pool {
+    pub pages: Pages,
+    free: Arc<Mutex<Vec<u32>>>,
+    remembered: HashMap<Prefix, Remembered>,
+    /// The hand of a clock: one that has been used since it last came round is passed over once.
+    turns: VecDeque<Prefix>,
+}
+
+impl Pool {
+    pub fn new(pages: Pages, count: usize) -> Self {
+        let free = Arc::new(Mutex::new((0..count as u32).rev().collect()));
+        Self { pages, free, remembered: HashMap::new(), turns: VecDeque::new() }
+    }
+
+    /// A free page, or else one that is only being remembered.
+    pub fn take(&mut self) -> Option<Page> {
+        for _ in 0..=2 * self.turns.len() {
+            if let Some(number) = lock(&self.free).pop() {
+                return Some(Page(Arc::new(Lease { number, free: self.free.clone() })));
+            }
+            let prefix = self.turns.pop_front()?;
+            let own = self.remembered.get_mut(&prefix)?;
+            if std::mem::take(&mut own.was_used) || own.page.is_shared() {
+                self.turns.push_back(prefix);
+            } else {
+                self.remembered.remove(&prefix);
+            }
+        }
+        None
+    }
+
+    pub fn find(&mut self, prefix: &Prefix) -> Option<Page> {
+        let own = self.remembered.get_mut(prefix)?;
+        own.was_used = true;
+        Some(own.page.clone())
+    }
+
+    /// Remembers the last of a sequence's `pages`.
+    pub fn remember(&mut self, prefix: Prefix, pages: &[Page]) {
+        if let [earlier @ .., page] = pages
+            && !self.remembered.contains_key(&prefix)
+        {
+            self.remembered.insert(
+                prefix,
+                Remembered {
+                    page: page.clone(),
+                    _before: earlier.last().cloned(),
+                    was_used: false,
+                },
+            );
+            self.turns.push_back(prefix);
+        }
+    }
+
+    pub fn forget(&mut self) {
+        self.remembered.clear();
+        self.turns.clear();
+    }
+}

@@ -1,0 +1,71 @@
+//! The promises, on a language model.
+
+use serde_json::json;
+
+use super::promises::{alone, distance, same_tensors};
+use super::{Found, Row};
+use crate::engine::{Engine, EngineOptions};
+use crate::error::Result;
+use crate::rollout::{Request, Trajectory};
+
+pub fn hold(
+    subject: &str,
+    mut engine: Engine,
+    load: &dyn Fn(&EngineOptions) -> Result<Engine>,
+    [options, reference]: [&EngineOptions; 2],
+    limit: f64,
+    found: Found,
+) -> Result<()> {
+    // The longer prompt's completions cross from one page into the next.
+    let size = engine.model.language()?.vocabulary_size;
+    let prompts =
+        [5, 60].map(|length| (0..length).map(|at| (7 * at + length) % size).collect::<Vec<_>>());
+    let fields = json!({
+        "input_ids": prompts, "samples_per_prompt": 2, "max_new_tokens": 7, "ignore_eos": true,
+        "temperature": 0.7, "top_k": 50, "seed": 0,
+    });
+    let request = Request::from_json(&fields.to_string())?;
+    let together = match engine.rollout(&request) {
+        Ok(together) => together,
+        Err(error) => {
+            found(Row::stopped(subject, "every check", &error));
+            return Ok(());
+        }
+    };
+    let mut note = |check, row: Result<Row>| {
+        found(row.unwrap_or_else(|error| Row::stopped(subject, check, &error)))
+    };
+    let mut exact =
+        |check, same: Result<bool>| note(check, same.map(|same| Row::exact(subject, check, same)));
+    let again = |engine: &Engine| {
+        engine.rollout(&request).map(|own: Trajectory| same_tensors(&own, &together))
+    };
+    exact("the same request again, from the prefix cache", again(&engine));
+    exact("a sample alone and in a batch", alone(&engine, &together));
+    exact(
+        "decoding against scoring the whole sequence",
+        engine.replay(&together).map(|own| own.drift().max == 0.0),
+    );
+    exact(
+        "sleep and wake",
+        engine.sleep().and_then(|()| engine.wake()).and_then(|()| again(&engine)),
+    );
+    drop(engine);
+
+    let cramped = EngineOptions {
+        max_total_tokens: Some(128),
+        chunked_prefill_size: Some(23),
+        cuda_graphs: !options.cuda_graphs,
+        ..options.clone()
+    };
+    exact(
+        "chunked and retracted, with graphs switched",
+        load(&cramped).and_then(|engine| again(&engine)),
+    );
+    let check = "log-probabilities, against the reference";
+    let scores = load(reference).and_then(|engine| engine.replay(&together));
+    let gap = scores
+        .map(|own| distance(&together.tensors["log_probs"].to_f32(), &own.log_probs().to_f32()));
+    note(check, gap.map(|gap| Row::exact(subject, check, true).within(gap, limit)));
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! What a request has written so far. It outlasts an abort or a retraction, and can be read meanwhile.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rollflow_kernels::Drawn;
+use tokio::sync::Notify;
+
+use crate::checkpoint::Vocabulary;
+use crate::error::Result;
+use crate::rollout::request::Fields;
+use crate::rollout::tokens::Finish;
+
+/// Some tokenizers decode a token differently at the start of a text.
+const CONTEXT_TOKENS: usize = 5;
+
+#[derive(Default)]
+pub struct Transcript {
+    samples: Mutex<Vec<Sample>>,
+    /// Told after every batch that added to it.
+    pub changed: Arc<Notify>,
+}
+
+impl Transcript {
+    pub fn new(rows: usize, changed: Arc<Notify>) -> Self {
+        Self { samples: Mutex::new(vec![Sample::default(); rows]), changed }
+    }
+
+    pub fn samples(&self) -> MutexGuard<'_, Vec<Sample>> {
+        self.samples.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Sample {
+    pub drawn: Vec<Drawn>,
+    /// Of the prompt's tokens after the first that was asked about.
+    pub prompt_scores: Vec<Drawn>,
+    pub finish: Option<Finish>,
+    /// Each weight version, and the first token that it made.
+    pub versions: Vec<(String, usize)>,
+    pub cached_tokens: usize,
+    pub retractions: usize,
+    text: String,
+    /// How much of the text can no longer become part of a stop string.
+    settled: usize,
+    /// Among the sequence's ids: where decoding starts from, and the first whose text is not yet taken.
+    window: Option<(usize, usize)>,
+}
+
+impl Sample {
+    /// It only ever grows, by whole characters.
+    pub fn text(&self) -> &str {
+        if self.finish.is_some() { &self.text } else { &self.text[..self.settled] }
+    }
+
+    /// Adds the text of the newest of `ids`, and ends the sample if that is due. `is_stop` says
+    /// whether that token is one to stop at.
+    pub(super) fn read(
+        &mut self,
+        vocabulary: &Vocabulary,
+        fields: &Fields,
+        ids: &[u32],
+        is_stop: bool,
+    ) -> Result<()> {
+        let (length, trims, last) =
+            (self.drawn.len(), fields.no_stop_trim != Some(true), ids.len() - 1);
+        let is_full = Some(length) == fields.max_new_tokens;
+        let (start, taken) =
+            *self.window.get_or_insert((last.saturating_sub(CONTEXT_TOKENS), last));
+        let decode =
+            |end| vocabulary.decode(&ids[start..end], fields.skip_special_tokens == Some(true));
+        let now = decode(if is_stop && trims { last } else { ids.len() })?;
+        if is_stop || is_full || !now.ends_with(char::REPLACEMENT_CHARACTER) {
+            let common: usize = decode(taken)?
+                .chars()
+                .zip(now.chars())
+                .take_while(|(one, other)| one == other)
+                .map(|(own, _)| own.len_utf8())
+                .sum();
+            self.text += &now[common..];
+            self.window = Some((if common < now.len() { taken } else { start }, ids.len()));
+        }
+
+        let (stops, fresh) =
+            (fields.stop.as_deref().unwrap_or_default(), &self.text[self.settled..]);
+        let found = stops
+            .iter()
+            .filter_map(|stop| Some((fresh.find(stop)?, stop)))
+            .min_by_key(|(at, stop)| at + stop.len());
+        self.finish = match found {
+            Some((at, stop)) => {
+                self.text.truncate(self.settled + at + if trims { 0 } else { stop.len() });
+                Some(Finish::Stop { matched: stop.as_str().into() })
+            }
+            None if is_stop => Some(Finish::Stop { matched: ids[last].into() }),
+            None => {
+                let could_begin = |&(at, _): &(usize, char)| {
+                    stops.iter().any(|stop| stop.starts_with(&fresh[at..]))
+                };
+                self.settled +=
+                    fresh.char_indices().find(could_begin).map_or(fresh.len(), |(at, _)| at);
+                is_full.then_some(Finish::Length { length })
+            }
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+use candle_core::{Result, Tensor};
+use rollflow_kernels::{Expert, Experts};
+
+use super::{Linear, Pass};
+use crate::weights::{MatrixId, Scope};
+
+/// A router and its experts, which are gated MLPs. Only the router takes an adapter.
+pub struct Mixture {
+    router: Linear,
+    /// Each one's gate, up and down.
+    experts: Vec<[MatrixId; 3]>,
+    chosen: usize,
+    renormalises: bool,
+}
+
+impl Mixture {
+    pub fn new(
+        scope: &Scope,
+        [width, hidden]: [usize; 2],
+        count: usize,
+        chosen: usize,
+        renormalises: bool,
+    ) -> Self {
+        let parts = [
+            ("gate_proj", [hidden, width]),
+            ("up_proj", [hidden, width]),
+            ("down_proj", [width, hidden]),
+        ];
+        let expert = |number| {
+            parts.map(|(name, shape)| {
+                scope.at("experts").at(number).at(name).filter("weight", &shape)
+            })
+        };
+        Self {
+            router: Linear::without_bias(scope.at("gate"), width, count),
+            experts: (0..count).map(expert).collect(),
+            chosen,
+            renormalises,
+        }
+    }
+
+    pub fn added_to(&self, pass: Pass, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+        let bind = |ids: &[MatrixId; 3]| {
+            let [gate, up, down] = ids.map(|id| pass.weights.matrix(id));
+            Expert { gate, up, down }
+        };
+        let (experts, scores) =
+            (&self.experts.iter().map(bind).collect::<Vec<_>>(), &self.router.unrounded(pass, x)?);
+        pass.kernels.experts(
+            x,
+            Experts {
+                experts,
+                scores,
+                chosen: self.chosen,
+                renormalises: self.renormalises,
+                residual,
+            },
+        )
+    }
+}

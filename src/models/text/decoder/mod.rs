@@ -1,0 +1,244 @@
+//! The decoder-only transformer of Llama, Qwen2, Qwen2.5-VL's text tower, Qwen3 and Qwen3-MoE.
+
+mod config;
+mod rope;
+
+use candle_core::{Result, Tensor};
+use rollflow_kernels::{Activation, Attention, Rows};
+
+use crate::layers::{CausalAttention, Embedding, Linear, Mixture, Norm, Pass, Rotary};
+use crate::weights::Scope;
+use config::Kind;
+pub use config::{Config, File};
+
+/// For a model that is used as an encoder, which needs no vision tower and no output layer.
+pub fn published_name(stored: &str) -> Option<String> {
+    let is_unused =
+        ["visual.", "model.visual.", "lm_head."].iter().any(|start| stored.starts_with(start));
+    let name = stored.strip_prefix("model.").unwrap_or(stored);
+    (!is_unused).then(|| format!("model.{}", name.strip_prefix("language_model.").unwrap_or(name)))
+}
+
+pub struct Decoder {
+    /// Absent where the head's weight is the table too.
+    tokens: Option<Embedding>,
+    rotary: Rotary,
+    layers: Vec<Layer>,
+    /// Absent when the last layers are.
+    final_norm: Option<Norm>,
+    /// Absent in an encoder.
+    head: Option<Linear>,
+}
+
+impl Decoder {
+    /// The first `layers` of the model.
+    pub fn encoder(scope: &Scope, config: &Config, rotary: Rotary, layers: usize) -> Self {
+        let tokens =
+            Embedding::new(scope.at("model.embed_tokens"), config.vocab_size, config.hidden_size);
+        Self { tokens: Some(tokens), ..Self::trunk(scope, config, rotary, layers) }
+    }
+
+    pub fn with_head(scope: &Scope, config: &Config, rotary: Rotary) -> Self {
+        let is_tied = config.tie_word_embeddings;
+        let (build, name) = (
+            if is_tied { Self::trunk } else { Self::encoder },
+            if is_tied { "model.embed_tokens" } else { "lm_head" },
+        );
+        let head = Linear::without_bias(scope.at(name), config.hidden_size, config.vocab_size);
+        Self { head: Some(head), ..build(scope, config, rotary, config.num_hidden_layers) }
+    }
+
+    fn trunk(scope: &Scope, config: &Config, rotary: Rotary, layers: usize) -> Self {
+        Self {
+            tokens: None,
+            rotary,
+            layers: (0..layers)
+                .map(|index| Layer::new(&scope.at("model.layers").at(index), config, index))
+                .collect(),
+            final_norm: (layers == config.num_hidden_layers).then(|| {
+                Norm::rms(scope.at("model.norm"), config.hidden_size, config.rms_norm_eps)
+            }),
+            head: None,
+        }
+    }
+
+    pub fn depth(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// The tokens' first states, and their positions' turns.
+    pub fn embed(
+        &self,
+        pass: Pass,
+        ids: &[u32],
+        positions: impl Iterator<Item = usize>,
+    ) -> Result<[Tensor; 2]> {
+        let x = match &self.tokens {
+            Some(table) => table.lookup(pass, ids.iter().copied())?,
+            None => self.head()?.lookup(pass, ids)?,
+        };
+        Ok([x, self.rotary.turns(pass, positions.map(|position| [position as isize]))?])
+    }
+
+    /// The last states, normalised.
+    pub fn blocks(&self, pass: Pass, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+        let real = x.dim(0)?;
+        Ok(self.run(pass, x.clone(), turns, real, &[self.depth()])?.swap_remove(0))
+    }
+
+    /// f32 `[rows, vocabulary]`.
+    pub fn logits(&self, pass: Pass, states: &Tensor) -> Result<Tensor> {
+        self.head()?.unrounded(pass, states)
+    }
+
+    fn head(&self) -> Result<&Linear> {
+        self.head.as_ref().ok_or_else(|| candle_core::Error::msg("an encoder has no head"))
+    }
+
+    /// The states after each of the `wanted` layers, which count from 1. As in transformers, the
+    /// model's very last are normalised. All but the first `real` ids are padding.
+    pub fn states(
+        &self,
+        pass: Pass,
+        ids: &[u32],
+        real: usize,
+        wanted: &[usize],
+    ) -> Result<Vec<Tensor>> {
+        let [x, turns] = self.embed(pass, ids, 0..ids.len())?;
+        self.run(pass, x, &turns, real, wanted)
+    }
+
+    fn run(
+        &self,
+        pass: Pass,
+        mut x: Tensor,
+        turns: &Tensor,
+        real: usize,
+        wanted: &[usize],
+    ) -> Result<Vec<Tensor>> {
+        let mut states = Vec::new();
+        for (number, layer) in (1..).zip(&self.layers) {
+            x = layer.forward(pass, &x, turns, real)?;
+            if let Some(norm) = self.final_norm.as_ref().filter(|_| number == self.layers.len()) {
+                x = norm.forward(pass, &x)?;
+            }
+            states.extend(wanted.contains(&number).then(|| x.clone()));
+        }
+        Ok(states)
+    }
+}
+
+struct Layer {
+    attention_norm: Norm,
+    query: Projection,
+    key: Projection,
+    value: Linear,
+    output: Linear,
+    attention: CausalAttention,
+    mlp_norm: Norm,
+    mlp: Mlp,
+}
+
+enum Mlp {
+    Dense { gate: Linear, up: Linear, down: Linear },
+    Sparse(Mixture),
+}
+
+impl Mlp {
+    fn new(scope: &Scope, config: &Config, layer: usize) -> Self {
+        let (width, hidden) = (config.hidden_size, config.intermediate_size);
+        if config.has_experts(layer) {
+            let sides = [width, config.moe_intermediate_size];
+            return Self::Sparse(Mixture::new(
+                scope,
+                sides,
+                config.num_experts,
+                config.num_experts_per_tok,
+                config.norm_topk_prob,
+            ));
+        }
+        let linear = |name, inputs, outputs| {
+            Linear::biased_if(config.mlp_bias, scope.at(name), inputs, outputs)
+        };
+        Self::Dense {
+            gate: linear("gate_proj", width, hidden),
+            up: linear("up_proj", width, hidden),
+            down: linear("down_proj", hidden, width),
+        }
+    }
+
+    fn added_to(&self, pass: Pass, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Sparse(mixture) => mixture.added_to(pass, x, residual),
+            Self::Dense { gate, up, down } => {
+                let hidden = gate.activated(
+                    pass,
+                    x,
+                    Activation::Silu,
+                    Some(Rows::each(&up.forward(pass, x)?)),
+                )?;
+                down.added_to(pass, &hidden, Rows::each(residual), None)
+            }
+        }
+    }
+}
+
+/// Of queries or keys.
+struct Projection {
+    linear: Linear,
+    norm: Option<Norm>,
+    heads: usize,
+}
+
+impl Projection {
+    fn forward(&self, pass: Pass, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+        let mut x = self.linear.forward(pass, x)?;
+        if let Some(norm) = &self.norm {
+            x = norm.in_parts(pass, &x, self.heads, None)?;
+        }
+        pass.kernels.rotate_halves(&x, turns)
+    }
+}
+
+impl Layer {
+    fn new(scope: &Scope, config: &Config, index: usize) -> Self {
+        let (width, head, eps) = (config.hidden_size, config.head_width(), config.rms_norm_eps);
+        let (heads, key_heads) = (config.num_attention_heads, config.key_heads());
+        let attention = scope.at("self_attn");
+        let has_bias = config.attention_bias || config.model_type == Kind::Qwen2;
+        let linear =
+            |name, heads| Linear::biased_if(has_bias, attention.at(name), width, heads * head);
+        let projection = |name, norm, heads| Projection {
+            linear: linear(name, heads),
+            norm: (config.model_type == Kind::Qwen3)
+                .then(|| Norm::rms(attention.at(norm), head, eps)),
+            heads,
+        };
+        let biases_output = config.attention_bias && config.model_type != Kind::Qwen2;
+        Self {
+            attention_norm: Norm::rms(scope.at("input_layernorm"), width, eps),
+            query: projection("q_proj", "q_norm", heads),
+            key: projection("k_proj", "k_norm", key_heads),
+            value: linear("v_proj", key_heads),
+            output: Linear::biased_if(biases_output, attention.at("o_proj"), heads * head, width),
+            attention: CausalAttention {
+                layer: index,
+                op: Attention { key_heads, ..Attention::new(heads, head) },
+            },
+            mlp_norm: Norm::rms(scope.at("post_attention_layernorm"), width, eps),
+            mlp: Mlp::new(&scope.at("mlp"), config, index),
+        }
+    }
+
+    /// Rows after the `real` ones are padding, which sees those and nothing else.
+    fn forward(&self, pass: Pass, x: &Tensor, turns: &Tensor, real: usize) -> Result<Tensor> {
+        let normed = self.attention_norm.forward(pass, x)?;
+        let (seen, seen_turns) = (normed.narrow(0, 0, real)?, turns.narrow(0, 0, real)?);
+        let query = self.query.forward(pass, &normed, turns)?;
+        let (key, value) =
+            (self.key.forward(pass, &seen, &seen_turns)?, self.value.forward(pass, &seen)?);
+        let mixed = self.attention.forward(pass, [&query, &key, &value])?;
+        let x = self.output.added_to(pass, &mixed, Rows::each(x), None)?;
+        self.mlp.added_to(pass, &self.mlp_norm.forward(pass, &x)?, &x)
+    }
+}

@@ -1,0 +1,130 @@
+//! A language model: its decoder, its tokenizer and its chat template.
+
+use rollflow_kernels::PageShape;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::checkpoint::{ChatTemplate, Checkpoint, TRANSFORMERS_STEM, Vocabulary};
+use crate::error::{Result, require};
+use crate::lora::{Dialects, Original, Part};
+use crate::models::text::decoder::{self, Decoder};
+use crate::rollout::request::Fields;
+use crate::weights::{Component, LANGUAGE_MODEL, Plan};
+
+pub(super) const ARCHITECTURES: [&str; 4] =
+    ["LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"];
+
+/// A table that is a linear layer is the head too.
+pub(super) const DIALECTS: Dialects = Dialects {
+    prefixes: &[("", LANGUAGE_MODEL)],
+    original: |entry| {
+        Original::among(&[("model.embed_tokens", "lm_head", Part::Whole)], entry.module())
+    },
+};
+
+pub struct Language {
+    pub architecture: String,
+    pub model_type: String,
+    pub decoder: Decoder,
+    pub vocabulary: Vocabulary,
+    pub template: ChatTemplate,
+    /// The rows of its table.
+    pub vocabulary_size: usize,
+    /// The most tokens in a prompt and its completion together.
+    pub context: usize,
+    pub end_tokens: Vec<u32>,
+    pub page_shape: PageShape,
+    advice: Advice,
+}
+
+/// `generation_config.json`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Advice {
+    eos_token_id: Value,
+    temperature: Option<f64>,
+    top_k: Option<i64>,
+    top_p: Option<f64>,
+    min_p: Option<f64>,
+    repetition_penalty: Option<f64>,
+}
+
+fn tied_name(stored: &str) -> Option<String> {
+    decoder::published_name(stored).filter(|name| !name.ends_with("rotary_emb.inv_freq"))
+}
+
+fn untied_name(stored: &str) -> Option<String> {
+    if stored.starts_with("lm_head.") { Some(stored.to_owned()) } else { tied_name(stored) }
+}
+
+impl Language {
+    /// `json` is its `config.json`.
+    pub(super) fn build(checkpoint: &Checkpoint, json: &Value, plan: &mut Plan) -> Result<Self> {
+        let architecture = json["architectures"][0]
+            .as_str()
+            .or(json["_class_name"].as_str())
+            .unwrap_or("a model with no `architectures`");
+        require!(
+            ARCHITECTURES.contains(&architecture),
+            "{architecture} is not supported; rollflow runs {}, and diffusers pipelines that have a model_index.json",
+            ARCHITECTURES.join(", ")
+        );
+        let decoder::File(config) = checkpoint.config("config.json")?;
+        let (vocabulary, template) =
+            (Vocabulary::open(checkpoint)?, ChatTemplate::open(checkpoint)?);
+        let advice: Advice =
+            checkpoint.optional_json("generation_config.json")?.unwrap_or_default();
+        let listed = [&json["eos_token_id"], &advice.eos_token_id]
+            .into_iter()
+            .flat_map(|own| own.as_array().map_or(std::slice::from_ref(own), |all| all));
+        let named = template.special_token("eos_token").and_then(|token| vocabulary.id(token));
+        let ids = listed.filter_map(Value::as_u64).chain(named.map(u64::from));
+        let end_tokens: std::collections::BTreeSet<u32> =
+            ids.filter(|&id| id < config.vocab_size as u64).map(|id| id as u32).collect();
+
+        let published_name = if config.tie_word_embeddings { tied_name } else { untied_name };
+        let (component, (rotary, context)) = (
+            Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, published_name },
+            config.rotary()?,
+        );
+        require!(context > 0, "max_position_embeddings must be at least 1");
+        Ok(Self {
+            architecture: architecture.to_owned(),
+            model_type: json["model_type"].as_str().unwrap_or_default().to_owned(),
+            decoder: plan.component(component, |scope| Decoder::with_head(scope, &config, rotary)),
+            vocabulary,
+            template,
+            vocabulary_size: config.vocab_size,
+            // Positions are exact in f32 up to here.
+            context: context.min(1 << 24),
+            end_tokens: end_tokens.into_iter().collect(),
+            page_shape: PageShape {
+                layers: config.num_hidden_layers,
+                heads: config.num_attention_heads,
+                key_heads: config.key_heads(),
+                head_width: config.head_width(),
+            },
+            advice,
+        })
+    }
+
+    /// Fills in the sampling that its makers recommend, as people expect of a chat.
+    pub fn advise(&self, fields: &mut Fields) {
+        let own = &self.advice;
+        fields.temperature = fields.temperature.or(own.temperature);
+        fields.top_k = fields.top_k.or(own.top_k.filter(|&count| count > 0));
+        fields.top_p = fields.top_p.or(own.top_p);
+        fields.min_p = fields.min_p.or(own.min_p);
+        fields.repetition_penalty = fields.repetition_penalty.or(own.repetition_penalty);
+    }
+
+    pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<()> {
+        let largest = ids.iter().max().map_or(0, |&id| id as usize);
+        require!(
+            largest < self.vocabulary_size,
+            "{field} has the token {largest}, outside the vocabulary of {}",
+            self.vocabulary_size
+        );
+        Ok(())
+    }
+}

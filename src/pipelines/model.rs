@@ -1,0 +1,61 @@
+//! What a checkpoint turns out to be.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{Language, Pipeline, Selection, language};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Result, invalid, require};
+use crate::lora::Dialects;
+use crate::weights::{LANGUAGE_MODEL, Plan};
+
+#[derive(Clone)]
+pub enum Model {
+    Diffusion(Arc<Pipeline>),
+    Language(Arc<Language>),
+}
+
+impl Model {
+    /// Reads its configurations and tokenizers, and declares its weights in `plan`.
+    pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Result<Self> {
+        let file = |name| checkpoint.optional_json::<Option<Value>>(name).map(Option::flatten);
+        if file("model_index.json")?.is_some() {
+            return Ok(Self::Diffusion(super::build(checkpoint, selection, plan)?.into()));
+        }
+        let config = file("config.json")?
+            .ok_or_else(|| checkpoint.missing("model_index.json or config.json"))?;
+        if let Selection::Named(names) = selection {
+            require!(
+                names == &[LANGUAGE_MODEL],
+                "a language model has no components to choose among"
+            );
+        }
+        Ok(Self::Language(Language::build(checkpoint, &config, plan)?.into()))
+    }
+
+    pub fn pipeline(&self) -> Result<&Arc<Pipeline>> {
+        let Self::Diffusion(pipeline) = self else {
+            return Err(invalid!("the model is a language model, and makes only text"));
+        };
+        Ok(pipeline)
+    }
+
+    pub fn language(&self) -> Result<&Arc<Language>> {
+        let Self::Language(language) = self else {
+            return Err(invalid!("the model is a diffusion model, and makes no text"));
+        };
+        Ok(language)
+    }
+
+    pub fn architecture(&self) -> &str {
+        match self {
+            Self::Diffusion(own) => &own.architecture,
+            Self::Language(own) => &own.architecture,
+        }
+    }
+
+    pub fn dialects(&self) -> Dialects {
+        self.pipeline().map_or(language::DIALECTS, |own| own.dialects)
+    }
+}

@@ -1,0 +1,153 @@
+//! OpenAI's shapes of reply for text.
+
+use rollflow_kernels::Drawn;
+use serde_json::{Map, Value, json};
+
+use super::{Form, News};
+use crate::error::Result;
+use crate::rollout::tokens::Finish;
+
+/// What OpenAI reports for a token that cannot be chosen, as JSON has no infinity.
+const IMPOSSIBLE: f32 = -9999.0;
+
+pub struct Choices {
+    pub is_chat: bool,
+    pub model: String,
+    pub created: u64,
+    pub has_log_probs: bool,
+    pub has_ids: bool,
+    /// Whether the prompt comes before the completion.
+    pub echoes: bool,
+    pub streams_usage: bool,
+}
+
+impl Form for Choices {
+    fn whole(&self, all: &[News]) -> Result<Value> {
+        let choices = all.iter().map(|news| self.choice(news, "message")).collect::<Result<_>>()?;
+        Ok(self.envelope(&all[0], "chat.completion", choices, usage(all)))
+    }
+
+    fn event(&self, news: &News) -> Result<Value> {
+        Ok(self.envelope(
+            news,
+            "chat.completion.chunk",
+            vec![self.choice(news, "delta")?],
+            Value::Null,
+        ))
+    }
+
+    fn last_event(&self, all: &[News]) -> Option<Value> {
+        self.streams_usage
+            .then(|| self.envelope(&all[0], "chat.completion.chunk", Vec::new(), usage(all)))
+    }
+}
+
+fn usage(all: &[News]) -> Value {
+    let firsts = || all.iter().filter(|news| news.row == 0);
+    let prompt: usize = firsts().map(|news| news.item.prompt().len()).sum();
+    let cached: usize = firsts().map(|news| news.sample.cached_tokens).sum();
+    let completion: usize = all.iter().map(|news| news.sample.drawn.len()).sum();
+    json!({
+        "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    })
+}
+
+impl Choices {
+    fn envelope(&self, news: &News, chat_object: &str, choices: Vec<Value>, usage: Value) -> Value {
+        json!({
+            "id": news.item.fields.id, "object": if self.is_chat { chat_object } else { "text_completion" },
+            "created": self.created, "model": self.model, "choices": choices, "usage": usage,
+            "metadata": {"weight_version": news.sample.versions.last().map(|(version, _)| version)},
+        })
+    }
+
+    /// `key` is where a chat's text goes.
+    fn choice(&self, news: &News, key: &str) -> Result<Value> {
+        let News { sample, sent, item, .. } = news;
+        let (reason, matched) = match &sample.finish {
+            Some(Finish::Stop { matched }) => (Some("stop"), Some(matched)),
+            Some(Finish::Length { .. }) => (Some("length"), None),
+            Some(Finish::Abort { .. }) => (Some("abort"), None),
+            None => (None, None),
+        };
+        let (fresh, text, is_first) =
+            (&sample.drawn[sent.tokens..], &sample.text()[sent.bytes..], sent.tokens == 0);
+        let seed = item.fields.seeds.as_ref().map(|all| all[news.row]);
+        let mut choice = json!({"index": news.index, "finish_reason": reason, "matched_stop": matched, "seed": seed, "logprobs": null});
+        if self.is_chat {
+            choice[key] = if is_first {
+                json!({"role": "assistant", "content": text})
+            } else {
+                json!({"content": text})
+            };
+        } else {
+            let echo = if self.echoes && is_first { prompt_text(news)? } else { String::new() };
+            choice["text"] = (echo + text).into();
+        }
+        if self.has_log_probs {
+            choice["logprobs"] = if self.is_chat {
+                chat_log_probs(news, fresh)?
+            } else {
+                self.completion_log_probs(news, fresh)?
+            };
+        }
+        if self.has_ids {
+            choice["token_ids"] = fresh.iter().map(|own| own.token).collect();
+            choice["prompt_token_ids"] = json!(is_first.then(|| item.prompt()));
+        }
+        Ok(choice)
+    }
+
+    fn completion_log_probs(&self, news: &News, fresh: &[Drawn]) -> Result<Value> {
+        let name = |token: u32| news.language.vocabulary.decode(&[token], false);
+        let top = |own: &Drawn| {
+            own.top
+                .iter()
+                .map(|&(token, log_prob)| Ok((name(token)?, json!(log_prob.max(IMPOSSIBLE)))))
+                .collect::<Result<Map<_, _>>>()
+        };
+        let (mut tokens, mut log_probs, mut tops) = (Vec::new(), Vec::new(), Vec::new());
+        let echoes = self.echoes && news.sent.tokens == 0;
+        if echoes {
+            (tokens, log_probs, tops) =
+                (vec![name(news.item.prompt()[0])?], vec![None], vec![None]);
+        }
+        for own in news.sample.prompt_scores.iter().filter(|_| echoes).chain(fresh) {
+            tokens.push(name(own.token)?);
+            log_probs.push(Some(own.log_prob));
+            tops.push(Some(top(own)?));
+        }
+        let before = if echoes {
+            String::new()
+        } else {
+            prompt_text(news)? + &news.sample.text()[..news.sent.bytes]
+        };
+        let offsets = tokens.iter().scan(before.chars().count(), |at, token| {
+            Some(std::mem::replace(at, *at + token.chars().count()))
+        });
+        Ok(
+            json!({"text_offset": offsets.collect::<Value>(), "tokens": tokens, "token_logprobs": log_probs, "top_logprobs": tops}),
+        )
+    }
+}
+
+fn prompt_text(news: &News) -> Result<String> {
+    let given = news.item.fields.prompts.iter().flatten().next().cloned();
+    given.map_or_else(|| news.language.vocabulary.decode(news.item.prompt(), false), Ok)
+}
+
+fn chat_log_probs(news: &News, fresh: &[Drawn]) -> Result<Value> {
+    let entry = |&(token, log_prob): &(u32, f32)| {
+        let bytes = news.language.vocabulary.bytes(token)?;
+        Ok(
+            json!({"token": String::from_utf8_lossy(&bytes), "logprob": log_prob.max(IMPOSSIBLE), "bytes": bytes}),
+        )
+    };
+    let chosen = |own: &Drawn| {
+        let mut chosen: Value = entry(&(own.token, own.log_prob))?;
+        chosen["top_logprobs"] = own.top.iter().map(entry).collect::<Result<_>>()?;
+        Ok(chosen)
+    };
+    Ok(json!({"content": fresh.iter().map(chosen).collect::<Result<Value>>()?}))
+}
