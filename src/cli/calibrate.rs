@@ -64,7 +64,8 @@ impl Calibrate {
             self.thresholds.iter().all(|own| *own > 0.0 && own.is_finite()),
             "--thresholds must be above 0"
         );
-        let (mut request, options) = (self.request()?, self.model.config()?.engine_options()?);
+        let (mut request, mut options) = (self.request()?, self.model.config()?.engine_options()?);
+        options.ignores_calibration = true;
         let bars = Bars::default();
         let report = bars.reporter();
         let blueprint =
@@ -92,7 +93,9 @@ impl Calibrate {
             )
         });
         let advice = match calibration.threshold {
-            0.0 => format!("no threshold keeps every sample above {GOOD_PSNR} dB"),
+            0.0 => format!(
+                "no threshold both skips a step and keeps every sample above {GOOD_PSNR} dB"
+            ),
             best => format!("{best} is the quickest that keeps every sample above {GOOD_PSNR} dB"),
         };
         terminal::print(&format!(

@@ -104,8 +104,9 @@ fn line(row: &Row) -> String {
         .zip(row.limit)
         .map(|(error, limit)| format!("error {error:.2e}, limit {limit:.2e}"));
     let details: Vec<String> = figures.into_iter().chain(row.note.as_deref().map(plain)).collect();
-    let details = if details.is_empty() { "same bits".to_owned() } else { details.join("; ") };
-    format!("{verdict}  {:<13}  {:<47}  {details}", plain(&row.subject), row.check)
+    format!("{verdict}  {:<13}  {:<47}  {}", plain(&row.subject), row.check, details.join("; "))
+        .trim_end()
+        .to_owned()
 }
 
 fn timing_line(timing: &Timing) -> String {

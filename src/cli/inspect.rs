@@ -56,6 +56,10 @@ fn describe_file(bytes: &[u8]) -> Result<Value> {
         image::guess_format(bytes).is_err() || Message::starts(bytes),
         "among pictures, only a PNG carries settings"
     );
+    require!(
+        Message::starts(bytes),
+        "it is not a tensor message (safetensors), a PNG, an adapter or a model"
+    );
     let message = Message::parse(bytes)?;
     let tensors = message.tensors.iter().map(|(name, array)| {
         (name.clone(), json!({"dtype": array.element_type().to_string(), "shape": array.shape()}))

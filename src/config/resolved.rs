@@ -245,6 +245,7 @@ pub(super) fn engine_options(read: impl Fn(&str) -> Result<Value>) -> Result<Eng
         cuda_graphs: read("disable_cuda_graph")? != true,
         lora: from_json::<Option<_>>(read("lora")?)?.unwrap_or_default(),
         teacache_calibration: from_json(read("teacache_calibration")?)?,
+        ignores_calibration: false,
         enable_lora: from_json(read("enable_lora")?)?,
         lora_target_modules: from_json(read("lora_target_modules")?)?,
         lora_scaling: match read("lora_scaling")?.as_str() {

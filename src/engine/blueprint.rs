@@ -90,6 +90,7 @@ impl<'a> Blueprint<'a> {
                 let text = files::decode_text(&files::read(path)?);
                 (path.display().to_string(), Some(text.and_then(|text| files::parse_json(&text))))
             }
+            None if options.ignores_calibration => return Ok(()),
             None => (
                 format!("{}/{CALIBRATION_FILE}", checkpoint.name()),
                 checkpoint.local_json(CALIBRATION_FILE)?.map(Ok),

@@ -67,9 +67,12 @@ impl Engine {
             Ok(Trial::of(threshold, &roll_out(self, &whole.header.request, threshold)?.0, &whole))
         };
         let trials = thresholds.iter().map(trial).collect::<Result<Vec<_>>>()?;
-        let good = trials.iter().filter(|own| own.worst_psnr >= GOOD_PSNR);
-        calibration.threshold =
-            good.max_by(|a, b| a.speed_up.total_cmp(&b.speed_up)).map_or(0.0, |own| own.threshold);
+        let good = trials.iter().filter(|own| own.speed_up > 1.0 && own.worst_psnr >= GOOD_PSNR);
+        calibration.threshold = good
+            .max_by(|a, b| {
+                a.speed_up.total_cmp(&b.speed_up).then(b.threshold.total_cmp(&a.threshold))
+            })
+            .map_or(0.0, |own| own.threshold);
         self.recalibrate(&calibration)?;
         Ok((calibration, trials))
     }

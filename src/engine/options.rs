@@ -29,6 +29,8 @@ pub struct EngineOptions {
     pub cuda_graphs: bool,
     /// A file from `rollflow calibrate`, in place of any coefficients that the model has.
     pub teacache_calibration: Option<PathBuf>,
+    /// For making a new one, when the model's own may no longer fit it.
+    pub(crate) ignores_calibration: bool,
     /// Published adapters to load and activate, each as `[NAME=]PATH[@EXPERT][:SCALE]`.
     pub lora: Vec<String>,
     /// Whether it takes adapters. A diffusion model then refuses full weights. `lora` implies it.
@@ -73,6 +75,7 @@ impl EngineOptions {
             offload: Offload::Auto,
             cuda_graphs: true,
             teacache_calibration: None,
+            ignores_calibration: false,
             lora: Vec::new(),
             enable_lora: false,
             lora_target_modules: None,

@@ -10,6 +10,16 @@ use crate::memory;
 /// A 200-megapixel phone photograph fits. A small file can claim far more.
 const MOST_PIXELS: u64 = 1 << 28;
 
+/// The decoder fills in what is missing with grey. A thumbnail has an end marker of its own, so the
+/// segments before the first scan are stepped over.
+fn reaches_its_end(mut jpeg: &[u8]) -> bool {
+    jpeg = &jpeg[2..];
+    while let [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] = *jpeg {
+        jpeg = jpeg.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    jpeg.windows(2).any(|marker| marker == [0xff, 0xd9])
+}
+
 /// Upright, in 8-bit RGB, and laid over white where it is transparent.
 pub fn read_picture(bytes: &[u8]) -> Result<RgbImage> {
     let is_known = |format: &ImageFormat| {
@@ -19,6 +29,10 @@ pub fn read_picture(bytes: &[u8]) -> Result<RgbImage> {
         .ok()
         .filter(is_known)
         .ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF picture"))?;
+    require!(
+        format != ImageFormat::Jpeg || reaches_its_end(bytes),
+        "the picture cannot be read: the JPEG is cut short"
+    );
     let broken = |error| invalid!("the picture cannot be read: {error}");
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
     let mut limits = image::Limits::default();

@@ -48,6 +48,8 @@ impl Container {
                 "an MP4 has an even size from 16x16 to 3840x2160, not {width}x{height}"
             ),
             Self::Gif => {
+                // Browsers slow down any frame of less than two hundredths of a second.
+                require!(fps <= 50, "a GIF's fps must be at most 50, not {fps}");
                 require!(longer <= u16::MAX.into(), "a GIF cannot have the size {width}x{height}")
             }
         }
@@ -74,10 +76,10 @@ fn write_mp4(
 ) -> io::Result<()> {
     let mut frames = frames.peekable();
     let (width, height) = frames.peek().map_or((0, 0), RgbImage::dimensions);
-    // The quantiser is fixed, so the bit rate only has to allow it.
+    // The modes that aim at a bit rate warn unless they may drop frames.
     let config = EncoderConfig::new()
         .skip_frames(false)
-        .rate_control_mode(RateControlMode::Quality)
+        .rate_control_mode(RateControlMode::Bufferbased)
         .qp(QpRange::new(QUANTISER, QUANTISER))
         .bitrate(BitRate::from_bps(
             (width * height).saturating_mul(fps as u32).clamp(1 << 20, 50 << 20),

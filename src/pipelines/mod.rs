@@ -197,7 +197,7 @@ impl Pipeline {
             && calibration.curves.len() == self.experts.len();
         require!(
             is_ours,
-            "it was fitted on {}, whose denoiser differs from this model's; make another with `rollflow calibrate`",
+            "it was fitted on {}, whose denoiser differs from this model's; remove it, or make another with `rollflow calibrate`",
             calibration.model.escape_debug()
         );
         self.calibration = Some(calibration);

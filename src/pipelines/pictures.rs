@@ -53,7 +53,11 @@ impl Pipeline {
     pub fn check_picture_count(&self, count: usize) -> Result<()> {
         match self.defaults.image.most() {
             0 => require!(count == 0, "this model takes no image"),
-            most => require!(count <= most, "this model takes at most {most} image, not {count}"),
+            most => require!(
+                count <= most,
+                "this model takes at most {most} image{}, not {count}",
+                if most > 1 { "s" } else { "" }
+            ),
         }
         require!(
             count > 0 || self.defaults.image != PictureUse::OpeningClip,

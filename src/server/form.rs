@@ -91,10 +91,11 @@ async fn parts(
     let (mut json, mut files) = (Map::new(), Vec::new());
     for _ in 0..MOST_PARTS {
         let Some(part) = form.next_field().await.map_err(broken)? else { return Ok((json, files)) };
-        let (name, is_file) = (
-            part.name().unwrap_or_default().trim_end_matches("[]").to_owned(),
-            part.file_name().is_some(),
-        );
+        let (whole_name, is_file) =
+            (part.name().unwrap_or_default().to_owned(), part.file_name().is_some());
+        let (name, brackets) =
+            whole_name.split_at(whole_name.find('[').unwrap_or(whole_name.len()));
+        let name = name.to_owned();
         let bytes = part.bytes().await.map_err(broken)?;
         if PICTURE_FIELDS.contains(&name.as_str()) {
             let file = match std::str::from_utf8(&bytes) {
@@ -109,16 +110,42 @@ async fn parts(
             .filter(|_| !is_file)
             .ok_or_else(|| Failure::of_field(&name, "is not supported as a file"))?;
         let mut value = match text {
-            _ if TEXT_FIELDS.contains(&name.as_str()) => text.into(),
+            _ if TEXT_FIELDS.contains(&name.as_str()) || brackets.ends_with("[name]") => {
+                text.into()
+            }
             "True" | "False" => (text == "True").into(),
             _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
         };
         narrow_whole_numbers(&mut value);
-        if json.insert(name.clone(), value).is_some() {
-            return Err(Failure::of_field(&name, "is given twice"));
-        }
+        nest(json.entry(&name).or_insert(Value::Null), brackets, value)
+            .ok_or_else(|| Failure::of_field(&name, "is given twice, or nested too deeply"))?;
     }
     Err(invalid!("the form has more than {MOST_PARTS} parts").into())
+}
+
+/// OpenAI's clients write what is in a list as `seed[]`, and what is in an object as `lora[name]`.
+fn nest(place: &mut Value, brackets: &str, value: Value) -> Option<()> {
+    let (is_listed, rest) =
+        brackets.strip_prefix("[]").map_or((false, brackets), |rest| (true, rest));
+    let key = rest.strip_prefix('[').and_then(|own| own.strip_suffix(']'));
+    if place.is_null() && !brackets.is_empty() {
+        *place = if is_listed { Value::Array(Vec::new()) } else { Map::new().into() };
+    }
+    match (place, key) {
+        (Value::Array(all), None) if is_listed && rest.is_empty() => all.push(value),
+        (Value::Array(all), Some(key)) if is_listed => {
+            if all.last().is_none_or(|last| last.get(key).is_some()) {
+                all.push(Value::Null);
+            }
+            return nest(all.last_mut()?, rest, value);
+        }
+        (Value::Object(fields), Some(key)) if !is_listed && !fields.contains_key(key) => {
+            drop(fields.insert(key.to_owned(), value))
+        }
+        (place @ Value::Null, None) => *place = value,
+        _ => return None,
+    }
+    Some(())
 }
 
 /// Decodes the files and fits them to the request, beside the engine.

@@ -72,6 +72,15 @@ def test_a_wrong_upload_is_refused_by_name(server):
     ):
         with pytest.raises(openai.BadRequestError, match=cause):
             edit(server, data)
+    photo = file_of(Image.fromarray(COLOURS), "JPEG")
+    with pytest.raises(openai.BadRequestError, match="cut short"):
+        edit(server, photo[:-40])
+    assert (edit(server, photo + b"a trailer") == edit(server, photo)).all()
+    with pytest.raises(openai.NotFoundError, match="adapter `7`"):
+        edit(server, photo, lora=[{"name": "7", "scale": 2}, {"name": "b"}])
+    with pytest.raises(openai.NotFoundError, match="adapter `a`"):
+        edit(server, photo, lora={"name": "a"})
+    assert (edit(server, photo, n=2, seed=[0, 5]) == edit(server, photo)).all()
     images = client_of(server).images
     with pytest.raises(openai.BadRequestError, match="mask"):
         images.edit(image=("a.png", whole), mask=("m.png", whole), prompt="a")
@@ -106,7 +115,8 @@ def test_every_frame_reaches_each_kind_of_file(twin, tmp_path):
     subprocess.run([BINARY, "rollout", "--prompt", "a", "-o", tmp_path / "t", *flags], check=True)
     pixels = load_file(tmp_path / "t")["pixels"][0]
     for name in ("a.mp4", "a.gif", "a.png"):
-        subprocess.run([BINARY, "generate", "a", "-o", tmp_path / name, *flags], check=True)
+        command = [BINARY, "generate", "a", "-o", tmp_path / name, *flags]
+        assert subprocess.run(command, check=True, capture_output=True).stderr == b""
     assert (
         np.stack([Image.open(path) for path in sorted(tmp_path.glob("a-*.png"))]) == pixels
     ).all()

@@ -17,6 +17,8 @@ fn calibrated(model: &'static str) -> Twin {
         shell.run("generate a --steps 1 -o a.png");
         flags += " --image a.png";
     }
+    std::fs::write(twin.path("teacache.json"), "one that is stale must not stop a new one")
+        .unwrap();
     shell.run(&format!("calibrate --prompt a --thresholds 0.1 -o c.json {flags}"));
     let mut calibration = read_json(shell.path("c.json"));
     let constant = json!({"coefficients": [0, 0, 0, 0, 0.1], "range": null});

@@ -43,6 +43,11 @@ pub fn collect(recipe: &Recipe, given: &Arrays, made: &Arrays) -> Vec<String> {
             "the image has no effect, because no step is left out; lower the strength",
         ),
         (
+            request.boundary_ratio.is_some()
+                && recipe.turns.iter().all(|turn| turn.expert == recipe.turns[0].expert),
+            "every step lies on one side of boundary_ratio, so the other expert's guidance and adapters have no effect",
+        ),
+        (
             has_clones(recipe, made),
             "some siblings had the same noise throughout, and are identical",
         ),

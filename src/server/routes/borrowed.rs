@@ -173,7 +173,12 @@ pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
         };
         let is_our_task = name == "task_type" && value.as_str().is_some_and(is_known);
         if !asks_for_nothing(value) && !is_our_task {
-            return Err(Failure::of_field(name, "is not supported"));
+            let elsewhere = if name.starts_with("image") {
+                "; pictures go to /v1/images/edits, /v1/videos or /v1/rollouts"
+            } else {
+                ""
+            };
+            return Err(Failure::of_field(name, format!("is not supported{elsewhere}")));
         }
     }
     Ok(())

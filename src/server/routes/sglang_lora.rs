@@ -103,8 +103,8 @@ pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
     let names = names
         .ok_or_else(|| Failure::of_field("lora_nickname", format!("must be 1 to {most} names")))?;
     let count = names.len();
-    let targets =
-        each(body.target, "target", count)?.into_iter().map(|own| experts(own.as_deref()));
+    let named = each(body.target, "target", count)?;
+    let targets = named.iter().map(|own| experts(own.as_deref()));
     let targets = targets.collect::<Result<Vec<_>, _>>()?;
     let scales = names.iter().cloned().zip(each(body.strength, "strength", count)?);
     let active = scales.map(|(name, scale)| Lora { name, scale: scale.unwrap_or(1.0) }).collect();
@@ -112,6 +112,11 @@ pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
         (each(body.lora_path, "lora_path", count)?, each(body.lora_alpha, "lora_alpha", count)?);
     if paths.iter().zip(&alphas).any(|(path, alpha)| path.is_none() && alpha.is_some()) {
         return Err(Failure::of_field("lora_alpha", "needs lora_path"));
+    }
+    for (_, target) in paths.iter().zip(&named).filter(|(path, _)| path.is_none()) {
+        check_whole(&app, target.as_deref()).map_err(|_| {
+            Failure::of_field("target", "needs lora_path; a loaded adapter stays where it is")
+        })?;
     }
     let add = app.stage(move |stager| {
         let wanted = names.iter().zip(paths).zip(targets.into_iter().zip(alphas));
