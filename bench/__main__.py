@@ -1,11 +1,12 @@
 """Runs rollflow and its peers in turn on this machine, and prints their ratios.
 
-python -m bench [--work FOLDER] [model] [families] [start] [kernels] [server] [lifecycle]
+python -m bench [--work FOLDER] [model] [families] [language] [start] [kernels] [server] [lifecycle]
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -127,6 +128,25 @@ class Bench:
                     rows.append(["its peak memory", f"{peak / 1e9:.2f} GB", *sizes])
         table(*rows)
 
+    def language(self) -> None:
+        contender = (sys.executable, "-m", "bench.language")
+        peers: dict[str, tuple[str, ...]] = {
+            f"transformers {dtype}": ("transformers", dtype) for dtype in ("f32", "bf16")
+        }
+        if shutil.which("llama-batched-bench"):
+            peers |= {f"llama.cpp {t}": ("llama.cpp", str(self.work), t) for t in ("f16", "bf16")}
+        else:
+            print("llama.cpp was skipped: llama-batched-bench is not on the PATH.\n")
+        ours = run(*contender, "rollflow", self.rollflow).json
+        rows = [["", *(f"Group of {group}" for group in ours)]]
+        rows.append(["rollflow", *(f"{seconds:.2f} s" for seconds in ours.values())])
+        for name, words in peers.items():
+            theirs = run(*contender, *words).json
+            rows.append(
+                [name, *(f"{t:.2f} s ({t / ours[group]:.2f}×)" for group, t in theirs.items())]
+            )
+        table(*rows)
+
     def start(self) -> None:
         picture = self.work / "demo.png"
         commands = (
@@ -174,6 +194,7 @@ def main() -> None:
     parts = {
         "model": Bench.model,
         "families": Bench.families,
+        "language": Bench.language,
         "start": Bench.start,
         "kernels": Bench.kernels,
         "server": Bench.server,

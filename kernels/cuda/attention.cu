@@ -82,7 +82,8 @@ DEVICE void adjust(float (&scores)[M][N][4], const AttentionArguments& a, int fi
 
 // Writes a warp's rows by way of `staging`, so that they leave 16 bytes at a time.
 template <int DEPTH>
-DEVICE void finish(const AttentionArguments& a, const Softmax<DEPTH, M>& softmax, Tile<DEPTH> staging, int first, int feature) {
+DEVICE void finish(const AttentionArguments& a, const Softmax<DEPTH, M>& softmax,
+                   Tile<DEPTH> staging, int first, int feature) {
     UNROLLED (int row = 0; row < 2 * M; row++) {
         const float factor = __fdividef(1, lane_sum<4>(softmax.totals[row]));
         UNROLLED (int chunk = 0; chunk < DEPTH / 8; chunk++) {

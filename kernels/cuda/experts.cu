@@ -1,5 +1,6 @@
-// Routing rows to experts, and adding up what those return. `product.cu` runs the experts themselves.
-// A row's choices are numbered row · chosen and on, in the order of their experts' numbers.
+// Routing rows to experts, and adding up what those return. `product.cu` runs the experts
+// themselves. A row's choices are numbered row · chosen and on, in the order of their experts'
+// numbers.
 
 #include "values.cuh"
 
@@ -72,7 +73,8 @@ KERNEL(add_experts, ExpertArguments, THREADS) {
     Eight y = {};
     for (i64 choice = at.row * a.chosen; choice < (at.row + 1) * a.chosen; choice++) {
         const float weight = a.weights[choice];
-        combine(y, load(a.results[choice] + at.column, at.count), [&](float sum, float result) { return fmaf(weight, result, sum); });
+        combine(y, load(a.results[choice] + at.column, at.count),
+                [&](float sum, float result) { return fmaf(weight, result, sum); });
     }
     y += load(a.residual[at.row] + at.column, at.count);
     store(a.output[at.row] + at.column, at.count, y);

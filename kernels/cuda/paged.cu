@@ -1,12 +1,13 @@
-// Causal attention over pages. A block takes sixteen queries that share a head of keys. Its warps deal
-// out the keys in runs of a fixed length, and their softmaxes are joined in a fixed order, so a query's
-// bits do not depend on whether it is decoded alone or among a prompt's.
+// Causal attention over pages. A block takes sixteen queries that share a head of keys. Its warps
+// deal out the keys in runs of a fixed length, and their softmaxes are joined in a fixed order, so
+// a query's bits do not depend on whether it is decoded alone or among a prompt's.
 
 #include "softmax.cuh"
 
 constexpr int PAGE_TOKENS = 64, RUN_KEYS = 32, PAIRS = 16, WARPS = TILE_THREADS / 32;
 
-// A pair is a token of a chunk with one of the heads that share keys, and they are counted that way.
+// A pair is a token of a chunk with one of the heads that share keys, and they are counted that
+// way.
 struct Work {
     u32 first_row, first_position, first_pair, pair_end;
     // Where in the plan the sequence's pages are listed.
@@ -43,17 +44,22 @@ template <int DEPTH>
 DEVICE void attend_paged(const PagedArguments& a) {
     constexpr int CHUNKS = DEPTH / 8, STRIDE = DEPTH + 8;
     const Work work = reinterpret_cast<const Work*>(a.plan + a.rows)[blockIdx.x];
-    const auto position = [&](u32 pair) { return int(work.first_position + pair / a.heads_per_key); };
+    const auto position = [&](u32 pair) {
+        return int(work.first_position + pair / a.heads_per_key);
+    };
     const auto head_of = [&](const Rows& rows, u32 pair) {
-        return rows[work.first_row + pair / a.heads_per_key] + (blockIdx.y * a.heads_per_key + pair % a.heads_per_key) * a.head_width;
+        return rows[work.first_row + pair / a.heads_per_key] +
+               (blockIdx.y * a.heads_per_key + pair % a.heads_per_key) * a.head_width;
     };
     const Tile<DEPTH> queries = {shared_memory<bf16>()};
-    const Tile<DEPTH> keys = queries.after(PAIRS + 2 * RUN_KEYS * warp()), values = keys.after(RUN_KEYS);
+    const Tile<DEPTH> keys = queries.after(PAIRS + 2 * RUN_KEYS * warp()),
+                      values = keys.after(RUN_KEYS);
     const int chunk = threadIdx.x % CHUNKS, visible = position(work.pair_end - 1) + 1;
     const bool is_in_head = 8 * chunk < a.head_width;
     for (int row = queries.own_row(); row < PAIRS; row += queries.PASS_ROWS) {
         const u32 pair = work.first_pair + row;
-        copy_async(queries.at(row, chunk), head_of(a.query, pair) + 8 * chunk, is_in_head && pair < work.pair_end);
+        copy_async(queries.at(row, chunk), head_of(a.query, pair) + 8 * chunk,
+                   is_in_head && pair < work.pair_end);
     }
     commit_copies();
     wait_copies<0>();
@@ -63,8 +69,10 @@ DEVICE void attend_paged(const PagedArguments& a) {
         if (first < visible) {
             const u32 page = a.plan[work.table + first / PAGE_TOKENS];
             for (int row = lane() / CHUNKS; row < RUN_KEYS; row += 32 / CHUNKS) {
-                const bf16* from = slot_at(a, page, first % PAGE_TOKENS + row) + head * a.head_width;
-                copy_async(tile.at(row, chunk), from + 8 * chunk, is_in_head && first + row < visible);
+                const bf16* from =
+                    slot_at(a, page, first % PAGE_TOKENS + row) + head * a.head_width;
+                copy_async(tile.at(row, chunk), from + 8 * chunk,
+                           is_in_head && first + row < visible);
             }
         }
         commit_copies();
@@ -94,7 +102,9 @@ DEVICE void attend_paged(const PagedArguments& a) {
 
     // Each row of staging ends in its peak and its total.
     __syncthreads();
-    const auto staged = [](int warp, int row) { return shared_memory<float>() + (warp * PAIRS + row) * STRIDE; };
+    const auto staged = [](int warp, int row) {
+        return shared_memory<float>() + (warp * PAIRS + row) * STRIDE;
+    };
     stage_sums(softmax.mixed, staged(warp(), 0), STRIDE);
     UNROLLED (int half = 0; half < 2; half++) {
         float* end = staged(warp(), 8 * half + lane() / 4) + DEPTH;
@@ -110,7 +120,8 @@ DEVICE void attend_paged(const PagedArguments& a) {
         UNROLLED (int own = 0; own < WARPS; own++) {
             const float decay = fast_exp2(staged(own, row)[DEPTH] - peak);
             total = fmaf(staged(own, row)[DEPTH + 1], decay, total);
-            combine(y, load(staged(own, row) + 8 * chunk, 8), [&](float sum, float part) { return fmaf(part, decay, sum); });
+            combine(y, load(staged(own, row) + 8 * chunk, 8),
+                    [&](float sum, float part) { return fmaf(part, decay, sum); });
         }
         UNROLLED (int i = 0; i < 8; i++) y[i] = __fdividef(y[i], total);
         store(head_of(a.output, work.first_pair + row) + 8 * chunk, 8, y);

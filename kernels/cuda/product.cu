@@ -1,6 +1,6 @@
 // A matrix product on tensor cores in which a row's bits do not depend on the other rows. Each sum
-// takes its inputs sixteen at a time, in order, whatever the tile. Small tiles give a few rows enough
-// blocks to run at the speed of memory.
+// takes its inputs sixteen at a time, in order, whatever the tile. Small tiles give a few rows
+// enough blocks to run at the speed of memory.
 
 #include "activation.cuh"
 #include "tiles.cuh"
@@ -44,8 +44,12 @@ DEVICE void multiply(const ProductArguments& a) {
     const int rows = a.counts ? a.counts[blockIdx.z] : a.rows, steps = (a.inputs + DEEP - 1) / DEEP;
     const int first_output = blockIdx.y * EDGE;
     const int own_row = warp() / 2 * (EDGE / 2), own_column = warp() % 2 * (EDGE / 2);
-    const auto listed = [&](int at) { return a.lists ? int(a.lists[i64(blockIdx.z) * a.rows + at]) : at; };
-    const auto stage = [](int step) { return Stage{shared_memory<bf16>()}.after(step % IN_FLIGHT * 2 * EDGE); };
+    const auto listed = [&](int at) {
+        return a.lists ? int(a.lists[i64(blockIdx.z) * a.rows + at]) : at;
+    };
+    const auto stage = [](int step) {
+        return Stage{shared_memory<bf16>()}.after(step % IN_FLIGHT * 2 * EDGE);
+    };
     const bf16* weight = a.weights[blockIdx.z];
 
     for (int first = blockIdx.x * EDGE; first < rows; first += gridDim.x * EDGE) {
@@ -58,9 +62,13 @@ DEVICE void multiply(const ProductArguments& a) {
             const int input = step * DEEP + 8 * Stage::own_chunk();
             UNROLLED (int pass = 0; pass < OWN; pass++) {
                 if (step >= steps) break;
-                const int row = Stage::own_row() + pass * Stage::PASS_ROWS, output = first_output + row;
-                copy_async(stage(step).at(row, Stage::own_chunk()), a.x[sources[pass]] + input, sources[pass] >= 0 && input < a.inputs);
-                copy_async(stage(step).at(EDGE + row, Stage::own_chunk()), weight + i64(output) * a.inputs + input, output < a.outputs && input < a.inputs);
+                const int row = Stage::own_row() + pass * Stage::PASS_ROWS,
+                          output = first_output + row;
+                copy_async(stage(step).at(row, Stage::own_chunk()), a.x[sources[pass]] + input,
+                           sources[pass] >= 0 && input < a.inputs);
+                copy_async(stage(step).at(EDGE + row, Stage::own_chunk()),
+                           weight + i64(output) * a.inputs + input,
+                           output < a.outputs && input < a.inputs);
             }
             commit_copies();
         };
@@ -72,7 +80,8 @@ DEVICE void multiply(const ProductArguments& a) {
             __syncthreads();  // This step's stage is here, and the last step's is done with.
             fetch(step + IN_FLIGHT - 1);
             if (first + own_row < rows && first_output + own_column < a.outputs) {
-                multiply_tiles(sums, stage(step).after(own_row), stage(step).after(EDGE + own_column), a.inputs - step * DEEP);
+                multiply_tiles(sums, stage(step).after(own_row),
+                               stage(step).after(EDGE + own_column), a.inputs - step * DEEP);
             }
         }
 
@@ -84,7 +93,8 @@ DEVICE void multiply(const ProductArguments& a) {
         const int column = 8 * Pass::own_chunk();
         for (int row = Pass::own_row(); row < EDGE; row += Pass::PASS_ROWS) {
             if (first + row >= rows || first_output + column >= a.outputs) break;
-            finish_product(a, listed(first + row), first_output + column, load(staging + row * STRIDE + column, 8));
+            finish_product(a, listed(first + row), first_output + column,
+                           load(staging + row * STRIDE + column, 8));
         }
         __syncthreads();  // The next rows' stages take the same memory.
     }

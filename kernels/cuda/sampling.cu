@@ -1,5 +1,5 @@
-// Sampling without a sort. A block takes one draw, and each thread a run of the vocabulary. The filters
-// come to one cut-off, which is found by bisection.
+// Sampling without a sort. A block takes one draw, and each thread a run of the vocabulary. The
+// filters come to one cut-off, which is found by bisection.
 
 #include "values.cuh"
 
@@ -20,7 +20,8 @@ struct SamplingArguments {
     const u32* words;
     // For each draw, `padded` adjusted logits and as many weights.
     float* scratch;
-    // For each draw: its token and that one's log-probability, those of the asked, and the top pairs.
+    // For each draw: its token and that one's log-probability, those of the asked, and the top
+    // pairs.
     float* results;
     int vocabulary, result_width;
     // The vocabulary, rounded up to eight for each thread.
@@ -47,7 +48,8 @@ DEVICE Ranked next_after(const float* logits, int vocabulary, Ranked last) {
     all[threadIdx.x] = best;
     for (u32 half = THREADS / 2; half > 0; half /= 2) {
         __syncthreads();
-        if (threadIdx.x < half && all[threadIdx.x + half].precedes(all[threadIdx.x])) all[threadIdx.x] = all[threadIdx.x + half];
+        if (threadIdx.x < half && all[threadIdx.x + half].precedes(all[threadIdx.x]))
+            all[threadIdx.x] = all[threadIdx.x + half];
     }
     __syncthreads();
     return all[0];
@@ -110,7 +112,8 @@ DEVICE int pick(const Run& run, float floor, double share) {
     if (before <= share * total && share * total < before + own) {
         // Summed one by one, the run may fall a rounding short. Its last token then stands.
         for (int at = 0; at < run.length && before <= share * total; at++) {
-            if (run.weights[at] > floor) before += run.weights[at], token = threadIdx.x * run.length + at;
+            if (run.weights[at] > floor)
+                before += run.weights[at], token = threadIdx.x * run.length + at;
         }
     }
     return int(fresh_sum(token + 1)) - 1;
@@ -139,11 +142,14 @@ KERNEL(sample_tokens, SamplingArguments, THREADS) {
     const Run run = {weights + threadIdx.x * (a.padded / THREADS), a.padded / THREADS};
     int count = 0, token = draw.choice == GIVEN ? int(draw.token) : -1;
     const double total = fresh_sum(run.above(0, count));
-    if (draw.choice == AT) token = pick(run, find_floor(draw, run, total, a.vocabulary), draw.share);
+    if (draw.choice == AT)
+        token = pick(run, find_floor(draw, run, total, a.vocabulary), draw.share);
     if (token < 0) token = best.token % a.vocabulary;
 
     const float log_total = log(total);
-    const auto log_prob = [&](float logit) { return (logit - peak) / draw.temperature - log_total; };
+    const auto log_prob = [&](float logit) {
+        return (logit - peak) / draw.temperature - log_total;
+    };
     float* results = a.results + i64(blockIdx.x) * a.result_width;
     if (threadIdx.x == 0) results[0] = token, results[1] = log_prob(logits[token]);
     for (u32 at = threadIdx.x; at < draw.asked_count; at += THREADS) {

@@ -10,7 +10,9 @@ struct Softmax {
     float peaks[2 * M], totals[2 * M] = {};
 
     // Finite, so that a query that has seen no key yet gives no NaN.
-    DEVICE Softmax() { UNROLLED (int row = 0; row < 2 * M; row++) peaks[row] = -1e30f; }
+    DEVICE Softmax() {
+        UNROLLED (int row = 0; row < 2 * M; row++) peaks[row] = -1e30f;
+    }
 
     // Turns scores into weights, and rescales what has been mixed so far to match.
     template <int N>
@@ -44,7 +46,7 @@ struct Softmax {
             u32 rows[M][4];
             UNROLLED (int m = 0; m < M; m++) {
                 UNROLLED (int i = 0; i < 4; i++) {
-                    const float(&four)[4] = weights[m][n + i / 2];
+                    const float (&four)[4] = weights[m][n + i / 2];
                     rows[m][i] = pack_bf16(four[i % 2 * 2], four[i % 2 * 2 + 1]);
                 }
             }

@@ -32,7 +32,8 @@ struct Tile {
 // sums += left · rightᵀ, over the first 16·M rows of `left` and the first 8·N of `right`. Columns
 // past `depth` must be zero, and are passed over.
 template <int M, int N, int DEPTH>
-DEVICE void multiply_tiles(float (&sums)[M][N][4], Tile<DEPTH> left, Tile<DEPTH> right, int depth = DEPTH) {
+DEVICE void multiply_tiles(float (&sums)[M][N][4], Tile<DEPTH> left, Tile<DEPTH> right,
+                           int depth = DEPTH) {
     UNROLLED (int chunk = 0; chunk < DEPTH / 8; chunk += 2) {
         if (8 * chunk >= depth) break;
         u32 rows[M][4];

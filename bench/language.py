@@ -1,0 +1,109 @@
+"""SmolLM2 in rollflow, llama.cpp and transformers: a 256-token prompt to 128 new tokens for each sample.
+
+python -m bench.language rollflow BINARY | llama.cpp WORK DTYPE | transformers DTYPE
+
+Each prints, by the number of samples, the seconds of its quickest run, the prompt included.
+"""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from bench.peer import DTYPES, quickest
+from tools.serving import serving
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_TOKENS, NEW_TOKENS, GROUPS, REPEATS = 256, 128, (1, 16), 3
+
+
+def prompt() -> list[int]:
+    """Each is new, so that no cache of prefixes helps."""
+    return [random.randrange(100, 40_000) for _ in range(PROMPT_TOKENS)]
+
+
+def rollflow(binary: str) -> list[float]:
+    with serving(Path(binary), "--model", MODEL) as served:
+
+        def seconds(group: int) -> float:
+            fields = {"n": group, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+            body = {"sampling_params": fields, "return_logprob": True}
+            post = served.http.post
+            return quickest(
+                REPEATS,
+                lambda: post("/generate", json=body | {"input_ids": prompt()}).raise_for_status(),
+            )
+
+        return [seconds(group) for group in GROUPS]
+
+
+def write_gguf(path: Path, dtype: str) -> None:
+    """It is only timed on token ids, so it has no tokenizer, and its heads' columns are not reordered."""
+    import gguf
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES["f32"])
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        kind = gguf.GGMLQuantizationType[dtype.upper() if weight.ndim > 1 else "F32"]
+        values = gguf.quants.quantize(weight.detach().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp(work: str, dtype: str) -> list[float]:
+    """Its own benchmark shares the prompt and draws no tokens. Flash attention is tried on and off."""
+    import os
+
+    if not (path := Path(work) / f"smollm2-{dtype}.gguf").exists():
+        write_gguf(path, dtype)
+    groups = ",".join(map(str, GROUPS * REPEATS))
+    flags = f"-c 4096 -npp {PROMPT_TOKENS} -ntg {NEW_TOKENS} -npl {groups} -pps -kvu -t {os.cpu_count()}"
+    runs = []
+    for flash in ("on", "off"):
+        command = ["llama-batched-bench", "-m", str(path), *flags.split(), "-fa", flash]
+        lines = subprocess.check_output([*command, "--output-format", "jsonl"], text=True)
+        runs += [json.loads(line) for line in lines.splitlines() if line.startswith("{")]
+    return [min(run["t"] for run in runs if run["pl"] == group) for group in GROUPS]
+
+
+def transformers(dtype: str) -> list[float]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[dtype])
+    fields = {
+        "do_sample": True,
+        "top_k": 0,
+        "min_new_tokens": NEW_TOKENS,
+        "max_new_tokens": NEW_TOKENS,
+    }
+
+    def seconds(group: int) -> float:
+        return quickest(
+            1,
+            lambda: model.generate(torch.tensor([prompt()]), num_return_sequences=group, **fields),
+        )
+
+    return [seconds(group) for group in GROUPS]
+
+
+if __name__ == "__main__":
+    contender = {"rollflow": rollflow, "llama.cpp": llama_cpp, "transformers": transformers}[
+        sys.argv[1]
+    ]
+    print(json.dumps(dict(zip(GROUPS, contender(*sys.argv[2:]), strict=True))))  # type: ignore[operator]
