@@ -1,4 +1,4 @@
-"""SmolLM2 in rollflow, llama.cpp and transformers: a 256-token prompt to 128 new tokens for each sample.
+"""SmolLM2 in rollflow, llama.cpp and transformers: 128 new tokens after a prompt of 256.
 
 python -m bench.language rollflow BINARY | llama.cpp WORK DTYPE | transformers DTYPE
 
@@ -6,6 +6,7 @@ Each prints, by the number of samples, the seconds of its quickest run, the prom
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def rollflow(binary: str) -> list[float]:
 
 
 def write_gguf(path: Path, dtype: str) -> None:
-    """It is only timed on token ids, so it has no tokenizer, and its heads' columns are not reordered."""
+    """It is only timed, so it has no tokenizer, and its heads' columns are not reordered."""
     import gguf
     from transformers import AutoModelForCausalLM
 
@@ -66,18 +67,14 @@ def write_gguf(path: Path, dtype: str) -> None:
 
 
 def llama_cpp(work: str, dtype: str) -> list[float]:
-    """Its own benchmark shares the prompt and draws no tokens. Flash attention is tried on and off."""
-    import os
+    """Its own benchmark shares the prompt and draws no tokens."""
 
     if not (path := Path(work) / f"smollm2-{dtype}.gguf").exists():
         write_gguf(path, dtype)
-    groups = ",".join(map(str, GROUPS * REPEATS))
-    flags = f"-c 4096 -npp {PROMPT_TOKENS} -ntg {NEW_TOKENS} -npl {groups} -pps -kvu -t {os.cpu_count()}"
-    runs = []
-    for flash in ("on", "off"):
-        command = ["llama-batched-bench", "-m", str(path), *flags.split(), "-fa", flash]
-        lines = subprocess.check_output([*command, "--output-format", "jsonl"], text=True)
-        runs += [json.loads(line) for line in lines.splitlines() if line.startswith("{")]
+    flags = f"-c 4096 -npp {PROMPT_TOKENS} -ntg {NEW_TOKENS} -pps -kvu -fa on -t {os.cpu_count()}"
+    flags += f" -npl {','.join(map(str, (1,) * REPEATS + GROUPS))} --output-format jsonl"
+    lines = subprocess.check_output(["llama-batched-bench", "-m", path, *flags.split()], text=True)
+    runs = [json.loads(line) for line in lines.splitlines() if line.startswith("{")]
     return [min(run["t"] for run in runs if run["pl"] == group) for group in GROUPS]
 
 

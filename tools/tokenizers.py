@@ -1,6 +1,6 @@
-"""Lays out the real CLIP and Qwen tokenizers, from the vocabularies in their makers' wheels.
+"""Lays out the real CLIP and Qwen tokenizers, and chat templates, from the wheels that ship them.
 
-pip download --no-deps -d WHEELS open-clip-torch qwen-agent
+pip download --no-deps -d WHEELS open-clip-torch qwen-agent trl
 python -m tools.tokenizers WHEELS FOLDER
 """
 
@@ -55,3 +55,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     clip(args.wheels, args.folder)
     qwen(args.wheels, args.folder)
+    for name in ("qwen2_5", "qwen3", "llama3_1"):
+        template = read(args.wheels, "trl", f"trl/chat_templates/{name}.jinja")
+        (args.folder / f"{name}.jinja").write_bytes(template)

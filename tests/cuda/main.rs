@@ -3,6 +3,7 @@
 
 mod engine;
 mod gpu;
+mod language;
 mod lifecycle;
 mod memory;
 mod served;

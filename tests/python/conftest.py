@@ -5,11 +5,15 @@ import os
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from tools.records import twins
 from tools.serving import serving
 
-# Routes take hub ids, and the fuzzer makes them up.
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Routes take hub ids, and the fuzzer makes them up. This process has read the variable already, so
+# only the servers are offline.
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 BINARY = Path(os.environ.get("ROLLFLOW", Path(__file__).parents[2] / "target/release/rollflow"))
@@ -31,3 +35,21 @@ def server():
 def twin(request, tmp_path_factory):
     """The folder of SD3.5-medium's small twin, or of the one that the test names."""
     return twins.build(getattr(request, "param", "sd3.5-medium"), tmp_path_factory.mktemp("twin"))
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    try:
+        return snapshot_download(
+            SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"]
+        )
+    except OSError as error:
+        if "CI" in os.environ:
+            raise
+        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="module")
+def smol(smol_folder):
+    with serving(BINARY, "--model", smol_folder, "--served-model-name", SMOL) as running:
+        yield running

@@ -9,6 +9,7 @@ mod config;
 mod demo;
 mod families;
 mod hub;
+mod language;
 mod lifecycle;
 mod messages;
 mod promises;

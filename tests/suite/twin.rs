@@ -27,6 +27,8 @@ pub const MODELS: [&str; 12] = [
     "wan2.2-ti2v-5b",
 ];
 
+pub const LANGUAGE_MODELS: [&str; 5] = ["llama3", "llama-biased", "qwen2.5", "qwen3", "qwen3-moe"];
+
 /// The twin of SD3.5-medium, which has every feature. Its files are gone by the time it is used.
 pub static ENGINE: LazyLock<Engine> = LazyLock::new(|| Twin::medium().engine());
 
@@ -97,6 +99,7 @@ impl Twin {
 
     pub fn load(&self, change: impl FnOnce(&mut EngineOptions)) -> rollflow::Result<Engine> {
         let mut options = EngineOptions::new(self.folder());
+        options.max_total_tokens = Some(4096);
         change(&mut options);
         Engine::load(&options)
     }
@@ -116,9 +119,10 @@ impl Twin {
         let listed = read_json(self.path("weights.json"));
         let files = listed.as_object().unwrap().keys().filter(|file| !file.contains("fp16"));
         let tensors = files.flat_map(|file| {
-            let component = file.split('/').next().unwrap();
+            let component =
+                file.split_once('/').map_or(String::new(), |(own, _)| format!("{own}."));
             let tensors = Document::open(self.path(file)).tensors.into_iter();
-            tensors.map(move |(name, tensor)| (format!("{component}.{name}"), tensor))
+            tensors.map(move |(name, tensor)| (format!("{component}{name}"), tensor))
         });
         Document { json: Value::Null, tensors: tensors.collect() }
     }

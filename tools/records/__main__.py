@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tools.records import cases, published, sampling, text, twins
+from tools.records import cases, language, published, sampling, text, twins
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("tokenizers", type=Path, help="a folder from tools.tokenizers")
@@ -20,3 +20,5 @@ sampling.record(out)
 text.record(out, args.tokenizers)
 for name in twins.NAMES:
     cases.record(name)
+for name in language.CONFIGS:
+    language.record(name)
