@@ -59,7 +59,7 @@ def write_gguf(path: Path, dtype: str) -> None:
     for name, weight in model.named_parameters():
         kind = gguf.GGMLQuantizationType[dtype.upper() if weight.ndim > 1 else "F32"]
         values = gguf.quants.quantize(weight.detach().numpy(), kind)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=kind)
+        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -92,7 +92,7 @@ pub fn low_ranks(trial: &mut Trial) -> Result<()> {
         let with =
             |x: &Tensor, low_ranks: &[LowRank]| kernels.linear(x, Linear { low_ranks, ..plain });
 
-        let first = if kernels.is_gpu() { 0 } else { rows / 3 };
+        let first = if trial.is_for_gpu() { 0 } else { rows / 3 };
         let y = with(&x, &[pair(&ups[0], 0.75, 0..rows), pair(&ups[1], -0.5, first..rows)])?;
         trial.hold(&y)?;
         let zero = match kernels.is_gpu() {

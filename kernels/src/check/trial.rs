@@ -30,6 +30,11 @@ impl<'a> Trial<'a> {
         Self { kernels, operands, random, results: Vec::new(), same_bits: true }
     }
 
+    /// Whether it runs on a GPU, or is the reference for one that does.
+    pub fn is_for_gpu(&self) -> bool {
+        self.operands == DType::BF16
+    }
+
     /// On the host, uniform within `spread` of `centre`.
     pub fn draw(&mut self, shape: &[usize], centre: f32, spread: f32) -> Result<Tensor> {
         let value = |_| centre + self.random.next_u32() as i32 as f32 / 2f32.powi(31) * spread;
@@ -57,7 +62,7 @@ impl<'a> Trial<'a> {
 
     /// `dtype` is the type that a CPU keeps it in.
     pub fn matrix(&mut self, outputs: usize, inputs: usize, dtype: DType) -> Result<Matrix> {
-        let dtype = if self.operands == DType::BF16 { DType::BF16 } else { dtype };
+        let dtype = if self.is_for_gpu() { DType::BF16 } else { dtype };
         let values = self.draw(&[outputs * inputs], 0.0, (inputs as f32).sqrt().recip())?;
         let values = values.to_dtype(dtype)?;
         Ok(match dtype {
