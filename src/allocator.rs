@@ -36,3 +36,12 @@ unsafe impl GlobalAlloc for BySize {
 
 #[global_allocator]
 static ALLOCATOR: BySize = BySize;
+
+/// To be called first. Each arena keeps some huge pages resident while the engine sleeps, so there
+/// are few and large ones. Only address space is reserved.
+pub fn configure() {
+    /// `mi_option_arena_reserve`, in KiB.
+    const ARENA_RESERVE: libmimalloc_sys::mi_option_t = 23;
+    // SAFETY: no other thread is running yet.
+    unsafe { libmimalloc_sys::mi_option_set(ARENA_RESERVE, 8 << 20) };
+}

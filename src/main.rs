@@ -1,5 +1,6 @@
 mod allocator;
 
 fn main() -> std::process::ExitCode {
+    allocator::configure();
     rollflow::cli::main()
 }

@@ -14,6 +14,7 @@ use rollflow_kernels::{Isa, fma_peak};
 use serde_json::{Value, json};
 
 fn main() -> Result<(), Box<dyn Error>> {
+    allocator::configure();
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let result = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["peak"] => json!({"flops": fma_peak(Isa::best()), "isa": Isa::best().name()}),

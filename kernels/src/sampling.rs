@@ -1,5 +1,7 @@
 //! Choosing tokens from logits, and their log-probabilities.
 
+use std::sync::Arc;
+
 use candle_core::{Result, Tensor, bail};
 
 use crate::{Kernels, cpu};
@@ -13,7 +15,7 @@ const MOST_TOKENS: usize = 1 << 24;
 pub struct Draw {
     pub row: usize,
     /// At most one for a token.
-    pub adjustments: Vec<Adjustment>,
+    pub adjustments: Arc<[Adjustment]>,
     /// Above 0.
     pub temperature: f32,
     pub choice: Choice,
@@ -98,7 +100,7 @@ impl Kernels {
 
 /// By sorting, in f64.
 fn reference(mut logits: Vec<f32>, draw: &Draw) -> Drawn {
-    for own in &draw.adjustments {
+    for own in draw.adjustments.iter() {
         logits[own.token as usize] = own.apply(logits[own.token as usize]);
     }
     let mut order: Vec<usize> = (0..logits.len()).collect();

@@ -96,7 +96,7 @@ fn plain(message: &Value) -> Result<Value> {
     plain["content"] = match &message["content"] {
         Value::Array(parts) => parts.iter().map(text).collect::<Result<Vec<_>>>()?.join("\n"),
         Value::String(text) => text.clone(),
-        Value::Null => String::new(),
+        Value::Null if message["role"] == "assistant" => String::new(),
         _ => return Err(invalid!("messages must have text as their content")),
     }
     .into();

@@ -41,6 +41,11 @@ impl Vocabulary {
         self.0.token_to_id(token)
     }
 
+    /// Its id, if it is a special token.
+    pub fn special(&self, token: &str) -> Option<u32> {
+        self.id(token).filter(|_| self.0.get_added_vocabulary().is_special_token(token))
+    }
+
     /// A token's own bytes, which may be part of a character.
     pub fn bytes(&self, id: u32) -> Result<Vec<u8>> {
         let (text, token) =

@@ -42,6 +42,7 @@ pub struct Language {
 #[serde(default)]
 struct Advice {
     eos_token_id: Value,
+    do_sample: Option<bool>,
     temperature: Option<f64>,
     top_k: Option<i64>,
     top_p: Option<f64>,
@@ -111,7 +112,11 @@ impl Language {
     /// Fills in the sampling that its makers recommend, as people expect of a chat.
     pub fn advise(&self, fields: &mut Fields) {
         let own = &self.advice;
-        fields.temperature = fields.temperature.or(own.temperature);
+        fields.temperature = fields.temperature.or(if own.do_sample == Some(false) {
+            Some(0.0)
+        } else {
+            own.temperature
+        });
         fields.top_k = fields.top_k.or(own.top_k.filter(|&count| count > 0));
         fields.top_p = fields.top_p.or(own.top_p);
         fields.min_p = fields.min_p.or(own.min_p);

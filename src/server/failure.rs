@@ -62,6 +62,24 @@ impl Failure {
         self
     }
 
+    /// Like [`among`](Self::among), and also puts the route's names in the message.
+    pub fn translated(self, names: &[(&str, &str)]) -> Self {
+        let mut failure = self.among(names);
+        let word = |word| {
+            names
+                .iter()
+                .find(|(ours, _)| *ours == word && ours.contains('_'))
+                .map_or(word, |(_, theirs)| *theirs)
+        };
+        let message = failure
+            .error
+            .message
+            .split_once(' ')
+            .map(|(first, rest)| format!("{} {rest}", word(first)));
+        failure.error.message = message.unwrap_or(failure.error.message);
+        failure
+    }
+
     /// Blames the first word of the message that is one of the engine's fields. `names` pairs each
     /// with what the route calls it.
     pub fn among(self, names: &[(&str, &str)]) -> Self {

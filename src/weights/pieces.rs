@@ -1,6 +1,6 @@
 //! The parameters that a stored tensor holds: one, unless it fuses a layer's experts.
 
-use super::{Component, Source};
+use super::{Component, LANGUAGE_MODEL, Source};
 use crate::checkpoint::Stored;
 use crate::error::{Result, require};
 
@@ -37,6 +37,40 @@ pub(super) fn pieces<'a>(
         }
         _ => vec![(name, Piece { tensor, first: 0, shape: tensor.shape.to_vec() })],
     }
+}
+
+/// A model whose head is its table passes over a stored head, which must then be the same.
+pub(super) fn check_tied<'a>(
+    component: &Component,
+    tensors: impl Iterator<Item = (&'a str, Stored<'a>)>,
+) -> Result<()> {
+    const RUN: usize = 1 << 16;
+    if component.name != LANGUAGE_MODEL || (component.published_name)("lm_head.weight").is_some() {
+        return Ok(());
+    }
+    let both: Vec<_> = tensors
+        .filter(|(name, _)| {
+            name.ends_with("lm_head.weight") || name.ends_with("embed_tokens.weight")
+        })
+        .collect();
+    let [(name, one), (other_name, other)] = both[..] else { return Ok(()) };
+    let (sources, count) = (
+        [Source::new(name, one)?, Source::new(other_name, other)?],
+        one.shape.iter().product::<usize>(),
+    );
+    let run = |source: &Source, first: usize| {
+        let mut values = vec![0f32; RUN.min(count - first)];
+        source.read(first, &mut values).map(|()| values)
+    };
+    for first in (0..count).step_by(RUN) {
+        let is_same =
+            one.shape == other.shape && run(&sources[0], first)? == run(&sources[1], first)?;
+        require!(
+            is_same,
+            "{name} differs from {other_name}, but the model's tie_word_embeddings is true"
+        );
+    }
+    Ok(())
 }
 
 impl<'a> Piece<'a> {

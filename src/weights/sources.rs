@@ -9,7 +9,7 @@ use rollflow_kernels::Element;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::pieces::pieces;
+use super::pieces::{check_tied, pieces};
 use super::plan::{Component, Parameter, Plan};
 use super::random;
 use crate::checkpoint::{Checkpoint, Shards, Stored};
@@ -146,6 +146,7 @@ pub(super) fn match_shards<'a, 'w>(
     shards: &'a Shards,
 ) -> Result<Vec<Source<'a>>> {
     let matched = || {
+        check_tied(component, shards.tensors()?.into_iter())?;
         let stored = shards.tensors()?.into_iter();
         let mut stored: BTreeMap<_, _> =
             stored.flat_map(|(name, tensor)| pieces(component, name, tensor)).collect();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::pieces::pieces;
+use super::pieces::{check_tied, pieces};
 use super::sources::match_shards;
 use super::{Catalog, Component, Form, Source, Value};
 use crate::checkpoint::{Checkpoint, Shards, Tensors};
@@ -53,6 +53,7 @@ impl Catalog {
     /// allowed, and the name of a single one, or of a language model, may be left out.
     pub fn stage(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<Staged> {
         let components = self.chosen(targets)?;
+        components.iter().try_for_each(|own| check_tied(own, tensors.iter()))?;
         let implied = components
             .first()
             .filter(|own| own.folder().is_empty() || targets.is_some_and(|names| names.len() == 1));

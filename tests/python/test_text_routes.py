@@ -38,8 +38,34 @@ def test_a_chat_streams_to_the_same_text_tokens_and_usage(client):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert own[0].delta.role == "assistant" and own[-1].finish_reason == choice.finish_reason
         assert "".join(part.delta.content for part in own) == choice.message.content
-        assert sum((part.logprobs.content for part in own), []) == choice.logprobs.content
+        assert sum((part.logprobs.content for part in own[1:]), []) == choice.logprobs.content
         assert len(choice.logprobs.content[0].top_logprobs) == 2
+
+
+def test_openais_stream_helper_adds_up_every_choice(client):
+    fields = {"model": SMOL, "messages": ASK, "n": 2, "max_tokens": 4, "logprobs": True}
+    with client.chat.completions.stream(**fields, logit_bias={"2": -100}) as stream:
+        stream.until_done()
+        choices = stream.current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [4, 4]
+
+
+def test_a_special_token_can_be_a_stop_string(client):
+    fields = {"prompt": "hé 😀 x", "stop": "<|im_start|>", "logit_bias": {"1": 100}}
+    reply = client.completions.create(model=SMOL, echo=True, logprobs=0, **fields)
+    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 1)
+    assert reply.choices[0].logprobs.text_offset[-2] == 4
+
+
+@pytest.mark.parametrize("twin", ["qwen3"], indirect=True)
+def test_a_batch_counts_whole_against_the_limits(start, twin):
+    body = {"input_ids": [[5]] * 100, "sampling_params": {"max_new_tokens": 100}}
+    assert (
+        start(f"--model {twin} --max-reply-bytes 1MiB")
+        .http.post("/generate", json=body)
+        .status_code
+        == 413
+    )
 
 
 def test_a_chat_ends_at_its_end_token(client):
@@ -144,6 +170,7 @@ def test_what_is_wrong_is_a_400_that_names_it(smol, server):
         ("/v1/chat/completions", {"messages": picture}, "messages"),
         ("/v1/chat/completions", {"messages": ASK, "tools": [{"type": "function"}]}, "tools"),
         ("/v1/chat/completions", {"messages": ASK, "max_tokens": 9000}, "max_tokens"),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "contnet": "a"}]}, "messages"),
         ("/detokenize", {"tokens": [49152]}, "tokens"),
     ]
     for route, body, field in wrong:

@@ -178,6 +178,16 @@ fn wrong_requests_and_checkpoints_are_refused_by_name() {
         ENGINE.rollout(&small(json!({"top_k": 3}))),
         "`top_k` applies only to a language model",
     );
+    twin.edit_json("config.json", "tie_word_embeddings", json!(true));
+    assert_refused(twin.load(|_| {}), "lm_head.weight differs");
+    let mut tied = Twin::new("qwen2.5").engine();
+    let mut update = twin.all_weights();
+    update.tensors.retain(|name, _| !name.contains("layers"));
+    assert_refused(tied.update_weights(&update.bytes()), "differs");
+    update
+        .tensors
+        .insert("lm_head.weight".into(), update.tensors["model.embed_tokens.weight"].clone());
+    tied.update_weights(&update.bytes()).unwrap();
     twin.edit_json("config.json", "rope_scaling", json!({"rope_type": "longrope"}));
     assert_refused(twin.load(|_| {}), "rope_type `longrope`");
     twin.edit_json("config.json", "architectures", json!(["GemmaForCausalLM"]));

@@ -129,7 +129,7 @@ pub fn sampling(trial: &mut Trial) -> Result<()> {
             .map(|(token, penalty, offset)| Adjustment { token, penalty, offset });
         let draw = |(at, choice): (usize, Choice)| Draw {
             row: at % 3,
-            adjustments: adjustments[..at % 4].to_vec(),
+            adjustments: adjustments[..at % 4].into(),
             temperature: [1.0, 0.7][at % 2],
             choice,
             asked: vec![4; at % 2],

@@ -22,7 +22,7 @@ pub(crate) fn run(isa: Isa, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Drawn
 
 fn sample(isa: Isa, logits: &[f32], draw: &Draw) -> Drawn {
     let mut logits = Cow::Borrowed(logits);
-    for own in &draw.adjustments {
+    for own in draw.adjustments.iter() {
         logits.to_mut()[own.token as usize] = own.apply(logits[own.token as usize]);
     }
     let (logits, mut weights) = (&*logits, vec![0.0; logits.len()]);

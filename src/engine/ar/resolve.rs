@@ -33,7 +33,7 @@ pub fn resolve(
         "input_ids and the texts beside them differ in number"
     );
     for prompt in &prompts {
-        require!(!prompt.is_empty(), "input_ids is empty, and a prompt needs at least one token");
+        require!(!prompt.is_empty(), "input_ids must come to at least one token");
         language.check_ids("input_ids", prompt)?;
     }
 
@@ -88,7 +88,7 @@ fn tokenize(language: &Language, fields: &Fields) -> Result<Vec<Vec<u32>>> {
         let (bytes, context) = (text.len(), language.context);
         require!(
             bytes <= MOST_TOKEN_BYTES * context,
-            "input_ids from {bytes} bytes of text cannot fit the context length of {context}"
+            "input_ids of {bytes} bytes cannot fit the context length of {context}"
         );
         language.vocabulary.encode(text, marks)
     };

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use rollflow_kernels::{Draw, Drawn};
+use rollflow_kernels::{Choice, Draw, Drawn};
 use sha2::{Digest, Sha256};
 
 use super::sequence::Sequence;
@@ -65,13 +65,19 @@ impl<'a> Running<'a> {
         let scores = scored.map(|place| {
             (
                 place - 1 - computed,
-                self.task.draw(rows.start, &ids[..place], *prompt, Some(ids[place])),
+                self.task.draw(&ids[..place], *prompt, Choice::Given(ids[place])),
             )
         });
-        let drawing = rows.clone().filter(|_| *goes_on && computed + count == ids.len());
-        scores
-            .chain(drawing.map(|row| (count - 1, self.task.draw(row, ids, *prompt, None))))
-            .collect()
+        // Siblings share the adjustments, which may be a vocabulary long.
+        let next = (*goes_on && computed + count == ids.len())
+            .then(|| self.task.draw(ids, *prompt, Choice::Likeliest));
+        let drawn = rows.clone().filter_map(|row| {
+            Some((
+                count - 1,
+                Draw { choice: self.task.choice(row, ids.len() - prompt), ..next.clone()? },
+            ))
+        });
+        scores.chain(drawn).collect()
     }
 
     /// Records the answers to a sequence's [`draws`](Self::draws), once it has advanced. Returns the

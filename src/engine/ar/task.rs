@@ -25,7 +25,7 @@ const MOST_REPORTED: usize = 1024;
 /// What a log-probability takes as JSON that is being built.
 const REPORTED_BYTES: f64 = 400.0;
 
-/// An order whose caller reads the transcript itself.
+/// An order whose caller reads the transcript itself, and has [checked](Reports::check) its reports.
 pub struct Writing {
     pub fields: Fields,
     pub reports: Reports,
@@ -41,6 +41,35 @@ pub struct Reports {
     pub is_tempered: bool,
     pub top: usize,
     pub asked: Vec<u32>,
+}
+
+impl Reports {
+    /// What the reply to a resolved request may take while it is built.
+    pub fn bytes(&self, fields: &Fields) -> f64 {
+        self.bytes_at(fields, REPORTED_BYTES * (1.0 + self.top as f64 + self.asked.len() as f64))
+    }
+
+    fn bytes_at(&self, fields: &Fields, each: f64) -> f64 {
+        let prompt = fields.input_ids.iter().flatten().map(Vec::len).max().unwrap_or(0);
+        let scored = fields.max_new_tokens.unwrap_or(0)
+            + self.prompt_from.map_or(0, |from| prompt.saturating_sub(from));
+        fields.seeds.as_ref().map_or(0, Vec::len) as f64
+            * (scored as f64 * each + 4.0 * prompt as f64)
+    }
+
+    pub fn check(&self, language: &Language, fields: &Fields) -> Result<()> {
+        let (most, prompt) = (
+            MOST_REPORTED.min(language.vocabulary_size),
+            fields.input_ids.iter().flatten().map(Vec::len).min(),
+        );
+        require!(self.prompt_from <= prompt, "logprob_start_len is past the end of the prompt");
+        require!(self.top <= most, "top_logprobs_num must be at most {most}");
+        require!(
+            self.asked.len() <= MOST_REPORTED,
+            "token_ids_logprob takes up to {MOST_REPORTED} tokens"
+        );
+        language.check_ids("token_ids_logprob", &self.asked)
+    }
 }
 
 enum Purpose<'a> {
@@ -61,6 +90,8 @@ pub struct Task<'a> {
     biases: Vec<(u32, f32)>,
     /// The tokens that end a sample, unless `ignore_eos` is set.
     stops: Vec<u32>,
+    /// Stop strings that are special tokens, which the text may not show.
+    named_stops: Vec<u32>,
 }
 
 impl<'a> Task<'a> {
@@ -107,23 +138,11 @@ impl<'a> Task<'a> {
             }
         };
         let fields = resolve(language, limits, fields, USUAL_NEW_TOKENS)?;
-        let most = MOST_REPORTED.min(language.vocabulary_size);
-        require!(reports.top <= most, "top_logprobs_num must be at most {most}");
-        require!(
-            reports.asked.len() <= MOST_REPORTED,
-            "token_ids_logprob takes up to {MOST_REPORTED} tokens"
-        );
-        language.check_ids("token_ids_logprob", &reports.asked)?;
 
-        let prompt = fields.input_ids.iter().flatten().map(Vec::len).max().unwrap_or(0);
-        let scored = fields.max_new_tokens.unwrap_or(0)
-            + reports.prompt_from.map_or(0, |from| prompt.saturating_sub(from));
-        let each = match purpose {
-            Purpose::Transcript => REPORTED_BYTES * (1 + reports.top + reports.asked.len()) as f64,
-            _ => 2.0 * size_of::<Drawn>() as f64,
+        let bytes = match purpose {
+            Purpose::Transcript => reports.bytes(&fields),
+            _ => reports.bytes_at(&fields, 2.0 * size_of::<Drawn>() as f64),
         };
-        let bytes = fields.seeds.as_ref().map_or(0, Vec::len) as f64
-            * (scored as f64 * each + 4.0 * prompt as f64);
         within_limit("bytes to return", bytes, "max_reply_bytes", limits.reply_bytes)?;
         within_limit("bytes to hold", bytes, "memory_budget_bytes", limits.budget_bytes)?;
         if limits.budget_bytes.is_infinite() {
@@ -138,6 +157,12 @@ impl<'a> Task<'a> {
         Ok(Self {
             biases: biases(language, &fields)?,
             stops,
+            named_stops: fields
+                .stop
+                .iter()
+                .flatten()
+                .filter_map(|own| language.vocabulary.special(own))
+                .collect(),
             fields,
             bytes,
             reports,
@@ -153,37 +178,38 @@ impl<'a> Task<'a> {
     }
 
     pub(super) fn stops_at(&self, token: u32) -> bool {
-        self.fields.ignore_eos != Some(true) && self.stops.contains(&token)
+        self.named_stops.contains(&token)
+            || (self.fields.ignore_eos != Some(true) && self.stops.contains(&token))
     }
 
     fn temperature(&self) -> Option<f32> {
         self.fields.temperature.filter(|&own| own >= GREEDY).map(|own| own as f32)
     }
 
-    /// How a row gets the token after `ids`, of which the first `prompt` are its prompt.
-    pub(super) fn draw(&self, row: usize, ids: &[u32], prompt: usize, given: Option<u32>) -> Draw {
-        let (fields, Reports { top, asked, is_tempered, .. }) =
-            (&self.fields, self.reports.clone());
-        let in_prompt = ids.len() < prompt;
-        let choice = match (given, self.temperature()) {
-            (Some(token), _) => Choice::Given(token),
-            (None, None) => Choice::Likeliest,
-            (None, Some(_)) => {
+    /// How a row chooses the token at this place in its completion.
+    pub(super) fn choice(&self, row: usize, index: usize) -> Choice {
+        let fields = &self.fields;
+        match self.temperature() {
+            None => Choice::Likeliest,
+            Some(_) => {
                 let filter = Filter {
                     top_k: fields.top_k.and_then(|own| own.try_into().ok()).unwrap_or(usize::MAX),
                     top_p: fields.top_p.unwrap_or(1.0) as f32,
                     min_p: fields.min_p.unwrap_or(0.0) as f32,
                 };
                 Choice::At(
-                    token_share(
-                        fields.seeds.as_deref().unwrap_or_default()[row],
-                        ids.len() - prompt,
-                    ),
+                    token_share(fields.seeds.as_deref().unwrap_or_default()[row], index),
                     filter,
                 )
             }
-        };
-        let adjustments = if in_prompt { Vec::new() } else { self.adjustments(ids, prompt) };
+        }
+    }
+
+    /// For the token after `ids`, of which the first `prompt` are the prompt.
+    pub(super) fn draw(&self, ids: &[u32], prompt: usize, choice: Choice) -> Draw {
+        let (Reports { top, asked, is_tempered, .. }, in_prompt) =
+            (self.reports.clone(), ids.len() < prompt);
+        let adjustments = if in_prompt { Vec::new() } else { self.adjustments(ids, prompt) }.into();
         let temperature = self.temperature().filter(|_| is_tempered || !in_prompt).unwrap_or(1.0);
         Draw { row: 0, adjustments, temperature, choice, asked, top }
     }

@@ -27,6 +27,12 @@ impl Form for Choices {
         Ok(self.envelope(&all[0], "chat.completion", choices, usage(all)))
     }
 
+    fn opening(&self, news: &News) -> Option<Value> {
+        let choice = json!({"index": news.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": null, "logprobs": null});
+        self.is_chat
+            .then(|| self.envelope(news, "chat.completion.chunk", vec![choice], Value::Null))
+    }
+
     fn event(&self, news: &News) -> Result<Value> {
         Ok(self.envelope(
             news,
@@ -76,7 +82,7 @@ impl Choices {
         let seed = item.fields.seeds.as_ref().map(|all| all[news.row]);
         let mut choice = json!({"index": news.index, "finish_reason": reason, "matched_stop": matched, "seed": seed, "logprobs": null});
         if self.is_chat {
-            choice[key] = if is_first {
+            choice[key] = if key == "message" {
                 json!({"role": "assistant", "content": text})
             } else {
                 json!({"content": text})
@@ -108,12 +114,14 @@ impl Choices {
                 .collect::<Result<Map<_, _>>>()
         };
         let (mut tokens, mut log_probs, mut tops) = (Vec::new(), Vec::new(), Vec::new());
-        let echoes = self.echoes && news.sent.tokens == 0;
+        let (echoes, mut ids) = (self.echoes && news.sent.tokens == 0, Vec::new());
         if echoes {
+            ids.push(news.item.prompt()[0]);
             (tokens, log_probs, tops) =
                 (vec![name(news.item.prompt()[0])?], vec![None], vec![None]);
         }
         for own in news.sample.prompt_scores.iter().filter(|_| echoes).chain(fresh) {
+            ids.push(own.token);
             tokens.push(name(own.token)?);
             log_probs.push(Some(own.log_prob));
             tops.push(Some(top(own)?));
@@ -123,11 +131,20 @@ impl Choices {
         } else {
             prompt_text(news)? + &news.sample.text()[..news.sent.bytes]
         };
-        let offsets = tokens.iter().scan(before.chars().count(), |at, token| {
-            Some(std::mem::replace(at, *at + token.chars().count()))
-        });
+        let (mut offsets, mut at) = (Vec::new(), before.chars().count());
+        for token in ids {
+            offsets.push(at);
+            // A character counts in the token that has its first byte.
+            at += news
+                .language
+                .vocabulary
+                .bytes(token)?
+                .iter()
+                .filter(|&byte| byte & 0xc0 != 0x80)
+                .count();
+        }
         Ok(
-            json!({"text_offset": offsets.collect::<Value>(), "tokens": tokens, "token_logprobs": log_probs, "top_logprobs": tops}),
+            json!({"text_offset": offsets, "tokens": tokens, "token_logprobs": log_probs, "top_logprobs": tops}),
         )
     }
 }

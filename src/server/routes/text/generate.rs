@@ -121,7 +121,7 @@ pub async fn generate(
     if !(1..=most).contains(&count) {
         return Err(Failure::of_field(
             field,
-            format!("must have from 1 to max_queued_requests, {most}, prompts"),
+            format!("must have from 1 to {most} prompts, not {count}"),
         ));
     }
     let (mut prompts, mut scores) = (Vec::new(), Vec::new());

@@ -28,7 +28,10 @@ use crate::server::{App, Failure, body, off_thread};
 
 /// One value, or one for each prompt.
 #[derive(Clone, Deserialize, ToSchema)]
-#[serde(untagged, expecting = "a value of the right type, or a list of them")]
+#[serde(
+    untagged,
+    expecting = "expected the text, number or token ids (from 0) that /openapi.json names, or a list of them"
+)]
 pub enum Each<T> {
     Listed(Vec<T>),
     One(T),
@@ -178,6 +181,11 @@ struct News<'a> {
 trait Form: Send + Sync + 'static {
     fn whole(&self, all: &[News]) -> Result<Value>;
 
+    /// What goes before a sample's first event.
+    fn opening(&self, _news: &News) -> Option<Value> {
+        None
+    }
+
     fn event(&self, news: &News) -> Result<Value>;
 
     fn last_event(&self, _all: &[News]) -> Option<Value> {
@@ -213,6 +221,12 @@ impl<F: Form> Call<F> {
         for ((index, (item, row)), sent) in self.samples().zip(sent) {
             if item.progress(row) != (sent.tokens, sent.has_ended) {
                 let news = self.news(item, row, index, *sent);
+                events.extend(
+                    self.form
+                        .opening(&news)
+                        .filter(|_| sent.tokens == 0)
+                        .map(|own| own.to_string()),
+                );
                 events.push(self.form.event(&news)?.to_string());
                 let sample = news.sample;
                 *sent = Sent {
@@ -264,7 +278,7 @@ async fn answer<F: Form>(app: Arc<App>, asked: Asked<F>) -> Result<Response, Fai
     names.extend(
         Fields::NAMES
             .iter()
-            .chain(&["top_logprobs_num", "token_ids_logprob"])
+            .chain(&["top_logprobs_num", "token_ids_logprob", "logprob_start_len"])
             .map(|&name| (name, name)),
     );
     let (language, limits, changed) =
@@ -273,8 +287,13 @@ async fn answer<F: Form>(app: Arc<App>, asked: Asked<F>) -> Result<Response, Fai
     within_limit("samples", rows, "max_rows", limits.rows as f64)?;
     let told = changed.clone();
     let prepare = move || {
-        let item = |(fields, reports)| {
+        let mut bytes = 0.0;
+        let item = |(fields, reports): (Fields, Reports)| {
             let fields = ar::resolve(&language, limits, fields, usual_new_tokens)?;
+            reports.check(&language, &fields)?;
+            bytes += reports.bytes(&fields);
+            within_limit("bytes to return", bytes, "max_reply_bytes", limits.reply_bytes)?;
+            within_limit("bytes to hold", bytes, "memory_budget_bytes", limits.budget_bytes)?;
             Ok(Item {
                 transcript: Transcript::new(fields.group_size(), told.clone()).into(),
                 fields,
@@ -287,12 +306,12 @@ async fn answer<F: Form>(app: Arc<App>, asked: Asked<F>) -> Result<Response, Fai
             form,
         }))
     };
-    let call = off_thread(prepare).await.map_err(|error| Failure::from(error).among(&names))?;
+    let call =
+        off_thread(prepare).await.map_err(|error| Failure::from(error).translated(&names))?;
     let (own_app, own_call) = (app.clone(), call.clone());
-    let running =
-        Box::pin(
-            async move { own_call.run(&own_app).await.map_err(|failure| failure.among(&names)) },
-        );
+    let running = Box::pin(async move {
+        own_call.run(&own_app).await.map_err(|failure| failure.translated(&names))
+    });
     if !streams {
         running.await?;
         let reply =

@@ -136,10 +136,7 @@ pub async fn completions(
     let (all, most) =
         (body.prompt.map_or(Vec::new(), Each::into_vec), app.options.max_queued_requests);
     if !(1..=most).contains(&all.len()) {
-        return Err(Failure::of_field(
-            "prompt",
-            format!("must have from 1 to max_queued_requests, {most}, prompts"),
-        ));
+        return Err(Failure::of_field("prompt", format!("must have from 1 to {most} prompts")));
     }
     let prompts = all.into_iter().map(|prompt| match prompt {
         Prompt::Text(text) => Fields { prompts: Some(vec![text]), ..fields.clone() },
