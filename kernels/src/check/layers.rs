@@ -96,7 +96,11 @@ pub fn low_ranks(trial: &mut Trial) -> Result<()> {
         let y = with(&x, &[pair(&ups[0], 0.75, 0..rows), pair(&ups[1], -0.5, first..rows)])?;
         trial.hold(&y)?;
         let zero = match kernels.is_gpu() {
-            true => Matrix::for_gpu(&trial.around(&[outputs, rank], 0.0, 0.0)?)?,
+            true => Matrix::for_gpu(&trial.place(&Tensor::zeros(
+                (outputs, rank),
+                DType::F32,
+                &Device::Cpu,
+            )?)?)?,
             false => Matrix::from_rows(&vec![0f32; outputs * rank], outputs, rank),
         };
         trial.same(&with(&x, &[pair(&zero, 2.0, 0..rows)])?, &with(&x, &[])?)?;
