@@ -5,6 +5,7 @@ mod check;
 mod flags;
 mod generate;
 mod inspect;
+mod launched;
 mod options;
 mod prompts;
 mod replay;

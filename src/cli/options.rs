@@ -17,6 +17,8 @@ pub type ServerFlags = OptionFlags<true>;
 pub struct OptionFlags<const SERVER: bool> {
     given: Vec<(&'static str, String)>,
     file: Option<PathBuf>,
+    /// From a launcher.
+    pub keywords: serde_json::Map<String, serde_json::Value>,
 }
 
 impl<const SERVER: bool> OptionFlags<SERVER> {
@@ -29,6 +31,7 @@ impl<const SERVER: bool> OptionFlags<SERVER> {
     fn resolver(&self) -> Result<Resolver> {
         let mut resolver = Resolver::new();
         self.given.iter().try_for_each(|(name, value)| resolver.set(name, value))?;
+        resolver.read_keywords(&self.keywords)?;
         resolver.read_environment()?;
         self.file.iter().try_for_each(|file| resolver.read_file(file))?;
         Ok(resolver)
@@ -93,7 +96,8 @@ impl<const SERVER: bool> FromArgMatches for OptionFlags<SERVER> {
         });
         let named =
             std::env::var_os("ROLLFLOW_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
-        Ok(Self { given: given.collect(), file: matches.get_one("config").cloned().or(named) })
+        let file = matches.get_one("config").cloned().or(named);
+        Ok(Self { given: given.collect(), file, keywords: serde_json::Map::new() })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -2,6 +2,7 @@
 
 use clap::Args;
 
+use super::launched;
 use super::options::ServerFlags;
 use super::terminal::{self, Bars, plain};
 use crate::error::Result;
@@ -9,12 +10,19 @@ use crate::server::Server;
 
 #[derive(Args)]
 pub struct Serve {
+    /// Read more options as JSON from standard input, and exit when this process does
+    #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(1..))]
+    launched_by: Option<i32>,
     #[command(flatten)]
     options: ServerFlags,
 }
 
 impl Serve {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        if let Some(launcher) = self.launched_by {
+            launched::exit_with(launcher);
+            self.options.keywords = launched::keywords()?;
+        }
         let server = Server::bind(self.options.config()?)?;
         let url = format!("http://{}", server.address());
         terminal::log("loading", &format!("{url} answers 503 until the model is ready"));

@@ -21,7 +21,7 @@ pub(crate) mod value;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::error::{Result, invalid, require};
 pub use draft::Draft;
@@ -78,8 +78,22 @@ impl Resolver {
     /// Reads a TOML or JSON file.
     pub fn read_file(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let place = path.as_ref().display().to_string();
-        for (key, value) in file::read(path.as_ref())? {
-            if !self.take(&key, value, &place, Origin::File)? {
+        self.take_all(file::read(path.as_ref())?, &place, Origin::File)
+    }
+
+    /// A launcher's keywords win as flags do, but an unknown one is treated as in a file.
+    pub(crate) fn read_keywords(&mut self, keywords: &Map<String, Value>) -> Result<()> {
+        self.take_all(keywords.clone(), "the keywords", |_| Origin::Keyword)
+    }
+
+    fn take_all(
+        &mut self,
+        entries: impl IntoIterator<Item = (String, Value)>,
+        place: &str,
+        origin: fn(String) -> Origin,
+    ) -> Result<()> {
+        for (key, value) in entries {
+            if !self.take(&key, value, place, origin)? {
                 self.strays.push(format!("{place}: {}", options::unknown(&key)));
             }
         }

@@ -17,6 +17,7 @@ pub(crate) enum Origin {
     Default,
     File(String),
     Environment(String),
+    Keyword,
     Flag,
     Step { step: &'static str, why: String },
 }
@@ -28,8 +29,9 @@ impl Origin {
             Self::Default => (0, "default"),
             Self::File(_) => (1, "file"),
             Self::Environment(_) => (2, "environment"),
-            Self::Flag => (3, "flag"),
-            Self::Step { .. } => (4, "step"),
+            Self::Keyword => (3, "keyword"),
+            Self::Flag => (4, "flag"),
+            Self::Step { .. } => (5, "step"),
         }
     }
 }
@@ -39,6 +41,7 @@ impl fmt::Display for Origin {
         match self {
             Self::Default => formatter.write_str("the default"),
             Self::File(name) | Self::Environment(name) => write!(formatter, "from {name}"),
+            Self::Keyword => formatter.write_str("from a keyword"),
             Self::Flag => formatter.write_str("from a flag"),
             Self::Step { step, why } => write!(formatter, "step {step}: {why}"),
         }

@@ -177,6 +177,7 @@ impl Engine {
             name: name.clone(),
             scale: *scale,
             checksum: self.adapters.loaded[place].about.checksum.clone(),
+            layer_scales: self.adapters.loaded[place].about.layer_scales(),
         };
         let adapters = wanted.iter().zip(&stack.0).map(info).collect();
         Ok((stack, Provenance { adapters, ..self.provenance.clone() }))

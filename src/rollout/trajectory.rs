@@ -61,6 +61,9 @@ pub struct AdapterInfo {
     pub name: String,
     pub scale: f64,
     pub checksum: String,
+    /// Each distinct alpha over rank among its layers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layer_scales: Vec<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

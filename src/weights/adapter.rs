@@ -44,6 +44,15 @@ pub struct About {
     pub modules: BTreeMap<String, Bound>,
 }
 
+impl About {
+    pub fn layer_scales(&self) -> Vec<f64> {
+        let mut scales: Vec<f64> = self.modules.values().map(|own| own.scale.into()).collect();
+        scales.sort_by(f64::total_cmp);
+        scales.dedup();
+        scales
+    }
+}
+
 #[derive(Serialize)]
 pub struct Bound {
     rank: usize,

@@ -6,7 +6,7 @@ use crate::error::{Result, require};
 
 pub(super) struct Piece<'a> {
     tensor: Stored<'a>,
-    first: usize,
+    pub first: usize,
     shape: Vec<usize>,
 }
 

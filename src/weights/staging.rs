@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use serde::Serialize;
 
 use super::pieces::{check_tied, pieces};
 use super::sources::match_shards;
-use super::{Catalog, Component, Form, Source, Value};
+use super::{Catalog, Component, Form, Precision, Source, Value};
 use crate::checkpoint::{Checkpoint, Shards, Tensors};
 use crate::error::{Result, listed, require};
 use crate::memory;
@@ -19,6 +20,20 @@ pub struct Staged {
     pub(super) values: BTreeMap<usize, Arc<Value>>,
     /// Tensors that the model is known not to use, such as a vision tower.
     pub unused: usize,
+    /// Of a single message. `extend` drops those of later ones.
+    pub placements: Vec<Placement>,
+}
+
+/// The parameter that a sent tensor fills, so that its sender can work out its checksum.
+#[derive(Clone, Serialize)]
+pub struct Placement {
+    from: String,
+    /// Where it starts among the sent elements, as fused experts fill several.
+    offset: usize,
+    module: &'static str,
+    name: String,
+    shape: Vec<usize>,
+    dtype: Precision,
 }
 
 impl Staged {
@@ -27,7 +42,7 @@ impl Staged {
         memory::require(bytes as f64, "staging the update", "put the engine to sleep first")?;
         let values =
             parts.par_iter().map(|(at, form, source)| Ok((*at, Arc::new(form.read(source)?))));
-        Ok(Self { values: values.collect::<Result<_>>()?, unused: 0 })
+        Ok(Self { values: values.collect::<Result<_>>()?, ..Self::default() })
     }
 
     pub fn count(&self) -> usize {
@@ -58,6 +73,7 @@ impl Catalog {
             .first()
             .filter(|own| own.folder().is_empty() || targets.is_some_and(|names| names.len() == 1));
         let (mut parts, mut strays, mut unused) = (Vec::new(), Vec::new(), 0);
+        let mut placements = Vec::new();
         for (name, tensor) in tensors.iter() {
             let named = components
                 .iter()
@@ -75,6 +91,14 @@ impl Catalog {
                 };
                 let form = &self.entries[at].form;
                 parts.push((at, form, piece.shaped(name, &form.shape)?));
+                placements.push(Placement {
+                    from: name.to_owned(),
+                    offset: piece.first,
+                    module: component.name,
+                    name: published,
+                    shape: form.shape.clone(),
+                    dtype: form.precision,
+                });
             }
         }
         let names: Vec<&str> = components.iter().map(|component| component.name).collect();
@@ -85,7 +109,7 @@ impl Catalog {
             names.join(", "),
             listed(&strays)
         );
-        let staged = Staged { unused, ..Staged::read(&parts)? };
+        let staged = Staged { unused, placements, ..Staged::read(&parts)? };
         tensors.check_unchanged().map(|()| staged)
     }
 

@@ -71,7 +71,7 @@ def test_rank_32_and_alpha_64_agree_with_peft_and_replay_exactly(served, pipe):
     assert_agrees(served, pipe)
 
     trajectory = roll(served, sde={}, samples_per_prompt=3)
-    used = {"name": "policy", "scale": 1, "checksum": card["checksum"]}
+    used = {"name": "policy", "scale": 1, "checksum": card["checksum"], "layer_scales": [2]}
     assert header(trajectory)["adapters"] == [used]
     put(served, "ema", {key: 0.9 * x for key, x in tensors.items()}, config, activate=False)
 

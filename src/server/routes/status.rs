@@ -21,6 +21,9 @@ use crate::server::{App, Failure, Shared};
 /// Under load a probe waits for a batch or two, which on a CPU can take minutes.
 const PROBE_DEADLINE: Duration = Duration::from_secs(600);
 
+/// What the Python package checks at connect. It would rise only if a client could no longer work.
+const PROTOCOL: u32 = 1;
+
 type Reply = Result<Json<Value>, Failure>;
 
 fn ok() -> Reply {
@@ -165,6 +168,7 @@ pub async fn server_info(State(app): Shared) -> Json<Value> {
         ("port", app.options.address.port().into()),
         ("address", app.options.address.to_string().into()),
         ("version", env!("CARGO_PKG_VERSION").into()),
+        ("rollflow_protocol", PROTOCOL.into()),
         ("config", app.config.explained()),
     ];
     info.extend(more.map(|(name, value)| (name.to_owned(), value)));

@@ -79,7 +79,11 @@ pub async fn from_tensor(State(app): Shared, request: Request) -> Reply {
     let upload = body::read(request, &app, body::Holds::JsonOrTensors).await?;
     let (ticket, _room) = (ticket?, upload.room);
     let bucket = off_thread(move || Bucket::parse(upload.bytes)).await?;
-    deliver(&app, ticket, bucket.stage(&app).await?).await
+    let mut update = bucket.stage(&app).await?;
+    let placements = std::mem::take(&mut update.staged.placements);
+    let mut reply = deliver(&app, ticket, update).await?;
+    reply["placements"] = json!(placements);
+    Ok(reply)
 }
 
 #[derive(Deserialize, ToSchema)]

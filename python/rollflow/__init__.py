@@ -1,0 +1,19 @@
+"""Exact rollouts of diffusion and language models, for reinforcement learning."""
+
+from rollflow import errors
+from rollflow._client import AsyncClient, Client, connect
+from rollflow._engine import Engine
+from rollflow._results import Drift, Replay, Trajectory
+from rollflow._weights import WeightUpdate
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Drift",
+    "Engine",
+    "Replay",
+    "Trajectory",
+    "WeightUpdate",
+    "connect",
+    "errors",
+]

@@ -1,0 +1,156 @@
+"""Sending a trainer's LoRA adapter."""
+
+import hashlib
+import json
+import math
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from rollflow import _message, _models
+from rollflow._message import Array
+from rollflow._operations import Session
+from rollflow._transport import Call, Steps, ask
+from rollflow.errors import InvalidRequest, Mismatch
+
+# The adapter's name, which a `state_dict` has and PEFT's files lack.
+ADAPTER_IN_KEY = re.compile(r"(?<=\.lora_[AB])\.([^.]+)(?=\.weight$)")
+# Two components' configurations may differ in these, which decide nothing.
+INERT = ("target_modules", "exclude_modules", "base_model_name_or_path", "task_type")
+
+
+@dataclass
+class Adapter:
+    arrays: dict[str, Array] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    # What the model really multiplies each layer by. Empty for named tensors.
+    scales: dict[str, float] = field(default_factory=dict)
+
+    def checksum(self, scales: Mapping[str, float]) -> str:
+        digest = hashlib.sha256()
+        for layer in sorted(scales):
+            digest.update(layer.encode() + struct.pack("<f", scales[layer]))
+            for half in "AB":
+                digest.update(self.arrays[f"{layer}.lora_{half}.weight"].bytes)
+        return digest.hexdigest()
+
+
+def as_dict(config: Any) -> dict[str, Any]:
+    return dict(config.to_dict() if hasattr(config, "to_dict") else config)
+
+
+def from_model(model: Any, adapter_name: str | None, is_text: bool) -> Adapter:
+    parts = _models.modules(model)
+    layers = {prefix: _models.lora_layers(module) for prefix, module in parts.items()}
+    every = [own for some in layers.values() for own in some]
+    known = sorted({name for own in every for name in own.layer.scaling})
+    if not known:
+        raise InvalidRequest("the model has no LoRA layers; for full weights, call sync_weights")
+    if adapter_name is None:
+        active = sorted({name for own in every for name in own.active})
+        if len(active) != 1:
+            raise InvalidRequest(f"{len(active)} adapters are active: choose an adapter of {known}")
+        adapter_name = active[0]
+    if adapter_name not in known:
+        raise InvalidRequest(f"the model has no adapter {adapter_name!r}, only {known}")
+
+    adapter = Adapter()
+    for prefix, module in parts.items():
+        adapted = [own for own in layers[prefix] if adapter_name in own.layer.scaling]
+        if not adapted:
+            continue
+        config = as_dict(_models.peft_configs(module)[adapter_name])
+        for key in config.keys() & adapter.config.keys() - set(INERT):
+            if config[key] != adapter.config[key]:
+                raise InvalidRequest(f"the components' adapters differ in {key}")
+        adapter.config, tensors = config, _models.state(module)
+        for own in adapted:
+            layer = _models.published(prefix + own.name, is_text)
+            if adapter_name not in own.layer.lora_A:
+                raise InvalidRequest(f"{layer} is not a linear layer, and takes no adapter")
+            adapter.scales[layer] = own.layer.scaling[adapter_name]
+            for half, tensor in zip("AB", own.pair(tensors, adapter_name), strict=True):
+                adapter.arrays[f"{layer}.lora_{half}.weight"] = Array.of(tensor)
+    return adapter
+
+
+def from_tensors(source: Any, config: Any, adapter_name: str | None, is_text: bool) -> Adapter:
+    if config is None:
+        raise InvalidRequest("named tensors need a peft_config, for their alpha")
+    adapter = Adapter(config=as_dict(config))
+    for name, tensor in _models.named_tensors(source):
+        if adapter_name and (own := ADAPTER_IN_KEY.search(name)) and own[1] != adapter_name:
+            continue
+        key = _models.published(ADAPTER_IN_KEY.sub("", name), is_text)
+        if key in adapter.arrays:
+            raise InvalidRequest(f"there are two tensors for {key}; choose an adapter")
+        adapter.arrays[key] = Array.of(_models.whole(tensor))
+    return adapter
+
+
+def check_scales(adapter: Adapter) -> None:
+    """The engine goes by the configuration, which `set_scale` and `set_adapters` leave behind."""
+    config = adapter.config
+    if any(config.get(key) for key in ("use_rslora", "rank_pattern", "alpha_pattern")):
+        return
+    for layer, scale in adapter.scales.items():
+        if not math.isclose(scale, stated := config["lora_alpha"] / config["r"], rel_tol=1e-7):
+            raise InvalidRequest(
+                f"{layer} is scaled by {scale:g}, but lora_alpha / r is {stated:g}; "
+                "reset it, and give the request a scale in `lora`"
+            )
+
+
+def route(name: str) -> str:
+    if not name:
+        raise InvalidRequest("an adapter's name cannot be empty")
+    return "/v1/adapters/" + quote(name, safe="").replace(".", "%2E")
+
+
+def put(adapter: Adapter, name: str, is_text: bool, **fields: Any) -> Steps[str]:
+    check_scales(adapter)
+    body = _message.write(fields | {"peft_config": adapter.config}, adapter.arrays)
+    card = json.loads((yield Call("PUT", route(name), body)))
+    # The engine's names have a language model's component, and may add a prefix of their own.
+    bound = {layer: own["scale"] for layer, own in card["modules"].items()}
+    start = "language_model." if is_text else ""
+    sent = Adapter({start + key: array for key, array in adapter.arrays.items()})
+    if all(f"{layer}.lora_A.weight" in sent.arrays for layer in bound):
+        scales = bound | {start + layer: scale for layer, scale in adapter.scales.items()}
+        is_same = sent.checksum(scales) == card["checksum"]
+    else:
+        is_same = 2 * len(bound) == len(sent.arrays)
+    if not is_same:
+        raise Mismatch(f"the engine's adapter {name!r} is not the model's: their checksums differ")
+    return str(card["weight_version"])
+
+
+def sync_lora(
+    session: Session,
+    model: Any,
+    name: str = "default",
+    *,
+    adapter: str | None = None,
+    peft_config: Any = None,
+    version: str | int | None = None,
+    activate: bool = True,
+) -> Steps[str]:
+    """Loads the model's active adapter, or `adapter`, as `name`. Returns the weight version.
+
+    `model` is a PEFT or diffusers model, a pipeline, or a dictionary of models by component. With
+    a `peft_config` it is named tensors.
+    """
+    if not _models.modules(model):
+        own = from_tensors(model, peft_config, adapter, session.is_text)
+    elif peft_config is None:
+        own = from_model(model, adapter, session.is_text)
+    else:
+        raise InvalidRequest("a model has its own peft_config; give one only with named tensors")
+    return (yield from put(own, name, session.is_text, weight_version=version, activate=activate))
+
+
+def unload_lora(_: Session, name: str = "default") -> Steps[str]:
+    return str((yield from ask("DELETE", route(name)))["weight_version"])

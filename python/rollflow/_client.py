@@ -1,0 +1,148 @@
+"""The blocking client and its asyncio twin."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from rollflow import _adapters, _operations, _weights
+from rollflow._operations import Channel, Session
+from rollflow._results import Framework, check_framework
+from rollflow._transport import Steps, Transport, ask
+from rollflow._weights import BUCKET_BYTES, Sender, WeightUpdate
+from rollflow.errors import Mismatch, NotFound, Unavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+C = TypeVar("C", bound="Client")
+PROTOCOL = 1
+HANDSHAKE_SECONDS = 30
+# The server's own `request_timeout`.
+TIMEOUT = 6 * 3600.0
+
+
+def blocking(
+    operation: Callable[Concatenate[Session, P], Steps[T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(operation)
+    def method(self: "Client", /, *args: P.args, **keywords: P.kwargs) -> T:
+        return self._transport.run(operation(self._session, *args, **keywords))
+
+    return method
+
+
+def awaitable(
+    operation: Callable[Concatenate[Session, P], Steps[T]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    @functools.wraps(operation)
+    async def method(self: "AsyncClient", /, *args: P.args, **keywords: P.kwargs) -> T:
+        return await self._transport.run_async(operation(self._session, *args, **keywords))
+
+    return method
+
+
+class AsyncClient:
+    """A client's `aio`. Cancelling a call ends its work on the server."""
+
+    def __init__(self, transport: Transport, session: Session) -> None:
+        self._transport, self._session = transport, session
+
+    rollout = awaitable(_operations.rollout)
+    replay = awaitable(_operations.replay)
+    sync_lora = awaitable(_adapters.sync_lora)
+    unload_lora = awaitable(_adapters.unload_lora)
+    sync_weights = awaitable(_weights.sync_weights)
+    sleep = awaitable(_operations.sleep)
+    wake = awaitable(_operations.wake)
+    is_sleeping = awaitable(_operations.is_sleeping)
+    weight_version = awaitable(_operations.weight_version)
+    get = awaitable(_operations.get)
+    post = awaitable(_operations.post)
+
+
+class Client:
+    """What `connect` returns and `Engine` is. Threads may share one."""
+
+    def __init__(self, transport: Transport, tensors: Framework, channel: Channel) -> None:
+        self._transport, self._server_info = transport, handshake(transport)
+        model = transport.run(ask("GET", "/model_info", timeout=HANDSHAKE_SECONDS))
+        self._session = Session(tensors, model["model_type"] != "diffusion", channel)
+        self.url, self.api_key = transport.url, transport.api_key
+        self.aio = AsyncClient(transport, self._session)
+
+    rollout = blocking(_operations.rollout)
+    replay = blocking(_operations.replay)
+    sync_lora = blocking(_adapters.sync_lora)
+    unload_lora = blocking(_adapters.unload_lora)
+    sync_weights = blocking(_weights.sync_weights)
+    sleep = blocking(_operations.sleep)
+    wake = blocking(_operations.wake)
+    is_sleeping = blocking(_operations.is_sleeping)
+    weight_version = blocking(_operations.weight_version)
+    get = blocking(_operations.get)
+    post = blocking(_operations.post)
+
+    def begin_update(
+        self, *, channel: Channel | None = None, bucket_bytes: int = BUCKET_BYTES
+    ) -> WeightUpdate:
+        """`sync_weights` in several calls. The server drops one that is left silent."""
+        return WeightUpdate(self._transport, Sender(self._session, channel, bucket_bytes))
+
+    def close(self) -> None:
+        self._transport.http.close()
+
+    def __enter__(self: C) -> C:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def handshake(transport: Transport) -> dict[str, Any]:
+    try:
+        info = transport.run(ask("GET", "/server_info", timeout=HANDSHAKE_SECONDS))
+    except NotFound:
+        info = None
+    if not isinstance(info, dict) or "rollflow_protocol" not in info:
+        raise Mismatch(f"{transport.url} is not a rollflow server, or is older than this package")
+    if info["rollflow_protocol"] != PROTOCOL:
+        raise Mismatch(
+            f"{transport.url} is rollflow {info.get('version')} with protocol "
+            f"{info['rollflow_protocol']}, and this package has protocol {PROTOCOL}"
+        )
+    return info
+
+
+def connect(
+    url: str,
+    *,
+    api_key: str | None = None,
+    tensors: Framework = "numpy",
+    timeout: float = TIMEOUT,
+    wait: float = 0,
+    **expected: Any,
+) -> Client:
+    """Attaches to a server, waiting up to `wait` seconds for it to come up.
+
+    The key defaults to `ROLLFLOW_API_KEY`. Other keywords are options that the server must have,
+    as `/server_info` spells them.
+    """
+    check_framework(tensors)
+    transport = Transport(url, api_key or os.environ.get("ROLLFLOW_API_KEY"), timeout)
+    deadline = time.monotonic() + wait
+    while True:
+        try:
+            client = Client(transport, tensors, "http")
+            break
+        except Unavailable:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.1)
+    for name, value in expected.items():
+        if name not in client._server_info:
+            raise Mismatch(f"{url} has no option `{name}`")
+        wanted = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if (found := client._server_info[name]) != wanted:
+            raise Mismatch(f"{url} has {name}={found!r}, not {wanted!r}")
+    return client

@@ -1,0 +1,133 @@
+"""A private server that lives as long as its owner."""
+
+import contextlib
+import os
+import queue
+import secrets
+import shutil
+import subprocess
+import sys
+import threading
+import warnings
+import weakref
+from collections import deque
+from importlib import metadata
+from typing import IO, Any
+
+from rollflow._client import TIMEOUT, Client
+from rollflow._message import to_json
+from rollflow._results import Framework, check_framework
+from rollflow._transport import Transport
+from rollflow.errors import StartFailed
+
+STOP_SECONDS = 5
+
+
+class Engine(Client):
+    """Starts `rollflow serve` on a free port, with a key of its own.
+
+    Other keywords are the server's options. An unknown one is a warning, or with
+    `strict_config=True` an error. The server stops with `close`, or when this process ends.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        tensors: Framework = "numpy",
+        timeout: float = TIMEOUT,
+        start_timeout: float = 3600,
+        binary: str | os.PathLike[str] | None = None,
+        config: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        check_framework(tensors)
+        options = {name: value for name, value in options.items() if value is not None}
+        own: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "api_key": secrets.token_urlsafe(24)}
+        options = own | {"model": model} | options
+        keywords = to_json(options)
+        command = [find_binary(binary), "serve", f"--launched-by={os.getpid()}"]
+        process = spawn(command + ([f"--config={os.fspath(config)}"] if config else []))
+        self.pid = process.pid
+        self._stop = weakref.finalize(self, stop, process, os.getpid())
+        try:
+            url = wait_for_url(process, keywords, start_timeout)
+            transport = Transport(url, options["api_key"], timeout)
+            super().__init__(
+                transport, tensors, "shared_memory" if sys.platform == "linux" else "http"
+            )
+            for warning in self._server_info["config"]["warnings"]:
+                warnings.warn(warning, stacklevel=2)
+        except BaseException:
+            self._stop()
+            raise
+
+    def close(self) -> None:
+        self._stop()
+        super().close()
+
+
+def find_binary(given: str | os.PathLike[str] | None) -> str:
+    if given := given or os.environ.get("ROLLFLOW"):
+        return os.fspath(given)
+    # The wheel's own comes first, as its environment need not be the active one.
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("rollflow") or ():
+            if file.name == "rollflow" and os.path.isfile(path := str(file.locate())):
+                return path
+    if found := shutil.which("rollflow"):
+        return found
+    raise StartFailed("there is no rollflow binary: install the wheel, or name one in ROLLFLOW")
+
+
+def spawn(command: list[str]) -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
+    try:
+        # In a session of its own, Ctrl-C interrupts the caller and leaves the server running.
+        return subprocess.Popen(command, 0, None, pipe, pipe, pipe, start_new_session=True)
+    except OSError as error:
+        raise StartFailed(f"{command[0]} cannot be run: {error.strerror}") from None
+
+
+def wait_for_url(process: subprocess.Popen[bytes], keywords: bytes, seconds: float) -> str:
+    said: deque[str] = deque(maxlen=20)
+    lines: queue.Queue[bytes] = queue.Queue(1)
+
+    def introduce() -> None:
+        assert process.stdin and process.stdout
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(keywords)
+        with process.stdout:
+            lines.put(process.stdout.readline())
+
+    relay = threading.Thread(target=relay_log, args=(process.stderr, said), daemon=True)
+    relay.start()
+    threading.Thread(target=introduce, daemon=True).start()
+    try:
+        url = lines.get(timeout=seconds).decode(errors="replace").strip()
+    except queue.Empty:
+        raise StartFailed(f"the server was not ready in {seconds} s\n{''.join(said)}") from None
+    if url.startswith("http://"):
+        return url
+    relay.join(STOP_SECONDS)
+    stop(process, os.getpid())
+    cause = "".join(said).rpartition("error: ")[2].strip()
+    raise StartFailed(cause or f"the server ended with status {process.returncode}")
+
+
+def relay_log(log: IO[bytes], said: deque[str]) -> None:
+    with log:
+        for line in log:
+            said.append(text := line.decode(errors="replace"))
+            # The first is noise here, and the second comes as a Python warning.
+            if not text.startswith(("loading: ", "warning: ignored in ")):
+                with contextlib.suppress(ValueError, OSError, AttributeError):
+                    sys.stderr.write(f"rollflow: {text}")
+
+
+def stop(process: subprocess.Popen[bytes], owner: int) -> None:
+    """There is nothing to save, so it is killed. A forked copy of its owner leaves it alone."""
+    if os.getpid() == owner:
+        process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS)

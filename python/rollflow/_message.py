@@ -1,0 +1,123 @@
+"""Tensor messages. safetensors' own NumPy side has no bf16, and copies every byte twice."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollflow.errors import InvalidRequest
+
+# safetensors' name, then PyTorch's, then the NumPy type that holds the bits.
+TYPES = {
+    "F32": ("float32", "<f4"),
+    "BF16": ("bfloat16", "<i2"),
+    "F16": ("float16", "<f2"),
+    "I64": ("int64", "<i8"),
+    "U8": ("uint8", "u1"),
+}
+BY_NAME = {name: kind for kind, (name, _) in TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Array:
+    kind: str
+    bits: NDArray[Any]
+
+    @staticmethod
+    def of(value: Any) -> "Array":
+        """From NumPy, PyTorch or nested lists. Types that messages lack become f32."""
+        if is_torch(value):
+            import torch
+
+            value = value.detach().cpu()
+            if value.dtype == torch.bfloat16:
+                return Array("BF16", value.contiguous().view(torch.int16).numpy())
+        value = np.asarray(value, order="C")
+        if value.dtype.kind not in "biuf" and value.dtype.name != "bfloat16":
+            raise InvalidRequest(f"a tensor of {value.dtype} cannot be sent")
+        if value.dtype.name == "bfloat16":
+            return Array("BF16", value.view("<i2"))
+        kind = BY_NAME.get(value.dtype.name, "F32")
+        return Array(kind, value.astype(TYPES[kind][1], copy=False))
+
+    def numpy(self) -> NDArray[Any]:
+        """bf16 is widened to f32, which loses nothing."""
+        return (self.bits.astype("<i4") << 16).view("<f4") if self.kind == "BF16" else self.bits
+
+    def torch(self) -> Any:
+        import torch
+
+        return torch.from_numpy(self.bits).view(getattr(torch, TYPES[self.kind][0]))
+
+    def cast(self, kind: str) -> "Array":
+        """Rounds to the nearest value, and a tie to the even one."""
+        if kind == self.kind:
+            return self
+        if kind != "BF16":
+            return Array(kind, self.numpy().astype(TYPES[kind][1]))
+        words = self.numpy().astype("<f4", copy=False).view("<i4")
+        return Array(kind, ((words + 0x7FFF + ((words >> 16) & 1)) >> 16).astype("<i2"))
+
+    @property
+    def bytes(self) -> memoryview:
+        return self.bits.reshape(-1).view("u1").data
+
+
+def is_torch(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def to_json(value: object) -> bytes:
+    def plain(own: Any) -> Any:
+        if isinstance(own, os.PathLike):
+            return os.fspath(own)
+        if isinstance(own, Mapping):
+            return dict(own)
+        return own.tolist() if hasattr(own, "tolist") else list(own)
+
+    try:
+        return json.dumps(value, default=plain, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"a field cannot be sent as JSON: {error}") from None
+
+
+def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memoryview]:
+    """The message in pieces, which share the arrays' memory."""
+    index: dict[str, Any] = {"__metadata__": {"rollflow": to_json(fields).decode()}}
+    pieces, end = [], 0
+    # The widest types come first, so that every tensor is aligned.
+    for name, array in sorted(arrays.items(), key=lambda item: -item[1].bits.itemsize):
+        start, end = end, end + array.bits.nbytes
+        index[name] = {"dtype": array.kind, "shape": array.bits.shape, "data_offsets": (start, end)}
+        pieces.append(array.bytes)
+    head = json.dumps(index).encode()
+    head += b" " * (-len(head) % 8)
+    return [memoryview(len(head).to_bytes(8, "little") + head), *pieces]
+
+
+def read(message: bytearray) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The arrays share the message's memory."""
+    try:
+        base = 8 + int.from_bytes(message[:8], "little")
+        if base > len(message):
+            raise ValueError("it is cut short, or is not safetensors")
+        index = json.loads(message[8:base])
+        fields = dict(json.loads(index.pop("__metadata__")["rollflow"]))
+        arrays, at = {}, 0
+        for name, entry in sorted(index.items(), key=lambda item: item[1]["data_offsets"]):
+            start, end = entry["data_offsets"]
+            if start != at or not start <= end <= len(message) - base:
+                raise ValueError(f"tensor {name} is cut short, or out of its place")
+            bits = np.frombuffer(
+                memoryview(message)[base + start : base + end], TYPES[entry["dtype"]][1]
+            )
+            arrays[name], at = Array(entry["dtype"], bits.reshape(entry["shape"])), end
+        return fields, arrays
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        why = f"it has no known {error}" if isinstance(error, KeyError) else error
+        raise InvalidRequest(f"not a tensor message: {why}") from None

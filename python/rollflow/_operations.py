@@ -1,0 +1,105 @@
+"""Rollouts, replays and the lifecycle. The client keeps no state: the server is always asked."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rollflow import _alignment, _message
+from rollflow._alignment import Stored
+from rollflow._message import Array
+from rollflow._results import Framework, Replay, Trajectory
+from rollflow._transport import Call, Steps, ask
+from rollflow.errors import InvalidRequest
+
+Channel = Literal["shared_memory", "cuda_ipc", "http"]
+TENSOR_FIELDS = ("initial_latents", "step_noise", "image", *(f"image_{n}" for n in range(2, 7)))
+
+
+@dataclass(frozen=True)
+class Session:
+    tensors: Framework
+    is_text: bool
+    channel: Channel
+
+
+def stacked(name: str, value: Any) -> Array:
+    try:
+        if isinstance(value, list | tuple) and value and _message.is_torch(value[0]):
+            import torch
+
+            value = torch.stack(list(value))
+        elif isinstance(value, list | tuple):
+            value = [own.convert("RGB") if hasattr(own, "convert") else own for own in value]
+        return Array.of(value)
+    except (ValueError, RuntimeError) as error:
+        raise InvalidRequest(f"{name}: {error}", param=name) from None
+
+
+def rollout(
+    session: Session, /, prompts: str | Sequence[str] | None = None, **fields: Any
+) -> Steps[Trajectory]:
+    """Samples a group for each prompt. The keywords are a request's fields and tensors.
+
+    `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
+    """
+    fields["prompts"] = [prompts] if isinstance(prompts, str) else prompts
+    given = {name: fields.pop(name, None) for name in TENSOR_FIELDS}
+    for side in ("conditions", "negative"):
+        tensors = fields.pop(side, None)
+        if not isinstance(tensors, Mapping | None):
+            raise InvalidRequest(f"{side} is a dictionary of tensors, such as embeds", param=side)
+        given |= {f"{side}.{name}": value for name, value in (tensors or {}).items()}
+    arrays = {name: stacked(name, value) for name, value in given.items() if value is not None}
+    reply = yield Call("POST", "/v1/rollouts", _message.write(fields, arrays))
+    stored = Stored(*_message.read(reply))
+    _alignment.check(stored)
+    for warning in stored.info["warnings"]:
+        warnings.warn(warning, stacklevel=4)
+    return Trajectory(stored, session.tensors)
+
+
+def replay(
+    session: Session, trajectory: Trajectory, *, lora: str | None = None, means: bool = False
+) -> Steps[Replay]:
+    """Scores it under the current weights. `lora` names another adapter, or "" the base model."""
+    query = ({} if lora is None else {"lora": lora}) | ({"outputs": "means"} if means else {})
+    info, arrays = trajectory._stored
+    if "pixels" in arrays:
+        # They are most of the bytes, and play no part.
+        outputs = [name for name in info["request"]["outputs"] if name != "pixels"]
+        info = info | {"request": info["request"] | {"outputs": outputs}}
+        arrays = {name: array for name, array in arrays.items() if name != "pixels"}
+    reply = yield Call("POST", "/v1/replays", _message.write(info, arrays), query)
+    return Replay(Stored(*_message.read(reply)), session.tensors)
+
+
+def sleep(_: Session, tags: Sequence[str] | None = None, *, level: int = 1) -> Steps[None]:
+    """Gives memory back once accepted requests finish. No tags means all of them."""
+    yield from ask("POST", "/release_memory_occupation", {"tags": listed(tags), "level": level})
+
+
+def wake(_: Session, tags: Sequence[str] | None = None) -> Steps[None]:
+    yield from ask("POST", "/resume_memory_occupation", {"tags": listed(tags)})
+
+
+def listed(tags: Sequence[str] | None) -> Sequence[str] | None:
+    return [tags] if isinstance(tags, str) else tags
+
+
+def is_sleeping(_: Session) -> Steps[bool]:
+    return bool((yield from ask("GET", "/is_sleeping"))["is_sleeping"])
+
+
+def weight_version(_: Session) -> Steps[str]:
+    return str((yield from ask("GET", "/get_weight_version"))["weight_version"])
+
+
+def get(_: Session, route: str) -> Steps[Any]:
+    """Any other route's JSON, such as `/model_info`."""
+    return (yield from ask("GET", route))
+
+
+def post(_: Session, route: str, /, **fields: Any) -> Steps[Any]:
+    """Calls any other JSON route, such as `/generate` or `/abort_request`."""
+    return (yield from ask("POST", route, fields))

@@ -1,0 +1,188 @@
+"""Trajectories and replays."""
+
+import operator
+import os
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, SupportsIndex
+
+import numpy as np
+
+from rollflow import _alignment, _message
+from rollflow._alignment import PROMPT_TENSOR, Stored
+from rollflow.errors import InvalidRequest
+
+Framework = Literal["numpy", "torch"]
+
+
+def check_framework(tensors: str) -> None:
+    if tensors not in ("numpy", "torch"):
+        raise InvalidRequest(f'tensors is "numpy" or "torch", not {tensors!r}')
+
+
+def tensor(name: str) -> Any:
+    def get(self: "Result") -> Any:
+        return self._view(name) if name in self._stored.arrays else None
+
+    return property(get, doc=f"The tensor `{name}`, or None.")
+
+
+class Result:
+    def __init__(self, stored: Stored, tensors: Framework) -> None:
+        self._stored, self._framework = stored, tensors
+
+    def _view(self, name: str) -> Any:
+        array = self._stored.arrays[name]
+        return array.torch() if self._framework == "torch" else array.numpy()
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The JSON that is stored beside the tensors."""
+        return self._stored.info
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        return {name: self._view(name) for name in self._stored.arrays}
+
+    @property
+    def weight_version(self) -> str:
+        return str(self.info["weight_version"])
+
+    log_probs = tensor("log_probs")
+    means = tensor("means")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the file whole or not at all."""
+        target = Path(path).resolve()
+        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                file.writelines(_message.write(*self._stored))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Absolute differences from a rollout's log-probabilities. `per_step` has the means."""
+
+    mean: float
+    max: float
+    per_step: list[float]
+
+
+class Replay(Result):
+    """A trajectory's log-probabilities under the engine's current weights."""
+
+    @property
+    def drift(self) -> Drift:
+        own = self.info["drift"]
+        return Drift(own["mean"], own["max"], own["per_step"])
+
+
+class Trajectory(Result):
+    """The samples of a rollout, siblings adjacent, with all that is needed to score them again."""
+
+    latents = tensor("latents")
+    positions = tensor("positions")
+    sigmas = tensor("sigmas")
+    timesteps = tensor("timesteps")
+    sde_steps = tensor("sde_steps")
+    step_std = tensor("step_std")
+    prompt_index = tensor("prompt_index")
+    skipped = tensor("skipped")
+    pixels = tensor("pixels")
+    tokens = tensor("tokens")
+    lengths = tensor("lengths")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], tensors: Framework = "numpy") -> "Trajectory":
+        check_framework(tensors)
+        try:
+            stored = Stored(*_message.read(bytearray(Path(path).read_bytes())))
+            _alignment.check(stored)
+            for name, array in stored.arrays.items():
+                if not np.isfinite(array.numpy()).all():
+                    raise InvalidRequest(f"tensor {name} has a NaN or an infinity")
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{path}: {error}") from None
+        return Trajectory(stored, tensors)
+
+    @staticmethod
+    def concat(parts: Iterable["Trajectory"]) -> "Trajectory":
+        """They must have the same tensors, settings, schedule, model and weights."""
+        parts = list(parts)
+        return Trajectory(_alignment.concat([own._stored for own in parts]), parts[0]._framework)
+
+    def __len__(self) -> int:
+        return self._stored.rows
+
+    def __getitem__(self, rows: SupportsIndex | slice | Iterable[Any]) -> "Trajectory":
+        """A row, a slice, a list of rows in any order, or a mask. No row may be named twice."""
+        index: Any = rows.tolist() if hasattr(rows, "tolist") else rows
+        if isinstance(index, Iterable):
+            index = [own.tolist() if hasattr(own, "tolist") else own for own in index]
+        elif not isinstance(index, slice):
+            index = [operator.index(index)]
+        chosen = [(0, row) for row in np.arange(len(self))[index].tolist()]
+        return Trajectory(_alignment.gather([self._stored], chosen), self._framework)
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}={list(own.bits.shape)}" for name, own in self._stored.arrays.items())
+        return f"Trajectory(weight_version={self.weight_version!r}, {', '.join(shapes)})"
+
+    def numpy(self) -> "Trajectory":
+        """The same memory as NumPy arrays. bf16 is shown as f32, and still saved as bf16."""
+        return Trajectory(self._stored, "numpy")
+
+    def torch(self) -> "Trajectory":
+        """The same memory as PyTorch tensors."""
+        return Trajectory(self._stored, "torch")
+
+    def _side(self, side: str) -> dict[str, Any]:
+        names = (name for name in self._stored.arrays if name.startswith(f"{side}."))
+        return {name.partition(".")[2]: self._view(name) for name in names}
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        """They have a row for each prompt, which `prompt_index` picks for each sample."""
+        return self._side("conditions")
+
+    @property
+    def negative(self) -> dict[str, Any]:
+        return self._side("negative")
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """Keywords for `rollout` that make it again, once any supplied noise is added to them."""
+        names = filter(PROMPT_TENSOR.fullmatch, self._stored.arrays)
+        given = {name: self._view(name) for name in names if "." not in name}
+        sides = {side: own for side in ("conditions", "negative") if (own := self._side(side))}
+        return self._stored.request | given | sides
+
+    @property
+    def texts(self) -> list[str]:
+        """What a language model wrote, for each sample."""
+        if "completions" not in self.info:
+            raise InvalidRequest("only a language model's trajectory has texts")
+        return [completion["text"] for completion in self.info["completions"]]
+
+    def images(self, frame: int = 0) -> list[Any]:
+        """A Pillow image for each sample."""
+        if "pixels" not in self._stored.arrays:
+            raise InvalidRequest('the trajectory has no pixels: its outputs lacked "pixels"')
+        try:
+            from PIL import Image
+        except ImportError:
+            raise ImportError("images() needs Pillow; the arrays are in .pixels") from None
+        pixels = self._stored.arrays["pixels"].numpy()[:, frame]
+        if pixels.dtype != np.uint8:
+            pixels = np.rint(255 * pixels).astype(np.uint8)
+        return [Image.fromarray(picture) for picture in pixels]

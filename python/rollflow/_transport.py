@@ -1,0 +1,165 @@
+"""HTTP. An operation is a generator of calls, written once and run blocking or under asyncio."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import httpx
+
+from rollflow import errors
+from rollflow._message import to_json
+
+T = TypeVar("T")
+CONNECT_SECONDS = 30
+# A socket's timeout covers a whole send, and the HTTP layer copies what it is handed.
+CHUNK_BYTES = 4 << 20
+BY_STATUS: dict[int, type[errors.RollflowError]] = {
+    401: errors.NotAllowed,
+    403: errors.NotAllowed,
+    404: errors.NotFound,
+    408: errors.Timeout,
+    409: errors.WrongState,
+    413: errors.TooLarge,
+    429: errors.Busy,
+    503: errors.Unavailable,
+    507: errors.DiskFull,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    route: str
+    body: Sequence[memoryview] = ()
+    query: Mapping[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+
+    def chunks(self) -> Iterator[bytes]:
+        for piece in self.body:
+            for start in range(0, len(piece), CHUNK_BYTES):
+                yield bytes(piece[start : start + CHUNK_BYTES])
+
+    async def async_chunks(self) -> AsyncIterator[bytes]:
+        for chunk in self.chunks():
+            yield chunk
+
+
+Steps = Generator[Call, bytearray, T]
+
+
+def ask(method: str, route: str, fields: Any = None, timeout: float | None = None) -> Steps[Any]:
+    """JSON in and out."""
+    body = [] if fields is None else [memoryview(to_json(fields))]
+    reply = yield Call(method, route, body, timeout=timeout)
+    try:
+        return json.loads(reply or b"null")
+    except ValueError:
+        return reply.decode(errors="replace")
+
+
+class Transport:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.api_key, self.timeout = api_key, timeout
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise errors.InvalidRequest("api_key must be printable ASCII")
+        self.settings: dict[str, Any] = {
+            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+            "verify": httpx.create_ssl_context(),
+            # A proxy would see the key, and seldom reaches a cluster's own hosts.
+            "trust_env": False,
+            # With no idle connection, there is none for a forked process to share.
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        }
+        self.http = httpx.Client(**self.settings)
+
+    def run(self, steps: Steps[T]) -> T:
+        try:
+            call = next(steps)
+            while True:
+                try:
+                    reply = self.exchange(call)
+                except BaseException as error:
+                    call = steps.throw(error)
+                else:
+                    call = steps.send(reply)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+
+    async def run_async(self, steps: Steps[T]) -> T:
+        try:
+            call = next(steps)
+            while True:
+                try:
+                    reply = await self.exchange_async(call)
+                except BaseException as error:
+                    call = steps.throw(error)
+                else:
+                    call = steps.send(reply)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+
+    def exchange(self, call: Call) -> bytearray:
+        body = bytearray()
+        with (
+            self.translating(call),
+            self.http.stream(content=call.chunks(), **self.arguments(call)) as reply,
+        ):
+            for chunk in reply.iter_bytes():
+                body += chunk
+        return checked(reply.status_code, body)
+
+    async def exchange_async(self, call: Call) -> bytearray:
+        body = bytearray()
+        with self.translating(call):
+            # A client for each call, since one belongs to a single event loop.
+            async with (
+                httpx.AsyncClient(**self.settings) as http,
+                http.stream(content=call.async_chunks(), **self.arguments(call)) as reply,
+            ):
+                async for chunk in reply.aiter_bytes():
+                    body += chunk
+        return checked(reply.status_code, body)
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        if self.http.is_closed:
+            raise errors.Unavailable(f"the client of {self.url} is closed")
+        if not call.route.startswith("/"):
+            raise errors.InvalidRequest(f"a route starts with a slash, and {call.route!r} does not")
+        seconds = call.timeout or self.timeout
+        return {
+            "method": call.method,
+            "url": self.url + call.route,
+            "params": call.query or None,
+            "headers": {"Content-Length": str(sum(map(len, call.body)))},
+            "timeout": httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS)),
+        }
+
+    @contextlib.contextmanager
+    def translating(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
+            seconds = call.timeout or self.timeout
+            raise errors.Timeout(f"{self.url}{call.route} was silent for {seconds} s") from error
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
+            raise errors.InvalidRequest(f"{self.url}{call.route}: {error}") from error
+        except httpx.HTTPError as error:
+            why = str(error) or type(error).__name__
+            raise errors.Unavailable(f"no answer from {self.url}{call.route}: {why}") from error
+
+
+def checked(status: int, body: bytearray) -> bytearray:
+    if 200 <= status < 300:
+        return body
+    try:
+        cause = json.loads(body)["error"]
+        message, param = cause["message"], cause.get("param")
+    except (ValueError, KeyError, TypeError):
+        message, param = f"HTTP {status}: {body[:300].decode(errors='replace')}", None
+    usual = errors.InvalidRequest if 400 <= status < 500 else errors.ServerError
+    raise BY_STATUS.get(status, usual)(message, status, param)
