@@ -1,0 +1,145 @@
+"""The engine classes and their configurations."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from unirl.distributed.group.dispatch import Dispatch, distributed
+from unirl.rollout.engine.base import BaseEngineConfig
+from unirl.sde.runtime import FlowMatchSchedulePolicy
+
+from rollflow.errors import InvalidRequest
+from rollflow.unirl import _diffusion, _family, _language, _outputs
+from rollflow.unirl._base import ServedEngine
+
+
+@dataclass
+class DiffusionConfig(BaseEngineConfig):  # type: ignore[misc]
+    """`engine_kwargs` are keywords for `rollflow.Engine`."""
+
+    engine_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def make_engine(self, **deps: Any) -> "DiffusionEngine":
+        return DiffusionEngine(config=self, **deps)
+
+
+@dataclass
+class LanguageConfig(BaseEngineConfig):  # type: ignore[misc]
+    """`chat: false` continues plain text. The rest mean what they do for UniRL's SGLang engine."""
+
+    pretrained_model_ckpt_path: str
+    samples_pre_expanded: bool = False
+    chat: bool = True
+    system_instruction: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    engine_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def make_engine(self, **deps: Any) -> "LanguageEngine":
+        return LanguageEngine(config=self, **deps)
+
+
+class DiffusionEngine(ServedEngine):
+    """Takes its checkpoint and schedule from `model_config`, and its step rule from `strategy`."""
+
+    _component_name = "rollflow_diffusion"
+
+    def __init__(
+        self,
+        config: DiffusionConfig | None = None,
+        *,
+        device: Any = None,
+        strategy: Any = None,
+        rank: int | None = None,
+        model_config: Any = None,
+    ) -> None:
+        config = DiffusionConfig() if config is None else config
+        check_config(config, DiffusionConfig)
+        options = _family.server_options(model_config) | dict(config.engine_kwargs or {})
+        super().__init__(options, device)
+        try:
+            self._family = _family.Family.of(self.client.get("/model_info"), model_config)
+            self.strategy, self.schedule_policy = strategy, schedule_policy(model_config)
+        except BaseException:
+            self.shutdown()
+            raise
+
+    @distributed(dispatch_mode=Dispatch.DP_SCATTER)  # type: ignore[untyped-decorator]
+    def generate(self, sample: Any) -> Any:
+        self._buckets.check_finished()
+        # Each of these modules imports only under the UniRL that has its interface.
+        if is_sample(sample):
+            from rollflow.unirl import _sample
+
+            filled = _sample.diffuse(sample, self.schedule_policy, self._run)
+            return self._stamp_output_version(filled)
+        from rollflow.unirl import _rollout_req
+
+        return _rollout_req.diffuse(sample, self.schedule_policy, self._run)
+
+    def _run(self, job: _diffusion.Job) -> _outputs.Generated:
+        output = _diffusion.generate(self.client, self._family, self.strategy, job)
+        return _outputs.of_diffusion(output)
+
+
+class LanguageEngine(ServedEngine):
+    """A composed engine passes its diffusion model's `model_config`, which is of no use here."""
+
+    _component_name = "rollflow_language"
+
+    def __init__(
+        self,
+        config: LanguageConfig,
+        *,
+        device: Any = None,
+        strategy: Any = None,
+        rank: int | None = None,
+        model_config: Any = None,
+    ) -> None:
+        check_config(config, LanguageConfig)
+        if not (path := config.pretrained_model_ckpt_path):
+            raise InvalidRequest("the engine's config needs a pretrained_model_ckpt_path")
+        self._is_expanded = config.samples_pre_expanded
+        self._prompting = _language.Prompting(
+            config.chat, config.system_instruction, dict(config.chat_template_kwargs or {})
+        )
+        super().__init__({"model": path} | dict(config.engine_kwargs or {}), device)
+        if self.client.get("/model_info")["model_type"] == "diffusion":
+            self.shutdown()
+            raise InvalidRequest(f"{path} is a diffusion model, which needs DiffusionEngine")
+
+    @distributed(dispatch_mode=Dispatch.DP_SCATTER)  # type: ignore[untyped-decorator]
+    def generate(self, sample: Any) -> Any:
+        self._buckets.check_finished()
+        if is_sample(sample):
+            from rollflow.unirl import _sample
+
+            return self._stamp_output_version(_sample.write(sample, self._run))
+        from rollflow.unirl import _rollout_req
+
+        return _rollout_req.write(sample, self._is_expanded, self._run)
+
+    def _run(self, job: _language.Job) -> _outputs.Generated:
+        return _outputs.of_language(_language.generate(self.client, self._prompting, job))
+
+
+def is_sample(request: Any) -> bool:
+    return hasattr(request, "parts")
+
+
+def check_config(config: Any, wanted: type) -> None:
+    if not isinstance(config, wanted):
+        raise InvalidRequest(
+            f"`config._target_` must be rollflow.unirl.{wanted.__name__}, "
+            f"not {type(config).__name__}"
+        )
+
+
+def schedule_policy(model_config: Any) -> Any:
+    """UniRL's own, chosen as its SGLang engine chooses it."""
+    if hasattr(model_config, "build_schedule_policy"):
+        return model_config.build_schedule_policy()
+    return FlowMatchSchedulePolicy.from_pretrained(
+        model_config.pretrained_model_ckpt_path,
+        shift=float(model_config.shift),
+        require_dynamic=getattr(model_config, "use_dynamic_shifting", False),
+        dynamic_overrides=getattr(model_config, "dynamic_shift_overrides", None),
+    )

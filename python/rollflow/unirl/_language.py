@@ -1,0 +1,120 @@
+"""A language model's rollout in UniRL's terms, on plain values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from rollflow import Client, Trajectory
+from rollflow.errors import InvalidRequest
+from rollflow.unirl import _inputs, _seeds
+
+Conversation = list[dict[str, str]]
+PARAMS = (
+    *("samples_per_prompt", "temperature", "max_new_tokens"),
+    *("top_p", "top_k", "stop_token_id", "seed"),
+)
+# Log-probabilities always come back, and UniRL itself turns a base into a `sampling_seed`.
+CONTROLS = (
+    *("stop", "stop_token_ids", "skip_special_tokens", "system_instruction", "sampling_seed"),
+    *("return_logprob", "sampling_seed_base"),
+)
+
+
+@dataclass(frozen=True)
+class Prompting:
+    chat: bool
+    system_instruction: str | None
+    chat_template_kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`params` is UniRL's `ARSamplingParams`, and `control` the request's `ar` dictionary."""
+
+    params: Any
+    control: dict[str, Any]
+    conversations: list[Conversation]
+    sample_ids: list[str]
+
+
+@dataclass(frozen=True)
+class Output:
+    """The prompts are padded on the right."""
+
+    tokens: list[torch.Tensor]
+    log_probs: list[torch.Tensor]
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    texts: list[str]
+
+
+def generate(client: Client, prompting: Prompting, job: Job) -> Output:
+    return output(client.rollout(**request(prompting, job)).torch())
+
+
+def request(prompting: Prompting, job: Job) -> dict[str, Any]:
+    params, control, conversations = job.params, job.control, job.conversations
+    _inputs.refuse_others(_inputs.changed_fields(params), PARAMS, "sampling")
+    _inputs.refuse_others(control, CONTROLS, "ar")
+    _inputs.check_rows(len(job.sample_ids), prompts=conversations)
+    size = _inputs.group_size(
+        len(conversations), lambda one, other: conversations[one] == conversations[other]
+    )
+    system = control.get("system_instruction") or prompting.system_instruction
+    stop_ids = [] if params.stop_token_id is None else [params.stop_token_id]
+    seed = control.get("sampling_seed", getattr(params, "seed", None))
+    return {
+        **prompts(prompting, system, conversations[::size]),
+        "samples_per_prompt": size,
+        "seeds": None if seed is None else [_seeds.keyed_seed(seed, own) for own in job.sample_ids],
+        "max_new_tokens": params.max_new_tokens,
+        "temperature": params.temperature,
+        "top_p": params.top_p,
+        "top_k": params.top_k or -1,
+        "stop": control.get("stop"),
+        "stop_token_ids": [*stop_ids, *(control.get("stop_token_ids") or ())],
+        "skip_special_tokens": control.get("skip_special_tokens"),
+    }
+
+
+def prompts(
+    prompting: Prompting, system: str | None, conversations: list[Conversation]
+) -> dict[str, Any]:
+    if not prompting.chat:
+        if system or prompting.chat_template_kwargs or any(len(own) > 1 for own in conversations):
+            raise InvalidRequest(
+                "with `chat: false` there can be no system_instruction, chat_template_kwargs "
+                "or second turn"
+            )
+        return {"prompts": [turns[0]["content"] for turns in conversations]}
+
+    def instructed(turns: Conversation) -> Conversation:
+        if not system or any(turn["role"] == "system" for turn in turns):
+            return turns
+        return [{"role": "system", "content": system}, *turns]
+
+    return {
+        "messages": [instructed(turns) for turns in conversations],
+        "chat_template_kwargs": prompting.chat_template_kwargs,
+    }
+
+
+def output(trajectory: Trajectory) -> Output:
+    lengths = trajectory.lengths.tolist()
+
+    def unpadded(rows: torch.Tensor) -> list[torch.Tensor]:
+        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+    def per_sample(rows: list[torch.Tensor]) -> torch.Tensor:
+        return pad_sequence(rows, batch_first=True)[trajectory.prompt_index]
+
+    ids = [torch.tensor(own) for own in trajectory.info["request"]["input_ids"]]
+    return Output(
+        tokens=unpadded(trajectory.tokens),
+        log_probs=unpadded(trajectory.log_probs),
+        input_ids=per_sample(ids),
+        attention_mask=per_sample([torch.ones_like(own) for own in ids]),
+        texts=trajectory.texts,
+    )
