@@ -1,6 +1,7 @@
 """Runs rollflow and its peers in turn on this machine, and prints their ratios.
 
-python -m bench [--work FOLDER] [model] [families] [language] [start] [kernels] [server] [lifecycle]
+python -m bench [--work FOLDER] [model] [families] [language] [start] [kernels] [server]
+                                [lifecycle] [training]
 """
 
 import argparse
@@ -38,7 +39,8 @@ def run(*command: object) -> Run:
     print("running", " ".join(words), file=sys.stderr)
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
-        child = subprocess.Popen(words, cwd=ROOT, stdout=output, stderr=errors)
+        variables = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+        child = subprocess.Popen(words, cwd=ROOT, env=variables, stdout=output, stderr=errors)
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
         output.seek(0)
@@ -189,6 +191,19 @@ class Bench:
         print(f"The first sleep takes {got['first sleep']:.2f} s.")
         print(f"A rank-32 attention adapter adds {got['adapter'] - 1:.1%} to a step.\n")
 
+    def training(self) -> None:
+        got = run(sys.executable, "-m", "bench.training", self.rollflow, self.checkpoint()).json
+        seconds = got["seconds"]
+        times = (f"{own:.2f} s ({own / seconds['rollflow']:.2f}×)" for own in seconds.values())
+        table(["", *seconds], ["Rollout phase", *times])
+        rows = [["", "Trainer", "Mean drift", "Largest", *(f"Past {c:.0e}" for c in got["clips"])]]
+        for case, trainers in got["drifts"].items():
+            for name, (mean, most, *shares) in trainers.items():
+                rows.append(
+                    [case, name, f"{mean:.1e}", f"{most:.1e}", *(f"{s:.0%}" for s in shares)]
+                )
+        table(*rows)
+
 
 def main() -> None:
     parts = {
@@ -199,6 +214,7 @@ def main() -> None:
         "kernels": Bench.kernels,
         "server": Bench.server,
         "lifecycle": Bench.lifecycle,
+        "training": Bench.training,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")

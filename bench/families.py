@@ -77,7 +77,7 @@ def denoise(folder: Path, dtype: str) -> float:
     from safetensors.torch import load_file
 
     from bench.peer import DTYPES, quickest
-    from examples.replay_in_pytorch import FAMILIES
+    from rollflow.torch._denoisers import FAMILIES
 
     model, kind = load(folder, "transformer", dtype)
     given = load_file(folder / "request.safetensors")

@@ -18,6 +18,12 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 BINARY = Path(os.environ.get("ROLLFLOW", Path(__file__).parents[2] / "target/release/rollflow"))
 
+# For the package's engines, and for scripts that the tests start.
+os.environ["ROLLFLOW"] = str(BINARY)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[2] / "python"), os.environ.get("PYTHONPATH")])
+)
+
 
 @pytest.fixture
 def start():

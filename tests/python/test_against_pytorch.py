@@ -9,11 +9,19 @@ from conftest import BINARY
 from PIL import Image
 from safetensors.torch import load_file
 
-from examples.replay_in_pytorch import drift
+from examples.replay_in_pytorch import denoisers
+from rollflow import Trajectory
+from rollflow.torch import log_probs
 from tools.records import models, pipelines, twins
 
 ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "assets/demo"
+
+
+@torch.no_grad()
+def drift(path, checkpoint, dtype=torch.float32):
+    trajectory = Trajectory.load(path, "torch")
+    return (log_probs(trajectory, denoisers(checkpoint, dtype)) - trajectory.log_probs).abs()
 
 
 def roll_out(folder, flags):

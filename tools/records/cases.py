@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from examples.replay_in_pytorch import guided, log_prob, sd3, transition
+from rollflow.torch import step_log_prob, transition
+from rollflow.torch._denoisers import Denoiser
 from tools.records import pipelines, twins
 from tools.records.files import write_json
 from tools.records.models import SD3
@@ -102,11 +103,13 @@ def stochastic(pipe: Any, request: Request) -> dict[str, torch.Tensor]:
     latents, noise = [torch.randn(1, 16, 6, 4)], torch.randn(1, len(sigmas) - 1, 16, 6, 4)
     means, log_probs = [], []
     for step, sigma in enumerate(sigmas[:-1]):
-        v = guided(sd3, pipe.transformer, latents[-1], 1000 * sigma, sides, request["cfg_scale"])
+        v = Denoiser(pipe.transformer).guided(
+            latents[-1], 1000 * sigma, sides, request["cfg_scale"]
+        )
         mean, std = transition(sde["rule"], sde["noise_level"], sigmas, step, latents[-1], v)
         latents.append(mean + std * noise[:, step])
         means.append(mean)
-        log_probs.append(log_prob(latents[-1], mean, std, constants=sde["rule"] != "cps"))
+        log_probs.append(step_log_prob(latents[-1], mean, std, constants=sde["rule"] != "cps"))
     stacked = {"latents": latents, "means": means, "log_probs": log_probs}
     results = {name: torch.stack(steps, 1) for name, steps in stacked.items()}
     return results | {"initial_latents": latents[0], "step_noise": noise}

@@ -1,0 +1,165 @@
+"""A stand-in for Flow-GRPO's `pipeline_with_logprob`, for SD3. Only the import changes."""
+
+import hashlib
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollflow import _adapters, _models
+from rollflow._client import Client
+from rollflow._engine import Engine
+from rollflow.errors import InvalidRequest
+
+__all__ = ["attach", "pipeline_with_logprob"]
+
+# What the pipeline's own `encode_prompt` takes.
+ENCODED = (
+    *("prompt_embeds", "negative_prompt_embeds"),
+    *("pooled_prompt_embeds", "negative_pooled_prompt_embeds"),
+)
+TEXTS = ("prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
+# Flow-GRPO accepts these and does nothing with them.
+INERT = ("callback_on_step_end_tensor_inputs", "skip_layer_guidance_scale")
+
+
+@dataclass
+class Link:
+    engine: Client
+    # The fingerprint of the full weights that were last sent, and the version that they became.
+    synced: tuple[bytes, str] | None = None
+
+
+LINKS: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
+
+
+def attach(pipeline: Any, engine: Client | None = None, **options: Any) -> Client:
+    """Gives a pipeline an engine, or starts one with these options. The first call does it too."""
+    if type(pipeline).__name__ != "StableDiffusion3Pipeline":
+        raise InvalidRequest(f"this stands in for SD3, and not for {type(pipeline).__name__}")
+    if engine and options:
+        raise InvalidRequest("give an engine or options for a new one, not both")
+    if engine is None:
+        usual = {
+            "model": pipeline.name_or_path,
+            "device": str(next(pipeline.transformer.parameters()).device),
+            "components": ["transformer", "vae"],
+            "enable_lora": bool(_models.lora_layers(pipeline.transformer)),
+        }
+        if not (usual | options)["model"]:
+            raise InvalidRequest("the pipeline has no path: call attach(pipeline, model=...) first")
+        engine = Engine(**usual | options)
+    LINKS[pipeline] = Link(engine)
+    return engine
+
+
+def sync(link: Link, model: Any) -> list[dict[str, str]]:
+    """Goes by contents, as an EMA swap copies in place. Returns the adapters to run with."""
+    engine, layers = link.engine, _models.lora_layers(model)
+    if not layers:
+        now = fingerprint(model)
+        if link.synced != (now, engine.weight_version()):
+            link.synced = (now, engine.sync_weights(model))
+        return []
+    held = {own["name"]: own["checksum"] for own in engine.get("/v1/adapters")["adapters"]}
+    active = sorted({name for layer in layers for name in layer.active})
+    for name in active:
+        adapter = _adapters.from_model(model, name, is_text=False)
+        if held.get(name) != adapter.checksum(adapter.scales):
+            engine.sync_lora(model, name, adapter=name)
+    return [{"name": name} for name in active]
+
+
+def fingerprint(model: Any) -> bytes:
+    """Of the sums of each tensor's bits by row and by column, so that little leaves the GPU."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        bits = torch.atleast_2d(_models.whole(tensor)).contiguous().view(torch.int16).flatten(1)
+        digest.update(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().data)
+    return digest.digest()
+
+
+@torch.no_grad()
+def pipeline_with_logprob(
+    pipeline: Any,
+    prompt: str | list[str] | None = None,
+    *,
+    height: int | None = None,
+    width: int | None = None,
+    num_inference_steps: int = 28,
+    sigmas: list[float] | None = None,
+    guidance_scale: float = 7.0,
+    num_images_per_prompt: int = 1,
+    generator: Any = None,
+    latents: Tensor | None = None,
+    output_type: str = "pil",
+    clip_skip: int | None = None,
+    max_sequence_length: int = 256,
+    noise_level: float = 0.7,
+    **prompts: Any,
+) -> tuple[Any, list[Tensor], list[Tensor]]:
+    """Returns the images, the T+1 latents in f32, and the T log-probabilities.
+
+    It wakes the engine, syncs what has changed, rolls out and puts the engine to sleep. Noise is
+    drawn as Flow-GRPO draws it, and the pipeline's scheduler is left with these timesteps.
+    """
+    known = (*ENCODED, *TEXTS, *INERT)
+    if refused := [k for k, v in prompts.items() if k not in known and v is not None]:
+        raise InvalidRequest(f"{refused[0]} is not supported", param=refused[0])
+    if output_type not in ("pil", "np", "pt"):
+        raise InvalidRequest(f"output_type is pil, np or pt, not {output_type!r}")
+    if prompt is None and prompts.get("prompt_embeds") is None:
+        raise InvalidRequest("give a prompt or prompt_embeds")
+    if pipeline not in LINKS:
+        attach(pipeline)
+    link, device = LINKS[pipeline], next(pipeline.transformer.parameters()).device
+
+    embeds, negative_embeds, pooled, negative_pooled = pipeline.encode_prompt(
+        prompt,
+        **{name: prompts.get(name) for name in (*ENCODED, *TEXTS)},
+        do_classifier_free_guidance=guidance_scale > 1,
+        num_images_per_prompt=num_images_per_prompt,
+        max_sequence_length=max_sequence_length,
+        clip_skip=clip_skip,
+        device=device,
+    )
+    height, width = (
+        n or pipeline.default_sample_size * pipeline.vae_scale_factor for n in (height, width)
+    )
+    shape = len(embeds), pipeline.transformer.config.in_channels, height, width
+    start = pipeline.prepare_latents(*shape, embeds.dtype, device, generator, latents)
+    scheduler = pipeline.scheduler
+    scheduler.set_timesteps(None if sigmas else num_inference_steps, device=device, sigmas=sigmas)
+    noise = [torch.randn(start.shape, device=device) for _ in scheduler.timesteps]
+    stochastic: dict[str, Any] = {}
+    if noise_level:
+        stochastic = {"sde": {"noise_level": noise_level}, "step_noise": torch.stack(noise, 1)}
+    negative = {"embeds": negative_embeds, "pooled": negative_pooled}
+
+    link.engine.wake()
+    try:
+        made = link.engine.rollout(
+            conditions={"embeds": embeds, "pooled": pooled},
+            negative=negative if guidance_scale > 1 else None,
+            initial_latents=start,
+            height=height,
+            width=width,
+            cfg_scale=guidance_scale,
+            sigmas=scheduler.sigmas,
+            timesteps=scheduler.timesteps,
+            lora=sync(link, pipeline.transformer),
+            pixel_dtype="f32",
+            **stochastic,
+        ).torch()
+    finally:
+        link.engine.sleep()
+
+    pixels = made.pixels[:, 0]
+    images = made.images() if output_type == "pil" else pixels.numpy()
+    if output_type == "pt":
+        images = pixels.permute(0, 3, 1, 2).contiguous().to(device)
+    # Without noise there is no density, and Flow-GRPO's own are NaN too.
+    scores = made.log_probs if noise_level else torch.full((len(made), len(noise)), torch.nan)
+    return images, list(made.latents.to(device).unbind(1)), list(scores.to(device).unbind(1))

@@ -1,0 +1,191 @@
+"""Why a trainer's log-probabilities differ from the engine's."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollflow import _models
+from rollflow._results import Drift, Trajectory
+from rollflow.torch._scores import Scorer
+
+# Just above what the same formula, worked in another order, can give in f32.
+SIGMA_TOLERANCE, TIMESTEP_TOLERANCE, CONDITION_TOLERANCE = 2e-6, 2e-3, 1e-4
+# Under this drift, a step's residual is nearly all the noise that was drawn.
+TRUSTED_DRIFT, CLONED_COSINE = 0.05, 0.98
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`cause` is the first of schedule, timestep rounding, conditions, adapter scale and model
+    output that differs, or None. `clones` are pairs of siblings that drew the same noise."""
+
+    drift: Drift
+    steps: list[int]
+    cause: str | None
+    detail: str
+    clones: list[tuple[int, int]]
+
+    def __str__(self) -> str:
+        lines = [f"drift: mean {self.drift.mean:.1e}, max {self.drift.max:.1e}"]
+        pairs = zip(self.steps, self.drift.per_step, strict=True)
+        lines += [f"  step {step}: {gap:.1e}" for step, gap in pairs]
+        lines.append(f"{self.cause}: {self.detail}" if self.cause else "nothing differs")
+        if self.clones:
+            lines.append(f"cloned siblings: {len(self.clones)} pairs, such as {self.clones[0]}")
+        return "\n".join(lines)
+
+
+@torch.no_grad()
+def compare(
+    trajectory: Trajectory,
+    trainer_model: Any,
+    *,
+    scheduler: Any = None,
+    sigmas: Any = None,
+    timesteps: Any = None,
+    conditions: Mapping[str, Tensor] | None = None,
+    negative: Mapping[str, Tensor] | None = None,
+    tolerance: float = 1e-5,
+) -> Comparison:
+    """Scores a trajectory as the trainer would, and names the first thing that differs.
+
+    The keywords are what the trainer uses in place of the trajectory's own. A pipeline's scheduler
+    counts as given once its timesteps are set. Drift above `tolerance` that nothing else explains
+    is put down to the model's output.
+    """
+    scorer = Scorer(trajectory, trainer_model)
+    own = scorer.trajectory
+    implied = getattr(trainer_model, "scheduler", None)
+    if scheduler is None and sigmas is None and getattr(implied, "num_inference_steps", None):
+        scheduler = implied
+    if scheduler is not None:
+        sigmas = scheduler.sigmas if sigmas is None else sigmas
+        timesteps = scheduler.timesteps if timesteps is None else timesteps
+    schedule = adopt_schedule(scorer, sigmas, timesteps)
+    scorer.conditions = scorer.conditions | dict(conditions or {})
+    scorer.negative = scorer.negative | dict(negative or {})
+
+    gaps, rounding, clones = [], None, set()
+    for column, step in enumerate(scorer.steps):
+        with watching_timesteps(scorer) as seen:
+            scores, mean = scorer.step(step)
+        gaps.append((scores.cpu().double() - own.log_probs[:, column]).abs())
+        used, wanted = (
+            seen[0] if seen else scorer.timesteps[step].item(),
+            own.timesteps[step].item(),
+        )
+        if not rounding and abs(used - wanted) > TIMESTEP_TOLERANCE:
+            rounding = (
+                f"at step {step} the model sees {used:.7g}, and the engine's saw {wanted:.7g}"
+            )
+        if gaps[-1].mean() < TRUSTED_DRIFT and own.step_std[column] > 0:
+            clones |= same_noise(own, scorer.latents[step + 1].float() - mean.float().cpu())
+    last = own.latents[:, -1].flatten(1)
+    clones |= {(a, b) for a, b in siblings(own) if torch.equal(last[a], last[b])}
+
+    every = torch.stack(gaps, 1)
+    drift = Drift(every.mean().item(), every.max().item(), every.mean(0).tolist())
+    output = (
+        f"the drift is above {tolerance:g} with the same inputs. Is the engine's version, "
+        f"{own.weight_version!r}, the trainer's weights, and are both in the same precision?"
+    )
+    findings = {
+        "schedule": schedule,
+        "timestep rounding": rounding,
+        "conditions": differing_conditions(scorer),
+        "adapter scale": differing_scale(scorer),
+        "model output": None if drift.max <= tolerance else output,
+    }
+    cause = next((name for name, detail in findings.items() if detail), None)
+    return Comparison(drift, scorer.steps, cause, findings.get(cause or "") or "", sorted(clones))
+
+
+def adopt_schedule(scorer: Scorer, sigmas: Any, timesteps: Any) -> str | None:
+    """Takes the trainer's if it has the right length, and says how it differs."""
+    ours, count = scorer.sigmas, len(scorer.timesteps)
+    theirs = ours if sigmas is None else torch.as_tensor(sigmas).float().cpu()
+    if timesteps is None:
+        timesteps = scorer.timesteps if sigmas is None else 1000 * theirs[:-1]
+    timesteps = torch.as_tensor(timesteps).float().cpu()
+    if theirs.shape != ours.shape or timesteps.shape != (count,):
+        return (
+            f"the trainer has {theirs.numel()} sigmas and {timesteps.numel()} timesteps, "
+            f"and the trajectory {count + 1} and {count}"
+        )
+    # Beyond what a whole number or bf16 could do to them.
+    is_far = (timesteps - scorer.timesteps).abs() > 4
+    checks = (
+        ("sigma", theirs, ours, (theirs - ours).abs() > SIGMA_TOLERANCE),
+        ("timestep", timesteps, scorer.timesteps, is_far),
+    )
+    scorer.sigmas, scorer.timesteps = theirs, timesteps
+    for name, found, wanted, differs in checks:
+        if differs.any():
+            at = int(differs.nonzero()[0])
+            return f"{name} {at} is {found[at]:.7g} for the trainer, and was {wanted[at]:.7g}"
+    return None
+
+
+@contextlib.contextmanager
+def watching_timesteps(scorer: Scorer) -> Iterator[list[float]]:
+    """Records what reaches the sinusoids, after any cast by a wrapper or by the model itself."""
+    seen: list[float] = []
+
+    def record(module: Any, arguments: tuple[Tensor, ...]) -> None:
+        seen.append(arguments[0].max().item() * module.scale)
+
+    with contextlib.ExitStack() as hooks:
+        for expert in scorer.experts.values():
+            for module in expert.inner.modules():
+                if type(module).__name__ == "Timesteps":
+                    hooks.enter_context(module.register_forward_pre_hook(record))
+        yield seen
+
+
+def differing_conditions(scorer: Scorer) -> str | None:
+    for side in ("conditions", "negative"):
+        for name, stored in getattr(scorer.trajectory, side).items():
+            used = getattr(scorer, side)[name]
+            if used.shape[1:] != stored.shape[1:]:
+                return f"{side}.{name} is {list(used.shape)}, and was {list(stored.shape)}"
+            found, wanted = (scorer.by_sample(name, own).float().cpu() for own in (used, stored))
+            gaps = (found - wanted).abs().flatten(1).amax(1)
+            if not gaps.max() <= CONDITION_TOLERANCE * wanted.abs().max():
+                return f"{side}.{name} differs by {gaps.max():.1e} in row {int(gaps.argmax())}"
+    return None
+
+
+def differing_scale(scorer: Scorer) -> str | None:
+    layers = [
+        own for expert in scorer.experts.values() for own in _models.lora_layers(expert.model)
+    ]
+    found = sorted({float(own.layer.scaling[name]) for own in layers for name in own.active})
+    adapters = scorer.trajectory.info["adapters"]
+    if any("layer_scales" not in own for own in adapters):
+        return None
+    wanted = sorted({own["scale"] * scale for own in adapters for scale in own["layer_scales"]})
+
+    def are_among(some: list[float], others: list[float]) -> bool:
+        return all(any(math.isclose(a, b, rel_tol=1e-6) for b in others) for a in some)
+
+    # With an adapter on one side alone, the other may have it merged, or it may still be zero.
+    if not found or not wanted or (are_among(found, wanted) and are_among(wanted, found)):
+        return None
+    return f"the trainer multiplies B·A by {found}, and the engine did by {wanted}"
+
+
+def siblings(trajectory: Trajectory) -> Iterator[tuple[int, int]]:
+    group = trajectory.info["request"]["samples_per_prompt"]
+    return ((a, b) for b in range(len(trajectory)) for a in range(b - b % group, b))
+
+
+def same_noise(trajectory: Trajectory, residuals: Tensor) -> set[tuple[int, int]]:
+    group = trajectory.info["request"]["samples_per_prompt"]
+    units = torch.nn.functional.normalize(residuals.flatten(1)).unflatten(0, (-1, group))
+    found = (units @ units.mT > CLONED_COSINE).triu(1).nonzero().tolist()
+    return {(prompt * group + a, prompt * group + b) for prompt, a, b in found}

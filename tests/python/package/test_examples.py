@@ -1,0 +1,51 @@
+"""The examples, in short forms."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from examples import grpo
+from rollflow import Trajectory
+
+EXAMPLES = Path(grpo.__file__).parent
+
+
+def run(name, *words, folder):
+    command = [sys.executable, EXAMPLES / name, *map(str, words)]
+    return subprocess.check_output(command, cwd=folder, text=True, timeout=900)
+
+
+@pytest.mark.parametrize("shape", grpo.SHAPES)
+def test_the_reward_cannot_be_won_by_flooding_emptying_or_another_shape(shape):
+    def score(mask, colour="red"):
+        pixels = torch.where(mask[..., None], torch.tensor(grpo.COLOURS[colour]), 240)
+        return grpo.reward(pixels.to(torch.uint8), f"a red {shape} on white")
+
+    centred = {own: grpo.outline(own, 31.5, 31.5, grpo.AREA) for own in grpo.SHAPES}
+    asked = centred.pop(shape)
+    assert score(asked) > 0.85
+    assert score(asked & False) == score(asked, "blue") == 0 and score(asked | True) < 0.2
+    assert max(map(score, centred.values())) < 0.45
+
+
+def test_grpo_learns_from_the_engines_log_probs(tmp_path):
+    run("grpo.py", "--rounds", 20, folder=tmp_path)
+    log = json.loads((tmp_path / "grpo/log.json").read_text())
+    assert log["held_out"]["20"] > log["held_out"]["0"] + 0.03
+    assert max(log["first_drift"]) < grpo.CLIP / 10
+    assert Image.open(tmp_path / "grpo/grpo.png").width > 900
+
+
+def test_a_language_model_writes_a_diffusion_models_prompts(tmp_path, smol_folder):
+    run("rewrite_then_draw.py", "a box like the sky", "--writer", smol_folder, folder=tmp_path)
+    words, pictures = (
+        Trajectory.load(tmp_path / f"rewrites/{name}.safetensors")
+        for name in ("rewrites", "pictures")
+    )
+    assert pictures.request["prompts"] == words.texts and all(words.texts)
+    assert len(list(tmp_path.glob("rewrites/*.png"))) == len(pictures) == 8
