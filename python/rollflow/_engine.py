@@ -48,7 +48,7 @@ class Engine(Client):
         keywords = to_json(options)
         command = [find_binary(binary), "serve", f"--launched-by={os.getpid()}"]
         process = spawn(command + ([f"--config={os.fspath(config)}"] if config else []))
-        self.pid = process.pid
+        self._process, self.pid = process, process.pid
         self._stop = weakref.finalize(self, stop, process, os.getpid())
         try:
             url = wait_for_url(process, keywords, start_timeout)

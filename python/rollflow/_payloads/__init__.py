@@ -1,0 +1,253 @@
+"""SGLang's tensor payloads, which are pickles, read without unpickling them."""
+
+import base64
+import io
+import math
+import re
+from typing import Any
+
+import torch
+
+from rollflow._payloads import storages
+from rollflow._payloads.pickles import Call, Named, Parser, expect
+from rollflow._payloads.storages import count
+from rollflow.errors import InvalidRequest, TooLarge
+
+NamedTensors = list[tuple[str, torch.Tensor]]
+
+MAX_BYTES = 16 << 30
+MOST_DIMENSIONS = 16
+STORAGES = {
+    "FloatStorage": torch.float32,
+    "BFloat16Storage": torch.bfloat16,
+    "HalfStorage": torch.float16,
+    "DoubleStorage": torch.float64,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in STORAGES.values()}
+KNOWN = {
+    "collections": {"OrderedDict"},
+    "multiprocessing.resource_sharer": {"DupFd"},
+    "torch": {"Size", "Tensor", *STORAGES, *DTYPES},
+    "torch._utils": {"_rebuild_tensor_v2", "_rebuild_parameter"},
+    "torch.nn.parameter": {"Parameter"},
+    "torch.storage": {"TypedStorage", "UntypedStorage", "_load_from_bytes"},
+    "torch.multiprocessing.reductions": {
+        *("rebuild_tensor", "rebuild_cuda_tensor", "rebuild_typed_storage"),
+        *("rebuild_storage_fd", "rebuild_storage_filename", "rebuild_storage_empty"),
+    },
+}
+# SGLang's own, which move between its modules and which trainers copy into theirs.
+FROM_ANY_MODULE = {
+    "FlattenedTensorMetadata": "FlattenedTensorMetadata",
+    "LocalSerializedTensor": "LocalSerializedTensor",
+    "_rebuild_cuda_tensor_modified": "rebuild_cuda_tensor",
+}
+
+
+def read_named_tensors(
+    serialized: str | bytes, load_format: str | None = None, *, max_bytes: int = MAX_BYTES
+) -> NamedTensors:
+    """One rank's payload, as a pickle or its base64. The tensors are copies, on the CPU.
+
+    It holds pairs, a dictionary of tensors or a `flattened_bucket`; or one of these for each
+    module, whose name then comes before its tensors'.
+    """
+    if load_format not in (None, "direct", "flattened_bucket"):
+        raise InvalidRequest("load_format is direct or flattened_bucket", param="load_format")
+    expect(serialized, str | bytes, "a payload")
+    if isinstance(serialized, str):
+        try:
+            serialized = base64.b64decode(serialized, validate=True)
+        except ValueError:
+            raise InvalidRequest("the payload is not base64") from None
+    reader = Reader(max_bytes)
+    root = reader.parser.parse(io.BytesIO(serialized))
+    modules = {"": root}
+    if isinstance(root, dict) and root and not any(isinstance(x, Call) for x in root.values()):
+        modules = {f"{module}.": own for module, own in root.items()}
+    read = reader.bucket if load_format == "flattened_bucket" else reader.pairs
+    named = [
+        (name if name.startswith(prefix) else prefix + name, tensor)
+        for prefix, own in modules.items()
+        for name, tensor in read(own)
+    ]
+    if len({name for name, _ in named}) != len(named):
+        raise InvalidRequest("the payload has two tensors with one name")
+    return named
+
+
+def admit(module: str, name: str) -> str:
+    if name in KNOWN.get(module, ()) or name in FROM_ANY_MODULE:
+        return FROM_ANY_MODULE.get(name, name)
+    shown = re.sub(r"[^\w.]", "?", f"{module:.100}.{name:.100}")
+    raise InvalidRequest(f"the payload names {shown}, which is not a known tensor constructor")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if dtype := DTYPES.get(name.removeprefix("torch.")):
+        return dtype
+    raise InvalidRequest(f"a dtype is one of {', '.join(DTYPES)}, not {name:.40}")
+
+
+def numbers(value: Any, what: str) -> tuple[int, ...]:
+    if len(expect(value, list | tuple, what)) > MOST_DIMENSIONS:
+        raise InvalidRequest(f"{what} cannot have more than {MOST_DIMENSIONS} dimensions")
+    return tuple(count(own, f"each number in {what}") for own in value)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    shape = numbers(arguments(value, "Size", 1)[0] if isinstance(value, Call) else value, "a shape")
+    # Even with no elements, PyTorch multiplies the other sides.
+    count(math.prod(filter(None, shape)), "a shape's size")
+    return shape
+
+
+def dtype_of(value: Any) -> torch.dtype:
+    return dtype_named(expect(value, Named, "a dtype").name)
+
+
+def arguments(node: Any, name: str, length: int) -> tuple[Any, ...]:
+    """The first `length` of them."""
+    if not isinstance(node, Call) or node.name != name or len(node.arguments) < length:
+        raise InvalidRequest(f"the payload should have {name} with {length} arguments here")
+    return node.arguments[:length]
+
+
+def attributes(node: Any, name: str, *keys: str) -> list[Any]:
+    arguments(node, name, 0)
+    if not isinstance(node.state, dict) or not all(key in node.state for key in keys):
+        raise InvalidRequest(f"{name} needs {', '.join(keys)}")
+    return [node.state[key] for key in keys]
+
+
+def several(value: Any, length: int, what: str) -> Any:
+    if len(expect(value, list | tuple, what)) != length:
+        raise InvalidRequest(f"{what} must have {length} parts")
+    return value
+
+
+class Reader:
+    """Makes tensors from the parsed calls. None of it recurses, so a cycle is only an error."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.parser, self.max_bytes = Parser(admit), max_bytes
+        # Apart, as tensors may be many views of one storage.
+        self.spent = {"storages": 0, "tensors": 0, "pickles": 0}
+        # Tensors share storages, and a descriptor is handed over only once.
+        self.opened: dict[Call, tuple[torch.Tensor, torch.dtype]] = {}
+
+    def spend(self, account: str, size: int) -> int:
+        self.spent[account] += size
+        if self.spent[account] > self.max_bytes:
+            raise TooLarge(f"the payload's {account} are larger than {self.max_bytes} bytes")
+        return size
+
+    def pairs(self, node: Any) -> NamedTensors:
+        if isinstance(node, dict) and "flattened_tensor" in node:
+            raise InvalidRequest("this payload needs a load_format of flattened_bucket")
+        items = node.items() if isinstance(node, dict) else expect(node, list | tuple, "a payload")
+        pairs = (several(item, 2, "a named tensor") for item in items)
+        return [(expect(name, str, "a name"), self.tensor(own)) for name, own in pairs]
+
+    def bucket(self, node: Any) -> NamedTensors:
+        if not isinstance(node, dict) or not node.keys() >= {"flattened_tensor", "metadata"}:
+            raise InvalidRequest("a flattened_bucket needs flattened_tensor and metadata")
+        flat = self.tensor(node["flattened_tensor"])
+        if flat.ndim != 1:
+            raise InvalidRequest("flattened_tensor must have one dimension")
+        # Before buckets could mix types, they had their tensors' own and counted in elements.
+        unit, named, at = flat.itemsize, [], 0
+        flat = flat.contiguous().view(torch.uint8) if len(flat) else storages.blank(0)
+        for entry in expect(node["metadata"], list | tuple, "metadata"):
+            keys = ("name", "shape", "dtype", "start_idx", "end_idx")
+            name, shape, dtype, start, end = attributes(entry, "FlattenedTensorMetadata", *keys)
+            name, shape, dtype = expect(name, str, "a name"), shape_of(shape), dtype_of(dtype)
+            start, end = unit * count(start, "start_idx"), unit * count(end, "end_idx")
+            if not at <= start <= end <= len(flat):
+                raise InvalidRequest(f"{name:.200} lies outside the bucket, or over another tensor")
+            if end - start != math.prod(shape) * dtype.itemsize:
+                raise InvalidRequest(f"{name:.200} has {end - start} bytes, unlike its shape")
+            part, at = flat[start:end], end
+            is_aligned = part.storage_offset() % dtype.itemsize == 0
+            named.append((name, (part if is_aligned else part.clone()).view(dtype).view(shape)))
+        return named
+
+    def tensor(self, node: Any) -> torch.Tensor:
+        if expect(node, Call, "a tensor").name == "LocalSerializedTensor":
+            (ranks,) = attributes(node, node.name, "values")
+            node = self.parser.parse(self.nested(several(ranks, 1, "a list for one rank")[0]))
+        if expect(node, Call, "a tensor").name == "_rebuild_parameter":
+            (node,) = arguments(node, node.name, 1)
+        match expect(node, Call, "a tensor").name:
+            case "rebuild_cuda_tensor":
+                _, shape, strides, offset, _, dtype, *shared = arguments(node, node.name, 15)
+                device, handle, size, start, _, *sharing = shared
+                dtype = dtype_of(dtype)
+                flat = storages.from_gpu(device, handle, count(size, "a size"), start, *sharing)
+            case "rebuild_tensor":
+                _, storage, layout = arguments(node, node.name, 3)
+                offset, shape, strides, _ = several(layout, 4, "a layout")
+                storage, dtype = arguments(storage, "rebuild_typed_storage", 2)
+                dtype, (flat, _) = dtype_of(dtype), self.storage(storage)
+            case _:
+                storage, offset, shape, strides = arguments(node, "_rebuild_tensor_v2", 4)
+                if any(node.arguments[6:]):
+                    raise InvalidRequest("a negated or conjugate view must be resolved first")
+                flat, dtype = self.storage(storage)
+        return self.view(flat, dtype, count(offset, "an offset"), shape_of(shape), strides)
+
+    def view(
+        self,
+        flat: torch.Tensor,
+        dtype: torch.dtype,
+        offset: int,
+        shape: tuple[int, ...],
+        steps: Any,
+    ) -> torch.Tensor:
+        strides = several(numbers(steps, "the strides"), len(shape), "the strides")
+        if not self.spend("tensors", math.prod(shape) * dtype.itemsize):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        last = offset + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
+        if (last + 1) * dtype.itemsize > len(flat):
+            raise InvalidRequest(f"a tensor of shape {shape} reaches past the end of its storage")
+        part = flat[offset * dtype.itemsize : (last + 1) * dtype.itemsize]
+        if part.is_cuda:
+            self.spend("storages", len(part))
+        return part.cpu().view(dtype).as_strided(shape, strides)
+
+    def storage(self, node: Any) -> tuple[torch.Tensor, torch.dtype]:
+        if expect(node, Call, "a storage") not in self.opened:
+            is_inline = node.name == "_load_from_bytes"
+            self.opened[node] = self.inline(node) if is_inline else (self.shared(node), torch.uint8)
+        return self.opened[node]
+
+    def shared(self, node: Call) -> torch.Tensor:
+        if node.name == "rebuild_storage_empty":
+            return storages.blank(0)
+        if node.name == "rebuild_storage_filename":
+            _, manager, name, size = arguments(node, node.name, 4)
+            return storages.from_file(manager, name, self.spend("storages", count(size, "a size")))
+        _, descriptor, size = arguments(node, "rebuild_storage_fd", 3)
+        address, key = several(attributes(descriptor, "DupFd", "_id")[0], 2, "a descriptor")
+        return storages.from_descriptor(address, key, self.spend("storages", count(size, "a size")))
+
+    def inline(self, node: Call) -> tuple[torch.Tensor, torch.dtype]:
+        """`torch.save`'s old format: five pickles, a count of elements, and their bytes."""
+        (data,) = arguments(node, node.name, 1)
+        stream = self.nested(data)
+        _, _, _, saved, _ = (self.parser.parse(stream) for _ in range(5))
+        _, kind, _, _, length = arguments(saved, "persistent", 5)
+        if not (dtype := STORAGES.get(expect(kind, Named, "a storage's type").name)):
+            raise InvalidRequest(f"{kind.name} is not a type of storage")
+        body = memoryview(data)[stream.tell() + 8 :]
+        if self.spend("storages", len(body)) != count(length, "a size") * dtype.itemsize:
+            raise InvalidRequest("an inline storage is not as long as it says")
+        return storages.inline(body), dtype
+
+    def nested(self, data: Any) -> io.BytesIO:
+        self.spend("pickles", len(expect(data, bytes, "a nested pickle")))
+        return io.BytesIO(data)

@@ -1,0 +1,287 @@
+"""Receiving a trainer's weights as `torch.distributed` broadcasts."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed import distributed_c10d as c10d
+
+from rollflow._client import Client
+from rollflow._payloads import NamedTensors, dtype_named, shape_of
+from rollflow._weights import WeightUpdate
+from rollflow.errors import InvalidRequest, Timeout, TooLarge, WrongState
+
+__all__ = ["Receiver"]
+
+T = TypeVar("T")
+DEFAULT_GROUP = "weight_update_group"
+MOST_GROUPS = 256
+# For leaving a group and asking after its trainer, which take no time unless something is stuck.
+BRIEF_SECONDS = 10
+# PyTorch's own deadline comes this much later than ours, as NCCL's ends the process.
+GRACE = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class _Group:
+    members: Any
+    store: TCPStore
+    device: torch.device
+
+
+class Receiver:
+    """One rank in groups whose rank 0 is a trainer. Each wait ends after `timeout` seconds.
+
+    NCCL receives on `device`, by default the current GPU. After a failed receive the group is
+    left, since its broadcasts would be out of step, and must be joined again.
+    """
+
+    def __init__(
+        self, client: Client, timeout: float = 300, *, device: str | torch.device | None = None
+    ) -> None:
+        if not 0 < timeout < threading.TIMEOUT_MAX:
+            raise InvalidRequest(f"timeout is a number of seconds above 0, not {timeout}")
+        self._client, self._timeout, self._device = client, timeout, device
+        self._groups: dict[str, _Group] = {}
+        self._in_use: set[str] = set()
+        self._lock = threading.Lock()
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> None:
+        """Joins as rank `rank_offset`, in place of any earlier group with that name."""
+        if not isinstance(master_address, str) or not master_address:
+            raise InvalidRequest("master_address must be a host's name or address")
+        _check_range("master_port", master_port, 1, 65535)
+        _check_range("world_size", world_size, 2, 1 << 20)
+        _check_range("rank_offset", rank_offset, 1, world_size - 1)
+        device, seconds = self._device_for(backend), timedelta(seconds=self._timeout)
+
+        def join() -> _Group:
+            # It counts itself in, which the trainer's store waits for.
+            host = master_address.strip("[]")
+            store = TCPStore(host, master_port, world_size, False, seconds)
+            own = PrefixStore(group_name, store)
+            with _current(device):
+                members = _make_group(own, rank_offset, world_size, group_name, backend, seconds)
+            return _Group(members, store, device)
+
+        with self._using(group_name):
+            self._leave(group_name)
+            if len(self._groups) >= MOST_GROUPS:
+                raise TooLarge(f"there are {MOST_GROUPS} groups already; destroy one first")
+            what = f"joining {group_name} at {master_address}:{master_port}"
+            self._groups[group_name] = _within(self._timeout, what, join, undo=_destroy)
+
+    def receive(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[str | torch.dtype],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = DEFAULT_GROUP,
+        load_format: str | None = None,
+    ) -> NamedTensors:
+        """Takes a broadcast for each tensor, or with `flattened_bucket` one for all their bytes."""
+        with self._using(group_name):
+            if not (group := self._groups.get(group_name)):
+                raise InvalidRequest(
+                    f"there is no group {group_name!r}; call init_weights_update_group first"
+                )
+            try:
+                layouts = _layouts(names, dtypes, shapes, load_format)
+                sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in layouts]
+                if sum(sizes) > (most := self._client._server_info["max_body_bytes"]):
+                    raise TooLarge(f"the bucket is larger than max_body_bytes, {most} bytes")
+                is_flat = load_format == "flattened_bucket" and bool(sizes)
+                tensors = _within(
+                    self._timeout,
+                    f"the broadcast in {group_name}",
+                    lambda: _take(group, layouts, sizes, is_flat, self._timeout),
+                )
+            except BaseException:
+                self._leave(group_name, is_broken=True)
+                raise
+        return list(zip(names, tensors, strict=True))
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[str | torch.dtype],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = DEFAULT_GROUP,
+        load_format: str | None = None,
+        *,
+        version: str | int | None = None,
+        update: WeightUpdate | None = None,
+    ) -> str | None:
+        """Receives a bucket and commits it, returning the weight version.
+
+        With an `update` it is staged there instead, and a failure drops the whole update.
+        """
+        try:
+            tensors = self.receive(names, dtypes, shapes, group_name, load_format)
+            if update is None:
+                return self._client.sync_weights(tensors, version=version)
+            if version is not None:
+                raise InvalidRequest("a staged bucket has no version; give it to the commit")
+            update.add(tensors)
+        except BaseException:
+            if update:
+                update.abort()
+            raise
+        return None
+
+    def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
+        """Leaves the group, if it is in it."""
+        with self._using(group_name):
+            self._leave(group_name)
+
+    def has_trainer(self, group_name: str = DEFAULT_GROUP) -> bool:
+        """False once the group is left or its trainer has ended. A silent one still counts."""
+        if not (group := self._groups.get(group_name)):
+            return False
+        try:
+            _within(BRIEF_SECONDS, "asking the trainer", group.store.num_keys)
+        except (WrongState, Timeout) as error:
+            return isinstance(error, Timeout)
+        return True
+
+    def _device_for(self, backend: str) -> torch.device:
+        if backend not in ("nccl", "gloo"):
+            raise InvalidRequest(f"backend is nccl or gloo, not {backend!r}", param="backend")
+        if backend == "gloo":
+            return torch.device("cpu")
+        if not (dist.is_nccl_available() and torch.cuda.is_available()):
+            raise InvalidRequest("nccl needs a GPU, and PyTorch finds none", param="backend")
+        index = torch.device(self._device).index if self._device else None
+        return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+    @contextlib.contextmanager
+    def _using(self, name: str) -> Iterator[None]:
+        """By group: engines that took two trainers' groups in different orders would deadlock."""
+        if not isinstance(name, str) or not name:
+            raise InvalidRequest("group_name must be text, and not empty", param="group_name")
+        with self._lock:
+            if name in self._in_use:
+                raise WrongState(f"another call is using the group {name!r}")
+            self._in_use.add(name)
+        try:
+            yield
+        finally:
+            self._in_use.remove(name)
+
+    def _leave(self, name: str, is_broken: bool = False) -> None:
+        def leave() -> None:
+            # Taken here, so that this thread is the one to wait if freeing the group blocks.
+            if group := self._groups.pop(name, None):
+                _destroy(group, is_broken)
+
+        with contextlib.suppress(WrongState, Timeout):
+            _within(BRIEF_SECONDS, f"leaving {name}", leave)
+
+
+def _within(
+    seconds: float, what: str, work: Callable[[], T], undo: Callable[[T], None] | None = None
+) -> T:
+    """On a thread, since PyTorch's deadlines miss some waits. A late result goes to `undo`."""
+    outcome: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            # Only its words, as its frames would keep the group's connections open.
+            cause = str(error).partition("\n")[0]
+            outcome.set_exception(WrongState(f"{what} failed: {cause}"))
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return outcome.result(seconds)
+    except BaseException as error:
+        if undo:
+            outcome.add_done_callback(lambda late: late.exception() or undo(late.result()))
+        if isinstance(error, futures.TimeoutError):
+            raise Timeout(f"{what} did not finish in {seconds:g} s") from None
+        raise
+
+
+def _make_group(
+    store: PrefixStore, rank: int, size: int, name: Any, backend: str, timeout: timedelta
+) -> Any:
+    """PyTorch has no public way to a second world. Trainers call this too, so the keys agree."""
+    default = dist.group.WORLD
+    # With a bound device, PyTorch would split the new group off the default one.
+    if default and (bound := default.bound_device_id):
+        default.bound_device_id = None
+    try:
+        members, _ = c10d._new_process_group_helper(
+            size, rank, [], dist.Backend(backend), store, name, timeout=timeout + GRACE
+        )
+    finally:
+        if default and bound:
+            default.bound_device_id = bound
+    assert isinstance(members, dist.ProcessGroup)
+    c10d._world.pg_group_ranks[members] = {own: own for own in range(size)}
+    return members
+
+
+def _destroy(group: _Group, is_broken: bool = True) -> None:
+    if is_broken and group.device.type == "cuda":
+        # Or else it would wait for broadcasts that will never come.
+        group.members._get_backend(group.device).abort()
+    dist.destroy_process_group(group.members)
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _check_range(name: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise InvalidRequest(f"{name} must be a whole number from {least} to {most}", param=name)
+
+
+Layout = tuple[torch.dtype, tuple[int, ...]]
+
+
+def _layouts(names: Any, dtypes: Any, shapes: Any, load_format: str | None) -> list[Layout]:
+    if load_format not in (None, "direct", "flattened_bucket"):
+        raise InvalidRequest("load_format is direct or flattened_bucket", param="load_format")
+    lists = (names, dtypes, shapes)
+    if not all(isinstance(own, list | tuple) and len(own) == len(names) for own in lists):
+        raise InvalidRequest("names, dtypes and shapes must be lists of one length")
+    if not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
+        raise InvalidRequest("names must be text, and all different", param="names")
+    return [(dtype_named(str(a)), shape_of(b)) for a, b in zip(dtypes, shapes, strict=True)]
+
+
+def _take(
+    group: _Group, layouts: list[Layout], sizes: list[int], is_flat: bool, seconds: float
+) -> list[torch.Tensor]:
+    def blank(size: int) -> torch.Tensor:
+        # These bytes are NaN, so the engine refuses a broadcast that is shorter than was said.
+        return torch.full((size,), 0xFF, dtype=torch.uint8, device=group.device)
+
+    def typed(parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [own.view(a).view(b) for own, (a, b) in zip(parts, layouts, strict=True)]
+
+    with _current(group.device):
+        buffers = [blank(sum(sizes))] if is_flat else typed([*map(blank, sizes)])
+        for buffer in buffers:
+            group.members.broadcast(buffer, 0).wait(timedelta(seconds=seconds) + GRACE)
+        # A bucket has no padding, and the copies are aligned.
+        return typed([own.clone() for own in buffers[0].split(sizes)]) if is_flat else buffers

@@ -1,0 +1,1 @@
+"""`python -m rollflow.sglang_server`: a front for clients that send weights as SGLang expects."""

@@ -1,0 +1,87 @@
+"""Reading SGLang's requests, and writing its replies."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from aiohttp import web
+
+from rollflow import errors
+from rollflow._payloads import NamedTensors
+from rollflow._transport import BY_STATUS
+from rollflow.distributed import DEFAULT_GROUP
+from rollflow.errors import InvalidRequest, RollflowError
+from rollflow.sglang_server._staging import Commit
+
+Fields = dict[str, Any]
+COMMON = {"weight_version", "abort_all_requests"}
+# A commit always clears what it outdates, and the others tune SGLang's own loader.
+NO_EFFECT = {"flush_cache", "torch_empty_cache", "is_async", "pinned", "rid"}
+STATUSES = {kind: status for status, kind in BY_STATUS.items()} | {errors.InvalidRequest: 400}
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    408: "invalid_request_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "unavailable_error",
+}
+
+
+def parse(body: bytearray) -> Fields:
+    """A null field counts as left out."""
+    try:
+        fields = json.loads(body or b"{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the body is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def check_names(fields: Fields, required: Collection[str], optional: set[str]) -> None:
+    for name in required:
+        if name not in fields:
+            raise InvalidRequest(f"{name} is missing", param=name)
+    for name in fields.keys() - optional - NO_EFFECT - set(required):
+        raise InvalidRequest(f"{name:.100} is not a field of this route", param=name[:100])
+
+
+def typed(fields: Fields, name: str, *kinds: type) -> Any:
+    if name in fields and type(fields[name]) not in kinds:
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise InvalidRequest(f"{name} must be of type {wanted}", param=name)
+    return fields.get(name)
+
+
+def group_of(fields: Fields) -> str:
+    return typed(fields, "group_name", str) or DEFAULT_GROUP
+
+
+def commit_of(fields: Fields) -> Commit:
+    return Commit(
+        typed(fields, "weight_version", str, int), bool(typed(fields, "abort_all_requests", bool))
+    )
+
+
+def in_module(tensors: NamedTensors, fields: Fields) -> NamedTensors:
+    """With one of `target_modules`, a name may leave its component out."""
+    match typed(fields, "target_modules", list):
+        case [str(module)]:
+            prefix = f"{module}."
+            return [(prefix + name.removeprefix(prefix), own) for name, own in tensors]
+    return tensors
+
+
+def done(message: str, **more: Any) -> Fields:
+    return {"success": True, "message": message, **more}
+
+
+def refusal(error: RollflowError) -> web.Response:
+    status = error.status or STATUSES.get(type(error), 500)
+    status, message = 400 if status == 404 else status, str(error)
+    cause = {"message": message, "type": ERROR_TYPES.get(status, "server_error")}
+    body = {"success": False, "message": message, "error_message": message}
+    return web.json_response(body | {"error": cause | {"param": error.param}}, status=status)

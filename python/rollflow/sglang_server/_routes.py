@@ -1,0 +1,177 @@
+"""The routes that the front answers itself, in SGLang's shapes."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiohttp import web
+
+from rollflow import Client, errors
+from rollflow._message import Array
+from rollflow._payloads import NamedTensors, read_named_tensors
+from rollflow.distributed import MOST_GROUPS, Receiver
+from rollflow.errors import InvalidRequest, RollflowError
+from rollflow.sglang_server._fields import (
+    COMMON,
+    Fields,
+    check_names,
+    commit_of,
+    done,
+    group_of,
+    in_module,
+    parse,
+    refusal,
+    typed,
+)
+from rollflow.sglang_server._relay import Relay
+from rollflow.sglang_server._staging import Staging
+
+JSON_BYTES = 16 << 20
+# A trainer's pipeline stages all join at once, and each waits for the others' engines.
+MOST_CALLS = MOST_GROUPS
+TENSORS, ADAPTER = "/update_weights_from_tensor", "/load_lora_adapter_from_tensors"
+BROADCAST = "/update_weights_from_distributed"
+
+
+class Routes:
+    def __init__(self, engine: Client, relay: Relay) -> None:
+        self.engine, self.relay, self.limits = engine, relay, engine._server_info
+        self.receiver = Receiver(engine, self.limits["weight_update_timeout"])
+        self.staging = Staging(engine, self.receiver)
+        self.threads, self.calls, self.held_bytes = ThreadPoolExecutor(MOST_CALLS), 0, 0
+        self.table: dict[str, Callable[[Fields], Any]] = {
+            "/init_weights_update_group": self.join_group,
+            "/destroy_weights_update_group": self.leave_group,
+            BROADCAST: self.take_broadcast,
+            TENSORS: self.take_payload,
+            ADAPTER: self.take_adapter,
+            "/pause_generation": self.staging.pause,
+            "/continue_generation": lambda _: self.staging.resume(),
+            "/begin_weight_update": self.begin,
+            "/end_weight_update": self.end,
+            "/abort_weight_update": self.abort,
+        }
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        route = self.table.get(request.path) if request.method == "POST" else None
+        # Tensor messages are the engine's own.
+        if request.path == TENSORS and request.content_type != "application/json":
+            route = None
+        if request.headers.get("expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            return await (self.answer(route, request) if route else self.relay.forward(request))
+        except RollflowError as error:
+            return refusal(error)
+
+    async def answer(
+        self, route: Callable[[Fields], Any], request: web.BaseRequest
+    ) -> web.StreamResponse:
+        await self.relay.admit(request)
+        if self.calls >= MOST_CALLS:
+            raise errors.Busy(f"{MOST_CALLS} control calls are under way already")
+        body, self.calls = bytearray(), self.calls + 1
+        try:
+            await self.read(request, body)
+            fields = parse(body)
+            if request.path == TENSORS and "serialized_named_tensors" not in fields:
+                return await self.relay.forward(request, bytes(body))
+            return web.json_response(await self.on_a_thread(route, fields))
+        except (RollflowError, asyncio.CancelledError) as error:
+            if request.path in (TENSORS, BROADCAST):
+                await self.on_a_thread(self.staging.fail, str(error) or "its sender hung up")
+            raise
+        finally:
+            self.calls, self.held_bytes = self.calls - 1, self.held_bytes - len(body)
+
+    async def on_a_thread(self, work: Callable[[Any], Any], argument: Any) -> Any:
+        """It goes ahead if the caller hangs up."""
+        return await asyncio.shield(asyncio.wrap_future(self.threads.submit(work, argument)))
+
+    async def read(self, request: web.BaseRequest, body: bytearray) -> None:
+        room, seconds = self.limits["max_body_bytes"], self.limits["client_timeout"]
+        most = room if request.path in (TENSORS, ADAPTER) else min(room, JSON_BYTES)
+        try:
+            while chunk := await asyncio.wait_for(request.content.readany(), seconds):
+                body += chunk
+                self.held_bytes += len(chunk)
+                if len(body) > most:
+                    raise errors.TooLarge(f"the body is larger than {most} bytes")
+                if self.held_bytes > room:
+                    raise errors.Busy("other bodies have taken up max_body_bytes")
+        except asyncio.TimeoutError:
+            raise errors.Timeout(f"the body stopped arriving for {seconds:g} s") from None
+        except web.RequestPayloadError as error:
+            raise InvalidRequest(f"the body cannot be read: {error}") from None
+
+    def join_group(self, fields: Fields) -> Fields:
+        address = ("master_address", "master_port", "rank_offset", "world_size")
+        check_names(fields, address, {"group_name", "backend"})
+        self.staging.leave(group := group_of(fields))
+        host, port, rank, size = (fields[name] for name in address)
+        backend = fields.get("backend", "nccl")
+        self.receiver.init_weights_update_group(host, port, rank, size, group, backend)
+        return done(f"joined {group}")
+
+    def leave_group(self, fields: Fields) -> Fields:
+        check_names(fields, (), {"group_name"})
+        self.staging.leave(group := group_of(fields))
+        self.receiver.destroy_weights_update_group(group)
+        return done(f"left {group}")
+
+    def take_broadcast(self, fields: Fields) -> Fields:
+        layout, group = ("names", "dtypes", "shapes"), group_of(fields)
+        names, dtypes, shapes = (fields.get(name, ()) for name in layout)
+        # First, so that a refusal does not leave the trainer waiting in its broadcast.
+        tensors = self.receiver.receive(names, dtypes, shapes, group, fields.get("load_format"))
+        check_names(fields, layout, {"group_name", "load_format", "target_modules"} | COMMON)
+        return self.stage(tensors, fields, group)
+
+    def take_payload(self, fields: Fields) -> Fields:
+        key = "serialized_named_tensors"
+        check_names(fields, (key,), {"load_format", "target_modules"} | COMMON)
+        return self.stage(self.tensors_in(fields[key], fields), fields)
+
+    def stage(self, tensors: NamedTensors, fields: Fields, group: str | None = None) -> Fields:
+        version = self.staging.add(in_module(tensors, fields), commit_of(fields), group)
+        if version is None:
+            return done("staged until the pause or the update ends")
+        return done("committed", weight_version=version)
+
+    def take_adapter(self, fields: Fields) -> Fields:
+        key = "serialized_tensors" if "serialized_tensors" in fields else "serialized_named_tensors"
+        check_names(
+            fields, ("lora_name", "config_dict", key), {"load_format", "expected_checksums"}
+        )
+        name, config = typed(fields, "lora_name", str), typed(fields, "config_dict", dict)
+        tensors = self.tensors_in(fields[key], fields)
+        if (expected := typed(fields, "expected_checksums", dict)) is not None:
+            found = {key: hashlib.sha256(Array.of(own).bytes).hexdigest() for key, own in tensors}
+            if wrong := [key for key in found | expected if found.get(key) != expected.get(key)]:
+                raise InvalidRequest(f"{wrong[0]} does not have its expected checksum")
+        self.engine.sync_lora(tensors, name, peft_config=config, activate=False)
+        loaded = self.engine.get("/v1/list_loras")["loaded_adapters"]
+        paths = {own["nickname"]: own["path"] for own in loaded}
+        return {"success": True, "error_message": "", "loaded_adapters": paths}
+
+    def tensors_in(self, payloads: Any, fields: Fields) -> NamedTensors:
+        ranks = payloads if isinstance(payloads, list) else [payloads]
+        if len(ranks) != 1:
+            raise InvalidRequest(f"the engine has one rank, and was sent {len(ranks)} payloads")
+        most = self.limits["max_body_bytes"]
+        return read_named_tensors(ranks[0], fields.get("load_format"), max_bytes=most)
+
+    def begin(self, fields: Fields) -> Fields:
+        check_names(fields, (), COMMON)
+        self.staging.begin(commit_of(fields))
+        return done("an update is open")
+
+    def end(self, fields: Fields) -> Fields:
+        check_names(fields, (), COMMON)
+        return done("committed", weight_version=self.staging.end(commit_of(fields)))
+
+    def abort(self, _: Fields) -> Fields:
+        self.staging.abort()
+        return done("no update is open")

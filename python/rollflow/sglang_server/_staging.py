@@ -1,0 +1,141 @@
+"""SGLang's buckets have no commit, so those between a pause and its end are made into one."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollflow import Client, WeightUpdate
+from rollflow._payloads import NamedTensors
+from rollflow.distributed import Receiver
+from rollflow.errors import WrongState
+
+
+@dataclass(frozen=True)
+class Commit:
+    version: str | int | None = None
+    aborts_requests: bool = False
+
+    def then(self, later: "Commit") -> "Commit":
+        version = self.version if later.version is None else later.version
+        return Commit(version, self.aborts_requests or later.aborts_requests)
+
+
+@dataclass
+class Sync:
+    # By /begin_weight_update, so that only /end_weight_update ends it.
+    was_begun: bool = False
+    update: WeightUpdate | None = None
+    commit: Commit = Commit()
+    groups: set[str] = field(default_factory=set)
+    # Kept to the end, so that its later buckets cannot pass for a whole sync.
+    failure: str | None = None
+
+    def fail(self, why: str) -> None:
+        self.failure = self.failure or why
+        if self.update:
+            self.update.abort()
+
+    def check(self) -> None:
+        if self.failure:
+            raise WrongState(f"this sync was dropped, and the old weights serve: {self.failure}")
+
+
+class Staging:
+    """Its methods block, and may be called from several threads."""
+
+    def __init__(self, client: Client, receiver: Receiver) -> None:
+        self._client, self._receiver, self._lock = client, receiver, threading.Lock()
+        self._is_paused, self._sync = False, Sync()
+
+    def pause(self, fields: dict[str, Any]) -> Any:
+        """Starts afresh, since what is staged is left from a trainer that was restarted."""
+        with self._lock:
+            reply = self._client.post("/pause_generation", **fields)
+            if not self._sync.was_begun:
+                self._drop()
+            self._is_paused = True
+            return reply
+
+    def resume(self) -> Any:
+        """If the sync has failed, the old weights serve again and the caller hears why."""
+        with self._lock:
+            self._is_paused = False
+            try:
+                if not self._sync.was_begun:
+                    self._finish()
+            finally:
+                reply = self._client.post("/continue_generation")
+            return reply
+
+    def begin(self, commit: Commit) -> None:
+        with self._lock:
+            self._sync = Sync(True, self._client.begin_update(), commit)
+
+    def end(self, commit: Commit) -> str:
+        with self._lock:
+            self._sync.commit = self._sync.commit.then(commit)
+            if (version := self._finish()) is None:
+                raise WrongState("no update is open; call /begin_weight_update first")
+            return version
+
+    def abort(self) -> None:
+        with self._lock:
+            self._drop()
+
+    def add(self, tensors: NamedTensors, commit: Commit, group: str | None) -> str | None:
+        """Returns the weight version, or None if the bucket is only staged."""
+        with self._lock:
+            sync = self._sync
+            sync.check()
+            try:
+                if tensors:
+                    sync.update = sync.update or self._client.begin_update()
+                    sync.update.add(tensors)
+            except Exception as error:
+                self._fail(str(error))
+                raise
+            sync.commit = sync.commit.then(commit)
+            if not (self._is_paused or sync.was_begun):
+                return self._finish() or self._client.weight_version()
+            sync.groups |= {group} if group else set()
+            return None
+
+    def fail(self, why: str) -> None:
+        """For a bucket that did not arrive, or could not be read."""
+        with self._lock:
+            self._fail(why)
+
+    def leave(self, group: str) -> None:
+        """Before a group is destroyed or replaced, after which its trainer cannot be asked for."""
+        with self._lock:
+            if group in self._sync.groups:
+                self._settle(group)
+
+    def _settle(self, group: str) -> None:
+        self._sync.groups.remove(group)
+        if not self._receiver.has_trainer(group):
+            self._sync.fail(f"the trainer of {group} has ended")
+
+    def _fail(self, why: str) -> None:
+        if self._is_paused or self._sync.was_begun:
+            self._sync.fail(why)
+        else:
+            self._drop()
+
+    def _finish(self) -> str | None:
+        sync = self._sync
+        try:
+            for group in list(sync.groups):
+                self._settle(group)
+            sync.check()
+            if not sync.update:
+                return None
+            commit = sync.commit
+            return sync.update.commit(commit.version, abort_requests=commit.aborts_requests)
+        finally:
+            self._drop()
+
+    def _drop(self) -> None:
+        sync, self._sync = self._sync, Sync()
+        if sync.update:
+            sync.update.abort()
