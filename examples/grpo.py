@@ -34,7 +34,7 @@ ROLLOUT = SAMPLING | {
     "shared_noise": True,
     "outputs": ["pixels", "conditions"],
 }
-PROMPTS_PER_ROUND, CLIP, AREA = 2, 1e-4, 700
+PROMPTS_PER_ROUND, CLIP, ANCHOR, AREA = 2, 1e-4, 0.1, 700
 
 
 def outline(shape: str, x: float, y: float, area: float) -> Tensor:
@@ -73,13 +73,31 @@ def rewards(group: rollflow.Trajectory) -> Tensor:
     return torch.tensor(list(map(reward, group.pixels[:, 0], prompts)))
 
 
+def straying(model: Any, group: rollflow.Trajectory) -> Tensor:
+    """How far it is from the base model on the deterministic steps, with one sample at each.
+
+    The adapter acts there too, where the policy gradient does not look. Left free, outlines smear.
+    """
+    steps = torch.arange(len(group.sde_steps), len(group.timesteps))
+    inputs = {
+        "hidden_states": group.latents[steps, steps],
+        "timestep": group.timesteps[steps],
+        "encoder_hidden_states": group.conditions["embeds"].expand(len(steps), -1, -1),
+        "pooled_projections": group.conditions["pooled"].expand(len(steps), -1),
+    }
+    with torch.no_grad(), model.disable_adapter():
+        base = model(**inputs).sample
+    return torch.nn.functional.mse_loss(model(**inputs).sample, base)
+
+
 def update(model: Any, optimizer: torch.optim.Optimizer, group: rollflow.Trajectory) -> Tensor:
     """One step on one prompt's samples. Returns the ratios of new to old probability."""
     scores = rewards(group)
     advantages = ((scores - scores.mean()) / (scores.std() + 1e-4))[:, None]
     ratios = torch.exp(log_probs(group, model) - group.log_probs)
     clipped = ratios.clamp(1 - CLIP, 1 + CLIP)
-    torch.maximum(-advantages * ratios, -advantages * clipped).mean().backward()
+    loss = torch.maximum(-advantages * ratios, -advantages * clipped).mean()
+    (loss + ANCHOR * straying(model, group)).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -152,7 +170,7 @@ def draw(log: dict[str, Any]) -> Image.Image:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("grpo"))
-    parser.add_argument("--rounds", type=int, default=120)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     args, start = parser.parse_args(), time.perf_counter()
