@@ -70,8 +70,11 @@ impl Error {
                 format!("{short}{size}: {free} of {total} is free"),
             );
         }
-        // A backtrace may follow the first line.
-        let text = error.to_string();
+        // Printing a backtrace loads the debug tables, which then stay resident through every sleep.
+        let text = match error {
+            candle_core::Error::WithBacktrace { inner, .. } => inner.to_string(),
+            _ => error.to_string(),
+        };
         Self::new(kind, format!("{preface}{}", text.lines().next().unwrap_or_default()))
     }
 
