@@ -42,24 +42,30 @@ def as_dict(config: Any) -> dict[str, Any]:
     return dict(config.to_dict() if hasattr(config, "to_dict") else config)
 
 
-def from_model(model: Any, adapter_name: str | None, is_text: bool) -> Adapter:
-    parts = _models.modules(model)
-    layers = {prefix: _models.lora_layers(module) for prefix, module in parts.items()}
-    every = [own for some in layers.values() for own in some]
+def choose(model: Any, adapter_name: str | None, sent_as: str | None) -> str:
+    every = [own for part in _models.modules(model).values() for own in _models.lora_layers(part)]
     known = sorted({name for own in every for name in own.layer.scaling})
     if not known:
         raise InvalidRequest("the model has no LoRA layers; for full weights, call sync_weights")
     if adapter_name is None:
-        active = sorted({name for own in every for name in own.active})
+        active: list[str] = sorted({name for own in every for name in own.active})
         if len(active) != 1:
             raise InvalidRequest(f"{len(active)} adapters are active: choose an adapter of {known}")
-        adapter_name = active[0]
+        if sent_as in known and sent_as not in active:
+            raise InvalidRequest(
+                f"the active adapter, {active[0]!r}, would be loaded as {sent_as!r}, which is "
+                "another of the model's: say with `adapter` which is meant"
+            )
+        return active[0]
     if adapter_name not in known:
         raise InvalidRequest(f"the model has no adapter {adapter_name!r}, only {known}")
+    return adapter_name
 
+
+def from_model(model: Any, adapter_name: str, is_text: bool) -> Adapter:
     adapter = Adapter()
-    for prefix, module in parts.items():
-        adapted = [own for own in layers[prefix] if adapter_name in own.layer.scaling]
+    for prefix, module in _models.modules(model).items():
+        adapted = [own for own in _models.lora_layers(module) if adapter_name in own.layer.scaling]
         if not adapted:
             continue
         config = as_dict(_models.peft_configs(module)[adapter_name])
@@ -69,8 +75,9 @@ def from_model(model: Any, adapter_name: str | None, is_text: bool) -> Adapter:
         adapter.config, tensors = config, _models.state(module)
         for own in adapted:
             layer = _models.published(prefix + own.name, is_text)
-            if adapter_name not in own.layer.lora_A:
+            if adapter_name not in own.layer.lora_A or not own.target.endswith(".weight"):
                 raise InvalidRequest(f"{layer} is not a linear layer, and takes no adapter")
+            check_scale(own, adapter_name, config)
             adapter.scales[layer] = own.layer.scaling[adapter_name]
             for half, tensor in zip("AB", own.pair(tensors, adapter_name), strict=True):
                 adapter.arrays[f"{layer}.lora_{half}.weight"] = Array.of(tensor)
@@ -80,6 +87,12 @@ def from_model(model: Any, adapter_name: str | None, is_text: bool) -> Adapter:
 def from_tensors(source: Any, config: Any, adapter_name: str | None, is_text: bool) -> Adapter:
     if config is None:
         raise InvalidRequest("named tensors need a peft_config, for their alpha")
+    # A model's `peft_config` has one for each adapter.
+    if isinstance(config, Mapping) and all(hasattr(own, "to_dict") for own in config.values()):
+        chosen = [own for name, own in config.items() if adapter_name in (None, name)]
+        if len(chosen) != 1:
+            raise InvalidRequest(f"peft_config is of {list(config)}: choose an adapter of those")
+        config = chosen[0]
     adapter = Adapter(config=as_dict(config))
     for name, tensor in _models.named_tensors(source):
         if adapter_name and (own := ADAPTER_IN_KEY.search(name)) and own[1] != adapter_name:
@@ -91,17 +104,16 @@ def from_tensors(source: Any, config: Any, adapter_name: str | None, is_text: bo
     return adapter
 
 
-def check_scales(adapter: Adapter) -> None:
+def check_scale(own: _models.LoraLayer, name: str, config: Mapping[str, Any]) -> None:
     """The engine goes by the configuration, which `set_scale` and `set_adapters` leave behind."""
-    config = adapter.config
-    if any(config.get(key) for key in ("use_rslora", "rank_pattern", "alpha_pattern")):
-        return
-    for layer, scale in adapter.scales.items():
-        if not math.isclose(scale, stated := config["lora_alpha"] / config["r"], rel_tol=1e-7):
-            raise InvalidRequest(
-                f"{layer} is scaled by {scale:g}, but lora_alpha / r is {stated:g}; "
-                "reset it, and give the request a scale in `lora`"
-            )
+    rank, scale = own.layer.r[name], own.layer.scaling[name]
+    alpha = own.layer.lora_alpha[name] if config.get("alpha_pattern") else config["lora_alpha"]
+    stated = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    if not math.isclose(scale, stated, rel_tol=1e-7):
+        raise InvalidRequest(
+            f"{own.name} is scaled by {scale:g}, but its configuration says {stated:g}; "
+            "reset it, and give the request a scale in `lora`"
+        )
 
 
 def route(name: str) -> str:
@@ -111,7 +123,6 @@ def route(name: str) -> str:
 
 
 def put(adapter: Adapter, name: str, is_text: bool, **fields: Any) -> Steps[str]:
-    check_scales(adapter)
     body = _message.write(fields | {"peft_config": adapter.config}, adapter.arrays)
     card = json.loads((yield Call("PUT", route(name), body)))
     # The engine's names have a language model's component, and may add a prefix of their own.
@@ -131,14 +142,14 @@ def put(adapter: Adapter, name: str, is_text: bool, **fields: Any) -> Steps[str]
 def sync_lora(
     session: Session,
     model: Any,
-    name: str = "default",
+    name: str | None = None,
     *,
     adapter: str | None = None,
     peft_config: Any = None,
     version: str | int | None = None,
     activate: bool = True,
 ) -> Steps[str]:
-    """Loads the model's active adapter, or `adapter`, as `name`. Returns the weight version.
+    """Loads the model's active adapter, or `adapter`, as `name` or "default". Returns the version.
 
     `model` is a PEFT or diffusers model, a pipeline, or a dictionary of models by component. With
     a `peft_config` it is named tensors.
@@ -146,9 +157,10 @@ def sync_lora(
     if not _models.modules(model):
         own = from_tensors(model, peft_config, adapter, session.is_text)
     elif peft_config is None:
-        own = from_model(model, adapter, session.is_text)
+        own = from_model(model, choose(model, adapter, name), session.is_text)
     else:
         raise InvalidRequest("a model has its own peft_config; give one only with named tensors")
+    name = "default" if name is None else name
     return (yield from put(own, name, session.is_text, weight_version=version, activate=activate))
 
 

@@ -45,8 +45,9 @@ def awaitable(
 class AsyncClient:
     """A client's `aio`. Cancelling a call ends its work on the server."""
 
-    def __init__(self, transport: Transport, session: Session) -> None:
-        self._transport, self._session = transport, session
+    def __init__(self, client: "Client") -> None:
+        # An engine stops once nothing refers to it.
+        self._client, self._transport, self._session = client, client._transport, client._session
 
     rollout = awaitable(_operations.rollout)
     replay = awaitable(_operations.replay)
@@ -69,7 +70,10 @@ class Client:
         model = transport.run(ask("GET", "/model_info", timeout=HANDSHAKE_SECONDS))
         self._session = Session(tensors, model["model_type"] != "diffusion", channel)
         self.url, self.api_key = transport.url, transport.api_key
-        self.aio = AsyncClient(transport, self._session)
+
+    @property
+    def aio(self) -> AsyncClient:
+        return AsyncClient(self)
 
     rollout = blocking(_operations.rollout)
     replay = blocking(_operations.replay)

@@ -72,18 +72,24 @@ def is_torch(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def to_json(value: object) -> bytes:
-    def plain(own: Any) -> Any:
-        if isinstance(own, os.PathLike):
-            return os.fspath(own)
-        if isinstance(own, Mapping):
-            return dict(own)
-        return own.tolist() if hasattr(own, "tolist") else list(own)
+def plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.dtype | torch.device):
+        return str(value).removeprefix("torch.")
+    return value.tolist() if hasattr(value, "tolist") else list(value)
 
-    try:
-        return json.dumps(value, default=plain, allow_nan=False).encode()
-    except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"a field cannot be sent as JSON: {error}") from None
+
+def to_json(fields: Mapping[str, Any]) -> bytes:
+    members = []
+    for name, value in fields.items():
+        try:
+            members.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"{name} cannot be sent as JSON: {error}", param=name) from None
+    return f"{{{', '.join(members)}}}".encode()
 
 
 def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memoryview]:

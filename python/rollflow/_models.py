@@ -44,13 +44,21 @@ def modules(model: Any) -> dict[str, Any]:
     parts = getattr(model, "components", model)
     if not isinstance(parts, Mapping):
         return {}
-    return {f"{name}.": part for name, part in parts.items() if hasattr(part, "state_dict")}
+    found = {f"{name}.": part for name, part in parts.items() if hasattr(part, "state_dict")}
+    others = [name for name, part in parts.items() if part is not None and f"{name}." not in found]
+    # A pipeline also has tokenizers and a scheduler.
+    if found and others and parts is model:
+        raise InvalidRequest(f"{others[0]!r} is not a model, and stands among models")
+    return found
 
 
-def named_tensors(source: Any) -> Iterable[tuple[str, Any]]:
+def named_tensors(source: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(source, Iterable) or isinstance(source, str | bytes) or is_torch(source):
         raise InvalidRequest(f"a {type(source).__name__} is neither a model nor named tensors")
-    return source.items() if isinstance(source, Mapping) else source
+    for item in source.items() if isinstance(source, Mapping) else source:
+        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
+            raise InvalidRequest("each tensor needs a name, as `named_parameters()` gives them")
+        yield item[0], item[1]
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,24 @@ class LoraLayer:
         """The adapters that its forward pass adds."""
         names = [] if self.layer.disable_adapters else self.layer.active_adapters
         return [name for name in names if name in self.layer.scaling]
+
+    @property
+    def target(self) -> str:
+        """The tensor that it adapts."""
+        return f"{self.name}.{vars(self.layer).get('parameter_name', 'weight')}"
+
+    def merged_into(self, tensor: Any, state: Mapping[str, Any]) -> Any:
+        layer = self.layer
+        for adapter in () if layer.merged else self.active:
+            is_plain = adapter in layer.lora_A and adapter not in getattr(layer, "lora_variant", ())
+            if not is_plain or tensor.ndim != 2 or layer.lora_B[adapter].bias is not None:
+                raise InvalidRequest(
+                    f"{self.target}: only plain LoRA on a linear layer can be merged here; "
+                    "call the model's merge_adapter() first"
+                )
+            down, up = self.pair(state, adapter)
+            tensor = tensor.float() + layer.scaling[adapter] * (up.float() @ down.float())
+        return tensor
 
 
 def lora_layers(module: Any) -> list[LoraLayer]:
@@ -87,27 +113,35 @@ def peft_configs(module: Any) -> Mapping[str, Any]:
     return next((own.peft_config for own in module.modules() if hasattr(own, "peft_config")), {})
 
 
+def with_one_copy(module: Any, is_adapted: bool) -> dict[str, Any]:
+    """Its state. Of a module in PEFT's `modules_to_save`, that is the trained copy or the first."""
+    tensors = state(module)
+    for name, own in module.named_modules():
+        if "modules_to_save" not in own._modules:
+            continue
+        active = own.active_adapters if is_adapted and not own.disable_adapters else []
+        copies = [own.modules_to_save[key] for key in active if key in own.modules_to_save]
+        prefix, kept = unwrapped(f"{name}."), state([*copies, own.original_module][0])
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
+        tensors |= {prefix + key: tensor for key, tensor in kept.items()}
+    return tensors
+
+
 def weights(module: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]]:
     """Its base tensors one at a time, with its active adapters merged in f32 if that is asked."""
-    tensors = state(module)
-    layers = {f"{own.name}.weight": own for own in lora_layers(module)}
+    tensors = with_one_copy(module, bool(merge_lora))
+    layers = {own.target: own for own in lora_layers(module)}
     if layers and merge_lora is None:
         raise InvalidRequest(
             "the model has an adapter: pass merge_lora=True to merge it, merge_lora=False to "
             "send the base weights alone, or call sync_lora"
         )
+    if merge_lora and (lost := sorted(layers.keys() - tensors.keys())):
+        raise InvalidRequest(f"an adapter acts on {lost[0]}, which the model's state lacks")
     for name, tensor in tensors.items():
         if LORA_KEY.search(name):
             continue
         tensor, own = whole(tensor), layers.get(name)
         if own and own.layer.merged and not merge_lora:
             raise InvalidRequest(f"{name} has an adapter merged into it, so it is not the base's")
-        for adapter in own.active if own and merge_lora and not own.layer.merged else ():
-            assert own
-            layer = own.layer
-            is_plain = adapter in layer.lora_A and adapter not in getattr(layer, "lora_variant", ())
-            if not is_plain or tensor.ndim != 2 or layer.lora_B[adapter].bias is not None:
-                raise InvalidRequest(f"{name}: only plain LoRA on a linear layer can be merged")
-            down, up = own.pair(tensors, adapter)
-            tensor = tensor.float() + layer.scaling[adapter] * (up.float() @ down.float())
-        yield name, tensor
+        yield name, own.merged_into(tensor, tensors) if own and merge_lora else tensor

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from rollflow import _alignment, _message
 from rollflow._alignment import Stored
 from rollflow._message import Array
-from rollflow._results import Framework, Replay, Trajectory
+from rollflow._results import Framework, Replay, Trajectory, check_trajectory
 from rollflow._transport import Call, Steps, ask
 from rollflow.errors import InvalidRequest
 
@@ -44,6 +44,8 @@ def rollout(
     `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
     """
     fields["prompts"] = [prompts] if isinstance(prompts, str) else prompts
+    if isinstance(lora := fields.get("lora"), str):
+        fields["lora"] = [{"name": lora}] if lora else []
     given = {name: fields.pop(name, None) for name in TENSOR_FIELDS}
     for side in ("conditions", "negative"):
         tensors = fields.pop(side, None)
@@ -62,7 +64,11 @@ def rollout(
 def replay(
     session: Session, trajectory: Trajectory, *, lora: str | None = None, means: bool = False
 ) -> Steps[Replay]:
-    """Scores it under the current weights. `lora` names another adapter, or "" the base model."""
+    """Scores it under the current weights, and the adapters that it was made with.
+
+    `lora` names another adapter, or "" the base model.
+    """
+    check_trajectory(trajectory)
     query = ({} if lora is None else {"lora": lora}) | ({"outputs": "means"} if means else {})
     info, arrays = trajectory._stored
     if "pixels" in arrays:

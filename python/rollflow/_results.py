@@ -1,5 +1,6 @@
 """Trajectories and replays."""
 
+import copy
 import operator
 import os
 import secrets
@@ -20,6 +21,12 @@ Framework = Literal["numpy", "torch"]
 def check_framework(tensors: str) -> None:
     if tensors not in ("numpy", "torch"):
         raise InvalidRequest(f'tensors is "numpy" or "torch", not {tensors!r}')
+
+
+def check_trajectory(given: object) -> None:
+    if not isinstance(given, Trajectory):
+        kind = type(given).__name__
+        raise InvalidRequest(f"a {kind} is not a Trajectory; Trajectory.load reads a file")
 
 
 def tensor(name: str) -> Any:
@@ -53,20 +60,9 @@ class Result:
     log_probs = tensor("log_probs")
     means = tensor("means")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file whole or not at all."""
-        target = Path(path).resolve()
-        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            with draft.open("xb") as file:
-                file.writelines(_message.write(*self._stored))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except OSError as error:
-            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            draft.unlink(missing_ok=True)
+    def __repr__(self) -> str:
+        shapes = (f"{name}={list(own.bits.shape)}" for name, own in self._stored.arrays.items())
+        return f"{type(self).__name__}(weight_version={self.weight_version!r}, {', '.join(shapes)})"
 
 
 @dataclass(frozen=True)
@@ -115,6 +111,21 @@ class Trajectory(Result):
             raise InvalidRequest(f"{path}: {error}") from None
         return Trajectory(stored, tensors)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the file whole or not at all."""
+        target = Path(path).resolve()
+        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                file.writelines(_message.write(*self._stored))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
     @staticmethod
     def concat(parts: Iterable["Trajectory"]) -> "Trajectory":
         """They must have the same tensors, settings, schedule, model and weights."""
@@ -126,6 +137,8 @@ class Trajectory(Result):
 
     def __getitem__(self, rows: SupportsIndex | slice | Iterable[Any]) -> "Trajectory":
         """A row, a slice, a list of rows in any order, or a mask. No row may be named twice."""
+        if isinstance(rows, tuple):
+            raise IndexError("a trajectory has one axis; for several rows, give a list")
         index: Any = rows.tolist() if hasattr(rows, "tolist") else rows
         if isinstance(index, Iterable):
             index = [own.tolist() if hasattr(own, "tolist") else own for own in index]
@@ -133,10 +146,6 @@ class Trajectory(Result):
             index = [operator.index(index)]
         chosen = [(0, row) for row in np.arange(len(self))[index].tolist()]
         return Trajectory(_alignment.gather([self._stored], chosen), self._framework)
-
-    def __repr__(self) -> str:
-        shapes = (f"{name}={list(own.bits.shape)}" for name, own in self._stored.arrays.items())
-        return f"Trajectory(weight_version={self.weight_version!r}, {', '.join(shapes)})"
 
     def numpy(self) -> "Trajectory":
         """The same memory as NumPy arrays. bf16 is shown as f32, and still saved as bf16."""
@@ -165,7 +174,7 @@ class Trajectory(Result):
         names = filter(PROMPT_TENSOR.fullmatch, self._stored.arrays)
         given = {name: self._view(name) for name in names if "." not in name}
         sides = {side: own for side in ("conditions", "negative") if (own := self._side(side))}
-        return self._stored.request | given | sides
+        return copy.deepcopy(self._stored.request) | given | sides
 
     @property
     def texts(self) -> list[str]:

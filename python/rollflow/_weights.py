@@ -148,7 +148,10 @@ def sync_weights(
 
 
 class WeightUpdate:
-    """An open update, for weights that come in several calls. `Client.begin_update` makes one."""
+    """An open update, for weights that come in several calls. `Client.begin_update` makes one.
+
+    Leaving its `with` block drops it, unless it has been committed.
+    """
 
     def __init__(self, transport: Transport, sender: Sender) -> None:
         self._transport, self._sender = transport, sender
@@ -165,3 +168,9 @@ class WeightUpdate:
     def abort(self) -> None:
         """Drops it, unless it is over already."""
         self._transport.run(self._sender.abort())
+
+    def __enter__(self) -> "WeightUpdate":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()

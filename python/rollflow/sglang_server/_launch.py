@@ -21,6 +21,8 @@ from rollflow.sglang_server._routes import Routes
 
 RESOLVE_SECONDS = 600
 WATCH_SECONDS = 0.5
+# For passing on the last replies of an engine that has ended.
+LAST_REPLY_SECONDS = 5
 OURS = ("host", "port", "api_key")
 
 
@@ -88,8 +90,14 @@ def access_to(listener: socket.socket, options: dict[str, Any], key: str | None)
 
 async def run(engine: Engine, listener: socket.socket, access: Access) -> None:
     stopped = asyncio.Event()
+
+    def stop() -> None:
+        # The engine drains at the first signal, and gives up at the second.
+        engine._process.terminate()
+        stopped.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     async with Relay(engine, access) as relay:
         runner = web.ServerRunner(
             # Cancelling closes the engine's connection too, which ends a request's work.
@@ -107,4 +115,7 @@ async def run(engine: Engine, listener: socket.socket, access: Access) -> None:
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(stopped.wait(), WATCH_SECONDS)
         finally:
-            await runner.cleanup()
+            closing = asyncio.create_task(runner.cleanup())
+            while not closing.done() and engine._process.poll() is None:
+                await asyncio.wait([closing], timeout=WATCH_SECONDS)
+            await asyncio.wait([closing], timeout=LAST_REPLY_SECONDS)

@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import ipaddress
+import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -67,9 +68,13 @@ class Relay:
 
     async def admit(self, request: web.BaseRequest) -> None:
         """Raises unless the engine would take a control call from this caller."""
+        await self.get(request, "/get_weight_version")
+
+    async def get(self, request: web.BaseRequest, route: str) -> Any:
+        """A route's JSON, with this caller's rights."""
         shown = {name: own for name, own in request.headers.items() if name.lower() in OF_A_BROWSER}
-        async with self.ask(request, "GET", "/get_weight_version", shown) as reply:
-            checked(reply.status, bytearray(await reply.read()))
+        async with self.ask(request, "GET", route, shown) as reply:
+            return json.loads(checked(reply.status, bytearray(await reply.read())))
 
     async def forward(
         self, request: web.BaseRequest, body: bytes | None = None

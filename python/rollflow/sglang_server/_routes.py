@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from aiohttp import web
@@ -32,7 +33,10 @@ JSON_BYTES = 16 << 20
 # A trainer's pipeline stages all join at once, and each waits for the others' engines.
 MOST_CALLS = MOST_GROUPS
 TENSORS, ADAPTER = "/update_weights_from_tensor", "/load_lora_adapter_from_tensors"
-BROADCAST = "/update_weights_from_distributed"
+BROADCAST, DISK = "/update_weights_from_distributed", "/update_weights_from_disk"
+SERVER_INFO = ("/server_info", "/get_server_info")
+# slime holds a server's options against its own, as SGLang spells them.
+DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 
 
 class Routes:
@@ -40,7 +44,8 @@ class Routes:
         self.engine, self.relay, self.limits = engine, relay, engine._server_info
         self.receiver = Receiver(engine, self.limits["weight_update_timeout"])
         self.staging = Staging(engine, self.receiver)
-        self.threads, self.calls, self.held_bytes = ThreadPoolExecutor(MOST_CALLS), 0, 0
+        self.calls, self.held_bytes = 0, 0
+        self.working: set[Future[Any]] = set()
         self.table: dict[str, Callable[[Fields], Any]] = {
             "/init_weights_update_group": self.join_group,
             "/destroy_weights_update_group": self.leave_group,
@@ -62,22 +67,36 @@ class Routes:
         if request.headers.get("expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
-            return await (self.answer(route, request) if route else self.relay.forward(request))
+            if request.method == "GET" and request.path in SERVER_INFO:
+                info = await self.relay.get(request, request.path)
+                return web.json_response(info | {"dtype": DTYPES.get(info["dtype"], "auto")})
+            return await (self.answer(route, request) if route else self.forward(request))
         except RollflowError as error:
             return refusal(error)
+
+    async def forward(
+        self, request: web.BaseRequest, body: bytes | None = None
+    ) -> web.StreamResponse:
+        is_update = request.method == "POST" and request.path in (TENSORS, DISK)
+        if is_update and self.staging.is_gathering():
+            await self.relay.admit(request)
+            why = "the engine's own updates cannot follow broadcasts or payloads in one pause"
+            await self.on_a_thread(self.staging.fail, why)
+            raise errors.WrongState(why)
+        return await self.relay.forward(request, body)
 
     async def answer(
         self, route: Callable[[Fields], Any], request: web.BaseRequest
     ) -> web.StreamResponse:
         await self.relay.admit(request)
-        if self.calls >= MOST_CALLS:
+        if max(self.calls, len(self.working)) >= MOST_CALLS:
             raise errors.Busy(f"{MOST_CALLS} control calls are under way already")
         body, self.calls = bytearray(), self.calls + 1
         try:
             await self.read(request, body)
             fields = parse(body)
             if request.path == TENSORS and "serialized_named_tensors" not in fields:
-                return await self.relay.forward(request, bytes(body))
+                return await self.forward(request, bytes(body))
             return web.json_response(await self.on_a_thread(route, fields))
         except (RollflowError, asyncio.CancelledError) as error:
             if request.path in (TENSORS, BROADCAST):
@@ -87,8 +106,20 @@ class Routes:
             self.calls, self.held_bytes = self.calls - 1, self.held_bytes - len(body)
 
     async def on_a_thread(self, work: Callable[[Any], Any], argument: Any) -> Any:
-        """It goes ahead if the caller hangs up."""
-        return await asyncio.shield(asyncio.wrap_future(self.threads.submit(work, argument)))
+        """It goes ahead if the caller hangs up. A pool's threads would hold up the front's exit."""
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work(argument))
+            except Exception as error:
+                outcome.set_exception(error)
+            self.working.remove(outcome)
+
+        outcome.set_running_or_notify_cancel()
+        self.working.add(outcome)
+        threading.Thread(target=run, daemon=True).start()
+        return await asyncio.wrap_future(outcome)
 
     async def read(self, request: web.BaseRequest, body: bytearray) -> None:
         room, seconds = self.limits["max_body_bytes"], self.limits["client_timeout"]

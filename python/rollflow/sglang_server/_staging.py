@@ -24,9 +24,13 @@ class Commit:
 class Sync:
     # By /begin_weight_update, so that only /end_weight_update ends it.
     was_begun: bool = False
+    has_met_a_pause: bool = False
     update: WeightUpdate | None = None
     commit: Commit = Commit()
     groups: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)
+    # Dropped earlier in this pause. Without them, what follows is only the rest of that sync.
+    owed: set[str] = field(default_factory=set)
     # Kept to the end, so that its later buckets cannot pass for a whole sync.
     failure: str | None = None
 
@@ -48,12 +52,13 @@ class Staging:
         self._is_paused, self._sync = False, Sync()
 
     def pause(self, fields: dict[str, Any]) -> Any:
-        """Starts afresh, since what is staged is left from a trainer that was restarted."""
+        """Starts afresh, since what is staged may be left from a trainer that was restarted."""
         with self._lock:
             reply = self._client.post("/pause_generation", **fields)
-            if not self._sync.was_begun:
-                self._drop()
-            self._is_paused = True
+            sync = self._sync
+            if not sync.was_begun or sync.has_met_a_pause or sync.failure:
+                self._drop(stays_owed=True)
+            self._is_paused = self._sync.has_met_a_pause = True
             return reply
 
     def resume(self) -> Any:
@@ -61,15 +66,20 @@ class Staging:
         with self._lock:
             self._is_paused = False
             try:
-                if not self._sync.was_begun:
+                if not self._sync.was_begun or self._sync.failure:
                     self._finish()
+                elif self._sync.names:
+                    raise WrongState(
+                        "the old weights serve, as /begin_weight_update was called and "
+                        "/end_weight_update has not been"
+                    )
             finally:
                 reply = self._client.post("/continue_generation")
             return reply
 
     def begin(self, commit: Commit) -> None:
         with self._lock:
-            self._sync = Sync(True, self._client.begin_update(), commit)
+            self._sync = Sync(True, self._is_paused, self._client.begin_update(), commit)
 
     def end(self, commit: Commit) -> str:
         with self._lock:
@@ -80,7 +90,11 @@ class Staging:
 
     def abort(self) -> None:
         with self._lock:
-            self._drop()
+            self._drop(stays_owed=self._is_paused)
+
+    def is_gathering(self) -> bool:
+        """Whether a pause's buckets are staged, with no call to /begin_weight_update."""
+        return bool(self._sync.names) and not self._sync.was_begun
 
     def add(self, tensors: NamedTensors, commit: Commit, group: str | None) -> str | None:
         """Returns the weight version, or None if the bucket is only staged."""
@@ -95,6 +109,7 @@ class Staging:
                 self._fail(str(error))
                 raise
             sync.commit = sync.commit.then(commit)
+            sync.names |= {name for name, _ in tensors}
             if not (self._is_paused or sync.was_begun):
                 return self._finish() or self._client.weight_version()
             sync.groups |= {group} if group else set()
@@ -127,6 +142,8 @@ class Staging:
         try:
             for group in list(sync.groups):
                 self._settle(group)
+            if sync.names and (missing := sync.owed - sync.names):
+                sync.fail(f"{min(missing)} was dropped by a pause or an abort, and not sent again")
             sync.check()
             if not sync.update:
                 return None
@@ -135,7 +152,8 @@ class Staging:
         finally:
             self._drop()
 
-    def _drop(self) -> None:
-        sync, self._sync = self._sync, Sync()
+    def _drop(self, stays_owed: bool = False) -> None:
+        sync = self._sync
+        self._sync = Sync(owed=sync.owed | sync.names if stays_owed else set())
         if sync.update:
             sync.update.abort()

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rollflow import _models
 from rollflow._results import Drift, Trajectory
+from rollflow.errors import InvalidRequest
+from rollflow.torch._denoisers import Side
 from rollflow.torch._scores import Scorer
 
 # Just above what the same formula, worked in another order, can give in f32.
@@ -48,27 +50,23 @@ def compare(
     scheduler: Any = None,
     sigmas: Any = None,
     timesteps: Any = None,
-    conditions: Mapping[str, Tensor] | None = None,
-    negative: Mapping[str, Tensor] | None = None,
+    conditions: Mapping[str, Any] | None = None,
+    negative: Mapping[str, Any] | None = None,
     tolerance: float = 1e-5,
 ) -> Comparison:
     """Scores a trajectory as the trainer would, and names the first thing that differs.
 
-    The keywords are what the trainer uses in place of the trajectory's own. A pipeline's scheduler
-    counts as given once its timesteps are set. Drift above `tolerance` that nothing else explains
-    is put down to the model's output.
+    The keywords are what the trainer uses in place of the trajectory's own. Drift above
+    `tolerance` that nothing else explains is put down to the model's output.
     """
     scorer = Scorer(trajectory, trainer_model)
     own = scorer.trajectory
-    implied = getattr(trainer_model, "scheduler", None)
-    if scheduler is None and sigmas is None and getattr(implied, "num_inference_steps", None):
-        scheduler = implied
     if scheduler is not None:
         sigmas = scheduler.sigmas if sigmas is None else sigmas
         timesteps = scheduler.timesteps if timesteps is None else timesteps
     schedule = adopt_schedule(scorer, sigmas, timesteps)
-    scorer.conditions = scorer.conditions | dict(conditions or {})
-    scorer.negative = scorer.negative | dict(negative or {})
+    scorer.conditions = replaced("conditions", scorer.conditions, conditions or {})
+    scorer.negative = replaced("negative", scorer.negative, negative or {})
 
     gaps, rounding, clones = [], None, set()
     for column, step in enumerate(scorer.steps):
@@ -90,7 +88,7 @@ def compare(
 
     every = torch.stack(gaps, 1)
     drift = Drift(every.mean().item(), every.max().item(), every.mean(0).tolist())
-    output = (
+    output = active_dropout(scorer) or (
         f"the drift is above {tolerance:g} with the same inputs. Is the engine's version, "
         f"{own.weight_version!r}, the trainer's weights, and are both in the same precision?"
     )
@@ -103,6 +101,13 @@ def compare(
     }
     cause = next((name for name, detail in findings.items() if detail), None)
     return Comparison(drift, scorer.steps, cause, findings.get(cause or "") or "", sorted(clones))
+
+
+def replaced(side: str, stored: Side, given: Mapping[str, Any]) -> Side:
+    # An unguided trajectory has no negative side, and a trainer may still hold one.
+    if stored and (unknown := sorted(given.keys() - stored.keys())):
+        raise InvalidRequest(f"the trajectory has no {side}.{unknown[0]}, only {list(stored)}")
+    return stored | {name: torch.as_tensor(own) for name, own in given.items()}
 
 
 def adopt_schedule(scorer: Scorer, sigmas: Any, timesteps: Any) -> str | None:
@@ -177,6 +182,14 @@ def differing_scale(scorer: Scorer) -> str | None:
     if not found or not wanted or (are_among(found, wanted) and are_among(wanted, found)):
         return None
     return f"the trainer multiplies B·A by {found}, and the engine did by {wanted}"
+
+
+def active_dropout(scorer: Scorer) -> str | None:
+    for expert in scorer.experts.values():
+        for name, own in expert.model.named_modules():
+            if isinstance(own, torch.nn.Dropout) and own.training and own.p:
+                return f"{name} drops {own.p:g} of its inputs in training, and the engine does not"
+    return None
 
 
 def siblings(trajectory: Trajectory) -> Iterator[tuple[int, int]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollflow import _models
-from rollflow._results import Trajectory
+from rollflow._results import Trajectory, check_trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.torch._denoisers import Denoiser, Side
 from rollflow.torch._rules import step_log_prob, transition
@@ -17,9 +17,10 @@ class Scorer:
     """Its schedule and conditions start as the trajectory's."""
 
     def __init__(self, trajectory: Trajectory, model: Any) -> None:
+        check_trajectory(trajectory)
         self.trajectory = own = trajectory.torch()
         self.request = own.info["request"]
-        if own.sde_steps is None:
+        if own.sde_steps is None or not len(own.sde_steps):
             raise InvalidRequest("only a diffusion trajectory with `sde` has steps to score")
         parts = _models.modules(model)
         names = [name for name in ("", "transformer.", "transformer_2.") if name in parts]
@@ -71,12 +72,18 @@ class Scorer:
         return step_log_prob(self.latents[step + 1], mean, std, constants=sde["constants"]), mean
 
 
-def log_probs(trajectory: Trajectory, model: Any, steps: Iterable[int] | None = None) -> Tensor:
+def log_probs(
+    trajectory: Trajectory, model: Any, steps: int | Iterable[int] | None = None
+) -> Tensor:
     """`[samples, steps]` under `model`, with gradients. By default, of every stochastic step.
 
     `model` is one of diffusers' denoisers, wrapped or not; a pipeline; or, for two experts,
     `{"transformer": ..., "transformer_2": ...}`.
     """
     scorer = Scorer(trajectory, model)
-    chosen = scorer.steps if steps is None else map(int, steps)
-    return torch.stack([scorer.step(step)[0] for step in chosen], 1)
+    given: Any = scorer.steps if steps is None else steps
+    given = given.tolist() if hasattr(given, "tolist") else given
+    chosen = list(given) if isinstance(given, Iterable) else [given]
+    if not chosen:
+        raise InvalidRequest("steps is empty")
+    return torch.stack([scorer.step(int(step))[0] for step in chosen], 1)

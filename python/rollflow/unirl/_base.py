@@ -56,6 +56,9 @@ class ServedEngine(BaseRolloutEngine):  # type: ignore[misc]
         tensors = _sync.renamed(lora_tensors.items())
         self.client.sync_lora(tensors, adapter_name, peft_config=peft_config)
 
+    # For senders in another process, whose tensors have been copied by the time they are here.
+    set_lora_from_tensors_copy = set_lora_from_tensors
+
     def update_weights_from_tensor(
         self,
         *,

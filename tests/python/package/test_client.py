@@ -59,6 +59,13 @@ def test_closing_or_dropping_an_engine_stops_it():
         closed.wake()
 
 
+def test_its_asyncio_twin_keeps_an_engine_running():
+    twin = rollflow.Engine(device=torch.device("cpu"), dtype=torch.float16).aio
+    assert asyncio.run(twin.get("/server_info"))["dtype"] == "f16"
+    with pytest.raises(errors.InvalidRequest, match="seed cannot be sent"):
+        asyncio.run(twin.rollout("a", seed=object()))
+
+
 def test_it_outlives_its_thread_and_a_fork_but_not_its_killed_owner():
     script = """
 import os, sys, time, rollflow

@@ -91,6 +91,13 @@ def test_rows_are_named_as_in_numpy(group):
             group[index]
 
 
+def test_a_second_axis_is_refused_and_the_request_is_a_copy(group):
+    with pytest.raises(IndexError, match="one axis"):
+        group[0, 1]
+    group.request["seeds"].clear()
+    assert len(group) == 8
+
+
 def test_joining_keeps_rows_with_their_prompts_and_seeds(engine, group):
     other = engine.rollout("a green triangle", samples_per_prompt=2, **FIELDS)
     joined = Trajectory.concat([other, group])

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -126,15 +127,50 @@ def test_a_trainer_killed_halfway_leaves_the_old_weights(front, folder, tmp_path
     assert (held(front), scores(front)) == before
 
 
-def test_a_restarted_trainer_starts_afresh(front, folder):
-    stale, (first, second) = halves(trained(folder, 5))[0], halves(trained(folder, 1))
-    call(front, TENSORS, **payload(first | second))
+@pytest.mark.parametrize("restart", ["/pause_generation", "/abort_weight_update"])
+def test_a_restarted_sync_commits_only_if_it_sends_all_again(front, folder, restart):
+    (stale, rest), before = halves(trained(folder, 5)), held(front)
     call(front, "/pause_generation")
     call(front, TENSORS, **payload(stale))
+    call(front, restart)
+    call(front, TENSORS, **payload(rest))
+    refusal = post(front, "/continue_generation")
+    assert refusal.status_code == 409 and "not sent again" in refusal.json()["message"]
+    assert held(front) == before
+
     call(front, "/pause_generation")
-    call(front, TENSORS, **payload(second := halves(trained(folder, 3))[1]))
+    call(front, TENSORS, **payload(stale))
+    call(front, restart)
+    call(front, TENSORS, **payload(weights := trained(folder, len(restart) / 10)))
     call(front, "/continue_generation")
-    assert held(front)[0] == checksum(first | second)
+    assert held(front)[0] == checksum(weights)
+
+
+def test_an_update_that_was_never_ended_does_not_swallow_later_syncs(front, folder):
+    weights, before = trained(folder, 1.2), held(front)
+    call(front, "/begin_weight_update")
+    call(front, "/pause_generation")
+    call(front, TENSORS, **payload(weights))
+    refusal = post(front, "/continue_generation")
+    assert refusal.status_code == 409 and "/end_weight_update" in refusal.json()["message"]
+    assert held(front) == before and len(scores(front)) == 4
+    call(front, "/pause_generation")
+    call(front, TENSORS, **payload(weights))
+    call(front, "/continue_generation")
+    assert held(front)[0] == checksum(weights)
+
+
+def test_the_engines_own_updates_do_not_mix_with_a_pauses_buckets(front, folder):
+    (first, second), before = halves(trained(folder, 1.3)), held(front)
+    call(front, "/pause_generation")
+    call(front, TENSORS, **payload(first))
+    assert front.http.post(TENSORS, content=message(second)).status_code == 409
+    assert post(front, "/continue_generation").status_code == 409
+    assert held(front) == before
+    call(front, "/pause_generation")
+    call(front, "/update_weights_from_disk", model_path=str(folder), weight_version="disk")
+    assert held(front)[1] == "disk"
+    call(front, "/continue_generation")
 
 
 def test_a_colocated_round_through_shared_memory(front, folder):
@@ -246,6 +282,26 @@ def test_a_key_guards_every_route_but_health_and_the_engine_ends_with_the_front(
         ]
         front.process.send_signal(signal.SIGTERM)
         assert front.process.wait(60) == 0 and not engine.is_running()
+
+
+def test_neither_a_paused_request_nor_a_join_holds_up_a_stop():
+    with (
+        fronting("--dtype", "float16", "--drain-timeout", "600") as front,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
+        assert front.http.get("/server_info").json()["dtype"] == "float16"
+        call(front, "/pause_generation")
+        group = {"master_address": "127.0.0.1", "master_port": silent.getsockname()[1]}
+        group |= {"rank_offset": 1, "world_size": 2, "backend": "gloo"}
+        silent.settimeout(60)
+        with (
+            front.send_raw("/v1/images/generations", {"prompt": "a circle"}),
+            front.send_raw("/init_weights_update_group", group),
+            silent.accept()[0],
+        ):
+            wait_until(lambda: sum(front.load()) > 0)
+            front.process.terminate()
+            assert front.process.wait(60) == 0
 
 
 def test_the_front_ends_with_its_engine():

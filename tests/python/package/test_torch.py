@@ -62,7 +62,8 @@ def test_nothing_differs_when_nothing_does(case):
     pipe.transformer = model
     pipe.scheduler.set_timesteps(5)
     encoded = pipe.encode_prompt(PROMPTS, None, None, "cpu", max_sequence_length=8)
-    found = compare(group, pipe, conditions={"embeds": encoded[0], "pooled": encoded[2]})
+    conditions = {"embeds": encoded[0], "pooled": encoded[2].detach().numpy()}
+    found = compare(group, pipe, scheduler=pipe.scheduler, conditions=conditions)
     assert (found.cause, found.clones, len(found.drift.per_step)) == (None, [], 3)
     assert found.drift.max <= 2e-6
     skipping = {"cfg_scale": 3, "skip_layer_guidance": {"layers": [1], "stop": 0.5}}
@@ -115,6 +116,14 @@ def test_swapped_conditions_and_other_weights_are_named(case):
         assert compare(group, model).cause == "model output"
 
 
+def test_dropout_is_named(case):
+    *_, model, group = case
+    model = copy.deepcopy(model).train()
+    model.transformer_blocks[0].attn.to_out[1].p = 0.5
+    assert "attn.to_out.1 drops 0.5" in compare(group, model).detail
+    assert compare(group, model.eval()).cause is None
+
+
 def test_cloned_siblings_are_spotted(case):
     engine, _, model, _ = case
     repeated = engine.rollout(
@@ -126,8 +135,17 @@ def test_cloned_siblings_are_spotted(case):
 
 def test_what_cannot_be_scored_says_why(case):
     engine, _, model, group = case
-    for change, why in (({"outputs": []}, "conditions"), ({"sde": None}, "sde")):
+    for change, why in (
+        ({"outputs": []}, "conditions"),
+        ({"sde": None}, "sde"),
+        ({"sde": {"steps": []}}, "sde"),
+    ):
         with pytest.raises(InvalidRequest, match=why):
             log_probs(engine.rollout("a", **FIELDS | change), model)
-    with pytest.raises(InvalidRequest, match="step 2 is not"):
-        log_probs(group, model, [2])
+    for steps, why in (([2], "step 2 is not"), (torch.tensor(2), "step 2 is not"), ([], "empty")):
+        with pytest.raises(InvalidRequest, match=why):
+            log_probs(group, model, steps)
+    with pytest.raises(InvalidRequest, match="no conditions.prompt_embeds"):
+        compare(group, model, conditions={"prompt_embeds": group.conditions["embeds"]})
+    with pytest.raises(InvalidRequest, match="Trajectory.load"):
+        engine.replay("group.safetensors")
