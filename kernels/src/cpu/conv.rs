@@ -44,7 +44,8 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         upsample: op.upsample,
         frames: &frames,
         norm: op.norm.map(|norm| group_norm::affine(isa, frames[0], norm)).transpose()?,
-        filter: transform_filter(isa, op.weight, op.live_frames(inputs)),
+        weight: op.weight,
+        live: op.live_frames(inputs),
         bias: bias.values(),
         residual: residual.as_ref().map(Floats::values),
         output: Output::new(height * width * outputs),
@@ -54,33 +55,17 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let threads = rayon::current_num_threads();
     let band_tiles = tiles.div_ceil(tiles.div_ceil(BAND_TILES).next_multiple_of(threads));
     let band_tiles = band_tiles.next_multiple_of(TILE_ROWS).min(tiles);
-    // Bands are claimed one by one, so that each thread allocates its workspace once.
-    (0..tiles).step_by(band_tiles).par_bridge().for_each_init(
-        || Band::new(band_tiles, frames.len(), inputs),
-        |band, first| convolution.run_band(band, first..(first + band_tiles).min(tiles)),
-    );
+    let bands = (0..tiles).step_by(band_tiles).map(|first| first..(first + band_tiles).min(tiles));
+    // Of the transformed inputs and filter, only the smaller is held whole, unless that would leave
+    // threads idle.
+    if tiles < outputs && threads <= outputs.div_ceil(PANEL_WIDTH) {
+        convolution.by_panels(bands.collect(), band_tiles);
+    } else {
+        convolution.by_bands(bands.collect(), band_tiles);
+    }
     // SAFETY: the bands covered every channel of every tile, and the tiles cover the picture.
     let output = unsafe { convolution.output.into_values() };
     Tensor::from_vec(output, (height, width, outputs), x.device())
-}
-
-/// Returns a `[strip][point][input][16]` for each panel. At eight times the size of 16-bit weights
-/// it is too large to keep, and making it costs a few percent of using it.
-fn transform_filter(isa: Isa, weight: &Matrix, live: Range<usize>) -> Vec<Aligned> {
-    let point_stride = filter_point_stride(weight.inputs() / (9 * live.end) * live.len());
-    let panel = |first: usize| {
-        let mut panel =
-            Aligned::zeros(PANEL_STRIPS.min(weight.strip_count() - first) * POINTS * point_stride);
-        panel.par_chunks_mut(POINTS * point_stride).enumerate().for_each(|(strip, transformed)| {
-            let length = weight.inputs() * LANES;
-            with_strips!(weight, strips => {
-                let taps = &strips[(first + strip) * length..][..length];
-                vectorized!(isa, simd => transform_strip(simd, taps, &live, transformed, point_stride))
-            });
-        });
-        panel
-    };
-    (0..weight.strip_count()).into_par_iter().step_by(PANEL_STRIPS).map(panel).collect()
 }
 
 #[inline(always)]
@@ -112,15 +97,12 @@ fn filter_point_stride(inputs: usize) -> usize {
     (inputs + 1) * LANES
 }
 
-/// A thread's workspace.
+/// A band's transformed inputs, `[point][tile][input]`.
 struct Band {
-    /// Transformed inputs, `[point][tile][input]`.
+    tiles: Range<usize>,
     points: Aligned,
     point_stride: usize,
     tile_stride: usize,
-    /// Their products with one panel of the filter, `[point][tile][output]`.
-    products: Aligned,
-    product_stride: usize,
 }
 
 impl Band {
@@ -128,12 +110,15 @@ impl Band {
         // Each frame is written in whole vectors, and its ragged end is overwritten by the next.
         let tile_stride =
             ((frames - 1) * inputs + inputs.next_multiple_of(LANES)).next_multiple_of(LANES);
-        let (point_stride, product_stride) =
-            (tiles * tile_stride + LANES, tiles * PANEL_WIDTH + LANES);
+        let point_stride = tiles * tile_stride + LANES;
         let points = Aligned::zeros(POINTS * point_stride);
-        let products = Aligned::zeros(POINTS * product_stride);
-        Self { points, point_stride, tile_stride, products, product_stride }
+        Self { tiles: 0..0, points, point_stride, tile_stride }
     }
+}
+
+/// Room for a band's products with one panel of the filter, `[point][tile][output]`.
+fn products(tiles: usize) -> Aligned {
+    Aligned::zeros(POINTS * (tiles * PANEL_WIDTH + LANES))
 }
 
 struct Convolution<'a> {
@@ -145,51 +130,116 @@ struct Convolution<'a> {
     upsample: bool,
     frames: &'a [&'a [f32]],
     norm: Option<Affine>,
-    filter: Vec<Aligned>,
+    weight: &'a Matrix,
+    live: Range<usize>,
     bias: &'a [f32],
     residual: Option<&'a [f32]>,
     output: Output,
 }
 
-/// A tile touches more streams of memory than hardware tracks, so each prefetches the next tile's.
 impl Convolution<'_> {
-    fn run_band(&self, band: &mut Band, tiles: Range<usize>) {
+    /// Bands are claimed one by one, so that each thread allocates its workspace once.
+    fn by_bands(&self, bands: Vec<Range<usize>>, band_tiles: usize) {
+        let transformed = |number| {
+            let mut panel = self.panel(number);
+            let strips = panel.par_chunks_mut(self.strip_stride()).enumerate();
+            strips.for_each(|(strip, own)| self.transform(number * PANEL_STRIPS + strip, own));
+            panel
+        };
+        let filter: Vec<_> = self.panels().into_par_iter().map(transformed).collect();
+        bands.into_iter().par_bridge().for_each_init(
+            || (Band::new(band_tiles, self.frames.len(), self.inputs), products(band_tiles)),
+            |(band, products), tiles| {
+                self.fill(band, tiles);
+                for (number, panel) in filter.iter().enumerate() {
+                    self.multiply(band, number, panel, products);
+                }
+            },
+        );
+    }
+
+    fn by_panels(&self, bands: Vec<Range<usize>>, band_tiles: usize) {
+        let filled = |tiles| {
+            let mut band = Band::new(band_tiles, self.frames.len(), self.inputs);
+            self.fill(&mut band, tiles);
+            band
+        };
+        let bands: Vec<_> = bands.into_par_iter().map(filled).collect();
+        self.panels().par_bridge().for_each_init(
+            || (self.panel(0), products(band_tiles)),
+            |(panel, products), number| {
+                let strips = number * PANEL_STRIPS..self.weight.strip_count();
+                for (strip, own) in strips.zip(panel.chunks_mut(self.strip_stride())) {
+                    self.transform(strip, own);
+                }
+                bands.iter().for_each(|band| self.multiply(band, number, panel, products));
+            },
+        );
+    }
+
+    fn panels(&self) -> Range<usize> {
+        0..self.outputs.div_ceil(PANEL_WIDTH)
+    }
+
+    fn depth(&self) -> usize {
+        self.frames.len() * self.inputs
+    }
+
+    fn strip_stride(&self) -> usize {
+        POINTS * filter_point_stride(self.depth())
+    }
+
+    /// Room for a panel of the transformed filter, `[strip][point][input][16]`. At eight times the
+    /// size of 16-bit weights, that filter is too large to keep between calls.
+    fn panel(&self, number: usize) -> Aligned {
+        let strips = PANEL_STRIPS.min(self.weight.strip_count() - number * PANEL_STRIPS);
+        Aligned::zeros(strips * self.strip_stride())
+    }
+
+    fn transform(&self, strip: usize, transformed: &mut [f32]) {
+        let (length, stride) = (self.weight.inputs() * LANES, filter_point_stride(self.depth()));
+        with_strips!(self.weight, strips => {
+            let taps = &strips[strip * length..][..length];
+            vectorized!(self.isa, simd => transform_strip(simd, taps, &self.live, transformed, stride))
+        });
+    }
+
+    fn fill(&self, band: &mut Band, tiles: Range<usize>) {
         vectorized!(self.isa, simd => for (slot, tile) in tiles.clone().enumerate() {
             for (number, frame) in self.frames.iter().enumerate() {
                 let first = slot * band.tile_stride + number * self.inputs;
                 self.gather(simd, frame, tile, &mut band.points[first..], band.point_stride);
             }
         });
-        let depth = self.frames.len() * self.inputs;
-        let filter_stride = filter_point_stride(depth);
+        band.tiles = tiles;
+    }
+
+    /// Writes the channels of one panel, for the tiles of one band.
+    fn multiply(&self, band: &Band, number: usize, panel: &[f32], products: &mut [f32]) {
+        let channels = number * PANEL_WIDTH..((number + 1) * PANEL_WIDTH).min(self.outputs);
+        let (filter_stride, product_stride) =
+            (filter_point_stride(self.depth()), products.len() / POINTS);
         // The products of vanishing points are never written, and stay zero.
         let points =
             || (0..POINTS).filter(|&p| !(self.upsample && winograd::vanishes_when_upsampled(p)));
-        for (panel, first) in self.filter.iter().zip((0..).step_by(PANEL_WIDTH)) {
-            let channels = first..(first + PANEL_WIDTH).min(self.outputs);
-            let mut following = points().skip(1);
-            for point in points() {
-                let product = Product {
-                    left: &band.points[point * band.point_stride..],
-                    left_stride: band.tile_stride,
-                    rows: tiles.len(),
-                    depth,
-                    strips: &panel[point * filter_stride..],
-                    strip_stride: POINTS * filter_stride,
-                    strip_count: channels.len().div_ceil(LANES),
-                    accumulate: false,
-                    upcoming: following.next().map(|point| &panel[point * filter_stride..]),
-                };
-                product.write(
-                    self.isa,
-                    &mut band.products[point * band.product_stride..],
-                    PANEL_WIDTH,
-                );
-            }
-            vectorized!(self.isa, simd => for (slot, tile) in tiles.clone().enumerate() {
-                self.scatter(simd, tile, &channels, &band.products[slot * PANEL_WIDTH..], band.product_stride);
-            });
+        let mut following = points().skip(1);
+        for point in points() {
+            let product = Product {
+                left: &band.points[point * band.point_stride..],
+                left_stride: band.tile_stride,
+                rows: band.tiles.len(),
+                depth: self.depth(),
+                strips: &panel[point * filter_stride..],
+                strip_stride: self.strip_stride(),
+                strip_count: channels.len().div_ceil(LANES),
+                accumulate: false,
+                upcoming: following.next().map(|point| &panel[point * filter_stride..]),
+            };
+            product.write(self.isa, &mut products[point * product_stride..], PANEL_WIDTH);
         }
+        vectorized!(self.isa, simd => for (slot, tile) in band.tiles.clone().enumerate() {
+            self.scatter(simd, tile, &channels, &products[slot * PANEL_WIDTH..], product_stride);
+        });
     }
 
     fn corner(&self, tile: usize) -> (usize, usize) {
@@ -197,7 +247,8 @@ impl Convolution<'_> {
         (tile / across * TILE, tile % across * TILE)
     }
 
-    /// Transforms a tile's 6×6 inputs, normalising and upsampling them as they are read.
+    /// Transforms a tile's 6×6 inputs, normalising and upsampling them as they are read. A tile
+    /// touches more streams of memory than hardware tracks, so it prefetches the next tile's.
     #[inline(always)]
     fn gather<S: Simd>(
         &self,
@@ -271,7 +322,8 @@ impl Convolution<'_> {
                         prefetch(residual.as_ptr().wrapping_add(ahead));
                         value += load(simd, residual, start + at);
                     }
-                    // SAFETY: a pixel belongs to one tile, and a tile to one band.
+                    // SAFETY: a pixel belongs to one band and a channel to one panel, and each
+                    // band meets each panel once.
                     unsafe {
                         self.output
                             .write(start + at, &value.as_slice()[..LANES.min(channels.len() - at)])
