@@ -35,23 +35,29 @@ pub(super) fn pieces<'a>(
             };
             (0..experts * parts.len()).map(piece).collect()
         }
-        _ => vec![(name, Piece { tensor, first: 0, shape: tensor.shape.to_vec() })],
+        _ => vec![(name, Piece::whole(tensor))],
     }
 }
 
-/// A model whose head is its table passes over a stored head, which must then be the same.
+pub(super) const HEAD: &str = "lm_head.weight";
+pub(super) const TABLE: &str = "model.embed_tokens.weight";
+
+/// Whether it is a language model whose head is its table.
+pub(super) fn is_tied(component: &Component) -> bool {
+    component.name == LANGUAGE_MODEL && (component.published_name)(HEAD).is_none()
+}
+
+/// Such a model passes over a checkpoint's head, which must then be the same.
 pub(super) fn check_tied<'a>(
     component: &Component,
     tensors: impl Iterator<Item = (&'a str, Stored<'a>)>,
 ) -> Result<()> {
     const RUN: usize = 1 << 16;
-    if component.name != LANGUAGE_MODEL || (component.published_name)("lm_head.weight").is_some() {
+    if !is_tied(component) {
         return Ok(());
     }
     let both: Vec<_> = tensors
-        .filter(|(name, _)| {
-            name.ends_with("lm_head.weight") || name.ends_with("embed_tokens.weight")
-        })
+        .filter(|(name, _)| name.ends_with(HEAD) || name.ends_with("embed_tokens.weight"))
         .collect();
     let [(name, one), (other_name, other)] = both[..] else { return Ok(()) };
     let (sources, count) = (
@@ -74,6 +80,10 @@ pub(super) fn check_tied<'a>(
 }
 
 impl<'a> Piece<'a> {
+    pub fn whole(tensor: Stored<'a>) -> Self {
+        Self { tensor, first: 0, shape: tensor.shape.to_vec() }
+    }
+
     /// `name` is what errors call it.
     pub fn shaped(&self, name: &str, shape: &[usize]) -> Result<Source<'a>> {
         require!(

@@ -7,9 +7,10 @@ use half::bf16;
 use rayon::prelude::*;
 use rollflow_kernels::{Kernels, Matrix, Pinned};
 
+use super::pieces::{HEAD, TABLE};
 use super::shelf::Extent;
 use super::{Catalog, Form, Place, Shelf, Slot, Staged, Value, Weights};
-use crate::error::{Computed, Result, failed};
+use crate::error::{Computed, Result, failed, require};
 
 #[derive(Clone, Copy)]
 pub struct Home<'a> {
@@ -100,6 +101,7 @@ impl Weights {
             Parked(Parked),
             Value(Arc<Value>),
         }
+        self.check_tied_head(home.kernels, staged)?;
         let (mut news, mut overwrites) = (Vec::new(), Vec::new());
         for (&at, value) in &staged.values {
             let Slot { form, value: old, .. } = &self.slots[at];
@@ -127,6 +129,19 @@ impl Weights {
                 New::Value(value) => slot.value = Some(value),
             }
         }
+        Ok(())
+    }
+
+    /// A head that differs has been trained apart, and passing over it would lose that.
+    fn check_tied_head(&self, kernels: &Kernels, staged: &Staged) -> Result<()> {
+        let Some((at, head)) = &staged.tied_head else { return Ok(()) };
+        let table = staged.values.get(at).cloned().map_or_else(|| self.slots[*at].peek(), Ok)?;
+        let is_same =
+            head.with_bytes(kernels, |head| table.with_bytes(kernels, |table| Ok(head == table)))?;
+        require!(
+            is_same,
+            "{HEAD} differs from {TABLE}, but the model's tie_word_embeddings is true"
+        );
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::pieces::{check_tied, pieces};
+use super::pieces::{HEAD, Piece, TABLE, is_tied, pieces};
 use super::sources::match_shards;
 use super::{Catalog, Component, Form, Precision, Source, Value};
 use crate::checkpoint::{Checkpoint, Shards, Tensors};
@@ -18,6 +18,9 @@ use crate::memory;
 pub struct Staged {
     /// By handle.
     pub(super) values: BTreeMap<usize, Arc<Value>>,
+    /// A tied model's head, with its table's handle. The two may come in different messages, so it
+    /// is the commit that compares them.
+    pub(super) tied_head: Option<(usize, Arc<Value>)>,
     /// Tensors that the model is known not to use, such as a vision tower.
     pub unused: usize,
     /// Of a single message. `extend` drops those of later ones.
@@ -52,6 +55,7 @@ impl Staged {
     /// Later values win.
     pub fn extend(&mut self, later: Self) {
         self.values.extend(later.values);
+        self.tied_head = later.tied_head.or(self.tied_head.take());
         self.unused += later.unused;
     }
 
@@ -68,12 +72,11 @@ impl Catalog {
     /// allowed, and the name of a single one, or of a language model, may be left out.
     pub fn stage(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<Staged> {
         let components = self.chosen(targets)?;
-        components.iter().try_for_each(|own| check_tied(own, tensors.iter()))?;
         let implied = components
             .first()
             .filter(|own| own.folder().is_empty() || targets.is_some_and(|names| names.len() == 1));
         let (mut parts, mut strays, mut unused) = (Vec::new(), Vec::new(), 0);
-        let mut placements = Vec::new();
+        let (mut placements, mut head) = (Vec::new(), Vec::new());
         for (name, tensor) in tensors.iter() {
             let named = components
                 .iter()
@@ -82,6 +85,13 @@ impl Catalog {
                 strays.push(name);
                 continue;
             };
+            if rest == HEAD
+                && is_tied(&component)
+                && let Some(at) = self.find(component, TABLE)
+            {
+                let form = &self.entries[at].form;
+                head.push((at, form, Piece::whole(tensor).shaped(name, &form.shape)?));
+            }
             let pieces = pieces(&component, rest, tensor);
             unused += usize::from(pieces.is_empty());
             for (published, piece) in pieces {
@@ -109,7 +119,8 @@ impl Catalog {
             names.join(", "),
             listed(&strays)
         );
-        let staged = Staged { unused, placements, ..Staged::read(&parts)? };
+        let tied_head = Staged::read(&head)?.values.pop_first();
+        let staged = Staged { tied_head, unused, placements, ..Staged::read(&parts)? };
         tensors.check_unchanged().map(|()| staged)
     }
 

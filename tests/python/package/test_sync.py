@@ -86,9 +86,13 @@ def test_one_adapter_is_chosen_among_several_and_doubt_is_refused(twin, model):
             engine.sync_lora(model)
         model.add_adapter(config(), "policy")
         model.add_adapter(config(r=2, target_modules=["to_k"]), "ema")
+        with pytest.raises(errors.InvalidRequest, match="which is meant"):
+            engine.sync_lora(model, "policy")
         engine.sync_lora(model, "policy", adapter="policy", activate=False)
         engine.sync_lora(model, "ema")
         assert_serves(engine, model)
+        engine.sync_lora(lora_items(model), "ema", adapter="ema", peft_config=model.peft_config)
+        assert_serves(engine, model, lora="ema")
         model.set_adapters(["policy", "ema"])
         assert_serves(engine, model, lora=[{"name": "policy"}, {"name": "ema"}])
         with pytest.raises(errors.InvalidRequest, match="2 adapters are active"):
@@ -101,6 +105,20 @@ def test_one_adapter_is_chosen_among_several_and_doubt_is_refused(twin, model):
             engine.sync_lora(model)
         with pytest.raises(errors.WrongState, match="takes adapters"):
             engine.sync_weights(model, merge_lora=False)
+
+
+@pytest.mark.parametrize(
+    "more", [{"use_rslora": True}, {"rank_pattern": {"to_q": 2}}, {"alpha_pattern": {"to_v": 3}}]
+)
+def test_a_moved_scale_is_refused_before_anything_is_committed(twin, model, more):
+    model.add_adapter(config(**more))
+    with rollflow.Engine(twin, enable_lora=True, lora_scaling="extended") as engine:
+        version = engine.sync_lora(model)
+        assert_serves(engine, model)
+        model.set_adapters("default", 0.5)
+        with pytest.raises(errors.InvalidRequest, match="its configuration says"):
+            engine.sync_lora(model)
+        assert engine.weight_version() == version
 
 
 def test_a_text_encoders_adapter_goes_with_the_denoisers(twin):
@@ -134,7 +152,9 @@ def test_buckets_through_cuda_ipc(twin, model):
 
 
 def test_an_adapter_is_merged_only_when_asked(twin, model):
-    base, wrapped = copy.deepcopy(model), get_peft_model(model, config())
+    base = copy.deepcopy(model)
+    wrapped = get_peft_model(model, config(modules_to_save=["proj_out"]))
+    nudge(wrapped.proj_out.modules_to_save)
     with rollflow.Engine(twin, dtype="f32") as engine:
         with pytest.raises(errors.InvalidRequest, match="merge_lora=True"):
             engine.sync_weights(wrapped)
@@ -189,6 +209,8 @@ def test_a_failure_partway_leaves_the_old_weights_and_no_open_update(twin, model
             ([*named, ("stray.weight", torch.ones(1))], errors.InvalidRequest),
             ([*named, ("proj_out.bias", torch.full((64,), torch.nan))], errors.InvalidRequest),
             ([], errors.InvalidRequest),
+            (model.parameters(), errors.InvalidRequest),
+            ({"transformer": model, "vae": {"bias": torch.ones(1)}}, errors.InvalidRequest),
             (interrupted(), KeyboardInterrupt),
         )
         for tensors, kind in failures:
@@ -199,6 +221,8 @@ def test_a_failure_partway_leaves_the_old_weights_and_no_open_update(twin, model
         assert engine.weight_version() == "0"
         assert_serves(engine, old)
 
+        with engine.begin_update() as left:
+            left.add(named[:50])
         update = engine.begin_update()
         update.add(named[:50])
         with pytest.raises(errors.WrongState, match="already open"):
@@ -241,7 +265,38 @@ def test_a_language_model_takes_weights_and_an_adapter(twin):
         engine.sync_weights(model, bucket_bytes=20_000)
         model = get_peft_model(model, config(target_modules=["q_proj", "o_proj"]))
         engine.sync_lora(model)
-        made = engine.rollout(input_ids=[[5, 6, 7]], max_new_tokens=6, ignore_eos=True)
+        assert_writes_as(engine, model)
+
+
+def assert_writes_as(engine, model):
+    made = engine.rollout(input_ids=[[5, 6, 7]], max_new_tokens=6, ignore_eos=True).torch()
     logits = model(torch.cat([torch.tensor([[5, 6, 7]]), made.tokens], 1)).logits[:, 2:-1]
     theirs = logits.log_softmax(2).gather(2, made.tokens[..., None])[..., 0]
     assert (theirs - made.log_probs).abs().mean() <= 5e-5
+
+
+@pytest.mark.parametrize("twin", ["qwen3-moe"], indirect=True)
+def test_an_adapter_on_experts_is_never_left_out(twin):
+    model = AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32)
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    model = get_peft_model(model, config(target_modules=["q_proj"], target_parameters=experts))
+    with rollflow.Engine(twin, dtype="f32", enable_lora=True) as engine:
+        with pytest.raises(errors.InvalidRequest, match="takes no adapter"):
+            engine.sync_lora(model)
+        with pytest.raises(errors.InvalidRequest, match="merge_adapter"):
+            engine.sync_weights(model, merge_lora=True)
+        model.merge_adapter()
+        engine.sync_weights(model, merge_lora=True)
+        assert_writes_as(engine, model)
+
+
+@pytest.mark.parametrize("twin", ["qwen2.5"], indirect=True)
+def test_a_tied_head_that_was_trained_apart_is_refused_from_any_bucket(twin):
+    model = nudge(AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32))
+    with rollflow.Engine(twin, dtype="f32", tensors="torch") as engine:
+        assert engine.sync_weights(model, bucket_bytes=1) == "1"
+        adapted = get_peft_model(model, config(target_modules=["lm_head"]))
+        with pytest.raises(errors.InvalidRequest, match=r"lm_head\.weight differs"):
+            engine.sync_weights(adapted, merge_lora=True, bucket_bytes=1)
+        assert_writes_as(engine, adapted.unload())
+        assert engine.sync_weights(model) == "2"
