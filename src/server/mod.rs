@@ -144,18 +144,23 @@ impl Server {
         }
 
         app.is_draining.store(true, Ordering::Relaxed);
-        tokio::select! {
-            () = connections.close() => return Ok(()),
-            () = tokio::time::sleep(Duration::from_secs_f64(app.options.drain_timeout)) => {}
-            () = signalled() => {}
-        }
-        let abort = async {
+        // A pause can no longer be lifted, so its requests are not waited for.
+        let close = async |gives_up: bool| {
             if let Some(service) = app.service.get() {
-                service.control(|queue| queue.abort(None, "the server shut down")).await.ok();
+                let aborted = service.control(move |queue| {
+                    (gives_up || queue.is_paused())
+                        .then(|| queue.abort(None, "the server shut down"))
+                });
+                aborted.await.ok();
             }
             connections.close().await;
         };
-        tokio::time::timeout(LAST_WORDS, abort).await.ok();
+        tokio::select! {
+            () = close(false) => return Ok(()),
+            () = tokio::time::sleep(Duration::from_secs_f64(app.options.drain_timeout)) => {}
+            () = signalled() => {}
+        }
+        tokio::time::timeout(LAST_WORDS, close(true)).await.ok();
         Ok(())
     }
 }

@@ -143,6 +143,15 @@ def test_sigterm_finishes_accepted_work_up_to_a_deadline(start, pool, work, stat
     assert reply.result().status_code == status and served.process.wait(60) == 0
 
 
+def test_sigterm_does_not_wait_for_a_pause_that_nobody_can_lift(start, pool):
+    served = start("--drain-timeout 600")
+    served.http.post("/pause_generation")
+    reply = pool.submit(roll, served, QUICK)
+    wait_until(lambda: served.load() == (0, 1))
+    served.process.send_signal(signal.SIGTERM)
+    assert served.process.wait(60) == 0 and reply.result().status_code == 409
+
+
 def test_limits_are_refused_by_name(start, pool):
     served = start(
         "--max-body-bytes 20kB --max-rows 8 --max-steps 20 --max-frames 1 --max-pixels 4096"
