@@ -14,6 +14,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Sleep;
 use tower_service::Service;
 
+use super::unread::discarding_the_rest;
 use crate::config::ServerOptions;
 
 /// After a failed accept, such as for want of file descriptors.
@@ -58,10 +59,13 @@ impl Connections {
             };
             stream.set_nodelay(true).ok();
             let (router, mut closing) = (self.router.clone(), self.closing.subscribe());
-            let service = hyper::service::service_fn(move |request| router.clone().call(request));
-            let stream = TokioIo::new(Impatient { stream, patience: self.patience, stalled: None });
+            let patience = self.patience;
+            let service = hyper::service::service_fn(move |request| {
+                router.clone().call(discarding_the_rest(request, patience))
+            });
+            let stream = TokioIo::new(Impatient { stream, patience, stalled: None });
             let mut builder = hyper::server::conn::http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(self.patience);
+            builder.timer(TokioTimer::new()).header_read_timeout(patience);
             let connection = builder.serve_connection(stream, service);
             tokio::spawn(async move {
                 let (mut connection, _place) = (pin!(connection), place);

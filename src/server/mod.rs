@@ -11,6 +11,7 @@ mod guard;
 mod metrics;
 mod routes;
 mod transaction;
+mod unread;
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};

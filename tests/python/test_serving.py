@@ -1,5 +1,6 @@
 """The server under load, abuse and shutdown."""
 
+import http.client
 import json
 import random
 import re
@@ -181,6 +182,38 @@ def test_limits_are_refused_by_name(start, pool):
     wait_until(lambda: served.load() == (0, 1))
     assert roll(served, QUICK).status_code == 429
     assert "request_timeout" in waiting.result().text
+
+
+@pytest.mark.parametrize(
+    ("route", "key", "status"),
+    [
+        ("/v1/rollouts", "k", 413),
+        ("/v1/rollouts", "wrong", 401),
+        ("/nowhere", "k", 404),
+        ("/flush_cache", "k", 200),
+    ],
+)
+def test_an_unread_body_costs_neither_the_reply_nor_the_connection(start, route, key, status):
+    served = start("--max-body-bytes 20kB --api-key k")
+    # This client reads nothing until it has sent more than the sockets' buffers hold.
+    client = http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)
+    client.connect()
+    connection = client.sock
+    for body in (b" " * (32 << 20), iter([b" " * (1 << 20)] * 32)):
+        client.request("POST", route, body, {"Authorization": f"Bearer {key}"})
+        reply = client.getresponse()
+        reply.read()
+        assert reply.status == status and client.sock is connection
+    client.close()
+
+
+@pytest.mark.parametrize("expect", ["", "Expect: 100-continue\r\n"])
+def test_a_refused_body_is_not_asked_for_or_awaited_for_ever(start, expect):
+    served = start("--max-body-bytes 20kB --client-timeout 1")
+    head = f"POST /v1/rollouts HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999\r\n{expect}\r\n"
+    with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
+        connection.sendall(head.encode())
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 413")
 
 
 def test_a_full_and_paused_server_can_still_be_told_to_go_on(start, pool):
