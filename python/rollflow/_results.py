@@ -29,6 +29,11 @@ def check_trajectory(given: object) -> None:
         raise InvalidRequest(f"a {kind} is not a Trajectory; Trajectory.load reads a file")
 
 
+def as_builtin(value: Any) -> Any:
+    """An array or a tensor as Python's numbers and lists. All else stays as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def tensor(name: str) -> Any:
     def get(self: "Result") -> Any:
         return self._view(name) if name in self._stored.arrays else None
@@ -139,9 +144,9 @@ class Trajectory(Result):
         """A row, a slice, a list of rows in any order, or a mask. No row may be named twice."""
         if isinstance(rows, tuple):
             raise IndexError("a trajectory has one axis; for several rows, give a list")
-        index: Any = rows.tolist() if hasattr(rows, "tolist") else rows
+        index = as_builtin(rows)
         if isinstance(index, Iterable):
-            index = [own.tolist() if hasattr(own, "tolist") else own for own in index]
+            index = [as_builtin(own) for own in index]
         elif not isinstance(index, slice):
             index = [operator.index(index)]
         chosen = [(0, row) for row in np.arange(len(self))[index].tolist()]

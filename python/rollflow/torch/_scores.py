@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollflow import _models
-from rollflow._results import Trajectory, check_trajectory
+from rollflow._results import Trajectory, as_builtin, check_trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.torch._denoisers import Denoiser, Side
 from rollflow.torch._rules import step_log_prob, transition
@@ -81,8 +81,7 @@ def log_probs(
     `{"transformer": ..., "transformer_2": ...}`.
     """
     scorer = Scorer(trajectory, model)
-    given: Any = scorer.steps if steps is None else steps
-    given = given.tolist() if hasattr(given, "tolist") else given
+    given = as_builtin(scorer.steps if steps is None else steps)
     chosen = list(given) if isinstance(given, Iterable) else [given]
     if not chosen:
         raise InvalidRequest("steps is empty")
