@@ -42,6 +42,12 @@ static ALLOCATOR: BySize = BySize;
 pub fn configure() {
     /// `mi_option_arena_reserve`, in KiB.
     const ARENA_RESERVE: libmimalloc_sys::mi_option_t = 23;
+    /// `mi_option_purge_delay`, in ms. Its default of a second is less than a large model's block
+    /// takes, so each block's activations would be given back and faulted in again.
+    const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
     // SAFETY: no other thread is running yet.
-    unsafe { libmimalloc_sys::mi_option_set(ARENA_RESERVE, 8 << 20) };
+    unsafe {
+        libmimalloc_sys::mi_option_set(ARENA_RESERVE, 8 << 20);
+        libmimalloc_sys::mi_option_set_default(PURGE_DELAY, 30_000);
+    }
 }

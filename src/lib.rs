@@ -1,4 +1,4 @@
-//! An exact, fast rollout engine for diffusion models.
+//! An exact, fast rollout engine for diffusion and language models.
 //!
 //! A sample depends only on its own inputs, never on its batch or the thread count, and a replay
 //! gives the rollout's log-probabilities bit for bit.
@@ -44,6 +44,8 @@ mod lora;
 mod layers;
 
 mod weights;
+
+mod parallel;
 
 mod checkpoint;
 

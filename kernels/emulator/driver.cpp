@@ -2,7 +2,7 @@
 // of candle's kernels for instance, reaches NVIDIA's stub and fails.
 //
 // A stream's work waits until an event forces it, so a missing dependency reads NaN.
-// EMULATOR_MEMORY is the GPU's size in bytes.
+// EMULATOR_MEMORY is a GPU's size in bytes, and EMULATOR_GPUS their number; a process uses one.
 
 #include <algorithm>
 #include <cstdio>
@@ -155,7 +155,7 @@ void emulator_refuse_allocations_after(size_t count) { allocations_until_refusal
 
 CUresult cuInit(unsigned) FREE()
 CUresult cuGetErrorString(CUresult, const char** text) FREE(*text = "the emulator's refusal")
-CUresult cuDeviceGetCount(int* count) FREE(*count = 1)
+CUresult cuDeviceGetCount(int* count) FREE(*count = atoi(getenv("EMULATOR_GPUS") ?: "1"))
 CUresult cuDeviceGet(CUdevice* device, int ordinal) FREE(*device = ordinal)
 CUresult cuDeviceGetName(char* name, int length, CUdevice) FREE(strncpy(name, "emulator", length))
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) FREE(*context = token<CUcontext>())

@@ -65,7 +65,8 @@ impl Kernels {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => cuda::arrange::concat(gpu, &parts, axis),
-            _ => Tensor::cat(&parts, axis)?.contiguous(),
+            Self::Fast(_) => crate::cpu::elementwise::concat(&parts, axis),
+            Self::Reference => Tensor::cat(&parts, axis)?.contiguous(),
         }
     }
 

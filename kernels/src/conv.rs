@@ -15,6 +15,8 @@ pub struct Conv3x3<'a> {
     /// The frames before `x`, oldest first. Any more that the filter reaches are zero, and cost
     /// nothing.
     pub earlier: &'a [Tensor],
+    /// How many frames later the output is. Those frames count as zero too.
+    pub lag: usize,
     /// A group norm, and the SiLU that always follows it.
     pub norm: Option<GroupNorm<'a>>,
     /// Doubles the picture by repeating pixels.
@@ -24,13 +26,17 @@ pub struct Conv3x3<'a> {
 
 impl<'a> Conv3x3<'a> {
     pub fn new(weight: &'a Matrix, bias: &'a Tensor) -> Self {
-        Self { weight, bias, earlier: &[], norm: None, upsample: false, residual: None }
+        Self { weight, bias, earlier: &[], lag: 0, norm: None, upsample: false, residual: None }
     }
 
-    /// The filter's frames that meet the earlier frames and `x`. They are its last.
+    pub(crate) fn frames(&self, inputs: usize) -> usize {
+        self.weight.inputs() / (9 * inputs)
+    }
+
+    /// The filter's frames that meet the earlier frames and `x`.
     pub(crate) fn live_frames(&self, inputs: usize) -> std::ops::Range<usize> {
-        let frames = self.weight.inputs() / (9 * inputs);
-        frames - self.earlier.len() - 1..frames
+        let end = self.frames(inputs) - self.lag;
+        end - self.earlier.len() - 1..end
     }
 
     pub(crate) fn output_size(&self, height: usize, width: usize) -> (usize, usize) {
@@ -44,7 +50,7 @@ impl Kernels {
         let (height, width, inputs) = x.dims3()?;
         let fits = x.elem_count() > 0
             && op.weight.inputs().is_multiple_of(9 * inputs)
-            && op.earlier.len() < op.weight.inputs() / (9 * inputs)
+            && op.earlier.len() + op.lag < op.frames(inputs)
             && op.earlier.iter().all(|frame| frame.dims() == x.dims() && op.norm.is_none());
         if !fits {
             bail!("a filter of {} taps was given {:?}", op.weight.inputs(), x.dims());
@@ -74,7 +80,7 @@ fn reference(x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let (height, width) = op.output_size(height, width);
     let x = x.permute((2, 0, 1))?.unsqueeze(0)?.contiguous()?.upsample_nearest2d(height, width)?;
     let live = op.live_frames(inputs);
-    let filter = op.weight.unpack()?.reshape(((), inputs, live.end, 3, 3))?;
+    let filter = op.weight.unpack()?.reshape(((), inputs, op.frames(inputs), 3, 3))?;
     let filter =
         filter.narrow(2, live.start, live.len())?.transpose(1, 2)?.flatten(1, 2)?.contiguous()?;
     let y =

@@ -50,12 +50,12 @@ impl Kernels {
         candle_core::bail!("this build has no CUDA support; build it with --features cuda")
     }
 
-    /// Whether there is a GPU at all, usable or not.
-    pub fn sees_a_gpu() -> bool {
+    /// How many GPUs there are, usable or not.
+    pub fn gpu_count() -> usize {
         #[cfg(feature = "cuda")]
-        return crate::cuda::Gpu::count().is_ok_and(|count| count > 0);
+        return crate::cuda::Gpu::count().unwrap_or(0);
         #[cfg(not(feature = "cuda"))]
-        false
+        0
     }
 
     pub fn is_gpu(&self) -> bool {

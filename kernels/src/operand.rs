@@ -22,6 +22,15 @@ impl<'a> Rows<'a> {
         Self { table, index: Some(index) }
     }
 
+    /// Some columns of its table, to be read [`through`](Self::through) the same index.
+    pub fn columns(self, columns: &Range<usize>) -> Result<Tensor> {
+        self.table.narrow(1, columns.start, columns.len())
+    }
+
+    pub fn through(self, table: &'a Tensor) -> Self {
+        Self { table, ..self }
+    }
+
     pub(crate) fn check(&self, rows: usize, width: usize) -> Result<()> {
         let (height, found) = self.table.dims2()?;
         let covers = self.index.map_or(height == rows, |index| {

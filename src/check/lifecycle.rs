@@ -90,7 +90,7 @@ impl Gates<'_> {
         layer: &Layer,
         before: &Trajectory,
     ) -> Result<Row> {
-        if !checkpoint.is_random() {
+        if checkpoint.random_files().is_none() {
             let staged = self
                 .engine
                 .stager

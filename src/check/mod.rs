@@ -2,6 +2,7 @@
 
 mod bench;
 mod language;
+mod layouts;
 mod lifecycle;
 mod promises;
 
@@ -90,12 +91,19 @@ pub fn kernels(kernels: &Kernels, found: Found) {
     }
 }
 
-/// The demo model and the random ones.
+fn built_in<'a>(name: &str, report: Report<'a>) -> Result<Checkpoint<'a>> {
+    match RANDOM_MODELS.iter().find(|(known, _)| *known == name) {
+        Some((_, files)) => Checkpoint::random(name, files, report),
+        None => Checkpoint::open(name, None, report),
+    }
+}
+
+/// The demo model and the random ones, on one rank and then on two.
 pub fn built_in_models(options: &EngineOptions, report: Report, found: Found) -> Result<()> {
-    promises::hold(DEMO, &|| Checkpoint::open(DEMO, None, report), options, true, found)?;
-    RANDOM_MODELS.iter().try_for_each(|(name, files)| {
-        promises::hold(name, &|| Checkpoint::random(name, files, report), options, true, found)
-    })
+    for name in [DEMO].into_iter().chain(RANDOM_MODELS.map(|(name, _)| name)) {
+        promises::hold(name, &|| built_in(name, report), options, true, found)?;
+    }
+    layouts::hold(options, report, found)
 }
 
 /// Fails at once if the model that `options` names could not be checked on any device.

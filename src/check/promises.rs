@@ -8,15 +8,17 @@ use serde_json::json;
 use super::lifecycle::{self, Gates};
 use super::{Found, Row, language};
 use crate::checkpoint::Checkpoint;
+use crate::engine::ranks::Team;
 use crate::engine::{Blueprint, Device, Engine, EngineOptions, Hardware, KernelChoice};
 use crate::error::{ErrorKind, Result};
+use crate::parallel::Topology;
 use crate::rollout::request::Side;
 use crate::rollout::{Array, Request, Trajectory};
 
 /// The root mean square of the error, as a share of the reference's spread. Rounding to bf16 adds
 /// up to a hundredth or two through a model; a wrong index or a lost term gives far more.
 const F32_LIMIT: f64 = 1e-4;
-const BF16_LIMIT: f64 = 5e-2;
+pub const BF16_LIMIT: f64 = 5e-2;
 
 /// The reference runs on the CPU, however large the model is.
 const LARGEST_SIDE: usize = 256;
@@ -51,6 +53,7 @@ pub fn hold(
     };
     let reference = EngineOptions {
         device: Device::Cpu,
+        team: Team::of(Topology::ALONE),
         kernels: KernelChoice::Reference,
         dtype: if engine.is_on_gpu() { Some(crate::Precision::Bf16) } else { options.dtype },
         ..options.clone()

@@ -81,8 +81,9 @@ impl<'a> Checkpoint<'a> {
         })
     }
 
-    pub fn is_random(&self) -> bool {
-        matches!(self.source, Source::Random(_))
+    /// The files that it was made of, if it is [`random`](Self::random).
+    pub fn random_files(&self) -> Option<&serde_json::Value> {
+        if let Source::Random(files) = &self.source { Some(files) } else { None }
     }
 
     pub fn report(&self) -> Report<'a> {

@@ -33,6 +33,10 @@ impl Check {
             "--components and --revision need --model"
         );
         require!(
+            has_model || options.team.topology.ranks() == 1,
+            "parallel sizes need --model; without it, each kind is checked on a built-in model"
+        );
+        require!(
             options.kernels == KernelChoice::Fast,
             "check holds the fast kernels against the reference ones, so --kernels does not apply"
         );

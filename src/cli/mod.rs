@@ -8,6 +8,7 @@ mod inspect;
 mod launched;
 mod options;
 mod prompts;
+mod rank;
 mod replay;
 mod rollout;
 mod serve;
@@ -56,9 +57,12 @@ enum Command {
     Check(check::Check),
     /// Fit TeaCache to a model, and print its speed-up against PSNR
     Calibrate(Box<calibrate::Calibrate>),
+    #[command(hide = true)]
+    Rank(rank::Rank),
 }
 
 pub fn main() -> ExitCode {
+    crate::engine::ranks::run_as_command();
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
         Ok(Command::Generate(command)) => command.run(),
         Ok(Command::Rollout(command)) => command.run(),
@@ -68,6 +72,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Calibrate(command)) => command.run(),
         Ok(Command::Serve(command)) => command.run(),
         Ok(Command::Config(command)) => command.run(),
+        Ok(Command::Rank(command)) => return command.run(),
         Err(error) => Err(options::explain(&error).unwrap_or_else(|| error.exit())),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
@@ -112,6 +117,9 @@ fn plan<'a>(
         }
     }
     adapt(&blueprint.model, request)?;
+    if !has_raw_picture(&request.tensors) {
+        blueprint.plan.leave_out("vae", "encoder");
+    }
     if let Model::Language(language) = &blueprint.model {
         request.fields =
             ar::resolve(language, Limits::NONE, request.fields.clone(), ar::USUAL_NEW_TOKENS)?;

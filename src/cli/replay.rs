@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use image::RgbImage;
 
 use super::options::ModelFlags;
 use super::terminal::{self, Bars};
@@ -11,6 +12,7 @@ use crate::engine::{Blueprint, Device, replay_selection};
 use crate::error::{Result, failed, listed, require};
 use crate::files::Outputs;
 use crate::lora::Spec;
+use crate::media::{Format, bar_chart};
 use crate::pipelines::Selection;
 use crate::rollout::request::Lora;
 use crate::rollout::{self, Trajectory};
@@ -25,6 +27,9 @@ pub struct Replay {
     /// Add each step's mean to the output file
     #[arg(long, value_parser = ["means"], requires = "output")]
     outputs: Option<String>,
+    /// Draw the mean drift at each step, as PNG, JPEG or WebP
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
     /// Print the drift and both weight versions as JSON
     #[arg(long)]
     json: bool,
@@ -39,16 +44,23 @@ impl Replay {
     pub fn run(self) -> Result<()> {
         let limit = self.max_drift.unwrap_or(f64::INFINITY);
         require!(limit >= 0.0, "--max-drift must be 0 or more, not {limit}");
-        Outputs::check_distinct(self.output.as_deref().as_slice(), &[Some(&self.file)])?;
+        let outputs: Vec<&Path> = self.output.iter().chain(&self.plot).map(Path::new).collect();
+        Outputs::check_distinct(&outputs, &[Some(&self.file)])?;
+        let format = self.plot.as_deref().map(Format::of).transpose()?;
         let trajectory = Trajectory::from_bytes(&super::read(&self.file)?);
         let replay = self.score(&trajectory.map_err(|error| error.within(self.file.display()))?)?;
+        let mut files = Outputs::default();
+        if let Some((path, format)) = self.plot.as_ref().zip(format) {
+            files.add(path, |writer| format.write(&chart(&replay), None, writer))?;
+        }
         if let Some(path) = &self.output {
             replay.save(path)?;
         }
+        files.commit()?;
         terminal::print(&if self.json { replay.json() } else { table(&replay) })?;
         match replay.drift().max {
             drift if drift > limit => {
-                Err(failed!("the largest drift, {drift:.3e}, is above {limit:e}"))
+                Err(failed!("the largest drift, {drift:.3e}, is above --max-drift"))
             }
             _ => Ok(()),
         }
@@ -116,16 +128,26 @@ impl Replay {
     }
 }
 
+fn number(value: f64) -> String {
+    if value == 0.0 { "0".to_owned() } else { format!("{value:.3e}") }
+}
+
+fn headline(drift: &rollout::Drift) -> String {
+    format!("drift: mean {}, max {}", number(drift.mean), number(drift.max))
+}
+
 fn table(replay: &rollout::Replay) -> String {
-    let number = |value: f64| if value == 0.0 { "0".to_owned() } else { format!("{value:.3e}") };
-    let drift = replay.drift();
-    let steps = replay.summary.sde_steps.iter().zip(&drift.per_step);
+    let steps = replay.summary.sde_steps.iter().zip(&replay.drift().per_step);
     let steps: String =
         steps.map(|(step, &mean)| format!("{step:>4}  {}\n", number(mean))).collect();
-    format!(
-        "{}{steps}drift: mean {}, max {}",
-        if steps.is_empty() { "" } else { "step  mean drift\n" },
-        number(drift.mean),
-        number(drift.max)
-    )
+    let heading = if steps.is_empty() { "" } else { "step  mean drift\n" };
+    format!("{heading}{steps}{}", headline(replay.drift()))
+}
+
+fn chart(replay: &rollout::Replay) -> RgbImage {
+    let (steps, drift) = (&replay.summary.sde_steps, replay.drift());
+    let places = drift.per_step.iter().enumerate();
+    let bars: Vec<_> = places.map(|(at, &mean)| (*steps.get(at).unwrap_or(&at), mean)).collect();
+    let axis = if steps.is_empty() { "mean drift by token" } else { "mean drift by step" };
+    bar_chart(&headline(drift), axis, &bars)
 }

@@ -12,6 +12,7 @@
 //! ```
 
 mod draft;
+mod engine;
 mod file;
 pub(crate) mod options;
 mod resolved;
@@ -28,6 +29,9 @@ pub use draft::Draft;
 use options::{Group, Spec};
 pub use resolved::Config;
 pub(crate) use resolved::{Input, Origin, ServerOptions};
+
+/// What `model` may be when options are only being tried.
+const PLACEHOLDERS: [&str; 2] = ["dummy", "none"];
 
 type Replacement = Box<dyn FnOnce(&mut Draft) -> Result<()>>;
 

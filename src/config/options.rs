@@ -30,7 +30,7 @@ impl Spec {
     }
 
     pub fn is_secret(&self) -> bool {
-        self.name() == "api_key"
+        matches!(self.name(), "api_key" | "dist_key")
     }
 
     pub fn find(name: &str) -> Option<&'static Self> {
@@ -39,6 +39,7 @@ impl Spec {
 }
 
 pub const MANY: u64 = 1 << 20;
+const RANKS: Kind = Count(1, 128);
 
 const fn option(
     group: Group,
@@ -57,7 +58,7 @@ pub const OPTIONS: &[Spec] = &[
     option(Model, &["revision"], Text, "", "A branch, tag or commit of a hub id"),
     option(Model, &["device"], Device, "auto", "auto (a GPU if there is one), cpu or cuda[:N]"),
     option(Model, &["threads"], Count(1, 1024), "",
-        "CPU threads, by default one for each core; never changes a result"),
+        "CPU threads for each rank, by default its share of the cores; never changes a result"),
     option(Model, &["dtype"], Choice(&["auto", "bf16", "f16", "f32"]), "auto",
         "The type that weights are kept in; auto is as stored, or bf16 on a GPU"),
     option(Model, &["components"], List, "",
@@ -82,6 +83,19 @@ pub const OPTIONS: &[Spec] = &[
         "The most tokens of prompts in a batch; never changes a result"),
     option(Model, &["disable_radix_cache"], Switch, "false",
         "Keep no prompt's keys and values for later requests; never changes a result"),
+    option(Model, &["tp_size", "tensor_parallel_size", "tp"], RANKS, "",
+        "Ranks that divide each layer; by default, what the other sizes leave of num_gpus, or 1"),
+    option(Model, &["ep_size", "expert_parallel_size"], RANKS, "1",
+        "Groups of those ranks that each hold different experts"),
+    option(Model, &["pp_size", "pipeline_parallel_size"], RANKS, "1",
+        "Stages that divide a language model's layers"),
+    option(Model, &["sp_size", "sp_degree", "ulysses_degree"], RANKS, "1",
+        "Ranks that divide a video's tokens"),
+    option(Model, &["cfg_parallel", "enable_cfg_parallel"], Switch, "false",
+        "Run the two branches of guidance on ranks of their own"),
+    option(Model, &["num_gpus"], RANKS, "", "All of this engine's ranks, on all its nodes"),
+    option(Model, &["dist_timeout"], Seconds, "1800",
+        "Seconds that a rank waits for another that is alive: to arrive, download, load or compute"),
     option(Model, &["strict_config"], Switch, "false",
         "Make an unknown key in the configuration file an error, not a warning"),
 
@@ -116,7 +130,7 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["mem_fraction_static"], Fraction, "0.8",
         "The share of the memory left after loading that running requests may hold"),
     option(Server, &["memory_budget_bytes"], Bytes, "", "That amount itself, in place of the share"),
-    option(Server, &["base_gpu_id"], Count(0, 1024), "", "The GPU to use, like --device cuda:N"),
+    option(Server, &["base_gpu_id"], Count(0, 1024), "", "The first GPU to use, like --device cuda:N"),
     option(Server, &["cuda_graph_max_bs_decode"], Count(1, MANY), "",
         "The most sequences that a language model decodes as a graph; by default, 256"),
     option(Server, &["incremental_streaming_output"], Switch, "false",
@@ -139,13 +153,11 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["enable_memory_saver"], Switch, "false", "Has no effect: sleep is always there"),
     option(Server, &["enable_weights_cpu_backup"], Switch, "false",
         "Has no effect: weights always outlast a sleep at level 1"),
-    option(Server, &["tp_size", "tensor_parallel_size", "tp"], One, "1", "Must be 1"),
-    option(Server, &["pp_size", "pipeline_parallel_size"], One, "1", "Must be 1"),
     option(Server, &["dp_size", "data_parallel_size", "dp", "attn_dp_size"], One, "1", "Must be 1"),
-    option(Server, &["ep_size", "expert_parallel_size"], One, "1", "Must be 1"),
-    option(Server, &["sp_size", "sp_degree"], One, "1", "Must be 1"),
-    option(Server, &["nnodes"], One, "1", "Must be 1"),
-    option(Server, &["num_gpus"], One, "1", "Must be 1"),
+    option(Server, &["nnodes"], RANKS, "1", "The machines that the ranks are spread over"),
+    option(Server, &["node_rank"], Count(0, 127), "0", "This one's number; only node 0 serves the API"),
+    option(Server, &["dist_init_addr"], Text, "", "HOST:PORT of node 0, where the nodes meet"),
+    option(Server, &["dist_key"], Text, "", "The secret that nodes know each other by; by default, api_key"),
 
     option(Derived, &["address"], Text, "", "The host and port, resolved"),
     option(Derived, &["architecture"], Text, "", "The checkpoint's pipeline or model class"),

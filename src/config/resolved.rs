@@ -1,4 +1,4 @@
-//! The options' values, each with where it came from, and the structs that they fill.
+//! The options' values, each with where it came from, and the server's share of them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,9 +7,10 @@ use std::net::SocketAddr;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::engine::engine_options;
 use super::options::{OPTIONS, Spec};
 use super::steps::Step;
-use crate::engine::{EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
+use crate::engine::EngineOptions;
 use crate::error::{Result, from_json};
 
 #[derive(Clone, PartialEq)]
@@ -141,7 +142,7 @@ impl Config {
         &self.warnings
     }
 
-    /// What `rollflow config --json` prints. The API key is left out.
+    /// What `rollflow config --json` prints. Keys are left out.
     pub fn json(&self) -> String {
         self.explained().to_string()
     }
@@ -164,7 +165,7 @@ impl Config {
 
     /// Whether there is no model, and the options are only being tried.
     pub(crate) fn is_placeholder(&self) -> bool {
-        matches!(self.value("model").as_str(), Some("dummy" | "none"))
+        self.value("model").as_str().is_some_and(|model| super::PLACEHOLDERS.contains(&model))
     }
 
     /// Each option's value, safe to show, and its origin.
@@ -195,76 +196,4 @@ impl Config {
 fn shown(name: &str, value: &Value) -> Value {
     let is_secret = Spec::find(name).is_some_and(Spec::is_secret) && !value.is_null();
     if is_secret { "(hidden)".into() } else { value.clone() }
-}
-
-/// The options that [`engine_options`] reads.
-pub(super) const ENGINE_OPTIONS: &[&str] = &[
-    "model",
-    "revision",
-    "device",
-    "threads",
-    "dtype",
-    "components",
-    "kernels",
-    "offload",
-    "disable_cuda_graph",
-    "teacache_calibration",
-    "lora",
-    "enable_lora",
-    "lora_target_modules",
-    "lora_scaling",
-    "max_loaded_loras",
-    "max_lora_rank",
-    "sleep_to",
-    "state_dir",
-    "context_length",
-    "max_total_tokens",
-    "mem_fraction_static",
-    "chunked_prefill_size",
-    "disable_radix_cache",
-    "cuda_graph_max_bs_decode",
-];
-
-pub(super) fn engine_options(read: impl Fn(&str) -> Result<Value>) -> Result<EngineOptions> {
-    let dtype = read("dtype")?;
-    Ok(EngineOptions {
-        model: from_json(read("model")?)?,
-        revision: from_json(read("revision")?)?,
-        device: from_json::<String>(read("device")?)?.parse()?,
-        threads: from_json(read("threads")?)?,
-        dtype: if dtype == "auto" { None } else { from_json(dtype)? },
-        components: from_json(read("components")?)?,
-        kernels: if read("kernels")? == "reference" {
-            KernelChoice::Reference
-        } else {
-            KernelChoice::Fast
-        },
-        offload: match read("offload")?.as_str() {
-            Some("none") => Offload::None,
-            Some("text-encoders") => Offload::TextEncoders,
-            Some("idle-expert") => Offload::IdleExpert,
-            _ => Offload::Auto,
-        },
-        cuda_graphs: read("disable_cuda_graph")? != true,
-        lora: from_json::<Option<_>>(read("lora")?)?.unwrap_or_default(),
-        teacache_calibration: from_json(read("teacache_calibration")?)?,
-        ignores_calibration: false,
-        enable_lora: from_json(read("enable_lora")?)?,
-        lora_target_modules: from_json(read("lora_target_modules")?)?,
-        lora_scaling: match read("lora_scaling")?.as_str() {
-            Some("extended") => LoraScaling::Extended,
-            _ => LoraScaling::Standard,
-        },
-        max_loaded_loras: from_json(read("max_loaded_loras")?)?,
-        max_lora_rank: from_json(read("max_lora_rank")?)?,
-        sleep_to: if read("sleep_to")? == "disk" { SleepTo::Disk } else { SleepTo::Auto },
-        state_dir: from_json(read("state_dir")?)?,
-        context_length: from_json(read("context_length")?)?,
-        max_total_tokens: from_json(read("max_total_tokens")?)?,
-        mem_fraction_static: from_json(read("mem_fraction_static")?)?,
-        chunked_prefill_size: from_json(read("chunked_prefill_size")?)?,
-        prefix_cache: read("disable_radix_cache")? != true,
-        cuda_graph_max_bs_decode: from_json::<Option<_>>(read("cuda_graph_max_bs_decode")?)?
-            .unwrap_or(EngineOptions::default().cuda_graph_max_bs_decode),
-    })
 }

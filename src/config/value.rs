@@ -20,7 +20,7 @@ pub enum Kind {
     Paths,
     Choice(&'static [&'static str]),
     Device,
-    /// A degree of parallelism.
+    /// The number of replicas.
     One,
 }
 
@@ -88,7 +88,7 @@ impl Kind {
             Self::Paths => "a path, or a list of paths".to_owned(),
             Self::Choice(choices) => format!("one of {}", choices.join(", ")),
             Self::Device => "auto, cpu, cuda or cuda:N".to_owned(),
-            Self::One => "1, as running on several devices is not supported".to_owned(),
+            Self::One => "1: for replicas, run several engines in a rollflow.ray.Fleet or behind sglang-router (docs/fleets.md)".to_owned(),
         }
     }
 

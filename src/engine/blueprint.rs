@@ -8,7 +8,7 @@ use super::{
     Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Rotation,
     Runner, SleepTo, Stager,
 };
-use super::{Extras, Order, Task, ar};
+use super::{Edit, Extras, Order, Task, ar, ranks};
 use crate::cache::{Calibration, Recent};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, failed, require};
@@ -21,8 +21,8 @@ use crate::weights::{Placement, Plan, Precision, Shelf, Sources};
 
 /// Lets a wrong request fail before minutes of downloading and loading.
 pub struct Blueprint<'a> {
-    options: &'a EngineOptions,
-    checkpoint: Checkpoint<'a>,
+    pub(super) options: &'a EngineOptions,
+    pub(super) checkpoint: Checkpoint<'a>,
     pub hardware: Hardware,
     split: Split,
     pub plan: Plan,
@@ -50,6 +50,7 @@ impl<'a> Blueprint<'a> {
         let mut plan = Plan::default();
         let (mut model, mut text) =
             (Model::build(&checkpoint, selection, &mut plan)?, <_>::default());
+        ranks::deal(&mut model, &mut plan, &options.team)?;
         let shared = || failed!("a new model is already shared");
         let split = match &mut model {
             Model::Diffusion(pipeline) => {
@@ -128,6 +129,16 @@ impl<'a> Blueprint<'a> {
     }
 
     pub fn load(self) -> Result<Engine> {
+        let is_alone = self.options.team.topology.ranks() == 1;
+        let (mut engine, adapters) = if is_alone { self.assemble() } else { self.muster() }?;
+        if !adapters.add.is_empty() {
+            engine.change(Change::Adapters(adapters, Some("0".to_owned())))?;
+        }
+        Ok(engine)
+    }
+
+    /// This rank's engine, and the adapters that it is to start with.
+    pub(super) fn assemble(self) -> Result<(Engine, Edit)> {
         let (options, threads) = (self.options, Hardware::threads(self.options)?);
         let split = self.split;
         let placement = Placement {
@@ -154,7 +165,7 @@ impl<'a> Blueprint<'a> {
             revision: self.checkpoint.commit().map(str::to_owned),
             engine: EngineInfo {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
-                device: self.hardware.kernels.device_name(),
+                device: self.device_name(),
                 kernels: kernels_name.to_owned(),
                 dtype: self.hardware.kernels.is_gpu().then_some(Precision::Bf16).or(options.dtype),
             },
@@ -166,7 +177,10 @@ impl<'a> Blueprint<'a> {
             .language()
             .ok()
             .map(|own| threads.install(|| self.text.pool(own, placement.kernels)));
-        let mut engine = Engine {
+        let turn = (options.team.topology.ranks() > 1).then(Mutex::default);
+        let engine = Engine {
+            crew: None,
+            members: vec![self.member(weights.bytes())],
             pool: Mutex::new(pool.transpose()?),
             model: self.model,
             text: self.text,
@@ -177,14 +191,22 @@ impl<'a> Blueprint<'a> {
             asleep: Vec::new(),
             last_version: 0,
             stager: Arc::new(stager),
-            runner: Arc::new(Runner { kernels: self.hardware.kernels, threads }),
+            runner: Arc::new(Runner { kernels: self.hardware.kernels, threads, turn }),
             cuda_graphs: options.cuda_graphs,
             provenance,
             encoded: Mutex::new(Recent::new(PROMPT_CACHE_BYTES)),
         };
-        if !options.lora.is_empty() {
-            engine.change(Change::Adapters(first_adapters, Some("0".to_owned())))?;
+        Ok((engine, first_adapters))
+    }
+
+    /// cuBLASLt chooses its algorithm by a product's shape, so on GPUs these sizes can change bits.
+    fn device_name(&self) -> String {
+        let (kernels, topology) = (&self.hardware.kernels, self.options.team.topology);
+        match (topology.tensor, topology.sequence) {
+            (tp, sp) if kernels.is_gpu() && tp * sp > 1 => {
+                format!("{}, tp {tp}, sp {sp}", kernels.device_name())
+            }
+            _ => kernels.device_name(),
         }
-        Ok(engine)
     }
 }

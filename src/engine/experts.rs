@@ -44,7 +44,7 @@ pub struct Seat<'a> {
 impl Seat<'_> {
     /// `stacks` has one for each sample.
     pub fn pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
-        let mut pass = self.engine.pass(stacks);
+        let mut pass = self.engine.divided_pass(stacks);
         pass.weights = self.uploaded.as_deref().unwrap_or(pass.weights);
         pass
     }

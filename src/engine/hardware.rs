@@ -1,15 +1,14 @@
 //! Choosing the device, and which weights go on it.
 
 use indicatif::HumanBytes;
-use rollflow_kernels::{Isa, Kernels};
+use rollflow_kernels::{Isa, Kernels, Peers};
 
+use super::options::MOST_THREADS;
 use super::{Device, EngineOptions, KernelChoice, Offload};
 use crate::error::{Error, ErrorKind, Result, failed, invalid, require};
 use crate::memory::Room;
 use crate::pipelines::{Defaults, EXPERTS, Pipeline, is_text_encoder};
 use crate::weights::{Plan, Precision};
-
-const MOST_THREADS: usize = 1024;
 
 /// Estimates leave out the allocator's rounding and the kernels that cuBLASLt loads as it goes.
 const HEADROOM: f64 = 1.25;
@@ -37,7 +36,24 @@ pub struct Hardware {
 }
 
 impl Hardware {
+    /// The device of a node's first rank, if there are GPUs for its others too.
     pub fn open(options: &EngineOptions) -> Result<Self> {
+        let (hardware, topology) = (Self::for_rank(options)?, options.team.topology);
+        if hardware.kernels.is_gpu() && topology.ranks() > 1 {
+            let (first, wanted, all) =
+                (options.device.ordinal(), topology.per_node(), Kernels::gpu_count());
+            require!(
+                first + wanted <= all,
+                "num_gpus {} needs {wanted} GPUs here from base_gpu_id {first} on, and this node has {all}",
+                topology.ranks()
+            );
+            Peers::check_built()
+                .map_err(|error| Error::of_kernels(&error, ErrorKind::Invalid, ""))?;
+        }
+        Ok(hardware)
+    }
+
+    pub(super) fn for_rank(options: &EngineOptions) -> Result<Self> {
         let threads = options.threads.unwrap_or(1);
         require!(
             (1..=MOST_THREADS).contains(&threads),
@@ -52,7 +68,7 @@ impl Hardware {
                 let why = "running on the CPU, as the reference kernels always do".to_owned();
                 return cpu(
                     Kernels::Reference,
-                    (device == Device::Auto && Kernels::sees_a_gpu()).then_some(why),
+                    (device == Device::Auto && Kernels::gpu_count() > 0).then_some(why),
                 );
             }
             (Device::Cpu, _) => return cpu(Kernels::Fast(Isa::best()), None),
@@ -63,7 +79,7 @@ impl Hardware {
             Ok(kernels) => kernels,
             Err(error) => {
                 let error = Error::of_kernels(&error, ErrorKind::Invalid, "");
-                if options.device != Device::Auto || Kernels::sees_a_gpu() {
+                if options.device != Device::Auto || Kernels::gpu_count() > 0 {
                     return Err(error.within(format!("cannot use cuda:{ordinal}")));
                 }
                 let why = cfg!(feature = "cuda").then(|| format!("running on the CPU: {error}"));
@@ -77,8 +93,7 @@ impl Hardware {
     }
 
     pub fn threads(options: &EngineOptions) -> Result<rayon::ThreadPool> {
-        let pool =
-            rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(options.thread_count()).build();
         pool.map_err(|error| failed!("cannot start threads: {error}"))
     }
 
@@ -92,7 +107,7 @@ impl Hardware {
         Room::new(&self.kernels).require_on_gpu(
             gpu_bytes,
             "the model",
-            "use a larger GPU or the cpu device",
+            "use a larger GPU, tp_size or the cpu device",
         )?;
         Ok(Split { gpu_bytes, ..Split::default() })
     }
@@ -125,7 +140,7 @@ impl Hardware {
         let advice = match all - text - idle <= free as f64 {
             true => format!("offloading would keep {spared} of {what} on the host"),
             false => format!(
-                "it is too large even without its {spared} of {what}, so use a larger GPU or the cpu device"
+                "it is too large even without its {spared} of {what}, so use a larger GPU, tp_size or the cpu device"
             ),
         };
         room.require_on_gpu(gpu_bytes, "the model", &advice)?;

@@ -9,6 +9,7 @@ mod hardware;
 mod lifecycle;
 mod options;
 mod queue;
+pub(crate) mod ranks;
 mod service;
 mod work;
 
@@ -28,13 +29,14 @@ use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
 use crate::weights::{Shelf, Stack, Weights};
 pub(crate) use blueprint::Blueprint;
 pub(crate) use calibrate::GOOD_PSNR;
-pub(crate) use diffusion::{Extras, INTERNALS, Previews, replay_selection, resolved};
+pub(crate) use diffusion::{Extras, INTERNALS, Preview, Previews, replay_selection, resolved};
 use experts::Rotation;
 pub(crate) use hardware::Hardware;
 use lifecycle::Adapters;
 pub(crate) use lifecycle::{Activation, Change, Edit, Stager, Status, Tag};
 pub use options::{Device, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
 pub(crate) use queue::{Accepted, Pause};
+use ranks::{Crew, Member};
 pub(crate) use service::{Capacity, Service};
 use work::Task;
 pub(crate) use work::{Order, Outcome};
@@ -44,6 +46,9 @@ const PROMPT_CACHE_BYTES: usize = 256 << 20;
 
 /// A model with its weights in memory. Nothing of the checkpoint's files is held open.
 pub struct Engine {
+    /// Its other ranks, which are dismissed before anything is freed.
+    crew: Option<Crew>,
+    members: Vec<Member>,
     pub(crate) model: Model,
     text: ar::Settings,
     /// A language model's, unless its KV cache is asleep.
@@ -69,12 +74,16 @@ type PromptKey = (String, usize, Vec<(String, f32)>);
 struct Runner {
     kernels: Kernels,
     threads: rayon::ThreadPool,
+    /// Ranks work through one caller's rounds at a time.
+    turn: Option<Mutex<()>>,
 }
 
 impl Runner {
     fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         // Outside the pool, whose threads take on other work while they wait.
-        let _turn = self.kernels.take_turn();
+        let _ranks =
+            self.turn.as_ref().map(|own| own.lock().unwrap_or_else(PoisonError::into_inner));
+        let _gpu = self.kernels.take_turn();
         self.threads.install(work)
     }
 }
@@ -167,6 +176,11 @@ impl Engine {
     /// `stacks` has one for each sample.
     fn pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
         Pass::new(self.kernels(), &self.weights).adapted(&self.adapters.loaded, stacks)
+    }
+
+    /// The same for the denoiser or the language model, of which each rank has a share.
+    fn divided_pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
+        self.pass(stacks).among(self.mesh().map(Arc::as_ref))
     }
 
     /// What a request that asks for these adapters, or for none in particular, runs with now.

@@ -3,10 +3,14 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use super::ranks::Team;
 use crate::checkpoint::DEMO;
 use crate::error::{Error, invalid};
+use crate::parallel::Topology;
 use crate::pipelines::Selection;
 use crate::weights::Precision;
+
+pub(super) const MOST_THREADS: usize = 1024;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -54,6 +58,7 @@ pub struct EngineOptions {
     pub prefix_cache: bool,
     /// The most sequences that are decoded as a CUDA graph.
     pub cuda_graph_max_bs_decode: usize,
+    pub(crate) team: Team,
 }
 
 impl Default for EngineOptions {
@@ -90,11 +95,18 @@ impl EngineOptions {
             chunked_prefill_size: None,
             prefix_cache: true,
             cuda_graph_max_bs_decode: 256,
+            team: Team::of(Topology::ALONE),
         }
     }
 
     pub(crate) fn takes_adapters(&self) -> bool {
         self.enable_lora || !self.lora.is_empty()
+    }
+
+    /// Unless it is given, a node's ranks divide its cores.
+    pub(crate) fn thread_count(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.unwrap_or((cores / self.team.topology.per_node()).clamp(1, MOST_THREADS))
     }
 
     /// `/tmp` is often memory itself.
@@ -118,6 +130,13 @@ pub enum Device {
     Auto,
     Cpu,
     Cuda(usize),
+}
+
+impl Device {
+    /// Of the GPU, if it comes to one.
+    pub(crate) fn ordinal(self) -> usize {
+        if let Self::Cuda(ordinal) = self { ordinal } else { 0 }
+    }
 }
 
 impl FromStr for Device {

@@ -6,14 +6,16 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rollflow_kernels::SharedRange;
+use rollflow_kernels::{GpuMemory, SharedRange};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::queue::{Accepted, Caller, Queue};
+use super::ranks::Member;
 use super::{Change, Engine, Stager, Status};
 use super::{Order, Outcome, resolved};
-use crate::error::{Error, ErrorKind, Result, failed};
+use crate::error::{Computed, Error, ErrorKind, Result, failed};
 use crate::memory::Limits;
+use crate::parallel::Health;
 use crate::pipelines::Model;
 use crate::rollout::request::{Fields, Lora};
 use crate::rollout::{Provenance, Request};
@@ -62,6 +64,8 @@ pub struct Service {
     /// As it was loaded.
     pub provenance: Provenance,
     pub model: Model,
+    pub members: Vec<Member>,
+    pub health: Health,
 }
 
 fn stopped() -> Error {
@@ -73,6 +77,7 @@ impl Service {
         let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);
         let (provenance, model) = (engine.provenance.clone(), engine.model.clone());
         let (status, stager) = (Arc::new(Mutex::new(engine.status())), engine.stager.clone());
+        let (members, health) = (engine.members.clone(), engine.health());
         let gauges = Arc::new(Gauges::default());
         let own_gauges = gauges.clone();
         let thread = std::thread::Builder::new().name("engine".to_owned()).spawn(move || {
@@ -87,7 +92,19 @@ impl Service {
         let thread =
             thread.map_err(|error| failed!("cannot start the engine's thread: {error}"))?;
         let places = Arc::new(Semaphore::new(capacity.queued));
-        Ok(Self { commands, places, capacity, thread, status, stager, gauges, provenance, model })
+        Ok(Self {
+            commands,
+            places,
+            capacity,
+            thread,
+            status,
+            stager,
+            gauges,
+            provenance,
+            model,
+            members,
+            health,
+        })
     }
 
     /// Ends all work and frees the engine. A process that exits while a GPU is still being closed
@@ -134,12 +151,20 @@ impl Service {
         self.send(Box::new(move |queue, _| {
             queue.change(change, accepted, patience, Box::new(tell))
         }))?;
-        outcome.await.map_err(|_| stopped())?
+        self.answer(outcome).await?
     }
 
     pub async fn read_shared(&self, range: SharedRange) -> Result<Vec<u8>> {
         let read = self.control(move |queue| queue.engine().kernels().read_shared(&range)).await?;
         read.map_err(|error| Error::of_kernels(&error, ErrorKind::Invalid, "cuda_ipc: "))
+    }
+
+    /// `None` for a CPU. A GPU is asked between batches, since a call could break a capture.
+    pub async fn gpu_memory(&self) -> Result<Option<GpuMemory>> {
+        if self.provenance.engine.device == "cpu" {
+            return Ok(None);
+        }
+        self.control(|queue| queue.engine().kernels().gpu_memory(0)).await?.computed()
     }
 
     /// How many requests are running, and how many waiting.
@@ -170,7 +195,7 @@ impl Service {
         let place = self.places.clone().try_acquire_owned().map_err(|_| self.busy())?;
         let (reply, outcome) = oneshot::channel();
         self.send(Box::new(move |queue, _| queue.accept(order, Caller { reply, place })))?;
-        outcome.await.map_err(|_| stopped())?
+        self.answer(outcome).await?
     }
 
     /// Runs `change` between two batches.
@@ -184,7 +209,16 @@ impl Service {
             gauges.read_from(queue);
             reply.send(value).ok();
         }))?;
-        answer.await.map_err(|_| stopped())
+        self.answer(answer).await
+    }
+
+    /// The engine's thread may be stuck behind a rank that is lost, so callers do not wait for it.
+    async fn answer<T>(&self, answer: oneshot::Receiver<T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            error = self.health.lost() => Err(error),
+            answer = answer => answer.map_err(|_| stopped()),
+        }
     }
 
     fn send(&self, command: Command) -> Result<()> {

@@ -14,7 +14,7 @@ impl CausalAttention {
     /// Without pages the rows are one sequence, and queries past the last key see all of them.
     pub fn forward(&self, pass: Pass, [query, key, value]: [&Tensor; 3]) -> Result<Tensor> {
         if let Some(paged) = pass.paged {
-            return pass.kernels.attend_paged(paged, self.layer, [query, key, value]);
+            return pass.attend_paged(paged, self.layer, [query, key, value], self.op);
         }
         let (real, rows) = (key.dim(0)?, query.dim(0)?);
         let stream = Stream { query: Some(query), key, value, spans: &[Span::from(0..real)] };

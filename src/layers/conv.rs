@@ -43,6 +43,19 @@ impl Conv {
         pass.kernels.conv3x3(x, Conv3x3 { earlier, residual, ..self.bind(pass) })
     }
 
+    /// `sums`, plus what `x` adds to the output `lag` frames later. The bias comes with a lag of 0.
+    pub fn lagged(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        lag: usize,
+        sums: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let whole = self.bind(pass);
+        let bias = if lag == 0 { whole.bias } else { &whole.bias.zeros_like()? };
+        pass.kernels.conv3x3(x, Conv3x3 { bias, lag, residual: sums, ..whole })
+    }
+
     /// At stride 2, padded below and to the right only: the odd pixels of the plain convolution.
     pub fn downsampled(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
         let (height, width, _) = x.dims3()?;
@@ -50,9 +63,9 @@ impl Conv {
         pass.kernels.activations(&cells.narrow(1, 1, 1)?.narrow(3, 1, 1)?.squeeze(3)?.squeeze(1)?)
     }
 
-    /// Convolves `x` with its pixels doubled.
-    pub fn upsampled(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        pass.kernels.conv3x3(x, Conv3x3 { upsample: true, ..self.bind(pass) })
+    /// Convolves `x` with its pixels doubled, and adds `residual`.
+    pub fn upsampled(&self, pass: Pass, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        pass.kernels.conv3x3(x, Conv3x3 { upsample: true, residual, ..self.bind(pass) })
     }
 
     /// `residual + self(silu(norm(x)))`.

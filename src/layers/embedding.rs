@@ -8,6 +8,7 @@ use crate::weights::{Scope, TensorId};
 /// A table of rows.
 pub struct Embedding {
     table: TensorId,
+    height: usize,
 }
 
 impl Embedding {
@@ -17,13 +18,14 @@ impl Embedding {
 
     /// A table whose rows lie along all axes but the last.
     pub fn named(scope: Scope, name: &str, shape: &[usize]) -> Self {
-        Self { table: scope.table(name, shape) }
+        Self { table: scope.table(name, shape), height: shape[..shape.len() - 1].iter().product() }
     }
 
     pub fn lookup(&self, pass: Pass, rows: impl IntoIterator<Item = u32>) -> Result<Tensor> {
         let table = pass.weights.tensor(self.table);
         let rows: Vec<u32> = rows.into_iter().collect();
-        pass.kernels.gather(&table.flatten_to(table.rank() - 2)?, &rows)
+        let table = table.flatten_to(table.rank() - 2)?;
+        pass.look_up(self.height, &rows, |own| pass.kernels.gather(&table, own))
     }
 
     /// The rows in a window, where the table is a square grid with this `side`.

@@ -2,11 +2,13 @@ use candle_core::{Result, Tensor};
 use rollflow_kernels::{self as kernels, Activation, Rows, Sums};
 
 use super::Pass;
+use crate::parallel::Axis;
 use crate::weights::{MatrixId, Scope, TensorId};
 
 pub struct Linear {
     weight: MatrixId,
     bias: Option<TensorId>,
+    outputs: usize,
 }
 
 impl Linear {
@@ -15,7 +17,7 @@ impl Linear {
     }
 
     pub fn without_bias(scope: Scope, inputs: usize, outputs: usize) -> Self {
-        Self { weight: scope.matrix("weight", &[outputs, inputs]), bias: None }
+        Self { weight: scope.matrix("weight", &[outputs, inputs]), bias: None, outputs }
     }
 
     pub fn biased_if(has_bias: bool, scope: Scope, inputs: usize, outputs: usize) -> Self {
@@ -29,7 +31,8 @@ impl Linear {
 
     /// One whose inputs are published along several axes.
     pub fn shaped(scope: Scope, shape: &[usize]) -> Self {
-        Self { weight: scope.matrix("weight", shape), bias: Some(scope.vector("bias", shape[0])) }
+        let (weight, outputs) = (scope.matrix("weight", shape), shape[0]);
+        Self { weight, bias: Some(scope.vector("bias", outputs)), outputs }
     }
 
     fn run(
@@ -50,7 +53,21 @@ impl Linear {
             residual,
             sums: pass.sums,
         };
-        pass.kernels.linear(x, op)
+        let Some(group) = pass.group(Axis::Tensor) else { return pass.kernels.linear(x, op) };
+
+        // The weight and each pair's second half are this rank's outputs; all else is whole.
+        let own = group.seat.share(self.outputs);
+        let bias = bias.as_ref().map(|bias| bias.narrow(0, own.start, own.len())).transpose()?;
+        let [gates, residuals] =
+            [gate, residual].map(|rows| rows.map(|rows| rows.columns(&own)).transpose());
+        let (gates, residuals) = (gates?, residuals?);
+        let op = kernels::Linear {
+            bias: bias.as_ref(),
+            gate: gate.zip(gates.as_ref()).map(|(rows, table)| rows.through(table)),
+            residual: residual.zip(residuals.as_ref()).map(|(rows, table)| rows.through(table)),
+            ..op
+        };
+        group.gather(pass.kernels, &pass.kernels.linear(x, op)?, 1)
     }
 
     pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
@@ -65,7 +82,8 @@ impl Linear {
 
     /// Rows of its weight.
     pub fn lookup(&self, pass: Pass, rows: &[u32]) -> Result<Tensor> {
-        pass.kernels.gather_packed(pass.weights.matrix(self.weight), rows)
+        let table = pass.weights.matrix(self.weight);
+        pass.look_up(self.outputs, rows, |own| pass.kernels.gather_packed(table, own))
     }
 
     /// `gate · activation(self(x))`.

@@ -1,7 +1,8 @@
 use candle_core::{Result, Tensor};
-use rollflow_kernels::{Expert, Experts};
+use rollflow_kernels::{Expert, Experts, Sharing};
 
 use super::{Linear, Pass};
+use crate::parallel::Axis;
 use crate::weights::{MatrixId, Scope};
 
 /// A router and its experts, which are gated MLPs. Only the router takes an adapter.
@@ -44,17 +45,26 @@ impl Mixture {
             let [gate, up, down] = ids.map(|id| pass.weights.matrix(id));
             Expert { gate, up, down }
         };
-        let (experts, scores) =
-            (&self.experts.iter().map(bind).collect::<Vec<_>>(), &self.router.unrounded(pass, x)?);
-        pass.kernels.experts(
-            x,
-            Experts {
-                experts,
-                scores,
-                chosen: self.chosen,
-                renormalises: self.renormalises,
-                residual,
-            },
-        )
+        let (count, kernels) = (self.experts.len(), pass.kernels);
+        let held = pass.group(Axis::Experts).map_or(0..count, |group| group.seat.share(count));
+        let gather = |along, axis| {
+            move |x: &Tensor| {
+                pass.group(along).map_or(Ok(x.clone()), |own| own.gather(kernels, x, axis))
+            }
+        };
+        let (widen, lengthen) = (&gather(Axis::WithinExperts, 1), &gather(Axis::Experts, 0));
+        let op = Experts {
+            sharing: pass.group(Axis::Tensor).map(|_| Sharing {
+                first: held.start,
+                widen,
+                lengthen,
+            }),
+            experts: &self.experts[held].iter().map(bind).collect::<Vec<_>>(),
+            scores: &self.router.unrounded(pass, x)?,
+            chosen: self.chosen,
+            renormalises: self.renormalises,
+            residual,
+        };
+        kernels.experts(x, op)
     }
 }

@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 use rollflow_kernels::{Kernels, LowRank, Paged, Span, Sums};
 
+use crate::parallel::{Axis, Group, Mesh, Seat};
 use crate::weights::{Adapter, MatrixId, Stack, TensorId, Weights};
 
 #[derive(Clone, Copy)]
@@ -15,7 +16,13 @@ pub struct Pass<'a> {
     /// Each sample's rows, which matter only when their stacks differ.
     spans: &'a [Span],
     pub(super) paged: Option<Paged<'a>>,
+    /// The first layer that the pages hold.
+    pub(super) first_layer: usize,
     pub(super) sums: Sums,
+    /// Absent for a model that this rank holds whole.
+    mesh: Option<&'a Mesh>,
+    /// Whether the rows are this rank's part of each sample's tokens.
+    pub(super) has_part: bool,
 }
 
 impl<'a> Pass<'a> {
@@ -27,13 +34,48 @@ impl<'a> Pass<'a> {
             stacks: &[],
             spans: &[],
             paged: None,
+            first_layer: 0,
             sums: Sums::Tuned,
+            mesh: None,
+            has_part: false,
         }
     }
 
     /// For rows of several sequences, whose earlier tokens are in pages.
-    pub fn paged(self, paged: Paged<'a>) -> Self {
-        Self { paged: Some(paged), sums: Sums::Steady, ..self }
+    pub fn paged(self, paged: Paged<'a>, first_layer: usize) -> Self {
+        Self { paged: Some(paged), first_layer, sums: Sums::Steady, ..self }
+    }
+
+    /// For a model that ranks [divide](super::divide), all of which run the same pass.
+    pub fn among(self, mesh: Option<&'a Mesh>) -> Self {
+        Self { mesh, ..self }
+    }
+
+    pub fn on_part(self) -> Self {
+        Self { has_part: true, ..self }
+    }
+
+    pub(super) fn group(self, axis: Axis) -> Option<Group<'a>> {
+        self.mesh?.group(axis)
+    }
+
+    /// Rows of a table of this `height`, given a way to read those of this rank's share.
+    pub(super) fn look_up(
+        self,
+        height: usize,
+        rows: &[u32],
+        read: impl Fn(&[u32]) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let Some(group) = self.group(Axis::Tensor) else { return read(rows) };
+        let held_by = |seat: Seat| {
+            let share = seat.share(height);
+            (0..rows.len()).filter(move |&at| share.contains(&(rows[at] as usize)))
+        };
+        let first = group.seat.share(height).start as u32;
+        let own = read(&held_by(group.seat).map(|at| rows[at] - first).collect::<Vec<_>>())?;
+        let mut places = vec![u32::MAX; rows.len()];
+        group.seats().flat_map(held_by).zip(0..).for_each(|(at, place)| places[at] = place);
+        self.kernels.gather(&group.gather(self.kernels, &own, 0)?, &places)
     }
 
     pub fn adapted(self, adapters: &'a [Adapter], stacks: &'a [Stack]) -> Self {

@@ -1,10 +1,13 @@
 //! Pictures and videos as files.
 
+mod chart;
+mod lettering;
 mod picture;
 mod sheet;
 mod upload;
 mod video;
 
+pub use chart::bar_chart;
 pub use picture::{Format, JPEG_QUALITY, settings_in_png};
 pub use sheet::contact_sheet;
 pub use upload::read_picture;

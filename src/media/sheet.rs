@@ -1,11 +1,11 @@
 //! Contact sheets: one captioned row of pictures for each group.
 
-use font8x8::{BASIC_FONTS, LATIN_FONTS, UnicodeFonts};
+use image::RgbImage;
 use image::imageops::{replace, thumbnail};
-use image::{Rgb, RgbImage};
+
+use super::lettering::{GLYPH, SLATE, write};
 
 const GAP: u32 = 4;
-const GLYPH: u32 = 8;
 const CAPTION_HEIGHT: u32 = GLYPH + GAP;
 const LEAST_WIDTH: u32 = 256;
 
@@ -25,14 +25,11 @@ pub fn contact_sheet(
     let (width, height) = ((size.0 / shrink).max(1), (size.1 / shrink).max(1));
     let (step_x, step_y) = (width + GAP, CAPTION_HEIGHT + height + GAP);
 
-    let mut sheet = RgbImage::from_pixel(
-        (GAP + across * step_x).max(LEAST_WIDTH),
-        GAP + down * step_y,
-        Rgb([44, 48, 58]),
-    );
+    let mut sheet =
+        RgbImage::from_pixel((GAP + across * step_x).max(LEAST_WIDTH), GAP + down * step_y, SLATE);
     for (group, caption) in captions.iter().enumerate() {
         let top = GAP + group as u32 * step_y;
-        write(&mut sheet, top, caption);
+        write(&mut sheet, (GAP, top), 1, caption);
         for column in 0..across {
             let mut picture = picture(group * columns + column as usize);
             if shrink > 1 {
@@ -47,17 +44,4 @@ pub fn contact_sheet(
         }
     }
     sheet
-}
-
-/// Writes as much of `text` as fits. The font has only Latin letters; others appear as `?`.
-fn write(sheet: &mut RgbImage, top: u32, text: &str) {
-    for (place, character) in (0..(sheet.width() - GAP) / GLYPH).zip(text.chars()) {
-        let glyph =
-            BASIC_FONTS.get(character).or(LATIN_FONTS.get(character)).or(BASIC_FONTS.get('?'));
-        for (y, bits) in (top..).zip(glyph.unwrap_or_default()) {
-            for bit in (0..GLYPH).filter(|bit| bits >> bit & 1 == 1) {
-                sheet.put_pixel(GAP + place * GLYPH + bit, y, Rgb([235; 3]));
-            }
-        }
-    }
 }

@@ -54,6 +54,7 @@ pub fn build(
         geometry: Geometry::still(vae.channels(), vae.upscale(), PATCH),
         guidance: Guidance { is_usually_embedded: true, ..Guidance::default() },
         schedule: Schedule::new(Grid::Flux, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 13),
         dialects: flux_dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],

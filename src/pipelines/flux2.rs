@@ -70,6 +70,7 @@ pub fn build(
             Grid::Flux2,
             checkpoint.config("scheduler/scheduler_config.json")?,
         )?,
+        heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 16),
         dialects: flux_dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)])],

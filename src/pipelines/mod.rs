@@ -63,6 +63,8 @@ pub struct Pipeline {
     pub geometry: Geometry,
     pub guidance: Guidance,
     pub schedule: Schedule,
+    /// Of its denoisers' attention.
+    pub heads: usize,
     pub footprint: Footprint,
     /// What adapters call its layers.
     pub dialects: Dialects,

@@ -57,6 +57,7 @@ pub fn build(
             ..Guidance::default()
         },
         schedule: Schedule::new(Grid::Flux, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 9),
         dialects: Dialects { prefixes: &[], original: |_| None },
         conditions: vec![("embeds", vec![None, Some(width)]), (MASK, vec![None])],

@@ -291,6 +291,14 @@ impl Fields {
         prompts.chain(&self.id).map(String::as_str)
     }
 
+    pub fn latent_type(&self) -> ElementType {
+        self.latent_dtype.map_or(ElementType::F32, ElementType::from)
+    }
+
+    pub fn pixel_type(&self) -> ElementType {
+        if self.pixel_dtype == Some(PixelType::F32) { ElementType::F32 } else { ElementType::U8 }
+    }
+
     pub fn group_size(&self) -> usize {
         self.samples_per_prompt.unwrap_or(1)
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::request::{Fields, Lora, Output, PixelType, Side, check_values, is_picture};
+use super::request::{Fields, Lora, Output, Side, check_values, is_picture};
 use super::{Array, Arrays, ElementType, Message, Request};
 use crate::error::{Result, from_json, invalid, require};
 use crate::files;
@@ -187,6 +187,11 @@ impl Trajectory {
         Lora { name: name.to_owned(), scale: scale.or(used.map(|used| used.scale)).unwrap_or(1.0) }
     }
 
+    /// The adapters that the rollout ran with.
+    pub(crate) fn loras(&self) -> Vec<Lora> {
+        self.header.provenance.adapters.iter().map(|own| self.lora(&own.name, None)).collect()
+    }
+
     fn check(&self) -> Result<()> {
         let request = &self.header.request;
         let (rows, group) = (self.rows(), request.group_size());
@@ -215,12 +220,7 @@ impl Trajectory {
         let stochastic = request.sde.is_some();
         let size =
             [request.frames, request.height, request.width, Some(3)].map(|axis| axis.unwrap_or(0));
-        let latent_type = request.latent_dtype.map_or(ElementType::F32, ElementType::from);
-        let pixel_type = if request.pixel_dtype == Some(PixelType::F32) {
-            ElementType::F32
-        } else {
-            ElementType::U8
-        };
+        let (latent_type, pixel_type) = (request.latent_type(), request.pixel_type());
         let computed = [
             ("latents", true, latent_type, [&[rows, positions], latent].concat()),
             ("log_probs", stochastic, ElementType::F32, vec![rows, scored]),

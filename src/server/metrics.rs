@@ -38,6 +38,10 @@ impl Metrics {
             "Time until a reply began, by route",
             self.seconds.clone(),
         );
+        if let Some(bytes) = crate::memory::resident() {
+            let gauge = ConstGauge::new(bytes as i64);
+            registry.register("resident_bytes", "The memory that this process holds", gauge);
+        }
         if let Some(service) = service {
             let ((running, waiting), gauges) = (service.load(), &service.gauges);
             let gauge = |value: usize| ConstGauge::new(value as i64);

@@ -4,13 +4,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use serde::Serialize;
+use rollflow_kernels::Kernels;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{
-    Entry, Form, Home, Layout, MatrixId, Place, Precision, Slot, Source, Staged, TensorId, Weights,
+    Catalog, Entry, Form, Home, MatrixId, Place, Precision, Slot, Source, Staged, TensorId, Weights,
 };
 use crate::error::Result;
+use crate::parallel::Mesh;
 
 /// An adapter's matrices for one layer, before they are read.
 #[derive(Clone)]
@@ -29,7 +31,7 @@ pub struct Offset<'a> {
     pub values: Source<'a>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct About {
     pub name: String,
     /// The file or hub id that it came from.
@@ -70,6 +72,15 @@ pub struct Adapter {
     staged: Staged,
 }
 
+/// What another rank needs to know of an adapter, with layers and vectors by their full names.
+#[derive(Serialize, Deserialize)]
+struct Outline {
+    name: String,
+    forms: Vec<Form>,
+    pairs: Vec<(String, Vec<(usize, f32)>)>,
+    offsets: Vec<(String, usize)>,
+}
+
 impl Adapter {
     /// Reads the pairs onto the host. A CPU keeps them in the types that they come in.
     pub fn stage(
@@ -92,8 +103,12 @@ impl Adapter {
             let Pair { layer: (id, Entry { component, form: base, .. }), rank, scale, down, up } =
                 pair;
             let (outputs, inputs) = (base.shape[0], base.elements() / base.shape[0]);
-            for (source, shape) in [(down, vec![rank, inputs]), (up, vec![outputs, rank])] {
-                let form = beside(base, &source, shape, Layout::Matrix);
+            let halves = [
+                (down, vec![rank, inputs], base.shares.beside(rank)),
+                (up, vec![outputs, rank], base.shares.clone()),
+            ];
+            for (source, shape, shares) in halves {
+                let form = Form { shape, shares, ..beside(base, &source) };
                 hasher.update(source.bytes(form.elements())?);
                 forms.push(form);
                 sources.push(source);
@@ -106,7 +121,7 @@ impl Adapter {
             hasher.update(entry.full_name());
             hasher.update(values.bytes(entry.form.elements())?);
             by_vector.insert(id, TensorId(forms.len()));
-            forms.push(beside(&entry.form, &values, entry.form.shape.clone(), Layout::Vector));
+            forms.push(beside(&entry.form, &values));
             sources.push(values);
             components.push(entry.component.name);
         }
@@ -135,7 +150,50 @@ impl Adapter {
 
     /// Puts its values in their place.
     pub fn commit(&mut self, home: Home, is_asleep: bool) -> Result<()> {
-        self.weights.commit(home, &std::mem::take(&mut self.staged), is_asleep)
+        self.weights.commit(home, &std::mem::take(&mut self.staged), is_asleep, &|| Ok(()))
+    }
+
+    /// Before it is committed.
+    pub fn ship(
+        &self,
+        mesh: &Mesh,
+        kernels: &Kernels,
+        catalog: &Catalog,
+        peer: usize,
+    ) -> Result<()> {
+        let named = |at: usize| {
+            let entry = &catalog.entries[at];
+            entry.form.seen_by(peer).is_held().then(|| entry.full_name())
+        };
+        let outline = Outline {
+            name: self.about.name.clone(),
+            forms: self.weights.slots.iter().map(|slot| slot.form.seen_by(peer)).collect(),
+            pairs: self
+                .pairs
+                .iter()
+                .filter_map(|(id, own)| Some((named(id.0)?, own.clone())))
+                .collect(),
+            offsets: self
+                .offsets
+                .iter()
+                .filter_map(|(id, own)| Some((named(id.0)?, own.0)))
+                .collect(),
+        };
+        mesh.tell(peer, &outline).and_then(|()| self.staged.ship_as(mesh, kernels, peer, |at| at))
+    }
+
+    pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
+        let Outline { name, forms, pairs, offsets } = mesh.hear(0)?;
+        let pairs = pairs.into_iter().map(|(name, own)| Ok((MatrixId(catalog.place(&name)?), own)));
+        let offsets =
+            offsets.iter().map(|(name, own)| Ok((TensorId(catalog.place(name)?), TensorId(*own))));
+        Ok(Self {
+            about: Arc::new(About { name, ..About::default() }),
+            pairs: pairs.collect::<Result<_>>()?,
+            offsets: offsets.collect::<Result<_>>()?,
+            staged: Staged::receive_as(mesh, |at: usize| Ok((at, &forms[at])))?,
+            weights: Weights { slots: forms.into_iter().map(|own| Slot::new(own, None)).collect() },
+        })
     }
 
     /// Its downs, ups and scales for a layer.
@@ -153,17 +211,17 @@ impl Adapter {
     }
 }
 
-fn beside(base: &Form, source: &Source, shape: Vec<usize>, layout: Layout) -> Form {
+fn beside(base: &Form, source: &Source) -> Form {
     let (place, precision) = match base.place {
         Place::Cpu => (Place::Cpu, source.precision),
         Place::Gpu | Place::Offloaded => (Place::Gpu, Precision::Bf16),
     };
-    Form { shape, layout, precision, place }
+    Form { precision, place, ..base.clone() }
 }
 
 /// The adapters that a sample runs with: each one's place among those that are loaded, and its
 /// scale. They are summed in this order.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stack(pub Vec<(usize, f32)>);
 
 impl Stack {

@@ -60,6 +60,12 @@ impl Catalog {
         self.by_full_name.get(&format!("{}.{published_name}", component.name)).copied()
     }
 
+    /// The handle of what another rank calls `full_name`.
+    pub fn place(&self, full_name: &str) -> Result<usize> {
+        let found = self.by_full_name.get(full_name).copied();
+        found.ok_or_else(|| invalid!("there is no parameter {full_name}"))
+    }
+
     pub fn vectors(&self) -> impl Iterator<Item = (TensorId, &Entry)> {
         let all = self.entries.iter().enumerate();
         all.filter(|(_, own)| own.form.layout == Layout::Vector)

@@ -1,9 +1,10 @@
 //! Putting a checkpoint's weights where the kernels want them.
 
 use rollflow_kernels::Kernels;
+use sha2::{Digest, Sha256};
 
 use super::sources::Matched;
-use super::{Catalog, Entry, Form, Place, Precision, Slot, Sources, Weights};
+use super::{Catalog, Entry, Form, Parameter, Place, Precision, Slot, Sources, Weights};
 use crate::error::Result;
 use crate::memory;
 use crate::progress::{Progress, Report, Unit};
@@ -24,9 +25,12 @@ impl Placement<'_> {
             true => (Place::Gpu, Precision::Bf16),
             false => (Place::Cpu, self.dtype.unwrap_or(source.precision)),
         };
-        let form =
-            Form { shape: parameter.shape.clone(), layout: parameter.layout, precision, place };
-        Entry { component: *component, name: parameter.name.clone(), form }
+        let Parameter { name, shape, layout, shares } = (*parameter).clone();
+        Entry {
+            component: *component,
+            name,
+            form: Form { shape, layout, precision, place, shares },
+        }
     }
 }
 
@@ -38,6 +42,17 @@ impl Sources<'_> {
     /// Only headers are read.
     pub fn catalog(&self, placement: Placement) -> Result<Catalog> {
         Ok(Catalog::new(self.all()?.iter().map(|own| placement.entry(own)).collect()))
+    }
+
+    /// Stands for the `chosen` components' values, of which it reads a few from each tensor.
+    pub fn sample(&self, chosen: impl Fn(&str) -> bool) -> Result<String> {
+        let mut hasher = Sha256::new();
+        for Matched { parameter, source, .. } in
+            self.all()?.iter().filter(|own| chosen(own.component.name))
+        {
+            hasher.update(source.bytes(parameter.shape.iter().product::<usize>().min(256))?);
+        }
+        Ok(format!("{:x}", hasher.finalize()))
     }
 
     pub fn load(&self, kernels: &Kernels, catalog: &Catalog, report: Report) -> Result<Weights> {

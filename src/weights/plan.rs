@@ -3,6 +3,10 @@
 use std::cell::RefCell;
 use std::fmt::Display;
 
+use serde::{Deserialize, Serialize};
+
+use super::Shares;
+
 /// Handles count a plan's parameters, in the order that they were declared.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct MatrixId(pub(super) usize);
@@ -30,7 +34,7 @@ impl Component {
 }
 
 /// How a CPU keeps a parameter. A GPU keeps all as they are published, in bf16.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Layout {
     /// Packed for the matrix product, with all axes after the first flattened.
     Matrix,
@@ -42,10 +46,12 @@ pub enum Layout {
     Table,
 }
 
+#[derive(Clone)]
 pub struct Parameter {
     pub name: String,
     pub shape: Vec<usize>,
     pub layout: Layout,
+    pub shares: Shares,
 }
 
 #[derive(Default)]
@@ -64,11 +70,33 @@ impl Plan {
         model
     }
 
-    /// The size in bf16 of the components whose names are `chosen`.
+    /// No rank will hold a module of a component. Its names and shapes are still checked.
+    pub fn leave_out(&mut self, component: &str, module: &str) {
+        let named = self.components.iter_mut().filter(|(own, _)| own.name == component);
+        for parameter in named.flat_map(|(_, parameters)| parameters) {
+            if parameter.name.split('.').next() == Some(module) {
+                parameter.shares = parameter.shares.beside(0);
+            }
+        }
+    }
+
+    /// The size in bf16 of this rank's share of the components whose names are `chosen`.
     pub fn gpu_bytes(&self, chosen: impl Fn(&str) -> bool) -> f64 {
         let components = self.components.iter().filter(|(component, _)| chosen(component.name));
         let parameters = components.flat_map(|(_, parameters)| parameters);
-        parameters.map(|own| 2.0 * own.shape.iter().map(|&axis| axis as f64).product::<f64>()).sum()
+        parameters.map(|own| own.row_bytes() * own.shares.own().len() as f64).sum()
+    }
+
+    /// The same for the whole model, with each parameter counted once.
+    pub fn whole_bytes(&self) -> f64 {
+        let parameters = self.components.iter().flat_map(|(_, parameters)| parameters);
+        parameters.map(|own| own.row_bytes() * own.shape[0] as f64).sum()
+    }
+}
+
+impl Parameter {
+    fn row_bytes(&self) -> f64 {
+        2.0 * self.shape[1..].iter().map(|&axis| axis as f64).product::<f64>()
     }
 }
 
@@ -111,6 +139,7 @@ impl Scope<'_> {
             name: format!("{}{name}", self.prefix),
             shape: shape.to_vec(),
             layout,
+            shares: Shares::alone(shape[0]),
         });
         plan.count += 1;
         plan.count - 1

@@ -6,7 +6,7 @@ use super::plan::{Layout, Parameter};
 
 /// A parameter's values from element `first` on. Each depends only on its name and its place.
 pub fn values(component: &str, parameter: &Parameter, first: usize) -> impl Iterator<Item = f32> {
-    let Parameter { name, shape, layout } = parameter;
+    let Parameter { name, shape, layout, .. } = parameter;
     let (centre, spread) = match layout {
         Layout::Vector => {
             let is_scale = ["weight", "gamma", "running_var"].iter().any(|end| name.ends_with(end));

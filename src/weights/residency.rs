@@ -19,6 +19,9 @@ pub struct Home<'a> {
     pub shelf: Option<&'a Arc<Shelf>>,
 }
 
+/// Called between a change's two parts. It fails if any other rank's first part did.
+pub type Vote<'a> = &'a dyn Fn() -> Result<()>;
+
 pub(super) enum Parked {
     Shelved(Extent),
     Pinned(Pinned),
@@ -29,7 +32,7 @@ pub struct Fetched(Vec<(usize, Value)>);
 
 impl Home<'_> {
     fn parks(self, form: &Form) -> bool {
-        self.shelf.is_some() || form.place == Place::Gpu
+        form.is_held() && (self.shelf.is_some() || form.place == Place::Gpu)
     }
 
     /// `room` is where an earlier value waited.
@@ -68,12 +71,12 @@ impl Parked {
 
     fn on_gpu(&self, kernels: &Kernels, form: &Form) -> Result<Value> {
         form.value_of(match self {
-            Self::Pinned(pinned) => kernels.copy_in(pinned, &form.shape).computed()?,
+            Self::Pinned(pinned) => kernels.copy_in(pinned, &form.own_shape()).computed()?,
             Self::Shelved(extent) => {
                 let read = |first: usize, piece: &mut [bf16]| {
                     extent.read(first * size_of::<bf16>(), bytemuck::cast_slice_mut(piece))
                 };
-                kernels.upload_pieces(&form.shape, read).computed()??
+                kernels.upload_pieces(&form.own_shape(), read).computed()??
             }
         })
     }
@@ -96,7 +99,13 @@ impl Slot {
 
 impl Weights {
     /// Makes all of `staged` current, or none of it.
-    pub fn commit(&mut self, home: Home, staged: &Staged, is_asleep: bool) -> Result<()> {
+    pub fn commit(
+        &mut self,
+        home: Home,
+        staged: &Staged,
+        is_asleep: bool,
+        vote: Vote,
+    ) -> Result<()> {
         enum New {
             Parked(Parked),
             Value(Arc<Value>),
@@ -107,6 +116,7 @@ impl Weights {
             let Slot { form, value: old, .. } = &self.slots[at];
             news.push(match (form.place, old) {
                 _ if is_asleep && home.parks(form) => New::Parked(home.park(value, form, None)?),
+                _ if !form.is_held() => New::Value(value.clone()),
                 // In place, since a GPU that is shared with a trainer has no room for two copies.
                 (Place::Gpu, Some(old)) => {
                     overwrites.push((value.unpacked()?.clone(), old.unpacked()?.clone()));
@@ -119,6 +129,7 @@ impl Weights {
                 _ => New::Value(value.clone()),
             });
         }
+        vote()?;
         home.kernels.overwrite(&overwrites).computed()?;
 
         for (&at, new) in staged.values.keys().zip(news) {
@@ -217,7 +228,7 @@ impl Weights {
                 Some(Value::Tensor(tensor)) => {
                     Some(Arc::new(Value::Tensor(kernels.upload_unrounded(tensor)?)))
                 }
-                None => slot.value.clone(),
+                Some(Value::Elsewhere) | None => slot.value.clone(),
             };
             Ok(Slot { value, ..Slot::new(slot.form.clone(), None) })
         };

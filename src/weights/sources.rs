@@ -99,7 +99,7 @@ enum Origin<'a> {
 
 impl<'a> Sources<'a> {
     pub fn open(plan: &'a Plan, checkpoint: &Checkpoint) -> Result<Self> {
-        let open = |(component, _): &(Component, _)| match checkpoint.is_random() {
+        let open = |(component, _): &(Component, _)| match checkpoint.random_files().is_some() {
             true => Ok(None),
             false => Shards::open(checkpoint, component.folder(), component.stem).map(Some),
         };

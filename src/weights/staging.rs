@@ -21,6 +21,8 @@ pub struct Staged {
     /// A tied model's head, with its table's handle. The two may come in different messages, so it
     /// is the commit that compares them.
     pub(super) tied_head: Option<(usize, Arc<Value>)>,
+    /// The other ranks' shares, by rank.
+    pub(super) others: BTreeMap<usize, Staged>,
     /// Tensors that the model is known not to use, such as a vision tower.
     pub unused: usize,
     /// Of a single message. `extend` drops those of later ones.
@@ -39,13 +41,34 @@ pub struct Placement {
     dtype: Precision,
 }
 
+/// Each rank's value. Ranks that hold the same rows share one.
+fn read_shares(form: &Form, source: &Source) -> Result<Vec<Arc<Value>>> {
+    let (rows, mut values) = (form.shares.by_rank(), Vec::<Arc<Value>>::new());
+    for rank in 0..rows.len() {
+        values.push(match rows[..rank].iter().position(|earlier| *earlier == rows[rank]) {
+            Some(earlier) => values[earlier].clone(),
+            None => Arc::new(form.seen_by(rank).read(source)?),
+        });
+    }
+    Ok(values)
+}
+
 impl Staged {
     pub(super) fn read(parts: &[(usize, &Form, Source)]) -> Result<Self> {
-        let bytes: usize = parts.iter().map(|(_, form, _)| form.bytes()).sum();
+        let bytes: usize = parts.iter().map(|(_, form, _)| form.whole_bytes()).sum();
         memory::require(bytes as f64, "staging the update", "put the engine to sleep first")?;
-        let values =
-            parts.par_iter().map(|(at, form, source)| Ok((*at, Arc::new(form.read(source)?))));
-        Ok(Self { values: values.collect::<Result<_>>()?, ..Self::default() })
+        let by_rank = parts.par_iter().map(|(_, form, source)| read_shares(form, source));
+        let mut staged = Self::default();
+        for ((at, ..), values) in parts.iter().zip(by_rank.collect::<Result<Vec<_>>>()?) {
+            for (rank, value) in values.into_iter().enumerate() {
+                match (rank, &*value) {
+                    (0, _) => staged.values.insert(*at, value),
+                    (_, Value::Elsewhere) => None,
+                    _ => staged.others.entry(rank).or_default().values.insert(*at, value),
+                };
+            }
+        }
+        Ok(staged)
     }
 
     pub fn count(&self) -> usize {
@@ -57,6 +80,15 @@ impl Staged {
         self.values.extend(later.values);
         self.tied_head = later.tied_head.or(self.tied_head.take());
         self.unused += later.unused;
+        for (rank, share) in later.others {
+            self.others.entry(rank).or_default().extend(share);
+        }
+    }
+
+    /// Takes its one value for a tied head.
+    fn into_tied_head(mut self) -> Self {
+        let others = self.others.into_iter().map(|(rank, own)| (rank, own.into_tied_head()));
+        Self { tied_head: self.values.pop_first(), others: others.collect(), ..Self::default() }
     }
 
     pub fn components(&self, catalog: &Catalog) -> Vec<&'static str> {
@@ -119,8 +151,8 @@ impl Catalog {
             names.join(", "),
             listed(&strays)
         );
-        let tied_head = Staged::read(&head)?.values.pop_first();
-        let staged = Staged { tied_head, unused, placements, ..Staged::read(&parts)? };
+        let mut staged = Staged { unused, placements, ..Staged::read(&parts)? };
+        staged.extend(Staged::read(&head)?.into_tied_head());
         tensors.check_unchanged().map(|()| staged)
     }
 

@@ -1,19 +1,21 @@
 //! One parameter's value, in the form that the kernels want it.
 
-use candle_core::{DType, Device, Storage, Tensor};
+use candle_core::{Device, Tensor};
 use half::bf16;
 use rayon::prelude::*;
 use rollflow_kernels::{Kernels, Matrix};
+use serde::{Deserialize, Serialize};
 
 use super::plan::Layout;
 use super::sources::{Float, with_float};
-use super::{Precision, Source};
+use super::{Precision, Shares, Source};
 use crate::error::{Computed, Result, failed};
+use crate::parallel::with_host_bytes;
 
 /// Values that one thread reads at a time.
 const PIECE: usize = 1 << 16;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     Cpu,
     Gpu,
@@ -21,18 +23,22 @@ pub enum Place {
     Offloaded,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Form {
+    /// Of the whole parameter.
     pub shape: Vec<usize>,
     pub layout: Layout,
     /// What its values are rounded to.
     pub precision: Precision,
     pub place: Place,
+    pub shares: Shares,
 }
 
 pub(super) enum Value {
     Matrix(Matrix),
     Tensor(Tensor),
+    /// Other ranks hold all of it.
+    Elsewhere,
 }
 
 impl Form {
@@ -40,8 +46,21 @@ impl Form {
         self.shape.iter().product()
     }
 
+    /// Of this rank's share.
     pub fn bytes(&self) -> usize {
+        self.whole_bytes() / self.shape[0] * self.shares.own().len()
+    }
+
+    pub(super) fn whole_bytes(&self) -> usize {
         self.elements() * self.held_as().dtype().size_in_bytes()
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        !self.shares.own().is_empty()
+    }
+
+    pub(super) fn seen_by(&self, rank: usize) -> Self {
+        Self { shares: self.shares.seen_by(rank), ..self.clone() }
     }
 
     fn is_matrix(&self) -> bool {
@@ -58,27 +77,40 @@ impl Form {
     }
 
     fn sides(&self) -> (usize, usize) {
-        (self.shape[0], self.elements() / self.shape[0])
+        (self.shares.own().len(), self.elements() / self.shape[0])
+    }
+
+    pub(super) fn own_shape(&self) -> Vec<usize> {
+        [&[self.shares.own().len()], &self.shape[1..]].concat()
+    }
+
+    /// Where the share starts among the elements.
+    fn start(&self) -> usize {
+        self.shares.own().start * self.sides().1
     }
 
     /// Reads, checks and casts a value. It stays on the host, whatever its place.
     pub(super) fn read(&self, source: &Source) -> Result<Value> {
-        with_float!(self.precision, T => if self.is_packed() {
+        let start = self.start();
+        with_float!(self.precision, T => if !self.is_held() {
+            Ok(Value::Elsewhere)
+        } else if self.is_packed() {
             let (outputs, inputs) = self.sides();
-            Matrix::pack(outputs, inputs, |first, rows: &mut [T]| source.read(first, rows)).map(Value::Matrix)
+            Matrix::pack(outputs, inputs, |first, rows: &mut [T]| source.read(start + first, rows)).map(Value::Matrix)
         } else {
-            let values = self.on_host(|values: &mut [T]| read_in_parallel(source, 0, values))?;
+            let values = self.on_host(|values: &mut [T]| read_in_parallel(source, start, values))?;
             self.value_of(values.to_dtype(self.held_as().dtype()).computed()?)
         })
     }
 
     /// Reads a value straight to its place.
     pub(super) fn load(&self, kernels: &Kernels, source: &Source) -> Result<Value> {
-        if self.place != Place::Gpu {
+        if self.place != Place::Gpu || !self.is_held() {
             return self.read(source);
         }
-        let read = |first, piece: &mut [bf16]| read_in_parallel(source, first, piece);
-        self.value_of(kernels.upload_pieces(&self.shape, read).computed()??)
+        let read =
+            |first, piece: &mut [bf16]| read_in_parallel(source, self.start() + first, piece);
+        self.value_of(kernels.upload_pieces(&self.own_shape(), read).computed()??)
     }
 
     /// The value on the host whose [bytes](Value::with_bytes) `fill` delivers.
@@ -95,9 +127,10 @@ impl Form {
     }
 
     fn on_host<T: Float>(&self, fill: impl FnOnce(&mut [T]) -> Result<()>) -> Result<Tensor> {
-        let mut values = bytemuck::zeroed_vec(self.elements());
+        let shape = self.own_shape();
+        let mut values = bytemuck::zeroed_vec(shape.iter().product());
         fill(&mut values)?;
-        Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu).computed()
+        Tensor::from_vec(values, shape, &Device::Cpu).computed()
     }
 
     /// For a form that is not packed.
@@ -119,7 +152,7 @@ impl Form {
         };
         values
             .to_dtype(self.precision.dtype())
-            .and_then(|own| own.reshape(self.shape.as_slice()))
+            .and_then(|own| own.reshape(self.own_shape()))
             .computed()
     }
 }
@@ -129,6 +162,7 @@ impl Value {
         match self {
             Self::Matrix(matrix) => matrix.plain().computed(),
             Self::Tensor(tensor) => Ok(tensor),
+            Self::Elsewhere => Err(failed!("a weight is on another rank")),
         }
     }
 
@@ -147,21 +181,6 @@ impl Value {
 
 fn fetch(kernels: &Kernels, x: &Tensor) -> Result<Tensor> {
     kernels.download(x).and_then(|download| download.wait_unwidened()).computed()
-}
-
-pub(super) fn with_host_bytes<T>(x: &Tensor, work: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-    let x = x.contiguous().computed()?;
-    let (storage, layout) = x.storage_and_layout();
-    let Storage::Cpu(host) = &*storage else { return Err(failed!("a weight is not on the host")) };
-    let precision = match x.dtype() {
-        DType::BF16 => Precision::Bf16,
-        DType::F16 => Precision::F16,
-        _ => Precision::F32,
-    };
-    with_float!(precision, V => {
-        let values = &host.as_slice::<V>().computed()?[layout.start_offset()..][..x.elem_count()];
-        work(bytemuck::cast_slice(values))
-    })
 }
 
 fn read_in_parallel<T: Float>(source: &Source, first: usize, values: &mut [T]) -> Result<()> {

@@ -19,7 +19,7 @@ fn skip<T>(why: &str) -> Option<T> {
 pub fn gpu() -> Option<Turn> {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    if Kernels::sees_a_gpu() { Some(turn) } else { skip("there is no GPU") }
+    if Kernels::gpu_count() > 0 { Some(turn) } else { skip("there is no GPU") }
 }
 
 fn symbol(name: &CStr) -> *mut c_void {

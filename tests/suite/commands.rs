@@ -69,10 +69,16 @@ fn rollout_then_replay_then_inspect() {
     assert_eq!(replayed.array("log_probs").as_ref(), trajectory.tensor("log_probs"));
     assert_eq!(replayed.tensors["means"].1, [6, 2, 4, 16, 16]);
     assert_fails(
-        shell.command("replay t --dtype bf16 --max-drift 0").output().unwrap(),
+        shell.command("replay t --dtype bf16 --max-drift 0 --plot moved.png").output().unwrap(),
         1,
         "the largest drift",
     );
+    shell.run("replay t --plot exact.webp");
+    let [moved, exact] = ["moved.png", "exact.webp"].map(|file| {
+        let chart = image::open(shell.path(file)).unwrap().into_rgb8();
+        chart.pixels().filter(|pixel| pixel[2].saturating_sub(pixel[0]) > 100).count()
+    });
+    assert!(exact > 0 && moved > 50 * exact, "bars of {moved} and {exact} pixels");
 
     assert!(shell.run("inspect t").contains("bf16 [6,4,4,16,16]"));
     assert_eq!(parsed(shell.run("inspect demo --json"))["defaults"]["width"], 64);
@@ -173,6 +179,8 @@ fn bad_input_gets_one_line_and_no_file() {
         ("rollout absent.json -o t", "absent.json"),
         ("rollout --prompt a -o t --outputs none --sheet s.png", "--sheet"),
         ("replay bad.json", "not a tensor message"),
+        ("replay bad.json --plot drift.svg", ".png"),
+        ("replay bad.json --plot a.png -o a.png", "named twice"),
         ("inspect absent", "absent"),
     ];
     for (line, expected) in calls {

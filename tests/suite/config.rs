@@ -153,7 +153,7 @@ fn wrong_options_are_refused_by_name_before_any_download() {
         ("--speculative-algorithm EAGLE", "speculative decoding"),
         ("--disaggregation-mode=decode", "disaggregation"),
         ("--ssl-keyfile k", "TLS"),
-        ("--tensor-parallel-size 2", "tp_size must be 1"),
+        ("--data-parallel-size 2", "rollflow.ray.Fleet"),
         ("--port 70000", "port must be a whole number from 0 to 65535"),
         ("--api-key a+b", "api_key"),
         ("--config q.toml", "quantization"),

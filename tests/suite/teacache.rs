@@ -42,6 +42,9 @@ fn no_bit_depends_on_the_batch_or_on_earlier_requests() {
 
         let first = roll(json!({"teacache": 0.25}));
         assert!(evaluations(&first) < evaluations(&plain), "{}", twin.1);
+        let warns = |own| header(own)["warnings"].to_string().contains("skipped no step");
+        let too_low = roll(json!({"teacache": 0.01}));
+        assert_eq!([&at_zero, &too_low, &first].map(warns), [false, true, false], "{}", twin.1);
         assert_ne!(first.tensor("pixels"), plain.tensor("pixels"));
         roll(json!({"teacache": 0.5, "seed": 9}));
         assert_same_tensors(&roll(json!({"teacache": 0.25})), &first);

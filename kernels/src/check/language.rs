@@ -101,7 +101,14 @@ pub fn experts(trial: &mut Trial) -> Result<()> {
                 [&x, &scores, &residual].map(|own| own.narrow(0, first, rows - first));
             kernels.experts(
                 &x?,
-                Experts { experts, scores: &scores?, chosen, renormalises, residual: &residual? },
+                Experts {
+                    experts,
+                    scores: &scores?,
+                    chosen,
+                    renormalises,
+                    residual: &residual?,
+                    sharing: None,
+                },
             )
         };
         let together = run(0)?;

@@ -204,7 +204,9 @@ pub fn convolution(trial: &mut Trial) -> Result<()> {
         let residual = trial.tensor(&[height, width, outputs])?;
         let plain = Conv3x3::new(&weight, &bias);
         let fused = Conv3x3 { norm, residual: Some(&residual), ..plain };
-        for op in [plain, fused, Conv3x3 { upsample: true, ..plain }] {
+        let doubled = trial.tensor(&[2 * height, 2 * width, outputs])?;
+        let upsampled = Conv3x3 { upsample: true, ..plain };
+        for op in [plain, fused, upsampled, Conv3x3 { residual: Some(&doubled), ..upsampled }] {
             trial.hold(&trial.kernels.conv3x3(&x, op)?)?;
         }
     }
@@ -219,7 +221,9 @@ pub fn causal_convolution(trial: &mut Trial) -> Result<()> {
             (trial.matrix(outputs, inputs * 27, DType::BF16)?, trial.tensor(&[outputs])?);
         for (count, frame) in frames.iter().enumerate() {
             let op = Conv3x3 { earlier: &frames[..count], ..Conv3x3::new(&weight, &bias) };
-            trial.hold(&trial.kernels.conv3x3(frame, op)?)?;
+            for lag in 0..frames.len() - count {
+                trial.hold(&trial.kernels.conv3x3(frame, Conv3x3 { lag, ..op })?)?;
+            }
         }
     }
     Ok(())

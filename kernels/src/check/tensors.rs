@@ -60,7 +60,11 @@ pub fn copies(trial: &mut Trial) -> Result<()> {
     let kernels = trial.kernels;
     let (latent, table) = (trial.unrounded(&[3, 5, 2, 7, 2])?, trial.tensor(&[40, 27])?);
     let (left, right) = (trial.tensor(&[40, 16])?, trial.tensor(&[2, 27])?);
+    // Large enough for threads to share it.
+    let large = trial.tensor(&[150, 131])?;
     let results = [
+        kernels.concat(&[&large, &large.narrow(1, 3, 100)?], 1)?,
+        kernels.concat(&[&large.narrow(0, 9, 131)?, &large], 0)?,
         kernels.activations(&latent.permute((1, 3, 0, 2, 4))?)?,
         kernels.affine(&latent.narrow(1, 1, 3)?, 0.65, 0.06)?,
         kernels.floats(&table.t()?, DType::F32)?,

@@ -10,7 +10,7 @@ use super::buffer::{Aligned, Output};
 use super::gemm::{Product, TILE_ROWS};
 use super::simd::load;
 use super::softmax::Running;
-use super::{Isa, LANES};
+use super::{Isa, LANES, peak};
 use crate::attention::tokens;
 use crate::operand::Floats;
 use crate::{Attention, Span, Stream};
@@ -54,6 +54,7 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
             let spans = op.queries.unwrap_or(stream.spans);
             let (span, first_output) = (&spans[sample].rows, rows(&spans[..sample]));
             if let Some(query) = &stream.query {
+                peak::count(if op.causal { 0 } else { 2 * span.len() * keys.count * head_width });
                 (0..span.len()).into_par_iter().step_by(QUERY_BLOCK).for_each_init(
                     || Running::new(QUERY_BLOCK, KEY_BLOCK, head_width),
                     |softmax, first| {
@@ -115,8 +116,12 @@ impl Keys {
                 }
                 let value = &stream.value.row(row)[columns.clone()];
                 for (strip, features) in value.chunks(LANES).enumerate() {
-                    values[(strip * count + at) * LANES..][..features.len()]
-                        .copy_from_slice(features);
+                    let lanes = &mut values.as_chunks_mut::<LANES>().0[strip * count + at];
+                    // A whole vector is copied without a call.
+                    match features.first_chunk() {
+                        Some(whole) => *lanes = *whole,
+                        None => lanes[..features.len()].copy_from_slice(features),
+                    }
                 }
                 let is_last = row + 1 == span.rows.end;
                 log_weights.push(if is_last { libm::logf(span.last_repeats as f32) } else { 0.0 });

@@ -57,16 +57,8 @@ impl Output {
     #[inline(always)]
     pub unsafe fn write(&self, offset: usize, values: &[f32]) {
         assert!(offset <= self.length && values.len() <= self.length - offset);
-        // SAFETY: the range lies in the allocation, and the caller has it alone. Whole vectors
-        // take the first arm, which is one store and no call.
-        unsafe {
-            match <&[f32; LANES]>::try_from(values) {
-                Ok(lanes) => self.start.add(offset).cast::<[f32; LANES]>().write(*lanes),
-                Err(_) => {
-                    self.start.add(offset).copy_from_nonoverlapping(values.as_ptr(), values.len())
-                }
-            }
-        }
+        // SAFETY: the range lies in the allocation, and the caller has it alone.
+        unsafe { self.start.add(offset).copy_from_nonoverlapping(values.as_ptr(), values.len()) }
     }
 
     pub fn prefetch(&self, offset: usize) {

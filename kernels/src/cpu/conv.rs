@@ -72,14 +72,14 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
 fn transform_strip<S: Simd, W: Widen>(
     simd: S,
     taps: &[W],
-    live: &Range<usize>,
+    (inputs, live): (usize, &Range<usize>),
     transformed: &mut [f32],
     stride: usize,
 ) {
     let taps = taps.as_chunks().0;
-    let inputs = taps.len() / (9 * live.end);
+    let frames = taps.len() / (9 * inputs);
     for input in 0..live.len() * inputs {
-        let taps = &taps[9 * (input % inputs * live.end + live.start + input / inputs)..][..9];
+        let taps = &taps[9 * (input % inputs * frames + live.start + input / inputs)..][..9];
         let mut square = [[f32x16::splat(simd, 0.0); 3]; 3];
         for (vector, tap) in square.as_flattened_mut().iter_mut().zip(taps) {
             *vector = W::widen(simd, tap);
@@ -200,7 +200,7 @@ impl Convolution<'_> {
         let (length, stride) = (self.weight.inputs() * LANES, filter_point_stride(self.depth()));
         with_strips!(self.weight, strips => {
             let taps = &strips[strip * length..][..length];
-            vectorized!(self.isa, simd => transform_strip(simd, taps, &self.live, transformed, stride))
+            vectorized!(self.isa, simd => transform_strip(simd, taps, (self.inputs, &self.live), transformed, stride))
         });
     }
 

@@ -1,8 +1,9 @@
 //! Passes over rows that no product has fused in, and copies of views.
 
-use candle_core::{Result, Storage, Tensor, bail};
+use candle_core::{DType, Result, Storage, Tensor, bail};
 use rayon::prelude::*;
 
+use super::buffer::Output;
 use super::simd::{load, store, vectors};
 use super::{Isa, math};
 use crate::Activation;
@@ -55,6 +56,32 @@ pub(crate) fn rotate_halves(x: &Tensor, turns: &Tensor) -> Result<Tensor> {
             }
         }
     })
+}
+
+/// Matrices side by side, or with `axis` 0 one above the other. candle's own has one thread.
+pub(crate) fn concat(parts: &[&Tensor], axis: usize) -> Result<Tensor> {
+    let (mut shape, mut starts) = ([parts[0].dim(0)?, parts[0].dim(1)?], Vec::new());
+    shape[axis] = 0;
+    for part in parts {
+        starts.push(shape[axis]);
+        shape[axis] += part.dim(axis)?;
+    }
+    let is_large = shape[0] * shape[1] > parts.len() * TASK_VALUES;
+    if parts.len() == 1 || !is_large || parts.iter().any(|own| own.dtype() != DType::F32) {
+        return Tensor::cat(parts, axis)?.contiguous();
+    }
+    let output = Output::new(shape[0] * shape[1]);
+    for (part, start) in parts.iter().zip(starts) {
+        let (first, rows) = (start * [shape[1], 1][axis], part.dim(0)?);
+        let part = contiguous(part)?;
+        let part = Floats::of(&part)?;
+        (0..rows).into_par_iter().with_min_len(TASK_VALUES.div_ceil(shape[1])).for_each(|row| {
+            // SAFETY: each part has rows or columns of its own.
+            unsafe { output.write(first + row * shape[1], part.row(row)) }
+        });
+    }
+    // SAFETY: the parts agree on the other axis, so they covered it all.
+    Tensor::from_vec(unsafe { output.into_values() }, &shape, parts[0].device())
 }
 
 /// A contiguous copy of any view of f32 values. candle's own has one thread.

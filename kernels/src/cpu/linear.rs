@@ -1,15 +1,17 @@
 //! The linear layer: each task takes a block of rows through a block of weights.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
+use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
 use super::buffer::{Aligned, Output};
 use super::gemm::{PANEL_STRIPS, Product, TILE_ROWS};
-use super::simd::{Widen, load, prefetch, vectors, widen_into};
-use super::{Isa, LANES, math};
+use super::simd::{Widen, prefetch, widen_into};
+use super::{Isa, LANES, math, peak};
 use crate::matrix::with_strips;
 use crate::operand::Floats;
 use crate::{Activation, Linear, LowRank};
@@ -28,9 +30,13 @@ const MOST_ROWS: usize = 768;
 /// so they widen weights in registers instead of keeping a widened copy.
 const RUN_ROWS: usize = 2 * TILE_ROWS;
 
+/// Bytes in a cache line.
+const LINE: usize = 64;
+
 pub(crate) fn run(isa: Isa, x: &Tensor, op: Linear) -> Result<Tensor> {
     op.weight.check_packed()?;
     let ((rows, inputs), width) = (x.dims2()?, op.weight.outputs());
+    peak::count(rows * inputs * width);
     let project = |pair: &LowRank| {
         pair.up.check_packed()?;
         run(isa, &pair.own_rows(x)?, Linear::new(pair.down, None))? * f64::from(pair.scale)
@@ -112,7 +118,14 @@ impl Layer<'_> {
             let inputs = first..(first + DEPTH_BLOCK).min(self.inputs);
             let strips = &weights[columns.start / LANES * stride + first * LANES..];
             if rows.len() <= RUN_ROWS {
-                self.multiply((strips, stride), rows, &inputs, columns, &mut workspace.sums);
+                self.multiply(
+                    (strips, stride),
+                    rows,
+                    &inputs,
+                    columns,
+                    &mut workspace.sums,
+                    |_| {},
+                );
                 continue;
             }
             let wide_stride = inputs.len() * LANES;
@@ -121,13 +134,20 @@ impl Layer<'_> {
             for (narrow, wide) in strips.chunks(stride).zip(widened) {
                 widen_into(self.isa, narrow, wide);
             }
-            self.multiply(
-                (&workspace.widened, wide_stride),
-                rows,
-                &inputs,
-                columns,
-                &mut workspace.sums,
-            );
+            // The next block's weights come from memory meanwhile, a slice of each strip with each run.
+            let (next, runs) =
+                (strips.as_ptr().wrapping_add(wide_stride), rows.len().div_ceil(RUN_ROWS));
+            let slice = (self.inputs - inputs.end).min(DEPTH_BLOCK).div_ceil(runs) * LANES;
+            let fetch = |run: usize| {
+                for strip in 0..columns.len().div_ceil(LANES) {
+                    let start = next.wrapping_add(strip * stride + run * slice);
+                    (0..slice)
+                        .step_by(LINE / size_of::<W>())
+                        .for_each(|at| prefetch(start.wrapping_add(at)));
+                }
+            };
+            let wide = (&workspace.widened[..], wide_stride);
+            self.multiply(wide, rows, &inputs, columns, &mut workspace.sums, fetch);
         }
     }
 
@@ -139,13 +159,21 @@ impl Layer<'_> {
         inputs: &Range<usize>,
         columns: &Range<usize>,
         sums: &mut [f32],
+        before_run: impl Fn(usize),
     ) {
         let is_last = inputs.end == self.inputs;
-        for first in rows.clone().step_by(RUN_ROWS) {
+        for (number, first) in rows.clone().step_by(RUN_ROWS).enumerate() {
+            before_run(number);
             let run = first..(first + RUN_ROWS).min(rows.end);
             // Sums that are finished at once need not be kept apart.
             let kept = if self.inputs > DEPTH_BLOCK { first - rows.start } else { 0 };
             let sums = &mut sums[kept * BLOCK_WIDTH..];
+            if inputs.start > 0 {
+                sums.iter()
+                    .take(run.len() * BLOCK_WIDTH)
+                    .step_by(LANES)
+                    .for_each(|sum| prefetch(sum));
+            }
             if is_last {
                 run.clone().for_each(|row| self.prefetch(row, columns));
             }
@@ -163,7 +191,7 @@ impl Layer<'_> {
             product.write(self.isa, sums, BLOCK_WIDTH);
             if is_last {
                 self.add_low_ranks(&run, columns, sums);
-                vectorized!(self.isa, simd => for (row, sums) in run.zip(sums.chunks(BLOCK_WIDTH)) {
+                vectorized!(self.isa, simd => for (row, sums) in run.zip(sums.chunks_mut(BLOCK_WIDTH)) {
                     self.finish(simd, sums, row, columns);
                 });
             }
@@ -203,28 +231,24 @@ impl Layer<'_> {
         }
     }
 
+    /// A short pass for each stage, since one loop with every branch spills its vectors.
     #[inline(always)]
-    fn finish<S: Simd>(&self, simd: S, sums: &[f32], row: usize, columns: &Range<usize>) {
-        let bias = self.bias.as_ref().map(|bias| &bias.values()[columns.clone()]);
-        let gate = self.gate.as_ref().map(|gate| &gate.row(row)[columns.clone()]);
-        let residual = self.residual.as_ref().map(|residual| &residual.row(row)[columns.clone()]);
-        for at in vectors(columns.len()) {
-            let mut y = load(simd, sums, at);
-            if let Some(bias) = bias {
-                y += load(simd, bias, at);
-            }
-            if let Some(activation) = self.activation {
-                y = math::activate(y, activation);
-            }
-            if let Some(gate) = gate {
-                y *= load(simd, gate, at);
-            }
-            if let Some(residual) = residual {
-                y += load(simd, residual, at);
-            }
-            let values = &y.as_slice()[..LANES.min(columns.len() - at)];
-            // SAFETY: no other task has both this row and these columns.
-            unsafe { self.output.write(row * self.width + columns.start + at, values) };
+    fn finish<S: Simd>(&self, simd: S, sums: &mut [f32], row: usize, columns: &Range<usize>) {
+        if let Some(bias) = &self.bias {
+            zip(&mut *sums, &bias.values()[columns.clone()]).for_each(|(y, bias)| *y += bias);
         }
+        if let Some(activation) = self.activation {
+            for lanes in &mut sums.as_chunks_mut().0[..columns.len().div_ceil(LANES)] {
+                math::activate(f32x16::load_array_ref(simd, lanes), activation).store_array(lanes);
+            }
+        }
+        if let Some(gate) = &self.gate {
+            zip(&mut *sums, &gate.row(row)[columns.clone()]).for_each(|(y, gate)| *y *= gate);
+        }
+        if let Some(residual) = &self.residual {
+            zip(&mut *sums, &residual.row(row)[columns.clone()]).for_each(|(y, x)| *y += x);
+        }
+        // SAFETY: no other task has both this row and these columns.
+        unsafe { self.output.write(row * self.width + columns.start, &sums[..columns.len()]) };
     }
 }

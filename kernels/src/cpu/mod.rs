@@ -25,6 +25,6 @@ mod softmax;
 pub(crate) mod step;
 mod winograd;
 
-pub use peak::fma_peak;
+pub use peak::{counted_flops, fma_peak};
 pub use simd::Isa;
 pub(crate) use simd::LANES;

@@ -1,6 +1,7 @@
-//! Measures the most arithmetic that this machine can do, to judge the kernels by.
+//! The most arithmetic that this machine can do, and how much the kernels have done, to judge them by.
 
 use std::hint::black_box;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use fearless_simd::prelude::*;
@@ -10,6 +11,17 @@ use super::Isa;
 /// Independent sums, enough to hide the latency of two FMA units.
 const CHAINS: usize = 12;
 const ROUNDS: usize = 20_000_000;
+
+static MULTIPLY_ADDS: AtomicU64 = AtomicU64::new(0);
+
+pub(super) fn count(multiply_adds: usize) {
+    MULTIPLY_ADDS.fetch_add(multiply_adds as u64, Relaxed);
+}
+
+/// Of this process's linear layers and unmasked attention so far. Work that was saved is not in it.
+pub fn counted_flops() -> u64 {
+    2 * MULTIPLY_ADDS.load(Relaxed)
+}
 
 /// The f32 FLOP/s of all the pool's threads doing nothing but fused multiply-adds.
 pub fn fma_peak(isa: Isa) -> f64 {

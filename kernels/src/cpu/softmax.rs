@@ -5,7 +5,6 @@ use fearless_simd::prelude::*;
 
 use super::buffer::Aligned;
 use super::gemm::Product;
-use super::simd::{load, store, vectors};
 use super::{Isa, LANES, math};
 
 pub(super) struct Running {
@@ -58,26 +57,27 @@ impl Running {
     ) {
         let scores = &mut self.scores[row * self.score_stride..][..count.next_multiple_of(LANES)];
         scores[visible..].fill(f32::NEG_INFINITY);
+        let scores = scores.as_chunks_mut().0;
         let mut peaks = f32x16::splat(simd, self.peaks[row]);
-        for at in vectors(scores.len()) {
-            let score = load(simd, scores, at)
-                .mul_add_precise(scale, offsets(at).unwrap_or(f32x16::splat(simd, 0.0)));
+        for (vector, lanes) in scores.iter_mut().enumerate() {
+            let offsets = offsets(vector * LANES).unwrap_or(f32x16::splat(simd, 0.0));
+            let score = f32x16::load_array_ref(simd, lanes).mul_add_precise(scale, offsets);
             peaks = peaks.max(score);
-            store(score, scores, at);
+            score.store_array(lanes);
         }
         let peak = peaks.reduce_max();
         let mut total = f32x16::splat(simd, 0.0);
-        for at in vectors(scores.len()) {
-            let weight = math::exp(load(simd, scores, at) - peak);
+        for lanes in scores {
+            let weight = math::exp(f32x16::load_array_ref(simd, lanes) - peak);
             total += weight;
-            store(weight, scores, at);
+            weight.store_array(lanes);
         }
         let decay = math::exp(f32x16::splat(simd, self.peaks[row] - peak));
         self.peaks[row] = peak;
         self.totals[row] = self.totals[row] * decay[0] + total.reduce_sum();
         let mixed = &mut self.mixed[row * self.mixed_stride..][..self.mixed_stride];
-        for at in vectors(mixed.len()) {
-            store(load(simd, mixed, at) * decay, mixed, at);
+        for lanes in mixed.as_chunks_mut().0 {
+            (f32x16::load_array_ref(simd, lanes) * decay).store_array(lanes);
         }
     }
 

@@ -90,7 +90,7 @@ pub(crate) fn convert(gpu: &Gpu, x: &Tensor, op: Conversion) -> Result<Tensor> {
 }
 
 /// `x` if it is contiguous at a multiple of `bytes`, or else a copy that is.
-pub(super) fn aligned(gpu: &Gpu, x: &Tensor, bytes: u64) -> Result<Tensor> {
+pub(crate) fn aligned(gpu: &Gpu, x: &Tensor, bytes: u64) -> Result<Tensor> {
     match x.is_contiguous() && gpu.address(x)?.is_multiple_of(bytes) {
         true => Ok(x.clone()),
         false => convert(gpu, x, Conversion::to(x.dtype())),

@@ -45,7 +45,8 @@ pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         x = arrange::padded(gpu, &x)?;
     }
     // Weights stay as they are published, and are small beside a picture.
-    let filter = gpu.resident(op.weight.plain()?)?.reshape((outputs, channels, live.end, 9))?;
+    let filter =
+        gpu.resident(op.weight.plain()?)?.reshape((outputs, channels, op.frames(channels), 9))?;
     let filter = filter.narrow(2, live.start, live.len())?.transpose(1, 3)?;
     let mut filter = arrange::aligned(gpu, &filter, 16)?.flatten_from(2)?;
     if !inputs.is_multiple_of(8) {

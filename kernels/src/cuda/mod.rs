@@ -13,6 +13,8 @@ pub(crate) mod latents;
 mod launch;
 pub(crate) mod linear;
 mod memory;
+#[cfg(feature = "nccl")]
+pub(crate) mod nccl;
 pub(crate) mod norm;
 pub(crate) mod paged;
 pub(crate) mod pinned;

@@ -1,7 +1,7 @@
 //! The steps about the machine that the model runs on.
 
 use super::{Draft, Step};
-use crate::config::resolved::{ENGINE_OPTIONS, engine_options};
+use crate::config::engine::{ENGINE_OPTIONS, engine_options};
 use crate::engine::{Device, Hardware};
 use crate::error::{Result, require};
 use crate::memory;
@@ -9,13 +9,16 @@ use crate::memory;
 pub const HARDWARE: Step = Step {
     name: "hardware",
     reads: ENGINE_OPTIONS,
-    sets: &["device", "base_gpu_id"],
+    sets: &["device", "base_gpu_id", "tp_size", "num_gpus"],
     needs_model: false,
     run: hardware,
 };
 
 fn hardware(draft: &mut Draft) -> Result<()> {
     let mut options = engine_options(|name| draft.read(name))?;
+    let topology = options.team.meeting()?.topology;
+    draft.set("tp_size", &topology.tensor.to_string(), "what the other sizes leave of num_gpus")?;
+    draft.set("num_gpus", &topology.ranks().to_string(), "the product of the sizes")?;
     if let Some(ordinal) = draft.read("base_gpu_id")? {
         let device: String = draft.read("device")?;
         let agrees =
@@ -40,18 +43,15 @@ fn is_on_gpu(draft: &Draft) -> Result<bool> {
 
 pub const PARALLELISM: Step = Step {
     name: "parallelism",
-    reads: &[],
+    reads: ENGINE_OPTIONS,
     sets: &["threads"],
     needs_model: true,
     run: parallelism,
 };
 
 fn parallelism(draft: &mut Draft) -> Result<()> {
-    if draft.get("threads")?.is_some() {
-        return Ok(());
-    }
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(1024));
-    draft.set("threads", &cores.to_string(), "one for each core")
+    let threads = engine_options(|name| draft.read(name))?.thread_count();
+    draft.set("threads", &threads.to_string(), "one for each core, divided among the node's ranks")
 }
 
 pub const KERNELS: Step = Step {
@@ -71,18 +71,22 @@ fn kernels(draft: &mut Draft) -> Result<()> {
 
 pub const GRAPHS: Step = Step {
     name: "graphs",
-    reads: &["device"],
+    reads: &["device", "tp_size", "pp_size", "sp_size"],
     sets: &["disable_cuda_graph"],
     needs_model: true,
     run: graphs,
 };
 
 fn graphs(draft: &mut Draft) -> Result<()> {
-    if is_on_gpu(draft)? {
-        Ok(())
-    } else {
-        draft.set("disable_cuda_graph", "true", "a CPU has no graphs")
+    if !is_on_gpu(draft)? {
+        return draft.set("disable_cuda_graph", "true", "a CPU has no graphs");
     }
+    for size in ["tp_size", "pp_size", "sp_size"] {
+        if draft.read::<Option<usize>>(size)?.is_some_and(|ranks| ranks > 1) {
+            return draft.set("disable_cuda_graph", "true", &format!("{size} divides a pass"));
+        }
+    }
+    Ok(())
 }
 
 pub const MEMORY: Step = Step {

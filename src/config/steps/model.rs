@@ -2,7 +2,7 @@
 
 use super::{Draft, Step};
 use crate::checkpoint::Checkpoint;
-use crate::config::resolved::{ENGINE_OPTIONS, engine_options};
+use crate::config::engine::{ENGINE_OPTIONS, engine_options};
 use crate::engine::{Blueprint, Device};
 use crate::error::Result;
 use crate::progress::SILENT;
@@ -17,7 +17,7 @@ pub const SOURCE: Step = Step {
 
 fn source(draft: &mut Draft) -> Result<()> {
     let model: String = draft.read("model")?;
-    if !["dummy", "none"].contains(&model.as_str()) {
+    if !crate::config::PLACEHOLDERS.contains(&model.as_str()) {
         // This finds a folder or checks an id's form, and fetches nothing.
         Checkpoint::open(&model, draft.get("revision")?.as_deref(), SILENT)?;
     }
@@ -57,6 +57,6 @@ fn model(draft: &mut Draft) -> Result<()> {
     if let Some(commit) = blueprint.commit() {
         draft.set("revision", commit, "the commit that the hub gave")?;
     }
-    let bytes = blueprint.plan.gpu_bytes(|_| true);
+    let bytes = blueprint.plan.whole_bytes();
     draft.set("weight_bytes", &bytes.to_string(), "two bytes for each parameter")
 }

@@ -6,10 +6,11 @@ use super::forward::{Part, forward};
 use super::running::Running;
 use super::sequence::Sequence;
 use super::settings::{MOST_SEQUENCES, Settings};
+use super::stages::Stage;
 use crate::cache::Pool;
 use crate::engine::Engine;
 use crate::engine::work::contained;
-use crate::error::{Computed, Result, failed};
+use crate::error::{Result, failed};
 
 /// A request's number, and that of one of its sequences.
 type Place = (usize, usize);
@@ -130,10 +131,8 @@ impl<'a, 'b, 'c> Planner<'a, 'b, 'c> {
             };
             let pages = &mut self.requests[request].sequences[at].pages;
             if let Some(shared) = pages.get_mut(lacking) {
-                self.engine
-                    .kernels()
-                    .copy_page(&self.pool.pages, shared.number(), page.number())
-                    .computed()?;
+                let copy = Stage::CopyPage { from: shared.number(), to: page.number() };
+                copy.lead(self.engine, &self.pool.pages, &[])?;
                 *shared = page;
             } else {
                 pages.push(page);
@@ -155,18 +154,13 @@ fn run(
     planned.sort_unstable_by(|one, other| other.cmp(one));
     let answer = |requests: &[&mut Running], planned: &[(Place, usize)]| {
         let part = |&((request, at), count): &(Place, usize)| {
-            let (request, sequence) = (&requests[request], &requests[request].sequences[at]);
-            let ids = &sequence.ids[sequence.computed..][..count];
+            let request = &requests[request];
             Part {
-                chunk: sequence.chunk(count),
-                ids,
-                stack: &request.stack,
+                run: request.sequences[at].run(count, &request.stack),
                 draws: request.draws(at, count),
             }
         };
-        contained(|| {
-            forward(engine, language, &pool.pages, planned.iter().map(part).collect()).computed()
-        })
+        contained(|| forward(engine, &pool.pages, planned.iter().map(part).collect()))
     };
     let mut answers = Vec::new();
     match answer(requests, &planned) {

@@ -6,6 +6,7 @@ mod resolve;
 mod running;
 mod sequence;
 mod settings;
+mod stages;
 mod task;
 mod transcript;
 
@@ -13,5 +14,6 @@ pub use batch::tick;
 pub use resolve::{USUAL_NEW_TOKENS, resolve};
 pub use running::Running;
 pub use settings::Settings;
+pub use stages::Stage;
 pub use task::{Reports, Task, Writing};
 pub use transcript::{Sample, Transcript};

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use rollflow_kernels::{Chunk, PAGE_TOKENS};
+use rollflow_kernels::PAGE_TOKENS;
 use sha2::{Digest, Sha256};
 
+use super::stages::Run;
 use crate::cache::{Page, Pool, Prefix};
+use crate::weights::Stack;
 
 #[derive(Clone)]
 pub struct Sequence {
@@ -100,8 +102,10 @@ impl Sequence {
         (self.ids.len().div_ceil(PAGE_TOKENS) + 1).saturating_sub(self.pages.len())
     }
 
-    pub fn chunk(&self, count: usize) -> Chunk {
-        Chunk {
+    pub fn run(&self, count: usize, stack: &Stack) -> Run {
+        Run {
+            ids: self.ids[self.computed..][..count].to_vec(),
+            stack: stack.clone(),
             positions: self.computed..self.computed + count,
             pages: self.pages.iter().map(Page::number).collect(),
         }

@@ -57,8 +57,9 @@ impl Settings {
             None => {
                 let weights =
                     weight_bytes * if options.dtype == Some(Precision::F32) { 2.0 } else { 1.0 };
-                let half =
-                    memory::available().map_or(usize::MAX, |free| fitting(free, weights) / 2);
+                let own =
+                    memory::available().map(|all| all / options.team.topology.per_node() as u64);
+                let half = own.map_or(usize::MAX, |free| fitting(free, weights) / 2);
                 half.min((HOST_BYTES / page_bytes).max(HOST_TOKENS / PAGE_TOKENS))
             }
         };

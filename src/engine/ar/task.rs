@@ -10,7 +10,7 @@ use super::resolve::{USUAL_NEW_TOKENS, biases, resolve};
 use super::transcript::Transcript;
 use crate::engine::{Order, Outcome};
 use crate::error::{Result, require};
-use crate::memory::{self, Limits, within_limit};
+use crate::memory::{self, Limits};
 use crate::pipelines::Language;
 use crate::rollout::request::{Fields, Lora};
 use crate::rollout::tokens::{self, Completion};
@@ -122,15 +122,9 @@ impl<'a> Task<'a> {
                     .collect();
                 rows.iter().try_for_each(|row| language.check_ids("the trajectory", row))?;
                 given = Some(rows);
-                let used = trajectory
-                    .header
-                    .provenance
-                    .adapters
-                    .iter()
-                    .map(|own| trajectory.lora(&own.name, None));
                 (
                     Fields {
-                        lora: lora.or(Some(used.collect())),
+                        lora: lora.or(Some(trajectory.loras())),
                         ..trajectory.header.request.clone()
                     },
                     Purpose::Replay(trajectory.into()),
@@ -143,8 +137,7 @@ impl<'a> Task<'a> {
             Purpose::Transcript => reports.bytes(&fields),
             _ => reports.bytes_at(&fields, 2.0 * size_of::<Drawn>() as f64),
         };
-        within_limit("bytes to return", bytes, "max_reply_bytes", limits.reply_bytes)?;
-        within_limit("bytes to hold", bytes, "memory_budget_bytes", limits.budget_bytes)?;
+        limits.check_bytes(bytes)?;
         if limits.budget_bytes.is_infinite() {
             memory::require(bytes, "the request", "ask for fewer samples or tokens")?;
         }

@@ -71,7 +71,8 @@ impl<'a> Running<'a> {
         let now = Instant::now();
         let desk =
             Rc::new(Desk { wanted: <_>::default(), answers: <_>::default(), resumed: now.into() });
-        let (batching, own_desk) = (task.recipe.batching, desk.clone());
+        let (mut batching, own_desk) = (task.recipe.batching, desk.clone());
+        batching.size *= engine.topology().guidance;
         let coroutine = Box::pin(async move { task.run(&engine, &own_desk, report).await });
         Self { coroutine, desk, batching, last_served: now, result: None }
     }

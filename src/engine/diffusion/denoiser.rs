@@ -1,17 +1,16 @@
-//! Running a batch of evaluations. Each stage is a function of one sample's tensors, so that a GPU
-//! can replay it as a graph.
+//! Running a batch of evaluations, in as few passes as their kinds allow.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use candle_core::{Error, Result, Tensor};
-use rollflow_kernels::{Call, Work};
+use candle_core::Tensor;
+use rollflow_kernels::Call;
 
 use super::inputs::classes;
+use super::stages::{Action, Stage, call};
 use crate::engine::Engine;
-use crate::error::Computed;
-use crate::layers::Pass;
-use crate::models::denoisers::{Denoiser, Moment, Prompt, Sample};
+use crate::error::{Computed, Result, failed};
+use crate::models::denoisers::Prompt;
 use crate::weights::Stack;
 
 /// A prompt at a timestep. Its modulations are computed when they are first needed.
@@ -58,35 +57,27 @@ impl Evaluation {
         }
     }
 
-    /// Runs stages that are too light to be worth a batch.
-    pub fn alone<T>(
+    fn call(&self, key: &[usize], last: Option<&Tensor>) -> Result<Call> {
+        let Context { prompt, stack, steering, .. } = &*self.context;
+        let steering = steering.get().ok_or_else(|| failed!("a sample has not been steered"))?;
+        let tensors = [&self.latent, steering].into_iter().chain(prompt.tensors()).chain(last);
+        Ok(call(tensors.cloned().collect(), [&prompt.outline(), key].concat(), stack))
+    }
+
+    /// Runs a stage that is too light to be worth a batch.
+    pub fn alone(
         &self,
         engine: &Engine,
-        work: impl FnOnce(&dyn Denoiser, Pass, Sample) -> Result<T>,
-    ) -> crate::Result<T> {
-        let context = &*self.context;
-        let run = || {
-            let seat = engine.seat(context.expert)?;
-            steer(engine, 1, &[self])?;
-            let sample = Sample {
-                latent: &self.latent,
-                prompt: &context.prompt,
-                steering: context.steered()?,
-            };
-            work(seat.denoiser, seat.pass(std::slice::from_ref(&context.stack)), sample)
-        };
-        run().computed()
-    }
-}
-
-impl Context {
-    fn steered(&self) -> Result<&Tensor> {
-        self.steering.get().ok_or_else(|| Error::msg("a sample has not been steered"))
+        action: Action,
+        last: Option<&Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        steer(engine, 1, &[self])?;
+        Stage { expert: self.context.expert, action }.lead(engine, &[self.call(&[], last)?])
     }
 }
 
 /// Returns each evaluation's answer.
-pub fn evaluate(engine: &Engine, batch: &[Evaluation], lanes: usize) -> crate::Result<Vec<Tensor>> {
+pub fn evaluate(engine: &Engine, batch: &[Evaluation], lanes: usize) -> Result<Vec<Tensor>> {
     let mut kinds = classes(0..batch.len(), |at| batch[at].kind(engine));
     // The expert that is on the GPU goes first, so that they change places at most once.
     kinds.sort_by_key(|(kind, _)| (Some(kind.expert) != engine.seated(), kind.expert));
@@ -95,7 +86,7 @@ pub fn evaluate(engine: &Engine, batch: &[Evaluation], lanes: usize) -> crate::R
         let own: Vec<&Evaluation> = members.iter().map(|&at| &batch[at]).collect();
         let predicted =
             steer(engine, lanes, &own).and_then(|()| predict(engine, lanes, &kind, &own));
-        answers.extend(members.into_iter().zip(predicted.computed()?));
+        answers.extend(members.into_iter().zip(predicted?));
     }
     answers.sort_by_key(|(at, _)| *at);
     Ok(answers.into_iter().map(|(_, answer)| answer).collect())
@@ -107,24 +98,16 @@ fn steer(engine: &Engine, lanes: usize, batch: &[&Evaluation]) -> Result<()> {
     let distinct = classes(unsteered, |at| Rc::as_ptr(&batch[at].context));
     let contexts: Vec<&Context> =
         distinct.iter().map(|(_, members)| &*batch[members[0]].context).collect();
-    let Some(first) = contexts.first() else { return Ok(()) };
-    let seat = engine.seat(first.expert)?;
-    let call = |context: &&Context| {
-        let time = engine
-            .kernels()
-            .upload(&seat.denoiser.time_features(context.timestep, context.embedded_guidance)?)?;
-        Ok(Call {
-            tensors: [time].into_iter().chain(context.prompt.pooled.clone()).collect(),
-            settings: [context.expert].into_iter().chain(context.stack.words()).collect(),
-        })
+    let Some(&&Context { expert, .. }) = contexts.first() else { return Ok(()) };
+    let moment = |context: &&Context| {
+        let time = engine.pipeline().experts[expert]
+            .time_features(context.timestep, context.embedded_guidance)?;
+        let tensors =
+            [engine.kernels().upload(&time)?].into_iter().chain(context.prompt.pooled.clone());
+        Ok(call(tensors.collect(), [expert], &context.stack))
     };
-    let calls = contexts.iter().map(call).collect::<Result<Vec<_>>>()?;
-    let work = Work { name: "steer", graphs: engine.cuda_graphs, lanes };
-    let steerings = engine.kernels().each_sample(work, &calls, &|calls| {
-        let moments =
-            calls.iter().map(|call| Moment { time: &call.tensors[0], pooled: call.tensors.get(1) });
-        seat.denoiser.steer(seat.pass(&stacks(calls, 1)), &moments.collect::<Vec<_>>())
-    })?;
+    let calls = contexts.iter().map(moment).collect::<candle_core::Result<Vec<_>>>().computed()?;
+    let steerings = Stage { expert, action: Action::Steer { lanes } }.lead(engine, &calls)?;
     for (context, steering) in contexts.into_iter().zip(steerings) {
         context.steering.get_or_init(|| steering);
     }
@@ -137,43 +120,9 @@ fn predict(
     kind: &Kind,
     batch: &[&Evaluation],
 ) -> Result<Vec<Tensor>> {
-    let (seat, skipped) = (engine.seat(kind.expert)?, kind.skipped_layers);
-    let shared = [&[kind.expert, kind.stops_at_head.into(), skipped.len()], skipped].concat();
-    let call = |evaluation: &&Evaluation| {
-        let Context { prompt, stack, .. } = &*evaluation.context;
-        let tensors =
-            [&evaluation.latent, evaluation.context.steered()?].into_iter().chain(prompt.tensors());
-        let settings =
-            prompt.outline().into_iter().chain(shared.iter().copied()).chain(stack.words());
-        Ok(Call { tensors: tensors.cloned().collect(), settings: settings.collect() })
-    };
-    let calls = batch.iter().map(call).collect::<Result<Vec<_>>>()?;
-    let work = Work { name: "predict", graphs: engine.cuda_graphs, lanes };
-    engine.kernels().each_sample(work, &calls, &|calls| {
-        let prompts: Vec<Prompt> =
-            calls.iter().map(|call| Prompt::rebuilt(&call.settings, &call.tensors[2..])).collect();
-        let samples = calls.iter().zip(&prompts).map(|(call, prompt)| Sample {
-            latent: &call.tensors[0],
-            steering: &call.tensors[1],
-            prompt,
-        });
-        let (samples, stacks) =
-            (samples.collect::<Vec<_>>(), stacks(calls, Prompt::OUTLINE + shared.len()));
-        let (denoiser, pass) = (seat.denoiser, seat.pass(&stacks));
-        let mut image = denoiser.embed(pass, &samples)?;
-        denoiser.blocks(pass, &samples, &mut image, skipped)?;
-        match kind.stops_at_head {
-            true => image
-                .spans
-                .iter()
-                .map(|span| image.values.narrow(0, span.rows.start, span.rows.len()))
-                .collect(),
-            false => denoiser.head(pass, &samples, &image),
-        }
-    })
-}
-
-/// Each call's adapters, which are among its settings so that they are part of a graph's key.
-fn stacks(calls: &[Call], first_word: usize) -> Vec<Stack> {
-    calls.iter().map(|call| Stack::from_words(&call.settings[first_word..])).collect()
+    let Kind { expert, skipped_layers, stops_at_head, .. } = *kind;
+    let key = [&[expert, stops_at_head.into(), skipped_layers.len()], skipped_layers].concat();
+    let calls = batch.iter().map(|own| own.call(&key, None)).collect::<Result<Vec<_>>>()?;
+    let action = Action::Predict { lanes, skipped: skipped_layers.to_vec(), stops_at_head };
+    Stage { expert, action }.lead(engine, &calls)
 }

@@ -14,6 +14,7 @@ use super::inputs::{Inputs, PictureSource, PromptSource, classes};
 use super::recipe::Recipe;
 use super::recorder::{self, Recorder};
 use super::skipping::{Observation, Skipping};
+use super::stages;
 use super::task::Extras;
 use super::wave::{Cohort, Wave};
 use crate::engine::Engine;
@@ -198,11 +199,7 @@ impl<'a> Job<'a> {
         parts: &[Part<'a>],
         conditions: &[Vec<Conditions>],
     ) -> Result<Vec<Vec<Rc<Prompt>>>> {
-        let seat = self.engine.seat(expert).computed()?;
-        let (pass, is_shown) = (
-            seat.pass(std::slice::from_ref(self.stack)),
-            self.engine.pipeline().defaults.image.is_shown(),
-        );
+        let is_shown = self.engine.pipeline().defaults.image.is_shown();
         let (mut prepared, mut all) = (HashMap::new(), Vec::new());
         for (cohort, (part, conditions)) in parts.iter().zip(conditions).enumerate() {
             let (count, mut own) = (if is_shown { part.pictures.len() } else { 0 }, Vec::new());
@@ -210,13 +207,13 @@ impl<'a> Job<'a> {
                 own.push(match prepared.entry((source, &part.pictures[..count])) {
                     Entry::Occupied(known) => Rc::clone(known.get()),
                     Entry::Vacant(place) => {
-                        let prompt = seat.denoiser.prepare(
-                            pass,
-                            conditions,
-                            &wave.pictures(cohort)[..count],
+                        let (given, shape) = (
+                            (conditions, &wave.pictures(cohort)[..count]),
                             &self.recipe.latent_shape,
                         );
-                        place.insert(Rc::new(prompt.computed()?)).clone()
+                        let prompt =
+                            stages::prepare(self.engine, expert, self.stack, given, shape)?;
+                        place.insert(Rc::new(prompt)).clone()
                     }
                 });
             }
@@ -287,7 +284,7 @@ impl<'a> Job<'a> {
             let due = self.previews_due(step);
             wave.record(step, &velocities, !due.is_empty(), &mut self.recorder)?;
             self.recorder.end_round()?;
-            self.preview(wave, &due)?;
+            self.preview(wave, step, &due)?;
             self.advance(wave.latents().map(|(rows, ..)| rows.len()).sum());
         }
         self.recorder.settle()
@@ -299,10 +296,11 @@ impl<'a> Job<'a> {
             self.recipe.request.first_step(),
         );
         let steps = self.recipe.timesteps.len() - first;
+        let count = count.min(steps);
         (0..count).filter(|number| first + (number + 1) * steps / (count + 1) == step).collect()
     }
 
-    fn preview(&self, wave: &Wave, numbers: &[usize]) -> Result<()> {
+    fn preview(&self, wave: &Wave, step: usize, numbers: &[usize]) -> Result<()> {
         let wanted = self.extras.previews.as_ref().filter(|_| !numbers.is_empty());
         let Some((previews, (estimate, pictures))) =
             wanted.and_then(|own| Some((own, wave.first_estimate()?)))
@@ -319,7 +317,11 @@ impl<'a> Job<'a> {
             .computed()?;
         let mut pixels = Array::zeros(ElementType::U8, &[&[1], decoded.dims()].concat());
         pixels.set(&[], &recorder::exposed(values(&decoded)?, 255.0));
-        numbers.iter().for_each(|&number| (previews.send)(number, pixels.clone()));
+        let all = self.recipe.steps();
+        let steps = (step + 1 - self.recipe.request.first_step(), all.len());
+        for &number in numbers {
+            (previews.send)(super::Preview { number, steps, pixels: pixels.clone() });
+        }
         Ok(())
     }
 

@@ -9,6 +9,7 @@ mod recipe;
 mod recorder;
 mod resolve;
 mod skipping;
+mod stages;
 mod task;
 mod tensors;
 mod warnings;
@@ -20,7 +21,8 @@ use crate::rollout::request::has_raw_picture;
 pub use batcher::{Evaluate, Running, tick};
 pub use denoiser::evaluate;
 pub use recorder::INTERNALS;
-pub use task::{Asides, Extras, Previews, Task, resolved};
+pub use stages::Stage;
+pub use task::{Asides, Extras, Preview, Previews, Task, resolved};
 
 /// The denoisers, and the rollout's encoders unless their output is stored. Adapters may bind
 /// to whatever the rollout used.

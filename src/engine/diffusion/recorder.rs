@@ -50,12 +50,7 @@ enum Place {
 pub fn layout(recipe: &Recipe) -> Vec<(&'static str, ElementType, Vec<usize>)> {
     let (request, rows) = (&recipe.request, recipe.rows);
     let latents = |count: usize| [&[rows, count], recipe.latent_shape.as_slice()].concat();
-    let latent_type = request.latent_dtype.map_or(ElementType::F32, ElementType::from);
-    let pixel_type = if request.pixel_dtype == Some(PixelType::F32) {
-        ElementType::F32
-    } else {
-        ElementType::U8
-    };
+    let (latent_type, pixel_type) = (request.latent_type(), request.pixel_type());
     let scored = request.sde_steps().len();
     let tensors = [
         (!recipe.is_replay).then(|| ("latents", latent_type, latents(request.positions().len()))),

@@ -6,6 +6,7 @@ use super::batcher::Desk;
 use super::denoiser::Evaluation;
 use super::recipe::Recipe;
 use super::recorder::Recorder;
+use super::stages::Action;
 use crate::cache::TeaCache;
 use crate::engine::Engine;
 use crate::error::{Computed, Result, failed};
@@ -51,8 +52,7 @@ impl Skipping<'_, '_> {
         for (evaluation, owner) in evaluations.iter().zip(&mut owners) {
             let mut change = None;
             if let Some(Owner { cache, .. }) = owner {
-                let signal = evaluation
-                    .alone(engine, |denoiser, pass, sample| denoiser.signal(pass, sample))?;
+                let signal = evaluation.alone(engine, Action::Signal, None)?.swap_remove(0);
                 change = cache.observe(kernels, signal, curve).computed()?;
             }
             if owner.as_ref().is_none_or(|owner| owner.cache.reusable(threshold).is_none()) {
@@ -70,17 +70,18 @@ impl Skipping<'_, '_> {
                 velocities.push(answer()?);
                 continue;
             };
+            let finish = |is_residual, x: &Tensor| {
+                evaluation.alone(engine, Action::Finish { is_residual }, Some(x))
+            };
             if let Some(residual) = cache.reusable(threshold) {
                 recorder.skipped(rows, side, step);
-                velocities
-                    .push(finish(engine, evaluation, |embedded| kernels.add(embedded, residual))?);
+                velocities.push(finish(true, residual)?.swap_remove(0));
                 continue;
             }
             let (output, before) = (answer()?, cache.residual.clone());
-            velocities.push(finish(engine, evaluation, |embedded| {
-                cache.refresh(kernels.subtract(&output, embedded)?);
-                Ok(output.clone())
-            })?);
+            let finished = finish(false, &output)?;
+            cache.refresh(kernels.subtract(&output, &finished[1]).computed()?);
+            velocities.push(finished[0].clone());
             if let (Some(all), Some(signal), Some(before), Some(now)) =
                 (&mut observations, change, before, &cache.residual)
             {
@@ -92,17 +93,4 @@ impl Skipping<'_, '_> {
         }
         Ok((velocities, computed))
     }
-}
-
-/// The velocity, given what stands for the blocks.
-fn finish(
-    engine: &Engine,
-    evaluation: &Evaluation,
-    blocks: impl FnOnce(&Tensor) -> candle_core::Result<Tensor>,
-) -> Result<Tensor> {
-    evaluation.alone(engine, |denoiser, pass, sample| {
-        let mut image = denoiser.embed(pass, &[sample])?;
-        image.values = blocks(&image.values)?;
-        Ok(denoiser.head(pass, &[sample], &image)?.swap_remove(0))
-    })
 }

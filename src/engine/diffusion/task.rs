@@ -41,8 +41,15 @@ pub struct Asides {
 /// Pictures of where the first sample is heading, at evenly spaced steps.
 pub struct Previews {
     pub count: usize,
-    /// Takes the preview's number, and u8 `[frames, height, width, 3]`.
-    pub send: Box<dyn Fn(usize, Array) + Send>,
+    pub send: Box<dyn Fn(Preview) + Send>,
+}
+
+pub struct Preview {
+    pub number: usize,
+    /// How many steps have been taken, and how many there are.
+    pub steps: (usize, usize),
+    /// u8 `[frames, height, width, 3]`.
+    pub pixels: Array,
 }
 
 pub struct Task<'a> {
@@ -160,8 +167,7 @@ fn replay_recipe(
         !header.request.sde_steps().is_empty(),
         "the trajectory has no stochastic steps to score; roll out with `sde`"
     );
-    let used = header.provenance.adapters.iter().map(|own| trajectory.lora(&own.name, None));
-    let lora = lora.or(Some(used.collect()));
+    let lora = lora.or(Some(trajectory.loras()));
     let outputs = Some(if means { vec![Output::Means] } else { Vec::new() });
     let fields = Fields { outputs, lora, shift: None, teacache: None, ..header.request.clone() };
     let recipe = Recipe::new(pipeline, limits, &fields, &trajectory.tensors, Purpose::Replay)?;

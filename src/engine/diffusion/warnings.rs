@@ -48,6 +48,13 @@ pub fn collect(recipe: &Recipe, given: &Arrays, made: &Arrays) -> Vec<String> {
             "every step lies on one side of boundary_ratio, so the other expert's guidance and adapters have no effect",
         ),
         (
+            request.teacache.is_some_and(|threshold| threshold > 0.0)
+                && made.get("skipped").is_some_and(|skipped| {
+                    (0..recipe.rows).any(|row| !skipped.at(&[row]).bytes.contains(&1))
+                }),
+            "teacache skipped no step of some samples; it needs more steps or a higher threshold",
+        ),
+        (
             has_clones(recipe, made),
             "some siblings had the same noise throughout, and are identical",
         ),

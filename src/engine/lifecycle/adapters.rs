@@ -2,7 +2,7 @@
 
 use crate::error::{Error, ErrorKind, Result, listed, require, wrong_state};
 use crate::rollout::request::Lora;
-use crate::weights::{Adapter, Home, Stack};
+use crate::weights::{Adapter, Home, Stack, Vote};
 
 pub struct Adapters {
     pub loaded: Vec<Adapter>,
@@ -99,9 +99,10 @@ impl Adapters {
         stack(&all, &active).map(|_| active)
     }
 
-    pub fn edit(&mut self, mut edit: Edit, home: Home, is_asleep: bool) -> Result<()> {
+    pub fn edit(&mut self, mut edit: Edit, home: Home, is_asleep: bool, vote: Vote) -> Result<()> {
         let active = self.active_after(&edit)?;
         edit.add.iter_mut().try_for_each(|adapter| adapter.commit(home, is_asleep))?;
+        vote()?;
 
         let (replaced, removed) = (names(&edit.add), edit.remove.as_ref());
         self.loaded.retain(|own| {

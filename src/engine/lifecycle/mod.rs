@@ -3,16 +3,20 @@
 
 mod adapters;
 mod library;
+mod shipping;
 mod sleep;
 mod stager;
 
 use std::sync::Arc;
 
+use candle_core::Tensor;
+
 use super::Engine;
-use crate::error::{Computed, Result, require};
+use super::ranks::{Among, Duty, lead};
+use crate::error::{Computed, Result, failed, require};
 use crate::pipelines::is_text_encoder;
 use crate::rollout::request::Lora;
-use crate::weights::{About, Home, LANGUAGE_MODEL, Staged};
+use crate::weights::{About, Home, LANGUAGE_MODEL, Staged, Vote, tensor_checksum};
 pub use adapters::{Activation, Adapters, Edit};
 pub use sleep::Tag;
 pub use stager::Stager;
@@ -78,6 +82,18 @@ impl Engine {
 
     pub(super) fn apply(&mut self, change: Change) -> Result<()> {
         self.allows(&change)?;
+        let mesh = self.mesh().filter(|_| !matches!(change, Change::Version(_))).cloned();
+        let Some(mesh) = mesh else { return self.enact(change, &|| Ok(())) };
+        lead(&mesh, Among::All, Duty::Change, &[], || {
+            for peer in mesh.peers(mesh.topology.ranks()) {
+                change.ship(&mesh, self.kernels(), &self.stager.catalog, peer)?;
+            }
+            self.enact(change, &|| mesh.vote())
+        })
+    }
+
+    /// One rank's part of a change.
+    pub(super) fn enact(&mut self, change: Change, vote: Vote) -> Result<()> {
         let (runner, shelf) = (self.runner.clone(), self.shelf.clone());
         let home = Home { kernels: &runner.kernels, shelf: shelf.as_ref() };
         let is_asleep = self.asleep.contains(&Tag::Weights);
@@ -89,7 +105,7 @@ impl Engine {
         }
         let changed = match change {
             Change::Weights(staged, version) => {
-                self.weights.commit(home, &staged, is_asleep).map(|()| {
+                self.weights.commit(home, &staged, is_asleep, vote).map(|()| {
                     let reads_prompts = |name| is_text_encoder(name) || name == LANGUAGE_MODEL;
                     if staged.components(&self.stager.catalog).into_iter().any(reads_prompts) {
                         self.forget_prompts();
@@ -98,14 +114,14 @@ impl Engine {
                 })
             }
             Change::Adapters(edit, version) => {
-                self.adapters.edit(edit, home, is_asleep).map(|()| self.set_version(version))
+                self.adapters.edit(edit, home, is_asleep, vote).map(|()| self.set_version(version))
             }
             Change::Version(version) => {
                 self.set_version(Some(version));
                 Ok(())
             }
-            Change::Sleep { tags, discards } => self.fall_asleep(home, &tags, discards),
-            Change::Wake(tags) => self.wake_up(home, &tags),
+            Change::Sleep { tags, discards } => self.fall_asleep(home, &tags, discards, vote),
+            Change::Wake(tags) => self.wake_up(home, &tags, vote),
         };
         if !self.asleep.is_empty() {
             self.release_spare_memory();
@@ -132,11 +148,7 @@ impl Engine {
         self.check_whole()?;
         let catalog = &self.stager.catalog;
         let components = catalog.chosen(names)?.into_iter();
-        components
-            .map(|own| {
-                Ok((own.name, self.weights.component_checksum(self.kernels(), catalog, own)?))
-            })
-            .collect()
+        components.map(|own| Ok((own.name, catalog.checksum(own, |at| self.whole(at))?))).collect()
     }
 
     /// `None` if the component has no such tensor.
@@ -145,12 +157,26 @@ impl Engine {
         let component = self.stager.catalog.component(component)?;
         let at = (component.published_name)(name)
             .and_then(|own| self.stager.catalog.find(component, &own));
-        at.map(|at| self.weights.tensor_checksum(self.kernels(), at)).transpose()
+        at.map(|at| tensor_checksum(&self.whole(at)?)).transpose()
     }
 
     /// A parameter as a trainer would hold it.
-    pub(crate) fn published(&self, at: usize) -> Result<candle_core::Tensor> {
-        self.runner.run(|| self.weights.published(self.kernels(), at))
+    pub(crate) fn published(&self, at: usize) -> Result<Tensor> {
+        self.runner.run(|| self.whole(at))
+    }
+
+    fn whole(&self, at: usize) -> Result<Tensor> {
+        let entry = &self.stager.catalog.entries[at];
+        let is_shared = entry.form.shares.by_rank()[1..].iter().any(|own| !own.is_empty());
+        match self.mesh().filter(|_| is_shared) {
+            Some(mesh) => lead(mesh, Among::All, Duty::Publish(entry.full_name()), &[], || {
+                self.weights.assemble(mesh, self.kernels(), at)
+            }),
+            None => {
+                let own = self.weights.published(self.kernels(), at)?;
+                own.ok_or_else(|| failed!("no rank holds {}", entry.full_name()))
+            }
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::engine::Engine;
 use crate::error::{Result, listed, wrong_state};
 use crate::memory::{self, Room};
-use crate::weights::{Home, Weights};
+use crate::weights::{Home, Vote, Weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -28,13 +28,22 @@ impl Engine {
         [(&mut self.weights, true)].into_iter().chain(adapters)
     }
 
-    pub(super) fn fall_asleep(&mut self, home: Home, tags: &[Tag], discards: bool) -> Result<()> {
+    pub(super) fn fall_asleep(
+        &mut self,
+        home: Home,
+        tags: &[Tag],
+        discards: bool,
+        vote: Vote,
+    ) -> Result<()> {
         if is_among(Tag::Weights, tags) && !self.asleep.contains(&Tag::Weights) {
             let copied = self
                 .stores()
-                .try_for_each(|(own, is_synced)| own.copy_out(home, discards && is_synced));
+                .try_for_each(|(own, is_synced)| own.copy_out(home, discards && is_synced))
+                .and_then(|()| vote());
             copied.inspect_err(|_| self.stores().for_each(|(own, _)| own.forget_copies()))?;
             self.stores().for_each(|(own, is_synced)| own.release(discards && is_synced));
+        } else {
+            vote()?;
         }
         self.pool().take_if(|_| is_among(Tag::KvCache, tags));
         // All else is made again when it is needed, so any tag frees it.
@@ -46,22 +55,22 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn wake_up(&mut self, home: Home, tags: &[Tag]) -> Result<()> {
+    pub(super) fn wake_up(&mut self, home: Home, tags: &[Tag], vote: Vote) -> Result<()> {
         let lacks_pool = is_among(Tag::KvCache, tags) && self.asleep.contains(&Tag::KvCache);
         let language = self.model.language().ok().filter(|_| lacks_pool);
         let pool = language.map(|own| self.text.pool(own, home.kernels)).transpose()?;
+        let mut fetched = Vec::new();
         if is_among(Tag::Weights, tags) {
             let [on_host, on_gpu] = [false, true]
                 .map(|on_gpu| self.stores().map(|(own, _)| own.bytes_away(on_gpu)).sum::<usize>());
             let advice = "free some, and wake it again";
             memory::require(on_host as f64, "waking", advice)?;
             Room::new(home.kernels).require_on_gpu(on_gpu as f64, "waking", advice)?;
-            let fetched = self
-                .stores()
-                .map(|(own, _)| own.fetch(home.kernels))
-                .collect::<Result<Vec<_>>>()?;
-            self.stores().zip(fetched).for_each(|((own, _), fetched)| own.install(fetched));
+            fetched =
+                self.stores().map(|(own, _)| own.fetch(home.kernels)).collect::<Result<_>>()?;
         }
+        vote()?;
+        self.stores().zip(fetched).for_each(|((own, _), fetched)| own.install(fetched));
         if pool.is_some() {
             *self.pool() = pool;
         }

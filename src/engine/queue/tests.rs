@@ -122,7 +122,7 @@ fn each_kind_of_pause_keeps_its_meaning() {
 #[test]
 fn a_request_that_fails_or_panics_does_so_alone() {
     let mut queue = queue();
-    let previews = Some(Previews { count: 1, send: Box::new(|_, _| panic!("in a request")) });
+    let previews = Some(Previews { count: 1, send: Box::new(|_| panic!("in a request")) });
     let panicking = send_with(&mut queue, json!({}), Extras { previews, ..Extras::default() });
     let poisonous = send(&mut queue, json!({"width": 24}));
     let overflowing = send(&mut queue, json!({"cfg_scale": 1e30, "latent_dtype": "f16"}));

@@ -28,7 +28,7 @@ pub struct Config {
     out_channels: Option<usize>,
     patch_size: usize,
     attention_head_dim: usize,
-    num_attention_heads: usize,
+    pub num_attention_heads: usize,
     axes_dims_rope: Option<[usize; 3]>,
 }
 

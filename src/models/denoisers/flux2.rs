@@ -27,7 +27,7 @@ pub struct Config {
     out_channels: Option<usize>,
     patch_size: usize,
     attention_head_dim: usize,
-    num_attention_heads: usize,
+    pub num_attention_heads: usize,
     timestep_guidance_channels: usize,
     mlp_ratio: f64,
     axes_dims_rope: [usize; 4],

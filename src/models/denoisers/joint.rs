@@ -79,8 +79,7 @@ impl Block {
             let is_read = self.text_out_and_mlp.is_some();
             let text_heads =
                 self.text_qkv.forward(pass, text, &text_steering[0].norm(pass, text)?, is_read)?;
-            pass.kernels
-                .attention(&[image_heads.stream(image), text_heads.stream(text)], self.attention)?
+            pass.attention(&[image_heads.stream(image), text_heads.stream(text)], self.attention)?
         };
         if let Some((text_out, text_mlp)) = &self.text_out_and_mlp {
             text.unshare(pass)?;
@@ -182,7 +181,7 @@ impl Heads {
 
     /// Attention among these tokens alone.
     pub fn attend(self, pass: Pass, tokens: &Tokens, attention: Attention) -> Result<Tensor> {
-        Ok(pass.kernels.attention(&[self.stream(tokens)], attention)?.swap_remove(0))
+        Ok(pass.attention(&[self.stream(tokens)], attention)?.swap_remove(0))
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Config {
     pub pooled_projection_dim: usize,
     pub pos_embed_max_size: usize,
     attention_head_dim: usize,
-    num_attention_heads: usize,
+    pub num_attention_heads: usize,
     #[serde(default)]
     dual_attention_layers: Vec<usize>,
     qk_norm: Option<QkNorm>,

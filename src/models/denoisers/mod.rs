@@ -86,9 +86,6 @@ impl Prompt {
         }
     }
 
-    /// The length of an [`outline`](Self::outline).
-    pub const OUTLINE: usize = 4;
-
     fn optional(&self) -> [&Option<Tensor>; 3] {
         [&self.pictures, &self.text_turns, &self.image_turns]
     }
@@ -99,7 +96,7 @@ impl Prompt {
     }
 
     /// All else that they read.
-    pub fn outline(&self) -> [usize; Self::OUTLINE] {
+    pub fn outline(&self) -> [usize; 4] {
         let [first, second, third] = self.optional().map(|own| own.is_some().into());
         [first, second, third, self.last_repeats]
     }

@@ -21,7 +21,7 @@ pub struct Config {
     pub joint_attention_dim: usize,
     in_channels: usize,
     attention_head_dim: usize,
-    num_attention_heads: usize,
+    pub num_attention_heads: usize,
     axes_dims_rope: [usize; 3],
     #[serde(flatten)]
     rest: serde_json::Map<String, serde_json::Value>,

@@ -1,5 +1,7 @@
 //! A batch's tokens, laid end to end with no padding.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor};
 use rollflow_kernels::{Rows, Span};
 
@@ -93,6 +95,30 @@ impl Tokens {
     pub(super) fn through(mut self, pass: Pass, layer: &Linear) -> Result<Self> {
         self.values = layer.forward(self.pass(pass), &self.values)?;
         Ok(self)
+    }
+
+    /// The tokens that `choose` picks of each sample, given how many that has.
+    pub fn part(&self, pass: Pass, choose: impl Fn(usize) -> Range<usize>) -> Result<Self> {
+        let chosen = self.spans.iter().map(|Span { rows, .. }| {
+            let own = choose(rows.len());
+            rows.start + own.start..rows.start + own.end
+        });
+        let take = |x: &Tensor| {
+            let parts = chosen.clone().map(|rows| x.narrow(0, rows.start, rows.len()));
+            pass.kernels.concat(&parts.collect::<Result<Vec<_>>>()?, 0)
+        };
+        let mut part =
+            self.emptied(take(&self.values)?, self.turns.as_ref().map(take).transpose()?);
+        for rows in chosen {
+            part.spans.push(Span::from(part.contexts.len()..part.contexts.len() + rows.len()));
+            part.contexts.extend(&self.contexts[rows]);
+        }
+        Ok(part)
+    }
+
+    /// Each sample's values.
+    pub fn by_sample(&self) -> Result<Vec<Tensor>> {
+        self.spans.iter().map(|own| self.values.narrow(0, own.rows.start, own.rows.len())).collect()
     }
 
     /// Gives every sample rows of its own.

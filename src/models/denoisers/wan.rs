@@ -29,7 +29,7 @@ pub struct Config {
     pub rope_max_seq_len: usize,
     patch_size: [usize; 3],
     attention_head_dim: usize,
-    num_attention_heads: usize,
+    pub num_attention_heads: usize,
     freq_dim: usize,
     cross_attn_norm: bool,
     eps: f32,
@@ -215,9 +215,8 @@ impl Block {
                 value: &text.values.narrow(1, (2 * number + 1) * width, width)?,
                 spans: &text.spans,
             };
-            let mixed = pass
-                .kernels
-                .attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
+            let mixed =
+                pass.attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
             self.across.out.added_to(pass, &mixed[0], Rows::each(&image.values), None)?
         };
         self.mlp.forward(pass, image, steering(1))

@@ -1,4 +1,4 @@
-//! Text encoders.
+//! Text encoders, and the decoder that language models share with them.
 
 pub mod clip;
 pub mod decoder;

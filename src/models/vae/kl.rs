@@ -178,7 +178,7 @@ impl Autoencoder for Kl {
         }
         let own = &self.decoder;
         x = own.middle(pass, own.input.forward(pass, &x)?)?;
-        x = own.levels(pass, x, Conv::upsampled)?;
+        x = own.levels(pass, x, |conv, pass, x| conv.upsampled(pass, x, None))?;
         Ok(Box::new(std::iter::once(own.output.after_norm(pass, &x, &own.output_norm, None))))
     }
 

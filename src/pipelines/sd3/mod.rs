@@ -63,6 +63,7 @@ pub fn build(
         },
         guidance: Guidance { skippable_layers: config.num_layers, ..Guidance::default() },
         schedule: Schedule::new(Grid::Sd3, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 9),
         dialects: dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],

@@ -80,6 +80,7 @@ pub fn build(
         },
         guidance: Guidance::default(),
         schedule: Schedule::new(Grid::Wan, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        heads: config.num_attention_heads,
         footprint: Footprint {
             width: own,
             in_block: 5 * own + config.ffn_dim,

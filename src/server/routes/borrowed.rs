@@ -158,6 +158,7 @@ pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
 pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
     let asks_for_nothing = |value: &Value| {
         *value == false
+            || *value == ""
             || value.as_array().is_some_and(Vec::is_empty)
             || value.as_object().is_some_and(Map::is_empty)
     };
@@ -242,7 +243,7 @@ pub fn now() -> u64 {
     std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }
 
-/// A URL's only protection is that it cannot be guessed.
+/// Without a key, a URL's only protection is that it cannot be guessed.
 pub fn unguessable_id() -> crate::Result<String> {
     Ok(format!("{:014x}{:014x}", fresh_seed()?, fresh_seed()?))
 }

@@ -20,16 +20,20 @@ use tokio::sync::mpsc;
 use utoipa::{IntoParams, ToSchema};
 
 use super::borrowed::{NAMES, borrowed_body, now, sized, unguessable_id};
-use crate::engine::{Extras, Order, Outcome, Previews};
+use crate::engine::{Extras, Order, Outcome, Preview, Previews};
 use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
 use crate::rollout::request::Keep;
-use crate::rollout::{Array, Pictures, Request, picture};
+use crate::rollout::{Pictures, Request, picture};
 use crate::server::body::{self, Fields, Named, Query};
 use crate::server::form::{self, Form};
 use crate::server::{App, Failure, Shared, off_thread};
 
-const MOST_PARTIAL_IMAGES: usize = 3;
+/// OpenAI allows three. This is one for each step of the longest default schedule.
+const MOST_PARTIAL_IMAGES: usize = 50;
+
+/// A client that falls further behind than this misses some.
+const UNSENT_PREVIEWS: usize = 8;
 
 borrowed_body!(ImageRequest {
     n: Option<usize>,
@@ -139,7 +143,7 @@ impl ImageRequest {
             (
                 self.partial_images > Some(MOST_PARTIAL_IMAGES),
                 "partial_images",
-                "must be at most 3",
+                "must be at most 50",
             ),
             (self.partial_images > Some(0) && !self.streams(), "partial_images", "needs stream"),
             (
@@ -289,13 +293,13 @@ async fn streamed(
     encoding: Encoding,
     count: usize,
 ) -> Result<Response, Failure> {
-    let (sender, previews) = mpsc::channel::<(usize, Array)>(MOST_PARTIAL_IMAGES);
+    let (sender, previews) = mpsc::channel(UNSENT_PREVIEWS);
     // A request that is retracted by a pause passes the same steps again.
     let next = Cell::new(0);
-    let send = Box::new(move |number, pixels| {
-        if number == next.get() {
-            next.set(number + 1);
-            sender.try_send((number, pixels)).ok();
+    let send = Box::new(move |preview: Preview| {
+        if preview.number == next.get() {
+            next.set(preview.number + 1);
+            sender.try_send(preview).ok();
         }
     });
     let making =
@@ -307,8 +311,8 @@ async fn streamed(
         let (mut previews, mut making) = state?;
         tokio::select! {
             biased;
-            Some((number, pixels)) = previews.recv() => {
-                let partial = off_thread(move || partial_event(number, &pixels, encoding)).await;
+            Some(preview) = previews.recv() => {
+                let partial = off_thread(move || partial_event(&preview, encoding)).await;
                 Some((partial.map(|own| vec![own]).map_err(Failure::from), Some((previews, making))))
             }
             made = &mut making => Some((made.map(|made| completed_events(&made, encoding)), None)),
@@ -320,11 +324,12 @@ async fn streamed(
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
 }
 
-fn partial_event(number: usize, pixels: &Array, encoding: Encoding) -> Result<Event> {
+fn partial_event(preview: &Preview, encoding: Encoding) -> Result<Event> {
+    let Preview { number, steps: (step, steps), pixels } = preview;
     let picture = picture(pixels.at(&[0]));
     let own = json!({
         "type": format!("{}.partial_image", encoding.events), "partial_image_index": number,
-        "quality": "auto",
+        "step": step, "num_inference_steps": steps, "quality": "auto",
         "b64_json": BASE64_STANDARD.encode(encoding.encode(&picture, None)?), "created_at": now(),
     });
     Ok(event(&encoding.describe(picture.dimensions(), own)))

@@ -5,6 +5,7 @@ mod borrowed;
 mod control;
 mod images;
 mod native;
+mod page;
 mod sglang;
 mod sglang_lora;
 mod sleep;
@@ -115,6 +116,7 @@ pub fn router(app: &Arc<App>) -> Router {
     let refuse =
         |status, why: &str, uri: Uri| Failure::new(status, format!("{} {why}", uri.path()));
     router
+        .merge(page::router())
         .route(
             "/openapi.json",
             get(async || Json(document)).route_layer(key()).route_layer(origin()),

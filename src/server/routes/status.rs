@@ -1,21 +1,24 @@
-//! Health, load, and what is being served. Only `/health_generate` waits for the engine.
+//! Health, load, and what is being served. Only `/health_generate` and a GPU's memory wait for the engine.
 
 use std::borrow::Cow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::{RawQuery, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use utoipa::IntoParams;
 
 use super::borrowed::check_model;
 use crate::engine::{Extras, Order};
+use crate::memory;
 use crate::pipelines::{Model, PictureUse};
 use crate::rollout::Request;
 use crate::rollout::request::Fields;
-use crate::server::body::Named;
+use crate::server::body::{Named, Query};
 use crate::server::{App, Failure, Shared};
 
 /// Under load a probe waits for a batch or two, which on a CPU can take minutes.
@@ -158,9 +161,13 @@ pub async fn model_info(State(app): Shared) -> Reply {
     Ok(Json(info))
 }
 
-/// Every resolved option as a flat key, and under `config` where each came from.
-#[utoipa::path(get, path = "/server_info", responses((status = 200, body = Object)))]
-pub async fn server_info(State(app): Shared) -> Json<Value> {
+/// Every resolved option as a flat key, under `config` where each came from, and under `ranks` each
+/// process. With `config_format=json`, the sizes are also in vLLM's form.
+#[utoipa::path(
+    get, path = "/server_info", params(("config_format" = Option<String>, Query)),
+    responses((status = 200, body = Object)),
+)]
+pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<Value> {
     let mut info: Map<_, _> =
         app.config.listed().map(|(name, value, _)| (name.to_owned(), value)).collect();
     let more = [
@@ -169,19 +176,46 @@ pub async fn server_info(State(app): Shared) -> Json<Value> {
         ("address", app.options.address.to_string().into()),
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("rollflow_protocol", PROTOCOL.into()),
+        ("sleeping_tags", json!(app.service().ok().map(|own| own.status().asleep))),
         ("config", app.config.explained()),
+        ("ranks", json!(app.service.get().map(|service| &service.members))),
     ];
     info.extend(more.map(|(name, value)| (name.to_owned(), value)));
+    if query.unwrap_or_default().split('&').any(|pair| pair == "config_format=json") {
+        let sizes = json!({
+            "tensor_parallel_size": info["tp_size"], "pipeline_parallel_size": info["pp_size"],
+            "data_parallel_size": info["dp_size"], "enable_expert_parallel": info["ep_size"] != 1,
+            "world_size": info["num_gpus"], "nnodes": info["nnodes"], "node_rank": info["node_rank"],
+        });
+        info.insert("vllm_config".to_owned(), json!({"parallel_config": sizes}));
+    }
     Json(info.into())
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Sections {
+    /// Separated by commas. `memory` or `all` adds memory, for which a GPU ends its batch first.
+    include: Option<String>,
+}
+
 /// How many requests are running and waiting.
-#[utoipa::path(get, path = "/v1/loads", responses((status = 200, body = Object), (status = 503, body = Failure)))]
-pub async fn loads(State(app): Shared) -> Reply {
+#[utoipa::path(
+    get, path = "/v1/loads", params(Sections),
+    responses((status = 200, body = Object), (status = "default", body = Failure)),
+)]
+pub async fn loads(State(app): Shared, Query(Sections { include }): Query<Sections>) -> Reply {
     let (running, waiting) = app.service()?.load();
-    Ok(Json(
-        json!({"loads": [{"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting}]}),
-    ))
+    let mut load = json!({"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting});
+    if include.unwrap_or_default().split(',').any(|section| ["memory", "all"].contains(&section)) {
+        let gpu = app.service()?.gpu_memory().await?;
+        load["memory"] = json!({
+            "resident_bytes": memory::resident(), "available_bytes": memory::available(),
+            "gpu_free_bytes": gpu.as_ref().map(|own| own.free),
+            "gpu_total_bytes": gpu.as_ref().map(|own| own.total),
+        });
+    }
+    Ok(Json(json!({"loads": [load]})))
 }
 
 /// The same for sglang-router, which balances on `num_tokens`; here that counts requests.

@@ -3,6 +3,8 @@
 mod config;
 mod rope;
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor};
 use rollflow_kernels::{Activation, Attention, Rows};
 
@@ -80,10 +82,16 @@ impl Decoder {
         Ok([x, self.rotary.turns(pass, positions.map(|position| [position as isize]))?])
     }
 
-    /// The last states, normalised.
-    pub fn blocks(&self, pass: Pass, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+    /// The states after these `layers`, normalised if they are the last.
+    pub fn blocks(
+        &self,
+        pass: Pass,
+        x: &Tensor,
+        turns: &Tensor,
+        layers: Range<usize>,
+    ) -> Result<Tensor> {
         let real = x.dim(0)?;
-        Ok(self.run(pass, x.clone(), turns, real, &[self.depth()])?.swap_remove(0))
+        layers.into_iter().try_fold(x.clone(), |x, index| self.layer(pass, index, &x, turns, real))
     }
 
     /// f32 `[rows, vocabulary]`.
@@ -104,27 +112,27 @@ impl Decoder {
         real: usize,
         wanted: &[usize],
     ) -> Result<Vec<Tensor>> {
-        let [x, turns] = self.embed(pass, ids, 0..ids.len())?;
-        self.run(pass, x, &turns, real, wanted)
-    }
-
-    fn run(
-        &self,
-        pass: Pass,
-        mut x: Tensor,
-        turns: &Tensor,
-        real: usize,
-        wanted: &[usize],
-    ) -> Result<Vec<Tensor>> {
-        let mut states = Vec::new();
-        for (number, layer) in (1..).zip(&self.layers) {
-            x = layer.forward(pass, &x, turns, real)?;
-            if let Some(norm) = self.final_norm.as_ref().filter(|_| number == self.layers.len()) {
-                x = norm.forward(pass, &x)?;
-            }
-            states.extend(wanted.contains(&number).then(|| x.clone()));
+        let ([mut x, turns], mut states) = (self.embed(pass, ids, 0..ids.len())?, Vec::new());
+        for index in 0..self.depth() {
+            x = self.layer(pass, index, &x, &turns, real)?;
+            states.extend(wanted.contains(&(index + 1)).then(|| x.clone()));
         }
         Ok(states)
+    }
+
+    fn layer(
+        &self,
+        pass: Pass,
+        index: usize,
+        x: &Tensor,
+        turns: &Tensor,
+        real: usize,
+    ) -> Result<Tensor> {
+        let x = self.layers[index].forward(pass, x, turns, real)?;
+        match self.final_norm.as_ref().filter(|_| index + 1 == self.depth()) {
+            Some(norm) => norm.forward(pass, &x),
+            None => Ok(x),
+        }
     }
 }
 

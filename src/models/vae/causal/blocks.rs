@@ -7,7 +7,10 @@ use super::over_pixels;
 use crate::layers::{Conv, Linear, Norm, Pass};
 use crate::weights::Scope;
 
-/// The last two frames that a causal convolution was given.
+/// Values in a frame from which memory is worth more than the time to fault it in again.
+const LARGE_FRAME: usize = 1 << 22;
+
+/// The last two frames that a causal convolution was given, or what they add to its next two.
 #[derive(Clone, Default)]
 pub struct Earlier {
     frames: Vec<Tensor>,
@@ -28,6 +31,13 @@ impl Earlier {
         self.frames.extend(self.remembers.then_some(frame));
     }
 
+    /// Remembered frames pin the allocator's free space in pieces, which few later frames fit.
+    pub fn make_room(&self, x: &Tensor) {
+        if self.remembers && x.device().is_cpu() && x.elem_count() >= LARGE_FRAME {
+            crate::memory::release_spare();
+        }
+    }
+
     pub fn convolve(
         &mut self,
         pass: Pass,
@@ -35,33 +45,55 @@ impl Earlier {
         x: Tensor,
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
+        self.make_room(&x);
         conv.following(pass, &self.frames, &x, residual).inspect(|_| self.push(x))
+    }
+
+    /// The same for a convolution whose outputs are smaller to keep than its inputs.
+    fn accumulate(&mut self, pass: Pass, conv: &Conv, x: &Tensor) -> Result<Tensor> {
+        self.make_room(x);
+        let mut pending = std::mem::take(&mut self.frames).into_iter();
+        let mut add = |lag| conv.lagged(pass, x, lag, pending.next().as_ref());
+        let output = add(0)?;
+        if self.remembers {
+            self.frames = vec![add(1)?, add(2)?];
+        }
+        Ok(output)
     }
 }
 
 /// `conv(silu(norm(x)))`.
-pub struct NormedConv(Norm, Conv);
+pub struct NormedConv {
+    norm: Norm,
+    conv: Conv,
+    narrows: bool,
+}
 
 impl NormedConv {
     pub fn new(scope: &Scope, [norm, conv]: [&str; 2], inputs: usize, outputs: usize) -> Self {
-        Self(
-            Norm::channels(scope.at(norm), inputs, 3),
-            Conv::causal(scope.at(conv), inputs, outputs),
-        )
+        Self {
+            norm: Norm::channels(scope.at(norm), inputs, 3),
+            conv: Conv::causal(scope.at(conv), inputs, outputs),
+            narrows: outputs < inputs,
+        }
     }
 
     fn activated(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        over_pixels(x, |pixels| self.0.activated(pass, pixels, Activation::Silu))
+        over_pixels(x, |pixels| self.norm.activated(pass, pixels, Activation::Silu))
     }
 
-    pub fn forward(
-        &self,
-        pass: Pass,
-        x: &Tensor,
-        earlier: &mut Earlier,
-        residual: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        earlier.convolve(pass, &self.1, self.activated(pass, x)?, residual)
+    fn convolve(&self, pass: Pass, activated: Tensor, earlier: &mut Earlier) -> Result<Tensor> {
+        // A GPU would round each partial sum to bf16.
+        match self.narrows && !pass.kernels.is_gpu() {
+            true => earlier.accumulate(pass, &self.conv, &activated),
+            false => earlier.convolve(pass, &self.conv, activated, None),
+        }
+    }
+
+    pub fn forward(&self, pass: Pass, x: Tensor, earlier: &mut Earlier) -> Result<Tensor> {
+        let activated = self.activated(pass, &x)?;
+        drop(x);
+        self.convolve(pass, activated, earlier)
     }
 }
 
@@ -87,11 +119,13 @@ impl Resnet {
         mut x: Tensor,
         [first, second]: &mut [Earlier; 2],
     ) -> Result<Tensor> {
-        let hidden = self.second.activated(pass, &self.first.forward(pass, &x, first, None)?)?;
+        first.make_room(&x);
+        let activated = self.first.activated(pass, &x)?;
         if let Some(shortcut) = &self.shortcut {
             x = over_pixels(&x, |pixels| shortcut.forward(pass, pixels))?;
         }
-        second.convolve(pass, &self.second.1, hidden, Some(&x))
+        let hidden = self.second.activated(pass, &self.first.convolve(pass, activated, first)?)?;
+        second.convolve(pass, &self.second.conv, hidden, Some(&x))
     }
 }
 

@@ -188,7 +188,7 @@ impl Causal {
             x = next;
         }
         x = self.encoder.middle.forward(pass, x, &mut passage.middle)?;
-        x = self.encoder.output.forward(pass, &x, &mut passage.output, None)?;
+        x = self.encoder.output.forward(pass, x, &mut passage.output)?;
         posterior_mode(pass, &over_pixels(&x, |pixels| self.quant.forward(pass, pixels))?).map(Some)
     }
 }
@@ -221,7 +221,7 @@ impl Decoding<'_> {
                     waiting.extend(frames.into_iter().rev().map(|frame| (Some(done + 1), frame)));
                 }
                 Some(_) => {
-                    let patches = decoder.output.forward(pass, &x, &mut passage.output, None)?;
+                    let patches = decoder.output.forward(pass, x, &mut passage.output)?;
                     let ((height, width, _), side) = (patches.dims3()?, vae.config.patch());
                     // Within a patch, columns come before rows.
                     let split = patches

@@ -182,9 +182,9 @@ impl Rising {
         // The first frame takes the shortcut of a pair's second.
         let numbers = count - frames.len()..;
         let upsample = |(frame, number): (Tensor, usize)| {
-            let (doubled, channels) = (conv.upsampled(pass, &frame)?, frame.dim(2)?);
-            let Some(input) = &input else { return Ok(doubled) };
-            add(pass, &doubled, &repeated(pass, input, channels, number, count)?)
+            memory.time.make_room(&frame);
+            let shortcut = input.as_ref().map(|x| repeated(pass, x, frame.dim(2)?, number, count));
+            conv.upsampled(pass, &frame, shortcut.transpose()?.as_ref())
         };
         frames.into_iter().zip(numbers).map(upsample).collect()
     }
@@ -199,12 +199,12 @@ fn repeated(
     count: usize,
 ) -> Result<Tensor> {
     let (height, width, inputs) = x.dims3()?;
-    let repeats = channels * count * 4 / inputs;
-    let filled = pass
-        .kernels
-        .activations(&x.unsqueeze(3)?.broadcast_as((height, width, inputs, repeats))?)?;
-    let cell =
-        filled.reshape((height, width, channels, count, 2, 2))?.narrow(3, number, 1)?.squeeze(3)?;
+    // A level halves its channels at most, so a cell has one or two different values.
+    let values = inputs / channels;
+    let (in_time, in_rows) = if count > 1 { (values, 1) } else { (1, values) };
+    let cells = x.reshape((height, width, channels, in_time, in_rows, 1))?;
+    let cell = cells.narrow(3, number % in_time, 1)?.squeeze(3)?;
+    let cell = cell.broadcast_as((height, width, channels, 2, 2))?;
     pass.kernels.activations(&cell.permute((0, 3, 1, 4, 2))?)?.reshape((
         2 * height,
         2 * width,

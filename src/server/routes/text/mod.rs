@@ -98,7 +98,7 @@ macro_rules! sampling_body {
 use sampling_body;
 
 /// Fields that cannot change a result here.
-const WITHOUT_EFFECT: [&str; 11] = [
+const WITHOUT_EFFECT: [&str; 13] = [
     "user",
     "metadata",
     "service_tier",
@@ -110,6 +110,9 @@ const WITHOUT_EFFECT: [&str; 11] = [
     "log_metrics",
     "priority",
     "routing_key",
+    // sglang-router adds these to every chat. SGLang too heeds them only with a reasoning parser.
+    "separate_reasoning",
+    "stream_reasoning",
 ];
 
 /// Any other field passes only if it asks for nothing.
@@ -292,8 +295,7 @@ async fn answer<F: Form>(app: Arc<App>, asked: Asked<F>) -> Result<Response, Fai
             let fields = ar::resolve(&language, limits, fields, usual_new_tokens)?;
             reports.check(&language, &fields)?;
             bytes += reports.bytes(&fields);
-            within_limit("bytes to return", bytes, "max_reply_bytes", limits.reply_bytes)?;
-            within_limit("bytes to hold", bytes, "memory_budget_bytes", limits.budget_bytes)?;
+            limits.check_bytes(bytes)?;
             Ok(Item {
                 transcript: Transcript::new(fields.group_size(), told.clone()).into(),
                 fields,

@@ -1,10 +1,13 @@
 //! Refusing work that cannot fit, before the system kills the process for trying.
 
+mod spare;
+
 use indicatif::HumanBytes;
 use rollflow_kernels::Kernels;
-use sysinfo::System;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{Computed, Error, ErrorKind, Result};
+pub use spare::{release_huge_pages, release_spare};
 
 /// What can still be allocated, or `None` where the system does not say.
 pub fn available() -> Option<u64> {
@@ -17,36 +20,20 @@ pub fn available() -> Option<u64> {
     host.into_iter().chain(container).min()
 }
 
+/// What this process holds, or `None` where the system does not say.
+pub fn resident() -> Option<u64> {
+    let (mut system, id) = (System::new(), sysinfo::get_current_pid().ok()?);
+    let wanted = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
+    system.process(id).map(sysinfo::Process::memory)
+}
+
 /// `bytes` is a float so that estimates from absurd sizes cannot overflow.
 pub fn require(bytes: f64, what: &str, advice: &str) -> Result<()> {
-    refuse_above(available(), "memory", bytes, what, advice)
-}
-
-/// Hands what this thread's allocator is only keeping for reuse back to the system. The command
-/// has mimalloc; a program that uses the library may have either.
-pub fn release_spare() {
-    // SAFETY: neither call has a precondition.
-    unsafe {
-        libmimalloc_sys::mi_collect(true);
-        #[cfg(target_env = "gnu")]
-        libc::malloc_trim(0);
-    }
-}
-
-/// A huge page is resident whole, but mimalloc gives back only the parts that it handed out, which
-/// leaves a thirtieth of the weights' size behind. So all its free space is taken once, untouched.
-pub fn release_huge_pages() {
-    use libmimalloc_sys::{mi_collect, mi_free, mi_malloc, mi_process_info};
-    /// Two of its chunks, less room for a header.
-    const BLOCK: usize = (64 << 20) - (128 << 10);
-    let (mut peak, none) = (0, std::ptr::null_mut());
-    // SAFETY: outputs may be null, and each block is freed once and never used.
-    unsafe {
-        mi_process_info(none, none, none, none, &raw mut peak, none, none, none);
-        let blocks: Vec<_> = (0..peak.div_ceil(BLOCK)).map(|_| mi_malloc(BLOCK)).collect();
-        blocks.into_iter().for_each(|block| mi_free(block));
-        mi_collect(true);
-    }
+    refuse_above(available(), "memory", bytes, what, advice).or_else(|_| {
+        release_spare();
+        refuse_above(available(), "memory", bytes, what, advice)
+    })
 }
 
 /// What a server allows one request.
@@ -75,6 +62,12 @@ impl Limits {
         budget_bytes: f64::INFINITY,
         gpu_share: 1.0,
     };
+
+    /// For a result that is all that its request holds.
+    pub fn check_bytes(&self, bytes: f64) -> Result<()> {
+        within_limit("bytes to return", bytes, "max_reply_bytes", self.reply_bytes)?;
+        within_limit("bytes to hold", bytes, "memory_budget_bytes", self.budget_bytes)
+    }
 }
 
 /// Refuses `amount` of `what` if it passes the limit that `option` sets.

@@ -1,0 +1,66 @@
+// The tabs, and waiting for the model.
+
+import { ask, pause } from "./api.js";
+import { mountChat } from "./chat.js";
+import { mountEngine } from "./engine.js";
+import { mountGenerate } from "./generate.js";
+import { mountRollouts } from "./rollouts.js";
+
+const RETRY_MS = 1000;
+const tabs = [...document.querySelectorAll("[role=tab]")];
+const byId = (id) => document.getElementById(id);
+const panelOf = (tab) => byId(tab.getAttribute("aria-controls"));
+
+/** @type {(chosen: HTMLElement) => void} */
+function select(chosen) {
+  for (const tab of tabs) {
+    tab.ariaSelected = tab === chosen;
+    tab.tabIndex = tab === chosen ? 0 : -1;
+    panelOf(tab).hidden = tab !== chosen;
+  }
+  history.replaceState(null, "", `#/${panelOf(chosen).id}`);
+  panelOf(chosen).dispatchEvent(new Event("shown"));
+}
+
+const follow = () => select(tabs.find((tab) => location.hash === `#/${panelOf(tab).id}`) ?? tabs[0]);
+
+/** @returns {Promise<Object>} */
+async function loadedModel() {
+  for (;; await pause(RETRY_MS)) {
+    const model = await ask("model_info").catch((error) => void (byId("model").textContent = error.message));
+    if (model) return model;
+  }
+}
+
+/** @type {(open: (file: File) => void) => void} */
+function takeDrops(open) {
+  const isOurs = (event) => event.dataTransfer.types.includes("Files") && event.target.name !== "upload";
+  const highlight = (isOn) => document.body.classList.toggle("dropping", isOn);
+  addEventListener("dragover", (event) => highlight(isOurs(event)) && event.preventDefault());
+  addEventListener("dragleave", () => highlight(false));
+  addEventListener("drop", (event) => {
+    highlight(false);
+    if (!isOurs(event)) return;
+    event.preventDefault();
+    select(byId("tab-rollouts"));
+    open(event.dataTransfer.files[0]);
+  });
+}
+
+tabs.forEach((tab, at) => {
+  tab.onclick = () => select(tab);
+  tab.onkeydown = ({ key }) => {
+    const place = { ArrowLeft: at - 1, ArrowRight: (at + 1) % tabs.length, Home: 0, End: -1 }[key];
+    if (place === undefined) return;
+    select(tabs.at(place));
+    tabs.at(place).focus();
+  };
+});
+addEventListener("hashchange", follow);
+follow();
+mountEngine(byId("engine"));
+
+const model = await loadedModel();
+byId("model").textContent = `${model.served_model_name} on ${model.engine.device}`;
+(model.model_type === "diffusion" ? mountGenerate : mountChat)(byId("generate"), model);
+takeDrops(mountRollouts(byId("rollouts"), model));

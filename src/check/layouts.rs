@@ -1,0 +1,108 @@
+//! Several ranks against one.
+
+use std::time::Duration;
+
+use candle_core::{Device, Tensor};
+use rollflow_kernels::{Kernels, Peers};
+use serde_json::json;
+
+use super::promises::{BF16_LIMIT, distance, same_tensors, step_distance};
+use super::{Found, Row, built_in};
+use crate::engine::ranks::Team;
+use crate::engine::{Blueprint, Engine, EngineOptions, Hardware};
+use crate::error::{Computed, Result};
+use crate::parallel::Topology;
+use crate::progress::Report;
+use crate::rollout::Request;
+
+const ALONE: Topology = Topology::ALONE;
+
+const LAYOUTS: [(&str, &str, Topology); 6] = [
+    ("demo", "tp_size 2, against one rank", Topology { tensor: 2, ..ALONE }),
+    ("demo", "cfg_parallel, against one rank", Topology { guidance: 2, ..ALONE }),
+    ("random TI2V", "sp_size 2, against one rank", Topology { sequence: 2, ..ALONE }),
+    ("random MoE", "tp_size 2, against one rank", Topology { tensor: 2, ..ALONE }),
+    (
+        "random MoE",
+        "tp_size 2 with ep_size 2, against one rank",
+        Topology { tensor: 2, experts: 2, ..ALONE },
+    ),
+    ("random MoE", "pp_size 2, against one rank", Topology { stages: 2, ..ALONE }),
+];
+
+/// On a CPU, or in a build with NCCL that has a second GPU. With only one, NCCL sends to itself.
+pub fn hold(options: &EngineOptions, report: Report, found: Found) -> Result<()> {
+    if let Some(kernels) = Some(Hardware::open(options)?.kernels).filter(Kernels::is_gpu) {
+        if Peers::check_built().is_err() {
+            return Ok(());
+        }
+        let (subject, check) = ("NCCL", "a strided view, sent to the same GPU");
+        let row = echoes(&kernels).computed().map(|same| Row::exact(subject, check, same));
+        found(row.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
+        if options.device.ordinal() + 2 > Kernels::gpu_count() {
+            return Ok(());
+        }
+    }
+    for (subject, check, topology) in LAYOUTS {
+        let load = |topology| {
+            let team = Team { patience: options.team.patience, ..Team::of(topology) };
+            let options = EngineOptions { team, max_total_tokens: Some(1024), ..options.clone() };
+            let (checkpoint, hardware) = (built_in(subject, report)?, Hardware::open(&options)?);
+            Blueprint::of(checkpoint, hardware, &options, &options.selection(true, false))?.load()
+        };
+        let row = compare(subject, check, topology, &load);
+        found(row.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
+    }
+    Ok(())
+}
+
+fn echoes(kernels: &Kernels) -> candle_core::Result<bool> {
+    let peers = Peers::join(kernels, &Peers::invitation()?, [0, 1], Duration::from_secs(120))?;
+    let values = Tensor::arange(0f32, 35.0, &Device::Cpu)?.reshape((5, 7))?;
+    let sent = peers.packed(&kernels.upload(&values)?.narrow(1, 1, 3)?)?;
+    let received = peers.room(sent.dims(), sent.dtype())?;
+    peers.exchange(&[(0, sent)], &[(0, received.clone())])?;
+    let echo = kernels.download(&received)?.wait()?;
+    Ok(echo.to_vec2::<f32>()? == values.narrow(1, 1, 3)?.to_vec2::<f32>()?)
+}
+
+/// A GPU's products may round otherwise in another shape, so there only the divided engine's own
+/// results must keep their bits.
+fn compare(
+    subject: &str,
+    check: &'static str,
+    topology: Topology,
+    load: &dyn Fn(Topology) -> Result<Engine>,
+) -> Result<Row> {
+    let alone = load(ALONE)?;
+    let fields = match alone.model.pipeline() {
+        Ok(pipeline) => json!({
+            "prompts": ["a red circle"], "samples_per_prompt": 2, "seed": 0, "steps": 2, "cfg_scale": 3,
+            "width": 3 * pipeline.geometry.multiple(), "height": 3 * pipeline.geometry.multiple(),
+            "frames": 1, "sde": {"steps": [0]}, "outputs": [],
+        }),
+        Err(_) => json!({
+            "input_ids": [[3, 1, 4], Vec::from_iter(0..70)], "samples_per_prompt": 2, "seed": 0,
+            "max_new_tokens": 3, "ignore_eos": true,
+        }),
+    };
+    let request = Request::from_json(&fields.to_string())?;
+    let expected = alone.rollout(&request)?;
+    drop(alone);
+
+    let mut divided = load(topology)?;
+    let ours = divided.rollout(&request)?;
+    divided.sleep().and_then(|()| divided.wake())?;
+    let replays = divided.replay(&ours)?.drift().max == 0.0;
+    if !divided.is_on_gpu() || topology.tensor * topology.sequence == 1 {
+        return Ok(Row::exact(subject, check, replays && same_tensors(&ours, &expected)));
+    }
+    let gap = match divided.model.pipeline() {
+        Ok(_) => step_distance(&ours, &expected),
+        Err(_) => distance(
+            &divided.replay(&expected)?.log_probs().to_f32(),
+            &expected.tensors["log_probs"].to_f32(),
+        ),
+    };
+    Ok(Row::exact(subject, check, replays).within(gap, BF16_LIMIT))
+}

@@ -1,0 +1,28 @@
+//! Making the allocators give back what they keep for reuse.
+
+/// Hands what this thread's allocator is only keeping for reuse back to the system. The command
+/// has mimalloc; a program that uses the library may have either.
+pub fn release_spare() {
+    // SAFETY: neither call has a precondition.
+    unsafe {
+        libmimalloc_sys::mi_collect(true);
+        #[cfg(target_env = "gnu")]
+        libc::malloc_trim(0);
+    }
+}
+
+/// A huge page is resident whole, but mimalloc gives back only the parts that it handed out, which
+/// leaves a thirtieth of the weights' size behind. So all its free space is taken once, untouched.
+pub fn release_huge_pages() {
+    use libmimalloc_sys::{mi_collect, mi_free, mi_malloc, mi_process_info};
+    /// Two of its chunks, less room for a header.
+    const BLOCK: usize = (64 << 20) - (128 << 10);
+    let (mut peak, none) = (0, std::ptr::null_mut());
+    // SAFETY: outputs may be null, and each block is freed once and never used.
+    unsafe {
+        mi_process_info(none, none, none, none, &raw mut peak, none, none, none);
+        let blocks: Vec<_> = (0..peak.div_ceil(BLOCK)).map(|_| mi_malloc(BLOCK)).collect();
+        blocks.into_iter().for_each(|block| mi_free(block));
+        mi_collect(true);
+    }
+}

@@ -1,0 +1,64 @@
+//! A node other than the first, which runs its ranks and answers only health.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::json;
+
+use super::connections::Connections;
+use super::{Failure, Server, attend};
+use crate::engine::EngineOptions;
+use crate::engine::ranks::{Node, Phase};
+use crate::error::Result;
+
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// Returns when node 0 shuts down, and fails when any rank is lost.
+pub async fn serve(server: Server, options: &EngineOptions, on_ready: impl FnOnce()) -> Result<()> {
+    let (listener, mut signalled) = attend(server.listener)?;
+    let node = Arc::new(Node::start(options)?);
+    let connections =
+        Connections::new(router(node.clone(), options.team.node()), &server.app.options);
+    let reach = async |phase| {
+        while node.phase()? < phase {
+            tokio::time::sleep(GLANCE).await;
+        }
+        Ok(())
+    };
+    let life = async {
+        reach(Phase::Serving).await?;
+        on_ready();
+        reach(Phase::Dismissed).await
+    };
+    // Node 0 may have had the same signal, and needs these ranks to finish its requests.
+    let patience = Duration::from_secs_f64(server.app.options.drain_timeout);
+    let stop = async {
+        signalled().await;
+        if matches!(node.phase(), Ok(Phase::Serving)) {
+            tokio::time::timeout(patience, signalled()).await.ok();
+        }
+    };
+    tokio::select! {
+        () = connections.accept(listener) => Ok(()),
+        () = stop => Ok(()),
+        end = life => end,
+    }
+}
+
+fn router(node: Arc<Node>, number: usize) -> Router {
+    let ok = || Json(json!({"status": "ok"}));
+    let health = get(async move || match node.phase() {
+        Ok(Phase::Serving) => Ok(ok()),
+        _ => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node's ranks are not serving")),
+    });
+    let refusal =
+        format!("node {number} is headless, and answers only health; node 0 serves the API");
+    ["/health", "/health_generate", "/ready"]
+        .into_iter()
+        .fold(Router::new(), |router, path| router.route(path, health.clone()))
+        .route("/liveness", get(async move || ok()))
+        .fallback(async move || Failure::new(StatusCode::NOT_FOUND, refusal))
+}
