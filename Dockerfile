@@ -6,7 +6,7 @@ WORKDIR /source
 COPY . .
 # There is no GPU to ask, and no driver to link with, while an image is built.
 RUN CUDA_COMPUTE_CAP=80 LIBRARY_PATH=/usr/local/cuda/lib64/stubs \
-    cargo +1.95.0 build --release --locked --features cuda && strip target/release/rollflow
+    cargo +1.95.0 build --release --locked --features nccl && strip target/release/rollflow
 
 FROM nvidia/cuda:13.0.1-runtime-ubuntu24.04
 COPY --from=build /source/target/release/rollflow /usr/local/bin/

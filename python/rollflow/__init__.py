@@ -3,6 +3,7 @@
 from rollflow import errors
 from rollflow._client import AsyncClient, Client, connect
 from rollflow._engine import Engine
+from rollflow._external import check_sizes
 from rollflow._results import Drift, Replay, Trajectory
 from rollflow._weights import WeightUpdate
 
@@ -14,6 +15,7 @@ __all__ = [
     "Replay",
     "Trajectory",
     "WeightUpdate",
+    "check_sizes",
     "connect",
     "errors",
 ]

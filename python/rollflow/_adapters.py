@@ -104,6 +104,14 @@ def from_tensors(source: Any, config: Any, adapter_name: str | None, is_text: bo
     return adapter
 
 
+def read(model: Any, name: str | None, adapter: str | None, config: Any, is_text: bool) -> Adapter:
+    if not _models.modules(model):
+        return from_tensors(model, config, adapter, is_text)
+    if config is not None:
+        raise InvalidRequest("a model has its own peft_config; give one only with named tensors")
+    return from_model(model, choose(model, adapter, name), is_text)
+
+
 def check_scale(own: _models.LoraLayer, name: str, config: Mapping[str, Any]) -> None:
     """The engine goes by the configuration, which `set_scale` and `set_adapters` leave behind."""
     rank, scale = own.layer.r[name], own.layer.scaling[name]
@@ -154,12 +162,7 @@ def sync_lora(
     `model` is a PEFT or diffusers model, a pipeline, or a dictionary of models by component. With
     a `peft_config` it is named tensors.
     """
-    if not _models.modules(model):
-        own = from_tensors(model, peft_config, adapter, session.is_text)
-    elif peft_config is None:
-        own = from_model(model, choose(model, adapter, name), session.is_text)
-    else:
-        raise InvalidRequest("a model has its own peft_config; give one only with named tensors")
+    own = read(model, name, adapter, peft_config, session.is_text)
     name = "default" if name is None else name
     return (yield from put(own, name, session.is_text, weight_version=version, activate=activate))
 

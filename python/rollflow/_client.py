@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rollflow import _adapters, _operations, _weights
+from rollflow._arguments import key_or_default
 from rollflow._operations import Channel, Session
 from rollflow._results import Framework, check_framework
 from rollflow._transport import Steps, Transport, ask
@@ -72,6 +73,10 @@ class Client:
         self.url, self.api_key = transport.url, transport.api_key
 
     @property
+    def _ranks(self) -> int:
+        return int(self._server_info.get("num_gpus", 1))
+
+    @property
     def aio(self) -> AsyncClient:
         return AsyncClient(self)
 
@@ -133,7 +138,7 @@ def connect(
     as `/server_info` spells them.
     """
     check_framework(tensors)
-    transport = Transport(url, api_key or os.environ.get("ROLLFLOW_API_KEY"), timeout)
+    transport = Transport(url, key_or_default(api_key), timeout)
     deadline = time.monotonic() + wait
     while True:
         try:

@@ -18,7 +18,7 @@ from rollflow._client import TIMEOUT, Client
 from rollflow._message import to_json
 from rollflow._results import Framework, check_framework
 from rollflow._transport import Transport
-from rollflow.errors import StartFailed
+from rollflow.errors import InvalidRequest, StartFailed
 
 STOP_SECONDS = 5
 
@@ -43,6 +43,10 @@ class Engine(Client):
     ) -> None:
         check_framework(tensors)
         options = {name: value for name, value in options.items() if value is not None}
+        if options.get("node_rank"):
+            raise InvalidRequest(
+                "only node 0 has an API; start the others with `rollflow serve`", param="node_rank"
+            )
         own: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "api_key": secrets.token_urlsafe(24)}
         options = own | {"model": model} | options
         keywords = to_json(options)

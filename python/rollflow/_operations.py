@@ -36,14 +36,10 @@ def stacked(name: str, value: Any) -> Array:
         raise InvalidRequest(f"{name}: {error}", param=name) from None
 
 
-def rollout(
-    session: Session, /, prompts: str | Sequence[str] | None = None, **fields: Any
-) -> Steps[Trajectory]:
-    """Samples a group for each prompt. The keywords are a request's fields and tensors.
-
-    `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
-    """
-    fields["prompts"] = [prompts] if isinstance(prompts, str) else prompts
+def request_of(
+    prompts: str | Sequence[str] | None, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    fields = {**keywords, "prompts": [prompts] if isinstance(prompts, str) else prompts}
     if isinstance(lora := fields.get("lora"), str):
         fields["lora"] = [{"name": lora}] if lora else []
     given = {name: fields.pop(name, None) for name in TENSOR_FIELDS}
@@ -53,9 +49,24 @@ def rollout(
             raise InvalidRequest(f"{side} is a dictionary of tensors, such as embeds", param=side)
         given |= {f"{side}.{name}": value for name, value in (tensors or {}).items()}
     arrays = {name: stacked(name, value) for name, value in given.items() if value is not None}
+    return fields, arrays
+
+
+def send_request(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> Steps[Stored]:
     reply = yield Call("POST", "/v1/rollouts", _message.write(fields, arrays))
     stored = Stored(*_message.read(reply))
     _alignment.check(stored)
+    return stored
+
+
+def rollout(
+    session: Session, /, prompts: str | Sequence[str] | None = None, **fields: Any
+) -> Steps[Trajectory]:
+    """Samples a group for each prompt. The keywords are a request's fields and tensors.
+
+    `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
+    """
+    stored = yield from send_request(*request_of(prompts, fields))
     for warning in stored.info["warnings"]:
         warnings.warn(warning, stacklevel=4)
     return Trajectory(stored, session.tensors)

@@ -20,6 +20,29 @@ ABORT_SECONDS = 30
 UNUSED = (".num_batches_tracked", ".position_ids")
 
 
+def buckets(
+    tensors: Iterable[tuple[str, Any]], is_text: bool, most_bytes: int, keeps_originals: bool
+) -> Iterator[tuple[dict[str, Array], dict[str, Any]]]:
+    """By published name: copies on the host, and if asked, copies where the trainer has them."""
+    arrays: dict[str, Array] = {}
+    originals: dict[str, Any] = {}
+    size = 0
+    for name, tensor in tensors:
+        if name.endswith(UNUSED):
+            continue
+        tensor, key = _models.whole(tensor), _models.published(name, is_text)
+        array = Array.of(tensor)
+        if arrays and size + array.bits.nbytes > most_bytes:
+            yield arrays, originals
+            arrays, originals, size = {}, {}, 0
+        # A generator may fill the same buffer again before the bucket is sent.
+        arrays[key], size = Array(array.kind, array.bits.copy()), size + array.bits.nbytes
+        if keeps_originals:
+            originals[key] = tensor.clone() if hasattr(tensor, "clone") else tensor
+    if arrays:
+        yield arrays, originals
+
+
 class Sender:
     """One update. Any failure before its commit drops it, and the old weights go on serving."""
 
@@ -45,23 +68,11 @@ class Sender:
     def add(self, tensors: Iterable[tuple[str, Any]]) -> Steps[None]:
         self.check_open()
         try:
-            arrays: dict[str, Array] = {}
-            originals: dict[str, Any] = {}
-            size = 0
-            for name, tensor in tensors:
-                if name.endswith(UNUSED):
-                    continue
-                tensor, key = _models.whole(tensor), _models.published(name, self.is_text)
-                array = Array.of(tensor)
-                if arrays and size + array.bits.nbytes > self.bucket_bytes:
-                    yield from self.send(arrays, originals)
-                    arrays, originals, size = {}, {}, 0
-                # A generator may fill the same buffer again before the bucket is sent.
-                arrays[key], size = Array(array.kind, array.bits.copy()), size + array.bits.nbytes
-                if self.channel == "cuda_ipc":
-                    originals[key] = tensor.clone() if hasattr(tensor, "clone") else tensor
-            if arrays:
-                yield from self.send(arrays, originals)
+            in_place = self.channel == "cuda_ipc"
+            for bucket in buckets(tensors, self.is_text, self.bucket_bytes, in_place):
+                yield from self.send(*bucket)
+                # Or else two would be held while the next is filled.
+                del bucket
         except BaseException:
             yield from self.abort()
             raise

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,15 +14,16 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
+from rollflow._arguments import DEFAULT_GROUP, check_load_format
 from rollflow._client import Client
 from rollflow._payloads import NamedTensors, dtype_named, shape_of
+from rollflow._stand_ins import StandIns
 from rollflow._weights import WeightUpdate
 from rollflow.errors import InvalidRequest, Timeout, TooLarge, WrongState
 
 __all__ = ["Receiver"]
 
 T = TypeVar("T")
-DEFAULT_GROUP = "weight_update_group"
 MOST_GROUPS = 256
 # For leaving a group and asking after its trainer, which take no time unless something is stuck.
 BRIEF_SECONDS = 10
@@ -35,13 +36,15 @@ class _Group:
     members: Any
     store: TCPStore
     device: torch.device
+    stand_ins: StandIns | None = None
 
 
 class Receiver:
-    """One rank in groups whose rank 0 is a trainer. Each wait ends after `timeout` seconds.
+    """An engine in groups whose rank 0 is a trainer. Each wait ends after `timeout` seconds.
 
-    NCCL receives on `device`, by default the current GPU. After a failed receive the group is
-    left, since its broadcasts would be out of step, and must be joined again.
+    As in SGLang, it counts as a rank for each of its GPUs. NCCL receives on `device`, by default
+    the current GPU, and on those after it. After a failed receive the group is left, since its
+    broadcasts would be out of step, and must be joined again.
     """
 
     def __init__(
@@ -63,29 +66,43 @@ class Receiver:
         group_name: str = DEFAULT_GROUP,
         backend: str = "nccl",
     ) -> None:
-        """Joins as rank `rank_offset`, in place of any earlier group with that name."""
+        """Joins from rank `rank_offset` on, in place of any earlier group with that name."""
         if not isinstance(master_address, str) or not master_address:
             raise InvalidRequest("master_address must be a host's name or address")
         _check_range("master_port", master_port, 1, 65535)
         _check_range("world_size", world_size, 2, 1 << 20)
         _check_range("rank_offset", rank_offset, 1, world_size - 1)
-        device, seconds = self._device_for(backend), timedelta(seconds=self._timeout)
+        if rank_offset + (ranks := self._client._ranks) > world_size:
+            raise InvalidRequest(
+                f"the engine counts as {ranks} ranks, which from rank_offset {rank_offset} "
+                f"do not fit in world_size {world_size}",
+                param="world_size",
+            )
+        place = (master_address, master_port, world_size, group_name, backend, self._timeout)
+        first, *others = (
+            (*place, rank_offset + at, str(self._device_for(backend, at))) for at in range(ranks)
+        )
 
         def join() -> _Group:
-            # It counts itself in, which the trainer's store waits for.
-            host = master_address.strip("[]")
-            store = TCPStore(host, master_port, world_size, False, seconds)
-            own = PrefixStore(group_name, store)
-            with _current(device):
-                members = _make_group(own, rank_offset, world_size, group_name, backend, seconds)
-            return _Group(members, store, device)
+            group = replace(_join(*first), stand_ins=stand_ins)
+            try:
+                stand_ins.wait()
+            except Exception:
+                _destroy(group)
+                raise
+            return group
 
         with self._using(group_name):
             self._leave(group_name)
             if len(self._groups) >= MOST_GROUPS:
                 raise TooLarge(f"there are {MOST_GROUPS} groups already; destroy one first")
             what = f"joining {group_name} at {master_address}:{master_port}"
-            self._groups[group_name] = _within(self._timeout, what, join, undo=_destroy)
+            stand_ins = StandIns(others)
+            try:
+                self._groups[group_name] = _within(self._timeout, what, join, undo=_destroy)
+            except BaseException:
+                stand_ins.stop()
+                raise
 
     def receive(
         self,
@@ -160,7 +177,7 @@ class Receiver:
             return isinstance(error, Timeout)
         return True
 
-    def _device_for(self, backend: str) -> torch.device:
+    def _device_for(self, backend: str, rank: int) -> torch.device:
         if backend not in ("nccl", "gloo"):
             raise InvalidRequest(f"backend is nccl or gloo, not {backend!r}", param="backend")
         if backend == "gloo":
@@ -168,7 +185,14 @@ class Receiver:
         if not (dist.is_nccl_available() and torch.cuda.is_available()):
             raise InvalidRequest("nccl needs a GPU, and PyTorch finds none", param="backend")
         index = torch.device(self._device).index if self._device else None
-        return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        index = rank + (torch.cuda.current_device() if index is None else index)
+        if index >= torch.cuda.device_count():
+            raise InvalidRequest(
+                f"nccl needs a GPU on this host for each of the engine's {self._client._ranks} "
+                f"ranks, and PyTorch finds no cuda:{index}",
+                param="backend",
+            )
+        return torch.device("cuda", index)
 
     @contextlib.contextmanager
     def _using(self, name: str) -> Iterator[None]:
@@ -219,6 +243,17 @@ def _within(
         raise
 
 
+def _join(
+    host: str, port: int, size: int, name: str, backend: str, seconds: float, rank: int, on: str
+) -> _Group:
+    timeout, device = timedelta(seconds=seconds), torch.device(on)
+    # It counts itself in, which the trainer's store waits for.
+    store = TCPStore(host.strip("[]"), port, size, False, timeout)
+    with _current(device):
+        members = _make_group(PrefixStore(name, store), rank, size, name, backend, timeout)
+    return _Group(members, store, device)
+
+
 def _make_group(
     store: PrefixStore, rank: int, size: int, name: Any, backend: str, timeout: timedelta
 ) -> Any:
@@ -240,6 +275,8 @@ def _make_group(
 
 
 def _destroy(group: _Group, is_broken: bool = True) -> None:
+    if group.stand_ins:
+        group.stand_ins.stop()
     if is_broken and group.device.type == "cuda":
         # Or else it would wait for broadcasts that will never come.
         group.members._get_backend(group.device).abort()
@@ -259,14 +296,17 @@ Layout = tuple[torch.dtype, tuple[int, ...]]
 
 
 def _layouts(names: Any, dtypes: Any, shapes: Any, load_format: str | None) -> list[Layout]:
-    if load_format not in (None, "direct", "flattened_bucket"):
-        raise InvalidRequest("load_format is direct or flattened_bucket", param="load_format")
+    check_load_format(load_format)
     lists = (names, dtypes, shapes)
     if not all(isinstance(own, list | tuple) and len(own) == len(names) for own in lists):
         raise InvalidRequest("names, dtypes and shapes must be lists of one length")
     if not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
         raise InvalidRequest("names must be text, and all different", param="names")
     return [(dtype_named(str(a)), shape_of(b)) for a, b in zip(dtypes, shapes, strict=True)]
+
+
+def _fill(buffer: torch.Tensor, group: _Group, seconds: float) -> None:
+    group.members.broadcast(buffer, 0).wait(timedelta(seconds=seconds) + GRACE)
 
 
 def _take(
@@ -281,7 +321,11 @@ def _take(
 
     with _current(group.device):
         buffers = [blank(sum(sizes))] if is_flat else typed([*map(blank, sizes)])
+        if group.stand_ins:
+            group.stand_ins.order([(str(own.dtype), own.numel()) for own in buffers])
         for buffer in buffers:
-            group.members.broadcast(buffer, 0).wait(timedelta(seconds=seconds) + GRACE)
+            _fill(buffer, group, seconds)
+        if group.stand_ins:
+            group.stand_ins.wait()
         # A bucket has no padding, and the copies are aligned.
         return typed([own.clone() for own in buffers[0].split(sizes)]) if is_flat else buffers

@@ -16,23 +16,23 @@ from rollflow.errors import InvalidRequest
 __all__ = ["attach", "pipeline_with_logprob"]
 
 # What the pipeline's own `encode_prompt` takes.
-ENCODED = (
+_ENCODED = (
     *("prompt_embeds", "negative_prompt_embeds"),
     *("pooled_prompt_embeds", "negative_pooled_prompt_embeds"),
 )
-TEXTS = ("prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
+_TEXTS = ("prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
 # Flow-GRPO accepts these and does nothing with them.
-INERT = ("callback_on_step_end_tensor_inputs", "skip_layer_guidance_scale")
+_INERT = ("callback_on_step_end_tensor_inputs", "skip_layer_guidance_scale")
 
 
 @dataclass
-class Link:
+class _Link:
     engine: Client
     # The fingerprint of the full weights that were last sent, and the version that they became.
     synced: tuple[bytes, str] | None = None
 
 
-LINKS: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
+_LINKS: "weakref.WeakKeyDictionary[Any, _Link]" = weakref.WeakKeyDictionary()
 
 
 def attach(pipeline: Any, engine: Client | None = None, **options: Any) -> Client:
@@ -51,15 +51,15 @@ def attach(pipeline: Any, engine: Client | None = None, **options: Any) -> Clien
         if not (usual | options)["model"]:
             raise InvalidRequest("the pipeline has no path: call attach(pipeline, model=...) first")
         engine = Engine(**usual | options)
-    LINKS[pipeline] = Link(engine)
+    _LINKS[pipeline] = _Link(engine)
     return engine
 
 
-def sync(link: Link, model: Any) -> list[dict[str, str]]:
+def _sync(link: _Link, model: Any) -> list[dict[str, str]]:
     """Goes by contents, as an EMA swap copies in place. Returns the adapters to run with."""
     engine, layers = link.engine, _models.lora_layers(model)
     if not layers:
-        now = fingerprint(model)
+        now = _fingerprint(model)
         if link.synced != (now, engine.weight_version()):
             link.synced = (now, engine.sync_weights(model))
         return []
@@ -72,7 +72,7 @@ def sync(link: Link, model: Any) -> list[dict[str, str]]:
     return [{"name": name} for name in active]
 
 
-def fingerprint(model: Any) -> bytes:
+def _fingerprint(model: Any) -> bytes:
     """Of the sums of each tensor's bits by row and by column, so that little leaves the GPU."""
     digest = hashlib.sha256()
     for tensor in model.state_dict().values():
@@ -105,20 +105,20 @@ def pipeline_with_logprob(
     It wakes the engine, syncs what has changed, rolls out and puts the engine to sleep. Noise is
     drawn as Flow-GRPO draws it, and the pipeline's scheduler is left with these timesteps.
     """
-    known = (*ENCODED, *TEXTS, *INERT)
+    known = (*_ENCODED, *_TEXTS, *_INERT)
     if refused := [k for k, v in prompts.items() if k not in known and v is not None]:
         raise InvalidRequest(f"{refused[0]} is not supported", param=refused[0])
     if output_type not in ("pil", "np", "pt"):
         raise InvalidRequest(f"output_type is pil, np or pt, not {output_type!r}")
     if prompt is None and prompts.get("prompt_embeds") is None:
         raise InvalidRequest("give a prompt or prompt_embeds")
-    if pipeline not in LINKS:
+    if pipeline not in _LINKS:
         attach(pipeline)
-    link, device = LINKS[pipeline], next(pipeline.transformer.parameters()).device
+    link, device = _LINKS[pipeline], next(pipeline.transformer.parameters()).device
 
     embeds, negative_embeds, pooled, negative_pooled = pipeline.encode_prompt(
         prompt,
-        **{name: prompts.get(name) for name in (*ENCODED, *TEXTS)},
+        **{name: prompts.get(name) for name in (*_ENCODED, *_TEXTS)},
         do_classifier_free_guidance=guidance_scale > 1,
         num_images_per_prompt=num_images_per_prompt,
         max_sequence_length=max_sequence_length,
@@ -149,7 +149,7 @@ def pipeline_with_logprob(
             cfg_scale=guidance_scale,
             sigmas=scheduler.sigmas,
             timesteps=scheduler.timesteps,
-            lora=sync(link, pipeline.transformer),
+            lora=_sync(link, pipeline.transformer),
             pixel_dtype="f32",
             **stochastic,
         ).torch()

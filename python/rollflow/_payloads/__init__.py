@@ -4,10 +4,12 @@ import base64
 import io
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from rollflow._arguments import check_load_format
 from rollflow._payloads import storages
 from rollflow._payloads.pickles import Call, Named, Parser, expect
 from rollflow._payloads.storages import count
@@ -48,6 +50,15 @@ FROM_ANY_MODULE = {
 }
 
 
+def first_of(payloads: Sequence[Any], server_info: Mapping[str, Any]) -> Any:
+    """SGLang is sent the same whole tensors for each rank. We need them once."""
+    ranks = server_info.get("num_gpus", 1)
+    if len(payloads) not in (1, server_info.get("tp_size"), ranks):
+        has = "one rank" if ranks == 1 else f"{ranks} ranks"
+        raise InvalidRequest(f"the engine has {has}, and was sent {len(payloads)} payloads")
+    return payloads[0]
+
+
 def read_named_tensors(
     serialized: str | bytes, load_format: str | None = None, *, max_bytes: int = MAX_BYTES
 ) -> NamedTensors:
@@ -56,8 +67,7 @@ def read_named_tensors(
     It holds pairs, a dictionary of tensors or a `flattened_bucket`; or one of these for each
     module, whose name then comes before its tensors'.
     """
-    if load_format not in (None, "direct", "flattened_bucket"):
-        raise InvalidRequest("load_format is direct or flattened_bucket", param="load_format")
+    check_load_format(load_format)
     expect(serialized, str | bytes, "a payload")
     if isinstance(serialized, str):
         try:

@@ -7,9 +7,9 @@ from typing import Any
 from aiohttp import web
 
 from rollflow import errors
+from rollflow._arguments import DEFAULT_GROUP
 from rollflow._payloads import NamedTensors
 from rollflow._transport import BY_STATUS
-from rollflow.distributed import DEFAULT_GROUP
 from rollflow.errors import InvalidRequest, RollflowError
 from rollflow.sglang_server._staging import Commit
 

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from rollflow import Client, errors
 from rollflow._message import Array
-from rollflow._payloads import NamedTensors, read_named_tensors
+from rollflow._payloads import NamedTensors, first_of, read_named_tensors
 from rollflow.distributed import MOST_GROUPS, Receiver
 from rollflow.errors import InvalidRequest, RollflowError
 from rollflow.sglang_server._fields import (
@@ -42,7 +42,8 @@ DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 class Routes:
     def __init__(self, engine: Client, relay: Relay) -> None:
         self.engine, self.relay, self.limits = engine, relay, engine._server_info
-        self.receiver = Receiver(engine, self.limits["weight_update_timeout"])
+        gpu = self.limits["device"] if self.limits["device"].startswith("cuda") else None
+        self.receiver = Receiver(engine, self.limits["weight_update_timeout"], device=gpu)
         self.staging = Staging(engine, self.receiver)
         self.calls, self.held_bytes = 0, 0
         self.working: set[Future[Any]] = set()
@@ -188,11 +189,9 @@ class Routes:
         return {"success": True, "error_message": "", "loaded_adapters": paths}
 
     def tensors_in(self, payloads: Any, fields: Fields) -> NamedTensors:
-        ranks = payloads if isinstance(payloads, list) else [payloads]
-        if len(ranks) != 1:
-            raise InvalidRequest(f"the engine has one rank, and was sent {len(ranks)} payloads")
+        payload = first_of(payloads if isinstance(payloads, list) else [payloads], self.limits)
         most = self.limits["max_body_bytes"]
-        return read_named_tensors(ranks[0], fields.get("load_format"), max_bytes=most)
+        return read_named_tensors(payload, fields.get("load_format"), max_bytes=most)
 
     def begin(self, fields: Fields) -> Fields:
         check_names(fields, (), COMMON)

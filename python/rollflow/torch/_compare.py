@@ -121,6 +121,7 @@ def adopt_schedule(scorer: Scorer, sigmas: Any, timesteps: Any) -> str | None:
         return (
             f"the trainer has {theirs.numel()} sigmas and {timesteps.numel()} timesteps, "
             f"and the trajectory {count + 1} and {count}"
+            + ("; has set_timesteps been called?" if timesteps.numel() == 1000 else "")
         )
     # Beyond what a whole number or bf16 could do to them.
     is_far = (timesteps - scorer.timesteps).abs() > 4

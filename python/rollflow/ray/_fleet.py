@@ -1,0 +1,280 @@
+"""Many engines that answer as one."""
+
+import contextlib
+import json
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ray
+
+from rollflow import _adapters, _message, _operations, _weights
+from rollflow._arguments import DEFAULT_GROUP, check_count
+from rollflow._client import TIMEOUT
+from rollflow._results import Framework, Trajectory, check_framework
+from rollflow._weights import BUCKET_BYTES
+from rollflow.errors import InvalidRequest, Timeout, Unavailable, WrongState
+from rollflow.ray import _changes, _rollouts
+from rollflow.ray._ledger import tags_in
+from rollflow.ray._placement import Group, sites_of
+from rollflow.ray._roster import EngineInfo, Roster
+from rollflow.ray._scatter import Request
+
+
+class Fleet:
+    """Starts each of `groups`, or that many plain engines, on the Ray cluster that is connected.
+
+    Other keywords are `Engine`'s. An engine that is lost is started again, up to `max_restarts`
+    times with no rollout between; for that, a copy of what was synced stays in Ray's object store.
+    Threads may share a fleet, and their calls take turns.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        groups: int | Sequence[Group] = 1,
+        *,
+        tensors: Framework = "numpy",
+        timeout: float = TIMEOUT,
+        start_timeout: float = 3600,
+        max_restarts: int = 3,
+        **options: Any,
+    ) -> None:
+        check_framework(tensors)
+        check_count("max_restarts", max_restarts, least=0)
+        for name, seconds in ("timeout", timeout), ("start_timeout", start_timeout):
+            if not isinstance(seconds, int | float) or not 0 < seconds < threading.TIMEOUT_MAX:
+                raise InvalidRequest(f"{name} is a number of seconds above 0", param=name)
+        groups = [Group(groups)] if isinstance(groups, int) else groups
+        if not isinstance(groups, Sequence) or {type(own) for own in groups} != {Group}:
+            raise InvalidRequest("groups is a number of engines, or a list of `Group`s")
+        if not ray.is_initialized():
+            raise WrongState("a fleet needs a cluster; call ray.init() first")
+        sites = list(sites_of(groups, {"model": model} | options))
+        self._roster = Roster(sites, timeout, start_timeout, max_restarts)
+        self._tensors, self._lock = tensors, threading.RLock()
+        self._close = weakref.finalize(self, self._roster.close)
+        self._close.atexit = False
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[Roster]:
+        """One call at a time, so that all parts of a rollout have one weight version."""
+        if not self._lock.acquire(timeout=self._roster.timeout):
+            raise Timeout(f"another call held the fleet for {self._roster.timeout:g} s")
+        try:
+            if not self._close.alive:
+                raise Unavailable("the fleet is closed")
+            yield self._roster
+        finally:
+            self._lock.release()
+
+    @property
+    def engines(self) -> list[EngineInfo]:
+        """As the last call left them. Sizes and offsets never change."""
+        return [member.info() for member in self._roster.members]
+
+    @property
+    def world_size(self) -> int:
+        """Of a broadcast group: the trainer, and a rank for each of the engines' GPUs."""
+        return 1 + sum(own.num_gpus for own in self.engines)
+
+    def rollout(self, /, prompts: str | Sequence[str] | None = None, **fields: Any) -> Trajectory:
+        """Takes and returns what one engine's `rollout` does, with the same bits."""
+        request = Request(*_operations.request_of(prompts, fields))
+        with self._turn() as roster:
+            stored = request.join(_rollouts.run(roster, request))
+        for warning in stored.info["warnings"]:
+            warnings.warn(warning, stacklevel=2)
+        return Trajectory(stored, self._tensors)
+
+    def sync_lora(
+        self,
+        model: Any,
+        name: str | None = None,
+        *,
+        adapter: str | None = None,
+        peft_config: Any = None,
+        version: str | int | None = None,
+        activate: bool = True,
+    ) -> str:
+        """As an engine's."""
+        with self._turn() as roster:
+            own = _adapters.read(model, name, adapter, peft_config, roster.is_text)
+            # To unpickle PEFT's own types, every worker would import it and PyTorch.
+            own.config = json.loads(_message.to_json(own.config))
+            put = (ray.put(own), "default" if name is None else name, activate)
+            return _changes.commit(roster, "put_adapter", *put, version=version)
+
+    def unload_lora(self, name: str = "default") -> str:
+        with self._turn() as roster:
+            return _changes.commit(roster, "unload_adapter", name, version=None)
+
+    def sync_weights(
+        self,
+        model: Any,
+        *,
+        merge_lora: bool | None = None,
+        version: str | int | None = None,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> str:
+        """As an engine's. The tensors go through Ray's object store, once for each node."""
+        with self._turn(), self.begin_update(bucket_bytes=bucket_bytes) as update:
+            update.add(model, merge_lora=merge_lora)
+            return update.commit(version)
+
+    def begin_update(self, *, bucket_bytes: int = BUCKET_BYTES) -> "FleetUpdate":
+        """`sync_weights`, or broadcasts, in several calls."""
+        return FleetUpdate(self, bucket_bytes)
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        *,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> None:
+        """Every engine joins at its `rank_offset`, while the trainer makes the group as rank 0."""
+        with self._turn() as roster:
+            self.recover()
+            place = (master_address, master_port)
+            _changes.join(roster, place, self.world_size, group_name, backend)
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = DEFAULT_GROUP,
+        load_format: str | None = None,
+        *,
+        version: str | int | None = None,
+        update: "FleetUpdate | None" = None,
+    ) -> str | None:
+        """As a `Receiver`'s: commits the bucket that is being broadcast, or stages it."""
+        with self._turn() as roster, contextlib.ExitStack() as stack:
+            try:
+                if update and version is not None:
+                    raise InvalidRequest("a staged bucket has no version; give it to the commit")
+                own = update or stack.enter_context(self.begin_update())
+                with own._step():
+                    _changes.receive(roster, (names, dtypes, shapes), group_name, load_format)
+            except BaseException:
+                # Which frees the trainer from its broadcast.
+                _changes.leave(roster, group_name)
+                if update:
+                    update.abort()
+                raise
+            return None if update else own.commit(version)
+
+    def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
+        with self._turn() as roster:
+            _changes.leave(roster, group_name)
+
+    def sleep(self, tags: Sequence[str] | None = None, *, level: int = 1) -> None:
+        """If one engine cannot, the others wake again."""
+        with self._turn() as roster:
+            _changes.sleep(roster, tags_in(tags), level)
+
+    def wake(self, tags: Sequence[str] | None = None) -> None:
+        """If one engine cannot, the others sleep again."""
+        with self._turn() as roster:
+            _changes.wake(roster, tags_in(tags))
+
+    def is_sleeping(self) -> bool:
+        return any(own["is_sleeping"] for own in self.get("/is_sleeping") if own)
+
+    def weight_version(self) -> str:
+        with self._turn() as roster:
+            return roster.ledger.version
+
+    def get(self, route: str) -> list[Any]:
+        """Each engine's JSON, or None for one that is not serving."""
+        return self._ask_each("get", route)
+
+    def post(self, route: str, /, **fields: Any) -> list[Any]:
+        """Like `get`. What it changes is unknown to the fleet, and lost with a restart."""
+        return self._ask_each("post", route, fields)
+
+    def _ask_each(self, *order: Any) -> list[Any]:
+        with self._turn() as roster:
+            replies = _changes.everywhere(roster, *order)
+            return [replies.get(member) for member in roster.members]
+
+    def recover(self) -> None:
+        """Looks for lost engines, and waits until all serve. Other calls do not wait for them."""
+        with self._turn() as roster:
+            roster.tell(roster.serving(), "get", "/health")
+            if len(roster.admit_all()) < len(roster.members):
+                if "weights" in roster.ledger.asleep:
+                    raise WrongState(f"wake the weights first, to restart {roster.absences()}")
+                raise Unavailable(f"no restarts are left for {roster.absences()}")
+
+    def close(self) -> None:
+        """Stops the engines that it started, and gives their resources back."""
+        self._close()
+
+    def __enter__(self) -> "Fleet":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class FleetUpdate:
+    """An update that is open on every engine. `Fleet.begin_update` makes one.
+
+    Any failure drops it on all, and so does leaving its `with` block without a commit.
+    """
+
+    def __init__(self, fleet: Fleet, bucket_bytes: int) -> None:
+        self._fleet, self._bucket_bytes = fleet, bucket_bytes
+        with fleet._turn() as roster:
+            if roster.ledger.staged is not None:
+                raise WrongState("an update is open already; commit or abort it first")
+            self._is_open = True
+            with self._step():
+                _changes.everywhere(roster, "begin")
+                roster.ledger.staged = {}
+
+    @contextlib.contextmanager
+    def _step(self) -> Iterator[Roster]:
+        with self._fleet._turn() as roster:
+            if not self._is_open:
+                raise WrongState("this update has been committed or dropped; begin another")
+            try:
+                yield roster
+            except BaseException:
+                self.abort()
+                raise
+
+    def add(self, model: Any, *, merge_lora: bool | None = None) -> None:
+        """Stages what `sync_weights` would send."""
+        with self._step() as roster:
+            tensors = _weights.tensors_of(model, merge_lora)
+            for arrays, _ in _weights.buckets(tensors, roster.is_text, self._bucket_bytes, False):
+                _changes.everywhere(roster, "stage", bucket := ray.put(arrays))
+                roster.ledger.stage(bucket, list(arrays))
+
+    def commit(self, version: str | int | None = None) -> str:
+        """Makes it all visible, verifies it on each engine, and returns the weight version."""
+        with self._step() as roster:
+            committed = _changes.commit(roster, "commit", version=version)
+            self._is_open = False
+            return committed
+
+    def abort(self) -> None:
+        """Drops it, unless it is over already."""
+        with contextlib.suppress(Unavailable), self._fleet._turn() as roster:
+            if self._is_open:
+                self._is_open, roster.ledger.staged = False, None
+                roster.tell(roster.serving(), "abort")
+
+    def __enter__(self) -> "FleetUpdate":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()

@@ -1,0 +1,45 @@
+"""A Ray Serve application with OpenAI's routes, and Ray's own for sleep."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from rollflow._arguments import check_count, key_or_default
+from rollflow.errors import InvalidRequest, WrongState
+from rollflow.ray._ingress import MOST_REQUESTS, Ingress
+from rollflow.ray._placement import needs_of, settled
+from rollflow.ray._replica import Replica
+
+__all__ = ["application"]
+
+
+def application(
+    model: str | os.PathLike[str] | None = None, engines: int = 1, **options: Any
+) -> Any:
+    """For `serve.run`. Keywords are `Engine`'s. Callers need `api_key`, or `ROLLFLOW_API_KEY`."""
+    check_count("engines", engines)
+    if not ray.is_initialized():
+        raise WrongState("the application is made for a cluster; call ray.init() first")
+    options = settled({"model": model} | options)
+    key, needs = _key_of(options), needs_of(options)
+    # Each engine takes as many as the ingress, so that a wake never queues behind requests.
+    limits: dict[str, Any] = {"max_ongoing_requests": MOST_REQUESTS}
+    limits["max_queued_requests"] = MOST_REQUESTS
+    resources = {"num_cpus": needs["CPU"], "num_gpus": needs.get("GPU", 0)}
+    replica = serve.deployment(ray_actor_options=resources, **limits)(Replica)
+    # A deployment for each, since sleep must reach them all, and a video's id the one that has it.
+    replicas = [replica.options(name=f"engine-{at}").bind(options) for at in range(engines)]
+    ingress = serve.deployment(name="ingress", ray_actor_options={"num_cpus": 0}, **limits)(Ingress)
+    return ingress.bind(replicas, key)
+
+
+def _key_of(options: dict[str, Any]) -> str | None:
+    """Only the engines read their file, so a key in it would leave the ingress open."""
+    key, file = key_or_default(options.get("api_key")), Path(options.get("config", ""))
+    if not key and file.is_file() and re.search(rb"(?m)^[^#\n]*api[-_]key", file.read_bytes()):
+        raise InvalidRequest("give the key as api_key or ROLLFLOW_API_KEY", param="api_key")
+    return key
