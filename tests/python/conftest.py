@@ -59,3 +59,9 @@ def smol_folder():
 def smol(smol_folder):
     with serving(BINARY, "--model", smol_folder, "--served-model-name", SMOL) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder for models that many tests share."""
+    return tmp_path_factory.mktemp("models")

@@ -46,8 +46,9 @@ def test_a_pytorch_replay_scores_our_rollout(tmp_path, checkpoint, rule, latent_
     flags += f" --latent-dtype {latent_dtype} --cfg-scale {cfg_scale}"
     trajectory = roll_out(tmp_path, flags)
     gaps = drift(trajectory, checkpoint)
-    if checkpoint == DEMO and cfg_scale > 1:
-        # On the trained model's last step, guidance takes PyTorch's own f32 rounding to the limit.
+    if cfg_scale > 1:
+        # On the last step, guidance takes PyTorch's own f32 rounding, which varies with the CPU, to
+        # the limit.
         gaps[:, -1] = drift(trajectory, checkpoint, torch.float64)[:, -1]
     largest = gaps.max()
     print(f"largest drift {largest:.1e}")

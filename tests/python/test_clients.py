@@ -92,6 +92,18 @@ def test_a_stream_shows_partial_images_and_ends_with_the_same_picture(client):
     assert 0 < late < early
 
 
+def test_previews_say_their_step_and_are_bounded(client):
+    settings = {"prompt": "a", "stream": True, "extra_body": {"num_inference_steps": 5}}
+    *partials, _ = client.images.generate(partial_images=4, **settings)
+    assert [(own.step, own.num_inference_steps) for own in partials] == [
+        (n, 5) for n in range(2, 6)
+    ]
+    *partials, _ = client.images.generate(partial_images=50, **settings)
+    assert [own.step for own in partials] == [1, 2, 3, 4, 5]
+    with pytest.raises(openai.BadRequestError, match="at most 50"):
+        client.images.generate(partial_images=51, **settings)
+
+
 @pytest.mark.parametrize(
     ("settings", "status", "param"),
     [

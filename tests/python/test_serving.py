@@ -297,6 +297,12 @@ def test_a_page_on_another_origin_cannot_drive_a_local_server(server):
     )
 
 
+@pytest.mark.parametrize("nothing", [None, False, "", [], {}])
+def test_an_unsupported_field_may_ask_for_nothing(server, nothing):
+    fields = {"prompt": "a", "num_inference_steps": 1, "image_path": nothing}
+    assert server.http.post("/v1/images/generations", json=fields).status_code == 200
+
+
 def test_no_url_is_fetched(server):
     with socket.create_server(("127.0.0.1", 0)) as mock:
         url = f"http://127.0.0.1:{mock.getsockname()[1]}/picture.png"

@@ -4,10 +4,12 @@ A checkpoint's `weights.json` lists its weight files with their types, tensor na
 Every value follows from those, so no weights need be committed.
 """
 
+import functools
 import hashlib
 import json
 import math
 import string
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ TEMPLATE_WORDS = (
 )
 TABLES = ("embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight")
 PIECE = 1 << 22
+Draw = Callable[[str, int], torch.Tensor]
 
 
 def uniform(key: str, count: int) -> torch.Tensor:
@@ -45,10 +48,24 @@ def uniform(key: str, count: int) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
-def tensor(file: str, name: str, shape: list[int]) -> torch.Tensor:
+@functools.cache
+def pool() -> torch.Tensor:
+    """Its length is prime, so that no two rows of a matrix start at one place in it."""
+    return uniform("pool", 16_777_213)
+
+
+def pooled(key: str, count: int) -> torch.Tensor:
+    """For billions of values, which `uniform` takes minutes over: one pool, again and again."""
+    start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:3], "little")
+    if start + count <= len(pool()):
+        return pool()[start : start + count].clone()
+    return pool().repeat((start + count) // len(pool()) + 1)[start : start + count]
+
+
+def tensor(file: str, name: str, shape: list[int], draw: Draw = uniform) -> torch.Tensor:
     """Every tensor is random, norm weights and position tables too, at a size that keeps
     activations near 1."""
-    values = uniform(f"{file}/{name}", math.prod(shape)).view(shape)
+    values = draw(f"{file}/{name}", math.prod(shape)).view(shape)
     if len(shape) <= 1 or name.endswith("gamma"):
         return values * 0.25 + (1.0 if name.endswith(("weight", "gamma", "running_var")) else 0.0)
     if name.endswith((*TABLES, "embed_tokens.weight")) and "patch" not in name:
@@ -58,11 +75,11 @@ def tensor(file: str, name: str, shape: list[int]) -> torch.Tensor:
     return values * (gain * math.sqrt(3 / math.prod(shape[1:])))
 
 
-def write_weights(folder: Path) -> None:
+def write_weights(folder: Path, draw: Draw = uniform) -> None:
     for file, listed in json.loads((folder / "weights.json").read_text()).items():
         shapes = listed["tensors"].items()
         dtype = DTYPES[listed["dtype"]]
-        tensors = {name: tensor(file, name, shape).to(dtype) for name, shape in shapes}
+        tensors = {name: tensor(file, name, shape, draw).to(dtype) for name, shape in shapes}
         if "bn.num_batches_tracked" in tensors:
             tensors["bn.num_batches_tracked"] = torch.tensor(0)
         save_file(tensors, folder / file, metadata={"format": "pt"})

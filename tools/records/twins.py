@@ -85,8 +85,8 @@ def shrunk(name: str) -> Model:
     return model.without("text_encoder_3") if name == "sd3-medium" else model
 
 
-def lay_out(name: str, folder: Path) -> None:
-    model = shrunk(name)
+def lay_out(name: str, folder: Path, changes: dict[str, Config] | None = None) -> None:
+    model = shrunk(name).changed(changes or {})
     layout = recipe.Layout(folder, model, fit_vocabularies=True)
     for part in model.components:
         if name in SD3 and part.startswith("text_encoder"):

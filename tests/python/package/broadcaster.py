@@ -31,14 +31,14 @@ class Trainer:
         """Waits for the oldest order, and returns its error or "done"."""
         return self.reader.submit(self.process.stdout.readline).result(PATIENCE).strip()
 
-    def host(self, name):
-        """Starts making a group of two. Returns the fields with which the engine joins it."""
-        self.order(name=name)
+    def host(self, name, size=2):
+        """Starts making a group. Returns the fields with which the first engine joins it."""
+        self.order(name=name, size=size)
         return {
             "master_address": "127.0.0.1",
             "master_port": int(self.finish()),
             "rank_offset": 1,
-            "world_size": 2,
+            "world_size": size,
             "group_name": name,
             "backend": "gloo",
         }
@@ -75,15 +75,15 @@ def described(tensors):
     }
 
 
-def make_group(name, replies):
+def make_group(name, size, replies):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     print(port, file=replies, flush=True)
     timeout = timedelta(seconds=PATIENCE)
-    store, _, _ = next(dist.rendezvous(f"tcp://127.0.0.1:{port}", 0, 2, timeout=timeout))
+    store, _, _ = next(dist.rendezvous(f"tcp://127.0.0.1:{port}", 0, size, timeout=timeout))
     store = dist.PrefixStore(name, store)
-    group, _ = c10d._new_process_group_helper(2, 0, [], "gloo", store, name, timeout=timeout)
-    c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+    group, _ = c10d._new_process_group_helper(size, 0, [], "gloo", store, name, timeout=timeout)
+    c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
     return group
 
 
@@ -99,7 +99,7 @@ def main():
             if "path" not in order:
                 if name in groups:
                     dist.destroy_process_group(groups.pop(name))
-                groups[name] = make_group(name, replies)
+                groups[name] = make_group(name, order["size"], replies)
             else:
                 tensors = [own for _, own in sorted(load_file(order["path"]).items())]
                 sends = [dist.broadcast(own, 0, groups[name], async_op=True) for own in tensors]

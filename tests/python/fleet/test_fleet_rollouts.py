@@ -1,0 +1,132 @@
+"""A fleet answers as one engine does, whatever its engines' sizes and whichever of them die."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from fleet_support import (
+    GROUPS,
+    PROMPTS,
+    cluster,  # noqa: F401
+    contents,
+    kill,
+    wait_until_busy,
+)
+
+import rollflow
+from rollflow import Engine, errors
+from rollflow.ray import Fleet, Group
+
+KEY = "a-key-that-the-tests-know"
+# It takes seconds, and keeps little.
+LONG = {"samples_per_prompt": 2, "steps": 60, "sde": {"steps": [1, 50]}, "seed": 0}
+
+
+def client_of(engine):
+    process = psutil.Process(engine.pid)
+    [port] = (own.laddr.port for own in process.net_connections() if own.status == "LISTEN")
+    return rollflow.connect(f"127.0.0.1:{port}", api_key=KEY)
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with Fleet("demo", [Group(tp_size=2), Group(2)], api_key=KEY) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with Engine("demo") as running:
+        yield running
+
+
+def test_it_reports_each_engines_ranks_and_offset(fleet):
+    assert [(own.num_gpus, own.rank_offset) for own in fleet.engines] == [
+        (2, 1),
+        (1, 3),
+        (1, 4),
+    ]
+    assert fleet.world_size == 5
+    assert [own["tp_size"] for own in fleet.get("/server_info")] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"shared_noise": True, "sde": {"steps": [1]}},
+        {"seed": None, "seeds": list(range(10))},
+        {"initial_seeds": list(range(10)), "step_seeds": [[at, at + 10, 7] for at in range(10)]},
+        {"negative_prompts": PROMPTS[::-1], "cfg_scale": 3},
+        {"rng": "torch"},
+        {"teacache": 0.5, "steps": 8, "sde": None},
+        {"prompts": ["the moon"]},
+        {"prompts": [*PROMPTS[:4], "very " * 300]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_rollout_is_that_of_one_engine(fleet, alone, fields):
+    fields = {"prompts": PROMPTS} | GROUPS | fields
+    assert contents(fleet.rollout(**fields)) == contents(alone.rollout(**fields))
+
+
+def test_supplied_tensors_follow_their_prompts(fleet, alone):
+    first = alone.rollout(PROMPTS, **GROUPS, cfg_scale=1, outputs=["conditions"])
+    noise = np.random.default_rng(0).standard_normal(first.latents[:, 0].shape, np.float32)
+    for latents in (noise, noise[:5]):
+        fields = GROUPS | {"conditions": first.conditions, "initial_latents": latents}
+        fields["cfg_scale"] = 1
+        assert contents(fleet.rollout(**fields)) == contents(alone.rollout(**fields))
+
+
+def test_a_seed_that_was_drawn_makes_it_again(fleet, alone):
+    drawn = fleet.rollout(PROMPTS, **GROUPS | {"seed": None})
+    again = alone.rollout(PROMPTS, **GROUPS | {"seed": drawn.info["request"]["seed"]})
+    assert contents(drawn) == contents(again) and alone.replay(drawn).drift.max == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompts": []}, "at least one prompt"),
+        ({"negative_prompts": ["x"] * 6}, "negative_prompts has 6 entries"),
+        ({"seeds": [1] * 11}, "seeds has 11 entries"),
+        ({"samples_per_prompt": 0}, "samples_per_prompt"),
+        ({"stepz": 3}, r"engine \d, with prompts .*stepz"),
+    ],
+)
+def test_a_bad_request_is_named_and_costs_no_engine(fleet, fields, cause):
+    with pytest.raises(errors.InvalidRequest, match=cause):
+        fleet.rollout(**{"prompts": PROMPTS} | GROUPS | fields)
+    assert all(own.is_serving and not own.restarts for own in fleet.engines)
+
+
+def test_sleep_reaches_all(fleet, alone):
+    fleet.sleep()
+    assert [own["is_sleeping"] for own in fleet.get("/is_sleeping")] == [True] * 3
+    with pytest.raises(errors.WrongState):
+        fleet.rollout(PROMPTS, **GROUPS)
+    fleet.wake([])
+    assert not fleet.is_sleeping()
+    assert contents(fleet.rollout(PROMPTS, **GROUPS)) == contents(alone.rollout(PROMPTS, **GROUPS))
+
+
+def test_an_engine_killed_in_a_rollout_changes_nothing(fleet, alone):
+    victim = fleet.engines[1]
+    with ThreadPoolExecutor() as pool:
+        disturbed = pool.submit(fleet.rollout, PROMPTS, **LONG)
+        wait_until_busy(client_of(victim))
+        kill(victim)
+        assert contents(disturbed.result(120)) == contents(alone.rollout(PROMPTS, **LONG))
+    fleet.recover()
+    assert [own.restarts for own in fleet.engines] == [0, 1, 0]
+
+
+def test_an_engine_that_loses_a_rank_is_replaced(fleet, alone):
+    os.kill(fleet.get("/server_info")[0]["ranks"][1]["pid"], signal.SIGKILL)
+    assert contents(fleet.rollout(PROMPTS, **GROUPS)) == contents(alone.rollout(PROMPTS, **GROUPS))
+    fleet.recover()
+    assert fleet.engines[0].restarts == 1 and fleet.engines[0].is_serving

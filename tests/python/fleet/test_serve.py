@@ -1,0 +1,194 @@
+"""The Ray Serve application, whose sleep state must always be its engines'."""
+
+import base64
+import contextlib
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from conftest import BINARY
+from fleet_support import cluster, wait_until_busy  # noqa: F401
+from openai import OpenAI
+
+import rollflow
+from rollflow.ray._placement import needs_of, settled
+from rollflow.ray.serve import application
+from tools.serving import wait_until
+
+KEY = "a-key-that-the-tests-know"
+ALL = ["cuda_graph", "kv_cache", "weights"]
+CASES = [
+    ({}, ALL),
+    ({"tags": None}, ALL),
+    ({"tags": []}, ALL),
+    ({"tags": ["weights"]}, ["weights"]),
+]
+each_way = pytest.mark.parametrize(("options", "tags"), CASES)
+
+
+@pytest.fixture(scope="module")
+def state_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture(scope="module")
+def http(state_dir):
+    from ray import serve
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    try:
+        serve.run(application("demo", 2, api_key=KEY, state_dir=state_dir))
+        settings = {"headers": {"Authorization": f"Bearer {KEY}"}, "trust_env": False}
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, **settings) as client:
+            yield client
+    finally:
+        serve.shutdown()
+
+
+def engine_processes():
+    """Those under this process's cluster."""
+    found = []
+    for own in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if own.cmdline()[:2] == [str(BINARY), "serve"]:
+                found.append(own)
+    return found
+
+
+@pytest.fixture
+def engines(http):
+    """Clients that ask them directly. All are awake again after the test."""
+    sockets = (own for process in engine_processes() for own in process.net_connections())
+    ports = [own.laddr.port for own in sockets if own.status == "LISTEN"]
+    assert len(ports) == 2
+    yield [rollflow.connect(f"127.0.0.1:{port}", api_key=KEY) for port in ports]
+    http.post("/wakeup").raise_for_status()
+
+
+def tracked(http):
+    state = http.get("/is_sleeping").raise_for_status().json()
+    assert state["is_sleeping"] == bool(state["tags"])
+    return state["tags"]
+
+
+def true_tags(engines):
+    return sorted({tag for own in engines for tag in own.get("/server_info")["sleeping_tags"]})
+
+
+def change(http, route, options, **settings):
+    return http.post(route, json={"model": "demo", "options": options}, **settings)
+
+
+def others(tags):
+    return [own for own in ALL if own not in tags]
+
+
+@each_way
+def test_an_acknowledgement_changes_the_tags(http, engines, options, tags):
+    change(http, "/sleep", options).raise_for_status()
+    assert tracked(http) == tags and all(true_tags([own]) == tags for own in engines)
+    change(http, "/sleep", {}).raise_for_status()
+    change(http, "/wakeup", options).raise_for_status()
+    assert tracked(http) == true_tags(engines) == others(tags)
+
+
+@each_way
+def test_an_error_leaves_the_tags_true(http, engines, options, tags):
+    assert change(http, "/sleep", options | {"level": 9}).status_code == 400
+    assert tracked(http) == true_tags(engines) == []
+    change(http, "/sleep", {}).raise_for_status()
+    assert change(http, "/wakeup", options | {"unknown": 1}).status_code == 400
+    assert tracked(http) == true_tags(engines) == ALL
+
+
+@each_way
+def test_a_cancellation_leaves_the_tags_true(http, engines, options, tags):
+    def hang_up_on(route):
+        before, processes = tracked(http), engine_processes()
+        for own in processes:
+            own.suspend()
+        try:
+            with pytest.raises(httpx.ReadTimeout):
+                change(http, route, options, timeout=0.5)
+            assert tracked(http) == before
+        finally:
+            for own in processes:
+                own.resume()
+
+    hang_up_on("/sleep")
+    wait_until(lambda: tracked(http) == tags == true_tags(engines[:1]) == true_tags(engines[1:]))
+    change(http, "/sleep", {}).raise_for_status()
+    hang_up_on("/wakeup")
+    wait_until(lambda: tracked(http) == true_tags(engines) == others(tags))
+
+
+def test_openais_client_gets_the_engines_picture(http, engines):
+    fields = {"prompt": "a red circle", "seed": 3}
+    direct = engines[0].post("/v1/images/generations", **fields, response_format="b64_json")
+    openai = OpenAI(base_url=f"{http.base_url}/v1", api_key=KEY, max_retries=0)
+    assert [own.id for own in openai.models.list()] == ["demo"]
+    assert openai.models.retrieve("demo").id == "demo"
+    # Each engine makes one, and is found again by its address.
+    for _ in range(2):
+        made = openai.images.generate(
+            prompt="a red circle", extra_body=fields, response_format="url"
+        )
+        assert http.get(made.data[0].url).content == base64.b64decode(direct["data"][0]["b64_json"])
+
+
+def test_a_key_from_a_variable_or_a_file_never_leaves_the_ingress_open(monkeypatch, tmp_path):
+    (file := tmp_path / "options.toml").write_text(f'api_key = "{KEY}"')
+    with pytest.raises(rollflow.errors.InvalidRequest, match="ROLLFLOW_API_KEY"):
+        application("demo", config=file)
+    monkeypatch.setenv("ROLLFLOW_API_KEY", KEY)
+    assert application("demo")._bound_deployment.init_args[1] == KEY
+
+
+def test_urls_name_the_host_that_a_proxy_forwards(http):
+    fields = {"prompt": "a", "num_inference_steps": 1, "response_format": "url"}
+    reply = http.post("/v1/images/generations", json=fields, headers={"X-Forwarded-Host": "a.test"})
+    assert reply.json()["data"][0]["url"].startswith("http://a.test/")
+
+
+@pytest.mark.parametrize(
+    "size", [{"tp": 2}, {"sp_degree": 2}, {"ulysses_degree": 2}, {"enable_cfg_parallel": True}]
+)
+def test_every_spelling_of_a_size_reserves_its_ranks(size):
+    assert needs_of(settled(size)) == {"CPU": 2}
+
+
+def test_bad_calls_are_refused(http, engines):
+    assert http.get("/v1/models", headers={"Authorization": "Bearer other"}).status_code == 401
+    assert http.post("/update_weights_from_disk", json={}).status_code == 404
+    assert http.post("/sleep", json={"model": "other"}).status_code == 404
+    assert http.post("/sleep", json={"tags": ["weights"]}).status_code == 400
+    assert change(http, "/sleep", {"tags": ["wieghts"]}).status_code == 400
+    assert http.post("/v1/images/generations", json={"prompt": 1}).status_code == 400
+    assert tracked(http) == []
+
+
+def test_a_caller_that_hangs_up_ends_its_work(http, engines):
+    fields = {"prompt": "a red circle", "n": 10, "num_inference_steps": 1000}
+    with ThreadPoolExecutor() as pool:
+        calls = [
+            pool.submit(http.post, "/v1/images/generations", json=fields, timeout=3)
+            for _ in engines
+        ]
+        for own in engines:
+            wait_until_busy(own)
+        assert all(isinstance(own.exception(), httpx.ReadTimeout) for own in calls)
+    loads = lambda: [own.get("/v1/loads")["loads"][0] for own in engines]  # noqa: E731
+    wait_until(lambda: not any(own["num_running_reqs"] for own in loads()), 10)
+
+
+def test_a_dead_engine_is_replaced(http):
+    dead = engine_processes()[0]
+    os.kill(dead.pid, signal.SIGKILL)
+    wait_until(lambda: len(engine_processes()) == 2 and dead not in engine_processes(), 90)
+    wait_until(lambda: all(http.get("/v1/models").is_success for _ in range(2)), 60)

@@ -1,0 +1,24 @@
+"""Takes the README's picture of the page.
+
+python -m tools.screenshot BINARY docs/page.png
+"""
+
+import sys
+from pathlib import Path
+
+from tools.browser import chromium
+from tools.serving import serving
+
+SETTINGS = {"Siblings": "4", "Seed": "3", "Steps": "12", "Stochastic steps": "2-7"}
+
+with serving(Path(sys.argv[1])) as served, chromium() as browser:
+    page = browser.new_page(viewport={"width": 1200, "height": 800})
+    page.goto(f"{served.url}/#/rollouts")
+    panel = page.get_by_role("tabpanel")
+    for label, value in SETTINGS.items():
+        panel.get_by_label(label, exact=True).fill(value)
+    panel.get_by_role("button", name="Roll out").click()
+    panel.get_by_role("button", name="Replay").click()
+    panel.get_by_text("no bit moved").wait_for()
+    page.get_by_role("region", name="The same from code").evaluate("card => card.remove()")
+    page.screenshot(path=sys.argv[2], full_page=True)
