@@ -1,6 +1,6 @@
 """The other families at their real widths, cut to a few blocks, and diffusers' times for them.
 
-python -m bench.families build MODEL FOLDER | denoise FOLDER DTYPE | decode FOLDER DTYPE
+python -m bench.families build MODEL FOLDER | denoise FOLDER PEER | decode FOLDER PEER
 """
 
 import json
@@ -25,7 +25,8 @@ DENOISERS: dict[str, tuple[dict[str, int], dict[str, int]]] = {
     "wan2.2-ti2v-5b": ({"num_layers": 2}, CLIP | {"width": 512, "height": 512}),
 }
 DECODERS = ("wan2.1-1.3b", "wan2.2-ti2v-5b")
-DECODED = {"width": 256, "height": 256, "frames": 9}
+# They decode latents of the size that their denoisers are timed on.
+LATENT_SIDE, DECODED_FRAMES = 32, 9
 
 
 def build(name: str, folder: Path) -> None:
@@ -52,51 +53,55 @@ def build(name: str, folder: Path) -> None:
         "denoise": (model, size | {"outputs": []})
     }
     if name in DECODERS:
-        jobs["decode"] = (model.changed({"transformer": least}), DECODED | {"outputs": ["pixels"]})
+        decoded = size | {"frames": DECODED_FRAMES, "outputs": ["pixels"]}
+        jobs["decode"] = (model.changed({"transformer": least}), decoded)
     for job, (own, fields) in jobs.items():
         layout = recipe.Layout(folder / job, own)
         for part in own.components:
             if part.startswith("transformer") or (part, job) == ("vae", "decode"):
                 layout.add(part, "F32" if part == "vae" else "BF16")
-        recipe.write_weights(folder / job)
+        recipe.write_weights(folder / job, recipe.pooled)
         request = {"rollflow": json.dumps(fields | {"steps": STEPS[job], "cfg_scale": 1})}
         save_file(tensors, folder / job / "request.safetensors", request)
 
 
-def load(folder: Path, component: str, dtype: str) -> tuple[Any, str]:
+def load(folder: Path, component: str, peer: str) -> tuple[Any, str]:
     import diffusers
 
-    from bench.peer import DTYPES
+    from bench.peer import DTYPES, prepare
 
     kind = json.loads((folder / component / "config.json").read_text())["_class_name"]
-    return getattr(diffusers, kind).from_pretrained(folder / component, dtype=DTYPES[dtype]), kind
+    model = getattr(diffusers, kind).from_pretrained(folder / component, dtype=DTYPES[peer])
+    prepare(getattr(model, "decoder", model), peer)
+    return model, kind
 
 
-def denoise(folder: Path, dtype: str) -> float:
+def denoise(folder: Path, peer: str) -> float:
     import torch
     from safetensors.torch import load_file
 
     from bench.peer import DTYPES, quickest
     from rollflow.torch._denoisers import FAMILIES
 
-    model, kind = load(folder, "transformer", dtype)
+    model, kind = load(folder, "transformer", peer)
     given = load_file(folder / "request.safetensors")
-    side = {name.split(".")[1]: x.to(DTYPES[dtype]) for name, x in given.items()}
+    side = {name.split(".")[1]: x.to(DTYPES[peer]) for name, x in given.items()}
     side["embedded_guidance"] = torch.tensor([3.5])
     grids = {"Wan": (model.config.in_channels, 4, 32, 32), "Flux2": (128, 32, 32)}
-    x = torch.randn(1, *grids.get(kind.split("Transformer")[0], (16, 64, 64)), dtype=DTYPES[dtype])
+    x = torch.randn(1, *grids.get(kind.split("Transformer")[0], (16, 64, 64)), dtype=DTYPES[peer])
     return quickest(REPEATS, lambda: FAMILIES[kind](model, x, torch.tensor([500.0]), side))
 
 
-def decode(folder: Path, dtype: str) -> float:
+def decode(folder: Path, peer: str) -> float:
     import torch
 
     from bench.peer import DTYPES, quickest
 
-    vae, _ = load(folder, "vae", dtype)
-    side, frames = DECODED["width"] // vae.config.scale_factor_spatial, DECODED["frames"] // 4 + 1
-    latent = torch.randn(1, vae.config.z_dim, frames, side, side, dtype=DTYPES[dtype])
-    return quickest(1, lambda: vae.decode(latent))
+    vae, _ = load(folder, "vae", peer)
+    side, frames = LATENT_SIDE, DECODED_FRAMES // 4 + 1
+    latent = torch.randn(1, vae.config.z_dim, frames, side, side, dtype=DTYPES[peer])
+    # Only a compiler needs a first run: beside a decode of minutes, a cold start does not show.
+    return quickest(1, lambda: vae.decode(latent), warms_up=peer == "compiled")
 
 
 if __name__ == "__main__":

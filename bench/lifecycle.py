@@ -140,7 +140,7 @@ def adapter(served: Served, folder: Path) -> float:
     served.http.put("/v1/adapters/policy", content=body).raise_for_status()
 
     def step(is_adapted: bool) -> float:
-        fields = model.REQUEST | {"outputs": [], "lora": None if is_adapted else []}
+        fields: dict[str, Any] = model.REQUEST | {"outputs": [], "lora": None if is_adapted else []}
         reply = served.http.post("/v1/rollouts", json=fields).raise_for_status()
         return float(header(reply.content)["timings"]["denoise"])
 

@@ -1,20 +1,27 @@
 """The benchmark's model and job: SD3.5-medium at its real width, cut to four blocks."""
 
 from pathlib import Path
+from typing import Any
 
-BLOCKS, DUAL_BLOCKS, WIDTH = 4, 2, 1536
+BLOCKS, DUAL_BLOCKS = 4, 2
 SIDE, SAMPLES, STEPS = 256, 4, 1
 # Every contender runs the job this often in one process, and its quickest times count.
 REPEATS = 5
-IMAGE_TOKENS, TEXT_TOKENS = (SIDE // 16) ** 2, 77 + 256
 PROMPT = "a red circle"
-REQUEST = {
+REQUEST: dict[str, Any] = {
     "prompts": [PROMPT],
     "samples_per_prompt": SAMPLES,
     "width": SIDE,
     "height": SIDE,
     "steps": STEPS,
     "cfg_scale": 1,
+}
+# Whole requests, each with its prompt to encode.
+WHOLE: dict[str, dict[str, Any]] = {
+    "Prompt to pixels": REQUEST | {"steps": 4},
+    "MixGRPO's shape": REQUEST
+    | {"samples_per_prompt": 16, "steps": 10, "shared_noise": True, "outputs": []}
+    | {"sde": {"rule": "flow", "steps": [3, 4, 5, 6]}},
 }
 
 
@@ -38,21 +45,7 @@ def build(folder: Path) -> None:
     layout = recipe.Layout(folder, models.MODELS["sd3.5-medium"].changed(cuts))
     for name in cuts:
         layout.add(name, "F16" if name.startswith("text") else "BF16")
-    recipe.write_weights(folder)
-
-
-def denoiser_flops() -> float:
-    """The matrix products that rollflow really runs in one step of the group.
-
-    Those that it saves are not counted: the first block's text projections run once for the
-    group, and the last block has no text queries.
-    """
-    image, text, joint = IMAGE_TOKENS, TEXT_TOKENS, IMAGE_TOKENS + TEXT_TOKENS
-    # In units of one token through one WIDTH × WIDTH matrix.
-    projections = SAMPLES * image * (12 * BLOCKS + 4 * DUAL_BLOCKS)
-    projections += SAMPLES * text * (12 * (BLOCKS - 1) + 2) - (SAMPLES - 1) * text * 3
-    scores = (BLOCKS - 1) * joint * joint + image * joint + DUAL_BLOCKS * image * image
-    return 2.0 * projections * WIDTH**2 + 4.0 * SAMPLES * scores * WIDTH
+    recipe.write_weights(folder, recipe.pooled)
 
 
 if __name__ == "__main__":

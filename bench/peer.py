@@ -11,13 +11,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from bench.model import PROMPT, REPEATS, SAMPLES, SIDE, STEPS, numbered_prompt
+from bench.model import PROMPT, REPEATS, SAMPLES, SIDE, STEPS, WHOLE, numbered_prompt
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"f32": torch.float32, "compiled": torch.float32, "bf16": torch.bfloat16}
 
 
-def quickest(runs: int, work: Callable[[], object]) -> float:
-    work()
+def quickest(runs: int, work: Callable[[], object], warms_up: bool = True) -> float:
+    if warms_up:
+        work()
     best = math.inf
     for _ in range(runs):
         start = time.perf_counter()
@@ -26,11 +27,19 @@ def quickest(runs: int, work: Callable[[], object]) -> float:
     return best
 
 
+def prepare(module: Any, peer: str) -> None:
+    """Freezing lets the compiler pack the weights, which is most of what it gains on a CPU."""
+    if peer == "compiled":
+        module.forward = torch.compile(module.forward, dynamic=False, options={"freezing": True})
+
+
 def load(model: str, dtype: str, **options: Any) -> Any:
     from diffusers import StableDiffusion3Pipeline
 
     pipe = StableDiffusion3Pipeline.from_pretrained(model, dtype=DTYPES[dtype], **options)
     pipe.set_progress_bar_config(disable=True)
+    prepare(pipe.transformer, dtype)
+    prepare(pipe.vae.decoder, dtype)
     return pipe
 
 
@@ -57,6 +66,25 @@ def job(model: str, dtype: str) -> dict[str, float]:
             guidance_scale=1.0,
         )
     return {name: min(times) for name, times in seconds.items()}
+
+
+def whole(model: str, name: str, dtype: str) -> dict[str, float]:
+    """One of the whole requests. It is spared the noise and log-probabilities of a rollout."""
+    pipe, request = load(model, dtype), WHOLE[name]
+
+    def make(steps: int) -> object:
+        return pipe(
+            PROMPT,
+            width=SIDE,
+            height=SIDE,
+            num_images_per_prompt=request["samples_per_prompt"],
+            num_inference_steps=steps,
+            guidance_scale=1.0,
+            output_type="latent" if request.get("outputs") == [] else "np",
+        )
+
+    make(1)
+    return {"seconds": quickest(1, lambda: make(request["steps"]), warms_up=False)}
 
 
 def demo(model: str, steps: str, output: str) -> dict[str, float]:
@@ -104,6 +132,7 @@ def kernels(dtype: str) -> dict[str, float]:
 if __name__ == "__main__":
     commands: dict[str, Callable[..., dict[str, float]]] = {
         "job": job,
+        "whole": whole,
         "demo": demo,
         "loop": loop,
         "kernels": kernels,

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use candle_core::{Device, Tensor};
 use rollflow::{Engine, EngineOptions, Request};
-use rollflow_kernels::{Isa, fma_peak};
+use rollflow_kernels::{Isa, counted_flops, fma_peak};
 use serde_json::{Value, json};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -45,8 +45,13 @@ fn job(
     options.components = components.map(|list| list.split(',').map(str::to_owned).collect());
     let (engine, request) =
         (Engine::load(&options)?, Request::from_bytes(&std::fs::read(request)?)?);
-    let timings =
-        |_| Ok(serde_json::from_str::<Value>(&engine.rollout(&request)?.json())?["timings"].take());
+    let timings = |_| {
+        let (start, before) = (Instant::now(), counted_flops());
+        let mut header: Value = serde_json::from_str(&engine.rollout(&request)?.json())?;
+        header["timings"]["whole"] = start.elapsed().as_secs_f64().into();
+        header["timings"]["flops"] = (counted_flops() - before).into();
+        Ok(header["timings"].take())
+    };
     (0..repeats).map(timings).collect()
 }
 

@@ -1,0 +1,120 @@
+"""The parts of the benchmark that hold diffusion models against diffusers."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench import families, model, published, sd_cpp
+from bench.harness import PEER, Bench, Run, beside, run, sizes_beside, table
+from tools.serving import header
+
+FAMILIES = (sys.executable, "-m", "bench.families")
+PUBLISHED = (sys.executable, "-m", "bench.published")
+
+
+def headings(bench: Bench) -> list[str]:
+    return ["", "rollflow", *(f"diffusers {peer}" for peer in bench.peers)]
+
+
+def job(bench: Bench, request: dict[str, Any], repeats: int) -> Run:
+    (file := bench.work / "request.json").write_text(json.dumps(request))
+    return run(bench.helper, "job", bench.checkpoint(), file, repeats)
+
+
+def share_of_peak(bench: Bench, runs: list[dict[str, float]]) -> str:
+    """The last run has its prompt in the cache, so all that it counts is the denoiser's."""
+    return f"{runs[-1]['flops'] / min(own['denoise'] for own in runs) / bench.peak():.0%}"
+
+
+def stages(bench: Bench) -> None:
+    ours = job(bench, model.REQUEST, model.REPEATS)
+    share = share_of_peak(bench, job(bench, model.REQUEST | {"outputs": []}, model.REPEATS).json)
+    peers = [run(*PEER, "job", bench.checkpoint(), peer) for peer in bench.peers]
+    step = min(timings["denoise"] for timings in ours.json) / model.STEPS
+    decode = min(timings["decode"] for timings in ours.json) / model.SAMPLES
+    candle = run(bench.helper, "candle-mmdit").json["seconds"]
+    table(
+        [*headings(bench), "candle-transformers f32"],
+        ["Denoiser step", *beside(step, [*(own.json["step"] for own in peers), candle])],
+        ["VAE decode", *beside(decode, (own.json["decode"] for own in peers)), ""],
+        ["Peak memory", *sizes_beside(ours, peers), ""],
+    )
+    print(f"The denoiser runs at {share} of the peak.\n")
+
+
+def whole_requests(bench: Bench) -> None:
+    rows = [headings(bench)]
+    for name, request in model.WHOLE.items():
+        ours = job(bench, request, 1).json[0]["whole"]
+        peers = (run(*PEER, "whole", bench.checkpoint(), name, peer) for peer in bench.peers)
+        rows.append([name, *beside(ours, (own.json["seconds"] for own in peers))])
+    table(*rows)
+
+
+def family(bench: Bench, name: str, stage: str) -> tuple[Path, Path, str]:
+    """A cut model's folder, its request, and the components that have weights."""
+    folder = bench.work / name / stage
+    if not (request := folder / "request.safetensors").exists():
+        run(*FAMILIES, "build", name, folder.parent)
+    return folder, request, ",".join(own.parent.name for own in folder.glob("*/*.safetensors"))
+
+
+def denoisers(bench: Bench) -> None:
+    rows = [[*headings(bench), "Of the peak"]]
+    for name in families.DENOISERS:
+        folder, request, components = family(bench, name, "denoise")
+        runs = run(bench.helper, "job", folder, request, families.REPEATS, components).json
+        share = share_of_peak(bench, runs)
+        seconds = min(own["denoise"] for own in runs) / families.STEPS["denoise"]
+        peers = (run(*FAMILIES, "denoise", folder, peer).json for peer in bench.peers)
+        rows.append([name, *beside(seconds, peers), share])
+    table(*rows)
+
+
+def rolled(bench: Bench, request: Path, folder: Path, *flags: object) -> tuple[Run, Path, Any]:
+    """A run of the command, the trajectory that it wrote, and that trajectory's timings."""
+    made = bench.work / "trajectory.safetensors"
+    ours = run(bench.rollflow, "rollout", request, "--model", folder, "-o", made, *flags)
+    return ours, made, header(made.read_bytes())["timings"]
+
+
+def decoders(bench: Bench) -> None:
+    for name in families.DECODERS:
+        folder, request, components = family(bench, name, "decode")
+        ours, _, timings = rolled(bench, request, folder, "--components", components)
+        peers = [run(*FAMILIES, "decode", folder, peer) for peer in bench.peers]
+        table(
+            headings(bench),
+            [f"{name}'s VAE", *beside(timings["decode"], (own.json for own in peers))],
+            ["Its peak memory", *sizes_beside(ours, peers)],
+        )
+
+
+def against_sd_cpp(bench: Bench, folder: Path) -> None:
+    tokens = ("--max-sequence-length", sd_cpp.T5_TOKENS)
+    _, _, ours = rolled(bench, folder / "request.json", folder, *tokens)
+    theirs = run(sys.executable, "-m", "bench.sd_cpp", bench.sd_cpp, folder).json
+    rows = ([stage, *beside(ours[stage], [seconds])] for stage, seconds in theirs.items())
+    table(["", "rollflow", "stable-diffusion.cpp"], *rows)
+
+
+def full_size(bench: Bench) -> None:
+    """Each model is deleted when it has been measured, since together they take 47 GB."""
+    rows = [["", "Weights", "Load", "Peak memory", "Encode", "Step", "Decode", *published.COMPARED]]
+    for name in published.SIZES:
+        folder = bench.work / f"{name}-whole"
+        if not (folder / "request.json").exists():
+            run(*PUBLISHED, "build", name, folder)
+        size = sum(own.stat().st_size for own in folder.glob("*/*.safetensors"))
+        ours, made, timings = rolled(bench, folder / "request.json", folder)
+        load, step = ours.seconds - sum(timings.values()), timings["denoise"] / published.STEPS
+        gaps = run(*PUBLISHED, "compare", folder, made).json
+        sizes = [f"{size / 1e9:.1f} GB", f"{load:.1f} s", f"{ours.peak_bytes / 1e9:.1f} GB"]
+        times = (f"{own:.1f} s" for own in (timings["encode"], step, timings["decode"]))
+        rows.append([name, *sizes, *times, *(f"{gap:.1e}" for gap in gaps)])
+        if bench.sd_cpp and name == "sd3.5-medium":
+            against_sd_cpp(bench, folder)
+        shutil.rmtree(folder)
+    table(*rows)

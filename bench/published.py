@@ -1,0 +1,98 @@
+"""Models at their whole published sizes, with random bf16 weights, held against diffusers in f32.
+
+python -m bench.published build MODEL FOLDER | compare FOLDER TRAJECTORY
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+STEPS, SIDE, SHARDS = 2, 256, 4
+SIZES = {"sd3.5-medium": {}, "klein-4b": {}, "wan2.1-1.3b": {"frames": 5}}
+REQUEST = {"prompts": ["two blue cats on the moon"], "width": SIDE, "height": SIDE}
+SETTINGS = {"steps": STEPS, "cfg_scale": 1, "seed": 0}
+OURS = {"rng": "torch", "pixel_dtype": "f32", "outputs": ["pixels", "conditions"]}
+COMPARED = ("Text encoders", "Denoiser", "Pixels")
+
+
+def build(name: str, folder: Path) -> None:
+    from tools.records import models, recipe
+
+    model = models.MODELS[name]
+    layout = recipe.Layout(folder, model)
+    for part in model.components:
+        is_large = part == "transformer" or "CLIP" not in str(model.components[part])
+        layout.add(part, "BF16", SHARDS if is_large and part != "vae" else 1)
+    recipe.write_weights(folder, recipe.pooled)
+    (folder / "request.json").write_text(json.dumps(REQUEST | SETTINGS | SIZES[name] | OURS))
+
+
+def widen_while_running(model: Any) -> None:
+    """The largest do not fit in f32, so each block is in f32 only while it runs."""
+    import torch
+
+    def hook(block: Any) -> None:
+        stored = [(own, own.data) for own in block.parameters()]
+
+        def narrow(*_: Any) -> None:
+            for own, values in stored:
+                own.data = values
+
+        block.register_forward_pre_hook(lambda *_: block.float() and None)
+        block.register_forward_hook(narrow)
+
+    lists = (own for own in model.modules() if isinstance(own, torch.nn.ModuleList))
+    blocks = [block for own in lists if len(own) > 4 for block in own]
+    within = {id(own) for block in blocks for own in block.parameters()}
+    for block in blocks:
+        hook(block)
+    for own in model.parameters():
+        own.data = own.data if id(own) in within else own.data.float()
+
+
+def compare(folder: Path, file: Path) -> list[float]:
+    """The largest differences. Those before the pixels are shares of the largest value."""
+    import diffusers
+    import torch
+
+    from rollflow import Trajectory
+    from rollflow.torch._denoisers import Denoiser
+    from tools.records import pipelines
+
+    ours = Trajectory.load(file, "torch")
+    assert ours.pixels is not None and ours.latents is not None
+    kind = json.loads((folder / "model_index.json").read_text())["_class_name"]
+    types = {"default": torch.bfloat16, "vae": torch.float32}
+    pipe = getattr(diffusers, kind).from_pretrained(folder, dtype=types)
+    for name, model in pipe.components.items():
+        if name.startswith(("text_encoder", "transformer")) and model is not None:
+            widen_while_running(model)
+
+    def share(own: Any, theirs: Any) -> float:
+        return float((own - theirs).abs().max() / theirs.abs().max())
+
+    seen: dict[str, Any] = {}
+    pipe.transformer.register_forward_pre_hook(
+        lambda _, __, own: seen.update(own), with_kwargs=True
+    )
+    request = json.loads((folder / "request.json").read_text())
+    pixels = pipelines.pixels(pipe, request)
+    text = share(ours.conditions["embeds"], seen["encoder_hidden_states"])
+    # The first step is Euler's under every solver, so it shows the velocity.
+    sigmas, times = ours.tensors["sigmas"], ours.tensors["timesteps"]
+    start, after = ours.latents[:, 0], ours.latents[:, 1]
+    velocity = Denoiser(pipe.transformer).predict(start, times[0], ours.conditions)
+    step = share(after - start, (sigmas[1] - sigmas[0]) * velocity)
+    return [text, step, float((ours.pixels - pixels).abs().max())]
+
+
+if __name__ == "__main__":
+    command, first, second = sys.argv[1:]
+    if command == "build":
+        build(first, Path(second))
+    else:
+        import torch
+
+        with torch.no_grad():
+            print(compare(Path(first), Path(second)))

@@ -1,0 +1,92 @@
+"""The parts of the benchmark for text, start-up, kernels, the server, training and fleets."""
+
+import shutil
+import sys
+
+from bench import load, model
+from bench.harness import PEER, ROOT, Bench, run, table
+
+
+def language(bench: Bench) -> None:
+    contender = (sys.executable, "-m", "bench.language")
+    peers: dict[str, tuple[str, ...]] = {
+        f"transformers {dtype}": ("transformers", dtype) for dtype in ("f32", "bf16")
+    }
+    if shutil.which("llama-batched-bench"):
+        peers |= {f"llama.cpp {t}": ("llama.cpp", str(bench.work), t) for t in ("f16", "bf16")}
+    else:
+        print("llama.cpp was skipped: llama-batched-bench is not on the PATH.\n")
+    ours = run(*contender, "rollflow", bench.rollflow).json
+    rows = [["", *(f"Group of {group}" for group in ours)]]
+    rows.append(["rollflow", *(f"{seconds:.2f} s" for seconds in ours.values())])
+    for name, words in peers.items():
+        theirs = run(*contender, *words).json
+        rows.append([name, *(f"{t:.2f} s ({t / ours[group]:.2f}×)" for group, t in theirs.items())])
+    table(*rows)
+
+
+def start(bench: Bench) -> None:
+    picture = bench.work / "demo.png"
+    commands = (
+        (bench.rollflow, "generate", model.PROMPT, "-o", picture),
+        (*PEER, "demo", ROOT / "assets/demo", bench.demo_steps(), picture),
+    )
+    ours, theirs = (min(run(*command).seconds for _ in range(3)) for command in commands)
+    print(f"Start to demo picture: {ours:.3f} s against {theirs:.2f} s", end=" ")
+    print(f"for diffusers ({theirs / ours:.0f}×).\n")
+
+
+def kernels(bench: Bench) -> None:
+    ours, peak = run(bench.helper, "kernels").json, bench.peak()
+    peers = [run(*PEER, "kernels", dtype).json for dtype in ("f32", "bf16")]
+    peers.append(run(bench.helper, "candle-kernels").json)
+    rows = [["", "rollflow", "of peak", "PyTorch f32", "PyTorch bf16", "stock candle f32"]]
+    for name in peers[0]:
+        seconds, flops = ours[name]["seconds"], ours[name]["flops"]
+        share = f"{flops / seconds / peak:.0%}" if flops else ""
+        others = (f"{1e3 * p[name]:.3g} ms ({p[name] / seconds:.2f}×)" for p in peers)
+        rows.append([name, f"{1e3 * seconds:.3g} ms", share, *others])
+    table(*rows)
+
+
+def server(bench: Bench) -> None:
+    share = load.http_share(bench.rollflow, bench.checkpoint())
+    print(f"HTTP adds at most {share:.2%} to a real-width rollout.")
+    ours, waits = load.throughput(bench.rollflow)
+    loop = (*PEER, "loop", ROOT / "assets/demo", bench.demo_steps())
+    theirs = max(1 / run(*loop, dtype).json["seconds"] for dtype in ("f32", "bf16"))
+    print(f"{load.CLIENTS} clients get {ours:.1f} demo pictures a second,", end=" ")
+    print(f"against {theirs:.1f} for diffusers in a loop ({ours / theirs:.1f}×).")
+    print(f"Of {len(waits)} calls to /health, the slowest took {1e3 * max(waits):.1f} ms.\n")
+
+
+def lifecycle(bench: Bench) -> None:
+    got = run(sys.executable, "-m", "bench.lifecycle", bench.rollflow, bench.checkpoint()).json
+    copies = {"Wake": got["wake"]} | {f"Sync {way}": own for way, own in got["syncs"].items()}
+    rows = ([k, f"{a:.3f} s", f"{b:.3f} s", f"{a / b:.2f}×"] for k, (a, b) in copies.items())
+    table(["", "rollflow", "A plain copy", "Ratio"], *rows)
+    asleep, awake = got["asleep"], got["awake"]
+    print(f"Asleep it holds {asleep / 1e6:.0f} of {awake / 1e6:.0f} MB ({asleep / awake:.1%}).")
+    print(f"The first sleep takes {got['first sleep']:.2f} s.")
+    print(f"A rank-32 attention adapter adds {got['adapter'] - 1:.1%} to a step.\n")
+
+
+def training(bench: Bench) -> None:
+    got = run(sys.executable, "-m", "bench.training", bench.rollflow, bench.checkpoint()).json
+    seconds = got["seconds"]
+    times = (f"{own:.2f} s ({own / seconds['rollflow']:.2f}×)" for own in seconds.values())
+    table(["", *seconds], ["Rollout phase", *times])
+    rows = [["", "Trainer", "Mean drift", "Largest", *(f"Past {c:.0e}" for c in got["clips"])]]
+    for case, trainers in got["drifts"].items():
+        for name, (mean, most, *shares) in trainers.items():
+            rows.append([case, name, f"{mean:.1e}", f"{most:.1e}", *(f"{s:.0%}" for s in shares)])
+    table(*rows)
+
+
+def fleet(bench: Bench) -> None:
+    got = run(sys.executable, "-m", "bench.fleet", bench.rollflow, bench.checkpoint()).json
+    rows = [["", "One engine", "A fleet of one", "A fleet of two"]]
+    for name, (alone, *fleets) in got["seconds"].items():
+        rows.append([name, f"{alone:.2f} s", *(f"{t:.2f} s ({alone / t:.2f}×)" for t in fleets)])
+    table(*rows)
+    table(["Message", "Bytes"], *([name, f"{size:,}"] for name, size in got["bytes"].items()))
