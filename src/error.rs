@@ -78,6 +78,10 @@ impl Error {
         Self::new(kind, format!("{preface}{}", text.lines().next().unwrap_or_default()))
     }
 
+    pub(crate) fn no_threads(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Failed, format!("cannot start threads: {cause}"))
+    }
+
     pub(crate) fn io(action: &str, path: &std::path::Path, error: &std::io::Error) -> Self {
         use std::io::ErrorKind as Io;
         let kind = match error.kind() {

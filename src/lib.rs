@@ -55,6 +55,7 @@ mod error;
 mod files;
 mod memory;
 mod progress;
+mod sync;
 
 #[cfg(test)]
 mod testing;

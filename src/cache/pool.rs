@@ -1,9 +1,11 @@
 //! A language model's pages of keys and values, and the prefixes that they are remembered under.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rollflow_kernels::Pages;
+
+use crate::sync::lock;
 
 /// Stands for a page's tokens, all those before them, and the adapters that they went through.
 pub type Prefix = [u8; 32];
@@ -15,10 +17,6 @@ pub struct Page(Arc<Lease>);
 struct Lease {
     number: u32,
     free: Arc<Mutex<Vec<u32>>>,
-}
-
-fn lock(free: &Mutex<Vec<u32>>) -> MutexGuard<'_, Vec<u32>> {
-    free.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Lease {

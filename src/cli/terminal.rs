@@ -2,13 +2,14 @@
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::error::{Result, failed};
 use crate::files;
 use crate::progress::{Progress, Unit};
+use crate::sync::lock;
 
 /// Shows control characters as escapes, so that text from a prompt or a file stays on its line
 /// and cannot drive the terminal.
@@ -48,7 +49,7 @@ pub struct Bars {
 impl Bars {
     pub fn reporter(&self) -> impl Fn(Progress) + Sync {
         |progress| {
-            let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut current = lock(&self.current);
             current.take_if(|bar| bar.prefix() != plain(progress.task));
             let bar = current.get_or_insert_with(|| new_bar(&progress));
             bar.set_length(progress.total);
@@ -57,7 +58,7 @@ impl Bars {
     }
 
     pub fn clear(&self) {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).take();
+        lock(&self.current).take();
     }
 }
 

@@ -1,7 +1,7 @@
 //! Where a denoiser's weights are when its turn comes. Experts that are offloaded take turns on the
 //! GPU, and always stay on the host too, so leaving costs no copy.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use candle_core::Result;
 
@@ -10,6 +10,7 @@ use crate::layers::Pass;
 use crate::memory::Room;
 use crate::models::denoisers::Denoiser;
 use crate::pipelines::EXPERTS;
+use crate::sync::lock;
 use crate::weights::{Stack, Weights};
 
 #[derive(Default)]
@@ -25,7 +26,7 @@ impl Rotation {
     }
 
     fn seated(&self) -> MutexGuard<'_, Option<(usize, Arc<Weights>)>> {
-        self.seated.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.seated)
     }
 
     /// The copy is of the weights as they were.

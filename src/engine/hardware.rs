@@ -5,7 +5,7 @@ use rollflow_kernels::{Isa, Kernels, Peers};
 
 use super::options::MOST_THREADS;
 use super::{Device, EngineOptions, KernelChoice, Offload};
-use crate::error::{Error, ErrorKind, Result, failed, invalid, require};
+use crate::error::{Error, ErrorKind, Result, invalid, require};
 use crate::memory::Room;
 use crate::pipelines::{Defaults, EXPERTS, Pipeline, is_text_encoder};
 use crate::weights::{Plan, Precision};
@@ -72,8 +72,7 @@ impl Hardware {
                 );
             }
             (Device::Cpu, _) => return cpu(Kernels::Fast(Isa::best()), None),
-            (Device::Auto, _) => 0,
-            (Device::Cuda(ordinal), _) => ordinal,
+            (device, _) => device.ordinal(),
         };
         let kernels = match Kernels::cuda(ordinal) {
             Ok(kernels) => kernels,
@@ -94,7 +93,7 @@ impl Hardware {
 
     pub fn threads(options: &EngineOptions) -> Result<rayon::ThreadPool> {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(options.thread_count()).build();
-        pool.map_err(|error| failed!("cannot start threads: {error}"))
+        pool.map_err(Error::no_threads)
     }
 
     /// For a language model, which has nothing to offload.

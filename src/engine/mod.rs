@@ -15,7 +15,7 @@ mod work;
 
 use std::borrow::Cow;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rollflow_kernels::Kernels;
 
@@ -26,6 +26,7 @@ use crate::pipelines::{Encoded, Model, Pipeline, is_text_encoder};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
+use crate::sync::lock;
 use crate::weights::{Shelf, Stack, Weights};
 pub(crate) use blueprint::Blueprint;
 pub(crate) use calibrate::GOOD_PSNR;
@@ -81,8 +82,7 @@ struct Runner {
 impl Runner {
     fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         // Outside the pool, whose threads take on other work while they wait.
-        let _ranks =
-            self.turn.as_ref().map(|own| own.lock().unwrap_or_else(PoisonError::into_inner));
+        let _ranks = self.turn.as_ref().map(lock);
         let _gpu = self.kernels.take_turn();
         self.threads.install(work)
     }
@@ -156,7 +156,7 @@ impl Engine {
     }
 
     fn pool(&self) -> MutexGuard<'_, Option<Pool>> {
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.pool)
     }
 
     /// Drops what has been kept of earlier prompts.
@@ -199,7 +199,7 @@ impl Engine {
 
     fn prompts(&self) -> MutexGuard<'_, Recent<PromptKey, Encoded>> {
         // The lock is never held while encoding, so a poisoned one still guards a whole cache.
-        self.encoded.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.encoded)
     }
 
     fn encode(&self, prompt: &str, max_sequence_length: usize, stack: &Stack) -> Result<Encoded> {

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rollflow_kernels::{GpuMemory, SharedRange};
@@ -19,6 +19,7 @@ use crate::parallel::Health;
 use crate::pipelines::Model;
 use crate::rollout::request::{Fields, Lora};
 use crate::rollout::{Provenance, Request};
+use crate::sync::lock;
 
 /// Room in the channel for control calls when it is full of requests.
 const CONTROL_CALLS: usize = 256;
@@ -131,7 +132,7 @@ impl Service {
     }
 
     pub fn status(&self) -> Status {
-        self.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.status).clone()
     }
 
     /// Waits up to `patience` for running requests. It goes ahead even if the future is dropped.
@@ -144,7 +145,7 @@ impl Service {
         let ((reply, outcome), published) = (oneshot::channel(), self.status.clone());
         let tell = move |outcome: Result<Status>| {
             if let Ok(status) = &outcome {
-                published.lock().unwrap_or_else(PoisonError::into_inner).clone_from(status);
+                lock(&published).clone_from(status);
             }
             reply.send(outcome).ok();
         };

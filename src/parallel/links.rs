@@ -4,7 +4,7 @@
 use std::io::{self, BufReader};
 use std::net::{Shutdown, TcpStream};
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use candle_core::Tensor;
@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use super::Topology;
 use super::frame::{Frame, Note};
 use crate::error::{Error, ErrorKind, Result, failed};
+use crate::sync::lock;
 
 const BEAT: Duration = Duration::from_millis(500);
 
@@ -79,7 +80,7 @@ impl Links {
         };
         let inboxes = (0..topology.ranks()).map(start).collect::<io::Result<_>>();
         let inboxes = inboxes.inspect_err(|_| links.close());
-        Ok((links, inboxes.map_err(|error| failed!("cannot start threads: {error}"))?))
+        Ok((links, inboxes.map_err(Error::no_threads)?))
     }
 
     fn link(&self, peer: usize) -> io::Result<&Link> {
@@ -88,7 +89,7 @@ impl Links {
 
     fn write(&self, peer: usize, note: &Note, tensors: &[&Tensor], bytes: &[u8]) -> io::Result<()> {
         let link = self.link(peer)?;
-        let _writing = link.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _writing = lock(&link.writing);
         Frame::write(&link.stream, note, tensors, bytes)
     }
 

@@ -6,7 +6,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use candle_core::Tensor;
@@ -18,6 +18,7 @@ use super::frame::{Failure, Form, Frame, Note};
 use super::links::{Health, Links};
 use super::{Axis, Group, Topology};
 use crate::error::{Computed, Error, Result, failed};
+use crate::sync::lock;
 
 pub struct Mesh {
     pub topology: Topology,
@@ -214,7 +215,7 @@ impl Mesh {
     }
 
     fn inbox(&self, peer: usize) -> MutexGuard<'_, Inbox> {
-        self.inboxes[peer].lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.inboxes[peer])
     }
 
     fn next(&self, peer: usize, patience: Duration) -> Result<Frame> {

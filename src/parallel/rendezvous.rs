@@ -113,7 +113,7 @@ impl Meeting {
         let attend = || {
             let first = self.call(self.address)?;
             let (listener, address) = listen(SocketAddr::new(first.local_addr()?.ip(), 0))?;
-            say(&first, &Hello { rank, node: rank / self.topology.per_node(), address, terms })?;
+            say(&first, &Hello { rank, node: self.topology.node_of(rank), address, terms })?;
             Ok((hear::<Welcome>(&first)?, first, listener))
         };
         let unmet = |whom: String, address, error: io::Error| {
@@ -180,7 +180,7 @@ impl Meeting {
             };
             let rank = rank_of(introduction).and_then(|rank| {
                 let is_new = rank > own && streams.get(rank).is_some_and(Option::is_none);
-                require!(is_new, "two nodes have node_rank {}", rank / self.topology.per_node());
+                require!(is_new, "two nodes have node_rank {}", self.topology.node_of(rank));
                 Ok(rank)
             });
             let refuse = |error: &Error| drop(say(&stream, &Welcome::Err(error.into())));

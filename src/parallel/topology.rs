@@ -94,6 +94,10 @@ impl Topology {
         self.ranks() / self.nodes
     }
 
+    pub fn node_of(self, rank: usize) -> usize {
+        rank / self.per_node()
+    }
+
     pub fn on_node(self, node: usize) -> Range<usize> {
         Seat { index: node, size: self.nodes }.share(self.ranks())
     }
@@ -133,7 +137,7 @@ impl Topology {
     pub fn name(self, rank: usize) -> String {
         match self.nodes {
             1 => format!("rank {rank}"),
-            _ => format!("rank {rank} (node {})", rank / self.per_node()),
+            _ => format!("rank {rank} (node {})", self.node_of(rank)),
         }
     }
 }

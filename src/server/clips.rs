@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU8;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::body::Bytes;
 use serde_json::Value;
 use tokio::task::AbortHandle;
 
 use super::Failure;
+use crate::sync::lock;
 
 /// Of those that have ended. The queue bounds the others.
 const MOST_ENDED: usize = 1024;
@@ -59,7 +60,7 @@ impl Clips {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, VecDeque<Clip>> {
-        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.all)
     }
 
     /// Records how a clip ended, and pushes out the oldest others that have until all fit.

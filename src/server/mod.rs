@@ -24,7 +24,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::config::Config;
-use crate::error::{Result, failed, require};
+use crate::error::{Error, Result, failed, require};
 use crate::progress::Progress;
 use app::{App, Shared, off_thread};
 use connections::Connections;
@@ -83,7 +83,7 @@ impl Server {
         let app = self.app.clone();
         // Detached, so that a signal need not wait for a download.
         let loader = std::thread::Builder::new().spawn(move || loaded.send(app.load(&report)).ok());
-        loader.map_err(|error| failed!("cannot start threads: {error}"))?;
+        loader.map_err(Error::no_threads)?;
         let (runtime, app) = (runtime()?, self.app.clone());
         let result = runtime.block_on(self.serve(loading, on_ready));
         app.service.get().inspect(|service| service.stop(TEARDOWN));
@@ -135,7 +135,7 @@ impl Server {
 /// The engine's threads have the cores; these only move bytes.
 fn runtime() -> Result<tokio::runtime::Runtime> {
     let built = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    built.map_err(|error| failed!("cannot start threads: {error}"))
+    built.map_err(Error::no_threads)
 }
 
 /// The port, and a wait for the next SIGTERM or SIGINT.

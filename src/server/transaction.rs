@@ -1,11 +1,12 @@
 //! Buckets of weights that become visible together, or not at all.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::task::AbortHandle;
 
 use crate::error::{Result, wrong_state};
+use crate::sync::lock;
 use crate::weights::Staged;
 
 #[derive(Clone, Default)]
@@ -72,7 +73,7 @@ impl Transactions {
     }
 
     fn lock(&self) -> MutexGuard<'_, (State, u64)> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// Does nothing if that transaction is over. `work` may return the next state.

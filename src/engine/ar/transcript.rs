@@ -1,6 +1,6 @@
 //! What a request has written so far. It outlasts an abort or a retraction, and can be read meanwhile.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rollflow_kernels::Drawn;
 use tokio::sync::Notify;
@@ -9,6 +9,7 @@ use crate::checkpoint::Vocabulary;
 use crate::error::Result;
 use crate::rollout::request::Fields;
 use crate::rollout::tokens::Finish;
+use crate::sync::lock;
 
 /// Some tokenizers decode a token differently at the start of a text.
 const CONTEXT_TOKENS: usize = 5;
@@ -26,7 +27,7 @@ impl Transcript {
     }
 
     pub fn samples(&self) -> MutexGuard<'_, Vec<Sample>> {
-        self.samples.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.samples)
     }
 }
 

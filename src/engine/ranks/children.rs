@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,7 @@ use crate::engine::{Blueprint, EngineOptions};
 use crate::error::{Error, ErrorKind, Result};
 use crate::parallel::{Failure, Meeting};
 use crate::progress::SILENT;
+use crate::sync::lock;
 
 /// How long children that have loaded get to free their GPUs before they are killed.
 const PARTING: Duration = Duration::from_secs(5);
@@ -47,10 +48,6 @@ pub struct Children {
 struct Heard {
     phases: Vec<Phase>,
     first_failure: Option<Failure>,
-}
-
-fn lock(heard: &Mutex<Heard>) -> MutexGuard<'_, Heard> {
-    heard.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Children {

@@ -12,7 +12,7 @@ use super::duty::Order;
 use super::{Crew, Phase, Team};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Device, EngineOptions, Hardware, KernelChoice, Offload, SleepTo};
-use crate::error::{Result, failed, invalid};
+use crate::error::{Error, Result, invalid};
 use crate::parallel::{Failure, Health, Meeting};
 use crate::pipelines::Selection;
 use crate::progress::SILENT;
@@ -146,5 +146,5 @@ fn leave_when_lost(health: Health) -> Result<()> {
         unsafe { libc::_exit(1) }
     };
     let started = std::thread::Builder::new().spawn(watch);
-    started.map(drop).map_err(|error| failed!("cannot start threads: {error}"))
+    started.map(drop).map_err(Error::no_threads)
 }

@@ -27,7 +27,7 @@ impl Team {
     }
 
     pub fn node(&self) -> usize {
-        self.rank / self.topology.per_node()
+        self.topology.node_of(self.rank)
     }
 
     /// One node's ranks meet on loopback, under a key that only they are told.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::convert::Infallible;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use axum::body::Bytes;
@@ -28,6 +28,7 @@ use crate::rollout::{Pictures, Request, picture};
 use crate::server::body::{self, Fields, Named, Query};
 use crate::server::form::{self, Form};
 use crate::server::{App, Failure, Shared, off_thread};
+use crate::sync::lock;
 
 /// OpenAI allows three. This is one for each step of the longest default schedule.
 const MOST_PARTIAL_IMAGES: usize = 50;
@@ -251,7 +252,7 @@ async fn reply(
             "image_store_bytes",
             room as f64,
         )?;
-        let mut store = app.pictures.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut store = lock(&app.pictures);
         store.insert(id.clone(), (encoding.media_type(), made.files.clone()), bytes);
     }
     let reply = move || {
@@ -365,7 +366,7 @@ pub async fn content(
     Named(id): Named,
     Query(query): Query<Variant>,
 ) -> Result<Response, Failure> {
-    let stored = app.pictures.lock().unwrap_or_else(PoisonError::into_inner).get(&id);
+    let stored = lock(&app.pictures).get(&id);
     let found = stored.and_then(|(media_type, files)| {
         Some((media_type, files.get(query.variant.unwrap_or(0))?.clone()))
     });
