@@ -55,6 +55,12 @@ def serving(binary: Path, *flags: str) -> Iterator[Served]:
             process.kill()
 
 
+def free_port() -> int:
+    """For a program that cannot be asked which port it took."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def wait_until(condition: Callable[[], bool], seconds: float = 60) -> None:
     deadline = time.monotonic() + seconds
     while not condition():

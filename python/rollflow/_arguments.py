@@ -1,6 +1,8 @@
 """Defaults and checks that several entry points share."""
 
+import hmac
 import os
+from collections.abc import Mapping
 
 from rollflow.errors import InvalidRequest
 
@@ -9,6 +11,12 @@ DEFAULT_GROUP = "weight_update_group"
 
 def key_or_default(api_key: str | None) -> str | None:
     return api_key or os.environ.get("ROLLFLOW_API_KEY")
+
+
+def bears_key(headers: Mapping[str, str], key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given, wanted = (own.encode(errors="surrogateescape") for own in (token.strip(), key))
+    return scheme.lower() == "bearer" and hmac.compare_digest(given, wanted)
 
 
 def check_count(name: str, count: object, least: int = 1) -> None:

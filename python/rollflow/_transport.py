@@ -26,6 +26,7 @@ BY_STATUS: dict[int, type[errors.RollflowError]] = {
     503: errors.Unavailable,
     507: errors.DiskFull,
 }
+STATUSES = {kind: status for status, kind in BY_STATUS.items()} | {errors.InvalidRequest: 400}
 
 
 @dataclass(frozen=True)

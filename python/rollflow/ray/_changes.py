@@ -7,6 +7,7 @@ from typing import Any
 import ray
 
 from rollflow.errors import Mismatch, RollflowError, Unavailable, WrongState
+from rollflow.ray._ledger import Order
 from rollflow.ray._roster import Member, Roster, named
 
 MOST_TRIES = 3
@@ -97,10 +98,15 @@ def undo(roster: Roster, members: Sequence[Member], *order: Any) -> None:
         roster.lose(member, f"it could not be put back as the others are: {error}")
 
 
+def failures_of(roster: Roster, orders: Mapping[Member, Order]) -> dict[Member, RollflowError]:
+    """For orders that return nothing. Unlike `tell`, it counts a lost engine as a failure."""
+    got = dict(roster.ask(orders))
+    return {own: got[own] for own in orders if got[own] is not None}
+
+
 def join(roster: Roster, place: tuple[str, int], size: int, name: str, backend: str) -> None:
     orders = {own: ("join", *place, own.rank_offset, size, name, backend) for own in roster.members}
-    got = dict(roster.ask(orders))
-    if failures := {own: got[own] for own in roster.members if got[own] is not None}:
+    if failures := failures_of(roster, orders):
         leave(roster, name)
         raise_first(failures)
     for member in roster.members:
@@ -120,8 +126,7 @@ def receive(roster: Roster, layout: Sequence[Any], name: str, load_format: str |
             "as is needed again after a restart or a failed broadcast"
         )
     order = ("receive", *layout, name, load_format)
-    got = dict(roster.ask(dict.fromkeys(roster.members, order)))
-    failures = {own: got[own] for own in roster.members if got[own] is not None}
+    failures = failures_of(roster, dict.fromkeys(roster.members, order))
     if not failures:
         keeper = roster.members[0] if roster.ledger.keeps_tensors else None
         got = dict(roster.ask({own: ("hand_over", own is keeper) for own in roster.members}))

@@ -1,7 +1,6 @@
 """The Serve application's routes."""
 
 import asyncio
-import hmac
 import json
 import re
 from collections.abc import AsyncGenerator, Sequence
@@ -13,7 +12,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from rollflow import errors
-from rollflow._transport import BY_STATUS
+from rollflow._arguments import bears_key
+from rollflow._transport import STATUSES
 from rollflow.errors import InvalidRequest, NotAllowed, NotFound, RollflowError, Unavailable
 from rollflow.ray._replica import SLEEP, WAKE
 
@@ -37,7 +37,6 @@ PASSED_IN = (
     *("x-forwarded-host", "x-forwarded-proto"),
 )
 PASSED_OUT = ("cache-control", "content-disposition", "content-type", "retry-after")
-STATUSES = {kind: status for status, kind in BY_STATUS.items()} | {InvalidRequest: 400}
 
 
 class Ingress:
@@ -78,11 +77,7 @@ class Ingress:
         raise NotFound(f"there is no route {request.method} {path}")
 
     def check_key(self, request: Request) -> None:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if self.api_key and not (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(token.strip().encode(), self.api_key.encode())
-        ):
+        if self.api_key and not bears_key(request.headers, self.api_key):
             raise NotAllowed("the API key is missing or wrong", 401)
 
     async def check_model(self, model: Any) -> None:

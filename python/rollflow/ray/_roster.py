@@ -157,7 +157,7 @@ class Roster:
                 self.restart(member)
                 if member.starting is not None:
                     self.let_in(member)
-            serving = [own for own in self.members if own.is_serving]
+            serving = self.serving()
             starts = [own.starting for own in self.members if own.starting is not None]
             if starts and not is_enough(serving):
                 ray.wait(starts, timeout=1)

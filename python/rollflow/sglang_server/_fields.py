@@ -6,10 +6,9 @@ from typing import Any
 
 from aiohttp import web
 
-from rollflow import errors
 from rollflow._arguments import DEFAULT_GROUP
 from rollflow._payloads import NamedTensors
-from rollflow._transport import BY_STATUS
+from rollflow._transport import STATUSES
 from rollflow.errors import InvalidRequest, RollflowError
 from rollflow.sglang_server._staging import Commit
 
@@ -17,7 +16,6 @@ Fields = dict[str, Any]
 COMMON = {"weight_version", "abort_all_requests"}
 # A commit always clears what it outdates, and the others tune SGLang's own loader.
 NO_EFFECT = {"flush_cache", "torch_empty_cache", "is_async", "pinned", "rid"}
-STATUSES = {kind: status for status, kind in BY_STATUS.items()} | {errors.InvalidRequest: 400}
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",

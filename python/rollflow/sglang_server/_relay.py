@@ -1,7 +1,6 @@
 """Passing requests to the engine, which also decides who may call the front's own routes."""
 
 import contextlib
-import hmac
 import ipaddress
 import json
 from collections.abc import AsyncIterator, Mapping
@@ -14,6 +13,7 @@ from aiohttp import web
 from yarl import URL
 
 from rollflow import Client
+from rollflow._arguments import bears_key
 from rollflow._transport import CONNECT_SECONDS, checked
 from rollflow.errors import NotAllowed, Unavailable
 
@@ -30,11 +30,7 @@ class Access:
     hosts: frozenset[str] | None = None
 
     def has_key(self, headers: Mapping[str, str]) -> bool:
-        if self.key is None:
-            return True
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given, wanted = (own.encode(errors="surrogateescape") for own in (token.strip(), self.key))
-        return scheme.lower() == "bearer" and hmac.compare_digest(given, wanted)
+        return self.key is None or bears_key(headers, self.key)
 
     def check_host(self, header: str) -> None:
         """A page whose own name has been pointed at 127.0.0.1 would count as the same origin."""

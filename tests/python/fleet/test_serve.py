@@ -4,7 +4,6 @@ import base64
 import contextlib
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -17,7 +16,7 @@ from openai import OpenAI
 import rollflow
 from rollflow.ray._placement import needs_of, settled
 from rollflow.ray.serve import application
-from tools.serving import wait_until
+from tools.serving import free_port, wait_until
 
 KEY = "a-key-that-the-tests-know"
 ALL = ["cuda_graph", "kv_cache", "weights"]
@@ -39,8 +38,7 @@ def state_dir(tmp_path_factory):
 def http(state_dir):
     from ray import serve
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     try:
         serve.run(application("demo", 2, api_key=KEY, state_dir=state_dir))

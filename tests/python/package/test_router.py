@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 
@@ -12,15 +11,10 @@ from conftest import BINARY, SMOL
 from openai import OpenAI
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from tools.serving import serving, wait_until
+from tools.serving import free_port, serving, wait_until
 
 CHAT = {"model": SMOL, "messages": [{"role": "user", "content": "Name a colour."}]}
 CHAT |= {"max_tokens": 6, "temperature": 0}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +27,10 @@ def engines(smol_folder):
 @pytest.fixture(scope="module")
 def router(engines):
     """One engine is named at the start, and the other registers as a launcher would do it."""
-    port = free_port()
+    port = str(free_port())
     command = [sys.executable, "-m", "sglang_router.launch_router", "--policy", "round_robin"]
     command += ["--host", "127.0.0.1", "--port", port, "--worker-urls", engines[0].url]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
 
     def healthy():
         assert process.poll() is None

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +13,7 @@ from conftest import BINARY
 from ranks_support import build, has_ended, process, ranks, results
 from safetensors.torch import load_file, save_file
 
-from tools.serving import wait_until
+from tools.serving import free_port, wait_until
 
 LONG = {"prompts": ["a red circle"], "samples_per_prompt": 8, "steps": 1000, "seed": 0}
 
@@ -22,8 +21,7 @@ LONG = {"prompts": ["a red circle"], "samples_per_prompt": 8, "steps": 1000, "se
 @pytest.fixture
 def node():
     """The flags of one of two nodes."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     return lambda rank: f"--nnodes 2 --node-rank {rank} --dist-init-addr {address}"
 
 
