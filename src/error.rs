@@ -34,7 +34,7 @@ pub enum ErrorKind {
     DiskFull,
     /// A queue is full.
     Busy,
-    /// The engine is loading, shutting down or has stopped.
+    /// The engine is loading, shutting down or has stopped, or the process is out of descriptors.
     Unavailable,
     /// The input was in order, but the work failed.
     Failed,
@@ -88,6 +88,11 @@ impl Error {
             Io::NotFound | Io::PermissionDenied => ErrorKind::NotFound,
             Io::IsADirectory | Io::NotADirectory | Io::InvalidFilename => ErrorKind::Invalid,
             Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => ErrorKind::DiskFull,
+            // Descriptors and memory come free again, so the same call may succeed later.
+            Io::OutOfMemory => ErrorKind::Unavailable,
+            _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                ErrorKind::Unavailable
+            }
             _ => ErrorKind::Failed,
         };
         Self::new(kind, format!("cannot {action} {}: {error}", path.display()))

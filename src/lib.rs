@@ -53,6 +53,7 @@ mod media;
 
 mod error;
 mod files;
+mod interrupt;
 mod logging;
 mod memory;
 mod progress;

@@ -51,6 +51,9 @@ pub struct Attention<'a> {
     /// u32 `[samples, 1]`: how many of each sample's last keys no query sees. It is a tensor so that
     /// one graph serves prompts of many lengths. The tuned CPU kernels need no graphs and refuse it.
     pub padding: Option<&'a Tensor>,
+    /// A CPU asks this between blocks of queries, since a large image's attention takes minutes, and
+    /// fails if it is true.
+    pub should_stop: Option<&'a (dyn Fn() -> bool + Sync)>,
 }
 
 impl<'a> Attention<'a> {
@@ -65,6 +68,7 @@ impl<'a> Attention<'a> {
             relative_bias: None,
             queries: None,
             padding: None,
+            should_stop: None,
         }
     }
 

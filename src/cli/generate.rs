@@ -13,11 +13,11 @@ use crate::error::{Result, invalid, require};
 use crate::files::Outputs;
 use crate::media::{Container, Format};
 use crate::memory::Limits;
-use crate::pipelines::Model;
+use crate::pipelines::{DefaultLength, Model};
 use crate::rollout::request::{Fields, Keep};
 use crate::rollout::{Pictures, Request};
 
-const USUAL_NEW_TOKENS: usize = 1024;
+const DEFAULT_LENGTH: DefaultLength = DefaultLength::new_tokens(1024);
 
 #[derive(Args)]
 pub struct Generate {
@@ -76,9 +76,8 @@ impl Generate {
                         );
                         let fields = &mut request.fields;
                         fields.chat.get_or_insert(language.template.exists());
-                        language.advise(fields);
-                        *fields =
-                            ar::resolve(language, Limits::NONE, fields.clone(), USUAL_NEW_TOKENS)?;
+                        let length = language.generation.recommend(fields, DEFAULT_LENGTH)?;
+                        *fields = ar::resolve(language, Limits::NONE, fields.clone(), length)?;
                         return Ok(());
                     }
                 };

@@ -121,7 +121,7 @@ fn plan<'a>(
     }
     if let Model::Language(language) = &blueprint.model {
         request.fields =
-            ar::resolve(language, Limits::NONE, request.fields.clone(), ar::USUAL_NEW_TOKENS)?;
+            ar::resolve(language, Limits::NONE, request.fields.clone(), ar::DEFAULT_LENGTH)?;
         blueprint.text.shrink_to(&request.fields);
     }
     blueprint.check_rollout(request)?;

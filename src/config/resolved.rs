@@ -103,6 +103,15 @@ pub(crate) struct ServerOptions {
     pub weight_update_timeout: f64,
 }
 
+impl ServerOptions {
+    /// Whether anyone may call the server and nobody may control it. It then shows nothing of its host.
+    pub fn is_public(&self) -> bool {
+        self.api_key.is_none()
+            && !self.address.ip().is_loopback()
+            && !self.allow_unauthenticated_control
+    }
+}
+
 pub(super) fn plain(value: &Value) -> Option<String> {
     match value {
         Value::Null => None,

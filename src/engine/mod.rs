@@ -10,6 +10,7 @@ mod lifecycle;
 mod options;
 mod queue;
 pub(crate) mod ranks;
+mod registry;
 mod service;
 mod work;
 
@@ -21,6 +22,7 @@ use rollflow_kernels::Kernels;
 
 use crate::cache::{Pool, Recent};
 use crate::error::Result;
+use crate::interrupt::{Cancelled, Interrupt};
 use crate::layers::Pass;
 use crate::pipelines::{Encoded, Model, Pipeline, is_text_encoder};
 use crate::progress::{Report, SILENT};
@@ -30,13 +32,15 @@ use crate::sync::lock;
 use crate::weights::{Shelf, Stack, Weights};
 pub(crate) use blueprint::Blueprint;
 pub(crate) use calibrate::GOOD_PSNR;
-pub(crate) use diffusion::{Extras, INTERNALS, Preview, Previews, replay_selection, resolved};
+pub(crate) use diffusion::{
+    Extras, INTERNALS, Preview, Previews, ReplyCost, replay_selection, resolved,
+};
 use experts::Rotation;
 pub(crate) use hardware::Hardware;
-use lifecycle::Adapters;
 pub(crate) use lifecycle::{Activation, Change, Edit, Stager, Status, Tag};
+use lifecycle::{Adapters, Versions};
 pub use options::{Device, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
-pub(crate) use queue::{Accepted, Pause};
+pub(crate) use queue::{Accepted, Pause, RequestMemory};
 use ranks::{Crew, Member};
 pub(crate) use service::{Capacity, Service, SharedBucket};
 use work::Task;
@@ -59,8 +63,8 @@ pub struct Engine {
     adapters: Adapters,
     shelf: Option<Arc<Shelf>>,
     asleep: Vec<Tag>,
-    /// The highest number that has been a weight version.
-    last_version: u64,
+    versions: Mutex<Versions>,
+    interrupt: Arc<Interrupt>,
     pub(crate) stager: Arc<Stager>,
     runner: Arc<Runner>,
     pub(crate) cuda_graphs: bool,
@@ -136,7 +140,11 @@ impl Engine {
     fn run_alone(&self, order: Order, report: Report) -> Result<Outcome> {
         self.check_ready()?;
         self.runner.run(|| {
-            let mut running = Task::new(&self.model, self.room(), order)?.start(self, report);
+            let mut running = Task::new(&self.model, self.room(), order)?.start(
+                self,
+                report,
+                &Cancelled::default(),
+            );
             loop {
                 work::tick(self, [&mut running].into_iter(), &|batch, lanes| {
                     diffusion::evaluate(self, batch, lanes)
@@ -165,6 +173,11 @@ impl Engine {
         self.pool().iter_mut().for_each(Pool::forget);
     }
 
+    /// What results call the model, in place of its path.
+    pub(crate) fn rename_model(&mut self, name: &str) {
+        name.clone_into(&mut self.provenance.model);
+    }
+
     pub(crate) fn is_on_gpu(&self) -> bool {
         self.kernels().is_gpu()
     }
@@ -175,7 +188,11 @@ impl Engine {
 
     /// `stacks` has one for each sample.
     fn pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
-        Pass::new(self.kernels(), &self.weights).adapted(&self.adapters.loaded, stacks)
+        // A GPU is given a whole pass long before it has run it, so there is nothing to stop.
+        let interrupt = (!self.is_on_gpu()).then_some(&*self.interrupt);
+        Pass::new(self.kernels(), &self.weights)
+            .adapted(&self.adapters.table, stacks)
+            .interruptible(interrupt)
     }
 
     /// The same for the denoiser or the language model, of which each rank has a share.
@@ -185,16 +202,19 @@ impl Engine {
 
     /// What a request that asks for these adapters, or for none in particular, runs with now.
     fn choose(&self, wanted: Option<&[Lora]>) -> Result<(Stack, Provenance)> {
-        let wanted = wanted.unwrap_or(&self.adapters.active);
-        let stack = self.adapters.stack(wanted)?;
+        let wanted = wanted.map_or_else(|| self.adapters.active(), <[Lora]>::to_vec);
+        let stack = self.adapters.stack(&wanted)?;
+        let loaded = self.adapters.table.read();
         let info = |(Lora { name, scale }, &(place, _)): (&Lora, &(usize, f32))| AdapterInfo {
             name: name.clone(),
             scale: *scale,
-            checksum: self.adapters.loaded[place].about.checksum.clone(),
-            layer_scales: self.adapters.loaded[place].about.layer_scales(),
+            checksum: loaded[place].about.checksum.clone(),
+            layer_scales: loaded[place].about.layer_scales(),
         };
         let adapters = wanted.iter().zip(&stack.0).map(info).collect();
-        Ok((stack, Provenance { adapters, ..self.provenance.clone() }))
+        let names = wanted.iter().map(|lora| lora.name.as_str());
+        let weight_version = lock(&self.versions).of_policy(names).to_owned();
+        Ok((stack, Provenance { adapters, weight_version, ..self.provenance.clone() }))
     }
 
     fn prompts(&self) -> MutexGuard<'_, Recent<PromptKey, Encoded>> {
@@ -204,7 +224,7 @@ impl Engine {
 
     fn encode(&self, prompt: &str, max_sequence_length: usize, stack: &Stack) -> Result<Encoded> {
         let adapters = stack.0.iter().filter_map(|&(place, scale)| {
-            let about = &self.adapters.loaded[place].about;
+            let about = self.adapters.table.read()[place].about.clone();
             about
                 .components
                 .iter()

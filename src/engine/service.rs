@@ -7,15 +7,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rollflow_kernels::{GpuMemory, SharedRange};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 
-use super::queue::{Accepted, Caller, Queue};
+use super::queue::{Accepted, Caller, Pause, Queue, RequestMemory};
 use super::ranks::Member;
+use super::registry::Registry;
 use super::{Change, Engine, Stager, Status, Tag};
-use super::{Order, Outcome, resolved};
+use super::{Order, Outcome, PROMPT_CACHE_BYTES, resolved};
+use crate::cache::Recent;
 use crate::checkpoint::Tensors;
 use crate::error::{Computed, Error, ErrorKind, Result, failed};
-use crate::memory::{self, Limits};
+use crate::interrupt::{Cancelled, Interrupt};
+use crate::memory::{self, Account, Limits};
 use crate::parallel::Health;
 use crate::pipelines::Model;
 use crate::rollout::request::{Fields, Lora};
@@ -26,8 +29,11 @@ use crate::weights::{Staged, ipc_error};
 /// Room in the channel for control calls when it is full of requests.
 const CONTROL_CALLS: usize = 256;
 
-/// How often a paused or sleeping engine looks for callers that have gone.
-const PAUSED_GLANCE: Duration = Duration::from_millis(50);
+/// How often an engine whose requests cannot run looks for freed memory and for callers that have gone.
+const STALLED_GLANCE: Duration = Duration::from_millis(10);
+
+/// How long an abort waits to see its work freed. It has taken effect either way.
+const ABORT_WAIT: Duration = Duration::from_secs(5);
 
 type Command = Box<dyn FnOnce(&mut Queue, &Gauges) + Send>;
 
@@ -37,6 +43,8 @@ pub struct Capacity {
     /// Requests that are accepted at once, running or waiting.
     pub queued: usize,
     pub running: usize,
+    /// The most that any one cache may hold.
+    pub cache_bytes: usize,
 }
 
 /// What can be read without waiting for the engine's turn.
@@ -58,7 +66,10 @@ impl Gauges {
 
 pub struct Service {
     commands: SyncSender<Command>,
-    places: Arc<Semaphore>,
+    registry: Arc<Registry>,
+    interrupt: Arc<Interrupt>,
+    /// Each sleep that has been asked for and is not yet over holds a clone.
+    pending_sleeps: Arc<()>,
     capacity: Capacity,
     thread: std::thread::JoinHandle<()>,
     status: Arc<Mutex<Status>>,
@@ -82,7 +93,9 @@ fn stopped() -> Error {
 }
 
 impl Service {
-    pub fn start(engine: Engine, capacity: Capacity) -> Result<Self> {
+    pub fn start(engine: Engine, capacity: Capacity, account: Arc<Account>) -> Result<Self> {
+        *engine.prompts() = Recent::new(PROMPT_CACHE_BYTES.min(capacity.cache_bytes));
+        let interrupt = engine.interrupt.clone();
         let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);
         let (provenance, model) = (engine.provenance.clone(), engine.model.clone());
         let (status, stager) = (Arc::new(Mutex::new(engine.status())), engine.stager.clone());
@@ -92,7 +105,7 @@ impl Service {
         let thread = std::thread::Builder::new().name("engine".to_owned()).spawn(move || {
             engine.runner.clone().run(move || {
                 work(
-                    Queue::new(engine.into(), capacity.limits, capacity.running),
+                    Queue::new(engine.into(), capacity.limits, account, capacity.running),
                     &inbox,
                     &own_gauges,
                 )
@@ -100,10 +113,11 @@ impl Service {
         });
         let thread =
             thread.map_err(|error| failed!("cannot start the engine's thread: {error}"))?;
-        let places = Arc::new(Semaphore::new(capacity.queued));
         Ok(Self {
             commands,
-            places,
+            registry: Registry::new(capacity.queued),
+            interrupt,
+            pending_sleeps: Arc::default(),
             capacity,
             thread,
             status,
@@ -120,6 +134,7 @@ impl Service {
     /// can crash in NVIDIA's libraries, so this waits for that.
     pub fn stop(&self, patience: Duration) {
         self.gauges.is_stopping.store(true, Relaxed);
+        let _urgent = self.interrupt.urgently();
         self.send(Box::new(|_, _| {})).ok();
         let start = Instant::now();
         while self.is_alive() && start.elapsed() < patience {
@@ -140,7 +155,34 @@ impl Service {
     }
 
     pub fn status(&self) -> Status {
-        lock(&self.status).clone()
+        let mut status = lock(&self.status).clone();
+        if self.is_falling_asleep() {
+            status
+                .obstacle
+                .get_or_insert_with(|| "the engine is falling asleep; wake it first".to_owned());
+        }
+        status
+    }
+
+    /// From the moment that a sleep is asked for, new requests are refused.
+    pub fn is_falling_asleep(&self) -> bool {
+        Arc::strong_count(&self.pending_sleeps) > 1
+    }
+
+    /// Ends the requests that have this id, or all. Their callers hear of it at once.
+    pub async fn abort(&self, id: Option<&str>, why: &str) {
+        if self.registry.abort(id, why) {
+            tokio::time::timeout(ABORT_WAIT, self.control(Queue::drop_cancelled)).await.ok();
+        }
+    }
+
+    pub async fn pause(&self, mode: Pause) -> Result<()> {
+        let urgent = (!matches!(mode, Pause::InPlace)).then(|| self.interrupt.urgently());
+        self.control(move |queue| {
+            drop(urgent);
+            queue.pause(mode)
+        })
+        .await
     }
 
     /// Waits up to `patience` for running requests. It goes ahead even if the future is dropped.
@@ -151,13 +193,18 @@ impl Service {
         patience: Duration,
     ) -> Result<Status> {
         let ((reply, outcome), published) = (oneshot::channel(), self.status.clone());
+        let pending_sleep =
+            matches!(change, Change::Sleep { .. }).then(|| self.pending_sleeps.clone());
+        let urgent = (accepted != Accepted::Finish).then(|| self.interrupt.urgently());
         let tell = move |outcome: Result<Status>| {
             if let Ok(status) = &outcome {
                 lock(&published).clone_from(status);
             }
+            drop(pending_sleep);
             reply.send(outcome).ok();
         };
         self.send(Box::new(move |queue, _| {
+            drop(urgent);
             queue.change(change, accepted, patience, Box::new(tell))
         }))?;
         self.answer(outcome).await?
@@ -202,7 +249,7 @@ impl Service {
 
     /// How many requests are running, and how many waiting.
     pub fn load(&self) -> (usize, usize) {
-        let accepted = self.capacity.queued - self.places.available_permits();
+        let accepted = self.registry.unfinished();
         let running = self.gauges.running.load(Relaxed).min(accepted);
         (running, accepted - running)
     }
@@ -220,15 +267,27 @@ impl Service {
                 format!("there is no lora adapter `{name}`"),
             ));
         }
-        if self.places.available_permits() == 0 { Err(self.busy()) } else { Ok(fields) }
+        if self.registry.is_full() { Err(self.registry.queue_is_full()) } else { Ok(fields) }
     }
 
-    /// Dropping the future ends the work within one batch.
-    pub async fn submit(&self, order: Order<'static>) -> Result<Outcome> {
-        let place = self.places.clone().try_acquire_owned().map_err(|_| self.busy())?;
+    /// Dropping the future ends the work.
+    pub async fn submit(&self, order: Order<'static>, memory: RequestMemory) -> Result<Outcome> {
+        struct CancelOnDrop(Cancelled);
+        impl Drop for CancelOnDrop {
+            fn drop(&mut self) {
+                self.0.set();
+            }
+        }
+        let place = self.registry.register(&order)?;
+        let handle = place.handle.clone();
+        let _caller = CancelOnDrop(handle.cancelled.clone());
         let (reply, outcome) = oneshot::channel();
-        self.send(Box::new(move |queue, _| queue.accept(order, Caller { reply, place })))?;
-        self.answer(outcome).await?
+        self.send(Box::new(move |queue, _| queue.accept(order, Caller { reply, place, memory })))?;
+        tokio::select! {
+            biased;
+            error = handle.aborted() => Err(error),
+            outcome = self.answer(outcome) => outcome?,
+        }
     }
 
     /// Runs `change` between two batches.
@@ -256,26 +315,19 @@ impl Service {
 
     fn send(&self, command: Command) -> Result<()> {
         self.commands.try_send(command).map_err(|error| match error {
-            TrySendError::Full(_) => self.busy(),
+            TrySendError::Full(_) => self.registry.queue_is_full(),
             TrySendError::Disconnected(_) => stopped(),
         })
-    }
-
-    fn busy(&self) -> Error {
-        let most = self.capacity.queued;
-        Error::new(
-            ErrorKind::Busy,
-            format!("the queue is full, with {most} requests; try again later"),
-        )
     }
 }
 
 fn work(mut queue: Queue, inbox: &Receiver<Command>, gauges: &Gauges) {
     while !gauges.is_stopping.load(Relaxed) {
-        let first = match (queue.is_empty(), queue.is_stalled()) {
+        queue.admit();
+        let first = match (queue.is_empty(), queue.has_work()) {
             (true, _) => inbox.recv().map_err(|_| RecvTimeoutError::Disconnected),
-            (false, true) => inbox.recv_timeout(PAUSED_GLANCE),
-            (false, false) => inbox.recv_timeout(Duration::ZERO),
+            (false, false) => inbox.recv_timeout(STALLED_GLANCE),
+            (false, true) => inbox.recv_timeout(Duration::ZERO),
         };
         if matches!(first, Err(RecvTimeoutError::Disconnected)) {
             return;

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use super::diffusion::{self, Asides, Evaluate, Extras};
 use super::{Engine, ar};
 use crate::error::{Result, failed};
+use crate::interrupt::Cancelled;
 use crate::memory::Room;
 use crate::pipelines::Model;
 use crate::progress::Report;
@@ -17,13 +18,29 @@ use crate::rollout::{Replay, Request, Trajectory};
 #[expect(clippy::large_enum_variant, reason = "there is one for each request")]
 pub enum Order<'a> {
     Rollout(Cow<'a, Request>, Extras),
-    Write(ar::Writing),
+    /// The prompts of one call to a route for text.
+    Write(Vec<ar::Writing>),
     /// Without `lora`, under the trajectory's adapters as they are now.
     Replay {
         trajectory: Cow<'a, Trajectory>,
         means: bool,
         lora: Option<Vec<Lora>>,
     },
+}
+
+impl Order<'_> {
+    /// What it holds while it waits: itself, and the resolved copy of its fields.
+    pub fn input_bytes(&self) -> f64 {
+        let (fields, tensors) = match self {
+            Self::Rollout(request, _) => (&request.fields, &request.tensors),
+            Self::Replay { trajectory, .. } => (&trajectory.header.request, &trajectory.tensors),
+            Self::Write(prompts) => {
+                return prompts.iter().map(|prompt| prompt.fields.heap_bytes()).sum();
+            }
+        };
+        2.0 * fields.heap_bytes()
+            + tensors.values().map(|array| array.bytes().len() as f64).sum::<f64>()
+    }
 }
 
 pub enum Outcome {
@@ -48,16 +65,15 @@ impl Outcome {
 }
 
 /// An order that has been checked, and can be started any number of times.
-#[derive(Clone)]
 pub enum Task<'a> {
     Diffusion(Rc<diffusion::Task<'a>>),
-    Text(Rc<ar::Task<'a>>),
+    Text { prompts: Vec<Rc<ar::Task<'a>>>, bytes: f64, is_brief: bool },
 }
 
 /// A task under way. Dropping it frees all that it holds.
 pub enum Running<'a> {
     Diffusion(diffusion::Running<'a>),
-    Text(Box<ar::Running<'a>>),
+    Text(ar::Call<'a>),
 }
 
 impl<'a> Task<'a> {
@@ -67,45 +83,57 @@ impl<'a> Task<'a> {
                 Self::Diffusion(diffusion::Task::new(pipeline, room, order)?.into())
             }
             Model::Language(language) => {
-                Self::Text(ar::Task::new(language, room.limits, order)?.into())
+                let (prompts, bytes) = ar::Task::all(language, room.limits, order)?;
+                Self::Text { is_brief: ar::is_brief(&prompts), prompts, bytes }
             }
         })
     }
 
-    pub fn id(&self) -> &str {
-        self.fields().id.as_deref().unwrap_or_default()
+    /// The adapters that each of its prompts asks for, or `None` for the active ones.
+    pub fn loras(&self) -> Vec<Option<&[Lora]>> {
+        let mut loras = match self {
+            Self::Diffusion(task) => vec![task.fields().lora.as_deref()],
+            Self::Text { prompts, .. } => {
+                prompts.iter().map(|task| task.fields.lora.as_deref()).collect()
+            }
+        };
+        loras.dedup();
+        loras
     }
 
-    /// The adapters that it asks for, unless it takes the active ones.
-    pub fn lora(&self) -> Option<&[Lora]> {
-        self.fields().lora.as_deref()
-    }
-
-    fn fields(&self) -> &crate::rollout::request::Fields {
-        match self {
-            Self::Diffusion(task) => task.fields(),
-            Self::Text(task) => &task.fields,
-        }
-    }
-
-    /// What it holds while it runs, beside what all requests share.
+    /// What it holds from its start until its reply is sent, beside what all requests share.
     pub fn bytes(&self) -> f64 {
         match self {
             Self::Diffusion(task) => task.bytes(),
-            Self::Text(task) => task.bytes,
+            Self::Text { bytes, .. } => *bytes,
         }
+    }
+
+    pub fn is_brief(&self) -> bool {
+        matches!(self, Self::Text { is_brief: true, .. })
+    }
+
+    /// Whether what it has made so far outlasts a retraction.
+    pub fn resumes(&self) -> bool {
+        matches!(self, Self::Text { prompts, .. } if prompts.iter().any(|task| task.resumes()))
     }
 
     pub fn start(
         &self,
         engine: impl Deref<Target = Engine> + 'a,
         report: Report<'a>,
+        cancelled: &Cancelled,
     ) -> Running<'a> {
-        match self.clone() {
-            Self::Diffusion(task) => {
-                Running::Diffusion(diffusion::Running::start(engine, task, report))
+        match self {
+            Self::Diffusion(task) => Running::Diffusion(diffusion::Running::start(
+                engine,
+                task.clone(),
+                report,
+                cancelled.clone(),
+            )),
+            Self::Text { prompts, .. } => {
+                Running::Text(ar::Call::start(&engine, prompts, cancelled))
             }
-            Self::Text(task) => Running::Text(ar::Running::start(&engine, task).into()),
         }
     }
 }
@@ -115,6 +143,19 @@ impl Running<'_> {
         match self {
             Self::Diffusion(own) => &mut own.result,
             Self::Text(own) => &mut own.result,
+        }
+    }
+
+    /// Whether it was stopped at a point that it cannot go on from, and has to start again.
+    pub fn is_broken_off(&self) -> bool {
+        matches!(self, Self::Diffusion(running) if running.is_broken_off)
+    }
+
+    /// As in SGLang, each prompt of a call for text counts as a request.
+    pub fn unfinished(&self) -> usize {
+        match self {
+            Self::Diffusion(_) => 1,
+            Self::Text(call) => call.unfinished(),
         }
     }
 }
@@ -129,10 +170,14 @@ pub fn tick<'a, 'b: 'a>(
     for request in requests {
         match request {
             Running::Diffusion(own) => pictures.push(own),
-            Running::Text(own) => texts.push(&mut **own),
+            Running::Text(own) => texts.push(own),
         }
     }
-    if texts.is_empty() { diffusion::tick(pictures, evaluate) } else { ar::tick(engine, texts) }
+    if texts.is_empty() {
+        diffusion::tick(pictures, evaluate, &engine.interrupt)
+    } else {
+        ar::tick(engine, texts)
+    }
 }
 
 /// Turns a panic into an error. What panicked is dropped, and shares no mutable state with the rest.

@@ -27,7 +27,7 @@ impl SelfAttention {
             value: &self.value.forward(pass, x)?,
             spans: &[Span::from(0..x.dim(0)?)],
         };
-        let mixed = pass.kernels.attention(&[stream], op)?;
+        let mixed = pass.local_attention(&[stream], op)?;
         self.output.added_to(pass, &mixed[0], Rows::each(residual), None)
     }
 }

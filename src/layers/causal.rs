@@ -19,10 +19,10 @@ impl CausalAttention {
         }
         let (real, rows) = (key.dim(0)?, query.dim(0)?);
         let stream = Stream { query: Some(query), key, value, spans: &[Span::from(0..real)] };
-        let mut mixed = pass.kernels.attention(&[stream], Attention { causal: true, ..self.op })?;
+        let mut mixed = pass.local_attention(&[stream], Attention { causal: true, ..self.op })?;
         if real < rows {
             let queries = Some(&[Span::from(real..rows)][..]);
-            mixed.extend(pass.kernels.attention(&[stream], Attention { queries, ..self.op })?);
+            mixed.extend(pass.local_attention(&[stream], Attention { queries, ..self.op })?);
         }
         pass.kernels.concat(&mixed, 0)
     }

@@ -30,7 +30,7 @@ impl Conv {
     }
 
     pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        pass.kernels.conv3x3(x, self.bind(pass))
+        convolve(pass, x, self.bind(pass))
     }
 
     /// `residual + self(x)`, for a frame that follows `earlier`.
@@ -41,7 +41,7 @@ impl Conv {
         x: &Tensor,
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
-        pass.kernels.conv3x3(x, Conv3x3 { earlier, residual, ..self.bind(pass) })
+        convolve(pass, x, Conv3x3 { earlier, residual, ..self.bind(pass) })
     }
 
     /// `sums`, plus what `x` adds to the output `lag` frames later. The bias comes with a lag of 0.
@@ -54,7 +54,7 @@ impl Conv {
     ) -> Result<Tensor> {
         let whole = self.bind(pass);
         let bias = if lag == 0 { whole.bias } else { &pass.kernels.zeros(whole.bias.dims())? };
-        pass.kernels.conv3x3(x, Conv3x3 { bias, lag, residual: sums, ..whole })
+        convolve(pass, x, Conv3x3 { bias, lag, residual: sums, ..whole })
     }
 
     /// At stride 2, padded below and to the right only: the odd pixels of the plain convolution.
@@ -66,7 +66,7 @@ impl Conv {
 
     /// Convolves `x` with its pixels doubled, and adds `residual`.
     pub fn upsampled(&self, pass: Pass, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        pass.kernels.conv3x3(x, Conv3x3 { upsample: true, residual, ..self.bind(pass) })
+        convolve(pass, x, Conv3x3 { upsample: true, residual, ..self.bind(pass) })
     }
 
     /// `residual + self(silu(norm(x)))`.
@@ -80,4 +80,9 @@ impl Conv {
         pass.kernels
             .conv3x3(x, Conv3x3 { norm: Some(norm.bind(pass)), residual, ..self.bind(pass) })
     }
+}
+
+fn convolve(pass: Pass, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
+    pass.check_interrupt()?;
+    pass.kernels.conv3x3(x, op)
 }

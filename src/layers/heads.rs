@@ -58,7 +58,7 @@ impl Pass<'_> {
             self.group(Axis::Sequence).filter(|_| self.has_part && op.queries.is_none()),
             streams,
         ) {
-            (None, _) => self.kernels.attention(streams, op),
+            (None, _) => self.local_attention(streams, op),
             (Some(group), &[Stream { query: Some(query), key, value, spans }]) => {
                 Ok(vec![self.attend_across(group, [query, key, value], spans, op)?])
             }
@@ -103,7 +103,7 @@ impl Pass<'_> {
 
         let stream =
             Stream { query: Some(&query?), key: &key?, value: &value?, spans: &whole_spans };
-        let mixed = self.kernels.attention(&[stream], for_seat(op, group.seat))?.swap_remove(0);
+        let mixed = self.local_attention(&[stream], for_seat(op, group.seat))?.swap_remove(0);
         let lists = places.iter().map(|own| own.iter().map(|own| rows(&mixed, own)).collect());
         let returned = group.all_to_all(lists.collect::<Result<_>>()?)?;
         let by_seat = returned.iter().map(|own| self.kernels.concat(own, 0));

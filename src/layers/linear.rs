@@ -44,10 +44,12 @@ impl Linear {
         gate: Option<Rows>,
         residual: Option<Rows>,
     ) -> Result<Tensor> {
+        pass.check_interrupt()?;
         let bias = pass.vector_if_any(self.bias)?;
+        let adapters = pass.adapters.read();
         let op = kernels::Linear {
             weight: pass.weights.matrix(self.weight),
-            low_ranks: &pass.low_ranks(self.weight, x.dim(0)?)?,
+            low_ranks: &pass.low_ranks(&adapters, self.weight, x.dim(0)?)?,
             bias: bias.as_ref(),
             activation,
             gate,

@@ -2,16 +2,20 @@
 
 use candle_core::{Result, bail};
 use rollflow_kernels::Tensor;
-use rollflow_kernels::{Kernels, LowRank, Paged, Span, Sums};
+use rollflow_kernels::{Attention, Kernels, LowRank, Paged, Span, Stream, Sums};
 
+use crate::interrupt::Interrupt;
 use crate::parallel::{Axis, Group, Mesh, Seat};
-use crate::weights::{Adapter, MatrixId, Stack, TensorId, Weights};
+use crate::weights::{AdapterSlots, AdapterTable, MatrixId, Stack, TensorId, Weights};
+
+static NO_ADAPTERS: AdapterTable = AdapterTable::new();
 
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub kernels: &'a Kernels,
     pub weights: &'a Weights,
-    adapters: &'a [Adapter],
+    pub(super) adapters: &'a AdapterTable,
+    interrupt: Option<&'a Interrupt>,
     /// One for each sample.
     stacks: &'a [Stack],
     /// Each sample's rows, which matter only when their stacks differ.
@@ -31,7 +35,8 @@ impl<'a> Pass<'a> {
         Self {
             kernels,
             weights,
-            adapters: &[],
+            adapters: &NO_ADAPTERS,
+            interrupt: None,
             stacks: &[],
             spans: &[],
             paged: None,
@@ -50,6 +55,25 @@ impl<'a> Pass<'a> {
     /// For a model that ranks [divide](super::divide), all of which run the same pass.
     pub fn among(self, mesh: Option<&'a Mesh>) -> Self {
         Self { mesh, ..self }
+    }
+
+    pub fn interruptible(self, interrupt: Option<&'a Interrupt>) -> Self {
+        Self { interrupt, ..self }
+    }
+
+    /// Heavy layers call this first, so that an abort need not wait for the end of the pass.
+    pub(super) fn check_interrupt(self) -> Result<()> {
+        if self.interrupt.is_some_and(Interrupt::is_due) {
+            bail!("the pass was interrupted");
+        }
+        Ok(())
+    }
+
+    /// Attention on this rank alone, which an abort can end early.
+    pub fn local_attention(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+        let interrupt = self.interrupt;
+        let should_stop = move || interrupt.is_some_and(Interrupt::is_due);
+        self.kernels.attention(streams, Attention { should_stop: Some(&should_stop), ..op })
     }
 
     pub fn on_part(self) -> Self {
@@ -79,7 +103,7 @@ impl<'a> Pass<'a> {
         self.kernels.gather(&group.gather(self.kernels, &own, 0)?, &places)
     }
 
-    pub fn adapted(self, adapters: &'a [Adapter], stacks: &'a [Stack]) -> Self {
+    pub fn adapted(self, adapters: &'a AdapterTable, stacks: &'a [Stack]) -> Self {
         Self { adapters, stacks, ..self }
     }
 
@@ -90,11 +114,12 @@ impl<'a> Pass<'a> {
 
     /// A vector, with what the adapters add to it. Samples whose offsets differ cannot share a pass.
     pub(super) fn vector(self, id: TensorId) -> Result<Tensor> {
+        let adapters = &self.adapters.read();
         let offsets = |stack: &'a Stack| {
             stack
                 .0
                 .iter()
-                .filter_map(move |&(place, scale)| Some((self.adapters[place].offset(id)?, scale)))
+                .filter_map(move |&(place, scale)| Some((adapters[place].offset(id)?, scale)))
         };
         let mut vector = self.weights.tensor(id).clone();
         let Some(stack) = self.stacks.iter().find(|stack| offsets(stack).next().is_some()) else {
@@ -115,7 +140,12 @@ impl<'a> Pass<'a> {
     }
 
     /// What the adapters add to a layer that is given this many rows.
-    pub(super) fn low_ranks(self, layer: MatrixId, rows: usize) -> Result<Vec<LowRank<'a>>> {
+    pub(super) fn low_ranks<'t>(
+        self,
+        adapters: &'t AdapterSlots,
+        layer: MatrixId,
+        rows: usize,
+    ) -> Result<Vec<LowRank<'t>>> {
         let mut runs = Vec::new();
         if self.stacks.iter().all(|stack| *stack == self.stacks[0]) {
             runs.extend(self.stacks.first().map(|stack| (0..rows, stack)));
@@ -134,7 +164,7 @@ impl<'a> Pass<'a> {
         let pairs = runs.into_iter().flat_map(|(rows, stack)| {
             stack.0.iter().flat_map(move |&(place, strength)| {
                 let rows = rows.clone();
-                self.adapters[place].pairs(layer).map(move |([down, up], scale)| LowRank {
+                adapters[place].pairs(layer).map(move |([down, up], scale)| LowRank {
                     down,
                     up,
                     scale: scale * strength,

@@ -1,5 +1,7 @@
 //! Refusing work that cannot fit, before the system kills the process for trying.
 
+mod account;
+mod json_size;
 mod spare;
 
 use indicatif::HumanBytes;
@@ -7,17 +9,34 @@ use rollflow_kernels::Kernels;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{Computed, Error, ErrorKind, Result};
+pub use account::{Account, Reservation, Usage};
+pub use json_size::JsonSize;
 pub use spare::{release_huge_pages, release_spare};
 
 /// What can still be allocated, or `None` where the system does not say.
 pub fn available() -> Option<u64> {
     let mut system = System::new();
     system.refresh_memory();
+    // The files that say so cannot be opened when the process is out of descriptors.
+    if system.total_memory() == 0 {
+        return None;
+    }
     // A container's file cache counts against its limit but gives way, so only its RSS is taken.
     let container =
         system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
     let host = Some(system.available_memory()).filter(|&bytes| bytes > 0);
-    host.into_iter().chain(container).min()
+    host.into_iter().chain(container).chain(left_by_ulimit()).min()
+}
+
+/// At most this is left under `ulimit -v` or `ulimit -d`, past which an allocation ends the process.
+fn left_by_ulimit() -> Option<u64> {
+    let limits = [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().filter_map(|resource| {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: it takes a pointer to a live `rlimit`.
+        let is_known = unsafe { libc::getrlimit(resource, &raw mut limit) } == 0;
+        (is_known && limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+    });
+    Some(limits.min()?.saturating_sub(resident()?))
 }
 
 /// What this process holds, or `None` where the system does not say.
@@ -86,11 +105,13 @@ pub struct Room<'a> {
     /// Of a GPU's free memory, what weights that are not loaded yet will take.
     pub promised: f64,
     pub limits: Limits,
+    /// Of the host's memory, what other requests will have given back by the time that this one runs.
+    pub reclaimable: f64,
 }
 
 impl<'a> Room<'a> {
     pub fn new(kernels: &'a Kernels) -> Self {
-        Self { kernels, promised: 0.0, limits: Limits::NONE }
+        Self { kernels, promised: 0.0, limits: Limits::NONE, reclaimable: 0.0 }
     }
 
     /// What a GPU has to spare, having tried to free `wanted`. `None` for a CPU.

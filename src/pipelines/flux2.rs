@@ -55,8 +55,8 @@ pub fn build(
         })
         .transpose()?;
 
-    let (steps, cfg_scale) =
-        if components.setting("is_distilled") == true { (4, 1.0) } else { (50, 4.0) };
+    let is_distilled = components.setting("is_distilled") == true;
+    let (steps, cfg_scale) = if is_distilled { (4, 1.0) } else { (50, 4.0) };
     let autoencoder = Component { published_name: kl::published_name, ..VAE };
     Ok(Pipeline {
         architecture: components.class(),
@@ -65,7 +65,7 @@ pub fn build(
             ..Defaults::picture(64 * vae.upscale(), steps, cfg_scale)
         },
         geometry: Geometry::still(vae.channels(), vae.upscale(), 1),
-        guidance: Guidance::default(),
+        guidance: Guidance { is_distilled, ..Guidance::default() },
         schedule: Schedule::new(
             Grid::Flux2,
             checkpoint.config("scheduler/scheduler_config.json")?,

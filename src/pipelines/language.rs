@@ -1,14 +1,13 @@
 //! A language model: its decoder, its tokenizer and its chat template.
 
 use rollflow_kernels::PageShape;
-use serde::Deserialize;
 use serde_json::Value;
 
+use super::generation_config::{self, GenerationConfig};
 use crate::checkpoint::{ChatTemplate, Checkpoint, TRANSFORMERS_STEM, Vocabulary};
 use crate::error::{Result, require};
 use crate::lora::{Dialects, Original, Part};
 use crate::models::text::decoder::{self, Decoder};
-use crate::rollout::request::Fields;
 use crate::weights::{Component, LANGUAGE_MODEL, Plan};
 
 pub(super) const ARCHITECTURES: [&str; 4] =
@@ -34,20 +33,7 @@ pub struct Language {
     pub context: usize,
     pub end_tokens: Vec<u32>,
     pub page_shape: PageShape,
-    advice: Advice,
-}
-
-/// `generation_config.json`.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Advice {
-    eos_token_id: Value,
-    do_sample: Option<bool>,
-    temperature: Option<f64>,
-    top_k: Option<i64>,
-    top_p: Option<f64>,
-    min_p: Option<f64>,
-    repetition_penalty: Option<f64>,
+    pub generation: GenerationConfig,
 }
 
 fn tied_name(stored: &str) -> Option<String> {
@@ -73,9 +59,14 @@ impl Language {
         let decoder::File(config) = checkpoint.config("config.json")?;
         let (vocabulary, template) =
             (Vocabulary::open(checkpoint)?, ChatTemplate::open(checkpoint)?);
-        let advice: Advice =
-            checkpoint.optional_json("generation_config.json")?.unwrap_or_default();
-        let listed = [&json["eos_token_id"], &advice.eos_token_id]
+        let generation =
+            match checkpoint.optional_json::<Option<Value>>(generation_config::FILE)?.flatten() {
+                Some(file) => GenerationConfig::parse(file, config.vocab_size)
+                    .map_err(|error| error.within(generation_config::FILE))?,
+                None => GenerationConfig::parse(json.clone(), config.vocab_size)
+                    .map_err(|error| error.within("config.json"))?,
+            };
+        let listed = [&json["eos_token_id"], &generation.eos_token_id]
             .into_iter()
             .flat_map(|own| own.as_array().map_or(std::slice::from_ref(own), |all| all));
         let named = template.special_token("eos_token").and_then(|token| vocabulary.id(token));
@@ -105,22 +96,8 @@ impl Language {
                 key_heads: config.key_heads(),
                 head_width: config.head_width(),
             },
-            advice,
+            generation,
         })
-    }
-
-    /// Fills in the sampling that its makers recommend, as people expect of a chat.
-    pub fn advise(&self, fields: &mut Fields) {
-        let own = &self.advice;
-        fields.temperature = fields.temperature.or(if own.do_sample == Some(false) {
-            Some(0.0)
-        } else {
-            own.temperature
-        });
-        fields.top_k = fields.top_k.or(own.top_k.filter(|&count| count > 0));
-        fields.top_p = fields.top_p.or(own.top_p);
-        fields.min_p = fields.min_p.or(own.min_p);
-        fields.repetition_penalty = fields.repetition_penalty.or(own.repetition_penalty);
     }
 
     pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<()> {

@@ -4,6 +4,7 @@
 mod flux;
 mod flux2;
 mod flux_dialects;
+mod generation_config;
 mod geometry;
 mod index;
 mod language;
@@ -27,6 +28,7 @@ use crate::models::denoisers::Denoiser;
 use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::Schedule;
 use crate::weights::{Component, Plan};
+pub use generation_config::DefaultLength;
 pub use geometry::{Footprint, Geometry};
 use index::{Components, Index};
 pub use index::{EXPERTS, Selection, is_text_encoder};
@@ -140,6 +142,8 @@ pub struct Guidance {
     pub skippable_layers: usize,
     /// Whether other programs' `guidance_scale` is the embedded kind.
     pub is_usually_embedded: bool,
+    /// Whether it was distilled to do without guidance, so that diffusers ignores `guidance_scale`.
+    pub is_distilled: bool,
 }
 
 /// A family's text encoders.

@@ -2,6 +2,7 @@
 
 mod array;
 mod gather;
+pub(crate) mod json;
 mod message;
 mod pictures;
 mod replay;

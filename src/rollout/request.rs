@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::json::{parse_directly, typed};
 use super::{Array, Arrays, ElementType, Message};
-use crate::error::{Result, from_json, invalid, require};
+use crate::error::{Result, invalid, require};
 use crate::files;
+use crate::memory::JsonSize;
 use crate::weights::Precision;
 
 /// What to roll out: G prompts with K samples each. `docs/rollouts.md` describes the fields.
@@ -77,6 +79,7 @@ optional_fields!(Fields {
     messages: Vec<Vec<Value>>,
     chat: bool,
     chat_template_kwargs: BTreeMap<String, Value>,
+    continue_final_message: bool,
     max_new_tokens: usize,
     min_new_tokens: usize,
     temperature: f64,
@@ -86,7 +89,10 @@ optional_fields!(Fields {
     frequency_penalty: f64,
     presence_penalty: f64,
     repetition_penalty: f64,
+    penalize_prompt: bool,
     logit_bias: BTreeMap<String, f64>,
+    suppress_tokens: Vec<u32>,
+    begin_suppress_tokens: Vec<u32>,
     stop: Vec<String>,
     stop_token_ids: Vec<u32>,
     ignore_eos: bool,
@@ -215,7 +221,9 @@ impl Side {
 
 impl Request {
     pub fn from_json(json: &str) -> Result<Self> {
-        Ok(Self { fields: Fields::parse(files::parse_json(json)?)?, tensors: Arrays::new() })
+        let fields =
+            parse_directly(json).map_or_else(|| Fields::parse(files::parse_json(json)?), Ok)?;
+        Ok(Self { fields, tensors: Arrays::new() })
     }
 
     /// Reads a tensor message, or JSON in UTF-8 or UTF-16.
@@ -243,13 +251,12 @@ impl Fields {
                 "a request is a JSON object, such as {{\"prompts\": [\"a red circle\"]}}"
             ));
         };
-        fields.values_mut().for_each(narrow_whole_numbers);
         require!(
             fields.shift_remove("guidance_scale").is_none_or(|value| value.is_null()),
             "`guidance_scale` is ambiguous between model families; use `cfg_scale` for classifier-free guidance \
              (`embedded_guidance` is FLUX.1's distilled kind)"
         );
-        from_json(Value::Object(fields))
+        typed(Value::Object(fields))
     }
 
     /// Refuses the other kind of model's fields.
@@ -266,6 +273,17 @@ impl Fields {
             "`{name}` applies only to a {} model",
             if is_language { "diffusion" } else { "language" }
         ))
+    }
+
+    /// About what it takes in memory.
+    pub fn heap_bytes(&self) -> f64 {
+        let trees = JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs));
+        size_of::<Self>() as f64 + JsonSize::of_value(self).typed_bytes() + trees.untyped_bytes()
+    }
+
+    /// What echoing it takes: a copy in the trajectory, that copy's JSON, and the header around the JSON.
+    pub fn echo_bytes(&self) -> f64 {
+        3.0 * self.heap_bytes()
     }
 
     pub fn wants(&self, output: Output) -> bool {
@@ -338,18 +356,4 @@ pub fn parse_size(text: &str) -> Result<(usize, usize), String> {
     let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
     let size = width.trim().parse().ok().zip(height.trim().parse().ok());
     size.ok_or_else(|| "a size is WIDTHxHEIGHT in pixels, such as 1024x768".to_owned())
-}
-
-/// Lets `512.0` stand for 512, as long as a float can have held the number exactly.
-pub fn narrow_whole_numbers(value: &mut Value) {
-    const EXACT: std::ops::Range<f64> = 0.0..(1u64 << 53) as f64;
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(narrow_whole_numbers),
-        Value::Object(fields) => fields.values_mut().for_each(narrow_whole_numbers),
-        _ => {
-            if let Some(whole) = value.as_f64().filter(|x| x.fract() == 0.0 && EXACT.contains(x)) {
-                *value = json!(whole as u64);
-            }
-        }
-    }
 }

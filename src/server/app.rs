@@ -1,22 +1,26 @@
 //! What the routes share, and their ways to the engine.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use axum::body::Bytes;
+use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::transaction::Transactions;
-use super::{Failure, body, clips, metrics};
+use super::{body, clips, metrics};
 use crate::cache::Recent;
 use crate::config::{Config, ServerOptions};
-use crate::engine::{
-    Accepted, Blueprint, Capacity, Change, Order, Outcome, Service, Stager, Status,
-};
-use crate::error::{Error, ErrorKind, Result, failed};
-use crate::memory::Limits;
+use crate::engine::{Accepted, Blueprint, Capacity, Change, Service, Status};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Account, Limits};
 use crate::pipelines::{Language, Pipeline};
+
+/// The prompt cache, the image store and the video store each hold at most this share of the budget,
+/// unless a store is given a size.
+const CACHE_BUDGETS: f64 = 1.0 / 8.0;
 
 pub struct App {
     pub config: Config,
@@ -26,12 +30,14 @@ pub struct App {
     pub is_draining: AtomicBool,
     /// A permit for each KiB of request bodies that may be in memory.
     pub body_room: Arc<Semaphore>,
-    /// Replies that their clients have yet to read.
-    pub unsent_bytes: Arc<AtomicUsize>,
+    pub account: Arc<Account>,
+    cache_bytes: usize,
+    has_private_path: bool,
     /// Pictures that URLs point to, by reply: their media type and their bytes.
     pub pictures: Mutex<Recent<String, (&'static str, Vec<Bytes>)>>,
     pub clips: clips::Clips,
-    pub decoding: tokio::sync::Mutex<()>,
+    /// Held by parsing, decoding or tokenizing that takes much memory.
+    pub heavy_work: Arc<tokio::sync::Mutex<()>>,
     /// Health probes need no key, so they take turns.
     pub probing: tokio::sync::Mutex<()>,
     pub transactions: Arc<Transactions>,
@@ -43,15 +49,28 @@ pub struct App {
 pub type Shared = axum::extract::State<Arc<App>>;
 
 impl App {
-    pub fn new(config: Config, options: ServerOptions) -> Self {
+    pub fn new(config: Config, mut options: ServerOptions) -> Self {
+        let budget = options.memory_budget_bytes.unwrap_or(f64::INFINITY);
+        let cache_bytes = (CACHE_BUDGETS * budget) as usize;
+        let stores = [
+            ("image_store_bytes", &mut options.image_store_bytes),
+            ("video_store_bytes", &mut options.video_store_bytes),
+        ];
+        for (_, bytes) in stores.into_iter().filter(|(name, _)| !config.is_given(name)) {
+            *bytes = cache_bytes.min(*bytes);
+        }
+        let is_local =
+            config.value("model").as_str().is_some_and(|model| Path::new(model).is_dir());
         Self {
             service: OnceLock::new(),
             is_draining: AtomicBool::new(false),
             body_room: Arc::new(Semaphore::new(options.max_body_bytes.div_ceil(body::UNIT))),
-            unsent_bytes: Arc::default(),
+            account: Account::new(budget),
+            cache_bytes,
+            has_private_path: is_local && options.is_public(),
             pictures: Mutex::new(Recent::new(options.image_store_bytes)),
             clips: clips::Clips::new(options.video_store_bytes),
-            decoding: tokio::sync::Mutex::new(()),
+            heavy_work: Arc::default(),
             probing: tokio::sync::Mutex::new(()),
             transactions: Arc::new(Transactions::new(Duration::from_secs_f64(
                 options.weight_update_timeout,
@@ -65,7 +84,9 @@ impl App {
 
     pub fn load(&self, report: crate::progress::Report) -> Result<()> {
         let (engine, options) = (self.config.engine_options()?, &self.options);
-        let engine = Blueprint::open(&engine, engine.selection(true, true), report)?.load()?;
+        let model = self.shown(&engine.model);
+        let mut engine = Blueprint::open(&engine, engine.selection(true, true), report)?.load()?;
+        engine.rename_model(model);
         let limits = Limits {
             prompt_bytes: options.max_prompt_bytes,
             pixels: options.max_pixels,
@@ -80,8 +101,9 @@ impl App {
             limits,
             queued: options.max_queued_requests,
             running: options.max_running_requests,
+            cache_bytes: self.cache_bytes,
         };
-        let service = Service::start(engine, capacity)?;
+        let service = Service::start(engine, capacity, self.account.clone())?;
         self.service.get_or_init(|| service);
         Ok(())
     }
@@ -104,7 +126,16 @@ impl App {
     }
 
     pub fn served_name(&self) -> &str {
-        self.options.served_model_name.as_deref().unwrap_or_default()
+        self.shown(self.options.served_model_name.as_deref().unwrap_or_default())
+    }
+
+    /// What requests may call the model.
+    pub fn model_names(&self) -> [&str; 2] {
+        [self.served_name(), self.options.served_model_name.as_deref().unwrap_or_default()]
+    }
+
+    pub fn request_timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.options.request_timeout)
     }
 
     pub fn update_patience(&self) -> Duration {
@@ -115,46 +146,39 @@ impl App {
         self.service()?.change(change, accepted, self.update_patience()).await
     }
 
-    /// Reads an update beside the engine.
-    pub async fn stage<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(&Stager) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let turn =
-            tokio::time::timeout(self.update_patience(), self.updating.clone().lock_owned()).await;
-        let turn = turn.map_err(|_| Error::new(ErrorKind::Busy, "other updates are being read"))?;
-        let stager = self.service()?.stager.clone();
-        off_thread(move || {
-            let _turn = turn;
-            read(&stager)
-        })
-        .await
+    /// A public server calls a local model by its folder's name alone.
+    pub fn shown<'a>(&self, model: &'a str) -> &'a str {
+        let path = Path::new(model);
+        let folder = path.file_name().and_then(|name| name.to_str());
+        folder
+            .filter(|_| self.has_private_path && Some(model) == self.config.value("model").as_str())
+            .unwrap_or(model)
     }
 
-    pub async fn run(&self, order: Order<'static>) -> Result<Outcome, Failure> {
-        let unsent = self.unsent_bytes.load(Ordering::Relaxed) as f64;
-        if self.options.memory_budget_bytes.is_some_and(|budget| unsent > budget) {
-            let message =
-                "replies that are not being read fill memory_budget_bytes; try again later";
-            return Err(Error::new(ErrorKind::Busy, message).into());
-        }
-        let seconds = self.options.request_timeout;
-        match tokio::time::timeout(Duration::from_secs_f64(seconds), self.service()?.submit(order))
-            .await
-        {
-            Ok(outcome) => Ok(outcome?),
-            Err(_) => Err(Error::new(
-                ErrorKind::Aborted,
-                format!("the request was aborted after request_timeout, {seconds} s"),
-            )
-            .into()),
+    pub fn state(&self) -> EngineState {
+        let Some(service) = self.service.get() else { return EngineState::Loading };
+        let status = service.status();
+        match () {
+            () if self.service().is_err() => EngineState::Stopped,
+            () if self.is_draining.load(Ordering::Relaxed) => EngineState::ShuttingDown,
+            () if !status.asleep.is_empty() => EngineState::Asleep,
+            () if service.is_falling_asleep() => EngineState::FallingAsleep,
+            () if status.obstacle.is_some() => EngineState::MissingWeights,
+            () if service.is_paused() => EngineState::Paused,
+            () => EngineState::Ready,
         }
     }
 }
 
-/// Runs parsing or encoding beside the engine, without holding up other connections.
-pub async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| failed!("a fault in rollflow: a panic"))?
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EngineState {
+    Loading,
+    Ready,
+    Paused,
+    FallingAsleep,
+    Asleep,
+    MissingWeights,
+    ShuttingDown,
+    Stopped,
 }

@@ -2,22 +2,24 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{App, Failure};
-use crate::error::{from_json, invalid};
+use super::pace::Pace;
+use super::{App, Failure, Scope};
+use crate::error::{Result, invalid};
+use crate::memory::JsonSize;
 use crate::rollout::Message;
-use crate::rollout::request::narrow_whole_numbers;
+use crate::rollout::json::{parse_directly, typed};
 use crate::{files, memory};
 
 /// The bytes that one permit of `App::body_room` stands for.
@@ -34,10 +36,36 @@ const MOST_PICTURE_BYTES: usize = 256 << 20;
 /// Below this, a body is not worth asking the system about.
 const LARGE_BYTES: usize = 64 << 20;
 
+/// Small entries of a reply are sent together, in pieces of at least this size.
+const PIECE_BYTES: usize = 64 << 10;
+
 /// A whole body, with its share of the room for bodies.
 pub struct Upload {
     pub bytes: Vec<u8>,
     pub room: Option<OwnedSemaphorePermit>,
+}
+
+impl Upload {
+    /// Parses JSON or a tensor message on a worker thread. The scope holds the parsed JSON from then on,
+    /// and tensors in the body's place.
+    pub async fn parse<T: Send + 'static>(
+        self,
+        scope: &Scope,
+        parse: impl FnOnce(&[u8]) -> Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        scope
+            .compute(2.0 * self.bytes.len() as f64, move |scope| {
+                let upload = self;
+                reserve_json(scope, &upload.bytes)?;
+                parse(&upload.bytes)
+            })
+            .await
+    }
+}
+
+/// Comes before the JSON of any body is parsed.
+pub fn reserve_json(scope: &Scope, body: &[u8]) -> Result<()> {
+    scope.reserve(JsonSize::of_text(Message::json_text(body)).untyped_bytes())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,7 +75,9 @@ pub enum Holds {
     Pictures,
 }
 
-pub async fn read(request: Request, app: &App, holds: Holds) -> Result<Upload, Failure> {
+pub async fn read(request: Request, holds: Holds) -> Result<Upload, Failure> {
+    let scope = Scope::of(request.extensions())?;
+    let app = &scope.app;
     let too_large = |what: &str, limit: usize| {
         Failure::new(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -67,16 +97,22 @@ pub async fn read(request: Request, app: &App, holds: Holds) -> Result<Upload, F
     let declared = request.headers().get(header::CONTENT_LENGTH);
     let declared = declared.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
     check(declared, holds == Holds::Json)?;
+    app.account.check(declared as f64)?;
     if declared > LARGE_BYTES {
         memory::require(2.0 * declared as f64, "the body", "send fewer rows at a time")?;
     }
 
     let (mut chunks, mut upload) =
         (request.into_body().into_data_stream(), Upload { bytes: Vec::new(), room: None });
-    let patience = Duration::from_secs_f64(app.options.client_timeout);
-    let stalled = |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body stopped arriving");
-    while let Some(chunk) = tokio::time::timeout(patience, chunks.next()).await.map_err(stalled)? {
+    let mut pace = Pace::new(Duration::from_secs_f64(app.options.client_timeout));
+    let stalled =
+        |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body stopped arriving, or is too slow");
+    let mut waiting_since = Instant::now();
+    while let Some(chunk) =
+        tokio::time::timeout(pace.allowance(), chunks.next()).await.map_err(stalled)?
+    {
         let chunk = chunk.map_err(|error| invalid!("the body broke off: {error}"))?;
+        pace.moved(chunk.len(), waiting_since.elapsed());
         let (before, after) = (upload.bytes.len(), upload.bytes.len() + chunk.len());
         let is_text = before > 8 && !Message::starts(&upload.bytes);
         check(after.max(declared), holds == Holds::Json || is_text)?;
@@ -93,9 +129,12 @@ pub async fn read(request: Request, app: &App, holds: Holds) -> Result<Upload, F
             Some(room) => room.merge(more),
             None => upload.room = Some(more),
         }
+        // Without a declared length, the body is copied as it grows.
+        scope.reserve(chunk.len() as f64 * if declared == 0 { 2.0 } else { 1.0 })?;
         // Growing would copy it again. Pages that are never filled cost nothing.
         upload.bytes.try_reserve_exact(declared.saturating_sub(before)).ok();
         upload.bytes.extend_from_slice(&chunk);
+        waiting_since = Instant::now();
     }
     Ok(upload)
 }
@@ -103,8 +142,8 @@ pub async fn read(request: Request, app: &App, holds: Holds) -> Result<Upload, F
 impl FromRequest<Arc<App>> for Upload {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
-        read(request, app, Holds::JsonOrTensors).await
+    async fn from_request(request: Request, _: &Arc<App>) -> Result<Self, Failure> {
+        read(request, Holds::JsonOrTensors).await
     }
 }
 
@@ -114,18 +153,20 @@ pub struct Fields<T>(pub T);
 impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Fields<T> {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
-        let upload = read(request, app, Holds::Json).await?;
-        Ok(Self(super::off_thread(move || fields(&upload.bytes)).await?))
+    async fn from_request(request: Request, _: &Arc<App>) -> Result<Self, Failure> {
+        let scope = Scope::of(request.extensions())?;
+        read(request, Holds::Json).await?.parse(&scope, fields).await.map(Self)
     }
 }
 
-pub fn fields<T: DeserializeOwned>(body: &[u8]) -> crate::Result<T> {
+pub fn fields<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let text = files::decode_text(body)
         .map_err(|_| invalid!("the body must be JSON, and not compressed"))?;
-    let mut json = files::parse_json(if text.trim().is_empty() { "{}" } else { &text })?;
-    narrow_whole_numbers(&mut json);
-    if json.is_object() { from_json(json) } else { Err(invalid!("the body must be a JSON object")) }
+    if let Some(fields) = parse_directly(&text) {
+        return Ok(fields);
+    }
+    let json = files::parse_json(if text.trim().is_empty() { "{}" } else { &text })?;
+    if json.is_object() { typed(json) } else { Err(invalid!("the body must be a JSON object")) }
 }
 
 /// The query string, refused in our own shape of error.
@@ -152,29 +193,37 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
     }
 }
 
-/// A piece of a reply, counted until it has been sent or its connection has gone.
-struct Unsent(Vec<u8>, Arc<AtomicUsize>);
-
-impl AsRef<[u8]> for Unsent {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
+/// JSON that has a list of `entries` between two texts. Only one entry at a time is a tree.
+pub fn json_list(
+    before: String,
+    entries: impl Iterator<Item = Result<Value>>,
+    after: String,
+) -> Result<Vec<Vec<u8>>> {
+    let mut pieces = Vec::new();
+    let mut piece = before.into_bytes();
+    for (index, entry) in entries.enumerate() {
+        piece.extend((index > 0).then_some(b','));
+        piece.extend_from_slice(entry?.to_string().as_bytes());
+        if piece.len() >= PIECE_BYTES {
+            piece.shrink_to_fit();
+            pieces.push(std::mem::take(&mut piece));
+        }
     }
+    piece.extend_from_slice(after.as_bytes());
+    pieces.push(piece);
+    Ok(pieces)
 }
 
-impl Drop for Unsent {
-    fn drop(&mut self) {
-        self.1.fetch_sub(self.0.len(), Ordering::Relaxed);
-    }
+/// The texts around the entries of `list`, in an object that has `rest` beside it.
+pub fn around_list(list: &str, rest: &Value) -> [String; 2] {
+    let rest = rest.to_string();
+    [format!("{},\"{list}\":[", &rest[..rest.len() - 1]), "]}".to_owned()]
 }
 
 /// A reply that is never joined in memory. Each piece is freed once it has been sent.
-pub fn streamed(app: &App, media_type: &'static str, pieces: Vec<Vec<u8>>) -> Response {
+pub fn streamed(media_type: &'static str, pieces: Vec<Vec<u8>>) -> Response {
     let length: usize = pieces.iter().map(Vec::len).sum();
-    app.unsent_bytes.fetch_add(length, Ordering::Relaxed);
-    let counted =
-        pieces.into_iter().map(|piece| Bytes::from_owner(Unsent(piece, app.unsent_bytes.clone())));
-    let body =
-        Body::from_stream(stream::iter(counted.collect::<Vec<_>>()).map(Ok::<_, Infallible>));
+    let body = Body::from_stream(stream::iter(pieces).map(Ok::<_, Infallible>));
     let headers = [
         (header::CONTENT_TYPE, media_type.to_owned()),
         (header::CONTENT_LENGTH, length.to_string()),

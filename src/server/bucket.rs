@@ -11,11 +11,12 @@ use utoipa::ToSchema;
 
 use super::commit::{Version, is_pickle, pickle_refusal};
 use super::transaction::Update;
-use super::{App, body};
+use super::{Failure, Scope, body};
 use crate::checkpoint::{Bytes, Listing, Tensors};
 use crate::engine::SharedBucket;
-use crate::error::{Result, from_json, invalid, require};
+use crate::error::{Result, invalid, require};
 use crate::rollout::Message;
+use crate::rollout::json::typed;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -72,7 +73,7 @@ impl Bucket {
         if json.get("serialized_named_tensors").is_some() {
             return Err(pickle_refusal().within("serialized_named_tensors"));
         }
-        let fields: BucketFields = from_json(json)?;
+        let fields: BucketFields = typed(json)?;
         let origins =
             [message.is_some(), fields.shared_memory.is_some(), fields.cuda_ipc.is_some()];
         require!(
@@ -85,7 +86,7 @@ impl Bucket {
         Ok(Self { fields, message })
     }
 
-    pub async fn stage(mut self, app: &App) -> Result<Update> {
+    pub async fn stage(mut self, scope: &Scope) -> Result<Update, Failure> {
         let version = self.fields.weight_version.take().map(String::from);
         let aborts = self.fields.abort_all_requests == Some(true);
         let targets = self.fields.target_modules.take();
@@ -94,16 +95,22 @@ impl Bucket {
                 let (bytes, manifest) = (Bytes::OnGpu(ipc.bytes as u64), self.fields.manifest);
                 let tensors =
                     Tensors::bucket("the bucket".to_owned(), bytes, manifest.unwrap_or_default())?;
-                match app.service()?.copy_shared(ipc.range()?, tensors, targets.clone()).await? {
+                match scope
+                    .app
+                    .service()?
+                    .copy_shared(ipc.range()?, tensors, targets.clone())
+                    .await?
+                {
                     SharedBucket::Staged(staged) => staged,
                     SharedBucket::OnHost(tensors) => {
-                        app.stage(move |stager| stager.weights(&tensors, targets.as_deref()))
+                        scope
+                            .stage(move |stager| stager.weights(&tensors, targets.as_deref()))
                             .await?
                     }
                 }
             }
             None => {
-                app.stage(move |stager| stager.weights(&self.open()?, targets.as_deref())).await?
+                scope.stage(move |stager| stager.weights(&self.open()?, targets.as_deref())).await?
             }
         };
         Ok(Update { staged, version, aborts })

@@ -21,6 +21,7 @@ pub struct Clip {
     pub id: String,
     /// What is said of it that never changes.
     pub card: Value,
+    pub card_bytes: usize,
     /// In percent.
     pub progress: Arc<AtomicU8>,
     pub work: AbortHandle,
@@ -43,6 +44,11 @@ impl Made {
 }
 
 impl Clip {
+    /// Until it ends, its request holds its memory.
+    fn stored_bytes(&self) -> usize {
+        self.ending.as_ref().map_or(0, |_| self.card_bytes + self.made().map_or(0, Made::bytes))
+    }
+
     pub fn made(&self) -> Option<&Made> {
         self.ending.as_ref()?.1.as_ref().ok()
     }
@@ -69,7 +75,7 @@ impl Clips {
         let Some(clip) = all.iter_mut().find(|clip| clip.id == id) else { return };
         clip.ending = Some((now, outcome));
         while all.iter().filter(|clip| clip.ending.is_some()).count() > MOST_ENDED
-            || all.iter().filter_map(Clip::made).map(Made::bytes).sum::<usize>() > self.most_bytes
+            || all.iter().map(Clip::stored_bytes).sum::<usize>() > self.most_bytes
         {
             let Some(oldest) = all.iter().position(|clip| clip.ending.is_some() && clip.id != id)
             else {

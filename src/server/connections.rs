@@ -4,9 +4,11 @@ use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
+use axum::http::{HeaderValue, header};
+use futures_util::TryFutureExt;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
@@ -14,11 +16,25 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Sleep;
 use tower_service::Service;
 
+use super::pace::Pace;
 use super::unread::discarding_the_rest;
 use crate::config::ServerOptions;
 
 /// After a failed accept, such as for want of file descriptors.
 const RETRY: Duration = Duration::from_millis(50);
+
+/// Descriptors that connections leave for the files that the engine opens.
+const SPARE_FILES: usize = 64;
+
+/// A connection's buffer for reading, and for writing. It is also the limit on a request's headers.
+const BUFFER_BYTES: usize = 128 << 10;
+
+fn max_open_files() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: it takes a pointer to a live `rlimit`, which a failure leaves as it is.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) };
+    limit.rlim_cur as usize
+}
 
 /// The usual limit of 1024 open files is less than a full queue needs.
 pub fn allow_many_files() {
@@ -35,6 +51,9 @@ pub fn allow_many_files() {
 pub struct Connections {
     router: Router,
     places: Arc<Semaphore>,
+    /// With fewer places free than this, connections close after their replies, so that idle ones
+    /// cannot keep new clients out.
+    reserve: usize,
     patience: Duration,
     /// Each open connection holds a receiver.
     closing: watch::Sender<bool>,
@@ -42,9 +61,12 @@ pub struct Connections {
 
 impl Connections {
     pub fn new(router: Router, options: &ServerOptions) -> Self {
+        let files = max_open_files();
+        let places = options.max_connections.min(files.saturating_sub(SPARE_FILES).max(files / 2));
         Self {
             router,
-            places: Arc::new(Semaphore::new(options.max_connections)),
+            places: Arc::new(Semaphore::new(places)),
+            reserve: places.div_ceil(32),
             patience: Duration::from_secs_f64(options.client_timeout),
             closing: watch::Sender::new(false),
         }
@@ -60,12 +82,27 @@ impl Connections {
             stream.set_nodelay(true).ok();
             let (router, mut closing) = (self.router.clone(), self.closing.subscribe());
             let patience = self.patience;
+            let (places, reserve) = (self.places.clone(), self.reserve);
             let service = hyper::service::service_fn(move |request| {
-                router.clone().call(discarding_the_rest(request, patience))
+                let places = places.clone();
+                router.clone().call(discarding_the_rest(request, patience)).map_ok(
+                    move |mut response| {
+                        if places.available_permits() < reserve {
+                            response
+                                .headers_mut()
+                                .insert(header::CONNECTION, HeaderValue::from_static("close"));
+                        }
+                        response
+                    },
+                )
             });
-            let stream = TokioIo::new(Impatient { stream, patience, stalled: None });
+            let stream =
+                TokioIo::new(Impatient { stream, pace: Pace::new(patience), stalled: None });
             let mut builder = hyper::server::conn::http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(patience);
+            builder
+                .timer(TokioTimer::new())
+                .header_read_timeout(patience)
+                .max_buf_size(BUFFER_BYTES);
             let connection = builder.serve_connection(stream, service);
             tokio::spawn(async move {
                 let (mut connection, _place) = (pin!(connection), place);
@@ -85,11 +122,16 @@ impl Connections {
     }
 }
 
-/// A stream whose writes fail once the peer has read nothing for a while.
+/// A stream whose writes fail once the peer has been reading too slowly for a while.
 struct Impatient {
     stream: TcpStream,
-    patience: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
+    pace: Pace,
+    stalled: Option<Stall>,
+}
+
+struct Stall {
+    since: Instant,
+    deadline: Pin<Box<Sleep>>,
 }
 
 impl AsyncRead for Impatient {
@@ -117,13 +159,17 @@ impl AsyncWrite for Impatient {
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
-        if written.is_ready() {
-            self.stalled = None;
+        if let Poll::Ready(outcome) = &written {
+            let waited = self.stalled.take().map_or(Duration::ZERO, |stall| stall.since.elapsed());
+            self.pace.moved(*outcome.as_ref().unwrap_or(&0), waited);
             return written;
         }
-        let patience = self.patience;
-        let stalled = self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)));
-        stalled.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+        let allowance = self.pace.allowance();
+        let stall = self.stalled.get_or_insert_with(|| Stall {
+            since: Instant::now(),
+            deadline: Box::pin(tokio::time::sleep(allowance)),
+        });
+        stall.deadline.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 
     /// Without this, hyper would copy a reply's tensors into one buffer.

@@ -11,13 +11,15 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use futures_util::stream;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::body::{self, Holds, Upload};
-use super::{App, Failure, off_thread};
-use crate::error::{from_json, invalid};
-use crate::media::read_picture;
-use crate::rollout::request::{PICTURES, narrow_whole_numbers};
+use super::{App, Failure, Scope};
+use crate::error::invalid;
+use crate::media::{decoding_bytes, read_picture};
+use crate::rollout::json::typed;
+use crate::rollout::request::PICTURES;
 
 /// What OpenAI, SGLang and vLLM-Omni call a picture.
 const PICTURE_FIELDS: [&str; 7] = [
@@ -33,6 +35,9 @@ const PICTURE_FIELDS: [&str; 7] = [
 /// A form has only text. These stay text, whatever they look like; the others are read as JSON.
 const TEXT_FIELDS: [&str; 6] = ["prompt", "negative_prompt", "model", "rid", "user", "size"];
 
+/// Resizing goes through a row of floats for each row of the result.
+const RESIZING_BYTES_PER_PIXEL: f64 = 32.0;
+
 const MOST_PARTS: usize = 256;
 const MOST_JSON_BYTES: usize = 96 << 20;
 
@@ -46,16 +51,30 @@ pub struct Form<T> {
 impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
-        let kind = request.headers().get(header::CONTENT_TYPE).and_then(|own| own.to_str().ok());
+    async fn from_request(request: Request, _: &Arc<App>) -> Result<Self, Failure> {
+        let scope = Scope::of(request.extensions())?;
+        let kind = request.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
         let boundary = kind.and_then(|kind| multer::parse_boundary(kind).ok());
-        let Upload { bytes, room } = body::read(request, app, Holds::Pictures).await?;
+        let upload = body::read(request, Holds::Pictures).await?;
+        scope
+            .compute(2.0 * upload.bytes.len() as f64, move |scope| {
+                Self::parse(scope, upload, boundary)
+            })
+            .await
+    }
+}
+
+impl<T: DeserializeOwned> Form<T> {
+    fn parse(scope: &Scope, upload: Upload, boundary: Option<String>) -> Result<Self, Failure> {
+        let Upload { bytes, room } = upload;
         let (mut json, mut files) = match boundary {
-            Some(boundary) => parts(bytes.into(), boundary).await?,
+            Some(boundary) => Handle::current().block_on(parts(scope, bytes.into(), boundary))?,
             None if bytes.len() > MOST_JSON_BYTES => {
                 return Err(invalid!("send pictures this large as multipart/form-data").into());
             }
-            None => (off_thread(move || body::fields(&bytes)).await?, Vec::new()),
+            None => {
+                (body::reserve_json(scope, &bytes).and_then(|()| body::fields(&bytes))?, Vec::new())
+            }
         };
         for name in PICTURE_FIELDS {
             let listed = match json.shift_remove(name).unwrap_or_default() {
@@ -67,7 +86,7 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
                 files.push((name.to_owned(), inline(name, one.get("image_url").unwrap_or(one))?));
             }
         }
-        Ok(Self { fields: from_json(json.into())?, files, room })
+        Ok(Self { fields: typed(json.into())?, files, room })
     }
 }
 
@@ -83,6 +102,7 @@ fn inline(field: &str, url: &Value) -> Result<Bytes, Failure> {
 }
 
 async fn parts(
+    scope: &Scope,
     body: Bytes,
     boundary: String,
 ) -> Result<(Map<String, Value>, Vec<(String, Bytes)>), Failure> {
@@ -109,14 +129,14 @@ async fn parts(
             .ok()
             .filter(|_| !is_file)
             .ok_or_else(|| Failure::of_field(&name, "is not supported as a file"))?;
-        let mut value = match text {
+        body::reserve_json(scope, &bytes)?;
+        let value = match text {
             _ if TEXT_FIELDS.contains(&name.as_str()) || brackets.ends_with("[name]") => {
                 text.into()
             }
             "True" | "False" => (text == "True").into(),
             _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
         };
-        narrow_whole_numbers(&mut value);
         nest(json.entry(&name).or_insert(Value::Null), brackets, value)
             .ok_or_else(|| Failure::of_field(&name, "is given twice, or nested too deeply"))?;
     }
@@ -150,14 +170,15 @@ fn nest(place: &mut Value, brackets: &str, value: Value) -> Option<()> {
 
 /// Decodes the files and fits them to the request, beside the engine.
 pub async fn attach(
-    app: &App,
+    scope: &Scope,
     mut request: crate::Request,
     files: Vec<(String, Bytes)>,
 ) -> Result<crate::Request, Failure> {
     if files.is_empty() {
         return Ok(request);
     }
-    let (pipeline, fields) = (app.pipeline()?.clone(), &request.fields);
+    let (app, fields) = (&scope.app, &request.fields);
+    let pipeline = app.pipeline()?.clone();
     pipeline
         .check_picture_count(files.len())
         .map_err(|error| Failure::from(error).blaming(&files[0].0))?;
@@ -169,13 +190,25 @@ pub async fn attach(
         "max_pixels",
         app.options.max_pixels as f64,
     )?;
-    // A small file can decode to a gigabyte, so they take turns.
-    let _turn = app.decoding.lock().await;
-    let attach = move || {
-        let pictures = files
+    // A small file can decode to a gigabyte, so its header is read first.
+    let headers = files.clone();
+    let decoded = scope.compute(0.0, move |_| {
+        let sizes = headers
             .iter()
-            .map(|(name, bytes)| read_picture(bytes).map_err(|error| error.within(name)));
-        pipeline.attach(&mut request, pictures.collect::<crate::Result<_>>()?).map(|()| request)
-    };
-    Ok(off_thread(attach).await?)
+            .map(|(name, file)| decoding_bytes(file).map_err(|error| error.within(name)));
+        sizes.sum::<crate::Result<u64>>()
+    });
+    // The cropped copy and its first resizing pass take as much again.
+    let scratch = 2.0 * decoded.await? as f64 + RESIZING_BYTES_PER_PIXEL * pixels;
+    scope
+        .compute(scratch, move |scope| {
+            let pictures = files
+                .iter()
+                .map(|(name, file)| read_picture(file).map_err(|error| error.within(name)));
+            pipeline.attach(&mut request, pictures.collect::<crate::Result<_>>()?)?;
+            scope
+                .reserve(request.tensors.values().map(|array| array.bytes().len() as f64).sum())
+                .map(|()| request)
+        })
+        .await
 }

@@ -58,11 +58,7 @@ pub async fn trusted(
     request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    let options = &app.options;
-    if options.api_key.is_none()
-        && !options.address.ip().is_loopback()
-        && !options.allow_unauthenticated_control
-    {
+    if app.options.is_public() {
         return Err(forbidden(
             "off loopback, this route needs the server to have --api-key or --allow-unauthenticated-control",
         ));

@@ -12,8 +12,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::Shared;
-use crate::engine::Service;
+use super::{App, EngineState, Shared};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -30,7 +29,7 @@ impl Metrics {
         Self { replies: Family::default(), seconds }
     }
 
-    pub fn text(&self, service: Option<&Service>) -> String {
+    pub fn text(&self, app: &App) -> String {
         let mut registry = Registry::with_prefix("rollflow");
         registry.register("http_replies", "Replies, by route and status", self.replies.clone());
         registry.register(
@@ -42,7 +41,15 @@ impl Metrics {
             let gauge = ConstGauge::new(bytes as i64);
             registry.register("resident_bytes", "The memory that this process holds", gauge);
         }
-        if let Some(service) = service {
+        let reserved = ConstGauge::new(app.account.balance().total() as i64);
+        registry.register(
+            "reserved_bytes",
+            "What requests and replies hold of the memory budget",
+            reserved,
+        );
+        let is_ready = ConstGauge::new(i64::from(app.state() == EngineState::Ready));
+        registry.register("ready", "1 while /ready answers 200", is_ready);
+        if let Some(service) = app.service.get() {
             let ((running, waiting), gauges) = (service.load(), &service.gauges);
             let gauge = |value: usize| ConstGauge::new(value as i64);
             registry.register("running_requests", "Requests being worked on", gauge(running));

@@ -12,7 +12,9 @@ mod form;
 mod guard;
 mod headless;
 mod metrics;
+mod pace;
 mod routes;
+mod scope;
 mod transaction;
 mod unread;
 
@@ -27,15 +29,19 @@ use tokio::sync::oneshot;
 use crate::config::Config;
 use crate::error::{Error, Result, failed, require};
 use crate::progress::Progress;
-use app::{App, Shared, off_thread};
+use app::{App, EngineState, Shared};
 use connections::Connections;
 use failure::Failure;
+use scope::Scope;
 
 /// After the drain's deadline, how long aborted requests get to be told so.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
-/// How long the engine then gets to finish its batch and free its memory.
+/// How long the engine then gets to stop its batch and free its memory.
 const TEARDOWN: Duration = Duration::from_secs(10);
+
+/// For parsing and encoding.
+const WORKER_THREADS: usize = 32;
 
 /// A server that has its port, but has not loaded its model.
 pub struct Server {
@@ -119,14 +125,18 @@ impl Server {
         app.is_draining.store(true, Ordering::Relaxed);
         // A pause can no longer be lifted, so its requests are not waited for.
         let close = async |gives_up: bool| {
-            if let Some(service) = app.service.get() {
-                let aborted = service.control(move |queue| {
-                    (gives_up || queue.is_paused())
-                        .then(|| queue.abort(None, "the server shut down"))
-                });
-                aborted.await.ok();
+            let service = app.service.get().filter(|service| gives_up || service.is_paused());
+            let abort = async {
+                if let Some(service) = service {
+                    service.abort(None, "the server shut down").await;
+                }
+                std::future::pending().await
+            };
+            tokio::select! {
+                biased;
+                () = abort => {}
+                () = connections.close() => {}
             }
-            connections.close().await;
         };
         tokio::select! {
             () = close(false) => return Ok(()),
@@ -140,7 +150,11 @@ impl Server {
 
 /// The engine's threads have the cores; these only move bytes.
 fn runtime() -> Result<tokio::runtime::Runtime> {
-    let built = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let built = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(WORKER_THREADS)
+        .enable_all()
+        .build();
     built.map_err(Error::no_threads)
 }
 

@@ -5,6 +5,7 @@
 //! weights is written once for every model.
 
 mod adapter;
+mod adapter_table;
 mod catalog;
 mod checksum;
 mod ipc;
@@ -26,6 +27,7 @@ use rollflow_kernels::Matrix;
 use rollflow_kernels::Tensor;
 
 pub use adapter::{About, Adapter, Offset, Pair, Stack};
+pub use adapter_table::{AdapterSlots, AdapterTable};
 pub use catalog::{Catalog, Entry};
 pub use checksum::{ChecksumKind, tensor_checksum};
 pub use ipc::ipc_error;

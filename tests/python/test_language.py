@@ -125,6 +125,7 @@ def test_chat_templates_give_the_tokens_of_transformers(start, smol, twin, tmp_p
 def test_samples_follow_the_filtered_distribution_and_report_the_unfiltered(start, twin):
     served, ids = start(f"--model {twin}"), torch.tensor([PROMPT])
     steering = {"temperature": 0.7, "repetition_penalty": 1.4, "logit_bias": {"11": 2}}
+    steering["penalize_prompt"] = True
     logits = processors.RepetitionPenaltyLogitsProcessor(1.4)(ids, load(twin)(ids).logits[:, -1])
     logits[0, 11] += 2
     logits /= 0.7

@@ -1,8 +1,9 @@
 //! Attention with a running softmax, so that the score matrix is never stored.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use candle_core::Result;
+use candle_core::{Result, bail};
 
 use rayon::prelude::*;
 
@@ -21,6 +22,9 @@ const KEY_BLOCK: usize = 256;
 
 /// Queries that pass over a block of keys together.
 const QUERY_BLOCK: usize = 8 * TILE_ROWS;
+
+/// With more keys than this, attention can be interrupted.
+const LONG_KEYS: usize = 2048;
 
 struct Borrowed<'a> {
     query: Option<Floats<'a>>,
@@ -43,6 +47,8 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
         borrowed.push(Borrowed { query, key, value, spans: stream.spans });
     }
 
+    let has_stopped = AtomicBool::new(false);
+    let should_stop = || op.should_stop.is_some_and(|should_stop| should_stop());
     (0..streams[0].spans.len() * op.heads).into_par_iter().for_each(|task| {
         let (sample, head) = (task / op.heads, task % op.heads);
         let columns_of = |head: usize| head * head_width..(head + 1) * head_width;
@@ -58,6 +64,11 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
                 (0..span.len()).into_par_iter().step_by(QUERY_BLOCK).for_each_init(
                     || Running::new(QUERY_BLOCK, KEY_BLOCK, head_width),
                     |softmax, first| {
+                        // Short sequences end soon enough, and are not worth the question.
+                        if keys.count > LONG_KEYS && should_stop() {
+                            has_stopped.store(true, Relaxed);
+                            return;
+                        }
                         let count = QUERY_BLOCK.min(span.len() - first);
                         let start = (span.start + first) * query.stride() + columns.start;
                         let positions = position + first..position + first + count;
@@ -78,6 +89,9 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
             position += span.len();
         }
     });
+    if has_stopped.into_inner() {
+        bail!("attention was interrupted");
+    }
     let wanted = outputs.into_iter().zip(streams).filter(|(_, stream)| stream.query.is_some());
     let tensors = wanted.map(|(output, stream)| {
         // SAFETY: the tasks covered every head of every query of every sample.

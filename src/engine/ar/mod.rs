@@ -1,7 +1,10 @@
 //! The language-model engine: generating tokens and scoring them, which are one loop.
 
 mod batch;
+mod call;
+mod footprint;
 mod forward;
+mod planner;
 mod resolve;
 mod running;
 mod sequence;
@@ -11,8 +14,10 @@ mod task;
 mod transcript;
 
 pub use batch::tick;
-pub use resolve::{USUAL_NEW_TOKENS, resolve};
-pub use running::Running;
+pub use call::{Call, is_brief};
+pub use footprint::JsonFootprint;
+pub use planner::BRIEF_CALLS;
+pub use resolve::{DEFAULT_LENGTH, max_text_bytes, render, resolve, tokenizing_bytes};
 pub use settings::Settings;
 pub use stages::Stage;
 pub use task::{Reports, Task, Writing};

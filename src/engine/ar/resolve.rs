@@ -1,14 +1,16 @@
 //! Checking a request for text, turning its prompts into tokens, and filling in its defaults.
 
-use serde_json::{Value, json};
+use std::collections::HashSet;
+
+use serde_json::{Map, Value, json};
 
 use crate::error::{Result, invalid, require};
 use crate::memory::{Limits, within_limit};
-use crate::pipelines::Language;
+use crate::pipelines::{DefaultLength, Language};
 use crate::rollout::request::Fields;
 use crate::samplers::noise::{self, SEED_LIMIT};
 
-pub const USUAL_NEW_TOKENS: usize = 128;
+pub const DEFAULT_LENGTH: DefaultLength = DefaultLength::new_tokens(128);
 
 const MOST_ROWS: usize = 1 << 20;
 const MOST_STOPS: usize = 256;
@@ -17,12 +19,12 @@ const MOST_STOP_BYTES: usize = 1024;
 /// No vocabulary has tokens this long on average, so a longer text is not worth tokenizing.
 const MOST_TOKEN_BYTES: usize = 64;
 
-/// Without `max_new_tokens`, it gets `usual` or what the context has left. Resolving twice changes nothing.
+/// Without `max_new_tokens`, it gets `default` or what the context has left. Resolving twice changes nothing.
 pub fn resolve(
     language: &Language,
     limits: Limits,
     mut fields: Fields,
-    usual: usize,
+    default: DefaultLength,
 ) -> Result<Fields> {
     fields.check_kind(true)?;
     let prompts = fields.input_ids.take().map_or_else(|| tokenize(language, &fields), Ok)?;
@@ -43,6 +45,7 @@ pub fn resolve(
         longest + usize::from(is_open_ended) <= context,
         "input_ids has {longest} tokens, which leave no room in the context length of {context}"
     );
+    let usual = default.new_tokens.min(default.total_tokens.saturating_sub(longest).max(1));
     let most = *fields
         .max_new_tokens
         .get_or_insert(usual.max(fields.min_new_tokens.unwrap_or(0)).min(context - longest));
@@ -80,22 +83,40 @@ pub fn resolve(
     fields.input_ids = Some(prompts);
     sampling(&mut fields)?;
     stops(language, &mut fields)?;
+    suppressions(language, &mut fields)?;
     biases(language, &fields).map(|_| fields)
+}
+
+pub fn max_text_bytes(language: &Language) -> usize {
+    MOST_TOKEN_BYTES * language.context
+}
+
+/// What tokenizing a text of this size takes while it lasts, as measured.
+pub fn tokenizing_bytes(text_bytes: usize) -> f64 {
+    200.0 * text_bytes as f64
+}
+
+/// A conversation in the chat template, with the variables that `fields` has for it.
+pub fn render(language: &Language, messages: &[Value], fields: &Fields) -> Result<String> {
+    let mut variables: Map<_, _> =
+        fields.chat_template_kwargs.clone().into_iter().flatten().collect();
+    if let Some(continues) = fields.continue_final_message {
+        variables.entry("continue_final_message").or_insert(continues.into());
+    }
+    language.template.render(messages, &variables)
 }
 
 fn tokenize(language: &Language, fields: &Fields) -> Result<Vec<Vec<u32>>> {
     let encode = |text: &str, marks| {
         let (bytes, context) = (text.len(), language.context);
         require!(
-            bytes <= MOST_TOKEN_BYTES * context,
+            bytes <= max_text_bytes(language),
             "input_ids of {bytes} bytes cannot fit the context length of {context}"
         );
         language.vocabulary.encode(text, marks)
     };
-    let variables = fields.chat_template_kwargs.clone().into_iter().flatten().collect();
     // A template writes its own first token.
-    let converse =
-        |messages: &[Value]| encode(&language.template.render(messages, &variables)?, false);
+    let converse = |messages: &[Value]| encode(&render(language, messages, fields)?, false);
     let prompts = fields.prompts.iter().flatten();
     match (&fields.messages, fields.chat == Some(true)) {
         (Some(_), _) if fields.prompts.is_some() => {
@@ -107,6 +128,9 @@ fn tokenize(language: &Language, fields: &Fields) -> Result<Vec<Vec<u32>>> {
         }
         (None, false) if fields.chat_template_kwargs.is_some() => {
             Err(invalid!("chat_template_kwargs needs messages, or `chat`"))
+        }
+        (None, false) if fields.continue_final_message == Some(true) => {
+            Err(invalid!("continue_final_message needs messages"))
         }
         (None, false) => prompts.map(|text| encode(text, true)).collect(),
     }
@@ -147,6 +171,20 @@ fn stops(language: &Language, fields: &mut Fields) -> Result<()> {
     require!(fit, "stop takes up to {MOST_STOPS} strings of 1 to {MOST_STOP_BYTES} bytes");
     require!(ids.len() <= MOST_STOPS, "stop_token_ids takes up to {MOST_STOPS} tokens");
     language.check_ids("stop_token_ids", ids)
+}
+
+fn suppressions(language: &Language, fields: &mut Fields) -> Result<()> {
+    language.generation.suppress(fields);
+    let always = fields.suppress_tokens.as_deref().unwrap_or_default();
+    let at_first = fields.begin_suppress_tokens.as_deref().unwrap_or_default();
+    language.check_ids("suppress_tokens", always)?;
+    language.check_ids("begin_suppress_tokens", at_first)?;
+    let suppressed: HashSet<_> = always.iter().chain(at_first).collect();
+    require!(
+        suppressed.len() < language.vocabulary_size,
+        "suppress_tokens leaves no token to choose"
+    );
+    Ok(())
 }
 
 pub(super) fn biases(language: &Language, fields: &Fields) -> Result<Vec<(u32, f32)>> {

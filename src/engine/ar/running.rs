@@ -11,6 +11,7 @@ use super::task::Task;
 use super::transcript::Sample;
 use crate::engine::{Engine, Outcome};
 use crate::error::{Error, ErrorKind, Result};
+use crate::interrupt::Cancelled;
 use crate::pipelines::Language;
 use crate::rollout::Provenance;
 use crate::rollout::tokens::Finish;
@@ -20,19 +21,20 @@ pub struct Running<'a> {
     task: Rc<Task<'a>>,
     pub(super) stack: Stack,
     pub(super) sequences: Vec<Sequence>,
+    pub(super) cancelled: Cancelled,
     provenance: Provenance,
     since: Instant,
     pub result: Option<Result<Outcome>>,
 }
 
 impl<'a> Running<'a> {
-    pub fn start(engine: &Engine, task: Rc<Task<'a>>) -> Self {
+    pub fn start(engine: &Engine, task: Rc<Task<'a>>, cancelled: Cancelled) -> Self {
         let ((stack, provenance), result) = match engine.choose(task.fields.lora.as_deref()) {
             Ok(chosen) => (chosen, None),
             Err(error) => ((Stack::default(), engine.provenance.clone()), Some(Err(error))),
         };
         let sequences = if result.is_none() { sequences(&task, &provenance) } else { Vec::new() };
-        Self { task, stack, sequences, provenance, since: Instant::now(), result }
+        Self { task, stack, sequences, cancelled, provenance, since: Instant::now(), result }
     }
 
     pub(super) fn fail(&mut self, error: Error) {
@@ -96,6 +98,10 @@ impl<'a> Running<'a> {
         }
         let (task, sequence) = (&self.task, &mut self.sequences[at]);
         let (mut samples, mut answers) = (task.transcript.samples(), answers.into_iter());
+        // Its client may have been answered already.
+        if task.transcript.has_ended() {
+            return Ok(Vec::new());
+        }
         while !sequence.unscored.is_empty()
             && sequence.unscored.start <= sequence.computed
             && let Some(score) = answers.next()
@@ -132,12 +138,16 @@ impl<'a> Running<'a> {
         if self.result.is_some() {
             return self.sequences.clear();
         }
+        if self.task.resumes() && self.task.transcript.has_ended() {
+            self.sequences.clear();
+        }
         for done in self.sequences.extract_if(.., |own| own.is_done()) {
             for sample in &mut self.task.transcript.samples()[done.rows] {
                 sample.finish.get_or_insert(Finish::Length { length: sample.drawn.len() });
             }
         }
         if self.sequences.is_empty() {
+            self.task.transcript.end();
             self.result = Some(
                 self.task.outcome(self.provenance.clone(), self.since.elapsed().as_secs_f64()),
             );
@@ -149,7 +159,7 @@ impl<'a> Running<'a> {
 fn sequences(task: &Task, provenance: &Provenance) -> Vec<Sequence> {
     let (fields, mut samples) = (&task.fields, task.transcript.samples());
     if !task.resumes() {
-        *samples = vec![Sample::default(); fields.seeds.as_ref().map_or(0, Vec::len)];
+        *samples = vec![Sample::default(); task.rows()];
     }
     let adapters = provenance.adapters.iter().map(|own| format!("{} {};", own.checksum, own.scale));
     let (root, mut all) =

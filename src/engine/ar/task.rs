@@ -2,11 +2,13 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use rollflow_kernels::{Adjustment, Choice, Draw, Drawn, Filter};
+use rollflow_kernels::{Adjustment, Choice, Draw, Filter};
 
-use super::resolve::{USUAL_NEW_TOKENS, biases, resolve};
+use super::footprint;
+use super::resolve::{DEFAULT_LENGTH, biases, resolve};
 use super::transcript::Transcript;
 use crate::engine::{Order, Outcome};
 use crate::error::{Result, require};
@@ -22,19 +24,21 @@ const GREEDY: f64 = 1e-6;
 
 const MOST_REPORTED: usize = 1024;
 
-/// What a log-probability takes as JSON that is being built.
-const REPORTED_BYTES: f64 = 400.0;
-
-/// An order whose caller reads the transcript itself, and has [checked](Reports::check) its reports.
+/// A prompt whose caller reads the transcript itself. The caller has resolved its fields and
+/// [checked](Reports::check) its reports.
+#[derive(Clone)]
 pub struct Writing {
-    pub fields: Fields,
+    pub fields: Arc<Fields>,
     pub reports: Reports,
     pub transcript: Arc<Transcript>,
 }
 
-/// The log-probabilities that are wanted beside those of the chosen tokens.
+/// What a reply has beside the chosen tokens.
 #[derive(Clone, Default)]
 pub struct Reports {
+    pub has_log_probs: bool,
+    /// Whether each sample repeats the prompt, as text or as ids.
+    pub returns_prompt: bool,
     /// The prompt's tokens after this one are scored.
     pub prompt_from: Option<usize>,
     /// Whether those are at the request's temperature, or else at 1.
@@ -44,19 +48,6 @@ pub struct Reports {
 }
 
 impl Reports {
-    /// What the reply to a resolved request may take while it is built.
-    pub fn bytes(&self, fields: &Fields) -> f64 {
-        self.bytes_at(fields, REPORTED_BYTES * (1.0 + self.top as f64 + self.asked.len() as f64))
-    }
-
-    fn bytes_at(&self, fields: &Fields, each: f64) -> f64 {
-        let prompt = fields.input_ids.iter().flatten().map(Vec::len).max().unwrap_or(0);
-        let scored = fields.max_new_tokens.unwrap_or(0)
-            + self.prompt_from.map_or(0, |from| prompt.saturating_sub(from));
-        fields.seeds.as_ref().map_or(0, Vec::len) as f64
-            * (scored as f64 * each + 4.0 * prompt as f64)
-    }
-
     pub fn check(&self, language: &Language, fields: &Fields) -> Result<()> {
         let (most, prompt) = (
             MOST_REPORTED.min(language.vocabulary_size),
@@ -79,9 +70,7 @@ enum Purpose<'a> {
 }
 
 pub struct Task<'a> {
-    pub fields: Fields,
-    /// What its result may come to.
-    pub bytes: f64,
+    pub fields: Arc<Fields>,
     pub(super) reports: Reports,
     pub(super) transcript: Arc<Transcript>,
     /// For a replay, each row's tokens.
@@ -95,19 +84,38 @@ pub struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    pub fn new(language: &Language, limits: Limits, order: Order<'a>) -> Result<Self> {
-        let (mut reports, mut transcript, mut given) = (Reports::default(), Arc::default(), None);
-        let (fields, purpose) = match order {
-            Order::Write(writing) => {
-                (reports, transcript) = (writing.reports, writing.transcript);
-                (writing.fields, Purpose::Transcript)
+    /// Returns a task for each of the order's prompts, or one for a whole trajectory, and the memory
+    /// that they take together.
+    pub fn all(
+        language: &Language,
+        limits: Limits,
+        order: Order<'a>,
+    ) -> Result<(Vec<Rc<Self>>, f64)> {
+        let resolved = |fields| resolve(language, limits, fields, DEFAULT_LENGTH);
+        let unreported = |fields| Writing {
+            fields: Arc::new(fields),
+            reports: Reports::default(),
+            transcript: Arc::default(),
+        };
+        let task = match order {
+            Order::Write(prompts) => {
+                let mut footprint = footprint::JsonFootprint::default();
+                prompts.iter().for_each(|prompt| footprint.add(&prompt.fields, &prompt.reports));
+                let tasks = prompts
+                    .into_iter()
+                    .map(|prompt| Self::new(language, prompt, Purpose::Transcript).map(Rc::new));
+                return Ok((tasks.collect::<Result<_>>()?, footprint.bytes()));
             }
             Order::Rollout(request, _) => {
                 require!(
                     request.tensors.is_empty(),
                     "a language model's request takes no tensors; give input_ids as JSON"
                 );
-                (request.fields.clone(), Purpose::Trajectory)
+                Self::new(
+                    language,
+                    unreported(resolved(request.into_owned().fields)?),
+                    Purpose::Trajectory,
+                )?
             }
             Order::Replay { trajectory, means, lora } => {
                 require!(
@@ -118,55 +126,55 @@ impl<'a> Task<'a> {
                 let rows: Vec<Vec<u32>> = trajectory
                     .written()?
                     .into_iter()
-                    .map(|row| row.into_iter().map(|own| own.0).collect())
+                    .map(|row| row.into_iter().map(|(token, _)| token).collect())
                     .collect();
                 rows.iter().try_for_each(|row| language.check_ids("the trajectory", row))?;
-                given = Some(rows);
-                (
-                    Fields {
-                        lora: lora.or(Some(trajectory.loras())),
-                        ..trajectory.header.request.clone()
-                    },
+                let mut fields = Fields {
+                    lora: lora.or(Some(trajectory.loras())),
+                    ..trajectory.header.request.clone()
+                };
+                // What the rollout did not suppress, its replay must not.
+                fields.suppress_tokens.get_or_insert_default();
+                fields.begin_suppress_tokens.get_or_insert_default();
+                let task = Self::new(
+                    language,
+                    unreported(resolved(fields)?),
                     Purpose::Replay(trajectory.into()),
-                )
+                )?;
+                Self { given: Some(rows), ..task }
             }
         };
-        let fields = resolve(language, limits, fields, USUAL_NEW_TOKENS)?;
-
-        let bytes = match purpose {
-            Purpose::Transcript => reports.bytes(&fields),
-            _ => reports.bytes_at(&fields, 2.0 * size_of::<Drawn>() as f64),
-        };
+        let bytes = footprint::of_trajectory(&task.fields, task.given.is_some());
         limits.check_bytes(bytes)?;
         if limits.budget_bytes.is_infinite() {
             memory::require(bytes, "the request", "ask for fewer samples or tokens")?;
         }
-        let stops = language
-            .end_tokens
-            .iter()
-            .chain(fields.stop_token_ids.iter().flatten())
-            .copied()
-            .collect();
+        Ok((vec![Rc::new(task)], bytes))
+    }
+
+    fn new(language: &Language, writing: Writing, purpose: Purpose<'a>) -> Result<Self> {
+        let Writing { fields, reports, transcript } = writing;
+        let stops = language.end_tokens.iter().chain(fields.stop_token_ids.iter().flatten());
+        let named_stops =
+            fields.stop.iter().flatten().filter_map(|stop| language.vocabulary.special(stop));
         Ok(Self {
             biases: biases(language, &fields)?,
-            stops,
-            named_stops: fields
-                .stop
-                .iter()
-                .flatten()
-                .filter_map(|own| language.vocabulary.special(own))
-                .collect(),
+            stops: stops.copied().collect(),
+            named_stops: named_stops.collect(),
             fields,
-            bytes,
             reports,
             transcript,
-            given,
+            given: None,
             purpose,
         })
     }
 
+    pub(super) fn rows(&self) -> usize {
+        self.fields.seeds.as_ref().map_or(0, Vec::len)
+    }
+
     /// A trajectory has one weight version, so it starts afresh. A transcript goes on where it was.
-    pub(super) fn resumes(&self) -> bool {
+    pub fn resumes(&self) -> bool {
         matches!(self.purpose, Purpose::Transcript)
     }
 
@@ -214,7 +222,8 @@ impl<'a> Task<'a> {
                 .map(|own| own.unwrap_or(0.0) as f32);
         let (mut all, mut counts) = (BTreeMap::new(), BTreeMap::<u32, f32>::new());
         all.extend(
-            ids.iter()
+            ids[if fields.penalize_prompt == Some(false) { prompt } else { 0 }..]
+                .iter()
                 .take_while(|_| penalty != 1.0)
                 .map(|&token| (token, Adjustment { token, penalty, offset: 0.0 })),
         );
@@ -224,8 +233,10 @@ impl<'a> Task<'a> {
         let repeats =
             counts.into_iter().map(|(token, count)| (token, -presence - frequency * count));
         let is_early = Some(ids.len() - prompt) < fields.min_new_tokens;
-        let banned =
-            self.stops.iter().filter(|_| is_early).map(|&token| (token, f32::NEG_INFINITY));
+        let at_first = fields.begin_suppress_tokens.iter().filter(|_| ids.len() == prompt);
+        let suppressed = fields.suppress_tokens.iter().chain(at_first).flatten();
+        let banned = self.stops.iter().filter(|_| is_early).chain(suppressed);
+        let banned = banned.map(|&token| (token, f32::NEG_INFINITY));
         for (token, offset) in repeats.chain(self.biases.iter().copied()).chain(banned) {
             all.entry(token).or_insert(Adjustment { token, penalty: 1.0, offset: 0.0 }).offset +=
                 offset;
@@ -261,7 +272,7 @@ impl<'a> Task<'a> {
                 });
                 let header = Header {
                     format: FORMAT,
-                    request: Fields { lora: Some(lora), ..self.fields.clone() },
+                    request: Fields { lora: Some(lora), ..Fields::clone(&self.fields) },
                     provenance,
                     text_encoders: Vec::new(),
                     given: Vec::new(),

@@ -1,5 +1,6 @@
 //! What a request has written so far. It outlasts an abort or a retraction, and can be read meanwhile.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rollflow_kernels::Drawn;
@@ -17,17 +18,41 @@ const CONTEXT_TOKENS: usize = 5;
 #[derive(Default)]
 pub struct Transcript {
     samples: Mutex<Vec<Sample>>,
+    has_ended: AtomicBool,
     /// Told after every batch that added to it.
     pub changed: Arc<Notify>,
 }
 
 impl Transcript {
     pub fn new(rows: usize, changed: Arc<Notify>) -> Self {
-        Self { samples: Mutex::new(vec![Sample::default(); rows]), changed }
+        Self {
+            samples: Mutex::new(vec![Sample::default(); rows]),
+            has_ended: false.into(),
+            changed,
+        }
     }
 
     pub fn samples(&self) -> MutexGuard<'_, Vec<Sample>> {
         lock(&self.samples)
+    }
+
+    /// Whether nothing more will be written.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(Relaxed)
+    }
+
+    pub(super) fn end(&self) {
+        self.has_ended.store(true, Relaxed);
+    }
+
+    /// Ends the unfinished samples where they are. Any thread may call it, even during a batch.
+    pub fn abort(&self, why: &str) {
+        let mut samples = self.samples();
+        self.end();
+        for sample in samples.iter_mut() {
+            sample.finish.get_or_insert_with(|| Finish::Abort { message: why.to_owned() });
+        }
+        self.changed.notify_one();
     }
 }
 
@@ -49,6 +74,18 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// A copy that has only the tokens from `first` on, and the prompt's scores if that is all of them.
+    pub fn since(&self, first: usize) -> Self {
+        Self {
+            drawn: self.drawn[first..].to_vec(),
+            prompt_scores: if first == 0 { self.prompt_scores.clone() } else { Vec::new() },
+            finish: self.finish.clone(),
+            versions: self.versions.clone(),
+            text: self.text.clone(),
+            ..*self
+        }
+    }
+
     /// It only ever grows, by whole characters.
     pub fn text(&self) -> &str {
         if self.finish.is_some() { &self.text } else { &self.text[..self.settled] }

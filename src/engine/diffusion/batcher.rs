@@ -18,6 +18,7 @@ use super::task::Task;
 use crate::engine::work::contained;
 use crate::engine::{Engine, Outcome};
 use crate::error::Result;
+use crate::interrupt::{Cancelled, Interrupt, Member};
 use crate::progress::Report;
 
 /// How long a request may encode or decode before the others get a turn.
@@ -59,6 +60,9 @@ pub struct Running<'a> {
     desk: Rc<Desk>,
     batching: Batching,
     last_served: Instant,
+    cancelled: Cancelled,
+    /// Its coroutine was interrupted while it encoded or decoded, and cannot go on.
+    pub is_broken_off: bool,
     pub result: Option<Result<Outcome>>,
 }
 
@@ -67,28 +71,49 @@ impl<'a> Running<'a> {
         engine: impl Deref<Target = Engine> + 'a,
         task: Rc<Task<'a>>,
         report: Report<'a>,
+        cancelled: Cancelled,
     ) -> Self {
         let now = Instant::now();
         let desk =
             Rc::new(Desk { wanted: <_>::default(), answers: <_>::default(), resumed: now.into() });
         let (mut batching, own_desk) = (task.recipe.batching, desk.clone());
         batching.size *= engine.topology().guidance;
-        let coroutine = Box::pin(async move { task.run(&engine, &own_desk, report).await });
-        Self { coroutine, desk, batching, last_served: now, result: None }
+        // Now, and not at the first poll, by when the active adapters may be others.
+        let policy = engine.choose(task.fields().lora.as_deref());
+        let coroutine = Box::pin(async move { task.run(&engine, policy, &own_desk, report).await });
+        Self {
+            coroutine,
+            desk,
+            batching,
+            last_served: now,
+            cancelled,
+            is_broken_off: false,
+            result: None,
+        }
     }
 
     fn wanted(&self) -> usize {
         if self.result.is_some() { 0 } else { self.desk.wanted.borrow().len() }
     }
 
-    fn resume(&mut self) {
+    fn member(&self, evaluations: usize) -> Member {
+        Member {
+            cancelled: self.cancelled.clone(),
+            cost: evaluations as f64 * self.batching.evaluation_bytes,
+        }
+    }
+
+    fn resume(&mut self, interrupt: &Interrupt) {
         self.desk.resumed.set(Instant::now());
         let context = &mut Context::from_waker(Waker::noop());
-        self.result = contained(|| match self.coroutine.as_mut().poll(context) {
-            Poll::Ready(outcome) => outcome.map(Some),
-            Poll::Pending => Ok(None),
-        })
-        .transpose();
+        let polled = interrupt.guard(vec![self.member(1)], || {
+            contained(|| match self.coroutine.as_mut().poll(context) {
+                Poll::Ready(outcome) => outcome.map(Some),
+                Poll::Pending => Ok(None),
+            })
+        });
+        self.is_broken_off = polled.is_none();
+        self.result = polled.and_then(Result::transpose);
     }
 
     /// Takes about `share` of a batch, in even parts so that a step's last is not a wasteful one.
@@ -111,10 +136,10 @@ impl<'a> Running<'a> {
 pub type Evaluate<'a> = &'a dyn Fn(&[Evaluation], usize) -> Result<Vec<Tensor>>;
 
 /// Returns the size of the batch that it ran.
-pub fn tick(mut requests: Vec<&mut Running>, evaluate: Evaluate) -> usize {
+pub fn tick(mut requests: Vec<&mut Running>, evaluate: Evaluate, interrupt: &Interrupt) -> usize {
     for request in &mut requests {
         if request.result.is_none() && request.wanted() == 0 {
-            request.resume();
+            request.resume(interrupt);
         }
     }
     requests.retain(|request| request.wanted() > 0);
@@ -134,7 +159,17 @@ pub fn tick(mut requests: Vec<&mut Running>, evaluate: Evaluate) -> usize {
     let Some(lanes) = parts.iter().map(|(request, _)| request.batching.lanes).min() else {
         return 0;
     };
-    match contained(|| evaluate(&batch, lanes)) {
+    let members = parts.iter().map(|(request, rows)| request.member(rows.len()));
+    let Some(outcome) =
+        interrupt.guard(members.collect(), || contained(|| evaluate(&batch, lanes)))
+    else {
+        for (request, rows) in parts {
+            let mut wanted = request.desk.wanted.borrow_mut();
+            batch[rows].iter().rev().for_each(|evaluation| wanted.push_front(evaluation.clone()));
+        }
+        return 0;
+    };
+    match outcome {
         Ok(velocities) => {
             parts
                 .into_iter()

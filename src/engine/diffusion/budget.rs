@@ -13,6 +13,9 @@ use crate::rollout::request::{Output, Side, is_picture};
 /// The activations of one forward pass on a CPU. Real models reach full speed well below it.
 const BATCH_BYTES: f64 = (128 << 20) as f64;
 
+/// Under a small budget a batch shrinks to a quarter of it, but not below this.
+const MIN_BATCH_BYTES: f64 = (16 << 20) as f64;
+
 /// A GPU's batch only has to keep its lanes fed, and takes no memory beyond theirs.
 const GPU_BATCH: usize = 64;
 
@@ -38,6 +41,16 @@ pub struct Batching {
     pub cohorts: usize,
     /// What all those and the result hold.
     pub bytes: f64,
+    /// The activations of one evaluation, which also stand for its work.
+    pub evaluation_bytes: f64,
+}
+
+/// The memory that a route takes to encode its reply, in copies of the result.
+#[derive(Clone, Copy, Default)]
+pub struct ReplyCost {
+    pub copies: f64,
+    /// Of the one sample that is being encoded.
+    pub sample_copies: f64,
 }
 
 /// Refuses a request that cannot fit.
@@ -46,6 +59,7 @@ pub fn plan(
     pipeline: &Pipeline,
     room: Room,
     tensors: &Arrays,
+    reply: ReplyCost,
 ) -> Result<Batching> {
     let mut cost = pipeline.cost(
         &recipe.latent_shape,
@@ -60,33 +74,49 @@ pub fn plan(
         if recipe.request.wants(Output::Pixels) || recipe.pictures > 0 { cost.vae } else { 0.0 };
     let (result, limits) = (result_bytes(recipe, pipeline, tensors), room.limits);
     memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
+    let batch_bytes = (limits.budget_bytes / 4.0).clamp(MIN_BATCH_BYTES, BATCH_BYTES);
+    // Activations beyond the batch that all requests share are this request's own.
+    let oversize = if room.kernels.is_gpu() {
+        0.0
+    } else {
+        (decode.max(cost.evaluation) - batch_bytes).max(0.0)
+    };
+    let encoding = result * (reply.copies + reply.sample_copies / recipe.rows as f64);
+    let result = result + recipe.request.echo_bytes() + encoding.max(oversize);
     memory::within_limit(
         "bytes to hold",
-        result + cost.latent,
+        (result + cost.latent).ceil(),
         "memory_budget_bytes",
         limits.budget_bytes,
     )?;
     let rows = ((limits.budget_bytes - result).min(WAVE_BYTES) / cost.latent) as usize;
     let rows = rows.clamp(1, recipe.rows);
-    let size = if room.kernels.is_gpu() { GPU_BATCH } else { fitting(BATCH_BYTES) };
+    let size = if room.kernels.is_gpu() { GPU_BATCH } else { fitting(batch_bytes) };
     // Enough to fill a batch even while all siblings still share their evaluations.
     let cohorts = size
-        .min((WAVE_BYTES / cost.prompt) as usize)
+        .min(
+            ((limits.budget_bytes / 8.0).clamp(MIN_BATCH_BYTES, WAVE_BYTES) / cost.prompt) as usize,
+        )
         .div_ceil(sides)
         .clamp(1, recipe.groups().min(rows));
     let in_flight = cost.latent * rows as f64 + cost.prompt * (cohorts * sides) as f64;
-    let bytes = result + in_flight;
+    let bytes = (result + in_flight).min(limits.budget_bytes);
+    let evaluation_bytes = cost.evaluation;
     let working = |evaluations: usize| in_flight + decode.max(cost.evaluation * evaluations as f64);
     if room.kernels.is_gpu() {
-        memory::require(result, "the request", ADVICE)?;
+        memory::require(result - room.reclaimable, "the request", ADVICE)?;
         room.require_on_gpu(working(1), "the request", GPU_ADVICE)?;
         let wanted = fitting(LANES_BYTES).min(MAX_LANES);
         let spare = room.on_gpu(working(wanted))?.unwrap_or(0) as f64;
         let lanes = wanted.min(fitting(spare - in_flight));
-        Ok(Batching { size, lanes, rows, cohorts, bytes })
+        Ok(Batching { size, lanes, rows, cohorts, bytes, evaluation_bytes })
     } else {
-        memory::require(result + working(size), "the request", ADVICE)?;
-        Ok(Batching { size, lanes: 1, rows, cohorts, bytes })
+        memory::require(
+            result - oversize + working(size) - room.reclaimable,
+            "the request",
+            ADVICE,
+        )?;
+        Ok(Batching { size, lanes: 1, rows, cohorts, bytes, evaluation_bytes })
     }
 }
 

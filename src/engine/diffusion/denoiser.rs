@@ -47,7 +47,7 @@ impl Evaluation {
     fn kind(&self, engine: &Engine) -> Kind<'_> {
         let Context { expert, stack, .. } = &*self.context;
         let has_offsets =
-            stack.0.iter().any(|&(place, _)| engine.adapters.loaded[place].about.offsets > 0);
+            stack.0.iter().any(|&(place, _)| engine.adapters.table.read()[place].about.offsets > 0);
         let offsets = stack.words().filter(|_| has_offsets).collect();
         Kind {
             expert: *expert,

@@ -19,6 +19,7 @@ use crate::pipelines::Selection;
 use crate::rollout::Trajectory;
 use crate::rollout::request::has_raw_picture;
 pub use batcher::{Evaluate, Running, tick};
+pub use budget::ReplyCost;
 pub use denoiser::evaluate;
 pub use recorder::INTERNALS;
 pub use stages::Stage;

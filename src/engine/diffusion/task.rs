@@ -12,7 +12,8 @@ use crate::memory::{Limits, Room};
 use crate::pipelines::Pipeline;
 use crate::progress::{Progress, Report};
 use crate::rollout::request::{Fields, Lora, Output};
-use crate::rollout::{Array, Arrays, FORMAT, Header, Replay, Request, Trajectory};
+use crate::rollout::{Array, Arrays, FORMAT, Header, Provenance, Replay, Request, Trajectory};
+use crate::weights::Stack;
 
 /// What some routes want of a rollout beside its trajectory.
 #[derive(Default)]
@@ -21,6 +22,9 @@ pub struct Extras {
     pub internals: bool,
     /// The reply repeats the prompt, and any conditions, for each sample.
     pub repeats_prompt: bool,
+    pub reply_cost: budget::ReplyCost,
+    /// What the route set aside of the request.
+    pub warnings: Vec<String>,
     pub previews: Option<Previews>,
     /// Hears of the progress, in place of whoever runs the request.
     pub watcher: Option<Watcher>,
@@ -76,7 +80,11 @@ impl<'a> Task<'a> {
             ),
             Order::Write(_) => return Err(failed!("a diffusion model was asked for text")),
         };
-        recipe.batching = budget::plan(&recipe, pipeline, room, tensors)?;
+        let reply_cost = match &order {
+            Order::Rollout(_, extras) => extras.reply_cost,
+            _ => budget::ReplyCost::default(),
+        };
+        recipe.batching = budget::plan(&recipe, pipeline, room, tensors, reply_cost)?;
         Ok(Self { order, recipe })
     }
 
@@ -92,11 +100,12 @@ impl<'a> Task<'a> {
     pub(super) async fn run(
         &self,
         engine: &Engine,
+        policy: Result<(Stack, Provenance)>,
         desk: &Desk,
         report: Report<'_>,
     ) -> Result<Outcome> {
-        let (recipe, (stack, provenance)) =
-            (&self.recipe, engine.choose(self.fields().lora.as_deref())?);
+        let recipe = &self.recipe;
+        let (stack, provenance) = policy?;
         match &self.order {
             Order::Write(_) => Err(failed!("a diffusion model was asked for text")),
             Order::Replay { trajectory, .. } => {
@@ -136,7 +145,7 @@ impl<'a> Task<'a> {
                         .map(|_| serde_json::json!(engine.pipeline().calibration)),
                     completions: None,
                     denoiser_evaluations: done.evaluations,
-                    warnings: [doubts, done.warnings].concat(),
+                    warnings: [extras.warnings.clone(), doubts, done.warnings].concat(),
                     timings: done.timings,
                 };
                 Ok(Outcome::Rolled(Trajectory::assemble(header, done.tensors)?.into(), asides))

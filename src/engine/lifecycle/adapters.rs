@@ -1,15 +1,24 @@
 //! The adapters that are resident, and those that a request gets unless it says otherwise.
 
+use std::sync::{Arc, Mutex};
+
 use crate::error::{Error, ErrorKind, Result, listed, require, wrong_state};
 use crate::rollout::request::Lora;
-use crate::weights::{Adapter, Home, Stack, Vote};
+use crate::sync::lock;
+use crate::weights::{About, Adapter, AdapterTable, Home, Stack, Vote};
 
+/// Edits take `&self`, since requests that do not use the edited adapters go on running.
 pub struct Adapters {
-    pub loaded: Vec<Adapter>,
-    pub active: Vec<Lora>,
+    pub table: AdapterTable,
+    selection: Mutex<Selection>,
+    max_loaded: usize,
+}
+
+#[derive(Default)]
+struct Selection {
+    active: Vec<Lora>,
     /// The last set that was active, unless it has been unloaded since.
     earlier: Vec<Lora>,
-    most: usize,
 }
 
 #[derive(Default)]
@@ -27,6 +36,14 @@ pub enum Activation {
     Only(Vec<Lora>),
     /// The last set that was active, at this scale.
     Again(Option<f64>),
+}
+
+impl Edit {
+    /// Whether it loads, replaces or unloads the adapter of this name.
+    pub fn touches(&self, name: &str) -> bool {
+        self.remove.as_deref() == Some(name)
+            || self.add.iter().any(|added| added.about.name == name)
+    }
 }
 
 /// Each wanted adapter's place among `names`, and its scale.
@@ -52,22 +69,35 @@ fn place(names: &[&str], name: &str) -> Result<usize> {
     })
 }
 
-fn names(adapters: &[Adapter]) -> Vec<&str> {
-    adapters.iter().map(|adapter| adapter.about.name.as_str()).collect()
+fn names<'a>(adapters: impl IntoIterator<Item = &'a Adapter>) -> Vec<&'a str> {
+    adapters.into_iter().map(|adapter| adapter.about.name.as_str()).collect()
 }
 
 impl Adapters {
-    pub fn new(most: usize) -> Self {
-        Self { loaded: Vec::new(), active: Vec::new(), earlier: Vec::new(), most }
+    pub fn new(max_loaded: usize) -> Self {
+        Self { table: AdapterTable::new(), selection: Mutex::default(), max_loaded }
+    }
+
+    pub fn active(&self) -> Vec<Lora> {
+        lock(&self.selection).active.clone()
+    }
+
+    pub fn loaded(&self) -> Vec<Arc<About>> {
+        self.table.read().iter().map(|adapter| adapter.about.clone()).collect()
     }
 
     pub fn stack(&self, wanted: &[Lora]) -> Result<Stack> {
-        stack(&names(&self.loaded), wanted)
+        let table = self.table.read();
+        let checked = stack(&names(table.iter()), wanted)?;
+        let slots = wanted.iter().filter_map(|lora| table.slot_of(&lora.name));
+        Ok(Stack(slots.zip(checked.0).map(|(slot, (_, scale))| (slot, scale)).collect()))
     }
 
     /// The active set after an edit, or why it cannot be made.
     pub fn active_after(&self, Edit { add, remove, activation }: &Edit) -> Result<Vec<Lora>> {
-        let (mut all, new) = (names(&self.loaded), names(add));
+        let table = self.table.read();
+        let Selection { active, earlier } = &*lock(&self.selection);
+        let (mut all, new) = (names(table.iter()), names(add));
         if let Some(name) = remove {
             all.remove(place(&all, name)?);
         }
@@ -79,41 +109,43 @@ impl Adapters {
             );
             all.push(name);
         }
-        if all.len() > self.most {
-            return Err(wrong_state!("max_loaded_loras is {}; unload an adapter first", self.most));
+        if all.len() > self.max_loaded {
+            return Err(wrong_state!(
+                "max_loaded_loras is {}; unload an adapter first",
+                self.max_loaded
+            ));
         }
         let active: Vec<Lora> = match activation {
             Activation::Unchanged => {
-                self.active.iter().filter(|own| all.contains(&own.name.as_str())).cloned().collect()
+                active.iter().filter(|own| all.contains(&own.name.as_str())).cloned().collect()
             }
             Activation::Only(chosen) => chosen.clone(),
-            Activation::Again(_) if self.earlier.is_empty() => {
+            Activation::Again(_) if earlier.is_empty() => {
                 return Err(wrong_state!("no adapter has been set"));
             }
             Activation::Again(scale) => {
                 let rescaled =
                     |own: &Lora| Lora { scale: scale.unwrap_or(own.scale), ..own.clone() };
-                self.earlier.iter().map(rescaled).collect()
+                earlier.iter().map(rescaled).collect()
             }
         };
         stack(&all, &active).map(|_| active)
     }
 
-    pub fn edit(&mut self, mut edit: Edit, home: Home, is_asleep: bool, vote: Vote) -> Result<()> {
+    pub fn edit(&self, mut edit: Edit, home: Home, is_asleep: bool, vote: Vote) -> Result<()> {
         let active = self.active_after(&edit)?;
         edit.add.iter_mut().try_for_each(|adapter| adapter.commit(home, is_asleep))?;
         vote()?;
 
-        let (replaced, removed) = (names(&edit.add), edit.remove.as_ref());
-        self.loaded.retain(|own| {
-            Some(&own.about.name) != removed && !replaced.contains(&own.about.name.as_str())
-        });
-        self.earlier.retain(|own| Some(&own.name) != removed);
+        let mut table = self.table.write();
+        edit.remove.iter().for_each(|name| table.remove(name));
+        edit.add.into_iter().for_each(|adapter| table.insert(adapter));
+        let mut selection = lock(&self.selection);
+        selection.earlier.retain(|lora| Some(&lora.name) != edit.remove.as_ref());
         if !active.is_empty() {
-            self.earlier.clone_from(&active);
+            selection.earlier.clone_from(&active);
         }
-        self.loaded.extend(edit.add);
-        self.active = active;
+        selection.active = active;
         Ok(())
     }
 }

@@ -1,27 +1,33 @@
-//! What a trainer changes between rollouts: weights, adapters, the version, sleep. A change has the
-//! engine to itself, and happens whole or not at all.
+//! What a trainer changes between rollouts: weights, adapters, the version, sleep. A change happens
+//! whole or not at all. It has the engine to itself, unless it is to adapters that no request is using.
 
 mod adapters;
 mod library;
 mod shipping;
 mod sleep;
 mod stager;
+mod versions;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use rollflow_kernels::Tensor;
 
-use super::Engine;
 use super::ranks::{Among, Duty, lead};
+use super::{Engine, Runner};
 use crate::error::{Computed, Result, failed, require};
 use crate::logging::seconds_since;
+use crate::parallel::Mesh;
 use crate::pipelines::is_text_encoder;
 use crate::rollout::request::Lora;
-use crate::weights::{About, ChecksumKind, Home, LANGUAGE_MODEL, Staged, Vote, tensor_checksum};
+use crate::sync::lock;
+use crate::weights::{
+    About, Catalog, ChecksumKind, Home, LANGUAGE_MODEL, Staged, Vote, tensor_checksum,
+};
 pub use adapters::{Activation, Adapters, Edit};
 pub use sleep::Tag;
 pub use stager::Stager;
+pub use versions::Versions;
 
 const MOST_VERSION_BYTES: usize = 256;
 
@@ -41,6 +47,7 @@ pub enum Change {
 /// The state that the last change left.
 #[derive(Clone)]
 pub struct Status {
+    /// Of the last commit.
     pub version: String,
     pub asleep: Vec<Tag>,
     /// Why nothing can be generated, if that is so.
@@ -49,14 +56,51 @@ pub struct Status {
     pub active: Vec<Lora>,
 }
 
+/// A change that is being made. It borrows nothing, so the change may have the engine to itself.
+struct Commit {
+    event: &'static str,
+    subject: Option<String>,
+    start: Instant,
+    /// Absent if it needs no other rank.
+    mesh: Option<Arc<Mesh>>,
+    runner: Arc<Runner>,
+    catalog: Arc<Catalog>,
+}
+
+impl Commit {
+    fn on_all_ranks(
+        &self,
+        change: Change,
+        enact: impl FnOnce(Change, Vote) -> Result<()>,
+    ) -> Result<()> {
+        let Some(mesh) = &self.mesh else { return enact(change, &|| Ok(())) };
+        lead(mesh, Among::All, Duty::Change, &[], || {
+            for peer in mesh.peers(mesh.topology.ranks()) {
+                change.ship(mesh, &self.runner.kernels, &self.catalog, peer)?;
+            }
+            enact(change, &|| mesh.vote())
+        })
+    }
+
+    fn log(&self, outcome: &Result<()>, weight_version: &str) {
+        let Self { event, subject, start, .. } = self;
+        match outcome {
+            Ok(()) => {
+                tracing::info!(subject, weight_version, seconds = seconds_since(*start), "{event}")
+            }
+            Err(error) => tracing::warn!(subject, %error, "{event} failed"),
+        }
+    }
+}
+
 impl Engine {
     pub(crate) fn status(&self) -> Status {
         Status {
-            version: self.provenance.weight_version.clone(),
+            version: lock(&self.versions).latest().to_owned(),
             asleep: self.asleep.clone(),
             obstacle: self.check_ready().err().map(|error| error.to_string()),
-            adapters: self.adapters.loaded.iter().map(|own| own.about.clone()).collect(),
-            active: self.adapters.active.clone(),
+            adapters: self.adapters.loaded(),
+            active: self.adapters.active(),
         }
     }
 
@@ -83,16 +127,35 @@ impl Engine {
     }
 
     pub(super) fn apply(&mut self, change: Change) -> Result<()> {
-        self.allows(&change)?;
-        let (event, subject) = self.describe(&change);
-        let start = Instant::now();
-        let outcome = self.apply_on_all_ranks(change);
-        let (weight_version, seconds) = (&self.provenance.weight_version, seconds_since(start));
-        match &outcome {
-            Ok(()) => tracing::info!(subject, weight_version, seconds, "{event}"),
-            Err(error) => tracing::warn!(subject, %error, "{event} failed"),
-        }
+        let commit = self.begin(&change)?;
+        let outcome = commit.on_all_ranks(change, |change, vote| self.enact(change, vote));
+        lock(&self.versions).latest().clone_into(&mut self.provenance.weight_version);
+        commit.log(&outcome, &self.provenance.weight_version);
         outcome
+    }
+
+    /// Beside running requests, none of which may use an adapter that the change touches.
+    pub(super) fn apply_to_adapters(&self, change: Change) -> Result<()> {
+        let commit = self.begin(&change)?;
+        let outcome = commit.on_all_ranks(change, |change, vote| match change {
+            Change::Adapters(edit, version) => self.edit_adapters(edit, version, vote),
+            _ => Err(failed!("the engine is in use")),
+        });
+        commit.log(&outcome, lock(&self.versions).latest());
+        outcome
+    }
+
+    fn begin(&self, change: &Change) -> Result<Commit> {
+        self.allows(change)?;
+        let (event, subject) = self.describe(change);
+        Ok(Commit {
+            event,
+            subject,
+            start: Instant::now(),
+            mesh: self.mesh().filter(|_| !matches!(change, Change::Version(_))).cloned(),
+            runner: self.runner.clone(),
+            catalog: self.stager.catalog.clone(),
+        })
     }
 
     /// What the log calls a change, and the components, adapters or tags that it is about.
@@ -116,24 +179,13 @@ impl Engine {
         (event, (!names.is_empty()).then(|| names.join(",")))
     }
 
-    fn apply_on_all_ranks(&mut self, change: Change) -> Result<()> {
-        let mesh = self.mesh().filter(|_| !matches!(change, Change::Version(_))).cloned();
-        let Some(mesh) = mesh else { return self.enact(change, &|| Ok(())) };
-        lead(&mesh, Among::All, Duty::Change, &[], || {
-            for peer in mesh.peers(mesh.topology.ranks()) {
-                change.ship(&mesh, self.kernels(), &self.stager.catalog, peer)?;
-            }
-            self.enact(change, &|| mesh.vote())
-        })
-    }
-
     /// One rank's part of a change.
     pub(super) fn enact(&mut self, change: Change, vote: Vote) -> Result<()> {
         let (runner, shelf) = (self.runner.clone(), self.shelf.clone());
         let home = Home { kernels: &runner.kernels, shelf: shelf.as_ref() };
         let is_asleep = self.asleep.contains(&Tag::Weights);
         // New weights are written in place, so graphs outlive a sync.
-        if matches!(change, Change::Adapters(..) | Change::Sleep { .. }) {
+        if matches!(change, Change::Sleep { .. }) {
             home.kernels.forget_graphs().computed()?;
         }
         if matches!(change, Change::Weights(..) | Change::Sleep { .. }) {
@@ -146,14 +198,12 @@ impl Engine {
                     if staged.components(&self.stager.catalog).into_iter().any(reads_prompts) {
                         self.forget_prompts();
                     }
-                    self.set_version(version)
+                    lock(&self.versions).commit_base_model(version)
                 })
             }
-            Change::Adapters(edit, version) => {
-                self.adapters.edit(edit, home, is_asleep, vote).map(|()| self.set_version(version))
-            }
+            Change::Adapters(edit, version) => self.edit_adapters(edit, version, vote),
             Change::Version(version) => {
-                self.set_version(Some(version));
+                lock(&self.versions).commit_base_model(Some(version));
                 Ok(())
             }
             Change::Sleep { tags, discards } => self.fall_asleep(home, &tags, discards, vote),
@@ -165,15 +215,14 @@ impl Engine {
         changed
     }
 
-    fn set_version(&mut self, given: Option<String>) {
-        let version = given.unwrap_or_else(|| (self.last_version + 1).to_string());
-        // Half the range, which counting up will never get through.
-        let number = version
-            .parse()
-            .ok()
-            .filter(|&number| number < u64::MAX / 2 || number == self.last_version + 1);
-        self.last_version = self.last_version.max(number.unwrap_or(0));
-        self.provenance.weight_version = version;
+    fn edit_adapters(&self, edit: Edit, version: Option<String>, vote: Vote) -> Result<()> {
+        let home = Home { kernels: self.kernels(), shelf: self.shelf.as_ref() };
+        home.kernels.forget_graphs().computed()?;
+        let added = edit.add.iter().map(|adapter| adapter.about.name.clone()).collect();
+        let removed = edit.remove.clone();
+        self.adapters.edit(edit, home, self.asleep.contains(&Tag::Weights), vote)?;
+        lock(&self.versions).commit_adapters(version, added, removed.as_deref());
+        Ok(())
     }
 
     /// For each of the named components, or of all.

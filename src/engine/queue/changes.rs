@@ -1,12 +1,12 @@
-//! Changes to the engine, which wait in turn until no request is running.
+//! Changes to the engine, which wait in turn until no request that they would affect is running.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Queue;
-use crate::engine::work::contained;
-use crate::engine::{Change, Status};
-use crate::error::{Error, ErrorKind, Result, failed, wrong_state};
+use crate::engine::work::{Task, contained};
+use crate::engine::{Activation, Change, Status};
+use crate::error::{Error, ErrorKind, Result, wrong_state};
 
 const MOST_PENDING: usize = 64;
 
@@ -54,7 +54,27 @@ impl Queue {
     pub(super) fn is_held(&self) -> bool {
         self.is_paused
             || self.status.obstacle.is_some()
-            || self.pending.front().is_some_and(|next| !next.is_sleep())
+            || self
+                .pending
+                .iter()
+                .take_while(|next| !next.is_sleep())
+                .any(|next| !matches!(next.change, Change::Adapters(..)))
+    }
+
+    /// Whether a change to adapters that is waiting would alter what this task runs with.
+    pub(super) fn awaits_adapters(&self, task: &Task) -> bool {
+        self.pending.iter().take_while(|next| !next.is_sleep()).any(|next| {
+            let Change::Adapters(edit, _) = &next.change else { return false };
+            task.loras().into_iter().any(|wanted| {
+                let is_reselected =
+                    wanted.is_none() && !matches!(edit.activation, Activation::Unchanged);
+                is_reselected
+                    || wanted
+                        .unwrap_or(&self.status.active)
+                        .iter()
+                        .any(|lora| edit.touches(&lora.name))
+            })
+        })
     }
 
     /// Makes every change whose turn has come, and ends those that have waited too long.
@@ -79,15 +99,20 @@ impl Queue {
     /// Returns whether the change can be made now.
     fn clear_the_way(&mut self, next: &Pending) -> Result<bool> {
         self.engine.allows(&next.change)?;
+        self.drop_cancelled();
         match next.accepted {
             // An engine that runs requests is awake, and one that sleeps runs none.
             _ if matches!(next.change, Change::Wake(_)) => return Ok(true),
             Accepted::Abort if next.is_sleep() => {
-                self.abort(None, "the request was aborted by a sleep")
+                self.abort_all("the request was aborted by a sleep")
             }
-            Accepted::Abort => self.abort(None, "the request was aborted by an update"),
+            Accepted::Abort => self.abort_all("the request was aborted by an update"),
             Accepted::Finish if !self.is_paused => {}
-            Accepted::Finish | Accepted::Restart => self.retract(),
+            Accepted::Finish | Accepted::Restart => self.retract(|_| true),
+        }
+        if let Change::Adapters(edit, _) = &next.change {
+            let mut in_use = self.running.iter().flat_map(|(entry, _)| &entry.adapters);
+            return Ok(!in_use.any(|name| edit.touches(name)));
         }
         let drains = next.is_sleep() && next.accepted == Accepted::Finish;
         let can_start =
@@ -99,11 +124,12 @@ impl Queue {
         if matches!(change, Change::Wake(_)) && self.status.asleep.is_empty() {
             return Ok(());
         }
-        // Each running request holds the engine, so this is the proof that none does.
-        let engine =
-            Arc::get_mut(&mut self.engine).ok_or_else(|| failed!("the engine is in use"))?;
-        let applied = contained(|| engine.apply(change));
-        self.status = engine.status();
+        // Each running request holds the engine, so having it to itself is the proof that none runs.
+        let applied = contained(|| match Arc::get_mut(&mut self.engine) {
+            Some(engine) => engine.apply(change),
+            None => self.engine.apply_to_adapters(change),
+        });
+        self.status = self.engine.status();
         applied
     }
 }

@@ -1,26 +1,23 @@
 //! The requests that an engine has accepted: which wait, which run, and how they end early.
 
+mod admission;
 mod changes;
 
 use std::collections::VecDeque;
-
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::diffusion::{self, Evaluate};
+use super::registry::Place;
 use super::work::{self, Order, Outcome, Running, Task, contained};
 use super::{Engine, Status};
 use crate::error::{Error, ErrorKind, Result, wrong_state};
-use crate::memory::{Limits, Room};
-use crate::progress::SILENT;
+use crate::memory::{Account, Limits, Reservation, Room, Usage};
 pub use changes::Accepted;
 use changes::Pending;
-
-/// Small requests pass one that is waiting for memory, until it has waited this long.
-const OVERTAKING: Duration = Duration::from_secs(10);
 
 /// What becomes of running requests when the engine is paused. New ones always wait.
 #[derive(Clone, Copy, Default, Deserialize, utoipa::ToSchema)]
@@ -35,16 +32,30 @@ pub enum Pause {
     InPlace,
 }
 
+/// A request's two entries in the memory account, which its route and the queue both hold.
+#[derive(Clone)]
+pub struct RequestMemory {
+    pub input: Reservation,
+    /// Empty until the request starts.
+    running: Reservation,
+}
+
+impl RequestMemory {
+    pub fn new(account: &Arc<Account>) -> Self {
+        Self { input: account.open(), running: account.open() }
+    }
+}
+
 pub struct Caller {
-    /// Closed when the caller has gone.
     pub reply: oneshot::Sender<Result<Outcome>>,
-    pub place: OwnedSemaphorePermit,
+    pub place: Place,
+    pub memory: RequestMemory,
 }
 
 impl Caller {
     /// The place is given up first, so that whoever hears of the end finds it free.
     fn tell(self, result: Result<Outcome>) {
-        drop(self.place);
+        drop((self.place, self.memory));
         self.reply.send(result).ok();
     }
 }
@@ -53,11 +64,14 @@ struct Entry {
     task: Task<'static>,
     caller: Caller,
     since: Instant,
+    /// The adapters that it started with.
+    adapters: Vec<String>,
 }
 
 pub struct Queue {
     engine: Arc<Engine>,
     limits: Limits,
+    account: Arc<Account>,
     most_running: usize,
     waiting: VecDeque<Entry>,
     running: Vec<(Entry, Running<'static>)>,
@@ -67,12 +81,18 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(engine: Arc<Engine>, limits: Limits, most_running: usize) -> Self {
+    pub fn new(
+        engine: Arc<Engine>,
+        limits: Limits,
+        account: Arc<Account>,
+        most_running: usize,
+    ) -> Self {
         Self {
             status: engine.status(),
             pending: VecDeque::new(),
             engine,
             limits,
+            account,
             most_running,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -81,7 +101,12 @@ impl Queue {
     }
 
     pub fn running(&self) -> usize {
-        self.running.len()
+        self.running.iter().map(|(_, running)| running.unfinished()).sum()
+    }
+
+    /// Whether the next tick has a batch to run.
+    pub fn has_work(&self) -> bool {
+        !self.running.is_empty() && !self.is_paused
     }
 
     pub fn is_empty(&self) -> bool {
@@ -102,28 +127,42 @@ impl Queue {
     }
 
     pub fn accept(&mut self, order: Order<'static>, caller: Caller) {
-        let room = Room { limits: self.limits, ..self.engine.room() };
+        let balance = self.account.balance();
+        let reclaimable = (balance.running + balance.replies) as f64;
+        let room = Room { limits: self.limits, reclaimable, ..self.engine.room() };
         let check = || {
             self.engine.check_ready()?;
             if self.is_falling_asleep() {
                 return Err(wrong_state!("the engine is falling asleep; wake it first"));
             }
+            let input = &caller.memory.input;
+            input.resize(Usage::Input, order.input_bytes().max(input.bytes()))?;
             let task = Task::new(&self.engine.model, room, order)?;
+            self.account.check(task.bytes())?;
             // A change that is waiting may bring the adapter. They are chosen again at the start.
             if self.pending.is_empty() {
-                self.engine.choose(task.lora())?;
+                task.loras().into_iter().try_for_each(|lora| self.engine.choose(lora).map(drop))?;
             }
             Ok(task)
         };
         match contained(check) {
-            Ok(task) => self.waiting.push_back(Entry { task, caller, since: Instant::now() }),
+            Ok(task) => self.waiting.push_back(Entry {
+                task,
+                caller,
+                since: Instant::now(),
+                adapters: Vec::new(),
+            }),
             Err(error) => caller.tell(Err(error)),
         }
     }
 
-    /// Ends the requests that have this id, or all.
-    pub fn abort(&mut self, id: Option<&str>, why: &str) {
-        self.end(|entry| id.is_none_or(|id| entry.task.id() == id), why);
+    fn abort_all(&mut self, why: &str) {
+        self.end(|_| true, why);
+    }
+
+    /// Frees the work of requests that have been aborted, or whose callers have gone.
+    pub fn drop_cancelled(&mut self) {
+        self.end(|entry| entry.caller.place.handle.cancelled.is_set(), "the request was aborted");
     }
 
     fn end(&mut self, is_chosen: impl Fn(&Entry) -> bool, why: &str) {
@@ -138,14 +177,20 @@ impl Queue {
     pub fn pause(&mut self, mode: Pause) {
         self.is_paused = true;
         match mode {
-            Pause::Abort => self.abort(None, "the request was aborted by a pause"),
-            Pause::Retract => self.retract(),
+            Pause::Abort => self.abort_all("the request was aborted by a pause"),
+            Pause::Retract => self.retract(|_| true),
             Pause::InPlace => {}
         }
     }
 
-    fn retract(&mut self) {
-        self.running.drain(..).rev().for_each(|(entry, _)| self.waiting.push_front(entry));
+    fn retract(&mut self, is_chosen: impl Fn(&Running) -> bool) {
+        let chosen = self.running.extract_if(.., |(_, running)| is_chosen(running));
+        for entry in chosen.map(|(entry, _)| entry).collect::<Vec<_>>().into_iter().rev() {
+            if !entry.task.resumes() {
+                entry.caller.memory.running.release();
+            }
+            self.waiting.push_front(entry);
+        }
     }
 
     pub fn resume(&mut self) {
@@ -171,40 +216,26 @@ impl Queue {
     }
 
     fn tick_with(&mut self, evaluate: Evaluate) -> usize {
-        self.end(|entry| entry.caller.reply.is_closed(), "the caller has gone");
+        self.drop_cancelled();
         if self.is_paused {
             return 0;
         }
         self.admit();
         let size = work::tick(&self.engine, self.running.iter_mut().map(|(_, own)| own), evaluate);
-        for (entry, mut own) in self.running.extract_if(.., |(_, own)| own.result().is_some()) {
-            if let Some(result) = own.result().take() {
+        self.retract(|running| running.is_broken_off());
+        for (entry, mut running) in
+            self.running.extract_if(.., |(_, running)| running.result().is_some())
+        {
+            if let Some(result) = running.result().take() {
+                drop((running, entry.task));
                 entry.caller.tell(result);
             }
         }
         size
     }
-
-    /// Starts the waiting requests that there is room for.
-    pub fn admit(&mut self) {
-        let mut used: f64 = self.running.iter().map(|(entry, _)| entry.task.bytes()).sum();
-        let mut at = 0;
-        while !self.is_held()
-            && self.running.len() < self.most_running
-            && let Some(entry) = self.waiting.get(at)
-        {
-            if self.running.is_empty() || used + entry.task.bytes() <= self.limits.budget_bytes {
-                used += entry.task.bytes();
-                let running = entry.task.start(self.engine.clone(), SILENT);
-                self.running.extend(self.waiting.remove(at).map(|entry| (entry, running)));
-            } else if entry.since.elapsed() < OVERTAKING {
-                at += 1;
-            } else {
-                break;
-            }
-        }
-    }
 }
 
+#[cfg(test)]
+mod fairness_tests;
 #[cfg(test)]
 mod tests;

@@ -1,12 +1,14 @@
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 
 use super::*;
 use crate::engine::lifecycle::tests::{adapter, engine, put, scaled};
-use crate::engine::{Change, Extras, Previews};
+use crate::engine::registry::Registry;
+use crate::engine::{Change, Edit, Extras, Previews};
+use crate::rollout::request::Fields;
 use crate::rollout::{Request, Trajectory};
 
 static ENGINE: LazyLock<Arc<Engine>> = LazyLock::new(|| engine().into());
@@ -19,11 +21,18 @@ fn request(changes: Value) -> Request {
     Request::from_json(&fields.to_string()).unwrap()
 }
 
+static REGISTRY: LazyLock<Arc<Registry>> = LazyLock::new(|| Registry::new(usize::MAX));
+
 fn send_with(queue: &mut Queue, changes: Value, extras: Extras) -> Ticket {
     let (reply, ticket) = oneshot::channel();
-    let place = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
-    queue.accept(Order::Rollout(Cow::Owned(request(changes)), extras), Caller { reply, place });
+    let order = Order::Rollout(Cow::Owned(request(changes)), extras);
+    let place = REGISTRY.register(&order).unwrap();
+    queue.accept(order, Caller { reply, place, memory: RequestMemory::new(&queue.account) });
     ticket
+}
+
+fn queue_of(engine: Arc<Engine>, limits: Limits, most_running: usize) -> Queue {
+    Queue::new(engine, limits, Account::new(limits.budget_bytes), most_running)
 }
 
 fn send(queue: &mut Queue, changes: Value) -> Ticket {
@@ -31,7 +40,7 @@ fn send(queue: &mut Queue, changes: Value) -> Ticket {
 }
 
 fn queue() -> Queue {
-    Queue::new(ENGINE.clone(), Limits::NONE, 64)
+    queue_of(ENGINE.clone(), Limits::NONE, 64)
 }
 
 /// Returns the sizes of the batches that it took.
@@ -84,14 +93,14 @@ fn a_small_request_ends_before_a_large_one_has_taken_a_step() {
 }
 
 #[test]
-fn an_abort_or_a_lost_caller_at_any_step_frees_the_work_at_once() {
+fn an_abort_at_any_step_frees_the_work_at_once() {
     let mut queue = queue();
     for steps_taken in 0..=4 {
-        let (named, lost) = (send(&mut queue, json!({"id": "mine"})), send(&mut queue, json!({})));
+        let named = send(&mut queue, json!({"id": "mine"}));
         let bystander = send(&mut queue, json!({"id": "mine too", "steps": 8}));
         (0..steps_taken).for_each(|_| _ = step(&mut queue));
-        queue.abort(Some("mine"), "aborted");
-        drop(lost);
+        assert!(REGISTRY.abort(Some("mine"), "aborted"));
+        queue.drop_cancelled();
         assert_eq!(result(named).unwrap_err().kind(), ErrorKind::Aborted);
         assert!(drain(&mut queue).iter().all(|&size| size == 2));
         assert_as_alone(bystander, json!({"steps": 8}));
@@ -145,11 +154,13 @@ fn a_request_that_fails_or_panics_does_so_alone() {
 #[test]
 fn the_budget_splits_groups_and_holds_requests_back_without_changing_a_bit() {
     // A sample's result takes 2,064 bytes, and its latents in flight 1,536.
-    let limits = Limits { budget_bytes: 8.0 * 2064.0 + 3.5 * 1536.0, ..Limits::NONE };
-    let mut queue = Queue::new(ENGINE.clone(), limits, 64);
-    let group = json!({"samples_per_prompt": 8, "cfg_scale": 1, "shared_noise": true, "sde": {"steps": [0, 1, 2, 3]}});
+    let group = json!({"id": "a", "samples_per_prompt": 8, "cfg_scale": 1, "shared_noise": true, "sde": {"steps": [0, 1, 2, 3]}});
+    let echo = ENGINE.rollout(&request(group.clone())).unwrap().header.request;
+    let echo = Fields { lora: None, ..echo }.echo_bytes();
+    let limits = Limits { budget_bytes: echo + 8.0 * 2064.0 + 3.5 * 1536.0, ..Limits::NONE };
+    let mut queue = queue_of(ENGINE.clone(), limits, 64);
     let tickets = [send(&mut queue, group.clone()), send(&mut queue, group.clone())];
-    let too_large = send(&mut queue, json!({"samples_per_prompt": 11}));
+    let too_large = send(&mut queue, json!({"samples_per_prompt": 12}));
     assert_eq!(result(too_large).unwrap_err().kind(), ErrorKind::TooLarge);
     assert_eq!((step(&mut queue), queue.running()), (1, 1));
     assert_eq!(drain(&mut queue).into_iter().max(), Some(3));
@@ -175,7 +186,7 @@ fn update() -> Change {
 
 /// A queue that has its engine to itself, with a request that has taken a step.
 fn busy_queue(most_running: usize) -> (Queue, Ticket) {
-    let mut queue = Queue::new(engine().into(), Limits::NONE, most_running);
+    let mut queue = queue_of(engine().into(), Limits::NONE, most_running);
     let ticket = send(&mut queue, json!({}));
     step(&mut queue);
     (queue, ticket)
@@ -270,8 +281,68 @@ fn rows_with_different_adapters_share_a_batch_and_no_bit() {
     let requests = stacks.map(|lora| json!({"lora": lora, "samples_per_prompt": 2}));
     let alone = requests.clone().map(|own| engine.rollout(&request(own)).unwrap().tensors);
     assert!(alone[3] == alone[4] && (1..4).all(|at| !alone[..at].contains(&alone[at])));
-    let mut queue = Queue::new(engine.into(), Limits::NONE, 64);
+    let mut queue = queue_of(engine.into(), Limits::NONE, 64);
     let tickets = requests.map(|own| send(&mut queue, own));
     assert_eq!(drain(&mut queue).into_iter().max(), Some(20));
     assert!(tickets.map(|ticket| result(ticket).unwrap().tensors) == alone);
+}
+
+#[test]
+fn an_adapter_that_no_running_request_uses_changes_at_once() {
+    let mut engine = engine();
+    for (name, phase) in [("first", 0), ("policy", 1)] {
+        engine.change(put(adapter(&engine, name, phase))).unwrap();
+    }
+    let with = |name: &str| json!({"lora": [{"name": name}]});
+    let alone = engine.rollout(&request(with("policy"))).unwrap().tensors;
+    let mut queue = queue_of(engine.into(), Limits::NONE, 64);
+    let running = send(&mut queue, with("policy"));
+    step(&mut queue);
+
+    let unload =
+        Change::Adapters(Edit { remove: Some("first".to_owned()), ..Edit::default() }, None);
+    for next in
+        [put(adapter(queue.engine(), "first", 1)), unload, put(adapter(queue.engine(), "other", 0))]
+    {
+        change(&mut queue, next, Accepted::Finish, 0).try_recv().unwrap().unwrap();
+    }
+    // One that is in use waits, and holds back only the requests that would use it.
+    let sync = put(adapter(queue.engine(), "policy", 0));
+    let told = change(&mut queue, sync, Accepted::Finish, 600);
+    let [held, passing] = ["policy", "other"].map(|name| send(&mut queue, with(name)));
+    step(&mut queue);
+    assert!(told.try_recv().is_err() && queue.running() == 2);
+    let base = send(&mut queue, json!({"lora": []}));
+    drain(&mut queue);
+
+    let [running, held, passing, base] =
+        [running, held, passing, base].map(|ticket| result(ticket).unwrap());
+    assert!(running.tensors == alone && held.tensors == passing.tensors && held.tensors != alone);
+    let versions = [running, held, passing, base].map(|made| made.header.provenance.weight_version);
+    assert_eq!(versions, ["2", "6", "5", "0"]);
+}
+
+#[test]
+fn an_interrupted_batch_costs_its_other_requests_no_bit() {
+    let mut queue = queue_of(engine().into(), Limits::NONE, 64);
+    let doomed = send(&mut queue, json!({"id": "doomed", "samples_per_prompt": 3}));
+    let bystander = send(&mut queue, json!({}));
+    step(&mut queue);
+    let engine = queue.engine.clone();
+    let size = queue.tick_with(&|batch, lanes| {
+        REGISTRY.abort(Some("doomed"), "aborted");
+        let outcome = diffusion::evaluate(&engine, batch, lanes);
+        assert!(outcome.is_err());
+        outcome
+    });
+    assert_eq!(size, 0);
+    // Decoding cannot go on from where it was interrupted, so the request starts again.
+    (0..3).for_each(|_| _ = step(&mut queue));
+    let urgent = engine.interrupt.urgently();
+    queue.tick();
+    assert_eq!((queue.running(), queue.is_empty()), (0, false));
+    drop(urgent);
+    drain(&mut queue);
+    assert_eq!(result(doomed).unwrap_err().kind(), ErrorKind::Aborted);
+    assert_as_alone(bystander, json!({}));
 }

@@ -10,9 +10,9 @@ use crate::checkpoint::Tensors;
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
 use crate::error::from_json;
 use crate::rollout::request::Lora;
-use crate::server::body::{Named, Upload};
+use crate::server::body::{Named, Upload, reserve_json};
 use crate::server::commit::{Version, accepted, is_pickle, pickle_refusal};
-use crate::server::{Failure, Shared};
+use crate::server::{Failure, Scope, Shared};
 use crate::weights::About;
 
 type Reply = Result<Json<Value>, Failure>;
@@ -40,14 +40,17 @@ fn card(about: &About, status: &Status) -> Value {
     request_body(content((TensorMessage = "application/x-safetensors"))),
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn put(State(app): Shared, Named(name): Named, upload: Upload) -> Reply {
+pub async fn put(scope: Scope, Named(name): Named, upload: Upload) -> Reply {
+    let app = &scope.app;
     app.service()?.stager.check_takes_adapters()?;
     if is_pickle(&upload.bytes) {
         return Err(pickle_refusal().into());
     }
     let own_name = name.clone();
-    let read = app.stage(move |stager| {
+    let held = scope.clone();
+    let read = scope.stage(move |stager| {
         let Upload { bytes, room: _room } = upload;
+        reserve_json(&held, &bytes)?;
         let (tensors, json) = Tensors::message(bytes.into())?;
         let body: Put = from_json(json)?;
         Ok((stager.trained(&own_name, &tensors, &body.peft_config)?, body))

@@ -5,8 +5,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::error::from_json;
 use crate::pipelines::Pipeline;
+use crate::rollout::json::typed;
 use crate::rollout::request::{Fields, Lora, Rng, parse_size};
 use crate::samplers::noise::fresh_seed;
 use crate::server::{App, Failure};
@@ -33,7 +33,9 @@ pub const NAMES: [(&str, &str); 17] = [
 ];
 
 /// Fields that cannot change a result here.
-const WITHOUT_EFFECT: [&str; 11] = [
+const WITHOUT_EFFECT: [&str; 13] = [
+    "safety_identifier",
+    "metadata",
     "input_fidelity",
     "quality",
     "style",
@@ -63,11 +65,26 @@ const UNSUPPORTED: [&str; 11] = [
 ];
 
 #[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "a seed or a list of seeds, each a whole number from 0")]
+#[serde(untagged, expecting = "a seed or a list of seeds, each a whole number from 0; or -1")]
 pub enum Seeds {
     /// Sample i takes this plus i, as in SGLang.
     First(u64),
     Each(Vec<u64>),
+    Fresh(FreshSeed),
+}
+
+/// -1, which many clients send for "any seed".
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(try_from = "i64")]
+#[schema(value_type = i64)]
+pub struct FreshSeed(());
+
+impl TryFrom<i64> for FreshSeed {
+    type Error = &'static str;
+
+    fn try_from(seed: i64) -> Result<Self, Self::Error> {
+        if seed == -1 { Ok(Self(())) } else { Err("the only seed below 0 is -1") }
+    }
 }
 
 /// Declares a route's body, with the common fields after its own. They are not flattened in, as
@@ -109,6 +126,14 @@ macro_rules! borrowed_body {
         }
 
         impl $name {
+            /// What the engine is to know beside the fields.
+            fn extras(&self, app: &crate::server::App) -> Result<crate::engine::Extras, Failure> {
+                let is_ignored = app.pipeline()?.guidance.is_distilled && self.guidance_scale > Some(1.0);
+                let warning = "guidance_scale is ignored, as in diffusers, because this model is distilled; true_cfg_scale would guide it";
+                let warnings = is_ignored.then(|| warning.to_owned()).into_iter().collect();
+                Ok(crate::engine::Extras { warnings, ..Default::default() })
+            }
+
             /// The engine's fields for `count` samples of the prompt.
             fn fields(&self, app: &crate::server::App, count: usize) -> Result<crate::rollout::request::Fields, Failure> {
                 use super::borrowed::*;
@@ -145,7 +170,7 @@ macro_rules! borrowed_body {
 pub(super) use borrowed_body;
 
 pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
-    match model.filter(|&model| model != app.served_name()) {
+    match model.filter(|model| !app.model_names().contains(model)) {
         Some(model) => {
             let message =
                 format!("there is no model `{model}`; this server has `{}`", app.served_name());
@@ -202,7 +227,7 @@ pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
                 "takes no path; load it with /load_lora_adapter, then name it",
             ));
         }
-        from_json(given.into()).map_err(|error| error.within("lora").into())
+        typed(given.into()).map_err(|error| error.within("lora").into())
     };
     listed.iter().map(parse).collect::<Result<_, _>>().map(Some)
 }
@@ -219,6 +244,7 @@ pub fn guidance(
         _ if pipeline.guidance.is_usually_embedded => {
             Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale)))
         }
+        _ if pipeline.guidance.is_distilled => Ok((true_cfg_scale, None)),
         (Some(one), Some(other)) if one != other && one.min(other) > 1.0 => Err(Failure::of_field(
             "true_cfg_scale",
             "disagrees with guidance_scale, which for this model is the same thing",
@@ -275,7 +301,7 @@ pub fn seeded(
         Some(Seeds::Each(seeds)) => seeds.clone(),
         Some(Seeds::First(first)) => from(*first),
         // Halved, so that the last still has 53 bits.
-        None => from(fresh_seed()? / 2),
+        None | Some(Seeds::Fresh(_)) => from(fresh_seed()? / 2),
     };
     Ok(Fields { samples_per_prompt: Some(count), seeds: Some(seeds), ..fields })
 }

@@ -27,7 +27,7 @@ pub struct Abort {
 /// Ends a request, or all of them. Each is answered 409, or on the routes for text with its tokens so far.
 #[utoipa::path(
     post, path = "/abort_request", request_body = Abort,
-    responses((status = 200, description = "The work has been freed"), (status = "default", body = Failure)),
+    responses((status = 200, description = "They have ended"), (status = "default", body = Failure)),
 )]
 pub async fn abort_request(State(app): Shared, Fields(body): Fields<Abort>) -> Result<(), Failure> {
     let chosen = match body.abort_all {
@@ -35,10 +35,8 @@ pub async fn abort_request(State(app): Shared, Fields(body): Fields<Abort>) -> R
         _ if body.rid.as_ref().is_none_or(String::is_empty) => return Ok(()),
         _ => body.rid,
     };
-    Ok(app
-        .service()?
-        .control(move |queue| queue.abort(chosen.as_deref(), "the request was aborted"))
-        .await?)
+    app.service()?.abort(chosen.as_deref(), "the request was aborted").await;
+    Ok(())
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -47,7 +45,7 @@ pub struct Pausing {
     mode: Option<Pause>,
 }
 
-/// Stops work after the batch under way. New requests wait.
+/// Stops work. New requests wait.
 #[utoipa::path(
     post, path = "/pause_generation", request_body = Pausing,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
@@ -56,7 +54,7 @@ pub async fn pause_generation(
     State(app): Shared,
     Fields(body): Fields<Pausing>,
 ) -> Result<Json<Value>, Failure> {
-    app.service()?.control(move |queue| queue.pause(body.mode.unwrap_or_default())).await?;
+    app.service()?.pause(body.mode.unwrap_or_default()).await?;
     Ok(Json(json!({"status": "ok", "message": "paused"})))
 }
 

@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::Instant;
 
 use axum::body::Bytes;
@@ -20,14 +19,14 @@ use tokio::sync::mpsc;
 use utoipa::{IntoParams, ToSchema};
 
 use super::borrowed::{NAMES, borrowed_body, now, sized, unguessable_id};
-use crate::engine::{Extras, Order, Outcome, Preview, Previews};
+use crate::engine::{Extras, Order, Outcome, Preview, Previews, ReplyCost};
 use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
 use crate::rollout::request::Keep;
 use crate::rollout::{Pictures, Request, picture};
 use crate::server::body::{self, Fields, Named, Query};
 use crate::server::form::{self, Form};
-use crate::server::{App, Failure, Shared, off_thread};
+use crate::server::{App, Failure, Scope, Shared};
 use crate::sync::lock;
 
 /// OpenAI allows three. This is one for each step of the longest default schedule.
@@ -173,15 +172,18 @@ impl ImageRequest {
 }
 
 async fn make(
-    app: &App,
+    scope: &Scope,
     request: Request,
-    previews: Option<Previews>,
+    extras: Extras,
     encoding: Encoding,
 ) -> Result<Made, Failure> {
-    let extras = Extras { previews, repeats_prompt: true, ..Extras::default() };
-    let outcome = app.run(Order::Rollout(Cow::Owned(request), extras)).await;
+    // The files, and their base64 with its copies on the way into the reply.
+    let unsent = extras.previews.as_ref().map_or(0, |previews| previews.count.min(UNSENT_PREVIEWS));
+    let reply_cost = ReplyCost { copies: 1.5, sample_copies: 4.0 + unsent as f64 };
+    let extras = Extras { reply_cost, repeats_prompt: true, ..extras };
+    let outcome = scope.run(Order::Rollout(Cow::Owned(request), extras)).await;
     let outcome = outcome.map_err(|failure| failure.among(&NAMES))?;
-    Ok(off_thread(move || Made::of(outcome, encoding)).await?)
+    scope.compute(0.0, move |_| Made::of(outcome, encoding)).await
 }
 
 /// Makes pictures. Each comes with a seed that makes it again alone.
@@ -193,12 +195,12 @@ async fn make(
     ),
 )]
 pub async fn generations(
-    State(app): Shared,
+    scope: Scope,
     headers: HeaderMap,
     Fields(body): Fields<ImageRequest>,
 ) -> Result<Response, Failure> {
-    let request = body.request(&app)?;
-    reply(app, &headers, &body, request, "image_generation").await
+    let request = body.request(&scope.app)?;
+    reply(scope, &headers, &body, request, "image_generation").await
 }
 
 /// Makes pictures from the one in `image`: by starting from it, or with FLUX.2 by seeing it and any others.
@@ -211,21 +213,21 @@ pub async fn generations(
     ),
 )]
 pub async fn edits(
-    State(app): Shared,
+    scope: Scope,
     headers: HeaderMap,
     Form { fields: body, files, room: _room }: Form<ImageRequest>,
 ) -> Result<Response, Failure> {
     if files.is_empty() {
         return Err(Failure::of_field("image", "is required"));
     }
-    let request = form::attach(&app, body.request(&app)?, files)
+    let request = form::attach(&scope, body.request(&scope.app)?, files)
         .await
         .map_err(|failure| failure.among(&NAMES))?;
-    reply(app, &headers, &body, request, "image_edit").await
+    reply(scope, &headers, &body, request, "image_edit").await
 }
 
 async fn reply(
-    app: Arc<App>,
+    scope: Scope,
     headers: &HeaderMap,
     body: &ImageRequest,
     request: Request,
@@ -234,10 +236,12 @@ async fn reply(
     let (name, start) = (body.output_format.unwrap_or(OutputFormat::Png), Instant::now());
     let encoding =
         Encoding { name, quality: body.output_compression.unwrap_or(JPEG_QUALITY).max(1), events };
+    let app = scope.app.clone();
+    let extras = body.extras(&app)?;
     if body.streams() {
-        return streamed(app, request, encoding, body.partial_images.unwrap_or(0)).await;
+        return streamed(scope, request, extras, encoding, body.partial_images.unwrap_or(0)).await;
     }
-    let made = make(&app, request, None, encoding).await?;
+    let made = make(&scope, request, extras, encoding).await?;
     let id = unguessable_id()?;
     let url = match body.response_format {
         Some(Delivery::Url) => Some(format!("{}/v1/images/{id}/content", origin(&app, headers))),
@@ -255,21 +259,23 @@ async fn reply(
         let mut store = lock(&app.pictures);
         store.insert(id.clone(), (encoding.media_type(), made.files.clone()), bytes);
     }
-    let reply = move || {
-        let data =
-            made.files.iter().zip(&made.seeds).enumerate().map(
-                |(variant, (file, seed))| match &url {
-                    Some(url) => json!({"url": format!("{url}?variant={variant}"), "seed": seed}),
-                    None => json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed}),
-                },
-            );
-        let reply = json!({
-            "id": id, "created": now(), "data": data.collect::<Value>(), "warnings": made.warnings,
+    let reply = move |_: &Scope| {
+        let entry = |(variant, (file, seed))| match &url {
+            Some(url) => Ok(json!({"url": format!("{url}?variant={variant}"), "seed": seed})),
+            None => Ok(json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed})),
+        };
+        let rest = json!({
+            "id": id, "created": now(), "warnings": made.warnings,
             "weight_version": made.weight_version, "inference_time_s": start.elapsed().as_secs_f64(),
         });
-        Ok(encoding.describe(made.size, reply).to_string().into_bytes())
+        let [before, after] = body::around_list("data", &encoding.describe(made.size, rest));
+        body::json_list(
+            before,
+            made.files.into_iter().zip(made.seeds).enumerate().map(entry),
+            after,
+        )
     };
-    Ok(body::streamed(&app, "application/json", vec![off_thread(reply).await?]))
+    Ok(body::streamed("application/json", scope.compute(0.0, reply).await?))
 }
 
 /// The address that the client used, which a proxy's own is not.
@@ -289,8 +295,9 @@ fn event(json: &Value) -> Event {
 
 /// The reply begins with the first event, so that a bad request still gets its status.
 async fn streamed(
-    app: Arc<App>,
+    scope: Scope,
     request: Request,
+    extras: Extras,
     encoding: Encoding,
     count: usize,
 ) -> Result<Response, Failure> {
@@ -303,20 +310,25 @@ async fn streamed(
             sender.try_send(preview).ok();
         }
     });
-    let making =
-        Box::pin(
-            async move { make(&app, request, Some(Previews { count, send }), encoding).await },
-        );
+    let extras = Extras { previews: Some(Previews { count, send }), ..extras };
+    let making = Box::pin({
+        let scope = scope.clone();
+        async move {
+            let made = make(&scope, request, extras, encoding).await?;
+            scope.compute(0.0, move |_| Result::<_>::Ok(completed_events(made, encoding))).await
+        }
+    });
 
-    let mut batches = Box::pin(stream::unfold(Some((previews, making)), move |state| async move {
-        let (mut previews, mut making) = state?;
+    let start = Some((previews, making, scope));
+    let mut batches = Box::pin(stream::unfold(start, move |state| async move {
+        let (mut previews, mut making, scope) = state?;
         tokio::select! {
             biased;
             Some(preview) = previews.recv() => {
-                let partial = off_thread(move || partial_event(&preview, encoding)).await;
-                Some((partial.map(|own| vec![own]).map_err(Failure::from), Some((previews, making))))
+                let partial = scope.compute(0.0, move |_| partial_event(&preview, encoding)).await;
+                Some((partial.map(|event| vec![event]), Some((previews, making, scope))))
             }
-            made = &mut making => Some((made.map(|made| completed_events(&made, encoding)), None)),
+            completed = &mut making => Some((completed, None)),
         }
     }));
     let first = batches.next().await.transpose()?.unwrap_or_default();
@@ -336,7 +348,7 @@ fn partial_event(preview: &Preview, encoding: Encoding) -> Result<Event> {
     Ok(event(&encoding.describe(picture.dimensions(), own)))
 }
 
-fn completed_events(made: &Made, encoding: Encoding) -> Vec<Event> {
+fn completed_events(made: Made, encoding: Encoding) -> Vec<Event> {
     let completed = |(file, seed)| {
         let own = json!({
             "type": format!("{}.completed", encoding.events),
@@ -346,7 +358,7 @@ fn completed_events(made: &Made, encoding: Encoding) -> Vec<Event> {
         });
         event(&encoding.describe(made.size, own))
     };
-    made.files.iter().zip(&made.seeds).map(completed).collect()
+    made.files.into_iter().zip(&made.seeds).map(completed).collect()
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -25,7 +25,7 @@ use utoipa::openapi::{ComponentsBuilder, InfoBuilder, OpenApiBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{App, Failure, access_log, failure, guard, metrics};
+use super::{App, Failure, access_log, failure, guard, metrics, scope};
 
 pub fn router(app: &Arc<App>) -> Router {
     let key = || from_fn_with_state(app.clone(), guard::authorised);
@@ -125,6 +125,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .method_not_allowed_fallback(async move |uri| {
             refuse(StatusCode::METHOD_NOT_ALLOWED, "does not take that method", uri)
         })
+        .layer(from_fn_with_state(app.clone(), scope::account_for))
         .layer(from_fn_with_state(app.clone(), metrics::observe))
         .layer(from_fn(access_log::record))
         .with_state(app.clone())

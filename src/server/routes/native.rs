@@ -2,18 +2,18 @@
 
 use std::borrow::Cow;
 
-use axum::extract::State;
-
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::engine::{Extras, Order, ar};
-use crate::error::{Result, failed};
-use crate::rollout::request::Fields;
+use crate::error::{Result, failed, from_json};
+use crate::files;
+use crate::memory::JsonSize;
+use crate::rollout::request::{Fields, Lora};
 use crate::rollout::{Arrays, Message, Request, Trajectory};
 use crate::server::body::{Query, Upload, streamed};
-use crate::server::{App, Failure, Shared, off_thread};
+use crate::server::{Failure, Scope};
 
 const TENSORS: &str = "application/x-safetensors";
 
@@ -24,14 +24,37 @@ const TENSORS: &str = "application/x-safetensors";
 pub struct TensorMessage(Vec<u8>);
 
 async fn reply(
-    app: &App,
+    scope: &Scope,
     json: impl Serialize + Send + 'static,
     tensors: Arrays,
 ) -> Result<Response, Failure> {
-    let pieces = move || {
+    let pieces = move |_: &Scope| {
         Message::pieces(&json, tensors).map_err(|error| failed!("cannot write the reply: {error}"))
     };
-    Ok(streamed(app, TENSORS, off_thread(pieces).await?))
+    Ok(streamed(TENSORS, scope.compute(0.0, pieces).await?))
+}
+
+/// So that the engine's thread need not tokenize.
+async fn tokenized(scope: &Scope, request: Request) -> Result<Request, Failure> {
+    let Ok(language) = scope.app.language().cloned() else { return Ok(request) };
+    let limits = scope.app.service()?.limits();
+    let measure = move |_: &Scope| -> Result<_> {
+        let fields = &request.fields;
+        let conversations =
+            fields.messages.iter().flatten().map(|messages| JsonSize::of_value(messages).bytes);
+        let longest = fields.prompts.iter().flatten().map(String::len).chain(conversations).max();
+        Ok((longest.unwrap_or(0) + JsonSize::of_value(&fields.chat_template_kwargs).bytes, request))
+    };
+    let (text_bytes, mut request) = scope.compute(0.0, measure).await?;
+    let scratch = ar::tokenizing_bytes(text_bytes.min(ar::max_text_bytes(&language)));
+    scope
+        .compute(scratch, move |scope| -> Result<_> {
+            request.fields = ar::resolve(&language, limits, request.fields, ar::DEFAULT_LENGTH)?;
+            // The body is gone, and lists of ids take far less than was reserved for parsing them.
+            scope.release(scope.reserved() - request.fields.heap_bytes());
+            Ok(request)
+        })
+        .await
 }
 
 /// Samples groups of trajectories.
@@ -43,32 +66,25 @@ async fn reply(
         (status = "default", body = Failure),
     ),
 )]
-pub async fn rollouts(State(app): Shared, upload: Upload) -> Result<Response, Failure> {
-    let Upload { bytes, room: _room } = upload;
+pub async fn rollouts(scope: Scope, mut upload: Upload) -> Result<Response, Failure> {
+    let _room = upload.room.take();
     let blame = |failure: Failure| {
         failure.among(&Fields::NAMES.iter().map(|&name| (name, name)).collect::<Vec<_>>())
     };
-    let (model, limits) = (app.service()?.model.clone(), app.service()?.limits());
-    let read = move || {
-        let mut request = Request::from_bytes(&bytes)?;
-        // So that the engine's thread need not tokenize.
-        if let Ok(language) = model.language() {
-            request.fields = ar::resolve(language, limits, request.fields, ar::USUAL_NEW_TOKENS)?;
-        }
-        Ok(request)
-    };
-    let request = off_thread(read).await.map_err(|error| blame(error.into()))?;
+    let request = upload.parse(&scope, Request::from_bytes).await.map_err(blame)?;
+    let request = tokenized(&scope, request).await.map_err(blame)?;
     let outcome =
-        app.run(Order::Rollout(Cow::Owned(request), Extras::default())).await.map_err(blame)?;
+        scope.run(Order::Rollout(Cow::Owned(request), Extras::default())).await.map_err(blame)?;
     let (Trajectory { header, tensors }, _) = outcome.rolled()?;
-    reply(&app, header, tensors).await
+    reply(&scope, header, tensors).await
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct ReplayQuery {
-    /// One adapter in place of the trajectory's; empty for the base model.
+    /// In place of the trajectory's adapters: one's name, or a rollout's `lora` list as JSON. Empty or
+    /// `[]` for the base model.
     lora: Option<String>,
     /// `means` adds each step's mean.
     outputs: Option<String>,
@@ -84,21 +100,37 @@ pub struct ReplayQuery {
     ),
 )]
 pub async fn replays(
-    State(app): Shared,
+    scope: Scope,
     Query(query): Query<ReplayQuery>,
-    upload: Upload,
+    mut upload: Upload,
 ) -> Result<Response, Failure> {
     let means = match query.outputs.as_deref() {
         None | Some("") => false,
         Some("means") => true,
         Some(_) => return Err(Failure::of_field("outputs", "can only be `means`")),
     };
-    let Upload { bytes, room: _room } = upload;
-    let trajectory = off_thread(move || Trajectory::from_bytes(&bytes)).await?;
-    let only = |name: String| (!name.is_empty()).then(|| trajectory.lora(&name, None));
-    let lora = query.lora.map(|name| only(name).into_iter().collect());
+    let _room = upload.room.take();
+    let trajectory = upload.parse(&scope, Trajectory::from_bytes).await?;
+    let lora = query.lora.map(|text| adapters(&text, &trajectory)).transpose();
+    let lora = lora.map_err(|error| Failure::from(error.within("lora")))?;
     let order = Order::Replay { trajectory: Cow::Owned(trajectory), means, lora };
     let replay =
-        app.run(order).await.map_err(|failure| failure.among(&[("lora", "lora")]))?.replayed()?;
-    reply(&app, replay.summary, replay.tensors).await
+        scope.run(order).await.map_err(|failure| failure.among(&[("lora", "lora")]))?.replayed()?;
+    reply(&scope, replay.summary, replay.tensors).await
+}
+
+/// An adapter that is named without a scale keeps the one that it had in the rollout.
+fn adapters(text: &str, trajectory: &Trajectory) -> Result<Vec<Lora>> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Named {
+        name: String,
+        scale: Option<f64>,
+    }
+    let named: Vec<Named> = match text {
+        "" => Vec::new(),
+        _ if text.starts_with('[') => from_json(files::parse_json(text)?)?,
+        name => vec![Named { name: name.to_owned(), scale: None }],
+    };
+    Ok(named.iter().map(|lora| trajectory.lora(&lora.name, lora.scale)).collect())
 }

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use axum::extract::State;
 use axum::response::Response;
 use rmpv::Value as Packed;
 use safetensors::{Dtype, tensor::TensorView};
@@ -11,12 +10,13 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::borrowed::{NAMES, borrowed_body};
-use crate::engine::{Extras, INTERNALS, Order};
-use crate::error::{Result, failed, from_json};
+use crate::engine::{Extras, INTERNALS, Order, ReplyCost};
+use crate::error::{Result, failed};
+use crate::rollout::json::typed;
 use crate::rollout::request::{Keep, Output, PixelType, Rule, Sde, Side};
 use crate::rollout::{Arrays, Request, Slice, Trajectory};
 use crate::server::body::{Fields, streamed};
-use crate::server::{App, Failure, Shared, off_thread};
+use crate::server::{App, Failure, Scope};
 
 borrowed_body!(RolloutRequest {
     num_outputs_per_prompt: Option<usize>,
@@ -55,7 +55,7 @@ impl RolloutRequest {
             let extra = std::mem::take(extra);
             json.extend(extra.into_iter().filter(|(_, value)| !value.is_null()));
         }
-        let body: Self = from_json(json.into())?;
+        let body: Self = typed(json.into())?;
         match body.extra_sampling_params.as_ref().is_none_or(Map::is_empty) {
             true => Ok(body),
             false => Err(Failure::of_field("extra_sampling_params", "cannot hold itself")),
@@ -104,7 +104,8 @@ impl RolloutRequest {
         let extras = Extras {
             internals: self.wants(self.rollout_debug_mode, true),
             repeats_prompt: true,
-            ..Extras::default()
+            reply_cost: ReplyCost { copies: 1.0, sample_copies: 3.0 },
+            ..self.extras(app)?
         };
         Ok(Order::Rollout(Cow::Owned(Request { fields, ..Request::default() }), extras))
     }
@@ -148,6 +149,7 @@ impl Reply {
             let mut piece = Vec::new();
             rmpv::encode::write_value(&mut piece, &self.sample(row)?)
                 .map_err(|error| failed!("cannot write the reply: {error}"))?;
+            piece.shrink_to_fit();
             pieces.push(piece);
         }
         Ok(pieces)
@@ -291,17 +293,17 @@ impl Reply {
     ),
 )]
 pub async fn generate(
-    State(app): Shared,
+    scope: Scope,
     Fields(json): Fields<Map<String, Value>>,
 ) -> Result<Response, Failure> {
-    let body = RolloutRequest::parse(json)?;
-    let outcome = app
-        .run(body.order(&app)?)
+    let body = scope.compute(0.0, |_| RolloutRequest::parse(json)).await?;
+    let outcome = scope
+        .run(body.order(&scope.app)?)
         .await
         .map_err(|failure| failure.among(&[("size", "width")]).among(&NAMES))?;
     let (trajectory, asides) = outcome.rolled()?;
-    let pieces =
-        off_thread(move || Reply { body, trajectory, internals: asides.internals }.pieces())
-            .await?;
-    Ok(streamed(&app, "application/msgpack", pieces))
+    let pieces = scope
+        .compute(0.0, move |_| Reply { body, trajectory, internals: asides.internals }.pieces())
+        .await?;
+    Ok(streamed("application/msgpack", pieces))
 }

@@ -12,7 +12,7 @@ use crate::progress::SILENT;
 use crate::rollout::request::Lora;
 use crate::server::body::{Fields, Upload};
 use crate::server::commit::pickle_refusal;
-use crate::server::{App, Failure, Shared};
+use crate::server::{App, Failure, Scope, Shared};
 
 type Reply = Result<Json<Value>, Failure>;
 
@@ -87,7 +87,7 @@ pub struct SetLora {
     post, path = "/v1/set_lora", request_body = SetLora,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
+pub async fn set(State(app): Shared, scope: Scope, Fields(body): Fields<SetLora>) -> Reply {
     if body.merge_mode.is_some_and(|mode| !["auto", "dynamic"].contains(&mode.as_str())) {
         return Err(Failure::of_field(
             "merge_mode",
@@ -118,7 +118,7 @@ pub async fn set(State(app): Shared, Fields(body): Fields<SetLora>) -> Reply {
             Failure::of_field("target", "needs lora_path; a loaded adapter stays where it is")
         })?;
     }
-    let add = app.stage(move |stager| {
+    let add = scope.stage(move |stager| {
         let wanted = names.iter().zip(paths).zip(targets.into_iter().zip(alphas));
         wanted
             .filter_map(|((name, path), (experts, alpha))| {
@@ -197,8 +197,8 @@ pub struct Load {
     post, path = "/load_lora_adapter", request_body = Load,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn load(State(app): Shared, Fields(body): Fields<Load>) -> Reply {
-    let read = app.stage(move |stager| {
+pub async fn load(State(app): Shared, scope: Scope, Fields(body): Fields<Load>) -> Reply {
+    let read = scope.stage(move |stager| {
         stager.published(&body.lora_name, &body.lora_path, Experts::AsNamed, None, SILENT)
     });
     commit(&app, Edit { add: vec![read.await?], ..Edit::default() }).await.map(loaded)

@@ -13,19 +13,30 @@ use serde_json::{Map, Value, json};
 use utoipa::IntoParams;
 
 use super::borrowed::check_model;
-use crate::engine::{Extras, Order};
+use crate::engine::{Extras, Order, RequestMemory};
 use crate::memory;
 use crate::pipelines::{Model, PictureUse};
 use crate::rollout::Request;
 use crate::rollout::request::Fields;
 use crate::server::body::{Named, Query};
-use crate::server::{App, Failure, Shared};
+use crate::server::{App, EngineState, Failure, Shared};
 
 /// Under load a probe waits for a batch or two, which on a CPU can take minutes.
 const PROBE_DEADLINE: Duration = Duration::from_secs(600);
 
 /// What the Python package checks at connect. It would rise only if a client could no longer work.
 const PROTOCOL: u32 = 1;
+
+/// What a public server shows beside its sizes, limits and switches. Any other text may be a path.
+const PUBLIC_TEXTS: [&str; 7] = [
+    "model_path",
+    "served_model_name",
+    "architecture",
+    "dtype",
+    "version",
+    "state",
+    "sleeping_tags",
+];
 
 type Reply = Result<Json<Value>, Failure>;
 
@@ -50,16 +61,17 @@ pub async fn health(State(app): Shared) -> Reply {
     ok()
 }
 
-/// Like `/health`, and also 503 while paused, asleep, missing weights or shutting down.
+/// Like `/health`, and also 503 while paused, asleep or falling asleep, missing weights or shutting down.
 #[utoipa::path(get, path = "/ready", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn ready(State(app): Shared) -> Reply {
     if let Some(obstacle) = app.service()?.status().obstacle {
         return Err(unavailable(obstacle));
     }
-    match (app.service()?.is_paused(), app.is_draining.load(Relaxed)) {
-        (true, _) => Err(unavailable("the engine is paused")),
-        (_, true) => Err(unavailable("the server is shutting down")),
-        _ => ok(),
+    match app.state() {
+        EngineState::Ready => ok(),
+        EngineState::Paused => Err(unavailable("the engine is paused")),
+        EngineState::ShuttingDown => Err(unavailable("the server is shutting down")),
+        _ => Err(unavailable("the engine is not ready")),
     }
 }
 
@@ -95,7 +107,10 @@ pub async fn health_generate(State(app): Shared) -> Reply {
             },
         };
         let request = Cow::Owned(Request { fields, ..Request::default() });
-        match service.submit(Order::Rollout(request, Extras::default())).await {
+        match service
+            .submit(Order::Rollout(request, Extras::default()), RequestMemory::new(&app.account))
+            .await
+        {
             // An engine that needs conditions or an image refuses it, which shows that it is there.
             Err(error) if error.is_in_the_work() => Err(unavailable(error.to_string())),
             _ => Ok(()),
@@ -171,7 +186,11 @@ pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<
     let mut info: Map<_, _> =
         app.config.listed().map(|(name, value, _)| (name.to_owned(), value)).collect();
     let more = [
-        ("model_path", app.config.value("model").clone()),
+        ("model_path", app.shown(app.config.value("model").as_str().unwrap_or_default()).into()),
+        ("served_model_name", app.served_name().into()),
+        ("image_store_bytes", app.options.image_store_bytes.into()),
+        ("video_store_bytes", app.options.video_store_bytes.into()),
+        ("state", json!(app.state())),
         ("port", app.options.address.port().into()),
         ("address", app.options.address.to_string().into()),
         ("version", env!("CARGO_PKG_VERSION").into()),
@@ -181,6 +200,11 @@ pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<
         ("ranks", json!(app.service.get().map(|service| &service.members))),
     ];
     info.extend(more.map(|(name, value)| (name.to_owned(), value)));
+    if app.options.is_public() {
+        info.retain(|name, value| {
+            value.is_number() || value.is_boolean() || PUBLIC_TEXTS.contains(&name.as_str())
+        });
+    }
     if query.unwrap_or_default().split('&').any(|pair| pair == "config_format=json") {
         let sizes = json!({
             "tensor_parallel_size": info["tp_size"], "pipeline_parallel_size": info["pp_size"],
@@ -211,6 +235,7 @@ pub async fn loads(State(app): Shared, Query(Sections { include }): Query<Sectio
         let gpu = app.service()?.gpu_memory().await?;
         load["memory"] = json!({
             "resident_bytes": memory::resident(), "available_bytes": memory::available(),
+            "reserved_bytes": app.account.balance().total(),
             "gpu_free_bytes": gpu.as_ref().map(|own| own.free),
             "gpu_total_bytes": gpu.as_ref().map(|own| own.total),
         });
@@ -235,5 +260,5 @@ pub async fn metrics(State(app): Shared) -> Result<impl IntoResponse, Failure> {
     if !app.options.enable_metrics {
         return Err(Failure::new(StatusCode::NOT_FOUND, "enable_metrics is off"));
     }
-    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], app.metrics.text(app.service.get())))
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], app.metrics.text(&app)))
 }

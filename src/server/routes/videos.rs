@@ -14,17 +14,17 @@ use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::borrowed::{NAMES, borrowed_body, now, sized, unguessable_id};
-use crate::engine::{Extras, Order};
+use crate::engine::{Extras, Order, ReplyCost};
 use crate::error::{Result, failed};
 use crate::media::{Container, Format, JPEG_QUALITY};
-use crate::memory::within_limit;
+use crate::memory::{JsonSize, within_limit};
 use crate::progress::Progress;
 use crate::rollout::request::Keep;
 use crate::rollout::{Pictures, Request, Trajectory};
 use crate::server::body::{Named, Query};
 use crate::server::clips::{Clip, Made, QUEUED};
 use crate::server::form::{self, Form};
-use crate::server::{App, Failure, Shared, off_thread};
+use crate::server::{App, Failure, Scope, Shared};
 
 type Reply = Result<Json<Value>, Failure>;
 
@@ -106,19 +106,24 @@ fn encode(trajectory: &Trajectory, fps: usize, most_bytes: usize) -> Result<Made
 }
 
 async fn make(
-    app: &App,
+    scope: &Scope,
     request: Request,
     fps: usize,
+    extras: Extras,
     progress: Arc<AtomicU8>,
 ) -> Result<Made, Failure> {
     // It is 100 only once the file is there.
     let watcher = move |Progress { done, total, .. }: Progress| {
         progress.store((99 * done / total) as u8, Relaxed)
     };
-    let extras = Extras { watcher: Some(Box::new(watcher)), ..Extras::default() };
-    let (trajectory, _) = app.run(Order::Rollout(Cow::Owned(request), extras)).await?.rolled()?;
-    let most_bytes = app.options.video_store_bytes;
-    Ok(off_thread(move || encode(&trajectory, fps, most_bytes)).await?)
+    let extras = Extras {
+        watcher: Some(Box::new(watcher)),
+        reply_cost: ReplyCost { copies: 0.5, sample_copies: 1.0 },
+        ..extras
+    };
+    let (trajectory, _) = scope.run(Order::Rollout(Cow::Owned(request), extras)).await?.rolled()?;
+    let most_bytes = scope.app.options.video_store_bytes;
+    scope.compute(0.0, move |_| encode(&trajectory, fps, most_bytes)).await
 }
 
 fn describe(clip: &Clip) -> Value {
@@ -150,13 +155,14 @@ fn describe(clip: &Clip) -> Value {
 )]
 pub async fn create(
     State(app): Shared,
+    scope: Scope,
     Form { fields: body, files, room }: Form<VideoRequest>,
 ) -> Reply {
     let (request, fps) = body.request(&app)?;
     let blame = |failure: Failure| {
         failure.among(&[("fps", "fps"), ("image", "input_reference")]).among(&NAMES)
     };
-    let mut request = form::attach(&app, request, files).await.map_err(blame)?;
+    let mut request = form::attach(&scope, request, files).await.map_err(blame)?;
     let id = format!("video_{}", unguessable_id()?);
     request.fields.id.get_or_insert(id.clone());
     let fields = app.service()?.foresee(&request).map_err(|error| blame(error.into()))?;
@@ -177,12 +183,14 @@ pub async fn create(
             "the queue is full of videos; try again later",
         ));
     }
-    let (own_app, own_id, own_progress) = (app.clone(), id.clone(), progress.clone());
+    let extras = body.extras(&app)?;
+    let (own_id, own_progress) = (id.clone(), progress.clone());
     let work = tokio::spawn(async move {
-        let (_room, outcome) = (room, make(&own_app, request, fps, own_progress).await);
-        own_app.clips.end(&own_id, now(), outcome);
+        let (_room, outcome) = (room, make(&scope, request, fps, extras, own_progress).await);
+        scope.app.clips.end(&own_id, now(), outcome);
     });
-    let clip = Clip { id, card, progress, work: work.abort_handle(), ending: None };
+    let card_bytes = JsonSize::of_value(&card).untyped_bytes() as usize;
+    let clip = Clip { id, card, card_bytes, progress, work: work.abort_handle(), ending: None };
     let reply = describe(&clip);
     all.push_back(clip);
     Ok(Json(reply))

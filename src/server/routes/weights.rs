@@ -15,7 +15,7 @@ use crate::server::body::{self, Fields};
 use crate::server::bucket::{Bucket, BucketFields};
 use crate::server::commit::{Version, accepted};
 use crate::server::transaction::{Ticket, Update};
-use crate::server::{App, Failure, Shared, off_thread};
+use crate::server::{App, Failure, Scope, Shared};
 use crate::weights::ChecksumKind;
 
 type Reply = Result<Json<Value>, Failure>;
@@ -73,14 +73,18 @@ async fn deliver(app: &App, ticket: Option<Ticket>, update: Update) -> Reply {
     request_body(content((BucketFields = "application/json"), (TensorMessage = "application/x-safetensors"))),
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn from_tensor(State(app): Shared, request: Request) -> Reply {
+pub async fn from_tensor(State(app): Shared, scope: Scope, request: Request) -> Reply {
     // Before the body, so that one that breaks off fails its transaction. The body is read even
     // so, as a client that is still sending would not hear a refusal.
     let ticket = admit(&app);
-    let upload = body::read(request, &app, body::Holds::JsonOrTensors).await?;
+    let upload = body::read(request, body::Holds::JsonOrTensors).await?;
     let (ticket, _room) = (ticket?, upload.room);
-    let bucket = off_thread(move || Bucket::parse(upload.bytes)).await?;
-    let mut update = bucket.stage(&app).await?;
+    let bucket = scope
+        .compute(0.0, move |scope| {
+            body::reserve_json(scope, &upload.bytes).and_then(|()| Bucket::parse(upload.bytes))
+        })
+        .await?;
+    let mut update = bucket.stage(&scope).await?;
     let placements = std::mem::take(&mut update.staged.placements);
     let mut reply = deliver(&app, ticket, update).await?;
     reply["placements"] = json!(placements);
@@ -107,12 +111,16 @@ pub struct FromDisk {
     post, path = "/update_weights_from_disk", request_body = FromDisk,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn from_disk(State(app): Shared, body: Result<Fields<FromDisk>, Failure>) -> Reply {
+pub async fn from_disk(
+    State(app): Shared,
+    scope: Scope,
+    body: Result<Fields<FromDisk>, Failure>,
+) -> Reply {
     let (ticket, Fields(body)) = (admit(&app)?, body?);
     if body.load_format.is_some_and(|format| !["auto", "safetensors"].contains(&format.as_str())) {
         return Err(Failure::of_field("load_format", "must be auto or safetensors"));
     }
-    let staged = app
+    let staged = scope
         .stage(move |stager| stager.checkpoint(&body.model_path, body.target_modules.as_deref()))
         .await?;
     let (version, aborts) =
@@ -198,7 +206,7 @@ pub async fn set_version(State(app): Shared, Fields(body): Fields<NewVersion>) -
     Ok(Json(json!({"success": true, "message": "the version is set", "new_version": version})))
 }
 
-/// The version that a request would run under now.
+/// The version of the last commit.
 #[utoipa::path(get, path = "/get_weight_version", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn get_version(State(app): Shared) -> Reply {
     Ok(Json(json!({"weight_version": app.service()?.status().version})))

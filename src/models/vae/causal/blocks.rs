@@ -164,7 +164,7 @@ impl Middle {
                 value: &parts[2],
                 spans: &[Span::from(0..rows)],
             };
-            let mixed = pass.kernels.attention(&[stream], Attention::new(1, width))?;
+            let mixed = pass.local_attention(&[stream], Attention::new(1, width))?;
             self.out.added_to(pass, &mixed[0], Rows::each(pixels), None)
         })?;
         self.resnets[1].forward(pass, x, &mut earlier[1])

@@ -3,9 +3,10 @@
 use rollflow_kernels::Drawn;
 use serde_json::{Map, Value, json};
 
-use super::{Form, News};
+use super::call::{Form, News, Usage};
 use crate::error::Result;
 use crate::rollout::tokens::Finish;
+use crate::server::body;
 
 /// What OpenAI reports for a token that cannot be chosen, as JSON has no infinity.
 const IMPOSSIBLE: f32 = -9999.0;
@@ -22,37 +23,30 @@ pub struct Choices {
 }
 
 impl Form for Choices {
-    fn whole(&self, all: &[News]) -> Result<Value> {
-        let choices = all.iter().map(|news| self.choice(news, "message")).collect::<Result<_>>()?;
-        Ok(self.envelope(&all[0], "chat.completion", choices, usage(all)))
+    fn frame(&self, first: &News, usage: &Usage) -> [String; 2] {
+        body::around_list("choices", &self.heading(first, "chat.completion", described(usage)))
+    }
+
+    fn entry(&self, news: &News) -> Result<Value> {
+        self.choice(news, "message")
     }
 
     fn opening(&self, news: &News) -> Option<Value> {
         let choice = json!({"index": news.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": null, "logprobs": null});
-        self.is_chat
-            .then(|| self.envelope(news, "chat.completion.chunk", vec![choice], Value::Null))
+        self.is_chat.then(|| self.chunk(news, vec![choice], Value::Null))
     }
 
     fn event(&self, news: &News) -> Result<Value> {
-        Ok(self.envelope(
-            news,
-            "chat.completion.chunk",
-            vec![self.choice(news, "delta")?],
-            Value::Null,
-        ))
+        Ok(self.chunk(news, vec![self.choice(news, "delta")?], Value::Null))
     }
 
-    fn last_event(&self, all: &[News]) -> Option<Value> {
-        self.streams_usage
-            .then(|| self.envelope(&all[0], "chat.completion.chunk", Vec::new(), usage(all)))
+    fn last_event(&self, first: &News, usage: &Usage) -> Option<Value> {
+        self.streams_usage.then(|| self.chunk(first, Vec::new(), described(usage)))
     }
 }
 
-fn usage(all: &[News]) -> Value {
-    let firsts = || all.iter().filter(|news| news.row == 0);
-    let prompt: usize = firsts().map(|news| news.item.prompt().len()).sum();
-    let cached: usize = firsts().map(|news| news.sample.cached_tokens).sum();
-    let completion: usize = all.iter().map(|news| news.sample.drawn.len()).sum();
+fn described(usage: &Usage) -> Value {
+    let Usage { prompt, cached, completion } = usage;
     json!({
         "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
@@ -60,10 +54,16 @@ fn usage(all: &[News]) -> Value {
 }
 
 impl Choices {
-    fn envelope(&self, news: &News, chat_object: &str, choices: Vec<Value>, usage: Value) -> Value {
+    fn chunk(&self, news: &News, choices: Vec<Value>, usage: Value) -> Value {
+        let mut chunk = self.heading(news, "chat.completion.chunk", usage);
+        chunk["choices"] = choices.into();
+        chunk
+    }
+
+    fn heading(&self, news: &News, chat_object: &str, usage: Value) -> Value {
         json!({
             "id": news.item.fields.id, "object": if self.is_chat { chat_object } else { "text_completion" },
-            "created": self.created, "model": self.model, "choices": choices, "usage": usage,
+            "created": self.created, "model": self.model, "usage": usage,
             "metadata": {"weight_version": news.sample.versions.last().map(|(version, _)| version)},
         })
     }
@@ -78,7 +78,7 @@ impl Choices {
             None => (None, None),
         };
         let (fresh, text, is_first) =
-            (&sample.drawn[sent.tokens..], &sample.text()[sent.bytes..], sent.tokens == 0);
+            (&sample.drawn, &sample.text()[sent.bytes..], sent.tokens == 0);
         let seed = item.fields.seeds.as_ref().map(|all| all[news.row]);
         let mut choice = json!({"index": news.index, "finish_reason": reason, "matched_stop": matched, "seed": seed, "logprobs": null});
         if self.is_chat {
@@ -100,7 +100,7 @@ impl Choices {
         }
         if self.has_ids {
             choice["token_ids"] = fresh.iter().map(|own| own.token).collect();
-            choice["prompt_token_ids"] = json!(is_first.then(|| item.prompt()));
+            choice["prompt_token_ids"] = json!(is_first.then(|| news.prompt()));
         }
         Ok(choice)
     }
@@ -116,9 +116,8 @@ impl Choices {
         let (mut tokens, mut log_probs, mut tops) = (Vec::new(), Vec::new(), Vec::new());
         let (echoes, mut ids) = (self.echoes && news.sent.tokens == 0, Vec::new());
         if echoes {
-            ids.push(news.item.prompt()[0]);
-            (tokens, log_probs, tops) =
-                (vec![name(news.item.prompt()[0])?], vec![None], vec![None]);
+            ids.push(news.prompt()[0]);
+            (tokens, log_probs, tops) = (vec![name(news.prompt()[0])?], vec![None], vec![None]);
         }
         for own in news.sample.prompt_scores.iter().filter(|_| echoes).chain(fresh) {
             ids.push(own.token);
@@ -151,7 +150,7 @@ impl Choices {
 
 fn prompt_text(news: &News) -> Result<String> {
     let given = news.item.fields.prompts.iter().flatten().next().cloned();
-    given.map_or_else(|| news.language.vocabulary.decode(news.item.prompt(), false), Ok)
+    given.map_or_else(|| news.language.vocabulary.decode(news.prompt(), false), Ok)
 }
 
 fn chat_log_probs(news: &News, fresh: &[Drawn]) -> Result<Value> {

@@ -2,33 +2,34 @@
 
 use std::time::Instant;
 
-use axum::extract::State;
 use axum::response::Response;
 use rollflow_kernels::Drawn;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::{Asked, Each, Form, News, Sent, adapter, answer, check_rest, sampling_body};
-use crate::engine::ar::{Reports, USUAL_NEW_TOKENS};
-use crate::error::{Result, from_json};
+use super::call::{Asked, Delivery, Form, News, Usage, answer};
+use super::prompts::{Prompt, Prompts};
+use super::{Each, Seed, adapters, check_rest, sampling_body, with_prompt};
+use crate::engine::ar::{DEFAULT_LENGTH, Reports};
+use crate::error::Result;
+use crate::rollout::json::typed;
 use crate::rollout::request::Fields;
 use crate::rollout::tokens::Finish;
-use crate::server::{Failure, Shared, body};
+use crate::server::{Failure, Scope, body};
 
 sampling_body!(SamplingParams {
     max_new_tokens: Option<usize>,
     min_new_tokens: Option<usize>,
     /// The first sample's seed, from which its siblings' follow.
-    sampling_seed: Option<u64>,
+    sampling_seed: Option<Seed>,
 });
 
 /// With a batch of prompts, any field but `stream` may be a list.
 #[derive(Deserialize, ToSchema)]
 pub struct Generate {
-    text: Option<Each<String>>,
-    input_ids: Option<Each<Vec<u32>>>,
+    text: Option<Prompts>,
+    input_ids: Option<Prompts>,
     #[serde(default)]
     #[schema(value_type = Option<SamplingParams>)]
     sampling_params: Value,
@@ -38,6 +39,9 @@ pub struct Generate {
     #[serde(default)]
     #[schema(value_type = Option<String>)]
     lora_path: Value,
+    /// In its place, a rollout's list of adapters, for all prompts.
+    #[schema(value_type = Option<Vec<crate::rollout::request::Lora>>)]
+    lora: Option<Value>,
     return_logprob: Option<Each<bool>>,
     /// The prompt's tokens are scored from this one on; -1 for none.
     logprob_start_len: Option<Each<i64>>,
@@ -68,26 +72,61 @@ fn nth<T: Clone>(
 }
 
 /// The same for a field that is read only now, so that an error can say what in it is wrong.
-fn nth_parsed<T: DeserializeOwned>(
+fn nth_value<'a>(
     field: &str,
-    value: &Value,
-    place: [usize; 2],
-) -> Result<Option<T>, Failure> {
-    let each =
-        value.as_array().map_or_else(|| Each::One(value.clone()), |all| Each::Listed(all.clone()));
-    from_json(nth(field, &Some(each), place)?.unwrap_or_default()).map_err(|error| {
-        if value.is_object() || field == "sampling_params" {
-            error.into()
-        } else {
-            Failure::from(error).blaming(field)
+    value: &'a Value,
+    [at, count]: [usize; 2],
+) -> Result<&'a Value, Failure> {
+    match value.as_array() {
+        None => Ok(value),
+        Some(all) if all.len() == count => Ok(&all[at]),
+        Some(all) if all.is_empty() => Ok(&Value::Null),
+        Some(_) => {
+            Err(Failure::of_field(field, format!("must have an entry for each of {count} prompts")))
         }
-    })
+    }
+}
+
+impl Generate {
+    /// `place` is the prompt's number, and how many there are.
+    fn asked(&self, prompt: Prompt, place: [usize; 2]) -> Result<Asked, Failure> {
+        let params = nth_value("sampling_params", &self.sampling_params, place)?;
+        let params = typed::<Option<SamplingParams>>(params.clone())?.unwrap_or_default();
+        let adapter =
+            typed::<Option<String>>(nth_value("lora_path", &self.lora_path, place)?.clone());
+        let adapter = adapter.map_err(|error| Failure::from(error).blaming("lora_path"))?;
+        let fields = Fields {
+            id: nth("rid", &self.rid, place)?,
+            lora: adapters(adapter.as_deref(), self.lora.as_ref())?,
+            max_new_tokens: params.max_new_tokens,
+            min_new_tokens: params.min_new_tokens,
+            seed: params.sampling_seed.and_then(Seed::given),
+            ..params.sampling()?
+        };
+        let start = nth("logprob_start_len", &self.logprob_start_len, place)?.unwrap_or(-1);
+        if start < -1 {
+            return Err(Failure::of_field("logprob_start_len", "must be -1 or more"));
+        }
+        let reports = Reports {
+            has_log_probs: true,
+            returns_prompt: false,
+            prompt_from: start.try_into().ok(),
+            is_tempered: self.temp_scaled_logprobs == Some(true),
+            top: nth("top_logprobs_num", &self.top_logprobs_num, place)?.unwrap_or(0),
+            asked: nth("token_ids_logprob", &self.token_ids_logprob, place)?.unwrap_or_default(),
+        };
+        let is_scored = nth("return_logprob", &self.return_logprob, place)? == Some(true);
+        Ok(Asked {
+            fields: with_prompt(fields, prompt),
+            reports: if is_scored { reports } else { Reports::default() },
+            default_length: DEFAULT_LENGTH,
+        })
+    }
 }
 
 struct Reply {
+    /// Whether the prompts came as a list, or there are several samples of one.
     is_batch: bool,
-    /// For each sample, whether it has log-probabilities.
-    scores: Vec<bool>,
     names_tokens: bool,
     is_incremental: bool,
     /// For a request that ended before its first token.
@@ -101,98 +140,62 @@ struct Reply {
     responses((status = 200, description = "`text`, `output_ids` and `meta_info`: one, a list, or a stream of events"), (status = "default", body = Failure)),
 )]
 pub async fn generate(
-    State(app): Shared,
-    body::Fields(body): body::Fields<Generate>,
+    scope: Scope,
+    body::Fields(mut body): body::Fields<Generate>,
 ) -> Result<Response, Failure> {
+    let app = &scope.app;
     app.language()?;
     check_rest(&body.rest)?;
-    let (field, is_batch) = match (&body.text, &body.input_ids) {
-        (Some(text), None) => ("text", matches!(text, Each::Listed(_))),
-        (None, Some(ids)) => ("input_ids", matches!(ids, Each::Listed(_))),
+    let (field, prompts) = match (body.text.take(), body.input_ids.take()) {
+        (Some(text), None) => ("text", text),
+        (None, Some(ids)) => ("input_ids", ids),
         _ => return Err(Failure::of_field("text", "or input_ids is needed, but not both")),
     };
-    let count = body
-        .text
-        .clone()
-        .map(|own| own.into_vec().len())
-        .or(body.input_ids.clone().map(|own| own.into_vec().len()))
-        .unwrap_or(0);
-    let most = app.options.max_queued_requests;
+    let (count, most) = (prompts.as_slice().len(), app.options.max_queued_requests);
     if !(1..=most).contains(&count) {
         return Err(Failure::of_field(
             field,
             format!("must have from 1 to {most} prompts, not {count}"),
         ));
     }
-    let (mut prompts, mut scores) = (Vec::new(), Vec::new());
-    for place in (0..count).map(|at| [at, count]) {
-        let params: SamplingParams =
-            nth_parsed("sampling_params", &body.sampling_params, place)?.unwrap_or_default();
-        let fields = Fields {
-            id: nth("rid", &body.rid, place)?,
-            prompts: nth("text", &body.text, place)?.map(|own| vec![own]),
-            input_ids: nth("input_ids", &body.input_ids, place)?.map(|own| vec![own]),
-            lora: adapter(nth_parsed::<String>("lora_path", &body.lora_path, place)?.as_deref()),
-            max_new_tokens: params.max_new_tokens,
-            min_new_tokens: params.min_new_tokens,
-            seed: params.sampling_seed,
-            ..params.sampling()?
-        };
-        let start = nth("logprob_start_len", &body.logprob_start_len, place)?.unwrap_or(-1);
-        if start < -1 {
-            return Err(Failure::of_field("logprob_start_len", "must be -1 or more"));
-        }
-        let reports = Reports {
-            prompt_from: start.try_into().ok(),
-            is_tempered: body.temp_scaled_logprobs == Some(true),
-            top: nth("top_logprobs_num", &body.top_logprobs_num, place)?.unwrap_or(0),
-            asked: nth("token_ids_logprob", &body.token_ids_logprob, place)?.unwrap_or_default(),
-        };
-        let is_scored = nth("return_logprob", &body.return_logprob, place)? == Some(true);
-        scores
-            .extend(std::iter::repeat_n(is_scored, fields.group_size().min(app.options.max_rows)));
-        crate::memory::within_limit(
-            "samples",
-            scores.len() as f64,
-            "max_rows",
-            app.options.max_rows as f64,
-        )?;
-        prompts.push((fields, if is_scored { reports } else { Reports::default() }));
+    if prompts.as_slice().iter().any(|prompt| prompt.text().is_some() != (field == "text")) {
+        let kind = if field == "text" { "text" } else { "token ids" };
+        return Err(Failure::of_field(field, format!("must hold only {kind}")));
     }
+    let first_params = nth_value("sampling_params", &body.sampling_params, [0, count])?;
     let form = Reply {
-        is_batch: is_batch || scores.len() > 1,
-        scores,
+        is_batch: prompts.is_batch() || first_params["n"].as_f64() > Some(1.0),
         names_tokens: body.return_text_in_logprobs == Some(true),
         is_incremental: app.options.incremental_streaming_output,
         version: app.service()?.status().version,
         since: Instant::now(),
     };
     let names = vec![("input_ids", field), ("seeds", "sampling_seed")];
-    answer(
-        app,
-        Asked {
-            prompts,
-            usual_new_tokens: USUAL_NEW_TOKENS,
-            streams: body.stream == Some(true),
-            form,
-            names,
-        },
-    )
-    .await
+    let delivery = Delivery { form, streams: body.stream == Some(true), names };
+    let text_bytes = prompts.longest_text();
+    let asked = prompts
+        .into_vec()
+        .into_iter()
+        .enumerate()
+        .map(move |(at, prompt)| body.asked(prompt, [at, count]));
+    answer(scope, asked, text_bytes, delivery).await
 }
 
 impl Form for Reply {
-    fn whole(&self, all: &[News]) -> Result<Value> {
-        let mut replies = all
-            .iter()
-            .map(|news| self.describe(news, Sent::default()))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(if self.is_batch { replies.into() } else { replies.swap_remove(0) })
+    fn frame(&self, _: &News, _: &Usage) -> [String; 2] {
+        if self.is_batch { ["[", "]"] } else { ["", ""] }.map(str::to_owned)
+    }
+
+    fn entry(&self, news: &News) -> Result<Value> {
+        self.describe(news)
+    }
+
+    fn is_cumulative(&self) -> bool {
+        !self.is_incremental
     }
 
     fn event(&self, news: &News) -> Result<Value> {
-        let mut event =
-            self.describe(news, if self.is_incremental { news.sent } else { Sent::default() })?;
+        let mut event = self.describe(news)?;
         if self.is_batch {
             event["index"] = news.index.into();
         }
@@ -201,10 +204,15 @@ impl Form for Reply {
 }
 
 impl Reply {
-    fn describe(&self, news: &News, sent: Sent) -> Result<Value> {
-        let (sample, fields) = (&news.sample, &news.item.fields);
-        let ends =
-            sample.versions.iter().skip(1).map(|(_, start)| *start).chain([sample.drawn.len()]);
+    fn describe(&self, news: &News) -> Result<Value> {
+        let News { sample, sent, .. } = news;
+        let fields = &news.item.fields;
+        let ends = sample
+            .versions
+            .iter()
+            .skip(1)
+            .map(|(_, start)| *start)
+            .chain([news.completion_tokens()]);
         let versions =
             sample.versions.iter().zip(ends).map(
                 |((version, start), end)| json!({"version": version, "start": start, "end": end}),
@@ -214,7 +222,7 @@ impl Reply {
             (finish["status_code"], finish["err_type"]) = (Value::Null, Value::Null);
         }
         let mut meta = json!({
-            "id": fields.id, "finish_reason": finish, "prompt_tokens": news.item.prompt().len(), "completion_tokens": sample.drawn.len(),
+            "id": fields.id, "finish_reason": finish, "prompt_tokens": news.prompt().len(), "completion_tokens": news.completion_tokens(),
             "cached_tokens": sample.cached_tokens, "num_retractions": sample.retractions,
             "weight_version": sample.versions.last().map_or(&self.version, |(version, _)| version),
             "weight_versions": versions.collect::<Value>(),
@@ -223,13 +231,13 @@ impl Reply {
         if sample.finish.is_some() {
             meta["e2e_latency"] = self.since.elapsed().as_secs_f64().into();
         }
-        let fresh = &sample.drawn[sent.tokens..];
-        if self.scores[news.index] {
+        let fresh = &sample.drawn;
+        if news.item.reports.has_log_probs {
             let first = news
                 .item
                 .reports
                 .prompt_from
-                .and_then(|from| news.item.prompt().get(from))
+                .and_then(|from| news.prompt().get(from))
                 .filter(|_| sent.tokens == 0);
             self.report(
                 news,

@@ -1,23 +1,26 @@
 //! What OpenAI's completions and chat completions ask for.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use axum::extract::State;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::call::{Asked, Delivery, answer};
 use super::choices::Choices;
-use super::{Asked, Each, adapter, answer, sampling_body};
+use super::prompts::Prompts;
+use super::{Each, Seed, adapters, sampling_body, with_prompt};
 use crate::engine::ar::Reports;
+use crate::memory::JsonSize;
+use crate::pipelines::DefaultLength;
 use crate::rollout::request::Fields;
 use crate::server::routes::borrowed::{check_model, now, unguessable_id};
-use crate::server::{App, Failure, Shared, body};
+use crate::server::{App, Failure, Scope, body};
 
 /// OpenAI's own default for completions. A chat may fill the context.
-const USUAL_COMPLETION_TOKENS: usize = 16;
+const COMPLETION_LENGTH: DefaultLength = DefaultLength::new_tokens(16);
+const CHAT_LENGTH: DefaultLength = DefaultLength::new_tokens(usize::MAX);
 
 #[derive(Clone, Deserialize, ToSchema)]
 pub struct StreamOptions {
@@ -32,7 +35,10 @@ macro_rules! openai_body {
             model: Option<String>,
             lora_path: Option<String>,
             rid: Option<String>,
-            seed: Option<u64>,
+            /// In place of an adapter's name, a rollout's list of them.
+            #[schema(value_type = Option<Vec<crate::rollout::request::Lora>>)]
+            lora: Option<Value>,
+            seed: Option<Seed>,
             max_tokens: Option<usize>,
             min_tokens: Option<usize>,
             stream: Option<bool>,
@@ -43,13 +49,15 @@ macro_rules! openai_body {
         impl $name {
             fn common(&self, app: &App, is_chat: bool) -> Result<(Fields, Choices), Failure> {
                 app.language()?;
-                let named = self.model.as_deref().and_then(|own| own.strip_prefix(app.served_name())?.strip_prefix(':'));
+                let named = self.model.as_deref().and_then(|model| app.model_names().iter().find_map(|name| model.strip_prefix(name)?.strip_prefix(':')));
                 check_model(app, self.model.as_deref().filter(|_| named.is_none()))?;
                 let id = format!("{}-{}", if is_chat { "chatcmpl" } else { "cmpl" }, unguessable_id()?);
                 let fields = Fields {
                     id: Some(self.rid.clone().unwrap_or(id)),
-                    lora: adapter(named.or(self.lora_path.as_deref())),
-                    seed: self.seed,
+                    lora: adapters(named.or(self.lora_path.as_deref()), self.lora.as_ref())?,
+                    seed: self.seed.and_then(Seed::given),
+                    // vLLM's clients send 0 for all tokens.
+                    top_k: self.top_k.filter(|&count| count != 0).or(self.top_k.map(|_| -1)),
                     max_new_tokens: self.max_tokens,
                     min_new_tokens: self.min_tokens,
                     ..self.sampling()?
@@ -69,15 +77,8 @@ macro_rules! openai_body {
     };
 }
 
-#[derive(Clone, Deserialize, ToSchema)]
-#[serde(untagged, expecting = "text or a list of token ids")]
-pub enum Prompt {
-    Text(String),
-    Ids(Vec<u32>),
-}
-
 openai_body!(CompletionRequest {
-    prompt: Option<Each<Prompt>>,
+    prompt: Option<Prompts>,
     /// How many of the likeliest tokens to list beside each chosen one.
     logprobs: Option<usize>,
     echo: Option<bool>,
@@ -90,21 +91,16 @@ openai_body!(ChatRequest {
     input_ids: Option<Vec<u32>>,
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<BTreeMap<String, Value>>,
+    continue_final_message: Option<bool>,
+    add_generation_prompt: Option<bool>,
     max_completion_tokens: Option<usize>,
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
 });
 
-async fn reply(
-    app: Arc<App>,
-    prompts: Vec<(Fields, Reports)>,
-    form: Choices,
-    stream: Option<bool>,
-) -> Result<Response, Failure> {
-    let (prompt, top, usual_new_tokens) = match form.is_chat {
-        true => ("messages", "top_logprobs", usize::MAX),
-        false => ("prompt", "logprobs", USUAL_COMPLETION_TOKENS),
-    };
+fn delivery(form: Choices, stream: Option<bool>) -> Delivery<Choices> {
+    let (prompt, top) =
+        if form.is_chat { ("messages", "top_logprobs") } else { ("prompt", "logprobs") };
     let names = vec![
         ("input_ids", prompt),
         ("top_logprobs_num", top),
@@ -112,8 +108,7 @@ async fn reply(
         ("min_new_tokens", "min_tokens"),
         ("seeds", "seed"),
     ];
-    answer(app, Asked { prompts, usual_new_tokens, streams: stream == Some(true), form, names })
-        .await
+    Delivery { form, streams: stream == Some(true), names }
 }
 
 /// Continues each prompt.
@@ -122,27 +117,35 @@ async fn reply(
     responses((status = 200, description = "A completion, or a stream of events"), (status = "default", body = Failure)),
 )]
 pub async fn completions(
-    State(app): Shared,
+    scope: Scope,
     body::Fields(body): body::Fields<CompletionRequest>,
 ) -> Result<Response, Failure> {
-    let (fields, form) = body.common(&app, false)?;
+    let read = scope
+        .compute(0.0, move |scope| body.common(&scope.app, false).map(|common| (common, body)));
+    let ((fields, form), body) = read.await?;
     let form =
         Choices { has_log_probs: body.logprobs.is_some(), echoes: body.echo == Some(true), ..form };
     let reports = Reports {
+        has_log_probs: form.has_log_probs,
+        returns_prompt: form.has_ids || form.echoes,
         prompt_from: (form.has_log_probs && form.echoes).then_some(0),
         top: body.logprobs.unwrap_or(0),
         ..Reports::default()
     };
-    let (all, most) =
-        (body.prompt.map_or(Vec::new(), Each::into_vec), app.options.max_queued_requests);
-    if !(1..=most).contains(&all.len()) {
-        return Err(Failure::of_field("prompt", format!("must have from 1 to {most} prompts")));
-    }
-    let prompts = all.into_iter().map(|prompt| match prompt {
-        Prompt::Text(text) => Fields { prompts: Some(vec![text]), ..fields.clone() },
-        Prompt::Ids(ids) => Fields { input_ids: Some(vec![ids]), ..fields.clone() },
+    let most = scope.app.options.max_queued_requests;
+    let prompts = body.prompt.filter(|prompts| (1..=most).contains(&prompts.as_slice().len()));
+    let prompts = prompts.ok_or_else(|| {
+        Failure::of_field("prompt", format!("must have from 1 to {most} prompts"))
+    })?;
+    let text_bytes = prompts.longest_text();
+    let asked = prompts.into_vec().into_iter().map(move |prompt| {
+        Ok(Asked {
+            fields: with_prompt(fields.clone(), prompt),
+            reports: reports.clone(),
+            default_length: COMPLETION_LENGTH,
+        })
     });
-    reply(app, prompts.map(|own| (own, reports.clone())).collect(), form, body.stream).await
+    answer(scope, asked, text_bytes, delivery(form, body.stream)).await
 }
 
 /// Writes the assistant's next turn.
@@ -151,22 +154,42 @@ pub async fn completions(
     responses((status = 200, description = "A chat completion, or a stream of events"), (status = "default", body = Failure)),
 )]
 pub async fn chat(
-    State(app): Shared,
+    scope: Scope,
     body::Fields(body): body::Fields<ChatRequest>,
 ) -> Result<Response, Failure> {
-    let (fields, form) = body.common(&app, true)?;
-    let form = Choices { has_log_probs: body.logprobs == Some(true), ..form };
-    if body.top_logprobs > Some(0) && !form.has_log_probs {
-        return Err(Failure::of_field("top_logprobs", "needs logprobs to be true"));
+    let (asked, text_bytes, delivery) =
+        scope.compute(0.0, move |scope| body.read(&scope.app)).await?;
+    answer(scope, std::iter::once(Ok(asked)), text_bytes, delivery).await
+}
+
+impl ChatRequest {
+    /// Also returns about how long its text will be.
+    fn read(mut self, app: &App) -> Result<(Asked, usize, Delivery<Choices>), Failure> {
+        let (fields, form) = self.common(app, true)?;
+        let form = Choices { has_log_probs: self.logprobs == Some(true), ..form };
+        if self.top_logprobs > Some(0) && !form.has_log_probs {
+            return Err(Failure::of_field("top_logprobs", "needs logprobs to be true"));
+        }
+        if let Some(adds) = self.add_generation_prompt {
+            let variables = self.chat_template_kwargs.get_or_insert_default();
+            variables.entry("add_generation_prompt".to_owned()).or_insert(adds.into());
+        }
+        let text_bytes = JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs)).bytes;
+        let mut fields = Fields {
+            messages: Some(vec![self.messages.unwrap_or_default()]),
+            input_ids: self.input_ids.map(|ids| vec![ids]),
+            chat_template_kwargs: self.chat_template_kwargs,
+            continue_final_message: self.continue_final_message,
+            max_new_tokens: self.max_completion_tokens.or(fields.max_new_tokens),
+            ..fields
+        };
+        let default_length = app.language()?.generation.recommend(&mut fields, CHAT_LENGTH)?;
+        let reports = Reports {
+            has_log_probs: form.has_log_probs,
+            returns_prompt: form.has_ids,
+            top: self.top_logprobs.unwrap_or(0),
+            ..Reports::default()
+        };
+        Ok((Asked { fields, reports, default_length }, text_bytes, delivery(form, self.stream)))
     }
-    let mut fields = Fields {
-        messages: Some(vec![body.messages.unwrap_or_default()]),
-        input_ids: body.input_ids.map(|own| vec![own]),
-        chat_template_kwargs: body.chat_template_kwargs,
-        max_new_tokens: body.max_completion_tokens.or(fields.max_new_tokens),
-        ..fields
-    };
-    app.language()?.advise(&mut fields);
-    let reports = Reports { top: body.top_logprobs.unwrap_or(0), ..Reports::default() };
-    reply(app, vec![(fields, reports)], form, body.stream).await
 }

@@ -1,25 +1,57 @@
 //! SGLang's routes between text and tokens.
 
-use axum::Json;
-use axum::extract::State;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
+
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{Each, check_rest};
-use crate::error::Result;
-use crate::server::body::Fields;
+use super::check_rest;
+use super::prompts::{Prompt, Prompts};
+use crate::engine::ar;
+use crate::error::{Result, failed, invalid};
+use crate::memory::JsonSize;
+use crate::rollout::request::Fields;
 use crate::server::routes::borrowed::check_model;
-use crate::server::{Failure, Shared, off_thread};
+use crate::server::{Failure, Scope, body};
+
+/// A text has at most a token for each byte, as an id and then as digits in a buffer that grows.
+const REPLY_BYTES_PER_BYTE: f64 = 24.0;
+
+/// A token's piece, its decoded copies and its text in the reply. Runs of spaces make long tokens.
+const DECODING_BYTES_PER_TOKEN: f64 = 400.0;
+
+/// One value for one prompt, and a list for a batch.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Shaped<T> {
+    One(T),
+    Batch(Vec<T>),
+}
+
+impl<T> Shaped<T> {
+    fn new(mut values: Vec<T>, is_batch: bool) -> Self {
+        if is_batch { Self::Batch(values) } else { Self::One(values.swap_remove(0)) }
+    }
+}
+
+fn reply(json: &impl Serialize) -> Result<Response> {
+    let text =
+        serde_json::to_vec(json).map_err(|error| failed!("cannot write the reply: {error}"))?;
+    Ok(body::streamed("application/json", vec![text]))
+}
 
 #[derive(Deserialize, ToSchema)]
 pub struct Tokenize {
     model: Option<String>,
-    prompt: Option<Each<String>>,
+    prompt: Option<Prompts>,
     #[schema(value_type = Option<Vec<Object>>)]
     messages: Option<Vec<Value>>,
     #[schema(value_type = Option<Object>)]
-    chat_template_kwargs: Option<Map<String, Value>>,
+    chat_template_kwargs: Option<BTreeMap<String, Value>>,
+    continue_final_message: Option<bool>,
+    add_generation_prompt: Option<bool>,
     /// True by default for a prompt. A template writes its own.
     add_special_tokens: Option<bool>,
     #[serde(flatten)]
@@ -30,48 +62,68 @@ pub struct Tokenize {
 /// The tokens of a prompt, of several, or of a conversation.
 #[utoipa::path(post, path = "/tokenize", request_body = Tokenize, responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn tokenize(
-    State(app): Shared,
-    Fields(body): Fields<Tokenize>,
-) -> Result<Json<Value>, Failure> {
-    let language = app.language()?.clone();
-    check_model(&app, body.model.as_deref()).and(check_rest(&body.rest))?;
+    scope: Scope,
+    body::Fields(body): body::Fields<Tokenize>,
+) -> Result<Response, Failure> {
+    #[derive(Serialize)]
+    struct Tokenized {
+        tokens: Shaped<Vec<u32>>,
+        count: Shaped<usize>,
+        max_model_len: usize,
+    }
+    let language = scope.app.language()?.clone();
+    check_model(&scope.app, body.model.as_deref()).and(check_rest(&body.rest))?;
     if body.prompt.is_some() == body.messages.is_some() {
         return Err(Failure::of_field("prompt", "or messages is needed, but not both"));
     }
-    let work = move || {
-        let encode = |text: &String| {
-            language
-                .vocabulary
-                .encode(text, body.add_special_tokens.unwrap_or(body.prompt.is_some()))
-        };
-        let one = |text| encode(text).map(|ids| (json!(ids.len()), json!(ids)));
-        let (count, tokens) = match &body.prompt {
-            Some(Each::One(text)) => one(text)?,
-            Some(Each::Listed(all)) => {
-                let all = all.iter().map(encode).collect::<Result<Vec<_>>>()?;
-                (all.iter().map(Vec::len).collect(), json!(all))
-            }
-            None => one(&language.template.render(
-                &body.messages.unwrap_or_default(),
-                &body.chat_template_kwargs.unwrap_or_default(),
-            )?)?,
-        };
-        Ok(json!({"tokens": tokens, "count": count, "max_model_len": language.context}))
+    let measure = move |_: &Scope| -> Result<_> {
+        let conversation = JsonSize::of_value(&(&body.messages, &body.chat_template_kwargs)).bytes;
+        let longest = body.prompt.as_ref().map_or(conversation, Prompts::longest_text);
+        let texts = body.prompt.iter().flat_map(Prompts::as_slice).filter_map(Prompt::text);
+        let others = texts.map(str::len).sum::<usize>().saturating_sub(longest);
+        Ok((ar::tokenizing_bytes(longest) + REPLY_BYTES_PER_BYTE * others as f64, body))
     };
-    // A long text takes a hundred times its size while it is worked on, so they take turns.
-    let _turn = app.decoding.lock().await;
-    Ok(Json(
-        off_thread(work)
-            .await
-            .map_err(|error| Failure::from(error).among(&[("messages", "messages")]))?,
-    ))
+    let (scratch, mut body) = scope.compute(0.0, measure).await?;
+    let work = move |_: &Scope| {
+        let adds_special = body.add_special_tokens.unwrap_or(body.prompt.is_some());
+        if let Some(adds) = body.add_generation_prompt {
+            let variables = body.chat_template_kwargs.get_or_insert_default();
+            variables.entry("add_generation_prompt".to_owned()).or_insert(adds.into());
+        }
+        let fields = Fields {
+            chat_template_kwargs: body.chat_template_kwargs,
+            continue_final_message: body.continue_final_message,
+            ..Fields::default()
+        };
+        let prompts = match body.prompt {
+            Some(prompts) => prompts,
+            None => Prompts::One(Prompt::Text(ar::render(
+                &language,
+                &body.messages.unwrap_or_default(),
+                &fields,
+            )?)),
+        };
+        let encode = |prompt: &Prompt| {
+            language.vocabulary.encode(
+                prompt.text().ok_or_else(|| invalid!("prompt: it must be text"))?,
+                adds_special,
+            )
+        };
+        let tokens = prompts.as_slice().iter().map(encode).collect::<Result<Vec<_>>>()?;
+        reply(&Tokenized {
+            count: Shaped::new(tokens.iter().map(Vec::len).collect(), prompts.is_batch()),
+            tokens: Shaped::new(tokens, prompts.is_batch()),
+            max_model_len: language.context,
+        })
+    };
+    scope.compute(scratch, work).await.map_err(|failure| failure.among(&[("messages", "messages")]))
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Detokenize {
     model: Option<String>,
-    tokens: Each<Vec<u32>>,
+    tokens: Prompts,
     /// True by default.
     skip_special_tokens: Option<bool>,
 }
@@ -79,27 +131,31 @@ pub struct Detokenize {
 /// The text of a list of tokens, or of several.
 #[utoipa::path(post, path = "/detokenize", request_body = Detokenize, responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn detokenize(
-    State(app): Shared,
-    Fields(body): Fields<Detokenize>,
-) -> Result<Json<Value>, Failure> {
-    let language = app.language()?.clone();
-    check_model(&app, body.model.as_deref())?;
-    let work = move || {
-        let decode = |ids: &Vec<u32>| {
+    scope: Scope,
+    body::Fields(body): body::Fields<Detokenize>,
+) -> Result<Response, Failure> {
+    #[derive(Serialize)]
+    struct Detokenized {
+        text: Shaped<String>,
+    }
+    let language = scope.app.language()?.clone();
+    check_model(&scope.app, body.model.as_deref())?;
+    let tokens: usize =
+        body.tokens.as_slice().iter().filter_map(Prompt::ids).map(<[u32]>::len).sum();
+    let work = move |_: &Scope| {
+        let decode = |prompt: &Prompt| {
+            let ids = prompt.ids().ok_or_else(|| invalid!("tokens must be token ids"))?;
             language.check_ids("tokens", ids)?;
-            language
-                .vocabulary
-                .decode(ids, body.skip_special_tokens != Some(false))
-                .map(Value::from)
+            language.vocabulary.decode(ids, body.skip_special_tokens != Some(false))
         };
-        match &body.tokens {
-            Each::One(ids) => decode(ids),
-            Each::Listed(all) if all.is_empty() => Ok("".into()),
-            Each::Listed(all) => all.iter().map(decode).collect(),
-        }
+        let texts = body.tokens.as_slice().iter().map(decode).collect::<Result<Vec<_>>>()?;
+        let text = if texts.is_empty() {
+            Shaped::One(String::new())
+        } else {
+            Shaped::new(texts, body.tokens.is_batch())
+        };
+        reply(&Detokenized { text })
     };
-    let text = off_thread(work)
-        .await
-        .map_err(|error| Failure::from(error).among(&[("tokens", "tokens")]))?;
-    Ok(Json(json!({"text": text})))
+    let decoded = scope.compute(DECODING_BYTES_PER_TOKEN * tokens as f64, work).await;
+    decoded.map_err(|failure| failure.among(&[("tokens", "tokens")]))
 }

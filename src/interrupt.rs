@@ -1,0 +1,78 @@
+//! Stopping a batch between two layers, when nobody is waiting for it any more.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::sync::lock;
+
+/// Set once a request has been aborted or its caller has left.
+#[derive(Clone, Default)]
+pub struct Cancelled(Arc<AtomicBool>);
+
+impl Cancelled {
+    pub fn set(&self) {
+        self.0.store(true, Relaxed);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A request's part in a batch.
+pub struct Member {
+    pub cancelled: Cancelled,
+    /// Its share of the work, in any unit.
+    pub cost: f64,
+}
+
+#[derive(Default)]
+pub struct Interrupt {
+    /// Of the batch under way. Without any, nothing is interrupted.
+    members: Mutex<Vec<Member>>,
+    /// Calls that will end or restart every request, and are waiting for the engine.
+    urgent_calls: AtomicUsize,
+    has_fired: AtomicBool,
+}
+
+/// Batches stop at their next layer for as long as this lives.
+pub struct Urgent(Arc<Interrupt>);
+
+impl Interrupt {
+    /// Runs a batch, and returns `None` in place of its failure if it was interrupted.
+    pub fn guard<T, E>(
+        &self,
+        members: Vec<Member>,
+        batch: impl FnOnce() -> Result<T, E>,
+    ) -> Option<Result<T, E>> {
+        *lock(&self.members) = members;
+        let outcome = batch();
+        lock(&self.members).clear();
+        let has_fired = self.has_fired.swap(false, Relaxed);
+        (outcome.is_ok() || !has_fired).then_some(outcome)
+    }
+
+    /// The others' work is lost with the batch, so it stops only once half of it is unwanted.
+    /// Otherwise clients that keep timing out could keep a long batch from ever ending.
+    pub fn is_due(&self) -> bool {
+        let members = lock(&self.members);
+        let total: f64 = members.iter().map(|member| member.cost).sum();
+        let cancelled = members.iter().filter(|member| member.cancelled.is_set());
+        let unwanted: f64 = cancelled.map(|member| member.cost).sum();
+        if total > 0.0 && (2.0 * unwanted >= total || self.urgent_calls.load(Relaxed) > 0) {
+            self.has_fired.store(true, Relaxed);
+        }
+        self.has_fired.load(Relaxed)
+    }
+
+    pub fn urgently(self: &Arc<Self>) -> Urgent {
+        self.urgent_calls.fetch_add(1, Relaxed);
+        Urgent(self.clone())
+    }
+}
+
+impl Drop for Urgent {
+    fn drop(&mut self) {
+        self.0.urgent_calls.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,177 @@
+//! What one HTTP request holds in the memory account.
+//!
+//! A route has no other way to a body, a worker thread or the engine than through its scope, and its
+//! reply is charged on the way out. So a new route is accounted for without asking to be.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::request::Parts;
+use axum::http::{Extensions, Method, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use futures_util::TryStreamExt;
+
+use super::{App, Failure, Shared};
+use crate::engine::{Order, Outcome, RequestMemory, Stager};
+use crate::error::{Error, ErrorKind, Result, failed};
+use crate::memory::{self, Usage};
+
+/// Work that needs more than this takes turns, so that its peaks do not add up.
+const HEAVY_BYTES: f64 = (8 << 20) as f64;
+
+/// A reply up to this size fits in its connection's own buffer.
+const BUFFERED_BYTES: u64 = 16 << 10;
+
+/// Its clones are the same scope, and its memory is released with the last of them.
+#[derive(Clone)]
+pub struct Scope {
+    pub app: Arc<App>,
+    memory: RequestMemory,
+}
+
+impl Scope {
+    pub fn of(extensions: &Extensions) -> Result<Self> {
+        extensions.get().cloned().ok_or_else(|| failed!("a route is outside the memory account"))
+    }
+
+    /// For input that is about to be allocated, and that lasts as long as the request.
+    pub fn reserve(&self, bytes: f64) -> Result<()> {
+        self.memory.input.grow(bytes)
+    }
+
+    pub fn reserved(&self) -> f64 {
+        self.memory.input.bytes()
+    }
+
+    /// For input that has been dropped.
+    pub fn release(&self, bytes: f64) {
+        self.memory.input.record(Usage::Input, (self.reserved() - bytes).max(0.0));
+    }
+
+    /// Runs parsing or encoding off the threads that answer requests. It may take `scratch_bytes`
+    /// while it lasts. Once it has started, it keeps its memory and its turn even if the client leaves.
+    pub async fn compute<T: Send + 'static, E: Into<Failure> + Send + 'static>(
+        &self,
+        scratch_bytes: f64,
+        work: impl FnOnce(&Self) -> Result<T, E> + Send + 'static,
+    ) -> Result<T, Failure> {
+        self.app.account.check(scratch_bytes)?;
+        let turn =
+            match scratch_bytes > HEAVY_BYTES {
+                true => {
+                    let turn = tokio::time::timeout(
+                        self.app.request_timeout(),
+                        self.app.heavy_work.clone().lock_owned(),
+                    );
+                    Some(turn.await.map_err(|_| {
+                        Error::new(ErrorKind::Busy, "other requests are being read")
+                    })?)
+                }
+                false => None,
+            };
+        let scratch = self.app.account.open();
+        scratch.grow(scratch_bytes)?;
+        let scope = self.clone();
+        let job = move || {
+            let outcome = work(&scope);
+            if turn.is_some() {
+                // The next may run on another thread, whose allocator cannot reuse what this one keeps.
+                memory::release_spare();
+            }
+            drop((scratch, turn));
+            outcome
+        };
+        let outcome = tokio::task::spawn_blocking(job).await;
+        outcome.map_err(|_| failed!("a fault in rollflow: a panic"))?.map_err(Into::into)
+    }
+
+    /// Reads an update beside the engine. What it stages is weights, which the budget is not for.
+    pub async fn stage<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Stager) -> Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let turn = tokio::time::timeout(
+            self.app.update_patience(),
+            self.app.updating.clone().lock_owned(),
+        )
+        .await;
+        let turn = turn.map_err(|_| Error::new(ErrorKind::Busy, "other updates are being read"))?;
+        let stager = self.app.service()?.stager.clone();
+        self.compute(0.0, move |_| {
+            let _turn = turn;
+            read(&stager)
+        })
+        .await
+    }
+
+    /// The engine reserves what the order and its reply need, and the scope holds that until it ends.
+    pub async fn run(&self, order: Order<'static>) -> Result<Outcome, Failure> {
+        self.app.account.check_replies()?;
+        let timeout: Duration = self.app.request_timeout();
+        let outcome = self.app.service()?.submit(order, self.memory.clone());
+        let outcome = tokio::time::timeout(timeout, outcome).await.unwrap_or_else(|_| {
+            let message = format!(
+                "the request was aborted after request_timeout, {} s",
+                timeout.as_secs_f64()
+            );
+            Err(Error::new(ErrorKind::Aborted, message))
+        });
+        Ok(outcome?)
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Scope {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        Ok(Self::of(&parts.extensions)?)
+    }
+}
+
+/// Gives each request its scope, and holds its reply's memory until the last byte has been sent.
+pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -> Response {
+    let scope = Scope { memory: RequestMemory::new(&app.account), app: app.clone() };
+    let is_download = request.method() == Method::GET;
+    request.extensions_mut().insert(scope.clone());
+    let mut response = next.run(request).await;
+    let declared = response
+        .headers()
+        .get(header::CONTENT_LENGTH)
+        .and_then(|length| length.to_str().ok()?.parse().ok());
+    let Some(length) = declared.or(response.body().size_hint().exact()) else {
+        // A stream's request is still at work.
+        return holding(response, scope);
+    };
+    if length <= BUFFERED_BYTES {
+        return response;
+    }
+    let reply = app.account.open();
+    // Refusing a download loses nothing. Any other reply's work is done, and was admitted with it.
+    if is_download
+        && !reply.would_be_small(length as f64)
+        && let Err(error) = app.account.check_replies()
+    {
+        return Failure::from(error).into_response();
+    }
+    reply.record(Usage::Reply, length as f64);
+    response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
+    holding(response, reply)
+}
+
+/// The connection drops a body while its last pieces are still unsent, so each piece holds `memory`.
+fn holding(response: Response, memory: impl Clone + Send + 'static) -> Response {
+    struct Piece<M> {
+        bytes: Bytes,
+        _memory: M,
+    }
+    impl<M> AsRef<[u8]> for Piece<M> {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+    let hold = move |bytes| Bytes::from_owner(Piece { bytes, _memory: memory.clone() });
+    response.map(|body| Body::from_stream(body.into_data_stream().map_ok(hold)))
+}
