@@ -57,11 +57,13 @@ impl Balance {
 pub struct Account {
     budget: f64,
     balance: Mutex<Balance>,
+    /// Bytes that have been used since the allocators last gave back what they keep for reuse.
+    churn: Mutex<f64>,
 }
 
 impl Account {
     pub fn new(budget: f64) -> Arc<Self> {
-        Arc::new(Self { budget, balance: Mutex::default() })
+        Arc::new(Self { budget, balance: Mutex::default(), churn: Mutex::default() })
     }
 
     pub fn balance(&self) -> Balance {
@@ -71,6 +73,15 @@ impl Account {
     /// It holds nothing until it is resized.
     pub fn open(self: &Arc<Self>) -> Reservation {
         Reservation(Arc::new(Claim { account: self.clone(), entry: Mutex::default() }))
+    }
+
+    /// Counts memory that some work has used. Returns true each time that the allocators may be
+    /// keeping a quarter of the budget, so a roomy server hardly ever pays for emptying them.
+    pub fn note_churn(&self, bytes: f64) -> bool {
+        let mut churn = lock(&self.churn);
+        let is_due = *churn + bytes > self.budget / 4.0;
+        *churn = if is_due { 0.0 } else { *churn + bytes };
+        is_due
     }
 
     /// Refuses what could never fit, even on an idle server.
@@ -219,6 +230,9 @@ mod tests {
         // An unread reply still holds the next request back.
         assert!(first.try_resize(Usage::Reply, 50.0 * MIB));
         assert!(!second.try_resize(Usage::Running, MIB) && !account.fits_after_running(MIB));
+        account.check_replies().unwrap();
+        first.record(Usage::Reply, 101.0 * MIB);
+        assert_eq!(account.check_replies().unwrap_err().kind(), ErrorKind::Busy);
         drop(first);
         assert!(second.try_resize(Usage::Running, MIB));
     }

@@ -77,8 +77,9 @@ impl Scope {
         let scope = self.clone();
         let job = move || {
             let outcome = work(&scope);
-            if turn.is_some() {
-                // The next may run on another thread, whose allocator cannot reuse what this one keeps.
+            // The next may run on another thread, whose allocator cannot reuse what this one keeps.
+            if scope.app.account.note_churn(scratch_bytes + scope.memory.bytes()) || turn.is_some()
+            {
                 memory::release_spare();
             }
             drop((scratch, turn));

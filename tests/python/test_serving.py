@@ -1,5 +1,6 @@
 """The server under load, abuse and shutdown."""
 
+import contextlib
 import http.client
 import json
 import random
@@ -227,15 +228,17 @@ def test_a_full_and_paused_server_can_still_be_told_to_go_on(start, pool):
     assert [reply.result().status_code for reply in held] == [200, 200]
 
 
-def test_unread_replies_are_bounded(start):
-    served = start("--memory-budget-bytes 80MB")
-    deaf = []
-    for _ in range(2):
-        deaf.append(served.send_raw("/v1/rollouts", LARGE))
-        assert deaf[-1].recv(12) == b"HTTP/1.1 200"
-    assert roll(served, QUICK).status_code == 429
-    deaf[0].close()
-    wait_until(lambda: roll(served, QUICK).status_code == 200)
+def test_an_unread_reply_holds_the_next_back_until_its_client_is_dropped(start):
+    served = start("--memory-budget-bytes 80MB --client-timeout 1")
+    with served.send_raw("/v1/rollouts", LARGE) as deaf:
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        assert roll(served, QUICK).status_code == 200
+        whole = roll(served, LARGE).raise_for_status().content
+        received = 0
+        with contextlib.suppress(ConnectionResetError):
+            while chunk := deaf.recv(1 << 20):
+                received += len(chunk)
+        assert received < len(whole) / 2
 
 
 def test_a_probe_is_answered_when_the_last_request_ends_without_another_batch(server, pool):

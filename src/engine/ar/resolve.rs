@@ -1,7 +1,5 @@
 //! Checking a request for text, turning its prompts into tokens, and filling in its defaults.
 
-use std::collections::HashSet;
-
 use serde_json::{Map, Value, json};
 
 use crate::error::{Result, invalid, require};
@@ -179,10 +177,9 @@ fn suppressions(language: &Language, fields: &mut Fields) -> Result<()> {
     let at_first = fields.begin_suppress_tokens.as_deref().unwrap_or_default();
     language.check_ids("suppress_tokens", always)?;
     language.check_ids("begin_suppress_tokens", at_first)?;
-    let suppressed: HashSet<_> = always.iter().chain(at_first).collect();
     require!(
-        suppressed.len() < language.vocabulary_size,
-        "suppress_tokens leaves no token to choose"
+        always.len() + at_first.len() < language.vocabulary_size,
+        "suppress_tokens must list fewer tokens than the vocabulary has"
     );
     Ok(())
 }
@@ -195,5 +192,7 @@ pub(super) fn biases(language: &Language, fields: &Fields) -> Result<Vec<(u32, f
         require!(bias.abs() <= 1e6, "logit_bias must be from -1e6 to 1e6, not {bias}");
         language.check_ids("logit_bias", &[id]).map(|()| (id, bias as f32))
     };
+    let count = fields.logit_bias.as_ref().map_or(0, |biases| biases.len());
+    require!(count <= language.vocabulary_size, "logit_bias has more entries than the vocabulary");
     fields.logit_bias.iter().flatten().map(parse).collect()
 }

@@ -51,6 +51,7 @@ pub struct ReplyCost {
     pub copies: f64,
     /// Of the one sample that is being encoded.
     pub sample_copies: f64,
+    pub fixed_bytes: f64,
 }
 
 /// Refuses a request that cannot fit.
@@ -81,7 +82,8 @@ pub fn plan(
     } else {
         (decode.max(cost.evaluation) - batch_bytes).max(0.0)
     };
-    let encoding = result * (reply.copies + reply.sample_copies / recipe.rows as f64);
+    let encoding =
+        reply.fixed_bytes + result * (reply.copies + reply.sample_copies / recipe.rows as f64);
     let result = result + recipe.request.echo_bytes() + encoding.max(oversize);
     memory::within_limit(
         "bytes to hold",

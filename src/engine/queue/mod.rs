@@ -44,6 +44,10 @@ impl RequestMemory {
     pub fn new(account: &Arc<Account>) -> Self {
         Self { input: account.open(), running: account.open() }
     }
+
+    pub fn bytes(&self) -> f64 {
+        self.input.bytes() + self.running.bytes()
+    }
 }
 
 pub struct Caller {

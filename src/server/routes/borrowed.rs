@@ -180,7 +180,17 @@ pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
     }
 }
 
+/// Lists that are read on the threads that answer requests must be short.
+pub fn check_length(field: &str, length: usize) -> Result<(), Failure> {
+    const MAX_ENTRIES: usize = 4096;
+    match length {
+        ..=MAX_ENTRIES => Ok(()),
+        _ => Err(Failure::of_field(field, format!("has more than {MAX_ENTRIES} entries"))),
+    }
+}
+
 pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
+    check_length("body", rest.len())?;
     let asks_for_nothing = |value: &Value| {
         *value == false
             || *value == ""
@@ -218,6 +228,7 @@ pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
         Some(Value::Array(listed)) => listed.as_slice(),
         Some(one) => std::slice::from_ref(one),
     };
+    check_length("lora", listed.len())?;
     let parse = |one: &Value| {
         let given = one.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
         let given: Map<_, _> = given.map(|(name, value)| (name.clone(), value.clone())).collect();

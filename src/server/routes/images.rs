@@ -179,7 +179,8 @@ async fn make(
 ) -> Result<Made, Failure> {
     // The files, and their base64 with its copies on the way into the reply.
     let unsent = extras.previews.as_ref().map_or(0, |previews| previews.count.min(UNSENT_PREVIEWS));
-    let reply_cost = ReplyCost { copies: 1.5, sample_copies: 4.0 + unsent as f64 };
+    let reply_cost =
+        ReplyCost { copies: 1.5, sample_copies: 4.0 + unsent as f64, fixed_bytes: 0.0 };
     let extras = Extras { reply_cost, repeats_prompt: true, ..extras };
     let outcome = scope.run(Order::Rollout(Cow::Owned(request), extras)).await;
     let outcome = outcome.map_err(|failure| failure.among(&NAMES))?;

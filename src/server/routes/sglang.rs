@@ -104,7 +104,7 @@ impl RolloutRequest {
         let extras = Extras {
             internals: self.wants(self.rollout_debug_mode, true),
             repeats_prompt: true,
-            reply_cost: ReplyCost { copies: 1.0, sample_copies: 3.0 },
+            reply_cost: ReplyCost { copies: 1.0, sample_copies: 3.0, fixed_bytes: 0.0 },
             ..self.extras(app)?
         };
         Ok(Order::Rollout(Cow::Owned(Request { fields, ..Request::default() }), extras))

@@ -28,6 +28,10 @@ use crate::server::{App, Failure, Scope, Shared};
 
 type Reply = Result<Json<Value>, Failure>;
 
+/// The files, and OpenH264's reference frames and tables.
+const MP4_COST: ReplyCost =
+    ReplyCost { copies: 0.5, sample_copies: 2.0, fixed_bytes: (4 << 20) as f64 };
+
 borrowed_body!(VideoRequest {
     /// `WIDTHxHEIGHT`, or `auto` for the model's own.
     size: Option<String>,
@@ -116,11 +120,7 @@ async fn make(
     let watcher = move |Progress { done, total, .. }: Progress| {
         progress.store((99 * done / total) as u8, Relaxed)
     };
-    let extras = Extras {
-        watcher: Some(Box::new(watcher)),
-        reply_cost: ReplyCost { copies: 0.5, sample_copies: 1.0 },
-        ..extras
-    };
+    let extras = Extras { watcher: Some(Box::new(watcher)), reply_cost: MP4_COST, ..extras };
     let (trajectory, _) = scope.run(Order::Rollout(Cow::Owned(request), extras)).await?.rolled()?;
     let most_bytes = scope.app.options.video_store_bytes;
     scope.compute(0.0, move |_| encode(&trajectory, fps, most_bytes)).await

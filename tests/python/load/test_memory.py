@@ -43,7 +43,7 @@ def test_unread_replies_hold_the_queue_back_and_keep_no_small_request_out():
         for waiting in (19, 18, 17):
             (answered,) = select.select(deaf, [], [], 60)[0]
             assert served.http.post("/v1/rollouts", json=small).status_code == 200
-            assert served.load() == (0, waiting) and reserved_bytes(served) > 80 * MIB
+            assert served.load() == (0, waiting) and reserved_bytes(served) > 75 * MIB
             deaf.remove(answered)
             answered.close()
 

@@ -56,7 +56,7 @@ def test_an_abort_ends_one_prompt_of_a_call_and_leaves_the_other(text):
 
 def test_work_stops_within_a_batch_that_would_take_hours(start, tmp_path):
     served = start(f"--model {twins.build('klein-4b', tmp_path)} --drain-timeout 0.2")
-    huge = {"id": "huge", "prompts": ["a"], "width": 8192, "height": 8192, "outputs": []}
+    huge = {"id": "huge", "prompts": ["a"], "width": 8192, "height": 8192, "shift": 3}
     process = psutil.Process(served.process.pid)
 
     def running():
@@ -104,7 +104,7 @@ def test_an_engine_that_is_falling_asleep_is_not_ready(start):
 
     def state():
         ready = served.http.get("/ready").status_code
-        assert ("rollflow_ready 1" in served.http.get("/metrics").text) == (ready == 200)
+        assert ("rollflow_ready 1\n" in served.http.get("/metrics").text) == (ready == 200)
         return served.http.get("/server_info").json()["state"], ready
 
     assert state() == ("ready", 200)

@@ -130,6 +130,7 @@ const WITHOUT_EFFECT: [&str; 16] = [
 
 /// Any other field passes only if it asks for nothing.
 fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
+    borrowed::check_length("body", rest.len())?;
     let asks = |(name, value): &(&String, &Value)| {
         let harmless = match name.as_str() {
             "response_format" => vec![json!({"type": "text"})],
