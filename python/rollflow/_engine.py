@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import logging
 import os
 import queue
@@ -12,6 +13,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ from rollflow._transport import Transport
 from rollflow.errors import InvalidRequest, StartFailed
 
 STOP_SECONDS = 5
+CHECK_SECONDS = 60
+CLIENT_KEYWORDS = ("tensors", "timeout", "start_timeout", "binary", "config")
 
 
 class Engine(Client):
@@ -46,15 +50,13 @@ class Engine(Client):
         **options: Any,
     ) -> None:
         check_framework(tensors)
-        options = {name: value for name, value in options.items() if value is not None}
+        options = server_options(options)
         if options.get("node_rank"):
             raise InvalidRequest(
                 "only node 0 has an API; start the others with `rollflow serve`", param="node_rank"
             )
         own: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "api_key": secrets.token_urlsafe(24)}
         relay = Relay(shows_all="log_level" in options)
-        if isinstance(options.get("log_level"), int):
-            options["log_level"] = logging.getLevelName(options["log_level"]).lower()
         if logger.isEnabledFor(logging.DEBUG):
             own["log_level"] = "debug"
         options = own | {"model": model} | options | {"log_format": "json"}
@@ -78,6 +80,32 @@ class Engine(Client):
     def close(self) -> None:
         self._stop()
         super().close()
+
+
+def server_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    options = {k: v for k, v in keywords.items() if v is not None and k not in CLIENT_KEYWORDS}
+    if isinstance(options.get("log_level"), int):
+        options["log_level"] = logging.getLevelName(options["log_level"] or logging.DEBUG).lower()
+    return options
+
+
+def check_keywords(keywords: Mapping[str, Any]) -> list[str]:
+    """The warnings of an `Engine` with these keywords, for a caller whose engines run elsewhere.
+
+    A `binary` or a `config` that is only on their machines is left to them.
+    """
+    paths = {name: keywords.get(name) for name in ("binary", "config")}
+    local = {name: os.fspath(path) for name, path in paths.items() if path and os.path.isfile(path)}
+    command = [find_binary(local.get("binary")), "config", "--check-keywords"]
+    command += [f"--config={local['config']}"] if "config" in local else []
+    options = to_json(server_options(keywords))
+    try:
+        done = subprocess.run(command, input=options, capture_output=True, timeout=CHECK_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise StartFailed(f"the options could not be checked: {error}") from None
+    if done.returncode:
+        raise StartFailed(done.stderr.decode(errors="replace").strip().removeprefix("error: "))
+    return list(json.loads(done.stdout))
 
 
 def find_binary(given: str | os.PathLike[str] | None) -> str:

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
+use crate::config::foreign::{self, Arity};
 use crate::config::options::{self, Group, OPTIONS, Spec};
 use crate::config::value::Kind;
 use crate::config::{Config, Resolver};
@@ -26,6 +27,18 @@ impl<const SERVER: bool> OptionFlags<SERVER> {
         OPTIONS
             .iter()
             .filter(|spec| spec.group == Group::Model || (SERVER && spec.group == Group::Server))
+    }
+
+    fn foreign() -> impl Iterator<Item = (&'static str, Arity)> {
+        foreign::accepted().filter(|_| SERVER)
+    }
+
+    /// The warnings about the keywords and the file, for a launcher whose server runs elsewhere.
+    pub fn check(&self) -> Result<Vec<String>> {
+        let mut resolver = Resolver::new();
+        resolver.read_keywords(&self.keywords)?;
+        self.file.iter().try_for_each(|file| resolver.read_file(file))?;
+        Ok(resolver.unresolved()?.warnings().to_vec())
     }
 
     fn resolver(&self) -> Result<Resolver> {
@@ -87,6 +100,15 @@ fn flag(spec: &Spec) -> Arg {
     }
 }
 
+fn foreign_flag((name, arity): (&'static str, Arity)) -> Arg {
+    let arg = Arg::new(name).long(name.replace('_', "-")).hide(true).allow_negative_numbers(true);
+    match arity {
+        Arity::Switch => arg.num_args(0..=1).default_missing_value("true"),
+        Arity::One => arg,
+        Arity::Many => arg.num_args(1..),
+    }
+}
+
 impl<const SERVER: bool> Args for OptionFlags<SERVER> {
     fn augment_args(command: Command) -> Command {
         let file = Arg::new("config")
@@ -95,7 +117,7 @@ impl<const SERVER: bool> Args for OptionFlags<SERVER> {
             .value_parser(clap::value_parser!(PathBuf))
             .help_heading("Model")
             .help("Options in TOML or JSON; flags and ROLLFLOW_* variables win over it");
-        command.args(Self::specs().map(flag)).arg(file)
+        command.args(Self::specs().map(flag)).args(Self::foreign().map(foreign_flag)).arg(file)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -105,9 +127,10 @@ impl<const SERVER: bool> Args for OptionFlags<SERVER> {
 
 impl<const SERVER: bool> FromArgMatches for OptionFlags<SERVER> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = Self::specs().filter_map(|spec| {
-            let values: Vec<String> = matches.get_many(spec.name())?.cloned().collect();
-            Some((spec.name(), values.join("\n")))
+        let names = Self::specs().map(Spec::name).chain(Self::foreign().map(|(name, _)| name));
+        let given = names.filter_map(|name| {
+            let values: Vec<String> = matches.get_many(name)?.cloned().collect();
+            Some((name, values.join("\n")))
         });
         let named =
             std::env::var_os("ROLLFLOW_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -126,5 +149,5 @@ pub fn explain(error: &clap::Error) -> Option<Error> {
     let name = flag.strip_prefix("--")?.replace('-', "_");
     let retired = options::successor(&name)
         .map(|new| invalid!("{flag} is retired; use --{}", new.replace('_', "-")));
-    retired.or(options::lacking(&name).map(|why| invalid!("{flag} is refused: {why}")))
+    retired.or(foreign::lacking(&name).map(|why| invalid!("{flag} is refused: {why}")))
 }

@@ -47,12 +47,19 @@ pub struct Config {
     /// Print JSON, which adds the raw input and the steps
     #[arg(long)]
     json: bool,
+    /// Only check the options that come as JSON on standard input, and print the warnings as JSON
+    #[arg(long, hide = true)]
+    check_keywords: bool,
     #[command(flatten)]
     options: ServerFlags,
 }
 
 impl Config {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        if self.check_keywords {
+            self.options.keywords = launched::keywords()?;
+            return terminal::print(&serde_json::json!(self.options.check()?).to_string());
+        }
         let config = self.options.config()?;
         if self.json {
             return terminal::print(&format!("{:#}", config.explained()));

@@ -14,6 +14,7 @@
 mod draft;
 mod engine;
 mod file;
+pub(crate) mod foreign;
 pub(crate) mod options;
 mod resolved;
 mod steps;
@@ -22,7 +23,7 @@ pub(crate) mod value;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::error::{Result, invalid, require};
 pub use draft::Draft;
@@ -42,6 +43,8 @@ pub struct Resolver {
     inputs: Vec<Input>,
     /// Keys of a file that are not options, each with the reason.
     strays: Vec<String>,
+    /// About options of SGLang's that were dropped.
+    warnings: Vec<String>,
     replacements: BTreeMap<&'static str, Replacement>,
 }
 
@@ -52,7 +55,10 @@ impl Resolver {
 
     /// Gives an option as a flag would. `name` is spelled as in a file.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let spec = Self::find(name)?.ok_or_else(|| invalid!("{}", options::unknown(name)))?;
+        if self.drops(name, &value.into())? {
+            return Ok(());
+        }
+        let spec = Self::find(name).ok_or_else(|| invalid!("{}", options::unknown(name)))?;
         self.add(spec, value.into(), Origin::Flag)
     }
 
@@ -112,20 +118,10 @@ impl Resolver {
         place: &str,
         origin: fn(String) -> Origin,
     ) -> Result<bool> {
-        let nothing = [
-            json!(null),
-            json!(false),
-            json!([]),
-            json!(""),
-            json!("null"),
-            json!("none"),
-            json!("auto"),
-            json!("false"),
-        ];
-        if nothing.contains(&value) && options::lacking(name).is_some() {
+        if self.drops(name, &value).map_err(|error| error.within(place))? {
             return Ok(true);
         }
-        match Self::find(name).map_err(|error| error.within(place))? {
+        match Self::find(name) {
             Some(spec) => self.add(spec, value, origin(place.to_owned())).map(|()| true),
             None => Ok(false),
         }
@@ -168,14 +164,19 @@ impl Resolver {
             require!(config.value("strict_config") != true, "{stray}");
         }
         config.warnings.extend(self.strays.iter().map(|stray| format!("ignored in {stray}")));
+        config.warnings.extend(self.warnings.iter().cloned());
         Ok(config)
     }
 
-    fn find(name: &str) -> Result<Option<&'static Spec>> {
-        match options::lacking(name) {
-            Some(why) => Err(invalid!("`{name}` is refused: {why}")),
-            None => Ok(Spec::find(name).filter(|spec| spec.group != Group::Derived)),
-        }
+    fn drops(&mut self, name: &str, value: &Value) -> Result<bool> {
+        // SGLang's way to turn chunks off. Their size changes no result.
+        let is_unchunked = name == "chunked_prefill_size" && (*value == -1 || *value == "-1");
+        self.warnings.extend(foreign::warning(name).filter(|_| !value.is_null()));
+        Ok(is_unchunked || foreign::is_dropped(name, value)?)
+    }
+
+    fn find(name: &str) -> Option<&'static Spec> {
+        Spec::find(name).filter(|spec| spec.group != Group::Derived)
     }
 
     fn add(&mut self, spec: &'static Spec, raw: Value, origin: Origin) -> Result<()> {

@@ -85,9 +85,9 @@ pub const OPTIONS: &[Spec] = &[
         "Keep no prompt's keys and values for later requests; never changes a result"),
     option(Model, &["tp_size", "tensor_parallel_size", "tp"], RANKS, "",
         "Ranks that divide each layer; by default, what the other sizes leave of num_gpus, or 1"),
-    option(Model, &["ep_size", "expert_parallel_size"], RANKS, "1",
+    option(Model, &["ep_size", "expert_parallel_size", "ep"], RANKS, "1",
         "Groups of those ranks that each hold different experts"),
-    option(Model, &["pp_size", "pipeline_parallel_size"], RANKS, "1",
+    option(Model, &["pp_size", "pipeline_parallel_size", "pp"], RANKS, "1",
         "Stages that divide a language model's layers"),
     option(Model, &["sp_size", "sp_degree", "ulysses_degree"], RANKS, "1",
         "Ranks that divide a video's tokens"),
@@ -130,7 +130,7 @@ pub const OPTIONS: &[Spec] = &[
         "Seconds that accepted requests get to finish after SIGTERM"),
     option(Server, &["image_store_bytes"], Bytes, "512MiB", "Room for pictures that URLs point to"),
     option(Server, &["video_store_bytes"], Bytes, "2GiB", "Room for videos that have been made"),
-    option(Server, &["mem_fraction_static"], Fraction, "0.8",
+    option(Server, &["mem_fraction_static", "mem_fraction"], Fraction, "0.8",
         "The share of the memory left after loading that running requests may hold"),
     option(Server, &["memory_budget_bytes"], Bytes, "", "That amount itself, in place of the share"),
     option(Server, &["base_gpu_id"], Count(0, 1024), "", "The first GPU to use, like --device cuda:N"),
@@ -159,7 +159,7 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["dp_size", "data_parallel_size", "dp", "attn_dp_size"], One, "1", "Must be 1"),
     option(Server, &["nnodes"], RANKS, "1", "The machines that the ranks are spread over"),
     option(Server, &["node_rank"], Count(0, 127), "0", "This one's number; only node 0 serves the API"),
-    option(Server, &["dist_init_addr"], Text, "", "HOST:PORT of node 0, where the nodes meet"),
+    option(Server, &["dist_init_addr", "nccl_init_addr"], Text, "", "HOST:PORT of node 0, where the nodes meet"),
     option(Server, &["dist_key"], Text, "", "The secret that nodes know each other by; by default, api_key"),
 
     option(Derived, &["address"], Text, "", "The host and port, resolved"),
@@ -168,20 +168,6 @@ pub const OPTIONS: &[Spec] = &[
 ];
 
 const RETIRED: [(&str, &str); 1] = [("cuda_graph_max_bs", "cuda_graph_max_bs_decode")];
-
-/// Features that we lack and whose absence would matter, by how their options' names start.
-const LACKING: [(&[&str], &str); 4] = [
-    (&["speculative"], "speculative decoding is not supported"),
-    (&["quantization", "kv_cache_dtype", "torchao"], "quantization is not supported"),
-    (&["disaggregation"], "disaggregation is not supported"),
-    (&["ssl", "tls"], "TLS is not supported; put a reverse proxy in front"),
-];
-
-pub fn lacking(name: &str) -> Option<&'static str> {
-    let known =
-        LACKING.iter().find(|(starts, _)| starts.iter().any(|start| name.starts_with(start)));
-    known.map(|(_, why)| *why)
-}
 
 pub fn successor(name: &str) -> Option<&'static str> {
     RETIRED.iter().find(|(old, _)| *old == name).map(|(_, new)| *new)

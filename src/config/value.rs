@@ -25,13 +25,14 @@ pub enum Kind {
 }
 
 /// PyTorch's and SGLang's names for our types and log levels.
-const SYNONYMS: [(&str, &str); 8] = [
+const SYNONYMS: [(&str, &str); 9] = [
     ("bfloat16", "bf16"),
     ("float16", "f16"),
     ("half", "f16"),
     ("float32", "f32"),
     ("float", "f32"),
     ("critical", "error"),
+    ("fatal", "error"),
     ("warn", "warning"),
     ("trace", "debug"),
 ];

@@ -1,0 +1,131 @@
+//! Options of SGLang's launch lines that we have no use for. Those that cannot change a result are
+//! accepted and dropped, and those that could are refused by name.
+
+use serde_json::Value;
+
+use super::value::Kind;
+use crate::error::{Result, invalid, require};
+
+/// What follows an option on the command line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arity {
+    Switch,
+    One,
+    Many,
+}
+
+/// They choose kernels, placement, scheduling or logging. No code from a checkpoint is ever run, so
+/// `trust_remote_code` is among them.
+#[rustfmt::skip]
+const INERT: [(Arity, &[&str]); 3] = [
+    (Arity::Switch, &[
+        "trust_remote_code", "skip_server_warmup", "warmup", "log_requests", "show_time_cost",
+        "enable_cache_report", "enable_request_time_stats_logging", "collect_tokens_histogram",
+        "enable_metrics_for_all_schedulers", "enable_deterministic_inference", "sleep_on_idle",
+        "enable_torch_compile", "enable_mixed_chunk", "disable_overlap_schedule",
+        "disable_cuda_graph_padding", "disable_decode_cuda_graph", "disable_prefill_cuda_graph",
+        "disable_piecewise_cuda_graph", "enable_piecewise_cuda_graph", "disable_custom_all_reduce",
+        "enable_p2p_check", "enable_nccl_nvls", "enable_symm_mem", "enable_dp_attention",
+        "enable_dp_lm_head", "enable_flashinfer_allreduce_fusion", "disable_flashinfer_autotune",
+        "disable_shared_experts_fusion", "disable_chunked_prefix_cache", "enable_nan_detection",
+        "enable_tokenizer_batch_encode", "enable_draft_weights_cpu_backup",
+        "weight_loader_disable_mmap", "enable_hierarchical_cache", "disable_autocast",
+        "dit_cpu_offload", "dit_layerwise_offload", "text_encoder_cpu_offload",
+        "image_encoder_cpu_offload", "vae_cpu_offload", "pin_cpu_memory", "use_fsdp_inference",
+    ]),
+    (Arity::One, &[
+        "attention_backend", "prefill_attention_backend", "decode_attention_backend",
+        "mm_attention_backend", "sampling_backend", "grammar_backend", "lora_backend",
+        "moe_runner_backend", "moe_a2a_backend", "moe_dense_tp_size", "deepep_mode",
+        "schedule_policy", "schedule_conservativeness", "max_prefill_tokens", "page_size",
+        "radix_eviction_policy", "hicache_ratio", "hicache_size", "num_continuous_decode_steps",
+        "stream_interval", "torch_compile_max_bs", "max_loras_per_batch", "max_device_loras",
+        "lora_eviction_policy", "tokenizer_worker_num", "load_balance_method", "cpu_offload_gb",
+        "model_loader_extra_config", "watchdog_timeout", "log_level_http", "log_requests_level",
+        "decode_log_interval", "nccl_port", "master_port", "scheduler_port", "warmups",
+        "warmup_steps",
+    ]),
+    (Arity::Many, &["cuda_graph_bs", "cuda_graph_bs_decode", "warmup_resolutions"]),
+];
+
+/// It makes no seeded result differ, but its user may expect it to seed the others.
+const SEED: &str = "random_seed";
+
+/// Each with the values that ask for what we do anyway.
+const LIMITED: [(&str, &[&str]); 7] = [
+    ("load_format", &["auto", "safetensors"]),
+    ("tokenizer_mode", &["auto"]),
+    ("model_impl", &["auto", "sglang"]),
+    ("kv_cache_dtype", &["auto"]),
+    ("disaggregation_mode", &["null"]),
+    ("gpu_id_step", &["1"]),
+    ("ring_degree", &["1"]),
+];
+
+/// Features that we lack and whose absence would matter, by how their options' names start.
+#[rustfmt::skip]
+const LACKING: [(&[&str], &str); 9] = [
+    (&["speculative"], "speculative decoding is not supported"),
+    (&["quantization", "kv_cache_dtype", "torchao"], "quantization is not supported"),
+    (&["disaggregation"], "disaggregation is not supported"),
+    (&["ssl", "tls"], "TLS is not supported; put a reverse proxy in front"),
+    (&["chat_template", "completion_template", "tokenizer_path", "skip_tokenizer_init",
+        "json_model_override_args", "vae_path", "transformer_path"],
+        "templates, tokenizers, configurations and components come from the model's folder"),
+    (&["tool_call_parser", "reasoning_parser"], "completions are not parsed"),
+    (&["allow_auto_truncate", "preferred_sampling_params", "enable_custom_logit_processor"],
+        "a request is run as it is given"),
+    (&["enable_return_routed_experts", "enable_return_hidden_states", "is_embedding"],
+        "only tokens and their log-probabilities are returned"),
+    (&["admin_api_key"], "api_key is the only key"),
+];
+
+/// The options that the command line takes beside ours.
+pub fn accepted() -> impl Iterator<Item = (&'static str, Arity)> {
+    let inert =
+        INERT.iter().flat_map(|&(arity, names)| names.iter().map(move |&name| (name, arity)));
+    let limited = LIMITED.iter().map(|&(name, _)| name);
+    inert.chain(limited.chain([SEED]).map(|name| (name, Arity::One)))
+}
+
+pub fn lacking(name: &str) -> Option<&'static str> {
+    let known =
+        LACKING.iter().find(|(starts, _)| starts.iter().any(|start| name.starts_with(start)));
+    known.map(|(_, why)| *why)
+}
+
+/// Whether the option is one to drop. A value that would change a result is an error.
+pub fn is_dropped(name: &str, value: &Value) -> Result<bool> {
+    let word = value.as_str().map_or_else(|| value.to_string(), str::to_lowercase);
+    let asks_for_nothing = ["", "null", "none", "auto", "false", "[]", "{}"].contains(&&*word);
+    if let Some((_, allowed)) = LIMITED.iter().find(|(known, _)| *known == name) {
+        let only = format!("only {} is supported", allowed.join(" or "));
+        let why = lacking(name).unwrap_or(&only);
+        require!(asks_for_nothing || allowed.contains(&&*word), "`{name}` is refused: {why}");
+        return Ok(true);
+    }
+    if let Some(why) = lacking(name) {
+        require!(asks_for_nothing, "`{name}` is refused: {why}");
+        return Ok(true);
+    }
+    match accepted().find(|(known, _)| *known == name) {
+        // Or a model's name after it would be taken for its value, and the default model served.
+        Some((_, Arity::Switch)) => Kind::Switch
+            .read(value)
+            .map(|_| true)
+            .map_err(|wanted| invalid!("{name} must be {wanted}, not {value}")),
+        known => Ok(known.is_some()),
+    }
+}
+
+/// What to tell the user of an option that was dropped, if anything.
+pub fn warning(name: &str) -> Option<String> {
+    let is_backend = name.ends_with("_backend");
+    match name {
+        SEED => Some(format!("`{SEED}` has no effect; give each request its seed")),
+        _ if is_backend && accepted().any(|(known, _)| known == name) => {
+            Some(format!("`{name}` has no effect; rollflow runs its own kernels"))
+        }
+        _ => None,
+    }
+}
