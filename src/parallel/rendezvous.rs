@@ -21,6 +21,9 @@ const INTRODUCTION: Duration = Duration::from_secs(5);
 /// How long a meeting that has failed goes on saying why.
 const LATECOMERS: Duration = Duration::from_secs(2);
 
+/// How often a rank that waits for others says so.
+const REMINDER: Duration = Duration::from_secs(10);
+
 /// What all ranks must agree on, by name.
 pub type Terms = BTreeMap<String, String>;
 
@@ -159,13 +162,21 @@ impl Meeting {
         check: impl Fn() -> Result<()>,
         mut rank_of: impl FnMut(T) -> Result<usize>,
     ) -> Result<()> {
-        let (start, mut stranger) = (Instant::now(), String::new());
+        let start = Instant::now();
+        let mut next_reminder = REMINDER;
+        let mut stranger = String::new();
         while streams[own + 1..].iter().any(Option::is_none) {
             check()?;
+            let absent = || {
+                let ranks = (own + 1..streams.len()).filter(|&rank| streams[rank].is_none());
+                listed(&ranks.map(|rank| self.topology.name(rank)).collect::<Vec<_>>())
+            };
             if start.elapsed() > self.patience {
-                let absent = (own + 1..streams.len()).filter(|&rank| streams[rank].is_none());
-                let absent: Vec<String> = absent.map(|rank| self.topology.name(rank)).collect();
-                return Err(failed!("{}, without {}{stranger}", self.timeout(), listed(&absent)));
+                return Err(failed!("{}, without {}{stranger}", self.timeout(), absent()));
+            }
+            if start.elapsed() > next_reminder {
+                next_reminder = start.elapsed() + REMINDER;
+                tracing::info!("waiting for {}{stranger}", absent());
             }
             let Ok((stream, from)) = listener.accept() else {
                 std::thread::sleep(GLANCE);
@@ -174,7 +185,12 @@ impl Meeting {
             let introduction = match self.introduction(&stream) {
                 Ok(introduction) => introduction,
                 Err(error) => {
-                    stranger = format!("; a caller from {} was refused: {error}", from.ip());
+                    let refusal = format!("; a caller from {} was refused: {error}", from.ip());
+                    // Once for all of a node's ranks, and not for a probe of the port.
+                    if error.kind() == io::ErrorKind::PermissionDenied && refusal != stranger {
+                        tracing::warn!("still waiting for {}{refusal}", absent());
+                    }
+                    stranger = refusal;
                     continue;
                 }
             };

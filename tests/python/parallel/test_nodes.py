@@ -102,6 +102,8 @@ def test_a_node_with_other_weights_is_named(errors, models, tmp_path):
 def test_a_node_with_another_key_is_refused_and_an_absent_one_is_named(errors):
     first, second = errors("--tp 2 --dist-key one --dist-timeout 3", "--tp 2 --dist-key other")
     assert "without rank 1 (node 1)" in first and "dist_key" in first and "dist_key" in second
+    # When the node calls, and not only once dist_timeout has passed.
+    assert "warning: still waiting for rank 1 (node 1); a caller from 127.0.0.1" in first
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
