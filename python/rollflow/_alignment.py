@@ -1,5 +1,6 @@
 """The rules that keep a trajectory's rows aligned, as the engine has them."""
 
+import copy
 import itertools
 import math
 import re
@@ -144,9 +145,12 @@ def gather(parts: Sequence[Stored], rows: Sequence[tuple[int, int]]) -> Stored:
     info, arrays = parts[0].info | {"request": request}, dict(parts[0].arrays)
     if "completions" in info:
         info["completions"] = [parts[part].info["completions"][row] for part, row in rows]
+    # Nothing is shared with the parts, so that a write to one does not show in another.
+    for name in arrays.keys() & SCHEDULE_TENSORS:
+        arrays[name] = Array(arrays[name].kind, arrays[name].bits.copy())
     for name in arrays.keys() - SCHEDULE_TENSORS:
         chosen = rows if name in SAMPLE_TENSORS else prompts
         bits = np.stack([parts[part].arrays[name].bits[at] for part, at in chosen])
         arrays[name] = Array(arrays[name].kind, bits)
     arrays["prompt_index"] = Array("I64", np.arange(len(rows), dtype="<i8") // group)
-    return Stored(info, arrays)
+    return Stored(copy.deepcopy(info), arrays)

@@ -10,7 +10,8 @@ DEFAULT_GROUP = "weight_update_group"
 
 
 def key_or_default(api_key: str | None) -> str | None:
-    return api_key or os.environ.get("ROLLFLOW_API_KEY")
+    """An empty key is no key, whatever the variable says."""
+    return os.environ.get("ROLLFLOW_API_KEY") if api_key is None else api_key
 
 
 def bears_key(headers: Mapping[str, str], key: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollflow.errors import InvalidRequest
+from rollflow.errors import InvalidRequest, TooLarge
 
 # safetensors' name, then PyTorch's, then the NumPy type that holds the bits.
 TYPES = {
@@ -21,6 +21,10 @@ TYPES = {
     "U8": ("uint8", "u1"),
 }
 BY_NAME = {name: kind for kind, (name, _) in TYPES.items()}
+# safetensors opens no file whose header is larger.
+MAX_HEADER_BYTES = 100_000_000
+# As the binary writes JSON, so that a header that it wrote still fits when it is written again.
+COMPACT: dict[str, Any] = {"ensure_ascii": False, "separators": (",", ":")}
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,12 @@ class Array:
         return Array(kind, value.astype(TYPES[kind][1], copy=False))
 
     def numpy(self) -> NDArray[Any]:
-        """bf16 is widened to f32, which loses nothing."""
-        return (self.bits.astype("<i4") << 16).view("<f4") if self.kind == "BF16" else self.bits
+        """bf16 is widened to an exact f32 copy, which is read-only lest a write to it be lost."""
+        if self.kind != "BF16":
+            return self.bits
+        widened = np.asarray(self.bits.astype("<i4") << 16).view("<f4")
+        widened.flags.writeable = False
+        return widened
 
     def torch(self) -> Any:
         import torch
@@ -90,10 +98,11 @@ def to_json(fields: Mapping[str, Any]) -> bytes:
     members = []
     for name, value in fields.items():
         try:
-            members.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
+            text = json.dumps({name: value}, default=plain, allow_nan=False, **COMPACT)
+            members.append(text[1:-1].encode())
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"{name} cannot be sent as JSON: {error}", param=name) from None
-    return f"{{{', '.join(members)}}}".encode()
+    return b"{" + b",".join(members) + b"}"
 
 
 def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memoryview]:
@@ -105,8 +114,13 @@ def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memory
         start, end = end, end + array.bits.nbytes
         index[name] = {"dtype": array.kind, "shape": array.bits.shape, "data_offsets": (start, end)}
         pieces.append(array.bytes)
-    head = json.dumps(index).encode()
+    head = json.dumps(index, **COMPACT).encode()
     head += b" " * (-len(head) % 8)
+    if len(head) > MAX_HEADER_BYTES:
+        raise TooLarge(
+            f"its prompts and other JSON take {len(head)} bytes, and a safetensors header holds "
+            f"{MAX_HEADER_BYTES}; take fewer rows at a time"
+        )
     return [memoryview(len(head).to_bytes(8, "little") + head), *pieces]
 
 

@@ -13,6 +13,7 @@ from rollflow._transport import Call, Steps, ask
 from rollflow.errors import InvalidRequest
 
 Channel = Literal["shared_memory", "cuda_ipc", "http"]
+Lora = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 TENSOR_FIELDS = ("initial_latents", "step_noise", "image", *(f"image_{n}" for n in range(2, 7)))
 
 
@@ -36,12 +37,24 @@ def stacked(name: str, value: Any) -> Array:
         raise InvalidRequest(f"{name}: {error}", param=name) from None
 
 
+def adapters_in(lora: Lora) -> list[Mapping[str, Any]]:
+    """As a request lists them. An empty name or list is the base model."""
+    if isinstance(lora, str):
+        return [{"name": lora}] if lora else []
+    given = [lora] if isinstance(lora, Mapping) else lora
+    if not isinstance(given, Sequence) or not all(isinstance(x, str | Mapping) for x in given):
+        raise InvalidRequest(
+            f"lora is a name, a {{name, scale}} or a list of those, not {lora!r}", param="lora"
+        )
+    return [{"name": one} if isinstance(one, str) else one for one in given]
+
+
 def request_of(
     prompts: str | Sequence[str] | None, keywords: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     fields = {**keywords, "prompts": [prompts] if isinstance(prompts, str) else prompts}
-    if isinstance(lora := fields.get("lora"), str):
-        fields["lora"] = [{"name": lora}] if lora else []
+    if fields.get("lora") is not None:
+        fields["lora"] = adapters_in(fields["lora"])
     given = {name: fields.pop(name, None) for name in TENSOR_FIELDS}
     for side in ("conditions", "negative"):
         tensors = fields.pop(side, None)
@@ -72,15 +85,27 @@ def rollout(
     return Trajectory(stored, session.tensors)
 
 
+def lora_query(adapters: list[Mapping[str, Any]]) -> str:
+    """The route takes one name, nothing for the base model, or the list's JSON."""
+    match adapters:
+        case []:
+            return ""
+        case [{"name": str(name), **rest}] if not rest and name and not name.startswith("["):
+            return name
+    return _message.to_json({"lora": adapters}).decode().removeprefix('{"lora":')[:-1]
+
+
 def replay(
-    session: Session, trajectory: Trajectory, *, lora: str | None = None, means: bool = False
+    session: Session, trajectory: Trajectory, *, lora: Lora | None = None, means: bool = False
 ) -> Steps[Replay]:
     """Scores it under the current weights, and the adapters that it was made with.
 
-    `lora` names another adapter, or "" the base model.
+    `lora` chooses others, as in `rollout`: "" and [] are the base model.
     """
     check_trajectory(trajectory)
-    query = ({} if lora is None else {"lora": lora}) | ({"outputs": "means"} if means else {})
+    query = {"outputs": "means"} if means else {}
+    if lora is not None:
+        query["lora"] = lora_query(adapters_in(lora))
     info, arrays = trajectory._stored
     if "pixels" in arrays:
         # They are most of the bytes, and play no part.

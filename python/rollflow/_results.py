@@ -3,7 +3,6 @@
 import copy
 import operator
 import os
-import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
-from rollflow import _alignment, _message
+from rollflow import _alignment, _edits, _files, _message
 from rollflow._alignment import PROMPT_TENSOR, Stored
 from rollflow.errors import InvalidRequest
 
@@ -38,12 +37,25 @@ def tensor(name: str) -> Any:
     def get(self: "Result") -> Any:
         return self._view(name) if name in self._stored.arrays else None
 
-    return property(get, doc=f"The tensor `{name}`, or None.")
+    def assign(self: "Result", value: Any) -> None:
+        _edits.assign(self._stored, name, value)
+
+    return property(get, assign, doc=f"The tensor `{name}`, or None.")
 
 
 class Result:
     def __init__(self, stored: Stored, tensors: Framework) -> None:
         self._stored, self._framework = stored, tensors
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and not hasattr(type(self), name):
+            raise AttributeError(f"a {type(self).__name__} has no `{name}`, and would not save it")
+        super().__setattr__(name, value)
+
+    def _views(self, prefix: str) -> dict[str, Any]:
+        names = (name for name in self._stored.arrays if name.startswith(prefix))
+        views = {name.removeprefix(prefix): self._view(name) for name in names}
+        return _edits.Tensors(views, self._stored, prefix)
 
     def _view(self, name: str) -> Any:
         array = self._stored.arrays[name]
@@ -56,7 +68,7 @@ class Result:
 
     @property
     def tensors(self) -> dict[str, Any]:
-        return {name: self._view(name) for name in self._stored.arrays}
+        return self._views("")
 
     @property
     def weight_version(self) -> str:
@@ -103,39 +115,39 @@ class Trajectory(Result):
     tokens = tensor("tokens")
     lengths = tensor("lengths")
 
+    # As it was made. One from an older release's pickle has none.
+    _settings: dict[str, Any] | None = None
+
+    def __init__(
+        self, stored: Stored, tensors: Framework, settings: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(stored, tensors)
+        self._settings = settings or copy.deepcopy(_alignment.settings(stored))
+
     @staticmethod
     def load(path: str | os.PathLike[str], tensors: Framework = "numpy") -> "Trajectory":
         check_framework(tensors)
         try:
             stored = Stored(*_message.read(bytearray(Path(path).read_bytes())))
             _alignment.check(stored)
-            for name, array in stored.arrays.items():
-                if not np.isfinite(array.numpy()).all():
-                    raise InvalidRequest(f"tensor {name} has a NaN or an infinity")
+            _edits.check_values(stored)
         except InvalidRequest as error:
             raise InvalidRequest(f"{path}: {error}") from None
         return Trajectory(stored, tensors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file whole or not at all."""
-        target = Path(path).resolve()
-        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            with draft.open("xb") as file:
-                file.writelines(_message.write(*self._stored))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except OSError as error:
-            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            draft.unlink(missing_ok=True)
+        """Writes the file whole or not at all, and only if it could be read again."""
+        _alignment.check(self._stored)
+        _edits.check_info(self._stored, self._settings or _alignment.settings(self._stored))
+        _edits.check_values(self._stored)
+        _files.write(path, _message.write(*self._stored))
 
     @staticmethod
     def concat(parts: Iterable["Trajectory"]) -> "Trajectory":
         """They must have the same tensors, settings, schedule, model and weights."""
         parts = list(parts)
-        return Trajectory(_alignment.concat([own._stored for own in parts]), parts[0]._framework)
+        joined = _alignment.concat([part._stored for part in parts])
+        return Trajectory(joined, parts[0]._framework, parts[0]._settings)
 
     def __len__(self) -> int:
         return self._stored.rows
@@ -150,36 +162,35 @@ class Trajectory(Result):
         elif not isinstance(index, slice):
             index = [operator.index(index)]
         chosen = [(0, row) for row in np.arange(len(self))[index].tolist()]
-        return Trajectory(_alignment.gather([self._stored], chosen), self._framework)
+        return Trajectory(
+            _alignment.gather([self._stored], chosen), self._framework, self._settings
+        )
 
     def numpy(self) -> "Trajectory":
-        """The same memory as NumPy arrays. bf16 is shown as f32, and still saved as bf16."""
-        return Trajectory(self._stored, "numpy")
+        """The same memory as NumPy arrays. bf16 is shown as a read-only f32 copy."""
+        return Trajectory(self._stored, "numpy", self._settings)
 
     def torch(self) -> "Trajectory":
         """The same memory as PyTorch tensors."""
-        return Trajectory(self._stored, "torch")
-
-    def _side(self, side: str) -> dict[str, Any]:
-        names = (name for name in self._stored.arrays if name.startswith(f"{side}."))
-        return {name.partition(".")[2]: self._view(name) for name in names}
+        return Trajectory(self._stored, "torch", self._settings)
 
     @property
     def conditions(self) -> dict[str, Any]:
         """They have a row for each prompt, which `prompt_index` picks for each sample."""
-        return self._side("conditions")
+        return self._views("conditions.")
 
     @property
     def negative(self) -> dict[str, Any]:
-        return self._side("negative")
+        return self._views("negative.")
 
     @property
     def request(self) -> dict[str, Any]:
         """Keywords for `rollout` that make it again, once any supplied noise is added to them."""
         names = filter(PROMPT_TENSOR.fullmatch, self._stored.arrays)
         given = {name: self._view(name) for name in names if "." not in name}
-        sides = {side: own for side in ("conditions", "negative") if (own := self._side(side))}
-        return copy.deepcopy(self._stored.request) | given | sides
+        sides = {"conditions": self.conditions, "negative": self.negative}
+        given |= {side: dict(tensors) for side, tensors in sides.items() if tensors}
+        return copy.deepcopy(self._stored.request) | given
 
     @property
     def texts(self) -> list[str]:

@@ -1,0 +1,68 @@
+"""Writing a file whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+
+def write(path: str | os.PathLike[str], pieces: Sequence[memoryview]) -> None:
+    target = Path(path)
+    try:
+        if target.exists() and not target.is_file():
+            # A pipe or a device, which a rename would replace.
+            with target.open("wb") as file:
+                file.writelines(pieces)
+        else:
+            replace(target.resolve(), pieces)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def replace(target: Path, pieces: Sequence[memoryview]) -> None:
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    with removed_afterwards(draft):
+        unnamed = open_unnamed(target.parent)
+        with unnamed or draft.open("xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+            if unnamed:
+                # Python follows the link only if it is given a descriptor, which this path ignores.
+                os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
+        draft.replace(target)
+
+
+def open_unnamed(folder: Path) -> BinaryIO | None:
+    """A file that is gone however this process ends. Only Linux has them, and not on NFS."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+@contextlib.contextmanager
+def removed_afterwards(draft: Path) -> Iterator[None]:
+    """Also on a signal whose default action would end the process without any `finally`."""
+
+    def end(number: int, _: object) -> None:
+        draft.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    fatal = []
+    if threading.current_thread() is threading.main_thread():
+        numbers = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+        fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, end)
+        yield
+    finally:
+        draft.unlink(missing_ok=True)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
