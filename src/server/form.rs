@@ -20,8 +20,9 @@ use crate::media::read_picture;
 use crate::rollout::request::{PICTURES, narrow_whole_numbers};
 
 /// What OpenAI, SGLang and vLLM-Omni call a picture.
-const PICTURE_FIELDS: [&str; 7] = [
+const PICTURE_FIELDS: [&str; 8] = [
     "image",
+    "image_path",
     "images",
     "url",
     "input_reference",
@@ -60,7 +61,7 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
         for name in PICTURE_FIELDS {
             let listed = match json.shift_remove(name).unwrap_or_default() {
                 Value::Array(listed) => listed,
-                Value::Null => Vec::new(),
+                nothing if super::routes::asks_for_nothing(&nothing) => Vec::new(),
                 one => vec![one],
             };
             for one in listed.iter().take(PICTURES.len() + 1) {

@@ -165,7 +165,7 @@ def test_sglangs_rollout_holds_what_a_trainer_needs_to_score_it(server, pipe):
         def predict(side, path=path, env=env):
             conditions = {name: value.expand(4, *value.shape) for name, value in env[side].items()}
             return pipe.transformer(
-                path["latents"][:4], timestep=path["timesteps"], **conditions
+                path["latents"][:4], timestep=path["timesteps"][:4], **conditions
             ).sample
 
         with torch.no_grad():

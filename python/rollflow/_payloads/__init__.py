@@ -59,6 +59,21 @@ def first_of(payloads: Sequence[Any], server_info: Mapping[str, Any]) -> Any:
     return payloads[0]
 
 
+def on_visible_gpu(payloads: Sequence[Any], gpu_uuids: Sequence[Any]) -> Any:
+    """Each has the same whole tensors, on the GPU that its label names."""
+    if not payloads or len(gpu_uuids) != len(payloads):
+        raise InvalidRequest(
+            f"payload_gpu_uuids has {len(gpu_uuids)} entries for {len(payloads)} payloads",
+            param="payload_gpu_uuids",
+        )
+    gpus = range(torch.cuda.device_count())
+    visible = {str(torch.cuda.get_device_properties(index).uuid) for index in gpus}
+    labelled = zip(payloads, gpu_uuids, strict=True)
+    found = (payload for payload, uuid in labelled if str(uuid).removeprefix("GPU-") in visible)
+    # Tensors that are inline or in shared memory need no GPU.
+    return next(found, payloads[0])
+
+
 def read_named_tensors(
     serialized: str | bytes, load_format: str | None = None, *, max_bytes: int = MAX_BYTES
 ) -> NamedTensors:

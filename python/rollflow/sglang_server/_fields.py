@@ -14,6 +14,7 @@ from rollflow.sglang_server._staging import Commit
 
 Fields = dict[str, Any]
 COMMON = {"weight_version", "abort_all_requests"}
+UPDATE = COMMON | {"load_format", "target_modules", "weight_update_mode", "lora_alpha", "lora_rank"}
 # A commit always clears what it outdates, and the others tune SGLang's own loader.
 NO_EFFECT = {"flush_cache", "torch_empty_cache", "is_async", "pinned", "rid"}
 ERROR_TYPES = {
@@ -71,6 +72,12 @@ def in_module(tensors: NamedTensors, fields: Fields) -> NamedTensors:
             prefix = f"{module}."
             return [(prefix + name.removeprefix(prefix), own) for name, own in tensors]
     return tensors
+
+
+def is_lora_merge(fields: Fields) -> bool:
+    if fields.get("weight_update_mode") not in (None, "lora_merge"):
+        raise InvalidRequest("weight_update_mode is lora_merge or null", param="weight_update_mode")
+    return "weight_update_mode" in fields
 
 
 def done(message: str, **more: Any) -> Fields:

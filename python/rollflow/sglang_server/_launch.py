@@ -103,7 +103,13 @@ async def run(engine: Engine, listener: socket.socket, access: Access) -> None:
     async with Relay(engine, access) as relay:
         runner = web.ServerRunner(
             # Cancelling closes the engine's connection too, which ends a request's work.
-            web.Server(Routes(engine, relay).handle, handler_cancellation=True, access_log=None),
+            web.Server(
+                Routes(engine, relay).handle,
+                handler_cancellation=True,
+                access_log=None,
+                # It also ends a connection whose request's headers never finish.
+                keepalive_timeout=relay.client_timeout,
+            ),
             shutdown_timeout=engine._server_info["drain_timeout"],
         )
         await runner.setup()

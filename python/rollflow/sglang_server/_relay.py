@@ -1,5 +1,6 @@
 """Passing requests to the engine, which also decides who may call the front's own routes."""
 
+import asyncio
 import contextlib
 import ipaddress
 import json
@@ -46,6 +47,7 @@ class Access:
 class Relay:
     def __init__(self, engine: Client, access: Access) -> None:
         self.engine, self.access = engine, access
+        self.client_timeout: float = engine._server_info["client_timeout"]
         self.http = aiohttp.ClientSession(
             # The engine bounds its connections. One that it has dropped as idle must not be reused.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -83,8 +85,8 @@ class Relay:
             await response.prepare(request)
             try:
                 async for chunk in reply.content.iter_any():
-                    await response.write(chunk)
-            except (aiohttp.ClientError, ConnectionError):
+                    await asyncio.wait_for(response.write(chunk), self.client_timeout)
+            except (aiohttp.ClientError, ConnectionError, asyncio.TimeoutError):
                 # It is too late for a status, and a clean end would pass for a whole reply.
                 if request.transport:
                     request.transport.abort()

@@ -10,22 +10,26 @@ from typing import Any
 from aiohttp import web
 
 from rollflow import Client, errors
+from rollflow._bodies import Bodies
 from rollflow._message import Array
-from rollflow._payloads import NamedTensors, first_of, read_named_tensors
+from rollflow._payloads import NamedTensors, first_of, on_visible_gpu, read_named_tensors
 from rollflow.distributed import MOST_GROUPS, Receiver
 from rollflow.errors import InvalidRequest, RollflowError
 from rollflow.sglang_server._fields import (
     COMMON,
+    UPDATE,
     Fields,
     check_names,
     commit_of,
     done,
     group_of,
     in_module,
+    is_lora_merge,
     parse,
     refusal,
     typed,
 )
+from rollflow.sglang_server._lora_merge import layers_in
 from rollflow.sglang_server._relay import Relay
 from rollflow.sglang_server._staging import Staging
 
@@ -45,7 +49,8 @@ class Routes:
         gpu = self.limits["device"] if self.limits["device"].startswith("cuda") else None
         self.receiver = Receiver(engine, self.limits["weight_update_timeout"], device=gpu)
         self.staging = Staging(engine, self.receiver)
-        self.calls, self.held_bytes = 0, 0
+        self.bodies = Bodies(self.limits["max_body_bytes"], self.limits["client_timeout"])
+        self.calls = 0
         self.working: set[Future[Any]] = set()
         self.table: dict[str, Callable[[Fields], Any]] = {
             "/init_weights_update_group": self.join_group,
@@ -92,19 +97,22 @@ class Routes:
         await self.relay.admit(request)
         if max(self.calls, len(self.working)) >= MOST_CALLS:
             raise errors.Busy(f"{MOST_CALLS} control calls are under way already")
-        body, self.calls = bytearray(), self.calls + 1
+        max_bytes = self.bodies.max_bytes
+        if request.path not in (TENSORS, ADAPTER):
+            max_bytes = min(max_bytes, JSON_BYTES)
+        self.calls += 1
         try:
-            await self.read(request, body)
-            fields = parse(body)
-            if request.path == TENSORS and "serialized_named_tensors" not in fields:
-                return await self.forward(request, bytes(body))
-            return web.json_response(await self.on_a_thread(route, fields))
+            async with self.bodies.read(lambda: next_chunk(request), max_bytes) as body:
+                fields = parse(body)
+                if request.path == TENSORS and "serialized_named_tensors" not in fields:
+                    return await self.forward(request, bytes(body))
+                return web.json_response(await self.on_a_thread(route, fields))
         except (RollflowError, asyncio.CancelledError) as error:
             if request.path in (TENSORS, BROADCAST):
                 await self.on_a_thread(self.staging.fail, str(error) or "its sender hung up")
             raise
         finally:
-            self.calls, self.held_bytes = self.calls - 1, self.held_bytes - len(body)
+            self.calls -= 1
 
     async def on_a_thread(self, work: Callable[[Any], Any], argument: Any) -> Any:
         """It goes ahead if the caller hangs up. A pool's threads would hold up the front's exit."""
@@ -121,22 +129,6 @@ class Routes:
         self.working.add(outcome)
         threading.Thread(target=run, daemon=True).start()
         return await asyncio.wrap_future(outcome)
-
-    async def read(self, request: web.BaseRequest, body: bytearray) -> None:
-        room, seconds = self.limits["max_body_bytes"], self.limits["client_timeout"]
-        most = room if request.path in (TENSORS, ADAPTER) else min(room, JSON_BYTES)
-        try:
-            while chunk := await asyncio.wait_for(request.content.readany(), seconds):
-                body += chunk
-                self.held_bytes += len(chunk)
-                if len(body) > most:
-                    raise errors.TooLarge(f"the body is larger than {most} bytes")
-                if self.held_bytes > room:
-                    raise errors.Busy("other bodies have taken up max_body_bytes")
-        except asyncio.TimeoutError:
-            raise errors.Timeout(f"the body stopped arriving for {seconds:g} s") from None
-        except web.RequestPayloadError as error:
-            raise InvalidRequest(f"the body cannot be read: {error}") from None
 
     def join_group(self, fields: Fields) -> Fields:
         address = ("master_address", "master_port", "rank_offset", "world_size")
@@ -158,16 +150,21 @@ class Routes:
         names, dtypes, shapes = (fields.get(name, ()) for name in layout)
         # First, so that a refusal does not leave the trainer waiting in its broadcast.
         tensors = self.receiver.receive(names, dtypes, shapes, group, fields.get("load_format"))
-        check_names(fields, layout, {"group_name", "load_format", "target_modules"} | COMMON)
+        check_names(fields, layout, {"group_name"} | UPDATE)
         return self.stage(tensors, fields, group)
 
     def take_payload(self, fields: Fields) -> Fields:
         key = "serialized_named_tensors"
-        check_names(fields, (key,), {"load_format", "target_modules"} | COMMON)
+        check_names(fields, (key,), {"payload_gpu_uuids"} | UPDATE)
         return self.stage(self.tensors_in(fields[key], fields), fields)
 
     def stage(self, tensors: NamedTensors, fields: Fields, group: str | None = None) -> Fields:
-        version = self.staging.add(in_module(tensors, fields), commit_of(fields), group)
+        tensors, commit = in_module(tensors, fields), commit_of(fields)
+        if is_lora_merge(fields):
+            alpha, rank = typed(fields, "lora_alpha", int, float), typed(fields, "lora_rank", int)
+            version = self.staging.add_layers(layers_in(tensors, alpha, rank), commit, group)
+        else:
+            version = self.staging.add(tensors, commit, group)
         if version is None:
             return done("staged until the pause or the update ends")
         return done("committed", weight_version=version)
@@ -189,7 +186,11 @@ class Routes:
         return {"success": True, "error_message": "", "loaded_adapters": paths}
 
     def tensors_in(self, payloads: Any, fields: Fields) -> NamedTensors:
-        payload = first_of(payloads if isinstance(payloads, list) else [payloads], self.limits)
+        payloads = payloads if isinstance(payloads, list) else [payloads]
+        if (gpu_uuids := typed(fields, "payload_gpu_uuids", list)) is not None:
+            payload = on_visible_gpu(payloads, gpu_uuids)
+        else:
+            payload = first_of(payloads, self.limits)
         most = self.limits["max_body_bytes"]
         return read_named_tensors(payload, fields.get("load_format"), max_bytes=most)
 
@@ -205,3 +206,10 @@ class Routes:
     def abort(self, _: Fields) -> Fields:
         self.staging.abort()
         return done("no update is open")
+
+
+async def next_chunk(request: web.BaseRequest) -> bytes:
+    try:
+        return await request.content.readany()
+    except web.RequestPayloadError as error:
+        raise InvalidRequest(f"the body cannot be read: {error}") from None

@@ -8,6 +8,10 @@ from rollflow import Client, WeightUpdate
 from rollflow._payloads import NamedTensors
 from rollflow.distributed import Receiver
 from rollflow.errors import WrongState
+from rollflow.sglang_server import _lora_merge
+from rollflow.sglang_server._lora_merge import Layer
+
+MIXED = "one sync cannot have both full weights and lora_merge buckets"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Sync:
     was_begun: bool = False
     has_met_a_pause: bool = False
     update: WeightUpdate | None = None
+    layers: dict[str, Layer] = field(default_factory=dict)
     commit: Commit = Commit()
     groups: set[str] = field(default_factory=set)
     names: set[str] = field(default_factory=set)
@@ -50,6 +55,8 @@ class Staging:
     def __init__(self, client: Client, receiver: Receiver) -> None:
         self._client, self._receiver, self._lock = client, receiver, threading.Lock()
         self._is_paused, self._sync = False, Sync()
+        # All that `lora_merge` has committed, since a bucket replaces only the layers in it.
+        self._layers: dict[str, Layer] = {}
 
     def pause(self, fields: dict[str, Any]) -> Any:
         """Starts afresh, since what is staged may be left from a trainer that was restarted."""
@@ -79,7 +86,8 @@ class Staging:
 
     def begin(self, commit: Commit) -> None:
         with self._lock:
-            self._sync = Sync(True, self._is_paused, self._client.begin_update(), commit)
+            update = self._client.begin_update()
+            self._sync = Sync(True, self._is_paused, update, commit=commit)
 
     def end(self, commit: Commit) -> str:
         with self._lock:
@@ -102,18 +110,35 @@ class Staging:
             sync = self._sync
             sync.check()
             try:
+                if sync.layers:
+                    raise WrongState(MIXED)
                 if tensors:
                     sync.update = sync.update or self._client.begin_update()
                     sync.update.add(tensors)
             except Exception as error:
                 self._fail(str(error))
                 raise
-            sync.commit = sync.commit.then(commit)
-            sync.names |= {name for name, _ in tensors}
-            if not (self._is_paused or sync.was_begun):
-                return self._finish() or self._client.weight_version()
-            sync.groups |= {group} if group else set()
-            return None
+            return self._added({name for name, _ in tensors}, commit, group)
+
+    def add_layers(self, layers: dict[str, Layer], commit: Commit, group: str | None) -> str | None:
+        """As `add`, for an adapter's layers."""
+        with self._lock:
+            sync = self._sync
+            sync.check()
+            if sync.names - sync.layers.keys():
+                self._fail(MIXED)
+                raise WrongState(MIXED)
+            sync.layers |= layers
+            return self._added(set(layers), commit, group)
+
+    def _added(self, names: set[str], commit: Commit, group: str | None) -> str | None:
+        sync = self._sync
+        sync.commit = sync.commit.then(commit)
+        sync.names |= names
+        if not (self._is_paused or sync.was_begun):
+            return self._finish() or self._client.weight_version()
+        sync.groups |= {group} if group else set()
+        return None
 
     def fail(self, why: str) -> None:
         """For a bucket that did not arrive, or could not be read."""
@@ -145,9 +170,19 @@ class Staging:
             if sync.names and (missing := sync.owed - sync.names):
                 sync.fail(f"{min(missing)} was dropped by a pause or an abort, and not sent again")
             sync.check()
+            commit = sync.commit
+            if sync.layers:
+                layers = self._layers | sync.layers
+                version = _lora_merge.put(
+                    self._client,
+                    layers,
+                    weight_version=commit.version,
+                    abort_all_requests=commit.aborts_requests,
+                )
+                self._layers = layers
+                return version
             if not sync.update:
                 return None
-            commit = sync.commit
             return sync.update.commit(commit.version, abort_requests=commit.aborts_requests)
         finally:
             self._drop()

@@ -48,7 +48,10 @@ const WITHOUT_EFFECT: [&str; 11] = [
 ];
 
 /// Fields for features that we lack. They pass only when they ask for nothing.
-const UNSUPPORTED: [&str; 11] = [
+const UNSUPPORTED: [&str; 14] = [
+    "rollout_extra_streams",
+    "rollout_extra_stream_sde_args",
+    "rollout_return_outputs_via_store",
     "mask_image",
     "video_url",
     "mask",
@@ -155,13 +158,15 @@ pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
     }
 }
 
+pub fn asks_for_nothing(value: &Value) -> bool {
+    value.is_null()
+        || *value == false
+        || *value == ""
+        || value.as_array().is_some_and(Vec::is_empty)
+        || value.as_object().is_some_and(Map::is_empty)
+}
+
 pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
-    let asks_for_nothing = |value: &Value| {
-        *value == false
-            || *value == ""
-            || value.as_array().is_some_and(Vec::is_empty)
-            || value.as_object().is_some_and(Map::is_empty)
-    };
     for (name, value) in rest
         .iter()
         .filter(|(name, value)| !value.is_null() && !WITHOUT_EFFECT.contains(&name.as_str()))

@@ -14,6 +14,8 @@ mod text;
 mod videos;
 mod weights;
 
+pub use borrowed::asks_for_nothing;
+
 use std::sync::Arc;
 
 use axum::http::{StatusCode, Uri};

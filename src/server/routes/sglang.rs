@@ -1,22 +1,29 @@
-//! SGLang's diffusion rollout, in its msgpack shape.
+//! SGLang's diffusion rollout.
+
+mod reply;
+mod steps;
 
 use std::borrow::Cow;
 
+use axum::body::Bytes;
 use axum::extract::State;
 use axum::response::Response;
-use rmpv::Value as Packed;
-use safetensors::{Dtype, tensor::TensorView};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::borrowed::{NAMES, borrowed_body};
-use crate::engine::{Extras, INTERNALS, Order};
-use crate::error::{Result, failed, from_json};
-use crate::rollout::request::{Keep, Output, PixelType, Rule, Sde, Side};
-use crate::rollout::{Arrays, Request, Slice, Trajectory};
-use crate::server::body::{Fields, streamed};
+use crate::engine::{Extras, Order, resolved};
+use crate::error::from_json;
+use crate::rollout::Request;
+use crate::rollout::request::{Keep, Output, PixelType, Rule, Sde, Solver};
+use crate::server::body::streamed;
+use crate::server::form::{self, Form};
 use crate::server::{App, Failure, Shared, off_thread};
+use reply::Reply;
+
+/// The pipelines whose denoisers take rows of patches, which is how SGLang returns their latents.
+const PACKED: [&str; 3] = ["FluxPipeline", "Flux2KleinPipeline", "QwenImagePipeline"];
 
 borrowed_body!(RolloutRequest {
     num_outputs_per_prompt: Option<usize>,
@@ -31,6 +38,14 @@ borrowed_body!(RolloutRequest {
     rollout_return_dit_trajectory: Option<bool>,
     rollout_sde_step_indices: Option<Vec<usize>>,
     rollout_return_step_indices: Option<Vec<usize>>,
+    /// The last step that runs. It goes straight to sigma 0.
+    rollout_stop_step_index: Option<usize>,
+    /// False leaves the samples undecoded.
+    rollout_return_generated_output: Option<bool>,
+    rollout_video_dtype: Option<VideoDtype>,
+    /// The side of the patches that latents are packed in, if they are.
+    #[serde(skip)]
+    patch: Option<usize>,
     /// Any of the other fields, which these replace.
     #[schema(value_type = Option<Object>)]
     extra_sampling_params: Option<Map<String, Value>>,
@@ -43,6 +58,14 @@ enum SdeType {
     Dance,
     Cps,
     Ode,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum VideoDtype {
+    Keep,
+    Float32,
+    Uint8,
 }
 
 fn sorted(indices: &[usize]) -> Vec<usize> {
@@ -67,7 +90,37 @@ impl RolloutRequest {
         self.rollout != Some(false) && part.unwrap_or(by_default)
     }
 
-    fn order(&self, app: &App) -> Result<Order<'static>, Failure> {
+    async fn order(
+        &mut self,
+        app: &App,
+        images: Vec<(String, Bytes)>,
+    ) -> Result<Order<'static>, Failure> {
+        let pipeline = app.pipeline()?.clone();
+        let is_packed = PACKED.contains(&pipeline.architecture.as_str());
+        self.patch = is_packed.then_some(pipeline.geometry.patch);
+        let mut request = form::attach(app, self.request(app)?, images).await?;
+        let stop = self.rollout_stop_step_index.filter(|_| self.wants(None, true));
+        if stop.is_some() || request.fields.strength.is_some() {
+            let limits = app.service()?.limits();
+            let renumber = move || {
+                let sde = request.fields.sde.take();
+                let keep = request.fields.keep.take();
+                let whole = resolved(&pipeline, limits, &request)?;
+                request.fields.sde = sde;
+                request.fields.keep = keep;
+                steps::settle(&mut request.fields, &whole, stop).map(|()| request)
+            };
+            request = off_thread(renumber).await?;
+        }
+        let extras = Extras {
+            internals: self.wants(self.rollout_debug_mode, true),
+            repeats_prompt: true,
+            ..Extras::default()
+        };
+        Ok(Order::Rollout(Cow::Owned(request), extras))
+    }
+
+    fn request(&self, app: &App) -> Result<Request, Failure> {
         let count = self.num_outputs_per_prompt.unwrap_or(1);
         if count == 0 {
             return Err(Failure::of_field("num_outputs_per_prompt", "must be at least 1"));
@@ -93,193 +146,26 @@ impl RolloutRequest {
             steps: self.rollout_sde_step_indices.as_deref().map(sorted),
             constants: Some(self.rollout_log_prob_no_const != Some(true)),
         });
+        // SGLang's rollouts take Euler steps, whatever solver the model is served with.
+        fields.solver = self.wants(None, true).then_some(Solver::Euler);
         fields.keep = match self.wants(self.rollout_return_dit_trajectory, false) {
             true => self.rollout_return_step_indices.clone().map(Keep::Positions),
             false => Some(Keep::Positions(Vec::new())),
         };
         let conditions =
             self.wants(self.rollout_return_denoising_env, false).then_some(Output::Conditions);
-        fields.outputs = Some([Output::Pixels].into_iter().chain(conditions).collect());
+        let pixels =
+            (self.rollout_return_generated_output != Some(false)).then_some(Output::Pixels);
+        fields.outputs = Some(pixels.into_iter().chain(conditions).collect());
         fields.pixel_dtype = Some(PixelType::F32);
-        let extras = Extras {
-            internals: self.wants(self.rollout_debug_mode, true),
-            repeats_prompt: true,
-            ..Extras::default()
-        };
-        Ok(Order::Rollout(Cow::Owned(Request { fields, ..Request::default() }), extras))
+        Ok(Request { fields, ..Request::default() })
     }
 }
 
-fn map(entries: impl IntoIterator<Item = (&'static str, Packed)>) -> Packed {
-    Packed::Map(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
-}
-
-fn tensor(dtype: Dtype, shape: &[usize], bytes: &[u8]) -> Result<Packed> {
-    let view = TensorView::new(dtype, shape.to_vec(), bytes);
-    let data = view.and_then(|view| safetensors::serialize([("t", view)], None));
-    Ok(map([
-        ("__tensor__", true.into()),
-        ("data", data.map_err(|error| failed!("cannot write a tensor: {error}"))?.into()),
-        ("shape", shape.iter().copied().map(Packed::from).collect()),
-        ("dtype", if dtype == Dtype::I64 { "torch.int64" } else { "torch.float32" }.into()),
-    ]))
-}
-
-fn stored(slice: Slice) -> Result<Packed> {
-    tensor(Dtype::F32, slice.shape, slice.bytes)
-}
-
-fn floats(shape: &[usize], values: &[f32]) -> Result<Packed> {
-    tensor(Dtype::F32, shape, bytemuck::cast_slice(values))
-}
-
-struct Reply {
-    body: RolloutRequest,
-    trajectory: Trajectory,
-    internals: Arrays,
-}
-
-impl Reply {
-    fn pieces(&self) -> Result<Vec<Vec<u8>>> {
-        // msgpack's mark for an array with a 32-bit length.
-        let mut pieces =
-            vec![[&[0xdd], &(self.trajectory.rows() as u32).to_be_bytes()[..]].concat()];
-        for row in 0..self.trajectory.rows() {
-            let mut piece = Vec::new();
-            rmpv::encode::write_value(&mut piece, &self.sample(row)?)
-                .map_err(|error| failed!("cannot write the reply: {error}"))?;
-            pieces.push(piece);
-        }
-        Ok(pieces)
-    }
-
-    fn sample(&self, row: usize) -> Result<Packed> {
-        let (body, header) = (&self.body, &self.trajectory.header);
-        let part = |wanted: bool, make: &dyn Fn() -> Result<Packed>| {
-            if wanted { make() } else { Ok(Packed::Nil) }
-        };
-        Ok(map([
-            ("request_id", header.request.id.as_deref().unwrap_or_default().into()),
-            ("prompt", body.prompt.as_str().into()),
-            ("seed", header.request.seeds.as_deref().unwrap_or_default()[row].into()),
-            ("generated_output", self.picture(row)?),
-            ("rollout_log_probs", part(body.wants(None, true), &|| self.log_probs(row))?),
-            (
-                "rollout_debug_tensors",
-                part(!self.internals.is_empty(), &|| self.debug_tensors(row))?,
-            ),
-            (
-                "denoising_env",
-                part(body.wants(body.rollout_return_denoising_env, false), &|| self.conditions())?,
-            ),
-            (
-                "dit_trajectory",
-                part(body.wants(body.rollout_return_dit_trajectory, false), &|| self.latents(row))?,
-            ),
-            ("inference_time_s", header.timings.values().sum::<f64>().into()),
-            ("peak_memory_mb", Packed::Nil),
-            ("weight_version", header.provenance.weight_version.as_str().into()),
-            (
-                "warnings",
-                header.warnings.iter().map(|warning| Packed::from(warning.as_str())).collect(),
-            ),
-        ]))
-    }
-
-    /// Channels first, and for a video then frames.
-    fn picture(&self, row: usize) -> Result<Packed> {
-        let clip = self.trajectory.required("pixels")?.at(&[row]);
-        let values = clip.values();
-        let planes: Vec<f32> =
-            (0..3).flat_map(|channel| values[channel..].iter().step_by(3).copied()).collect();
-        let is_video = self.trajectory.required("latents")?.shape().len() > 5;
-        floats(&[&[3], &clip.shape[usize::from(!is_video)..3]].concat(), &planes)
-    }
-
-    /// A value for each stochastic step, spread over all steps with zeros between.
-    fn by_step(&self, name: &str, indices: &[usize]) -> Vec<f32> {
-        let request = &self.trajectory.header.request;
-        let mut values = vec![0.0; request.steps.unwrap_or(0)];
-        let scored = self
-            .trajectory
-            .tensor(name)
-            .map(|array| array.at(indices).values())
-            .unwrap_or_default();
-        request.sde_steps().iter().zip(scored).for_each(|(&step, value)| values[step] = value);
-        values
-    }
-
-    fn log_probs(&self, row: usize) -> Result<Packed> {
-        let values = self.by_step("log_probs", &[row]);
-        floats(&[values.len()], &values)
-    }
-
-    fn debug_tensors(&self, row: usize) -> Result<Packed> {
-        let [noises, means, velocities] =
-            INTERNALS.map(|name| stored(self.internals[name].at(&[row])));
-        let deviations = self.by_step("step_std", &[]);
-        Ok(map([
-            ("rollout_variance_noises", noises?),
-            ("rollout_prev_sample_means", means?),
-            ("rollout_noise_std_devs", floats(&[deviations.len(), 1], &deviations)?),
-            ("rollout_model_outputs", velocities?),
-        ]))
-    }
-
-    fn conditions(&self) -> Result<Packed> {
-        let arguments = |side: Side| -> Result<Packed> {
-            if !side.is_given(&self.trajectory.tensors) {
-                return Ok(Packed::Nil);
-            }
-            let names = [
-                ("encoder_hidden_states", "embeds"),
-                ("pooled_projections", "pooled"),
-                ("encoder_hidden_states_mask", "mask"),
-            ];
-            let present = names.into_iter().filter_map(|(theirs, ours)| {
-                Some((theirs, self.trajectory.tensor(&side.tensor(ours))?.at(&[0])))
-            });
-            present
-                .map(|(name, own)| Ok((name, floats(own.shape, &own.values())?)))
-                .collect::<Result<Vec<_>>>()
-                .map(map)
-        };
-        Ok(map([
-            ("image_kwargs", map([])),
-            ("pos_cond_kwargs", arguments(Side::Positive)?),
-            ("neg_cond_kwargs", arguments(Side::Negative)?),
-            (
-                "guidance",
-                self.trajectory
-                    .header
-                    .request
-                    .embedded_guidance
-                    .map_or(Ok(Packed::Nil), |own| floats(&[1], &[own as f32]))?,
-            ),
-        ]))
-    }
-
-    fn latents(&self, row: usize) -> Result<Packed> {
-        let (kept, latents) =
-            (self.trajectory.header.request.positions(), self.trajectory.required("latents")?);
-        let asked = self.body.rollout_return_step_indices.as_deref().map_or(kept.clone(), sorted);
-        let columns = asked.iter().filter_map(|position| kept.binary_search(position).ok());
-        let bytes =
-            columns.map(|column| latents.at(&[row, column]).bytes).collect::<Vec<_>>().concat();
-        let indices: Vec<i64> = asked.iter().map(|&position| position as i64).collect();
-        Ok(map([
-            (
-                "latents",
-                tensor(Dtype::F32, &[&[asked.len()], &latents.shape()[2..]].concat(), &bytes)?,
-            ),
-            (
-                "latent_step_indices",
-                tensor(Dtype::I64, &[asked.len()], bytemuck::cast_slice(&indices))?,
-            ),
-            ("timesteps", stored(self.trajectory.required("timesteps")?.at(&[]))?),
-            ("sigmas", stored(self.trajectory.required("sigmas")?.at(&[]))?),
-        ]))
-    }
+fn blame(failure: Failure) -> Failure {
+    failure
+        .among(&[("rollout_stop_step_index", "rollout_stop_step_index"), ("size", "width")])
+        .among(&NAMES)
 }
 
 /// Samples one prompt's group, for clients of SGLang.
@@ -292,13 +178,11 @@ impl Reply {
 )]
 pub async fn generate(
     State(app): Shared,
-    Fields(json): Fields<Map<String, Value>>,
+    Form { fields: json, files, room: _room }: Form<Map<String, Value>>,
 ) -> Result<Response, Failure> {
-    let body = RolloutRequest::parse(json)?;
-    let outcome = app
-        .run(body.order(&app)?)
-        .await
-        .map_err(|failure| failure.among(&[("size", "width")]).among(&NAMES))?;
+    let mut body = RolloutRequest::parse(json)?;
+    let order = body.order(&app, files).await.map_err(blame)?;
+    let outcome = app.run(order).await.map_err(blame)?;
     let (trajectory, asides) = outcome.rolled()?;
     let pieces =
         off_thread(move || Reply { body, trajectory, internals: asides.internals }.pieces())
