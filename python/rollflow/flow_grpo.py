@@ -98,9 +98,10 @@ def pipeline_with_logprob(
     clip_skip: int | None = None,
     max_sequence_length: int = 256,
     noise_level: float = 0.7,
+    return_prev_sample_mean: bool = False,
     **prompts: Any,
-) -> tuple[Any, list[Tensor], list[Tensor]]:
-    """Returns the images, the T+1 latents in f32, and the T log-probabilities.
+) -> tuple[Any, ...]:
+    """Returns the images, the T+1 latents in f32, the T log-probabilities, and if asked T means.
 
     It wakes the engine, syncs what has changed, rolls out and puts the engine to sleep. Noise is
     drawn as Flow-GRPO draws it, and the pipeline's scheduler is left with these timesteps.
@@ -131,11 +132,13 @@ def pipeline_with_logprob(
     shape = len(embeds), pipeline.transformer.config.in_channels, height, width
     start = pipeline.prepare_latents(*shape, embeds.dtype, device, generator, latents)
     scheduler = pipeline.scheduler
-    scheduler.set_timesteps(None if sigmas else num_inference_steps, device=device, sigmas=sigmas)
+    steps = num_inference_steps if sigmas is None else None
+    scheduler.set_timesteps(steps, device=device, sigmas=sigmas)
     noise = [torch.randn(start.shape, device=device) for _ in scheduler.timesteps]
     stochastic: dict[str, Any] = {}
     if noise_level:
         stochastic = {"sde": {"noise_level": noise_level}, "step_noise": torch.stack(noise, 1)}
+        stochastic["outputs"] = ["pixels", "means"] if return_prev_sample_mean else None
     negative = {"embeds": negative_embeds, "pooled": negative_pooled}
 
     link.engine.wake()
@@ -162,4 +165,7 @@ def pipeline_with_logprob(
         images = pixels.permute(0, 3, 1, 2).contiguous().to(device)
     # Without noise there is no density, and Flow-GRPO's own are NaN too.
     scores = made.log_probs if noise_level else torch.full((len(made), len(noise)), torch.nan)
-    return images, list(made.latents.to(device).unbind(1)), list(scores.to(device).unbind(1))
+    by_step = [made.latents, scores]
+    if return_prev_sample_mean:
+        by_step.append(made.means if noise_level else made.latents[:, 1:].clone())
+    return images, *(list(tensor.to(device).unbind(1)) for tensor in by_step)

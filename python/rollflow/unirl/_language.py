@@ -1,6 +1,6 @@
 """A language model's rollout in UniRL's terms, on plain values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -49,6 +49,14 @@ class Output:
     attention_mask: torch.Tensor
     texts: list[str]
 
+    def segment(self, segment_class: Any) -> Any:
+        """Packs them in UniRL's `TextSegment`, which has `rollout_log_probs` in later commits."""
+        rows = {"tokens": self.tokens, "log_probs": self.log_probs}
+        if any(field.name == "rollout_log_probs" for field in fields(segment_class)):
+            # A trainer may replace `log_probs` with its own replay's, and keeps these as they are.
+            rows["rollout_log_probs"] = [row.clone() for row in self.log_probs]
+        return segment_class.pack(**rows)
+
 
 def generate(client: Client, prompting: Prompting, job: Job) -> Output:
     return output(client.rollout(**request(prompting, job)).torch())
@@ -64,7 +72,8 @@ def request(prompting: Prompting, job: Job) -> dict[str, Any]:
     )
     system = control.get("system_instruction") or prompting.system_instruction
     stop_ids = [] if params.stop_token_id is None else [params.stop_token_id]
-    seed = control.get("sampling_seed", getattr(params, "seed", None))
+    if (seed := control.get("sampling_seed")) is None:
+        seed = getattr(params, "seed", None)
     return {
         **prompts(prompting, system, conversations[::size]),
         "samples_per_prompt": size,

@@ -32,6 +32,6 @@ def of_diffusion(output: _diffusion.Output) -> Generated:
 
 
 def of_language(output: _language.Output) -> Generated:
-    segment = TextSegment.pack(tokens=output.tokens, log_probs=output.log_probs)
+    segment = output.segment(TextSegment)
     prompt = TextTokenCondition(input_ids=output.input_ids, attention_mask=output.attention_mask)
     return Generated("text", segment, {"prompt": prompt}, Texts(texts=output.texts))

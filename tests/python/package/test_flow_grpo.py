@@ -131,3 +131,17 @@ def test_it_returns_what_the_scripts_stack_and_refuses_what_it_lacks(pipe):
     assert torch.stack(scores, 1).shape == (3, 10) == (3, len(pipe.scheduler.timesteps))
     with pytest.raises(InvalidRequest, match="joint_attention_kwargs"):
         pipeline_with_logprob(pipe, "a", joint_attention_kwargs={"scale": 0.5})
+
+
+@pytest.mark.parametrize("noise_level", [0.7, 0])
+def test_the_means_are_those_of_flow_grpos_step(pipe, noise_level):
+    _, latents, _, means = sample(pipe, noise_level=noise_level, return_prev_sample_mean=True)
+    assert len(means) == 10
+    embeds, negative, pooled, negative_pooled = encoded(pipe).values()
+    x, (sigma, following) = latents[3], pipe.scheduler.sigmas[3:5]
+    timesteps = pipe.scheduler.timesteps[3].expand(2)
+    unguided = pipe.transformer(x, negative, negative_pooled, timesteps).sample
+    v = unguided + 4.5 * (pipe.transformer(x, embeds, pooled, timesteps).sample - unguided)
+    variance = noise_level**2 * sigma / (1 - sigma)
+    drift = v + variance / (2 * sigma) * (x + (1 - sigma) * v)
+    assert (means[3] - (x + drift * (following - sigma))).abs().max() <= 2e-4

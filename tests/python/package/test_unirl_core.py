@@ -152,3 +152,14 @@ def test_buckets_commit_together_or_not_at_all(client, twin):
     assert together != before and client.weight_version() == "1"
     client.sync_weights(first + second)
     assert checksum() == together
+
+
+@pytest.mark.parametrize("later_fields", [[], ["rollout_log_probs"]])
+def test_a_text_segment_gets_rollout_log_probs_where_unirl_has_them(later_fields):
+    pack = classmethod(lambda kind, **rows: kind(**rows))
+    names = ["tokens", "log_probs", *later_fields]
+    kind = dataclasses.make_dataclass("TextSegment", names, namespace={"pack": pack})
+    output = _language.Output([torch.tensor([5])], [torch.tensor([-0.5])], None, None, ["a"])
+    segment = output.segment(kind)
+    segment.log_probs[0].zero_()
+    assert [getattr(segment, name)[0].item() for name in later_fields] == [-0.5] * len(later_fields)

@@ -45,6 +45,8 @@ def test_its_replay_agrees_and_its_loss_has_signed_gradients(twin):
     gaps = (replayed - rows.segment.log_probs).abs()
     print(f"drift mean {gaps.mean():.1e}, max {gaps.max():.1e}")
     assert gaps.mean() <= 5e-5
+    if hasattr(rows.segment, "rollout_log_probs"):
+        assert torch.equal(rows.segment.rollout_log_probs, rows.segment.log_probs)
     assert len(set(map(tuple, completions(rows)))) == 4
     decoded = pipeline.bundle.tokenizer.batch_decode(completions(rows), skip_special_tokens=True)
     assert rows.decoded.texts == decoded
