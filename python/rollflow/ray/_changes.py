@@ -11,6 +11,14 @@ from rollflow.ray._ledger import Order
 from rollflow.ray._roster import Member, Roster, named
 
 MOST_TRIES = 3
+# What these load may be gone or different by the time that an engine is restarted.
+UNREPEATABLE = (
+    *("/update_weights_from_disk", "/update_weights_from_tensor"),
+    *("/load_lora_adapter", "/unload_lora_adapter"),
+    *("/v1/set_lora", "/v1/merge_lora_weights", "/v1/unmerge_lora_weights"),
+)
+VERSIONED = (*UNREPEATABLE, "/update_weight_version", "/end_weight_update")
+SLEEP_AND_WAKE = ("/sleep", "/wake_up", "/release_memory_occupation", "/resume_memory_occupation")
 
 
 def raise_first(refusals: Mapping[Member, RollflowError]) -> None:
@@ -31,6 +39,35 @@ def everywhere(roster: Roster, *order: Any) -> dict[Member, Any]:
     replies, refusals = tell_all(roster, *order)
     raise_first(refusals)
     return replies
+
+
+def post(roster: Roster, route: str, fields: Mapping[str, Any]) -> dict[Member, Any]:
+    """Any route. The ledger follows what it changes, so that no replacement is out of step."""
+    path, ledger = route.partition("?")[0], roster.ledger
+    if path in UNREPEATABLE + SLEEP_AND_WAKE:
+        wait_for_starts(roster)
+    replies, refusals = tell_all(roster, "post", route, fields)
+    if replies:
+        if path in UNREPEATABLE:
+            ledger.untracked_change = path
+        elif path in ("/pause_generation", "/continue_generation"):
+            ledger.is_paused = path == "/pause_generation"
+        elif path in SLEEP_AND_WAKE:
+            for info in roster.tell(list(replies)[:1], "get", "/server_info")[0].values():
+                ledger.asleep = set(info["sleeping_tags"])
+        if path in VERSIONED:
+            for reply in roster.tell(list(replies)[:1], "get", "/get_weight_version")[0].values():
+                ledger.set_version(reply["weight_version"])
+    raise_first(refusals)
+    return replies
+
+
+def wait_for_starts(roster: Roster) -> list[Member]:
+    """One of ours that is starting holds memory too. An attached one catches up on its return."""
+    ours = [member for member in roster.members if not member.site.url]
+    return roster.admit(
+        lambda serving: serving != [] and all(member.starting is None for member in ours)
+    )
 
 
 @contextlib.contextmanager
@@ -65,11 +102,7 @@ def commit(roster: Roster, method: str, *arguments: Any, version: str | int | No
 
 def sleep(roster: Roster, tags: set[str], level: int) -> None:
     before = roster.ledger.asleep
-    # One of ours that is starting holds memory too. An attached one is put to sleep on its return.
-    ours = [own for own in roster.members if not own.site.url]
-    members = roster.admit(
-        lambda serving: serving != [] and all(own.starting is None for own in ours)
-    )
+    members = wait_for_starts(roster)
     with uninterrupted(roster):
         # First, so that an engine that is found lost now is not started into that memory.
         roster.ledger.asleep = before | tags

@@ -14,6 +14,7 @@ import ray
 from rollflow import _adapters, _message, _operations, _weights
 from rollflow._arguments import DEFAULT_GROUP, check_count
 from rollflow._client import TIMEOUT
+from rollflow._engine import check_keywords
 from rollflow._results import Framework, Trajectory, check_framework
 from rollflow._weights import BUCKET_BYTES
 from rollflow.errors import InvalidRequest, Timeout, Unavailable, WrongState
@@ -54,6 +55,10 @@ class Fleet:
         if not ray.is_initialized():
             raise WrongState("a fleet needs a cluster; call ray.init() first")
         sites = list(sites_of(groups, {"model": model} | options))
+        # Here, since an engine's own warnings would stay in its worker's log.
+        distinct = {id(site.options): site.options for site in sites}.values()
+        for warning in dict.fromkeys(text for each in distinct for text in check_keywords(each)):
+            warnings.warn(warning, stacklevel=2)
         self._roster = Roster(sites, timeout, start_timeout, max_restarts)
         self._tensors, self._lock = tensors, threading.RLock()
         self._close = weakref.finalize(self, self._roster.close)
@@ -185,7 +190,14 @@ class Fleet:
             _changes.wake(roster, tags_in(tags))
 
     def is_sleeping(self) -> bool:
-        return any(own["is_sleeping"] for own in self.get("/is_sleeping") if own)
+        with self._turn() as roster:
+            try:
+                return any(own["is_sleeping"] for own in self.get("/is_sleeping") if own)
+            except Unavailable:
+                # Lost engines wait for the wake.
+                if roster.ledger.asleep:
+                    return True
+                raise
 
     def weight_version(self) -> str:
         with self._turn() as roster:
@@ -193,15 +205,14 @@ class Fleet:
 
     def get(self, route: str) -> list[Any]:
         """Each engine's JSON, or None for one that is not serving."""
-        return self._ask_each("get", route)
+        with self._turn() as roster:
+            replies = _changes.everywhere(roster, "get", route)
+            return [replies.get(member) for member in roster.members]
 
     def post(self, route: str, /, **fields: Any) -> list[Any]:
-        """Like `get`. What it changes is unknown to the fleet, and lost with a restart."""
-        return self._ask_each("post", route, fields)
-
-    def _ask_each(self, *order: Any) -> list[Any]:
+        """Like `get`. Once it has changed weights or adapters, lost engines are not restarted."""
         with self._turn() as roster:
-            replies = _changes.everywhere(roster, *order)
+            replies = _changes.post(roster, route, fields)
             return [replies.get(member) for member in roster.members]
 
     def recover(self) -> None:

@@ -1,6 +1,7 @@
 """The Serve application's routes."""
 
 import asyncio
+import contextlib
 import json
 import re
 from collections.abc import AsyncGenerator, Sequence
@@ -13,6 +14,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from rollflow import errors
 from rollflow._arguments import bears_key
+from rollflow._bodies import Bodies
 from rollflow._transport import STATUSES
 from rollflow.errors import InvalidRequest, NotAllowed, NotFound, RollflowError, Unavailable
 from rollflow.ray._replica import SLEEP, WAKE
@@ -20,6 +22,9 @@ from rollflow.ray._replica import SLEEP, WAKE
 MOST_REQUESTS = 1024
 MOST_CHANGES = 64
 BODY_BYTES = 64 << 20
+ALL_BODIES_BYTES = 16 * BODY_BYTES
+# A sleep's or a wake's body is parsed here, on the loop that answers all requests.
+CHANGE_BYTES = 64 << 10
 BODY_SECONDS = 60
 # For an engine to be found, which takes no time unless Serve is replacing it.
 FIND_SECONDS = 60
@@ -43,6 +48,7 @@ class Ingress:
     def __init__(self, engines: Sequence[Any], api_key: str | None) -> None:
         self.engines, self.api_key = engines, api_key
         self.loads, self.turns = [0] * len(engines), 0
+        self.bodies = Bodies(ALL_BODIES_BYTES, BODY_SECONDS)
         # Changes take turns here too, so that all engines see them in one order.
         self.turn = asyncio.Lock()
         self.changes: set[asyncio.Task[None]] = set()
@@ -68,13 +74,20 @@ class Ingress:
         if (request.method, path) == ("GET", "/v1/videos") and count > 1:
             raise InvalidRequest("each engine keeps its own videos, so they cannot be listed")
         if ANY_ENGINE.fullmatch(path):
-            body, self.turns = await read(request), self.turns + 1
-            # Of those that are equally busy, the next in turn.
-            at = min(range(count), key=lambda own: (self.loads[own], (own - self.turns) % count))
-            return await self.relay([at], request, path, body)
+            async with self.body_of(request, BODY_BYTES) as body:
+                self.turns += 1
+                # Of those that are equally busy, the next in turn.
+                at = min(range(count), key=lambda at: (self.loads[at], (at - self.turns) % count))
+                return await self.relay([at], request, path, bytes(body))
         if ITS_MAKER.fullmatch(path):
             return await self.relay(range(count), request, path, b"")
         raise NotFound(f"there is no route {request.method} {path}")
+
+    def body_of(
+        self, request: Request, max_bytes: int
+    ) -> contextlib.AbstractAsyncContextManager[bytearray]:
+        chunks = request.stream()
+        return self.bodies.read(lambda: anext(chunks, b""), max_bytes)
 
     def check_key(self, request: Request) -> None:
         if self.api_key and not bears_key(request.headers, self.api_key):
@@ -89,10 +102,11 @@ class Ingress:
     async def options_in(self, request: Request) -> dict[str, Any]:
         if "origin" in request.headers:
             raise NotAllowed("a web page may not put the engines to sleep, or wake them")
-        try:
-            fields = json.loads(await read(request) or b"{}")
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"the body is not JSON: {error}") from None
+        async with self.body_of(request, CHANGE_BYTES) as body:
+            try:
+                fields = json.loads(body or b"{}")
+            except (ValueError, RecursionError) as error:
+                raise InvalidRequest(f"the body is not JSON: {error}") from None
         is_known = isinstance(fields, dict) and fields.keys() <= {"model", "options"}
         if request.url.query or not is_known or not isinstance(fields.get("options"), dict | None):
             raise InvalidRequest('it takes only a body, as {"model": NAME, "options": {...}}')
@@ -159,15 +173,3 @@ async def within(seconds: float, at: int, call: Any) -> Any:
     if isinstance(outcome, RollflowError):
         raise type(outcome)(f"engine {at}: {outcome}", outcome.status, outcome.param)
     return outcome
-
-
-async def read(request: Request) -> bytes:
-    body, chunks = bytearray(), request.stream()
-    try:
-        while chunk := await asyncio.wait_for(anext(chunks, b""), BODY_SECONDS):
-            body += chunk
-            if len(body) > BODY_BYTES:
-                raise errors.TooLarge(f"the body is larger than {BODY_BYTES} bytes")
-    except asyncio.TimeoutError:
-        raise errors.Timeout(f"the body stopped arriving for {BODY_SECONDS} s") from None
-    return bytes(body)

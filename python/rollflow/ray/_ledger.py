@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rollflow.errors import InvalidRequest
@@ -11,20 +12,36 @@ TAGS = ("weights", "kv_cache", "cuda_graph")
 Order = tuple[Any, ...]
 
 
+@dataclass
+class BaseCommit:
+    version: str
+
+
+@dataclass
+class AdapterCommit:
+    name: str
+    adapter: Any
+    version: str
+    # The last to become the only active one. Even once unloaded, it has displaced the others.
+    activates: bool
+    is_unloaded: bool = False
+
+
 class Ledger:
     def __init__(self, version: str, own_adapters: Sequence[str], keeps_tensors: bool) -> None:
         self.keeps_tensors, self.highest = keeps_tensors, 0
+        # Oldest first, since a trajectory has the version of the last commit to its own policy.
+        self.commits: list[BaseCommit | AdapterCommit] = []
         self.set_version(version)
         self.asleep: set[str] = set()
+        self.is_paused = False
+        # A route that has changed weights or adapters in a way that cannot be made again.
+        self.untracked_change: str | None = None
         # By tensor, the bucket with its latest value. Ray frees one that is no longer named.
         self.weights: dict[str, Any] = {}
         self.staged: dict[str, Any] | None = None
         # Those that the engines were started with, and still have under some contents.
         self.own_adapters = set(own_adapters)
-        self.adapters: dict[str, Any] = {}
-        # The last to become the only active one. Even once unloaded, it has displaced the others.
-        self.activated: tuple[Any, str] | None = None
-        self.is_activated_loaded = False
 
     def next_version(self, given: str | int | None) -> str:
         """Counted here, as an engine that was restarted would count from its own start."""
@@ -32,10 +49,33 @@ class Ledger:
             raise InvalidRequest(f"a version is text or a whole number, not {given!r}")
         return str(self.highest + 1 if given is None else given)
 
-    def set_version(self, version: str) -> None:
+    def append(self, commit: BaseCommit | AdapterCommit) -> None:
+        """An adapter that was unloaded earlier is forgotten, unless it has left a trace."""
+        self.commits = [
+            earlier
+            for earlier in self.commits
+            if isinstance(earlier, BaseCommit) or earlier.activates or not earlier.is_unloaded
+        ]
+        if self.keeps_tensors:
+            self.commits.append(commit)
+        self.count(commit.version)
+
+    def count(self, version: str) -> None:
         self.version = version
         if version.isascii() and version.isdigit():
             self.highest = max(self.highest, int(version))
+
+    def set_version(self, version: str) -> None:
+        """Of the base model, and so of every policy."""
+        self.commits = [commit for commit in self.commits if isinstance(commit, AdapterCommit)]
+        self.append(BaseCommit(version))
+
+    def take_loaded(self, name: str) -> AdapterCommit | None:
+        for at, commit in enumerate(self.commits):
+            if isinstance(commit, AdapterCommit) and commit.name == name and not commit.is_unloaded:
+                del self.commits[at]
+                return commit
+        return None
 
     def stage(self, bucket: Any, names: Sequence[str]) -> None:
         if self.keeps_tensors and self.staged is not None:
@@ -47,34 +87,36 @@ class Ledger:
         self.set_version(version)
 
     def put_adapter(self, adapter: Any, name: str, activate: bool, version: str) -> None:
-        if self.keeps_tensors:
-            self.adapters[name] = adapter
-            if activate:
-                self.activated, self.is_activated_loaded = (adapter, name), True
-        self.set_version(version)
+        replaced = self.take_loaded(name)
+        for commit in self.commits:
+            if activate and isinstance(commit, AdapterCommit):
+                commit.activates = False
+        stays_active = replaced is not None and replaced.activates
+        self.append(AdapterCommit(name, adapter, version, activate or stays_active))
 
     def unload_adapter(self, name: str, version: str) -> None:
-        self.adapters.pop(name, None)
         self.own_adapters.discard(name)
-        if self.activated and self.activated[1] == name:
-            self.is_activated_loaded = False
-        self.set_version(version)
+        if loaded := self.take_loaded(name):
+            self.append(AdapterCommit(name, loaded.adapter, version, loaded.activates, True))
+        self.count(version)
 
     def catching_up(self) -> Iterator[Order]:
-        yield "reset", sorted(self.own_adapters)
-        if self.weights:
-            yield from staging(self.weights)
-            yield "commit", self.version
-        if self.activated:
-            yield "put_adapter", *self.activated, True, self.version
-            if not self.is_activated_loaded:
-                yield "unload_adapter", self.activated[1], self.version
-        for name, adapter in self.adapters.items():
-            if (adapter, name) != self.activated:
-                yield "put_adapter", adapter, name, False, self.version
-        yield "set_version", self.version
+        yield "reset", sorted(self.own_adapters), sorted(set(TAGS) - self.asleep)
+        for commit in self.commits:
+            if isinstance(commit, AdapterCommit):
+                # An engine numbers an unload itself, one past the highest version so far.
+                version = str(int(commit.version) - 1) if commit.is_unloaded else commit.version
+                yield "put_adapter", commit.adapter, commit.name, commit.activates, version
+                if commit.is_unloaded:
+                    yield "unload_adapter", commit.name, commit.version
+            elif self.weights:
+                yield from staging(self.weights)
+                yield "commit", commit.version
+            else:
+                yield "set_version", commit.version
         if self.asleep:
             yield "sleep", sorted(self.asleep), 1
+        yield "post", "/pause_generation" if self.is_paused else "/continue_generation", {}
         if self.staged is not None:
             yield from staging(self.staged)
 

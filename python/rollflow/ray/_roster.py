@@ -143,18 +143,24 @@ class Roster:
         member.broadcast_groups.clear()
         self.restart(member)
 
-    def restart(self, member: Member) -> None:
-        # While the weights sleep, their memory is a trainer's.
-        may_load = "weights" not in self.ledger.asleep
-        if member.actor is None and member.losses <= self.max_restarts and may_load:
-            member.restarts += 1
-            self.launch(member)
+    def restart(self, member: Member, is_needed: bool = False) -> None:
+        # What sleeps is a trainer's memory, and an engine takes all of its own as it loads. With
+        # the weights awake it may be needed all the same, to take a sync.
+        asleep = self.ledger.asleep
+        may_load = not asleep or (is_needed and "weights" not in asleep)
+        if member.actor is not None or member.losses > self.max_restarts or not may_load:
+            return
+        if route := self.ledger.untracked_change:
+            member.last_error = f"it is lost, and a new one would lack what {route} changed"
+            return
+        member.restarts += 1
+        self.launch(member)
 
     def admit(self, is_enough: Callable[[list[Member]], bool] = bool) -> list[Member]:
         """Lets in those that have started, and waits for more until those serving are enough."""
         while True:
             for member in self.members:
-                self.restart(member)
+                self.restart(member, is_needed=not is_enough(self.serving()))
                 if member.starting is not None:
                     self.let_in(member)
             serving = self.serving()
@@ -174,6 +180,8 @@ class Roster:
             if time.monotonic() > member.start_deadline:
                 self.lose(member, f"it did not start again in {self.start_timeout:g} s")
             return
+        if route := self.ledger.untracked_change:
+            return self.lose(member, f"it was away when {route} was called")
         card = outcome = outcome_of(member.starting)
         for order in self.ledger.catching_up():
             if not isinstance(outcome, RollflowError):
@@ -194,7 +202,9 @@ class Roster:
         """Each outcome as it comes, be it an error. A lost engine has been replaced by then."""
         calls = {member: send(member, order) for member, order in orders.items()}
         for member, outcome in outcomes(calls, self.patience):
-            if isinstance(outcome, LOST):
+            # A healthy engine's 503 for a route, such as /ready while it sleeps, is an answer.
+            is_route = orders[member][0] in ("get", "post")
+            if isinstance(outcome, LOST) and not (is_route and outcome.status):
                 self.lose(member, outcome)
             yield member, outcome
 

@@ -107,14 +107,15 @@ class Worker:
         steps = _adapters.put(adapter, name, self.client._session.is_text, **fields)
         self.client._transport.run(steps)
 
-    def unload_adapter(self, name: str, version: str) -> None:
+    def unload_adapter(self, name: str, _version: str) -> None:
+        """The engine counts on by itself. Setting the version would move every policy's."""
         self.client.unload_lora(name)
-        self.set_version(version)
 
-    def reset(self, kept_adapters: Sequence[str]) -> None:
+    def reset(self, kept_adapters: Sequence[str], awake: Sequence[str]) -> None:
         """For one that was attached to, and may have lived on while it was out of the fleet."""
         self.client.post("/abort_weight_update")
-        self.client.wake()
+        if awake:
+            self.client.wake(awake)
         for name in self.adapters():
             if name not in kept_adapters:
                 self.client.unload_lora(name)

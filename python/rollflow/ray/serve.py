@@ -2,6 +2,8 @@
 
 import os
 import re
+import secrets
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import ray
 from ray import serve
 
 from rollflow._arguments import check_count, key_or_default
+from rollflow._engine import check_keywords
 from rollflow.errors import InvalidRequest, WrongState
 from rollflow.ray._ingress import MOST_REQUESTS, Ingress
 from rollflow.ray._placement import needs_of, settled
@@ -26,13 +29,18 @@ def application(
         raise WrongState("the application is made for a cluster; call ray.init() first")
     options = settled({"model": model} | options)
     key, needs = _key_of(options), needs_of(options)
+    for warning in check_keywords(options):
+        warnings.warn(warning, stacklevel=2)
     # Each engine takes as many as the ingress, so that a wake never queues behind requests.
     limits: dict[str, Any] = {"max_ongoing_requests": MOST_REQUESTS}
     limits["max_queued_requests"] = MOST_REQUESTS
     resources = {"num_cpus": needs["CPU"], "num_gpus": needs.get("GPU", 0)}
     replica = serve.deployment(ray_actor_options=resources, **limits)(Replica)
     # A deployment for each, since sleep must reach them all, and a video's id the one that has it.
-    replicas = [replica.options(name=f"engine-{at}").bind(options) for at in range(engines)]
+    replicas = [
+        replica.options(name=f"engine-{at}").bind(options, f"rollflow/{secrets.token_hex(16)}")
+        for at in range(engines)
+    ]
     ingress = serve.deployment(name="ingress", ray_actor_options={"num_cpus": 0}, **limits)(Ingress)
     return ingress.bind(replicas, key)
 

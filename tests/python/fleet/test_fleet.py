@@ -2,6 +2,7 @@
 
 import contextlib
 
+import httpx
 import numpy as np
 import peft
 import psutil
@@ -97,8 +98,35 @@ def test_a_restarted_engine_gets_the_adapters(twin):
         assert fleet.weight_version() == alone.weight_version()
         found = [fleet.rollout(PROMPTS, **request, lora=name) for name in (None, "old", "")]
         for name, own in zip((None, "old", ""), found, strict=True):
-            assert contents(own) == contents(alone.rollout(PROMPTS, **request, lora=name))
+            expected = alone.rollout(PROMPTS, **request, lora=name)
+            assert contents(own) == contents(expected)
+            assert own.weight_version == expected.weight_version
+        assert fleet.get("/get_weight_version") == [alone.get("/get_weight_version")] * 2
         assert len({own.latents.tobytes() for own in found}) == 3
+
+
+def test_a_replacement_waits_for_memory_is_paused_and_never_lacks_a_change(twin):
+    with pytest.warns(UserWarning, match="did you mean `max_rows`"):
+        fleet = Fleet(twin, 2, max_rowz=8)
+    with fleet:
+        fleet.post("/pause_generation")
+        fleet.post("/release_memory_occupation", tags=["kv_cache"])
+        kill(fleet.engines[1])
+        assert fleet.is_sleeping() and fleet.engines[1].restarts == 0
+        fleet.wake()
+        fleet.recover()
+        replacement = psutil.Process(fleet.engines[1].pid)
+        (port,) = {own.laddr.port for own in replacement.net_connections() if not own.raddr}
+        assert "paused" in httpx.get(f"http://127.0.0.1:{port}/ready", trust_env=False).text
+        with pytest.raises(errors.Unavailable, match="engine 0: .*paused"):
+            fleet.get("/ready")
+        assert [engine.restarts for engine in fleet.engines] == [0, 1]
+        fleet.post("/continue_generation")
+        fleet.post("/update_weights_from_disk", model_path=twin, weight_version="disk")
+        assert fleet.weight_version() == "disk"
+        kill(fleet.engines[0])
+        with pytest.raises(errors.Unavailable, match="lack what /update_weights_from_disk changed"):
+            fleet.recover()
 
 
 def test_a_fleet_with_no_restarts_goes_on_until_none_is_left():

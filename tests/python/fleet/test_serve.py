@@ -185,8 +185,28 @@ def test_a_caller_that_hangs_up_ends_its_work(http, engines):
     wait_until(lambda: not any(own["num_running_reqs"] for own in loads()), 10)
 
 
-def test_a_dead_engine_is_replaced(http):
-    dead = engine_processes()[0]
-    os.kill(dead.pid, signal.SIGKILL)
-    wait_until(lambda: len(engine_processes()) == 2 and dead not in engine_processes(), 90)
+def test_a_mistyped_option_warns_the_driver():
+    with pytest.warns(UserWarning, match="did you mean `enable_lora`"):
+        application("demo", enable_lorra=True)
+
+
+def test_dead_engines_are_replaced_but_take_no_memory_until_the_wake(http):
+    def can_draw():
+        fields = {"prompt": "a", "num_inference_steps": 1}
+        return http.post("/v1/images/generations", json=fields).status_code
+
+    change(http, "/sleep", {}).raise_for_status()
+    dead = engine_processes()
+    replicas = [process.parent() for process in dead]
+    # One loses its engine, and the other its whole replica.
+    os.kill(dead[0].pid, signal.SIGKILL)
+    os.kill(replicas[1].pid, signal.SIGKILL)
+    wait_until(lambda: not any(process.is_running() for process in replicas), 90)
     wait_until(lambda: all(http.get("/v1/models").is_success for _ in range(2)), 60)
+    assert tracked(http) == ALL and can_draw() == 409 and not engine_processes()
+    assert change(http, "/sleep", {"level": 9}).status_code == 400
+    change(http, "/wakeup", {"tags": ["weights"]}).raise_for_status()
+    assert tracked(http) == others(["weights"]) and not engine_processes()
+    change(http, "/wakeup", {}).raise_for_status()
+    assert tracked(http) == [] and len(engine_processes()) == 2
+    assert [can_draw(), can_draw()] == [200, 200]
