@@ -21,6 +21,10 @@ TYPES = {
     "U8": ("uint8", "u1"),
 }
 BY_NAME = {name: kind for kind, (name, _) in TYPES.items()}
+# safetensors refuses a header of more than 100 MB, so JSON that comes near that goes in a tensor.
+MAX_HEADER_BYTES = 99_000_000
+JSON_TENSOR = "rollflow.json"
+COMPACT: dict[str, Any] = {"ensure_ascii": False, "separators": (",", ":")}
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,12 @@ class Array:
         return Array(kind, value.astype(TYPES[kind][1], copy=False))
 
     def numpy(self) -> NDArray[Any]:
-        """bf16 is widened to f32, which loses nothing."""
-        return (self.bits.astype("<i4") << 16).view("<f4") if self.kind == "BF16" else self.bits
+        """bf16 is widened to an exact f32 copy, which is read-only lest a write to it be lost."""
+        if self.kind != "BF16":
+            return self.bits
+        widened = np.asarray(self.bits.astype("<i4") << 16).view("<f4")
+        widened.flags.writeable = False
+        return widened
 
     def torch(self) -> Any:
         import torch
@@ -90,10 +98,11 @@ def to_json(fields: Mapping[str, Any]) -> bytes:
     members = []
     for name, value in fields.items():
         try:
-            members.append(json.dumps({name: value}, default=plain, allow_nan=False)[1:-1])
+            text = json.dumps({name: value}, default=plain, allow_nan=False, **COMPACT)
+            members.append(text[1:-1].encode())
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"{name} cannot be sent as JSON: {error}", param=name) from None
-    return f"{{{', '.join(members)}}}".encode()
+    return b"{" + b",".join(members) + b"}"
 
 
 def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memoryview]:
@@ -105,8 +114,11 @@ def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memory
         start, end = end, end + array.bits.nbytes
         index[name] = {"dtype": array.kind, "shape": array.bits.shape, "data_offsets": (start, end)}
         pieces.append(array.bytes)
-    head = json.dumps(index).encode()
+    head = json.dumps(index, **COMPACT).encode()
     head += b" " * (-len(head) % 8)
+    if len(head) > MAX_HEADER_BYTES and JSON_TENSOR not in arrays:
+        text = Array("U8", np.frombuffer(to_json(fields), "u1"))
+        return write({"json_tensor": JSON_TENSOR}, {**arrays, JSON_TENSOR: text})
     return [memoryview(len(head).to_bytes(8, "little") + head), *pieces]
 
 
@@ -127,6 +139,8 @@ def read(message: bytearray) -> tuple[dict[str, Any], dict[str, Array]]:
                 memoryview(message)[base + start : base + end], TYPES[entry["dtype"]][1]
             )
             arrays[name], at = Array(entry["dtype"], bits.reshape(entry["shape"])), end
+        if "json_tensor" in fields:
+            fields = dict(json.loads(bytes(arrays.pop(fields["json_tensor"]).bytes)))
         return fields, arrays
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         why = f"it has no known {error}" if isinstance(error, KeyError) else error

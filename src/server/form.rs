@@ -22,8 +22,9 @@ use crate::rollout::json::typed;
 use crate::rollout::request::PICTURES;
 
 /// What OpenAI, SGLang and vLLM-Omni call a picture.
-const PICTURE_FIELDS: [&str; 7] = [
+const PICTURE_FIELDS: [&str; 8] = [
     "image",
+    "image_path",
     "images",
     "url",
     "input_reference",
@@ -79,7 +80,7 @@ impl<T: DeserializeOwned> Form<T> {
         for name in PICTURE_FIELDS {
             let listed = match json.shift_remove(name).unwrap_or_default() {
                 Value::Array(listed) => listed,
-                Value::Null => Vec::new(),
+                nothing if super::routes::asks_for_nothing(&nothing) => Vec::new(),
                 one => vec![one],
             };
             for one in listed.iter().take(PICTURES.len() + 1) {
