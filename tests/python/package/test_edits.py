@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import rollflow
 from rollflow import Trajectory
-from rollflow.errors import InvalidRequest, TooLarge
+from rollflow.errors import InvalidRequest
 
 FORMATS = Path(__file__).parents[2] / "formats"
 TOKENS = FORMATS / "tokens-1.safetensors"
@@ -116,16 +116,15 @@ def test_slices_and_copies_of_dictionaries_share_nothing(group, original):
     assert np.array_equal(group.sigmas, original.sigmas) and group.info == original.info
 
 
-def test_a_header_is_as_large_as_safetensors_allows_and_no_larger(group, tmp_path):
-    # Escaped as JSON usually is, these 45 MB would be 105.
-    group.info["request"]["prompts"] = ["圆" * 15_000_000]
+def test_json_that_outgrows_the_header_opens_in_python_and_in_the_binary(group, tmp_path):
+    # Each quote takes four bytes of the header.
+    group.info["warnings"] = ['"' * 25_100_000]
     group.save(path := tmp_path / "t")
-    assert "latents" in load_file(path)
-    path.unlink()
-    group.info["request"]["prompts"] = ["a" * 100_000_000]
-    with pytest.raises(TooLarge, match="safetensors header"):
-        group.save(path)
-    assert not list(tmp_path.iterdir())
+    assert {"latents", "rollflow.json"} <= load_file(path).keys()
+    read = Trajectory.load(path)
+    assert read.info == group.info and read.tensors.keys() == group.tensors.keys()
+    replay = subprocess.run([BINARY, "replay", path], capture_output=True, text=True, check=True)
+    assert "drift: mean 0, max 0" in replay.stdout
 
 
 MISHAPS = {
