@@ -1,4 +1,4 @@
-//! Binding an adapter's tensors to a model's layers: every one of them, or none.
+//! Binding an adapter's tensors to a model's layers: all that can change the result, or none.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -10,10 +10,11 @@ use serde_json::Value;
 use super::Dialects;
 use super::dense::{self, Dense};
 use super::files::Published;
-use super::keys::{self, DENOISER, Names, Part, Role, Target};
+use super::keys::{self, DENOISER, Names, Role, Target};
 use super::peft::Peft;
+use super::unbound;
 use crate::checkpoint::{Stored, Tensors};
-use crate::error::{Result, invalid, listed, require};
+use crate::error::{Error, Result, invalid, listed, require};
 use crate::progress::Report;
 use crate::weights::{Adapter, Catalog, Entry, Offset, Pair, Source};
 
@@ -52,6 +53,29 @@ impl Experts {
 struct Bound<'a> {
     pairs: Vec<Pair<'a>>,
     offsets: Vec<Offset<'a>>,
+    ignored_keys: Vec<&'a str>,
+}
+
+impl<'a> Bound<'a> {
+    fn add(&mut self, key: &str, difference: Dense<'a>) -> Result<()> {
+        match difference {
+            Dense::Matrix(pair) => self.pairs.push(pair),
+            Dense::Vector(offset) => {
+                let (id, entry) = offset.vector;
+                let is_new = self.offsets.iter().all(|other| other.vector.0 != id);
+                require!(is_new, "{key} is a second difference for {}", entry.full_name());
+                self.offsets.push(offset);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A trainer's adapter binds whole, since a key that does not is a fault in the training run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sender {
+    Trainer,
+    File,
 }
 
 pub struct Binder {
@@ -109,9 +133,9 @@ impl Binder {
             ));
         }
         let configs = self.catalog.components().into_iter().map(|own| (own.name, config.clone()));
-        let Bound { pairs, offsets } =
-            self.bind(name, tensors, &Scaling { configs: &configs.collect(), alpha: None })?;
-        Adapter::stage(name, None, pairs, offsets)
+        let scaling = Scaling { configs: &configs.collect(), alpha: None };
+        let Bound { pairs, offsets, .. } = self.bind(name, tensors, &scaling, Sender::Trainer)?;
+        Adapter::stage(name, None, pairs, offsets, &[])
     }
 
     /// An adapter from a file, a folder or the hub, with the scales that it carries.
@@ -131,11 +155,19 @@ impl Binder {
                     configs.insert(component.name, Arc::new(Peft::parse(&config, true)?));
                 }
             }
-            let bound =
-                self.bind(name, &published.tensors, &Scaling { configs: &configs, alpha })?;
-            let Bound { pairs, offsets } = self.aim(bound, experts)?;
-            let adapter = Adapter::stage(name, Some(path), pairs, offsets)?;
-            published.tensors.check_unchanged().map(|()| adapter)
+            let scaling = Scaling { configs: &configs, alpha };
+            let bound = self.bind(name, &published.tensors, &scaling, Sender::File)?;
+            let Bound { pairs, offsets, ignored_keys } = self.aim(bound, experts)?;
+            let adapter = Adapter::stage(name, Some(path), pairs, offsets, &ignored_keys)?;
+            published.tensors.check_unchanged()?;
+            if !ignored_keys.is_empty() {
+                tracing::warn!(
+                    "adapter {path}: {} keys are passed over, since this model lacks their layers or they add zero: {}",
+                    ignored_keys.len(),
+                    listed(&ignored_keys)
+                );
+            }
+            Ok::<_, Error>(adapter)
         };
         bind().map_err(|error| error.within(format!("adapter {path}")))
     }
@@ -188,6 +220,7 @@ impl Binder {
         name: &str,
         tensors: &'a Tensors,
         scaling: &Scaling,
+        sender: Sender,
     ) -> Result<Bound<'a>> {
         require!(
             (1..=MOST_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
@@ -195,7 +228,7 @@ impl Binder {
         );
         let names = Names::new(&self.catalog, self.dialects);
         let (mut bound, mut keys_by_layer) = (Bound::default(), HashMap::new());
-        for (stem, (targets, group)) in self.groups(&names, tensors, &mut bound)? {
+        for (stem, (targets, group)) in self.groups(&names, tensors, sender, &mut bound)? {
             for target @ ((id, _), _) in targets {
                 if let Some(other) = keys_by_layer.insert(id, stem) {
                     return Err(invalid!("{other} and {stem} name the same layer"));
@@ -212,6 +245,7 @@ impl Binder {
         &self,
         names: &'n Names<'a>,
         tensors: &'a Tensors,
+        sender: Sender,
         bound: &mut Bound<'a>,
     ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], Group<'a>)>> {
         let is_allowed = |entry: &Entry| {
@@ -223,24 +257,13 @@ impl Binder {
             let found =
                 keys::split(key).and_then(|(stem, role)| Some((stem, role, names.find(stem)?)));
             let Some((stem, role, targets)) = found else {
-                match dense::bind(names, key, tensor)? {
-                    Some(
-                        Dense::Vector(Offset { vector: (_, entry), .. })
-                        | Dense::Matrix(Pair { layer: (_, entry), .. }),
-                    ) if !is_allowed(entry) => barred.push(key),
-                    Some(Dense::Vector(offset)) => {
-                        let is_new =
-                            bound.offsets.iter().all(|own| own.vector.0 != offset.vector.0);
-                        require!(
-                            is_new,
-                            "{key} is a second difference for {}",
-                            offset.vector.1.full_name()
-                        );
-                        bound.offsets.push(offset);
-                    }
-                    Some(Dense::Matrix(pair)) => bound.pairs.push(pair),
-                    None => unbound.push(key),
+                let differences = dense::bind(names, key, tensor)?;
+                if differences.is_empty() {
+                    unbound.push(key);
+                } else if !differences.iter().all(|difference| is_allowed(difference.entry())) {
+                    barred.push(key);
                 }
+                differences.into_iter().try_for_each(|difference| bound.add(key, difference))?;
                 continue;
             };
             if !targets.iter().all(|((_, entry), _)| is_allowed(entry)) {
@@ -256,18 +279,15 @@ impl Binder {
                 return Err(invalid!("{other} and {key} are the same matrix"));
             }
         }
-        let features =
-            [("magnitude_vector", "use_dora"), ("dora_scale", "use_dora"), (".bias", "lora_bias")];
-        let feature =
-            features.iter().find(|(mark, _)| unbound.iter().any(|key| key.contains(mark)));
-        let hint =
-            feature.map(|(_, field)| format!(" ({field} is not supported)")).unwrap_or_default();
-        require!(
-            unbound.is_empty(),
-            "{} keys bind to no linear layer of a loaded component{hint}: {}",
-            unbound.len(),
-            listed(&unbound)
-        );
+        let binds_any = unbound.len() < tensors.iter().count();
+        let needed = match sender {
+            Sender::File if binds_any => unbound::needed(&unbound, tensors, self.dialects)?,
+            _ => unbound.clone(),
+        };
+        if !needed.is_empty() {
+            return Err(unbound::refusal(&needed));
+        }
+        bound.ignored_keys = unbound;
         require!(
             barred.is_empty(),
             "{} keys are for layers outside --lora-target-modules: {}",
@@ -288,14 +308,9 @@ impl Binder {
             let half = if group.down.is_none() { "lora_A (down)" } else { "lora_B (up)" };
             return Err(invalid!("{stem} has no {half}"));
         };
-        let &(layer @ (_, entry), part) = target;
-        let (outputs, inputs) = (entry.form.shape[0], &entry.form.shape[1..]);
-        let (first, height) = match part {
-            Part::Whole => (0, outputs),
-            Part::Fused { index, of } => (index * outputs, of * outputs),
-            Part::After { widths } => (widths * inputs[0], widths * inputs[0] + outputs),
-            Part::Swapped => (outputs / 2, outputs),
-        };
+        let &(layer @ (_, entry), rows) = target;
+        let inputs = &entry.form.shape[1..];
+        let height = rows.total;
         let rank = down.shape.first().copied().unwrap_or(0);
         require!(
             rank > 0 && down.shape[1..] == *inputs,
@@ -312,12 +327,13 @@ impl Binder {
 
         let alpha = scaling.alpha.or(group.alpha.map(scalar).transpose()?);
         let full_name = format!("{}.{}", entry.component.name, entry.module());
+        let names: Vec<&str> = [&*full_name].into_iter().chain(keys::module_names(entry)).collect();
         let scale = match scaling.configs.get(entry.component.name) {
-            Some(config) => config.scale(&[&full_name, entry.module()], rank, alpha)?,
+            Some(config) => config.scale(&names, rank, alpha)?,
             None => alpha.map_or(1.0, |alpha| alpha / rank as f64),
         } as f32;
         require!(scale.is_finite(), "the scale of {stem} is {scale}");
-        let up = Source::new(up_key, up)?.starting_at(first * rank);
+        let up = Source::new(up_key, up)?.starting_at(rows.first * rank);
         Ok(Pair { layer, rank, scale, down: Source::new(down_key, down)?, up })
     }
 }

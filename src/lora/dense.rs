@@ -1,9 +1,9 @@
-//! What lightx2v's adapters add to whole parameters, beside their low-rank pairs.
+//! What ComfyUI's and lightx2v's adapters add to whole parameters, beside their low-rank pairs.
 
-use super::keys::{Names, Part};
+use super::keys::{self, Names, Rows};
 use crate::checkpoint::Stored;
 use crate::error::{Result, require};
-use crate::weights::{Offset, Pair, Source};
+use crate::weights::{Entry, Offset, Pair, Source};
 
 pub enum Dense<'a> {
     Vector(Offset<'a>),
@@ -11,32 +11,46 @@ pub enum Dense<'a> {
     Matrix(Pair<'a>),
 }
 
-/// `None` if the key names no parameter.
-pub fn bind<'a>(names: &Names<'a>, key: &str, tensor: Stored<'a>) -> Result<Option<Dense<'a>>> {
-    let Some(name) = super::keys::dense(key) else { return Ok(None) };
-    let (entry, dense) = match (names.find_vector(&name), names.find(&name)) {
-        (Some(vector), _) => {
-            (vector.1, Dense::Vector(Offset { vector, values: Source::new(key, tensor)? }))
+impl Dense<'_> {
+    pub fn entry(&self) -> &Entry {
+        match self {
+            Self::Vector(offset) => offset.vector.1,
+            Self::Matrix(pair) => pair.layer.1,
         }
-        (_, Some(&[(layer @ (_, entry), Part::Whole)])) => {
-            let (outputs, values) = (entry.form.shape[0], Source::new(key, tensor)?);
-            let rank = outputs.min(entry.form.elements() / outputs);
-            let [down, up] = if rank == outputs {
-                [values, Source::identity(rank)]
-            } else {
-                [Source::identity(rank), values]
-            };
-            (entry, Dense::Matrix(Pair { layer, rank, scale: 1.0, down, up }))
-        }
-        _ => return Ok(None),
-    };
+    }
+}
+
+/// One for each parameter that the key names: several if they are fused elsewhere, or none.
+pub fn bind<'a>(names: &Names<'a>, key: &str, tensor: Stored<'a>) -> Result<Vec<Dense<'a>>> {
+    let Some(name) = keys::dense(key) else { return Ok(Vec::new()) };
+    let mut bound = Vec::new();
+    for &(vector @ (_, entry), rows) in names.find_vectors(&name).unwrap_or_default() {
+        bound.push(Dense::Vector(Offset { vector, values: source(key, tensor, entry, rows)? }));
+    }
+    for &(layer @ (_, entry), rows) in names.find(&name).unwrap_or_default() {
+        let values = source(key, tensor, entry, rows)?;
+        let outputs = entry.form.shape[0];
+        let rank = outputs.min(entry.form.elements() / outputs);
+        let [down, up] = if rank == outputs {
+            [values, Source::identity(rank)]
+        } else {
+            [Source::identity(rank), values]
+        };
+        bound.push(Dense::Matrix(Pair { layer, rank, scale: 1.0, down, up }));
+    }
+    Ok(bound)
+}
+
+/// The part of `tensor` that is added to `entry`.
+fn source<'a>(key: &str, tensor: Stored<'a>, entry: &Entry, rows: Rows) -> Result<Source<'a>> {
+    let row_shape = &entry.form.shape[1..];
+    let shape = [&[rows.total], row_shape].concat();
     let [found, needed] =
-        [tensor.shape, &entry.form.shape].map(|shape| shape.iter().filter(|&&axis| axis != 1));
+        [tensor.shape, &shape].map(|shape| shape.iter().filter(|&&axis| axis != 1));
     require!(
         found.eq(needed),
-        "{key} has shape {:?}, but its parameter has {:?}",
-        tensor.shape,
-        entry.form.shape
+        "{key} has shape {:?}, but its parameter has {shape:?}",
+        tensor.shape
     );
-    Ok(Some(dense))
+    Ok(Source::new(key, tensor)?.starting_at(rows.first * row_shape.iter().product::<usize>()))
 }

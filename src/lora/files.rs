@@ -16,6 +16,8 @@ const PEFT_FILE: &str = "adapter_model.safetensors";
 const PEFT_CONFIG: &str = "adapter_config.json";
 const DIFFUSERS_FILE: &str = "pytorch_lora_weights.safetensors";
 const DIFFUSERS_KEY: &str = "lora_adapter_metadata";
+const PICKLE_FILES: [&str; 2] = ["adapter_model.bin", "pytorch_lora_weights.bin"];
+const PICKLE_ENDINGS: [&str; 4] = [".bin", ".ckpt", ".pt", ".pth"];
 
 /// `[NAME=]PATH[@EXPERT][:SCALE]`, as `--lora` takes it.
 pub struct Spec<'a> {
@@ -79,6 +81,9 @@ impl Published {
 
         let candidates = file.as_deref().map_or(vec![PEFT_FILE, DIFFUSERS_FILE], |file| vec![file]);
         for &file in &candidates {
+            if PICKLE_ENDINGS.iter().any(|ending| file.ends_with(ending)) {
+                return Err(pickle_refusal(path));
+            }
             let Some(tensors) = checkpoint.tensors(file)? else { continue };
             let name = file.rsplit('/').next().unwrap_or(file);
             let is_peft =
@@ -90,6 +95,10 @@ impl Published {
                 "{path} has no {PEFT_CONFIG}, which holds its alpha"
             );
             return Ok(Self { tensors, beside });
+        }
+        let pickle = PICKLE_FILES.iter().find(|name| root.join(name).exists());
+        if let Some(name) = pickle.filter(|_| file.is_none()) {
+            return Err(pickle_refusal(&format!("{}/{name}", path.trim_end_matches('/'))));
         }
         let advice = if file.is_some() { "" } else { " (name any other file after a slash)" };
         Err(checkpoint.missing(&format!("{}{advice}", candidates.join(" or "))))
@@ -113,6 +122,10 @@ impl Published {
         let message = self.tensors.json(MESSAGE_KEY)?;
         Ok(message.and_then(|json| json.get("peft_config").cloned()).or(self.beside.clone()))
     }
+}
+
+fn pickle_refusal(path: &str) -> Error {
+    invalid!("{path} is a pickle, which is never read; save it with safe_serialization=True")
 }
 
 /// A folder's only safetensors file, whatever it is called.

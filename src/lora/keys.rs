@@ -12,6 +12,26 @@ pub struct Dialects {
     pub prefixes: &'static [(&'static str, &'static str)],
     /// A layer's name in its makers' code, which kohya and ComfyUI use, where that differs.
     pub original: fn(&Entry) -> Option<Original>,
+    /// One more name for a layer, which only some trainer uses.
+    pub alias: fn(&Entry) -> Option<Original>,
+    /// Layers that only related models have. A file's keys for them are passed over, as in diffusers.
+    pub absent: &'static [&'static str],
+}
+
+impl Dialects {
+    pub const NONE: Self = Self { prefixes: &[], original: |_| None, alias: |_| None, absent: &[] };
+
+    /// Every name that keys may have for the layer of `entry`.
+    fn names(self, entry: &Entry) -> impl Iterator<Item = Original> {
+        let whole = |name: &str| Original { name: name.to_owned(), part: Part::Whole };
+        let published = module_names(entry).map(whole);
+        published.chain((self.original)(entry)).chain((self.alias)(entry))
+    }
+}
+
+/// What PyTorch calls the module of `entry`. Since transformers 5, CLIP may lack `text_model`.
+pub fn module_names(entry: &Entry) -> impl Iterator<Item = &str> {
+    [entry.module()].into_iter().chain(entry.module().strip_prefix("text_model."))
 }
 
 pub struct Original {
@@ -58,6 +78,28 @@ pub enum Part {
     Swapped,
 }
 
+/// Where a parameter's rows lie in a tensor of an adapter. They wrap around at its end.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub first: usize,
+    pub total: usize,
+}
+
+impl Part {
+    /// For a layer whose weight has this shape.
+    fn rows(self, shape: &[usize]) -> Rows {
+        let outputs = shape[0];
+        match self {
+            Self::Whole => Rows { first: 0, total: outputs },
+            Self::Fused { index, of } => Rows { first: index * outputs, total: of * outputs },
+            Self::After { widths } => {
+                Rows { first: widths * shape[1], total: widths * shape[1] + outputs }
+            }
+            Self::Swapped => Rows { first: outputs / 2, total: outputs },
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Down,
@@ -65,7 +107,7 @@ pub enum Role {
     Alpha,
 }
 
-const ENDINGS: [(&str, Role); 9] = [
+const ENDINGS: [(&str, Role); 11] = [
     (".lora_A.weight", Role::Down),
     (".lora_B.weight", Role::Up),
     (".lora_down.weight", Role::Down),
@@ -74,6 +116,8 @@ const ENDINGS: [(&str, Role); 9] = [
     (".lora.up.weight", Role::Up),
     (".lora_linear_layer.down.weight", Role::Down),
     (".lora_linear_layer.up.weight", Role::Up),
+    (".down.weight", Role::Down),
+    (".up.weight", Role::Up),
     (".alpha", Role::Alpha),
 ];
 
@@ -88,8 +132,8 @@ pub fn split(key: &str) -> Option<(&str, Role)> {
     })
 }
 
-/// lightx2v's endings for what is added to a whole parameter, and what they mean of the layer.
-const DENSE: [(&str, &str); 3] = [(".diff", ""), (".diff_b", ".bias"), (".diff_m", ".modulation")];
+/// The endings for what is added to a whole parameter, and what they mean of the layer.
+const DENSE: [(&str, &str); 4] = [(".scale.diff", ""), (".diff", ""), (".diff_b", ".bias"), (".diff_m", ".modulation")];
 
 pub fn dense(key: &str) -> Option<String> {
     DENSE.iter().find_map(|(ending, meant)| Some(format!("{}{meant}", key.strip_suffix(ending)?)))
@@ -100,12 +144,17 @@ fn flat(name: &str) -> String {
     name.replace('.', "_")
 }
 
-pub type Target<'a> = ((MatrixId, &'a Entry), Part);
+/// Whether `layer` is among the dotted parts of `key`.
+pub fn mentions(key: &str, layer: &str) -> bool {
+    format!("_{}_", flat(key)).contains(&format!("_{}_", flat(layer)))
+}
+
+pub type Target<'a, Id = MatrixId> = ((Id, &'a Entry), Rows);
 
 pub struct Names<'a> {
     prefixes: Vec<(String, &'static str)>,
     layers: HashMap<(&'static str, String), Vec<Target<'a>>>,
-    vectors: HashMap<(&'static str, String), (TensorId, &'a Entry)>,
+    vectors: HashMap<(&'static str, String), Vec<Target<'a, TensorId>>>,
 }
 
 impl<'a> Names<'a> {
@@ -118,23 +167,25 @@ impl<'a> Names<'a> {
         let foreign = foreign.map(|(prefix, component)| (flat(prefix), component));
         let mut layers: HashMap<_, Vec<Target>> = HashMap::new();
         for layer @ (_, entry) in catalog.linears() {
-            let published = Original { name: entry.module().to_owned(), part: Part::Whole };
-            for Original { name, part } in [published].into_iter().chain((dialects.original)(entry))
-            {
-                layers.entry((entry.component.name, flat(&name))).or_default().push((layer, part));
+            for Original { name, part } in dialects.names(entry) {
+                let targets = layers.entry((entry.component.name, flat(&name))).or_default();
+                targets.push((layer, part.rows(&entry.form.shape)));
             }
         }
-        let mut vectors = HashMap::new();
-        // Only a denoiser's norms and biases look for offsets.
-        for vector @ (_, entry) in
-            catalog.vectors().filter(|(_, own)| own.component.name.starts_with(DENOISER))
-        {
+        // A language model mixes adapters in a batch, and a VAE's fused norms look for no offsets.
+        let takes_offsets = |entry: &Entry| {
+            [DENOISER, "text_encoder"].iter().any(|kind| entry.component.name.starts_with(kind))
+        };
+        let mut vectors: HashMap<_, Vec<_>> = HashMap::new();
+        for vector @ (_, entry) in catalog.vectors().filter(|(_, entry)| takes_offsets(entry)) {
             let ending = if entry.name.ends_with(".bias") { ".bias" } else { "" };
-            let original = (dialects.original)(entry).filter(|own| matches!(own.part, Part::Whole));
-            for name in
-                [entry.module()].into_iter().chain(original.as_ref().map(|own| own.name.as_str()))
-            {
-                vectors.insert((entry.component.name, flat(&format!("{name}{ending}"))), vector);
+            // A bias is fused and split as its layer's weight is.
+            let weight = catalog.find(entry.component, &format!("{}.weight", entry.module()));
+            let weight = weight.map_or(entry, |place| &catalog.entries[place]);
+            for Original { name, part } in dialects.names(weight) {
+                let name = flat(&format!("{name}{ending}"));
+                let targets = vectors.entry((entry.component.name, name)).or_default();
+                targets.push((vector, part.rows(&weight.form.shape)));
             }
         }
         Self { prefixes: own.chain(foreign).collect(), layers, vectors }
@@ -145,8 +196,8 @@ impl<'a> Names<'a> {
         self.look_up(&self.layers, stem).map(Vec::as_slice)
     }
 
-    pub fn find_vector(&self, name: &str) -> Option<(TensorId, &'a Entry)> {
-        self.look_up(&self.vectors, name).copied()
+    pub fn find_vectors(&self, name: &str) -> Option<&[Target<'a, TensorId>]> {
+        self.look_up(&self.vectors, name).map(Vec::as_slice)
     }
 
     fn look_up<'t, T>(

@@ -5,6 +5,7 @@ mod dense;
 mod files;
 mod keys;
 mod peft;
+mod unbound;
 
 pub use binding::{Binder, Experts, Rules};
 pub use files::{Spec, describe, is_adapter};

@@ -25,10 +25,14 @@ const PLAIN: [&str; 16] = [
     "task_type",
 ];
 
+/// Settings of a first draw of the matrices. `init_lora_weights` says whether they were used.
+const INIT_SETTINGS: [&str; 5] =
+    ["astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"];
+
 const EXTENDED: [&str; 3] = ["use_rslora", "rank_pattern", "alpha_pattern"];
 
 /// The others, such as PiSSA, change the base model too.
-const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const HARMLESS_STARTS: [&str; 5] = ["gaussian", "eva", "mica", "nora", "orthogonal"];
 
 const MOST_PATTERNS: usize = 4096;
 const MOST_PATTERN_BYTES: usize = 64 << 10;
@@ -62,7 +66,11 @@ fn is_active(field: &str, value: &Value) -> bool {
 impl Peft {
     pub fn parse(config: &Value, is_extended: bool) -> Result<Self> {
         let fields = config.as_object().ok_or_else(|| invalid!("it must be an object"))?;
-        for (field, value) in fields.iter().filter(|(field, _)| !PLAIN.contains(&field.as_str())) {
+        // Another method's configuration has many fields that would be refused less clearly.
+        let method = &config["peft_type"];
+        require!(!is_active("peft_type", method), "peft_type is {method}; only LORA is supported");
+        let is_plain = |field: &str| PLAIN.contains(&field) || INIT_SETTINGS.contains(&field);
+        for (field, value) in fields.iter().filter(|(field, _)| !is_plain(field)) {
             match (is_active(field, value), EXTENDED.contains(&field.as_str())) {
                 (true, true) => require!(is_extended, "{field} needs --lora-scaling extended"),
                 (true, false) => {

@@ -13,6 +13,9 @@ pub const DIALECTS: Dialects = Dialects {
         ("text_encoders.t5xxl.transformer.", "text_encoder_2"),
     ],
     original,
+    alias: xlabs,
+    // ComfyUI's CLIP has it, though FLUX never uses it.
+    absent: &["text_projection"],
 };
 
 /// Each of the first three is a width long.
@@ -43,7 +46,7 @@ const OUTSIDE_BLOCKS: [(&str, &str, Part); 15] = [
     ("proj_out", "final_layer.linear", Part::Whole),
 ];
 
-const IN_JOINT_BLOCKS: [(&str, &str, Part); 18] = [
+const IN_JOINT_BLOCKS: [(&str, &str, Part); 22] = [
     ("attn.to_q", "img_attn.qkv", qkv(0)),
     ("attn.to_k", "img_attn.qkv", qkv(1)),
     ("attn.to_v", "img_attn.qkv", qkv(2)),
@@ -60,35 +63,56 @@ const IN_JOINT_BLOCKS: [(&str, &str, Part); 18] = [
     ("ff_context.net.2", "txt_mlp.2", Part::Whole),
     ("ff_context.linear_in", "txt_mlp.0", Part::Whole),
     ("ff_context.linear_out", "txt_mlp.2", Part::Whole),
+    ("attn.norm_q", "img_attn.norm.query_norm", Part::Whole),
+    ("attn.norm_k", "img_attn.norm.key_norm", Part::Whole),
+    ("attn.norm_added_q", "txt_attn.norm.query_norm", Part::Whole),
+    ("attn.norm_added_k", "txt_attn.norm.key_norm", Part::Whole),
     ("norm1.linear", "img_mod.lin", Part::Whole),
     ("norm1_context.linear", "txt_mod.lin", Part::Whole),
 ];
 
-const IN_SINGLE_BLOCKS: [(&str, &str, Part); 8] = [
+const IN_SINGLE_BLOCKS: [(&str, &str, Part); 10] = [
     ("attn.to_q", "linear1", beside_mlp(0)),
     ("attn.to_k", "linear1", beside_mlp(1)),
     ("attn.to_v", "linear1", beside_mlp(2)),
     ("proj_mlp", "linear1", Part::After { widths: 3 }),
     ("proj_out", "linear2", Part::Whole),
+    ("attn.norm_q", "norm.query_norm", Part::Whole),
+    ("attn.norm_k", "norm.key_norm", Part::Whole),
     ("norm.linear", "modulation.lin", Part::Whole),
     ("attn.to_qkv_mlp_proj", "linear1", Part::Whole),
     ("attn.to_out", "linear2", Part::Whole),
 ];
 
+/// XLabs keeps its pairs in attention processors, where 1 is the image and 2 the text.
+const XLABS_IN_JOINT_BLOCKS: [(&str, &str, Part); 8] = [
+    ("attn.to_q", "processor.qkv_lora1", qkv(0)),
+    ("attn.to_k", "processor.qkv_lora1", qkv(1)),
+    ("attn.to_v", "processor.qkv_lora1", qkv(2)),
+    ("attn.to_out.0", "processor.proj_lora1", Part::Whole),
+    ("attn.add_q_proj", "processor.qkv_lora2", qkv(0)),
+    ("attn.add_k_proj", "processor.qkv_lora2", qkv(1)),
+    ("attn.add_v_proj", "processor.qkv_lora2", qkv(2)),
+    ("attn.to_add_out", "processor.proj_lora2", Part::Whole),
+];
+
+const XLABS_IN_SINGLE_BLOCKS: [(&str, &str, Part); 4] = [
+    ("attn.to_q", "processor.qkv_lora", qkv(0)),
+    ("attn.to_k", "processor.qkv_lora", qkv(1)),
+    ("attn.to_v", "processor.qkv_lora", qkv(2)),
+    ("proj_out", "processor.proj_lora", Part::Whole),
+];
+
+const JOINT_BLOCKS: [&str; 2] = ["transformer_blocks", "double_blocks"];
+const SINGLE_BLOCKS: [&str; 2] = ["single_transformer_blocks", "single_blocks"];
+
 fn original(entry: &Entry) -> Option<Original> {
     Original::among(&OUTSIDE_BLOCKS, entry.module())
-        .or_else(|| {
-            Original::in_block(
-                ["transformer_blocks", "double_blocks"],
-                &IN_JOINT_BLOCKS,
-                entry.module(),
-            )
-        })
-        .or_else(|| {
-            Original::in_block(
-                ["single_transformer_blocks", "single_blocks"],
-                &IN_SINGLE_BLOCKS,
-                entry.module(),
-            )
-        })
+        .or_else(|| Original::in_block(JOINT_BLOCKS, &IN_JOINT_BLOCKS, entry.module()))
+        .or_else(|| Original::in_block(SINGLE_BLOCKS, &IN_SINGLE_BLOCKS, entry.module()))
+}
+
+fn xlabs(entry: &Entry) -> Option<Original> {
+    Original::in_block(JOINT_BLOCKS, &XLABS_IN_JOINT_BLOCKS, entry.module())
+        .or_else(|| Original::in_block(SINGLE_BLOCKS, &XLABS_IN_SINGLE_BLOCKS, entry.module()))
 }

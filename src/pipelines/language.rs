@@ -20,6 +20,7 @@ pub(super) const DIALECTS: Dialects = Dialects {
     original: |entry| {
         Original::among(&[("model.embed_tokens", "lm_head", Part::Whole)], entry.module())
     },
+    ..Dialects::NONE
 };
 
 pub struct Language {

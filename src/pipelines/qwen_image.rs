@@ -59,7 +59,7 @@ pub fn build(
         schedule: Schedule::new(Grid::Flux, checkpoint.config("scheduler/scheduler_config.json")?)?,
         heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 9),
-        dialects: Dialects { prefixes: &[], original: |_| None },
+        dialects: Dialects::NONE,
         conditions: vec![("embeds", vec![None, Some(width)]), (MASK, vec![None])],
         experts: vec![Box::new(
             plan.component(TRANSFORMER, |scope| QwenImage::new(scope, &config)),

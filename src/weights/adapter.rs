@@ -44,6 +44,8 @@ pub struct About {
     pub components: Vec<&'static str>,
     /// By `{component}.{module}`.
     pub modules: BTreeMap<String, Bound>,
+    /// Keys of its file that were passed over: the model lacks their layers, or they add zero.
+    pub ignored_keys: Vec<String>,
 }
 
 impl About {
@@ -88,6 +90,7 @@ impl Adapter {
         path: Option<&str>,
         mut pairs: Vec<Pair>,
         mut offsets: Vec<Offset>,
+        ignored_keys: &[&str],
     ) -> Result<Self> {
         let full_name =
             |pair: &Pair| format!("{}.{}", pair.layer.1.component.name, pair.layer.1.module());
@@ -137,6 +140,7 @@ impl Adapter {
             offsets: by_vector.len(),
             components,
             modules,
+            ignored_keys: ignored_keys.iter().map(|&key| key.to_owned()).collect(),
         };
         let slots = forms.into_iter().map(|form| Slot::new(form, None)).collect();
         Ok(Self {

@@ -13,6 +13,7 @@ pub const DIALECTS: Dialects = Dialects {
         ("text_encoders.t5xxl.transformer.", "text_encoder_3"),
     ],
     original,
+    ..Dialects::NONE
 };
 
 const fn third(index: usize) -> Part {
@@ -29,7 +30,7 @@ const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
     ("proj_out", "final_layer.linear", Part::Whole),
 ];
 
-const IN_BLOCKS: [(&str, &str, Part); 18] = [
+const IN_BLOCKS: [(&str, &str, Part); 24] = [
     ("attn.to_q", "x_block.attn.qkv", third(0)),
     ("attn.to_k", "x_block.attn.qkv", third(1)),
     ("attn.to_v", "x_block.attn.qkv", third(2)),
@@ -38,6 +39,10 @@ const IN_BLOCKS: [(&str, &str, Part); 18] = [
     ("attn2.to_k", "x_block.attn2.qkv", third(1)),
     ("attn2.to_v", "x_block.attn2.qkv", third(2)),
     ("attn2.to_out.0", "x_block.attn2.proj", Part::Whole),
+    ("attn.norm_q", "x_block.attn.ln_q", Part::Whole),
+    ("attn.norm_k", "x_block.attn.ln_k", Part::Whole),
+    ("attn2.norm_q", "x_block.attn2.ln_q", Part::Whole),
+    ("attn2.norm_k", "x_block.attn2.ln_k", Part::Whole),
     ("ff.net.0.proj", "x_block.mlp.fc1", Part::Whole),
     ("ff.net.2", "x_block.mlp.fc2", Part::Whole),
     ("norm1.linear", "x_block.adaLN_modulation.1", Part::Whole),
@@ -45,6 +50,8 @@ const IN_BLOCKS: [(&str, &str, Part); 18] = [
     ("attn.add_k_proj", "context_block.attn.qkv", third(1)),
     ("attn.add_v_proj", "context_block.attn.qkv", third(2)),
     ("attn.to_add_out", "context_block.attn.proj", Part::Whole),
+    ("attn.norm_added_q", "context_block.attn.ln_q", Part::Whole),
+    ("attn.norm_added_k", "context_block.attn.ln_k", Part::Whole),
     ("ff_context.net.0.proj", "context_block.mlp.fc1", Part::Whole),
     ("ff_context.net.2", "context_block.mlp.fc2", Part::Whole),
     ("norm1_context.linear", "context_block.adaLN_modulation.1", Part::Whole),
@@ -57,6 +64,6 @@ fn original(entry: &Entry) -> Option<Original> {
     let original = Original::among(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
     // The last block's text has only a shift and a scale, which diffusers exchanges.
     let is_closing = module.ends_with("norm1_context.linear")
-        && entry.form.shape.get(1).is_none_or(|inputs| entry.form.shape[0] == 2 * inputs);
+        && entry.form.shape[0] == 2 * entry.form.shape[1];
     Some(if is_closing { Original { part: Part::Swapped, ..original } } else { original })
 }

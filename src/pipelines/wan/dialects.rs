@@ -9,6 +9,18 @@ use crate::weights::Entry;
 pub const DIALECTS: Dialects = Dialects {
     prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")],
     original,
+    // WAN 2.1's I2V models attend to a CLIP embedding of the image, in the original names and in diffusers'.
+    absent: &[
+        "cross_attn.k_img",
+        "cross_attn.v_img",
+        "cross_attn.norm_k_img",
+        "img_emb.proj",
+        "attn2.add_k_proj",
+        "attn2.add_v_proj",
+        "attn2.norm_added_k",
+        "condition_embedder.image_embedder",
+    ],
+    ..Dialects::NONE
 };
 
 const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
