@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tools.records import cases, language, published, sampling, text, twins
+from tools.records import cases, chat, language, published, sampling, text, twins
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("tokenizers", type=Path, help="a folder from tools.tokenizers")
@@ -18,6 +18,7 @@ torch.set_grad_enabled(False)
 published.record(out / "published")
 sampling.record(out)
 text.record(out, args.tokenizers)
+chat.record(out)
 for name in twins.NAMES:
     cases.record(name)
 for name in language.CONFIGS:

@@ -1,0 +1,84 @@
+//! `continue_final_message`: the last turn is left open, for the model to go on with.
+//!
+//! A mark is put at the end of the last message, and the rendered text is cut where it shows.
+
+use serde_json::{Map, Value};
+
+use super::messages::REASONING_FIELDS;
+use super::methods::is_space;
+use crate::error::{Result, invalid, require};
+
+/// transformers' own, since a template may look at the text. Its space tells whether that is trimmed.
+const MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+pub struct Continuation {
+    /// The last message's field that is continued.
+    field: String,
+}
+
+pub struct Cut {
+    /// What the field held, which must show in the rendered text.
+    text: String,
+}
+
+impl Continuation {
+    /// Takes its keyword out of a template's variables, and settles `add_generation_prompt`.
+    pub fn take(context: &mut Map<String, Value>, messages: &[Value]) -> Result<Option<Self>> {
+        let field = match context.shift_remove("continue_final_message").unwrap_or_default() {
+            Value::Null | Value::Bool(false) => None,
+            Value::Bool(true) => Some("content".to_owned()),
+            Value::String(field) => Some(field).filter(|field| !field.is_empty()),
+            _ => return Err(invalid!("continue_final_message must be true, false or a field")),
+        };
+        let opens_turn = context.entry("add_generation_prompt").or_insert(field.is_none().into());
+        require!(
+            field.is_none() || matches!(opens_turn, Value::Null | Value::Bool(false)),
+            "continue_final_message and add_generation_prompt cannot both be true"
+        );
+        let lacks_content = messages.last().is_none_or(|last| last["content"].is_null());
+        require!(
+            !(lacks_content && field.as_deref() == Some("content")),
+            "continue_final_message needs a last message that has content"
+        );
+        Ok(field.map(|field| Self { field }))
+    }
+
+    pub fn mark(&self, messages: &mut [Value], template: &str) -> Result<Cut> {
+        let field = self.field.as_str();
+        let absent =
+            || invalid!("continue_final_message needs a last message with text in {field:?}");
+        let last = messages.last_mut().ok_or_else(absent)?;
+        let mut fields = vec![field];
+        if REASONING_FIELDS.contains(&field) {
+            fields = REASONING_FIELDS.into_iter().filter(|&it| last[it] == last[field]).collect();
+        }
+        require!(
+            fields.iter().any(|field| template.contains(field)),
+            "continue_final_message is for {field:?}, which the chat template does not read"
+        );
+        let mut cut = Cut { text: String::new() };
+        for field in fields {
+            let place = match &mut last[field] {
+                Value::Array(parts) => parts.iter_mut().rev().find_map(|it| it.get_mut("text")),
+                whole => Some(whole),
+            };
+            let Some(Value::String(text)) = place else { return Err(absent()) };
+            cut.text.clone_from(text);
+            text.push_str(MARK);
+        }
+        Ok(cut)
+    }
+}
+
+impl Cut {
+    pub fn apply(self, mut rendered: String) -> Result<String> {
+        let is_shown = rendered.contains(self.text.trim_matches(is_space));
+        let end = rendered.rfind(MARK.trim_end()).filter(|_| is_shown).ok_or_else(|| {
+            invalid!("continue_final_message is set, but the chat template drops or changes the last message")
+        })?;
+        let is_trimmed = !rendered[end..].starts_with(MARK);
+        let kept = &rendered[..end];
+        rendered.truncate(if is_trimmed { kept.trim_end_matches(is_space).len() } else { end });
+        Ok(rendered)
+    }
+}

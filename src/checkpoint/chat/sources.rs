@@ -1,0 +1,70 @@
+//! Where a checkpoint keeps its chat templates, and the special tokens that they may print.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+
+use crate::checkpoint::{Checkpoint, Source};
+use crate::error::Result;
+
+pub const DEFAULT: &str = "default";
+/// It takes the place of the default in a request that has tools.
+pub const TOOL_USE: &str = "tool_use";
+
+const FOLDER: &str = "additional_chat_templates";
+
+type Config = Map<String, Value>;
+
+/// By name. As in transformers, any template file sets aside all those in `config`.
+pub fn templates(checkpoint: &Checkpoint, config: &Config) -> Result<BTreeMap<String, String>> {
+    let mut found = BTreeMap::new();
+    found.extend(checkpoint.text("chat_template.jinja")?.map(|text| (DEFAULT.to_owned(), text)));
+    for name in additional_names(checkpoint) {
+        let text = checkpoint.text(&format!("{FOLDER}/{name}.jinja"))?;
+        found.extend(text.map(|text| (name, text)));
+    }
+    if found.is_empty() {
+        found = listed_in(config);
+    }
+    if found.is_empty() {
+        // Where older processors saved theirs.
+        found = listed_in(&checkpoint.optional_json("chat_template.json")?.unwrap_or_default());
+    }
+    Ok(found)
+}
+
+/// The hub is asked for files by name, so only for the one that is chosen without being named.
+fn additional_names(checkpoint: &Checkpoint) -> Vec<String> {
+    let Source::Folder(root) = &checkpoint.source else { return vec![TOOL_USE.to_owned()] };
+    let files = root.join(FOLDER).read_dir().into_iter().flatten().flatten();
+    files
+        .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".jinja")?.to_owned()))
+        .collect()
+}
+
+fn listed_in(config: &Config) -> BTreeMap<String, String> {
+    let named = |name: &str, text: &Value| Some((name.to_owned(), text.as_str()?.to_owned()));
+    match config.get("chat_template").unwrap_or_default() {
+        Value::Array(all) => {
+            all.iter().filter_map(|one| named(one["name"].as_str()?, &one["template"])).collect()
+        }
+        Value::Object(all) => all.iter().filter_map(|(name, text)| named(name, text)).collect(),
+        text => named(DEFAULT, text).into_iter().collect(),
+    }
+}
+
+pub fn special_tokens(checkpoint: &Checkpoint, config: &Config) -> Result<Config> {
+    let mut settings = config.clone();
+    // transformers reads the older file only beside a configuration of the older kind, and lets it win.
+    if !config.contains_key("added_tokens_decoder") {
+        let older: Option<Config> = checkpoint.optional_json("special_tokens_map.json")?;
+        settings.extend(older.unwrap_or_default());
+    }
+    let extra = ["extra_special_tokens", "model_specific_special_tokens"];
+    let extra = extra.iter().filter_map(|key| settings.get(*key)?.as_object()).flatten();
+    let named = settings.iter().filter(|(name, _)| name.ends_with("_token")).chain(extra);
+    let tokens = named.filter_map(|(name, token)| {
+        Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into()))
+    });
+    Ok(tokens.collect())
+}
