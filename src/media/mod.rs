@@ -2,6 +2,7 @@
 
 mod chart;
 mod lettering;
+mod orientation;
 mod picture;
 mod sheet;
 mod upload;
@@ -10,5 +11,5 @@ mod video;
 pub use chart::bar_chart;
 pub use picture::{Format, JPEG_QUALITY, settings_in_png};
 pub use sheet::contact_sheet;
-pub use upload::read_picture;
+pub use upload::{decoding_bytes, read_picture};
 pub use video::Container;

@@ -8,6 +8,7 @@ use image::codecs::jpeg::JpegEncoder;
 use image::codecs::webp::WebPEncoder;
 
 use crate::error::{Result, invalid};
+use crate::files;
 
 /// The PNG text chunk that holds a picture's prompt, seed and settings, as JSON.
 const SETTINGS_KEYWORD: &str = "rollflow";
@@ -24,7 +25,7 @@ pub enum Format {
 
 impl Format {
     pub fn of(path: &Path) -> Result<Self> {
-        match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+        match files::extension(path).as_str() {
             "png" => Ok(Self::Png),
             "jpg" | "jpeg" => Ok(Self::Jpeg(JPEG_QUALITY)),
             "webp" => Ok(Self::WebP),

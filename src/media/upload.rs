@@ -2,42 +2,75 @@
 
 use std::io::Cursor;
 
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
+use image::metadata::Orientation;
+use image::{
+    ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage,
+};
 
-use crate::error::{Result, invalid, require};
+use super::orientation;
+use crate::error::{Error, Result, failed, invalid, require};
 use crate::memory;
 
 /// A 200-megapixel phone photograph fits. A small file can claim far more.
 const MOST_PIXELS: u64 = 1 << 28;
 
-/// The decoder fills in what is missing with grey. A thumbnail has an end marker of its own, so the
-/// segments before the first scan are stepped over.
-fn reaches_its_end(mut jpeg: &[u8]) -> bool {
-    jpeg = &jpeg[2..];
-    while let [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] = *jpeg {
-        jpeg = jpeg.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
-    }
-    jpeg.windows(2).any(|marker| marker == [0xff, 0xd9])
+/// For a decoder's tables, and metadata that it inflates.
+const METADATA_BYTES: u64 = 4 << 20;
+
+/// For the rows that a decoder works on, by the image's width.
+const BYTES_PER_COLUMN: u64 = 1 << 10;
+
+/// An image whose header has been read.
+struct Opened<Decoder> {
+    decoder: Decoder,
+    orientation: Orientation,
+    pixels: u64,
+    /// What the decoder holds beside its output.
+    working_bytes: u64,
+}
+
+/// The most memory that [`read_picture`] holds at once for `file`, with its result and without the
+/// file itself. No pixel is decoded.
+pub fn decoding_bytes(file: &[u8]) -> Result<u64> {
+    open(file).map(|opened| opened.peak_bytes())
 }
 
 /// Upright, in 8-bit RGB, and laid over white where it is transparent.
-pub fn read_picture(bytes: &[u8]) -> Result<RgbImage> {
-    let is_known = |format: &ImageFormat| {
-        [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif].contains(format)
-    };
-    let format = image::guess_format(bytes)
-        .ok()
-        .filter(is_known)
-        .ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF picture"))?;
+pub fn read_picture(file: &[u8]) -> Result<RgbImage> {
+    memory::require(super::decoding_bytes(file)? as f64, "the picture", "send a smaller one")?;
+    let opened = open(file)?;
+    let mut buffer = vec![0; opened.buffer_bytes() as usize];
+    let Opened { decoder, orientation, pixels, .. } = opened;
+    let (width, height) = decoder.dimensions();
+    let color = decoder.color_type();
+    let decoded_bytes = decoder.total_bytes() as usize;
+    decoder.read_image(&mut buffer[..decoded_bytes]).map_err(broken)?;
+    convert_to_rgb(&mut buffer, color, pixels as usize);
+    buffer.truncate(3 * pixels as usize);
+    let image = RgbImage::from_raw(width, height, buffer);
+    let mut image =
+        DynamicImage::from(image.ok_or_else(|| failed!("the image's buffer is short"))?);
+    image.apply_orientation(orientation);
+    Ok(image.into_rgb8())
+}
+
+fn broken(error: ImageError) -> Error {
+    invalid!("the picture cannot be read: {error}")
+}
+
+fn open(file: &[u8]) -> Result<Opened<impl ImageDecoder>> {
+    use ImageFormat::{Gif, Jpeg, Png, WebP};
+    let format = image::guess_format(file).ok().filter(|it| [Png, Jpeg, WebP, Gif].contains(it));
+    let format = format.ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF picture"))?;
+    let jpeg = (format == Jpeg).then(|| JpegLayout::of(file));
     require!(
-        format != ImageFormat::Jpeg || reaches_its_end(bytes),
+        jpeg.as_ref().is_none_or(|jpeg| jpeg.is_whole),
         "the picture cannot be read: the JPEG is cut short"
     );
-    let broken = |error| invalid!("the picture cannot be read: {error}");
-    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
-    let mut limits = image::Limits::default();
-    limits.max_alloc = Some(8 * MOST_PIXELS);
-    reader.limits(limits);
+    // Decoders copy the file, or the metadata in it.
+    let header_bytes = METADATA_BYTES + 2 * file.len() as u64;
+    let mut reader = ImageReader::with_format(Cursor::new(file), format);
+    reader.limits(limited_to(header_bytes));
     let mut decoder = reader.into_decoder().map_err(broken)?;
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);
@@ -45,20 +78,176 @@ pub fn read_picture(bytes: &[u8]) -> Result<RgbImage> {
         (1..=MOST_PIXELS).contains(&pixels),
         "the picture is {width}x{height}; at most {MOST_PIXELS} pixels are read"
     );
-    memory::require(
-        (2 * decoder.total_bytes() + 8 * pixels) as f64,
-        "the picture",
-        "send a smaller one",
-    )?;
-    let orientation = decoder.orientation().unwrap_or(image::metadata::Orientation::NoTransforms);
-    let mut picture = DynamicImage::from_decoder(decoder).map_err(broken)?;
-    picture.apply_orientation(orientation);
-    if !picture.color().has_alpha() {
-        return Ok(picture.into_rgb8());
+    let plane_bytes = match format {
+        Jpeg => jpeg.map_or(0, |jpeg| jpeg.coefficient_bytes(width, height)),
+        WebP => pixels * webp_bytes_per_pixel(file, decoder.color_type()),
+        // A first frame that does not span the image is decoded apart.
+        Gif => 4 * pixels,
+        _ => 0,
+    };
+    let working_bytes = header_bytes + plane_bytes + BYTES_PER_COLUMN * u64::from(width);
+    decoder.set_limits(limited_to(working_bytes)).map_err(broken)?;
+    let orientation = orientation::of(file, format, &mut decoder);
+    Ok(Opened { decoder, orientation, pixels, working_bytes })
+}
+
+fn limited_to(bytes: u64) -> image::Limits {
+    let mut limits = image::Limits::default();
+    limits.max_alloc = Some(bytes);
+    limits
+}
+
+impl<Decoder: ImageDecoder> Opened<Decoder> {
+    /// One buffer holds the decoder's output, and then the RGB pixels.
+    fn buffer_bytes(&self) -> u64 {
+        self.decoder.total_bytes().max(3 * self.pixels)
     }
-    let layer = picture.into_rgba8();
-    Ok(RgbImage::from_fn(layer.width(), layer.height(), |x, y| {
-        let [red, green, blue, alpha] = layer.get_pixel(x, y).0.map(u32::from);
-        Rgb([red, green, blue].map(|own| ((own * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    }))
+
+    fn peak_bytes(&self) -> u64 {
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        // Only a quarter turn needs a second image, and the decoder is gone by then.
+        let is_turned =
+            matches!(self.orientation, Rotate90 | Rotate90FlipH | Rotate270 | Rotate270FlipH);
+        self.buffer_bytes() + self.working_bytes.max(if is_turned { 3 * self.pixels } else { 0 })
+    }
+}
+
+/// In place: forwards if pixels shrink and backwards if they grow, so none is overwritten unread.
+fn convert_to_rgb(buffer: &mut [u8], color: ColorType, pixels: usize) {
+    let stride = usize::from(color.bytes_per_pixel());
+    let channels = usize::from(color.channel_count());
+    let convert = |pixel: usize| {
+        let stored = &buffer[pixel * stride..][..stride];
+        let sample = |channel: usize| match stride / channels {
+            1 => u32::from(stored[channel]),
+            _ => {
+                let wide = u16::from_ne_bytes([stored[2 * channel], stored[2 * channel + 1]]);
+                (u32::from(wide) + 128) / 257
+            }
+        };
+        let alpha = if color.has_alpha() { sample(channels - 1) } else { 255 };
+        let rgb = if color.has_color() { [0, 1, 2].map(sample) } else { [sample(0); 3] };
+        let over_white = rgb.map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
+        buffer[3 * pixel..][..3].copy_from_slice(&over_white);
+    };
+    match stride {
+        3 => {}
+        ..3 => (0..pixels).rev().for_each(convert),
+        _ => (0..pixels).for_each(convert),
+    }
+}
+
+/// The planes that the decoder fills before its output.
+fn webp_bytes_per_pixel(file: &[u8], color: ColorType) -> u64 {
+    const ANIMATED: u8 = 2;
+    match file.get(12..21) {
+        Some([b'V', b'P', b'8', b' ', ..]) => 2,
+        Some([b'V', b'P', b'8', b'L', ..]) if color.has_alpha() => 2,
+        Some([b'V', b'P', b'8', b'X', .., flags]) if flags & ANIMATED != 0 => 15,
+        Some([b'V', b'P', b'8', b'X', ..]) if color.has_alpha() => 8,
+        _ => 5,
+    }
+}
+
+/// What the segments before a JPEG's first scan say.
+#[derive(Default)]
+struct JpegLayout {
+    /// The decoder would fill in what is missing with grey.
+    is_whole: bool,
+    /// Whether it comes in several scans, whose coefficients the decoder must all keep.
+    has_scans: bool,
+    /// Each component's samples in one unit of the image.
+    samples: Vec<u64>,
+}
+
+impl JpegLayout {
+    fn of(file: &[u8]) -> Self {
+        let mut layout = Self::default();
+        let mut rest = &file[2..];
+        while let [0xff, marker @ (0xc0..=0xcf | 0xdb..=0xfe), high, low, ..] = *rest {
+            let length = usize::from(u16::from_be_bytes([high, low]));
+            if let (0xc0..=0xc2, Some(components)) = (marker, rest.get(10..2 + length)) {
+                let factors = components.iter().skip(1).step_by(3);
+                layout.samples = factors.map(|it| u64::from((it >> 4) * (it & 15))).collect();
+                layout.has_scans = marker == 0xc2;
+            }
+            rest = rest.get(2 + length..).unwrap_or_default();
+        }
+        layout.has_scans |= match *rest {
+            [0xff, 0xda, _, _, components, ..] => usize::from(components) < layout.samples.len(),
+            _ => true,
+        };
+        // A thumbnail has an end marker of its own, which is why the segments were stepped over.
+        layout.is_whole = rest.windows(2).any(|marker| marker == [0xff, 0xd9]);
+        layout
+    }
+
+    fn coefficient_bytes(&self, width: u32, height: u32) -> u64 {
+        const MAX_COMPONENTS: u64 = 4;
+        let padded: u64 = [width, height].iter().map(|&side| u64::from(side) + 32).product();
+        match self.samples.iter().max() {
+            _ if !self.has_scans => 0,
+            Some(&most @ 1..) => 2 * padded * self.samples.iter().sum::<u64>() / most,
+            _ => 2 * padded * MAX_COMPONENTS,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use image::Rgba;
+
+    use super::*;
+    use crate::testing::peak_allocation;
+
+    fn encoded(image: &DynamicImage, format: ImageFormat) -> Vec<u8> {
+        let mut file = Cursor::new(Vec::new());
+        image.write_to(&mut file, format).unwrap();
+        file.into_inner()
+    }
+
+    #[test]
+    fn every_color_type_becomes_the_librarys_rgb_over_white() {
+        let pixel = |x: u32, y: u32| {
+            Rgba([x * 4099, y * 8191, x * y * 577, x * 997 + y * 7919].map(|it| it as u16))
+        };
+        let wide = DynamicImage::from(image::ImageBuffer::from_fn(15, 7, pixel));
+        let images: [DynamicImage; 8] = [
+            wide.to_luma8().into(),
+            wide.to_luma16().into(),
+            wide.to_luma_alpha8().into(),
+            wide.to_luma_alpha16().into(),
+            wide.to_rgb8().into(),
+            wide.to_rgb16().into(),
+            wide.to_rgba8().into(),
+            wide.clone(),
+        ];
+        for image in images {
+            let read = read_picture(&encoded(&image, ImageFormat::Png)).unwrap();
+            for (found, &Rgba([red, green, blue, alpha])) in
+                read.pixels().zip(image.to_rgba8().pixels())
+            {
+                let share = f64::from(alpha) / 255.0;
+                let blend =
+                    |value| (f64::from(value) * share + 255.0 * (1.0 - share)).round() as u8;
+                assert_eq!(found.0, [red, green, blue].map(blend), "{:?}", image.color());
+            }
+        }
+    }
+
+    #[test]
+    fn decoding_takes_no_more_than_was_foretold_and_no_less_than_half() {
+        let rgb = DynamicImage::new_rgb8(1200, 2400);
+        let files = [
+            encoded(&rgb, ImageFormat::Png),
+            encoded(&DynamicImage::new_rgba8(1200, 2400), ImageFormat::Png),
+            encoded(&rgb, ImageFormat::Jpeg),
+            encoded(&rgb, ImageFormat::WebP),
+        ];
+        for file in files {
+            let foretold = decoding_bytes(&file).unwrap();
+            let taken = peak_allocation(|| read_picture(&file).unwrap());
+            assert!((foretold / 2..=foretold).contains(&taken), "{taken} of {foretold}");
+        }
+    }
 }

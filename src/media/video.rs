@@ -14,6 +14,7 @@ use openh264::encoder::{
 use openh264::formats::YUVBuffer;
 
 use crate::error::{Result, require};
+use crate::files;
 
 /// OpenH264's highest.
 const MOST_FPS: usize = 60;
@@ -29,7 +30,7 @@ pub enum Container {
 
 impl Container {
     pub fn of(path: &Path) -> Option<Self> {
-        match path.extension()?.to_str()?.to_lowercase().as_str() {
+        match files::extension(path).as_str() {
             "mp4" => Some(Self::Mp4),
             "gif" => Some(Self::Gif),
             _ => None,
@@ -90,16 +91,42 @@ fn write_mp4(
         .vui(VuiConfig::bt709());
     let mut encoder =
         Encoder::with_api_config(OpenH264API::from_source(), config).map_err(io::Error::other)?;
-    let muxer = MuxerBuilder::new(writer).video(VideoCodec::H264, width, height, fps as f64);
+    let mut file = Vec::new();
+    let muxer = MuxerBuilder::new(&mut file).video(VideoCodec::H264, width, height, fps as f64);
     let mut muxer = muxer.with_fast_start(true).build().map_err(io::Error::other)?;
-    for (number, frame) in frames.enumerate() {
+    let mut count = 0;
+    for frame in frames {
         let coded = encoder.encode(&planes(&frame)).map_err(io::Error::other)?;
         let is_key = coded.frame_type() == FrameType::IDR;
         muxer
-            .write_video(number as f64 / fps as f64, &coded.to_vec(), is_key)
+            .write_video(count as f64 / fps as f64, &coded.to_vec(), is_key)
             .map_err(io::Error::other)?;
+        count += 1;
     }
-    muxer.finish().map_err(io::Error::other)
+    muxer.finish().map_err(io::Error::other)?;
+    if count == 1 {
+        last_one_frame(&mut file, fps as u32)
+            .ok_or_else(|| io::Error::other("the MP4 has no header"))?;
+    }
+    writer.write_all(&file)
+}
+
+/// The muxer takes a frame's duration from its distance to another, so a lone frame gets one tick.
+fn last_one_frame(file: &mut [u8], fps: u32) -> Option<()> {
+    const MOVIE_TICKS: u32 = 1000;
+    const MEDIA_TICKS: u32 = 90_000;
+    // Each box with a duration, where that lies after the box's name, and its ticks in a second.
+    let durations = [
+        (b"mvhd", 20, MOVIE_TICKS),
+        (b"tkhd", 24, MOVIE_TICKS),
+        (b"mdhd", 20, MEDIA_TICKS),
+        (b"stts", 16, MEDIA_TICKS),
+    ];
+    for (name, offset, ticks) in durations {
+        let start = file.windows(4).position(|bytes| bytes == name)? + offset;
+        file.get_mut(start..start + 4)?.copy_from_slice(&((ticks + fps / 2) / fps).to_be_bytes());
+    }
+    Some(())
 }
 
 /// 4:2:0 in BT.709's limited range, which is what players assume of a stream at these sizes.

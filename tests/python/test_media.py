@@ -3,13 +3,14 @@
 import base64
 import io
 import subprocess
+import zlib
 
 import av
 import numpy as np
 import openai
 import pytest
 from conftest import BINARY
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 from safetensors.numpy import load_file
 
 from tools.serving import wait_until
@@ -61,6 +62,47 @@ def test_a_picture_edits_alike_however_it_is_stored(server):
     for lossy in (sideways, sideways.convert("CMYK")):
         stored = file_of(lossy, "JPEG", quality=100, subsampling=0, exif=turned, progressive=True)
         assert np.abs(edit(server, stored) - expected).mean() < 2
+
+
+def test_an_image_is_turned_as_pillow_turns_it_wherever_its_tag_is(server):
+    image, tags = Image.fromarray(COLOURS), Image.Exif()
+    tags[0x0112] = 6
+    labelled = tags.tobytes()
+    assert labelled.startswith(b"Exif\0\0")
+
+    def png_with_chunk(data, before):
+        chunk = b"eXIf" + data
+        chunk = len(data).to_bytes(4, "big") + chunk + zlib.crc32(chunk).to_bytes(4, "big")
+        file = file_of(image)
+        place = file.index(before) - 4
+        return file[:place] + chunk + file[place:]
+
+    def png_with_text(keyword, text):
+        chunks = PngImagePlugin.PngInfo()
+        (chunks.add_itxt if "xmp" in keyword else chunks.add_text)(keyword, text, zip=True)
+        return file_of(image, pnginfo=chunks)
+
+    # Pillow's WebP writer takes one label off, and its JPEG writer keeps both.
+    doubled = b"Exif\0\0" + labelled
+    xmp = '<rdf:Description tiff:Orientation="8"/>'
+    jpeg = {"quality": 100, "subsampling": 0}
+    files = [
+        file_of(image, "WEBP", lossless=True, exif=doubled),
+        file_of(image, "WEBP", lossless=True, xmp=xmp.encode()),
+        file_of(image, "JPEG", exif=doubled, **jpeg),
+        file_of(image, "JPEG", xmp=xmp.encode(), **jpeg),
+        png_with_chunk(labelled, b"IDAT"),
+        png_with_chunk(labelled[6:], b"IEND"),
+        png_with_text("Raw profile type exif", f"\nexif\n{len(labelled)}\n{labelled.hex()}\n"),
+        png_with_text("XML:com.adobe.xmp", xmp),
+    ]
+    assert labelled in files[0]
+    for number, file in enumerate(files):
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+        assert upright.size == (32, 48), number
+        expected = edit(server, file_of(Image.fromarray(np.asarray(upright))))
+        limit = 2 if file.startswith(b"\xff\xd8") else 0
+        assert np.abs(edit(server, file) - expected).mean() <= limit, number
 
 
 def test_a_wrong_upload_is_refused_by_name(server):
@@ -129,6 +171,17 @@ def test_every_frame_reaches_each_kind_of_file(twin, tmp_path):
     data = (tmp_path / "a.mp4").read_bytes()
     assert data.index(b"moov") < data.index(b"mdat")
     assert decoded(tmp_path / "a.gif")[2].shape == pixels.shape
+
+
+@pytest.mark.parametrize("fps", [1, 24])
+def test_an_mp4_of_one_frame_lasts_one_frame(tmp_path, fps):
+    flags = f"--size 16x16 --steps 1 --fps {fps} -o {tmp_path / 'a.mp4'}".split()
+    subprocess.run([BINARY, "generate", "a", *flags], check=True)
+    with av.open(tmp_path / "a.mp4") as container:
+        stream = container.streams.video[0]
+        assert (stream.duration * stream.time_base * fps, stream.average_rate) == (1, fps)
+        assert container.duration / av.time_base == pytest.approx(1 / fps, abs=1e-3)
+        assert len(list(container.decode(stream))) == 1
 
 
 def create(videos, **fields):
