@@ -177,11 +177,13 @@ class Fuzzer:
     def configuration(self) -> str:
         options = self.mutated(self.random.choice([OPTIONS, self.mutated(OPTIONS)]))
         text = json.dumps(options, ensure_ascii=False)
+        name = "options.json"
         if isinstance(options, dict) and self.random.randrange(2):
+            name = "options.toml"
             lines = (f"{json.dumps(k)} = {json.dumps(v)}" for k, v in options.items())
             text = "\n".join(["[server]", *lines])
         data = text.encode(self.random.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16"]))
-        (file := self.folder / "options").write_bytes(
+        (file := self.folder / name).write_bytes(
             self.random.choice([data, self.scratched(data)])
         )
         command = [str(self.binary), "config", "--model", "demo", "--config", str(file)]

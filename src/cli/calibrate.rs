@@ -8,7 +8,7 @@ use serde_json::json;
 use super::flags::SamplingFlags;
 use super::options::ModelFlags;
 use super::terminal::{self, Bars};
-use super::{plan, prompts, read};
+use super::{plan, prompts};
 use crate::engine::GOOD_PSNR;
 use crate::error::{Result, require};
 use crate::files::Outputs;
@@ -31,6 +31,9 @@ pub struct Calibrate {
     /// Prompts as lines of text, JSON Lines, or CSV with a `prompt` column
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
+    /// The format of --prompts, for a pipe [default: by its extension, or txt]
+    #[arg(long, value_name = "FORMAT", requires = "prompts")]
+    prompts_format: Option<prompts::Format>,
     /// The file to write, for --teacache-calibration; a model's folder finds its own teacache.json
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -108,8 +111,7 @@ impl Calibrate {
     fn request(&self) -> Result<Request> {
         let (prompts, negative_prompts) = match &self.prompts {
             Some(path) => {
-                let file = prompts::parse(path, &read(path)?)
-                    .map_err(|error| error.within(path.display()))?;
+                let file = prompts::read(path, self.prompts_format)?;
                 (file.prompts, file.negatives)
             }
             None if self.prompt.is_empty() => (PROMPTS.map(str::to_owned).to_vec(), None),

@@ -31,13 +31,13 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self) -> Result<()> {
-        let description = if lora::is_adapter(Path::new(&self.target)) {
+        let path = Path::new(&self.target);
+        let description = if lora::is_adapter(path) {
             lora::describe(&self.target, SILENT)?
         } else if Checkpoint::is_named_by(&self.target) {
             describe_model(&self.target)?
         } else {
-            describe_file(&files::read(Path::new(&self.target))?)
-                .map_err(|error| error.within(&self.target))?
+            describe_file(path, &files::read(path)?).map_err(|error| error.within(&self.target))?
         };
         if self.json {
             return terminal::print(&format!("{description:#}"));
@@ -48,17 +48,14 @@ impl Inspect {
     }
 }
 
-fn describe_file(bytes: &[u8]) -> Result<Value> {
-    if bytes.starts_with(b"\x89PNG") {
+/// Trajectories are often saved under any name, so all but images are read as safetensors.
+fn describe_file(path: &Path, bytes: &[u8]) -> Result<Value> {
+    if files::extension(path) == "png" {
         return files::parse_json(&media::settings_in_png(bytes)?);
     }
     require!(
-        image::guess_format(bytes).is_err() || Message::starts(bytes),
+        media::Format::of(path).is_err() && media::Container::of(path).is_none(),
         "among pictures, only a PNG carries settings"
-    );
-    require!(
-        Message::starts(bytes),
-        "it is not a tensor message (safetensors), a PNG, an adapter or a model"
     );
     let message = Message::parse(bytes)?;
     let tensors = message.tensors.iter().map(|(name, array)| {

@@ -64,6 +64,8 @@ enum Command {
 
 pub fn main() -> ExitCode {
     logging::install();
+    // SAFETY: ignoring a signal is always sound. A file past its size limit is then only an error.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     crate::engine::ranks::run_as_command();
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
         Ok(Command::Generate(command)) => command.run(),

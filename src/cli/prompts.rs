@@ -1,10 +1,13 @@
 //! Prompt files: lines of text, JSON Lines, a JSON list, or a spreadsheet's CSV.
 
 use std::path::Path;
+use std::sync::LazyLock;
 
+use clap::ValueEnum;
+use regex::{Captures, Regex};
 use serde_json::Value;
 
-use crate::error::{Result, invalid, require};
+use crate::error::{Error, Result, invalid, require};
 use crate::files;
 
 /// Names of the prompt's column or key, best first.
@@ -20,26 +23,46 @@ pub struct PromptFile {
 /// A prompt and its negative.
 type Entry = (String, Option<String>);
 
-/// The name says which form the file has. Under any other name, a file that starts like JSON
-/// or like a table is read as one, and the rest is text.
-pub fn parse(path: &Path, bytes: &[u8]) -> Result<PromptFile> {
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Txt,
+    #[value(alias = "tsv")]
+    Csv,
+    #[value(alias = "jsonl", alias = "ndjson")]
+    Json,
+}
+
+impl Format {
+    /// A name with no extension that we know, such as `-`, is that of plain text.
+    fn of(path: &Path) -> Result<Self> {
+        let extension = files::extension(path);
+        let unread = match extension.as_str() {
+            "parquet" | "pq" => "Parquet",
+            "arrow" | "feather" => "Arrow",
+            "xls" | "xlsx" | "ods" => "spreadsheet",
+            "gz" | "zip" | "zst" => "compressed",
+            _ => return Ok(Self::from_str(&extension, false).unwrap_or(Self::Txt)),
+        };
+        Err(invalid!("{unread} files are not read; save the prompts as .jsonl, .csv or .txt"))
+    }
+}
+
+/// Reads a file, or standard input for `-`. Without a `format`, the extension decides.
+pub fn read(path: &Path, format: Option<Format>) -> Result<PromptFile> {
+    let in_file = |error: Error| error.within(path.display());
+    let format = format.map_or_else(|| Format::of(path), Ok).map_err(in_file)?;
+    parse(format, &super::read(path)?).map_err(in_file)
+}
+
+fn parse(format: Format, bytes: &[u8]) -> Result<PromptFile> {
     let text = files::decode_text(bytes)?.replace("\r\n", "\n").replace('\r', "\n");
     // Files that were joined have a byte-order mark at each seam.
     let text = text.replace("\n\u{feff}", "\n");
-    let entries =
-        match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
-            "csv" | "tsv" => table(&text)?,
-            "json" | "jsonl" | "ndjson" => json(&text)?,
-            _ if ["{\"", "[\"", "[{"].iter().any(|start| opening(&text) == *start) => json(&text)?,
-            _ if lines(&text)
-                .next()
-                .and_then(|(_, line)| header(line, &PROMPT_NAMES[..1]))
-                .is_some() =>
-            {
-                table(&text)?
-            }
-            _ => lines(&text).map(|(_, line)| (line.to_owned(), None)).collect(),
-        };
+    let entries = match format {
+        Format::Txt => lines(&text).map(|(_, line)| (line.to_owned(), None)).collect(),
+        Format::Csv => table(&text)?,
+        Format::Json => json(&text)?,
+    };
     require!(!entries.is_empty(), "there are no prompts in it");
     let has_negatives = entries.iter().any(|(_, negative)| negative.is_some());
     let (prompts, negatives) = entries
@@ -47,10 +70,6 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<PromptFile> {
         .map(|(prompt, negative)| (prompt, negative.unwrap_or_default()))
         .unzip();
     Ok(PromptFile { prompts, negatives: has_negatives.then_some(negatives) })
-}
-
-fn opening(text: &str) -> String {
-    text.chars().filter(|c| !c.is_whitespace()).take(2).collect()
 }
 
 /// The lines that are not blank, trimmed and numbered from 1.
@@ -65,9 +84,19 @@ fn find<'a>(headings: impl Iterator<Item = &'a str>, names: &[&str]) -> Option<u
     names.iter().find_map(|name| headings.iter().position(|heading| heading == name))
 }
 
+/// Python writes NaN for a missing value, and the infinities, though JSON has none of them.
+fn with_nulls(json: &str) -> String {
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity"#).expect("the pattern is valid")
+    });
+    let replace =
+        |token: &Captures| if token[0].starts_with('"') { &token[0] } else { "null" }.to_owned();
+    TOKEN.replace_all(json, replace).into_owned()
+}
+
 fn json(text: &str) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    for value in serde_json::Deserializer::from_str(text).into_iter() {
+    for value in serde_json::Deserializer::from_str(&with_nulls(text)).into_iter() {
         let items = match value.map_err(|error| invalid!("not valid JSON: {error}"))? {
             Value::Array(items) => items,
             item => vec![item],
@@ -189,7 +218,7 @@ mod tests {
     use super::*;
 
     fn read(name: &str, text: &str) -> Result<PromptFile> {
-        parse(Path::new(name), text.as_bytes())
+        parse(Format::of(Path::new(name))?, text.as_bytes())
     }
 
     #[test]
@@ -199,11 +228,11 @@ mod tests {
             ("a.txt", "red, round\run carré"),
             ("a.jsonl", "{\"prompt\": \"red, round\", \"id\": 1}\n\n\"un carré\"\n"),
             ("a.json", "[\n  \"red, round\",\n  {\"Caption\": \"un carré\"}\n]"),
-            ("-", "{\"prompt\": \"red, round\"}\n{\"prompt\": \"un carré\"}"),
+            ("a.ndjson", "{\"prompt\": \"red, round\"}\n{\"prompt\": \"un carré\"}"),
             ("a.csv", "id,prompt\n1,\"red, round\"\n,\n2,un carré\n"),
             ("a.CSV", "sep=;\nMy prompts;\n\nID; Prompt \n1;red, round\n2;un carré;\n"),
             ("a.csv", "prompt\nred, round\n\"un carré\"\n"),
-            ("-", "id,prompt\n1,\"red, round\"\n2,un carré"),
+            ("-", "red, round\nun carré"),
             ("a.tsv", "\tprompt\n0\tred, round\n1\tun carré\n"),
         ];
         for (name, text) in files {
@@ -213,6 +242,23 @@ mod tests {
             };
             assert_eq!(read(name, text).unwrap(), expected, "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_line_of_a_text_file_is_a_prompt_whatever_it_looks_like() {
+        for line in [r#"{"scene": "a shop door", "text": "OPEN"}"#, r#"["a"]"#, "id,prompt"] {
+            for name in ["train.txt", "train", "-"] {
+                assert_eq!(read(name, &format!("{line}\nb\n")).unwrap().prompts, [line, "b"]);
+            }
+        }
+    }
+
+    #[test]
+    fn pythons_nan_may_stand_in_other_columns() {
+        let line =
+            r#"{"a": NaN, "prompt": "\"NaN\" \\", "b": [-Infinity], "negative_prompt": NaN}"#;
+        let expected = PromptFile { prompts: vec![r#""NaN" \"#.into()], negatives: None };
+        assert_eq!(read("a.jsonl", line).unwrap(), expected);
     }
 
     #[test]
@@ -246,7 +292,9 @@ mod tests {
             ("a.csv", "a cat\na dog\n", "`prompt` column"),
             ("a.jsonl", "\"a\"\n{\"prompt\": 3}", "entry 2"),
             ("a.jsonl", "\"a\"\n{\"prompt\"", "line 2"),
+            ("a.jsonl", "{\"prompt\": NaN}", "entry 1"),
             ("a.txt", " \n\n", "no prompts"),
+            ("train.parquet", "PAR1\0", "Parquet"),
         ];
         for (name, text, expected) in files {
             let message = read(name, text).unwrap_err().to_string();

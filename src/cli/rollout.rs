@@ -8,25 +8,31 @@ use clap::{ArgGroup, Args, ValueEnum};
 use super::flags::{SamplingFlags, set};
 use super::options::ModelFlags;
 use super::{prompts, read, roll_out, terminal};
-use crate::error::{Result, from_json, require};
-use crate::files::Outputs;
+use crate::error::{Result, from_json, invalid, require};
+use crate::files::{self, Outputs};
 use crate::media::Format;
 use crate::rollout::request::{Every, Keep, Output, PixelType, Rule, Side, is_picture};
-use crate::rollout::{Pictures, Request};
+use crate::rollout::{Message, Pictures, Request};
 use crate::weights::Precision;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("input").required(true).multiple(true)))]
 pub struct Rollout {
-    /// A JSON request or a tensor message, or - for standard input; flags override its fields
+    /// A JSON request or a tensor message (.safetensors), or - for standard input; flags override its fields
     #[arg(group = "input")]
     request: Option<PathBuf>,
+    /// The format of the request, for a pipe [default: by its extension, or json]
+    #[arg(long, value_name = "FORMAT", requires = "request")]
+    request_format: Option<RequestFormat>,
     /// A prompt; repeat it for more groups
     #[arg(long, value_name = "TEXT", group = "input")]
     prompt: Vec<String>,
     /// Prompts as lines of text, JSON Lines, or CSV with a `prompt` column
     #[arg(long, value_name = "FILE", group = "input", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
+    /// The format of --prompts, for a pipe [default: by its extension, or txt]
+    #[arg(long, value_name = "FORMAT", requires = "prompts")]
+    prompts_format: Option<prompts::Format>,
     /// The trajectory file to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -61,6 +67,29 @@ pub struct Rollout {
     sampling: SamplingFlags,
     #[command(flatten)]
     model: ModelFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RequestFormat {
+    Json,
+    Safetensors,
+}
+
+fn read_request(path: &Path, format: Option<RequestFormat>) -> Result<Request> {
+    let bytes = read(path)?;
+    let named = format.or(RequestFormat::from_str(&files::extension(path), false).ok());
+    let request = match named {
+        Some(RequestFormat::Safetensors) => Message::parse(&bytes).and_then(Request::from_message),
+        Some(RequestFormat::Json) => {
+            files::decode_text(&bytes).and_then(|text| Request::from_json(&text))
+        }
+        None => files::decode_text(&bytes)
+            .map_err(|error| {
+                invalid!("{error}, or for a tensor message pass --request-format safetensors")
+            })
+            .and_then(|text| Request::from_json(&text)),
+    };
+    request.map_err(|error| error.within(path.display()))
 }
 
 /// Named, because clap reads a plain `Vec` as a flag that repeats.
@@ -147,9 +176,7 @@ impl Rollout {
 
     fn request(&self) -> Result<Request> {
         let mut request = match &self.request {
-            Some(path) => {
-                Request::from_bytes(&read(path)?).map_err(|error| error.within(path.display()))?
-            }
+            Some(path) => read_request(path, self.request_format)?,
             None => Request::default(),
         };
         let texts = [
@@ -172,8 +199,7 @@ impl Rollout {
             (fields.input_ids, fields.messages) = (None, None);
         }
         if let Some(path) = &self.prompts {
-            let file =
-                prompts::parse(path, &read(path)?).map_err(|error| error.within(path.display()))?;
+            let file = prompts::read(path, self.prompts_format)?;
             require!(
                 file.negatives.is_none() || self.sampling.negative.is_none(),
                 "{} has negative prompts, so --negative cannot apply",

@@ -1,4 +1,4 @@
-//! Configuration files, in TOML or JSON.
+//! Configuration files: JSON if the name ends in `.json`, and otherwise TOML.
 
 use std::path::Path;
 
@@ -18,14 +18,19 @@ pub fn read(path: &Path) -> Result<Vec<(String, Value)>> {
 
 fn parse(path: &Path, text: &str) -> Result<Value> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let extension = files::extension(path);
     require!(!["yaml", "yml"].contains(&extension.as_str()), "YAML is not read; use TOML or JSON");
-    let value: Value = if extension == "json" || text.trim_start().starts_with('{') {
+    let value: Value = if extension == "json" {
         files::parse_json(&text)?
     } else {
         toml::from_str(&text).map_err(|error| {
             let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
-            invalid!("not valid TOML, at line {line}: {}", error.message().replace('\n', "; "))
+            let advice =
+                if extension == "toml" { "" } else { " (a JSON file's name ends in .json)" };
+            invalid!(
+                "not valid TOML, at line {line}: {}{advice}",
+                error.message().replace('\n', "; ")
+            )
         })?
     };
     require!(value.is_object(), "a configuration is an object of options");

@@ -133,7 +133,8 @@ pub fn split(key: &str) -> Option<(&str, Role)> {
 }
 
 /// The endings for what is added to a whole parameter, and what they mean of the layer.
-const DENSE: [(&str, &str); 4] = [(".scale.diff", ""), (".diff", ""), (".diff_b", ".bias"), (".diff_m", ".modulation")];
+const DENSE: [(&str, &str); 4] =
+    [(".scale.diff", ""), (".diff", ""), (".diff_b", ".bias"), (".diff_m", ".modulation")];
 
 pub fn dense(key: &str) -> Option<String> {
     DENSE.iter().find_map(|(ending, meant)| Some(format!("{}{meant}", key.strip_suffix(ending)?)))

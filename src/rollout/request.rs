@@ -221,12 +221,15 @@ impl Request {
     /// Reads a tensor message, or JSON in UTF-8 or UTF-16.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         if Message::starts(bytes) {
-            let Message { json, tensors } = Message::parse(bytes)?;
-            return Ok(Self { fields: Fields::parse(json)?, tensors });
+            return Self::from_message(Message::parse(bytes)?);
         }
         let is_pickle = bytes.starts_with(b"\x80") || bytes.starts_with(b"PK\x03\x04");
         require!(!is_pickle, "pickles are never read; send JSON or a tensor message (safetensors)");
         Self::from_json(&files::decode_text(bytes)?)
+    }
+
+    pub(crate) fn from_message(Message { json, tensors }: Message) -> Result<Self> {
+        Ok(Self { fields: Fields::parse(json)?, tensors })
     }
 
     /// Adds a request tensor, such as `initial_latents` or `conditions.embeds`.

@@ -94,7 +94,7 @@ fn requests_come_as_people_save_them() {
     fs::write(shell.path("marked.json"), &text).unwrap();
     fs::write(shell.path("wide.json"), utf16(&text)).unwrap();
     fs::write(
-        shell.path("message"),
+        shell.path("message.safetensors"),
         Document { json: fields, tensors: Default::default() }.bytes(),
     )
     .unwrap();
@@ -106,10 +106,17 @@ fn requests_come_as_people_save_them() {
 
     shell.run("rollout plain.json -o expected");
     let expected = Trajectory::load(shell.path("expected")).unwrap();
-    for input in
-        ["marked.json", "wide.json", "message", "-", "--prompts wide.csv --steps 2 --seed 3"]
-    {
-        let stdin = fs::File::open(shell.path("plain.json")).unwrap();
+    let calls = [
+        ("marked.json", "plain.json"),
+        ("wide.json", "plain.json"),
+        ("message.safetensors", "plain.json"),
+        ("-", "plain.json"),
+        ("- --request-format safetensors", "message.safetensors"),
+        ("--prompts wide.csv --steps 2 --seed 3", "plain.json"),
+        ("--prompts - --prompts-format csv --steps 2 --seed 3", "wide.csv"),
+    ];
+    for (input, piped) in calls {
+        let stdin = fs::File::open(shell.path(piped)).unwrap();
         succeeded(shell.command(&format!("rollout {input} -o t")).stdin(stdin).output().unwrap());
         assert_same_tensors(&Trajectory::load(shell.path("t")).unwrap(), &expected);
     }
@@ -182,6 +189,7 @@ fn bad_input_gets_one_line_and_no_file() {
         ("replay bad.json --plot drift.svg", ".png"),
         ("replay bad.json --plot a.png -o a.png", "named twice"),
         ("inspect absent", "absent"),
+        ("rollout --prompts train.parquet -o t", "Parquet"),
     ];
     for (line, expected) in calls {
         assert_fails(shell.command(line).output().unwrap(), 2, expected);

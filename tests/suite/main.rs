@@ -9,6 +9,7 @@ mod hub;
 mod language;
 mod lifecycle;
 mod messages;
+mod outputs;
 mod promises;
 mod reference;
 mod requests;

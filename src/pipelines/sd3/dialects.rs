@@ -63,7 +63,7 @@ fn original(entry: &Entry) -> Option<Original> {
         || Original::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
     let original = Original::among(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
     // The last block's text has only a shift and a scale, which diffusers exchanges.
-    let is_closing = module.ends_with("norm1_context.linear")
-        && entry.form.shape[0] == 2 * entry.form.shape[1];
+    let is_closing =
+        module.ends_with("norm1_context.linear") && entry.form.shape[0] == 2 * entry.form.shape[1];
     Some(if is_closing { Original { part: Part::Swapped, ..original } } else { original })
 }
