@@ -1,0 +1,180 @@
+"""Adapter files as today's tools write them, against what diffusers and PEFT make of them."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from test_adapters import ATTENTION, PLAIN, inject, original_layers, post, put
+from test_families import KEYS, WIDTH, add, convert_flux, draw, flux_layers, pair, wan_layers
+
+__all__ = ["pair"]
+
+FLUX = pytest.mark.parametrize("twin", ["flux.1-dev"], indirect=True)
+CLIP = "text_encoders.clip_l.transformer."
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def ignored_keys(served):
+    return served.http.get("/v1/adapters").json()["adapters"][0]["ignored_keys"]
+
+
+def refusal(served, path):
+    reply = served.http.post("/v1/set_lora", json={"lora_nickname": "no", "lora_path": str(path)})
+    assert reply.status_code == 400, reply.text
+    return reply.text
+
+
+@FLUX
+def test_xlabs_names_agree_with_diffusers(pair, tmp_path):
+    layers = {"single_blocks.1.processor.qkv_lora": (3, 1)}
+    layers["single_blocks.1.processor.proj_lora"] = (1, 5)
+    for block, stream in ((0, 1), (0, 2), (1, 1), (1, 2)):
+        layers[f"double_blocks.{block}.processor.qkv_lora{stream}"] = (3, 1)
+        layers[f"double_blocks.{block}.processor.proj_lora{stream}"] = (1, 1)
+    tensors = {}
+    for name, (outputs, inputs) in layers.items():
+        tensors[f"{name}.down.weight"] = 0.15 * torch.randn(4, inputs * WIDTH)
+        tensors[f"{name}.up.weight"] = 0.15 * torch.randn(outputs * WIDTH, 4)
+    pair.set_lora(tmp_path / "xlabs.safetensors", tensors)
+    pair.pipe.load_lora_weights(tmp_path / "xlabs.safetensors")
+    pair.assert_agrees()
+
+
+@FLUX
+def test_clip_as_transformers_5_names_it_agrees_with_peft(pair, tmp_path):
+    options = {"target_modules": ["q_proj", "v_proj", "fc2"], "alpha_pattern": {"^encoder.*fc2": 9}}
+    tensors, config = inject(pair.pipe, "text_encoder", r=4, lora_alpha=3, **options)
+    assert not any("text_model" in key for key in tensors)
+    layers = {key.removeprefix("text_encoder."): x for key, x in tensors.items()}
+    pair.pipe.save_lora_weights(
+        tmp_path, text_encoder_lora_layers=layers, text_encoder_lora_adapter_metadata=config
+    )
+    post(pair.served, "/v1/set_lora", lora_nickname="clip", lora_path=str(tmp_path))
+    pair.assert_agrees()
+
+
+@FLUX
+def test_the_differences_that_comfyui_extracts_are_added(pair, tmp_path):
+    tensors, dense = draw(flux_layers(is_klein=False), KEYS["comfy"])
+
+    def differ(name, parameter, ending, shape):
+        dense[f"{name}.{parameter}"] = 0.05 * torch.randn(shape)
+        tensors[f"diffusion_model.{name}.{ending}"] = dense[f"{name}.{parameter}"]
+
+    for name, update in list(dense.items()):
+        differ(name.removesuffix(".weight"), "bias", "diff_b", len(update))
+    for name in ("double_blocks.0.img_attn.qkv", "single_blocks.1.linear1"):
+        tensors = {k: x for k, x in tensors.items() if name not in k or k.endswith("diff_b")}
+        differ(name, "weight", "diff", dense[f"{name}.weight"].shape)
+    head = pair.pipe.transformer.config.attention_head_dim
+    differ("double_blocks.1.txt_attn.norm.key_norm", "scale", "diff", head)
+    differ("single_blocks.0.norm.query_norm", "scale", "scale.diff", head)
+    add(pair.pipe.transformer, convert_flux(dense))
+
+    encoders = {f"{CLIP}text_model.": pair.pipe.text_encoder}
+    encoders["text_encoders.t5xxl.transformer."] = pair.pipe.text_encoder_2
+    for prefix, encoder in encoders.items():
+        for name, parameter in encoder.named_parameters():
+            if parameter.ndim == 1:
+                key = prefix + name.replace(".weight", ".diff").replace(".bias", ".diff_b")
+                tensors[key] = 0.1 * torch.randn_like(parameter) * ("layer_norm2" not in name)
+                parameter += tensors[key]
+    table = f"{CLIP}text_model.embeddings.position_embedding"
+    idle = {f"{table}.lora_up.weight": torch.zeros(77, 2)}
+    idle[f"{table}.lora_down.weight"] = torch.ones(2, 24)
+    idle[f"{CLIP}text_projection.diff"] = torch.ones(24, 24)
+    pair.set_lora(tmp_path / "extracted.safetensors", tensors | idle)
+    pair.assert_agrees()
+    assert sorted(ignored_keys(pair.served)) == sorted(idle)
+
+    idle[f"{table}.lora_up.weight"][76, 1] = 1
+    save_file(tensors | idle, tmp_path / "table.safetensors")
+    assert "position_embedding" in refusal(pair.served, tmp_path / "table.safetensors")
+
+
+def test_sd3s_biases_are_split_and_swapped_as_its_weights_are(pair, tmp_path):
+    tensors, dense = {}, {"pos_embed": torch.zeros(1)}
+    for name, shape in original_layers().items():
+        dense[f"{name}.weight"] = torch.zeros(shape)
+        dense[f"{name}.bias"] = 0.05 * torch.randn(shape[0])
+        tensors[f"diffusion_model.{name}.diff_b"] = dense[f"{name}.bias"]
+    add(pair.pipe.transformer, convert_sd3_transformer_checkpoint_to_diffusers(dense))
+    pair.set_lora(tmp_path / "biases.safetensors", tensors)
+    pair.assert_agrees()
+
+
+@pytest.mark.parametrize("twin", ["wan2.2-i2v-a14b"], indirect=True)
+def test_a_wan_2_1_file_runs_on_2_2_and_its_other_keys_are_named(capfd, pair, tmp_path):
+    image = {f"blocks.{n}.cross_attn.{own}_img": (-1, -1) for n in range(2) for own in "kv"}
+    absent, _ = draw(image, KEYS["comfy"])
+    tensors, _ = draw({k: v for k, v in wan_layers().items() if "blocks" in k}, KEYS["comfy"])
+    path = tmp_path / "i2v.safetensors"
+    pair.set_lora(path, tensors | absent, target="transformer")
+    pair.pipe.load_lora_weights(path)
+    pair.assert_agrees()
+    assert sorted(ignored_keys(pair.served)) == sorted(absent)
+    log = capfd.readouterr().err
+    assert all(key in log for key in absent)
+
+    sent = {key: x for key, x in (tensors | absent).items() if not key.endswith("alpha")}
+    reply = put(pair.served, "policy", sent, PLAIN)
+    assert reply.status_code == 400 and "k_img" in reply.text
+    save_file(absent, path)
+    assert "k_img" in refusal(pair.served, path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_each_option_of_peft_gives_its_result_or_is_refused_by_name(pair, tmp_path):
+    base = pair.pipe.transformer
+
+    def save(config):
+        model = get_peft_model(copy.deepcopy(base), config)
+        for name, weight in model.named_parameters():
+            if name.endswith(("lora_A.default.weight", "lora_B.default.weight")):
+                weight += 0.1 * torch.randn_like(weight)
+        model.save_pretrained(tmp_path)
+        pair.pipe.transformer = model.base_model.model.eval()
+
+    def lora(**options):
+        return LoraConfig(r=4, lora_alpha=6, target_modules=ATTENTION, **options)
+
+    for config in (
+        lora(init_lora_weights="eva", eva_config=peft.EvaConfig(rho=1.5), rank_pattern={"to_k": 2}),
+        lora(init_lora_weights="nora", lora_dropout=0.5, exclude_modules=["to_v"]),
+        lora(init_lora_weights="mica", layers_to_transform=[0, 2]),
+    ):
+        save(config)
+        post(pair.served, "/v1/set_lora", lora_nickname="a", lora_path=str(tmp_path))
+        pair.assert_agrees()
+
+    others = {"use_dora": True, "lora_bias": True, "bias": "all", "modules_to_save": ["proj_out"]}
+    others |= {"init_lora_weights": "pissa", "kasa_config": {"beta": 0.1}}
+    refused = {name: lora(**{name: value}) for name, value in others.items()}
+    refused["LOKR"] = peft.LoKrConfig(target_modules=ATTENTION)
+    refused["LOHA"] = peft.LoHaConfig(target_modules=ATTENTION)
+    for name, config in refused.items():
+        save(config)
+        assert name in refusal(pair.served, tmp_path)
+        # With no configuration beside them, the keys tell.
+        if name in ("use_dora", "lora_bias", "LOKR", "LOHA"):
+            tensors = load_file(tmp_path / "adapter_model.safetensors")
+            bare = {key.removeprefix("base_model.model."): x for key, x in tensors.items()}
+            save_file(bare, path := tmp_path / "bare.safetensors")
+            assert name.lower() in refusal(pair.served, path).split("supported")[0].lower()
+
+    base.add_adapter(lora(init_lora_weights=False, use_rslora=True, alpha_pattern={"to_q": 1}))
+    pair.pipe.transformer = base
+    base.save_lora_adapter(tmp_path / "model")
+    post(pair.served, "/v1/set_lora", lora_nickname="a", lora_path=str(tmp_path / "model"))
+    pair.assert_agrees()
+    base.save_lora_adapter(tmp_path / "pickled", safe_serialization=False)
+    assert "safe_serialization" in refusal(pair.served, tmp_path / "pickled")
