@@ -1,6 +1,7 @@
 //! Pictures and videos as files.
 
 mod chart;
+mod jpeg;
 mod lettering;
 mod orientation;
 mod picture;

@@ -9,18 +9,22 @@ from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoi
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from test_adapters import ATTENTION, PLAIN, inject, original_layers, post, put
-from test_families import KEYS, WIDTH, add, convert_flux, draw, flux_layers, pair, wan_layers
-
-__all__ = ["pair"]
+from test_families import KEYS, WIDTH, Pair, add, convert_flux, draw, flux_layers, wan_layers
 
 FLUX = pytest.mark.parametrize("twin", ["flux.1-dev"], indirect=True)
 CLIP = "text_encoders.clip_l.transformer."
 
 
 @pytest.fixture(autouse=True)
-def no_gradients():
+def seeded_without_gradients():
+    torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def pair(start, twin):
+    return Pair(start(f"--model {twin} --enable-lora"), twin)
 
 
 def ignored_keys(served):
@@ -113,7 +117,8 @@ def test_sd3s_biases_are_split_and_swapped_as_its_weights_are(pair, tmp_path):
 
 
 @pytest.mark.parametrize("twin", ["wan2.2-i2v-a14b"], indirect=True)
-def test_a_wan_2_1_file_runs_on_2_2_and_its_other_keys_are_named(capfd, pair, tmp_path):
+def test_a_wan_2_1_file_runs_on_2_2_and_its_other_keys_are_named(start, twin, capfd, tmp_path):
+    pair = Pair(start(f"--model {twin} --enable-lora"), twin)
     image = {f"blocks.{n}.cross_attn.{own}_img": (-1, -1) for n in range(2) for own in "kv"}
     absent, _ = draw(image, KEYS["comfy"])
     tensors, _ = draw({k: v for k, v in wan_layers().items() if "blocks" in k}, KEYS["comfy"])
@@ -150,7 +155,9 @@ def test_each_option_of_peft_gives_its_result_or_is_refused_by_name(pair, tmp_pa
     for config in (
         lora(init_lora_weights="eva", eva_config=peft.EvaConfig(rho=1.5), rank_pattern={"to_k": 2}),
         lora(init_lora_weights="nora", lora_dropout=0.5, exclude_modules=["to_v"]),
-        lora(init_lora_weights="mica", layers_to_transform=[0, 2]),
+        lora(
+            init_lora_weights="mica", layers_to_transform=[0], layers_pattern="transformer_blocks"
+        ),
     ):
         save(config)
         post(pair.served, "/v1/set_lora", lora_nickname="a", lora_path=str(tmp_path))

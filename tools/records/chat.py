@@ -1,4 +1,4 @@
-"""What transformers makes of our own chat templates, each of which tries one family of constructs."""
+"""What transformers makes of our own chat templates, which try one kind of construct each."""
 
 import json
 import tempfile
@@ -38,8 +38,8 @@ OF_ANY_VALUE = [
     "x | tojson(indent=0)",
     "x | tojson(true, '\\t', (';', '='), true)",
     "x | tojson(separators=[',', ':'], indent=none)",
-    "'%s|%s' % ([x], 'a')",
-    "'{}|{name}'.format([x], name='a')",
+    "'%s|%s' % ([x], x)",
+    "'{}|{}|{name}'.format([x], x, name='a')",
     "'%s' | format([x])",
     "[x is string, x is sequence, x is iterable, x is mapping, x is number, x is none]",
     "[x is boolean, x is integer, x is float, x is true, x is sameas false, not x]",

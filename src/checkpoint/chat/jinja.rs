@@ -186,7 +186,7 @@ fn remainder(state: &mut State, left: Value, right: Value) -> Result<Value, Erro
 }
 
 fn printf(state: &mut State, text: &Value, args: &[Value]) -> Result<Value, Error> {
-    let args = methods::printed(args)?;
+    let args = methods::printed(text.as_str().unwrap_or_default(), args)?;
     filters::format(state, text, minijinja::value::from_args::<(Rest<ValueOrKwargs>,)>(&args)?.0)
 }
 

@@ -1,8 +1,11 @@
 //! Python's methods, where minijinja's `pycompat` lacks them or differs.
 
+use std::sync::LazyLock;
+
 use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
+use regex::Regex;
 
 use super::jinja::fault;
 use super::printing;
@@ -56,16 +59,23 @@ pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Res
                 .ok_or_else(|| fault("substring not found"))?
         }
         "title" => title(text).into(),
-        "format" => pycompat::unknown_method_callback(state, value, name, &printed(args)?)?,
+        "format" => pycompat::unknown_method_callback(state, value, name, &printed(text, args)?)?,
         _ => pycompat::unknown_method_callback(state, value, name, args)?,
     })
 }
 
-/// Arguments to a format string, with lists and dictionaries already as Python prints them.
-pub fn printed(args: &[Value]) -> Result<Vec<Value>, Error> {
-    let print = |value: &Value| match value.kind() {
-        ValueKind::Seq | ValueKind::Map if !value.is_kwargs() => Ok(printing::text(value)?.into()),
-        _ => Ok(value.clone()),
+/// Arguments to a format string, already as Python prints them. A number stays a number if any field
+/// could ask for one.
+pub fn printed(format: &str, args: &[Value]) -> Result<Vec<Value>, Error> {
+    static NUMERIC_FIELD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"%[^s%]|\{[^}]*:").expect("the pattern is valid"));
+    let print = |value: &Value| {
+        let is_text = match value.kind() {
+            ValueKind::Seq | ValueKind::Map => !value.is_kwargs(),
+            ValueKind::Number => !NUMERIC_FIELD.is_match(format),
+            _ => false,
+        };
+        if is_text { printing::text(value).map(Value::from) } else { Ok(value.clone()) }
     };
     args.iter().map(print).collect()
 }
