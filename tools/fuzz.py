@@ -183,9 +183,7 @@ class Fuzzer:
             lines = (f"{json.dumps(k)} = {json.dumps(v)}" for k, v in options.items())
             text = "\n".join(["[server]", *lines])
         data = text.encode(self.random.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16"]))
-        (file := self.folder / name).write_bytes(
-            self.random.choice([data, self.scratched(data)])
-        )
+        (file := self.folder / name).write_bytes(self.random.choice([data, self.scratched(data)]))
         command = [str(self.binary), "config", "--model", "demo", "--config", str(file)]
         done = subprocess.run(command, capture_output=True, timeout=60)
         if done.returncode == 0:

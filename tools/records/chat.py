@@ -128,7 +128,7 @@ def turns() -> list[Call]:
 
 
 def fields() -> list[Call]:
-    conversations = [
+    conversations: list[list[Message]] = [
         assistant(content=None, tool_calls=[CALL], refusal=None),
         assistant(content="a", reasoning="b"),
         assistant(reasoning_content="a", thinking="b"),
