@@ -50,8 +50,16 @@ impl Format {
 /// Reads a file, or standard input for `-`. Without a `format`, the extension decides.
 pub fn read(path: &Path, format: Option<Format>) -> Result<PromptFile> {
     let in_file = |error: Error| error.within(path.display());
-    let format = format.map_or_else(|| Format::of(path), Ok).map_err(in_file)?;
-    parse(format, &super::read(path)?).map_err(in_file)
+    let named = format.map_or_else(|| Format::of(path), Ok).map_err(in_file)?;
+    let file = parse(named, &super::read(path)?).map_err(in_file)?;
+    // Nothing says what standard input is, and records that were taken for prompts would go unnoticed.
+    let first = &file.prompts[0];
+    let is_ambiguous = first.starts_with(['{', '[']) || header(first, &PROMPT_NAMES[..1]).is_some();
+    require!(
+        path != "-" || format.is_some() || !is_ambiguous,
+        "standard input could be prompts or records; pass --prompts-format txt, json or csv"
+    );
+    Ok(file)
 }
 
 fn parse(format: Format, bytes: &[u8]) -> Result<PromptFile> {

@@ -143,6 +143,19 @@ def test_numbers_and_an_open_turn_reach_the_template_on_every_route(text, folder
             assert header(native.content)["request"]["input_ids"] == [expected]
 
 
+def test_a_past_calls_arguments_are_json_text_on_openais_route(text, folder):
+    def turns(arguments):
+        call = {"type": "function", "function": {"name": "set", "arguments": arguments}}
+        return [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    expected = tokenizer.apply_chat_template(turns({"celsius": 20.0}), add_generation_prompt=True)
+    sent = turns('{"celsius":20.0}')
+    reply = post(text, "/v1/chat/completions", messages=sent, max_tokens=1, return_token_ids=True)
+    assert reply["choices"][0]["prompt_token_ids"] == expected.input_ids
+    assert post(text, "/tokenize", messages=sent)["tokens"] == expected.input_ids
+
+
 def test_flags_that_clients_always_send_are_accepted(text, server):
     flags = {"tool_choice": "auto", "tools": [], "store": True, "modalities": ["text"], "top_k": 0}
     chat = {"messages": ASK, "max_tokens": 1, "seed": -1} | flags

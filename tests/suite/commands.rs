@@ -120,6 +120,11 @@ fn requests_come_as_people_save_them() {
         succeeded(shell.command(&format!("rollout {input} -o t")).stdin(stdin).output().unwrap());
         assert_same_tensors(&Trajectory::load(shell.path("t")).unwrap(), &expected);
     }
+    for records in ["wide.csv", "plain.json"] {
+        let stdin = fs::File::open(shell.path(records)).unwrap();
+        let output = shell.command("rollout --prompts - -o t").stdin(stdin).output().unwrap();
+        assert_fails(output, 2, "--prompts-format");
+    }
 }
 
 #[test]

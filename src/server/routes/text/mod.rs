@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::borrowed::{self, FreshSeed};
 use crate::rollout::request::{Fields, Lora};
-use crate::server::Failure;
+use crate::server::{Failure, Scope, body};
 use prompts::Prompt;
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -165,4 +165,19 @@ fn with_prompt(fields: Fields, prompt: Prompt) -> Fields {
         Prompt::Text(text) => Fields { prompts: Some(vec![text]), ..fields },
         Prompt::Ids(ids) => Fields { input_ids: Some(vec![ids]), ..fields },
     }
+}
+
+/// OpenAI's clients send a past call's arguments as JSON text, and templates expect the object.
+fn with_parsed_arguments(scope: &Scope, mut messages: Vec<Value>) -> crate::Result<Vec<Value>> {
+    let calls =
+        messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
+    for arguments in calls.flatten().filter_map(|call| call.pointer_mut("/function/arguments")) {
+        let Some(text) = arguments.as_str() else { continue };
+        body::reserve_json(scope, text.as_bytes())?;
+        // A model may have written something else, which then stays as it wrote it.
+        if let Ok(object @ Value::Object(_)) = serde_json::from_str(text) {
+            *arguments = object;
+        }
+    }
+    Ok(messages)
 }

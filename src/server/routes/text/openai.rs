@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::call::{Asked, Delivery, answer};
 use super::choices::Choices;
 use super::prompts::Prompts;
-use super::{Each, Seed, adapters, sampling_body, with_prompt};
+use super::{Each, Seed, adapters, sampling_body, with_parsed_arguments, with_prompt};
 use crate::engine::ar::Reports;
 use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
@@ -157,14 +157,14 @@ pub async fn chat(
     scope: Scope,
     body::Fields(body): body::Fields<ChatRequest>,
 ) -> Result<Response, Failure> {
-    let (asked, text_bytes, delivery) =
-        scope.compute(0.0, move |scope| body.read(&scope.app)).await?;
+    let (asked, text_bytes, delivery) = scope.compute(0.0, move |scope| body.read(scope)).await?;
     answer(scope, std::iter::once(Ok(asked)), text_bytes, delivery).await
 }
 
 impl ChatRequest {
     /// Also returns about how long its text will be.
-    fn read(mut self, app: &App) -> Result<(Asked, usize, Delivery<Choices>), Failure> {
+    fn read(mut self, scope: &Scope) -> Result<(Asked, usize, Delivery<Choices>), Failure> {
+        let app = &scope.app;
         let (fields, form) = self.common(app, true)?;
         let form = Choices { has_log_probs: self.logprobs == Some(true), ..form };
         if self.top_logprobs > Some(0) && !form.has_log_probs {
@@ -176,7 +176,7 @@ impl ChatRequest {
         }
         let text_bytes = JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs)).bytes;
         let mut fields = Fields {
-            messages: Some(vec![self.messages.unwrap_or_default()]),
+            messages: Some(vec![with_parsed_arguments(scope, self.messages.unwrap_or_default())?]),
             input_ids: self.input_ids.map(|ids| vec![ids]),
             chat_template_kwargs: self.chat_template_kwargs,
             continue_final_message: self.continue_final_message,

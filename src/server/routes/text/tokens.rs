@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::check_rest;
 use super::prompts::{Prompt, Prompts};
+use super::{check_rest, with_parsed_arguments};
 use crate::engine::ar;
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
@@ -84,7 +84,7 @@ pub async fn tokenize(
         Ok((ar::tokenizing_bytes(longest) + REPLY_BYTES_PER_BYTE * others as f64, body))
     };
     let (scratch, mut body) = scope.compute(0.0, measure).await?;
-    let work = move |_: &Scope| {
+    let work = move |scope: &Scope| {
         let adds_special = body.add_special_tokens.unwrap_or(body.prompt.is_some());
         if let Some(adds) = body.add_generation_prompt {
             let variables = body.chat_template_kwargs.get_or_insert_default();
@@ -99,7 +99,7 @@ pub async fn tokenize(
             Some(prompts) => prompts,
             None => Prompts::One(Prompt::Text(ar::render(
                 &language,
-                &body.messages.unwrap_or_default(),
+                &with_parsed_arguments(scope, body.messages.unwrap_or_default())?,
                 &fields,
             )?)),
         };
