@@ -1,6 +1,7 @@
 //! Checkpoints in the layout of diffusers or of transformers: built in, in a folder, or on the hub.
 
 mod chat;
+mod class;
 mod demo;
 mod hub;
 mod shards;
@@ -10,32 +11,37 @@ mod vocabulary;
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use crate::error::{Error, ErrorKind, Result, from_json, require};
 use crate::files;
 use crate::progress::Report;
 pub use chat::ChatTemplate;
+pub use class::Class;
 use hub::Hub;
 pub use hub::is_repository_id;
 pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
 pub use tensors::{Bytes, Listing, MESSAGE_KEY, Stored, Tensors};
-pub use tokenizer::{Tokenizer, Tokens};
+pub use tokenizer::{Tokenizer, TokenizerClass, Tokens};
 pub use vocabulary::Vocabulary;
 
 pub const DEMO: &str = "demo";
 
 pub struct Checkpoint<'a> {
     name: String,
-    source: Source,
+    source: Arc<Source>,
+    /// What its files' names start with in the source, if it is a [`folder`](Self::folder).
+    prefix: String,
     report: Report<'a>,
 }
 
 enum Source {
     Demo,
     /// Configurations by file name, over the demo's, and no weights.
-    Random(serde_json::Value),
+    Random(Value),
     Folder(PathBuf),
     Hub(Box<Hub>),
 }
@@ -69,21 +75,33 @@ impl<'a> Checkpoint<'a> {
             revision.is_none() || matches!(source, Source::Hub(_)),
             "a revision applies only to hub ids, and `{name}` is not one"
         );
-        Ok(Self { name: name.to_owned(), source, report })
+        Ok(Self { name: name.to_owned(), source: source.into(), prefix: String::new(), report })
     }
 
     /// A model that has only `files`, a JSON object of configurations, and random weights.
     pub fn random(name: &str, files: &str, report: Report<'a>) -> Result<Self> {
         Ok(Self {
             name: name.to_owned(),
-            source: Source::Random(files::parse_json(files)?),
+            source: Source::Random(files::parse_json(files)?).into(),
+            prefix: String::new(),
             report,
         })
     }
 
+    /// One of its folders, as a checkpoint of its own.
+    pub fn folder(&self, folder: &str) -> Self {
+        let prefix =
+            if folder.is_empty() { self.prefix.clone() } else { self.in_source(folder) + "/" };
+        Self { name: self.name.clone(), source: self.source.clone(), prefix, report: self.report }
+    }
+
+    fn in_source(&self, file: &str) -> String {
+        format!("{}{file}", self.prefix)
+    }
+
     /// The files that it was made of, if it is [`random`](Self::random).
-    pub fn random_files(&self) -> Option<&serde_json::Value> {
-        if let Source::Random(files) = &self.source { Some(files) } else { None }
+    pub fn random_files(&self) -> Option<&Value> {
+        if let Source::Random(files) = &*self.source { Some(files) } else { None }
     }
 
     pub fn report(&self) -> Report<'a> {
@@ -105,7 +123,7 @@ impl<'a> Checkpoint<'a> {
 
     /// The commit that a hub checkpoint's files come from.
     pub fn commit(&self) -> Option<&str> {
-        match &self.source {
+        match &*self.source {
             Source::Hub(hub) => hub.commit(),
             _ => None,
         }
@@ -113,12 +131,24 @@ impl<'a> Checkpoint<'a> {
 
     /// A step count that suits this checkpoint better than its family's.
     pub fn default_steps(&self) -> Option<usize> {
-        matches!(self.source, Source::Demo).then_some(demo::STEPS)
+        matches!(*self.source, Source::Demo).then_some(demo::STEPS)
     }
 
     /// Only a folder on disk is known to lack one.
     pub fn may_have_folder(&self, folder: &str) -> bool {
-        !matches!(&self.source, Source::Folder(root) if !root.join(folder).is_dir())
+        !matches!(&*self.source, Source::Folder(root) if !root.join(self.in_source(folder)).is_dir())
+    }
+
+    /// The names of its files, if it is on disk.
+    fn listing(&self) -> Result<Option<Vec<String>>> {
+        let Source::Folder(root) = &*self.source else { return Ok(None) };
+        let path = root.join(&self.prefix);
+        if !path.is_dir() {
+            return Ok(Some(Vec::new()));
+        }
+        let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        let names = path.read_dir().and_then(|all| all.map(|entry| entry.map(name)).collect());
+        names.map(Some).map_err(|error| Error::io("list", &path, &error))
     }
 
     /// Reads the header of a safetensors file, if there is one of that name.
@@ -133,18 +163,20 @@ impl<'a> Checkpoint<'a> {
 
     /// Downloads these files side by side, if they are on the hub.
     fn prefetch(&self, files: &[String]) -> Result<()> {
-        let Source::Hub(hub) = &self.source else { return Ok(()) };
+        let Source::Hub(hub) = &*self.source else { return Ok(()) };
+        let files: Vec<String> = files.iter().map(|file| self.in_source(file)).collect();
         hub.fetch(&files.iter().map(String::as_str).collect::<Vec<_>>(), self.report).map(drop)
     }
 
     fn find(&self, file: &str) -> Result<Option<Location>> {
-        Ok(match &self.source {
-            Source::Demo | Source::Random(_) => demo::file(file).map(Location::Binary),
+        let file = self.in_source(file);
+        Ok(match &*self.source {
+            Source::Demo | Source::Random(_) => demo::file(&file).map(Location::Binary),
             Source::Folder(root) => {
                 Some(root.join(file)).filter(|path| path.is_file()).map(Location::Disk)
             }
             Source::Hub(hub) => {
-                hub.fetch(&[file], self.report)?.pop().flatten().map(Location::Disk)
+                hub.fetch(&[&file], self.report)?.pop().flatten().map(Location::Disk)
             }
         })
     }
@@ -158,20 +190,24 @@ impl<'a> Checkpoint<'a> {
     }
 
     pub fn missing(&self, file: &str) -> Error {
-        let why = match &self.source {
+        let why = match &*self.source {
             Source::Hub(hub) => hub.why_missing(),
             _ => String::new(),
         };
-        Error::new(ErrorKind::NotFound, format!("{} has no {file}{why}", self.name))
+        Error::new(
+            ErrorKind::NotFound,
+            format!("{} has no {}{why}", self.name, self.in_source(file)),
+        )
     }
 
-    fn place(&self, file: &str) -> String {
-        format!("{}/{file}", self.name.trim_end_matches('/'))
+    /// What errors call one of its files.
+    pub fn place(&self, file: &str) -> String {
+        format!("{}/{}", self.name.trim_end_matches('/'), self.in_source(file))
     }
 
     fn text(&self, file: &str) -> Result<Option<String>> {
-        if let Source::Random(files) = &self.source
-            && let Some(config) = files.get(file)
+        if let Source::Random(files) = &*self.source
+            && let Some(config) = files.get(self.in_source(file))
         {
             return Ok(Some(config.to_string()));
         }
@@ -190,7 +226,7 @@ impl<'a> Checkpoint<'a> {
 
     /// A file of our own, which the hub is not asked for.
     pub fn local_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
-        if matches!(self.source, Source::Demo | Source::Folder(_)) {
+        if matches!(*self.source, Source::Demo | Source::Folder(_)) {
             self.optional_json(file)
         } else {
             Ok(None)
@@ -203,10 +239,22 @@ impl<'a> Checkpoint<'a> {
         config.check().map_err(|error| error.within(self.place(file)))?;
         Ok(config)
     }
+
+    /// The keys that `class` reads from a configuration file, with its defaults for absent ones.
+    pub fn resolved(&self, file: &str, class: &Class) -> Result<Map<String, Value>> {
+        let given = self.optional_json(file)?.ok_or_else(|| self.missing(file))?;
+        class.resolve(given).map_err(|error| error.within(self.place(file)))
+    }
+
+    /// Reads a configuration file as `class` does, and checks that we can run what it describes.
+    pub fn config_of<T: Config>(&self, file: &str, class: &Class) -> Result<T> {
+        let config = from_json::<T>(self.resolved(file, class)?.into());
+        let checked = config.and_then(|config| config.check().map(|()| config));
+        checked.map_err(|error| error.within(self.place(file)))
+    }
 }
 
-/// The keys that we read from a configuration file. Published files carry dead keys, so unknown
-/// ones are ignored; those that would change a result are read and checked.
+/// The keys that we read from a configuration file.
 pub trait Config: DeserializeOwned {
     fn check(&self) -> Result<()>;
 }

@@ -6,11 +6,14 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::{Checkpoint, Stored, Tensors};
-use crate::error::{Result, invalid, require};
+use crate::error::{Result, invalid, listed, require};
 
 /// What the names of weight files start with, by the library that saved them.
 pub const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 pub const TRANSFORMERS_STEM: &str = "model";
+
+/// In order of preference. The hub is asked for files by name, so only these are found there.
+const USUAL_VARIANTS: [&str; 4] = ["", ".fp16", ".bf16", ".fp32"];
 
 pub struct Shards {
     /// The index or single file that was chosen.
@@ -24,56 +27,78 @@ struct Index {
 }
 
 impl Shards {
-    /// Opens the plain files in `folder` whose names start with `stem`, or else the fp16 variant.
-    /// Folders hold both side by side, so they are found by name and never by pattern.
+    /// Opens the plain files in `folder` whose names start with `stem`, or else a variant's.
     pub fn open(checkpoint: &Checkpoint, folder: &str, stem: &str) -> Result<Self> {
-        // Saving over a checkpoint can leave a stale index beside a single file, or the reverse.
-        // Each library is followed in its own folders, so that we read what the trainer reads.
-        let folder = &if folder.is_empty() { String::new() } else { format!("{folder}/") };
-        let mut forms = [Self::sharded, Self::single];
-        if stem == TRANSFORMERS_STEM {
-            forms.reverse();
-        }
-        for variant in ["", ".fp16"] {
-            for form in forms {
-                if let Some(shards) = form(checkpoint, folder, stem, variant)? {
-                    return Ok(shards);
-                }
+        const ADAPTER: &str = "adapter_config.json";
+        let folder = &checkpoint.folder(folder);
+        require!(
+            stem != TRANSFORMERS_STEM || folder.find(ADAPTER)?.is_none(),
+            "{} is an adapter, which transformers would add to the weights beside it; \
+             move it to a folder of its own, and load it with --lora",
+            folder.place(ADAPTER)
+        );
+        for variant in USUAL_VARIANTS {
+            if let Some(shards) = Self::of_variant(folder, stem, variant)? {
+                return Ok(shards);
             }
         }
-        Err(checkpoint.missing(&format!("{folder}{stem}.safetensors (whole, sharded or .fp16; pickled .bin files are never read)")))
+        let variants = variants_on_disk(folder, stem)?;
+        require!(
+            variants.len() < 2,
+            "{} exists only as the variants {}; rename the one to load, or remove the others",
+            folder.place(&format!("{stem}.safetensors")),
+            listed(&variants)
+        );
+        let found = variants.first().map(|variant| Self::of_variant(folder, stem, variant));
+        found.transpose()?.flatten().ok_or_else(|| {
+            folder.missing(&format!(
+                "{stem}.safetensors (whole, sharded or a variant; pickled .bin files are never read)"
+            ))
+        })
     }
 
-    fn single(
-        checkpoint: &Checkpoint,
-        folder: &str,
-        stem: &str,
-        variant: &str,
-    ) -> Result<Option<Self>> {
-        let entry = format!("{folder}{stem}{variant}.safetensors");
-        Ok(checkpoint.tensors(&entry)?.map(|shard| Self { files: vec![shard], entry }))
+    /// `variant` is empty, or starts with a dot.
+    fn of_variant(folder: &Checkpoint, stem: &str, variant: &str) -> Result<Option<Self>> {
+        let mut names = vec![
+            format!("{stem}.safetensors.index{variant}.json"),
+            format!("{stem}{variant}.safetensors"),
+        ];
+        // Saving over a checkpoint can leave a stale index beside a single file, or the reverse.
+        // Each library is followed in its own folders, so that we read what the trainer reads.
+        if stem == TRANSFORMERS_STEM {
+            names.reverse();
+        }
+        if !variant.is_empty() {
+            // Where earlier releases of diffusers put the variant in an index's name.
+            names.push(format!("{stem}.safetensors{variant}.index.json"));
+            names.push(format!("{stem}{variant}.safetensors.index.json"));
+        }
+        for name in names {
+            let files = match name.ends_with(".json") {
+                true => Self::indexed(folder, &name)?,
+                false => folder.tensors(&name)?.map(|file| vec![file]),
+            };
+            if let Some(files) = files {
+                return Ok(Some(Self { entry: folder.in_source(&name), files }));
+            }
+        }
+        Ok(None)
     }
 
-    fn sharded(
-        checkpoint: &Checkpoint,
-        folder: &str,
-        stem: &str,
-        variant: &str,
-    ) -> Result<Option<Self>> {
-        let entry = format!("{folder}{stem}.safetensors.index{variant}.json");
-        let Some(index) = checkpoint.optional_json::<Index>(&entry)? else { return Ok(None) };
-        let names: BTreeSet<&String> = index.weight_map.values().collect();
-        let names = names.into_iter().map(|name| {
+    fn indexed(folder: &Checkpoint, index: &str) -> Result<Option<Vec<Tensors<'static>>>> {
+        let Some(Index { weight_map }) = folder.optional_json(index)? else { return Ok(None) };
+        let names = Vec::from_iter(weight_map.into_values().collect::<BTreeSet<_>>());
+        for name in &names {
             let is_plain = Path::new(name).file_name() == Some(name.as_ref());
-            require!(is_plain, "{entry} names `{name}`, which is outside its folder");
-            Ok(format!("{folder}{name}"))
-        });
-        let names = names.collect::<Result<Vec<_>>>()?;
-        checkpoint.prefetch(&names)?;
-        let files = names
-            .iter()
-            .map(|name| checkpoint.tensors(name)?.ok_or_else(|| checkpoint.missing(name)));
-        Ok(Some(Self { files: files.collect::<Result<_>>()?, entry }))
+            require!(
+                is_plain,
+                "{} names `{name}`, which is outside its folder",
+                folder.place(index)
+            );
+        }
+        folder.prefetch(&names)?;
+        let open = |name: &String| folder.tensors(name)?.ok_or_else(|| folder.missing(name));
+        names.iter().map(open).collect::<Result<_>>().map(Some)
     }
 
     pub fn tensors(&self) -> Result<BTreeMap<&str, Stored<'_>>> {
@@ -90,4 +115,22 @@ impl Shards {
     pub fn check_unchanged(&self) -> Result<()> {
         self.files.iter().try_for_each(Tensors::check_unchanged)
     }
+}
+
+/// What stands in the place of `.fp16` in the names of a folder's single files and indexes.
+fn variants_on_disk(folder: &Checkpoint, stem: &str) -> Result<Vec<String>> {
+    let variant = |name: &String| {
+        let rest = name.strip_prefix(stem)?;
+        let variant = match rest.strip_suffix(".json") {
+            Some(index) if index.contains(".index") && index.contains(".safetensors") => {
+                index.replacen(".index", "", 1).replacen(".safetensors", "", 1)
+            }
+            Some(_) => return None,
+            None => rest.strip_suffix(".safetensors")?.to_owned(),
+        };
+        let is_shard = variant.contains("-of-");
+        (variant.starts_with('.') && !is_shard).then_some(variant)
+    };
+    let names = folder.listing()?.unwrap_or_default();
+    Ok(Vec::from_iter(names.iter().filter_map(variant).collect::<BTreeSet<_>>()))
 }

@@ -1,55 +1,66 @@
 //! A language model's tokenizer, which also turns tokens back into text.
 
-use super::{Checkpoint, Tokenizer};
-use crate::error::{Result, failed, invalid};
+use serde_json::Value;
+use tokenizers::ModelWrapper;
 
-pub struct Vocabulary(tokenizers::Tokenizer);
+use super::Checkpoint;
+use super::tokenizer::{Assembled, Files};
+use crate::error::{Result, failed, invalid, require};
+
+pub struct Vocabulary {
+    inner: tokenizers::Tokenizer,
+    /// What goes before and after a text.
+    start: Vec<u32>,
+    end: Vec<u32>,
+}
 
 impl Vocabulary {
-    /// From `tokenizer.json`, or else from the `vocab.json` and `merges.txt` of a Qwen.
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
-        const FILE: &str = "tokenizer.json";
-        let broken =
-            |error| invalid!("{} is not a usable tokenizer: {error}", checkpoint.place(FILE));
-        let mut inner: tokenizers::Tokenizer = match checkpoint.text(FILE)? {
-            Some(text) => text.parse().map_err(broken)?,
-            None if checkpoint.find("vocab.json")?.is_some() => {
-                Tokenizer::qwen(checkpoint, "")?.inner
-            }
-            None => return Err(checkpoint.missing(FILE)),
-        };
-        // A trainer's settings are often saved with it.
-        inner.with_padding(None).with_truncation(None).map_err(broken)?;
-        Ok(Self(inner))
+        let config: Value = checkpoint.optional_json("config.json")?.unwrap_or_default();
+        let files = Files::read(checkpoint)?;
+        let class = files.class_for(&config)?;
+        let Assembled { inner, settings, start, end, .. } = files.assemble(class)?;
+        // It would take back text that a stream has sent. transformers leaves a BPE's text alone.
+        let is_bpe = matches!(inner.get_model(), ModelWrapper::BPE(_));
+        require!(
+            settings.clean_up_tokenization_spaces != Some(true)
+                || (is_bpe && settings.cleans_up_bpe != Some(true)),
+            "{}: clean_up_tokenization_spaces is not supported",
+            checkpoint.place("tokenizer_config.json")
+        );
+        Ok(Self { inner, start, end })
     }
 
     /// `marks` adds what the tokenizer puts around a text, such as Llama's first token.
     pub fn encode(&self, text: &str, marks: bool) -> Result<Vec<u32>> {
         let encoding = self
-            .0
-            .encode_fast(text, marks)
+            .inner
+            .encode_fast(text, false)
             .map_err(|error| invalid!("cannot tokenize a prompt: {error}"))?;
-        Ok(encoding.get_ids().to_vec())
+        let ids = encoding.get_ids();
+        Ok(if marks { [&self.start, ids, &self.end].concat() } else { ids.to_vec() })
     }
 
     /// A model may have more rows than there are tokens, and those have no text.
     pub fn decode(&self, ids: &[u32], skips_special: bool) -> Result<String> {
-        self.0.decode(ids, skips_special).map_err(|error| failed!("cannot decode tokens: {error}"))
+        self.inner
+            .decode(ids, skips_special)
+            .map_err(|error| failed!("cannot decode tokens: {error}"))
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.0.token_to_id(token)
+        self.inner.token_to_id(token)
     }
 
     /// Its id, if it is a special token.
     pub fn special(&self, token: &str) -> Option<u32> {
-        self.id(token).filter(|_| self.0.get_added_vocabulary().is_special_token(token))
+        self.id(token).filter(|_| self.inner.get_added_vocabulary().is_special_token(token))
     }
 
     /// A token's own bytes, which may be part of a character.
     pub fn bytes(&self, id: u32) -> Result<Vec<u8>> {
         let (text, token) =
-            (self.decode(&[id], false)?, self.0.id_to_token(id).unwrap_or_default());
+            (self.decode(&[id], false)?, self.inner.id_to_token(id).unwrap_or_default());
         if !text.contains(char::REPLACEMENT_CHARACTER) {
             return Ok(text.into_bytes());
         }

@@ -3,42 +3,46 @@
 use super::text::{TextEncoder, on_host};
 use super::{
     Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
-    TRANSFORMER, VAE, flux_dialects, published,
+    TRANSFORMER, VAE, component, flux_dialects, published, require_equal,
 };
-use crate::checkpoint::Checkpoint;
-use crate::error::{Computed, Result, require};
+use crate::error::{Computed, Result};
 use crate::layers::Pass;
 use crate::models::denoisers::flux::{self, Flux, PATCH};
-use crate::models::text::clip::Clip;
+use crate::models::text::clip::{self, Clip};
 use crate::models::text::t5::T5;
 use crate::models::vae::kl::{self, Kl};
-use crate::samplers::schedule::{Grid, Schedule};
+use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 
-pub fn build(
-    checkpoint: &Checkpoint,
-    components: &Components,
-    plan: &mut Plan,
-) -> Result<Pipeline> {
-    let config: flux::Config = checkpoint.config("transformer/config.json")?;
-    let vae: kl::Config = checkpoint.config("vae/config.json")?;
-    require!(
-        vae.channels() * PATCH * PATCH == config.in_channels,
-        "the VAE's and the transformer's latent channels differ"
-    );
+pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    let config: flux::Config = components.config(TRANSFORMER, &flux::CLASS)?;
+    let vae: kl::Config = components.config(VAE, &kl::CLASS)?;
+    require_equal([
+        ("four times the VAE's latent_channels", vae.channels() * PATCH * PATCH),
+        ("the transformer's in_channels", config.in_channels),
+    ])?;
     let (width, pooled_width) = (config.joint_attention_dim, config.pooled_projection_dim);
 
     let clip = components
         .has("text_encoder")
-        .then(|| TextEncoder::clip(checkpoint, "text_encoder", Clip::new, plan))
+        .then(|| TextEncoder::clip(components, "text_encoder", &clip::PLAIN, plan))
         .transpose()?;
-    require!(
-        clip.as_ref().is_none_or(|(_, own, _)| own.hidden_size == pooled_width),
-        "CLIP's width does not fit the transformer's"
-    );
+    if let Some((_, clip)) = &clip {
+        require_equal([
+            ("text_encoder's hidden_size", clip.hidden_size),
+            ("the transformer's pooled_projection_dim", pooled_width),
+        ])?;
+    }
     let t5 = components
         .has("text_encoder_2")
-        .then(|| TextEncoder::t5(checkpoint, "text_encoder_2", width, plan))
+        .then(|| {
+            TextEncoder::t5(
+                components,
+                "text_encoder_2",
+                ("the transformer's joint_attention_dim", width),
+                plan,
+            )
+        })
         .transpose()?;
 
     let side = 128 * vae.upscale();
@@ -53,12 +57,14 @@ pub fn build(
         },
         geometry: Geometry::still(vae.channels(), vae.upscale(), PATCH),
         guidance: Guidance { is_usually_embedded: true, ..Guidance::default() },
-        schedule: Schedule::new(Grid::Flux, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        schedule: components.schedule(Family::Flux)?,
         heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 13),
         dialects: flux_dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],
-        experts: vec![Box::new(plan.component(TRANSFORMER, |scope| Flux::new(scope, &config)))],
+        experts: vec![Box::new(
+            plan.component(component(TRANSFORMER, &flux::CLASS), |scope| Flux::new(scope, &config)),
+        )],
         calibration: is_dev.then(|| {
             published(
                 "FLUX.1-dev",
@@ -67,12 +73,15 @@ pub fn build(
             )
         }),
         prompter: match clip.zip(t5) {
-            Some(((clip, _, clip_tokens), t5)) => Ok(Box::new(Encoders { clip, clip_tokens, t5 })),
+            Some(((clip, config), t5)) => {
+                let clip_tokens = clip.length(config.max_position_embeddings);
+                Ok(Box::new(Encoders { clip, clip_tokens, t5 }))
+            }
             None => Err("the text_encoder and text_encoder_2 components"),
         },
-        vae: components
-            .has(VAE.name)
-            .then(|| Box::new(plan.component(VAE, |scope| Kl::new(scope, &vae))) as _),
+        vae: components.has(VAE).then(|| {
+            Box::new(plan.component(component(VAE, &kl::CLASS), |scope| Kl::new(scope, &vae))) as _
+        }),
     })
 }
 
@@ -97,9 +106,7 @@ impl Prompter for Encoders {
         let clip = self.clip.tokenize(prompt, self.clip_tokens, warnings)?;
         let t5 = self.t5.tokenize(prompt, length, warnings)?;
         let encode = || {
-            // CLIP is causal, so what follows the end token cannot reach it.
-            let pooled =
-                on_host(pass, &self.clip.model.forward(pass, &clip.ids[..clip.real])?.pooled)?;
+            let pooled = on_host(pass, &self.clip.model.pooled(pass, &clip.ids)?)?;
             Ok([
                 ("embeds", on_host(pass, &self.t5.model.forward(pass, &t5.ids)?)?),
                 ("pooled", pooled.squeeze(0)?),

@@ -1,17 +1,19 @@
 //! FLUX.2 Klein, base and distilled.
 
-use super::text::{TextEncoder, on_host};
+use serde_json::{Map, json};
+
+use super::text::{TextEncoder, on_host, tokenizer_folder};
 use super::{
     Components, Conditions, Defaults, Footprint, Geometry, Guidance, PictureUse, Pipeline,
-    Prompter, TRANSFORMER, VAE, flux_dialects,
+    Prompter, TRANSFORMER, VAE, component, flux_dialects, require_equal,
 };
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::ChatTemplate;
 use crate::error::{Computed, Result, require};
 use crate::layers::Pass;
 use crate::models::denoisers::flux2::{self, Flux2};
 use crate::models::text::decoder::{self, Decoder};
 use crate::models::vae::kl::{self, Kl};
-use crate::samplers::schedule::{Grid, Schedule};
+use crate::samplers::schedule::Family;
 use crate::weights::{Component, Plan};
 
 /// The denoiser reads these layers' states, side by side. Later layers are never loaded.
@@ -26,17 +28,13 @@ fn published_name(stored: &str) -> Option<String> {
     })
 }
 
-pub fn build(
-    checkpoint: &Checkpoint,
-    components: &Components,
-    plan: &mut Plan,
-) -> Result<Pipeline> {
-    let config: flux2::Config = checkpoint.config("transformer/config.json")?;
-    let vae: kl::Config = checkpoint.config("vae/config.json")?;
-    require!(
-        vae.channels() == config.in_channels,
-        "the VAE's and the transformer's latent channels differ"
-    );
+pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    let config: flux2::Config = components.config(TRANSFORMER, &flux2::CLASS)?;
+    let vae: kl::Config = components.config(VAE, &kl::FLUX2)?;
+    require_equal([
+        ("four times the VAE's latent_channels", vae.channels()),
+        ("the transformer's in_channels", config.in_channels),
+    ])?;
     let width = config.joint_attention_dim;
     require!(
         width.is_multiple_of(TAPPED.len()),
@@ -44,20 +42,13 @@ pub fn build(
     );
     let encoder = components
         .has(TextEncoder::NAME)
-        .then(|| {
-            TextEncoder::qwen(
-                checkpoint,
-                width / TAPPED.len(),
-                Some(TAPPED[2]),
-                published_name,
-                plan,
-            )
-        })
+        .then(|| Encoder::new(components, width / TAPPED.len(), plan))
         .transpose()?;
 
-    let (steps, cfg_scale) =
-        if components.setting("is_distilled") == true { (4, 1.0) } else { (50, 4.0) };
-    let autoencoder = Component { published_name: kl::published_name, ..VAE };
+    let is_distilled = components.setting("is_distilled")? == Some(true);
+    let (steps, cfg_scale) = if is_distilled { (4, 1.0) } else { (50, 4.0) };
+    let autoencoder =
+        Component { published_name: kl::published_name, ..component(VAE, &kl::FLUX2) };
     Ok(Pipeline {
         architecture: components.class(),
         defaults: Defaults {
@@ -66,30 +57,52 @@ pub fn build(
         },
         geometry: Geometry::still(vae.channels(), vae.upscale(), 1),
         guidance: Guidance::default(),
-        schedule: Schedule::new(
-            Grid::Flux2,
-            checkpoint.config("scheduler/scheduler_config.json")?,
-        )?,
+        schedule: components.schedule(Family::Flux2)?,
         heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 16),
         dialects: flux_dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)])],
-        experts: vec![Box::new(plan.component(TRANSFORMER, |scope| Flux2::new(scope, &config)))],
+        experts: vec![Box::new(
+            plan.component(component(TRANSFORMER, &flux2::CLASS), |scope| {
+                Flux2::new(scope, &config)
+            }),
+        )],
         calibration: None,
-        prompter: encoder
-            .map(|own| Box::new(Encoder(own)) as _)
-            .ok_or("the text_encoder component"),
+        prompter: encoder.map(|encoder| Box::new(encoder) as _).ok_or("the text_encoder component"),
         vae: components
-            .has(VAE.name)
+            .has(VAE)
             .then(|| Box::new(plan.component(autoencoder, |scope| Kl::new(scope, &vae))) as _),
     })
 }
 
-struct Encoder(TextEncoder<Decoder>);
+struct Encoder {
+    qwen: TextEncoder<Decoder>,
+    template: ChatTemplate,
+}
+
+impl Encoder {
+    fn new(components: &Components, width: usize, plan: &mut Plan) -> Result<Self> {
+        let width = ("a third of the transformer's joint_attention_dim", width);
+        let class = &decoder::classes::QWEN3;
+        let qwen =
+            TextEncoder::qwen(components, class, width, Some(TAPPED[2]), published_name, plan)?;
+        let folder = components.checkpoint.folder(&tokenizer_folder(qwen.name));
+        let encoder =
+            Self { qwen: qwen.padded_on_the_right()?, template: ChatTemplate::open(&folder)? };
+        encoder.chat("").map_err(|error| error.within(folder.place("chat_template.jinja")))?;
+        Ok(encoder)
+    }
+
+    /// One turn of a user's, to be answered without thinking.
+    fn chat(&self, prompt: &str) -> Result<String> {
+        let variables = Map::from_iter([("enable_thinking".to_owned(), false.into())]);
+        self.template.render(&[json!({"role": "user", "content": prompt})], &variables)
+    }
+}
 
 impl Prompter for Encoder {
     fn components(&self) -> Vec<&'static str> {
-        vec![self.0.name]
+        vec![self.qwen.name]
     }
 
     /// The padding's rows reach the denoiser too, so they are computed.
@@ -100,11 +113,9 @@ impl Prompter for Encoder {
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Conditions> {
-        let chat = format!(
-            "<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-        );
-        let tokens = self.0.tokenize(&chat, length, warnings)?;
-        let states = self.0.model.states(pass, &tokens.ids, tokens.real, &TAPPED);
+        let tokens = self.qwen.tokenize(&self.chat(prompt)?, length, warnings)?;
+        require!(!tokens.real.is_empty(), "the chat_template makes no token of this prompt");
+        let states = self.qwen.model.states(pass, &tokens.ids, tokens.real.end, &TAPPED);
         Ok([(
             "embeds",
             states

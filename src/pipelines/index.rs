@@ -3,11 +3,16 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{Build, FAMILIES};
-use crate::checkpoint::Config;
-use crate::error::{Result, invalid, require};
+use crate::checkpoint::{Checkpoint, Class, Config, TokenizerClass};
+use crate::error::{Error, Result, from_json, invalid, require};
+use crate::samplers::schedule::{Family, Schedule};
+use crate::samplers::scheduler::{EULER, UNIPC};
+
+pub const INDEX_FILE: &str = "model_index.json";
 
 /// The components that are denoisers, in the order that they take their turns.
 pub const EXPERTS: [&str; 2] = ["transformer", "transformer_2"];
@@ -35,6 +40,7 @@ pub struct Index {
 
 /// What a family is to build.
 pub struct Components<'a> {
+    pub checkpoint: &'a Checkpoint<'a>,
     index: &'a Index,
     chosen: Vec<String>,
 }
@@ -48,8 +54,80 @@ impl Components<'_> {
         self.index.class.clone()
     }
 
-    pub fn setting(&self, name: &str) -> &Value {
-        self.index.entries.get(name).unwrap_or_default()
+    fn at(&self, key: &str) -> impl Fn(Error) -> Error + use<> {
+        let place = format!("{}: {key}", self.checkpoint.place(INDEX_FILE));
+        move |error| error.within(&place)
+    }
+
+    pub fn setting<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        from_json(self.index.entries.get(key).cloned().unwrap_or_default()).map_err(self.at(key))
+    }
+
+    /// The class that the index names for a component. It wins over the component's own files.
+    fn declared(&self, component: &str) -> Result<Option<String>> {
+        let Some([Some(library), class]) = self.setting::<[Option<String>; 2]>(component)? else {
+            return Ok(None);
+        };
+        if !["diffusers", "transformers"].contains(&library.as_str()) {
+            let error = invalid!("code from {library:?} is not supported");
+            return Err(self.at(component)(error));
+        }
+        Ok(class)
+    }
+
+    /// The one of `supported` that the index names for a component, or the first if it names none.
+    pub fn class_of(
+        &self,
+        component: &str,
+        supported: &[&'static Class],
+    ) -> Result<&'static Class> {
+        let Some(name) = self.declared(component)? else { return Ok(supported[0]) };
+        supported.iter().copied().find(|class| class.name == name).ok_or_else(|| {
+            let names = Vec::from_iter(supported.iter().map(|class| class.name)).join(" or ");
+            self.at(component)(invalid!(
+                "_class_name {} is not supported here, only {names}",
+                name.escape_debug()
+            ))
+        })
+    }
+
+    pub fn config<T: Config>(&self, component: &str, class: &'static Class) -> Result<T> {
+        let class = self.class_of(component, &[class])?;
+        self.checkpoint.config_of(&format!("{component}/config.json"), class)
+    }
+
+    pub fn tokenizer_class(
+        &self,
+        component: &str,
+        usual: TokenizerClass,
+    ) -> Result<TokenizerClass> {
+        let declared = self.declared(component)?;
+        declared.map_or(Ok(usual), |name| TokenizerClass::named(&name)).map_err(self.at(component))
+    }
+
+    pub fn schedule(&self, family: Family) -> Result<Schedule> {
+        const FILE: &str = "scheduler/scheduler_config.json";
+        let class = self.class_of("scheduler", &[&EULER, &UNIPC])?;
+        let in_file = |error: Error| error.within(self.checkpoint.place(FILE));
+        let saved: Value = self.checkpoint.optional_json(FILE)?.unwrap_or_default();
+        if let Some(saved_by) = saved.get("_class_name").filter(|name| *name != class.name) {
+            return Err(in_file(invalid!(
+                "_class_name is {saved_by}, but the scheduler in {INDEX_FILE} is {}; make them agree",
+                class.name
+            )));
+        }
+        Schedule::new(family, self.checkpoint.config_of(FILE, class)?).map_err(in_file)
+    }
+
+    /// The components that the index lists and that the family does not run.
+    pub fn passed_over(&self, is_built: impl Fn(&str) -> bool) -> Vec<&str> {
+        let present = self.index.entries.iter().filter(|(_, entry)| entry[1].is_string());
+        let is_left_out = |name: &str| is_selectable(name) && !self.has(name);
+        let names = present.map(|(name, _)| name.as_str());
+        names
+            .filter(|name| *name != "scheduler" && !name.starts_with("tokenizer"))
+            .filter(|name| !is_built(name) && !is_left_out(name))
+            .collect()
     }
 }
 
@@ -68,15 +146,17 @@ impl Index {
             .1)
     }
 
-    pub fn select(&self, selection: &Selection) -> Result<Components<'_>> {
+    pub fn select<'a>(
+        &'a self,
+        checkpoint: &'a Checkpoint,
+        selection: &Selection,
+    ) -> Result<Components<'a>> {
         let present = self
             .entries
             .iter()
             .filter(|(_, entry)| entry[1].is_string())
             .map(|(name, _)| name.as_str());
-        let present: Vec<&str> = present
-            .filter(|name| is_text_encoder(name) || *name == "vae" || EXPERTS.contains(name))
-            .collect();
+        let present: Vec<&str> = present.filter(|name| is_selectable(name)).collect();
         let denoisers =
             || EXPERTS.into_iter().filter(|name| *name == EXPERTS[0] || present.contains(name));
         let chosen: Vec<String> = match *selection {
@@ -98,12 +178,16 @@ impl Index {
                 present.join(", ")
             );
         }
-        let components = Components { index: self, chosen };
+        let components = Components { checkpoint, index: self, chosen };
         for name in denoisers() {
             require!(components.has(name), "the components must include {name}");
         }
         Ok(components)
     }
+}
+
+fn is_selectable(component: &str) -> bool {
+    is_text_encoder(component) || component == "vae" || EXPERTS.contains(&component)
 }
 
 pub fn is_text_encoder(component: &str) -> bool {

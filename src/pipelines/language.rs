@@ -4,15 +4,13 @@ use rollflow_kernels::PageShape;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::checkpoint::{ChatTemplate, Checkpoint, TRANSFORMERS_STEM, Vocabulary};
-use crate::error::{Result, require};
+use crate::checkpoint::{ChatTemplate, Checkpoint, Class, TRANSFORMERS_STEM, Vocabulary};
+use crate::error::{Result, invalid, require};
 use crate::lora::{Dialects, Original, Part};
+use crate::models::text::decoder::classes::BY_MODEL_TYPE;
 use crate::models::text::decoder::{self, Decoder};
 use crate::rollout::request::Fields;
 use crate::weights::{Component, LANGUAGE_MODEL, Plan};
-
-pub(super) const ARCHITECTURES: [&str; 4] =
-    ["LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"];
 
 /// A table that is a linear layer is the head too.
 pub(super) const DIALECTS: Dialects = Dialects {
@@ -58,19 +56,32 @@ fn untied_name(stored: &str) -> Option<String> {
     if stored.starts_with("lm_head.") { Some(stored.to_owned()) } else { tied_name(stored) }
 }
 
+/// As in transformers, `model_type` decides. `architectures` tells a model that has another head.
+fn class_of(json: &Value) -> Result<&'static Class> {
+    let names = BY_MODEL_TYPE.map(|(_, class)| class.name);
+    let unsupported = |key: &str, value: &Value| {
+        invalid!(
+            "config.json's {key} {} is not supported; rollflow runs {}, and diffusers pipelines that have a model_index.json",
+            value.as_str().unwrap_or("(none)").escape_debug(),
+            names.join(", ")
+        )
+    };
+    for (key, name) in
+        [("architectures", &json["architectures"][0]), ("_class_name", &json["_class_name"])]
+    {
+        if !name.is_null() && !names.iter().any(|known| name == known) {
+            return Err(unsupported(key, name));
+        }
+    }
+    let found = BY_MODEL_TYPE.iter().find(|(model_type, _)| json["model_type"] == *model_type);
+    found.map(|(_, class)| *class).ok_or_else(|| unsupported("model_type", &json["model_type"]))
+}
+
 impl Language {
     /// `json` is its `config.json`.
     pub(super) fn build(checkpoint: &Checkpoint, json: &Value, plan: &mut Plan) -> Result<Self> {
-        let architecture = json["architectures"][0]
-            .as_str()
-            .or(json["_class_name"].as_str())
-            .unwrap_or("a model with no `architectures`");
-        require!(
-            ARCHITECTURES.contains(&architecture),
-            "{architecture} is not supported; rollflow runs {}, and diffusers pipelines that have a model_index.json",
-            ARCHITECTURES.join(", ")
-        );
-        let decoder::File(config) = checkpoint.config("config.json")?;
+        let class = class_of(json)?;
+        let config: decoder::Config = checkpoint.config_of("config.json", class)?;
         let (vocabulary, template) =
             (Vocabulary::open(checkpoint)?, ChatTemplate::open(checkpoint)?);
         let advice: Advice =
@@ -85,12 +96,12 @@ impl Language {
 
         let published_name = if config.tie_word_embeddings { tied_name } else { untied_name };
         let (component, (rotary, context)) = (
-            Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, published_name },
+            Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, class, published_name },
             config.rotary()?,
         );
         require!(context > 0, "max_position_embeddings must be at least 1");
         Ok(Self {
-            architecture: architecture.to_owned(),
+            architecture: class.name.to_owned(),
             model_type: json["model_type"].as_str().unwrap_or_default().to_owned(),
             decoder: plan.component(component, |scope| Decoder::with_head(scope, &config, rotary)),
             vocabulary,

@@ -18,7 +18,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::cache::{Calibration, Curve};
-use crate::checkpoint::{Checkpoint, DIFFUSERS_STEM};
+use crate::checkpoint::{Checkpoint, Class, DIFFUSERS_STEM};
 use crate::error::{Result, invalid, require};
 use crate::layers::Pass;
 use crate::lora::Dialects;
@@ -28,13 +28,13 @@ use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::Schedule;
 use crate::weights::{Component, Plan};
 pub use geometry::{Footprint, Geometry};
-use index::{Components, Index};
+use index::{Components, INDEX_FILE, Index};
 pub use index::{EXPERTS, Selection, is_text_encoder};
 pub use language::Language;
 pub use model::Model;
 pub use pictures::PictureUse;
 
-type Build = fn(&Checkpoint, &Components, &mut Plan) -> Result<Pipeline>;
+type Build = fn(&Components, &mut Plan) -> Result<Pipeline>;
 
 /// Each family, by the class name in `model_index.json`.
 const FAMILIES: [(&str, Build); 6] = [
@@ -49,12 +49,19 @@ const FAMILIES: [(&str, Build); 6] = [
 /// A checkpoint's own calibration, if it has been given one.
 pub const CALIBRATION_FILE: &str = "teacache.json";
 
-const TRANSFORMER: Component = Component {
-    name: EXPERTS[0],
-    stem: DIFFUSERS_STEM,
-    published_name: |name| Some(name.to_owned()),
-};
-const VAE: Component = Component { name: "vae", ..TRANSFORMER };
+const TRANSFORMER: &str = EXPERTS[0];
+const VAE: &str = "vae";
+
+/// A component that diffusers saved.
+fn component(name: &'static str, class: &'static Class) -> Component {
+    Component { name, stem: DIFFUSERS_STEM, class, published_name: |name| Some(name.to_owned()) }
+}
+
+/// Requires two components to agree on a size. Each is given with the keys that it follows from.
+fn require_equal([(keys, size), (other_keys, other_size)]: [(&str, usize); 2]) -> Result<()> {
+    require!(size == other_size, "{keys} is {size}, but {other_keys} is {other_size}");
+    Ok(())
+}
 
 pub struct Pipeline {
     /// Its class in `model_index.json`.
@@ -94,8 +101,9 @@ pub struct Defaults {
     pub embedded_guidance: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boundary_ratio: Option<f64>,
-    /// At the default size and steps.
-    pub shift: f64,
+    /// At the default size and steps. Absent where the checkpoint's schedule is more than a shift.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shift: Option<f64>,
     pub max_sequence_length: usize,
     /// What a request's `image` is taken for.
     pub image: PictureUse,
@@ -118,7 +126,7 @@ impl Defaults {
             cfg_scale,
             embedded_guidance: None,
             boundary_ratio: None,
-            shift: 1.0,
+            shift: None,
             max_sequence_length: 512,
             image: PictureUse::Start,
             longest_sequence: 512,
@@ -164,14 +172,20 @@ pub struct Encoded {
 }
 
 fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Result<Pipeline> {
-    let index: Index = checkpoint.config("model_index.json")?;
-    let mut pipeline = index.family()?(checkpoint, &index.select(selection)?, plan)?;
+    let index: Index = checkpoint.config(INDEX_FILE)?;
+    let components = index.select(checkpoint, selection)?;
+    let mut pipeline = index.family()?(&components, plan)?;
+    let is_built = |name: &str| plan.components.iter().any(|(built, _)| built.name == name);
+    for name in components.passed_over(is_built) {
+        tracing::warn!("{INDEX_FILE} lists {name:?}, which no request to this model uses");
+    }
     let Defaults { width, height, frames, steps, .. } = pipeline.defaults;
     let tokens = pipeline
         .geometry
         .latent_shape(width, height, frames)
         .map_or(1, |shape| pipeline.geometry.tokens(&shape));
-    pipeline.defaults.shift = pipeline.schedule.shift(tokens, steps);
+    let schedule = &pipeline.schedule;
+    pipeline.defaults.shift = schedule.is_only_a_shift().then(|| schedule.shift(tokens, steps));
     Ok(pipeline)
 }
 

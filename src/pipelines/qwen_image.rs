@@ -5,17 +5,17 @@ use rollflow_kernels::Tensor;
 use super::text::{TextEncoder, on_host};
 use super::{
     Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
-    TRANSFORMER, VAE, published,
+    TRANSFORMER, VAE, component, published, require_equal,
 };
-use crate::checkpoint::Checkpoint;
 use crate::error::{Computed, Result, require};
 use crate::layers::Pass;
 use crate::lora::Dialects;
 use crate::models::denoisers::qwen_image::{self, QwenImage};
+use crate::models::text::decoder::classes::QWEN2_5_VL;
 use crate::models::text::decoder::{self, Decoder};
 use crate::models::vae::causal::{self, Causal};
 use crate::rollout::request::MASK;
-use crate::samplers::schedule::{Grid, Schedule};
+use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 
 /// What the model was trained with before every prompt.
@@ -25,28 +25,29 @@ pub(super) const PREFIX: &str = "<|im_start|>system\nDescribe the image by detai
 /// Its length in the published vocabulary. The denoiser does not see these rows.
 pub(super) const PREFIX_TOKENS: usize = 34;
 
-pub fn build(
-    checkpoint: &Checkpoint,
-    components: &Components,
-    plan: &mut Plan,
-) -> Result<Pipeline> {
-    let config: qwen_image::Config = checkpoint.config("transformer/config.json")?;
-    let vae: causal::Config = checkpoint.config("vae/config.json")?;
-    require!(
-        vae.z_dim == config.out_channels,
-        "the VAE's and the transformer's latent channels differ"
-    );
+const LONGEST_SEQUENCE: usize = 1024;
+
+pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    let config: qwen_image::Config = components.config(TRANSFORMER, &qwen_image::CLASS)?;
+    let vae: causal::Config = components.config(VAE, &causal::QWEN_IMAGE)?;
+    require_equal([
+        ("the VAE's z_dim", vae.z_dim),
+        ("the transformer's out_channels", config.out_channels),
+    ])?;
     let width = config.joint_attention_dim;
     let encoder = components
         .has(TextEncoder::NAME)
-        .then(|| TextEncoder::qwen(checkpoint, width, None, decoder::published_name, plan))
+        .then(|| {
+            let width = ("the transformer's joint_attention_dim", width);
+            TextEncoder::qwen(components, &QWEN2_5_VL, width, None, decoder::published_name, plan)
+        })
         .transpose()?;
 
     let is_full_size = (config.num_layers, config.width()) == (60, 3072);
     Ok(Pipeline {
         architecture: components.class(),
         defaults: Defaults {
-            longest_sequence: 1024,
+            longest_sequence: LONGEST_SEQUENCE,
             ..Defaults::picture(128 * vae.upscale(), 50, 4.0)
         },
         geometry: Geometry::still(vae.z_dim, vae.upscale(), config.patch_size),
@@ -56,22 +57,26 @@ pub fn build(
             rescaled_patch: Some(config.patch_size),
             ..Guidance::default()
         },
-        schedule: Schedule::new(Grid::Flux, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        schedule: components.schedule(Family::QwenImage)?,
         heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 9),
         dialects: Dialects { prefixes: &[], original: |_| None },
         conditions: vec![("embeds", vec![None, Some(width)]), (MASK, vec![None])],
         experts: vec![Box::new(
-            plan.component(TRANSFORMER, |scope| QwenImage::new(scope, &config)),
+            plan.component(component(TRANSFORMER, &qwen_image::CLASS), |scope| {
+                QwenImage::new(scope, &config)
+            }),
         )],
         calibration: is_full_size
             .then(|| published("Qwen-Image", 0.2, [-450.0, 280.0, -45.0, 3.2, -0.02])),
         prompter: encoder
             .map(|own| Box::new(Encoder(own)) as _)
             .ok_or("the text_encoder component"),
-        vae: components
-            .has(VAE.name)
-            .then(|| Box::new(plan.component(VAE, |scope| Causal::new(scope, &vae, false))) as _),
+        vae: components.has(VAE).then(|| {
+            Box::new(plan.component(component(VAE, &causal::QWEN_IMAGE), |scope| {
+                Causal::new(scope, &vae, false)
+            })) as _
+        }),
     })
 }
 
@@ -91,15 +96,15 @@ impl Prompter for Encoder {
         warnings: &mut Vec<String>,
     ) -> Result<Conditions> {
         let chat = format!("{PREFIX}{prompt}<|im_end|>\n<|im_start|>assistant\n");
-        let tokens = self.0.tokenize(&chat, PREFIX_TOKENS + length, warnings)?;
+        let limit = PREFIX_TOKENS + LONGEST_SEQUENCE;
+        let ids = self.0.first_ids(&chat, limit, PREFIX_TOKENS + length, warnings)?;
         require!(
-            tokens.real > PREFIX_TOKENS,
+            ids.len() > PREFIX_TOKENS,
             "the tokenizer is not Qwen's: it makes too few tokens of the template"
         );
-        let (model, kept) = (&self.0.model, tokens.real - PREFIX_TOKENS);
+        let (model, kept) = (&self.0.model, ids.len() - PREFIX_TOKENS);
         let encode = || {
-            let states =
-                model.states(pass, &tokens.ids[..tokens.real], tokens.real, &[model.depth()])?;
+            let states = model.states(pass, &ids, ids.len(), &[model.depth()])?;
             let embeds = on_host(pass, &states[0])?
                 .narrow(0, PREFIX_TOKENS, kept)?
                 .pad_with_zeros(0, 0, length - kept)?;

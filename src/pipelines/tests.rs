@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::checkpoint::Tokenizer;
+use crate::checkpoint::{Tokenizer, TokenizerClass};
 use crate::progress::SILENT;
 use crate::testing;
 
@@ -40,9 +40,11 @@ fn full_size_names_and_shapes_are_those_of_the_reference_models() {
 #[test]
 fn qwen_images_prefix_is_34_tokens_of_the_real_vocabulary() {
     let Some(checkpoint) = testing::real_tokenizers() else { return };
-    let tokens =
-        Tokenizer::qwen(&checkpoint, "qwen").unwrap().encode(qwen_image::PREFIX, 99).unwrap();
-    assert_eq!(tokens.real, qwen_image::PREFIX_TOKENS);
+    let tokens = Tokenizer::open(&checkpoint.folder("qwen"), TokenizerClass::Qwen2)
+        .unwrap()
+        .encode(qwen_image::PREFIX, 99)
+        .unwrap();
+    assert_eq!(tokens.real.len(), qwen_image::PREFIX_TOKENS);
 }
 
 #[test]

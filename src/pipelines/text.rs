@@ -2,13 +2,14 @@
 
 use rollflow_kernels::Tensor;
 
-use crate::checkpoint::{Checkpoint, TRANSFORMERS_STEM, Tokenizer, Tokens};
+use super::{Components, require_equal};
+use crate::checkpoint::{Class, TRANSFORMERS_STEM, Tokenizer, TokenizerClass, Tokens};
 use crate::error::{Result, invalid, require};
 use crate::layers::Pass;
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::decoder::{self, Decoder};
 use crate::models::text::t5::{self, T5};
-use crate::weights::{Component, Plan, Scope};
+use crate::weights::{Component, Plan};
 
 pub struct TextEncoder<M> {
     pub name: &'static str,
@@ -18,40 +19,61 @@ pub struct TextEncoder<M> {
 }
 
 /// `text_encoder_2` has `tokenizer_2`.
-fn tokenizer_folder(name: &str) -> String {
+pub fn tokenizer_folder(name: &str) -> String {
     name.replace("text_encoder", "tokenizer")
 }
 
+fn open_tokenizer(
+    components: &Components,
+    encoder: &str,
+    usual: TokenizerClass,
+) -> Result<Tokenizer> {
+    let folder = tokenizer_folder(encoder);
+    let class = components.tokenizer_class(&folder, usual)?;
+    Tokenizer::open(&components.checkpoint.folder(&folder), class)
+}
+
 impl TextEncoder<Clip> {
-    /// Also returns its configuration, and how many tokens it reads.
+    /// Also returns its configuration.
     pub fn clip(
-        checkpoint: &Checkpoint,
+        components: &Components,
         name: &'static str,
-        build: fn(&Scope, &clip::Config) -> Clip,
+        class: &'static Class,
         plan: &mut Plan,
-    ) -> Result<(Self, clip::Config, usize)> {
-        let config: clip::Config = checkpoint.config(&format!("{name}/config.json"))?;
-        let tokenizer = Tokenizer::clip(checkpoint, &tokenizer_folder(name))?;
-        let length = tokenizer.longest().unwrap_or(usize::MAX).min(config.max_position_embeddings);
-        let component =
-            Component { name, stem: TRANSFORMERS_STEM, published_name: clip::published_name };
+    ) -> Result<(Self, clip::Config)> {
+        let config: clip::Config = components.config(name, class)?;
+        let tokenizer = open_tokenizer(components, name, TokenizerClass::Clip)?;
+        let build = if class.name == clip::PROJECTED.name { Clip::projected } else { Clip::new };
+        let component = Component {
+            name,
+            stem: TRANSFORMERS_STEM,
+            class,
+            published_name: clip::published_name,
+        };
         let model = plan.component(component, |scope| build(scope, &config));
-        Ok((Self { name, tokenizer, vocabulary: config.vocab_size, model }, config, length))
+        Ok((Self { name, tokenizer, vocabulary: config.vocab_size, model }, config))
+    }
+
+    /// How many tokens it reads, given the fewest positions that a CLIP of the pipeline has.
+    pub fn length(&self, positions: usize) -> usize {
+        self.tokenizer.longest().unwrap_or(usize::MAX).min(positions)
     }
 }
 
 impl TextEncoder<T5> {
+    /// `width` is the transformer's, with its key.
     pub fn t5(
-        checkpoint: &Checkpoint,
+        components: &Components,
         name: &'static str,
-        width: usize,
+        width: (&str, usize),
         plan: &mut Plan,
     ) -> Result<Self> {
-        let config: t5::Config = checkpoint.config(&format!("{name}/config.json"))?;
-        require!(config.d_model == width, "T5's width does not fit the transformer's");
-        let tokenizer = Tokenizer::t5(checkpoint, &tokenizer_folder(name))?;
+        let class = components.class_of(name, &[&t5::CLASS, &t5::UMT5])?;
+        let config: t5::Config = components.config(name, class)?;
+        require_equal([(&format!("{name}'s d_model (hidden_size)"), config.d_model), width])?;
+        let tokenizer = open_tokenizer(components, name, TokenizerClass::T5)?;
         let component =
-            Component { name, stem: TRANSFORMERS_STEM, published_name: t5::published_name };
+            Component { name, stem: TRANSFORMERS_STEM, class, published_name: t5::published_name };
         let model = plan.component(component, |scope| T5::new(scope, &config));
         Ok(Self { name, tokenizer, vocabulary: config.vocab_size, model })
     }
@@ -62,24 +84,22 @@ impl TextEncoder<Decoder> {
 
     /// Its first `layers`, or all. `published_name` leaves out the others.
     pub fn qwen(
-        checkpoint: &Checkpoint,
-        width: usize,
+        components: &Components,
+        class: &'static Class,
+        width: (&str, usize),
         layers: Option<usize>,
         published_name: fn(&str) -> Option<String>,
         plan: &mut Plan,
     ) -> Result<Self> {
-        let (name, decoder::File(config)) =
-            (Self::NAME, checkpoint.config("text_encoder/config.json")?);
-        require!(
-            config.hidden_size == width,
-            "the text encoder's width does not fit the transformer's"
-        );
+        let name = Self::NAME;
+        let config: decoder::Config = components.config(name, class)?;
+        require_equal([("text_encoder's hidden_size", config.hidden_size), width])?;
         require!(
             layers < Some(config.num_hidden_layers),
-            "the text encoder has too few layers for this family"
+            "text_encoder's num_hidden_layers is too few for this family"
         );
-        let tokenizer = Tokenizer::qwen(checkpoint, &tokenizer_folder(name))?;
-        let component = Component { name, stem: TRANSFORMERS_STEM, published_name };
+        let tokenizer = open_tokenizer(components, name, TokenizerClass::Qwen2)?;
+        let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
         let (rotary, _) = config.rotary()?;
         let model = plan.component(component, |scope| {
             Decoder::encoder(scope, &config, rotary, layers.unwrap_or(config.num_hidden_layers))
@@ -89,16 +109,48 @@ impl TextEncoder<Decoder> {
 }
 
 impl<M> TextEncoder<M> {
+    /// For a pipeline that masks the padding, and takes the text to come before it.
+    pub fn padded_on_the_right(self) -> Result<Self> {
+        require!(
+            !self.tokenizer.pads_on_the_left(),
+            "{}'s padding_side is left, which is not supported for this family",
+            tokenizer_folder(self.name)
+        );
+        Ok(self)
+    }
+
     pub fn tokenize(
         &self,
         prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Tokens> {
-        let (name, tokens) = (self.name, self.tokenizer.encode(prompt, length)?);
-        if let Some(id) = tokens.ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+        self.checked(self.tokenizer.encode(prompt, length)?, length, warnings)
+    }
+
+    /// The first `length` ids, with no padding, of a prompt that the tokenizer has cut to `limit`.
+    pub fn first_ids(
+        &self,
+        prompt: &str,
+        limit: usize,
+        length: usize,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<u32>> {
+        let Tokens { ids, real, dropped } = self.tokenizer.encode(prompt, limit)?;
+        let kept = real.len().min(length);
+        let dropped = dropped + real.len() - kept;
+        let tokens = Tokens { ids: ids[real][..kept].to_vec(), real: 0..kept, dropped };
+        Ok(self.checked(tokens, length, warnings)?.ids)
+    }
+
+    fn checked(&self, tokens: Tokens, length: usize, warnings: &mut Vec<String>) -> Result<Tokens> {
+        let name = self.name;
+        if let Some(&id) = tokens.ids.iter().find(|&&id| id as usize >= self.vocabulary) {
             return Err(invalid!(
-                "{name} has no embedding for token {id}; its tokenizer does not match it"
+                "{name} has no embedding for token {id}, {:?}, the {} of its tokenizer: its vocab_size is {}",
+                self.tokenizer.text_of(id),
+                self.tokenizer.key_of(id).unwrap_or("added or ordinary token"),
+                self.vocabulary
             ));
         }
         if tokens.dropped > 0 {

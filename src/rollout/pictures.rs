@@ -58,8 +58,8 @@ impl<'a> Pictures<'a> {
             samples_per_prompt: None,
             seed: Some(seed),
             seeds: None,
-            sigmas: None,
-            timesteps: None,
+            sigmas: header.request.sigmas.clone().filter(|_| header.request.shift.is_none()),
+            timesteps: header.request.timesteps.clone().filter(|_| header.request.shift.is_none()),
             ..header.request.clone()
         };
         let settings = Settings {

@@ -3,3 +3,4 @@
 pub mod noise;
 pub mod rules;
 pub mod schedule;
+pub mod scheduler;

@@ -1,120 +1,72 @@
 //! The sigmas that a sample passes through, from 1 (noise) to 0 (picture).
 
-use serde::Deserialize;
-use serde_json::{Value, json};
-
-use crate::checkpoint::Config;
+use super::scheduler::{Scheduler, TimeShift};
 use crate::error::{Result, require};
 use crate::rollout::request::Solver;
 
 /// Timesteps run from 0 to this.
 pub const TIMESTEP_SCALE: f32 = 1000.0;
 
-/// `scheduler_config.json`, of diffusers' flow-matching Euler or of its UniPC.
-#[derive(Deserialize)]
-pub struct Scheduler {
-    #[serde(rename = "_class_name")]
-    class: Class,
-    shift: Option<f64>,
-    flow_shift: Option<f64>,
-    #[serde(default)]
-    use_dynamic_shifting: bool,
-    base_shift: Option<f64>,
-    max_shift: Option<f64>,
-    base_image_seq_len: Option<f64>,
-    max_image_seq_len: Option<f64>,
-    shift_terminal: Option<f32>,
-    #[serde(flatten)]
-    rest: serde_json::Map<String, Value>,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-enum Class {
-    #[serde(rename = "FlowMatchEulerDiscreteScheduler")]
-    Euler,
-    #[serde(rename = "UniPCMultistepScheduler")]
-    Unipc,
-}
-
-impl Config for Scheduler {
-    fn check(&self) -> Result<()> {
-        const UNSUPPORTED: [&str; 7] = [
-            "invert_sigmas",
-            "use_karras_sigmas",
-            "use_exponential_sigmas",
-            "use_beta_sigmas",
-            "stochastic_sampling",
-            "thresholding",
-            "solver_p",
-        ];
-        for name in UNSUPPORTED {
-            let is_off = self.rest.get(name).is_none_or(|value| value.is_null() || value == false);
-            require!(is_off, "{name} is not supported");
-        }
-        let only = json!({
-            "num_train_timesteps": 1000, "time_shift_type": "exponential", "use_flow_sigmas": true,
-            "prediction_type": "flow_prediction", "solver_order": 2, "solver_type": "bh2", "predict_x0": true,
-            "lower_order_final": true, "final_sigmas_type": "zero", "disable_corrector": [],
-        });
-        for (name, value) in only.as_object().into_iter().flatten() {
-            require!(self.rest.get(name).is_none_or(|own| own == value), "{name} must be {value}");
-        }
-        Ok(())
-    }
-}
-
-/// Where a family's pipeline puts the steps, before they are shifted.
+/// Whose pipeline drives the scheduler. Each has its own grid, and its own dynamic shift.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Grid {
-    /// Down to a minimum that has been shifted already, and is shifted again.
+pub enum Family {
     Sd3,
-    /// From 1 to 1/steps.
     Flux,
-    /// The same, with a shift that follows the steps too.
     Flux2,
-    /// From 1 towards 0.001, which it stops a step short of.
+    QwenImage,
     Wan,
 }
 
+/// Where the steps are before they are shifted.
+#[derive(Clone, Copy, PartialEq)]
+enum Grid {
+    /// The pipeline's: from 1 to 1/steps.
+    Even,
+    /// Euler's own: from 1 to 0.001. A static shift moves that end, and then moves it again.
+    Euler,
+    /// UniPC's own: from 1 towards 0.001, which it stops a step short of.
+    Unipc,
+}
+
 pub struct Schedule {
+    family: Family,
     grid: Grid,
     scheduler: Scheduler,
 }
 
 impl Schedule {
-    pub fn new(grid: Grid, scheduler: Scheduler) -> Result<Self> {
-        let is_flux = matches!(grid, Grid::Flux | Grid::Flux2);
+    pub fn new(family: Family, scheduler: Scheduler) -> Result<Self> {
         require!(
-            is_flux || !scheduler.use_dynamic_shifting,
-            "the scheduler's use_dynamic_shifting is not supported for this family"
+            family != Family::Wan || !scheduler.use_dynamic_shifting,
+            "use_dynamic_shifting is not supported for WAN, whose pipeline has no rule for the shift"
         );
-        require!(
-            is_flux || scheduler.shift_terminal.is_none(),
-            "the scheduler's shift_terminal is not supported for this family"
-        );
-        let (class, name) = match grid {
-            Grid::Wan => (Class::Unipc, "UniPCMultistepScheduler"),
-            _ => (Class::Euler, "FlowMatchEulerDiscreteScheduler"),
+        let grid = match family {
+            Family::QwenImage => Grid::Even,
+            Family::Flux | Family::Flux2 if !scheduler.use_flow_sigmas => Grid::Even,
+            _ if scheduler.is_unipc() => Grid::Unipc,
+            _ => Grid::Euler,
         };
-        require!(
-            scheduler.class == class,
-            "this family's scheduler_config.json must be a {name}'s; a request can still choose another solver"
-        );
-        Ok(Self { grid, scheduler })
+        Ok(Self { family, grid, scheduler })
     }
 
     pub fn solver(&self) -> Solver {
-        if self.scheduler.class == Class::Unipc { Solver::Unipc } else { Solver::Euler }
+        if self.scheduler.is_unipc() { Solver::Unipc } else { Solver::Euler }
+    }
+
+    /// Whether the checkpoint's schedule is the one that a request gets by giving its shift.
+    pub fn is_only_a_shift(&self) -> bool {
+        let scheduler = &self.scheduler;
+        let keeps_its_end = self.grid == Grid::Euler && scheduler.use_dynamic_shifting;
+        scheduler.terminal().is_none() && !scheduler.is_respaced() && !keeps_its_end
     }
 
     /// The checkpoint's shift for a latent of this many tokens.
     pub fn shift(&self, tokens: usize, steps: usize) -> f64 {
-        let (own, tokens) = (&self.scheduler, tokens as f64);
-        if !own.use_dynamic_shifting {
-            return if own.class == Class::Unipc { own.flow_shift } else { own.shift }
-                .unwrap_or(1.0);
+        let (scheduler, tokens) = (&self.scheduler, tokens as f64);
+        if !scheduler.use_dynamic_shifting {
+            return scheduler.shift;
         }
-        libm::exp(if self.grid == Grid::Flux2 {
+        let mu = if self.family == Family::Flux2 {
             // Fitted by its makers at 200 steps and at 10.
             let (many, few) =
                 (1.6927e-4 * tokens + 0.456_666_66, 8.738_095_24e-5 * tokens + 1.898_333_33);
@@ -124,41 +76,95 @@ impl Schedule {
                 many + (steps as f64 - 200.0) * (many - few) / 190.0
             }
         } else {
-            let (least, most) = (own.base_shift.unwrap_or(0.5), own.max_shift.unwrap_or(1.15));
-            let (shortest, longest) =
-                (own.base_image_seq_len.unwrap_or(256.0), own.max_image_seq_len.unwrap_or(4096.0));
+            let least = scheduler.base_shift.unwrap_or(0.5);
+            let most =
+                scheduler.max_shift.unwrap_or(if self.family == Family::Sd3 { 1.16 } else { 1.15 });
+            let (shortest, longest) = (scheduler.base_image_seq_len, scheduler.max_image_seq_len);
             least + (most - least) * (tokens - shortest) / (longest - shortest)
-        })
+        };
+        match scheduler.time_shift_type {
+            TimeShift::Exponential => libm::exp(mu),
+            TimeShift::Linear => mu,
+        }
     }
 
-    /// The `steps + 1` sigmas, each computed in the precision that diffusers computes it in.
-    pub fn sigmas(&self, steps: usize, shift: f64) -> Vec<f64> {
-        let grid = |least: f64, gaps: usize| {
-            (0..steps).map(move |step| 1.0 - (1.0 - least) * step as f64 / gaps.max(1) as f64)
-        };
-        let shifted = |t: f64| shift * t / (1.0 + (shift - 1.0) * t);
-        let single = |t: f32| shift as f32 * t / (1.0 + (shift - 1.0) as f32 * t);
-        let mut sigmas: Vec<f64> = match self.grid {
-            Grid::Sd3 => {
-                grid(single(TIMESTEP_SCALE.recip()).into(), steps - 1).map(shifted).collect()
-            }
-            Grid::Wan => grid(1e-3, steps).map(shifted).collect(),
-            Grid::Flux | Grid::Flux2 => {
-                let dynamic = |t: f32| shift as f32 / (shift as f32 + (t.recip() - 1.0));
-                let is_dynamic = self.scheduler.use_dynamic_shifting;
-                let sigma = |t: f64| if is_dynamic { dynamic(t as f32) } else { single(t as f32) };
-                let mut sigmas: Vec<f32> =
-                    grid((steps as f64).recip(), steps - 1).map(sigma).collect();
-                if let Some(end) = self.scheduler.shift_terminal.filter(|_| steps > 1) {
-                    let stretch = (1.0 - sigmas[steps - 1]) / (1.0 - end);
-                    sigmas.iter_mut().for_each(|sigma| *sigma = 1.0 - (1.0 - *sigma) / stretch);
-                }
-                sigmas.into_iter().map(f64::from).collect()
-            }
-        };
-        sigmas[0] = 1.0;
+    /// The `steps + 1` sigmas of a request's shift, to which the checkpoint adds nothing.
+    pub fn given_sigmas(&self, steps: usize, shift: f64) -> Vec<f64> {
+        // The two forms of a shift round differently, and an echoed default must keep its bits.
+        let is_dynamic = self.scheduler.use_dynamic_shifting && self.is_only_a_shift();
+        let mut sigmas = self.shifted(steps, shift, is_dynamic);
         sigmas.push(0.0);
         sigmas
+    }
+
+    /// The `steps + 1` sigmas that the checkpoint's scheduler makes with this shift.
+    pub fn checkpoint_sigmas(&self, steps: usize, shift: f64) -> Vec<f64> {
+        let mut sigmas = self.shifted(steps, shift, self.scheduler.use_dynamic_shifting);
+        if let Some(terminal) = self.scheduler.terminal().filter(|_| steps > 1) {
+            self.stretch(&mut sigmas, terminal);
+        }
+        if self.scheduler.is_respaced() {
+            self.respace(&mut sigmas);
+        }
+        sigmas.push(0.0);
+        sigmas
+    }
+
+    /// Euler's scheduler rounds a grid that it is given to f32.
+    fn is_single_precision(&self) -> bool {
+        self.grid == Grid::Even && !self.scheduler.is_unipc()
+    }
+
+    /// Each sigma is computed in the precision that diffusers computes it in.
+    fn shifted(&self, steps: usize, shift: f64, is_dynamic: bool) -> Vec<f64> {
+        let single = |t: f32| match is_dynamic {
+            true => shift as f32 / (shift as f32 + (t.recip() - 1.0)),
+            false => shift as f32 * t / (1.0 + (shift - 1.0) as f32 * t),
+        };
+        let least = match self.grid {
+            Grid::Even => (steps as f64).recip(),
+            Grid::Euler if is_dynamic => TIMESTEP_SCALE.recip().into(),
+            Grid::Euler => single(TIMESTEP_SCALE.recip()).into(),
+            Grid::Unipc => 1e-3,
+        };
+        let gaps = if self.grid == Grid::Unipc { steps } else { steps - 1 };
+        let sigma = |step: usize| {
+            let t = 1.0 - (1.0 - least) * step as f64 / gaps.max(1) as f64;
+            match self.is_single_precision() {
+                true => single(t as f32).into(),
+                false => shift * t / (1.0 + (shift - 1.0) * t),
+            }
+        };
+        std::iter::once(1.0).chain((1..steps).map(sigma)).collect()
+    }
+
+    fn stretch(&self, sigmas: &mut [f64], terminal: f64) {
+        let last = sigmas[sigmas.len() - 1];
+        for sigma in sigmas {
+            *sigma = if self.is_single_precision() {
+                let stretch = (1.0 - last as f32) / (1.0 - terminal as f32);
+                (1.0 - (1.0 - *sigma as f32) / stretch).into()
+            } else {
+                1.0 - (1.0 - *sigma) / ((1.0 - last) / (1.0 - terminal))
+            };
+        }
+    }
+
+    /// Between the same ends, spaces them evenly in their seventh roots (Karras et al., 2022) or in
+    /// their logarithms.
+    fn respace(&self, sigmas: &mut [f64]) {
+        const RHO: f64 = 7.0;
+        let most = self.scheduler.sigma_max.unwrap_or(sigmas[0]);
+        let least = self.scheduler.sigma_min.unwrap_or(sigmas[sigmas.len() - 1]);
+        let gaps = (sigmas.len() - 1).max(1) as f64;
+        for (step, sigma) in sigmas.iter_mut().enumerate() {
+            let between = |[first, last]: [f64; 2]| first + (last - first) * step as f64 / gaps;
+            *sigma = if self.scheduler.use_karras_sigmas {
+                libm::pow(between([most, least].map(|end| libm::pow(end, RHO.recip()))), RHO)
+            } else {
+                libm::exp(between([most, least].map(libm::log)))
+            };
+        }
     }
 }
 
@@ -181,6 +187,9 @@ pub fn check(sigmas: &[f32]) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+    use crate::error::from_json;
+    use crate::samplers::scheduler::EULER;
     use crate::testing;
 
     #[test]
@@ -188,11 +197,9 @@ mod tests {
         let records: Vec<(usize, f64, Vec<f32>)> = testing::json("schedules.json");
         assert!(!records.is_empty());
         for (steps, shift, sigmas) in records {
-            let scheduler =
-                serde_json::from_str(r#"{"_class_name": "FlowMatchEulerDiscreteScheduler"}"#);
-            let ours = super::Schedule::new(super::Grid::Sd3, scheduler.unwrap())
-                .unwrap()
-                .sigmas(steps, shift);
+            let keys = EULER.resolve(Default::default()).unwrap();
+            let schedule = Schedule::new(Family::Sd3, from_json(keys.into()).unwrap()).unwrap();
+            let ours = schedule.given_sigmas(steps, shift);
             assert_eq!(
                 ours.iter().map(|&sigma| sigma as f32).collect::<Vec<_>>(),
                 sigmas,

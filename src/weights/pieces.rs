@@ -1,5 +1,7 @@
 //! The parameters that a stored tensor holds: one, unless it fuses a layer's experts.
 
+use std::collections::BTreeMap;
+
 use super::{Component, LANGUAGE_MODEL, Source};
 use crate::checkpoint::Stored;
 use crate::error::{Result, require};
@@ -47,41 +49,53 @@ pub(super) fn is_tied(component: &Component) -> bool {
     component.name == LANGUAGE_MODEL && (component.published_name)(HEAD).is_none()
 }
 
-/// Such a model passes over a checkpoint's head, which must then be the same.
-pub(super) fn check_tied<'a>(
+/// A checkpoint's pieces. Tied weights may be stored under either name, or alike under both.
+pub(super) fn by_published_name<'a>(
     component: &Component,
-    tensors: impl Iterator<Item = (&'a str, Stored<'a>)>,
-) -> Result<()> {
-    const RUN: usize = 1 << 16;
-    if !is_tied(component) {
-        return Ok(());
+    tensors: &BTreeMap<&str, Stored<'a>>,
+) -> Result<BTreeMap<String, Piece<'a>>> {
+    let mut found = BTreeMap::<String, (&str, Piece)>::new();
+    for (&name, &tensor) in tensors {
+        let is_tied_head = name == HEAD && is_tied(component);
+        for (published, piece) in pieces(component, if is_tied_head { TABLE } else { name }, tensor)
+        {
+            if let Some((earlier, twin)) = found.get(&published) {
+                let why = match published.as_str() {
+                    TABLE => "the model's tie_word_embeddings is true",
+                    _ => "they are one weight",
+                };
+                let is_same = twin.equals(earlier, &piece, name)?;
+                require!(is_same, "{earlier} differs from {name}, but {why}");
+            }
+            found.insert(published, (name, piece));
+        }
     }
-    let both: Vec<_> = tensors
-        .filter(|(name, _)| name.ends_with(HEAD) || name.ends_with("embed_tokens.weight"))
-        .collect();
-    let [(name, one), (other_name, other)] = both[..] else { return Ok(()) };
-    let (sources, count) = (
-        [Source::new(name, one)?, Source::new(other_name, other)?],
-        one.shape.iter().product::<usize>(),
-    );
-    let run = |source: &Source, first: usize| {
-        let mut values = vec![0f32; RUN.min(count - first)];
-        source.read(first, &mut values).map(|()| values)
-    };
-    for first in (0..count).step_by(RUN) {
-        let is_same =
-            one.shape == other.shape && run(&sources[0], first)? == run(&sources[1], first)?;
-        require!(
-            is_same,
-            "{name} differs from {other_name}, but the model's tie_word_embeddings is true"
-        );
-    }
-    Ok(())
+    Ok(found.into_iter().map(|(published, (_, piece))| (published, piece)).collect())
 }
 
 impl<'a> Piece<'a> {
     pub fn whole(tensor: Stored<'a>) -> Self {
         Self { tensor, first: 0, shape: tensor.shape.to_vec() }
+    }
+
+    /// The names are what errors call the two.
+    fn equals(&self, name: &str, other: &Self, other_name: &str) -> Result<bool> {
+        const RUN: usize = 1 << 16;
+        if self.shape != other.shape {
+            return Ok(false);
+        }
+        let sources = [self.shaped(name, &self.shape)?, other.shaped(other_name, &self.shape)?];
+        let count: usize = self.shape.iter().product();
+        let run = |source: &Source, first: usize| {
+            let mut values = vec![0f32; RUN.min(count - first)];
+            source.read(first, &mut values).map(|()| values)
+        };
+        for first in (0..count).step_by(RUN) {
+            if run(&sources[0], first)? != run(&sources[1], first)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// `name` is what errors call it.

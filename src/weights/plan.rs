@@ -6,6 +6,7 @@ use std::fmt::Display;
 use serde::{Deserialize, Serialize};
 
 use super::Shares;
+use crate::checkpoint::Class;
 
 /// Handles count a plan's parameters, in the order that they were declared.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -20,6 +21,8 @@ pub struct Component {
     pub name: &'static str,
     /// What its files' names start with.
     pub stem: &'static str,
+    /// What reads its configuration.
+    pub class: &'static Class,
     /// The published name of a stored tensor, or `None` for one that is known to be unused.
     pub published_name: fn(&str) -> Option<String>,
 }

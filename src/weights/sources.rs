@@ -1,6 +1,5 @@
 //! Matching a plan with a checkpoint's tensors, and reading them.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use candle_core::{DType, WithDType};
@@ -9,7 +8,7 @@ use rollflow_kernels::Element;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::pieces::{check_tied, pieces};
+use super::pieces::by_published_name;
 use super::plan::{Component, Parameter, Plan};
 use super::random;
 use crate::checkpoint::{Checkpoint, Shards, Stored};
@@ -145,22 +144,26 @@ pub(super) fn match_shards<'a, 'w>(
     wanted: impl Iterator<Item = (&'w str, &'w [usize])>,
     shards: &'a Shards,
 ) -> Result<Vec<Source<'a>>> {
+    let misfit = |error: Error| {
+        let keys = component.class.shape_keys().join(", ");
+        invalid!("{error}; in config.json, the tensors follow from {keys}")
+    };
     let matched = || {
-        check_tied(component, shards.tensors()?.into_iter())?;
-        let stored = shards.tensors()?.into_iter();
-        let mut stored: BTreeMap<_, _> =
-            stored.flat_map(|(name, tensor)| pieces(component, name, tensor)).collect();
+        let mut stored = by_published_name(component, &shards.tensors()?)?;
         let mut sources = Vec::new();
         for (name, shape) in wanted {
-            let tensor = stored.remove(name).ok_or_else(|| invalid!("tensor {name} is missing"))?;
-            let source = tensor.shaped(name, shape)?;
-            sources.push(Source { name: format!("{}.{name}", component.name), ..source });
+            let missing = || misfit(invalid!("tensor {name} is missing"));
+            let source = stored.remove(name).ok_or_else(missing)?.shaped(name, shape);
+            sources.push(Source {
+                name: format!("{}.{name}", component.name),
+                ..source.map_err(misfit)?
+            });
         }
         match stored.keys().next() {
-            Some(name) => Err(invalid!(
+            Some(name) => Err(misfit(invalid!(
                 "tensor {name} has no place in the configured model ({} such tensors)",
                 stored.len()
-            )),
+            ))),
             None => Ok(sources),
         }
     };

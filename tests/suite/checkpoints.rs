@@ -87,7 +87,7 @@ fn a_configuration_that_we_cannot_follow_is_refused() {
         ("transformer/config.json", "qk_norm", json!("layer_norm"), "qk_norm"),
         ("transformer/config.json", "num_layers", json!(1u64 << 40), "num_layers"),
         ("transformer/config.json", "patch_size", json!(0), "patch_size"),
-        ("scheduler/scheduler_config.json", "use_karras_sigmas", json!(true), "use_karras_sigmas"),
+        ("scheduler/scheduler_config.json", "invert_sigmas", json!(true), "invert_sigmas"),
         ("vae/config.json", "block_out_channels", json!([]), "block_out_channels"),
         ("text_encoder/config.json", "num_attention_heads", json!(5), "5 heads"),
     ];

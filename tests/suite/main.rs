@@ -13,6 +13,7 @@ mod promises;
 mod reference;
 mod requests;
 mod support;
+mod sweep;
 mod teacache;
 mod trajectories;
 mod twin;

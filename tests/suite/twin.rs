@@ -39,23 +39,24 @@ impl Twin {
         let twin = Self(tempfile::tempdir().unwrap(), model);
         copy_folder(&in_repository("tests/records/twins").join(model), twin.0.path());
         for (file, listed) in read_json(twin.path("weights.json")).as_object().unwrap() {
-            let dtype: Dtype = serde_json::from_value(listed["dtype"].clone()).unwrap();
-            let tensors = listed["tensors"].as_object().unwrap().iter().map(|(name, shape)| {
-                let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
-                if name == "bn.num_batches_tracked" {
-                    return (name.clone(), (Dtype::I64, shape, vec![0; 8]));
-                }
-                let bytes =
-                    values(file, name, &shape).flat_map(|value| encode(dtype, value)).collect();
-                (name.clone(), (dtype, shape, bytes))
-            });
-            fs::write(
-                twin.path(file),
-                Document { json: Value::Null, tensors: tensors.collect() }.bytes(),
-            )
-            .unwrap();
+            twin.write_weights(file, listed);
         }
         twin
+    }
+
+    /// `listed` is the file's entry in `weights.json`.
+    pub fn write_weights(&self, file: &str, listed: &Value) {
+        let dtype: Dtype = serde_json::from_value(listed["dtype"].clone()).unwrap();
+        let tensors = listed["tensors"].as_object().unwrap().iter().map(|(name, shape)| {
+            let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
+            if name == "bn.num_batches_tracked" {
+                return (name.clone(), (Dtype::I64, shape, vec![0; 8]));
+            }
+            let bytes = values(file, name, &shape).flat_map(|value| encode(dtype, value)).collect();
+            (name.clone(), (dtype, shape, bytes))
+        });
+        let document = Document { json: Value::Null, tensors: tensors.collect() };
+        fs::write(self.path(file), document.bytes()).unwrap();
     }
 
     pub fn medium() -> Self {

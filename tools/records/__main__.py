@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from tools.records import cases, language, published, sampling, text, twins
+from tools.records.sweep import reference, subjects
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("tokenizers", type=Path, help="a folder from tools.tokenizers")
@@ -22,3 +23,5 @@ for name in twins.NAMES:
     cases.record(name)
 for name in language.CONFIGS:
     language.record(name)
+for name in subjects.SUBJECTS:
+    reference.record(name)

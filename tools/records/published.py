@@ -17,7 +17,7 @@ TOKENIZERS = {"clip": "CLIPTokenizer", "qwen": "Qwen2Tokenizer", "t5": "T5Tokeni
 QWEN_TOKENS = {"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2}
 STAND_INS: dict[str, Config] = {
     "qwen": {"vocab": QWEN_TOKENS, "merges": []},
-    "t5": {"type": "Unigram", "unk_id": 0, "vocab": [["<pad>", 0], ["</s>", 0]]},
+    "t5": {"type": "Unigram", "unk_id": 2, "vocab": [["<pad>", 0], ["</s>", 0], ["<unk>", 0]]},
 }
 
 
@@ -87,7 +87,7 @@ def record(out: Path) -> None:
         for folder, kind in tokenizers(model).items():
             if kind in STAND_INS:
                 files[f"{folder}/tokenizer.json"] = {"added_tokens": [], "model": STAND_INS[kind]}
-                files |= {f"{folder}/tokenizer_config.json": {}, f"{folder}/vocab.json": None}
+                files[f"{folder}/tokenizer_config.json"] = {"chat_template": "{{ messages }}"}
         write_json(out / name / "files.json", files)
         shapes = {part: fold(stored_shapes(config)) for part, config in model.components.items()}
         write_json(out / name / "shapes.json", shapes, depth=2)

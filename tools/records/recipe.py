@@ -75,14 +75,17 @@ def tensor(file: str, name: str, shape: list[int], draw: Draw = uniform) -> torc
     return values * (gain * math.sqrt(3 / math.prod(shape[1:])))
 
 
+def write_file(folder: Path, file: str, listed: dict[str, Any], draw: Draw = uniform) -> None:
+    dtype, shapes = DTYPES[listed["dtype"]], listed["tensors"].items()
+    tensors = {name: tensor(file, name, shape, draw).to(dtype) for name, shape in shapes}
+    if "bn.num_batches_tracked" in tensors:
+        tensors["bn.num_batches_tracked"] = torch.tensor(0)
+    save_file(tensors, folder / file, metadata={"format": "pt"})
+
+
 def write_weights(folder: Path, draw: Draw = uniform) -> None:
     for file, listed in json.loads((folder / "weights.json").read_text()).items():
-        shapes = listed["tensors"].items()
-        dtype = DTYPES[listed["dtype"]]
-        tensors = {name: tensor(file, name, shape, draw).to(dtype) for name, shape in shapes}
-        if "bn.num_batches_tracked" in tensors:
-            tensors["bn.num_batches_tracked"] = torch.tensor(0)
-        save_file(tensors, folder / file, metadata={"format": "pt"})
+        write_file(folder, file, listed, draw)
 
 
 def write_tokenizer(folder: Path, kind: str) -> int:

@@ -11,7 +11,7 @@ use crate::rollout::request::{
 };
 use crate::samplers::noise::{self, SEED_LIMIT};
 use crate::samplers::rules::{self, Transition};
-use crate::samplers::schedule::{self, TIMESTEP_SCALE};
+use crate::samplers::schedule::{self, Schedule, TIMESTEP_SCALE};
 use crate::weights::Precision;
 
 const MOST_STEPS: usize = 10_000;
@@ -78,31 +78,32 @@ pub fn schedule(
         );
     }
 
-    if request.sigmas.is_none() {
-        request
-            .shift
-            .get_or_insert(pipeline.schedule.shift(pipeline.geometry.tokens(latent_shape), steps));
-    }
-    let mut unrounded: Vec<f64> = request.sigmas.iter().flatten().copied().map(f64::from).collect();
-    if let Some(shift) = request.shift {
-        require!(shift > 0.0, "shift must be above 0, not {shift}");
-        let mut exact = pipeline.schedule.sigmas(steps, shift);
-        exact[0] = lowered(exact[0]);
-        let built: Vec<f32> = exact.iter().map(|&sigma| sigma as f32).collect();
-        if request.sigmas.is_none() {
-            unrounded = exact;
+    let schedule = &pipeline.schedule;
+    let round = |exact: &[f64]| exact.iter().map(|&sigma| sigma as f32).collect::<Vec<_>>();
+    let unrounded = match (&request.sigmas, request.shift) {
+        (Some(sigmas), shift) => {
+            if let Some(shift) = shift {
+                request.shift = shift_beside(sigmas, shift, schedule)?;
+            }
+            sigmas.iter().copied().map(f64::from).collect()
         }
-        schedule::check(&built)
-            .map_err(|error| error.within(format!("{steps} steps at shift {shift:?}")))?;
-        // An echoed request has both, so they are refused only when they disagree.
-        let sigmas = request.sigmas.get_or_insert_with(|| built.clone());
-        let agree = sigmas.iter().zip(&built).all(|(given, built)| (given - built).abs() <= 1e-6);
-        require!(
-            agree,
-            "sigmas are used as given and do not follow from shift {shift:?}; leave one of them out"
-        );
-    }
-    let sigmas = request.sigmas.clone().unwrap_or_default();
+        (None, given) => {
+            let shift =
+                given.unwrap_or(schedule.shift(pipeline.geometry.tokens(latent_shape), steps));
+            require!(shift > 0.0, "shift must be above 0, not {shift}");
+            let mut exact = match given {
+                Some(_) => schedule.given_sigmas(steps, shift),
+                None => schedule.checkpoint_sigmas(steps, shift),
+            };
+            exact[0] = lowered(exact[0]);
+            schedule::check(&round(&exact))
+                .map_err(|error| error.within(format!("{steps} steps at shift {shift:?}")))?;
+            // A shift is echoed only if sending it again gives these sigmas.
+            request.shift = given.or(schedule.is_only_a_shift().then_some(shift));
+            exact
+        }
+    };
+    let sigmas = request.sigmas.get_or_insert_with(|| round(&unrounded)).clone();
     let timestep = |&sigma: &f64| match is_unipc {
         true => (sigma * f64::from(TIMESTEP_SCALE)).trunc() as f32,
         false => sigma as f32 * TIMESTEP_SCALE,
@@ -117,6 +118,27 @@ pub fn schedule(
     let in_range = timesteps.iter().all(|timestep| (0.0..=TIMESTEP_SCALE).contains(timestep));
     require!(in_range, "timesteps must lie between 0 and {TIMESTEP_SCALE}");
     Ok((sigmas, timesteps))
+}
+
+/// An echoed request has both sigmas and a shift, so they are refused only when they disagree.
+/// Returns the shift to echo.
+fn shift_beside(sigmas: &[f32], shift: f64, schedule: &Schedule) -> Result<Option<f64>> {
+    require!(shift > 0.0, "shift must be above 0, not {shift}");
+    let steps = sigmas.len() - 1;
+    let agree = |built: Vec<f64>| {
+        let is_near = |given: f32, built: f64| (given - built as f32).abs() <= 1e-6;
+        let mut pairs = sigmas.iter().zip(built);
+        pairs.all(|(&given, built)| is_near(given, built) || is_near(given, built.min(BELOW_ONE)))
+    };
+    if agree(schedule.given_sigmas(steps, shift)) {
+        return Ok(Some(shift));
+    }
+    // Stored trajectories of Qwen-Image have its shift beside sigmas that were stretched as well.
+    require!(
+        agree(schedule.checkpoint_sigmas(steps, shift)),
+        "sigmas are used as given and do not follow from shift {shift:?}; leave one of them out"
+    );
+    Ok(None)
 }
 
 pub fn transitions(request: &mut Fields, sigmas: &[f32]) -> Result<Vec<Transition>> {

@@ -12,12 +12,25 @@ use super::steering::{Embedder, Modulations, Steering, TIME_FEATURES, for_moment
 use super::{
     Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes, collapsed, text_bucket,
 };
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Linear, Pass, Rotary, sinusoids};
 use crate::weights::Scope;
 
 pub const PATCH: usize = 2;
+
+pub const CLASS: Class = Class {
+    name: "FluxTransformer2DModel",
+    base: Some(&Class::DIFFUSERS_MODEL),
+    shapes: r#"{
+        "in_channels": 64, "num_layers": 19, "num_single_layers": 38, "attention_head_dim": 128,
+        "num_attention_heads": 24, "joint_attention_dim": 4096, "pooled_projection_dim": 768,
+        "guidance_embeds": false
+    }"#,
+    settings: r#"{"out_channels": null, "axes_dims_rope": [16, 56, 56]}"#,
+    only: r#"{"patch_size": 1}"#,
+    ..Class::EMPTY
+};
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -26,22 +39,16 @@ pub struct Config {
     pub num_single_layers: usize,
     pub joint_attention_dim: usize,
     pub pooled_projection_dim: usize,
-    #[serde(default)]
     pub guidance_embeds: bool,
     out_channels: Option<usize>,
-    patch_size: usize,
     attention_head_dim: usize,
     pub num_attention_heads: usize,
-    axes_dims_rope: Option<[usize; 3]>,
+    axes_dims_rope: [usize; 3],
 }
 
 impl Config {
     pub fn width(&self) -> usize {
         self.num_attention_heads * self.attention_head_dim
-    }
-
-    fn axes(&self) -> [usize; 3] {
-        self.axes_dims_rope.unwrap_or([16, 56, 56])
     }
 }
 
@@ -60,13 +67,12 @@ impl checkpoint::Config for Config {
             ("pooled_projection_dim", self.pooled_projection_dim),
         ];
         check_sizes(MOST_FEATURES, &widths)?;
-        require!(self.patch_size == 1, "patch_size must be 1");
         let is_plain = self.out_channels.is_none_or(|own| own == self.in_channels);
         require!(
             is_plain,
             "out_channels differs from in_channels, as in a control or fill model, which is not supported"
         );
-        check_axes(&self.axes(), self.attention_head_dim)
+        check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
 }
 
@@ -123,7 +129,7 @@ impl Flux {
             |name, inputs| Embedder::new(&scope.at("time_text_embed").at(name), inputs, width);
         Self {
             patches: Linear::new(scope.at("x_embedder"), config.in_channels, width),
-            rotary: Rotary::new(&config.axes(), 10_000.0),
+            rotary: Rotary::new(&config.axes_dims_rope, 10_000.0),
             time: embedder("timestep_embedder", TIME_FEATURES),
             guidance: config.guidance_embeds.then(|| embedder("guidance_embedder", TIME_FEATURES)),
             pooled: embedder("text_embedder", config.pooled_projection_dim),

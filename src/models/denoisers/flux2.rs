@@ -9,15 +9,32 @@ use serde::Deserialize;
 use super::flux::timestep_features;
 use super::joint::{Block, HeadNorm, Heads, Mlp, Shape, swiglu};
 use super::patches::{self, Order};
-use super::steering::{EPS, Embedder, Modulations, Steering, for_moments};
+use super::steering::{Embedder, Modulations, Steering, for_moments};
 use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes};
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Linear, Pass, Rotary};
 use crate::weights::Scope;
 
 /// How far apart the latent and each reference are on the first rotary axis.
 const REFERENCE_SPACING: usize = 10;
+
+/// Of FLUX.2 only Klein is supported, which has no embedded guidance.
+pub const CLASS: Class = Class {
+    name: "Flux2Transformer2DModel",
+    base: Some(&Class::DIFFUSERS_MODEL),
+    shapes: r#"{
+        "in_channels": 128, "num_layers": 8, "num_single_layers": 48, "attention_head_dim": 128,
+        "num_attention_heads": 48, "joint_attention_dim": 15360,
+        "timestep_guidance_channels": 256, "mlp_ratio": 3.0
+    }"#,
+    settings: r#"{
+        "out_channels": null, "axes_dims_rope": [32, 32, 32, 32], "rope_theta": 2000,
+        "guidance_embeds": true
+    }"#,
+    only: r#"{"patch_size": 1, "eps": 1e-6, "guidance_embeds": false}"#,
+    ..Class::EMPTY
+};
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -26,15 +43,12 @@ pub struct Config {
     num_layers: usize,
     num_single_layers: usize,
     out_channels: Option<usize>,
-    patch_size: usize,
     attention_head_dim: usize,
     pub num_attention_heads: usize,
     timestep_guidance_channels: usize,
     mlp_ratio: f64,
     axes_dims_rope: [usize; 4],
     rope_theta: f64,
-    eps: f32,
-    guidance_embeds: bool,
 }
 
 impl Config {
@@ -62,10 +76,9 @@ impl checkpoint::Config for Config {
             MOST_FEATURES,
             &[
                 ("joint_attention_dim", self.joint_attention_dim),
-                ("the MLP's width", self.hidden()),
+                ("the MLP's width, by mlp_ratio,", self.hidden()),
             ],
         )?;
-        require!(self.patch_size == 1, "patch_size must be 1");
         require!(
             self.out_channels.is_none_or(|own| own == self.in_channels),
             "out_channels must equal in_channels"
@@ -74,12 +87,7 @@ impl checkpoint::Config for Config {
             self.timestep_guidance_channels.is_multiple_of(2),
             "timestep_guidance_channels must be even"
         );
-        require!(self.eps == EPS, "eps must be {EPS}");
         require!(self.rope_theta > 0.0, "rope_theta must be above 0");
-        require!(
-            !self.guidance_embeds,
-            "guidance_embeds is not supported: of FLUX.2, only Klein is"
-        );
         check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
 }

@@ -9,10 +9,22 @@ use super::joint::{Block, Mlp, Qkv, Shape};
 use super::patches::{self, Order};
 use super::steering::{Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
 use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, collapsed};
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Embedding, Linear, Pass, sinusoids};
 use crate::weights::Scope;
+
+pub const CLASS: Class = Class {
+    name: "SD3Transformer2DModel",
+    base: Some(&Class::DIFFUSERS_MODEL),
+    shapes: r#"{
+        "patch_size": 2, "in_channels": 16, "num_layers": 18, "attention_head_dim": 64,
+        "num_attention_heads": 18, "joint_attention_dim": 4096, "pooled_projection_dim": 2048,
+        "pos_embed_max_size": 96, "dual_attention_layers": [], "qk_norm": null
+    }"#,
+    settings: r#"{"sample_size": 128, "caption_projection_dim": 1152, "out_channels": 16}"#,
+    ..Class::EMPTY
+};
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -25,7 +37,8 @@ pub struct Config {
     pub pos_embed_max_size: usize,
     attention_head_dim: usize,
     pub num_attention_heads: usize,
-    #[serde(default)]
+    caption_projection_dim: usize,
+    out_channels: Option<usize>,
     dual_attention_layers: Vec<usize>,
     qk_norm: Option<QkNorm>,
 }
@@ -62,6 +75,14 @@ impl checkpoint::Config for Config {
         require!(
             self.sample_size.is_multiple_of(self.patch_size),
             "patch_size does not divide sample_size"
+        );
+        require!(
+            self.caption_projection_dim == self.width(),
+            "caption_projection_dim must be num_attention_heads times attention_head_dim"
+        );
+        require!(
+            self.out_channels.is_none_or(|channels| channels == self.in_channels),
+            "out_channels must equal in_channels"
         );
         Ok(())
     }

@@ -9,10 +9,25 @@ use super::joint::{Block, Mlp, Shape};
 use super::patches::{self, Order};
 use super::steering::{EPS, Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
 use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes, text_bucket};
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Linear, Norm, Pass, Rotary, sinusoids};
 use crate::weights::Scope;
+
+pub const CLASS: Class = Class {
+    name: "QwenImageTransformer2DModel",
+    base: Some(&Class::DIFFUSERS_MODEL),
+    shapes: r#"{
+        "in_channels": 64, "out_channels": 16, "num_layers": 60, "attention_head_dim": 128,
+        "num_attention_heads": 24, "joint_attention_dim": 3584
+    }"#,
+    settings: r#"{"patch_size": 2, "axes_dims_rope": [16, 56, 56]}"#,
+    only: r#"{
+        "patch_size": 2, "guidance_embeds": false, "zero_cond_t": false,
+        "use_additional_t_cond": false, "use_layer3d_rope": false
+    }"#,
+    ..Class::EMPTY
+};
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -24,8 +39,6 @@ pub struct Config {
     attention_head_dim: usize,
     pub num_attention_heads: usize,
     axes_dims_rope: [usize; 3],
-    #[serde(flatten)]
-    rest: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Config {
@@ -38,7 +51,6 @@ impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
         let counts = [
             ("out_channels", self.out_channels),
-            ("patch_size", self.patch_size),
             ("num_layers", self.num_layers),
             ("attention_head_dim", self.attention_head_dim),
             ("num_attention_heads", self.num_attention_heads),
@@ -49,13 +61,6 @@ impl checkpoint::Config for Config {
             self.in_channels == self.out_channels * self.patch_size.pow(2),
             "in_channels must be a patch of out_channels"
         );
-        for name in ["guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope"]
-        {
-            require!(
-                self.rest.get(name).is_none_or(|value| value != true),
-                "{name} is not supported"
-            );
-        }
         check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
 }

@@ -10,7 +10,7 @@ use super::joint::{Heads, Mlp};
 use super::patches::{self, Order};
 use super::steering::{EPS, Embedder, Steering, for_moments};
 use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, collapsed, text_bucket};
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Linear, Norm, Pass, Rotary, Vector, sinusoids};
 use crate::weights::Scope;
@@ -20,7 +20,19 @@ pub const PATCH: usize = 2;
 /// A shift, a scale and a gate for attention, and the same for the MLP.
 const BLOCK_VECTORS: usize = 6;
 
-#[derive(Clone, PartialEq, Deserialize)]
+pub const CLASS: Class = Class {
+    name: "WanTransformer3DModel",
+    base: Some(&Class::DIFFUSERS_MODEL),
+    shapes: r#"{
+        "num_attention_heads": 40, "attention_head_dim": 128, "in_channels": 16,
+        "out_channels": 16, "text_dim": 4096, "freq_dim": 256, "ffn_dim": 13824, "num_layers": 40
+    }"#,
+    settings: r#"{"rope_max_seq_len": 1024, "image_dim": null, "added_kv_proj_dim": null}"#,
+    only: r#"{"patch_size": [1, 2, 2], "cross_attn_norm": true, "eps": 1e-6}"#,
+    ..Class::EMPTY
+};
+
+#[derive(Clone, Deserialize)]
 pub struct Config {
     pub in_channels: usize,
     pub out_channels: usize,
@@ -28,13 +40,11 @@ pub struct Config {
     pub text_dim: usize,
     pub ffn_dim: usize,
     pub rope_max_seq_len: usize,
-    patch_size: [usize; 3],
     attention_head_dim: usize,
     pub num_attention_heads: usize,
     freq_dim: usize,
-    cross_attn_norm: bool,
-    eps: f32,
     image_dim: Option<usize>,
+    added_kv_proj_dim: Option<usize>,
 }
 
 impl Config {
@@ -60,18 +70,13 @@ impl checkpoint::Config for Config {
             ("rope_max_seq_len", self.rope_max_seq_len),
         ];
         check_sizes(MOST_FEATURES, &widths)?;
-        require!(self.patch_size == [1, PATCH, PATCH], "patch_size must be [1, {PATCH}, {PATCH}]");
         require!(
             self.attention_head_dim.is_multiple_of(2) && self.freq_dim.is_multiple_of(2),
             "attention_head_dim and freq_dim must be even"
         );
         require!(
-            self.cross_attn_norm && self.eps == EPS,
-            "cross_attn_norm must be on, and eps {EPS}"
-        );
-        require!(
-            self.image_dim.is_none(),
-            "image_dim is set, as in WAN 2.1's image to video, which is not supported; WAN 2.2's is"
+            self.image_dim.or(self.added_kv_proj_dim).is_none(),
+            "image_dim or added_kv_proj_dim is set, as in WAN 2.1's image to video, which is not supported; WAN 2.2's is"
         );
         Ok(())
     }

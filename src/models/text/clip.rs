@@ -2,13 +2,31 @@
 
 use candle_core::Result;
 use rollflow_kernels::Tensor;
-use rollflow_kernels::{Activation, Attention, Rows};
+use rollflow_kernels::{Attention, Rows};
 use serde::Deserialize;
 
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use super::activation::HiddenAct;
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Embedding, Linear, Norm, Pass, SelfAttention};
 use crate::weights::Scope;
+
+pub const PLAIN: Class = Class {
+    name: "CLIPTextModel",
+    base: Some(&Class::TRANSFORMERS_MODEL),
+    shapes: r#"{
+        "vocab_size": 49408, "hidden_size": 512, "intermediate_size": 2048, "projection_dim": 512,
+        "num_hidden_layers": 12, "max_position_embeddings": 77
+    }"#,
+    settings: r#"{
+        "num_attention_heads": 8, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5,
+        "eos_token_id": 49407
+    }"#,
+    nested_in: Some("text_config"),
+    ..Class::EMPTY
+};
+
+pub const PROJECTED: Class = Class { name: "CLIPTextModelWithProjection", ..PLAIN };
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -22,13 +40,6 @@ pub struct Config {
     hidden_act: HiddenAct,
     layer_norm_eps: f32,
     eos_token_id: u32,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum HiddenAct {
-    Gelu,
-    QuickGelu,
 }
 
 impl checkpoint::Config for Config {
@@ -45,8 +56,9 @@ impl checkpoint::Config for Config {
         check_sizes(MOST_FEATURES, &widths)?;
         require!(
             self.hidden_size.is_multiple_of(heads),
-            "hidden_size does not divide into {heads} heads"
+            "hidden_size does not divide into {heads} heads (num_attention_heads)"
         );
+        require!(self.layer_norm_eps >= 0.0, "layer_norm_eps must be 0 or more");
         Ok(())
     }
 }
@@ -123,6 +135,11 @@ impl Clip {
         Ok(Encoded { penultimate, pooled })
     }
 
+    pub fn pooled(&self, pass: Pass, ids: &[u32]) -> Result<Tensor> {
+        // CLIP is causal, so what follows the end token cannot reach it.
+        Ok(self.forward(pass, &ids[..=self.end_position(ids)])?.pooled)
+    }
+
     /// Published configurations give the end token as 2, which is wrong: it is the largest id.
     fn end_position(&self, ids: &[u32]) -> usize {
         let end = match self.config.eos_token_id {
@@ -159,10 +176,7 @@ impl Layer {
         let heads = config.num_attention_heads;
         let causal =
             Attention { causal: true, ..Attention::new(heads, config.hidden_size / heads) };
-        let activation = match config.hidden_act {
-            HiddenAct::Gelu => Activation::Gelu,
-            HiddenAct::QuickGelu => Activation::QuickGelu,
-        };
+        let activation = config.hidden_act.into();
         let x = self.attention.added_to(pass, &self.attention_norm.forward(pass, x)?, x, causal)?;
         let hidden =
             self.up.activated(pass, &self.mlp_norm.forward(pass, &x)?, activation, None)?;

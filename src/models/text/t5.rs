@@ -5,13 +5,45 @@ use rollflow_kernels::Tensor;
 use rollflow_kernels::{Activation, Attention, Rows};
 use serde::Deserialize;
 
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
-use crate::error::require;
+use super::activation::HiddenAct;
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::error::{from_json, require};
 use crate::layers::{Embedding, Linear, Norm, Pass, SelfAttention};
 use crate::weights::Scope;
 
+pub const CLASS: Class = Class {
+    name: "T5EncoderModel",
+    base: Some(&Class::TRANSFORMERS_MODEL),
+    shapes: r#"{
+        "vocab_size": 32128, "d_model": 512, "d_kv": 64, "d_ff": 2048, "num_layers": 6,
+        "num_heads": 8, "relative_attention_num_buckets": 32
+    }"#,
+    settings: r#"{
+        "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6,
+        "feed_forward_proj": "relu", "dense_act_fn": null, "is_gated_act": null
+    }"#,
+    only: r#"{"is_decoder": false, "is_causal": false}"#,
+    aliases: &[
+        ("hidden_size", "d_model"),
+        ("head_dim", "d_kv"),
+        ("num_hidden_layers", "num_layers"),
+        ("num_attention_heads", "num_heads"),
+    ],
+    ..Class::EMPTY
+};
+
+pub const UMT5: Class = Class {
+    name: "UMT5EncoderModel",
+    base: Some(&CLASS),
+    shapes: r#"{"vocab_size": 250112, "d_ff": 1024, "num_layers": 8, "num_heads": 6}"#,
+    settings: r#"{"feed_forward_proj": "gated-gelu"}"#,
+    ..CLASS
+};
+
 #[derive(Clone, Deserialize)]
 pub struct Config {
+    #[serde(rename = "_class_name")]
+    class: String,
     pub vocab_size: usize,
     pub d_model: usize,
     d_kv: usize,
@@ -19,16 +51,23 @@ pub struct Config {
     num_layers: usize,
     num_heads: usize,
     relative_attention_num_buckets: usize,
-    #[serde(default = "default_max_distance")]
     relative_attention_max_distance: usize,
     layer_norm_epsilon: f32,
     feed_forward_proj: String,
-    #[serde(default)]
-    model_type: String,
+    /// These two follow from `feed_forward_proj`, but win over it.
+    dense_act_fn: Option<HiddenAct>,
+    is_gated_act: Option<bool>,
 }
 
-fn default_max_distance() -> usize {
-    128
+impl Config {
+    fn activation(&self) -> crate::Result<Activation> {
+        let implied = match self.feed_forward_proj.as_str() {
+            "gated-gelu" => "gelu_new",
+            other => other.trim_start_matches("gated-"),
+        };
+        let name = self.dense_act_fn.map_or_else(|| from_json(implied.into()), Ok);
+        name.map(HiddenAct::into).map_err(|error| error.within("feed_forward_proj"))
+    }
 }
 
 impl checkpoint::Config for Config {
@@ -44,12 +83,16 @@ impl checkpoint::Config for Config {
             (4..=MOST_LAYERS).contains(&buckets),
             "relative_attention_num_buckets is {buckets}"
         );
-        let kind = &self.feed_forward_proj;
         require!(
-            kind == "gated-gelu",
-            "feed_forward_proj `{kind}` is not supported, only `gated-gelu`"
+            self.relative_attention_max_distance > buckets / 4,
+            "relative_attention_max_distance must be above a quarter of relative_attention_num_buckets"
         );
-        Ok(())
+        require!(self.layer_norm_epsilon >= 0.0, "layer_norm_epsilon must be 0 or more");
+        require!(
+            self.is_gated_act.unwrap_or(self.feed_forward_proj.starts_with("gated-")),
+            "feed_forward_proj and is_gated_act describe an MLP with no gate, which is not supported"
+        );
+        self.activation().map(drop)
     }
 }
 
@@ -73,7 +116,7 @@ pub struct T5 {
 impl T5 {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let blocks = scope.at("encoder.block");
-        let tables = if config.model_type == "umt5" { config.num_layers } else { 1 };
+        let tables = if config.class == UMT5.name { config.num_layers } else { 1 };
         let distances = |index| {
             let scope = blocks.at(index).at("layer.0.SelfAttention.relative_attention_bias");
             Embedding::new(scope, config.relative_attention_num_buckets, config.num_heads)
@@ -136,6 +179,7 @@ struct Block {
     gate: Linear,
     up: Linear,
     down: Linear,
+    activation: Activation,
 }
 
 impl Block {
@@ -154,6 +198,7 @@ impl Block {
             gate: Linear::without_bias(mlp.at("wi_0"), width, config.d_ff),
             up: Linear::without_bias(mlp.at("wi_1"), width, config.d_ff),
             down: Linear::without_bias(mlp.at("wo"), config.d_ff, width),
+            activation: config.activation().expect("a configuration has been checked"),
         }
     }
 
@@ -162,8 +207,7 @@ impl Block {
             self.attention.added_to(pass, &self.attention_norm.forward(pass, x)?, x, attention)?;
         let normed = self.mlp_norm.forward(pass, &x)?;
         let up = self.up.forward(pass, &normed)?;
-        let hidden =
-            self.gate.activated(pass, &normed, Activation::GeluTanh, Some(Rows::each(&up)))?;
+        let hidden = self.gate.activated(pass, &normed, self.activation, Some(Rows::each(&up)))?;
         self.down.added_to(pass, &hidden, Rows::each(&x), None)
     }
 }
@@ -180,9 +224,9 @@ mod tests {
     #[test]
     fn real_weights_give_the_states_of_transformers() {
         let Some((_folder, checkpoint)) = testing::flan_t5() else { return };
-        let config = checkpoint.config("t5/config.json").unwrap();
+        let config = checkpoint.config_of("t5/config.json", &CLASS).unwrap();
         let mut plan = Plan::default();
-        let component = Component { name: "t5", stem: "model", published_name };
+        let component = Component { name: "t5", stem: "model", class: &CLASS, published_name };
         let model = plan.component(component, |scope| T5::new(scope, &config));
         let kernels = &Kernels::Fast(Isa::best());
         let placement = Placement { kernels, dtype: None, is_offloaded: &|_| false };

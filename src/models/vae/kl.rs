@@ -6,12 +6,51 @@ use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
 use super::{Autoencoder, Frames, Normalisation, over_pixels, posterior_mode};
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Conv, GroupNorm, Linear, Pass, SelfAttention, Vector};
 use crate::weights::Scope;
 
 const EPS: f32 = 1e-6;
+
+const COMMON: Class = Class {
+    base: Some(&Class::DIFFUSERS_MODEL),
+    shapes: r#"{"use_quant_conv": true, "use_post_quant_conv": true, "mid_block_add_attention": true}"#,
+    settings: r#"{"norm_num_groups": 32}"#,
+    only: r#"{"in_channels": 3, "out_channels": 3, "act_fn": "silu"}"#,
+    ..Class::EMPTY
+};
+
+pub const CLASS: Class = Class {
+    name: "AutoencoderKL",
+    base: Some(&COMMON),
+    shapes: r#"{"latent_channels": 4, "block_out_channels": [64], "layers_per_block": 1}"#,
+    settings: r#"{
+        "down_block_types": ["DownEncoderBlock2D"], "up_block_types": ["UpDecoderBlock2D"],
+        "scaling_factor": 0.18215, "shift_factor": null
+    }"#,
+    ..Class::EMPTY
+};
+
+pub const FLUX2: Class = Class {
+    name: "AutoencoderKLFlux2",
+    base: Some(&COMMON),
+    shapes: r#"{
+        "latent_channels": 32, "block_out_channels": [128, 256, 512, 512],
+        "decoder_block_out_channels": null, "layers_per_block": 2
+    }"#,
+    settings: r#"{
+        "down_block_types": [
+            "DownEncoderBlock2D", "DownEncoderBlock2D", "DownEncoderBlock2D", "DownEncoderBlock2D"
+        ],
+        "up_block_types": [
+            "UpDecoderBlock2D", "UpDecoderBlock2D", "UpDecoderBlock2D", "UpDecoderBlock2D"
+        ],
+        "batch_norm_eps": 1e-4, "patch_size": [2, 2]
+    }"#,
+    only: r#"{"patch_size": [2, 2]}"#,
+    ..Class::EMPTY
+};
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -25,18 +64,11 @@ pub struct Config {
     norm_num_groups: usize,
     scaling_factor: Option<f32>,
     shift_factor: Option<f32>,
-    act_fn: String,
+    down_block_types: Vec<String>,
     up_block_types: Vec<String>,
-    #[serde(default = "yes")]
     use_quant_conv: bool,
-    #[serde(default = "yes")]
     use_post_quant_conv: bool,
-    #[serde(default = "yes")]
     mid_block_add_attention: bool,
-}
-
-fn yes() -> bool {
-    true
 }
 
 impl Config {
@@ -76,15 +108,24 @@ impl checkpoint::Config for Config {
             check_sizes(MOST_FEATURES, &[("block_out_channels", channels)])?;
             require!(
                 channels.is_multiple_of(self.norm_num_groups),
-                "norm_num_groups does not divide {channels}"
+                "norm_num_groups does not divide {channels}, of block_out_channels"
             );
         }
-        let scale = self.batch_norm_eps.or(self.scaling_factor);
-        require!(scale.is_some_and(|scale| scale > 0.0), "scaling_factor must be positive");
-        require!(self.patch_size.is_none_or(|own| own == [2, 2]), "patch_size must be [2, 2]");
-        require!(self.act_fn == "silu", "act_fn `{}` is not supported, only `silu`", self.act_fn);
-        let odd = self.up_block_types.iter().find(|kind| *kind != "UpDecoderBlock2D");
-        require!(odd.is_none(), "up_block_types has {odd:?}; only UpDecoderBlock2D is supported");
+        let (key, scale) = match self.patch_size {
+            Some(_) => ("batch_norm_eps", self.batch_norm_eps),
+            None => ("scaling_factor", self.scaling_factor),
+        };
+        require!(scale.is_some_and(|scale| scale > 0.0), "{key} must be positive");
+        let levels = self.block_out_channels.len();
+        for (key, types, supported) in [
+            ("down_block_types", &self.down_block_types, "DownEncoderBlock2D"),
+            ("up_block_types", &self.up_block_types, "UpDecoderBlock2D"),
+        ] {
+            require!(
+                types.len() == levels && types.iter().all(|kind| kind == supported),
+                "{key} must have a {supported} for each of the {levels} block_out_channels"
+            );
+        }
         Ok(())
     }
 }

@@ -8,49 +8,60 @@ use rollflow_kernels::Tensor;
 use super::text::{TextEncoder, on_host};
 use super::{
     Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
-    TRANSFORMER, VAE,
+    TRANSFORMER, VAE, component, require_equal,
 };
-use crate::checkpoint::Checkpoint;
 use crate::error::{Computed, Result, require};
 use crate::layers::Pass;
 use crate::models::denoisers::mmdit::{self, Mmdit};
-use crate::models::text::clip::Clip;
+use crate::models::text::clip::{self, Clip};
 use crate::models::text::t5::T5;
 use crate::models::vae::kl::{self, Kl};
-use crate::samplers::schedule::{Grid, Schedule};
+use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 
-pub fn build(
-    checkpoint: &Checkpoint,
-    components: &Components,
-    plan: &mut Plan,
-) -> Result<Pipeline> {
-    let config: mmdit::Config = checkpoint.config("transformer/config.json")?;
-    let vae: kl::Config = checkpoint.config("vae/config.json")?;
-    require!(
-        vae.channels() == config.in_channels,
-        "the VAE's and the transformer's latent channels differ"
-    );
+pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    let config: mmdit::Config = components.config(TRANSFORMER, &mmdit::CLASS)?;
+    let vae: kl::Config = components.config(VAE, &kl::CLASS)?;
+    require_equal([
+        ("the VAE's latent_channels", vae.channels()),
+        ("the transformer's in_channels", config.in_channels),
+    ])?;
     let (width, pooled_width) = (config.joint_attention_dim, config.pooled_projection_dim);
 
     let names = ["text_encoder", "text_encoder_2"].into_iter().filter(|name| components.has(name));
     let clips = names
-        .map(|name| TextEncoder::clip(checkpoint, name, Clip::projected, plan))
+        .map(|name| TextEncoder::clip(components, name, &clip::PROJECTED, plan))
         .collect::<Result<Vec<_>>>()?;
-    let clips_fit = clips.iter().map(|(_, own, _)| own.hidden_size).sum::<usize>() <= width
-        && clips.iter().map(|(_, own, _)| own.projection_dim).sum::<usize>() == pooled_width;
-    require!(
-        clips.len() < 2 || clips_fit,
-        "the CLIP encoders' widths do not fit the transformer's"
-    );
-    let clip_tokens = clips.iter().map(|(.., length)| *length).min().unwrap_or(0);
+    if let [(_, first), (_, second)] = &clips[..] {
+        require!(
+            first.hidden_size + second.hidden_size <= width,
+            "the two CLIPs' hidden_size together must be at most the transformer's joint_attention_dim"
+        );
+        require_equal([
+            (
+                "the two CLIPs' projection_dim together",
+                first.projection_dim + second.projection_dim,
+            ),
+            ("the transformer's pooled_projection_dim", pooled_width),
+        ])?;
+    }
+    // The first tokenizer's length holds for both.
+    let positions = clips.iter().map(|(_, config)| config.max_position_embeddings).min();
+    let clip_tokens = clips.first().map_or(0, |(clip, _)| clip.length(positions.unwrap_or(0)));
     let t5 = components
         .has("text_encoder_3")
-        .then(|| TextEncoder::t5(checkpoint, "text_encoder_3", width, plan))
+        .then(|| {
+            TextEncoder::t5(
+                components,
+                "text_encoder_3",
+                ("the transformer's joint_attention_dim", width),
+                plan,
+            )
+        })
         .transpose()?;
     let clips = <[_; 2]>::try_from(clips.into_iter().map(|(clip, ..)| clip).collect::<Vec<_>>());
 
-    let steps = checkpoint.default_steps().unwrap_or(28);
+    let steps = components.checkpoint.default_steps().unwrap_or(28);
     Ok(Pipeline {
         architecture: components.class(),
         defaults: Defaults {
@@ -63,20 +74,24 @@ pub fn build(
             ..Geometry::still(vae.channels(), vae.upscale(), config.patch_size)
         },
         guidance: Guidance { skippable_layers: config.num_layers, ..Guidance::default() },
-        schedule: Schedule::new(Grid::Sd3, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        schedule: components.schedule(Family::Sd3)?,
         heads: config.num_attention_heads,
         footprint: Footprint::new(config.width(), 9),
         dialects: dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],
-        experts: vec![Box::new(plan.component(TRANSFORMER, |scope| Mmdit::new(scope, &config)))],
+        experts: vec![Box::new(
+            plan.component(component(TRANSFORMER, &mmdit::CLASS), |scope| {
+                Mmdit::new(scope, &config)
+            }),
+        )],
         calibration: None,
         prompter: match clips {
             Ok(clips) => Ok(Box::new(Encoders { clips, clip_tokens, t5, width })),
             Err(_) => Err("the text_encoder and text_encoder_2 components"),
         },
-        vae: components
-            .has(VAE.name)
-            .then(|| Box::new(plan.component(VAE, |scope| Kl::new(scope, &vae))) as _),
+        vae: components.has(VAE).then(|| {
+            Box::new(plan.component(component(VAE, &kl::CLASS), |scope| Kl::new(scope, &vae))) as _
+        }),
     })
 }
 

@@ -7,55 +7,64 @@ use tokenizers::NormalizedString;
 use super::text::{TextEncoder, on_host};
 use super::{
     Components, Conditions, Defaults, EXPERTS, Footprint, Geometry, Guidance, PictureUse, Pipeline,
-    Prompter, TRANSFORMER, VAE, published,
+    Prompter, TRANSFORMER, VAE, component, published, require_equal,
 };
 use crate::cache::Calibration;
-use crate::checkpoint::Checkpoint;
 use crate::error::{Computed, Result, require};
 use crate::layers::Pass;
 use crate::models::denoisers::wan::{self, PATCH, Wan};
 use crate::models::text::t5::T5;
 use crate::models::vae::causal::{self, Causal};
-use crate::samplers::schedule::{Grid, Schedule};
+use crate::samplers::schedule::Family;
 use crate::weights::{Component, Plan};
 
-pub fn build(
-    checkpoint: &Checkpoint,
-    components: &Components,
-    plan: &mut Plan,
-) -> Result<Pipeline> {
-    let config: wan::Config = checkpoint.config("transformer/config.json")?;
-    let vae: causal::Config = checkpoint.config("vae/config.json")?;
+pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    let config: wan::Config = components.config(TRANSFORMER, &wan::CLASS)?;
+    let vae: causal::Config = components.config(VAE, &causal::WAN)?;
     let experts = &EXPERTS[..1 + usize::from(components.has(EXPERTS[1]))];
-    let boundary_ratio = components.setting("boundary_ratio").as_f64();
+    let boundary_ratio = components.setting::<f64>("boundary_ratio")?;
     require!(
         boundary_ratio.is_some() == (experts.len() == 2),
         "model_index.json must have both transformer_2 and a boundary_ratio, or neither"
     );
+    require!(
+        boundary_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio)),
+        "model_index.json's boundary_ratio must be from 0 to 1"
+    );
     if experts.len() == 2 {
-        require!(
-            config == checkpoint.config("transformer_2/config.json")?,
-            "the two transformers' configurations differ"
-        );
+        check_experts_alike(components)?;
     }
-    let image = match components.setting("expand_timesteps") == true {
+    let expands_timesteps = components.setting("expand_timesteps")? == Some(true);
+    require!(
+        !expands_timesteps || config.in_channels == config.out_channels,
+        "expand_timesteps needs a transformer whose in_channels equal its out_channels"
+    );
+    let image = match expands_timesteps {
         _ if config.in_channels > config.out_channels => PictureUse::OpeningClip,
         true => PictureUse::FirstFrame,
         false => PictureUse::Unused,
     };
     let picture_channels =
         if image == PictureUse::OpeningClip { vae.frames_per_latent() + vae.z_dim } else { 0 };
-    require!(
-        [config.out_channels, config.in_channels] == [vae.z_dim, vae.z_dim + picture_channels],
-        "the VAE's and the transformer's latent channels differ"
-    );
+    require_equal([
+        ("the VAE's z_dim", vae.z_dim),
+        ("the transformer's out_channels", config.out_channels),
+    ])?;
+    require_equal([
+        ("the VAE's z_dim, with an image's channels", vae.z_dim + picture_channels),
+        ("the transformer's in_channels", config.in_channels),
+    ])?;
+    let text_width = ("the transformer's text_dim", config.text_dim);
     let encoder = components
         .has("text_encoder")
-        .then(|| TextEncoder::t5(checkpoint, "text_encoder", config.text_dim, plan))
+        .then(|| {
+            TextEncoder::t5(components, "text_encoder", text_width, plan)?.padded_on_the_right()
+        })
         .transpose()?;
 
     let expert = |&name: &&'static str| {
-        let component = Component { name, published_name: wan::published_name, ..TRANSFORMER };
+        let component =
+            Component { published_name: wan::published_name, ..component(name, &wan::CLASS) };
         Box::new(plan.component(component, |scope| Wan::new(scope, &config))) as _
     };
     // The 5B model has no size but 720p, and its own frame rate.
@@ -79,7 +88,7 @@ pub fn build(
             ..Geometry::still(vae.z_dim, vae.upscale(), PATCH)
         },
         guidance: Guidance::default(),
-        schedule: Schedule::new(Grid::Wan, checkpoint.config("scheduler/scheduler_config.json")?)?,
+        schedule: components.schedule(Family::Wan)?,
         heads: config.num_attention_heads,
         footprint: Footprint {
             width: own,
@@ -94,10 +103,29 @@ pub fn build(
         prompter: encoder
             .map(|own| Box::new(Encoder(own)) as _)
             .ok_or("the text_encoder component"),
-        vae: components
-            .has(VAE.name)
-            .then(|| Box::new(plan.component(VAE, |scope| Causal::new(scope, &vae, true))) as _),
+        vae: components.has(VAE).then(|| {
+            Box::new(
+                plan.component(component(VAE, &causal::WAN), |scope| {
+                    Causal::new(scope, &vae, true)
+                }),
+            ) as _
+        }),
     })
+}
+
+fn check_experts_alike(components: &Components) -> Result<()> {
+    let [first, second] = EXPERTS.map(|name| {
+        let class = components.class_of(name, &[&wan::CLASS])?;
+        components.checkpoint.resolved(&format!("{name}/config.json"), class)
+    });
+    let second = second?;
+    for (key, value) in first? {
+        require!(
+            second[&key] == value,
+            "the two transformers differ in {key}, which is not supported"
+        );
+    }
+    Ok(())
 }
 
 fn calibration(config: &wan::Config) -> Option<Calibration> {
@@ -154,9 +182,10 @@ impl Prompter for Encoder {
         warnings: &mut Vec<String>,
     ) -> Result<Conditions> {
         let tokens = self.0.tokenize(&cleaned(prompt), length, warnings)?;
-        let states = self.0.model.forward(pass, &tokens.ids[..tokens.real]);
-        let embeds =
-            states.and_then(|own| on_host(pass, &own)?.pad_with_zeros(0, 0, length - tokens.real));
+        require!(!tokens.real.is_empty(), "the tokenizer makes no token of this prompt");
+        let states = self.0.model.forward(pass, &tokens.ids[tokens.real.clone()]);
+        let embeds = states
+            .and_then(|own| on_host(pass, &own)?.pad_with_zeros(0, 0, length - tokens.real.end));
         Ok([("embeds", embeds.computed()?)].into())
     }
 }

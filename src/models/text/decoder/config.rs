@@ -1,33 +1,35 @@
 //! A decoder's `config.json`.
 
-use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use super::rope;
 use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::Rotary;
+use crate::models::text::activation::HiddenAct;
 
+/// The keys with a default here are those that only some classes have.
 #[derive(Clone, Deserialize)]
 pub struct Config {
+    #[serde(rename = "_class_name")]
+    kind: Kind,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub num_hidden_layers: usize,
     pub num_attention_heads: usize,
-    pub max_position_embeddings: Option<usize>,
-    #[serde(default)]
+    pub max_position_embeddings: usize,
     pub tie_word_embeddings: bool,
-    pub(super) model_type: Kind,
     pub(super) intermediate_size: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     pub(super) rms_norm_eps: f32,
-    hidden_act: String,
+    pub(super) hidden_act: HiddenAct,
     #[serde(default)]
     pub(super) attention_bias: bool,
     #[serde(default)]
     pub(super) mlp_bias: bool,
-    #[serde(default, alias = "num_local_experts")]
+    #[serde(default)]
     pub(super) num_experts: usize,
     #[serde(default)]
     pub(super) num_experts_per_tok: usize,
@@ -37,40 +39,29 @@ pub struct Config {
     pub(super) norm_topk_prob: bool,
     decoder_sparse_step: Option<usize>,
     mlp_only_layers: Option<Vec<usize>>,
-    #[serde(default)]
-    quantization_config: Value,
-    #[serde(default)]
-    use_sliding_window: bool,
-    rope_theta: Option<f64>,
-    #[serde(default)]
-    rope_scaling: Value,
-    #[serde(default)]
-    rope_parameters: Value,
+    use_sliding_window: Option<bool>,
+    sliding_window: Option<usize>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
+    rope_theta: Value,
+    rope_scaling: Option<Map<String, Value>>,
+    rope_parameters: Option<Map<String, Value>>,
+    original_max_position_embeddings: Option<usize>,
+    partial_rotary_factor: Value,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Kind {
+enum Kind {
+    #[serde(rename = "LlamaForCausalLM")]
     Llama,
-    /// With biases on queries, keys and values.
-    #[serde(alias = "qwen2_5_vl", alias = "qwen2_5_vl_text")]
+    #[serde(rename = "Qwen2ForCausalLM")]
     Qwen2,
-    /// With a norm on each head of queries and keys.
-    #[serde(alias = "qwen3_moe")]
+    #[serde(rename = "Qwen2_5_VLForConditionalGeneration")]
+    Qwen2Vl,
+    #[serde(rename = "Qwen3ForCausalLM")]
     Qwen3,
-}
-
-/// A `config.json`, in which a multimodal model may nest its decoder's.
-pub struct File(pub Config);
-
-impl<'de> Deserialize<'de> for File {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        let mut fields = serde_json::Map::deserialize(deserializer)?;
-        if let Some(Value::Object(nested)) = fields.remove("text_config") {
-            fields.extend(nested);
-        }
-        crate::error::from_json(fields.into()).map(Self).map_err(serde::de::Error::custom)
-    }
+    #[serde(rename = "Qwen3MoeForCausalLM")]
+    Qwen3Moe,
 }
 
 impl Config {
@@ -82,6 +73,16 @@ impl Config {
         self.num_key_value_heads.unwrap_or(self.num_attention_heads)
     }
 
+    /// Of queries, keys and values.
+    pub(super) fn has_input_biases(&self) -> bool {
+        self.attention_bias || matches!(self.kind, Kind::Qwen2 | Kind::Qwen2Vl)
+    }
+
+    /// On each head of queries and keys.
+    pub(super) fn has_head_norms(&self) -> bool {
+        matches!(self.kind, Kind::Qwen3 | Kind::Qwen3Moe)
+    }
+
     pub(super) fn has_experts(&self, layer: usize) -> bool {
         let is_dense = self.mlp_only_layers.iter().flatten().any(|&own| own == layer);
         self.num_experts > 0
@@ -91,52 +92,77 @@ impl Config {
 
     /// Also returns how many positions it is good for.
     pub fn rotary(&self) -> crate::Result<(Rotary, usize)> {
-        let given =
-            [&self.rope_parameters, &self.rope_scaling].into_iter().filter_map(Value::as_object);
-        let mut settings: serde_json::Map<_, _> = given.flat_map(Clone::clone).collect();
-        settings.entry("rope_theta").or_insert(self.rope_theta.unwrap_or(1e4).into());
-        rope::build(
-            settings.into(),
-            self.head_width(),
-            self.max_position_embeddings.unwrap_or(2048),
-        )
+        // The older key replaces the newer one whole.
+        let older = self.rope_scaling.as_ref().filter(|settings| !settings.is_empty());
+        let key = if older.is_some() { "rope_scaling" } else { "rope_parameters" };
+        let mut settings = older.or(self.rope_parameters.as_ref()).cloned().unwrap_or_default();
+        settings.entry("rope_theta").or_insert(self.rope_theta.clone());
+        settings.entry("partial_rotary_factor").or_insert(self.partial_rotary_factor.clone());
+        if let Some(original) = self.original_max_position_embeddings {
+            settings.insert("original_max_position_embeddings".to_owned(), original.into());
+        }
+        rope::build(settings, self.head_width(), self.max_position_embeddings)
+            .map_err(|error| error.within(key))
+    }
+
+    /// A window that no sequence outgrows, or that no layer uses, changes nothing.
+    fn check_windows(&self) -> crate::Result<()> {
+        let odd = self.layer_types.iter().flatten().find(|kind| *kind != "full_attention");
+        require!(odd.is_none(), "layer_types has {odd:?}; only full_attention is supported");
+        let is_on = self.use_sliding_window == Some(true);
+        let has_layers = self.layer_types.is_none()
+            && self.max_window_layers.is_none_or(|first| first < self.num_hidden_layers);
+        let is_used = match self.kind {
+            // transformers' cache takes it from any model.
+            Kind::Llama => true,
+            Kind::Qwen3Moe => is_on,
+            _ => is_on && has_layers,
+        };
+        let context = self.rotary()?.1;
+        require!(
+            !is_used || self.sliding_window.is_none_or(|window| window >= context),
+            "a sliding_window shorter than the context (use_sliding_window) is not supported"
+        );
+        Ok(())
     }
 }
 
-impl checkpoint::Config for File {
+impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let Self(own) = self;
-        let (heads, key_heads) = (own.num_attention_heads, own.key_heads());
+        let (heads, key_heads) = (self.num_attention_heads, self.key_heads());
         let counts = [
-            ("num_hidden_layers", own.num_hidden_layers),
+            ("num_hidden_layers", self.num_hidden_layers),
             ("num_attention_heads", heads),
             ("num_key_value_heads", key_heads),
         ];
         check_sizes(MOST_LAYERS, &counts)?;
-        check_sizes(MOST_LAYERS, &[("head_dim", own.head_width())])?;
         let widths = [
-            ("vocab_size", own.vocab_size),
-            ("hidden_size", own.hidden_size),
-            ("intermediate_size", own.intermediate_size),
+            ("vocab_size", self.vocab_size),
+            ("hidden_size", self.hidden_size),
+            ("intermediate_size", self.intermediate_size),
         ];
         check_sizes(MOST_FEATURES, &widths)?;
+        let head = match self.head_dim {
+            Some(_) => "head_dim",
+            None => "hidden_size / num_attention_heads",
+        };
+        check_sizes(MOST_LAYERS, &[(head, self.head_width())])?;
+        require!(self.head_width().is_multiple_of(2), "{head} must be even");
         require!(
             heads.is_multiple_of(key_heads),
-            "num_key_value_heads does not divide {heads} heads"
+            "num_key_value_heads is {key_heads}, which does not divide num_attention_heads, {heads}"
         );
-        require!(own.head_width().is_multiple_of(2), "head_dim must be even");
-        require!(
-            own.hidden_act == "silu",
-            "hidden_act `{}` is not supported, only `silu`",
-            own.hidden_act
-        );
-        require!(!own.use_sliding_window, "use_sliding_window is not supported");
-        require!(own.quantization_config.is_null(), "quantization is not supported");
-        if own.num_experts > 0 {
-            check_sizes(MOST_LAYERS, &[("num_experts", own.num_experts)])?;
-            check_sizes(own.num_experts, &[("num_experts_per_tok", own.num_experts_per_tok)])?;
-            check_sizes(MOST_FEATURES, &[("moe_intermediate_size", own.moe_intermediate_size)])?;
+        require!(self.rms_norm_eps >= 0.0, "rms_norm_eps must be 0 or more");
+        if self.num_experts > 0 {
+            check_sizes(MOST_LAYERS, &[("num_experts", self.num_experts)])?;
+            check_sizes(MOST_FEATURES, &[("moe_intermediate_size", self.moe_intermediate_size)])?;
+            require!(
+                (1..=self.num_experts).contains(&self.num_experts_per_tok),
+                "num_experts_per_tok must be from 1 to num_experts"
+            );
+            require!(self.decoder_sparse_step != Some(0), "decoder_sparse_step must be at least 1");
+            require!(self.hidden_act == HiddenAct::Silu, "hidden_act must be silu for experts");
         }
-        own.rotary().map(drop)
+        self.check_windows()
     }
 }

@@ -1,5 +1,6 @@
 //! The decoder-only transformer of Llama, Qwen2, Qwen2.5-VL's text tower, Qwen3 and Qwen3-MoE.
 
+pub mod classes;
 mod config;
 mod rope;
 
@@ -11,8 +12,7 @@ use rollflow_kernels::{Activation, Attention, Rows};
 
 use crate::layers::{CausalAttention, Embedding, Linear, Mixture, Norm, Pass, Rotary};
 use crate::weights::Scope;
-use config::Kind;
-pub use config::{Config, File};
+pub use config::Config;
 
 /// For a model that is used as an encoder, which needs no vision tower and no output layer.
 pub fn published_name(stored: &str) -> Option<String> {
@@ -149,7 +149,7 @@ struct Layer {
 }
 
 enum Mlp {
-    Dense { gate: Linear, up: Linear, down: Linear },
+    Dense { gate: Linear, up: Linear, down: Linear, activation: Activation },
     Sparse(Mixture),
 }
 
@@ -173,19 +173,16 @@ impl Mlp {
             gate: linear("gate_proj", width, hidden),
             up: linear("up_proj", width, hidden),
             down: linear("down_proj", hidden, width),
+            activation: config.hidden_act.into(),
         }
     }
 
     fn added_to(&self, pass: Pass, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         match self {
             Self::Sparse(mixture) => mixture.added_to(pass, x, residual),
-            Self::Dense { gate, up, down } => {
-                let hidden = gate.activated(
-                    pass,
-                    x,
-                    Activation::Silu,
-                    Some(Rows::each(&up.forward(pass, x)?)),
-                )?;
+            Self::Dense { gate, up, down, activation } => {
+                let hidden =
+                    gate.activated(pass, x, *activation, Some(Rows::each(&up.forward(pass, x)?)))?;
                 down.added_to(pass, &hidden, Rows::each(residual), None)
             }
         }
@@ -214,22 +211,25 @@ impl Layer {
         let (width, head, eps) = (config.hidden_size, config.head_width(), config.rms_norm_eps);
         let (heads, key_heads) = (config.num_attention_heads, config.key_heads());
         let attention = scope.at("self_attn");
-        let has_bias = config.attention_bias || config.model_type == Kind::Qwen2;
+        let has_bias = config.has_input_biases();
         let linear =
             |name, heads| Linear::biased_if(has_bias, attention.at(name), width, heads * head);
         let projection = |name, norm, heads| Projection {
             linear: linear(name, heads),
-            norm: (config.model_type == Kind::Qwen3)
-                .then(|| Norm::rms(attention.at(norm), head, eps)),
+            norm: config.has_head_norms().then(|| Norm::rms(attention.at(norm), head, eps)),
             heads,
         };
-        let biases_output = config.attention_bias && config.model_type != Kind::Qwen2;
         Self {
             attention_norm: Norm::rms(scope.at("input_layernorm"), width, eps),
             query: projection("q_proj", "q_norm", heads),
             key: projection("k_proj", "k_norm", key_heads),
             value: linear("v_proj", key_heads),
-            output: Linear::biased_if(biases_output, attention.at("o_proj"), heads * head, width),
+            output: Linear::biased_if(
+                config.attention_bias,
+                attention.at("o_proj"),
+                heads * head,
+                width,
+            ),
             attention: CausalAttention {
                 layer: index,
                 op: Attention { key_heads, ..Attention::new(heads, head) },

@@ -4,94 +4,18 @@
 //! clip takes no more working memory than a short one.
 
 mod blocks;
+mod config;
 mod resampling;
 
 use candle_core::Result;
 use rollflow_kernels::Tensor;
-use serde::Deserialize;
 
 use super::{Autoencoder, Frames, Normalisation, over_pixels, posterior_mode};
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
-use crate::error::require;
 use crate::layers::{Conv, Linear, Pass};
 use crate::weights::Scope;
 use blocks::{Earlier, Middle, NormedConv, Resnet};
+pub use config::{Config, QWEN_IMAGE, WAN};
 use resampling::{Falling, Memory, Rising};
-
-#[derive(Clone, Deserialize)]
-pub struct Config {
-    pub z_dim: usize,
-    base_dim: usize,
-    decoder_base_dim: Option<usize>,
-    dim_mult: Vec<usize>,
-    num_res_blocks: usize,
-    attn_scales: Vec<f64>,
-    /// So spelled in the published files.
-    temperal_downsample: Vec<bool>,
-    latents_mean: Vec<f32>,
-    latents_std: Vec<f32>,
-    /// WAN 2.2's: each level also has a shortcut without weights.
-    #[serde(default)]
-    is_residual: bool,
-    patch_size: Option<usize>,
-}
-
-impl Config {
-    /// Pixels along the side of one latent position.
-    pub fn upscale(&self) -> usize {
-        self.patch() << (self.dim_mult.len() - 1)
-    }
-
-    /// Frames in each latent frame but the first, which has one.
-    pub fn frames_per_latent(&self) -> usize {
-        1 << self.temperal_downsample.iter().filter(|&&halves| halves).count()
-    }
-
-    fn patch(&self) -> usize {
-        self.patch_size.unwrap_or(1)
-    }
-
-    fn decoder_base(&self) -> usize {
-        self.decoder_base_dim.unwrap_or(self.base_dim)
-    }
-}
-
-impl checkpoint::Config for Config {
-    fn check(&self) -> crate::Result<()> {
-        check_sizes(
-            8,
-            &[("the length of dim_mult", self.dim_mult.len()), ("patch_size", self.patch())],
-        )?;
-        check_sizes(
-            MOST_LAYERS,
-            &[("z_dim", self.z_dim), ("num_res_blocks", self.num_res_blocks)],
-        )?;
-        check_sizes(
-            MOST_FEATURES,
-            &[("base_dim", self.base_dim), ("decoder_base_dim", self.decoder_base())],
-        )?;
-        self.dim_mult.iter().try_for_each(|&own| check_sizes(MOST_LAYERS, &[("dim_mult", own)]))?;
-        let doubles_or_stays = |pair: &[usize]| pair[1] == pair[0] || pair[1] == 2 * pair[0];
-        let widths = [&[1], self.dim_mult.as_slice()].concat();
-        require!(
-            widths.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1,
-            "dim_mult must start at 1, and then double or stay"
-        );
-        require!(self.decoder_base().is_multiple_of(2), "the decoder's width must be even");
-        require!(
-            self.temperal_downsample.len() + 1 == self.dim_mult.len(),
-            "temperal_downsample must be one shorter than dim_mult"
-        );
-        require!(self.attn_scales.is_empty(), "attn_scales is not supported");
-        let are_whole =
-            self.latents_mean.len() == self.z_dim && self.latents_std.len() == self.z_dim;
-        require!(
-            are_whole && self.latents_std.iter().all(|&std| std > 0.0),
-            "latents_mean and latents_std must have z_dim values, the latter above 0"
-        );
-        Ok(())
-    }
-}
 
 pub struct Causal {
     config: Config,

@@ -1,0 +1,123 @@
+//! Tokenizers, and how a text encoder's pads and cuts a prompt.
+
+mod assembly;
+mod classes;
+mod settings;
+
+use super::Checkpoint;
+use crate::error::{Result, invalid, require};
+pub(super) use assembly::{Assembled, Files};
+pub use classes::TokenizerClass;
+use settings::Side;
+
+pub struct Tokenizer {
+    assembled: Assembled,
+    pad: u32,
+}
+
+pub struct Tokens {
+    pub ids: Vec<u32>,
+    /// Where those are that are not padding.
+    pub real: std::ops::Range<usize>,
+    /// How many tokens did not fit.
+    pub dropped: usize,
+}
+
+impl Tokenizer {
+    /// `folder` has the tokenizer's files and nothing else.
+    pub fn open(folder: &Checkpoint, class: TokenizerClass) -> Result<Self> {
+        let assembled = Files::read(folder)?.assemble(class)?;
+        let unset = || invalid!("{}: pad_token is not set", folder.place(settings::FILE));
+        Ok(Self { pad: assembled.pad.ok_or_else(unset)?, assembled })
+    }
+
+    /// The length that the checkpoint pads to, if it names one.
+    pub fn longest(&self) -> Option<usize> {
+        let settings = &self.assembled.settings;
+        settings.model_max_length.or(settings.max_len).map(|length| length as usize)
+    }
+
+    pub fn pads_on_the_left(&self) -> bool {
+        self.assembled.settings.padding_side == Some(Side::Left)
+    }
+
+    /// The key that names a token which every prompt gets, if that token is `id`.
+    pub fn key_of(&self, id: u32) -> Option<&'static str> {
+        let Assembled { start, end, .. } = &self.assembled;
+        let marks = [("bos_token", &start[..]), ("eos_token", end), ("pad_token", &[self.pad])];
+        marks.iter().find(|(_, ids)| ids.contains(&id)).map(|(key, _)| *key)
+    }
+
+    pub fn text_of(&self, id: u32) -> String {
+        self.assembled.inner.id_to_token(id).unwrap_or_default()
+    }
+
+    /// Returns exactly `length` ids, cut or padded, and always with the marks around the text.
+    pub fn encode(&self, text: &str, length: usize) -> Result<Tokens> {
+        let Assembled { inner, settings, start, end, .. } = &self.assembled;
+        let marks = start.len() + end.len();
+        require!(length >= marks, "a sequence of {length} tokens has no room for its markers");
+        let encoding = inner.encode_fast(text, false);
+        let encoding = encoding.map_err(|error| invalid!("cannot tokenize a prompt: {error}"))?;
+        let kept = encoding.len().min(length - marks);
+        let dropped = encoding.len() - kept;
+        let first = if settings.truncation_side == Some(Side::Left) { dropped } else { 0 };
+        let padding = if self.pads_on_the_left() { length - marks - kept } else { 0 };
+        let mut ids = vec![self.pad; padding];
+        ids.extend(start.iter().chain(&encoding.get_ids()[first..][..kept]).chain(end));
+        let real = padding..ids.len();
+        ids.resize(length, self.pad);
+        Ok(Tokens { ids, real, dropped })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use serde::Deserialize;
+
+    use super::*;
+    use crate::testing;
+
+    #[derive(Deserialize)]
+    struct Case {
+        text: String,
+        ids: Vec<u32>,
+        dropped: usize,
+    }
+
+    fn hold_against_transformers(checkpoint: &Checkpoint, record: &str, class: TokenizerClass) {
+        let tokenizer = Tokenizer::open(&checkpoint.folder(record), class).unwrap();
+        let mut records: BTreeMap<String, Vec<Case>> = testing::json("tokens.json");
+        for case in records.remove(record).unwrap() {
+            let tokens = tokenizer.encode(&case.text, case.ids.len()).unwrap();
+            assert_eq!(
+                (tokens.ids, tokens.dropped),
+                (case.ids, case.dropped),
+                "{record}: {:?}",
+                case.text
+            );
+        }
+    }
+
+    #[test]
+    fn the_real_clip_vocabulary_gives_the_ids_of_transformers() {
+        let Some(checkpoint) = testing::real_tokenizers() else { return };
+        for name in ["tokenizer", "tokenizer_2"] {
+            hold_against_transformers(&checkpoint, name, TokenizerClass::Clip);
+        }
+    }
+
+    #[test]
+    fn the_real_qwen_vocabulary_gives_the_ids_of_transformers() {
+        let Some(checkpoint) = testing::real_tokenizers() else { return };
+        hold_against_transformers(&checkpoint, "qwen", TokenizerClass::Qwen2);
+    }
+
+    #[test]
+    fn the_real_t5_vocabulary_gives_the_ids_of_transformers() {
+        let Some((_folder, checkpoint)) = testing::flan_t5() else { return };
+        hold_against_transformers(&checkpoint, "t5", TokenizerClass::T5);
+    }
+}
