@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use crate::error::{Result, from_json, require};
 use crate::files;
 
-type Keys = Map<String, Value>;
+pub type Keys = Map<String, Value>;
 
 /// The keys of a reference class that bear on a result. Each group is a JSON object.
 ///
@@ -25,6 +25,8 @@ pub struct Class {
     pub aliases: &'static [(&'static str, &'static str)],
     /// The key under which a larger model's configuration may hold this one.
     pub nested_in: Option<&'static str>,
+    /// Rewrites resolved keys so that two spellings of one model can be compared.
+    pub canonicalize: fn(&mut Keys),
 }
 
 impl Class {
@@ -36,6 +38,7 @@ impl Class {
         only: "{}",
         aliases: &[],
         nested_in: None,
+        canonicalize: |_| {},
     };
 
     pub const DIFFUSERS_MODEL: Self =
@@ -102,12 +105,31 @@ impl Class {
         keys.insert("_class_name".to_owned(), self.name.into());
         Ok(keys)
     }
+
+    /// Requires two resolved configurations to describe one model. A `null` stands for a value that
+    /// follows from other keys, so it is not compared.
+    pub fn check_alike(&self, first: &Keys, second: &Keys) -> Result<()> {
+        let [first, second] = [first, second].map(|keys| {
+            let mut keys = keys.clone();
+            std::iter::successors(Some(self), |class| class.base)
+                .for_each(|class| (class.canonicalize)(&mut keys));
+            keys
+        });
+        for (key, value) in first.iter().filter(|(_, value)| !value.is_null()) {
+            let other = second.get(key).unwrap_or_default();
+            require!(other.is_null() || is_same(value, other), "{key} is {other}, not {value}");
+        }
+        Ok(())
+    }
 }
 
 /// Python takes 1000.0 for 1000, and `None` for off.
 fn is_same(value: &Value, supported: &Value) -> bool {
     match (value, supported) {
         (Value::Number(one), Value::Number(other)) => one.as_f64() == other.as_f64(),
+        (Value::Array(one), Value::Array(other)) => {
+            one.len() == other.len() && one.iter().zip(other).all(|(a, b)| is_same(a, b))
+        }
         (Value::Null, Value::Bool(false)) => true,
         _ => value == supported,
     }

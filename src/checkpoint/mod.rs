@@ -14,13 +14,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::error::{Error, ErrorKind, Result, from_json, require};
 use crate::files;
 use crate::progress::Report;
 pub use chat::ChatTemplate;
-pub use class::Class;
+pub use class::{Class, Keys};
 use hub::Hub;
 pub use hub::is_repository_id;
 pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
@@ -241,9 +241,13 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// The keys that `class` reads from a configuration file, with its defaults for absent ones.
-    pub fn resolved(&self, file: &str, class: &Class) -> Result<Map<String, Value>> {
-        let given = self.optional_json(file)?.ok_or_else(|| self.missing(file))?;
-        class.resolve(given).map_err(|error| error.within(self.place(file)))
+    pub fn resolved(&self, file: &str, class: &Class) -> Result<Keys> {
+        self.optional_resolved(file, class)?.ok_or_else(|| self.missing(file))
+    }
+
+    pub fn optional_resolved(&self, file: &str, class: &Class) -> Result<Option<Keys>> {
+        let resolved = self.optional_json(file)?.map(|given| class.resolve(given)).transpose();
+        resolved.map_err(|error| error.within(self.place(file)))
     }
 
     /// Reads a configuration file as `class` does, and checks that we can run what it describes.

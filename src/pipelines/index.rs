@@ -85,7 +85,7 @@ impl Components<'_> {
         supported.iter().copied().find(|class| class.name == name).ok_or_else(|| {
             let names = Vec::from_iter(supported.iter().map(|class| class.name)).join(" or ");
             self.at(component)(invalid!(
-                "_class_name {} is not supported here, only {names}",
+                "{} is not supported here, only {names}",
                 name.escape_debug()
             ))
         })
@@ -142,7 +142,9 @@ impl Index {
         let family = FAMILIES.iter().find(|(class, _)| *class == self.class);
         let known = FAMILIES.map(|(class, _)| class).join(", ");
         Ok(family
-            .ok_or_else(|| invalid!("{} is not supported; rollflow runs {known}", self.class))?
+            .ok_or_else(|| {
+                invalid!("_class_name {} is not supported; rollflow runs {known}", self.class)
+            })?
             .1)
     }
 

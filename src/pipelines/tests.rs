@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::checkpoint::{Tokenizer, TokenizerClass};
+use crate::checkpoint::{Keys, Tokenizer, TokenizerClass};
 use crate::progress::SILENT;
 use crate::testing;
 
@@ -52,4 +52,50 @@ fn wans_prompts_are_cleaned_as_diffusers_cleans_them() {
     let cases: Vec<[String; 2]> = testing::json("cleaned.json");
     assert!(cases.len() > 10);
     cases.iter().for_each(|[text, clean]| assert_eq!(wan::cleaned(text), *clean));
+}
+
+#[test]
+fn absent_keys_have_the_defaults_of_the_reference_classes() {
+    use crate::models::denoisers::{flux, flux2, mmdit, qwen_image, wan};
+    use crate::models::text::{clip, decoder::classes as decoders, t5};
+    use crate::models::vae::{causal, kl};
+    use crate::samplers::scheduler;
+
+    let classes = [
+        &mmdit::CLASS,
+        &flux::CLASS,
+        &flux2::CLASS,
+        &qwen_image::CLASS,
+        &wan::CLASS,
+        &kl::CLASS,
+        &kl::FLUX2,
+        &causal::WAN,
+        &causal::QWEN_IMAGE,
+        &clip::PLAIN,
+        &clip::PROJECTED,
+        &t5::CLASS,
+        &t5::UMT5,
+        &decoders::LLAMA,
+        &decoders::QWEN2,
+        &decoders::QWEN2_5_VL,
+        &decoders::QWEN3,
+        &decoders::QWEN3_MOE,
+        &scheduler::EULER,
+        &scheduler::UNIPC,
+    ];
+    let mut records: BTreeMap<String, Keys> = testing::json("defaults.json");
+    for class in classes {
+        let (ours, theirs) = (class.defaults().unwrap(), records.remove(class.name).unwrap());
+        for (key, value) in ours.iter().filter(|(key, _)| theirs.contains_key(*key)) {
+            let is_same = *value == theirs[key] || value.as_f64().is_some_and(|x| theirs[key] == x);
+            assert!(is_same, "{}: {key} is {value}, not {}", class.name, theirs[key]);
+        }
+        assert_eq!(
+            class.resolve(Keys::new()).is_ok(),
+            class.resolve(theirs).is_ok(),
+            "{}",
+            class.name
+        );
+    }
+    assert!(records.is_empty());
 }

@@ -11,6 +11,9 @@ use crate::models::text::decoder::{self, Decoder};
 use crate::models::text::t5::{self, T5};
 use crate::weights::{Component, Plan};
 
+/// More than any family gives its encoder, template included.
+const MAX_PROMPT_TOKENS: usize = 2048;
+
 pub struct TextEncoder<M> {
     pub name: &'static str,
     tokenizer: Tokenizer,
@@ -98,6 +101,10 @@ impl TextEncoder<Decoder> {
             layers < Some(config.num_hidden_layers),
             "text_encoder's num_hidden_layers is too few for this family"
         );
+        require!(
+            !config.has_dynamic_rope() || config.max_position_embeddings >= MAX_PROMPT_TOKENS,
+            "text_encoder's dynamic rope_scaling needs a max_position_embeddings of {MAX_PROMPT_TOKENS}"
+        );
         let tokenizer = open_tokenizer(components, name, TokenizerClass::Qwen2)?;
         let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
         let (rotary, _) = config.rotary()?;
@@ -147,9 +154,8 @@ impl<M> TextEncoder<M> {
         let name = self.name;
         if let Some(&id) = tokens.ids.iter().find(|&&id| id as usize >= self.vocabulary) {
             return Err(invalid!(
-                "{name} has no embedding for token {id}, {:?}, the {} of its tokenizer: its vocab_size is {}",
-                self.tokenizer.text_of(id),
-                self.tokenizer.key_of(id).unwrap_or("added or ordinary token"),
+                "{name} has no embedding for token {id} ({}); its vocab_size is {}",
+                self.tokenizer.describe(id),
                 self.vocabulary
             ));
         }

@@ -129,7 +129,12 @@ impl Schedule {
         };
         let gaps = if self.grid == Grid::Unipc { steps } else { steps - 1 };
         let sigma = |step: usize| {
-            let t = 1.0 - (1.0 - least) * step as f64 / gaps.max(1) as f64;
+            // As NumPy's linspace rounds it, which shows where UniPC truncates a timestep.
+            let t = if step == gaps {
+                least
+            } else {
+                step as f64 * ((least - 1.0) / gaps as f64) + 1.0
+            };
             match self.is_single_precision() {
                 true => single(t as f32).into(),
                 false => shift * t / (1.0 + (shift - 1.0) * t),

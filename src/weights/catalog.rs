@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use super::{Component, Form, Layout, MatrixId, TensorId};
+use crate::checkpoint::Keys;
 use crate::error::{Result, invalid};
 
 pub struct Entry {
@@ -16,6 +17,8 @@ pub struct Catalog {
     /// In the order of their handles.
     pub entries: Vec<Entry>,
     by_full_name: HashMap<String, usize>,
+    /// Each component's `config.json`, as its class reads it.
+    pub(super) configs: HashMap<&'static str, Keys>,
 }
 
 impl Entry {
@@ -34,9 +37,9 @@ impl Entry {
 }
 
 impl Catalog {
-    pub fn new(entries: Vec<Entry>) -> Self {
+    pub fn new(entries: Vec<Entry>, configs: HashMap<&'static str, Keys>) -> Self {
         let by_full_name = entries.iter().map(Entry::full_name).zip(0..).collect();
-        Self { entries, by_full_name }
+        Self { entries, by_full_name, configs }
     }
 
     pub fn components(&self) -> Vec<Component> {

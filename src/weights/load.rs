@@ -42,7 +42,8 @@ impl Sources<'_> {
 
     /// Only headers are read.
     pub fn catalog(&self, placement: Placement) -> Result<Catalog> {
-        Ok(Catalog::new(self.all()?.iter().map(|own| placement.entry(own)).collect()))
+        let entries = self.all()?.iter().map(|own| placement.entry(own)).collect();
+        Ok(Catalog::new(entries, self.configs.clone()))
     }
 
     /// Stands for the `chosen` components' values, of which it reads a few from each tensor.

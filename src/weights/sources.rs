@@ -1,5 +1,6 @@
 //! Matching a plan with a checkpoint's tensors, and reading them.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use candle_core::{DType, WithDType};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::pieces::by_published_name;
 use super::plan::{Component, Parameter, Plan};
 use super::random;
-use crate::checkpoint::{Checkpoint, Shards, Stored};
+use crate::checkpoint::{Checkpoint, Keys, Shards, Stored};
 use crate::error::{Error, Result, invalid};
 
 /// A floating-point type, for resident weights or for stored latents.
@@ -66,6 +67,7 @@ pub struct Sources<'a> {
     plan: &'a Plan,
     /// `None` for a model with random weights.
     shards: Vec<Option<Shards>>,
+    pub(super) configs: HashMap<&'static str, Keys>,
 }
 
 /// A parameter with the stored tensor that has its name and shape.
@@ -102,7 +104,15 @@ impl<'a> Sources<'a> {
             true => Ok(None),
             false => Shards::open(checkpoint, component.folder(), component.stem).map(Some),
         };
-        Ok(Self { plan, shards: plan.components.iter().map(open).collect::<Result<_>>()? })
+        let config = |(component, _): &(Component, _)| {
+            let folder = checkpoint.folder(component.folder());
+            Ok((component.name, folder.resolved("config.json", component.class)?))
+        };
+        Ok(Self {
+            plan,
+            shards: plan.components.iter().map(open).collect::<Result<_>>()?,
+            configs: plan.components.iter().map(config).collect::<Result<_>>()?,
+        })
     }
 
     /// For each component, the file that was chosen and its tensors. Only headers are read.

@@ -10,7 +10,7 @@ use super::pieces::{HEAD, Piece, TABLE, is_tied, pieces};
 use super::sources::match_shards;
 use super::{Catalog, Component, Form, Precision, Source, Value};
 use crate::checkpoint::{Checkpoint, Shards, Tensors};
-use crate::error::{Result, listed, require};
+use crate::error::{Result, invalid, listed, require};
 use crate::memory;
 
 /// A clone shares the values.
@@ -202,7 +202,9 @@ impl Catalog {
         );
         let open = |own: &Component| {
             let is_bare = components.len() == 1 && !checkpoint.may_have_folder(own.folder());
-            Shards::open(checkpoint, if is_bare { "" } else { own.folder() }, own.stem)
+            let folder = if is_bare { "" } else { own.folder() };
+            self.check_config(own, &checkpoint.folder(folder))?;
+            Shards::open(checkpoint, folder, own.stem)
         };
         let shards = components.iter().map(open).collect::<Result<Vec<_>>>()?;
         let mut parts = Vec::new();
@@ -214,6 +216,16 @@ impl Catalog {
         }
         let staged = Staged::read(&parts)?;
         shards.iter().try_for_each(Shards::check_unchanged).map(|()| staged)
+    }
+
+    /// An update changes only weights, so a configuration that comes with it must be the loaded one.
+    fn check_config(&self, component: &Component, folder: &Checkpoint) -> Result<()> {
+        const FILE: &str = "config.json";
+        let Some(config) = folder.optional_resolved(FILE, component.class)? else { return Ok(()) };
+        component.class.check_alike(&self.configs[component.name], &config).map_err(|error| {
+            let place = folder.place(FILE);
+            invalid!("{place}: {error} as in the loaded model; an update changes only weights")
+        })
     }
 
     /// The components with these names, or all.

@@ -196,3 +196,63 @@ fn a_model_too_large_for_memory_is_refused_before_it_is_read() {
     let error = loaded.err().unwrap();
     assert_eq!(error.kind(), ErrorKind::TooLarge, "{error}");
 }
+
+#[test]
+fn an_empty_merges_file_is_named() {
+    for (model, file) in [("qwen3", "merges.txt"), ("sd3-medium", "tokenizer_2/merges.txt")] {
+        let twin = Twin::new(model);
+        for text in ["", "#version: 0.2\n"] {
+            fs::write(twin.path(file), text).unwrap();
+            assert_refused(twin.load(|_| {}), &format!("{file} has no merges"));
+        }
+    }
+}
+
+#[test]
+fn a_variant_is_found_under_each_name_that_its_index_has_had() {
+    let twin = Twin::new("sd3.5-large");
+    let before = roll(&twin.engine(), json!({}));
+    let path = |ending: &str| twin.path(&format!("transformer/diffusion_pytorch_model.{ending}"));
+    let endings = [
+        "safetensors.index.json",
+        "safetensors.index.ema.json",
+        "safetensors.bf16.index.json",
+        "non_ema.safetensors.index.json",
+    ];
+    for pair in endings.windows(2) {
+        fs::rename(path(pair[0]), path(pair[1])).unwrap();
+        assert_same_tensors(&roll(&twin.engine(), json!({})), &before);
+    }
+    fs::copy(path(endings[3]), path(endings[1])).unwrap();
+    assert_refused(twin.load(|_| {}), "only as the variants .ema, .non_ema");
+}
+
+#[test]
+fn a_tied_weight_may_be_stored_under_either_name_but_not_as_two_values() {
+    let twin = Twin::new("qwen2.5");
+    let write = || {
+        let fields = json!({"prompts": ["a red circle"], "max_new_tokens": 3, "seed": 1});
+        twin.engine().rollout(&request(&fields)).unwrap()
+    };
+    let before = write();
+    twin.edit_weights("model.safetensors", |file| {
+        let table = file.tensors.remove("model.embed_tokens.weight").unwrap();
+        file.tensors.insert("lm_head.weight".into(), table);
+    });
+    assert_same_tensors(&write(), &before);
+
+    let twin = Twin::new("flux.1-dev");
+    twin.edit_weights("text_encoder_2/model.safetensors", |file| {
+        let mut table = file.tensors["shared.weight"].clone();
+        negate(&mut table.2);
+        file.tensors.insert("encoder.embed_tokens.weight".into(), table);
+    });
+    assert_refused(twin.load(|_| {}), "encoder.embed_tokens.weight differs from shared.weight");
+}
+
+#[test]
+fn an_adapter_that_transformers_would_apply_is_not_passed_over() {
+    let twin = Twin::new("qwen3");
+    fs::write(twin.path("adapter_config.json"), "{}").unwrap();
+    assert_refused(twin.load(|_| {}), "adapter_config.json is an adapter");
+}

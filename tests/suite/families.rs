@@ -1,6 +1,6 @@
 //! The lifecycle on every family, and what only some families have.
 
-use rollflow::{Array, Engine};
+use rollflow::{Array, Engine, Trajectory};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -8,6 +8,7 @@ use crate::support::*;
 use crate::twin::{MODELS, Twin, linears};
 
 const A14B: &str = "wan2.2-t2v-a14b";
+const SCHEDULER: &str = "scheduler/scheduler_config.json";
 
 fn fields() -> serde_json::Value {
     json!({"prompts": ["a", "two blue cats on the moon"], "sde": {}})
@@ -173,4 +174,56 @@ fn tensors_that_published_files_carry_unused_are_passed_over() {
         document.tensors.insert(name, (Dtype::F32, vec![48], vec![0; 4 * 48]));
     });
     assert_same_tensors(&twin.roll(&twin.engine(), json!({})), &before);
+}
+
+#[test]
+fn a_given_shift_is_the_whole_schedule() {
+    let twin = Twin::new("qwen-image");
+    let lightning = twin.roll(&twin.engine(), json!({"steps": 4, "shift": 3}));
+    assert_eq!(floats(&lightning, "sigmas"), [1.0, 0.9, 0.75, 0.5, 0.0]);
+
+    let twin = Twin::medium();
+    let plain = twin.roll(&twin.engine(), json!({"shift": 5}));
+    for key in ["use_dynamic_shifting", "use_karras_sigmas"] {
+        twin.edit_json(SCHEDULER, key, json!(true));
+        assert_same_tensors(&twin.roll(&twin.engine(), json!({"shift": 5})), &plain);
+    }
+}
+
+#[test]
+fn an_echo_and_a_pngs_settings_give_the_same_bits_whatever_the_scheduler() {
+    let changes = [
+        ("qwen-image", "shift_terminal", json!(0.02)),
+        ("flux.1-dev", "use_dynamic_shifting", json!(true)),
+        ("sd3-medium", "use_dynamic_shifting", json!(true)),
+        ("sd3-medium", "use_karras_sigmas", json!(true)),
+    ];
+    for (model, key, value) in changes {
+        let (twin, shell) = (Twin::new(model), Shell::new());
+        twin.edit_json(SCHEDULER, key, value);
+        let engine = twin.engine();
+        let first = twin.roll(&engine, json!({}));
+        assert_same_tensors(&engine.rollout(&first.request()).unwrap(), &first);
+
+        let flags = "--size 32x16 --steps 3 --max-sequence-length 8";
+        shell.run(&format!("generate a --model {} {flags} -o a.png", twin.folder()));
+        let settings: serde_json::Value =
+            serde_json::from_str(&shell.run("inspect a.png --json")).unwrap();
+        let again = engine.rollout(&request(&settings["request"])).unwrap();
+        let pixels = image::open(shell.path("a.png")).unwrap().into_bytes();
+        assert_eq!(again.tensor("pixels").unwrap().bytes(), pixels, "{model}: {key}");
+    }
+}
+
+#[test]
+fn a_stored_trajectory_with_a_shift_and_stretched_sigmas_replays_and_runs_again() {
+    let stored =
+        Trajectory::load(in_repository("tests/formats/earlier/qwen-image.safetensors")).unwrap();
+    assert!(header(&stored)["request"]["shift"].is_f64());
+    let engine = Twin::new("qwen-image").engine();
+    assert!(engine.replay(&stored).unwrap().drift().max <= 2e-6);
+    let again = engine.rollout(&stored.request()).unwrap();
+    assert_eq!(again.tensor("sigmas"), stored.tensor("sigmas"));
+    let [ours, theirs] = [&again, &stored].map(|one| one.tensor("latents").unwrap());
+    assert_close(ours, theirs, 2e-4, "latents");
 }

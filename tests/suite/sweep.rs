@@ -12,9 +12,10 @@ use crate::twin::{LANGUAGE_MODELS, MODELS, Twin};
 
 const TOLERANCE: f32 = 2e-4;
 
-/// Keys with which the reference can fail although they say nothing about the result. We then give
-/// the result of the unchanged checkpoint.
-const HARMLESS: &[&str] = &[];
+/// Keys that can make the reference fail although nothing that we compute depends on them. The
+/// result must then be the unchanged checkpoint's.
+const HARMLESS: &[&str] =
+    &["return_dict", "model_max_length", "tie_word_embeddings", "vision_config"];
 
 #[derive(Deserialize)]
 struct Subject {

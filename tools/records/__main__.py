@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tools.records import cases, language, published, sampling, text, twins
-from tools.records.sweep import reference, subjects
+from tools.records.sweep import keys, reference, subjects
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("tokenizers", type=Path, help="a folder from tools.tokenizers")
@@ -18,6 +18,7 @@ shutil.rmtree(out, ignore_errors=True)
 torch.set_grad_enabled(False)
 published.record(out / "published")
 sampling.record(out)
+keys.record_defaults(out / "defaults.json")
 text.record(out, args.tokenizers)
 for name in twins.NAMES:
     cases.record(name)

@@ -41,15 +41,10 @@ impl Tokenizer {
         self.assembled.settings.padding_side == Some(Side::Left)
     }
 
-    /// The key that names a token which every prompt gets, if that token is `id`.
-    pub fn key_of(&self, id: u32) -> Option<&'static str> {
-        let Assembled { start, end, .. } = &self.assembled;
-        let marks = [("bos_token", &start[..]), ("eos_token", end), ("pad_token", &[self.pad])];
-        marks.iter().find(|(_, ids)| ids.contains(&id)).map(|(key, _)| *key)
-    }
-
-    pub fn text_of(&self, id: u32) -> String {
-        self.assembled.inner.id_to_token(id).unwrap_or_default()
+    /// A token's text and where it comes from, for an error.
+    pub fn describe(&self, id: u32) -> String {
+        let token = self.assembled.inner.id_to_token(id).unwrap_or_default();
+        format!("{token:?}, from the tokenizer's {}", self.assembled.settings.key_of(&token))
     }
 
     /// Returns exactly `length` ids, cut or padded, and always with the marks around the text.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 
 use crate::checkpoint::Checkpoint;
@@ -81,6 +81,9 @@ pub struct Settings {
     added_tokens_decoder: Option<BTreeMap<u32, Added>>,
     #[serde(flatten)]
     rest: Map<String, Value>,
+    /// The same, under the names that the files have.
+    #[serde(skip)]
+    given: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -93,13 +96,19 @@ struct Numbered {
 impl Settings {
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let mut settings: Self = checkpoint.optional_json(FILE)?.unwrap_or_default();
-        for key in ["fast_tokenizer_files", "init_inputs", "sanitize_control_tokens", "vocab"] {
-            let is_off = |value: &Value| {
-                value.is_null() || value == false || value.as_array().is_some_and(Vec::is_empty)
-            };
-            let is_off = settings.rest.get(key).is_none_or(is_off);
+        let unsupported = [
+            ("fast_tokenizer_files", Value::Null),
+            ("init_inputs", json!([])),
+            ("sanitize_control_tokens", json!(false)),
+            ("vocab", Value::Null),
+            ("merges", Value::Null),
+        ];
+        for (key, off) in unsupported {
+            let is_off =
+                settings.rest.get(key).is_none_or(|value| value.is_null() || *value == off);
             require!(is_off, "{}: {key} is not supported", checkpoint.place(FILE));
         }
+        settings.given = settings.rest.clone();
         let rest = &mut settings.rest;
         if rest.get("extra_special_tokens").is_none_or(is_empty)
             && let Some(tokens) = rest.shift_remove("additional_special_tokens")
@@ -121,6 +130,7 @@ impl Settings {
                 token["special"] = true.into();
             }
         };
+        self.given.extend(older.clone());
         for (key, mut value) in older {
             mark_special(&mut value);
             value.as_array_mut().into_iter().flatten().for_each(mark_special);
@@ -144,6 +154,12 @@ impl Settings {
     /// Names a token unless the files do, even as `null`.
     pub fn name_by_default(&mut self, key: &str, token: &str) {
         self.rest.entry(key).or_insert_with(|| token.into());
+    }
+
+    /// The key that makes this text a token.
+    pub fn key_of(&self, token: &str) -> &str {
+        let found = self.given.iter().find(|(_, value)| mentions(value, token));
+        found.map_or("added_tokens_decoder or its vocabulary", |(key, _)| key)
     }
 
     pub fn named(&self, key: &str) -> Result<Option<Added>> {
@@ -197,6 +213,14 @@ impl Settings {
             from_json(in_file.clone()).map_err(|error| error.within("added_tokens"))?;
         let in_file = in_file.into_iter().flatten().map(|Numbered { id, token }| (id, token));
         Ok(older.chain(in_file).collect())
+    }
+}
+
+fn mentions(value: &Value, token: &str) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(|item| mentions(item, token)),
+        Value::Object(items) => items.values().any(|item| mentions(item, token)),
+        _ => value == token,
     }
 }
 

@@ -116,6 +116,11 @@ impl checkpoint::Config for Config {
             None => ("scaling_factor", self.scaling_factor),
         };
         require!(scale.is_some_and(|scale| scale > 0.0), "{key} must be positive");
+        // SD3's and FLUX.1's pipelines cannot do without it.
+        require!(
+            self.patch_size.is_some() || self.shift_factor.is_some(),
+            "shift_factor is not set"
+        );
         let levels = self.block_out_channels.len();
         for (key, types, supported) in [
             ("down_block_types", &self.down_block_types, "DownEncoderBlock2D"),

@@ -10,7 +10,7 @@ use super::{
     Prompter, TRANSFORMER, VAE, component, published, require_equal,
 };
 use crate::cache::Calibration;
-use crate::error::{Computed, Result, require};
+use crate::error::{Computed, Result, invalid, require};
 use crate::layers::Pass;
 use crate::models::denoisers::wan::{self, PATCH, Wan};
 use crate::models::text::t5::T5;
@@ -114,18 +114,13 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
 }
 
 fn check_experts_alike(components: &Components) -> Result<()> {
-    let [first, second] = EXPERTS.map(|name| {
-        let class = components.class_of(name, &[&wan::CLASS])?;
-        components.checkpoint.resolved(&format!("{name}/config.json"), class)
-    });
-    let second = second?;
-    for (key, value) in first? {
-        require!(
-            second[&key] == value,
-            "the two transformers differ in {key}, which is not supported"
-        );
-    }
-    Ok(())
+    components.config::<wan::Config>(EXPERTS[1], &wan::CLASS)?;
+    let [first, second] = EXPERTS
+        .map(|name| components.checkpoint.resolved(&format!("{name}/config.json"), &wan::CLASS));
+    let alike = wan::CLASS.check_alike(&first?, &second?);
+    alike.map_err(|error| {
+        invalid!("transformer_2's {error} as in transformer; the two must be alike")
+    })
 }
 
 fn calibration(config: &wan::Config) -> Option<Calibration> {

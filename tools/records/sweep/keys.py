@@ -4,11 +4,15 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import diffusers
 import transformers
 
-from tools.records.models import Config
+from tools.records import language
+from tools.records.files import write_json
+from tools.records.models import MODELS, Config
 
 ABSENT = object()
 
@@ -127,7 +131,8 @@ def signature(kind: Any) -> Config:
         keys = {field.name: field.default for field in dataclasses.fields(kind)}
     else:
         parameters = inspect.signature(kind).parameters.values()
-        keys = {one.name: one.default for one in parameters if one.kind != one.VAR_KEYWORD}
+        named = (one for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD)
+        keys = {one.name: one.default for one in named}
     plain: Config = json.loads(json.dumps(keys, default=lambda _: None))
     return plain
 
@@ -146,6 +151,22 @@ def keys_of(kind: Any) -> Config:
         return dict.fromkeys(CONFIG_KEYS + unlisted + aliases) | keys
     is_scheduler = kind.__name__.endswith("Scheduler")
     return dict.fromkeys(SCHEDULER_KEYS if is_scheduler else MODEL_KEYS) | signature(kind)
+
+
+def record_defaults(path: Path) -> None:
+    """Of every class of model or scheduler that the twins have."""
+    configs = [*language.CONFIGS.values()]
+    for model in MODELS.values():
+        configs += [model.scheduler, *model.components.values()]
+    defaults = {}
+    for config in configs:
+        if name := config.get("_class_name"):
+            defaults[name] = signature(getattr(diffusers, name))
+        else:
+            name = config["architectures"][0]
+            kind = getattr(transformers, name).config_class
+            defaults[name] = signature(kind.sub_configs.get("text_config", kind))
+    write_json(path, defaults)
 
 
 def other_values(key: str, value: Any) -> list[Any]:

@@ -38,6 +38,8 @@ def request_for(twin: str) -> Config:
         return request | {"prompts": [PROMPT]}
     side = 32 if twin.endswith("5b") else 16
     request = {"prompts": [PROMPT], "width": 2 * side, "height": side, "steps": 3}
+    # SD3's must suit a doubled patch.
+    request["height"] *= 2 if twin.startswith("sd3") else 1
     request |= {"rng": "torch", "seed": 3, "pixel_dtype": "f32"}
     # Klein's must leave some padding. The others' cut the prompt.
     request["max_sequence_length"] = 64 if twin.startswith("klein") else 24
@@ -51,7 +53,7 @@ class Reference:
         self.folder, self.request = folder, request
         self.components = pipelines.load(folder).components if (folder / INDEX).exists() else None
 
-    def result(self, file: str) -> list[float]:
+    def result(self, changed: str) -> list[float]:
         """Evenly spaced pixels; or the prompt's ids and then greedy log-probabilities."""
         if self.components is None:
             ids: list[int] = transformers.AutoTokenizer.from_pretrained(self.folder)(
@@ -62,7 +64,6 @@ class Reference:
             )
             values = [*ids, *language.greedy(model, ids, NEW_TOKENS)[1]]
         else:
-            changed = file.split("/")[0]
             kept = {k: v for k, v in self.components.items() if k != changed and v is not None}
             pixels = pipelines.pixels(pipelines.load(self.folder, **kept), self.request).flatten()
             values = pixels[:: len(pixels) // PIXELS + 1].tolist()
@@ -70,19 +71,22 @@ class Reference:
             raise ArithmeticError
         return [round(value, 5) for value in values]
 
-    def outcome(self, file: str) -> Config:
+    def outcome(self, change: Change) -> Config:
+        component = change.path[0] if change.file == INDEX else change.file.split("/")[0]
+        torch.manual_seed(0)
         try:
-            return {"result": self.result(file)}
+            return {"result": self.result(component)}
         except Exception as error:
             return {"fails": type(error).__name__}
 
 
 @contextmanager
 def replaced(path: Path, content: bytes) -> Iterator[None]:
-    original = path.read_bytes()
+    """The original is set aside, not overwritten, since loaded weights are mapped from it."""
+    original = path.rename(path.with_name(f"{path.name}.original"))
     path.write_bytes(content)
     yield
-    path.write_bytes(original)
+    original.replace(path)
 
 
 def applied(change: Change, config: Config) -> Config:
@@ -134,7 +138,7 @@ def cases(reference: Reference, change: Change) -> Iterator[Config]:
         listing = read(folder / "weights.json")
         weights = next((name for name in listing if Path(name).parent == Path(file).parent), "")
         if shapes is None or shapes == listing[weights]["tensors"]:
-            yield case | reference.outcome(file)
+            yield case | reference.outcome(change)
             return
         stored = listing[weights]["tensors"]
         yield case | {"fails": "other tensors"}
@@ -144,7 +148,7 @@ def cases(reference: Reference, change: Change) -> Iterator[Config]:
         with replaced(folder / weights, b""):
             recipe.write_file(folder, weights, listing[weights] | {"tensors": shapes})
             case |= {"weights": weights, "shapes": difference(stored, shapes)}
-            yield case | reference.outcome(file)
+            yield case | reference.outcome(change)
 
 
 def record(name: str) -> None:

@@ -59,7 +59,8 @@ def class_of(folder: Path, file: str) -> Any:
 
 OTHER_CLASSES = {
     "scheduler": ["UniPCMultistepScheduler", "FlowMatchHeunDiscreteScheduler"],
-    "text_encoder": ["CLIPTextModel", "T5EncoderModel", "Qwen2ForCausalLM"],
+    # transformers makes up the weights that it lacks, so these must be small by default.
+    "text_encoder": ["CLIPTextModel", "T5EncoderModel"],
     "tokenizer": ["TokenizersBackend", "GPT2Tokenizer", "ByT5Tokenizer"],
     "transformer": ["AuraFlowTransformer2DModel"],
     "vae": ["AutoencoderTiny"],
@@ -191,21 +192,28 @@ SUBJECTS = {
         further=EULER
         + required(f"tokenizer/{TOKENIZER}", padding_side="left")
         + within("text_encoder/config.json", eos_token_id=7, projection_dim=ABSENT)
-        + within("tokenizer_2/tokenizer.json", **WHOLE)
+        + required("tokenizer_2/tokenizer.json", **WHOLE)
         + within("tokenizer_2/tokenizer.json", "model", unk_id=0),
     ),
     "flux-tokenizer-json": Subject(
         "flux.1-dev",
         [],
         with_tokenizer_json("tokenizer", {}),
-        within("tokenizer/tokenizer.json", **WHOLE),
+        required("tokenizer/tokenizer.json", **WHOLE),
     ),
     "flux-unipc": Subject("flux.1-dev", [], with_scheduler(models.UNIPC), UNIPC),
     "klein": Subject(
         "klein-4b",
         [INDEX, SCHEDULER, *configs("transformer", "vae", "tokenizer")],
-        further=within(VL, num_hidden_layers=27, head_dim=ABSENT, rope_theta=ABSENT)
+        further=required(f"tokenizer/{TOKENIZER}", chat_template="{{ messages[0].content }}!")
+        + within(VL, num_hidden_layers=27, head_dim=ABSENT, rope_theta=ABSENT)
         + within(VL, model_type="llama", rms_norm_eps=0.05, is_causal=False),
+    ),
+    "klein-tokenizer-json": Subject(
+        "klein-4b",
+        [],
+        with_tokenizer_json("tokenizer", {}),
+        required("tokenizer/tokenizer.json", **WHOLE),
     ),
     "klein-unipc": Subject("klein-4b", [], with_scheduler(models.UNIPC), UNIPC),
     "qwen-image": Subject(
@@ -216,7 +224,7 @@ SUBJECTS = {
         "qwen-image",
         [],
         with_text_config,
-        required(VL, rms_norm_eps=0.05, rope_theta=30, rope_scaling=keys.YARN)
+        required(VL, rms_norm_eps=0.05, rope_theta=30)
         + within(VL, "text_config", rms_norm_eps=ABSENT, hidden_act="gelu", is_causal=False)
         + within(VL, "text_config", "rope_parameters", rope_theta=ABSENT, rope_type="mrope"),
     ),
@@ -255,7 +263,7 @@ SUBJECTS = {
         [TOKENIZER],
         with_tokenizer_json("", {}),
         [new_token(TOKENIZER, 428), new_token(TOKENIZER, 431, lstrip=True, special=True)]
-        + within("tokenizer.json", **WHOLE),
+        + required("tokenizer.json", **WHOLE),
     ),
     "qwen3-older-tokenizer-files": Subject(
         "qwen3",
@@ -270,7 +278,7 @@ SUBJECTS = {
         "llama3",
         [TOKENIZER],
         with_tokenizer_json("", {"tokenizer_class": "PreTrainedTokenizerFast"}),
-        [new_token(TOKENIZER, 428), *within("tokenizer.json", **WHOLE)],
+        [new_token(TOKENIZER, 428), *required("tokenizer.json", **WHOLE)],
     ),
     "llama-gpt2-tokenizer": Subject(
         "llama3",

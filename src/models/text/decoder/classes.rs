@@ -1,6 +1,6 @@
 //! The keys and defaults of transformers' decoders.
 
-use crate::checkpoint::Class;
+use crate::checkpoint::{Class, Keys};
 
 const DECODER: Class = Class {
     base: Some(&Class::TRANSFORMERS_MODEL),
@@ -17,8 +17,27 @@ const DECODER: Class = Class {
         "layer_types": null
     }"#,
     only: r#"{"attention_chunk_size": null}"#,
+    canonicalize,
     ..Class::EMPTY
 };
+
+/// Brings the rotary settings, which transformers 4 and 5 keep in different places, to the top.
+fn canonicalize(keys: &mut Keys) {
+    let [older, newer] = ["rope_scaling", "rope_parameters"].map(|key| {
+        keys.remove(key).and_then(|rope| rope.as_object().filter(|rope| !rope.is_empty()).cloned())
+    });
+    let mut rope = older.or(newer).unwrap_or_default();
+    let older_type = rope.remove("type");
+    let rope_type = rope.remove("rope_type").or(older_type).filter(|name| name != "mrope");
+    keys.insert("rope_type".to_owned(), rope_type.unwrap_or("default".into()));
+    keys.extend(rope);
+    // The tensors are checked against the first, and the others only bound the context.
+    for key in
+        ["tie_word_embeddings", "max_position_embeddings", "sliding_window", "max_window_layers"]
+    {
+        keys.remove(key);
+    }
+}
 
 pub const LLAMA: Class = Class {
     name: "LlamaForCausalLM",

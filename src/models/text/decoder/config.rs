@@ -1,11 +1,11 @@
 //! A decoder's `config.json`.
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::rope;
 use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
-use crate::error::require;
+use crate::error::{from_json, require};
 use crate::layers::Rotary;
 use crate::models::text::activation::HiddenAct;
 
@@ -101,8 +101,24 @@ impl Config {
         if let Some(original) = self.original_max_position_embeddings {
             settings.insert("original_max_position_embeddings".to_owned(), original.into());
         }
+        if self.kind == Kind::Qwen2Vl {
+            let sections = settings.get("mrope_section").cloned().unwrap_or(json!([16, 24, 24]));
+            let pairs =
+                from_json::<[u16; 3]>(sections).map(|all| all.map(usize::from).iter().sum());
+            require!(
+                pairs.ok() == Some(self.head_width() / 2),
+                "the mrope_section of rope_parameters or rope_scaling must be three numbers that add \
+                 up to half of head_dim, or of hidden_size / num_attention_heads"
+            );
+        }
         rope::build(settings, self.head_width(), self.max_position_embeddings)
             .map_err(|error| error.within(key))
+    }
+
+    /// Whether positions past `max_position_embeddings` would change the turns of earlier ones.
+    pub fn has_dynamic_rope(&self) -> bool {
+        let given = [&self.rope_scaling, &self.rope_parameters].into_iter().flatten();
+        given.flat_map(Map::values).any(|value| value == "dynamic")
     }
 
     /// A window that no sequence outgrows, or that no layer uses, changes nothing.
