@@ -9,7 +9,7 @@ use crate::error::{Result, require};
 pub(super) struct Piece<'a> {
     tensor: Stored<'a>,
     pub first: usize,
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
 }
 
 /// Each with its published name. There are none in a tensor that is known to be unused.

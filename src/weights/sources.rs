@@ -163,11 +163,10 @@ pub(super) fn match_shards<'a, 'w>(
         let mut sources = Vec::new();
         for (name, shape) in wanted {
             let missing = || misfit(invalid!("tensor {name} is missing"));
-            let source = stored.remove(name).ok_or_else(missing)?.shaped(name, shape);
-            sources.push(Source {
-                name: format!("{}.{name}", component.name),
-                ..source.map_err(misfit)?
-            });
+            let piece = stored.remove(name).ok_or_else(missing)?;
+            let explain = |error| if piece.shape == shape { error } else { misfit(error) };
+            let source = piece.shaped(name, shape).map_err(explain)?;
+            sources.push(Source { name: format!("{}.{name}", component.name), ..source });
         }
         match stored.keys().next() {
             Some(name) => Err(misfit(invalid!(

@@ -256,3 +256,21 @@ fn an_adapter_that_transformers_would_apply_is_not_passed_over() {
     fs::write(twin.path("adapter_config.json"), "{}").unwrap();
     assert_refused(twin.load(|_| {}), "adapter_config.json is an adapter");
 }
+
+#[test]
+fn a_damaged_tokenizer_json_is_named() {
+    let (twin, file) = (Twin::new("wan2.1-1.3b"), "tokenizer/tokenizer.json");
+    twin.edit_json(
+        file,
+        "normalizer",
+        json!({"type": "Precompiled", "precompiled_charsmap": null}),
+    );
+    assert_refused(twin.load(|_| {}), &format!("{file} is not a usable tokenizer"));
+
+    twin.edit_json(file, "normalizer", json!(null));
+    twin.edit_json("model_index.json", "tokenizer", json!(["transformers", "TokenizersBackend"]));
+    let mut template = read_json(twin.path(file))["post_processor"].take();
+    template["special_tokens"] = json!({});
+    twin.edit_json(file, "post_processor", template);
+    assert_refused(twin.load(|_| {}), "post_processor has nothing to put for");
+}

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use serde_json::{Map, Value, json};
+use tokenizers::normalizers::Precompiled;
 use tokenizers::{Encoding, Token};
 
 use super::TokenizerClass;
@@ -84,8 +85,11 @@ impl<'a> Files<'a> {
         settings.truncation_side = settings.truncation_side.or(side("truncation")?);
 
         let listed = settings.added(checkpoint, &file["added_tokens"])?;
-        let description = class.rebuild(file, &settings).map_err(in_settings)?.to_string();
-        let mut inner: tokenizers::Tokenizer = description.parse().map_err(broken)?;
+        let description = class.rebuild(file, &settings).map_err(in_settings)?;
+        for part in ["normalizer", "post_processor"] {
+            check_part(&description[part]).map_err(broken)?;
+        }
+        let mut inner: tokenizers::Tokenizer = description.to_string().parse().map_err(broken)?;
         // A trainer's settings are often saved with it.
         inner.with_padding(None).with_truncation(None).map_err(broken)?;
         inner.set_encode_special_tokens(settings.split_special_tokens == Some(true));
@@ -136,6 +140,22 @@ fn from_merges_txt(checkpoint: &Checkpoint) -> Result<Value> {
     let mut file = json!({"model": {"merges": merges}});
     file["model"]["vocab"] = vocabulary.into();
     Ok(file)
+}
+
+/// The library panics on these faults in a normalizer or a post-processor.
+fn check_part(part: &Value) -> tokenizers::Result<()> {
+    if part["type"] == "Precompiled" {
+        serde_json::from_str::<Precompiled>(&part.to_string())?;
+    }
+    for piece in part["single"].as_array().into_iter().flatten() {
+        let special = piece["SpecialToken"]["id"].as_str();
+        let is_listed = special.is_some_and(|name| part["special_tokens"].get(name).is_some());
+        if !is_listed && piece["Sequence"]["id"] != "A" {
+            return Err(format!("its post_processor has nothing to put for {piece}").into());
+        }
+    }
+    let steps = ["normalizers", "processors"].into_iter().filter_map(|key| part[key].as_array());
+    steps.flatten().try_for_each(check_part)
 }
 
 /// In the order that gives each new token its id.

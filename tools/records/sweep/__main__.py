@@ -1,4 +1,4 @@
-"""Rewrites tests/records/sweep, or the named subjects in it: python -m tools.records.sweep [NAME]"""
+"""Rewrites tests/records/sweep, or some subjects in it: python -m tools.records.sweep [NAME]"""
 
 import argparse
 

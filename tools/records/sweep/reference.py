@@ -34,7 +34,7 @@ Shapes = dict[str, list[int]]
 
 def request_for(twin: str) -> Config:
     if twin in language.CONFIGS:
-        request = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+        request: Config = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
         return request | {"prompts": [PROMPT]}
     side = 32 if twin.endswith("5b") else 16
     request = {"prompts": [PROMPT], "width": 2 * side, "height": side, "steps": 3}

@@ -7,7 +7,7 @@ const DECODER: Class = Class {
     shapes: r#"{
         "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016,
         "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 32,
-        "head_dim": null, "tie_word_embeddings": false
+        "head_dim": null, "tie_word_embeddings": false, "model_type": null
     }"#,
     settings: r#"{
         "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 32768,
@@ -31,10 +31,9 @@ fn canonicalize(keys: &mut Keys) {
     let rope_type = rope.remove("rope_type").or(older_type).filter(|name| name != "mrope");
     keys.insert("rope_type".to_owned(), rope_type.unwrap_or("default".into()));
     keys.extend(rope);
-    // The tensors are checked against the first, and the others only bound the context.
-    for key in
-        ["tie_word_embeddings", "max_position_embeddings", "sliding_window", "max_window_layers"]
-    {
+    let shown_by_the_tensors = ["model_type", "tie_word_embeddings"];
+    let bounds_of_the_context = ["max_position_embeddings", "sliding_window", "max_window_layers"];
+    for key in shown_by_the_tensors.into_iter().chain(bounds_of_the_context) {
         keys.remove(key);
     }
 }

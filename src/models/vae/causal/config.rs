@@ -1,6 +1,6 @@
 //! The causal VAE's `config.json`.
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
@@ -58,10 +58,18 @@ pub struct Config {
     pub(super) is_residual: bool,
     patch_size: Option<usize>,
     /// WAN's repeats in these four what follows from the rest.
+    #[serde(default, deserialize_with = "not_null")]
     in_channels: Option<usize>,
+    #[serde(default, deserialize_with = "not_null")]
     out_channels: Option<usize>,
+    #[serde(default, deserialize_with = "not_null")]
     scale_factor_spatial: Option<usize>,
+    #[serde(default, deserialize_with = "not_null")]
     scale_factor_temporal: Option<usize>,
+}
+
+fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>, D::Error> {
+    usize::deserialize(deserializer).map(Some)
 }
 
 impl Config {
