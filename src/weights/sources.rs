@@ -1,6 +1,6 @@
 //! Matching a plan with a checkpoint's tensors, and reading them.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fmt;
 
 use candle_core::{DType, WithDType};
@@ -9,10 +9,10 @@ use rollflow_kernels::Element;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::pieces::{check_tied, pieces};
+use super::pieces::by_published_name;
 use super::plan::{Component, Parameter, Plan};
 use super::random;
-use crate::checkpoint::{Checkpoint, Shards, Stored};
+use crate::checkpoint::{Checkpoint, Keys, Shards, Stored};
 use crate::error::{Error, Result, invalid};
 
 /// A floating-point type, for resident weights or for stored latents.
@@ -67,6 +67,7 @@ pub struct Sources<'a> {
     plan: &'a Plan,
     /// `None` for a model with random weights.
     shards: Vec<Option<Shards>>,
+    pub(super) configs: HashMap<&'static str, Keys>,
 }
 
 /// A parameter with the stored tensor that has its name and shape.
@@ -103,7 +104,15 @@ impl<'a> Sources<'a> {
             true => Ok(None),
             false => Shards::open(checkpoint, component.folder(), component.stem).map(Some),
         };
-        Ok(Self { plan, shards: plan.components.iter().map(open).collect::<Result<_>>()? })
+        let config = |(component, _): &(Component, _)| {
+            let folder = checkpoint.folder(component.folder());
+            Ok((component.name, folder.resolved("config.json", component.class)?))
+        };
+        Ok(Self {
+            plan,
+            shards: plan.components.iter().map(open).collect::<Result<_>>()?,
+            configs: plan.components.iter().map(config).collect::<Result<_>>()?,
+        })
     }
 
     /// For each component, the file that was chosen and its tensors. Only headers are read.
@@ -145,22 +154,25 @@ pub(super) fn match_shards<'a, 'w>(
     wanted: impl Iterator<Item = (&'w str, &'w [usize])>,
     shards: &'a Shards,
 ) -> Result<Vec<Source<'a>>> {
+    let misfit = |error: Error| {
+        let keys = component.class.shape_keys().join(", ");
+        invalid!("{error}; in config.json, the tensors follow from {keys}")
+    };
     let matched = || {
-        check_tied(component, shards.tensors()?.into_iter())?;
-        let stored = shards.tensors()?.into_iter();
-        let mut stored: BTreeMap<_, _> =
-            stored.flat_map(|(name, tensor)| pieces(component, name, tensor)).collect();
+        let mut stored = by_published_name(component, &shards.tensors()?)?;
         let mut sources = Vec::new();
         for (name, shape) in wanted {
-            let tensor = stored.remove(name).ok_or_else(|| invalid!("tensor {name} is missing"))?;
-            let source = tensor.shaped(name, shape)?;
+            let missing = || misfit(invalid!("tensor {name} is missing"));
+            let piece = stored.remove(name).ok_or_else(missing)?;
+            let explain = |error| if piece.shape == shape { error } else { misfit(error) };
+            let source = piece.shaped(name, shape).map_err(explain)?;
             sources.push(Source { name: format!("{}.{name}", component.name), ..source });
         }
         match stored.keys().next() {
-            Some(name) => Err(invalid!(
+            Some(name) => Err(misfit(invalid!(
                 "tensor {name} has no place in the configured model ({} such tensors)",
                 stored.len()
-            )),
+            ))),
             None => Ok(sources),
         }
     };

@@ -14,6 +14,7 @@ mod promises;
 mod reference;
 mod requests;
 mod support;
+mod sweep;
 mod teacache;
 mod trajectories;
 mod twin;

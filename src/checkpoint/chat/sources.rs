@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::checkpoint::{Checkpoint, Source};
+use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 
 pub const DEFAULT: &str = "default";
@@ -19,7 +19,7 @@ type Config = Map<String, Value>;
 pub fn templates(checkpoint: &Checkpoint, config: &Config) -> Result<BTreeMap<String, String>> {
     let mut found = BTreeMap::new();
     found.extend(checkpoint.text("chat_template.jinja")?.map(|text| (DEFAULT.to_owned(), text)));
-    for name in additional_names(checkpoint) {
+    for name in additional_names(checkpoint)? {
         let text = checkpoint.text(&format!("{FOLDER}/{name}.jinja"))?;
         found.extend(text.map(|text| (name, text)));
     }
@@ -34,12 +34,11 @@ pub fn templates(checkpoint: &Checkpoint, config: &Config) -> Result<BTreeMap<St
 }
 
 /// The hub is asked for files by name, so only for the one that is chosen without being named.
-fn additional_names(checkpoint: &Checkpoint) -> Vec<String> {
-    let Source::Folder(root) = &checkpoint.source else { return vec![TOOL_USE.to_owned()] };
-    let files = root.join(FOLDER).read_dir().into_iter().flatten().flatten();
-    files
-        .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".jinja")?.to_owned()))
-        .collect()
+fn additional_names(checkpoint: &Checkpoint) -> Result<Vec<String>> {
+    let Some(files) = checkpoint.folder(FOLDER).listing()? else {
+        return Ok(vec![TOOL_USE.to_owned()]);
+    };
+    Ok(files.iter().filter_map(|file| Some(file.strip_suffix(".jinja")?.to_owned())).collect())
 }
 
 fn listed_in(config: &Config) -> BTreeMap<String, String> {
