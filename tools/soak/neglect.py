@@ -117,7 +117,8 @@ def neglected(binary: Path, language_model: Path) -> Iterator[Iterator[Round]]:
 
 
 def main(binary: Path, minutes: float) -> None:
-    end, history = time.monotonic() + 60 * minutes, []
+    end = time.monotonic() + 60 * minutes
+    history: list[Round] = []
     with (
         tempfile.TemporaryDirectory() as scratch,
         neglected(binary, twins.build("qwen3", Path(scratch))) as soak,
