@@ -3,6 +3,7 @@ use rollflow_kernels::Tensor;
 use rollflow_kernels::{self as kernels, Activation, Rows, Sums};
 
 use super::Pass;
+use super::pass::BiasedRows;
 use crate::parallel::Axis;
 use crate::weights::{MatrixId, Scope, TensorId};
 
@@ -44,31 +45,32 @@ impl Linear {
         gate: Option<Rows>,
         residual: Option<Rows>,
     ) -> Result<Tensor> {
-        let bias = pass.vector_if_any(self.bias)?;
+        let mut biases = pass.biases(self.weight, self.bias, x.dim(0)?)?;
         let op = kernels::Linear {
             weight: pass.weights.matrix(self.weight),
             low_ranks: &pass.low_ranks(self.weight, x.dim(0)?)?,
-            bias: bias.as_ref(),
+            bias: None,
             activation,
             gate,
             residual,
             sums: pass.sums,
         };
-        let Some(group) = pass.group(Axis::Tensor) else { return pass.kernels.linear(x, op) };
+        let Some(group) = pass.group(Axis::Tensor) else { return product(pass, x, op, &biases) };
 
         // The weight and each pair's second half are this rank's outputs; all else is whole.
         let own = group.seat.share(self.outputs);
-        let bias = bias.as_ref().map(|bias| bias.narrow(0, own.start, own.len())).transpose()?;
+        for bias in biases.iter_mut().filter_map(|run| run.bias.as_mut()) {
+            *bias = bias.narrow(0, own.start, own.len())?;
+        }
         let [gates, residuals] =
             [gate, residual].map(|rows| rows.map(|rows| rows.columns(&own)).transpose());
         let (gates, residuals) = (gates?, residuals?);
         let op = kernels::Linear {
-            bias: bias.as_ref(),
             gate: gate.zip(gates.as_ref()).map(|(rows, table)| rows.through(table)),
             residual: residual.zip(residuals.as_ref()).map(|(rows, table)| rows.through(table)),
             ..op
         };
-        group.gather(pass.kernels, &pass.kernels.linear(x, op)?, 1)
+        group.gather(pass.kernels, &product(pass, x, op, &biases)?, 1)
     }
 
     pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
@@ -108,4 +110,18 @@ impl Linear {
     ) -> Result<Tensor> {
         self.run(pass, x, None, gate, Some(residual))
     }
+}
+
+/// A kernel takes one bias, so rows whose biases differ are cut from products of their own.
+fn product(pass: Pass, x: &Tensor, op: kernels::Linear, biases: &[BiasedRows]) -> Result<Tensor> {
+    let with_bias = |run: &BiasedRows| {
+        pass.kernels.linear(x, kernels::Linear { bias: run.bias.as_ref(), ..op })
+    };
+    if let [all] = biases {
+        return with_bias(all);
+    }
+    // Joined as they come, so that the whole products are not all held at once.
+    let cut = |run: &BiasedRows| with_bias(run)?.narrow(0, run.rows.start, run.rows.len());
+    let join = |joined: Tensor, run| pass.kernels.concat(&[joined, cut(run)?], 0);
+    biases[1..].iter().try_fold(cut(&biases[0])?, join)
 }

@@ -1,5 +1,7 @@
 //! What one forward pass runs with. Models hand it on unread.
 
+use std::ops::Range;
+
 use candle_core::{Result, bail};
 use rollflow_kernels::Tensor;
 use rollflow_kernels::{Kernels, LowRank, Paged, Span, Sums};
@@ -24,6 +26,12 @@ pub struct Pass<'a> {
     mesh: Option<&'a Mesh>,
     /// Whether the rows are this rank's part of each sample's tokens.
     pub(super) has_part: bool,
+}
+
+/// Neighbouring rows to which a linear layer adds the same bias.
+pub(super) struct BiasedRows {
+    pub rows: Range<usize>,
+    pub bias: Option<Tensor>,
 }
 
 impl<'a> Pass<'a> {
@@ -114,8 +122,38 @@ impl<'a> Pass<'a> {
         id.map(|id| self.vector(id)).transpose()
     }
 
-    /// What the adapters add to a layer that is given this many rows.
-    pub(super) fn low_ranks(self, layer: MatrixId, rows: usize) -> Result<Vec<LowRank<'a>>> {
+    /// A layer's bias with those of the adapters' pairs added, for all of its rows in order.
+    pub(super) fn biases(
+        self,
+        layer: MatrixId,
+        bias: Option<TensorId>,
+        rows: usize,
+    ) -> Result<Vec<BiasedRows>> {
+        let base = self.vector_if_any(bias)?;
+        let added = |stack: &'a Stack| {
+            stack.0.iter().filter_map(move |&(place, strength)| {
+                self.adapters[place].bias(layer).map(|(bias, scale)| (bias, scale * strength))
+            })
+        };
+        if self.stacks.iter().flat_map(added).next().is_none() {
+            return Ok(vec![BiasedRows { rows: 0..rows, bias: base }]);
+        }
+        let biased = |(rows, stack)| {
+            let mut sum = base.as_ref().map(|base| base.unsqueeze(0)).transpose()?;
+            for (bias, scale) in added(stack) {
+                let bias = self.kernels.affine(&bias.unsqueeze(0)?, scale, 0.0)?;
+                sum = Some(match sum {
+                    Some(sum) => self.kernels.add(&sum, &bias)?,
+                    None => bias,
+                });
+            }
+            Ok(BiasedRows { rows, bias: sum.map(|sum| sum.squeeze(0)).transpose()? })
+        };
+        self.runs(rows)?.into_iter().map(biased).collect()
+    }
+
+    /// A layer's rows in order, as runs that each have one stack.
+    fn runs(self, rows: usize) -> Result<Vec<(Range<usize>, &'a Stack)>> {
         let mut runs = Vec::new();
         if self.stacks.iter().all(|stack| *stack == self.stacks[0]) {
             runs.extend(self.stacks.first().map(|stack| (0..rows, stack)));
@@ -131,7 +169,12 @@ impl<'a> Pass<'a> {
                 bail!("a layer was not told whose its {rows} rows are");
             }
         }
-        let pairs = runs.into_iter().flat_map(|(rows, stack)| {
+        Ok(runs)
+    }
+
+    /// What the adapters add to a layer that is given this many rows.
+    pub(super) fn low_ranks(self, layer: MatrixId, rows: usize) -> Result<Vec<LowRank<'a>>> {
+        let pairs = self.runs(rows)?.into_iter().flat_map(|(rows, stack)| {
             stack.0.iter().flat_map(move |&(place, strength)| {
                 let rows = rows.clone();
                 self.adapters[place].pairs(layer).map(move |([down, up], scale)| LowRank {

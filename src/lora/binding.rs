@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::Dialects;
 use super::dense::{self, Dense};
+use super::embeddings::{BaseModel, SavedEmbedding};
 use super::files::Published;
 use super::keys::{self, DENOISER, Names, Role, Target};
 use super::peft::Peft;
@@ -53,6 +54,7 @@ impl Experts {
 struct Bound<'a> {
     pairs: Vec<Pair<'a>>,
     offsets: Vec<Offset<'a>>,
+    embeddings: Vec<SavedEmbedding<'a>>,
     ignored_keys: Vec<&'a str>,
 }
 
@@ -69,6 +71,14 @@ impl<'a> Bound<'a> {
         }
         Ok(())
     }
+
+    fn stage(self, name: &str, path: Option<&str>) -> Result<Adapter> {
+        let mut adapter = Adapter::stage(name, path, self.pairs, self.offsets, &self.ignored_keys)?;
+        let embeddings = self.embeddings.iter();
+        adapter.base_copies =
+            embeddings.map(|saved| (saved.parameter, saved.key.to_owned())).collect();
+        Ok(adapter)
+    }
 }
 
 /// A trainer's adapter binds whole, since a key that does not is a fault in the training run.
@@ -80,6 +90,7 @@ enum Sender {
 
 pub struct Binder {
     catalog: Arc<Catalog>,
+    base: BaseModel,
     dialects: Dialects,
     rules: Rules,
 }
@@ -89,6 +100,7 @@ pub struct Binder {
 struct Group<'a> {
     down: Option<(&'a str, Stored<'a>)>,
     up: Option<(&'a str, Stored<'a>)>,
+    bias: Option<(&'a str, Stored<'a>)>,
     alpha: Option<(&'a str, Stored<'a>)>,
 }
 
@@ -105,19 +117,29 @@ fn is_named_by(entry: &Entry, target: &str) -> bool {
 }
 
 impl Binder {
-    pub fn new(catalog: Arc<Catalog>, dialects: Dialects, rules: Rules) -> Result<Self> {
+    pub fn new(
+        catalog: Arc<Catalog>,
+        base: BaseModel,
+        dialects: Dialects,
+        rules: Rules,
+    ) -> Result<Self> {
         for target in rules.target_modules.iter().flatten() {
             require!(
                 catalog.linears().any(|(_, entry)| is_named_by(entry, target)),
                 "lora_target_modules has `{target}`, which no linear layer's name ends in"
             );
         }
-        Ok(Self { catalog, dialects, rules })
+        Ok(Self { catalog, base, dialects, rules })
     }
 
     /// One that admits any layer and any rank.
     pub fn unrestricted(&self) -> Self {
-        Self { catalog: self.catalog.clone(), dialects: self.dialects, rules: Rules::default() }
+        Self {
+            catalog: self.catalog.clone(),
+            base: self.base.clone(),
+            dialects: self.dialects,
+            rules: Rules::default(),
+        }
     }
 
     /// An adapter from a trainer, with PEFT's configuration.
@@ -134,8 +156,7 @@ impl Binder {
         }
         let configs = self.catalog.components().into_iter().map(|own| (own.name, config.clone()));
         let scaling = Scaling { configs: &configs.collect(), alpha: None };
-        let Bound { pairs, offsets, .. } = self.bind(name, tensors, &scaling, Sender::Trainer)?;
-        Adapter::stage(name, None, pairs, offsets, &[])
+        self.bind(name, tensors, &scaling, Sender::Trainer)?.stage(name, None)
     }
 
     /// An adapter from a file, a folder or the hub, with the scales that it carries.
@@ -157,8 +178,8 @@ impl Binder {
             }
             let scaling = Scaling { configs: &configs, alpha };
             let bound = self.bind(name, &published.tensors, &scaling, Sender::File)?;
-            let Bound { pairs, offsets, ignored_keys } = self.aim(bound, experts)?;
-            let adapter = Adapter::stage(name, Some(path), pairs, offsets, &ignored_keys)?;
+            let ignored_keys = bound.ignored_keys.clone();
+            let adapter = self.aim(bound, experts)?.stage(name, Some(path))?;
             published.tensors.check_unchanged()?;
             if !ignored_keys.is_empty() {
                 tracing::warn!(
@@ -233,10 +254,18 @@ impl Binder {
                 if let Some(other) = keys_by_layer.insert(id, stem) {
                     return Err(invalid!("{other} and {stem} name the same layer"));
                 }
-                bound.pairs.push(self.pair(stem, target, &group, scaling)?);
+                bound.pairs.push(self.pair(stem, target, &group, scaling, sender)?);
             }
         }
         require!(tensors.iter().next().is_some(), "the adapter has no tensors");
+        require!(
+            bound.embeddings.len() < tensors.iter().count(),
+            "the adapter has only saved embeddings"
+        );
+        bound
+            .embeddings
+            .iter()
+            .try_for_each(|saved| saved.check_equals(&self.base, &self.catalog))?;
         Ok(bound)
     }
 
@@ -257,6 +286,10 @@ impl Binder {
             let found =
                 keys::split(key).and_then(|(stem, role)| Some((stem, role, names.find(stem)?)));
             let Some((stem, role, targets)) = found else {
+                if let Some(saved) = SavedEmbedding::find(&self.catalog, key, tensor) {
+                    bound.embeddings.push(saved);
+                    continue;
+                }
                 let differences = dense::bind(names, key, tensor)?;
                 if differences.is_empty() {
                     unbound.push(key);
@@ -273,13 +306,14 @@ impl Binder {
             let place = match role {
                 Role::Down => &mut group.down,
                 Role::Up => &mut group.up,
+                Role::Bias => &mut group.bias,
                 Role::Alpha => &mut group.alpha,
             };
             if let Some((other, _)) = place.replace((key, tensor)) {
                 return Err(invalid!("{other} and {key} are the same matrix"));
             }
         }
-        let binds_any = unbound.len() < tensors.iter().count();
+        let binds_any = unbound.len() + bound.embeddings.len() < tensors.iter().count();
         let needed = match sender {
             Sender::File if binds_any => unbound::needed(&unbound, tensors, self.dialects)?,
             _ => unbound.clone(),
@@ -303,6 +337,7 @@ impl Binder {
         target: &Target<'a>,
         group: &Group<'a>,
         scaling: &Scaling,
+        sender: Sender,
     ) -> Result<Pair<'a>> {
         let (Some((down_key, down)), Some((up_key, up))) = (group.down, group.up) else {
             let half = if group.down.is_none() { "lora_A (down)" } else { "lora_B (up)" };
@@ -328,13 +363,36 @@ impl Binder {
         let alpha = scaling.alpha.or(group.alpha.map(scalar).transpose()?);
         let full_name = format!("{}.{}", entry.component.name, entry.module());
         let names: Vec<&str> = [&*full_name].into_iter().chain(keys::module_names(entry)).collect();
-        let scale = match scaling.configs.get(entry.component.name) {
+        let config = scaling.configs.get(entry.component.name);
+        let scale = match config {
             Some(config) => config.scale(&names, rank, alpha)?,
             None => alpha.map_or(1.0, |alpha| alpha / rank as f64),
         } as f32;
         require!(scale.is_finite(), "the scale of {stem} is {scale}");
         let up = Source::new(up_key, up)?.starting_at(rows.first * rank);
-        Ok(Pair { layer, rank, scale, down: Source::new(down_key, down)?, up })
+
+        let has_bias = config.and_then(|config| config.has_bias);
+        require!(
+            group.bias.is_some() || has_bias != Some(true) || sender == Sender::File,
+            "lora_bias is true, but {stem} has no lora_B.bias"
+        );
+        let bias = group.bias.map(|(key, bias)| {
+            require!(has_bias != Some(false), "lora_bias is false, but there is {key}");
+            require!(
+                bias.shape == [height],
+                "{key} has shape {:?}, but its layer needs [{height}]",
+                bias.shape
+            );
+            Ok(Source::new(key, bias)?.starting_at(rows.first))
+        });
+        Ok(Pair {
+            layer,
+            rank,
+            scale,
+            down: Source::new(down_key, down)?,
+            up,
+            bias: bias.transpose()?,
+        })
     }
 }
 

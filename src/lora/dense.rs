@@ -36,7 +36,7 @@ pub fn bind<'a>(names: &Names<'a>, key: &str, tensor: Stored<'a>) -> Result<Vec<
         } else {
             [Source::identity(rank), values]
         };
-        bound.push(Dense::Matrix(Pair { layer, rank, scale: 1.0, down, up }));
+        bound.push(Dense::Matrix(Pair { layer, rank, scale: 1.0, down, up, bias: None }));
     }
     Ok(bound)
 }

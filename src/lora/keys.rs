@@ -104,10 +104,12 @@ impl Part {
 pub enum Role {
     Down,
     Up,
+    /// The bias of the up matrix, which PEFT's `lora_bias` trains.
+    Bias,
     Alpha,
 }
 
-const ENDINGS: [(&str, Role); 11] = [
+const ENDINGS: [(&str, Role); 14] = [
     (".lora_A.weight", Role::Down),
     (".lora_B.weight", Role::Up),
     (".lora_down.weight", Role::Down),
@@ -118,6 +120,9 @@ const ENDINGS: [(&str, Role); 11] = [
     (".lora_linear_layer.up.weight", Role::Up),
     (".down.weight", Role::Down),
     (".up.weight", Role::Up),
+    (".lora_B.bias", Role::Bias),
+    (".lora.up.bias", Role::Bias),
+    (".lora_linear_layer.up.bias", Role::Bias),
     (".alpha", Role::Alpha),
 ];
 
@@ -126,9 +131,14 @@ pub fn split(key: &str) -> Option<(&str, Role)> {
     let plain = ENDINGS.iter().find_map(|&(ending, role)| Some((key.strip_suffix(ending)?, role)));
     // A live PEFT model's keys have the adapter's name too: `.lora_A.default.weight`.
     plain.or_else(|| {
-        let (rest, _) = key.strip_suffix(".weight")?.rsplit_once('.')?;
-        let halves = [(".lora_A", Role::Down), (".lora_B", Role::Up)];
-        halves.iter().find_map(|&(ending, role)| Some((rest.strip_suffix(ending)?, role)))
+        let mut parts = key.rsplitn(4, '.');
+        let role = match [parts.next()?, parts.next()?, parts.next()?] {
+            ["weight", _, "lora_A"] => Role::Down,
+            ["weight", _, "lora_B"] => Role::Up,
+            ["bias", _, "lora_B"] => Role::Bias,
+            _ => return None,
+        };
+        Some((parts.next()?, role))
     })
 }
 

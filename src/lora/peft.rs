@@ -6,9 +6,10 @@ use serde_json::{Map, Value};
 use crate::error::{Result, invalid, require};
 
 /// Fields that we read, or that cannot change what an adapter's tensors compute.
-const PLAIN: [&str; 16] = [
+const PLAIN: [&str; 17] = [
     "r",
     "lora_alpha",
+    "lora_bias",
     "auto_mapping",
     "base_model_name_or_path",
     "exclude_modules",
@@ -41,6 +42,8 @@ pub struct Peft {
     rank: f64,
     alpha: f64,
     is_rank_stabilised: bool,
+    /// `lora_bias`, if it is given.
+    pub has_bias: Option<bool>,
     ranks: Patterns,
     alphas: Patterns,
 }
@@ -81,12 +84,16 @@ impl Peft {
         }
         let number =
             |field| config[field].as_f64().ok_or_else(|| invalid!("{field} must be a number"));
-        let rslora = &config["use_rslora"];
-        require!(rslora.is_null() || rslora.is_boolean(), "use_rslora must be true or false");
+        let flag = |field| match config[field] {
+            Value::Null => Ok(None),
+            Value::Bool(is_on) => Ok(Some(is_on)),
+            _ => Err(invalid!("{field} must be true or false")),
+        };
         Ok(Self {
             rank: number("r")?,
             alpha: number("lora_alpha")?,
-            is_rank_stabilised: *rslora == true,
+            is_rank_stabilised: flag("use_rslora")? == Some(true),
+            has_bias: flag("lora_bias")?,
             ranks: Patterns::parse(fields, "rank_pattern")?,
             alphas: Patterns::parse(fields, "alpha_pattern")?,
         })

@@ -10,12 +10,11 @@ use crate::checkpoint::{Stored, Tensors};
 use crate::error::{Error, Result, invalid, listed};
 
 /// A piece of a key, and the option or method that writes such keys.
-const FEATURES: [(&str, &str); 14] = [
+const FEATURES: [(&str, &str); 13] = [
     ("magnitude_vector", "DoRA (use_dora)"),
     ("dora_scale", "DoRA (use_dora)"),
     (".lokr_", "LoKr"),
     (".hada_", "LoHa"),
-    (".lora_B.bias", "lora_bias"),
     (".lora_embedding_", "an embedding among target_modules"),
     ("trainable_tokens", "trainable_token_indices"),
     (".lora_diag", "kasa_config"),
@@ -24,11 +23,12 @@ const FEATURES: [(&str, &str); 14] = [
     ("embed_tokens.weight", "a saved embedding (save_embedding_layers, modules_to_save)"),
     ("lm_head.weight", "a saved embedding (save_embedding_layers, modules_to_save)"),
     (".base_layer.weight", "a saved embedding (save_embedding_layers)"),
-    (".bias", "a trained bias (bias, lora_bias)"),
+    (".bias", "a trained bias (bias)"),
 ];
 
 pub fn refusal(keys: &[&str]) -> Error {
-    let feature = FEATURES.iter().find(|(mark, _)| keys.iter().any(|key| key.contains(mark)));
+    let unknown = || keys.iter().filter(|key| keys::split(key).is_none());
+    let feature = FEATURES.iter().find(|(mark, _)| unknown().any(|key| key.contains(mark)));
     let hint = feature.map(|(_, name)| format!(", and {name} is not supported"));
     invalid!(
         "{} keys bind to no linear layer of a loaded component{}: {}",
@@ -45,7 +45,10 @@ pub fn needed<'a>(
     tensors: &'a Tensors,
     dialects: Dialects,
 ) -> Result<Vec<&'a str>> {
-    let layer_of = |key| keys::split(key).map_or(key, |(stem, _)| stem);
+    // A pair's bias is added whatever its matrices hold, so it is judged alone.
+    let layer_of = |key| {
+        keys::split(key).filter(|(_, role)| *role != Role::Bias).map_or(key, |(stem, _)| stem)
+    };
     let candidates: HashSet<&str> = unbound.iter().copied().collect();
     let mut unchanged = HashSet::new();
     for (key, tensor) in tensors.iter().filter(|(key, _)| candidates.contains(key)) {

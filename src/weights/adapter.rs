@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{
-    Catalog, Entry, Form, Home, MatrixId, Place, Precision, Slot, Source, Staged, TensorId, Weights,
+    Catalog, Entry, Form, Home, Layout, MatrixId, Place, Precision, Slot, Source, Staged, TensorId,
+    Weights,
 };
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::parallel::Mesh;
 
 /// An adapter's matrices for one layer, before they are read.
@@ -22,6 +23,8 @@ pub struct Pair<'a> {
     pub scale: f32,
     pub down: Source<'a>,
     pub up: Source<'a>,
+    /// Added to the layer's outputs, times `scale`. The layer needs no bias of its own.
+    pub bias: Option<Source<'a>>,
 }
 
 /// What an adapter adds to a bias, a norm's weight or a table of modulations, before it is read.
@@ -36,7 +39,7 @@ pub struct About {
     pub name: String,
     /// The file or hub id that it came from.
     pub path: Option<String>,
-    /// SHA-256 of each layer's name, scale, A and B, as they were given.
+    /// SHA-256 of each layer's name, scale, A and B, and then of the biases, as they were given.
     pub checksum: String,
     pub layers: usize,
     /// Biases, norms and tables that it adds to.
@@ -68,7 +71,11 @@ pub struct Adapter {
     /// For each adapted layer, its pairs' numbers and scales.
     pairs: HashMap<MatrixId, Vec<(usize, f32)>>,
     offsets: HashMap<TensorId, TensorId>,
-    /// Each pair's down and up, then the offsets.
+    /// For each layer whose pair has a bias, that and its scale.
+    biases: HashMap<MatrixId, (usize, f32)>,
+    /// The handles of the checkpoint's parameters that it came with copies of, and their keys.
+    pub base_copies: Vec<(usize, String)>,
+    /// Each pair's down and up, then the pairs' biases, then the offsets.
     pub weights: Weights,
     /// Its values, until it is committed.
     staged: Staged,
@@ -81,6 +88,7 @@ struct Outline {
     forms: Vec<Form>,
     pairs: Vec<(String, Vec<(usize, f32)>)>,
     offsets: Vec<(String, usize)>,
+    biases: Vec<(String, (usize, f32))>,
 }
 
 impl Adapter {
@@ -99,12 +107,18 @@ impl Adapter {
             (Sha256::new(), BTreeMap::new(), Vec::new());
         let (mut by_layer, mut by_vector) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         let (mut forms, mut sources) = (Vec::new(), Vec::new());
-        for (number, pair) in pairs.into_iter().enumerate() {
+        for (number, pair) in pairs.iter().cloned().enumerate() {
             hasher.update(full_name(&pair));
             hasher.update(pair.scale.to_le_bytes());
             modules.insert(full_name(&pair), Bound { rank: pair.rank, scale: pair.scale });
-            let Pair { layer: (id, Entry { component, form: base, .. }), rank, scale, down, up } =
-                pair;
+            let Pair {
+                layer: (id, Entry { component, form: base, .. }),
+                rank,
+                scale,
+                down,
+                up,
+                ..
+            } = pair;
             let (outputs, inputs) = (base.shape[0], base.elements() / base.shape[0]);
             let halves = [
                 (down, vec![rank, inputs], base.shares.beside(rank)),
@@ -118,6 +132,20 @@ impl Adapter {
             }
             by_layer.entry(id).or_default().push((number, scale));
             components.push(component.name);
+        }
+        let mut biases = HashMap::new();
+        for Pair { layer: (id, Entry { form: base, .. }), scale, bias, .. } in pairs {
+            let Some(bias) = bias else { continue };
+            let outputs = base.shape[0];
+            hasher.update(bias.bytes(outputs)?);
+            biases.insert(id, (forms.len(), scale));
+            forms.push(Form {
+                shape: vec![outputs],
+                layout: Layout::Vector,
+                shares: base.shares.beside(outputs),
+                ..beside(base, &bias)
+            });
+            sources.push(bias);
         }
         offsets.sort_by_cached_key(|offset| offset.vector.1.full_name());
         for Offset { vector: (id, entry), values } in offsets {
@@ -137,7 +165,7 @@ impl Adapter {
             path: path.map(str::to_owned),
             checksum: format!("{:x}", hasher.finalize()),
             layers: modules.len(),
-            offsets: by_vector.len(),
+            offsets: by_vector.len() + biases.len(),
             components,
             modules,
             ignored_keys: ignored_keys.iter().map(|&key| key.to_owned()).collect(),
@@ -147,9 +175,23 @@ impl Adapter {
             about: Arc::new(about),
             pairs: by_layer,
             offsets: by_vector,
+            biases,
+            base_copies: Vec::new(),
             weights: Weights { slots },
             staged,
         })
+    }
+
+    /// Its copies were compared with the checkpoint, which says nothing of weights that came later.
+    pub fn check_base(&self, base: &Weights) -> Result<()> {
+        for (parameter, key) in &self.base_copies {
+            require!(
+                !base.slots[*parameter].is_replaced,
+                "{key} is a copy of a weight that has been updated since the model was loaded; \
+                 save the adapter with save_embedding_layers=False"
+            );
+        }
+        Ok(())
     }
 
     /// Puts its values in their place.
@@ -182,12 +224,18 @@ impl Adapter {
                 .iter()
                 .filter_map(|(id, own)| Some((named(id.0)?, own.0)))
                 .collect(),
+            biases: self
+                .biases
+                .iter()
+                .filter_map(|(id, bias)| Some((named(id.0)?, *bias)))
+                .collect(),
         };
         mesh.tell(peer, &outline).and_then(|()| self.staged.ship_as(mesh, kernels, peer, |at| at))
     }
 
     pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
-        let Outline { name, forms, pairs, offsets } = mesh.hear(0)?;
+        let Outline { name, forms, pairs, offsets, biases } = mesh.hear(0)?;
+        let biases = biases.iter().map(|(name, bias)| Ok((MatrixId(catalog.place(name)?), *bias)));
         let pairs = pairs.into_iter().map(|(name, own)| Ok((MatrixId(catalog.place(&name)?), own)));
         let offsets =
             offsets.iter().map(|(name, own)| Ok((TensorId(catalog.place(name)?), TensorId(*own))));
@@ -195,6 +243,8 @@ impl Adapter {
             about: Arc::new(About { name, ..About::default() }),
             pairs: pairs.collect::<Result<_>>()?,
             offsets: offsets.collect::<Result<_>>()?,
+            biases: biases.collect::<Result<_>>()?,
+            base_copies: Vec::new(),
             staged: Staged::receive_as(mesh, |at: usize| Ok((at, &forms[at])))?,
             weights: Weights { slots: forms.into_iter().map(|own| Slot::new(own, None)).collect() },
         })
@@ -208,6 +258,11 @@ impl Adapter {
         self.pairs.get(&layer).into_iter().flatten().map(|&(number, scale)| {
             ([0, 1].map(|half| self.weights.matrix(MatrixId(2 * number + half))), scale)
         })
+    }
+
+    /// The bias of its pair for a layer, and the pair's scale.
+    pub fn bias(&self, layer: MatrixId) -> Option<(&rollflow_kernels::Tensor, f32)> {
+        self.biases.get(&layer).map(|&(slot, scale)| (self.weights.tensor(TensorId(slot)), scale))
     }
 
     pub fn offset(&self, vector: TensorId) -> Option<&rollflow_kernels::Tensor> {

@@ -30,6 +30,7 @@ pub use catalog::{Catalog, Entry};
 pub use checksum::{ChecksumKind, tensor_checksum};
 pub use ipc::ipc_error;
 pub use load::Placement;
+pub use pieces::{HEAD, TABLE};
 pub use plan::{Component, LANGUAGE_MODEL, Layout, MatrixId, Parameter, Plan, Scope, TensorId};
 use residency::Parked;
 pub use residency::{Home, Vote};

@@ -39,8 +39,8 @@ pub(super) fn pieces<'a>(
     }
 }
 
-pub(super) const HEAD: &str = "lm_head.weight";
-pub(super) const TABLE: &str = "model.embed_tokens.weight";
+pub const HEAD: &str = "lm_head.weight";
+pub const TABLE: &str = "model.embed_tokens.weight";
 
 /// Whether it is a language model whose head is its table.
 pub(super) fn is_tied(component: &Component) -> bool {

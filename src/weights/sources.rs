@@ -214,6 +214,23 @@ impl<'a> Source<'a> {
         })
     }
 
+    /// Whether its first `elements` are those of `original`, once they are cast to its type.
+    pub fn is_cast_of(&self, original: &Self, elements: usize) -> Result<bool> {
+        const RUN: usize = 1 << 16;
+        with_float!(self.precision, T => {
+            for first in (0..elements).step_by(RUN) {
+                let run = |source: &Self| {
+                    let mut values: Vec<T> = bytemuck::zeroed_vec(RUN.min(elements - first));
+                    source.read(first, &mut values).map(|()| values)
+                };
+                if run(self)? != run(original)? {
+                    return Ok(false);
+                }
+            }
+        });
+        Ok(true)
+    }
+
     /// Fills `values` from element `first` on.
     pub(super) fn read<T: Float>(&self, first: usize, values: &mut [T]) -> Result<()> {
         match self.precision.dtype() == T::DTYPE {

@@ -117,6 +117,9 @@ impl Engine {
     }
 
     fn apply_on_all_ranks(&mut self, change: Change) -> Result<()> {
+        if let Change::Adapters(edit, _) = &change {
+            edit.add.iter().try_for_each(|adapter| adapter.check_base(&self.weights))?;
+        }
         let mesh = self.mesh().filter(|_| !matches!(change, Change::Version(_))).cloned();
         let Some(mesh) = mesh else { return self.enact(change, &|| Ok(())) };
         lead(&mesh, Among::All, Duty::Change, &[], || {

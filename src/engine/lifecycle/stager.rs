@@ -8,7 +8,7 @@ use super::{Activation, Edit};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::engine::{EngineOptions, Hardware, LoraScaling};
 use crate::error::{Result, wrong_state};
-use crate::lora::{Binder, Dialects, Experts, Rules, Spec};
+use crate::lora::{BaseModel, Binder, Dialects, Experts, Rules, Spec};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::weights::{Adapter, Catalog, LANGUAGE_MODEL, Staged};
@@ -28,7 +28,8 @@ impl Stager {
             most_rank: options.max_lora_rank,
         };
         let catalog = Arc::new(catalog);
-        let binder = Binder::new(catalog.clone(), dialects, rules)?;
+        let base = BaseModel { name: options.model.clone(), revision: options.revision.clone() };
+        let binder = Binder::new(catalog.clone(), base, dialects, rules)?;
         Ok(Self { catalog, binder, options: options.clone() })
     }
 
