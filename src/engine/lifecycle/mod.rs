@@ -109,6 +109,7 @@ impl Engine {
         let version = match change {
             Change::Weights(_, version) => version.as_ref(),
             Change::Adapters(edit, version) => {
+                edit.add.iter().try_for_each(|adapter| adapter.check_base(&self.weights))?;
                 self.adapters.active_after(edit).map(|_| version.as_ref())?
             }
             Change::Version(version) => Some(version),
