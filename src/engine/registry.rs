@@ -1,9 +1,10 @@
 //! The requests that a server has accepted, as other threads than the engine's see them. An abort
 //! goes through here, so that it need not wait for the batch under way.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
+use sha2::{Digest, Sha256};
 use tokio::sync::SetOnce;
 
 use super::Order;
@@ -12,10 +13,27 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt::Cancelled;
 use crate::sync::lock;
 
+/// Far more than are called while one request is being read.
+const MAX_REMEMBERED_ABORTS: usize = 4096;
+
 pub struct Registry {
     capacity: usize,
     /// By their addresses.
     handles: Mutex<HashMap<usize, Arc<Handle>>>,
+    /// The latest, oldest first, for requests that were still being read or tokenized at the time.
+    aborts: Mutex<VecDeque<Abort>>,
+}
+
+struct Abort {
+    /// Counted from 1.
+    number: u64,
+    /// Of the id, which may be long. `None` for all requests.
+    id_hash: Option<[u8; 32]>,
+    why: &'static str,
+}
+
+fn hash(id: &str) -> [u8; 32] {
+    Sha256::digest(id).into()
 }
 
 pub struct Handle {
@@ -38,7 +56,7 @@ pub struct Place {
 
 impl Registry {
     pub fn new(capacity: usize) -> Arc<Self> {
-        Arc::new(Self { capacity, handles: Mutex::default() })
+        Arc::new(Self { capacity, handles: Mutex::default(), aborts: Mutex::default() })
     }
 
     pub fn queue_is_full(&self) -> Error {
@@ -51,7 +69,12 @@ impl Registry {
         lock(&self.handles).len() >= self.capacity
     }
 
-    pub fn register(self: &Arc<Self>, order: &Order) -> Result<Place> {
+    pub fn abort_count(&self) -> u64 {
+        lock(&self.aborts).back().map_or(0, |abort| abort.number)
+    }
+
+    /// The order is aborted at once if an abort after the first `aborts_before` was meant for it.
+    pub fn register(self: &Arc<Self>, order: &Order, aborts_before: u64) -> Result<Place> {
         let whole = |id: &Option<String>| vec![Part { id: id.clone(), transcript: None }];
         let parts = match order {
             Order::Rollout(request, _) => whole(&request.fields.id),
@@ -73,25 +96,28 @@ impl Registry {
         if handles.len() >= self.capacity {
             return Err(self.queue_is_full());
         }
+        for abort in
+            lock(&self.aborts).iter().rev().take_while(|abort| abort.number > aborts_before)
+        {
+            let is_chosen =
+                |id: Option<&str>| abort.id_hash.is_none() || id.map(hash) == abort.id_hash;
+            handle.abort(is_chosen, abort.why);
+        }
         handles.insert(Arc::as_ptr(&handle).addr(), handle.clone());
         Ok(Place { registry: self.clone(), handle })
     }
 
     /// Ends the requests, or the prompts of a call, that have this id; or all. Returns whether any did.
-    pub fn abort(&self, id: Option<&str>, why: &str) -> bool {
-        let is_chosen = |part: &Part| id.is_none() || part.id.as_deref() == id;
-        let mut is_found = false;
-        for handle in lock(&self.handles).values() {
-            for part in handle.parts.iter().filter(|part| is_chosen(part)) {
-                is_found = true;
-                part.transcript.iter().for_each(|transcript| transcript.abort(why));
-            }
-            if handle.parts.iter().all(is_chosen) {
-                handle.abort_reason.set(why.to_owned()).ok();
-                handle.cancelled.set();
-            }
+    pub fn abort(&self, id: Option<&str>, why: &'static str) -> bool {
+        let handles = lock(&self.handles);
+        let abort = Abort { number: self.abort_count() + 1, id_hash: id.map(hash), why };
+        let mut aborts = lock(&self.aborts);
+        if aborts.len() == MAX_REMEMBERED_ABORTS {
+            aborts.pop_front();
         }
-        is_found
+        aborts.push_back(abort);
+        let is_chosen = |other: Option<&str>| id.is_none() || other == id;
+        handles.values().filter(|handle| handle.abort(is_chosen, why)).count() > 0
     }
 
     /// How many requests are still wanted. As in SGLang, each prompt of a call for text is one.
@@ -108,6 +134,21 @@ impl Registry {
 }
 
 impl Handle {
+    /// Ends the parts whose ids are chosen, and returns whether there were any.
+    fn abort(&self, is_chosen: impl Fn(Option<&str>) -> bool, why: &str) -> bool {
+        let chosen: Vec<&Part> =
+            self.parts.iter().filter(|part| is_chosen(part.id.as_deref())).collect();
+        chosen
+            .iter()
+            .flat_map(|part| &part.transcript)
+            .for_each(|transcript| transcript.abort(why));
+        if chosen.len() == self.parts.len() {
+            self.abort_reason.set(why.to_owned()).ok();
+            self.cancelled.set();
+        }
+        !chosen.is_empty()
+    }
+
     /// Returns once the request has been aborted.
     pub async fn aborted(&self) -> Error {
         Error::new(ErrorKind::Aborted, self.abort_reason.wait().await)

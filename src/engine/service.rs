@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use rollflow_kernels::{GpuMemory, SharedRange};
 use tokio::sync::oneshot;
 
+use super::diffusion::within_budget;
 use super::queue::{Accepted, Caller, Pause, Queue, RequestMemory};
 use super::ranks::Member;
 use super::registry::Registry;
 use super::{Change, Engine, Stager, Status, Tag};
-use super::{Order, Outcome, PROMPT_CACHE_BYTES, resolved};
+use super::{Order, Outcome, PROMPT_CACHE_BYTES, ReplyCost};
 use crate::cache::Recent;
 use crate::checkpoint::Tensors;
 use crate::error::{Computed, Error, ErrorKind, Result, failed};
@@ -170,10 +171,14 @@ impl Service {
     }
 
     /// Ends the requests that have this id, or all. Their callers hear of it at once.
-    pub async fn abort(&self, id: Option<&str>, why: &str) {
+    pub async fn abort(&self, id: Option<&str>, why: &'static str) {
         if self.registry.abort(id, why) {
             tokio::time::timeout(ABORT_WAIT, self.control(Queue::drop_cancelled)).await.ok();
         }
+    }
+
+    pub fn abort_count(&self) -> u64 {
+        self.registry.abort_count()
     }
 
     pub async fn pause(&self, mode: Pause) -> Result<()> {
@@ -254,11 +259,18 @@ impl Service {
         (running, accepted - running)
     }
 
-    /// Refuses now what [`submit`](Self::submit) would refuse, but for want of memory. Otherwise
+    /// Refuses now what [`submit`](Self::submit) would refuse on an idle host. Otherwise
     /// returns the request with its defaults filled in.
-    pub fn foresee(&self, request: &Request) -> Result<Fields> {
-        let (fields, status) =
-            (resolved(self.model.pipeline()?, self.capacity.limits, request)?, self.status());
+    pub fn foresee(&self, request: &Request, reply_cost: ReplyCost) -> Result<Fields> {
+        let is_on_gpu = self.provenance.engine.device != "cpu";
+        let fields = within_budget(
+            self.model.pipeline()?,
+            self.capacity.limits,
+            request,
+            is_on_gpu,
+            reply_cost,
+        )?;
+        let status = self.status();
         status.obstacle.map_or(Ok(()), |why| Err(Error::new(ErrorKind::WrongState, why)))?;
         let is_missing = |lora: &&Lora| status.adapters.iter().all(|own| own.name != lora.name);
         if let Some(Lora { name, .. }) = fields.lora.iter().flatten().find(is_missing) {
@@ -270,15 +282,20 @@ impl Service {
         if self.registry.is_full() { Err(self.registry.queue_is_full()) } else { Ok(fields) }
     }
 
-    /// Dropping the future ends the work.
-    pub async fn submit(&self, order: Order<'static>, memory: RequestMemory) -> Result<Outcome> {
+    /// Dropping the future ends the work. `aborts_before` is the abort count when the request arrived.
+    pub async fn submit(
+        &self,
+        order: Order<'static>,
+        memory: RequestMemory,
+        aborts_before: u64,
+    ) -> Result<Outcome> {
         struct CancelOnDrop(Cancelled);
         impl Drop for CancelOnDrop {
             fn drop(&mut self) {
                 self.0.set();
             }
         }
-        let place = self.registry.register(&order)?;
+        let place = self.registry.register(&order, aborts_before)?;
         let handle = place.handle.clone();
         let _caller = CancelOnDrop(handle.cancelled.clone());
         let (reply, outcome) = oneshot::channel();

@@ -67,7 +67,7 @@ impl Outcome {
 /// An order that has been checked, and can be started any number of times.
 pub enum Task<'a> {
     Diffusion(Rc<diffusion::Task<'a>>),
-    Text { prompts: Vec<Rc<ar::Task<'a>>>, bytes: f64, is_brief: bool },
+    Text { prompts: Vec<Rc<ar::Task<'a>>>, bytes: f64, brief_size: Option<usize> },
 }
 
 /// A task under way. Dropping it frees all that it holds.
@@ -84,7 +84,7 @@ impl<'a> Task<'a> {
             }
             Model::Language(language) => {
                 let (prompts, bytes) = ar::Task::all(language, room.limits, order)?;
-                Self::Text { is_brief: ar::is_brief(&prompts), prompts, bytes }
+                Self::Text { brief_size: ar::brief_size(&prompts), prompts, bytes }
             }
         })
     }
@@ -109,8 +109,11 @@ impl<'a> Task<'a> {
         }
     }
 
-    pub fn is_brief(&self) -> bool {
-        matches!(self, Self::Text { is_brief: true, .. })
+    pub fn brief_size(&self) -> Option<usize> {
+        match self {
+            Self::Diffusion(_) => None,
+            Self::Text { brief_size, .. } => *brief_size,
+        }
     }
 
     /// Whether what it has made so far outlasts a retraction.

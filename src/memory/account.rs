@@ -21,8 +21,10 @@ const SMALL_BUDGETS: f64 = 1.0 / 16.0;
 /// What a reservation is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Usage {
-    /// Bodies, what is parsed or decoded from them, and requests that wait.
+    /// Bodies, what is parsed from them, and requests that wait.
     Input,
+    /// What parsing, decoding or tokenizing takes while it lasts.
+    Scratch,
     /// What a request holds from its start until its reply has been encoded.
     Running,
     /// A reply that its client has yet to read.
@@ -33,6 +35,7 @@ pub enum Usage {
 #[derive(Clone, Copy, Default)]
 pub struct Balance {
     pub input: u64,
+    pub scratch: u64,
     pub running: u64,
     pub replies: u64,
     pub small: u64,
@@ -40,13 +43,14 @@ pub struct Balance {
 
 impl Balance {
     pub fn total(&self) -> u64 {
-        self.input + self.running + self.replies + self.small
+        self.input + self.scratch + self.running + self.replies + self.small
     }
 
     /// `None` is the allowance for small reservations.
     fn column(&mut self, usage: Option<Usage>) -> &mut u64 {
         match usage {
             Some(Usage::Input) => &mut self.input,
+            Some(Usage::Scratch) => &mut self.scratch,
             Some(Usage::Running) => &mut self.running,
             Some(Usage::Reply) => &mut self.replies,
             None => &mut self.small,
@@ -101,13 +105,16 @@ impl Account {
 
     /// Whether a request of this size could start if no other were running.
     pub fn fits_after_running(&self, bytes: f64) -> bool {
-        self.fits(Balance { running: 0, ..self.balance() }, Usage::Running, bytes)
+        self.fits(Balance { running: 0, scratch: 0, ..self.balance() }, Usage::Running, bytes)
     }
 
     fn fits(&self, mut others: Balance, usage: Usage, bytes: f64) -> bool {
-        // Waiting requests' inputs are freed only by running them, so they must not keep out the first.
-        let is_first = usage == Usage::Running && others.running + others.replies == 0;
-        let total = (others.total() - others.small) as f64 + bytes;
+        // Inputs are freed only by working on them, so they must not keep out the first piece of work,
+        // nor may its scratch keep out what it makes of them.
+        let is_work = matches!(usage, Usage::Scratch | Usage::Running);
+        let is_first = is_work && others.scratch + others.running + others.replies == 0;
+        let excused = others.small + if usage == Usage::Input { others.scratch } else { 0 };
+        let total = (others.total() - excused) as f64 + bytes;
         let same_usage = *others.column(Some(usage)) as f64 + bytes;
         is_first || (same_usage <= self.budget && total <= TOTAL_BUDGETS * self.budget)
     }

@@ -29,7 +29,7 @@ use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::Schedule;
 use crate::weights::{Component, Plan};
 pub use generation_config::DefaultLength;
-pub use geometry::{Footprint, Geometry};
+pub use geometry::{Cost, Footprint, Geometry};
 use index::{Components, INDEX_FILE, Index};
 pub use index::{EXPERTS, Selection, is_text_encoder};
 pub use language::Language;

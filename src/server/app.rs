@@ -37,7 +37,9 @@ pub struct App {
     pub pictures: Mutex<Recent<String, (&'static str, Vec<Bytes>)>>,
     pub clips: clips::Clips,
     /// Held by parsing, decoding or tokenizing that takes much memory.
-    pub heavy_work: Arc<tokio::sync::Mutex<()>>,
+    pub heavy_work: Arc<Semaphore>,
+    /// Half of the worker threads, which is all that large requests may take.
+    pub large_work: Arc<Semaphore>,
     /// Health probes need no key, so they take turns.
     pub probing: tokio::sync::Mutex<()>,
     pub transactions: Arc<Transactions>,
@@ -70,7 +72,8 @@ impl App {
             has_private_path: is_local && options.is_public(),
             pictures: Mutex::new(Recent::new(options.image_store_bytes)),
             clips: clips::Clips::new(options.video_store_bytes),
-            heavy_work: Arc::default(),
+            heavy_work: Arc::new(Semaphore::new(1)),
+            large_work: Arc::new(Semaphore::new(super::WORKER_THREADS / 2)),
             probing: tokio::sync::Mutex::new(()),
             transactions: Arc::new(Transactions::new(Duration::from_secs_f64(
                 options.weight_update_timeout,

@@ -53,8 +53,12 @@ impl Upload {
         scope: &Scope,
         parse: impl FnOnce(&[u8]) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
+        // A control call must not depend on a worker thread being free.
+        if self.bytes.len() <= FREE_BYTES {
+            return Ok(reserve_json(scope, &self.bytes).and_then(|()| parse(&self.bytes))?);
+        }
         scope
-            .compute(2.0 * self.bytes.len() as f64, move |scope| {
+            .compute(self.bytes.len() as f64, move |scope| {
                 let upload = self;
                 reserve_json(scope, &upload.bytes)?;
                 parse(&upload.bytes)
@@ -193,17 +197,21 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
     }
 }
 
-/// JSON that has a list of `entries` between two texts. Only one entry at a time is a tree.
+/// JSON that has a list of `entries` between two texts, in pieces.
 pub fn json_list(
-    before: String,
-    entries: impl Iterator<Item = Result<Value>>,
-    after: String,
+    scope: &Scope,
+    [before, after]: [String; 2],
+    entries: impl Iterator<Item = Result<String>>,
 ) -> Result<Vec<Vec<u8>>> {
+    let mut length = 0;
     let mut pieces = Vec::new();
     let mut piece = before.into_bytes();
     for (index, entry) in entries.enumerate() {
         piece.extend((index > 0).then_some(b','));
-        piece.extend_from_slice(entry?.to_string().as_bytes());
+        let entry = entry?;
+        length += entry.len();
+        scope.cover_reply(length)?;
+        piece.extend_from_slice(entry.as_bytes());
         if piece.len() >= PIECE_BYTES {
             piece.shrink_to_fit();
             pieces.push(std::mem::take(&mut piece));

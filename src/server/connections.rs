@@ -7,8 +7,9 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use axum::Router;
-use axum::http::{HeaderValue, header};
+use axum::http::{HeaderValue, Request, header};
 use futures_util::TryFutureExt;
+use hyper::body::{Body as _, Incoming};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
@@ -28,6 +29,19 @@ const SPARE_FILES: usize = 64;
 
 /// A connection's buffer for reading, and for writing. It is also the limit on a request's headers.
 const BUFFER_BYTES: usize = 128 << 10;
+
+/// Whether it is larger than the buffer that a connection starts with.
+fn grows_buffers(request: &Request<Incoming>) -> bool {
+    const FIRST_BUFFER_BYTES: u64 = 8 << 10;
+    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    let head = headers.sum::<usize>()
+        + request.uri().path_and_query().map_or(0, |path| path.as_str().len());
+    request
+        .body()
+        .size_hint()
+        .upper()
+        .is_none_or(|body| body.saturating_add(head as u64) > FIRST_BUFFER_BYTES)
+}
 
 fn max_open_files() -> usize {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
@@ -54,6 +68,9 @@ pub struct Connections {
     /// With fewer places free than this, connections close after their replies, so that idle ones
     /// cannot keep new clients out.
     reserve: usize,
+    /// A connection keeps the buffers that a large request grew. With fewer places free than this, the
+    /// open ones could fill a quarter of the memory budget so, and such a request closes its own.
+    buffered_reserve: usize,
     patience: Duration,
     /// Each open connection holds a receiver.
     closing: watch::Sender<bool>,
@@ -63,10 +80,13 @@ impl Connections {
     pub fn new(router: Router, options: &ServerOptions) -> Self {
         let files = max_open_files();
         let places = options.max_connections.min(files.saturating_sub(SPARE_FILES).max(files / 2));
+        let buffered =
+            options.memory_budget_bytes.unwrap_or(f64::INFINITY) / (8 * BUFFER_BYTES) as f64;
         Self {
             router,
             places: Arc::new(Semaphore::new(places)),
             reserve: places.div_ceil(32),
+            buffered_reserve: places.saturating_sub(buffered as usize),
             patience: Duration::from_secs_f64(options.client_timeout),
             closing: watch::Sender::new(false),
         }
@@ -82,9 +102,12 @@ impl Connections {
             stream.set_nodelay(true).ok();
             let (router, mut closing) = (self.router.clone(), self.closing.subscribe());
             let patience = self.patience;
-            let (places, reserve) = (self.places.clone(), self.reserve);
+            let Self { reserve, buffered_reserve, .. } = *self;
+            let places = self.places.clone();
             let service = hyper::service::service_fn(move |request| {
                 let places = places.clone();
+                let reserve =
+                    if grows_buffers(&request) { reserve.max(buffered_reserve) } else { reserve };
                 router.clone().call(discarding_the_rest(request, patience)).map_ok(
                     move |mut response| {
                         if places.available_permits() < reserve {

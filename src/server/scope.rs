@@ -4,7 +4,6 @@
 //! reply is charged on the way out. So a new route is accounted for without asking to be.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequestParts, Request, State};
@@ -15,12 +14,16 @@ use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 
 use super::{App, Failure, Shared};
-use crate::engine::{Order, Outcome, RequestMemory, Stager};
+use crate::engine::{Order, Outcome, RequestMemory, Service, Stager};
 use crate::error::{Error, ErrorKind, Result, failed};
 use crate::memory::{self, Usage};
 
 /// Work that needs more than this takes turns, so that its peaks do not add up.
 const HEAVY_BYTES: f64 = (8 << 20) as f64;
+
+/// Work for a request that holds more than this waits for one of a few threads, so that the others
+/// stay free for small requests.
+const LARGE_BYTES: f64 = (256 << 10) as f64;
 
 /// A reply up to this size fits in its connection's own buffer.
 const BUFFERED_BYTES: u64 = 16 << 10;
@@ -30,6 +33,8 @@ const BUFFERED_BYTES: u64 = 16 << 10;
 pub struct Scope {
     pub app: Arc<App>,
     memory: RequestMemory,
+    /// How many aborts had been called when the request arrived. Later ones reach it wherever it is.
+    aborts_before: u64,
 }
 
 impl Scope {
@@ -46,6 +51,11 @@ impl Scope {
         self.memory.input.bytes()
     }
 
+    /// For the text of a reply, once that is known to be this long.
+    pub fn cover_reply(&self, bytes: usize) -> Result<()> {
+        self.memory.cover_reply(bytes as f64)
+    }
+
     /// For input that has been dropped.
     pub fn release(&self, bytes: f64) {
         self.memory.input.record(Usage::Input, (self.reserved() - bytes).max(0.0));
@@ -59,30 +69,27 @@ impl Scope {
         work: impl FnOnce(&Self) -> Result<T, E> + Send + 'static,
     ) -> Result<T, Failure> {
         self.app.account.check(scratch_bytes)?;
-        let turn =
-            match scratch_bytes > HEAVY_BYTES {
-                true => {
-                    let turn = tokio::time::timeout(
-                        self.app.request_timeout(),
-                        self.app.heavy_work.clone().lock_owned(),
-                    );
-                    Some(turn.await.map_err(|_| {
-                        Error::new(ErrorKind::Busy, "other requests are being read")
-                    })?)
-                }
-                false => None,
-            };
+        let is_heavy = scratch_bytes > HEAVY_BYTES;
+        let lane = if is_heavy { &self.app.heavy_work } else { &self.app.large_work };
+        let mut permit = None;
+        if scratch_bytes + self.memory.bytes() > LARGE_BYTES {
+            let turn =
+                tokio::time::timeout(self.app.request_timeout(), lane.clone().acquire_owned())
+                    .await;
+            permit = Some(
+                turn.map_err(|_| Error::new(ErrorKind::Busy, "other requests are being read"))?,
+            );
+        }
         let scratch = self.app.account.open();
-        scratch.grow(scratch_bytes)?;
+        scratch.resize(Usage::Scratch, scratch_bytes)?;
         let scope = self.clone();
         let job = move || {
             let outcome = work(&scope);
             // The next may run on another thread, whose allocator cannot reuse what this one keeps.
-            if scope.app.account.note_churn(scratch_bytes + scope.memory.bytes()) || turn.is_some()
-            {
+            if scope.app.account.note_churn(scratch_bytes + scope.memory.bytes()) || is_heavy {
                 memory::release_spare();
             }
-            drop((scratch, turn));
+            drop((scratch, permit));
             outcome
         };
         let outcome = tokio::task::spawn_blocking(job).await;
@@ -111,8 +118,8 @@ impl Scope {
     /// The engine reserves what the order and its reply need, and the scope holds that until it ends.
     pub async fn run(&self, order: Order<'static>) -> Result<Outcome, Failure> {
         self.app.account.check_replies()?;
-        let timeout: Duration = self.app.request_timeout();
-        let outcome = self.app.service()?.submit(order, self.memory.clone());
+        let timeout = self.app.request_timeout();
+        let outcome = self.app.service()?.submit(order, self.memory.clone(), self.aborts_before);
         let outcome = tokio::time::timeout(timeout, outcome).await.unwrap_or_else(|_| {
             let message = format!(
                 "the request was aborted after request_timeout, {} s",
@@ -134,7 +141,8 @@ impl<S: Sync> FromRequestParts<S> for Scope {
 
 /// Gives each request its scope, and holds its reply's memory until the last byte has been sent.
 pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -> Response {
-    let scope = Scope { memory: RequestMemory::new(&app.account), app: app.clone() };
+    let aborts_before = app.service.get().map_or(0, Service::abort_count);
+    let scope = Scope { memory: RequestMemory::new(&app.account), aborts_before, app: app.clone() };
     let is_download = request.method() == Method::GET;
     request.extensions_mut().insert(scope.clone());
     let mut response = next.run(request).await;

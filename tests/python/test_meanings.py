@@ -166,7 +166,12 @@ def test_flags_that_clients_always_send_are_accepted(text, server):
         for _ in range(2)
     }
     assert len(seeds) == 4
-    for asking in ({"tool_choice": "required"}, {"modalities": ["audio"]}, {"seed": -2}):
+    for asking in (
+        {"tool_choice": "required"},
+        {"modalities": ["audio"]},
+        {"seed": -2},
+        {"lora": False},
+    ):
         assert (
             text.http.post("/v1/chat/completions", json=chat | asking).json()["error"]["param"]
             in asking

@@ -192,7 +192,7 @@ class Fleet:
     def is_sleeping(self) -> bool:
         with self._turn() as roster:
             try:
-                return any(own["is_sleeping"] for own in self.get("/is_sleeping") if own)
+                return any(reply["is_sleeping"] for reply in self.get("/is_sleeping") if reply)
             except Unavailable:
                 # Lost engines wait for the wake.
                 if roster.ledger.asleep:

@@ -10,28 +10,31 @@ use crate::interrupt::Cancelled;
 
 /// A call within both of these is over in a few batches, so it need not wait its turn.
 const BRIEF_NEW_TOKENS: usize = 8;
-const BRIEF_PROMPT_TOKENS: usize = 512;
+const BRIEF_PROMPT_TOKENS: usize = 1024;
 
 pub struct Call<'a> {
     /// Those that have not ended.
     pub(super) prompts: Vec<Running<'a>>,
-    pub(super) is_brief: bool,
+    pub(super) brief_size: Option<usize>,
     pub result: Option<Result<Outcome>>,
 }
 
-pub fn is_brief(tasks: &[Rc<Task>]) -> bool {
+/// The tokens of a call that is brief, among which the smallest go first.
+pub fn brief_size(tasks: &[Rc<Task>]) -> Option<usize> {
     let new_tokens =
         tasks.iter().map(|task| task.rows() * task.fields.max_new_tokens.unwrap_or(0).max(1));
+    let new_tokens: usize = new_tokens.sum();
     let prompts = tasks.iter().flat_map(|task| task.fields.input_ids.iter().flatten());
-    new_tokens.sum::<usize>() <= BRIEF_NEW_TOKENS
-        && prompts.map(Vec::len).sum::<usize>() <= BRIEF_PROMPT_TOKENS
+    let prompt_tokens: usize = prompts.map(Vec::len).sum();
+    (new_tokens <= BRIEF_NEW_TOKENS && prompt_tokens <= BRIEF_PROMPT_TOKENS)
+        .then_some(new_tokens + prompt_tokens)
 }
 
 impl<'a> Call<'a> {
     pub fn start(engine: &Engine, tasks: &[Rc<Task<'a>>], cancelled: &Cancelled) -> Self {
         let prompts =
             tasks.iter().map(|task| Running::start(engine, task.clone(), cancelled.clone()));
-        Self { prompts: prompts.collect(), is_brief: is_brief(tasks), result: None }
+        Self { prompts: prompts.collect(), brief_size: brief_size(tasks), result: None }
     }
 
     pub fn unfinished(&self) -> usize {

@@ -15,7 +15,7 @@ const TRAJECTORY_TOKEN_BYTES: f64 = 64.0;
 /// A log-probability with its token: as the engine records it, as JSON text, and as a JSON tree.
 const RECORDED_SCORE_BYTES: f64 = 16.0;
 const WRITTEN_SCORE_BYTES: f64 = 100.0;
-const TREE_SCORE_BYTES: f64 = 1000.0;
+const TREE_SCORE_BYTES: f64 = 500.0;
 
 /// A token's id and text in a reply, and its id in a JSON tree.
 const WRITTEN_TOKEN_BYTES: f64 = 16.0;
@@ -76,7 +76,11 @@ impl JsonFootprint {
         let per_token = usize::from(reports.has_log_probs) + reports.top + reports.asked.len();
         let scores = (new_tokens + scored_prompt) * per_token as f64;
         let tokens = new_tokens + if reports.returns_prompt { prompt_tokens } else { 0.0 };
+        // Each sample's entry or events repeat the id, and name the string that stopped it.
+        let longest_stop = fields.stop.iter().flatten().map(String::len).max().unwrap_or(0);
+        let repeated = 2 * (fields.id.as_ref().map_or(0, String::len) + longest_stop);
         self.held += decoding(fields, 1.0)
+            + samples * repeated as f64
             + samples * scored_prompt * TOKEN_BYTES
             + samples * scores * (RECORDED_SCORE_BYTES + WRITTEN_SCORE_BYTES)
             + samples * tokens * WRITTEN_TOKEN_BYTES;

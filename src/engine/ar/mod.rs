@@ -14,10 +14,10 @@ mod task;
 mod transcript;
 
 pub use batch::tick;
-pub use call::{Call, is_brief};
+pub use call::{Call, brief_size};
 pub use footprint::JsonFootprint;
 pub use planner::BRIEF_CALLS;
-pub use resolve::{DEFAULT_LENGTH, max_text_bytes, render, resolve, tokenizing_bytes};
+pub use resolve::{DEFAULT_LENGTH, TextBytes, render, resolve};
 pub use settings::Settings;
 pub use stages::Stage;
 pub use task::{Reports, Task, Writing};

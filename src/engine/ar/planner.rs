@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::call::Call;
 use super::running::Running;
 use super::sequence::Sequence;
-use super::settings::{MOST_SEQUENCES, Settings};
+use super::settings::{MAX_SEQUENCES, Settings};
 use super::stages::Stage;
 use crate::cache::Pool;
 use crate::engine::Engine;
@@ -29,7 +29,8 @@ pub struct Place {
 /// up no small one, and the very first sequence always moves on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Turn {
-    Brief,
+    /// By the size of the call.
+    Brief(usize),
     /// Every call's first sequence, oldest first, then every call's second, and so on.
     InCall(usize),
 }
@@ -51,14 +52,20 @@ pub struct Planned {
 
 /// Every sequence of the calls, in the order of their turns.
 pub fn order(calls: &[&mut Call]) -> Vec<Slot> {
-    let (mut slots, mut prompt, mut brief_calls) = (Vec::new(), 0, 0);
-    for call in calls {
-        let goes_first = call.is_brief && brief_calls < BRIEF_CALLS;
-        brief_calls += usize::from(goes_first);
+    let sizes =
+        calls.iter().enumerate().filter_map(|(number, call)| Some((call.brief_size?, number)));
+    let mut smallest: Vec<_> = sizes.collect();
+    smallest.sort_unstable();
+    smallest.truncate(BRIEF_CALLS);
+    let mut slots = Vec::new();
+    let mut prompt = 0;
+    for (number, call) in calls.iter().enumerate() {
+        let brief =
+            call.brief_size.filter(|&size| smallest.contains(&(size, number))).map(Turn::Brief);
         let start = slots.len();
         for running in &call.prompts {
             for sequence in 0..running.sequences.len() {
-                let turn = if goes_first { Turn::Brief } else { Turn::InCall(slots.len() - start) };
+                let turn = brief.unwrap_or(Turn::InCall(slots.len() - start));
                 slots.push(Slot { turn, place: Place { prompt, sequence } });
             }
             prompt += 1;
@@ -94,9 +101,9 @@ impl Planner<'_, '_, '_> {
     pub fn plan(mut self) -> Result<Vec<Planned>> {
         let Settings { mut prefill, caches_prefixes, .. } = self.engine.text;
         let half = prefill / 2;
-        let window = self.order[..self.order.len().min(MOST_SEQUENCES)].to_vec();
+        let window = self.order[..self.order.len().min(MAX_SEQUENCES)].to_vec();
         let mut is_idle = window.iter().all(|slot| self.sequence(slot.place).pages.is_empty());
-        let ordinary = window.iter().filter(|slot| slot.turn != Turn::Brief);
+        let ordinary = window.iter().filter(|slot| slot.turn >= FIRST);
         let ordinary_backlog: usize = ordinary.map(|slot| self.backlog(slot)).sum();
         let mut short_backlog: usize = window.iter().map(|slot| self.short_backlog(slot)).sum();
         let mut planned = Vec::new();
@@ -105,7 +112,7 @@ impl Planner<'_, '_, '_> {
         for (rank, slot @ Slot { turn, place }) in window.into_iter().enumerate() {
             short_backlog -= self.short_backlog(&slot).min(short_backlog);
             let left_for_others = match turn {
-                Turn::Brief => ordinary_backlog,
+                Turn::Brief(_) => ordinary_backlog,
                 _ if self.short_backlog(&slot) > 0 => 0,
                 _ => short_backlog,
             };
@@ -113,7 +120,7 @@ impl Planner<'_, '_, '_> {
             if allowance == 0 && self.backlog(&slot) > 0 {
                 continue;
             }
-            if self.sequence(place).pages.is_empty() && turn != Turn::Brief {
+            if self.sequence(place).pages.is_empty() && turn >= FIRST {
                 // Once one has to wait for pages, so do all after it that are as far along in their calls.
                 let spare = match turn {
                     FIRST => spare_for_first.get_or_insert_with(|| self.spare_pages(FIRST)),

@@ -1,5 +1,7 @@
 //! Checking a request for text, turning its prompts into tokens, and filling in its defaults.
 
+use std::cell::Cell;
+
 use serde_json::{Map, Value, json};
 
 use crate::error::{Result, invalid, require};
@@ -14,8 +16,11 @@ const MOST_ROWS: usize = 1 << 20;
 const MOST_STOPS: usize = 256;
 const MOST_STOP_BYTES: usize = 1024;
 
+/// The least that a prompt's token takes, with its copies in the echoed request.
+const ECHOED_TOKEN_BYTES: f64 = 24.0;
+
 /// No vocabulary has tokens this long on average, so a longer text is not worth tokenizing.
-const MOST_TOKEN_BYTES: usize = 64;
+const MAX_TOKEN_BYTES: usize = 64;
 
 /// Without `max_new_tokens`, it gets `default` or what the context has left. Resolving twice changes nothing.
 pub fn resolve(
@@ -25,7 +30,8 @@ pub fn resolve(
     default: DefaultLength,
 ) -> Result<Fields> {
     fields.check_kind(true)?;
-    let prompts = fields.input_ids.take().map_or_else(|| tokenize(language, &fields), Ok)?;
+    let prompts =
+        fields.input_ids.take().map_or_else(|| tokenize(language, limits, &fields), Ok)?;
     require!(!prompts.is_empty(), "a request needs at least one of prompts, messages or input_ids");
     let counts = [fields.prompts.as_ref().map(Vec::len), fields.messages.as_ref().map(Vec::len)];
     require!(
@@ -85,13 +91,39 @@ pub fn resolve(
     biases(language, &fields).map(|_| fields)
 }
 
-pub fn max_text_bytes(language: &Language) -> usize {
-    MOST_TOKEN_BYTES * language.context
+fn max_text_bytes(language: &Language) -> usize {
+    MAX_TOKEN_BYTES * language.context
 }
 
-/// What tokenizing a text of this size takes while it lasts, as measured.
-pub fn tokenizing_bytes(text_bytes: usize) -> f64 {
-    200.0 * text_bytes as f64
+/// The sizes of the texts that are to be tokenized, one after another.
+#[derive(Clone, Copy, Default)]
+pub struct TextBytes {
+    longest: usize,
+    total: usize,
+}
+
+impl TextBytes {
+    pub fn of(sizes: impl IntoIterator<Item = usize>) -> Self {
+        let add = |all: Self, size: usize| Self {
+            longest: all.longest.max(size),
+            total: all.total + size,
+        };
+        sizes.into_iter().fold(Self::default(), add)
+    }
+
+    /// The tokenizer takes some 180 times the size of the text that it is on, and each byte of the
+    /// others may have become an id.
+    pub fn scratch_bytes(self) -> f64 {
+        200.0 * self.longest as f64 + 16.0 * (self.total - self.longest) as f64
+    }
+
+    /// For prompts, which are refused unread if they cannot fit the context.
+    pub fn tokenizing_bytes(self, language: &Language) -> f64 {
+        if self.longest > max_text_bytes(language) {
+            return Self::of([max_text_bytes(language)]).scratch_bytes();
+        }
+        self.scratch_bytes()
+    }
 }
 
 /// A conversation in the chat template, with the variables that `fields` has for it.
@@ -104,14 +136,21 @@ pub fn render(language: &Language, messages: &[Value], fields: &Fields) -> Resul
     language.template.render(messages, &variables)
 }
 
-fn tokenize(language: &Language, fields: &Fields) -> Result<Vec<Vec<u32>>> {
+fn tokenize(language: &Language, limits: Limits, fields: &Fields) -> Result<Vec<Vec<u32>>> {
+    let count =
+        fields.prompts.as_ref().map_or(0, Vec::len) + fields.messages.as_ref().map_or(0, Vec::len);
+    within_limit("samples", count as f64, "max_rows", limits.rows as f64)?;
+    // A template can make each short prompt a long one, so they are counted as they come.
+    let tokens = Cell::new(0);
     let encode = |text: &str, marks| {
         let (bytes, context) = (text.len(), language.context);
         require!(
             bytes <= max_text_bytes(language),
             "input_ids of {bytes} bytes cannot fit the context length of {context}"
         );
-        language.vocabulary.encode(text, marks)
+        let ids = language.vocabulary.encode(text, marks)?;
+        tokens.set(tokens.get() + ids.len());
+        limits.check_bytes(ECHOED_TOKEN_BYTES * tokens.get() as f64).map(|()| ids)
     };
     // A template writes its own first token.
     let converse = |messages: &[Value]| encode(&render(language, messages, fields)?, false);

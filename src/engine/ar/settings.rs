@@ -11,7 +11,7 @@ use crate::rollout::request::Fields;
 use crate::weights::Precision;
 
 /// The most sequences in a batch.
-pub(super) const MOST_SEQUENCES: usize = 256;
+pub(super) const MAX_SEQUENCES: usize = 256;
 
 /// A host's memory has other uses, so by default the pages take the larger of these, and no more.
 const HOST_BYTES: usize = 1 << 30;
@@ -63,7 +63,7 @@ impl Settings {
                 half.min((HOST_BYTES / page_bytes).max(HOST_TOKENS / PAGE_TOKENS))
             }
         };
-        let usual = usual.min(MOST_SEQUENCES * asked.div_ceil(PAGE_TOKENS));
+        let usual = usual.min(MAX_SEQUENCES * asked.div_ceil(PAGE_TOKENS));
         let pages = options
             .max_total_tokens
             .map_or(usual, |tokens| tokens.div_ceil(PAGE_TOKENS))

@@ -5,8 +5,8 @@ use rollflow_kernels::MAX_LANES;
 use super::recipe::Recipe;
 use super::recorder;
 use crate::error::Result;
-use crate::memory::{self, Room};
-use crate::pipelines::Pipeline;
+use crate::memory::{self, Limits, Room};
+use crate::pipelines::{Cost, Pipeline};
 use crate::rollout::Arrays;
 use crate::rollout::request::{Output, Side, is_picture};
 
@@ -54,6 +54,56 @@ pub struct ReplyCost {
     pub fixed_bytes: f64,
 }
 
+/// What a request takes, however it is batched.
+pub struct Estimate {
+    cost: Cost,
+    /// The VAE's activations, if it runs.
+    decode: f64,
+    /// Of the batch that all requests share.
+    batch_bytes: f64,
+    /// Activations beyond that batch, which are this request's own.
+    oversize: f64,
+    /// The result and its echo, with those activations or the reply's encoding, whichever is more.
+    result: f64,
+}
+
+impl Estimate {
+    /// Refuses a request that the limits could never hold.
+    pub fn new(
+        recipe: &Recipe,
+        pipeline: &Pipeline,
+        limits: Limits,
+        is_on_gpu: bool,
+        tensors: &Arrays,
+        reply: ReplyCost,
+    ) -> Result<Self> {
+        let mut cost = pipeline.cost(
+            &recipe.latent_shape,
+            recipe.text_tokens,
+            recipe.picture_tokens,
+            is_on_gpu,
+        );
+        cost.latent +=
+            recipe.request.teacache.map_or(0.0, |_| cost.teacache * recipe.sides().len() as f64);
+        let decode = if recipe.request.wants(Output::Pixels) || recipe.pictures > 0 {
+            cost.vae
+        } else {
+            0.0
+        };
+        let result = result_bytes(recipe, pipeline, tensors);
+        memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
+        let batch_bytes = (limits.budget_bytes / 4.0).clamp(MIN_BATCH_BYTES, BATCH_BYTES);
+        let oversize =
+            if is_on_gpu { 0.0 } else { (decode.max(cost.evaluation) - batch_bytes).max(0.0) };
+        let encoding =
+            reply.fixed_bytes + result * (reply.copies + reply.sample_copies / recipe.rows as f64);
+        let result = result + recipe.request.echo_bytes() + encoding.max(oversize);
+        let least = (result + cost.latent).ceil();
+        memory::within_limit("bytes to hold", least, "memory_budget_bytes", limits.budget_bytes)?;
+        Ok(Self { cost, decode, batch_bytes, oversize, result })
+    }
+}
+
 /// Refuses a request that cannot fit.
 pub fn plan(
     recipe: &Recipe,
@@ -62,35 +112,11 @@ pub fn plan(
     tensors: &Arrays,
     reply: ReplyCost,
 ) -> Result<Batching> {
-    let mut cost = pipeline.cost(
-        &recipe.latent_shape,
-        recipe.text_tokens,
-        recipe.picture_tokens,
-        room.kernels.is_gpu(),
-    );
+    let limits = room.limits;
+    let Estimate { cost, decode, batch_bytes, oversize, result } =
+        Estimate::new(recipe, pipeline, limits, room.kernels.is_gpu(), tensors, reply)?;
     let sides = recipe.sides().len();
-    cost.latent += recipe.request.teacache.map_or(0.0, |_| cost.teacache * sides as f64);
     let fitting = |bytes: f64| ((bytes / cost.evaluation) as usize).max(1);
-    let decode =
-        if recipe.request.wants(Output::Pixels) || recipe.pictures > 0 { cost.vae } else { 0.0 };
-    let (result, limits) = (result_bytes(recipe, pipeline, tensors), room.limits);
-    memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
-    let batch_bytes = (limits.budget_bytes / 4.0).clamp(MIN_BATCH_BYTES, BATCH_BYTES);
-    // Activations beyond the batch that all requests share are this request's own.
-    let oversize = if room.kernels.is_gpu() {
-        0.0
-    } else {
-        (decode.max(cost.evaluation) - batch_bytes).max(0.0)
-    };
-    let encoding =
-        reply.fixed_bytes + result * (reply.copies + reply.sample_copies / recipe.rows as f64);
-    let result = result + recipe.request.echo_bytes() + encoding.max(oversize);
-    memory::within_limit(
-        "bytes to hold",
-        (result + cost.latent).ceil(),
-        "memory_budget_bytes",
-        limits.budget_bytes,
-    )?;
     let rows = ((limits.budget_bytes - result).min(WAVE_BYTES) / cost.latent) as usize;
     let rows = rows.clamp(1, recipe.rows);
     let size = if room.kernels.is_gpu() { GPU_BATCH } else { fitting(batch_bytes) };

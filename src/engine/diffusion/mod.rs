@@ -23,7 +23,7 @@ pub use budget::ReplyCost;
 pub use denoiser::evaluate;
 pub use recorder::INTERNALS;
 pub use stages::Stage;
-pub use task::{Asides, Extras, Preview, Previews, Task, resolved};
+pub use task::{Asides, Extras, Preview, Previews, Task, resolved, within_budget};
 
 /// The denoisers, and the rollout's encoders unless their output is stored. Adapters may bind
 /// to whatever the rollout used.

@@ -160,6 +160,20 @@ pub fn resolved(pipeline: &Pipeline, limits: Limits, request: &Request) -> Resul
     Ok(Recipe::new(pipeline, limits, &request.fields, &request.tensors, purpose)?.request)
 }
 
+/// [`resolved`], and also refused if the limits on memory could never hold it.
+pub fn within_budget(
+    pipeline: &Pipeline,
+    limits: Limits,
+    request: &Request,
+    is_on_gpu: bool,
+    reply_cost: budget::ReplyCost,
+) -> Result<Fields> {
+    let purpose = Purpose::Rollout { internals: false, repeats_prompt: false };
+    let recipe = Recipe::new(pipeline, limits, &request.fields, &request.tensors, purpose)?;
+    budget::Estimate::new(&recipe, pipeline, limits, is_on_gpu, &request.tensors, reply_cost)?;
+    Ok(recipe.request)
+}
+
 fn replay_recipe(
     pipeline: &Pipeline,
     limits: Limits,

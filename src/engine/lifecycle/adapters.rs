@@ -117,7 +117,7 @@ impl Adapters {
         }
         let active: Vec<Lora> = match activation {
             Activation::Unchanged => {
-                active.iter().filter(|own| all.contains(&own.name.as_str())).cloned().collect()
+                active.iter().filter(|lora| all.contains(&lora.name.as_str())).cloned().collect()
             }
             Activation::Only(chosen) => chosen.clone(),
             Activation::Again(_) if earlier.is_empty() => {

@@ -10,6 +10,9 @@ use crate::progress::SILENT;
 /// Requests pass one that is waiting for memory, until it has waited this long. Tiny ones always do.
 const OVERTAKING: Duration = Duration::from_secs(10);
 
+/// Beyond `max_running_requests`, for brief calls. A smaller one finds a place while larger ones hold theirs.
+const EXTRA_PLACES: usize = 4 * BRIEF_CALLS;
+
 impl Queue {
     /// Starts the waiting requests that there is room for.
     pub fn admit(&mut self) {
@@ -18,13 +21,13 @@ impl Queue {
         }
         let mut is_saving_up = false;
         let mut at = 0;
-        while self.running.len() < self.most_running + BRIEF_CALLS
+        while self.running.len() < self.most_running + EXTRA_PLACES
             && let Some(entry) = self.waiting.get(at)
         {
             let (reservation, bytes) = (&entry.caller.memory.running, entry.task.bytes());
-            let has_place = entry.task.is_brief() || self.running.len() < self.most_running;
+            let has_place = self.running.len() < self.most_running || self.is_among_briefest(entry);
             let may_pass = || {
-                entry.task.is_brief()
+                entry.task.brief_size().is_some()
                     || reservation.bytes() > 0.0
                     || reservation.would_be_small(bytes)
             };
@@ -42,6 +45,13 @@ impl Queue {
                 && self.account.fits_after_running(bytes);
             at += 1;
         }
+    }
+
+    /// Whether it would go first in the next batch.
+    fn is_among_briefest(&self, entry: &Entry) -> bool {
+        let Some(size) = entry.task.brief_size() else { return false };
+        let running = self.running.iter().filter_map(|(other, _)| other.task.brief_size());
+        running.filter(|&other| other <= size).count() < BRIEF_CALLS
     }
 
     fn start(&mut self, mut entry: Entry) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Queue;
 use crate::engine::work::{Task, contained};
-use crate::engine::{Activation, Change, Status};
+use crate::engine::{Activation, Change, Edit, Status};
 use crate::error::{Error, ErrorKind, Result, wrong_state};
 
 const MOST_PENDING: usize = 64;
@@ -34,6 +34,27 @@ impl Pending {
     fn is_sleep(&self) -> bool {
         matches!(self.change, Change::Sleep { .. })
     }
+
+    /// Whether the two leave the same adapters, loaded and active, in either order.
+    fn is_independent_of(&self, earlier: &Self) -> bool {
+        let (Change::Adapters(edit, _), Change::Adapters(other, _)) =
+            (&self.change, &earlier.change)
+        else {
+            return false;
+        };
+        let mut named = edit.add.iter().map(|adapter| &adapter.about.name).chain(&edit.remove);
+        let selects = |edit: &Edit| !matches!(edit.activation, Activation::Unchanged);
+        let depends_on = |edit: &Edit, other: &Edit| match &edit.activation {
+            Activation::Unchanged => false,
+            Activation::Only(chosen) => {
+                selects(other) || chosen.iter().any(|lora| other.touches(&lora.name))
+            }
+            Activation::Again(_) => true,
+        };
+        !named.any(|name| other.touches(name))
+            && !depends_on(edit, other)
+            && !depends_on(other, edit)
+    }
 }
 
 impl Queue {
@@ -42,7 +63,16 @@ impl Queue {
         if self.pending.len() == MOST_PENDING {
             return tell(Err(Error::new(ErrorKind::Busy, "too many changes are waiting")));
         }
-        self.pending.push_back(Pending { change, accepted, since: Instant::now(), patience, tell });
+        let next = Pending { change, accepted, since: Instant::now(), patience, tell };
+        let may_jump = self.pending.iter().all(|earlier| next.is_independent_of(earlier));
+        // One that ends or retracts requests does so now, which also frees the changes before it.
+        let is_clear = (may_jump || accepted != Accepted::Finish)
+            && self.clear_the_way(&next).unwrap_or(false);
+        if may_jump && is_clear {
+            self.pending.push_front(next);
+        } else {
+            self.pending.push_back(next);
+        }
         self.settle();
     }
 

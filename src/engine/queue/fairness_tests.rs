@@ -51,7 +51,7 @@ fn call(queue: &mut Queue, prompts: &[Value]) -> Arc<Transcript> {
     let prompts: Vec<Writing> = prompts.iter().map(writing).collect();
     let transcript = prompts[0].transcript.clone();
     let order = Order::Write(prompts);
-    let place = Registry::new(1).register(&order).unwrap();
+    let place = Registry::new(1).register(&order, 0).unwrap();
     let memory = RequestMemory::new(&queue.account);
     queue.accept(order, Caller { reply: oneshot::channel().0, place, memory });
     transcript
@@ -72,11 +72,12 @@ fn a_request_for_two_tokens_is_answered_within_five_batches_whatever_is_queued()
     let singly = |count, length, samples| {
         (0..count).map(|at| vec![prompt(at, length, samples, 999)]).collect()
     };
-    let crowds: [(Vec<Vec<Value>>, bool); 5] = [
+    let crowds: [(Vec<Vec<Value>>, bool); 6] = [
         (singly(1, 20, 512), true),
         (vec![(0..1000).map(|at| prompt(at, 3, 1, 999)).collect()], true),
         (singly(1, 4000, 1), true),
         (singly(300, 3, 1), false),
+        ((0..300).map(|at| vec![prompt(at, 500, 1, 1)]).collect(), false),
         (singly(20, 2000, 64), false),
     ];
     for (number, (calls, is_one_call)) in crowds.into_iter().enumerate() {

@@ -45,6 +45,11 @@ impl RequestMemory {
         Self { input: account.open(), running: account.open() }
     }
 
+    /// For a reply whose tokens turn out longer than was reserved for.
+    pub fn cover_reply(&self, bytes: f64) -> Result<()> {
+        self.running.resize(Usage::Running, bytes.max(self.running.bytes()))
+    }
+
     pub fn bytes(&self) -> f64 {
         self.input.bytes() + self.running.bytes()
     }

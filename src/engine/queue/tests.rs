@@ -26,7 +26,7 @@ static REGISTRY: LazyLock<Arc<Registry>> = LazyLock::new(|| Registry::new(usize:
 fn send_with(queue: &mut Queue, changes: Value, extras: Extras) -> Ticket {
     let (reply, ticket) = oneshot::channel();
     let order = Order::Rollout(Cow::Owned(request(changes)), extras);
-    let place = REGISTRY.register(&order).unwrap();
+    let place = REGISTRY.register(&order, u64::MAX).unwrap();
     queue.accept(order, Caller { reply, place, memory: RequestMemory::new(&queue.account) });
     ticket
 }
@@ -312,6 +312,11 @@ fn an_adapter_that_no_running_request_uses_changes_at_once() {
     let [held, passing] = ["policy", "other"].map(|name| send(&mut queue, with(name)));
     step(&mut queue);
     assert!(told.try_recv().is_err() && queue.running() == 2);
+    let unrelated = Edit { add: vec![adapter(queue.engine(), "late", 0)], ..Edit::default() };
+    change(&mut queue, Change::Adapters(unrelated, None), Accepted::Finish, 0)
+        .try_recv()
+        .unwrap()
+        .unwrap();
     let base = send(&mut queue, json!({"lora": []}));
     drain(&mut queue);
 
@@ -319,7 +324,17 @@ fn an_adapter_that_no_running_request_uses_changes_at_once() {
         [running, held, passing, base].map(|ticket| result(ticket).unwrap());
     assert!(running.tensors == alone && held.tensors == passing.tensors && held.tensors != alone);
     let versions = [running, held, passing, base].map(|made| made.header.provenance.weight_version);
-    assert_eq!(versions, ["2", "6", "5", "0"]);
+    assert_eq!(versions, ["2", "7", "5", "0"]);
+}
+
+#[test]
+fn a_change_that_aborts_does_not_wait_behind_one_that_does_not() {
+    let (mut queue, running) = busy_queue(64);
+    let patient = change(&mut queue, update(), Accepted::Finish, 600);
+    let sleep = Change::Sleep { tags: Vec::new(), discards: false };
+    change(&mut queue, sleep, Accepted::Abort, 600).try_recv().unwrap().unwrap();
+    assert_eq!(patient.try_recv().unwrap().unwrap().version, "1");
+    assert_eq!(result(running).unwrap_err().kind(), ErrorKind::Aborted);
 }
 
 #[test]

@@ -228,7 +228,13 @@ pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
 /// Anyone may call these routes, so they take no path.
 pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
     let listed = match lora {
-        None | Some(Value::Bool(false)) => return Ok(None),
+        None => return Ok(None),
+        Some(Value::Bool(_)) => {
+            return Err(Failure::of_field(
+                "lora",
+                "is a list of adapters, or [] for the base model",
+            ));
+        }
         Some(Value::Object(fields)) if fields.is_empty() => return Ok(None),
         Some(Value::Array(listed)) => listed.as_slice(),
         Some(one) => std::slice::from_ref(one),

@@ -260,21 +260,19 @@ async fn reply(
         let mut store = lock(&app.pictures);
         store.insert(id.clone(), (encoding.media_type(), made.files.clone()), bytes);
     }
-    let reply = move |_: &Scope| {
+    let reply = move |scope: &Scope| {
         let entry = |(variant, (file, seed))| match &url {
-            Some(url) => Ok(json!({"url": format!("{url}?variant={variant}"), "seed": seed})),
-            None => Ok(json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed})),
+            Some(url) => {
+                Ok(json!({"url": format!("{url}?variant={variant}"), "seed": seed}).to_string())
+            }
+            None => Ok(json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed}).to_string()),
         };
         let rest = json!({
             "id": id, "created": now(), "warnings": made.warnings,
             "weight_version": made.weight_version, "inference_time_s": start.elapsed().as_secs_f64(),
         });
-        let [before, after] = body::around_list("data", &encoding.describe(made.size, rest));
-        body::json_list(
-            before,
-            made.files.into_iter().zip(made.seeds).enumerate().map(entry),
-            after,
-        )
+        let frame = body::around_list("data", &encoding.describe(made.size, rest));
+        body::json_list(scope, frame, made.files.into_iter().zip(made.seeds).enumerate().map(entry))
     };
     Ok(body::streamed("application/json", scope.compute(0.0, reply).await?))
 }

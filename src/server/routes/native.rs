@@ -42,11 +42,12 @@ async fn tokenized(scope: &Scope, request: Request) -> Result<Request, Failure> 
         let fields = &request.fields;
         let conversations =
             fields.messages.iter().flatten().map(|messages| JsonSize::of_value(messages).bytes);
-        let longest = fields.prompts.iter().flatten().map(String::len).chain(conversations).max();
-        Ok((longest.unwrap_or(0) + JsonSize::of_value(&fields.chat_template_kwargs).bytes, request))
+        let variables = JsonSize::of_value(&fields.chat_template_kwargs).bytes;
+        let sizes = fields.prompts.iter().flatten().map(String::len).chain(conversations);
+        Ok((ar::TextBytes::of(sizes.map(|size| size + variables)), request))
     };
-    let (text_bytes, mut request) = scope.compute(0.0, measure).await?;
-    let scratch = ar::tokenizing_bytes(text_bytes.min(ar::max_text_bytes(&language)));
+    let (text, mut request) = scope.compute(0.0, measure).await?;
+    let scratch = text.tokenizing_bytes(&language);
     scope
         .compute(scratch, move |scope| -> Result<_> {
             request.fields = ar::resolve(&language, limits, request.fields, ar::DEFAULT_LENGTH)?;

@@ -108,7 +108,11 @@ pub async fn health_generate(State(app): Shared) -> Reply {
         };
         let request = Cow::Owned(Request { fields, ..Request::default() });
         match service
-            .submit(Order::Rollout(request, Extras::default()), RequestMemory::new(&app.account))
+            .submit(
+                Order::Rollout(request, Extras::default()),
+                RequestMemory::new(&app.account),
+                u64::MAX,
+            )
             .await
         {
             // An engine that needs conditions or an image refuses it, which shows that it is there.

@@ -165,7 +165,7 @@ pub async fn create(
     let mut request = form::attach(&scope, request, files).await.map_err(blame)?;
     let id = format!("video_{}", unguessable_id()?);
     request.fields.id.get_or_insert(id.clone());
-    let fields = app.service()?.foresee(&request).map_err(|error| blame(error.into()))?;
+    let fields = app.service()?.foresee(&request, MP4_COST).map_err(|error| blame(error.into()))?;
     let [width, height, frames] =
         [fields.width, fields.height, fields.frames].map(|own| own.unwrap_or(0));
     Container::Mp4.check(width, height, fps).map_err(|error| blame(error.into()))?;

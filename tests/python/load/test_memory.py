@@ -5,19 +5,18 @@ import contextlib
 import io
 import json
 import select
-import time
+import socket
 from functools import partial
 
 import httpx
-import psutil
 import pytest
 from conftest import BINARY
-from load_support import REFUSALS, at_once, language_model, linux_only, within_budget
+from load_support import REFUSALS, at_once, language_model, linux_only, status_line, within_budget
 from PIL import Image
 
 from tools.memory_cap import MIB, capped, reserved_bytes
 from tools.records import twins
-from tools.serving import wait_until
+from tools.serving import header, wait_until
 from tools.soak.neglect import neglected
 
 pytestmark = linux_only
@@ -60,6 +59,10 @@ def test_replies_that_cannot_fit_are_refused_on_every_route_for_text(language):
             {"prompt": [[5]] * 1024, "logit_bias": biases, "stop": ["a" * 999] * 200},
         ),
         ("/v1/chat/completions", chat),
+        (
+            "/generate",
+            {"text": "a", "rid": "x" * 32_000, "sampling_params": {"n": 4096, "max_new_tokens": 1}},
+        ),
         ("/generate", {"input_ids": [[5] * 500] * 200} | scored),
         ("/generate", {"text": "a", "sampling_params": {"n": 4096, "max_new_tokens": 4000}}),
         ("/v1/rollouts", {"input_ids": [[5] * 4000], "samples_per_prompt": 16384}),
@@ -172,24 +175,45 @@ def test_videos_that_nobody_fetches_stay_within_a_share_of_the_budget(tmp_path):
             lambda: served.http.get(f"/v1/videos/{made[-1]}").json()["status"] == "completed"
         )
         assert served.http.get(f"/v1/videos/{made[0]}").status_code == 404
+        too_long = {"prompt": "a", "size": "512x512", "num_frames": 81}
+        assert served.http.post("/v1/videos", json=too_long).status_code == 413
 
 
-def test_the_cost_of_a_call_is_linear_in_its_prompts_and_biases(start, language):
+def test_a_trajectory_that_fits_the_budget_can_be_replayed():
+    group = {"prompts": ["a"], "samples_per_prompt": 30, "steps": 2, "cfg_scale": 1} | SIBLINGS
+    group |= {"seeds": [1] * 30, "sde": {}, "pixel_dtype": "f32"}
+    with within_budget(48) as served:
+        trajectory = served.http.post("/v1/rollouts", json=group).raise_for_status().content
+        assert len(trajectory) > 25 * MIB
+        assert (
+            header(served.http.post("/v1/replays", content=trajectory).content)["drift"]["max"] == 0
+        )
+
+
+def test_idle_connections_do_not_keep_the_buffers_of_large_requests(language):
+    body = {"tokens": [5]}
+    padded = json.dumps(body).encode() + b" " * 300_000
+    head = f"POST /detokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(padded)}\r\n\r\n"
+    with within_budget(32, "--model", language) as served, contextlib.ExitStack() as stack:
+        for _ in range(500):
+            connection = stack.enter_context(
+                socket.create_connection(("127.0.0.1", served.port), 60)
+            )
+            connection.sendall(head.encode() + padded)
+            assert status_line(connection) == 200
+
+
+def test_the_memory_of_a_call_is_linear_in_its_prompts_and_biases(start, language):
     served = start(f"--model {language} --threads 1")
-    process = psutil.Process(served.process.pid)
 
     def cost(prompts, biases):
-        """The memory that it holds while it waits, and the CPU time until then."""
         params = {"max_new_tokens": 1, "logit_bias": {str(token): 1 for token in range(biases)}}
         body = {"input_ids": [[5]] * prompts, "sampling_params": [params] * prompts}
-        before = sum(process.cpu_times()[:2])
         with served.send_raw("/generate", body):
-            while served.load() != (0, prompts):
-                time.sleep(0.05)
-            spent = reserved_bytes(served), sum(process.cpu_times()[:2]) - before
+            wait_until(lambda: served.load() == (0, prompts))
+            held = reserved_bytes(served)
         wait_until(lambda: reserved_bytes(served) == 0)
-        print(prompts, biases, spent)
-        return spent[0]
+        return held
 
     served.http.post("/pause_generation", json={"mode": "in_place"})
     base = cost(100, 40)

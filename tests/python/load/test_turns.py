@@ -1,6 +1,7 @@
 """Small requests get their turn, stops are quick, and the server says what state it is in."""
 
 import contextlib
+import json
 import resource
 import signal
 import socket
@@ -12,6 +13,7 @@ import pytest
 from conftest import BINARY
 from load_support import batches, language_model, linux_only, status_line
 
+from tools.memory_cap import reserved_bytes
 from tools.records import twins
 from tools.serving import serving, wait_until
 
@@ -52,6 +54,32 @@ def test_an_abort_ends_one_prompt_of_a_call_and_leaves_the_other(text):
         text.http.post("/continue_generation")
         reasons = [row["meta_info"]["finish_reason"]["type"] for row in reply.result().json()]
     assert reasons == ["abort", "length"]
+
+
+@pytest.mark.parametrize("abort", [{"rid": "mine"}, {"abort_all": True}])
+def test_an_abort_reaches_a_request_that_is_still_being_read(server, abort):
+    body = json.dumps(QUICK | {"id": "mine"}).encode()
+    head = f"POST /v1/rollouts HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    wait_until(lambda: reserved_bytes(server) == 0)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(head.encode() + body[:-1])
+        wait_until(lambda: reserved_bytes(server) > 0)
+        server.http.post("/abort_request", json=abort).raise_for_status()
+        connection.sendall(body[-1:])
+        assert status_line(connection) == 409
+    assert server.http.post("/v1/rollouts", content=body).status_code == 200
+
+
+def test_tokenizing_leaves_threads_for_control_calls_and_small_requests(text):
+    large = {"text": ["ab " * 2000] * 20, "sampling_params": {"max_new_tokens": 1}}
+    with contextlib.ExitStack() as stack:
+        for _ in range(48):
+            stack.enter_context(text.send_raw("/generate", large))
+        small = {"input_ids": prompt(0), "sampling_params": {"max_new_tokens": 2}}
+        text.http.post("/generate", json=small).raise_for_status()
+        text.http.post("/abort_request", json={"rid": "nobody"}).raise_for_status()
+        assert sum(text.load()) < 32 * 20
+    wait_until(lambda: reserved_bytes(text) == 0)
 
 
 def test_work_stops_within_a_batch_that_would_take_hours(start, tmp_path):

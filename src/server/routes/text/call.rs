@@ -7,11 +7,11 @@ use axum::response::IntoResponse;
 use axum::response::Response;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use futures_util::{StreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::Notify;
 
 use crate::engine::Order;
-use crate::engine::ar::{self, JsonFootprint, Reports, Sample, Transcript, Writing};
+use crate::engine::ar::{self, JsonFootprint, Reports, Sample, TextBytes, Transcript, Writing};
 use crate::error::Result;
 use crate::memory::within_limit;
 use crate::pipelines::{DefaultLength, Language};
@@ -83,7 +83,7 @@ pub trait Form: Send + Sync + 'static {
     /// The text that goes before and after the samples' entries.
     fn frame(&self, first: &News, usage: &Usage) -> [String; 2];
 
-    fn entry(&self, news: &News) -> Result<Value>;
+    fn entry(&self, news: &News) -> Result<String>;
 
     /// Whether each event holds all of its sample so far.
     fn is_cumulative(&self) -> bool {
@@ -91,13 +91,13 @@ pub trait Form: Send + Sync + 'static {
     }
 
     /// What goes before a sample's first event.
-    fn opening(&self, _news: &News) -> Option<Value> {
+    fn opening(&self, _news: &News) -> Option<String> {
         None
     }
 
-    fn event(&self, news: &News) -> Result<Value>;
+    fn event(&self, news: &News) -> Result<String>;
 
-    fn last_event(&self, _first: &News, _usage: &Usage) -> Option<Value> {
+    fn last_event(&self, _first: &News, _usage: &Usage) -> Option<String> {
         None
     }
 }
@@ -136,16 +136,17 @@ impl<F: Form> Call<F> {
         usage
     }
 
-    fn whole(&self) -> Result<Vec<Vec<u8>>> {
-        let [before, after] = self.form.frame(&self.first(), &self.usage());
+    fn whole(&self, scope: &Scope) -> Result<Vec<Vec<u8>>> {
+        let frame = self.form.frame(&self.first(), &self.usage());
         let entries = self.samples().map(|(index, (item, row))| {
             self.form.entry(&self.news(item, row, index, Sent::default()))
         });
-        body::json_list(before, entries, after)
+        body::json_list(scope, frame, entries)
     }
 
-    fn events(&self, all_sent: &mut [Sent], is_last: bool) -> Result<Vec<Event>> {
-        let event = |json: Value| Event::default().data(json.to_string());
+    fn events(&self, scope: &Scope, all_sent: &mut [Sent], is_last: bool) -> Result<Vec<Event>> {
+        let event = |json: String| Event::default().data(json);
+        let mut length = 0;
         let mut events = Vec::new();
         for ((index, (item, row)), sent) in self.samples().zip(all_sent) {
             let has_news = {
@@ -160,7 +161,10 @@ impl<F: Form> Call<F> {
                     if self.form.is_cumulative() { Sent::default() } else { *sent },
                 );
                 events.extend(self.form.opening(&news).filter(|_| sent.tokens == 0).map(event));
-                events.push(event(self.form.event(&news)?));
+                let json = self.form.event(&news)?;
+                length += json.len();
+                scope.cover_reply(length)?;
+                events.push(event(json));
                 *sent = Sent {
                     tokens: news.completion_tokens(),
                     bytes: news.sample.text().len(),
@@ -215,12 +219,11 @@ fn prepare(
     Ok(items)
 }
 
-/// `prompts` owns the parsed body, and is read on a worker thread. The longest that has to be
-/// tokenized has `text_bytes`.
+/// `prompts` owns the parsed body, and is read on a worker thread.
 pub async fn answer<F: Form>(
     scope: Scope,
     prompts: impl Iterator<Item = Result<Asked, Failure>> + Send + 'static,
-    text_bytes: usize,
+    text: TextBytes,
     delivery: Delivery<F>,
 ) -> Result<Response, Failure> {
     let Delivery { form, streams, mut names } = delivery;
@@ -230,13 +233,10 @@ pub async fn answer<F: Form>(
     let changed = Arc::new(Notify::new());
     let told = changed.clone();
     let language = scope.app.language()?.clone();
-    let items = scope.compute(
-        ar::tokenizing_bytes(text_bytes.min(ar::max_text_bytes(&language))),
-        move |scope| {
-            let body_bytes = scope.reserved();
-            prepare(scope, prompts, &told).inspect(|_| scope.release(body_bytes))
-        },
-    );
+    let items = scope.compute(text.tokenizing_bytes(&language), move |scope| {
+        let body_bytes = scope.reserved();
+        prepare(scope, prompts, &told).inspect(|_| scope.release(body_bytes))
+    });
     let items = items.await.map_err(|failure| failure.translated(&names))?;
     let call = Arc::new(Call { language, items, form });
     let running = Box::pin({
@@ -247,7 +247,7 @@ pub async fn answer<F: Form>(
         running.await?;
         return Ok(body::streamed(
             "application/json",
-            scope.compute(0.0, move |_| call.whole()).await?,
+            scope.compute(0.0, move |scope| call.whole(scope)).await?,
         ));
     }
 
@@ -266,8 +266,8 @@ pub async fn answer<F: Form>(
                 Ok(is_last) => is_last,
                 Err(failure) => return Some((Err(failure), None)),
             };
-            let events = scope.compute(0.0, move |_| {
-                call.events(&mut sent, is_last).map(|events| (events, sent))
+            let events = scope.compute(0.0, move |scope| {
+                call.events(scope, &mut sent, is_last).map(|events| (events, sent))
             });
             Some(match events.await {
                 Ok((events, sent)) => (Ok(events), (!is_last).then_some((running, sent))),

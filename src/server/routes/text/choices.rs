@@ -27,21 +27,21 @@ impl Form for Choices {
         body::around_list("choices", &self.heading(first, "chat.completion", described(usage)))
     }
 
-    fn entry(&self, news: &News) -> Result<Value> {
+    fn entry(&self, news: &News) -> Result<String> {
         self.choice(news, "message")
     }
 
-    fn opening(&self, news: &News) -> Option<Value> {
+    fn opening(&self, news: &News) -> Option<String> {
         let choice = json!({"index": news.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": null, "logprobs": null});
-        self.is_chat.then(|| self.chunk(news, vec![choice], Value::Null))
+        self.is_chat.then(|| self.chunk(news, &choice.to_string(), Value::Null))
     }
 
-    fn event(&self, news: &News) -> Result<Value> {
-        Ok(self.chunk(news, vec![self.choice(news, "delta")?], Value::Null))
+    fn event(&self, news: &News) -> Result<String> {
+        Ok(self.chunk(news, &self.choice(news, "delta")?, Value::Null))
     }
 
-    fn last_event(&self, first: &News, usage: &Usage) -> Option<Value> {
-        self.streams_usage.then(|| self.chunk(first, Vec::new(), described(usage)))
+    fn last_event(&self, first: &News, usage: &Usage) -> Option<String> {
+        self.streams_usage.then(|| self.chunk(first, "", described(usage)))
     }
 }
 
@@ -54,10 +54,10 @@ fn described(usage: &Usage) -> Value {
 }
 
 impl Choices {
-    fn chunk(&self, news: &News, choices: Vec<Value>, usage: Value) -> Value {
-        let mut chunk = self.heading(news, "chat.completion.chunk", usage);
-        chunk["choices"] = choices.into();
-        chunk
+    /// `choice` is JSON, or empty for none.
+    fn chunk(&self, news: &News, choice: &str, usage: Value) -> String {
+        body::around_list("choices", &self.heading(news, "chat.completion.chunk", usage))
+            .join(choice)
     }
 
     fn heading(&self, news: &News, chat_object: &str, usage: Value) -> Value {
@@ -69,7 +69,7 @@ impl Choices {
     }
 
     /// `key` is where a chat's text goes.
-    fn choice(&self, news: &News, key: &str) -> Result<Value> {
+    fn choice(&self, news: &News, key: &str) -> Result<String> {
         let News { sample, sent, item, .. } = news;
         let (reason, matched) = match &sample.finish {
             Some(Finish::Stop { matched }) => (Some("stop"), Some(matched)),
@@ -80,7 +80,7 @@ impl Choices {
         let (fresh, text, is_first) =
             (&sample.drawn, &sample.text()[sent.bytes..], sent.tokens == 0);
         let seed = item.fields.seeds.as_ref().map(|all| all[news.row]);
-        let mut choice = json!({"index": news.index, "finish_reason": reason, "matched_stop": matched, "seed": seed, "logprobs": null});
+        let mut choice = json!({"index": news.index, "finish_reason": reason, "matched_stop": matched, "seed": seed});
         if self.is_chat {
             choice[key] = if key == "message" {
                 json!({"role": "assistant", "content": text})
@@ -91,18 +91,19 @@ impl Choices {
             let echo = if self.echoes && is_first { prompt_text(news)? } else { String::new() };
             choice["text"] = (echo + text).into();
         }
-        if self.has_log_probs {
-            choice["logprobs"] = if self.is_chat {
-                chat_log_probs(news, fresh)?
-            } else {
-                self.completion_log_probs(news, fresh)?
-            };
-        }
         if self.has_ids {
             choice["token_ids"] = fresh.iter().map(|own| own.token).collect();
             choice["prompt_token_ids"] = json!(is_first.then(|| news.prompt()));
         }
-        Ok(choice)
+        let mut text = choice.to_string();
+        text.pop();
+        text += ",\"logprobs\":";
+        match (self.has_log_probs, self.is_chat) {
+            (false, _) => text += "null",
+            (true, false) => text += &self.completion_log_probs(news, fresh)?.to_string(),
+            (true, true) => write_chat_log_probs(news, fresh, &mut text)?,
+        }
+        Ok(text + "}")
     }
 
     fn completion_log_probs(&self, news: &News, fresh: &[Drawn]) -> Result<Value> {
@@ -153,17 +154,21 @@ fn prompt_text(news: &News) -> Result<String> {
     given.map_or_else(|| news.language.vocabulary.decode(news.prompt(), false), Ok)
 }
 
-fn chat_log_probs(news: &News, fresh: &[Drawn]) -> Result<Value> {
+/// A token at a time, since as a tree each byte of each token would take 72.
+fn write_chat_log_probs(news: &News, fresh: &[Drawn], text: &mut String) -> Result<()> {
     let entry = |&(token, log_prob): &(u32, f32)| {
         let bytes = news.language.vocabulary.bytes(token)?;
         Ok(
             json!({"token": String::from_utf8_lossy(&bytes), "logprob": log_prob.max(IMPOSSIBLE), "bytes": bytes}),
         )
     };
-    let chosen = |own: &Drawn| {
-        let mut chosen: Value = entry(&(own.token, own.log_prob))?;
-        chosen["top_logprobs"] = own.top.iter().map(entry).collect::<Result<_>>()?;
-        Ok(chosen)
-    };
-    Ok(json!({"content": fresh.iter().map(chosen).collect::<Result<Value>>()?}))
+    *text += "{\"content\":[";
+    for (index, drawn) in fresh.iter().enumerate() {
+        let mut chosen: Value = entry(&(drawn.token, drawn.log_prob))?;
+        chosen["top_logprobs"] = drawn.top.iter().map(entry).collect::<Result<_>>()?;
+        text.extend((index > 0).then_some(','));
+        *text += &chosen.to_string();
+    }
+    *text += "]}";
+    Ok(())
 }

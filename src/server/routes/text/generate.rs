@@ -172,7 +172,7 @@ pub async fn generate(
     };
     let names = vec![("input_ids", field), ("seeds", "sampling_seed")];
     let delivery = Delivery { form, streams: body.stream == Some(true), names };
-    let text_bytes = prompts.longest_text();
+    let text_bytes = prompts.text_bytes();
     let asked = prompts
         .into_vec()
         .into_iter()
@@ -186,20 +186,20 @@ impl Form for Reply {
         if self.is_batch { ["[", "]"] } else { ["", ""] }.map(str::to_owned)
     }
 
-    fn entry(&self, news: &News) -> Result<Value> {
-        self.describe(news)
+    fn entry(&self, news: &News) -> Result<String> {
+        Ok(self.describe(news)?.to_string())
     }
 
     fn is_cumulative(&self) -> bool {
         !self.is_incremental
     }
 
-    fn event(&self, news: &News) -> Result<Value> {
+    fn event(&self, news: &News) -> Result<String> {
         let mut event = self.describe(news)?;
         if self.is_batch {
             event["index"] = news.index.into();
         }
-        Ok(event)
+        Ok(event.to_string())
     }
 }
 

@@ -155,6 +155,7 @@ fn adapters(name: Option<&str>, lora: Option<&Value>) -> Result<Option<Vec<Lora>
         (Some(_), Some(_)) => {
             Err(Failure::of_field("lora", "cannot be given beside an adapter's name"))
         }
+        (Some(""), None) => Ok(Some(Vec::new())),
         (Some(name), None) => Ok(Some(vec![Lora { name: name.to_owned(), scale: 1.0 }])),
         (None, listed) => Ok(listed),
     }

@@ -11,7 +11,7 @@ use super::call::{Asked, Delivery, answer};
 use super::choices::Choices;
 use super::prompts::Prompts;
 use super::{Each, Seed, adapters, sampling_body, with_parsed_arguments, with_prompt};
-use crate::engine::ar::Reports;
+use crate::engine::ar::{Reports, TextBytes};
 use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
 use crate::rollout::request::Fields;
@@ -137,7 +137,7 @@ pub async fn completions(
     let prompts = prompts.ok_or_else(|| {
         Failure::of_field("prompt", format!("must have from 1 to {most} prompts"))
     })?;
-    let text_bytes = prompts.longest_text();
+    let text_bytes = prompts.text_bytes();
     let asked = prompts.into_vec().into_iter().map(move |prompt| {
         Ok(Asked {
             fields: with_prompt(fields.clone(), prompt),
@@ -163,7 +163,7 @@ pub async fn chat(
 
 impl ChatRequest {
     /// Also returns about how long its text will be.
-    fn read(mut self, scope: &Scope) -> Result<(Asked, usize, Delivery<Choices>), Failure> {
+    fn read(mut self, scope: &Scope) -> Result<(Asked, TextBytes, Delivery<Choices>), Failure> {
         let app = &scope.app;
         let (fields, form) = self.common(app, true)?;
         let form = Choices { has_log_probs: self.logprobs == Some(true), ..form };
@@ -174,7 +174,10 @@ impl ChatRequest {
             let variables = self.chat_template_kwargs.get_or_insert_default();
             variables.entry("add_generation_prompt".to_owned()).or_insert(adds.into());
         }
-        let text_bytes = JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs)).bytes;
+        let text_bytes =
+            TextBytes::of(
+                [JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs)).bytes],
+            );
         let mut fields = Fields {
             messages: Some(vec![with_parsed_arguments(scope, self.messages.unwrap_or_default())?]),
             input_ids: self.input_ids.map(|ids| vec![ids]),

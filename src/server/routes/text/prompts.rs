@@ -5,6 +5,8 @@ use std::fmt;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use utoipa::ToSchema;
 
+use crate::engine::ar::TextBytes;
+
 #[derive(ToSchema)]
 #[serde(untagged)]
 pub enum Prompt {
@@ -39,9 +41,8 @@ impl Prompts {
         }
     }
 
-    /// The bytes of the longest that has to be tokenized.
-    pub fn longest_text(&self) -> usize {
-        self.as_slice().iter().filter_map(Prompt::text).map(str::len).max().unwrap_or(0)
+    pub fn text_bytes(&self) -> TextBytes {
+        TextBytes::of(self.as_slice().iter().filter_map(Prompt::text).map(str::len))
     }
 }
 

@@ -9,15 +9,12 @@ use utoipa::ToSchema;
 
 use super::prompts::{Prompt, Prompts};
 use super::{check_rest, with_parsed_arguments};
-use crate::engine::ar;
+use crate::engine::ar::{self, TextBytes};
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
 use crate::rollout::request::Fields;
 use crate::server::routes::borrowed::check_model;
 use crate::server::{Failure, Scope, body};
-
-/// A text has at most a token for each byte, as an id and then as digits in a buffer that grows.
-const REPLY_BYTES_PER_BYTE: f64 = 24.0;
 
 /// A token's piece, its decoded copies and its text in the reply. Runs of spaces make long tokens.
 const DECODING_BYTES_PER_TOKEN: f64 = 400.0;
@@ -78,10 +75,8 @@ pub async fn tokenize(
     }
     let measure = move |_: &Scope| -> Result<_> {
         let conversation = JsonSize::of_value(&(&body.messages, &body.chat_template_kwargs)).bytes;
-        let longest = body.prompt.as_ref().map_or(conversation, Prompts::longest_text);
-        let texts = body.prompt.iter().flat_map(Prompts::as_slice).filter_map(Prompt::text);
-        let others = texts.map(str::len).sum::<usize>().saturating_sub(longest);
-        Ok((ar::tokenizing_bytes(longest) + REPLY_BYTES_PER_BYTE * others as f64, body))
+        let text = body.prompt.as_ref().map_or(TextBytes::of([conversation]), Prompts::text_bytes);
+        Ok((text.scratch_bytes(), body))
     };
     let (scratch, mut body) = scope.compute(0.0, measure).await?;
     let work = move |scope: &Scope| {
