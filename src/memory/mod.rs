@@ -11,7 +11,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use crate::error::{Computed, Error, ErrorKind, Result};
 pub use account::{Account, Reservation, Usage};
 pub use json_size::JsonSize;
-pub use spare::{release_huge_pages, release_spare};
+pub use spare::{keep_no_spare_under, release_huge_pages, release_spare};
 
 /// What can still be allocated, or `None` where the system does not say.
 pub fn available() -> Option<u64> {

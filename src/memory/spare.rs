@@ -26,3 +26,15 @@ pub fn release_huge_pages() {
         mi_collect(true);
     }
 }
+
+/// mimalloc keeps freed blocks for a while, since faulting them in again slows every step. Under a tight
+/// budget, those of many sizes add up to more than the budget itself.
+pub fn keep_no_spare_under(budget: f64) {
+    const TIGHT_BYTES: f64 = (2u64 << 30) as f64;
+    /// `mi_option_purge_delay`, in ms.
+    const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+    if budget < TIGHT_BYTES {
+        // SAFETY: it stores one word, and either value is valid for a thread that reads it meanwhile.
+        unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 0) };
+    }
+}

@@ -53,6 +53,7 @@ pub type Shared = axum::extract::State<Arc<App>>;
 impl App {
     pub fn new(config: Config, mut options: ServerOptions) -> Self {
         let budget = options.memory_budget_bytes.unwrap_or(f64::INFINITY);
+        crate::memory::keep_no_spare_under(budget);
         let cache_bytes = (CACHE_BUDGETS * budget) as usize;
         let stores = [
             ("image_store_bytes", &mut options.image_store_bytes),
