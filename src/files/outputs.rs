@@ -9,8 +9,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::is_stream;
 use super::signals::uninterrupted;
+use super::{is_stream, max_open_files};
 use crate::error::{Error, Result, require};
 
 /// Files that appear under their names once all of them have been written, or in batches if there
@@ -66,7 +66,8 @@ impl Outputs {
         if is_stream(path) {
             return File::create(path).and_then(|stream| write(&stream)).map_err(failure);
         }
-        if self.staged.len() >= max_open_outputs() {
+        // Each stays open until it has its name, and the rest of the program needs descriptors too.
+        if self.staged.len() >= max_open_files() / 4 {
             self.publish()?;
         }
         let staged = Staged::beside(path)?;
@@ -113,14 +114,6 @@ impl Staged {
             _ => Ok(Self { file, target }),
         }
     }
-}
-
-/// A quarter of the files that the process may have open.
-fn max_open_outputs() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is to a whole `rlimit`.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
-    (limit.rlim_cur / 4) as usize
 }
 
 /// The file gets the permissions of the one that it replaces, or those of any new file.

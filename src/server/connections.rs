@@ -20,6 +20,7 @@ use tower_service::Service;
 use super::pace::Pace;
 use super::unread::discarding_the_rest;
 use crate::config::ServerOptions;
+use crate::files::max_open_files;
 
 /// After a failed accept, such as for want of file descriptors.
 const RETRY: Duration = Duration::from_millis(50);
@@ -41,13 +42,6 @@ fn grows_buffers(request: &Request<Incoming>) -> bool {
         .size_hint()
         .upper()
         .is_none_or(|body| body.saturating_add(head as u64) > FIRST_BUFFER_BYTES)
-}
-
-fn max_open_files() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: it takes a pointer to a live `rlimit`, which a failure leaves as it is.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) };
-    limit.rlim_cur as usize
 }
 
 /// The usual limit of 1024 open files is less than a full queue needs.

@@ -34,7 +34,7 @@ fn is_among(tag: Tag, tags: &[Tag]) -> bool {
 impl Engine {
     /// The model's weights and each adapter's, and whether a trainer is expected to send them again.
     fn stores(&mut self) -> impl Iterator<Item = (&mut Weights, bool)> {
-        let adapters = self.adapters.table.iter_mut().map(|own| (&mut own.weights, false));
+        let adapters = self.adapters.table.iter_mut().map(|adapter| (&mut adapter.weights, false));
         [(&mut self.weights, true)].into_iter().chain(adapters)
     }
 

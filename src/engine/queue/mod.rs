@@ -127,7 +127,7 @@ impl Queue {
     }
 
     /// Whether there are requests, but nothing to do for them until a call arrives.
-    pub fn is_stalled(&self) -> bool {
+    fn is_stalled(&self) -> bool {
         self.is_paused || self.status.obstacle.is_some()
     }
 

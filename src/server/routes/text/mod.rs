@@ -7,6 +7,8 @@ pub mod openai;
 mod prompts;
 pub mod tokens;
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -158,6 +160,14 @@ fn adapters(name: Option<&str>, lora: Option<&Value>) -> Result<Option<Vec<Lora>
         (Some(""), None) => Ok(Some(Vec::new())),
         (Some(name), None) => Ok(Some(vec![Lora { name: name.to_owned(), scale: 1.0 }])),
         (None, listed) => Ok(listed),
+    }
+}
+
+/// The field `add_generation_prompt` is one of the template's variables, which win over it.
+fn set_generation_prompt(variables: &mut Option<BTreeMap<String, Value>>, field: Option<bool>) {
+    if let Some(adds) = field {
+        let variables = variables.get_or_insert_default();
+        variables.entry("add_generation_prompt".to_owned()).or_insert(adds.into());
     }
 }
 

@@ -10,7 +10,9 @@ use utoipa::ToSchema;
 use super::call::{Asked, Delivery, answer};
 use super::choices::Choices;
 use super::prompts::Prompts;
-use super::{Each, Seed, adapters, sampling_body, with_parsed_arguments, with_prompt};
+use super::{
+    Each, Seed, adapters, sampling_body, set_generation_prompt, with_parsed_arguments, with_prompt,
+};
 use crate::engine::ar::{Reports, TextBytes};
 use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
@@ -170,10 +172,7 @@ impl ChatRequest {
         if self.top_logprobs > Some(0) && !form.has_log_probs {
             return Err(Failure::of_field("top_logprobs", "needs logprobs to be true"));
         }
-        if let Some(adds) = self.add_generation_prompt {
-            let variables = self.chat_template_kwargs.get_or_insert_default();
-            variables.entry("add_generation_prompt".to_owned()).or_insert(adds.into());
-        }
+        set_generation_prompt(&mut self.chat_template_kwargs, self.add_generation_prompt);
         let text_bytes =
             TextBytes::of(
                 [JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs)).bytes],

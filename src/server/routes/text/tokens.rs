@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::prompts::{Prompt, Prompts};
-use super::{check_rest, with_parsed_arguments};
+use super::{check_rest, set_generation_prompt, with_parsed_arguments};
 use crate::engine::ar::{self, TextBytes};
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
@@ -81,10 +81,7 @@ pub async fn tokenize(
     let (scratch, mut body) = scope.compute(0.0, measure).await?;
     let work = move |scope: &Scope| {
         let adds_special = body.add_special_tokens.unwrap_or(body.prompt.is_some());
-        if let Some(adds) = body.add_generation_prompt {
-            let variables = body.chat_template_kwargs.get_or_insert_default();
-            variables.entry("add_generation_prompt".to_owned()).or_insert(adds.into());
-        }
+        set_generation_prompt(&mut body.chat_template_kwargs, body.add_generation_prompt);
         let fields = Fields {
             chat_template_kwargs: body.chat_template_kwargs,
             continue_final_message: body.continue_final_message,
