@@ -17,6 +17,7 @@ from bench.lifecycle import LEAVES
 from rollflow import Engine, Trajectory, _message, _operations
 from rollflow._message import Array
 from rollflow.ray import Fleet
+from tools.adapters import random_lora
 from tools.records import models, published
 
 RANK = 32
@@ -69,12 +70,9 @@ def sync_sizes() -> dict[str, int]:
     """Of the whole SD3.5-medium. The zeros are never touched, and so take no memory."""
     shapes = published.stored_shapes(models.MODELS["sd3.5-medium"].components["transformer"])
     weights = {name: Array("BF16", np.zeros(shape, np.uint16)) for name, shape in shapes.items()}
-    adapter = {
-        name.replace("weight", f"lora_{half}.weight"): Array("F32", np.zeros(own, np.uint32))
-        for name, shape in shapes.items()
-        if name.endswith(tuple(f".attn.{leaf}.weight" for leaf in LEAVES))
-        for half, own in (("A", (RANK, shape[1])), ("B", (shape[0], RANK)))
-    }
+    endings = tuple(f".attn.{leaf}.weight" for leaf in LEAVES)
+    attention = {name: shape for name, shape in shapes.items() if name.endswith(endings)}
+    adapter = {key: Array.of(tensor) for key, tensor in random_lora(attention, RANK).items()}
     return {
         f"A rank-{RANK} attention adapter in f32": size_of({}, adapter),
         "The denoiser in bf16": size_of({}, weights),

@@ -17,10 +17,10 @@ from statistics import median
 from typing import Any
 
 import psutil
-import torch
 from safetensors.torch import load_file
 
 from bench import model
+from tools.adapters import random_lora, shapes_of
 from tools.serving import Served, header, message, serving
 
 DENOISER = "transformer/diffusion_pytorch_model.safetensors"
@@ -130,13 +130,10 @@ def syncs(served: Served, folder: Path) -> dict[str, list[float]]:
 
 def adapter(served: Served, folder: Path) -> float:
     """The median ratio of steps that are taken in turn, with it and without."""
-    pairs = {}
-    for name, weight in load_file(folder / DENOISER).items():
-        if name.endswith(tuple(f".attn.{leaf}.weight" for leaf in LEAVES)):
-            for half, shape in (("A", (32, weight.shape[1])), ("B", (weight.shape[0], 32))):
-                key = f"transformer.{name.removesuffix('weight')}lora_{half}.weight"
-                pairs[key] = (0.01 * torch.randn(shape)).bfloat16()
-    body = message(pairs, peft_config={"r": 32, "lora_alpha": 64})
+    shapes = shapes_of(load_file(folder / DENOISER), *(f".attn.{leaf}" for leaf in LEAVES))
+    lora = random_lora(shapes, rank=32, a_std=0.01, b_std=0.01)
+    tensors = {f"transformer.{key}": tensor.bfloat16() for key, tensor in lora.items()}
+    body = message(tensors, peft_config={"r": 32, "lora_alpha": 64})
     served.http.put("/v1/adapters/policy", content=body).raise_for_status()
 
     def step(is_adapted: bool) -> float:

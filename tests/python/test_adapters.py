@@ -10,6 +10,7 @@ from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoi
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, inject_adapter_in_model
 from safetensors.torch import load, save_file
 
+from tools.adapters import random_lora
 from tools.records import cases, pipelines
 from tools.serving import header, message
 
@@ -18,10 +19,7 @@ ATTENTION += [f"attn.add_{part}_proj" for part in "qkv"]
 REQUEST = {"prompts": cases.PROMPTS[:1], "width": 32, "height": 48, "steps": cases.STEPS}
 REQUEST |= {"cfg_scale": 3, "rng": "torch", "seed": 3, "max_sequence_length": 16}
 REQUEST |= {"pixel_dtype": "f32"}
-PAIR = {
-    "transformer.proj_out.lora_A.weight": torch.ones(2, 36),
-    "transformer.proj_out.lora_B.weight": torch.full((64, 2), 0.01),
-}
+PAIR = random_lora({"transformer.proj_out": (64, 36)}, b_std=0.01)
 PLAIN = LoraConfig(r=2, lora_alpha=4, target_modules=["proj_out"]).to_dict()
 
 

@@ -18,6 +18,7 @@ from diffusers import SD3Transformer2DModel
 from PIL import Image
 from safetensors.torch import load, load_file, save_file
 
+from tools.adapters import PEFT_CONFIG, random_lora
 from tools.records import recipe, twins
 from tools.serving import header, message
 
@@ -141,13 +142,10 @@ def test_a_seed_drawn_on_two_ranks_makes_the_same_picture_on_one(start, server):
 def test_one_layer_that_the_model_lacks_refuses_the_whole_adapter(start, twin, tmp_path):
     served, path = start(f"--model {twin} --enable-lora"), tmp_path / "a.safetensors"
     before, stray = bits(roll(served)), "transformer_blocks.0.attn.to_nowhere"
-    tensors = {
-        f"transformer.{layer}.lora_{half}.weight": torch.ones(shape)
-        for layer in ("transformer_blocks.0.attn.to_v", stray)
-        for half, shape in (("A", (2, 36)), ("B", (36, 2)))
-    }
+    layers = ("transformer_blocks.0.attn.to_v", stray)
+    tensors = random_lora({f"transformer.{layer}": (36, 36) for layer in layers})
     save_file(tensors, path)
-    body = message(tensors, peft_config={"r": 2, "lora_alpha": 4})
+    body = message(tensors, peft_config=PEFT_CONFIG)
     for reply in (
         served.http.put("/v1/adapters/a", content=body),
         served.http.post("/v1/set_lora", json={"lora_nickname": "a", "lora_path": str(path)}),

@@ -17,6 +17,7 @@ import pytest
 import torch
 from safetensors.torch import load, load_file, save_file
 
+from tools.adapters import PEFT_CONFIG, random_lora
 from tools.serving import header, message, wait_until
 
 REQUEST = {"prompts": ["a red circle"], "width": 16, "height": 16, "steps": 2, "seed": 0}
@@ -223,11 +224,8 @@ def test_nine_cycles_over_the_ways_to_say_everything(start, twin, trained, mutat
     served = start(f"--model {twin} --enable-lora={mutated == 'adapter'}")
     base = pixels(served)
     if mutated == "adapter":
-        pair = {"A": torch.ones(2, 36), "B": torch.full((64, 2), 0.01)}
-        pair = {f"transformer.proj_out.lora_{half}.weight": x for half, x in pair.items()}
-        served.http.put(
-            "/v1/adapters/a", content=message(pair, peft_config={"r": 2, "lora_alpha": 4})
-        )
+        lora = random_lora({"transformer.proj_out": (64, 36)}, b_std=0.01)
+        served.http.put("/v1/adapters/a", content=message(lora, peft_config=PEFT_CONFIG))
     else:
         send(served, trained[1])
     before = pixels(served)

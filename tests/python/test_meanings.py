@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 from conftest import BINARY
-from peft import LoraConfig
 from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.generation import RepetitionPenaltyLogitsProcessor
 
 import rollflow
+from tools.adapters import PEFT_CONFIG, random_lora
 from tools.records import twins
 from tools.serving import header, message, serving
 
@@ -180,12 +180,7 @@ def test_flags_that_clients_always_send_are_accepted(text, server):
 
 def test_an_empty_list_of_adapters_is_the_base_model_on_every_route(start, folder, model):
     served = start(f"--model {folder} --enable-lora")
-    torch.manual_seed(0)
-    pair = {
-        "lm_head.lora_A.weight": torch.randn(2, 32),
-        "lm_head.lora_B.weight": torch.randn(433, 2),
-    }
-    body = message(pair, peft_config=LoraConfig(r=2, lora_alpha=4).to_dict())
+    body = message(random_lora({"lm_head": (433, 32)}), peft_config=PEFT_CONFIG)
     served.http.put("/v1/adapters/policy", content=body).raise_for_status()
     base, fields = generated(model), {"temperature": 0, "max_new_tokens": 12}
     assert base not in greedy(served).values()

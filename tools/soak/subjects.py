@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from tools.adapters import random_lora, shapes_of
 from tools.records import twins
 from tools.serving import header, message
 
@@ -57,18 +58,12 @@ class Subject:
 
 def subjects(scratch: Path) -> list[Subject]:
     """A diffusion engine takes either weights or adapters, so there is one of each."""
-    torch.manual_seed(0)
 
     def scaled(state: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
         return [{k: x * (1 + at / 32) for k, x in state.items()} for at in range(POLICIES)]
 
     denoiser = {f"transformer.{name}": x for name, x in load_file(DEMO).items()}
-    adapter = {
-        name.replace("weight", f"lora_{half}.weight"): 0.05 * torch.randn(shape)
-        for name, x in denoiser.items()
-        if name.endswith("to_v.weight")
-        for half, shape in (("A", (4, x.shape[1])), ("B", (x.shape[0], 4)))
-    }
+    adapter = random_lora(shapes_of(denoiser, "to_v"), rank=4, a_std=0.05, b_std=0.05)
     text, weights = twins.build("qwen3", scratch), ("POST", "/update_weights_from_tensor")
     lora, config = ("PUT", "/v1/adapters/policy"), {"peft_config": {"r": 4, "lora_alpha": 8}}
     language = scaled(load_file(text / "model.safetensors"))

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from bench.cluster import local_cluster
 from rollflow.errors import RollflowError
+from tools.adapters import PEFT_CONFIG, random_lora, shapes_of
 from tools.serving import wait_until
 
 PROMPTS = ["a red circle", "a blue square", "a green triangle", "a yellow circle", "the moon"]
@@ -41,13 +42,8 @@ def weights_of(folder, scale):
 
 def adapter_for(folder, seed):
     """The keywords of `sync_lora`."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
-    for name, x in weights_of(folder, 1).items():
-        if name.endswith("to_q.weight"):
-            for half, shape in [("A", (2, x.shape[1])), ("B", (len(x), 2))]:
-                key = name.replace(".weight", f".lora_{half}.weight")
-                tensors[key] = torch.randn(shape, generator=generator)
-    return {"model": tensors, "peft_config": {"r": 2, "lora_alpha": 2}}
+    tensors = random_lora(shapes_of(weights_of(folder, 1), "to_q"), seed=seed)
+    return {"model": tensors, "peft_config": PEFT_CONFIG}
 
 
 def wait_until_busy(client):

@@ -21,6 +21,7 @@ from fleet_support import (
 import rollflow
 from rollflow import Engine, errors
 from rollflow.ray import Fleet, Group
+from tools.adapters import random_lora
 from tools.records import twins
 from tools.serving import wait_until
 
@@ -188,9 +189,7 @@ def test_attached_engines_must_have_equal_weights_and_a_dead_one_blocks_no_sleep
 
 def test_a_frozen_engines_work_goes_to_another_and_workers_need_no_peft():
     config = peft.LoraConfig(r=2, target_modules=["to_q"])
-    layer = "transformer.transformer_blocks.0.attn.to_q"
-    shapes = {"A": (2, 128), "B": (128, 2)}
-    tensors = {f"{layer}.lora_{k}.weight": np.zeros(v, np.float32) for k, v in shapes.items()}
+    tensors = random_lora({"transformer.transformer_blocks.0.attn.to_q": (128, 128)}, b_std=0)
     with Fleet("demo", 2, enable_lora=True, max_restarts=0) as fleet:
         fleet.sync_lora(tensors, peft_config=config)
         engine = psutil.Process(fleet.engines[0].pid)

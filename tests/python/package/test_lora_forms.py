@@ -2,11 +2,11 @@
 
 import asyncio
 
-import numpy as np
 import pytest
 
 import rollflow
 from rollflow.errors import InvalidRequest
+from tools.adapters import PEFT_CONFIG, random_lora
 
 FIELDS = {"prompts": "a red circle", "steps": 2, "cfg_scale": 1, "sde": {}, "seed": 0}
 LAYER = "transformer.transformer_blocks.0.attn.to_v"
@@ -14,12 +14,10 @@ LAYER = "transformer.transformer_blocks.0.attn.to_v"
 
 @pytest.fixture(scope="module")
 def engine():
-    random = np.random.default_rng(0)
     with rollflow.Engine(enable_lora=True) as running:
-        for name in ("other", "policy"):
-            shapes = {"A": (2, 128), "B": (128, 2)}
-            pair = {f"{LAYER}.lora_{k}.weight": random.normal(size=v) for k, v in shapes.items()}
-            running.sync_lora(pair, name, peft_config={"r": 2, "lora_alpha": 2})
+        for seed, name in enumerate(["other", "policy"]):
+            tensors = random_lora({LAYER: (128, 128)}, seed=seed)
+            running.sync_lora(tensors, name, peft_config=PEFT_CONFIG)
         yield running
 
 

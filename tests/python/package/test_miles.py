@@ -18,6 +18,7 @@ from test_payloads import FLAT, bucket
 from test_sglang_front import TENSORS, call, fronting, inline, post
 
 import rollflow
+from tools.adapters import random_lora
 from tools.serving import serving
 
 ASKED = {"prompt": "a red circle", "seed": 0, "num_inference_steps": 5, "guidance_scale": 1}
@@ -113,9 +114,10 @@ def test_an_image_gives_what_the_edits_route_gives(front):
     assert (255 * made).round().byte().permute(1, 2, 0).numpy().tobytes() == expected.tobytes()
 
 
-def pair(block, rank=2):
-    layer = f"transformer_blocks.{block}.attn.to_v"
-    return {f"{layer}.lora_A": torch.randn(rank, 128), f"{layer}.lora_B": torch.randn(128, rank)}
+def pair(block, rank=2, seed=0):
+    """Miles leaves `.weight` out of its names."""
+    tensors = random_lora({f"transformer_blocks.{block}.attn.to_v": (128, 128)}, rank, seed=seed)
+    return {key.removesuffix(".weight"): tensor for key, tensor in tensors.items()}
 
 
 def merge(front, tensors, **fields):
@@ -147,8 +149,9 @@ def assert_merged(front, *scaled_pairs):
 
 
 def test_lora_merge_buckets_add_up_to_the_adapter(front):
-    torch.manual_seed(0)
-    first, second, wider = pair(0), pair(1), pair(0, rank=8)
+    first = pair(0)
+    second = pair(1, seed=1)
+    wider = pair(0, rank=8, seed=2)
     for tensors in (first, second):
         assert (
             merge(front, tensors, lora_rank=2, weight_version="7").json()["weight_version"] == "7"
@@ -164,7 +167,7 @@ def test_lora_merge_buckets_add_up_to_the_adapter(front):
         ({"payload_gpu_uuids": ["first"]}, "1 entries for 2 payloads"),
         ({"weight_update_mode": "delta"}, "weight_update_mode"),
     ]:
-        assert cause in merge(front, pair(1), **wrong).json()["message"]
+        assert cause in merge(front, pair(1, seed=3), **wrong).json()["message"]
     assert_merged(front, (0.5, wider), (2, second))
 
 

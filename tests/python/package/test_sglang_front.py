@@ -21,6 +21,7 @@ from test_distributed import GROUP, checksum, halves, trained
 from test_payloads import FLAT, Calls, bucket, shared, strategy
 
 import rollflow
+from tools.adapters import random_lora
 from tools.records import twins
 from tools.serving import Served, message, wait_until
 
@@ -227,12 +228,9 @@ def test_one_bad_bucket_drops_the_whole_sync(front, folder, change, words):
 
 
 def test_an_adapter_comes_as_tensors(front, folder):
-    layer, torch_rng = "model.layers.0.self_attn.q_proj", torch.Generator().manual_seed(0)
-    rows, columns = trained(folder, 1)[f"{layer}.weight"].shape
-    tensors = {
-        f"base_model.model.{layer}.lora_A.weight": torch.randn(2, columns, generator=torch_rng),
-        f"base_model.model.{layer}.lora_B.weight": torch.randn(rows, 2, generator=torch_rng),
-    }
+    layer = "model.layers.0.self_attn.q_proj"
+    shape = trained(folder, 1)[f"{layer}.weight"].shape
+    tensors = random_lora({f"base_model.model.{layer}": shape})
     config, base = {"r": 2, "lora_alpha": 4, "target_modules": ["q_proj"]}, scores(front)
     fields = {"lora_name": "v1", "config_dict": config, "serialized_tensors": inline(tensors)}
     route = "/load_lora_adapter_from_tensors"

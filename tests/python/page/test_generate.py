@@ -9,11 +9,11 @@ import sys
 
 import av
 import pytest
-import torch
 from page_support import HOSTILE, browser, code, downloaded, finish, panel, submit, visit  # noqa: F401
 from PIL import Image
 from playwright.sync_api import expect
 
+from tools.adapters import PEFT_CONFIG, random_lora
 from tools.serving import message, wait_until
 
 WAN = pytest.mark.parametrize("twin", ["wan2.2-ti2v-5b"], indirect=True)
@@ -134,9 +134,8 @@ def test_the_engine_view_follows_the_engine(visit, start, twin):
 
     expect(fact("Weight version")).to_have_text("0")
     expect(fact("This process")).to_contain_text("MB")
-    pair = {"A": torch.ones(2, 36), "B": torch.ones(64, 2)}
-    pair = {f"transformer.proj_out.lora_{half}.weight": x for half, x in pair.items()}
-    body = message(pair, peft_config={"r": 2, "lora_alpha": 4}, weight_version="<b>7")
+    lora = random_lora({"transformer.proj_out": (64, 36)})
+    body = message(lora, peft_config=PEFT_CONFIG, weight_version="<b>7")
     served.http.put("/v1/adapters/<i>policy", content=body).raise_for_status()
     expect(fact("Weight version")).to_have_text("<b>7")
     expect(page.get_by_role("row").nth(1)).to_contain_text("<i>policy")

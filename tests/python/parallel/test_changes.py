@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from ranks_support import build, process, results
 from safetensors.torch import load_file
 
+from tools.adapters import PEFT_CONFIG, random_lora
 from tools.serving import message
 
 CASES = [
@@ -47,14 +47,13 @@ class Engine:
 
     def adapt(self, size):
         """An adapter on every linear layer that takes one."""
-        generator, tensors = torch.Generator().manual_seed(0), {}
-        for name, x in self.weights.items():
-            if x.ndim == 2 and not any(part in name for part in ("experts", "embed_tokens")):
-                for half, shape, scale in [("A", (2, x.shape[1]), 0.3), ("B", (len(x), 2), size)]:
-                    key = name.replace(".weight", f".lora_{half}.weight")
-                    tensors[key] = scale * torch.randn(shape, generator=generator)
-        tensors = {key: x for key, x in tensors.items() if "lora_" in key}
-        body = message(tensors, peft_config={"r": 2, "lora_alpha": 4})
+        shapes = {
+            name: weight.shape
+            for name, weight in self.weights.items()
+            if weight.ndim == 2 and name.endswith(".weight")
+            if "experts" not in name and "embed_tokens" not in name
+        }
+        body = message(random_lora(shapes, a_std=0.3, b_std=size), peft_config=PEFT_CONFIG)
         return self.served.http.put("/v1/adapters/policy", content=body)
 
     def sleep(self, level=1):
