@@ -13,7 +13,7 @@ from urllib.parse import quote
 from rollflow import _message, _models
 from rollflow._message import Array
 from rollflow._operations import Session
-from rollflow._transport import Call, Steps, ask
+from rollflow._transport import Call, Calls, call_json
 from rollflow.errors import InvalidRequest, Mismatch
 
 # The adapter's name, which a `state_dict` has and PEFT's files lack.
@@ -43,7 +43,9 @@ def as_dict(config: Any) -> dict[str, Any]:
 
 
 def choose(model: Any, adapter_name: str | None, sent_as: str | None) -> str:
-    every = [own for part in _models.modules(model).values() for own in _models.lora_layers(part)]
+    every = [
+        own for part in _models.components(model).values() for own in _models.lora_layers(part)
+    ]
     known = sorted({name for own in every for name in own.layer.scaling})
     if not known:
         raise InvalidRequest("the model has no LoRA layers; for full weights, call sync_weights")
@@ -62,9 +64,9 @@ def choose(model: Any, adapter_name: str | None, sent_as: str | None) -> str:
     return adapter_name
 
 
-def from_model(model: Any, adapter_name: str, is_text: bool) -> Adapter:
+def from_model(model: Any, adapter_name: str, is_llm: bool) -> Adapter:
     adapter = Adapter()
-    for prefix, module in _models.modules(model).items():
+    for prefix, module in _models.components(model).items():
         adapted = [own for own in _models.lora_layers(module) if adapter_name in own.layer.scaling]
         if not adapted:
             continue
@@ -72,9 +74,9 @@ def from_model(model: Any, adapter_name: str, is_text: bool) -> Adapter:
         for key in config.keys() & adapter.config.keys() - set(INERT):
             if config[key] != adapter.config[key]:
                 raise InvalidRequest(f"the components' adapters differ in {key}")
-        adapter.config, tensors = config, _models.state(module)
+        adapter.config, tensors = config, _models.state_dict(module)
         for own in adapted:
-            layer = _models.published(prefix + own.name, is_text)
+            layer = _models.checkpoint_name(prefix + own.name, is_llm)
             if adapter_name not in own.layer.lora_A or not own.target.endswith(".weight"):
                 raise InvalidRequest(f"{layer} is not a linear layer, and takes no adapter")
             check_scale(own, adapter_name, config)
@@ -84,7 +86,7 @@ def from_model(model: Any, adapter_name: str, is_text: bool) -> Adapter:
     return adapter
 
 
-def from_tensors(source: Any, config: Any, adapter_name: str | None, is_text: bool) -> Adapter:
+def from_tensors(source: Any, config: Any, adapter_name: str | None, is_llm: bool) -> Adapter:
     if config is None:
         raise InvalidRequest("named tensors need a peft_config, for their alpha")
     # A model's `peft_config` has one for each adapter.
@@ -97,19 +99,19 @@ def from_tensors(source: Any, config: Any, adapter_name: str | None, is_text: bo
     for name, tensor in _models.named_tensors(source):
         if adapter_name and (own := ADAPTER_IN_KEY.search(name)) and own[1] != adapter_name:
             continue
-        key = _models.published(ADAPTER_IN_KEY.sub("", name), is_text)
+        key = _models.checkpoint_name(ADAPTER_IN_KEY.sub("", name), is_llm)
         if key in adapter.arrays:
             raise InvalidRequest(f"there are two tensors for {key}; choose an adapter")
-        adapter.arrays[key] = Array.of(_models.whole(tensor))
+        adapter.arrays[key] = Array.of(_models.full_tensor(tensor))
     return adapter
 
 
-def read(model: Any, name: str | None, adapter: str | None, config: Any, is_text: bool) -> Adapter:
-    if not _models.modules(model):
-        return from_tensors(model, config, adapter, is_text)
+def read(model: Any, name: str | None, adapter: str | None, config: Any, is_llm: bool) -> Adapter:
+    if not _models.components(model):
+        return from_tensors(model, config, adapter, is_llm)
     if config is not None:
         raise InvalidRequest("a model has its own peft_config; give one only with named tensors")
-    return from_model(model, choose(model, adapter, name), is_text)
+    return from_model(model, choose(model, adapter, name), is_llm)
 
 
 def check_scale(own: _models.LoraLayer, name: str, config: Mapping[str, Any]) -> None:
@@ -130,12 +132,12 @@ def route(name: str) -> str:
     return "/v1/adapters/" + quote(name, safe="").replace(".", "%2E")
 
 
-def put(adapter: Adapter, name: str, is_text: bool, **fields: Any) -> Steps[str]:
+def put(adapter: Adapter, name: str, is_llm: bool, **fields: Any) -> Calls[str]:
     body = _message.write(fields | {"peft_config": adapter.config}, adapter.arrays)
     card = json.loads((yield Call("PUT", route(name), body)))
     # The engine's names have a language model's component, and may add a prefix of their own.
     bound = {layer: own["scale"] for layer, own in card["modules"].items()}
-    start = "language_model." if is_text else ""
+    start = "language_model." if is_llm else ""
     sent = Adapter({start + key: array for key, array in adapter.arrays.items()})
     if all(f"{layer}.lora_A.weight" in sent.arrays for layer in bound):
         scales = bound | {start + layer: scale for layer, scale in adapter.scales.items()}
@@ -156,16 +158,16 @@ def sync_lora(
     peft_config: Any = None,
     version: str | int | None = None,
     activate: bool = True,
-) -> Steps[str]:
+) -> Calls[str]:
     """Loads the model's active adapter, or `adapter`, as `name` or "default". Returns the version.
 
     `model` is a PEFT or diffusers model, a pipeline, or a dictionary of models by component. With
     a `peft_config` it is named tensors.
     """
-    own = read(model, name, adapter, peft_config, session.is_text)
+    own = read(model, name, adapter, peft_config, session.is_llm)
     name = "default" if name is None else name
-    return (yield from put(own, name, session.is_text, weight_version=version, activate=activate))
+    return (yield from put(own, name, session.is_llm, weight_version=version, activate=activate))
 
 
-def unload_lora(_: Session, name: str = "default") -> Steps[str]:
-    return str((yield from ask("DELETE", route(name)))["weight_version"])
+def unload_lora(_: Session, name: str = "default") -> Calls[str]:
+    return str((yield from call_json("DELETE", route(name)))["weight_version"])

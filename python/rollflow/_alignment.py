@@ -91,7 +91,7 @@ def settings(stored: Stored) -> dict[str, Any]:
     request = {k: k in lists or v for k, v in stored.request.items() if k not in OWN_FIELDS}
     tensors = {
         f"tensor {name}": (
-            a.kind,
+            a.dtype,
             a.bits.tolist() if name in SCHEDULE_TENSORS else a.bits.shape[1:],
         )
         for name, a in stored.arrays.items()
@@ -147,10 +147,10 @@ def gather(parts: Sequence[Stored], rows: Sequence[tuple[int, int]]) -> Stored:
         info["completions"] = [parts[part].info["completions"][row] for part, row in rows]
     # Nothing is shared with the parts, so that a write to one does not show in another.
     for name in arrays.keys() & SCHEDULE_TENSORS:
-        arrays[name] = Array(arrays[name].kind, arrays[name].bits.copy())
+        arrays[name] = Array(arrays[name].dtype, arrays[name].bits.copy())
     for name in arrays.keys() - SCHEDULE_TENSORS:
         chosen = rows if name in SAMPLE_TENSORS else prompts
         bits = np.stack([parts[part].arrays[name].bits[at] for part, at in chosen])
-        arrays[name] = Array(arrays[name].kind, bits)
+        arrays[name] = Array(arrays[name].dtype, bits)
     arrays["prompt_index"] = Array("I64", np.arange(len(rows), dtype="<i8") // group)
     return Stored(copy.deepcopy(info), arrays)

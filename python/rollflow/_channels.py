@@ -10,17 +10,17 @@ from typing import Any
 from rollflow import _message
 from rollflow._message import Array
 from rollflow._operations import Channel
-from rollflow._transport import Call, Steps, ask
+from rollflow._transport import Call, Calls, call_json
 from rollflow.errors import DiskFull
 
 ROUTE = "/update_weights_from_tensor"
 
 
-def over_http(arrays: Mapping[str, Array]) -> Steps[Any]:
+def over_http(arrays: Mapping[str, Array]) -> Calls[Any]:
     return json.loads((yield Call("POST", ROUTE, _message.write({}, arrays))))
 
 
-def through_shared_memory(arrays: Mapping[str, Array]) -> Steps[Any]:
+def through_shared_memory(arrays: Mapping[str, Array]) -> Calls[Any]:
     pieces = _message.write({}, arrays)
     # Python's resource tracker removes it even if this process is killed.
     memory = SharedMemory(create=True, size=sum(map(len, pieces)))
@@ -31,12 +31,12 @@ def through_shared_memory(arrays: Mapping[str, Array]) -> Steps[Any]:
                 file.writelines(pieces)
         except OSError as error:
             raise DiskFull(f"shared memory has no room for a bucket: {error.strerror}") from None
-        return (yield from ask("POST", ROUTE, {"shared_memory": memory.name}))
+        return (yield from call_json("POST", ROUTE, {"shared_memory": memory.name}))
     finally:
         memory.close()
         with contextlib.suppress(FileNotFoundError):
             memory.unlink()
 
 
-def send(channel: Channel, arrays: Mapping[str, Array]) -> Steps[Any]:
+def send(channel: Channel, arrays: Mapping[str, Array]) -> Calls[Any]:
     return through_shared_memory(arrays) if channel == "shared_memory" else over_http(arrays)

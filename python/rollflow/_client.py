@@ -10,7 +10,7 @@ from rollflow import _adapters, _operations, _weights
 from rollflow._arguments import key_or_default
 from rollflow._operations import Channel, Session
 from rollflow._results import Framework, check_framework
-from rollflow._transport import Steps, Transport, ask
+from rollflow._transport import Calls, Transport, call_json
 from rollflow._weights import BUCKET_BYTES, Sender, WeightUpdate
 from rollflow.errors import Mismatch, NotFound, Unavailable
 
@@ -24,7 +24,7 @@ TIMEOUT = 6 * 3600.0
 
 
 def blocking(
-    operation: Callable[Concatenate[Session, P], Steps[T]],
+    operation: Callable[Concatenate[Session, P], Calls[T]],
 ) -> Callable[Concatenate["Client", P], T]:
     @functools.wraps(operation)
     def method(self: "Client", /, *args: P.args, **keywords: P.kwargs) -> T:
@@ -34,7 +34,7 @@ def blocking(
 
 
 def awaitable(
-    operation: Callable[Concatenate[Session, P], Steps[T]],
+    operation: Callable[Concatenate[Session, P], Calls[T]],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     @functools.wraps(operation)
     async def method(self: "AsyncClient", /, *args: P.args, **keywords: P.kwargs) -> T:
@@ -68,12 +68,12 @@ class Client:
 
     def __init__(self, transport: Transport, tensors: Framework, channel: Channel) -> None:
         self._transport, self._server_info = transport, handshake(transport)
-        model = transport.run(ask("GET", "/model_info", timeout=HANDSHAKE_SECONDS))
+        model = transport.run(call_json("GET", "/model_info", timeout=HANDSHAKE_SECONDS))
         self._session = Session(tensors, model["model_type"] != "diffusion", channel)
         self.url, self.api_key = transport.url, transport.api_key
 
     @property
-    def _ranks(self) -> int:
+    def _num_ranks(self) -> int:
         return int(self._server_info.get("num_gpus", 1))
 
     @property
@@ -110,7 +110,7 @@ class Client:
 
 def handshake(transport: Transport) -> dict[str, Any]:
     try:
-        info = transport.run(ask("GET", "/server_info", timeout=HANDSHAKE_SECONDS))
+        info = transport.run(call_json("GET", "/server_info", timeout=HANDSHAKE_SECONDS))
     except NotFound:
         info = None
     if not isinstance(info, dict) or "rollflow_protocol" not in info:

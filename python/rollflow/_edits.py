@@ -26,10 +26,10 @@ def assign(stored: Stored, name: str, value: Any) -> None:
         )
     if not np.isfinite(given.numpy()).all():
         raise InvalidRequest(f"tensor {name} cannot hold a NaN or an infinity")
-    new = given.cast(old.kind)
-    if old.kind in ("I64", "U8") and not np.array_equal(new.bits, given.numpy()):
+    new = given.cast(old.dtype)
+    if old.dtype in ("I64", "U8") and not np.array_equal(new.bits, given.numpy()):
         raise InvalidRequest(f"tensor {name} is {old.bits.dtype}, which cannot hold these values")
-    stored.arrays[name] = Array(new.kind, new.bits.copy())
+    stored.arrays[name] = Array(new.dtype, new.bits.copy())
 
 
 class Tensors(dict[str, Any]):
@@ -64,7 +64,7 @@ def check_values(stored: Stored) -> None:
         if name.endswith(".mask") and not np.isin(values, (0, 1)).all():
             raise InvalidRequest(f"tensor {name} must hold only 0 and 1")
         is_image = PROMPT_TENSOR.fullmatch(name) and "." not in name
-        if is_image and array.kind != "U8" and ((values < 0) | (values > 1)).any():
+        if is_image and array.dtype != "U8" and ((values < 0) | (values > 1)).any():
             raise InvalidRequest(f"tensor {name} must lie between 0 and 1")
     if "tokens" in stored.arrays:
         check_tokens(stored)

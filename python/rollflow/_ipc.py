@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollflow._channels import ROUTE
-from rollflow._message import BY_NAME, TYPES, is_torch
-from rollflow._transport import Steps, ask
+from rollflow._message import DTYPE_BY_NAME, DTYPES, is_torch
+from rollflow._transport import Calls, call_json
 from rollflow.errors import InvalidRequest
 
 RUN_WORDS = 4096
@@ -24,7 +24,7 @@ def copy_on_gpu(tensor: Any) -> Any:
     if not (is_torch(tensor) and tensor.is_cuda):
         raise InvalidRequest("the cuda_ipc channel needs every tensor on the engine's GPU")
     tensor = tensor.detach()
-    return tensor.clone() if type_name(tensor) in BY_NAME else tensor.float()
+    return tensor.clone() if type_name(tensor) in DTYPE_BY_NAME else tensor.float()
 
 
 def pack(tensors: Mapping[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
@@ -40,14 +40,14 @@ def pack(tensors: Mapping[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
     return torch.cat(parts), manifest
 
 
-def send(tensors: Mapping[str, Any]) -> Steps[Any]:
+def send(tensors: Mapping[str, Any]) -> Calls[Any]:
     import torch
 
     bucket, manifest = pack(tensors)
     with torch.cuda.device(bucket.device):
         torch.cuda.synchronize()
         shared = export(bucket.data_ptr()) | {"bytes": bucket.nbytes}
-    return (yield from ask("POST", ROUTE, {"cuda_ipc": shared, "manifest": manifest}))
+    return (yield from call_json("POST", ROUTE, {"cuda_ipc": shared, "manifest": manifest}))
 
 
 def export(address: int) -> dict[str, Any]:
@@ -67,12 +67,12 @@ def fingerprint(values: Any, kind: str, shape: tuple[int, ...]) -> str:
     """Of `values` as the engine holds them. Only a thousandth of their bytes leaves the GPU."""
     import torch
 
-    words = values.to(getattr(torch, TYPES[kind][0])).reshape(-1).view(torch.int16)
+    words = values.to(getattr(torch, DTYPES[kind][0])).reshape(-1).view(torch.int16)
     weights = torch.arange(1, 2 * RUN_WORDS, 2, device=words.device)
     sums = []
     for piece in words.split(PIECE_WORDS):
         runs = torch.nn.functional.pad(piece, (0, -len(piece) % RUN_WORDS)).view(-1, RUN_WORDS)
         sums.append((runs * weights).sum(1))
-    digest = hashlib.sha256(f"torch.{TYPES[kind][0]}{shape}".encode())
+    digest = hashlib.sha256(f"torch.{DTYPES[kind][0]}{shape}".encode())
     digest.update(torch.cat(sums).cpu().numpy().astype("<i8").tobytes())
     return digest.hexdigest()

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from rollflow.errors import InvalidRequest
 
 # safetensors' name, then PyTorch's, then the NumPy type that holds the bits.
-TYPES = {
+DTYPES = {
     "F32": ("float32", "<f4"),
     "BF16": ("bfloat16", "<i2"),
     "F16": ("float16", "<f2"),
     "I64": ("int64", "<i8"),
     "U8": ("uint8", "u1"),
 }
-BY_NAME = {name: kind for kind, (name, _) in TYPES.items()}
+DTYPE_BY_NAME = {name: dtype for dtype, (name, _) in DTYPES.items()}
 # safetensors refuses a header of more than 100 MB, so JSON that comes near that goes in a tensor.
 MAX_HEADER_BYTES = 99_000_000
 JSON_TENSOR = "rollflow.json"
@@ -29,7 +29,7 @@ COMPACT: dict[str, Any] = {"ensure_ascii": False, "separators": (",", ":")}
 
 @dataclass(frozen=True)
 class Array:
-    kind: str
+    dtype: str
     bits: NDArray[Any]
 
     @staticmethod
@@ -42,16 +42,16 @@ class Array:
             if value.dtype == torch.bfloat16:
                 return Array("BF16", value.contiguous().view(torch.int16).numpy())
         value = np.asarray(value, order="C")
-        if value.dtype.kind not in "biuf" and value.dtype.name != "bfloat16":
+        if value.dtype.dtype not in "biuf" and value.dtype.name != "bfloat16":
             raise InvalidRequest(f"a tensor of {value.dtype} cannot be sent")
         if value.dtype.name == "bfloat16":
             return Array("BF16", value.view("<i2"))
-        kind = BY_NAME.get(value.dtype.name, "F32")
-        return Array(kind, value.astype(TYPES[kind][1], copy=False))
+        dtype = DTYPE_BY_NAME.get(value.dtype.name, "F32")
+        return Array(dtype, value.astype(DTYPES[dtype][1], copy=False))
 
     def numpy(self) -> NDArray[Any]:
         """bf16 is widened to an exact f32 copy, which is read-only lest a write to it be lost."""
-        if self.kind != "BF16":
+        if self.dtype != "BF16":
             return self.bits
         widened = np.asarray(self.bits.astype("<i4") << 16).view("<f4")
         widened.flags.writeable = False
@@ -60,16 +60,16 @@ class Array:
     def torch(self) -> Any:
         import torch
 
-        return torch.from_numpy(self.bits).view(getattr(torch, TYPES[self.kind][0]))
+        return torch.from_numpy(self.bits).view(getattr(torch, DTYPES[self.dtype][0]))
 
-    def cast(self, kind: str) -> "Array":
+    def cast(self, dtype: str) -> "Array":
         """Rounds to the nearest value, and a tie to the even one."""
-        if kind == self.kind:
+        if dtype == self.dtype:
             return self
-        if kind != "BF16":
-            return Array(kind, self.numpy().astype(TYPES[kind][1]))
+        if dtype != "BF16":
+            return Array(dtype, self.numpy().astype(DTYPES[dtype][1]))
         words = self.numpy().astype("<f4", copy=False).view("<i4")
-        return Array(kind, ((words + 0x7FFF + ((words >> 16) & 1)) >> 16).astype("<i2"))
+        return Array(dtype, ((words + 0x7FFF + ((words >> 16) & 1)) >> 16).astype("<i2"))
 
     @property
     def nbytes(self) -> int:
@@ -112,7 +112,11 @@ def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memory
     # The widest types come first, so that every tensor is aligned.
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].bits.itemsize):
         start, end = end, end + array.bits.nbytes
-        index[name] = {"dtype": array.kind, "shape": array.bits.shape, "data_offsets": (start, end)}
+        index[name] = {
+            "dtype": array.dtype,
+            "shape": array.bits.shape,
+            "data_offsets": (start, end),
+        }
         pieces.append(array.bytes)
     head = json.dumps(index, **COMPACT).encode()
     head += b" " * (-len(head) % 8)
@@ -136,7 +140,7 @@ def read(message: bytearray) -> tuple[dict[str, Any], dict[str, Array]]:
             if start != at or not start <= end <= len(message) - base:
                 raise ValueError(f"tensor {name} is cut short, or out of its place")
             bits = np.frombuffer(
-                memoryview(message)[base + start : base + end], TYPES[entry["dtype"]][1]
+                memoryview(message)[base + start : base + end], DTYPES[entry["dtype"]][1]
             )
             arrays[name], at = Array(entry["dtype"], bits.reshape(entry["shape"])), end
         if "json_tensor" in fields:

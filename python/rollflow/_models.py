@@ -22,22 +22,22 @@ def unwrapped(name: str) -> str:
     return WRAPPERS.sub("", name).removeprefix("module.")
 
 
-def published(name: str, is_text: bool) -> str:
+def checkpoint_name(name: str, is_llm: bool) -> str:
     """As the engine names it. With no component, it is the denoiser's."""
     name = unwrapped(name)
-    if is_text:
+    if is_llm:
         return name
     start = COMPONENT.match(name)
     rest = unwrapped(name[start.end() :]) if start else name
     return (EXPERTS.get(start[0], start[0]) if start else "transformer.") + rest
 
 
-def whole(tensor: Any) -> Any:
+def full_tensor(tensor: Any) -> Any:
     """Gathers an FSDP2 shard, which every rank must do together."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def modules(model: Any) -> dict[str, Any]:
+def components(model: Any) -> dict[str, Any]:
     """By the prefix of their names. Empty for named tensors."""
     if hasattr(model, "state_dict"):
         return {"": model}
@@ -69,7 +69,7 @@ class LoraLayer:
     layer: Any
 
     def pair(self, state: Mapping[str, Any], adapter: str) -> list[Any]:
-        return [whole(state[f"{self.name}.lora_{half}.{adapter}.weight"]) for half in "AB"]
+        return [full_tensor(state[f"{self.name}.lora_{half}.{adapter}.weight"]) for half in "AB"]
 
     @property
     def active(self) -> list[str]:
@@ -105,7 +105,7 @@ def lora_layers(module: Any) -> list[LoraLayer]:
     ]
 
 
-def state(module: Any) -> dict[str, Any]:
+def state_dict(module: Any) -> dict[str, Any]:
     return {unwrapped(name): tensor for name, tensor in module.state_dict().items()}
 
 
@@ -115,19 +115,19 @@ def peft_configs(module: Any) -> Mapping[str, Any]:
 
 def with_one_copy(module: Any, is_adapted: bool) -> dict[str, Any]:
     """Its state. Of a module in PEFT's `modules_to_save`, that is the trained copy or the first."""
-    tensors = state(module)
+    tensors = state_dict(module)
     for name, own in module.named_modules():
         if "modules_to_save" not in own._modules:
             continue
         active = own.active_adapters if is_adapted and not own.disable_adapters else []
         copies = [own.modules_to_save[key] for key in active if key in own.modules_to_save]
-        prefix, kept = unwrapped(f"{name}."), state([*copies, own.original_module][0])
+        prefix, kept = unwrapped(f"{name}."), state_dict([*copies, own.original_module][0])
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
         tensors |= {prefix + key: tensor for key, tensor in kept.items()}
     return tensors
 
 
-def weights(module: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]]:
+def named_weights(module: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]]:
     """Its base tensors one at a time, with its active adapters merged in f32 if that is asked."""
     tensors = with_one_copy(module, bool(merge_lora))
     layers = {own.target: own for own in lora_layers(module)}
@@ -141,7 +141,7 @@ def weights(module: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]]:
     for name, tensor in tensors.items():
         if LORA_KEY.search(name):
             continue
-        tensor, own = whole(tensor), layers.get(name)
+        tensor, own = full_tensor(tensor), layers.get(name)
         if own and own.layer.merged and not merge_lora:
             raise InvalidRequest(f"{name} has an adapter merged into it, so it is not the base's")
         yield name, own.merged_into(tensor, tensors) if own and merge_lora else tensor

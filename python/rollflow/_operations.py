@@ -9,7 +9,7 @@ from rollflow import _alignment, _message
 from rollflow._alignment import Stored
 from rollflow._message import Array
 from rollflow._results import Framework, Replay, Trajectory, check_trajectory
-from rollflow._transport import Call, Steps, ask
+from rollflow._transport import Call, Calls, call_json
 from rollflow.errors import InvalidRequest
 
 Channel = Literal["shared_memory", "cuda_ipc", "http"]
@@ -20,7 +20,7 @@ TENSOR_FIELDS = ("initial_latents", "step_noise", "image", *(f"image_{n}" for n 
 @dataclass(frozen=True)
 class Session:
     tensors: Framework
-    is_text: bool
+    is_llm: bool
     channel: Channel
 
 
@@ -65,7 +65,7 @@ def request_of(
     return fields, arrays
 
 
-def send_request(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> Steps[Stored]:
+def send_request(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> Calls[Stored]:
     reply = yield Call("POST", "/v1/rollouts", _message.write(fields, arrays))
     stored = Stored(*_message.read(reply))
     _alignment.check(stored)
@@ -74,7 +74,7 @@ def send_request(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> Step
 
 def rollout(
     session: Session, /, prompts: str | Sequence[str] | None = None, **fields: Any
-) -> Steps[Trajectory]:
+) -> Calls[Trajectory]:
     """Samples a group for each prompt. The keywords are a request's fields and tensors.
 
     `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
@@ -97,7 +97,7 @@ def lora_query(adapters: list[Mapping[str, Any]]) -> str:
 
 def replay(
     session: Session, trajectory: Trajectory, *, lora: Lora | None = None, means: bool = False
-) -> Steps[Replay]:
+) -> Calls[Replay]:
     """Scores it under the current weights, and the adapters that it was made with.
 
     `lora` chooses others, as in `rollout`: "" and [] are the base model.
@@ -119,32 +119,34 @@ def replay(
     return Replay(stored, session.tensors)
 
 
-def sleep(_: Session, tags: Sequence[str] | None = None, *, level: int = 1) -> Steps[None]:
+def sleep(_: Session, tags: Sequence[str] | None = None, *, level: int = 1) -> Calls[None]:
     """Gives memory back once accepted requests finish. No tags means all of them."""
-    yield from ask("POST", "/release_memory_occupation", {"tags": listed(tags), "level": level})
+    yield from call_json(
+        "POST", "/release_memory_occupation", {"tags": listed(tags), "level": level}
+    )
 
 
-def wake(_: Session, tags: Sequence[str] | None = None) -> Steps[None]:
-    yield from ask("POST", "/resume_memory_occupation", {"tags": listed(tags)})
+def wake(_: Session, tags: Sequence[str] | None = None) -> Calls[None]:
+    yield from call_json("POST", "/resume_memory_occupation", {"tags": listed(tags)})
 
 
 def listed(tags: Sequence[str] | None) -> Sequence[str] | None:
     return [tags] if isinstance(tags, str) else tags
 
 
-def is_sleeping(_: Session) -> Steps[bool]:
-    return bool((yield from ask("GET", "/is_sleeping"))["is_sleeping"])
+def is_sleeping(_: Session) -> Calls[bool]:
+    return bool((yield from call_json("GET", "/is_sleeping"))["is_sleeping"])
 
 
-def weight_version(_: Session) -> Steps[str]:
-    return str((yield from ask("GET", "/get_weight_version"))["weight_version"])
+def weight_version(_: Session) -> Calls[str]:
+    return str((yield from call_json("GET", "/get_weight_version"))["weight_version"])
 
 
-def get(_: Session, route: str) -> Steps[Any]:
+def get(_: Session, route: str) -> Calls[Any]:
     """Any other route's JSON, such as `/model_info`."""
-    return (yield from ask("GET", route))
+    return (yield from call_json("GET", route))
 
 
-def post(_: Session, route: str, /, **fields: Any) -> Steps[Any]:
+def post(_: Session, route: str, /, **fields: Any) -> Calls[Any]:
     """Calls any other JSON route, such as `/generate` or `/abort_request`."""
-    return (yield from ask("POST", route, fields))
+    return (yield from call_json("POST", route, fields))

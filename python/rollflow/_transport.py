@@ -47,10 +47,12 @@ class Call:
             yield chunk
 
 
-Steps = Generator[Call, bytearray, T]
+Calls = Generator[Call, bytearray, T]
 
 
-def ask(method: str, route: str, fields: Any = None, timeout: float | None = None) -> Steps[Any]:
+def call_json(
+    method: str, route: str, fields: Any = None, timeout: float | None = None
+) -> Calls[Any]:
     """JSON in and out."""
     body = [] if fields is None else [memoryview(to_json(fields))]
     reply = yield Call(method, route, body, timeout=timeout)
@@ -76,7 +78,7 @@ class Transport:
         }
         self.http = httpx.Client(**self.settings)
 
-    def run(self, steps: Steps[T]) -> T:
+    def run(self, steps: Calls[T]) -> T:
         try:
             call = next(steps)
             while True:
@@ -90,7 +92,7 @@ class Transport:
             result: T = stop.value
             return result
 
-    async def run_async(self, steps: Steps[T]) -> T:
+    async def run_async(self, steps: Calls[T]) -> T:
         try:
             call = next(steps)
             while True:

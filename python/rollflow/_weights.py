@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, get_args
 
 from rollflow import _channels, _ipc, _models
-from rollflow._message import TYPES, Array
+from rollflow._message import DTYPES, Array
 from rollflow._operations import Channel, Session
-from rollflow._transport import Steps, Transport, ask
+from rollflow._transport import Calls, Transport, call_json
 from rollflow.errors import DiskFull, InvalidRequest, Mismatch, RollflowError, WrongState
 
 BUCKET_BYTES = 512 << 20
@@ -22,12 +22,12 @@ UNUSED = (".num_batches_tracked", ".position_ids")
 
 def copy_on_host(tensor: Any) -> Array:
     array = Array.of(tensor)
-    return Array(array.kind, array.bits.copy())
+    return Array(array.dtype, array.bits.copy())
 
 
 def buckets(
     tensors: Iterable[tuple[str, Any]],
-    is_text: bool,
+    is_llm: bool,
     max_bytes: int,
     copy: Callable[[Any], Any] = copy_on_host,
 ) -> Iterator[dict[str, Any]]:
@@ -37,12 +37,12 @@ def buckets(
     for name, tensor in tensors:
         if name.endswith(UNUSED):
             continue
-        tensor = _models.whole(tensor)
+        tensor = _models.full_tensor(tensor)
         # Before the copy, so that a full bucket and the next one's tensor are not held together.
         if bucket and size + getattr(tensor, "nbytes", 0) > max_bytes:
             yield bucket
             bucket, size = {}, 0
-        key = _models.published(name, is_text)
+        key = _models.checkpoint_name(name, is_llm)
         bucket[key] = copy(tensor)
         size += bucket[key].nbytes
     if bucket:
@@ -60,15 +60,15 @@ class Sender:
     def __init__(self, session: Session, channel: Channel | None, bucket_bytes: int) -> None:
         if channel not in (None, *get_args(Channel)):
             raise InvalidRequest(f"channel is one of {get_args(Channel)}, not {channel!r}")
-        self.is_text, self.bucket_bytes = session.is_text, bucket_bytes
+        self.is_llm, self.bucket_bytes = session.is_llm, bucket_bytes
         self.channel, self.may_fall_back = channel or session.channel, channel is None
         self.is_open = False
         # By component and name, what each tensor's checksum must be once the engine has cast it.
         self.checksums: defaultdict[str, dict[str, str]] = defaultdict(dict)
 
-    def begin(self) -> Steps[None]:
+    def begin(self) -> Calls[None]:
         try:
-            yield from ask("POST", "/begin_weight_update", {})
+            yield from call_json("POST", "/begin_weight_update", {})
         except BaseException as error:
             # Refused, it may be another sender's that is open. Interrupted, it is ours.
             self.is_open = not isinstance(error, RollflowError)
@@ -76,12 +76,12 @@ class Sender:
             raise
         self.is_open = True
 
-    def add(self, tensors: Iterable[tuple[str, Any]]) -> Steps[None]:
+    def add(self, tensors: Iterable[tuple[str, Any]]) -> Calls[None]:
         self.check_open()
         try:
             copy = _ipc.copy_on_gpu if self.channel == "cuda_ipc" else copy_on_host
             send = self.send_from_gpu if self.channel == "cuda_ipc" else self.send
-            for bucket in buckets(tensors, self.is_text, self.bucket_bytes, copy):
+            for bucket in buckets(tensors, self.is_llm, self.bucket_bytes, copy):
                 yield from send(bucket)
                 # Or else two would be held while the next is filled.
                 del bucket
@@ -89,7 +89,7 @@ class Sender:
             yield from self.abort()
             raise
 
-    def send(self, arrays: dict[str, Array]) -> Steps[None]:
+    def send(self, arrays: dict[str, Array]) -> Calls[None]:
         try:
             reply = yield from _channels.send(self.channel, arrays)
         except DiskFull as error:
@@ -100,21 +100,21 @@ class Sender:
             reply = yield from _channels.over_http(arrays)
         for place in reply["placements"]:
             sent, shape = arrays[place["from"]], tuple(place["shape"])
-            held = Array(sent.kind, placed(sent.bits, place)).cast(place["dtype"].upper())
-            digest = hashlib.sha256(f"torch.{TYPES[held.kind][0]}{shape}".encode())
+            held = Array(sent.dtype, placed(sent.bits, place)).cast(place["dtype"].upper())
+            digest = hashlib.sha256(f"torch.{DTYPES[held.dtype][0]}{shape}".encode())
             digest.update(held.bytes)
             self.checksums[place["module"]][place["name"]] = digest.hexdigest()
 
-    def send_from_gpu(self, tensors: dict[str, Any]) -> Steps[None]:
+    def send_from_gpu(self, tensors: dict[str, Any]) -> Calls[None]:
         for place in (yield from _ipc.send(tensors))["placements"]:
             values, kind = placed(tensors[place["from"]], place), place["dtype"].upper()
             fingerprint = _ipc.fingerprint(values, kind, tuple(place["shape"]))
             self.checksums[place["module"]][place["name"]] = fingerprint
 
-    def commit(self, version: str | int | None, **fields: Any) -> Steps[str]:
+    def commit(self, version: str | int | None, **fields: Any) -> Calls[str]:
         self.check_open()
         try:
-            reply = yield from ask(
+            reply = yield from call_json(
                 "POST", "/end_weight_update", fields | {"weight_version": version}
             )
         except BaseException:
@@ -126,19 +126,19 @@ class Sender:
         for module, sums in self.checksums.items():
             check = {"target_module": module, field: sums}
             try:
-                yield from ask("POST", "/update_weights_from_tensor_checker", check)
+                yield from call_json("POST", "/update_weights_from_tensor_checker", check)
             except InvalidRequest as error:
                 raise Mismatch(f"the engine does not hold what was sent: {error}") from None
             except WrongState as error:
                 warnings.warn(f"the update is committed, but not verified: {error}", stacklevel=1)
         return str(reply["weight_version"])
 
-    def abort(self) -> Steps[None]:
+    def abort(self) -> Calls[None]:
         was_open, self.is_open = self.is_open, False
         # If the server cannot be told, it drops the update after its own deadline.
         with contextlib.suppress(RollflowError):
             if was_open:
-                yield from ask("POST", "/abort_weight_update", {}, ABORT_SECONDS)
+                yield from call_json("POST", "/abort_weight_update", {}, ABORT_SECONDS)
 
     def check_open(self) -> None:
         if not self.is_open:
@@ -146,7 +146,7 @@ class Sender:
 
 
 def tensors_of(source: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]]:
-    parts = _models.modules(source)
+    parts = _models.components(source)
     if hasattr(source, "components"):
         parts = {prefix: own for prefix, own in parts.items() if prefix.startswith("transformer")}
     if not parts and merge_lora:
@@ -154,7 +154,7 @@ def tensors_of(source: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]
     if not parts:
         yield from _models.named_tensors(source)
     for prefix, module in parts.items():
-        yield from ((prefix + name, own) for name, own in _models.weights(module, merge_lora))
+        yield from ((prefix + name, own) for name, own in _models.named_weights(module, merge_lora))
 
 
 def sync_weights(
@@ -165,7 +165,7 @@ def sync_weights(
     version: str | int | None = None,
     channel: Channel | None = None,
     bucket_bytes: int = BUCKET_BYTES,
-) -> Steps[str]:
+) -> Calls[str]:
     """Replaces weights in one commit, verifies their checksums, and returns the weight version.
 
     `model` is a model, a pipeline for its denoisers, a dictionary of models by component, or named

@@ -16,15 +16,15 @@ from torch.distributed import distributed_c10d as c10d
 
 from rollflow._arguments import DEFAULT_GROUP, check_load_format
 from rollflow._client import Client
-from rollflow._payloads import NamedTensors, dtype_named, shape_of
-from rollflow._stand_ins import StandIns
+from rollflow._dummy_ranks import DummyRanks
+from rollflow._payloads import NamedTensors, parse_dtype, parse_shape
 from rollflow._weights import WeightUpdate
 from rollflow.errors import InvalidRequest, Timeout, TooLarge, WrongState
 
 __all__ = ["Receiver"]
 
 T = TypeVar("T")
-MOST_GROUPS = 256
+MAX_GROUPS = 256
 # For leaving a group and asking after its trainer, which take no time unless something is stuck.
 BRIEF_SECONDS = 10
 # PyTorch's own deadline comes this much later than ours, as NCCL's ends the process.
@@ -36,7 +36,7 @@ class _Group:
     members: Any
     store: TCPStore
     device: torch.device
-    stand_ins: StandIns | None = None
+    dummy_ranks: DummyRanks | None = None
 
 
 class Receiver:
@@ -72,7 +72,7 @@ class Receiver:
         _check_range("master_port", master_port, 1, 65535)
         _check_range("world_size", world_size, 2, 1 << 20)
         _check_range("rank_offset", rank_offset, 1, world_size - 1)
-        if rank_offset + (ranks := self._client._ranks) > world_size:
+        if rank_offset + (ranks := self._client._num_ranks) > world_size:
             raise InvalidRequest(
                 f"the engine counts as {ranks} ranks, which from rank_offset {rank_offset} "
                 f"do not fit in world_size {world_size}",
@@ -84,9 +84,9 @@ class Receiver:
         )
 
         def join() -> _Group:
-            group = replace(_join(*first), stand_ins=stand_ins)
+            group = replace(_join(*first), dummy_ranks=dummy_ranks)
             try:
-                stand_ins.wait()
+                dummy_ranks.wait()
             except Exception:
                 _destroy(group)
                 raise
@@ -94,14 +94,14 @@ class Receiver:
 
         with self._using(group_name):
             self._leave(group_name)
-            if len(self._groups) >= MOST_GROUPS:
-                raise TooLarge(f"there are {MOST_GROUPS} groups already; destroy one first")
+            if len(self._groups) >= MAX_GROUPS:
+                raise TooLarge(f"there are {MAX_GROUPS} groups already; destroy one first")
             what = f"joining {group_name} at {master_address}:{master_port}"
-            stand_ins = StandIns(others)
+            dummy_ranks = DummyRanks(others)
             try:
                 self._groups[group_name] = _within(self._timeout, what, join, undo=_destroy)
             except BaseException:
-                stand_ins.stop()
+                dummy_ranks.stop()
                 raise
 
     def receive(
@@ -188,7 +188,7 @@ class Receiver:
         index = rank + (torch.cuda.current_device() if index is None else index)
         if index >= torch.cuda.device_count():
             raise InvalidRequest(
-                f"nccl needs a GPU on this host for each of the engine's {self._client._ranks} "
+                f"nccl needs a GPU on this host for each of the engine's {self._client._num_ranks} "
                 f"ranks, and PyTorch finds no cuda:{index}",
                 param="backend",
             )
@@ -275,8 +275,8 @@ def _make_group(
 
 
 def _destroy(group: _Group, is_broken: bool = True) -> None:
-    if group.stand_ins:
-        group.stand_ins.stop()
+    if group.dummy_ranks:
+        group.dummy_ranks.stop()
     if is_broken and group.device.type == "cuda":
         # Or else it would wait for broadcasts that will never come.
         group.members._get_backend(group.device).abort()
@@ -302,7 +302,7 @@ def _layouts(names: Any, dtypes: Any, shapes: Any, load_format: str | None) -> l
         raise InvalidRequest("names, dtypes and shapes must be lists of one length")
     if not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
         raise InvalidRequest("names must be text, and all different", param="names")
-    return [(dtype_named(str(a)), shape_of(b)) for a, b in zip(dtypes, shapes, strict=True)]
+    return [(parse_dtype(str(a)), parse_shape(b)) for a, b in zip(dtypes, shapes, strict=True)]
 
 
 def _fill(buffer: torch.Tensor, group: _Group, seconds: float) -> None:
@@ -321,11 +321,11 @@ def _take(
 
     with _current(group.device):
         buffers = [blank(sum(sizes))] if is_flat else typed([*map(blank, sizes)])
-        if group.stand_ins:
-            group.stand_ins.order([(str(own.dtype), own.numel()) for own in buffers])
+        if group.dummy_ranks:
+            group.dummy_ranks.order([(str(own.dtype), own.numel()) for own in buffers])
         for buffer in buffers:
             _fill(buffer, group, seconds)
-        if group.stand_ins:
-            group.stand_ins.wait()
+        if group.dummy_ranks:
+            group.dummy_ranks.wait()
         # A bucket has no padding, and the copies are aligned.
         return typed([own.clone() for own in buffers[0].split(sizes)]) if is_flat else buffers

@@ -66,7 +66,7 @@ def _sync(link: _Link, model: Any) -> list[dict[str, str]]:
     held = {own["name"]: own["checksum"] for own in engine.get("/v1/adapters")["adapters"]}
     active = sorted({name for layer in layers for name in layer.active})
     for name in active:
-        adapter = _adapters.from_model(model, name, is_text=False)
+        adapter = _adapters.from_model(model, name, is_llm=False)
         if held.get(name) != adapter.checksum(adapter.scales):
             engine.sync_lora(model, name, adapter=name)
     return [{"name": name} for name in active]
@@ -76,7 +76,9 @@ def _fingerprint(model: Any) -> bytes:
     """Of the sums of each tensor's bits by row and by column, so that little leaves the GPU."""
     digest = hashlib.sha256()
     for tensor in model.state_dict().values():
-        bits = torch.atleast_2d(_models.whole(tensor)).contiguous().view(torch.int16).flatten(1)
+        bits = (
+            torch.atleast_2d(_models.full_tensor(tensor)).contiguous().view(torch.int16).flatten(1)
+        )
         digest.update(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().data)
     return digest.digest()
 

@@ -18,7 +18,7 @@ from rollflow.errors import InvalidRequest, TooLarge
 NamedTensors = list[tuple[str, torch.Tensor]]
 
 MAX_BYTES = 16 << 30
-MOST_DIMENSIONS = 16
+MAX_DIMENSIONS = 16
 STORAGES = {
     "FloatStorage": torch.float32,
     "BFloat16Storage": torch.bfloat16,
@@ -50,7 +50,7 @@ FROM_ANY_MODULE = {
 }
 
 
-def first_of(payloads: Sequence[Any], server_info: Mapping[str, Any]) -> Any:
+def first_payload(payloads: Sequence[Any], server_info: Mapping[str, Any]) -> Any:
     """SGLang is sent the same whole tensors for each rank. We need them once."""
     ranks = server_info.get("num_gpus", 1)
     if len(payloads) not in (1, server_info.get("tp_size"), ranks):
@@ -59,7 +59,7 @@ def first_of(payloads: Sequence[Any], server_info: Mapping[str, Any]) -> Any:
     return payloads[0]
 
 
-def on_visible_gpu(payloads: Sequence[Any], gpu_uuids: Sequence[Any]) -> Any:
+def payload_on_visible_gpu(payloads: Sequence[Any], gpu_uuids: Sequence[Any]) -> Any:
     """Each has the same whole tensors, on the GPU that its label names."""
     if not payloads or len(gpu_uuids) != len(payloads):
         raise InvalidRequest(
@@ -112,19 +112,19 @@ def admit(module: str, name: str) -> str:
     raise InvalidRequest(f"the payload names {shown}, which is not a known tensor constructor")
 
 
-def dtype_named(name: str) -> torch.dtype:
+def parse_dtype(name: str) -> torch.dtype:
     if dtype := DTYPES.get(name.removeprefix("torch.")):
         return dtype
     raise InvalidRequest(f"a dtype is one of {', '.join(DTYPES)}, not {name:.40}")
 
 
 def numbers(value: Any, what: str) -> tuple[int, ...]:
-    if len(expect(value, list | tuple, what)) > MOST_DIMENSIONS:
-        raise InvalidRequest(f"{what} cannot have more than {MOST_DIMENSIONS} dimensions")
+    if len(expect(value, list | tuple, what)) > MAX_DIMENSIONS:
+        raise InvalidRequest(f"{what} cannot have more than {MAX_DIMENSIONS} dimensions")
     return tuple(count(own, f"each number in {what}") for own in value)
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def parse_shape(value: Any) -> tuple[int, ...]:
     shape = numbers(arguments(value, "Size", 1)[0] if isinstance(value, Call) else value, "a shape")
     # Even with no elements, PyTorch multiplies the other sides.
     count(math.prod(filter(None, shape)), "a shape's size")
@@ -132,7 +132,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def dtype_of(value: Any) -> torch.dtype:
-    return dtype_named(expect(value, Named, "a dtype").name)
+    return parse_dtype(expect(value, Named, "a dtype").name)
 
 
 def arguments(node: Any, name: str, length: int) -> tuple[Any, ...]:
@@ -190,7 +190,7 @@ class Reader:
         for entry in expect(node["metadata"], list | tuple, "metadata"):
             keys = ("name", "shape", "dtype", "start_idx", "end_idx")
             name, shape, dtype, start, end = attributes(entry, "FlattenedTensorMetadata", *keys)
-            name, shape, dtype = expect(name, str, "a name"), shape_of(shape), dtype_of(dtype)
+            name, shape, dtype = expect(name, str, "a name"), parse_shape(shape), dtype_of(dtype)
             start, end = unit * count(start, "start_idx"), unit * count(end, "end_idx")
             if not at <= start <= end <= len(flat):
                 raise InvalidRequest(f"{name:.200} lies outside the bucket, or over another tensor")
@@ -223,7 +223,7 @@ class Reader:
                 if any(node.arguments[6:]):
                     raise InvalidRequest("a negated or conjugate view must be resolved first")
                 flat, dtype = self.storage(storage)
-        return self.view(flat, dtype, count(offset, "an offset"), shape_of(shape), strides)
+        return self.view(flat, dtype, count(offset, "an offset"), parse_shape(shape), strides)
 
     def view(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 from rollflow.errors import InvalidRequest, TooLarge
 
 # A tensor takes under a hundred.
-MOST_OPCODES = 1 << 22
+MAX_OPCODES = 1 << 22
 LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1"),
     *("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
@@ -47,7 +47,7 @@ class Parser:
     def __init__(self, admit: Callable[[str, str], str]) -> None:
         self.admit = admit
         # For all the pickles of a payload, which may hold others.
-        self.opcodes_left = MOST_OPCODES
+        self.opcodes_left = MAX_OPCODES
 
     def parse(self, stream: io.BytesIO) -> Any:
         """Reads one pickle, and leaves the stream at its end."""

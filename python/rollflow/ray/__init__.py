@@ -7,6 +7,6 @@ except ModuleNotFoundError:
 
 from rollflow.ray._fleet import Fleet, FleetUpdate
 from rollflow.ray._placement import Group
-from rollflow.ray._roster import EngineInfo
+from rollflow.ray._pool import EngineInfo
 
 __all__ = ["EngineInfo", "Fleet", "FleetUpdate", "Group"]

@@ -1,4 +1,4 @@
-"""Changes to all engines. After any of them, those that serve are in the ledger's state."""
+"""Changes to all engines. After any of them, those that serve are in the recorded state."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import Any
 import ray
 
 from rollflow.errors import Mismatch, RollflowError, Unavailable, WrongState
-from rollflow.ray._ledger import Order
-from rollflow.ray._roster import Member, Roster, named
+from rollflow.ray._pool import EngineHandle, EnginePool, engine_error
+from rollflow.ray._state import WorkerCall
 
-MOST_TRIES = 3
+MAX_TRIES = 3
 # What these load may be gone or different by the time that an engine is restarted.
 UNREPEATABLE = (
     *("/update_weights_from_disk", "/update_weights_from_tensor"),
@@ -21,150 +21,154 @@ VERSIONED = (*UNREPEATABLE, "/update_weight_version", "/end_weight_update")
 SLEEP_AND_WAKE = ("/sleep", "/wake_up", "/release_memory_occupation", "/resume_memory_occupation")
 
 
-def raise_first(refusals: Mapping[Member, RollflowError]) -> None:
-    for member, error in refusals.items():
-        raise named(member, error)
+def raise_first(refusals: Mapping[EngineHandle, RollflowError]) -> None:
+    for engine, error in refusals.items():
+        raise engine_error(engine, error)
 
 
-def tell_all(roster: Roster, *order: Any) -> tuple[dict[Member, Any], dict[Member, RollflowError]]:
+def tell_all(
+    pool: EnginePool, *order: Any
+) -> tuple[dict[EngineHandle, Any], dict[EngineHandle, RollflowError]]:
     """If every engine turns out to be lost, it is told to their replacements."""
-    for _ in range(MOST_TRIES):
-        replies, refusals = roster.tell(roster.admit(), *order)
+    for _ in range(MAX_TRIES):
+        replies, refusals = pool.call_all(pool.wait_ready(), *order)
         if replies or refusals:
             return replies, refusals
-    raise Unavailable(f"every engine was lost, {MOST_TRIES} times: {roster.absences()}")
+    raise Unavailable(f"every engine was lost, {MAX_TRIES} times: {pool.describe_lost()}")
 
 
-def everywhere(roster: Roster, *order: Any) -> dict[Member, Any]:
-    replies, refusals = tell_all(roster, *order)
+def everywhere(pool: EnginePool, *order: Any) -> dict[EngineHandle, Any]:
+    replies, refusals = tell_all(pool, *order)
     raise_first(refusals)
     return replies
 
 
-def post(roster: Roster, route: str, fields: Mapping[str, Any]) -> dict[Member, Any]:
-    """Any route. The ledger follows what it changes, so that no replacement is out of step."""
-    path, ledger = route.partition("?")[0], roster.ledger
+def post(pool: EnginePool, route: str, fields: Mapping[str, Any]) -> dict[EngineHandle, Any]:
+    """Any route. What it changes is recorded, so that no replacement is out of step."""
+    path, state = route.partition("?")[0], pool.state
     if path in UNREPEATABLE + SLEEP_AND_WAKE:
-        wait_for_starts(roster)
-    replies, refusals = tell_all(roster, "post", route, fields)
+        wait_for_starts(pool)
+    replies, refusals = tell_all(pool, "post", route, fields)
     if replies:
         if path in UNREPEATABLE:
-            ledger.untracked_change = path
+            state.untracked_change = path
         elif path in ("/pause_generation", "/continue_generation"):
-            ledger.is_paused = path == "/pause_generation"
+            state.is_paused = path == "/pause_generation"
         elif path in SLEEP_AND_WAKE:
-            for info in roster.tell(list(replies)[:1], "get", "/server_info")[0].values():
-                ledger.asleep = set(info["sleeping_tags"])
+            for info in pool.call_all(list(replies)[:1], "get", "/server_info")[0].values():
+                state.asleep = set(info["sleeping_tags"])
         if path in VERSIONED:
-            for reply in roster.tell(list(replies)[:1], "get", "/get_weight_version")[0].values():
-                ledger.set_version(reply["weight_version"])
+            for reply in pool.call_all(list(replies)[:1], "get", "/get_weight_version")[0].values():
+                state.set_version(reply["weight_version"])
     raise_first(refusals)
     return replies
 
 
-def wait_for_starts(roster: Roster) -> list[Member]:
+def wait_for_starts(pool: EnginePool) -> list[EngineHandle]:
     """One of ours that is starting holds memory too. An attached one catches up on its return."""
-    ours = [member for member in roster.members if not member.site.url]
-    return roster.admit(
-        lambda serving: serving != [] and all(member.starting is None for member in ours)
+    ours = [engine for engine in pool.engines if not engine.placement.url]
+    return pool.wait_ready(
+        lambda serving: serving != [] and all(engine.starting is None for engine in ours)
     )
 
 
 @contextlib.contextmanager
-def uninterrupted(roster: Roster) -> Iterator[None]:
+def uninterrupted(pool: EnginePool) -> Iterator[None]:
     """After an interrupt nobody knows which engines have changed, so all start again."""
     try:
         yield
     except BaseException:
-        for member in roster.serving():
-            roster.lose(member, "a change was interrupted")
+        for engine in pool.serving():
+            pool.mark_lost(engine, "a change was interrupted")
         raise
 
 
-def commit(roster: Roster, method: str, *arguments: Any, version: str | int | None) -> str:
-    """`method` is the worker's and the ledger's.
+def commit(pool: EnginePool, method: str, *arguments: Any, version: str | int | None) -> str:
+    """`method` is the worker's and the state's.
 
     A commit cannot be taken back. So once one engine has made it, any that did not is replaced.
     """
-    version = roster.ledger.next_version(version)
-    with uninterrupted(roster):
-        replies, refusals = tell_all(roster, method, *arguments, version)
+    version = pool.state.next_version(version)
+    with uninterrupted(pool):
+        replies, refusals = tell_all(pool, method, *arguments, version)
         if replies:
-            getattr(roster.ledger, method)(*arguments, version)
-        for member, error in refusals.items():
+            getattr(pool.state, method)(*arguments, version)
+        for engine, error in refusals.items():
             # A wrong checksum is found after the commit.
             if replies or isinstance(error, Mismatch):
-                roster.lose(member, f"it failed to commit version {version}: {error}")
+                pool.mark_lost(engine, f"it failed to commit version {version}: {error}")
     if not replies:
         raise_first(refusals)
     return version
 
 
-def sleep(roster: Roster, tags: set[str], level: int) -> None:
-    before = roster.ledger.asleep
-    members = wait_for_starts(roster)
-    with uninterrupted(roster):
+def sleep(pool: EnginePool, tags: set[str], level: int) -> None:
+    before = pool.state.asleep
+    engines = wait_for_starts(pool)
+    with uninterrupted(pool):
         # First, so that an engine that is found lost now is not started into that memory.
-        roster.ledger.asleep = before | tags
-        replies, refusals = roster.tell(members, "sleep", sorted(tags), level)
+        pool.state.asleep = before | tags
+        replies, refusals = pool.call_all(engines, "sleep", sorted(tags), level)
         if refusals:
-            roster.ledger.asleep = before
+            pool.state.asleep = before
             if tags - before:
-                undo(roster, list(replies), "wake", sorted(tags - before))
+                undo(pool, list(replies), "wake", sorted(tags - before))
     raise_first(refusals)
 
 
-def wake(roster: Roster, tags: set[str]) -> None:
-    before = roster.ledger.asleep
-    with uninterrupted(roster):
-        replies, refusals = roster.tell(roster.serving(), "wake", sorted(tags))
+def wake(pool: EnginePool, tags: set[str]) -> None:
+    before = pool.state.asleep
+    with uninterrupted(pool):
+        replies, refusals = pool.call_all(pool.serving(), "wake", sorted(tags))
         if not refusals:
-            roster.ledger.asleep = before - tags
+            pool.state.asleep = before - tags
         elif before:
-            undo(roster, list(replies), "sleep", sorted(before), 1)
+            undo(pool, list(replies), "sleep", sorted(before), 1)
     raise_first(refusals)
-    roster.admit()
+    pool.wait_ready()
 
 
-def undo(roster: Roster, members: Sequence[Member], *order: Any) -> None:
-    for member, error in roster.tell(members, *order)[1].items():
-        roster.lose(member, f"it could not be put back as the others are: {error}")
+def undo(pool: EnginePool, engines: Sequence[EngineHandle], *order: Any) -> None:
+    for engine, error in pool.call_all(engines, *order)[1].items():
+        pool.mark_lost(engine, f"it could not be put back as the others are: {error}")
 
 
-def failures_of(roster: Roster, orders: Mapping[Member, Order]) -> dict[Member, RollflowError]:
-    """For orders that return nothing. Unlike `tell`, it counts a lost engine as a failure."""
-    got = dict(roster.ask(orders))
+def failures_of(
+    pool: EnginePool, orders: Mapping[EngineHandle, WorkerCall]
+) -> dict[EngineHandle, RollflowError]:
+    """For orders that return nothing. Unlike `call_all`, it counts a lost engine as a failure."""
+    got = dict(pool.call_each(orders))
     return {own: got[own] for own in orders if got[own] is not None}
 
 
-def join(roster: Roster, place: tuple[str, int], size: int, name: str, backend: str) -> None:
-    orders = {own: ("join", *place, own.rank_offset, size, name, backend) for own in roster.members}
-    if failures := failures_of(roster, orders):
-        leave(roster, name)
+def join(pool: EnginePool, place: tuple[str, int], size: int, name: str, backend: str) -> None:
+    orders = {own: ("join", *place, own.rank_offset, size, name, backend) for own in pool.engines}
+    if failures := failures_of(pool, orders):
+        leave(pool, name)
         raise_first(failures)
-    for member in roster.members:
-        member.broadcast_groups.add(name)
+    for engine in pool.engines:
+        engine.broadcast_groups.add(name)
 
 
-def leave(roster: Roster, name: str) -> None:
-    roster.tell(roster.serving(), "leave", name)
-    for member in roster.members:
-        member.broadcast_groups -= {own for own in member.broadcast_groups if own == name}
+def leave(pool: EnginePool, name: str) -> None:
+    pool.call_all(pool.serving(), "leave", name)
+    for engine in pool.engines:
+        engine.broadcast_groups -= {own for own in engine.broadcast_groups if own == name}
 
 
-def receive(roster: Roster, layout: Sequence[Any], name: str, load_format: str | None) -> None:
-    if absent := [own.index for own in roster.members if name not in own.broadcast_groups]:
+def receive(pool: EnginePool, layout: Sequence[Any], name: str, load_format: str | None) -> None:
+    if absent := [own.index for own in pool.engines if name not in own.broadcast_groups]:
         raise WrongState(
             f"engines {absent} are not in the group {name!r}; call init_weights_update_group, "
             "as is needed again after a restart or a failed broadcast"
         )
     order = ("receive", *layout, name, load_format)
-    failures = failures_of(roster, dict.fromkeys(roster.members, order))
+    failures = failures_of(pool, dict.fromkeys(pool.engines, order))
     if not failures:
-        keeper = roster.members[0] if roster.ledger.keeps_tensors else None
-        got = dict(roster.ask({own: ("hand_over", own is keeper) for own in roster.members}))
+        keeper = pool.engines[0] if pool.state.keeps_tensors else None
+        got = dict(pool.call_each({own: ("hand_over", own is keeper) for own in pool.engines}))
         failures = {own: error for own, error in got.items() if isinstance(error, RollflowError)}
     raise_first(failures)
     if keeper:
         # Stored anew, or it would be lost with the keeper's node.
-        roster.ledger.stage(ray.put(got[keeper]), list(got[keeper]))
+        pool.state.stage(ray.put(got[keeper]), list(got[keeper]))

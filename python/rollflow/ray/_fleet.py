@@ -19,10 +19,10 @@ from rollflow._results import Framework, Trajectory, check_framework
 from rollflow._weights import BUCKET_BYTES
 from rollflow.errors import InvalidRequest, Timeout, Unavailable, WrongState
 from rollflow.ray import _changes, _rollouts
-from rollflow.ray._ledger import tags_in
-from rollflow.ray._placement import Group, sites_of
-from rollflow.ray._roster import EngineInfo, Roster
+from rollflow.ray._placement import Group, placements_of
+from rollflow.ray._pool import EngineInfo, EnginePool
 from rollflow.ray._scatter import Request
+from rollflow.ray._state import tags_in
 
 
 class Fleet:
@@ -54,32 +54,32 @@ class Fleet:
             raise InvalidRequest("groups is a number of engines, or a list of `Group`s")
         if not ray.is_initialized():
             raise WrongState("a fleet needs a cluster; call ray.init() first")
-        sites = list(sites_of(groups, {"model": model} | options))
+        placements = list(placements_of(groups, {"model": model} | options))
         # Here, since an engine's own warnings would stay in its worker's log.
-        distinct = {id(site.options): site.options for site in sites}.values()
+        distinct = {id(placement.options): placement.options for placement in placements}.values()
         for warning in dict.fromkeys(text for each in distinct for text in check_keywords(each)):
             warnings.warn(warning, stacklevel=2)
-        self._roster = Roster(sites, timeout, start_timeout, max_restarts)
+        self._pool = EnginePool(placements, timeout, start_timeout, max_restarts)
         self._tensors, self._lock = tensors, threading.RLock()
-        self._close = weakref.finalize(self, self._roster.close)
+        self._close = weakref.finalize(self, self._pool.close)
         self._close.atexit = False
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[Roster]:
+    def _turn(self) -> Iterator[EnginePool]:
         """One call at a time, so that all parts of a rollout have one weight version."""
-        if not self._lock.acquire(timeout=self._roster.timeout):
-            raise Timeout(f"another call held the fleet for {self._roster.timeout:g} s")
+        if not self._lock.acquire(timeout=self._pool.timeout):
+            raise Timeout(f"another call held the fleet for {self._pool.timeout:g} s")
         try:
             if not self._close.alive:
                 raise Unavailable("the fleet is closed")
-            yield self._roster
+            yield self._pool
         finally:
             self._lock.release()
 
     @property
     def engines(self) -> list[EngineInfo]:
         """As the last call left them. Sizes and offsets never change."""
-        return [member.info() for member in self._roster.members]
+        return [engine.info() for engine in self._pool.engines]
 
     @property
     def world_size(self) -> int:
@@ -89,8 +89,8 @@ class Fleet:
     def rollout(self, /, prompts: str | Sequence[str] | None = None, **fields: Any) -> Trajectory:
         """Takes and returns what one engine's `rollout` does, with the same bits."""
         request = Request(*_operations.request_of(prompts, fields))
-        with self._turn() as roster:
-            stored = request.join(_rollouts.run(roster, request))
+        with self._turn() as pool:
+            stored = request.join(_rollouts.run(pool, request))
         for warning in stored.info["warnings"]:
             warnings.warn(warning, stacklevel=2)
         return Trajectory(stored, self._tensors)
@@ -106,16 +106,16 @@ class Fleet:
         activate: bool = True,
     ) -> str:
         """As an engine's."""
-        with self._turn() as roster:
-            own = _adapters.read(model, name, adapter, peft_config, roster.is_text)
+        with self._turn() as pool:
+            own = _adapters.read(model, name, adapter, peft_config, pool.is_llm)
             # To unpickle PEFT's own types, every worker would import it and PyTorch.
             own.config = json.loads(_message.to_json(own.config))
             put = (ray.put(own), "default" if name is None else name, activate)
-            return _changes.commit(roster, "put_adapter", *put, version=version)
+            return _changes.commit(pool, "put_adapter", *put, version=version)
 
     def unload_lora(self, name: str = "default") -> str:
-        with self._turn() as roster:
-            return _changes.commit(roster, "unload_adapter", name, version=None)
+        with self._turn() as pool:
+            return _changes.commit(pool, "unload_adapter", name, version=None)
 
     def sync_weights(
         self,
@@ -143,10 +143,10 @@ class Fleet:
         backend: str = "nccl",
     ) -> None:
         """Every engine joins at its `rank_offset`, while the trainer makes the group as rank 0."""
-        with self._turn() as roster:
+        with self._turn() as pool:
             self.recover()
             place = (master_address, master_port)
-            _changes.join(roster, place, self.world_size, group_name, backend)
+            _changes.join(pool, place, self.world_size, group_name, backend)
 
     def update_weights_from_distributed(
         self,
@@ -160,69 +160,69 @@ class Fleet:
         update: "FleetUpdate | None" = None,
     ) -> str | None:
         """As a `Receiver`'s: commits the bucket that is being broadcast, or stages it."""
-        with self._turn() as roster, contextlib.ExitStack() as stack:
+        with self._turn() as pool, contextlib.ExitStack() as stack:
             try:
                 if update and version is not None:
                     raise InvalidRequest("a staged bucket has no version; give it to the commit")
                 own = update or stack.enter_context(self.begin_update())
                 with own._step():
-                    _changes.receive(roster, (names, dtypes, shapes), group_name, load_format)
+                    _changes.receive(pool, (names, dtypes, shapes), group_name, load_format)
             except BaseException:
                 # Which frees the trainer from its broadcast.
-                _changes.leave(roster, group_name)
+                _changes.leave(pool, group_name)
                 if update:
                     update.abort()
                 raise
             return None if update else own.commit(version)
 
     def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
-        with self._turn() as roster:
-            _changes.leave(roster, group_name)
+        with self._turn() as pool:
+            _changes.leave(pool, group_name)
 
     def sleep(self, tags: Sequence[str] | None = None, *, level: int = 1) -> None:
         """If one engine cannot, the others wake again."""
-        with self._turn() as roster:
-            _changes.sleep(roster, tags_in(tags), level)
+        with self._turn() as pool:
+            _changes.sleep(pool, tags_in(tags), level)
 
     def wake(self, tags: Sequence[str] | None = None) -> None:
         """If one engine cannot, the others sleep again."""
-        with self._turn() as roster:
-            _changes.wake(roster, tags_in(tags))
+        with self._turn() as pool:
+            _changes.wake(pool, tags_in(tags))
 
     def is_sleeping(self) -> bool:
-        with self._turn() as roster:
+        with self._turn() as pool:
             try:
                 return any(reply["is_sleeping"] for reply in self.get("/is_sleeping") if reply)
             except Unavailable:
                 # Lost engines wait for the wake.
-                if roster.ledger.asleep:
+                if pool.state.asleep:
                     return True
                 raise
 
     def weight_version(self) -> str:
-        with self._turn() as roster:
-            return roster.ledger.version
+        with self._turn() as pool:
+            return pool.state.version
 
     def get(self, route: str) -> list[Any]:
         """Each engine's JSON, or None for one that is not serving."""
-        with self._turn() as roster:
-            replies = _changes.everywhere(roster, "get", route)
-            return [replies.get(member) for member in roster.members]
+        with self._turn() as pool:
+            replies = _changes.everywhere(pool, "get", route)
+            return [replies.get(engine) for engine in pool.engines]
 
     def post(self, route: str, /, **fields: Any) -> list[Any]:
         """Like `get`. Once it has changed weights or adapters, lost engines are not restarted."""
-        with self._turn() as roster:
-            replies = _changes.post(roster, route, fields)
-            return [replies.get(member) for member in roster.members]
+        with self._turn() as pool:
+            replies = _changes.post(pool, route, fields)
+            return [replies.get(engine) for engine in pool.engines]
 
     def recover(self) -> None:
         """Looks for lost engines, and waits until all serve. Other calls do not wait for them."""
-        with self._turn() as roster:
-            roster.tell(roster.serving(), "get", "/health")
-            if len(roster.admit_all()) < len(roster.members):
-                if "weights" in roster.ledger.asleep:
-                    raise WrongState(f"wake the weights first, to restart {roster.absences()}")
-                raise Unavailable(f"no restarts are left for {roster.absences()}")
+        with self._turn() as pool:
+            pool.call_all(pool.serving(), "get", "/health")
+            if len(pool.wait_all_ready()) < len(pool.engines):
+                if "weights" in pool.state.asleep:
+                    raise WrongState(f"wake the weights first, to restart {pool.describe_lost()}")
+                raise Unavailable(f"no restarts are left for {pool.describe_lost()}")
 
     def close(self) -> None:
         """Stops the engines that it started, and gives their resources back."""
@@ -243,46 +243,46 @@ class FleetUpdate:
 
     def __init__(self, fleet: Fleet, bucket_bytes: int) -> None:
         self._fleet, self._bucket_bytes = fleet, bucket_bytes
-        with fleet._turn() as roster:
-            if roster.ledger.staged is not None:
+        with fleet._turn() as pool:
+            if pool.state.staged is not None:
                 raise WrongState("an update is open already; commit or abort it first")
             self._is_open = True
             with self._step():
-                _changes.everywhere(roster, "begin")
-                roster.ledger.staged = {}
+                _changes.everywhere(pool, "begin")
+                pool.state.staged = {}
 
     @contextlib.contextmanager
-    def _step(self) -> Iterator[Roster]:
-        with self._fleet._turn() as roster:
+    def _step(self) -> Iterator[EnginePool]:
+        with self._fleet._turn() as pool:
             if not self._is_open:
                 raise WrongState("this update has been committed or dropped; begin another")
             try:
-                yield roster
+                yield pool
             except BaseException:
                 self.abort()
                 raise
 
     def add(self, model: Any, *, merge_lora: bool | None = None) -> None:
         """Stages what `sync_weights` would send."""
-        with self._step() as roster:
+        with self._step() as pool:
             tensors = _weights.tensors_of(model, merge_lora)
-            for arrays in _weights.buckets(tensors, roster.is_text, self._bucket_bytes):
-                _changes.everywhere(roster, "stage", bucket := ray.put(arrays))
-                roster.ledger.stage(bucket, list(arrays))
+            for arrays in _weights.buckets(tensors, pool.is_llm, self._bucket_bytes):
+                _changes.everywhere(pool, "stage", bucket := ray.put(arrays))
+                pool.state.stage(bucket, list(arrays))
 
     def commit(self, version: str | int | None = None) -> str:
         """Makes it all visible, verifies it on each engine, and returns the weight version."""
-        with self._step() as roster:
-            committed = _changes.commit(roster, "commit", version=version)
+        with self._step() as pool:
+            committed = _changes.commit(pool, "commit", version=version)
             self._is_open = False
             return committed
 
     def abort(self) -> None:
         """Drops it, unless it is over already."""
-        with contextlib.suppress(Unavailable), self._fleet._turn() as roster:
+        with contextlib.suppress(Unavailable), self._fleet._turn() as pool:
             if self._is_open:
-                self._is_open, roster.ledger.staged = False, None
-                roster.tell(roster.serving(), "abort")
+                self._is_open, pool.state.staged = False, None
+                pool.call_all(pool.serving(), "abort")
 
     def __enter__(self) -> "FleetUpdate":
         return self

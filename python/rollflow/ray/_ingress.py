@@ -19,8 +19,8 @@ from rollflow._transport import STATUSES
 from rollflow.errors import InvalidRequest, NotAllowed, NotFound, RollflowError, Unavailable
 from rollflow.ray._replica import SLEEP, WAKE
 
-MOST_REQUESTS = 1024
-MOST_CHANGES = 64
+MAX_REQUESTS = 1024
+MAX_CHANGES = 64
 BODY_BYTES = 64 << 20
 ALL_BODIES_BYTES = 16 * BODY_BYTES
 # A sleep's or a wake's body is parsed here, on the loop that answers all requests.
@@ -118,8 +118,8 @@ class Ingress:
             async with self.turn:
                 await self.ask_all("change", route, options, seconds=REPLY_SECONDS)
 
-        if len(self.changes) >= MOST_CHANGES:
-            raise errors.Busy(f"{MOST_CHANGES} changes are waiting already")
+        if len(self.changes) >= MAX_CHANGES:
+            raise errors.Busy(f"{MAX_CHANGES} changes are waiting already")
         # A caller that hangs up must not leave it made on only some of the engines.
         self.changes.add(task := asyncio.create_task(in_turn()))
         task.add_done_callback(self.changes.discard)

@@ -56,9 +56,9 @@ class Group:
 
 
 @dataclass
-class Site:
+class Placement:
     options: dict[str, Any]
-    ranks: int
+    num_ranks: int
     url: str | None = None
     group: PlacementGroup | None = None
     # A trainer's bundles, of which nothing is reserved. With none, the group is the engine's own.
@@ -112,7 +112,7 @@ class Site:
         if len(set(nodes)) > 1:
             raise StartFailed(f"bundles {list(self.shared)} are one engine's, on different nodes")
         gpus = [str(gpu) for own in ids for gpu in own]
-        if gpus and len(set(gpus)) != self.ranks:
+        if gpus and len(set(gpus)) != self.num_ranks:
             raise StartFailed(f"bundles {list(self.shared)} lack a GPU for each rank: {gpus}")
         return ",".join(gpus) or None
 
@@ -167,7 +167,7 @@ def needs_of(options: dict[str, Any]) -> dict[str, float]:
     return {"CPU": ranks * threads}
 
 
-def sites_of(groups: Sequence[Group], common: Mapping[str, Any]) -> Iterator[Site]:
+def placements_of(groups: Sequence[Group], common: Mapping[str, Any]) -> Iterator[Placement]:
     taken: dict[Any, set[int]] = {}
     urls = [url for group in groups for url in group._urls or ()]
     if len(set(urls)) < len(urls):
@@ -176,11 +176,11 @@ def sites_of(groups: Sequence[Group], common: Mapping[str, Any]) -> Iterator[Sit
         options = settled(common) | settled(group._options)
         ranks = ranks_of(options)
         if group._urls is not None:
-            yield from (Site(options, ranks, url) for url in group._urls)
+            yield from (Placement(options, ranks, url) for url in group._urls)
             continue
         needs = needs_of(options)
         if (shared := group._colocate) is None:
-            yield from (Site(options, ranks, resources=needs) for _ in range(group._engines))
+            yield from (Placement(options, ranks, resources=needs) for _ in range(group._engines))
             continue
         used, count = taken.setdefault(shared.id, set()), group._engines * ranks
         free = [at for at in range(shared.bundle_count) if at not in used]
@@ -193,4 +193,4 @@ def sites_of(groups: Sequence[Group], common: Mapping[str, Any]) -> Iterator[Sit
             )
         used.update(chosen)
         for at in range(0, count, ranks):
-            yield Site(options, ranks, group=shared, shared=chosen[at : at + ranks])
+            yield Placement(options, ranks, group=shared, shared=chosen[at : at + ranks])

@@ -9,9 +9,9 @@ import httpx
 from ray.experimental import internal_kv
 
 from rollflow._engine import Engine
-from rollflow._transport import Call, ask
+from rollflow._transport import Call, call_json
 from rollflow.errors import InvalidRequest, RollflowError, Unavailable
-from rollflow.ray._ledger import tags_in
+from rollflow.ray._state import tags_in
 
 HEALTH_SECONDS = 25
 SLEEP, WAKE = "/release_memory_occupation", "/resume_memory_occupation"
@@ -62,7 +62,9 @@ class Replica:
         if self.doubt:
             raise Unavailable(self.doubt)
         if self.engine:
-            await self.engine._transport.run_async(ask("GET", "/health", timeout=HEALTH_SECONDS))
+            await self.engine._transport.run_async(
+                call_json("GET", "/health", timeout=HEALTH_SECONDS)
+            )
 
     def name(self) -> str:
         return str(self.models["data"][0]["id"])
@@ -87,7 +89,7 @@ class Replica:
                 self.record(wanted)
                 if self.engine:
                     fields = options | {"tags": sorted(tags)}
-                    await self.engine._transport.run_async(ask("POST", route, fields))
+                    await self.engine._transport.run_async(call_json("POST", route, fields))
                 else:
                     check_choices(route, options)
                     if not wanted:

@@ -16,7 +16,7 @@ from rollflow._message import Array
 from rollflow.errors import InvalidRequest, Mismatch
 
 ROW_LISTS = ("seeds", "initial_seeds", "step_seeds")
-MOST_ROWS = 1 << 20
+MAX_ROWS = 1 << 20
 SEED_BITS = 53
 PROMPT_NUMBER = re.compile(r"(?<=prompt )\d+")
 
@@ -44,8 +44,8 @@ class Request:
         self.arrays, self.group = arrays, self.fields.get("samples_per_prompt", 1)
         check_count("samples_per_prompt", self.group)
         self.prompts = self.count_prompts()
-        if (rows := self.prompts * self.group) > MOST_ROWS:
-            raise InvalidRequest(f"a request has at most {MOST_ROWS} samples, not {rows}")
+        if (rows := self.prompts * self.group) > MAX_ROWS:
+            raise InvalidRequest(f"a request has at most {MAX_ROWS} samples, not {rows}")
         self.fields.setdefault("id", secrets.token_hex(7))
         if "seeds" not in self.fields:
             self.fields.setdefault("seed", secrets.randbits(SEED_BITS))
@@ -88,7 +88,7 @@ class Request:
         for name, length in self.lengths().items():
             chosen = list(prompts) if length == self.prompts else rows
             if name in self.arrays:
-                arrays[name] = Array(self.arrays[name].kind, self.arrays[name].bits[chosen])
+                arrays[name] = Array(self.arrays[name].dtype, self.arrays[name].bits[chosen])
             else:
                 fields[name] = [fields[name][at] for at in chosen]
         return fields, arrays
@@ -114,7 +114,7 @@ class Request:
         # What was not joined still lies in Ray's object store, which is read-only.
         for name, array in whole.arrays.items():
             if not array.bits.flags.writeable:
-                whole.arrays[name] = Array(array.kind, array.bits.copy())
+                whole.arrays[name] = Array(array.dtype, array.bits.copy())
         return whole
 
 

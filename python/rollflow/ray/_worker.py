@@ -12,7 +12,7 @@ from rollflow._client import Client, connect
 from rollflow._engine import Engine
 from rollflow._external import IN_VLLM, check_sizes
 from rollflow._message import Array
-from rollflow._transport import ask
+from rollflow._transport import call_json
 from rollflow._weights import BUCKET_BYTES, Sender
 from rollflow.errors import Mismatch, RollflowError, Unavailable, WrongState
 
@@ -51,7 +51,7 @@ class Worker:
 
     def is_healthy(self) -> bool:
         try:
-            self.client._transport.run(ask("GET", "/health", timeout=HEALTH_SECONDS))
+            self.client._transport.run(call_json("GET", "/health", timeout=HEALTH_SECONDS))
         except RollflowError:
             return False
         return True
@@ -62,14 +62,14 @@ class Worker:
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus
         self.client = attach(url, dict(options)) if url else Engine(**options)
-        if self.client._ranks != ranks:
+        if self.client._num_ranks != ranks:
             raise Mismatch(
-                f"{self.client.url} has {self.client._ranks} ranks, and its keywords make {ranks}; "
-                "give its parallel sizes as keywords"
+                f"{self.client.url} has {self.client._num_ranks} ranks, "
+                f"and its keywords make {ranks}; give its parallel sizes as keywords"
             )
         return {
             "pid": getattr(self.client, "pid", None),
-            "is_text": self.client._session.is_text,
+            "is_llm": self.client._session.is_llm,
             "model": self.client._server_info["model_path"],
             "version": self.client.weight_version(),
             "adapters": self.adapters(),
@@ -104,7 +104,7 @@ class Worker:
         self, adapter: _adapters.Adapter, name: str, activate: bool, version: str
     ) -> None:
         fields = {"weight_version": version, "activate": activate}
-        steps = _adapters.put(adapter, name, self.client._session.is_text, **fields)
+        steps = _adapters.put(adapter, name, self.client._session.is_llm, **fields)
         self.client._transport.run(steps)
 
     def unload_adapter(self, name: str, _version: str) -> None:
@@ -154,8 +154,8 @@ class Worker:
     def receive(self, *layout: Any) -> None:
         if not self.receiver:
             raise WrongState("it is in no group; call init_weights_update_group first")
-        tensors, is_text = self.receiver.receive(*layout), self.client._session.is_text
-        buckets = _weights.buckets(tensors, is_text, BUCKET_BYTES)
+        tensors, is_llm = self.receiver.receive(*layout), self.client._session.is_llm
+        buckets = _weights.buckets(tensors, is_llm, BUCKET_BYTES)
         self.received = {name: own for arrays in buckets for name, own in arrays.items()}
         self.stage(self.received)
 

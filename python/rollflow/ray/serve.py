@@ -13,7 +13,7 @@ from ray import serve
 from rollflow._arguments import check_count, key_or_default
 from rollflow._engine import check_keywords
 from rollflow.errors import InvalidRequest, WrongState
-from rollflow.ray._ingress import MOST_REQUESTS, Ingress
+from rollflow.ray._ingress import MAX_REQUESTS, Ingress
 from rollflow.ray._placement import needs_of, settled
 from rollflow.ray._replica import Replica
 
@@ -32,8 +32,8 @@ def application(
     for warning in check_keywords(options):
         warnings.warn(warning, stacklevel=2)
     # Each engine takes as many as the ingress, so that a wake never queues behind requests.
-    limits: dict[str, Any] = {"max_ongoing_requests": MOST_REQUESTS}
-    limits["max_queued_requests"] = MOST_REQUESTS
+    limits: dict[str, Any] = {"max_ongoing_requests": MAX_REQUESTS}
+    limits["max_queued_requests"] = MAX_REQUESTS
     resources = {"num_cpus": needs["CPU"], "num_gpus": needs.get("GPU", 0)}
     replica = serve.deployment(ray_actor_options=resources, **limits)(Replica)
     # A deployment for each, since sleep must reach them all, and a video's id the one that has it.

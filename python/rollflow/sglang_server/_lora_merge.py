@@ -55,6 +55,6 @@ def put(client: Client, layers: Mapping[str, Layer], **fields: object) -> str:
             up = pad(up.float() * (layer.alpha / layer.rank), (0, widest.rank - layer.rank))
         tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
     config = {"r": widest.rank, "lora_alpha": widest.alpha if is_uniform else widest.rank}
-    is_text = client._session.is_text
-    adapter = _adapters.from_tensors(tensors, config, None, is_text)
-    return client._transport.run(_adapters.put(adapter, ADAPTER_NAME, is_text, **fields))
+    is_llm = client._session.is_llm
+    adapter = _adapters.from_tensors(tensors, config, None, is_llm)
+    return client._transport.run(_adapters.put(adapter, ADAPTER_NAME, is_llm, **fields))

@@ -71,7 +71,7 @@ class Relay:
     async def get(self, request: web.BaseRequest, route: str) -> Any:
         """A route's JSON, with this caller's rights."""
         shown = {name: own for name, own in request.headers.items() if name.lower() in OF_A_BROWSER}
-        async with self.ask(request, "GET", route, shown) as reply:
+        async with self.call_json(request, "GET", route, shown) as reply:
             return json.loads(checked(reply.status, bytearray(await reply.read())))
 
     async def forward(
@@ -80,7 +80,7 @@ class Relay:
         """Streams both ways. `body` is the request's, if it has been read already."""
         data = request.content if body is None and request.body_exists else body
         route, headers = request.rel_url.raw_path_qs, passed(request.headers)
-        async with self.ask(request, request.method, route, headers, data) as reply:
+        async with self.call_json(request, request.method, route, headers, data) as reply:
             response = web.StreamResponse(status=reply.status, headers=passed(reply.headers))
             await response.prepare(request)
             try:
@@ -93,7 +93,7 @@ class Relay:
             return response
 
     @contextlib.asynccontextmanager
-    async def ask(
+    async def call_json(
         self,
         request: web.BaseRequest,
         method: str,

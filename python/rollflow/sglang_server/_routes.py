@@ -12,8 +12,13 @@ from aiohttp import web
 from rollflow import Client, errors
 from rollflow._bodies import Bodies
 from rollflow._message import Array
-from rollflow._payloads import NamedTensors, first_of, on_visible_gpu, read_named_tensors
-from rollflow.distributed import MOST_GROUPS, Receiver
+from rollflow._payloads import (
+    NamedTensors,
+    first_payload,
+    payload_on_visible_gpu,
+    read_named_tensors,
+)
+from rollflow.distributed import MAX_GROUPS, Receiver
 from rollflow.errors import InvalidRequest, RollflowError
 from rollflow.sglang_server._fields import (
     COMMON,
@@ -35,7 +40,7 @@ from rollflow.sglang_server._staging import Staging
 
 JSON_BYTES = 16 << 20
 # A trainer's pipeline stages all join at once, and each waits for the others' engines.
-MOST_CALLS = MOST_GROUPS
+MAX_CALLS = MAX_GROUPS
 TENSORS, ADAPTER = "/update_weights_from_tensor", "/load_lora_adapter_from_tensors"
 BROADCAST, DISK = "/update_weights_from_distributed", "/update_weights_from_disk"
 SERVER_INFO = ("/server_info", "/get_server_info")
@@ -95,8 +100,8 @@ class Routes:
         self, route: Callable[[Fields], Any], request: web.BaseRequest
     ) -> web.StreamResponse:
         await self.relay.admit(request)
-        if max(self.calls, len(self.working)) >= MOST_CALLS:
-            raise errors.Busy(f"{MOST_CALLS} control calls are under way already")
+        if max(self.calls, len(self.working)) >= MAX_CALLS:
+            raise errors.Busy(f"{MAX_CALLS} control calls are under way already")
         max_bytes = self.bodies.max_bytes
         if request.path not in (TENSORS, ADAPTER):
             max_bytes = min(max_bytes, JSON_BYTES)
@@ -188,9 +193,9 @@ class Routes:
     def tensors_in(self, payloads: Any, fields: Fields) -> NamedTensors:
         payloads = payloads if isinstance(payloads, list) else [payloads]
         if (gpu_uuids := typed(fields, "payload_gpu_uuids", list)) is not None:
-            payload = on_visible_gpu(payloads, gpu_uuids)
+            payload = payload_on_visible_gpu(payloads, gpu_uuids)
         else:
-            payload = first_of(payloads, self.limits)
+            payload = first_payload(payloads, self.limits)
         most = self.limits["max_body_bytes"]
         return read_named_tensors(payload, fields.get("load_format"), max_bytes=most)
 

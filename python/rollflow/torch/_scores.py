@@ -22,7 +22,7 @@ class Scorer:
         self.request = own.info["request"]
         if own.sde_steps is None or not len(own.sde_steps):
             raise InvalidRequest("only a diffusion trajectory with `sde` has steps to score")
-        parts = _models.modules(model)
+        parts = _models.components(model)
         names = [name for name in ("", "transformer.", "transformer_2.") if name in parts]
         if not names:
             raise InvalidRequest("give a denoiser, a pipeline, or denoisers by their components")

@@ -7,7 +7,7 @@ from unirl.distributed.group.dispatch import Dispatch, distributed
 from unirl.rollout.engine.base import BaseRolloutEngine
 
 from rollflow import Engine
-from rollflow._payloads import first_of, read_named_tensors
+from rollflow._payloads import first_payload, read_named_tensors
 from rollflow.distributed import Receiver
 from rollflow.errors import RollflowError
 from rollflow.unirl import _inputs, _sync
@@ -70,7 +70,7 @@ class ServedEngine(BaseRolloutEngine):  # type: ignore[misc]
     ) -> None:
         def receive() -> _sync.Named:
             check_targets(target_modules)
-            payload = first_of(serialized_named_tensors, self.client._server_info)
+            payload = first_payload(serialized_named_tensors, self.client._server_info)
             return read_named_tensors(payload, load_format)
 
         self._buckets.add(receive, is_last=flush_cache)

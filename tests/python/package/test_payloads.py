@@ -268,7 +268,7 @@ def test_cuda_tensors_are_checked_before_any_handle_is_opened():
 
 
 def test_parsing_is_bounded(monkeypatch):
-    monkeypatch.setattr(pickles, "MOST_OPCODES", 1000)
+    monkeypatch.setattr(pickles, "MAX_OPCODES", 1000)
     assert "too many parts" in refusal([None] * 1000)
 
 

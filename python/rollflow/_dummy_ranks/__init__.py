@@ -14,7 +14,7 @@ from typing import Any
 STOP_SECONDS = 5
 
 
-class StandIns:
+class DummyRanks:
     def __init__(self, places: Sequence[Sequence[Any]]) -> None:
         """Each place is the arguments with which one of them joins."""
         pipe = subprocess.PIPE

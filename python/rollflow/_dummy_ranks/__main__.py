@@ -8,7 +8,7 @@ import threading
 
 import torch
 
-from rollflow._payloads import dtype_named
+from rollflow._payloads import parse_dtype
 from rollflow.distributed import _current, _fill, _join
 
 
@@ -32,7 +32,7 @@ def main() -> None:
             print("done", file=replies, flush=True)
             with _current(group.device):
                 for dtype, length in json.loads(orders.get()):
-                    blank = torch.empty(length, dtype=dtype_named(dtype), device=group.device)
+                    blank = torch.empty(length, dtype=parse_dtype(dtype), device=group.device)
                     _fill(blank, group, seconds)
     except Exception as error:
         print(str(error).partition("\n")[0], file=replies, flush=True)

@@ -9,7 +9,7 @@ from rollflow.errors import InvalidRequest
 
 TAGS = ("weights", "kv_cache", "cuda_graph")
 # A worker's method and its arguments. Tensors are references into Ray's object store.
-Order = tuple[Any, ...]
+WorkerCall = tuple[Any, ...]
 
 
 @dataclass
@@ -27,7 +27,7 @@ class AdapterCommit:
     is_unloaded: bool = False
 
 
-class Ledger:
+class FleetState:
     def __init__(self, version: str, own_adapters: Sequence[str], keeps_tensors: bool) -> None:
         self.keeps_tensors, self.highest = keeps_tensors, 0
         # Oldest first, since a trajectory has the version of the last commit to its own policy.
@@ -100,7 +100,7 @@ class Ledger:
             self.append(AdapterCommit(name, loaded.adapter, version, loaded.activates, True))
         self.count(version)
 
-    def catching_up(self) -> Iterator[Order]:
+    def catching_up(self) -> Iterator[WorkerCall]:
         yield "reset", sorted(self.own_adapters), sorted(set(TAGS) - self.asleep)
         for commit in self.commits:
             if isinstance(commit, AdapterCommit):
@@ -121,7 +121,7 @@ class Ledger:
             yield from staging(self.staged)
 
 
-def staging(weights: dict[str, Any]) -> Iterator[Order]:
+def staging(weights: dict[str, Any]) -> Iterator[WorkerCall]:
     names = defaultdict(list)
     for name, bucket in weights.items():
         names[bucket].append(name)
