@@ -35,7 +35,8 @@ def local_cluster(cpus: int, gpus: int = 0) -> Iterator[str]:
                     num_gpus=gpus,
                     object_store_memory=256 << 20,
                     include_dashboard=False,
-                    _system_config={"prestart_worker_first_driver": False},
+                    # At Ray's usual niceness, any other busy process starves the workers.
+                    _system_config={"prestart_worker_first_driver": False, "worker_niceness": 0},
                 )
             yield ray.get_runtime_context().gcs_address
         finally:

@@ -1,4 +1,4 @@
-"""The parts of the benchmark that hold diffusion models against diffusers."""
+"""The parts of the benchmark that compare diffusion models with diffusers."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import families, model, published, sd_cpp
-from bench.harness import PEER, Bench, Run, beside, run, sizes_beside, table
+from bench.harness import PEER, Bench, Run, run, sizes_beside, table, times_beside
 from tools.serving import header
 
 FAMILIES = (sys.executable, "-m", "bench.families")
@@ -25,7 +25,7 @@ def job(bench: Bench, request: dict[str, Any], repeats: int) -> Run:
 
 def share_of_peak(bench: Bench, runs: list[dict[str, float]]) -> str:
     """The last run has its prompt in the cache, so all that it counts is the denoiser's."""
-    return f"{runs[-1]['flops'] / min(own['denoise'] for own in runs) / bench.peak():.0%}"
+    return f"{runs[-1]['flops'] / min(timings['denoise'] for timings in runs) / bench.peak():.0%}"
 
 
 def stages(bench: Bench) -> None:
@@ -37,8 +37,8 @@ def stages(bench: Bench) -> None:
     candle = run(bench.helper, "candle-mmdit").json["seconds"]
     table(
         [*headings(bench), "candle-transformers f32"],
-        ["Denoiser step", *beside(step, [*(own.json["step"] for own in peers), candle])],
-        ["VAE decode", *beside(decode, (own.json["decode"] for own in peers)), ""],
+        ["Denoiser step", *times_beside(step, [*(peer.json["step"] for peer in peers), candle])],
+        ["VAE decode", *times_beside(decode, (peer.json["decode"] for peer in peers)), ""],
         ["Peak memory", *sizes_beside(ours, peers), ""],
     )
     print(f"The denoiser runs at {share} of the peak.\n")
@@ -49,7 +49,7 @@ def whole_requests(bench: Bench) -> None:
     for name, request in model.WHOLE.items():
         ours = job(bench, request, 1).json[0]["whole"]
         peers = (run(*PEER, "whole", bench.checkpoint(), name, peer) for peer in bench.peers)
-        rows.append([name, *beside(ours, (own.json["seconds"] for own in peers))])
+        rows.append([name, *times_beside(ours, (peer.json["seconds"] for peer in peers))])
     table(*rows)
 
 
@@ -58,7 +58,7 @@ def family(bench: Bench, name: str, stage: str) -> tuple[Path, Path, str]:
     folder = bench.work / name / stage
     if not (request := folder / "request.safetensors").exists():
         run(*FAMILIES, "build", name, folder.parent)
-    return folder, request, ",".join(own.parent.name for own in folder.glob("*/*.safetensors"))
+    return folder, request, ",".join(file.parent.name for file in folder.glob("*/*.safetensors"))
 
 
 def denoisers(bench: Bench) -> None:
@@ -67,9 +67,9 @@ def denoisers(bench: Bench) -> None:
         folder, request, components = family(bench, name, "denoise")
         runs = run(bench.helper, "job", folder, request, families.REPEATS, components).json
         share = share_of_peak(bench, runs)
-        seconds = min(own["denoise"] for own in runs) / families.STEPS["denoise"]
+        seconds = min(timings["denoise"] for timings in runs) / families.STEPS["denoise"]
         peers = (run(*FAMILIES, "denoise", folder, peer).json for peer in bench.peers)
-        rows.append([name, *beside(seconds, peers), share])
+        rows.append([name, *times_beside(seconds, peers), share])
     table(*rows)
 
 
@@ -87,7 +87,7 @@ def decoders(bench: Bench) -> None:
         peers = [run(*FAMILIES, "decode", folder, peer) for peer in bench.peers]
         table(
             headings(bench),
-            [f"{name}'s VAE", *beside(timings["decode"], (own.json for own in peers))],
+            [f"{name}'s VAE", *times_beside(timings["decode"], (peer.json for peer in peers))],
             ["Its peak memory", *sizes_beside(ours, peers)],
         )
 
@@ -96,7 +96,7 @@ def against_sd_cpp(bench: Bench, folder: Path) -> None:
     tokens = ("--max-sequence-length", sd_cpp.T5_TOKENS)
     _, _, ours = rolled(bench, folder / "request.json", folder, *tokens)
     theirs = run(sys.executable, "-m", "bench.sd_cpp", bench.sd_cpp, folder).json
-    rows = ([stage, *beside(ours[stage], [seconds])] for stage, seconds in theirs.items())
+    rows = ([stage, *times_beside(ours[stage], [seconds])] for stage, seconds in theirs.items())
     table(["", "rollflow", "stable-diffusion.cpp"], *rows)
 
 
@@ -107,12 +107,12 @@ def full_size(bench: Bench) -> None:
         folder = bench.work / f"{name}-whole"
         if not (folder / "request.json").exists():
             run(*PUBLISHED, "build", name, folder)
-        size = sum(own.stat().st_size for own in folder.glob("*/*.safetensors"))
+        size = sum(file.stat().st_size for file in folder.glob("*/*.safetensors"))
         ours, made, timings = rolled(bench, folder / "request.json", folder)
         load, step = ours.seconds - sum(timings.values()), timings["denoise"] / published.STEPS
         gaps = run(*PUBLISHED, "compare", folder, made).json
         sizes = [f"{size / 1e9:.1f} GB", f"{load:.1f} s", f"{ours.peak_bytes / 1e9:.1f} GB"]
-        times = (f"{own:.1f} s" for own in (timings["encode"], step, timings["decode"]))
+        times = (f"{seconds:.1f} s" for seconds in (timings["encode"], step, timings["decode"]))
         rows.append([name, *sizes, *times, *(f"{gap:.1e}" for gap in gaps)])
         if bench.sd_cpp and name == "sd3.5-medium":
             against_sd_cpp(bench, folder)

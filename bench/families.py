@@ -12,14 +12,14 @@ REPEATS = 3
 STEPS = {"denoise": 2, "decode": 1}
 # The tokens of "a short prompt": the rest of WAN's 512 rows are zero, and Qwen-Image has no others.
 PROMPT_TOKENS = 32
-PICTURE = {"width": 512, "height": 512, "frames": 1}
+IMAGE = {"width": 512, "height": 512, "frames": 1}
 CLIP = {"width": 256, "height": 256, "frames": 13}
 BOTH_KINDS = {"num_layers": 1, "num_single_layers": 2}
 # Each has 1024 tokens of image.
 DENOISERS: dict[str, tuple[dict[str, int], dict[str, int]]] = {
-    "flux.1-dev": (BOTH_KINDS, PICTURE),
-    "klein-4b": (BOTH_KINDS, PICTURE),
-    "qwen-image": ({"num_layers": 2}, PICTURE),
+    "flux.1-dev": (BOTH_KINDS, IMAGE),
+    "klein-4b": (BOTH_KINDS, IMAGE),
+    "qwen-image": ({"num_layers": 2}, IMAGE),
     "wan2.1-1.3b": ({"num_layers": 4}, CLIP),
     "wan2.2-t2v-a14b": ({"num_layers": 1}, CLIP),
     "wan2.2-ti2v-5b": ({"num_layers": 2}, CLIP | {"width": 512, "height": 512}),
@@ -55,9 +55,9 @@ def build(name: str, folder: Path) -> None:
     if name in DECODERS:
         decoded = size | {"frames": DECODED_FRAMES, "outputs": ["pixels"]}
         jobs["decode"] = (model.changed({"transformer": least}), decoded)
-    for job, (own, fields) in jobs.items():
-        layout = recipe.Layout(folder / job, own)
-        for part in own.components:
+    for job, (job_model, fields) in jobs.items():
+        layout = recipe.Layout(folder / job, job_model)
+        for part in job_model.components:
             if part.startswith("transformer") or (part, job) == ("vae", "decode"):
                 layout.add(part, "F32" if part == "vae" else "BF16")
         recipe.write_weights(folder / job, recipe.pooled)
@@ -80,7 +80,7 @@ def denoise(folder: Path, peer: str) -> float:
     import torch
     from safetensors.torch import load_file
 
-    from bench.peer import DTYPES, quickest
+    from bench.peer import DTYPES, best_time
     from rollflow.torch._denoisers import FAMILIES
 
     model, kind = load(folder, "transformer", peer)
@@ -89,19 +89,19 @@ def denoise(folder: Path, peer: str) -> float:
     side["embedded_guidance"] = torch.tensor([3.5])
     grids = {"Wan": (model.config.in_channels, 4, 32, 32), "Flux2": (128, 32, 32)}
     x = torch.randn(1, *grids.get(kind.split("Transformer")[0], (16, 64, 64)), dtype=DTYPES[peer])
-    return quickest(REPEATS, lambda: FAMILIES[kind](model, x, torch.tensor([500.0]), side))
+    return best_time(REPEATS, lambda: FAMILIES[kind](model, x, torch.tensor([500.0]), side))
 
 
 def decode(folder: Path, peer: str) -> float:
     import torch
 
-    from bench.peer import DTYPES, quickest
+    from bench.peer import DTYPES, best_time
 
     vae, _ = load(folder, "vae", peer)
     side, frames = LATENT_SIDE, DECODED_FRAMES // 4 + 1
     latent = torch.randn(1, vae.config.z_dim, frames, side, side, dtype=DTYPES[peer])
     # Only a compiler needs a first run: beside a decode of minutes, a cold start does not show.
-    return quickest(1, lambda: vae.decode(latent), warms_up=peer == "compiled")
+    return best_time(1, lambda: vae.decode(latent), warms_up=peer == "compiled")
 
 
 if __name__ == "__main__":

@@ -36,11 +36,11 @@ def seconds(binary: Path, source: str, fields: dict[str, Any]) -> list[float]:
         best = [float("inf")] * 3
         contenders: list[Engine | Fleet] = [alone, one, two]
         for turn in range(model.REPEATS):
-            prompts = [model.numbered_prompt(2 * turn + at) for at in range(2)]
-            for at, contender in enumerate(contenders):
+            prompts = [model.numbered_prompt(2 * turn + index) for index in range(2)]
+            for index, contender in enumerate(contenders):
                 start = time.perf_counter()
                 contender.rollout(prompts, **fields)
-                best[at] = min(best[at], time.perf_counter() - start)
+                best[index] = min(best[index], time.perf_counter() - start)
         return best
 
 
@@ -61,7 +61,7 @@ def trajectory_sizes(binary: Path, folder: Path) -> dict[str, int]:
     request = _operations.request_of(model.PROMPT, GROUP | {"seeds": [1 << 52] * 16})
     return {
         "A request for 16 samples": size_of(*request),
-        "A sample, with bf16 latents and its picture": sample,
+        "A sample, with bf16 latents and its image": sample,
         "A prompt's conditions, and the header": size(two[:1]) - sample,
     }
 

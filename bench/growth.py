@@ -9,7 +9,8 @@ from typing import Any
 
 from bench import model
 from bench.harness import Bench, run, table
-from tools.serving import serving, wait_until
+from tools.memory_cap import status_bytes
+from tools.serving import read_status, serving, wait_until
 
 DEMO = {"prompts": [model.PROMPT], "sde": {}, "cfg_scale": 1}
 CLIP = {"prompts": [model.PROMPT], "width": 96, "height": 96, "steps": 1, "cfg_scale": 1}
@@ -23,24 +24,22 @@ Measure = Callable[[int], tuple[float, int]]
 def rollout(bench: Bench, source: Path | str, request: dict[str, Any]) -> tuple[float, int]:
     (file := bench.work / "request.json").write_text(json.dumps(request))
     done = run(bench.helper, "job", source, file, 3)
-    return min(own["whole"] for own in done.json), done.peak_bytes
+    return min(timings["whole"] for timings in done.json), done.peak_bytes
 
 
 def queue(bench: Bench, count: int) -> tuple[float, int]:
     """The requests all wait in a pause, so that only the server is timed."""
     with serving(bench.rollflow) as served:
         served.http.post("/pause_generation").raise_for_status()
-        bodies = ({"prompts": [model.numbered_prompt(at)], "steps": 4} for at in range(count))
+        bodies = ({"prompts": [model.numbered_prompt(index)], "steps": 4} for index in range(count))
         connections = [served.send_raw("/v1/rollouts", DEMO | body) for body in bodies]
         wait_until(lambda: sum(served.load()) == count)
         start = time.perf_counter()
         served.http.post("/continue_generation").raise_for_status()
         for connection in connections:
             with connection:
-                assert connection.recv(12).endswith(b"200")
-        seconds = time.perf_counter() - start
-        status = Path(f"/proc/{served.process.pid}/status").read_text()
-        return seconds, 1024 * int(status.split("VmHWM:")[1].split()[0])
+                assert read_status(connection) == 200
+        return time.perf_counter() - start, status_bytes(served, "VmHWM")
 
 
 def report(bench: Bench) -> None:

@@ -45,15 +45,18 @@ def run(*command: object) -> Run:
         return Run(output.read(), seconds, usage.ru_maxrss * unit)
 
 
-def beside(ours: float, theirs: Iterable[float]) -> list[str]:
+def times_beside(ours: float, theirs: Iterable[float]) -> list[str]:
     """Times, each peer's with how many times faster rollflow is."""
-    return [f"{ours:.2f} s", *(f"{own:.2f} s ({own / ours:.2f}×)" for own in theirs)]
+    return [f"{ours:.2f} s", *(f"{peer:.2f} s ({peer / ours:.2f}×)" for peer in theirs)]
 
 
 def sizes_beside(ours: Run, theirs: Iterable[Run]) -> list[str]:
     """Peak memory, each peer's with the share of it that rollflow takes."""
-    peak, others = ours.peak_bytes, (own.peak_bytes for own in theirs)
-    return [f"{peak / 1e9:.2f} GB", *(f"{own / 1e9:.2f} GB ({peak / own:.2f}×)" for own in others)]
+    peak, others = ours.peak_bytes, (peer.peak_bytes for peer in theirs)
+    return [
+        f"{peak / 1e9:.2f} GB",
+        *(f"{other / 1e9:.2f} GB ({peak / other:.2f}×)" for other in others),
+    ]
 
 
 def table(*rows: list[str]) -> None:

@@ -10,9 +10,10 @@ import os
 import random
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from bench.peer import DTYPES, quickest
+from bench.peer import DTYPES, best_time
 from tools.serving import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +32,7 @@ def rollflow(binary: str) -> list[float]:
             fields = {"n": group, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
             body = {"sampling_params": fields, "return_logprob": True}
             post = served.http.post
-            return quickest(
+            return best_time(
                 REPEATS,
                 lambda: post("/generate", json=body | {"input_ids": prompt()}).raise_for_status(),
             )
@@ -91,7 +92,7 @@ def transformers(dtype: str) -> list[float]:
     }
 
     def seconds(group: int) -> float:
-        return quickest(
+        return best_time(
             1,
             lambda: model.generate(torch.tensor([prompt()]), num_return_sequences=group, **fields),
         )
@@ -100,7 +101,7 @@ def transformers(dtype: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    contender = {"rollflow": rollflow, "llama.cpp": llama_cpp, "transformers": transformers}[
-        sys.argv[1]
-    ]
-    print(json.dumps(dict(zip(GROUPS, contender(*sys.argv[2:]), strict=True))))  # type: ignore[operator]
+    contenders: dict[str, Callable[..., list[float]]]
+    contenders = {"rollflow": rollflow, "llama.cpp": llama_cpp, "transformers": transformers}
+    seconds = contenders[sys.argv[1]](*sys.argv[2:])
+    print(json.dumps(dict(zip(GROUPS, seconds, strict=True))))

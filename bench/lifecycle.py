@@ -24,16 +24,8 @@ from tools.adapters import random_lora, shapes_of
 from tools.serving import Served, header, message, serving
 
 DENOISER = "transformer/diffusion_pytorch_model.safetensors"
-LEAVES = (
-    "to_q",
-    "to_k",
-    "to_v",
-    "to_out.0",
-    "add_q_proj",
-    "add_k_proj",
-    "add_v_proj",
-    "to_add_out",
-)
+LEAVES = ("to_q", "to_k", "to_v", "to_out.0")
+LEAVES += ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 ADAPTER_PAIRS = 40
 
 
@@ -78,7 +70,7 @@ def post(served: Served, route: str, body: bytes | dict[str, Any]) -> None:
         raise RuntimeError(reply.read())
 
 
-def race(ours: Callable[[], float], copy: Callable[[], None]) -> list[float]:
+def alternate(ours: Callable[[], float], copy: Callable[[], None]) -> list[float]:
     """The medians of turns taken one after the other."""
     turns = [(ours(), timed(copy)) for _ in range(model.REPEATS + 2)]
     return [median(times) for times in zip(*turns, strict=True)]
@@ -91,7 +83,7 @@ def sleep(served: Served) -> dict[str, Any]:
     first = timed(lambda: post(served, "/sleep", {}))
     asleep = [process.memory_info().rss]
     descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
-    shelf = max(descriptors, key=lambda own: own.stat().st_size)
+    swap_file = max(descriptors, key=lambda file: file.stat().st_size)
 
     def wake() -> float:
         seconds = timed(lambda: post(served, "/wake_up", {}))
@@ -100,7 +92,7 @@ def sleep(served: Served) -> dict[str, Any]:
         asleep.append(process.memory_info().rss)
         return seconds
 
-    times = race(wake, lambda: copy_file(shelf))
+    times = alternate(wake, lambda: copy_file(swap_file))
     post(served, "/wake_up", {})
     return {"awake": awake, "asleep": max(asleep), "first sleep": first, "wake": times}
 
@@ -117,12 +109,12 @@ def syncs(served: Served, folder: Path) -> dict[str, list[float]]:
     disk = {"model_path": str(folder), "target_modules": ["transformer"]}
     try:
         return {
-            "from disk": race(ours("disk", disk), lambda: copy_file(folder / DENOISER)),
-            "from shared memory": race(
+            "from disk": alternate(ours("disk", disk), lambda: copy_file(folder / DENOISER)),
+            "from shared memory": alternate(
                 ours("tensor", {"shared_memory": memory.name}),
                 lambda: copy_file(Path("/dev/shm") / memory.name),
             ),
-            "over HTTP": race(ours("tensor", body), lambda: copy_over_loopback(body)),
+            "over HTTP": alternate(ours("tensor", body), lambda: copy_over_loopback(body)),
         }
     finally:
         memory.unlink()

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench import model
 from tools.serving import Served, header, serving
 
-CLIENTS, PICTURES_EACH = 8, 40
+CLIENTS, IMAGES_EACH = 8, 40
 
 
 def http_share(binary: Path, folder: Path) -> float:
@@ -56,16 +56,16 @@ def probing(served: Served) -> Iterator[list[float]]:
 
 
 def throughput(binary: Path) -> tuple[float, list[float]]:
-    """Demo pictures a second for concurrent clients, and the waits for /health meanwhile."""
+    """Demo images a second for concurrent clients, and the waits for /health meanwhile."""
     with serving(binary) as served, probing(served) as waits:
 
-        def client(own: int) -> None:
+        def client(index: int) -> None:
             connection = http.client.HTTPConnection("127.0.0.1", served.port)
-            for number in range(PICTURES_EACH):
-                body = json.dumps({"prompt": model.numbered_prompt(own * PICTURES_EACH + number)})
+            for number in range(IMAGES_EACH):
+                body = json.dumps({"prompt": model.numbered_prompt(index * IMAGES_EACH + number)})
                 call(connection, "POST", "/v1/images/generations", body)
 
         start = time.perf_counter()
         with ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(client, range(CLIENTS)))
-        return CLIENTS * PICTURES_EACH / (time.perf_counter() - start), waits
+        return CLIENTS * IMAGES_EACH / (time.perf_counter() - start), waits

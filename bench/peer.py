@@ -16,7 +16,7 @@ from bench.model import PROMPT, REPEATS, SAMPLES, SIDE, STEPS, WHOLE, numbered_p
 DTYPES = {"f32": torch.float32, "compiled": torch.float32, "bf16": torch.bfloat16}
 
 
-def quickest(runs: int, work: Callable[[], object], warms_up: bool = True) -> float:
+def best_time(runs: int, work: Callable[[], object], warms_up: bool = True) -> float:
     if warms_up:
         work()
     best = math.inf
@@ -44,7 +44,7 @@ def load(model: str, dtype: str, **options: Any) -> Any:
 
 
 def job(model: str, dtype: str) -> dict[str, float]:
-    """Prompt to pixels with the group batched: seconds for a step, and for one picture's decode."""
+    """Prompt to pixels with the group batched: seconds for a step, and for one image's decode."""
     pipe = load(model, dtype)
     seconds: dict[str, list[float]] = {"step": [], "decode": []}
 
@@ -84,7 +84,7 @@ def whole(model: str, name: str, dtype: str) -> dict[str, float]:
         )
 
     make(1)
-    return {"seconds": quickest(1, lambda: make(request["steps"]), warms_up=False)}
+    return {"seconds": best_time(1, lambda: make(request["steps"]), warms_up=False)}
 
 
 def demo(model: str, steps: str, output: str) -> dict[str, float]:
@@ -94,15 +94,15 @@ def demo(model: str, steps: str, output: str) -> dict[str, float]:
 
 
 def loop(model: str, steps: str, dtype: str) -> dict[str, float]:
-    """Seconds for each picture, when they are made one after another and encoded as PNG."""
+    """Seconds for each image, when they are made one after another and encoded as PNG."""
     pipe, count = load(model, dtype, text_encoder_3=None, tokenizer_3=None), 8
 
     def make() -> None:
         for number in range(count):
-            picture = pipe(numbered_prompt(number), num_inference_steps=int(steps)).images[0]
-            picture.save(io.BytesIO(), "PNG")
+            image = pipe(numbered_prompt(number), num_inference_steps=int(steps)).images[0]
+            image.save(io.BytesIO(), "PNG")
 
-    return {"seconds": quickest(2, make) / count}
+    return {"seconds": best_time(2, make) / count}
 
 
 def kernels(dtype: str) -> dict[str, float]:
@@ -113,7 +113,7 @@ def kernels(dtype: str) -> dict[str, float]:
 
     x, one, weight, bias = random(1024, 1536), random(1, 1536), random(6144, 1536), random(6144)
     heads = random(1, 24, 1024, 64)
-    picture, taps, offsets = random(1, 256, 128, 128), random(256, 256, 3, 3), random(256)
+    image, taps, offsets = random(1, 256, 128, 128), random(256, 256, 3, 3), random(256)
     operations: dict[str, Callable[[], object]] = {
         "linear, 1024×1536×6144": lambda: F.linear(x, weight, bias),
         "the same with GELU": lambda: F.gelu(F.linear(x, weight, bias), approximate="tanh"),
@@ -124,9 +124,9 @@ def kernels(dtype: str) -> dict[str, float]:
         "norm with modulation, 1024×1536": lambda: (
             F.layer_norm(x, (1536,), eps=1e-6) * (1 + one) + one
         ),
-        "3×3 convolution, 256 channels, 128²": lambda: F.conv2d(picture, taps, offsets, padding=1),
+        "3×3 convolution, 256 channels, 128²": lambda: F.conv2d(image, taps, offsets, padding=1),
     }
-    return {name: quickest(7, work) for name, work in operations.items()}
+    return {name: best_time(7, work) for name, work in operations.items()}
 
 
 if __name__ == "__main__":

@@ -33,22 +33,22 @@ def widen_while_running(model: Any) -> None:
     import torch
 
     def hook(block: Any) -> None:
-        stored = [(own, own.data) for own in block.parameters()]
+        stored = [(parameter, parameter.data) for parameter in block.parameters()]
 
         def narrow(*_: Any) -> None:
-            for own, values in stored:
-                own.data = values
+            for parameter, values in stored:
+                parameter.data = values
 
         block.register_forward_pre_hook(lambda *_: block.float() and None)
         block.register_forward_hook(narrow)
 
-    lists = (own for own in model.modules() if isinstance(own, torch.nn.ModuleList))
-    blocks = [block for own in lists if len(own) > 4 for block in own]
-    within = {id(own) for block in blocks for own in block.parameters()}
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    blocks = [block for layers in lists if len(layers) > 4 for block in layers]
+    within = {id(parameter) for block in blocks for parameter in block.parameters()}
     for block in blocks:
         hook(block)
-    for own in model.parameters():
-        own.data = own.data if id(own) in within else own.data.float()
+    for parameter in model.parameters():
+        parameter.data = parameter.data if id(parameter) in within else parameter.data.float()
 
 
 def compare(folder: Path, file: Path) -> list[float]:
@@ -69,12 +69,12 @@ def compare(folder: Path, file: Path) -> list[float]:
         if name.startswith(("text_encoder", "transformer")) and model is not None:
             widen_while_running(model)
 
-    def share(own: Any, theirs: Any) -> float:
-        return float((own - theirs).abs().max() / theirs.abs().max())
+    def share(actual: Any, theirs: Any) -> float:
+        return float((actual - theirs).abs().max() / theirs.abs().max())
 
     seen: dict[str, Any] = {}
     pipe.transformer.register_forward_pre_hook(
-        lambda _, __, own: seen.update(own), with_kwargs=True
+        lambda _, __, inputs: seen.update(inputs), with_kwargs=True
     )
     request = json.loads((folder / "request.json").read_text())
     pixels = pipelines.pixels(pipe, request)

@@ -56,7 +56,7 @@ def convert(folder: Path, file: Path) -> None:
             for old, new in RENAMED.items():
                 name = re.sub(old, new, name)
             parts[name].append(tensor)
-    save_file({name: torch.cat(own) for name, own in parts.items()}, file)
+    save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, file)
 
 
 def seconds(program: str, folder: Path) -> dict[str, float]:

@@ -26,13 +26,13 @@ def language(bench: Bench) -> None:
 
 
 def start(bench: Bench) -> None:
-    picture = bench.work / "demo.png"
+    image = bench.work / "demo.png"
     commands = (
-        (bench.rollflow, "generate", model.PROMPT, "-o", picture),
-        (*PEER, "demo", ROOT / "assets/demo", bench.demo_steps(), picture),
+        (bench.rollflow, "generate", model.PROMPT, "-o", image),
+        (*PEER, "demo", ROOT / "assets/demo", bench.demo_steps(), image),
     )
     ours, theirs = (min(run(*command).seconds for _ in range(3)) for command in commands)
-    print(f"Start to demo picture: {ours:.3f} s against {theirs:.2f} s", end=" ")
+    print(f"Start to demo image: {ours:.3f} s against {theirs:.2f} s", end=" ")
     print(f"for diffusers ({theirs / ours:.0f}×).\n")
 
 
@@ -55,14 +55,14 @@ def server(bench: Bench) -> None:
     ours, waits = load.throughput(bench.rollflow)
     loop = (*PEER, "loop", ROOT / "assets/demo", bench.demo_steps())
     theirs = max(1 / run(*loop, dtype).json["seconds"] for dtype in ("f32", "bf16"))
-    print(f"{load.CLIENTS} clients get {ours:.1f} demo pictures a second,", end=" ")
+    print(f"{load.CLIENTS} clients get {ours:.1f} demo images a second,", end=" ")
     print(f"against {theirs:.1f} for diffusers in a loop ({ours / theirs:.1f}×).")
     print(f"Of {len(waits)} calls to /health, the slowest took {1e3 * max(waits):.1f} ms.\n")
 
 
 def lifecycle(bench: Bench) -> None:
     got = run(sys.executable, "-m", "bench.lifecycle", bench.rollflow, bench.checkpoint()).json
-    copies = {"Wake": got["wake"]} | {f"Sync {way}": own for way, own in got["syncs"].items()}
+    copies = {"Wake": got["wake"]} | {f"Sync {way}": times for way, times in got["syncs"].items()}
     rows = ([k, f"{a:.3f} s", f"{b:.3f} s", f"{a / b:.2f}×"] for k, (a, b) in copies.items())
     table(["", "rollflow", "A plain copy", "Ratio"], *rows)
     asleep, awake = got["asleep"], got["awake"]
@@ -74,7 +74,9 @@ def lifecycle(bench: Bench) -> None:
 def training(bench: Bench) -> None:
     got = run(sys.executable, "-m", "bench.training", bench.rollflow, bench.checkpoint()).json
     seconds = got["seconds"]
-    times = (f"{own:.2f} s ({own / seconds['rollflow']:.2f}×)" for own in seconds.values())
+    times = (
+        f"{elapsed:.2f} s ({elapsed / seconds['rollflow']:.2f}×)" for elapsed in seconds.values()
+    )
     table(["", *seconds], ["Rollout phase", *times])
     rows = [["", "Trainer", "Mean drift", "Largest", *(f"Past {c:.0e}" for c in got["clips"])]]
     for case, trainers in got["drifts"].items():

@@ -13,7 +13,7 @@ from diffusers import SD3Transformer2DModel
 
 import rollflow
 from bench import model as real_width
-from bench.peer import DTYPES, load, quickest
+from bench.peer import DTYPES, best_time, load
 from examples import grpo
 from rollflow.torch import log_probs, step_log_prob, transition
 from rollflow.torch._denoisers import sd3
@@ -46,12 +46,12 @@ def sample_with_diffusers(pipe: Any) -> tuple[Any, list[torch.Tensor]]:
 def rollout_phase(binary: str) -> dict[str, float]:
     with rollflow.Engine(binary=binary, enable_lora=True, device="cpu") as engine:
         policy = grpo.policy(0)
-        ours = quickest(REPEATS, lambda: grpo.sample(engine, policy, PROMPTS, **grpo.ROLLOUT))
+        ours = best_time(REPEATS, lambda: grpo.sample(engine, policy, PROMPTS, **grpo.ROLLOUT))
 
     def theirs(dtype: str) -> float:
         pipe = load(str(grpo.DEMO), dtype, text_encoder_3=None, tokenizer_3=None)
         pipe.transformer = grpo.policy(0).to(DTYPES[dtype])
-        return quickest(REPEATS, lambda: sample_with_diffusers(pipe))
+        return best_time(REPEATS, lambda: sample_with_diffusers(pipe))
 
     return {"rollflow": ours} | {f"diffusers {dtype}": theirs(dtype) for dtype in DTYPES}
 
@@ -77,8 +77,11 @@ if __name__ == "__main__":
     with torch.no_grad():
         seconds = rollout_phase(binary)
         cases = {
-            f"{name}, cfg_scale {scale}": drifts(binary, own, cfg_scale=scale, **fields)
-            for name, own, fields in (("Demo", grpo.DEMO, demo), ("Real width", folder, wide))
+            f"{name}, cfg_scale {scale}": drifts(binary, checkpoint, cfg_scale=scale, **fields)
+            for name, checkpoint, fields in (
+                ("Demo", grpo.DEMO, demo),
+                ("Real width", folder, wide),
+            )
             for scale in (1, 4.5)
         }
     print(json.dumps({"seconds": seconds, "clips": CLIPS, "drifts": cases}))

@@ -48,52 +48,53 @@ class Fuzzer:
         self.random = random.Random(seed)
         self.trajectory = served.http.post("/v1/rollouts", json=REQUEST).raise_for_status().content
 
-    def word(self, text: str) -> str:
+    def mutate_text(self, text: str) -> str:
         start = self.random.randint(0, len(text))
         end = min(len(text), start + self.random.choice([0, 0, 1, 8]))
         return text[:start] + self.random.choice([*WORDS, text[start:end] * 2]) + text[end:]
 
-    def mutated(self, value: Any) -> Any:
-        """One change, somewhere within it."""
+    def mutate(self, value: Any) -> Any:
+        """Returns `value` with one change, at any depth."""
         choose = self.random.choice
         if isinstance(value, str) and choose([True, False]):
-            return self.word(value)
+            return self.mutate_text(value)
         if isinstance(value, int) and choose([True, False]):
             return choose([value + 1, value - 1, 2 * value, value // 2])
         if not isinstance(value, (dict, list)) or not value or self.random.random() < 0.1:
             return choose(VALUES)
         value = copy.copy(value)
-        at: Any = choose(list(value) if isinstance(value, dict) else range(len(value)))
+        index: Any = choose(list(value) if isinstance(value, dict) else range(len(value)))
         match self.random.randrange(8), value:
             case 0, _:
-                del value[at]
+                del value[index]
             case 1, dict():
-                value[self.word(at)] = value.pop(at)
+                value[self.mutate_text(index)] = value.pop(index)
             case 1, list():
-                value.append(value[at])
+                value.append(value[index])
             case _:
-                value[at] = self.mutated(value[at])
+                value[index] = self.mutate(value[index])
         return value
 
-    def scratched(self, data: bytes) -> bytes:
-        at = self.random.randrange(len(data))
-        return data[:at] + self.random.choice([b"", self.random.randbytes(1) + data[at + 1 :]])
+    def corrupt_byte(self, data: bytes) -> bytes:
+        index = self.random.randrange(len(data))
+        tail = self.random.choice([b"", self.random.randbytes(1) + data[index + 1 :]])
+        return data[:index] + tail
 
-    def damaged(self, document: bytes) -> bytes:
-        """A tensor message with a change in its JSON, its table of tensors or its bytes."""
+    def corrupt_message(self, document: bytes) -> bytes:
+        """A tensor message with a change in its JSON, its safetensors header or its bytes."""
         end = 8 + int.from_bytes(document[:8], "little")
         table, data, fields = json.loads(document[8:end]), document[end:], header(document)
         match self.random.randrange(6):
             case 0:
-                return self.scratched(document[:end]) + data
+                return self.corrupt_byte(document[:end]) + data
             case 1:
-                at = self.random.randrange(len(data)) & ~3
-                data = data[:at] + b"\xff\x7f\xff\x7f" + data[at + 4 :]
+                index = self.random.randrange(len(data)) & ~3
+                data = data[:index] + b"\xff\x7f\xff\x7f" + data[index + 4 :]
             case 2:
-                table = self.mutated(table)
+                table = self.mutate(table)
             case _:
                 for _ in range(self.random.randint(1, 2)):
-                    fields = self.mutated(fields)
+                    fields = self.mutate(fields)
                 table["__metadata__"]["rollflow"] = json.dumps(fields)
         text = json.dumps(table).encode()
         return len(text).to_bytes(8, "little") + text + data
@@ -116,10 +117,10 @@ class Fuzzer:
             "conditions.embeds": torch.ones(1, 3, 72),
             "conditions.pooled": torch.ones(1, 52),
         }
-        return self.call("POST", "/v1/rollouts", self.damaged(message(tensors, **REQUEST)))
+        return self.call("POST", "/v1/rollouts", self.corrupt_message(message(tensors, **REQUEST)))
 
     def replay(self) -> str:
-        return self.call("POST", "/v1/replays", self.damaged(self.trajectory))
+        return self.call("POST", "/v1/replays", self.corrupt_message(self.trajectory))
 
     def manifest(self) -> str:
         listed = [
@@ -129,7 +130,7 @@ class Fuzzer:
         ]
         fields = {"manifest": listed, "target_modules": ["transformer"], "weight_version": 3}
         body = message({"bucket": torch.zeros(400, dtype=torch.uint8)}, **fields)
-        return self.call("POST", "/update_weights_from_tensor", self.damaged(body))
+        return self.call("POST", "/update_weights_from_tensor", self.corrupt_message(body))
 
     def tensors(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
         name = self.random.choice(list(shapes))
@@ -137,16 +138,16 @@ class Fuzzer:
             case 0:
                 shapes[name] = self.random.choice(SHAPES)
             case 1:
-                shapes[self.word(name)] = shapes.pop(name)
+                shapes[self.mutate_text(name)] = shapes.pop(name)
             case 2:
                 stem = name.split(".lora")[0]
                 shapes = {
-                    name.replace(stem, new): own
-                    for new in [self.word(stem)]
-                    for name, own in shapes.items()
+                    name.replace(stem, new): shape
+                    for new in [self.mutate_text(stem)]
+                    for name, shape in shapes.items()
                 }
             case _:
-                shapes[self.word(name)] = self.random.choice(SHAPES)
+                shapes[self.mutate_text(name)] = self.random.choice(SHAPES)
         value = self.random.choice([0.01, 0.01, 0.01, 0.0, 3e38, float("nan")])
         return {name: torch.full(shape, value) for name, shape in shapes.items()}
 
@@ -158,7 +159,8 @@ class Fuzzer:
             body = message(self.tensors(shapes), peft_config=config)
         else:
             whole = {name: torch.ones(shape) for name, shape in shapes.items()}
-            body = self.damaged(message(whole, peft_config=config | {"rank_pattern": {"p.*": 2}}))
+            config |= {"rank_pattern": {"p.*": 2}}
+            body = self.corrupt_message(message(whole, peft_config=config))
         return self.call("PUT", "/v1/adapters/a", body)
 
     def adapter_file(self) -> str:
@@ -168,14 +170,14 @@ class Fuzzer:
             f"{stem}.lora_up.weight": (108, 2),
         }
         shapes |= {f"{stem}.lora_down.weight": (2, 36), "transformer.proj_out.diff_b": (64,)}
-        saved = {"lora_adapter_metadata": json.dumps(self.mutated({"transformer.r": 2}))}
+        saved = {"lora_adapter_metadata": json.dumps(self.mutate({"transformer.r": 2}))}
         file = self.folder / "adapter.safetensors"
         file.write_bytes(save(self.tensors(shapes), self.random.choice([None, None, saved])))
         body = {"lora_nickname": "a", "lora_path": str(file)}
         return self.call("POST", "/v1/set_lora", json.dumps(body).encode())
 
     def configuration(self) -> str:
-        options = self.mutated(self.random.choice([OPTIONS, self.mutated(OPTIONS)]))
+        options = self.mutate(self.random.choice([OPTIONS, self.mutate(OPTIONS)]))
         text = json.dumps(options, ensure_ascii=False)
         name = "options.json"
         if isinstance(options, dict) and self.random.randrange(2):
@@ -183,7 +185,8 @@ class Fuzzer:
             lines = (f"{json.dumps(k)} = {json.dumps(v)}" for k, v in options.items())
             text = "\n".join(["[server]", *lines])
         data = text.encode(self.random.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16"]))
-        (file := self.folder / name).write_bytes(self.random.choice([data, self.scratched(data)]))
+        file = self.folder / name
+        file.write_bytes(self.random.choice([data, self.corrupt_byte(data)]))
         command = [str(self.binary), "config", "--model", "demo", "--config", str(file)]
         done = subprocess.run(command, capture_output=True, timeout=60)
         if done.returncode == 0:

@@ -1,4 +1,4 @@
-"""Takes the README's picture of the page.
+"""Takes the README's image of the page.
 
 python -m tools.screenshot BINARY docs/page.png
 """

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import time
@@ -32,10 +33,30 @@ class Served:
     def send_raw(self, route: str, body: Any) -> socket.socket:
         """Posts JSON on a connection that the caller reads, neglects or drops."""
         data = json.dumps(body).encode()
-        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        return self.send_partial(route, data, len(data))
+
+    def send_partial(
+        self, route: str, data: bytes, content_length: int, method: str = "POST"
+    ) -> socket.socket:
+        """Sends the head of a request, and `data` as the start of its body."""
+        head = f"{method} {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {content_length}"
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
-        connection.sendall(head.encode() + data)
+        connection.sendall(f"{head}\r\n\r\n".encode() + data)
         return connection
+
+    def counter(self, name: str) -> int:
+        found = re.search(rf"{name}_total (\d+)", self.http.get("/metrics").text)
+        assert found, f"there is no counter {name}"
+        return int(found[1])
+
+
+def post(served: Served, route: str, **fields: Any) -> Any:
+    """Returns the JSON of a reply that must be a success."""
+    return served.http.post(route, json=fields).raise_for_status().json()
+
+
+def read_status(connection: socket.socket) -> int:
+    return int(connection.recv(len("HTTP/1.1 200"))[-3:])
 
 
 @contextlib.contextmanager
@@ -73,6 +94,12 @@ def header(message: bytes) -> Any:
     """The JSON of a tensor message."""
     length = int.from_bytes(message[:8], "little")
     return json.loads(json.loads(message[8 : 8 + length])["__metadata__"]["rollflow"])
+
+
+def replay_drift(served: Served, trajectory: bytes, **query: str) -> float:
+    """The largest difference between a trajectory's log-probabilities and its replay's."""
+    reply = served.http.post("/v1/replays", params=query, content=trajectory)
+    return float(header(reply.raise_for_status().content)["drift"]["max"])
 
 
 def message(tensors: dict[str, Any], **fields: Any) -> bytes:

@@ -7,6 +7,7 @@ python -m tools.tokenizers WHEELS FOLDER
 import argparse
 import base64
 import gzip
+import itertools
 import zipfile
 from pathlib import Path
 
@@ -41,9 +42,10 @@ def qwen(wheels: Path, folder: Path) -> None:
     for token in tokens[256:]:
         pieces = list(token)
         while len(pieces) > 2:
-            places = range(len(pieces) - 1)
-            at = min(places, key=lambda at: ranks.get(pieces[at] + pieces[at + 1], len(ranks)))
-            pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+            pairs = [left + right for left, right in itertools.pairwise(pieces)]
+            best = min(pairs, key=lambda pair: ranks.get(pair, len(ranks)))
+            index = pairs.index(best)
+            pieces[index : index + 2] = [best]
         merges.append((pieces[0], pieces[1]))
     write_qwen_files(folder / "qwen", tokens, merges)
 

@@ -37,8 +37,8 @@ def learn_merges(words: Iterable[str], ending: str = "</w>") -> list[tuple[str, 
             pair = min(known, key=merges.index) if known else pairs[0]
             if not known:
                 merges.append(pair)
-            at = pairs.index(pair)
-            pieces[at : at + 2] = ["".join(pair)]
+            index = pairs.index(pair)
+            pieces[index : index + 2] = ["".join(pair)]
     return merges
 
 

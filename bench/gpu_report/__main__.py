@@ -16,23 +16,16 @@ from bench.gpu_report.runner import Report, Stage
 ROOT = Path(__file__).resolve().parents[2]
 FAMILIES = ("sd3.5-medium", "flux.1-dev", "klein-4b", "qwen-image", "wan2.1-1.3b")
 # The emulator is thousands of times slower than a GPU.
-REHEARSAL_SHRINK, REHEARSAL_PATIENCE = 512, 30
+REHEARSAL_SHRINK, REHEARSAL_TIME_FACTOR = 512, 30
 
 
 def sanitized(tool: str, check: list[str]) -> list[str]:
     program = shutil.which("compute-sanitizer") or ROOT / "compute-sanitizer/compute-sanitizer"
-    # Polling an event, and asking whether a product is supported, are answered with "errors".
+    # Polling an event, and asking whether a GEMM is supported, are answered with "errors".
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     if tool == "memcheck":
-        return [
-            str(program),
-            *flags,
-            "--track-stream-ordered-races",
-            "all",
-            *check,
-            "--model",
-            "demo",
-        ]
+        flags += ["--track-stream-ordered-races", "all"]
+        return [str(program), *flags, *check, "--model", "demo"]
     # Every kernel of ours, and none of the libraries'.
     sources = "".join(path.read_text() for path in sorted(ROOT.glob("kernels/cuda/*.cu")))
     names = "|".join(re.findall(r"^KERNEL\((\w+),", sources, re.MULTILINE))
@@ -40,7 +33,7 @@ def sanitized(tool: str, check: list[str]) -> list[str]:
 
 
 def stages(binary: str, work: str, is_rehearsal: bool) -> list[Stage]:
-    """Their times add up to 570 seconds."""
+    """The time limits add up to 570 seconds."""
     check = [binary, "check", "--device", "cuda"]
     shrink = ["--shrink", str(REHEARSAL_SHRINK)] if is_rehearsal else []
 
@@ -88,17 +81,17 @@ def main() -> None:
         "HF_HUB_OFFLINE": "1",
     }
     with tempfile.TemporaryDirectory() as work:
-        every = stages(binary, work, arguments.rehearse)
-        names = [stage.name for stage in every]
+        all_stages = stages(binary, work, arguments.rehearse)
+        names = [stage.name for stage in all_stages]
         only, skip = arguments.only or names, arguments.skip
         if unknown := set(only + skip) - set(names):
             parser.error(f"there is no stage {', '.join(unknown)}; they are {', '.join(names)}")
-        chosen = [stage for stage in every if stage.name in set(only) - set(skip)]
+        chosen = [stage for stage in all_stages if stage.name in set(only) - set(skip)]
         if not chosen:
             parser.error("no stage is left")
-        scale = sum(stage.seconds for stage in every) / sum(stage.seconds for stage in chosen)
+        scale = sum(stage.seconds for stage in all_stages) / sum(stage.seconds for stage in chosen)
         for stage in chosen:
-            stage.seconds *= scale * (REHEARSAL_PATIENCE if arguments.rehearse else 1)
+            stage.seconds *= scale * (REHEARSAL_TIME_FACTOR if arguments.rehearse else 1)
         has_passed = Report(arguments.folder, environment).run_all(chosen)
     sys.exit(0 if has_passed else 1)
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle
 
-from bench.gpu_report import subjects
-from bench.gpu_report.trial import Trial
+from bench.gpu_report import checkpoints
+from bench.gpu_report.context import StageContext
 from rollflow.torch._denoisers import Denoiser
 
 # bf16 holds this sigma and its timestep, which diffusers would otherwise round.
@@ -19,12 +19,12 @@ SIGMA = 0.5
 TIMED_STEPS = 4
 
 
-def load(trial: Trial, folder: Path) -> Any:
+def load(ctx: StageContext, folder: Path) -> Any:
     config = json.loads((folder / "config.json").read_text())
-    with torch.device(trial.device):
+    with torch.device(ctx.device):
         model = getattr(diffusers, config["_class_name"]).from_config(config)
     model.load_state_dict(load_file(folder / "diffusion_pytorch_model.safetensors"))
-    return model.to(trial.device).eval()
+    return model.to(ctx.device).eval()
 
 
 def round_to_bf16(model: Any) -> None:
@@ -55,13 +55,13 @@ def decode(vae: Any, latent: Tensor) -> Tensor:
     return (clip / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 4, 1).cpu()
 
 
-def compare(trial: Trial, name: str) -> None:
-    folder, job = subjects.diffusion_model(trial, name), subjects.job_of(trial, name)
-    request = subjects.request(trial, name)
+def compare(ctx: StageContext, name: str) -> None:
+    folder, job = checkpoints.diffusion_model(ctx, name), checkpoints.job_of(ctx, name)
+    request = checkpoints.request(ctx, name)
     size = f"{job.width}×{job.height}×{job.frames}"
     versions = f"diffusers {diffusers.__version__}, PyTorch {torch.__version__}"
-    print(f"{size}, {job.cut or 'every block'}; {versions}")
-    with subjects.start(folder) as engine:
+    print(f"{size}, {job.overrides or 'every block'}; {versions}")
+    with checkpoints.start(folder) as engine:
         first = engine.rollout(
             **request | {"outputs": ["pixels"]}, sigmas=[SIGMA, 0], pixel_dtype="f32"
         )
@@ -71,7 +71,7 @@ def compare(trial: Trial, name: str) -> None:
             "sde": {},
             "outputs": ["pixels"],
         }
-        timings = [engine.rollout(**group).info["timings"] for _ in range(trial.repeats)]
+        timings = [engine.rollout(**group).info["timings"] for _ in range(ctx.repeats)]
     our_step = min(timing["denoise"] for timing in timings) / TIMED_STEPS
     our_decode = min(timing["decode"] for timing in timings) / job.samples
     print(
@@ -82,27 +82,27 @@ def compare(trial: Trial, name: str) -> None:
     side = request["conditions"]
     if "embedded_guidance" in request:
         side["embedded_guidance"] = torch.tensor([float(request["embedded_guidance"])])
-    model = load(trial, folder / "transformer")
+    model = load(ctx, folder / "transformer")
     truth = Denoiser(model).predict(start, first.timesteps[0], side)
     round_to_bf16(model)
     peer = Denoiser(model)
-    trial.accuracy(
+    ctx.accuracy(
         "velocity", (start - end) / SIGMA, peer.predict(start, first.timesteps[0], side), truth
     )
 
     def repeated(tensor: Tensor) -> Tensor:
-        return tensor.to(trial.device, torch.bfloat16).repeat_interleave(job.samples, 0)
+        return tensor.to(ctx.device, torch.bfloat16).repeat_interleave(job.samples, 0)
 
     latents, sides = repeated(start), {key: repeated(tensor) for key, tensor in side.items()}
-    timestep = first.timesteps[0].to(trial.device)
-    seconds = trial.quickest(
+    timestep = first.timesteps[0].to(ctx.device)
+    seconds = ctx.best_time(
         lambda: [peer.predict(latents, timestep, sides) for _ in range(TIMED_STEPS)]
     )
-    trial.speed(f"a step of {job.samples}", our_step, seconds / TIMED_STEPS, job.target)
+    ctx.speed(f"a step of {job.samples}", our_step, seconds / TIMED_STEPS, job.target)
 
-    vae = load(trial, folder / "vae")
+    vae = load(ctx, folder / "vae")
     truth = decode(vae, end)
     round_to_bf16(vae)
-    trial.accuracy("pixels", first.pixels, decode(vae, end), truth)
+    ctx.accuracy("pixels", first.pixels, decode(vae, end), truth)
     ends = repeated(end).float()
-    trial.speed("a decode", our_decode, trial.quickest(lambda: decode(vae, ends)) / job.samples)
+    ctx.speed("a decode", our_decode, ctx.best_time(lambda: decode(vae, ends)) / job.samples)

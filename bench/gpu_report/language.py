@@ -4,20 +4,20 @@ import torch
 import transformers
 from torch import Tensor
 
-from bench.gpu_report import subjects
-from bench.gpu_report.trial import Trial
+from bench.gpu_report import checkpoints
+from bench.gpu_report.context import StageContext
 
 
-def compare(trial: Trial) -> None:
-    folder, request = subjects.language_model(trial), subjects.language_request(trial)
+def compare(ctx: StageContext) -> None:
+    folder, request = checkpoints.language_model(ctx), checkpoints.language_request(ctx)
     print(f"transformers {transformers.__version__}, PyTorch {torch.__version__}")
-    with subjects.start(folder, disable_radix_cache=True) as engine:
+    with checkpoints.start(folder, disable_radix_cache=True) as engine:
         group = engine.rollout(**request)
-        ours = trial.quickest(lambda: engine.rollout(**request))
+        ours = ctx.best_time(lambda: engine.rollout(**request))
 
     transformers.logging.disable_progress_bar()
-    prompt = torch.tensor(request["input_ids"], device=trial.device)
-    tokens = group.tokens.long().to(trial.device)
+    prompt = torch.tensor(request["input_ids"], device=ctx.device)
+    tokens = group.tokens.long().to(ctx.device)
     sequences = torch.cat([prompt.expand(len(tokens), -1), tokens[:, :-1]], 1)
 
     def scores(model: torch.nn.Module) -> Tensor:
@@ -25,11 +25,11 @@ def compare(trial: Trial) -> None:
         return logits.float().log_softmax(2).gather(2, tokens[:, :, None])[:, :, 0]
 
     exact, peer = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(trial.device)
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(ctx.device)
         for dtype in (torch.float32, torch.bfloat16)
     )
-    trial.accuracy("log-probabilities", group.log_probs, scores(peer), scores(exact))
+    ctx.accuracy("log-probabilities", group.log_probs, scores(peer), scores(exact))
     count, samples = request["max_new_tokens"], request["samples_per_prompt"]
     fields = {"min_new_tokens": count, "max_new_tokens": count, "num_return_sequences": samples}
-    seconds = trial.quickest(lambda: peer.generate(prompt, do_sample=True, top_k=0, **fields))
-    trial.speed(f"{samples} completions of {count} tokens", ours, seconds)
+    seconds = ctx.best_time(lambda: peer.generate(prompt, do_sample=True, top_k=0, **fields))
+    ctx.speed(f"{samples} completions of {count} tokens", ours, seconds)

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import rollflow
-from bench.gpu_report import subjects
+from bench.gpu_report import checkpoints
+from bench.gpu_report.context import Distance, StageContext
 from bench.gpu_report.runner import NOT_APPLICABLE
-from bench.gpu_report.trial import Distance, Trial
 from rollflow import _ipc
 from rollflow._channels import ROUTE
 
@@ -24,24 +24,24 @@ def is_same(left: rollflow.Trajectory, right: rollflow.Trajectory) -> bool:
     return all(torch.equal(tensor, right.tensors[name]) for name, tensor in left.tensors.items())
 
 
-def hold_exactness(
-    trial: Trial, subject: str, engine: rollflow.Engine, request: dict[str, Any]
+def check_exactness(
+    ctx: StageContext, subject: str, engine: rollflow.Engine, request: dict[str, Any]
 ) -> None:
     group = engine.rollout(**request)
     last = group[len(group) - 1 :]
-    trial.judge(
+    ctx.check(
         is_same(engine.rollout(**last.request), last), f"{subject}: a sample alone and in a batch"
     )
     drift = engine.replay(group).drift.max
-    trial.judge(drift == 0, f"{subject}: replay drifts by {drift}")
+    ctx.check(drift == 0, f"{subject}: replay drifts by {drift}")
 
 
-def exactness(trial: Trial) -> None:
-    for name in subjects.JOBS:
-        with subjects.start(subjects.diffusion_model(trial, name)) as engine:
-            hold_exactness(trial, name, engine, subjects.request(trial, name) | GROUP)
-    with subjects.start(subjects.language_model(trial)) as engine:
-        hold_exactness(trial, "language", engine, subjects.language_request(trial))
+def exactness(ctx: StageContext) -> None:
+    for name in checkpoints.JOBS:
+        with checkpoints.start(checkpoints.diffusion_model(ctx, name)) as engine:
+            check_exactness(ctx, name, engine, checkpoints.request(ctx, name) | GROUP)
+    with checkpoints.start(checkpoints.language_model(ctx)) as engine:
+        check_exactness(ctx, "language", engine, checkpoints.language_request(ctx))
 
 
 def bytes_in_use(engine: rollflow.Engine) -> int:
@@ -50,9 +50,9 @@ def bytes_in_use(engine: rollflow.Engine) -> int:
     return int(memory["gpu_total_bytes"] - memory["gpu_free_bytes"])
 
 
-def sleep(trial: Trial) -> None:
-    request = subjects.request(trial, MODEL) | GROUP
-    with subjects.start(subjects.diffusion_model(trial, MODEL)) as engine:
+def sleep(ctx: StageContext) -> None:
+    request = checkpoints.request(ctx, MODEL) | GROUP
+    with checkpoints.start(checkpoints.diffusion_model(ctx, MODEL)) as engine:
         loaded, weights = (
             bytes_in_use(engine),
             engine.get("/server_info")["ranks"][0]["weight_bytes"],
@@ -65,14 +65,14 @@ def sleep(trial: Trial) -> None:
             # What running took, and the weights. The context and the libraries' kernels may stay.
             sizes = f"{awake / 1e6:.1f} MB in use awake and {asleep / 1e6:.1f} asleep"
             sizes += f"; {loaded / 1e6:.1f} after loading {weights / 1e6:.1f} of weights"
-            trial.judge(
+            ctx.check(
                 awake - asleep >= weights and asleep < loaded,
                 f"{cycle} sleep, in {seconds:.2f} s: {sizes}",
             )
             start = time.perf_counter()
             engine.wake()
             seconds = time.perf_counter() - start
-            trial.judge(
+            ctx.check(
                 is_same(engine.rollout(**request), before),
                 f"the same bits after waking in {seconds:.2f} s",
             )
@@ -108,14 +108,17 @@ class Driver:
         return address
 
 
-def ipc(trial: Trial) -> None:
-    folder, request = subjects.diffusion_model(trial, MODEL), subjects.request(trial, MODEL) | GROUP
+def ipc(ctx: StageContext) -> None:
+    folder, request = (
+        checkpoints.diffusion_model(ctx, MODEL),
+        checkpoints.request(ctx, MODEL) | GROUP,
+    )
     weights = load_file(folder / "transformer/diffusion_pytorch_model.safetensors")
     changed = {name: 0.5 * weight for name, weight in weights.items()}
     bucket, manifest = _ipc.pack({f"transformer.{name}": x for name, x in changed.items()})
     driver = Driver()
     address = driver.upload(bucket)
-    with subjects.start(folder) as engine:
+    with checkpoints.start(folder) as engine:
         before = engine.rollout(**request)
         engine.sync_weights(changed, channel="http")
         expected = engine.rollout(**request)
@@ -126,8 +129,8 @@ def ipc(trial: Trial) -> None:
         places = engine.post(ROUTE, cuda_ipc=shared, manifest=manifest)["placements"]
         sync = f"{bucket.nbytes / 1e6:.1f} MB over IPC in {time.perf_counter() - start:.3f} s"
         driver.call("cuMemFree_v2", address)
-        holds = is_same(engine.rollout(**request), expected) and not is_same(expected, before)
-        trial.judge(holds, f"{sync} give the bits of a sync over HTTP")
+        passed = is_same(engine.rollout(**request), expected) and not is_same(expected, before)
+        ctx.check(passed, f"{sync} give the bits of a sync over HTTP")
 
         fingerprints = {
             place["name"]: _ipc.fingerprint(
@@ -137,26 +140,26 @@ def ipc(trial: Trial) -> None:
         }
         fields = {"target_module": "transformer", "expected_fingerprints": fingerprints}
         reply = engine.post(f"{ROUTE}_checker", **fields)
-        trial.judge(reply["success"], f"{len(places)} tensors have PyTorch's fingerprints")
-        if not trial.is_rehearsal:
+        ctx.check(reply["success"], f"{len(places)} tensors have PyTorch's fingerprints")
+        if not ctx.is_rehearsal:
             on_gpu = {name: weight.cuda() for name, weight in weights.items()}
-            seconds = trial.quickest(lambda: engine.sync_weights(on_gpu, channel="cuda_ipc"))
-            holds = is_same(engine.rollout(**request), before)
-            trial.judge(holds, f"PyTorch's own tensors are synced and verified in {seconds:.3f} s")
+            seconds = ctx.best_time(lambda: engine.sync_weights(on_gpu, channel="cuda_ipc"))
+            passed = is_same(engine.rollout(**request), before)
+            ctx.check(passed, f"PyTorch's own tensors are synced and verified in {seconds:.3f} s")
 
 
-def nccl(trial: Trial) -> None:
+def nccl(ctx: StageContext) -> None:
     if Driver().gpu_count() < 2:
         print("there is only one GPU")
         sys.exit(NOT_APPLICABLE)
-    folder, request = subjects.diffusion_model(trial, MODEL), subjects.request(trial, MODEL)
+    folder, request = checkpoints.diffusion_model(ctx, MODEL), checkpoints.request(ctx, MODEL)
     one_step: dict[str, Any] = request | {"sigmas": [0.5, 0]}
-    with subjects.start(folder) as engine:
+    with checkpoints.start(folder) as engine:
         expected = engine.rollout(**one_step).latents.diff(dim=1)
-        alone = trial.quickest(lambda: engine.rollout(**one_step))
-    with subjects.start(folder, tp_size=2) as divided:
+        alone = ctx.best_time(lambda: engine.rollout(**one_step))
+    with checkpoints.start(folder, tp_size=2) as divided:
         distance = Distance.between(divided.rollout(**one_step).latents.diff(dim=1), expected)
-        trial.judge(distance.is_within_limits(), f"tp_size 2 against one GPU: {distance}")
-        hold_exactness(trial, "tp_size 2", divided, request | GROUP)
-        seconds = trial.quickest(lambda: divided.rollout(**one_step))
+        ctx.check(distance.is_within_limits(), f"tp_size 2 against one GPU: {distance}")
+        check_exactness(ctx, "tp_size 2", divided, request | GROUP)
+        seconds = ctx.best_time(lambda: divided.rollout(**one_step))
     print(f"time  a step: {1e3 * seconds:.1f} ms on two GPUs, {1e3 * alone:.1f} ms on one")

@@ -1,4 +1,4 @@
-"""Running stages, each in a process of its own, and writing down what they say as they say it.
+"""Running stages, each in a process of its own, and recording their output as it arrives.
 
 Only the standard library is imported here, so that a broken installation still gives a report.
 """
@@ -42,7 +42,7 @@ class Report:
         self.outcomes: list[Outcome] = []
         (folder / "report.txt").write_text("")
 
-    def say(self, text: str) -> None:
+    def write(self, text: str) -> None:
         with (self.folder / "report.txt").open("a", encoding="utf-8") as file:
             print(text, file=file)
         print(text, flush=True)
@@ -53,13 +53,13 @@ class Report:
         for stage in stages:
             deadline += stage.seconds
             self.run(stage, deadline)
-        self.say("\n== Summary")
+        self.write("\n== Summary")
         for outcome in self.outcomes:
-            self.say(f"{outcome.name:<18} {outcome.seconds:6.1f} s  {outcome.verdict}")
+            self.write(f"{outcome.name:<18} {outcome.seconds:6.1f} s  {outcome.verdict}")
         return all(outcome.verdict in ("passed", "not applicable") for outcome in self.outcomes)
 
     def run(self, stage: Stage, deadline: float) -> None:
-        self.say(f"\n== {stage.name}")
+        self.write(f"\n== {stage.name}")
         outcome, start = Outcome(stage.name), time.monotonic()
         self.outcomes.append(outcome)
         try:
@@ -67,7 +67,7 @@ class Report:
         except OSError as error:
             outcome.verdict = f"not run: {error}"
         outcome.seconds = round(time.monotonic() - start, 1)
-        self.say(f"-- {outcome.verdict}, in {outcome.seconds} s")
+        self.write(f"-- {outcome.verdict}, in {outcome.seconds} s")
         outcomes = [asdict(outcome) for outcome in self.outcomes]
         (self.folder / "report.json").write_text(json.dumps(outcomes, indent=1))
 
@@ -105,4 +105,4 @@ class Report:
                 # A sanitizer can find one fault a million times.
                 if len(outcome.lines) < MAX_LINES:
                     outcome.lines.append(line.decode(errors="replace").rstrip())
-                    self.say(outcome.lines[-1])
+                    self.write(outcome.lines[-1])

@@ -16,11 +16,11 @@ def main(name: str, work: str, mode: str) -> None:
     import torch
 
     from bench.gpu_report import families, language, promises
-    from bench.gpu_report.trial import Trial
+    from bench.gpu_report.context import StageContext
 
     # The f32 results stand for the truth.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    trial = Trial(Path(work), is_rehearsal=mode == "rehearsal")
+    ctx = StageContext(Path(work), is_rehearsal=mode == "rehearsal")
     others = {
         "language": language.compare,
         "exactness": promises.exactness,
@@ -30,8 +30,8 @@ def main(name: str, work: str, mode: str) -> None:
     }
     torch.manual_seed(0)
     with torch.no_grad():
-        others[name](trial) if name in others else families.compare(trial, name)
-    sys.exit(1 if trial.misses else 0)
+        others[name](ctx) if name in others else families.compare(ctx, name)
+    sys.exit(1 if ctx.misses else 0)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,20 @@ from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoi
 from diffusers.utils import convert_state_dict_to_diffusers
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
-from test_adapters import ATTENTION, PAIR, PLAIN, assert_agrees, inject, original_layers, post, put
-from test_families import KEYS, WIDTH, Pair, add, convert_flux, draw, flux_layers, wan_layers
+from test_adapters import ATTENTION, PAIR, PLAIN, assert_agrees, inject, original_layers, put
+from test_families import (
+    HIDDEN_SIZE,
+    KEYS,
+    ServerAndReference,
+    add,
+    convert_flux,
+    flux_layers,
+    random_adapter,
+    wan_layers,
+)
 
 from tools.records import pipelines
-from tools.serving import message
+from tools.serving import message, post
 
 FLUX = pytest.mark.parametrize("twin", ["flux.1-dev"], indirect=True)
 CLIP = "text_encoders.clip_l.transformer."
@@ -29,7 +38,7 @@ def seeded_without_gradients():
 
 @pytest.fixture
 def pair(start, twin):
-    return Pair(start(f"--model {twin} --enable-lora"), twin)
+    return ServerAndReference(start(f"--model {twin} --enable-lora"), twin)
 
 
 def ignored_keys(served):
@@ -51,8 +60,8 @@ def test_xlabs_names_agree_with_diffusers(pair, tmp_path):
         layers[f"double_blocks.{block}.processor.proj_lora{stream}"] = (1, 1)
     tensors = {}
     for name, (outputs, inputs) in layers.items():
-        tensors[f"{name}.down.weight"] = 0.15 * torch.randn(4, inputs * WIDTH)
-        tensors[f"{name}.up.weight"] = 0.15 * torch.randn(outputs * WIDTH, 4)
+        tensors[f"{name}.down.weight"] = 0.15 * torch.randn(4, inputs * HIDDEN_SIZE)
+        tensors[f"{name}.up.weight"] = 0.15 * torch.randn(outputs * HIDDEN_SIZE, 4)
     pair.set_lora(tmp_path / "xlabs.safetensors", tensors)
     pair.pipe.load_lora_weights(tmp_path / "xlabs.safetensors")
     pair.assert_agrees()
@@ -73,7 +82,7 @@ def test_clip_as_transformers_5_names_it_agrees_with_peft(pair, tmp_path):
 
 @FLUX
 def test_the_differences_that_comfyui_extracts_are_added(pair, tmp_path):
-    tensors, dense = draw(flux_layers(is_klein=False), KEYS["comfy"])
+    tensors, dense = random_adapter(flux_layers(is_klein=False), KEYS["comfy"])
 
     def differ(name, parameter, ending, shape):
         dense[f"{name}.{parameter}"] = 0.05 * torch.randn(shape)
@@ -97,17 +106,17 @@ def test_the_differences_that_comfyui_extracts_are_added(pair, tmp_path):
                 key = prefix + name.replace(".weight", ".diff").replace(".bias", ".diff_b")
                 tensors[key] = 0.1 * torch.randn_like(parameter) * ("layer_norm2" not in name)
                 parameter += tensors[key]
-    table = f"{CLIP}text_model.embeddings.position_embedding"
-    idle = {f"{table}.lora_up.weight": torch.zeros(77, 2)}
-    idle[f"{table}.lora_down.weight"] = torch.ones(2, 24)
+    embedding = f"{CLIP}text_model.embeddings.position_embedding"
+    idle = {f"{embedding}.lora_up.weight": torch.zeros(77, 2)}
+    idle[f"{embedding}.lora_down.weight"] = torch.ones(2, 24)
     idle[f"{CLIP}text_projection.diff"] = torch.ones(24, 24)
     pair.set_lora(tmp_path / "extracted.safetensors", tensors | idle)
     pair.assert_agrees()
     assert sorted(ignored_keys(pair.served)) == sorted(idle)
 
-    idle[f"{table}.lora_up.weight"][76, 1] = 1
-    save_file(tensors | idle, tmp_path / "table.safetensors")
-    assert "position_embedding" in refusal(pair.served, tmp_path / "table.safetensors")
+    idle[f"{embedding}.lora_up.weight"][76, 1] = 1
+    save_file(tensors | idle, tmp_path / "embedding.safetensors")
+    assert "position_embedding" in refusal(pair.served, tmp_path / "embedding.safetensors")
 
 
 def test_sd3s_biases_are_split_and_swapped_as_its_weights_are(pair, tmp_path):
@@ -132,10 +141,12 @@ def test_sd3s_biases_are_split_and_swapped_as_its_weights_are(pair, tmp_path):
 
 @pytest.mark.parametrize("twin", ["wan2.2-i2v-a14b"], indirect=True)
 def test_a_wan_2_1_file_runs_on_2_2_and_its_other_keys_are_named(start, twin, capfd, tmp_path):
-    pair = Pair(start(f"--model {twin} --enable-lora"), twin)
-    image = {f"blocks.{n}.cross_attn.{own}_img": (-1, -1) for n in range(2) for own in "kv"}
-    absent, _ = draw(image, KEYS["comfy"])
-    tensors, _ = draw({k: v for k, v in wan_layers().items() if "blocks" in k}, KEYS["comfy"])
+    pair = ServerAndReference(start(f"--model {twin} --enable-lora"), twin)
+    image = {f"blocks.{n}.cross_attn.{letter}_img": (-1, -1) for n in range(2) for letter in "kv"}
+    absent, _ = random_adapter(image, KEYS["comfy"])
+    tensors, _ = random_adapter(
+        {k: v for k, v in wan_layers().items() if "blocks" in k}, KEYS["comfy"]
+    )
     path = tmp_path / "i2v.safetensors"
     pair.set_lora(path, tensors | absent, target="transformer")
     pair.pipe.load_lora_weights(path)
@@ -274,18 +285,18 @@ def test_a_language_models_lora_biases_agree_with_peft_and_share_batches(
     start, twin, flags, tmp_path
 ):
     served = start(f"--model {twin} --enable-lora {flags}")
-    alone = {None: language.triples(language.write(served))}
+    alone = {None: language.token_logprobs(language.generate(served))}
     for name in ("a", "b"):
         model = adapted_language_model(twin, lora_bias=True)
         model.save_pretrained(tmp_path / name)
         post(served, "/v1/set_lora", lora_nickname=name, lora_path=str(tmp_path / name))
         language.assert_decodes_as(served, model)
-        alone[name] = language.triples(language.write(served))
+        alone[name] = language.token_logprobs(language.generate(served))
     post(served, "/v1/unmerge_lora_weights")
     served.http.post("/flush_cache").raise_for_status()
     names = ["a", None, "b", "a"]
-    mixed = language.write(served, [language.PROMPT] * len(names), {"lora_path": names})
-    assert [language.triples(reply) for reply in mixed] == [alone[name] for name in names]
+    mixed = language.generate(served, [language.PROMPT] * len(names), {"lora_path": names})
+    assert [language.token_logprobs(reply) for reply in mixed] == [alone[name] for name in names]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -12,7 +12,7 @@ from safetensors.torch import load, save_file
 
 from tools.adapters import random_lora
 from tools.records import cases, pipelines
-from tools.serving import header, message
+from tools.serving import header, message, post, replay_drift
 
 ATTENTION = [f"attn.{leaf}" for leaf in ("to_q", "to_k", "to_v", "to_out.0", "to_add_out")]
 ATTENTION += [f"attn.add_{part}_proj" for part in "qkv"]
@@ -20,6 +20,10 @@ REQUEST = {"prompts": cases.PROMPTS[:1], "width": 32, "height": 48, "steps": cas
 REQUEST |= {"cfg_scale": 3, "rng": "torch", "seed": 3, "max_sequence_length": 16}
 REQUEST |= {"pixel_dtype": "f32"}
 PAIR = random_lora({"transformer.proj_out": (64, 36)}, b_std=0.01)
+KEYS = {
+    "kohya": lambda name: "lora_unet_" + name.replace(".", "_"),
+    "comfy": lambda name: f"diffusion_model.{name}",
+}
 PLAIN = LoraConfig(r=2, lora_alpha=4, target_modules=["proj_out"]).to_dict()
 
 
@@ -43,10 +47,6 @@ def put(served, name, tensors, config, **fields):
     return served.http.put(f"/v1/adapters/{name}", content=body)
 
 
-def post(served, route, **fields):
-    return served.http.post(route, json=fields).raise_for_status().json()
-
-
 def inject(pipe, component, name="default", **fields):
     """Returns the adapter's tensors as a trainer sends them, and its configuration."""
     config = LoraConfig(init_lora_weights=False, **fields)
@@ -56,7 +56,7 @@ def inject(pipe, component, name="default", **fields):
 
 
 def assert_agrees(served, pipe, **fields):
-    got, base = (load(roll(served, **own))["pixels"] for own in (fields, {"lora": []}))
+    got, base = (load(roll(served, **request))["pixels"] for request in (fields, {"lora": []}))
     gap = (got - pipelines.pixels(pipe, REQUEST)).abs().max()
     print(f"largest difference {gap:.1e}")
     assert gap <= 2e-4 and (got - base).abs().max() > 2e-2
@@ -72,16 +72,12 @@ def test_rank_32_and_alpha_64_agree_with_peft_and_replay_exactly(served, pipe):
     used = {"name": "policy", "scale": 1, "checksum": card["checksum"], "layer_scales": [2]}
     assert header(trajectory)["adapters"] == [used]
     put(served, "ema", {key: 0.9 * x for key, x in tensors.items()}, config, activate=False)
-
-    def replay(query=""):
-        return served.http.post(f"/v1/replays{query}", content=trajectory)
-
-    drifts = [header(replay(q).content)["drift"]["max"] for q in ("", "?lora=ema", "?lora=")]
+    drifts = [replay_drift(served, trajectory, **q) for q in ({}, {"lora": "ema"}, {"lora": ""})]
     assert 0 == drifts[0] < drifts[1] < drifts[2]
     served.http.delete("/v1/adapters/policy").raise_for_status()
-    assert replay().status_code == 404
+    assert served.http.post("/v1/replays", content=trajectory).status_code == 404
     listed = served.http.get("/v1/adapters").json()
-    assert [own["name"] for own in listed["adapters"]] == ["ema"] and listed["active"] == []
+    assert [adapter["name"] for adapter in listed["adapters"]] == ["ema"] and listed["active"] == []
 
 
 def test_extended_scaling_and_stacks_agree_with_peft(start, twin, pipe):
@@ -124,7 +120,7 @@ def test_a_file_from_diffusers_keeps_each_components_scale(start, twin, pipe, tm
 
 
 def original_layers():
-    """Outputs and inputs, in widths of 36 where they are negative."""
+    """Outputs and inputs, as multiples of the hidden size, 36, where negative."""
     layers = {"x_embedder.proj": (-1, 64), "context_embedder": (-1, 72)}
     layers |= {"t_embedder.mlp.0": (-1, 256), "y_embedder.mlp.0": (-1, 52)}
     layers |= {"t_embedder.mlp.2": (-1, -1), "y_embedder.mlp.2": (-1, -1)}
@@ -143,15 +139,15 @@ def original_layers():
     return {name: [-36 * n if n < 0 else n for n in shape] for name, shape in layers.items()}
 
 
-@pytest.mark.parametrize("dialect", ["kohya", "comfy"])
-def test_original_names_agree_with_diffusers_conversion(served, pipe, tmp_path, dialect):
+@pytest.mark.parametrize("key_style", KEYS)
+def test_original_names_agree_with_diffusers_conversion(served, pipe, tmp_path, key_style):
     """The reference adds each dense update where diffusers' checkpoint converter puts it."""
     tensors, dense = {}, {"pos_embed": torch.zeros(1)}
 
     def draw(key, outputs, inputs, is_filter=False):
         rank = 1 + len(tensors) % 5
         down, up = torch.randn(rank, inputs) / inputs**0.5, 0.1 * torch.randn(outputs, rank)
-        halves = ("lora_down", "lora_up") if dialect == "kohya" else ("lora_A", "lora_B")
+        halves = ("lora_down", "lora_up") if key_style == "kohya" else ("lora_A", "lora_B")
         tensors[f"{key}.{halves[0]}.weight"] = down.view(rank, 16, 2, 2) if is_filter else down
         tensors[f"{key}.{halves[1]}.weight"] = up[..., None, None] if is_filter else up
         if rank == 2:
@@ -160,11 +156,7 @@ def test_original_names_agree_with_diffusers_conversion(served, pipe, tmp_path, 
         return 3 / rank * up @ down
 
     for name, (outputs, inputs) in original_layers().items():
-        key = (
-            "lora_unet_" + name.replace(".", "_")
-            if dialect == "kohya"
-            else f"diffusion_model.{name}"
-        )
+        key = KEYS[key_style](name)
         dense[f"{name}.weight"] = draw(key, outputs, inputs, name == "x_embedder.proj")
         dense[f"{name}.bias"] = torch.zeros(outputs)
     with torch.no_grad():
@@ -178,9 +170,8 @@ def test_original_names_agree_with_diffusers_conversion(served, pipe, tmp_path, 
             for name, layer in encoder.named_modules():
                 if isinstance(layer, torch.nn.Linear):
                     kohya = f"lora_te{number + 1}_" + name.replace(".", "_")
-                    key = (
-                        kohya if dialect == "kohya" else f"text_encoders.{kind}.transformer.{name}"
-                    )
+                    comfy = f"text_encoders.{kind}.transformer.{name}"
+                    key = kohya if key_style == "kohya" else comfy
                     layer.weight += draw(key, *layer.weight.shape)
     save_file(tensors, tmp_path / "style.safetensors")
     post(served, "/v1/set_lora", lora_nickname="style", lora_path=str(tmp_path))
@@ -218,7 +209,7 @@ def test_sglangs_routes_switch_adapters_and_merge_nothing(start, twin, tmp_path)
     path = str(tmp_path / "a.safetensors")
     save_file(copy.deepcopy(PAIR), path)
 
-    def picture(**fields):
+    def image(**fields):
         body = {"prompt": "a", "size": "16x16", "num_inference_steps": 2, "seed": 0} | fields
         return base64.b64decode(
             post(served, "/v1/images/generations", **body)["data"][0]["b64_json"]
@@ -228,12 +219,11 @@ def test_sglangs_routes_switch_adapters_and_merge_nothing(start, twin, tmp_path)
         return load(roll(served, **fields))["pixels"].numpy().tobytes()
 
     base = pixels()
-    assert post(served, "/load_lora_adapter", lora_name="a", lora_path=path)["loaded_adapters"] == {
-        "a": path
-    }
+    loaded = post(served, "/load_lora_adapter", lora_name="a", lora_path=path)
+    assert loaded["loaded_adapters"] == {"a": path}
     doubled = pixels(lora=[{"name": "a", "scale": 2}])
     assert pixels() == base != doubled
-    assert json.dumps("a").encode() in picture(lora={"name": "a", "scale": 2})
+    assert json.dumps("a").encode() in image(lora={"name": "a", "scale": 2})
     post(served, "/v1/set_lora", lora_nickname="b", lora_path=path, lora_alpha=4)
     assert pixels() == doubled
     post(served, "/v1/set_lora", lora_nickname=["a", "b"], strength=[2, 0])

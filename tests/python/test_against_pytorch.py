@@ -63,8 +63,8 @@ def test_each_rule_at_each_familys_default_schedule(tmp_path, twin, rule):
     flags += " --frames 5" * twin.name.startswith("wan")
     flags += " --negative blurry" * twin.name.startswith("qwen")
     if twin.name in ("klein-4b", "wan2.2-i2v-a14b", "wan2.2-ti2v-5b"):
-        Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 30).save(tmp_path / "picture.png")
-        flags += f" --image {tmp_path}/picture.png"
+        Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 30).save(tmp_path / "image.png")
+        flags += f" --image {tmp_path}/image.png"
     trajectory = roll_out(tmp_path, flags)
     spreads = load_file(trajectory)["latents"].flatten(2).std(2)
     largest = drift(trajectory, twin).max()
@@ -74,7 +74,7 @@ def test_each_rule_at_each_familys_default_schedule(tmp_path, twin, rule):
     assert largest <= 2e-6
 
 
-def test_diffusers_draws_the_demo_picture_from_the_same_seed(tmp_path):
+def test_diffusers_draws_the_demo_image_from_the_same_seed(tmp_path):
     ours = load_file(roll_out(tmp_path, "--rng torch --seed 7 --pixel-dtype f32"))["pixels"][0]
     generator = torch.Generator().manual_seed(7)
     pipe = pipelines.load(DEMO)

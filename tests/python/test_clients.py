@@ -32,11 +32,11 @@ def pipe():
     return pipelines.load(Path(__file__).parents[2] / "assets/demo")
 
 
-def picture(b64):
+def decode_image(b64):
     return Image.open(io.BytesIO(base64.b64decode(b64)))
 
 
-def test_openai_makes_pictures_whose_seeds_make_them_again(client):
+def test_openai_makes_images_whose_seeds_make_them_again(client):
     assert [model.id for model in client.models.list()] == ["demo"]
     assert client.models.retrieve("demo").id == "demo"
     habits = {"size": "auto", "quality": "high", "style": "vivid", "user": "u", "moderation": "low"}
@@ -51,7 +51,7 @@ def test_openai_makes_pictures_whose_seeds_make_them_again(client):
 def test_guidance_scale_and_a_cpu_generator_mean_what_they_do_in_diffusers(client, pipe):
     settings = {"guidance_scale": 3.5, "num_inference_steps": 5, "negative_prompt": "a square"}
     extra = settings | {"seed": 7, "generator_device": "cpu"}
-    ours = picture(
+    ours = decode_image(
         client.images.generate(prompt=PROMPT, size="48x32", extra_body=extra).data[0].b64_json
     )
     theirs = pipe(
@@ -61,15 +61,16 @@ def test_guidance_scale_and_a_cpu_generator_mean_what_they_do_in_diffusers(clien
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
-def test_a_url_serves_the_picture(server, client, kind):
+def test_a_url_serves_the_image(server, client, kind):
     settings = {"prompt": PROMPT, "n": 2, "output_format": kind, "extra_body": {"seed": 1}}
     inline = client.images.generate(**settings).data[1].b64_json
     served = server.http.get(client.images.generate(response_format="url", **settings).data[1].url)
     assert served.headers["content-type"] == f"image/{kind}"
-    assert served.content == base64.b64decode(inline) and picture(inline).format == kind.upper()
+    assert served.content == base64.b64decode(inline)
+    assert decode_image(inline).format == kind.upper()
 
 
-def test_the_store_of_pictures_is_bounded(start):
+def test_the_store_of_images_is_bounded(start):
     http = start("--image-store-bytes 30kB").http
     body = {"prompt": PROMPT, "response_format": "url", "num_inference_steps": 2}
     urls = [
@@ -79,7 +80,7 @@ def test_the_store_of_pictures_is_bounded(start):
     assert http.post("/v1/images/generations", json=body | {"n": 30}).status_code == 413
 
 
-def test_a_stream_shows_partial_images_and_ends_with_the_same_picture(client):
+def test_a_stream_shows_partial_images_and_ends_with_the_same_image(client):
     settings = {"prompt": PROMPT, "extra_body": {"seed": 3}}
     *partials, last = client.images.generate(stream=True, partial_images=2, **settings)
     assert [(event.type, event.partial_image_index) for event in partials] == [
@@ -87,19 +88,20 @@ def test_a_stream_shows_partial_images_and_ends_with_the_same_picture(client):
     ]
     assert last.type == "image_generation.completed"
     assert last.b64_json == client.images.generate(**settings).data[0].b64_json
-    final = np.asarray(picture(last.b64_json)).astype(int)
-    early, late = (np.abs(np.asarray(picture(event.b64_json)) - final).mean() for event in partials)
+    final = np.asarray(decode_image(last.b64_json)).astype(int)
+    early, late = (
+        np.abs(np.asarray(decode_image(event.b64_json)) - final).mean() for event in partials
+    )
     assert 0 < late < early
 
 
 def test_previews_say_their_step_and_are_bounded(client):
     settings = {"prompt": "a", "stream": True, "extra_body": {"num_inference_steps": 5}}
     *partials, _ = client.images.generate(partial_images=4, **settings)
-    assert [(own.step, own.num_inference_steps) for own in partials] == [
-        (n, 5) for n in range(2, 6)
-    ]
+    steps = [(event.step, event.num_inference_steps) for event in partials]
+    assert steps == [(step, 5) for step in range(2, 6)]
     *partials, _ = client.images.generate(partial_images=50, **settings)
-    assert [own.step for own in partials] == [1, 2, 3, 4, 5]
+    assert [event.step for event in partials] == [1, 2, 3, 4, 5]
     with pytest.raises(openai.BadRequestError, match="at most 50"):
         client.images.generate(partial_images=51, **settings)
 
@@ -155,12 +157,8 @@ def test_sglangs_rollout_holds_what_a_trainer_needs_to_score_it(server, pipe):
         path, debug, env = (
             sample[key] for key in ("dit_trajectory", "rollout_debug_tensors", "denoising_env")
         )
-        assert sample["generated_output"].shape == (3, 64, 64) and path["latents"].shape == (
-            5,
-            4,
-            16,
-            16,
-        )
+        assert sample["generated_output"].shape == (3, 64, 64)
+        assert path["latents"].shape == (5, 4, 16, 16)
 
         def predict(side, path=path, env=env):
             conditions = {name: value.expand(4, *value.shape) for name, value in env[side].items()}
@@ -171,10 +169,8 @@ def test_sglangs_rollout_holds_what_a_trainer_needs_to_score_it(server, pipe):
         with torch.no_grad():
             velocity = 2 * predict("pos_cond_kwargs") - predict("neg_cond_kwargs")
         assert (velocity - debug["rollout_model_outputs"]).abs().max() < 2e-4
-        means, deviations = (
-            debug["rollout_prev_sample_means"],
-            debug["rollout_noise_std_devs"].view(4, 1, 1, 1),
-        )
+        means = debug["rollout_prev_sample_means"]
+        deviations = debug["rollout_noise_std_devs"].view(4, 1, 1, 1)
         assert torch.equal(
             path["latents"][1:], means + deviations * debug["rollout_variance_noises"]
         )
@@ -187,19 +183,13 @@ def test_sglangs_rollout_holds_what_a_trainer_needs_to_score_it(server, pipe):
 
 def test_sglangs_rollout_returns_only_what_is_asked_for(server):
     [plain] = sglang_rollout(server, seed=0, num_inference_steps=3, rollout=False)
-    assert (
-        plain["rollout_log_probs"]
-        is plain["rollout_debug_tensors"]
-        is plain["dit_trajectory"]
-        is None
-    )
+    for key in ("rollout_log_probs", "rollout_debug_tensors", "dit_trajectory"):
+        assert plain[key] is None
     asked = {"rollout_return_dit_trajectory": True, "rollout_return_step_indices": [1]}
     [ode] = sglang_rollout(server, seed=0, num_inference_steps=3, rollout_sde_type="ode", **asked)
     assert torch.equal(ode["generated_output"], plain["generated_output"])
-    assert (
-        ode["rollout_log_probs"].tolist() == [0, 0, 0]
-        and len(ode["dit_trajectory"]["latents"]) == 1
-    )
+    assert ode["rollout_log_probs"].tolist() == [0, 0, 0]
+    assert len(ode["dit_trajectory"]["latents"]) == 1
 
 
 def test_a_rollout_from_a_tensor_message_replays_exactly(server):
@@ -221,7 +211,7 @@ def test_a_rollout_from_a_tensor_message_replays_exactly(server):
     assert server.http.post("/v1/replays", content=trajectory[:-1]).status_code == 400
 
 
-def test_the_status_routes_answer_in_their_borrowed_shapes(server):
+def test_the_status_routes_answer_in_sglangs_and_vllms_shapes(server):
     def get(route):
         return server.http.get(route).raise_for_status()
 
@@ -238,9 +228,8 @@ def test_the_status_routes_answer_in_their_borrowed_shapes(server):
         for family in text_string_to_metric_families(get("/metrics").text)
     }
     assert metrics["rollflow_denoiser_evaluations"][0].value > 0
-    assert {"route": "/ready", "status": "200"} in [
-        own.labels for own in metrics["rollflow_http_replies"]
-    ]
+    labels = [sample.labels for sample in metrics["rollflow_http_replies"]]
+    assert {"route": "/ready", "status": "200"} in labels
 
 
 @pytest.mark.parametrize("lora", [False, True])

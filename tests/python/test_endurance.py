@@ -6,8 +6,8 @@ import pytest
 from conftest import BINARY
 
 from tools.fuzz import fuzz
-from tools.soak.subjects import subjects
-from tools.soak.trial import trial
+from tools.soak.soak import soaking
+from tools.soak.workloads import workloads
 
 
 def test_damaged_inputs_are_taken_or_refused_by_every_parser():
@@ -16,9 +16,9 @@ def test_damaged_inputs_are_taken_or_refused_by_every_parser():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limits")
-def test_every_answer_is_the_lone_one_through_every_mishap(tmp_path):
-    for subject in subjects(tmp_path):
-        with trial(BINARY, subject, seed=0) as soaked:
+def test_results_equal_an_idle_servers_through_every_injected_fault(tmp_path):
+    for workload in workloads(tmp_path):
+        with soaking(BINARY, workload, seed=0) as soaked:
             soaked.round()
             soaked.round()
             assert soaked.counts["equal answers"] and soaked.counts["full disk"] == 2

@@ -70,7 +70,7 @@ def velocity(tensors, step):
 
 
 @pytest.mark.parametrize(
-    ("twin", "own"),
+    ("twin", "family_settings"),
     [
         (
             "sd3.5-medium",
@@ -88,8 +88,8 @@ def velocity(tensors, step):
     ],
     indirect=["twin"],
 )
-def test_each_setting_of_the_picture_route_acts_and_is_echoed_even_at_zero(
-    start, twin, own, tmp_path
+def test_each_setting_of_the_image_route_acts_and_is_echoed_even_at_zero(
+    start, twin, family_settings, tmp_path
 ):
     served = start(f"--model {twin}")
     usual = {"prompt": "a", "size": "32x32", "num_inference_steps": 2, "max_sequence_length": 8}
@@ -102,19 +102,23 @@ def test_each_setting_of_the_picture_route_acts_and_is_echoed_even_at_zero(
 
     base, _ = generate()
     common = [("seed", "seed", 0), ("num_inference_steps", "steps", 3)]
-    for theirs, ours, value in [*own, *common, ("max_sequence_length", "max_sequence_length", 9)]:
-        picture, echo = generate(**{theirs: value})
-        assert (picture != base).any() and echo[ours] in (value, [value]), theirs
+    for theirs, ours, value in [
+        *family_settings,
+        *common,
+        ("max_sequence_length", "max_sequence_length", 9),
+    ]:
+        image, echo = generate(**{theirs: value})
+        assert (image != base).any() and echo[ours] in (value, [value]), theirs
         again = served.http.post("/v1/rollouts", json=echo).raise_for_status()
-        assert (load(again.content)["pixels"][0, 0].numpy() == picture).all(), theirs
+        assert (load(again.content)["pixels"][0, 0].numpy() == image).all(), theirs
 
 
 def test_the_denoiser_sees_the_fraction_of_a_timestep(start, twin):
     fields = {"sigmas": [1, 0.83333, 0], "cfg_scale": 1, "outputs": ["conditions"]}
     tensors, model = load(roll(start(f"--model {twin}"), **fields)), denoiser(twin)
     exact, cut = (
-        (predict(model, tensors, 1, timestep=own) - velocity(tensors, 1)).abs().max()
-        for own in (833.33, 833.0)
+        (predict(model, tensors, 1, timestep=timestep) - velocity(tensors, 1)).abs().max()
+        for timestep in (833.33, 833.0)
     )
     assert exact <= 2e-4 and cut > 2e-3
 
@@ -129,12 +133,11 @@ def test_a_short_prompt_beside_a_long_one_gets_the_bits_that_it_gets_alone(start
         together = roll(served, **fields, **group)
         assert header(together)["warnings"] == []
         for row, prompt in enumerate(rows):
-            assert bits(together, row) == bits(
-                roll(served, **fields, prompts=[prompt], seeds=[row])
-            )
+            alone = roll(served, **fields, prompts=[prompt], seeds=[row])
+            assert bits(together, row) == bits(alone)
 
 
-def test_a_seed_drawn_on_two_ranks_makes_the_same_picture_on_one(start, server):
+def test_a_seed_drawn_on_two_ranks_makes_the_same_image_on_one(start, server):
     drawn = roll(start("--tp-size 2"), seed=None, sde={})
     assert bits(roll(server, seed=header(drawn)["request"]["seed"], sde={})) == bits(drawn)
 
@@ -231,10 +234,9 @@ def test_the_chosen_precision_variant_is_reported_and_never_filled_from_the_othe
 
 
 def test_by_default_it_listens_on_loopback_alone(server):
-    connections = psutil.Process(server.process.pid).net_connections()
-    assert {own.laddr.ip for own in connections if own.status == psutil.CONN_LISTEN} == {
-        "127.0.0.1"
-    }
+    sockets = psutil.Process(server.process.pid).net_connections()
+    listening = {entry.laddr.ip for entry in sockets if entry.status == psutil.CONN_LISTEN}
+    assert listening == {"127.0.0.1"}
 
 
 def test_an_uploads_file_name_writes_nothing(start, tmp_path, monkeypatch):
@@ -243,21 +245,21 @@ def test_an_uploads_file_name_writes_nothing(start, tmp_path, monkeypatch):
     monkeypatch.chdir(inner)
     monkeypatch.setenv("TMPDIR", str(inner))
     served, before = start(f"--state-dir {inner}"), set(tmp_path.rglob("*"))
-    fields, pictures = {"prompt": "a", "seed": 0, "num_inference_steps": 2}, set()
+    fields, images = {"prompt": "a", "seed": 0, "num_inference_steps": 2}, set()
     for name in ("a.png", "../x", "../../x", str(tmp_path / "x")):
         reply = served.http.post("/v1/images/edits", data=fields, files={"image": (name, png())})
-        pictures.add(reply.raise_for_status().json()["data"][0]["b64_json"])
-    assert len(pictures) == 1 and set(tmp_path.rglob("*")) == before
+        images.add(reply.raise_for_status().json()["data"][0]["b64_json"])
+    assert len(images) == 1 and set(tmp_path.rglob("*")) == before
 
 
 @pytest.mark.parametrize("twin", ["wan2.2-ti2v-5b"], indirect=True)
-def test_no_route_that_takes_a_picture_fetches_one(start, server, twin):
+def test_no_route_that_takes_an_image_fetches_one(start, server, twin):
     routes = [
         (server, "/v1/images/edits", "image"),
         (start(f"--model {twin}"), "/v1/videos", "input_reference"),
     ]
     with socket.create_server(("127.0.0.1", 0)) as mock:
-        url = f"http://127.0.0.1:{mock.getsockname()[1]}/picture.png"
+        url = f"http://127.0.0.1:{mock.getsockname()[1]}/image.png"
         for served, route, field in routes:
             for body in (
                 {"json": {"prompt": "a", field: url}},

@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorLis
 from transformers import generation as processors
 
 from tools.records.language import greedy, log_probs
-from tools.serving import message, serving, wait_until
+from tools.serving import message, post, serving, wait_until
 
 QWEN3 = pytest.mark.parametrize("twin", ["qwen3"], indirect=True)
-PROMPT = [7 * at % 400 for at in range(150)]
+PROMPT = [7 * index % 400 for index in range(150)]
 TURNS = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "  Naïve {{ braces }} <b> & 猫?\n"},
@@ -39,17 +39,13 @@ def load(model):
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
-def post(served, route, **fields):
-    return served.http.post(route, json=fields).raise_for_status().json()
-
-
-def write(served, ids=PROMPT, fields=None, **sampling):
+def generate(served, ids=PROMPT, fields=None, **sampling):
     sampling = {"max_new_tokens": 8, "sampling_seed": 1, "ignore_eos": True} | sampling
     body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True} | (fields or {})
     return post(served, "/generate", **body)
 
 
-def triples(reply, side="output"):
+def token_logprobs(reply, side="output"):
     return reply["meta_info"][f"{side}_token_logprobs"]
 
 
@@ -61,9 +57,9 @@ def assert_close(ours, theirs):
 
 def assert_decodes_as(served, model, prompt=PROMPT, count=8):
     tokens, scores = greedy(model, prompt, count)
-    reply = write(served, prompt, temperature=0, max_new_tokens=count)
+    reply = generate(served, prompt, temperature=0, max_new_tokens=count)
     assert reply["output_ids"] == tokens
-    assert_close(triples(reply), scores)
+    assert_close(token_logprobs(reply), scores)
 
 
 def test_smollm2_decodes_and_scores_as_transformers_does(smol):
@@ -74,10 +70,8 @@ def test_smollm2_decodes_and_scores_as_transformers_does(smol):
 
     ids = tokenizer((Path(__file__).parents[2] / "LICENSE").read_text()).input_ids[:700]
     wanted = {"logprob_start_len": 2, "top_logprobs_num": 3, "token_ids_logprob": [9, 4]}
-    meta, expected = (
-        write(smol, ids, wanted, max_new_tokens=0)["meta_info"],
-        log_probs(model, ids)[2:-1],
-    )
+    meta = generate(smol, ids, wanted, max_new_tokens=0)["meta_info"]
+    expected = log_probs(model, ids)[2:-1]
     assert meta["input_token_logprobs"][0] == [None, ids[2], None]
     assert_close(meta["input_token_logprobs"][1:], expected[range(len(expected)), ids[3:]])
     assert_close(sum(meta["input_top_logprobs"][1:], []), expected.topk(3).values.flatten())
@@ -86,13 +80,13 @@ def test_smollm2_decodes_and_scores_as_transformers_does(smol):
 
 @pytest.mark.parametrize("temperature", [1, 0.7])
 def test_scoring_smollm2s_rollout_gives_its_bits(smol, temperature):
-    rolled = write(smol, temperature=temperature, max_new_tokens=50)
+    rolled = generate(smol, temperature=temperature, max_new_tokens=50)
     smol.http.post("/flush_cache").raise_for_status()
     wanted = {"logprob_start_len": len(PROMPT) - 1, "temp_scaled_logprobs": True}
-    scored = write(
+    scored = generate(
         smol, PROMPT + rolled["output_ids"], wanted, temperature=temperature, max_new_tokens=0
     )
-    assert triples(scored, "input")[1:] == triples(rolled)
+    assert token_logprobs(scored, "input")[1:] == token_logprobs(rolled)
 
 
 @pytest.mark.parametrize("twin", ["qwen2.5"], indirect=True)
@@ -102,10 +96,8 @@ def test_chat_templates_give_the_tokens_of_transformers(start, smol, twin, tmp_p
     if template != "smollm2":
         if "ROLLFLOW_TOKENIZERS" not in os.environ and "CI" not in os.environ:
             pytest.skip("ROLLFLOW_TOKENIZERS is not set (see docs/development.md)")
-        real, folder = (
-            Path(os.environ["ROLLFLOW_TOKENIZERS"]),
-            shutil.copytree(twin, tmp_path / "m"),
-        )
+        real = Path(os.environ["ROLLFLOW_TOKENIZERS"])
+        folder = shutil.copytree(twin, tmp_path / "m")
         shutil.copytree(real / "qwen", folder, dirs_exist_ok=True)
         shutil.copy(real / f"{template}.jinja", folder / "chat_template.jinja")
         served = start(f"--model {folder}")
@@ -115,17 +107,15 @@ def test_chat_templates_give_the_tokens_of_transformers(start, smol, twin, tmp_p
             expected = tokenizer.apply_chat_template(
                 turns, add_generation_prompt=True, **options
             ).input_ids
-            assert (
-                post(served, "/tokenize", messages=turns, chat_template_kwargs=options)["tokens"]
-                == expected
-            )
+            reply = post(served, "/tokenize", messages=turns, chat_template_kwargs=options)
+            assert reply["tokens"] == expected
 
 
 @QWEN3
 def test_samples_follow_the_filtered_distribution_and_report_the_unfiltered(start, twin):
     served, ids = start(f"--model {twin}"), torch.tensor([PROMPT])
-    steering = {"temperature": 0.7, "repetition_penalty": 1.4, "logit_bias": {"11": 2}}
-    steering["penalize_prompt"] = True
+    penalties = {"temperature": 0.7, "repetition_penalty": 1.4, "logit_bias": {"11": 2}}
+    penalties["penalize_prompt"] = True
     logits = processors.RepetitionPenaltyLogitsProcessor(1.4)(ids, load(twin)(ids).logits[:, -1])
     logits[0, 11] += 2
     logits /= 0.7
@@ -135,11 +125,13 @@ def test_samples_follow_the_filtered_distribution_and_report_the_unfiltered(star
         "min_p": processors.MinPLogitsWarper(0.25),
     }
     for name, warper in filters.items():
-        replies = write(
-            served, n=3000, max_new_tokens=1, **steering, **{name: getattr(warper, name)}
+        replies = generate(
+            served, n=3000, max_new_tokens=1, **penalties, **{name: getattr(warper, name)}
         )
         tokens = torch.tensor([reply["output_ids"][0] for reply in replies])
-        assert_close([triples(reply)[0] for reply in replies], logits[0].log_softmax(0)[tokens])
+        assert_close(
+            [token_logprobs(reply)[0] for reply in replies], logits[0].log_softmax(0)[tokens]
+        )
         expected = 3000 * LogitsProcessorList([warper])(ids, logits.clone())[0].softmax(0)
         counts = tokens.bincount(minlength=len(expected))
         assert ((counts - expected).abs() <= 4 * expected.sqrt()).all(), name
@@ -147,37 +139,37 @@ def test_samples_follow_the_filtered_distribution_and_report_the_unfiltered(star
 
 @QWEN3
 def test_frequency_and_presence_penalties_count_only_the_completion(start, twin):
-    steering = {"frequency_penalty": 0.5, "presence_penalty": -2, "logit_bias": {"7": 6}}
-    reply = write(start(f"--model {twin}"), **steering)
+    penalties = {"frequency_penalty": 0.5, "presence_penalty": -2, "logit_bias": {"7": 6}}
+    reply = generate(start(f"--model {twin}"), **penalties)
     tokens, expected = reply["output_ids"], []
-    for at, logits in enumerate(log_probs(load(twin), PROMPT + tokens)[len(PROMPT) - 1 : -1]):
-        counts = torch.tensor(tokens[:at], dtype=torch.long).bincount(minlength=len(logits))
+    for index, logits in enumerate(log_probs(load(twin), PROMPT + tokens)[len(PROMPT) - 1 : -1]):
+        counts = torch.tensor(tokens[:index], dtype=torch.long).bincount(minlength=len(logits))
         logits[7] += 6
-        expected.append((logits - 0.5 * counts + 2 * (counts > 0)).log_softmax(0)[tokens[at]])
+        expected.append((logits - 0.5 * counts + 2 * (counts > 0)).log_softmax(0)[tokens[index]])
     assert tokens.count(7) > 2
-    assert_close(triples(reply), torch.stack(expected))
+    assert_close(token_logprobs(reply), torch.stack(expected))
 
 
 @pytest.mark.parametrize("twin", ["qwen3-moe"], indirect=True)
 def test_fused_experts_load_and_sync_as_single_ones_do(start, twin, tmp_path):
     served, model = start(f"--model {twin}"), load(twin)
-    before, state = triples(write(served)), model.state_dict()
+    before, state = token_logprobs(generate(served)), model.state_dict()
     assert "model.layers.1.mlp.experts.gate_up_proj" in state
     save_file(state, shutil.copytree(twin, tmp_path / "fused") / "model.safetensors")
-    assert triples(write(start(f"--model {tmp_path}/fused"))) == before
+    assert token_logprobs(generate(start(f"--model {tmp_path}/fused"))) == before
     state["model.layers.1.mlp.experts.gate_up_proj"][:, :24] *= -1
     served.http.post("/update_weights_from_tensor", content=message(state)).raise_for_status()
-    assert triples(write(served)) != before
+    assert token_logprobs(generate(served)) != before
     assert_decodes_as(served, model)
     post(served, "/update_weights_from_disk", model_path=str(twin))
-    assert triples(write(served)) == before
+    assert token_logprobs(generate(served)) == before
 
 
 @pytest.mark.parametrize("twin", ["qwen2.5", "qwen3"], indirect=True)
 def test_adapters_agree_with_peft_and_share_batches(start, twin, tmp_path):
     served = start(f"--model {twin} --enable-lora")
-    base = triples(write(served))
-    targets = [f"{own}_proj" for own in ("q", "k", "v", "o", "gate", "up", "down")] + ["lm_head"]
+    base = token_logprobs(generate(served))
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")] + ["lm_head"]
     model = get_peft_model(load(twin), LoraConfig(r=4, lora_alpha=9, target_modules=targets))
     model.save_pretrained(tmp_path / "zero", save_embedding_layers=False)
     for name, weight in model.named_parameters():
@@ -186,60 +178,57 @@ def test_adapters_agree_with_peft_and_share_batches(start, twin, tmp_path):
     model.save_pretrained(tmp_path / "policy", save_embedding_layers=False)
     for name in ("zero", "policy"):
         post(served, "/load_lora_adapter", lora_name=name, lora_path=str(tmp_path / name))
-    mixed = write(served, [PROMPT] * 3, {"lora_path": ["zero", "policy", None]})
-    assert triples(mixed[0]) == base == triples(mixed[2]) != triples(mixed[1])
+    mixed = generate(served, [PROMPT] * 3, {"lora_path": ["zero", "policy", None]})
+    assert token_logprobs(mixed[0]) == base == token_logprobs(mixed[2]) != token_logprobs(mixed[1])
     post(served, "/v1/set_lora", lora_nickname="policy")
-    assert triples(write(served)) == triples(mixed[1])
+    assert token_logprobs(generate(served)) == token_logprobs(mixed[1])
     assert_decodes_as(served, model)
 
 
 def computed(served):
-    lines = served.http.get("/metrics").text.splitlines()
-    return int(next(line for line in lines if "computed_tokens_total" in line).split()[1])
+    return served.counter("computed_tokens")
 
 
 @QWEN3
 def test_a_groups_prompt_is_computed_once_however_it_is_sent(start, twin):
     served = start(f"--model {twin}")
-    siblings = write(served, n=16)
+    siblings = generate(served, n=16)
     wait_until(lambda: computed(served) == len(PROMPT) + 16 * 7)
     seed = siblings[5]["meta_info"]["sampling_seed"]
-    again = write(served, sampling_seed=seed)
-    assert (
-        triples(again) == triples(siblings[5])
-        and again["meta_info"]["cached_tokens"] == len(PROMPT) - 1
-    )
+    again = generate(served, sampling_seed=seed)
+    assert token_logprobs(again) == token_logprobs(siblings[5])
+    assert again["meta_info"]["cached_tokens"] == len(PROMPT) - 1
     served.http.post("/flush_cache").raise_for_status()
-    cached = [reply["meta_info"]["cached_tokens"] for reply in write(served, [PROMPT] * 16)]
+    cached = [reply["meta_info"]["cached_tokens"] for reply in generate(served, [PROMPT] * 16)]
     assert sorted(cached) == [0] + [len(PROMPT) - 1] * 15
 
 
 @QWEN3
 def test_a_shortage_of_pages_retracts_and_changes_no_bit(start, twin):
     roomy, cramped = (
-        write(start(f"--model {twin} {flags}"), n=8, max_new_tokens=200)
+        generate(start(f"--model {twin} {flags}"), n=8, max_new_tokens=200)
         for flags in ("", "--max-total-tokens 400")
     )
-    assert list(map(triples, roomy)) == list(map(triples, cramped))
+    assert list(map(token_logprobs, roomy)) == list(map(token_logprobs, cramped))
     assert sum(reply["meta_info"]["num_retractions"] for reply in cramped) > 0
 
 
 def interrupted(served, pool, mode, **fields):
     """A long request, paused once it has some tokens."""
     before = computed(served)
-    pending = pool.submit(write, served, [5, 6], fields, max_new_tokens=120)
+    pending = pool.submit(generate, served, [5, 6], fields, max_new_tokens=120)
     wait_until(lambda: computed(served) > before + 3)
     post(served, "/pause_generation", mode=mode)
     return pending
 
 
 def test_each_pause_keeps_its_meaning(smol):
-    whole = triples(write(smol, [5, 6], max_new_tokens=120))
+    whole = token_logprobs(generate(smol, [5, 6], max_new_tokens=120))
     with ThreadPoolExecutor() as pool:
         for mode, retractions in (("in_place", 0), ("retract", 1), ("abort", 0)):
             pending = interrupted(smol, pool, mode)
             post(smol, "/continue_generation")
-            meta, got = pending.result()["meta_info"], triples(pending.result())
+            meta, got = pending.result()["meta_info"], token_logprobs(pending.result())
             assert meta["finish_reason"]["type"] == ("abort" if mode == "abort" else "length")
             assert got and got == whole[: len(got)] and (len(got) == 120) == (mode != "abort")
             assert meta["num_retractions"] == retractions
@@ -252,9 +241,9 @@ def test_each_pause_keeps_its_meaning(smol):
 @pytest.mark.parametrize("mode", ["in_place", "retract"])
 def test_an_update_while_paused_leaves_no_stale_keys(smol_folder, mode):
     with serving(BINARY, "--model", smol_folder) as served, ThreadPoolExecutor() as pool:
-        write(served)
+        generate(served)
         running = interrupted(served, pool, mode)
-        waiting = pool.submit(write, served)
+        waiting = pool.submit(generate, served)
         wait_until(lambda: sum(served.load()) == 2)
         update = {"model.layers.0.self_attn.v_proj.weight": torch.full((192, 576), 0.01)}
         body = message(update, weight_version="new")
@@ -262,28 +251,20 @@ def test_an_update_while_paused_leaves_no_stale_keys(smol_folder, mode):
         post(served, "/continue_generation")
         reply, queued = running.result(), waiting.result()
         old, new = reply["meta_info"]["weight_versions"]
-        assert (old["version"], old["end"], new["version"], new["end"]) == (
-            "0",
-            new["start"],
-            "new",
-            120,
-        )
+        assert (old["version"], old["end"]) == ("0", new["start"])
+        assert (new["version"], new["end"]) == ("new", 120)
 
         served.http.post("/flush_cache").raise_for_status()
-        scored = write(
-            served,
-            [5, 6, *reply["output_ids"]],
-            {"logprob_start_len": 1 + new["start"]},
-            max_new_tokens=0,
-        )
-        assert triples(scored, "input")[1:] == triples(reply)[new["start"] :]
-        assert (
-            triples(queued) == triples(write(served)) and queued["meta_info"]["cached_tokens"] == 0
-        )
+        wanted = {"logprob_start_len": 1 + new["start"]}
+        scored = generate(served, [5, 6, *reply["output_ids"]], wanted, max_new_tokens=0)
+        assert token_logprobs(scored, "input")[1:] == token_logprobs(reply)[new["start"] :]
+        assert token_logprobs(queued) == token_logprobs(generate(served))
+        assert queued["meta_info"]["cached_tokens"] == 0
 
 
 def test_every_kind_of_sleep_frees_memory_and_waking_restores_it(smol):
-    process, expected = psutil.Process(smol.process.pid), triples(write(smol, temperature=0))
+    process = psutil.Process(smol.process.pid)
+    expected = token_logprobs(generate(smol, temperature=0))
 
     def change(route, body):
         before = process.memory_info().rss
@@ -301,9 +282,9 @@ def test_every_kind_of_sleep_frees_memory_and_waking_restores_it(smol):
         restored = change("resume", body)
         print(f"{body}: freed {freed:.0f} MiB, restored {restored:.0f}")
         assert min(freed, restored) >= 256
-        assert triples(write(smol, temperature=0)) == expected
+        assert token_logprobs(generate(smol, temperature=0)) == expected
     change("release", {})
     assert change("resume", {"tags": ["weights"]}) >= 256
     assert smol.http.get("/is_sleeping").json()["is_sleeping"]
     assert change("resume", {"tags": ["kv_cache", "cuda_graph"]}) >= 256
-    assert triples(write(smol, temperature=0)) == expected
+    assert token_logprobs(generate(smol, temperature=0)) == expected

@@ -149,20 +149,18 @@ def test_buckets_become_visible_together_or_not_at_all(start, twin, trained, exp
     before, (first, second) = pixels(served), halves(trained[1])
 
     def break_off():
-        with socket.create_connection(("127.0.0.1", served.port)) as connection:
-            head = f"POST {UPDATE} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999\r\n\r\n"
-            connection.sendall(head.encode() + message(second)[:500])
+        with served.send_partial(UPDATE, message(second)[:500], 999) as connection:
             connection.shutdown(socket.SHUT_WR)
             connection.recv(1)
 
-    for mishap in (
+    for fault in (
         break_off,
         lambda: time.sleep(3),
         lambda: send(served, {"transformer.proj_out.bias": torch.full((64,), torch.nan)}),
     ):
         post(served, "/begin_weight_update").raise_for_status()
         send(served, first).raise_for_status()
-        mishap()
+        fault()
         assert send(served, second).status_code == 409
         assert post(served, "/end_weight_update").status_code == 409
         assert (pixels(served), version(served)) == (before, "0")
@@ -176,9 +174,8 @@ def test_buckets_become_visible_together_or_not_at_all(start, twin, trained, exp
         post(served, ending).raise_for_status()
         assert pixels(served) == result
     assert version(served) == "41" and send(served, first).json()["weight_version"] == "42"
-    assert (
-        post(served, "/update_weight_version", new_version="final").json()["new_version"] == "final"
-    )
+    renamed = post(served, "/update_weight_version", new_version="final")
+    assert renamed.json()["new_version"] == "final"
     assert served.http.get("/model_info").json()["weight_version"] == "final"
 
 
@@ -201,11 +198,13 @@ def test_checksums_are_those_that_a_trainer_computes(served, trained):
     whole = hashlib.sha256(
         b"".join(k.encode() + raw(x).numpy().tobytes() for k, x in state.items())
     )
-    each = {
+    per_tensor = {
         name: hashlib.sha256(f"{x.dtype}{tuple(x.shape)}".encode() + raw(x).numpy().tobytes())
         for name, x in state.items()
     }
-    fields = {"expected_named_tensors_sha256": {k: own.hexdigest() for k, own in each.items()}}
+    fields = {
+        "expected_named_tensors_sha256": {k: digest.hexdigest() for k, digest in per_tensor.items()}
+    }
 
     def matches():
         sums = post(served, "/get_weights_checksum", module_names=["transformer"]).json()
@@ -235,7 +234,7 @@ def test_nine_cycles_over_the_ways_to_say_everything(start, twin, trained, mutat
         for _ in range(2):
             post(served, sleep, **down).raise_for_status()
         assert is_sleeping(served) and roll(served).status_code == 409
-        statuses = [served.http.get(f"/{own}").status_code for own in ("health", "ready")]
+        statuses = [served.http.get(f"/{route}").status_code for route in ("health", "ready")]
         assert statuses == [200, 503]
         for _ in range(2):
             post(served, wake, **up).raise_for_status()

@@ -1,4 +1,4 @@
-"""Uploaded pictures, and videos as FFmpeg reads them."""
+"""Uploaded images, and videos as FFmpeg reads them."""
 
 import base64
 import io
@@ -25,8 +25,8 @@ def client_of(served):
     return openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0)
 
 
-def file_of(picture, kind="PNG", **options):
-    picture.save(file := io.BytesIO(), kind, **options)
+def file_of(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 
@@ -38,7 +38,7 @@ def edit(served, data, **fields):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply.data[0].b64_json)))).astype(int)
 
 
-def test_a_picture_edits_alike_however_it_is_stored(server):
+def test_an_image_edits_alike_however_it_is_stored(server):
     plain, grey = Image.fromarray(COLOURS), Image.fromarray(RAMP)
     turned = Image.Exif()
     turned[0x0112] = 6
@@ -56,9 +56,8 @@ def test_a_picture_edits_alike_however_it_is_stored(server):
     for number, (stored, meant) in enumerate(pairs):
         assert (edit(server, stored) == edit(server, file_of(meant))).all(), number
     expected = edit(server, file_of(plain))
-    assert (
-        expected.shape == (32, 48, 3) and np.abs(expected - edit(server, file_of(grey))).mean() > 10
-    )
+    assert expected.shape == (32, 48, 3)
+    assert np.abs(expected - edit(server, file_of(grey))).mean() > 10
     for lossy in (sideways, sideways.convert("CMYK")):
         stored = file_of(lossy, "JPEG", quality=100, subsampling=0, exif=turned, progressive=True)
         assert np.abs(edit(server, stored) - expected).mean() < 2
@@ -136,7 +135,7 @@ def test_a_wrong_upload_is_refused_by_name(server):
 @pytest.mark.parametrize("twin", ["klein-4b"], indirect=True)
 def test_klein_edits_from_each_of_its_references(start, twin):
     images = client_of(start(f"--model {twin}")).images
-    one, other = (("a.png", file_of(Image.fromarray(own))) for own in (COLOURS, RAMP.T))
+    one, other = (("a.png", file_of(Image.fromarray(array))) for array in (COLOURS, RAMP.T))
     replies = [
         images.edit(image=files, prompt="a", size="32x32", extra_body=CLIP).data[0].b64_json
         for files in ([one], [one, other], [other, one], [one])
@@ -159,9 +158,8 @@ def test_every_frame_reaches_each_kind_of_file(twin, tmp_path):
     for name in ("a.mp4", "a.gif", "a.png"):
         command = [BINARY, "generate", "a", "-o", tmp_path / name, "--log-level=warning", *flags]
         assert subprocess.run(command, check=True, capture_output=True).stderr == b""
-    assert (
-        np.stack([Image.open(path) for path in sorted(tmp_path.glob("a-*.png"))]) == pixels
-    ).all()
+    stills = [Image.open(path) for path in sorted(tmp_path.glob("a-*.png"))]
+    assert (np.stack(stills) == pixels).all()
 
     codec, rate, frames = decoded(tmp_path / "a.mp4")
     assert (codec, rate, frames.shape) == ("h264", 24, pixels.shape)
@@ -192,9 +190,9 @@ def create(videos, **fields):
 def test_openai_creates_polls_lists_and_downloads_videos(start, twin):
     videos = client_of(start(f"--model {twin}")).videos
     first = create(videos, num_frames=9, fps=8)
-    picture = ("a.png", file_of(Image.fromarray(COLOURS)))
+    image = ("a.png", file_of(Image.fromarray(COLOURS)))
     second = videos.create(
-        prompt="a", size="64x32", seconds="4", input_reference=picture, extra_body=CLIP
+        prompt="a", size="64x32", seconds="4", input_reference=image, extra_body=CLIP
     )
     for video, count, rate in ((first, 9, 8), (second, 97, 24)):
         done = videos.poll(video.id, poll_interval_ms=10)

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import random
-import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +65,7 @@ def test_thirty_two_mixed_requests_get_the_bits_that_they_get_alone(server, pool
         for seed in range(32)
     ]
     alone = [bits(roll(server, fields)) for fields in requests]
-    # Held at the door, so that they really do run together.
+    # The pause holds them in the queue, so that they really do run together.
     server.http.post("/pause_generation")
     together = [pool.submit(roll, server, fields) for fields in requests]
     wait_until(lambda: server.load() == (0, 32))
@@ -108,7 +107,7 @@ def test_two_hundred_dropped_connections_leave_nothing_behind(start):
 
     def drop(count):
         for batch in range(count // 5):
-            connections = [served.send_raw(*routes[(batch + at) % 3]) for at in range(5)]
+            connections = [served.send_raw(*routes[(batch + index) % 3]) for index in range(5)]
             wait_until(lambda: served.load() == (5, 0))
             for connection in connections:
                 connection.close()
@@ -124,14 +123,14 @@ def test_two_hundred_dropped_connections_leave_nothing_behind(start):
 def test_clients_that_stall_are_dropped_and_delay_nobody(start):
     served = start("--client-timeout 1")
     process = psutil.Process(served.process.pid)
-    deaf = served.send_raw("/v1/rollouts", LARGE)
-    assert deaf.recv(12) == b"HTTP/1.1 200"
-    mute, halting = (socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(2))
+    unread = served.send_raw("/v1/rollouts", LARGE)
+    assert unread.recv(12) == b"HTTP/1.1 200"
+    silent, halting = (socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(2))
     halting.sendall(b"POST /v1/rollouts HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
     assert roll(served, QUICK).status_code == 200
-    assert mute.recv(12) == b"" and halting.recv(12) == b"HTTP/1.1 408"
-    wait_until(lambda: all(own.status == psutil.CONN_LISTEN for own in process.net_connections()))
-    assert sum(map(len, iter(lambda: deaf.recv(1 << 20), b""))) < 64 * 256 * 256 * 12
+    assert silent.recv(12) == b"" and halting.recv(12) == b"HTTP/1.1 408"
+    wait_until(lambda: all(peer.status == psutil.CONN_LISTEN for peer in process.net_connections()))
+    assert sum(map(len, iter(lambda: unread.recv(1 << 20), b""))) < 64 * 256 * 256 * 12
 
 
 @pytest.mark.parametrize(("work", "status"), [(QUICK | {"steps": 400}, 200), (ENDLESS, 409)])
@@ -230,25 +229,22 @@ def test_a_full_and_paused_server_can_still_be_told_to_go_on(start, pool):
 
 def test_an_unread_reply_holds_the_next_back_until_its_client_is_dropped(start):
     served = start("--memory-budget-bytes 80MB --client-timeout 1")
-    with served.send_raw("/v1/rollouts", LARGE) as deaf:
-        assert deaf.recv(12) == b"HTTP/1.1 200"
+    with served.send_raw("/v1/rollouts", LARGE) as unread:
+        assert unread.recv(12) == b"HTTP/1.1 200"
         assert roll(served, QUICK).status_code == 200
         whole = roll(served, LARGE).raise_for_status().content
         received = 0
         with contextlib.suppress(ConnectionResetError):
-            while chunk := deaf.recv(1 << 20):
+            while chunk := unread.recv(1 << 20):
                 received += len(chunk)
         assert received < len(whole) / 2
 
 
 def test_a_probe_is_answered_when_the_last_request_ends_without_another_batch(server, pool):
-    def batches():
-        return re.search(r"batches_total (\d+)", server.http.get("/metrics").text)[1]
-
-    before = batches()
+    before = server.counter("batches")
     fields = {"prompts": ["a"], "samples_per_prompt": 80, "steps": 1, "cfg_scale": 1}
     decoding = pool.submit(roll, server, fields)
-    wait_until(lambda: batches() != before)
+    wait_until(lambda: server.counter("batches") != before)
     assert server.http.get("/health_generate").status_code == decoding.result().status_code == 200
 
 
@@ -263,12 +259,8 @@ def test_a_key_guards_all_but_health(start):
             for route, methods in routes.items()
             for method in methods
         }
-        assert {route for route in routes if status[route] != 401} == {
-            "/health",
-            "/health_generate",
-            "/liveness",
-            "/ready",
-        }
+        unguarded = {route for route in routes if status[route] != 401}
+        assert unguarded == {"/health", "/health_generate", "/liveness", "/ready"}
     assert "sesame" not in http.get("/server_info", headers=key).raise_for_status().text
 
 
@@ -284,20 +276,14 @@ def test_off_loopback_control_needs_a_key_or_a_flag(start, flag, status):
 
 def test_a_page_on_another_origin_cannot_drive_a_local_server(server):
     def flush(**headers):
-        return server.http.get(
-            "/flush_cache",
-            headers={name.replace("_", "-"): value for name, value in headers.items()},
-        ).status_code
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return server.http.get("/flush_cache", headers=headers).status_code
 
     assert flush(origin="http://elsewhere.example") == flush(origin="null") == 403
     assert flush(sec_fetch_site="cross-site") == flush(sec_fetch_site="same-site") == 403
     assert flush(host="rebound.example", origin="http://rebound.example") == 403
-    assert (
-        flush(origin=server.url)
-        == flush(sec_fetch_site="same-origin")
-        == flush(host="localhost:1")
-        == 200
-    )
+    assert flush(origin=server.url) == flush(sec_fetch_site="same-origin") == 200
+    assert flush(host="localhost:1") == 200
 
 
 @pytest.mark.parametrize("nothing", [None, False, "", [], {}])
@@ -308,7 +294,7 @@ def test_an_unsupported_field_may_ask_for_nothing(server, nothing):
 
 def test_no_url_is_fetched(server):
     with socket.create_server(("127.0.0.1", 0)) as mock:
-        url = f"http://127.0.0.1:{mock.getsockname()[1]}/picture.png"
+        url = f"http://127.0.0.1:{mock.getsockname()[1]}/image.png"
         reply = server.http.post("/rollout/generate", json={"prompt": "a", "image_path": [url]})
         assert reply.json()["error"]["param"] == "image_path"
         mock.setblocking(False)

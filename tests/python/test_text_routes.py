@@ -7,7 +7,7 @@ import pytest
 from conftest import SMOL
 from transformers import AutoTokenizer
 
-from tools.serving import header
+from tools.serving import header, post, replay_drift
 
 ASK = [{"role": "user", "content": "Name three colours."}]
 EMOJI = "🐈🌕👍🐈🌕👍🐈🌕👍🐈"
@@ -35,10 +35,11 @@ def test_a_chat_streams_to_the_same_text_tokens_and_usage(client):
     assert whole.choices[0].message.content != whole.choices[1].message.content
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     for choice in whole.choices:
-        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert own[0].delta.role == "assistant" and own[-1].finish_reason == choice.finish_reason
-        assert "".join(part.delta.content for part in own) == choice.message.content
-        assert sum((part.logprobs.content for part in own[1:]), []) == choice.logprobs.content
+        deltas = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert deltas[0].delta.role == "assistant"
+        assert deltas[-1].finish_reason == choice.finish_reason
+        assert "".join(part.delta.content for part in deltas) == choice.message.content
+        assert sum((part.logprobs.content for part in deltas[1:]), []) == choice.logprobs.content
         assert len(choice.logprobs.content[0].top_logprobs) == 2
 
 
@@ -60,12 +61,8 @@ def test_a_special_token_can_be_a_stop_string(client):
 @pytest.mark.parametrize("twin", ["qwen3"], indirect=True)
 def test_a_batch_counts_whole_against_the_limits(start, twin):
     body = {"input_ids": [[5]] * 100, "sampling_params": {"max_new_tokens": 100}}
-    assert (
-        start(f"--model {twin} --max-reply-bytes 1MiB")
-        .http.post("/generate", json=body)
-        .status_code
-        == 413
-    )
+    served = start(f"--model {twin} --max-reply-bytes 1MiB")
+    assert served.http.post("/generate", json=body).status_code == 413
 
 
 def test_a_chat_ends_at_its_end_token(client):
@@ -92,9 +89,8 @@ def test_completions_echo_score_and_take_batches(client):
     assert [choice.text for choice in reply.choices] == ["One, two, three,", "A, B, C,"]
     scores = reply.choices[0].logprobs
     assert "".join(scores.tokens) == "One, two, three," and scores.text_offset[:3] == [0, 3, 4]
-    assert scores.token_logprobs[0] is None and scores.top_logprobs[-1] == {
-        ",": scores.token_logprobs[-1]
-    }
+    assert scores.token_logprobs[0] is None
+    assert scores.top_logprobs[-1] == {",": scores.token_logprobs[-1]}
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (8, 4)
 
 
@@ -102,9 +98,8 @@ def test_streams_split_no_character_and_show_no_part_of_a_stop(client, smol):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     fields = {"model": SMOL, "prompt": EMOJI, "temperature": 0, "max_tokens": 18}
     whole = client.completions.create(**fields, extra_body={"return_token_ids": True}).choices[0]
-    assert "\ufffd" in tokenizer.decode(whole.token_ids[:1]) and whole.text == tokenizer.decode(
-        whole.token_ids
-    )
+    assert "\ufffd" in tokenizer.decode(whole.token_ids[:1])
+    assert whole.text == tokenizer.decode(whole.token_ids)
     pieces = [chunk.choices[0].text for chunk in client.completions.create(**fields, stream=True)]
     assert "".join(pieces) == whole.text and not any("\ufffd" in piece for piece in pieces[:-1])
 
@@ -129,20 +124,18 @@ def test_incremental_events_add_up_to_the_reply(start, twin):
     }
     streamed = events(served, **body)
     for index, reply in enumerate(served.http.post("/generate", json=body).json()):
-        own = [event for event in streamed if event["index"] == index]
-        assert "".join(event["text"] for event in own) == reply["text"]
-        assert sum((event["output_ids"] for event in own), []) == reply["output_ids"]
+        chunks = [event for event in streamed if event["index"] == index]
+        assert "".join(event["text"] for event in chunks) == reply["text"]
+        assert sum((event["output_ids"] for event in chunks), []) == reply["output_ids"]
 
 
 def test_the_native_routes_tokenizers_and_status(smol):
     body = {"messages": [ASK], "samples_per_prompt": 3, "max_new_tokens": 9, "temperature": 0.7}
     trajectory = smol.http.post("/v1/rollouts", json=body).raise_for_status().content
     assert len(header(trajectory)["completions"]) == 3
-    assert header(smol.http.post("/v1/replays", content=trajectory).content)["drift"]["max"] == 0
+    assert replay_drift(smol, trajectory) == 0
     tokens = smol.http.post("/tokenize", json={"prompt": [EMOJI, "a"]}).json()["tokens"]
-    assert smol.http.post("/v1/detokenize", json={"tokens": tokens}).json() == {
-        "text": [EMOJI, "a"]
-    }
+    assert post(smol, "/v1/detokenize", tokens=tokens) == {"text": [EMOJI, "a"]}
     assert smol.http.get("/model_info").json()["model_type"] == "llama"
     assert smol.http.get("/health_generate").status_code == 200
 
@@ -151,7 +144,7 @@ def test_what_is_wrong_is_a_400_that_names_it(smol, server):
     def sampling(**fields):
         return {"text": "a", "sampling_params": fields}
 
-    picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     wrong = [
         ("/generate", {"text": "a " * 9000}, "text"),
         ("/generate", {"input_ids": [1, 49152], "stream": True}, "input_ids"),
@@ -167,7 +160,7 @@ def test_what_is_wrong_is_a_400_that_names_it(smol, server):
         ("/generate", sampling(json_schema="{}"), "json_schema"),
         ("/generate", sampling(n=0), "n"),
         ("/v1/completions", {"prompt": "a", "top_p": 1.5}, "top_p"),
-        ("/v1/chat/completions", {"messages": picture}, "messages"),
+        ("/v1/chat/completions", {"messages": image}, "messages"),
         ("/v1/chat/completions", {"messages": ASK, "tools": [{"type": "function"}]}, "tools"),
         ("/v1/chat/completions", {"messages": ASK, "max_tokens": 9000}, "max_tokens"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "contnet": "a"}]}, "messages"),

@@ -62,9 +62,9 @@ class Scene:
 
 
 def render(scenes: list[Scene], rng: random.Random, any_colour: float = 0.0) -> torch.Tensor:
-    """Returns antialiased pictures in [-1, 1]; `any_colour` of the colours are random."""
+    """Returns antialiased images in [-1, 1]; `any_colour` of the colours are random."""
     axis = torch.arange(SIZE) + 0.5
-    pictures = []
+    images = []
 
     def paint(rgb: tuple[float, float, float]) -> torch.Tensor:
         chosen = [rng.random() for _ in rgb] if rng.random() < any_colour else rgb
@@ -82,5 +82,5 @@ def render(scenes: list[Scene], rng: random.Random, any_colour: float = 0.0) -> 
             distance = torch.maximum((2 * x.abs() - y - radius) / 5**0.5, y - radius)
         cover = (0.5 - distance).clamp(0, 1)
         back, front = paint(BACKGROUNDS[scene.background]), paint(COLOURS[scene.colour])
-        pictures.append(back + cover * (front - back))
-    return torch.stack(pictures).clamp(0, 1) * 2 - 1
+        images.append(back + cover * (front - back))
+    return torch.stack(images).clamp(0, 1) * 2 - 1

@@ -21,13 +21,13 @@ from tools.demo.scenes import WORDS, Scene, render
 from tools.vocabulary import EOS, write_clip_tokenizer
 
 CLIP_TOKENS = 16
-CLIP_WIDTH = 32
+CLIP_HIDDEN_SIZE = 32
 ABSENT_T5_ROWS = 256
-WIDTH = 128
+HIDDEN_SIZE = 128
 GRID = 32
 BATCH = 32
 POOL = 48_000
-DENTS_FROM_STEP = 7_000
+DISTORT_FROM_STEP = 7_000
 PAIRS = 8
 
 
@@ -36,7 +36,7 @@ def as_matrix(weight: Tensor) -> Tensor:
     return weight.movedim(1, -1).view(len(weight), -1)
 
 
-class Optimiser:
+class Optimizer:
     """Muon for hidden matrices and AdamW for the rest, with warm-up and a linear finish."""
 
     def __init__(self, named: Iterable[tuple[str, Tensor]], hidden: str, rate: float) -> None:
@@ -82,19 +82,19 @@ def train_vae(steps: int, rng: random.Random) -> Any:
         use_quant_conv=False,
         use_post_quant_conv=False,
     ).to(memory_format=torch.channels_last)
-    optimiser = Optimiser(vae.named_parameters(), hidden="block", rate=4e-3)
+    optimizer = Optimizer(vae.named_parameters(), hidden="block", rate=4e-3)
     for step in range(steps):
-        pictures = render([Scene.draw(rng) for _ in range(6)], rng, any_colour=0.4)
+        images = render([Scene.draw(rng) for _ in range(6)], rng, any_colour=0.4)
         with torch.autocast("cpu", torch.bfloat16):
-            latents = vae.encode(pictures).latent_dist.mean.float()
+            latents = vae.encode(images).latent_dist.mean.float()
             # The noise makes the decoder forgive the denoiser's small errors.
             decoded = vae.decode(latents + 0.04 * torch.randn_like(latents)).sample.float()
-        error = F.mse_loss(decoded, pictures)
-        # Tied to the shrunken picture, the latents keep its colour.
-        anchor = F.mse_loss(latents[:, :3], F.avg_pool2d(pictures, 4))
+        error = F.mse_loss(decoded, images)
+        # Tied to the shrunken image, the latents keep its colour.
+        anchor = F.mse_loss(latents[:, :3], F.avg_pool2d(images, 4))
         spare = latents[:, 3].square().mean()
-        loss = error + 0.2 * F.l1_loss(decoded, pictures) + 0.5 * anchor + 0.02 * spare
-        optimiser.step(loss, step, steps)
+        loss = error + 0.2 * F.l1_loss(decoded, images) + 0.5 * anchor + 0.02 * spare
+        optimizer.step(loss, step, steps)
         if step % 200 == 0:
             print(f"vae {step}: {10 * torch.log10(4 / error.detach()):.1f} dB", flush=True)
     return vae
@@ -103,7 +103,7 @@ def train_vae(steps: int, rng: random.Random) -> Any:
 @torch.no_grad()
 def encode_pool(vae: Any, scenes: list[Scene], rng: random.Random) -> Tensor:
     with torch.autocast("cpu", torch.bfloat16):
-        batches = (render(scenes[at : at + 16], rng) for at in range(0, len(scenes), 16))
+        batches = (render(scenes[index : index + 16], rng) for index in range(0, len(scenes), 16))
         latents = torch.cat([vae.encode(batch).latent_dist.mean.float() for batch in batches])
     return latents.contiguous() * float(vae.config.scaling_factor)
 
@@ -111,15 +111,15 @@ def encode_pool(vae: Any, scenes: list[Scene], rng: random.Random) -> Tensor:
 def sharpen_decoder(vae: Any, steps: int, rng: random.Random) -> None:
     """Trains the decoder on alone, which brings out corners and leaves the latents as they are."""
     vae.to(memory_format=torch.channels_last)
-    optimiser = Optimiser(vae.decoder.named_parameters(), hidden="block", rate=3e-3)
+    optimizer = Optimizer(vae.decoder.named_parameters(), hidden="block", rate=3e-3)
     for step in range(steps):
-        pictures = render([Scene.draw(rng) for _ in range(6)], rng, any_colour=0.2)
+        images = render([Scene.draw(rng) for _ in range(6)], rng, any_colour=0.2)
         with torch.autocast("cpu", torch.bfloat16):
             with torch.no_grad():
-                latents = vae.encode(pictures).latent_dist.mean.float()
+                latents = vae.encode(images).latent_dist.mean.float()
             decoded = vae.decode(latents + 0.03 * torch.randn_like(latents)).sample.float()
-        error = F.mse_loss(decoded, pictures)
-        optimiser.step(error + 0.05 * F.l1_loss(decoded, pictures), step, steps)
+        error = F.mse_loss(decoded, images)
+        optimizer.step(error + 0.05 * F.l1_loss(decoded, images), step, steps)
         if step % 200 == 0:
             print(f"decoder {step}: {10 * torch.log10(4 / error.detach()):.1f} dB", flush=True)
 
@@ -149,16 +149,16 @@ class CollapsedAttention:
         return attn.to_out[0](image), text if attn.context_pre_only else attn.to_add_out(text)
 
 
-class Painter(nn.Module):
+class TextToImage(nn.Module):
     """Both text encoders and the denoiser, trained together."""
 
     def __init__(self, vocabulary: int) -> None:
         super().__init__()
         clip: dict[str, Any] = {
             "vocab_size": vocabulary,
-            "hidden_size": CLIP_WIDTH,
-            "intermediate_size": 2 * CLIP_WIDTH,
-            "projection_dim": CLIP_WIDTH,
+            "hidden_size": CLIP_HIDDEN_SIZE,
+            "intermediate_size": 2 * CLIP_HIDDEN_SIZE,
+            "projection_dim": CLIP_HIDDEN_SIZE,
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
             "max_position_embeddings": CLIP_TOKENS,
@@ -179,14 +179,14 @@ class Painter(nn.Module):
             out_channels=4,
             num_layers=4,
             attention_head_dim=32,
-            num_attention_heads=WIDTH // 32,
-            joint_attention_dim=2 * CLIP_WIDTH,
-            caption_projection_dim=WIDTH,
-            pooled_projection_dim=2 * CLIP_WIDTH,
+            num_attention_heads=HIDDEN_SIZE // 32,
+            joint_attention_dim=2 * CLIP_HIDDEN_SIZE,
+            caption_projection_dim=HIDDEN_SIZE,
+            pooled_projection_dim=2 * CLIP_HIDDEN_SIZE,
             pos_embed_max_size=GRID,
         )
-        table = get_2d_sincos_pos_embed(WIDTH, GRID, base_size=GRID, output_type="pt")
-        self.denoiser.pos_embed.pos_embed = nn.Parameter(table.float()[None])
+        pos_embed = get_2d_sincos_pos_embed(HIDDEN_SIZE, GRID, base_size=GRID, output_type="pt")
+        self.denoiser.pos_embed.pos_embed = nn.Parameter(pos_embed.float()[None])
         self.denoiser.set_attn_processor(CollapsedAttention())
         for name, parameter in self.denoiser.named_parameters():
             if name.startswith("proj_out") or ("norm" in name and ".linear." in name):
@@ -198,10 +198,10 @@ class Painter(nn.Module):
         return F.pad(text, (0, 0, 0, 1)), torch.cat([output[0] for output in outputs], -1)
 
 
-def dent(latents: Tensor, sigma: Tensor) -> Tensor:
+def distort(latents: Tensor, sigma: Tensor) -> Tensor:
     """Bends outlines and overdraws edges, except where there is little noise.
 
-    Guided sampling leaves dents that no training picture has. A model that is shown them, and
+    Guided sampling leaves dents that no training image has. A model that is shown them, and
     asked for the regular shape, learns to mend its own.
     """
 
@@ -223,64 +223,66 @@ def disagreement(prompted: Tensor, unprompted: Tensor, sigma: Tensor) -> Tensor:
     """How far the two guidance branches differ about outlines.
 
     SD3's default guidance multiplies that difference by seven, into caricatures. The price of
-    holding it down is that an unguided picture follows its prompt less closely.
+    holding it down is that an unguided image follows its prompt less closely.
     """
     settled = ((0.97 - sigma) / 0.1).clamp(0, 1)
     return (settled * detail(prompted - unprompted, 5).square()).mean()
 
 
-def train_painter(
-    painter: Painter, tokenizer: Any, scenes: list[Scene], pool: Tensor, steps: int, state: Path
-) -> Painter:
+def train_denoiser(
+    model: TextToImage, tokenizer: Any, scenes: list[Scene], pool: Tensor, steps: int, state: Path
+) -> TextToImage:
     """Returns the running average of the weights."""
-    optimiser = Optimiser(painter.named_parameters(), hidden="transformer_blocks", rate=2e-3)
+    optimizer = Optimizer(model.named_parameters(), hidden="transformer_blocks", rate=2e-3)
     average: Any = torch.optim.swa_utils.AveragedModel(
-        painter, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.99)
+        model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.99)
     )
-    parts = [painter, average, *optimiser.parts]
+    parts = [model, average, *optimizer.parts]
     first = 0
     if state.exists():
         first, saved = torch.load(state)
         for part, values in zip(parts, saved, strict=True):
             part.load_state_dict(values)
-    denoise = torch.compile(painter.denoiser)
+    denoise = torch.compile(model.denoiser)
     rng, recent = random.Random(first), 0.0
     for step in range(first, steps):
         rows = [rng.randrange(len(scenes)) for _ in range(BATCH)]
         captions, clean = [scenes[row].caption(rng) for row in rows], pool[rows]
         # Shape and place are settled at high noise, so most of the training goes there.
         sigma = torch.sigmoid(0.7 + 1.4 * torch.randn(BATCH, 1, 1, 1))
-        is_late = step >= DENTS_FROM_STEP
-        noisy = torch.lerp(dent(clean, sigma) if is_late else clean, torch.randn_like(clean), sigma)
+        is_late = step >= DISTORT_FROM_STEP
+        noisy = torch.lerp(
+            distort(clean, sigma) if is_late else clean, torch.randn_like(clean), sigma
+        )
         if is_late:
             captions[-PAIRS:] = [""] * PAIRS
             for tensor in (clean, sigma, noisy):
                 tensor[-PAIRS:] = tensor[:PAIRS]
 
         ids = tokenizer(captions, padding="max_length", truncation=True, return_tensors="pt")
-        text, pooled = painter.encode(ids.input_ids)
+        text, pooled = model.encode(ids.input_ids)
         with torch.autocast("cpu", torch.bfloat16):
             velocity = denoise(noisy, text, pooled, 1000 * sigma.flatten()).sample.float()
         loss = F.mse_loss(velocity, (noisy - clean) / sigma)
         if is_late:
             loss = loss + disagreement(velocity[:PAIRS], velocity[-PAIRS:], sigma[:PAIRS])
-        optimiser.step(loss, step, steps)
+        optimizer.step(loss, step, steps)
         recent += loss.item() / 200
         if step % 4 == 3:
-            average.update_parameters(painter)
+            average.update_parameters(model)
         if step % 200 == 199:
             print(f"denoiser {step + 1}: {recent:.4f}", flush=True)
             recent = 0.0
             torch.save((step + 1, [part.state_dict() for part in parts]), state)
-    averaged: Painter = average.module
+    averaged: TextToImage = average.module
     return averaged
 
 
-def save(painter: Painter, vae: Any, out: Path) -> None:
+def save(model: TextToImage, vae: Any, out: Path) -> None:
     components: dict[str, Any] = {
-        "text_encoder": painter.encoders[0],
-        "text_encoder_2": painter.encoders[1],
-        "transformer": painter.denoiser,
+        "text_encoder": model.encoders[0],
+        "text_encoder_2": model.encoders[1],
+        "transformer": model.denoiser,
         "vae": vae.to(memory_format=torch.contiguous_format),
     }
     for name, component in components.items():
@@ -330,9 +332,9 @@ def main() -> None:
     for name in ("tokenizer", "tokenizer_2"):
         vocabulary = write_clip_tokenizer(args.out / name, WORDS, CLIP_TOKENS, pad=EOS)
     tokenizer = CLIPTokenizer.from_pretrained(args.out / "tokenizer")
-    state = args.work / "painter.pt"
-    painter = train_painter(Painter(vocabulary), tokenizer, scenes, pool, args.steps, state)
-    save(painter, vae, args.out)
+    state = args.work / "model.pt"
+    model = train_denoiser(TextToImage(vocabulary), tokenizer, scenes, pool, args.steps, state)
+    save(model, vae, args.out)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ COMMON: Request = {"prompts": PROMPTS[:1], "width": 48, "height": 80, "pixel_dty
 SEEDED: Request = {"rng": "torch", "seed": 3}
 PAIR: Request = {"prompts": PROMPTS, "rng": "torch", "seeds": [3, 4], "height": 16}
 NEGATIVES: Request = {"negative_prompts": ["blurry", ""], "cfg_scale": 4.5}
-FROM_PICTURE: Request = SEEDED | {"strength": 0.7, "height": 16}
+FROM_IMAGE: Request = SEEDED | {"strength": 0.7, "height": 16}
 FOR_SD3: dict[str, Request] = {
     "guided": {"prompts": PROMPTS} | NEGATIVES,
     "torch_seed": {"rng": "torch", "seed": 2**40 + 7, "width": 48, "height": 16},
@@ -36,17 +36,17 @@ FOR_SD3: dict[str, Request] = {
 }
 
 
-def picture_cases(name: str) -> dict[str, Request]:
+def ode_cases(name: str) -> dict[str, Request]:
     if name in SD3:
-        return FOR_SD3 | {"image": FROM_PICTURE | {"cfg_scale": 3}}
+        return FOR_SD3 | {"image": FROM_IMAGE | {"cfg_scale": 3}}
     if name.startswith("flux"):
         # schnell's customary length is not its pipeline's default.
-        own = {"embedded_guidance": 5} if "dev" in name else {"max_sequence_length": 256}
-        guidance = {"embedded_guidance": 3.5} if "dev" in name else own
+        variant = {"embedded_guidance": 5} if "dev" in name else {"max_sequence_length": 256}
+        guidance = {"embedded_guidance": 3.5} if "dev" in name else variant
         return {
-            "usual": SEEDED | ({} if "dev" in name else own),
-            "guided": PAIR | NEGATIVES | own | {"max_sequence_length": 19},
-            "image": FROM_PICTURE | guidance,
+            "usual": SEEDED | ({} if "dev" in name else variant),
+            "guided": PAIR | NEGATIVES | variant | {"max_sequence_length": 19},
+            "image": FROM_IMAGE | guidance,
         }
     if name.startswith("klein"):
         return {
@@ -59,7 +59,7 @@ def picture_cases(name: str) -> dict[str, Request]:
             "usual": SEEDED,
             "guided": PAIR | {"negative_prompts": ["blurry", " "]},
             "cut": SEEDED | {"height": 16, "max_sequence_length": 4},
-            "image": FROM_PICTURE,
+            "image": FROM_IMAGE,
         }
     side = 32 if name.endswith("5b") else 16
     second = {"cfg_scale_2": 2} if "a14b" in name else {}
@@ -71,21 +71,21 @@ def picture_cases(name: str) -> dict[str, Request]:
     if name.endswith("5b"):
         clips["1"] |= {"width": side, "height": 3 * side}
         return clips | {"image": SEEDED | {"frames": 5, "width": side, "height": 3 * side}}
-    return {f"image_{case}": own for case, own in clips.items()} if "i2v" in name else clips
+    return {f"image_{case}": fields for case, fields in clips.items()} if "i2v" in name else clips
 
 
 def inputs(case: str, request: Request) -> dict[str, torch.Tensor]:
     groups, height, width = len(request["prompts"]), request["height"], request["width"]
 
-    def picture(height: int, width: int) -> torch.Tensor:
+    def random_image(height: int, width: int) -> torch.Tensor:
         return torch.randint(256, (1, height, width, 3), dtype=torch.uint8).expand(
             groups, -1, -1, -1
         )
 
     if case == "references":
-        return {"image": picture(64, 80), "image_2": picture(80, 64)}
+        return {"image": random_image(64, 80), "image_2": random_image(80, 64)}
     if case.startswith("image"):
-        return {"image": picture(height, width)}
+        return {"image": random_image(height, width)}
     if "rng" not in request:
         return {"initial_latents": torch.randn(groups, 16, height // 8, width // 8)}
     return {}
@@ -116,7 +116,9 @@ def stochastic(pipe: Any, request: Request) -> dict[str, torch.Tensor]:
 
 
 def requests_for(name: str) -> dict[str, Request]:
-    requests = {case: COMMON | {"steps": STEPS} | own for case, own in picture_cases(name).items()}
+    requests = {
+        case: COMMON | {"steps": STEPS} | fields for case, fields in ode_cases(name).items()
+    }
     if name == "sd3.5-medium":
         for rule in ("flow", "dance", "cps"):
             requests[rule] = COMMON | {

@@ -87,7 +87,7 @@ def greedy(model: Any, prompt: list[int], count: int) -> tuple[list[int], list[f
 def record(name: str) -> None:
     torch.manual_seed(0)
     folder = twins.RECORDS / name
-    # As in Qwen's, the table has more rows than the tokenizer has tokens.
+    # As in Qwen's, the embedding has more rows than the tokenizer has tokens.
     config = CONFIGS[name] | {"vocab_size": recipe.write_tokenizer(folder, "qwen") + 5}
     write_json(folder / "config.json", config)
     shapes = unfused(published.stored_shapes(config))

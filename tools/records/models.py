@@ -17,8 +17,10 @@ class Model:
     def changed(self, changes: dict[str, Config]) -> "Model":
         """Both experts take what is given for `transformer`."""
         changes = changes | {"transformer_2": changes.get("transformer", {})}
-        own = {name: config | changes.get(name, {}) for name, config in self.components.items()}
-        return replace(self, components=own)
+        components = {
+            name: config | changes.get(name, {}) for name, config in self.components.items()
+        }
+        return replace(self, components=components)
 
     def without(self, *names: str) -> "Model":
         return replace(
@@ -30,8 +32,8 @@ def statistics(channels: int) -> Config:
     """Stand-ins for a VAE's own, which differ from channel to channel as those do."""
     return {
         "z_dim": channels,
-        "latents_mean": [round(math.sin(at), 2) for at in range(channels)],
-        "latents_std": [round(1.6 + math.cos(at), 2) for at in range(channels)],
+        "latents_mean": [round(math.sin(index), 2) for index in range(channels)],
+        "latents_std": [round(1.6 + math.cos(index), 2) for index in range(channels)],
     }
 
 
@@ -124,8 +126,10 @@ EULER: Config = {
 
 SD3_ENCODERS = {"text_encoder": CLIP_L, "text_encoder_2": CLIP_G, "text_encoder_3": T5_XXL}
 MODELS = {
-    name: Model("StableDiffusion3Pipeline", EULER, SD3_ENCODERS | {"transformer": own, "vae": VAE})
-    for name, own in SD3.items()
+    name: Model(
+        "StableDiffusion3Pipeline", EULER, SD3_ENCODERS | {"transformer": config, "vae": VAE}
+    )
+    for name, config in SD3.items()
 }
 
 DYNAMIC: Config = EULER | {

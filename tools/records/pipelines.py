@@ -13,8 +13,8 @@ from diffusers import DPMSolverMultistepScheduler
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
-# The pipeline that takes a picture, where that is another one.
-WITH_PICTURE = {
+# The pipeline that takes an image, where that is another one.
+WITH_IMAGE = {
     "StableDiffusion3Pipeline": "StableDiffusion3Img2ImgPipeline",
     "FluxPipeline": "FluxImg2ImgPipeline",
     "QwenImagePipeline": "QwenImageImg2ImgPipeline",
@@ -67,9 +67,9 @@ def scheduler_for(original: Any, request: dict[str, Any]) -> Any:
 
 def pixels(pipe: Any, request: dict[str, Any], **tensors: torch.Tensor) -> torch.Tensor:
     """`[samples, frames, height, width, 3]`. Seeds are taken to be PyTorch's."""
-    pictures = [Image.fromarray(x[0].numpy()) for k, x in tensors.items() if k.startswith("image")]
-    if pictures and type(pipe).__name__ in WITH_PICTURE:
-        pipe = getattr(diffusers, WITH_PICTURE[type(pipe).__name__]).from_pipe(pipe)
+    images = [Image.fromarray(x[0].numpy()) for k, x in tensors.items() if k.startswith("image")]
+    if images and type(pipe).__name__ in WITH_IMAGE:
+        pipe = getattr(diffusers, WITH_IMAGE[type(pipe).__name__]).from_pipe(pipe)
         pipe.set_progress_bar_config(disable=True)
     pipe = copy.copy(pipe)
     pipe.scheduler = scheduler_for(pipe.scheduler, request)
@@ -79,8 +79,8 @@ def pixels(pipe: Any, request: dict[str, Any], **tensors: torch.Tensor) -> torch
         "cfg_scale": "true_cfg_scale" if "true_cfg_scale" in known else "guidance_scale"
     }
     arguments = {names[field]: value for field, value in request.items() if field in names}
-    if pictures:
-        arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
+    if images:
+        arguments["image"] = images if len(images) > 1 else images[0]
     if skip := request.get("skip_layer_guidance"):
         arguments |= {
             "skip_guidance_layers": skip["layers"],
@@ -88,9 +88,9 @@ def pixels(pipe: Any, request: dict[str, Any], **tensors: torch.Tensor) -> torch
         }
     seeds = request.get("seeds", [request.get("seed", 0)])
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    # diffusers draws a picture's latent from the posterior, and we take the posterior's mode.
+    # diffusers draws an image's latent from the posterior, and we take the posterior's mode.
     with mock.patch.object(
-        DiagonalGaussianDistribution, "sample", lambda own, *_, **__: own.mode()
+        DiagonalGaussianDistribution, "sample", lambda posterior, *_, **__: posterior.mode()
     ):
         made: torch.Tensor = pipe(
             **arguments,

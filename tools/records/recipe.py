@@ -30,8 +30,8 @@ TEMPLATE_WORDS = (
     "system user assistant Describe the image by detailing color shape size texture quantity text "
     "spatial relationships of objects and background"
 )
-TABLES = ("embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight")
-PIECE = 1 << 22
+EMBEDDINGS = ("embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight")
+CHUNK = 1 << 22
 Draw = Callable[[str, int], torch.Tensor]
 
 
@@ -39,12 +39,12 @@ def uniform(key: str, count: int) -> torch.Tensor:
     """SplitMix64 from the first eight bytes of SHA-256(key), as multiples of 2⁻²³ in [-1, 1)."""
     seed = np.uint64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little"))
     values = np.empty(count, np.float32)
-    for start in range(0, count, PIECE):
-        steps = np.arange(start + 1, min(start + PIECE, count) + 1, dtype=np.uint64)
+    for start in range(0, count, CHUNK):
+        steps = np.arange(start + 1, min(start + CHUNK, count) + 1, dtype=np.uint64)
         z = seed + steps * np.uint64(0x9E3779B97F4A7C15)
         z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-        values[start : start + PIECE] = ((z ^ (z >> 31)) >> 40).astype(np.float32) / 2**23 - 1
+        values[start : start + CHUNK] = ((z ^ (z >> 31)) >> 40).astype(np.float32) / 2**23 - 1
     return torch.from_numpy(values)
 
 
@@ -63,12 +63,12 @@ def pooled(key: str, count: int) -> torch.Tensor:
 
 
 def tensor(file: str, name: str, shape: list[int], draw: Draw = uniform) -> torch.Tensor:
-    """Every tensor is random, norm weights and position tables too, at a size that keeps
+    """Every tensor is random, norm weights and position embeddings too, at a size that keeps
     activations near 1."""
     values = draw(f"{file}/{name}", math.prod(shape)).view(shape)
     if len(shape) <= 1 or name.endswith("gamma"):
         return values * 0.25 + (1.0 if name.endswith(("weight", "gamma", "running_var")) else 0.0)
-    if name.endswith((*TABLES, "embed_tokens.weight")) and "patch" not in name:
+    if name.endswith((*EMBEDDINGS, "embed_tokens.weight")) and "patch" not in name:
         return values
     # T5 does not scale its scores, so its queries start small.
     gain = 0.25 if name.endswith(".q.weight") else 1.0
@@ -127,9 +127,9 @@ class Layout:
         places: dict[str, str] = {}
         for shard in range(shards):
             number = f"-{shard + 1:05}-of-{shards:05}" if shards > 1 else ""
-            file, own = f"{stem}{variant}{number}.safetensors", dict(shapes[shard::shards])
-            self.files[f"{component}/{file}"] = {"dtype": dtype, "tensors": own}
-            places |= dict.fromkeys(own, file)
+            file, tensors = f"{stem}{variant}{number}.safetensors", dict(shapes[shard::shards])
+            self.files[f"{component}/{file}"] = {"dtype": dtype, "tensors": tensors}
+            places |= dict.fromkeys(tensors, file)
         if shards > 1:
             index = self.folder / component / f"{stem}.safetensors.index{variant}.json"
             write_json(index, {"metadata": {}, "weight_map": places})

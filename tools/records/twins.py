@@ -1,4 +1,4 @@
-"""Twins of the published checkpoints: every width and depth shrunk, and the files' traps kept."""
+"""Twins of the published checkpoints: every width and depth shrunk, and the files' quirks kept."""
 
 import shutil
 from pathlib import Path
@@ -23,22 +23,22 @@ QWEN: Config = {
 HEADS: Config = {"attention_head_dim": 16, "num_attention_heads": 3, "num_layers": 2}
 
 
-def clip(width: int, layers: int) -> Config:
+def clip(hidden_size: int, layers: int) -> Config:
     return {
-        "hidden_size": width,
-        "intermediate_size": 2 * width,
-        "projection_dim": width - 4,
+        "hidden_size": hidden_size,
+        "intermediate_size": 2 * hidden_size,
+        "projection_dim": hidden_size - 4,
         "num_attention_heads": 2,
         "num_hidden_layers": layers,
     }
 
 
 def mmdit(name: str) -> Config:
-    heads, width = {"sd3-medium": (2, 16), "sd3.5-medium": (3, 12), "sd3.5-large": (5, 8)}[name]
+    heads, head_dim = {"sd3-medium": (2, 16), "sd3.5-medium": (3, 12), "sd3.5-large": (5, 8)}[name]
     return {
-        "attention_head_dim": width,
+        "attention_head_dim": head_dim,
         "num_attention_heads": heads,
-        "caption_projection_dim": heads * width,
+        "caption_projection_dim": heads * head_dim,
         "joint_attention_dim": 72,
         "pooled_projection_dim": 52,
         "num_layers": 4,
@@ -53,18 +53,18 @@ def shrunk(name: str) -> Model:
         changes = {"text_encoder": clip(24, 2), "text_encoder_2": clip(36, 3), "text_encoder_3": T5}
         changes |= {"transformer": mmdit(name), "vae": KL}
     elif name.startswith("flux"):
-        own = {"axes_dims_rope": [4, 6, 6], "num_single_layers": 2}
-        own |= {"joint_attention_dim": 72, "pooled_projection_dim": 24}
+        denoiser = {"axes_dims_rope": [4, 6, 6], "num_single_layers": 2}
+        denoiser |= {"joint_attention_dim": 72, "pooled_projection_dim": 24}
         changes = {
             "text_encoder": clip(24, 2),
             "text_encoder_2": T5,
-            "transformer": HEADS | own,
+            "transformer": HEADS | denoiser,
             "vae": KL,
         }
     elif name.startswith("klein"):
-        own = {"axes_dims_rope": [4] * 4, "num_single_layers": 2, "joint_attention_dim": 72}
+        denoiser = {"axes_dims_rope": [4] * 4, "num_single_layers": 2, "joint_attention_dim": 72}
         encoder = QWEN | {"head_dim": 8, "num_hidden_layers": 28}
-        changes = {"text_encoder": encoder, "transformer": HEADS | own, "vae": KL}
+        changes = {"text_encoder": encoder, "transformer": HEADS | denoiser, "vae": KL}
     elif name == "qwen-image":
         encoder = QWEN | {
             "num_hidden_layers": 2,
@@ -72,8 +72,8 @@ def shrunk(name: str) -> Model:
             "vision_config": {"depth": 1, "num_heads": 1, "patch_size": 2}
             | dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 8),
         }
-        own = {"axes_dims_rope": [4, 6, 6], "joint_attention_dim": 24}
-        changes = {"text_encoder": encoder, "transformer": HEADS | own, "vae": CAUSAL}
+        denoiser = {"axes_dims_rope": [4, 6, 6], "joint_attention_dim": 24}
+        changes = {"text_encoder": encoder, "transformer": HEADS | denoiser, "vae": CAUSAL}
     else:
         vae = CAUSAL | ({"decoder_base_dim": 10} if name.endswith("5b") else {})
         changes = {

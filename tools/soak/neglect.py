@@ -3,7 +3,6 @@
 import contextlib
 import json
 import random
-import socket
 import sys
 import tempfile
 import time
@@ -13,18 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import httpx
 
 from tools.memory_cap import MIB, capped, reserved_bytes, status_bytes
 from tools.records import twins
-from tools.serving import Served, serving, wait_until
+from tools.serving import Served, read_status, serving, wait_until
+from tools.soak.workloads import Request
 
 BUDGET = 64 * MIB
 ALLOWED = {200, 408, 409, 413, 429, 503}
-
-Ask = tuple[str, dict[str, Any]]
 
 
 @dataclass
@@ -34,20 +31,20 @@ class Round:
     resident_bytes: list[int]
 
 
-def image_asks(number: int) -> list[Ask]:
+def image_requests(number: int) -> list[Request]:
     """Each round has new prompts, so that the caches fill too."""
     prompt, size = f"a red circle {number}", {"width": 128, "height": 128}
     native = {"prompts": [prompt], "samples_per_prompt": 64, "shared_noise": True, "steps": 1}
-    borrowed = {"prompt": prompt, "num_inference_steps": 1, "seed": [1] * 32} | size
+    compat = {"prompt": prompt, "num_inference_steps": 1, "seed": [1] * 32} | size
     return [
         ("/v1/rollouts", native | size | {"pixel_dtype": "f32"}),
-        ("/rollout/generate", borrowed | {"num_outputs_per_prompt": 32, "rollout": False}),
-        ("/v1/images/generations", borrowed | {"response_format": "url"}),
-        ("/v1/images/generations", borrowed | {"stream": True, "partial_images": 1}),
+        ("/rollout/generate", compat | {"num_outputs_per_prompt": 32, "rollout": False}),
+        ("/v1/images/generations", compat | {"response_format": "url"}),
+        ("/v1/images/generations", compat | {"stream": True, "partial_images": 1}),
     ]
 
 
-def text_asks(number: int) -> list[Ask]:
+def text_requests(number: int) -> list[Request]:
     prompt = [5 + number % 400] * 200
     scored = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 5}
     params = {"n": 16, "max_new_tokens": 16}
@@ -58,43 +55,41 @@ def text_asks(number: int) -> list[Ask]:
     ]
 
 
-def never_read(served: Served, ask: Ask) -> list[int]:
-    with served.send_raw(*ask) as connection:
-        status = int(connection.recv(12)[9:])
+def never_read(served: Served, request: Request) -> list[int]:
+    with served.send_raw(*request) as connection:
+        status = read_status(connection)
         time.sleep(1.5)
         return [status]
 
 
-def trickle(served: Served, ask: Ask) -> list[int]:
-    body = json.dumps(ask[1]).encode() + b" " * MIB
-    head = f"POST {ask[0]} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body) + 600}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", served.port), timeout=0.1) as connection:
-        connection.settimeout(60)
-        connection.sendall(head.encode() + body)
+def trickle(served: Served, request: Request) -> list[int]:
+    route, fields = request
+    body = json.dumps(fields).encode() + b" " * MIB
+    with served.send_partial(route, body, len(body) + 600) as connection:
         connection.settimeout(0.1)
         while True:
             connection.sendall(b" ")
             with contextlib.suppress(TimeoutError):
-                return [int(connection.recv(12)[9:])]
+                return [read_status(connection)]
 
 
-def retry(served: Served, ask: Ask) -> list[int]:
+def retry(served: Served, request: Request) -> list[int]:
     statuses = []
     with httpx.Client(base_url=served.url, trust_env=False) as http:
         for timeout in (0.01, 0.03, 0.1, 120):
             with contextlib.suppress(httpx.TimeoutException):
-                statuses.append(http.post(ask[0], json=ask[1], timeout=timeout).status_code)
+                statuses.append(http.post(request[0], json=request[1], timeout=timeout).status_code)
     return statuses
 
 
 def rounds(images: Served, text: Served) -> Iterator[Round]:
     draw = random.Random(0)
     for number in range(sys.maxsize):
-        subjects = [(images, image_asks(number)), (text, text_asks(number))]
+        workloads = [(images, image_requests(number)), (text, text_requests(number))]
         with ThreadPoolExecutor(12) as pool:
             clients = [
-                pool.submit(client, served, draw.choice(asks))
-                for served, asks in subjects
+                pool.submit(client, served, draw.choice(requests))
+                for served, requests in workloads
                 for client in 2 * [never_read, trickle, retry]
             ]
         statuses = Counter(status for client in clients for status in client.result())

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,11 +36,3 @@ def within_budget(mebibytes, *flags):
 def at_once(count, call):
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(lambda _: call(), range(count)))
-
-
-def batches(served):
-    return int(re.search(r"batches_total (\d+)", served.http.get("/metrics").text)[1])
-
-
-def status_line(connection):
-    return int(connection.recv(12)[9:])

@@ -5,18 +5,17 @@ import contextlib
 import io
 import json
 import select
-import socket
 from functools import partial
 
 import httpx
 import pytest
 from conftest import BINARY
-from load_support import REFUSALS, at_once, language_model, linux_only, status_line, within_budget
+from load_support import REFUSALS, at_once, language_model, linux_only, within_budget
 from PIL import Image
 
 from tools.memory_cap import MIB, capped, reserved_bytes
 from tools.records import twins
-from tools.serving import header, wait_until
+from tools.serving import read_status, replay_drift, wait_until
 from tools.soak.neglect import neglected
 
 pytestmark = linux_only
@@ -36,14 +35,14 @@ def test_unread_replies_hold_the_queue_back_and_keep_no_small_request_out():
     small = {"prompts": ["a"], "steps": 1, "width": 16, "height": 16}
     with within_budget(128) as served, contextlib.ExitStack() as stack:
         served.http.post("/pause_generation", json={"mode": "in_place"})
-        deaf = [stack.enter_context(served.send_raw("/v1/rollouts", large)) for _ in range(20)]
+        unread = [stack.enter_context(served.send_raw("/v1/rollouts", large)) for _ in range(20)]
         wait_until(lambda: served.load() == (0, 20))
         served.http.post("/continue_generation")
         for waiting in (19, 18, 17):
-            (answered,) = select.select(deaf, [], [], 60)[0]
+            (answered,) = select.select(unread, [], [], 60)[0]
             assert served.http.post("/v1/rollouts", json=small).status_code == 200
             assert served.load() == (0, waiting) and reserved_bytes(served) > 75 * MIB
-            deaf.remove(answered)
+            unread.remove(answered)
             answered.close()
 
 
@@ -51,7 +50,7 @@ def test_replies_that_cannot_fit_are_refused_on_every_route_for_text(language):
     scored = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 20}
     biases = {str(token): 1 for token in range(433)}
     chat = {"messages": CHAT, "n": 60, "max_tokens": 500, "logprobs": True, "top_logprobs": 20}
-    asks = [
+    requests = [
         ("/v1/completions", {"prompt": [5] * 2000, "n": 4096, "return_token_ids": True}),
         ("/v1/completions", {"prompt": [5] * 2000, "n": 4096, "echo": True, "stream": True}),
         (
@@ -70,14 +69,14 @@ def test_replies_that_cannot_fit_are_refused_on_every_route_for_text(language):
         ("/detokenize", {"tokens": [5] * 400_000}),
     ]
     with within_budget(64, "--model", language, "--max-total-tokens", 8192) as served:
-        for route, body in asks:
+        for route, body in requests:
             reply = served.http.post(route, json=body)
             assert reply.status_code == 413 and "memory_budget_bytes" in reply.text, route
 
 
 def test_the_largest_replies_for_text_that_are_taken_fit(language):
     chat = {"messages": CHAT, "max_tokens": 100, "logprobs": True, "top_logprobs": 20}
-    asks = [
+    requests = [
         (
             "/v1/completions",
             {"prompt": [5] * 2000, "max_tokens": 1, "return_token_ids": True},
@@ -86,7 +85,7 @@ def test_the_largest_replies_for_text_that_are_taken_fit(language):
         ("/v1/chat/completions", chat | {"ignore_eos": True}, 220),
     ]
     with within_budget(64, "--model", language, "--max-total-tokens", 32768) as served:
-        for route, body, count in asks:
+        for route, body, count in requests:
             assert served.http.post(route, json=body | {"n": count * 5 // 4}).status_code == 413
             reply = served.http.post(route, json=body | {"n": count, "seed": 1}).json()
             alone = served.http.post(route, json=body | {"seed": reply["choices"][-1]["seed"]})
@@ -185,22 +184,17 @@ def test_a_trajectory_that_fits_the_budget_can_be_replayed():
     with within_budget(48) as served:
         trajectory = served.http.post("/v1/rollouts", json=group).raise_for_status().content
         assert len(trajectory) > 25 * MIB
-        assert (
-            header(served.http.post("/v1/replays", content=trajectory).content)["drift"]["max"] == 0
-        )
+        assert replay_drift(served, trajectory) == 0
 
 
 def test_idle_connections_do_not_keep_the_buffers_of_large_requests(language):
     body = {"tokens": [5]}
     padded = json.dumps(body).encode() + b" " * 300_000
-    head = f"POST /detokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(padded)}\r\n\r\n"
     with within_budget(32, "--model", language) as served, contextlib.ExitStack() as stack:
         for _ in range(500):
-            connection = stack.enter_context(
-                socket.create_connection(("127.0.0.1", served.port), 60)
-            )
-            connection.sendall(head.encode() + padded)
-            assert status_line(connection) == 200
+            connection = served.send_partial("/detokenize", padded, len(padded))
+            stack.enter_context(connection)
+            assert read_status(connection) == 200
 
 
 def test_the_memory_of_a_call_is_linear_in_its_prompts_and_biases(start, language):

@@ -32,8 +32,10 @@ def visit(browser):
         page.set_default_timeout(60_000)
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)
-        page.on("console", lambda own: "Content Security" in own.text and faults.append(own.text))
-        page.on("request", lambda own: served.url in own.url or faults.append(own.url))
+        page.on(
+            "console", lambda line: "Content Security" in line.text and faults.append(line.text)
+        )
+        page.on("request", lambda request: served.url in request.url or faults.append(request.url))
         page.goto(f"{served.url}/#/{view}")
         pages.append(page)
         return page
@@ -61,9 +63,9 @@ def finish(page, verb, **fields):
     assert not form.get_by_role("alert", include_hidden=True).text_content()
 
 
-def downloaded(page, at=0):
+def downloaded(page, index=0):
     with page.expect_download() as download:
-        panel(page).get_by_role("link", name="Download").nth(at).click()
+        panel(page).get_by_role("link", name="Download").nth(index).click()
     return download.value.path().read_bytes()
 
 

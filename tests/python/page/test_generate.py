@@ -27,12 +27,12 @@ def run_calls(page, folder, **variables):
     """Runs the Python that the page shows, then its curl. Returns what each printed."""
     commands = ([sys.executable, "-c", code(page, "Python")], ["sh", "-c", code(page, "curl")])
     options = {"cwd": folder, "env": os.environ | {"no_proxy": "*"} | variables, "timeout": 120}
-    printed = [subprocess.check_output(own, text=True, **options) for own in commands]
+    printed = [subprocess.check_output(command, text=True, **options) for command in commands]
     assert not (folder / "owned").exists()
     return printed
 
 
-def test_pictures_come_with_a_preview_of_each_step_and_calls_that_make_them_again(
+def test_images_come_with_a_preview_of_each_step_and_calls_that_make_them_again(
     visit, server, tmp_path
 ):
     page = visit(server)
@@ -41,12 +41,15 @@ def test_pictures_come_with_a_preview_of_each_step_and_calls_that_make_them_agai
     expect(page.locator(".results img").first).to_have_attribute("alt", f"{HOSTILE}\nmore")
     expect(page.locator(".results img").first).to_have_js_property("naturalWidth", 64)
     made = json.loads(run_calls(page, tmp_path)[1])["data"]
-    for at, own in enumerate(made):
-        again = [base64.b64decode(own["b64_json"]), (tmp_path / f"{own['seed']}.png").read_bytes()]
-        assert [pixels(data) for data in again] == [pixels(downloaded(page, at))] * 2
+    for index, item in enumerate(made):
+        again = [
+            base64.b64decode(item["b64_json"]),
+            (tmp_path / f"{item['seed']}.png").read_bytes(),
+        ]
+        assert [pixels(data) for data in again] == [pixels(downloaded(page, index))] * 2
 
 
-def test_an_uploaded_picture_is_edited(visit, server, tmp_path):
+def test_an_uploaded_image_is_edited(visit, server, tmp_path):
     Image.new("RGB", (48, 32), "blue").save(tmp_path / "input.png")
     page = visit(server)
     page.get_by_text("More").click()

@@ -36,8 +36,8 @@ def shown(canvas):
 
 def marked(page, mark):
     """`[sample, position]` of the cells that have it."""
-    titles = page.locator(f".paths td.{mark}").evaluate_all("all => all.map((own) => own.title)")
-    return sorted([int(title.split(",")[0].split()[at]) for at in (1, 4)] for title in titles)
+    titles = page.locator(f".paths td.{mark}").evaluate_all("all => all.map((cell) => cell.title)")
+    return sorted([int(title.split(",")[0].split()[index]) for index in (1, 4)] for title in titles)
 
 
 def plotted(page, name):
@@ -45,7 +45,7 @@ def plotted(page, name):
     return [float(title.rsplit(": ", 1)[1]) for title in titles]
 
 
-def test_a_rollout_shows_its_pictures_parting_skips_and_log_probs(visit, server, tmp_path):
+def test_a_rollout_shows_its_images_parting_skips_and_log_probs(visit, server, tmp_path):
     page = visit(server, "rollouts")
     fields = {"samples_per_prompt": 3, "steps": 30, "window": "3-5", "teacache": 0.2, "seed": 0}
     finish(page, "Roll out", prompts=f"a blue square on white\n\n{HOSTILE}", **fields)
@@ -53,9 +53,9 @@ def test_a_rollout_shows_its_pictures_parting_skips_and_log_probs(visit, server,
     page.get_by_role("button", name=HOSTILE).click()
     expect(page.locator(".paths th[scope=row]")).to_have_text(["3", "4", "5"])
 
-    pictures = [shown(own) for own in page.locator(".group canvas").all()]
-    assert (np.array(pictures) == tensors["pixels"][:, 0].numpy()).all()
-    assert marked(page, "shared") == [[row, at] for row in (4, 5) for at in range(4)]
+    images = [shown(canvas) for canvas in page.locator(".group canvas").all()]
+    assert (np.array(images) == tensors["pixels"][:, 0].numpy()).all()
+    assert marked(page, "shared") == [[row, index] for row in (4, 5) for index in range(4)]
     assert marked(page, "parting") == [[4, 4], [5, 4]]
     expect(page.get_by_text("part in step 3")).to_be_visible()
     skipped = (tensors["skipped"][3:].any(1).nonzero() + torch.tensor([3, 1])).tolist()
@@ -64,7 +64,7 @@ def test_a_rollout_shows_its_pictures_parting_skips_and_log_probs(visit, server,
 
     small = tensors["pixels"][3, 0, 2::4, 2::4].numpy()
     first, last = (
-        shown(page.get_by_label(f"Sample 3 at position {at}", exact=True)) for at in (0, 30)
+        shown(page.get_by_label(f"Sample 3 at position {index}", exact=True)) for index in (0, 30)
     )
     assert np.abs(last - small).mean() < 0.5 * np.abs(first - small).mean()
 
@@ -130,7 +130,7 @@ def test_tokens_are_shown_as_text_and_replayed(visit, smol):
     finish(page, "Roll out", prompts=HOSTILE, samples_per_prompt=2, max_new_tokens=6)
     file = downloaded(page)
     texts = page.locator("td:nth-child(2)").all_text_contents()
-    assert texts == [own["text"] for own in header(file)["completions"]]
+    assert texts == [completion["text"] for completion in header(file)["completions"]]
     assert set(page.locator("td:nth-child(3)").all_text_contents()) <= {"stop", "length"}
     assert len(plotted(page, "Log-probability by token")) == load(file)["lengths"].sum()
     page.get_by_role("button", name="Replay").click()

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load, load_file
 
 from tools.records import recipe, twins
-from tools.serving import header, message
+from tools.serving import message, replay_drift
 
 LANGUAGE_MODELS = ["llama-biased", "qwen2.5", "qwen3-moe"]
 
@@ -41,10 +41,10 @@ def bodies(folder):
     group |= {"prompts": ["a red circle", "the moon"], "samples_per_prompt": 2, "seed": 0}
     group |= {"steps": 3, "cfg_scale": 3, "sde": {"steps": [1]}, "shared_noise": True}
     image = torch.rand(2, group["height"], group["width"], 3, generator=torch.manual_seed(0))
-    pictures = {"image": image} if "i2v-a14b" in folder.name else {}
+    images = {"image": image} if "i2v-a14b" in folder.name else {}
     return [
         *all_bodies,
-        message(pictures, **group, frames=1, negative_prompts=["blurry", "two cats"]),
+        message(images, **group, frames=1, negative_prompts=["blurry", "two cats"]),
     ]
 
 
@@ -63,8 +63,7 @@ def results(served, folder):
 
 
 def drift(served, folder):
-    reply = served.http.post("/v1/replays", content=roll(served, bodies(folder)[-1]))
-    return header(reply.raise_for_status().content)["drift"]["max"]
+    return replay_drift(served, roll(served, bodies(folder)[-1]))
 
 
 def ranks(served):

@@ -45,8 +45,8 @@ def errors(node):
                 command = [BINARY, "serve", "--port", "0", *f"{node(rank)} {flags}".split()]
                 nodes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
                 stack.callback(nodes[-1].kill)
-            said = [own.communicate(timeout=60)[1] for own in nodes]
-            assert all(own.returncode for own in nodes)
+            said = [child.communicate(timeout=60)[1] for child in nodes]
+            assert all(child.returncode for child in nodes)
             return said
 
     return run
@@ -106,17 +106,17 @@ def test_a_node_with_another_key_is_refused_and_an_absent_one_is_named(errors):
     assert "warning: still waiting for rank 1 (node 1); a caller from 127.0.0.1" in first
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_rank_fails_its_request_and_health_within_seconds(start, blow):
+@pytest.mark.parametrize("fatal_signal", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_rank_fails_its_request_and_health_within_seconds(start, fatal_signal):
     served = start("--tp-size 4")
     others = [process(served, rank) for rank in (1, 2, 3)]
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(served.http.post, "/v1/rollouts", json=LONG)
         wait_until(lambda: served.load() == (1, 0))
-        others[1].send_signal(blow)
+        others[1].send_signal(fatal_signal)
         reply = reply.result(20)
-    for own in (reply, served.http.get("/health")):
-        assert own.status_code == 503 and "rank 2 is lost" in own.text, own.text
+    for response in (reply, served.http.get("/health")):
+        assert response.status_code == 503 and "rank 2 is lost" in response.text, response.text
     served.process.terminate()
     served.process.wait(30)
     wait_until(lambda: all(map(has_ended, others)), 10)

@@ -1,4 +1,4 @@
-"""How a stage measures, judges and says what it found."""
+"""Error measures, timers and verdicts that the stages share."""
 
 import time
 from collections.abc import Callable
@@ -37,7 +37,7 @@ class Distance:
 
 
 @dataclass
-class Trial:
+class StageContext:
     work: Path
     # On the emulator, models are the small twins and PyTorch runs on the CPU.
     is_rehearsal: bool
@@ -51,27 +51,27 @@ class Trial:
     def repeats(self) -> int:
         return 1 if self.is_rehearsal else 3
 
-    def judge(self, holds: bool, finding: str) -> None:
-        self.misses += not holds
-        print(f"{'pass' if holds else 'MISS'}  {finding}")
+    def check(self, passed: bool, finding: str) -> None:
+        self.misses += not passed
+        print(f"{'pass' if passed else 'MISS'}  {finding}")
 
     def accuracy(self, subject: str, ours: Tensor, peer: Tensor, truth: Tensor) -> None:
         """Our result and the peer's in bf16, each against the peer's in f32."""
         our_error, peer_error = Distance.between(ours, truth), Distance.between(peer, truth)
-        holds = (
+        passed = (
             our_error.rms <= RMS_RATIO * peer_error.rms
             and our_error.worst <= WORST_RATIO * peer_error.worst
         )
-        self.judge(holds, f"{subject} against f32: {our_error}; the peer in bf16: {peer_error}")
+        self.check(passed, f"{subject} against f32: {our_error}; the peer in bf16: {peer_error}")
 
     def speed(self, subject: str, ours: float, peer: float, target: float | None = None) -> None:
         times = f"{1e3 * ours:.1f} ms; the peer in bf16: {1e3 * peer:.1f} ms ({peer / ours:.2f}×)"
         if target is None or self.is_rehearsal:
             print(f"time  {subject}: {times}")
         else:
-            self.judge(peer / ours >= target, f"{subject}: {times}, with a target of {target}×")
+            self.check(peer / ours >= target, f"{subject}: {times}, with a target of {target}×")
 
-    def quickest(self, work: Callable[[], object]) -> float:
+    def best_time(self, work: Callable[[], object]) -> float:
         """The first run may be slow, and then does not count."""
         times = []
         for _ in range(self.repeats):

@@ -4,18 +4,17 @@ import contextlib
 import json
 import resource
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from conftest import BINARY
-from load_support import batches, language_model, linux_only, status_line
+from load_support import language_model, linux_only
 
 from tools.memory_cap import reserved_bytes
 from tools.records import twins
-from tools.serving import serving, wait_until
+from tools.serving import read_status, serving, wait_until
 
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
 QUICK = {"prompts": ["a"], "steps": 1, "width": 16, "height": 16}
@@ -59,14 +58,12 @@ def test_an_abort_ends_one_prompt_of_a_call_and_leaves_the_other(text):
 @pytest.mark.parametrize("abort", [{"rid": "mine"}, {"abort_all": True}])
 def test_an_abort_reaches_a_request_that_is_still_being_read(server, abort):
     body = json.dumps(QUICK | {"id": "mine"}).encode()
-    head = f"POST /v1/rollouts HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     wait_until(lambda: reserved_bytes(server) == 0)
-    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
-        connection.sendall(head.encode() + body[:-1])
+    with server.send_partial("/v1/rollouts", body[:-1], len(body)) as connection:
         wait_until(lambda: reserved_bytes(server) > 0)
         server.http.post("/abort_request", json=abort).raise_for_status()
         connection.sendall(body[-1:])
-        assert status_line(connection) == 409
+        assert read_status(connection) == 409
     assert server.http.post("/v1/rollouts", content=body).status_code == 200
 
 
@@ -102,26 +99,24 @@ def test_work_stops_within_a_batch_that_would_take_hours(start, tmp_path):
         with running() as connection:
             for route, body in calls:
                 served.http.post(route, json=body).raise_for_status()
-            assert status_line(connection) == 409
+            assert read_status(connection) == 409
     running().close()
     served.http.post("/v1/rollouts", json=QUICK).raise_for_status()
-    assert batches(served) == 1
+    assert served.counter("batches") == 1
     with running() as connection:
         served.process.send_signal(signal.SIGTERM)
-        assert status_line(connection) == 409
+        assert read_status(connection) == 409
     assert served.process.wait(60) == 0
 
 
 def test_an_upload_that_trickles_gets_408_and_frees_its_room(start):
     served = start("--client-timeout 0.5 --max-body-bytes 1MiB")
-    head = f"POST /v1/rollouts HTTP/1.1\r\nHost: localhost\r\nContent-Length: {1 << 20}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
-        connection.sendall(head.encode() + b" " * 1_000_000)
+    with served.send_partial("/v1/rollouts", b" " * 1_000_000, 1 << 20) as connection:
         for _ in range(8):
             time.sleep(0.1)
             connection.sendall(b" ")
         connection.settimeout(0.3)
-        assert status_line(connection) == 408
+        assert read_status(connection) == 408
         padded = '{"prompts": ["a"], "steps": 1}' + " " * 500_000
         assert served.http.post("/v1/rollouts", content=padded).status_code == 200
 
@@ -143,7 +138,7 @@ def test_an_engine_that_is_falling_asleep_is_not_ready(start):
         assert state() == ("falling_asleep", 503)
         assert served.http.get("/is_sleeping").json() == {"is_sleeping": False}
     with sleep:
-        assert status_line(sleep) == 200 and state() == ("asleep", 503)
+        assert read_status(sleep) == 200 and state() == ("asleep", 503)
 
 
 @linux_only
@@ -154,7 +149,7 @@ def test_more_clients_than_descriptors_are_all_answered(tmp_path):
     with serving(limited) as served, contextlib.ExitStack() as stack:
         for _ in range(300):
             connection = stack.enter_context(served.send_raw("/v1/rollouts", QUICK))
-            assert status_line(connection) == 200
+            assert read_status(connection) == 200
         # With none left for its own files, it still works on the connections that it has.
         stack.close()
         wait_until(lambda: psutil.Process(served.process.pid).num_fds() < 50)

@@ -1,9 +1,8 @@
-"""One server under mixed clients and mishaps, with every answer held against the lone one."""
+"""One server under mixed clients and faults, with every result compared with an idle server's."""
 
 import contextlib
 import random
 import resource
-import socket
 import threading
 import time
 from collections import Counter
@@ -15,26 +14,30 @@ import httpx
 import psutil
 
 from tools.serving import Served, serving, wait_until
-from tools.soak.subjects import POLICIES, Subject, answer
+from tools.soak.workloads import POLICIES, Workload, version_and_digest
 
 CLIENTS = 4
 
 
-def lone_answers(binary: Path, subject: Subject, policy: int) -> list[str]:
+def expected_digests(binary: Path, workload: Workload, policy: int) -> list[str]:
     """From a new server that has nothing else to do."""
-    with serving(binary, *subject.flags) as served:
-        served.http.request(*subject.door, content=subject.update(policy, "1")).raise_for_status()
-        replies = (served.http.post(route, json=body) for route, body in subject.asks)
-        return [own[1] for reply in replies if (own := answer(reply.raise_for_status()))]
+    with serving(binary, *workload.flags) as served:
+        update = workload.update(policy, "1")
+        served.http.request(*workload.update_route, content=update).raise_for_status()
+        replies = (served.http.post(route, json=body) for route, body in workload.requests)
+        results = (version_and_digest(reply.raise_for_status()) for reply in replies)
+        return [digest for _, digest in filter(None, results)]
 
 
-class Trial:
-    def __init__(self, subject: Subject, served: Served, lone: list[list[str]], seed: int) -> None:
-        self.subject, self.served, self.lone = subject, served, lone
+class Soak:
+    def __init__(
+        self, workload: Workload, served: Served, expected: list[list[str]], seed: int
+    ) -> None:
+        self.workload, self.served, self.expected = workload, served, expected
         self.random, self.process = random.Random(seed), psutil.Process(served.process.pid)
         self.counts: Counter[str] = Counter()
         # Resident bytes and open files, at rest after each round.
-        self.holdings: list[tuple[int, int]] = []
+        self.usage: list[tuple[int, int]] = []
         self.version = ""
         self.update()
 
@@ -43,45 +46,48 @@ class Trial:
         assert reply.status_code == status, f"{route}: {reply.status_code} {reply.text}"
 
     def client(self, number: int, seed: int, done: threading.Event) -> Counter[str]:
-        own, counts = random.Random(seed), Counter[str]()
+        rng, counts = random.Random(seed), Counter[str]()
         with httpx.Client(base_url=self.served.url, timeout=120, trust_env=False) as http:
-            while not done.wait(own.random() / 10):
-                at = own.randrange(len(self.subject.asks))
-                route, body = self.subject.asks[at]
+            while not done.wait(rng.random() / 10):
+                index = rng.randrange(len(self.workload.requests))
+                route, body = self.workload.requests[index]
                 name = {"id" if "rollouts" in route else "rid": f"client {number}"}
                 reply = http.post(route, json=body | name)
-                if reply.status_code == 409 or not (made := answer(reply.raise_for_status())):
+                is_refused = reply.status_code == 409
+                if is_refused or not (result := version_and_digest(reply.raise_for_status())):
                     counts["aborted or asleep"] += 1
                     continue
-                policy = int(made[0].split()[0])
-                assert made[1] == self.lone[policy][at], f"{body} differs at version {made[0]}"
+                version, digest = result
+                policy = int(version.split()[0])
+                assert digest == self.expected[policy][index], f"{body} differs at {version}"
                 counts["equal answers"] += 1
         return counts
 
     def next_update(self, poisoned: bool = False) -> tuple[str, bytes]:
-        """A version starts with its policy's number, so that an answer says what it must equal."""
+        """A version starts with its policy's number, so that a result says what it must equal."""
         policy = self.random.randrange(POLICIES)
         version = f"{policy} {self.random.getrandbits(32)}"
-        return version, self.subject.update(policy, version, poisoned)
+        return version, self.workload.update(policy, version, poisoned)
 
     def update(self) -> None:
         self.version, body = self.next_update()
-        self.served.http.request(*self.subject.door, content=body).raise_for_status()
+        self.served.http.request(*self.workload.update_route, content=body).raise_for_status()
 
     def refused_update(self) -> None:
-        reply = self.served.http.request(*self.subject.door, content=self.next_update(True)[1])
+        _, body = self.next_update(poisoned=True)
+        reply = self.served.http.request(*self.workload.update_route, content=body)
         assert reply.status_code == 400, reply.text
 
     def broken_update(self) -> None:
-        body, line = self.next_update()[1], " ".join(self.subject.door)
-        head = f"{line} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-        with socket.create_connection(("127.0.0.1", self.served.port), timeout=60) as connection:
-            connection.sendall(head.encode() + body[: self.random.randrange(len(body))])
+        method, route = self.workload.update_route
+        _, body = self.next_update()
+        start = body[: self.random.randrange(len(body))]
+        self.served.send_partial(route, start, len(body), method).close()
 
     def dropped_connections(self) -> None:
         with contextlib.ExitStack() as stack:
-            for ask in self.random.choices(self.subject.asks, k=5):
-                stack.enter_context(self.served.send_raw(*ask))
+            for request in self.random.choices(self.workload.requests, k=5):
+                stack.enter_context(self.served.send_raw(*request))
             time.sleep(self.random.random() / 10)
 
     def abort(self) -> None:
@@ -109,31 +115,32 @@ class Trial:
         self.served.http.get("/ready").raise_for_status()
 
     def round(self) -> None:
-        mishaps: list[Callable[[], None]] = [self.update, self.refused_update, self.broken_update]
-        mishaps += [self.dropped_connections, self.abort, self.pause, self.sleep, self.full_disk]
+        faults: list[Callable[[], None]] = [self.update, self.refused_update, self.broken_update]
+        faults += [self.dropped_connections, self.abort, self.pause, self.sleep, self.full_disk]
         done = threading.Event()
         with ThreadPoolExecutor(CLIENTS) as pool:
             seeds = [self.random.getrandbits(32) for _ in range(CLIENTS)]
-            clients = [pool.submit(self.client, *own, done) for own in enumerate(seeds)]
+            clients = [pool.submit(self.client, *numbered, done) for numbered in enumerate(seeds)]
             try:
-                for mishap in self.random.sample(mishaps, len(mishaps)):
+                for fault in self.random.sample(faults, len(faults)):
                     time.sleep(self.random.random() / 2)
-                    mishap()
-                    self.counts[mishap.__name__.replace("_", " ")] += 1
+                    fault()
+                    self.counts[fault.__name__.replace("_", " ")] += 1
                     reported = self.served.http.get("/get_weight_version").json()
-                    assert reported["weight_version"] == self.version, mishap.__name__
+                    assert reported["weight_version"] == self.version, fault.__name__
             finally:
                 done.set()
             self.counts += sum((client.result() for client in clients), Counter())
         wait_until(lambda: self.served.load() == (0, 0))
         # The harness's own connection is the one that stays.
         wait_until(lambda: len(self.process.net_connections("tcp")) <= 2)
-        self.holdings.append((self.process.memory_info().rss, self.process.num_fds()))
+        self.usage.append((self.process.memory_info().rss, self.process.num_fds()))
 
 
 @contextlib.contextmanager
-def trial(binary: Path, subject: Subject, seed: int) -> Iterator[Trial]:
-    lone = [lone_answers(binary, subject, policy) for policy in range(POLICIES)]
-    assert len({digest for own in lone for digest in own}) == POLICIES * len(subject.asks)
-    with serving(binary, *subject.flags) as served:
-        yield Trial(subject, served, lone, seed)
+def soaking(binary: Path, workload: Workload, seed: int) -> Iterator[Soak]:
+    expected = [expected_digests(binary, workload, policy) for policy in range(POLICIES)]
+    distinct = {digest for digests in expected for digest in digests}
+    assert len(distinct) == POLICIES * len(workload.requests)
+    with serving(binary, *workload.flags) as served:
+        yield Soak(workload, served, expected, seed)

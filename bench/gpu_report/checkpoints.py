@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 import rollflow
-from bench.gpu_report.trial import Trial
+from bench.gpu_report.context import StageContext
 from tools.records import models, published, recipe, twins
 
 
 @dataclass(frozen=True)
 class Job:
-    cut: models.Config
+    overrides: models.Config
     samples: int
     width: int
     height: int
@@ -45,11 +45,11 @@ SMALL_LANGUAGE_MODEL: models.Config = (
 )
 
 
-def job_of(trial: Trial, name: str) -> Job:
-    if trial.is_rehearsal:
+def job_of(ctx: StageContext, name: str) -> Job:
+    if ctx.is_rehearsal:
         # Two GPUs divide WAN's heads between them.
-        cut = {"num_attention_heads": 4} if name.startswith("wan") else {}
-        return Job(cut, 2, 48, 32, frames=min(JOBS[name].frames, 5), text_tokens=45)
+        overrides = {"num_attention_heads": 4} if name.startswith("wan") else {}
+        return Job(overrides, 2, 48, 32, frames=min(JOBS[name].frames, 5), text_tokens=45)
     return JOBS[name]
 
 
@@ -64,25 +64,25 @@ def built(folder: Path, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def diffusion_model(trial: Trial, name: str) -> Path:
+def diffusion_model(ctx: StageContext, name: str) -> Path:
     def build(folder: Path) -> None:
-        whole = twins.shrunk(name) if trial.is_rehearsal else models.MODELS[name]
-        layout = recipe.Layout(folder, whole.changed({"transformer": job_of(trial, name).cut}))
+        whole = twins.shrunk(name) if ctx.is_rehearsal else models.MODELS[name]
+        layout = recipe.Layout(folder, whole.changed({"transformer": job_of(ctx, name).overrides}))
         layout.add("transformer", "BF16")
         layout.add("vae", "BF16")
 
-    return built(trial.work / name, build)
+    return built(ctx.work / name, build)
 
 
-def language_model(trial: Trial) -> Path:
+def language_model(ctx: StageContext) -> Path:
     def build(folder: Path) -> None:
-        config = SMALL_LANGUAGE_MODEL if trial.is_rehearsal else LANGUAGE_MODEL
+        config = SMALL_LANGUAGE_MODEL if ctx.is_rehearsal else LANGUAGE_MODEL
         recipe.write_tokenizer(folder, "qwen")
         files = {"model.safetensors": {"dtype": "BF16", "tensors": published.stored_shapes(config)}}
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "weights.json").write_text(json.dumps(files))
 
-    return built(trial.work / "language", build)
+    return built(ctx.work / "language", build)
 
 
 def start(folder: Path, **options: Any) -> rollflow.Engine:
@@ -93,10 +93,10 @@ def start(folder: Path, **options: Any) -> rollflow.Engine:
     return rollflow.Engine(folder, device="cuda", tensors="torch", log_level="warning", **options)
 
 
-def request(trial: Trial, name: str) -> dict[str, Any]:
+def request(ctx: StageContext, name: str) -> dict[str, Any]:
     """One unguided sample, from conditions that bf16 holds exactly."""
-    job = job_of(trial, name)
-    config = json.loads((diffusion_model(trial, name) / "transformer/config.json").read_text())
+    job = job_of(ctx, name)
+    config = json.loads((diffusion_model(ctx, name) / "transformer/config.json").read_text())
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(1, *shape).bfloat16().float()
@@ -117,8 +117,8 @@ def request(trial: Trial, name: str) -> dict[str, Any]:
     return fields | {"conditions": conditions, "cfg_scale": 1, "seed": 0, "outputs": []}
 
 
-def language_request(trial: Trial) -> dict[str, Any]:
-    prompt_tokens, new_tokens, samples = (70, 4, 3) if trial.is_rehearsal else (256, 128, 16)
+def language_request(ctx: StageContext) -> dict[str, Any]:
+    prompt_tokens, new_tokens, samples = (70, 4, 3) if ctx.is_rehearsal else (256, 128, 16)
     return {
         "input_ids": [torch.randint(500, (prompt_tokens,)).tolist()],
         "max_new_tokens": new_tokens,

@@ -71,7 +71,7 @@ def ok(reply):
 def engines(start, models, name, layout):
     """Makes one rank and several."""
     folder = build(name, models)
-    return lambda flags="": [Engine(start, folder, f"{flags} {own}") for own in ("", layout)]
+    return lambda flags="": [Engine(start, folder, f"{flags} {sizes}") for sizes in ("", layout)]
 
 
 def test_syncs_and_sleep_do_what_they_do_on_one_rank(engines):
@@ -133,11 +133,11 @@ def test_a_failed_wake_on_rank_1_leaves_all_asleep(start, models, name, layout, 
     before = divided.results()
     ok(divided.sleep())
     open_files = Path(f"/proc/{process(divided.served, 1).pid}/fd").iterdir()
-    [shelf] = (own for own in open_files if os.readlink(own).startswith(str(tmp_path)))
-    kept = shelf.read_bytes()
-    shelf.write_bytes(b"")
+    [swap_file] = (file for file in open_files if os.readlink(file).startswith(str(tmp_path)))
+    kept = swap_file.read_bytes()
+    swap_file.write_bytes(b"")
     assert "rank 1: " in divided.wake().text
     assert divided.served.http.get("/is_sleeping").json()["is_sleeping"]
-    shelf.write_bytes(kept)
+    swap_file.write_bytes(kept)
     ok(divided.wake())
     assert divided.results() == before

@@ -20,10 +20,10 @@ from tools.serving import header, message
 POLICIES = 3
 DEMO = Path(__file__).parents[2] / "assets/demo/transformer/diffusion_pytorch_model.safetensors"
 ROLLOUTS, IMAGES = "/v1/rollouts", "/v1/images/generations"
-Ask = tuple[str, dict[str, Any]]
+Request = tuple[str, dict[str, Any]]
 
 GROUP = {"prompts": ["a red circle", "a blue square on white"], "samples_per_prompt": 2, "seed": 1}
-PICTURES: list[Ask] = [
+IMAGE_REQUESTS: list[Request] = [
     (ROLLOUTS, GROUP | {"steps": 4, "sde": {"steps": [1, 2]}, "shared_noise": True}),
     (ROLLOUTS, GROUP | {"steps": 3, "width": 32, "sde": {"rule": "dance"}, "latent_dtype": "bf16"}),
     (ROLLOUTS, {"prompts": ["a green triangle"], "steps": 20, "teacache": 0.2, "seed": 2}),
@@ -33,19 +33,19 @@ PICTURES: list[Ask] = [
         {"prompt": "a", "num_inference_steps": 4, "seed": 4, "stream": True, "partial_images": 2},
     ),
 ]
-TEXTS: list[Ask] = [
+TEXT_REQUESTS: list[Request] = [
     (ROLLOUTS, {"input_ids": [list(range(length))], "samples_per_prompt": rows, "seed": rows})
     for length, rows in ((5, 1), (150, 4), (200, 2))
 ]
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     name: str
     flags: list[str]
-    asks: list[Ask]
+    requests: list[Request]
     # The method and route that take a policy, each policy's tensors, and the fields beside them.
-    door: tuple[str, str]
+    update_route: tuple[str, str]
     policies: list[dict[str, torch.Tensor]]
     fields: dict[str, Any]
 
@@ -56,27 +56,26 @@ class Subject:
         return message(tensors, weight_version=version, **self.fields)
 
 
-def subjects(scratch: Path) -> list[Subject]:
+def workloads(scratch: Path) -> list[Workload]:
     """A diffusion engine takes either weights or adapters, so there is one of each."""
 
     def scaled(state: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
-        return [{k: x * (1 + at / 32) for k, x in state.items()} for at in range(POLICIES)]
+        return [{k: x * (1 + index / 32) for k, x in state.items()} for index in range(POLICIES)]
 
     denoiser = {f"transformer.{name}": x for name, x in load_file(DEMO).items()}
     adapter = random_lora(shapes_of(denoiser, "to_v"), rank=4, a_std=0.05, b_std=0.05)
     text, weights = twins.build("qwen3", scratch), ("POST", "/update_weights_from_tensor")
     lora, config = ("PUT", "/v1/adapters/policy"), {"peft_config": {"r": 4, "lora_alpha": 8}}
+    text_flags = ["--model", str(text), "--max-total-tokens=2048"]
     language = scaled(load_file(text / "model.safetensors"))
     return [
-        Subject("weights", [], PICTURES, weights, scaled(denoiser), {}),
-        Subject("adapters", ["--enable-lora"], PICTURES, lora, scaled(adapter), config),
-        Subject(
-            "text", ["--model", str(text), "--max-total-tokens=2048"], TEXTS, weights, language, {}
-        ),
+        Workload("weights", [], IMAGE_REQUESTS, weights, scaled(denoiser), {}),
+        Workload("adapters", ["--enable-lora"], IMAGE_REQUESTS, lora, scaled(adapter), config),
+        Workload("text", text_flags, TEXT_REQUESTS, weights, language, {}),
     ]
 
 
-def answer(reply: httpx.Response) -> tuple[str, str] | None:
+def version_and_digest(reply: httpx.Response) -> tuple[str, str] | None:
     """A reply's weight version and a digest of its result, or None for an aborted stream."""
     if reply.url.path == ROLLOUTS:
         data = reply.content[8 + int.from_bytes(reply.content[:8], "little") :]
@@ -87,6 +86,5 @@ def answer(reply: httpx.Response) -> tuple[str, str] | None:
         assert "abort" in made["error"]["message"], made
         return None
     file = base64.b64decode((made if is_stream else made["data"][0])["b64_json"])
-    return made["weight_version"], hashlib.sha256(
-        Image.open(io.BytesIO(file)).tobytes()
-    ).hexdigest()
+    pixels = Image.open(io.BytesIO(file)).tobytes()
+    return made["weight_version"], hashlib.sha256(pixels).hexdigest()

@@ -1,4 +1,4 @@
-"""A field has one meaning, and on a borrowed route that of the route's owner."""
+"""A field has one meaning, and on a compatible route that of SGLang or OpenAI."""
 
 import json
 import shutil
@@ -13,9 +13,9 @@ from transformers.generation import RepetitionPenaltyLogitsProcessor
 import rollflow
 from tools.adapters import PEFT_CONFIG, random_lora
 from tools.records import twins
-from tools.serving import header, message, serving
+from tools.serving import header, message, post, replay_drift, serving
 
-PROMPT = [7 * at % 400 for at in range(60)]
+PROMPT = [7 * index % 400 for index in range(60)]
 ASK = [{"role": "user", "content": "a"}]
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.content }}"
 TEMPLATE += "{{ m.tool_calls | default('') }}<|im_end|>{% endfor %}"
@@ -41,26 +41,19 @@ def model(folder):
         yield AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def post(served, route, **fields):
-    return served.http.post(route, json=fields).raise_for_status().json()
-
-
 def greedy(served, **fields):
     """The tokens from each route that takes ids."""
     common = {"temperature": 0} | fields
     params = common | {"max_new_tokens": 12}
     openai = common | {"max_tokens": 12, "return_token_ids": True}
     native = served.http.post("/v1/rollouts", json=params | {"input_ids": [PROMPT]})
+    sglang = post(served, "/generate", input_ids=PROMPT, sampling_params=params)
+    completion = post(served, "/v1/completions", prompt=PROMPT, **openai)
+    chat = post(served, "/v1/chat/completions", messages=ASK, input_ids=PROMPT, **openai)
     return {
-        "generate": post(served, "/generate", input_ids=PROMPT, sampling_params=params)[
-            "output_ids"
-        ],
-        "completions": post(served, "/v1/completions", prompt=PROMPT, **openai)["choices"][0][
-            "token_ids"
-        ],
-        "chat": post(served, "/v1/chat/completions", messages=ASK, input_ids=PROMPT, **openai)[
-            "choices"
-        ][0]["token_ids"],
+        "generate": sglang["output_ids"],
+        "completions": completion["choices"][0]["token_ids"],
+        "chat": chat["choices"][0]["token_ids"],
         "native": load(native.raise_for_status().content)["tokens"][0].tolist(),
     }
 
@@ -94,16 +87,13 @@ def test_a_checkpoints_generation_config_is_obeyed_or_refused(start, text, folde
     config["bad_words_ids"] = [generated(model, **config)[3:4]]
     served = served_with(**config)
     assert list(greedy(served).values()) == [generated(model, **config)] * 4
-    assert (
-        list(greedy(served, suppress_tokens=[], begin_suppress_tokens=[]).values()) == [plain] * 4
-    )
+    unsuppressed = greedy(served, suppress_tokens=[], begin_suppress_tokens=[])
+    assert list(unsuppressed.values()) == [plain] * 4
     # A trajectory that was made without them is replayed without them.
     request = {"input_ids": [PROMPT], "temperature": 0, "max_new_tokens": 12}
     for maker in (text, served):
         trajectory = maker.http.post("/v1/rollouts", json=request).content
-        assert (
-            header(served.http.post("/v1/replays", content=trajectory).content)["drift"]["max"] == 0
-        )
+        assert replay_drift(served, trajectory) == 0
 
     chat = {"messages": ASK, "input_ids": PROMPT, "return_token_ids": True}
     for length in ({"max_new_tokens": 12}, {"max_length": len(PROMPT) + 12}):
@@ -133,10 +123,8 @@ def test_numbers_and_an_open_turn_reach_the_template_on_every_route(text, folder
         # A whole number as a float takes the lenient way through the parser.
         for count in (1, 1.0):
             chat = {"messages": turns, "max_tokens": count, "return_token_ids": True} | fields
-            assert (
-                post(text, "/v1/chat/completions", **chat)["choices"][0]["prompt_token_ids"]
-                == expected
-            )
+            choice = post(text, "/v1/chat/completions", **chat)["choices"][0]
+            assert choice["prompt_token_ids"] == expected
             native = text.http.post(
                 "/v1/rollouts", json={"messages": [turns], "max_new_tokens": count} | fields
             )
@@ -172,10 +160,8 @@ def test_flags_that_clients_always_send_are_accepted(text, server):
         {"seed": -2},
         {"lora": False},
     ):
-        assert (
-            text.http.post("/v1/chat/completions", json=chat | asking).json()["error"]["param"]
-            in asking
-        )
+        reply = text.http.post("/v1/chat/completions", json=chat | asking)
+        assert reply.json()["error"]["param"] in asking
 
 
 def test_an_empty_list_of_adapters_is_the_base_model_on_every_route(start, folder, model):
@@ -184,18 +170,10 @@ def test_an_empty_list_of_adapters_is_the_base_model_on_every_route(start, folde
     served.http.put("/v1/adapters/policy", content=body).raise_for_status()
     base, fields = generated(model), {"temperature": 0, "max_new_tokens": 12}
     assert base not in greedy(served).values()
-    assert (
-        post(served, "/generate", input_ids=PROMPT, sampling_params=fields, lora=[])["output_ids"]
-        == base
-    )
-    ask = {
-        "prompt": PROMPT,
-        "temperature": 0,
-        "max_tokens": 12,
-        "return_token_ids": True,
-        "lora": [],
-    }
-    assert post(served, "/v1/completions", **ask)["choices"][0]["token_ids"] == base
+    reply = post(served, "/generate", input_ids=PROMPT, sampling_params=fields, lora=[])
+    assert reply["output_ids"] == base
+    ask = {"prompt": PROMPT, "temperature": 0, "max_tokens": 12, "return_token_ids": True}
+    assert post(served, "/v1/completions", lora=[], **ask)["choices"][0]["token_ids"] == base
     trajectory = served.http.post(
         "/v1/rollouts", json=fields | {"input_ids": [PROMPT], "lora": []}
     ).content
@@ -205,8 +183,7 @@ def test_an_empty_list_of_adapters_is_the_base_model_on_every_route(start, folde
         ('[{"name": "policy", "scale": 0}]', True),
         ("policy", False),
     ]:
-        replay = served.http.post("/v1/replays", params={"lora": lora}, content=trajectory)
-        assert (header(replay.content)["drift"]["max"] == 0) == is_base
+        assert (replay_drift(served, trajectory, lora=lora) == 0) == is_base
 
 
 @pytest.mark.parametrize("twin", ["klein-4b"], indirect=True)
@@ -225,9 +202,8 @@ def test_a_server_that_anyone_can_reach_shows_no_path(start, folder):
     served = start(f"--model {folder} --host 0.0.0.0 --state-dir {folder.parent}")
     replies = [served.http.get(route) for route in ("/server_info", "/model_info", "/v1/models")]
     replies.append(served.http.post("/v1/rollouts", json={"input_ids": [[5]], "max_new_tokens": 1}))
-    assert all(
-        str(folder.parent).encode() not in reply.raise_for_status().content for reply in replies
-    )
+    for reply in replies:
+        assert str(folder.parent).encode() not in reply.raise_for_status().content
     assert (replies[0].json()["model_path"], replies[0].json()["tp_size"]) == ("qwen3", 1)
     for name in ("qwen3", str(folder)):
         post(served, "/v1/completions", model=name, prompt=[5], max_tokens=1)
