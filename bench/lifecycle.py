@@ -24,8 +24,8 @@ from tools.adapters import random_lora, shapes_of
 from tools.serving import Served, header, message, serving
 
 DENOISER = "transformer/diffusion_pytorch_model.safetensors"
-LEAVES = ("to_q", "to_k", "to_v", "to_out.0")
-LEAVES += ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+LEAVES = ["to_q", "to_k", "to_v", "to_out.0"]
+LEAVES += ["add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
 ADAPTER_PAIRS = 40
 
 

@@ -12,11 +12,7 @@ from tools.serving import serving
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Routes take hub ids, and the fuzzer makes them up. This process has read the variable already, so
-# only the servers are offline.
-os.environ["HF_HUB_OFFLINE"] = "1"
-
-# The tests hold the CPU's figures, whatever the machine has.
+# The tests expect the CPU's results, whatever the machine has.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 BINARY = Path(os.environ.get("ROLLFLOW", Path(__file__).parents[2] / "target/release/rollflow"))
@@ -26,6 +22,13 @@ os.environ["ROLLFLOW"] = str(BINARY)
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[2] / "python"), os.environ.get("PYTHONPATH")])
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline_servers():
+    """Routes take hub ids, and the fuzzer makes them up. huggingface_hub has read the variable
+    already, so this process stays online. Set on import, xdist's workers would inherit it."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture
