@@ -92,7 +92,7 @@ impl Kind {
             Self::Paths => "a path, or a list of paths".to_owned(),
             Self::Choice(choices) => format!("one of {}", choices.join(", ")),
             Self::Device => "auto, cpu, cuda or cuda:N".to_owned(),
-            Self::One => "1: for replicas, run several engines in a rollflow.ray.Fleet or behind sglang-router (docs/fleets.md)".to_owned(),
+            Self::One => "1: for replicas, run several engines in a rollflow.ray.Fleet or behind sglang-router (docs/scaling.md)".to_owned(),
         }
     }
 

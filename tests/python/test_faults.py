@@ -1,4 +1,4 @@
-"""What docs/faults.md asks for and no other file holds, and that page's list of tests."""
+"""Tests for the silent failures that docs/development.md lists, and a check of that list."""
 
 import base64
 import io
@@ -282,7 +282,7 @@ def test_every_test_that_the_page_of_faults_names_exists():
         for file in (ROOT / folder).rglob(f"*.{suffix}")
         for name in re.findall(pattern, file.read_text(), re.MULTILINE)
     }
-    lines = (ROOT / "docs/faults.md").read_text().splitlines()
+    lines = (ROOT / "docs/development.md").read_text().split("## Silent failures")[1].splitlines()
     rows = [line for line in lines if line.startswith("|")][2:]
     assert len(rows) == 27
     for row in rows:

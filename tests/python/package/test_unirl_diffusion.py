@@ -107,7 +107,7 @@ def test_a_sigma_on_the_boundary_goes_to_their_expert(twin):
 
 @EVERY_FAMILY
 def test_a_trainer_in_bf16_can_replay_it(twin):
-    """Prints the figures of docs/unirl.md. UniRL enters autocast only on a GPU."""
+    """Prints the figures of docs/measurements.md. UniRL enters autocast only on a GPU."""
     pipeline = trainer(twin, model_precision="bf16")
     stored = "fp16" if "klein" in twin.name or "wan" in twin.name else "bf16"
     params = diffusion_params(

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 if "UNIRL_CHECKOUT" not in os.environ:
-    pytest.skip("UNIRL_CHECKOUT is not set (see docs/unirl.md)", allow_module_level=True)
+    pytest.skip("UNIRL_CHECKOUT is not set (see docs/development.md)", allow_module_level=True)
 CHECKOUT = Path(os.environ["UNIRL_CHECKOUT"])
 if not (CHECKOUT / "unirl").is_dir():
     raise FileNotFoundError(f"UNIRL_CHECKOUT is {CHECKOUT}, which has no folder `unirl`")
