@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use candle_core::Result;
 
 use super::Engine;
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::memory::Room;
 use crate::models::denoisers::Denoiser;
 use crate::pipelines::EXPERTS;
@@ -44,7 +44,7 @@ pub struct Seat<'a> {
 
 impl Seat<'_> {
     /// `stacks` has one for each sample.
-    pub fn pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
+    pub fn pass<'a>(&'a self, stacks: &'a [Stack]) -> ForwardContext<'a> {
         let mut pass = self.engine.divided_pass(stacks);
         pass.weights = self.uploaded.as_deref().unwrap_or(pass.weights);
         pass

@@ -23,7 +23,7 @@ use rollflow_kernels::Kernels;
 use crate::cache::{Pool, Recent};
 use crate::error::Result;
 use crate::interrupt::{Cancelled, Interrupt};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::pipelines::{Encoded, Model, Pipeline, is_text_encoder};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
@@ -187,17 +187,17 @@ impl Engine {
     }
 
     /// `stacks` has one for each sample.
-    fn pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
+    fn pass<'a>(&'a self, stacks: &'a [Stack]) -> ForwardContext<'a> {
         // A GPU is given a whole pass long before it has run it, so there is nothing to stop.
         let interrupt = (!self.is_on_gpu()).then_some(&*self.interrupt);
-        Pass::new(self.kernels(), &self.weights)
-            .adapted(&self.adapters.table, stacks)
-            .interruptible(interrupt)
+        ForwardContext::new(self.kernels(), &self.weights)
+            .with_adapters(&self.adapters.table, stacks)
+            .with_interrupt(interrupt)
     }
 
     /// The same for the denoiser or the language model, of which each rank has a share.
-    fn divided_pass<'a>(&'a self, stacks: &'a [Stack]) -> Pass<'a> {
-        self.pass(stacks).among(self.mesh().map(Arc::as_ref))
+    fn divided_pass<'a>(&'a self, stacks: &'a [Stack]) -> ForwardContext<'a> {
+        self.pass(stacks).with_mesh(self.mesh().map(Arc::as_ref))
     }
 
     /// What a request that asks for these adapters, or for none in particular, runs with now.

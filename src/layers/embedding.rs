@@ -3,7 +3,7 @@ use std::ops::Range;
 use candle_core::Result;
 use rollflow_kernels::Tensor;
 
-use super::Pass;
+use super::ForwardContext;
 use crate::weights::{Scope, TensorId};
 
 /// A table of rows.
@@ -22,25 +22,29 @@ impl Embedding {
         Self { table: scope.table(name, shape), height: shape[..shape.len() - 1].iter().product() }
     }
 
-    pub fn lookup(&self, pass: Pass, rows: impl IntoIterator<Item = u32>) -> Result<Tensor> {
-        let table = pass.weights.tensor(self.table);
+    pub fn lookup(
+        &self,
+        ctx: ForwardContext,
+        rows: impl IntoIterator<Item = u32>,
+    ) -> Result<Tensor> {
+        let table = ctx.weights.tensor(self.table);
         let rows: Vec<u32> = rows.into_iter().collect();
         let table = table.flatten_to(table.rank() - 2)?;
-        pass.look_up(self.height, &rows, |own| pass.kernels.gather(&table, own))
+        ctx.look_up(self.height, &rows, |own| ctx.kernels.gather(&table, own))
     }
 
     /// The rows in a window, where the table is a square grid with this `side`.
     pub fn window(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         side: usize,
         down: Range<usize>,
         across: Range<usize>,
     ) -> Result<Tensor> {
-        let grid = pass.weights.tensor(self.table).reshape((side, side, ()))?;
+        let grid = ctx.weights.tensor(self.table).reshape((side, side, ()))?;
         let window =
             grid.narrow(0, down.start, down.len())?.narrow(1, across.start, across.len())?;
-        pass.kernels.activations(&window)?.flatten_to(1)
+        ctx.kernels.activations(&window)?.flatten_to(1)
     }
 }
 
@@ -53,13 +57,13 @@ impl Vector {
     }
 
     /// A view that has it in each of its rows.
-    pub fn repeated(&self, pass: Pass, rows: usize) -> Result<Tensor> {
-        let vector = pass.vector(self.0)?;
+    pub fn repeated(&self, ctx: ForwardContext, rows: usize) -> Result<Tensor> {
+        let vector = ctx.vector(self.0)?;
         vector.broadcast_as((rows, vector.elem_count()))
     }
 
-    pub fn on_host(&self, pass: Pass) -> Result<Vec<f32>> {
-        pass.kernels.download(&pass.vector(self.0)?)?.wait()?.to_vec1()
+    pub fn on_host(&self, ctx: ForwardContext) -> Result<Vec<f32>> {
+        ctx.kernels.download(&ctx.vector(self.0)?)?.wait()?.to_vec1()
     }
 }
 

@@ -6,7 +6,7 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use rollflow_kernels::{Attention, PageShape, Paged, Span, Stream};
 
-use super::Pass;
+use super::ForwardContext;
 use crate::parallel::{Axis, Group, Seat, Topology};
 
 /// A seat's heads of a matrix that has `heads` side by side.
@@ -25,13 +25,13 @@ fn rows(x: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
 }
 
 /// What one rank keeps of a model's pages: its own layers, and its own heads of those.
-pub fn own_pages(whole: PageShape, topology: Topology, rank: usize) -> PageShape {
+pub fn shard_kv_cache(whole: PageShape, topology: Topology, rank: usize) -> PageShape {
     let [stage, seat] = [Axis::Stage, Axis::Tensor].map(|axis| topology.seat(axis, rank));
     let [heads, key_heads] = [whole.heads, whole.key_heads].map(|all| seat.heads(all).len());
     PageShape { layers: stage.share(whole.layers).len(), heads, key_heads, ..whole }
 }
 
-impl Pass<'_> {
+impl ForwardContext<'_> {
     /// Returns an output for each stream that has queries: its samples' rows, one after another.
     pub fn attention(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
         let Some(group) = self.group(Axis::Tensor) else { return self.attend(streams, op) };

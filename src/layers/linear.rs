@@ -2,8 +2,8 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use rollflow_kernels::{self as kernels, Activation, Rows, Sums};
 
-use super::Pass;
-use super::pass::BiasedRows;
+use super::ForwardContext;
+use super::context::BiasedRows;
 use crate::parallel::Axis;
 use crate::weights::{MatrixId, Scope, TensorId};
 
@@ -39,25 +39,25 @@ impl Linear {
 
     fn run(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         x: &Tensor,
         activation: Option<Activation>,
         gate: Option<Rows>,
         residual: Option<Rows>,
     ) -> Result<Tensor> {
-        pass.check_interrupt()?;
-        let adapters = pass.adapters.read();
-        let mut biases = pass.biases(&adapters, self.weight, self.bias, x.dim(0)?)?;
+        ctx.check_interrupt()?;
+        let adapters = ctx.adapters.read();
+        let mut biases = ctx.biases(&adapters, self.weight, self.bias, x.dim(0)?)?;
         let op = kernels::Linear {
-            weight: pass.weights.matrix(self.weight),
-            low_ranks: &pass.low_ranks(&adapters, self.weight, x.dim(0)?)?,
+            weight: ctx.weights.matrix(self.weight),
+            low_ranks: &ctx.low_ranks(&adapters, self.weight, x.dim(0)?)?,
             bias: None,
             activation,
             gate,
             residual,
-            sums: pass.sums,
+            sums: ctx.sums,
         };
-        let Some(group) = pass.group(Axis::Tensor) else { return product(pass, x, op, &biases) };
+        let Some(group) = ctx.group(Axis::Tensor) else { return product(ctx, x, op, &biases) };
 
         // The weight and each pair's second half are this rank's outputs; all else is whole.
         let own = group.seat.share(self.outputs);
@@ -72,58 +72,62 @@ impl Linear {
             residual: residual.zip(residuals.as_ref()).map(|(rows, table)| rows.through(table)),
             ..op
         };
-        group.gather(pass.kernels, &product(pass, x, op, &biases)?, 1)
+        group.gather(ctx.kernels, &product(ctx, x, op, &biases)?, 1)
     }
 
-    pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        self.run(pass, x, None, None, None)
+    pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+        self.run(ctx, x, None, None, None)
     }
 
     /// f32 on every device, and for each row the same among any others.
-    pub fn unrounded(&self, mut pass: Pass, x: &Tensor) -> Result<Tensor> {
-        pass.sums = Sums::Unrounded;
-        self.forward(pass, x)
+    pub fn unrounded(&self, mut ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+        ctx.sums = Sums::Unrounded;
+        self.forward(ctx, x)
     }
 
     /// Rows of its weight.
-    pub fn lookup(&self, pass: Pass, rows: &[u32]) -> Result<Tensor> {
-        let table = pass.weights.matrix(self.weight);
-        pass.look_up(self.outputs, rows, |own| pass.kernels.gather_packed(table, own))
+    pub fn lookup(&self, ctx: ForwardContext, rows: &[u32]) -> Result<Tensor> {
+        let table = ctx.weights.matrix(self.weight);
+        ctx.look_up(self.outputs, rows, |own| ctx.kernels.gather_packed(table, own))
     }
 
     /// `gate · activation(self(x))`.
     pub fn activated(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         x: &Tensor,
         activation: Activation,
         gate: Option<Rows>,
     ) -> Result<Tensor> {
-        self.run(pass, x, Some(activation), gate, None)
+        self.run(ctx, x, Some(activation), gate, None)
     }
 
     /// `residual + gate · self(x)`.
     pub fn added_to(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         x: &Tensor,
         residual: Rows,
         gate: Option<Rows>,
     ) -> Result<Tensor> {
-        self.run(pass, x, None, gate, Some(residual))
+        self.run(ctx, x, None, gate, Some(residual))
     }
 }
 
 /// A kernel takes one bias, so rows whose biases differ are cut from products of their own.
-fn product(pass: Pass, x: &Tensor, op: kernels::Linear, biases: &[BiasedRows]) -> Result<Tensor> {
-    let with_bias = |run: &BiasedRows| {
-        pass.kernels.linear(x, kernels::Linear { bias: run.bias.as_ref(), ..op })
-    };
+fn product(
+    ctx: ForwardContext,
+    x: &Tensor,
+    op: kernels::Linear,
+    biases: &[BiasedRows],
+) -> Result<Tensor> {
+    let with_bias =
+        |run: &BiasedRows| ctx.kernels.linear(x, kernels::Linear { bias: run.bias.as_ref(), ..op });
     if let [all] = biases {
         return with_bias(all);
     }
     // Joined as they come, so that the whole products are not all held at once.
     let cut = |run: &BiasedRows| with_bias(run)?.narrow(0, run.rows.start, run.rows.len());
-    let join = |joined: Tensor, run| pass.kernels.concat(&[joined, cut(run)?], 0);
+    let join = |joined: Tensor, run| ctx.kernels.concat(&[joined, cut(run)?], 0);
     biases[1..].iter().try_fold(cut(&biases[0])?, join)
 }

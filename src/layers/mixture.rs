@@ -2,7 +2,7 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use rollflow_kernels::{Expert, Experts, Sharing};
 
-use super::{Linear, Pass};
+use super::{ForwardContext, Linear};
 use crate::parallel::Axis;
 use crate::weights::{MatrixId, Scope};
 
@@ -41,27 +41,27 @@ impl Mixture {
         }
     }
 
-    pub fn added_to(&self, pass: Pass, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+    pub fn added_to(&self, ctx: ForwardContext, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         let bind = |ids: &[MatrixId; 3]| {
-            let [gate, up, down] = ids.map(|id| pass.weights.matrix(id));
+            let [gate, up, down] = ids.map(|id| ctx.weights.matrix(id));
             Expert { gate, up, down }
         };
-        let (count, kernels) = (self.experts.len(), pass.kernels);
-        let held = pass.group(Axis::Experts).map_or(0..count, |group| group.seat.share(count));
+        let (count, kernels) = (self.experts.len(), ctx.kernels);
+        let held = ctx.group(Axis::Experts).map_or(0..count, |group| group.seat.share(count));
         let gather = |along, axis| {
             move |x: &Tensor| {
-                pass.group(along).map_or(Ok(x.clone()), |own| own.gather(kernels, x, axis))
+                ctx.group(along).map_or(Ok(x.clone()), |own| own.gather(kernels, x, axis))
             }
         };
         let (widen, lengthen) = (&gather(Axis::WithinExperts, 1), &gather(Axis::Experts, 0));
         let op = Experts {
-            sharing: pass.group(Axis::Tensor).map(|_| Sharing {
+            sharing: ctx.group(Axis::Tensor).map(|_| Sharing {
                 first: held.start,
                 widen,
                 lengthen,
             }),
             experts: &self.experts[held].iter().map(bind).collect::<Vec<_>>(),
-            scores: &self.router.unrounded(pass, x)?,
+            scores: &self.router.unrounded(ctx, x)?,
             chosen: self.chosen,
             renormalises: self.renormalises,
             residual,

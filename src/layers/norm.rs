@@ -2,7 +2,7 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Rotary, Rows};
 
-use super::Pass;
+use super::ForwardContext;
 use crate::weights::{Scope, TensorId};
 
 /// A norm over each row.
@@ -34,39 +34,50 @@ impl Norm {
         Self { kind: NormKind::Layer, eps, weight: None, bias: None }
     }
 
-    pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        self.run(pass, x, self.plain())
+    pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+        self.run(ctx, x, self.plain())
     }
 
-    pub fn modulated(&self, pass: Pass, x: &Tensor, shift: Rows, scale: Rows) -> Result<Tensor> {
+    pub fn modulated(
+        &self,
+        ctx: ForwardContext,
+        x: &Tensor,
+        shift: Rows,
+        scale: Rows,
+    ) -> Result<Tensor> {
         let modulation = Some(Modulation { shift, scale });
-        self.run(pass, x, kernels::Norm { modulation, ..self.plain() })
+        self.run(ctx, x, kernels::Norm { modulation, ..self.plain() })
     }
 
-    pub fn activated(&self, pass: Pass, x: &Tensor, activation: Activation) -> Result<Tensor> {
-        self.run(pass, x, kernels::Norm { activation: Some(activation), ..self.plain() })
+    pub fn activated(
+        &self,
+        ctx: ForwardContext,
+        x: &Tensor,
+        activation: Activation,
+    ) -> Result<Tensor> {
+        self.run(ctx, x, kernels::Norm { activation: Some(activation), ..self.plain() })
     }
 
     /// Normalises each of a row's `parts` by itself, then turns it by its token's position.
     pub fn in_parts(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         x: &Tensor,
         parts: usize,
         turns: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let whole = if x.is_contiguous() { x.clone() } else { pass.kernels.activations(x)? };
+        let whole = if x.is_contiguous() { x.clone() } else { ctx.kernels.activations(x)? };
         let op = kernels::Norm { rotary: turns.map(|turns| Rotary { turns }), ..self.plain() };
-        self.run(pass, &whole.reshape((x.dim(0)? * parts, ()))?, op)?.reshape(x.shape())
+        self.run(ctx, &whole.reshape((x.dim(0)? * parts, ()))?, op)?.reshape(x.shape())
     }
 
     fn plain(&self) -> kernels::Norm<'static> {
         kernels::Norm::new(self.kind, self.eps)
     }
 
-    fn run(&self, pass: Pass, x: &Tensor, op: kernels::Norm) -> Result<Tensor> {
-        let (weight, bias) = (pass.vector_if_any(self.weight)?, pass.vector_if_any(self.bias)?);
-        pass.kernels.norm(x, kernels::Norm { weight: weight.as_ref(), bias: bias.as_ref(), ..op })
+    fn run(&self, ctx: ForwardContext, x: &Tensor, op: kernels::Norm) -> Result<Tensor> {
+        let (weight, bias) = (ctx.vector_if_any(self.weight)?, ctx.vector_if_any(self.bias)?);
+        ctx.kernels.norm(x, kernels::Norm { weight: weight.as_ref(), bias: bias.as_ref(), ..op })
     }
 }
 
@@ -88,12 +99,12 @@ impl GroupNorm {
         }
     }
 
-    pub fn forward(&self, pass: Pass, pixels: &Tensor) -> Result<Tensor> {
-        pass.kernels.group_norm(pixels, self.bind(pass))
+    pub fn forward(&self, ctx: ForwardContext, pixels: &Tensor) -> Result<Tensor> {
+        ctx.kernels.group_norm(pixels, self.bind(ctx))
     }
 
-    pub(super) fn bind<'a>(&self, pass: Pass<'a>) -> kernels::GroupNorm<'a> {
-        let (weight, bias) = (pass.weights.tensor(self.weight), pass.weights.tensor(self.bias));
+    pub(super) fn bind<'a>(&self, ctx: ForwardContext<'a>) -> kernels::GroupNorm<'a> {
+        let (weight, bias) = (ctx.weights.tensor(self.weight), ctx.weights.tensor(self.bias));
         kernels::GroupNorm { groups: self.groups, eps: self.eps, weight, bias }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use candle_core::Result;
 use rollflow_kernels::Tensor;
 
-use super::Pass;
+use super::ForwardContext;
 
 /// How a head's columns are shared out among a token's coordinates.
 pub struct Rotary {
@@ -42,7 +42,7 @@ impl Rotary {
     /// f32 `[tokens, head width]` on the device: a cosine and a sine for each pair.
     pub fn turns<const AXES: usize>(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         tokens: impl IntoIterator<Item = [isize; AXES]>,
     ) -> Result<Tensor> {
         let (mut known, mut table) = (HashMap::new(), Vec::new());
@@ -55,7 +55,7 @@ impl Rotary {
         }
         let width = 2 * self.frequencies.iter().map(Vec::len).sum::<usize>();
         let rows = table.len() / width;
-        pass.kernels.upload_unrounded(&Tensor::from_vec(table, (rows, width))?)
+        ctx.kernels.upload_unrounded(&Tensor::from_vec(table, (rows, width))?)
     }
 
     fn along(&self, axis: usize, position: isize) -> Vec<f32> {

@@ -16,7 +16,7 @@ fn number(parameter: &Parameter, mark: &str) -> Option<usize> {
 }
 
 /// Deals out the parameters of the components that are `chosen`. All others stay with rank 0.
-pub fn divide(
+pub fn shard_parameters(
     plan: &mut Plan,
     chosen: impl Fn(&str) -> bool,
     topology: Topology,

@@ -6,11 +6,11 @@ use super::{
     TRANSFORMER, VAE, component, flux_dialects, published, require_equal,
 };
 use crate::error::{Computed, Result};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::models::denoisers::flux::{self, Flux, PATCH};
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::t5::T5;
-use crate::models::vae::kl::{self, Kl};
+use crate::models::vae::kl::{self, AutoencoderKl};
 use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 
@@ -25,7 +25,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
 
     let clip = components
         .has("text_encoder")
-        .then(|| TextEncoder::clip(components, "text_encoder", &clip::PLAIN, plan))
+        .then(|| TextEncoder::clip(components, "text_encoder", &clip::TEXT_MODEL, plan))
         .transpose()?;
     if let Some((_, clip)) = &clip {
         require_equal([
@@ -45,9 +45,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         })
         .transpose()?;
 
-    let side = 128 * vae.upscale();
+    let side = 128 * vae.scale_factor_spatial();
     let is_dev =
-        (config.guidance_embeds, config.num_layers, config.num_single_layers, config.width())
+        (config.guidance_embeds, config.num_layers, config.num_single_layers, config.hidden_size())
             == (true, 19, 38, 3072);
     Ok(Pipeline {
         architecture: components.class(),
@@ -55,11 +55,11 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             true => Defaults { embedded_guidance: Some(3.5), ..Defaults::picture(side, 28, 1.0) },
             false => Defaults { max_sequence_length: 256, ..Defaults::picture(side, 4, 1.0) },
         },
-        geometry: Geometry::still(vae.channels(), vae.upscale(), PATCH),
+        geometry: Geometry::still(vae.channels(), vae.scale_factor_spatial(), PATCH),
         guidance: Guidance { is_usually_embedded: true, ..Guidance::default() },
         schedule: components.schedule(Family::Flux)?,
         heads: config.num_attention_heads,
-        footprint: Footprint::new(config.width(), 13),
+        footprint: Footprint::new(config.hidden_size(), 13),
         dialects: flux_dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],
         experts: vec![Box::new(
@@ -80,7 +80,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             None => Err("the text_encoder and text_encoder_2 components"),
         },
         vae: components.has(VAE).then(|| {
-            Box::new(plan.component(component(VAE, &kl::CLASS), |scope| Kl::new(scope, &vae))) as _
+            Box::new(
+                plan.component(component(VAE, &kl::CLASS), |scope| AutoencoderKl::new(scope, &vae)),
+            ) as _
         }),
     })
 }
@@ -98,7 +100,7 @@ impl Prompter for Encoders {
 
     fn encode(
         &self,
-        pass: Pass,
+        pass: ForwardContext,
         prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,

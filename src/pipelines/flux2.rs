@@ -9,10 +9,10 @@ use super::{
 };
 use crate::checkpoint::ChatTemplate;
 use crate::error::{Computed, Result, require};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::models::denoisers::flux2::{self, Flux2};
 use crate::models::text::decoder::{self, Decoder};
-use crate::models::vae::kl::{self, Kl};
+use crate::models::vae::kl::{self, AutoencoderKl};
 use crate::samplers::schedule::Family;
 use crate::weights::{Component, Plan};
 
@@ -53,13 +53,13 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         architecture: components.class(),
         defaults: Defaults {
             image: PictureUse::Reference,
-            ..Defaults::picture(64 * vae.upscale(), steps, cfg_scale)
+            ..Defaults::picture(64 * vae.scale_factor_spatial(), steps, cfg_scale)
         },
-        geometry: Geometry::still(vae.channels(), vae.upscale(), 1),
+        geometry: Geometry::still(vae.channels(), vae.scale_factor_spatial(), 1),
         guidance: Guidance { is_distilled, ..Guidance::default() },
         schedule: components.schedule(Family::Flux2)?,
         heads: config.num_attention_heads,
-        footprint: Footprint::new(config.width(), 16),
+        footprint: Footprint::new(config.hidden_size(), 16),
         dialects: flux_dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)])],
         experts: vec![Box::new(
@@ -69,9 +69,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         )],
         calibration: None,
         prompter: encoder.map(|encoder| Box::new(encoder) as _).ok_or("the text_encoder component"),
-        vae: components
-            .has(VAE)
-            .then(|| Box::new(plan.component(autoencoder, |scope| Kl::new(scope, &vae))) as _),
+        vae: components.has(VAE).then(|| {
+            Box::new(plan.component(autoencoder, |scope| AutoencoderKl::new(scope, &vae))) as _
+        }),
     })
 }
 
@@ -108,14 +108,14 @@ impl Prompter for Encoder {
     /// The padding's rows reach the denoiser too, so they are computed.
     fn encode(
         &self,
-        pass: Pass,
+        pass: ForwardContext,
         prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Conditions> {
         let tokens = self.qwen.tokenize(&self.chat(prompt)?, length, warnings)?;
         require!(!tokens.real.is_empty(), "the chat_template makes no token of this prompt");
-        let states = self.qwen.model.states(pass, &tokens.ids, tokens.real.end, &TAPPED);
+        let states = self.qwen.model.hidden_states(pass, &tokens.ids, tokens.real.end, &TAPPED);
         Ok([(
             "embeds",
             states

@@ -89,13 +89,13 @@ impl Language {
         let published_name = if config.tie_word_embeddings { tied_name } else { untied_name };
         let (component, (rotary, context)) = (
             Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, class, published_name },
-            config.rotary()?,
+            config.rope()?,
         );
         require!(context > 0, "max_position_embeddings must be at least 1");
         Ok(Self {
             architecture: class.name.to_owned(),
             model_type: json["model_type"].as_str().unwrap_or_default().to_owned(),
-            decoder: plan.component(component, |scope| Decoder::with_head(scope, &config, rotary)),
+            decoder: plan.component(component, |scope| Decoder::causal_lm(scope, &config, rotary)),
             vocabulary,
             template,
             vocabulary_size: config.vocab_size,
@@ -105,8 +105,8 @@ impl Language {
             page_shape: PageShape {
                 layers: config.num_hidden_layers,
                 heads: config.num_attention_heads,
-                key_heads: config.key_heads(),
-                head_width: config.head_width(),
+                key_heads: config.num_kv_heads(),
+                head_width: config.head_dim(),
             },
             generation,
         })

@@ -21,7 +21,7 @@ use sha2::{Digest, Sha256};
 use crate::cache::{Calibration, Curve};
 use crate::checkpoint::{Checkpoint, Class, DIFFUSERS_STEM};
 use crate::error::{Result, invalid, require};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::lora::Dialects;
 pub use crate::models::denoisers::Conditions;
 use crate::models::denoisers::Denoiser;
@@ -161,7 +161,7 @@ trait Prompter: Send + Sync {
     /// Adds to `warnings` what it cuts from the prompt.
     fn encode(
         &self,
-        pass: Pass,
+        pass: ForwardContext,
         prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,
@@ -239,7 +239,12 @@ impl Pipeline {
         Ok(self.prompter()?.components().into_iter().map(str::to_owned).collect())
     }
 
-    pub fn encode(&self, pass: Pass, prompt: &str, max_sequence_length: usize) -> Result<Encoded> {
+    pub fn encode(
+        &self,
+        pass: ForwardContext,
+        prompt: &str,
+        max_sequence_length: usize,
+    ) -> Result<Encoded> {
         let mut warnings = Vec::new();
         let conditions =
             self.prompter()?.encode(pass, prompt, max_sequence_length, &mut warnings)?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Pipeline;
 use crate::error::{Computed, Result, require};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::models::vae::Frames;
 use crate::rollout::request::PICTURES;
 use crate::rollout::{Array, ElementType, Request};
@@ -127,7 +127,12 @@ impl Pipeline {
     }
 
     /// Takes `[height, width, 3]` in ±1, for a sample of this many frames.
-    pub fn encode_picture(&self, pass: Pass, picture: &Tensor, frames: usize) -> Result<Tensor> {
+    pub fn encode_picture(
+        &self,
+        pass: ForwardContext,
+        picture: &Tensor,
+        frames: usize,
+    ) -> Result<Tensor> {
         let opens_clip = self.defaults.image == PictureUse::OpeningClip;
         let latent =
             self.vae()?.encode(pass, picture, if opens_clip { frames } else { 1 }).computed()?;
@@ -148,7 +153,7 @@ impl Pipeline {
     /// `pictures` are the latents of the sample's own.
     pub fn decode<'a>(
         &'a self,
-        pass: Pass<'a>,
+        pass: ForwardContext<'a>,
         latent: &Tensor,
         pictures: &[Tensor],
     ) -> Result<Frames<'a>> {

@@ -8,12 +8,12 @@ use super::{
     TRANSFORMER, VAE, component, published, require_equal,
 };
 use crate::error::{Computed, Result, require};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::lora::Dialects;
 use crate::models::denoisers::qwen_image::{self, QwenImage};
 use crate::models::text::decoder::classes::QWEN2_5_VL;
 use crate::models::text::decoder::{self, Decoder};
-use crate::models::vae::causal::{self, Causal};
+use crate::models::vae::causal::{self, CausalVae};
 use crate::rollout::request::MASK;
 use crate::samplers::schedule::Family;
 use crate::weights::Plan;
@@ -43,14 +43,14 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         })
         .transpose()?;
 
-    let is_full_size = (config.num_layers, config.width()) == (60, 3072);
+    let is_full_size = (config.num_layers, config.hidden_size()) == (60, 3072);
     Ok(Pipeline {
         architecture: components.class(),
         defaults: Defaults {
             longest_sequence: LONGEST_SEQUENCE,
-            ..Defaults::picture(128 * vae.upscale(), 50, 4.0)
+            ..Defaults::picture(128 * vae.scale_factor_spatial(), 50, 4.0)
         },
-        geometry: Geometry::still(vae.z_dim, vae.upscale(), config.patch_size),
+        geometry: Geometry::still(vae.z_dim, vae.scale_factor_spatial(), config.patch_size),
         guidance: Guidance {
             blank: " ",
             waits_for_negative: true,
@@ -59,7 +59,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         },
         schedule: components.schedule(Family::QwenImage)?,
         heads: config.num_attention_heads,
-        footprint: Footprint::new(config.width(), 9),
+        footprint: Footprint::new(config.hidden_size(), 9),
         dialects: Dialects::NONE,
         conditions: vec![("embeds", vec![None, Some(width)]), (MASK, vec![None])],
         experts: vec![Box::new(
@@ -74,7 +74,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             .ok_or("the text_encoder component"),
         vae: components.has(VAE).then(|| {
             Box::new(plan.component(component(VAE, &causal::QWEN_IMAGE), |scope| {
-                Causal::new(scope, &vae, false)
+                CausalVae::new(scope, &vae, false)
             })) as _
         }),
     })
@@ -90,7 +90,7 @@ impl Prompter for Encoder {
     /// Padded to `length` with zeros, whatever else is in the request.
     fn encode(
         &self,
-        pass: Pass,
+        pass: ForwardContext,
         prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,
@@ -104,7 +104,7 @@ impl Prompter for Encoder {
         );
         let (model, kept) = (&self.0.model, ids.len() - PREFIX_TOKENS);
         let encode = || {
-            let states = model.states(pass, &ids, ids.len(), &[model.depth()])?;
+            let states = model.hidden_states(pass, &ids, ids.len(), &[model.num_layers()])?;
             let embeds = on_host(pass, &states[0])?
                 .narrow(0, PREFIX_TOKENS, kept)?
                 .pad_with_zeros(0, 0, length - kept)?;

@@ -5,7 +5,7 @@ use rollflow_kernels::Tensor;
 use super::{Components, require_equal};
 use crate::checkpoint::{Class, TRANSFORMERS_STEM, Tokenizer, TokenizerClass, Tokens};
 use crate::error::{Result, invalid, require};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::decoder::{self, Decoder};
 use crate::models::text::t5::{self, T5};
@@ -46,7 +46,11 @@ impl TextEncoder<Clip> {
     ) -> Result<(Self, clip::Config)> {
         let config: clip::Config = components.config(name, class)?;
         let tokenizer = open_tokenizer(components, name, TokenizerClass::Clip)?;
-        let build = if class.name == clip::PROJECTED.name { Clip::projected } else { Clip::new };
+        let build = if class.name == clip::WITH_PROJECTION.name {
+            Clip::with_projection
+        } else {
+            Clip::new
+        };
         let component = Component {
             name,
             stem: TRANSFORMERS_STEM,
@@ -107,7 +111,7 @@ impl TextEncoder<Decoder> {
         );
         let tokenizer = open_tokenizer(components, name, TokenizerClass::Qwen2)?;
         let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
-        let (rotary, _) = config.rotary()?;
+        let (rotary, _) = config.rope()?;
         let model = plan.component(component, |scope| {
             Decoder::encoder(scope, &config, rotary, layers.unwrap_or(config.num_hidden_layers))
         });
@@ -166,6 +170,6 @@ impl<M> TextEncoder<M> {
     }
 }
 
-pub fn on_host(pass: Pass, x: &Tensor) -> candle_core::Result<Tensor> {
+pub fn on_host(pass: ForwardContext, x: &Tensor) -> candle_core::Result<Tensor> {
     pass.kernels.download(x)?.wait()?.contiguous()
 }

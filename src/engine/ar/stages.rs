@@ -64,11 +64,13 @@ impl Stage {
         match self {
             Self::States(runs) => match engine.group(Axis::Stage) {
                 Some(stages) => layers.in_pipeline(stages, runs),
-                None => layers.run(runs, 0..language.decoder.depth(), None).map(|[x, _]| vec![x]),
+                None => {
+                    layers.run(runs, 0..language.decoder.num_layers(), None).map(|[x, _]| vec![x])
+                }
             },
             Self::Logits(stacks) => {
                 let spans = spans(stacks.iter().map(|_| 1));
-                let pass = engine.divided_pass(stacks).over(&spans);
+                let pass = engine.divided_pass(stacks).with_spans(&spans);
                 language.decoder.logits(pass, &calls[0].tensors[0]).map(|logits| vec![logits])
             }
             &Self::CopyPage { from, to } => {
@@ -96,7 +98,7 @@ impl Layers<'_> {
     /// Only the first stage returns the states.
     fn in_pipeline(&self, stages: Group, runs: &[Run]) -> Result<Vec<Tensor>> {
         let (own, last, mut done) = (stages.seat.index, stages.seat.size - 1, Vec::new());
-        let layers = stages.seat.share(self.language.decoder.depth());
+        let layers = stages.seat.share(self.language.decoder.num_layers());
         for runs in runs.chunks(runs.len().div_ceil(stages.seat.size)) {
             let given = own.checked_sub(1).map(|before| stages.receive(before)).transpose()?;
             let given = given.map(<[Tensor; 2]>::try_from).transpose();
@@ -138,7 +140,8 @@ impl Layers<'_> {
             |run: &Run| Chunk { positions: run.positions.clone(), pages: run.pages.clone() };
         let (chunks, stacks): (Vec<Chunk>, Vec<Stack>) =
             runs.iter().map(|run| (chunk(run), run.stack.clone())).unzip();
-        let (pass, decoder) = (engine.divided_pass(&stacks).over(&spans), &self.language.decoder);
+        let (pass, decoder) =
+            (engine.divided_pass(&stacks).with_spans(&spans), &self.language.decoder);
         let positions = runs.iter().flat_map(|run| run.positions.clone());
         let [x, turns] = given.map_or_else(|| decoder.embed(pass, &ids, positions), Ok)?;
         let call = Call {
@@ -147,7 +150,7 @@ impl Layers<'_> {
         };
         let body = |calls: &[Call]| {
             let [x, turns, plan] = [0, 1, 2].map(|at| &calls[0].tensors[at]);
-            let pass = pass.paged(Paged { pages, chunks: &chunks, plan }, layers.start);
+            let pass = pass.with_kv_cache(Paged { pages, chunks: &chunks, plan }, layers.start);
             Ok(vec![decoder.blocks(pass, x, turns, layers.clone())?])
         };
         let work = Work { name: "decode", graphs, lanes: 1 };

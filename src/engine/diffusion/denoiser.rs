@@ -10,12 +10,12 @@ use super::inputs::classes;
 use super::stages::{Action, Stage, call};
 use crate::engine::Engine;
 use crate::error::{Computed, Result, failed};
-use crate::models::denoisers::Prompt;
+use crate::models::denoisers::PreparedPrompt;
 use crate::weights::Stack;
 
 /// A prompt at a timestep. Its modulations are computed when they are first needed.
 pub struct Context {
-    pub prompt: Rc<Prompt>,
+    pub prompt: Rc<PreparedPrompt>,
     pub expert: usize,
     /// On the scale of 0 to 1000.
     pub timestep: f32,
@@ -61,7 +61,7 @@ impl Evaluation {
         let Context { prompt, stack, steering, .. } = &*self.context;
         let steering = steering.get().ok_or_else(|| failed!("a sample has not been steered"))?;
         let tensors = [&self.latent, steering].into_iter().chain(prompt.tensors()).chain(last);
-        Ok(call(tensors.cloned().collect(), [&prompt.outline(), key].concat(), stack))
+        Ok(call(tensors.cloned().collect(), [&prompt.layout(), key].concat(), stack))
     }
 
     /// Runs a stage that is too light to be worth a batch.
@@ -101,7 +101,7 @@ fn steer(engine: &Engine, lanes: usize, batch: &[&Evaluation]) -> Result<()> {
     let Some(&&Context { expert, .. }) = contexts.first() else { return Ok(()) };
     let moment = |context: &&Context| {
         let time = engine.pipeline().experts[expert]
-            .time_features(context.timestep, context.embedded_guidance)?;
+            .timestep_features(context.timestep, context.embedded_guidance)?;
         let tensors = [engine.kernels().upload_unrounded(&time)?]
             .into_iter()
             .chain(context.prompt.pooled.clone());

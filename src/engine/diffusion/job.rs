@@ -19,8 +19,8 @@ use super::task::Extras;
 use super::wave::{Cohort, Wave};
 use crate::engine::Engine;
 use crate::error::{Computed, Result};
-use crate::layers::Pass;
-use crate::models::denoisers::Prompt;
+use crate::layers::ForwardContext;
+use crate::models::denoisers::PreparedPrompt;
 use crate::pipelines::Conditions;
 use crate::progress::{Progress, Report, Unit};
 use crate::rollout::request::{Output, PICTURES, Side};
@@ -106,7 +106,7 @@ impl<'a> Job<'a> {
         Ok(Done { tensors: self.recorder.tensors, ..self.done })
     }
 
-    fn pass(&self) -> Pass<'a> {
+    fn pass(&self) -> ForwardContext<'a> {
         self.engine.pass(std::slice::from_ref(self.stack))
     }
 
@@ -199,7 +199,7 @@ impl<'a> Job<'a> {
         wave: &Wave,
         parts: &[Part<'a>],
         conditions: &[Vec<Conditions>],
-    ) -> Result<Vec<Vec<Rc<Prompt>>>> {
+    ) -> Result<Vec<Vec<Rc<PreparedPrompt>>>> {
         let is_shown = self.engine.pipeline().defaults.image.is_shown();
         let (mut prepared, mut all) = (HashMap::new(), Vec::new());
         for (cohort, (part, conditions)) in parts.iter().zip(conditions).enumerate() {

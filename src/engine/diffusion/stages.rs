@@ -10,8 +10,10 @@ use crate::engine::Engine;
 use crate::engine::experts::Seat;
 use crate::engine::ranks::{Among, Duty};
 use crate::error::Computed;
-use crate::layers::Pass;
-use crate::models::denoisers::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens};
+use crate::layers::ForwardContext;
+use crate::models::denoisers::{
+    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens,
+};
 use crate::parallel::Axis;
 use crate::weights::Stack;
 
@@ -64,13 +66,15 @@ fn stacks(calls: &[Call]) -> Vec<Stack> {
 fn with_samples<T>(
     seat: &Seat,
     calls: &[Call],
-    work: impl FnOnce(&dyn Denoiser, Pass, &[Sample]) -> Result<T>,
+    work: impl FnOnce(&dyn Denoiser, ForwardContext, &[Sample]) -> Result<T>,
 ) -> Result<T> {
-    let prompts: Vec<Prompt> =
-        calls.iter().map(|call| Prompt::rebuilt(&call.settings, &call.tensors[2..])).collect();
+    let prompts: Vec<PreparedPrompt> = calls
+        .iter()
+        .map(|call| PreparedPrompt::from_tensors(&call.settings, &call.tensors[2..]))
+        .collect();
     let samples = calls.iter().zip(&prompts).map(|(call, prompt)| Sample {
         latent: &call.tensors[0],
-        steering: &call.tensors[1],
+        modulation: &call.tensors[1],
         prompt,
     });
     work(seat.denoiser, seat.pass(&stacks(calls)), &samples.collect::<Vec<_>>())
@@ -83,7 +87,7 @@ pub fn prepare(
     stack: &Stack,
     (conditions, pictures): (&Conditions, &[Tensor]),
     latent_shape: &[usize],
-) -> crate::Result<Prompt> {
+) -> crate::Result<PreparedPrompt> {
     let duty = || {
         let names = conditions.keys().map(ToString::to_string).collect();
         let action = Action::Prepare { names, latent_shape: latent_shape.to_vec() };
@@ -128,11 +132,12 @@ impl Stage {
             }
             Action::Steer { lanes } => {
                 kernels.each_sample(Work { name: "steer", graphs, lanes }, calls, &|calls| {
-                    let moments = calls.iter().map(|Call { tensors, .. }| Moment {
+                    let moments = calls.iter().map(|Call { tensors, .. }| TimestepCondition {
                         time: &tensors[0],
                         pooled: tensors.get(1),
                     });
-                    seat.denoiser.steer(seat.pass(&stacks(calls)), &moments.collect::<Vec<_>>())
+                    seat.denoiser
+                        .modulation(seat.pass(&stacks(calls)), &moments.collect::<Vec<_>>())
                 })
             }
             Action::Predict { lanes, ref skipped, stops_at_head } => {
@@ -145,7 +150,7 @@ impl Stage {
                         let is_unheard =
                             engine.group(Axis::Sequence).is_some_and(|own| own.seat.index > 0);
                         match stops_at_head || is_unheard {
-                            true => image.by_sample(),
+                            true => image.per_sample(),
                             false => denoiser.head(pass, samples, &image),
                         }
                     })
@@ -154,14 +159,14 @@ impl Stage {
                 in_turns(engine, calls, |calls| kernels.each_sample(work, calls, &body))
             }
             Action::Signal => with_samples(&seat, calls, |denoiser, pass, samples| {
-                Ok(vec![denoiser.signal(pass, samples[0])?])
+                Ok(vec![denoiser.teacache_input(pass, samples[0])?])
             }),
             Action::Finish { is_residual } => {
                 with_samples(&seat, calls, |denoiser, pass, samples| {
                     let mut image = denoiser.embed(pass, samples)?;
                     let (embedded, given) =
-                        (image.values, &calls[0].tensors[calls[0].tensors.len() - 1]);
-                    image.values =
+                        (image.hidden, &calls[0].tensors[calls[0].tensors.len() - 1]);
+                    image.hidden =
                         if is_residual { kernels.add(&embedded, given)? } else { given.clone() };
                     Ok(vec![denoiser.head(pass, samples, &image)?.swap_remove(0), embedded])
                 })
@@ -173,19 +178,19 @@ impl Stage {
 /// Under `sp_size`, each rank takes a run of every sample's tokens through the blocks.
 fn in_parts(
     engine: &Engine,
-    pass: Pass,
+    pass: ForwardContext,
     image: &mut Tokens,
-    blocks: impl FnOnce(Pass, &mut Tokens) -> Result<()>,
+    blocks: impl FnOnce(ForwardContext, &mut Tokens) -> Result<()>,
 ) -> Result<()> {
     let has_enough = |ranks| image.spans.iter().all(|own| own.rows.len() >= ranks);
     let Some(group) = engine.group(Axis::Sequence).filter(|own| has_enough(own.seat.size)) else {
         return blocks(pass, image);
     };
-    let mut part = image.part(pass, |tokens| group.seat.share(tokens))?;
-    blocks(pass.on_part(), &mut part)?;
-    let by_seat = group.all_to_all(vec![part.by_sample()?; group.seat.size])?;
+    let mut part = image.shard(pass, |tokens| group.seat.share(tokens))?;
+    blocks(pass.with_sequence_shard(), &mut part)?;
+    let by_seat = group.all_to_all(vec![part.per_sample()?; group.seat.size])?;
     let in_order = (0..image.spans.len()).flat_map(|at| by_seat.iter().map(move |own| &own[at]));
-    image.values = pass.kernels.concat(&in_order.collect::<Vec<_>>(), 0)?;
+    image.hidden = pass.kernels.concat(&in_order.collect::<Vec<_>>(), 0)?;
     Ok(())
 }
 

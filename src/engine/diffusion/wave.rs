@@ -14,7 +14,7 @@ use super::recorder::Recorder;
 use super::skipping::Owner;
 use crate::cache::TeaCache;
 use crate::error::{Computed, Result};
-use crate::models::denoisers::Prompt;
+use crate::models::denoisers::PreparedPrompt;
 use crate::weights::Stack;
 
 /// Rows that have the same prompt, negative prompt and pictures.
@@ -23,7 +23,7 @@ pub struct Cohort {
     /// Their latents, on the host.
     pub pictures: Vec<Tensor>,
     /// One for each side, for the expert whose turn it is.
-    pub prompts: Vec<Rc<Prompt>>,
+    pub prompts: Vec<Rc<PreparedPrompt>>,
 }
 
 /// Rows that are identical so far, and so are computed once.
@@ -57,7 +57,7 @@ impl<'a> Wave<'a> {
     }
 
     /// Another expert takes over, with each cohort's prompts as it has prepared them.
-    pub fn hand_over(&mut self, prompts: Vec<Vec<Rc<Prompt>>>) {
+    pub fn hand_over(&mut self, prompts: Vec<Vec<Rc<PreparedPrompt>>>) {
         self.cohorts.iter_mut().zip(prompts).for_each(|(cohort, own)| cohort.prompts = own);
         self.branches.iter_mut().for_each(|branch| branch.caches = <_>::default());
     }

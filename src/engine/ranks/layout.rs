@@ -78,7 +78,7 @@ pub fn deal(model: &mut Model, plan: &mut Plan, team: &Team) -> Result<()> {
                 "tp_size {tensor} neither divides the model's {} key heads nor is a multiple of them",
                 whole.key_heads
             );
-            language.page_shape = layers::own_pages(whole, topology, rank);
+            language.page_shape = layers::shard_kv_cache(whole, topology, rank);
             whole.heads
         }
     };
@@ -87,5 +87,5 @@ pub fn deal(model: &mut Model, plan: &mut Plan, team: &Team) -> Result<()> {
         heads.is_multiple_of(tensor * sequence),
         "tp_size {tensor}{with} does not divide the model's {heads} attention heads"
     );
-    layers::divide(plan, is_divided, topology, rank)
+    layers::shard_parameters(plan, is_divided, topology, rank)
 }

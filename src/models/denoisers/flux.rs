@@ -10,11 +10,12 @@ use super::joint::{Block, Mlp, Qkv, Shape};
 use super::patches::{self, Order};
 use super::steering::{Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
 use super::{
-    Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes, collapsed, text_bucket,
+    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes, collapsed,
+    text_bucket,
 };
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Linear, Pass, Rotary, sinusoids};
+use crate::layers::{ForwardContext, Linear, Rotary, sinusoids};
 use crate::weights::Scope;
 
 pub const PATCH: usize = 2;
@@ -47,7 +48,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn width(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.num_attention_heads * self.attention_head_dim
     }
 }
@@ -101,7 +102,7 @@ struct SingleBlock {
 impl Flux {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let (heads, head_width, width) =
-            (config.num_attention_heads, config.attention_head_dim, config.width());
+            (config.num_attention_heads, config.attention_head_dim, config.hidden_size());
         let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: true };
         let mut modulations = Modulations::new(width, true);
         let joint_block = |index| {
@@ -145,84 +146,91 @@ impl Flux {
 }
 
 impl SingleBlock {
-    fn forward(&self, pass: Pass, tokens: &mut Tokens, shape: Shape) -> Result<()> {
+    fn forward(&self, ctx: ForwardContext, tokens: &mut Tokens, shape: Shape) -> Result<()> {
         let both = {
-            let x = self.steering.norm(pass, tokens)?;
-            let mixed = self.qkv.forward(pass, tokens, &x, true)?.attend(
-                pass,
-                tokens,
-                shape.attention(),
-            )?;
-            let hidden = self.up.activated(tokens.pass(pass), &x, Activation::GeluTanh, None)?;
-            pass.kernels.concat(&[mixed, hidden], 1)?
+            let x = self.steering.norm(ctx, tokens)?;
+            let mixed =
+                self.qkv.forward(ctx, tokens, &x, true)?.attend(ctx, tokens, shape.attention())?;
+            let hidden = self.up.activated(tokens.ctx(ctx), &x, Activation::GeluTanh, None)?;
+            ctx.kernels.concat(&[mixed, hidden], 1)?
         };
-        self.steering.add(pass, tokens, &self.out, &both)
+        self.steering.add(ctx, tokens, &self.out, &both)
     }
 }
 
 /// The pipelines divide a timestep by 1000 and the models multiply it again, which rounds it.
-pub(super) fn timestep_features(timestep: f32, width: usize) -> Result<Tensor> {
+pub(super) fn rounded_timestep_features(timestep: f32, width: usize) -> Result<Tensor> {
     sinusoids(timestep / 1000.0 * 1000.0, 1.0, width)
 }
 
 impl Denoiser for Flux {
     fn prepare(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         conditions: &Conditions,
         _: &[Tensor],
         latent_shape: &[usize],
-    ) -> Result<Prompt> {
-        let (text, last_repeats) = collapsed(pass, &conditions["embeds"], text_bucket(pass))?;
-        let pooled = pass.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?;
+    ) -> Result<PreparedPrompt> {
+        let (text, last_repeats) = collapsed(ctx, &conditions["embeds"], text_bucket(ctx))?;
+        let pooled = ctx.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?;
         let places = patches::places(patches::grid(latent_shape, PATCH));
-        Ok(Prompt {
+        Ok(PreparedPrompt {
             last_repeats,
-            pooled: Some(self.pooled.forward(pass, &pooled)?),
-            text_turns: Some(self.rotary.turns(pass, vec![[0; 3]; text.dim(0)?])?),
-            image_turns: Some(self.rotary.turns(pass, places.map(|(y, x)| [0, y, x]))?),
-            ..Prompt::new(self.text.forward(pass, &text)?)
+            pooled: Some(self.pooled.forward(ctx, &pooled)?),
+            text_turns: Some(self.rotary.turns(ctx, vec![[0; 3]; text.dim(0)?])?),
+            image_turns: Some(self.rotary.turns(ctx, places.map(|(y, x)| [0, y, x]))?),
+            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
         })
     }
 
-    fn time_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor> {
+    fn timestep_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor> {
         let guidance = sinusoids(guidance.unwrap_or(0.0) * 1000.0, 1.0, TIME_FEATURES)?;
-        Tensor::cat(&[timestep_features(timestep, TIME_FEATURES)?, guidance], 1)
+        Tensor::cat(&[rounded_timestep_features(timestep, TIME_FEATURES)?, guidance], 1)
     }
 
-    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
-        for_moments(pass, moments, |pass, Moment { time, pooled }| {
+    fn modulation(
+        &self,
+        ctx: ForwardContext,
+        moments: &[TimestepCondition],
+    ) -> Result<Vec<Tensor>> {
+        for_moments(ctx, moments, |ctx, TimestepCondition { time, pooled }| {
             let features = time.chunk(2, 1)?;
-            let mut time = self.time.forward(pass, &features[0])?;
+            let mut time = self.time.forward(ctx, &features[0])?;
             if let Some(guidance) = &self.guidance {
-                time = pass.kernels.add(&time, &guidance.forward(pass, &features[1])?)?;
+                time = ctx.kernels.add(&time, &guidance.forward(ctx, &features[1])?)?;
             }
-            self.modulations.forward(pass, &time, pooled)
+            self.modulations.forward(ctx, &time, pooled)
         })
     }
 
-    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
-        let parts = batch.iter().map(|sample| patches::cut(pass, sample.latent, PATCH));
-        Tokens::of_images(pass, batch, &parts.collect::<Result<Vec<_>>>()?)?
-            .through(pass, &self.patches)
+    fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
+        let parts = batch.iter().map(|sample| patches::cut(ctx, sample.latent, PATCH));
+        Tokens::of_images(ctx, batch, &parts.collect::<Result<Vec<_>>>()?)?
+            .through(ctx, &self.patches)
     }
 
-    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
-        let mut text = image.prompts(pass, batch)?;
-        self.joint_blocks.iter().try_for_each(|block| block.forward(pass, image, &mut text))?;
-        let mut both = Tokens::join(pass, &[image, &text])?;
+    fn blocks(
+        &self,
+        ctx: ForwardContext,
+        batch: &[Sample],
+        image: &mut Tokens,
+        _: &[usize],
+    ) -> Result<()> {
+        let mut text = image.prompts(ctx, batch)?;
+        self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
+        let mut both = Tokens::join(ctx, &[image, &text])?;
         self.single_blocks
             .iter()
-            .try_for_each(|block| block.forward(pass, &mut both, self.shape))?;
-        image.leave(pass, &both)
+            .try_for_each(|block| block.forward(ctx, &mut both, self.shape))?;
+        image.leave(ctx, &both)
     }
 
-    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.pass(pass), &self.head_steering.norm(pass, image)?)?;
-        patches::join(pass, &rows, batch, image, PATCH, Order::ChannelsFirst)
+    fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
+        patches::join(ctx, &rows, batch, image, PATCH, Order::ChannelsFirst)
     }
 
-    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
-        self.joint_blocks[0].image_steering[0].norm(pass, &self.embed(pass, &[sample])?)
+    fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
+        self.joint_blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

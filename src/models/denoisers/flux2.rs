@@ -6,14 +6,14 @@ use rollflow_kernels::Activation;
 use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
-use super::flux::timestep_features;
+use super::flux::rounded_timestep_features;
 use super::joint::{Block, HeadNorm, Heads, Mlp, Shape, swiglu};
 use super::patches::{self, Order};
 use super::steering::{Embedder, Modulations, Steering, for_moments};
-use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes};
+use super::{Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes};
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Linear, Pass, Rotary};
+use crate::layers::{ForwardContext, Linear, Rotary};
 use crate::weights::Scope;
 
 /// How far apart the latent and each reference are on the first rotary axis.
@@ -52,12 +52,12 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn width(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.num_attention_heads * self.attention_head_dim
     }
 
     fn hidden(&self) -> usize {
-        (self.width() as f64 * self.mlp_ratio) as usize
+        (self.hidden_size() as f64 * self.mlp_ratio) as usize
     }
 }
 
@@ -118,7 +118,7 @@ struct SingleBlock {
 impl Flux2 {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let (heads, head_width) = (config.num_attention_heads, config.attention_head_dim);
-        let (width, hidden) = (config.width(), config.hidden());
+        let (width, hidden) = (config.hidden_size(), config.hidden());
         let shape = Shape { heads, head_width, has_bias: false, has_qk_norm: true };
         let mut modulations = Modulations::new(width, false);
         let [image_steering, text_steering] = ["img", "txt"].map(|stream| {
@@ -179,94 +179,107 @@ impl Flux2 {
 impl SingleBlock {
     fn forward(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         tokens: &mut Tokens,
         steering: Steering,
         shape: Shape,
     ) -> Result<()> {
         let both = {
-            let all = self.all.forward(tokens.pass(pass), &steering.norm(pass, tokens)?)?;
-            let part = |number: usize| all.narrow(1, number * shape.width(), shape.width());
+            let all = self.all.forward(tokens.ctx(ctx), &steering.norm(ctx, tokens)?)?;
+            let part =
+                |number: usize| all.narrow(1, number * shape.hidden_size(), shape.hidden_size());
             let heads = Heads {
-                query: Some(self.query_norm.forward(pass, part(0)?, tokens)?),
-                key: self.key_norm.forward(pass, part(1)?, tokens)?,
+                query: Some(self.query_norm.forward(ctx, part(0)?, tokens)?),
+                key: self.key_norm.forward(ctx, part(1)?, tokens)?,
                 value: part(2)?,
             };
-            let mixed = heads.attend(pass, tokens, shape.attention())?;
-            let hidden =
-                swiglu(pass, &all.narrow(1, 3 * shape.width(), all.dim(1)? - 3 * shape.width())?)?;
+            let mixed = heads.attend(ctx, tokens, shape.attention())?;
+            let hidden = swiglu(
+                ctx,
+                &all.narrow(1, 3 * shape.hidden_size(), all.dim(1)? - 3 * shape.hidden_size())?,
+            )?;
             drop(all);
-            pass.kernels.concat(&[mixed, hidden], 1)?
+            ctx.kernels.concat(&[mixed, hidden], 1)?
         };
-        steering.add(pass, tokens, &self.out, &both)
+        steering.add(ctx, tokens, &self.out, &both)
     }
 }
 
 impl Denoiser for Flux2 {
     fn prepare(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         conditions: &Conditions,
         pictures: &[Tensor],
         latent_shape: &[usize],
-    ) -> Result<Prompt> {
-        let text = pass.kernels.upload(&conditions["embeds"])?;
+    ) -> Result<PreparedPrompt> {
+        let text = ctx.kernels.upload(&conditions["embeds"])?;
         let shapes = [latent_shape].into_iter().chain(pictures.iter().map(Tensor::dims));
         let places = shapes.zip((0..).step_by(REFERENCE_SPACING)).flat_map(|(shape, number)| {
             patches::places(patches::grid(shape, 1)).map(move |(y, x)| [number, y, x, 0])
         });
         let references = pictures
             .iter()
-            .map(|picture| patches::cut(pass, picture, 1))
+            .map(|picture| patches::cut(ctx, picture, 1))
             .collect::<Result<Vec<_>>>()?;
-        Ok(Prompt {
+        Ok(PreparedPrompt {
             pictures: (!pictures.is_empty())
-                .then(|| pass.kernels.concat(&references, 0))
+                .then(|| ctx.kernels.concat(&references, 0))
                 .transpose()?,
             text_turns: Some(
-                self.rotary.turns(pass, (0..text.dim(0)? as isize).map(|at| [0, 0, 0, at]))?,
+                self.rotary.turns(ctx, (0..text.dim(0)? as isize).map(|at| [0, 0, 0, at]))?,
             ),
-            image_turns: Some(self.rotary.turns(pass, places)?),
-            ..Prompt::new(self.text.forward(pass, &text)?)
+            image_turns: Some(self.rotary.turns(ctx, places)?),
+            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
         })
     }
 
-    fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
-        timestep_features(timestep, self.time_features)
+    fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
+        rounded_timestep_features(timestep, self.time_features)
     }
 
-    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
-        for_moments(pass, moments, |pass, moment| {
-            self.modulations.forward(pass, &self.time.forward(pass, moment.time)?, None)
+    fn modulation(
+        &self,
+        ctx: ForwardContext,
+        moments: &[TimestepCondition],
+    ) -> Result<Vec<Tensor>> {
+        for_moments(ctx, moments, |ctx, moment| {
+            self.modulations.forward(ctx, &self.time.forward(ctx, moment.time)?, None)
         })
     }
 
-    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
+    fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
         let part = |sample: &Sample| {
-            let own = patches::cut(pass, sample.latent, 1)?;
-            pass.kernels
+            let own = patches::cut(ctx, sample.latent, 1)?;
+            ctx.kernels
                 .concat(&[&own].into_iter().chain(&sample.prompt.pictures).collect::<Vec<_>>(), 0)
         };
         let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
-        Tokens::of_images(pass, batch, &parts)?.through(pass, &self.patches)
+        Tokens::of_images(ctx, batch, &parts)?.through(ctx, &self.patches)
     }
 
-    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
-        let mut text = image.prompts(pass, batch)?;
-        self.joint_blocks.iter().try_for_each(|block| block.forward(pass, image, &mut text))?;
-        let mut both = Tokens::join(pass, &[image, &text])?;
+    fn blocks(
+        &self,
+        ctx: ForwardContext,
+        batch: &[Sample],
+        image: &mut Tokens,
+        _: &[usize],
+    ) -> Result<()> {
+        let mut text = image.prompts(ctx, batch)?;
+        self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
+        let mut both = Tokens::join(ctx, &[image, &text])?;
         for block in &self.single_blocks {
-            block.forward(pass, &mut both, self.single_steering, self.shape)?;
+            block.forward(ctx, &mut both, self.single_steering, self.shape)?;
         }
-        image.leave(pass, &both)
+        image.leave(ctx, &both)
     }
 
-    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.pass(pass), &self.head_steering.norm(pass, image)?)?;
-        patches::join(pass, &rows, batch, image, 1, Order::ChannelsFirst)
+    fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
+        patches::join(ctx, &rows, batch, image, 1, Order::ChannelsFirst)
     }
 
-    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
-        self.joint_blocks[0].image_steering[0].norm(pass, &self.embed(pass, &[sample])?)
+    fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
+        self.joint_blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

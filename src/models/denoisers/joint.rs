@@ -7,7 +7,7 @@ use rollflow_kernels::{Activation, Attention, Stream};
 
 use super::Tokens;
 use super::steering::{EPS, Steering};
-use crate::layers::{Linear, Norm, Pass};
+use crate::layers::{ForwardContext, Linear, Norm};
 use crate::weights::Scope;
 
 /// What a model's attentions have in common.
@@ -20,7 +20,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn width(self) -> usize {
+    pub fn hidden_size(self) -> usize {
         self.heads * self.head_width
     }
 
@@ -29,7 +29,7 @@ impl Shape {
     }
 
     pub fn square(self, scope: Scope) -> Linear {
-        Linear::biased_if(self.has_bias, scope, self.width(), self.width())
+        Linear::biased_if(self.has_bias, scope, self.hidden_size(), self.hidden_size())
     }
 }
 
@@ -72,31 +72,36 @@ impl Block {
         }
     }
 
-    pub fn forward(&self, pass: Pass, image: &mut Tokens, text: &mut Tokens) -> Result<()> {
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        image: &mut Tokens,
+        text: &mut Tokens,
+    ) -> Result<()> {
         let Self { image_steering, text_steering, .. } = self;
         let mixed = {
             let image_heads =
-                self.image_qkv.forward(pass, image, &image_steering[0].norm(pass, image)?, true)?;
+                self.image_qkv.forward(ctx, image, &image_steering[0].norm(ctx, image)?, true)?;
             let is_read = self.text_out_and_mlp.is_some();
             let text_heads =
-                self.text_qkv.forward(pass, text, &text_steering[0].norm(pass, text)?, is_read)?;
+                self.text_qkv.forward(ctx, text, &text_steering[0].norm(ctx, text)?, is_read)?;
             let op = Attention { padding: text.padding.as_ref(), ..self.attention };
-            pass.attention(&[image_heads.stream(image), text_heads.stream(text)], op)?
+            ctx.attention(&[image_heads.stream(image), text_heads.stream(text)], op)?
         };
         if let Some((text_out, text_mlp)) = &self.text_out_and_mlp {
-            text.unshare(pass)?;
-            text_steering[0].add(pass, text, text_out, &mixed[1])?;
-            text_mlp.forward(pass, text, text_steering[1])?;
+            text.unshare(ctx)?;
+            text_steering[0].add(ctx, text, text_out, &mixed[1])?;
+            text_mlp.forward(ctx, text, text_steering[1])?;
         }
 
         // Both attentions read the block's input, so the second runs before the first is added.
         if let Some((qkv, out)) = &self.second_attention {
-            let heads = qkv.forward(pass, image, &image_steering[2].norm(pass, image)?, true)?;
-            let mixed = heads.attend(pass, image, self.attention)?;
-            image_steering[2].add(pass, image, out, &mixed)?;
+            let heads = qkv.forward(ctx, image, &image_steering[2].norm(ctx, image)?, true)?;
+            let mixed = heads.attend(ctx, image, self.attention)?;
+            image_steering[2].add(ctx, image, out, &mixed)?;
         }
-        image_steering[0].add(pass, image, &self.image_out, &mixed[0])?;
-        self.image_mlp.forward(pass, image, image_steering[1])
+        image_steering[0].add(ctx, image, &self.image_out, &mixed[0])?;
+        self.image_mlp.forward(ctx, image, image_steering[1])
     }
 }
 
@@ -114,9 +119,9 @@ impl HeadNorm {
         }
     }
 
-    pub fn forward(&self, pass: Pass, x: Tensor, tokens: &Tokens) -> Result<Tensor> {
+    pub fn forward(&self, ctx: ForwardContext, x: Tensor, tokens: &Tokens) -> Result<Tensor> {
         match &self.norm {
-            Some(norm) => norm.in_parts(pass, &x, self.heads, tokens.turns.as_ref()),
+            Some(norm) => norm.in_parts(ctx, &x, self.heads, tokens.turns.as_ref()),
             None => Ok(x),
         }
     }
@@ -155,18 +160,18 @@ impl Qkv {
     /// `x` is the tokens after their norm.
     pub fn forward(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         tokens: &Tokens,
         x: &Tensor,
         with_queries: bool,
     ) -> Result<Heads> {
-        let pass = tokens.pass(pass);
+        let ctx = tokens.ctx(ctx);
         let project =
-            |linear: &Linear, norm: &HeadNorm| norm.forward(pass, linear.forward(pass, x)?, tokens);
+            |linear: &Linear, norm: &HeadNorm| norm.forward(ctx, linear.forward(ctx, x)?, tokens);
         Ok(Heads {
             query: with_queries.then(|| project(&self.query, &self.query_norm)).transpose()?,
             key: project(&self.key, &self.key_norm)?,
-            value: self.value.forward(pass, x)?,
+            value: self.value.forward(ctx, x)?,
         })
     }
 }
@@ -182,8 +187,13 @@ impl Heads {
     }
 
     /// Attention among these tokens alone.
-    pub fn attend(self, pass: Pass, tokens: &Tokens, attention: Attention) -> Result<Tensor> {
-        Ok(pass.attention(&[self.stream(tokens)], attention)?.swap_remove(0))
+    pub fn attend(
+        self,
+        ctx: ForwardContext,
+        tokens: &Tokens,
+        attention: Attention,
+    ) -> Result<Tensor> {
+        Ok(ctx.attention(&[self.stream(tokens)], attention)?.swap_remove(0))
     }
 }
 
@@ -210,19 +220,24 @@ impl Mlp {
         }
     }
 
-    pub fn forward(&self, pass: Pass, tokens: &mut Tokens, steering: Steering) -> Result<()> {
-        let (own_pass, x) = (tokens.pass(pass), steering.norm(pass, tokens)?);
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        tokens: &mut Tokens,
+        steering: Steering,
+    ) -> Result<()> {
+        let (own_pass, x) = (tokens.ctx(ctx), steering.norm(ctx, tokens)?);
         let hidden = match self.is_gated {
-            true => swiglu(pass, &self.up.forward(own_pass, &x)?)?,
+            true => swiglu(ctx, &self.up.forward(own_pass, &x)?)?,
             false => self.up.activated(own_pass, &x, Activation::GeluTanh, None)?,
         };
         drop(x);
-        steering.add(pass, tokens, &self.down, &hidden)
+        steering.add(ctx, tokens, &self.down, &hidden)
     }
 }
 
 /// The first half of each row, activated, times the second.
-pub fn swiglu(pass: Pass, x: &Tensor) -> Result<Tensor> {
+pub fn swiglu(ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
     let half = x.dim(1)? / 2;
-    pass.kernels.gated(&x.narrow(1, 0, half)?, Activation::Silu, &x.narrow(1, half, half)?)
+    ctx.kernels.gated(&x.narrow(1, 0, half)?, Activation::Silu, &x.narrow(1, half, half)?)
 }

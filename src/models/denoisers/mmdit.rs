@@ -8,10 +8,10 @@ use serde::Deserialize;
 use super::joint::{Block, Mlp, Qkv, Shape};
 use super::patches::{self, Order};
 use super::steering::{Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
-use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, collapsed};
+use super::{Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, collapsed};
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Embedding, Linear, Pass, sinusoids};
+use crate::layers::{Embedding, ForwardContext, Linear, sinusoids};
 use crate::weights::Scope;
 
 pub const CLASS: Class = Class {
@@ -50,7 +50,7 @@ enum QkNorm {
 }
 
 impl Config {
-    pub fn width(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.num_attention_heads * self.attention_head_dim
     }
 }
@@ -77,7 +77,7 @@ impl checkpoint::Config for Config {
             "patch_size does not divide sample_size"
         );
         require!(
-            self.caption_projection_dim == self.width(),
+            self.caption_projection_dim == self.hidden_size(),
             "caption_projection_dim must be num_attention_heads times attention_head_dim"
         );
         require!(
@@ -103,7 +103,8 @@ pub struct Mmdit {
 
 impl Mmdit {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (width, patch, channels) = (config.width(), config.patch_size, config.in_channels);
+        let (width, patch, channels) =
+            (config.hidden_size(), config.patch_size, config.in_channels);
         let mut modulations = Modulations::new(width, true);
         let block = |index| {
             block(&scope.at("transformer_blocks").at(index), config, index, &mut modulations)
@@ -137,7 +138,7 @@ impl Mmdit {
 
 fn block(scope: &Scope, config: &Config, index: usize, modulations: &mut Modulations) -> Block {
     let (heads, head_width, width) =
-        (config.num_attention_heads, config.attention_head_dim, config.width());
+        (config.num_attention_heads, config.attention_head_dim, config.hidden_size());
     let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: config.qk_norm.is_some() };
     let (is_dual, mlp) = (config.dual_attention_layers.contains(&index), |name| {
         Mlp::gelu(&scope.at(name), width, 4 * width)
@@ -157,68 +158,71 @@ fn block(scope: &Scope, config: &Config, index: usize, modulations: &mut Modulat
 impl Denoiser for Mmdit {
     fn prepare(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         conditions: &Conditions,
         _: &[Tensor],
         _: &[usize],
-    ) -> Result<Prompt> {
-        let (text, last_repeats) = collapsed(pass, &conditions["embeds"], 1)?;
-        let pooled = self
-            .pooled
-            .forward(pass, &pass.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?)?;
-        Ok(Prompt {
+    ) -> Result<PreparedPrompt> {
+        let (text, last_repeats) = collapsed(ctx, &conditions["embeds"], 1)?;
+        let pooled =
+            self.pooled.forward(ctx, &ctx.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?)?;
+        Ok(PreparedPrompt {
             last_repeats,
             pooled: Some(pooled),
-            ..Prompt::new(self.text.forward(pass, &text)?)
+            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
         })
     }
 
-    fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
+    fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
         sinusoids(timestep, 1.0, TIME_FEATURES)
     }
 
-    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
-        for_moments(pass, moments, |pass, Moment { time, pooled }| {
-            self.modulations.forward(pass, &self.time.forward(pass, time)?, pooled)
+    fn modulation(
+        &self,
+        ctx: ForwardContext,
+        moments: &[TimestepCondition],
+    ) -> Result<Vec<Tensor>> {
+        for_moments(ctx, moments, |ctx, TimestepCondition { time, pooled }| {
+            self.modulations.forward(ctx, &self.time.forward(ctx, time)?, pooled)
         })
     }
 
-    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
+    fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
         let (side, table) = (self.config.patch_size, self.config.pos_embed_max_size);
         let (mut parts, mut positions) = (Vec::new(), Vec::new());
         for sample in batch {
             let (down, across) = patches::grid(sample.latent.dims(), side);
-            parts.push(patches::cut(pass, sample.latent, side)?);
+            parts.push(patches::cut(ctx, sample.latent, side)?);
             // A picture takes the centre of the position table.
             let centred = |length: usize| (table - length) / 2..(table - length) / 2 + length;
-            positions.push(self.positions.window(pass, table, centred(down), centred(across))?);
+            positions.push(self.positions.window(ctx, table, centred(down), centred(across))?);
         }
         let (mut image, positions) =
-            (Tokens::of_images(pass, batch, &parts)?, pass.kernels.concat(&positions, 0)?);
-        image.values =
-            self.patches.added_to(image.pass(pass), &image.values, Rows::each(&positions), None)?;
+            (Tokens::of_images(ctx, batch, &parts)?, ctx.kernels.concat(&positions, 0)?);
+        image.hidden =
+            self.patches.added_to(image.ctx(ctx), &image.hidden, Rows::each(&positions), None)?;
         Ok(image)
     }
 
     fn blocks(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         batch: &[Sample],
         image: &mut Tokens,
         skipped: &[usize],
     ) -> Result<()> {
-        let mut text = image.prompts(pass, batch)?;
+        let mut text = image.prompts(ctx, batch)?;
         let mut blocks =
             self.blocks.iter().enumerate().filter(|(index, _)| !skipped.contains(index));
-        blocks.try_for_each(|(_, block)| block.forward(pass, image, &mut text))
+        blocks.try_for_each(|(_, block)| block.forward(ctx, image, &mut text))
     }
 
-    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.pass(pass), &self.head_steering.norm(pass, image)?)?;
-        patches::join(pass, &rows, batch, image, self.config.patch_size, Order::ChannelsLast)
+    fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
+        patches::join(ctx, &rows, batch, image, self.config.patch_size, Order::ChannelsLast)
     }
 
-    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
-        self.blocks[0].image_steering[0].norm(pass, &self.embed(pass, &[sample])?)
+    fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
+        self.blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

@@ -1,6 +1,6 @@
 //! Denoisers, and the batches that they take.
 //!
-//! A denoiser works in stages, so that nothing is computed twice: `prepare` for each prompt, `steer`
+//! A denoiser works in stages, so that nothing is computed twice: `prepare` for each prompt, `modulation`
 //! for each prompt and timestep, then `embed`, `blocks` and `head` for each latent.
 
 pub mod flux;
@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use candle_core::Result;
 use rollflow_kernels::Tensor;
 
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 pub use tokens::Tokens;
 
 /// One prompt's conditions, by name. They are f32 and on the host, whatever the device.
@@ -30,38 +30,39 @@ pub trait Denoiser: Send + Sync {
     /// `pictures` are the latents of the pictures that it is shown, on the host.
     fn prepare(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         conditions: &Conditions,
         pictures: &[Tensor],
         latent_shape: &[usize],
-    ) -> Result<Prompt>;
+    ) -> Result<PreparedPrompt>;
 
     /// What stands for a timestep from 0 to 1000 and for any embedded guidance, on the host.
-    fn time_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor>;
+    fn timestep_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor>;
 
     /// Returns each moment's modulations.
-    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>>;
+    fn modulation(&self, ctx: ForwardContext, moments: &[TimestepCondition])
+    -> Result<Vec<Tensor>>;
 
-    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens>;
+    fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens>;
 
     /// Takes the image's tokens through every block but those in `skipped`.
     fn blocks(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         batch: &[Sample],
         image: &mut Tokens,
         skipped: &[usize],
     ) -> Result<()>;
 
     /// Returns each sample's velocity, in f32.
-    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>>;
+    fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>>;
 
     /// A cheap matrix whose change from step to step foretells that of the blocks' output.
-    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor>;
+    fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor>;
 }
 
 /// What a denoiser keeps of a prompt and its pictures at one size: all that depends on them alone.
-pub struct Prompt {
+pub struct PreparedPrompt {
     /// A row for each token.
     pub text: Tensor,
     /// How many identical tokens the last row of `text` stands for.
@@ -77,7 +78,7 @@ pub struct Prompt {
     pub text_padding: Option<Tensor>,
 }
 
-impl Prompt {
+impl PreparedPrompt {
     fn new(text: Tensor) -> Self {
         Self {
             text,
@@ -100,17 +101,17 @@ impl Prompt {
     }
 
     /// All else that they read.
-    pub fn outline(&self) -> [usize; 5] {
+    pub fn layout(&self) -> [usize; 5] {
         let [first, second, third, fourth] = self.optional().map(|part| part.is_some().into());
         [first, second, third, fourth, self.last_repeats]
     }
 
-    pub fn rebuilt(outline: &[usize], tensors: &[Tensor]) -> Self {
+    pub fn from_tensors(layout: &[usize], tensors: &[Tensor]) -> Self {
         let mut rest = tensors[1..].iter().cloned();
         let [pictures, text_turns, image_turns, text_padding] =
-            [0, 1, 2, 3].map(|at| if outline[at] == 1 { rest.next() } else { None });
+            [0, 1, 2, 3].map(|at| if layout[at] == 1 { rest.next() } else { None });
         Self {
-            last_repeats: outline[4],
+            last_repeats: layout[4],
             pictures,
             text_turns,
             image_turns,
@@ -121,7 +122,7 @@ impl Prompt {
 }
 
 /// A prompt at a timestep.
-pub struct Moment<'a> {
+pub struct TimestepCondition<'a> {
     pub time: &'a Tensor,
     pub pooled: Option<&'a Tensor>,
 }
@@ -130,25 +131,25 @@ pub struct Moment<'a> {
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
     pub latent: &'a Tensor,
-    pub prompt: &'a Prompt,
+    pub prompt: &'a PreparedPrompt,
     /// Every layer's modulation. Samples that share this tensor share their prompt too.
-    pub steering: &'a Tensor,
+    pub modulation: &'a Tensor,
 }
 
 /// A GPU has a graph for each shape, so there a prompt's rows are filled up to a multiple of this. It
 /// is part of every result, since cuBLASLt's order of summation follows the number of rows.
-fn text_bucket(pass: Pass) -> usize {
-    if pass.kernels.is_gpu() { 64 } else { 1 }
+fn text_bucket(ctx: ForwardContext) -> usize {
+    if ctx.kernels.is_gpu() { 64 } else { 1 }
 }
 
 /// Where text has no positions, equal rows stay equal through every block. So a closing run of them,
 /// such as padding that is zero, is carried as one row. Returns the rows, whose number is a
 /// `multiple` if there are enough, and how many tokens the last one stands for.
-fn collapsed(pass: Pass, text: &Tensor, multiple: usize) -> Result<(Tensor, usize)> {
+fn collapsed(ctx: ForwardContext, text: &Tensor, multiple: usize) -> Result<(Tensor, usize)> {
     let rows = text.to_vec2::<f32>()?;
     let run = rows.iter().rev().take_while(|&row| Some(row) == rows.last()).count();
     let kept = (rows.len() + 1 - run).next_multiple_of(multiple).min(rows.len());
-    Ok((pass.kernels.upload(&text.narrow(0, 0, kept)?)?, rows.len() + 1 - kept))
+    Ok((ctx.kernels.upload(&text.narrow(0, 0, kept)?)?, rows.len() + 1 - kept))
 }
 
 /// Checks a head's width against the widths of its rotary axes.

@@ -4,7 +4,7 @@ use candle_core::{DType, Result};
 use rollflow_kernels::Tensor;
 
 use super::{Sample, Tokens};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 
 /// How the values of one patch are ordered.
 #[derive(Clone, Copy)]
@@ -25,17 +25,15 @@ pub fn places((down, across): (usize, usize)) -> impl Iterator<Item = (isize, is
 }
 
 /// Channels come first in each row.
-pub fn cut(pass: Pass, latent: &Tensor, side: usize) -> Result<Tensor> {
+pub fn cut(ctx: ForwardContext, latent: &Tensor, side: usize) -> Result<Tensor> {
     let (channels, (_, across)) = (latent.dim(0)?, grid(latent.dims(), side));
     let split = latent.reshape((channels, (), side, across, side))?;
-    pass.kernels
-        .activations(&split.permute((1, 3, 0, 2, 4))?)?
-        .reshape(((), channels * side * side))
+    ctx.kernels.activations(&split.permute((1, 3, 0, 2, 4))?)?.reshape(((), channels * side * side))
 }
 
 /// Each sample's velocity, from the first of its rows in `patches`.
 pub fn join(
-    pass: Pass,
+    ctx: ForwardContext,
     patches: &Tensor,
     batch: &[Sample],
     image: &Tokens,
@@ -54,7 +52,7 @@ pub fn join(
                 own.reshape(((), across, side, side, channels))?.permute((4, 0, 2, 1, 3))?
             }
         };
-        pass.kernels.floats(&split, DType::F32)?.reshape(sample.latent.shape())
+        ctx.kernels.floats(&split, DType::F32)?.reshape(sample.latent.shape())
     };
     batch.iter().zip(&image.spans).map(velocity).collect()
 }

@@ -8,10 +8,13 @@ use serde::Deserialize;
 use super::joint::{Block, Mlp, Shape};
 use super::patches::{self, Order};
 use super::steering::{EPS, Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
-use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, check_axes, text_bucket};
+use super::{
+    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes,
+    text_bucket,
+};
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Linear, Norm, Pass, Rotary, sinusoids};
+use crate::layers::{ForwardContext, Linear, Norm, Rotary, sinusoids};
 use crate::weights::Scope;
 
 pub const CLASS: Class = Class {
@@ -42,7 +45,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn width(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.num_attention_heads * self.attention_head_dim
     }
 }
@@ -81,7 +84,7 @@ pub struct QwenImage {
 impl QwenImage {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let (heads, head_width, width) =
-            (config.num_attention_heads, config.attention_head_dim, config.width());
+            (config.num_attention_heads, config.attention_head_dim, config.hidden_size());
         let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: true };
         let mut modulations = Modulations::new(width, true);
         let block = |index| {
@@ -121,63 +124,73 @@ impl Denoiser for QwenImage {
     /// Masked rows are left out here. Copies of the last row fill a bucket, and no token sees them.
     fn prepare(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         conditions: &Conditions,
         _: &[Tensor],
         latent_shape: &[usize],
-    ) -> Result<Prompt> {
+    ) -> Result<PreparedPrompt> {
         let mask = conditions["mask"].to_vec1::<f32>()?;
         let mut kept: Vec<u32> =
             (0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect();
-        let (bucket, tokens) = (text_bucket(pass), kept.len());
+        let (bucket, tokens) = (text_bucket(ctx), kept.len());
         kept.resize(tokens.next_multiple_of(bucket), kept.last().copied().unwrap_or(0));
         let padding = Tensor::from_vec(vec![(kept.len() - tokens) as u32], (1, 1))?;
         let text =
-            self.text_norm.forward(pass, &pass.kernels.gather(&conditions["embeds"], &kept)?)?;
+            self.text_norm.forward(ctx, &ctx.kernels.gather(&conditions["embeds"], &kept)?)?;
 
         let (down, across) = patches::grid(latent_shape, self.patch);
         let [top, left] = [down, across].map(|length| length.div_ceil(2) as isize);
         let image = patches::places((down, across)).map(|(y, x)| [0, y - top, x - left]);
         let corner = (down.max(across) / 2) as isize;
-        Ok(Prompt {
+        Ok(PreparedPrompt {
             text_turns: Some(
-                self.rotary.turns(pass, kept.iter().map(|&row| [corner + row as isize; 3]))?,
+                self.rotary.turns(ctx, kept.iter().map(|&row| [corner + row as isize; 3]))?,
             ),
-            image_turns: Some(self.rotary.turns(pass, image)?),
+            image_turns: Some(self.rotary.turns(ctx, image)?),
             text_padding: (bucket > 1)
-                .then(|| pass.kernels.upload_unrounded(&padding))
+                .then(|| ctx.kernels.upload_unrounded(&padding))
                 .transpose()?,
-            ..Prompt::new(self.text.forward(pass, &text)?)
+            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
         })
     }
 
-    fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
+    fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
         sinusoids(timestep / 1000.0, 1000.0, TIME_FEATURES)
     }
 
-    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
-        for_moments(pass, moments, |pass, moment| {
-            self.modulations.forward(pass, &self.time.forward(pass, moment.time)?, None)
+    fn modulation(
+        &self,
+        ctx: ForwardContext,
+        moments: &[TimestepCondition],
+    ) -> Result<Vec<Tensor>> {
+        for_moments(ctx, moments, |ctx, moment| {
+            self.modulations.forward(ctx, &self.time.forward(ctx, moment.time)?, None)
         })
     }
 
-    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
-        let parts = batch.iter().map(|sample| patches::cut(pass, sample.latent, self.patch));
-        Tokens::of_images(pass, batch, &parts.collect::<Result<Vec<_>>>()?)?
-            .through(pass, &self.patches)
+    fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
+        let parts = batch.iter().map(|sample| patches::cut(ctx, sample.latent, self.patch));
+        Tokens::of_images(ctx, batch, &parts.collect::<Result<Vec<_>>>()?)?
+            .through(ctx, &self.patches)
     }
 
-    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
-        let mut text = image.prompts(pass, batch)?;
-        self.blocks.iter().try_for_each(|block| block.forward(pass, image, &mut text))
+    fn blocks(
+        &self,
+        ctx: ForwardContext,
+        batch: &[Sample],
+        image: &mut Tokens,
+        _: &[usize],
+    ) -> Result<()> {
+        let mut text = image.prompts(ctx, batch)?;
+        self.blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))
     }
 
-    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.pass(pass), &self.head_steering.norm(pass, image)?)?;
-        patches::join(pass, &rows, batch, image, self.patch, Order::ChannelsFirst)
+    fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
+        patches::join(ctx, &rows, batch, image, self.patch, Order::ChannelsFirst)
     }
 
-    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
-        self.blocks[0].image_steering[0].norm(pass, &self.embed(pass, &[sample])?)
+    fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
+        self.blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

@@ -4,8 +4,8 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use rollflow_kernels::{Activation, Rows, Span};
 
-use super::{Moment, Tokens};
-use crate::layers::{Linear, Norm, Pass};
+use super::{TimestepCondition, Tokens};
+use crate::layers::{ForwardContext, Linear, Norm};
 use crate::weights::Scope;
 
 pub const EPS: f32 = 1e-6;
@@ -42,26 +42,26 @@ impl Embedder {
     }
 
     /// A timestep's features come in f32, and are rounded here unless the layers are f32 too.
-    pub fn forward(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        let is_ready = self.keeps_f32 || x.dtype() == pass.kernels.activation_type();
-        let x = &if is_ready { x.clone() } else { pass.kernels.activations(x)? };
-        self.second.forward(pass, &self.first.activated(pass, x, self.activation, None)?)
+    pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+        let is_ready = self.keeps_f32 || x.dtype() == ctx.kernels.activation_type();
+        let x = &if is_ready { x.clone() } else { ctx.kernels.activations(x)? };
+        self.second.forward(ctx, &self.first.activated(ctx, x, self.activation, None)?)
     }
 }
 
 /// Gives `table` all moments' times and pooled prompts at once, and deals its rows out again.
 pub fn for_moments(
-    pass: Pass,
-    moments: &[Moment],
-    table: impl FnOnce(Pass, Moment) -> Result<Tensor>,
+    ctx: ForwardContext,
+    moments: &[TimestepCondition],
+    table: impl FnOnce(ForwardContext, TimestepCondition) -> Result<Tensor>,
 ) -> Result<Vec<Tensor>> {
     let each = moments[0].time.dim(0)?;
     let spans: Vec<Span> =
         (0..moments.len()).map(|at| Span::from(at * each..(at + 1) * each)).collect();
-    let time = &pass.kernels.concat(&moments.iter().map(|own| own.time).collect::<Vec<_>>(), 0)?;
+    let time = &ctx.kernels.concat(&moments.iter().map(|own| own.time).collect::<Vec<_>>(), 0)?;
     let pooled = moments.iter().map(|own| own.pooled).collect::<Option<Vec<_>>>();
-    let pooled = pooled.map(|rows| pass.kernels.concat(&rows, 0)).transpose()?;
-    let table = table(pass.over(&spans), Moment { time, pooled: pooled.as_ref() })?;
+    let pooled = pooled.map(|rows| ctx.kernels.concat(&rows, 0)).transpose()?;
+    let table = table(ctx.with_spans(&spans), TimestepCondition { time, pooled: pooled.as_ref() })?;
     spans.iter().map(|span| table.narrow(0, span.rows.start, each)).collect()
 }
 
@@ -104,11 +104,16 @@ impl Modulations {
     }
 
     /// Returns a row of the table for each row of the embedded time, plus any pooled prompt.
-    pub fn forward(&self, pass: Pass, time: &Tensor, pooled: Option<&Tensor>) -> Result<Tensor> {
-        let sum = pooled.map_or(Ok(time.clone()), |pooled| pass.kernels.add(time, pooled))?;
-        let conditioning = pass.kernels.activate(&sum, Activation::Silu)?;
-        let parts = self.layers.iter().map(|layer| layer.forward(pass, &conditioning));
-        pass.kernels.concat(&parts.collect::<Result<Vec<_>>>()?, 1)
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        time: &Tensor,
+        pooled: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let sum = pooled.map_or(Ok(time.clone()), |pooled| ctx.kernels.add(time, pooled))?;
+        let conditioning = ctx.kernels.activate(&sum, Activation::Silu)?;
+        let parts = self.layers.iter().map(|layer| layer.forward(ctx, &conditioning));
+        ctx.kernels.concat(&parts.collect::<Result<Vec<_>>>()?, 1)
     }
 }
 
@@ -118,17 +123,23 @@ impl Steering {
         Self { shift, scale: shift + 1 }
     }
 
-    pub fn norm(self, pass: Pass, tokens: &Tokens) -> Result<Tensor> {
+    pub fn norm(self, ctx: ForwardContext, tokens: &Tokens) -> Result<Tensor> {
         let (shift, scale) = (tokens.steering(self.shift)?, tokens.steering(self.scale)?);
-        NORM.modulated(pass, &tokens.values, tokens.by_context(&shift), tokens.by_context(&scale))
+        NORM.modulated(ctx, &tokens.hidden, tokens.by_context(&shift), tokens.by_context(&scale))
     }
 
     /// `tokens += gate · output(x)`, for a sub-layer that has a gate.
-    pub fn add(self, pass: Pass, tokens: &mut Tokens, output: &Linear, x: &Tensor) -> Result<()> {
+    pub fn add(
+        self,
+        ctx: ForwardContext,
+        tokens: &mut Tokens,
+        output: &Linear,
+        x: &Tensor,
+    ) -> Result<()> {
         let gate = tokens.steering(self.scale + 1)?;
-        let residual = Rows::each(&tokens.values);
-        tokens.values =
-            output.added_to(tokens.pass(pass), x, residual, Some(tokens.by_context(&gate)))?;
+        let residual = Rows::each(&tokens.hidden);
+        tokens.hidden =
+            output.added_to(tokens.ctx(ctx), x, residual, Some(tokens.by_context(&gate)))?;
         Ok(())
     }
 }

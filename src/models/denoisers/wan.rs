@@ -9,10 +9,12 @@ use serde::Deserialize;
 use super::joint::{Heads, Mlp};
 use super::patches::{self, Order};
 use super::steering::{EPS, Embedder, Steering, for_moments};
-use super::{Conditions, Denoiser, Moment, Prompt, Sample, Tokens, collapsed, text_bucket};
+use super::{
+    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, collapsed, text_bucket,
+};
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Linear, Norm, Pass, Rotary, Vector, sinusoids};
+use crate::layers::{ForwardContext, Linear, Norm, Rotary, Vector, sinusoids};
 use crate::weights::Scope;
 
 pub const PATCH: usize = 2;
@@ -48,7 +50,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn width(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.num_attention_heads * self.attention_head_dim
     }
 }
@@ -126,26 +128,26 @@ impl Projections {
         Self { query, key, value, out, query_norm, key_norm }
     }
 
-    fn queries(&self, pass: Pass, x: &Tensor, turns: Option<&Tensor>) -> Result<Tensor> {
-        self.query_norm.in_parts(pass, &self.query.forward(pass, x)?, 1, turns)
+    fn queries(&self, ctx: ForwardContext, x: &Tensor, turns: Option<&Tensor>) -> Result<Tensor> {
+        self.query_norm.in_parts(ctx, &self.query.forward(ctx, x)?, 1, turns)
     }
 
     fn keys_and_values(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         x: &Tensor,
         turns: Option<&Tensor>,
     ) -> Result<[Tensor; 2]> {
         Ok([
-            self.key_norm.in_parts(pass, &self.key.forward(pass, x)?, 1, turns)?,
-            self.value.forward(pass, x)?,
+            self.key_norm.in_parts(ctx, &self.key.forward(ctx, x)?, 1, turns)?,
+            self.value.forward(ctx, x)?,
         ])
     }
 }
 
 impl Wan {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (width, embedder) = (config.width(), scope.at("condition_embedder"));
+        let (width, embedder) = (config.hidden_size(), scope.at("condition_embedder"));
         let block = |index| {
             let scope = scope.at("blocks").at(index);
             Block {
@@ -196,7 +198,7 @@ impl Block {
     /// `text` has this block's keys and values at `2 · number` widths and the next.
     fn forward(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         number: usize,
         image: &mut Tokens,
         text: &Tokens,
@@ -205,31 +207,31 @@ impl Block {
         let steering =
             |sub_layer: usize| Steering::starting_at(BLOCK_VECTORS * number + 3 * sub_layer);
         let heads = {
-            let (pass, x, turns) =
-                (image.pass(pass), steering(0).norm(pass, image)?, image.turns.as_ref());
-            let [key, value] = self.within.keys_and_values(pass, &x, turns)?;
-            Heads { query: Some(self.within.queries(pass, &x, turns)?), key, value }
+            let (ctx, x, turns) =
+                (image.ctx(ctx), steering(0).norm(ctx, image)?, image.turns.as_ref());
+            let [key, value] = self.within.keys_and_values(ctx, &x, turns)?;
+            Heads { query: Some(self.within.queries(ctx, &x, turns)?), key, value }
         };
-        let mixed = heads.attend(pass, image, attention)?;
-        steering(0).add(pass, image, &self.within.out, &mixed)?;
+        let mixed = heads.attend(ctx, image, attention)?;
+        steering(0).add(ctx, image, &self.within.out, &mixed)?;
 
-        image.values = {
-            let (pass, width) = (image.pass(pass), image.values.dim(1)?);
+        image.hidden = {
+            let (ctx, width) = (image.ctx(ctx), image.hidden.dim(1)?);
             let stream = Stream {
                 query: Some(&self.across.queries(
-                    pass,
-                    &self.across_norm.forward(pass, &image.values)?,
+                    ctx,
+                    &self.across_norm.forward(ctx, &image.hidden)?,
                     None,
                 )?),
-                key: &text.values.narrow(1, 2 * number * width, width)?,
-                value: &text.values.narrow(1, (2 * number + 1) * width, width)?,
+                key: &text.hidden.narrow(1, 2 * number * width, width)?,
+                value: &text.hidden.narrow(1, (2 * number + 1) * width, width)?,
                 spans: &text.spans,
             };
             let mixed =
-                pass.attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
-            self.across.out.added_to(pass, &mixed[0], Rows::each(&image.values), None)?
+                ctx.attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
+            self.across.out.added_to(ctx, &mixed[0], Rows::each(&image.hidden), None)?
         };
-        self.mlp.forward(pass, image, steering(1))
+        self.mlp.forward(ctx, image, steering(1))
     }
 }
 
@@ -237,67 +239,71 @@ impl Denoiser for Wan {
     /// What is kept of the text is every block's keys and values, side by side.
     fn prepare(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         conditions: &Conditions,
         pictures: &[Tensor],
         latent_shape: &[usize],
-    ) -> Result<Prompt> {
-        let (text, last_repeats) = collapsed(pass, &conditions["embeds"], text_bucket(pass))?;
-        let text = self.text.forward(pass, &text)?;
-        let parts = self.blocks.iter().map(|block| block.across.keys_and_values(pass, &text, None));
+    ) -> Result<PreparedPrompt> {
+        let (text, last_repeats) = collapsed(ctx, &conditions["embeds"], text_bucket(ctx))?;
+        let text = self.text.forward(ctx, &text)?;
+        let parts = self.blocks.iter().map(|block| block.across.keys_and_values(ctx, &text, None));
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let places = (0..latent_shape[1] as isize).flat_map(|frame| {
             patches::places(patches::grid(latent_shape, PATCH)).map(move |(y, x)| [frame, y, x])
         });
-        Ok(Prompt {
+        Ok(PreparedPrompt {
             last_repeats,
             pictures: pictures
                 .first()
-                .map(|picture| patches::cut(pass, picture, PATCH))
+                .map(|picture| patches::cut(ctx, picture, PATCH))
                 .transpose()?,
-            image_turns: Some(self.rotary.turns(pass, places)?),
-            ..Prompt::new(pass.kernels.concat(parts.as_flattened(), 1)?)
+            image_turns: Some(self.rotary.turns(ctx, places)?),
+            ..PreparedPrompt::new(ctx.kernels.concat(parts.as_flattened(), 1)?)
         })
     }
 
     /// The second row is for the patches of a given first frame, which have no noise.
-    fn time_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
+    fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
         let features = |timestep| sinusoids(timestep, 1.0, self.config.freq_dim);
         Tensor::cat(&[features(timestep)?, features(0.0)?], 0)
     }
 
     /// Each block's vectors, then the head's two, then the embedded time itself.
-    fn steer(&self, pass: Pass, moments: &[Moment]) -> Result<Vec<Tensor>> {
-        for_moments(pass, moments, |pass, moment| {
+    fn modulation(
+        &self,
+        ctx: ForwardContext,
+        moments: &[TimestepCondition],
+    ) -> Result<Vec<Tensor>> {
+        for_moments(ctx, moments, |ctx, moment| {
             // As in diffusers, the embedded time is rounded, and its sums with the tables are not.
-            let kernels = pass.kernels;
-            let time = kernels.activations(&self.time.forward(pass, moment.time)?)?;
+            let kernels = ctx.kernels;
+            let time = kernels.activations(&self.time.forward(ctx, moment.time)?)?;
             let shared =
-                self.time_projection.forward(pass, &kernels.activate(&time, Activation::Silu)?)?;
+                self.time_projection.forward(ctx, &kernels.activate(&time, Activation::Silu)?)?;
             let twice = kernels.concat(&[&time, &time], 1)?;
             let sums = self
                 .blocks
                 .iter()
                 .map(|block| (&block.table, &shared))
                 .chain([(&self.head_table, &twice)]);
-            let sums = sums.map(|(table, x)| kernels.add(&table.repeated(pass, x.dim(0)?)?, x));
+            let sums = sums.map(|(table, x)| kernels.add(&table.repeated(ctx, x.dim(0)?)?, x));
             kernels.concat(&sums.chain([Ok(time.clone())]).collect::<Result<Vec<_>>>()?, 1)
         })
     }
 
-    fn embed(&self, pass: Pass, batch: &[Sample]) -> Result<Tokens> {
+    fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
         let part = |sample: &Sample| {
-            let own = patches::cut(pass, sample.latent, PATCH)?;
+            let own = patches::cut(ctx, sample.latent, PATCH)?;
             let Some(picture) = &sample.prompt.pictures else { return Ok(own) };
             let (given, all) = (picture.dim(0)?, own.dim(0)?);
             match self.has_picture_channels() {
-                true => pass.kernels.concat(&[&own, picture], 1),
+                true => ctx.kernels.concat(&[&own, picture], 1),
                 false if given == all => Ok(picture.clone()),
-                false => pass.kernels.concat(&[picture, &own.narrow(0, given, all - given)?], 0),
+                false => ctx.kernels.concat(&[picture, &own.narrow(0, given, all - given)?], 0),
             }
         };
         let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
-        let mut image = Tokens::of_images(pass, batch, &parts)?.through(pass, &self.patches)?;
+        let mut image = Tokens::of_images(ctx, batch, &parts)?.through(ctx, &self.patches)?;
         for (sample, span) in
             batch.iter().zip(&image.spans).filter(|_| !self.has_picture_channels())
         {
@@ -307,21 +313,27 @@ impl Denoiser for Wan {
         Ok(image)
     }
 
-    fn blocks(&self, pass: Pass, batch: &[Sample], image: &mut Tokens, _: &[usize]) -> Result<()> {
-        let text = image.prompts(pass, batch)?;
+    fn blocks(
+        &self,
+        ctx: ForwardContext,
+        batch: &[Sample],
+        image: &mut Tokens,
+        _: &[usize],
+    ) -> Result<()> {
+        let text = image.prompts(ctx, batch)?;
         let attention =
             Attention::new(self.config.num_attention_heads, self.config.attention_head_dim);
         self.blocks
             .iter()
             .enumerate()
-            .try_for_each(|(number, block)| block.forward(pass, number, image, &text, attention))
+            .try_for_each(|(number, block)| block.forward(ctx, number, image, &text, attention))
     }
 
-    fn head(&self, pass: Pass, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let x = Steering::starting_at(BLOCK_VECTORS * self.blocks.len()).norm(pass, image)?;
+    fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
+        let x = Steering::starting_at(BLOCK_VECTORS * self.blocks.len()).norm(ctx, image)?;
         patches::join(
-            pass,
-            &self.head.forward(image.pass(pass), &x)?,
+            ctx,
+            &self.head.forward(image.ctx(ctx), &x)?,
             batch,
             image,
             PATCH,
@@ -329,11 +341,11 @@ impl Denoiser for Wan {
         )
     }
 
-    fn signal(&self, pass: Pass, sample: Sample) -> Result<Tensor> {
-        let width = self.config.width();
-        pass.kernels.activations(&sample.steering.narrow(0, 0, 1)?.narrow(
+    fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
+        let width = self.config.hidden_size();
+        ctx.kernels.activations(&sample.modulation.narrow(0, 0, 1)?.narrow(
             1,
-            sample.steering.dim(1)? - width,
+            sample.modulation.dim(1)? - width,
             width,
         )?)
     }

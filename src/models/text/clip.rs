@@ -8,10 +8,10 @@ use serde::Deserialize;
 use super::activation::HiddenAct;
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Embedding, Linear, Norm, Pass, SelfAttention};
+use crate::layers::{Embedding, ForwardContext, Linear, Norm, SelfAttention};
 use crate::weights::Scope;
 
-pub const PLAIN: Class = Class {
+pub const TEXT_MODEL: Class = Class {
     name: "CLIPTextModel",
     base: Some(&Class::TRANSFORMERS_MODEL),
     shapes: r#"{
@@ -26,7 +26,7 @@ pub const PLAIN: Class = Class {
     ..Class::EMPTY
 };
 
-pub const PROJECTED: Class = Class { name: "CLIPTextModelWithProjection", ..PLAIN };
+pub const WITH_PROJECTION: Class = Class { name: "CLIPTextModelWithProjection", ..TEXT_MODEL };
 
 #[derive(Clone, Deserialize)]
 pub struct Config {
@@ -89,7 +89,7 @@ pub struct Encoded {
 }
 
 impl Clip {
-    pub fn projected(scope: &Scope, config: &Config) -> Self {
+    pub fn with_projection(scope: &Scope, config: &Config) -> Self {
         let model = Self::new(scope, config);
         let projection = Linear::without_bias(
             scope.at("text_projection"),
@@ -120,24 +120,23 @@ impl Clip {
         }
     }
 
-    pub fn forward(&self, pass: Pass, ids: &[u32]) -> Result<Encoded> {
-        let tokens = self.tokens.lookup(pass, ids.iter().copied())?;
-        let mut x =
-            pass.kernels.add(&tokens, &self.positions.lookup(pass, 0..ids.len() as u32)?)?;
+    pub fn forward(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Encoded> {
+        let tokens = self.tokens.lookup(ctx, ids.iter().copied())?;
+        let mut x = ctx.kernels.add(&tokens, &self.positions.lookup(ctx, 0..ids.len() as u32)?)?;
         let mut penultimate = x.clone();
         for layer in &self.layers {
             penultimate = x;
-            x = layer.forward(pass, &penultimate, &self.config)?;
+            x = layer.forward(ctx, &penultimate, &self.config)?;
         }
-        let end = self.final_norm.forward(pass, &x.narrow(0, self.end_position(ids), 1)?)?;
+        let end = self.final_norm.forward(ctx, &x.narrow(0, self.end_position(ids), 1)?)?;
         let pooled =
-            self.projection.as_ref().map_or(Ok(end.clone()), |own| own.forward(pass, &end))?;
+            self.projection.as_ref().map_or(Ok(end.clone()), |own| own.forward(ctx, &end))?;
         Ok(Encoded { penultimate, pooled })
     }
 
-    pub fn pooled(&self, pass: Pass, ids: &[u32]) -> Result<Tensor> {
+    pub fn pooled(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Tensor> {
         // CLIP is causal, so what follows the end token cannot reach it.
-        Ok(self.forward(pass, &ids[..=self.end_position(ids)])?.pooled)
+        Ok(self.forward(ctx, &ids[..=self.end_position(ids)])?.pooled)
     }
 
     /// Published configurations give the end token as 2, which is wrong: it is the largest id.
@@ -172,14 +171,13 @@ impl Layer {
         }
     }
 
-    fn forward(&self, pass: Pass, x: &Tensor, config: &Config) -> Result<Tensor> {
+    fn forward(&self, ctx: ForwardContext, x: &Tensor, config: &Config) -> Result<Tensor> {
         let heads = config.num_attention_heads;
         let causal =
             Attention { causal: true, ..Attention::new(heads, config.hidden_size / heads) };
         let activation = config.hidden_act.into();
-        let x = self.attention.added_to(pass, &self.attention_norm.forward(pass, x)?, x, causal)?;
-        let hidden =
-            self.up.activated(pass, &self.mlp_norm.forward(pass, &x)?, activation, None)?;
-        self.down.added_to(pass, &hidden, Rows::each(&x), None)
+        let x = self.attention.added_to(ctx, &self.attention_norm.forward(ctx, x)?, x, causal)?;
+        let hidden = self.up.activated(ctx, &self.mlp_norm.forward(ctx, &x)?, activation, None)?;
+        self.down.added_to(ctx, &hidden, Rows::each(&x), None)
     }
 }

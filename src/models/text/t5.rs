@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::activation::HiddenAct;
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::{from_json, require};
-use crate::layers::{Embedding, Linear, Norm, Pass, SelfAttention};
+use crate::layers::{Embedding, ForwardContext, Linear, Norm, SelfAttention};
 use crate::weights::Scope;
 
 pub const CLASS: Class = Class {
@@ -137,23 +137,22 @@ impl T5 {
     }
 
     /// Returns `[tokens, d_model]`. There is no mask: padding is attended to like any other token.
-    pub fn forward(&self, pass: Pass, ids: &[u32]) -> Result<Tensor> {
+    pub fn forward(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Tensor> {
         let reach = ids.len() as isize - 1;
         let buckets = (-reach..=reach).map(|distance| self.bucket(distance));
-        let bias = |table: &Embedding| {
-            pass.kernels.activations(&table.lookup(pass, buckets.clone())?.t()?)
-        };
+        let bias =
+            |table: &Embedding| ctx.kernels.activations(&table.lookup(ctx, buckets.clone())?.t()?);
         let biases = self.distances.iter().map(bias).collect::<Result<Vec<_>>>()?;
         let scaled = Attention::new(self.config.num_heads, self.config.d_kv);
-        let mut x = self.tokens.lookup(pass, ids.iter().copied())?;
+        let mut x = self.tokens.lookup(ctx, ids.iter().copied())?;
         for (block, bias) in self.blocks.iter().zip(biases.iter().cycle()) {
             x = block.forward(
-                pass,
+                ctx,
                 &x,
                 Attention { scale: 1.0, relative_bias: Some(bias), ..scaled },
             )?;
         }
-        self.final_norm.forward(pass, &x)
+        self.final_norm.forward(ctx, &x)
     }
 
     /// Each direction has half the buckets: one each for near distances, then ever wider ones.
@@ -202,13 +201,13 @@ impl Block {
         }
     }
 
-    fn forward(&self, pass: Pass, x: &Tensor, attention: Attention) -> Result<Tensor> {
+    fn forward(&self, ctx: ForwardContext, x: &Tensor, attention: Attention) -> Result<Tensor> {
         let x =
-            self.attention.added_to(pass, &self.attention_norm.forward(pass, x)?, x, attention)?;
-        let normed = self.mlp_norm.forward(pass, &x)?;
-        let up = self.up.forward(pass, &normed)?;
-        let hidden = self.gate.activated(pass, &normed, self.activation, Some(Rows::each(&up)))?;
-        self.down.added_to(pass, &hidden, Rows::each(&x), None)
+            self.attention.added_to(ctx, &self.attention_norm.forward(ctx, x)?, x, attention)?;
+        let normed = self.mlp_norm.forward(ctx, &x)?;
+        let up = self.up.forward(ctx, &normed)?;
+        let hidden = self.gate.activated(ctx, &normed, self.activation, Some(Rows::each(&up)))?;
+        self.down.added_to(ctx, &hidden, Rows::each(&x), None)
     }
 }
 
@@ -232,13 +231,13 @@ mod tests {
         let placement = Placement { kernels, dtype: None, is_offloaded: &|_| false };
         let sources = Sources::open(&plan, &checkpoint).unwrap();
         let weights = sources.load(kernels, &sources.catalog(placement).unwrap(), SILENT).unwrap();
-        let pass = Pass::new(kernels, &weights);
+        let ctx = ForwardContext::new(kernels, &weights);
 
         let record = testing::tensors("flan-t5-small.safetensors");
         let ids: Vec<u32> =
             record["ids"].to_dtype(candle_core::DType::U32).unwrap().to_vec1().unwrap();
         let states = model
-            .forward(pass, &ids)
+            .forward(ctx, &ids)
             .unwrap()
             .map_host(|states| states.index_select(record["rows"].host()?, 0))
             .unwrap();

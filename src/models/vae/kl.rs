@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::{Autoencoder, Frames, Normalisation, over_pixels, posterior_mode};
 use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{Conv, GroupNorm, Linear, Pass, SelfAttention, Vector};
+use crate::layers::{Conv, ForwardContext, GroupNorm, Linear, SelfAttention, Vector};
 use crate::weights::Scope;
 
 const EPS: f32 = 1e-6;
@@ -73,7 +73,7 @@ pub struct Config {
 
 impl Config {
     /// Pixels along the side of one latent position.
-    pub fn upscale(&self) -> usize {
+    pub fn scale_factor_spatial(&self) -> usize {
         self.patch() << (self.block_out_channels.len() - 1)
     }
 
@@ -139,7 +139,7 @@ pub fn published_name(stored: &str) -> Option<String> {
     (stored != "bn.num_batches_tracked").then(|| stored.to_owned())
 }
 
-pub struct Kl {
+pub struct AutoencoderKl {
     config: Config,
     encoder: Half,
     quant: Option<Linear>,
@@ -164,7 +164,7 @@ struct Level {
     resampler: Option<Conv>,
 }
 
-impl Kl {
+impl AutoencoderKl {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let (latent, layers) = (config.latent_channels, config.layers_per_block);
         let pointwise = |name, width| Linear::over_patches(scope.at(name), width, width, 1);
@@ -196,7 +196,7 @@ impl Kl {
         }
     }
 
-    fn normalisation(&self, pass: Pass) -> Result<Normalisation> {
+    fn normalisation(&self, ctx: ForwardContext) -> Result<Normalisation> {
         let (config, channels) = (&self.config, self.config.channels());
         let Some(([mean, variance], eps)) = self.batch_norm.as_ref().zip(config.batch_norm_eps)
         else {
@@ -208,39 +208,39 @@ impl Kl {
             });
         };
         let scales =
-            variance.on_host(pass)?.iter().map(|variance| (variance + eps).sqrt()).collect();
-        Ok(Normalisation { scales, shifts: mean.on_host(pass)? })
+            variance.on_host(ctx)?.iter().map(|variance| (variance + eps).sqrt()).collect();
+        Ok(Normalisation { scales, shifts: mean.on_host(ctx)? })
     }
 }
 
-impl Autoencoder for Kl {
-    fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor) -> Result<Frames<'a>> {
+impl Autoencoder for AutoencoderKl {
+    fn decode<'a>(&'a self, ctx: ForwardContext<'a>, latent: &Tensor) -> Result<Frames<'a>> {
         let ((_, height, width), side) = (latent.dims3()?, self.config.patch());
         let raw =
-            self.normalisation(pass)?.to_raw(latent)?.reshape(((), side, side, height, width))?;
+            self.normalisation(ctx)?.to_raw(latent)?.reshape(((), side, side, height, width))?;
         let raw = raw.permute((3, 1, 4, 2, 0))?.reshape((height * side, width * side, ()))?;
-        let mut x = pass.kernels.upload(&raw)?;
+        let mut x = ctx.kernels.upload(&raw)?;
         if let Some(post_quant) = &self.post_quant {
-            x = over_pixels(&x, |pixels| post_quant.forward(pass, pixels))?;
+            x = over_pixels(&x, |pixels| post_quant.forward(ctx, pixels))?;
         }
         let own = &self.decoder;
-        x = own.middle(pass, own.input.forward(pass, &x)?)?;
-        x = own.levels(pass, x, |conv, pass, x| conv.upsampled(pass, x, None))?;
-        Ok(Box::new(std::iter::once(own.output.after_norm(pass, &x, &own.output_norm, None))))
+        x = own.middle(ctx, own.input.forward(ctx, &x)?)?;
+        x = own.levels(ctx, x, |conv, ctx, x| conv.upsampled(ctx, x, None))?;
+        Ok(Box::new(std::iter::once(own.output.after_norm(ctx, &x, &own.output_norm, None))))
     }
 
-    fn encode(&self, pass: Pass, picture: &Tensor, _: usize) -> Result<Tensor> {
+    fn encode(&self, ctx: ForwardContext, picture: &Tensor, _: usize) -> Result<Tensor> {
         let own = &self.encoder;
-        let mut x = own.input.forward(pass, &pass.kernels.upload(picture)?)?;
-        x = own.middle(pass, own.levels(pass, x, Conv::downsampled)?)?;
-        x = own.output.after_norm(pass, &x, &own.output_norm, None)?;
+        let mut x = own.input.forward(ctx, &ctx.kernels.upload(picture)?)?;
+        x = own.middle(ctx, own.levels(ctx, x, Conv::downsampled)?)?;
+        x = own.output.after_norm(ctx, &x, &own.output_norm, None)?;
         if let Some(quant) = &self.quant {
-            x = over_pixels(&x, |pixels| quant.forward(pass, pixels))?;
+            x = over_pixels(&x, |pixels| quant.forward(ctx, pixels))?;
         }
         let ((height, width, _), side) = (x.dims3()?, self.config.patch());
         let raw =
-            posterior_mode(pass, &x)?.reshape(((), height / side, side, width / side, side))?;
-        self.normalisation(pass)?.to_latent(&raw.permute((0, 2, 4, 1, 3))?.flatten_to(2)?)
+            posterior_mode(ctx, &x)?.reshape(((), height / side, side, width / side, side))?;
+        self.normalisation(ctx)?.to_latent(&raw.permute((0, 2, 4, 1, 3))?.flatten_to(2)?)
     }
 
     /// Three full-size activations and one transformed filter in f32, or on a GPU four in bf16.
@@ -301,27 +301,27 @@ impl Half {
         }
     }
 
-    fn middle(&self, pass: Pass, x: Tensor) -> Result<Tensor> {
-        let mut x = self.middle[0].forward(pass, x)?;
+    fn middle(&self, ctx: ForwardContext, x: Tensor) -> Result<Tensor> {
+        let mut x = self.middle[0].forward(ctx, x)?;
         if let Some((norm, attention)) = &self.attention {
             let one_head = Attention::new(1, x.dim(2)?);
             x = over_pixels(&x, |pixels| {
-                attention.added_to(pass, &norm.forward(pass, pixels)?, pixels, one_head)
+                attention.added_to(ctx, &norm.forward(ctx, pixels)?, pixels, one_head)
             })?;
         }
-        self.middle[1].forward(pass, x)
+        self.middle[1].forward(ctx, x)
     }
 
     fn levels(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         mut x: Tensor,
-        resample: fn(&Conv, Pass, &Tensor) -> Result<Tensor>,
+        resample: fn(&Conv, ForwardContext, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
         for level in &self.levels {
-            x = level.resnets.iter().try_fold(x, |x, resnet| resnet.forward(pass, x))?;
+            x = level.resnets.iter().try_fold(x, |x, resnet| resnet.forward(ctx, x))?;
             if let Some(conv) = &level.resampler {
-                x = resample(conv, pass, &x)?;
+                x = resample(conv, ctx, &x)?;
             }
         }
         Ok(x)
@@ -351,11 +351,11 @@ impl Resnet {
     }
 
     /// Takes `x` by value so that a wide input is freed before the output is allocated.
-    fn forward(&self, pass: Pass, mut x: Tensor) -> Result<Tensor> {
-        let hidden = self.first.1.after_norm(pass, &x, &self.first.0, None)?;
+    fn forward(&self, ctx: ForwardContext, mut x: Tensor) -> Result<Tensor> {
+        let hidden = self.first.1.after_norm(ctx, &x, &self.first.0, None)?;
         if let Some(shortcut) = &self.shortcut {
-            x = over_pixels(&x, |pixels| shortcut.forward(pass, pixels))?;
+            x = over_pixels(&x, |pixels| shortcut.forward(ctx, pixels))?;
         }
-        self.second.1.after_norm(pass, &hidden, &self.second.0, Some(&x))
+        self.second.1.after_norm(ctx, &hidden, &self.second.0, Some(&x))
     }
 }

@@ -6,18 +6,18 @@ pub mod kl;
 use candle_core::Result;
 use rollflow_kernels::Tensor;
 
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 
 /// Each is `[height, width, 3]`, near ±1 but not clamped, and is computed when it is asked for.
 pub type Frames<'a> = Box<dyn Iterator<Item = Result<Tensor>> + 'a>;
 
 /// Latents are the denoiser's: normalised, channels first, and on the host.
 pub trait Autoencoder: Send + Sync {
-    fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor) -> Result<Frames<'a>>;
+    fn decode<'a>(&'a self, ctx: ForwardContext<'a>, latent: &Tensor) -> Result<Frames<'a>>;
 
     /// The posterior's mode for a clip that starts with `picture`, `[height, width, 3]` in ±1, and is
     /// mid-grey after it.
-    fn encode(&self, pass: Pass, picture: &Tensor, frames: usize) -> Result<Tensor>;
+    fn encode(&self, ctx: ForwardContext, picture: &Tensor, frames: usize) -> Result<Tensor>;
 
     /// The most memory that either takes, for frames of this many pixels.
     fn working_bytes(&self, pixels: f64, frames: usize, on_gpu: bool) -> f64;
@@ -58,7 +58,7 @@ fn over_pixels(picture: &Tensor, layer: impl FnOnce(&Tensor) -> Result<Tensor>) 
 }
 
 /// The first half of an encoder's channels, channels first and on the host. The rest are variances.
-fn posterior_mode(pass: Pass, moments: &Tensor) -> Result<Tensor> {
-    let moments = pass.kernels.download(moments)?.wait()?;
+fn posterior_mode(ctx: ForwardContext, moments: &Tensor) -> Result<Tensor> {
+    let moments = ctx.kernels.download(moments)?.wait()?;
     moments.narrow(2, 0, moments.dim(2)? / 2)?.permute((2, 0, 1))?.contiguous()
 }

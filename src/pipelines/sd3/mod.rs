@@ -11,11 +11,11 @@ use super::{
     TRANSFORMER, VAE, component, require_equal,
 };
 use crate::error::{Computed, Result, require};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::models::denoisers::mmdit::{self, Mmdit};
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::t5::T5;
-use crate::models::vae::kl::{self, Kl};
+use crate::models::vae::kl::{self, AutoencoderKl};
 use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 
@@ -30,7 +30,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
 
     let names = ["text_encoder", "text_encoder_2"].into_iter().filter(|name| components.has(name));
     let clips = names
-        .map(|name| TextEncoder::clip(components, name, &clip::PROJECTED, plan))
+        .map(|name| TextEncoder::clip(components, name, &clip::WITH_PROJECTION, plan))
         .collect::<Result<Vec<_>>>()?;
     if let [(_, first), (_, second)] = &clips[..] {
         require!(
@@ -67,16 +67,16 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         defaults: Defaults {
             max_sequence_length: 256,
             extra_tokens: clip_tokens,
-            ..Defaults::picture(config.sample_size * vae.upscale(), steps, 7.0)
+            ..Defaults::picture(config.sample_size * vae.scale_factor_spatial(), steps, 7.0)
         },
         geometry: Geometry {
             most_tokens: config.pos_embed_max_size,
-            ..Geometry::still(vae.channels(), vae.upscale(), config.patch_size)
+            ..Geometry::still(vae.channels(), vae.scale_factor_spatial(), config.patch_size)
         },
         guidance: Guidance { skippable_layers: config.num_layers, ..Guidance::default() },
         schedule: components.schedule(Family::Sd3)?,
         heads: config.num_attention_heads,
-        footprint: Footprint::new(config.width(), 9),
+        footprint: Footprint::new(config.hidden_size(), 9),
         dialects: dialects::DIALECTS,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],
         experts: vec![Box::new(
@@ -90,7 +90,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             Err(_) => Err("the text_encoder and text_encoder_2 components"),
         },
         vae: components.has(VAE).then(|| {
-            Box::new(plan.component(component(VAE, &kl::CLASS), |scope| Kl::new(scope, &vae))) as _
+            Box::new(
+                plan.component(component(VAE, &kl::CLASS), |scope| AutoencoderKl::new(scope, &vae)),
+            ) as _
         }),
     })
 }
@@ -110,7 +112,7 @@ impl Prompter for Encoders {
     /// Both CLIPs side by side and padded to T5's width, then T5's rows, or zeros without it.
     fn encode(
         &self,
-        pass: Pass,
+        pass: ForwardContext,
         prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,

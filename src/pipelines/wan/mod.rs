@@ -11,10 +11,10 @@ use super::{
 };
 use crate::cache::Calibration;
 use crate::error::{Computed, Result, invalid, require};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::models::denoisers::wan::{self, PATCH, Wan};
 use crate::models::text::t5::T5;
-use crate::models::vae::causal::{self, Causal};
+use crate::models::vae::causal::{self, CausalVae};
 use crate::samplers::schedule::Family;
 use crate::weights::{Component, Plan};
 
@@ -45,7 +45,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         false => PictureUse::Unused,
     };
     let picture_channels =
-        if image == PictureUse::OpeningClip { vae.frames_per_latent() + vae.z_dim } else { 0 };
+        if image == PictureUse::OpeningClip { vae.scale_factor_temporal() + vae.z_dim } else { 0 };
     require_equal([
         ("the VAE's z_dim", vae.z_dim),
         ("the transformer's out_channels", config.out_channels),
@@ -70,7 +70,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     // The 5B model has no size but 720p, and its own frame rate.
     let (width, height, frames, fps) =
         if image == PictureUse::FirstFrame { (1280, 704, 121, 24) } else { (832, 480, 81, 16) };
-    let own = config.width();
+    let own = config.hidden_size();
     Ok(Pipeline {
         architecture: components.class(),
         defaults: Defaults {
@@ -84,8 +84,8 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         },
         geometry: Geometry {
             most_tokens: config.rope_max_seq_len,
-            frames_per_latent: Some(vae.frames_per_latent()),
-            ..Geometry::still(vae.z_dim, vae.upscale(), PATCH)
+            frames_per_latent: Some(vae.scale_factor_temporal()),
+            ..Geometry::still(vae.z_dim, vae.scale_factor_spatial(), PATCH)
         },
         guidance: Guidance::default(),
         schedule: components.schedule(Family::Wan)?,
@@ -106,7 +106,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         vae: components.has(VAE).then(|| {
             Box::new(
                 plan.component(component(VAE, &causal::WAN), |scope| {
-                    Causal::new(scope, &vae, true)
+                    CausalVae::new(scope, &vae, true)
                 }),
             ) as _
         }),
@@ -124,7 +124,7 @@ fn check_experts_alike(components: &Components) -> Result<()> {
 }
 
 fn calibration(config: &wan::Config) -> Option<Calibration> {
-    match (config.num_layers, config.width()) {
+    match (config.num_layers, config.hidden_size()) {
         (30, 1536) => Some(published(
             "Wan2.1-T2V-1.3B",
             0.08,
@@ -171,7 +171,7 @@ impl Prompter for Encoder {
     /// Padding is masked in the encoder and zero after it, so it is never computed.
     fn encode(
         &self,
-        pass: Pass,
+        pass: ForwardContext,
         prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,

@@ -65,11 +65,11 @@ enum Kind {
 }
 
 impl Config {
-    pub fn head_width(&self) -> usize {
+    pub fn head_dim(&self) -> usize {
         self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
     }
 
-    pub fn key_heads(&self) -> usize {
+    pub fn num_kv_heads(&self) -> usize {
         self.num_key_value_heads.unwrap_or(self.num_attention_heads)
     }
 
@@ -91,7 +91,7 @@ impl Config {
     }
 
     /// Also returns how many positions it is good for.
-    pub fn rotary(&self) -> crate::Result<(Rotary, usize)> {
+    pub fn rope(&self) -> crate::Result<(Rotary, usize)> {
         // The older key replaces the newer one whole.
         let older = self.rope_scaling.as_ref().filter(|settings| !settings.is_empty());
         let key = if older.is_some() { "rope_scaling" } else { "rope_parameters" };
@@ -106,12 +106,12 @@ impl Config {
             let pairs =
                 from_json::<[u16; 3]>(sections).map(|all| all.map(usize::from).iter().sum());
             require!(
-                pairs.ok() == Some(self.head_width() / 2),
+                pairs.ok() == Some(self.head_dim() / 2),
                 "the mrope_section of rope_parameters or rope_scaling must be three numbers that add \
                  up to half of head_dim, or of hidden_size / num_attention_heads"
             );
         }
-        rope::build(settings, self.head_width(), self.max_position_embeddings)
+        rope::build(settings, self.head_dim(), self.max_position_embeddings)
             .map_err(|error| error.within(key))
     }
 
@@ -134,7 +134,7 @@ impl Config {
             Kind::Qwen3Moe => is_on,
             _ => is_on && has_layers,
         };
-        let context = self.rotary()?.1;
+        let context = self.rope()?.1;
         require!(
             !is_used || self.sliding_window.is_none_or(|window| window >= context),
             "a sliding_window shorter than the context (use_sliding_window) is not supported"
@@ -145,7 +145,7 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let (heads, key_heads) = (self.num_attention_heads, self.key_heads());
+        let (heads, key_heads) = (self.num_attention_heads, self.num_kv_heads());
         let counts = [
             ("num_hidden_layers", self.num_hidden_layers),
             ("num_attention_heads", heads),
@@ -162,8 +162,8 @@ impl checkpoint::Config for Config {
             Some(_) => "head_dim",
             None => "hidden_size / num_attention_heads",
         };
-        check_sizes(MOST_LAYERS, &[(head, self.head_width())])?;
-        require!(self.head_width().is_multiple_of(2), "{head} must be even");
+        check_sizes(MOST_LAYERS, &[(head, self.head_dim())])?;
+        require!(self.head_dim().is_multiple_of(2), "{head} must be even");
         require!(
             heads.is_multiple_of(key_heads),
             "num_key_value_heads is {key_heads}, which does not divide num_attention_heads, {heads}"

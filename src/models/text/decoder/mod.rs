@@ -10,7 +10,7 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use rollflow_kernels::{Activation, Attention, Rows};
 
-use crate::layers::{CausalAttention, Embedding, Linear, Mixture, Norm, Pass, Rotary};
+use crate::layers::{CausalAttention, Embedding, ForwardContext, Linear, Mixture, Norm, Rotary};
 use crate::weights::Scope;
 pub use config::Config;
 
@@ -41,7 +41,7 @@ impl Decoder {
         Self { tokens: Some(tokens), ..Self::trunk(scope, config, rotary, layers) }
     }
 
-    pub fn with_head(scope: &Scope, config: &Config, rotary: Rotary) -> Self {
+    pub fn causal_lm(scope: &Scope, config: &Config, rotary: Rotary) -> Self {
         let is_tied = config.tie_word_embeddings;
         let (build, name) = (
             if is_tied { Self::trunk } else { Self::encoder },
@@ -65,39 +65,39 @@ impl Decoder {
         }
     }
 
-    pub fn depth(&self) -> usize {
+    pub fn num_layers(&self) -> usize {
         self.layers.len()
     }
 
     /// The tokens' first states, and their positions' turns.
     pub fn embed(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         ids: &[u32],
         positions: impl Iterator<Item = usize>,
     ) -> Result<[Tensor; 2]> {
         let x = match &self.tokens {
-            Some(table) => table.lookup(pass, ids.iter().copied())?,
-            None => self.head()?.lookup(pass, ids)?,
+            Some(table) => table.lookup(ctx, ids.iter().copied())?,
+            None => self.head()?.lookup(ctx, ids)?,
         };
-        Ok([x, self.rotary.turns(pass, positions.map(|position| [position as isize]))?])
+        Ok([x, self.rotary.turns(ctx, positions.map(|position| [position as isize]))?])
     }
 
     /// The states after these `layers`, normalised if they are the last.
     pub fn blocks(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         x: &Tensor,
         turns: &Tensor,
         layers: Range<usize>,
     ) -> Result<Tensor> {
         let real = x.dim(0)?;
-        layers.into_iter().try_fold(x.clone(), |x, index| self.layer(pass, index, &x, turns, real))
+        layers.into_iter().try_fold(x.clone(), |x, index| self.layer(ctx, index, &x, turns, real))
     }
 
     /// f32 `[rows, vocabulary]`.
-    pub fn logits(&self, pass: Pass, states: &Tensor) -> Result<Tensor> {
-        self.head()?.unrounded(pass, states)
+    pub fn logits(&self, ctx: ForwardContext, states: &Tensor) -> Result<Tensor> {
+        self.head()?.unrounded(ctx, states)
     }
 
     fn head(&self) -> Result<&Linear> {
@@ -106,16 +106,16 @@ impl Decoder {
 
     /// The states after each of the `wanted` layers, which count from 1. As in transformers, the
     /// model's very last are normalised. All but the first `real` ids are padding.
-    pub fn states(
+    pub fn hidden_states(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         ids: &[u32],
         real: usize,
         wanted: &[usize],
     ) -> Result<Vec<Tensor>> {
-        let ([mut x, turns], mut states) = (self.embed(pass, ids, 0..ids.len())?, Vec::new());
-        for index in 0..self.depth() {
-            x = self.layer(pass, index, &x, &turns, real)?;
+        let ([mut x, turns], mut states) = (self.embed(ctx, ids, 0..ids.len())?, Vec::new());
+        for index in 0..self.num_layers() {
+            x = self.layer(ctx, index, &x, &turns, real)?;
             states.extend(wanted.contains(&(index + 1)).then(|| x.clone()));
         }
         Ok(states)
@@ -123,15 +123,15 @@ impl Decoder {
 
     fn layer(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         index: usize,
         x: &Tensor,
         turns: &Tensor,
         real: usize,
     ) -> Result<Tensor> {
-        let x = self.layers[index].forward(pass, x, turns, real)?;
-        match self.final_norm.as_ref().filter(|_| index + 1 == self.depth()) {
-            Some(norm) => norm.forward(pass, &x),
+        let x = self.layers[index].forward(ctx, x, turns, real)?;
+        match self.final_norm.as_ref().filter(|_| index + 1 == self.num_layers()) {
+            Some(norm) => norm.forward(ctx, &x),
             None => Ok(x),
         }
     }
@@ -177,13 +177,13 @@ impl Mlp {
         }
     }
 
-    fn added_to(&self, pass: Pass, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+    fn added_to(&self, ctx: ForwardContext, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         match self {
-            Self::Sparse(mixture) => mixture.added_to(pass, x, residual),
+            Self::Sparse(mixture) => mixture.added_to(ctx, x, residual),
             Self::Dense { gate, up, down, activation } => {
                 let hidden =
-                    gate.activated(pass, x, *activation, Some(Rows::each(&up.forward(pass, x)?)))?;
-                down.added_to(pass, &hidden, Rows::each(residual), None)
+                    gate.activated(ctx, x, *activation, Some(Rows::each(&up.forward(ctx, x)?)))?;
+                down.added_to(ctx, &hidden, Rows::each(residual), None)
             }
         }
     }
@@ -197,19 +197,19 @@ struct Projection {
 }
 
 impl Projection {
-    fn forward(&self, pass: Pass, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
-        let mut x = self.linear.forward(pass, x)?;
+    fn forward(&self, ctx: ForwardContext, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+        let mut x = self.linear.forward(ctx, x)?;
         if let Some(norm) = &self.norm {
-            x = norm.in_parts(pass, &x, self.heads, None)?;
+            x = norm.in_parts(ctx, &x, self.heads, None)?;
         }
-        pass.kernels.rotate_halves(&x, turns)
+        ctx.kernels.rotate_halves(&x, turns)
     }
 }
 
 impl Layer {
     fn new(scope: &Scope, config: &Config, index: usize) -> Self {
-        let (width, head, eps) = (config.hidden_size, config.head_width(), config.rms_norm_eps);
-        let (heads, key_heads) = (config.num_attention_heads, config.key_heads());
+        let (width, head, eps) = (config.hidden_size, config.head_dim(), config.rms_norm_eps);
+        let (heads, key_heads) = (config.num_attention_heads, config.num_kv_heads());
         let attention = scope.at("self_attn");
         let has_bias = config.has_input_biases();
         let linear =
@@ -240,14 +240,20 @@ impl Layer {
     }
 
     /// Rows after the `real` ones are padding, which sees those and nothing else.
-    fn forward(&self, pass: Pass, x: &Tensor, turns: &Tensor, real: usize) -> Result<Tensor> {
-        let normed = self.attention_norm.forward(pass, x)?;
+    fn forward(
+        &self,
+        ctx: ForwardContext,
+        x: &Tensor,
+        turns: &Tensor,
+        real: usize,
+    ) -> Result<Tensor> {
+        let normed = self.attention_norm.forward(ctx, x)?;
         let (seen, seen_turns) = (normed.narrow(0, 0, real)?, turns.narrow(0, 0, real)?);
-        let query = self.query.forward(pass, &normed, turns)?;
+        let query = self.query.forward(ctx, &normed, turns)?;
         let (key, value) =
-            (self.key.forward(pass, &seen, &seen_turns)?, self.value.forward(pass, &seen)?);
-        let mixed = self.attention.forward(pass, [&query, &key, &value])?;
-        let x = self.output.added_to(pass, &mixed, Rows::each(x), None)?;
-        self.mlp.added_to(pass, &self.mlp_norm.forward(pass, &x)?, &x)
+            (self.key.forward(ctx, &seen, &seen_turns)?, self.value.forward(ctx, &seen)?);
+        let mixed = self.attention.forward(ctx, [&query, &key, &value])?;
+        let x = self.output.added_to(ctx, &mixed, Rows::each(x), None)?;
+        self.mlp.added_to(ctx, &self.mlp_norm.forward(ctx, &x)?, &x)
     }
 }

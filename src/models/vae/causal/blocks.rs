@@ -5,7 +5,7 @@ use rollflow_kernels::Tensor;
 use rollflow_kernels::{Activation, Attention, Rows, Span, Stream};
 
 use super::over_pixels;
-use crate::layers::{Conv, Linear, Norm, Pass};
+use crate::layers::{Conv, ForwardContext, Linear, Norm};
 use crate::weights::Scope;
 
 /// Values in a frame from which memory is worth more than the time to fault it in again.
@@ -41,20 +41,20 @@ impl Earlier {
 
     pub fn convolve(
         &mut self,
-        pass: Pass,
+        ctx: ForwardContext,
         conv: &Conv,
         x: Tensor,
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
         self.make_room(&x);
-        conv.following(pass, &self.frames, &x, residual).inspect(|_| self.push(x))
+        conv.following(ctx, &self.frames, &x, residual).inspect(|_| self.push(x))
     }
 
     /// The same for a convolution whose outputs are smaller to keep than its inputs.
-    fn accumulate(&mut self, pass: Pass, conv: &Conv, x: &Tensor) -> Result<Tensor> {
+    fn accumulate(&mut self, ctx: ForwardContext, conv: &Conv, x: &Tensor) -> Result<Tensor> {
         self.make_room(x);
         let mut pending = std::mem::take(&mut self.frames).into_iter();
-        let mut add = |lag| conv.lagged(pass, x, lag, pending.next().as_ref());
+        let mut add = |lag| conv.lagged(ctx, x, lag, pending.next().as_ref());
         let output = add(0)?;
         if self.remembers {
             self.frames = vec![add(1)?, add(2)?];
@@ -79,22 +79,27 @@ impl NormedConv {
         }
     }
 
-    fn activated(&self, pass: Pass, x: &Tensor) -> Result<Tensor> {
-        over_pixels(x, |pixels| self.norm.activated(pass, pixels, Activation::Silu))
+    fn activated(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+        over_pixels(x, |pixels| self.norm.activated(ctx, pixels, Activation::Silu))
     }
 
-    fn convolve(&self, pass: Pass, activated: Tensor, earlier: &mut Earlier) -> Result<Tensor> {
+    fn convolve(
+        &self,
+        ctx: ForwardContext,
+        activated: Tensor,
+        earlier: &mut Earlier,
+    ) -> Result<Tensor> {
         // A GPU would round each partial sum to bf16.
-        match self.narrows && !pass.kernels.is_gpu() {
-            true => earlier.accumulate(pass, &self.conv, &activated),
-            false => earlier.convolve(pass, &self.conv, activated, None),
+        match self.narrows && !ctx.kernels.is_gpu() {
+            true => earlier.accumulate(ctx, &self.conv, &activated),
+            false => earlier.convolve(ctx, &self.conv, activated, None),
         }
     }
 
-    pub fn forward(&self, pass: Pass, x: Tensor, earlier: &mut Earlier) -> Result<Tensor> {
-        let activated = self.activated(pass, &x)?;
+    pub fn forward(&self, ctx: ForwardContext, x: Tensor, earlier: &mut Earlier) -> Result<Tensor> {
+        let activated = self.activated(ctx, &x)?;
         drop(x);
-        self.convolve(pass, activated, earlier)
+        self.convolve(ctx, activated, earlier)
     }
 }
 
@@ -116,17 +121,17 @@ impl Resnet {
 
     pub fn forward(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         mut x: Tensor,
         [first, second]: &mut [Earlier; 2],
     ) -> Result<Tensor> {
         first.make_room(&x);
-        let activated = self.first.activated(pass, &x)?;
+        let activated = self.first.activated(ctx, &x)?;
         if let Some(shortcut) = &self.shortcut {
-            x = over_pixels(&x, |pixels| shortcut.forward(pass, pixels))?;
+            x = over_pixels(&x, |pixels| shortcut.forward(ctx, pixels))?;
         }
-        let hidden = self.second.activated(pass, &self.first.convolve(pass, activated, first)?)?;
-        second.convolve(pass, &self.second.conv, hidden, Some(&x))
+        let hidden = self.second.activated(ctx, &self.first.convolve(ctx, activated, first)?)?;
+        second.convolve(ctx, &self.second.conv, hidden, Some(&x))
     }
 }
 
@@ -151,22 +156,22 @@ impl Middle {
 
     pub fn forward(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         x: Tensor,
         earlier: &mut [[Earlier; 2]; 2],
     ) -> Result<Tensor> {
-        let x = over_pixels(&self.resnets[0].forward(pass, x, &mut earlier[0])?, |pixels| {
+        let x = over_pixels(&self.resnets[0].forward(ctx, x, &mut earlier[0])?, |pixels| {
             let (rows, width) = pixels.dims2()?;
-            let parts = self.qkv.forward(pass, &self.norm.forward(pass, pixels)?)?.chunk(3, 1)?;
+            let parts = self.qkv.forward(ctx, &self.norm.forward(ctx, pixels)?)?.chunk(3, 1)?;
             let stream = Stream {
                 query: Some(&parts[0]),
                 key: &parts[1],
                 value: &parts[2],
                 spans: &[Span::from(0..rows)],
             };
-            let mixed = pass.local_attention(&[stream], Attention::new(1, width))?;
-            self.out.added_to(pass, &mixed[0], Rows::each(pixels), None)
+            let mixed = ctx.local_attention(&[stream], Attention::new(1, width))?;
+            self.out.added_to(ctx, &mixed[0], Rows::each(pixels), None)
         })?;
-        self.resnets[1].forward(pass, x, &mut earlier[1])
+        self.resnets[1].forward(ctx, x, &mut earlier[1])
     }
 }

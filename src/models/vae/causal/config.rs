@@ -74,12 +74,12 @@ fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>,
 
 impl Config {
     /// Pixels along the side of one latent position.
-    pub fn upscale(&self) -> usize {
+    pub fn scale_factor_spatial(&self) -> usize {
         self.patch() << (self.dim_mult.len() - 1)
     }
 
     /// Frames in each latent frame but the first, which has one.
-    pub fn frames_per_latent(&self) -> usize {
+    pub fn scale_factor_temporal(&self) -> usize {
         1 << self.temperal_downsample.iter().filter(|&&halves| halves).count()
     }
 
@@ -128,13 +128,13 @@ impl checkpoint::Config for Config {
             (
                 "scale_factor_spatial",
                 self.scale_factor_spatial,
-                self.upscale(),
+                self.scale_factor_spatial(),
                 "dim_mult and patch_size",
             ),
             (
                 "scale_factor_temporal",
                 self.scale_factor_temporal,
-                self.frames_per_latent(),
+                self.scale_factor_temporal(),
                 "temperal_downsample",
             ),
         ] {

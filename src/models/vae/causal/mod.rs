@@ -11,13 +11,13 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 
 use super::{Autoencoder, Frames, Normalisation, over_pixels, posterior_mode};
-use crate::layers::{Conv, Linear, Pass};
+use crate::layers::{Conv, ForwardContext, Linear};
 use crate::weights::Scope;
 use blocks::{Earlier, Middle, NormedConv, Resnet};
 pub use config::{Config, QWEN_IMAGE, WAN};
 use resampling::{Falling, Memory, Rising};
 
-pub struct Causal {
+pub struct CausalVae {
     config: Config,
     /// Whether latents have an axis of frames. Qwen-Image's have none.
     is_video: bool,
@@ -58,7 +58,7 @@ impl Passage {
     }
 }
 
-impl Causal {
+impl CausalVae {
     pub fn new(scope: &Scope, config: &Config, is_video: bool) -> Self {
         let (latent, pixel) = (config.z_dim, 3 * config.patch().pow(2));
         let pointwise = |name, width| Linear::shaped(scope.at(name), &[width, width, 1, 1, 1]);
@@ -103,24 +103,24 @@ impl Causal {
     /// Takes a frame in. Once in every few, a latent frame comes out.
     fn encode_frame(
         &self,
-        pass: Pass,
+        ctx: ForwardContext,
         frame: &Tensor,
         passage: &mut Passage,
     ) -> Result<Option<Tensor>> {
-        let mut x = passage.input.convolve(pass, &self.encoder.input, frame.clone(), None)?;
+        let mut x = passage.input.convolve(ctx, &self.encoder.input, frame.clone(), None)?;
         for (level, memory) in self.encoder.levels.iter().zip(&mut passage.levels) {
-            let Some(next) = level.forward(pass, x, memory)? else { return Ok(None) };
+            let Some(next) = level.forward(ctx, x, memory)? else { return Ok(None) };
             x = next;
         }
-        x = self.encoder.middle.forward(pass, x, &mut passage.middle)?;
-        x = self.encoder.output.forward(pass, x, &mut passage.output)?;
-        posterior_mode(pass, &over_pixels(&x, |pixels| self.quant.forward(pass, pixels))?).map(Some)
+        x = self.encoder.middle.forward(ctx, x, &mut passage.middle)?;
+        x = self.encoder.output.forward(ctx, x, &mut passage.output)?;
+        posterior_mode(ctx, &over_pixels(&x, |pixels| self.quant.forward(ctx, pixels))?).map(Some)
     }
 }
 
 struct Decoding<'a> {
-    vae: &'a Causal,
-    pass: Pass<'a>,
+    vae: &'a CausalVae,
+    ctx: ForwardContext<'a>,
     passage: Passage,
     /// Frames with the number of levels that they have been through, the next last. Those that have
     /// no number are the latent's own.
@@ -129,30 +129,29 @@ struct Decoding<'a> {
 
 impl Decoding<'_> {
     fn next_frame(&mut self) -> Result<Option<Tensor>> {
-        let Self { vae, pass, passage, waiting } = self;
-        let (pass, decoder) = (*pass, &vae.decoder);
+        let Self { vae, ctx, passage, waiting } = self;
+        let (ctx, decoder) = (*ctx, &vae.decoder);
         while let Some((done, x)) = waiting.pop() {
             match done {
                 None => {
-                    let x = over_pixels(&pass.kernels.upload(&x)?, |pixels| {
-                        vae.post_quant.forward(pass, pixels)
+                    let x = over_pixels(&ctx.kernels.upload(&x)?, |pixels| {
+                        vae.post_quant.forward(ctx, pixels)
                     })?;
-                    let x = passage.input.convolve(pass, &decoder.input, x, None)?;
-                    waiting.push((Some(0), decoder.middle.forward(pass, x, &mut passage.middle)?));
+                    let x = passage.input.convolve(ctx, &decoder.input, x, None)?;
+                    waiting.push((Some(0), decoder.middle.forward(ctx, x, &mut passage.middle)?));
                 }
                 Some(done) if done < decoder.levels.len() => {
-                    let frames =
-                        decoder.levels[done].forward(pass, x, &mut passage.levels[done])?;
+                    let frames = decoder.levels[done].forward(ctx, x, &mut passage.levels[done])?;
                     waiting.extend(frames.into_iter().rev().map(|frame| (Some(done + 1), frame)));
                 }
                 Some(_) => {
-                    let patches = decoder.output.forward(pass, x, &mut passage.output)?;
+                    let patches = decoder.output.forward(ctx, x, &mut passage.output)?;
                     let ((height, width, _), side) = (patches.dims3()?, vae.config.patch());
                     // Within a patch, columns come before rows.
                     let split = patches
                         .reshape((height, width, 3, side, side))?
                         .permute((0, 4, 1, 3, 2))?;
-                    return pass
+                    return ctx
                         .kernels
                         .activations(&split)?
                         .reshape((height * side, width * side, 3))
@@ -164,8 +163,8 @@ impl Decoding<'_> {
     }
 }
 
-impl Autoencoder for Causal {
-    fn decode<'a>(&'a self, pass: Pass<'a>, latent: &Tensor) -> Result<Frames<'a>> {
+impl Autoencoder for CausalVae {
+    fn decode<'a>(&'a self, ctx: ForwardContext<'a>, latent: &Tensor) -> Result<Frames<'a>> {
         let latent = if self.is_video { latent.clone() } else { latent.unsqueeze(1)? };
         let raw = self.normalisation.to_raw(&latent)?.permute((1, 2, 3, 0))?;
         let waiting = (0..raw.dim(0)?)
@@ -173,19 +172,19 @@ impl Autoencoder for Causal {
             .map(|frame| Ok((None, raw.get(frame)?)))
             .collect::<Result<Vec<_>>>()?;
         let passage = Passage::new(self.decoder.levels.len(), waiting.len());
-        let mut decoding = Decoding { vae: self, pass, passage, waiting };
+        let mut decoding = Decoding { vae: self, ctx, passage, waiting };
         Ok(Box::new(std::iter::from_fn(move || decoding.next_frame().transpose())))
     }
 
-    fn encode(&self, pass: Pass, picture: &Tensor, frames: usize) -> Result<Tensor> {
+    fn encode(&self, ctx: ForwardContext, picture: &Tensor, frames: usize) -> Result<Tensor> {
         let ((height, width, _), side) = (picture.dims3()?, self.config.patch());
         let split = picture.reshape((height / side, side, width / side, side, 3))?;
         let first = split.permute((0, 2, 4, 3, 1))?.flatten_from(2)?;
-        let (first, grey) = (pass.kernels.upload(&first)?, pass.kernels.zeros(first.dims())?);
+        let (first, grey) = (ctx.kernels.upload(&first)?, ctx.kernels.zeros(first.dims())?);
         let (mut passage, mut raw) = (Passage::new(self.encoder.levels.len(), frames), Vec::new());
         for frame in 0..frames {
             raw.extend(self.encode_frame(
-                pass,
+                ctx,
                 if frame == 0 { &first } else { &grey },
                 &mut passage,
             )?);

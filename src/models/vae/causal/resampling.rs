@@ -6,7 +6,7 @@ use rollflow_kernels::Tensor;
 
 use super::blocks::{Earlier, Resnet};
 use super::{Config, over_pixels, resnets};
-use crate::layers::{Conv, Linear, Pass};
+use crate::layers::{Conv, ForwardContext, Linear};
 use crate::weights::Scope;
 
 /// What a level remembers of one clip.
@@ -26,33 +26,43 @@ impl Memory {
     }
 
     /// Returns the frame after the level's residual blocks, and its number.
-    fn enter(&mut self, pass: Pass, resnets: &[Resnet], x: Tensor) -> Result<(Tensor, usize)> {
+    fn enter(
+        &mut self,
+        ctx: ForwardContext,
+        resnets: &[Resnet],
+        x: Tensor,
+    ) -> Result<(Tensor, usize)> {
         self.resnets.resize_with(resnets.len(), || [self.time.clone(), self.time.clone()]);
         let mut stages = resnets.iter().zip(&mut self.resnets);
-        let x = stages.try_fold(x, |x, (resnet, earlier)| resnet.forward(pass, x, earlier))?;
+        let x = stages.try_fold(x, |x, (resnet, earlier)| resnet.forward(ctx, x, earlier))?;
         self.frames += 1;
         Ok((x, self.frames - 1))
     }
 }
 
 /// `[pixels, count, channels]`: the frames side by side, with zeros before them if they are too few.
-fn side_by_side(pass: Pass, frames: &[&Tensor], count: usize) -> Result<Tensor> {
+fn side_by_side(ctx: ForwardContext, frames: &[&Tensor], count: usize) -> Result<Tensor> {
     let mut rows = frames.iter().map(|frame| frame.flatten_to(1)).collect::<Result<Vec<_>>>()?;
     while rows.len() < count {
-        rows.insert(0, pass.kernels.affine(&rows[0], 0.0, 0.0)?);
+        rows.insert(0, ctx.kernels.affine(&rows[0], 0.0, 0.0)?);
     }
-    pass.kernels.concat(&rows, 1)?.reshape((rows[0].dim(0)?, count, ()))
+    ctx.kernels.concat(&rows, 1)?.reshape((rows[0].dim(0)?, count, ()))
 }
 
 /// A convolution over three frames of single pixels.
-fn convolve_in_time(pass: Pass, layer: &Linear, earlier: &Earlier, x: &Tensor) -> Result<Tensor> {
-    let frames = side_by_side(pass, &earlier.frames().iter().chain([x]).collect::<Vec<_>>(), 3)?;
-    let taps = pass.kernels.activations(&frames.transpose(1, 2)?)?.flatten_from(1)?;
-    over_pixels(x, |_| layer.forward(pass, &taps))
+fn convolve_in_time(
+    ctx: ForwardContext,
+    layer: &Linear,
+    earlier: &Earlier,
+    x: &Tensor,
+) -> Result<Tensor> {
+    let frames = side_by_side(ctx, &earlier.frames().iter().chain([x]).collect::<Vec<_>>(), 3)?;
+    let taps = ctx.kernels.activations(&frames.transpose(1, 2)?)?.flatten_from(1)?;
+    over_pixels(x, |_| layer.forward(ctx, &taps))
 }
 
-fn add(pass: Pass, x: &Tensor, other: &Tensor) -> Result<Tensor> {
-    over_pixels(x, |pixels| pass.kernels.add(pixels, &other.flatten_to(1)?))
+fn add(ctx: ForwardContext, x: &Tensor, other: &Tensor) -> Result<Tensor> {
+    over_pixels(x, |pixels| ctx.kernels.add(pixels, &other.flatten_to(1)?))
 }
 
 /// A level of the encoder.
@@ -91,16 +101,21 @@ impl Falling {
         config.dim_mult.iter().enumerate().map(level).collect()
     }
 
-    pub fn forward(&self, pass: Pass, x: Tensor, memory: &mut Memory) -> Result<Option<Tensor>> {
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        x: Tensor,
+        memory: &mut Memory,
+    ) -> Result<Option<Tensor>> {
         let input = self.has_shortcut.then(|| x.clone());
-        let (mut x, number) = memory.enter(pass, &self.resnets, x)?;
+        let (mut x, number) = memory.enter(ctx, &self.resnets, x)?;
         if let Some(conv) = &self.in_space {
-            x = conv.downsampled(pass, &x)?;
+            x = conv.downsampled(ctx, &x)?;
         }
         if let Some(layer) = &self.in_time {
             let (is_paired, frame) = (number > 0 && number % 2 == 0, x.clone());
             if is_paired {
-                x = convolve_in_time(pass, layer, &memory.time, &x)?;
+                x = convolve_in_time(ctx, layer, &memory.time, &x)?;
             }
             memory.time.push(frame);
             if number % 2 == 1 {
@@ -110,18 +125,18 @@ impl Falling {
         }
         let Some(input) = input else { return Ok(Some(x)) };
         let frames = [memory.unpaired.take(), Some(input)];
-        add(pass, &x, &self.averaged(pass, &frames.iter().flatten().collect::<Vec<_>>(), &x)?)
+        add(ctx, &x, &self.averaged(ctx, &frames.iter().flatten().collect::<Vec<_>>(), &x)?)
             .map(Some)
     }
 
     /// Moves each cell of pixels and frames into channels, and averages runs of those.
-    fn averaged(&self, pass: Pass, frames: &[&Tensor], like: &Tensor) -> Result<Tensor> {
+    fn averaged(&self, ctx: ForwardContext, frames: &[&Tensor], like: &Tensor) -> Result<Tensor> {
         let ((height, width, channels), count) =
             (like.dims3()?, 1 + usize::from(self.in_time.is_some()));
         let (side, inputs) = (frames[0].dim(0)? / height, frames[0].dim(2)?);
-        let cells = side_by_side(pass, frames, count)?
+        let cells = side_by_side(ctx, frames, count)?
             .reshape((height, side, width, side, count, inputs))?;
-        let runs = pass.kernels.activations(&cells.permute((0, 2, 5, 4, 1, 3))?)?.reshape((
+        let runs = ctx.kernels.activations(&cells.permute((0, 2, 5, 4, 1, 3))?)?.reshape((
             height,
             width,
             channels,
@@ -129,9 +144,9 @@ impl Falling {
         ))?;
         let length = runs.dim(3)?;
         let share = |at: usize| {
-            pass.kernels.affine(&runs.narrow(3, at, 1)?.squeeze(3)?, (length as f32).recip(), 0.0)
+            ctx.kernels.affine(&runs.narrow(3, at, 1)?.squeeze(3)?, (length as f32).recip(), 0.0)
         };
-        (1..length).try_fold(share(0)?, |sum, at| add(pass, &sum, &share(at)?))
+        (1..length).try_fold(share(0)?, |sum, at| add(ctx, &sum, &share(at)?))
     }
 }
 
@@ -164,17 +179,22 @@ impl Rising {
         widths.enumerate().map(level).collect()
     }
 
-    pub fn forward(&self, pass: Pass, x: Tensor, memory: &mut Memory) -> Result<Vec<Tensor>> {
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        x: Tensor,
+        memory: &mut Memory,
+    ) -> Result<Vec<Tensor>> {
         let input = self.has_shortcut.then(|| x.clone());
-        let (x, number) = memory.enter(pass, &self.resnets, x)?;
+        let (x, number) = memory.enter(ctx, &self.resnets, x)?;
         let Some(conv) = &self.in_space else { return Ok(vec![x]) };
         let frames = match self.in_time.as_ref().filter(|_| number > 0) {
             Some(layer) => {
-                let both = convolve_in_time(pass, layer, &memory.time, &x)?;
+                let both = convolve_in_time(ctx, layer, &memory.time, &x)?;
                 memory.time.push(x);
                 both.chunk(2, 2)?
                     .iter()
-                    .map(|half| pass.kernels.activations(half))
+                    .map(|half| ctx.kernels.activations(half))
                     .collect::<Result<_>>()?
             }
             None => vec![x],
@@ -184,8 +204,8 @@ impl Rising {
         let numbers = count - frames.len()..;
         let upsample = |(frame, number): (Tensor, usize)| {
             memory.time.make_room(&frame);
-            let shortcut = input.as_ref().map(|x| repeated(pass, x, frame.dim(2)?, number, count));
-            conv.upsampled(pass, &frame, shortcut.transpose()?.as_ref())
+            let shortcut = input.as_ref().map(|x| repeated(ctx, x, frame.dim(2)?, number, count));
+            conv.upsampled(ctx, &frame, shortcut.transpose()?.as_ref())
         };
         frames.into_iter().zip(numbers).map(upsample).collect()
     }
@@ -193,7 +213,7 @@ impl Rising {
 
 /// Repeats channels until they fill a cell of `count` frames of 2×2 pixels, and returns one frame.
 fn repeated(
-    pass: Pass,
+    ctx: ForwardContext,
     x: &Tensor,
     channels: usize,
     number: usize,
@@ -206,7 +226,7 @@ fn repeated(
     let cells = x.reshape((height, width, channels, in_time, in_rows, 1))?;
     let cell = cells.narrow(3, number % in_time, 1)?.squeeze(3)?;
     let cell = cell.broadcast_as((height, width, channels, 2, 2))?;
-    pass.kernels.activations(&cell.permute((0, 3, 1, 4, 2))?)?.reshape((
+    ctx.kernels.activations(&cell.permute((0, 3, 1, 4, 2))?)?.reshape((
         2 * height,
         2 * width,
         channels,

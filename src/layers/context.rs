@@ -13,7 +13,7 @@ use crate::weights::{AdapterSlots, AdapterTable, MatrixId, Stack, TensorId, Weig
 static NO_ADAPTERS: AdapterTable = AdapterTable::new();
 
 #[derive(Clone, Copy)]
-pub struct Pass<'a> {
+pub struct ForwardContext<'a> {
     pub kernels: &'a Kernels,
     pub weights: &'a Weights,
     pub(super) adapters: &'a AdapterTable,
@@ -38,7 +38,7 @@ pub(super) struct BiasedRows {
     pub bias: Option<Tensor>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> ForwardContext<'a> {
     pub fn new(kernels: &'a Kernels, weights: &'a Weights) -> Self {
         Self {
             kernels,
@@ -56,16 +56,16 @@ impl<'a> Pass<'a> {
     }
 
     /// For rows of several sequences, whose earlier tokens are in pages.
-    pub fn paged(self, paged: Paged<'a>, first_layer: usize) -> Self {
+    pub fn with_kv_cache(self, paged: Paged<'a>, first_layer: usize) -> Self {
         Self { paged: Some(paged), first_layer, sums: Sums::Steady, ..self }
     }
 
-    /// For a model that ranks [divide](super::divide), all of which run the same pass.
-    pub fn among(self, mesh: Option<&'a Mesh>) -> Self {
+    /// For a model that ranks [divide](super::shard_parameters), all of which run the same pass.
+    pub fn with_mesh(self, mesh: Option<&'a Mesh>) -> Self {
         Self { mesh, ..self }
     }
 
-    pub fn interruptible(self, interrupt: Option<&'a Interrupt>) -> Self {
+    pub fn with_interrupt(self, interrupt: Option<&'a Interrupt>) -> Self {
         Self { interrupt, ..self }
     }
 
@@ -84,7 +84,7 @@ impl<'a> Pass<'a> {
         self.kernels.attention(streams, Attention { should_stop: Some(&should_stop), ..op })
     }
 
-    pub fn on_part(self) -> Self {
+    pub fn with_sequence_shard(self) -> Self {
         Self { has_part: true, ..self }
     }
 
@@ -111,12 +111,12 @@ impl<'a> Pass<'a> {
         self.kernels.gather(&group.gather(self.kernels, &own, 0)?, &places)
     }
 
-    pub fn adapted(self, adapters: &'a AdapterTable, stacks: &'a [Stack]) -> Self {
+    pub fn with_adapters(self, adapters: &'a AdapterTable, stacks: &'a [Stack]) -> Self {
         Self { adapters, stacks, ..self }
     }
 
     /// For layers whose input has sample `i` in `spans[i]`. Samples may share rows.
-    pub fn over(self, spans: &'a [Span]) -> Self {
+    pub fn with_spans(self, spans: &'a [Span]) -> Self {
         Self { spans, ..self }
     }
 
