@@ -1,4 +1,4 @@
-"""HTTP. An operation is a generator of calls, written once and run blocking or under asyncio."""
+"""The HTTP client. An operation is a generator of calls, so that it runs blocking or async."""
 
 import contextlib
 import json
@@ -13,9 +13,10 @@ from rollflow._message import to_json
 
 T = TypeVar("T")
 CONNECT_SECONDS = 30
-# A socket's timeout covers a whole send, and the HTTP layer copies what it is handed.
+# A socket's timeout covers a whole send, and httpx copies each chunk that it is given.
 CHUNK_BYTES = 4 << 20
-BY_STATUS: dict[int, type[errors.RollflowError]] = {
+ERROR_BY_STATUS: dict[int, type[errors.RollflowError]] = {
+    400: errors.InvalidRequest,
     401: errors.NotAllowed,
     403: errors.NotAllowed,
     404: errors.NotFound,
@@ -26,7 +27,7 @@ BY_STATUS: dict[int, type[errors.RollflowError]] = {
     503: errors.Unavailable,
     507: errors.DiskFull,
 }
-STATUSES = {kind: status for status, kind in BY_STATUS.items()} | {errors.InvalidRequest: 400}
+STATUS_BY_ERROR = {error: status for status, error in ERROR_BY_STATUS.items()}
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,13 @@ class Call:
             yield chunk
 
 
+# Yields each call, is sent the response's body, and returns a T.
 Calls = Generator[Call, bytearray, T]
 
 
 def call_json(
     method: str, route: str, fields: Any = None, timeout: float | None = None
 ) -> Calls[Any]:
-    """JSON in and out."""
     body = [] if fields is None else [memoryview(to_json(fields))]
     reply = yield Call(method, route, body, timeout=timeout)
     try:
@@ -64,44 +65,45 @@ def call_json(
 
 class Transport:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
-        self.api_key, self.timeout = api_key, timeout
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise errors.InvalidRequest("api_key must be printable ASCII")
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.api_key = api_key
+        self.timeout = timeout
+        self.auth_headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self.settings: dict[str, Any] = {
-            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
             "verify": httpx.create_ssl_context(),
-            # A proxy would see the key, and seldom reaches a cluster's own hosts.
+            # A proxy would see the key, and seldom reaches a cluster's hosts.
             "trust_env": False,
             # With no idle connection, there is none for a forked process to share.
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
         }
         self.http = httpx.Client(**self.settings)
 
-    def run(self, steps: Calls[T]) -> T:
+    def run(self, calls: Calls[T]) -> T:
         try:
-            call = next(steps)
+            call = next(calls)
             while True:
                 try:
                     reply = self.exchange(call)
                 except BaseException as error:
-                    call = steps.throw(error)
+                    call = calls.throw(error)
                 else:
-                    call = steps.send(reply)
+                    call = calls.send(reply)
         except StopIteration as stop:
             result: T = stop.value
             return result
 
-    async def run_async(self, steps: Calls[T]) -> T:
+    async def run_async(self, calls: Calls[T]) -> T:
         try:
-            call = next(steps)
+            call = next(calls)
             while True:
                 try:
                     reply = await self.exchange_async(call)
                 except BaseException as error:
-                    call = steps.throw(error)
+                    call = calls.throw(error)
                 else:
-                    call = steps.send(reply)
+                    call = calls.send(reply)
         except StopIteration as stop:
             result: T = stop.value
             return result
@@ -109,24 +111,26 @@ class Transport:
     def exchange(self, call: Call) -> bytearray:
         body = bytearray()
         with (
-            self.translating(call),
-            self.http.stream(content=call.chunks(), **self.arguments(call)) as reply,
+            self.mapping_errors(call),
+            self.http.stream(content=call.chunks(), **self.arguments(call)) as response,
         ):
-            for chunk in reply.iter_bytes():
+            for chunk in response.iter_bytes():
                 body += chunk
-        return checked(reply.status_code, body)
+        raise_for_status(response.status_code, body)
+        return body
 
     async def exchange_async(self, call: Call) -> bytearray:
         body = bytearray()
-        with self.translating(call):
-            # A client for each call, since one belongs to a single event loop.
+        with self.mapping_errors(call):
+            # An async client belongs to one event loop, so each call makes a new one.
             async with (
                 httpx.AsyncClient(**self.settings) as http,
-                http.stream(content=call.async_chunks(), **self.arguments(call)) as reply,
+                http.stream(content=call.async_chunks(), **self.arguments(call)) as response,
             ):
-                async for chunk in reply.aiter_bytes():
+                async for chunk in response.aiter_bytes():
                     body += chunk
-        return checked(reply.status_code, body)
+        raise_for_status(response.status_code, body)
+        return body
 
     def arguments(self, call: Call) -> dict[str, Any]:
         if self.http.is_closed:
@@ -138,12 +142,13 @@ class Transport:
             "method": call.method,
             "url": self.url + call.route,
             "params": call.query or None,
-            "headers": {"Content-Length": str(sum(map(len, call.body)))},
+            "headers": self.auth_headers | {"content-length": str(sum(map(len, call.body)))},
             "timeout": httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS)),
         }
 
     @contextlib.contextmanager
-    def translating(self, call: Call) -> Iterator[None]:
+    def mapping_errors(self, call: Call) -> Iterator[None]:
+        """Raises httpx's errors as rollflow's."""
         try:
             yield
         except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
@@ -152,17 +157,18 @@ class Transport:
         except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
             raise errors.InvalidRequest(f"{self.url}{call.route}: {error}") from error
         except httpx.HTTPError as error:
-            why = str(error) or type(error).__name__
-            raise errors.Unavailable(f"no answer from {self.url}{call.route}: {why}") from error
+            reason = str(error) or type(error).__name__
+            raise errors.Unavailable(f"no answer from {self.url}{call.route}: {reason}") from error
 
 
-def checked(status: int, body: bytearray) -> bytearray:
+def raise_for_status(status: int, body: bytes | bytearray) -> None:
     if 200 <= status < 300:
-        return body
+        return
+    default = errors.InvalidRequest if 400 <= status < 500 else errors.ServerError
+    error_type = ERROR_BY_STATUS.get(status, default)
     try:
-        cause = json.loads(body)["error"]
-        message, param = cause["message"], cause.get("param")
+        details = json.loads(body)["error"]
+        error = error_type(details["message"], status, details.get("param"))
     except (ValueError, KeyError, TypeError):
-        message, param = f"HTTP {status}: {body[:300].decode(errors='replace')}", None
-    usual = errors.InvalidRequest if 400 <= status < 500 else errors.ServerError
-    raise BY_STATUS.get(status, usual)(message, status, param)
+        error = error_type(f"HTTP {status}: {body[:300].decode(errors='replace')}", status)
+    raise error

@@ -45,7 +45,7 @@ class Fleet:
         **options: Any,
     ) -> None:
         check_framework(tensors)
-        check_count("max_restarts", max_restarts, least=0)
+        check_count("max_restarts", max_restarts, minimum=0)
         for name, seconds in ("timeout", timeout), ("start_timeout", start_timeout):
             if not isinstance(seconds, int | float) or not 0 < seconds < threading.TIMEOUT_MAX:
                 raise InvalidRequest(f"{name} is a number of seconds above 0", param=name)

@@ -1,22 +1,24 @@
 """An engine under Ray Serve, and which of its tags are asleep."""
 
 import asyncio
+import contextlib
 import json
-from collections.abc import AsyncIterator
 from typing import Any
+from urllib.parse import unquote
 
-import httpx
 from ray.experimental import internal_kv
 
+from rollflow._asgi import error_body
 from rollflow._engine import Engine
-from rollflow._transport import Call, call_json
+from rollflow._relay import ResponseHead, ResponseStream, relay
+from rollflow._transport import call_json
 from rollflow.errors import InvalidRequest, RollflowError, Unavailable
 from rollflow.ray._state import tags_in
 
 HEALTH_SECONDS = 25
 SLEEP, WAKE = "/release_memory_occupation", "/resume_memory_occupation"
 # What each route takes beside `tags`, for a replica that has no engine to ask.
-CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
+ALLOWED_OPTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
     SLEEP: {
         "level": (1, 2),
         "mode": ("wait", "abort", "keep"),
@@ -27,19 +29,20 @@ CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
 
 
 class Replica:
-    """One that replaces a sleeping replica starts no engine until the wake, since loading would
+    """A replacement for a sleeping replica starts no engine until the wake, since loading would
     take the memory that the sleep gave away.
     """
 
-    def __init__(self, options: dict[str, Any], record_key: str) -> None:
+    def __init__(self, options: dict[str, Any], state_key: str) -> None:
         self.engine: Engine | None = None
-        self.options, self.record_key = options, record_key
-        record = json.loads(internal_kv._internal_kv_get(record_key) or "{}")
-        self.asleep: set[str] = set(record.get("asleep", ()))
-        self.models: dict[str, Any] = record.get("models", {})
+        self.options = options
+        self.state_key = state_key
+        saved = json.loads(internal_kv._internal_kv_get(state_key) or "{}")
+        self.asleep: set[str] = set(saved.get("asleep", ()))
+        self.models: dict[str, Any] = saved.get("models", {})
         # Why `asleep` can no longer be trusted. Serve then replaces the replica.
-        self.doubt: str | None = None
-        self.turn = asyncio.Lock()
+        self.unhealthy_reason: str | None = None
+        self.change_lock = asyncio.Lock()
         self.changes: set[asyncio.Task[Any]] = set()
         if not self.asleep:
             self.start()
@@ -53,101 +56,95 @@ class Replica:
         self.models = engine.get("/v1/models")
         self.engine = engine
 
-    def record(self, asleep: set[str]) -> None:
-        """In the cluster's own store, which outlives this replica and the ingress."""
-        record = json.dumps({"asleep": sorted(asleep), "models": self.models})
-        internal_kv._internal_kv_put(self.record_key, record)
+    def save_state(self, asleep: set[str]) -> None:
+        """In Ray's key-value store, which outlives this replica and the ingress."""
+        saved = json.dumps({"asleep": sorted(asleep), "models": self.models})
+        internal_kv._internal_kv_put(self.state_key, saved)
 
     async def check_health(self) -> None:
-        if self.doubt:
-            raise Unavailable(self.doubt)
+        if self.unhealthy_reason:
+            raise Unavailable(self.unhealthy_reason)
         if self.engine:
             await self.engine._transport.run_async(
                 call_json("GET", "/health", timeout=HEALTH_SECONDS)
             )
 
-    def name(self) -> str:
+    def model_name(self) -> str:
         return str(self.models["data"][0]["id"])
 
     async def sleeping_tags(self) -> list[str] | RollflowError:
         """Errors are returned, here and below, since Ray would wrap them."""
-        return Unavailable(self.doubt) if self.doubt else sorted(self.asleep)
+        return Unavailable(self.unhealthy_reason) if self.unhealthy_reason else sorted(self.asleep)
 
     async def change(self, route: str, options: dict[str, Any]) -> RollflowError | None:
         # The engine goes ahead if its caller hangs up, so its answer must still be heard.
-        task = asyncio.create_task(self.change_in_turn(route, options))
+        task = asyncio.create_task(self.apply_change(route, options))
         self.changes.add(task)
         task.add_done_callback(self.changes.discard)
         return await asyncio.shield(task)
 
-    async def change_in_turn(self, route: str, options: dict[str, Any]) -> RollflowError | None:
-        async with self.turn:
+    async def apply_change(self, route: str, options: dict[str, Any]) -> RollflowError | None:
+        async with self.change_lock:
             try:
                 tags = tags_in(options.get("tags"))
                 wanted = self.asleep | tags if route == SLEEP else self.asleep - tags
-                # First, for the replacement of a replica that ends in the middle of the change.
-                self.record(wanted)
+                # Saved first, in case this replica dies in the middle of the change.
+                self.save_state(wanted)
                 if self.engine:
                     fields = options | {"tags": sorted(tags)}
                     await self.engine._transport.run_async(call_json("POST", route, fields))
                 else:
-                    check_choices(route, options)
+                    check_options(route, options)
                     if not wanted:
                         await asyncio.to_thread(self.start)
             except RollflowError as error:
                 # A refusal leaves the engine as it was, but silence says nothing.
                 if isinstance(error, ConnectionError | TimeoutError):
-                    self.doubt = f"the engine's state is unknown: {error}"
-                elif not self.doubt:
-                    self.record(self.asleep)
+                    self.unhealthy_reason = f"the engine's state is unknown: {error}"
+                elif not self.unhealthy_reason:
+                    self.save_state(self.asleep)
                 return error
             self.asleep = wanted
             return None
 
     def reply_without_engine(self, method: str, route: str) -> tuple[int, Any]:
-        """As a sleeping engine that has stored no image or video."""
-        path = route.partition("?")[0]
+        """Answers as a sleeping engine that has stored no image or video."""
+        path = unquote(route.partition("?")[0])
         replies = {
             "/v1/models": self.models,
-            f"/v1/models/{self.name()}": self.models["data"][0],
+            f"/v1/models/{self.model_name()}": self.models["data"][0],
             "/v1/videos": {"object": "list", "data": [], "has_more": False},
         }
         if method == "GET" and path in replies:
             return 200, replies[path]
         if method == "POST":
-            return 409, {"error": {"message": "the engine is asleep", "type": "conflict_error"}}
-        return 404, {"error": {"message": f"there is no {path}", "type": "not_found_error"}}
+            return 409, error_body(409, "the engine is asleep")
+        return 404, error_body(404, f"there is no {path}")
 
-    async def relay(
+    async def forward(
         self, method: str, route: str, headers: dict[str, str], body: bytes
-    ) -> AsyncIterator[Any]:
-        """The status and headers, then the body in pieces. Cancelling it ends the engine's work."""
+    ) -> ResponseStream:
+        """An error is the stream's last item. Cancelling the stream ends the engine's work."""
         if not self.engine:
             status, content = self.reply_without_engine(method, route)
-            yield status, {"content-type": "application/json"}
+            yield ResponseHead(status, {"content-type": "application/json"})
             yield json.dumps(content).encode()
             return
-        transport, call, has_begun = self.engine._transport, Call(method, route), False
+        headers = headers | self.engine._transport.auth_headers
+        stream = relay(self.engine, method, route, headers, body)
         try:
-            with transport.translating(call):
-                arguments = transport.arguments(call)
-                arguments.update(headers=headers, content=body)
-                async with (
-                    httpx.AsyncClient(**transport.settings) as http,
-                    http.stream(**arguments) as reply,
-                ):
-                    has_begun = True
-                    yield reply.status_code, dict(reply.headers)
-                    async for chunk in reply.aiter_raw():
-                        yield chunk
+            async with contextlib.aclosing(stream):
+                async for item in stream:
+                    yield item
         except RollflowError as error:
-            # It is too late for a status, and a clean end would pass for a whole reply.
-            if has_begun:
-                raise
             yield error
 
 
-def check_choices(route: str, options: dict[str, Any]) -> None:
+def check_options(route: str, options: dict[str, Any]) -> None:
     for name, value in options.items():
-        if name != "tags" and value is not None and value not in CHOICES[route].get(name, ()):
+        if (
+            name != "tags"
+            and value is not None
+            and value not in ALLOWED_OPTIONS[route].get(name, ())
+        ):
             raise InvalidRequest(f"{route} does not take {name}={value!r}", param=name)

@@ -1,14 +1,13 @@
 """Reading SGLang's requests, and writing its replies."""
 
-import json
 from collections.abc import Collection
 from typing import Any
 
-from aiohttp import web
+from starlette.responses import Response
 
 from rollflow._arguments import DEFAULT_GROUP
+from rollflow._asgi import error_body, json_response, parse_json, status_of
 from rollflow._payloads import NamedTensors
-from rollflow._transport import STATUSES
 from rollflow.errors import InvalidRequest, RollflowError
 from rollflow.sglang_server._staging import Commit
 
@@ -17,24 +16,11 @@ COMMON = {"weight_version", "abort_all_requests"}
 UPDATE = COMMON | {"load_format", "target_modules", "weight_update_mode", "lora_alpha", "lora_rank"}
 # A commit always clears what it outdates, and the others tune SGLang's own loader.
 NO_EFFECT = {"flush_cache", "torch_empty_cache", "is_async", "pinned", "rid"}
-ERROR_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    403: "permission_error",
-    408: "invalid_request_error",
-    409: "conflict_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "unavailable_error",
-}
 
 
 def parse(body: bytearray) -> Fields:
     """A null field counts as left out."""
-    try:
-        fields = json.loads(body or b"{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the body is not JSON: {error}") from None
+    fields = parse_json(body)
     if not isinstance(fields, dict):
         raise InvalidRequest("the body must be a JSON object")
     return {name: value for name, value in fields.items() if value is not None}
@@ -70,7 +56,7 @@ def in_module(tensors: NamedTensors, fields: Fields) -> NamedTensors:
     match typed(fields, "target_modules", list):
         case [str(module)]:
             prefix = f"{module}."
-            return [(prefix + name.removeprefix(prefix), own) for name, own in tensors]
+            return [(prefix + name.removeprefix(prefix), tensor) for name, tensor in tensors]
     return tensors
 
 
@@ -84,9 +70,8 @@ def done(message: str, **more: Any) -> Fields:
     return {"success": True, "message": message, **more}
 
 
-def refusal(error: RollflowError) -> web.Response:
-    status = error.status or STATUSES.get(type(error), 500)
-    status, message = 400 if status == 404 else status, str(error)
-    cause = {"message": message, "type": ERROR_TYPES.get(status, "server_error")}
-    body = {"success": False, "message": message, "error_message": message}
-    return web.json_response(body | {"error": cause | {"param": error.param}}, status=status)
+def error_response(error: RollflowError) -> Response:
+    """SGLang's clients read `success` and a message, and take a 404 for a missing route."""
+    status = 400 if status_of(error) == 404 else status_of(error)
+    body = {"success": False, "message": str(error), "error_message": str(error)}
+    return json_response(body | error_body(status, str(error), error.param), status)

@@ -1,29 +1,24 @@
-"""The command line, and the lives of the front and its engine."""
+"""The command line, which starts the engine and then the front."""
 
 import argparse
 import asyncio
-import contextlib
 import ipaddress
 import json
 import os
-import signal
 import socket
 import subprocess
 from typing import Any
 
-from aiohttp import web
-
 from rollflow import Engine
 from rollflow._engine import find_binary
-from rollflow.errors import InvalidRequest, StartFailed, Unavailable
-from rollflow.sglang_server._relay import Access, Relay
+from rollflow.errors import InvalidRequest, StartFailed
+from rollflow.sglang_server._proxy import Access, Proxy
 from rollflow.sglang_server._routes import Routes
+from rollflow.sglang_server._server import BACKLOG, Server
 
 RESOLVE_SECONDS = 600
-WATCH_SECONDS = 0.5
-# For passing on the last replies of an engine that has ended.
-LAST_REPLY_SECONDS = 5
-OURS = ("host", "port", "api_key")
+# These configure the front, and are not passed to its engine.
+FRONT_OPTIONS = ("host", "port", "api_key")
 
 
 def serve(arguments: list[str]) -> None:
@@ -35,50 +30,51 @@ def serve(arguments: list[str]) -> None:
     )
     parser.add_argument("--api-key", default=os.environ.get("ROLLFLOW_API_KEY"))
     parser.add_argument("--config", help="a TOML or JSON file of options")
-    own, _ = parser.parse_known_args(arguments)
+    parsed, _ = parser.parse_known_args(arguments)
     options = resolve(arguments)
     with listen(options["host"]["value"], options["port"]["value"]) as listener:
-        access = access_to(listener, options, own.api_key)
+        access = access_for(listener, options, parsed.api_key)
         flags = {
             name: given["value"]
             for name, option in options.items()
             for given in option["given"]
-            if given["source"] == "flag" and name not in OURS
+            if given["source"] == "flag" and name not in FRONT_OPTIONS
         }
-        # Named, so that this server shows all of its log, as `rollflow serve` does.
+        # With an explicit level, the engine's whole log is shown, as by `rollflow serve`.
         flags["log_level"] = options["log_level"]["value"]
-        with Engine(config=own.config, **flags) as engine:
-            asyncio.run(run(engine, listener, access))
+        with Engine(config=parsed.config, **flags) as engine:
+            routes = Routes(engine, Proxy(engine, access))
+            asyncio.run(Server(engine, routes.handle).run_until_stopped(listener))
 
 
 def resolve(arguments: list[str]) -> dict[str, Any]:
-    """By the binary, so that flags, variables and files mean what they mean to it."""
+    """Asks the binary, so that flags, variables and files mean what they do in `rollflow serve`."""
     command = [find_binary(None), "config", "--json", *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=RESOLVE_SECONDS)
+        process = subprocess.run(command, capture_output=True, text=True, timeout=RESOLVE_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise StartFailed(f"the options could not be resolved: {error}") from None
-    if done.returncode:
-        cause = done.stderr.rpartition("error: ")[2].partition("\nUsage:")[0].strip()
-        raise (InvalidRequest if done.returncode == 2 else StartFailed)(cause)
-    options: dict[str, Any] = json.loads(done.stdout)["options"]
+    if process.returncode:
+        cause = process.stderr.rpartition("error: ")[2].partition("\nUsage:")[0].strip()
+        raise (InvalidRequest if process.returncode == 2 else StartFailed)(cause)
+    options: dict[str, Any] = json.loads(process.stdout)["options"]
     return options
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, 0, socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=4096)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         raise StartFailed(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-def access_to(listener: socket.socket, options: dict[str, Any], key: str | None) -> Access:
+def access_for(listener: socket.socket, options: dict[str, Any], key: str | None) -> Access:
     value = {name: option["value"] for name, option in options.items()}
     if value["api_key"] is not None:
         if not key:
             raise InvalidRequest("the front takes its key from --api-key or ROLLFLOW_API_KEY only")
-        return Access(key=key)
+        return Access(api_key=key)
     if ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         names = ["localhost", value["host"], *(value["allowed_hosts"] or ())]
         return Access(hosts=frozenset(name.lower() for name in names))
@@ -88,42 +84,3 @@ def access_to(listener: socket.socket, options: dict[str, Any], key: str | None)
             "--allow-unauthenticated-control"
         )
     return Access()
-
-
-async def run(engine: Engine, listener: socket.socket, access: Access) -> None:
-    stopped = asyncio.Event()
-
-    def stop() -> None:
-        # The engine drains at the first signal, and gives up at the second.
-        engine._process.terminate()
-        stopped.set()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    async with Relay(engine, access) as relay:
-        runner = web.ServerRunner(
-            # Cancelling closes the engine's connection too, which ends a request's work.
-            web.Server(
-                Routes(engine, relay).handle,
-                handler_cancellation=True,
-                access_log=None,
-                # It also ends a connection whose request's headers never finish.
-                keepalive_timeout=relay.client_timeout,
-            ),
-            shutdown_timeout=engine._server_info["drain_timeout"],
-        )
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener, backlog=4096).start()
-            host, port, *_ = listener.getsockname()
-            print(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", flush=True)
-            while not stopped.is_set():
-                if (status := engine._process.poll()) is not None:
-                    raise Unavailable(f"the engine ended with status {status}")
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(stopped.wait(), WATCH_SECONDS)
-        finally:
-            closing = asyncio.create_task(runner.cleanup())
-            while not closing.done() and engine._process.poll() is None:
-                await asyncio.wait([closing], timeout=WATCH_SECONDS)
-            await asyncio.wait([closing], timeout=LAST_REPLY_SECONDS)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from aiohttp import web
+from starlette.requests import Request
+from starlette.responses import Response
 
 from rollflow import Client, errors
-from rollflow._bodies import Bodies
+from rollflow._asgi import BodyBudget, json_response
 from rollflow._message import Array
 from rollflow._payloads import (
     NamedTensors,
@@ -27,15 +28,15 @@ from rollflow.sglang_server._fields import (
     check_names,
     commit_of,
     done,
+    error_response,
     group_of,
     in_module,
     is_lora_merge,
     parse,
-    refusal,
     typed,
 )
 from rollflow.sglang_server._lora_merge import layers_in
-from rollflow.sglang_server._relay import Relay
+from rollflow.sglang_server._proxy import Proxy
 from rollflow.sglang_server._staging import Staging
 
 JSON_BYTES = 16 << 20
@@ -49,12 +50,14 @@ DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 
 
 class Routes:
-    def __init__(self, engine: Client, relay: Relay) -> None:
-        self.engine, self.relay, self.limits = engine, relay, engine._server_info
+    def __init__(self, engine: Client, proxy: Proxy) -> None:
+        self.engine = engine
+        self.proxy = proxy
+        self.limits = engine._server_info
         gpu = self.limits["device"] if self.limits["device"].startswith("cuda") else None
         self.receiver = Receiver(engine, self.limits["weight_update_timeout"], device=gpu)
         self.staging = Staging(engine, self.receiver)
-        self.bodies = Bodies(self.limits["max_body_bytes"], self.limits["client_timeout"])
+        self.bodies = BodyBudget(self.limits["max_body_bytes"], self.limits["client_timeout"])
         self.calls = 0
         self.working: set[Future[Any]] = set()
         self.table: dict[str, Callable[[Fields], Any]] = {
@@ -70,50 +73,47 @@ class Routes:
             "/abort_weight_update": self.abort,
         }
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        route = self.table.get(request.path) if request.method == "POST" else None
-        # Tensor messages are the engine's own.
-        if request.path == TENSORS and request.content_type != "application/json":
+    async def handle(self, request: Request) -> Response:
+        path = request.scope["path"]
+        route = self.table.get(path) if request.method == "POST" else None
+        content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        # The engine reads tensor messages itself.
+        if path == TENSORS and content_type != "application/json":
             route = None
-        if request.headers.get("expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
-            if request.method == "GET" and request.path in SERVER_INFO:
-                info = await self.relay.get(request, request.path)
-                return web.json_response(info | {"dtype": DTYPES.get(info["dtype"], "auto")})
+            if request.method == "GET" and path in SERVER_INFO:
+                info = await self.proxy.get(request, path)
+                return json_response(info | {"dtype": DTYPES.get(info["dtype"], "auto")})
             return await (self.answer(route, request) if route else self.forward(request))
         except RollflowError as error:
-            return refusal(error)
+            return error_response(error)
 
-    async def forward(
-        self, request: web.BaseRequest, body: bytes | None = None
-    ) -> web.StreamResponse:
-        is_update = request.method == "POST" and request.path in (TENSORS, DISK)
+    async def forward(self, request: Request, body: bytes | None = None) -> Response:
+        is_update = request.method == "POST" and request.scope["path"] in (TENSORS, DISK)
         if is_update and self.staging.is_gathering():
-            await self.relay.admit(request)
+            await self.proxy.authorize(request)
             why = "the engine's own updates cannot follow broadcasts or payloads in one pause"
             await self.on_a_thread(self.staging.fail, why)
             raise errors.WrongState(why)
-        return await self.relay.forward(request, body)
+        return await self.proxy.forward(request, body)
 
-    async def answer(
-        self, route: Callable[[Fields], Any], request: web.BaseRequest
-    ) -> web.StreamResponse:
-        await self.relay.admit(request)
+    async def answer(self, route: Callable[[Fields], Any], request: Request) -> Response:
+        await self.proxy.authorize(request)
         if max(self.calls, len(self.working)) >= MAX_CALLS:
             raise errors.Busy(f"{MAX_CALLS} control calls are under way already")
+        path = request.scope["path"]
         max_bytes = self.bodies.max_bytes
-        if request.path not in (TENSORS, ADAPTER):
+        if path not in (TENSORS, ADAPTER):
             max_bytes = min(max_bytes, JSON_BYTES)
         self.calls += 1
         try:
-            async with self.bodies.read(lambda: next_chunk(request), max_bytes) as body:
+            async with self.bodies.read(request, max_bytes) as body:
                 fields = parse(body)
-                if request.path == TENSORS and "serialized_named_tensors" not in fields:
+                if path == TENSORS and "serialized_named_tensors" not in fields:
                     return await self.forward(request, bytes(body))
-                return web.json_response(await self.on_a_thread(route, fields))
+                return json_response(await self.on_a_thread(route, fields))
         except (RollflowError, asyncio.CancelledError) as error:
-            if request.path in (TENSORS, BROADCAST):
+            if path in (TENSORS, BROADCAST):
                 await self.on_a_thread(self.staging.fail, str(error) or "its sender hung up")
             raise
         finally:
@@ -211,10 +211,3 @@ class Routes:
     def abort(self, _: Fields) -> Fields:
         self.staging.abort()
         return done("no update is open")
-
-
-async def next_chunk(request: web.BaseRequest) -> bytes:
-    try:
-        return await request.content.readany()
-    except web.RequestPayloadError as error:
-        raise InvalidRequest(f"the body cannot be read: {error}") from None

@@ -164,6 +164,8 @@ def test_every_spelling_of_a_size_reserves_its_ranks(size):
 def test_bad_calls_are_refused(http, engines):
     assert http.get("/v1/models", headers={"Authorization": "Bearer other"}).status_code == 401
     assert http.post("/update_weights_from_disk", json={}).status_code == 404
+    for page in ({"origin": "http://page.example"}, {"sec-fetch-site": "cross-site"}):
+        assert http.post("/v1/images/generations", json={}, headers=page).status_code == 403
     assert http.post("/sleep", json={"model": "other"}).status_code == 404
     assert http.post("/sleep", json={"tags": ["weights"]}).status_code == 400
     assert change(http, "/sleep", {"tags": ["wieghts"]}).status_code == 400

@@ -3,8 +3,6 @@
 import base64
 import io
 import math
-import socket
-import time
 from pathlib import Path
 
 import msgpack
@@ -27,7 +25,7 @@ ASKED |= {"rollout_return_dit_trajectory": True}
 
 @pytest.fixture(scope="module")
 def front():
-    with fronting("--enable-lora", "--trust-remote-code", "--client-timeout", "1") as running:
+    with fronting("--enable-lora", "--trust-remote-code") as running:
         yield running
 
 
@@ -169,15 +167,3 @@ def test_lora_merge_buckets_add_up_to_the_adapter(front):
     ]:
         assert cause in merge(front, pair(1, seed=3), **wrong).json()["message"]
     assert_merged(front, (0.5, wider), (2, second))
-
-
-def test_a_body_that_trickles_and_headers_that_never_end_are_cut_off(front):
-    head = f"POST {TENSORS} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-    address = ("127.0.0.1", front.port)
-    with socket.create_connection(address, 10) as silent, socket.create_connection(address) as slow:
-        silent.sendall(head.encode())
-        slow.sendall(f"{head}Content-Length: 1000\r\n\r\n".encode())
-        for _ in range(8):
-            slow.sendall(b" ")
-            time.sleep(0.25)
-        assert b" 408 " in slow.recv(100, socket.MSG_DONTWAIT) and silent.recv(1) == b""
