@@ -42,7 +42,7 @@ class Array:
             if value.dtype == torch.bfloat16:
                 return Array("BF16", value.contiguous().view(torch.int16).numpy())
         value = np.asarray(value, order="C")
-        if value.dtype.dtype not in "biuf" and value.dtype.name != "bfloat16":
+        if value.dtype.kind not in "biuf" and value.dtype.name != "bfloat16":
             raise InvalidRequest(f"a tensor of {value.dtype} cannot be sent")
         if value.dtype.name == "bfloat16":
             return Array("BF16", value.view("<i2"))
