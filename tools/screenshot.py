@@ -9,7 +9,7 @@ from pathlib import Path
 from tools.browser import chromium
 from tools.serving import serving
 
-SETTINGS = {"Siblings": "4", "Seed": "3", "Steps": "12", "Stochastic steps": "2-7"}
+SETTINGS = {"Group size": "4", "Seed": "3", "Steps": "12", "SDE steps": "2-7"}
 
 with serving(Path(sys.argv[1])) as served, chromium() as browser:
     page = browser.new_page(viewport={"width": 1200, "height": 800})
@@ -19,6 +19,6 @@ with serving(Path(sys.argv[1])) as served, chromium() as browser:
         panel.get_by_label(label, exact=True).fill(value)
     panel.get_by_role("button", name="Roll out").click()
     panel.get_by_role("button", name="Replay").click()
-    panel.get_by_text("no bit moved").wait_for()
-    page.get_by_role("region", name="The same from code").evaluate("card => card.remove()")
+    panel.get_by_text("no drift").wait_for()
+    page.get_by_role("region", name="Code", exact=True).evaluate("card => card.remove()")
     page.screenshot(path=sys.argv[2], full_page=True)

@@ -1,32 +1,32 @@
 // Calls to the server. Routes are relative, so the page also works under a proxy's prefix.
 
-const STORED_KEY = "rollflow key";
-let asking = null;
+const KEY_STORAGE_NAME = "rollflow key";
+let keyPrompt = null;
 
-/** It lasts as long as the tab. */
-export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
+/** The API key is stored until the tab closes. */
+export const hasKey = () => sessionStorage.getItem(KEY_STORAGE_NAME) !== null;
 
 /** @returns {Promise<void>} */
 function askForKey() {
   const dialog = document.getElementById("key");
   const input = dialog.querySelector("input");
-  asking ??= new Promise((resolve) => {
-    dialog.querySelector(".error").textContent = hasKey() ? "That key was refused." : "";
+  keyPrompt ??= new Promise((resolve) => {
+    dialog.querySelector(".error").textContent = hasKey() ? "That key was rejected." : "";
     dialog.onclose = () => {
-      // Nothing works without a key, so Escape does not dismiss the question.
+      // Nothing works without a key, so Escape does not close the dialog.
       if (!input.value || !input.checkValidity()) return dialog.showModal();
-      sessionStorage.setItem(STORED_KEY, input.value.trim());
+      sessionStorage.setItem(KEY_STORAGE_NAME, input.value.trim());
       input.value = "";
-      asking = null;
+      keyPrompt = null;
       resolve();
     };
     dialog.showModal();
   });
-  return asking;
+  return keyPrompt;
 }
 
 /**
- * Seeds have up to 63 bits, so integers that a number cannot hold stay as their digits.
+ * Seeds have up to 63 bits, so integers above MAX_SAFE_INTEGER are kept as strings.
  * @type {(text: string) => any}
  */
 export const parse = (text) =>
@@ -34,29 +34,29 @@ export const parse = (text) =>
     value > Number.MAX_SAFE_INTEGER && /^\d+$/.test(context?.source) ? context.source : value);
 
 /**
- * Throws the server's own message, with its `status`.
+ * Fetches a route. On an error, throws the server's message with its `status`.
  * @param {string} route
  * @param {RequestInit & {json?: Object}} options
  * @returns {Promise<Response>}
  */
 export async function call(route, { json, ...options } = {}) {
   const headers = {};
-  if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(STORED_KEY)}`;
+  if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY_STORAGE_NAME)}`;
   if (json) headers["Content-Type"] = "application/json";
   const body = json ? JSON.stringify(json) : options.body;
   const sent = fetch(route, { method: body ? "POST" : "GET", ...options, body, headers });
   const reply = await sent.catch(() => {
-    throw new Error("The server does not answer.");
+    throw new Error("The server is not responding.");
   });
   if (reply.ok) return reply;
   if (reply.status === 401) return askForKey().then(() => call(route, { json, ...options }));
-  const refusal = await reply.json().catch(() => null);
-  const message = refusal?.error?.message ?? `The server answered ${reply.status}.`;
+  const errorBody = await reply.json().catch(() => null);
+  const message = errorBody?.error?.message ?? `The server answered ${reply.status}.`;
   throw Object.assign(new Error(message), { status: reply.status });
 }
 
 /** @type {(route: string, options?: Object) => Promise<any>} */
-export const ask = async (route, options) => parse(await (await call(route, options)).text());
+export const callJson = async (route, options) => parse(await (await call(route, options)).text());
 
 /**
  * The JSON of each server-sent event.
@@ -67,11 +67,11 @@ export async function* events(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   const broken = () => Promise.reject(new Error("The connection to the server broke."));
   let unfinished = "";
-  for (let piece; !(piece = await reader.read().catch(broken)).done; ) {
-    const lines = piece.value.split("\n");
+  for (let chunk; !(chunk = await reader.read().catch(broken)).done; ) {
+    const lines = chunk.value.split("\n");
     lines[0] = unfinished + lines[0];
     unfinished = lines.pop();
-    for (const line of lines.filter((own) => own.startsWith("data: {"))) {
+    for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const event = parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;
@@ -80,4 +80,4 @@ export async function* events(reply) {
 }
 
 /** @type {(milliseconds: number) => Promise<void>} */
-export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));

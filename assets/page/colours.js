@@ -4,18 +4,20 @@ import { html } from "./dom.js";
 
 /** @typedef {{values: ArrayLike<number>, channels: number, height: number, width: number}} Grid */
 
-/** Enough places to fit a map from 128 channels. */
-const FITTED_PLACES = 4096;
+/** Enough pixels to fit a map from 128 channels. */
+const FITTED_PIXELS = 4096;
 const RIDGE = 0.02;
-const WIDEST = 256;
+const MAX_WIDTH = 256;
 
 /**
  * A latent's first frame, channel by channel.
  * @returns {Promise<Grid>}
  */
 export async function latentGrid(latent) {
-  const [channels, [height, width]] = [latent.shape[0], latent.shape.slice(-2)];
-  const [all, plane] = [await latent.values(), height * width];
+  const channels = latent.shape[0];
+  const [height, width] = latent.shape.slice(-2);
+  const all = await latent.values();
+  const plane = height * width;
   const values = new Float32Array(channels * plane);
   for (let channel = 0; channel < channels; channel++) {
     const start = (channel * all.length) / channels;
@@ -24,54 +26,55 @@ export async function latentGrid(latent) {
   return { values, channels, height, width, all };
 }
 
-/** @type {(width: number, height: number, colour: (place: number, channel: number) => number) => HTMLCanvasElement} */
-function painted(width, height, colour) {
-  const picture = new ImageData(width, height);
-  for (let at = 0; at < picture.data.length; at++) {
-    picture.data[at] = at % 4 === 3 ? 255 : 255 * colour(at >> 2, at % 4);
+/** @type {(width: number, height: number, colour: (pixel: number, channel: number) => number) => HTMLCanvasElement} */
+function paint(width, height, colour) {
+  const image = new ImageData(width, height);
+  for (let byte = 0; byte < image.data.length; byte++) {
+    image.data[byte] = byte % 4 === 3 ? 255 : 255 * colour(byte >> 2, byte % 4);
   }
   const canvas = html("canvas", { width, height, role: "img" });
-  canvas.getContext("2d").putImageData(picture, 0, 0);
+  canvas.getContext("2d").putImageData(image, 0, 0);
   return canvas;
 }
 
 /**
- * Reads `[height, width, 3]` as if it were `across` by `down`.
- * @returns {Promise<(place: number, channel: number) => number>}
+ * Nearest-neighbour sampling of a `[height, width, 3]` frame at another size.
+ * @returns {Promise<(pixel: number, channel: number) => number>}
  */
-async function resampled(frame, across, down) {
-  const [[height, width], values] = [frame.shape, await frame.values()];
+async function resample(frame, newWidth, newHeight) {
+  const [height, width] = frame.shape;
+  const values = await frame.values();
   const white = frame.type === "U8" ? 255 : 1;
-  return (place, channel) => {
-    const y = Math.floor(((Math.floor(place / across) + 0.5) * height) / down);
-    const x = Math.floor((((place % across) + 0.5) * width) / across);
+  return (pixel, channel) => {
+    const y = Math.floor(((Math.floor(pixel / newWidth) + 0.5) * height) / newHeight);
+    const x = Math.floor((((pixel % newWidth) + 0.5) * width) / newWidth);
     return values[(y * width + x) * 3 + channel] / white;
   };
 }
 
 /** @returns {Promise<HTMLCanvasElement>} */
-export async function pictureCanvas(frame, label) {
-  const shrink = Math.ceil(frame.shape[1] / WIDEST);
-  const [down, across] = frame.shape.map((side) => Math.ceil(side / shrink));
-  const canvas = painted(across, down, await resampled(frame, across, down));
+export async function imageCanvas(frame, label) {
+  const shrink = Math.ceil(frame.shape[1] / MAX_WIDTH);
+  const [newHeight, newWidth] = frame.shape.map((side) => Math.ceil(side / shrink));
+  const canvas = paint(newWidth, newHeight, await resample(frame, newWidth, newHeight));
   canvas.ariaLabel = label;
   return canvas;
 }
 
-/** @type {(grid: Grid, place: number) => number[]} */
-const features = ({ values, channels, height, width }, place) =>
-  Array.from({ length: channels + 1 }, (_, own) => (own < channels ? values[own * height * width + place] : 1));
+/** @type {(grid: Grid, pixel: number) => number[]} */
+const features = ({ values, channels, height, width }, pixel) =>
+  Array.from({ length: channels + 1 }, (_, channel) => (channel < channels ? values[channel * height * width + pixel] : 1));
 
 /**
- * Gauss-Jordan elimination, which a positive definite system needs no pivoting for.
+ * Gauss-Jordan elimination. The system is positive definite, so it needs no pivoting.
  * @type {(rows: Float64Array[]) => Float64Array[]}
  */
-function solved(rows) {
-  rows.forEach((pivot, at) => {
-    const scale = pivot[at];
+function solve(rows) {
+  rows.forEach((pivot, index) => {
+    const scale = pivot[index];
     pivot.forEach((value, column) => (pivot[column] = value / scale));
-    for (const row of rows.filter((own) => own !== pivot)) {
-      const factor = row[at];
+    for (const row of rows.filter((other) => other !== pivot)) {
+      const factor = row[index];
       pivot.forEach((value, column) => (row[column] -= factor * value));
     }
   });
@@ -79,36 +82,39 @@ function solved(rows) {
 }
 
 /**
- * For each channel, and then for a constant, what it adds to red, green and blue: the least-squares
- * fit of finished latents to their own pictures. Without pictures, it is the first three channels.
+ * RGB weights for each latent channel and for a bias, fitted by ridge regression from final latents
+ * to their decoded images. Without images, the first three channels are used as RGB.
  * @type {(latents: Grid[], frames?: Object[]) => Promise<ArrayLike<number>[]>}
  */
 export async function colourMap(latents, frames) {
   const size = latents[0].channels + 1;
   if (!frames) {
-    const weight = (own, colour) => (own === size - 1 ? 0.5 : own === colour ? 0.2 : 0);
-    return Array.from({ length: size }, (_, own) => [0, 1, 2].map((colour) => weight(own, colour)));
+    const weight = (channel, colour) => (channel === size - 1 ? 0.5 : channel === colour ? 0.2 : 0);
+    return Array.from({ length: size }, (_, channel) => [0, 1, 2].map((colour) => weight(channel, colour)));
   }
   const system = Array.from({ length: size }, () => new Float64Array(size + 3));
-  for (const [at, grid] of latents.entries()) {
-    const [colour, places] = [await resampled(frames[at], grid.width, grid.height), grid.height * grid.width];
-    // Odd, so that it does not keep to a few columns.
-    const stride = Math.floor((places * latents.length) / FITTED_PLACES) | 1;
-    for (let place = 0; place < places; place += stride) {
-      const terms = [...features(grid, place), ...[0, 1, 2].map((own) => colour(place, own))];
-      system.forEach((row, own) => terms.forEach((term, column) => (row[column] += terms[own] * term)));
+  for (const [sample, grid] of latents.entries()) {
+    const colour = await resample(frames[sample], grid.width, grid.height);
+    const pixelCount = grid.height * grid.width;
+    // An odd stride avoids sampling only a few columns.
+    const stride = Math.floor((pixelCount * latents.length) / FITTED_PIXELS) | 1;
+    for (let pixel = 0; pixel < pixelCount; pixel += stride) {
+      const terms = [...features(grid, pixel), ...[0, 1, 2].map((channel) => colour(pixel, channel))];
+      system.forEach((row, index) => terms.forEach((term, column) => (row[column] += terms[index] * term)));
     }
   }
   const count = system[size - 1][size - 1];
-  system.slice(0, -1).forEach((row, own) => (row[own] += RIDGE * count));
-  return solved(system);
+  system.slice(0, -1).forEach((row, index) => (row[index] += RIDGE * count));
+  return solve(system);
 }
 
 /** @type {(grid: Grid, map: ArrayLike<number>[], label: string) => HTMLCanvasElement} */
 export function latentCanvas({ values, channels, height, width }, map, label) {
-  const canvas = painted(width, height, (place, colour) => {
+  const canvas = paint(width, height, (pixel, colour) => {
     let sum = map[channels][colour];
-    for (let own = 0; own < channels; own++) sum += map[own][colour] * values[own * height * width + place];
+    for (let channel = 0; channel < channels; channel++) {
+      sum += map[channel][colour] * values[channel * height * width + pixel];
+    }
     return sum;
   });
   canvas.ariaLabel = label;

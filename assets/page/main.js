@@ -1,6 +1,6 @@
 // The tabs, and waiting for the model.
 
-import { ask, pause } from "./api.js";
+import { callJson, sleep } from "./api.js";
 import { mountChat } from "./chat.js";
 import { mountEngine } from "./engine.js";
 import { mountGenerate } from "./generate.js";
@@ -22,42 +22,42 @@ function select(chosen) {
   panelOf(chosen).dispatchEvent(new Event("shown"));
 }
 
-const follow = () => select(tabs.find((tab) => location.hash === `#/${panelOf(tab).id}`) ?? tabs[0]);
+const followHash = () => select(tabs.find((tab) => location.hash === `#/${panelOf(tab).id}`) ?? tabs[0]);
 
 /** @returns {Promise<Object>} */
 async function loadedModel() {
-  for (;; await pause(RETRY_MS)) {
-    const model = await ask("model_info").catch((error) => void (byId("model").textContent = error.message));
+  for (;; await sleep(RETRY_MS)) {
+    const model = await callJson("model_info").catch((error) => void (byId("model").textContent = error.message));
     if (model) return model;
   }
 }
 
 /** @type {(open: (file: File) => void) => void} */
 function takeDrops(open) {
-  const isOurs = (event) => event.dataTransfer.types.includes("Files") && event.target.name !== "upload";
+  const isTrajectoryDrop = (event) => event.dataTransfer.types.includes("Files") && event.target.name !== "upload";
   const highlight = (isOn) => document.body.classList.toggle("dropping", isOn);
-  addEventListener("dragover", (event) => highlight(isOurs(event)) && event.preventDefault());
+  addEventListener("dragover", (event) => highlight(isTrajectoryDrop(event)) && event.preventDefault());
   addEventListener("dragleave", () => highlight(false));
   addEventListener("drop", (event) => {
     highlight(false);
-    if (!isOurs(event)) return;
+    if (!isTrajectoryDrop(event)) return;
     event.preventDefault();
     select(byId("tab-rollouts"));
     open(event.dataTransfer.files[0]);
   });
 }
 
-tabs.forEach((tab, at) => {
+tabs.forEach((tab, index) => {
   tab.onclick = () => select(tab);
   tab.onkeydown = ({ key }) => {
-    const place = { ArrowLeft: at - 1, ArrowRight: (at + 1) % tabs.length, Home: 0, End: -1 }[key];
-    if (place === undefined) return;
-    select(tabs.at(place));
-    tabs.at(place).focus();
+    const next = { ArrowLeft: index - 1, ArrowRight: (index + 1) % tabs.length, Home: 0, End: -1 }[key];
+    if (next === undefined) return;
+    select(tabs.at(next));
+    tabs.at(next).focus();
   };
 });
-addEventListener("hashchange", follow);
-follow();
+addEventListener("hashchange", followHash);
+followHash();
 mountEngine(byId("engine"));
 
 const model = await loadedModel();

@@ -1,25 +1,26 @@
-// Reading tensor messages, and what a trajectory's tensors say.
+// Reads tensor messages and trajectories.
 
 import { parse } from "./api.js";
 
 /** @type {(bits: number) => number} */
-function half(bits) {
-  const [exponent, fraction] = [(bits >> 10) & 31, (bits & 1023) / 1024];
+function decodeF16(bits) {
+  const exponent = (bits >> 10) & 31;
+  const fraction = (bits & 1023) / 1024;
   return (bits >> 15 ? -1 : 1) * (exponent ? 2 ** (exponent - 15) * (1 + fraction) : 2 ** -14 * fraction);
 }
 
 /** Each type's size, and how its bytes become numbers. */
-const TYPES = {
+const DTYPES = {
   U8: [1, (bytes) => new Uint8Array(bytes)],
   F32: [4, (bytes) => new Float32Array(bytes)],
   I64: [8, (bytes) => Float64Array.from(new BigInt64Array(bytes), Number)],
-  F16: [2, (bytes) => Float32Array.from(new Uint16Array(bytes), half)],
+  F16: [2, (bytes) => Float32Array.from(new Uint16Array(bytes), decodeF16)],
   BF16: [2, (bytes) => new Float32Array(Uint32Array.from(new Uint16Array(bytes), (bits) => bits << 16).buffer)],
 };
 
-const product = (sizes) => sizes.reduce((all, own) => all * own, 1);
+const numElements = (sizes) => sizes.reduce((count, size) => count * size, 1);
 
-/** A part of a file, which is read only when it is asked for. */
+/** A slice of a file, which is read lazily. */
 class Tensor {
   /** @param {Blob} data @param {string} type @param {number[]} shape */
   constructor(data, type, shape) {
@@ -28,16 +29,16 @@ class Tensor {
 
   /** @type {(...index: number[]) => Tensor} */
   at(...index) {
-    const step = (tensor, place) => {
+    const step = (tensor, position) => {
       const size = tensor.data.size / tensor.shape[0];
-      return new Tensor(tensor.data.slice(place * size, (place + 1) * size), this.type, tensor.shape.slice(1));
+      return new Tensor(tensor.data.slice(position * size, (position + 1) * size), this.type, tensor.shape.slice(1));
     };
     return index.reduce(step, this);
   }
 
   /** @returns {Promise<ArrayLike<number>>} */
   async values() {
-    return TYPES[this.type][1](await this.data.arrayBuffer());
+    return DTYPES[this.type][1](await this.data.arrayBuffer());
   }
 }
 
@@ -50,14 +51,15 @@ export async function readMessage(file) {
     start = 8 + Number(new BigUint64Array(await file.slice(0, 8).arrayBuffer())[0]);
     if (!(start <= file.size)) throw new RangeError();
     const { __metadata__, ...rest } = JSON.parse(await file.slice(8, start).text());
-    [entries, info] = [rest, parse(__metadata__.rollflow)];
+    entries = rest;
+    info = parse(__metadata__.rollflow);
   } catch {
     throw new Error("This is not a rollflow trajectory: it has no readable header.");
   }
   const tensor = ([name, { dtype, shape, data_offsets: [from, to] }]) => {
     const data = file.slice(start + from, start + to);
-    if (data.size !== product(shape) * TYPES[dtype]?.[0]) {
-      throw new Error(`The file is cut short or damaged, at the tensor ${name}.`);
+    if (data.size !== numElements(shape) * DTYPES[dtype]?.[0]) {
+      throw new Error(`The file is truncated or damaged, at the tensor ${name}.`);
     }
     return [name, new Tensor(data, dtype, shape)];
   };
@@ -74,12 +76,12 @@ export async function readTrajectory(file) {
   const { prompts, messages } = info.request;
   const groups = [];
   (await tensors.prompt_index.values()).forEach((group, row) => {
-    const said = prompts?.[group] ?? messages?.[group]?.at(-1)?.content;
+    const prompt = prompts?.[group] ?? messages?.[group]?.at(-1)?.content;
     if (!(group >= 0 && group <= row)) throw new Error("The file's prompt_index is out of order.");
-    (groups[group] ??= { prompt: typeof said === "string" ? said : `Prompt ${group}`, rows: [] }).rows.push(row);
+    (groups[group] ??= { prompt: typeof prompt === "string" ? prompt : `Prompt ${group}`, rows: [] }).rows.push(row);
   });
   return { info, tensors, groups: groups.filter(Boolean) };
 }
 
 /** @type {(one: ArrayLike<number>, other: ArrayLike<number>) => boolean} */
-export const areEqual = (one, other) => one.every((value, at) => value === other[at]);
+export const areEqual = (one, other) => one.every((value, index) => value === other[index]);

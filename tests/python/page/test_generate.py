@@ -119,7 +119,7 @@ def test_the_key_is_asked_for_until_it_is_right_and_never_shown(visit, start, tm
         dialog.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
         if key == "wrong":
-            expect(dialog).to_contain_text("refused")
+            expect(dialog).to_contain_text("rejected")
             page.keyboard.press("Escape")
     finish(page, "Generate", seed=1)
     assert "open-sesame" not in page.content()
@@ -136,7 +136,7 @@ def test_the_engine_view_follows_the_engine(visit, start, twin):
         return page.locator(f"#engine dt:text-is('{name}') + dd")
 
     expect(fact("Weight version")).to_have_text("0")
-    expect(fact("This process")).to_contain_text("MB")
+    expect(fact("Resident")).to_contain_text("MB")
     lora = random_lora({"transformer.proj_out": (64, 36)})
     body = message(lora, peft_config=PEFT_CONFIG, weight_version="<b>7")
     served.http.put("/v1/adapters/<i>policy", content=body).raise_for_status()
@@ -150,7 +150,7 @@ def test_the_engine_view_follows_the_engine(visit, start, twin):
     with served.send_raw("/v1/rollouts", {"prompts": ["a"]}):
         expect(fact("Waiting")).to_have_text("1")
     served.process.kill()
-    expect(panel(page).get_by_role("status")).to_contain_text("does not answer")
+    expect(panel(page).get_by_role("status")).to_contain_text("not responding")
 
 
 def test_the_keyboard_is_enough(visit, server):
@@ -161,7 +161,7 @@ def test_the_keyboard_is_enough(visit, server):
     expect(page.get_by_role("link", name="Download")).to_be_visible()
     for key in ("Shift+Tab", "ArrowRight", "Tab", "Control+Enter"):
         page.keyboard.press(key)
-    expect(page.get_by_role("region", name="Paths")).to_be_visible()
+    expect(page.get_by_role("region", name="Latents")).to_be_visible()
     for key in ("Shift+Tab", "End", "Tab"):
         page.keyboard.press(key)
     expect(page.get_by_role("button", name="Sleep")).to_be_focused()

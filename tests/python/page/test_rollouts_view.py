@@ -45,9 +45,9 @@ def plotted(page, name):
     return [float(title.rsplit(": ", 1)[1]) for title in titles]
 
 
-def test_a_rollout_shows_its_images_parting_skips_and_log_probs(visit, server, tmp_path):
+def test_a_rollout_shows_its_images_divergence_skips_and_log_probs(visit, server, tmp_path):
     page = visit(server, "rollouts")
-    fields = {"samples_per_prompt": 3, "steps": 30, "window": "3-5", "teacache": 0.2, "seed": 0}
+    fields = {"samples_per_prompt": 3, "steps": 30, "sde_steps": "3-5", "teacache": 0.2, "seed": 0}
     finish(page, "Roll out", prompts=f"a blue square on white\n\n{HOSTILE}", **fields)
     tensors = load(downloaded(page))
     page.get_by_role("button", name=HOSTILE).click()
@@ -56,8 +56,8 @@ def test_a_rollout_shows_its_images_parting_skips_and_log_probs(visit, server, t
     images = [shown(canvas) for canvas in page.locator(".group canvas").all()]
     assert (np.array(images) == tensors["pixels"][:, 0].numpy()).all()
     assert marked(page, "shared") == [[row, index] for row in (4, 5) for index in range(4)]
-    assert marked(page, "parting") == [[4, 4], [5, 4]]
-    expect(page.get_by_text("part in step 3")).to_be_visible()
+    assert marked(page, "diverging") == [[4, 4], [5, 4]]
+    expect(page.get_by_text("diverge in step 3")).to_be_visible()
     skipped = (tensors["skipped"][3:].any(1).nonzero() + torch.tensor([3, 1])).tolist()
     assert marked(page, "skipped") == skipped != []
     assert plotted(page, "Log-probability by step") == tensors["log_probs"][3:].flatten().tolist()
@@ -69,7 +69,7 @@ def test_a_rollout_shows_its_images_parting_skips_and_log_probs(visit, server, t
     assert np.abs(last - small).mean() < 0.5 * np.abs(first - small).mean()
 
     page.get_by_role("button", name="Replay").click()
-    expect(page.get_by_text("no bit moved")).to_be_visible()
+    expect(page.get_by_text("no drift")).to_be_visible()
     for command in ([sys.executable, "-c", code(page, "Python")], ["sh", "-c", code(page, "curl")]):
         subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
         again = load_file(tmp_path / "trajectory.safetensors")
@@ -134,7 +134,7 @@ def test_tokens_are_shown_as_text_and_replayed(visit, smol):
     assert set(page.locator("td:nth-child(3)").all_text_contents()) <= {"stop", "length"}
     assert len(plotted(page, "Log-probability by token")) == load(file)["lengths"].sum()
     page.get_by_role("button", name="Replay").click()
-    expect(page.get_by_text("no bit moved")).to_be_visible()
+    expect(page.get_by_text("no drift")).to_be_visible()
 
 
 def test_stored_formats_open_and_other_files_say_why_not(visit, server):
@@ -149,7 +149,7 @@ def test_stored_formats_open_and_other_files_say_why_not(visit, server):
     for data, cause in (
         (b"", "no readable header"),
         (b"\x89PNG" * 9, "no readable header"),
-        (whole[:-9], "cut short"),
+        (whole[:-9], "truncated"),
         (scores, "not a trajectory"),
         (flat, "damaged"),
     ):
