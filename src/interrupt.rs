@@ -7,9 +7,9 @@ use crate::sync::lock;
 
 /// Set once a request has been aborted or its caller has left.
 #[derive(Clone, Default)]
-pub struct Cancelled(Arc<AtomicBool>);
+pub struct CancelFlag(Arc<AtomicBool>);
 
-impl Cancelled {
+impl CancelFlag {
     pub fn set(&self) {
         self.0.store(true, Relaxed);
     }
@@ -20,8 +20,8 @@ impl Cancelled {
 }
 
 /// A request's part in a batch.
-pub struct Member {
-    pub cancelled: Cancelled,
+pub struct BatchMember {
+    pub cancelled: CancelFlag,
     /// Its share of the work, in any unit.
     pub cost: f64,
 }
@@ -29,20 +29,20 @@ pub struct Member {
 #[derive(Default)]
 pub struct Interrupt {
     /// Of the batch under way. Without any, nothing is interrupted.
-    members: Mutex<Vec<Member>>,
+    members: Mutex<Vec<BatchMember>>,
     /// Calls that will end or restart every request, and are waiting for the engine.
     urgent_calls: AtomicUsize,
     has_fired: AtomicBool,
 }
 
 /// Batches stop at their next layer for as long as this lives.
-pub struct Urgent(Arc<Interrupt>);
+pub struct StopGuard(Arc<Interrupt>);
 
 impl Interrupt {
     /// Runs a batch, and returns `None` in place of its failure if it was interrupted.
-    pub fn guard<T, E>(
+    pub fn run_batch<T, E>(
         &self,
-        members: Vec<Member>,
+        members: Vec<BatchMember>,
         batch: impl FnOnce() -> Result<T, E>,
     ) -> Option<Result<T, E>> {
         *lock(&self.members) = members;
@@ -54,7 +54,7 @@ impl Interrupt {
 
     /// The others' work is lost with the batch, so it stops only once half of it is unwanted.
     /// Otherwise clients that keep timing out could keep a long batch from ever ending.
-    pub fn is_due(&self) -> bool {
+    pub fn should_stop(&self) -> bool {
         let members = lock(&self.members);
         let total: f64 = members.iter().map(|member| member.cost).sum();
         let cancelled = members.iter().filter(|member| member.cancelled.is_set());
@@ -65,13 +65,13 @@ impl Interrupt {
         self.has_fired.load(Relaxed)
     }
 
-    pub fn urgently(self: &Arc<Self>) -> Urgent {
+    pub fn stop_batches(self: &Arc<Self>) -> StopGuard {
         self.urgent_calls.fetch_add(1, Relaxed);
-        Urgent(self.clone())
+        StopGuard(self.clone())
     }
 }
 
-impl Drop for Urgent {
+impl Drop for StopGuard {
     fn drop(&mut self) {
         self.0.urgent_calls.fetch_sub(1, Relaxed);
     }

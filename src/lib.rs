@@ -29,6 +29,8 @@ pub mod config;
 
 mod engine;
 
+mod options;
+
 mod pipelines;
 
 mod cache;
@@ -62,8 +64,9 @@ mod sync;
 #[cfg(test)]
 mod testing;
 
-pub use engine::{Device, Engine, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
+pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
+pub use options::{Device, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
 pub use rollout::{Array, Drift, ElementType, Replay, Request, Trajectory};
 pub use server::Server;
 pub use weights::Precision;

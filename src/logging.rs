@@ -71,12 +71,12 @@ pub fn configure(settings: Settings) {
     *lock(&SETTINGS) = settings;
 }
 
-pub fn keep_clear_of(bar: WeakProgressBar) {
+pub fn set_progress_bar(bar: WeakProgressBar) {
     *lock(&BAR) = Some(bar);
 }
 
 /// From here on lines of text have the time, and a reader that stops cannot stall the process.
-pub fn become_server() {
+pub fn use_writer_thread() {
     let (queue, lines) = mpsc::sync_channel(MAX_QUEUED_LINES);
     let drain = move || {
         for queued in lines {
@@ -108,7 +108,7 @@ fn write(line: &str) {
 
 /// Shows control characters as escapes, so that text from a prompt or a file stays on its line
 /// and cannot drive the terminal.
-pub fn plain(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let escape =
         |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
     text.chars().map(escape).collect()
@@ -182,7 +182,7 @@ impl Record {
         });
         let level = json!(level);
         let level = level.as_str().unwrap_or_default();
-        plain(&format!("{level}: {}{}", self.message, fields.collect::<String>()))
+        escape_controls(&format!("{level}: {}{}", self.message, fields.collect::<String>()))
     }
 
     fn add(&mut self, field: &Field, value: impl Into<Value>) {

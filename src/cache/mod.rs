@@ -1,11 +1,11 @@
 //! Results that are kept so that identical work is done once. Every cache has a bound.
 
 mod calibration;
-mod pool;
-mod recent;
+mod lru;
+mod page_pool;
 mod teacache;
 
 pub use calibration::{Calibration, Curve};
-pub use pool::{Page, Pool, Prefix};
-pub use recent::Recent;
+pub use lru::LruCache;
+pub use page_pool::{Page, PagePool, PrefixHash};
 pub use teacache::TeaCache;

@@ -5,8 +5,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Blueprint, Engine, EngineOptions, Hardware};
+use crate::engine::{Blueprint, Engine, Hardware};
 use crate::error::{Computed, Result};
+use crate::options::EngineOptions;
 use crate::pipelines::Selection;
 use crate::progress::Report;
 use crate::rollout::{Array, Request, values};

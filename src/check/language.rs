@@ -5,8 +5,9 @@ use serde_json::json;
 use super::distance::Distance;
 use super::promises::{alone, same_tensors};
 use super::{Found, Row};
-use crate::engine::{Engine, EngineOptions};
+use crate::engine::Engine;
 use crate::error::Result;
+use crate::options::EngineOptions;
 use crate::rollout::{Request, Trajectory};
 
 pub fn hold(
@@ -18,7 +19,7 @@ pub fn hold(
     found: Found,
 ) -> Result<()> {
     // The longer prompt's completions cross from one page into the next.
-    let size = engine.model.language()?.vocabulary_size;
+    let size = engine.model.language()?.vocab_size;
     let prompts =
         [5, 60].map(|length| (0..length).map(|at| (7 * at + length) % size).collect::<Vec<_>>());
     let fields = json!({

@@ -9,26 +9,26 @@ use serde_json::json;
 use super::distance::{BF16_LIMIT, Distance};
 use super::promises::same_tensors;
 use super::{Found, Row, built_in};
-use crate::engine::ranks::Team;
-use crate::engine::{Blueprint, Engine, EngineOptions, Hardware};
+use crate::engine::{Blueprint, Engine, Hardware};
 use crate::error::{Computed, Result};
+use crate::options::EngineOptions;
 use crate::parallel::Topology;
 use crate::progress::Report;
 use crate::rollout::Request;
 
-const ALONE: Topology = Topology::ALONE;
+const SINGLE: Topology = Topology::SINGLE;
 
 const LAYOUTS: [(&str, &str, Topology); 6] = [
-    ("demo", "tp_size 2, against one rank", Topology { tensor: 2, ..ALONE }),
-    ("demo", "cfg_parallel, against one rank", Topology { guidance: 2, ..ALONE }),
-    ("random TI2V", "sp_size 2, against one rank", Topology { sequence: 2, ..ALONE }),
-    ("random MoE", "tp_size 2, against one rank", Topology { tensor: 2, ..ALONE }),
+    ("demo", "tp_size 2, against one rank", Topology { tp_size: 2, ..SINGLE }),
+    ("demo", "cfg_parallel, against one rank", Topology { cfg_size: 2, ..SINGLE }),
+    ("random TI2V", "sp_size 2, against one rank", Topology { sp_size: 2, ..SINGLE }),
+    ("random MoE", "tp_size 2, against one rank", Topology { tp_size: 2, ..SINGLE }),
     (
         "random MoE",
         "tp_size 2 with ep_size 2, against one rank",
-        Topology { tensor: 2, experts: 2, ..ALONE },
+        Topology { tp_size: 2, ep_size: 2, ..SINGLE },
     ),
-    ("random MoE", "pp_size 2, against one rank", Topology { stages: 2, ..ALONE }),
+    ("random MoE", "pp_size 2, against one rank", Topology { pp_size: 2, ..SINGLE }),
 ];
 
 /// On a CPU, or where there is a second GPU. With only one, NCCL sends to itself if it is installed.
@@ -47,8 +47,9 @@ pub fn hold(options: &EngineOptions, report: Report, found: Found) -> Result<()>
     }
     for (subject, check, topology) in LAYOUTS {
         let load = |topology| {
-            let team = Team { patience: options.team.patience, ..Team::of(topology) };
-            let options = EngineOptions { team, max_total_tokens: Some(1024), ..options.clone() };
+            let parallel = options.parallel.with_topology(topology);
+            let options =
+                EngineOptions { parallel, max_total_tokens: Some(1024), ..options.clone() };
             let (checkpoint, hardware) = (built_in(subject, report)?, Hardware::open(&options)?);
             Blueprint::of(checkpoint, hardware, &options, &options.selection(true, false))?.load()
         };
@@ -77,11 +78,11 @@ fn compare(
     topology: Topology,
     load: &dyn Fn(Topology) -> Result<Engine>,
 ) -> Result<Row> {
-    let alone = load(ALONE)?;
+    let alone = load(SINGLE)?;
     let fields = match alone.model.pipeline() {
         Ok(pipeline) => json!({
             "prompts": ["a red circle"], "samples_per_prompt": 2, "seed": 0, "steps": 2, "cfg_scale": 3,
-            "width": 3 * pipeline.geometry.multiple(), "height": 3 * pipeline.geometry.multiple(),
+            "width": 3 * pipeline.geometry.size_multiple(), "height": 3 * pipeline.geometry.size_multiple(),
             "frames": 1, "sde": {"steps": [0]}, "outputs": [],
         }),
         Err(_) => json!({
@@ -97,7 +98,7 @@ fn compare(
     let ours = divided.rollout(&request)?;
     divided.sleep().and_then(|()| divided.wake())?;
     let replays = divided.replay(&ours)?.drift().max == 0.0;
-    if !divided.is_on_gpu() || topology.tensor * topology.sequence == 1 {
+    if !divided.is_on_gpu() || topology.tp_size * topology.sp_size == 1 {
         return Ok(Row::exact(subject, check, replays && same_tensors(&ours, &expected)));
     }
     let gap = match divided.model.pipeline() {

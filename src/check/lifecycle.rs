@@ -128,8 +128,11 @@ impl Gates<'_> {
         let key = |half| format!("{}.lora_{half}.weight", layer.name);
         let tensors = message(&[(key('A'), &layer.weight), (key('B'), &half)])?;
         let binder = self.engine.stager.binder.unrestricted();
-        let add =
-            vec![binder.trained(ADAPTER, &tensors, &json!({"r": rank, "lora_alpha": 2 * rank}))?];
+        let add = vec![binder.load_tensors(
+            ADAPTER,
+            &tensors,
+            &json!({"r": rank, "lora_alpha": 2 * rank}),
+        )?];
         self.engine.change(Change::Adapters(Edit { add, ..Edit::default() }, None))?;
         let mut request = self.step.clone();
         request.fields.lora = Some(vec![Lora { name: ADAPTER.to_owned(), scale: 1.0 }]);

@@ -12,8 +12,9 @@ use rollflow_kernels::check::{CASES, Finding, REAL_SIZE_CASES};
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoint, DEMO};
-use crate::engine::{Blueprint, Device, EngineOptions};
+use crate::engine::Blueprint;
 use crate::error::{Computed, Error, ErrorKind, Result};
+use crate::options::{Device, EngineOptions};
 use crate::progress::Report;
 pub use bench::{Timing, time_kernels, time_model};
 use distance::Distance;

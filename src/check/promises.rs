@@ -9,9 +9,9 @@ use super::distance::{BF16_LIMIT, Distance, F32_LIMIT};
 use super::lifecycle::{self, Gates};
 use super::{Found, Row, language};
 use crate::checkpoint::Checkpoint;
-use crate::engine::ranks::Team;
-use crate::engine::{Blueprint, Device, Engine, EngineOptions, Hardware, KernelChoice};
+use crate::engine::{Blueprint, Engine, Hardware};
 use crate::error::{ErrorKind, Result};
+use crate::options::{Device, EngineOptions, KernelChoice};
 use crate::parallel::Topology;
 use crate::rollout::request::Side;
 use crate::rollout::{Array, Request, Trajectory};
@@ -49,7 +49,7 @@ pub fn hold(
     };
     let reference = EngineOptions {
         device: Device::Cpu,
-        team: Team::of(Topology::ALONE),
+        parallel: options.parallel.with_topology(Topology::SINGLE),
         kernels: KernelChoice::Reference,
         dtype: if engine.is_on_gpu() { Some(crate::Precision::Bf16) } else { options.dtype },
         ..options.clone()
@@ -69,7 +69,7 @@ pub fn hold(
         found(outcome.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
     };
 
-    let (defaults, multiple) = (pipeline.defaults, pipeline.geometry.multiple());
+    let (defaults, multiple) = (pipeline.defaults, pipeline.geometry.size_multiple());
     let side = if is_small && defaults.width > SMALL_SIDE {
         5 * multiple
     } else {
@@ -88,8 +88,8 @@ pub fn hold(
             request.fields.skip_layer_guidance = None;
         }
         request.fields.max_sequence_length = (is_small && defaults.extra_tokens == 0).then_some(70);
-        if defaults.image.is_shown() {
-            pipeline.attach(&mut request, vec![picture.clone()])?;
+        if defaults.image.is_condition() {
+            pipeline.attach_images(&mut request, vec![picture.clone()])?;
         }
         crate::Result::Ok(request)
     };

@@ -7,7 +7,6 @@ mod hub;
 mod shards;
 mod tensors;
 mod tokenizer;
-mod vocabulary;
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
@@ -25,8 +24,7 @@ use hub::Hub;
 pub use hub::is_repository_id;
 pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
 pub use tensors::{Bytes, Listing, MESSAGE_KEY, Stored, Tensors};
-pub use tokenizer::{Tokenizer, TokenizerClass, Tokens};
-pub use vocabulary::Vocabulary;
+pub use tokenizer::{LlmTokenizer, Tokenizer, TokenizerClass, Tokens};
 
 pub const DEMO: &str = "demo";
 
@@ -264,8 +262,8 @@ pub trait Config: DeserializeOwned {
 }
 
 /// Bounds far above any real model's, under which sizes can be multiplied without overflow.
-pub const MOST_LAYERS: usize = 1 << 10;
-pub const MOST_FEATURES: usize = 1 << 20;
+pub const MAX_LAYERS: usize = 1 << 10;
+pub const MAX_FEATURES: usize = 1 << 20;
 
 pub fn check_sizes(most: usize, sizes: &[(&str, usize)]) -> Result<()> {
     for &(name, size) in sizes {

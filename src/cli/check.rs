@@ -6,11 +6,12 @@ use clap::Args;
 use serde_json::json;
 
 use super::options::ModelFlags;
-use super::terminal::{self, Bars, plain};
+use super::terminal::{self, Bars, escape_controls};
 use crate::check::{self, Row, Timing, Verdict};
-use crate::engine::{Hardware, KernelChoice};
+use crate::engine::Hardware;
 use crate::error::{Result, failed, require};
 use crate::logging::{self, Level, Settings};
+use crate::options::KernelChoice;
 
 #[derive(Args)]
 pub struct Check {
@@ -42,7 +43,7 @@ impl Check {
             "--components and --revision need --model"
         );
         require!(
-            has_model || options.team.topology.ranks() == 1,
+            has_model || options.parallel.topology.world_size() == 1,
             "parallel sizes need --model; without it, each kind is checked on a built-in model"
         );
         require!(
@@ -65,7 +66,7 @@ impl Check {
             bars.clear();
             if self.json { Ok(()) } else { terminal::print(&line) }
         };
-        show(format!("device: {}", plain(&device)))?;
+        show(format!("device: {}", escape_controls(&device)))?;
 
         let (mut rows, mut shown) = (Vec::new(), Ok(()));
         let mut found = |row: Row| {
@@ -126,10 +127,15 @@ fn line(row: &Row) -> String {
     let worst = row.worst_error.zip(row.worst_limit);
     let worst = worst.map(|(error, limit)| format!("worst {error:.2e}, limit {limit:.2e}"));
     let details: Vec<String> =
-        figures.into_iter().chain(worst).chain(row.note.as_deref().map(plain)).collect();
-    format!("{verdict}  {:<13}  {:<47}  {}", plain(&row.subject), row.check, details.join("; "))
-        .trim_end()
-        .to_owned()
+        figures.into_iter().chain(worst).chain(row.note.as_deref().map(escape_controls)).collect();
+    format!(
+        "{verdict}  {:<13}  {:<47}  {}",
+        escape_controls(&row.subject),
+        row.check,
+        details.join("; ")
+    )
+    .trim_end()
+    .to_owned()
 }
 
 fn timing_line(timing: &Timing) -> String {

@@ -6,7 +6,7 @@ use clap::Args;
 use image::RgbImage;
 
 use crate::error::Result;
-use crate::media::read_picture;
+use crate::media::decode_image;
 use crate::rollout::request::{Fields, Rng, SkipLayerGuidance, Solver, parse_size};
 
 #[derive(Args)]
@@ -108,7 +108,7 @@ pub fn set<T: Clone>(field: &mut Option<T>, flag: &Option<T>) {
 impl SamplingFlags {
     pub fn pictures(&self) -> Result<Vec<RgbImage>> {
         let read = |path: &PathBuf| {
-            read_picture(&super::read(path)?).map_err(|error| error.within(path.display()))
+            decode_image(&super::read(path)?).map_err(|error| error.within(path.display()))
         };
         self.image.iter().map(read).collect()
     }

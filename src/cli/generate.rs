@@ -75,8 +75,10 @@ impl Generate {
                             "a language model makes text, not a picture or a video"
                         );
                         let fields = &mut request.fields;
-                        fields.chat.get_or_insert(language.template.exists());
-                        let length = language.generation.recommend(fields, DEFAULT_LENGTH)?;
+                        fields.chat.get_or_insert(language.chat_template.exists());
+                        let length = language
+                            .generation_config
+                            .apply_sampling_defaults(fields, DEFAULT_LENGTH)?;
                         *fields = ar::resolve(language, Limits::NONE, fields.clone(), length)?;
                         return Ok(());
                     }

@@ -6,11 +6,12 @@ use std::path::Path;
 use clap::Args;
 use serde_json::{Map, Value, json};
 
-use super::terminal::{self, Bars, plain};
+use super::terminal::{self, Bars, escape_controls};
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Blueprint, Device, EngineOptions};
+use crate::engine::Blueprint;
 use crate::error::{Result, require};
 use crate::lora;
+use crate::options::{Device, EngineOptions};
 use crate::pipelines::Model;
 use crate::progress::SILENT;
 use crate::rollout::{Message, Trajectory};
@@ -90,7 +91,7 @@ fn describe_model(model: &str) -> Result<Value> {
     let defaults = match &blueprint.model {
         Model::Diffusion(own) => json!(own.defaults),
         Model::Language(own) => {
-            json!({"architecture": own.architecture, "vocab_size": own.vocabulary_size, "chat": own.template.exists()})
+            json!({"architecture": own.architecture, "vocab_size": own.vocab_size, "chat": own.chat_template.exists()})
         }
     };
     Ok(json!({"model": model, "defaults": defaults, "components": components}))
@@ -100,7 +101,7 @@ fn outline(description: &Value, depth: usize, lines: &mut Vec<String>) {
     let entries = description.as_object().into_iter().flatten();
     let width = entries.clone().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
     for (name, value) in entries.filter(|(_, value)| !value.is_null() && **value != json!([])) {
-        let label = format!("{:indent$}{:width$}", "", plain(name), indent = 2 * depth);
+        let label = format!("{:indent$}{:width$}", "", escape_controls(name), indent = 2 * depth);
         match value {
             Value::Object(facts) if facts.contains_key("shape") => {
                 lines.push(format!("{label}  {} {}", inline(&value["dtype"]), value["shape"]));
@@ -116,9 +117,9 @@ fn outline(description: &Value, depth: usize, lines: &mut Vec<String>) {
 
 fn inline(value: &Value) -> String {
     match value {
-        Value::String(text) => plain(text),
+        Value::String(text) => escape_controls(text),
         Value::Array(items) => {
-            let listed = items.iter().take(LISTED).map(|item| plain(&item.to_string()));
+            let listed = items.iter().take(LISTED).map(|item| escape_controls(&item.to_string()));
             let rest = (items.len() > LISTED).then(|| format!("… ({} in all)", items.len()));
             listed.chain(rest).collect::<Vec<_>>().join(", ")
         }

@@ -21,11 +21,12 @@ use clap::{Parser, Subcommand};
 
 use image::RgbImage;
 
-use crate::engine::{Blueprint, EngineOptions, ar};
+use crate::engine::{Blueprint, ar};
 use crate::error::{Result, require};
 use crate::files;
 use crate::logging;
 use crate::memory::Limits;
+use crate::options::EngineOptions;
 use crate::pipelines::Model;
 use crate::progress::Report;
 use crate::rollout::request::{Output, has_raw_picture};
@@ -112,7 +113,7 @@ fn plan<'a>(
         report,
     )?;
     match &blueprint.model {
-        Model::Diffusion(pipeline) => pipeline.attach(request, pictures)?,
+        Model::Diffusion(pipeline) => pipeline.attach_images(request, pictures)?,
         Model::Language(_) => {
             require!(pictures.is_empty(), "--image applies only to a diffusion model")
         }

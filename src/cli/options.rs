@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use crate::config::foreign::{self, Arity};
-use crate::config::options::{self, Group, OPTIONS, Spec};
-use crate::config::value::Kind;
+use crate::config::sglang::{self, Arity};
 use crate::config::{Config, Resolver};
 use crate::error::{Error, Result, from_json, invalid};
 use crate::logging;
+use crate::options::table::{self, Group, OPTIONS, Spec};
+use crate::options::value::Kind;
 
 pub type ModelFlags = OptionFlags<false>;
 pub type ServerFlags = OptionFlags<true>;
@@ -24,13 +24,13 @@ pub struct OptionFlags<const SERVER: bool> {
 
 impl<const SERVER: bool> OptionFlags<SERVER> {
     fn specs() -> impl Iterator<Item = &'static Spec> {
-        OPTIONS
-            .iter()
-            .filter(|spec| spec.group == Group::Model || (SERVER && spec.group == Group::Server))
+        OPTIONS.iter().filter(|spec| {
+            spec.group.is_for_every_command() || (SERVER && spec.group != Group::Derived)
+        })
     }
 
-    fn foreign() -> impl Iterator<Item = (&'static str, Arity)> {
-        foreign::accepted().filter(|_| SERVER)
+    fn sglang() -> impl Iterator<Item = (&'static str, Arity)> {
+        sglang::accepted().filter(|_| SERVER)
     }
 
     /// The warnings about the keywords and the file, for a launcher whose server runs elsewhere.
@@ -79,7 +79,7 @@ fn flag(spec: &Spec) -> Arg {
     let arg = Arg::new(spec.name())
         .long(dashed(&spec.name()))
         .visible_aliases(spec.names[1..].iter().map(dashed))
-        .help_heading(if spec.group == Group::Model { "Model" } else { "Server" })
+        .help_heading(if spec.group.is_for_every_command() { "Model" } else { "Server" })
         .hide_short_help(spec.kind == Kind::One);
     match spec.kind {
         Kind::Switch => arg
@@ -117,7 +117,7 @@ impl<const SERVER: bool> Args for OptionFlags<SERVER> {
             .value_parser(clap::value_parser!(PathBuf))
             .help_heading("Model")
             .help("Options in TOML or JSON; flags and ROLLFLOW_* variables win over it");
-        command.args(Self::specs().map(flag)).args(Self::foreign().map(foreign_flag)).arg(file)
+        command.args(Self::specs().map(flag)).args(Self::sglang().map(foreign_flag)).arg(file)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -127,7 +127,7 @@ impl<const SERVER: bool> Args for OptionFlags<SERVER> {
 
 impl<const SERVER: bool> FromArgMatches for OptionFlags<SERVER> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let names = Self::specs().map(Spec::name).chain(Self::foreign().map(|(name, _)| name));
+        let names = Self::specs().map(Spec::name).chain(Self::sglang().map(|(name, _)| name));
         let given = names.filter_map(|name| {
             let values: Vec<String> = matches.get_many(name)?.cloned().collect();
             Some((name, values.join("\n")))
@@ -147,7 +147,7 @@ impl<const SERVER: bool> FromArgMatches for OptionFlags<SERVER> {
 pub fn explain(error: &clap::Error) -> Option<Error> {
     let Some(ContextValue::String(flag)) = error.get(ContextKind::InvalidArg) else { return None };
     let name = flag.strip_prefix("--")?.replace('-', "_");
-    let retired = options::successor(&name)
+    let retired = table::successor(&name)
         .map(|new| invalid!("{flag} is retired; use --{}", new.replace('_', "-")));
-    retired.or(foreign::lacking(&name).map(|why| invalid!("{flag} is refused: {why}")))
+    retired.or(sglang::lacking(&name).map(|why| invalid!("{flag} is refused: {why}")))
 }

@@ -9,11 +9,12 @@ use super::options::ModelFlags;
 use super::terminal::{self, Bars};
 use crate::checkpoint::DEMO;
 use crate::config::Config;
-use crate::engine::{Blueprint, Device, replay_selection};
+use crate::engine::{Blueprint, replay_selection};
 use crate::error::{Result, failed, listed, require};
 use crate::files::Outputs;
-use crate::lora::Spec;
+use crate::lora::AdapterSpec;
 use crate::media::{Format, bar_chart};
+use crate::options::Device;
 use crate::pipelines::Selection;
 use crate::rollout::request::Lora;
 use crate::rollout::{self, Trajectory};
@@ -125,8 +126,9 @@ impl Replay {
             "the trajectory was made with the adapters [{}]; give each as --lora NAME=PATH",
             listed(&used)
         );
-        let choose =
-            |spec: &String| Spec::parse(spec).map(|own| trajectory.lora(own.name, own.scale));
+        let choose = |spec: &String| {
+            AdapterSpec::parse(spec).map(|own| trajectory.lora(own.name, own.scale))
+        };
         Ok(Some(specs.iter().map(choose).collect::<Result<Vec<_>>>()?)
             .filter(|all| !all.is_empty()))
     }

@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::launched;
 use super::options::ServerFlags;
-use super::terminal::{self, Bars, plain};
+use super::terminal::{self, Bars, escape_controls};
 use crate::error::Result;
 use crate::logging;
 use crate::server::Server;
@@ -26,7 +26,7 @@ impl Serve {
         }
         let server = Server::bind(self.options.config()?)?;
         let url = format!("http://{}", server.address());
-        logging::become_server();
+        logging::use_writer_thread();
         tracing::info!(url, version = env!("CARGO_PKG_VERSION"), "listening");
         let bars = std::sync::Arc::new(Bars::default());
         let own = bars.clone();
@@ -62,11 +62,11 @@ impl Config {
         }
         let config = self.options.config()?;
         if self.json {
-            return terminal::print(&format!("{:#}", config.explained()));
+            return terminal::print(&format!("{:#}", config.to_json()));
         }
-        let lines = config.listed().map(|(name, value, origin)| {
+        let lines = config.entries().map(|(name, value, origin)| {
             let value = if value.is_null() { "-".to_owned() } else { value.to_string() };
-            plain(&format!("{name:<30} {value:<20} {origin}"))
+            escape_controls(&format!("{name:<30} {value:<20} {origin}"))
         });
         terminal::print(&lines.collect::<Vec<_>>().join("\n"))
     }

@@ -11,7 +11,7 @@ use indicatif::{
 
 use crate::error::{Result, failed};
 use crate::files;
-pub use crate::logging::plain;
+pub use crate::logging::escape_controls;
 use crate::logging::{self, Format};
 use crate::progress::{Progress, Unit};
 use crate::sync::lock;
@@ -50,7 +50,7 @@ impl Bars {
     pub fn reporter(&self) -> impl Fn(Progress) + Sync {
         |progress| {
             let mut current = lock(&self.current);
-            current.take_if(|shown| shown.bar.prefix() != plain(progress.task));
+            current.take_if(|shown| shown.bar.prefix() != escape_controls(progress.task));
             let Bar { bar, last_logged } = current.get_or_insert_with(|| Bar::new(&progress));
             bar.set_length(progress.total);
             bar.set_position(progress.done);
@@ -87,12 +87,12 @@ impl Bar {
         let style = ProgressStyle::with_template(template).expect("the templates are well formed");
         let bar = ProgressBar::with_draw_target(Some(progress.total), target)
             .with_style(style)
-            .with_prefix(plain(progress.task))
+            .with_prefix(escape_controls(progress.task))
             .with_finish(ProgressFinish::AndClear);
         // What a resumed download starts with must not count towards its speed.
         bar.set_position(progress.done);
         bar.reset_eta();
-        logging::keep_clear_of(bar.downgrade());
+        logging::set_progress_bar(bar.downgrade());
         Self { bar, last_logged: Instant::now() }
     }
 }

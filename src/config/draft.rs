@@ -3,10 +3,11 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::options::Spec;
 use super::resolved::{Config, Origin, Setting, plain};
 use super::steps::Step;
 use crate::error::{Result, from_json, invalid, require};
+use crate::options::EngineOptions;
+use crate::options::table::Spec;
 
 /// The options so far, of which a step may touch only those that it declares.
 pub struct Draft<'a> {
@@ -48,8 +49,16 @@ impl<'a> Draft<'a> {
         from_json(self.setting(name)?.value.clone())
     }
 
+    /// Only for a step that declares [`Reads::EngineOptions`](super::steps::Reads).
+    pub(super) fn engine_options(&self) -> Result<EngineOptions> {
+        let values =
+            Spec::of_engine().map(|spec| Ok((spec.name().into(), self.read(spec.name())?)));
+        EngineOptions::from_values(values.collect::<Result<_>>()?)
+    }
+
     fn setting(&self, name: &str) -> Result<&Setting> {
         let Step { name: step, reads, sets, .. } = self.step;
+        let reads = reads.names();
         require!(
             reads.contains(&name) || sets.contains(&name),
             "step `{step}` may read only {reads:?}, not `{name}`"

@@ -12,13 +12,10 @@
 //! ```
 
 mod draft;
-mod engine;
 mod file;
-pub(crate) mod foreign;
-pub(crate) mod options;
 mod resolved;
+pub(crate) mod sglang;
 mod steps;
-pub(crate) mod value;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,10 +23,10 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use crate::error::{Result, invalid, require};
+use crate::options::table::{self, Group, Spec};
 pub use draft::Draft;
-use options::{Group, Spec};
 pub use resolved::Config;
-pub(crate) use resolved::{Input, Origin, ServerOptions};
+pub(crate) use resolved::{Input, Origin};
 
 /// What `model` may be when options are only being tried.
 const PLACEHOLDERS: [&str; 2] = ["dummy", "none"];
@@ -58,7 +55,7 @@ impl Resolver {
         if self.drops(name, &value.into())? {
             return Ok(());
         }
-        let spec = Self::find(name).ok_or_else(|| invalid!("{}", options::unknown(name)))?;
+        let spec = Self::find(name).ok_or_else(|| invalid!("{}", table::unknown(name)))?;
         self.add(spec, value.into(), Origin::Flag)
     }
 
@@ -79,7 +76,7 @@ impl Resolver {
                 && !self.take(&name, text.into(), variable, Origin::Environment)?
             {
                 // Other programs may share the prefix, so only a near miss is a stray.
-                self.strays.extend(options::hint(&name).map(|hint| format!("{variable}: {hint}")));
+                self.strays.extend(table::hint(&name).map(|hint| format!("{variable}: {hint}")));
             }
         }
         Ok(())
@@ -104,7 +101,7 @@ impl Resolver {
     ) -> Result<()> {
         for (key, value) in entries {
             if !self.take(&key, value, place, origin)? {
-                self.strays.push(format!("{place}: {}", options::unknown(&key)));
+                self.strays.push(format!("{place}: {}", table::unknown(&key)));
             }
         }
         Ok(())
@@ -171,8 +168,8 @@ impl Resolver {
     fn drops(&mut self, name: &str, value: &Value) -> Result<bool> {
         // SGLang's way to turn chunks off. Their size changes no result.
         let is_unchunked = name == "chunked_prefill_size" && (*value == -1 || *value == "-1");
-        self.warnings.extend(foreign::warning(name).filter(|_| !value.is_null()));
-        Ok(is_unchunked || foreign::is_dropped(name, value)?)
+        self.warnings.extend(sglang::warning(name).filter(|_| !value.is_null()));
+        Ok(is_unchunked || sglang::is_dropped(name, value)?)
     }
 
     fn find(name: &str) -> Option<&'static Spec> {
@@ -195,5 +192,21 @@ impl Resolver {
             self.inputs.push(Input { name, raw, value, origin });
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Resolver;
+    use crate::options::EngineOptions;
+
+    #[test]
+    fn a_server_with_no_options_has_the_librarys_defaults() {
+        let mut resolver = Resolver::new();
+        for step in ["hardware", "model", "parallelism", "kernels", "graphs"] {
+            resolver.replace(step, |_| Ok(())).unwrap();
+        }
+        let resolved = resolver.resolve().unwrap().engine_options().unwrap();
+        assert_eq!(format!("{resolved:?}"), format!("{:?}", EngineOptions::default()));
     }
 }

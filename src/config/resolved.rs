@@ -1,17 +1,14 @@
-//! The options' values, each with where it came from, and the server's share of them.
+//! The options' values, each with its origin.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
 
-use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::engine::engine_options;
-use super::options::{OPTIONS, Spec};
 use super::steps::Step;
-use crate::engine::EngineOptions;
 use crate::error::{Result, from_json};
+use crate::options::table::{OPTIONS, Spec};
+use crate::options::{EngineOptions, ServerOptions};
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Origin {
@@ -72,46 +69,6 @@ pub struct Config {
     pub(super) warnings: Vec<String>,
 }
 
-#[derive(Deserialize)]
-pub(crate) struct ServerOptions {
-    pub host: String,
-    pub address: SocketAddr,
-    pub api_key: Option<String>,
-    pub allow_unauthenticated_control: bool,
-    pub allowed_hosts: Option<Vec<String>>,
-    pub served_model_name: Option<String>,
-    pub architecture: Option<String>,
-    pub max_body_bytes: usize,
-    pub max_reply_bytes: f64,
-    pub max_prompt_bytes: usize,
-    pub max_pixels: usize,
-    pub max_frames: usize,
-    pub max_steps: usize,
-    pub max_rows: usize,
-    pub max_queued_requests: usize,
-    pub max_running_requests: usize,
-    pub max_connections: usize,
-    pub request_timeout: f64,
-    pub client_timeout: f64,
-    pub drain_timeout: f64,
-    pub image_store_bytes: usize,
-    pub video_store_bytes: usize,
-    pub memory_budget_bytes: Option<f64>,
-    pub enable_metrics: bool,
-    pub incremental_streaming_output: bool,
-    pub mem_fraction_static: f64,
-    pub weight_update_timeout: f64,
-}
-
-impl ServerOptions {
-    /// Whether anyone may call the server and nobody may control it. It then shows nothing of its host.
-    pub fn is_public(&self) -> bool {
-        self.api_key.is_none()
-            && !self.address.ip().is_loopback()
-            && !self.allow_unauthenticated_control
-    }
-}
-
 pub(super) fn plain(value: &Value) -> Option<String> {
     match value {
         Value::Null => None,
@@ -127,15 +84,7 @@ impl Config {
             let given = inputs.iter().filter(|input| input.name == spec.name());
             match given.max_by_key(|input| input.origin.rank()) {
                 Some(input) => Setting { value: input.value.clone(), origin: input.origin.clone() },
-                None => Setting {
-                    value: spec
-                        .kind
-                        .read(&spec.default.into())
-                        .ok()
-                        .filter(|_| !spec.default.is_empty())
-                        .unwrap_or_default(),
-                    origin: Origin::Default,
-                },
+                None => Setting { value: spec.default_value(), origin: Origin::Default },
             }
         };
         let settings = OPTIONS.iter().map(|spec| (spec.name(), setting(spec))).collect();
@@ -153,15 +102,19 @@ impl Config {
 
     /// What `rollflow config --json` prints. Keys are left out.
     pub fn json(&self) -> String {
-        self.explained().to_string()
+        self.to_json().to_string()
     }
 
     pub fn engine_options(&self) -> Result<EngineOptions> {
-        engine_options(|name| Ok(self.value(name).clone()))
+        EngineOptions::from_values(self.values())
     }
 
     pub(crate) fn server_options(&self) -> Result<ServerOptions> {
-        from_json(self.settings.iter().map(|(name, own)| (*name, own.value.clone())).collect())
+        from_json(self.values().into())
+    }
+
+    fn values(&self) -> Map<String, Value> {
+        self.settings.iter().map(|(&name, setting)| (name.into(), setting.value.clone())).collect()
     }
 
     pub(crate) fn value(&self, name: &str) -> &Value {
@@ -178,16 +131,16 @@ impl Config {
     }
 
     /// Each option's value, safe to show, and its origin.
-    pub(crate) fn listed(&self) -> impl Iterator<Item = (&'static str, Value, &Origin)> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&'static str, Value, &Origin)> {
         OPTIONS.iter().map(|spec| {
             let Setting { value, origin } = &self.settings[spec.name()];
             (spec.name(), shown(spec.name(), value), origin)
         })
     }
 
-    pub(crate) fn explained(&self) -> Value {
+    pub(crate) fn to_json(&self) -> Value {
         let described = |value, origin: &Origin| json!({"value": value, "source": origin.rank().1, "why": origin.to_string()});
-        let options = self.listed().map(|(name, value, origin)| {
+        let options = self.entries().map(|(name, value, origin)| {
             let given = self.inputs.iter().filter(|input| input.name == name);
             let mut option = described(value, origin);
             option["given"] =
@@ -197,7 +150,7 @@ impl Config {
         let steps = self
             .steps
             .iter()
-            .map(|step| json!({"name": step.name, "reads": step.reads, "sets": step.sets}));
+            .map(|step| json!({"name": step.name, "reads": step.reads.names(), "sets": step.sets}));
         json!({"options": options.collect::<Map<_, _>>(), "steps": steps.collect::<Value>(), "warnings": self.warnings})
     }
 }

@@ -5,17 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::hardware::Split;
-use super::{
-    Adapters, Change, Engine, EngineOptions, Hardware, KernelChoice, PROMPT_CACHE_BYTES, Rotation,
-    Runner, SleepTo, Stager,
-};
+use super::{Adapters, Change, Engine, Hardware, PROMPT_CACHE_BYTES, Rotation, Runner, Stager};
 use super::{Edit, Extras, Order, Task, ar, ranks};
-use crate::cache::{Calibration, Recent};
+use crate::cache::{Calibration, LruCache};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, failed, require};
 use crate::files;
 use crate::logging::seconds_since;
 use crate::memory::Room;
+use crate::options::{EngineOptions, KernelChoice, SleepTo};
 use crate::pipelines::{CALIBRATION_FILE, Model, Pipeline, Selection};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
@@ -52,7 +50,7 @@ impl<'a> Blueprint<'a> {
         let mut plan = Plan::default();
         let (mut model, mut text) =
             (Model::build(&checkpoint, selection, &mut plan)?, <_>::default());
-        ranks::deal(&mut model, &mut plan, &options.team)?;
+        ranks::deal(&mut model, &mut plan, &options.parallel)?;
         let shared = || failed!("a new model is already shared");
         let split = match &mut model {
             Model::Diffusion(pipeline) => {
@@ -100,8 +98,9 @@ impl<'a> Blueprint<'a> {
             ),
         };
         if let Some(json) = json {
-            let taken =
-                json.and_then(Calibration::from_json).and_then(|own| pipeline.calibrate(own, plan));
+            let taken = json
+                .and_then(Calibration::from_json)
+                .and_then(|own| pipeline.set_calibration(own, plan));
             taken.map_err(|error| error.within(place))?;
         }
         Ok(())
@@ -139,7 +138,7 @@ impl<'a> Blueprint<'a> {
             cublaslt = libraries.map(|libraries| &libraries.cublaslt),
             "loading"
         );
-        let is_alone = self.options.team.topology.ranks() == 1;
+        let is_alone = self.options.parallel.topology.world_size() == 1;
         let (mut engine, adapters) = if is_alone { self.assemble() } else { self.muster() }?;
         if !adapters.add.is_empty() {
             engine.change(Change::Adapters(adapters, Some("0".to_owned())))?;
@@ -159,11 +158,11 @@ impl<'a> Blueprint<'a> {
         };
         let (sources, report) = (self.sources()?, self.checkpoint.report());
         let shelves = options.sleep_to == SleepTo::Disk || !self.hardware.kernels.is_gpu();
-        let shelf = shelves.then(|| Arc::new(Shelf::new(options.shelf_folder())));
+        let shelf = shelves.then(|| Arc::new(Shelf::new(options.swap_dir())));
         shelf.iter().filter(|_| options.state_dir.is_some()).try_for_each(|own| own.check())?;
         // Adapters come first, so that a wrong one is found before the wait for the weights.
         let catalog = sources.catalog(placement)?;
-        let stager = Stager::new(catalog, self.model.dialects(), options)?;
+        let stager = Stager::new(catalog, self.model.key_map(), options)?;
         let first_adapters = stager.listed(&options.lora, report)?;
         let weights =
             threads.install(|| sources.load(placement.kernels, &stager.catalog, report))?;
@@ -179,7 +178,7 @@ impl<'a> Blueprint<'a> {
             .language()
             .ok()
             .map(|own| threads.install(|| self.text.pool(own, placement.kernels)));
-        let turn = (options.team.topology.ranks() > 1).then(Mutex::default);
+        let turn = (options.parallel.topology.world_size() > 1).then(Mutex::default);
         let engine = Engine {
             crew: None,
             members: vec![self.member(weights.bytes())],
@@ -197,7 +196,7 @@ impl<'a> Blueprint<'a> {
             runner: Arc::new(Runner { kernels: self.hardware.kernels, threads, turn }),
             cuda_graphs: options.cuda_graphs,
             provenance,
-            encoded: Mutex::new(Recent::new(PROMPT_CACHE_BYTES)),
+            encoded: Mutex::new(LruCache::new(PROMPT_CACHE_BYTES)),
         };
         Ok((engine, first_adapters))
     }
@@ -220,8 +219,8 @@ impl<'a> Blueprint<'a> {
 
     /// cuBLASLt chooses its algorithm by a product's shape, so on GPUs these sizes can change bits.
     fn device_name(&self) -> String {
-        let (kernels, topology) = (&self.hardware.kernels, self.options.team.topology);
-        match (topology.tensor, topology.sequence) {
+        let (kernels, topology) = (&self.hardware.kernels, self.options.parallel.topology);
+        match (topology.tp_size, topology.sp_size) {
             (tp, sp) if kernels.is_gpu() && tp * sp > 1 => {
                 format!("{}, tp {tp}, sp {sp}", kernels.device_name())
             }

@@ -3,10 +3,10 @@
 use indicatif::HumanBytes;
 use rollflow_kernels::{Isa, Kernels, NoGpu, Peers};
 
-use super::options::MOST_THREADS;
-use super::{Device, EngineOptions, KernelChoice, Offload};
 use crate::error::{Error, ErrorKind, Result, invalid, require};
 use crate::memory::Room;
+use crate::options::table::MAX_THREADS;
+use crate::options::{Device, EngineOptions, KernelChoice, Offload};
 use crate::pipelines::{Defaults, EXPERTS, Pipeline, is_text_encoder};
 use crate::weights::{Plan, Precision};
 
@@ -38,14 +38,17 @@ pub struct Hardware {
 impl Hardware {
     /// The device of a node's first rank, if there are GPUs for its others too.
     pub fn open(options: &EngineOptions) -> Result<Self> {
-        let (hardware, topology) = (Self::for_rank(options)?, options.team.topology);
-        if hardware.kernels.is_gpu() && topology.ranks() > 1 {
-            let (first, wanted, all) =
-                (options.device.ordinal(), topology.per_node(), Kernels::gpu_count().unwrap_or(0));
+        let (hardware, topology) = (Self::for_rank(options)?, options.parallel.topology);
+        if hardware.kernels.is_gpu() && topology.world_size() > 1 {
+            let (first, wanted, all) = (
+                options.device.ordinal(),
+                topology.ranks_per_node(),
+                Kernels::gpu_count().unwrap_or(0),
+            );
             require!(
                 first + wanted <= all,
                 "num_gpus {} needs {wanted} GPUs here from base_gpu_id {first} on, and this node has {all}",
-                topology.ranks()
+                topology.world_size()
             );
             Peers::check_installed()
                 .map_err(|error| Error::of_kernels(&error, ErrorKind::Invalid, ""))?;
@@ -56,8 +59,8 @@ impl Hardware {
     pub(super) fn for_rank(options: &EngineOptions) -> Result<Self> {
         let threads = options.threads.unwrap_or(1);
         require!(
-            (1..=MOST_THREADS).contains(&threads),
-            "threads must be from 1 to {MOST_THREADS}, not {threads}"
+            (1..=MAX_THREADS).contains(&threads),
+            "threads must be from 1 to {MAX_THREADS}, not {threads}"
         );
         let cpu = |kernels, why_cpu| Ok(Self { kernels, why_cpu });
         match (options.device, options.kernels) {
@@ -156,6 +159,6 @@ fn default_request_bytes(pipeline: &Pipeline) -> f64 {
         pipeline.defaults;
     pipeline.geometry.latent_shape(width, height, frames).map_or(0.0, |shape| {
         let cost = pipeline.cost(&shape, extra_tokens + max_sequence_length, 0, true);
-        cost.latent + 2.0 * cost.prompt + cost.vae.max(cost.evaluation)
+        cost.latent + 2.0 * cost.prompt + cost.vae.max(cost.forward)
     })
 }

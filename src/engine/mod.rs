@@ -7,7 +7,6 @@ mod diffusion;
 mod experts;
 mod hardware;
 mod lifecycle;
-mod options;
 mod queue;
 pub(crate) mod ranks;
 mod registry;
@@ -20,11 +19,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rollflow_kernels::Kernels;
 
-use crate::cache::{Pool, Recent};
+use crate::cache::{LruCache, PagePool};
 use crate::error::Result;
-use crate::interrupt::{Cancelled, Interrupt};
+use crate::interrupt::{CancelFlag, Interrupt};
 use crate::layers::ForwardContext;
-use crate::pipelines::{Encoded, Model, Pipeline, is_text_encoder};
+use crate::options::EngineOptions;
+use crate::pipelines::{EncodedPrompt, Model, Pipeline, is_text_encoder};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
@@ -39,7 +39,6 @@ use experts::Rotation;
 pub(crate) use hardware::Hardware;
 pub(crate) use lifecycle::{Activation, Change, Edit, Stager, Status, Tag};
 use lifecycle::{Adapters, Versions};
-pub use options::{Device, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
 pub(crate) use queue::{Accepted, Pause, RequestMemory};
 use ranks::{Crew, Member};
 pub(crate) use service::{Capacity, Service, SharedBucket};
@@ -57,7 +56,7 @@ pub struct Engine {
     pub(crate) model: Model,
     text: ar::Settings,
     /// A language model's, unless its KV cache is asleep.
-    pool: Mutex<Option<Pool>>,
+    pool: Mutex<Option<PagePool>>,
     weights: Weights,
     rotation: Rotation,
     adapters: Adapters,
@@ -69,7 +68,7 @@ pub struct Engine {
     runner: Arc<Runner>,
     pub(crate) cuda_graphs: bool,
     provenance: Provenance,
-    encoded: Mutex<Recent<PromptKey, Encoded>>,
+    encoded: Mutex<LruCache<PromptKey, EncodedPrompt>>,
 }
 
 /// A prompt, its `max_sequence_length`, and the checksums and scales of the encoders' adapters.
@@ -143,7 +142,7 @@ impl Engine {
             let mut running = Task::new(&self.model, self.room(), order)?.start(
                 self,
                 report,
-                &Cancelled::default(),
+                &CancelFlag::default(),
             );
             loop {
                 work::tick(self, [&mut running].into_iter(), &|batch, lanes| {
@@ -163,14 +162,14 @@ impl Engine {
         }
     }
 
-    fn pool(&self) -> MutexGuard<'_, Option<Pool>> {
+    fn pool(&self) -> MutexGuard<'_, Option<PagePool>> {
         lock(&self.pool)
     }
 
     /// Drops what has been kept of earlier prompts.
     fn forget_prompts(&self) {
         self.prompts().clear();
-        self.pool().iter_mut().for_each(Pool::forget);
+        self.pool().iter_mut().for_each(PagePool::reset_prefix_cache);
     }
 
     /// What results call the model, in place of its path.
@@ -217,12 +216,17 @@ impl Engine {
         Ok((stack, Provenance { adapters, weight_version, ..self.provenance.clone() }))
     }
 
-    fn prompts(&self) -> MutexGuard<'_, Recent<PromptKey, Encoded>> {
+    fn prompts(&self) -> MutexGuard<'_, LruCache<PromptKey, EncodedPrompt>> {
         // The lock is never held while encoding, so a poisoned one still guards a whole cache.
         lock(&self.encoded)
     }
 
-    fn encode(&self, prompt: &str, max_sequence_length: usize, stack: &Stack) -> Result<Encoded> {
+    fn encode(
+        &self,
+        prompt: &str,
+        max_sequence_length: usize,
+        stack: &Stack,
+    ) -> Result<EncodedPrompt> {
         let adapters = stack.0.iter().filter_map(|&(place, scale)| {
             let about = self.adapters.table.read()[place].about.clone();
             about
@@ -235,7 +239,7 @@ impl Engine {
         if let Some(encoded) = self.prompts().get(&key) {
             return Ok(encoded);
         }
-        let encoded = self.pipeline().encode(
+        let encoded = self.pipeline().encode_prompt(
             self.pass(std::slice::from_ref(stack)),
             prompt,
             max_sequence_length,

@@ -10,7 +10,7 @@ use tokio::sync::SetOnce;
 use super::Order;
 use super::ar::Transcript;
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::Cancelled;
+use crate::interrupt::CancelFlag;
 use crate::sync::lock;
 
 /// Far more than are called while one request is being read.
@@ -39,7 +39,7 @@ fn hash(id: &str) -> [u8; 32] {
 pub struct Handle {
     /// One for each prompt of a call for text, and otherwise one.
     parts: Vec<Part>,
-    pub cancelled: Cancelled,
+    pub cancelled: CancelFlag,
     abort_reason: SetOnce<String>,
 }
 
@@ -89,7 +89,7 @@ impl Registry {
         };
         let handle = Arc::new(Handle {
             parts,
-            cancelled: Cancelled::default(),
+            cancelled: CancelFlag::default(),
             abort_reason: SetOnce::new(),
         });
         let mut handles = lock(&self.handles);

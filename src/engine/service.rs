@@ -15,10 +15,10 @@ use super::ranks::Member;
 use super::registry::Registry;
 use super::{Change, Engine, Stager, Status, Tag};
 use super::{Order, Outcome, PROMPT_CACHE_BYTES, ReplyCost};
-use crate::cache::Recent;
+use crate::cache::LruCache;
 use crate::checkpoint::Tensors;
 use crate::error::{Computed, Error, ErrorKind, Result, failed};
-use crate::interrupt::{Cancelled, Interrupt};
+use crate::interrupt::{CancelFlag, Interrupt};
 use crate::memory::{self, Account, Limits};
 use crate::parallel::Health;
 use crate::pipelines::Model;
@@ -95,7 +95,7 @@ fn stopped() -> Error {
 
 impl Service {
     pub fn start(engine: Engine, capacity: Capacity, account: Arc<Account>) -> Result<Self> {
-        *engine.prompts() = Recent::new(PROMPT_CACHE_BYTES.min(capacity.cache_bytes));
+        *engine.prompts() = LruCache::new(PROMPT_CACHE_BYTES.min(capacity.cache_bytes));
         let interrupt = engine.interrupt.clone();
         let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);
         let (provenance, model) = (engine.provenance.clone(), engine.model.clone());
@@ -135,7 +135,7 @@ impl Service {
     /// can crash in NVIDIA's libraries, so this waits for that.
     pub fn stop(&self, patience: Duration) {
         self.gauges.is_stopping.store(true, Relaxed);
-        let _urgent = self.interrupt.urgently();
+        let _urgent = self.interrupt.stop_batches();
         self.send(Box::new(|_, _| {})).ok();
         let start = Instant::now();
         while self.is_alive() && start.elapsed() < patience {
@@ -182,7 +182,7 @@ impl Service {
     }
 
     pub async fn pause(&self, mode: Pause) -> Result<()> {
-        let urgent = (!matches!(mode, Pause::InPlace)).then(|| self.interrupt.urgently());
+        let urgent = (!matches!(mode, Pause::InPlace)).then(|| self.interrupt.stop_batches());
         self.control(move |queue| {
             drop(urgent);
             queue.pause(mode)
@@ -200,7 +200,7 @@ impl Service {
         let ((reply, outcome), published) = (oneshot::channel(), self.status.clone());
         let pending_sleep =
             matches!(change, Change::Sleep { .. }).then(|| self.pending_sleeps.clone());
-        let urgent = (accepted != Accepted::Finish).then(|| self.interrupt.urgently());
+        let urgent = (accepted != Accepted::Finish).then(|| self.interrupt.stop_batches());
         let tell = move |outcome: Result<Status>| {
             if let Ok(status) = &outcome {
                 lock(&published).clone_from(status);
@@ -289,7 +289,7 @@ impl Service {
         memory: RequestMemory,
         aborts_before: u64,
     ) -> Result<Outcome> {
-        struct CancelOnDrop(Cancelled);
+        struct CancelOnDrop(CancelFlag);
         impl Drop for CancelOnDrop {
             fn drop(&mut self) {
                 self.0.set();

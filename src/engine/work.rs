@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::diffusion::{self, Asides, Evaluate, Extras};
 use super::{Engine, ar};
 use crate::error::{Result, failed};
-use crate::interrupt::Cancelled;
+use crate::interrupt::CancelFlag;
 use crate::memory::Room;
 use crate::pipelines::Model;
 use crate::progress::Report;
@@ -125,7 +125,7 @@ impl<'a> Task<'a> {
         &self,
         engine: impl Deref<Target = Engine> + 'a,
         report: Report<'a>,
-        cancelled: &Cancelled,
+        cancelled: &CancelFlag,
     ) -> Running<'a> {
         match self {
             Self::Diffusion(task) => Running::Diffusion(diffusion::Running::start(

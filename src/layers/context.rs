@@ -7,7 +7,7 @@ use rollflow_kernels::Tensor;
 use rollflow_kernels::{Attention, Kernels, LowRank, Paged, Span, Stream, Sums};
 
 use crate::interrupt::Interrupt;
-use crate::parallel::{Axis, Group, Mesh, Seat};
+use crate::parallel::{Axis, Group, GroupRank, Mesh};
 use crate::weights::{AdapterSlots, AdapterTable, MatrixId, Stack, TensorId, Weights};
 
 static NO_ADAPTERS: AdapterTable = AdapterTable::new();
@@ -71,7 +71,7 @@ impl<'a> ForwardContext<'a> {
 
     /// Heavy layers call this first, so that an abort need not wait for the end of the pass.
     pub(super) fn check_interrupt(self) -> Result<()> {
-        if self.interrupt.is_some_and(Interrupt::is_due) {
+        if self.interrupt.is_some_and(Interrupt::should_stop) {
             bail!("the pass was interrupted");
         }
         Ok(())
@@ -80,7 +80,7 @@ impl<'a> ForwardContext<'a> {
     /// Attention on this rank alone, which an abort can end early.
     pub fn local_attention(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
         let interrupt = self.interrupt;
-        let should_stop = move || interrupt.is_some_and(Interrupt::is_due);
+        let should_stop = move || interrupt.is_some_and(Interrupt::should_stop);
         self.kernels.attention(streams, Attention { should_stop: Some(&should_stop), ..op })
     }
 
@@ -100,15 +100,15 @@ impl<'a> ForwardContext<'a> {
         read: impl Fn(&[u32]) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let Some(group) = self.group(Axis::Tensor) else { return read(rows) };
-        let held_by = |seat: Seat| {
-            let share = seat.share(height);
+        let held_by = |seat: GroupRank| {
+            let share = seat.shard(height);
             (0..rows.len()).filter(move |&at| share.contains(&(rows[at] as usize)))
         };
-        let first = group.seat.share(height).start as u32;
-        let own = read(&held_by(group.seat).map(|at| rows[at] - first).collect::<Vec<_>>())?;
+        let first = group.rank.shard(height).start as u32;
+        let own = read(&held_by(group.rank).map(|at| rows[at] - first).collect::<Vec<_>>())?;
         let mut places = vec![u32::MAX; rows.len()];
-        group.seats().flat_map(held_by).zip(0..).for_each(|(at, place)| places[at] = place);
-        self.kernels.gather(&group.gather(self.kernels, &own, 0)?, &places)
+        group.ranks().flat_map(held_by).zip(0..).for_each(|(at, place)| places[at] = place);
+        self.kernels.gather(&group.all_gather(self.kernels, &own, 0)?, &places)
     }
 
     pub fn with_adapters(self, adapters: &'a AdapterTable, stacks: &'a [Stack]) -> Self {

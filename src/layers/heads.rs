@@ -7,15 +7,15 @@ use rollflow_kernels::Tensor;
 use rollflow_kernels::{Attention, PageShape, Paged, Span, Stream};
 
 use super::ForwardContext;
-use crate::parallel::{Axis, Group, Seat, Topology};
+use crate::parallel::{Axis, Group, GroupRank, Topology};
 
 /// A seat's heads of a matrix that has `heads` side by side.
-fn own_heads(x: &Tensor, heads: usize, seat: Seat) -> Result<Tensor> {
+fn own_heads(x: &Tensor, heads: usize, seat: GroupRank) -> Result<Tensor> {
     let (width, own) = (x.dim(1)? / heads, seat.heads(heads));
     x.narrow(1, own.start * width, own.len() * width)
 }
 
-fn for_seat<'a>(op: Attention<'a>, seat: Seat) -> Attention<'a> {
+fn for_seat<'a>(op: Attention<'a>, seat: GroupRank) -> Attention<'a> {
     let [heads, key_heads] = [op.heads, op.key_heads].map(|all| seat.heads(all).len());
     Attention { heads, key_heads, ..op }
 }
@@ -26,9 +26,9 @@ fn rows(x: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
 
 /// What one rank keeps of a model's pages: its own layers, and its own heads of those.
 pub fn shard_kv_cache(whole: PageShape, topology: Topology, rank: usize) -> PageShape {
-    let [stage, seat] = [Axis::Stage, Axis::Tensor].map(|axis| topology.seat(axis, rank));
+    let [stage, seat] = [Axis::Pipeline, Axis::Tensor].map(|axis| topology.group_rank(axis, rank));
     let [heads, key_heads] = [whole.heads, whole.key_heads].map(|all| seat.heads(all).len());
-    PageShape { layers: stage.share(whole.layers).len(), heads, key_heads, ..whole }
+    PageShape { layers: stage.shard(whole.layers).len(), heads, key_heads, ..whole }
 }
 
 impl ForwardContext<'_> {
@@ -36,9 +36,9 @@ impl ForwardContext<'_> {
     pub fn attention(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
         let Some(group) = self.group(Axis::Tensor) else { return self.attend(streams, op) };
         let own = |stream: &Stream| {
-            let query = stream.query.map(|query| own_heads(query, op.heads, group.seat));
+            let query = stream.query.map(|query| own_heads(query, op.heads, group.rank));
             let [key, value] =
-                [stream.key, stream.value].map(|x| own_heads(x, op.key_heads, group.seat));
+                [stream.key, stream.value].map(|x| own_heads(x, op.key_heads, group.rank));
             Ok((query.transpose()?, key?, value?))
         };
         let parts = streams.iter().map(own).collect::<Result<Vec<_>>>()?;
@@ -48,8 +48,8 @@ impl ForwardContext<'_> {
             value,
             spans: whole.spans,
         });
-        let mixed = self.attend(&streams.collect::<Vec<_>>(), for_seat(op, group.seat))?;
-        mixed.iter().map(|own| group.gather(self.kernels, own, 1)).collect()
+        let mixed = self.attend(&streams.collect::<Vec<_>>(), for_seat(op, group.rank))?;
+        mixed.iter().map(|own| group.all_gather(self.kernels, own, 1)).collect()
     }
 
     fn attend(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
@@ -82,7 +82,7 @@ impl ForwardContext<'_> {
             pieces.map(|((x, all), span)| rows(&own_heads(x, all, seat)?, &span.rows)).collect()
         };
         // By seat, then by kind, then by sample.
-        let given = group.all_to_all(group.seats().map(for_peer).collect::<Result<_>>()?)?;
+        let given = group.all_to_all(group.ranks().map(for_peer).collect::<Result<_>>()?)?;
         let samples = spans.len();
         let [query, key, value] = [0, 1, 2].map(|kind| {
             let pieces =
@@ -103,7 +103,7 @@ impl ForwardContext<'_> {
 
         let stream =
             Stream { query: Some(&query?), key: &key?, value: &value?, spans: &whole_spans };
-        let mixed = self.local_attention(&[stream], for_seat(op, group.seat))?.swap_remove(0);
+        let mixed = self.local_attention(&[stream], for_seat(op, group.rank))?.swap_remove(0);
         let lists = places.iter().map(|own| own.iter().map(|own| rows(&mixed, own)).collect());
         let returned = group.all_to_all(lists.collect::<Result<_>>()?)?;
         let by_seat = returned.iter().map(|own| self.kernels.concat(own, 0));
@@ -122,9 +122,9 @@ impl ForwardContext<'_> {
         let Some(group) = self.group(Axis::Tensor) else {
             return self.kernels.attend_paged(paged, layer, [query, key, value]);
         };
-        let query = own_heads(query, op.heads, group.seat)?;
-        let [key, value] = [key, value].map(|x| own_heads(x, op.key_heads, group.seat));
+        let query = own_heads(query, op.heads, group.rank)?;
+        let [key, value] = [key, value].map(|x| own_heads(x, op.key_heads, group.rank));
         let mixed = self.kernels.attend_paged(paged, layer, [&query, &key?, &value?])?;
-        group.gather(self.kernels, &mixed, 1)
+        group.all_gather(self.kernels, &mixed, 1)
     }
 }

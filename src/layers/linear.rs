@@ -60,7 +60,7 @@ impl Linear {
         let Some(group) = ctx.group(Axis::Tensor) else { return product(ctx, x, op, &biases) };
 
         // The weight and each pair's second half are this rank's outputs; all else is whole.
-        let own = group.seat.share(self.outputs);
+        let own = group.rank.shard(self.outputs);
         for bias in biases.iter_mut().filter_map(|run| run.bias.as_mut()) {
             *bias = bias.narrow(0, own.start, own.len())?;
         }
@@ -72,7 +72,7 @@ impl Linear {
             residual: residual.zip(residuals.as_ref()).map(|(rows, table)| rows.through(table)),
             ..op
         };
-        group.gather(ctx.kernels, &product(ctx, x, op, &biases)?, 1)
+        group.all_gather(ctx.kernels, &product(ctx, x, op, &biases)?, 1)
     }
 
     pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {

@@ -47,13 +47,13 @@ impl Mixture {
             Expert { gate, up, down }
         };
         let (count, kernels) = (self.experts.len(), ctx.kernels);
-        let held = ctx.group(Axis::Experts).map_or(0..count, |group| group.seat.share(count));
+        let held = ctx.group(Axis::Expert).map_or(0..count, |group| group.rank.shard(count));
         let gather = |along, axis| {
             move |x: &Tensor| {
-                ctx.group(along).map_or(Ok(x.clone()), |own| own.gather(kernels, x, axis))
+                ctx.group(along).map_or(Ok(x.clone()), |own| own.all_gather(kernels, x, axis))
             }
         };
-        let (widen, lengthen) = (&gather(Axis::WithinExperts, 1), &gather(Axis::Experts, 0));
+        let (widen, lengthen) = (&gather(Axis::ExpertTensor, 1), &gather(Axis::Expert, 0));
         let op = Experts {
             sharing: ctx.group(Axis::Tensor).map(|_| Sharing {
                 first: held.start,

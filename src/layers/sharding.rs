@@ -32,7 +32,7 @@ pub fn shard_parameters(
                 Some(dealer) => dealer.rows(parameter, rank),
                 None => Ok(0..if rank == 0 { parameter.shape[0] } else { 0 }),
             };
-            let rows = (0..topology.ranks()).map(rows).collect::<Result<_>>()?;
+            let rows = (0..topology.world_size()).map(rows).collect::<Result<_>>()?;
             parameter.shares = Shares::new(rows, rank);
         }
     }
@@ -47,7 +47,7 @@ struct Dealer {
 
 impl Dealer {
     fn new(topology: Topology, layers: Option<usize>, experts: Option<usize>) -> Result<Self> {
-        let (stages, groups) = (topology.stages, topology.experts);
+        let (stages, groups) = (topology.pp_size, topology.ep_size);
         require!(stages == 1 || layers.is_some(), "pp_size applies only to a language model");
         require!(
             groups == 1 || experts.is_some(),
@@ -63,7 +63,7 @@ impl Dealer {
     }
 
     fn rows(&self, parameter: &Parameter, rank: usize) -> Result<Range<usize>> {
-        let (seat, outputs) = (|axis| self.topology.seat(axis, rank), parameter.shape[0]);
+        let (seat, outputs) = (|axis| self.topology.group_rank(axis, rank), parameter.shape[0]);
         let is_whole = match parameter.layout {
             Layout::Vector => true,
             Layout::Table => parameter.shape.len() > 2,
@@ -71,21 +71,21 @@ impl Dealer {
         };
         // The table and the head are with the first stage, where tokens are drawn.
         let is_in_stage = match number(parameter, LAYER) {
-            Some(layer) => seat(Axis::Stage).share(self.layers).contains(&layer),
-            None => is_whole || seat(Axis::Stage).index == 0,
+            Some(layer) => seat(Axis::Pipeline).shard(self.layers).contains(&layer),
+            None => is_whole || seat(Axis::Pipeline).index == 0,
         };
         let expert = number(parameter, EXPERT);
-        let is_ours = |expert| seat(Axis::Experts).share(self.experts).contains(&expert);
-        let seat = seat(if expert.is_some() { Axis::WithinExperts } else { Axis::Tensor });
+        let is_ours = |expert| seat(Axis::Expert).shard(self.experts).contains(&expert);
+        let seat = seat(if expert.is_some() { Axis::ExpertTensor } else { Axis::Tensor });
         require!(
             is_whole || seat.size <= outputs,
             "tp_size {} is more than the {outputs} outputs of {}",
-            self.topology.tensor,
+            self.topology.tp_size,
             parameter.name
         );
         Ok(match is_in_stage && expert.is_none_or(is_ours) {
             true if is_whole => 0..outputs,
-            true => seat.share(outputs),
+            true => seat.shard(outputs),
             false => 0..0,
         })
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::Experts;
+use super::TargetExpert;
 use super::keys::{self, Role};
 use crate::checkpoint::{Bytes, Checkpoint, MESSAGE_KEY, Tensors, is_repository_id};
 use crate::error::{Error, ErrorKind, Result, invalid, require};
@@ -20,14 +20,14 @@ const PICKLE_FILES: [&str; 2] = ["adapter_model.bin", "pytorch_lora_weights.bin"
 const PICKLE_ENDINGS: [&str; 4] = [".bin", ".ckpt", ".pt", ".pth"];
 
 /// `[NAME=]PATH[@EXPERT][:SCALE]`, as `--lora` takes it.
-pub struct Spec<'a> {
+pub struct AdapterSpec<'a> {
     pub name: &'a str,
     pub path: &'a str,
-    pub experts: Experts,
+    pub experts: TargetExpert,
     pub scale: Option<f64>,
 }
 
-impl<'a> Spec<'a> {
+impl<'a> AdapterSpec<'a> {
     /// A path that exists is taken whole, whatever is in it.
     pub fn parse(text: &'a str) -> Result<Self> {
         let exists = |path: &str| Path::new(path).exists();
@@ -37,8 +37,8 @@ impl<'a> Spec<'a> {
         let (rest, scale) = scaled.unwrap_or((text, None));
         require!(scale.is_none_or(f64::is_finite), "the scale in `{text}` is not finite");
         let aimed = rest.rsplit_once('@').filter(|_| !exists(rest));
-        let aimed = aimed.and_then(|(rest, target)| Some((rest, Experts::named(target)?)));
-        let (rest, experts) = aimed.unwrap_or((rest, Experts::AsNamed));
+        let aimed = aimed.and_then(|(rest, target)| Some((rest, TargetExpert::named(target)?)));
+        let (rest, experts) = aimed.unwrap_or((rest, TargetExpert::AsNamed));
         let named = rest.split_once('=').filter(|(name, _)| !exists(rest) && !name.contains('/'));
         let (name, path) = named.unwrap_or_else(|| {
             let mut parts =

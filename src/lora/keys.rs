@@ -6,7 +6,7 @@ use crate::weights::{Catalog, Entry, MatrixId, TensorId};
 
 /// What a family's layers are called elsewhere.
 #[derive(Clone, Copy)]
-pub struct Dialects {
+pub struct KeyMap {
     /// What keys start with, beside a component's own name and the usual ones for a denoiser, and
     /// the component that is meant.
     pub prefixes: &'static [(&'static str, &'static str)],
@@ -18,7 +18,7 @@ pub struct Dialects {
     pub absent: &'static [&'static str],
 }
 
-impl Dialects {
+impl KeyMap {
     pub const NONE: Self = Self { prefixes: &[], original: |_| None, alias: |_| None, absent: &[] };
 
     /// Every name that keys may have for the layer of `entry`.
@@ -169,16 +169,16 @@ pub struct Names<'a> {
 }
 
 impl<'a> Names<'a> {
-    pub fn new(catalog: &'a Catalog, dialects: Dialects) -> Self {
+    pub fn new(catalog: &'a Catalog, key_map: KeyMap) -> Self {
         let own = catalog.components().into_iter().map(|own| (format!("{}_", own.name), own.name));
         let foreign = DENOISER_PREFIXES
             .map(|prefix| (prefix, DENOISER))
             .into_iter()
-            .chain(dialects.prefixes.iter().copied());
+            .chain(key_map.prefixes.iter().copied());
         let foreign = foreign.map(|(prefix, component)| (flat(prefix), component));
         let mut layers: HashMap<_, Vec<Target>> = HashMap::new();
         for layer @ (_, entry) in catalog.linears() {
-            for Original { name, part } in dialects.names(entry) {
+            for Original { name, part } in key_map.names(entry) {
                 let targets = layers.entry((entry.component.name, flat(&name))).or_default();
                 targets.push((layer, part.rows(&entry.form.shape)));
             }
@@ -193,7 +193,7 @@ impl<'a> Names<'a> {
             // A bias is fused and split as its layer's weight is.
             let weight = catalog.find(entry.component, &format!("{}.weight", entry.module()));
             let weight = weight.map_or(entry, |place| &catalog.entries[place]);
-            for Original { name, part } in dialects.names(weight) {
+            for Original { name, part } in key_map.names(weight) {
                 let name = flat(&format!("{name}{ending}"));
                 let targets = vectors.entry((entry.component.name, name)).or_default();
                 targets.push((vector, part.rows(&weight.form.shape)));

@@ -1,14 +1,14 @@
 //! Adapters as trainers and model hubs write them: their keys, their scales and their files.
 
-mod binding;
 mod dense;
 mod embeddings;
 mod files;
 mod keys;
+mod loader;
 mod peft;
 mod unbound;
 
-pub use binding::{Binder, Experts, Rules};
 pub use embeddings::BaseModel;
-pub use files::{Spec, describe, is_adapter};
-pub use keys::{Dialects, Original, Part};
+pub use files::{AdapterSpec, describe, is_adapter};
+pub use keys::{KeyMap, Original, Part};
+pub use loader::{AdapterLimits, AdapterLoader, TargetExpert};

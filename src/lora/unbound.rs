@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use safetensors::Dtype;
 
-use super::Dialects;
+use super::KeyMap;
 use super::keys::{self, Role};
 use crate::checkpoint::{Stored, Tensors};
 use crate::error::{Error, Result, invalid, listed};
@@ -43,7 +43,7 @@ pub fn refusal(keys: &[&str]) -> Error {
 pub fn needed<'a>(
     unbound: &[&'a str],
     tensors: &'a Tensors,
-    dialects: Dialects,
+    key_map: KeyMap,
 ) -> Result<Vec<&'a str>> {
     // A pair's bias is added whatever its matrices hold, so it is judged alone.
     let layer_of = |key| {
@@ -57,7 +57,7 @@ pub fn needed<'a>(
             unchanged.insert(layer_of(key));
         }
     }
-    let is_absent = |key| dialects.absent.iter().any(|layer| keys::mentions(key, layer));
+    let is_absent = |key| key_map.absent.iter().any(|layer| keys::mentions(key, layer));
     let is_needed = |&key: &&'a str| !is_absent(key) && !unchanged.contains(layer_of(key));
     Ok(unbound.iter().copied().filter(is_needed).collect())
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use image::{Rgb, RgbImage};
 
-use super::lettering::{GLYPH, SLATE, write};
+use super::font::{GLYPH, SLATE, write};
 
 const SIZE: (u32, u32) = (960, 480);
 const ACROSS: Range<u32> = 144..928;

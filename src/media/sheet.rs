@@ -3,7 +3,7 @@
 use image::RgbImage;
 use image::imageops::{replace, thumbnail};
 
-use super::lettering::{GLYPH, SLATE, write};
+use super::font::{GLYPH, SLATE, write};
 
 const GAP: u32 = 4;
 const CAPTION_HEIGHT: u32 = GLYPH + GAP;

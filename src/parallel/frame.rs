@@ -24,7 +24,7 @@ pub enum Note {
     /// The sender has room for those, and will queue its side of the exchange.
     Ready,
     /// The sender has finished the round, with a failure if that was its own.
-    End(Option<Failure>),
+    End(Option<RemoteError>),
     /// The sender has lost a third rank.
     Lost(String),
     /// The sender leaves, because rank 0 is shutting down.
@@ -33,7 +33,7 @@ pub enum Note {
 
 /// An error on its way to another process.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Failure(#[serde(with = "Kind")] ErrorKind, String);
+pub struct RemoteError(#[serde(with = "Kind")] ErrorKind, String);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ErrorKind")]
@@ -50,13 +50,13 @@ enum Kind {
     Failed,
 }
 
-impl From<&Error> for Failure {
+impl From<&Error> for RemoteError {
     fn from(error: &Error) -> Self {
         Self(error.kind(), error.to_string())
     }
 }
 
-impl Failure {
+impl RemoteError {
     pub fn into_error(self) -> Error {
         Error::new(self.0, self.1)
     }

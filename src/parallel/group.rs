@@ -4,31 +4,31 @@ use candle_core::{Error, Result};
 use rollflow_kernels::Kernels;
 use rollflow_kernels::Tensor;
 
-use super::{Axis, Mesh, Seat};
+use super::{Axis, GroupRank, Mesh};
 
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
     mesh: &'a Mesh,
     stride: usize,
     /// This rank's.
-    pub seat: Seat,
+    pub rank: GroupRank,
 }
 
 impl<'a> Group<'a> {
     pub(super) fn new(mesh: &'a Mesh, axis: Axis) -> Self {
         let (stride, _) = mesh.topology.spacing(axis);
-        Self { mesh, stride, seat: mesh.topology.seat(axis, mesh.rank) }
+        Self { mesh, stride, rank: mesh.topology.group_rank(axis, mesh.rank) }
     }
 
-    pub fn seats(self) -> impl Iterator<Item = Seat> + Clone {
-        (0..self.seat.size).map(move |index| Seat { index, ..self.seat })
+    pub fn ranks(self) -> impl Iterator<Item = GroupRank> + Clone {
+        (0..self.rank.size).map(move |index| GroupRank { index, ..self.rank })
     }
 
     fn exchange(
         self,
         parcels: impl Iterator<Item = (usize, &'a [Tensor])>,
     ) -> Result<Vec<Vec<Tensor>>> {
-        let first = self.mesh.rank - self.seat.index * self.stride;
+        let first = self.mesh.rank - self.rank.index * self.stride;
         let parcels: Vec<_> =
             parcels.map(|(index, own)| (first + index * self.stride, own)).collect();
         self.mesh.exchange(&parcels).map_err(Error::msg)
@@ -36,16 +36,16 @@ impl<'a> Group<'a> {
 
     /// Gives each seat its list, and returns the one that each had for this seat.
     pub fn all_to_all(self, mut lists: Vec<Vec<Tensor>>) -> Result<Vec<Vec<Tensor>>> {
-        let own = std::mem::take(&mut lists[self.seat.index]);
+        let own = std::mem::take(&mut lists[self.rank.index]);
         let others = lists.iter().map(Vec::as_slice).enumerate();
-        let mut all = self.exchange(others.filter(|(index, _)| *index != self.seat.index))?;
-        all.insert(self.seat.index, own);
+        let mut all = self.exchange(others.filter(|(index, _)| *index != self.rank.index))?;
+        all.insert(self.rank.index, own);
         Ok(all)
     }
 
     /// Every seat's matrix, joined along `axis`.
-    pub fn gather(self, kernels: &Kernels, x: &Tensor, axis: usize) -> Result<Tensor> {
-        kernels.concat(&self.all_to_all(vec![vec![x.clone()]; self.seat.size])?.concat(), axis)
+    pub fn all_gather(self, kernels: &Kernels, x: &Tensor, axis: usize) -> Result<Tensor> {
+        kernels.concat(&self.all_to_all(vec![vec![x.clone()]; self.rank.size])?.concat(), axis)
     }
 
     /// Returns when that seat comes to [`receive`](Self::receive).

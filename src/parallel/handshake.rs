@@ -16,9 +16,9 @@ const GREETING: &[u8; 8] = b"rollflow";
 type Nonce = [u8; 32];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Key(Vec<u8>);
+pub struct DistKey(Vec<u8>);
 
-impl fmt::Debug for Key {
+impl fmt::Debug for DistKey {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("(hidden)")
     }
@@ -39,12 +39,12 @@ fn refusal() -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, "the two have different values of dist_key")
 }
 
-impl Key {
+impl DistKey {
     pub fn new(text: &str) -> Self {
         Self(text.into())
     }
 
-    pub fn drawn() -> Result<Self> {
+    pub fn random() -> Result<Self> {
         nonce().map(|own| Self(own.into())).map_err(|error| failed!("cannot draw a key: {error}"))
     }
 

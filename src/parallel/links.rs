@@ -78,7 +78,7 @@ impl Links {
             }
             Ok(inbox)
         };
-        let inboxes = (0..topology.ranks()).map(start).collect::<io::Result<_>>();
+        let inboxes = (0..topology.world_size()).map(start).collect::<io::Result<_>>();
         let inboxes = inboxes.inspect_err(|_| links.close());
         Ok((links, inboxes.map_err(Error::no_threads)?))
     }
@@ -120,7 +120,10 @@ impl Links {
 
     pub fn lose(&self, peer: usize, cause: &str) -> Error {
         self.link(peer).and_then(|link| link.stream.shutdown(Shutdown::Both)).ok();
-        self.give_up(format!("{} is lost: {cause}; restart the engine", self.topology.name(peer)))
+        self.give_up(format!(
+            "{} is lost: {cause}; restart the engine",
+            self.topology.rank_name(peer)
+        ))
     }
 
     /// Returns the first reason that was given. Only rank 0 closes the other links: ranks that did so

@@ -14,7 +14,7 @@ use rollflow_kernels::{Kernels, Peers, Transfer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::frame::{Failure, Form, Frame, Note};
+use super::frame::{Form, Frame, Note, RemoteError};
 use super::links::{Health, Links};
 use super::{Axis, Group, Topology};
 use crate::error::{Computed, Error, Result, failed};
@@ -26,7 +26,7 @@ pub struct Mesh {
     links: Arc<Links>,
     inboxes: Vec<Mutex<Inbox>>,
     gpus: OnceLock<Peers>,
-    patience: Duration,
+    timeout: Duration,
     has_voted: AtomicBool,
     is_dismissed: AtomicBool,
 }
@@ -34,7 +34,7 @@ pub struct Mesh {
 struct Inbox {
     frames: Receiver<Frame>,
     /// How the peer's round ended, if that came in place of what was waited for.
-    early_end: Option<Option<Failure>>,
+    early_end: Option<Option<RemoteError>>,
 }
 
 impl Mesh {
@@ -42,7 +42,7 @@ impl Mesh {
         topology: Topology,
         rank: usize,
         streams: Vec<Option<std::net::TcpStream>>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
         let (links, inboxes) = Links::open(topology, rank, streams)?;
         let inboxes = inboxes.into_iter().map(|frames| Inbox { frames, early_end: None }.into());
@@ -52,7 +52,7 @@ impl Mesh {
             links,
             inboxes: inboxes.collect(),
             gpus: OnceLock::new(),
-            patience,
+            timeout,
             has_voted: false.into(),
             is_dismissed: false.into(),
         })
@@ -64,7 +64,7 @@ impl Mesh {
 
     /// `None` if it would be this rank alone.
     pub fn group(&self, axis: Axis) -> Option<Group<'_>> {
-        Some(Group::new(self, axis)).filter(|group| group.seat.size > 1)
+        Some(Group::new(self, axis)).filter(|group| group.rank.size > 1)
     }
 
     /// The others among the first `ranks`.
@@ -76,13 +76,13 @@ impl Mesh {
     /// `work` must not panic.
     pub fn round<T>(&self, ranks: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.health().check()?;
-        let outcome = work().map_err(|error| error.within(self.topology.name(self.rank)));
+        let outcome = work().map_err(|error| error.within(self.topology.rank_name(self.rank)));
         if let (true, Err(error)) = (self.has_voted.swap(false, Relaxed), &outcome) {
             let why = format!("the ranks disagree, after a commit failed on {error}");
             return Err(self.links.give_up(why));
         }
         let was_cut_short = self.peers(ranks).any(|peer| self.inbox(peer).early_end.is_some());
-        let mut failure = outcome.as_ref().err().filter(|_| !was_cut_short).map(Failure::from);
+        let mut failure = outcome.as_ref().err().filter(|_| !was_cut_short).map(RemoteError::from);
         let end = Note::End(failure.clone());
         self.peers(ranks).try_for_each(|peer| self.links.send(peer, &end, &[], &[]))?;
         for peer in self.peers(ranks) {
@@ -99,13 +99,14 @@ impl Mesh {
     }
 
     fn barrier(&self) -> Result<()> {
-        let nothing: Vec<_> = self.peers(self.topology.ranks()).map(|own| (own, &[][..])).collect();
+        let nothing: Vec<_> =
+            self.peers(self.topology.world_size()).map(|own| (own, &[][..])).collect();
         self.exchange(&nothing).map(drop)
     }
 
     /// From here on, tensors on a GPU can be exchanged.
     pub fn join_gpus(&self, kernels: &Kernels) -> Result<()> {
-        let ranks = self.topology.ranks();
+        let ranks = self.topology.world_size();
         let invitation = if self.rank == 0 {
             let own = Peers::invitation().computed()?;
             self.peers(ranks).try_for_each(|peer| self.send_bytes(peer, &own))?;
@@ -116,7 +117,7 @@ impl Mesh {
         self.barrier()?;
         let health = self.health().clone();
         let is_lost = Box::new(move || health.check().err().map(|error| error.to_string()));
-        let gpus = Peers::join(kernels, &invitation, [self.rank, ranks], self.patience, is_lost)
+        let gpus = Peers::join(kernels, &invitation, [self.rank, ranks], self.timeout, is_lost)
             .computed()?;
         self.gpus.get_or_init(|| gpus);
         Ok(())
@@ -180,17 +181,17 @@ impl Mesh {
         queued.map_err(|error| self.links.lose(self.rank, &error.to_string())).and(outcome)
     }
 
-    pub fn tell(&self, peer: usize, what: &impl Serialize) -> Result<()> {
+    pub fn send_json(&self, peer: usize, what: &impl Serialize) -> Result<()> {
         let json = serde_json::to_value(what).map_err(|error| failed!("{error}"))?;
         self.links.send(peer, &Note::Json(json), &[], &[])
     }
 
-    pub fn hear<T: DeserializeOwned>(&self, peer: usize) -> Result<T> {
+    pub fn receive_json<T: DeserializeOwned>(&self, peer: usize) -> Result<T> {
         self.parsed(peer, self.receive(peer)?)
     }
 
     /// What rank 0 says next, between rounds, or `None` if it shuts down. Its beats bound the wait.
-    pub fn next_order<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+    pub fn next_command<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         match self.next(0, Duration::MAX)? {
             Frame { note: Note::Farewell, .. } => {
                 self.is_dismissed.store(true, Relaxed);
@@ -220,11 +221,11 @@ impl Mesh {
         lock(&self.inboxes[peer])
     }
 
-    fn next(&self, peer: usize, patience: Duration) -> Result<Frame> {
-        self.inbox(peer).frames.recv_timeout(patience).map_err(|error| match error {
+    fn next(&self, peer: usize, timeout: Duration) -> Result<Frame> {
+        self.inbox(peer).frames.recv_timeout(timeout).map_err(|error| match error {
             RecvTimeoutError::Disconnected => self.links.lose(peer, "it has shut down"),
             RecvTimeoutError::Timeout => {
-                let seconds = patience.as_secs_f64();
+                let seconds = timeout.as_secs_f64();
                 self.links
                     .lose(peer, &format!("it did not answer within dist_timeout, {seconds} s"))
             }
@@ -232,19 +233,19 @@ impl Mesh {
     }
 
     fn receive(&self, peer: usize) -> Result<Frame> {
-        match self.next(peer, self.patience)? {
+        match self.next(peer, self.timeout)? {
             Frame { note: Note::End(failure), .. } => {
                 self.inbox(peer).early_end = Some(failure);
-                Err(failed!("{} left the round early", self.topology.name(peer)))
+                Err(failed!("{} left the round early", self.topology.rank_name(peer)))
             }
             frame => Ok(frame),
         }
     }
 
-    fn end_of(&self, peer: usize) -> Result<Option<Failure>> {
+    fn end_of(&self, peer: usize) -> Result<Option<RemoteError>> {
         let mut end = self.inbox(peer).early_end.take();
         while end.is_none() {
-            if let Note::End(failure) = self.next(peer, self.patience)?.note {
+            if let Note::End(failure) = self.next(peer, self.timeout)?.note {
                 end = Some(failure);
             }
         }

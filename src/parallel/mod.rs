@@ -2,6 +2,7 @@
 //!
 //! A rank is a process. Nothing here adds tensors up, so a layout cannot change a sum.
 
+mod config;
 mod frame;
 mod group;
 mod handshake;
@@ -10,13 +11,14 @@ mod mesh;
 mod rendezvous;
 mod topology;
 
-pub use frame::{Failure, with_host_bytes};
+pub use config::ParallelConfig;
+pub use frame::{RemoteError, with_host_bytes};
 pub use group::Group;
-pub use handshake::Key;
+pub use handshake::DistKey;
 pub use links::Health;
 pub use mesh::Mesh;
-pub use rendezvous::{Meeting, Terms};
-pub use topology::{Axis, Seat, Topology};
+pub use rendezvous::{AgreedSettings, Rendezvous};
+pub use topology::{Axis, GroupRank, Topology};
 
 #[cfg(test)]
 mod tests;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::frame::{Failure, Frame, Note};
-use super::{Key, Mesh, Topology};
+use super::frame::{Frame, Note, RemoteError};
+use super::{DistKey, Mesh, Topology};
 use crate::error::{Error, ErrorKind, Result, failed, invalid, listed, require};
 
 const GLANCE: Duration = Duration::from_millis(10);
@@ -25,16 +25,16 @@ const LATECOMERS: Duration = Duration::from_secs(2);
 const REMINDER: Duration = Duration::from_secs(10);
 
 /// What all ranks must agree on, by name.
-pub type Terms = BTreeMap<String, String>;
+pub type AgreedSettings = BTreeMap<String, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Meeting {
+pub struct Rendezvous {
     pub topology: Topology,
     /// Rank 0's.
     pub address: SocketAddr,
-    pub key: Key,
+    pub key: DistKey,
     /// For the meeting, and afterwards for any one wait on a rank.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,17 +43,17 @@ struct Hello {
     node: usize,
     address: SocketAddr,
     /// Or why it could not start.
-    terms: Result<Terms, Failure>,
+    terms: Result<AgreedSettings, RemoteError>,
 }
 
 /// Every rank's address.
-type Welcome = Result<Vec<SocketAddr>, Failure>;
+type Welcome = Result<Vec<SocketAddr>, RemoteError>;
 
 fn say(stream: &TcpStream, what: &impl Serialize) -> io::Result<()> {
     Frame::write(stream, &Note::Json(serde_json::to_value(what)?), &[], &[])
 }
 
-fn hear<T: DeserializeOwned>(mut stream: &TcpStream) -> io::Result<T> {
+fn receive_json<T: DeserializeOwned>(mut stream: &TcpStream) -> io::Result<T> {
     match Frame::read(&mut stream)?.note {
         Note::Json(json) => Ok(serde_json::from_value(json)?),
         _ => Err(io::ErrorKind::InvalidData.into()),
@@ -66,7 +66,7 @@ fn listen(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
     listener.local_addr().map(|address| (listener, address))
 }
 
-impl Meeting {
+impl Rendezvous {
     /// Takes rank 0's port, which may be any free one.
     pub fn open(&mut self) -> Result<TcpListener> {
         let refused = |error| failed!("cannot listen on dist_init_addr {}: {error}", self.address);
@@ -79,23 +79,23 @@ impl Meeting {
     pub fn host(
         &self,
         listener: TcpListener,
-        terms: &Terms,
+        terms: &AgreedSettings,
         check: impl Fn() -> Result<()>,
     ) -> Result<Mesh> {
-        let mut streams: Vec<_> = (0..self.topology.ranks()).map(|_| None).collect();
+        let mut streams: Vec<_> = (0..self.topology.world_size()).map(|_| None).collect();
         let mut addresses = vec![self.address; streams.len()];
         let admitted = self.admit(&listener, 0, &mut streams, check, |hello: Hello| {
             hello.agrees(terms)?;
             addresses.get_mut(hello.rank).into_iter().for_each(|own| *own = hello.address);
             Ok(hello.rank)
         });
-        let welcome: Welcome = admitted.as_ref().map(|()| addresses).map_err(Failure::from);
+        let welcome: Welcome = admitted.as_ref().map(|()| addresses).map_err(RemoteError::from);
         // One that has gone meanwhile shows as lost in the first round.
         streams.iter().flatten().for_each(|stream| drop(say(stream, &welcome)));
-        if admitted.is_err() && self.topology.nodes > 1 {
+        if admitted.is_err() && self.topology.nnodes > 1 {
             self.turn_away(&listener, &welcome);
         }
-        admitted.and_then(|()| Mesh::new(self.topology, 0, streams, self.patience))
+        admitted.and_then(|()| Mesh::new(self.topology, 0, streams, self.timeout))
     }
 
     /// A refused rank's siblings are calling too. If the port just closed, their node might report
@@ -112,12 +112,12 @@ impl Meeting {
     }
 
     /// Any other rank's part.
-    pub fn join(&self, rank: usize, terms: Result<Terms, Failure>) -> Result<Mesh> {
+    pub fn join(&self, rank: usize, terms: Result<AgreedSettings, RemoteError>) -> Result<Mesh> {
         let attend = || {
             let first = self.call(self.address)?;
             let (listener, address) = listen(SocketAddr::new(first.local_addr()?.ip(), 0))?;
             say(&first, &Hello { rank, node: self.topology.node_of(rank), address, terms })?;
-            Ok((hear::<Welcome>(&first)?, first, listener))
+            Ok((receive_json::<Welcome>(&first)?, first, listener))
         };
         let unmet = |whom: String, address, error: io::Error| {
             let is_refused = error.kind() == io::ErrorKind::PermissionDenied;
@@ -127,14 +127,17 @@ impl Meeting {
         let (welcome, first, listener) =
             attend().map_err(|error| unmet("node 0".to_owned(), self.address, error))?;
         let mut streams = vec![Some(first)];
-        for (peer, address) in welcome.map_err(Failure::into_error)?.into_iter().enumerate().skip(1)
+        for (peer, address) in
+            welcome.map_err(RemoteError::into_error)?.into_iter().enumerate().skip(1)
         {
             let introduce = || self.call(address).and_then(|own| say(&own, &rank).map(|()| own));
             let stream = (peer < rank).then(introduce).transpose();
-            streams.push(stream.map_err(|error| unmet(self.topology.name(peer), address, error))?);
+            streams.push(
+                stream.map_err(|error| unmet(self.topology.rank_name(peer), address, error))?,
+            );
         }
         self.admit(&listener, rank, &mut streams, || Ok(()), Ok)?;
-        Mesh::new(self.topology, rank, streams, self.patience)
+        Mesh::new(self.topology, rank, streams, self.timeout)
     }
 
     /// Tries until it is answered, since nodes start in any order.
@@ -143,12 +146,12 @@ impl Meeting {
         let stream = loop {
             match TcpStream::connect_timeout(&address, INTRODUCTION) {
                 Ok(stream) => break stream,
-                Err(_) if start.elapsed() < self.patience => std::thread::sleep(10 * GLANCE),
+                Err(_) if start.elapsed() < self.timeout => std::thread::sleep(10 * GLANCE),
                 Err(error) => return Err(io::Error::other(format!("{}: {error}", self.timeout()))),
             }
         };
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(self.patience))?;
+        stream.set_read_timeout(Some(self.timeout))?;
         self.key.call(&stream).map(|()| stream)
     }
 
@@ -169,9 +172,9 @@ impl Meeting {
             check()?;
             let absent = || {
                 let ranks = (own + 1..streams.len()).filter(|&rank| streams[rank].is_none());
-                listed(&ranks.map(|rank| self.topology.name(rank)).collect::<Vec<_>>())
+                listed(&ranks.map(|rank| self.topology.rank_name(rank)).collect::<Vec<_>>())
             };
-            if start.elapsed() > self.patience {
+            if start.elapsed() > self.timeout {
                 return Err(failed!("{}, without {}{stranger}", self.timeout(), absent()));
             }
             if start.elapsed() > next_reminder {
@@ -210,16 +213,16 @@ impl Meeting {
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(INTRODUCTION))?;
-        self.key.answer(stream).and_then(|()| hear(stream))
+        self.key.answer(stream).and_then(|()| receive_json(stream))
     }
 
     fn timeout(&self) -> String {
-        format!("dist_timeout, {} s, has passed", self.patience.as_secs_f64())
+        format!("dist_timeout, {} s, has passed", self.timeout.as_secs_f64())
     }
 }
 
 impl Hello {
-    fn agrees(&self, ours: &Terms) -> Result<()> {
+    fn agrees(&self, ours: &AgreedSettings) -> Result<()> {
         let Self { rank, node, terms, .. } = self;
         let theirs =
             terms.clone().map_err(|own| own.into_error().within(format!("rank {rank}")))?;

@@ -9,9 +9,9 @@ use rollflow_kernels::Tensor;
 use super::*;
 use crate::error::{Computed, ErrorKind, Result, invalid};
 
-fn meeting(topology: Topology) -> Meeting {
-    let (address, patience) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(60));
-    Meeting { topology, address, key: Key::new("secret"), patience }
+fn meeting(topology: Topology) -> Rendezvous {
+    let (address, timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(60));
+    Rendezvous { topology, address, key: DistKey::new("secret"), timeout }
 }
 
 /// Runs `work` on a thread for each rank, over real connections.
@@ -20,34 +20,36 @@ fn on_ranks<T: Send>(topology: Topology, work: impl Fn(Mesh) -> T + Sync) -> Vec
     let listener = meeting.open().unwrap();
     let (meeting, work) = (&meeting, &work);
     std::thread::scope(|scope| {
-        let join = |rank| scope.spawn(move || work(meeting.join(rank, Ok(Terms::new())).unwrap()));
-        let others: Vec<_> = (1..topology.ranks()).map(join).collect();
-        let first = work(meeting.host(listener, &Terms::new(), || Ok(())).unwrap());
+        let join = |rank| {
+            scope.spawn(move || work(meeting.join(rank, Ok(AgreedSettings::new())).unwrap()))
+        };
+        let others: Vec<_> = (1..topology.world_size()).map(join).collect();
+        let first = work(meeting.host(listener, &AgreedSettings::new(), || Ok(())).unwrap());
         [first].into_iter().chain(others.into_iter().map(|own| own.join().unwrap())).collect()
     })
 }
 
 fn gathered_ranks(mesh: &Mesh, axis: Axis) -> Result<Vec<f32>> {
     let rank = Tensor::from_vec(vec![mesh.rank as f32], (1, 1)).unwrap();
-    let all = mesh.group(axis).unwrap().gather(&Kernels::Reference, &rank, 1).computed()?;
+    let all = mesh.group(axis).unwrap().all_gather(&Kernels::Reference, &rank, 1).computed()?;
     Ok(all.flatten_all().unwrap().to_vec1().unwrap())
 }
 
-const GRID: Topology = Topology { tensor: 4, experts: 2, stages: 2, ..Topology::ALONE };
+const GRID: Topology = Topology { tp_size: 4, ep_size: 2, pp_size: 2, ..Topology::SINGLE };
 
 /// Rank 0 goes last, so that its farewell ends nobody's round.
 fn part(mesh: Mesh) {
     if mesh.rank == 0 {
-        (1..mesh.topology.ranks()).for_each(|peer| mesh.hear::<()>(peer).unwrap());
+        (1..mesh.topology.world_size()).for_each(|peer| mesh.receive_json::<()>(peer).unwrap());
     } else {
-        mesh.tell(0, &()).unwrap();
-        mesh.next_order::<()>().ok();
+        mesh.send_json(0, &()).unwrap();
+        mesh.next_command::<()>().ok();
     }
 }
 
 #[test]
 fn each_axis_gathers_from_its_own_ranks_in_order() {
-    let axes = [Axis::Tensor, Axis::WithinExperts, Axis::Experts, Axis::Stage];
+    let axes = [Axis::Tensor, Axis::ExpertTensor, Axis::Expert, Axis::Pipeline];
     let found = on_ranks(GRID, |mesh| {
         let found = mesh.round(8, || Ok(axes.map(|axis| gathered_ranks(&mesh, axis).unwrap())));
         part(mesh);
@@ -67,21 +69,21 @@ fn a_failure_at_any_point_reaches_every_rank_and_the_next_round_is_in_step() {
                     false => Ok(()),
                 };
                 reach(0).and_then(|()| gathered_ranks(&mesh, Axis::Tensor))?;
-                reach(1).and_then(|()| gathered_ranks(&mesh, Axis::Stage))?;
+                reach(1).and_then(|()| gathered_ranks(&mesh, Axis::Pipeline))?;
                 reach(2).and_then(|()| mesh.vote()).map(|()| has_committed = true)
             });
             let error = outcome.unwrap_err();
             assert_eq!(error.to_string(), format!("rank {culprit}: planted"));
             assert!(error.kind() == ErrorKind::Invalid && !has_committed);
         }
-        assert_eq!(mesh.round(8, || gathered_ranks(&mesh, Axis::Stage)).unwrap().len(), 2);
+        assert_eq!(mesh.round(8, || gathered_ranks(&mesh, Axis::Pipeline)).unwrap().len(), 2);
         part(mesh);
     });
 }
 
 #[test]
 fn a_failure_after_a_vote_loses_the_engine() {
-    let found = on_ranks(Topology { tensor: 2, ..Topology::ALONE }, |mesh| {
+    let found = on_ranks(Topology { tp_size: 2, ..Topology::SINGLE }, |mesh| {
         let commit = || if mesh.rank == 1 { Err(invalid!("planted")) } else { Ok(()) };
         mesh.round(2, || mesh.vote().and_then(|()| commit())).unwrap_err();
         mesh.health().check().unwrap_err().to_string()
@@ -91,9 +93,9 @@ fn a_failure_after_a_vote_loses_the_engine() {
 
 #[test]
 fn no_rank_passes_for_lost_when_rank_0_shuts_down() {
-    let others_have_left = Barrier::new(GRID.ranks());
+    let others_have_left = Barrier::new(GRID.world_size());
     on_ranks(GRID, |mesh| {
-        let last_order = (mesh.rank > 0).then(|| mesh.next_order::<()>());
+        let last_order = (mesh.rank > 0).then(|| mesh.next_command::<()>());
         let straggler = (mesh.rank == 5).then_some(mesh);
         others_have_left.wait();
         assert!(last_order.is_none_or(|order| order.unwrap().is_none()));
@@ -107,15 +109,16 @@ fn no_rank_passes_for_lost_when_rank_0_shuts_down() {
 
 #[test]
 fn strangers_are_refused_and_end_nothing() {
-    let mut meeting = meeting(Topology { tensor: 2, nodes: 2, ..Topology::ALONE });
+    let mut meeting = meeting(Topology { tp_size: 2, nnodes: 2, ..Topology::SINGLE });
     let listener = meeting.open().unwrap();
     std::thread::scope(|scope| {
-        let host = scope.spawn(|| meeting.host(listener, &Terms::new(), || Ok(())).map(drop));
+        let host =
+            scope.spawn(|| meeting.host(listener, &AgreedSettings::new(), || Ok(())).map(drop));
         TcpStream::connect(meeting.address).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-        let stranger = Meeting { key: Key::new("guess"), ..meeting.clone() };
-        let refusal = stranger.join(1, Ok(Terms::new())).map(drop).unwrap_err();
+        let stranger = Rendezvous { key: DistKey::new("guess"), ..meeting.clone() };
+        let refusal = stranger.join(1, Ok(AgreedSettings::new())).map(drop).unwrap_err();
         assert!(refusal.to_string().contains("dist_key"), "{refusal}");
-        meeting.join(1, Ok(Terms::new())).unwrap();
+        meeting.join(1, Ok(AgreedSettings::new())).unwrap();
         host.join().unwrap().unwrap();
     });
 }
@@ -123,8 +126,8 @@ fn strangers_are_refused_and_end_nothing() {
 #[test]
 fn shares_cover_everything_once_and_heads_follow_their_keys() {
     for (total, size) in (0..20).flat_map(|total| (1..9).map(move |size| (total, size))) {
-        assert!((0..size).flat_map(|index| Seat { index, size }.share(total)).eq(0..total));
+        assert!((0..size).flat_map(|index| GroupRank { index, size }.shard(total)).eq(0..total));
     }
-    let heads = |total| [0, 1, 2, 3].map(|index| Seat { index, size: 4 }.heads(total));
+    let heads = |total| [0, 1, 2, 3].map(|index| GroupRank { index, size: 4 }.heads(total));
     assert_eq!((heads(8), heads(2)), ([0..2, 2..4, 4..6, 6..8], [0..1, 0..1, 1..2, 1..2]));
 }

@@ -11,14 +11,14 @@ const MOST_RANKS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology {
-    pub tensor: usize,
+    pub tp_size: usize,
     /// Each tensor group holds a mixture's experts in this many runs.
-    pub experts: usize,
-    pub sequence: usize,
-    pub stages: usize,
+    pub ep_size: usize,
+    pub sp_size: usize,
+    pub pp_size: usize,
     /// 2 if the branches of guidance run side by side.
-    pub guidance: usize,
-    pub nodes: usize,
+    pub cfg_size: usize,
+    pub nnodes: usize,
 }
 
 /// What a group of ranks divides. Neighbouring ranks differ along the first, which talks most.
@@ -27,26 +27,26 @@ pub enum Axis {
     /// A layer's outputs, and attention's heads. The next two are its factors.
     Tensor,
     /// The outputs of the same experts.
-    WithinExperts,
-    Experts,
+    ExpertTensor,
+    Expert,
     /// A sample's tokens.
     Sequence,
     /// A language model's layers.
-    Stage,
+    Pipeline,
     /// A batch's evaluations.
-    Guidance,
+    Cfg,
 }
 
 /// A rank's place in a group.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct GroupRank {
     pub index: usize,
     pub size: usize,
 }
 
-impl Seat {
+impl GroupRank {
     /// Its run of `total` things. If they do not divide evenly, the first rank has a longer one.
-    pub fn share(self, total: usize) -> Range<usize> {
+    pub fn shard(self, total: usize) -> Range<usize> {
         let edge = |index: usize| (total * index).div_ceil(self.size);
         edge(self.index)..edge(self.index + 1)
     }
@@ -59,83 +59,86 @@ impl Seat {
 }
 
 impl Topology {
-    pub const ALONE: Self =
-        Self { tensor: 1, experts: 1, sequence: 1, stages: 1, guidance: 1, nodes: 1 };
+    pub const SINGLE: Self =
+        Self { tp_size: 1, ep_size: 1, sp_size: 1, pp_size: 1, cfg_size: 1, nnodes: 1 };
 
     /// Fills in the tensor size from whichever of `tp_size` and `num_gpus` is given.
     pub fn sized(self, tp_size: Option<usize>, num_gpus: Option<usize>) -> Result<Self> {
-        let Self { experts, sequence, stages, guidance, nodes, .. } = self;
-        let others = stages * sequence * guidance;
+        let Self { ep_size, sp_size, pp_size, cfg_size, nnodes, .. } = self;
+        let others = pp_size * sp_size * cfg_size;
         let product =
-            format!("pp_size {stages} × sp_size {sequence} × {guidance} for cfg_parallel");
-        let tensor = tp_size.or(num_gpus.map(|all| all / others)).unwrap_or(1);
-        let ranks = num_gpus.unwrap_or(tensor * others);
+            format!("pp_size {pp_size} × sp_size {sp_size} × {cfg_size} for cfg_parallel");
+        let tp_size = tp_size.or(num_gpus.map(|all| all / others)).unwrap_or(1);
+        let ranks = num_gpus.unwrap_or(tp_size * others);
         require!(ranks.is_multiple_of(others), "num_gpus {ranks} does not divide by {product}");
-        require!(ranks == tensor * others, "num_gpus {ranks} is not tp_size {tensor} × {product}");
+        require!(
+            ranks == tp_size * others,
+            "num_gpus {ranks} is not tp_size {tp_size} × {product}"
+        );
         require!(ranks <= MOST_RANKS, "num_gpus is {ranks}; an engine has at most {MOST_RANKS}");
         require!(
-            tensor.is_multiple_of(experts),
-            "ep_size {experts} does not divide tp_size {tensor}, whose ranks hold the experts"
+            tp_size.is_multiple_of(ep_size),
+            "ep_size {ep_size} does not divide tp_size {tp_size}, whose ranks hold the experts"
         );
-        require!(ranks.is_multiple_of(nodes), "nnodes {nodes} does not divide num_gpus {ranks}");
-        Ok(Self { tensor, ..self })
+        require!(ranks.is_multiple_of(nnodes), "nnodes {nnodes} does not divide num_gpus {ranks}");
+        Ok(Self { tp_size, ..self })
     }
 
-    pub fn ranks(self) -> usize {
-        self.tensor * self.sequence * self.stages * self.guidance
+    pub fn world_size(self) -> usize {
+        self.tp_size * self.sp_size * self.pp_size * self.cfg_size
     }
 
     /// Whether ranks exchange tensors in the middle of a forward pass.
-    pub fn divides_passes(self) -> bool {
-        self.ranks() > self.guidance
+    pub fn shards_forward(self) -> bool {
+        self.world_size() > self.cfg_size
     }
 
-    pub fn per_node(self) -> usize {
-        self.ranks() / self.nodes
+    pub fn ranks_per_node(self) -> usize {
+        self.world_size() / self.nnodes
     }
 
     pub fn node_of(self, rank: usize) -> usize {
-        rank / self.per_node()
+        rank / self.ranks_per_node()
     }
 
-    pub fn on_node(self, node: usize) -> Range<usize> {
-        Seat { index: node, size: self.nodes }.share(self.ranks())
+    pub fn ranks_on_node(self, node: usize) -> Range<usize> {
+        GroupRank { index: node, size: self.nnodes }.shard(self.world_size())
     }
 
     /// The distance between a group's ranks, and their number.
     pub(super) fn spacing(self, axis: Axis) -> (usize, usize) {
-        let within = self.tensor / self.experts;
+        let within = self.tp_size / self.ep_size;
         match axis {
-            Axis::Tensor => (1, self.tensor),
-            Axis::WithinExperts => (1, within),
-            Axis::Experts => (within, self.experts),
-            Axis::Sequence => (self.tensor, self.sequence),
-            Axis::Stage => (self.tensor * self.sequence, self.stages),
-            Axis::Guidance => (self.tensor * self.sequence * self.stages, self.guidance),
+            Axis::Tensor => (1, self.tp_size),
+            Axis::ExpertTensor => (1, within),
+            Axis::Expert => (within, self.ep_size),
+            Axis::Sequence => (self.tp_size, self.sp_size),
+            Axis::Pipeline => (self.tp_size * self.sp_size, self.pp_size),
+            Axis::Cfg => (self.tp_size * self.sp_size * self.pp_size, self.cfg_size),
         }
     }
 
-    pub fn seat(self, axis: Axis, rank: usize) -> Seat {
+    pub fn group_rank(self, axis: Axis, rank: usize) -> GroupRank {
         let (stride, size) = self.spacing(axis);
-        Seat { index: rank / stride % size, size }
+        GroupRank { index: rank / stride % size, size }
     }
 
     /// Its sizes under the names of their options.
     pub fn options(self) -> [(&'static str, serde_json::Value); 7] {
         [
-            ("tp_size", self.tensor.into()),
-            ("pp_size", self.stages.into()),
-            ("ep_size", self.experts.into()),
-            ("sp_size", self.sequence.into()),
-            ("cfg_parallel", (self.guidance > 1).into()),
-            ("nnodes", self.nodes.into()),
-            ("num_gpus", self.ranks().into()),
+            ("tp_size", self.tp_size.into()),
+            ("pp_size", self.pp_size.into()),
+            ("ep_size", self.ep_size.into()),
+            ("sp_size", self.sp_size.into()),
+            ("cfg_parallel", (self.cfg_size > 1).into()),
+            ("nnodes", self.nnodes.into()),
+            ("num_gpus", self.world_size().into()),
         ]
     }
 
     /// How errors call a rank.
-    pub fn name(self, rank: usize) -> String {
-        match self.nodes {
+    pub fn rank_name(self, rank: usize) -> String {
+        match self.nnodes {
             1 => format!("rank {rank}"),
             _ => format!("rank {rank} (node {})", self.node_of(rank)),
         }

@@ -1,9 +1,9 @@
 //! FLUX.1 dev and schnell.
 
-use super::text::{TextEncoder, on_host};
+use super::text_encoder::{TextEncoder, on_host};
 use super::{
     Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
-    TRANSFORMER, VAE, component, flux_dialects, published, require_equal,
+    TRANSFORMER, VAE, component, flux_key_map, published, require_equal,
 };
 use crate::error::{Computed, Result};
 use crate::layers::ForwardContext;
@@ -56,11 +56,11 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             false => Defaults { max_sequence_length: 256, ..Defaults::picture(side, 4, 1.0) },
         },
         geometry: Geometry::still(vae.channels(), vae.scale_factor_spatial(), PATCH),
-        guidance: Guidance { is_usually_embedded: true, ..Guidance::default() },
+        guidance: Guidance { scale_is_embedded: true, ..Guidance::default() },
         schedule: components.schedule(Family::Flux)?,
-        heads: config.num_attention_heads,
+        num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 13),
-        dialects: flux_dialects::DIALECTS,
+        key_map: flux_key_map::KEY_MAP,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],
         experts: vec![Box::new(
             plan.component(component(TRANSFORMER, &flux::CLASS), |scope| Flux::new(scope, &config)),

@@ -2,10 +2,10 @@
 
 use serde_json::{Map, json};
 
-use super::text::{TextEncoder, on_host, tokenizer_folder};
+use super::text_encoder::{TextEncoder, on_host, tokenizer_folder};
 use super::{
-    Components, Conditions, Defaults, Footprint, Geometry, Guidance, PictureUse, Pipeline,
-    Prompter, TRANSFORMER, VAE, component, flux_dialects, require_equal,
+    Components, Conditions, Defaults, Footprint, Geometry, Guidance, ImageInput, Pipeline,
+    Prompter, TRANSFORMER, VAE, component, flux_key_map, require_equal,
 };
 use crate::checkpoint::ChatTemplate;
 use crate::error::{Computed, Result, require};
@@ -52,15 +52,15 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     Ok(Pipeline {
         architecture: components.class(),
         defaults: Defaults {
-            image: PictureUse::Reference,
+            image: ImageInput::Reference,
             ..Defaults::picture(64 * vae.scale_factor_spatial(), steps, cfg_scale)
         },
         geometry: Geometry::still(vae.channels(), vae.scale_factor_spatial(), 1),
         guidance: Guidance { is_distilled, ..Guidance::default() },
         schedule: components.schedule(Family::Flux2)?,
-        heads: config.num_attention_heads,
+        num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 16),
-        dialects: flux_dialects::DIALECTS,
+        key_map: flux_key_map::KEY_MAP,
         conditions: vec![("embeds", vec![None, Some(width)])],
         experts: vec![Box::new(
             plan.component(component(TRANSFORMER, &flux2::CLASS), |scope| {

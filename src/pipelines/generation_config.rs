@@ -58,12 +58,12 @@ fn unsupported() -> Value {
 
 impl GenerationConfig {
     /// `json` is the file's, or `config.json`'s for a checkpoint that has none.
-    pub fn parse(json: Value, vocabulary_size: usize) -> Result<Self> {
+    pub fn parse(json: Value, vocab_size: usize) -> Result<Self> {
         let mut config: Self = from_json(json)?;
-        let end_tokens = config.eos_token_id.clone();
+        let eos_token_ids = config.eos_token_id.clone();
         let is_end = |token: u32| {
-            end_tokens == token
-                || end_tokens.as_array().is_some_and(|all| all.contains(&token.into()))
+            eos_token_ids == token
+                || eos_token_ids.as_array().is_some_and(|all| all.contains(&token.into()))
         };
         // As in transformers, an end token is no bad word.
         let banned = config.bad_words_ids.iter().flatten().filter_map(|word| match word[..] {
@@ -74,14 +74,14 @@ impl GenerationConfig {
         for tokens in [&mut config.suppress_tokens, &mut config.begin_suppress_tokens] {
             tokens
                 .iter_mut()
-                .for_each(|tokens| tokens.retain(|&token| (token as usize) < vocabulary_size));
+                .for_each(|tokens| tokens.retain(|&token| (token as usize) < vocab_size));
             tokens.take_if(|tokens| tokens.is_empty());
         }
         Ok(config)
     }
 
     /// These hold on every route, as the end tokens do.
-    pub fn suppress(&self, fields: &mut Fields) {
+    pub fn apply_suppressed_tokens(&self, fields: &mut Fields) {
         fields.suppress_tokens =
             fields.suppress_tokens.take().or_else(|| self.suppress_tokens.clone());
         fields.begin_suppress_tokens =
@@ -90,7 +90,11 @@ impl GenerationConfig {
 
     /// Fills in the sampling that the makers recommend, as people expect of a chat. Returns their
     /// length in place of `length`, if they name one.
-    pub fn recommend(&self, fields: &mut Fields, length: DefaultLength) -> Result<DefaultLength> {
+    pub fn apply_sampling_defaults(
+        &self,
+        fields: &mut Fields,
+        length: DefaultLength,
+    ) -> Result<DefaultLength> {
         self.check_supported()?;
         let temperature = if self.do_sample == Some(false) { Some(0.0) } else { self.temperature };
         fields.temperature = fields.temperature.or(temperature);

@@ -7,35 +7,42 @@ use crate::error::{Result, require};
 pub struct Geometry {
     pub channels: usize,
     /// Pixels along the side of a latent position.
-    pub upscale: usize,
+    pub vae_scale_factor: usize,
     /// Latent positions along the side of a token.
-    pub patch: usize,
+    pub patch_size: usize,
     /// Tokens along any axis.
-    pub most_tokens: usize,
+    pub max_tokens_per_axis: usize,
     /// Frames in each latent frame after the first. Absent for a model of still pictures.
     pub frames_per_latent: Option<usize>,
 }
 
 impl Geometry {
     /// For a model with rotary positions, which have no end but that of their makers' tables.
-    pub(super) fn still(channels: usize, upscale: usize, patch: usize) -> Self {
-        Self { channels, upscale, patch, most_tokens: 4096, frames_per_latent: None }
+    pub(super) fn still(channels: usize, vae_scale_factor: usize, patch_size: usize) -> Self {
+        Self {
+            channels,
+            vae_scale_factor,
+            patch_size,
+            max_tokens_per_axis: 4096,
+            frames_per_latent: None,
+        }
     }
 
     /// What sides are multiples of.
-    pub fn multiple(&self) -> usize {
-        self.upscale * self.patch
+    pub fn size_multiple(&self) -> usize {
+        self.vae_scale_factor * self.patch_size
     }
 
     pub fn nearest_side(&self, side: usize) -> usize {
-        let multiple = self.multiple();
-        (side.clamp(multiple, multiple * self.most_tokens) + multiple / 2) / multiple * multiple
+        let multiple = self.size_multiple();
+        (side.clamp(multiple, multiple * self.max_tokens_per_axis) + multiple / 2) / multiple
+            * multiple
     }
 
     /// The counts that it can make on either side of `frames`.
     pub fn nearest_frames(&self, frames: usize) -> [usize; 2] {
         let Some(stride) = self.frames_per_latent else { return [1; 2] };
-        let rest = frames.saturating_sub(1).min(stride * (self.most_tokens - 1));
+        let rest = frames.saturating_sub(1).min(stride * (self.max_tokens_per_axis - 1));
         [rest / stride, rest.div_ceil(stride)].map(|count| count * stride + 1)
     }
 
@@ -64,17 +71,21 @@ impl Geometry {
             (near_width, near_height) == (width, height),
             "this model cannot make {width}x{height}: sides are multiples of {} up to {}; \
              the nearest size is {near_width}x{near_height}",
-            self.multiple(),
-            self.multiple() * self.most_tokens
+            self.size_multiple(),
+            self.size_multiple() * self.max_tokens_per_axis
         );
         let time = self.frames_per_latent.map(|stride| (frames - 1) / stride + 1);
-        Ok([&[self.channels], time.as_slice(), &[height / self.upscale, width / self.upscale]]
-            .concat())
+        Ok([
+            &[self.channels],
+            time.as_slice(),
+            &[height / self.vae_scale_factor, width / self.vae_scale_factor],
+        ]
+        .concat())
     }
 
-    pub fn tokens(&self, latent_shape: &[usize]) -> usize {
+    pub fn num_tokens(&self, latent_shape: &[usize]) -> usize {
         latent_shape[1..].iter().fold(1, |count: usize, &axis| count.saturating_mul(axis))
-            / self.patch.pow(2)
+            / self.patch_size.pow(2)
     }
 }
 
@@ -96,13 +107,13 @@ impl Footprint {
 }
 
 /// Working memory in bytes, for planning batches and for refusing what cannot fit.
-pub struct Cost {
+pub struct MemoryCost {
     /// Of a sample in flight: its latent, its history and up to three predictions.
     pub latent: f64,
     /// Of a sample's TeaCache, for each guidance branch.
     pub teacache: f64,
     pub prompt: f64,
-    pub evaluation: f64,
+    pub forward: f64,
     pub vae: f64,
 }
 
@@ -114,26 +125,26 @@ impl Pipeline {
         text_tokens: usize,
         shown: usize,
         on_gpu: bool,
-    ) -> Cost {
+    ) -> MemoryCost {
         /// The bytes of a token's rotary position, for the usual head.
         const TURNS: f64 = 4.0 * 128.0;
         let (geometry, own, value) =
             (self.geometry, self.footprint, if on_gpu { 2.0 } else { 4.0 });
         let (image, text) =
-            (geometry.tokens(latent_shape) as f64 + shown as f64, text_tokens as f64);
+            (geometry.num_tokens(latent_shape) as f64 + shown as f64, text_tokens as f64);
         let positions: f64 = latent_shape.iter().rev().take(2).map(|&side| side as f64).product();
-        let pixels = (positions * geometry.upscale.pow(2) as f64)
-            .max((shown * geometry.multiple().pow(2)) as f64);
+        let pixels = (positions * geometry.vae_scale_factor.pow(2) as f64)
+            .max((shown * geometry.size_multiple().pow(2)) as f64);
         let frames = if latent_shape.len() > 3 { latent_shape[1] } else { 1 };
         let latent = 4.0 * latent_shape[0] as f64 * frames as f64 * positions;
         let prompt = value * text * own.in_prompt as f64 + TURNS * image;
         // A graph has its own copies of the prompt, the latent and the velocity.
         let graph = if on_gpu { prompt + 2.0 * latent } else { 0.0 };
-        Cost {
+        MemoryCost {
             latent: 6.0 * latent,
             teacache: value * 3.0 * image * own.width as f64,
             prompt,
-            evaluation: value * own.in_block as f64 * (image + text) + graph,
+            forward: value * own.in_block as f64 * (image + text) + graph,
             vae: self.vae.as_ref().map_or(0.0, |vae| vae.working_bytes(pixels, frames, on_gpu)),
         }
     }

@@ -21,7 +21,7 @@ pub const EXPERTS: [&str; 2] = ["transformer", "transformer_2"];
 pub enum Selection {
     Named(Vec<String>),
     /// The denoisers and these.
-    Beside(Vec<String>),
+    DenoisersAnd(Vec<String>),
     /// The denoisers, and these if the checkpoint has them.
     Needed {
         text_encoders: bool,
@@ -163,7 +163,7 @@ impl Index {
             || EXPERTS.into_iter().filter(|name| *name == EXPERTS[0] || present.contains(name));
         let chosen: Vec<String> = match *selection {
             Selection::Named(ref names) => names.clone(),
-            Selection::Beside(ref names) => {
+            Selection::DenoisersAnd(ref names) => {
                 denoisers().map(str::to_owned).chain(names.clone()).collect()
             }
             Selection::Needed { text_encoders, vae } => {

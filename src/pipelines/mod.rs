@@ -3,16 +3,16 @@
 
 mod flux;
 mod flux2;
-mod flux_dialects;
+mod flux_key_map;
 mod generation_config;
 mod geometry;
+mod images;
 mod index;
-mod language;
+mod llm;
 mod model;
-mod pictures;
 mod qwen_image;
 mod sd3;
-mod text;
+mod text_encoder;
 mod wan;
 
 use serde::Serialize;
@@ -22,19 +22,19 @@ use crate::cache::{Calibration, Curve};
 use crate::checkpoint::{Checkpoint, Class, DIFFUSERS_STEM};
 use crate::error::{Result, invalid, require};
 use crate::layers::ForwardContext;
-use crate::lora::Dialects;
+use crate::lora::KeyMap;
 pub use crate::models::denoisers::Conditions;
 use crate::models::denoisers::Denoiser;
 use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::Schedule;
 use crate::weights::{Component, Plan};
 pub use generation_config::DefaultLength;
-pub use geometry::{Cost, Footprint, Geometry};
+pub use geometry::{Footprint, Geometry, MemoryCost};
+pub use images::ImageInput;
 use index::{Components, INDEX_FILE, Index};
 pub use index::{EXPERTS, Selection, is_text_encoder};
-pub use language::Language;
+pub use llm::LanguageModel;
 pub use model::Model;
-pub use pictures::PictureUse;
 
 type Build = fn(&Components, &mut Plan) -> Result<Pipeline>;
 
@@ -73,10 +73,10 @@ pub struct Pipeline {
     pub guidance: Guidance,
     pub schedule: Schedule,
     /// Of its denoisers' attention.
-    pub heads: usize,
+    pub num_heads: usize,
     pub footprint: Footprint,
     /// What adapters call its layers.
-    pub dialects: Dialects,
+    pub key_map: KeyMap,
     /// The names of the conditions, and one prompt's shape for each. `None` is the token axis.
     pub conditions: Vec<(&'static str, Vec<Option<usize>>)>,
     /// The denoisers, in the order that they take their turns.
@@ -108,9 +108,9 @@ pub struct Defaults {
     pub shift: Option<f64>,
     pub max_sequence_length: usize,
     /// What a request's `image` is taken for.
-    pub image: PictureUse,
+    pub image: ImageInput,
     #[serde(skip)]
-    pub longest_sequence: usize,
+    pub sequence_length_limit: usize,
     /// Rows of a prompt's conditions beyond `max_sequence_length`.
     #[serde(skip)]
     pub extra_tokens: usize,
@@ -130,8 +130,8 @@ impl Defaults {
             boundary_ratio: None,
             shift: None,
             max_sequence_length: 512,
-            image: PictureUse::Start,
-            longest_sequence: 512,
+            image: ImageInput::InitImage,
+            sequence_length_limit: 512,
             extra_tokens: 0,
         }
     }
@@ -141,15 +141,15 @@ impl Defaults {
 #[derive(Clone, Copy, Default)]
 pub struct Guidance {
     /// The negative prompt when none is given.
-    pub blank: &'static str,
+    pub default_negative_prompt: &'static str,
     /// Whether the default scale applies only to requests that have a negative prompt.
-    pub waits_for_negative: bool,
+    pub needs_negative_prompt: bool,
     /// The side of the patches that are rescaled to the conditional prediction's length.
-    pub rescaled_patch: Option<usize>,
+    pub rescale_patch_size: Option<usize>,
     /// How many blocks skip-layer guidance can choose among.
     pub skippable_layers: usize,
     /// Whether other programs' `guidance_scale` is the embedded kind.
-    pub is_usually_embedded: bool,
+    pub scale_is_embedded: bool,
     /// Whether it was distilled to do without guidance, so that diffusers ignores `guidance_scale`.
     pub is_distilled: bool,
 }
@@ -169,7 +169,7 @@ trait Prompter: Send + Sync {
 }
 
 #[derive(Clone)]
-pub struct Encoded {
+pub struct EncodedPrompt {
     pub conditions: Conditions,
     /// What was cut from the prompt.
     pub warnings: Vec<String>,
@@ -187,9 +187,9 @@ fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Res
     let tokens = pipeline
         .geometry
         .latent_shape(width, height, frames)
-        .map_or(1, |shape| pipeline.geometry.tokens(&shape));
+        .map_or(1, |shape| pipeline.geometry.num_tokens(&shape));
     let schedule = &pipeline.schedule;
-    pipeline.defaults.shift = schedule.is_only_a_shift().then(|| schedule.shift(tokens, steps));
+    pipeline.defaults.shift = schedule.is_plain_shift().then(|| schedule.shift(tokens, steps));
     Ok(pipeline)
 }
 
@@ -212,7 +212,7 @@ fn published(model: &str, threshold: f64, coefficients: [f64; 5]) -> Calibration
 
 impl Pipeline {
     /// Takes a calibration, if it is for this model.
-    pub fn calibrate(&mut self, calibration: Calibration, plan: &Plan) -> Result<()> {
+    pub fn set_calibration(&mut self, calibration: Calibration, plan: &Plan) -> Result<()> {
         let is_ours = calibration.fingerprint == fingerprint(plan)
             && calibration.curves.len() == self.experts.len();
         require!(
@@ -239,16 +239,16 @@ impl Pipeline {
         Ok(self.prompter()?.components().into_iter().map(str::to_owned).collect())
     }
 
-    pub fn encode(
+    pub fn encode_prompt(
         &self,
         pass: ForwardContext,
         prompt: &str,
         max_sequence_length: usize,
-    ) -> Result<Encoded> {
+    ) -> Result<EncodedPrompt> {
         let mut warnings = Vec::new();
         let conditions =
             self.prompter()?.encode(pass, prompt, max_sequence_length, &mut warnings)?;
-        Ok(Encoded { conditions, warnings })
+        Ok(EncodedPrompt { conditions, warnings })
     }
 
     pub fn vae(&self) -> Result<&dyn Autoencoder> {

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Language, Pipeline, Selection, language};
+use super::{LanguageModel, Pipeline, Selection, llm};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, invalid, require};
-use crate::lora::Dialects;
+use crate::lora::KeyMap;
 use crate::weights::{LANGUAGE_MODEL, Plan};
 
 #[derive(Clone)]
 pub enum Model {
     Diffusion(Arc<Pipeline>),
-    Language(Arc<Language>),
+    Language(Arc<LanguageModel>),
 }
 
 impl Model {
@@ -31,7 +31,7 @@ impl Model {
                 "a language model has no components to choose among"
             );
         }
-        Ok(Self::Language(Language::build(checkpoint, &config, plan)?.into()))
+        Ok(Self::Language(LanguageModel::build(checkpoint, &config, plan)?.into()))
     }
 
     pub fn pipeline(&self) -> Result<&Arc<Pipeline>> {
@@ -41,7 +41,7 @@ impl Model {
         Ok(pipeline)
     }
 
-    pub fn language(&self) -> Result<&Arc<Language>> {
+    pub fn language(&self) -> Result<&Arc<LanguageModel>> {
         let Self::Language(language) = self else {
             return Err(invalid!("the model is a diffusion model, and makes no text"));
         };
@@ -55,7 +55,7 @@ impl Model {
         }
     }
 
-    pub fn dialects(&self) -> Dialects {
-        self.pipeline().map_or(language::DIALECTS, |own| own.dialects)
+    pub fn key_map(&self) -> KeyMap {
+        self.pipeline().map_or(llm::KEY_MAP, |own| own.key_map)
     }
 }

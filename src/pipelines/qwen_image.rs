@@ -2,14 +2,14 @@
 
 use rollflow_kernels::Tensor;
 
-use super::text::{TextEncoder, on_host};
+use super::text_encoder::{TextEncoder, on_host};
 use super::{
     Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
     TRANSFORMER, VAE, component, published, require_equal,
 };
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
-use crate::lora::Dialects;
+use crate::lora::KeyMap;
 use crate::models::denoisers::qwen_image::{self, QwenImage};
 use crate::models::text::decoder::classes::QWEN2_5_VL;
 use crate::models::text::decoder::{self, Decoder};
@@ -47,20 +47,20 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     Ok(Pipeline {
         architecture: components.class(),
         defaults: Defaults {
-            longest_sequence: LONGEST_SEQUENCE,
+            sequence_length_limit: LONGEST_SEQUENCE,
             ..Defaults::picture(128 * vae.scale_factor_spatial(), 50, 4.0)
         },
         geometry: Geometry::still(vae.z_dim, vae.scale_factor_spatial(), config.patch_size),
         guidance: Guidance {
-            blank: " ",
-            waits_for_negative: true,
-            rescaled_patch: Some(config.patch_size),
+            default_negative_prompt: " ",
+            needs_negative_prompt: true,
+            rescale_patch_size: Some(config.patch_size),
             ..Guidance::default()
         },
         schedule: components.schedule(Family::QwenImage)?,
-        heads: config.num_attention_heads,
+        num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 9),
-        dialects: Dialects::NONE,
+        key_map: KeyMap::NONE,
         conditions: vec![("embeds", vec![None, Some(width)]), (MASK, vec![None])],
         experts: vec![Box::new(
             plan.component(component(TRANSFORMER, &qwen_image::CLASS), |scope| {

@@ -17,7 +17,7 @@ pub const SEED_LIMIT: u64 = 1 << 63;
 /// Seeds that we choose have 53 bits, so that JavaScript reads them exactly.
 const SPARE_BITS: u32 = 64 - 53;
 
-pub fn fresh_seed() -> Result<u64> {
+pub fn random_seed() -> Result<u64> {
     let bits = getrandom::u64().map_err(|error| failed!("cannot draw a seed: {error}"))?;
     Ok(bits >> SPARE_BITS)
 }
@@ -37,17 +37,17 @@ pub fn step_seed(row_seed: u64, step: usize) -> u64 {
 }
 
 /// The uniform number from 0 up to 1 that chooses a sample's token at this place in its completion.
-pub fn token_share(row_seed: u64, index: usize) -> f64 {
+pub fn token_uniform(row_seed: u64, index: usize) -> f64 {
     derive(row_seed, index, b"token") as f64 / (1u64 << 53) as f64
 }
 
 /// Fills in a request's id and a seed for each of its `rows`.
-pub fn identify(request: &mut Fields, rows: usize) -> Result<()> {
+pub fn fill_id_and_seeds(request: &mut Fields, rows: usize) -> Result<()> {
     if request.id.is_none() {
-        request.id = Some(format!("{:014x}", fresh_seed()?));
+        request.id = Some(format!("{:014x}", random_seed()?));
     }
     if request.seeds.is_none() {
-        let seed = request.seed.map_or_else(fresh_seed, Ok)?;
+        let seed = request.seed.map_or_else(random_seed, Ok)?;
         request.seed = Some(seed);
         request.seeds = Some((0..rows).map(|row| row_seed(seed, row)).collect());
     }
@@ -55,7 +55,7 @@ pub fn identify(request: &mut Fields, rows: usize) -> Result<()> {
 }
 
 /// f32 noise on the kernels' device.
-pub fn draw(kernels: &Kernels, rng: Rng, seed: u64, shape: &[usize]) -> Result<Tensor> {
+pub fn randn(kernels: &Kernels, rng: Rng, seed: u64, shape: &[usize]) -> Result<Tensor> {
     let values = match (rng, shape.iter().product()) {
         (Rng::Chacha, _) => return kernels.noise(seed, shape).computed(),
         (Rng::Torch, count @ ..TORCH_BLOCK) => torch_few(seed, count),
@@ -126,7 +126,7 @@ mod tests {
         for (rng, seed, expected) in draws {
             let kernels = Kernels::Fast(rollflow_kernels::Isa::best());
             let drawn: Vec<f32> =
-                draw(&kernels, rng, seed, &[expected.len()]).unwrap().to_vec1().unwrap();
+                randn(&kernels, rng, seed, &[expected.len()]).unwrap().to_vec1().unwrap();
             assert_eq!(drawn.len(), expected.len());
             for (got, want) in drawn.iter().zip(&expected) {
                 assert!(

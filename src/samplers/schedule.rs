@@ -54,7 +54,7 @@ impl Schedule {
     }
 
     /// Whether the checkpoint's schedule is the one that a request gets by giving its shift.
-    pub fn is_only_a_shift(&self) -> bool {
+    pub fn is_plain_shift(&self) -> bool {
         let scheduler = &self.scheduler;
         let keeps_its_end = self.grid == Grid::Euler && scheduler.use_dynamic_shifting;
         scheduler.terminal().is_none() && !scheduler.is_respaced() && !keeps_its_end
@@ -91,7 +91,7 @@ impl Schedule {
     /// The `steps + 1` sigmas of a request's shift, to which the checkpoint adds nothing.
     pub fn given_sigmas(&self, steps: usize, shift: f64) -> Vec<f64> {
         // The two forms of a shift round differently, and an echoed default must keep its bits.
-        let is_dynamic = self.scheduler.use_dynamic_shifting && self.is_only_a_shift();
+        let is_dynamic = self.scheduler.use_dynamic_shifting && self.is_plain_shift();
         let mut sigmas = self.shifted(steps, shift, is_dynamic);
         sigmas.push(0.0);
         sigmas

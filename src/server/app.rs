@@ -11,12 +11,13 @@ use tokio::sync::Semaphore;
 
 use super::transaction::Transactions;
 use super::{body, clips, metrics};
-use crate::cache::Recent;
-use crate::config::{Config, ServerOptions};
+use crate::cache::LruCache;
+use crate::config::Config;
 use crate::engine::{Accepted, Blueprint, Capacity, Change, Service, Status};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Account, Limits};
-use crate::pipelines::{Language, Pipeline};
+use crate::options::ServerOptions;
+use crate::pipelines::{LanguageModel, Pipeline};
 
 /// The prompt cache, the image store and the video store each hold at most this share of the budget,
 /// unless a store is given a size.
@@ -34,7 +35,7 @@ pub struct App {
     cache_bytes: usize,
     has_private_path: bool,
     /// Pictures that URLs point to, by reply: their media type and their bytes.
-    pub pictures: Mutex<Recent<String, (&'static str, Vec<Bytes>)>>,
+    pub pictures: Mutex<LruCache<String, (&'static str, Vec<Bytes>)>>,
     pub clips: clips::Clips,
     /// Held by parsing, decoding or tokenizing that takes much memory.
     pub heavy_work: Arc<Semaphore>,
@@ -71,7 +72,7 @@ impl App {
             account: Account::new(budget),
             cache_bytes,
             has_private_path: is_local && options.is_public(),
-            pictures: Mutex::new(Recent::new(options.image_store_bytes)),
+            pictures: Mutex::new(LruCache::new(options.image_store_bytes)),
             clips: clips::Clips::new(options.video_store_bytes),
             heavy_work: Arc::new(Semaphore::new(1)),
             large_work: Arc::new(Semaphore::new(super::WORKER_THREADS / 2)),
@@ -125,7 +126,7 @@ impl App {
         self.service()?.model.pipeline()
     }
 
-    pub fn language(&self) -> Result<&Arc<Language>> {
+    pub fn language(&self) -> Result<&Arc<LanguageModel>> {
         self.service()?.model.language()
     }
 

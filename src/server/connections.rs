@@ -19,8 +19,8 @@ use tower_service::Service;
 
 use super::pace::Pace;
 use super::unread::discarding_the_rest;
-use crate::config::ServerOptions;
 use crate::files::max_open_files;
+use crate::options::ServerOptions;
 
 /// After a failed accept, such as for want of file descriptors.
 const RETRY: Duration = Duration::from_millis(50);

@@ -17,7 +17,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::body::{self, Holds, Upload};
 use super::{App, Failure, Scope};
 use crate::error::invalid;
-use crate::media::{decoding_bytes, read_picture};
+use crate::media::{decode_image, decoding_bytes};
 use crate::rollout::json::typed;
 use crate::rollout::request::PICTURES;
 
@@ -181,7 +181,7 @@ pub async fn attach(
     let (app, fields) = (&scope.app, &request.fields);
     let pipeline = app.pipeline()?.clone();
     pipeline
-        .check_picture_count(files.len())
+        .check_image_count(files.len())
         .map_err(|error| Failure::from(error).blaming(&files[0].0))?;
     let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64
         * fields.height.unwrap_or(pipeline.defaults.height) as f64;
@@ -205,8 +205,8 @@ pub async fn attach(
         .compute(scratch, move |scope| {
             let pictures = files
                 .iter()
-                .map(|(name, file)| read_picture(file).map_err(|error| error.within(name)));
-            pipeline.attach(&mut request, pictures.collect::<crate::Result<_>>()?)?;
+                .map(|(name, file)| decode_image(file).map_err(|error| error.within(name)));
+            pipeline.attach_images(&mut request, pictures.collect::<crate::Result<_>>()?)?;
             scope
                 .reserve(request.tensors.values().map(|array| array.bytes().len() as f64).sum())
                 .map(|()| request)

@@ -10,9 +10,9 @@ use serde_json::json;
 
 use super::connections::Connections;
 use super::{Failure, Server, attend};
-use crate::engine::EngineOptions;
 use crate::engine::ranks::{Node, Phase};
 use crate::error::Result;
+use crate::options::EngineOptions;
 
 const GLANCE: Duration = Duration::from_millis(50);
 
@@ -21,7 +21,7 @@ pub async fn serve(server: Server, options: &EngineOptions, on_ready: impl FnOnc
     let (listener, mut signalled) = attend(server.listener)?;
     let node = Arc::new(Node::start(options)?);
     let connections =
-        Connections::new(router(node.clone(), options.team.node()), &server.app.options);
+        Connections::new(router(node.clone(), options.parallel.node()), &server.app.options);
     let reach = async |phase| {
         while node.phase()? < phase {
             tokio::time::sleep(GLANCE).await;

@@ -83,7 +83,7 @@ impl Server {
         on_ready: impl FnOnce(),
     ) -> Result<()> {
         let options = self.app.config.engine_options()?;
-        if options.team.node() > 0 {
+        if options.parallel.node() > 0 {
             return runtime()?.block_on(headless::serve(self, &options, on_ready));
         }
         let (loaded, loading) = oneshot::channel();

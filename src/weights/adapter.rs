@@ -230,11 +230,12 @@ impl Adapter {
                 .filter_map(|(id, bias)| Some((named(id.0)?, *bias)))
                 .collect(),
         };
-        mesh.tell(peer, &outline).and_then(|()| self.staged.ship_as(mesh, kernels, peer, |at| at))
+        mesh.send_json(peer, &outline)
+            .and_then(|()| self.staged.ship_as(mesh, kernels, peer, |at| at))
     }
 
     pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
-        let Outline { name, forms, pairs, offsets, biases } = mesh.hear(0)?;
+        let Outline { name, forms, pairs, offsets, biases } = mesh.receive_json(0)?;
         let biases = biases.iter().map(|(name, bias)| Ok((MatrixId(catalog.place(name)?), *bias)));
         let pairs = pairs.into_iter().map(|(name, own)| Ok((MatrixId(catalog.place(&name)?), own)));
         let offsets =

@@ -25,10 +25,9 @@ pub(super) fn pieces<'a>(
         Some((name.strip_suffix(ending).filter(|own| own.ends_with(".experts."))?, parts))
     });
     match (fused, tensor.shape) {
-        (
-            Some((start, parts)),
-            &[experts @ 1..=crate::checkpoint::MOST_LAYERS, outputs, inputs],
-        ) if outputs.is_multiple_of(parts.len()) => {
+        (Some((start, parts)), &[experts @ 1..=crate::checkpoint::MAX_LAYERS, outputs, inputs])
+            if outputs.is_multiple_of(parts.len()) =>
+        {
             let rows = outputs / parts.len();
             let piece = |at: usize| {
                 let name =

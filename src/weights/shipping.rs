@@ -24,7 +24,7 @@ impl Staged {
         let nothing = Self::default();
         let Self { values, tied_head, .. } = self.others.get(&peer).unwrap_or(&nothing);
         let keys: Vec<K> = values.keys().map(|&at| key(at)).collect();
-        mesh.tell(peer, &(keys, tied_head.as_ref().map(|(at, _)| key(*at))))?;
+        mesh.send_json(peer, &(keys, tied_head.as_ref().map(|(at, _)| key(*at))))?;
         let mut values = values.values().chain(tied_head.iter().map(|(_, head)| head));
         values.try_for_each(|value| value.with_bytes(kernels, |own| mesh.send_bytes(peer, own)))
     }
@@ -33,7 +33,7 @@ impl Staged {
         mesh: &Mesh,
         find: impl Fn(K) -> Result<(usize, &'a Form)>,
     ) -> Result<Self> {
-        let (keys, tied_head): (Vec<K>, Option<K>) = mesh.hear(0)?;
+        let (keys, tied_head): (Vec<K>, Option<K>) = mesh.receive_json(0)?;
         let places = keys.into_iter().map(&find).collect::<Result<Vec<_>>>()?;
         let bytes: usize = places.iter().map(|(_, form)| form.bytes()).sum();
         memory::require(bytes as f64, "staging the update", "put the engine to sleep first")?;

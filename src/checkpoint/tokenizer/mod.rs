@@ -2,12 +2,14 @@
 
 mod assembly;
 mod classes;
+mod llm;
 mod settings;
 
 use super::Checkpoint;
 use crate::error::{Result, invalid, require};
-pub(super) use assembly::{Assembled, Files};
+use assembly::{Assembled, Files};
 pub use classes::TokenizerClass;
+pub use llm::LlmTokenizer;
 use settings::Side;
 
 pub struct Tokenizer {

@@ -1,24 +1,28 @@
 //! The steps about the machine that the model runs on.
 
-use super::{Draft, Step};
-use crate::config::engine::{ENGINE_OPTIONS, engine_options};
-use crate::engine::{Device, Hardware};
+use super::{Draft, Reads, Step};
+use crate::engine::Hardware;
 use crate::error::{Result, require};
 use crate::memory;
+use crate::options::Device;
 
 pub const HARDWARE: Step = Step {
     name: "hardware",
-    reads: ENGINE_OPTIONS,
+    reads: Reads::EngineOptions,
     sets: &["device", "base_gpu_id", "tp_size", "num_gpus"],
     needs_model: false,
     run: hardware,
 };
 
 fn hardware(draft: &mut Draft) -> Result<()> {
-    let mut options = engine_options(|name| draft.read(name))?;
-    let topology = options.team.meeting()?.topology;
-    draft.set("tp_size", &topology.tensor.to_string(), "what the other sizes leave of num_gpus")?;
-    draft.set("num_gpus", &topology.ranks().to_string(), "the product of the sizes")?;
+    let mut options = draft.engine_options()?;
+    let topology = options.parallel.rendezvous()?.topology;
+    draft.set(
+        "tp_size",
+        &topology.tp_size.to_string(),
+        "what the other sizes leave of num_gpus",
+    )?;
+    draft.set("num_gpus", &topology.world_size().to_string(), "the product of the sizes")?;
     if let Some(ordinal) = draft.read("base_gpu_id")? {
         let device: String = draft.read("device")?;
         let agrees =
@@ -42,20 +46,20 @@ fn is_on_gpu(draft: &Draft) -> Result<bool> {
 
 pub const PARALLELISM: Step = Step {
     name: "parallelism",
-    reads: ENGINE_OPTIONS,
+    reads: Reads::EngineOptions,
     sets: &["threads"],
     needs_model: true,
     run: parallelism,
 };
 
 fn parallelism(draft: &mut Draft) -> Result<()> {
-    let threads = engine_options(|name| draft.read(name))?.thread_count();
+    let threads = draft.engine_options()?.thread_count();
     draft.set("threads", &threads.to_string(), "one for each core, divided among the node's ranks")
 }
 
 pub const KERNELS: Step = Step {
     name: "kernels",
-    reads: &["kernels", "device"],
+    reads: Reads::Named(&["kernels", "device"]),
     sets: &["dtype"],
     needs_model: true,
     run: kernels,
@@ -70,7 +74,7 @@ fn kernels(draft: &mut Draft) -> Result<()> {
 
 pub const GRAPHS: Step = Step {
     name: "graphs",
-    reads: &["device", "tp_size", "pp_size", "sp_size"],
+    reads: Reads::Named(&["device", "tp_size", "pp_size", "sp_size"]),
     sets: &["disable_cuda_graph"],
     needs_model: true,
     run: graphs,
@@ -90,7 +94,7 @@ fn graphs(draft: &mut Draft) -> Result<()> {
 
 pub const MEMORY: Step = Step {
     name: "memory",
-    reads: &["device", "dtype", "weight_bytes", "mem_fraction_static"],
+    reads: Reads::Named(&["device", "dtype", "weight_bytes", "mem_fraction_static"]),
     sets: &["memory_budget_bytes"],
     needs_model: true,
     run: memory,

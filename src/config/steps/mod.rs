@@ -6,14 +6,30 @@ mod network;
 
 use super::Draft;
 use crate::error::Result;
+use crate::options::table::Spec;
 
 pub struct Step {
     pub name: &'static str,
-    pub reads: &'static [&'static str],
+    pub reads: Reads,
     pub sets: &'static [&'static str],
-    /// A placeholder model stops before the first step that does.
+    /// With a placeholder model, resolution stops before the first step that needs one.
     pub needs_model: bool,
     pub run: fn(&mut Draft) -> Result<()>,
+}
+
+pub enum Reads {
+    Named(&'static [&'static str]),
+    /// Every option that goes into `EngineOptions`.
+    EngineOptions,
+}
+
+impl Reads {
+    pub fn names(&self) -> Vec<&'static str> {
+        match self {
+            Self::Named(names) => names.to_vec(),
+            Self::EngineOptions => Spec::of_engine().map(Spec::name).collect(),
+        }
+    }
 }
 
 pub fn in_order() -> [Step; 9] {

@@ -1,15 +1,15 @@
 //! The steps about the checkpoint.
 
-use super::{Draft, Step};
+use super::{Draft, Reads, Step};
 use crate::checkpoint::Checkpoint;
-use crate::config::engine::{ENGINE_OPTIONS, engine_options};
-use crate::engine::{Blueprint, Device};
+use crate::engine::Blueprint;
 use crate::error::Result;
+use crate::options::Device;
 use crate::progress::SILENT;
 
 pub const SOURCE: Step = Step {
     name: "model_source",
-    reads: &["model", "revision", "lora"],
+    reads: Reads::Named(&["model", "revision", "lora"]),
     sets: &["served_model_name", "enable_lora"],
     needs_model: false,
     run: source,
@@ -32,14 +32,14 @@ fn source(draft: &mut Draft) -> Result<()> {
 
 pub const MODEL: Step = Step {
     name: "model",
-    reads: ENGINE_OPTIONS,
+    reads: Reads::EngineOptions,
     sets: &["architecture", "components", "revision", "weight_bytes"],
     needs_model: true,
     run: model,
 };
 
 fn model(draft: &mut Draft) -> Result<()> {
-    let mut options = engine_options(|name| draft.read(name))?;
+    let mut options = draft.engine_options()?;
     options.device = Device::Cpu;
     let blueprint = Blueprint::open(&options, options.selection(true, true), SILENT)?;
     draft.set("architecture", blueprint.model.architecture(), "from the checkpoint")?;

@@ -2,15 +2,15 @@
 
 use std::net::ToSocketAddrs;
 
-use super::{Draft, Step};
-use crate::config::options::MANY;
+use super::{Draft, Reads, Step};
 use crate::error::{Result, invalid, require};
+use crate::options::table::MAX_COUNT;
 
 const SPARE_CONNECTIONS: u64 = 64;
 
 pub const NETWORK: Step = Step {
     name: "network",
-    reads: &["host", "port", "api_key", "allow_unauthenticated_control"],
+    reads: Reads::Named(&["host", "port", "api_key", "allow_unauthenticated_control"]),
     sets: &["address"],
     needs_model: false,
     run: network,
@@ -43,7 +43,7 @@ fn network(draft: &mut Draft) -> Result<()> {
 
 pub const EXTRAS: Step = Step {
     name: "extras",
-    reads: &["max_queued_requests"],
+    reads: Reads::Named(&["max_queued_requests"]),
     sets: &["max_running_requests", "max_connections"],
     needs_model: true,
     run: extras,
@@ -53,7 +53,8 @@ fn extras(draft: &mut Draft) -> Result<()> {
     let queued: u64 = draft.read("max_queued_requests")?;
     let running = queued.min(draft.read("max_running_requests")?);
     draft.set("max_running_requests", &running.to_string(), "no more can run than are accepted")?;
-    let connections = (queued + SPARE_CONNECTIONS).min(MANY).max(draft.read("max_connections")?);
+    let connections =
+        (queued + SPARE_CONNECTIONS).min(MAX_COUNT).max(draft.read("max_connections")?);
     draft.set(
         "max_connections",
         &connections.to_string(),

@@ -6,11 +6,11 @@ use super::call::Call;
 use super::forward::{Part, forward};
 use super::planner::{self, Planned, Planner};
 use super::running::Running;
-use crate::cache::Pool;
+use crate::cache::PagePool;
 use crate::engine::Engine;
 use crate::engine::work::contained;
 use crate::error::{Result, failed};
-use crate::interrupt::Member;
+use crate::interrupt::BatchMember;
 
 /// Runs one batch, and returns how many tokens it had.
 pub fn tick(engine: &Engine, mut calls: Vec<&mut Call>) -> usize {
@@ -32,7 +32,7 @@ pub fn tick(engine: &Engine, mut calls: Vec<&mut Call>) -> usize {
 
 fn run(
     engine: &Engine,
-    pool: &mut Pool,
+    pool: &mut PagePool,
     prompts: &mut [&mut Running],
     mut planned: Vec<Planned>,
 ) -> Result<usize> {
@@ -49,12 +49,12 @@ fn run(
         };
         contained(|| forward(engine, &pool.pages, planned.iter().map(part).collect()))
     };
-    let members = planned.iter().map(|planned| Member {
+    let members = planned.iter().map(|planned| BatchMember {
         cancelled: prompts[planned.place.prompt].cancelled.clone(),
         cost: planned.tokens as f64,
     });
     let mut answers = Vec::new();
-    match engine.interrupt.guard(members.collect(), || answer(prompts, &planned)) {
+    match engine.interrupt.run_batch(members.collect(), || answer(prompts, &planned)) {
         // No sequence has advanced, so those that are still wanted are planned again.
         None => return Ok(0),
         Some(Ok(all)) => answers.extend(planned.iter().zip(all)),

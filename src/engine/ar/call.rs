@@ -6,7 +6,7 @@ use super::running::Running;
 use super::task::Task;
 use crate::engine::{Engine, Outcome};
 use crate::error::Result;
-use crate::interrupt::Cancelled;
+use crate::interrupt::CancelFlag;
 
 /// A call within both of these is over in a few batches, so it need not wait its turn.
 const BRIEF_NEW_TOKENS: usize = 8;
@@ -31,7 +31,7 @@ pub fn brief_size(tasks: &[Rc<Task>]) -> Option<usize> {
 }
 
 impl<'a> Call<'a> {
-    pub fn start(engine: &Engine, tasks: &[Rc<Task<'a>>], cancelled: &Cancelled) -> Self {
+    pub fn start(engine: &Engine, tasks: &[Rc<Task<'a>>], cancelled: &CancelFlag) -> Self {
         let prompts =
             tasks.iter().map(|task| Running::start(engine, task.clone(), cancelled.clone()));
         Self { prompts: prompts.collect(), brief_size: brief_size(tasks), result: None }

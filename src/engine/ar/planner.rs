@@ -7,7 +7,7 @@ use super::running::Running;
 use super::sequence::Sequence;
 use super::settings::{MAX_SEQUENCES, Settings};
 use super::stages::Stage;
-use crate::cache::Pool;
+use crate::cache::PagePool;
 use crate::engine::Engine;
 use crate::error::Result;
 
@@ -77,7 +77,7 @@ pub fn order(calls: &[&mut Call]) -> Vec<Slot> {
 
 pub struct Planner<'a, 'b, 'c> {
     pub engine: &'a Engine,
-    pub pool: &'a mut Pool,
+    pub pool: &'a mut PagePool,
     pub prompts: &'a mut [&'b mut Running<'c>],
     pub order: Vec<Slot>,
 }
@@ -162,9 +162,8 @@ impl Planner<'_, '_, '_> {
                 .map(|slot| self.sequence(slot.place))
                 .filter(|sequence| !sequence.pages.is_empty())
         };
-        let held: HashSet<u32> = started()
-            .flat_map(|sequence| sequence.pages.iter().map(|page| page.number()))
-            .collect();
+        let held: HashSet<u32> =
+            started().flat_map(|sequence| sequence.pages.iter().map(|page| page.id())).collect();
         self.engine.text.pages as isize
             - (held.len() + started().map(Sequence::wants).sum::<usize>()) as isize
     }
@@ -174,19 +173,19 @@ impl Planner<'_, '_, '_> {
         let place = self.order[rank].place;
         let mut victims = (rank + 1..self.order.len()).rev();
         while let Some(lacking) = self.sequence(place).lacks(tokens) {
-            let Some(page) = self.pool.take() else {
+            let Some(page) = self.pool.allocate() else {
                 let mut places = victims.by_ref().map(|rank| self.order[rank].place);
                 match places.find(|&other| !self.sequence(other).pages.is_empty()) {
                     Some(victim) => self.prompts[victim.prompt].retract(victim.sequence),
                     // What is remembered of its own pages can pin others.
-                    None if std::mem::take(&mut may_forget) => self.pool.forget(),
+                    None if std::mem::take(&mut may_forget) => self.pool.reset_prefix_cache(),
                     None => return Ok(false),
                 }
                 continue;
             };
             let pages = &mut self.prompts[place.prompt].sequences[place.sequence].pages;
             if let Some(shared) = pages.get_mut(lacking) {
-                let copy = Stage::CopyPage { from: shared.number(), to: page.number() };
+                let copy = Stage::CopyPage { from: shared.id(), to: page.id() };
                 copy.lead(self.engine, &self.pool.pages, &[])?;
                 *shared = page;
             } else {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{Result, invalid, require};
 use crate::memory::{Limits, within_limit};
-use crate::pipelines::{DefaultLength, Language};
+use crate::pipelines::{DefaultLength, LanguageModel};
 use crate::rollout::request::Fields;
 use crate::samplers::noise::{self, SEED_LIMIT};
 
@@ -24,7 +24,7 @@ const MAX_TOKEN_BYTES: usize = 64;
 
 /// Without `max_new_tokens`, it gets `default` or what the context has left. Resolving twice changes nothing.
 pub fn resolve(
-    language: &Language,
+    language: &LanguageModel,
     limits: Limits,
     mut fields: Fields,
     default: DefaultLength,
@@ -43,7 +43,8 @@ pub fn resolve(
         language.check_ids("input_ids", prompt)?;
     }
 
-    let (longest, context) = (prompts.iter().map(Vec::len).max().unwrap_or(0), language.context);
+    let (longest, context) =
+        (prompts.iter().map(Vec::len).max().unwrap_or(0), language.context_length);
     let is_open_ended = fields.max_new_tokens.is_none();
     require!(
         longest + usize::from(is_open_ended) <= context,
@@ -71,7 +72,7 @@ pub fn resolve(
         limits.rows.min(MOST_ROWS) as f64,
     )?;
     let rows = prompts.len() * group;
-    noise::identify(&mut fields, rows)?;
+    noise::fill_id_and_seeds(&mut fields, rows)?;
     let seeds = fields.seeds.as_deref().unwrap_or_default();
     require!(seeds.len() == rows, "seeds has {} entries for {rows} samples", seeds.len());
     require!(
@@ -91,8 +92,8 @@ pub fn resolve(
     biases(language, &fields).map(|_| fields)
 }
 
-fn max_text_bytes(language: &Language) -> usize {
-    MAX_TOKEN_BYTES * language.context
+fn max_text_bytes(language: &LanguageModel) -> usize {
+    MAX_TOKEN_BYTES * language.context_length
 }
 
 /// The sizes of the texts that are to be tokenized, one after another.
@@ -118,7 +119,7 @@ impl TextBytes {
     }
 
     /// For prompts, which are refused unread if they cannot fit the context.
-    pub fn tokenizing_bytes(self, language: &Language) -> f64 {
+    pub fn tokenizing_bytes(self, language: &LanguageModel) -> f64 {
         if self.longest > max_text_bytes(language) {
             return Self::of([max_text_bytes(language)]).scratch_bytes();
         }
@@ -127,28 +128,28 @@ impl TextBytes {
 }
 
 /// A conversation in the chat template, with the variables that `fields` has for it.
-pub fn render(language: &Language, messages: &[Value], fields: &Fields) -> Result<String> {
+pub fn render(language: &LanguageModel, messages: &[Value], fields: &Fields) -> Result<String> {
     let mut variables: Map<_, _> =
         fields.chat_template_kwargs.clone().into_iter().flatten().collect();
     if let Some(continues) = fields.continue_final_message {
         variables.entry("continue_final_message").or_insert(continues.into());
     }
-    language.template.render(messages, &variables)
+    language.chat_template.render(messages, &variables)
 }
 
-fn tokenize(language: &Language, limits: Limits, fields: &Fields) -> Result<Vec<Vec<u32>>> {
+fn tokenize(language: &LanguageModel, limits: Limits, fields: &Fields) -> Result<Vec<Vec<u32>>> {
     let count =
         fields.prompts.as_ref().map_or(0, Vec::len) + fields.messages.as_ref().map_or(0, Vec::len);
     within_limit("samples", count as f64, "max_rows", limits.rows as f64)?;
     // A template can make each short prompt a long one, so they are counted as they come.
     let tokens = Cell::new(0);
     let encode = |text: &str, marks| {
-        let (bytes, context) = (text.len(), language.context);
+        let (bytes, context) = (text.len(), language.context_length);
         require!(
             bytes <= max_text_bytes(language),
             "input_ids of {bytes} bytes cannot fit the context length of {context}"
         );
-        let ids = language.vocabulary.encode(text, marks)?;
+        let ids = language.tokenizer.encode(text, marks)?;
         tokens.set(tokens.get() + ids.len());
         limits.check_bytes(ECHOED_TOKEN_BYTES * tokens.get() as f64).map(|()| ids)
     };
@@ -197,7 +198,7 @@ fn sampling(fields: &mut Fields) -> Result<()> {
     Ok(())
 }
 
-fn stops(language: &Language, fields: &mut Fields) -> Result<()> {
+fn stops(language: &LanguageModel, fields: &mut Fields) -> Result<()> {
     fields.ignore_eos.get_or_insert(false);
     fields.no_stop_trim.get_or_insert(false);
     fields.skip_special_tokens.get_or_insert(true);
@@ -210,20 +211,20 @@ fn stops(language: &Language, fields: &mut Fields) -> Result<()> {
     language.check_ids("stop_token_ids", ids)
 }
 
-fn suppressions(language: &Language, fields: &mut Fields) -> Result<()> {
-    language.generation.suppress(fields);
+fn suppressions(language: &LanguageModel, fields: &mut Fields) -> Result<()> {
+    language.generation_config.apply_suppressed_tokens(fields);
     let always = fields.suppress_tokens.as_deref().unwrap_or_default();
     let at_first = fields.begin_suppress_tokens.as_deref().unwrap_or_default();
     language.check_ids("suppress_tokens", always)?;
     language.check_ids("begin_suppress_tokens", at_first)?;
     require!(
-        always.len() + at_first.len() < language.vocabulary_size,
+        always.len() + at_first.len() < language.vocab_size,
         "suppress_tokens must list fewer tokens than the vocabulary has"
     );
     Ok(())
 }
 
-pub(super) fn biases(language: &Language, fields: &Fields) -> Result<Vec<(u32, f32)>> {
+pub(super) fn biases(language: &LanguageModel, fields: &Fields) -> Result<Vec<(u32, f32)>> {
     let parse = |(token, &bias): (&String, &f64)| {
         let id = token.parse().map_err(|_| {
             invalid!("logit_bias has the key `{}`, which is not a token's id", token.escape_debug())
@@ -232,6 +233,6 @@ pub(super) fn biases(language: &Language, fields: &Fields) -> Result<Vec<(u32, f
         language.check_ids("logit_bias", &[id]).map(|()| (id, bias as f32))
     };
     let count = fields.logit_bias.as_ref().map_or(0, |biases| biases.len());
-    require!(count <= language.vocabulary_size, "logit_bias has more entries than the vocabulary");
+    require!(count <= language.vocab_size, "logit_bias has more entries than the vocabulary");
     fields.logit_bias.iter().flatten().map(parse).collect()
 }

@@ -11,8 +11,8 @@ use super::task::Task;
 use super::transcript::Sample;
 use crate::engine::{Engine, Outcome};
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::Cancelled;
-use crate::pipelines::Language;
+use crate::interrupt::CancelFlag;
+use crate::pipelines::LanguageModel;
 use crate::rollout::Provenance;
 use crate::rollout::tokens::Finish;
 use crate::weights::Stack;
@@ -21,14 +21,14 @@ pub struct Running<'a> {
     task: Rc<Task<'a>>,
     pub(super) stack: Stack,
     pub(super) sequences: Vec<Sequence>,
-    pub(super) cancelled: Cancelled,
+    pub(super) cancelled: CancelFlag,
     provenance: Provenance,
     since: Instant,
     pub result: Option<Result<Outcome>>,
 }
 
 impl<'a> Running<'a> {
-    pub fn start(engine: &Engine, task: Rc<Task<'a>>, cancelled: Cancelled) -> Self {
+    pub fn start(engine: &Engine, task: Rc<Task<'a>>, cancelled: CancelFlag) -> Self {
         let ((stack, provenance), result) = match engine.choose(task.fields.lora.as_deref()) {
             Ok(chosen) => (chosen, None),
             Err(error) => ((Stack::default(), engine.provenance.clone()), Some(Err(error))),
@@ -86,7 +86,7 @@ impl<'a> Running<'a> {
     /// sequences that part from it.
     pub(super) fn record(
         &mut self,
-        language: &Language,
+        language: &LanguageModel,
         at: usize,
         answers: Vec<Drawn>,
     ) -> Result<Vec<Sequence>> {
@@ -126,7 +126,7 @@ impl<'a> Running<'a> {
             }
             own.ids.push(drawn.token);
             sample.drawn.push(drawn);
-            sample.read(&language.vocabulary, &task.fields, &own.ids, is_stop)?;
+            sample.read(&language.tokenizer, &task.fields, &own.ids, is_stop)?;
             (own.rows, own.goes_on) = (row..row + 1, sample.finish.is_none());
         }
         task.transcript.changed.notify_one();

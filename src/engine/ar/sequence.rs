@@ -6,7 +6,7 @@ use rollflow_kernels::PAGE_TOKENS;
 use sha2::{Digest, Sha256};
 
 use super::stages::Run;
-use crate::cache::{Page, Pool, Prefix};
+use crate::cache::{Page, PagePool, PrefixHash};
 use crate::weights::Stack;
 
 #[derive(Clone)]
@@ -24,7 +24,7 @@ pub struct Sequence {
     pub computed: usize,
     pub pages: Vec<Page>,
     /// What comes before each page, as far as that has been worked out. It starts with the adapters.
-    pub prefixes: Vec<Prefix>,
+    pub prefixes: Vec<PrefixHash>,
 }
 
 impl Sequence {
@@ -43,8 +43,8 @@ impl Sequence {
     }
 
     /// Of the ids up to `end`.
-    pub fn prefix(&mut self, end: usize) -> Prefix {
-        let extended = |before: &Prefix, ids: &[u32]| {
+    pub fn prefix(&mut self, end: usize) -> PrefixHash {
+        let extended = |before: &PrefixHash, ids: &[u32]| {
             Sha256::new_with_prefix(before)
                 .chain_update(bytemuck::cast_slice(ids))
                 .finalize()
@@ -66,11 +66,11 @@ impl Sequence {
     }
 
     /// Takes the next pages from those that are remembered, and returns how many tokens that saves.
-    pub fn recall(&mut self, pool: &mut Pool) -> usize {
+    pub fn recall(&mut self, pool: &mut PagePool) -> usize {
         let before = self.computed;
         while self.computed == self.pages.len() * PAGE_TOKENS
             && self.computed < self.first_needed()
-            && let Some(page) = pool.find(&self.prefix(self.page_end()))
+            && let Some(page) = pool.lookup_prefix(&self.prefix(self.page_end()))
         {
             self.pages.push(page);
             self.computed = self.page_end().min(self.first_needed());
@@ -79,13 +79,13 @@ impl Sequence {
     }
 
     /// Counts `count` more ids as computed. Whole pages are remembered, and so is the prompt's last.
-    pub fn advance(&mut self, count: usize, pool: Option<&mut Pool>) {
+    pub fn advance(&mut self, count: usize, pool: Option<&mut PagePool>) {
         let ends = self.computed + 1..=self.computed + count;
         self.computed += count;
         let Some(pool) = pool else { return };
         for end in ends {
             if end.is_multiple_of(PAGE_TOKENS) || (end == self.prompt && end == self.computed) {
-                pool.remember(self.prefix(end), &self.pages[..end.div_ceil(PAGE_TOKENS)]);
+                pool.cache_prefix(self.prefix(end), &self.pages[..end.div_ceil(PAGE_TOKENS)]);
             }
         }
     }
@@ -107,7 +107,7 @@ impl Sequence {
             ids: self.ids[self.computed..][..count].to_vec(),
             stack: stack.clone(),
             positions: self.computed..self.computed + count,
-            pages: self.pages.iter().map(Page::number).collect(),
+            pages: self.pages.iter().map(Page::id).collect(),
         }
     }
 }

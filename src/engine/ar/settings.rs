@@ -2,11 +2,11 @@
 
 use rollflow_kernels::{Kernels, PAGE_TOKENS};
 
-use crate::cache::Pool;
-use crate::engine::EngineOptions;
+use crate::cache::PagePool;
 use crate::error::{Computed, Result, require};
 use crate::memory::{self, Room};
-use crate::pipelines::Language;
+use crate::options::EngineOptions;
+use crate::pipelines::LanguageModel;
 use crate::rollout::request::Fields;
 use crate::weights::Precision;
 
@@ -31,12 +31,13 @@ pub struct Settings {
 impl Settings {
     /// Also cuts the model's context to what the options and the pages allow.
     pub fn new(
-        language: &mut Language,
+        language: &mut LanguageModel,
         options: &EngineOptions,
         kernels: &Kernels,
         weight_bytes: f64,
     ) -> Result<Self> {
-        let (own, asked) = (language.context, options.context_length.unwrap_or(language.context));
+        let (own, asked) =
+            (language.context_length, options.context_length.unwrap_or(language.context_length));
         require!(
             (1..=own).contains(&asked),
             "context_length must be from 1 to the model's own, {own}"
@@ -57,8 +58,8 @@ impl Settings {
             None => {
                 let weights =
                     weight_bytes * if options.dtype == Some(Precision::F32) { 2.0 } else { 1.0 };
-                let own =
-                    memory::available().map(|all| all / options.team.topology.per_node() as u64);
+                let own = memory::available()
+                    .map(|all| all / options.parallel.topology.ranks_per_node() as u64);
                 let half = own.map_or(usize::MAX, |free| fitting(free, weights) / 2);
                 half.min((HOST_BYTES / page_bytes).max(HOST_TOKENS / PAGE_TOKENS))
             }
@@ -68,7 +69,7 @@ impl Settings {
             .max_total_tokens
             .map_or(usual, |tokens| tokens.div_ceil(PAGE_TOKENS))
             .clamp(1, u32::MAX as usize / PAGE_TOKENS - 1);
-        language.context = asked.min(pages * PAGE_TOKENS);
+        language.context_length = asked.min(pages * PAGE_TOKENS);
         // One more, since a sequence may have to copy its last page.
         Ok(Self {
             pages: pages + 1,
@@ -87,13 +88,13 @@ impl Settings {
             self.pages.min(each.saturating_mul(request.seeds.as_ref().map_or(1, Vec::len)));
     }
 
-    pub fn pool(&self, language: &Language, kernels: &Kernels) -> Result<Pool> {
+    pub fn pool(&self, language: &LanguageModel, kernels: &Kernels) -> Result<PagePool> {
         let bytes = self.pages as f64 * language.page_shape.bytes(kernels) as f64;
         let (what, advice) = ("the KV cache", "free some, or lower max_total_tokens");
         match kernels.is_gpu() {
             true => Room::new(kernels).require_on_gpu(bytes, what, advice)?,
             false => memory::require(bytes, what, advice)?,
         }
-        Ok(Pool::new(kernels.pages(language.page_shape, self.pages).computed()?, self.pages))
+        Ok(PagePool::new(kernels.pages(language.page_shape, self.pages).computed()?, self.pages))
     }
 }

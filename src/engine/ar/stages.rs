@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::engine::ranks::{Among, Duty};
 use crate::error::{Computed, failed};
 use crate::parallel::{Axis, Group};
-use crate::pipelines::Language;
+use crate::pipelines::LanguageModel;
 use crate::weights::Stack;
 
 /// A run of one sequence's tokens.
@@ -62,7 +62,7 @@ impl Stage {
         let language = engine.model.language()?;
         let layers = Layers { engine, language, pages };
         match self {
-            Self::States(runs) => match engine.group(Axis::Stage) {
+            Self::States(runs) => match engine.group(Axis::Pipeline) {
                 Some(stages) => layers.in_pipeline(stages, runs),
                 None => {
                     layers.run(runs, 0..language.decoder.num_layers(), None).map(|[x, _]| vec![x])
@@ -89,7 +89,7 @@ fn spans(lengths: impl Iterator<Item = usize>) -> Vec<Span> {
 
 struct Layers<'a> {
     engine: &'a Engine,
-    language: &'a Language,
+    language: &'a LanguageModel,
     pages: &'a Pages,
 }
 
@@ -97,9 +97,9 @@ impl Layers<'_> {
     /// The batch goes through in as many parts as there are stages, so that they work side by side.
     /// Only the first stage returns the states.
     fn in_pipeline(&self, stages: Group, runs: &[Run]) -> Result<Vec<Tensor>> {
-        let (own, last, mut done) = (stages.seat.index, stages.seat.size - 1, Vec::new());
-        let layers = stages.seat.share(self.language.decoder.num_layers());
-        for runs in runs.chunks(runs.len().div_ceil(stages.seat.size)) {
+        let (own, last, mut done) = (stages.rank.index, stages.rank.size - 1, Vec::new());
+        let layers = stages.rank.shard(self.language.decoder.num_layers());
+        for runs in runs.chunks(runs.len().div_ceil(stages.rank.size)) {
             let given = own.checked_sub(1).map(|before| stages.receive(before)).transpose()?;
             let given = given.map(<[Tensor; 2]>::try_from).transpose();
             let given = given.map_err(|_| Error::msg("a stage was sent no states"))?;

@@ -13,11 +13,11 @@ use super::transcript::Transcript;
 use crate::engine::{Order, Outcome};
 use crate::error::{Result, require};
 use crate::memory::{self, Limits};
-use crate::pipelines::Language;
+use crate::pipelines::LanguageModel;
 use crate::rollout::request::{Fields, Lora};
 use crate::rollout::tokens::{self, Completion};
 use crate::rollout::{FORMAT, Header, Provenance, Replay, Trajectory};
-use crate::samplers::noise::token_share;
+use crate::samplers::noise::token_uniform;
 
 /// As in SGLang, a temperature below this takes the likeliest token, and scores at 1.
 const GREEDY: f64 = 1e-6;
@@ -48,9 +48,9 @@ pub struct Reports {
 }
 
 impl Reports {
-    pub fn check(&self, language: &Language, fields: &Fields) -> Result<()> {
+    pub fn check(&self, language: &LanguageModel, fields: &Fields) -> Result<()> {
         let (most, prompt) = (
-            MOST_REPORTED.min(language.vocabulary_size),
+            MOST_REPORTED.min(language.vocab_size),
             fields.input_ids.iter().flatten().map(Vec::len).min(),
         );
         require!(self.prompt_from <= prompt, "logprob_start_len is past the end of the prompt");
@@ -87,7 +87,7 @@ impl<'a> Task<'a> {
     /// Returns a task for each of the order's prompts, or one for a whole trajectory, and the memory
     /// that they take together.
     pub fn all(
-        language: &Language,
+        language: &LanguageModel,
         limits: Limits,
         order: Order<'a>,
     ) -> Result<(Vec<Rc<Self>>, f64)> {
@@ -152,11 +152,11 @@ impl<'a> Task<'a> {
         Ok((vec![Rc::new(task)], bytes))
     }
 
-    fn new(language: &Language, writing: Writing, purpose: Purpose<'a>) -> Result<Self> {
+    fn new(language: &LanguageModel, writing: Writing, purpose: Purpose<'a>) -> Result<Self> {
         let Writing { fields, reports, transcript } = writing;
-        let stops = language.end_tokens.iter().chain(fields.stop_token_ids.iter().flatten());
+        let stops = language.eos_token_ids.iter().chain(fields.stop_token_ids.iter().flatten());
         let named_stops =
-            fields.stop.iter().flatten().filter_map(|stop| language.vocabulary.special(stop));
+            fields.stop.iter().flatten().filter_map(|stop| language.tokenizer.special(stop));
         Ok(Self {
             biases: biases(language, &fields)?,
             stops: stops.copied().collect(),
@@ -199,7 +199,7 @@ impl<'a> Task<'a> {
                     min_p: fields.min_p.unwrap_or(0.0) as f32,
                 };
                 Choice::At(
-                    token_share(fields.seeds.as_deref().unwrap_or_default()[row], index),
+                    token_uniform(fields.seeds.as_deref().unwrap_or_default()[row], index),
                     filter,
                 )
             }

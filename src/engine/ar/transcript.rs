@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use rollflow_kernels::Drawn;
 use tokio::sync::Notify;
 
-use crate::checkpoint::Vocabulary;
+use crate::checkpoint::LlmTokenizer;
 use crate::error::Result;
 use crate::rollout::request::Fields;
 use crate::rollout::tokens::Finish;
@@ -95,7 +95,7 @@ impl Sample {
     /// whether that token is one to stop at.
     pub(super) fn read(
         &mut self,
-        vocabulary: &Vocabulary,
+        vocabulary: &LlmTokenizer,
         fields: &Fields,
         ids: &[u32],
         is_stop: bool,

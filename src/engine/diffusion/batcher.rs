@@ -18,7 +18,7 @@ use super::task::Task;
 use crate::engine::work::contained;
 use crate::engine::{Engine, Outcome};
 use crate::error::Result;
-use crate::interrupt::{Cancelled, Interrupt, Member};
+use crate::interrupt::{BatchMember, CancelFlag, Interrupt};
 use crate::progress::Report;
 
 /// How long a request may encode or decode before the others get a turn.
@@ -60,7 +60,7 @@ pub struct Running<'a> {
     desk: Rc<Desk>,
     batching: Batching,
     last_served: Instant,
-    cancelled: Cancelled,
+    cancelled: CancelFlag,
     /// Its coroutine was interrupted while it encoded or decoded, and cannot go on.
     pub is_broken_off: bool,
     pub result: Option<Result<Outcome>>,
@@ -71,13 +71,13 @@ impl<'a> Running<'a> {
         engine: impl Deref<Target = Engine> + 'a,
         task: Rc<Task<'a>>,
         report: Report<'a>,
-        cancelled: Cancelled,
+        cancelled: CancelFlag,
     ) -> Self {
         let now = Instant::now();
         let desk =
             Rc::new(Desk { wanted: <_>::default(), answers: <_>::default(), resumed: now.into() });
         let (mut batching, own_desk) = (task.recipe.batching, desk.clone());
-        batching.size *= engine.topology().guidance;
+        batching.size *= engine.topology().cfg_size;
         // Now, and not at the first poll, by when the active adapters may be others.
         let policy = engine.choose(task.fields().lora.as_deref());
         let coroutine = Box::pin(async move { task.run(&engine, policy, &own_desk, report).await });
@@ -96,8 +96,8 @@ impl<'a> Running<'a> {
         if self.result.is_some() { 0 } else { self.desk.wanted.borrow().len() }
     }
 
-    fn member(&self, evaluations: usize) -> Member {
-        Member {
+    fn member(&self, evaluations: usize) -> BatchMember {
+        BatchMember {
             cancelled: self.cancelled.clone(),
             cost: evaluations as f64 * self.batching.evaluation_bytes,
         }
@@ -106,7 +106,7 @@ impl<'a> Running<'a> {
     fn resume(&mut self, interrupt: &Interrupt) {
         self.desk.resumed.set(Instant::now());
         let context = &mut Context::from_waker(Waker::noop());
-        let polled = interrupt.guard(vec![self.member(1)], || {
+        let polled = interrupt.run_batch(vec![self.member(1)], || {
             contained(|| match self.coroutine.as_mut().poll(context) {
                 Poll::Ready(outcome) => outcome.map(Some),
                 Poll::Pending => Ok(None),
@@ -161,7 +161,7 @@ pub fn tick(mut requests: Vec<&mut Running>, evaluate: Evaluate, interrupt: &Int
     };
     let members = parts.iter().map(|(request, rows)| request.member(rows.len()));
     let Some(outcome) =
-        interrupt.guard(members.collect(), || contained(|| evaluate(&batch, lanes)))
+        interrupt.run_batch(members.collect(), || contained(|| evaluate(&batch, lanes)))
     else {
         for (request, rows) in parts {
             let mut wanted = request.desk.wanted.borrow_mut();

@@ -6,7 +6,7 @@ use super::recipe::Recipe;
 use super::recorder;
 use crate::error::Result;
 use crate::memory::{self, Limits, Room};
-use crate::pipelines::{Cost, Pipeline};
+use crate::pipelines::{MemoryCost, Pipeline};
 use crate::rollout::Arrays;
 use crate::rollout::request::{Output, Side, is_picture};
 
@@ -56,7 +56,7 @@ pub struct ReplyCost {
 
 /// What a request takes, however it is batched.
 pub struct Estimate {
-    cost: Cost,
+    cost: MemoryCost,
     /// The VAE's activations, if it runs.
     decode: f64,
     /// Of the batch that all requests share.
@@ -94,7 +94,7 @@ impl Estimate {
         memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
         let batch_bytes = (limits.budget_bytes / 4.0).clamp(MIN_BATCH_BYTES, BATCH_BYTES);
         let oversize =
-            if is_on_gpu { 0.0 } else { (decode.max(cost.evaluation) - batch_bytes).max(0.0) };
+            if is_on_gpu { 0.0 } else { (decode.max(cost.forward) - batch_bytes).max(0.0) };
         let encoding =
             reply.fixed_bytes + result * (reply.copies + reply.sample_copies / recipe.rows as f64);
         let result = result + recipe.request.echo_bytes() + encoding.max(oversize);
@@ -116,7 +116,7 @@ pub fn plan(
     let Estimate { cost, decode, batch_bytes, oversize, result } =
         Estimate::new(recipe, pipeline, limits, room.kernels.is_gpu(), tensors, reply)?;
     let sides = recipe.sides().len();
-    let fitting = |bytes: f64| ((bytes / cost.evaluation) as usize).max(1);
+    let fitting = |bytes: f64| ((bytes / cost.forward) as usize).max(1);
     let rows = ((limits.budget_bytes - result).min(WAVE_BYTES) / cost.latent) as usize;
     let rows = rows.clamp(1, recipe.rows);
     let size = if room.kernels.is_gpu() { GPU_BATCH } else { fitting(batch_bytes) };
@@ -129,8 +129,8 @@ pub fn plan(
         .clamp(1, recipe.groups().min(rows));
     let in_flight = cost.latent * rows as f64 + cost.prompt * (cohorts * sides) as f64;
     let bytes = (result + in_flight).min(limits.budget_bytes);
-    let evaluation_bytes = cost.evaluation;
-    let working = |evaluations: usize| in_flight + decode.max(cost.evaluation * evaluations as f64);
+    let evaluation_bytes = cost.forward;
+    let working = |evaluations: usize| in_flight + decode.max(cost.forward * evaluations as f64);
     if room.kernels.is_gpu() {
         memory::require(result - room.reclaimable, "the request", ADVICE)?;
         room.require_on_gpu(working(1), "the request", GPU_ADVICE)?;

@@ -101,7 +101,7 @@ impl<'a> Inputs<'a> {
             Source::Given(slice) => kernels.upload_unrounded(&slice.tensor()?).computed(),
             Source::Seed(seed) => {
                 let rng = self.recipe.request.rng.unwrap_or(Rng::Chacha);
-                noise::draw(kernels, rng, seed, &self.recipe.latent_shape)
+                noise::randn(kernels, rng, seed, &self.recipe.latent_shape)
             }
         }
     }

@@ -180,7 +180,7 @@ impl<'a> Job<'a> {
                 let white = if pixels.element == ElementType::U8 { 255.0 } else { 1.0 };
                 let centred =
                     pixels.tensor()?.map_host(|x| x.affine(2.0 / white, -1.0)).computed()?;
-                self.engine.pipeline().encode_picture(
+                self.engine.pipeline().encode_image(
                     self.pass(),
                     &centred,
                     self.recipe.pixel_shape[0],
@@ -200,7 +200,7 @@ impl<'a> Job<'a> {
         parts: &[Part<'a>],
         conditions: &[Vec<Conditions>],
     ) -> Result<Vec<Vec<Rc<PreparedPrompt>>>> {
-        let is_shown = self.engine.pipeline().defaults.image.is_shown();
+        let is_shown = self.engine.pipeline().defaults.image.is_condition();
         let (mut prepared, mut all) = (HashMap::new(), Vec::new());
         for (cohort, (part, conditions)) in parts.iter().zip(conditions).enumerate() {
             let (count, mut own) = (if is_shown { part.pictures.len() } else { 0 }, Vec::new());

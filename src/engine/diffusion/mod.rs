@@ -33,5 +33,5 @@ pub fn replay_selection(trajectory: &Trajectory, is_adapted: bool) -> Selection 
         names.extend_from_slice(&header.text_encoders);
     }
     names.extend((is_adapted || has_raw_picture(&trajectory.tensors)).then(|| "vae".to_owned()));
-    Selection::Beside(names)
+    Selection::DenoisersAnd(names)
 }

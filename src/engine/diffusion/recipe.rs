@@ -7,7 +7,7 @@ use super::resolve::{self, Turn};
 use super::tensors;
 use crate::error::{Result, require};
 use crate::memory::{self, Limits};
-use crate::pipelines::{PictureUse, Pipeline};
+use crate::pipelines::{ImageInput, Pipeline};
 use crate::rollout::Arrays;
 use crate::rollout::request::{Fields, Output, PICTURES, Side, has_raw_picture};
 use crate::samplers::rules::Transition;
@@ -36,7 +36,7 @@ pub struct Recipe {
     pub timesteps: Vec<f32>,
     pub transitions: Vec<Transition>,
     pub turns: Vec<Turn>,
-    pub rescaled_patch: Option<usize>,
+    pub rescale_patch_size: Option<usize>,
     pub skip_guidance: Option<SkipGuidance>,
     /// The names of a prompt's conditions.
     pub conditions: Vec<&'static str>,
@@ -81,12 +81,12 @@ impl Recipe {
         let rows = count_rows(&mut request, tensors)?;
         resolve::seeds(&mut request, rows)?;
         let picture_use = pipeline.defaults.image;
-        let pictures = if is_replay && !picture_use.is_shown() { 0 } else { pictures };
+        let pictures = if is_replay && !picture_use.is_condition() { 0 } else { pictures };
         if request.wants(Output::Pixels) || (pictures > 0 && has_raw_picture(tensors)) {
             pipeline.vae()?;
         }
-        let can_start =
-            picture_use == PictureUse::Start || request.strength.is_some_and(|own| own < 1.0);
+        let allows_init_image =
+            picture_use == ImageInput::InitImage || request.strength.is_some_and(|own| own < 1.0);
         let encodes = request.needs_text_encoders(tensors);
         let mut recipe = Self {
             request,
@@ -100,11 +100,11 @@ impl Recipe {
             timesteps,
             transitions,
             turns,
-            rescaled_patch: pipeline.guidance.rescaled_patch,
+            rescale_patch_size: pipeline.guidance.rescale_patch_size,
             skip_guidance,
             conditions: pipeline.conditions.iter().map(|(name, _)| *name).collect(),
             pictures,
-            starts_from_picture: pictures > 0 && can_start && !is_replay,
+            starts_from_picture: pictures > 0 && allows_init_image && !is_replay,
             text_tokens: 0,
             picture_tokens: 0,
             text_encoders: if encodes { pipeline.text_encoders()? } else { Vec::new() },
@@ -113,7 +113,7 @@ impl Recipe {
         if !is_replay {
             tensors::check_request(&recipe, tensors)?;
         }
-        recipe.settle_negatives(pipeline.guidance.blank, tensors)?;
+        recipe.settle_negatives(pipeline.guidance.default_negative_prompt, tensors)?;
         recipe.text_tokens = tensors::check_conditions(&recipe, pipeline, tensors)?;
         recipe.picture_tokens = tensors::check_pictures(&recipe, pipeline, tensors)?;
         Ok(recipe)

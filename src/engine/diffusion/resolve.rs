@@ -39,7 +39,7 @@ pub fn size(
     (request.width, request.height) = (Some(width), Some(height));
     let frames = *request.frames.get_or_insert(defaults.frames);
     let tokens = *request.max_sequence_length.get_or_insert(defaults.max_sequence_length);
-    let longest = defaults.longest_sequence;
+    let longest = defaults.sequence_length_limit;
     require!(
         (1..=longest).contains(&tokens),
         "max_sequence_length must be from 1 to {longest}, not {tokens}"
@@ -89,7 +89,7 @@ pub fn schedule(
         }
         (None, given) => {
             let shift =
-                given.unwrap_or(schedule.shift(pipeline.geometry.tokens(latent_shape), steps));
+                given.unwrap_or(schedule.shift(pipeline.geometry.num_tokens(latent_shape), steps));
             require!(shift > 0.0, "shift must be above 0, not {shift}");
             let mut exact = match given {
                 Some(_) => schedule.given_sigmas(steps, shift),
@@ -99,7 +99,7 @@ pub fn schedule(
             schedule::check(&round(&exact))
                 .map_err(|error| error.within(format!("{steps} steps at shift {shift:?}")))?;
             // A shift is echoed only if sending it again gives these sigmas.
-            request.shift = given.or(schedule.is_only_a_shift().then_some(shift));
+            request.shift = given.or(schedule.is_plain_shift().then_some(shift));
             exact
         }
     };
@@ -211,7 +211,7 @@ pub fn turns(
 ) -> Result<Vec<Turn>> {
     let defaults = pipeline.defaults;
     let has_negative = request.negative_prompts.is_some() || Side::Negative.is_given(tensors);
-    let usual = if pipeline.guidance.waits_for_negative && !has_negative {
+    let usual = if pipeline.guidance.needs_negative_prompt && !has_negative {
         1.0
     } else {
         defaults.cfg_scale
@@ -328,7 +328,7 @@ pub fn outputs(request: &mut Fields, steps: usize) -> Result<()> {
 
 pub fn seeds(request: &mut Fields, rows: usize) -> Result<()> {
     request.rng.get_or_insert(Rng::Chacha);
-    noise::identify(request, rows)?;
+    noise::fill_id_and_seeds(request, rows)?;
     let (group, scored) = (request.group_size(), request.sde_steps().len());
     let lists = [("seeds", &request.seeds), ("initial_seeds", &request.initial_seeds)];
     for (name, seeds) in lists.iter().filter_map(|(name, seeds)| Some((name, seeds.as_ref()?))) {

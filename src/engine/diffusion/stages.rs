@@ -148,7 +148,7 @@ impl Stage {
                             denoiser.blocks(pass, samples, image, skipped)
                         })?;
                         let is_unheard =
-                            engine.group(Axis::Sequence).is_some_and(|own| own.seat.index > 0);
+                            engine.group(Axis::Sequence).is_some_and(|own| own.rank.index > 0);
                         match stops_at_head || is_unheard {
                             true => image.per_sample(),
                             false => denoiser.head(pass, samples, &image),
@@ -183,12 +183,12 @@ fn in_parts(
     blocks: impl FnOnce(ForwardContext, &mut Tokens) -> Result<()>,
 ) -> Result<()> {
     let has_enough = |ranks| image.spans.iter().all(|own| own.rows.len() >= ranks);
-    let Some(group) = engine.group(Axis::Sequence).filter(|own| has_enough(own.seat.size)) else {
+    let Some(group) = engine.group(Axis::Sequence).filter(|own| has_enough(own.rank.size)) else {
         return blocks(pass, image);
     };
-    let mut part = image.shard(pass, |tokens| group.seat.share(tokens))?;
+    let mut part = image.shard(pass, |tokens| group.rank.shard(tokens))?;
     blocks(pass.with_sequence_shard(), &mut part)?;
-    let by_seat = group.all_to_all(vec![part.per_sample()?; group.seat.size])?;
+    let by_seat = group.all_to_all(vec![part.per_sample()?; group.rank.size])?;
     let in_order = (0..image.spans.len()).flat_map(|at| by_seat.iter().map(move |own| &own[at]));
     image.hidden = pass.kernels.concat(&in_order.collect::<Vec<_>>(), 0)?;
     Ok(())
@@ -201,12 +201,12 @@ fn in_turns(
     calls: &[Call],
     run: impl FnOnce(&[Call]) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Tensor>> {
-    let Some(teams) = engine.group(Axis::Guidance) else { return run(calls) };
-    let own: Vec<Call> = calls.iter().skip(teams.seat.index).step_by(2).cloned().collect();
+    let Some(teams) = engine.group(Axis::Cfg) else { return run(calls) };
+    let own: Vec<Call> = calls.iter().skip(teams.rank.index).step_by(2).cloned().collect();
     let answers = if own.is_empty() { Vec::new() } else { run(&own)? };
     let within = [Axis::Tensor, Axis::Sequence].map(|axis| engine.group(axis));
-    let is_spokesman = within.iter().flatten().all(|group| group.seat.index == 0);
-    match (is_spokesman, teams.seat.index) {
+    let is_spokesman = within.iter().flatten().all(|group| group.rank.index == 0);
+    match (is_spokesman, teams.rank.index) {
         (false, _) => Ok(answers),
         (true, 0) => {
             let both = [answers, teams.receive(1)?];

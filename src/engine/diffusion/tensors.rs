@@ -2,7 +2,7 @@
 
 use super::recipe::Recipe;
 use crate::error::{Error, Result, invalid, require};
-use crate::pipelines::{PictureUse, Pipeline};
+use crate::pipelines::{ImageInput, Pipeline};
 use crate::rollout::request::{Fields, MASK, PICTURES, Side, check_values, is_picture};
 use crate::rollout::{Array, Arrays};
 
@@ -117,9 +117,9 @@ pub fn count_pictures(
     if let Some([stray, _]) = PICTURES[count..].iter().find(|names| is_given(names)) {
         return Err(invalid!("tensor {stray} is given without {}", PICTURES[count][0]));
     }
-    pipeline.check_picture_count(count)?;
-    let can_start = pipeline.defaults.image.can_start();
-    if count > 0 && can_start {
+    pipeline.check_image_count(count)?;
+    let allows_init_image = pipeline.defaults.image.allows_init_image();
+    if count > 0 && allows_init_image {
         let strength = *request.strength.get_or_insert(1.0);
         require!(
             strength > 0.0 && strength <= 1.0,
@@ -128,7 +128,11 @@ pub fn count_pictures(
     } else if request.strength.take().is_some_and(|strength| strength != 1.0) {
         return Err(invalid!(
             "`strength` {}",
-            if can_start { "needs an image" } else { "applies only to models of still pictures" }
+            if allows_init_image {
+                "needs an image"
+            } else {
+                "applies only to models of still pictures"
+            }
         ));
     }
     Ok(count)
@@ -138,7 +142,7 @@ pub fn count_pictures(
 pub fn check_pictures(recipe: &Recipe, pipeline: &Pipeline, tensors: &Arrays) -> Result<usize> {
     let (geometry, mut tokens) = (pipeline.geometry, 0);
     for (number, [picture, latent]) in PICTURES[..recipe.pictures].iter().enumerate() {
-        let is_reference = pipeline.defaults.image == PictureUse::Reference;
+        let is_reference = pipeline.defaults.image == ImageInput::Reference;
         let is_free = is_reference && !(number == 0 && recipe.starts_from_picture);
         let mut own_tokens = 0;
         if let Some(array) = tensors.get(*picture) {
@@ -146,18 +150,18 @@ pub fn check_pictures(recipe: &Recipe, pipeline: &Pipeline, tensors: &Arrays) ->
                 [1, 2].map(|axis| Some(recipe.pixel_shape[axis]).filter(|_| !is_free));
             check_shape(recipe, picture, array, &[height, width, Some(3)], "any")?;
             let shape = geometry.latent_shape(array.shape()[2], array.shape()[1], 1);
-            own_tokens =
-                geometry.tokens(&shape.map_err(|error| error.within(format!("tensor {picture}")))?);
+            own_tokens = geometry
+                .num_tokens(&shape.map_err(|error| error.within(format!("tensor {picture}")))?);
         }
         if let Some(array) = tensors.get(*latent) {
             let exact = || recipe.latent_shape.iter().copied().map(Some).collect();
             let axes = if is_reference && !is_free {
                 exact()
             } else {
-                pipeline.picture_shape(&recipe.latent_shape)
+                pipeline.image_latent_shape(&recipe.latent_shape)
             };
             check_shape(recipe, latent, array, &axes, "any")?;
-            own_tokens = geometry.tokens(&array.shape()[1..]);
+            own_tokens = geometry.num_tokens(&array.shape()[1..]);
         }
         tokens += if is_reference { own_tokens } else { 0 };
     }

@@ -172,7 +172,7 @@ impl<'a> Wave<'a> {
                 })
             };
             let rescaled =
-                cfg_scale.zip(recipe.rescaled_patch).map(rescale).transpose().computed()?;
+                cfg_scale.zip(recipe.rescale_patch_size).map(rescale).transpose().computed()?;
             let velocity = Guided {
                 conditional: rescaled.as_ref().unwrap_or(&own[0]),
                 unconditional: own.get(1).zip(cfg_scale).filter(|_| rescaled.is_none()),

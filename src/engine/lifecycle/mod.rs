@@ -75,7 +75,7 @@ impl Commit {
     ) -> Result<()> {
         let Some(mesh) = &self.mesh else { return enact(change, &|| Ok(())) };
         lead(mesh, Among::All, Duty::Change, &[], || {
-            for peer in mesh.peers(mesh.topology.ranks()) {
+            for peer in mesh.peers(mesh.topology.world_size()) {
                 change.ship(mesh, &self.runner.kernels, &self.catalog, peer)?;
             }
             enact(change, &|| mesh.vote())

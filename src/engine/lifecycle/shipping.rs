@@ -25,7 +25,7 @@ impl Change {
         catalog: &Catalog,
         peer: usize,
     ) -> Result<()> {
-        let announce = |outline: Outline| mesh.tell(peer, &outline);
+        let announce = |outline: Outline| mesh.send_json(peer, &outline);
         match self {
             Self::Weights(staged, _) => {
                 announce(Outline::Weights).and_then(|()| staged.ship(mesh, kernels, catalog, peer))
@@ -43,7 +43,7 @@ impl Change {
     }
 
     pub(in crate::engine) fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
-        Ok(match mesh.hear(0)? {
+        Ok(match mesh.receive_json(0)? {
             Outline::Weights => Self::Weights(Staged::receive(mesh, catalog)?, None),
             Outline::Adapters { added, remove } => {
                 let add = (0..added).map(|_| Adapter::receive(mesh, catalog));

@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use super::{Activation, Edit};
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::engine::{EngineOptions, Hardware, LoraScaling};
+use crate::engine::Hardware;
 use crate::error::{Result, wrong_state};
-use crate::lora::{BaseModel, Binder, Dialects, Experts, Rules, Spec};
+use crate::lora::{AdapterLimits, AdapterLoader, AdapterSpec, BaseModel, KeyMap, TargetExpert};
+use crate::options::{EngineOptions, LoraScaling};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::weights::{Adapter, Catalog, LANGUAGE_MODEL, Staged};
@@ -16,20 +17,20 @@ use crate::weights::{Adapter, Catalog, LANGUAGE_MODEL, Staged};
 pub struct Stager {
     pub catalog: Arc<Catalog>,
     /// It does not mind the sync mode.
-    pub binder: Binder,
+    pub binder: AdapterLoader,
     options: EngineOptions,
 }
 
 impl Stager {
-    pub fn new(catalog: Catalog, dialects: Dialects, options: &EngineOptions) -> Result<Self> {
-        let rules = Rules {
+    pub fn new(catalog: Catalog, key_map: KeyMap, options: &EngineOptions) -> Result<Self> {
+        let rules = AdapterLimits {
             target_modules: options.lora_target_modules.clone(),
             is_extended: options.lora_scaling == LoraScaling::Extended,
-            most_rank: options.max_lora_rank,
+            max_rank: options.max_lora_rank,
         };
         let catalog = Arc::new(catalog);
         let base = BaseModel { name: options.model.clone(), revision: options.revision.clone() };
-        let binder = Binder::new(catalog.clone(), base, dialects, rules)?;
+        let binder = AdapterLoader::new(catalog.clone(), base, key_map, rules)?;
         Ok(Self { catalog, binder, options: options.clone() })
     }
 
@@ -70,26 +71,26 @@ impl Stager {
 
     pub fn trained(&self, name: &str, tensors: &Tensors, peft_config: &Value) -> Result<Adapter> {
         self.check_takes_adapters()?;
-        self.run(|| self.binder.trained(name, tensors, peft_config))
+        self.run(|| self.binder.load_tensors(name, tensors, peft_config))
     }
 
     pub fn published(
         &self,
         name: &str,
         path: &str,
-        experts: Experts,
+        experts: TargetExpert,
         alpha: Option<f64>,
         report: Report,
     ) -> Result<Adapter> {
         self.check_takes_adapters()?;
-        self.run(|| self.binder.published(name, path, experts, alpha, report))
+        self.run(|| self.binder.load_file(name, path, experts, alpha, report))
     }
 
     /// Loads adapters as `--lora` names them, to be the active ones.
     pub fn listed(&self, specs: &[String], report: Report) -> Result<Edit> {
         let (mut add, mut active) = (Vec::new(), Vec::new());
         for spec in specs {
-            let Spec { name, path, experts, scale } = Spec::parse(spec)?;
+            let AdapterSpec { name, path, experts, scale } = AdapterSpec::parse(spec)?;
             add.push(self.published(name, path, experts, None, report)?);
             active.push(Lora { name: name.to_owned(), scale: scale.unwrap_or(1.0) });
         }

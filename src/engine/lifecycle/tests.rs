@@ -5,8 +5,9 @@ use serde_json::json;
 
 use super::*;
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::engine::{Blueprint, Device, EngineOptions, Hardware};
+use crate::engine::{Blueprint, Hardware};
 use crate::error::ErrorKind;
+use crate::options::{Device, EngineOptions};
 use crate::pipelines::Selection;
 use crate::progress::SILENT;
 use crate::rollout::{Array, Arrays, Message, Request, values};
@@ -54,7 +55,7 @@ pub fn adapter(engine: &Engine, name: &str, phase: usize) -> Adapter {
         [(key('A'), waves(&down, phase)), (key('B'), waves(&[own.form.shape[0], 2], phase))]
     });
     let config = json!({"r": 2, "lora_alpha": 1});
-    engine.stager.binder.trained(name, &message(&pairs.collect()), &config).unwrap()
+    engine.stager.binder.load_tensors(name, &message(&pairs.collect()), &config).unwrap()
 }
 
 pub fn put(adapter: Adapter) -> Change {
@@ -252,7 +253,7 @@ fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
     let placement =
         Placement { kernels: &blueprint.hardware.kernels, dtype: None, is_offloaded: &|_| false };
     let catalog = blueprint.sources().unwrap().catalog(placement).unwrap();
-    let stager = Stager::new(catalog, blueprint.model.dialects(), &options).unwrap();
+    let stager = Stager::new(catalog, blueprint.model.key_map(), &options).unwrap();
 
     let leaves = [
         "to_q",
@@ -274,7 +275,10 @@ fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
             tensors.extend([(key('A'), zeros([32, shape[1]])), (key('B'), zeros([shape[0], 32]))]);
         }
     }
-    let adapter =
-        stager.binder.trained("policy", &message(&tensors), &json!({"r": 32, "lora_alpha": 64}));
+    let adapter = stager.binder.load_tensors(
+        "policy",
+        &message(&tensors),
+        &json!({"r": 32, "lora_alpha": 64}),
+    );
     assert_eq!((adapter.unwrap().about.layers, tensors.len()), (191, 2 * 191));
 }

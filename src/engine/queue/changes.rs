@@ -145,9 +145,9 @@ impl Queue {
             return Ok(!in_use.any(|name| edit.touches(name)));
         }
         let drains = next.is_sleep() && next.accepted == Accepted::Finish;
-        let can_start =
+        let allows_init_image =
             !self.waiting.is_empty() && !self.is_paused && self.status.obstacle.is_none();
-        Ok(self.running.is_empty() && !(drains && can_start))
+        Ok(self.running.is_empty() && !(drains && allows_init_image))
     }
 
     fn apply(&mut self, change: Change) -> Result<()> {

@@ -353,7 +353,7 @@ fn an_interrupted_batch_costs_its_other_requests_no_bit() {
     assert_eq!(size, 0);
     // Decoding cannot go on from where it was interrupted, so the request starts again.
     (0..3).for_each(|_| _ = step(&mut queue));
-    let urgent = engine.interrupt.urgently();
+    let urgent = engine.interrupt.stop_batches();
     queue.tick();
     assert_eq!((queue.running(), queue.is_empty()), (0, false));
     drop(urgent);

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::follower::Ticket;
-use crate::engine::{Blueprint, EngineOptions};
+use crate::engine::Blueprint;
 use crate::error::{Error, ErrorKind, Result};
-use crate::parallel::{Failure, Meeting};
+use crate::options::EngineOptions;
+use crate::parallel::{RemoteError, Rendezvous};
 use crate::progress::SILENT;
 use crate::sync::lock;
 
@@ -36,7 +37,7 @@ pub enum Phase {
     Dismissed,
 }
 
-pub type News = Result<Phase, Failure>;
+pub type News = Result<Phase, RemoteError>;
 
 #[derive(Default)]
 pub struct Children {
@@ -47,15 +48,16 @@ pub struct Children {
 #[derive(Default)]
 struct Heard {
     phases: Vec<Phase>,
-    first_failure: Option<Failure>,
+    first_failure: Option<RemoteError>,
 }
 
 impl Children {
-    pub fn start(blueprint: &Blueprint, meeting: &Meeting, ranks: Range<usize>) -> Result<Self> {
+    pub fn start(blueprint: &Blueprint, meeting: &Rendezvous, ranks: Range<usize>) -> Result<Self> {
         let (mut children, program) = (Self::default(), PROGRAM.get_or_init(|| "rollflow".into()));
         for rank in ranks {
             let ticket = Ticket::new(blueprint, meeting, rank);
-            let started = children.add(Command::new(program), &ticket, meeting.topology.name(rank));
+            let started =
+                children.add(Command::new(program), &ticket, meeting.topology.rank_name(rank));
             started.map_err(|error| Error::io("start a rank with", program, &error))?;
         }
         Ok(children)
@@ -118,9 +120,14 @@ pub struct Node(Children);
 
 impl Node {
     pub fn start(options: &EngineOptions) -> Result<Self> {
-        let team = &options.team;
+        let parallel = &options.parallel;
         let blueprint = Blueprint::open(options, options.selection(false, false), SILENT)?;
-        Children::start(&blueprint, &team.meeting()?, team.topology.on_node(team.node())).map(Self)
+        Children::start(
+            &blueprint,
+            &parallel.rendezvous()?,
+            parallel.topology.ranks_on_node(parallel.node()),
+        )
+        .map(Self)
     }
 
     pub fn phase(&self) -> Result<Phase> {

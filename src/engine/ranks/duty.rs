@@ -44,7 +44,7 @@ impl Duty {
             |own: &Call| (own.tensors.iter().map(&mut place).collect(), own.settings.clone());
         let order = Order { among, duty: self, calls: calls.iter().map(outline).collect() };
         let peers = mesh.peers(among.count(mesh.topology));
-        peers.clone().try_for_each(|peer| mesh.tell(peer, &order))?;
+        peers.clone().try_for_each(|peer| mesh.send_json(peer, &order))?;
         let parcels = peers.filter(|_| !calls.is_empty()).map(|peer| (peer, &tensors[..]));
         mesh.exchange(&parcels.collect::<Vec<_>>()).map(drop)
     }

@@ -1,7 +1,6 @@
 //! The life of a rank other than the first.
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,92 +8,60 @@ use serde::{Deserialize, Serialize};
 
 use super::children::{Children, News};
 use super::duty::Order;
-use super::{Crew, Phase, Team};
+use super::{Crew, Phase};
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Blueprint, Device, EngineOptions, Hardware, KernelChoice, Offload, SleepTo};
+use crate::engine::{Blueprint, Hardware};
 use crate::error::{Error, Result, invalid};
 use crate::logging;
-use crate::parallel::{Failure, Health, Meeting};
+use crate::options::{Device, EngineOptions};
+use crate::parallel::{Health, ParallelConfig, RemoteError, Rendezvous};
 use crate::pipelines::Selection;
 use crate::progress::SILENT;
-use crate::weights::Precision;
 
 /// How long a rank of a lost engine may take to leave by itself.
 const LINGERING: Duration = Duration::from_secs(2);
 
-/// Those of its parent's options that bear on a rank.
 #[derive(Serialize, Deserialize)]
 pub struct Ticket {
-    rank: usize,
-    meeting: Meeting,
-    model: String,
-    revision: Option<String>,
+    meeting: Rendezvous,
+    options: EngineOptions,
     random_files: Option<String>,
-    gpu: Option<usize>,
-    threads: Option<usize>,
-    dtype: Option<Precision>,
-    is_reference: bool,
-    #[serde(with = "OffloadName")]
-    offload: Offload,
-    cuda_graphs: bool,
-    sleeps_to_disk: bool,
-    state_dir: Option<PathBuf>,
     logging: logging::Settings,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Offload")]
-enum OffloadName {
-    Auto,
-    None,
-    TextEncoders,
-    IdleExpert,
-}
-
 impl Ticket {
-    pub(super) fn new(parent: &Blueprint, meeting: &Meeting, rank: usize) -> Self {
+    pub(super) fn new(parent: &Blueprint, meeting: &Rendezvous, rank: usize) -> Self {
         let (options, checkpoint) = (parent.options, &parent.checkpoint);
-        let gpu = options.device.ordinal() + rank % meeting.topology.per_node();
-        Self {
-            rank,
-            meeting: meeting.clone(),
-            model: checkpoint.name().to_owned(),
+        let gpu = options.device.ordinal() + rank % meeting.topology.ranks_per_node();
+        // Only these options bear on a worker. Rank 0 limits adapters and sizes the KV cache.
+        let options = EngineOptions {
+            parallel: ParallelConfig { rank, ..options.parallel.with_topology(meeting.topology) },
             revision: checkpoint.commit().map(str::to_owned),
-            random_files: checkpoint.random_files().map(ToString::to_string),
-            gpu: parent.hardware.kernels.is_gpu().then_some(gpu),
+            device: if parent.hardware.kernels.is_gpu() { Device::Cuda(gpu) } else { Device::Cpu },
             threads: options.threads,
             dtype: options.dtype,
-            is_reference: options.kernels == KernelChoice::Reference,
+            kernels: options.kernels,
             offload: options.offload,
             cuda_graphs: options.cuda_graphs,
-            sleeps_to_disk: options.sleep_to == SleepTo::Disk,
+            ignores_calibration: true,
+            max_loaded_loras: usize::MAX,
+            sleep_to: options.sleep_to,
             state_dir: options.state_dir.clone(),
+            ..EngineOptions::new(checkpoint.name())
+        };
+        Self {
+            meeting: meeting.clone(),
+            options,
+            random_files: checkpoint.random_files().map(ToString::to_string),
             logging: logging::settings(),
         }
     }
 
-    /// Rank 0 holds adapters to its limits, and says how many pages there are.
-    fn options(&self) -> EngineOptions {
-        EngineOptions {
-            team: Team { rank: self.rank, ..Team::of(self.meeting.topology) },
-            device: self.gpu.map_or(Device::Cpu, Device::Cuda),
-            threads: self.threads,
-            dtype: self.dtype,
-            kernels: if self.is_reference { KernelChoice::Reference } else { KernelChoice::Fast },
-            offload: self.offload,
-            cuda_graphs: self.cuda_graphs,
-            ignores_calibration: true,
-            max_loaded_loras: usize::MAX,
-            sleep_to: if self.sleeps_to_disk { SleepTo::Disk } else { SleepTo::Auto },
-            state_dir: self.state_dir.clone(),
-            ..EngineOptions::new(&self.model)
-        }
-    }
-
-    fn blueprint<'a>(&self, options: &'a EngineOptions) -> Result<Blueprint<'a>> {
+    fn blueprint(&self) -> Result<Blueprint<'_>> {
+        let options = &self.options;
         let checkpoint = match &self.random_files {
-            Some(files) => Checkpoint::random(&self.model, files, SILENT),
-            None => Checkpoint::open(&self.model, self.revision.as_deref(), SILENT),
+            Some(files) => Checkpoint::random(&options.model, files, SILENT),
+            None => Checkpoint::open(&options.model, options.revision.as_deref(), SILENT),
         };
         let denoisers = Selection::Needed { text_encoders: false, vae: false };
         Blueprint::of(checkpoint?, Hardware::for_rank(options)?, options, &denoisers)
@@ -102,16 +69,15 @@ impl Ticket {
 
     fn serve(&self) -> Result<()> {
         logging::configure(self.logging);
-        let options = self.options();
-        let opened = self.blueprint(&options).and_then(|own| Ok((own.terms()?, own)));
-        let terms = opened.as_ref().map(|(terms, _)| terms.clone()).map_err(Failure::from);
-        let mesh = Arc::new(self.meeting.join(self.rank, terms)?);
+        let opened = self.blueprint().and_then(|own| Ok((own.terms()?, own)));
+        let terms = opened.as_ref().map(|(terms, _)| terms.clone()).map_err(RemoteError::from);
+        let mesh = Arc::new(self.meeting.join(self.options.parallel.rank, terms)?);
         leave_when_lost(mesh.health().clone())?;
         let crew = Crew { mesh: mesh.clone(), _children: Children::default() };
         let (mut engine, _) = opened?.1.load_in(crew)?;
         report(Ok(Phase::Serving));
         engine.runner.clone().run(|| {
-            while let Some(order) = mesh.next_order::<Order>()? {
+            while let Some(order) = mesh.next_command::<Order>()? {
                 // Rank 0 has heard of any failure, and tells the caller.
                 order.carry_out(&mut engine, &mesh).ok();
             }
@@ -126,7 +92,7 @@ pub fn follow(ticket: &[u8]) -> bool {
         invalid!("a rank is started only by an engine of the same version: {error}")
     });
     let outcome = ticket.and_then(|ticket| ticket.serve());
-    report(outcome.as_ref().map(|()| Phase::Dismissed).map_err(Failure::from));
+    report(outcome.as_ref().map(|()| Phase::Dismissed).map_err(RemoteError::from));
     outcome.is_ok()
 }
 

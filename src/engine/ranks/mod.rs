@@ -21,7 +21,7 @@ use children::Children;
 pub use children::{Node, Phase, run_as_command};
 pub use duty::Duty;
 pub use follower::follow;
-pub use layout::{Team, deal};
+pub use layout::deal;
 
 pub struct Crew {
     /// Its farewell ends the children, so it is dropped first.
@@ -50,8 +50,8 @@ pub enum Among {
 impl Among {
     fn count(self, topology: Topology) -> usize {
         match self {
-            Self::FirstGroup => topology.tensor,
-            Self::All => topology.ranks(),
+            Self::FirstGroup => topology.tp_size,
+            Self::All => topology.world_size(),
         }
     }
 }
@@ -74,7 +74,7 @@ impl Engine {
     }
 
     pub(super) fn topology(&self) -> Topology {
-        self.mesh().map_or(Topology::ALONE, |mesh| mesh.topology)
+        self.mesh().map_or(Topology::SINGLE, |mesh| mesh.topology)
     }
 
     pub(super) fn group(&self, axis: Axis) -> Option<Group<'_>> {
@@ -87,7 +87,7 @@ impl Engine {
 
     /// A graph cannot hold an exchange, in which the hosts take part.
     pub(super) fn uses_graphs(&self) -> bool {
-        self.cuda_graphs && !self.topology().divides_passes()
+        self.cuda_graphs && !self.topology().shards_forward()
     }
 
     /// [`lead`], or only `work` if that needs no other rank.

@@ -9,13 +9,14 @@ use super::children::Children;
 use super::layout::is_divided;
 use super::{Crew, Member};
 use crate::engine::work::contained;
-use crate::engine::{Blueprint, Edit, Engine, KernelChoice};
+use crate::engine::{Blueprint, Edit, Engine};
 use crate::error::{Result, require};
-use crate::parallel::{Mesh, Terms};
+use crate::options::KernelChoice;
+use crate::parallel::{AgreedSettings, Mesh};
 
 impl Blueprint<'_> {
     /// Models' names may differ, since nodes may keep one in different folders.
-    pub(super) fn terms(&self) -> Result<Terms> {
+    pub(super) fn terms(&self) -> Result<AgreedSettings> {
         let mut configuration = Sha256::new();
         for (component, _) in self.plan.components.iter().filter(|(own, _)| is_divided(own.name)) {
             let file = format!("{}/config.json", component.folder());
@@ -37,24 +38,24 @@ impl Blueprint<'_> {
             ("dtype", dtype.map_or("auto".to_owned(), |own| own.to_string())),
             ("kernels", if is_fast { "fast" } else { "reference" }.to_owned()),
         ];
-        let sizes = options.team.topology.options().map(|(name, own)| (name, own.to_string()));
+        let sizes = options.parallel.topology.options().map(|(name, own)| (name, own.to_string()));
         Ok(terms.into_iter().chain(sizes).map(|(name, own)| (name.to_owned(), own)).collect())
     }
 
     /// Rank 0's part.
     pub(in crate::engine) fn muster(self) -> Result<(Engine, Edit)> {
-        let team = &self.options.team;
-        require!(team.rank == 0, "node_rank above 0 applies only to `rollflow serve`");
-        let (mut meeting, terms) = (team.meeting()?, self.terms()?);
+        let parallel = &self.options.parallel;
+        require!(parallel.rank == 0, "node_rank above 0 applies only to `rollflow serve`");
+        let (mut meeting, terms) = (parallel.rendezvous()?, self.terms()?);
         let listener = meeting.open()?;
-        let children = Children::start(&self, &meeting, 1..team.topology.per_node())?;
+        let children = Children::start(&self, &meeting, 1..parallel.topology.ranks_per_node())?;
         let mesh = meeting.host(listener, &terms, || children.check())?;
         self.load_in(Crew { mesh: Arc::new(mesh), _children: children })
     }
 
     pub(super) fn load_in(mut self, crew: Crew) -> Result<(Engine, Edit)> {
-        let (mesh, ranks) = (&*crew.mesh, crew.mesh.topology.ranks());
-        let downloads = mesh.rank.is_multiple_of(mesh.topology.per_node());
+        let (mesh, ranks) = (&*crew.mesh, crew.mesh.topology.world_size());
+        let downloads = mesh.rank.is_multiple_of(mesh.topology.ranks_per_node());
         mesh.round(ranks, || {
             contained(|| downloads.then(|| self.sources()).transpose().map(drop))
         })?;
@@ -63,9 +64,9 @@ impl Blueprint<'_> {
             let (mut engine, adapters) = self.assemble()?;
             match mesh.rank {
                 0 => mesh.peers(ranks).try_for_each(|peer| {
-                    mesh.hear(peer).map(|member: Member| engine.members.push(member))
+                    mesh.receive_json(peer).map(|member: Member| engine.members.push(member))
                 }),
-                _ => mesh.tell(0, &engine.members[0]),
+                _ => mesh.send_json(0, &engine.members[0]),
             }?;
             Ok((engine, adapters))
         };
@@ -78,10 +79,11 @@ impl Blueprint<'_> {
         let sample = self.sources()?.sample(is_divided)?;
         if mesh.rank == 0 {
             let own = (&sample, self.text.pages);
-            mesh.peers(mesh.topology.ranks()).try_for_each(|peer| mesh.tell(peer, &own))?;
+            mesh.peers(mesh.topology.world_size())
+                .try_for_each(|peer| mesh.send_json(peer, &own))?;
         } else {
             let first: String;
-            (first, self.text.pages) = mesh.hear(0)?;
+            (first, self.text.pages) = mesh.receive_json(0)?;
             let name = self.checkpoint.name();
             require!(first == sample, "its model, {name}, has other weights than node 0's");
         }
@@ -89,7 +91,13 @@ impl Blueprint<'_> {
     }
 
     pub(in crate::engine) fn member(&self, weight_bytes: usize) -> Member {
-        let (team, device) = (&self.options.team, self.hardware.kernels.device_name());
-        Member { rank: team.rank, node: team.node(), pid: std::process::id(), device, weight_bytes }
+        let (parallel, device) = (&self.options.parallel, self.hardware.kernels.device_name());
+        Member {
+            rank: parallel.rank,
+            node: parallel.node(),
+            pid: std::process::id(),
+            device,
+            weight_bytes,
+        }
     }
 }

@@ -13,7 +13,7 @@ use super::{
     Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes, collapsed,
     text_bucket,
 };
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Rotary, sinusoids};
 use crate::weights::Scope;
@@ -62,12 +62,12 @@ impl checkpoint::Config for Config {
             ("attention_head_dim", self.attention_head_dim),
             ("num_attention_heads", self.num_attention_heads),
         ];
-        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MAX_LAYERS, &counts)?;
         let widths = [
             ("joint_attention_dim", self.joint_attention_dim),
             ("pooled_projection_dim", self.pooled_projection_dim),
         ];
-        check_sizes(MOST_FEATURES, &widths)?;
+        check_sizes(MAX_FEATURES, &widths)?;
         let is_plain = self.out_channels.is_none_or(|own| own == self.in_channels);
         require!(
             is_plain,

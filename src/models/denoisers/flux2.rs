@@ -11,7 +11,7 @@ use super::joint::{Block, HeadNorm, Heads, Mlp, Shape, swiglu};
 use super::patches::{self, Order};
 use super::steering::{Embedder, Modulations, Steering, for_moments};
 use super::{Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes};
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Rotary};
 use crate::weights::Scope;
@@ -71,9 +71,9 @@ impl checkpoint::Config for Config {
             ("num_attention_heads", self.num_attention_heads),
             ("timestep_guidance_channels", self.timestep_guidance_channels),
         ];
-        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MAX_LAYERS, &counts)?;
         check_sizes(
-            MOST_FEATURES,
+            MAX_FEATURES,
             &[
                 ("joint_attention_dim", self.joint_attention_dim),
                 ("the MLP's width, by mlp_ratio,", self.hidden()),

@@ -9,7 +9,7 @@ use super::joint::{Block, Mlp, Qkv, Shape};
 use super::patches::{self, Order};
 use super::steering::{Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
 use super::{Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, collapsed};
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Embedding, ForwardContext, Linear, sinusoids};
 use crate::weights::Scope;
@@ -66,10 +66,10 @@ impl checkpoint::Config for Config {
             ("attention_head_dim", self.attention_head_dim),
             ("num_attention_heads", self.num_attention_heads),
         ];
-        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MAX_LAYERS, &counts)?;
         let (text, pooled) = (self.joint_attention_dim, self.pooled_projection_dim);
         check_sizes(
-            MOST_FEATURES,
+            MAX_FEATURES,
             &[("joint_attention_dim", text), ("pooled_projection_dim", pooled)],
         )?;
         require!(

@@ -12,7 +12,7 @@ use super::{
     Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes,
     text_bucket,
 };
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Norm, Rotary, sinusoids};
 use crate::weights::Scope;
@@ -58,8 +58,8 @@ impl checkpoint::Config for Config {
             ("attention_head_dim", self.attention_head_dim),
             ("num_attention_heads", self.num_attention_heads),
         ];
-        check_sizes(MOST_LAYERS, &counts)?;
-        check_sizes(MOST_FEATURES, &[("joint_attention_dim", self.joint_attention_dim)])?;
+        check_sizes(MAX_LAYERS, &counts)?;
+        check_sizes(MAX_FEATURES, &[("joint_attention_dim", self.joint_attention_dim)])?;
         require!(
             self.in_channels == self.out_channels * self.patch_size.pow(2),
             "in_channels must be a patch of out_channels"

@@ -12,7 +12,7 @@ use super::steering::{EPS, Embedder, Steering, for_moments};
 use super::{
     Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, collapsed, text_bucket,
 };
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Norm, Rotary, Vector, sinusoids};
 use crate::weights::Scope;
@@ -65,13 +65,13 @@ impl checkpoint::Config for Config {
             ("num_attention_heads", self.num_attention_heads),
             ("freq_dim", self.freq_dim),
         ];
-        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MAX_LAYERS, &counts)?;
         let widths = [
             ("text_dim", self.text_dim),
             ("ffn_dim", self.ffn_dim),
             ("rope_max_seq_len", self.rope_max_seq_len),
         ];
-        check_sizes(MOST_FEATURES, &widths)?;
+        check_sizes(MAX_FEATURES, &widths)?;
         require!(
             self.attention_head_dim.is_multiple_of(2) && self.freq_dim.is_multiple_of(2),
             "attention_head_dim and freq_dim must be even"

@@ -6,7 +6,7 @@ use rollflow_kernels::{Attention, Rows};
 use serde::Deserialize;
 
 use super::activation::HiddenAct;
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Embedding, ForwardContext, Linear, Norm, SelfAttention};
 use crate::weights::Scope;
@@ -45,7 +45,7 @@ pub struct Config {
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
         let (layers, heads) = (self.num_hidden_layers, self.num_attention_heads);
-        check_sizes(MOST_LAYERS, &[("num_hidden_layers", layers), ("num_attention_heads", heads)])?;
+        check_sizes(MAX_LAYERS, &[("num_hidden_layers", layers), ("num_attention_heads", heads)])?;
         let widths = [
             ("vocab_size", self.vocab_size),
             ("hidden_size", self.hidden_size),
@@ -53,7 +53,7 @@ impl checkpoint::Config for Config {
             ("max_position_embeddings", self.max_position_embeddings),
             ("intermediate_size", self.intermediate_size),
         ];
-        check_sizes(MOST_FEATURES, &widths)?;
+        check_sizes(MAX_FEATURES, &widths)?;
         require!(
             self.hidden_size.is_multiple_of(heads),
             "hidden_size does not divide into {heads} heads (num_attention_heads)"

@@ -6,7 +6,7 @@ use rollflow_kernels::{Activation, Attention, Rows};
 use serde::Deserialize;
 
 use super::activation::HiddenAct;
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::{from_json, require};
 use crate::layers::{Embedding, ForwardContext, Linear, Norm, SelfAttention};
 use crate::weights::Scope;
@@ -74,13 +74,13 @@ impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
         let counts =
             [("num_layers", self.num_layers), ("num_heads", self.num_heads), ("d_kv", self.d_kv)];
-        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MAX_LAYERS, &counts)?;
         let widths =
             [("vocab_size", self.vocab_size), ("d_model", self.d_model), ("d_ff", self.d_ff)];
-        check_sizes(MOST_FEATURES, &widths)?;
+        check_sizes(MAX_FEATURES, &widths)?;
         let buckets = self.relative_attention_num_buckets;
         require!(
-            (4..=MOST_LAYERS).contains(&buckets),
+            (4..=MAX_LAYERS).contains(&buckets),
             "relative_attention_num_buckets is {buckets}"
         );
         require!(

@@ -6,7 +6,7 @@ use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
 use super::{Autoencoder, Frames, Normalisation, over_pixels, posterior_mode};
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Conv, ForwardContext, GroupNorm, Linear, SelfAttention, Vector};
 use crate::weights::Scope;
@@ -99,13 +99,13 @@ impl checkpoint::Config for Config {
             ("layers_per_block", self.layers_per_block),
             ("norm_num_groups", self.norm_num_groups),
         ];
-        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MAX_LAYERS, &counts)?;
         require!(
             self.decoder_widths().len() == self.block_out_channels.len(),
             "decoder_block_out_channels has another length than block_out_channels"
         );
         for &channels in self.block_out_channels.iter().chain(self.decoder_widths()) {
-            check_sizes(MOST_FEATURES, &[("block_out_channels", channels)])?;
+            check_sizes(MAX_FEATURES, &[("block_out_channels", channels)])?;
             require!(
                 channels.is_multiple_of(self.norm_num_groups),
                 "norm_num_groups does not divide {channels}, of block_out_channels"

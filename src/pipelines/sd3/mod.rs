@@ -1,11 +1,11 @@
 //! Stable Diffusion 3 and 3.5.
 
-mod dialects;
+mod key_map;
 
 use candle_core::DType;
 use rollflow_kernels::Tensor;
 
-use super::text::{TextEncoder, on_host};
+use super::text_encoder::{TextEncoder, on_host};
 use super::{
     Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
     TRANSFORMER, VAE, component, require_equal,
@@ -70,14 +70,14 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             ..Defaults::picture(config.sample_size * vae.scale_factor_spatial(), steps, 7.0)
         },
         geometry: Geometry {
-            most_tokens: config.pos_embed_max_size,
+            max_tokens_per_axis: config.pos_embed_max_size,
             ..Geometry::still(vae.channels(), vae.scale_factor_spatial(), config.patch_size)
         },
         guidance: Guidance { skippable_layers: config.num_layers, ..Guidance::default() },
         schedule: components.schedule(Family::Sd3)?,
-        heads: config.num_attention_heads,
+        num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 9),
-        dialects: dialects::DIALECTS,
+        key_map: key_map::KEY_MAP,
         conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],
         experts: vec![Box::new(
             plan.component(component(TRANSFORMER, &mmdit::CLASS), |scope| {

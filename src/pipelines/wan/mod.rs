@@ -1,12 +1,12 @@
 //! WAN 2.1 and 2.2.
 
-mod dialects;
+mod key_map;
 
 use tokenizers::NormalizedString;
 
-use super::text::{TextEncoder, on_host};
+use super::text_encoder::{TextEncoder, on_host};
 use super::{
-    Components, Conditions, Defaults, EXPERTS, Footprint, Geometry, Guidance, PictureUse, Pipeline,
+    Components, Conditions, Defaults, EXPERTS, Footprint, Geometry, Guidance, ImageInput, Pipeline,
     Prompter, TRANSFORMER, VAE, component, published, require_equal,
 };
 use crate::cache::Calibration;
@@ -40,12 +40,15 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         "expand_timesteps needs a transformer whose in_channels equal its out_channels"
     );
     let image = match expands_timesteps {
-        _ if config.in_channels > config.out_channels => PictureUse::OpeningClip,
-        true => PictureUse::FirstFrame,
-        false => PictureUse::Unused,
+        _ if config.in_channels > config.out_channels => ImageInput::VideoCondition,
+        true => ImageInput::FirstFrame,
+        false => ImageInput::Unused,
     };
-    let picture_channels =
-        if image == PictureUse::OpeningClip { vae.scale_factor_temporal() + vae.z_dim } else { 0 };
+    let picture_channels = if image == ImageInput::VideoCondition {
+        vae.scale_factor_temporal() + vae.z_dim
+    } else {
+        0
+    };
     require_equal([
         ("the VAE's z_dim", vae.z_dim),
         ("the transformer's out_channels", config.out_channels),
@@ -69,7 +72,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     };
     // The 5B model has no size but 720p, and its own frame rate.
     let (width, height, frames, fps) =
-        if image == PictureUse::FirstFrame { (1280, 704, 121, 24) } else { (832, 480, 81, 16) };
+        if image == ImageInput::FirstFrame { (1280, 704, 121, 24) } else { (832, 480, 81, 16) };
     let own = config.hidden_size();
     Ok(Pipeline {
         architecture: components.class(),
@@ -83,23 +86,23 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             ..Defaults::picture(0, 50, 5.0)
         },
         geometry: Geometry {
-            most_tokens: config.rope_max_seq_len,
+            max_tokens_per_axis: config.rope_max_seq_len,
             frames_per_latent: Some(vae.scale_factor_temporal()),
             ..Geometry::still(vae.z_dim, vae.scale_factor_spatial(), PATCH)
         },
         guidance: Guidance::default(),
         schedule: components.schedule(Family::Wan)?,
-        heads: config.num_attention_heads,
+        num_heads: config.num_attention_heads,
         footprint: Footprint {
             width: own,
             in_block: 5 * own + config.ffn_dim,
             in_prompt: 2 * config.num_layers * own,
         },
-        dialects: dialects::DIALECTS,
+        key_map: key_map::KEY_MAP,
         conditions: vec![("embeds", vec![None, Some(config.text_dim)])],
         experts: experts.iter().map(expert).collect(),
         calibration: calibration(&config)
-            .filter(|_| experts.len() == 1 && image == PictureUse::Unused),
+            .filter(|_| experts.len() == 1 && image == ImageInput::Unused),
         prompter: encoder
             .map(|own| Box::new(Encoder(own)) as _)
             .ok_or("the text_encoder component"),

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::pipelines::Pipeline;
 use crate::rollout::json::typed;
 use crate::rollout::request::{Fields, Lora, Rng, parse_size};
-use crate::samplers::noise::fresh_seed;
+use crate::samplers::noise::random_seed;
 use crate::server::{App, Failure};
 
 /// The engine's fields by the names that these routes give them, for errors.
@@ -263,7 +263,7 @@ pub fn guidance(
 ) -> Result<(Option<f64>, Option<f64>), Failure> {
     match (guidance_scale, true_cfg_scale) {
         // As in diffusers, schnell sets it aside.
-        _ if pipeline.guidance.is_usually_embedded => {
+        _ if pipeline.guidance.scale_is_embedded => {
             Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale)))
         }
         _ if pipeline.guidance.is_distilled => Ok((true_cfg_scale, None)),
@@ -293,7 +293,7 @@ pub fn now() -> u64 {
 
 /// Without a key, a URL's only protection is that it cannot be guessed.
 pub fn unguessable_id() -> crate::Result<String> {
-    Ok(format!("{:014x}{:014x}", fresh_seed()?, fresh_seed()?))
+    Ok(format!("{:014x}{:014x}", random_seed()?, random_seed()?))
 }
 
 /// PyTorch's CUDA noise depends on the GPU, so there is nothing there to match.
@@ -323,7 +323,7 @@ pub fn seeded(
         Some(Seeds::Each(seeds)) => seeds.clone(),
         Some(Seeds::First(first)) => from(*first),
         // Halved, so that the last still has 53 bits.
-        None | Some(Seeds::Fresh(_)) => from(fresh_seed()? / 2),
+        None | Some(Seeds::Fresh(_)) => from(random_seed()? / 2),
     };
     Ok(Fields { samples_per_prompt: Some(count), seeds: Some(seeds), ..fields })
 }

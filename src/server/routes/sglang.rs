@@ -97,7 +97,7 @@ impl RolloutRequest {
         let app = &scope.app;
         let pipeline = app.pipeline()?.clone();
         let is_packed = PACKED.contains(&pipeline.architecture.as_str());
-        self.patch = is_packed.then_some(pipeline.geometry.patch);
+        self.patch = is_packed.then_some(pipeline.geometry.patch_size);
         let mut request = form::attach(scope, self.request(app)?, images).await?;
         let stop = self.rollout_stop_step_index.filter(|_| self.wants(None, true));
         if stop.is_some() || request.fields.strength.is_some() {

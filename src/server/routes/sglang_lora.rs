@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
-use crate::lora::Experts;
+use crate::lora::TargetExpert;
 use crate::progress::SILENT;
 use crate::rollout::request::Lora;
 use crate::server::body::{Fields, Upload};
@@ -40,8 +40,8 @@ fn each<T: Clone>(
 }
 
 /// As in SGLang, a file that names no expert goes to all of them.
-fn experts(target: Option<&str>) -> Result<Experts, Failure> {
-    Experts::named(target.unwrap_or("all"))
+fn experts(target: Option<&str>) -> Result<TargetExpert, Failure> {
+    TargetExpert::named(target.unwrap_or("all"))
         .ok_or_else(|| Failure::of_field("target", "must be all, transformer or transformer_2"))
 }
 
@@ -49,8 +49,8 @@ fn experts(target: Option<&str>) -> Result<Experts, Failure> {
 fn check_whole(app: &App, target: Option<&str>) -> Result<(), Failure> {
     let has_one_expert = app.pipeline().is_ok_and(|own| own.experts.len() == 1);
     match experts(target)? {
-        Experts::All => Ok(()),
-        Experts::AsNamed if has_one_expert => Ok(()),
+        TargetExpert::All => Ok(()),
+        TargetExpert::AsNamed if has_one_expert => Ok(()),
         _ => Err(Failure::of_field("target", "must be all; choose adapters with /v1/set_lora")),
     }
 }
@@ -199,7 +199,7 @@ pub struct Load {
 )]
 pub async fn load(State(app): Shared, scope: Scope, Fields(body): Fields<Load>) -> Reply {
     let read = scope.stage(move |stager| {
-        stager.published(&body.lora_name, &body.lora_path, Experts::AsNamed, None, SILENT)
+        stager.published(&body.lora_name, &body.lora_path, TargetExpert::AsNamed, None, SILENT)
     });
     commit(&app, Edit { add: vec![read.await?], ..Edit::default() }).await.map(loaded)
 }

@@ -15,7 +15,7 @@ use utoipa::IntoParams;
 use super::borrowed::check_model;
 use crate::engine::{Extras, Order, RequestMemory};
 use crate::memory;
-use crate::pipelines::{Model, PictureUse};
+use crate::pipelines::{ImageInput, Model};
 use crate::rollout::Request;
 use crate::rollout::request::Fields;
 use crate::server::body::{Named, Query};
@@ -89,7 +89,7 @@ pub async fn health_generate(State(app): Shared) -> Reply {
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let fields = match service.model.pipeline().map(|own| Some(own.geometry.multiple())) {
+        let fields = match service.model.pipeline().map(|own| Some(own.geometry.size_multiple())) {
             Ok(side) => Fields {
                 prompts: Some(vec![String::new()]),
                 width: side,
@@ -154,15 +154,15 @@ pub async fn model_info(State(app): Shared) -> Reply {
     let mut info = match &service.model {
         Model::Language(own) => json!({
             "model_type": own.model_type, "tokenizer_path": service.provenance.model, "is_image_gen": false,
-            "context_length": own.context, "vocab_size": own.vocabulary_size, "eos_token_ids": own.end_tokens,
+            "context_length": own.context_length, "vocab_size": own.vocab_size, "eos_token_ids": own.eos_token_ids,
         }),
         Model::Diffusion(own) => {
             let task = match own.defaults.image {
-                PictureUse::Start => "T2I",
-                PictureUse::Reference => "TI2I",
-                PictureUse::Unused => "T2V",
-                PictureUse::FirstFrame => "TI2V",
-                PictureUse::OpeningClip => "I2V",
+                ImageInput::InitImage => "T2I",
+                ImageInput::Reference => "TI2I",
+                ImageInput::Unused => "T2V",
+                ImageInput::FirstFrame => "TI2V",
+                ImageInput::VideoCondition => "I2V",
             };
             json!({"model_type": "diffusion", "task_type": task, "is_image_gen": own.defaults.fps.is_none(), "defaults": own.defaults})
         }
@@ -188,7 +188,7 @@ pub async fn model_info(State(app): Shared) -> Reply {
 )]
 pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<Value> {
     let mut info: Map<_, _> =
-        app.config.listed().map(|(name, value, _)| (name.to_owned(), value)).collect();
+        app.config.entries().map(|(name, value, _)| (name.to_owned(), value)).collect();
     let more = [
         ("model_path", app.shown(app.config.value("model").as_str().unwrap_or_default()).into()),
         ("served_model_name", app.served_name().into()),
@@ -200,7 +200,7 @@ pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("rollflow_protocol", PROTOCOL.into()),
         ("sleeping_tags", json!(app.service().ok().map(|own| own.status().asleep))),
-        ("config", app.config.explained()),
+        ("config", app.config.to_json()),
         ("ranks", json!(app.service.get().map(|service| &service.members))),
     ];
     info.extend(more.map(|(name, value)| (name.to_owned(), value)));

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::rope;
-use crate::checkpoint::{self, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::{from_json, require};
 use crate::layers::Rotary;
 use crate::models::text::activation::HiddenAct;
@@ -151,18 +151,18 @@ impl checkpoint::Config for Config {
             ("num_attention_heads", heads),
             ("num_key_value_heads", key_heads),
         ];
-        check_sizes(MOST_LAYERS, &counts)?;
+        check_sizes(MAX_LAYERS, &counts)?;
         let widths = [
             ("vocab_size", self.vocab_size),
             ("hidden_size", self.hidden_size),
             ("intermediate_size", self.intermediate_size),
         ];
-        check_sizes(MOST_FEATURES, &widths)?;
+        check_sizes(MAX_FEATURES, &widths)?;
         let head = match self.head_dim {
             Some(_) => "head_dim",
             None => "hidden_size / num_attention_heads",
         };
-        check_sizes(MOST_LAYERS, &[(head, self.head_dim())])?;
+        check_sizes(MAX_LAYERS, &[(head, self.head_dim())])?;
         require!(self.head_dim().is_multiple_of(2), "{head} must be even");
         require!(
             heads.is_multiple_of(key_heads),
@@ -170,8 +170,8 @@ impl checkpoint::Config for Config {
         );
         require!(self.rms_norm_eps >= 0.0, "rms_norm_eps must be 0 or more");
         if self.num_experts > 0 {
-            check_sizes(MOST_LAYERS, &[("num_experts", self.num_experts)])?;
-            check_sizes(MOST_FEATURES, &[("moe_intermediate_size", self.moe_intermediate_size)])?;
+            check_sizes(MAX_LAYERS, &[("num_experts", self.num_experts)])?;
+            check_sizes(MAX_FEATURES, &[("moe_intermediate_size", self.moe_intermediate_size)])?;
             require!(
                 (1..=self.num_experts).contains(&self.num_experts_per_tok),
                 "num_experts_per_tok must be from 1 to num_experts"

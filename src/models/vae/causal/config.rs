@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer};
 
-use crate::checkpoint::{self, Class, MOST_FEATURES, MOST_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 
 const COMMON: Class = Class {
@@ -98,15 +98,12 @@ impl checkpoint::Config for Config {
             8,
             &[("the length of dim_mult", self.dim_mult.len()), ("patch_size", self.patch())],
         )?;
+        check_sizes(MAX_LAYERS, &[("z_dim", self.z_dim), ("num_res_blocks", self.num_res_blocks)])?;
         check_sizes(
-            MOST_LAYERS,
-            &[("z_dim", self.z_dim), ("num_res_blocks", self.num_res_blocks)],
-        )?;
-        check_sizes(
-            MOST_FEATURES,
+            MAX_FEATURES,
             &[("base_dim", self.base_dim), ("decoder_base_dim", self.decoder_base())],
         )?;
-        self.dim_mult.iter().try_for_each(|&own| check_sizes(MOST_LAYERS, &[("dim_mult", own)]))?;
+        self.dim_mult.iter().try_for_each(|&own| check_sizes(MAX_LAYERS, &[("dim_mult", own)]))?;
         let doubles_or_stays = |pair: &[usize]| pair[1] == pair[0] || pair[1] == 2 * pair[0];
         let widths = [&[1], self.dim_mult.as_slice()].concat();
         require!(

@@ -14,7 +14,7 @@ use crate::engine::Order;
 use crate::engine::ar::{self, JsonFootprint, Reports, Sample, TextBytes, Transcript, Writing};
 use crate::error::Result;
 use crate::memory::within_limit;
-use crate::pipelines::{DefaultLength, Language};
+use crate::pipelines::{DefaultLength, LanguageModel};
 use crate::rollout::request::Fields;
 use crate::server::{Failure, Scope, body};
 
@@ -46,7 +46,7 @@ pub struct Sent {
 
 /// A sample of a call, of which `sent` has gone out already.
 pub struct News<'a> {
-    pub language: &'a Language,
+    pub language: &'a LanguageModel,
     pub item: &'a Writing,
     /// Among its siblings, and among all of the call's.
     pub row: usize,
@@ -103,7 +103,7 @@ pub trait Form: Send + Sync + 'static {
 }
 
 struct Call<F> {
-    language: Arc<Language>,
+    language: Arc<LanguageModel>,
     items: Vec<Writing>,
     form: F,
 }

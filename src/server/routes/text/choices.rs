@@ -107,7 +107,7 @@ impl Choices {
     }
 
     fn completion_log_probs(&self, news: &News, fresh: &[Drawn]) -> Result<Value> {
-        let name = |token: u32| news.language.vocabulary.decode(&[token], false);
+        let name = |token: u32| news.language.tokenizer.decode(&[token], false);
         let top = |own: &Drawn| {
             own.top
                 .iter()
@@ -137,7 +137,7 @@ impl Choices {
             // A character counts in the token that has its first byte.
             at += news
                 .language
-                .vocabulary
+                .tokenizer
                 .bytes(token)?
                 .iter()
                 .filter(|&byte| byte & 0xc0 != 0x80)
@@ -151,13 +151,13 @@ impl Choices {
 
 fn prompt_text(news: &News) -> Result<String> {
     let given = news.item.fields.prompts.iter().flatten().next().cloned();
-    given.map_or_else(|| news.language.vocabulary.decode(news.prompt(), false), Ok)
+    given.map_or_else(|| news.language.tokenizer.decode(news.prompt(), false), Ok)
 }
 
 /// A token at a time, since as a tree each byte of each token would take 72.
 fn write_chat_log_probs(news: &News, fresh: &[Drawn], text: &mut String) -> Result<()> {
     let entry = |&(token, log_prob): &(u32, f32)| {
-        let bytes = news.language.vocabulary.bytes(token)?;
+        let bytes = news.language.tokenizer.bytes(token)?;
         Ok(
             json!({"token": String::from_utf8_lossy(&bytes), "logprob": log_prob.max(IMPOSSIBLE), "bytes": bytes}),
         )

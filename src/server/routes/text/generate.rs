@@ -265,7 +265,7 @@ impl Reply {
         let triple = |token: u32, log_prob: Option<f32>| {
             let text = self
                 .names_tokens
-                .then(|| news.language.vocabulary.decode(&[token], false))
+                .then(|| news.language.tokenizer.decode(&[token], false))
                 .transpose()?;
             Ok(json!([log_prob, token, text]))
         };

@@ -185,7 +185,8 @@ impl ChatRequest {
             max_new_tokens: self.max_completion_tokens.or(fields.max_new_tokens),
             ..fields
         };
-        let default_length = app.language()?.generation.recommend(&mut fields, CHAT_LENGTH)?;
+        let default_length =
+            app.language()?.generation_config.apply_sampling_defaults(&mut fields, CHAT_LENGTH)?;
         let reports = Reports {
             has_log_probs: form.has_log_probs,
             returns_prompt: form.has_ids,

@@ -96,7 +96,7 @@ pub async fn tokenize(
             )?)),
         };
         let encode = |prompt: &Prompt| {
-            language.vocabulary.encode(
+            language.tokenizer.encode(
                 prompt.text().ok_or_else(|| invalid!("prompt: it must be text"))?,
                 adds_special,
             )
@@ -105,7 +105,7 @@ pub async fn tokenize(
         reply(&Tokenized {
             count: Shaped::new(tokens.iter().map(Vec::len).collect(), prompts.is_batch()),
             tokens: Shaped::new(tokens, prompts.is_batch()),
-            max_model_len: language.context,
+            max_model_len: language.context_length,
         })
     };
     scope.compute(scratch, work).await.map_err(|failure| failure.among(&[("messages", "messages")]))
@@ -138,7 +138,7 @@ pub async fn detokenize(
         let decode = |prompt: &Prompt| {
             let ids = prompt.ids().ok_or_else(|| invalid!("tokens must be token ids"))?;
             language.check_ids("tokens", ids)?;
-            language.vocabulary.decode(ids, body.skip_special_tokens != Some(false))
+            language.tokenizer.decode(ids, body.skip_special_tokens != Some(false))
         };
         let texts = body.tokens.as_slice().iter().map(decode).collect::<Result<Vec<_>>>()?;
         let text = if texts.is_empty() {

@@ -3,18 +3,18 @@
 use serde_json::Value;
 use tokenizers::ModelWrapper;
 
-use super::Checkpoint;
-use super::tokenizer::{Assembled, Files};
+use super::assembly::{Assembled, Files};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Result, failed, invalid, require};
 
-pub struct Vocabulary {
+pub struct LlmTokenizer {
     inner: tokenizers::Tokenizer,
     /// What goes before and after a text.
     start: Vec<u32>,
     end: Vec<u32>,
 }
 
-impl Vocabulary {
+impl LlmTokenizer {
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
         let config: Value = checkpoint.optional_json("config.json")?.unwrap_or_default();
         let files = Files::read(checkpoint)?;

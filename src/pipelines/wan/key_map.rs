@@ -1,12 +1,12 @@
 //! What WAN's makers, and so musubi, ComfyUI and lightx2v, call its layers.
 
 use crate::lora::{
-    Dialects, Original,
+    KeyMap, Original,
     Part::{self, Whole},
 };
 use crate::weights::Entry;
 
-pub const DIALECTS: Dialects = Dialects {
+pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")],
     original,
     // WAN 2.1's I2V models attend to a CLIP embedding of the image, in the original names and in diffusers'.
@@ -20,7 +20,7 @@ pub const DIALECTS: Dialects = Dialects {
         "attn2.norm_added_k",
         "condition_embedder.image_embedder",
     ],
-    ..Dialects::NONE
+    ..KeyMap::NONE
 };
 
 const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::Dialects;
+use super::KeyMap;
 use super::dense::{self, Dense};
 use super::embeddings::{BaseModel, SavedEmbedding};
 use super::files::Published;
@@ -22,17 +22,17 @@ use crate::weights::{Adapter, Catalog, Entry, Offset, Pair, Source};
 const MOST_NAME_BYTES: usize = 256;
 
 #[derive(Default)]
-pub struct Rules {
+pub struct AdapterLimits {
     /// The endings of the names of the layers that may be adapted; by default, all.
     pub target_modules: Option<Vec<String>>,
     /// Whether a trainer may send rsLoRA, and ranks and alphas for single layers.
     pub is_extended: bool,
-    pub most_rank: Option<usize>,
+    pub max_rank: Option<usize>,
 }
 
 /// Which expert takes the layers of a file that, like most, does not say.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Experts {
+pub enum TargetExpert {
     /// The first.
     AsNamed,
     Second,
@@ -42,7 +42,7 @@ pub enum Experts {
 
 const SECOND: &str = "transformer_2";
 
-impl Experts {
+impl TargetExpert {
     pub fn named(target: &str) -> Option<Self> {
         let known = [(DENOISER, Self::AsNamed), (SECOND, Self::Second), ("all", Self::All)];
         known.iter().find(|(name, _)| *name == target).map(|(_, experts)| *experts)
@@ -88,11 +88,11 @@ enum Sender {
     File,
 }
 
-pub struct Binder {
+pub struct AdapterLoader {
     catalog: Arc<Catalog>,
     base: BaseModel,
-    dialects: Dialects,
-    rules: Rules,
+    key_map: KeyMap,
+    rules: AdapterLimits,
 }
 
 /// One layer's tensors, under their keys.
@@ -116,12 +116,12 @@ fn is_named_by(entry: &Entry, target: &str) -> bool {
     ["all", "all-linear"].contains(&target) || name.ends_with(&format!(".{target}"))
 }
 
-impl Binder {
+impl AdapterLoader {
     pub fn new(
         catalog: Arc<Catalog>,
         base: BaseModel,
-        dialects: Dialects,
-        rules: Rules,
+        key_map: KeyMap,
+        rules: AdapterLimits,
     ) -> Result<Self> {
         for target in rules.target_modules.iter().flatten() {
             require!(
@@ -129,7 +129,7 @@ impl Binder {
                 "lora_target_modules has `{target}`, which no linear layer's name ends in"
             );
         }
-        Ok(Self { catalog, base, dialects, rules })
+        Ok(Self { catalog, base, key_map, rules })
     }
 
     /// One that admits any layer and any rank.
@@ -137,13 +137,13 @@ impl Binder {
         Self {
             catalog: self.catalog.clone(),
             base: self.base.clone(),
-            dialects: self.dialects,
-            rules: Rules::default(),
+            key_map: self.key_map,
+            rules: AdapterLimits::default(),
         }
     }
 
     /// An adapter from a trainer, with PEFT's configuration.
-    pub fn trained(&self, name: &str, tensors: &Tensors, config: &Value) -> Result<Adapter> {
+    pub fn load_tensors(&self, name: &str, tensors: &Tensors, config: &Value) -> Result<Adapter> {
         let config = Peft::parse(config, self.rules.is_extended);
         let config = Arc::new(config.map_err(|error| error.within("peft_config"))?);
         let alpha = tensors
@@ -160,11 +160,11 @@ impl Binder {
     }
 
     /// An adapter from a file, a folder or the hub, with the scales that it carries.
-    pub fn published(
+    pub fn load_file(
         &self,
         name: &str,
         path: &str,
-        experts: Experts,
+        experts: TargetExpert,
         alpha: Option<f64>,
         report: Report,
     ) -> Result<Adapter> {
@@ -194,7 +194,7 @@ impl Binder {
     }
 
     /// Moves or copies what is bound to the first expert to the second, which has the same layers.
-    fn aim<'a>(&'a self, mut bound: Bound<'a>, experts: Experts) -> Result<Bound<'a>> {
+    fn aim<'a>(&'a self, mut bound: Bound<'a>, experts: TargetExpert) -> Result<Bound<'a>> {
         let entries = bound
             .pairs
             .iter()
@@ -202,9 +202,9 @@ impl Binder {
             .chain(bound.offsets.iter().map(|own| own.vector.1));
         let names_second = entries.into_iter().any(|entry| entry.component.name == SECOND);
         let second = self.catalog.component(SECOND);
-        if experts == Experts::AsNamed
+        if experts == TargetExpert::AsNamed
             || names_second
-            || (experts == Experts::All && second.is_err())
+            || (experts == TargetExpert::All && second.is_err())
         {
             return Ok(bound);
         }
@@ -227,10 +227,10 @@ impl Binder {
                 all.push(item);
             }
         }
-        twins(&mut bound.pairs, self.catalog.linears(), experts == Experts::All, |own| {
+        twins(&mut bound.pairs, self.catalog.linears(), experts == TargetExpert::All, |own| {
             &mut own.layer
         });
-        twins(&mut bound.offsets, self.catalog.vectors(), experts == Experts::All, |own| {
+        twins(&mut bound.offsets, self.catalog.vectors(), experts == TargetExpert::All, |own| {
             &mut own.vector
         });
         Ok(bound)
@@ -247,7 +247,7 @@ impl Binder {
             (1..=MOST_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
             "an adapter's name has 1 to {MOST_NAME_BYTES} bytes, and no control characters"
         );
-        let names = Names::new(&self.catalog, self.dialects);
+        let names = Names::new(&self.catalog, self.key_map);
         let (mut bound, mut keys_by_layer) = (Bound::default(), HashMap::new());
         for (stem, (targets, group)) in self.groups(&names, tensors, sender, &mut bound)? {
             for target @ ((id, _), _) in targets {
@@ -315,7 +315,7 @@ impl Binder {
         }
         let binds_any = unbound.len() + bound.embeddings.len() < tensors.iter().count();
         let needed = match sender {
-            Sender::File if binds_any => unbound::needed(&unbound, tensors, self.dialects)?,
+            Sender::File if binds_any => unbound::needed(&unbound, tensors, self.key_map)?,
             _ => unbound.clone(),
         };
         if !needed.is_empty() {
@@ -356,7 +356,7 @@ impl Binder {
         let fits =
             up.shape.starts_with(&[height, rank]) && up.shape[2..].iter().all(|&axis| axis == 1);
         require!(fits, "{up_key} has shape {:?}, but its layer needs [{height}, {rank}]", up.shape);
-        if let Some(most) = self.rules.most_rank {
+        if let Some(most) = self.rules.max_rank {
             require!(rank <= most, "{stem} has rank {rank}, and max_lora_rank is {most}");
         }
 

@@ -18,20 +18,22 @@ const USUAL_STRENGTH: f64 = 0.6;
 /// What a model takes a request's picture for.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum PictureUse {
+pub enum ImageInput {
     Unused,
     /// Noise is added to it, by the request's strength, and denoising starts there.
-    Start,
+    #[serde(rename = "start")]
+    InitImage,
     /// The denoiser sees it, and any others, beside the latent. It may be a start as well.
     Reference,
     /// It stands in for the latent's first frame.
     FirstFrame,
     /// The clip that it opens is encoded, and is more channels of the denoiser's input. It is needed.
-    OpeningClip,
+    #[serde(rename = "opening_clip")]
+    VideoCondition,
 }
 
-impl PictureUse {
-    pub fn most(self) -> usize {
+impl ImageInput {
+    pub fn max_images(self) -> usize {
         match self {
             Self::Unused => 0,
             Self::Reference => PICTURES.len(),
@@ -39,19 +41,19 @@ impl PictureUse {
         }
     }
 
-    pub fn can_start(self) -> bool {
-        matches!(self, Self::Start | Self::Reference)
+    pub fn allows_init_image(self) -> bool {
+        matches!(self, Self::InitImage | Self::Reference)
     }
 
     /// Whether the denoiser sees it.
-    pub fn is_shown(self) -> bool {
-        !matches!(self, Self::Unused | Self::Start)
+    pub fn is_condition(self) -> bool {
+        !matches!(self, Self::Unused | Self::InitImage)
     }
 }
 
 impl Pipeline {
-    pub fn check_picture_count(&self, count: usize) -> Result<()> {
-        match self.defaults.image.most() {
+    pub fn check_image_count(&self, count: usize) -> Result<()> {
+        match self.defaults.image.max_images() {
             0 => require!(count == 0, "this model takes no image"),
             most => require!(
                 count <= most,
@@ -60,7 +62,7 @@ impl Pipeline {
             ),
         }
         require!(
-            count > 0 || self.defaults.image != PictureUse::OpeningClip,
+            count > 0 || self.defaults.image != ImageInput::VideoCondition,
             "this model needs an image to start the video from"
         );
         Ok(())
@@ -68,9 +70,9 @@ impl Pipeline {
 
     /// Gives every group of a request these pictures, of any size. Without a size of its own, it
     /// takes the first picture's.
-    pub fn attach(&self, request: &mut Request, pictures: Vec<RgbImage>) -> Result<()> {
+    pub fn attach_images(&self, request: &mut Request, pictures: Vec<RgbImage>) -> Result<()> {
         let Some(first) = pictures.first() else { return Ok(()) };
-        self.check_picture_count(pictures.len())?;
+        self.check_image_count(pictures.len())?;
         let (fields, natural) = (&mut request.fields, self.natural_size(first));
         let width = *fields.width.get_or_insert(natural.0 as usize);
         let height = *fields.height.get_or_insert(natural.1 as usize);
@@ -81,17 +83,17 @@ impl Pipeline {
             "the image",
             "ask for a smaller size",
         )?;
-        if self.defaults.image == PictureUse::Start {
+        if self.defaults.image == ImageInput::InitImage {
             fields.strength.get_or_insert(USUAL_STRENGTH);
         }
-        let fills_frame = self.defaults.image != PictureUse::Reference
+        let fills_frame = self.defaults.image != ImageInput::Reference
             || fields.strength.is_some_and(|own| own < 1.0);
         for (number, picture) in pictures.into_iter().enumerate() {
             let is_frame = number == 0 && fills_frame;
             let (width, height) =
                 if is_frame { (width as u32, height as u32) } else { self.natural_size(&picture) };
             let pixels =
-                fitted(picture, width, height, self.geometry.multiple() as u32).repeat(groups);
+                fitted(picture, width, height, self.geometry.size_multiple() as u32).repeat(groups);
             let array =
                 Array::new(ElementType::U8, &[groups, height as usize, width as usize, 3], pixels)?;
             request.tensors.insert(PICTURES[number][0].to_owned(), array);
@@ -101,8 +103,11 @@ impl Pipeline {
 
     /// The picture's own size, shrunk to the model's usual area and cut to its multiple.
     fn natural_size(&self, picture: &RgbImage) -> (u32, u32) {
-        let (width, height, multiple) =
-            (f64::from(picture.width()), f64::from(picture.height()), self.geometry.multiple());
+        let (width, height, multiple) = (
+            f64::from(picture.width()),
+            f64::from(picture.height()),
+            self.geometry.size_multiple(),
+        );
         let scale = ((self.defaults.width * self.defaults.height) as f64 / (width * height))
             .sqrt()
             .min(1.0);
@@ -113,27 +118,27 @@ impl Pipeline {
     }
 
     /// The shape of a picture's latent, beside a sample's. `None` is an axis of any length.
-    pub fn picture_shape(&self, latent_shape: &[usize]) -> Vec<Option<usize>> {
+    pub fn image_latent_shape(&self, latent_shape: &[usize]) -> Vec<Option<usize>> {
         let mut shape: Vec<_> = latent_shape.iter().copied().map(Some).collect();
         match self.defaults.image {
-            PictureUse::Reference => shape[1..].fill(None),
-            PictureUse::FirstFrame => shape[1] = Some(1),
-            PictureUse::OpeningClip => {
+            ImageInput::Reference => shape[1..].fill(None),
+            ImageInput::FirstFrame => shape[1] = Some(1),
+            ImageInput::VideoCondition => {
                 shape[0] = self.geometry.frames_per_latent.map(|mask| mask + latent_shape[0])
             }
-            PictureUse::Unused | PictureUse::Start => {}
+            ImageInput::Unused | ImageInput::InitImage => {}
         }
         shape
     }
 
     /// Takes `[height, width, 3]` in ±1, for a sample of this many frames.
-    pub fn encode_picture(
+    pub fn encode_image(
         &self,
         pass: ForwardContext,
         picture: &Tensor,
         frames: usize,
     ) -> Result<Tensor> {
-        let opens_clip = self.defaults.image == PictureUse::OpeningClip;
+        let opens_clip = self.defaults.image == ImageInput::VideoCondition;
         let latent =
             self.vae()?.encode(pass, picture, if opens_clip { frames } else { 1 }).computed()?;
         let Some(channels) = self.geometry.frames_per_latent.filter(|_| opens_clip) else {
@@ -160,7 +165,7 @@ impl Pipeline {
         let vae = self.vae()?;
         let decode = || {
             let mut latent = pass.kernels.download(latent)?.wait()?;
-            if let (PictureUse::FirstFrame, [first]) = (self.defaults.image, pictures) {
+            if let (ImageInput::FirstFrame, [first]) = (self.defaults.image, pictures) {
                 latent = latent.map_host(|clip| clip.slice_scatter(first.host()?, 1, 0))?;
             }
             vae.decode(pass, &latent)

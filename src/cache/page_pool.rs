@@ -8,26 +8,26 @@ use rollflow_kernels::Pages;
 use crate::sync::lock;
 
 /// Stands for a page's tokens, all those before them, and the adapters that they went through.
-pub type Prefix = [u8; 32];
+pub type PrefixHash = [u8; 32];
 
 /// A share in a page, which is free again when the last share is dropped.
 #[derive(Clone)]
 pub struct Page(Arc<Lease>);
 
 struct Lease {
-    number: u32,
+    id: u32,
     free: Arc<Mutex<Vec<u32>>>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        lock(&self.free).push(self.number);
+        lock(&self.free).push(self.id);
     }
 }
 
 impl Page {
-    pub fn number(&self) -> u32 {
-        self.0.number
+    pub fn id(&self) -> u32 {
+        self.0.id
     }
 
     /// A page that is shared must be copied before it is written to.
@@ -43,25 +43,25 @@ struct Remembered {
     was_used: bool,
 }
 
-pub struct Pool {
+pub struct PagePool {
     pub pages: Pages,
     free: Arc<Mutex<Vec<u32>>>,
-    remembered: HashMap<Prefix, Remembered>,
+    remembered: HashMap<PrefixHash, Remembered>,
     /// The hand of a clock: one that has been used since it last came round is passed over once.
-    turns: VecDeque<Prefix>,
+    turns: VecDeque<PrefixHash>,
 }
 
-impl Pool {
+impl PagePool {
     pub fn new(pages: Pages, count: usize) -> Self {
         let free = Arc::new(Mutex::new((0..count as u32).rev().collect()));
         Self { pages, free, remembered: HashMap::new(), turns: VecDeque::new() }
     }
 
     /// A free page, or else one that is only being remembered.
-    pub fn take(&mut self) -> Option<Page> {
+    pub fn allocate(&mut self) -> Option<Page> {
         for _ in 0..=2 * self.turns.len() {
-            if let Some(number) = lock(&self.free).pop() {
-                return Some(Page(Arc::new(Lease { number, free: self.free.clone() })));
+            if let Some(id) = lock(&self.free).pop() {
+                return Some(Page(Arc::new(Lease { id, free: self.free.clone() })));
             }
             let prefix = self.turns.pop_front()?;
             let own = self.remembered.get_mut(&prefix)?;
@@ -74,14 +74,14 @@ impl Pool {
         None
     }
 
-    pub fn find(&mut self, prefix: &Prefix) -> Option<Page> {
+    pub fn lookup_prefix(&mut self, prefix: &PrefixHash) -> Option<Page> {
         let own = self.remembered.get_mut(prefix)?;
         own.was_used = true;
         Some(own.page.clone())
     }
 
     /// Remembers the last of a sequence's `pages`.
-    pub fn remember(&mut self, prefix: Prefix, pages: &[Page]) {
+    pub fn cache_prefix(&mut self, prefix: PrefixHash, pages: &[Page]) {
         if let [earlier @ .., page] = pages
             && !self.remembered.contains_key(&prefix)
         {
@@ -97,7 +97,7 @@ impl Pool {
         }
     }
 
-    pub fn forget(&mut self) {
+    pub fn reset_prefix_cache(&mut self) {
         self.remembered.clear();
         self.turns.clear();
     }

@@ -37,7 +37,7 @@ pub fn decoding_bytes(file: &[u8]) -> Result<u64> {
 }
 
 /// Upright, in 8-bit RGB, and laid over white where it is transparent.
-pub fn read_picture(file: &[u8]) -> Result<RgbImage> {
+pub fn decode_image(file: &[u8]) -> Result<RgbImage> {
     memory::require(super::decoding_bytes(file)? as f64, "the picture", "send a smaller one")?;
     let opened = open(file)?;
     let mut buffer = vec![0; opened.buffer_bytes() as usize];
@@ -180,7 +180,7 @@ mod tests {
             wide.clone(),
         ];
         for image in images {
-            let read = read_picture(&encoded(&image, ImageFormat::Png)).unwrap();
+            let read = decode_image(&encoded(&image, ImageFormat::Png)).unwrap();
             for (found, &Rgba([red, green, blue, alpha])) in
                 read.pixels().zip(image.to_rgba8().pixels())
             {
@@ -203,7 +203,7 @@ mod tests {
         ];
         for file in files {
             let foretold = decoding_bytes(&file).unwrap();
-            let taken = peak_allocation(|| read_picture(&file).unwrap());
+            let taken = peak_allocation(|| decode_image(&file).unwrap());
             assert!((foretold / 2..=foretold).contains(&taken), "{taken} of {foretold}");
         }
     }

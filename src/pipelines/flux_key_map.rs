@@ -1,9 +1,9 @@
 //! What Black Forest Labs' own code, and so kohya and ComfyUI, call the layers of FLUX.1 and FLUX.2.
 
-use crate::lora::{Dialects, Original, Part};
+use crate::lora::{KeyMap, Original, Part};
 use crate::weights::Entry;
 
-pub const DIALECTS: Dialects = Dialects {
+pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
         ("lora_te1_", "text_encoder"),
         ("lora_te_", "text_encoder"),

@@ -4,35 +4,35 @@ use rollflow_kernels::PageShape;
 use serde_json::Value;
 
 use super::generation_config::{self, GenerationConfig};
-use crate::checkpoint::{ChatTemplate, Checkpoint, Class, TRANSFORMERS_STEM, Vocabulary};
+use crate::checkpoint::{ChatTemplate, Checkpoint, Class, LlmTokenizer, TRANSFORMERS_STEM};
 use crate::error::{Result, invalid, require};
-use crate::lora::{Dialects, Original, Part};
+use crate::lora::{KeyMap, Original, Part};
 use crate::models::text::decoder::classes::BY_MODEL_TYPE;
 use crate::models::text::decoder::{self, Decoder};
 use crate::weights::{Component, LANGUAGE_MODEL, Plan};
 
 /// A table that is a linear layer is the head too.
-pub(super) const DIALECTS: Dialects = Dialects {
+pub(super) const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[("", LANGUAGE_MODEL)],
     original: |entry| {
         Original::among(&[("model.embed_tokens", "lm_head", Part::Whole)], entry.module())
     },
-    ..Dialects::NONE
+    ..KeyMap::NONE
 };
 
-pub struct Language {
+pub struct LanguageModel {
     pub architecture: String,
     pub model_type: String,
     pub decoder: Decoder,
-    pub vocabulary: Vocabulary,
-    pub template: ChatTemplate,
+    pub tokenizer: LlmTokenizer,
+    pub chat_template: ChatTemplate,
     /// The rows of its table.
-    pub vocabulary_size: usize,
+    pub vocab_size: usize,
     /// The most tokens in a prompt and its completion together.
-    pub context: usize,
-    pub end_tokens: Vec<u32>,
+    pub context_length: usize,
+    pub eos_token_ids: Vec<u32>,
     pub page_shape: PageShape,
-    pub generation: GenerationConfig,
+    pub generation_config: GenerationConfig,
 }
 
 fn tied_name(stored: &str) -> Option<String> {
@@ -64,60 +64,60 @@ fn class_of(json: &Value) -> Result<&'static Class> {
     found.map(|(_, class)| *class).ok_or_else(|| unsupported("model_type", &json["model_type"]))
 }
 
-impl Language {
+impl LanguageModel {
     /// `json` is its `config.json`.
     pub(super) fn build(checkpoint: &Checkpoint, json: &Value, plan: &mut Plan) -> Result<Self> {
         let class = class_of(json)?;
         let config: decoder::Config = checkpoint.config_of("config.json", class)?;
-        let (vocabulary, template) =
-            (Vocabulary::open(checkpoint)?, ChatTemplate::open(checkpoint)?);
-        let generation =
+        let (tokenizer, chat_template) =
+            (LlmTokenizer::open(checkpoint)?, ChatTemplate::open(checkpoint)?);
+        let generation_config =
             match checkpoint.optional_json::<Option<Value>>(generation_config::FILE)?.flatten() {
                 Some(file) => GenerationConfig::parse(file, config.vocab_size)
                     .map_err(|error| error.within(generation_config::FILE))?,
                 None => GenerationConfig::parse(json.clone(), config.vocab_size)
                     .map_err(|error| error.within("config.json"))?,
             };
-        let listed = [&json["eos_token_id"], &generation.eos_token_id]
+        let listed = [&json["eos_token_id"], &generation_config.eos_token_id]
             .into_iter()
             .flat_map(|own| own.as_array().map_or(std::slice::from_ref(own), |all| all));
-        let named = template.special_token("eos_token").and_then(|token| vocabulary.id(token));
+        let named = chat_template.special_token("eos_token").and_then(|token| tokenizer.id(token));
         let ids = listed.filter_map(Value::as_u64).chain(named.map(u64::from));
-        let end_tokens: std::collections::BTreeSet<u32> =
+        let eos_token_ids: std::collections::BTreeSet<u32> =
             ids.filter(|&id| id < config.vocab_size as u64).map(|id| id as u32).collect();
 
         let published_name = if config.tie_word_embeddings { tied_name } else { untied_name };
-        let (component, (rotary, context)) = (
+        let (component, (rotary, context_length)) = (
             Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, class, published_name },
             config.rope()?,
         );
-        require!(context > 0, "max_position_embeddings must be at least 1");
+        require!(context_length > 0, "max_position_embeddings must be at least 1");
         Ok(Self {
             architecture: class.name.to_owned(),
             model_type: json["model_type"].as_str().unwrap_or_default().to_owned(),
             decoder: plan.component(component, |scope| Decoder::causal_lm(scope, &config, rotary)),
-            vocabulary,
-            template,
-            vocabulary_size: config.vocab_size,
+            tokenizer,
+            chat_template,
+            vocab_size: config.vocab_size,
             // Positions are exact in f32 up to here.
-            context: context.min(1 << 24),
-            end_tokens: end_tokens.into_iter().collect(),
+            context_length: context_length.min(1 << 24),
+            eos_token_ids: eos_token_ids.into_iter().collect(),
             page_shape: PageShape {
                 layers: config.num_hidden_layers,
                 heads: config.num_attention_heads,
                 key_heads: config.num_kv_heads(),
                 head_width: config.head_dim(),
             },
-            generation,
+            generation_config,
         })
     }
 
     pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<()> {
         let largest = ids.iter().max().map_or(0, |&id| id as usize);
         require!(
-            largest < self.vocabulary_size,
+            largest < self.vocab_size,
             "{field} has the token {largest}, outside the vocabulary of {}",
-            self.vocabulary_size
+            self.vocab_size
         );
         Ok(())
     }

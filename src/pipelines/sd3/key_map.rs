@@ -1,9 +1,9 @@
 //! What adapters call SD3's layers, when they do not use diffusers' names.
 
-use crate::lora::{Dialects, Original, Part};
+use crate::lora::{KeyMap, Original, Part};
 use crate::weights::Entry;
 
-pub const DIALECTS: Dialects = Dialects {
+pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
         ("lora_te1_", "text_encoder"),
         ("lora_te2_", "text_encoder_2"),
@@ -13,7 +13,7 @@ pub const DIALECTS: Dialects = Dialects {
         ("text_encoders.t5xxl.transformer.", "text_encoder_3"),
     ],
     original,
-    ..Dialects::NONE
+    ..KeyMap::NONE
 };
 
 const fn third(index: usize) -> Part {

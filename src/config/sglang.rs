@@ -3,8 +3,8 @@
 
 use serde_json::Value;
 
-use super::value::Kind;
 use crate::error::{Result, invalid, require};
+use crate::options::value::Kind;
 
 /// What follows an option on the command line.
 #[derive(Clone, Copy, PartialEq, Eq)]

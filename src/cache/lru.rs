@@ -3,7 +3,7 @@ use std::collections::VecDeque;
 /// The most recently used values that fit in a budget of bytes.
 ///
 /// Lookup is a scan, so it suits hundreds of costly values, not millions of cheap ones.
-pub struct Recent<K, V> {
+pub struct LruCache<K, V> {
     /// Keys, values and sizes, least recently used first.
     entries: VecDeque<(K, V, usize)>,
     most_bytes: usize,
@@ -11,7 +11,7 @@ pub struct Recent<K, V> {
 
 const MOST_ENTRIES: usize = 1024;
 
-impl<K: PartialEq, V: Clone> Recent<K, V> {
+impl<K: PartialEq, V: Clone> LruCache<K, V> {
     pub fn new(most_bytes: usize) -> Self {
         Self { entries: VecDeque::new(), most_bytes }
     }
@@ -40,11 +40,11 @@ impl<K: PartialEq, V: Clone> Recent<K, V> {
 
 #[cfg(test)]
 mod tests {
-    use super::Recent;
+    use super::LruCache;
 
     #[test]
     fn the_least_recently_used_value_leaves_first() {
-        let mut cache = Recent::new(10);
+        let mut cache = LruCache::new(10);
         cache.insert("a", 1, 4);
         cache.insert("b", 2, 4);
         assert_eq!(cache.get(&"a"), Some(1));

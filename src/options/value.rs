@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::engine::Device;
+use super::Device;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Text,
     Switch,
-    /// From the first to the second.
+    /// A whole number between a minimum and a maximum, inclusive.
     Count(u64, u64),
     /// A number, or text such as `4GiB`.
     Bytes,
@@ -20,7 +20,7 @@ pub enum Kind {
     Paths,
     Choice(&'static [&'static str]),
     Device,
-    /// The number of replicas.
+    /// The number of replicas, which must be 1.
     One,
 }
 
@@ -38,10 +38,10 @@ const SYNONYMS: [(&str, &str); 9] = [
 ];
 
 /// About eleven days.
-const MOST_SECONDS: f64 = 1e6;
+const MAX_SECONDS: f64 = 1e6;
 
 impl Kind {
-    /// The value in its one form, or what it should have been.
+    /// The value in canonical form. The error describes what was expected.
     pub fn read(self, raw: &Value) -> Result<Value, String> {
         let text = match raw {
             Value::Null => return Ok(Value::Null),
@@ -57,11 +57,11 @@ impl Kind {
                 "false" | "0" | "no" | "off" => Some(json!(false)),
                 _ => None,
             },
-            Self::Count(least, most) => number
-                .filter(|x| x.fract() == 0.0 && (least as f64..=most as f64).contains(x))
+            Self::Count(min, max) => number
+                .filter(|x| x.fract() == 0.0 && (min as f64..=max as f64).contains(x))
                 .map(|x| json!(x as u64)),
             Self::Bytes => bytes(&word).map(Value::from),
-            Self::Seconds => number.filter(|x| *x > 0.0 && *x <= MOST_SECONDS).map(Value::from),
+            Self::Seconds => number.filter(|x| *x > 0.0 && *x <= MAX_SECONDS).map(Value::from),
             Self::Fraction => number.filter(|x| *x > 0.0 && *x <= 1.0).map(Value::from),
             Self::List | Self::Paths => match raw {
                 Value::Array(items) => items.iter().all(Value::is_string).then(|| raw.clone()),
@@ -70,8 +70,10 @@ impl Kind {
             },
             Self::Choice(choices) => {
                 let word = word.replace('_', "-");
-                let word =
-                    SYNONYMS.iter().find(|(other, _)| *other == word).map_or(&*word, |own| own.1);
+                let word = SYNONYMS
+                    .iter()
+                    .find(|(other, _)| *other == word)
+                    .map_or(&*word, |(_, ours)| ours);
                 choices.contains(&word).then(|| json!(word))
             }
             Self::Device => word.parse::<Device>().is_ok().then(|| json!(word)),
@@ -84,9 +86,9 @@ impl Kind {
         match self {
             Self::Text => "text, in quotes in a file, and not empty".to_owned(),
             Self::Switch => "true or false".to_owned(),
-            Self::Count(least, most) => format!("a whole number from {least} to {most}"),
+            Self::Count(min, max) => format!("a whole number from {min} to {max}"),
             Self::Bytes => "a size, such as 4096 or 4GiB".to_owned(),
-            Self::Seconds => format!("seconds, above 0 and up to {MOST_SECONDS}"),
+            Self::Seconds => format!("seconds, above 0 and up to {MAX_SECONDS}"),
             Self::Fraction => "above 0 and at most 1".to_owned(),
             Self::List => "a list of names".to_owned(),
             Self::Paths => "a path, or a list of paths".to_owned(),
