@@ -52,7 +52,7 @@ def trajectory_sizes(binary: Path, folder: Path) -> dict[str, int]:
     """Depth does not show in a trajectory, so the cut model's is the whole one's."""
 
     def size(made: Trajectory) -> int:
-        return size_of(made._stored.info, dict(made._stored.arrays))
+        return size_of(made._data.info, dict(made._data.arrays))
 
     with Engine(folder, binary=binary) as engine:
         fields = GROUP | {"samples_per_prompt": 2, "outputs": ["pixels", "conditions"]}

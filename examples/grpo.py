@@ -34,13 +34,17 @@ ROLLOUT = SAMPLING | {
     "shared_noise": True,
     "outputs": ["pixels", "conditions"],
 }
-PROMPTS_PER_ROUND, CLIP, ANCHOR, AREA = 2, 1e-4, 0.1, 700
+PROMPTS_PER_ROUND = 2
+CLIP = 1e-4
+ANCHOR_WEIGHT = 0.1
+AREA = 700
 
 
 def outline(shape: str, x: float, y: float, area: float) -> Tensor:
     """The shape's pixels, with this centre of mass and area."""
     rows, columns = torch.meshgrid([torch.arange(64)] * 2, indexing="ij")
-    across, down = (columns - x).abs() / math.sqrt(area), (rows - y) / math.sqrt(area)
+    across = (columns - x).abs() / math.sqrt(area)
+    down = (rows - y) / math.sqrt(area)
     return {
         "circle": torch.hypot(across, down) < 1 / math.sqrt(math.pi),
         "square": torch.maximum(across, down.abs()) < 0.5,
@@ -48,14 +52,14 @@ def outline(shape: str, x: float, y: float, area: float) -> Tensor:
     }[shape]
 
 
-def overlap(one: Tensor, other: Tensor) -> Tensor:
+def iou(one: Tensor, other: Tensor) -> Tensor:
     return (one & other).sum() / (one | other).sum()
 
 
 def reward(pixels: Tensor, prompt: str) -> float:
     """How well the asked colour fills the asked outline in the middle, times how true its form is.
 
-    An empty picture and a flooded one score next to nothing. Without the second factor, the
+    An empty image and a flooded one score next to nothing. Without the second factor, the
     model learns one blob that half fits every outline.
     """
     _, colour, shape, *_ = prompt.split()
@@ -63,8 +67,8 @@ def reward(pixels: Tensor, prompt: str) -> float:
     if not drawn.any():
         return 0.0
     y, x = drawn.nonzero().float().mean(0).tolist()
-    place = overlap(drawn, outline(shape, 31.5, 31.5, AREA))
-    form = overlap(drawn, outline(shape, x, y, int(drawn.sum())))
+    place = iou(drawn, outline(shape, 31.5, 31.5, AREA))
+    form = iou(drawn, outline(shape, x, y, int(drawn.sum())))
     return float(place * form**4)
 
 
@@ -73,8 +77,8 @@ def rewards(group: rollflow.Trajectory) -> Tensor:
     return torch.tensor(list(map(reward, group.pixels[:, 0], prompts)))
 
 
-def straying(model: Any, group: rollflow.Trajectory) -> Tensor:
-    """How far it is from the base model on the deterministic steps, with one sample at each.
+def anchor_loss(model: Any, group: rollflow.Trajectory) -> Tensor:
+    """The distance from the base model on the deterministic steps, with one sample at each.
 
     The adapter acts there too, where the policy gradient does not look. Left free, outlines smear.
     """
@@ -97,7 +101,7 @@ def update(model: Any, optimizer: torch.optim.Optimizer, group: rollflow.Traject
     ratios = torch.exp(log_probs(group, model) - group.log_probs)
     clipped = ratios.clamp(1 - CLIP, 1 + CLIP)
     loss = torch.maximum(-advantages * ratios, -advantages * clipped).mean()
-    (loss + ANCHOR * straying(model, group)).backward()
+    (loss + ANCHOR_WEIGHT * anchor_loss(model, group)).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -106,8 +110,8 @@ def update(model: Any, optimizer: torch.optim.Optimizer, group: rollflow.Traject
 
 def policy(seed: int) -> Any:
     torch.manual_seed(seed)
-    leaves = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj"]
-    config = LoraConfig(r=8, lora_alpha=16, target_modules=leaves, init_lora_weights="gaussian")
+    targets = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj"]
+    config = LoraConfig(r=8, lora_alpha=16, target_modules=targets, init_lora_weights="gaussian")
     return get_peft_model(SD3Transformer2DModel.from_pretrained(DEMO / "transformer"), config)
 
 
@@ -121,14 +125,15 @@ def sample(engine: rollflow.Client, model: Any, prompts: list[str], **fields: An
 
 
 def train(engine: rollflow.Client, seed: int, rounds: int, rate: float) -> dict[str, Any]:
-    model, rng = policy(seed), random.Random(seed)
+    model = policy(seed)
+    rng = random.Random(seed)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
-    log: dict[str, Any] = {"rewards": [], "held_out": {}, "first_drift": [], "pictures": []}
+    log: dict[str, Any] = {"rewards": [], "held_out": {}, "first_drift": [], "images": []}
 
     def evaluate(done: int) -> None:
         held_out = sample(engine, model, PROMPTS, samples_per_prompt=8, seed=2**40, **SAMPLING)
         log["held_out"][done] = rewards(held_out).mean().item()
-        log["pictures"][1:] = [held_out.images()]
+        log["images"][1:] = [held_out.images()]
         print(f"round {done}: held-out reward {log['held_out'][done]:.3f}", flush=True)
 
     evaluate(0)
@@ -147,7 +152,8 @@ def train(engine: rollflow.Client, seed: int, rounds: int, rate: float) -> dict[
 def draw(log: dict[str, Any]) -> Image.Image:
     """The reward by round, beside the same held-out seeds before and after."""
     page = Image.new("RGB", (1010, 320), "white")
-    pen, rounds = ImageDraw.Draw(page), len(log["rewards"])
+    pen = ImageDraw.Draw(page)
+    rounds = len(log["rewards"])
 
     def point(done: int, reward: float) -> tuple[float, float]:
         return 40 + 340 * done / rounds, 290 - 260 * reward
@@ -159,11 +165,11 @@ def draw(log: dict[str, Any]) -> Image.Image:
     pen.line([point(*pair) for pair in log["held_out"].items()], "#2447e0", 3)
     pen.text((40, 8), "Reward: held-out seeds in blue, training in grey", "black", font_size=13)
     pen.text((380, 298), f"round {rounds}", "black", anchor="ra")
-    for top, title, pictures in zip((8, 166), ("Before", "After"), log["pictures"], strict=True):
+    for top, title, images in zip((8, 166), ("Before", "After"), log["images"], strict=True):
         pen.text((410, top), title, "black", font_size=13)
-        for at in range(2 * len(PROMPTS)):
-            column, row = divmod(at, 2)
-            page.paste(pictures[8 * column + row], (410 + 66 * column, top + 18 + 66 * row))
+        for cell in range(2 * len(PROMPTS)):
+            column, row = divmod(cell, 2)
+            page.paste(images[8 * column + row], (410 + 66 * column, top + 18 + 66 * row))
     return page
 
 
@@ -173,11 +179,12 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
-    args, start = parser.parse_args(), time.perf_counter()
+    args = parser.parse_args()
+    start = time.perf_counter()
     args.out.mkdir(parents=True, exist_ok=True)
     with rollflow.Engine("demo", enable_lora=True, tensors="torch", device="cpu") as engine:
         log = train(engine, args.seed, args.rounds, args.learning_rate)
     draw(log).save(args.out / "grpo.png")
-    (args.out / "log.json").write_text(json.dumps({k: log[k] for k in log if k != "pictures"}))
+    (args.out / "log.json").write_text(json.dumps({k: log[k] for k in log if k != "images"}))
     print(f"before a round's first update, ratios were within {max(log['first_drift']):.0e} of 1")
     print(f"{time.perf_counter() - start:.0f} s; see {args.out / 'grpo.png'}")

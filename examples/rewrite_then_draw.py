@@ -2,7 +2,7 @@
 
 python examples/rewrite_then_draw.py "something round, the colour of the sky"
 
-Both trajectories have log-probabilities, so one reward for a picture can train either model.
+Both trajectories have log-probabilities, so one reward for an image can train either model.
 """
 
 import argparse
@@ -36,11 +36,11 @@ with rollflow.Engine(args.writer) as writer:
     # Asleep, it leaves its memory to the painter.
     writer.sleep()
     with rollflow.Engine(args.painter) as painter:
-        pictures = painter.rollout(rewrites.texts, samples_per_prompt=2, sde={}, seed=0)
+        drawn = painter.rollout(rewrites.texts, samples_per_prompt=2, sde={}, seed=0)
 
 args.out.mkdir(parents=True, exist_ok=True)
 rewrites.save(args.out / "rewrites.safetensors")
-pictures.save(args.out / "pictures.safetensors")
-for row, image in enumerate(pictures.images()):
+drawn.save(args.out / "images.safetensors")
+for row, image in enumerate(drawn.images()):
     image.save(path := args.out / f"{row}.png")
-    print(f"{path}: {rewrites.texts[pictures.prompt_index[row]]!r}")
+    print(f"{path}: {rewrites.texts[drawn.prompt_index[row]]!r}")

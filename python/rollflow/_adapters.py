@@ -18,8 +18,8 @@ from rollflow.errors import InvalidRequest, Mismatch
 
 # The adapter's name, which a `state_dict` has and PEFT's files lack.
 ADAPTER_IN_KEY = re.compile(r"(?<=\.lora_[AB])\.([^.]+)(?=\.weight$)")
-# Two components' configurations may differ in these, which decide nothing.
-INERT = ("target_modules", "exclude_modules", "base_model_name_or_path", "task_type")
+# Two components' configurations may differ in these, which do not affect the result.
+PER_COMPONENT_KEYS = ("target_modules", "exclude_modules", "base_model_name_or_path", "task_type")
 
 
 @dataclass
@@ -33,8 +33,8 @@ class Adapter:
         digest = hashlib.sha256()
         for layer in sorted(scales):
             digest.update(layer.encode() + struct.pack("<f", scales[layer]))
-            for half in "AB":
-                digest.update(self.arrays[f"{layer}.lora_{half}.weight"].bytes)
+            for matrix in "AB":
+                digest.update(self.arrays[f"{layer}.lora_{matrix}.weight"].bytes)
         return digest.hexdigest()
 
 
@@ -42,15 +42,14 @@ def as_dict(config: Any) -> dict[str, Any]:
     return dict(config.to_dict() if hasattr(config, "to_dict") else config)
 
 
-def choose(model: Any, adapter_name: str | None, sent_as: str | None) -> str:
-    every = [
-        own for part in _models.components(model).values() for own in _models.lora_layers(part)
-    ]
-    known = sorted({name for own in every for name in own.layer.scaling})
+def choose_adapter(model: Any, adapter_name: str | None, sent_as: str | None) -> str:
+    modules = _models.components(model).values()
+    layers = [lora for module in modules for lora in _models.lora_layers(module)]
+    known = sorted({name for lora in layers for name in lora.layer.scaling})
     if not known:
         raise InvalidRequest("the model has no LoRA layers; for full weights, call sync_weights")
     if adapter_name is None:
-        active: list[str] = sorted({name for own in every for name in own.active})
+        active: list[str] = sorted({name for lora in layers for name in lora.active})
         if len(active) != 1:
             raise InvalidRequest(f"{len(active)} adapters are active: choose an adapter of {known}")
         if sent_as in known and sent_as not in active:
@@ -67,22 +66,25 @@ def choose(model: Any, adapter_name: str | None, sent_as: str | None) -> str:
 def from_model(model: Any, adapter_name: str, is_llm: bool) -> Adapter:
     adapter = Adapter()
     for prefix, module in _models.components(model).items():
-        adapted = [own for own in _models.lora_layers(module) if adapter_name in own.layer.scaling]
-        if not adapted:
+        layers = [
+            lora for lora in _models.lora_layers(module) if adapter_name in lora.layer.scaling
+        ]
+        if not layers:
             continue
         config = as_dict(_models.peft_configs(module)[adapter_name])
-        for key in config.keys() & adapter.config.keys() - set(INERT):
+        for key in config.keys() & adapter.config.keys() - set(PER_COMPONENT_KEYS):
             if config[key] != adapter.config[key]:
                 raise InvalidRequest(f"the components' adapters differ in {key}")
-        adapter.config, tensors = config, _models.state_dict(module)
-        for own in adapted:
-            layer = _models.checkpoint_name(prefix + own.name, is_llm)
-            if adapter_name not in own.layer.lora_A or not own.target.endswith(".weight"):
-                raise InvalidRequest(f"{layer} is not a linear layer, and takes no adapter")
-            check_scale(own, adapter_name, config)
-            adapter.scales[layer] = own.layer.scaling[adapter_name]
-            for half, tensor in zip("AB", own.pair(tensors, adapter_name), strict=True):
-                adapter.arrays[f"{layer}.lora_{half}.weight"] = Array.of(tensor)
+        adapter.config = config
+        state = _models.state_dict(module)
+        for lora in layers:
+            name = _models.checkpoint_name(prefix + lora.name, is_llm)
+            if adapter_name not in lora.layer.lora_A or not lora.target.endswith(".weight"):
+                raise InvalidRequest(f"{name} is not a linear layer, and takes no adapter")
+            check_scale(lora, adapter_name, config)
+            adapter.scales[name] = lora.layer.scaling[adapter_name]
+            for matrix, tensor in zip("AB", lora.matrices(state, adapter_name), strict=True):
+                adapter.arrays[f"{name}.lora_{matrix}.weight"] = Array.of(tensor)
     return adapter
 
 
@@ -90,14 +92,14 @@ def from_tensors(source: Any, config: Any, adapter_name: str | None, is_llm: boo
     if config is None:
         raise InvalidRequest("named tensors need a peft_config, for their alpha")
     # A model's `peft_config` has one for each adapter.
-    if isinstance(config, Mapping) and all(hasattr(own, "to_dict") for own in config.values()):
-        chosen = [own for name, own in config.items() if adapter_name in (None, name)]
+    if isinstance(config, Mapping) and all(hasattr(item, "to_dict") for item in config.values()):
+        chosen = [item for name, item in config.items() if adapter_name in (None, name)]
         if len(chosen) != 1:
             raise InvalidRequest(f"peft_config is of {list(config)}: choose an adapter of those")
         config = chosen[0]
     adapter = Adapter(config=as_dict(config))
     for name, tensor in _models.named_tensors(source):
-        if adapter_name and (own := ADAPTER_IN_KEY.search(name)) and own[1] != adapter_name:
+        if adapter_name and (found := ADAPTER_IN_KEY.search(name)) and found[1] != adapter_name:
             continue
         key = _models.checkpoint_name(ADAPTER_IN_KEY.sub("", name), is_llm)
         if key in adapter.arrays:
@@ -111,17 +113,18 @@ def read(model: Any, name: str | None, adapter: str | None, config: Any, is_llm:
         return from_tensors(model, config, adapter, is_llm)
     if config is not None:
         raise InvalidRequest("a model has its own peft_config; give one only with named tensors")
-    return from_model(model, choose(model, adapter, name), is_llm)
+    return from_model(model, choose_adapter(model, adapter, name), is_llm)
 
 
-def check_scale(own: _models.LoraLayer, name: str, config: Mapping[str, Any]) -> None:
-    """The engine goes by the configuration, which `set_scale` and `set_adapters` leave behind."""
-    rank, scale = own.layer.r[name], own.layer.scaling[name]
-    alpha = own.layer.lora_alpha[name] if config.get("alpha_pattern") else config["lora_alpha"]
-    stated = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    if not math.isclose(scale, stated, rel_tol=1e-7):
+def check_scale(lora: _models.LoraLayer, name: str, config: Mapping[str, Any]) -> None:
+    """The engine reads the configuration, which `set_scale` and `set_adapters` do not update."""
+    rank = lora.layer.r[name]
+    scale = lora.layer.scaling[name]
+    alpha = lora.layer.lora_alpha[name] if config.get("alpha_pattern") else config["lora_alpha"]
+    configured = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    if not math.isclose(scale, configured, rel_tol=1e-7):
         raise InvalidRequest(
-            f"{own.name} is scaled by {scale:g}, but its configuration says {stated:g}; "
+            f"{lora.name} is scaled by {scale:g}, but its configuration says {configured:g}; "
             "reset it, and give the request a scale in `lora`"
         )
 
@@ -134,19 +137,19 @@ def route(name: str) -> str:
 
 def put(adapter: Adapter, name: str, is_llm: bool, **fields: Any) -> Calls[str]:
     body = _message.write(fields | {"peft_config": adapter.config}, adapter.arrays)
-    card = json.loads((yield Call("PUT", route(name), body)))
-    # The engine's names have a language model's component, and may add a prefix of their own.
-    bound = {layer: own["scale"] for layer, own in card["modules"].items()}
-    start = "language_model." if is_llm else ""
-    sent = Adapter({start + key: array for key, array in adapter.arrays.items()})
-    if all(f"{layer}.lora_A.weight" in sent.arrays for layer in bound):
-        scales = bound | {start + layer: scale for layer, scale in adapter.scales.items()}
-        is_same = sent.checksum(scales) == card["checksum"]
+    loaded = json.loads((yield Call("PUT", route(name), body)))
+    # The engine's names have a language model's component, and may have a further prefix.
+    engine_scales = {layer: entry["scale"] for layer, entry in loaded["modules"].items()}
+    prefix = "language_model." if is_llm else ""
+    sent = Adapter({prefix + key: array for key, array in adapter.arrays.items()})
+    if all(f"{layer}.lora_A.weight" in sent.arrays for layer in engine_scales):
+        scales = engine_scales | {prefix + layer: scale for layer, scale in adapter.scales.items()}
+        is_same = sent.checksum(scales) == loaded["checksum"]
     else:
-        is_same = 2 * len(bound) == len(sent.arrays)
+        is_same = 2 * len(engine_scales) == len(sent.arrays)
     if not is_same:
         raise Mismatch(f"the engine's adapter {name!r} is not the model's: their checksums differ")
-    return str(card["weight_version"])
+    return str(loaded["weight_version"])
 
 
 def sync_lora(
@@ -164,9 +167,11 @@ def sync_lora(
     `model` is a PEFT or diffusers model, a pipeline, or a dictionary of models by component. With
     a `peft_config` it is named tensors.
     """
-    own = read(model, name, adapter, peft_config, session.is_llm)
+    weights = read(model, name, adapter, peft_config, session.is_llm)
     name = "default" if name is None else name
-    return (yield from put(own, name, session.is_llm, weight_version=version, activate=activate))
+    return (
+        yield from put(weights, name, session.is_llm, weight_version=version, activate=activate)
+    )
 
 
 def unload_lora(_: Session, name: str = "default") -> Calls[str]:

@@ -1,4 +1,4 @@
-"""The blocking client and its asyncio twin."""
+"""The blocking client and the asyncio client."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ T = TypeVar("T")
 C = TypeVar("C", bound="Client")
 PROTOCOL = 1
 HANDSHAKE_SECONDS = 30
-# The server's own `request_timeout`.
+# The server's default `request_timeout`.
 TIMEOUT = 6 * 3600.0
 
 
@@ -48,7 +48,9 @@ class AsyncClient:
 
     def __init__(self, client: "Client") -> None:
         # An engine stops once nothing refers to it.
-        self._client, self._transport, self._session = client, client._transport, client._session
+        self._client = client
+        self._transport = client._transport
+        self._session = client._session
 
     rollout = awaitable(_operations.rollout)
     replay = awaitable(_operations.replay)
@@ -67,10 +69,12 @@ class Client:
     """What `connect` returns and `Engine` is. Threads may share one."""
 
     def __init__(self, transport: Transport, tensors: Framework, channel: Channel) -> None:
-        self._transport, self._server_info = transport, handshake(transport)
+        self._transport = transport
+        self._server_info = handshake(transport)
         model = transport.run(call_json("GET", "/model_info", timeout=HANDSHAKE_SECONDS))
         self._session = Session(tensors, model["model_type"] != "diffusion", channel)
-        self.url, self.api_key = transport.url, transport.api_key
+        self.url = transport.url
+        self.api_key = transport.api_key
 
     @property
     def _num_ranks(self) -> int:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rollflow._client import TIMEOUT, Client
-from rollflow._logs import Relay, logger
+from rollflow._logs import LogForwarder, logger
 from rollflow._message import to_json
 from rollflow._results import Framework, check_framework
 from rollflow._transport import Transport
@@ -31,7 +31,7 @@ CLIENT_KEYWORDS = ("tensors", "timeout", "start_timeout", "binary", "config")
 
 
 class Engine(Client):
-    """Starts `rollflow serve` on a free port, with a key of its own.
+    """Starts `rollflow serve` on a free port, with a random key.
 
     Other keywords are the server's options. An unknown one is a warning, or with
     `strict_config=True` an error. The server stops with `close`, or when this process ends.
@@ -55,18 +55,23 @@ class Engine(Client):
             raise InvalidRequest(
                 "only node 0 has an API; start the others with `rollflow serve`", param="node_rank"
             )
-        own: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "api_key": secrets.token_urlsafe(24)}
-        relay = Relay(shows_all="log_level" in options)
+        defaults: dict[str, Any] = {
+            "host": "127.0.0.1",
+            "port": 0,
+            "api_key": secrets.token_urlsafe(24),
+        }
+        log = LogForwarder(show_all="log_level" in options)
         if logger.isEnabledFor(logging.DEBUG):
-            own["log_level"] = "debug"
-        options = own | {"model": model} | options | {"log_format": "json"}
+            defaults["log_level"] = "debug"
+        options = defaults | {"model": model} | options | {"log_format": "json"}
         keywords = to_json(options)
         command = [find_binary(binary), "serve", f"--launched-by={os.getpid()}"]
         process = spawn(command + ([f"--config={os.fspath(config)}"] if config else []))
-        self._process, self.pid = process, process.pid
+        self._process = process
+        self.pid = process.pid
         self._stop = weakref.finalize(self, stop, process, os.getpid())
         try:
-            url = wait_for_url(process, relay, keywords, start_timeout)
+            url = wait_for_url(process, log, keywords, start_timeout)
             transport = Transport(url, options["api_key"], timeout)
             super().__init__(
                 transport, tensors, "shared_memory" if sys.platform == "linux" else "http"
@@ -100,18 +105,18 @@ def check_keywords(keywords: Mapping[str, Any]) -> list[str]:
     command += [f"--config={local['config']}"] if "config" in local else []
     options = to_json(server_options(keywords))
     try:
-        done = subprocess.run(command, input=options, capture_output=True, timeout=CHECK_SECONDS)
+        result = subprocess.run(command, input=options, capture_output=True, timeout=CHECK_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise StartFailed(f"the options could not be checked: {error}") from None
-    if done.returncode:
-        raise StartFailed(done.stderr.decode(errors="replace").strip().removeprefix("error: "))
-    return list(json.loads(done.stdout))
+    if result.returncode:
+        raise StartFailed(result.stderr.decode(errors="replace").strip().removeprefix("error: "))
+    return list(json.loads(result.stdout))
 
 
 def find_binary(given: str | os.PathLike[str] | None) -> str:
     if given := given or os.environ.get("ROLLFLOW"):
         return os.fspath(given)
-    # The wheel's own comes first, as its environment need not be the active one.
+    # The wheel's binary comes first, as its environment need not be the active one.
     with contextlib.suppress(metadata.PackageNotFoundError):
         for file in metadata.files("rollflow") or ():
             if file.name == "rollflow" and os.path.isfile(path := str(file.locate())):
@@ -131,46 +136,46 @@ def environment() -> dict[str, str]:
 
 
 def spawn(command: list[str]) -> subprocess.Popen[bytes]:
-    pipe = subprocess.PIPE
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     try:
-        # In a session of its own, Ctrl-C interrupts the caller and leaves the server running.
+        # In a new session, Ctrl-C interrupts the caller and leaves the server running.
         return subprocess.Popen(
-            command, 0, None, pipe, pipe, pipe, env=environment(), start_new_session=True
+            command, bufsize=0, env=environment(), start_new_session=True, **pipes
         )
     except OSError as error:
         raise StartFailed(f"{command[0]} cannot be run: {error.strerror}") from None
 
 
 def wait_for_url(
-    process: subprocess.Popen[bytes], relay: Relay, keywords: bytes, seconds: float
+    process: subprocess.Popen[bytes], log: LogForwarder, keywords: bytes, seconds: float
 ) -> str:
     lines: queue.Queue[bytes] = queue.Queue(1)
 
-    def introduce() -> None:
+    def send_options_and_read_url() -> None:
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError), process.stdin:
             process.stdin.write(keywords)
         with process.stdout:
             lines.put(process.stdout.readline())
 
-    reader = threading.Thread(target=relay.run, args=(process.stderr,), daemon=True)
+    reader = threading.Thread(target=log.run, args=(process.stderr,), daemon=True)
     reader.start()
-    threading.Thread(target=introduce, daemon=True).start()
+    threading.Thread(target=send_options_and_read_url, daemon=True).start()
     try:
         url = lines.get(timeout=seconds).decode(errors="replace").strip()
     except queue.Empty:
-        said = "\n".join(relay.recent.copy())
-        raise StartFailed(f"the server was not ready in {seconds} s\n{said}") from None
+        recent = "\n".join(log.recent.copy())
+        raise StartFailed(f"the server was not ready in {seconds} s\n{recent}") from None
     if url.startswith("http://"):
         return url
     reader.join(STOP_SECONDS)
     stop(process, os.getpid())
-    ending = [f"the server ended with status {process.returncode}", *relay.recent.copy()]
-    raise StartFailed(relay.last_error or "\n".join(ending))
+    ending = [f"the server ended with status {process.returncode}", *log.recent.copy()]
+    raise StartFailed(log.last_error or "\n".join(ending))
 
 
 def stop(process: subprocess.Popen[bytes], owner: int) -> None:
-    """There is nothing to save, so it is killed. A forked copy of its owner leaves it alone."""
+    """The server has nothing to save, so it is killed. A fork of its owner leaves it alone."""
     if os.getpid() == owner:
         process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,4 +1,4 @@
-"""Holding someone else's engine, be it ours, SGLang or vLLM, to the sizes expected of it."""
+"""Checks the parallel sizes of an external engine: rollflow, SGLang or vLLM."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from rollflow._transport import Call, Transport
 from rollflow.errors import InvalidRequest, Mismatch, RollflowError
 
 # SGLang's flat keys, and what vLLM's `parallel_config` calls them.
-IN_VLLM = {
+VLLM_SIZE_NAMES = {
     "tp_size": "tensor_parallel_size",
     "pp_size": "pipeline_parallel_size",
     "dp_size": "data_parallel_size",
@@ -30,7 +30,7 @@ def check_sizes(
 ) -> dict[str, int]:
     """Raises `Mismatch` unless the engine has these sizes, and returns those that it reports.
 
-    With wrong ones, a trainer's broadcast group would wait for ranks that never come. Only node 0
+    With wrong sizes, a trainer's broadcast group would wait for ranks that never come. Only node 0
     has an API, so for another `node_rank` nothing is asked. The key defaults to `ROLLFLOW_API_KEY`.
     """
     expected = {"tp_size": tp_size, "pp_size": pp_size, "dp_size": dp_size, "nnodes": nnodes}
@@ -47,8 +47,8 @@ def check_sizes(
             "tp_size, nor any in vllm_config.parallel_config"
         )
     if wrong := {name: size for name, size in reported if size != expected[name]}:
-        words = (f"{name}={size!r}, not {expected[name]}" for name, size in wrong.items())
-        raise Mismatch(f"{url} has {'; '.join(words)}", param=next(iter(wrong)))
+        differences = (f"{name}={size!r}, not {expected[name]}" for name, size in wrong.items())
+        raise Mismatch(f"{url} has {'; '.join(differences)}", param=next(iter(wrong)))
     return dict(reported)
 
 
@@ -58,10 +58,10 @@ def server_info(url: str, api_key: str | None, timeout: float) -> Any:
         try:
             body = transport.exchange(Call("GET", "/server_info", query={"config_format": "json"}))
         except RollflowError as error:
-            why = f"the sizes of {url} cannot be read: {error}"
+            reason = f"the sizes of {url} cannot be read: {error}"
             if error.status == 404:
-                why += "; it must be node 0, and vLLM needs VLLM_SERVER_DEV_MODE=1"
-            raise type(error)(why, error.status) from None
+                reason += "; it must be node 0, and vLLM needs VLLM_SERVER_DEV_MODE=1"
+            raise type(error)(reason, error.status) from None
     try:
         return json.loads(body)
     except ValueError:
@@ -73,6 +73,6 @@ def sizes_in(info: Any) -> list[tuple[str, Any]]:
         return parent.get(name) if isinstance(parent, dict) else None
 
     nested = member(member(info, "vllm_config"), "parallel_config")
-    found = [(name, member(info, name)) for name in IN_VLLM]
-    found += [(name, member(nested, theirs)) for name, theirs in IN_VLLM.items()]
+    found = [(name, member(info, name)) for name in VLLM_SIZE_NAMES]
+    found += [(name, member(nested, vllm_name)) for name, vllm_name in VLLM_SIZE_NAMES.items()]
     return [(name, size) for name, size in found if size is not None]

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Atomic file writes."""
 
 import contextlib
 import os
@@ -24,17 +24,17 @@ def write(path: str | os.PathLike[str], pieces: Sequence[memoryview]) -> None:
 
 
 def replace(target: Path, pieces: Sequence[memoryview]) -> None:
-    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-    with removed_afterwards(draft):
+    temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    with removed_afterwards(temporary):
         unnamed = open_unnamed(target.parent)
-        with unnamed or draft.open("xb") as file:
+        with unnamed or temporary.open("xb") as file:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
             if unnamed:
                 # Python follows the link only if it is given a descriptor, which this path ignores.
-                os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
-        draft.replace(target)
+                os.link(f"/proc/self/fd/{file.fileno()}", temporary, src_dir_fd=file.fileno())
+        temporary.replace(target)
 
 
 def open_unnamed(folder: Path) -> BinaryIO | None:
@@ -46,23 +46,23 @@ def open_unnamed(folder: Path) -> BinaryIO | None:
 
 
 @contextlib.contextmanager
-def removed_afterwards(draft: Path) -> Iterator[None]:
+def removed_afterwards(temporary: Path) -> Iterator[None]:
     """Also on a signal whose default action would end the process without any `finally`."""
 
-    def end(number: int, _: object) -> None:
-        draft.unlink(missing_ok=True)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+    def clean_up_and_die(signum: int, _: object) -> None:
+        temporary.unlink(missing_ok=True)
+        signal.signal(signum, signal.SIG_DFL)
+        signal.raise_signal(signum)
 
     fatal = []
     if threading.current_thread() is threading.main_thread():
-        numbers = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-        fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+        signums = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+        fatal = [signum for signum in signums if signal.getsignal(signum) == signal.SIG_DFL]
     try:
-        for number in fatal:
-            signal.signal(number, end)
+        for signum in fatal:
+            signal.signal(signum, clean_up_and_die)
         yield
     finally:
-        draft.unlink(missing_ok=True)
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
+        temporary.unlink(missing_ok=True)
+        for signum in fatal:
+            signal.signal(signum, signal.SIG_DFL)

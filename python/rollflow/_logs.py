@@ -15,25 +15,25 @@ LEVELS = {
 }
 
 
-class Relay:
+class LogForwarder:
     """Reads a server's JSON lines. Each record has the line's fields in its `fields` attribute.
 
     A program that has not set up `logging` still sees start-up on standard error, since that names
     the device and any download. After that it sees warnings, or all of a level that it chose.
     """
 
-    def __init__(self, shows_all: bool) -> None:
+    def __init__(self, show_all: bool) -> None:
         self.recent: deque[str] = deque(maxlen=20)
         self.last_error: str | None = None
-        self._shows_all = shows_all
+        self._show_all = show_all
         self._is_starting = True
 
     def run(self, stream: IO[bytes]) -> None:
         with stream:
             for line in stream:
-                self._pass_on(line.decode(errors="replace").rstrip())
+                self._forward(line.decode(errors="replace").rstrip())
 
-    def _pass_on(self, line: str) -> None:
+    def _forward(self, line: str) -> None:
         try:
             fields: dict[str, Any] = json.loads(line)
             level, message = LEVELS[fields.pop("level")], fields.pop("message")
@@ -47,7 +47,7 @@ class Relay:
         self.recent.append(text)
         if level == logging.ERROR:
             self.last_error = text
-        # These come as Python warnings.
+        # `Engine` raises ignored options as Python warnings.
         if not message.startswith("ignored in "):
             self._emit(level, text, fields)
         self._is_starting &= message != "ready"
@@ -57,6 +57,6 @@ class Relay:
             logger.log(level, "%s", text, extra={"fields": fields})
             return
         # An error during start-up is raised instead.
-        is_news = level < logging.ERROR if self._is_starting else level >= logging.WARNING
-        if logging.lastResort and level >= logger.level and (is_news or self._shows_all):
+        is_shown = level < logging.ERROR if self._is_starting else level >= logging.WARNING
+        if logging.lastResort and level >= logger.level and (is_shown or self._show_all):
             logging.lastResort.handle(logging.makeLogRecord({"msg": f"rollflow: {text}"}))

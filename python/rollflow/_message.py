@@ -1,4 +1,4 @@
-"""Tensor messages. safetensors' own NumPy side has no bf16, and copies every byte twice."""
+"""Tensor messages. safetensors' NumPy API has no bf16, and copies every byte twice."""
 
 import json
 import os
@@ -29,6 +29,8 @@ COMPACT: dict[str, Any] = {"ensure_ascii": False, "separators": (",", ":")}
 
 @dataclass(frozen=True)
 class Array:
+    """A tensor on the host. `dtype` is safetensors' name, and bf16's `bits` are int16."""
+
     dtype: str
     bits: NDArray[Any]
 
@@ -50,7 +52,7 @@ class Array:
         return Array(dtype, value.astype(DTYPES[dtype][1], copy=False))
 
     def numpy(self) -> NDArray[Any]:
-        """bf16 is widened to an exact f32 copy, which is read-only lest a write to it be lost."""
+        """bf16 is widened to an exact f32 copy, which is read-only since a write would be lost."""
         if self.dtype != "BF16":
             return self.bits
         widened = np.asarray(self.bits.astype("<i4") << 16).view("<f4")
@@ -84,7 +86,7 @@ def is_torch(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
@@ -98,7 +100,7 @@ def to_json(fields: Mapping[str, Any]) -> bytes:
     members = []
     for name, value in fields.items():
         try:
-            text = json.dumps({name: value}, default=plain, allow_nan=False, **COMPACT)
+            text = json.dumps({name: value}, default=to_jsonable, allow_nan=False, **COMPACT)
             members.append(text[1:-1].encode())
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"{name} cannot be sent as JSON: {error}", param=name) from None
@@ -108,22 +110,24 @@ def to_json(fields: Mapping[str, Any]) -> bytes:
 def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memoryview]:
     """The message in pieces, which share the arrays' memory."""
     index: dict[str, Any] = {"__metadata__": {"rollflow": to_json(fields).decode()}}
-    pieces, end = [], 0
+    pieces = []
+    end = 0
     # The widest types come first, so that every tensor is aligned.
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].bits.itemsize):
-        start, end = end, end + array.bits.nbytes
+        start = end
+        end += array.nbytes
         index[name] = {
             "dtype": array.dtype,
             "shape": array.bits.shape,
             "data_offsets": (start, end),
         }
         pieces.append(array.bytes)
-    head = json.dumps(index, **COMPACT).encode()
-    head += b" " * (-len(head) % 8)
-    if len(head) > MAX_HEADER_BYTES and JSON_TENSOR not in arrays:
+    header = json.dumps(index, **COMPACT).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > MAX_HEADER_BYTES and JSON_TENSOR not in arrays:
         text = Array("U8", np.frombuffer(to_json(fields), "u1"))
         return write({"json_tensor": JSON_TENSOR}, {**arrays, JSON_TENSOR: text})
-    return [memoryview(len(head).to_bytes(8, "little") + head), *pieces]
+    return [memoryview(len(header).to_bytes(8, "little") + header), *pieces]
 
 
 def read(message: bytearray) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -134,18 +138,20 @@ def read(message: bytearray) -> tuple[dict[str, Any], dict[str, Array]]:
             raise ValueError("it is cut short, or is not safetensors")
         index = json.loads(message[8:base])
         fields = dict(json.loads(index.pop("__metadata__")["rollflow"]))
-        arrays, at = {}, 0
+        arrays = {}
+        offset = 0
         for name, entry in sorted(index.items(), key=lambda item: item[1]["data_offsets"]):
             start, end = entry["data_offsets"]
-            if start != at or not start <= end <= len(message) - base:
+            if start != offset or not start <= end <= len(message) - base:
                 raise ValueError(f"tensor {name} is cut short, or out of its place")
             bits = np.frombuffer(
                 memoryview(message)[base + start : base + end], DTYPES[entry["dtype"]][1]
             )
-            arrays[name], at = Array(entry["dtype"], bits.reshape(entry["shape"])), end
+            arrays[name] = Array(entry["dtype"], bits.reshape(entry["shape"]))
+            offset = end
         if "json_tensor" in fields:
             fields = dict(json.loads(bytes(arrays.pop(fields["json_tensor"]).bytes)))
         return fields, arrays
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        why = f"it has no known {error}" if isinstance(error, KeyError) else error
-        raise InvalidRequest(f"not a tensor message: {why}") from None
+        reason = f"it has no known {error}" if isinstance(error, KeyError) else error
+        raise InvalidRequest(f"not a tensor message: {reason}") from None

@@ -1,4 +1,4 @@
-"""Reading a trainer's model: its published names, its whole tensors and its PEFT layers."""
+"""Reading a trainer's model: its names in the checkpoint, its full tensors and its PEFT layers."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,18 +18,18 @@ LORA_KEY = re.compile(r"\.(lora_A|lora_B|lora_embedding_[AB]|lora_magnitude_vect
 
 
 def unwrapped(name: str) -> str:
-    """Without what FSDP, DDP, compilation, checkpointing and PEFT add."""
+    """The name without what FSDP, DDP, compilation, checkpointing and PEFT add."""
     return WRAPPERS.sub("", name).removeprefix("module.")
 
 
 def checkpoint_name(name: str, is_llm: bool) -> str:
-    """As the engine names it. With no component, it is the denoiser's."""
+    """A tensor's name in the engine. A name with no component is the denoiser's."""
     name = unwrapped(name)
     if is_llm:
         return name
-    start = COMPONENT.match(name)
-    rest = unwrapped(name[start.end() :]) if start else name
-    return (EXPERTS.get(start[0], start[0]) if start else "transformer.") + rest
+    component = COMPONENT.match(name)
+    rest = unwrapped(name[component.end() :]) if component else name
+    return (EXPERTS.get(component[0], component[0]) if component else "transformer.") + rest
 
 
 def full_tensor(tensor: Any) -> Any:
@@ -38,7 +38,7 @@ def full_tensor(tensor: Any) -> Any:
 
 
 def components(model: Any) -> dict[str, Any]:
-    """By the prefix of their names. Empty for named tensors."""
+    """The modules of a model or a pipeline, by their prefixes. Empty for named tensors."""
     if hasattr(model, "state_dict"):
         return {"": model}
     parts = getattr(model, "components", model)
@@ -68,18 +68,20 @@ class LoraLayer:
     name: str
     layer: Any
 
-    def pair(self, state: Mapping[str, Any], adapter: str) -> list[Any]:
-        return [full_tensor(state[f"{self.name}.lora_{half}.{adapter}.weight"]) for half in "AB"]
+    def matrices(self, state: Mapping[str, Any], adapter: str) -> list[Any]:
+        return [
+            full_tensor(state[f"{self.name}.lora_{matrix}.{adapter}.weight"]) for matrix in "AB"
+        ]
 
     @property
     def active(self) -> list[str]:
-        """The adapters that its forward pass adds."""
+        """The adapters that the layer's forward pass adds."""
         names = [] if self.layer.disable_adapters else self.layer.active_adapters
         return [name for name in names if name in self.layer.scaling]
 
     @property
     def target(self) -> str:
-        """The tensor that it adapts."""
+        """The name of the base tensor."""
         return f"{self.name}.{vars(self.layer).get('parameter_name', 'weight')}"
 
     def merged_into(self, tensor: Any, state: Mapping[str, Any]) -> Any:
@@ -91,8 +93,8 @@ class LoraLayer:
                     f"{self.target}: only plain LoRA on a linear layer can be merged here; "
                     "call the model's merge_adapter() first"
                 )
-            down, up = self.pair(state, adapter)
-            tensor = tensor.float() + layer.scaling[adapter] * (up.float() @ down.float())
+            lora_a, lora_b = self.matrices(state, adapter)
+            tensor = tensor.float() + layer.scaling[adapter] * (lora_b.float() @ lora_a.float())
         return tensor
 
 
@@ -100,7 +102,7 @@ def lora_layers(module: Any) -> list[LoraLayer]:
     return [
         LoraLayer(unwrapped(f"{name}.")[:-1], layer)
         for name, layer in module.named_modules()
-        # A wrapper forwards attributes, so only the layer's own count.
+        # A wrapper forwards attributes, so `vars` tells the layer from its wrappers.
         if "scaling" in vars(layer) and hasattr(layer, "lora_A")
     ]
 
@@ -110,38 +112,42 @@ def state_dict(module: Any) -> dict[str, Any]:
 
 
 def peft_configs(module: Any) -> Mapping[str, Any]:
-    return next((own.peft_config for own in module.modules() if hasattr(own, "peft_config")), {})
+    return next(
+        (child.peft_config for child in module.modules() if hasattr(child, "peft_config")), {}
+    )
 
 
-def with_one_copy(module: Any, is_adapted: bool) -> dict[str, Any]:
-    """Its state. Of a module in PEFT's `modules_to_save`, that is the trained copy or the first."""
+def effective_state_dict(module: Any, use_adapters: bool) -> dict[str, Any]:
+    """Of each module in PEFT's `modules_to_save`, it has only the trained copy or the original."""
     tensors = state_dict(module)
-    for name, own in module.named_modules():
-        if "modules_to_save" not in own._modules:
+    for name, wrapper in module.named_modules():
+        if "modules_to_save" not in wrapper._modules:
             continue
-        active = own.active_adapters if is_adapted and not own.disable_adapters else []
-        copies = [own.modules_to_save[key] for key in active if key in own.modules_to_save]
-        prefix, kept = unwrapped(f"{name}."), state_dict([*copies, own.original_module][0])
+        active = wrapper.active_adapters if use_adapters and not wrapper.disable_adapters else []
+        copies = [wrapper.modules_to_save[key] for key in active if key in wrapper.modules_to_save]
+        kept = state_dict(copies[0] if copies else wrapper.original_module)
+        prefix = unwrapped(f"{name}.")
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
         tensors |= {prefix + key: tensor for key, tensor in kept.items()}
     return tensors
 
 
 def named_weights(module: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]]:
-    """Its base tensors one at a time, with its active adapters merged in f32 if that is asked."""
-    tensors = with_one_copy(module, bool(merge_lora))
-    layers = {own.target: own for own in lora_layers(module)}
+    """The base tensors one at a time. `merge_lora` merges the active adapters into them, in f32."""
+    tensors = effective_state_dict(module, bool(merge_lora))
+    layers = {lora.target: lora for lora in lora_layers(module)}
     if layers and merge_lora is None:
         raise InvalidRequest(
             "the model has an adapter: pass merge_lora=True to merge it, merge_lora=False to "
             "send the base weights alone, or call sync_lora"
         )
-    if merge_lora and (lost := sorted(layers.keys() - tensors.keys())):
-        raise InvalidRequest(f"an adapter acts on {lost[0]}, which the model's state lacks")
+    if merge_lora and (missing := sorted(layers.keys() - tensors.keys())):
+        raise InvalidRequest(f"an adapter acts on {missing[0]}, which the model's state lacks")
     for name, tensor in tensors.items():
         if LORA_KEY.search(name):
             continue
-        tensor, own = full_tensor(tensor), layers.get(name)
-        if own and own.layer.merged and not merge_lora:
+        tensor = full_tensor(tensor)
+        lora = layers.get(name)
+        if lora and lora.layer.merged and not merge_lora:
             raise InvalidRequest(f"{name} has an adapter merged into it, so it is not the base's")
-        yield name, own.merged_into(tensor, tensors) if own and merge_lora else tensor
+        yield name, lora.merged_into(tensor, tensors) if lora and merge_lora else tensor

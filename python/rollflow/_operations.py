@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollflow import _alignment, _message
-from rollflow._alignment import Stored
+from rollflow import _message
+from rollflow._format import TrajectoryData
 from rollflow._message import Array
 from rollflow._results import Framework, Replay, Trajectory, check_trajectory
 from rollflow._transport import Call, Calls, call_json
@@ -19,26 +19,42 @@ TENSOR_FIELDS = ("initial_latents", "step_noise", "image", *(f"image_{n}" for n 
 
 @dataclass(frozen=True)
 class Session:
+    """What a client's operations need to know, which never changes."""
+
     tensors: Framework
     is_llm: bool
     channel: Channel
 
 
-def stacked(name: str, value: Any) -> Array:
+def is_tensor(name: str, value: Any) -> bool:
+    """No JSON field has three dimensions, so a tensor that is new to the engine is known too."""
+    if name in TENSOR_FIELDS:
+        return True
+    if isinstance(value, list | tuple) and value:
+        return getattr(value[0], "ndim", 0) >= 2 or is_pillow(value[0])
+    return getattr(value, "ndim", 0) >= 3
+
+
+def is_pillow(value: Any) -> bool:
+    return hasattr(value, "convert")
+
+
+def to_array(name: str, value: Any) -> Array:
+    """A list is stacked."""
     try:
         if isinstance(value, list | tuple) and value and _message.is_torch(value[0]):
             import torch
 
             value = torch.stack(list(value))
         elif isinstance(value, list | tuple):
-            value = [own.convert("RGB") if hasattr(own, "convert") else own for own in value]
+            value = [item.convert("RGB") if is_pillow(item) else item for item in value]
         return Array.of(value)
     except (ValueError, RuntimeError) as error:
         raise InvalidRequest(f"{name}: {error}", param=name) from None
 
 
-def adapters_in(lora: Lora) -> list[Mapping[str, Any]]:
-    """As a request lists them. An empty name or list is the base model."""
+def lora_list(lora: Lora) -> list[Mapping[str, Any]]:
+    """The adapters as a request lists them. An empty name or list is the base model."""
     if isinstance(lora, str):
         return [{"name": lora}] if lora else []
     given = [lora] if isinstance(lora, Mapping) else lora
@@ -46,30 +62,30 @@ def adapters_in(lora: Lora) -> list[Mapping[str, Any]]:
         raise InvalidRequest(
             f"lora is a name, a {{name, scale}} or a list of those, not {lora!r}", param="lora"
         )
-    return [{"name": one} if isinstance(one, str) else one for one in given]
+    return [{"name": entry} if isinstance(entry, str) else entry for entry in given]
 
 
 def request_of(
     prompts: str | Sequence[str] | None, keywords: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Sorts keywords into JSON fields and tensors. The engine is the one to check them."""
     fields = {**keywords, "prompts": [prompts] if isinstance(prompts, str) else prompts}
     if fields.get("lora") is not None:
-        fields["lora"] = adapters_in(fields["lora"])
-    given = {name: fields.pop(name, None) for name in TENSOR_FIELDS}
+        fields["lora"] = lora_list(fields["lora"])
+    tensors: dict[str, Any] = {}
     for side in ("conditions", "negative"):
-        tensors = fields.pop(side, None)
-        if not isinstance(tensors, Mapping | None):
+        conditions = fields.pop(side, None)
+        if not isinstance(conditions, Mapping | None):
             raise InvalidRequest(f"{side} is a dictionary of tensors, such as embeds", param=side)
-        given |= {f"{side}.{name}": value for name, value in (tensors or {}).items()}
-    arrays = {name: stacked(name, value) for name, value in given.items() if value is not None}
+        tensors |= {f"{side}.{name}": value for name, value in (conditions or {}).items()}
+    tensors |= {name: fields.pop(name) for name in list(fields) if is_tensor(name, fields[name])}
+    arrays = {name: to_array(name, value) for name, value in tensors.items() if value is not None}
     return fields, arrays
 
 
-def send_request(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> Calls[Stored]:
+def send_request(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> Calls[TrajectoryData]:
     reply = yield Call("POST", "/v1/rollouts", _message.write(fields, arrays))
-    stored = Stored(*_message.read(reply))
-    _alignment.check(stored)
-    return stored
+    return TrajectoryData(*_message.read(reply))
 
 
 def rollout(
@@ -79,10 +95,10 @@ def rollout(
 
     `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
     """
-    stored = yield from send_request(*request_of(prompts, fields))
-    for warning in stored.info["warnings"]:
+    data = yield from send_request(*request_of(prompts, fields))
+    for warning in data.info["warnings"]:
         warnings.warn(warning, stacklevel=4)
-    return Trajectory(stored, session.tensors)
+    return Trajectory(data, session.tensors)
 
 
 def lora_query(adapters: list[Mapping[str, Any]]) -> str:
@@ -98,39 +114,39 @@ def lora_query(adapters: list[Mapping[str, Any]]) -> str:
 def replay(
     session: Session, trajectory: Trajectory, *, lora: Lora | None = None, means: bool = False
 ) -> Calls[Replay]:
-    """Scores it under the current weights, and the adapters that it was made with.
+    """Scores a trajectory under the current weights, and the adapters that it was made with.
 
     `lora` chooses others, as in `rollout`: "" and [] are the base model.
     """
     check_trajectory(trajectory)
     query = {"outputs": "means"} if means else {}
     if lora is not None:
-        query["lora"] = lora_query(adapters_in(lora))
-    info, arrays = trajectory._stored
+        query["lora"] = lora_query(lora_list(lora))
+    info, arrays = trajectory._data
     if "pixels" in arrays:
-        # They are most of the bytes, and play no part.
+        # Pixels are most of the bytes, and a replay does not read them.
         outputs = [name for name in info["request"]["outputs"] if name != "pixels"]
         info = info | {"request": info["request"] | {"outputs": outputs}}
         arrays = {name: array for name, array in arrays.items() if name != "pixels"}
     reply = yield Call("POST", "/v1/replays", _message.write(info, arrays), query)
-    stored = Stored(*_message.read(reply))
-    for warning in stored.info.get("warnings", ()):
+    data = TrajectoryData(*_message.read(reply))
+    for warning in data.info.get("warnings", ()):
         warnings.warn(warning, stacklevel=4)
-    return Replay(stored, session.tensors)
+    return Replay(data, session.tensors)
 
 
 def sleep(_: Session, tags: Sequence[str] | None = None, *, level: int = 1) -> Calls[None]:
     """Gives memory back once accepted requests finish. No tags means all of them."""
     yield from call_json(
-        "POST", "/release_memory_occupation", {"tags": listed(tags), "level": level}
+        "POST", "/release_memory_occupation", {"tags": tag_list(tags), "level": level}
     )
 
 
 def wake(_: Session, tags: Sequence[str] | None = None) -> Calls[None]:
-    yield from call_json("POST", "/resume_memory_occupation", {"tags": listed(tags)})
+    yield from call_json("POST", "/resume_memory_occupation", {"tags": tag_list(tags)})
 
 
-def listed(tags: Sequence[str] | None) -> Sequence[str] | None:
+def tag_list(tags: Sequence[str] | None) -> Sequence[str] | None:
     return [tags] if isinstance(tags, str) else tags
 
 

@@ -6,7 +6,8 @@ class RollflowError(Exception):
 
     def __init__(self, message: str, status: int | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.param = param
 
 
 class InvalidRequest(RollflowError, ValueError):

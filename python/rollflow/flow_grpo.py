@@ -1,4 +1,4 @@
-"""A stand-in for Flow-GRPO's `pipeline_with_logprob`, for SD3. Only the import changes."""
+"""A drop-in replacement for Flow-GRPO's `pipeline_with_logprob`, for SD3."""
 
 import hashlib
 import weakref
@@ -15,14 +15,14 @@ from rollflow.errors import InvalidRequest
 
 __all__ = ["attach", "pipeline_with_logprob"]
 
-# What the pipeline's own `encode_prompt` takes.
-_ENCODED = (
+# What the pipeline's `encode_prompt` takes.
+_EMBEDDING_ARGS = (
     *("prompt_embeds", "negative_prompt_embeds"),
     *("pooled_prompt_embeds", "negative_pooled_prompt_embeds"),
 )
-_TEXTS = ("prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
+_TEXT_ARGS = ("prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
 # Flow-GRPO accepts these and does nothing with them.
-_INERT = ("callback_on_step_end_tensor_inputs", "skip_layer_guidance_scale")
+_IGNORED = ("callback_on_step_end_tensor_inputs", "skip_layer_guidance_scale")
 
 
 @dataclass
@@ -38,42 +38,45 @@ _LINKS: "weakref.WeakKeyDictionary[Any, _Link]" = weakref.WeakKeyDictionary()
 def attach(pipeline: Any, engine: Client | None = None, **options: Any) -> Client:
     """Gives a pipeline an engine, or starts one with these options. The first call does it too."""
     if type(pipeline).__name__ != "StableDiffusion3Pipeline":
-        raise InvalidRequest(f"this stands in for SD3, and not for {type(pipeline).__name__}")
+        raise InvalidRequest(
+            f"this replaces SD3's sampler, and not that of {type(pipeline).__name__}"
+        )
     if engine and options:
         raise InvalidRequest("give an engine or options for a new one, not both")
     if engine is None:
-        usual = {
+        defaults = {
             "model": pipeline.name_or_path,
             "device": str(next(pipeline.transformer.parameters()).device),
             "components": ["transformer", "vae"],
             "enable_lora": bool(_models.lora_layers(pipeline.transformer)),
         }
-        if not (usual | options)["model"]:
+        if not (defaults | options)["model"]:
             raise InvalidRequest("the pipeline has no path: call attach(pipeline, model=...) first")
-        engine = Engine(**usual | options)
+        engine = Engine(**defaults | options)
     _LINKS[pipeline] = _Link(engine)
     return engine
 
 
 def _sync(link: _Link, model: Any) -> list[dict[str, str]]:
-    """Goes by contents, as an EMA swap copies in place. Returns the adapters to run with."""
-    engine, layers = link.engine, _models.lora_layers(model)
+    """Compares contents, as an EMA swap copies in place. Returns the adapters to run with."""
+    engine = link.engine
+    layers = _models.lora_layers(model)
     if not layers:
-        now = _fingerprint(model)
-        if link.synced != (now, engine.weight_version()):
-            link.synced = (now, engine.sync_weights(model))
+        fingerprint = _fingerprint(model)
+        if link.synced != (fingerprint, engine.weight_version()):
+            link.synced = (fingerprint, engine.sync_weights(model))
         return []
-    held = {own["name"]: own["checksum"] for own in engine.get("/v1/adapters")["adapters"]}
+    loaded = {entry["name"]: entry["checksum"] for entry in engine.get("/v1/adapters")["adapters"]}
     active = sorted({name for layer in layers for name in layer.active})
     for name in active:
         adapter = _adapters.from_model(model, name, is_llm=False)
-        if held.get(name) != adapter.checksum(adapter.scales):
+        if loaded.get(name) != adapter.checksum(adapter.scales):
             engine.sync_lora(model, name, adapter=name)
     return [{"name": name} for name in active]
 
 
 def _fingerprint(model: Any) -> bytes:
-    """Of the sums of each tensor's bits by row and by column, so that little leaves the GPU."""
+    """Hashes the row and column sums of each tensor's bits, so that little leaves the GPU."""
     digest = hashlib.sha256()
     for tensor in model.state_dict().values():
         bits = (
@@ -108,7 +111,7 @@ def pipeline_with_logprob(
     It wakes the engine, syncs what has changed, rolls out and puts the engine to sleep. Noise is
     drawn as Flow-GRPO draws it, and the pipeline's scheduler is left with these timesteps.
     """
-    known = (*_ENCODED, *_TEXTS, *_INERT)
+    known = (*_EMBEDDING_ARGS, *_TEXT_ARGS, *_IGNORED)
     if refused := [k for k, v in prompts.items() if k not in known and v is not None]:
         raise InvalidRequest(f"{refused[0]} is not supported", param=refused[0])
     if output_type not in ("pil", "np", "pt"):
@@ -117,11 +120,12 @@ def pipeline_with_logprob(
         raise InvalidRequest("give a prompt or prompt_embeds")
     if pipeline not in _LINKS:
         attach(pipeline)
-    link, device = _LINKS[pipeline], next(pipeline.transformer.parameters()).device
+    link = _LINKS[pipeline]
+    device = next(pipeline.transformer.parameters()).device
 
     embeds, negative_embeds, pooled, negative_pooled = pipeline.encode_prompt(
         prompt,
-        **{name: prompts.get(name) for name in (*_ENCODED, *_TEXTS)},
+        **{name: prompts.get(name) for name in (*_EMBEDDING_ARGS, *_TEXT_ARGS)},
         do_classifier_free_guidance=guidance_scale > 1,
         num_images_per_prompt=num_images_per_prompt,
         max_sequence_length=max_sequence_length,
@@ -132,11 +136,11 @@ def pipeline_with_logprob(
         n or pipeline.default_sample_size * pipeline.vae_scale_factor for n in (height, width)
     )
     shape = len(embeds), pipeline.transformer.config.in_channels, height, width
-    start = pipeline.prepare_latents(*shape, embeds.dtype, device, generator, latents)
+    initial_latents = pipeline.prepare_latents(*shape, embeds.dtype, device, generator, latents)
     scheduler = pipeline.scheduler
     steps = num_inference_steps if sigmas is None else None
     scheduler.set_timesteps(steps, device=device, sigmas=sigmas)
-    noise = [torch.randn(start.shape, device=device) for _ in scheduler.timesteps]
+    noise = [torch.randn(initial_latents.shape, device=device) for _ in scheduler.timesteps]
     stochastic: dict[str, Any] = {}
     if noise_level:
         stochastic = {"sde": {"noise_level": noise_level}, "step_noise": torch.stack(noise, 1)}
@@ -145,10 +149,10 @@ def pipeline_with_logprob(
 
     link.engine.wake()
     try:
-        made = link.engine.rollout(
+        trajectory = link.engine.rollout(
             conditions={"embeds": embeds, "pooled": pooled},
             negative=negative if guidance_scale > 1 else None,
-            initial_latents=start,
+            initial_latents=initial_latents,
             height=height,
             width=width,
             cfg_scale=guidance_scale,
@@ -161,13 +165,17 @@ def pipeline_with_logprob(
     finally:
         link.engine.sleep()
 
-    pixels = made.pixels[:, 0]
-    images = made.images() if output_type == "pil" else pixels.numpy()
+    pixels = trajectory.pixels[:, 0]
+    images = trajectory.images() if output_type == "pil" else pixels.numpy()
     if output_type == "pt":
         images = pixels.permute(0, 3, 1, 2).contiguous().to(device)
-    # Without noise there is no density, and Flow-GRPO's own are NaN too.
-    scores = made.log_probs if noise_level else torch.full((len(made), len(noise)), torch.nan)
-    by_step = [made.latents, scores]
+    # Without noise there is no density, and Flow-GRPO's are NaN too.
+    log_probs = (
+        trajectory.log_probs
+        if noise_level
+        else torch.full((len(trajectory), len(noise)), torch.nan)
+    )
+    by_step = [trajectory.latents, log_probs]
     if return_prev_sample_mean:
-        by_step.append(made.means if noise_level else made.latents[:, 1:].clone())
+        by_step.append(trajectory.means if noise_level else trajectory.latents[:, 1:].clone())
     return images, *(list(tensor.to(device).unbind(1)) for tensor in by_step)

@@ -15,19 +15,19 @@ STOP_SECONDS = 5
 
 
 class DummyRanks:
-    def __init__(self, places: Sequence[Sequence[Any]]) -> None:
-        """Each place is the arguments with which one of them joins."""
+    def __init__(self, join_arguments: Sequence[Sequence[Any]]) -> None:
+        """Starts a process for each list of arguments to join with."""
         pipe = subprocess.PIPE
         self.processes = [
-            # In a session of its own, it outlives a Ctrl-C that its owner survives.
+            # In a new session, it outlives a Ctrl-C that its owner survives.
             subprocess.Popen(
-                [sys.executable, "-m", __name__, json.dumps(place)],
+                [sys.executable, "-m", __name__, json.dumps(arguments)],
                 stdin=pipe,
                 stdout=pipe,
                 text=True,
                 start_new_session=True,
             )
-            for place in places
+            for arguments in join_arguments
         ]
 
     def order(self, buffers: Sequence[tuple[str, int]]) -> None:
@@ -36,7 +36,7 @@ class DummyRanks:
             print(json.dumps(buffers), file=process.stdin, flush=True)
 
     def wait(self) -> None:
-        """Until all have joined, or done their order. `stop` ends the wait."""
+        """Waits until all have joined, or received what was ordered. `stop` ends the wait."""
         for rank, process in enumerate(self.processes, 1):
             assert process.stdout
             if (reply := process.stdout.readline()) != "done\n":

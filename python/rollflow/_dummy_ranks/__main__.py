@@ -32,8 +32,8 @@ def main() -> None:
             print("done", file=replies, flush=True)
             with _current(group.device):
                 for dtype, length in json.loads(orders.get()):
-                    blank = torch.empty(length, dtype=parse_dtype(dtype), device=group.device)
-                    _fill(blank, group, seconds)
+                    buffer = torch.empty(length, dtype=parse_dtype(dtype), device=group.device)
+                    _fill(buffer, group, seconds)
     except Exception as error:
         print(str(error).partition("\n")[0], file=replies, flush=True)
         os._exit(1)

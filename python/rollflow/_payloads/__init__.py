@@ -11,8 +11,8 @@ import torch
 
 from rollflow._arguments import check_load_format
 from rollflow._payloads import storages
-from rollflow._payloads.pickles import Call, Named, Parser, expect
-from rollflow._payloads.storages import count
+from rollflow._payloads.pickles import Call, Global, Parser, expect
+from rollflow._payloads.storages import expect_count
 from rollflow.errors import InvalidRequest, TooLarge
 
 NamedTensors = list[tuple[str, torch.Tensor]]
@@ -30,7 +30,7 @@ STORAGES = {
     "BoolStorage": torch.bool,
 }
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in STORAGES.values()}
-KNOWN = {
+ALLOWED_GLOBALS = {
     "collections": {"OrderedDict"},
     "multiprocessing.resource_sharer": {"DupFd"},
     "torch": {"Size", "Tensor", *STORAGES, *DTYPES},
@@ -42,7 +42,7 @@ KNOWN = {
         *("rebuild_storage_fd", "rebuild_storage_filename", "rebuild_storage_empty"),
     },
 }
-# SGLang's own, which move between its modules and which trainers copy into theirs.
+# SGLang's classes, which move between its modules and which trainers copy into theirs.
 FROM_ANY_MODULE = {
     "FlattenedTensorMetadata": "FlattenedTensorMetadata",
     "LocalSerializedTensor": "LocalSerializedTensor",
@@ -60,7 +60,7 @@ def first_payload(payloads: Sequence[Any], server_info: Mapping[str, Any]) -> An
 
 
 def payload_on_visible_gpu(payloads: Sequence[Any], gpu_uuids: Sequence[Any]) -> Any:
-    """Each has the same whole tensors, on the GPU that its label names."""
+    """Each payload has the same whole tensors, on the GPU that its UUID names."""
     if not payloads or len(gpu_uuids) != len(payloads):
         raise InvalidRequest(
             f"payload_gpu_uuids has {len(gpu_uuids)} entries for {len(payloads)} payloads",
@@ -93,20 +93,20 @@ def read_named_tensors(
     root = reader.parser.parse(io.BytesIO(serialized))
     modules = {"": root}
     if isinstance(root, dict) and root and not any(isinstance(x, Call) for x in root.values()):
-        modules = {f"{module}.": own for module, own in root.items()}
+        modules = {f"{module}.": content for module, content in root.items()}
     read = reader.bucket if load_format == "flattened_bucket" else reader.pairs
     named = [
         (name if name.startswith(prefix) else prefix + name, tensor)
-        for prefix, own in modules.items()
-        for name, tensor in read(own)
+        for prefix, content in modules.items()
+        for name, tensor in read(content)
     ]
     if len({name for name, _ in named}) != len(named):
         raise InvalidRequest("the payload has two tensors with one name")
     return named
 
 
-def admit(module: str, name: str) -> str:
-    if name in KNOWN.get(module, ()) or name in FROM_ANY_MODULE:
+def resolve_global(module: str, name: str) -> str:
+    if name in ALLOWED_GLOBALS.get(module, ()) or name in FROM_ANY_MODULE:
         return FROM_ANY_MODULE.get(name, name)
     shown = re.sub(r"[^\w.]", "?", f"{module:.100}.{name:.100}")
     raise InvalidRequest(f"the payload names {shown}, which is not a known tensor constructor")
@@ -118,25 +118,27 @@ def parse_dtype(name: str) -> torch.dtype:
     raise InvalidRequest(f"a dtype is one of {', '.join(DTYPES)}, not {name:.40}")
 
 
-def numbers(value: Any, what: str) -> tuple[int, ...]:
+def dimensions(value: Any, what: str) -> tuple[int, ...]:
     if len(expect(value, list | tuple, what)) > MAX_DIMENSIONS:
         raise InvalidRequest(f"{what} cannot have more than {MAX_DIMENSIONS} dimensions")
-    return tuple(count(own, f"each number in {what}") for own in value)
+    return tuple(expect_count(item, f"each number in {what}") for item in value)
 
 
 def parse_shape(value: Any) -> tuple[int, ...]:
-    shape = numbers(arguments(value, "Size", 1)[0] if isinstance(value, Call) else value, "a shape")
-    # Even with no elements, PyTorch multiplies the other sides.
-    count(math.prod(filter(None, shape)), "a shape's size")
+    shape = dimensions(
+        arguments(value, "Size", 1)[0] if isinstance(value, Call) else value, "a shape"
+    )
+    # Even with no elements, PyTorch multiplies the other dimensions.
+    expect_count(math.prod(filter(None, shape)), "a shape's size")
     return shape
 
 
 def dtype_of(value: Any) -> torch.dtype:
-    return parse_dtype(expect(value, Named, "a dtype").name)
+    return parse_dtype(expect(value, Global, "a dtype").name)
 
 
 def arguments(node: Any, name: str, length: int) -> tuple[Any, ...]:
-    """The first `length` of them."""
+    """The first `length` arguments of a call to `name`."""
     if not isinstance(node, Call) or node.name != name or len(node.arguments) < length:
         raise InvalidRequest(f"the payload should have {name} with {length} arguments here")
     return node.arguments[:length]
@@ -149,7 +151,7 @@ def attributes(node: Any, name: str, *keys: str) -> list[Any]:
     return [node.state[key] for key in keys]
 
 
-def several(value: Any, length: int, what: str) -> Any:
+def expect_items(value: Any, length: int, what: str) -> Any:
     if len(expect(value, list | tuple, what)) != length:
         raise InvalidRequest(f"{what} must have {length} parts")
     return value
@@ -159,8 +161,9 @@ class Reader:
     """Makes tensors from the parsed calls. None of it recurses, so a cycle is only an error."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.parser, self.max_bytes = Parser(admit), max_bytes
-        # Apart, as tensors may be many views of one storage.
+        self.parser = Parser(resolve_global)
+        self.max_bytes = max_bytes
+        # Counted apart, as tensors may be many views of one storage.
         self.spent = {"storages": 0, "tensors": 0, "pickles": 0}
         # Tensors share storages, and a descriptor is handed over only once.
         self.opened: dict[Call, tuple[torch.Tensor, torch.dtype]] = {}
@@ -175,8 +178,8 @@ class Reader:
         if isinstance(node, dict) and "flattened_tensor" in node:
             raise InvalidRequest("this payload needs a load_format of flattened_bucket")
         items = node.items() if isinstance(node, dict) else expect(node, list | tuple, "a payload")
-        pairs = (several(item, 2, "a named tensor") for item in items)
-        return [(expect(name, str, "a name"), self.tensor(own)) for name, own in pairs]
+        pairs = (expect_items(item, 2, "a named tensor") for item in items)
+        return [(expect(name, str, "a name"), self.tensor(tensor)) for name, tensor in pairs]
 
     def bucket(self, node: Any) -> NamedTensors:
         if not isinstance(node, dict) or not node.keys() >= {"flattened_tensor", "metadata"}:
@@ -184,19 +187,25 @@ class Reader:
         flat = self.tensor(node["flattened_tensor"])
         if flat.ndim != 1:
             raise InvalidRequest("flattened_tensor must have one dimension")
-        # Before buckets could mix types, they had their tensors' own and counted in elements.
-        unit, named, at = flat.itemsize, [], 0
-        flat = flat.contiguous().view(torch.uint8) if len(flat) else storages.blank(0)
+        # A bucket that is not u8 has its tensors' dtype, and its offsets count elements.
+        unit = flat.itemsize
+        named = []
+        offset = 0
+        flat = flat.contiguous().view(torch.uint8) if len(flat) else storages.empty_bytes(0)
         for entry in expect(node["metadata"], list | tuple, "metadata"):
             keys = ("name", "shape", "dtype", "start_idx", "end_idx")
             name, shape, dtype, start, end = attributes(entry, "FlattenedTensorMetadata", *keys)
-            name, shape, dtype = expect(name, str, "a name"), parse_shape(shape), dtype_of(dtype)
-            start, end = unit * count(start, "start_idx"), unit * count(end, "end_idx")
-            if not at <= start <= end <= len(flat):
+            expect(name, str, "a name")
+            shape = parse_shape(shape)
+            dtype = dtype_of(dtype)
+            start = unit * expect_count(start, "start_idx")
+            end = unit * expect_count(end, "end_idx")
+            if not offset <= start <= end <= len(flat):
                 raise InvalidRequest(f"{name:.200} lies outside the bucket, or over another tensor")
             if end - start != math.prod(shape) * dtype.itemsize:
                 raise InvalidRequest(f"{name:.200} has {end - start} bytes, unlike its shape")
-            part, at = flat[start:end], end
+            part = flat[start:end]
+            offset = end
             is_aligned = part.storage_offset() % dtype.itemsize == 0
             named.append((name, (part if is_aligned else part.clone()).view(dtype).view(shape)))
         return named
@@ -204,7 +213,7 @@ class Reader:
     def tensor(self, node: Any) -> torch.Tensor:
         if expect(node, Call, "a tensor").name == "LocalSerializedTensor":
             (ranks,) = attributes(node, node.name, "values")
-            node = self.parser.parse(self.nested(several(ranks, 1, "a list for one rank")[0]))
+            node = self.parser.parse(self.nested(expect_items(ranks, 1, "a list for one rank")[0]))
         if expect(node, Call, "a tensor").name == "_rebuild_parameter":
             (node,) = arguments(node, node.name, 1)
         match expect(node, Call, "a tensor").name:
@@ -212,18 +221,23 @@ class Reader:
                 _, shape, strides, offset, _, dtype, *shared = arguments(node, node.name, 15)
                 device, handle, size, start, _, *sharing = shared
                 dtype = dtype_of(dtype)
-                flat = storages.from_gpu(device, handle, count(size, "a size"), start, *sharing)
+                flat = storages.from_gpu(
+                    device, handle, expect_count(size, "a size"), start, *sharing
+                )
             case "rebuild_tensor":
                 _, storage, layout = arguments(node, node.name, 3)
-                offset, shape, strides, _ = several(layout, 4, "a layout")
+                offset, shape, strides, _ = expect_items(layout, 4, "a layout")
                 storage, dtype = arguments(storage, "rebuild_typed_storage", 2)
-                dtype, (flat, _) = dtype_of(dtype), self.storage(storage)
+                dtype = dtype_of(dtype)
+                flat, _ = self.storage(storage)
             case _:
                 storage, offset, shape, strides = arguments(node, "_rebuild_tensor_v2", 4)
                 if any(node.arguments[6:]):
                     raise InvalidRequest("a negated or conjugate view must be resolved first")
                 flat, dtype = self.storage(storage)
-        return self.view(flat, dtype, count(offset, "an offset"), parse_shape(shape), strides)
+        return self.view(
+            flat, dtype, expect_count(offset, "an offset"), parse_shape(shape), strides
+        )
 
     def view(
         self,
@@ -231,12 +245,12 @@ class Reader:
         dtype: torch.dtype,
         offset: int,
         shape: tuple[int, ...],
-        steps: Any,
+        raw_strides: Any,
     ) -> torch.Tensor:
-        strides = several(numbers(steps, "the strides"), len(shape), "the strides")
+        strides = expect_items(dimensions(raw_strides, "the strides"), len(shape), "the strides")
         if not self.spend("tensors", math.prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device="cpu")
-        last = offset + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
+        last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         if (last + 1) * dtype.itemsize > len(flat):
             raise InvalidRequest(f"a tensor of shape {shape} reaches past the end of its storage")
         part = flat[offset * dtype.itemsize : (last + 1) * dtype.itemsize]
@@ -252,13 +266,17 @@ class Reader:
 
     def shared(self, node: Call) -> torch.Tensor:
         if node.name == "rebuild_storage_empty":
-            return storages.blank(0)
+            return storages.empty_bytes(0)
         if node.name == "rebuild_storage_filename":
             _, manager, name, size = arguments(node, node.name, 4)
-            return storages.from_file(manager, name, self.spend("storages", count(size, "a size")))
+            return storages.from_file(
+                manager, name, self.spend("storages", expect_count(size, "a size"))
+            )
         _, descriptor, size = arguments(node, "rebuild_storage_fd", 3)
-        address, key = several(attributes(descriptor, "DupFd", "_id")[0], 2, "a descriptor")
-        return storages.from_descriptor(address, key, self.spend("storages", count(size, "a size")))
+        address, key = expect_items(attributes(descriptor, "DupFd", "_id")[0], 2, "a descriptor")
+        return storages.from_descriptor(
+            address, key, self.spend("storages", expect_count(size, "a size"))
+        )
 
     def inline(self, node: Call) -> tuple[torch.Tensor, torch.dtype]:
         """`torch.save`'s old format: five pickles, a count of elements, and their bytes."""
@@ -266,10 +284,10 @@ class Reader:
         stream = self.nested(data)
         _, _, _, saved, _ = (self.parser.parse(stream) for _ in range(5))
         _, kind, _, _, length = arguments(saved, "persistent", 5)
-        if not (dtype := STORAGES.get(expect(kind, Named, "a storage's type").name)):
+        if not (dtype := STORAGES.get(expect(kind, Global, "a storage's type").name)):
             raise InvalidRequest(f"{kind.name} is not a type of storage")
         body = memoryview(data)[stream.tell() + 8 :]
-        if self.spend("storages", len(body)) != count(length, "a size") * dtype.itemsize:
+        if self.spend("storages", len(body)) != expect_count(length, "a size") * dtype.itemsize:
             raise InvalidRequest("an inline storage is not as long as it says")
         return storages.inline(body), dtype
 

@@ -19,7 +19,7 @@ CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()
 
 
 @dataclass(frozen=True)
-class Named:
+class Global:
     """A class, a function or a constant that the pickle refers to."""
 
     name: str
@@ -42,16 +42,16 @@ def expect(value: Any, kind: Any, what: str) -> Any:
 
 
 class Parser:
-    """`admit` turns a module and a name into our word for them, or refuses them."""
+    """`resolve_global` returns the plain name of an allowed global, and refuses any other."""
 
-    def __init__(self, admit: Callable[[str, str], str]) -> None:
-        self.admit = admit
+    def __init__(self, resolve_global: Callable[[str, str], str]) -> None:
+        self.resolve_global = resolve_global
         # For all the pickles of a payload, which may hold others.
         self.opcodes_left = MAX_OPCODES
 
     def parse(self, stream: io.BytesIO) -> Any:
         """Reads one pickle, and leaves the stream at its end."""
-        machine = Machine(self.admit)
+        machine = PickleMachine(self.resolve_global)
         try:
             for opcode, argument, _ in pickletools.genops(stream):
                 self.opcodes_left -= 1
@@ -65,9 +65,9 @@ class Parser:
             raise InvalidRequest(f"the payload is not a whole pickle: {error!s:.200}") from None
 
 
-class Machine:
-    def __init__(self, admit: Callable[[str, str], str]) -> None:
-        self.admit = admit
+class PickleMachine:
+    def __init__(self, resolve_global: Callable[[str, str], str]) -> None:
+        self.resolve_global = resolve_global
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -77,7 +77,8 @@ class Machine:
         start = self.marks.pop() if count is None else len(self.stack) - count
         if start < 0:
             raise ValueError("an opcode lacks its operands")
-        items, self.stack[start:] = self.stack[start:], []
+        items = self.stack[start:]
+        del self.stack[start:]
         return items
 
     def step(self, opcode: str, argument: Any) -> None:
@@ -111,11 +112,12 @@ class Machine:
                 expect(stack[-1], dict, "a dictionary").update(zip(keys, items[1::2], strict=True))
             case "GLOBAL" | "STACK_GLOBAL":
                 module, name = argument.split(" ") if opcode == "GLOBAL" else self.take(2)
-                module, name = expect(module, str, "a module"), expect(name, str, "a name")
-                stack.append(Named(self.admit(module, name)))
+                expect(module, str, "a module")
+                expect(name, str, "a name")
+                stack.append(Global(self.resolve_global(module, name)))
             case "REDUCE" | "NEWOBJ":
-                maker, arguments = self.take(2)
-                name = expect(maker, Named, "a constructor").name
+                constructor, arguments = self.take(2)
+                name = expect(constructor, Global, "a constructor").name
                 is_dict = not expect(arguments, tuple, "arguments") and name == "OrderedDict"
                 stack.append({} if is_dict else Call(name, arguments))
             case "BUILD":

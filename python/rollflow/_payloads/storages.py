@@ -25,18 +25,18 @@ HEADER_BYTES = 64
 CUDA_HANDLE_BYTES = 64
 
 
-def count(value: Any, what: str) -> int:
+def expect_count(value: Any, what: str) -> int:
     if type(value) is not int or not 0 <= value < 1 << 62:
         raise InvalidRequest(f"{what} must be a whole number, and not negative or vast")
     return value
 
 
-def blank(size: int) -> torch.Tensor:
+def empty_bytes(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def inline(data: memoryview) -> torch.Tensor:
-    flat = blank(len(data))
+    flat = empty_bytes(len(data))
     flat.numpy().data[:] = data
     return flat
 
@@ -46,7 +46,7 @@ def from_descriptor(address: Any, key: Any, size: int) -> torch.Tensor:
     if not isinstance(address, str) or not LISTENER.fullmatch(address[:256]):
         raise InvalidRequest("the payload names a socket that is not one of multiprocessing's")
     try:
-        descriptor = fetch_descriptor(address, count(key, "a descriptor's key"))
+        descriptor = fetch_descriptor(address, expect_count(key, "a descriptor's key"))
     except multiprocessing.AuthenticationError:
         raise InvalidRequest(
             "a CPU tensor's descriptor needs its sender's multiprocessing authkey, which this "
@@ -58,7 +58,7 @@ def from_descriptor(address: Any, key: Any, size: int) -> torch.Tensor:
         raise InvalidRequest(
             f"a CPU tensor can be read once, on its sender's host, while that runs: {error!r}"
         ) from None
-    flat = blank(size)
+    flat = empty_bytes(size)
     # Read, since a mapping that its owner cuts short is a SIGBUS.
     with open(descriptor, "rb") as file:
         file.seek(0)
@@ -70,12 +70,12 @@ def from_descriptor(address: Any, key: Any, size: int) -> torch.Tensor:
 def fetch_descriptor(address: str, key: int) -> int:
     """As `multiprocessing` would, but with a deadline."""
     authkey = multiprocessing.current_process().authkey
-    with socket.socket(socket.AF_UNIX) as line:
+    with socket.socket(socket.AF_UNIX) as client:
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            line.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SENDER_SECONDS, 0))
-        line.setblocking(True)
-        line.connect(address)
-        with connection.Connection(line.detach()) as sender:
+            client.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SENDER_SECONDS, 0))
+        client.setblocking(True)
+        client.connect(address)
+        with connection.Connection(client.detach()) as sender:
             connection.answer_challenge(sender, authkey)
             connection.deliver_challenge(sender, authkey)
             sender.send((key, os.getpid()))
@@ -101,22 +101,22 @@ def from_file(manager: Any, name: Any, size: int) -> torch.Tensor:
         storage: Any = torch.UntypedStorage._new_shared_filename_cpu(manager, name, size)
     except RuntimeError as error:
         raise InvalidRequest(f"a CPU tensor's shared memory cannot be opened: {error}") from None
-    return blank(0).set_(storage._shared_decref()).clone()
+    return empty_bytes(0).set_(storage._shared_decref()).clone()
 
 
 def from_gpu(device: Any, handle: Any, size: int, start: Any, *sharing: Any) -> torch.Tensor:
     """CUDA IPC. This is the sender's own memory, so it must be copied before the reply."""
     if size == 0:
-        return blank(0)
+        return empty_bytes(0)
     counters, counter, event, must_wait = sharing
-    for own in (handle, event) if expect(must_wait, bool, "an event's flag") else (handle,):
-        if len(expect(own, bytes, "a CUDA handle")) < CUDA_HANDLE_BYTES:
+    for cuda_handle in (handle, event) if expect(must_wait, bool, "an event's flag") else (handle,):
+        if len(expect(cuda_handle, bytes, "a CUDA handle")) < CUDA_HANDLE_BYTES:
             raise InvalidRequest("a CUDA handle is cut short")
     # PyTorch writes there when it lets the memory go.
-    if 8 * (count(counter, "a counter's place") + 1) > shared_bytes(counters):
+    if 8 * (expect_count(counter, "a counter's place") + 1) > shared_bytes(counters):
         raise InvalidRequest("a CUDA tensor's counter lies outside its shared memory")
     layout = (torch.Tensor, (size,), (1,), 0, torch.TypedStorage, torch.uint8)
-    place = (gpu_index(device), handle, size, count(start, "a storage's offset"))
+    place = (gpu_index(device), handle, size, expect_count(start, "a storage's offset"))
     try:
         flat: torch.Tensor = reductions.rebuild_cuda_tensor(*layout, *place, False, *sharing)
     except RuntimeError as error:

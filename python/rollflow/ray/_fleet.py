@@ -21,7 +21,7 @@ from rollflow.errors import InvalidRequest, Timeout, Unavailable, WrongState
 from rollflow.ray import _changes, _rollouts
 from rollflow.ray._placement import Group, placements_of
 from rollflow.ray._pool import EngineInfo, EnginePool
-from rollflow.ray._scatter import Request
+from rollflow.ray._scatter import FleetRequest
 from rollflow.ray._state import tags_in
 
 
@@ -50,22 +50,25 @@ class Fleet:
             if not isinstance(seconds, int | float) or not 0 < seconds < threading.TIMEOUT_MAX:
                 raise InvalidRequest(f"{name} is a number of seconds above 0", param=name)
         groups = [Group(groups)] if isinstance(groups, int) else groups
-        if not isinstance(groups, Sequence) or {type(own) for own in groups} != {Group}:
+        if not isinstance(groups, Sequence) or {type(group) for group in groups} != {Group}:
             raise InvalidRequest("groups is a number of engines, or a list of `Group`s")
         if not ray.is_initialized():
             raise WrongState("a fleet needs a cluster; call ray.init() first")
         placements = list(placements_of(groups, {"model": model} | options))
-        # Here, since an engine's own warnings would stay in its worker's log.
+        # Checked here, since an engine's warnings would stay in its worker's log.
         distinct = {id(placement.options): placement.options for placement in placements}.values()
-        for warning in dict.fromkeys(text for each in distinct for text in check_keywords(each)):
+        for warning in dict.fromkeys(
+            text for keywords in distinct for text in check_keywords(keywords)
+        ):
             warnings.warn(warning, stacklevel=2)
         self._pool = EnginePool(placements, timeout, start_timeout, max_restarts)
-        self._tensors, self._lock = tensors, threading.RLock()
+        self._tensors = tensors
+        self._lock = threading.RLock()
         self._close = weakref.finalize(self, self._pool.close)
         self._close.atexit = False
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[EnginePool]:
+    def _locked(self) -> Iterator[EnginePool]:
         """One call at a time, so that all parts of a rollout have one weight version."""
         if not self._lock.acquire(timeout=self._pool.timeout):
             raise Timeout(f"another call held the fleet for {self._pool.timeout:g} s")
@@ -83,17 +86,17 @@ class Fleet:
 
     @property
     def world_size(self) -> int:
-        """Of a broadcast group: the trainer, and a rank for each of the engines' GPUs."""
-        return 1 + sum(own.num_gpus for own in self.engines)
+        """The size of a broadcast group: the trainer, and a rank for each of the engines' GPUs."""
+        return 1 + sum(engine.num_gpus for engine in self.engines)
 
     def rollout(self, /, prompts: str | Sequence[str] | None = None, **fields: Any) -> Trajectory:
         """Takes and returns what one engine's `rollout` does, with the same bits."""
-        request = Request(*_operations.request_of(prompts, fields))
-        with self._turn() as pool:
-            stored = request.join(_rollouts.run(pool, request))
-        for warning in stored.info["warnings"]:
+        request = FleetRequest(*_operations.request_of(prompts, fields))
+        with self._locked() as pool:
+            data = request.join(_rollouts.run(pool, request))
+        for warning in data.info["warnings"]:
             warnings.warn(warning, stacklevel=2)
-        return Trajectory(stored, self._tensors)
+        return Trajectory(data, self._tensors)
 
     def sync_lora(
         self,
@@ -105,16 +108,16 @@ class Fleet:
         version: str | int | None = None,
         activate: bool = True,
     ) -> str:
-        """As an engine's."""
-        with self._turn() as pool:
-            own = _adapters.read(model, name, adapter, peft_config, pool.is_llm)
-            # To unpickle PEFT's own types, every worker would import it and PyTorch.
-            own.config = json.loads(_message.to_json(own.config))
-            put = (ray.put(own), "default" if name is None else name, activate)
+        """Like `Client.sync_lora`."""
+        with self._locked() as pool:
+            weights = _adapters.read(model, name, adapter, peft_config, pool.is_llm)
+            # To unpickle PEFT's types, every worker would import it and PyTorch.
+            weights.config = json.loads(_message.to_json(weights.config))
+            put = (ray.put(weights), "default" if name is None else name, activate)
             return _changes.commit(pool, "put_adapter", *put, version=version)
 
     def unload_lora(self, name: str = "default") -> str:
-        with self._turn() as pool:
+        with self._locked() as pool:
             return _changes.commit(pool, "unload_adapter", name, version=None)
 
     def sync_weights(
@@ -125,8 +128,8 @@ class Fleet:
         version: str | int | None = None,
         bucket_bytes: int = BUCKET_BYTES,
     ) -> str:
-        """As an engine's. The tensors go through Ray's object store, once for each node."""
-        with self._turn(), self.begin_update(bucket_bytes=bucket_bytes) as update:
+        """Like `Client.sync_weights`. Tensors go through Ray's object store, once per node."""
+        with self._locked(), self.begin_update(bucket_bytes=bucket_bytes) as update:
             update.add(model, merge_lora=merge_lora)
             return update.commit(version)
 
@@ -143,7 +146,7 @@ class Fleet:
         backend: str = "nccl",
     ) -> None:
         """Every engine joins at its `rank_offset`, while the trainer makes the group as rank 0."""
-        with self._turn() as pool:
+        with self._locked() as pool:
             self.recover()
             place = (master_address, master_port)
             _changes.join(pool, place, self.world_size, group_name, backend)
@@ -159,38 +162,38 @@ class Fleet:
         version: str | int | None = None,
         update: "FleetUpdate | None" = None,
     ) -> str | None:
-        """As a `Receiver`'s: commits the bucket that is being broadcast, or stages it."""
-        with self._turn() as pool, contextlib.ExitStack() as stack:
+        """Like `Receiver`'s method: commits the bucket that is being broadcast, or stages it."""
+        with self._locked() as pool, contextlib.ExitStack() as stack:
             try:
                 if update and version is not None:
                     raise InvalidRequest("a staged bucket has no version; give it to the commit")
-                own = update or stack.enter_context(self.begin_update())
-                with own._step():
+                active = update or stack.enter_context(self.begin_update())
+                with active._step():
                     _changes.receive(pool, (names, dtypes, shapes), group_name, load_format)
             except BaseException:
-                # Which frees the trainer from its broadcast.
+                # Leaving frees the trainer from its broadcast.
                 _changes.leave(pool, group_name)
                 if update:
                     update.abort()
                 raise
-            return None if update else own.commit(version)
+            return None if update else active.commit(version)
 
     def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
-        with self._turn() as pool:
+        with self._locked() as pool:
             _changes.leave(pool, group_name)
 
     def sleep(self, tags: Sequence[str] | None = None, *, level: int = 1) -> None:
         """If one engine cannot, the others wake again."""
-        with self._turn() as pool:
+        with self._locked() as pool:
             _changes.sleep(pool, tags_in(tags), level)
 
     def wake(self, tags: Sequence[str] | None = None) -> None:
         """If one engine cannot, the others sleep again."""
-        with self._turn() as pool:
+        with self._locked() as pool:
             _changes.wake(pool, tags_in(tags))
 
     def is_sleeping(self) -> bool:
-        with self._turn() as pool:
+        with self._locked() as pool:
             try:
                 return any(reply["is_sleeping"] for reply in self.get("/is_sleeping") if reply)
             except Unavailable:
@@ -200,24 +203,24 @@ class Fleet:
                 raise
 
     def weight_version(self) -> str:
-        with self._turn() as pool:
+        with self._locked() as pool:
             return pool.state.version
 
     def get(self, route: str) -> list[Any]:
         """Each engine's JSON, or None for one that is not serving."""
-        with self._turn() as pool:
+        with self._locked() as pool:
             replies = _changes.everywhere(pool, "get", route)
             return [replies.get(engine) for engine in pool.engines]
 
     def post(self, route: str, /, **fields: Any) -> list[Any]:
         """Like `get`. Once it has changed weights or adapters, lost engines are not restarted."""
-        with self._turn() as pool:
+        with self._locked() as pool:
             replies = _changes.post(pool, route, fields)
             return [replies.get(engine) for engine in pool.engines]
 
     def recover(self) -> None:
         """Looks for lost engines, and waits until all serve. Other calls do not wait for them."""
-        with self._turn() as pool:
+        with self._locked() as pool:
             pool.call_all(pool.serving(), "get", "/health")
             if len(pool.wait_all_ready()) < len(pool.engines):
                 if "weights" in pool.state.asleep:
@@ -242,8 +245,9 @@ class FleetUpdate:
     """
 
     def __init__(self, fleet: Fleet, bucket_bytes: int) -> None:
-        self._fleet, self._bucket_bytes = fleet, bucket_bytes
-        with fleet._turn() as pool:
+        self._fleet = fleet
+        self._bucket_bytes = bucket_bytes
+        with fleet._locked() as pool:
             if pool.state.staged is not None:
                 raise WrongState("an update is open already; commit or abort it first")
             self._is_open = True
@@ -253,7 +257,7 @@ class FleetUpdate:
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[EnginePool]:
-        with self._fleet._turn() as pool:
+        with self._fleet._locked() as pool:
             if not self._is_open:
                 raise WrongState("this update has been committed or dropped; begin another")
             try:
@@ -279,9 +283,10 @@ class FleetUpdate:
 
     def abort(self) -> None:
         """Drops it, unless it is over already."""
-        with contextlib.suppress(Unavailable), self._fleet._turn() as pool:
+        with contextlib.suppress(Unavailable), self._fleet._locked() as pool:
             if self._is_open:
-                self._is_open, pool.state.staged = False, None
+                self._is_open = False
+                pool.state.staged = None
                 pool.call_all(pool.serving(), "abort")
 
     def __enter__(self) -> "FleetUpdate":

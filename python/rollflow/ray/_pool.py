@@ -1,4 +1,4 @@
-"""The lives of a fleet's engines: starting them, calling them, losing and replacing them."""
+"""Starts a fleet's engines, calls them, and replaces those that are lost."""
 
 import contextlib
 import itertools
@@ -11,19 +11,12 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from rollflow.errors import (
-    Mismatch,
-    RollflowError,
-    ServerError,
-    StartFailed,
-    Timeout,
-    Unavailable,
-)
+from rollflow.errors import Mismatch, RollflowError, ServerError, StartFailed, Timeout, Unavailable
 from rollflow.ray._placement import Placement
 from rollflow.ray._state import FleetState, WorkerCall
 from rollflow.ray._worker import HEALTH_SECONDS, WORKER_THREADS, Worker
 
-# So that a worker's own deadline, which knows the cause, comes first.
+# So that a worker's deadline, which knows the cause, comes first.
 GRACE_SECONDS = 5
 STOP_SECONDS = 10
 LOST = (Unavailable, Timeout)
@@ -32,7 +25,7 @@ log = logging.getLogger("rollflow.ray")
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """`pid` is on the engine's own node, and None for one that is attached to."""
+    """`pid` is on the engine's node, and None for one that is attached to."""
 
     num_gpus: int
     rank_offset: int
@@ -47,12 +40,12 @@ class EngineHandle:
     placement: Placement
     rank_offset: int
     actor: Any = None
-    # The call that starts it, until it has been let in.
+    # Ray's future for the engine's start, until the engine has caught up and serves.
     starting: Any = None
     start_deadline: float = 0
     pid: int | None = None
     restarts: int = 0
-    # Since it last returned a rollout.
+    # How often the engine was lost since it last returned a rollout.
     losses: int = 0
     last_error: str = ""
     broadcast_groups: set[str] = field(default_factory=set)
@@ -63,9 +56,17 @@ class EngineHandle:
 
     def info(self) -> EngineInfo:
         pid = self.pid if self.is_serving else None
-        return EngineInfo(
-            self.placement.num_ranks, self.rank_offset, self.is_serving, self.restarts, pid
-        )
+        num_gpus = self.placement.num_ranks
+        return EngineInfo(num_gpus, self.rank_offset, self.is_serving, self.restarts, pid)
+
+    def submit(self, *call: Any) -> Any:
+        """Calls a method of the `Worker` by its name. Returns Ray's future."""
+        return self.actor.call.remote(*call)
+
+    def kill(self) -> None:
+        """The engine ends with its actor."""
+        ray.kill(self.actor)
+        self.actor = self.starting = None
 
 
 class EnginePool:
@@ -76,90 +77,95 @@ class EnginePool:
         start_timeout: float,
         max_restarts: int,
     ) -> None:
-        self.timeout, self.start_timeout, self.max_restarts = timeout, start_timeout, max_restarts
+        self.timeout = timeout
+        self.start_timeout = start_timeout
+        self.max_restarts = max_restarts
         # Rank 0 is the trainer.
         offsets = itertools.accumulate((placement.num_ranks for placement in placements), initial=1)
         self.engines = [
-            EngineHandle(at, placement, next(offsets)) for at, placement in enumerate(placements)
+            EngineHandle(index, placement, next(offsets))
+            for index, placement in enumerate(placements)
         ]
         try:
-            cards = self.start_all()
+            self.reserve_resources()
+            summary = self.start_all()
         except BaseException:
             self.close()
             raise
-        self.is_llm: bool = cards[0]["is_llm"]
-        self.state = FleetState(cards[0]["version"], cards[0]["adapters"], max_restarts > 0)
+        self.is_llm: bool = summary["is_llm"]
+        self.state = FleetState(summary["version"], summary["adapters"], max_restarts > 0)
 
-    def start_all(self) -> list[dict[str, Any]]:
-        present = ray.cluster_resources()
-        for kind in "CPU", "GPU":
-            needed = sum(own.placement.resources.get(kind, 0) for own in self.engines)
-            if needed > (has := present.get(kind, 0)):
-                log.warning("waiting for %g %ss, of which the cluster has %g", needed, kind, has)
+    def reserve_resources(self) -> None:
+        placements = [engine.placement for engine in self.engines]
+        for resource in "CPU", "GPU":
+            needed = sum(placement.resources.get(resource, 0) for placement in placements)
+            if needed > (total := ray.cluster_resources().get(resource, 0)):
+                log.warning("waiting for %g %ss, of the cluster's %g", needed, resource, total)
         # The largest first, as small ones could leave no node with room for them.
-        for engine in sorted(self.engines, key=lambda own: -own.placement.num_ranks):
-            engine.placement.reserve()
+        for placement in sorted(placements, key=lambda placement: -placement.num_ranks):
+            placement.reserve()
         deadline = time.monotonic() + self.start_timeout
-        for engine in self.engines:
-            engine.placement.wait(max(1, round(deadline - time.monotonic())))
+        for placement in placements:
+            placement.wait(max(1, round(deadline - time.monotonic())))
+
+    def start_all(self) -> dict[str, Any]:
+        """Returns what `Worker.start` reports, which must be the same for all engines."""
         for engine in self.engines:
             self.launch(engine)
-        cards = {}
-        starts = {own: own.starting for own in self.engines}
-        for engine, card in outcomes(starts, self.start_timeout + GRACE_SECONDS):
-            if isinstance(card, RollflowError):
-                raise engine_error(
-                    engine, card, StartFailed if isinstance(card, Timeout) else type(card)
-                )
-            engine.starting, engine.pid, cards[engine] = None, card.pop("pid"), card
-        first, *_ = ordered = [cards[own] for own in self.engines]
-        for at, card in enumerate(ordered):
-            if card != first:
-                raise Mismatch(f"engines 0 and {at} start out differently: {first} and {card}")
-        if len(self.engines) > 1 and any(own.placement.url for own in self.engines):
+        summaries = {}
+        starts = {engine: engine.starting for engine in self.engines}
+        for engine, result in as_completed(starts, self.start_timeout + GRACE_SECONDS):
+            if isinstance(result, Timeout):
+                result = StartFailed(str(result), result.status, result.param)
+            if isinstance(result, RollflowError):
+                raise engine_error(engine, result)
+            engine.starting = None
+            engine.pid = result.pop("pid")
+            summaries[engine.index] = result
+        first: dict[str, Any] = summaries[0]
+        for index, other in sorted(summaries.items()):
+            if other != first:
+                raise Mismatch(f"engines 0 and {index} start out differently: {first} and {other}")
+        if len(self.engines) > 1 and any(engine.placement.url for engine in self.engines):
             self.compare_weights()
-        return ordered
+        return first
 
     def compare_weights(self) -> None:
-        """An attached engine may have been synced, so its model and version do not settle it."""
-        order: WorkerCall = ("post", "/get_weights_checksum", {})
-        calls = {own: send(own, order) for own in self.engines}
-        sums = dict(outcomes(calls, self.patience))
+        """An attached engine may have been synced, so its model and version are not enough."""
+        calls = {
+            engine: engine.submit("post", "/get_weights_checksum", {}) for engine in self.engines
+        }
+        checksums = dict(as_completed(calls, self.call_timeout))
         for engine in self.engines:
-            if isinstance(sums[engine], RollflowError):
-                raise engine_error(engine, sums[engine])
-        for engine in self.engines:
-            if any(
-                sums[engine].get(name, own) != own for name, own in sums[self.engines[0]].items()
-            ):
+            if isinstance(checksums[engine], RollflowError):
+                raise engine_error(engine, checksums[engine])
+            expected = checksums[self.engines[0]]
+            if any(checksums[engine].get(name, value) != value for name, value in expected.items()):
                 raise Mismatch(f"engines 0 and {engine.index} start out with different weights")
 
     def launch(self, engine: EngineHandle) -> None:
-        placement, deadlines = engine.placement, {"timeout": self.timeout}
-        options = placement.options | deadlines | {"start_timeout": self.start_timeout}
-        actor = ray.remote(Worker).options(
-            max_concurrency=WORKER_THREADS, **placement.actor_options()
-        )
-        engine.actor = actor.remote()
-        engine.starting = send(
-            engine, ("start", options, placement.url, placement.num_ranks, placement.gpus)
+        placement = engine.placement
+        options = placement.options | {"timeout": self.timeout, "start_timeout": self.start_timeout}
+        actor_options = placement.actor_options() | {"max_concurrency": WORKER_THREADS}
+        engine.actor = ray.remote(Worker).options(**actor_options).remote()
+        engine.starting = engine.submit(
+            "start", options, placement.url, placement.num_ranks, placement.gpus
         )
         engine.start_deadline = time.monotonic() + self.start_timeout + GRACE_SECONDS
 
-    def mark_lost(self, engine: EngineHandle, why: object) -> None:
+    def mark_lost(self, engine: EngineHandle, reason: object) -> None:
         if engine.actor is None:
             return
-        log.warning("engine %d is lost: %s", engine.index, why)
-        # Its engine ends with it.
-        ray.kill(engine.actor)
-        engine.actor = engine.starting = None
-        engine.losses, engine.last_error = engine.losses + 1, str(why)
+        log.warning("engine %d is lost: %s", engine.index, reason)
+        engine.kill()
+        engine.losses += 1
+        engine.last_error = str(reason)
         engine.broadcast_groups.clear()
         self.restart(engine)
 
     def restart(self, engine: EngineHandle, is_needed: bool = False) -> None:
-        # What sleeps is a trainer's memory, and an engine takes all of its own as it loads. With
-        # the weights awake it may be needed all the same, to take a sync.
+        # While the fleet sleeps its memory is the trainer's, and an engine takes all of its share
+        # as it loads. Once the weights are awake, an engine may be needed anyway, to take a sync.
         asleep = self.state.asleep
         may_load = not asleep or (is_needed and "weights" not in asleep)
         if engine.actor is not None or engine.losses > self.max_restarts or not may_load:
@@ -173,14 +179,14 @@ class EnginePool:
     def wait_ready(
         self, is_enough: Callable[[list[EngineHandle]], bool] = bool
     ) -> list[EngineHandle]:
-        """Lets in those that have started, and waits for more until those serving are enough."""
+        """Returns the serving engines, once they are enough or no other is starting."""
         while True:
             for engine in self.engines:
                 self.restart(engine, is_needed=not is_enough(self.serving()))
                 if engine.starting is not None:
                     self.catch_up(engine)
             serving = self.serving()
-            starts = [own.starting for own in self.engines if own.starting is not None]
+            starts = [engine.starting for engine in self.engines if engine.starting is not None]
             if starts and not is_enough(serving):
                 ray.wait(starts, timeout=1)
             elif serving:
@@ -192,96 +198,89 @@ class EnginePool:
         return self.wait_ready(lambda _: False)
 
     def catch_up(self, engine: EngineHandle) -> None:
+        """If a restarted engine has loaded, brings it to the fleet's state so that it can serve."""
         if not ray.wait([engine.starting], timeout=0)[0]:
             if time.monotonic() > engine.start_deadline:
                 self.mark_lost(engine, f"it did not start again in {self.start_timeout:g} s")
             return
         if route := self.state.untracked_change:
             return self.mark_lost(engine, f"it was away when {route} was called")
-        card = outcome = outcome_of(engine.starting)
-        for order in self.state.catching_up():
-            if not isinstance(outcome, RollflowError):
-                ((_, outcome),) = outcomes({engine: send(engine, order)}, self.patience)
-        if isinstance(outcome, RollflowError):
-            return self.mark_lost(engine, f"it could not be restarted: {outcome}")
-        engine.starting, engine.pid = None, card["pid"]
+        summary = result = result_of(engine.starting)
+        for call in self.state.catching_up():
+            if not isinstance(result, RollflowError):
+                ((_, result),) = as_completed({engine: engine.submit(*call)}, self.call_timeout)
+        if isinstance(result, RollflowError):
+            return self.mark_lost(engine, f"it could not be restarted: {result}")
+        engine.starting = None
+        engine.pid = summary["pid"]
 
     def describe_lost(self) -> str:
-        absent = (own for own in self.engines if not own.is_serving)
-        return "; ".join(f"engine {own.index}: {own.last_error}" for own in absent)
+        lost = (engine for engine in self.engines if not engine.is_serving)
+        return "; ".join(f"engine {engine.index}: {engine.last_error}" for engine in lost)
 
     @property
-    def patience(self) -> float:
+    def call_timeout(self) -> float:
         return self.timeout + GRACE_SECONDS + min(self.timeout, HEALTH_SECONDS)
 
     def call_each(
-        self, orders: Mapping[EngineHandle, WorkerCall]
+        self, calls: Mapping[EngineHandle, WorkerCall]
     ) -> Iterator[tuple[EngineHandle, Any]]:
-        """Each outcome as it comes, be it an error. A lost engine has been replaced by then."""
-        calls = {engine: send(engine, order) for engine, order in orders.items()}
-        for engine, outcome in outcomes(calls, self.patience):
+        """Yields each result or error as it comes. A lost engine has been replaced by then."""
+        futures = {engine: engine.submit(*call) for engine, call in calls.items()}
+        for engine, result in as_completed(futures, self.call_timeout):
             # A healthy engine's 503 for a route, such as /ready while it sleeps, is an answer.
-            is_route = orders[engine][0] in ("get", "post")
-            if isinstance(outcome, LOST) and not (is_route and outcome.status):
-                self.mark_lost(engine, outcome)
-            yield engine, outcome
+            is_route = calls[engine][0] in ("get", "post")
+            if isinstance(result, LOST) and not (is_route and result.status):
+                self.mark_lost(engine, result)
+            yield engine, result
 
     def call_all(
-        self, engines: Sequence[EngineHandle], *order: Any
+        self, engines: Sequence[EngineHandle], *call: Any
     ) -> tuple[dict[EngineHandle, Any], dict[EngineHandle, RollflowError]]:
-        """The replies, and the refusals of those that still serve, in the engines' order."""
-        got = dict(self.call_each(dict.fromkeys(engines, order)))
-        failed = [own for own in engines if isinstance(got[own], RollflowError)]
-        replies = {own: got[own] for own in engines if own not in failed}
-        return replies, {own: got[own] for own in failed if own.is_serving}
+        """Returns the replies, and the errors of the engines that still serve, both in order."""
+        results = dict(self.call_each(dict.fromkeys(engines, call)))
+        failed = [engine for engine in engines if isinstance(results[engine], RollflowError)]
+        replies = {engine: results[engine] for engine in engines if engine not in failed}
+        return replies, {engine: results[engine] for engine in failed if engine.is_serving}
 
     def serving(self) -> list[EngineHandle]:
-        return [own for own in self.engines if own.is_serving]
+        return [engine for engine in self.engines if engine.is_serving]
 
     def close(self) -> None:
         if not ray.is_initialized():
             return
-        alive = [own for own in self.engines if own.actor is not None]
+        alive = [engine for engine in self.engines if engine.actor is not None]
         # Killing the actors would do, but would return before their memory is free.
-        list(outcomes({own: send(own, ("stop",)) for own in alive}, STOP_SECONDS))
+        list(as_completed({engine: engine.submit("stop") for engine in alive}, STOP_SECONDS))
         for engine in alive:
-            ray.kill(engine.actor)
-            engine.actor = engine.starting = None
+            engine.kill()
         for engine in self.engines:
             with contextlib.suppress(RayError):
                 engine.placement.release()
 
 
-def send(engine: EngineHandle, order: WorkerCall) -> Any:
-    return engine.actor.call.remote(*order)
-
-
-def outcomes(
-    calls: Mapping[EngineHandle, Any], seconds: float
+def as_completed(
+    futures: Mapping[EngineHandle, Any], timeout: float
 ) -> Iterator[tuple[EngineHandle, Any]]:
-    waiting, deadline = {call: own for own, call in calls.items()}, time.monotonic() + seconds
+    waiting = {future: engine for engine, future in futures.items()}
+    deadline = time.monotonic() + timeout
     while waiting:
         done, _ = ray.wait(list(waiting), timeout=max(0, deadline - time.monotonic()))
         if not done:
             break
-        yield waiting.pop(done[0]), outcome_of(done[0])
+        yield waiting.pop(done[0]), result_of(done[0])
     for engine in waiting.values():
-        yield engine, Timeout(f"it did not answer in {seconds:g} s")
+        yield engine, Timeout(f"it did not answer in {timeout:g} s")
 
 
-def outcome_of(call: Any) -> Any:
+def result_of(future: Any) -> Any:
     try:
-        return ray.get(call, timeout=HEALTH_SECONDS)
+        return ray.get(future, timeout=HEALTH_SECONDS)
     except RayTaskError as error:
         return ServerError(f"its actor failed: {error}")
     except RayError as error:
         return Unavailable(f"its actor has ended: {str(error).splitlines()[0]}")
 
 
-def engine_error(
-    engine: EngineHandle,
-    error: RollflowError,
-    kind: type[RollflowError] | None = None,
-    of: str = "",
-) -> RollflowError:
-    return (kind or type(error))(f"engine {engine.index}{of}: {error}", error.status, error.param)
+def engine_error(engine: EngineHandle, error: RollflowError, context: str = "") -> RollflowError:
+    return type(error)(f"engine {engine.index}{context}: {error}", error.status, error.param)

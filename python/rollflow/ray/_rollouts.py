@@ -1,50 +1,46 @@
-"""Dealing a request's prompts to the engines, and dealing again those that were lost."""
+"""Spreads a request's prompts over the engines, and retries those of an engine that is lost."""
 
 from collections.abc import Sequence
 
 from rollflow.errors import RollflowError, Unavailable
-from rollflow.ray._pool import LOST, EngineHandle, EnginePool, engine_error, send
-from rollflow.ray._scatter import Part, Request, shares
-from rollflow.ray._state import WorkerCall
+from rollflow.ray._pool import LOST, EngineHandle, EnginePool, engine_error
+from rollflow.ray._scatter import FleetRequest, Part, split
 
-# A request that is itself what ends its engines must not go on to end them all.
+# A request that crashes its engines must not go on to crash them all.
 MAX_TRIES = 3
 
 
-def run(pool: EnginePool, request: Request) -> list[Part]:
+def run(pool: EnginePool, request: FleetRequest) -> list[Part]:
     parts: list[Part] = []
-    left: Sequence[int] = range(request.prompts)
+    remaining: Sequence[int] = range(request.num_prompts)
     for _ in range(MAX_TRIES):
         engines = pool.wait_ready()
-        dealt = zip(
-            engines, shares(left, [own.placement.num_ranks for own in engines]), strict=True
-        )
-        parts += attempt(pool, request, {engine: own for engine, own in dealt if own})
-        done = {prompt for prompts, _ in parts for prompt in prompts}
-        if not (left := [prompt for prompt in left if prompt not in done]):
+        shares = split(remaining, [engine.placement.num_ranks for engine in engines])
+        work = {engine: share for engine, share in zip(engines, shares, strict=True) if share}
+        parts += attempt(pool, request, work)
+        done = {prompt for part in parts for prompt in part.prompts}
+        if not (remaining := [prompt for prompt in remaining if prompt not in done]):
             return parts
-    raise Unavailable(f"prompt {left[0]} lost {MAX_TRIES} engines in turn: {pool.describe_lost()}")
+    lost = pool.describe_lost()
+    raise Unavailable(f"prompt {remaining[0]} lost {MAX_TRIES} engines in turn: {lost}")
 
 
 def attempt(
-    pool: EnginePool, request: Request, work: dict[EngineHandle, Sequence[int]]
+    pool: EnginePool, request: FleetRequest, work: dict[EngineHandle, Sequence[int]]
 ) -> list[Part]:
-    orders: dict[EngineHandle, WorkerCall] = {
-        own: ("rollout", *request.part(at)) for own, at in work.items()
-    }
-    parts: list[Part] = []
+    calls = {engine: ("rollout", *request.part(prompts)) for engine, prompts in work.items()}
+    parts = []
     try:
-        for engine, outcome in pool.call_each(orders):
+        for engine, result in pool.call_each(calls):
             prompts = work.pop(engine)
-            if not isinstance(outcome, RollflowError):
-                parts.append((prompts, outcome))
+            if not isinstance(result, RollflowError):
+                parts.append(Part(prompts, result))
                 engine.losses = 0
-            elif not isinstance(outcome, LOST):
-                raise engine_error(
-                    engine, outcome, of=f", with prompts {prompts[0]} to {prompts[-1]}"
-                )
+            elif not isinstance(result, LOST):
+                raise engine_error(engine, result, f", with prompts {prompts[0]} to {prompts[-1]}")
     finally:
-        # After an error or an interrupt, the others' work is of no use.
-        for engine in (own for own in work if own.is_serving):
-            send(engine, ("post", "/abort_request", {"rid": request.fields["id"]}))
+        # After an error or an interrupt, the other engines' work is of no use.
+        for engine in work:
+            if engine.is_serving:
+                engine.submit("post", "/abort_request", {"rid": request.fields["id"]})
     return parts

@@ -1,4 +1,4 @@
-"""The actor that stands beside each engine."""
+"""The Ray actor that owns one engine, or is attached to it."""
 
 import contextlib
 import os
@@ -7,10 +7,10 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 from rollflow import _adapters, _operations, _weights
-from rollflow._alignment import Stored
 from rollflow._client import Client, connect
 from rollflow._engine import Engine
-from rollflow._external import IN_VLLM, check_sizes
+from rollflow._external import VLLM_SIZE_NAMES, check_sizes
+from rollflow._format import TrajectoryData
 from rollflow._message import Array
 from rollflow._transport import call_json
 from rollflow._weights import BUCKET_BYTES, Sender
@@ -35,7 +35,7 @@ class Worker:
         self.threads = futures.ThreadPoolExecutor(WORKER_THREADS)
 
     def call(self, method: str, /, *arguments: Any) -> Any:
-        """Returns an error as a value, since Ray would wrap it. `Unavailable` means it is lost."""
+        """Errors are returned, since Ray would wrap them. `Unavailable` means a lost engine."""
         try:
             if method == "start":
                 return self.start(*arguments)
@@ -85,7 +85,7 @@ class Worker:
     def post(self, route: str, fields: Mapping[str, Any]) -> Any:
         return self.client.post(route, **fields)
 
-    def rollout(self, fields: Mapping[str, Any], arrays: Bucket) -> Stored:
+    def rollout(self, fields: Mapping[str, Any], arrays: Bucket) -> TrajectoryData:
         return self.client._transport.run(_operations.send_request(fields, arrays))
 
     def sleep(self, tags: Sequence[str], level: int) -> None:
@@ -98,7 +98,7 @@ class Worker:
         self.client.post("/update_weight_version", new_version=version, abort_all_requests=False)
 
     def adapters(self) -> list[str]:
-        return [own["nickname"] for own in self.client.get("/v1/list_loras")["loaded_adapters"]]
+        return [entry["nickname"] for entry in self.client.get("/v1/list_loras")["loaded_adapters"]]
 
     def put_adapter(
         self, adapter: _adapters.Adapter, name: str, activate: bool, version: str
@@ -112,7 +112,7 @@ class Worker:
         self.client.unload_lora(name)
 
     def reset(self, kept_adapters: Sequence[str], awake: Sequence[str]) -> None:
-        """For one that was attached to, and may have lived on while it was out of the fleet."""
+        """For an attached engine, which may have lived on while it was out of the fleet."""
         self.client.post("/abort_weight_update")
         if awake:
             self.client.wake(awake)
@@ -154,9 +154,9 @@ class Worker:
     def receive(self, *layout: Any) -> None:
         if not self.receiver:
             raise WrongState("it is in no group; call init_weights_update_group first")
-        tensors, is_llm = self.receiver.receive(*layout), self.client._session.is_llm
-        buckets = _weights.buckets(tensors, is_llm, BUCKET_BYTES)
-        self.received = {name: own for arrays in buckets for name, own in arrays.items()}
+        tensors = self.receiver.receive(*layout)
+        buckets = _weights.buckets(tensors, self.client._session.is_llm, BUCKET_BYTES)
+        self.received = {name: array for arrays in buckets for name, array in arrays.items()}
         self.stage(self.received)
 
     def hand_over(self, is_wanted: bool) -> Bucket | None:
@@ -165,10 +165,10 @@ class Worker:
 
 
 def attach(url: str, options: dict[str, Any]) -> Client:
-    """Of the options, only the sizes are held against it."""
+    """Of the options, only the parallel sizes are checked."""
     key = options.get("api_key")
     client = connect(url, api_key=key, timeout=options["timeout"], wait=options["start_timeout"])
-    sizes = {name: options[name] for name in IN_VLLM if name in options}
+    sizes = {name: options[name] for name in VLLM_SIZE_NAMES if name in options}
     if "num_gpus" in options:
         sizes.setdefault("tp_size", client._server_info["tp_size"])
     check_sizes(url, api_key=key, **sizes)

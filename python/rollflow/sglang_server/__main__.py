@@ -8,11 +8,11 @@ from rollflow.errors import InvalidRequest, RollflowError
 def main() -> int:
     try:
         from rollflow.sglang_server import _launch
+
+        _launch.serve(sys.argv[1:])
     except ModuleNotFoundError as error:
         print(f"error: {error.name} is missing; install rollflow[sglang]", file=sys.stderr)
         return 1
-    try:
-        _launch.serve(sys.argv[1:])
     except RollflowError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InvalidRequest) else 1

@@ -14,8 +14,8 @@ from rollflow.sglang_server._staging import Commit
 Fields = dict[str, Any]
 COMMON = {"weight_version", "abort_all_requests"}
 UPDATE = COMMON | {"load_format", "target_modules", "weight_update_mode", "lora_alpha", "lora_rank"}
-# A commit always clears what it outdates, and the others tune SGLang's own loader.
-NO_EFFECT = {"flush_cache", "torch_empty_cache", "is_async", "pinned", "rid"}
+# A commit always clears what it outdates, and the others tune SGLang's loader.
+IGNORED_FIELDS = {"flush_cache", "torch_empty_cache", "is_async", "pinned", "rid"}
 
 
 def parse(body: bytearray) -> Fields:
@@ -30,7 +30,7 @@ def check_names(fields: Fields, required: Collection[str], optional: set[str]) -
     for name in required:
         if name not in fields:
             raise InvalidRequest(f"{name} is missing", param=name)
-    for name in fields.keys() - optional - NO_EFFECT - set(required):
+    for name in fields.keys() - optional - IGNORED_FIELDS - set(required):
         raise InvalidRequest(f"{name:.100} is not a field of this route", param=name[:100])
 
 

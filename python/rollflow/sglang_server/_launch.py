@@ -13,7 +13,6 @@ from rollflow import Engine
 from rollflow._engine import find_binary
 from rollflow.errors import InvalidRequest, StartFailed
 from rollflow.sglang_server._proxy import Access, Proxy
-from rollflow.sglang_server._routes import Routes
 from rollflow.sglang_server._server import BACKLOG, Server
 
 RESOLVE_SECONDS = 600
@@ -42,6 +41,9 @@ def serve(arguments: list[str]) -> None:
         }
         # With an explicit level, the engine's whole log is shown, as by `rollflow serve`.
         flags["log_level"] = options["log_level"]["value"]
+        # Only now, so that a wrong command line is refused without waiting for PyTorch to load.
+        from rollflow.sglang_server._routes import Routes
+
         with Engine(config=parsed.config, **flags) as engine:
             routes = Routes(engine, Proxy(engine, access))
             asyncio.run(Server(engine, routes.handle).run_until_stopped(listener))

@@ -182,12 +182,14 @@ class Routes:
         name, config = typed(fields, "lora_name", str), typed(fields, "config_dict", dict)
         tensors = self.tensors_in(fields[key], fields)
         if (expected := typed(fields, "expected_checksums", dict)) is not None:
-            found = {key: hashlib.sha256(Array.of(own).bytes).hexdigest() for key, own in tensors}
+            found = {
+                key: hashlib.sha256(Array.of(tensor).bytes).hexdigest() for key, tensor in tensors
+            }
             if wrong := [key for key in found | expected if found.get(key) != expected.get(key)]:
                 raise InvalidRequest(f"{wrong[0]} does not have its expected checksum")
         self.engine.sync_lora(tensors, name, peft_config=config, activate=False)
         loaded = self.engine.get("/v1/list_loras")["loaded_adapters"]
-        paths = {own["nickname"]: own["path"] for own in loaded}
+        paths = {entry["nickname"]: entry["path"] for entry in loaded}
         return {"success": True, "error_message": "", "loaded_adapters": paths}
 
     def tensors_in(self, payloads: Any, fields: Fields) -> NamedTensors:

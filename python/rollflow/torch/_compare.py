@@ -12,13 +12,16 @@ from torch import Tensor
 from rollflow import _models
 from rollflow._results import Drift, Trajectory
 from rollflow.errors import InvalidRequest
-from rollflow.torch._denoisers import Side
+from rollflow.torch._denoisers import Conditions
 from rollflow.torch._scores import Scorer
 
 # Just above what the same formula, worked in another order, can give in f32.
-SIGMA_TOLERANCE, TIMESTEP_TOLERANCE, CONDITION_TOLERANCE = 2e-6, 2e-3, 1e-4
+SIGMA_TOLERANCE = 2e-6
+TIMESTEP_TOLERANCE = 2e-3
+CONDITION_TOLERANCE = 1e-4
 # Under this drift, a step's residual is nearly all the noise that was drawn.
-TRUSTED_DRIFT, CLONED_COSINE = 0.05, 0.98
+TRUSTED_DRIFT = 0.05
+CLONED_COSINE = 0.98
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,11 @@ def compare(
 ) -> Comparison:
     """Scores a trajectory as the trainer would, and names the first thing that differs.
 
-    The keywords are what the trainer uses in place of the trajectory's own. Drift above
+    The keywords are what the trainer uses in place of the trajectory's. Drift above
     `tolerance` that nothing else explains is put down to the model's output.
     """
     scorer = Scorer(trajectory, trainer_model)
-    own = scorer.trajectory
+    trajectory = scorer.trajectory
     if scheduler is not None:
         sigmas = scheduler.sigmas if sigmas is None else sigmas
         timesteps = scheduler.timesteps if timesteps is None else timesteps
@@ -68,29 +71,29 @@ def compare(
     scorer.conditions = replaced("conditions", scorer.conditions, conditions or {})
     scorer.negative = replaced("negative", scorer.negative, negative or {})
 
-    gaps, rounding, clones = [], None, set()
+    gaps = []
+    rounding = None
+    clones = set()
     for column, step in enumerate(scorer.steps):
         with watching_timesteps(scorer) as seen:
-            scores, mean = scorer.step(step)
-        gaps.append((scores.cpu().double() - own.log_probs[:, column]).abs())
-        used, wanted = (
-            seen[0] if seen else scorer.timesteps[step].item(),
-            own.timesteps[step].item(),
-        )
+            log_probs, mean = scorer.step(step)
+        gaps.append((log_probs.cpu().double() - trajectory.log_probs[:, column]).abs())
+        used = seen[0] if seen else scorer.timesteps[step].item()
+        wanted = trajectory.timesteps[step].item()
         if not rounding and abs(used - wanted) > TIMESTEP_TOLERANCE:
             rounding = (
                 f"at step {step} the model sees {used:.7g}, and the engine's saw {wanted:.7g}"
             )
-        if gaps[-1].mean() < TRUSTED_DRIFT and own.step_std[column] > 0:
-            clones |= same_noise(own, scorer.latents[step + 1].float() - mean.float().cpu())
-    last = own.latents[:, -1].flatten(1)
-    clones |= {(a, b) for a, b in siblings(own) if torch.equal(last[a], last[b])}
+        if gaps[-1].mean() < TRUSTED_DRIFT and trajectory.step_std[column] > 0:
+            clones |= same_noise(trajectory, scorer.latents[step + 1].float() - mean.float().cpu())
+    last = trajectory.latents[:, -1].flatten(1)
+    clones |= {(a, b) for a, b in siblings(trajectory) if torch.equal(last[a], last[b])}
 
-    every = torch.stack(gaps, 1)
-    drift = Drift(every.mean().item(), every.max().item(), every.mean(0).tolist())
+    all_gaps = torch.stack(gaps, 1)
+    drift = Drift(all_gaps.mean().item(), all_gaps.max().item(), all_gaps.mean(0).tolist())
     output = active_dropout(scorer) or (
         f"the drift is above {tolerance:g} with the same inputs. Is the engine's version, "
-        f"{own.weight_version!r}, the trainer's weights, and are both in the same precision?"
+        f"{trajectory.weight_version!r}, the trainer's weights, and are both in the same precision?"
     )
     findings = {
         "schedule": schedule,
@@ -103,16 +106,17 @@ def compare(
     return Comparison(drift, scorer.steps, cause, findings.get(cause or "") or "", sorted(clones))
 
 
-def replaced(side: str, stored: Side, given: Mapping[str, Any]) -> Side:
+def replaced(side: str, stored: Conditions, given: Mapping[str, Any]) -> Conditions:
     # An unguided trajectory has no negative side, and a trainer may still hold one.
     if stored and (unknown := sorted(given.keys() - stored.keys())):
         raise InvalidRequest(f"the trajectory has no {side}.{unknown[0]}, only {list(stored)}")
-    return stored | {name: torch.as_tensor(own) for name, own in given.items()}
+    return stored | {name: torch.as_tensor(value) for name, value in given.items()}
 
 
 def adopt_schedule(scorer: Scorer, sigmas: Any, timesteps: Any) -> str | None:
-    """Takes the trainer's if it has the right length, and says how it differs."""
-    ours, count = scorer.sigmas, len(scorer.timesteps)
+    """Takes the trainer's schedule if it has the right length, and says how it differs."""
+    ours = scorer.sigmas
+    count = len(scorer.timesteps)
     theirs = ours if sigmas is None else torch.as_tensor(sigmas).float().cpu()
     if timesteps is None:
         timesteps = scorer.timesteps if sigmas is None else 1000 * theirs[:-1]
@@ -123,17 +127,20 @@ def adopt_schedule(scorer: Scorer, sigmas: Any, timesteps: Any) -> str | None:
             f"and the trajectory {count + 1} and {count}"
             + ("; has set_timesteps been called?" if timesteps.numel() == 1000 else "")
         )
-    # Beyond what a whole number or bf16 could do to them.
+    # Further than rounding to an integer or to bf16 could move a timestep.
     is_far = (timesteps - scorer.timesteps).abs() > 4
     checks = (
         ("sigma", theirs, ours, (theirs - ours).abs() > SIGMA_TOLERANCE),
         ("timestep", timesteps, scorer.timesteps, is_far),
     )
-    scorer.sigmas, scorer.timesteps = theirs, timesteps
+    scorer.sigmas = theirs
+    scorer.timesteps = timesteps
     for name, found, wanted, differs in checks:
         if differs.any():
-            at = int(differs.nonzero()[0])
-            return f"{name} {at} is {found[at]:.7g} for the trainer, and was {wanted[at]:.7g}"
+            index = int(differs.nonzero()[0])
+            return (
+                f"{name} {index} is {found[index]:.7g} for the trainer, and was {wanted[index]:.7g}"
+            )
     return None
 
 
@@ -159,7 +166,8 @@ def differing_conditions(scorer: Scorer) -> str | None:
             used = getattr(scorer, side)[name]
             if used.shape[1:] != stored.shape[1:]:
                 return f"{side}.{name} is {list(used.shape)}, and was {list(stored.shape)}"
-            found, wanted = (scorer.by_sample(name, own).float().cpu() for own in (used, stored))
+            found = scorer.by_sample(name, used).float().cpu()
+            wanted = scorer.by_sample(name, stored).float().cpu()
             gaps = (found - wanted).abs().flatten(1).amax(1)
             if not gaps.max() <= CONDITION_TOLERANCE * wanted.abs().max():
                 return f"{side}.{name} differs by {gaps.max():.1e} in row {int(gaps.argmax())}"
@@ -168,16 +176,18 @@ def differing_conditions(scorer: Scorer) -> str | None:
 
 def differing_scale(scorer: Scorer) -> str | None:
     layers = [
-        own for expert in scorer.experts.values() for own in _models.lora_layers(expert.model)
+        lora for expert in scorer.experts.values() for lora in _models.lora_layers(expert.model)
     ]
-    found = sorted({float(own.layer.scaling[name]) for own in layers for name in own.active})
+    found = sorted({float(lora.layer.scaling[name]) for lora in layers for name in lora.active})
     adapters = scorer.trajectory.info["adapters"]
-    if any("layer_scales" not in own for own in adapters):
+    if any("layer_scales" not in entry for entry in adapters):
         return None
-    wanted = sorted({own["scale"] * scale for own in adapters for scale in own["layer_scales"]})
+    wanted = sorted(
+        {entry["scale"] * scale for entry in adapters for scale in entry["layer_scales"]}
+    )
 
-    def are_among(some: list[float], others: list[float]) -> bool:
-        return all(any(math.isclose(a, b, rel_tol=1e-6) for b in others) for a in some)
+    def are_among(scales: list[float], others: list[float]) -> bool:
+        return all(any(math.isclose(a, b, rel_tol=1e-6) for b in others) for a in scales)
 
     # With an adapter on one side alone, the other may have it merged, or it may still be zero.
     if not found or not wanted or (are_among(found, wanted) and are_among(wanted, found)):
@@ -187,9 +197,11 @@ def differing_scale(scorer: Scorer) -> str | None:
 
 def active_dropout(scorer: Scorer) -> str | None:
     for expert in scorer.experts.values():
-        for name, own in expert.model.named_modules():
-            if isinstance(own, torch.nn.Dropout) and own.training and own.p:
-                return f"{name} drops {own.p:g} of its inputs in training, and the engine does not"
+        for name, module in expert.model.named_modules():
+            if isinstance(module, torch.nn.Dropout) and module.training and module.p:
+                return (
+                    f"{name} drops {module.p:g} of its inputs in training, and the engine does not"
+                )
     return None
 
 

@@ -9,28 +9,32 @@ from torch import Tensor
 from rollflow import _models
 from rollflow._results import Trajectory, as_builtin, check_trajectory
 from rollflow.errors import InvalidRequest
-from rollflow.torch._denoisers import Denoiser, Side
+from rollflow.torch._denoisers import Conditions, Denoiser
 from rollflow.torch._rules import step_log_prob, transition
 
 
 class Scorer:
-    """Its schedule and conditions start as the trajectory's."""
+    """The schedule and conditions start as the trajectory's, and `compare` replaces them."""
 
     def __init__(self, trajectory: Trajectory, model: Any) -> None:
         check_trajectory(trajectory)
-        self.trajectory = own = trajectory.torch()
-        self.request = own.info["request"]
-        if own.sde_steps is None or not len(own.sde_steps):
+        self.trajectory = trajectory = trajectory.torch()
+        self.request = trajectory.info["request"]
+        if trajectory.sde_steps is None or not len(trajectory.sde_steps):
             raise InvalidRequest("only a diffusion trajectory with `sde` has steps to score")
         parts = _models.components(model)
         names = [name for name in ("", "transformer.", "transformer_2.") if name in parts]
         if not names:
             raise InvalidRequest("give a denoiser, a pipeline, or denoisers by their components")
         self.experts = {name or "transformer.": Denoiser(parts[name]) for name in names}
-        self.sigmas, self.timesteps = own.sigmas, own.timesteps
-        self.conditions, self.negative = own.conditions, own.negative
-        self.steps: list[int] = own.sde_steps.tolist()
-        self.latents = dict(zip(own.positions.tolist(), own.latents.unbind(1), strict=True))
+        self.sigmas = trajectory.sigmas
+        self.timesteps = trajectory.timesteps
+        self.conditions = trajectory.conditions
+        self.negative = trajectory.negative
+        self.steps: list[int] = trajectory.sde_steps.tolist()
+        self.latents = dict(
+            zip(trajectory.positions.tolist(), trajectory.latents.unbind(1), strict=True)
+        )
 
     def by_sample(self, name: str, tensor: Tensor) -> Tensor:
         rows = self.trajectory.prompt_index
@@ -38,36 +42,35 @@ class Scorer:
             raise InvalidRequest(f"{name} has {len(tensor)} rows: neither prompts nor samples")
         return tensor if len(tensor) == len(rows) else tensor[rows]
 
-    def sides(self, scale: float) -> list[Side]:
+    def branches(self, scale: float) -> list[Conditions]:
         if "embeds" not in self.conditions or (scale > 1 and "embeds" not in self.negative):
             raise InvalidRequest('the trajectory has no conditions: add "conditions" to `outputs`')
-        # Both branches see the pictures.
+        # Both branches see the input images.
         common = {k: v for k, v in self.conditions.items() if k.startswith("image_latent")}
         if "embedded_guidance" in self.request:
             guidance = [self.request["embedded_guidance"]] * len(self.trajectory)
             common["embedded_guidance"] = torch.tensor(guidance, dtype=torch.float64)
         return [
-            {name: self.by_sample(name, tensor) for name, tensor in (own | common).items()}
-            for own in (self.conditions, self.negative)
+            {name: self.by_sample(name, tensor) for name, tensor in (branch | common).items()}
+            for branch in (self.conditions, self.negative)
         ]
 
     def step(self, step: int) -> tuple[Tensor, Tensor]:
-        """Its log-probabilities, and its mean."""
+        """Returns the step's log-probabilities and its mean."""
         if step not in self.steps:
             raise InvalidRequest(f"step {step} is not among the stochastic ones, {self.steps}")
-        request, sde, x = self.request, self.request["sde"], self.latents[step]
+        request = self.request
+        sde = request["sde"]
+        x = self.latents[step]
         is_second = self.trajectory.timesteps[step] < 1000 * request.get("boundary_ratio", 0)
-        expert, scale = (
-            ("transformer_2.", request["cfg_scale_2"])
-            if is_second
-            else ("transformer.", request["cfg_scale"])
-        )
+        expert = "transformer_2." if is_second else "transformer."
+        scale = request["cfg_scale_2" if is_second else "cfg_scale"]
         if expert not in self.experts:
             raise InvalidRequest(f"step {step} needs {expert[:-1]}: give the denoisers by name")
-        skip, count = request.get("skip_layer_guidance"), request["steps"]
-        if skip and not skip["start"] * count < step < skip["stop"] * count:
+        skip = request.get("skip_layer_guidance")
+        if skip and not skip["start"] * request["steps"] < step < skip["stop"] * request["steps"]:
             skip = None
-        v = self.experts[expert].guided(x, self.timesteps[step], self.sides(scale), scale, skip)
+        v = self.experts[expert].guided(x, self.timesteps[step], self.branches(scale), scale, skip)
         mean, std = transition(sde["rule"], sde["noise_level"], self.sigmas, step, x, v)
         return step_log_prob(self.latents[step + 1], mean, std, constants=sde["constants"]), mean
 

@@ -15,7 +15,7 @@ __all__ = ["DiffusionConfig", "DiffusionEngine", "LanguageConfig", "LanguageEngi
 
 
 def __getattr__(name: str) -> Any:
-    # They subclass UniRL's classes, and the modules beneath them work without it.
+    # Imported lazily: these subclass UniRL's classes, and the other modules work without UniRL.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("rollflow.unirl._engines"), name)

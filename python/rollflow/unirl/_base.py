@@ -20,7 +20,8 @@ class ServedEngine(BaseRolloutEngine):  # type: ignore[misc]
         super().__init__()
         options = {"device": None if device is None else str(device), **options}
         self.client = Engine(**options)
-        self._buckets, self._receiver = _sync.Buckets(self.client), Receiver(self.client)
+        self._buckets = _sync.Buckets(self.client)
+        self._receiver = Receiver(self.client)
         self._groups: set[str] = set()
 
     def shutdown(self) -> None:
@@ -121,4 +122,4 @@ class ServedEngine(BaseRolloutEngine):  # type: ignore[misc]
 
 def check_targets(target_modules: Sequence[str] | None) -> None:
     """A tensor's name says which component it is for, and with none it is the denoiser's."""
-    _inputs.refuse_others(target_modules or (), ("transformer",), "target_modules")
+    _inputs.check_supported(target_modules or (), ("transformer",), "target_modules")

@@ -8,19 +8,19 @@ import torch
 from rollflow import Client, Trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.unirl import _inputs, _seeds
-from rollflow.unirl._family import DTYPES, WAN_FROM_IMAGE, Family, precision
+from rollflow.unirl._family import DTYPES, WAN_I2V, Family, precision
 
 RULES = ("flow", "dance", "cps")
 # Below this UniRL takes a step without noise, and gives it no log-probability.
-LEAST_ETA = 1e-7
-READ = (
+MIN_ETA = 1e-7
+USED_PARAMS = (
     *("num_inference_steps", "guidance_scale", "guidance_scale_2", "height", "width", "num_frames"),
     *("seed", "init_same_noise", "eta", "sde_strategy", "scheduler", "sde_indices"),
     *("sampler_kwargs", "trajectory_precision", "logprob_precision", "max_sequence_length"),
 )
 # UniRL has acted on these by the time that a job is made, or they concern only its trainer.
-SETTLED = (
-    *("samples_per_prompt", "num_samples_per_prompt", "autocast_precision"),
+IGNORED_PARAMS = (
+    *("samples_per_prompt", "autocast_precision"),
     *("sigmas", "init_noise_latent_shape", "disable_driver_xt"),
 )
 SAMPLER_KWARGS = ("negative_prompt", "return_negative_prompt_embeds")
@@ -36,7 +36,6 @@ class Job:
     step_keys: list[str]
     group_ids: list[str]
     initial_latents: torch.Tensor | None = None
-    negative_prompts: list[str] | None = None
     images: list[torch.Tensor] | None = None
 
 
@@ -57,32 +56,34 @@ def generate(client: Client, family: Family, strategy: Any, job: Job) -> Output:
 
 
 def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
-    params, sigmas = job.params, job.sigmas.float().cpu()
-    _inputs.refuse_others(_inputs.changed_fields(params), READ + SETTLED, "sampling")
-    _inputs.refuse_others(params.sampler_kwargs or (), SAMPLER_KWARGS, "sampling.sampler_kwargs")
+    params = job.params
+    sigmas = job.sigmas.float().cpu()
+    _inputs.check_supported(
+        _inputs.changed_fields(params), USED_PARAMS + IGNORED_PARAMS, "sampling"
+    )
+    _inputs.check_supported(params.sampler_kwargs or (), SAMPLER_KWARGS, "sampling.sampler_kwargs")
     _inputs.check_rows(
         len(job.step_keys),
         prompts=job.prompts,
         group_ids=job.group_ids,
         initial_latents=job.initial_latents,
-        negative_prompts=job.negative_prompts,
         images=job.images,
     )
-    second_scale = params.guidance_scale_2
-    second_scale = family.guidance_scale_2 if second_scale is None else second_scale
-    is_guided = max(params.guidance_scale, second_scale or 0) > 1
+    guidance_scale_2 = params.guidance_scale_2
+    guidance_scale_2 = family.guidance_scale_2 if guidance_scale_2 is None else guidance_scale_2
+    is_guided = max(params.guidance_scale, guidance_scale_2 or 0) > 1
     return {
-        **groups(family, job, is_guided),
-        **noise(job, rule_of(strategy, params)),
+        **prompt_fields(family, job, is_guided),
+        **noise_fields(job, rule_of(strategy, params)),
         "width": params.width,
         "height": params.height,
-        # UniRL's default is 16, which its models of pictures pass over.
+        # UniRL's default is 16, which its image models ignore.
         "frames": params.num_frames if family.is_video else None,
         "steps": params.num_inference_steps,
         "sigmas": sigmas.tolist(),
         "timesteps": family.timesteps(sigmas),
         "cfg_scale": params.guidance_scale,
-        "cfg_scale_2": second_scale,
+        "cfg_scale_2": guidance_scale_2,
         "boundary_ratio": family.boundary(sigmas),
         "max_sequence_length": params.max_sequence_length or family.max_sequence_length,
         "latent_dtype": DTYPES[precision(params, "trajectory_precision")],
@@ -92,48 +93,45 @@ def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
     }
 
 
-def groups(family: Family, job: Job, is_guided: bool) -> dict[str, Any]:
+def prompt_fields(family: Family, job: Job, is_guided: bool) -> dict[str, Any]:
     """UniRL repeats a prompt for each sibling, and the engine wants it once."""
-    prompts, negatives, images = job.prompts, job.negative_prompts, job.images
-    shared = (job.params.sampler_kwargs or {}).get("negative_prompt")
-    if negatives is None and shared is not None:
-        negatives = [shared] * len(prompts)
-    if images is not None and family.pipeline != WAN_FROM_IMAGE:
+    prompts = job.prompts
+    images = job.images
+    negative = (job.params.sampler_kwargs or {}).get("negative_prompt")
+    has_negative = is_guided and negative is not None
+    if images is not None and family.pipeline != WAN_I2V:
         raise InvalidRequest(
             f"rollflow takes UniRL's `image` for WAN 2.2 I2V-A14B, not for {family.pipeline}",
             param="image",
         )
 
     def are_alike(one: int, other: int) -> bool:
-        return (
-            prompts[one] == prompts[other]
-            and (negatives is None or negatives[one] == negatives[other])
-            and (images is None or torch.equal(images[one], images[other]))
-        )
+        is_same_image = images is None or torch.equal(images[one], images[other])
+        return prompts[one] == prompts[other] and is_same_image
 
     size = _inputs.group_size(len(prompts), are_alike)
     return {
         "samples_per_prompt": size,
         "prompts": prompts[::size],
-        "negative_prompts": negatives[::size] if negatives and is_guided else None,
-        "image": images and [fitted(image, job.params) for image in images[::size]],
+        "negative_prompts": [negative] * (len(prompts) // size) if has_negative else None,
+        "image": images and [resized(image, job.params) for image in images[::size]],
     }
 
 
-def fitted(image: torch.Tensor, params: Any) -> torch.Tensor:
+def resized(image: torch.Tensor, params: Any) -> torch.Tensor:
     """Stretched to the video's size as UniRL stretches it, with the channels last."""
     if image.ndim != 3 or len(image) != 3 or not image.is_floating_point():
         found = f"{image.dtype} {list(image.shape)}"
         raise InvalidRequest(f"an image is [3, H, W] from 0 to 1, not {found}", param="image")
     size = (params.height, params.width)
-    resized = torch.nn.functional.interpolate(
+    stretched = torch.nn.functional.interpolate(
         image[None].float(), size, mode="bicubic", antialias=True
     )
-    return resized[0].clamp(0, 1).permute(1, 2, 0)
+    return stretched[0].clamp(0, 1).permute(1, 2, 0)
 
 
 def sde_steps(params: Any) -> list[int]:
-    if params.sde_indices is None and params.scheduler is not None and params.eta >= LEAST_ETA:
+    if params.sde_indices is None and params.scheduler is not None and params.eta >= MIN_ETA:
         raise InvalidRequest(
             "`sampling.scheduler` has not been resolved to sde_indices", param="scheduler"
         )
@@ -141,17 +139,18 @@ def sde_steps(params: Any) -> list[int]:
 
 
 def rule_of(strategy: Any, params: Any) -> str | None:
-    names = {own.canonical_name for own in (strategy, params.sde_strategy) if own is not None}
+    names = {rule.canonical_name for rule in (strategy, params.sde_strategy) if rule is not None}
     if len(names) > 1:
         raise InvalidRequest(
             f"`sampling.sde_strategy` and the engine's `strategy` differ: {sorted(names)}"
         )
-    _inputs.refuse_others(names, (*RULES, "dpm2"), "strategy")
+    _inputs.check_supported(names, (*RULES, "dpm2"), "strategy")
     return next(iter(names), None)
 
 
-def noise(job: Job, rule: str | None) -> dict[str, Any]:
-    params, steps = job.params, sde_steps(job.params)
+def noise_fields(job: Job, rule: str | None) -> dict[str, Any]:
+    params = job.params
+    steps = sde_steps(params)
     seed = params.seed or 0
     fields: dict[str, Any] = {
         "rng": "torch",
@@ -160,7 +159,7 @@ def noise(job: Job, rule: str | None) -> dict[str, Any]:
     }
     if job.initial_latents is None and params.init_same_noise:
         fields["initial_seeds"] = [_seeds.keyed_seed(seed, group) for group in job.group_ids]
-    if not steps or 0 <= params.eta < LEAST_ETA:
+    if not steps or 0 <= params.eta < MIN_ETA:
         return fields
     if rule not in RULES:
         raise InvalidRequest(
@@ -184,7 +183,8 @@ def output(family: Family, params: Any, trajectory: Trajectory) -> Output:
         embeds, mask = (per_sample(side[name][:, :longest]) for name in ("embeds", "mask"))
         return {"embeds": embeds, "attn_mask": mask.long()}
 
-    steps, log_probs = sde_steps(params), trajectory.log_probs
+    steps = sde_steps(params)
+    log_probs = trajectory.log_probs
     if log_probs is not None:
         log_probs = log_probs.to(precision(params, "logprob_precision"))
     sides = {"text": trajectory.conditions, "negative_text": trajectory.negative}

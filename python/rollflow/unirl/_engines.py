@@ -8,7 +8,7 @@ from unirl.rollout.engine.base import BaseEngineConfig
 from unirl.sde.runtime import FlowMatchSchedulePolicy
 
 from rollflow.errors import InvalidRequest
-from rollflow.unirl import _diffusion, _family, _language, _outputs
+from rollflow.unirl import _diffusion, _family, _language, _sample
 from rollflow.unirl._base import ServedEngine
 
 
@@ -27,6 +27,7 @@ class LanguageConfig(BaseEngineConfig):  # type: ignore[misc]
     """`chat: false` continues plain text. The rest mean what they do for UniRL's SGLang engine."""
 
     pretrained_model_ckpt_path: str
+    # Recipes set this. It has no effect, since a `Sample` always has a row for each sibling.
     samples_pre_expanded: bool = False
     chat: bool = True
     system_instruction: str | None = None
@@ -57,7 +58,8 @@ class DiffusionEngine(ServedEngine):
         super().__init__(options, device)
         try:
             self._family = _family.Family.of(self.client.get("/model_info"), model_config)
-            self.strategy, self.schedule_policy = strategy, schedule_policy(model_config)
+            self.strategy = strategy
+            self.schedule_policy = schedule_policy(model_config)
         except BaseException:
             self.shutdown()
             raise
@@ -65,19 +67,9 @@ class DiffusionEngine(ServedEngine):
     @distributed(dispatch_mode=Dispatch.DP_SCATTER)  # type: ignore[untyped-decorator]
     def generate(self, sample: Any) -> Any:
         self._buckets.check_finished()
-        # Each of these modules imports only under the UniRL that has its interface.
-        if is_sample(sample):
-            from rollflow.unirl import _sample
-
-            filled = _sample.diffuse(sample, self.schedule_policy, self._run)
-            return self._stamp_output_version(filled)
-        from rollflow.unirl import _rollout_req
-
-        return _rollout_req.diffuse(sample, self.schedule_policy, self._run)
-
-    def _run(self, job: _diffusion.Job) -> _outputs.Generated:
+        job = _sample.diffusion_job(sample, self.schedule_policy)
         output = _diffusion.generate(self.client, self._family, self.strategy, job)
-        return _outputs.of_diffusion(output)
+        return self._stamp_output_version(_sample.with_diffusion_output(sample, output))
 
 
 class LanguageEngine(ServedEngine):
@@ -97,7 +89,6 @@ class LanguageEngine(ServedEngine):
         check_config(config, LanguageConfig)
         if not (path := config.pretrained_model_ckpt_path):
             raise InvalidRequest("the engine's config needs a pretrained_model_ckpt_path")
-        self._is_expanded = config.samples_pre_expanded
         self._prompting = _language.Prompting(
             config.chat, config.system_instruction, dict(config.chat_template_kwargs or {})
         )
@@ -109,20 +100,8 @@ class LanguageEngine(ServedEngine):
     @distributed(dispatch_mode=Dispatch.DP_SCATTER)  # type: ignore[untyped-decorator]
     def generate(self, sample: Any) -> Any:
         self._buckets.check_finished()
-        if is_sample(sample):
-            from rollflow.unirl import _sample
-
-            return self._stamp_output_version(_sample.write(sample, self._run))
-        from rollflow.unirl import _rollout_req
-
-        return _rollout_req.write(sample, self._is_expanded, self._run)
-
-    def _run(self, job: _language.Job) -> _outputs.Generated:
-        return _outputs.of_language(_language.generate(self.client, self._prompting, job))
-
-
-def is_sample(request: Any) -> bool:
-    return hasattr(request, "parts")
+        output = _language.generate(self.client, self._prompting, _sample.language_job(sample))
+        return self._stamp_output_version(_sample.with_language_output(sample, output))
 
 
 def check_config(config: Any, wanted: type) -> None:
@@ -134,7 +113,7 @@ def check_config(config: Any, wanted: type) -> None:
 
 
 def schedule_policy(model_config: Any) -> Any:
-    """UniRL's own, chosen as its SGLang engine chooses it."""
+    """UniRL's policy, chosen as its SGLang engine chooses it."""
     if hasattr(model_config, "build_schedule_policy"):
         return model_config.build_schedule_policy()
     return FlowMatchSchedulePolicy.from_pretrained(

@@ -1,4 +1,4 @@
-"""A diffusion model as UniRL's trainer runs it, which its replay makes the engine follow."""
+"""A diffusion model as UniRL's trainer runs it. The engine must match, or replays drift."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,12 @@ import torch
 from rollflow.errors import InvalidRequest
 
 QWEN, KLEIN = "QwenImagePipeline", "Flux2KleinPipeline"
-WAN, WAN_FROM_IMAGE = "WanPipeline", "WanImageToVideoPipeline"
-PIPELINES = ("StableDiffusion3Pipeline", KLEIN, QWEN, WAN, WAN_FROM_IMAGE)
+WAN, WAN_I2V = "WanPipeline", "WanImageToVideoPipeline"
+PIPELINES = ("StableDiffusion3Pipeline", KLEIN, QWEN, WAN, WAN_I2V)
 KLEIN_LAYERS = (9, 18, 27)
 OTHER_CHECKPOINTS = ("vae_ckpt_path", "text_encoder_ckpt_path", "transformer_2_pretrained_path")
 DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
-SPELLINGS = {
+DTYPE_BY_NAME = {
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
@@ -22,7 +22,7 @@ SPELLINGS = {
 
 def precision(owner: Any, name: str) -> torch.dtype:
     value = getattr(owner, name)
-    if dtype := SPELLINGS.get(str(value).strip().lower().removeprefix("torch.")):
+    if dtype := DTYPE_BY_NAME.get(str(value).strip().lower().removeprefix("torch.")):
         return dtype
     raise InvalidRequest(f"{name} is fp32, bf16 or fp16, not {value!r}", param=name)
 
@@ -71,10 +71,10 @@ class Family:
 
     @property
     def is_video(self) -> bool:
-        return self.pipeline in (WAN, WAN_FROM_IMAGE)
+        return self.pipeline in (WAN, WAN_I2V)
 
     def timesteps(self, sigmas: torch.Tensor) -> list[float]:
-        """Qwen-Image rounds sigma to the trainer's type, and Klein its product with 1000 too."""
+        """Qwen-Image rounds sigma to the trainer's type, and Klein the timestep too."""
         starts = sigmas[:-1]
         if self.pipeline == QWEN:
             starts = starts.to(self.dtype).float()
@@ -85,7 +85,7 @@ class Family:
     def boundary(self, sigmas: torch.Tensor) -> float | None:
         """Midway between the sigmas that UniRL gives to different experts.
 
-        It compares sigmas and the engine timesteps, which can round across the boundary itself.
+        UniRL compares sigmas, and the engine compares timesteps, which can round across the ratio.
         """
         if (ratio := self.boundary_ratio) is None:
             return None

@@ -1,4 +1,4 @@
-"""What both kinds of engine do to UniRL's inputs."""
+"""Checks and groups UniRL's inputs, for both kinds of engine."""
 
 import dataclasses
 import itertools
@@ -9,18 +9,19 @@ from typing import Any
 from rollflow.errors import InvalidRequest
 
 
-def refuse_others(names: Iterable[str], known: Collection[str], where: str) -> None:
+def check_supported(names: Iterable[str], known: Collection[str], where: str) -> None:
     if others := sorted(set(names) - set(known)):
         listed = ", ".join(f"`{where}.{name}`" for name in others)
         raise InvalidRequest(f"rollflow does not support {listed}", param=others[0])
 
 
 def changed_fields(params: Any) -> list[str]:
-    """Those that are not at their defaults. UniRL keeps adding more, so they cannot be listed."""
+    """The fields that are not at their defaults. UniRL keeps adding fields, so none is named."""
 
     def is_changed(field: dataclasses.Field[Any]) -> bool:
-        value, make = getattr(params, field.name), field.default_factory
-        default = field.default if make is dataclasses.MISSING else make()
+        value = getattr(params, field.name)
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
         return value is not None and (default is None or bool(value != default))
 
     return [field.name for field in dataclasses.fields(params) if is_changed(field)]

@@ -1,6 +1,6 @@
 """A language model's rollout in UniRL's terms, on plain values."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -49,23 +49,17 @@ class Output:
     attention_mask: torch.Tensor
     texts: list[str]
 
-    def segment(self, segment_class: Any) -> Any:
-        """Packs them in UniRL's `TextSegment`, which has `rollout_log_probs` in later commits."""
-        rows = {"tokens": self.tokens, "log_probs": self.log_probs}
-        if any(field.name == "rollout_log_probs" for field in fields(segment_class)):
-            # A trainer may replace `log_probs` with its own replay's, and keeps these as they are.
-            rows["rollout_log_probs"] = [row.clone() for row in self.log_probs]
-        return segment_class.pack(**rows)
-
 
 def generate(client: Client, prompting: Prompting, job: Job) -> Output:
     return output(client.rollout(**request(prompting, job)).torch())
 
 
 def request(prompting: Prompting, job: Job) -> dict[str, Any]:
-    params, control, conversations = job.params, job.control, job.conversations
-    _inputs.refuse_others(_inputs.changed_fields(params), PARAMS, "sampling")
-    _inputs.refuse_others(control, CONTROLS, "ar")
+    params = job.params
+    control = job.control
+    conversations = job.conversations
+    _inputs.check_supported(_inputs.changed_fields(params), PARAMS, "sampling")
+    _inputs.check_supported(control, CONTROLS, "ar")
     _inputs.check_rows(len(job.sample_ids), prompts=conversations)
     size = _inputs.group_size(
         len(conversations), lambda one, other: conversations[one] == conversations[other]
@@ -73,11 +67,11 @@ def request(prompting: Prompting, job: Job) -> dict[str, Any]:
     system = control.get("system_instruction") or prompting.system_instruction
     stop_ids = [] if params.stop_token_id is None else [params.stop_token_id]
     if (seed := control.get("sampling_seed")) is None:
-        seed = getattr(params, "seed", None)
+        seed = params.seed
     return {
         **prompts(prompting, system, conversations[::size]),
         "samples_per_prompt": size,
-        "seeds": None if seed is None else [_seeds.keyed_seed(seed, own) for own in job.sample_ids],
+        "seeds": None if seed is None else [_seeds.keyed_seed(seed, key) for key in job.sample_ids],
         "max_new_tokens": params.max_new_tokens,
         "temperature": params.temperature,
         "top_p": params.top_p,
@@ -92,20 +86,20 @@ def prompts(
     prompting: Prompting, system: str | None, conversations: list[Conversation]
 ) -> dict[str, Any]:
     if not prompting.chat:
-        if system or prompting.chat_template_kwargs or any(len(own) > 1 for own in conversations):
+        if system or prompting.chat_template_kwargs or any(len(chat) > 1 for chat in conversations):
             raise InvalidRequest(
                 "with `chat: false` there can be no system_instruction, chat_template_kwargs "
                 "or second turn"
             )
         return {"prompts": [turns[0]["content"] for turns in conversations]}
 
-    def instructed(turns: Conversation) -> Conversation:
+    def with_system_prompt(turns: Conversation) -> Conversation:
         if not system or any(turn["role"] == "system" for turn in turns):
             return turns
         return [{"role": "system", "content": system}, *turns]
 
     return {
-        "messages": [instructed(turns) for turns in conversations],
+        "messages": [with_system_prompt(turns) for turns in conversations],
         "chat_template_kwargs": prompting.chat_template_kwargs,
     }
 
@@ -119,11 +113,11 @@ def output(trajectory: Trajectory) -> Output:
     def per_sample(rows: list[torch.Tensor]) -> torch.Tensor:
         return pad_sequence(rows, batch_first=True)[trajectory.prompt_index]
 
-    ids = [torch.tensor(own) for own in trajectory.info["request"]["input_ids"]]
+    ids = [torch.tensor(prompt) for prompt in trajectory.info["request"]["input_ids"]]
     return Output(
         tokens=unpadded(trajectory.tokens),
         log_probs=unpadded(trajectory.log_probs),
         input_ids=per_sample(ids),
-        attention_mask=per_sample([torch.ones_like(own) for own in ids]),
+        attention_mask=per_sample([torch.ones_like(prompt) for prompt in ids]),
         texts=trajectory.texts,
     )

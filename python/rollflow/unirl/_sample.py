@@ -1,32 +1,34 @@
-"""UniRL's later interface, which fills the last `Part` of a `Sample`."""
+"""Reads UniRL's `Sample` into a job, and writes the output into the sample's last `Part`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from unirl.sde.runtime import ensure_sample_sigmas
+from unirl.types.conditions.image import ImageLatentCondition
+from unirl.types.conditions.text import TextEmbedCondition, TextTokenCondition
 from unirl.types.noise_recipe import NoiseRecipe
-from unirl.types.primitives import Images, Texts
+from unirl.types.primitives import Image, Images, Texts, Video, Videos
 from unirl.types.sampling import ARSamplingParams, DiffusionSamplingParams
+from unirl.types.segments.latent import make_image_segment, make_video_segment
+from unirl.types.segments.text import TextSegment
 
 from rollflow.errors import InvalidRequest
 from rollflow.unirl import _diffusion, _language
-from rollflow.unirl._outputs import Generated
 
 
-def diffuse(sample: Any, policy: Any, run: Callable[[_diffusion.Job], Generated]) -> Any:
+def diffusion_job(sample: Any, schedule_policy: Any) -> _diffusion.Job:
     part = sample.frontier_gen_part(DiffusionSamplingParams)
-    # Where UniRL lets rows have sizes of their own, this is how an engine declines them.
+    # Where UniRL lets rows differ in size, this is how an engine declines them.
     if hasattr(sample, "reject_row_canvases"):
         sample.reject_row_canvases(engine="rollflow")
-    ensure_sample_sigmas(sample, policy)
+    ensure_sample_sigmas(sample, schedule_policy)
     inputs = sample.conditioning()
-    texts = [own for own in inputs if isinstance(own, Texts)]
-    images = [own for own in inputs if isinstance(own, Images)]
+    texts = [primitive for primitive in inputs if isinstance(primitive, Texts)]
+    images = [primitive for primitive in inputs if isinstance(primitive, Images)]
     if len(texts) != 1 or len(inputs) != 1 + bool(images):
-        kinds = [type(own).__name__ for own in inputs]
+        kinds = [type(primitive).__name__ for primitive in inputs]
         raise InvalidRequest(f"a diffusion model takes Texts and at most one Images, not {kinds}")
     recipe = NoiseRecipe.from_sample(sample)
-    job = _diffusion.Job(
+    return _diffusion.Job(
         params=part.sampling_params,
         sigmas=part.sampling_params.sigmas,
         prompts=list(texts[0].texts),
@@ -35,24 +37,45 @@ def diffuse(sample: Any, policy: Any, run: Callable[[_diffusion.Job], Generated]
         initial_latents=recipe.resolve(),
         images=[image.pixels for image in images[0].to_list()] if images else None,
     )
-    return filled(sample, run(job))
 
 
-def write(sample: Any, run: Callable[[_language.Job], Generated]) -> Any:
-    part, turns = sample.frontier_gen_part(ARSamplingParams), sample.text_conditioning()
-    if not turns:
+def with_diffusion_output(sample: Any, output: _diffusion.Output) -> Any:
+    conditions = {name: TextEmbedCondition(**fields) for name, fields in output.texts.items()}
+    if output.image_latent is not None:
+        conditions["image_latent"] = ImageLatentCondition(latents=output.image_latent)
+    pixels = output.pixels.contiguous()
+    if output.is_video:
+        segment = make_video_segment(**output.segment)
+        primitives = {"video": Videos.from_list([Video(frames=frames) for frames in pixels])}
+    else:
+        segment = make_image_segment(**output.segment)
+        primitives = {"image": Images.from_list([Image(pixels=frames[0]) for frames in pixels])}
+    return filled(sample, segment=segment, conditions=conditions, primitives=primitives)
+
+
+def language_job(sample: Any) -> _language.Job:
+    part = sample.frontier_gen_part(ARSamplingParams)
+    if not (turns := sample.text_conditioning()):
         raise InvalidRequest("the sample has no text to go on from", param="text")
     conversations = [
         [{"role": turn.role, "content": turn.content.texts[row]} for turn in turns]
         for row in range(len(part.sample_ids))
     ]
     control = dict(sample.parts[0].control.get("ar") or {})
-    job = _language.Job(part.sampling_params, control, conversations, list(part.sample_ids))
-    return filled(sample, run(job))
+    return _language.Job(part.sampling_params, control, conversations, list(part.sample_ids))
 
 
-def filled(sample: Any, made: Generated) -> Any:
-    part = sample.parts[-1].fill(
-        segment=made.segment, conditions=made.conditions, primitives={made.modality: made.decoded}
+def with_language_output(sample: Any, output: _language.Output) -> Any:
+    segment = TextSegment.pack(
+        tokens=output.tokens,
+        log_probs=output.log_probs,
+        # A trainer may overwrite `log_probs` with its replay's, and keeps these as they are.
+        rollout_log_probs=[row.clone() for row in output.log_probs],
     )
-    return sample.replace_frontier(part)
+    prompt = TextTokenCondition(input_ids=output.input_ids, attention_mask=output.attention_mask)
+    primitives = {"text": Texts(texts=output.texts)}
+    return filled(sample, segment=segment, conditions={"prompt": prompt}, primitives=primitives)
+
+
+def filled(sample: Any, **fields: Any) -> Any:
+    return sample.replace_frontier(sample.parts[-1].fill(**fields))

@@ -30,7 +30,7 @@ def contents(trajectory):
     for name in ("timings", "work", "weight_version"):
         info.pop(name, None)
     info["request"].pop("id")
-    assert all(own.flags.writeable for own in trajectory.tensors.values())
+    assert all(array.flags.writeable for array in trajectory.tensors.values())
     tensors = trajectory.torch().tensors
     return info, {k: x.reshape(-1).view(torch.uint8).numpy().tobytes() for k, x in tensors.items()}
 

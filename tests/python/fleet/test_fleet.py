@@ -20,7 +20,7 @@ from fleet_support import (
 
 import rollflow
 from rollflow import Engine, errors
-from rollflow.ray import Fleet, Group
+from rollflow.ray import Fleet, Group, _pool, _worker
 from tools.adapters import random_lora
 from tools.records import twins
 from tools.serving import wait_until
@@ -38,7 +38,7 @@ def test_a_mixed_fleet_takes_one_broadcast_and_a_restarted_engine_keeps_it(tmp_p
     with (
         Engine(folder) as alone,
         Fleet(folder, [Group(tp_size=2), Group(2)]) as fleet,
-        training(tmp_path) as trainer,
+        training() as trainer,
     ):
         before = fleet.rollout(**request)
         assert contents(before) == contents(alone.rollout(**request))
@@ -66,44 +66,44 @@ def test_a_mixed_fleet_takes_one_broadcast_and_a_restarted_engine_keeps_it(tmp_p
 
 def test_a_restarted_engine_gets_every_sync_and_no_failed_one(twin):
     with Engine(twin) as alone, Fleet(twin, 2) as fleet:
-        some = dict(list(weights_of(twin, 0.5).items())[:9])
-        for own in (alone, fleet):
-            own.sync_weights(weights_of(twin, 1.25), bucket_bytes=50_000)
-            assert own.sync_weights(some) == "2"
+        subset = dict(list(weights_of(twin, 0.5).items())[:9])
+        for target in (alone, fleet):
+            target.sync_weights(weights_of(twin, 1.25), bucket_bytes=50_000)
+            assert target.sync_weights(subset) == "2"
         with pytest.raises(errors.InvalidRequest, match="absent"):
             fleet.sync_weights(weights_of(twin, 2) | {"absent": np.zeros(1, np.float32)})
         # One dies between the buckets of an update, and the other while all sleep.
         with fleet.begin_update() as update:
-            update.add(some)
+            update.add(subset)
             kill(fleet.engines[0])
-            assert update.commit() == alone.sync_weights(some) == "3"
+            assert update.commit() == alone.sync_weights(subset) == "3"
         fleet.sleep()
         kill(fleet.engines[1])
         fleet.wake()
         fleet.recover()
-        assert [own.restarts for own in fleet.engines] == [1, 1]
+        assert [engine.restarts for engine in fleet.engines] == [1, 1]
         assert checksums(fleet) == [alone.post("/get_weights_checksum")] * 2
-        assert {own["weight_version"] for own in fleet.get("/get_weight_version")} == {"3"}
+        assert {reply["weight_version"] for reply in fleet.get("/get_weight_version")} == {"3"}
 
 
 def test_a_restarted_engine_gets_the_adapters(twin):
     request = GROUPS | {"width": 32, "height": 32}
     with Engine(twin, enable_lora=True) as alone, Fleet(twin, 2, enable_lora=True) as fleet:
-        for own in (alone, fleet):
-            own.sync_lora(**adapter_for(twin, 0), name="gone")
-            own.sync_lora(**adapter_for(twin, 1))
-            own.sync_lora(**adapter_for(twin, 2), name="old", activate=False)
-            own.unload_lora("gone")
+        for target in (alone, fleet):
+            target.sync_lora(**adapter_for(twin, 0), name="gone")
+            target.sync_lora(**adapter_for(twin, 1))
+            target.sync_lora(**adapter_for(twin, 2), name="old", activate=False)
+            target.unload_lora("gone")
         kill(fleet.engines[1])
         fleet.recover()
         assert fleet.weight_version() == alone.weight_version()
         found = [fleet.rollout(PROMPTS, **request, lora=name) for name in (None, "old", "")]
-        for name, own in zip((None, "old", ""), found, strict=True):
+        for name, made in zip((None, "old", ""), found, strict=True):
             expected = alone.rollout(PROMPTS, **request, lora=name)
-            assert contents(own) == contents(expected)
-            assert own.weight_version == expected.weight_version
+            assert contents(made) == contents(expected)
+            assert made.weight_version == expected.weight_version
         assert fleet.get("/get_weight_version") == [alone.get("/get_weight_version")] * 2
-        assert len({own.latents.tobytes() for own in found}) == 3
+        assert len({made.latents.tobytes() for made in found}) == 3
 
 
 def test_a_replacement_waits_for_memory_is_paused_and_never_lacks_a_change(twin):
@@ -117,7 +117,9 @@ def test_a_replacement_waits_for_memory_is_paused_and_never_lacks_a_change(twin)
         fleet.wake()
         fleet.recover()
         replacement = psutil.Process(fleet.engines[1].pid)
-        (port,) = {own.laddr.port for own in replacement.net_connections() if not own.raddr}
+        (port,) = {
+            socket.laddr.port for socket in replacement.net_connections() if not socket.raddr
+        }
         assert "paused" in httpx.get(f"http://127.0.0.1:{port}/ready", trust_env=False).text
         with pytest.raises(errors.Unavailable, match="engine 0: .*paused"):
             fleet.get("/ready")
@@ -154,9 +156,9 @@ def test_a_colocated_fleet_leaves_the_trainer_its_bundles_and_closing_frees_all(
         task = ray.remote(lambda: "trained").options(scheduling_strategy=InGroup(group))
         assert ray.get(task.remote(), timeout=60) == "trained"
         wait_until(lambda: free_cpus() == 13)
-        processes = [psutil.Process(own.pid) for own in fleet.engines]
+        processes = [psutil.Process(engine.pid) for engine in fleet.engines]
         assert len(fleet.rollout(PROMPTS, **GROUPS)) == 10
-    assert not any(own.is_running() for own in processes)
+    assert not any(process.is_running() for process in processes)
     wait_until(lambda: free_cpus() == 14)
     remove_placement_group(group)
     with pytest.raises(errors.Unavailable, match="closed"):
@@ -187,13 +189,20 @@ def test_attached_engines_must_have_equal_weights_and_a_dead_one_blocks_no_sleep
             assert first.is_sleeping()
 
 
-def test_a_frozen_engines_work_goes_to_another_and_workers_need_no_peft():
+def test_a_frozen_engines_work_goes_to_another_and_workers_need_no_peft(monkeypatch):
+    class ImpatientWorker(_worker.Worker):
+        def __init__(self):
+            super().__init__()
+            _worker.WATCH_SECONDS = 1
+            _worker.HEALTH_SECONDS = 5
+
+    monkeypatch.setattr(_pool, "Worker", ImpatientWorker)
     config = peft.LoraConfig(r=2, target_modules=["to_q"])
     tensors = random_lora({"transformer.transformer_blocks.0.attn.to_q": (128, 128)}, b_std=0)
     with Fleet("demo", 2, enable_lora=True, max_restarts=0) as fleet:
         fleet.sync_lora(tensors, peft_config=config)
         engine = psutil.Process(fleet.engines[0].pid)
-        assert not any("libtorch" in own.path for own in engine.parent().memory_maps())
+        assert not any("libtorch" in region.path for region in engine.parent().memory_maps())
         expected = contents(fleet.rollout(PROMPTS, **GROUPS))
         engine.suspend()
         try:

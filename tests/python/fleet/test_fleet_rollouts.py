@@ -27,7 +27,9 @@ LONG = {"samples_per_prompt": 2, "steps": 60, "sde": {"steps": [1, 50]}, "seed":
 
 def client_of(engine):
     process = psutil.Process(engine.pid)
-    [port] = (own.laddr.port for own in process.net_connections() if own.status == "LISTEN")
+    [port] = (
+        socket.laddr.port for socket in process.net_connections() if socket.status == "LISTEN"
+    )
     return rollflow.connect(f"127.0.0.1:{port}", api_key=KEY)
 
 
@@ -44,13 +46,13 @@ def alone():
 
 
 def test_it_reports_each_engines_ranks_and_offset(fleet):
-    assert [(own.num_gpus, own.rank_offset) for own in fleet.engines] == [
+    assert [(engine.num_gpus, engine.rank_offset) for engine in fleet.engines] == [
         (2, 1),
         (1, 3),
         (1, 4),
     ]
     assert fleet.world_size == 5
-    assert [own["tp_size"] for own in fleet.get("/server_info")] == [2, 1, 1]
+    assert [reply["tp_size"] for reply in fleet.get("/server_info")] == [2, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -96,17 +98,18 @@ def test_a_seed_that_was_drawn_makes_it_again(fleet, alone):
         ({"seeds": [1] * 11}, "seeds has 11 entries"),
         ({"samples_per_prompt": 0}, "samples_per_prompt"),
         ({"stepz": 3}, r"engine \d, with prompts .*stepz"),
+        ({"novelty": np.zeros((5, 2, 2))}, r"engine \d, with prompts .*tensor `?novelty"),
     ],
 )
 def test_a_bad_request_is_named_and_costs_no_engine(fleet, fields, cause):
     with pytest.raises(errors.InvalidRequest, match=cause):
         fleet.rollout(**{"prompts": PROMPTS} | GROUPS | fields)
-    assert all(own.is_serving and not own.restarts for own in fleet.engines)
+    assert all(engine.is_serving and not engine.restarts for engine in fleet.engines)
 
 
 def test_sleep_reaches_all(fleet, alone):
     fleet.sleep()
-    assert [own["is_sleeping"] for own in fleet.get("/is_sleeping")] == [True] * 3
+    assert [reply["is_sleeping"] for reply in fleet.get("/is_sleeping")] == [True] * 3
     with pytest.raises(errors.WrongState):
         fleet.rollout(PROMPTS, **GROUPS)
     fleet.wake([])
@@ -122,7 +125,7 @@ def test_an_engine_killed_in_a_rollout_changes_nothing(fleet, alone):
         kill(victim)
         assert contents(disturbed.result(120)) == contents(alone.rollout(PROMPTS, **LONG))
     fleet.recover()
-    assert [own.restarts for own in fleet.engines] == [0, 1, 0]
+    assert [engine.restarts for engine in fleet.engines] == [0, 1, 0]
 
 
 def test_an_engine_that_loses_a_rank_is_replaced(fleet, alone):

@@ -2,9 +2,11 @@
 
 import base64
 import contextlib
+import functools
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import psutil
@@ -14,7 +16,7 @@ from fleet_support import cluster, wait_until_busy  # noqa: F401
 from openai import OpenAI
 
 import rollflow
-from rollflow.ray._placement import needs_of, settled
+from rollflow.ray._placement import normalized, resources_of
 from rollflow.ray.serve import application
 from tools.serving import free_port, wait_until
 
@@ -41,7 +43,10 @@ def http(state_dir):
     port = free_port()
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     try:
-        serve.run(application("demo", 2, api_key=KEY, state_dir=state_dir))
+        # By default Serve takes 30 s to notice a dead engine.
+        watchful = functools.partial(serve.deployment, health_check_period_s=1)
+        with mock.patch.object(serve, "deployment", watchful):
+            serve.run(application("demo", 2, api_key=KEY, state_dir=state_dir))
         settings = {"headers": {"Authorization": f"Bearer {KEY}"}, "trust_env": False}
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, **settings) as client:
             yield client
@@ -52,18 +57,18 @@ def http(state_dir):
 def engine_processes():
     """Those under this process's cluster."""
     found = []
-    for own in psutil.Process().children(recursive=True):
+    for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if own.cmdline()[:2] == [str(BINARY), "serve"]:
-                found.append(own)
+            if process.cmdline()[:2] == [str(BINARY), "serve"]:
+                found.append(process)
     return found
 
 
 @pytest.fixture
 def engines(http):
     """Clients that ask them directly. All are awake again after the test."""
-    sockets = (own for process in engine_processes() for own in process.net_connections())
-    ports = [own.laddr.port for own in sockets if own.status == "LISTEN"]
+    sockets = (socket for process in engine_processes() for socket in process.net_connections())
+    ports = [socket.laddr.port for socket in sockets if socket.status == "LISTEN"]
     assert len(ports) == 2
     yield [rollflow.connect(f"127.0.0.1:{port}", api_key=KEY) for port in ports]
     http.post("/wakeup").raise_for_status()
@@ -76,7 +81,9 @@ def tracked(http):
 
 
 def true_tags(engines):
-    return sorted({tag for own in engines for tag in own.get("/server_info")["sleeping_tags"]})
+    return sorted(
+        {tag for engine in engines for tag in engine.get("/server_info")["sleeping_tags"]}
+    )
 
 
 def change(http, route, options, **settings):
@@ -84,13 +91,13 @@ def change(http, route, options, **settings):
 
 
 def others(tags):
-    return [own for own in ALL if own not in tags]
+    return [tag for tag in ALL if tag not in tags]
 
 
 @each_way
 def test_an_acknowledgement_changes_the_tags(http, engines, options, tags):
     change(http, "/sleep", options).raise_for_status()
-    assert tracked(http) == tags and all(true_tags([own]) == tags for own in engines)
+    assert tracked(http) == tags and all(true_tags([engine]) == tags for engine in engines)
     change(http, "/sleep", {}).raise_for_status()
     change(http, "/wakeup", options).raise_for_status()
     assert tracked(http) == true_tags(engines) == others(tags)
@@ -109,15 +116,15 @@ def test_an_error_leaves_the_tags_true(http, engines, options, tags):
 def test_a_cancellation_leaves_the_tags_true(http, engines, options, tags):
     def hang_up_on(route):
         before, processes = tracked(http), engine_processes()
-        for own in processes:
-            own.suspend()
+        for process in processes:
+            process.suspend()
         try:
             with pytest.raises(httpx.ReadTimeout):
                 change(http, route, options, timeout=0.5)
             assert tracked(http) == before
         finally:
-            for own in processes:
-                own.resume()
+            for process in processes:
+                process.resume()
 
     hang_up_on("/sleep")
     wait_until(lambda: tracked(http) == tags == true_tags(engines[:1]) == true_tags(engines[1:]))
@@ -126,11 +133,11 @@ def test_a_cancellation_leaves_the_tags_true(http, engines, options, tags):
     wait_until(lambda: tracked(http) == true_tags(engines) == others(tags))
 
 
-def test_openais_client_gets_the_engines_picture(http, engines):
+def test_openais_client_gets_the_engines_image(http, engines):
     fields = {"prompt": "a red circle", "seed": 3}
     direct = engines[0].post("/v1/images/generations", **fields, response_format="b64_json")
     openai = OpenAI(base_url=f"{http.base_url}/v1", api_key=KEY, max_retries=0)
-    assert [own.id for own in openai.models.list()] == ["demo"]
+    assert [model.id for model in openai.models.list()] == ["demo"]
     assert openai.models.retrieve("demo").id == "demo"
     # Each engine makes one, and is found again by its address.
     for _ in range(2):
@@ -158,7 +165,7 @@ def test_urls_name_the_host_that_a_proxy_forwards(http):
     "size", [{"tp": 2}, {"sp_degree": 2}, {"ulysses_degree": 2}, {"enable_cfg_parallel": True}]
 )
 def test_every_spelling_of_a_size_reserves_its_ranks(size):
-    assert needs_of(settled(size)) == {"CPU": 2}
+    assert resources_of(normalized(size)) == {"CPU": 2}
 
 
 def test_bad_calls_are_refused(http, engines):
@@ -180,11 +187,11 @@ def test_a_caller_that_hangs_up_ends_its_work(http, engines):
             pool.submit(http.post, "/v1/images/generations", json=fields, timeout=3)
             for _ in engines
         ]
-        for own in engines:
-            wait_until_busy(own)
-        assert all(isinstance(own.exception(), httpx.ReadTimeout) for own in calls)
-    loads = lambda: [own.get("/v1/loads")["loads"][0] for own in engines]  # noqa: E731
-    wait_until(lambda: not any(own["num_running_reqs"] for own in loads()), 10)
+        for engine in engines:
+            wait_until_busy(engine)
+        assert all(isinstance(call.exception(), httpx.ReadTimeout) for call in calls)
+    loads = lambda: [engine.get("/v1/loads")["loads"][0] for engine in engines]  # noqa: E731
+    wait_until(lambda: not any(load["num_running_reqs"] for load in loads()), 10)
 
 
 def test_a_mistyped_option_warns_the_driver():

@@ -219,9 +219,9 @@ def test_tensors_are_taken_as_people_have_them(engine):
     for form in (noise, list(noise), values, values.astype(">f4"), values.tolist()):
         made = engine.rollout(("a",), initial_latents=form, sigmas=torch.tensor([1, 0.5, 0]))
         assert np.array_equal(made.latents[:, 0], values)
-    picture = made.images()[0]
+    image = made.images()[0]
     edits = [
         engine.rollout("a", image=form, strength=np.float32(0.5), **SMALL)
-        for form in ([picture.convert("RGBA")], made.pixels[:, 0])
+        for form in ([image.convert("RGBA")], made.pixels[:, 0])
     ]
     assert np.array_equal(edits[0].pixels, edits[1].pixels)

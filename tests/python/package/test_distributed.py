@@ -29,8 +29,8 @@ def engine(folder):
 
 
 @pytest.fixture(scope="module")
-def trainer(tmp_path_factory):
-    with training(tmp_path_factory.mktemp("trainer")) as running:
+def trainer():
+    with training() as running:
         yield running
 
 
@@ -47,7 +47,9 @@ def join(receiver, trainer):
 
 
 def trained(folder, scale):
-    return {name: scale * own for name, own in load_file(folder / "model.safetensors").items()}
+    return {
+        name: scale * tensor for name, tensor in load_file(folder / "model.safetensors").items()
+    }
 
 
 def halves(tensors):
@@ -95,9 +97,9 @@ def test_staged_buckets_show_only_at_the_commit(engine, receiver, trainer, folde
     assert state(engine)[0] == checksum(weights)
 
 
-def test_a_trainer_killed_halfway_leaves_the_old_weights(engine, receiver, folder, tmp_path):
+def test_a_trainer_killed_halfway_leaves_the_old_weights(engine, receiver, folder):
     (first, second), before = halves(trained(folder, 2)), state(engine)
-    with training(tmp_path) as doomed:
+    with training() as doomed:
         join(receiver, doomed)
         update = engine.begin_update()
         fields = {"group_name": GROUP, "update": update}
@@ -107,7 +109,7 @@ def test_a_trainer_killed_halfway_leaves_the_old_weights(engine, receiver, folde
         doomed.broadcast(GROUP, halves(second)[0].values(), dies=True)
         with pytest.raises(errors.WrongState, match=f"the broadcast in {GROUP} failed"):
             receiver.update_weights_from_distributed(**described(second), **fields)
-        assert doomed.process.wait(60) == -9
+        assert doomed.wait() == -9
     with pytest.raises(errors.WrongState, match="dropped"):
         update.commit()
     assert state(engine) == before and not receiver.has_trainer(GROUP)
@@ -149,7 +151,7 @@ def test_a_flat_bucket_of_mixed_types_beside_a_default_group(receiver, trainer):
     try:
         world = dist.group.WORLD
         join(receiver, trainer)
-        flat = torch.cat([own.reshape(-1).view(torch.uint8) for own in tensors.values()])
+        flat = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors.values()])
         for sent, load_format in ([flat], "flattened_bucket"), (tensors.values(), None):
             trainer.broadcast(GROUP, sent)
             got = receiver.receive(**described(tensors), group_name=GROUP, load_format=load_format)

@@ -85,10 +85,10 @@ def test_a_write_that_cannot_be_kept_is_refused(group, write, cause):
         (lambda group: group.sigmas.fill(1), "sigmas"),
         (lambda group: group.positions.fill(0), "positions"),
         (lambda group: group.info["request"]["prompts"].append("b"), "prompts"),
-        (lambda group: group.info["request"].update(width=32), "width"),
+        (lambda group: group.info["request"].update(shift=9), "shift"),
         (lambda group: group.info["request"].update(note="x"), "note"),
         (lambda group: group.info.update(weight_version=3), "weight_version"),
-        (lambda group: group.info.pop("revision") or group.info.pop("engine"), "revision"),
+        (lambda group: group.info.pop("revision"), "revision"),
         (lambda group: group.info["warnings"].append(1), "warnings"),
     ],
 )
@@ -104,7 +104,7 @@ def test_tokens_must_keep_their_padding(tmp_path):
     text.tokens[0, 0] += 1
     assert saved(text, tmp_path / "t")["tokens"][0, 0] == load_file(TOKENS)["tokens"][0, 0] + 1
     text.lengths[0] -= 1
-    with pytest.raises(InvalidRequest, match="past a row's length"):
+    with pytest.raises(InvalidRequest, match="tensor lengths"):
         text.save(tmp_path / "t")
 
 

@@ -26,7 +26,7 @@ def test_the_reward_cannot_be_won_by_flooding_emptying_or_another_shape(shape):
         pixels = torch.where(mask[..., None], torch.tensor(grpo.COLOURS[colour]), 240)
         return grpo.reward(pixels.to(torch.uint8), f"a red {shape} on white")
 
-    centred = {own: grpo.outline(own, 31.5, 31.5, grpo.AREA) for own in grpo.SHAPES}
+    centred = {name: grpo.outline(name, 31.5, 31.5, grpo.AREA) for name in grpo.SHAPES}
     asked = centred.pop(shape)
     assert score(asked) > 0.85
     assert score(asked & False) == score(asked, "blue") == 0 and score(asked | True) < 0.2
@@ -43,9 +43,9 @@ def test_grpo_learns_from_the_engines_log_probs(tmp_path):
 
 def test_a_language_model_writes_a_diffusion_models_prompts(tmp_path, smol_folder):
     run("rewrite_then_draw.py", "a box like the sky", "--writer", smol_folder, folder=tmp_path)
-    words, pictures = (
+    words, images = (
         Trajectory.load(tmp_path / f"rewrites/{name}.safetensors")
-        for name in ("rewrites", "pictures")
+        for name in ("rewrites", "images")
     )
-    assert pictures.request["prompts"] == words.texts and all(words.texts)
-    assert len(list(tmp_path.glob("rewrites/*.png"))) == len(pictures) == 8
+    assert images.request["prompts"] == words.texts and all(words.texts)
+    assert len(list(tmp_path.glob("rewrites/*.png"))) == len(images) == 8

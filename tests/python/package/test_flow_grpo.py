@@ -1,4 +1,4 @@
-"""The stand-in for Flow-GRPO's sampler. FLOW_GRPO_CHECKOUT names a checkout, for its own code."""
+"""The replacement for Flow-GRPO's sampler. FLOW_GRPO_CHECKOUT names a checkout of its code."""
 
 import ast
 import importlib
@@ -41,7 +41,7 @@ def theirs(monkeypatch):
     sampler = importlib.import_module("flow_grpo.diffusers_patch.sd3_pipeline_with_logprob")
     # The script parses flags and loads reward models on import, so its one function is taken out.
     script = ast.parse(Path(checkout, "scripts/train_sd3.py").read_text())
-    script.body = [own for own in script.body if getattr(own, "name", "") == "compute_log_prob"]
+    script.body = [node for node in script.body if getattr(node, "name", "") == "compute_log_prob"]
     names = {"torch": torch, "sde_step_with_logprob": sampler.sde_step_with_logprob}
     exec(compile(script, "train_sd3.py", "exec"), names)
     return SimpleNamespace(
@@ -52,8 +52,10 @@ def theirs(monkeypatch):
 
 
 def encoded(pipe):
-    own = pipe.encode_prompt(["a red circle", "a blue square"], None, None, max_sequence_length=16)
-    return dict(zip(NAMES.split(), own, strict=True))
+    embeddings = pipe.encode_prompt(
+        ["a red circle", "a blue square"], None, None, max_sequence_length=16
+    )
+    return dict(zip(NAMES.split(), embeddings, strict=True))
 
 
 def sample(pipe, function=pipeline_with_logprob, **more):
@@ -67,15 +69,19 @@ def drift(theirs, pipe, precision=None):
     latents, given = torch.stack(latents, 1), list(encoded(pipe).values())
     batch = {"latents": latents[:, :-1], "next_latents": latents[:, 1:]}
     batch["timesteps"] = pipe.scheduler.timesteps.repeat(2, 1)
-    own = SimpleNamespace(cfg=True, guidance_scale=4.5, noise_level=0.7)
-    rest = torch.cat(given[1::-1]), torch.cat(given[:1:-1]), SimpleNamespace(train=own, sample=own)
+    config = SimpleNamespace(cfg=True, guidance_scale=4.5, noise_level=0.7)
+    rest = (
+        torch.cat(given[1::-1]),
+        torch.cat(given[:1:-1]),
+        SimpleNamespace(train=config, sample=config),
+    )
     with torch.autocast("cpu", precision, enabled=precision is not None):
         again = [theirs.score(pipe.transformer, pipe, batch, j, *rest)[1] for j in range(10)]
     return (torch.stack(again) - torch.stack(scores)).abs()
 
 
 def test_its_own_function_scores_our_rollouts_before_and_after_an_ema_swap(theirs, pipe):
-    trained = [own for own in pipe.transformer.parameters() if own.requires_grad]
+    trained = [weight for weight in pipe.transformer.parameters() if weight.requires_grad]
     ema, first = theirs.Ema(trained, device="cpu"), sample(pipe)[0]
     for parameter in trained:
         parameter.mul_(1.5)

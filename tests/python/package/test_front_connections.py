@@ -3,6 +3,7 @@
 import socket
 import time
 
+import httpx
 import psutil
 import pytest
 from test_sglang_front import TENSORS, fronting
@@ -44,11 +45,13 @@ def test_a_body_that_stops_is_a_408(front, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_large_body_hears_why_it_is_refused(front, route):
-    body = b" " * (64 << 20)
-    headers = {"content-type": "application/json"}
-    assert front.http.post(route, content=body, headers=headers).status_code == 413
-    headers["origin"] = "http://page.example"
-    assert front.http.post(route, content=body, headers=headers).status_code == 403
+    def status(**headers):
+        headers["content-type"] = "application/json"
+        options = {"headers": headers, "timeout": 60, "trust_env": False}
+        return httpx.post(front.url + route, content=bytes(64 << 20), **options).status_code
+
+    assert status() == 413
+    assert status(origin="http://page.example") == 403
 
 
 def test_a_chunked_body_is_streamed_to_the_engine(front):

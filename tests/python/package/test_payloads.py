@@ -66,11 +66,13 @@ def sample():
 
 
 def bucket(tensors):
-    parts = [own.detach().contiguous().view(-1).view(torch.uint8) for own in tensors.values()]
+    parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors.values()]
     metadata, end = [], 0
-    for (name, own), part in zip(tensors.items(), parts, strict=True):
+    for (name, tensor), part in zip(tensors.items(), parts, strict=True):
         start, end = end, end + len(part)
-        metadata.append(FlattenedTensorMetadata(name, own.shape, own.dtype, start, end, len(part)))
+        metadata.append(
+            FlattenedTensorMetadata(name, tensor.shape, tensor.dtype, start, end, len(part))
+        )
     flat = torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8)
     return {"flattened_tensor": flat, "metadata": metadata}
 
@@ -113,7 +115,7 @@ def laid_out(offset, shape, strides, storage=None):
 @pytest.mark.parametrize("dump", [pickle.dumps, lambda x: pickle.dumps(x, 5), shared, by_name])
 def test_each_form_over_each_transport(dump):
     expected = sample()
-    for form in (dict, collections.OrderedDict, lambda own: list(own.items())):
+    for form in (dict, collections.OrderedDict, lambda tensors: list(tensors.items())):
         assert_same(read_named_tensors(dump(form(sample())), None), expected)
     assert_same(read_named_tensors(dump(bucket(sample())), FLAT), expected)
     assert read_named_tensors(dump(bucket({})), FLAT) == []

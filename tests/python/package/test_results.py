@@ -1,5 +1,6 @@
 """Trajectories in Python, against safetensors, the binary and the engine's own rules."""
 
+import copy
 import itertools
 import json
 import pickle
@@ -12,7 +13,7 @@ import pytest
 import torch
 from conftest import BINARY
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import rollflow
 from rollflow import Trajectory
@@ -76,7 +77,9 @@ def test_any_selection_replays_and_makes_itself_again(engine, group):
     for rows in chosen:
         part = group[rows]
         assert torch.equal(part.latents, group.latents[rows])
-        pooled = [own.conditions["pooled"][own.prompt_index] for own in (part, group)]
+        pooled = [
+            trajectory.conditions["pooled"][trajectory.prompt_index] for trajectory in (part, group)
+        ]
         assert torch.equal(pooled[0], pooled[1][rows])
         assert engine.replay(part).drift.max == 0
         assert_same(engine.rollout(**part.request).tensors, part.tensors)
@@ -124,25 +127,23 @@ def test_nor_are_those_of_two_weight_versions(engine, group):
         Trajectory.concat([group, later])
 
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("log_probs", lambda x: x[1:]),
-        ("log_probs", lambda x: x[:, 1:]),
-        ("latents", lambda x: x * torch.nan),
-        ("conditions.embeds", lambda x: x[:1]),
-        ("sigmas", lambda x: x / 2),
-        ("prompt_index", lambda x: x.flip(0)),
-        ("pixels", None),
-    ],
-)
-def test_a_misaligned_file_is_refused_by_name(group, tmp_path, name, change):
-    tensors = group.tensors
-    old = tensors.pop(name)
-    tensors |= {name: change(old).contiguous()} if change else {}
-    save_file(tensors, path := tmp_path / "t", {"rollflow": json.dumps(group.info)})
-    with pytest.raises(InvalidRequest, match=name):
-        Trajectory.load(path)
+def test_fields_and_tensors_that_python_does_not_know_pass_through(engine, group):
+    for value in (1, [1, 2], torch.zeros(2, 2)):
+        with pytest.raises(InvalidRequest, match="unknown field `novelty`"):
+            engine.rollout("a", novelty=value)
+    for value in (torch.zeros(1, 2, 2), [torch.zeros(2, 2)], group[0].images()):
+        with pytest.raises(InvalidRequest, match="tensor `?novelty"):
+            engine.rollout("a", novelty=value)
+
+    # As a later engine might answer.
+    later = copy.deepcopy(group)
+    later.info["request"]["novelty"] = [1, 2]
+    later._data.arrays["of_samples"] = Array.of(np.arange(8))
+    later._data.arrays["of_prompts"] = Array.of(np.arange(2))
+    joined = Trajectory.concat([later[6:], later[:2]])
+    assert joined.request["novelty"] == [1, 2]
+    assert joined.tensors["of_samples"].tolist() == [6, 7, 0, 1]
+    assert joined.tensors["of_prompts"].tolist() == [1, 0]
 
 
 def test_a_damaged_file_is_refused(group, tmp_path):
@@ -158,8 +159,8 @@ def test_a_damaged_file_is_refused(group, tmp_path):
 
 def test_images_are_the_pixels_in_either_type(engine, group):
     floats = engine.rollout(**group.request | {"pixel_dtype": "f32"})
-    for own in (group, floats):
-        assert np.array_equal(np.stack(own.images()), group.pixels[:, 0])
+    for trajectory in (group, floats):
+        assert np.array_equal(np.stack(trajectory.images()), group.pixels[:, 0])
 
 
 @pytest.mark.parametrize("twin", ["qwen3"], indirect=True)

@@ -35,7 +35,7 @@ def router(engines):
     def healthy():
         assert process.poll() is None
         with contextlib.suppress(httpx.TransportError):
-            return sum(own["is_healthy"] for own in http.get("/workers").json()["workers"])
+            return sum(worker["is_healthy"] for worker in http.get("/workers").json()["workers"])
 
     with (
         subprocess.Popen(command) as process,
@@ -54,9 +54,9 @@ def replies(engine, route):
     families = text_string_to_metric_families(engine.http.get("/metrics").text)
     samples = (sample for family in families for sample in family.samples)
     return sum(
-        own.value
-        for own in samples
-        if own.name.endswith("_total") and own.labels.get("route") == route
+        sample.value
+        for sample in samples
+        if sample.name.endswith("_total") and sample.labels.get("route") == route
     )
 
 
@@ -64,7 +64,7 @@ def test_generate_reaches_both_engines_and_keeps_its_log_probs(router, engines):
     sampling = {"max_new_tokens": 6, "sampling_seed": 3}
     fields = {"text": "The sky is", "sampling_params": sampling, "return_logprob": True}
     routed = [router.post("/generate", json=fields).raise_for_status().json() for _ in range(4)]
-    assert [replies(own, "/generate") for own in engines] == [2, 2]
+    assert [replies(engine, "/generate") for engine in engines] == [2, 2]
     direct = engines[0].http.post("/generate", json=fields).json()
     for reply in routed:
         assert reply["text"] == direct["text"] != ""
@@ -79,14 +79,16 @@ def test_chat_reaches_both_engines_whole_and_streamed(router, engines):
     chat = OpenAI(base_url=f"{router.base_url}/v1", api_key="unused", max_retries=0).chat
     whole = chat.completions.create(**CHAT).choices[0].message.content
     chunks = chat.completions.create(**CHAT, stream=True)
-    streamed = "".join(own.choices[0].delta.content or "" for own in chunks if own.choices)
-    assert [replies(own, "/v1/chat/completions") for own in engines] == [1, 1]
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    assert [replies(engine, "/v1/chat/completions") for engine in engines] == [1, 1]
     direct = engines[0].http.post("/v1/chat/completions", json=CHAT).json()
     assert whole == streamed == direct["choices"][0]["message"]["content"] != ""
 
 
 def test_completions_pass_through(router, engines):
     fields = {"model": SMOL, "prompt": "The sky is", "max_tokens": 4, "seed": 1}
-    made = (own.post("/v1/completions", json=fields).json() for own in (router, engines[0].http))
+    made = (
+        client.post("/v1/completions", json=fields).json() for client in (router, engines[0].http)
+    )
     routed, direct = (reply["choices"] for reply in made)
     assert routed == direct

@@ -95,9 +95,9 @@ def broadcast(front, trainer, tensors, *, sent=None, dies=False):
     return post(front, "/update_weights_from_distributed", **described(tensors), **fields)
 
 
-def test_broadcasts_in_a_pause_are_one_commit(front, folder, tmp_path):
+def test_broadcasts_in_a_pause_are_one_commit(front, folder):
     weights, before, old = trained(folder, 1.5), held(front), scores(front)
-    with training(tmp_path) as trainer:
+    with training() as trainer:
         join(front, trainer)
         call(front, "/pause_generation")
         assert front.http.get("/flush_cache").status_code == 200
@@ -111,9 +111,9 @@ def test_broadcasts_in_a_pause_are_one_commit(front, folder, tmp_path):
 
 
 @pytest.mark.parametrize("moment", ["in a bucket", "between buckets", "before a rejoin"])
-def test_a_trainer_killed_halfway_leaves_the_old_weights(front, folder, tmp_path, moment):
+def test_a_trainer_killed_halfway_leaves_the_old_weights(front, folder, moment):
     (first, second), before = halves(trained(folder, 2)), (held(front), scores(front))
-    with training(tmp_path) as trainer:
+    with training() as trainer:
         join(front, trainer)
         call(front, "/pause_generation")
         assert broadcast(front, trainer, first).json()["success"]
@@ -236,7 +236,7 @@ def test_an_adapter_comes_as_tensors(front, folder):
     route = "/load_lora_adapter_from_tensors"
     refusal = post(front, route, **fields, expected_checksums=dict.fromkeys(tensors, "0"))
     assert refusal.status_code == 400 and "checksum" in refusal.json()["error_message"]
-    sums = {name: hashlib.sha256(own.numpy()).hexdigest() for name, own in tensors.items()}
+    sums = {name: hashlib.sha256(tensor.numpy()).hexdigest() for name, tensor in tensors.items()}
     assert list(call(front, route, **fields, expected_checksums=sums)["loaded_adapters"]) == ["v1"]
     with rollflow.connect(front.url) as client:
         client.sync_lora(tensors, "direct", peft_config=config, activate=False)
@@ -275,9 +275,7 @@ def test_a_key_guards_every_route_but_health_and_the_engine_ends_with_the_front(
         reply = call(front, "/v1/images/generations", prompt="a circle", response_format="url")
         url = reply["data"][0]["url"]
         assert url.startswith(front.url) and front.http.get(url).content.startswith(b"\x89PNG")
-        (engine,) = [
-            own for own in psutil.Process(front.process.pid).children() if own.name() == "rollflow"
-        ]
+        (engine,) = psutil.Process(front.process.pid).children()
         front.process.send_signal(signal.SIGTERM)
         assert front.process.wait(60) == 0 and not engine.is_running()
 

@@ -74,7 +74,7 @@ def test_an_adapter_is_taken_from_each_kind_of_model(twin, model):
 
 
 def lora_items(model):
-    return [(name, own) for name, own in model.named_parameters() if "lora_" in name]
+    return [(name, weight) for name, weight in model.named_parameters() if "lora_" in name]
 
 
 def nudge_adapters(source):
@@ -283,7 +283,7 @@ def test_full_shared_memory_falls_back_and_corruption_is_noticed(twin, model, mo
 
 @pytest.mark.parametrize("twin", ["wan2.2-t2v-a14b"], indirect=True)
 def test_both_experts_land_in_one_commit_while_asleep(twin):
-    experts = {name: nudge(own) for name, own in denoisers(twin).items()}
+    experts = {name: nudge(expert) for name, expert in denoisers(twin).items()}
     with rollflow.Engine(twin, dtype="f32") as engine:
         engine.sleep(level=2)
         assert engine.sync_weights(experts) == "1"

@@ -20,11 +20,11 @@ IDS = [f"prompt:{group}:sample:{at}" for group in range(2) for at in range(2)]
 
 def params(**fields):
     """A stand-in for UniRL's dataclass, whose defaults are all None."""
-    own = {"num_inference_steps": 5, "guidance_scale": 1, "height": 32, "width": 32, "seed": 42}
-    own |= {"eta": 0.7, "sde_indices": [1], "trajectory_precision": "fp32"}
-    own |= {"logprob_precision": "fp32"} | fields
-    names = dict.fromkeys([*_diffusion.READ, *own])
-    return dataclasses.make_dataclass("Params", [(name, object, None) for name in names])(**own)
+    values = {"num_inference_steps": 5, "guidance_scale": 1, "height": 32, "width": 32, "seed": 42}
+    values |= {"eta": 0.7, "sde_indices": [1], "trajectory_precision": "fp32"}
+    values |= {"logprob_precision": "fp32"} | fields
+    names = dict.fromkeys([*_diffusion.USED_PARAMS, *values])
+    return dataclasses.make_dataclass("Params", [(name, object, None) for name in names])(**values)
 
 
 def job(**fields):
@@ -116,8 +116,8 @@ def test_unsupported_sampling_is_refused_by_name(strategy, fields, named):
 
 
 def test_misaligned_rows_other_checkpoints_and_chats_without_a_template_are_refused():
-    with pytest.raises(InvalidRequest, match="1 negative_prompts for 4"):
-        _diffusion.request(SD3, FLOW, dataclasses.replace(job(), negative_prompts=["a"]))
+    with pytest.raises(InvalidRequest, match="1 prompts for 4"):
+        _diffusion.request(SD3, FLOW, dataclasses.replace(job(), prompts=["a"]))
     with pytest.raises(InvalidRequest, match="vae_ckpt_path"):
         server_options(SimpleNamespace(pretrained_model_ckpt_path="a", vae_ckpt_path="b"))
     with pytest.raises(InvalidRequest, match="system_instruction"):
@@ -152,14 +152,3 @@ def test_buckets_commit_together_or_not_at_all(client, twin):
     assert together != before and client.weight_version() == "1"
     client.sync_weights(first + second)
     assert checksum() == together
-
-
-@pytest.mark.parametrize("later_fields", [[], ["rollout_log_probs"]])
-def test_a_text_segment_gets_rollout_log_probs_where_unirl_has_them(later_fields):
-    pack = classmethod(lambda kind, **rows: kind(**rows))
-    names = ["tokens", "log_probs", *later_fields]
-    kind = dataclasses.make_dataclass("TextSegment", names, namespace={"pack": pack})
-    output = _language.Output([torch.tensor([5])], [torch.tensor([-0.5])], None, None, ["a"])
-    segment = output.segment(kind)
-    segment.log_probs[0].zero_()
-    assert [getattr(segment, name)[0].item() for name in later_fields] == [-0.5] * len(later_fields)

@@ -10,12 +10,12 @@ from unirl_support import diffusion_engine, diffusion_params, request, rows_of, 
 from rollflow.errors import InvalidRequest, WrongState
 
 EVERY_FAMILY = twins(*(name for name in support.FAMILIES if name != "qwen3"))
-PICTURES = 0.25 + torch.rand(2, 3, 40, 56, generator=torch.Generator().manual_seed(0)) / 2
+IMAGES = 0.25 + torch.rand(2, 3, 40, 56, generator=torch.Generator().manual_seed(0)) / 2
 
 
 def request_for(twin, pipeline, params):
     shape = pipeline.latent_shape(model_config=None, sampling_spec=params)
-    return request(params, PICTURES if "i2v" in twin.name else None, shape)
+    return request(params, IMAGES if "i2v" in twin.name else None, shape)
 
 
 def drift(twin, pipeline, params, rows):
@@ -36,8 +36,8 @@ def test_its_replay_agrees_and_its_loss_has_signed_gradients(twin):
     with diffusion_engine(twin) as engine:
         rows = rows_of(engine.generate(request_for(twin, pipeline, params)))
 
-    assert rows.name == ("video" if "wan" in twin.name else "image")
-    assert rows.group_ids == ["prompt:0", "prompt:0", "prompt:1", "prompt:1"]
+    assert list(rows.primitives) == ["video" if "wan" in twin.name else "image"]
+    assert rows.group_ids == sorted(2 * support.GROUPS)
     assert rows.segment.indices.tolist() == [0, 1, 2, 4, 5, 6]
     assert drift(twin, pipeline, params, rows).max() <= 2e-6
     latents = rows.segment.latents
@@ -54,13 +54,6 @@ def test_without_step_noise_it_makes_what_their_own_pipeline_makes(twin):
     asked = request_for(twin, pipeline, params)
     with diffusion_engine(twin) as engine:
         ours = rows_of(engine.generate(asked))
-    if "klein" in twin.name and not support.HAS_SAMPLES:
-        # This pipeline passes over the recipe.
-        from unirl.types.conditions.image import ImageLatentCondition
-        from unirl.types.noise_recipe import NoiseRecipe
-
-        noise = NoiseRecipe.from_rollout_req(asked).resolve()
-        asked.request_conditions["initial_latents"] = ImageLatentCondition(latents=noise)
     with torch.no_grad():
         theirs = rows_of(pipeline.generate(asked))
 
@@ -77,7 +70,9 @@ def test_without_step_noise_it_makes_what_their_own_pipeline_makes(twin):
             if isinstance(tensor, torch.Tensor):
                 close(tensor, getattr(theirs.conditions[name], field))
     close(ours.segment.latents, theirs.segment.latents)
-    for one, other in zip(ours.decoded.to_list(), theirs.decoded.to_list(), strict=True):
+    (decoded,) = ours.primitives.values()
+    (expected,) = theirs.primitives.values()
+    for one, other in zip(decoded.to_list(), expected.to_list(), strict=True):
         close(vars(one), vars(other))
 
 
@@ -96,10 +91,10 @@ def test_each_rule_and_stored_type_replays(twin, rule, stored):
 
 @twins("wan2.2-t2v-a14b")
 def test_a_sigma_on_the_boundary_goes_to_their_expert(twin):
-    own = {"shift": 3.0, "boundary_ratio": 0.9}
-    pipeline = trainer(twin, **own)
+    config = {"shift": 3.0, "boundary_ratio": 0.9}
+    pipeline = trainer(twin, **config)
     params = diffusion_params(num_inference_steps=4, sde_indices=[0, 1, 2])
-    with diffusion_engine(twin, **own) as engine:
+    with diffusion_engine(twin, **config) as engine:
         rows = rows_of(engine.generate(request_for(twin, pipeline, params)))
     assert rows.segment.sigmas[1] == torch.tensor(0.9)
     assert drift(twin, pipeline, params, rows).max() <= 2e-6
@@ -137,7 +132,7 @@ def test_a_shard_has_the_bits_of_the_whole_and_so_does_a_woken_engine(twin):
         for _ in range(2):
             engine.wake_up()
         assert not engine.is_offloaded
-        # A `Sample` is cut between prompts, and a `RolloutReq` anywhere.
+        # A `Sample` is cut between prompts.
         shard = rows_of(engine.generate(asked.slice(1, asked.batch_size))).segment.latents
     assert len(shard) >= 2 and torch.equal(shard, whole[-len(shard) :])
     assert not engine.health_check()
@@ -154,7 +149,7 @@ def test_what_it_cannot_do_is_refused_by_name(twin):
             with pytest.raises(InvalidRequest, match=name):
                 engine.generate(request(diffusion_params(**fields)))
         with pytest.raises(InvalidRequest, match="image"):
-            engine.generate(request(diffusion_params(), PICTURES))
+            engine.generate(request(diffusion_params(), IMAGES))
 
 
 def test_the_driver_can_dispatch_to_both_engines():
@@ -164,5 +159,5 @@ def test_the_driver_can_dispatch_to_both_engines():
 
     for engine in (DiffusionEngine, LanguageEngine):
         methods = (engine.generate, engine.sleep, engine.wake_up)
-        modes = [getattr(own, DISTRIBUTED_CONFIG_ATTR)["dispatch_mode"] for own in methods]
+        modes = [getattr(method, DISTRIBUTED_CONFIG_ATTR)["dispatch_mode"] for method in methods]
         assert modes == [Dispatch.DP_SCATTER, Dispatch.BROADCAST, Dispatch.BROADCAST]

@@ -23,7 +23,7 @@ def chatty(twin, tmp_path):
 
 
 def completions(rows):
-    return [own.tolist() for own in rows.segment.tokens.split(rows.segment.lengths.tolist())]
+    return [row.tolist() for row in rows.segment.tokens.split(rows.segment.lengths.tolist())]
 
 
 def prompt_ids(rows):
@@ -45,11 +45,11 @@ def test_its_replay_agrees_and_its_loss_has_signed_gradients(twin):
     gaps = (replayed - rows.segment.log_probs).abs()
     print(f"drift mean {gaps.mean():.1e}, max {gaps.max():.1e}")
     assert gaps.mean() <= 5e-5
-    if hasattr(rows.segment, "rollout_log_probs"):
-        assert torch.equal(rows.segment.rollout_log_probs, rows.segment.log_probs)
+    assert torch.equal(rows.segment.rollout_log_probs, rows.segment.log_probs)
+    assert rows.segment.rollout_log_probs.data_ptr() != rows.segment.log_probs.data_ptr()
     assert len(set(map(tuple, completions(rows)))) == 4
     decoded = pipeline.bundle.tokenizer.batch_decode(completions(rows), skip_special_tokens=True)
-    assert rows.decoded.texts == decoded
+    assert rows.primitives["text"].texts == decoded
     loss = GRPO(pipeline=pipeline, conditions_cls=kind, sampling_temperature=0.8)
     support.assert_signed_gradients(loss, pipeline.bundle.transformer, rows)
 
@@ -60,14 +60,13 @@ def test_prompts_are_the_chat_templates_or_plain_text(twin, chatty):
     with language_engine(chatty, **config) as engine:
         for system, control in ("Hm.", None), ("No.", {"ar": {"system_instruction": "No."}}):
             rows = rows_of(engine.generate(request(language_params(), control=control)))
-            expected = [f"system:{system};user:{own};Go" for own in PROMPTS]
+            expected = [f"system:{system};user:{prompt};Go" for prompt in PROMPTS]
             assert tokenizer.batch_decode(prompt_ids(rows)[::2]) == expected
     with language_engine(chatty, chat=False) as engine:
         rows = rows_of(engine.generate(request(language_params())))
         assert prompt_ids(rows)[1::2] == tokenizer(PROMPTS).input_ids
 
 
-@pytest.mark.skipif(not support.HAS_SAMPLES, reason="this UniRL has no `Sample`")
 def test_a_sample_keeps_its_turns_and_gets_its_version(twin, chatty):
     with language_engine(chatty) as engine:
         first = engine.generate(request(language_params()))
@@ -75,7 +74,8 @@ def test_a_sample_keeps_its_turns_and_gets_its_version(twin, chatty):
         observed = first.observe(support.Texts(texts=list("wxyz")))
         second = engine.generate(observed.fork(1, sampling_params=language_params()))
     assert [part.output_version for part in second.parts] == [None, 0, None, 7]
-    expected = f"user:{PROMPTS[1]};assistant:{rows_of(first).decoded.texts[3]};tool:z;"
+    answer = rows_of(first).primitives["text"].texts[3]
+    expected = f"user:{PROMPTS[1]};assistant:{answer};tool:z;"
     assert prompt_ids(rows_of(second))[3] == AutoTokenizer.from_pretrained(twin)(expected).input_ids
 
 
@@ -83,7 +83,7 @@ def test_stops_and_filters_are_honoured_and_the_rest_refused(twin):
     with language_engine(twin, samples_pre_expanded=False) as engine:
 
         def write(control=None, **fields):
-            asked = request(language_params(**fields), control={"ar": control or {}}, expand=False)
+            asked = request(language_params(**fields), control={"ar": control or {}})
             return rows_of(engine.generate(asked))
 
         rows = write(top_k=1)

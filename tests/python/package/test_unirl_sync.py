@@ -49,16 +49,23 @@ def is_in_step(twin, pipeline, engine):
 def nudge(parameters):
     """To values that bf16 holds, as UniRL's are."""
     generator = torch.Generator().manual_seed(0)
-    for own in parameters:
-        own.copy_((own + 0.05 * torch.randn(own.shape, generator=generator)).bfloat16())
+    for weight in parameters:
+        weight.copy_((weight + 0.05 * torch.randn(weight.shape, generator=generator)).bfloat16())
+
+
+def backend_of(model):
+    """What UniRL's senders read of a trainer's backend."""
+    return SimpleNamespace(
+        model=model, rollout_adapter_name="default", expert_weight_export_transform=lambda: None
+    )
 
 
 def buckets_of(twin, model):
     from unirl.distributed.weight_sync.full.nccl import NCCLWeightSync
 
     remap = None if twin.name == "qwen3" else {"*": "transformer.*"}
-    sender = NCCLWeightSync(backend=SimpleNamespace(model=model), name_remap=remap)
-    sender._bucket_bytes = sum(own.nbytes for own in model.parameters()) // 3
+    sender = NCCLWeightSync(backend=backend_of(model), name_remap=remap)
+    sender._bucket_bytes = sum(weight.nbytes for weight in model.parameters()) // 3
     buckets = [(dict(tensors), is_last) for tensors, is_last in sender._iter_buckets()]
     assert len(buckets) >= 3
     return buckets
@@ -72,8 +79,8 @@ def test_their_lora_sender_reaches_a_sleeping_engine(twin):
     model, targets = pipeline.bundle.transformer, ["to_q", "to_out.0", "q_proj", "o_proj"]
     config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="FEATURE_EXTRACTION")
     inject_adapter_in_model(config, model)
-    nudge(own for name, own in model.named_parameters() if "lora_" in name)
-    backend = SimpleNamespace(model=copy.deepcopy(model).bfloat16())
+    nudge(weight for name, weight in model.named_parameters() if "lora_" in name)
+    backend = backend_of(copy.deepcopy(model).bfloat16())
     with engine_for(twin, enable_lora=True) as engine:
         assert not is_in_step(twin, pipeline, engine)
         engine.sleep()
@@ -98,7 +105,7 @@ def test_payloads_become_one_commit(twin):
         assert engine.client.weight_version() == "1" and is_in_step(twin, pipeline, engine)
 
 
-def test_broadcasts_become_one_commit_and_a_dead_trainer_leaves_the_last(twin, tmp_path):
+def test_broadcasts_become_one_commit_and_a_dead_trainer_leaves_the_last(twin):
     pipeline = trainer(twin)
     nudge(pipeline.bundle.transformer.parameters())
     buckets = buckets_of(twin, pipeline.bundle.transformer)
@@ -112,11 +119,11 @@ def test_broadcasts_become_one_commit_and_a_dead_trainer_leaves_the_last(twin, t
         receive(tensors, is_last)
         assert sender.finish() == "done"
 
-    with engine_for(twin) as engine, broadcaster.training(tmp_path) as sender:
+    with engine_for(twin) as engine, broadcaster.training() as sender:
         engine.init_weights_update_group(**sender.host("weight_sync"), track_prefix="")
         assert sender.finish() == "done"
-        for own in buckets:
-            send(*own)
+        for tensors, is_last in buckets:
+            send(tensors, is_last)
         assert engine.client.weight_version() == "1" and is_in_step(twin, pipeline, engine)
 
         send({name: 2 * tensor for name, tensor in buckets[0][0].items()}, False)

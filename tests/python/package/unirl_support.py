@@ -1,29 +1,28 @@
-"""UniRL's side of the tests. Importing this skips the module unless UNIRL_CHECKOUT is set."""
+"""UniRL's side of the tests. Importing this skips the module if there is no UniRL."""
 
 import contextlib
 import os
 import sys
-from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from diffusers import AutoencoderKLWan
 
-if "UNIRL_CHECKOUT" not in os.environ:
-    pytest.skip("UNIRL_CHECKOUT is not set (see docs/development.md)", allow_module_level=True)
-CHECKOUT = Path(os.environ["UNIRL_CHECKOUT"])
-if not (CHECKOUT / "unirl").is_dir():
-    raise FileNotFoundError(f"UNIRL_CHECKOUT is {CHECKOUT}, which has no folder `unirl`")
-sys.path.append(str(CHECKOUT))
+if "UNIRL_CHECKOUT" in os.environ:
+    sys.path.append(os.environ["UNIRL_CHECKOUT"])
+else:
+    pytest.importorskip("unirl", reason="UniRL is not installed, and UNIRL_CHECKOUT is not set")
 
 from hydra.utils import get_class, instantiate  # noqa: E402
+from unirl.models.wan21.wan_video_vae import WanVideoVAE  # noqa: E402
 from unirl.types.primitives import Image, Images, Texts  # noqa: E402
+from unirl.types.sample import Part, Sample  # noqa: E402
 from unirl.types.sampling import ARSamplingParams, DiffusionSamplingParams  # noqa: E402
 
-HAS_SAMPLES = (CHECKOUT / "unirl/types/sample.py").exists()
 PROMPTS = ["a red circle", "two small blue squares on grey"]
-GROUPS = ["prompt:0", "prompt:1"]
-# By twin: UniRL's package, the start of its classes' names, and its conditions.
+GROUPS = ["r0:prompt:0", "r0:prompt:1"]
+# By twin: UniRL's package, the prefix of its classes' names, and its conditions.
 FAMILIES = {
     "sd3.5-medium": ("sd3", "SD3", "sd3.conditions.SD3Conditions"),
     "klein-base-9b": ("flux2_klein", "Flux2Klein", "flux2_klein.conditions.Flux2KleinConditions"),
@@ -39,22 +38,46 @@ def twins(*names):
 
 
 def model_yaml(twin, **fields):
-    package, start, _ = FAMILIES[twin.name]
-    target = f"unirl.models.{package}.config.{start}PipelineConfig"
-    own = {"pretrained_model_ckpt_path": str(twin), "model_precision": "fp32", "device": "cpu"}
+    package, prefix, _ = FAMILIES[twin.name]
+    target = f"unirl.models.{package}.config.{prefix}PipelineConfig"
+    defaults = {"pretrained_model_ckpt_path": str(twin), "model_precision": "fp32", "device": "cpu"}
     if twin.name != "qwen3":
-        own["trajectory_precision"] = "fp32"
-    return {"_target_": target} | own | fields
+        defaults["trajectory_precision"] = "fp32"
+    return {"_target_": target} | defaults | fields
 
 
 def strategy_yaml(rule):
     return {"_target_": f"unirl.sde.kernels.{rule}Strategy"}
 
 
+class TwinWanVae(torch.nn.Module):
+    """UniRL's WAN VAE has the published sizes built in, so diffusers' runs the twin's weights."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.vae = AutoencoderKLWan.from_pretrained(folder, subfolder="vae")
+        self.mean = torch.tensor(self.vae.config.latents_mean).view(-1, 1, 1, 1)
+        self.std = torch.tensor(self.vae.config.latents_std).view(-1, 1, 1, 1)
+
+    def encode(self, video, _scale):
+        return (self.vae.encode(video).latent_dist.mode() - self.mean) / self.std
+
+    def decode(self, latents, _scale):
+        return self.vae.decode(latents * self.std + self.mean).sample
+
+
+def load_wan_vae(folder, **_):
+    with torch.device("meta"):
+        wrapper = WanVideoVAE()
+    wrapper.model = TwinWanVae(folder)
+    return wrapper
+
+
+@mock.patch.object(WanVideoVAE, "load_from_diffusers", load_wan_vae)
 def trainer(twin, rule="FlowSDE", **fields):
-    """UniRL's own pipeline, which holds the models and the replay stage."""
-    package, start, _ = FAMILIES[twin.name]
-    pipeline = get_class(f"unirl.models.{package}.pipeline.{start}Pipeline")
+    """UniRL's pipeline, which holds the models and the replay stage."""
+    package, prefix, _ = FAMILIES[twin.name]
+    pipeline = get_class(f"unirl.models.{package}.pipeline.{prefix}Pipeline")
     extra = {} if twin.name == "qwen3" else {"strategy": instantiate(strategy_yaml(rule))}
     return pipeline.from_config(instantiate(model_yaml(twin, **fields)), **extra)
 
@@ -91,55 +114,30 @@ def language_engine(twin, **fields):
 
 
 def diffusion_params(**fields):
-    own = {"num_inference_steps": 6, "height": 64, "width": 96, "num_frames": 5, "eta": 0.7}
-    own |= {"guidance_scale": 3.0, "sde_indices": [0, 1, 4], "trajectory_precision": "fp32"}
-    return DiffusionSamplingParams(samples_per_prompt=2, **own | fields)
+    defaults = {"num_inference_steps": 6, "height": 64, "width": 96, "num_frames": 5, "eta": 0.7}
+    defaults |= {"guidance_scale": 3.0, "sde_indices": [0, 1, 4], "trajectory_precision": "fp32"}
+    return DiffusionSamplingParams(samples_per_prompt=2, **defaults | fields)
 
 
 def language_params(**fields):
-    own = {"temperature": 0.8, "max_new_tokens": 24, "top_p": 1.0, "top_k": 0}
-    return ARSamplingParams(samples_per_prompt=2, **own | fields)
+    defaults = {"temperature": 0.8, "max_new_tokens": 24, "top_p": 1.0, "top_k": 0}
+    return ARSamplingParams(samples_per_prompt=2, **defaults | fields)
 
 
-def request(params, pictures=None, latent_shape=None, control=None, expand=True):
-    """Two prompts with their siblings, as the checkout's trainer would ask for them."""
-    primitives, size = {"text": Texts(texts=PROMPTS)}, params.samples_per_prompt
-    if pictures is not None:
-        primitives["image"] = Images.from_list([Image(pixels=own) for own in pictures])
-    if HAS_SAMPLES:
-        from unirl.types.sample import Part, Sample
-
-        if latent_shape:
-            params.init_noise_latent_shape = list(latent_shape)
-        root = Part.input(GROUPS, primitives=primitives, control=control)
-        return Sample(parts=[root]).fork(size, sampling_params=params)
-    from unirl.types.prompts import RolloutInputs
-    from unirl.types.rollout_req import RolloutReq
-
-    inputs = RolloutInputs(primitives=primitives, sample_ids=GROUPS, group_ids=GROUPS)
-    inputs = inputs.expand(size if expand else 1)
-    keys = inputs.group_ids if getattr(params, "init_same_noise", False) else inputs.sample_ids
-    return RolloutReq(
-        sample_ids=inputs.sample_ids,
-        group_ids=inputs.group_ids,
-        primitives=inputs.primitives,
-        sampling_params=params,
-        stage_config=control or {},
-        init_noise_group_ids=[f"r3:{key}" for key in keys] if latent_shape else [],
-        init_noise_latent_shape=latent_shape and list(latent_shape),
-    )
+def request(params, images=None, latent_shape=None, control=None):
+    """Two prompts with their siblings, as UniRL's trainer asks for them."""
+    primitives = {"text": Texts(texts=PROMPTS)}
+    if images is not None:
+        primitives["image"] = Images.from_list([Image(pixels=pixels) for pixels in images])
+    if latent_shape:
+        params.init_noise_latent_shape = list(latent_shape)
+    root = Part.input(GROUPS, primitives=primitives, control=control)
+    return Sample(parts=[root]).fork(params.samples_per_prompt, sampling_params=params)
 
 
-def rows_of(response):
-    """What was generated, the same from either interface."""
-    if HAS_SAMPLES:
-        rows = response.parts[-1]
-        ((name, decoded),), groups = rows.primitives.items(), rows.group_ids
-    else:
-        ((name, rows),) = response.tracks.items()
-        decoded, groups = rows.decoded, rows.parent_ids
-    fields = {name: getattr(rows, name) for name in ("sample_ids", "segment", "conditions")}
-    return SimpleNamespace(name=name, decoded=decoded, group_ids=groups, **fields)
+def rows_of(sample):
+    """The part that was generated."""
+    return sample.parts[-1]
 
 
 def assert_signed_gradients(algorithm, model, rows):
@@ -155,7 +153,7 @@ def assert_signed_gradients(algorithm, model, rows):
             loss_scale=1.0,
         )
         assert result.metrics["clip_fraction"] == 0
-        return torch.cat([own.grad.flatten() for own in model.parameters() if own.grad is not None])
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
     up, down = gradient(1), gradient(-1)
     print(f"gradient norm {up.norm():.1e}")
