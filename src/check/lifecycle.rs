@@ -64,10 +64,10 @@ impl Gates<'_> {
     fn layer(&self) -> Result<Layer> {
         let catalog = &self.engine.stager.catalog;
         let linears = catalog
-            .of(catalog.component(DENOISER)?)
-            .filter(|(_, own)| own.is_linear() && own.form.shape.len() == 2);
+            .params_of(catalog.component(DENOISER)?)
+            .filter(|(_, own)| own.is_linear() && own.spec.shape.len() == 2);
         let (at, entry) = linears
-            .min_by_key(|(_, own)| own.form.shape[0])
+            .min_by_key(|(_, own)| own.spec.shape[0])
             .ok_or_else(|| failed!("the denoiser has no linear layer"))?;
         let weight = self.engine.published(at)?.to_dtype(DType::F32).computed()?;
         Ok(Layer { name: format!("{DENOISER}.{}", entry.module()), weight })

@@ -12,12 +12,12 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Result, failed, require};
 use crate::files;
 use crate::logging::seconds_since;
-use crate::memory::Room;
+use crate::memory::DeviceBudget;
 use crate::options::{EngineOptions, KernelChoice, SleepTo};
 use crate::pipelines::{CALIBRATION_FILE, Model, Pipeline, Selection};
 use crate::progress::Report;
 use crate::rollout::{EngineInfo, Provenance, Request, Trajectory};
-use crate::weights::{Placement, Plan, Precision, Shelf, Sources};
+use crate::weights::{LoadOptions, Plan, Precision, SwapFile, WeightLoader};
 
 /// Lets a wrong request fail before minutes of downloading and loading.
 pub struct Blueprint<'a> {
@@ -106,8 +106,11 @@ impl<'a> Blueprint<'a> {
         Ok(())
     }
 
-    fn room(&self) -> Room<'_> {
-        Room { promised: self.split.gpu_bytes, ..Room::new(&self.hardware.kernels) }
+    fn room(&self) -> DeviceBudget<'_> {
+        DeviceBudget {
+            pending_weight_bytes: self.split.gpu_bytes,
+            ..DeviceBudget::new(&self.hardware.kernels)
+        }
     }
 
     pub fn check_rollout(&self, request: &Request) -> Result<()> {
@@ -125,8 +128,8 @@ impl<'a> Blueprint<'a> {
         self.checkpoint.commit()
     }
 
-    pub fn sources(&self) -> Result<Sources<'_>> {
-        Sources::open(&self.plan, &self.checkpoint)
+    pub fn sources(&self) -> Result<WeightLoader<'_>> {
+        WeightLoader::open(&self.plan, &self.checkpoint)
     }
 
     pub fn load(self) -> Result<Engine> {
@@ -151,14 +154,14 @@ impl<'a> Blueprint<'a> {
     pub(super) fn assemble(self) -> Result<(Engine, Edit)> {
         let (options, threads) = (self.options, Hardware::threads(self.options)?);
         let split = self.split;
-        let placement = Placement {
+        let placement = LoadOptions {
             kernels: &self.hardware.kernels,
             dtype: options.dtype,
             is_offloaded: &|component| split.offloads(component),
         };
         let (sources, report) = (self.sources()?, self.checkpoint.report());
         let shelves = options.sleep_to == SleepTo::Disk || !self.hardware.kernels.is_gpu();
-        let shelf = shelves.then(|| Arc::new(Shelf::new(options.swap_dir())));
+        let shelf = shelves.then(|| Arc::new(SwapFile::new(options.swap_dir())));
         shelf.iter().filter(|_| options.state_dir.is_some()).try_for_each(|own| own.check())?;
         // Adapters come first, so that a wrong one is found before the wait for the weights.
         let catalog = sources.catalog(placement)?;

@@ -7,11 +7,11 @@ use candle_core::Result;
 
 use super::Engine;
 use crate::layers::ForwardContext;
-use crate::memory::Room;
+use crate::memory::DeviceBudget;
 use crate::models::denoisers::Denoiser;
 use crate::pipelines::EXPERTS;
 use crate::sync::lock;
-use crate::weights::{Stack, Weights};
+use crate::weights::{LoraStack, Weights};
 
 #[derive(Default)]
 pub struct Rotation {
@@ -44,7 +44,7 @@ pub struct Seat<'a> {
 
 impl Seat<'_> {
     /// `stacks` has one for each sample.
-    pub fn pass<'a>(&'a self, stacks: &'a [Stack]) -> ForwardContext<'a> {
+    pub fn pass<'a>(&'a self, stacks: &'a [LoraStack]) -> ForwardContext<'a> {
         let mut pass = self.engine.divided_pass(stacks);
         pass.weights = self.uploaded.as_deref().unwrap_or(pass.weights);
         pass
@@ -73,8 +73,11 @@ impl Engine {
     }
 
     /// Where requests run, less the room for an expert if none is there yet.
-    pub(super) fn room(&self) -> Room<'_> {
+    pub(super) fn room(&self) -> DeviceBudget<'_> {
         let promised = self.rotation.bytes.filter(|_| self.seated().is_none());
-        Room { promised: promised.unwrap_or(0.0), ..Room::new(self.kernels()) }
+        DeviceBudget {
+            pending_weight_bytes: promised.unwrap_or(0.0),
+            ..DeviceBudget::new(self.kernels())
+        }
     }
 }

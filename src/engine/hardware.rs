@@ -4,7 +4,7 @@ use indicatif::HumanBytes;
 use rollflow_kernels::{Isa, Kernels, NoGpu, Peers};
 
 use crate::error::{Error, ErrorKind, Result, invalid, require};
-use crate::memory::Room;
+use crate::memory::DeviceBudget;
 use crate::options::table::MAX_THREADS;
 use crate::options::{Device, EngineOptions, KernelChoice, Offload};
 use crate::pipelines::{Defaults, EXPERTS, Pipeline, is_text_encoder};
@@ -109,7 +109,7 @@ impl Hardware {
             "offload applies only to a diffusion model"
         );
         let gpu_bytes = plan.gpu_bytes(|_| self.kernels.is_gpu());
-        Room::new(&self.kernels).require_on_gpu(
+        DeviceBudget::new(&self.kernels).require_on_gpu(
             gpu_bytes,
             "the model",
             "use a larger GPU, tp_size or the cpu device",
@@ -123,8 +123,8 @@ impl Hardware {
             offload != Offload::IdleExpert || pipeline.experts.len() > 1,
             "offload idle-expert applies only to a model with two experts"
         );
-        let room = Room::new(&self.kernels);
-        let Some(free) = room.on_gpu(0.0)? else { return Ok(Split::default()) };
+        let room = DeviceBudget::new(&self.kernels);
+        let Some(free) = room.free_on_gpu(0.0)? else { return Ok(Split::default()) };
         let (all, text) = (plan.gpu_bytes(|_| true), plan.gpu_bytes(is_text_encoder));
         let idle = plan.gpu_bytes(|name| name == EXPERTS[1]);
         let is_short =

@@ -29,7 +29,7 @@ use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
 use crate::rollout::{AdapterInfo, Provenance, Replay, Request, Trajectory};
 use crate::sync::lock;
-use crate::weights::{Shelf, Stack, Weights};
+use crate::weights::{LoraStack, SwapFile, Weights};
 pub(crate) use blueprint::Blueprint;
 pub(crate) use calibrate::GOOD_PSNR;
 pub(crate) use diffusion::{
@@ -60,7 +60,7 @@ pub struct Engine {
     weights: Weights,
     rotation: Rotation,
     adapters: Adapters,
-    shelf: Option<Arc<Shelf>>,
+    shelf: Option<Arc<SwapFile>>,
     asleep: Vec<Tag>,
     versions: Mutex<Versions>,
     interrupt: Arc<Interrupt>,
@@ -186,7 +186,7 @@ impl Engine {
     }
 
     /// `stacks` has one for each sample.
-    fn pass<'a>(&'a self, stacks: &'a [Stack]) -> ForwardContext<'a> {
+    fn pass<'a>(&'a self, stacks: &'a [LoraStack]) -> ForwardContext<'a> {
         // A GPU is given a whole pass long before it has run it, so there is nothing to stop.
         let interrupt = (!self.is_on_gpu()).then_some(&*self.interrupt);
         ForwardContext::new(self.kernels(), &self.weights)
@@ -195,20 +195,20 @@ impl Engine {
     }
 
     /// The same for the denoiser or the language model, of which each rank has a share.
-    fn divided_pass<'a>(&'a self, stacks: &'a [Stack]) -> ForwardContext<'a> {
+    fn divided_pass<'a>(&'a self, stacks: &'a [LoraStack]) -> ForwardContext<'a> {
         self.pass(stacks).with_mesh(self.mesh().map(Arc::as_ref))
     }
 
     /// What a request that asks for these adapters, or for none in particular, runs with now.
-    fn choose(&self, wanted: Option<&[Lora]>) -> Result<(Stack, Provenance)> {
+    fn choose(&self, wanted: Option<&[Lora]>) -> Result<(LoraStack, Provenance)> {
         let wanted = wanted.map_or_else(|| self.adapters.active(), <[Lora]>::to_vec);
         let stack = self.adapters.stack(&wanted)?;
         let loaded = self.adapters.table.read();
         let info = |(Lora { name, scale }, &(place, _)): (&Lora, &(usize, f32))| AdapterInfo {
             name: name.clone(),
             scale: *scale,
-            checksum: loaded[place].about.checksum.clone(),
-            layer_scales: loaded[place].about.layer_scales(),
+            checksum: loaded[place].metadata.checksum.clone(),
+            layer_scales: loaded[place].metadata.layer_scales(),
         };
         let adapters = wanted.iter().zip(&stack.0).map(info).collect();
         let names = wanted.iter().map(|lora| lora.name.as_str());
@@ -225,10 +225,10 @@ impl Engine {
         &self,
         prompt: &str,
         max_sequence_length: usize,
-        stack: &Stack,
+        stack: &LoraStack,
     ) -> Result<EncodedPrompt> {
         let adapters = stack.0.iter().filter_map(|&(place, scale)| {
-            let about = self.adapters.table.read()[place].about.clone();
+            let about = self.adapters.table.read()[place].metadata.clone();
             about
                 .components
                 .iter()

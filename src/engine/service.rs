@@ -19,13 +19,13 @@ use crate::cache::LruCache;
 use crate::checkpoint::Tensors;
 use crate::error::{Computed, Error, ErrorKind, Result, failed};
 use crate::interrupt::{CancelFlag, Interrupt};
-use crate::memory::{self, Account, Limits};
+use crate::memory::{self, Limits, MemoryPool};
 use crate::parallel::Health;
 use crate::pipelines::Model;
 use crate::rollout::request::{Fields, Lora};
 use crate::rollout::{Provenance, Request};
 use crate::sync::lock;
-use crate::weights::{Staged, ipc_error};
+use crate::weights::{StagedWeights, ipc_error};
 
 /// Room in the channel for control calls when it is full of requests.
 const CONTROL_CALLS: usize = 256;
@@ -84,7 +84,7 @@ pub struct Service {
 }
 
 pub enum SharedBucket {
-    Staged(Staged),
+    Staged(StagedWeights),
     /// It has yet to be staged.
     OnHost(Tensors<'static>),
 }
@@ -94,7 +94,7 @@ fn stopped() -> Error {
 }
 
 impl Service {
-    pub fn start(engine: Engine, capacity: Capacity, account: Arc<Account>) -> Result<Self> {
+    pub fn start(engine: Engine, capacity: Capacity, account: Arc<MemoryPool>) -> Result<Self> {
         *engine.prompts() = LruCache::new(PROMPT_CACHE_BYTES.min(capacity.cache_bytes));
         let interrupt = engine.interrupt.clone();
         let (commands, inbox) = mpsc::sync_channel(capacity.queued + CONTROL_CALLS);

@@ -9,7 +9,7 @@ use super::diffusion::{self, Asides, Evaluate, Extras};
 use super::{Engine, ar};
 use crate::error::{Result, failed};
 use crate::interrupt::CancelFlag;
-use crate::memory::Room;
+use crate::memory::DeviceBudget;
 use crate::pipelines::Model;
 use crate::progress::Report;
 use crate::rollout::request::Lora;
@@ -77,7 +77,7 @@ pub enum Running<'a> {
 }
 
 impl<'a> Task<'a> {
-    pub fn new(model: &Model, room: Room, order: Order<'a>) -> Result<Self> {
+    pub fn new(model: &Model, room: DeviceBudget, order: Order<'a>) -> Result<Self> {
         Ok(match model {
             Model::Diffusion(pipeline) => {
                 Self::Diffusion(diffusion::Task::new(pipeline, room, order)?.into())

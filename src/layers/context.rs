@@ -8,7 +8,7 @@ use rollflow_kernels::{Attention, Kernels, LowRank, Paged, Span, Stream, Sums};
 
 use crate::interrupt::Interrupt;
 use crate::parallel::{Axis, Group, GroupRank, Mesh};
-use crate::weights::{AdapterSlots, AdapterTable, MatrixId, Stack, TensorId, Weights};
+use crate::weights::{AdapterSlots, AdapterTable, LoraStack, MatrixId, TensorId, Weights};
 
 static NO_ADAPTERS: AdapterTable = AdapterTable::new();
 
@@ -19,7 +19,7 @@ pub struct ForwardContext<'a> {
     pub(super) adapters: &'a AdapterTable,
     interrupt: Option<&'a Interrupt>,
     /// One for each sample.
-    stacks: &'a [Stack],
+    stacks: &'a [LoraStack],
     /// Each sample's rows, which matter only when their stacks differ.
     spans: &'a [Span],
     pub(super) paged: Option<Paged<'a>>,
@@ -111,7 +111,7 @@ impl<'a> ForwardContext<'a> {
         self.kernels.gather(&group.all_gather(self.kernels, &own, 0)?, &places)
     }
 
-    pub fn with_adapters(self, adapters: &'a AdapterTable, stacks: &'a [Stack]) -> Self {
+    pub fn with_adapters(self, adapters: &'a AdapterTable, stacks: &'a [LoraStack]) -> Self {
         Self { adapters, stacks, ..self }
     }
 
@@ -123,7 +123,7 @@ impl<'a> ForwardContext<'a> {
     /// A vector, with what the adapters add to it. Samples whose offsets differ cannot share a pass.
     pub(super) fn vector(self, id: TensorId) -> Result<Tensor> {
         let adapters = &self.adapters.read();
-        let offsets = |stack: &'a Stack| {
+        let offsets = |stack: &'a LoraStack| {
             stack
                 .0
                 .iter()
@@ -156,7 +156,7 @@ impl<'a> ForwardContext<'a> {
         rows: usize,
     ) -> Result<Vec<BiasedRows>> {
         let base = self.vector_if_any(bias)?;
-        let added = |stack: &'a Stack| {
+        let added = |stack: &'a LoraStack| {
             stack.0.iter().filter_map(move |&(place, strength)| {
                 adapters[place].bias(layer).map(|(bias, scale)| (bias, scale * strength))
             })
@@ -179,7 +179,7 @@ impl<'a> ForwardContext<'a> {
     }
 
     /// A layer's rows in order, as runs that each have one stack.
-    fn runs(self, rows: usize) -> Result<Vec<(Range<usize>, &'a Stack)>> {
+    fn runs(self, rows: usize) -> Result<Vec<(Range<usize>, &'a LoraStack)>> {
         let mut runs = Vec::new();
         if self.stacks.iter().all(|stack| *stack == self.stacks[0]) {
             runs.extend(self.stacks.first().map(|stack| (0..rows, stack)));

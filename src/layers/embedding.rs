@@ -19,7 +19,10 @@ impl Embedding {
 
     /// A table whose rows lie along all axes but the last.
     pub fn named(scope: Scope, name: &str, shape: &[usize]) -> Self {
-        Self { table: scope.table(name, shape), height: shape[..shape.len() - 1].iter().product() }
+        Self {
+            table: scope.embedding(name, shape),
+            height: shape[..shape.len() - 1].iter().product(),
+        }
     }
 
     pub fn lookup(

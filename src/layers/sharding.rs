@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::error::{Result, require};
 use crate::parallel::{Axis, Topology};
-use crate::weights::{Layout, Parameter, Plan, Shares};
+use crate::weights::{Layout, Parameter, Partition, Plan};
 
 const LAYER: &str = "model.layers.";
 const EXPERT: &str = ".experts.";
@@ -33,7 +33,7 @@ pub fn shard_parameters(
                 None => Ok(0..if rank == 0 { parameter.shape[0] } else { 0 }),
             };
             let rows = (0..topology.world_size()).map(rows).collect::<Result<_>>()?;
-            parameter.shares = Shares::new(rows, rank);
+            parameter.partition = Partition::new(rows, rank);
         }
     }
     Ok(())
@@ -66,7 +66,7 @@ impl Dealer {
         let (seat, outputs) = (|axis| self.topology.group_rank(axis, rank), parameter.shape[0]);
         let is_whole = match parameter.layout {
             Layout::Vector => true,
-            Layout::Table => parameter.shape.len() > 2,
+            Layout::Embedding => parameter.shape.len() > 2,
             Layout::Matrix | Layout::Filter => false,
         };
         // The table and the head are with the first stage, where tokens are drawn.

@@ -3,16 +3,16 @@
 use super::keys::{self, Names, Rows};
 use crate::checkpoint::Stored;
 use crate::error::{Result, require};
-use crate::weights::{Entry, Offset, Pair, Source};
+use crate::weights::{LoraPair, Offset, ParamInfo, TensorSource};
 
 pub enum Dense<'a> {
     Vector(Offset<'a>),
     /// As a pair whose smaller half is the identity.
-    Matrix(Pair<'a>),
+    Matrix(LoraPair<'a>),
 }
 
 impl Dense<'_> {
-    pub fn entry(&self) -> &Entry {
+    pub fn entry(&self) -> &ParamInfo {
         match self {
             Self::Vector(offset) => offset.vector.1,
             Self::Matrix(pair) => pair.layer.1,
@@ -29,21 +29,26 @@ pub fn bind<'a>(names: &Names<'a>, key: &str, tensor: Stored<'a>) -> Result<Vec<
     }
     for &(layer @ (_, entry), rows) in names.find(&name).unwrap_or_default() {
         let values = source(key, tensor, entry, rows)?;
-        let outputs = entry.form.shape[0];
-        let rank = outputs.min(entry.form.elements() / outputs);
+        let outputs = entry.spec.shape[0];
+        let rank = outputs.min(entry.spec.elements() / outputs);
         let [down, up] = if rank == outputs {
-            [values, Source::identity(rank)]
+            [values, TensorSource::identity(rank)]
         } else {
-            [Source::identity(rank), values]
+            [TensorSource::identity(rank), values]
         };
-        bound.push(Dense::Matrix(Pair { layer, rank, scale: 1.0, down, up, bias: None }));
+        bound.push(Dense::Matrix(LoraPair { layer, rank, scale: 1.0, down, up, bias: None }));
     }
     Ok(bound)
 }
 
 /// The part of `tensor` that is added to `entry`.
-fn source<'a>(key: &str, tensor: Stored<'a>, entry: &Entry, rows: Rows) -> Result<Source<'a>> {
-    let row_shape = &entry.form.shape[1..];
+fn source<'a>(
+    key: &str,
+    tensor: Stored<'a>,
+    entry: &ParamInfo,
+    rows: Rows,
+) -> Result<TensorSource<'a>> {
+    let row_shape = &entry.spec.shape[1..];
     let shape = [&[rows.total], row_shape].concat();
     let [found, needed] =
         [tensor.shape, &shape].map(|shape| shape.iter().filter(|&&axis| axis != 1));
@@ -52,5 +57,6 @@ fn source<'a>(key: &str, tensor: Stored<'a>, entry: &Entry, rows: Rows) -> Resul
         "{key} has shape {:?}, but its parameter has {shape:?}",
         tensor.shape
     );
-    Ok(Source::new(key, tensor)?.starting_at(rows.first * row_shape.iter().product::<usize>()))
+    Ok(TensorSource::new(key, tensor)?
+        .starting_at(rows.first * row_shape.iter().product::<usize>()))
 }

@@ -3,7 +3,7 @@
 use crate::checkpoint::{Checkpoint, Shards, Stored};
 use crate::error::{Result, invalid, require};
 use crate::progress::SILENT;
-use crate::weights::{Catalog, HEAD, LANGUAGE_MODEL, Source, TABLE};
+use crate::weights::{Catalog, EMBED_TOKENS, LANGUAGE_MODEL, LM_HEAD, TensorSource};
 
 /// Where the model's weights were loaded from.
 #[derive(Clone)]
@@ -24,11 +24,11 @@ impl<'a> SavedEmbedding<'a> {
         let component = catalog.component(LANGUAGE_MODEL).ok()?;
         let name = key.replacen("base_model.model.", "", 1).replacen(".base_layer.", ".", 1);
         let name = name.strip_prefix(&format!("{LANGUAGE_MODEL}.")).unwrap_or(&name);
-        if ![HEAD, TABLE].contains(&name) {
+        if ![LM_HEAD, EMBED_TOKENS].contains(&name) {
             return None;
         }
         // A tied model's head is its table.
-        let parameter = catalog.find(component, name).or(catalog.find(component, TABLE))?;
+        let parameter = catalog.find(component, name).or(catalog.find(component, EMBED_TOKENS))?;
         Some(Self { key, tensor, parameter })
     }
 
@@ -41,9 +41,10 @@ impl<'a> SavedEmbedding<'a> {
         let found = shards.tensors()?.into_iter().find(|(name, _)| is_wanted(name));
         let (name, original) =
             found.ok_or_else(|| invalid!("{} has no {}", base.name, entry.name))?;
-        let copy = Source::new(self.key, self.tensor)?;
+        let copy = TensorSource::new(self.key, self.tensor)?;
         let is_same = self.tensor.shape == original.shape
-            && copy.is_cast_of(&Source::new(name, original)?, original.shape.iter().product())?;
+            && copy
+                .is_cast_of(&TensorSource::new(name, original)?, original.shape.iter().product())?;
         require!(
             is_same,
             "{} differs from the model's {name}, and a trained or resized embedding \

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::weights::{Catalog, Entry, MatrixId, TensorId};
+use crate::weights::{Catalog, MatrixId, ParamInfo, TensorId};
 
 /// What a family's layers are called elsewhere.
 #[derive(Clone, Copy)]
@@ -11,9 +11,9 @@ pub struct KeyMap {
     /// the component that is meant.
     pub prefixes: &'static [(&'static str, &'static str)],
     /// A layer's name in its makers' code, which kohya and ComfyUI use, where that differs.
-    pub original: fn(&Entry) -> Option<Original>,
+    pub original: fn(&ParamInfo) -> Option<Original>,
     /// One more name for a layer, which only some trainer uses.
-    pub alias: fn(&Entry) -> Option<Original>,
+    pub alias: fn(&ParamInfo) -> Option<Original>,
     /// Layers that only related models have. A file's keys for them are passed over, as in diffusers.
     pub absent: &'static [&'static str],
 }
@@ -22,7 +22,7 @@ impl KeyMap {
     pub const NONE: Self = Self { prefixes: &[], original: |_| None, alias: |_| None, absent: &[] };
 
     /// Every name that keys may have for the layer of `entry`.
-    fn names(self, entry: &Entry) -> impl Iterator<Item = Original> {
+    fn names(self, entry: &ParamInfo) -> impl Iterator<Item = Original> {
         let whole = |name: &str| Original { name: name.to_owned(), part: Part::Whole };
         let published = module_names(entry).map(whole);
         published.chain((self.original)(entry)).chain((self.alias)(entry))
@@ -30,7 +30,7 @@ impl KeyMap {
 }
 
 /// What PyTorch calls the module of `entry`. Since transformers 5, CLIP may lack `text_model`.
-pub fn module_names(entry: &Entry) -> impl Iterator<Item = &str> {
+pub fn module_names(entry: &ParamInfo) -> impl Iterator<Item = &str> {
     [entry.module()].into_iter().chain(entry.module().strip_prefix("text_model."))
 }
 
@@ -160,7 +160,7 @@ pub fn mentions(key: &str, layer: &str) -> bool {
     format!("_{}_", flat(key)).contains(&format!("_{}_", flat(layer)))
 }
 
-pub type Target<'a, Id = MatrixId> = ((Id, &'a Entry), Rows);
+pub type Target<'a, Id = MatrixId> = ((Id, &'a ParamInfo), Rows);
 
 pub struct Names<'a> {
     prefixes: Vec<(String, &'static str)>,
@@ -180,11 +180,11 @@ impl<'a> Names<'a> {
         for layer @ (_, entry) in catalog.linears() {
             for Original { name, part } in key_map.names(entry) {
                 let targets = layers.entry((entry.component.name, flat(&name))).or_default();
-                targets.push((layer, part.rows(&entry.form.shape)));
+                targets.push((layer, part.rows(&entry.spec.shape)));
             }
         }
         // A language model mixes adapters in a batch, and a VAE's fused norms look for no offsets.
-        let takes_offsets = |entry: &Entry| {
+        let takes_offsets = |entry: &ParamInfo| {
             [DENOISER, "text_encoder"].iter().any(|kind| entry.component.name.starts_with(kind))
         };
         let mut vectors: HashMap<_, Vec<_>> = HashMap::new();
@@ -196,7 +196,7 @@ impl<'a> Names<'a> {
             for Original { name, part } in key_map.names(weight) {
                 let name = flat(&format!("{name}{ending}"));
                 let targets = vectors.entry((entry.component.name, name)).or_default();
-                targets.push((vector, part.rows(&weight.form.shape)));
+                targets.push((vector, part.rows(&weight.spec.shape)));
             }
         }
         Self { prefixes: own.chain(foreign).collect(), layers, vectors }

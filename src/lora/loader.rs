@@ -17,7 +17,7 @@ use super::unbound;
 use crate::checkpoint::{Stored, Tensors};
 use crate::error::{Error, Result, invalid, listed, require};
 use crate::progress::Report;
-use crate::weights::{Adapter, Catalog, Entry, Offset, Pair, Source};
+use crate::weights::{Adapter, Catalog, LoraPair, Offset, ParamInfo, TensorSource};
 
 const MOST_NAME_BYTES: usize = 256;
 
@@ -52,7 +52,7 @@ impl TargetExpert {
 /// An adapter's tensors, once each has found its parameter.
 #[derive(Default)]
 struct Bound<'a> {
-    pairs: Vec<Pair<'a>>,
+    pairs: Vec<LoraPair<'a>>,
     offsets: Vec<Offset<'a>>,
     embeddings: Vec<SavedEmbedding<'a>>,
     ignored_keys: Vec<&'a str>,
@@ -111,7 +111,7 @@ struct Scaling<'a> {
     alpha: Option<f64>,
 }
 
-fn is_named_by(entry: &Entry, target: &str) -> bool {
+fn is_named_by(entry: &ParamInfo, target: &str) -> bool {
     let name = format!(".{}.{}", entry.component.name, entry.module());
     ["all", "all-linear"].contains(&target) || name.ends_with(&format!(".{target}"))
 }
@@ -211,9 +211,9 @@ impl AdapterLoader {
         second?;
         fn twins<'a, Id: Copy, T: Clone>(
             all: &mut Vec<T>,
-            candidates: impl Iterator<Item = (Id, &'a Entry)>,
+            candidates: impl Iterator<Item = (Id, &'a ParamInfo)>,
             keeps: bool,
-            place: fn(&mut T) -> &mut (Id, &'a Entry),
+            place: fn(&mut T) -> &mut (Id, &'a ParamInfo),
         ) {
             let seconds: HashMap<_, _> = candidates
                 .filter(|(_, own)| own.component.name == SECOND)
@@ -277,7 +277,7 @@ impl AdapterLoader {
         sender: Sender,
         bound: &mut Bound<'a>,
     ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], Group<'a>)>> {
-        let is_allowed = |entry: &Entry| {
+        let is_allowed = |entry: &ParamInfo| {
             let targets = self.rules.target_modules.as_ref();
             targets.is_none_or(|targets| targets.iter().any(|target| is_named_by(entry, target)))
         };
@@ -338,13 +338,13 @@ impl AdapterLoader {
         group: &Group<'a>,
         scaling: &Scaling,
         sender: Sender,
-    ) -> Result<Pair<'a>> {
+    ) -> Result<LoraPair<'a>> {
         let (Some((down_key, down)), Some((up_key, up))) = (group.down, group.up) else {
             let half = if group.down.is_none() { "lora_A (down)" } else { "lora_B (up)" };
             return Err(invalid!("{stem} has no {half}"));
         };
         let &(layer @ (_, entry), rows) = target;
-        let inputs = &entry.form.shape[1..];
+        let inputs = &entry.spec.shape[1..];
         let height = rows.total;
         let rank = down.shape.first().copied().unwrap_or(0);
         require!(
@@ -369,7 +369,7 @@ impl AdapterLoader {
             None => alpha.map_or(1.0, |alpha| alpha / rank as f64),
         } as f32;
         require!(scale.is_finite(), "the scale of {stem} is {scale}");
-        let up = Source::new(up_key, up)?.starting_at(rows.first * rank);
+        let up = TensorSource::new(up_key, up)?.starting_at(rows.first * rank);
 
         let has_bias = config.and_then(|config| config.has_bias);
         require!(
@@ -383,13 +383,13 @@ impl AdapterLoader {
                 "{key} has shape {:?}, but its layer needs [{height}]",
                 bias.shape
             );
-            Ok(Source::new(key, bias)?.starting_at(rows.first))
+            Ok(TensorSource::new(key, bias)?.starting_at(rows.first))
         });
-        Ok(Pair {
+        Ok(LoraPair {
             layer,
             rank,
             scale,
-            down: Source::new(down_key, down)?,
+            down: TensorSource::new(down_key, down)?,
             up,
             bias: bias.transpose()?,
         })

@@ -9,9 +9,9 @@ use rollflow_kernels::Kernels;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{Computed, Error, ErrorKind, Result};
-pub use account::{Account, Reservation, Usage};
+pub use account::{MemoryPool, Purpose, Reservation};
 pub use json_size::JsonSize;
-pub use spare::{keep_no_spare_under, release_huge_pages, release_spare};
+pub use spare::{purge_eagerly_under, release_huge_pages, trim_allocators};
 
 /// What can still be allocated, or `None` where the system does not say.
 pub fn available() -> Option<u64> {
@@ -50,7 +50,7 @@ pub fn resident() -> Option<u64> {
 /// `bytes` is a float so that estimates from absurd sizes cannot overflow.
 pub fn require(bytes: f64, what: &str, advice: &str) -> Result<()> {
     refuse_above(available(), "memory", bytes, what, advice).or_else(|_| {
-        release_spare();
+        trim_allocators();
         refuse_above(available(), "memory", bytes, what, advice)
     })
 }
@@ -100,29 +100,32 @@ pub fn within_limit(what: &str, amount: f64, option: &str, limit: f64) -> Result
 
 /// Where work is to run.
 #[derive(Clone, Copy)]
-pub struct Room<'a> {
+pub struct DeviceBudget<'a> {
     pub kernels: &'a Kernels,
     /// Of a GPU's free memory, what weights that are not loaded yet will take.
-    pub promised: f64,
+    pub pending_weight_bytes: f64,
     pub limits: Limits,
     /// Of the host's memory, what other requests will have given back by the time that this one runs.
     pub reclaimable: f64,
 }
 
-impl<'a> Room<'a> {
+impl<'a> DeviceBudget<'a> {
     pub fn new(kernels: &'a Kernels) -> Self {
-        Self { kernels, promised: 0.0, limits: Limits::NONE, reclaimable: 0.0 }
+        Self { kernels, pending_weight_bytes: 0.0, limits: Limits::NONE, reclaimable: 0.0 }
     }
 
     /// What a GPU has to spare, having tried to free `wanted`. `None` for a CPU.
-    pub fn on_gpu(self, wanted: f64) -> Result<Option<u64>> {
+    pub fn free_on_gpu(self, wanted: f64) -> Result<Option<u64>> {
         let share = self.limits.gpu_share;
-        let memory = self.kernels.gpu_memory((wanted / share + self.promised) as u64).computed()?;
-        Ok(memory.map(|memory| (share * (memory.free as f64 - self.promised)) as u64))
+        let memory = self
+            .kernels
+            .gpu_memory((wanted / share + self.pending_weight_bytes) as u64)
+            .computed()?;
+        Ok(memory.map(|memory| (share * (memory.free as f64 - self.pending_weight_bytes)) as u64))
     }
 
     pub fn require_on_gpu(self, bytes: f64, what: &str, advice: &str) -> Result<()> {
-        refuse_above(self.on_gpu(bytes)?, "GPU memory", bytes, what, advice)
+        refuse_above(self.free_on_gpu(bytes)?, "GPU memory", bytes, what, advice)
     }
 }
 

@@ -2,7 +2,7 @@
 
 /// Hands what this thread's allocator is only keeping for reuse back to the system. The command
 /// has mimalloc; a program that uses the library may have either.
-pub fn release_spare() {
+pub fn trim_allocators() {
     // SAFETY: neither call has a precondition.
     unsafe {
         libmimalloc_sys::mi_collect(true);
@@ -29,7 +29,7 @@ pub fn release_huge_pages() {
 
 /// mimalloc keeps freed blocks for a while, since faulting them in again slows every step. Under a tight
 /// budget, those of many sizes add up to more than the budget itself.
-pub fn keep_no_spare_under(budget: f64) {
+pub fn purge_eagerly_under(budget: f64) {
     const TIGHT_BYTES: f64 = (2u64 << 30) as f64;
     /// `mi_option_purge_delay`, in ms.
     const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;

@@ -9,13 +9,13 @@ use axum::body::Bytes;
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
-use super::transaction::Transactions;
-use super::{body, clips, metrics};
+use super::weight_sync::WeightSync;
+use super::{body, metrics, video_store};
 use crate::cache::LruCache;
 use crate::config::Config;
 use crate::engine::{Accepted, Blueprint, Capacity, Change, Service, Status};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Account, Limits};
+use crate::memory::{Limits, MemoryPool};
 use crate::options::ServerOptions;
 use crate::pipelines::{LanguageModel, Pipeline};
 
@@ -31,19 +31,19 @@ pub struct App {
     pub is_draining: AtomicBool,
     /// A permit for each KiB of request bodies that may be in memory.
     pub body_room: Arc<Semaphore>,
-    pub account: Arc<Account>,
+    pub account: Arc<MemoryPool>,
     cache_bytes: usize,
     has_private_path: bool,
     /// Pictures that URLs point to, by reply: their media type and their bytes.
     pub pictures: Mutex<LruCache<String, (&'static str, Vec<Bytes>)>>,
-    pub clips: clips::Clips,
+    pub videos: video_store::VideoStore,
     /// Held by parsing, decoding or tokenizing that takes much memory.
     pub heavy_work: Arc<Semaphore>,
     /// Half of the worker threads, which is all that large requests may take.
     pub large_work: Arc<Semaphore>,
     /// Health probes need no key, so they take turns.
     pub probing: tokio::sync::Mutex<()>,
-    pub transactions: Arc<Transactions>,
+    pub weight_sync: Arc<WeightSync>,
     /// Updates take turns, so that only one at a time is being staged.
     pub updating: Arc<tokio::sync::Mutex<()>>,
     pub metrics: metrics::Metrics,
@@ -54,7 +54,7 @@ pub type Shared = axum::extract::State<Arc<App>>;
 impl App {
     pub fn new(config: Config, mut options: ServerOptions) -> Self {
         let budget = options.memory_budget_bytes.unwrap_or(f64::INFINITY);
-        crate::memory::keep_no_spare_under(budget);
+        crate::memory::purge_eagerly_under(budget);
         let cache_bytes = (CACHE_BUDGETS * budget) as usize;
         let stores = [
             ("image_store_bytes", &mut options.image_store_bytes),
@@ -68,16 +68,18 @@ impl App {
         Self {
             service: OnceLock::new(),
             is_draining: AtomicBool::new(false),
-            body_room: Arc::new(Semaphore::new(options.max_body_bytes.div_ceil(body::UNIT))),
-            account: Account::new(budget),
+            body_room: Arc::new(Semaphore::new(
+                options.max_body_bytes.div_ceil(body::BYTES_PER_PERMIT),
+            )),
+            account: MemoryPool::new(budget),
             cache_bytes,
             has_private_path: is_local && options.is_public(),
             pictures: Mutex::new(LruCache::new(options.image_store_bytes)),
-            clips: clips::Clips::new(options.video_store_bytes),
+            videos: video_store::VideoStore::new(options.video_store_bytes),
             heavy_work: Arc::new(Semaphore::new(1)),
             large_work: Arc::new(Semaphore::new(super::WORKER_THREADS / 2)),
             probing: tokio::sync::Mutex::new(()),
-            transactions: Arc::new(Transactions::new(Duration::from_secs_f64(
+            weight_sync: Arc::new(WeightSync::new(Duration::from_secs_f64(
                 options.weight_update_timeout,
             ))),
             updating: Arc::default(),

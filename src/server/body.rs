@@ -23,7 +23,7 @@ use crate::rollout::json::{parse_directly, typed};
 use crate::{files, memory};
 
 /// The bytes that one permit of `App::body_room` stands for.
-pub const UNIT: usize = 1 << 10;
+pub const BYTES_PER_PERMIT: usize = 1 << 10;
 
 /// So much of each body needs no permit, so that a full server can still be told to abort.
 const FREE_BYTES: usize = 4 << 10;
@@ -42,7 +42,7 @@ const PIECE_BYTES: usize = 64 << 10;
 /// A whole body, with its share of the room for bodies.
 pub struct Upload {
     pub bytes: Vec<u8>,
-    pub room: Option<OwnedSemaphorePermit>,
+    pub permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Upload {
@@ -73,13 +73,13 @@ pub fn reserve_json(scope: &Scope, body: &[u8]) -> Result<()> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Holds {
+pub enum BodyKind {
     Json,
     JsonOrTensors,
-    Pictures,
+    Images,
 }
 
-pub async fn read(request: Request, holds: Holds) -> Result<Upload, Failure> {
+pub async fn read(request: Request, holds: BodyKind) -> Result<Upload, Failure> {
     let scope = Scope::of(request.extensions())?;
     let app = &scope.app;
     let too_large = |what: &str, limit: usize| {
@@ -90,24 +90,24 @@ pub async fn read(request: Request, holds: Holds) -> Result<Upload, Failure> {
     };
     let check = |length: usize, is_json: bool| match app.options.max_body_bytes {
         limit if length > limit => Err(too_large("this server's max_body_bytes", limit)),
-        _ if holds == Holds::Pictures && length > MOST_PICTURE_BYTES => {
+        _ if holds == BodyKind::Images && length > MOST_PICTURE_BYTES => {
             Err(too_large("the limit for pictures", MOST_PICTURE_BYTES))
         }
-        _ if holds != Holds::Pictures && is_json && length > MOST_JSON_BYTES => {
+        _ if holds != BodyKind::Images && is_json && length > MOST_JSON_BYTES => {
             Err(too_large("the limit for JSON", MOST_JSON_BYTES))
         }
         _ => Ok(()),
     };
     let declared = request.headers().get(header::CONTENT_LENGTH);
     let declared = declared.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
-    check(declared, holds == Holds::Json)?;
+    check(declared, holds == BodyKind::Json)?;
     app.account.check(declared as f64)?;
     if declared > LARGE_BYTES {
         memory::require(2.0 * declared as f64, "the body", "send fewer rows at a time")?;
     }
 
     let (mut chunks, mut upload) =
-        (request.into_body().into_data_stream(), Upload { bytes: Vec::new(), room: None });
+        (request.into_body().into_data_stream(), Upload { bytes: Vec::new(), permit: None });
     let mut pace = Pace::new(Duration::from_secs_f64(app.options.client_timeout));
     let stalled =
         |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body stopped arriving, or is too slow");
@@ -119,8 +119,8 @@ pub async fn read(request: Request, holds: Holds) -> Result<Upload, Failure> {
         pace.moved(chunk.len(), waiting_since.elapsed());
         let (before, after) = (upload.bytes.len(), upload.bytes.len() + chunk.len());
         let is_text = before > 8 && !Message::starts(&upload.bytes);
-        check(after.max(declared), holds == Holds::Json || is_text)?;
-        let permits = |length: usize| length.saturating_sub(FREE_BYTES).div_ceil(UNIT);
+        check(after.max(declared), holds == BodyKind::Json || is_text)?;
+        let permits = |length: usize| length.saturating_sub(FREE_BYTES).div_ceil(BYTES_PER_PERMIT);
         let more =
             app.body_room.clone().try_acquire_many_owned((permits(after) - permits(before)) as u32);
         let more = more.map_err(|_| {
@@ -129,9 +129,9 @@ pub async fn read(request: Request, holds: Holds) -> Result<Upload, Failure> {
                 "other requests' bodies fill max_body_bytes; try again later",
             )
         })?;
-        match &mut upload.room {
+        match &mut upload.permit {
             Some(room) => room.merge(more),
-            None => upload.room = Some(more),
+            None => upload.permit = Some(more),
         }
         // Without a declared length, the body is copied as it grows.
         scope.reserve(chunk.len() as f64 * if declared == 0 { 2.0 } else { 1.0 })?;
@@ -147,19 +147,19 @@ impl FromRequest<Arc<App>> for Upload {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &Arc<App>) -> Result<Self, Failure> {
-        read(request, Holds::JsonOrTensors).await
+        read(request, BodyKind::JsonOrTensors).await
     }
 }
 
 /// A JSON object, whatever the content type says. An empty body is an empty object.
-pub struct Fields<T>(pub T);
+pub struct JsonBody<T>(pub T);
 
-impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Fields<T> {
+impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for JsonBody<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &Arc<App>) -> Result<Self, Failure> {
         let scope = Scope::of(request.extensions())?;
-        read(request, Holds::Json).await?.parse(&scope, fields).await.map(Self)
+        read(request, BodyKind::Json).await?.parse(&scope, fields).await.map(Self)
     }
 }
 
@@ -186,9 +186,9 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
 }
 
 /// The one parameter in a route's path, likewise.
-pub struct Named(pub String);
+pub struct PathParam(pub String);
 
-impl<S: Send + Sync> FromRequestParts<S> for Named {
+impl<S: Send + Sync> FromRequestParts<S> for PathParam {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {

@@ -10,7 +10,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::commit::{Version, is_pickle, pickle_refusal};
-use super::transaction::Update;
+use super::weight_sync::Update;
 use super::{Failure, Scope, body};
 use crate::checkpoint::{Bytes, Listing, Tensors};
 use crate::engine::SharedBucket;

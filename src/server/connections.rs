@@ -45,7 +45,7 @@ fn grows_buffers(request: &Request<Incoming>) -> bool {
 }
 
 /// The usual limit of 1024 open files is less than a full queue needs.
-pub fn allow_many_files() {
+pub fn raise_open_file_limit() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: both calls take a pointer to a live `rlimit`. If either fails, the old limit stays.
     unsafe {

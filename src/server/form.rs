@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::body::{self, Holds, Upload};
+use super::body::{self, BodyKind, Upload};
 use super::{App, Failure, Scope};
 use crate::error::invalid;
 use crate::media::{decode_image, decoding_bytes};
@@ -42,21 +42,21 @@ const RESIZING_BYTES_PER_PIXEL: f64 = 32.0;
 const MOST_PARTS: usize = 256;
 const MOST_JSON_BYTES: usize = 96 << 20;
 
-pub struct Form<T> {
+pub struct ImageForm<T> {
     pub fields: T,
     /// Each with its field's name, and not yet decoded.
     pub files: Vec<(String, Bytes)>,
-    pub room: Option<OwnedSemaphorePermit>,
+    pub permit: Option<OwnedSemaphorePermit>,
 }
 
-impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
+impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for ImageForm<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &Arc<App>) -> Result<Self, Failure> {
         let scope = Scope::of(request.extensions())?;
         let kind = request.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
         let boundary = kind.and_then(|kind| multer::parse_boundary(kind).ok());
-        let upload = body::read(request, Holds::Pictures).await?;
+        let upload = body::read(request, BodyKind::Images).await?;
         scope
             .compute(2.0 * upload.bytes.len() as f64, move |scope| {
                 Self::parse(scope, upload, boundary)
@@ -65,9 +65,9 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Form<T> {
     }
 }
 
-impl<T: DeserializeOwned> Form<T> {
+impl<T: DeserializeOwned> ImageForm<T> {
     fn parse(scope: &Scope, upload: Upload, boundary: Option<String>) -> Result<Self, Failure> {
-        let Upload { bytes, room } = upload;
+        let Upload { bytes, permit } = upload;
         let (mut json, mut files) = match boundary {
             Some(boundary) => Handle::current().block_on(parts(scope, bytes.into(), boundary))?,
             None if bytes.len() > MOST_JSON_BYTES => {
@@ -87,7 +87,7 @@ impl<T: DeserializeOwned> Form<T> {
                 files.push((name.to_owned(), inline(name, one.get("image_url").unwrap_or(one))?));
             }
         }
-        Ok(Self { fields: typed(json.into())?, files, room })
+        Ok(Self { fields: typed(json.into())?, files, permit })
     }
 }
 
@@ -170,7 +170,7 @@ fn nest(place: &mut Value, brackets: &str, value: Value) -> Option<()> {
 }
 
 /// Decodes the files and fits them to the request, beside the engine.
-pub async fn attach(
+pub async fn attach_images(
     scope: &Scope,
     mut request: crate::Request,
     files: Vec<(String, Bytes)>,

@@ -22,7 +22,7 @@ fn forbidden(why: impl Into<String>) -> Failure {
 }
 
 /// Browsers say where a request comes from, and a page can neither hide that nor forge it.
-pub async fn same_origin(
+pub async fn require_same_origin(
     State(app): Shared,
     request: Request,
     next: Next,
@@ -43,7 +43,7 @@ pub async fn same_origin(
     Ok(next.run(request).await)
 }
 
-pub async fn authorised(
+pub async fn require_api_key(
     State(app): Shared,
     request: Request,
     next: Next,
@@ -53,7 +53,7 @@ pub async fn authorised(
 }
 
 /// For routes that change the server's state or read its paths.
-pub async fn trusted(
+pub async fn require_control_access(
     State(app): Shared,
     request: Request,
     next: Next,

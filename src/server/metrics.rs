@@ -41,7 +41,7 @@ impl Metrics {
             let gauge = ConstGauge::new(bytes as i64);
             registry.register("resident_bytes", "The memory that this process holds", gauge);
         }
-        let reserved = ConstGauge::new(app.account.balance().total() as i64);
+        let reserved = ConstGauge::new(app.account.usage().total() as i64);
         registry.register(
             "reserved_bytes",
             "What requests and replies hold of the memory budget",

@@ -4,7 +4,6 @@ mod access_log;
 mod app;
 mod body;
 mod bucket;
-mod clips;
 mod commit;
 mod connections;
 mod failure;
@@ -15,8 +14,9 @@ mod metrics;
 mod pace;
 mod routes;
 mod scope;
-mod transaction;
 mod unread;
+mod video_store;
+mod weight_sync;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -58,7 +58,7 @@ impl Server {
             "a placeholder model cannot be served; `rollflow config` tries options with one"
         );
         let mut options = config.server_options()?;
-        connections::allow_many_files();
+        connections::raise_open_file_limit();
         // SAFETY: ignoring a signal is always sound. A file past its size limit is then only an error.
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
         let refused = |error| failed!("cannot listen on {}: {error}", options.address);

@@ -16,7 +16,7 @@ use futures_util::TryStreamExt;
 use super::{App, Failure, Shared};
 use crate::engine::{Order, Outcome, RequestMemory, Service, Stager};
 use crate::error::{Error, ErrorKind, Result, failed};
-use crate::memory::{self, Usage};
+use crate::memory::{self, Purpose};
 
 /// Work that needs more than this takes turns, so that its peaks do not add up.
 const HEAVY_BYTES: f64 = (8 << 20) as f64;
@@ -58,7 +58,7 @@ impl Scope {
 
     /// For input that has been dropped.
     pub fn release(&self, bytes: f64) {
-        self.memory.input.record(Usage::Input, (self.reserved() - bytes).max(0.0));
+        self.memory.input.record(Purpose::Input, (self.reserved() - bytes).max(0.0));
     }
 
     /// Runs parsing or encoding off the threads that answer requests. It may take `scratch_bytes`
@@ -80,14 +80,15 @@ impl Scope {
                 turn.map_err(|_| Error::new(ErrorKind::Busy, "other requests are being read"))?,
             );
         }
-        let scratch = self.app.account.open();
-        scratch.resize(Usage::Scratch, scratch_bytes)?;
+        let scratch = self.app.account.reservation();
+        scratch.resize(Purpose::Scratch, scratch_bytes)?;
         let scope = self.clone();
         let job = move || {
             let outcome = work(&scope);
             // The next may run on another thread, whose allocator cannot reuse what this one keeps.
-            if scope.app.account.note_churn(scratch_bytes + scope.memory.bytes()) || is_heavy {
-                memory::release_spare();
+            if scope.app.account.should_trim_after(scratch_bytes + scope.memory.bytes()) || is_heavy
+            {
+                memory::trim_allocators();
             }
             drop((scratch, permit));
             outcome
@@ -157,7 +158,7 @@ pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -
     if length <= BUFFERED_BYTES {
         return response;
     }
-    let reply = app.account.open();
+    let reply = app.account.reservation();
     // Refusing a download loses nothing. Any other reply's work is done, and was admitted with it.
     if is_download
         && !reply.would_be_small(length as f64)
@@ -165,7 +166,7 @@ pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -
     {
         return Failure::from(error).into_response();
     }
-    reply.record(Usage::Reply, length as f64);
+    reply.record(Purpose::Reply, length as f64);
     response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
     holding(response, reply)
 }

@@ -9,33 +9,33 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{
-    Catalog, Entry, Form, Home, Layout, MatrixId, Place, Precision, Slot, Source, Staged, TensorId,
-    Weights,
+    Catalog, Layout, Location, MatrixId, ParamInfo, ParamSpec, Precision, Slot, StagedWeights,
+    SwapTarget, TensorId, TensorSource, Weights,
 };
 use crate::error::{Result, require};
 use crate::parallel::Mesh;
 
 /// An adapter's matrices for one layer, before they are read.
 #[derive(Clone)]
-pub struct Pair<'a> {
-    pub layer: (MatrixId, &'a Entry),
+pub struct LoraPair<'a> {
+    pub layer: (MatrixId, &'a ParamInfo),
     pub rank: usize,
     pub scale: f32,
-    pub down: Source<'a>,
-    pub up: Source<'a>,
+    pub down: TensorSource<'a>,
+    pub up: TensorSource<'a>,
     /// Added to the layer's outputs, times `scale`. The layer needs no bias of its own.
-    pub bias: Option<Source<'a>>,
+    pub bias: Option<TensorSource<'a>>,
 }
 
 /// What an adapter adds to a bias, a norm's weight or a table of modulations, before it is read.
 #[derive(Clone)]
 pub struct Offset<'a> {
-    pub vector: (TensorId, &'a Entry),
-    pub values: Source<'a>,
+    pub vector: (TensorId, &'a ParamInfo),
+    pub values: TensorSource<'a>,
 }
 
 #[derive(Default, Serialize)]
-pub struct About {
+pub struct AdapterMetadata {
     pub name: String,
     /// The file or hub id that it came from.
     pub path: Option<String>,
@@ -51,7 +51,7 @@ pub struct About {
     pub ignored_keys: Vec<String>,
 }
 
-impl About {
+impl AdapterMetadata {
     pub fn layer_scales(&self) -> Vec<f64> {
         let mut scales: Vec<f64> = self.modules.values().map(|own| own.scale.into()).collect();
         scales.sort_by(f64::total_cmp);
@@ -67,7 +67,7 @@ pub struct Bound {
 }
 
 pub struct Adapter {
-    pub about: Arc<About>,
+    pub metadata: Arc<AdapterMetadata>,
     /// For each adapted layer, its pairs' numbers and scales.
     pairs: HashMap<MatrixId, Vec<(usize, f32)>>,
     offsets: HashMap<TensorId, TensorId>,
@@ -78,14 +78,14 @@ pub struct Adapter {
     /// Each pair's down and up, then the pairs' biases, then the offsets.
     pub weights: Weights,
     /// Its values, until it is committed.
-    staged: Staged,
+    staged: StagedWeights,
 }
 
 /// What another rank needs to know of an adapter, with layers and vectors by their full names.
 #[derive(Serialize, Deserialize)]
 struct Outline {
     name: String,
-    forms: Vec<Form>,
+    specs: Vec<ParamSpec>,
     pairs: Vec<(String, Vec<(usize, f32)>)>,
     offsets: Vec<(String, usize)>,
     biases: Vec<(String, (usize, f32))>,
@@ -96,23 +96,23 @@ impl Adapter {
     pub fn stage(
         name: &str,
         path: Option<&str>,
-        mut pairs: Vec<Pair>,
+        mut pairs: Vec<LoraPair>,
         mut offsets: Vec<Offset>,
         ignored_keys: &[&str],
     ) -> Result<Self> {
         let full_name =
-            |pair: &Pair| format!("{}.{}", pair.layer.1.component.name, pair.layer.1.module());
+            |pair: &LoraPair| format!("{}.{}", pair.layer.1.component.name, pair.layer.1.module());
         pairs.sort_by_cached_key(full_name);
         let (mut hasher, mut modules, mut components) =
             (Sha256::new(), BTreeMap::new(), Vec::new());
         let (mut by_layer, mut by_vector) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
-        let (mut forms, mut sources) = (Vec::new(), Vec::new());
+        let (mut specs, mut sources) = (Vec::new(), Vec::new());
         for (number, pair) in pairs.iter().cloned().enumerate() {
             hasher.update(full_name(&pair));
             hasher.update(pair.scale.to_le_bytes());
             modules.insert(full_name(&pair), Bound { rank: pair.rank, scale: pair.scale });
-            let Pair {
-                layer: (id, Entry { component, form: base, .. }),
+            let LoraPair {
+                layer: (id, ParamInfo { component, spec: base, .. }),
                 rank,
                 scale,
                 down,
@@ -121,28 +121,28 @@ impl Adapter {
             } = pair;
             let (outputs, inputs) = (base.shape[0], base.elements() / base.shape[0]);
             let halves = [
-                (down, vec![rank, inputs], base.shares.beside(rank)),
-                (up, vec![outputs, rank], base.shares.clone()),
+                (down, vec![rank, inputs], base.partition.beside(rank)),
+                (up, vec![outputs, rank], base.partition.clone()),
             ];
-            for (source, shape, shares) in halves {
-                let form = Form { shape, shares, ..beside(base, &source) };
-                hasher.update(source.bytes(form.elements())?);
-                forms.push(form);
+            for (source, shape, partition) in halves {
+                let spec = ParamSpec { shape, partition, ..beside(base, &source) };
+                hasher.update(source.bytes(spec.elements())?);
+                specs.push(spec);
                 sources.push(source);
             }
             by_layer.entry(id).or_default().push((number, scale));
             components.push(component.name);
         }
         let mut biases = HashMap::new();
-        for Pair { layer: (id, Entry { form: base, .. }), scale, bias, .. } in pairs {
+        for LoraPair { layer: (id, ParamInfo { spec: base, .. }), scale, bias, .. } in pairs {
             let Some(bias) = bias else { continue };
             let outputs = base.shape[0];
             hasher.update(bias.bytes(outputs)?);
-            biases.insert(id, (forms.len(), scale));
-            forms.push(Form {
+            biases.insert(id, (specs.len(), scale));
+            specs.push(ParamSpec {
                 shape: vec![outputs],
                 layout: Layout::Vector,
-                shares: base.shares.beside(outputs),
+                partition: base.partition.beside(outputs),
                 ..beside(base, &bias)
             });
             sources.push(bias);
@@ -150,17 +150,17 @@ impl Adapter {
         offsets.sort_by_cached_key(|offset| offset.vector.1.full_name());
         for Offset { vector: (id, entry), values } in offsets {
             hasher.update(entry.full_name());
-            hasher.update(values.bytes(entry.form.elements())?);
-            by_vector.insert(id, TensorId(forms.len()));
-            forms.push(beside(&entry.form, &values));
+            hasher.update(values.bytes(entry.spec.elements())?);
+            by_vector.insert(id, TensorId(specs.len()));
+            specs.push(beside(&entry.spec, &values));
             sources.push(values);
             components.push(entry.component.name);
         }
         components.sort_unstable();
         components.dedup();
-        let parts = forms.iter().zip(sources).enumerate().map(|(at, (form, own))| (at, form, own));
-        let staged = Staged::read(&parts.collect::<Vec<_>>())?;
-        let about = About {
+        let parts = specs.iter().zip(sources).enumerate().map(|(at, (spec, own))| (at, spec, own));
+        let staged = StagedWeights::read(&parts.collect::<Vec<_>>())?;
+        let metadata = AdapterMetadata {
             name: name.to_owned(),
             path: path.map(str::to_owned),
             checksum: format!("{:x}", hasher.finalize()),
@@ -170,9 +170,9 @@ impl Adapter {
             modules,
             ignored_keys: ignored_keys.iter().map(|&key| key.to_owned()).collect(),
         };
-        let slots = forms.into_iter().map(|form| Slot::new(form, None)).collect();
+        let slots = specs.into_iter().map(|spec| Slot::new(spec, None)).collect();
         Ok(Self {
-            about: Arc::new(about),
+            metadata: Arc::new(metadata),
             pairs: by_layer,
             offsets: by_vector,
             biases,
@@ -195,12 +195,12 @@ impl Adapter {
     }
 
     /// Puts its values in their place.
-    pub fn commit(&mut self, home: Home, is_asleep: bool) -> Result<()> {
+    pub fn commit(&mut self, home: SwapTarget, is_asleep: bool) -> Result<()> {
         self.weights.commit(home, &std::mem::take(&mut self.staged), is_asleep, &|| Ok(()))
     }
 
     /// Before it is committed.
-    pub fn ship(
+    pub fn send_to(
         &self,
         mesh: &Mesh,
         kernels: &Kernels,
@@ -209,11 +209,11 @@ impl Adapter {
     ) -> Result<()> {
         let named = |at: usize| {
             let entry = &catalog.entries[at];
-            entry.form.seen_by(peer).is_held().then(|| entry.full_name())
+            entry.spec.seen_by(peer).is_held().then(|| entry.full_name())
         };
         let outline = Outline {
-            name: self.about.name.clone(),
-            forms: self.weights.slots.iter().map(|slot| slot.form.seen_by(peer)).collect(),
+            name: self.metadata.name.clone(),
+            specs: self.weights.slots.iter().map(|slot| slot.spec.seen_by(peer)).collect(),
             pairs: self
                 .pairs
                 .iter()
@@ -235,19 +235,22 @@ impl Adapter {
     }
 
     pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
-        let Outline { name, forms, pairs, offsets, biases } = mesh.receive_json(0)?;
-        let biases = biases.iter().map(|(name, bias)| Ok((MatrixId(catalog.place(name)?), *bias)));
-        let pairs = pairs.into_iter().map(|(name, own)| Ok((MatrixId(catalog.place(&name)?), own)));
-        let offsets =
-            offsets.iter().map(|(name, own)| Ok((TensorId(catalog.place(name)?), TensorId(*own))));
+        let Outline { name, specs, pairs, offsets, biases } = mesh.receive_json(0)?;
+        let biases =
+            biases.iter().map(|(name, bias)| Ok((MatrixId(catalog.index_of(name)?), *bias)));
+        let pairs =
+            pairs.into_iter().map(|(name, own)| Ok((MatrixId(catalog.index_of(&name)?), own)));
+        let offsets = offsets
+            .iter()
+            .map(|(name, own)| Ok((TensorId(catalog.index_of(name)?), TensorId(*own))));
         Ok(Self {
-            about: Arc::new(About { name, ..About::default() }),
+            metadata: Arc::new(AdapterMetadata { name, ..AdapterMetadata::default() }),
             pairs: pairs.collect::<Result<_>>()?,
             offsets: offsets.collect::<Result<_>>()?,
             biases: biases.collect::<Result<_>>()?,
             base_copies: Vec::new(),
-            staged: Staged::receive_as(mesh, |at: usize| Ok((at, &forms[at])))?,
-            weights: Weights { slots: forms.into_iter().map(|own| Slot::new(own, None)).collect() },
+            staged: StagedWeights::receive_as(mesh, |at: usize| Ok((at, &specs[at])))?,
+            weights: Weights { slots: specs.into_iter().map(|own| Slot::new(own, None)).collect() },
         })
     }
 
@@ -271,20 +274,20 @@ impl Adapter {
     }
 }
 
-fn beside(base: &Form, source: &Source) -> Form {
+fn beside(base: &ParamSpec, source: &TensorSource) -> ParamSpec {
     let (place, precision) = match base.place {
-        Place::Cpu => (Place::Cpu, source.precision),
-        Place::Gpu | Place::Offloaded => (Place::Gpu, Precision::Bf16),
+        Location::Cpu => (Location::Cpu, source.precision),
+        Location::Gpu | Location::Offloaded => (Location::Gpu, Precision::Bf16),
     };
-    Form { precision, place, ..base.clone() }
+    ParamSpec { precision, place, ..base.clone() }
 }
 
 /// The adapters that a sample runs with: each one's place among those that are loaded, and its
 /// scale. They are summed in this order.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stack(pub Vec<(usize, f32)>);
+pub struct LoraStack(pub Vec<(usize, f32)>);
 
-impl Stack {
+impl LoraStack {
     /// As the settings of a graph.
     pub fn words(&self) -> impl Iterator<Item = usize> {
         self.0.iter().flat_map(|&(place, scale)| [place, scale.to_bits() as usize])

@@ -37,7 +37,7 @@ impl AdapterSlots {
     }
 
     pub fn slot_of(&self, name: &str) -> Option<usize> {
-        self.0.iter().position(|slot| slot.as_ref().is_some_and(|held| held.about.name == name))
+        self.0.iter().position(|slot| slot.as_ref().is_some_and(|held| held.metadata.name == name))
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -48,7 +48,7 @@ impl AdapterSlots {
 
     /// Replaces any of the same name. Every rank makes the same edits, and so chooses the same slot.
     pub fn insert(&mut self, adapter: Adapter) {
-        self.remove(&adapter.about.name);
+        self.remove(&adapter.metadata.name);
         match self.0.iter_mut().find(|slot| slot.is_none()) {
             Some(free) => *free = Some(adapter),
             None => self.0.push(Some(adapter)),

@@ -3,31 +3,31 @@
 
 use std::collections::HashMap;
 
-use super::{Component, Form, Layout, MatrixId, TensorId};
+use super::{Component, Layout, MatrixId, ParamSpec, TensorId};
 use crate::checkpoint::Keys;
 use crate::error::{Result, invalid};
 
-pub struct Entry {
+pub struct ParamInfo {
     pub component: Component,
     pub name: String,
-    pub form: Form,
+    pub spec: ParamSpec,
 }
 
 pub struct Catalog {
     /// In the order of their handles.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ParamInfo>,
     by_full_name: HashMap<String, usize>,
     /// Each component's `config.json`, as its class reads it.
     pub(super) configs: HashMap<&'static str, Keys>,
 }
 
-impl Entry {
+impl ParamInfo {
     pub fn full_name(&self) -> String {
         format!("{}.{}", self.component.name, self.name)
     }
 
     pub fn is_linear(&self) -> bool {
-        self.form.layout == Layout::Matrix
+        self.spec.layout == Layout::Matrix
     }
 
     /// A weight's or a bias's layer, or the whole name of any other parameter.
@@ -37,8 +37,8 @@ impl Entry {
 }
 
 impl Catalog {
-    pub fn new(entries: Vec<Entry>, configs: HashMap<&'static str, Keys>) -> Self {
-        let by_full_name = entries.iter().map(Entry::full_name).zip(0..).collect();
+    pub fn new(entries: Vec<ParamInfo>, configs: HashMap<&'static str, Keys>) -> Self {
+        let by_full_name = entries.iter().map(ParamInfo::full_name).zip(0..).collect();
         Self { entries, by_full_name, configs }
     }
 
@@ -55,7 +55,7 @@ impl Catalog {
         })
     }
 
-    pub fn of(&self, component: Component) -> impl Iterator<Item = (usize, &Entry)> {
+    pub fn params_of(&self, component: Component) -> impl Iterator<Item = (usize, &ParamInfo)> {
         self.entries.iter().enumerate().filter(move |(_, own)| own.component.name == component.name)
     }
 
@@ -64,18 +64,18 @@ impl Catalog {
     }
 
     /// The handle of what another rank calls `full_name`.
-    pub fn place(&self, full_name: &str) -> Result<usize> {
+    pub fn index_of(&self, full_name: &str) -> Result<usize> {
         let found = self.by_full_name.get(full_name).copied();
         found.ok_or_else(|| invalid!("there is no parameter {full_name}"))
     }
 
-    pub fn vectors(&self) -> impl Iterator<Item = (TensorId, &Entry)> {
+    pub fn vectors(&self) -> impl Iterator<Item = (TensorId, &ParamInfo)> {
         let all = self.entries.iter().enumerate();
-        all.filter(|(_, own)| own.form.layout == Layout::Vector)
+        all.filter(|(_, own)| own.spec.layout == Layout::Vector)
             .map(|(at, own)| (TensorId(at), own))
     }
 
-    pub fn linears(&self) -> impl Iterator<Item = (MatrixId, &Entry)> {
+    pub fn linears(&self) -> impl Iterator<Item = (MatrixId, &ParamInfo)> {
         let all = self.entries.iter().enumerate();
         all.filter(|(_, own)| own.is_linear()).map(|(at, own)| (MatrixId(at), own))
     }

@@ -5,25 +5,25 @@ use rollflow_kernels::Kernels;
 use rollflow_kernels::Tensor;
 use sha2::{Digest, Sha256};
 
-use super::{Catalog, Component, Place, Slot, Weights};
+use super::{Catalog, Component, Location, Slot, Weights};
 use crate::error::{Computed, Result};
 use crate::parallel::with_host_bytes;
 
 impl Weights {
     /// This rank's share of a parameter, if any: on the host, row-major and in its resident type.
-    pub fn published(&self, kernels: &Kernels, at: usize) -> Result<Option<Tensor>> {
+    pub fn local_shard(&self, kernels: &Kernels, at: usize) -> Result<Option<Tensor>> {
         let slot = &self.slots[at];
-        slot.form.is_held().then(|| slot.form.published(kernels, &*slot.peek()?)).transpose()
+        slot.spec.is_held().then(|| slot.spec.published(kernels, &*slot.peek()?)).transpose()
     }
 
     /// A parameter that lies on this rank's GPU just as a trainer would hold it.
     pub fn on_gpu(&self, at: usize) -> Result<Option<Tensor>> {
-        let Slot { form, value, .. } = &self.slots[at];
-        let value = value.as_ref().filter(|_| form.place == Place::Gpu && form.is_held());
+        let Slot { spec, value, .. } = &self.slots[at];
+        let value = value.as_ref().filter(|_| spec.place == Location::Gpu && spec.is_held());
         let Some(x) = value.map(|value| value.unpacked()).transpose()? else { return Ok(None) };
-        let is_whole = x.elem_count() == form.shape.iter().product::<usize>();
-        let is_as_published = is_whole && x.is_contiguous() && x.dtype() == form.precision.dtype();
-        is_as_published.then(|| x.reshape(&form.shape[..])).transpose().computed()
+        let is_whole = x.elem_count() == spec.shape.iter().product::<usize>();
+        let is_as_published = is_whole && x.is_contiguous() && x.dtype() == spec.precision.dtype();
+        is_as_published.then(|| x.reshape(&spec.shape[..])).transpose().computed()
     }
 }
 
@@ -41,7 +41,7 @@ impl Catalog {
         component: Component,
         whole: impl Fn(usize) -> Result<Tensor>,
     ) -> Result<String> {
-        let mut entries: Vec<_> = self.of(component).collect();
+        let mut entries: Vec<_> = self.params_of(component).collect();
         entries.sort_by_key(|(_, entry)| &entry.name);
         let mut hasher = Sha256::new();
         for (at, entry) in entries {

@@ -1,11 +1,11 @@
-//! Staging a bucket that a trainer shares through CUDA IPC, without its leaving the GPU.
+//! Staging a bucket that a trainer partition through CUDA IPC, without its leaving the GPU.
 
 use std::sync::Arc;
 
 use rollflow_kernels::{Import, Imported, Kernels, SharedRange};
 
 use super::staging::Part;
-use super::{Catalog, Place, Staged};
+use super::{Catalog, Location, StagedWeights};
 use crate::checkpoint::Tensors;
 use crate::error::{Computed, Error, ErrorKind, Result};
 
@@ -17,15 +17,15 @@ pub fn ipc_error(error: candle_core::Error) -> Error {
     Error::of_kernels(&error, ErrorKind::Invalid, "cuda_ipc: ")
 }
 
-fn import((_, form, source): &Part, range: &SharedRange) -> Option<Import> {
+fn import((_, spec, source): &Part, range: &SharedRange) -> Option<Import> {
     let import = Import {
         offset: source.offset()?,
         stored: source.precision.dtype(),
-        dtype: form.precision.dtype(),
-        shape: form.shape.clone(),
+        dtype: spec.precision.dtype(),
+        shape: spec.shape.clone(),
     };
     let is_all_here =
-        form.place == Place::Gpu && form.is_held() && form.shares.by_rank().len() == 1;
+        spec.place == Location::Gpu && spec.is_held() && spec.partition.by_rank().len() == 1;
     (is_all_here && import.is_aligned(range)).then_some(import)
 }
 
@@ -43,7 +43,7 @@ impl Catalog {
         range: &SharedRange,
         tensors: &Tensors,
         targets: Option<&[String]>,
-    ) -> Result<Option<Staged>> {
+    ) -> Result<Option<StagedWeights>> {
         let matches = self.matches(tensors, targets)?;
         let sizes = matches
             .parts
@@ -60,13 +60,13 @@ impl Catalog {
         let read = |parts: &[Part]| {
             let imports: Vec<Import> =
                 parts.iter().filter_map(|part| import(part, range)).collect();
-            let mut staged = Staged::default();
+            let mut staged = StagedWeights::default();
             let imported = kernels.import_shared(range, &imports).map_err(ipc_error)?;
-            for ((handle, form, source), imported) in parts.iter().zip(imported) {
+            for ((handle, spec, source), imported) in parts.iter().zip(imported) {
                 let value = match imported {
-                    Imported::Finite(tensor) => form.value_of(tensor)?,
+                    Imported::Finite(tensor) => spec.value_of(tensor)?,
                     Imported::NotFinite => return Err(source.not_finite()),
-                    Imported::TooLarge => return Err(source.too_large_for(form.precision.dtype())),
+                    Imported::TooLarge => return Err(source.too_large_for(spec.precision.dtype())),
                 };
                 staged.values.insert(*handle, Arc::new(value));
             }

@@ -10,15 +10,15 @@ mod catalog;
 mod checksum;
 mod ipc;
 mod load;
+mod partition;
 mod pieces;
 mod plan;
 mod random;
 mod residency;
-mod shares;
-mod shelf;
 mod shipping;
 mod sources;
 mod staging;
+mod swap_file;
 mod value;
 
 use std::sync::Arc;
@@ -26,22 +26,22 @@ use std::sync::Arc;
 use rollflow_kernels::Matrix;
 use rollflow_kernels::Tensor;
 
-pub use adapter::{About, Adapter, Offset, Pair, Stack};
+pub use adapter::{Adapter, AdapterMetadata, LoraPair, LoraStack, Offset};
 pub use adapter_table::{AdapterSlots, AdapterTable};
-pub use catalog::{Catalog, Entry};
+pub use catalog::{Catalog, ParamInfo};
 pub use checksum::{ChecksumKind, tensor_checksum};
 pub use ipc::ipc_error;
-pub use load::Placement;
-pub use pieces::{HEAD, TABLE};
+pub use load::LoadOptions;
+pub use partition::Partition;
+pub use pieces::{EMBED_TOKENS, LM_HEAD};
 pub use plan::{Component, LANGUAGE_MODEL, Layout, MatrixId, Parameter, Plan, Scope, TensorId};
 use residency::Parked;
-pub use residency::{Home, Vote};
-pub use shares::Shares;
-pub use shelf::Shelf;
-pub use sources::{Precision, Source, Sources};
-pub use staging::Staged;
+pub use residency::{SwapTarget, Vote};
+pub use sources::{Precision, TensorSource, WeightLoader};
+pub use staging::StagedWeights;
+pub use swap_file::SwapFile;
 use value::Value;
-pub use value::{Form, Place};
+pub use value::{Location, ParamSpec};
 
 /// The values of a model's parameters, or of an adapter's.
 pub struct Weights {
@@ -49,7 +49,7 @@ pub struct Weights {
 }
 
 struct Slot {
-    form: Form,
+    spec: ParamSpec,
     /// Absent while asleep, and after being discarded.
     value: Option<Arc<Value>>,
     /// Where it waits while asleep. The room is kept for the next sleep.
@@ -60,9 +60,9 @@ struct Slot {
 }
 
 impl Slot {
-    fn new(form: Form, value: Option<Value>) -> Self {
+    fn new(spec: ParamSpec, value: Option<Value>) -> Self {
         let value = value.map(Arc::new);
-        Self { form, value, parked: None, is_parked_current: false, is_replaced: false }
+        Self { spec, value, parked: None, is_parked_current: false, is_replaced: false }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Component, LANGUAGE_MODEL, Source};
+use super::{Component, LANGUAGE_MODEL, TensorSource};
 use crate::checkpoint::Stored;
 use crate::error::{Result, require};
 
@@ -40,12 +40,12 @@ pub(super) fn pieces<'a>(
     }
 }
 
-pub const HEAD: &str = "lm_head.weight";
-pub const TABLE: &str = "model.embed_tokens.weight";
+pub const LM_HEAD: &str = "lm_head.weight";
+pub const EMBED_TOKENS: &str = "model.embed_tokens.weight";
 
 /// Whether it is a language model whose head is its table.
 pub(super) fn is_tied(component: &Component) -> bool {
-    component.name == LANGUAGE_MODEL && (component.published_name)(HEAD).is_none()
+    component.name == LANGUAGE_MODEL && (component.published_name)(LM_HEAD).is_none()
 }
 
 /// A checkpoint's pieces. Tied weights may be stored under either name, or alike under both.
@@ -55,12 +55,13 @@ pub(super) fn by_published_name<'a>(
 ) -> Result<BTreeMap<String, Piece<'a>>> {
     let mut found = BTreeMap::<String, (&str, Piece)>::new();
     for (&name, &tensor) in tensors {
-        let is_tied_head = name == HEAD && is_tied(component);
-        for (published, piece) in pieces(component, if is_tied_head { TABLE } else { name }, tensor)
+        let is_tied_head = name == LM_HEAD && is_tied(component);
+        for (published, piece) in
+            pieces(component, if is_tied_head { EMBED_TOKENS } else { name }, tensor)
         {
             if let Some((earlier, twin)) = found.get(&published) {
                 let why = match published.as_str() {
-                    TABLE => "the model's tie_word_embeddings is true",
+                    EMBED_TOKENS => "the model's tie_word_embeddings is true",
                     _ => "they are one weight",
                 };
                 let is_same = twin.equals(earlier, &piece, name)?;
@@ -85,7 +86,7 @@ impl<'a> Piece<'a> {
         }
         let sources = [self.shaped(name, &self.shape)?, other.shaped(other_name, &self.shape)?];
         let count: usize = self.shape.iter().product();
-        let run = |source: &Source, first: usize| {
+        let run = |source: &TensorSource, first: usize| {
             let mut values = vec![0f32; RUN.min(count - first)];
             source.read(first, &mut values).map(|()| values)
         };
@@ -98,12 +99,12 @@ impl<'a> Piece<'a> {
     }
 
     /// `name` is what errors call it.
-    pub fn shaped(&self, name: &str, shape: &[usize]) -> Result<Source<'a>> {
+    pub fn shaped(&self, name: &str, shape: &[usize]) -> Result<TensorSource<'a>> {
         require!(
             self.shape == shape,
             "tensor {name} has shape {:?}, but the configuration needs {shape:?}",
             self.shape
         );
-        Ok(Source::new(name, self.tensor)?.starting_at(self.first))
+        Ok(TensorSource::new(name, self.tensor)?.starting_at(self.first))
     }
 }

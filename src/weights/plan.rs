@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use super::Shares;
+use super::Partition;
 use crate::checkpoint::Class;
 
 /// Handles count a plan's parameters, in the order that they were declared.
@@ -46,7 +46,7 @@ pub enum Layout {
     /// Small and read by every row, so flattened and widened to f32.
     Vector,
     /// Large and read a few rows at a time, so left in its resident type.
-    Table,
+    Embedding,
 }
 
 #[derive(Clone)]
@@ -54,7 +54,7 @@ pub struct Parameter {
     pub name: String,
     pub shape: Vec<usize>,
     pub layout: Layout,
-    pub shares: Shares,
+    pub partition: Partition,
     /// A GPU keeps it in f32, as the reference library does in a bf16 model.
     pub keeps_f32: bool,
 }
@@ -80,7 +80,7 @@ impl Plan {
         let named = self.components.iter_mut().filter(|(own, _)| own.name == component);
         for parameter in named.flat_map(|(_, parameters)| parameters) {
             if parameter.name.split('.').next() == Some(module) {
-                parameter.shares = parameter.shares.beside(0);
+                parameter.partition = parameter.partition.beside(0);
             }
         }
     }
@@ -92,13 +92,13 @@ impl Plan {
         let widening = |parameter: &Parameter| if parameter.keeps_f32 { 2.0 } else { 1.0 };
         parameters
             .map(|parameter| {
-                widening(parameter) * parameter.row_bytes() * parameter.shares.own().len() as f64
+                widening(parameter) * parameter.row_bytes() * parameter.partition.own().len() as f64
             })
             .sum()
     }
 
     /// The size in bf16 of the whole model, with each parameter counted once.
-    pub fn whole_bytes(&self) -> f64 {
+    pub fn bf16_bytes(&self) -> f64 {
         let parameters = self.components.iter().flat_map(|(_, parameters)| parameters);
         parameters.map(|own| own.row_bytes() * own.shape[0] as f64).sum()
     }
@@ -148,8 +148,8 @@ impl Scope<'_> {
         TensorId(self.declare(name, shape, Layout::Vector))
     }
 
-    pub fn table(&self, name: &str, shape: &[usize]) -> TensorId {
-        TensorId(self.declare(name, shape, Layout::Table))
+    pub fn embedding(&self, name: &str, shape: &[usize]) -> TensorId {
+        TensorId(self.declare(name, shape, Layout::Embedding))
     }
 
     fn declare(&self, name: &str, shape: &[usize], layout: Layout) -> usize {
@@ -159,7 +159,7 @@ impl Scope<'_> {
             name: format!("{}{name}", self.prefix),
             shape: shape.to_vec(),
             layout,
-            shares: Shares::alone(shape[0]),
+            partition: Partition::alone(shape[0]),
             keeps_f32: self.keeps_f32,
         });
         plan.count += 1;

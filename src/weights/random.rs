@@ -12,7 +12,7 @@ pub fn values(component: &str, parameter: &Parameter, first: usize) -> impl Iter
             let is_scale = ["weight", "gamma", "running_var"].iter().any(|end| name.ends_with(end));
             (if is_scale { 1.0 } else { 0.0 }, 0.25)
         }
-        Layout::Table => (0.0, 1.0),
+        Layout::Embedding => (0.0, 1.0),
         Layout::Matrix | Layout::Filter => {
             (0.0, (shape[1..].iter().product::<usize>() as f32).sqrt().recip())
         }

@@ -6,17 +6,19 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use rollflow_kernels::{Kernels, Matrix, Pinned};
 
-use super::pieces::{HEAD, TABLE};
-use super::shelf::Extent;
+use super::pieces::{EMBED_TOKENS, LM_HEAD};
 use super::sources::with_float;
-use super::{Catalog, Form, Place, Precision, Shelf, Slot, Staged, Value, Weights};
+use super::swap_file::Extent;
+use super::{
+    Catalog, Location, ParamSpec, Precision, Slot, StagedWeights, SwapFile, Value, Weights,
+};
 use crate::error::{Computed, Result, failed, require};
 
 #[derive(Clone, Copy)]
-pub struct Home<'a> {
+pub struct SwapTarget<'a> {
     pub kernels: &'a Kernels,
     /// Without one, a GPU's weights wait in pinned memory, and those on the host stay there.
-    pub shelf: Option<&'a Arc<Shelf>>,
+    pub swap_file: Option<&'a Arc<SwapFile>>,
 }
 
 /// Called between a change's two parts. It fails if any other rank's first part did.
@@ -30,26 +32,26 @@ pub(super) enum Parked {
 /// Values that have been read back, by handle.
 pub struct Fetched(Vec<(usize, Value)>);
 
-impl Home<'_> {
-    fn parks(self, form: &Form) -> bool {
-        form.is_held() && (self.shelf.is_some() || form.place == Place::Gpu)
+impl SwapTarget<'_> {
+    fn parks(self, spec: &ParamSpec) -> bool {
+        spec.is_held() && (self.swap_file.is_some() || spec.place == Location::Gpu)
     }
 
     /// `room` is where an earlier value waited.
-    fn park(self, value: &Value, form: &Form, room: Option<Parked>) -> Result<Parked> {
+    fn park(self, value: &Value, spec: &ParamSpec, room: Option<Parked>) -> Result<Parked> {
         let kernels = self.kernels;
-        if let Some(shelf) = self.shelf {
+        if let Some(swap_file) = self.swap_file {
             return value.with_bytes(kernels, |bytes| {
                 let extent = match room {
                     Some(Parked::Shelved(extent)) => extent,
-                    _ => shelf.take(bytes.len()),
+                    _ => swap_file.take(bytes.len()),
                 };
                 extent.write(bytes).map(|()| Parked::Shelved(extent))
             });
         }
         let pinned = match room {
             Some(Parked::Pinned(pinned)) => pinned,
-            _ => kernels.pin(form.bytes()).computed()?,
+            _ => kernels.pin(spec.bytes()).computed()?,
         };
         match value.unpacked()? {
             values if values.is_on_gpu() => kernels.copy_out(values, &pinned).computed(),
@@ -62,23 +64,23 @@ impl Home<'_> {
 }
 
 impl Parked {
-    fn on_host(&self, form: &Form) -> Result<Value> {
-        form.restore(|bytes| match self {
+    fn on_host(&self, spec: &ParamSpec) -> Result<Value> {
+        spec.restore(|bytes| match self {
             Self::Shelved(extent) => extent.read(0, bytes),
             Self::Pinned(pinned) => pinned.with_bytes(|own| bytes.copy_from_slice(own)).computed(),
         })
     }
 
-    fn on_gpu(&self, kernels: &Kernels, form: &Form) -> Result<Value> {
-        form.value_of(match self {
+    fn on_gpu(&self, kernels: &Kernels, spec: &ParamSpec) -> Result<Value> {
+        spec.value_of(match self {
             Self::Pinned(pinned) => {
-                kernels.copy_in(pinned, &form.own_shape(), form.precision.dtype()).computed()?
+                kernels.copy_in(pinned, &spec.own_shape(), spec.precision.dtype()).computed()?
             }
-            Self::Shelved(extent) => with_float!(form.precision, T => {
+            Self::Shelved(extent) => with_float!(spec.precision, T => {
                 let read = |first: usize, piece: &mut [T]| {
                     extent.read(first * size_of::<T>(), bytemuck::cast_slice_mut(piece))
                 };
-                kernels.upload_pieces(&form.own_shape(), read).computed()??
+                kernels.upload_pieces(&spec.own_shape(), read).computed()??
             }),
         })
     }
@@ -93,7 +95,7 @@ impl Slot {
     pub(super) fn peek(&self) -> Result<Arc<Value>> {
         match (&self.value, self.current()) {
             (Some(value), _) => Ok(value.clone()),
-            (None, Some(parked)) => parked.on_host(&self.form).map(Arc::new),
+            (None, Some(parked)) => parked.on_host(&self.spec).map(Arc::new),
             (None, None) => Err(failed!("a weight has been discarded")),
         }
     }
@@ -103,8 +105,8 @@ impl Weights {
     /// Makes all of `staged` current, or none of it.
     pub fn commit(
         &mut self,
-        home: Home,
-        staged: &Staged,
+        home: SwapTarget,
+        staged: &StagedWeights,
         is_asleep: bool,
         vote: Vote,
     ) -> Result<()> {
@@ -115,18 +117,18 @@ impl Weights {
         self.check_tied_head(home.kernels, staged)?;
         let (mut news, mut overwrites) = (Vec::new(), Vec::new());
         for (&at, value) in &staged.values {
-            let Slot { form, value: old, .. } = &self.slots[at];
-            news.push(match (form.place, old) {
-                _ if is_asleep && home.parks(form) => New::Parked(home.park(value, form, None)?),
-                _ if !form.is_held() => New::Value(value.clone()),
+            let Slot { spec, value: old, .. } = &self.slots[at];
+            news.push(match (spec.place, old) {
+                _ if is_asleep && home.parks(spec) => New::Parked(home.park(value, spec, None)?),
+                _ if !spec.is_held() => New::Value(value.clone()),
                 // In place, since a GPU that is shared with a trainer has no room for two copies.
-                (Place::Gpu, Some(old)) => {
+                (Location::Gpu, Some(old)) => {
                     overwrites.push((value.unpacked()?.clone(), old.unpacked()?.clone()));
                     New::Value(old.clone())
                 }
-                (Place::Gpu, None) if !value.unpacked()?.is_on_gpu() => {
+                (Location::Gpu, None) if !value.unpacked()?.is_on_gpu() => {
                     let uploaded = home.kernels.upload_unrounded(value.unpacked()?).computed()?;
-                    New::Value(Arc::new(form.value_of(uploaded)?))
+                    New::Value(Arc::new(spec.value_of(uploaded)?))
                 }
                 _ => New::Value(value.clone()),
             });
@@ -146,24 +148,24 @@ impl Weights {
     }
 
     /// A head that differs has been trained apart, and passing over it would lose that.
-    fn check_tied_head(&self, kernels: &Kernels, staged: &Staged) -> Result<()> {
+    fn check_tied_head(&self, kernels: &Kernels, staged: &StagedWeights) -> Result<()> {
         let Some((at, head)) = &staged.tied_head else { return Ok(()) };
         let table = staged.values.get(at).cloned().map_or_else(|| self.slots[*at].peek(), Ok)?;
         let is_same =
             head.with_bytes(kernels, |head| table.with_bytes(kernels, |table| Ok(head == table)))?;
         require!(
             is_same,
-            "{HEAD} differs from {TABLE}, but the model's tie_word_embeddings is true"
+            "{LM_HEAD} differs from {EMBED_TOKENS}, but the model's tie_word_embeddings is true"
         );
         Ok(())
     }
 
     /// Copies out what has changed since the last sleep, unless it is to be discarded.
-    pub fn copy_out(&mut self, home: Home, discards: bool) -> Result<()> {
-        for slot in self.slots.iter_mut().filter(|slot| home.parks(&slot.form)) {
+    pub fn swap_out(&mut self, home: SwapTarget, discards: bool) -> Result<()> {
+        for slot in self.slots.iter_mut().filter(|slot| home.parks(&slot.spec)) {
             let is_needed = !(slot.is_parked_current || (discards && slot.is_replaced));
             if let Some(value) = slot.value.as_ref().filter(|_| is_needed) {
-                slot.parked = Some(home.park(value, &slot.form, slot.parked.take())?);
+                slot.parked = Some(home.park(value, &slot.spec, slot.parked.take())?);
                 slot.is_parked_current = true;
             }
         }
@@ -171,7 +173,7 @@ impl Weights {
     }
 
     /// After a failed [`copy_out`](Self::copy_out), so that a full disk is not left full.
-    pub fn forget_copies(&mut self) {
+    pub fn drop_swapped(&mut self) {
         self.slots
             .iter_mut()
             .for_each(|slot| (slot.parked, slot.is_parked_current) = (None, false));
@@ -188,25 +190,25 @@ impl Weights {
         }
     }
 
-    fn away(&self) -> impl Iterator<Item = (usize, &Form, &Parked)> {
+    fn away(&self) -> impl Iterator<Item = (usize, &ParamSpec, &Parked)> {
         let slots = self.slots.iter().enumerate().filter(|(_, slot)| slot.value.is_none());
-        slots.filter_map(|(at, slot)| Some((at, &slot.form, slot.current()?)))
+        slots.filter_map(|(at, slot)| Some((at, &slot.spec, slot.current()?)))
     }
 
     /// What [`fetch`](Self::fetch) would take of a GPU's memory, or of the host's.
-    pub fn bytes_away(&self, on_gpu: bool) -> usize {
-        let forms = self.away().map(|(_, form, _)| form);
-        forms.filter(|form| (form.place == Place::Gpu) == on_gpu).map(Form::bytes).sum()
+    pub fn swapped_bytes(&self, on_gpu: bool) -> usize {
+        let specs = self.away().map(|(_, spec, _)| spec);
+        specs.filter(|spec| (spec.place == Location::Gpu) == on_gpu).map(ParamSpec::bytes).sum()
     }
 
-    pub fn fetch(&self, kernels: &Kernels) -> Result<Fetched> {
+    pub fn swap_in(&self, kernels: &Kernels) -> Result<Fetched> {
         let (for_gpu, for_host): (Vec<_>, Vec<_>) =
-            self.away().partition(|(_, form, _)| form.place == Place::Gpu);
+            self.away().partition(|(_, spec, _)| spec.place == Location::Gpu);
         let on_host =
-            for_host.par_iter().map(|&(at, form, parked)| Ok((at, parked.on_host(form)?)));
+            for_host.par_iter().map(|&(at, spec, parked)| Ok((at, parked.on_host(spec)?)));
         let mut values: Vec<_> = on_host.collect::<Result<_>>()?;
-        for (at, form, parked) in for_gpu {
-            values.push((at, parked.on_gpu(kernels, form)?));
+        for (at, spec, parked) in for_gpu {
+            values.push((at, parked.on_gpu(kernels, spec)?));
         }
         kernels.synchronize().computed().map(|()| Fetched(values))
     }
@@ -222,7 +224,7 @@ impl Weights {
         catalog: &Catalog,
         component: &str,
     ) -> candle_core::Result<Self> {
-        let slot = |(slot, entry): (&Slot, &super::Entry)| {
+        let slot = |(slot, entry): (&Slot, &super::ParamInfo)| {
             let value = match slot.value.as_deref().filter(|_| entry.component.name == component) {
                 Some(Value::Matrix(matrix)) => Some(Arc::new(Value::Matrix(Matrix::for_gpu(
                     &kernels.upload_unrounded(matrix.plain()?)?,
@@ -232,7 +234,7 @@ impl Weights {
                 }
                 Some(Value::Elsewhere) | None => slot.value.clone(),
             };
-            Ok(Slot { value, ..Slot::new(slot.form.clone(), None) })
+            Ok(Slot { value, ..Slot::new(slot.spec.clone(), None) })
         };
         Ok(Self {
             slots: self
@@ -245,7 +247,7 @@ impl Weights {
     }
 
     /// The handles of those that were discarded and have not been sent again.
-    pub fn missing(&self) -> impl Iterator<Item = usize> {
+    pub fn discarded(&self) -> impl Iterator<Item = usize> {
         let slots = self.slots.iter().enumerate();
         slots.filter(|(_, slot)| slot.value.is_none() && !slot.is_parked_current).map(|(at, _)| at)
     }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use rollflow_kernels::Kernels;
 use rollflow_kernels::Tensor;
 
-use super::{Catalog, Form, Staged, Value, Weights};
+use super::{Catalog, ParamSpec, StagedWeights, Value, Weights};
 use crate::error::{Computed, Result, failed};
 use crate::memory;
 use crate::parallel::{Mesh, with_host_bytes};
 
-impl Staged {
+impl StagedWeights {
     /// `key` says what the other ranks know a handle as.
     pub(super) fn ship_as<K: serde::Serialize>(
         &self,
@@ -31,15 +31,15 @@ impl Staged {
 
     pub(super) fn receive_as<'a, K: serde::de::DeserializeOwned>(
         mesh: &Mesh,
-        find: impl Fn(K) -> Result<(usize, &'a Form)>,
+        find: impl Fn(K) -> Result<(usize, &'a ParamSpec)>,
     ) -> Result<Self> {
         let (keys, tied_head): (Vec<K>, Option<K>) = mesh.receive_json(0)?;
         let places = keys.into_iter().map(&find).collect::<Result<Vec<_>>>()?;
-        let bytes: usize = places.iter().map(|(_, form)| form.bytes()).sum();
+        let bytes: usize = places.iter().map(|(_, spec)| spec.bytes()).sum();
         memory::require(bytes as f64, "staging the update", "put the engine to sleep first")?;
-        let receive = |(at, form): (usize, &Form)| {
+        let receive = |(at, spec): (usize, &ParamSpec)| {
             let bytes = mesh.receive_bytes(0)?;
-            let value = form.restore(|own| {
+            let value = spec.restore(|own| {
                 if own.len() != bytes.len() {
                     return Err(failed!("a weight has another size on rank 0"));
                 }
@@ -54,7 +54,7 @@ impl Staged {
         Ok(Self { values, tied_head, ..Self::default() })
     }
 
-    pub fn ship(
+    pub fn send_to(
         &self,
         mesh: &Mesh,
         kernels: &Kernels,
@@ -66,26 +66,27 @@ impl Staged {
 
     pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
         Self::receive_as(mesh, |name: String| {
-            catalog.place(&name).map(|at| (at, &catalog.entries[at].form))
+            catalog.index_of(&name).map(|at| (at, &catalog.entries[at].spec))
         })
     }
 }
 
 impl Weights {
     /// Gives rank 0 this rank's share of a parameter.
-    pub fn publish(&self, mesh: &Mesh, kernels: &Kernels, at: usize) -> Result<()> {
-        mesh.exchange(&[(0, self.published(kernels, at)?.as_slice())]).map(drop)
+    pub fn send_shard(&self, mesh: &Mesh, kernels: &Kernels, at: usize) -> Result<()> {
+        mesh.exchange(&[(0, self.local_shard(kernels, at)?.as_slice())]).map(drop)
     }
 
     /// Puts a parameter together from what the others [`publish`](Self::publish). Ranks that hold
     /// the same rows must agree, so a checksum speaks for all of them.
-    pub fn assemble(&self, mesh: &Mesh, kernels: &Kernels, at: usize) -> Result<Tensor> {
-        let rows = self.slots[at].form.shares.by_rank();
+    pub fn gather(&self, mesh: &Mesh, kernels: &Kernels, at: usize) -> Result<Tensor> {
+        let rows = self.slots[at].spec.partition.by_rank();
         let asked: Vec<_> = mesh.peers(rows.len()).map(|peer| (peer, &[][..])).collect();
-        let shares = [self.published(kernels, at)?].into_iter();
-        let shares = shares.chain(mesh.exchange(&asked)?.into_iter().map(|mut own| own.pop()));
+        let partition = [self.local_shard(kernels, at)?].into_iter();
+        let partition =
+            partition.chain(mesh.exchange(&asked)?.into_iter().map(|mut own| own.pop()));
         let mut parts = BTreeMap::new();
-        for (rank, share) in shares.enumerate().filter_map(|(rank, own)| Some((rank, own?))) {
+        for (rank, share) in partition.enumerate().filter_map(|(rank, own)| Some((rank, own?))) {
             let (first, known) = parts.entry(rows[rank].start).or_insert((rank, share.clone()));
             if !with_host_bytes(known, |known| with_host_bytes(&share, |own| Ok(own == known)))? {
                 return Err(failed!("ranks {first} and {rank} hold different copies of a weight"));
@@ -96,6 +97,6 @@ impl Weights {
 
     /// What this rank holds when it is awake.
     pub fn bytes(&self) -> usize {
-        self.slots.iter().map(|slot| slot.form.bytes()).sum()
+        self.slots.iter().map(|slot| slot.spec.bytes()).sum()
     }
 }

@@ -63,7 +63,7 @@ macro_rules! with_float {
 pub(super) use with_float;
 
 /// The open files of every component in a plan.
-pub struct Sources<'a> {
+pub struct WeightLoader<'a> {
     plan: &'a Plan,
     /// `None` for a model with random weights.
     shards: Vec<Option<Shards>>,
@@ -74,12 +74,12 @@ pub struct Sources<'a> {
 pub struct Matched<'a> {
     pub(super) component: Component,
     pub parameter: &'a Parameter,
-    pub source: Source<'a>,
+    pub source: TensorSource<'a>,
 }
 
 /// Values that can be read from any offset, as any type, and are checked as they are read.
 #[derive(Clone)]
-pub struct Source<'a> {
+pub struct TensorSource<'a> {
     /// What errors call it.
     name: String,
     pub precision: Precision,
@@ -98,7 +98,7 @@ enum Origin<'a> {
     Identity(usize),
 }
 
-impl<'a> Sources<'a> {
+impl<'a> WeightLoader<'a> {
     pub fn open(plan: &'a Plan, checkpoint: &Checkpoint) -> Result<Self> {
         let open = |(component, _): &(Component, _)| match checkpoint.random_files().is_some() {
             true => Ok(None),
@@ -120,7 +120,7 @@ impl<'a> Sources<'a> {
         let components = self.plan.components.iter().zip(&self.shards);
         components
             .map(|(&(component, ref parameters), shards)| {
-                let random = |parameter| Source {
+                let random = |parameter| TensorSource {
                     name: String::new(),
                     precision: Precision::Bf16,
                     origin: Origin::Random(component.name, parameter),
@@ -153,7 +153,7 @@ pub(super) fn match_shards<'a, 'w>(
     component: &Component,
     wanted: impl Iterator<Item = (&'w str, &'w [usize])>,
     shards: &'a Shards,
-) -> Result<Vec<Source<'a>>> {
+) -> Result<Vec<TensorSource<'a>>> {
     let misfit = |error: Error| {
         let keys = component.class.shape_keys().join(", ");
         invalid!("{error}; in config.json, the tensors follow from {keys}")
@@ -166,7 +166,7 @@ pub(super) fn match_shards<'a, 'w>(
             let piece = stored.remove(name).ok_or_else(missing)?;
             let explain = |error| if piece.shape == shape { error } else { misfit(error) };
             let source = piece.shaped(name, shape).map_err(explain)?;
-            sources.push(Source { name: format!("{}.{name}", component.name), ..source });
+            sources.push(TensorSource { name: format!("{}.{name}", component.name), ..source });
         }
         match stored.keys().next() {
             Some(name) => Err(misfit(invalid!(
@@ -179,7 +179,7 @@ pub(super) fn match_shards<'a, 'w>(
     matched().map_err(|error: Error| error.within(&shards.entry))
 }
 
-impl<'a> Source<'a> {
+impl<'a> TensorSource<'a> {
     pub fn new(name: &str, tensor: Stored<'a>) -> Result<Self> {
         let precision = match tensor.dtype {
             Dtype::F32 => Precision::F32,

@@ -6,23 +6,23 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::pieces::{HEAD, Piece, TABLE, is_tied, pieces};
+use super::pieces::{EMBED_TOKENS, LM_HEAD, Piece, is_tied, pieces};
 use super::sources::match_shards;
-use super::{Catalog, Component, Form, Precision, Source, Value};
+use super::{Catalog, Component, ParamSpec, Precision, TensorSource, Value};
 use crate::checkpoint::{Checkpoint, Shards, Tensors};
 use crate::error::{Result, invalid, listed, require};
 use crate::memory;
 
 /// A clone shares the values.
 #[derive(Clone, Default)]
-pub struct Staged {
+pub struct StagedWeights {
     /// By handle.
     pub(super) values: BTreeMap<usize, Arc<Value>>,
     /// A tied model's head, with its table's handle. The two may come in different messages, so it
     /// is the commit that compares them.
     pub(super) tied_head: Option<(usize, Arc<Value>)>,
-    /// The other ranks' shares, by rank.
-    pub(super) others: BTreeMap<usize, Staged>,
+    /// The other ranks' partition, by rank.
+    pub(super) others: BTreeMap<usize, StagedWeights>,
     /// Tensors that the model is known not to use, such as a vision tower.
     pub unused: usize,
     /// Of a single message. `extend` drops those of later ones.
@@ -41,8 +41,8 @@ pub struct Placement {
     dtype: Precision,
 }
 
-/// A parameter's handle and form, and its new values.
-pub(super) type Part<'a> = (usize, &'a Form, Source<'a>);
+/// A parameter's handle and spec, and its new values.
+pub(super) type Part<'a> = (usize, &'a ParamSpec, TensorSource<'a>);
 
 /// A message's tensors, each with the parameter that it fills. No value has been read.
 pub(super) struct Matches<'a> {
@@ -54,9 +54,12 @@ pub(super) struct Matches<'a> {
 }
 
 impl Matches<'_> {
-    pub fn read_with(self, read: impl Fn(&[Part]) -> Result<Staged>) -> Result<Staged> {
+    pub fn read_with(
+        self,
+        read: impl Fn(&[Part]) -> Result<StagedWeights>,
+    ) -> Result<StagedWeights> {
         let Self { parts, head, placements, unused } = self;
-        let mut staged = Staged { unused, placements, ..read(&parts)? };
+        let mut staged = StagedWeights { unused, placements, ..read(&parts)? };
         if !head.is_empty() {
             staged.extend(read(&head)?.into_tied_head());
         }
@@ -65,22 +68,22 @@ impl Matches<'_> {
 }
 
 /// Each rank's value. Ranks that hold the same rows share one.
-fn read_shares(form: &Form, source: &Source) -> Result<Vec<Arc<Value>>> {
-    let (rows, mut values) = (form.shares.by_rank(), Vec::<Arc<Value>>::new());
+fn read_shares(spec: &ParamSpec, source: &TensorSource) -> Result<Vec<Arc<Value>>> {
+    let (rows, mut values) = (spec.partition.by_rank(), Vec::<Arc<Value>>::new());
     for rank in 0..rows.len() {
         values.push(match rows[..rank].iter().position(|earlier| *earlier == rows[rank]) {
             Some(earlier) => values[earlier].clone(),
-            None => Arc::new(form.seen_by(rank).read(source)?),
+            None => Arc::new(spec.seen_by(rank).read(source)?),
         });
     }
     Ok(values)
 }
 
-impl Staged {
+impl StagedWeights {
     pub(super) fn read(parts: &[Part]) -> Result<Self> {
-        let bytes: usize = parts.iter().map(|(_, form, _)| form.whole_bytes()).sum();
+        let bytes: usize = parts.iter().map(|(_, spec, _)| spec.whole_bytes()).sum();
         memory::require(bytes as f64, "staging the update", "put the engine to sleep first")?;
-        let by_rank = parts.par_iter().map(|(_, form, source)| read_shares(form, source));
+        let by_rank = parts.par_iter().map(|(_, spec, source)| read_shares(spec, source));
         let mut staged = Self::default();
         for ((at, ..), values) in parts.iter().zip(by_rank.collect::<Result<Vec<_>>>()?) {
             for (rank, value) in values.into_iter().enumerate() {
@@ -125,8 +128,8 @@ impl Staged {
 impl Catalog {
     /// Stages tensors named `{component}.{published name}`. Any `targets` are the only components
     /// allowed, and the name of a single one, or of a language model, may be left out.
-    pub fn stage(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<Staged> {
-        let staged = self.matches(tensors, targets)?.read_with(Staged::read)?;
+    pub fn stage(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<StagedWeights> {
+        let staged = self.matches(tensors, targets)?.read_with(StagedWeights::read)?;
         tensors.check_unchanged().map(|()| staged)
     }
 
@@ -135,7 +138,7 @@ impl Catalog {
         tensors: &'a Tensors,
         targets: Option<&[String]>,
     ) -> Result<Matches<'a>> {
-        let components = self.chosen(targets)?;
+        let components = self.select_components(targets)?;
         let implied = components
             .first()
             .filter(|own| own.folder().is_empty() || targets.is_some_and(|names| names.len() == 1));
@@ -149,12 +152,12 @@ impl Catalog {
                 strays.push(name);
                 continue;
             };
-            if rest == HEAD
+            if rest == LM_HEAD
                 && is_tied(&component)
-                && let Some(at) = self.find(component, TABLE)
+                && let Some(at) = self.find(component, EMBED_TOKENS)
             {
-                let form = &self.entries[at].form;
-                head.push((at, form, Piece::whole(tensor).shaped(name, &form.shape)?));
+                let spec = &self.entries[at].spec;
+                head.push((at, spec, Piece::whole(tensor).shaped(name, &spec.shape)?));
             }
             let pieces = pieces(&component, rest, tensor);
             unused += usize::from(pieces.is_empty());
@@ -163,15 +166,15 @@ impl Catalog {
                     strays.push(name);
                     break;
                 };
-                let form = &self.entries[at].form;
-                parts.push((at, form, piece.shaped(name, &form.shape)?));
+                let spec = &self.entries[at].spec;
+                parts.push((at, spec, piece.shaped(name, &spec.shape)?));
                 placements.push(Placement {
                     from: name.to_owned(),
                     offset: piece.first,
                     module: component.name,
                     name: published,
-                    shape: form.shape.clone(),
-                    dtype: form.precision,
+                    shape: spec.shape.clone(),
+                    dtype: spec.precision,
                 });
             }
         }
@@ -192,8 +195,8 @@ impl Catalog {
         &self,
         checkpoint: &Checkpoint,
         targets: Option<&[String]>,
-    ) -> Result<Staged> {
-        let mut components = self.chosen(targets)?;
+    ) -> Result<StagedWeights> {
+        let mut components = self.select_components(targets)?;
         components.retain(|own| targets.is_some() || checkpoint.may_have_folder(own.folder()));
         require!(
             !components.is_empty(),
@@ -210,11 +213,11 @@ impl Catalog {
         let mut parts = Vec::new();
         for (&component, shards) in components.iter().zip(&shards) {
             let wanted =
-                self.of(component).map(|(_, own)| (own.name.as_str(), &own.form.shape[..]));
-            let sources = self.of(component).zip(match_shards(&component, wanted, shards)?);
-            parts.extend(sources.map(|((at, entry), source)| (at, &entry.form, source)));
+                self.params_of(component).map(|(_, own)| (own.name.as_str(), &own.spec.shape[..]));
+            let sources = self.params_of(component).zip(match_shards(&component, wanted, shards)?);
+            parts.extend(sources.map(|((at, entry), source)| (at, &entry.spec, source)));
         }
-        let staged = Staged::read(&parts)?;
+        let staged = StagedWeights::read(&parts)?;
         shards.iter().try_for_each(Shards::check_unchanged).map(|()| staged)
     }
 
@@ -229,7 +232,7 @@ impl Catalog {
     }
 
     /// The components with these names, or all.
-    pub fn chosen(&self, names: Option<&[String]>) -> Result<Vec<Component>> {
+    pub fn select_components(&self, names: Option<&[String]>) -> Result<Vec<Component>> {
         let mut components = self.components();
         if let Some(names) = names {
             require!(!names.is_empty(), "the list of modules is empty; leave it out to mean all");

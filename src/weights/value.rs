@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::Layout;
 use super::sources::{Float, with_float};
-use super::{Precision, Shares, Source};
+use super::{Partition, Precision, TensorSource};
 use crate::error::{Computed, Result, failed};
 use crate::parallel::with_host_bytes;
 
@@ -14,7 +14,7 @@ use crate::parallel::with_host_bytes;
 const PIECE: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Place {
+pub enum Location {
     Cpu,
     Gpu,
     /// On the host, and uploaded to a GPU for each use.
@@ -22,14 +22,14 @@ pub enum Place {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Form {
+pub struct ParamSpec {
     /// Of the whole parameter.
     pub shape: Vec<usize>,
     pub layout: Layout,
     /// What its values are rounded to.
     pub precision: Precision,
-    pub place: Place,
-    pub shares: Shares,
+    pub place: Location,
+    pub partition: Partition,
 }
 
 pub(super) enum Value {
@@ -39,14 +39,14 @@ pub(super) enum Value {
     Elsewhere,
 }
 
-impl Form {
+impl ParamSpec {
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
 
     /// Of this rank's share.
     pub fn bytes(&self) -> usize {
-        self.whole_bytes() / self.shape[0] * self.shares.own().len()
+        self.whole_bytes() / self.shape[0] * self.partition.own().len()
     }
 
     pub(super) fn whole_bytes(&self) -> usize {
@@ -54,11 +54,11 @@ impl Form {
     }
 
     pub(super) fn is_held(&self) -> bool {
-        !self.shares.own().is_empty()
+        !self.partition.own().is_empty()
     }
 
     pub(super) fn seen_by(&self, rank: usize) -> Self {
-        Self { shares: self.shares.seen_by(rank), ..self.clone() }
+        Self { partition: self.partition.seen_by(rank), ..self.clone() }
     }
 
     fn is_matrix(&self) -> bool {
@@ -66,29 +66,29 @@ impl Form {
     }
 
     fn is_packed(&self) -> bool {
-        self.is_matrix() && self.place == Place::Cpu
+        self.is_matrix() && self.place == Location::Cpu
     }
 
     fn held_as(&self) -> Precision {
-        let is_widened = self.layout == Layout::Vector && self.place == Place::Cpu;
+        let is_widened = self.layout == Layout::Vector && self.place == Location::Cpu;
         if is_widened { Precision::F32 } else { self.precision }
     }
 
     fn sides(&self) -> (usize, usize) {
-        (self.shares.own().len(), self.elements() / self.shape[0])
+        (self.partition.own().len(), self.elements() / self.shape[0])
     }
 
     pub(super) fn own_shape(&self) -> Vec<usize> {
-        [&[self.shares.own().len()], &self.shape[1..]].concat()
+        [&[self.partition.own().len()], &self.shape[1..]].concat()
     }
 
     /// Where the share starts among the elements.
     fn start(&self) -> usize {
-        self.shares.own().start * self.sides().1
+        self.partition.own().start * self.sides().1
     }
 
     /// Reads, checks and casts a value. It stays on the host, whatever its place.
-    pub(super) fn read(&self, source: &Source) -> Result<Value> {
+    pub(super) fn read(&self, source: &TensorSource) -> Result<Value> {
         let start = self.start();
         with_float!(self.precision, T => if !self.is_held() {
             Ok(Value::Elsewhere)
@@ -102,8 +102,8 @@ impl Form {
     }
 
     /// Reads a value straight to its place.
-    pub(super) fn load(&self, kernels: &Kernels, source: &Source) -> Result<Value> {
-        if self.place != Place::Gpu || !self.is_held() {
+    pub(super) fn load(&self, kernels: &Kernels, source: &TensorSource) -> Result<Value> {
+        if self.place != Location::Gpu || !self.is_held() {
             return self.read(source);
         }
         let uploaded = with_float!(self.precision, T => {
@@ -183,7 +183,7 @@ fn fetch(kernels: &Kernels, x: &Tensor) -> Result<Tensor> {
     kernels.download(x).and_then(|download| download.wait_unwidened()).computed()
 }
 
-fn read_in_parallel<T: Float>(source: &Source, first: usize, values: &mut [T]) -> Result<()> {
+fn read_in_parallel<T: Float>(source: &TensorSource, first: usize, values: &mut [T]) -> Result<()> {
     let pieces = values.par_chunks_mut(PIECE).enumerate();
     pieces.try_for_each(|(piece, values)| source.read(first + piece * PIECE, values))
 }

@@ -15,11 +15,11 @@ use crate::interrupt::CancelFlag;
 use crate::pipelines::LanguageModel;
 use crate::rollout::Provenance;
 use crate::rollout::tokens::Finish;
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 pub struct Running<'a> {
     task: Rc<Task<'a>>,
-    pub(super) stack: Stack,
+    pub(super) stack: LoraStack,
     pub(super) sequences: Vec<Sequence>,
     pub(super) cancelled: CancelFlag,
     provenance: Provenance,
@@ -31,7 +31,7 @@ impl<'a> Running<'a> {
     pub fn start(engine: &Engine, task: Rc<Task<'a>>, cancelled: CancelFlag) -> Self {
         let ((stack, provenance), result) = match engine.choose(task.fields.lora.as_deref()) {
             Ok(chosen) => (chosen, None),
-            Err(error) => ((Stack::default(), engine.provenance.clone()), Some(Err(error))),
+            Err(error) => ((LoraStack::default(), engine.provenance.clone()), Some(Err(error))),
         };
         let sequences = if result.is_none() { sequences(&task, &provenance) } else { Vec::new() };
         Self { task, stack, sequences, cancelled, provenance, since: Instant::now(), result }

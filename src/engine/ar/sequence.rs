@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::stages::Run;
 use crate::cache::{Page, PagePool, PrefixHash};
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 #[derive(Clone)]
 pub struct Sequence {
@@ -102,7 +102,7 @@ impl Sequence {
         (self.ids.len().div_ceil(PAGE_TOKENS) + 1).saturating_sub(self.pages.len())
     }
 
-    pub fn run(&self, count: usize, stack: &Stack) -> Run {
+    pub fn run(&self, count: usize, stack: &LoraStack) -> Run {
         Run {
             ids: self.ids[self.computed..][..count].to_vec(),
             stack: stack.clone(),

@@ -4,7 +4,7 @@ use rollflow_kernels::{Kernels, PAGE_TOKENS};
 
 use crate::cache::PagePool;
 use crate::error::{Computed, Result, require};
-use crate::memory::{self, Room};
+use crate::memory::{self, DeviceBudget};
 use crate::options::EngineOptions;
 use crate::pipelines::LanguageModel;
 use crate::rollout::request::Fields;
@@ -53,7 +53,7 @@ impl Settings {
         let fitting = |free: u64, weights: f64| {
             (options.mem_fraction_static * (free as f64 - weights)) as usize / page_bytes
         };
-        let usual = match Room::new(kernels).on_gpu(0.0)? {
+        let usual = match DeviceBudget::new(kernels).free_on_gpu(0.0)? {
             Some(free) => fitting(free, weight_bytes),
             None => {
                 let weights =
@@ -92,7 +92,7 @@ impl Settings {
         let bytes = self.pages as f64 * language.page_shape.bytes(kernels) as f64;
         let (what, advice) = ("the KV cache", "free some, or lower max_total_tokens");
         match kernels.is_gpu() {
-            true => Room::new(kernels).require_on_gpu(bytes, what, advice)?,
+            true => DeviceBudget::new(kernels).require_on_gpu(bytes, what, advice)?,
             false => memory::require(bytes, what, advice)?,
         }
         Ok(PagePool::new(kernels.pages(language.page_shape, self.pages).computed()?, self.pages))

@@ -12,7 +12,7 @@ use crate::engine::ranks::{Among, Duty};
 use crate::error::{Computed, failed};
 use crate::parallel::{Axis, Group};
 use crate::pipelines::LanguageModel;
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 /// A run of one sequence's tokens.
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub struct Run {
     pub ids: Vec<u32>,
     pub positions: Range<usize>,
     pub pages: Vec<u32>,
-    pub stack: Stack,
+    pub stack: LoraStack,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub enum Stage {
     /// The last layer's states of every token.
     States(Vec<Run>),
     /// The one call has a state for each stack.
-    Logits(Vec<Stack>),
+    Logits(Vec<LoraStack>),
     CopyPage {
         from: u32,
         to: u32,
@@ -138,7 +138,7 @@ impl Layers<'_> {
         let spans = spans(runs.iter().map(|run| run.ids.len()));
         let chunk =
             |run: &Run| Chunk { positions: run.positions.clone(), pages: run.pages.clone() };
-        let (chunks, stacks): (Vec<Chunk>, Vec<Stack>) =
+        let (chunks, stacks): (Vec<Chunk>, Vec<LoraStack>) =
             runs.iter().map(|run| (chunk(run), run.stack.clone())).unzip();
         let (pass, decoder) =
             (engine.divided_pass(&stacks).with_spans(&spans), &self.language.decoder);

@@ -5,7 +5,7 @@ use rollflow_kernels::MAX_LANES;
 use super::recipe::Recipe;
 use super::recorder;
 use crate::error::Result;
-use crate::memory::{self, Limits, Room};
+use crate::memory::{self, DeviceBudget, Limits};
 use crate::pipelines::{MemoryCost, Pipeline};
 use crate::rollout::Arrays;
 use crate::rollout::request::{Output, Side, is_picture};
@@ -108,7 +108,7 @@ impl Estimate {
 pub fn plan(
     recipe: &Recipe,
     pipeline: &Pipeline,
-    room: Room,
+    room: DeviceBudget,
     tensors: &Arrays,
     reply: ReplyCost,
 ) -> Result<Batching> {
@@ -135,7 +135,7 @@ pub fn plan(
         memory::require(result - room.reclaimable, "the request", ADVICE)?;
         room.require_on_gpu(working(1), "the request", GPU_ADVICE)?;
         let wanted = fitting(LANES_BYTES).min(MAX_LANES);
-        let spare = room.on_gpu(working(wanted))?.unwrap_or(0) as f64;
+        let spare = room.free_on_gpu(working(wanted))?.unwrap_or(0) as f64;
         let lanes = wanted.min(fitting(spare - in_flight));
         Ok(Batching { size, lanes, rows, cohorts, bytes, evaluation_bytes })
     } else {

@@ -11,7 +11,7 @@ use super::stages::{Action, Stage, call};
 use crate::engine::Engine;
 use crate::error::{Computed, Result, failed};
 use crate::models::denoisers::PreparedPrompt;
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 /// A prompt at a timestep. Its modulations are computed when they are first needed.
 pub struct Context {
@@ -20,7 +20,7 @@ pub struct Context {
     /// On the scale of 0 to 1000.
     pub timestep: f32,
     pub embedded_guidance: Option<f32>,
-    pub stack: Stack,
+    pub stack: LoraStack,
     pub steering: OnceCell<Tensor>,
 }
 
@@ -46,8 +46,10 @@ struct Kind<'a> {
 impl Evaluation {
     fn kind(&self, engine: &Engine) -> Kind<'_> {
         let Context { expert, stack, .. } = &*self.context;
-        let has_offsets =
-            stack.0.iter().any(|&(place, _)| engine.adapters.table.read()[place].about.offsets > 0);
+        let has_offsets = stack
+            .0
+            .iter()
+            .any(|&(place, _)| engine.adapters.table.read()[place].metadata.offsets > 0);
         let offsets = stack.words().filter(|_| has_offsets).collect();
         Kind {
             expert: *expert,

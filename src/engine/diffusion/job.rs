@@ -25,13 +25,13 @@ use crate::pipelines::Conditions;
 use crate::progress::{Progress, Report, Unit};
 use crate::rollout::request::{Output, PICTURES, Side};
 use crate::rollout::{Array, Arrays, ElementType, values};
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 pub struct Job<'a> {
     engine: &'a Engine,
     recipe: &'a Recipe,
     inputs: &'a Inputs<'a>,
-    stack: &'a Stack,
+    stack: &'a LoraStack,
     recorder: Recorder<'a>,
     desk: &'a Desk,
     extras: &'a Extras,
@@ -67,7 +67,7 @@ impl<'a> Job<'a> {
         engine: &'a Engine,
         recipe: &'a Recipe,
         inputs: &'a Inputs<'a>,
-        stack: &'a Stack,
+        stack: &'a LoraStack,
         desk: &'a Desk,
         extras: &'a Extras,
         report: Report<'a>,

@@ -15,7 +15,7 @@ use crate::models::denoisers::{
     Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens,
 };
 use crate::parallel::Axis;
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stage {
@@ -48,16 +48,16 @@ pub enum Action {
 }
 
 /// A call's settings end with its adapters, so that they are part of a graph's key.
-pub fn call(tensors: Vec<Tensor>, key: impl IntoIterator<Item = usize>, stack: &Stack) -> Call {
+pub fn call(tensors: Vec<Tensor>, key: impl IntoIterator<Item = usize>, stack: &LoraStack) -> Call {
     let mut settings: Vec<usize> = key.into_iter().chain(stack.words()).collect();
     settings.push(stack.words().count());
     Call { tensors, settings }
 }
 
-fn stacks(calls: &[Call]) -> Vec<Stack> {
+fn stacks(calls: &[Call]) -> Vec<LoraStack> {
     let stack = |Call { settings, .. }: &Call| {
         let end = settings.len() - 1;
-        Stack::from_words(&settings[end - settings[end]..end])
+        LoraStack::from_words(&settings[end - settings[end]..end])
     };
     calls.iter().map(stack).collect()
 }
@@ -84,7 +84,7 @@ fn with_samples<T>(
 pub fn prepare(
     engine: &Engine,
     expert: usize,
-    stack: &Stack,
+    stack: &LoraStack,
     (conditions, pictures): (&Conditions, &[Tensor]),
     latent_shape: &[usize],
 ) -> crate::Result<PreparedPrompt> {

@@ -8,12 +8,12 @@ use super::skipping::Observation;
 use super::{budget, recorder, warnings};
 use crate::engine::{Engine, Order, Outcome};
 use crate::error::{Result, failed, require};
-use crate::memory::{Limits, Room};
+use crate::memory::{DeviceBudget, Limits};
 use crate::pipelines::Pipeline;
 use crate::progress::{Progress, Report};
 use crate::rollout::request::{Fields, Lora, Output};
 use crate::rollout::{Array, Arrays, FORMAT, Header, Provenance, Replay, Request, Trajectory};
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 /// What some routes want of a rollout beside its trajectory.
 #[derive(Default)]
@@ -62,7 +62,7 @@ pub struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    pub fn new(pipeline: &Pipeline, room: Room, order: Order<'a>) -> Result<Self> {
+    pub fn new(pipeline: &Pipeline, room: DeviceBudget, order: Order<'a>) -> Result<Self> {
         let (mut recipe, tensors) = match &order {
             Order::Rollout(request, extras) => {
                 let purpose = Purpose::Rollout {
@@ -100,7 +100,7 @@ impl<'a> Task<'a> {
     pub(super) async fn run(
         &self,
         engine: &Engine,
-        policy: Result<(Stack, Provenance)>,
+        policy: Result<(LoraStack, Provenance)>,
         desk: &Desk,
         report: Report<'_>,
     ) -> Result<Outcome> {

@@ -15,7 +15,7 @@ use super::skipping::Owner;
 use crate::cache::TeaCache;
 use crate::error::{Computed, Result};
 use crate::models::denoisers::PreparedPrompt;
-use crate::weights::Stack;
+use crate::weights::LoraStack;
 
 /// Rows that have the same prompt, negative prompt and pictures.
 pub struct Cohort {
@@ -103,7 +103,7 @@ impl<'a> Wave<'a> {
     pub fn choose(
         &mut self,
         step: usize,
-        stack: &Stack,
+        stack: &LoraStack,
     ) -> (Vec<Evaluation>, Vec<Option<Owner<'_>>>) {
         let (recipe, turn) = (self.recipe, self.recipe.turns[step]);
         let skip = recipe.skip_guidance.as_ref().filter(|skip| skip.steps.contains(&step));

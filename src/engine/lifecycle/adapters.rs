@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use crate::error::{Error, ErrorKind, Result, listed, require, wrong_state};
 use crate::rollout::request::Lora;
 use crate::sync::lock;
-use crate::weights::{About, Adapter, AdapterTable, Home, Stack, Vote};
+use crate::weights::{Adapter, AdapterMetadata, AdapterTable, LoraStack, SwapTarget, Vote};
 
 /// Edits take `&self`, since requests that do not use the edited adapters go on running.
 pub struct Adapters {
@@ -42,13 +42,13 @@ impl Edit {
     /// Whether it loads, replaces or unloads the adapter of this name.
     pub fn touches(&self, name: &str) -> bool {
         self.remove.as_deref() == Some(name)
-            || self.add.iter().any(|added| added.about.name == name)
+            || self.add.iter().any(|added| added.metadata.name == name)
     }
 }
 
 /// Each wanted adapter's place among `names`, and its scale.
-fn stack(names: &[&str], wanted: &[Lora]) -> Result<Stack> {
-    let mut stack = Stack::default();
+fn stack(names: &[&str], wanted: &[Lora]) -> Result<LoraStack> {
+    let mut stack = LoraStack::default();
     for Lora { name, scale } in wanted {
         let place = place(names, name)?;
         require!(stack.0.iter().all(|&(other, _)| other != place), "lora names `{name}` twice");
@@ -70,7 +70,7 @@ fn place(names: &[&str], name: &str) -> Result<usize> {
 }
 
 fn names<'a>(adapters: impl IntoIterator<Item = &'a Adapter>) -> Vec<&'a str> {
-    adapters.into_iter().map(|adapter| adapter.about.name.as_str()).collect()
+    adapters.into_iter().map(|adapter| adapter.metadata.name.as_str()).collect()
 }
 
 impl Adapters {
@@ -82,15 +82,15 @@ impl Adapters {
         lock(&self.selection).active.clone()
     }
 
-    pub fn loaded(&self) -> Vec<Arc<About>> {
-        self.table.read().iter().map(|adapter| adapter.about.clone()).collect()
+    pub fn loaded(&self) -> Vec<Arc<AdapterMetadata>> {
+        self.table.read().iter().map(|adapter| adapter.metadata.clone()).collect()
     }
 
-    pub fn stack(&self, wanted: &[Lora]) -> Result<Stack> {
+    pub fn stack(&self, wanted: &[Lora]) -> Result<LoraStack> {
         let table = self.table.read();
         let checked = stack(&names(table.iter()), wanted)?;
         let slots = wanted.iter().filter_map(|lora| table.slot_of(&lora.name));
-        Ok(Stack(slots.zip(checked.0).map(|(slot, (_, scale))| (slot, scale)).collect()))
+        Ok(LoraStack(slots.zip(checked.0).map(|(slot, (_, scale))| (slot, scale)).collect()))
     }
 
     /// The active set after an edit, or why it cannot be made.
@@ -132,7 +132,13 @@ impl Adapters {
         stack(&all, &active).map(|_| active)
     }
 
-    pub fn edit(&self, mut edit: Edit, home: Home, is_asleep: bool, vote: Vote) -> Result<()> {
+    pub fn edit(
+        &self,
+        mut edit: Edit,
+        home: SwapTarget,
+        is_asleep: bool,
+        vote: Vote,
+    ) -> Result<()> {
         let active = self.active_after(&edit)?;
         edit.add.iter_mut().try_for_each(|adapter| adapter.commit(home, is_asleep))?;
         vote()?;

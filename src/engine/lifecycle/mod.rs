@@ -22,7 +22,8 @@ use crate::pipelines::is_text_encoder;
 use crate::rollout::request::Lora;
 use crate::sync::lock;
 use crate::weights::{
-    About, Catalog, ChecksumKind, Home, LANGUAGE_MODEL, Staged, Vote, tensor_checksum,
+    AdapterMetadata, Catalog, ChecksumKind, LANGUAGE_MODEL, StagedWeights, SwapTarget, Vote,
+    tensor_checksum,
 };
 pub use adapters::{Activation, Adapters, Edit};
 pub use sleep::Tag;
@@ -33,7 +34,7 @@ const MOST_VERSION_BYTES: usize = 256;
 
 /// Those that change a result take a weight version, and otherwise count it up.
 pub enum Change {
-    Weights(Staged, Option<String>),
+    Weights(StagedWeights, Option<String>),
     Adapters(Edit, Option<String>),
     Version(String),
     /// No tags mean all. With `discards`, weights that a trainer has sent are not kept.
@@ -52,7 +53,7 @@ pub struct Status {
     pub asleep: Vec<Tag>,
     /// Why nothing can be generated, if that is so.
     pub obstacle: Option<String>,
-    pub adapters: Vec<Arc<About>>,
+    pub adapters: Vec<Arc<AdapterMetadata>>,
     pub active: Vec<Lora>,
 }
 
@@ -170,7 +171,7 @@ impl Engine {
                 ("weight commit", staged.components(&self.stager.catalog))
             }
             Change::Adapters(Edit { add, remove, .. }, _) => {
-                let added = add.iter().map(|adapter| adapter.about.name.as_str());
+                let added = add.iter().map(|adapter| adapter.metadata.name.as_str());
                 ("adapter commit", added.chain(remove.as_deref()).collect())
             }
             Change::Version(_) => ("version change", Vec::new()),
@@ -183,7 +184,7 @@ impl Engine {
     /// One rank's part of a change.
     pub(super) fn enact(&mut self, change: Change, vote: Vote) -> Result<()> {
         let (runner, shelf) = (self.runner.clone(), self.shelf.clone());
-        let home = Home { kernels: &runner.kernels, shelf: shelf.as_ref() };
+        let home = SwapTarget { kernels: &runner.kernels, swap_file: shelf.as_ref() };
         let is_asleep = self.asleep.contains(&Tag::Weights);
         // New weights are written in place, so graphs outlive a sync.
         if matches!(change, Change::Sleep { .. }) {
@@ -217,9 +218,9 @@ impl Engine {
     }
 
     fn edit_adapters(&self, edit: Edit, version: Option<String>, vote: Vote) -> Result<()> {
-        let home = Home { kernels: self.kernels(), shelf: self.shelf.as_ref() };
+        let home = SwapTarget { kernels: self.kernels(), swap_file: self.shelf.as_ref() };
         home.kernels.forget_graphs().computed()?;
-        let added = edit.add.iter().map(|adapter| adapter.about.name.clone()).collect();
+        let added = edit.add.iter().map(|adapter| adapter.metadata.name.clone()).collect();
         let removed = edit.remove.clone();
         self.adapters.edit(edit, home, self.asleep.contains(&Tag::Weights), vote)?;
         lock(&self.versions).commit_adapters(version, added, removed.as_deref());
@@ -233,7 +234,7 @@ impl Engine {
     ) -> Result<Vec<(&'static str, String)>> {
         self.check_whole()?;
         let catalog = &self.stager.catalog;
-        let components = catalog.chosen(names)?.into_iter();
+        let components = catalog.select_components(names)?.into_iter();
         components.map(|own| Ok((own.name, catalog.checksum(own, |at| self.whole(at))?))).collect()
     }
 
@@ -263,13 +264,13 @@ impl Engine {
 
     fn whole(&self, at: usize) -> Result<Tensor> {
         let entry = &self.stager.catalog.entries[at];
-        let is_shared = entry.form.shares.by_rank()[1..].iter().any(|own| !own.is_empty());
+        let is_shared = entry.spec.partition.by_rank()[1..].iter().any(|own| !own.is_empty());
         match self.mesh().filter(|_| is_shared) {
             Some(mesh) => lead(mesh, Among::All, Duty::Publish(entry.full_name()), &[], || {
-                self.weights.assemble(mesh, self.kernels(), at)
+                self.weights.gather(mesh, self.kernels(), at)
             }),
             None => {
-                let own = self.weights.published(self.kernels(), at)?;
+                let own = self.weights.local_shard(self.kernels(), at)?;
                 own.ok_or_else(|| failed!("no rank holds {}", entry.full_name()))
             }
         }

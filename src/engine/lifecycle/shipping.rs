@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Change, Edit, Tag};
 use crate::error::Result;
 use crate::parallel::Mesh;
-use crate::weights::{Adapter, Catalog, Staged};
+use crate::weights::{Adapter, Catalog, StagedWeights};
 
 /// Versions, and which adapters are active, are rank 0's alone.
 #[derive(Serialize, Deserialize)]
@@ -27,12 +27,11 @@ impl Change {
     ) -> Result<()> {
         let announce = |outline: Outline| mesh.send_json(peer, &outline);
         match self {
-            Self::Weights(staged, _) => {
-                announce(Outline::Weights).and_then(|()| staged.ship(mesh, kernels, catalog, peer))
-            }
+            Self::Weights(staged, _) => announce(Outline::Weights)
+                .and_then(|()| staged.send_to(mesh, kernels, catalog, peer)),
             Self::Adapters(Edit { add, remove, .. }, _) => {
                 announce(Outline::Adapters { added: add.len(), remove: remove.clone() })?;
-                add.iter().try_for_each(|adapter| adapter.ship(mesh, kernels, catalog, peer))
+                add.iter().try_for_each(|adapter| adapter.send_to(mesh, kernels, catalog, peer))
             }
             Self::Version(_) => unreachable!("it needs no other rank"),
             Self::Sleep { tags, discards } => {
@@ -44,7 +43,7 @@ impl Change {
 
     pub(in crate::engine) fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
         Ok(match mesh.receive_json(0)? {
-            Outline::Weights => Self::Weights(Staged::receive(mesh, catalog)?, None),
+            Outline::Weights => Self::Weights(StagedWeights::receive(mesh, catalog)?, None),
             Outline::Adapters { added, remove } => {
                 let add = (0..added).map(|_| Adapter::receive(mesh, catalog));
                 Self::Adapters(

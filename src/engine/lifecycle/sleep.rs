@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
 use crate::error::{Result, listed, wrong_state};
-use crate::memory::{self, Room};
-use crate::weights::{Home, Vote, Weights};
+use crate::memory::{self, DeviceBudget};
+use crate::weights::{SwapTarget, Vote, Weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -40,7 +40,7 @@ impl Engine {
 
     pub(super) fn fall_asleep(
         &mut self,
-        home: Home,
+        home: SwapTarget,
         tags: &[Tag],
         discards: bool,
         vote: Vote,
@@ -48,9 +48,9 @@ impl Engine {
         if is_among(Tag::Weights, tags) && !self.asleep.contains(&Tag::Weights) {
             let copied = self
                 .stores()
-                .try_for_each(|(own, is_synced)| own.copy_out(home, discards && is_synced))
+                .try_for_each(|(own, is_synced)| own.swap_out(home, discards && is_synced))
                 .and_then(|()| vote());
-            copied.inspect_err(|_| self.stores().for_each(|(own, _)| own.forget_copies()))?;
+            copied.inspect_err(|_| self.stores().for_each(|(own, _)| own.drop_swapped()))?;
             self.stores().for_each(|(own, is_synced)| own.release(discards && is_synced));
         } else {
             vote()?;
@@ -65,19 +65,20 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn wake_up(&mut self, home: Home, tags: &[Tag], vote: Vote) -> Result<()> {
+    pub(super) fn wake_up(&mut self, home: SwapTarget, tags: &[Tag], vote: Vote) -> Result<()> {
         let lacks_pool = is_among(Tag::KvCache, tags) && self.asleep.contains(&Tag::KvCache);
         let language = self.model.language().ok().filter(|_| lacks_pool);
         let pool = language.map(|own| self.text.pool(own, home.kernels)).transpose()?;
         let mut fetched = Vec::new();
         if is_among(Tag::Weights, tags) {
-            let [on_host, on_gpu] = [false, true]
-                .map(|on_gpu| self.stores().map(|(own, _)| own.bytes_away(on_gpu)).sum::<usize>());
+            let [on_host, on_gpu] = [false, true].map(|on_gpu| {
+                self.stores().map(|(own, _)| own.swapped_bytes(on_gpu)).sum::<usize>()
+            });
             let advice = "free some, and wake it again";
             memory::require(on_host as f64, "waking", advice)?;
-            Room::new(home.kernels).require_on_gpu(on_gpu as f64, "waking", advice)?;
+            DeviceBudget::new(home.kernels).require_on_gpu(on_gpu as f64, "waking", advice)?;
             fetched =
-                self.stores().map(|(own, _)| own.fetch(home.kernels)).collect::<Result<_>>()?;
+                self.stores().map(|(own, _)| own.swap_in(home.kernels)).collect::<Result<_>>()?;
         }
         vote()?;
         self.stores().zip(fetched).for_each(|((own, _), fetched)| own.install(fetched));
@@ -91,7 +92,7 @@ impl Engine {
     pub(super) fn release_spare_memory(&self) {
         // It fails only for a GPU that is lost, which the next use of it reports.
         self.kernels().release_working_memory().ok();
-        self.runner.threads.broadcast(|_| memory::release_spare());
+        self.runner.threads.broadcast(|_| memory::trim_allocators());
         memory::release_huge_pages();
     }
 
@@ -106,7 +107,7 @@ impl Engine {
 
     pub(super) fn check_whole(&self) -> Result<()> {
         let entries = &self.stager.catalog.entries;
-        let missing: Vec<_> = self.weights.missing().map(|at| &entries[at]).collect();
+        let missing: Vec<_> = self.weights.discarded().map(|at| &entries[at]).collect();
         if missing.is_empty() {
             return Ok(());
         }

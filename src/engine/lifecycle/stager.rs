@@ -12,7 +12,7 @@ use crate::lora::{AdapterLimits, AdapterLoader, AdapterSpec, BaseModel, KeyMap, 
 use crate::options::{EngineOptions, LoraScaling};
 use crate::progress::{Report, SILENT};
 use crate::rollout::request::Lora;
-use crate::weights::{Adapter, Catalog, LANGUAGE_MODEL, Staged};
+use crate::weights::{Adapter, Catalog, LANGUAGE_MODEL, StagedWeights};
 
 pub struct Stager {
     pub catalog: Arc<Catalog>,
@@ -55,12 +55,12 @@ impl Stager {
         Hardware::threads(&self.options)?.install(work)
     }
 
-    pub fn weights(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<Staged> {
+    pub fn weights(&self, tensors: &Tensors, targets: Option<&[String]>) -> Result<StagedWeights> {
         self.check_takes_weights()?;
         self.run(|| self.catalog.stage(tensors, targets))
     }
 
-    pub fn checkpoint(&self, model: &str, targets: Option<&[String]>) -> Result<Staged> {
+    pub fn checkpoint(&self, model: &str, targets: Option<&[String]>) -> Result<StagedWeights> {
         self.check_takes_weights()?;
         // The engine's own model is read at its own revision.
         let revision = self.options.revision.as_deref().filter(|_| model == self.options.model);

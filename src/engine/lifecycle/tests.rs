@@ -12,7 +12,7 @@ use crate::pipelines::Selection;
 use crate::progress::SILENT;
 use crate::rollout::{Array, Arrays, Message, Request, values};
 use crate::testing;
-use crate::weights::{Adapter, Placement};
+use crate::weights::{Adapter, LoadOptions};
 
 const HEAD: &str = "transformer.proj_out.weight";
 const POOL: &str = "text_encoder.text_projection.weight";
@@ -32,7 +32,7 @@ fn place(engine: &Engine, name: &str) -> usize {
 }
 
 /// These weights of the demo model, times `factor`.
-pub fn scaled(names: &[&str], factor: f64) -> Staged {
+pub fn scaled(names: &[&str], factor: f64) -> StagedWeights {
     static ORIGINAL: std::sync::LazyLock<Engine> = std::sync::LazyLock::new(engine);
     let array = |name: &&str| {
         let weight = ORIGINAL.published(place(&ORIGINAL, name)).unwrap();
@@ -51,15 +51,16 @@ fn waves(shape: &[usize], phase: usize) -> Array {
 pub fn adapter(engine: &Engine, name: &str, phase: usize) -> Adapter {
     let pairs = engine.stager.catalog.linears().flat_map(|(_, own)| {
         let key = |half| format!("{}.{}.lora_{half}.weight", own.component.name, own.module());
-        let down = [&[2], &own.form.shape[1..]].concat();
-        [(key('A'), waves(&down, phase)), (key('B'), waves(&[own.form.shape[0], 2], phase))]
+        let down = [&[2], &own.spec.shape[1..]].concat();
+        [(key('A'), waves(&down, phase)), (key('B'), waves(&[own.spec.shape[0], 2], phase))]
     });
     let config = json!({"r": 2, "lora_alpha": 1});
     engine.stager.binder.load_tensors(name, &message(&pairs.collect()), &config).unwrap()
 }
 
 pub fn put(adapter: Adapter) -> Change {
-    let activation = Activation::Only(vec![Lora { name: adapter.about.name.clone(), scale: 1.0 }]);
+    let activation =
+        Activation::Only(vec![Lora { name: adapter.metadata.name.clone(), scale: 1.0 }]);
     Change::Adapters(Edit { add: vec![adapter], remove: None, activation }, None)
 }
 
@@ -108,8 +109,8 @@ fn a_failure_at_any_point_of_sleep_or_wake_leaves_the_earlier_state() {
     assert!(points > tensors);
     let is_all_away = |engine: &mut Engine| {
         assert!(
-            engine.weights.bytes_away(false)
-                == engine.stager.catalog.entries.iter().map(|own| own.form.bytes()).sum::<usize>()
+            engine.weights.swapped_bytes(false)
+                == engine.stager.catalog.entries.iter().map(|own| own.spec.bytes()).sum::<usize>()
         );
     };
     assert_eq!(fail_everywhere(&mut engine, |_| Change::Wake(Vec::new()), is_all_away), points);
@@ -251,7 +252,7 @@ fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
         Blueprint::of(checkpoint.unwrap(), Hardware::open(&options).unwrap(), &options, &selection)
             .unwrap();
     let placement =
-        Placement { kernels: &blueprint.hardware.kernels, dtype: None, is_offloaded: &|_| false };
+        LoadOptions { kernels: &blueprint.hardware.kernels, dtype: None, is_offloaded: &|_| false };
     let catalog = blueprint.sources().unwrap().catalog(placement).unwrap();
     let stager = Stager::new(catalog, blueprint.model.key_map(), &options).unwrap();
 
@@ -280,5 +281,5 @@ fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
         &message(&tensors),
         &json!({"r": 32, "lora_alpha": 64}),
     );
-    assert_eq!((adapter.unwrap().about.layers, tensors.len()), (191, 2 * 191));
+    assert_eq!((adapter.unwrap().metadata.layers, tensors.len()), (191, 2 * 191));
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Entry, Queue};
 use crate::engine::ar::BRIEF_CALLS;
-use crate::memory::Usage;
+use crate::memory::Purpose;
 use crate::progress::SILENT;
 
 /// Requests pass one that is waiting for memory, until it has waited this long. Tiny ones always do.
@@ -33,7 +33,7 @@ impl Queue {
             };
             let is_eligible =
                 has_place && (!is_saving_up || may_pass()) && !self.awaits_adapters(&entry.task);
-            if is_eligible && reservation.try_resize(Usage::Running, bytes) {
+            if is_eligible && reservation.try_resize(Purpose::Running, bytes) {
                 if let Some(entry) = self.waiting.remove(at) {
                     self.start(entry);
                 }

@@ -42,7 +42,7 @@ impl Pending {
         else {
             return false;
         };
-        let mut named = edit.add.iter().map(|adapter| &adapter.about.name).chain(&edit.remove);
+        let mut named = edit.add.iter().map(|adapter| &adapter.metadata.name).chain(&edit.remove);
         let selects = |edit: &Edit| !matches!(edit.activation, Activation::Unchanged);
         let depends_on = |edit: &Edit, other: &Edit| match &edit.activation {
             Activation::Unchanged => false,

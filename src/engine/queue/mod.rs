@@ -15,7 +15,7 @@ use super::registry::Place;
 use super::work::{self, Order, Outcome, Running, Task, contained};
 use super::{Engine, Status};
 use crate::error::{Error, ErrorKind, Result, wrong_state};
-use crate::memory::{Account, Limits, Reservation, Room, Usage};
+use crate::memory::{DeviceBudget, Limits, MemoryPool, Purpose, Reservation};
 pub use changes::Accepted;
 use changes::Pending;
 
@@ -41,13 +41,13 @@ pub struct RequestMemory {
 }
 
 impl RequestMemory {
-    pub fn new(account: &Arc<Account>) -> Self {
-        Self { input: account.open(), running: account.open() }
+    pub fn new(account: &Arc<MemoryPool>) -> Self {
+        Self { input: account.reservation(), running: account.reservation() }
     }
 
     /// For a reply whose tokens turn out longer than was reserved for.
     pub fn cover_reply(&self, bytes: f64) -> Result<()> {
-        self.running.resize(Usage::Running, bytes.max(self.running.bytes()))
+        self.running.resize(Purpose::Running, bytes.max(self.running.bytes()))
     }
 
     pub fn bytes(&self) -> f64 {
@@ -80,7 +80,7 @@ struct Entry {
 pub struct Queue {
     engine: Arc<Engine>,
     limits: Limits,
-    account: Arc<Account>,
+    account: Arc<MemoryPool>,
     most_running: usize,
     waiting: VecDeque<Entry>,
     running: Vec<(Entry, Running<'static>)>,
@@ -93,7 +93,7 @@ impl Queue {
     pub fn new(
         engine: Arc<Engine>,
         limits: Limits,
-        account: Arc<Account>,
+        account: Arc<MemoryPool>,
         most_running: usize,
     ) -> Self {
         Self {
@@ -136,16 +136,16 @@ impl Queue {
     }
 
     pub fn accept(&mut self, order: Order<'static>, caller: Caller) {
-        let balance = self.account.balance();
+        let balance = self.account.usage();
         let reclaimable = (balance.running + balance.replies) as f64;
-        let room = Room { limits: self.limits, reclaimable, ..self.engine.room() };
+        let room = DeviceBudget { limits: self.limits, reclaimable, ..self.engine.room() };
         let check = || {
             self.engine.check_ready()?;
             if self.is_falling_asleep() {
                 return Err(wrong_state!("the engine is falling asleep; wake it first"));
             }
             let input = &caller.memory.input;
-            input.resize(Usage::Input, order.input_bytes().max(input.bytes()))?;
+            input.resize(Purpose::Input, order.input_bytes().max(input.bytes()))?;
             let task = Task::new(&self.engine.model, room, order)?;
             self.account.check(task.bytes())?;
             // A change that is waiting may bring the adapter. They are chosen again at the start.

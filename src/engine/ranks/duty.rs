@@ -66,7 +66,7 @@ impl Order {
                 Duty::Write(stage) => stage.follow(engine, &calls),
                 Duty::Change => engine.enact(Change::receive(mesh, catalog)?, &|| mesh.vote()),
                 Duty::Publish(name) => {
-                    engine.weights.publish(mesh, engine.kernels(), catalog.place(&name)?)
+                    engine.weights.send_shard(mesh, engine.kernels(), catalog.index_of(&name)?)
                 }
             }
         };

@@ -76,7 +76,7 @@ impl Blueprint<'_> {
 
     /// Rank 0 hands out pages by number, so all have as many as it has.
     fn agree(&mut self, mesh: &Mesh) -> Result<()> {
-        let sample = self.sources()?.sample(is_divided)?;
+        let sample = self.sources()?.sample_hash(is_divided)?;
         if mesh.rank == 0 {
             let own = (&sample, self.text.pages);
             mesh.peers(mesh.topology.world_size())

@@ -218,7 +218,7 @@ mod tests {
     use super::*;
     use crate::progress::SILENT;
     use crate::testing;
-    use crate::weights::{Component, Placement, Plan, Sources};
+    use crate::weights::{Component, LoadOptions, Plan, WeightLoader};
 
     #[test]
     fn real_weights_give_the_states_of_transformers() {
@@ -228,8 +228,8 @@ mod tests {
         let component = Component { name: "t5", stem: "model", class: &CLASS, published_name };
         let model = plan.component(component, |scope| T5::new(scope, &config));
         let kernels = &Kernels::Fast(Isa::best());
-        let placement = Placement { kernels, dtype: None, is_offloaded: &|_| false };
-        let sources = Sources::open(&plan, &checkpoint).unwrap();
+        let placement = LoadOptions { kernels, dtype: None, is_offloaded: &|_| false };
+        let sources = WeightLoader::open(&plan, &checkpoint).unwrap();
         let weights = sources.load(kernels, &sources.catalog(placement).unwrap(), SILENT).unwrap();
         let ctx = ForwardContext::new(kernels, &weights);
 

@@ -1,7 +1,7 @@
 //! What adapters call SD3's layers, when they do not use diffusers' names.
 
 use crate::lora::{KeyMap, Original, Part};
-use crate::weights::Entry;
+use crate::weights::ParamInfo;
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
@@ -57,13 +57,13 @@ const IN_BLOCKS: [(&str, &str, Part); 24] = [
     ("norm1_context.linear", "context_block.adaLN_modulation.1", Part::Whole),
 ];
 
-fn original(entry: &Entry) -> Option<Original> {
+fn original(entry: &ParamInfo) -> Option<Original> {
     let module = entry.module();
     let in_block =
         || Original::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
     let original = Original::among(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
     // The last block's text has only a shift and a scale, which diffusers exchanges.
     let is_closing =
-        module.ends_with("norm1_context.linear") && entry.form.shape[0] == 2 * entry.form.shape[1];
+        module.ends_with("norm1_context.linear") && entry.spec.shape[0] == 2 * entry.spec.shape[1];
     Some(if is_closing { Original { part: Part::Swapped, ..original } } else { original })
 }

@@ -4,7 +4,7 @@ use crate::lora::{
     KeyMap, Original,
     Part::{self, Whole},
 };
-use crate::weights::Entry;
+use crate::weights::ParamInfo;
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")],
@@ -52,7 +52,7 @@ const IN_BLOCKS: [(&str, &str, Part); 16] = [
     ("scale_shift_table", "modulation", Whole),
 ];
 
-fn original(entry: &Entry) -> Option<Original> {
+fn original(entry: &ParamInfo) -> Option<Original> {
     Original::among(&OUTSIDE_BLOCKS, entry.module())
         .or_else(|| Original::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
 }

@@ -10,10 +10,10 @@ use crate::checkpoint::Tensors;
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
 use crate::error::from_json;
 use crate::rollout::request::Lora;
-use crate::server::body::{Named, Upload, reserve_json};
+use crate::server::body::{PathParam, Upload, reserve_json};
 use crate::server::commit::{Version, accepted, is_pickle, pickle_refusal};
 use crate::server::{Failure, Scope, Shared};
-use crate::weights::About;
+use crate::weights::AdapterMetadata;
 
 type Reply = Result<Json<Value>, Failure>;
 
@@ -26,7 +26,7 @@ struct Put {
     abort_all_requests: Option<bool>,
 }
 
-fn card(about: &About, status: &Status) -> Value {
+fn card(about: &AdapterMetadata, status: &Status) -> Value {
     let mut card = json!(about);
     let scale = status.active.iter().find(|own| own.name == about.name).map(|own| own.scale);
     (card["active"], card["scale"]) = (scale.is_some().into(), scale.into());
@@ -40,7 +40,7 @@ fn card(about: &About, status: &Status) -> Value {
     request_body(content((TensorMessage = "application/x-safetensors"))),
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn put(scope: Scope, Named(name): Named, upload: Upload) -> Reply {
+pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Reply {
     let app = &scope.app;
     app.service()?.stager.check_takes_adapters()?;
     if is_pickle(&upload.bytes) {
@@ -49,7 +49,7 @@ pub async fn put(scope: Scope, Named(name): Named, upload: Upload) -> Reply {
     let own_name = name.clone();
     let held = scope.clone();
     let read = scope.stage(move |stager| {
-        let Upload { bytes, room: _room } = upload;
+        let Upload { bytes, permit: _permit } = upload;
         reserve_json(&held, &bytes)?;
         let (tensors, json) = Tensors::message(bytes.into())?;
         let body: Put = from_json(json)?;
@@ -61,7 +61,7 @@ pub async fn put(scope: Scope, Named(name): Named, upload: Upload) -> Reply {
         None | Some(true) => Activation::Only(vec![Lora { name, scale: 1.0 }]),
     };
     let (about, edit) =
-        (adapter.about.clone(), Edit { add: vec![adapter], remove: None, activation });
+        (adapter.metadata.clone(), Edit { add: vec![adapter], remove: None, activation });
     let change = Change::Adapters(edit, body.weight_version.map(String::from));
     let status = app.change(change, accepted(body.abort_all_requests == Some(true))).await?;
     let mut card = card(&about, &status);
@@ -74,7 +74,7 @@ pub async fn put(scope: Scope, Named(name): Named, upload: Upload) -> Reply {
     delete, path = "/v1/adapters/{name}", params(("name" = String, Path)),
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn delete(State(app): Shared, Named(name): Named) -> Reply {
+pub async fn delete(State(app): Shared, PathParam(name): PathParam) -> Reply {
     let edit = Edit { remove: Some(name.clone()), ..Edit::default() };
     let status = app.change(Change::Adapters(edit, None), Accepted::Finish).await?;
     Ok(Json(json!({"name": name, "deleted": true, "weight_version": status.version})))

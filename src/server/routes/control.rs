@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::engine::Pause;
-use crate::server::body::{Fields, Query};
+use crate::server::body::{JsonBody, Query};
 use crate::server::{Failure, Shared};
 
 const FLUSH_RETRY: Duration = Duration::from_millis(20);
@@ -29,7 +29,10 @@ pub struct Abort {
     post, path = "/abort_request", request_body = Abort,
     responses((status = 200, description = "They have ended"), (status = "default", body = Failure)),
 )]
-pub async fn abort_request(State(app): Shared, Fields(body): Fields<Abort>) -> Result<(), Failure> {
+pub async fn abort_request(
+    State(app): Shared,
+    JsonBody(body): JsonBody<Abort>,
+) -> Result<(), Failure> {
     let chosen = match body.abort_all {
         Some(true) => None,
         _ if body.rid.as_ref().is_none_or(String::is_empty) => return Ok(()),
@@ -52,7 +55,7 @@ pub struct Pausing {
 )]
 pub async fn pause_generation(
     State(app): Shared,
-    Fields(body): Fields<Pausing>,
+    JsonBody(body): JsonBody<Pausing>,
 ) -> Result<Json<Value>, Failure> {
     app.service()?.pause(body.mode.unwrap_or_default()).await?;
     Ok(Json(json!({"status": "ok", "message": "paused"})))
@@ -62,7 +65,7 @@ pub async fn pause_generation(
 #[utoipa::path(post, path = "/continue_generation", responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn continue_generation(
     State(app): Shared,
-    _: Fields<Value>,
+    _: JsonBody<Value>,
 ) -> Result<Json<Value>, Failure> {
     app.service()?.control(|queue| queue.resume()).await?;
     Ok(Json(json!({"status": "ok", "message": "running"})))

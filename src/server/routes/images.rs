@@ -24,8 +24,8 @@ use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
 use crate::rollout::request::Keep;
 use crate::rollout::{Pictures, Request, picture};
-use crate::server::body::{self, Fields, Named, Query};
-use crate::server::form::{self, Form};
+use crate::server::body::{self, JsonBody, PathParam, Query};
+use crate::server::form::{self, ImageForm};
 use crate::server::{App, Failure, Scope, Shared};
 use crate::sync::lock;
 
@@ -198,7 +198,7 @@ async fn make(
 pub async fn generations(
     scope: Scope,
     headers: HeaderMap,
-    Fields(body): Fields<ImageRequest>,
+    JsonBody(body): JsonBody<ImageRequest>,
 ) -> Result<Response, Failure> {
     let request = body.request(&scope.app)?;
     reply(scope, &headers, &body, request, "image_generation").await
@@ -216,12 +216,12 @@ pub async fn generations(
 pub async fn edits(
     scope: Scope,
     headers: HeaderMap,
-    Form { fields: body, files, room: _room }: Form<ImageRequest>,
+    ImageForm { fields: body, files, permit: _permit }: ImageForm<ImageRequest>,
 ) -> Result<Response, Failure> {
     if files.is_empty() {
         return Err(Failure::of_field("image", "is required"));
     }
-    let request = form::attach(&scope, body.request(&scope.app)?, files)
+    let request = form::attach_images(&scope, body.request(&scope.app)?, files)
         .await
         .map_err(|failure| failure.among(&NAMES))?;
     reply(scope, &headers, &body, request, "image_edit").await
@@ -250,12 +250,12 @@ async fn reply(
     };
     if url.is_some() {
         let bytes: usize = made.files.iter().map(Bytes::len).sum();
-        let room = app.options.image_store_bytes;
+        let permit = app.options.image_store_bytes;
         crate::memory::within_limit(
             "bytes of pictures",
             bytes as f64,
             "image_store_bytes",
-            room as f64,
+            permit as f64,
         )?;
         let mut store = lock(&app.pictures);
         store.insert(id.clone(), (encoding.media_type(), made.files.clone()), bytes);
@@ -374,7 +374,7 @@ pub struct Variant {
 )]
 pub async fn content(
     State(app): Shared,
-    Named(id): Named,
+    PathParam(id): PathParam,
     Query(query): Query<Variant>,
 ) -> Result<Response, Failure> {
     let stored = lock(&app.pictures).get(&id);

@@ -30,8 +30,8 @@ use utoipa_axum::routes;
 use super::{App, Failure, access_log, failure, guard, metrics, scope};
 
 pub fn router(app: &Arc<App>) -> Router {
-    let key = || from_fn_with_state(app.clone(), guard::authorised);
-    let origin = || from_fn_with_state(app.clone(), guard::same_origin);
+    let key = || from_fn_with_state(app.clone(), guard::require_api_key);
+    let origin = || from_fn_with_state(app.clone(), guard::require_same_origin);
     let health = OpenApiRouter::new()
         .routes(routes!(status::health))
         .routes(routes!(status::health_generate))
@@ -66,7 +66,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(sleep::sleep))
         .routes(routes!(sleep::wake_up))
         .merge(with_success)
-        .route_layer(from_fn_with_state(app.clone(), guard::trusted));
+        .route_layer(from_fn_with_state(app.clone(), guard::require_control_access));
     let keyed = OpenApiRouter::new()
         .routes(routes!(native::rollouts))
         .routes(routes!(native::replays))

@@ -68,7 +68,7 @@ async fn tokenized(scope: &Scope, request: Request) -> Result<Request, Failure> 
     ),
 )]
 pub async fn rollouts(scope: Scope, mut upload: Upload) -> Result<Response, Failure> {
-    let _room = upload.room.take();
+    let _permit = upload.permit.take();
     let blame = |failure: Failure| {
         failure.among(&Fields::NAMES.iter().map(|&name| (name, name)).collect::<Vec<_>>())
     };
@@ -110,7 +110,7 @@ pub async fn replays(
         Some("means") => true,
         Some(_) => return Err(Failure::of_field("outputs", "can only be `means`")),
     };
-    let _room = upload.room.take();
+    let _permit = upload.permit.take();
     let trajectory = upload.parse(&scope, Trajectory::from_bytes).await?;
     let lora = query.lora.map(|text| adapters(&text, &trajectory)).transpose();
     let lora = lora.map_err(|error| Failure::from(error.within("lora")))?;

@@ -17,7 +17,7 @@ use crate::error::from_json;
 use crate::rollout::Request;
 use crate::rollout::request::{Keep, Output, PixelType, Rule, Sde, Solver};
 use crate::server::body::streamed;
-use crate::server::form::{self, Form};
+use crate::server::form::{self, ImageForm};
 use crate::server::{App, Failure, Scope};
 use reply::Reply;
 
@@ -98,7 +98,7 @@ impl RolloutRequest {
         let pipeline = app.pipeline()?.clone();
         let is_packed = PACKED.contains(&pipeline.architecture.as_str());
         self.patch = is_packed.then_some(pipeline.geometry.patch_size);
-        let mut request = form::attach(scope, self.request(app)?, images).await?;
+        let mut request = form::attach_images(scope, self.request(app)?, images).await?;
         let stop = self.rollout_stop_step_index.filter(|_| self.wants(None, true));
         if stop.is_some() || request.fields.strength.is_some() {
             let limits = app.service()?.limits();
@@ -179,7 +179,7 @@ fn blame(failure: Failure) -> Failure {
 )]
 pub async fn generate(
     scope: Scope,
-    Form { fields: json, files, room: _room }: Form<Map<String, Value>>,
+    ImageForm { fields: json, files, permit: _permit }: ImageForm<Map<String, Value>>,
 ) -> Result<Response, Failure> {
     let mut body = scope.compute(0.0, |_| RolloutRequest::parse(json)).await?;
     let order = body.order(&scope, files).await.map_err(blame)?;

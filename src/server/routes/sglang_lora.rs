@@ -10,7 +10,7 @@ use crate::engine::{Accepted, Activation, Change, Edit, Status};
 use crate::lora::TargetExpert;
 use crate::progress::SILENT;
 use crate::rollout::request::Lora;
-use crate::server::body::{Fields, Upload};
+use crate::server::body::{JsonBody, Upload};
 use crate::server::commit::pickle_refusal;
 use crate::server::{App, Failure, Scope, Shared};
 
@@ -87,7 +87,7 @@ pub struct SetLora {
     post, path = "/v1/set_lora", request_body = SetLora,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn set(State(app): Shared, scope: Scope, Fields(body): Fields<SetLora>) -> Reply {
+pub async fn set(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<SetLora>) -> Reply {
     if body.merge_mode.is_some_and(|mode| !["auto", "dynamic"].contains(&mode.as_str())) {
         return Err(Failure::of_field(
             "merge_mode",
@@ -142,7 +142,7 @@ pub struct Merge {
     post, path = "/v1/merge_lora_weights", request_body = Merge,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn merge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
+pub async fn merge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
     activate(&app, Edit { activation: Activation::Again(body.strength), ..Edit::default() }).await
 }
@@ -152,7 +152,7 @@ pub async fn merge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
     post, path = "/v1/unmerge_lora_weights", request_body = Merge,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn unmerge(State(app): Shared, Fields(body): Fields<Merge>) -> Reply {
+pub async fn unmerge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
     activate(&app, Edit { activation: Activation::Only(Vec::new()), ..Edit::default() }).await
 }
@@ -197,7 +197,7 @@ pub struct Load {
     post, path = "/load_lora_adapter", request_body = Load,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn load(State(app): Shared, scope: Scope, Fields(body): Fields<Load>) -> Reply {
+pub async fn load(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<Load>) -> Reply {
     let read = scope.stage(move |stager| {
         stager.published(&body.lora_name, &body.lora_path, TargetExpert::AsNamed, None, SILENT)
     });
@@ -221,6 +221,6 @@ pub struct Unload {
     post, path = "/unload_lora_adapter", request_body = Unload,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn unload(State(app): Shared, Fields(body): Fields<Unload>) -> Reply {
+pub async fn unload(State(app): Shared, JsonBody(body): JsonBody<Unload>) -> Reply {
     commit(&app, Edit { remove: Some(body.lora_name), ..Edit::default() }).await.map(loaded)
 }

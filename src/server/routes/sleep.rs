@@ -8,7 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::engine::{Accepted, Change, Status, Tag};
 use crate::error::from_json;
-use crate::server::body::{Fields, Query};
+use crate::server::body::{JsonBody, Query};
 use crate::server::{App, Failure, Shared};
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -76,7 +76,7 @@ fn reply(status: Status) -> Json<Value> {
 )]
 pub async fn release(
     State(app): Shared,
-    Fields(body): Fields<Sleep>,
+    JsonBody(body): JsonBody<Sleep>,
 ) -> Result<Json<Value>, Failure> {
     fall_asleep(&app, body).await.map(reply)
 }
@@ -88,7 +88,7 @@ pub async fn release(
 )]
 pub async fn resume(
     State(app): Shared,
-    Fields(body): Fields<Wake>,
+    JsonBody(body): JsonBody<Wake>,
 ) -> Result<Json<Value>, Failure> {
     Ok(reply(app.change(Change::Wake(body.tags.unwrap_or_default()), Accepted::Finish).await?))
 }
@@ -101,7 +101,7 @@ pub async fn resume(
 pub async fn sleep(
     State(app): Shared,
     Query(query): Query<SleepQuery>,
-    Fields(body): Fields<Sleep>,
+    JsonBody(body): JsonBody<Sleep>,
 ) -> Result<(), Failure> {
     let body = Sleep { level: query.level.or(body.level), mode: query.mode.or(body.mode), ..body };
     fall_asleep(&app, body).await.map(drop)
@@ -115,7 +115,7 @@ pub async fn sleep(
 pub async fn wake_up(
     State(app): Shared,
     Query(query): Query<Vec<(String, String)>>,
-    Fields(body): Fields<Wake>,
+    JsonBody(body): JsonBody<Wake>,
 ) -> Result<(), Failure> {
     let mut tags = body.tags.unwrap_or_default();
     for (name, tag) in query {

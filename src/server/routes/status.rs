@@ -18,7 +18,7 @@ use crate::memory;
 use crate::pipelines::{ImageInput, Model};
 use crate::rollout::Request;
 use crate::rollout::request::Fields;
-use crate::server::body::{Named, Query};
+use crate::server::body::{PathParam, Query};
 use crate::server::{App, EngineState, Failure, Shared};
 
 /// Under load a probe waits for a batch or two, which on a CPU can take minutes.
@@ -143,7 +143,7 @@ pub async fn models(State(app): Shared) -> Json<Value> {
     get, path = "/v1/models/{name}", params(("name" = String, Path)),
     responses((status = 200, body = Object), (status = 404, body = Failure)),
 )]
-pub async fn model(State(app): Shared, Named(name): Named) -> Reply {
+pub async fn model(State(app): Shared, PathParam(name): PathParam) -> Reply {
     check_model(&app, Some(&name)).map(|()| Json(card(&app)))
 }
 
@@ -239,7 +239,7 @@ pub async fn loads(State(app): Shared, Query(Sections { include }): Query<Sectio
         let gpu = app.service()?.gpu_memory().await?;
         load["memory"] = json!({
             "resident_bytes": memory::resident(), "available_bytes": memory::available(),
-            "reserved_bytes": app.account.balance().total(),
+            "reserved_bytes": app.account.usage().total(),
             "gpu_free_bytes": gpu.as_ref().map(|own| own.free),
             "gpu_total_bytes": gpu.as_ref().map(|own| own.total),
         });

@@ -21,9 +21,9 @@ use crate::memory::{JsonSize, within_limit};
 use crate::progress::Progress;
 use crate::rollout::request::Keep;
 use crate::rollout::{Pictures, Request, Trajectory};
-use crate::server::body::{Named, Query};
-use crate::server::clips::{Clip, Made, QUEUED};
-use crate::server::form::{self, Form};
+use crate::server::body::{PathParam, Query};
+use crate::server::form::{self, ImageForm};
+use crate::server::video_store::{EncodedVideo, QUEUED, VideoJob};
 use crate::server::{App, Failure, Scope, Shared};
 
 type Reply = Result<Json<Value>, Failure>;
@@ -88,7 +88,7 @@ impl VideoRequest {
     }
 }
 
-fn encode(trajectory: &Trajectory, fps: usize, most_bytes: usize) -> Result<Made> {
+fn encode(trajectory: &Trajectory, fps: usize, most_bytes: usize) -> Result<EncodedVideo> {
     let pictures = Pictures::of(trajectory)?;
     let written = |write: &dyn Fn(&mut Vec<u8>) -> std::io::Result<()>| {
         let mut bytes = Vec::new();
@@ -97,7 +97,7 @@ fn encode(trajectory: &Trajectory, fps: usize, most_bytes: usize) -> Result<Made
             .map_err(|error| failed!("cannot encode the video: {error}"))
     };
     let file = |row| written(&|bytes| Container::Mp4.write(pictures.frames(row), fps, bytes));
-    let made = Made {
+    let video = EncodedVideo {
         files: (0..trajectory.rows()).map(file).collect::<Result<_>>()?,
         thumbnail: written(&|bytes| {
             Format::Jpeg(JPEG_QUALITY).write(&pictures.row(0), None, bytes)
@@ -105,8 +105,8 @@ fn encode(trajectory: &Trajectory, fps: usize, most_bytes: usize) -> Result<Made
         warnings: trajectory.header.warnings.clone(),
         weight_version: trajectory.header.provenance.weight_version.clone(),
     };
-    within_limit("bytes of video", made.bytes() as f64, "video_store_bytes", most_bytes as f64)
-        .map(|()| made)
+    within_limit("bytes of video", video.bytes() as f64, "video_store_bytes", most_bytes as f64)
+        .map(|()| video)
 }
 
 async fn make(
@@ -115,7 +115,7 @@ async fn make(
     fps: usize,
     extras: Extras,
     progress: Arc<AtomicU8>,
-) -> Result<Made, Failure> {
+) -> Result<EncodedVideo, Failure> {
     // It is 100 only once the file is there.
     let watcher = move |Progress { done, total, .. }: Progress| {
         progress.store((99 * done / total) as u8, Relaxed)
@@ -126,25 +126,25 @@ async fn make(
     scope.compute(0.0, move |_| encode(&trajectory, fps, most_bytes)).await
 }
 
-fn describe(clip: &Clip) -> Value {
-    let (mut card, percent) = (clip.card.clone(), clip.progress.load(Relaxed));
-    let (status, percent) = match &clip.ending {
-        Some((_, Ok(made))) => {
-            (card["warnings"], card["weight_version"]) =
-                (json!(made.warnings), json!(made.weight_version));
+fn describe(job: &VideoJob) -> Value {
+    let (mut info, percent) = (job.info.clone(), job.progress.load(Relaxed));
+    let (status, percent) = match &job.finished {
+        Some((_, Ok(video))) => {
+            (info["warnings"], info["weight_version"]) =
+                (json!(video.warnings), json!(video.weight_version));
             ("completed", 100)
         }
         Some((_, Err(failure))) => {
             let cause = &json!(failure)["error"];
-            card["error"] = json!({"code": cause["type"], "message": cause["message"]});
+            info["error"] = json!({"code": cause["type"], "message": cause["message"]});
             ("failed", if percent == QUEUED { 0 } else { percent })
         }
         None if percent == QUEUED => ("queued", 0),
         None => ("in_progress", percent),
     };
-    (card["status"], card["progress"]) = (json!(status), json!(percent));
-    card["completed_at"] = json!(clip.ending.as_ref().map(|(time, _)| time));
-    card
+    (info["status"], info["progress"]) = (json!(status), json!(percent));
+    info["completed_at"] = json!(job.finished.as_ref().map(|(time, _)| time));
+    info
 }
 
 /// Starts a video. A request that is wrong is refused at once.
@@ -156,28 +156,28 @@ fn describe(clip: &Clip) -> Value {
 pub async fn create(
     State(app): Shared,
     scope: Scope,
-    Form { fields: body, files, room }: Form<VideoRequest>,
+    ImageForm { fields: body, files, permit }: ImageForm<VideoRequest>,
 ) -> Reply {
     let (request, fps) = body.request(&app)?;
     let blame = |failure: Failure| {
         failure.among(&[("fps", "fps"), ("image", "input_reference")]).among(&NAMES)
     };
-    let mut request = form::attach(&scope, request, files).await.map_err(blame)?;
+    let mut request = form::attach_images(&scope, request, files).await.map_err(blame)?;
     let id = format!("video_{}", unguessable_id()?);
     request.fields.id.get_or_insert(id.clone());
     let fields = app.service()?.foresee(&request, MP4_COST).map_err(|error| blame(error.into()))?;
     let [width, height, frames] =
         [fields.width, fields.height, fields.frames].map(|own| own.unwrap_or(0));
     Container::Mp4.check(width, height, fps).map_err(|error| blame(error.into()))?;
-    let card = json!({
+    let info = json!({
         "id": id, "object": "video", "model": app.served_name(), "created_at": now(), "expires_at": null, "error": null,
         "prompt": body.prompt, "size": format!("{width}x{height}"), "seconds": ((1000 * frames / fps) as f64 / 1000.0).to_string(),
         "num_frames": frames, "fps": fps, "seeds": fields.seeds,
     });
 
-    // Locked first, so that the work cannot end before the clip is listed.
-    let (mut all, progress) = (app.clips.lock(), Arc::new(AtomicU8::new(QUEUED)));
-    if all.iter().filter(|clip| clip.ending.is_none()).count() >= app.options.max_queued_requests {
+    // Locked first, so that the work cannot end before the job is listed.
+    let (mut all, progress) = (app.videos.lock(), Arc::new(AtomicU8::new(QUEUED)));
+    if all.iter().filter(|job| job.finished.is_none()).count() >= app.options.max_queued_requests {
         return Err(Failure::new(
             StatusCode::TOO_MANY_REQUESTS,
             "the queue is full of videos; try again later",
@@ -186,13 +186,14 @@ pub async fn create(
     let extras = body.extras(&app)?;
     let (own_id, own_progress) = (id.clone(), progress.clone());
     let work = tokio::spawn(async move {
-        let (_room, outcome) = (room, make(&scope, request, fps, extras, own_progress).await);
-        scope.app.clips.end(&own_id, now(), outcome);
+        let (_permit, outcome) = (permit, make(&scope, request, fps, extras, own_progress).await);
+        scope.app.videos.finish(&own_id, now(), outcome);
     });
-    let card_bytes = JsonSize::of_value(&card).untyped_bytes() as usize;
-    let clip = Clip { id, card, card_bytes, progress, work: work.abort_handle(), ending: None };
-    let reply = describe(&clip);
-    all.push_back(clip);
+    let info_bytes = JsonSize::of_value(&info).untyped_bytes() as usize;
+    let job =
+        VideoJob { id, info, info_bytes, progress, task: work.abort_handle(), finished: None };
+    let reply = describe(&job);
+    all.push_back(job);
     Ok(Json(reply))
 }
 
@@ -205,8 +206,8 @@ fn gone() -> Failure {
     get, path = "/v1/videos/{id}", params(("id" = String, Path)),
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn poll(State(app): Shared, Named(id): Named) -> Reply {
-    app.clips.lock().iter().find(|clip| clip.id == id).map(describe).map(Json).ok_or_else(gone)
+pub async fn poll(State(app): Shared, PathParam(id): PathParam) -> Reply {
+    app.videos.lock().iter().find(|job| job.id == id).map(describe).map(Json).ok_or_else(gone)
 }
 
 /// Forgets a video, and ends its work if it is still being made.
@@ -214,10 +215,10 @@ pub async fn poll(State(app): Shared, Named(id): Named) -> Reply {
     delete, path = "/v1/videos/{id}", params(("id" = String, Path)),
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn delete(State(app): Shared, Named(id): Named) -> Reply {
-    let mut all = app.clips.lock();
-    let at = all.iter().position(|clip| clip.id == id).ok_or_else(gone)?;
-    all.remove(at).inspect(|clip| clip.work.abort());
+pub async fn delete(State(app): Shared, PathParam(id): PathParam) -> Reply {
+    let mut all = app.videos.lock();
+    let at = all.iter().position(|job| job.id == id).ok_or_else(gone)?;
+    all.remove(at).inspect(|job| job.task.abort());
     Ok(Json(json!({"id": id, "object": "video.deleted", "deleted": true, "status": "deleted"})))
 }
 
@@ -235,8 +236,8 @@ pub struct Page {
 /// The videos that are kept.
 #[utoipa::path(get, path = "/v1/videos", params(Page), responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn list(State(app): Shared, Query(page): Query<Page>) -> Reply {
-    let all = app.clips.lock();
-    let ordered: Vec<&Clip> = match page.order.as_deref() {
+    let all = app.videos.lock();
+    let ordered: Vec<&VideoJob> = match page.order.as_deref() {
         None | Some("desc") => all.iter().rev().collect(),
         Some("asc") => all.iter().collect(),
         Some(_) => return Err(Failure::of_field("order", "must be asc or desc")),
@@ -245,15 +246,15 @@ pub async fn list(State(app): Shared, Query(page): Query<Page>) -> Reply {
         Some(id) => {
             1 + ordered
                 .iter()
-                .position(|clip| clip.id == *id)
+                .position(|job| job.id == *id)
                 .ok_or_else(|| gone().blaming("after"))?
         }
         None => 0,
     };
     let shown = &ordered[first..ordered.len().min(first + page.limit.unwrap_or(20).min(100))];
-    let [first_id, last_id] = [shown.first(), shown.last()].map(|clip| clip.map(|clip| &clip.id));
+    let [first_id, last_id] = [shown.first(), shown.last()].map(|job| job.map(|job| &job.id));
     Ok(Json(json!({
-        "object": "list", "data": shown.iter().map(|clip| describe(clip)).collect::<Value>(),
+        "object": "list", "data": shown.iter().map(|job| describe(job)).collect::<Value>(),
         "first_id": first_id, "last_id": last_id, "has_more": first + shown.len() < ordered.len(),
     })))
 }
@@ -272,22 +273,22 @@ pub struct Variant {
 )]
 pub async fn content(
     State(app): Shared,
-    Named(id): Named,
+    PathParam(id): PathParam,
     Query(query): Query<Variant>,
 ) -> Result<Response, Failure> {
-    let all = app.clips.lock();
-    let clip = all.iter().find(|clip| clip.id == id).ok_or_else(gone)?;
-    let made = clip.made().ok_or_else(|| {
+    let all = app.videos.lock();
+    let job = all.iter().find(|job| job.id == id).ok_or_else(gone)?;
+    let video = job.video().ok_or_else(|| {
         Failure::new(
             StatusCode::NOT_FOUND,
-            format!("the video's status is {}", describe(clip)["status"]),
+            format!("the video's status is {}", describe(job)["status"]),
         )
     })?;
     let (media_type, file) = match query.variant.as_deref() {
-        Some("thumbnail") => ("image/jpeg", Some(&made.thumbnail)),
-        None | Some("video") => ("video/mp4", made.files.first()),
+        Some("thumbnail") => ("image/jpeg", Some(&video.thumbnail)),
+        None | Some("video") => ("video/mp4", video.files.first()),
         Some(number) => {
-            ("video/mp4", number.parse().ok().and_then(|number: usize| made.files.get(number)))
+            ("video/mp4", number.parse().ok().and_then(|number: usize| video.files.get(number)))
         }
     };
     let file = file.ok_or_else(|| {

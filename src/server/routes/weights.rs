@@ -11,10 +11,10 @@ use utoipa::ToSchema;
 use super::native::TensorMessage;
 use crate::engine::{Change, Status};
 use crate::error::{failed, invalid, listed};
-use crate::server::body::{self, Fields};
+use crate::server::body::{self, JsonBody};
 use crate::server::bucket::{Bucket, BucketFields};
 use crate::server::commit::{Version, accepted};
-use crate::server::transaction::{Ticket, Update};
+use crate::server::weight_sync::{Ticket, Update};
 use crate::server::{App, Failure, Scope, Shared};
 use crate::weights::ChecksumKind;
 
@@ -57,7 +57,7 @@ async fn commit(app: &App, update: Update) -> Reply {
 
 fn admit(app: &App) -> crate::Result<Option<Ticket>> {
     app.service()?.stager.check_takes_weights()?;
-    app.transactions.admit()
+    app.weight_sync.admit()
 }
 
 async fn deliver(app: &App, ticket: Option<Ticket>, update: Update) -> Reply {
@@ -77,8 +77,8 @@ pub async fn from_tensor(State(app): Shared, scope: Scope, request: Request) -> 
     // Before the body, so that one that breaks off fails its transaction. The body is read even
     // so, as a client that is still sending would not hear a refusal.
     let ticket = admit(&app);
-    let upload = body::read(request, body::Holds::JsonOrTensors).await?;
-    let (ticket, _room) = (ticket?, upload.room);
+    let upload = body::read(request, body::BodyKind::JsonOrTensors).await?;
+    let (ticket, _permit) = (ticket?, upload.permit);
     let bucket = scope
         .compute(0.0, move |scope| {
             body::reserve_json(scope, &upload.bytes).and_then(|()| Bucket::parse(upload.bytes))
@@ -114,9 +114,9 @@ pub struct FromDisk {
 pub async fn from_disk(
     State(app): Shared,
     scope: Scope,
-    body: Result<Fields<FromDisk>, Failure>,
+    body: Result<JsonBody<FromDisk>, Failure>,
 ) -> Reply {
-    let (ticket, Fields(body)) = (admit(&app)?, body?);
+    let (ticket, JsonBody(body)) = (admit(&app)?, body?);
     if body.load_format.is_some_and(|format| !["auto", "safetensors"].contains(&format.as_str())) {
         return Err(Failure::of_field("load_format", "must be auto or safetensors"));
     }
@@ -153,9 +153,9 @@ impl From<Boundary> for Update {
     post, path = "/begin_weight_update", request_body = Boundary,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn begin(State(app): Shared, Fields(body): Fields<Boundary>) -> Reply {
+pub async fn begin(State(app): Shared, JsonBody(body): JsonBody<Boundary>) -> Reply {
     app.service()?.stager.check_takes_weights()?;
-    app.transactions.begin(body.into())?;
+    app.weight_sync.begin(body.into())?;
     done("the update is open")
 }
 
@@ -164,9 +164,9 @@ pub async fn begin(State(app): Shared, Fields(body): Fields<Boundary>) -> Reply 
     post, path = "/end_weight_update", request_body = Boundary,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn end(State(app): Shared, Fields(body): Fields<Boundary>) -> Reply {
+pub async fn end(State(app): Shared, JsonBody(body): JsonBody<Boundary>) -> Reply {
     app.service()?.stager.check_takes_weights()?;
-    let (mut update, ending) = app.transactions.end()?;
+    let (mut update, ending) = app.weight_sync.end()?;
     update.extend(body.into());
     // A task of its own, so that the transaction closes even if the caller hangs up.
     let ended = tokio::spawn(async move {
@@ -182,8 +182,8 @@ pub async fn end(State(app): Shared, Fields(body): Fields<Boundary>) -> Reply {
 
 /// Drops them.
 #[utoipa::path(post, path = "/abort_weight_update", responses((status = 200, body = Object), (status = "default", body = Failure)))]
-pub async fn abort(State(app): Shared, _: Fields<Value>) -> Reply {
-    app.transactions.abort()?;
+pub async fn abort(State(app): Shared, _: JsonBody<Value>) -> Reply {
+    app.weight_sync.abort()?;
     done("no update is open")
 }
 
@@ -200,7 +200,7 @@ pub struct NewVersion {
     post, path = "/update_weight_version", request_body = NewVersion,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn set_version(State(app): Shared, Fields(body): Fields<NewVersion>) -> Reply {
+pub async fn set_version(State(app): Shared, JsonBody(body): JsonBody<NewVersion>) -> Reply {
     let accepted = accepted(body.abort_all_requests != Some(false));
     let version = app.change(Change::Version(body.new_version.into()), accepted).await?.version;
     Ok(Json(json!({"success": true, "message": "the version is set", "new_version": version})))
@@ -223,7 +223,7 @@ pub struct Checksums {
     post, path = "/get_weights_checksum", request_body = Checksums,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn checksums(State(app): Shared, Fields(body): Fields<Checksums>) -> Reply {
+pub async fn checksums(State(app): Shared, JsonBody(body): JsonBody<Checksums>) -> Reply {
     let sums = app
         .service()?
         .control(move |queue| queue.engine().component_checksums(body.module_names.as_deref()));
@@ -247,7 +247,7 @@ pub struct Checker {
     post, path = "/update_weights_from_tensor_checker", request_body = Checker,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn checker(State(app): Shared, Fields(body): Fields<Checker>) -> Reply {
+pub async fn checker(State(app): Shared, JsonBody(body): JsonBody<Checker>) -> Reply {
     let count = body.expected_named_tensors_sha256.len() + body.expected_fingerprints.len();
     if count == 0 {
         return Err(Failure::of_field("expected_named_tensors_sha256", "is empty"));

@@ -35,7 +35,7 @@ impl Earlier {
     /// Remembered frames pin the allocator's free space in pieces, which few later frames fit.
     pub fn make_room(&self, x: &Tensor) {
         if self.remembers && !x.is_on_gpu() && x.elem_count() >= LARGE_FRAME {
-            crate::memory::release_spare();
+            crate::memory::trim_allocators();
         }
     }
 

@@ -141,7 +141,7 @@ struct Reply {
 )]
 pub async fn generate(
     scope: Scope,
-    body::Fields(mut body): body::Fields<Generate>,
+    body::JsonBody(mut body): body::JsonBody<Generate>,
 ) -> Result<Response, Failure> {
     let app = &scope.app;
     app.language()?;

@@ -120,7 +120,7 @@ fn delivery(form: Choices, stream: Option<bool>) -> Delivery<Choices> {
 )]
 pub async fn completions(
     scope: Scope,
-    body::Fields(body): body::Fields<CompletionRequest>,
+    body::JsonBody(body): body::JsonBody<CompletionRequest>,
 ) -> Result<Response, Failure> {
     let read = scope
         .compute(0.0, move |scope| body.common(&scope.app, false).map(|common| (common, body)));
@@ -157,7 +157,7 @@ pub async fn completions(
 )]
 pub async fn chat(
     scope: Scope,
-    body::Fields(body): body::Fields<ChatRequest>,
+    body::JsonBody(body): body::JsonBody<ChatRequest>,
 ) -> Result<Response, Failure> {
     let (asked, text_bytes, delivery) = scope.compute(0.0, move |scope| body.read(scope)).await?;
     answer(scope, std::iter::once(Ok(asked)), text_bytes, delivery).await

@@ -60,7 +60,7 @@ pub struct Tokenize {
 #[utoipa::path(post, path = "/tokenize", request_body = Tokenize, responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn tokenize(
     scope: Scope,
-    body::Fields(body): body::Fields<Tokenize>,
+    body::JsonBody(body): body::JsonBody<Tokenize>,
 ) -> Result<Response, Failure> {
     #[derive(Serialize)]
     struct Tokenized {
@@ -124,7 +124,7 @@ pub struct Detokenize {
 #[utoipa::path(post, path = "/detokenize", request_body = Detokenize, responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn detokenize(
     scope: Scope,
-    body::Fields(body): body::Fields<Detokenize>,
+    body::JsonBody(body): body::JsonBody<Detokenize>,
 ) -> Result<Response, Failure> {
     #[derive(Serialize)]
     struct Detokenized {

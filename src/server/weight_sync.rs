@@ -7,11 +7,11 @@ use tokio::task::AbortHandle;
 
 use crate::error::{Result, wrong_state};
 use crate::sync::lock;
-use crate::weights::Staged;
+use crate::weights::StagedWeights;
 
 #[derive(Clone, Default)]
 pub struct Update {
-    pub staged: Staged,
+    pub staged: StagedWeights,
     pub version: Option<String>,
     pub aborts: bool,
 }
@@ -42,7 +42,7 @@ impl Drop for Timer {
     }
 }
 
-pub struct Transactions {
+pub struct WeightSync {
     /// With the number of the last one that began.
     state: Mutex<(State, u64)>,
     patience: Duration,
@@ -50,14 +50,14 @@ pub struct Transactions {
 
 /// A bucket on its way into a transaction, which fails if this is dropped before it arrives.
 pub struct Ticket {
-    owner: Arc<Transactions>,
+    owner: Arc<WeightSync>,
     number: u64,
     has_arrived: bool,
 }
 
 /// A transaction that is being committed. Unless it is then closed, it can be ended again.
 pub struct Ending {
-    owner: Arc<Transactions>,
+    owner: Arc<WeightSync>,
     number: u64,
 }
 
@@ -67,7 +67,7 @@ fn dropped(why: &str) -> crate::Error {
     )
 }
 
-impl Transactions {
+impl WeightSync {
     pub fn new(patience: Duration) -> Self {
         Self { state: Mutex::default(), patience }
     }

@@ -5,13 +5,13 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Shares {
+pub struct Partition {
     /// By rank, and empty for one that holds nothing.
     rows: Vec<Range<usize>>,
     rank: usize,
 }
 
-impl Shares {
+impl Partition {
     pub fn new(rows: Vec<Range<usize>>, rank: usize) -> Self {
         Self { rows, rank }
     }

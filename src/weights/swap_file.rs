@@ -16,7 +16,7 @@ const PAGE: u64 = 4096;
 /// What one thread reads at a time.
 const PIECE: usize = 4 << 20;
 
-pub struct Shelf {
+pub struct SwapFile {
     folder: PathBuf,
     /// Made when it is first needed.
     file: OnceLock<File>,
@@ -27,13 +27,13 @@ pub struct Shelf {
     pub fails_after: Mutex<Option<usize>>,
 }
 
-/// A part of the shelf, which is free again once this is dropped.
+/// A part of the swap_file, which is free again once this is dropped.
 pub(super) struct Extent {
-    shelf: Arc<Shelf>,
+    swap_file: Arc<SwapFile>,
     start: u64,
 }
 
-impl Shelf {
+impl SwapFile {
     pub fn new(folder: PathBuf) -> Self {
         Self {
             folder,
@@ -83,31 +83,31 @@ impl Shelf {
             start = end;
         }
         taken.insert(start, start + length);
-        Extent { shelf: self.clone(), start }
+        Extent { swap_file: self.clone(), start }
     }
 }
 
 impl Extent {
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        let written = self.shelf.file()?.write_all_at(bytes, self.start);
-        written.map_err(|error| self.shelf.failure("write", &error))
+        let written = self.swap_file.file()?.write_all_at(bytes, self.start);
+        written.map_err(|error| self.swap_file.failure("write", &error))
     }
 
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        let (file, start) = (self.shelf.file()?, self.start + offset as u64);
+        let (file, start) = (self.swap_file.file()?, self.start + offset as u64);
         let pieces = buffer.par_chunks_mut(PIECE).enumerate();
         let read = pieces
             .try_for_each(|(at, piece)| file.read_exact_at(piece, start + (at * PIECE) as u64));
-        read.map_err(|error| self.shelf.failure("read", &error))
+        read.map_err(|error| self.swap_file.failure("read", &error))
     }
 }
 
 impl Drop for Extent {
     fn drop(&mut self) {
-        let mut taken = self.shelf.taken();
+        let mut taken = self.swap_file.taken();
         taken.remove(&self.start);
         let end = taken.last_key_value().map_or(0, |(_, &end)| end);
-        if let Some(file) = self.shelf.file.get().filter(|_| end <= self.start) {
+        if let Some(file) = self.swap_file.file.get().filter(|_| end <= self.start) {
             // If it cannot shrink, it only holds more disk than it needs.
             file.set_len(end).ok();
         }

@@ -17,19 +17,19 @@ const MOST_ENDED: usize = 1024;
 /// The progress of one that has not started.
 pub const QUEUED: u8 = u8::MAX;
 
-pub struct Clip {
+pub struct VideoJob {
     pub id: String,
     /// What is said of it that never changes.
-    pub card: Value,
-    pub card_bytes: usize,
+    pub info: Value,
+    pub info_bytes: usize,
     /// In percent.
     pub progress: Arc<AtomicU8>,
-    pub work: AbortHandle,
+    pub task: AbortHandle,
     /// When it ended, and how.
-    pub ending: Option<(u64, Result<Made, Failure>)>,
+    pub finished: Option<(u64, Result<EncodedVideo, Failure>)>,
 }
 
-pub struct Made {
+pub struct EncodedVideo {
     /// An MP4 for each sample.
     pub files: Vec<Bytes>,
     pub thumbnail: Bytes,
@@ -37,47 +37,49 @@ pub struct Made {
     pub weight_version: String,
 }
 
-impl Made {
+impl EncodedVideo {
     pub fn bytes(&self) -> usize {
         self.files.iter().chain([&self.thumbnail]).map(Bytes::len).sum()
     }
 }
 
-impl Clip {
+impl VideoJob {
     /// Until it ends, its request holds its memory.
     fn stored_bytes(&self) -> usize {
-        self.ending.as_ref().map_or(0, |_| self.card_bytes + self.made().map_or(0, Made::bytes))
+        self.finished
+            .as_ref()
+            .map_or(0, |_| self.info_bytes + self.video().map_or(0, EncodedVideo::bytes))
     }
 
-    pub fn made(&self) -> Option<&Made> {
-        self.ending.as_ref()?.1.as_ref().ok()
+    pub fn video(&self) -> Option<&EncodedVideo> {
+        self.finished.as_ref()?.1.as_ref().ok()
     }
 }
 
-pub struct Clips {
+pub struct VideoStore {
     /// Oldest first.
-    all: Mutex<VecDeque<Clip>>,
+    all: Mutex<VecDeque<VideoJob>>,
     most_bytes: usize,
 }
 
-impl Clips {
+impl VideoStore {
     pub fn new(most_bytes: usize) -> Self {
         Self { all: Mutex::default(), most_bytes }
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, VecDeque<Clip>> {
+    pub fn lock(&self) -> MutexGuard<'_, VecDeque<VideoJob>> {
         lock(&self.all)
     }
 
-    /// Records how a clip ended, and pushes out the oldest others that have until all fit.
-    pub fn end(&self, id: &str, now: u64, outcome: Result<Made, Failure>) {
+    /// Records how a job ended, and pushes out the oldest others that have until all fit.
+    pub fn finish(&self, id: &str, now: u64, outcome: Result<EncodedVideo, Failure>) {
         let mut all = self.lock();
-        let Some(clip) = all.iter_mut().find(|clip| clip.id == id) else { return };
-        clip.ending = Some((now, outcome));
-        while all.iter().filter(|clip| clip.ending.is_some()).count() > MOST_ENDED
-            || all.iter().map(Clip::stored_bytes).sum::<usize>() > self.most_bytes
+        let Some(job) = all.iter_mut().find(|job| job.id == id) else { return };
+        job.finished = Some((now, outcome));
+        while all.iter().filter(|job| job.finished.is_some()).count() > MOST_ENDED
+            || all.iter().map(VideoJob::stored_bytes).sum::<usize>() > self.most_bytes
         {
-            let Some(oldest) = all.iter().position(|clip| clip.ending.is_some() && clip.id != id)
+            let Some(oldest) = all.iter().position(|job| job.finished.is_some() && job.id != id)
             else {
                 return;
             };
