@@ -1,4 +1,4 @@
-//! The ways in which weights reach `/update_weights_from_tensor`.
+//! Finds a bucket's tensors: in the request's body, in shared memory, or behind a CUDA IPC handle.
 
 use std::path::Path;
 
@@ -9,12 +9,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::commit::{Version, is_pickle, pickle_refusal};
-use super::weight_sync::Update;
+use super::weight_sync::{CommitOptions, Update, Version};
 use super::{Failure, Scope, body};
 use crate::checkpoint::{Bytes, Listing, Tensors};
 use crate::engine::SharedBucket;
-use crate::error::{Result, invalid, require};
+use crate::error::{Error, Result, invalid, require};
 use crate::rollout::Message;
 use crate::rollout::json::typed;
 
@@ -63,21 +62,20 @@ pub struct Bucket {
 
 impl Bucket {
     pub fn parse(body: Vec<u8>) -> Result<Self> {
-        let (message, json): (_, Value) = match () {
-            () if is_pickle(&body) => return Err(pickle_refusal()),
-            () if Message::starts(&body) => {
-                Tensors::message(body.into()).map(|(own, json)| (Some(own), json))?
-            }
-            () => (None, body::fields(&body)?),
+        refuse_pickle(&body)?;
+        let (message, json): (_, Value) = if Message::starts(&body) {
+            Tensors::message(body.into()).map(|(tensors, json)| (Some(tensors), json))?
+        } else {
+            (None, body::fields(&body)?)
         };
         if json.get("serialized_named_tensors").is_some() {
             return Err(pickle_refusal().within("serialized_named_tensors"));
         }
         let fields: BucketFields = typed(json)?;
-        let origins =
+        let carriers =
             [message.is_some(), fields.shared_memory.is_some(), fields.cuda_ipc.is_some()];
         require!(
-            origins.into_iter().filter(|&is_given| is_given).count() == 1,
+            carriers.into_iter().filter(|&is_given| is_given).count() == 1,
             "an update is a tensor message, or JSON with either shared_memory or cuda_ipc"
         );
         let is_flat =
@@ -87,33 +85,25 @@ impl Bucket {
     }
 
     pub async fn stage(mut self, scope: &Scope) -> Result<Update, Failure> {
-        let version = self.fields.weight_version.take().map(String::from);
-        let aborts = self.fields.abort_all_requests == Some(true);
-        let targets = self.fields.target_modules.take();
-        let staged = match self.fields.cuda_ipc.take() {
-            Some(ipc) => {
-                let (bytes, manifest) = (Bytes::OnGpu(ipc.bytes as u64), self.fields.manifest);
-                let tensors =
-                    Tensors::bucket("the bucket".to_owned(), bytes, manifest.unwrap_or_default())?;
-                match scope
-                    .app
-                    .service()?
-                    .copy_shared(ipc.range()?, tensors, targets.clone())
-                    .await?
-                {
-                    SharedBucket::Staged(staged) => staged,
-                    SharedBucket::OnHost(tensors) => {
-                        scope
-                            .stage(move |stager| stager.weights(&tensors, targets.as_deref()))
-                            .await?
-                    }
-                }
-            }
-            None => {
-                scope.stage(move |stager| stager.weights(&self.open()?, targets.as_deref())).await?
-            }
+        let options = CommitOptions {
+            weight_version: self.fields.weight_version.take(),
+            abort_all_requests: self.fields.abort_all_requests,
         };
-        Ok(Update { staged, version, aborts })
+        let targets = self.fields.target_modules.take();
+        let mut copied_to_host = None;
+        if let Some(ipc) = self.fields.cuda_ipc.take() {
+            let manifest = self.fields.manifest.take().unwrap_or_default();
+            let bytes = Bytes::OnGpu(ipc.bytes as u64);
+            let tensors = Tensors::bucket("the bucket".to_owned(), bytes, manifest)?;
+            match scope.app.service()?.copy_shared(ipc.range()?, tensors, targets.clone()).await? {
+                SharedBucket::Staged(weights) => return Ok(Update { weights, options }),
+                SharedBucket::OnHost(tensors) => copied_to_host = Some(tensors),
+            }
+        }
+        let weights = scope.stage(move |stager| {
+            stager.weights(&copied_to_host.map_or_else(|| self.open(), Ok)?, targets.as_deref())
+        });
+        Ok(Update { weights: weights.await?, options })
     }
 
     /// The tensors of a message, or else of shared memory.
@@ -144,10 +134,22 @@ impl CudaIpc {
     }
 }
 
-/// Linux keeps these as files, which can be read without the risks of a mapping.
+/// Linux keeps shared memory objects as files, which can be read without the risks of a mapping.
 fn open_shared(name: &str) -> Result<Bytes<'static>> {
     let name = name.strip_prefix('/').unwrap_or(name);
     let is_plain = Path::new(name).file_name() == Some(name.as_ref()) && !name.contains('\0');
     require!(is_plain, "shared_memory: it is an object's name, not a path");
     Bytes::open(&Path::new("/dev/shm").join(name))
+}
+
+pub fn pickle_refusal() -> Error {
+    invalid!(
+        "pickles are never read; send a tensor message (safetensors), as rollflow's Python client does"
+    )
+}
+
+/// Refuses a plain pickle, and the zip file that `torch.save` writes.
+pub fn refuse_pickle(body: &[u8]) -> Result<()> {
+    let is_pickle = body.starts_with(b"\x80") || body.starts_with(b"PK\x03\x04");
+    if is_pickle && !Message::starts(body) { Err(pickle_refusal()) } else { Ok(()) }
 }

@@ -4,7 +4,6 @@ mod access_log;
 mod app;
 mod body;
 mod bucket;
-mod commit;
 mod connections;
 mod failure;
 mod form;

@@ -1,202 +1,535 @@
-//! Buckets of weights that become visible together, or not at all.
+//! The state machine of a weight sync: buckets are staged, then committed together or not at all.
+//!
+//! A sync passes through five files, in this order:
+//!
+//! 1. `server/routes/weights.rs` receives each bucket, whatever carried it. Python's senders turn
+//!    broadcasts, pickles and a fleet's tensors into calls of the same routes.
+//! 2. `weights/staging.rs` checks a bucket's names, shapes and values, and packs it for the kernels.
+//!    Requests keep running on the old weights meanwhile.
+//! 3. This file holds the staged buckets, and decides when they are committed or dropped.
+//! 4. `engine/control.rs` waits for running requests, then starts the commit on every rank.
+//! 5. `runner/update.rs` prepares on each rank, votes, and applies the new weights.
+//!
+//! ```text
+//!        begin, or a trainer's first bucket           end
+//!   Idle ----------------------------------> Staging -----> Committing --> Idle
+//!    ^                                       |  |  ^            |
+//!    |<--------------- abort ----------------+  |  +-- failure -+
+//!    |                                          | a bucket fails, or the sender is silent
+//!    +<------------ end, or abort ---------- Failed
+//! ```
+//!
+//! A bucket that arrives in `Idle` is a commit by itself. SGLang's and UniRL's trainers may call
+//! neither begin nor end, so their front ends report [`Event`]s, from which both are inferred.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use serde::Deserialize;
 use tokio::task::AbortHandle;
+use utoipa::ToSchema;
 
-use crate::error::{Result, wrong_state};
+use crate::error::{Error, Result, require, wrong_state};
 use crate::sync::lock;
 use crate::weights::StagedWeights;
 
-#[derive(Clone, Default)]
-pub struct Update {
-    pub staged: StagedWeights,
-    pub version: Option<String>,
-    pub aborts: bool,
-}
+/// Bounds the tensor names that events may announce.
+const MAX_NAME_BYTES: usize = 64 << 20;
+
+const BUCKET_FAILED: &str = "one of its buckets failed";
+const MIXED: &str = "one sync cannot have both full weights and lora_merge buckets";
 
 #[derive(Default)]
 enum State {
     #[default]
-    Closed,
-    Open(Open),
-    /// Kept until the sender has heard why, so that its later buckets are not taken for whole updates.
-    Failed(&'static str),
+    Idle,
+    Staging(OpenSync),
+    /// The engine has the update. It is too late to add to it or abort it.
+    Committing(OpenSync),
+    /// Lasts until the sender has heard the reason, so that its later buckets cannot pass for a
+    /// whole update.
+    Failed {
+        protocol: Protocol,
+        reason: String,
+    },
 }
 
-struct Open {
-    number: u64,
+/// What opens a sync and what ends it.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    /// `/begin_weight_update` and `/end_weight_update`.
+    #[serde(skip)]
+    Explicit,
+    /// The buckets of one pause are one sync. Outside a pause, each bucket is.
+    Sglang,
+    /// The trainer marks its last bucket.
+    Unirl,
+}
+
+/// What a trainer did, as its front end reports it.
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Event {
+    /// The front end is about to upload these tensors. It keeps an adapter's layers itself.
+    BucketStart {
+        protocol: Protocol,
+        names: BTreeSet<String>,
+        is_adapter: bool,
+    },
+    BucketEnd {
+        is_last: bool,
+        options: CommitOptions,
+    },
+    End {
+        options: CommitOptions,
+    },
+    Pause,
+    Continue,
+    /// A bucket could not be read, or its trainer has died. An old `sync_id` is ignored.
+    Fail {
+        reason: String,
+        sync_id: Option<u64>,
+    },
+    /// A UniRL trainer wants samples, so it believes that its sync is over.
+    Generate,
+}
+
+/// Trainers often send their step's number.
+#[derive(Clone, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "a version is text or a whole number")]
+pub enum Version {
+    Text(String),
+    Number(u64),
+}
+
+impl From<Version> for String {
+    fn from(version: Version) -> Self {
+        match version {
+            Version::Text(text) => text,
+            Version::Number(number) => number.to_string(),
+        }
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+pub struct CommitOptions {
+    pub weight_version: Option<Version>,
+    pub abort_all_requests: Option<bool>,
+}
+
+impl CommitOptions {
+    /// The later version wins, and any call may ask for the abort.
+    fn merge(&mut self, later: Self) {
+        self.weight_version = later.weight_version.or(self.weight_version.take());
+        self.abort_all_requests = self.abort_all_requests.max(later.abort_all_requests);
+    }
+}
+
+/// One bucket, or all the buckets of a sync.
+#[derive(Clone, Default)]
+pub struct Update {
+    pub weights: StagedWeights,
+    pub options: CommitOptions,
+}
+
+struct OpenSync {
+    protocol: Protocol,
     update: Update,
-    /// Buckets that are arriving or being staged.
-    buckets: usize,
-    is_ending: bool,
-    timer: Option<Timer>,
+    /// Buckets that are still being received or staged.
+    arriving: usize,
+    timeout: Option<AbortOnDrop>,
+    /// The tensors that `BucketStart` events have announced.
+    names: BTreeSet<String>,
+    /// True between `BucketStart` and `BucketEnd`.
+    expects_bucket: bool,
+    is_adapter: bool,
+    has_seen_pause: bool,
 }
 
-struct Timer(AbortHandle);
+struct AbortOnDrop(AbortHandle);
 
-impl Drop for Timer {
+impl Drop for AbortOnDrop {
     fn drop(&mut self) {
         self.0.abort();
     }
 }
 
-pub struct WeightSync {
-    /// With the number of the last one that began.
-    state: Mutex<(State, u64)>,
-    patience: Duration,
+#[derive(Default)]
+struct Machine {
+    state: State,
+    /// Counts the syncs that have been opened.
+    sync_id: u64,
+    /// True between the `Pause` and `Continue` events.
+    is_paused: bool,
+    /// Tensors that were dropped during this pause. A sync without them is only the rest of the
+    /// dropped one.
+    dropped_names: BTreeSet<String>,
 }
 
-/// A bucket on its way into a transaction, which fails if this is dropped before it arrives.
-pub struct Ticket {
-    owner: Arc<WeightSync>,
-    number: u64,
-    has_arrived: bool,
-}
-
-/// A transaction that is being committed. Unless it is then closed, it can be ended again.
-pub struct Ending {
-    owner: Arc<WeightSync>,
-    number: u64,
-}
-
-fn dropped(why: &str) -> crate::Error {
+fn dropped(reason: &str) -> Error {
     wrong_state!(
-        "the update was dropped because {why}, and the old weights serve; call /begin_weight_update again, or /abort_weight_update"
+        "the update was dropped because {reason}, and the old weights serve; call /begin_weight_update again, or /abort_weight_update"
     )
 }
 
-impl WeightSync {
-    pub fn new(patience: Duration) -> Self {
-        Self { state: Mutex::default(), patience }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, (State, u64)> {
-        lock(&self.state)
-    }
-
-    /// Does nothing if that transaction is over. `work` may return the next state.
-    fn within(&self, number: u64, work: impl FnOnce(&mut Open) -> Option<State>) -> bool {
-        let state = &mut self.lock().0;
-        let State::Open(open) = state else { return false };
-        let is_ours = open.number == number;
-        if is_ours && let Some(next) = work(open) {
-            *state = next;
+impl Machine {
+    fn staging(&mut self) -> Result<&mut OpenSync> {
+        match &mut self.state {
+            State::Staging(sync) => Ok(sync),
+            State::Idle => Err(wrong_state!("no update is open; call /begin_weight_update first")),
+            State::Committing(_) => Err(wrong_state!("the update is ending")),
+            State::Failed { reason, .. } => Err(dropped(reason)),
         }
-        is_ours
     }
 
-    /// The clock runs while nothing is arriving.
-    fn wind(self: &Arc<Self>, open: &mut Open) {
-        let (owner, number) = (self.clone(), open.number);
-        let expire = async move {
-            tokio::time::sleep(owner.patience).await;
-            let why = "nothing came for weight_update_timeout";
-            owner.within(number, |open| {
-                (open.buckets == 0 && !open.is_ending).then_some(State::Failed(why))
-            });
-        };
-        open.timer = Some(Timer(tokio::spawn(expire).abort_handle()));
+    /// `None` if the sync with this id has failed or ended.
+    fn staging_as(&mut self, sync_id: u64) -> Option<&mut OpenSync> {
+        let is_current = self.sync_id == sync_id;
+        self.staging().ok().filter(|_| is_current)
     }
 
-    pub fn begin(self: &Arc<Self>, update: Update) -> Result<()> {
-        let (state, number) = &mut *self.lock();
-        if matches!(state, State::Open(_)) {
+    fn protocol(&self) -> Option<Protocol> {
+        match &self.state {
+            State::Idle => None,
+            State::Staging(sync) | State::Committing(sync) => Some(sync.protocol),
+            State::Failed { protocol, .. } => Some(*protocol),
+        }
+    }
+
+    fn open(&mut self, protocol: Protocol, options: CommitOptions) {
+        self.sync_id += 1;
+        self.state = State::Staging(OpenSync {
+            protocol,
+            update: Update { options, ..Update::default() },
+            arriving: 0,
+            timeout: None,
+            names: BTreeSet::new(),
+            expects_bucket: false,
+            is_adapter: false,
+            has_seen_pause: self.is_paused,
+        });
+    }
+
+    /// Drops the staged buckets, and remembers their names.
+    fn drop_staged(&mut self, next: State) {
+        if let State::Staging(sync) = std::mem::replace(&mut self.state, next) {
+            self.dropped_names.extend(sync.names);
+        }
+    }
+
+    fn fail(&mut self, reason: &str) -> Error {
+        let protocol = self.protocol().unwrap_or(Protocol::Sglang);
+        self.drop_staged(State::Failed { protocol, reason: reason.to_owned() });
+        dropped(reason)
+    }
+
+    fn reset(&mut self) {
+        self.state = State::Idle;
+        self.dropped_names.clear();
+    }
+
+    fn begin(&mut self, options: CommitOptions) -> Result<()> {
+        if matches!(self.state, State::Staging(_) | State::Committing(_)) {
             return Err(wrong_state!("an update is already open; end it or abort it first"));
         }
-        *number += 1;
-        let mut open = Open { number: *number, update, buckets: 0, is_ending: false, timer: None };
-        self.wind(&mut open);
-        *state = State::Open(open);
+        self.reset();
+        self.open(Protocol::Explicit, options);
         Ok(())
     }
 
-    /// `None` if there is no transaction, and the bucket is an update by itself.
-    pub fn admit(self: &Arc<Self>) -> Result<Option<Ticket>> {
-        match &mut self.lock().0 {
-            State::Closed => Ok(None),
-            State::Failed(why) => Err(dropped(why)),
-            State::Open(Open { is_ending: true, .. }) => Err(wrong_state!("the update is ending")),
-            State::Open(open) => {
-                open.buckets += 1;
-                Ok(Some(Ticket { owner: self.clone(), number: open.number, has_arrived: false }))
-            }
+    /// Returns the id of the sync that the bucket belongs to, if any.
+    fn admit_bucket(&mut self) -> Result<Option<u64>> {
+        if matches!(self.state, State::Idle) {
+            return Ok(None);
         }
+        let sync = self.staging()?;
+        if sync.is_adapter {
+            return Err(self.fail(MIXED));
+        }
+        if sync.protocol != Protocol::Explicit && !sync.expects_bucket {
+            let reason =
+                "the engine's own updates cannot follow broadcasts or payloads in one sync";
+            return Err(self.fail(reason));
+        }
+        sync.arriving += 1;
+        Ok(Some(self.sync_id))
     }
 
-    pub fn end(self: &Arc<Self>) -> Result<(Update, Ending)> {
-        let state = &mut self.lock().0;
-        match state {
-            State::Closed => {
-                Err(wrong_state!("no update is open; call /begin_weight_update first"))
-            }
-            &mut State::Failed(why) => {
-                *state = State::Closed;
-                Err(dropped(why))
-            }
-            State::Open(Open { is_ending: true, .. }) => Err(wrong_state!("the update is ending")),
-            State::Open(Open { buckets: 1.., .. }) => {
-                Err(wrong_state!("a bucket is still arriving"))
-            }
-            State::Open(open) => {
-                open.is_ending = true;
-                Ok((open.update.clone(), Ending { owner: self.clone(), number: open.number }))
-            }
+    /// Moves to `Committing`, and returns what is to be committed.
+    fn end(&mut self, options: CommitOptions) -> Result<Update> {
+        if let State::Staging(sync) = &self.state
+            && !sync.names.is_empty()
+            && let Some(name) = self.dropped_names.difference(&sync.names).next()
+        {
+            self.fail(&format!("{name} was dropped by a pause or an abort, and not sent again"));
         }
+        if let State::Failed { reason, .. } = &self.state {
+            let error = dropped(reason);
+            self.reset();
+            return Err(error);
+        }
+        let sync = self.staging()?;
+        if sync.arriving > 0 {
+            return Err(wrong_state!("a bucket is still arriving"));
+        }
+        let mut update = sync.update.clone();
+        update.options.merge(options);
+        if let State::Staging(sync) = std::mem::take(&mut self.state) {
+            self.state = State::Committing(sync);
+        }
+        Ok(update)
     }
 
-    pub fn abort(&self) -> Result<()> {
-        let state = &mut self.lock().0;
-        if matches!(state, State::Open(Open { is_ending: true, .. })) {
-            return Err(wrong_state!("the update is ending, and it is too late to abort it"));
+    fn abort(&mut self) -> Result<()> {
+        match self.state {
+            State::Committing(_) => {
+                return Err(wrong_state!("the update is ending, and it is too late to abort it"));
+            }
+            _ if self.is_paused => self.drop_staged(State::Idle),
+            _ => self.reset(),
         }
-        *state = State::Closed;
         Ok(())
     }
-}
 
-impl Update {
-    pub fn extend(&mut self, later: Self) {
-        self.staged.extend(later.staged);
-        self.version = later.version.or(self.version.take());
-        self.aborts |= later.aborts;
+    /// Returns the update if the event ends its sync.
+    fn handle(&mut self, event: Event) -> Result<Option<Update>> {
+        match event {
+            Event::BucketStart { protocol, names, is_adapter } => {
+                self.start_bucket(protocol, names, is_adapter)?
+            }
+            Event::BucketEnd { is_last, options } => {
+                let is_paused = self.is_paused;
+                let sync = self.staging()?;
+                sync.expects_bucket = false;
+                sync.update.options.merge(options);
+                if is_last || (sync.protocol == Protocol::Sglang && !is_paused) {
+                    return self.end_inferred();
+                }
+            }
+            Event::End { options } => return self.end(options).map(Some),
+            Event::Pause => self.pause(),
+            Event::Continue => return self.resume(),
+            Event::Fail { reason, sync_id } => self.report_failure(&reason, sync_id),
+            Event::Generate if self.protocol() == Some(Protocol::Unirl) => {
+                self.abort()?;
+                return Err(wrong_state!(
+                    "a weight sync never marked its last bucket, and has been dropped; `sync.flush_cache` must be true"
+                ));
+            }
+            Event::Generate => {}
+        }
+        Ok(None)
+    }
+
+    fn start_bucket(
+        &mut self,
+        protocol: Protocol,
+        names: BTreeSet<String>,
+        is_adapter: bool,
+    ) -> Result<()> {
+        match &self.state {
+            State::Idle => self.open(protocol, CommitOptions::default()),
+            State::Staging(sync) if protocol == Protocol::Unirl => {
+                if sync.protocol != protocol {
+                    return Err(wrong_state!(
+                        "an update is already open; end it or abort it first"
+                    ));
+                }
+                // UniRL sends a name twice only when it restarts a sync that broke off.
+                if !sync.names.is_disjoint(&names) {
+                    self.open(protocol, CommitOptions::default());
+                }
+            }
+            _ => {}
+        }
+        let dropped_bytes: usize = self.dropped_names.iter().map(String::len).sum();
+        let sync = self.staging()?;
+        if is_adapter && sync.update.weights.count() > 0 {
+            return Err(self.fail(MIXED));
+        }
+        let name_bytes: usize = sync.names.union(&names).map(String::len).sum();
+        require!(
+            name_bytes.max(dropped_bytes) <= MAX_NAME_BYTES,
+            "a sync's tensor names may take at most {MAX_NAME_BYTES} bytes"
+        );
+        sync.names.extend(names);
+        sync.is_adapter |= is_adapter;
+        sync.expects_bucket = true;
+        Ok(())
+    }
+
+    /// SGLang's trainers send empty buckets, and those alone commit nothing.
+    fn end_inferred(&mut self) -> Result<Option<Update>> {
+        match &self.state {
+            State::Idle => {}
+            State::Staging(sync) if sync.protocol == Protocol::Sglang && sync.names.is_empty() => {}
+            _ => return self.end(CommitOptions::default()).map(Some),
+        }
+        self.reset();
+        Ok(None)
+    }
+
+    /// A pause starts afresh, since a trainer that was restarted may have left buckets behind. Only
+    /// an explicit sync survives its first pause.
+    fn pause(&mut self) {
+        self.is_paused = true;
+        match &mut self.state {
+            State::Staging(sync) if sync.protocol == Protocol::Explicit && !sync.has_seen_pause => {
+                sync.has_seen_pause = true
+            }
+            State::Committing(_) => {}
+            _ => self.drop_staged(State::Idle),
+        }
+    }
+
+    fn resume(&mut self) -> Result<Option<Update>> {
+        self.is_paused = false;
+        match &self.state {
+            State::Staging(sync) if sync.protocol == Protocol::Explicit => {
+                if sync.names.is_empty() {
+                    return Ok(None);
+                }
+                Err(wrong_state!(
+                    "the old weights serve, as /begin_weight_update was called and /end_weight_update has not been"
+                ))
+            }
+            _ => self.end_inferred(),
+        }
+    }
+
+    fn report_failure(&mut self, reason: &str, sync_id: Option<u64>) {
+        let is_stale = sync_id.is_some_and(|id| id != self.sync_id || self.protocol().is_none());
+        // Otherwise the trainer has just heard of the failure, and no later call will ask.
+        let awaits_end = self.is_paused || self.protocol() == Some(Protocol::Explicit);
+        match &self.state {
+            _ if is_stale => {}
+            State::Committing(_) => {}
+            _ if !awaits_end => self.reset(),
+            // The first cause is kept, unless the front end can name it better.
+            State::Failed { reason: first, .. } if first != BUCKET_FAILED => {}
+            _ => drop(self.fail(reason)),
+        }
     }
 }
 
-impl Ticket {
+/// The machine behind a lock, with the timeout for a silent sender.
+pub struct WeightSync {
+    machine: Mutex<Machine>,
+    timeout: Duration,
+}
+
+/// A bucket on its way into a sync. Dropping it undelivered fails the sync.
+pub struct BucketGuard {
+    weight_sync: Arc<WeightSync>,
+    sync_id: u64,
+    is_delivered: bool,
+}
+
+/// A sync in `Committing`. Dropping it unfinished returns to `Staging`, for another try.
+pub struct CommitGuard {
+    weight_sync: Arc<WeightSync>,
+    sync_id: u64,
+    /// The sync holds an adapter's layers, which the front end is to load.
+    pub is_adapter: bool,
+}
+
+impl WeightSync {
+    pub fn new(timeout: Duration) -> Self {
+        Self { machine: Mutex::default(), timeout }
+    }
+
+    /// Every step that succeeds restarts the timeout.
+    fn step<T>(self: &Arc<Self>, step: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
+        let machine = &mut *lock(&self.machine);
+        let outcome = step(machine)?;
+        if let State::Staging(sync) = &mut machine.state {
+            let task = tokio::spawn(self.clone().expire(machine.sync_id));
+            sync.timeout = Some(AbortOnDrop(task.abort_handle()));
+        }
+        Ok(outcome)
+    }
+
+    async fn expire(self: Arc<Self>, sync_id: u64) {
+        tokio::time::sleep(self.timeout).await;
+        let mut machine = lock(&self.machine);
+        if machine.staging_as(sync_id).is_some_and(|sync| sync.arriving == 0) {
+            machine.fail("nothing came for weight_update_timeout");
+        }
+    }
+
+    pub fn begin(self: &Arc<Self>, options: CommitOptions) -> Result<()> {
+        self.step(|machine| machine.begin(options))
+    }
+
+    /// `None` if no sync is open, so that the bucket is a commit by itself.
+    pub fn admit_bucket(self: &Arc<Self>) -> Result<Option<BucketGuard>> {
+        let guard =
+            |sync_id| BucketGuard { weight_sync: self.clone(), sync_id, is_delivered: false };
+        Ok(self.step(Machine::admit_bucket)?.map(guard))
+    }
+
+    pub fn end(self: &Arc<Self>, options: CommitOptions) -> Result<(Update, CommitGuard)> {
+        self.step(|machine| Ok((machine.end(options)?, self.commit_guard(machine))))
+    }
+
+    pub fn abort(self: &Arc<Self>) -> Result<()> {
+        self.step(Machine::abort)
+    }
+
+    /// Returns the id of the latest sync, and that sync's commit if the event ends it.
+    pub fn handle(self: &Arc<Self>, event: Event) -> Result<(u64, Option<(Update, CommitGuard)>)> {
+        self.step(|machine| {
+            let update = machine.handle(event)?;
+            Ok((machine.sync_id, update.map(|update| (update, self.commit_guard(machine)))))
+        })
+    }
+
+    fn commit_guard(self: &Arc<Self>, machine: &Machine) -> CommitGuard {
+        let is_adapter = matches!(&machine.state, State::Committing(sync) if sync.is_adapter);
+        CommitGuard { weight_sync: self.clone(), sync_id: machine.sync_id, is_adapter }
+    }
+}
+
+impl BucketGuard {
     pub fn deliver(mut self, bucket: Update) -> Result<()> {
-        self.has_arrived = true;
-        let is_open = self.owner.within(self.number, |open| {
-            open.update.extend(bucket);
-            open.buckets -= 1;
-            self.owner.wind(open);
-            None
-        });
-        if is_open { Ok(()) } else { Err(dropped("it was aborted, or another bucket failed")) }
+        self.is_delivered = true;
+        self.weight_sync.step(|machine| {
+            let sync = machine.staging_as(self.sync_id);
+            let sync = sync.ok_or_else(|| dropped("it was aborted, or another bucket failed"))?;
+            sync.update.weights.extend(bucket.weights);
+            sync.update.options.merge(bucket.options);
+            sync.arriving -= 1;
+            Ok(())
+        })
     }
 }
 
-impl Drop for Ticket {
+impl Drop for BucketGuard {
     fn drop(&mut self) {
-        if !self.has_arrived {
-            self.owner.within(self.number, |_| Some(State::Failed("one of its buckets failed")));
+        let mut machine = lock(&self.weight_sync.machine);
+        if !self.is_delivered && machine.staging_as(self.sync_id).is_some() {
+            machine.fail(BUCKET_FAILED);
         }
     }
 }
 
-impl Ending {
-    pub fn close(self) {
-        self.owner.within(self.number, |_| Some(State::Closed));
+impl CommitGuard {
+    pub fn finish(self) {
+        lock(&self.weight_sync.machine).reset();
     }
 }
 
-impl Drop for Ending {
+impl Drop for CommitGuard {
     fn drop(&mut self) {
-        self.owner.within(self.number, |open| {
-            open.is_ending = false;
-            self.owner.wind(open);
-            None
-        });
+        let reopen = |machine: &mut Machine| {
+            machine.state = match std::mem::take(&mut machine.state) {
+                State::Committing(sync) if machine.sync_id == self.sync_id => State::Staging(sync),
+                state => state,
+            };
+            Ok(())
+        };
+        self.weight_sync.step(reopen).ok();
     }
 }

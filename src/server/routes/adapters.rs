@@ -6,16 +6,16 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::native::TensorMessage;
+use super::weights::{Reply, accepted};
 use crate::checkpoint::Tensors;
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
 use crate::error::from_json;
 use crate::rollout::request::Lora;
 use crate::server::body::{PathParam, Upload, reserve_json};
-use crate::server::commit::{Version, accepted, is_pickle, pickle_refusal};
+use crate::server::bucket::refuse_pickle;
+use crate::server::weight_sync::Version;
 use crate::server::{Failure, Scope, Shared};
 use crate::weights::AdapterMetadata;
-
-type Reply = Result<Json<Value>, Failure>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,9 +43,7 @@ fn card(about: &AdapterMetadata, status: &Status) -> Value {
 pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Reply {
     let app = &scope.app;
     app.service()?.stager.check_takes_adapters()?;
-    if is_pickle(&upload.bytes) {
-        return Err(pickle_refusal().into());
-    }
+    refuse_pickle(&upload.bytes)?;
     let own_name = name.clone();
     let held = scope.clone();
     let read = scope.stage(move |stager| {
@@ -63,7 +61,7 @@ pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Re
     let (about, edit) =
         (adapter.metadata.clone(), Edit { add: vec![adapter], remove: None, activation });
     let change = Change::Adapters(edit, body.weight_version.map(String::from));
-    let status = app.change(change, accepted(body.abort_all_requests == Some(true))).await?;
+    let status = app.change(change, accepted(body.abort_all_requests)).await?;
     let mut card = card(&about, &status);
     card["weight_version"] = status.version.into();
     Ok(Json(card))

@@ -43,6 +43,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(weights::begin))
         .routes(routes!(weights::end))
         .routes(routes!(weights::abort))
+        .route("/weight_sync_event", post(weights::event))
         .routes(routes!(weights::set_version))
         .routes(routes!(weights::checksums))
         .routes(routes!(weights::checker))

@@ -6,15 +6,14 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
+use super::weights::Reply;
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
 use crate::lora::TargetExpert;
 use crate::progress::SILENT;
 use crate::rollout::request::Lora;
 use crate::server::body::{JsonBody, Upload};
-use crate::server::commit::pickle_refusal;
+use crate::server::bucket::pickle_refusal;
 use crate::server::{App, Failure, Scope, Shared};
-
-type Reply = Result<Json<Value>, Failure>;
 
 const UNMERGED: &str = "adapters are never merged into the base weights";
 

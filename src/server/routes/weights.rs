@@ -1,6 +1,9 @@
-//! Updates of full weights, their version and their checksums.
+//! The routes of a weight sync, the weight version and the checksums.
+//!
+//! A route stages its bucket and hands it to the state machine in `weight_sync.rs`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Request, State};
@@ -9,62 +12,72 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::native::TensorMessage;
-use crate::engine::{Change, Status};
+use crate::engine::{Accepted, Change};
 use crate::error::{failed, invalid, listed};
 use crate::server::body::{self, JsonBody};
 use crate::server::bucket::{Bucket, BucketFields};
-use crate::server::commit::{Version, accepted};
-use crate::server::weight_sync::{Ticket, Update};
+use crate::server::weight_sync::{BucketGuard, CommitGuard, CommitOptions, Event, Update, Version};
 use crate::server::{App, Failure, Scope, Shared};
-use crate::weights::ChecksumKind;
+use crate::weights::{ChecksumKind, StagedWeights};
 
-type Reply = Result<Json<Value>, Failure>;
+pub(super) type Reply = Result<Json<Value>, Failure>;
 
-fn done(message: &str) -> Reply {
+fn success(message: &str) -> Reply {
     Ok(Json(json!({"success": true, "message": message})))
 }
 
-fn committed(what: &str, status: &Status) -> Reply {
+pub(super) fn accepted(abort_all_requests: Option<bool>) -> Accepted {
+    if abort_all_requests == Some(true) { Accepted::Abort } else { Accepted::Finish }
+}
+
+fn summary(app: &App, weights: &StagedWeights) -> Result<String, Failure> {
+    let components = weights.components(&app.service()?.stager.catalog).join(", ");
+    let unused = match weights.unused {
+        0 => String::new(),
+        count => format!("; {count} more are of parts that are never run"),
+    };
+    Ok(format!("{} tensors of [{components}]{unused}", weights.count()))
+}
+
+/// Hands an update to the engine, which applies it once the running requests have ended.
+async fn commit(app: &App, Update { weights, options }: Update) -> Reply {
+    let summary = summary(app, &weights)?;
+    if weights.count() == 0 {
+        return Err(invalid!("the update has no tensors that the model uses").into());
+    }
+    let change = Change::Weights(weights, options.weight_version.map(String::from));
+    let status = app.change(change, accepted(options.abort_all_requests)).await?;
     Ok(Json(json!({
-        "success": true, "message": format!("committed {what}"), "weight_version": status.version,
+        "success": true, "message": format!("committed {summary}"), "weight_version": status.version,
         "missing": status.obstacle.as_ref().filter(|_| status.asleep.is_empty()),
     })))
 }
 
-fn summary(app: &App, update: &Update) -> Result<String, Failure> {
-    let (staged, catalog) = (&update.staged, &app.service()?.stager.catalog);
-    let unused = (staged.unused > 0)
-        .then(|| format!("; {} more are of parts that are never run", staged.unused));
-    Ok(format!(
-        "{} tensors of [{}]{}",
-        staged.count(),
-        staged.components(catalog).join(", "),
-        unused.unwrap_or_default()
-    ))
+/// Commits in a separate task, so that the sync is closed even if the caller hangs up. With
+/// `may_retry`, the buckets of a commit that fails stay staged.
+async fn commit_sync(app: Arc<App>, update: Update, guard: CommitGuard, may_retry: bool) -> Reply {
+    let task = tokio::spawn(async move {
+        let may_retry = may_retry && update.weights.count() > 0;
+        let reply = commit(&app, update).await;
+        if reply.is_ok() || !may_retry {
+            guard.finish();
+        }
+        reply
+    });
+    task.await.map_err(|_| failed!("a fault in rollflow: a panic"))?
 }
 
-async fn commit(app: &App, update: Update) -> Reply {
-    let what = summary(app, &update)?;
-    if update.staged.count() == 0 {
-        return Err(invalid!("the update has no tensors that the model uses").into());
-    }
-    committed(
-        &what,
-        &app.change(Change::Weights(update.staged, update.version), accepted(update.aborts))
-            .await?,
-    )
-}
-
-fn admit(app: &App) -> crate::Result<Option<Ticket>> {
+fn admit_bucket(app: &App) -> crate::Result<Option<BucketGuard>> {
     app.service()?.stager.check_takes_weights()?;
-    app.weight_sync.admit()
+    app.weight_sync.admit_bucket()
 }
 
-async fn deliver(app: &App, ticket: Option<Ticket>, update: Update) -> Reply {
-    let Some(ticket) = ticket else { return commit(app, update).await };
-    let what = summary(app, &update)?;
-    ticket.deliver(update)?;
-    done(&format!("staged {what}"))
+/// Adds a bucket to the open sync, or commits it if there is none.
+async fn deliver(app: &App, guard: Option<BucketGuard>, bucket: Update) -> Reply {
+    let Some(guard) = guard else { return commit(app, bucket).await };
+    let summary = summary(app, &bucket.weights)?;
+    guard.deliver(bucket)?;
+    success(&format!("staged {summary}"))
 }
 
 /// Replaces the weights in a tensor message, or in a bucket that a manifest describes.
@@ -74,19 +87,20 @@ async fn deliver(app: &App, ticket: Option<Ticket>, update: Update) -> Reply {
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
 pub async fn from_tensor(State(app): Shared, scope: Scope, request: Request) -> Reply {
-    // Before the body, so that one that breaks off fails its transaction. The body is read even
-    // so, as a client that is still sending would not hear a refusal.
-    let ticket = admit(&app);
+    // The bucket is admitted first, so that a body that breaks off fails its sync. The body is read
+    // even after a refusal, which a client that is still sending would not hear.
+    let guard = admit_bucket(&app);
     let upload = body::read(request, body::BodyKind::JsonOrTensors).await?;
-    let (ticket, _permit) = (ticket?, upload.permit);
+    let guard = guard?;
+    let _permit = upload.permit;
     let bucket = scope
         .compute(0.0, move |scope| {
             body::reserve_json(scope, &upload.bytes).and_then(|()| Bucket::parse(upload.bytes))
         })
         .await?;
     let mut update = bucket.stage(&scope).await?;
-    let placements = std::mem::take(&mut update.staged.placements);
-    let mut reply = deliver(&app, ticket, update).await?;
+    let placements = std::mem::take(&mut update.weights.placements);
+    let mut reply = deliver(&app, guard, update).await?;
     reply["placements"] = json!(placements);
     Ok(reply)
 }
@@ -116,16 +130,19 @@ pub async fn from_disk(
     scope: Scope,
     body: Result<JsonBody<FromDisk>, Failure>,
 ) -> Reply {
-    let (ticket, JsonBody(body)) = (admit(&app)?, body?);
+    let guard = admit_bucket(&app)?;
+    let JsonBody(body) = body?;
     if body.load_format.is_some_and(|format| !["auto", "safetensors"].contains(&format.as_str())) {
         return Err(Failure::of_field("load_format", "must be auto or safetensors"));
     }
-    let staged = scope
+    let weights = scope
         .stage(move |stager| stager.checkpoint(&body.model_path, body.target_modules.as_deref()))
         .await?;
-    let (version, aborts) =
-        (body.weight_version.map(String::from), body.abort_all_requests == Some(true));
-    deliver(&app, ticket, Update { staged, version, aborts }).await
+    let options = CommitOptions {
+        weight_version: body.weight_version,
+        abort_all_requests: body.abort_all_requests,
+    };
+    deliver(&app, guard, Update { weights, options }).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -140,11 +157,9 @@ pub struct Boundary {
     _selector: Option<String>,
 }
 
-impl From<Boundary> for Update {
-    fn from(body: Boundary) -> Self {
-        let (version, aborts) =
-            (body.weight_version.map(String::from), body.abort_all_requests == Some(true));
-        Self { version, aborts, ..Self::default() }
+impl From<Boundary> for CommitOptions {
+    fn from(Boundary { weight_version, abort_all_requests, .. }: Boundary) -> Self {
+        Self { weight_version, abort_all_requests }
     }
 }
 
@@ -156,35 +171,44 @@ impl From<Boundary> for Update {
 pub async fn begin(State(app): Shared, JsonBody(body): JsonBody<Boundary>) -> Reply {
     app.service()?.stager.check_takes_weights()?;
     app.weight_sync.begin(body.into())?;
-    done("the update is open")
+    success("the update is open")
 }
 
-/// Commits them together. If that fails, they stay staged and it can be called again.
+/// Commits the staged updates together. If that fails, they stay staged for another call.
 #[utoipa::path(
     post, path = "/end_weight_update", request_body = Boundary,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
 pub async fn end(State(app): Shared, JsonBody(body): JsonBody<Boundary>) -> Reply {
     app.service()?.stager.check_takes_weights()?;
-    let (mut update, ending) = app.weight_sync.end()?;
-    update.extend(body.into());
-    // A task of its own, so that the transaction closes even if the caller hangs up.
-    let ended = tokio::spawn(async move {
-        let is_empty = update.staged.count() == 0;
-        let reply = commit(&app, update).await;
-        if reply.is_ok() || is_empty {
-            ending.close();
-        }
-        reply
-    });
-    ended.await.map_err(|_| failed!("a fault in rollflow: a panic"))?
+    let (update, guard) = app.weight_sync.end(body.into())?;
+    commit_sync(app, update, guard, true).await
 }
 
-/// Drops them.
+/// Drops the staged updates.
 #[utoipa::path(post, path = "/abort_weight_update", responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn abort(State(app): Shared, _: JsonBody<Value>) -> Reply {
     app.weight_sync.abort()?;
-    done("no update is open")
+    success("no update is open")
+}
+
+/// How the Python package's SGLang and UniRL front ends feed the state machine. The reply has a
+/// `weight_version` if weights were committed, or `load_adapter` if the caller is to commit its adapter.
+pub async fn event(State(app): Shared, JsonBody(event): JsonBody<Event>) -> Reply {
+    let (sync_id, ended) = app.weight_sync.handle(event)?;
+    let mut reply = match ended {
+        None => Json(json!({})),
+        Some((Update { options, .. }, guard)) if guard.is_adapter => {
+            guard.finish();
+            Json(json!({"load_adapter": {
+                "weight_version": options.weight_version.map(String::from),
+                "abort_all_requests": options.abort_all_requests,
+            }}))
+        }
+        Some((update, guard)) => commit_sync(app, update, guard, false).await?,
+    };
+    reply["sync_id"] = sync_id.into();
+    Ok(reply)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -201,7 +225,7 @@ pub struct NewVersion {
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
 pub async fn set_version(State(app): Shared, JsonBody(body): JsonBody<NewVersion>) -> Reply {
-    let accepted = accepted(body.abort_all_requests != Some(false));
+    let accepted = accepted(body.abort_all_requests.or(Some(true)));
     let version = app.change(Change::Version(body.new_version.into()), accepted).await?.version;
     Ok(Json(json!({"success": true, "message": "the version is set", "new_version": version})))
 }
@@ -224,10 +248,10 @@ pub struct Checksums {
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
 pub async fn checksums(State(app): Shared, JsonBody(body): JsonBody<Checksums>) -> Reply {
-    let sums = app
+    let checksums = app
         .service()?
         .control(move |queue| queue.engine().component_checksums(body.module_names.as_deref()));
-    Ok(Json(sums.await??.into_iter().collect()))
+    Ok(Json(checksums.await??.into_iter().collect()))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -269,7 +293,7 @@ pub async fn checker(State(app): Shared, JsonBody(body): JsonBody<Checker>) -> R
         Ok(wrong)
     });
     match compare.await??.as_slice() {
-        [] => done(&format!("all {count} tensors match")),
+        [] => success(&format!("all {count} tensors match")),
         wrong => {
             Err(invalid!("{} of {count} tensors do not match: {}", wrong.len(), listed(wrong))
                 .into())
