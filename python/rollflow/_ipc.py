@@ -16,7 +16,7 @@ RUN_WORDS = 4096
 PIECE_WORDS = 1024 * RUN_WORDS
 
 
-def type_name(tensor: Any) -> str:
+def dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -24,18 +24,20 @@ def copy_on_gpu(tensor: Any) -> Any:
     if not (is_torch(tensor) and tensor.is_cuda):
         raise InvalidRequest("the cuda_ipc channel needs every tensor on the engine's GPU")
     tensor = tensor.detach()
-    return tensor.clone() if type_name(tensor) in DTYPE_BY_NAME else tensor.float()
+    return tensor.clone() if dtype_name(tensor) in DTYPE_BY_NAME else tensor.float()
 
 
 def pack(tensors: Mapping[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
     """A flat bucket and its manifest."""
     import torch
 
-    manifest, parts, end = [], [], 0
-    # The widest types come first, so that every tensor is aligned.
+    manifest = []
+    parts = []
+    end = 0
+    # The widest dtypes come first, so that every tensor is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-        place = {"start_idx": end, "end_idx": (end := end + tensor.nbytes)}
-        manifest.append({"name": name, "shape": tensor.shape, "dtype": type_name(tensor)} | place)
+        span = {"start_idx": end, "end_idx": (end := end + tensor.nbytes)}
+        manifest.append({"name": name, "shape": tensor.shape, "dtype": dtype_name(tensor)} | span)
         parts.append(tensor.reshape(-1).view(torch.uint8))
     return torch.cat(parts), manifest
 
@@ -51,8 +53,9 @@ def send(tensors: Mapping[str, Any]) -> Calls[Any]:
 
 
 def export(address: int) -> dict[str, Any]:
-    """From the driver, since the layout of PyTorch's own handles is private."""
-    driver, base = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    """Asks the driver for the IPC handle, since the layout of PyTorch's handles is private."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    base = ctypes.c_uint64()
     handle = ctypes.create_string_buffer(64)
     status = driver.cuMemGetAddressRange_v2(ctypes.byref(base), None, ctypes.c_uint64(address))
     if status := status or driver.cuIpcGetMemHandle(handle, base):
@@ -63,16 +66,21 @@ def export(address: int) -> dict[str, Any]:
     return {"handle": base64.b64encode(handle.raw).decode(), "offset": address - base.value}
 
 
-def fingerprint(values: Any, kind: str, shape: tuple[int, ...]) -> str:
-    """Of `values` as the engine holds them. Only a thousandth of their bytes leaves the GPU."""
+def checksum(data: Any, dtype: str, shape: tuple[int, ...]) -> str:
+    """SGLang's checksum of one tensor."""
+    digest = hashlib.sha256(f"torch.{DTYPES[dtype][0]}{shape}".encode())
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def fingerprint(values: Any, dtype: str, shape: tuple[int, ...]) -> str:
+    """A checksum of word sums, so that only a thousandth of the bytes leaves the GPU."""
     import torch
 
-    words = values.to(getattr(torch, DTYPES[kind][0])).reshape(-1).view(torch.int16)
+    words = values.to(getattr(torch, DTYPES[dtype][0])).reshape(-1).view(torch.int16)
     weights = torch.arange(1, 2 * RUN_WORDS, 2, device=words.device)
     sums = []
     for piece in words.split(PIECE_WORDS):
         runs = torch.nn.functional.pad(piece, (0, -len(piece) % RUN_WORDS)).view(-1, RUN_WORDS)
         sums.append((runs * weights).sum(1))
-    digest = hashlib.sha256(f"torch.{DTYPES[kind][0]}{shape}".encode())
-    digest.update(torch.cat(sums).cpu().numpy().astype("<i8").tobytes())
-    return digest.hexdigest()
+    return checksum(torch.cat(sums).cpu().numpy().astype("<i8").tobytes(), dtype, shape)

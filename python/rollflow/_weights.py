@@ -1,7 +1,6 @@
 """Sending full weights in buckets, as one commit."""
 
 import contextlib
-import hashlib
 import math
 import warnings
 from collections import defaultdict
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, get_args
 
 from rollflow import _channels, _ipc, _models
-from rollflow._message import DTYPES, Array
+from rollflow._message import Array
 from rollflow._operations import Channel, Session
 from rollflow._transport import Calls, Transport, call_json
 from rollflow.errors import DiskFull, InvalidRequest, Mismatch, RollflowError, WrongState
@@ -17,7 +16,7 @@ from rollflow.errors import DiskFull, InvalidRequest, Mismatch, RollflowError, W
 BUCKET_BYTES = 512 << 20
 ABORT_SECONDS = 30
 # Counters and indices that are in a `state_dict`, and that no model computes with.
-UNUSED = (".num_batches_tracked", ".position_ids")
+UNUSED_SUFFIXES = (".num_batches_tracked", ".position_ids")
 
 
 def copy_on_host(tensor: Any) -> Array:
@@ -31,14 +30,14 @@ def buckets(
     max_bytes: int,
     copy: Callable[[Any], Any] = copy_on_host,
 ) -> Iterator[dict[str, Any]]:
-    """Copies by published name, since a generator may fill one buffer again and again."""
+    """Keyed by checkpoint name. Tensors are copied, since a generator may reuse one buffer."""
     bucket: dict[str, Any] = {}
     size = 0
     for name, tensor in tensors:
-        if name.endswith(UNUSED):
+        if name.endswith(UNUSED_SUFFIXES):
             continue
         tensor = _models.full_tensor(tensor)
-        # Before the copy, so that a full bucket and the next one's tensor are not held together.
+        # A full bucket is sent before the next tensor is copied, which bounds the memory held.
         if bucket and size + getattr(tensor, "nbytes", 0) > max_bytes:
             yield bucket
             bucket, size = {}, 0
@@ -49,45 +48,33 @@ def buckets(
         yield bucket
 
 
-def placed(sent: Any, place: dict[str, Any]) -> Any:
-    """The values of a tensor that the engine put in one place. A fused tensor has several."""
-    return sent.reshape(-1)[place["offset"] :][: math.prod(place["shape"])]
+def slice_for(tensor: Any, placement: dict[str, Any]) -> Any:
+    """The values that fill one parameter. A tensor of fused experts fills several."""
+    return tensor.reshape(-1)[placement["offset"] :][: math.prod(placement["shape"])]
 
 
-class Sender:
-    """One update. Any failure before its commit drops it, and the old weights go on serving."""
+class Uploader:
+    """Uploads the buckets of one sync, and verifies them once the server has committed them."""
 
-    def __init__(self, session: Session, channel: Channel | None, bucket_bytes: int) -> None:
+    def __init__(
+        self, session: Session, channel: Channel | None = None, bucket_bytes: int = BUCKET_BYTES
+    ) -> None:
         if channel not in (None, *get_args(Channel)):
             raise InvalidRequest(f"channel is one of {get_args(Channel)}, not {channel!r}")
-        self.is_llm, self.bucket_bytes = session.is_llm, bucket_bytes
-        self.channel, self.may_fall_back = channel or session.channel, channel is None
-        self.is_open = False
+        self.is_llm = session.is_llm
+        self.bucket_bytes = bucket_bytes
+        self.channel = channel or session.channel
+        self.may_fall_back = channel is None
         # By component and name, what each tensor's checksum must be once the engine has cast it.
         self.checksums: defaultdict[str, dict[str, str]] = defaultdict(dict)
 
-    def begin(self) -> Calls[None]:
-        try:
-            yield from call_json("POST", "/begin_weight_update", {})
-        except BaseException as error:
-            # Refused, it may be another sender's that is open. Interrupted, it is ours.
-            self.is_open = not isinstance(error, RollflowError)
-            yield from self.abort()
-            raise
-        self.is_open = True
-
-    def add(self, tensors: Iterable[tuple[str, Any]]) -> Calls[None]:
-        self.check_open()
-        try:
-            copy = _ipc.copy_on_gpu if self.channel == "cuda_ipc" else copy_on_host
-            send = self.send_from_gpu if self.channel == "cuda_ipc" else self.send
-            for bucket in buckets(tensors, self.is_llm, self.bucket_bytes, copy):
-                yield from send(bucket)
-                # Or else two would be held while the next is filled.
-                del bucket
-        except BaseException:
-            yield from self.abort()
-            raise
+    def upload(self, tensors: Iterable[tuple[str, Any]]) -> Calls[None]:
+        copy = _ipc.copy_on_gpu if self.channel == "cuda_ipc" else copy_on_host
+        send = self.send_from_gpu if self.channel == "cuda_ipc" else self.send
+        for bucket in buckets(tensors, self.is_llm, self.bucket_bytes, copy):
+            yield from send(bucket)
+            # Frees this bucket before the next one is filled.
+            del bucket
 
     def send(self, arrays: dict[str, Array]) -> Calls[None]:
         try:
@@ -98,46 +85,71 @@ class Sender:
                 raise
             self.channel = "http"
             reply = yield from _channels.over_http(arrays)
-        for place in reply["placements"]:
-            sent, shape = arrays[place["from"]], tuple(place["shape"])
-            held = Array(sent.dtype, placed(sent.bits, place)).cast(place["dtype"].upper())
-            digest = hashlib.sha256(f"torch.{DTYPES[held.dtype][0]}{shape}".encode())
-            digest.update(held.bytes)
-            self.checksums[place["module"]][place["name"]] = digest.hexdigest()
+        for placement in reply["placements"]:
+            sent = arrays[placement["from"]]
+            dtype = placement["dtype"].upper()
+            resident = Array(sent.dtype, slice_for(sent.bits, placement)).cast(dtype)
+            digest = _ipc.checksum(resident.bytes, dtype, tuple(placement["shape"]))
+            self.checksums[placement["module"]][placement["name"]] = digest
 
     def send_from_gpu(self, tensors: dict[str, Any]) -> Calls[None]:
-        for place in (yield from _ipc.send(tensors))["placements"]:
-            values, kind = placed(tensors[place["from"]], place), place["dtype"].upper()
-            fingerprint = _ipc.fingerprint(values, kind, tuple(place["shape"]))
-            self.checksums[place["module"]][place["name"]] = fingerprint
+        for placement in (yield from _ipc.send(tensors))["placements"]:
+            values = slice_for(tensors[placement["from"]], placement)
+            digest = _ipc.fingerprint(values, placement["dtype"].upper(), tuple(placement["shape"]))
+            self.checksums[placement["module"]][placement["name"]] = digest
 
-    def commit(self, version: str | int | None, **fields: Any) -> Calls[str]:
-        self.check_open()
-        try:
-            reply = yield from call_json(
-                "POST", "/end_weight_update", fields | {"weight_version": version}
-            )
-        except BaseException:
-            yield from self.abort()
-            raise
-        self.is_open = False
+    def verify(self) -> Calls[None]:
         is_on_gpu = self.channel == "cuda_ipc"
         field = "expected_fingerprints" if is_on_gpu else "expected_named_tensors_sha256"
-        for module, sums in self.checksums.items():
-            check = {"target_module": module, field: sums}
+        for module, checksums in self.checksums.items():
+            body = {"target_module": module, field: checksums}
             try:
-                yield from call_json("POST", "/update_weights_from_tensor_checker", check)
+                yield from call_json("POST", "/update_weights_from_tensor_checker", body)
             except InvalidRequest as error:
                 raise Mismatch(f"the engine does not hold what was sent: {error}") from None
             except WrongState as error:
                 warnings.warn(f"the update is committed, but not verified: {error}", stacklevel=1)
+
+
+class Sender(Uploader):
+    """A sync with a begin and an end. A failure aborts it, and the old weights go on serving."""
+
+    # A sender whose sync is over must not touch the next sender's.
+    is_open = False
+
+    def begin(self) -> Calls[None]:
+        try:
+            yield from call_json("POST", "/begin_weight_update", {})
+        except BaseException as error:
+            # After a refusal, the open sync is another sender's. After an interrupt, it is ours.
+            self.is_open = not isinstance(error, RollflowError)
+            yield from self.abort()
+            raise
+        self.is_open = True
+
+    def add(self, tensors: Iterable[tuple[str, Any]]) -> Calls[None]:
+        yield from self.abort_on_failure(self.upload(tensors))
+
+    def commit(self, version: str | int | None, **fields: Any) -> Calls[str]:
+        end = call_json("POST", "/end_weight_update", fields | {"weight_version": version})
+        reply = yield from self.abort_on_failure(end)
+        self.is_open = False
+        yield from self.verify()
         return str(reply["weight_version"])
 
+    def abort_on_failure(self, calls: Calls[Any]) -> Calls[Any]:
+        self.check_open()
+        try:
+            return (yield from calls)
+        except BaseException:
+            yield from self.abort()
+            raise
+
     def abort(self) -> Calls[None]:
-        was_open, self.is_open = self.is_open, False
-        # If the server cannot be told, it drops the update after its own deadline.
-        with contextlib.suppress(RollflowError):
-            if was_open:
+        if self.is_open:
+            self.is_open = False
+            # If the server cannot be told, it drops the update after its own deadline.
+            with contextlib.suppress(RollflowError):
                 yield from call_json("POST", "/abort_weight_update", {}, ABORT_SECONDS)
 
     def check_open(self) -> None:
@@ -146,15 +158,16 @@ class Sender:
 
 
 def tensors_of(source: Any, merge_lora: bool | None) -> Iterator[tuple[str, Any]]:
-    parts = _models.components(source)
+    modules = _models.components(source)
     if hasattr(source, "components"):
-        parts = {prefix: own for prefix, own in parts.items() if prefix.startswith("transformer")}
-    if not parts and merge_lora:
+        modules = {name: modules[name] for name in modules if name.startswith("transformer")}
+    if not modules and merge_lora:
         raise InvalidRequest("merge_lora needs the model itself, for its adapter's scale")
-    if not parts:
+    if not modules:
         yield from _models.named_tensors(source)
-    for prefix, module in parts.items():
-        yield from ((prefix + name, own) for name, own in _models.named_weights(module, merge_lora))
+    for prefix, module in modules.items():
+        for name, tensor in _models.named_weights(module, merge_lora):
+            yield prefix + name, tensor
 
 
 def sync_weights(
@@ -192,11 +205,11 @@ class WeightUpdate:
         self._transport.run(self._sender.add(tensors_of(model, merge_lora)))
 
     def commit(self, version: str | int | None = None, *, abort_requests: bool = False) -> str:
-        """Makes it all visible, verifies it, and returns the weight version."""
+        """Commits the staged tensors, verifies them, and returns the weight version."""
         return self._transport.run(self._sender.commit(version, abort_all_requests=abort_requests))
 
     def abort(self) -> None:
-        """Drops it, unless it is over already."""
+        """Drops the staged tensors, unless the update is over already."""
         self._transport.run(self._sender.abort())
 
     def __enter__(self) -> "WeightUpdate":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,15 +25,15 @@ __all__ = ["Receiver"]
 
 T = TypeVar("T")
 MAX_GROUPS = 256
-# For leaving a group and asking after its trainer, which take no time unless something is stuck.
-BRIEF_SECONDS = 10
-# PyTorch's own deadline comes this much later than ours, as NCCL's ends the process.
+# Leaving a group and pinging its trainer take no time unless something is stuck.
+SHORT_TIMEOUT = 10
+# PyTorch's timeout is this much longer than ours, since an NCCL timeout kills the process.
 GRACE = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
 class _Group:
-    members: Any
+    process_group: Any
     store: TCPStore
     device: torch.device
     dummy_ranks: DummyRanks | None = None
@@ -52,7 +52,9 @@ class Receiver:
     ) -> None:
         if not 0 < timeout < threading.TIMEOUT_MAX:
             raise InvalidRequest(f"timeout is a number of seconds above 0, not {timeout}")
-        self._client, self._timeout, self._device = client, timeout, device
+        self._client = client
+        self._timeout = timeout
+        self._device = device
         self._groups: dict[str, _Group] = {}
         self._in_use: set[str] = set()
         self._lock = threading.Lock()
@@ -78,9 +80,10 @@ class Receiver:
                 f"do not fit in world_size {world_size}",
                 param="world_size",
             )
-        place = (master_address, master_port, world_size, group_name, backend, self._timeout)
+        address = (master_address, master_port, world_size, group_name, backend, self._timeout)
         first, *others = (
-            (*place, rank_offset + at, str(self._device_for(backend, at))) for at in range(ranks)
+            (*address, rank_offset + rank, str(self._device_for(backend, rank)))
+            for rank in range(ranks)
         )
 
         def join() -> _Group:
@@ -99,7 +102,7 @@ class Receiver:
             what = f"joining {group_name} at {master_address}:{master_port}"
             dummy_ranks = DummyRanks(others)
             try:
-                self._groups[group_name] = _within(self._timeout, what, join, undo=_destroy)
+                self._groups[group_name] = _with_timeout(self._timeout, what, join, undo=_destroy)
             except BaseException:
                 dummy_ranks.stop()
                 raise
@@ -119,15 +122,16 @@ class Receiver:
                     f"there is no group {group_name!r}; call init_weights_update_group first"
                 )
             try:
-                layouts = _layouts(names, dtypes, shapes, load_format)
-                sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in layouts]
-                if sum(sizes) > (most := self._client._server_info["max_body_bytes"]):
-                    raise TooLarge(f"the bucket is larger than max_body_bytes, {most} bytes")
-                is_flat = load_format == "flattened_bucket" and bool(sizes)
-                tensors = _within(
+                check_load_format(load_format)
+                specs = _specs(names, dtypes, shapes)
+                max_bytes = self._client._server_info["max_body_bytes"]
+                if sum(spec.nbytes for spec in specs) > max_bytes:
+                    raise TooLarge(f"the bucket is larger than max_body_bytes, {max_bytes} bytes")
+                is_flat = load_format == "flattened_bucket" and bool(specs)
+                tensors = _with_timeout(
                     self._timeout,
                     f"the broadcast in {group_name}",
-                    lambda: _take(group, layouts, sizes, is_flat, self._timeout),
+                    lambda: _receive(group, specs, is_flat, self._timeout),
                 )
             except BaseException:
                 self._leave(group_name, is_broken=True)
@@ -168,11 +172,11 @@ class Receiver:
             self._leave(group_name)
 
     def has_trainer(self, group_name: str = DEFAULT_GROUP) -> bool:
-        """False once the group is left or its trainer has ended. A silent one still counts."""
+        """False once the group is left or its trainer has ended. A silent trainer counts."""
         if not (group := self._groups.get(group_name)):
             return False
         try:
-            _within(BRIEF_SECONDS, "asking the trainer", group.store.num_keys)
+            _with_timeout(SHORT_TIMEOUT, "asking the trainer", group.store.num_keys)
         except (WrongState, Timeout) as error:
             return isinstance(error, Timeout)
         return True
@@ -196,7 +200,7 @@ class Receiver:
 
     @contextlib.contextmanager
     def _using(self, name: str) -> Iterator[None]:
-        """By group: engines that took two trainers' groups in different orders would deadlock."""
+        """Locks one group only. One lock for all would deadlock engines that serve two trainers."""
         if not isinstance(name, str) or not name:
             raise InvalidRequest("group_name must be text, and not empty", param="group_name")
         with self._lock:
@@ -210,25 +214,25 @@ class Receiver:
 
     def _leave(self, name: str, is_broken: bool = False) -> None:
         def leave() -> None:
-            # Taken here, so that this thread is the one to wait if freeing the group blocks.
+            # Popped on this thread, since freeing the group may block.
             if group := self._groups.pop(name, None):
                 _destroy(group, is_broken)
 
         with contextlib.suppress(WrongState, Timeout):
-            _within(BRIEF_SECONDS, f"leaving {name}", leave)
+            _with_timeout(SHORT_TIMEOUT, f"leaving {name}", leave)
 
 
-def _within(
+def _with_timeout(
     seconds: float, what: str, work: Callable[[], T], undo: Callable[[T], None] | None = None
 ) -> T:
-    """On a thread, since PyTorch's deadlines miss some waits. A late result goes to `undo`."""
+    """Runs on a thread, since PyTorch's timeouts miss some waits. A late result goes to `undo`."""
     outcome: futures.Future[T] = futures.Future()
 
     def run() -> None:
         try:
             outcome.set_result(work())
         except Exception as error:
-            # Only its words, as its frames would keep the group's connections open.
+            # Only the message is kept, as the traceback would keep the group's connections open.
             cause = str(error).partition("\n")[0]
             outcome.set_exception(WrongState(f"{what} failed: {cause}"))
 
@@ -244,14 +248,14 @@ def _within(
 
 
 def _join(
-    host: str, port: int, size: int, name: str, backend: str, seconds: float, rank: int, on: str
+    host: str, port: int, size: int, name: str, backend: str, seconds: float, rank: int, device: str
 ) -> _Group:
-    timeout, device = timedelta(seconds=seconds), torch.device(on)
-    # It counts itself in, which the trainer's store waits for.
+    timeout = timedelta(seconds=seconds)
+    # Connecting counts this rank in, which the trainer's store waits for.
     store = TCPStore(host.strip("[]"), port, size, False, timeout)
-    with _current(device):
-        members = _make_group(PrefixStore(name, store), rank, size, name, backend, timeout)
-    return _Group(members, store, device)
+    with _current(torch.device(device)):
+        process_group = _make_group(PrefixStore(name, store), rank, size, name, backend, timeout)
+    return _Group(process_group, store, torch.device(device))
 
 
 def _make_group(
@@ -263,69 +267,77 @@ def _make_group(
     if default and (bound := default.bound_device_id):
         default.bound_device_id = None
     try:
-        members, _ = c10d._new_process_group_helper(
+        process_group, _ = c10d._new_process_group_helper(
             size, rank, [], dist.Backend(backend), store, name, timeout=timeout + GRACE
         )
     finally:
         if default and bound:
             default.bound_device_id = bound
-    assert isinstance(members, dist.ProcessGroup)
-    c10d._world.pg_group_ranks[members] = {own: own for own in range(size)}
-    return members
+    assert isinstance(process_group, dist.ProcessGroup)
+    c10d._world.pg_group_ranks[process_group] = {index: index for index in range(size)}
+    return process_group
 
 
 def _destroy(group: _Group, is_broken: bool = True) -> None:
     if group.dummy_ranks:
         group.dummy_ranks.stop()
     if is_broken and group.device.type == "cuda":
-        # Or else it would wait for broadcasts that will never come.
-        group.members._get_backend(group.device).abort()
-    dist.destroy_process_group(group.members)
+        # Otherwise NCCL would wait for broadcasts that will never come.
+        group.process_group._get_backend(group.device).abort()
+    dist.destroy_process_group(group.process_group)
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _check_range(name: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise InvalidRequest(f"{name} must be a whole number from {least} to {most}", param=name)
+def _check_range(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise InvalidRequest(f"{name} must be a whole number from {low} to {high}", param=name)
 
 
-Layout = tuple[torch.dtype, tuple[int, ...]]
+class _TensorSpec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _layouts(names: Any, dtypes: Any, shapes: Any, load_format: str | None) -> list[Layout]:
-    check_load_format(load_format)
+def _specs(names: Any, dtypes: Any, shapes: Any) -> list[_TensorSpec]:
     lists = (names, dtypes, shapes)
-    if not all(isinstance(own, list | tuple) and len(own) == len(names) for own in lists):
+    if not all(isinstance(items, list | tuple) and len(items) == len(names) for items in lists):
         raise InvalidRequest("names, dtypes and shapes must be lists of one length")
     if not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
         raise InvalidRequest("names must be text, and all different", param="names")
-    return [(parse_dtype(str(a)), parse_shape(b)) for a, b in zip(dtypes, shapes, strict=True)]
+    pairs = zip(dtypes, shapes, strict=True)
+    return [_TensorSpec(parse_dtype(str(dtype)), parse_shape(shape)) for dtype, shape in pairs]
 
 
 def _fill(buffer: torch.Tensor, group: _Group, seconds: float) -> None:
-    group.members.broadcast(buffer, 0).wait(timedelta(seconds=seconds) + GRACE)
+    group.process_group.broadcast(buffer, 0).wait(timedelta(seconds=seconds) + GRACE)
 
 
-def _take(
-    group: _Group, layouts: list[Layout], sizes: list[int], is_flat: bool, seconds: float
+def _receive(
+    group: _Group, specs: list[_TensorSpec], is_flat: bool, seconds: float
 ) -> list[torch.Tensor]:
     def blank(size: int) -> torch.Tensor:
-        # These bytes are NaN, so the engine refuses a broadcast that is shorter than was said.
+        # These bytes are NaN, so the engine refuses a broadcast that is shorter than announced.
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=group.device)
 
     def typed(parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [own.view(a).view(b) for own, (a, b) in zip(parts, layouts, strict=True)]
+        pairs = zip(parts, specs, strict=True)
+        return [part.view(spec.dtype).view(spec.shape) for part, spec in pairs]
 
+    sizes = [spec.nbytes for spec in specs]
     with _current(group.device):
         buffers = [blank(sum(sizes))] if is_flat else typed([*map(blank, sizes)])
         if group.dummy_ranks:
-            group.dummy_ranks.order([(str(own.dtype), own.numel()) for own in buffers])
+            group.dummy_ranks.order([(str(buffer.dtype), buffer.numel()) for buffer in buffers])
         for buffer in buffers:
             _fill(buffer, group, seconds)
         if group.dummy_ranks:
             group.dummy_ranks.wait()
         # A bucket has no padding, and the copies are aligned.
-        return typed([own.clone() for own in buffers[0].split(sizes)]) if is_flat else buffers
+        return typed([part.clone() for part in buffers[0].split(sizes)]) if is_flat else buffers

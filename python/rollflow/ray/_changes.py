@@ -1,4 +1,4 @@
-"""Changes to all engines. After any of them, those that serve are in the recorded state."""
+"""Commits, sleep and broadcasts on every engine of a fleet, recorded in its `FleetState`."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from rollflow.ray._pool import EngineHandle, EnginePool, engine_error
 from rollflow.ray._state import WorkerCall
 
 MAX_TRIES = 3
-# What these load may be gone or different by the time that an engine is restarted.
+# These routes cannot be replayed, as their files may have changed by the time of a restart.
 UNREPEATABLE = (
     *("/update_weights_from_disk", "/update_weights_from_tensor"),
     *("/load_lora_adapter", "/unload_lora_adapter"),
@@ -21,34 +21,35 @@ VERSIONED = (*UNREPEATABLE, "/update_weight_version", "/end_weight_update")
 SLEEP_AND_WAKE = ("/sleep", "/wake_up", "/release_memory_occupation", "/resume_memory_occupation")
 
 
-def raise_first(refusals: Mapping[EngineHandle, RollflowError]) -> None:
-    for engine, error in refusals.items():
+def raise_first(errors: Mapping[EngineHandle, RollflowError]) -> None:
+    for engine, error in errors.items():
         raise engine_error(engine, error)
 
 
-def tell_all(
-    pool: EnginePool, *order: Any
+def call_with_retry(
+    pool: EnginePool, *call: Any
 ) -> tuple[dict[EngineHandle, Any], dict[EngineHandle, RollflowError]]:
-    """If every engine turns out to be lost, it is told to their replacements."""
+    """Returns replies and errors. If every engine is lost, their replacements are called."""
     for _ in range(MAX_TRIES):
-        replies, refusals = pool.call_all(pool.wait_ready(), *order)
-        if replies or refusals:
-            return replies, refusals
+        replies, errors = pool.call_all(pool.wait_ready(), *call)
+        if replies or errors:
+            return replies, errors
     raise Unavailable(f"every engine was lost, {MAX_TRIES} times: {pool.describe_lost()}")
 
 
-def everywhere(pool: EnginePool, *order: Any) -> dict[EngineHandle, Any]:
-    replies, refusals = tell_all(pool, *order)
-    raise_first(refusals)
+def call_or_raise(pool: EnginePool, *call: Any) -> dict[EngineHandle, Any]:
+    replies, errors = call_with_retry(pool, *call)
+    raise_first(errors)
     return replies
 
 
 def post(pool: EnginePool, route: str, fields: Mapping[str, Any]) -> dict[EngineHandle, Any]:
-    """Any route. What it changes is recorded, so that no replacement is out of step."""
-    path, state = route.partition("?")[0], pool.state
+    """Records what the route changes, so that a restarted engine can catch up."""
+    path = route.partition("?")[0]
+    state = pool.state
     if path in UNREPEATABLE + SLEEP_AND_WAKE:
         wait_for_starts(pool)
-    replies, refusals = tell_all(pool, "post", route, fields)
+    replies, errors = call_with_retry(pool, "post", route, fields)
     if replies:
         if path in UNREPEATABLE:
             state.untracked_change = path
@@ -60,20 +61,20 @@ def post(pool: EnginePool, route: str, fields: Mapping[str, Any]) -> dict[Engine
         if path in VERSIONED:
             for reply in pool.call_all(list(replies)[:1], "get", "/get_weight_version")[0].values():
                 state.set_version(reply["weight_version"])
-    raise_first(refusals)
+    raise_first(errors)
     return replies
 
 
 def wait_for_starts(pool: EnginePool) -> list[EngineHandle]:
-    """One of ours that is starting holds memory too. An attached one catches up on its return."""
-    ours = [engine for engine in pool.engines if not engine.placement.url]
+    """An engine that is starting holds memory too. An attached one catches up on its return."""
+    launched = [engine for engine in pool.engines if not engine.placement.url]
     return pool.wait_ready(
-        lambda serving: serving != [] and all(engine.starting is None for engine in ours)
+        lambda serving: serving != [] and all(engine.starting is None for engine in launched)
     )
 
 
 @contextlib.contextmanager
-def uninterrupted(pool: EnginePool) -> Iterator[None]:
+def restart_on_interrupt(pool: EnginePool) -> Iterator[None]:
     """After an interrupt nobody knows which engines have changed, so all start again."""
     try:
         yield
@@ -84,66 +85,69 @@ def uninterrupted(pool: EnginePool) -> Iterator[None]:
 
 
 def commit(pool: EnginePool, method: str, *arguments: Any, version: str | int | None) -> str:
-    """`method` is the worker's and the state's.
+    """Calls `method` on every worker, and then on the `FleetState`.
 
-    A commit cannot be taken back. So once one engine has made it, any that did not is replaced.
+    A commit cannot be taken back. Once one engine has made it, those that failed are replaced.
     """
     version = pool.state.next_version(version)
-    with uninterrupted(pool):
-        replies, refusals = tell_all(pool, method, *arguments, version)
+    with restart_on_interrupt(pool):
+        replies, errors = call_with_retry(pool, method, *arguments, version)
         if replies:
             getattr(pool.state, method)(*arguments, version)
-        for engine, error in refusals.items():
+        for engine, error in errors.items():
             # A wrong checksum is found after the commit.
             if replies or isinstance(error, Mismatch):
                 pool.mark_lost(engine, f"it failed to commit version {version}: {error}")
     if not replies:
-        raise_first(refusals)
+        raise_first(errors)
     return version
 
 
 def sleep(pool: EnginePool, tags: set[str], level: int) -> None:
     before = pool.state.asleep
     engines = wait_for_starts(pool)
-    with uninterrupted(pool):
-        # First, so that an engine that is found lost now is not started into that memory.
+    with restart_on_interrupt(pool):
+        # Recorded first, so that a lost engine is not restarted into the trainer's memory.
         pool.state.asleep = before | tags
-        replies, refusals = pool.call_all(engines, "sleep", sorted(tags), level)
-        if refusals:
+        replies, errors = pool.call_all(engines, "sleep", sorted(tags), level)
+        if errors:
             pool.state.asleep = before
             if tags - before:
                 undo(pool, list(replies), "wake", sorted(tags - before))
-    raise_first(refusals)
+    raise_first(errors)
 
 
 def wake(pool: EnginePool, tags: set[str]) -> None:
     before = pool.state.asleep
-    with uninterrupted(pool):
-        replies, refusals = pool.call_all(pool.serving(), "wake", sorted(tags))
-        if not refusals:
+    with restart_on_interrupt(pool):
+        replies, errors = pool.call_all(pool.serving(), "wake", sorted(tags))
+        if not errors:
             pool.state.asleep = before - tags
         elif before:
             undo(pool, list(replies), "sleep", sorted(before), 1)
-    raise_first(refusals)
+    raise_first(errors)
     pool.wait_ready()
 
 
-def undo(pool: EnginePool, engines: Sequence[EngineHandle], *order: Any) -> None:
-    for engine, error in pool.call_all(engines, *order)[1].items():
+def undo(pool: EnginePool, engines: Sequence[EngineHandle], *call: Any) -> None:
+    for engine, error in pool.call_all(engines, *call)[1].items():
         pool.mark_lost(engine, f"it could not be put back as the others are: {error}")
 
 
 def failures_of(
-    pool: EnginePool, orders: Mapping[EngineHandle, WorkerCall]
+    pool: EnginePool, calls: Mapping[EngineHandle, WorkerCall]
 ) -> dict[EngineHandle, RollflowError]:
-    """For orders that return nothing. Unlike `call_all`, it counts a lost engine as a failure."""
-    got = dict(pool.call_each(orders))
-    return {own: got[own] for own in orders if got[own] is not None}
+    """For calls that return nothing. Unlike `call_all`, it counts a lost engine as a failure."""
+    replies = dict(pool.call_each(calls))
+    return {engine: replies[engine] for engine in calls if replies[engine] is not None}
 
 
-def join(pool: EnginePool, place: tuple[str, int], size: int, name: str, backend: str) -> None:
-    orders = {own: ("join", *place, own.rank_offset, size, name, backend) for own in pool.engines}
-    if failures := failures_of(pool, orders):
+def join(pool: EnginePool, address: tuple[str, int], size: int, name: str, backend: str) -> None:
+    calls = {
+        engine: ("join", *address, engine.rank_offset, size, name, backend)
+        for engine in pool.engines
+    }
+    if failures := failures_of(pool, calls):
         leave(pool, name)
         raise_first(failures)
     for engine in pool.engines:
@@ -153,22 +157,25 @@ def join(pool: EnginePool, place: tuple[str, int], size: int, name: str, backend
 def leave(pool: EnginePool, name: str) -> None:
     pool.call_all(pool.serving(), "leave", name)
     for engine in pool.engines:
-        engine.broadcast_groups -= {own for own in engine.broadcast_groups if own == name}
+        engine.broadcast_groups.discard(name)
 
 
 def receive(pool: EnginePool, layout: Sequence[Any], name: str, load_format: str | None) -> None:
-    if absent := [own.index for own in pool.engines if name not in own.broadcast_groups]:
+    if absent := [engine.index for engine in pool.engines if name not in engine.broadcast_groups]:
         raise WrongState(
             f"engines {absent} are not in the group {name!r}; call init_weights_update_group, "
             "as is needed again after a restart or a failed broadcast"
         )
-    order = ("receive", *layout, name, load_format)
-    failures = failures_of(pool, dict.fromkeys(pool.engines, order))
+    call = ("receive", *layout, name, load_format)
+    failures = failures_of(pool, dict.fromkeys(pool.engines, call))
     if not failures:
         keeper = pool.engines[0] if pool.state.keeps_tensors else None
-        got = dict(pool.call_each({own: ("hand_over", own is keeper) for own in pool.engines}))
-        failures = {own: error for own, error in got.items() if isinstance(error, RollflowError)}
+        calls = {engine: ("hand_over", engine is keeper) for engine in pool.engines}
+        replies = dict(pool.call_each(calls))
+        failures = {
+            key: reply for key, reply in replies.items() if isinstance(reply, RollflowError)
+        }
     raise_first(failures)
     if keeper:
-        # Stored anew, or it would be lost with the keeper's node.
-        pool.state.stage(ray.put(got[keeper]), list(got[keeper]))
+        # The driver stores the bucket again, or it would be lost with the keeper's node.
+        pool.state.stage(ray.put(replies[keeper]), list(replies[keeper]))

@@ -209,7 +209,7 @@ class Fleet:
     def get(self, route: str) -> list[Any]:
         """Each engine's JSON, or None for one that is not serving."""
         with self._locked() as pool:
-            replies = _changes.everywhere(pool, "get", route)
+            replies = _changes.call_or_raise(pool, "get", route)
             return [replies.get(engine) for engine in pool.engines]
 
     def post(self, route: str, /, **fields: Any) -> list[Any]:
@@ -252,7 +252,7 @@ class FleetUpdate:
                 raise WrongState("an update is open already; commit or abort it first")
             self._is_open = True
             with self._step():
-                _changes.everywhere(pool, "begin")
+                _changes.call_or_raise(pool, "begin")
                 pool.state.staged = {}
 
     @contextlib.contextmanager
@@ -271,7 +271,7 @@ class FleetUpdate:
         with self._step() as pool:
             tensors = _weights.tensors_of(model, merge_lora)
             for arrays in _weights.buckets(tensors, pool.is_llm, self._bucket_bytes):
-                _changes.everywhere(pool, "stage", bucket := ray.put(arrays))
+                _changes.call_or_raise(pool, "stage", bucket := ray.put(arrays))
                 pool.state.stage(bucket, list(arrays))
 
     def commit(self, version: str | int | None = None) -> str:

@@ -22,35 +22,36 @@ class AdapterCommit:
     name: str
     adapter: Any
     version: str
-    # The last to become the only active one. Even once unloaded, it has displaced the others.
+    # True of the last adapter to be activated. Even once unloaded, it has deactivated the others.
     activates: bool
     is_unloaded: bool = False
 
 
 class FleetState:
-    def __init__(self, version: str, own_adapters: Sequence[str], keeps_tensors: bool) -> None:
-        self.keeps_tensors, self.highest = keeps_tensors, 0
+    def __init__(self, version: str, initial_adapters: Sequence[str], keeps_tensors: bool) -> None:
+        self.keeps_tensors = keeps_tensors
+        self.highest_version = 0
         # Oldest first, since a trajectory has the version of the last commit to its own policy.
         self.commits: list[BaseCommit | AdapterCommit] = []
         self.set_version(version)
         self.asleep: set[str] = set()
         self.is_paused = False
-        # A route that has changed weights or adapters in a way that cannot be made again.
+        # A route that has changed weights or adapters in a way that cannot be replayed.
         self.untracked_change: str | None = None
-        # By tensor, the bucket with its latest value. Ray frees one that is no longer named.
+        # By tensor name, the bucket with its latest value. Ray frees a bucket that is not listed.
         self.weights: dict[str, Any] = {}
         self.staged: dict[str, Any] | None = None
-        # Those that the engines were started with, and still have under some contents.
-        self.own_adapters = set(own_adapters)
+        # The adapters that the engines were started with, and that have not been unloaded.
+        self.initial_adapters = set(initial_adapters)
 
     def next_version(self, given: str | int | None) -> str:
-        """Counted here, as an engine that was restarted would count from its own start."""
+        """The fleet numbers versions, since a restarted engine would count from zero."""
         if given is not None and type(given) not in (str, int):
             raise InvalidRequest(f"a version is text or a whole number, not {given!r}")
-        return str(self.highest + 1 if given is None else given)
+        return str(self.highest_version + 1 if given is None else given)
 
     def append(self, commit: BaseCommit | AdapterCommit) -> None:
-        """An adapter that was unloaded earlier is forgotten, unless it has left a trace."""
+        """Forgets adapters that were unloaded earlier, unless they deactivated others."""
         self.commits = [
             earlier
             for earlier in self.commits
@@ -58,22 +59,22 @@ class FleetState:
         ]
         if self.keeps_tensors:
             self.commits.append(commit)
-        self.count(commit.version)
+        self.record_version(commit.version)
 
-    def count(self, version: str) -> None:
+    def record_version(self, version: str) -> None:
         self.version = version
         if version.isascii() and version.isdigit():
-            self.highest = max(self.highest, int(version))
+            self.highest_version = max(self.highest_version, int(version))
 
     def set_version(self, version: str) -> None:
-        """Of the base model, and so of every policy."""
+        """Sets the base model's version, and so that of every policy."""
         self.commits = [commit for commit in self.commits if isinstance(commit, AdapterCommit)]
         self.append(BaseCommit(version))
 
     def take_loaded(self, name: str) -> AdapterCommit | None:
-        for at, commit in enumerate(self.commits):
+        for index, commit in enumerate(self.commits):
             if isinstance(commit, AdapterCommit) and commit.name == name and not commit.is_unloaded:
-                del self.commits[at]
+                del self.commits[index]
                 return commit
         return None
 
@@ -95,13 +96,13 @@ class FleetState:
         self.append(AdapterCommit(name, adapter, version, activate or stays_active))
 
     def unload_adapter(self, name: str, version: str) -> None:
-        self.own_adapters.discard(name)
+        self.initial_adapters.discard(name)
         if loaded := self.take_loaded(name):
             self.append(AdapterCommit(name, loaded.adapter, version, loaded.activates, True))
-        self.count(version)
+        self.record_version(version)
 
     def catching_up(self) -> Iterator[WorkerCall]:
-        yield "reset", sorted(self.own_adapters), sorted(set(TAGS) - self.asleep)
+        yield "reset", sorted(self.initial_adapters), sorted(set(TAGS) - self.asleep)
         for commit in self.commits:
             if isinstance(commit, AdapterCommit):
                 # An engine numbers an unload itself, one past the highest version so far.
@@ -110,7 +111,7 @@ class FleetState:
                 if commit.is_unloaded:
                     yield "unload_adapter", commit.name, commit.version
             elif self.weights:
-                yield from staging(self.weights)
+                yield from stage_calls(self.weights)
                 yield "commit", commit.version
             else:
                 yield "set_version", commit.version
@@ -118,20 +119,20 @@ class FleetState:
             yield "sleep", sorted(self.asleep), 1
         yield "post", "/pause_generation" if self.is_paused else "/continue_generation", {}
         if self.staged is not None:
-            yield from staging(self.staged)
+            yield from stage_calls(self.staged)
 
 
-def staging(weights: dict[str, Any]) -> Iterator[WorkerCall]:
+def stage_calls(weights: dict[str, Any]) -> Iterator[WorkerCall]:
     names = defaultdict(list)
     for name, bucket in weights.items():
         names[bucket].append(name)
     yield ("begin",)
-    yield from (("stage", bucket, own) for bucket, own in names.items())
+    yield from (("stage", bucket, keys) for bucket, keys in names.items())
 
 
 def tags_in(tags: Sequence[str] | str | None) -> set[str]:
-    """As the engine reads them: none means all."""
+    """As in the engine, no tags mean all of them."""
     listed = [tags] if isinstance(tags, str) else [] if tags is None else tags
-    if not isinstance(listed, list | tuple | set) or any(own not in TAGS for own in listed):
+    if not isinstance(listed, list | tuple | set) or any(tag not in TAGS for tag in listed):
         raise InvalidRequest(f"tags is a list of any of {list(TAGS)}, not {tags!r}", param="tags")
     return set(listed or TAGS)

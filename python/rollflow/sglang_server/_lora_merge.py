@@ -15,13 +15,13 @@ ADAPTER_NAME = "default"
 
 @dataclass(frozen=True)
 class Layer:
-    down: torch.Tensor
-    up: torch.Tensor
+    lora_a: torch.Tensor
+    lora_b: torch.Tensor
     alpha: float
 
     @property
     def rank(self) -> int:
-        return len(self.down)
+        return len(self.lora_a)
 
 
 def layers_in(tensors: NamedTensors, alpha: float | None, rank: int | None) -> dict[str, Layer]:
@@ -43,17 +43,17 @@ def layers_in(tensors: NamedTensors, alpha: float | None, rank: int | None) -> d
 
 
 def put(client: Client, layers: Mapping[str, Layer], **fields: object) -> str:
-    """Makes them the active adapter, and returns the weight version."""
+    """Loads the layers as the active adapter, and returns the weight version."""
     widest = max(layers.values(), key=lambda layer: layer.rank)
     is_uniform = len({(layer.rank, layer.alpha) for layer in layers.values()}) == 1
     tensors: dict[str, torch.Tensor] = {}
     for name, layer in layers.items():
-        down, up = layer.down, layer.up
+        lora_a, lora_b = layer.lora_a, layer.lora_b
         if not is_uniform:
             # An adapter has one rank and alpha, so the scale goes into B and zeros fill the rank.
-            down = pad(down.float(), (0, 0, 0, widest.rank - layer.rank))
-            up = pad(up.float() * (layer.alpha / layer.rank), (0, widest.rank - layer.rank))
-        tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+            lora_a = pad(lora_a.float(), (0, 0, 0, widest.rank - layer.rank))
+            lora_b = pad(lora_b.float() * (layer.alpha / layer.rank), (0, widest.rank - layer.rank))
+        tensors |= {f"{name}.lora_A.weight": lora_a, f"{name}.lora_B.weight": lora_b}
     config = {"r": widest.rank, "lora_alpha": widest.alpha if is_uniform else widest.rank}
     is_llm = client._session.is_llm
     adapter = _adapters.from_tensors(tensors, config, None, is_llm)
