@@ -271,7 +271,7 @@ impl Machine {
             return Err(error);
         }
         let sync = self.staging()?;
-        if sync.arriving > 0 {
+        if sync.arriving > 0 || sync.expects_bucket {
             return Err(wrong_state!("a bucket is still arriving"));
         }
         let mut update = sync.update.clone();
@@ -435,6 +435,14 @@ pub struct CommitGuard {
     pub is_adapter: bool,
 }
 
+pub struct EventOutcome {
+    /// The latest sync, which may be over.
+    pub sync_id: u64,
+    pub is_staging: bool,
+    /// Present if the event ended the sync.
+    pub commit: Option<(Update, CommitGuard)>,
+}
+
 impl WeightSync {
     pub fn new(timeout: Duration) -> Self {
         Self { machine: Mutex::default(), timeout }
@@ -478,11 +486,11 @@ impl WeightSync {
         self.step(Machine::abort)
     }
 
-    /// Returns the id of the latest sync, and that sync's commit if the event ends it.
-    pub fn handle(self: &Arc<Self>, event: Event) -> Result<(u64, Option<(Update, CommitGuard)>)> {
+    pub fn handle(self: &Arc<Self>, event: Event) -> Result<EventOutcome> {
         self.step(|machine| {
-            let update = machine.handle(event)?;
-            Ok((machine.sync_id, update.map(|update| (update, self.commit_guard(machine)))))
+            let commit = machine.handle(event)?.map(|update| (update, self.commit_guard(machine)));
+            let is_staging = matches!(machine.state, State::Staging(_));
+            Ok(EventOutcome { sync_id: machine.sync_id, is_staging, commit })
         })
     }
 

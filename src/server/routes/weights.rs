@@ -195,8 +195,8 @@ pub async fn abort(State(app): Shared, _: JsonBody<Value>) -> Reply {
 /// How the Python package's SGLang and UniRL front ends feed the state machine. The reply has a
 /// `weight_version` if weights were committed, or `load_adapter` if the caller is to commit its adapter.
 pub async fn event(State(app): Shared, JsonBody(event): JsonBody<Event>) -> Reply {
-    let (sync_id, ended) = app.weight_sync.handle(event)?;
-    let mut reply = match ended {
+    let outcome = app.weight_sync.handle(event)?;
+    let mut reply = match outcome.commit {
         None => Json(json!({})),
         Some((Update { options, .. }, guard)) if guard.is_adapter => {
             guard.finish();
@@ -207,7 +207,8 @@ pub async fn event(State(app): Shared, JsonBody(event): JsonBody<Event>) -> Repl
         }
         Some((update, guard)) => commit_sync(app, update, guard, false).await?,
     };
-    reply["sync_id"] = sync_id.into();
+    reply["sync_id"] = outcome.sync_id.into();
+    reply["is_staging"] = outcome.is_staging.into();
     Ok(reply)
 }
 
