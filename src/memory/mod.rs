@@ -1,27 +1,27 @@
 //! Refusing work that cannot fit, before the system kills the process for trying.
 
-mod account;
 mod json_size;
-mod spare;
+mod pool;
+mod trim;
 
 use indicatif::HumanBytes;
 use rollflow_kernels::Kernels;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{Computed, Error, ErrorKind, Result};
-pub use account::{MemoryPool, Purpose, Reservation};
 pub use json_size::JsonSize;
-pub use spare::{purge_eagerly_under, release_huge_pages, trim_allocators};
+pub use pool::{MemoryPool, Purpose, Reservation};
+pub use trim::{purge_eagerly_under, release_huge_pages, trim_allocators};
 
 /// What can still be allocated, or `None` where the system does not say.
 pub fn available() -> Option<u64> {
     let mut system = System::new();
     system.refresh_memory();
-    // The files that say so cannot be opened when the process is out of descriptors.
+    // The files in /proc cannot be opened when the process is out of descriptors.
     if system.total_memory() == 0 {
         return None;
     }
-    // A container's file cache counts against its limit but gives way, so only its RSS is taken.
+    // A container's file cache counts against its limit but can be evicted, so only RSS is subtracted.
     let container =
         system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
     let host = Some(system.available_memory()).filter(|&bytes| bytes > 0);
@@ -32,7 +32,7 @@ pub fn available() -> Option<u64> {
 fn left_by_ulimit() -> Option<u64> {
     let limits = [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().filter_map(|resource| {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: it takes a pointer to a live `rlimit`.
+        // SAFETY: the call takes a pointer to a live `rlimit`.
         let is_known = unsafe { libc::getrlimit(resource, &raw mut limit) } == 0;
         (is_known && limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
     });
@@ -41,7 +41,8 @@ fn left_by_ulimit() -> Option<u64> {
 
 /// What this process holds, or `None` where the system does not say.
 pub fn resident() -> Option<u64> {
-    let (mut system, id) = (System::new(), sysinfo::get_current_pid().ok()?);
+    let mut system = System::new();
+    let id = sysinfo::get_current_pid().ok()?;
     let wanted = ProcessRefreshKind::nothing().without_tasks().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
     system.process(id).map(sysinfo::Process::memory)
@@ -98,14 +99,14 @@ pub fn within_limit(what: &str, amount: f64, option: &str, limit: f64) -> Result
     Err(Error::new(ErrorKind::TooLarge, message))
 }
 
-/// Where work is to run.
+/// The memory that is left for a request on its device.
 #[derive(Clone, Copy)]
 pub struct DeviceBudget<'a> {
     pub kernels: &'a Kernels,
-    /// Of a GPU's free memory, what weights that are not loaded yet will take.
+    /// GPU memory that is free now, but that weights will take once they are loaded.
     pub pending_weight_bytes: f64,
     pub limits: Limits,
-    /// Of the host's memory, what other requests will have given back by the time that this one runs.
+    /// Host memory that other requests will have freed by the time that this one runs.
     pub reclaimable: f64,
 }
 
@@ -114,7 +115,7 @@ impl<'a> DeviceBudget<'a> {
         Self { kernels, pending_weight_bytes: 0.0, limits: Limits::NONE, reclaimable: 0.0 }
     }
 
-    /// What a GPU has to spare, having tried to free `wanted`. `None` for a CPU.
+    /// The GPU's usable memory, after trying to free `wanted` bytes. `None` for a CPU.
     pub fn free_on_gpu(self, wanted: f64) -> Result<Option<u64>> {
         let share = self.limits.gpu_share;
         let memory = self
@@ -138,7 +139,8 @@ fn refuse_above(
 ) -> Result<()> {
     match available {
         Some(available) if bytes > available as f64 => {
-            let (needed, available) = (HumanBytes(bytes as u64), HumanBytes(available));
+            let needed = HumanBytes(bytes as u64);
+            let available = HumanBytes(available);
             let message = format!(
                 "{what} needs about {needed} of {kind} but {available} is available; {advice}"
             );

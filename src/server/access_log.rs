@@ -16,7 +16,7 @@ const CLIENT_LEFT: u16 = 499;
 const POLLED: [&str; 7] =
     ["/health", "/health_generate", "/liveness", "/ready", "/metrics", "/v1/loads", "/get_load"];
 
-/// Written when it is dropped, which is also how a client's leaving shows.
+/// Written on drop, so that a client that disconnects is logged too.
 struct Line {
     method: Method,
     /// The route's pattern. A path may hold a client's text, or the id that opens an image.
@@ -30,7 +30,8 @@ impl Drop for Line {
         let is_usual = [Method::GET, Method::POST, Method::PUT, Method::DELETE, Method::HEAD];
         let method = if is_usual.contains(&self.method) { self.method.as_str() } else { "other" };
         let route = self.route.as_ref().map_or("other", MatchedPath::as_str);
-        let (status, seconds) = (self.status, seconds_since(self.start));
+        let status = self.status;
+        let seconds = seconds_since(self.start);
         if POLLED.contains(&route) {
             tracing::debug!(method, route, status, seconds, "request");
         } else {

@@ -25,21 +25,21 @@ use crate::{files, memory};
 /// The bytes that one permit of `App::body_room` stands for.
 pub const BYTES_PER_PERMIT: usize = 1 << 10;
 
-/// So much of each body needs no permit, so that a full server can still be told to abort.
+/// This much of each body needs no permit, so that a full server can still be told to abort.
 const FREE_BYTES: usize = 4 << 10;
 
 /// Parsed, JSON takes many times its own size.
-const MOST_JSON_BYTES: usize = 16 << 20;
+const MAX_JSON_BYTES: usize = 16 << 20;
 
-const MOST_PICTURE_BYTES: usize = 256 << 20;
+const MAX_IMAGE_BYTES: usize = 256 << 20;
 
-/// Below this, a body is not worth asking the system about.
+/// A smaller body is read without checking the system's free memory.
 const LARGE_BYTES: usize = 64 << 20;
 
 /// Small entries of a reply are sent together, in pieces of at least this size.
 const PIECE_BYTES: usize = 64 << 10;
 
-/// A whole body, with its share of the room for bodies.
+/// A whole body, with the permits that count it against `max_body_bytes`.
 pub struct Upload {
     pub bytes: Vec<u8>,
     pub permit: Option<OwnedSemaphorePermit>,
@@ -67,7 +67,7 @@ impl Upload {
     }
 }
 
-/// Comes before the JSON of any body is parsed.
+/// Call this before parsing the JSON of any body.
 pub fn reserve_json(scope: &Scope, body: &[u8]) -> Result<()> {
     scope.reserve(JsonSize::of_text(Message::json_text(body)).untyped_bytes())
 }
@@ -79,7 +79,7 @@ pub enum BodyKind {
     Images,
 }
 
-pub async fn read(request: Request, holds: BodyKind) -> Result<Upload, Failure> {
+pub async fn read(request: Request, kind: BodyKind) -> Result<Upload, Failure> {
     let scope = Scope::of(request.extensions())?;
     let app = &scope.app;
     let too_large = |what: &str, limit: usize| {
@@ -90,24 +90,24 @@ pub async fn read(request: Request, holds: BodyKind) -> Result<Upload, Failure> 
     };
     let check = |length: usize, is_json: bool| match app.options.max_body_bytes {
         limit if length > limit => Err(too_large("this server's max_body_bytes", limit)),
-        _ if holds == BodyKind::Images && length > MOST_PICTURE_BYTES => {
-            Err(too_large("the limit for pictures", MOST_PICTURE_BYTES))
+        _ if kind == BodyKind::Images && length > MAX_IMAGE_BYTES => {
+            Err(too_large("the limit for images", MAX_IMAGE_BYTES))
         }
-        _ if holds != BodyKind::Images && is_json && length > MOST_JSON_BYTES => {
-            Err(too_large("the limit for JSON", MOST_JSON_BYTES))
+        _ if kind != BodyKind::Images && is_json && length > MAX_JSON_BYTES => {
+            Err(too_large("the limit for JSON", MAX_JSON_BYTES))
         }
         _ => Ok(()),
     };
     let declared = request.headers().get(header::CONTENT_LENGTH);
     let declared = declared.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
-    check(declared, holds == BodyKind::Json)?;
+    check(declared, kind == BodyKind::Json)?;
     app.account.check(declared as f64)?;
     if declared > LARGE_BYTES {
         memory::require(2.0 * declared as f64, "the body", "send fewer rows at a time")?;
     }
 
-    let (mut chunks, mut upload) =
-        (request.into_body().into_data_stream(), Upload { bytes: Vec::new(), permit: None });
+    let mut chunks = request.into_body().into_data_stream();
+    let mut upload = Upload { bytes: Vec::new(), permit: None };
     let mut pace = Pace::new(Duration::from_secs_f64(app.options.client_timeout));
     let stalled =
         |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body stopped arriving, or is too slow");
@@ -117,25 +117,26 @@ pub async fn read(request: Request, holds: BodyKind) -> Result<Upload, Failure> 
     {
         let chunk = chunk.map_err(|error| invalid!("the body broke off: {error}"))?;
         pace.moved(chunk.len(), waiting_since.elapsed());
-        let (before, after) = (upload.bytes.len(), upload.bytes.len() + chunk.len());
+        let before = upload.bytes.len();
+        let after = before + chunk.len();
         let is_text = before > 8 && !Message::starts(&upload.bytes);
-        check(after.max(declared), holds == BodyKind::Json || is_text)?;
+        check(after.max(declared), kind == BodyKind::Json || is_text)?;
         let permits = |length: usize| length.saturating_sub(FREE_BYTES).div_ceil(BYTES_PER_PERMIT);
-        let more =
+        let extra =
             app.body_room.clone().try_acquire_many_owned((permits(after) - permits(before)) as u32);
-        let more = more.map_err(|_| {
+        let extra = extra.map_err(|_| {
             Failure::new(
                 StatusCode::TOO_MANY_REQUESTS,
                 "other requests' bodies fill max_body_bytes; try again later",
             )
         })?;
         match &mut upload.permit {
-            Some(room) => room.merge(more),
-            None => upload.permit = Some(more),
+            Some(permit) => permit.merge(extra),
+            None => upload.permit = Some(extra),
         }
         // Without a declared length, the body is copied as it grows.
         scope.reserve(chunk.len() as f64 * if declared == 0 { 2.0 } else { 1.0 })?;
-        // Growing would copy it again. Pages that are never filled cost nothing.
+        // Growing the buffer would copy the body again. Pages that are never filled cost nothing.
         upload.bytes.try_reserve_exact(declared.saturating_sub(before)).ok();
         upload.bytes.extend_from_slice(&chunk);
         waiting_since = Instant::now();
@@ -185,7 +186,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// The one parameter in a route's path, likewise.
+/// The one parameter in a route's path, refused in the same way.
 pub struct PathParam(pub String);
 
 impl<S: Send + Sync> FromRequestParts<S> for PathParam {

@@ -18,12 +18,12 @@ use tokio::time::Sleep;
 use tower_service::Service;
 
 use super::pace::Pace;
-use super::unread::discarding_the_rest;
+use super::unread::drain_on_drop;
 use crate::files::max_open_files;
 use crate::options::ServerOptions;
 
 /// After a failed accept, such as for want of file descriptors.
-const RETRY: Duration = Duration::from_millis(50);
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// Descriptors that connections leave for the files that the engine opens.
 const SPARE_FILES: usize = 64;
@@ -31,7 +31,7 @@ const SPARE_FILES: usize = 64;
 /// A connection's buffer for reading, and for writing. It is also the limit on a request's headers.
 const BUFFER_BYTES: usize = 128 << 10;
 
-/// Whether it is larger than the buffer that a connection starts with.
+/// Whether the request is larger than the buffer that a connection starts with.
 fn grows_buffers(request: &Request<Incoming>) -> bool {
     const FIRST_BUFFER_BYTES: u64 = 8 << 10;
     let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
@@ -58,14 +58,14 @@ pub fn raise_open_file_limit() {
 
 pub struct Connections {
     router: Router,
-    places: Arc<Semaphore>,
-    /// With fewer places free than this, connections close after their replies, so that idle ones
+    permits: Arc<Semaphore>,
+    /// With fewer permits free than this, connections close after their replies, so that idle ones
     /// cannot keep new clients out.
-    reserve: usize,
-    /// A connection keeps the buffers that a large request grew. With fewer places free than this, the
-    /// open ones could fill a quarter of the memory budget so, and such a request closes its own.
-    buffered_reserve: usize,
-    patience: Duration,
+    min_free: usize,
+    /// A connection keeps the buffers that a large request grew. With fewer permits free than this,
+    /// such buffers could fill a quarter of the memory budget, so a large request closes its connection.
+    min_free_for_large: usize,
+    client_timeout: Duration,
     /// Each open connection holds a receiver.
     closing: watch::Sender<bool>,
 }
@@ -73,56 +73,62 @@ pub struct Connections {
 impl Connections {
     pub fn new(router: Router, options: &ServerOptions) -> Self {
         let files = max_open_files();
-        let places = options.max_connections.min(files.saturating_sub(SPARE_FILES).max(files / 2));
+        let permits = options.max_connections.min(files.saturating_sub(SPARE_FILES).max(files / 2));
         let buffered =
             options.memory_budget_bytes.unwrap_or(f64::INFINITY) / (8 * BUFFER_BYTES) as f64;
         Self {
             router,
-            places: Arc::new(Semaphore::new(places)),
-            reserve: places.div_ceil(32),
-            buffered_reserve: places.saturating_sub(buffered as usize),
-            patience: Duration::from_secs_f64(options.client_timeout),
+            permits: Arc::new(Semaphore::new(permits)),
+            min_free: permits.div_ceil(32),
+            min_free_for_large: permits.saturating_sub(buffered as usize),
+            client_timeout: Duration::from_secs_f64(options.client_timeout),
             closing: watch::Sender::new(false),
         }
     }
 
     /// Never returns; dropping it closes the port.
     pub async fn accept(&self, listener: TcpListener) {
-        while let Ok(place) = self.places.clone().acquire_owned().await {
+        while let Ok(permit) = self.permits.clone().acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(RETRY).await;
+                tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
             stream.set_nodelay(true).ok();
-            let (router, mut closing) = (self.router.clone(), self.closing.subscribe());
-            let patience = self.patience;
-            let Self { reserve, buffered_reserve, .. } = *self;
-            let places = self.places.clone();
+            let router = self.router.clone();
+            let mut closing = self.closing.subscribe();
+            let client_timeout = self.client_timeout;
+            let Self { min_free, min_free_for_large, .. } = *self;
+            let permits = self.permits.clone();
             let service = hyper::service::service_fn(move |request| {
-                let places = places.clone();
-                let reserve =
-                    if grows_buffers(&request) { reserve.max(buffered_reserve) } else { reserve };
-                router.clone().call(discarding_the_rest(request, patience)).map_ok(
-                    move |mut response| {
-                        if places.available_permits() < reserve {
-                            response
-                                .headers_mut()
-                                .insert(header::CONNECTION, HeaderValue::from_static("close"));
-                        }
-                        response
-                    },
-                )
+                let permits = permits.clone();
+                let min_free = if grows_buffers(&request) {
+                    min_free.max(min_free_for_large)
+                } else {
+                    min_free
+                };
+                let response = router.clone().call(drain_on_drop(request, client_timeout));
+                response.map_ok(move |mut response| {
+                    if permits.available_permits() < min_free {
+                        let close = HeaderValue::from_static("close");
+                        response.headers_mut().insert(header::CONNECTION, close);
+                    }
+                    response
+                })
             });
-            let stream =
-                TokioIo::new(Impatient { stream, pace: Pace::new(patience), stalled: None });
+            let stream = TokioIo::new(PacedStream {
+                stream,
+                pace: Pace::new(client_timeout),
+                stalled: None,
+            });
             let mut builder = hyper::server::conn::http1::Builder::new();
             builder
                 .timer(TokioTimer::new())
-                .header_read_timeout(patience)
+                .header_read_timeout(client_timeout)
                 .max_buf_size(BUFFER_BYTES);
             let connection = builder.serve_connection(stream, service);
             tokio::spawn(async move {
-                let (mut connection, _place) = (pin!(connection), place);
+                let _permit = permit;
+                let mut connection = pin!(connection);
                 tokio::select! {
                     _ = connection.as_mut() => return,
                     _ = closing.changed() => connection.as_mut().graceful_shutdown(),
@@ -140,7 +146,7 @@ impl Connections {
 }
 
 /// A stream whose writes fail once the peer has been reading too slowly for a while.
-struct Impatient {
+struct PacedStream {
     stream: TcpStream,
     pace: Pace,
     stalled: Option<Stall>,
@@ -151,7 +157,7 @@ struct Stall {
     deadline: Pin<Box<Sleep>>,
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for PacedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -161,7 +167,7 @@ impl AsyncRead for Impatient {
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for PacedStream {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context,

@@ -1,4 +1,4 @@
-//! Bodies that carry pictures: a multipart form, or JSON with `data:` URLs. A file's name is never
+//! Bodies that carry images: a multipart form, or JSON with `data:` URLs. A file's name is never
 //! read, and no URL is ever fetched.
 
 use std::convert::Infallible;
@@ -21,8 +21,8 @@ use crate::media::{decode_image, decoding_bytes};
 use crate::rollout::json::typed;
 use crate::rollout::request::PICTURES;
 
-/// What OpenAI, SGLang and vLLM-Omni call a picture.
-const PICTURE_FIELDS: [&str; 8] = [
+/// What OpenAI, SGLang and vLLM-Omni call an image.
+const IMAGE_FIELDS: [&str; 8] = [
     "image",
     "image_path",
     "images",
@@ -33,18 +33,18 @@ const PICTURE_FIELDS: [&str; 8] = [
     "reference_image",
 ];
 
-/// A form has only text. These stay text, whatever they look like; the others are read as JSON.
+/// A form has only text. These fields stay text whatever they look like; others are read as JSON.
 const TEXT_FIELDS: [&str; 6] = ["prompt", "negative_prompt", "model", "rid", "user", "size"];
 
 /// Resizing goes through a row of floats for each row of the result.
 const RESIZING_BYTES_PER_PIXEL: f64 = 32.0;
 
-const MOST_PARTS: usize = 256;
-const MOST_JSON_BYTES: usize = 96 << 20;
+const MAX_PARTS: usize = 256;
+const MAX_JSON_BYTES: usize = 96 << 20;
 
 pub struct ImageForm<T> {
     pub fields: T,
-    /// Each with its field's name, and not yet decoded.
+    /// Each file with its field's name. None is decoded yet.
     pub files: Vec<(String, Bytes)>,
     pub permit: Option<OwnedSemaphorePermit>,
 }
@@ -69,29 +69,34 @@ impl<T: DeserializeOwned> ImageForm<T> {
     fn parse(scope: &Scope, upload: Upload, boundary: Option<String>) -> Result<Self, Failure> {
         let Upload { bytes, permit } = upload;
         let (mut json, mut files) = match boundary {
-            Some(boundary) => Handle::current().block_on(parts(scope, bytes.into(), boundary))?,
-            None if bytes.len() > MOST_JSON_BYTES => {
-                return Err(invalid!("send pictures this large as multipart/form-data").into());
+            Some(boundary) => {
+                Handle::current().block_on(parse_multipart(scope, bytes.into(), boundary))?
+            }
+            None if bytes.len() > MAX_JSON_BYTES => {
+                return Err(invalid!("send images this large as multipart/form-data").into());
             }
             None => {
                 (body::reserve_json(scope, &bytes).and_then(|()| body::fields(&bytes))?, Vec::new())
             }
         };
-        for name in PICTURE_FIELDS {
+        for name in IMAGE_FIELDS {
             let listed = match json.shift_remove(name).unwrap_or_default() {
                 Value::Array(listed) => listed,
                 nothing if super::routes::asks_for_nothing(&nothing) => Vec::new(),
-                one => vec![one],
+                item => vec![item],
             };
-            for one in listed.iter().take(PICTURES.len() + 1) {
-                files.push((name.to_owned(), inline(name, one.get("image_url").unwrap_or(one))?));
+            for item in listed.iter().take(PICTURES.len() + 1) {
+                files.push((
+                    name.to_owned(),
+                    decode_data_url(name, item.get("image_url").unwrap_or(item))?,
+                ));
             }
         }
         Ok(Self { fields: typed(json.into())?, files, permit })
     }
 }
 
-fn inline(field: &str, url: &Value) -> Result<Bytes, Failure> {
+fn decode_data_url(field: &str, url: &Value) -> Result<Bytes, Failure> {
     let data = url.as_str().and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
     let bytes = data.and_then(|(_, text)| BASE64_STANDARD.decode(text).ok());
     bytes.map(Bytes::from).ok_or_else(|| {
@@ -102,25 +107,27 @@ fn inline(field: &str, url: &Value) -> Result<Bytes, Failure> {
     })
 }
 
-async fn parts(
+async fn parse_multipart(
     scope: &Scope,
     body: Bytes,
     boundary: String,
 ) -> Result<(Map<String, Value>, Vec<(String, Bytes)>), Failure> {
-    let broken = |error| invalid!("the form cannot be read: {error}");
+    let unreadable = |error| invalid!("the form cannot be read: {error}");
     let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body)]), boundary);
-    let (mut json, mut files) = (Map::new(), Vec::new());
-    for _ in 0..MOST_PARTS {
-        let Some(part) = form.next_field().await.map_err(broken)? else { return Ok((json, files)) };
-        let (whole_name, is_file) =
-            (part.name().unwrap_or_default().to_owned(), part.file_name().is_some());
-        let (name, brackets) =
-            whole_name.split_at(whole_name.find('[').unwrap_or(whole_name.len()));
+    let mut json = Map::new();
+    let mut files = Vec::new();
+    for _ in 0..MAX_PARTS {
+        let Some(part) = form.next_field().await.map_err(unreadable)? else {
+            return Ok((json, files));
+        };
+        let full_name = part.name().unwrap_or_default().to_owned();
+        let is_file = part.file_name().is_some();
+        let (name, brackets) = full_name.split_at(full_name.find('[').unwrap_or(full_name.len()));
         let name = name.to_owned();
-        let bytes = part.bytes().await.map_err(broken)?;
-        if PICTURE_FIELDS.contains(&name.as_str()) {
+        let bytes = part.bytes().await.map_err(unreadable)?;
+        if IMAGE_FIELDS.contains(&name.as_str()) {
             let file = match std::str::from_utf8(&bytes) {
-                Ok(url) if !is_file => inline(&name, &url.into())?,
+                Ok(url) if !is_file => decode_data_url(&name, &url.into())?,
                 _ => bytes,
             };
             files.push((name, file));
@@ -141,35 +148,35 @@ async fn parts(
         nest(json.entry(&name).or_insert(Value::Null), brackets, value)
             .ok_or_else(|| Failure::of_field(&name, "is given twice, or nested too deeply"))?;
     }
-    Err(invalid!("the form has more than {MOST_PARTS} parts").into())
+    Err(invalid!("the form has more than {MAX_PARTS} parts").into())
 }
 
 /// OpenAI's clients write what is in a list as `seed[]`, and what is in an object as `lora[name]`.
-fn nest(place: &mut Value, brackets: &str, value: Value) -> Option<()> {
+fn nest(target: &mut Value, brackets: &str, value: Value) -> Option<()> {
     let (is_listed, rest) =
         brackets.strip_prefix("[]").map_or((false, brackets), |rest| (true, rest));
-    let key = rest.strip_prefix('[').and_then(|own| own.strip_suffix(']'));
-    if place.is_null() && !brackets.is_empty() {
-        *place = if is_listed { Value::Array(Vec::new()) } else { Map::new().into() };
+    let key = rest.strip_prefix('[').and_then(|inner| inner.strip_suffix(']'));
+    if target.is_null() && !brackets.is_empty() {
+        *target = if is_listed { Value::Array(Vec::new()) } else { Map::new().into() };
     }
-    match (place, key) {
-        (Value::Array(all), None) if is_listed && rest.is_empty() => all.push(value),
-        (Value::Array(all), Some(key)) if is_listed => {
-            if all.last().is_none_or(|last| last.get(key).is_some()) {
-                all.push(Value::Null);
+    match (target, key) {
+        (Value::Array(items), None) if is_listed && rest.is_empty() => items.push(value),
+        (Value::Array(items), Some(key)) if is_listed => {
+            if items.last().is_none_or(|last| last.get(key).is_some()) {
+                items.push(Value::Null);
             }
-            return nest(all.last_mut()?, rest, value);
+            return nest(items.last_mut()?, rest, value);
         }
         (Value::Object(fields), Some(key)) if !is_listed && !fields.contains_key(key) => {
             drop(fields.insert(key.to_owned(), value))
         }
-        (place @ Value::Null, None) => *place = value,
+        (target @ Value::Null, None) => *target = value,
         _ => return None,
     }
     Some(())
 }
 
-/// Decodes the files and fits them to the request, beside the engine.
+/// Decodes the files and fits them to the request, off the engine's thread.
 pub async fn attach_images(
     scope: &Scope,
     mut request: crate::Request,
@@ -178,7 +185,8 @@ pub async fn attach_images(
     if files.is_empty() {
         return Ok(request);
     }
-    let (app, fields) = (&scope.app, &request.fields);
+    let app = &scope.app;
+    let fields = &request.fields;
     let pipeline = app.pipeline()?.clone();
     pipeline
         .check_image_count(files.len())
@@ -203,10 +211,10 @@ pub async fn attach_images(
     let scratch = 2.0 * decoded.await? as f64 + RESIZING_BYTES_PER_PIXEL * pixels;
     scope
         .compute(scratch, move |scope| {
-            let pictures = files
+            let images = files
                 .iter()
                 .map(|(name, file)| decode_image(file).map_err(|error| error.within(name)));
-            pipeline.attach_images(&mut request, pictures.collect::<crate::Result<_>>()?)?;
+            pipeline.attach_images(&mut request, images.collect::<crate::Result<_>>()?)?;
             scope
                 .reserve(request.tensors.values().map(|array| array.bytes().len() as f64).sum())
                 .map(|()| request)

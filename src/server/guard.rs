@@ -1,4 +1,4 @@
-//! Who may call what.
+//! Access control: the API key, control routes and cross-origin requests.
 
 use std::net::IpAddr;
 
@@ -13,12 +13,12 @@ use subtle::ConstantTimeEq;
 use super::{Failure, Shared};
 use crate::options::ServerOptions;
 
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-fn forbidden(why: impl Into<String>) -> Failure {
-    Failure::new(StatusCode::FORBIDDEN, why)
+fn forbidden(reason: impl Into<String>) -> Failure {
+    Failure::new(StatusCode::FORBIDDEN, reason)
 }
 
 /// Browsers say where a request comes from, and a page can neither hide that nor forge it.
@@ -31,13 +31,15 @@ pub async fn require_same_origin(
     if app.options.api_key.is_none() && app.options.address.ip().is_loopback() {
         check_host(&app.options, headers)?;
     }
-    let is_ours = match text(headers, "sec-fetch-site") {
+    let is_same_origin = match header_text(headers, "sec-fetch-site") {
         Some(site) => ["same-origin", "none"].contains(&site),
-        None => text(headers, "origin").is_none_or(|origin| {
-            origin.split_once("://").is_some_and(|(_, host)| Some(host) == text(headers, "host"))
+        None => header_text(headers, "origin").is_none_or(|origin| {
+            origin
+                .split_once("://")
+                .is_some_and(|(_, host)| Some(host) == header_text(headers, "host"))
         }),
     };
-    if !is_ours {
+    if !is_same_origin {
         return Err(forbidden("web pages on other origins may not call this server"));
     }
     Ok(next.run(request).await)
@@ -67,11 +69,11 @@ pub async fn require_control_access(
 }
 
 fn check_key(key: &str, headers: &HeaderMap) -> Result<(), Failure> {
-    let given = text(headers, "authorization").and_then(|value| value.split_once(' '));
+    let given = header_text(headers, "authorization").and_then(|value| value.split_once(' '));
     let given = given
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         .map_or("", |(_, token)| token.trim());
-    // Digests have one length, so the time does not show the key's either.
+    // Digests have one length, so the comparison's time does not reveal the key's length.
     match Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into() {
         true => Ok(()),
         false => Err(Failure::new(
@@ -83,7 +85,7 @@ fn check_key(key: &str, headers: &HeaderMap) -> Result<(), Failure> {
 
 /// A page whose own name has been pointed at 127.0.0.1 would count as the same origin.
 fn check_host(options: &ServerOptions, headers: &HeaderMap) -> Result<(), Failure> {
-    let Some(header) = text(headers, "host") else { return Ok(()) };
+    let Some(header) = header_text(headers, "host") else { return Ok(()) };
     let host = header
         .parse::<Authority>()
         .map(|authority| authority.host().to_lowercase())

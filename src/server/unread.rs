@@ -12,25 +12,25 @@ use futures_util::{StreamExt, stream};
 use hyper::body::{Body as _, Incoming};
 use tokio::runtime::Handle;
 
-/// Once the route drops the body, the rest has `patience` in all to arrive.
-pub fn discarding_the_rest(request: Request<Incoming>, patience: Duration) -> Request<Body> {
+/// Once the route drops the body, the rest has `timeout` in all to arrive.
+pub fn drain_on_drop(request: Request<Incoming>, timeout: Duration) -> Request<Body> {
     // Such a client waits to be asked for its body, and reading would ask.
     if request.headers().contains_key(header::EXPECT) || request.body().is_end_stream() {
         return request.map(Body::new);
     }
     request.map(|body| {
-        let mut rest = Rest { chunks: Some(Body::new(body).into_data_stream()), patience };
-        Body::from_stream(stream::poll_fn(move |context| rest.poll(context)))
+        let mut body = DrainOnDrop { chunks: Some(Body::new(body).into_data_stream()), timeout };
+        Body::from_stream(stream::poll_fn(move |context| body.poll(context)))
     })
 }
 
-struct Rest {
+struct DrainOnDrop {
     /// `None` once the body has ended or broken off.
     chunks: Option<BodyDataStream>,
-    patience: Duration,
+    timeout: Duration,
 }
 
-impl Rest {
+impl DrainOnDrop {
     fn poll(&mut self, context: &mut Context) -> Poll<Option<Result<Bytes, axum::Error>>> {
         let Some(chunks) = &mut self.chunks else { return Poll::Ready(None) };
         let next = ready!(chunks.poll_next_unpin(context));
@@ -41,11 +41,11 @@ impl Rest {
     }
 }
 
-impl Drop for Rest {
+impl Drop for DrainOnDrop {
     fn drop(&mut self) {
         if let (Some(mut chunks), Ok(runtime)) = (self.chunks.take(), Handle::try_current()) {
             let discard = async move { while let Some(Ok(_)) = chunks.next().await {} };
-            runtime.spawn(tokio::time::timeout(self.patience, discard));
+            runtime.spawn(tokio::time::timeout(self.timeout, discard));
         }
     }
 }

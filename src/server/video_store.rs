@@ -1,4 +1,4 @@
-//! The videos that have been asked for, within a bound on their number and their bytes.
+//! The jobs of `/v1/videos`, bounded in number and in bytes.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU8;
@@ -11,21 +11,21 @@ use tokio::task::AbortHandle;
 use super::Failure;
 use crate::sync::lock;
 
-/// Of those that have ended. The queue bounds the others.
-const MOST_ENDED: usize = 1024;
+/// `max_queued_requests` bounds the unfinished jobs.
+const MAX_FINISHED: usize = 1024;
 
-/// The progress of one that has not started.
+/// The progress of a job that has not started.
 pub const QUEUED: u8 = u8::MAX;
 
 pub struct VideoJob {
     pub id: String,
-    /// What is said of it that never changes.
+    /// The fields of the job's JSON that never change.
     pub info: Value,
     pub info_bytes: usize,
     /// In percent.
     pub progress: Arc<AtomicU8>,
     pub task: AbortHandle,
-    /// When it ended, and how.
+    /// When the job finished, and its result.
     pub finished: Option<(u64, Result<EncodedVideo, Failure>)>,
 }
 
@@ -44,7 +44,7 @@ impl EncodedVideo {
 }
 
 impl VideoJob {
-    /// Until it ends, its request holds its memory.
+    /// An unfinished job's memory is reserved by its request.
     fn stored_bytes(&self) -> usize {
         self.finished
             .as_ref()
@@ -58,32 +58,32 @@ impl VideoJob {
 
 pub struct VideoStore {
     /// Oldest first.
-    all: Mutex<VecDeque<VideoJob>>,
-    most_bytes: usize,
+    jobs: Mutex<VecDeque<VideoJob>>,
+    max_bytes: usize,
 }
 
 impl VideoStore {
-    pub fn new(most_bytes: usize) -> Self {
-        Self { all: Mutex::default(), most_bytes }
+    pub fn new(max_bytes: usize) -> Self {
+        Self { jobs: Mutex::default(), max_bytes }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, VecDeque<VideoJob>> {
-        lock(&self.all)
+        lock(&self.jobs)
     }
 
-    /// Records how a job ended, and pushes out the oldest others that have until all fit.
+    /// Records a job's result, and evicts the oldest finished jobs until the rest fit.
     pub fn finish(&self, id: &str, now: u64, outcome: Result<EncodedVideo, Failure>) {
-        let mut all = self.lock();
-        let Some(job) = all.iter_mut().find(|job| job.id == id) else { return };
+        let mut jobs = self.lock();
+        let Some(job) = jobs.iter_mut().find(|job| job.id == id) else { return };
         job.finished = Some((now, outcome));
-        while all.iter().filter(|job| job.finished.is_some()).count() > MOST_ENDED
-            || all.iter().map(VideoJob::stored_bytes).sum::<usize>() > self.most_bytes
+        while jobs.iter().filter(|job| job.finished.is_some()).count() > MAX_FINISHED
+            || jobs.iter().map(VideoJob::stored_bytes).sum::<usize>() > self.max_bytes
         {
-            let Some(oldest) = all.iter().position(|job| job.finished.is_some() && job.id != id)
+            let Some(oldest) = jobs.iter().position(|job| job.finished.is_some() && job.id != id)
             else {
                 return;
             };
-            all.remove(oldest);
+            jobs.remove(oldest);
         }
     }
 }

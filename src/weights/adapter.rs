@@ -1,13 +1,15 @@
-//! Low-rank pairs beside a model's linear layers, and offsets to its vectors. They are weights like
-//! any others.
+//! A loaded adapter: LoRA pairs for linear layers, and offsets to vectors. They are stored, committed
+//! and swapped like any other weights.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 use std::sync::Arc;
 
-use rollflow_kernels::Kernels;
+use rollflow_kernels::{Kernels, Matrix, Tensor};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::staging::Assignment;
 use super::{
     Catalog, Layout, Location, MatrixId, ParamInfo, ParamSpec, Precision, Slot, StagedWeights,
     SwapTarget, TensorId, TensorSource, Weights,
@@ -37,23 +39,24 @@ pub struct Offset<'a> {
 #[derive(Default, Serialize)]
 pub struct AdapterMetadata {
     pub name: String,
-    /// The file or hub id that it came from.
+    /// The file or hub id that the adapter came from.
     pub path: Option<String>,
     /// SHA-256 of each layer's name, scale, A and B, and then of the biases, as they were given.
     pub checksum: String,
     pub layers: usize,
-    /// Biases, norms and tables that it adds to.
+    /// How many biases, norm weights and modulation tables the adapter adds to.
     pub offsets: usize,
     pub components: Vec<&'static str>,
     /// By `{component}.{module}`.
-    pub modules: BTreeMap<String, Bound>,
-    /// Keys of its file that were passed over: the model lacks their layers, or they add zero.
+    pub modules: BTreeMap<String, ModuleInfo>,
+    /// Keys of the file that were skipped: the model lacks their layers, or they add zero.
     pub ignored_keys: Vec<String>,
 }
 
 impl AdapterMetadata {
     pub fn layer_scales(&self) -> Vec<f64> {
-        let mut scales: Vec<f64> = self.modules.values().map(|own| own.scale.into()).collect();
+        let mut scales: Vec<f64> =
+            self.modules.values().map(|module| module.scale.into()).collect();
         scales.sort_by(f64::total_cmp);
         scales.dedup();
         scales
@@ -61,38 +64,58 @@ impl AdapterMetadata {
 }
 
 #[derive(Serialize)]
-pub struct Bound {
+pub struct ModuleInfo {
     rank: usize,
     scale: f32,
 }
 
 pub struct Adapter {
     pub metadata: Arc<AdapterMetadata>,
-    /// For each adapted layer, its pairs' numbers and scales.
-    pairs: HashMap<MatrixId, Vec<(usize, f32)>>,
-    offsets: HashMap<TensorId, TensorId>,
-    /// For each layer whose pair has a bias, that and its scale.
-    biases: HashMap<MatrixId, (usize, f32)>,
-    /// The handles of the checkpoint's parameters that it came with copies of, and their keys.
+    bindings: Bindings<usize>,
+    /// The handles of the checkpoint's parameters that the adapter's file has copies of, and their keys.
     pub base_copies: Vec<(usize, String)>,
-    /// Each pair's down and up, then the pairs' biases, then the offsets.
+    /// Each pair's A and B, then the pairs' biases, then the offsets.
     pub weights: Weights,
-    /// Its values, until it is committed.
+    /// Holds the values until the commit.
     staged: StagedWeights,
 }
 
-/// What another rank needs to know of an adapter, with layers and vectors by their full names.
+/// Maps the base model's parameters to the adapter's slots. `Key` is a handle, or between ranks a
+/// full name.
+#[derive(Default, Serialize, Deserialize)]
+struct Bindings<Key: Eq + Hash> {
+    /// A pair's B is in the slot after its A.
+    pairs: HashMap<Key, Vec<ScaledSlot>>,
+    biases: HashMap<Key, ScaledSlot>,
+    offsets: HashMap<Key, usize>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct ScaledSlot {
+    slot: usize,
+    scale: f32,
+}
+
+impl<Key: Eq + Hash> Bindings<Key> {
+    /// Leaves out the parameters for which `rekey` returns `None`.
+    fn rekeyed<New: Eq + Hash>(&self, rekey: impl Fn(&Key) -> Option<New>) -> Bindings<New> {
+        let pairs = self.pairs.iter().filter_map(|(key, slots)| Some((rekey(key)?, slots.clone())));
+        let biases = self.biases.iter().filter_map(|(key, bias)| Some((rekey(key)?, *bias)));
+        let offsets = self.offsets.iter().filter_map(|(key, slot)| Some((rekey(key)?, *slot)));
+        Bindings { pairs: pairs.collect(), biases: biases.collect(), offsets: offsets.collect() }
+    }
+}
+
+/// What another rank receives before an adapter's values.
 #[derive(Serialize, Deserialize)]
-struct Outline {
+struct Header {
     name: String,
     specs: Vec<ParamSpec>,
-    pairs: Vec<(String, Vec<(usize, f32)>)>,
-    offsets: Vec<(String, usize)>,
-    biases: Vec<(String, (usize, f32))>,
+    bindings: Bindings<String>,
 }
 
 impl Adapter {
-    /// Reads the pairs onto the host. A CPU keeps them in the types that they come in.
+    /// Reads the pairs onto the host. A CPU keeps them in their stored dtypes.
     pub fn stage(
         name: &str,
         path: Option<&str>,
@@ -103,86 +126,84 @@ impl Adapter {
         let full_name =
             |pair: &LoraPair| format!("{}.{}", pair.layer.1.component.name, pair.layer.1.module());
         pairs.sort_by_cached_key(full_name);
-        let (mut hasher, mut modules, mut components) =
-            (Sha256::new(), BTreeMap::new(), Vec::new());
-        let (mut by_layer, mut by_vector) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
-        let (mut specs, mut sources) = (Vec::new(), Vec::new());
-        for (number, pair) in pairs.iter().cloned().enumerate() {
-            hasher.update(full_name(&pair));
-            hasher.update(pair.scale.to_le_bytes());
-            modules.insert(full_name(&pair), Bound { rank: pair.rank, scale: pair.scale });
-            let LoraPair {
-                layer: (id, ParamInfo { component, spec: base, .. }),
-                rank,
-                scale,
-                down,
-                up,
-                ..
-            } = pair;
-            let (outputs, inputs) = (base.shape[0], base.elements() / base.shape[0]);
+        offsets.sort_by_cached_key(|offset| offset.vector.1.full_name());
+        let mut hasher = Sha256::new();
+        let mut modules = BTreeMap::new();
+        let mut components = Vec::new();
+        let mut bindings = Bindings::<usize>::default();
+        let mut tensors: Vec<(ParamSpec, TensorSource)> = Vec::new();
+        for pair in &pairs {
+            let LoraPair { layer: (id, param), rank, scale, .. } = *pair;
+            hasher.update(full_name(pair));
+            hasher.update(scale.to_le_bytes());
+            modules.insert(full_name(pair), ModuleInfo { rank, scale });
+            components.push(param.component.name);
+            bindings.pairs.entry(id.0).or_default().push(ScaledSlot { slot: tensors.len(), scale });
+            let base = &param.spec;
+            let outputs = base.shape[0];
             let halves = [
-                (down, vec![rank, inputs], base.partition.beside(rank)),
-                (up, vec![outputs, rank], base.partition.clone()),
+                (
+                    &pair.down,
+                    vec![rank, base.elements() / outputs],
+                    base.partition.replicated(rank),
+                ),
+                (&pair.up, vec![outputs, rank], base.partition.clone()),
             ];
             for (source, shape, partition) in halves {
-                let spec = ParamSpec { shape, partition, ..beside(base, &source) };
+                let spec = ParamSpec { shape, partition, ..adapter_spec(base, source) };
                 hasher.update(source.bytes(spec.elements())?);
-                specs.push(spec);
-                sources.push(source);
+                tensors.push((spec, source.clone()));
             }
-            by_layer.entry(id).or_default().push((number, scale));
-            components.push(component.name);
         }
-        let mut biases = HashMap::new();
         for LoraPair { layer: (id, ParamInfo { spec: base, .. }), scale, bias, .. } in pairs {
             let Some(bias) = bias else { continue };
             let outputs = base.shape[0];
             hasher.update(bias.bytes(outputs)?);
-            biases.insert(id, (specs.len(), scale));
-            specs.push(ParamSpec {
+            bindings.biases.insert(id.0, ScaledSlot { slot: tensors.len(), scale });
+            let spec = ParamSpec {
                 shape: vec![outputs],
                 layout: Layout::Vector,
-                partition: base.partition.beside(outputs),
-                ..beside(base, &bias)
-            });
-            sources.push(bias);
+                partition: base.partition.replicated(outputs),
+                ..adapter_spec(base, &bias)
+            };
+            tensors.push((spec, bias));
         }
-        offsets.sort_by_cached_key(|offset| offset.vector.1.full_name());
-        for Offset { vector: (id, entry), values } in offsets {
-            hasher.update(entry.full_name());
-            hasher.update(values.bytes(entry.spec.elements())?);
-            by_vector.insert(id, TensorId(specs.len()));
-            specs.push(beside(&entry.spec, &values));
-            sources.push(values);
-            components.push(entry.component.name);
+        for Offset { vector: (id, param), values } in offsets {
+            hasher.update(param.full_name());
+            hasher.update(values.bytes(param.spec.elements())?);
+            components.push(param.component.name);
+            bindings.offsets.insert(id.0, tensors.len());
+            tensors.push((adapter_spec(&param.spec, &values), values));
         }
         components.sort_unstable();
         components.dedup();
-        let parts = specs.iter().zip(sources).enumerate().map(|(at, (spec, own))| (at, spec, own));
-        let staged = StagedWeights::read(&parts.collect::<Vec<_>>())?;
+        let mut parts = Vec::new();
+        for (index, (spec, source)) in tensors.iter().enumerate() {
+            parts.push(Assignment { index, spec, source: source.clone() });
+        }
+        let staged = StagedWeights::read(&parts)?;
         let metadata = AdapterMetadata {
             name: name.to_owned(),
             path: path.map(str::to_owned),
             checksum: format!("{:x}", hasher.finalize()),
             layers: modules.len(),
-            offsets: by_vector.len() + biases.len(),
+            offsets: bindings.offsets.len() + bindings.biases.len(),
             components,
             modules,
             ignored_keys: ignored_keys.iter().map(|&key| key.to_owned()).collect(),
         };
-        let slots = specs.into_iter().map(|spec| Slot::new(spec, None)).collect();
+        let slots = tensors.iter().map(|(spec, _)| Slot::new(spec.clone(), None)).collect();
+        let weights = Weights { slots };
         Ok(Self {
             metadata: Arc::new(metadata),
-            pairs: by_layer,
-            offsets: by_vector,
-            biases,
+            bindings,
             base_copies: Vec::new(),
-            weights: Weights { slots },
+            weights,
             staged,
         })
     }
 
-    /// Its copies were compared with the checkpoint, which says nothing of weights that came later.
+    /// The copies were compared with the checkpoint, which says nothing about later updates.
     pub fn check_base(&self, base: &Weights) -> Result<()> {
         for (parameter, key) in &self.base_copies {
             require!(
@@ -194,12 +215,12 @@ impl Adapter {
         Ok(())
     }
 
-    /// Puts its values in their place.
-    pub fn commit(&mut self, home: SwapTarget, is_asleep: bool) -> Result<()> {
-        self.weights.commit(home, &std::mem::take(&mut self.staged), is_asleep, &|| Ok(()))
+    /// Moves the staged values to their device.
+    pub fn commit(&mut self, target: SwapTarget, is_asleep: bool) -> Result<()> {
+        self.weights.commit(target, &std::mem::take(&mut self.staged), is_asleep, &|| Ok(()))
     }
 
-    /// Before it is committed.
+    /// Call this before the commit, which takes the staged values.
     pub fn send_to(
         &self,
         mesh: &Mesh,
@@ -207,94 +228,76 @@ impl Adapter {
         catalog: &Catalog,
         peer: usize,
     ) -> Result<()> {
-        let named = |at: usize| {
-            let entry = &catalog.entries[at];
-            entry.spec.seen_by(peer).is_held().then(|| entry.full_name())
+        let name_on_peer = |&index: &usize| {
+            let param = &catalog.entries[index];
+            param.spec.for_rank(peer).is_local().then(|| param.full_name())
         };
-        let outline = Outline {
+        let header = Header {
             name: self.metadata.name.clone(),
-            specs: self.weights.slots.iter().map(|slot| slot.spec.seen_by(peer)).collect(),
-            pairs: self
-                .pairs
-                .iter()
-                .filter_map(|(id, own)| Some((named(id.0)?, own.clone())))
-                .collect(),
-            offsets: self
-                .offsets
-                .iter()
-                .filter_map(|(id, own)| Some((named(id.0)?, own.0)))
-                .collect(),
-            biases: self
-                .biases
-                .iter()
-                .filter_map(|(id, bias)| Some((named(id.0)?, *bias)))
-                .collect(),
+            specs: self.weights.slots.iter().map(|slot| slot.spec.for_rank(peer)).collect(),
+            bindings: self.bindings.rekeyed(name_on_peer),
         };
-        mesh.send_json(peer, &outline)
-            .and_then(|()| self.staged.ship_as(mesh, kernels, peer, |at| at))
+        mesh.send_json(peer, &header)?;
+        self.staged.send_keyed(mesh, kernels, peer, |index| index)
     }
 
     pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {
-        let Outline { name, specs, pairs, offsets, biases } = mesh.receive_json(0)?;
-        let biases =
-            biases.iter().map(|(name, bias)| Ok((MatrixId(catalog.index_of(name)?), *bias)));
-        let pairs =
-            pairs.into_iter().map(|(name, own)| Ok((MatrixId(catalog.index_of(&name)?), own)));
-        let offsets = offsets
-            .iter()
-            .map(|(name, own)| Ok((TensorId(catalog.index_of(name)?), TensorId(*own))));
+        let Header { name, specs, bindings } = mesh.receive_json(0)?;
+        // A pair's bias has the same key as the pair.
+        for name in bindings.pairs.keys().chain(bindings.offsets.keys()) {
+            catalog.index_of(name)?;
+        }
         Ok(Self {
             metadata: Arc::new(AdapterMetadata { name, ..AdapterMetadata::default() }),
-            pairs: pairs.collect::<Result<_>>()?,
-            offsets: offsets.collect::<Result<_>>()?,
-            biases: biases.collect::<Result<_>>()?,
+            bindings: bindings.rekeyed(|name| catalog.index_of(name).ok()),
             base_copies: Vec::new(),
-            staged: StagedWeights::receive_as(mesh, |at: usize| Ok((at, &specs[at])))?,
-            weights: Weights { slots: specs.into_iter().map(|own| Slot::new(own, None)).collect() },
+            staged: StagedWeights::receive_keyed(mesh, |index: usize| Ok((index, &specs[index])))?,
+            weights: Weights {
+                slots: specs.into_iter().map(|spec| Slot::new(spec, None)).collect(),
+            },
         })
     }
 
-    /// Its downs, ups and scales for a layer.
-    pub fn pairs(
-        &self,
-        layer: MatrixId,
-    ) -> impl Iterator<Item = ([&rollflow_kernels::Matrix; 2], f32)> {
-        self.pairs.get(&layer).into_iter().flatten().map(|&(number, scale)| {
-            ([0, 1].map(|half| self.weights.matrix(MatrixId(2 * number + half))), scale)
+    /// A, B and the scale of each pair on a layer.
+    pub fn pairs(&self, layer: MatrixId) -> impl Iterator<Item = ([&Matrix; 2], f32)> {
+        self.bindings.pairs.get(&layer.0).into_iter().flatten().map(|pair| {
+            ([0, 1].map(|half| self.weights.matrix(MatrixId(pair.slot + half))), pair.scale)
         })
     }
 
-    /// The bias of its pair for a layer, and the pair's scale.
-    pub fn bias(&self, layer: MatrixId) -> Option<(&rollflow_kernels::Tensor, f32)> {
-        self.biases.get(&layer).map(|&(slot, scale)| (self.weights.tensor(TensorId(slot)), scale))
+    /// The bias of a layer's pair, and the pair's scale.
+    pub fn bias(&self, layer: MatrixId) -> Option<(&Tensor, f32)> {
+        let bias = self.bindings.biases.get(&layer.0)?;
+        Some((self.weights.tensor(TensorId(bias.slot)), bias.scale))
     }
 
-    pub fn offset(&self, vector: TensorId) -> Option<&rollflow_kernels::Tensor> {
-        self.offsets.get(&vector).map(|&own| self.weights.tensor(own))
+    pub fn offset(&self, vector: TensorId) -> Option<&Tensor> {
+        self.bindings.offsets.get(&vector.0).map(|&slot| self.weights.tensor(TensorId(slot)))
     }
 }
 
-fn beside(base: &ParamSpec, source: &TensorSource) -> ParamSpec {
-    let (place, precision) = match base.place {
+/// An adapter stays on the GPU even when its base layer is offloaded.
+fn adapter_spec(base: &ParamSpec, source: &TensorSource) -> ParamSpec {
+    let (location, precision) = match base.location {
         Location::Cpu => (Location::Cpu, source.precision),
         Location::Gpu | Location::Offloaded => (Location::Gpu, Precision::Bf16),
     };
-    ParamSpec { precision, place, ..base.clone() }
+    ParamSpec { precision, location, ..base.clone() }
 }
 
-/// The adapters that a sample runs with: each one's place among those that are loaded, and its
-/// scale. They are summed in this order.
+/// The adapters that a sample runs with: each one's slot in the adapter table, and its scale.
+/// They are summed in this order.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LoraStack(pub Vec<(usize, f32)>);
 
 impl LoraStack {
     /// As the settings of a graph.
     pub fn words(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().flat_map(|&(place, scale)| [place, scale.to_bits() as usize])
+        self.0.iter().flat_map(|&(slot, scale)| [slot, scale.to_bits() as usize])
     }
 
     pub fn from_words(words: &[usize]) -> Self {
         let pairs = words.as_chunks().0.iter();
-        Self(pairs.map(|&[place, scale]| (place, f32::from_bits(scale as u32))).collect())
+        Self(pairs.map(|&[slot, scale]| (slot, f32::from_bits(scale as u32))).collect())
     }
 }

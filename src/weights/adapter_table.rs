@@ -1,4 +1,4 @@
-//! The adapters that are resident.
+//! The loaded adapters, by slot.
 //!
 //! An adapter keeps its slot until it is unloaded. Running requests name adapters by slot, so any that
 //! they do not use can come and go between two of their batches.
@@ -37,7 +37,9 @@ impl AdapterSlots {
     }
 
     pub fn slot_of(&self, name: &str) -> Option<usize> {
-        self.0.iter().position(|slot| slot.as_ref().is_some_and(|held| held.metadata.name == name))
+        self.0
+            .iter()
+            .position(|slot| slot.as_ref().is_some_and(|adapter| adapter.metadata.name == name))
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -46,7 +48,7 @@ impl AdapterSlots {
         }
     }
 
-    /// Replaces any of the same name. Every rank makes the same edits, and so chooses the same slot.
+    /// Replaces any adapter of the same name. Every rank makes the same edits, and so chooses the same slot.
     pub fn insert(&mut self, adapter: Adapter) {
         self.remove(&adapter.metadata.name);
         match self.0.iter_mut().find(|slot| slot.is_none()) {

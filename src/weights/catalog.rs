@@ -1,5 +1,5 @@
-//! What a loaded model's parameters are called and how they are kept. It never changes, so updates
-//! are checked and prepared against it without the engine.
+//! The names, shapes and layouts of a loaded model's parameters. The catalog never changes, so
+//! updates are checked and packed against it without the engine.
 
 use std::collections::HashMap;
 
@@ -48,35 +48,39 @@ impl Catalog {
     }
 
     pub fn component(&self, name: &str) -> Result<Component> {
-        let all = self.components();
-        all.iter().find(|component| component.name == name).copied().ok_or_else(|| {
-            let names: Vec<&str> = all.iter().map(|component| component.name).collect();
+        let components = self.components();
+        components.iter().find(|component| component.name == name).copied().ok_or_else(|| {
+            let names: Vec<&str> = components.iter().map(|component| component.name).collect();
             invalid!("there is no component `{name}`; those loaded are {}", names.join(", "))
         })
     }
 
     pub fn params_of(&self, component: Component) -> impl Iterator<Item = (usize, &ParamInfo)> {
-        self.entries.iter().enumerate().filter(move |(_, own)| own.component.name == component.name)
+        self.entries
+            .iter()
+            .enumerate()
+            .filter(move |(_, param)| param.component.name == component.name)
     }
 
     pub fn find(&self, component: Component, published_name: &str) -> Option<usize> {
         self.by_full_name.get(&format!("{}.{published_name}", component.name)).copied()
     }
 
-    /// The handle of what another rank calls `full_name`.
+    /// Ranks name parameters to each other by `full_name`.
     pub fn index_of(&self, full_name: &str) -> Result<usize> {
         let found = self.by_full_name.get(full_name).copied();
         found.ok_or_else(|| invalid!("there is no parameter {full_name}"))
     }
 
     pub fn vectors(&self) -> impl Iterator<Item = (TensorId, &ParamInfo)> {
-        let all = self.entries.iter().enumerate();
-        all.filter(|(_, own)| own.spec.layout == Layout::Vector)
-            .map(|(at, own)| (TensorId(at), own))
+        let params = self.entries.iter().enumerate();
+        params
+            .filter(|(_, param)| param.spec.layout == Layout::Vector)
+            .map(|(index, param)| (TensorId(index), param))
     }
 
     pub fn linears(&self) -> impl Iterator<Item = (MatrixId, &ParamInfo)> {
-        let all = self.entries.iter().enumerate();
-        all.filter(|(_, own)| own.is_linear()).map(|(at, own)| (MatrixId(at), own))
+        let params = self.entries.iter().enumerate();
+        params.filter(|(_, param)| param.is_linear()).map(|(index, param)| (MatrixId(index), param))
     }
 }

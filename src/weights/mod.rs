@@ -1,8 +1,8 @@
 //! Parameters, owned in one place under their published names.
 //!
 //! Building a model only *declares* its parameters in a [`Plan`] and hands its layers handles.
-//! So names, shapes and memory are checked before a weight is read, and whatever is done to
-//! weights is written once for every model.
+//! So names, shapes and memory are checked before a weight is read, and loading, updating and
+//! sleep are written once for every model.
 
 mod adapter;
 mod adapter_table;
@@ -11,20 +11,19 @@ mod checksum;
 mod ipc;
 mod load;
 mod partition;
-mod pieces;
 mod plan;
 mod random;
 mod residency;
-mod shipping;
-mod sources;
+mod slices;
+mod source;
 mod staging;
 mod swap_file;
+mod transfer;
 mod value;
 
 use std::sync::Arc;
 
-use rollflow_kernels::Matrix;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Matrix, Tensor};
 
 pub use adapter::{Adapter, AdapterMetadata, LoraPair, LoraStack, Offset};
 pub use adapter_table::{AdapterSlots, AdapterTable};
@@ -33,11 +32,11 @@ pub use checksum::{ChecksumKind, tensor_checksum};
 pub use ipc::ipc_error;
 pub use load::LoadOptions;
 pub use partition::Partition;
-pub use pieces::{EMBED_TOKENS, LM_HEAD};
 pub use plan::{Component, LANGUAGE_MODEL, Layout, MatrixId, Parameter, Plan, Scope, TensorId};
-use residency::Parked;
+use residency::Swapped;
 pub use residency::{SwapTarget, Vote};
-pub use sources::{Precision, TensorSource, WeightLoader};
+pub use slices::{EMBED_TOKENS, LM_HEAD};
+pub use source::{Precision, TensorSource, WeightLoader};
 pub use staging::StagedWeights;
 pub use swap_file::SwapFile;
 use value::Value;
@@ -52,17 +51,17 @@ struct Slot {
     spec: ParamSpec,
     /// Absent while asleep, and after being discarded.
     value: Option<Arc<Value>>,
-    /// Where it waits while asleep. The room is kept for the next sleep.
-    parked: Option<Parked>,
-    is_parked_current: bool,
-    /// Whether a trainer has ever sent it, and so can send it again.
+    /// The copy that is made for sleep. Its space is reused by the next sleep.
+    swapped: Option<Swapped>,
+    is_swap_current: bool,
+    /// A trainer has sent this parameter, and so can send it again.
     is_replaced: bool,
 }
 
 impl Slot {
     fn new(spec: ParamSpec, value: Option<Value>) -> Self {
         let value = value.map(Arc::new);
-        Self { spec, value, parked: None, is_parked_current: false, is_replaced: false }
+        Self { spec, value, swapped: None, is_swap_current: false, is_replaced: false }
     }
 }
 
@@ -70,14 +69,14 @@ impl Weights {
     pub fn matrix(&self, id: MatrixId) -> &Matrix {
         match self.slots[id.0].value.as_deref() {
             Some(Value::Matrix(matrix)) => matrix,
-            _ => unreachable!("no request runs while a weight is away"),
+            _ => unreachable!("no request runs while a weight is swapped out"),
         }
     }
 
     pub fn tensor(&self, id: TensorId) -> &Tensor {
         match self.slots[id.0].value.as_deref() {
             Some(Value::Tensor(tensor)) => tensor,
-            _ => unreachable!("no request runs while a weight is away"),
+            _ => unreachable!("no request runs while a weight is swapped out"),
         }
     }
 }

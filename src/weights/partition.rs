@@ -1,4 +1,4 @@
-//! Each rank's run of a parameter's first axis.
+//! The rows of a parameter that each rank holds.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Partition {
-    /// By rank, and empty for one that holds nothing.
+    /// Indexed by rank. A rank that holds nothing has an empty range.
     rows: Vec<Range<usize>>,
     rank: usize,
 }
@@ -16,11 +16,11 @@ impl Partition {
         Self { rows, rank }
     }
 
-    pub(super) fn alone(rows: usize) -> Self {
+    pub(super) fn single_rank(rows: usize) -> Self {
         Self { rows: std::iter::once(0..rows).collect(), rank: 0 }
     }
 
-    pub fn own(&self) -> Range<usize> {
+    pub fn local(&self) -> Range<usize> {
         self.rows[self.rank].clone()
     }
 
@@ -28,13 +28,13 @@ impl Partition {
         &self.rows
     }
 
-    pub(super) fn seen_by(&self, rank: usize) -> Self {
+    pub(super) fn for_rank(&self, rank: usize) -> Self {
         Self { rank, ..self.clone() }
     }
 
-    /// All of another parameter's `rows`, for each rank that holds any of this one.
-    pub(super) fn beside(&self, rows: usize) -> Self {
-        let all = self.rows.iter().map(|own| 0..if own.is_empty() { 0 } else { rows });
-        Self { rows: all.collect(), rank: self.rank }
+    /// Replicates another parameter of `rows` rows on every rank that holds part of this one.
+    pub(super) fn replicated(&self, rows: usize) -> Self {
+        let ranges = self.rows.iter().map(|shard| 0..if shard.is_empty() { 0 } else { rows });
+        Self { rows: ranges.collect(), rank: self.rank }
     }
 }

@@ -19,9 +19,9 @@ pub struct TensorId(pub(super) usize);
 #[derive(Clone, Copy)]
 pub struct Component {
     pub name: &'static str,
-    /// What its files' names start with.
+    /// The prefix of the weight files' names.
     pub stem: &'static str,
-    /// What reads its configuration.
+    /// The class that reads `config.json`.
     pub class: &'static Class,
     /// The published name of a stored tensor, or `None` for one that is known to be unused.
     pub published_name: fn(&str) -> Option<String>,
@@ -39,13 +39,13 @@ impl Component {
 /// How a CPU keeps a parameter. A GPU keeps all as they are published.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Layout {
-    /// Packed for the matrix product, with all axes after the first flattened.
+    /// Packed for GEMM, with all axes after the first flattened.
     Matrix,
     /// Packed likewise, for a convolution or an expert, which take no adapter.
     Filter,
     /// Small and read by every row, so flattened and widened to f32.
     Vector,
-    /// Large and read a few rows at a time, so left in its resident type.
+    /// Large and read a few rows at a time, so left in its resident dtype.
     Embedding,
 }
 
@@ -55,7 +55,7 @@ pub struct Parameter {
     pub shape: Vec<usize>,
     pub layout: Layout,
     pub partition: Partition,
-    /// A GPU keeps it in f32, as the reference library does in a bf16 model.
+    /// A GPU keeps this parameter in f32, as the reference library does in a bf16 model.
     pub keeps_f32: bool,
 }
 
@@ -77,22 +77,25 @@ impl Plan {
 
     /// No rank will hold a module of a component. Its names and shapes are still checked.
     pub fn leave_out(&mut self, component: &str, module: &str) {
-        let named = self.components.iter_mut().filter(|(own, _)| own.name == component);
+        let named = self.components.iter_mut().filter(|(candidate, _)| candidate.name == component);
         for parameter in named.flat_map(|(_, parameters)| parameters) {
             if parameter.name.split('.').next() == Some(module) {
-                parameter.partition = parameter.partition.beside(0);
+                parameter.partition = parameter.partition.replicated(0);
             }
         }
     }
 
-    /// The size on a GPU of this rank's share of the components whose names are `chosen`.
-    pub fn gpu_bytes(&self, chosen: impl Fn(&str) -> bool) -> f64 {
-        let components = self.components.iter().filter(|(component, _)| chosen(component.name));
+    /// The size on a GPU of this rank's shards of the selected components.
+    pub fn gpu_bytes(&self, is_selected: impl Fn(&str) -> bool) -> f64 {
+        let components =
+            self.components.iter().filter(|(component, _)| is_selected(component.name));
         let parameters = components.flat_map(|(_, parameters)| parameters);
         let widening = |parameter: &Parameter| if parameter.keeps_f32 { 2.0 } else { 1.0 };
         parameters
             .map(|parameter| {
-                widening(parameter) * parameter.row_bytes() * parameter.partition.own().len() as f64
+                widening(parameter)
+                    * parameter.row_bytes()
+                    * parameter.partition.local().len() as f64
             })
             .sum()
     }
@@ -100,7 +103,7 @@ impl Plan {
     /// The size in bf16 of the whole model, with each parameter counted once.
     pub fn bf16_bytes(&self) -> f64 {
         let parameters = self.components.iter().flat_map(|(_, parameters)| parameters);
-        parameters.map(|own| own.row_bytes() * own.shape[0] as f64).sum()
+        parameters.map(|parameter| parameter.row_bytes() * parameter.shape[0] as f64).sum()
     }
 }
 
@@ -110,7 +113,7 @@ impl Parameter {
     }
 }
 
-/// A place in a model's tree of modules.
+/// A prefix in a model's tree of modules, under which layers declare their parameters.
 pub struct Scope<'a> {
     plan: &'a RefCell<Plan>,
     prefix: String,
@@ -159,7 +162,7 @@ impl Scope<'_> {
             name: format!("{}{name}", self.prefix),
             shape: shape.to_vec(),
             layout,
-            partition: Partition::alone(shape[0]),
+            partition: Partition::single_rank(shape[0]),
             keeps_f32: self.keeps_f32,
         });
         plan.count += 1;

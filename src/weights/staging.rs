@@ -1,4 +1,7 @@
-//! New values that have been checked and cast, and wait to be committed.
+//! Staging a bucket: its tensors are matched to parameters by name, checked for shape and finiteness,
+//! cast to the resident dtype, sharded for each rank and packed for the kernels.
+//!
+//! Only the catalog is read, never the running model, so requests continue meanwhile.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,8 +9,8 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::pieces::{EMBED_TOKENS, LM_HEAD, Piece, is_tied, pieces};
-use super::sources::match_shards;
+use super::slices::{EMBED_TOKENS, LM_HEAD, TensorSlice, is_tied, slices};
+use super::source::match_shards;
 use super::{Catalog, Component, ParamSpec, Precision, TensorSource, Value};
 use crate::checkpoint::{Checkpoint, Shards, Tensors};
 use crate::error::{Result, invalid, listed, require};
@@ -18,14 +21,14 @@ use crate::memory;
 pub struct StagedWeights {
     /// By handle.
     pub(super) values: BTreeMap<usize, Arc<Value>>,
-    /// A tied model's head, with its table's handle. The two may come in different messages, so it
-    /// is the commit that compares them.
+    /// A tied model's `lm_head`, with the embedding's handle. The two may come in different
+    /// buckets, so the commit compares them.
     pub(super) tied_head: Option<(usize, Arc<Value>)>,
-    /// The other ranks' partition, by rank.
-    pub(super) others: BTreeMap<usize, StagedWeights>,
-    /// Tensors that the model is known not to use, such as a vision tower.
+    /// The other ranks' shards.
+    pub(super) by_peer: BTreeMap<usize, StagedWeights>,
+    /// Counts tensors that the model is known not to use, such as a vision tower.
     pub unused: usize,
-    /// Of a single message. `extend` drops those of later ones.
+    /// For a single bucket's reply. `extend` does not merge them.
     pub placements: Vec<Placement>,
 }
 
@@ -33,7 +36,7 @@ pub struct StagedWeights {
 #[derive(Clone, Serialize)]
 pub struct Placement {
     from: String,
-    /// Where it starts among the sent elements, as fused experts fill several.
+    /// The parameter's first element in the sent tensor, since fused experts fill several.
     offset: usize,
     module: &'static str,
     name: String,
@@ -41,14 +44,19 @@ pub struct Placement {
     dtype: Precision,
 }
 
-/// A parameter's handle and spec, and its new values.
-pub(super) type Part<'a> = (usize, &'a ParamSpec, TensorSource<'a>);
+/// A parameter and the source of its new values.
+pub(super) struct Assignment<'a> {
+    pub index: usize,
+    pub spec: &'a ParamSpec,
+    pub source: TensorSource<'a>,
+}
 
-/// A message's tensors, each with the parameter that it fills. No value has been read.
+/// A bucket's tensors, each with the parameter that it fills. No value has been read.
+#[derive(Default)]
 pub(super) struct Matches<'a> {
-    pub parts: Vec<Part<'a>>,
-    /// A tied model's head, if the message has it.
-    pub head: Vec<Part<'a>>,
+    pub parts: Vec<Assignment<'a>>,
+    /// A tied model's `lm_head`, if the bucket has it.
+    pub head: Vec<Assignment<'a>>,
     placements: Vec<Placement>,
     unused: usize,
 }
@@ -56,7 +64,7 @@ pub(super) struct Matches<'a> {
 impl Matches<'_> {
     pub fn read_with(
         self,
-        read: impl Fn(&[Part]) -> Result<StagedWeights>,
+        read: impl Fn(&[Assignment]) -> Result<StagedWeights>,
     ) -> Result<StagedWeights> {
         let Self { parts, head, placements, unused } = self;
         let mut staged = StagedWeights { unused, placements, ..read(&parts)? };
@@ -68,29 +76,30 @@ impl Matches<'_> {
 }
 
 /// Each rank's value. Ranks that hold the same rows share one.
-fn read_shares(spec: &ParamSpec, source: &TensorSource) -> Result<Vec<Arc<Value>>> {
-    let (rows, mut values) = (spec.partition.by_rank(), Vec::<Arc<Value>>::new());
+fn read_shards(spec: &ParamSpec, source: &TensorSource) -> Result<Vec<Arc<Value>>> {
+    let rows = spec.partition.by_rank();
+    let mut values = Vec::<Arc<Value>>::new();
     for rank in 0..rows.len() {
         values.push(match rows[..rank].iter().position(|earlier| *earlier == rows[rank]) {
             Some(earlier) => values[earlier].clone(),
-            None => Arc::new(spec.seen_by(rank).read(source)?),
+            None => Arc::new(spec.for_rank(rank).read(source)?),
         });
     }
     Ok(values)
 }
 
 impl StagedWeights {
-    pub(super) fn read(parts: &[Part]) -> Result<Self> {
-        let bytes: usize = parts.iter().map(|(_, spec, _)| spec.whole_bytes()).sum();
+    pub(super) fn read(parts: &[Assignment]) -> Result<Self> {
+        let bytes: usize = parts.iter().map(|part| part.spec.full_bytes()).sum();
         memory::require(bytes as f64, "staging the update", "put the engine to sleep first")?;
-        let by_rank = parts.par_iter().map(|(_, spec, source)| read_shares(spec, source));
+        let by_rank = parts.par_iter().map(|part| read_shards(part.spec, &part.source));
         let mut staged = Self::default();
-        for ((at, ..), values) in parts.iter().zip(by_rank.collect::<Result<Vec<_>>>()?) {
+        for (part, values) in parts.iter().zip(by_rank.collect::<Result<Vec<_>>>()?) {
             for (rank, value) in values.into_iter().enumerate() {
                 match (rank, &*value) {
-                    (0, _) => staged.values.insert(*at, value),
-                    (_, Value::Elsewhere) => None,
-                    _ => staged.others.entry(rank).or_default().values.insert(*at, value),
+                    (0, _) => staged.values.insert(part.index, value),
+                    (_, Value::Remote) => None,
+                    _ => staged.by_peer.entry(rank).or_default().values.insert(part.index, value),
                 };
             }
         }
@@ -106,20 +115,20 @@ impl StagedWeights {
         self.values.extend(later.values);
         self.tied_head = later.tied_head.or(self.tied_head.take());
         self.unused += later.unused;
-        for (rank, share) in later.others {
-            self.others.entry(rank).or_default().extend(share);
+        for (rank, shard) in later.by_peer {
+            self.by_peer.entry(rank).or_default().extend(shard);
         }
     }
 
-    /// Takes its one value for a tied head.
+    /// Treats the only staged value as a tied head.
     fn into_tied_head(mut self) -> Self {
-        let others = self.others.into_iter().map(|(rank, own)| (rank, own.into_tied_head()));
-        Self { tied_head: self.values.pop_first(), others: others.collect(), ..Self::default() }
+        let by_peer = self.by_peer.into_iter().map(|(rank, shard)| (rank, shard.into_tied_head()));
+        Self { tied_head: self.values.pop_first(), by_peer: by_peer.collect(), ..Self::default() }
     }
 
     pub fn components(&self, catalog: &Catalog) -> Vec<&'static str> {
         let mut names: Vec<_> =
-            self.values.keys().map(|&at| catalog.entries[at].component.name).collect();
+            self.values.keys().map(|&index| catalog.entries[index].component.name).collect();
         names.dedup();
         names
     }
@@ -139,38 +148,44 @@ impl Catalog {
         targets: Option<&[String]>,
     ) -> Result<Matches<'a>> {
         let components = self.select_components(targets)?;
-        let implied = components
-            .first()
-            .filter(|own| own.folder().is_empty() || targets.is_some_and(|names| names.len() == 1));
-        let (mut parts, mut strays, mut unused) = (Vec::new(), Vec::new(), 0);
-        let (mut placements, mut head) = (Vec::new(), Vec::new());
+        let implied = components.first().filter(|component| {
+            component.folder().is_empty() || targets.is_some_and(|names| names.len() == 1)
+        });
+        let mut matches = Matches::default();
+        let mut unexpected = Vec::new();
         for (name, tensor) in tensors.iter() {
-            let named = components
-                .iter()
-                .find_map(|own| Some((own, name.strip_prefix(own.name)?.strip_prefix('.')?)));
-            let Some((&component, rest)) = named.or(implied.map(|own| (own, name))) else {
-                strays.push(name);
+            let named = components.iter().find_map(|component| {
+                Some((component, name.strip_prefix(component.name)?.strip_prefix('.')?))
+            });
+            let Some((&component, rest)) = named.or(implied.map(|component| (component, name)))
+            else {
+                unexpected.push(name);
                 continue;
             };
             if rest == LM_HEAD
                 && is_tied(&component)
-                && let Some(at) = self.find(component, EMBED_TOKENS)
+                && let Some(index) = self.find(component, EMBED_TOKENS)
             {
-                let spec = &self.entries[at].spec;
-                head.push((at, spec, Piece::whole(tensor).shaped(name, &spec.shape)?));
+                let spec = &self.entries[index].spec;
+                let source = TensorSlice::whole(tensor).shaped(name, &spec.shape)?;
+                matches.head.push(Assignment { index, spec, source });
             }
-            let pieces = pieces(&component, rest, tensor);
-            unused += usize::from(pieces.is_empty());
-            for (published, piece) in pieces {
-                let Some(at) = self.find(component, &published) else {
-                    strays.push(name);
+            let slices = slices(&component, rest, tensor);
+            matches.unused += usize::from(slices.is_empty());
+            for (published, slice) in slices {
+                let Some(index) = self.find(component, &published) else {
+                    unexpected.push(name);
                     break;
                 };
-                let spec = &self.entries[at].spec;
-                parts.push((at, spec, piece.shaped(name, &spec.shape)?));
-                placements.push(Placement {
+                let spec = &self.entries[index].spec;
+                matches.parts.push(Assignment {
+                    index,
+                    spec,
+                    source: slice.shaped(name, &spec.shape)?,
+                });
+                matches.placements.push(Placement {
                     from: name.to_owned(),
-                    offset: piece.first,
+                    offset: slice.first,
                     module: component.name,
                     name: published,
                     shape: spec.shape.clone(),
@@ -180,13 +195,13 @@ impl Catalog {
         }
         let names: Vec<&str> = components.iter().map(|component| component.name).collect();
         require!(
-            strays.is_empty(),
+            unexpected.is_empty(),
             "{} tensors have no place in the model, whose names start with one of [{}]: {}",
-            strays.len(),
+            unexpected.len(),
             names.join(", "),
-            listed(&strays)
+            listed(&unexpected)
         );
-        Ok(Matches { parts, head, placements, unused })
+        Ok(matches)
     }
 
     /// Stages whole components: the `targets`, or all that the checkpoint has a folder for. The
@@ -197,25 +212,32 @@ impl Catalog {
         targets: Option<&[String]>,
     ) -> Result<StagedWeights> {
         let mut components = self.select_components(targets)?;
-        components.retain(|own| targets.is_some() || checkpoint.may_have_folder(own.folder()));
+        components.retain(|component| {
+            targets.is_some() || checkpoint.may_have_folder(component.folder())
+        });
         require!(
             !components.is_empty(),
             "{} has no folder of a loaded component; if it is one itself, name it in target_modules",
             checkpoint.name()
         );
-        let open = |own: &Component| {
-            let is_bare = components.len() == 1 && !checkpoint.may_have_folder(own.folder());
-            let folder = if is_bare { "" } else { own.folder() };
-            self.check_config(own, &checkpoint.folder(folder))?;
-            Shards::open(checkpoint, folder, own.stem)
+        let open = |component: &Component| {
+            let is_bare = components.len() == 1 && !checkpoint.may_have_folder(component.folder());
+            let folder = if is_bare { "" } else { component.folder() };
+            self.check_config(component, &checkpoint.folder(folder))?;
+            Shards::open(checkpoint, folder, component.stem)
         };
         let shards = components.iter().map(open).collect::<Result<Vec<_>>>()?;
         let mut parts = Vec::new();
         for (&component, shards) in components.iter().zip(&shards) {
-            let wanted =
-                self.params_of(component).map(|(_, own)| (own.name.as_str(), &own.spec.shape[..]));
+            let wanted = self
+                .params_of(component)
+                .map(|(_, param)| (param.name.as_str(), &param.spec.shape[..]));
             let sources = self.params_of(component).zip(match_shards(&component, wanted, shards)?);
-            parts.extend(sources.map(|((at, entry), source)| (at, &entry.spec, source)));
+            parts.extend(sources.map(|((index, param), source)| Assignment {
+                index,
+                spec: &param.spec,
+                source,
+            }));
         }
         let staged = StagedWeights::read(&parts)?;
         shards.iter().try_for_each(Shards::check_unchanged).map(|()| staged)
@@ -237,7 +259,7 @@ impl Catalog {
         if let Some(names) = names {
             require!(!names.is_empty(), "the list of modules is empty; leave it out to mean all");
             names.iter().try_for_each(|name| self.component(name).map(drop))?;
-            components.retain(|own| names.iter().any(|name| name == own.name));
+            components.retain(|component| names.iter().any(|name| name == component.name));
         }
         Ok(components)
     }

@@ -1,33 +1,34 @@
-//! A file with no name, where weights wait. Nothing can overwrite it, and it goes with the process.
+//! An unlinked file that holds weights during sleep. Nothing else can overwrite it, and it is
+//! freed when the process ends.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rayon::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::sync::lock;
 
-const PAGE: u64 = 4096;
+const PAGE_BYTES: u64 = 4096;
 
 /// What one thread reads at a time.
-const PIECE: usize = 4 << 20;
+const CHUNK_BYTES: usize = 4 << 20;
 
 pub struct SwapFile {
     folder: PathBuf,
     /// Made when it is first needed.
     file: OnceLock<File>,
     /// The ends of the extents that are in use, by their starts.
-    taken: Mutex<BTreeMap<u64, u64>>,
+    extents: Mutex<BTreeMap<u64, u64>>,
     /// Reads and writes that pass before one fails.
     #[cfg(test)]
     pub fails_after: Mutex<Option<usize>>,
 }
 
-/// A part of the swap_file, which is free again once this is dropped.
+/// A range of the file, which is free again once this is dropped.
 pub(super) struct Extent {
     swap_file: Arc<SwapFile>,
     start: u64,
@@ -38,7 +39,7 @@ impl SwapFile {
         Self {
             folder,
             file: OnceLock::new(),
-            taken: Mutex::default(),
+            extents: Mutex::default(),
             #[cfg(test)]
             fails_after: Mutex::default(),
         }
@@ -58,31 +59,28 @@ impl SwapFile {
         if let Some(file) = self.file.get() {
             return Ok(file);
         }
-        let made = std::fs::create_dir_all(&self.folder)
+        let created = std::fs::create_dir_all(&self.folder)
             .and_then(|()| tempfile::tempfile_in(&self.folder));
-        let made = made.map_err(|error| self.failure("make", &error))?;
-        Ok(self.file.get_or_init(|| made))
+        let created = created.map_err(|error| self.failure("make", &error))?;
+        Ok(self.file.get_or_init(|| created))
     }
 
     fn failure(&self, action: &str, error: &std::io::Error) -> Error {
         Error::io(&format!("{action} a file in state_dir,"), &self.folder, error)
     }
 
-    fn taken(&self) -> MutexGuard<'_, BTreeMap<u64, u64>> {
-        lock(&self.taken)
-    }
-
-    /// The first gap that is large enough.
-    pub(super) fn take(self: &Arc<Self>, bytes: usize) -> Extent {
-        let (mut taken, length) = (self.taken(), (bytes as u64).max(1).next_multiple_of(PAGE));
+    /// Allocates the first gap that is large enough.
+    pub(super) fn allocate(self: &Arc<Self>, bytes: usize) -> Extent {
+        let mut extents = lock(&self.extents);
+        let length = (bytes as u64).max(1).next_multiple_of(PAGE_BYTES);
         let mut start = 0;
-        for (&next, &end) in taken.iter() {
+        for (&next, &end) in extents.iter() {
             if next - start >= length {
                 break;
             }
             start = end;
         }
-        taken.insert(start, start + length);
+        extents.insert(start, start + length);
         Extent { swap_file: self.clone(), start }
     }
 }
@@ -94,21 +92,23 @@ impl Extent {
     }
 
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        let (file, start) = (self.swap_file.file()?, self.start + offset as u64);
-        let pieces = buffer.par_chunks_mut(PIECE).enumerate();
-        let read = pieces
-            .try_for_each(|(at, piece)| file.read_exact_at(piece, start + (at * PIECE) as u64));
+        let file = self.swap_file.file()?;
+        let start = self.start + offset as u64;
+        let chunks = buffer.par_chunks_mut(CHUNK_BYTES).enumerate();
+        let read = chunks.try_for_each(|(index, chunk)| {
+            file.read_exact_at(chunk, start + (index * CHUNK_BYTES) as u64)
+        });
         read.map_err(|error| self.swap_file.failure("read", &error))
     }
 }
 
 impl Drop for Extent {
     fn drop(&mut self) {
-        let mut taken = self.swap_file.taken();
-        taken.remove(&self.start);
-        let end = taken.last_key_value().map_or(0, |(_, &end)| end);
+        let mut extents = lock(&self.swap_file.extents);
+        extents.remove(&self.start);
+        let end = extents.last_key_value().map_or(0, |(_, &end)| end);
         if let Some(file) = self.swap_file.file.get().filter(|_| end <= self.start) {
-            // If it cannot shrink, it only holds more disk than it needs.
+            // A file that cannot shrink only wastes some disk.
             file.set_len(end).ok();
         }
     }

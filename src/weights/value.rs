@@ -1,17 +1,17 @@
-//! One parameter's value, in the form that the kernels want it.
+//! One parameter's value, laid out for the kernels.
 
 use rayon::prelude::*;
 use rollflow_kernels::{Kernels, Matrix, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::plan::Layout;
-use super::sources::{Float, with_float};
+use super::source::{Float, with_float};
 use super::{Partition, Precision, TensorSource};
 use crate::error::{Computed, Result, failed};
 use crate::parallel::with_host_bytes;
 
-/// Values that one thread reads at a time.
-const PIECE: usize = 1 << 16;
+/// Elements that one thread reads at a time.
+const CHUNK_ELEMENTS: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Location {
@@ -23,20 +23,20 @@ pub enum Location {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ParamSpec {
-    /// Of the whole parameter.
+    /// The shape of the whole parameter, before sharding.
     pub shape: Vec<usize>,
     pub layout: Layout,
-    /// What its values are rounded to.
+    /// The dtype that the values are rounded to.
     pub precision: Precision,
-    pub place: Location,
+    pub location: Location,
     pub partition: Partition,
 }
 
 pub(super) enum Value {
     Matrix(Matrix),
     Tensor(Tensor),
-    /// Other ranks hold all of it.
-    Elsewhere,
+    /// Other ranks hold all of this parameter.
+    Remote,
 }
 
 impl ParamSpec {
@@ -44,21 +44,21 @@ impl ParamSpec {
         self.shape.iter().product()
     }
 
-    /// Of this rank's share.
+    /// The size of this rank's shard.
     pub fn bytes(&self) -> usize {
-        self.whole_bytes() / self.shape[0] * self.partition.own().len()
+        self.full_bytes() / self.shape[0] * self.partition.local().len()
     }
 
-    pub(super) fn whole_bytes(&self) -> usize {
-        self.elements() * self.held_as().dtype().size_in_bytes()
+    pub(super) fn full_bytes(&self) -> usize {
+        self.elements() * self.storage_precision().dtype().size_in_bytes()
     }
 
-    pub(super) fn is_held(&self) -> bool {
-        !self.partition.own().is_empty()
+    pub(super) fn is_local(&self) -> bool {
+        !self.partition.local().is_empty()
     }
 
-    pub(super) fn seen_by(&self, rank: usize) -> Self {
-        Self { partition: self.partition.seen_by(rank), ..self.clone() }
+    pub(super) fn for_rank(&self, rank: usize) -> Self {
+        Self { partition: self.partition.for_rank(rank), ..self.clone() }
     }
 
     fn is_matrix(&self) -> bool {
@@ -66,59 +66,59 @@ impl ParamSpec {
     }
 
     fn is_packed(&self) -> bool {
-        self.is_matrix() && self.place == Location::Cpu
+        self.is_matrix() && self.location == Location::Cpu
     }
 
-    fn held_as(&self) -> Precision {
-        let is_widened = self.layout == Layout::Vector && self.place == Location::Cpu;
+    fn storage_precision(&self) -> Precision {
+        let is_widened = self.layout == Layout::Vector && self.location == Location::Cpu;
         if is_widened { Precision::F32 } else { self.precision }
     }
 
-    fn sides(&self) -> (usize, usize) {
-        (self.partition.own().len(), self.elements() / self.shape[0])
+    fn matrix_shape(&self) -> (usize, usize) {
+        (self.partition.local().len(), self.elements() / self.shape[0])
     }
 
-    pub(super) fn own_shape(&self) -> Vec<usize> {
-        [&[self.partition.own().len()], &self.shape[1..]].concat()
+    pub(super) fn local_shape(&self) -> Vec<usize> {
+        [&[self.partition.local().len()], &self.shape[1..]].concat()
     }
 
-    /// Where the share starts among the elements.
+    /// The index of the shard's first element.
     fn start(&self) -> usize {
-        self.partition.own().start * self.sides().1
+        self.partition.local().start * self.matrix_shape().1
     }
 
-    /// Reads, checks and casts a value. It stays on the host, whatever its place.
+    /// Reads, checks and casts a value. It stays on the host, whatever its location.
     pub(super) fn read(&self, source: &TensorSource) -> Result<Value> {
         let start = self.start();
-        with_float!(self.precision, T => if !self.is_held() {
-            Ok(Value::Elsewhere)
+        with_float!(self.precision, T => if !self.is_local() {
+            Ok(Value::Remote)
         } else if self.is_packed() {
-            let (outputs, inputs) = self.sides();
+            let (outputs, inputs) = self.matrix_shape();
             Matrix::pack(outputs, inputs, |first, rows: &mut [T]| source.read(start + first, rows)).map(Value::Matrix)
         } else {
             let values = self.on_host(|values: &mut [T]| read_in_parallel(source, start, values))?;
-            self.value_of(values.to_dtype(self.held_as().dtype()).computed()?)
+            self.value_of(values.to_dtype(self.storage_precision().dtype()).computed()?)
         })
     }
 
-    /// Reads a value straight to its place.
+    /// Reads a value straight to its device.
     pub(super) fn load(&self, kernels: &Kernels, source: &TensorSource) -> Result<Value> {
-        if self.place != Location::Gpu || !self.is_held() {
+        if self.location != Location::Gpu || !self.is_local() {
             return self.read(source);
         }
         let uploaded = with_float!(self.precision, T => {
             let read = |first, piece: &mut [T]| read_in_parallel(source, self.start() + first, piece);
-            kernels.upload_pieces(&self.own_shape(), read)
+            kernels.upload_pieces(&self.local_shape(), read)
         });
         self.value_of(uploaded.computed()??)
     }
 
     /// The value on the host whose [bytes](Value::with_bytes) `fill` delivers.
     pub(super) fn restore(&self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Value> {
-        with_float!(self.held_as(), T => {
+        with_float!(self.storage_precision(), T => {
             let fill = |values: &mut [T]| fill(bytemuck::cast_slice_mut(values));
             if self.is_packed() {
-                let (outputs, inputs) = self.sides();
+                let (outputs, inputs) = self.matrix_shape();
                 Matrix::from_packed(outputs, inputs, fill).map(Value::Matrix)
             } else {
                 self.value_of(self.on_host(fill)?)
@@ -127,13 +127,13 @@ impl ParamSpec {
     }
 
     fn on_host<T: Float>(&self, fill: impl FnOnce(&mut [T]) -> Result<()>) -> Result<Tensor> {
-        let shape = self.own_shape();
+        let shape = self.local_shape();
         let mut values = bytemuck::zeroed_vec(shape.iter().product());
         fill(&mut values)?;
         Tensor::from_vec(values, shape).computed()
     }
 
-    /// For a form that is not packed.
+    /// Wraps a tensor, for a layout that needs no packing.
     pub(super) fn value_of(&self, values: Tensor) -> Result<Value> {
         match self.is_matrix() {
             true => Matrix::for_gpu(&values).computed().map(Value::Matrix),
@@ -144,15 +144,15 @@ impl ParamSpec {
         }
     }
 
-    /// The value on the host, row-major and in its resident type, as a trainer would hold it.
-    pub(super) fn published(&self, kernels: &Kernels, value: &Value) -> Result<Tensor> {
+    /// The value on the host, row-major and in its resident dtype, as a trainer would hold it.
+    pub(super) fn to_row_major(&self, kernels: &Kernels, value: &Value) -> Result<Tensor> {
         let values = match value {
             Value::Matrix(matrix) if self.is_packed() => matrix.rows().computed()?,
-            _ => fetch(kernels, value.unpacked()?)?,
+            _ => download(kernels, value.unpacked()?)?,
         };
         values
             .to_dtype(self.precision.dtype())
-            .and_then(|own| own.reshape(self.own_shape()))
+            .and_then(|values| values.reshape(self.local_shape()))
             .computed()
     }
 }
@@ -162,11 +162,11 @@ impl Value {
         match self {
             Self::Matrix(matrix) => matrix.plain().computed(),
             Self::Tensor(tensor) => Ok(tensor),
-            Self::Elsewhere => Err(failed!("a weight is on another rank")),
+            Self::Remote => Err(failed!("a weight is on another rank")),
         }
     }
 
-    /// Its bytes as they lie in memory. A GPU's are fetched.
+    /// The bytes as they lie in memory, downloaded if they are on a GPU.
     pub(super) fn with_bytes<T>(
         &self,
         kernels: &Kernels,
@@ -174,16 +174,16 @@ impl Value {
     ) -> Result<T> {
         match self {
             Self::Matrix(matrix) if !kernels.is_gpu() => work(matrix.packed().computed()?),
-            _ => with_host_bytes(&fetch(kernels, self.unpacked()?)?, work),
+            _ => with_host_bytes(&download(kernels, self.unpacked()?)?, work),
         }
     }
 }
 
-fn fetch(kernels: &Kernels, x: &Tensor) -> Result<Tensor> {
-    kernels.download(x).and_then(|download| download.wait_unwidened()).computed()
+fn download(kernels: &Kernels, tensor: &Tensor) -> Result<Tensor> {
+    kernels.download(tensor).and_then(|download| download.wait_unwidened()).computed()
 }
 
 fn read_in_parallel<T: Float>(source: &TensorSource, first: usize, values: &mut [T]) -> Result<()> {
-    let pieces = values.par_chunks_mut(PIECE).enumerate();
-    pieces.try_for_each(|(piece, values)| source.read(first + piece * PIECE, values))
+    let chunks = values.par_chunks_mut(CHUNK_ELEMENTS).enumerate();
+    chunks.try_for_each(|(chunk, values)| source.read(first + chunk * CHUNK_ELEMENTS, values))
 }

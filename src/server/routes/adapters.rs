@@ -1,4 +1,4 @@
-//! Adapters from a trainer.
+//! `/v1/adapters`: adapters that a trainer sends as tensors.
 
 use axum::Json;
 use axum::extract::State;
@@ -19,18 +19,19 @@ use crate::weights::AdapterMetadata;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Put {
+struct PutFields {
     peft_config: Value,
     weight_version: Option<Version>,
     activate: Option<bool>,
     abort_all_requests: Option<bool>,
 }
 
-fn card(about: &AdapterMetadata, status: &Status) -> Value {
-    let mut card = json!(about);
-    let scale = status.active.iter().find(|own| own.name == about.name).map(|own| own.scale);
-    (card["active"], card["scale"]) = (scale.is_some().into(), scale.into());
-    card
+fn describe(metadata: &AdapterMetadata, status: &Status) -> Value {
+    let mut info = json!(metadata);
+    let scale = status.active.iter().find(|lora| lora.name == metadata.name).map(|lora| lora.scale);
+    info["active"] = scale.is_some().into();
+    info["scale"] = scale.into();
+    info
 }
 
 /// Loads or replaces an adapter. The message's JSON has `peft_config`, and may have
@@ -44,27 +45,27 @@ pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Re
     let app = &scope.app;
     app.service()?.stager.check_takes_adapters()?;
     refuse_pickle(&upload.bytes)?;
-    let own_name = name.clone();
-    let held = scope.clone();
+    let adapter_name = name.clone();
+    let held_scope = scope.clone();
     let read = scope.stage(move |stager| {
         let Upload { bytes, permit: _permit } = upload;
-        reserve_json(&held, &bytes)?;
+        reserve_json(&held_scope, &bytes)?;
         let (tensors, json) = Tensors::message(bytes.into())?;
-        let body: Put = from_json(json)?;
-        Ok((stager.trained(&own_name, &tensors, &body.peft_config)?, body))
+        let body: PutFields = from_json(json)?;
+        Ok((stager.trained(&adapter_name, &tensors, &body.peft_config)?, body))
     });
     let (adapter, body) = read.await?;
     let activation = match body.activate {
         Some(false) => Activation::Unchanged,
         None | Some(true) => Activation::Only(vec![Lora { name, scale: 1.0 }]),
     };
-    let (about, edit) =
-        (adapter.metadata.clone(), Edit { add: vec![adapter], remove: None, activation });
+    let metadata = adapter.metadata.clone();
+    let edit = Edit { add: vec![adapter], remove: None, activation };
     let change = Change::Adapters(edit, body.weight_version.map(String::from));
     let status = app.change(change, accepted(body.abort_all_requests)).await?;
-    let mut card = card(&about, &status);
-    card["weight_version"] = status.version.into();
-    Ok(Json(card))
+    let mut info = describe(&metadata, &status);
+    info["weight_version"] = status.version.into();
+    Ok(Json(info))
 }
 
 /// Unloads an adapter.
@@ -82,6 +83,9 @@ pub async fn delete(State(app): Shared, PathParam(name): PathParam) -> Reply {
 #[utoipa::path(get, path = "/v1/adapters", responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn list(State(app): Shared) -> Reply {
     let status = app.service()?.status();
-    let cards: Vec<Value> = status.adapters.iter().map(|about| card(about, &status)).collect();
-    Ok(Json(json!({"adapters": cards, "active": status.active, "weight_version": status.version})))
+    let adapters: Vec<Value> =
+        status.adapters.iter().map(|metadata| describe(metadata, &status)).collect();
+    Ok(Json(
+        json!({"adapters": adapters, "active": status.active, "weight_version": status.version}),
+    ))
 }

@@ -1,4 +1,4 @@
-//! The page's files. They hold nothing of this server's, so they need no key.
+//! The page's files. They hold no data, so they need no key.
 
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
     img-src 'self' blob:; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 macro_rules! files {
-    ($($kind:literal: $($name:literal)+;)+) => {
-        [$($((concat!("/page/", $name), $kind, include_str!(concat!("../../../assets/page/", $name)))),+),+]
+    ($($media_type:literal: $($name:literal)+;)+) => {
+        [$($((concat!("/page/", $name), $media_type, include_str!(concat!("../../../assets/page/", $name)))),+),+]
     };
 }
 
@@ -26,9 +26,9 @@ pub fn router() -> Router<Arc<App>> {
         "text/javascript": "main.js" "api.js" "dom.js" "calls.js" "generate.js" "chat.js"
             "rollouts.js" "paths.js" "trajectory.js" "colours.js" "plot.js" "engine.js";
     };
-    files.into_iter().chain([index]).fold(Router::new(), |router, (path, kind, text)| {
+    files.into_iter().chain([index]).fold(Router::new(), |router, (path, media_type, text)| {
         let headers = [
-            (header::CONTENT_TYPE, format!("{kind}; charset=utf-8")),
+            (header::CONTENT_TYPE, format!("{media_type}; charset=utf-8")),
             (header::CONTENT_SECURITY_POLICY, POLICY.to_owned()),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
             (header::CACHE_CONTROL, "no-cache".to_owned()),

@@ -1,4 +1,4 @@
-//! Published adapters, as SGLang's clients load them.
+//! SGLang's routes for adapters that are files or hub ids.
 
 use axum::Json;
 use axum::extract::State;
@@ -20,20 +20,22 @@ const UNMERGED: &str = "adapters are never merged into the base weights";
 /// One value for all adapters, or one for each.
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "one value, or a list of them")]
-pub enum Each<T> {
+pub enum OneOrMany<T> {
     Listed(Vec<Option<T>>),
     Same(T),
 }
 
-fn each<T: Clone>(
-    given: Option<Each<T>>,
+fn per_adapter<T: Clone>(
+    given: Option<OneOrMany<T>>,
     field: &str,
     count: usize,
 ) -> Result<Vec<Option<T>>, Failure> {
     match given {
-        Some(Each::Listed(values)) if values.len() == count => Ok(values),
-        Some(Each::Listed(_)) => Err(Failure::of_field(field, "must be as long as lora_nickname")),
-        Some(Each::Same(value)) => Ok(vec![Some(value); count]),
+        Some(OneOrMany::Listed(values)) if values.len() == count => Ok(values),
+        Some(OneOrMany::Listed(_)) => {
+            Err(Failure::of_field(field, "must be as long as lora_nickname"))
+        }
+        Some(OneOrMany::Same(value)) => Ok(vec![Some(value); count]),
         None => Ok(vec![None; count]),
     }
 }
@@ -46,7 +48,7 @@ fn experts(target: Option<&str>) -> Result<TargetExpert, Failure> {
 
 /// An adapter is active on all of its layers or on none.
 fn check_whole(app: &App, target: Option<&str>) -> Result<(), Failure> {
-    let has_one_expert = app.pipeline().is_ok_and(|own| own.experts.len() == 1);
+    let has_one_expert = app.pipeline().is_ok_and(|pipeline| pipeline.experts.len() == 1);
     match experts(target)? {
         TargetExpert::All => Ok(()),
         TargetExpert::AsNamed if has_one_expert => Ok(()),
@@ -61,7 +63,7 @@ async fn commit(app: &App, edit: Edit) -> Result<Status, Failure> {
 
 async fn activate(app: &App, edit: Edit) -> Reply {
     let status = commit(app, edit).await?;
-    let names: Vec<&str> = status.active.iter().map(|own| own.name.as_str()).collect();
+    let names: Vec<&str> = status.active.iter().map(|lora| lora.name.as_str()).collect();
     let message = format!("{UNMERGED}; those now applied beside them are [{}]", names.join(", "));
     Ok(Json(
         json!({"status": "ok", "message": message, "merged": false, "weight_version": status.version}),
@@ -71,13 +73,13 @@ async fn activate(app: &App, edit: Edit) -> Reply {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SetLora {
-    lora_nickname: Each<String>,
+    lora_nickname: OneOrMany<String>,
     /// A file, a folder or a hub id. It may be left out for one that is loaded.
-    lora_path: Option<Each<String>>,
-    target: Option<Each<String>>,
-    strength: Option<Each<f64>>,
+    lora_path: Option<OneOrMany<String>>,
+    target: Option<OneOrMany<String>>,
+    strength: Option<OneOrMany<f64>>,
     /// In place of the alphas that the file has.
-    lora_alpha: Option<Each<f64>>,
+    lora_alpha: Option<OneOrMany<f64>>,
     merge_mode: Option<String>,
 }
 
@@ -94,21 +96,22 @@ pub async fn set(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<SetL
         ));
     }
     let names = match body.lora_nickname {
-        Each::Same(name) => Some(vec![name]),
-        Each::Listed(names) => names.into_iter().collect(),
+        OneOrMany::Same(name) => Some(vec![name]),
+        OneOrMany::Listed(names) => names.into_iter().collect(),
     };
-    let most = app.config.engine_options()?.max_loaded_loras;
-    let names = names.filter(|names| (1..=most).contains(&names.len()));
-    let names = names
-        .ok_or_else(|| Failure::of_field("lora_nickname", format!("must be 1 to {most} names")))?;
+    let max_loras = app.config.engine_options()?.max_loaded_loras;
+    let names = names.filter(|names| (1..=max_loras).contains(&names.len()));
+    let names = names.ok_or_else(|| {
+        Failure::of_field("lora_nickname", format!("must be 1 to {max_loras} names"))
+    })?;
     let count = names.len();
-    let named = each(body.target, "target", count)?;
-    let targets = named.iter().map(|own| experts(own.as_deref()));
+    let named = per_adapter(body.target, "target", count)?;
+    let targets = named.iter().map(|target| experts(target.as_deref()));
     let targets = targets.collect::<Result<Vec<_>, _>>()?;
-    let scales = names.iter().cloned().zip(each(body.strength, "strength", count)?);
+    let scales = names.iter().cloned().zip(per_adapter(body.strength, "strength", count)?);
     let active = scales.map(|(name, scale)| Lora { name, scale: scale.unwrap_or(1.0) }).collect();
-    let (paths, alphas) =
-        (each(body.lora_path, "lora_path", count)?, each(body.lora_alpha, "lora_alpha", count)?);
+    let paths = per_adapter(body.lora_path, "lora_path", count)?;
+    let alphas = per_adapter(body.lora_alpha, "lora_alpha", count)?;
     if paths.iter().zip(&alphas).any(|(path, alpha)| path.is_none() && alpha.is_some()) {
         return Err(Failure::of_field("lora_alpha", "needs lora_path"));
     }
@@ -136,7 +139,7 @@ pub struct Merge {
     strength: Option<f64>,
 }
 
-/// Merges nothing: it applies the last active adapters again.
+/// Merges nothing, and applies the last active adapters again.
 #[utoipa::path(
     post, path = "/v1/merge_lora_weights", request_body = Merge,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
@@ -159,25 +162,28 @@ pub async fn unmerge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Rep
 /// The adapters that are loaded, and by component those that are active.
 #[utoipa::path(get, path = "/v1/list_loras", responses((status = 200, body = Object), (status = "default", body = Failure)))]
 pub async fn list(State(app): Shared) -> Reply {
-    let (status, mut active) = (app.service()?.status(), Map::new());
+    let status = app.service()?.status();
+    let mut active = Map::new();
     for Lora { name, scale } in &status.active {
-        for about in status.adapters.iter().filter(|about| about.name == *name) {
-            let card =
-                json!({"nickname": name, "path": about.path, "merged": false, "strength": scale});
-            for &component in &about.components {
-                if let Value::Array(cards) = active.entry(component).or_insert(json!([])) {
-                    cards.push(card.clone());
+        for metadata in status.adapters.iter().filter(|metadata| metadata.name == *name) {
+            let entry = json!({"nickname": name, "path": metadata.path, "merged": false, "strength": scale});
+            for &component in &metadata.components {
+                if let Value::Array(entries) = active.entry(component).or_insert(json!([])) {
+                    entries.push(entry.clone());
                 }
             }
         }
     }
-    let loaded =
-        status.adapters.iter().map(|about| json!({"nickname": about.name, "path": about.path}));
+    let loaded = status
+        .adapters
+        .iter()
+        .map(|metadata| json!({"nickname": metadata.name, "path": metadata.path}));
     Ok(Json(json!({"loaded_adapters": loaded.collect::<Value>(), "active": active})))
 }
 
 fn loaded(status: Status) -> Json<Value> {
-    let paths = status.adapters.iter().map(|about| (about.name.clone(), about.path.clone()));
+    let paths =
+        status.adapters.iter().map(|metadata| (metadata.name.clone(), metadata.path.clone()));
     Json(json!({"success": true, "error_message": "", "loaded_adapters": paths.collect::<Value>()}))
 }
 

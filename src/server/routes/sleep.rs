@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
+use super::weights::Reply;
 use crate::engine::{Accepted, Change, Status, Tag};
 use crate::error::from_json;
 use crate::server::body::{JsonBody, Query};
@@ -17,7 +18,7 @@ pub enum Mode {
     /// Accepted requests finish first.
     Wait,
     Abort,
-    /// They start again after waking.
+    /// Accepted requests start again after waking.
     Keep,
 }
 
@@ -74,22 +75,16 @@ fn reply(status: Status) -> Json<Value> {
     post, path = "/release_memory_occupation", request_body = Sleep,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn release(
-    State(app): Shared,
-    JsonBody(body): JsonBody<Sleep>,
-) -> Result<Json<Value>, Failure> {
+pub async fn release(State(app): Shared, JsonBody(body): JsonBody<Sleep>) -> Reply {
     fall_asleep(&app, body).await.map(reply)
 }
 
-/// Takes it again.
+/// Takes the memory back.
 #[utoipa::path(
     post, path = "/resume_memory_occupation", request_body = Wake,
     responses((status = 200, body = Object), (status = "default", body = Failure)),
 )]
-pub async fn resume(
-    State(app): Shared,
-    JsonBody(body): JsonBody<Wake>,
-) -> Result<Json<Value>, Failure> {
+pub async fn resume(State(app): Shared, JsonBody(body): JsonBody<Wake>) -> Reply {
     Ok(reply(app.change(Change::Wake(body.tags.unwrap_or_default()), Accepted::Finish).await?))
 }
 
@@ -131,6 +126,6 @@ pub async fn wake_up(
 
 /// True while any tag is asleep.
 #[utoipa::path(get, path = "/is_sleeping", responses((status = 200, body = Object), (status = 503, body = Failure)))]
-pub async fn is_sleeping(State(app): Shared) -> Result<Json<Value>, Failure> {
+pub async fn is_sleeping(State(app): Shared) -> Reply {
     Ok(Json(json!({"is_sleeping": !app.service()?.status().asleep.is_empty()})))
 }

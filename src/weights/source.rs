@@ -9,9 +9,9 @@ use rollflow_kernels::Element;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::pieces::by_published_name;
 use super::plan::{Component, Parameter, Plan};
 use super::random;
+use super::slices::by_published_name;
 use crate::checkpoint::{Checkpoint, Keys, Shards, Stored};
 use crate::error::{Error, Result, invalid};
 
@@ -77,10 +77,10 @@ pub struct Matched<'a> {
     pub source: TensorSource<'a>,
 }
 
-/// Values that can be read from any offset, as any type, and are checked as they are read.
+/// Values that can be read from any offset, as any dtype, and are checked as they are read.
 #[derive(Clone)]
 pub struct TensorSource<'a> {
-    /// What errors call it.
+    /// For error messages.
     name: String,
     pub precision: Precision,
     origin: Origin<'a>,
@@ -125,7 +125,8 @@ impl<'a> WeightLoader<'a> {
                     precision: Precision::Bf16,
                     origin: Origin::Random(component.name, parameter),
                 };
-                let wanted = parameters.iter().map(|own| (own.name.as_str(), own.shape.as_slice()));
+                let wanted =
+                    parameters.iter().map(|param| (param.name.as_str(), param.shape.as_slice()));
                 let (entry, sources) = match shards {
                     Some(shards) => {
                         (shards.entry.as_str(), match_shards(&component, wanted, shards)?)
@@ -154,7 +155,7 @@ pub(super) fn match_shards<'a, 'w>(
     wanted: impl Iterator<Item = (&'w str, &'w [usize])>,
     shards: &'a Shards,
 ) -> Result<Vec<TensorSource<'a>>> {
-    let misfit = |error: Error| {
+    let mismatch = |error: Error| {
         let keys = component.class.shape_keys().join(", ");
         invalid!("{error}; in config.json, the tensors follow from {keys}")
     };
@@ -162,14 +163,14 @@ pub(super) fn match_shards<'a, 'w>(
         let mut stored = by_published_name(component, &shards.tensors()?)?;
         let mut sources = Vec::new();
         for (name, shape) in wanted {
-            let missing = || misfit(invalid!("tensor {name} is missing"));
-            let piece = stored.remove(name).ok_or_else(missing)?;
-            let explain = |error| if piece.shape == shape { error } else { misfit(error) };
-            let source = piece.shaped(name, shape).map_err(explain)?;
+            let missing = || mismatch(invalid!("tensor {name} is missing"));
+            let slice = stored.remove(name).ok_or_else(missing)?;
+            let explain = |error| if slice.shape == shape { error } else { mismatch(error) };
+            let source = slice.shaped(name, shape).map_err(explain)?;
             sources.push(TensorSource { name: format!("{}.{name}", component.name), ..source });
         }
         match stored.keys().next() {
-            Some(name) => Err(misfit(invalid!(
+            Some(name) => Err(mismatch(invalid!(
                 "tensor {name} has no place in the configured model ({} such tensors)",
                 stored.len()
             ))),
@@ -204,7 +205,7 @@ impl<'a> TensorSource<'a> {
         self
     }
 
-    /// Where its first value lies among the bytes that it is stored in.
+    /// The byte offset of the first value in the file or bucket.
     pub(super) fn offset(&self) -> Option<usize> {
         let Origin::Stored { tensor, first } = self.origin else { return None };
         Some(tensor.start as usize + first * self.precision.dtype().size_in_bytes())
@@ -218,7 +219,7 @@ impl<'a> TensorSource<'a> {
         invalid!("tensor {} has values too large for {}", self.name, dtype.as_str())
     }
 
-    /// The first `elements`, in their stored type.
+    /// The first `elements`, in their stored dtype.
     pub fn bytes(&self, elements: usize) -> Result<Vec<u8>> {
         with_float!(self.precision, T => {
             let mut values: Vec<T> = bytemuck::zeroed_vec(elements);
@@ -226,20 +227,23 @@ impl<'a> TensorSource<'a> {
         })
     }
 
-    /// Whether its first `elements` are those of `original`, once they are cast to its type.
+    /// Whether the first `elements` equal those of `original` after a cast to this source's dtype.
     pub fn is_cast_of(&self, original: &Self, elements: usize) -> Result<bool> {
-        const RUN: usize = 1 << 16;
-        with_float!(self.precision, T => {
-            for first in (0..elements).step_by(RUN) {
-                let run = |source: &Self| {
-                    let mut values: Vec<T> = bytemuck::zeroed_vec(RUN.min(elements - first));
-                    source.read(first, &mut values).map(|()| values)
-                };
-                if run(self)? != run(original)? {
-                    return Ok(false);
-                }
+        with_float!(self.precision, T => self.equals_as::<T>(original, elements))
+    }
+
+    /// Compares the first `elements` of the two, read as `T`.
+    pub(super) fn equals_as<T: Float>(&self, other: &Self, elements: usize) -> Result<bool> {
+        const CHUNK_ELEMENTS: usize = 1 << 16;
+        for first in (0..elements).step_by(CHUNK_ELEMENTS) {
+            let chunk = |source: &Self| {
+                let mut values: Vec<T> = bytemuck::zeroed_vec(CHUNK_ELEMENTS.min(elements - first));
+                source.read(first, &mut values).map(|()| values)
+            };
+            if chunk(self)? != chunk(other)? {
+                return Ok(false);
             }
-        });
+        }
         Ok(true)
     }
 
@@ -258,9 +262,10 @@ impl<'a> TensorSource<'a> {
                 values.iter_mut().zip(drawn).for_each(|(value, drawn)| *value = T::NARROW(drawn));
             }
             Origin::Identity(side) => {
-                let entry =
-                    |at: usize| T::NARROW(if at.is_multiple_of(side + 1) { 1.0 } else { 0.0 });
-                values.iter_mut().zip(offset..).for_each(|(value, at)| *value = entry(at));
+                let entry = |index: usize| {
+                    T::NARROW(if index.is_multiple_of(side + 1) { 1.0 } else { 0.0 })
+                };
+                values.iter_mut().zip(offset..).for_each(|(value, index)| *value = entry(index));
             }
             Origin::Stored { tensor, first } => {
                 let elements: usize = tensor.shape.iter().product();
@@ -286,7 +291,7 @@ impl<'a> TensorSource<'a> {
     }
 }
 
-/// Without an early exit, so that it vectorises.
+/// Has no early exit, so that the loop vectorises.
 fn all_finite<T: Float>(values: &[T]) -> bool {
     values.iter().fold(true, |all, &value| all & T::IS_FINITE(value))
 }

@@ -12,12 +12,13 @@ pub fn trim_allocators() {
 }
 
 /// A huge page is resident whole, but mimalloc gives back only the parts that it handed out, which
-/// leaves a thirtieth of the weights' size behind. So all its free space is taken once, untouched.
+/// leaves a thirtieth of the weights' size behind. Allocating and freeing all free space releases the rest.
 pub fn release_huge_pages() {
     use libmimalloc_sys::{mi_collect, mi_free, mi_malloc, mi_process_info};
-    /// Two of its chunks, less room for a header.
+    /// Two of mimalloc's chunks, less a header.
     const BLOCK: usize = (64 << 20) - (128 << 10);
-    let (mut peak, none) = (0, std::ptr::null_mut());
+    let mut peak = 0;
+    let none = std::ptr::null_mut();
     // SAFETY: outputs may be null, and each block is freed once and never used.
     unsafe {
         mi_process_info(none, none, none, none, &raw mut peak, none, none, none);
@@ -34,7 +35,7 @@ pub fn purge_eagerly_under(budget: f64) {
     /// `mi_option_purge_delay`, in ms.
     const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
     if budget < TIGHT_BYTES {
-        // SAFETY: it stores one word, and either value is valid for a thread that reads it meanwhile.
+        // SAFETY: the call stores one word, and either value is valid for a thread that reads it meanwhile.
         unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 0) };
     }
 }

@@ -1,4 +1,4 @@
-//! A server's one account of the memory that requests hold.
+//! The server's pool of memory that requests reserve from.
 //!
 //! Memory is reserved before it is allocated. A reservation is shared by everything that still works
 //! for its request, and is released with the last of those, so a client that leaves frees nothing early.
@@ -13,7 +13,7 @@ use crate::sync::lock;
 /// requests queue while running ones fill the budget.
 const TOTAL_BUDGETS: f64 = 1.25;
 
-/// Reservations up to this size have an allowance of their own, so that a full server still takes an
+/// Reservations up to this size have a separate allowance, so that a full server still takes an
 /// abort or a short prompt.
 const SMALL_BYTES: f64 = (256 << 10) as f64;
 const SMALL_BUDGETS: f64 = 1.0 / 16.0;
@@ -31,7 +31,7 @@ pub enum Purpose {
     Reply,
 }
 
-/// Bytes by their use. They are whole numbers, so releasing everything leaves exactly zero.
+/// Reserved bytes by purpose. They are integers, so releasing everything leaves exactly zero.
 #[derive(Clone, Copy, Default)]
 pub struct PoolUsage {
     pub input: u64,
@@ -47,8 +47,8 @@ impl PoolUsage {
     }
 
     /// `None` is the allowance for small reservations.
-    fn column(&mut self, usage: Option<Purpose>) -> &mut u64 {
-        match usage {
+    fn counter(&mut self, purpose: Option<Purpose>) -> &mut u64 {
+        match purpose {
             Some(Purpose::Input) => &mut self.input,
             Some(Purpose::Scratch) => &mut self.scratch,
             Some(Purpose::Running) => &mut self.running,
@@ -60,31 +60,31 @@ impl PoolUsage {
 
 pub struct MemoryPool {
     budget: f64,
-    balance: Mutex<PoolUsage>,
+    usage: Mutex<PoolUsage>,
     /// Bytes that have been used since the allocators last gave back what they keep for reuse.
-    churn: Mutex<f64>,
+    bytes_since_trim: Mutex<f64>,
 }
 
 impl MemoryPool {
     pub fn new(budget: f64) -> Arc<Self> {
-        Arc::new(Self { budget, balance: Mutex::default(), churn: Mutex::default() })
+        Arc::new(Self { budget, usage: Mutex::default(), bytes_since_trim: Mutex::default() })
     }
 
     pub fn usage(&self) -> PoolUsage {
-        *lock(&self.balance)
+        *lock(&self.usage)
     }
 
-    /// It holds nothing until it is resized.
+    /// The reservation is empty until it is resized.
     pub fn reservation(self: &Arc<Self>) -> Reservation {
-        Reservation(Arc::new(Claim { account: self.clone(), entry: Mutex::default() }))
+        Reservation(Arc::new(ReservationInner { pool: self.clone(), entry: Mutex::default() }))
     }
 
     /// Counts memory that some work has used. Returns true each time that the allocators may be
-    /// keeping a quarter of the budget, so a roomy server hardly ever pays for emptying them.
+    /// keeping a quarter of the budget, so a server with a large budget seldom pays for a trim.
     pub fn should_trim_after(&self, bytes: f64) -> bool {
-        let mut churn = lock(&self.churn);
-        let is_due = *churn + bytes > self.budget / 4.0;
-        *churn = if is_due { 0.0 } else { *churn + bytes };
+        let mut bytes_since_trim = lock(&self.bytes_since_trim);
+        let is_due = *bytes_since_trim + bytes > self.budget / 4.0;
+        *bytes_since_trim = if is_due { 0.0 } else { *bytes_since_trim + bytes };
         is_due
     }
 
@@ -108,15 +108,15 @@ impl MemoryPool {
         self.fits(PoolUsage { running: 0, scratch: 0, ..self.usage() }, Purpose::Running, bytes)
     }
 
-    fn fits(&self, mut others: PoolUsage, usage: Purpose, bytes: f64) -> bool {
-        // Inputs are freed only by working on them, so they must not keep out the first piece of work,
-        // nor may its scratch keep out what it makes of them.
-        let is_work = matches!(usage, Purpose::Scratch | Purpose::Running);
+    fn fits(&self, mut others: PoolUsage, purpose: Purpose, bytes: f64) -> bool {
+        // Inputs are freed only by processing them, so they must never block the first piece of work.
+        // Nor may that work's scratch memory block the parsed input that it produces.
+        let is_work = matches!(purpose, Purpose::Scratch | Purpose::Running);
         let is_first = is_work && others.scratch + others.running + others.replies == 0;
-        let excused = others.small + if usage == Purpose::Input { others.scratch } else { 0 };
-        let total = (others.total() - excused) as f64 + bytes;
-        let same_usage = *others.column(Some(usage)) as f64 + bytes;
-        is_first || (same_usage <= self.budget && total <= TOTAL_BUDGETS * self.budget)
+        let exempt = others.small + if purpose == Purpose::Input { others.scratch } else { 0 };
+        let total = (others.total() - exempt) as f64 + bytes;
+        let same_purpose = *others.counter(Some(purpose)) as f64 + bytes;
+        is_first || (same_purpose <= self.budget && total <= TOTAL_BUDGETS * self.budget)
     }
 
     fn fits_as_small(&self, others: PoolUsage, bytes: f64) -> bool {
@@ -126,16 +126,16 @@ impl MemoryPool {
 
 /// Memory that is held for one purpose. Its clones are the same reservation.
 #[derive(Clone)]
-pub struct Reservation(Arc<Claim>);
+pub struct Reservation(Arc<ReservationInner>);
 
-struct Claim {
-    account: Arc<MemoryPool>,
+struct ReservationInner {
+    pool: Arc<MemoryPool>,
     entry: Mutex<Entry>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Entry {
-    column: Option<Purpose>,
+    counter: Option<Purpose>,
     bytes: u64,
 }
 
@@ -145,9 +145,9 @@ impl Reservation {
     }
 
     /// Fails with a 413 if it could never fit, and a 429 if it does not now. Shrinking never fails.
-    pub fn resize(&self, usage: Purpose, bytes: f64) -> Result<()> {
-        self.0.account.check(bytes)?;
-        if self.try_resize(usage, bytes) {
+    pub fn resize(&self, purpose: Purpose, bytes: f64) -> Result<()> {
+        self.0.pool.check(bytes)?;
+        if self.try_resize(purpose, bytes) {
             return Ok(());
         }
         let message = "other requests fill memory_budget_bytes; try again later";
@@ -160,8 +160,8 @@ impl Reservation {
     }
 
     /// Records memory that is already there, and so cannot be refused.
-    pub fn record(&self, usage: Purpose, bytes: f64) {
-        self.place(usage, bytes, true);
+    pub fn record(&self, purpose: Purpose, bytes: f64) {
+        self.set(purpose, bytes, true);
     }
 
     pub fn release(&self) {
@@ -169,39 +169,39 @@ impl Reservation {
     }
 
     /// Returns whether there was room. If not, nothing has changed.
-    pub fn try_resize(&self, usage: Purpose, bytes: f64) -> bool {
-        self.place(usage, bytes, bytes <= self.bytes())
+    pub fn try_resize(&self, purpose: Purpose, bytes: f64) -> bool {
+        self.set(purpose, bytes, bytes <= self.bytes())
     }
 
-    fn place(&self, usage: Purpose, bytes: f64, is_forced: bool) -> bool {
-        let Claim { account, entry } = &*self.0;
+    fn set(&self, purpose: Purpose, bytes: f64, is_forced: bool) -> bool {
+        let ReservationInner { pool, entry } = &*self.0;
         let mut entry = lock(entry);
-        let mut balance = lock(&account.balance);
-        let mut others = *balance;
-        *others.column(entry.column) -= entry.bytes;
-        let column = if account.fits_as_small(others, bytes) {
+        let mut usage = lock(&pool.usage);
+        let mut others = *usage;
+        *others.counter(entry.counter) -= entry.bytes;
+        let counter = if pool.fits_as_small(others, bytes) {
             None
-        } else if is_forced || account.fits(others, usage, bytes) {
-            Some(usage)
+        } else if is_forced || pool.fits(others, purpose, bytes) {
+            Some(purpose)
         } else {
             return false;
         };
-        *entry = Entry { column, bytes: bytes.ceil() as u64 };
-        *others.column(column) += entry.bytes;
-        *balance = others;
+        *entry = Entry { counter, bytes: bytes.ceil() as u64 };
+        *others.counter(counter) += entry.bytes;
+        *usage = others;
         true
     }
 
     /// Whether [`try_resize`](Self::try_resize) would take it from the allowance for small reservations.
     pub fn would_be_small(&self, bytes: f64) -> bool {
-        self.0.account.fits_as_small(self.0.account.usage(), bytes)
+        self.0.pool.fits_as_small(self.0.pool.usage(), bytes)
     }
 }
 
-impl Drop for Claim {
+impl Drop for ReservationInner {
     fn drop(&mut self) {
         let entry = *lock(&self.entry);
-        *lock(&self.account.balance).column(entry.column) -= entry.bytes;
+        *lock(&self.pool.usage).counter(entry.counter) -= entry.bytes;
     }
 }
 
@@ -213,8 +213,9 @@ mod tests {
 
     #[test]
     fn memory_is_held_until_the_last_holder_lets_go() {
-        let account = MemoryPool::new(100.0 * MIB);
-        let (client, other) = (account.reservation(), account.reservation());
+        let pool = MemoryPool::new(100.0 * MIB);
+        let client = pool.reservation();
+        let other = pool.reservation();
         client.grow(80.0 * MIB).unwrap();
         let work = client.clone();
         drop(client);
@@ -223,23 +224,23 @@ mod tests {
         drop(work);
         other.grow(30.0 * MIB).unwrap();
         drop(other);
-        assert_eq!(account.usage().total(), 0);
+        assert_eq!(pool.usage().total(), 0);
     }
 
     #[test]
     fn waiting_inputs_keep_out_neither_the_first_request_nor_a_small_one() {
-        let account = MemoryPool::new(100.0 * MIB);
-        let [inputs, first, second, small] = [(); 4].map(|()| account.reservation());
+        let pool = MemoryPool::new(100.0 * MIB);
+        let [inputs, first, second, small] = [(); 4].map(|()| pool.reservation());
         inputs.grow(100.0 * MIB).unwrap();
         assert!(first.try_resize(Purpose::Running, 90.0 * MIB));
         assert!(!second.try_resize(Purpose::Running, MIB));
         assert!(small.try_resize(Purpose::Running, 1e5));
         // An unread reply still holds the next request back.
         assert!(first.try_resize(Purpose::Reply, 50.0 * MIB));
-        assert!(!second.try_resize(Purpose::Running, MIB) && !account.fits_after_running(MIB));
-        account.check_replies().unwrap();
+        assert!(!second.try_resize(Purpose::Running, MIB) && !pool.fits_after_running(MIB));
+        pool.check_replies().unwrap();
         first.record(Purpose::Reply, 101.0 * MIB);
-        assert_eq!(account.check_replies().unwrap_err().kind(), ErrorKind::Busy);
+        assert_eq!(pool.check_replies().unwrap_err().kind(), ErrorKind::Busy);
         drop(first);
         assert!(second.try_resize(Purpose::Running, MIB));
     }
