@@ -1,5 +1,6 @@
 //! Reading requests within the limits, and streaming replies out.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +14,8 @@ use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
+use utoipa::openapi::{self, Content, Object, Ref, RefOr, ResponseBuilder, Schema};
+use utoipa::{IntoResponses, ToSchema};
 
 use super::pace::Pace;
 use super::{App, Failure, Scope};
@@ -195,6 +198,21 @@ impl<S: Send + Sync> FromRequestParts<S> for PathParam {
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
         let path = axum::extract::Path::from_request_parts(parts, state).await;
         path.map(|path| Self(path.0)).map_err(|error| invalid!("{}", error.body_text()).into())
+    }
+}
+
+pub type Reply = Result<axum::Json<Value>, Failure>;
+
+/// The OpenAPI description of a [`Reply`].
+pub struct Replies;
+
+impl IntoResponses for Replies {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        let json = |schema: RefOr<Schema>| {
+            ResponseBuilder::new().content("application/json", Content::new(Some(schema))).into()
+        };
+        let failure = json(Ref::from_schema_name(Failure::name()).into());
+        [("200".into(), json(Object::new().into())), ("default".into(), failure)].into()
     }
 }
 

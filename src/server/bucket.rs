@@ -85,10 +85,9 @@ impl Bucket {
     }
 
     pub async fn stage(mut self, scope: &Scope) -> Result<Update, Failure> {
-        let options = CommitOptions {
-            weight_version: self.fields.weight_version.take(),
-            abort_all_requests: self.fields.abort_all_requests,
-        };
+        let options =
+            CommitOptions::new(self.fields.weight_version.take(), self.fields.abort_all_requests);
+        let update = |weights| Update { weights, options, is_adapter: false };
         let targets = self.fields.target_modules.take();
         let mut copied_to_host = None;
         if let Some(ipc) = self.fields.cuda_ipc.take() {
@@ -96,14 +95,14 @@ impl Bucket {
             let bytes = Bytes::OnGpu(ipc.bytes as u64);
             let tensors = Tensors::bucket("the bucket".to_owned(), bytes, manifest)?;
             match scope.app.service()?.copy_shared(ipc.range()?, tensors, targets.clone()).await? {
-                SharedBucket::Staged(weights) => return Ok(Update { weights, options }),
+                SharedBucket::Staged(weights) => return Ok(update(weights)),
                 SharedBucket::OnHost(tensors) => copied_to_host = Some(tensors),
             }
         }
         let weights = scope.stage(move |stager| {
             stager.weights(&copied_to_host.map_or_else(|| self.open(), Ok)?, targets.as_deref())
         });
-        Ok(Update { weights: weights.await?, options })
+        weights.await.map(update)
     }
 
     /// The tensors of a message, or else of shared memory.

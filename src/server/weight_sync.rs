@@ -27,7 +27,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::Deserialize;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 use utoipa::ToSchema;
 
 use crate::error::{Error, Result, require, wrong_state};
@@ -37,6 +37,7 @@ use crate::weights::StagedWeights;
 /// Bounds the tensor names that events may announce.
 const MAX_NAME_BYTES: usize = 64 << 20;
 
+const ALREADY_OPEN: &str = "an update is already open; end it or abort it first";
 const BUCKET_FAILED: &str = "one of its buckets failed";
 const MIXED: &str = "one sync cannot have both full weights and lora_merge buckets";
 
@@ -56,19 +57,20 @@ enum State {
 }
 
 /// What opens a sync and what ends it.
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Protocol {
     /// `/begin_weight_update` and `/end_weight_update`.
     #[serde(skip)]
     Explicit,
     /// The buckets of one pause are one sync. Outside a pause, each bucket is.
+    #[default]
     Sglang,
     /// The trainer marks its last bucket.
     Unirl,
 }
 
-/// What a trainer did, as its front end reports it.
+/// What a trainer did. `End` comes from its own route too, and the rest from a front end.
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Event {
@@ -113,13 +115,24 @@ impl From<Version> for String {
     }
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 pub struct CommitOptions {
     pub weight_version: Option<Version>,
     pub abort_all_requests: Option<bool>,
+    /// Caches are always cleared.
+    #[serde(rename = "flush_cache")]
+    _flush_cache: Option<bool>,
+    /// SGLang's choice between a model and its draft.
+    #[serde(rename = "selector")]
+    _selector: Option<String>,
 }
 
 impl CommitOptions {
+    pub fn new(weight_version: Option<Version>, abort_all_requests: Option<bool>) -> Self {
+        Self { weight_version, abort_all_requests, ..Self::default() }
+    }
+
     /// The later version wins, and any call may ask for the abort.
     fn merge(&mut self, later: Self) {
         self.weight_version = later.weight_version.or(self.weight_version.take());
@@ -132,28 +145,23 @@ impl CommitOptions {
 pub struct Update {
     pub weights: StagedWeights,
     pub options: CommitOptions,
+    /// The sync holds an adapter's layers instead of weights, and the front end is to load them.
+    pub is_adapter: bool,
 }
 
+#[derive(Default)]
 struct OpenSync {
     protocol: Protocol,
     update: Update,
     /// Buckets that are still being received or staged.
     arriving: usize,
-    timeout: Option<AbortOnDrop>,
+    /// The task that expires the sync. Dropping or replacing the set cancels it.
+    timeout: JoinSet<()>,
     /// The tensors that `BucketStart` events have announced.
     names: BTreeSet<String>,
     /// True between `BucketStart` and `BucketEnd`.
     expects_bucket: bool,
-    is_adapter: bool,
     has_seen_pause: bool,
-}
-
-struct AbortOnDrop(AbortHandle);
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
 }
 
 #[derive(Default)]
@@ -198,18 +206,10 @@ impl Machine {
         }
     }
 
-    fn open(&mut self, protocol: Protocol, options: CommitOptions) {
+    fn open(&mut self, protocol: Protocol) {
         self.sync_id += 1;
-        self.state = State::Staging(OpenSync {
-            protocol,
-            update: Update { options, ..Update::default() },
-            arriving: 0,
-            timeout: None,
-            names: BTreeSet::new(),
-            expects_bucket: false,
-            is_adapter: false,
-            has_seen_pause: self.is_paused,
-        });
+        let has_seen_pause = self.is_paused;
+        self.state = State::Staging(OpenSync { protocol, has_seen_pause, ..OpenSync::default() });
     }
 
     /// Drops the staged buckets, and remembers their names.
@@ -220,7 +220,7 @@ impl Machine {
     }
 
     fn fail(&mut self, reason: &str) -> Error {
-        let protocol = self.protocol().unwrap_or(Protocol::Sglang);
+        let protocol = self.protocol().unwrap_or_default();
         self.drop_staged(State::Failed { protocol, reason: reason.to_owned() });
         dropped(reason)
     }
@@ -232,10 +232,11 @@ impl Machine {
 
     fn begin(&mut self, options: CommitOptions) -> Result<()> {
         if matches!(self.state, State::Staging(_) | State::Committing(_)) {
-            return Err(wrong_state!("an update is already open; end it or abort it first"));
+            return Err(wrong_state!("{ALREADY_OPEN}"));
         }
         self.reset();
-        self.open(Protocol::Explicit, options);
+        self.open(Protocol::Explicit);
+        self.staging()?.update.options = options;
         Ok(())
     }
 
@@ -245,7 +246,7 @@ impl Machine {
             return Ok(None);
         }
         let sync = self.staging()?;
-        if sync.is_adapter {
+        if sync.update.is_adapter {
             return Err(self.fail(MIXED));
         }
         if sync.protocol != Protocol::Explicit && !sync.expects_bucket {
@@ -330,16 +331,14 @@ impl Machine {
         is_adapter: bool,
     ) -> Result<()> {
         match &self.state {
-            State::Idle => self.open(protocol, CommitOptions::default()),
+            State::Idle => self.open(protocol),
             State::Staging(sync) if protocol == Protocol::Unirl => {
                 if sync.protocol != protocol {
-                    return Err(wrong_state!(
-                        "an update is already open; end it or abort it first"
-                    ));
+                    return Err(wrong_state!("{ALREADY_OPEN}"));
                 }
                 // UniRL sends a name twice only when it restarts a sync that broke off.
                 if !sync.names.is_disjoint(&names) {
-                    self.open(protocol, CommitOptions::default());
+                    self.open(protocol);
                 }
             }
             _ => {}
@@ -355,7 +354,7 @@ impl Machine {
             "a sync's tensor names may take at most {MAX_NAME_BYTES} bytes"
         );
         sync.names.extend(names);
-        sync.is_adapter |= is_adapter;
+        sync.update.is_adapter |= is_adapter;
         sync.expects_bucket = true;
         Ok(())
     }
@@ -427,20 +426,12 @@ pub struct BucketGuard {
     is_delivered: bool,
 }
 
-/// A sync in `Committing`. Dropping it unfinished returns to `Staging`, for another try.
-pub struct CommitGuard {
-    weight_sync: Arc<WeightSync>,
-    sync_id: u64,
-    /// The sync holds an adapter's layers, which the front end is to load.
-    pub is_adapter: bool,
-}
-
 pub struct EventOutcome {
     /// The latest sync, which may be over.
     pub sync_id: u64,
     pub is_staging: bool,
-    /// Present if the event ended the sync.
-    pub commit: Option<(Update, CommitGuard)>,
+    /// Present if the event ended the sync. The caller must commit it, then call `finish_commit`.
+    pub update: Option<Update>,
 }
 
 impl WeightSync {
@@ -453,8 +444,8 @@ impl WeightSync {
         let machine = &mut *lock(&self.machine);
         let outcome = step(machine)?;
         if let State::Staging(sync) = &mut machine.state {
-            let task = tokio::spawn(self.clone().expire(machine.sync_id));
-            sync.timeout = Some(AbortOnDrop(task.abort_handle()));
+            sync.timeout = JoinSet::new();
+            sync.timeout.spawn(self.clone().expire(machine.sync_id));
         }
         Ok(outcome)
     }
@@ -478,25 +469,27 @@ impl WeightSync {
         Ok(self.step(Machine::admit_bucket)?.map(guard))
     }
 
-    pub fn end(self: &Arc<Self>, options: CommitOptions) -> Result<(Update, CommitGuard)> {
-        self.step(|machine| Ok((machine.end(options)?, self.commit_guard(machine))))
-    }
-
     pub fn abort(self: &Arc<Self>) -> Result<()> {
         self.step(Machine::abort)
     }
 
     pub fn handle(self: &Arc<Self>, event: Event) -> Result<EventOutcome> {
         self.step(|machine| {
-            let commit = machine.handle(event)?.map(|update| (update, self.commit_guard(machine)));
+            let update = machine.handle(event)?;
             let is_staging = matches!(machine.state, State::Staging(_));
-            Ok(EventOutcome { sync_id: machine.sync_id, is_staging, commit })
+            Ok(EventOutcome { sync_id: machine.sync_id, is_staging, update })
         })
     }
 
-    fn commit_guard(self: &Arc<Self>, machine: &Machine) -> CommitGuard {
-        let is_adapter = matches!(&machine.state, State::Committing(sync) if sync.is_adapter);
-        CommitGuard { weight_sync: self.clone(), sync_id: machine.sync_id, is_adapter }
+    /// Leaves `Committing`. With `stays_staged`, the commit can be tried again.
+    pub fn finish_commit(self: &Arc<Self>, stays_staged: bool) -> Result<()> {
+        self.step(|machine| {
+            match std::mem::take(&mut machine.state) {
+                State::Committing(sync) if stays_staged => machine.state = State::Staging(sync),
+                _ => machine.reset(),
+            }
+            Ok(())
+        })
     }
 }
 
@@ -520,24 +513,5 @@ impl Drop for BucketGuard {
         if !self.is_delivered && machine.staging_as(self.sync_id).is_some() {
             machine.fail(BUCKET_FAILED);
         }
-    }
-}
-
-impl CommitGuard {
-    pub fn finish(self) {
-        lock(&self.weight_sync.machine).reset();
-    }
-}
-
-impl Drop for CommitGuard {
-    fn drop(&mut self) {
-        let reopen = |machine: &mut Machine| {
-            machine.state = match std::mem::take(&mut machine.state) {
-                State::Committing(sync) if machine.sync_id == self.sync_id => State::Staging(sync),
-                state => state,
-            };
-            Ok(())
-        };
-        self.weight_sync.step(reopen).ok();
     }
 }

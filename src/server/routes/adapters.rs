@@ -6,12 +6,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::native::TensorMessage;
-use super::weights::{Reply, accepted};
+use super::weights::accepted;
 use crate::checkpoint::Tensors;
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
 use crate::error::from_json;
 use crate::rollout::request::Lora;
-use crate::server::body::{PathParam, Upload, reserve_json};
+use crate::server::body::{PathParam, Replies, Reply, Upload, reserve_json};
 use crate::server::bucket::refuse_pickle;
 use crate::server::weight_sync::Version;
 use crate::server::{Failure, Scope, Shared};
@@ -26,9 +26,9 @@ struct PutFields {
     abort_all_requests: Option<bool>,
 }
 
-fn describe(metadata: &AdapterMetadata, status: &Status) -> Value {
-    let mut info = json!(metadata);
-    let scale = status.active.iter().find(|lora| lora.name == metadata.name).map(|lora| lora.scale);
+fn describe(adapter: &AdapterMetadata, status: &Status) -> Value {
+    let mut info = json!(adapter);
+    let scale = status.active.iter().find(|lora| lora.name == adapter.name).map(|lora| lora.scale);
     info["active"] = scale.is_some().into();
     info["scale"] = scale.into();
     info
@@ -39,7 +39,7 @@ fn describe(metadata: &AdapterMetadata, status: &Status) -> Value {
 #[utoipa::path(
     put, path = "/v1/adapters/{name}", params(("name" = String, Path)),
     request_body(content((TensorMessage = "application/x-safetensors"))),
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
+    responses(Replies),
 )]
 pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Reply {
     let app = &scope.app;
@@ -69,10 +69,7 @@ pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Re
 }
 
 /// Unloads an adapter.
-#[utoipa::path(
-    delete, path = "/v1/adapters/{name}", params(("name" = String, Path)),
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(delete, path = "/v1/adapters/{name}", params(("name" = String, Path)), responses(Replies))]
 pub async fn delete(State(app): Shared, PathParam(name): PathParam) -> Reply {
     let edit = Edit { remove: Some(name.clone()), ..Edit::default() };
     let status = app.change(Change::Adapters(edit, None), Accepted::Finish).await?;
@@ -80,11 +77,11 @@ pub async fn delete(State(app): Shared, PathParam(name): PathParam) -> Reply {
 }
 
 /// The adapters that are loaded, with their layers and checksums.
-#[utoipa::path(get, path = "/v1/adapters", responses((status = 200, body = Object), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/adapters", responses(Replies))]
 pub async fn list(State(app): Shared) -> Reply {
     let status = app.service()?.status();
     let adapters: Vec<Value> =
-        status.adapters.iter().map(|metadata| describe(metadata, &status)).collect();
+        status.adapters.iter().map(|adapter| describe(adapter, &status)).collect();
     Ok(Json(
         json!({"adapters": adapters, "active": status.active, "weight_version": status.version}),
     ))

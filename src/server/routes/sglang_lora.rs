@@ -6,12 +6,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::weights::Reply;
 use crate::engine::{Accepted, Activation, Change, Edit, Status};
 use crate::lora::TargetExpert;
 use crate::progress::SILENT;
 use crate::rollout::request::Lora;
-use crate::server::body::{JsonBody, Upload};
+use crate::server::body::{JsonBody, Replies, Reply, Upload};
 use crate::server::bucket::pickle_refusal;
 use crate::server::{App, Failure, Scope, Shared};
 
@@ -84,10 +83,7 @@ pub struct SetLora {
 }
 
 /// Loads adapters, and makes them the active ones.
-#[utoipa::path(
-    post, path = "/v1/set_lora", request_body = SetLora,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/v1/set_lora", request_body = SetLora, responses(Replies))]
 pub async fn set(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<SetLora>) -> Reply {
     if body.merge_mode.is_some_and(|mode| !["auto", "dynamic"].contains(&mode.as_str())) {
         return Err(Failure::of_field(
@@ -140,34 +136,29 @@ pub struct Merge {
 }
 
 /// Merges nothing, and applies the last active adapters again.
-#[utoipa::path(
-    post, path = "/v1/merge_lora_weights", request_body = Merge,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/v1/merge_lora_weights", request_body = Merge, responses(Replies))]
 pub async fn merge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
     activate(&app, Edit { activation: Activation::Again(body.strength), ..Edit::default() }).await
 }
 
 /// Goes back to the base model. The adapters stay loaded.
-#[utoipa::path(
-    post, path = "/v1/unmerge_lora_weights", request_body = Merge,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/v1/unmerge_lora_weights", request_body = Merge, responses(Replies))]
 pub async fn unmerge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
     activate(&app, Edit { activation: Activation::Only(Vec::new()), ..Edit::default() }).await
 }
 
 /// The adapters that are loaded, and by component those that are active.
-#[utoipa::path(get, path = "/v1/list_loras", responses((status = 200, body = Object), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/list_loras", responses(Replies))]
 pub async fn list(State(app): Shared) -> Reply {
     let status = app.service()?.status();
     let mut active = Map::new();
     for Lora { name, scale } in &status.active {
-        for metadata in status.adapters.iter().filter(|metadata| metadata.name == *name) {
-            let entry = json!({"nickname": name, "path": metadata.path, "merged": false, "strength": scale});
-            for &component in &metadata.components {
+        for adapter in status.adapters.iter().filter(|adapter| adapter.name == *name) {
+            let entry =
+                json!({"nickname": name, "path": adapter.path, "merged": false, "strength": scale});
+            for &component in &adapter.components {
                 if let Value::Array(entries) = active.entry(component).or_insert(json!([])) {
                     entries.push(entry.clone());
                 }
@@ -177,13 +168,12 @@ pub async fn list(State(app): Shared) -> Reply {
     let loaded = status
         .adapters
         .iter()
-        .map(|metadata| json!({"nickname": metadata.name, "path": metadata.path}));
+        .map(|adapter| json!({"nickname": adapter.name, "path": adapter.path}));
     Ok(Json(json!({"loaded_adapters": loaded.collect::<Value>(), "active": active})))
 }
 
 fn loaded(status: Status) -> Json<Value> {
-    let paths =
-        status.adapters.iter().map(|metadata| (metadata.name.clone(), metadata.path.clone()));
+    let paths = status.adapters.iter().map(|adapter| (adapter.name.clone(), adapter.path.clone()));
     Json(json!({"success": true, "error_message": "", "loaded_adapters": paths.collect::<Value>()}))
 }
 
@@ -198,10 +188,7 @@ pub struct Load {
 }
 
 /// Loads an adapter for requests to name, and leaves the active ones as they are.
-#[utoipa::path(
-    post, path = "/load_lora_adapter", request_body = Load,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/load_lora_adapter", request_body = Load, responses(Replies))]
 pub async fn load(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<Load>) -> Reply {
     let read = scope.stage(move |stager| {
         stager.published(&body.lora_name, &body.lora_path, TargetExpert::AsNamed, None, SILENT)
@@ -222,10 +209,7 @@ pub struct Unload {
 }
 
 /// Unloads an adapter.
-#[utoipa::path(
-    post, path = "/unload_lora_adapter", request_body = Unload,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/unload_lora_adapter", request_body = Unload, responses(Replies))]
 pub async fn unload(State(app): Shared, JsonBody(body): JsonBody<Unload>) -> Reply {
     commit(&app, Edit { remove: Some(body.lora_name), ..Edit::default() }).await.map(loaded)
 }

@@ -6,10 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
-use super::weights::Reply;
 use crate::engine::{Accepted, Change, Status, Tag};
 use crate::error::from_json;
-use crate::server::body::{JsonBody, Query};
+use crate::server::body::{JsonBody, Query, Replies, Reply};
 use crate::server::{App, Failure, Shared};
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -71,19 +70,13 @@ fn reply(status: Status) -> Json<Value> {
 }
 
 /// Gives memory back, once accepted requests have finished.
-#[utoipa::path(
-    post, path = "/release_memory_occupation", request_body = Sleep,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/release_memory_occupation", request_body = Sleep, responses(Replies))]
 pub async fn release(State(app): Shared, JsonBody(body): JsonBody<Sleep>) -> Reply {
     fall_asleep(&app, body).await.map(reply)
 }
 
 /// Takes the memory back.
-#[utoipa::path(
-    post, path = "/resume_memory_occupation", request_body = Wake,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/resume_memory_occupation", request_body = Wake, responses(Replies))]
 pub async fn resume(State(app): Shared, JsonBody(body): JsonBody<Wake>) -> Reply {
     Ok(reply(app.change(Change::Wake(body.tags.unwrap_or_default()), Accepted::Finish).await?))
 }

@@ -14,13 +14,11 @@ use utoipa::ToSchema;
 use super::native::TensorMessage;
 use crate::engine::{Accepted, Change};
 use crate::error::{failed, invalid, listed};
-use crate::server::body::{self, JsonBody};
+use crate::server::body::{self, JsonBody, Replies, Reply};
 use crate::server::bucket::{Bucket, BucketFields};
-use crate::server::weight_sync::{BucketGuard, CommitGuard, CommitOptions, Event, Update, Version};
+use crate::server::weight_sync::{BucketGuard, CommitOptions, Event, Update, Version};
 use crate::server::{App, Failure, Scope, Shared};
 use crate::weights::{ChecksumKind, StagedWeights};
-
-pub(super) type Reply = Result<Json<Value>, Failure>;
 
 fn success(message: &str) -> Reply {
     Ok(Json(json!({"success": true, "message": message})))
@@ -40,7 +38,7 @@ fn summary(app: &App, weights: &StagedWeights) -> Result<String, Failure> {
 }
 
 /// Hands an update to the engine, which applies it once the running requests have ended.
-async fn commit(app: &App, Update { weights, options }: Update) -> Reply {
+async fn commit(app: &App, Update { weights, options, .. }: Update) -> Reply {
     let summary = summary(app, &weights)?;
     if weights.count() == 0 {
         return Err(invalid!("the update has no tensors that the model uses").into());
@@ -53,18 +51,19 @@ async fn commit(app: &App, Update { weights, options }: Update) -> Reply {
     })))
 }
 
-/// Commits in a separate task, so that the sync is closed even if the caller hangs up. With
-/// `may_retry`, the buckets of a commit that fails stay staged.
-async fn commit_sync(app: Arc<App>, update: Update, guard: CommitGuard, may_retry: bool) -> Reply {
-    let task = tokio::spawn(async move {
-        let may_retry = may_retry && update.weights.count() > 0;
-        let reply = commit(&app, update).await;
-        if reply.is_ok() || !may_retry {
-            guard.finish();
-        }
-        reply
+/// Commits an update that the state machine has released. This runs in a separate task, so that the
+/// machine leaves `Committing` even if the caller hangs up or the commit panics.
+async fn commit_sync(app: Arc<App>, update: Update, may_retry: bool) -> Reply {
+    let panicked = |_| failed!("a fault in rollflow: a panic");
+    let may_retry = may_retry && update.weights.count() > 0;
+    let weight_sync = app.weight_sync.clone();
+    let commit = tokio::spawn(async move { commit(&app, update).await });
+    let finish = tokio::spawn(async move {
+        let reply = commit.await;
+        weight_sync.finish_commit(may_retry && !matches!(reply, Ok(Ok(_))))?;
+        reply.map_err(panicked)?
     });
-    task.await.map_err(|_| failed!("a fault in rollflow: a panic"))?
+    finish.await.map_err(panicked)?
 }
 
 fn admit_bucket(app: &App) -> crate::Result<Option<BucketGuard>> {
@@ -84,7 +83,7 @@ async fn deliver(app: &App, guard: Option<BucketGuard>, bucket: Update) -> Reply
 #[utoipa::path(
     post, path = "/update_weights_from_tensor",
     request_body(content((BucketFields = "application/json"), (TensorMessage = "application/x-safetensors"))),
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
+    responses(Replies),
 )]
 pub async fn from_tensor(State(app): Shared, scope: Scope, request: Request) -> Reply {
     // The bucket is admitted first, so that a body that breaks off fails its sync. The body is read
@@ -121,10 +120,7 @@ pub struct FromDisk {
 }
 
 /// Replaces whole components with a checkpoint's.
-#[utoipa::path(
-    post, path = "/update_weights_from_disk", request_body = FromDisk,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/update_weights_from_disk", request_body = FromDisk, responses(Replies))]
 pub async fn from_disk(
     State(app): Shared,
     scope: Scope,
@@ -138,55 +134,28 @@ pub async fn from_disk(
     let weights = scope
         .stage(move |stager| stager.checkpoint(&body.model_path, body.target_modules.as_deref()))
         .await?;
-    let options = CommitOptions {
-        weight_version: body.weight_version,
-        abort_all_requests: body.abort_all_requests,
-    };
-    deliver(&app, guard, Update { weights, options }).await
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Boundary {
-    weight_version: Option<Version>,
-    abort_all_requests: Option<bool>,
-    #[serde(rename = "flush_cache")]
-    _flush_cache: Option<bool>,
-    /// SGLang's choice between a model and its draft.
-    #[serde(rename = "selector")]
-    _selector: Option<String>,
-}
-
-impl From<Boundary> for CommitOptions {
-    fn from(Boundary { weight_version, abort_all_requests, .. }: Boundary) -> Self {
-        Self { weight_version, abort_all_requests }
-    }
+    let options = CommitOptions::new(body.weight_version, body.abort_all_requests);
+    deliver(&app, guard, Update { weights, options, is_adapter: false }).await
 }
 
 /// Holds back the updates that follow until `/end_weight_update`.
-#[utoipa::path(
-    post, path = "/begin_weight_update", request_body = Boundary,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
-pub async fn begin(State(app): Shared, JsonBody(body): JsonBody<Boundary>) -> Reply {
+#[utoipa::path(post, path = "/begin_weight_update", request_body = CommitOptions, responses(Replies))]
+pub async fn begin(State(app): Shared, JsonBody(options): JsonBody<CommitOptions>) -> Reply {
     app.service()?.stager.check_takes_weights()?;
-    app.weight_sync.begin(body.into())?;
+    app.weight_sync.begin(options)?;
     success("the update is open")
 }
 
 /// Commits the staged updates together. If that fails, they stay staged for another call.
-#[utoipa::path(
-    post, path = "/end_weight_update", request_body = Boundary,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
-pub async fn end(State(app): Shared, JsonBody(body): JsonBody<Boundary>) -> Reply {
+#[utoipa::path(post, path = "/end_weight_update", request_body = CommitOptions, responses(Replies))]
+pub async fn end(State(app): Shared, JsonBody(options): JsonBody<CommitOptions>) -> Reply {
     app.service()?.stager.check_takes_weights()?;
-    let (update, guard) = app.weight_sync.end(body.into())?;
-    commit_sync(app, update, guard, true).await
+    let update = app.weight_sync.handle(Event::End { options })?.update.unwrap_or_default();
+    commit_sync(app, update, true).await
 }
 
 /// Drops the staged updates.
-#[utoipa::path(post, path = "/abort_weight_update", responses((status = 200, body = Object), (status = "default", body = Failure)))]
+#[utoipa::path(post, path = "/abort_weight_update", responses(Replies))]
 pub async fn abort(State(app): Shared, _: JsonBody<Value>) -> Reply {
     app.weight_sync.abort()?;
     success("no update is open")
@@ -196,16 +165,16 @@ pub async fn abort(State(app): Shared, _: JsonBody<Value>) -> Reply {
 /// `weight_version` if weights were committed, or `load_adapter` if the caller is to commit its adapter.
 pub async fn event(State(app): Shared, JsonBody(event): JsonBody<Event>) -> Reply {
     let outcome = app.weight_sync.handle(event)?;
-    let mut reply = match outcome.commit {
+    let mut reply = match outcome.update {
         None => Json(json!({})),
-        Some((Update { options, .. }, guard)) if guard.is_adapter => {
-            guard.finish();
+        Some(Update { options, is_adapter: true, .. }) => {
+            app.weight_sync.finish_commit(false)?;
             Json(json!({"load_adapter": {
                 "weight_version": options.weight_version.map(String::from),
                 "abort_all_requests": options.abort_all_requests,
             }}))
         }
-        Some((update, guard)) => commit_sync(app, update, guard, false).await?,
+        Some(update) => commit_sync(app, update, false).await?,
     };
     reply["sync_id"] = outcome.sync_id.into();
     reply["is_staging"] = outcome.is_staging.into();
@@ -221,10 +190,7 @@ pub struct NewVersion {
 }
 
 /// Renames the current weights.
-#[utoipa::path(
-    post, path = "/update_weight_version", request_body = NewVersion,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/update_weight_version", request_body = NewVersion, responses(Replies))]
 pub async fn set_version(State(app): Shared, JsonBody(body): JsonBody<NewVersion>) -> Reply {
     let accepted = accepted(body.abort_all_requests.or(Some(true)));
     let version = app.change(Change::Version(body.new_version.into()), accepted).await?.version;
@@ -244,10 +210,7 @@ pub struct Checksums {
 }
 
 /// For each component, SHA-256 of its tensors' names and bytes, in the order of the names.
-#[utoipa::path(
-    post, path = "/get_weights_checksum", request_body = Checksums,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/get_weights_checksum", request_body = Checksums, responses(Replies))]
 pub async fn checksums(State(app): Shared, JsonBody(body): JsonBody<Checksums>) -> Reply {
     let checksums = app
         .service()?
@@ -268,10 +231,7 @@ pub struct Checker {
 }
 
 /// Succeeds if every named tensor has its checksum.
-#[utoipa::path(
-    post, path = "/update_weights_from_tensor_checker", request_body = Checker,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(post, path = "/update_weights_from_tensor_checker", request_body = Checker, responses(Replies))]
 pub async fn checker(State(app): Shared, JsonBody(body): JsonBody<Checker>) -> Reply {
     let count = body.expected_named_tensors_sha256.len() + body.expected_fingerprints.len();
     if count == 0 {
