@@ -30,7 +30,7 @@ fn queue() -> Queue {
     Queue::new(
         blueprint.unwrap().load().unwrap().into(),
         Limits::NONE,
-        Account::new(f64::INFINITY),
+        MemoryPool::new(f64::INFINITY),
         256,
     )
 }

@@ -32,7 +32,7 @@ fn send_with(queue: &mut Queue, changes: Value, extras: Extras) -> Ticket {
 }
 
 fn queue_of(engine: Arc<Engine>, limits: Limits, most_running: usize) -> Queue {
-    Queue::new(engine, limits, Account::new(limits.budget_bytes), most_running)
+    Queue::new(engine, limits, MemoryPool::new(limits.budget_bytes), most_running)
 }
 
 fn send(queue: &mut Queue, changes: Value) -> Ticket {

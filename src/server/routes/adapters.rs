@@ -14,7 +14,7 @@ use crate::rollout::request::Lora;
 use crate::server::body::{PathParam, Replies, Reply, Upload, reserve_json};
 use crate::server::bucket::refuse_pickle;
 use crate::server::weight_sync::Version;
-use crate::server::{Failure, Scope, Shared};
+use crate::server::{Scope, Shared};
 use crate::weights::AdapterMetadata;
 
 #[derive(Deserialize)]
