@@ -4,16 +4,16 @@ use std::alloc::{GlobalAlloc, Layout, System};
 
 use mimalloc::MiMalloc;
 
-/// mimalloc for large blocks: the system's allocator hands them back at once, and faulting them in
-/// again for every activation costs a tenth of a step. The system's for small ones: among mimalloc's
-/// huge pages, each would keep 2 MB resident while the engine sleeps.
+/// Large blocks go to mimalloc, because the system's allocator unmaps them at once, and faulting
+/// them in again for every activation costs a tenth of a step. Small blocks go to the system's,
+/// because in mimalloc each could keep a 2 MB huge page resident while the engine sleeps.
 struct BySize;
 
 /// mimalloc gives anything larger pages of its own.
-const LARGEST_SMALL: usize = 512 << 10;
+const MAX_SMALL_BYTES: usize = 512 << 10;
 
 fn allocator(size: usize) -> &'static dyn GlobalAlloc {
-    if size > LARGEST_SMALL { &MiMalloc } else { &System }
+    if size > MAX_SMALL_BYTES { &MiMalloc } else { &System }
 }
 
 // SAFETY: a block is always freed with the size that it has, so by the allocator that made it.

@@ -22,17 +22,17 @@ impl CancelFlag {
 /// A request's part in a batch.
 pub struct BatchMember {
     pub cancelled: CancelFlag,
-    /// Its share of the work, in any unit.
+    /// The request's share of the work, in any unit.
     pub cost: f64,
 }
 
 #[derive(Default)]
 pub struct Interrupt {
-    /// Of the batch under way. Without any, nothing is interrupted.
+    /// The running batch's members. While this is empty, nothing is interrupted.
     members: Mutex<Vec<BatchMember>>,
-    /// Calls that will end or restart every request, and are waiting for the engine.
-    urgent_calls: AtomicUsize,
-    has_fired: AtomicBool,
+    /// Counts the waiting calls that will abort or retract every request.
+    stop_guards: AtomicUsize,
+    has_stopped: AtomicBool,
 }
 
 /// Batches stop at their next layer for as long as this lives.
@@ -48,31 +48,31 @@ impl Interrupt {
         *lock(&self.members) = members;
         let outcome = batch();
         lock(&self.members).clear();
-        let has_fired = self.has_fired.swap(false, Relaxed);
-        (outcome.is_ok() || !has_fired).then_some(outcome)
+        let has_stopped = self.has_stopped.swap(false, Relaxed);
+        (outcome.is_ok() || !has_stopped).then_some(outcome)
     }
 
-    /// The others' work is lost with the batch, so it stops only once half of it is unwanted.
+    /// Stopping loses the other members' work, so a batch stops only once half of it is cancelled.
     /// Otherwise clients that keep timing out could keep a long batch from ever ending.
     pub fn should_stop(&self) -> bool {
         let members = lock(&self.members);
         let total: f64 = members.iter().map(|member| member.cost).sum();
         let cancelled = members.iter().filter(|member| member.cancelled.is_set());
         let unwanted: f64 = cancelled.map(|member| member.cost).sum();
-        if total > 0.0 && (2.0 * unwanted >= total || self.urgent_calls.load(Relaxed) > 0) {
-            self.has_fired.store(true, Relaxed);
+        if total > 0.0 && (2.0 * unwanted >= total || self.stop_guards.load(Relaxed) > 0) {
+            self.has_stopped.store(true, Relaxed);
         }
-        self.has_fired.load(Relaxed)
+        self.has_stopped.load(Relaxed)
     }
 
     pub fn stop_batches(self: &Arc<Self>) -> StopGuard {
-        self.urgent_calls.fetch_add(1, Relaxed);
+        self.stop_guards.fetch_add(1, Relaxed);
         StopGuard(self.clone())
     }
 }
 
 impl Drop for StopGuard {
     fn drop(&mut self) {
-        self.0.urgent_calls.fetch_sub(1, Relaxed);
+        self.0.stop_guards.fetch_sub(1, Relaxed);
     }
 }

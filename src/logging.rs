@@ -51,7 +51,7 @@ static SETTINGS: Mutex<Settings> =
 /// The progress bar that is on the terminal, which a line must not run into.
 static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
-/// Set for a server.
+/// Set once lines go through the writer thread, as a server's do.
 static QUEUE: OnceLock<SyncSender<Queued>> = OnceLock::new();
 
 enum Queued {
@@ -75,7 +75,7 @@ pub fn set_progress_bar(bar: WeakProgressBar) {
     *lock(&BAR) = Some(bar);
 }
 
-/// From here on lines of text have the time, and a reader that stops cannot stall the process.
+/// For a server: from here on, lines have a timestamp, and a stalled reader cannot block the process.
 pub fn use_writer_thread() {
     let (queue, lines) = mpsc::sync_channel(MAX_QUEUED_LINES);
     let drain = move || {
@@ -147,7 +147,8 @@ impl<S: Subscriber> Layer<S> for Printer {
     fn on_event(&self, event: &Event, _: Context<S>) {
         let mut record = Record::default();
         event.record(&mut record);
-        let (level, time) = (level_of(event.metadata()), format!("{:.3}", jiff::Timestamp::now()));
+        let level = level_of(event.metadata());
+        let time = format!("{:.3}", jiff::Timestamp::now());
         let line = match (settings().format, QUEUE.get()) {
             (Format::Json, _) => record.json(level, &time),
             (Format::Text, Some(_)) => format!("{time} {}", record.text(level)),

@@ -1,4 +1,4 @@
-//! How long work tells its caller where it has got to.
+//! Progress callbacks for downloads, loading and requests.
 
 #[derive(Clone, Copy)]
 pub enum Unit {

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::checkpoint::Checkpoint;
 use crate::progress::SILENT;
 
-/// The unit tests hold the CPU's figures, whatever the machine has.
+/// The unit tests expect the CPU's results, even on a machine with a GPU.
 #[ctor::ctor(unsafe)]
 fn hide_gpus() {
     // SAFETY: it runs before `main`, so there is no other thread.
@@ -78,9 +78,9 @@ pub fn json<T: DeserializeOwned>(name: &str) -> T {
 pub fn published_shapes(model: &str, component: &str) -> Vec<(String, Vec<usize>)> {
     // Modules that are numbered in a row, such as blocks, have their numbers listed once.
     type Folded = HashMap<String, Vec<(Vec<usize>, Vec<usize>)>>;
-    let all: HashMap<String, Folded> = json(&format!("published/{model}/shapes.json"));
+    let components: HashMap<String, Folded> = json(&format!("published/{model}/shapes.json"));
     let mut tensors = Vec::new();
-    for (pattern, variants) in &all[component] {
+    for (pattern, variants) in &components[component] {
         for (shape, numbers) in variants {
             let named = |number: &usize| (pattern.replace('#', &number.to_string()), shape.clone());
             tensors.extend(numbers.iter().map(named));
@@ -95,15 +95,9 @@ pub fn tensors(name: &str) -> HashMap<String, Tensor> {
 }
 
 pub fn assert_close(got: &Tensor, want: &Tensor, tolerance: f32) {
-    let gaps: Vec<f32> = (got.host().unwrap() - want.host().unwrap())
-        .unwrap()
-        .abs()
-        .unwrap()
-        .flatten_all()
-        .unwrap()
-        .to_vec1()
-        .unwrap();
-    let largest = gaps.into_iter().max_by(f32::total_cmp).unwrap();
+    let difference = (got.host().unwrap() - want.host().unwrap()).unwrap();
+    let gaps: Vec<f32> = difference.flatten_all().unwrap().to_vec1().unwrap();
+    let largest = gaps.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap();
     assert!(largest <= tolerance, "the largest difference is {largest}");
 }
 

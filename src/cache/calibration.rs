@@ -1,5 +1,5 @@
-//! How a model's TeaCache signal foretells the change in its blocks' output, and the file that
-//! keeps it.
+//! TeaCache's rescaling polynomials, which predict the change in the blocks' residual from the
+//! change in their modulated input, and the file that stores them.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,9 +15,9 @@ pub struct Calibration {
     format: u32,
     /// The model that it was fitted on.
     pub model: String,
-    /// Of the denoisers' names and shapes, so that no other model can borrow it.
+    /// A hash of the denoisers' tensor names and shapes, so that no other model can use it.
     pub fingerprint: String,
-    /// For requests that only turn TeaCache on.
+    /// The default for requests that turn TeaCache on and give no threshold.
     pub threshold: f64,
     /// One for each expert.
     pub curves: Vec<Curve>,
@@ -43,6 +43,11 @@ impl Calibration {
         }
     }
 
+    /// Coefficients that TeaCache's authors published for `model`.
+    pub fn published(model: &str, threshold: f64, coefficients: [f64; TERMS]) -> Self {
+        Self::new(model, "", threshold, vec![Curve { coefficients, range: None }])
+    }
+
     pub fn from_json(json: Value) -> Result<Self> {
         let format = &json["format"];
         require!(
@@ -56,32 +61,28 @@ impl Calibration {
 }
 
 impl Curve {
-    pub const fn published(coefficients: [f64; TERMS]) -> Self {
-        Self { coefficients, range: None }
-    }
-
     pub fn at(&self, change: f64) -> f64 {
         let value =
             |x: f64| self.coefficients.iter().fold(0.0, |sum, coefficient| sum * x + coefficient);
         match self.range {
-            Some([_, most]) if change > most => f64::INFINITY,
-            Some([least, _]) => value(change.max(least)).max(0.0),
+            Some([_, max]) if change > max => f64::INFINITY,
+            Some([min, _]) => value(change.max(min)).max(0.0),
             None => value(change),
         }
     }
 
-    /// The least-squares curve through pairs of changes: the signal's, and the residual's. With too
+    /// The least-squares curve through pairs of changes: the input's, and the residual's. With too
     /// few to fit, it never lets a step be skipped.
     pub fn fit(pairs: &[[f64; 2]]) -> Self {
         let pairs: Vec<_> =
-            pairs.iter().filter(|pair| pair.iter().all(|own| own.is_finite())).collect();
-        let most = pairs.iter().map(|[x, _]| *x).fold(0.0, f64::max);
-        if pairs.len() < TERMS || most == 0.0 {
+            pairs.iter().filter(|pair| pair.iter().all(|value| value.is_finite())).collect();
+        let max = pairs.iter().map(|[x, _]| *x).fold(0.0, f64::max);
+        if pairs.len() < TERMS || max == 0.0 {
             return Self { coefficients: [0.0; TERMS], range: Some([-1.0; 2]) };
         }
         // The normal equations, with x scaled to at most 1. The ridge keeps them solvable when the
-        // signal has few distinct values, as one that follows only the timestep does.
-        let power = |x: f64, term: usize| (x / most).powi((TERMS - 1 - term) as i32);
+        // input has few distinct values, as one that follows only the timestep does.
+        let power = |x: f64, term: usize| (x / max).powi((TERMS - 1 - term) as i32);
         let mut rows: [[f64; TERMS + 1]; TERMS] = std::array::from_fn(|row| {
             std::array::from_fn(|column| {
                 let product = |[x, y]: &&[f64; 2]| {
@@ -91,15 +92,16 @@ impl Curve {
             })
         });
         for pivot in 0..TERMS {
-            let own = rows[pivot].map(|value| value / rows[pivot][pivot]);
-            rows = rows
-                .map(|row| std::array::from_fn(|column| row[column] - row[pivot] * own[column]));
-            rows[pivot] = own;
+            let pivot_row = rows[pivot].map(|value| value / rows[pivot][pivot]);
+            rows = rows.map(|row| {
+                std::array::from_fn(|column| row[column] - row[pivot] * pivot_row[column])
+            });
+            rows[pivot] = pivot_row;
         }
-        let least = pairs.iter().map(|[x, _]| *x).fold(most, f64::min);
+        let min = pairs.iter().map(|[x, _]| *x).fold(max, f64::min);
         Self {
             coefficients: std::array::from_fn(|term| rows[term][TERMS] * power(1.0, term)),
-            range: Some([least, most]),
+            range: Some([min, max]),
         }
     }
 }

@@ -1,19 +1,19 @@
+//! A least-recently-used cache with a budget of bytes.
+
 use std::collections::VecDeque;
 
-/// The most recently used values that fit in a budget of bytes.
-///
+const MAX_ENTRIES: usize = 1024;
+
 /// Lookup is a scan, so it suits hundreds of costly values, not millions of cheap ones.
 pub struct LruCache<K, V> {
     /// Keys, values and sizes, least recently used first.
     entries: VecDeque<(K, V, usize)>,
-    most_bytes: usize,
+    max_bytes: usize,
 }
 
-const MOST_ENTRIES: usize = 1024;
-
 impl<K: PartialEq, V: Clone> LruCache<K, V> {
-    pub fn new(most_bytes: usize) -> Self {
-        Self { entries: VecDeque::new(), most_bytes }
+    pub fn new(max_bytes: usize) -> Self {
+        Self { entries: VecDeque::new(), max_bytes }
     }
 
     pub fn clear(&mut self) {
@@ -21,8 +21,8 @@ impl<K: PartialEq, V: Clone> LruCache<K, V> {
     }
 
     pub fn get(&mut self, key: &K) -> Option<V> {
-        let at = self.entries.iter().position(|(known, ..)| known == key)?;
-        let entry = self.entries.remove(at)?;
+        let index = self.entries.iter().position(|(known, ..)| known == key)?;
+        let entry = self.entries.remove(index)?;
         let value = entry.1.clone();
         self.entries.push_back(entry);
         Some(value)
@@ -30,8 +30,8 @@ impl<K: PartialEq, V: Clone> LruCache<K, V> {
 
     pub fn insert(&mut self, key: K, value: V, bytes: usize) {
         self.entries.push_back((key, value, bytes));
-        while self.entries.len() > MOST_ENTRIES
-            || self.entries.iter().map(|entry| entry.2).sum::<usize>() > self.most_bytes
+        while self.entries.len() > MAX_ENTRIES
+            || self.entries.iter().map(|entry| entry.2).sum::<usize>() > self.max_bytes
         {
             self.entries.pop_front();
         }

@@ -1,4 +1,4 @@
-//! A language model's pages of keys and values, and the prefixes that they are remembered under.
+//! The pages of a language model's KV cache, and the prefix cache over them.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -7,19 +7,19 @@ use rollflow_kernels::Pages;
 
 use crate::sync::lock;
 
-/// Stands for a page's tokens, all those before them, and the adapters that they went through.
+/// A hash of a page's tokens, all tokens before them, and the adapters in use.
 pub type PrefixHash = [u8; 32];
 
-/// A share in a page, which is free again when the last share is dropped.
+/// A counted reference to a page, which is freed when the last reference is dropped.
 #[derive(Clone)]
-pub struct Page(Arc<Lease>);
+pub struct Page(Arc<PageSlot>);
 
-struct Lease {
+struct PageSlot {
     id: u32,
     free: Arc<Mutex<Vec<u32>>>,
 }
 
-impl Drop for Lease {
+impl Drop for PageSlot {
     fn drop(&mut self) {
         lock(&self.free).push(self.id);
     }
@@ -36,69 +36,64 @@ impl Page {
     }
 }
 
-struct Remembered {
+struct CachedPage {
     page: Page,
-    /// A page is of no use without the one before it, so that must be the later to go.
-    _before: Option<Page>,
+    /// Keeps the previous page from being evicted first, since this one is useless without it.
+    _parent: Option<Page>,
     was_used: bool,
 }
 
 pub struct PagePool {
     pub pages: Pages,
     free: Arc<Mutex<Vec<u32>>>,
-    remembered: HashMap<PrefixHash, Remembered>,
-    /// The hand of a clock: one that has been used since it last came round is passed over once.
-    turns: VecDeque<PrefixHash>,
+    prefix_cache: HashMap<PrefixHash, CachedPage>,
+    /// The order of clock (second-chance) eviction: a page with `was_used` is skipped once.
+    clock: VecDeque<PrefixHash>,
 }
 
 impl PagePool {
     pub fn new(pages: Pages, count: usize) -> Self {
         let free = Arc::new(Mutex::new((0..count as u32).rev().collect()));
-        Self { pages, free, remembered: HashMap::new(), turns: VecDeque::new() }
+        Self { pages, free, prefix_cache: HashMap::new(), clock: VecDeque::new() }
     }
 
-    /// A free page, or else one that is only being remembered.
+    /// Takes a free page, evicting from the prefix cache if there is none.
     pub fn allocate(&mut self) -> Option<Page> {
-        for _ in 0..=2 * self.turns.len() {
+        for _ in 0..=2 * self.clock.len() {
             if let Some(id) = lock(&self.free).pop() {
-                return Some(Page(Arc::new(Lease { id, free: self.free.clone() })));
+                return Some(Page(Arc::new(PageSlot { id, free: self.free.clone() })));
             }
-            let prefix = self.turns.pop_front()?;
-            let own = self.remembered.get_mut(&prefix)?;
-            if std::mem::take(&mut own.was_used) || own.page.is_shared() {
-                self.turns.push_back(prefix);
+            let prefix = self.clock.pop_front()?;
+            let cached = self.prefix_cache.get_mut(&prefix)?;
+            if std::mem::take(&mut cached.was_used) || cached.page.is_shared() {
+                self.clock.push_back(prefix);
             } else {
-                self.remembered.remove(&prefix);
+                self.prefix_cache.remove(&prefix);
             }
         }
         None
     }
 
     pub fn lookup_prefix(&mut self, prefix: &PrefixHash) -> Option<Page> {
-        let own = self.remembered.get_mut(prefix)?;
-        own.was_used = true;
-        Some(own.page.clone())
+        let cached = self.prefix_cache.get_mut(prefix)?;
+        cached.was_used = true;
+        Some(cached.page.clone())
     }
 
-    /// Remembers the last of a sequence's `pages`.
+    /// Caches the last of a sequence's `pages`.
     pub fn cache_prefix(&mut self, prefix: PrefixHash, pages: &[Page]) {
         if let [earlier @ .., page] = pages
-            && !self.remembered.contains_key(&prefix)
+            && !self.prefix_cache.contains_key(&prefix)
         {
-            self.remembered.insert(
-                prefix,
-                Remembered {
-                    page: page.clone(),
-                    _before: earlier.last().cloned(),
-                    was_used: false,
-                },
-            );
-            self.turns.push_back(prefix);
+            let _parent = earlier.last().cloned();
+            let cached = CachedPage { page: page.clone(), _parent, was_used: false };
+            self.prefix_cache.insert(prefix, cached);
+            self.clock.push_back(prefix);
         }
     }
 
     pub fn reset_prefix_cache(&mut self) {
-        self.remembered.clear();
-        self.turns.clear();
+        self.prefix_cache.clear();
+        self.clock.clear();
     }
 }

@@ -1,43 +1,43 @@
-//! TeaCache (Liu et al., 2024): while a cheap signal has hardly moved, the blocks are taken to add
-//! what they added last time.
+//! TeaCache (Liu et al., 2024): while the first block's modulated input has hardly changed, the
+//! blocks are skipped and their last residual is reused.
 
 use candle_core::Result;
-use rollflow_kernels::Kernels;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Kernels, Tensor};
 
 use super::Curve;
 
 /// The state of one guidance branch of one sample.
 #[derive(Clone, Default)]
 pub struct TeaCache {
-    signal: Option<Tensor>,
-    /// What the blocks added, when they last ran.
+    previous_input: Option<Tensor>,
+    /// The blocks' output minus their input, when they last ran.
     pub residual: Option<Tensor>,
-    /// How far that has probably moved since.
-    drift: f64,
+    /// The sum of the residual's predicted relative changes since then.
+    accumulated: f64,
 }
 
 impl TeaCache {
-    /// Takes a step's signal, and returns how much it has changed since the step before.
+    /// Takes a step's modulated input, and returns its relative change since the previous step.
     pub fn observe(
         &mut self,
         kernels: &Kernels,
-        signal: Tensor,
+        input: Tensor,
         curve: &Curve,
     ) -> Result<Option<f64>> {
-        let before = self.signal.replace(signal.clone());
-        let change = before.map(|before| kernels.relative_change(&signal, &before)).transpose()?;
-        self.drift += change.map_or(f64::INFINITY, |change| curve.at(change));
+        let before = self.previous_input.replace(input.clone());
+        let change = before.map(|before| kernels.relative_change(&input, &before)).transpose()?;
+        self.accumulated += change.map_or(f64::INFINITY, |change| curve.at(change));
         Ok(change)
     }
 
     /// The residual, if it may be used again. A published curve can dip below zero, which must not
     /// make a threshold of 0 skip.
     pub fn reusable(&self, threshold: f64) -> Option<&Tensor> {
-        self.residual.as_ref().filter(|_| threshold > 0.0 && self.drift < threshold)
+        self.residual.as_ref().filter(|_| threshold > 0.0 && self.accumulated < threshold)
     }
 
     pub fn refresh(&mut self, residual: Tensor) {
-        (self.residual, self.drift) = (Some(residual), 0.0);
+        self.residual = Some(residual);
+        self.accumulated = 0.0;
     }
 }

@@ -69,7 +69,7 @@ pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>
 
     let step_name = format!("SD3.5-medium step, {samples} × {side}²");
     engine.cuda_graphs = true;
-    // The first request plans products and captures graphs, which the best of three would hide.
+    // The first request plans GEMMs and captures graphs, which the best of three would hide.
     let first = engine.rollout_reporting(&request, report)?.header.timings["denoise"];
     let [step, decode] = best(&engine)?;
     let mut timings = vec![timing(step_name.clone(), step)];

@@ -2,13 +2,13 @@
 
 use crate::rollout::Trajectory;
 
-/// Both are shares of the reference's spread. NaN if a result was.
+/// Both are relative to the reference's standard deviation, and NaN if any result was NaN.
 #[derive(Clone, Copy, Default)]
 pub struct Distance {
     /// The root mean square of the errors.
     pub rms: f64,
     /// The largest error, which shows one wrong row or tile that the mean would hide. A value that
-    /// is further from the mean than the spread is allowed that much more.
+    /// is further from the mean than the deviation is measured against that distance instead.
     pub worst: f64,
 }
 
@@ -27,20 +27,22 @@ impl Distance {
         let count = want.len() as f64;
         let mean = want.iter().map(|&x| f64::from(x)).sum::<f64>() / count;
         let variance = want.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / count;
-        let spread = variance.max(f64::MIN_POSITIVE).sqrt();
-        let (mut squares, mut worst) = (0.0, 0.0);
+        let deviation = variance.max(f64::MIN_POSITIVE).sqrt();
+        let mut squares = 0.0;
+        let mut worst = 0.0;
         for (&got, &want) in got.iter().zip(want) {
             let error = f64::from(got - want).abs();
             squares += error * error;
-            worst = larger(worst, error / spread.max((f64::from(want) - mean).abs()));
+            worst = larger(worst, error / deviation.max((f64::from(want) - mean).abs()));
         }
-        Self { rms: (squares / count).sqrt() / spread, worst }
+        Self { rms: (squares / count).sqrt() / deviation, worst }
     }
 
-    /// Between the first steps' velocities, which the noise in the latents themselves would hide.
+    /// Compares the first steps' updates, since the noise in the latents would hide a wrong velocity.
     pub fn between_steps(ours: &Trajectory, reference: &Trajectory) -> Self {
         let moved = |trajectory: &Trajectory| -> Vec<f32> {
-            let [start, end] = [0, 1].map(|at| trajectory.tensors["latents"].at(&[0, at]).values());
+            let [start, end] =
+                [0, 1].map(|index| trajectory.tensors["latents"].index(&[0, index]).values());
             start.iter().zip(end).map(|(start, end)| end - start).collect()
         };
         Self::between(&moved(ours), &moved(reference))
@@ -61,7 +63,7 @@ mod tests {
 
     #[test]
     fn one_wrong_row_among_thousands_is_a_miss_and_so_is_a_nan() {
-        let want: Vec<f32> = (0..4096 * 16).map(|at| (at as f32).sin()).collect();
+        let want: Vec<f32> = (0..4096 * 16).map(|index| (index as f32).sin()).collect();
         let mut got: Vec<f32> = want.iter().map(|x| 1.01 * x).collect();
         assert!(Distance::between(&got, &want).is_within(BF16_LIMIT));
         got[160..176].fill(0.0);

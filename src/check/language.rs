@@ -1,52 +1,49 @@
-//! The promises, on a language model.
+//! The checks of one language model.
 
 use serde_json::json;
 
 use super::distance::Distance;
-use super::promises::{alone, same_tensors};
-use super::{Found, Row};
+use super::promises::{same_alone, same_tensors};
+use super::{OnRow, Row};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::options::EngineOptions;
-use crate::rollout::{Request, Trajectory};
+use crate::rollout::Request;
 
-pub fn hold(
+pub fn run(
     subject: &str,
     mut engine: Engine,
     load: &dyn Fn(&EngineOptions) -> Result<Engine>,
     [options, reference]: [&EngineOptions; 2],
     limit: Distance,
-    found: Found,
+    on_row: OnRow,
 ) -> Result<()> {
     // The longer prompt's completions cross from one page into the next.
     let size = engine.model.language()?.vocab_size;
-    let prompts =
-        [5, 60].map(|length| (0..length).map(|at| (7 * at + length) % size).collect::<Vec<_>>());
+    let prompts = [5, 60]
+        .map(|length| (0..length).map(|index| (7 * index + length) % size).collect::<Vec<_>>());
     let fields = json!({
         "input_ids": prompts, "samples_per_prompt": 2, "max_new_tokens": 7, "ignore_eos": true,
         "temperature": 0.7, "top_k": 50, "seed": 0,
     });
     let request = Request::from_json(&fields.to_string())?;
-    let together = match engine.rollout(&request) {
-        Ok(together) => together,
+    let batched = match engine.rollout(&request) {
+        Ok(batched) => batched,
         Err(error) => {
-            found(Row::stopped(subject, "every check", &error));
+            on_row(Row::stopped(subject, "every check", &error));
             return Ok(());
         }
     };
-    let mut note = |check, row: Result<Row>| {
-        found(row.unwrap_or_else(|error| Row::stopped(subject, check, &error)))
-    };
+    let mut note = |check, row: Result<Row>| Row::report(on_row, subject, check, row);
     let mut exact =
         |check, same: Result<bool>| note(check, same.map(|same| Row::exact(subject, check, same)));
-    let again = |engine: &Engine| {
-        engine.rollout(&request).map(|own: Trajectory| same_tensors(&own, &together))
-    };
+    let again =
+        |engine: &Engine| engine.rollout(&request).map(|again| same_tensors(&again, &batched));
     exact("the same request again, from the prefix cache", again(&engine));
-    exact("a sample alone and in a batch", alone(&engine, &together));
+    exact("a sample alone and in a batch", same_alone(&engine, &batched));
     exact(
         "decoding against scoring the whole sequence",
-        engine.replay(&together).map(|own| own.drift().max == 0.0),
+        engine.replay(&batched).map(|replay| replay.drift().max == 0.0),
     );
     exact(
         "sleep and wake",
@@ -54,7 +51,7 @@ pub fn hold(
     );
     drop(engine);
 
-    let cramped = EngineOptions {
+    let small_cache = EngineOptions {
         max_total_tokens: Some(128),
         chunked_prefill_size: Some(23),
         cuda_graphs: !options.cuda_graphs,
@@ -62,12 +59,12 @@ pub fn hold(
     };
     exact(
         "chunked and retracted, with graphs switched",
-        load(&cramped).and_then(|engine| again(&engine)),
+        load(&small_cache).and_then(|engine| again(&engine)),
     );
     let check = "log-probabilities, against the reference";
-    let scores = load(reference).and_then(|engine| engine.replay(&together));
+    let scores = load(reference).and_then(|engine| engine.replay(&batched));
     let gap = scores.map(|replay| {
-        Distance::between(&together.tensors["log_probs"].to_f32(), &replay.log_probs().to_f32())
+        Distance::between(&batched.tensors["log_probs"].to_f32(), &replay.log_probs().to_f32())
     });
     note(check, gap.map(|gap| Row::exact(subject, check, true).near(gap, limit)));
     Ok(())

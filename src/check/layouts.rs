@@ -1,14 +1,13 @@
-//! Several ranks against one.
+//! Checks that an engine of two ranks gives the results of one.
 
 use std::time::Duration;
 
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Kernels, Peers};
+use rollflow_kernels::{Kernels, Peers, Tensor};
 use serde_json::json;
 
 use super::distance::{BF16_LIMIT, Distance};
 use super::promises::same_tensors;
-use super::{Found, Row, built_in};
+use super::{OnRow, Row, built_in};
 use crate::engine::{Blueprint, Engine, Hardware};
 use crate::error::{Computed, Result};
 use crate::options::EngineOptions;
@@ -31,16 +30,16 @@ const LAYOUTS: [(&str, &str, Topology); 6] = [
     ("random MoE", "pp_size 2, against one rank", Topology { pp_size: 2, ..SINGLE }),
 ];
 
-/// On a CPU, or where there is a second GPU. With only one, NCCL sends to itself if it is installed.
-pub fn hold(options: &EngineOptions, report: Report, found: Found) -> Result<()> {
+/// Runs on a CPU, or with a second GPU. With one GPU, only NCCL's send to itself is checked.
+pub fn run(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()> {
     if let Some(kernels) = Some(Hardware::open(options)?.kernels).filter(Kernels::is_gpu) {
         let has_second_gpu = options.device.ordinal() + 2 <= Kernels::gpu_count().unwrap_or(0);
         if !has_second_gpu && Peers::check_installed().is_err() {
             return Ok(());
         }
-        let (subject, check) = ("NCCL", "a strided view, sent to the same GPU");
+        let [subject, check] = ["NCCL", "a strided view, sent to the same GPU"];
         let row = echoes(&kernels).computed().map(|same| Row::exact(subject, check, same));
-        found(row.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
+        Row::report(on_row, subject, check, row);
         if !has_second_gpu || Peers::check_installed().is_err() {
             return Ok(());
         }
@@ -50,18 +49,19 @@ pub fn hold(options: &EngineOptions, report: Report, found: Found) -> Result<()>
             let parallel = options.parallel.with_topology(topology);
             let options =
                 EngineOptions { parallel, max_total_tokens: Some(1024), ..options.clone() };
-            let (checkpoint, hardware) = (built_in(subject, report)?, Hardware::open(&options)?);
+            let checkpoint = built_in(subject, report)?;
+            let hardware = Hardware::open(&options)?;
             Blueprint::of(checkpoint, hardware, &options, &options.selection(true, false))?.load()
         };
         let row = compare(subject, check, topology, &load);
-        found(row.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
+        Row::report(on_row, subject, check, row);
     }
     Ok(())
 }
 
 fn echoes(kernels: &Kernels) -> candle_core::Result<bool> {
-    let (patience, is_lost) = (Duration::from_secs(120), Box::new(|| None));
-    let peers = Peers::join(kernels, &Peers::invitation()?, [0, 1], patience, is_lost)?;
+    let timeout = Duration::from_secs(120);
+    let peers = Peers::join(kernels, &Peers::invitation()?, [0, 1], timeout, Box::new(|| None))?;
     let values = Tensor::vector((0..35u8).map(f32::from))?.reshape((5, 7))?;
     let sent = peers.packed(&kernels.upload(&values)?.narrow(1, 1, 3)?)?;
     let received = peers.room(sent.dims(), sent.dtype())?;
@@ -70,16 +70,16 @@ fn echoes(kernels: &Kernels) -> candle_core::Result<bool> {
     Ok(echo.to_vec2::<f32>()? == values.narrow(1, 1, 3)?.to_vec2::<f32>()?)
 }
 
-/// A GPU's products may round otherwise in another shape, so there only the divided engine's own
-/// results must keep their bits.
+/// cuBLASLt may round a sharded GEMM differently, so on a GPU the sharded engine must match only its
+/// own replay exactly.
 fn compare(
     subject: &str,
     check: &'static str,
     topology: Topology,
     load: &dyn Fn(Topology) -> Result<Engine>,
 ) -> Result<Row> {
-    let alone = load(SINGLE)?;
-    let fields = match alone.model.pipeline() {
+    let single = load(SINGLE)?;
+    let fields = match single.model.pipeline() {
         Ok(pipeline) => json!({
             "prompts": ["a red circle"], "samples_per_prompt": 2, "seed": 0, "steps": 2, "cfg_scale": 3,
             "width": 3 * pipeline.geometry.size_multiple(), "height": 3 * pipeline.geometry.size_multiple(),
@@ -91,20 +91,20 @@ fn compare(
         }),
     };
     let request = Request::from_json(&fields.to_string())?;
-    let expected = alone.rollout(&request)?;
-    drop(alone);
+    let expected = single.rollout(&request)?;
+    drop(single);
 
-    let mut divided = load(topology)?;
-    let ours = divided.rollout(&request)?;
-    divided.sleep().and_then(|()| divided.wake())?;
-    let replays = divided.replay(&ours)?.drift().max == 0.0;
-    if !divided.is_on_gpu() || topology.tp_size * topology.sp_size == 1 {
+    let mut sharded = load(topology)?;
+    let ours = sharded.rollout(&request)?;
+    sharded.sleep().and_then(|()| sharded.wake())?;
+    let replays = sharded.replay(&ours)?.drift().max == 0.0;
+    if !sharded.is_on_gpu() || topology.tp_size * topology.sp_size == 1 {
         return Ok(Row::exact(subject, check, replays && same_tensors(&ours, &expected)));
     }
-    let gap = match divided.model.pipeline() {
+    let gap = match sharded.model.pipeline() {
         Ok(_) => Distance::between_steps(&ours, &expected),
         Err(_) => Distance::between(
-            &divided.replay(&expected)?.log_probs().to_f32(),
+            &sharded.replay(&expected)?.log_probs().to_f32(),
             &expected.tensors["log_probs"].to_f32(),
         ),
     };

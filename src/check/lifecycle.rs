@@ -1,4 +1,4 @@
-//! Syncs, adapters and sleep, on one model. It is left as it was found.
+//! The checks of weight updates, adapters and sleep. They leave the engine as they found it.
 
 use candle_core::DType;
 use rollflow_kernels::Tensor;
@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::distance::Distance;
 use super::promises::same_tensors;
-use super::{Found, Row, Verdict};
+use super::{OnRow, Row, Verdict};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::engine::{Change, Edit, Engine};
 use crate::error::{Computed, Result, failed};
@@ -16,7 +16,7 @@ use crate::rollout::{Array, Arrays, Message, Request, Trajectory, values};
 const DENOISER: &str = "transformer";
 const ADAPTER: &str = "rollflow check";
 
-pub struct Gates<'a> {
+pub struct Lifecycle<'a> {
     pub subject: &'a str,
     pub engine: &'a mut Engine,
     /// One step of the base model.
@@ -30,46 +30,52 @@ struct Layer {
     weight: Tensor,
 }
 
-pub fn hold(gates: &mut Gates, checkpoint: &Checkpoint, found: Found) {
-    let start = gates.engine.rollout(&gates.step).and_then(|before| Ok((before, gates.layer()?)));
+pub fn run(lifecycle: &mut Lifecycle, checkpoint: &Checkpoint, on_row: OnRow) {
+    let start = lifecycle
+        .engine
+        .rollout(&lifecycle.step)
+        .and_then(|before| Ok((before, lifecycle.layer()?)));
     let (before, layer) = match start {
         Ok(start) => start,
         Err(error) => {
-            return found(Row::stopped(gates.subject, "every check of the lifecycle", &error));
+            return on_row(Row::stopped(lifecycle.subject, "every check of the lifecycle", &error));
         }
     };
-    type Gate<'a> = &'a dyn Fn(&mut Gates, &'static str) -> Result<Row>;
-    let all: [(&str, Gate); 4] = [
-        ("an unchanged sync", &|gates, check| gates.unchanged(check, checkpoint, &layer, &before)),
-        ("a mutated sync, and back", &|gates, check| gates.mutated(check, &layer, &before)),
-        ("an adapter's scale, against merged weights", &|gates, check| gates.scale(check, &layer)),
-        ("sleep and wake, with an adapter", &|gates, check| gates.sleep(check, &layer)),
+    type Check<'a> = &'a dyn Fn(&mut Lifecycle, &'static str) -> Result<Row>;
+    let checks: [(&str, Check); 4] = [
+        ("an unchanged sync", &|lifecycle, check| {
+            lifecycle.unchanged(check, checkpoint, &layer, &before)
+        }),
+        ("a mutated sync, and back", &|lifecycle, check| lifecycle.mutated(check, &layer, &before)),
+        ("an adapter's scale, against merged weights", &|lifecycle, check| {
+            lifecycle.scale(check, &layer)
+        }),
+        ("sleep and wake, with an adapter", &|lifecycle, check| lifecycle.sleep(check, &layer)),
     ];
-    for (check, gate) in all {
-        found(
-            gate(gates, check).unwrap_or_else(|error| Row::stopped(gates.subject, check, &error)),
-        );
+    for (check, run_check) in checks {
+        Row::report(on_row, lifecycle.subject, check, run_check(lifecycle, check));
     }
 }
 
 fn message(tensors: &[(String, &Tensor)]) -> Result<Tensors<'static>> {
     let array =
         |(name, x): &(String, &Tensor)| Ok((name.clone(), Array::from_f32(x.dims(), &values(x)?)?));
-    let (tensors, mut bytes) = (tensors.iter().map(array).collect::<Result<Arrays>>()?, Vec::new());
+    let tensors = tensors.iter().map(array).collect::<Result<Arrays>>()?;
+    let mut bytes = Vec::new();
     Message::write(&json!({}), &tensors, &mut bytes).map_err(|error| failed!("{error}"))?;
     Ok(Tensors::message(bytes.into())?.0)
 }
 
-impl Gates<'_> {
+impl Lifecycle<'_> {
     fn layer(&self) -> Result<Layer> {
         let catalog = &self.engine.stager.catalog;
         let linears = catalog
-            .params_of(catalog.component(DENOISER)?)
-            .filter(|(_, own)| own.is_linear() && own.spec.shape.len() == 2);
-        let (at, entry) = linears
-            .min_by_key(|(_, own)| own.spec.shape[0])
+            .of(catalog.component(DENOISER)?)
+            .filter(|(_, entry)| entry.is_linear() && entry.form.shape.len() == 2);
+        let (index, entry) = linears
+            .min_by_key(|(_, entry)| entry.form.shape[0])
             .ok_or_else(|| failed!("the denoiser has no linear layer"))?;
-        let weight = self.engine.published(at)?.to_dtype(DType::F32).computed()?;
+        let weight = self.engine.published(index)?.to_dtype(DType::F32).computed()?;
         Ok(Layer { name: format!("{DENOISER}.{}", entry.module()), weight })
     }
 
@@ -104,7 +110,8 @@ impl Gates<'_> {
     }
 
     fn mutated(&mut self, check: &'static str, layer: &Layer, before: &Trajectory) -> Result<Row> {
-        let (mutated, restored) = (self.sync(layer, -1.0), self.sync(layer, 1.0)?);
+        let mutated = self.sync(layer, -1.0);
+        let restored = self.sync(layer, 1.0)?;
         Ok(match same_tensors(&mutated?, before) {
             true => {
                 Row::new(self.subject, check, Verdict::Miss, Some("nothing changed".to_owned()))
@@ -121,7 +128,9 @@ impl Gates<'_> {
     ) -> Result<T> {
         let rank = layer.weight.dims()[0];
         let half = Tensor::from_vec(
-            (0..rank * rank).map(|at| if at % (rank + 1) == 0 { 0.5f32 } else { 0.0 }).collect(),
+            (0..rank * rank)
+                .map(|index| if index % (rank + 1) == 0 { 0.5f32 } else { 0.0 })
+                .collect(),
             (rank, rank),
         )
         .computed()?;
@@ -142,7 +151,8 @@ impl Gates<'_> {
 
     fn scale(&mut self, check: &'static str, layer: &Layer) -> Result<Row> {
         let adapted = self.adapted(layer, |engine, request| engine.rollout(request))?;
-        let (merged, _) = (self.sync(layer, 2.0), self.sync(layer, 1.0)?);
+        let merged = self.sync(layer, 2.0);
+        self.sync(layer, 1.0)?;
         Ok(Row::exact(self.subject, check, true)
             .near(Distance::between_steps(&adapted, &merged?), self.limit))
     }

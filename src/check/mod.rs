@@ -1,4 +1,4 @@
-//! Tests the kernels and the promises on this machine's device.
+//! What `rollflow check` runs: the kernels, and the guarantees of `docs/design.md`, on this device.
 
 mod bench;
 mod distance;
@@ -37,7 +37,7 @@ const RANDOM_MODELS: [(&str, &str); 8] = [
 pub enum Verdict {
     Pass,
     Miss,
-    /// For want of memory.
+    /// There was not enough memory.
     Skipped,
 }
 
@@ -86,6 +86,11 @@ impl Row {
         Self::new(subject, check, verdict, message.split("; ask for").next().map(str::to_owned))
     }
 
+    /// Reports a check's row, or the error that cut it short.
+    fn report(on_row: OnRow, subject: &str, check: &'static str, row: Result<Self>) {
+        on_row(row.unwrap_or_else(|error| Self::stopped(subject, check, &error)));
+    }
+
     fn within(self, error: f64, limit: f64) -> Self {
         let verdict = if error <= limit { self.verdict } else { Verdict::Miss };
         Self { verdict, error: Some(error), limit: Some(limit), ..self }
@@ -103,8 +108,8 @@ impl Row {
     }
 }
 
-/// Rows are handed over as they are found, since a faulty GPU may not come back.
-pub type Found<'a> = &'a mut (dyn FnMut(Row) + Send);
+/// Called with each result as soon as it is known, since a faulty GPU may hang on the next.
+pub type OnRow<'a> = &'a mut (dyn FnMut(Row) + Send);
 
 fn kernel_row(subject: &str, check: &'static str, finding: candle_core::Result<Finding>) -> Row {
     match finding.computed() {
@@ -115,14 +120,14 @@ fn kernel_row(subject: &str, check: &'static str, finding: candle_core::Result<F
     }
 }
 
-pub fn kernels(kernels: &Kernels, found: Found) {
-    CASES.iter().for_each(|case| found(kernel_row("kernels", case.name, case.hold(kernels))));
+pub fn kernels(kernels: &Kernels, on_row: OnRow) {
+    CASES.iter().for_each(|case| on_row(kernel_row("kernels", case.name, case.hold(kernels))));
 }
 
 /// `shrink` divides the numbers of tokens and pixels.
-pub fn kernels_at_real_sizes(kernels: &Kernels, shrink: usize, found: Found) {
+pub fn kernels_at_real_sizes(kernels: &Kernels, shrink: usize, on_row: OnRow) {
     for case in REAL_SIZE_CASES {
-        found(kernel_row("real sizes", case.name, case.hold_at_real_size(kernels, shrink)));
+        on_row(kernel_row("real sizes", case.name, case.hold_at_real_size(kernels, shrink)));
     }
 }
 
@@ -133,12 +138,12 @@ fn built_in<'a>(name: &str, report: Report<'a>) -> Result<Checkpoint<'a>> {
     }
 }
 
-/// The demo model and the random ones, on one rank and then on two.
-pub fn built_in_models(options: &EngineOptions, report: Report, found: Found) -> Result<()> {
+/// Checks the demo model and the random ones, on one rank and then on two.
+pub fn built_in_models(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()> {
     for name in [DEMO].into_iter().chain(RANDOM_MODELS.map(|(name, _)| name)) {
-        promises::hold(name, &|| built_in(name, report), options, true, found)?;
+        promises::run(name, &|| built_in(name, report), options, true, on_row)?;
     }
-    layouts::hold(options, report, found)
+    layouts::run(options, report, on_row)
 }
 
 /// Fails at once if the model that `options` names could not be checked on any device.
@@ -149,8 +154,8 @@ pub fn find_model(options: &EngineOptions, report: Report) -> Result<()> {
     pipeline.text_encoders().and(pipeline.vae().map(drop))
 }
 
-/// The model that `options` names.
-pub fn model(options: &EngineOptions, report: Report, found: Found) -> Result<()> {
+/// Checks the model that `options` names.
+pub fn model(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()> {
     let open = || Checkpoint::open(&options.model, options.revision.as_deref(), report);
-    promises::hold(&options.model, &open, options, false, found)
+    promises::run(&options.model, &open, options, false, on_row)
 }

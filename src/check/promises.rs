@@ -1,4 +1,4 @@
-//! The promises, on one model.
+//! The checks of one diffusion model: accuracy, batch invariance and replay.
 
 use std::collections::HashSet;
 
@@ -6,8 +6,8 @@ use image::{Rgb, RgbImage};
 use serde_json::json;
 
 use super::distance::{BF16_LIMIT, Distance, F32_LIMIT};
-use super::lifecycle::{self, Gates};
-use super::{Found, Row, language};
+use super::lifecycle::{self, Lifecycle};
+use super::{OnRow, Row, language};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Engine, Hardware};
 use crate::error::{ErrorKind, Result};
@@ -17,7 +17,7 @@ use crate::rollout::request::Side;
 use crate::rollout::{Array, Request, Trajectory};
 
 /// The reference runs on the CPU, however large the model is.
-const LARGEST_SIDE: usize = 256;
+const MAX_SIDE: usize = 256;
 
 /// A built-in model with a larger default runs at five tokens a side, since the emulator is slow.
 const SMALL_SIDE: usize = 64;
@@ -25,12 +25,12 @@ const SMALL_SIDE: usize = 64;
 type Open<'a, 'r> = &'a dyn Fn() -> Result<Checkpoint<'r>>;
 
 /// Unless `is_small`, the reference is given the device's conditions and loads no text encoder.
-pub fn hold(
+pub fn run(
     subject: &str,
     open: Open,
     options: &EngineOptions,
     is_small: bool,
-    found: Found,
+    on_row: OnRow,
 ) -> Result<()> {
     let load = |options: &EngineOptions, text_encoders| {
         let selection = options.selection(text_encoders, true);
@@ -42,7 +42,7 @@ pub fn hold(
     };
     let mut engine = match load(options, true) {
         Err(error) if error.kind() == ErrorKind::TooLarge => {
-            found(Row::stopped(subject, "every check", &error));
+            on_row(Row::stopped(subject, "every check", &error));
             return Ok(());
         }
         engine => engine?,
@@ -56,27 +56,28 @@ pub fn hold(
     };
     let limit = if engine.is_on_gpu() { BF16_LIMIT } else { F32_LIMIT };
     let Ok(pipeline) = engine.model.pipeline().cloned() else {
-        return language::hold(
+        return language::run(
             subject,
             engine,
             &|options| load(options, true),
             [options, &reference],
             limit,
-            found,
+            on_row,
         );
     };
     let mut note = |check, outcome: Result<Row>| {
-        found(outcome.unwrap_or_else(|error| Row::stopped(subject, check, &error)));
+        Row::report(on_row, subject, check, outcome);
     };
 
-    let (defaults, multiple) = (pipeline.defaults, pipeline.geometry.size_multiple());
+    let defaults = pipeline.defaults;
     let side = if is_small && defaults.width > SMALL_SIDE {
-        5 * multiple
+        5 * pipeline.geometry.size_multiple()
     } else {
-        defaults.width.min(LARGEST_SIDE)
+        defaults.width.min(MAX_SIDE)
     };
-    let (frames, [width, height]) = (pipeline.geometry.nearest_frames(2)[1], [side as u32; 2]);
-    let picture =
+    let frames = pipeline.geometry.nearest_frames(2)[1];
+    let [width, height] = [side as u32; 2];
+    let image =
         RgbImage::from_fn(width, height, |x, y| Rgb([(5 * x) as u8, (7 * y) as u8, (x * y) as u8]));
     let request = |mut fields: serde_json::Value| {
         for (name, value) in [("width", side), ("height", side), ("frames", frames), ("seed", 0)] {
@@ -89,7 +90,7 @@ pub fn hold(
         }
         request.fields.max_sequence_length = (is_small && defaults.extra_tokens == 0).then_some(70);
         if defaults.image.is_condition() {
-            pipeline.attach_images(&mut request, vec![picture.clone()])?;
+            pipeline.attach_images(&mut request, vec![image.clone()])?;
         }
         crate::Result::Ok(request)
     };
@@ -110,8 +111,8 @@ pub fn hold(
         "steps": 3, "cfg_scale": 3, "shared_noise": true, "sde": {"steps": [0, 2]},
         "skip_layer_guidance": {"layers": [0], "start": 0.5, "stop": 1},
     }))?;
-    let together = match engine.rollout(&groups) {
-        Ok(together) => together,
+    let batched = match engine.rollout(&groups) {
+        Ok(batched) => batched,
         Err(error) => {
             note("every check of exactness", Err(error));
             return Ok(());
@@ -121,26 +122,26 @@ pub fn hold(
         |check, same: Result<bool>| note(check, same.map(|same| Row::exact(subject, check, same)));
     exact(
         "the same request twice",
-        engine.rollout(&groups).map(|again| same_tensors(&again, &together)),
+        engine.rollout(&groups).map(|again| same_tensors(&again, &batched)),
     );
-    exact("2 × 2 groups: no two samples alike", Ok(are_distinct(&together)));
-    exact("a sample alone and in a batch", alone(&engine, &together));
+    exact("2 × 2 groups: no two samples alike", Ok(are_distinct(&batched)));
+    exact("a sample alone and in a batch", same_alone(&engine, &batched));
     exact(
         "replay against rollout",
-        engine.replay(&together).map(|replay| replay.drift().max == 0.0),
+        engine.replay(&batched).map(|replay| replay.drift().max == 0.0),
     );
     if engine.is_on_gpu() {
         engine.cuda_graphs = !engine.cuda_graphs;
         exact(
             "graphs on against off",
-            engine.rollout(&groups).map(|again| same_tensors(&again, &together)),
+            engine.rollout(&groups).map(|again| same_tensors(&again, &batched)),
         );
         engine.cuda_graphs = !engine.cuda_graphs;
     }
     let step = request(
         json!({"prompts": ["a red circle"], "sigmas": [0.95, 0], "cfg_scale": 1, "outputs": [], "lora": []}),
     )?;
-    lifecycle::hold(&mut Gates { subject, engine: &mut engine, step, limit }, &open()?, found);
+    lifecycle::run(&mut Lifecycle { subject, engine: &mut engine, step, limit }, &open()?, on_row);
     Ok(())
 }
 
@@ -154,9 +155,9 @@ pub fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
     one.tensors().eq(other.tensors())
 }
 
-pub fn alone(engine: &Engine, together: &Trajectory) -> Result<bool> {
-    [0, together.rows() - 1].into_iter().try_fold(true, |same, row| {
-        let slice = together.select(&[row])?;
+pub fn same_alone(engine: &Engine, batched: &Trajectory) -> Result<bool> {
+    [0, batched.rows() - 1].into_iter().try_fold(true, |same, row| {
+        let slice = batched.select(&[row])?;
         Ok(same && same_tensors(&engine.rollout(&slice.request())?, &slice))
     })
 }

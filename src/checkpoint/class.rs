@@ -9,8 +9,8 @@ pub type Keys = Map<String, Value>;
 
 /// The keys of a reference class that bear on a result. Each group is a JSON object.
 ///
-/// Any other key is passed over, as the reference passes over the dead keys of published files.
-/// `tools/records/sweep` finds those that it does not.
+/// Any other key is ignored, as the reference ignores the unused keys of published files.
+/// `tools/records/sweep` finds keys that the reference does read.
 pub struct Class {
     pub name: &'static str,
     /// A class whose keys this one has too, unless it gives them other values.
@@ -58,7 +58,7 @@ impl Class {
         Ok(keys)
     }
 
-    /// What to look at when a tensor does not fit.
+    /// The keys to name in an error about a tensor's shape.
     pub fn shape_keys(&self) -> Vec<String> {
         let keys = self.group(|class| class.shapes).unwrap_or_default();
         let aliases = self.aliases.iter().map(|(alias, _)| (*alias).to_owned());

@@ -31,7 +31,7 @@ pub const DEMO: &str = "demo";
 pub struct Checkpoint<'a> {
     name: String,
     source: Arc<Source>,
-    /// What its files' names start with in the source, if it is a [`folder`](Self::folder).
+    /// The subfolder's path and a slash, if this was made by [`folder`](Self::folder).
     prefix: String,
     report: Report<'a>,
 }
@@ -46,7 +46,7 @@ enum Source {
 
 /// Where one of a checkpoint's files is.
 enum Location {
-    Binary(&'static [u8]),
+    Embedded(&'static [u8]),
     Disk(PathBuf),
 }
 
@@ -86,7 +86,7 @@ impl<'a> Checkpoint<'a> {
         })
     }
 
-    /// One of its folders, as a checkpoint of its own.
+    /// A subfolder, as a checkpoint of its own.
     pub fn folder(&self, folder: &str) -> Self {
         let prefix =
             if folder.is_empty() { self.prefix.clone() } else { self.in_source(folder) + "/" };
@@ -97,7 +97,7 @@ impl<'a> Checkpoint<'a> {
         format!("{}{file}", self.prefix)
     }
 
-    /// The files that it was made of, if it is [`random`](Self::random).
+    /// The configurations that were given to [`random`](Self::random).
     pub fn random_files(&self) -> Option<&Value> {
         if let Source::Random(files) = &*self.source { Some(files) } else { None }
     }
@@ -132,12 +132,12 @@ impl<'a> Checkpoint<'a> {
         matches!(*self.source, Source::Demo).then_some(demo::STEPS)
     }
 
-    /// Only a folder on disk is known to lack one.
+    /// False only for a local checkpoint, since the hub is never asked for a listing.
     pub fn may_have_folder(&self, folder: &str) -> bool {
         !matches!(&*self.source, Source::Folder(root) if !root.join(self.in_source(folder)).is_dir())
     }
 
-    /// The names of its files, if it is on disk.
+    /// The names of the files, if the checkpoint is a local folder.
     fn listing(&self) -> Result<Option<Vec<String>>> {
         let Source::Folder(root) = &*self.source else { return Ok(None) };
         let path = root.join(&self.prefix);
@@ -145,21 +145,21 @@ impl<'a> Checkpoint<'a> {
             return Ok(Some(Vec::new()));
         }
         let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        let names = path.read_dir().and_then(|all| all.map(|entry| entry.map(name)).collect());
+        let names = path.read_dir().and_then(|list| list.map(|entry| entry.map(name)).collect());
         names.map(Some).map_err(|error| Error::io("list", &path, &error))
     }
 
     /// Reads the header of a safetensors file, if there is one of that name.
     pub fn tensors(&self, file: &str) -> Result<Option<Tensors<'static>>> {
         let bytes = match self.find(file)? {
-            Some(Location::Binary(bytes)) => Bytes::Memory(bytes.into()),
+            Some(Location::Embedded(bytes)) => Bytes::Memory(bytes.into()),
             Some(Location::Disk(path)) => Bytes::open(&path)?,
             None => return Ok(None),
         };
         Tensors::parse(self.place(file), bytes).map(Some)
     }
 
-    /// Downloads these files side by side, if they are on the hub.
+    /// Downloads these files in parallel, if they are on the hub.
     fn prefetch(&self, files: &[String]) -> Result<()> {
         let Source::Hub(hub) = &*self.source else { return Ok(()) };
         let files: Vec<String> = files.iter().map(|file| self.in_source(file)).collect();
@@ -169,7 +169,7 @@ impl<'a> Checkpoint<'a> {
     fn find(&self, file: &str) -> Result<Option<Location>> {
         let file = self.in_source(file);
         Ok(match &*self.source {
-            Source::Demo | Source::Random(_) => demo::file(&file).map(Location::Binary),
+            Source::Demo | Source::Random(_) => demo::file(&file).map(Location::Embedded),
             Source::Folder(root) => {
                 Some(root.join(file)).filter(|path| path.is_file()).map(Location::Disk)
             }
@@ -198,7 +198,7 @@ impl<'a> Checkpoint<'a> {
         )
     }
 
-    /// What errors call one of its files.
+    /// A file's path as errors show it.
     pub fn place(&self, file: &str) -> String {
         format!("{}/{}", self.name.trim_end_matches('/'), self.in_source(file))
     }
@@ -210,7 +210,7 @@ impl<'a> Checkpoint<'a> {
             return Ok(Some(config.to_string()));
         }
         let bytes = match self.find(file)? {
-            Some(Location::Binary(bytes)) => Cow::Borrowed(bytes),
+            Some(Location::Embedded(bytes)) => Cow::Borrowed(bytes),
             Some(Location::Disk(path)) => Cow::Owned(files::read(&path)?),
             None => return Ok(None),
         };
@@ -222,20 +222,13 @@ impl<'a> Checkpoint<'a> {
         parsed.transpose().map_err(|error| error.within(self.place(file)))
     }
 
-    /// A file of our own, which the hub is not asked for.
+    /// One of rollflow's own files, which the hub is not asked for.
     pub fn local_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         if matches!(*self.source, Source::Demo | Source::Folder(_)) {
             self.optional_json(file)
         } else {
             Ok(None)
         }
-    }
-
-    /// Reads a configuration file and checks that we can run what it describes.
-    pub fn config<T: Config>(&self, file: &str) -> Result<T> {
-        let config: T = self.optional_json(file)?.ok_or_else(|| self.missing(file))?;
-        config.check().map_err(|error| error.within(self.place(file)))?;
-        Ok(config)
     }
 
     /// The keys that `class` reads from a configuration file, with its defaults for absent ones.
@@ -265,9 +258,9 @@ pub trait Config: DeserializeOwned {
 pub const MAX_LAYERS: usize = 1 << 10;
 pub const MAX_FEATURES: usize = 1 << 20;
 
-pub fn check_sizes(most: usize, sizes: &[(&str, usize)]) -> Result<()> {
+pub fn check_sizes(max: usize, sizes: &[(&str, usize)]) -> Result<()> {
     for &(name, size) in sizes {
-        require!((1..=most).contains(&size), "{name} is {size}, outside 1 to {most}");
+        require!((1..=max).contains(&size), "{name} is {size}, outside 1 to {max}");
     }
     Ok(())
 }

@@ -8,12 +8,12 @@ use serde::Deserialize;
 use super::{Checkpoint, Stored, Tensors};
 use crate::error::{Result, invalid, listed, require};
 
-/// What the names of weight files start with, by the library that saved them.
+/// The stems of weight files' names, by the library that saved them.
 pub const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 pub const TRANSFORMERS_STEM: &str = "model";
 
 /// In order of preference. The hub is asked for files by name, so only these are found there.
-const USUAL_VARIANTS: [&str; 4] = ["", ".fp16", ".bf16", ".fp32"];
+const KNOWN_VARIANTS: [&str; 4] = ["", ".fp16", ".bf16", ".fp32"];
 
 pub struct Shards {
     /// The index or single file that was chosen.
@@ -37,7 +37,7 @@ impl Shards {
              move it to a folder of its own, and load it with --lora",
             folder.place(ADAPTER)
         );
-        for variant in USUAL_VARIANTS {
+        for variant in KNOWN_VARIANTS {
             if let Some(shards) = Self::of_variant(folder, stem, variant)? {
                 return Ok(shards);
             }
@@ -104,8 +104,8 @@ impl Shards {
     pub fn tensors(&self) -> Result<BTreeMap<&str, Stored<'_>>> {
         let mut tensors = BTreeMap::new();
         for (name, stored) in self.files.iter().flat_map(Tensors::iter) {
-            if let Some(twin) = tensors.insert(name, stored) {
-                let (one, other) = (&twin.within.name, &stored.within.name);
+            if let Some(duplicate) = tensors.insert(name, stored) {
+                let [one, other] = [duplicate, stored].map(|tensor| &tensor.within.name);
                 return Err(invalid!("tensor {name} is in both {one} and {other}"));
             }
         }
@@ -117,7 +117,7 @@ impl Shards {
     }
 }
 
-/// What stands in the place of `.fp16` in the names of a folder's single files and indexes.
+/// The variants, such as `.fp16`, in the names of a folder's single files and indexes.
 fn variants_on_disk(folder: &Checkpoint, stem: &str) -> Result<Vec<String>> {
     let variant = |name: &String| {
         let rest = name.strip_prefix(stem)?;

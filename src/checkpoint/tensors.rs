@@ -1,4 +1,4 @@
-//! Named tensors in a run of bytes: a safetensors document, or a flat bucket with a manifest.
+//! Named tensors in a file or a buffer: safetensors, or a flattened bucket with a manifest.
 //!
 //! Files are read, never mapped: a trainer may overwrite them at any time, and touching a mapping
 //! of a shortened file kills the process.
@@ -22,7 +22,7 @@ use crate::files;
 pub const MESSAGE_KEY: &str = "rollflow";
 
 /// The largest header that the safetensors format allows.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub enum Bytes<'a> {
     Memory(Cow<'a, [u8]>),
@@ -37,7 +37,7 @@ pub enum Bytes<'a> {
 type Stamp = (u64, Option<SystemTime>);
 
 pub struct Tensors<'a> {
-    /// What errors call it.
+    /// The name in error messages.
     pub name: String,
     pub metadata: HashMap<String, String>,
     bytes: Bytes<'a>,
@@ -55,7 +55,7 @@ struct Entry {
 pub struct Stored<'a> {
     pub dtype: Dtype,
     pub shape: &'a [usize],
-    /// Where it lies among the bytes.
+    /// The offset in bytes.
     pub start: u64,
     pub within: &'a Tensors<'a>,
 }
@@ -111,13 +111,14 @@ impl Bytes<'_> {
 impl<'a> Tensors<'a> {
     /// Reads a safetensors document's header.
     pub fn parse(name: String, bytes: Bytes<'a>) -> Result<Self> {
-        let (length, mut prefix) = (bytes.length(), [0; 8]);
+        let length = bytes.length();
+        let mut prefix = [0; 8];
         require!(length >= 8, "{name} is truncated: it has {length} bytes");
         bytes.read(&name, 0, &mut prefix)?;
         require!(&prefix != b"version ", "{name} is a Git LFS pointer; run `git lfs pull`");
         let header_length = u64::from_le_bytes(prefix);
         require!(
-            header_length <= MOST_HEADER_BYTES,
+            header_length <= MAX_HEADER_BYTES,
             "{name} is not a safetensors file; pickles are never read"
         );
         let data_start = 8 + header_length;
@@ -189,15 +190,13 @@ impl<'a> Tensors<'a> {
 }
 
 fn locate(manifest: Vec<Listing>, first: u64, length: u64) -> Result<BTreeMap<String, Entry>> {
-    let mut spans: Vec<_> =
-        manifest.iter().map(|own| (own.start_idx, own.end_idx, &own.name)).collect();
-    spans.sort_unstable();
-    for pair in spans.windows(2) {
+    let mut sorted: Vec<_> = manifest.iter().collect();
+    sorted.sort_unstable_by_key(|&listing| (listing.start_idx, listing.end_idx, &listing.name));
+    for (before, after) in sorted.iter().zip(sorted.iter().skip(1)) {
+        let [name, next] = [&before.name, &after.name];
         require!(
-            pair[0].1 <= pair[1].0,
-            "tensors {} and {} overlap in the bucket",
-            pair[0].2,
-            pair[1].2
+            before.end_idx <= after.start_idx,
+            "tensors {name} and {next} overlap in the bucket"
         );
     }
     let mut entries = BTreeMap::new();
@@ -214,7 +213,8 @@ fn locate(manifest: Vec<Listing>, first: u64, length: u64) -> Result<BTreeMap<St
             start <= end && end <= length,
             "tensor {name} is listed at bytes {start} to {end}, but the bucket has {length}"
         );
-        let needed = shape.iter().try_fold(size, |all: u64, &axis| all.checked_mul(axis as u64));
+        let needed =
+            shape.iter().try_fold(size, |bytes: u64, &axis| bytes.checked_mul(axis as u64));
         let bytes = end - start;
         require!(
             needed == Some(bytes),

@@ -18,7 +18,7 @@ pub struct SamplingFlags {
     /// Width and height, such as 1024x768 [default: the model's]
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<(usize, usize)>,
-    /// Frames; 1 for a picture [default: the model's]
+    /// Frames; 1 for an image [default: the model's]
     #[arg(long)]
     frames: Option<usize>,
     /// Denoising steps [default: the model's]
@@ -36,10 +36,10 @@ pub struct SamplingFlags {
     /// The sigma below which the second expert takes over [default: the model's]
     #[arg(long, allow_negative_numbers = true)]
     boundary_ratio: Option<f64>,
-    /// A picture to start from, to edit or to animate; repeat it for more references
+    /// An image to start from, to edit or to animate; repeat it for more references
     #[arg(long, value_name = "FILE")]
     pub image: Vec<PathBuf>,
-    /// How much of that picture is made anew, up to 1 [default: 0.6, or 1 for a model that edits]
+    /// How much of that image is made anew, up to 1 [default: 0.6, or 1 for a model that edits]
     #[arg(long, allow_negative_numbers = true)]
     strength: Option<f64>,
     /// Skip the denoiser's blocks while their estimated change stays below this
@@ -56,7 +56,7 @@ pub struct SamplingFlags {
     /// The first sample's seed, from which the others follow [default: drawn]
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<u64>,
-    /// `torch` gives the picture that diffusers gives for the seed [default: chacha]
+    /// `torch` gives the image that diffusers gives for the seed [default: chacha]
     #[arg(long)]
     rng: Option<Rng>,
     /// The rule of deterministic steps [default: the model's]

@@ -18,7 +18,7 @@ pub type ServerFlags = OptionFlags<true>;
 pub struct OptionFlags<const SERVER: bool> {
     given: Vec<(&'static str, String)>,
     file: Option<PathBuf>,
-    /// From a launcher.
+    /// Python's keywords, which come on standard input.
     pub keywords: serde_json::Map<String, serde_json::Value>,
 }
 
@@ -100,7 +100,7 @@ fn flag(spec: &Spec) -> Arg {
     }
 }
 
-fn foreign_flag((name, arity): (&'static str, Arity)) -> Arg {
+fn sglang_flag((name, arity): (&'static str, Arity)) -> Arg {
     let arg = Arg::new(name).long(name.replace('_', "-")).hide(true).allow_negative_numbers(true);
     match arity {
         Arity::Switch => arg.num_args(0..=1).default_missing_value("true"),
@@ -117,7 +117,7 @@ impl<const SERVER: bool> Args for OptionFlags<SERVER> {
             .value_parser(clap::value_parser!(PathBuf))
             .help_heading("Model")
             .help("Options in TOML or JSON; flags and ROLLFLOW_* variables win over it");
-        command.args(Self::specs().map(flag)).args(Self::sglang().map(foreign_flag)).arg(file)
+        command.args(Self::specs().map(flag)).args(Self::sglang().map(sglang_flag)).arg(file)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -149,5 +149,5 @@ pub fn explain(error: &clap::Error) -> Option<Error> {
     let name = flag.strip_prefix("--")?.replace('-', "_");
     let retired = table::successor(&name)
         .map(|new| invalid!("{flag} is retired; use --{}", new.replace('_', "-")));
-    retired.or(sglang::lacking(&name).map(|why| invalid!("{flag} is refused: {why}")))
+    retired.or(sglang::why_unsupported(&name).map(|why| invalid!("{flag} is refused: {why}")))
 }

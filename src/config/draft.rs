@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::resolved::{Config, Origin, Setting, plain};
+use super::resolved::{Config, Origin, Setting, as_typed};
 use super::steps::Step;
 use crate::error::{Result, from_json, invalid, require};
 use crate::options::EngineOptions;
@@ -22,7 +22,7 @@ impl<'a> Draft<'a> {
 
     /// The option as it would be typed, or `None` if it is unset.
     pub fn get(&self, name: &str) -> Result<Option<String>> {
-        self.setting(name).map(|setting| plain(&setting.value))
+        self.setting(name).map(|setting| as_typed(&setting.value))
     }
 
     /// Sets an option. `why` is shown by `rollflow config` and `/server_info`.

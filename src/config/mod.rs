@@ -1,4 +1,5 @@
-//! Options, resolved once by an ordered list of steps that each say what they read and set.
+//! Gathers the options' values from flags, variables and files, and resolves them once, by an
+//! ordered list of steps that each declare what they read and set.
 //!
 //! ```
 //! use rollflow::config::Resolver;
@@ -28,7 +29,7 @@ pub use draft::Draft;
 pub use resolved::Config;
 pub(crate) use resolved::{Input, Origin};
 
-/// What `model` may be when options are only being tried.
+/// Values of `model` that let the other options be checked without a model.
 const PLACEHOLDERS: [&str; 2] = ["dummy", "none"];
 
 type Replacement = Box<dyn FnOnce(&mut Draft) -> Result<()>>;
@@ -39,8 +40,8 @@ type Replacement = Box<dyn FnOnce(&mut Draft) -> Result<()>>;
 pub struct Resolver {
     inputs: Vec<Input>,
     /// Keys of a file that are not options, each with the reason.
-    strays: Vec<String>,
-    /// About options of SGLang's that were dropped.
+    unknown_keys: Vec<String>,
+    /// Warnings about options of SGLang's that were dropped.
     warnings: Vec<String>,
     replacements: BTreeMap<&'static str, Replacement>,
 }
@@ -52,7 +53,7 @@ impl Resolver {
 
     /// Gives an option as a flag would. `name` is spelled as in a file.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        if self.drops(name, &value.into())? {
+        if self.is_dropped(name, &value.into())? {
             return Ok(());
         }
         let spec = Self::find(name).ok_or_else(|| invalid!("{}", table::unknown(name)))?;
@@ -75,8 +76,9 @@ impl Resolver {
                 && name != "config"
                 && !self.take(&name, text.into(), variable, Origin::Environment)?
             {
-                // Other programs may share the prefix, so only a near miss is a stray.
-                self.strays.extend(table::hint(&name).map(|hint| format!("{variable}: {hint}")));
+                // Other programs may share the prefix, so only a near miss is reported.
+                self.unknown_keys
+                    .extend(table::hint(&name).map(|hint| format!("{variable}: {hint}")));
             }
         }
         Ok(())
@@ -101,7 +103,7 @@ impl Resolver {
     ) -> Result<()> {
         for (key, value) in entries {
             if !self.take(&key, value, place, origin)? {
-                self.strays.push(format!("{place}: {}", table::unknown(&key)));
+                self.unknown_keys.push(format!("{place}: {}", table::unknown(&key)));
             }
         }
         Ok(())
@@ -115,7 +117,7 @@ impl Resolver {
         place: &str,
         origin: fn(String) -> Origin,
     ) -> Result<bool> {
-        if self.drops(name, &value).map_err(|error| error.within(place))? {
+        if self.is_dropped(name, &value).map_err(|error| error.within(place))? {
             return Ok(true);
         }
         match Self::find(name) {
@@ -139,7 +141,7 @@ impl Resolver {
         Ok(())
     }
 
-    /// Runs the steps. Those that need a model fetch its configuration, but no weights.
+    /// Runs the steps. Steps that need a model fetch its configuration, but no weights.
     pub fn resolve(mut self) -> Result<Config> {
         let mut config = self.unresolved()?;
         for step in steps::in_order() {
@@ -157,15 +159,17 @@ impl Resolver {
     /// no more.
     pub(crate) fn unresolved(&self) -> Result<Config> {
         let mut config = Config::new(&self.inputs);
-        if let Some(stray) = self.strays.first() {
-            require!(config.value("strict_config") != true, "{stray}");
+        if let Some(unknown_key) = self.unknown_keys.first() {
+            require!(config.value("strict_config") != true, "{unknown_key}");
         }
-        config.warnings.extend(self.strays.iter().map(|stray| format!("ignored in {stray}")));
+        config.warnings.extend(
+            self.unknown_keys.iter().map(|unknown_key| format!("ignored in {unknown_key}")),
+        );
         config.warnings.extend(self.warnings.iter().cloned());
         Ok(config)
     }
 
-    fn drops(&mut self, name: &str, value: &Value) -> Result<bool> {
+    fn is_dropped(&mut self, name: &str, value: &Value) -> Result<bool> {
         // SGLang's way to turn chunks off. Their size changes no result.
         let is_unchunked = name == "chunked_prefill_size" && (*value == -1 || *value == "-1");
         self.warnings.extend(sglang::warning(name).filter(|_| !value.is_null()));
@@ -178,14 +182,14 @@ impl Resolver {
 
     fn add(&mut self, spec: &'static Spec, raw: Value, origin: Origin) -> Result<()> {
         let name = spec.name();
-        let shown = if spec.is_secret() { "what was given".to_owned() } else { raw.to_string() };
+        let redacted = if spec.is_secret() { "what was given".to_owned() } else { raw.to_string() };
         let value = spec.kind.read(&raw);
-        let value =
-            value.map_err(|wanted| invalid!("{name} must be {wanted}, not {shown} ({origin})"))?;
-        let is_rival =
+        let value = value
+            .map_err(|wanted| invalid!("{name} must be {wanted}, not {redacted} ({origin})"))?;
+        let conflicts =
             |input: &Input| input.name == name && input.origin == origin && input.value != value;
         require!(
-            !self.inputs.iter().any(is_rival),
+            !self.inputs.iter().any(conflicts),
             "{name} is given twice, with different values ({origin})"
         );
         if !value.is_null() {

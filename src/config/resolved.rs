@@ -21,8 +21,8 @@ pub(crate) enum Origin {
 }
 
 impl Origin {
-    /// Its name in JSON. Each wins over those before it.
-    fn rank(&self) -> (usize, &'static str) {
+    /// The origin's precedence, and its name in JSON.
+    fn precedence(&self) -> (usize, &'static str) {
         match self {
             Self::Default => (0, "default"),
             Self::File(_) => (1, "file"),
@@ -64,16 +64,18 @@ pub(super) struct Setting {
 pub struct Config {
     pub(super) settings: BTreeMap<&'static str, Setting>,
     inputs: Vec<Input>,
-    /// Those that ran.
+    /// The steps that ran.
     pub(super) steps: Vec<Step>,
     pub(super) warnings: Vec<String>,
 }
 
-pub(super) fn plain(value: &Value) -> Option<String> {
+pub(super) fn as_typed(value: &Value) -> Option<String> {
     match value {
         Value::Null => None,
         Value::String(text) => Some(text.clone()),
-        Value::Array(items) => Some(items.iter().filter_map(plain).collect::<Vec<_>>().join(",")),
+        Value::Array(items) => {
+            Some(items.iter().filter_map(as_typed).collect::<Vec<_>>().join(","))
+        }
         other => Some(other.to_string()),
     }
 }
@@ -82,7 +84,7 @@ impl Config {
     pub(super) fn new(inputs: &[Input]) -> Self {
         let setting = |spec: &'static Spec| {
             let given = inputs.iter().filter(|input| input.name == spec.name());
-            match given.max_by_key(|input| input.origin.rank()) {
+            match given.max_by_key(|input| input.origin.precedence()) {
                 Some(input) => Setting { value: input.value.clone(), origin: input.origin.clone() },
                 None => Setting { value: spec.default_value(), origin: Origin::Default },
             }
@@ -93,14 +95,14 @@ impl Config {
 
     /// The option as it would be typed, or `None` if it is unset or unknown.
     pub fn get(&self, name: &str) -> Option<String> {
-        plain(&self.settings.get(Spec::find(name)?.name())?.value)
+        as_typed(&self.settings.get(Spec::find(name)?.name())?.value)
     }
 
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
-    /// What `rollflow config --json` prints. Keys are left out.
+    /// What `rollflow config --json` prints. API keys are hidden.
     pub fn json(&self) -> String {
         self.to_json().to_string()
     }
@@ -134,17 +136,17 @@ impl Config {
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&'static str, Value, &Origin)> {
         OPTIONS.iter().map(|spec| {
             let Setting { value, origin } = &self.settings[spec.name()];
-            (spec.name(), shown(spec.name(), value), origin)
+            (spec.name(), redacted(spec.name(), value), origin)
         })
     }
 
     pub(crate) fn to_json(&self) -> Value {
-        let described = |value, origin: &Origin| json!({"value": value, "source": origin.rank().1, "why": origin.to_string()});
+        let described = |value, origin: &Origin| json!({"value": value, "source": origin.precedence().1, "why": origin.to_string()});
         let options = self.entries().map(|(name, value, origin)| {
             let given = self.inputs.iter().filter(|input| input.name == name);
             let mut option = described(value, origin);
             option["given"] =
-                given.map(|input| described(shown(name, &input.raw), &input.origin)).collect();
+                given.map(|input| described(redacted(name, &input.raw), &input.origin)).collect();
             (name.to_owned(), option)
         });
         let steps = self
@@ -155,7 +157,7 @@ impl Config {
     }
 }
 
-fn shown(name: &str, value: &Value) -> Value {
+fn redacted(name: &str, value: &Value) -> Value {
     let is_secret = Spec::find(name).is_some_and(Spec::is_secret) && !value.is_null();
     if is_secret { "(hidden)".into() } else { value.clone() }
 }

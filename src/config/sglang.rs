@@ -1,5 +1,5 @@
-//! Options of SGLang's launch lines that we have no use for. Those that cannot change a result are
-//! accepted and dropped, and those that could are refused by name.
+//! SGLang's server options that rollflow lacks. One that cannot change a result is accepted and
+//! dropped, and one that could is refused by name.
 
 use serde_json::Value;
 
@@ -14,10 +14,10 @@ pub enum Arity {
     Many,
 }
 
-/// They choose kernels, placement, scheduling or logging. No code from a checkpoint is ever run, so
+/// These choose kernels, placement, scheduling or logging. No code from a checkpoint is ever run, so
 /// `trust_remote_code` is among them.
 #[rustfmt::skip]
-const INERT: [(Arity, &[&str]); 3] = [
+const IGNORED: [(Arity, &[&str]); 3] = [
     (Arity::Switch, &[
         "trust_remote_code", "skip_server_warmup", "warmup", "log_requests", "show_time_cost",
         "enable_cache_report", "enable_request_time_stats_logging", "collect_tokens_histogram",
@@ -48,11 +48,11 @@ const INERT: [(Arity, &[&str]); 3] = [
     (Arity::Many, &["cuda_graph_bs", "cuda_graph_bs_decode", "warmup_resolutions"]),
 ];
 
-/// It makes no seeded result differ, but its user may expect it to seed the others.
+/// Dropped with a warning, since its user may expect it to seed requests that have no seed.
 const SEED: &str = "random_seed";
 
-/// Each with the values that ask for what we do anyway.
-const LIMITED: [(&str, &[&str]); 7] = [
+/// Options that are accepted only with the listed values, which ask for what we do anyway.
+const DEFAULT_ONLY: [(&str, &[&str]); 7] = [
     ("load_format", &["auto", "safetensors"]),
     ("tokenizer_mode", &["auto"]),
     ("model_impl", &["auto", "sglang"]),
@@ -64,7 +64,7 @@ const LIMITED: [(&str, &[&str]); 7] = [
 
 /// Features that we lack and whose absence would matter, by how their options' names start.
 #[rustfmt::skip]
-const LACKING: [(&[&str], &str); 9] = [
+const UNSUPPORTED: [(&[&str], &str); 9] = [
     (&["speculative"], "speculative decoding is not supported"),
     (&["quantization", "kv_cache_dtype", "torchao"], "quantization is not supported"),
     (&["disaggregation"], "disaggregation is not supported"),
@@ -83,14 +83,14 @@ const LACKING: [(&[&str], &str); 9] = [
 /// The options that the command line takes beside ours.
 pub fn accepted() -> impl Iterator<Item = (&'static str, Arity)> {
     let inert =
-        INERT.iter().flat_map(|&(arity, names)| names.iter().map(move |&name| (name, arity)));
-    let limited = LIMITED.iter().map(|&(name, _)| name);
+        IGNORED.iter().flat_map(|&(arity, names)| names.iter().map(move |&name| (name, arity)));
+    let limited = DEFAULT_ONLY.iter().map(|&(name, _)| name);
     inert.chain(limited.chain([SEED]).map(|name| (name, Arity::One)))
 }
 
-pub fn lacking(name: &str) -> Option<&'static str> {
+pub fn why_unsupported(name: &str) -> Option<&'static str> {
     let known =
-        LACKING.iter().find(|(starts, _)| starts.iter().any(|start| name.starts_with(start)));
+        UNSUPPORTED.iter().find(|(starts, _)| starts.iter().any(|start| name.starts_with(start)));
     known.map(|(_, why)| *why)
 }
 
@@ -98,18 +98,18 @@ pub fn lacking(name: &str) -> Option<&'static str> {
 pub fn is_dropped(name: &str, value: &Value) -> Result<bool> {
     let word = value.as_str().map_or_else(|| value.to_string(), str::to_lowercase);
     let asks_for_nothing = ["", "null", "none", "auto", "false", "[]", "{}"].contains(&&*word);
-    if let Some((_, allowed)) = LIMITED.iter().find(|(known, _)| *known == name) {
+    if let Some((_, allowed)) = DEFAULT_ONLY.iter().find(|(known, _)| *known == name) {
         let only = format!("only {} is supported", allowed.join(" or "));
-        let why = lacking(name).unwrap_or(&only);
+        let why = why_unsupported(name).unwrap_or(&only);
         require!(asks_for_nothing || allowed.contains(&&*word), "`{name}` is refused: {why}");
         return Ok(true);
     }
-    if let Some(why) = lacking(name) {
+    if let Some(why) = why_unsupported(name) {
         require!(asks_for_nothing, "`{name}` is refused: {why}");
         return Ok(true);
     }
     match accepted().find(|(known, _)| *known == name) {
-        // Or a model's name after it would be taken for its value, and the default model served.
+        // Otherwise a model's name after a switch would be taken for its value, and the demo served.
         Some((_, Arity::Switch)) => Kind::Switch
             .read(value)
             .map(|_| true)

@@ -1,4 +1,4 @@
-//! Reading files as people save them, and writing them whole or not at all.
+//! Reading text and JSON files, and writing files atomically.
 
 mod outputs;
 mod signals;
@@ -19,11 +19,11 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// Reads to the end, unless that is more than could be parsed in the memory that is left.
 pub fn read_all(mut source: impl Read, name: &Path) -> Result<Vec<u8>> {
-    const PIECE: u64 = 1 << 28;
+    const CHUNK_BYTES: u64 = 1 << 28;
     let mut bytes = Vec::new();
     loop {
-        let read = source.by_ref().take(PIECE).read_to_end(&mut bytes);
-        if read.map_err(|error| Error::io("read", name, &error))? < PIECE as usize {
+        let read = source.by_ref().take(CHUNK_BYTES).read_to_end(&mut bytes);
+        if read.map_err(|error| Error::io("read", name, &error))? < CHUNK_BYTES as usize {
             return Ok(bytes);
         }
         let what = format!("reading {}", name.display());

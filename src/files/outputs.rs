@@ -1,4 +1,4 @@
-//! Writing files whole or not at all.
+//! Writing files atomically.
 //!
 //! A file has no name while it is written, so nothing is left however the process ends.
 
@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::signals::uninterrupted;
+use super::signals::with_signals_deferred;
 use super::{is_stream, max_open_files};
 use crate::error::{Error, Result, require};
 
@@ -18,7 +18,7 @@ use crate::error::{Error, Result, require};
 #[derive(Default)]
 pub struct Outputs {
     staged: Vec<Staged>,
-    /// Those that replaced no file. They are removed again unless all are committed.
+    /// Published files that replaced nothing. They are removed again unless `commit` succeeds.
     created: Vec<PathBuf>,
 }
 
@@ -32,7 +32,7 @@ impl Outputs {
     pub fn check(path: &Path) -> Result<()> {
         require!(path != "-", "an output is a file name; standard output is /dev/stdout");
         require!(!path.is_dir(), "{} is a folder; give a file name", path.display());
-        if is_stream(path) { Ok(()) } else { Staged::beside(path).map(drop) }
+        if is_stream(path) { Ok(()) } else { Staged::create(path).map(drop) }
     }
 
     /// [`check`](Self::check)s each output, and that none would replace an input or another output.
@@ -66,11 +66,11 @@ impl Outputs {
         if is_stream(path) {
             return File::create(path).and_then(|stream| write(&stream)).map_err(failure);
         }
-        // Each stays open until it has its name, and the rest of the program needs descriptors too.
+        // Each file stays open until it has its name, and the rest of the program needs descriptors too.
         if self.staged.len() >= max_open_files() / 4 {
             self.publish()?;
         }
-        let staged = Staged::beside(path)?;
+        let staged = Staged::create(path)?;
         write(&staged.file).and_then(|()| staged.file.sync_all()).map_err(failure)?;
         self.staged.push(staged);
         Ok(())
@@ -83,7 +83,7 @@ impl Outputs {
     fn publish(&mut self) -> Result<()> {
         for Staged { file, target } in self.staged.drain(..) {
             let is_new = !target.exists();
-            give_name(file, &target).map_err(|error| Error::io("write", &target, &error))?;
+            link_into_place(file, &target).map_err(|error| Error::io("write", &target, &error))?;
             self.created.extend(is_new.then_some(target));
         }
         Ok(())
@@ -100,12 +100,12 @@ impl Drop for Outputs {
 
 impl Staged {
     /// An unnamed file in the folder that `path` leads to.
-    fn beside(path: &Path) -> Result<Self> {
+    fn create(path: &Path) -> Result<Self> {
         let names_a_file = path.file_name().is_some() && !path.to_string_lossy().ends_with('/');
         require!(names_a_file, "{} is not a file name", path.display());
         let target = resolve(path);
         // Without `O_TMPFILE`, the file has a name for a moment.
-        let file = uninterrupted(|| tempfile::tempfile_in(target.with_file_name("")));
+        let file = with_signals_deferred(|| tempfile::tempfile_in(target.with_file_name("")));
         let file = file.map_err(|error| Error::io("write", path, &error))?;
         match fs::metadata(&target) {
             Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
@@ -117,7 +117,7 @@ impl Staged {
 }
 
 /// The file gets the permissions of the one that it replaces, or those of any new file.
-fn give_name(mut file: File, target: &Path) -> io::Result<()> {
+fn link_into_place(mut file: File, target: &Path) -> io::Result<()> {
     if link(&file, target).is_ok() {
         return Ok(());
     }
@@ -128,7 +128,7 @@ fn give_name(mut file: File, target: &Path) -> io::Result<()> {
     let keep_permissions = |file: &File| {
         fs::metadata(target).map_or(Ok(()), |old| file.set_permissions(old.permissions()))
     };
-    uninterrupted(|| {
+    with_signals_deferred(|| {
         keep_permissions(&file)?;
         if let Ok(linked) = hidden.make_in(&folder, |name| link(&file, name)) {
             return Ok(linked.into_temp_path().persist(target)?);
@@ -170,7 +170,7 @@ mod tests {
     #[test]
     fn a_failed_write_leaves_the_folder_as_it_was() {
         let folder = tempfile::tempdir().unwrap();
-        let (old, new) = (folder.path().join("old"), folder.path().join("new"));
+        let [old, new] = ["old", "new"].map(|name| folder.path().join(name));
         fs::write(&old, "before").unwrap();
         let mut outputs = Outputs::default();
         outputs.add(&new, |file| file.write_all(b"whole")).unwrap();
@@ -186,7 +186,7 @@ mod tests {
     fn a_file_is_written_through_its_link_and_keeps_its_permissions() {
         use std::os::unix::fs::{PermissionsExt, symlink};
         let folder = tempfile::tempdir().unwrap();
-        let (link, file) = (folder.path().join("link"), folder.path().join("file"));
+        let [link, file] = ["link", "file"].map(|name| folder.path().join(name));
         let write = |text: &str| {
             let mut outputs = Outputs::default();
             outputs.add(&link, |file| file.write_all(text.as_bytes())).unwrap();
@@ -222,7 +222,7 @@ mod tests {
         for text in ["first", "second"] {
             let mut unlinked = tempfile::NamedTempFile::new_in(&folder).unwrap().into_file();
             unlinked.write_all(text.as_bytes()).unwrap();
-            give_name(unlinked, &target).unwrap();
+            link_into_place(unlinked, &target).unwrap();
             assert_eq!(fs::read_to_string(&target).unwrap(), text);
             assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
         }

@@ -1,11 +1,11 @@
-//! Putting off the signals that end a process, while a file has a temporary name.
+//! Deferring the signals that end a process, while a file has a temporary name.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 use crate::sync::lock;
 
-const ENDING: [libc::c_int; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+const FATAL_SIGNALS: [libc::c_int; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 static RECEIVED: AtomicI32 = AtomicI32::new(0);
 
@@ -14,11 +14,11 @@ extern "C" fn receive(signal: libc::c_int) {
 }
 
 /// A signal that would end the process during `work` does so afterwards. Blocking it would not do,
-/// since another thread would take it. One that the program handles or ignores is left alone.
-pub fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = lock(&TURN);
-    let deferred: Vec<_> = ENDING.into_iter().filter(|&signal| is_default(signal)).collect();
+/// since another thread would take it. A signal that the program handles or ignores is left alone.
+pub fn with_signals_deferred<T>(work: impl FnOnce() -> T) -> T {
+    static HANDLERS: Mutex<()> = Mutex::new(());
+    let _handlers = lock(&HANDLERS);
+    let deferred: Vec<_> = FATAL_SIGNALS.into_iter().filter(|&signal| is_default(signal)).collect();
     let handle_with = |handler: libc::sighandler_t| {
         for &signal in &deferred {
             // SAFETY: the handler is the default, or one that only stores to an atomic.

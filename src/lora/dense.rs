@@ -1,18 +1,18 @@
-//! What ComfyUI's and lightx2v's adapters add to whole parameters, beside their low-rank pairs.
+//! Full differences (`.diff`, `.diff_b`), which ComfyUI's and lightx2v's adapters have beside LoRA.
 
-use super::keys::{self, Names, Rows};
+use super::keys::{self, KeyIndex, Rows};
 use crate::checkpoint::Stored;
 use crate::error::{Result, require};
 use crate::weights::{LoraPair, Offset, ParamInfo, TensorSource};
 
-pub enum Dense<'a> {
+pub enum Diff<'a> {
     Vector(Offset<'a>),
-    /// As a pair whose smaller half is the identity.
-    Matrix(LoraPair<'a>),
+    /// Held as a LoRA pair whose smaller matrix is the identity.
+    Matrix(Pair<'a>),
 }
 
-impl Dense<'_> {
-    pub fn entry(&self) -> &ParamInfo {
+impl Diff<'_> {
+    pub fn entry(&self) -> &Entry {
         match self {
             Self::Vector(offset) => offset.vector.1,
             Self::Matrix(pair) => pair.layer.1,
@@ -20,12 +20,12 @@ impl Dense<'_> {
     }
 }
 
-/// One for each parameter that the key names: several if they are fused elsewhere, or none.
-pub fn bind<'a>(names: &Names<'a>, key: &str, tensor: Stored<'a>) -> Result<Vec<Dense<'a>>> {
+/// One difference for each parameter that the key names: several for a fused layer, or none.
+pub fn bind<'a>(names: &KeyIndex<'a>, key: &str, tensor: Stored<'a>) -> Result<Vec<Diff<'a>>> {
     let Some(name) = keys::dense(key) else { return Ok(Vec::new()) };
     let mut bound = Vec::new();
     for &(vector @ (_, entry), rows) in names.find_vectors(&name).unwrap_or_default() {
-        bound.push(Dense::Vector(Offset { vector, values: source(key, tensor, entry, rows)? }));
+        bound.push(Diff::Vector(Offset { vector, values: source(key, tensor, entry, rows)? }));
     }
     for &(layer @ (_, entry), rows) in names.find(&name).unwrap_or_default() {
         let values = source(key, tensor, entry, rows)?;
@@ -36,7 +36,7 @@ pub fn bind<'a>(names: &Names<'a>, key: &str, tensor: Stored<'a>) -> Result<Vec<
         } else {
             [TensorSource::identity(rank), values]
         };
-        bound.push(Dense::Matrix(LoraPair { layer, rank, scale: 1.0, down, up, bias: None }));
+        bound.push(Diff::Matrix(Pair { layer, rank, scale: 1.0, down, up, bias: None }));
     }
     Ok(bound)
 }

@@ -27,8 +27,8 @@ impl<'a> SavedEmbedding<'a> {
         if ![LM_HEAD, EMBED_TOKENS].contains(&name) {
             return None;
         }
-        // A tied model's head is its table.
-        let parameter = catalog.find(component, name).or(catalog.find(component, EMBED_TOKENS))?;
+        // A tied model's head is its embedding.
+        let parameter = catalog.find(component, name).or(catalog.find(component, TABLE))?;
         Some(Self { key, tensor, parameter })
     }
 

@@ -1,4 +1,4 @@
-//! Finding a published adapter, and the configuration that goes with it.
+//! Finding an adapter's file, and the configuration that goes with it.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -49,19 +49,19 @@ impl<'a> AdapterSpec<'a> {
     }
 }
 
-pub struct Published {
+pub struct AdapterFile {
     pub tensors: Tensors<'static>,
-    /// PEFT's file from beside it.
-    beside: Option<Value>,
+    /// The `adapter_config.json` beside the file.
+    peft_config: Option<Value>,
 }
 
-impl Published {
+impl AdapterFile {
     /// `path` is a file, a folder, a hub id, or a hub id and a file in it.
     pub fn open(path: &str, report: Report) -> Result<Self> {
         let local = Path::new(path);
-        let id_end = path.match_indices('/').nth(1).map_or(path.len(), |(at, _)| at);
-        let (id, in_hub) =
-            (&path[..id_end], path.get(id_end + 1..).filter(|file| !file.is_empty()));
+        let id_end = path.match_indices('/').nth(1).map_or(path.len(), |(index, _)| index);
+        let id = &path[..id_end];
+        let in_hub = path.get(id_end + 1..).filter(|file| !file.is_empty());
         let is_mistyped = id.ends_with(".safetensors") || path.split('/').any(|part| part == "..");
         let (root, file) = if local.is_dir() {
             (local, only_file(local))
@@ -89,12 +89,12 @@ impl Published {
             let is_peft =
                 name == PEFT_FILE || tensors.iter().any(|(key, _)| key.starts_with("base_model."));
             let config = format!("{}{PEFT_CONFIG}", &file[..file.len() - name.len()]);
-            let beside = if is_peft { checkpoint.optional_json(&config)? } else { None };
+            let peft_config = if is_peft { checkpoint.optional_json(&config)? } else { None };
             require!(
-                beside.is_some() || name != PEFT_FILE,
+                peft_config.is_some() || name != PEFT_FILE,
                 "{path} has no {PEFT_CONFIG}, which holds its alpha"
             );
-            return Ok(Self { tensors, beside });
+            return Ok(Self { tensors, peft_config });
         }
         let pickle = PICKLE_FILES.iter().find(|name| root.join(name).exists());
         if let Some(name) = pickle.filter(|_| file.is_none()) {
@@ -106,21 +106,19 @@ impl Published {
 
     /// PEFT's configuration for a component, wherever the file keeps it.
     pub fn config(&self, component: &str) -> Result<Option<Value>> {
-        if let Some(all) = self.tensors.json(DIFFUSERS_KEY)? {
-            let all =
-                all.as_object().ok_or_else(|| invalid!("{DIFFUSERS_KEY} is not an object"))?;
-            // One model's own `save_lora_adapter` writes the fields with no component before them.
+        if let Some(metadata) = self.tensors.json(DIFFUSERS_KEY)? {
+            let fields =
+                metadata.as_object().ok_or_else(|| invalid!("{DIFFUSERS_KEY} is not an object"))?;
+            // A single model's `save_lora_adapter` writes the fields with no component before them.
             let prefix =
-                if all.contains_key("r") { String::new() } else { format!("{component}.") };
-            let own = all.iter().filter_map(|(key, value)| {
+                if fields.contains_key("r") { String::new() } else { format!("{component}.") };
+            let config = Map::from_iter(fields.iter().filter_map(|(key, value)| {
                 Some((key.strip_prefix(&prefix)?.to_owned(), value.clone()))
-            });
-            return Ok(Some(own.collect::<Map<_, _>>())
-                .filter(|own| !own.is_empty())
-                .map(Value::from));
+            }));
+            return Ok((!config.is_empty()).then(|| config.into()));
         }
         let message = self.tensors.json(MESSAGE_KEY)?;
-        Ok(message.and_then(|json| json.get("peft_config").cloned()).or(self.beside.clone()))
+        Ok(message.and_then(|json| json.get("peft_config").cloned()).or(self.peft_config.clone()))
     }
 }
 
@@ -157,14 +155,14 @@ pub fn is_adapter(path: &Path) -> bool {
 
 /// What can be said of an adapter without a model.
 pub fn describe(path: &str, report: Report) -> Result<Value> {
-    let published = Published::open(path, report)?;
+    let file = AdapterFile::open(path, report)?;
     let role = |key| keys::split(key).map(|(_, role)| role);
-    let with = |wanted| published.tensors.iter().filter(move |(key, _)| role(key) == wanted);
+    let with = |wanted| file.tensors.iter().filter(move |(key, _)| role(key) == wanted);
     let ranks: BTreeSet<_> =
-        with(Some(Role::Down)).filter_map(|(_, own)| own.shape.first()).collect();
+        with(Some(Role::Down)).filter_map(|(_, down)| down.shape.first()).collect();
     let dtypes: BTreeSet<_> =
-        with(Some(Role::Down)).map(|(_, own)| own.dtype.to_string().to_lowercase()).collect();
-    let config = published.config("transformer")?.unwrap_or_default();
+        with(Some(Role::Down)).map(|(_, down)| down.dtype.to_string().to_lowercase()).collect();
+    let config = file.config("transformer")?.unwrap_or_default();
     Ok(json!({
         "adapter": path,
         "layers": with(Some(Role::Down)).count(),
@@ -172,7 +170,7 @@ pub fn describe(path: &str, report: Report) -> Result<Value> {
         "dtypes": dtypes,
         "lora_alpha": config["lora_alpha"],
         "layers_with_their_own_alpha": with(Some(Role::Alpha)).count(),
-        "first_key": published.tensors.iter().next().map(|(key, _)| key),
+        "first_key": file.tensors.iter().next().map(|(key, _)| key),
         "dense_differences": with(None).filter_map(|(key, _)| keys::dense(key)).count(),
         "other_keys": with(None).map(|(key, _)| key).filter(|key| keys::dense(key).is_none()).collect::<Vec<_>>(),
     }))

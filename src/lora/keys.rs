@@ -1,31 +1,31 @@
-//! Which layer a key names, in any dialect.
+//! Which layer an adapter's key names, in the formats of PEFT, diffusers, kohya and ComfyUI.
 
 use std::collections::HashMap;
 
 use crate::weights::{Catalog, MatrixId, ParamInfo, TensorId};
 
-/// What a family's layers are called elsewhere.
+/// The names that LoRA files use for a family's layers, other than diffusers' names.
 #[derive(Clone, Copy)]
 pub struct KeyMap {
-    /// What keys start with, beside a component's own name and the usual ones for a denoiser, and
-    /// the component that is meant.
+    /// Key prefixes, each with the component that it means. Components' names and
+    /// `DENOISER_PREFIXES` are always accepted.
     pub prefixes: &'static [(&'static str, &'static str)],
-    /// A layer's name in its makers' code, which kohya and ComfyUI use, where that differs.
-    pub original: fn(&ParamInfo) -> Option<Original>,
-    /// One more name for a layer, which only some trainer uses.
-    pub alias: fn(&ParamInfo) -> Option<Original>,
-    /// Layers that only related models have. A file's keys for them are passed over, as in diffusers.
+    /// A layer's name in the model's original code, which kohya and ComfyUI use, where that differs.
+    pub original: fn(&Entry) -> Option<Alias>,
+    /// One more name for a layer, for a trainer with a format of its own, such as XLabs.
+    pub extra: fn(&Entry) -> Option<Alias>,
+    /// Layers that only related models have. A file's keys for them are ignored, as in diffusers.
     pub absent: &'static [&'static str],
 }
 
 impl KeyMap {
-    pub const NONE: Self = Self { prefixes: &[], original: |_| None, alias: |_| None, absent: &[] };
+    pub const NONE: Self = Self { prefixes: &[], original: |_| None, extra: |_| None, absent: &[] };
 
     /// Every name that keys may have for the layer of `entry`.
-    fn names(self, entry: &ParamInfo) -> impl Iterator<Item = Original> {
-        let whole = |name: &str| Original { name: name.to_owned(), part: Part::Whole };
+    fn names(self, entry: &Entry) -> impl Iterator<Item = Alias> {
+        let whole = |name: &str| Alias { name: name.to_owned(), part: Part::Whole };
         let published = module_names(entry).map(whole);
-        published.chain((self.original)(entry)).chain((self.alias)(entry))
+        published.chain((self.original)(entry)).chain((self.extra)(entry))
     }
 }
 
@@ -34,25 +34,26 @@ pub fn module_names(entry: &ParamInfo) -> impl Iterator<Item = &str> {
     [entry.module()].into_iter().chain(entry.module().strip_prefix("text_model."))
 }
 
-pub struct Original {
+/// Another format's name for one of our layers, which may be only a part of that format's layer.
+pub struct Alias {
     pub name: String,
     pub part: Part,
 }
 
 /// Our names, the original ones, and which part of those ours are.
-type Table = [(&'static str, &'static str, Part)];
+type NameTable = [(&'static str, &'static str, Part)];
 
-impl Original {
-    pub fn among(table: &Table, module: &str) -> Option<Self> {
+impl Alias {
+    pub fn find(table: &NameTable, module: &str) -> Option<Self> {
         let &(_, name, part) = table.iter().find(|(ours, ..)| *ours == module)?;
         Some(Self { name: name.to_owned(), part })
     }
 
-    /// For a module in a numbered list, which has our name and an original one.
-    pub fn in_block([ours, theirs]: [&str; 2], table: &Table, module: &str) -> Option<Self> {
+    /// For a module in a numbered list of blocks, whose name is `ours` here and `theirs` there.
+    pub fn in_block([ours, theirs]: [&str; 2], table: &NameTable, module: &str) -> Option<Self> {
         let (number, leaf) = module.strip_prefix(ours)?.strip_prefix('.')?.split_once('.')?;
-        Self::among(table, leaf)
-            .map(|own| Self { name: format!("{theirs}.{number}.{}", own.name), ..own })
+        Self::find(table, leaf)
+            .map(|leaf| Self { name: format!("{theirs}.{number}.{}", leaf.name), ..leaf })
     }
 }
 
@@ -70,9 +71,9 @@ pub enum Part {
         index: usize,
         of: usize,
     },
-    /// All that follow this many times the layer's inputs.
+    /// The outputs that follow the first `multiple × in_features`.
     After {
-        widths: usize,
+        multiple: usize,
     },
     /// All of them, with the two halves exchanged.
     Swapped,
@@ -92,8 +93,8 @@ impl Part {
         match self {
             Self::Whole => Rows { first: 0, total: outputs },
             Self::Fused { index, of } => Rows { first: index * outputs, total: of * outputs },
-            Self::After { widths } => {
-                Rows { first: widths * shape[1], total: widths * shape[1] + outputs }
+            Self::After { multiple } => {
+                Rows { first: multiple * shape[1], total: multiple * shape[1] + outputs }
             }
             Self::Swapped => Rows { first: outputs / 2, total: outputs },
         }
@@ -142,45 +143,48 @@ pub fn split(key: &str) -> Option<(&str, Role)> {
     })
 }
 
-/// The endings for what is added to a whole parameter, and what they mean of the layer.
-const DENSE: [(&str, &str); 4] =
+/// The endings of keys for full differences, each with the suffix of the parameter that it changes.
+const DIFF_ENDINGS: [(&str, &str); 4] =
     [(".scale.diff", ""), (".diff", ""), (".diff_b", ".bias"), (".diff_m", ".modulation")];
 
 pub fn dense(key: &str) -> Option<String> {
-    DENSE.iter().find_map(|(ending, meant)| Some(format!("{}{meant}", key.strip_suffix(ending)?)))
+    DIFF_ENDINGS
+        .iter()
+        .find_map(|(ending, meant)| Some(format!("{}{meant}", key.strip_suffix(ending)?)))
 }
 
 /// kohya writes dots as underscores, so all names are compared that way.
-fn flat(name: &str) -> String {
+fn underscored(name: &str) -> String {
     name.replace('.', "_")
 }
 
 /// Whether `layer` is among the dotted parts of `key`.
 pub fn mentions(key: &str, layer: &str) -> bool {
-    format!("_{}_", flat(key)).contains(&format!("_{}_", flat(layer)))
+    format!("_{}_", underscored(key)).contains(&format!("_{}_", underscored(layer)))
 }
 
 pub type Target<'a, Id = MatrixId> = ((Id, &'a ParamInfo), Rows);
 
-pub struct Names<'a> {
+pub struct KeyIndex<'a> {
     prefixes: Vec<(String, &'static str)>,
     layers: HashMap<(&'static str, String), Vec<Target<'a>>>,
     vectors: HashMap<(&'static str, String), Vec<Target<'a, TensorId>>>,
 }
 
-impl<'a> Names<'a> {
+impl<'a> KeyIndex<'a> {
     pub fn new(catalog: &'a Catalog, key_map: KeyMap) -> Self {
-        let own = catalog.components().into_iter().map(|own| (format!("{}_", own.name), own.name));
+        let ours =
+            catalog.components().into_iter().map(|model| (format!("{}_", model.name), model.name));
         let foreign = DENOISER_PREFIXES
             .map(|prefix| (prefix, DENOISER))
             .into_iter()
             .chain(key_map.prefixes.iter().copied());
-        let foreign = foreign.map(|(prefix, component)| (flat(prefix), component));
+        let foreign = foreign.map(|(prefix, component)| (underscored(prefix), component));
         let mut layers: HashMap<_, Vec<Target>> = HashMap::new();
         for layer @ (_, entry) in catalog.linears() {
-            for Original { name, part } in key_map.names(entry) {
-                let targets = layers.entry((entry.component.name, flat(&name))).or_default();
-                targets.push((layer, part.rows(&entry.spec.shape)));
+            for Alias { name, part } in key_map.names(entry) {
+                let targets = layers.entry((entry.component.name, underscored(&name))).or_default();
+                targets.push((layer, part.rows(&entry.form.shape)));
             }
         }
         // A language model mixes adapters in a batch, and a VAE's fused norms look for no offsets.
@@ -192,17 +196,17 @@ impl<'a> Names<'a> {
             let ending = if entry.name.ends_with(".bias") { ".bias" } else { "" };
             // A bias is fused and split as its layer's weight is.
             let weight = catalog.find(entry.component, &format!("{}.weight", entry.module()));
-            let weight = weight.map_or(entry, |place| &catalog.entries[place]);
-            for Original { name, part } in key_map.names(weight) {
-                let name = flat(&format!("{name}{ending}"));
+            let weight = weight.map_or(entry, |index| &catalog.entries[index]);
+            for Alias { name, part } in key_map.names(weight) {
+                let name = underscored(&format!("{name}{ending}"));
                 let targets = vectors.entry((entry.component.name, name)).or_default();
                 targets.push((vector, part.rows(&weight.spec.shape)));
             }
         }
-        Self { prefixes: own.chain(foreign).collect(), layers, vectors }
+        Self { prefixes: ours.chain(foreign).collect(), layers, vectors }
     }
 
-    /// Several, for a layer that is fused elsewhere.
+    /// Returns several targets if the key names a fused layer.
     pub fn find(&self, stem: &str) -> Option<&[Target<'a>]> {
         self.look_up(&self.layers, stem).map(Vec::as_slice)
     }
@@ -216,7 +220,7 @@ impl<'a> Names<'a> {
         table: &'t HashMap<(&'static str, String), T>,
         name: &str,
     ) -> Option<&'t T> {
-        let name = flat(&name.replacen("base_model.model.", "", 1));
+        let name = underscored(&name.replacen("base_model.model.", "", 1));
         self.prefixes.iter().find_map(|(prefix, component)| {
             table.get(&(*component, name.strip_prefix(prefix)?.to_owned()))
         })

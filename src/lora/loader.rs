@@ -1,4 +1,5 @@
-//! Binding an adapter's tensors to a model's layers: all that can change the result, or none.
+//! Binding an adapter's tensors to a model's layers. A tensor that could change the result either
+//! finds its layer or fails the load.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -8,18 +9,18 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::KeyMap;
-use super::dense::{self, Dense};
+use super::dense::{self, Diff};
 use super::embeddings::{BaseModel, SavedEmbedding};
-use super::files::Published;
-use super::keys::{self, DENOISER, Names, Role, Target};
-use super::peft::Peft;
+use super::files::AdapterFile;
+use super::keys::{self, DENOISER, KeyIndex, Role, Target};
+use super::peft::PeftConfig;
 use super::unbound;
 use crate::checkpoint::{Stored, Tensors};
 use crate::error::{Error, Result, invalid, listed, require};
 use crate::progress::Report;
 use crate::weights::{Adapter, Catalog, LoraPair, Offset, ParamInfo, TensorSource};
 
-const MOST_NAME_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Default)]
 pub struct AdapterLimits {
@@ -30,21 +31,21 @@ pub struct AdapterLimits {
     pub max_rank: Option<usize>,
 }
 
-/// Which expert takes the layers of a file that, like most, does not say.
+/// Which of WAN 2.2's experts an adapter applies to, when its keys do not say.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TargetExpert {
-    /// The first.
+    /// The first expert.
     AsNamed,
     Second,
-    /// As many as the model has.
+    /// Every expert that the model has.
     All,
 }
 
-const SECOND: &str = "transformer_2";
+const SECOND_EXPERT: &str = "transformer_2";
 
 impl TargetExpert {
     pub fn named(target: &str) -> Option<Self> {
-        let known = [(DENOISER, Self::AsNamed), (SECOND, Self::Second), ("all", Self::All)];
+        let known = [(DENOISER, Self::AsNamed), (SECOND_EXPERT, Self::Second), ("all", Self::All)];
         known.iter().find(|(name, _)| *name == target).map(|(_, experts)| *experts)
     }
 }
@@ -59,10 +60,10 @@ struct Bound<'a> {
 }
 
 impl<'a> Bound<'a> {
-    fn add(&mut self, key: &str, difference: Dense<'a>) -> Result<()> {
+    fn add(&mut self, key: &str, difference: Diff<'a>) -> Result<()> {
         match difference {
-            Dense::Matrix(pair) => self.pairs.push(pair),
-            Dense::Vector(offset) => {
+            Diff::Matrix(pair) => self.pairs.push(pair),
+            Diff::Vector(offset) => {
                 let (id, entry) = offset.vector;
                 let is_new = self.offsets.iter().all(|other| other.vector.0 != id);
                 require!(is_new, "{key} is a second difference for {}", entry.full_name());
@@ -81,9 +82,9 @@ impl<'a> Bound<'a> {
     }
 }
 
-/// A trainer's adapter binds whole, since a key that does not is a fault in the training run.
+/// Every key from a trainer must bind, since an unbound one is a bug in the training run.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Sender {
+enum Origin {
     Trainer,
     File,
 }
@@ -92,12 +93,12 @@ pub struct AdapterLoader {
     catalog: Arc<Catalog>,
     base: BaseModel,
     key_map: KeyMap,
-    rules: AdapterLimits,
+    limits: AdapterLimits,
 }
 
 /// One layer's tensors, under their keys.
 #[derive(Default)]
-struct Group<'a> {
+struct LayerTensors<'a> {
     down: Option<(&'a str, Stored<'a>)>,
     up: Option<(&'a str, Stored<'a>)>,
     bias: Option<(&'a str, Stored<'a>)>,
@@ -106,8 +107,8 @@ struct Group<'a> {
 
 /// Where scales come from, beside `alpha` tensors.
 struct Scaling<'a> {
-    configs: &'a HashMap<&'static str, Arc<Peft>>,
-    /// It wins over all else.
+    configs: &'a HashMap<&'static str, Arc<PeftConfig>>,
+    /// Overrides every other alpha.
     alpha: Option<f64>,
 }
 
@@ -121,42 +122,43 @@ impl AdapterLoader {
         catalog: Arc<Catalog>,
         base: BaseModel,
         key_map: KeyMap,
-        rules: AdapterLimits,
+        limits: AdapterLimits,
     ) -> Result<Self> {
-        for target in rules.target_modules.iter().flatten() {
+        for target in limits.target_modules.iter().flatten() {
             require!(
                 catalog.linears().any(|(_, entry)| is_named_by(entry, target)),
                 "lora_target_modules has `{target}`, which no linear layer's name ends in"
             );
         }
-        Ok(Self { catalog, base, key_map, rules })
+        Ok(Self { catalog, base, key_map, limits })
     }
 
-    /// One that admits any layer and any rank.
+    /// A loader that admits any layer and any rank.
     pub fn unrestricted(&self) -> Self {
         Self {
             catalog: self.catalog.clone(),
             base: self.base.clone(),
             key_map: self.key_map,
-            rules: AdapterLimits::default(),
+            limits: AdapterLimits::default(),
         }
     }
 
     /// An adapter from a trainer, with PEFT's configuration.
     pub fn load_tensors(&self, name: &str, tensors: &Tensors, config: &Value) -> Result<Adapter> {
-        let config = Peft::parse(config, self.rules.is_extended);
+        let config = PeftConfig::parse(config, self.limits.is_extended);
         let config = Arc::new(config.map_err(|error| error.within("peft_config"))?);
         let alpha = tensors
             .iter()
             .find(|(key, _)| keys::split(key).is_some_and(|(_, role)| role == Role::Alpha));
-        if let Some((key, _)) = alpha.filter(|_| !self.rules.is_extended) {
+        if let Some((key, _)) = alpha.filter(|_| !self.limits.is_extended) {
             return Err(invalid!(
                 "{key} is an alpha for one layer, which like alpha_pattern needs --lora-scaling extended"
             ));
         }
-        let configs = self.catalog.components().into_iter().map(|own| (own.name, config.clone()));
+        let configs =
+            self.catalog.components().into_iter().map(|model| (model.name, config.clone()));
         let scaling = Scaling { configs: &configs.collect(), alpha: None };
-        self.bind(name, tensors, &scaling, Sender::Trainer)?.stage(name, None)
+        self.bind(name, tensors, &scaling, Origin::Trainer)?.stage(name, None)
     }
 
     /// An adapter from a file, a folder or the hub, with the scales that it carries.
@@ -168,19 +170,19 @@ impl AdapterLoader {
         alpha: Option<f64>,
         report: Report,
     ) -> Result<Adapter> {
-        let published = Published::open(path, report)?;
+        let file = AdapterFile::open(path, report)?;
         let bind = || {
             let mut configs = HashMap::new();
             for component in self.catalog.components() {
-                if let Some(config) = published.config(component.name)? {
-                    configs.insert(component.name, Arc::new(Peft::parse(&config, true)?));
+                if let Some(config) = file.config(component.name)? {
+                    configs.insert(component.name, Arc::new(PeftConfig::parse(&config, true)?));
                 }
             }
             let scaling = Scaling { configs: &configs, alpha };
-            let bound = self.bind(name, &published.tensors, &scaling, Sender::File)?;
+            let bound = self.bind(name, &file.tensors, &scaling, Origin::File)?;
             let ignored_keys = bound.ignored_keys.clone();
-            let adapter = self.aim(bound, experts)?.stage(name, Some(path))?;
-            published.tensors.check_unchanged()?;
+            let adapter = self.retarget(bound, experts)?.stage(name, Some(path))?;
+            file.tensors.check_unchanged()?;
             if !ignored_keys.is_empty() {
                 tracing::warn!(
                     "adapter {path}: {} keys are passed over, since this model lacks their layers or they add zero: {}",
@@ -194,14 +196,11 @@ impl AdapterLoader {
     }
 
     /// Moves or copies what is bound to the first expert to the second, which has the same layers.
-    fn aim<'a>(&'a self, mut bound: Bound<'a>, experts: TargetExpert) -> Result<Bound<'a>> {
-        let entries = bound
-            .pairs
-            .iter()
-            .map(|own| own.layer.1)
-            .chain(bound.offsets.iter().map(|own| own.vector.1));
-        let names_second = entries.into_iter().any(|entry| entry.component.name == SECOND);
-        let second = self.catalog.component(SECOND);
+    fn retarget<'a>(&'a self, mut bound: Bound<'a>, experts: TargetExpert) -> Result<Bound<'a>> {
+        let layers = bound.pairs.iter().map(|pair| pair.layer.1);
+        let mut entries = layers.chain(bound.offsets.iter().map(|offset| offset.vector.1));
+        let names_second = entries.any(|entry| entry.component.name == SECOND_EXPERT);
+        let second = self.catalog.component(SECOND_EXPERT);
         if experts == TargetExpert::AsNamed
             || names_second
             || (experts == TargetExpert::All && second.is_err())
@@ -209,30 +208,27 @@ impl AdapterLoader {
             return Ok(bound);
         }
         second?;
-        fn twins<'a, Id: Copy, T: Clone>(
-            all: &mut Vec<T>,
-            candidates: impl Iterator<Item = (Id, &'a ParamInfo)>,
-            keeps: bool,
-            place: fn(&mut T) -> &mut (Id, &'a ParamInfo),
+        fn move_to_second<'a, Id: Copy, T: Clone>(
+            items: &mut Vec<T>,
+            candidates: impl Iterator<Item = (Id, &'a Entry)>,
+            keeps_first: bool,
+            target: fn(&mut T) -> &mut (Id, &'a Entry),
         ) {
             let seconds: HashMap<_, _> = candidates
-                .filter(|(_, own)| own.component.name == SECOND)
-                .map(|own| (&own.1.name, own))
+                .filter(|(_, entry)| entry.component.name == SECOND_EXPERT)
+                .map(|second| (&second.1.name, second))
                 .collect();
-            for mut item in std::mem::take(all) {
-                if place(&mut item).1.component.name == DENOISER {
-                    all.extend(keeps.then(|| item.clone()));
-                    *place(&mut item) = seconds[&place(&mut item).1.name];
+            for mut item in std::mem::take(items) {
+                if target(&mut item).1.component.name == DENOISER {
+                    items.extend(keeps_first.then(|| item.clone()));
+                    *target(&mut item) = seconds[&target(&mut item).1.name];
                 }
-                all.push(item);
+                items.push(item);
             }
         }
-        twins(&mut bound.pairs, self.catalog.linears(), experts == TargetExpert::All, |own| {
-            &mut own.layer
-        });
-        twins(&mut bound.offsets, self.catalog.vectors(), experts == TargetExpert::All, |own| {
-            &mut own.vector
-        });
+        let to_all = experts == TargetExpert::All;
+        move_to_second(&mut bound.pairs, self.catalog.linears(), to_all, |pair| &mut pair.layer);
+        move_to_second(&mut bound.offsets, self.catalog.vectors(), to_all, |diff| &mut diff.vector);
         Ok(bound)
     }
 
@@ -241,20 +237,21 @@ impl AdapterLoader {
         name: &str,
         tensors: &'a Tensors,
         scaling: &Scaling,
-        sender: Sender,
+        origin: Origin,
     ) -> Result<Bound<'a>> {
         require!(
-            (1..=MOST_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
-            "an adapter's name has 1 to {MOST_NAME_BYTES} bytes, and no control characters"
+            (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
+            "an adapter's name has 1 to {MAX_NAME_BYTES} bytes, and no control characters"
         );
-        let names = Names::new(&self.catalog, self.key_map);
-        let (mut bound, mut keys_by_layer) = (Bound::default(), HashMap::new());
-        for (stem, (targets, group)) in self.groups(&names, tensors, sender, &mut bound)? {
+        let names = KeyIndex::new(&self.catalog, self.key_map);
+        let mut bound = Bound::default();
+        let mut keys_by_layer = HashMap::new();
+        for (stem, (targets, group)) in self.groups(&names, tensors, origin, &mut bound)? {
             for target @ ((id, _), _) in targets {
                 if let Some(other) = keys_by_layer.insert(id, stem) {
                     return Err(invalid!("{other} and {stem} name the same layer"));
                 }
-                bound.pairs.push(self.pair(stem, target, &group, scaling, sender)?);
+                bound.pairs.push(self.pair(stem, target, &group, scaling, origin)?);
             }
         }
         require!(tensors.iter().next().is_some(), "the adapter has no tensors");
@@ -269,19 +266,21 @@ impl AdapterLoader {
         Ok(bound)
     }
 
-    /// Sorts the pairs' tensors by layer. Dense differences go straight into `bound`.
+    /// Sorts the LoRA tensors by layer. Full differences go straight into `bound`.
     fn groups<'a, 'n>(
         &self,
-        names: &'n Names<'a>,
+        names: &'n KeyIndex<'a>,
         tensors: &'a Tensors,
-        sender: Sender,
+        origin: Origin,
         bound: &mut Bound<'a>,
-    ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], Group<'a>)>> {
-        let is_allowed = |entry: &ParamInfo| {
-            let targets = self.rules.target_modules.as_ref();
+    ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], LayerTensors<'a>)>> {
+        let is_allowed = |entry: &Entry| {
+            let targets = self.limits.target_modules.as_ref();
             targets.is_none_or(|targets| targets.iter().any(|target| is_named_by(entry, target)))
         };
-        let (mut groups, mut unbound, mut barred) = (BTreeMap::new(), Vec::new(), Vec::new());
+        let mut groups = BTreeMap::new();
+        let mut unbound = Vec::new();
+        let mut excluded = Vec::new();
         for (key, tensor) in tensors.iter() {
             let found =
                 keys::split(key).and_then(|(stem, role)| Some((stem, role, names.find(stem)?)));
@@ -294,28 +293,28 @@ impl AdapterLoader {
                 if differences.is_empty() {
                     unbound.push(key);
                 } else if !differences.iter().all(|difference| is_allowed(difference.entry())) {
-                    barred.push(key);
+                    excluded.push(key);
                 }
                 differences.into_iter().try_for_each(|difference| bound.add(key, difference))?;
                 continue;
             };
             if !targets.iter().all(|((_, entry), _)| is_allowed(entry)) {
-                barred.push(key);
+                excluded.push(key);
             }
-            let (_, group) = groups.entry(stem).or_insert((targets, Group::default()));
-            let place = match role {
+            let (_, group) = groups.entry(stem).or_insert((targets, LayerTensors::default()));
+            let slot = match role {
                 Role::Down => &mut group.down,
                 Role::Up => &mut group.up,
                 Role::Bias => &mut group.bias,
                 Role::Alpha => &mut group.alpha,
             };
-            if let Some((other, _)) = place.replace((key, tensor)) {
+            if let Some((other, _)) = slot.replace((key, tensor)) {
                 return Err(invalid!("{other} and {key} are the same matrix"));
             }
         }
         let binds_any = unbound.len() + bound.embeddings.len() < tensors.iter().count();
-        let needed = match sender {
-            Sender::File if binds_any => unbound::needed(&unbound, tensors, self.key_map)?,
+        let needed = match origin {
+            Origin::File if binds_any => unbound::needed(&unbound, tensors, self.key_map)?,
             _ => unbound.clone(),
         };
         if !needed.is_empty() {
@@ -323,10 +322,10 @@ impl AdapterLoader {
         }
         bound.ignored_keys = unbound;
         require!(
-            barred.is_empty(),
+            excluded.is_empty(),
             "{} keys are for layers outside --lora-target-modules: {}",
-            barred.len(),
-            listed(&barred)
+            excluded.len(),
+            listed(&excluded)
         );
         Ok(groups)
     }
@@ -335,17 +334,17 @@ impl AdapterLoader {
         &self,
         stem: &str,
         target: &Target<'a>,
-        group: &Group<'a>,
+        group: &LayerTensors<'a>,
         scaling: &Scaling,
-        sender: Sender,
-    ) -> Result<LoraPair<'a>> {
+        origin: Origin,
+    ) -> Result<Pair<'a>> {
         let (Some((down_key, down)), Some((up_key, up))) = (group.down, group.up) else {
             let half = if group.down.is_none() { "lora_A (down)" } else { "lora_B (up)" };
             return Err(invalid!("{stem} has no {half}"));
         };
         let &(layer @ (_, entry), rows) = target;
-        let inputs = &entry.spec.shape[1..];
-        let height = rows.total;
+        let inputs = &entry.form.shape[1..];
+        let outputs = rows.total;
         let rank = down.shape.first().copied().unwrap_or(0);
         require!(
             rank > 0 && down.shape[1..] == *inputs,
@@ -354,10 +353,14 @@ impl AdapterLoader {
         );
         // A convolution over patches has a B of 1 × 1 filters.
         let fits =
-            up.shape.starts_with(&[height, rank]) && up.shape[2..].iter().all(|&axis| axis == 1);
-        require!(fits, "{up_key} has shape {:?}, but its layer needs [{height}, {rank}]", up.shape);
-        if let Some(most) = self.rules.max_rank {
-            require!(rank <= most, "{stem} has rank {rank}, and max_lora_rank is {most}");
+            up.shape.starts_with(&[outputs, rank]) && up.shape[2..].iter().all(|&axis| axis == 1);
+        require!(
+            fits,
+            "{up_key} has shape {:?}, but its layer needs [{outputs}, {rank}]",
+            up.shape
+        );
+        if let Some(max) = self.limits.max_rank {
+            require!(rank <= max, "{stem} has rank {rank}, and max_lora_rank is {max}");
         }
 
         let alpha = scaling.alpha.or(group.alpha.map(scalar).transpose()?);
@@ -373,14 +376,14 @@ impl AdapterLoader {
 
         let has_bias = config.and_then(|config| config.has_bias);
         require!(
-            group.bias.is_some() || has_bias != Some(true) || sender == Sender::File,
+            group.bias.is_some() || has_bias != Some(true) || origin == Origin::File,
             "lora_bias is true, but {stem} has no lora_B.bias"
         );
         let bias = group.bias.map(|(key, bias)| {
             require!(has_bias != Some(false), "lora_bias is false, but there is {key}");
             require!(
-                bias.shape == [height],
-                "{key} has shape {:?}, but its layer needs [{height}]",
+                bias.shape == [outputs],
+                "{key} has shape {:?}, but its layer needs [{outputs}]",
                 bias.shape
             );
             Ok(TensorSource::new(key, bias)?.starting_at(rows.first))

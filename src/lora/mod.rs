@@ -1,4 +1,4 @@
-//! Adapters as trainers and model hubs write them: their keys, their scales and their files.
+//! Loading LoRA adapters from trainers, files and the hub: their keys, scales and formats.
 
 mod dense;
 mod embeddings;
@@ -10,5 +10,5 @@ mod unbound;
 
 pub use embeddings::BaseModel;
 pub use files::{AdapterSpec, describe, is_adapter};
-pub use keys::{KeyMap, Original, Part};
+pub use keys::{Alias, KeyMap, Part};
 pub use loader::{AdapterLimits, AdapterLoader, TargetExpert};

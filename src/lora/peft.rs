@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use crate::error::{Result, invalid, require};
 
 /// Fields that we read, or that cannot change what an adapter's tensors compute.
-const PLAIN: [&str; 17] = [
+const HARMLESS_FIELDS: [&str; 17] = [
     "r",
     "lora_alpha",
     "lora_bias",
@@ -26,22 +26,22 @@ const PLAIN: [&str; 17] = [
     "task_type",
 ];
 
-/// Settings of a first draw of the matrices. `init_lora_weights` says whether they were used.
+/// Settings for initializing the matrices. `init_lora_weights` says whether they were used.
 const INIT_SETTINGS: [&str; 5] =
     ["astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"];
 
 const EXTENDED: [&str; 3] = ["use_rslora", "rank_pattern", "alpha_pattern"];
 
-/// The others, such as PiSSA, change the base model too.
-const HARMLESS_STARTS: [&str; 5] = ["gaussian", "eva", "mica", "nora", "orthogonal"];
+/// Other values of `init_lora_weights`, such as PiSSA, change the base model too.
+const HARMLESS_INITS: [&str; 5] = ["gaussian", "eva", "mica", "nora", "orthogonal"];
 
-const MOST_PATTERNS: usize = 4096;
-const MOST_PATTERN_BYTES: usize = 64 << 10;
+const MAX_PATTERNS: usize = 4096;
+const MAX_PATTERN_BYTES: usize = 64 << 10;
 
-pub struct Peft {
+pub struct PeftConfig {
     rank: f64,
     alpha: f64,
-    is_rank_stabilised: bool,
+    use_rslora: bool,
     /// `lora_bias`, if it is given.
     pub has_bias: Option<bool>,
     ranks: Patterns,
@@ -54,7 +54,7 @@ fn is_active(field: &str, value: &Value) -> bool {
     match (field, value) {
         (_, Value::Null | Value::Bool(false)) | ("init_lora_weights", Value::Bool(true)) => false,
         ("init_lora_weights", Value::String(how)) => {
-            !HARMLESS_STARTS.contains(&how.to_lowercase().as_str())
+            !HARMLESS_INITS.contains(&how.to_lowercase().as_str())
         }
         ("bias", Value::String(which)) => which != "none",
         ("peft_type", Value::String(kind)) => {
@@ -66,13 +66,14 @@ fn is_active(field: &str, value: &Value) -> bool {
     }
 }
 
-impl Peft {
+impl PeftConfig {
     pub fn parse(config: &Value, is_extended: bool) -> Result<Self> {
         let fields = config.as_object().ok_or_else(|| invalid!("it must be an object"))?;
         // Another method's configuration has many fields that would be refused less clearly.
         let method = &config["peft_type"];
         require!(!is_active("peft_type", method), "peft_type is {method}; only LORA is supported");
-        let is_plain = |field: &str| PLAIN.contains(&field) || INIT_SETTINGS.contains(&field);
+        let is_plain =
+            |field: &str| HARMLESS_FIELDS.contains(&field) || INIT_SETTINGS.contains(&field);
         for (field, value) in fields.iter().filter(|(field, _)| !is_plain(field)) {
             match (is_active(field, value), EXTENDED.contains(&field.as_str())) {
                 (true, true) => require!(is_extended, "{field} needs --lora-scaling extended"),
@@ -92,7 +93,7 @@ impl Peft {
         Ok(Self {
             rank: number("r")?,
             alpha: number("lora_alpha")?,
-            is_rank_stabilised: flag("use_rslora")? == Some(true),
+            use_rslora: flag("use_rslora")? == Some(true),
             has_bias: flag("lora_bias")?,
             ranks: Patterns::parse(fields, "rank_pattern")?,
             alphas: Patterns::parse(fields, "alpha_pattern")?,
@@ -108,7 +109,7 @@ impl Peft {
             names[0]
         );
         let alpha = alpha.or(self.alphas.find(names)).unwrap_or(self.alpha);
-        Ok(alpha / if self.is_rank_stabilised { configured.sqrt() } else { configured })
+        Ok(alpha / if self.use_rslora { configured.sqrt() } else { configured })
     }
 }
 
@@ -118,12 +119,12 @@ impl Patterns {
         let Some(value) = fields.get(field).filter(|value| is_active(field, value)) else {
             return Ok(Self(Vec::new()));
         };
-        let patterns = value.as_object().filter(|patterns| patterns.len() <= MOST_PATTERNS);
+        let patterns = value.as_object().filter(|patterns| patterns.len() <= MAX_PATTERNS);
         let patterns = patterns
-            .ok_or_else(|| invalid!("{field} must map up to {MOST_PATTERNS} names to numbers"))?;
+            .ok_or_else(|| invalid!("{field} must map up to {MAX_PATTERNS} names to numbers"))?;
         let compile = |(pattern, value): (&String, &Value)| {
             let regex = RegexBuilder::new(&format!(r"^(.*\.)?({pattern})$"))
-                .size_limit(MOST_PATTERN_BYTES)
+                .size_limit(MAX_PATTERN_BYTES)
                 .build();
             regex.ok().zip(value.as_f64()).ok_or_else(|| {
                 invalid!(

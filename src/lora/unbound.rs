@@ -38,8 +38,8 @@ pub fn refusal(keys: &[&str]) -> Error {
     )
 }
 
-/// Those of the `unbound` keys that would change the result if they were left out. The others add
-/// zero, or are for layers that only the model's relatives have.
+/// The `unbound` keys that would change the result if they were left out. The others add
+/// zero, or are for layers that only related models have.
 pub fn needed<'a>(
     unbound: &[&'a str],
     tensors: &'a Tensors,
@@ -64,20 +64,20 @@ pub fn needed<'a>(
 
 fn is_zero(tensor: Stored) -> Result<bool> {
     const CHUNK_BYTES: usize = 1 << 16;
-    let width = match tensor.dtype {
+    let size = match tensor.dtype {
         Dtype::F32 => 4,
         Dtype::BF16 | Dtype::F16 => 2,
         _ => return Ok(false),
     };
     // The last byte of a number holds its sign.
     let is_zero_number = |bytes: &[u8]| {
-        bytes[width - 1] & 0x7f == 0 && bytes[..width - 1].iter().all(|&byte| byte == 0)
+        bytes[size - 1] & 0x7f == 0 && bytes[..size - 1].iter().all(|&byte| byte == 0)
     };
-    let length = width * tensor.shape.iter().product::<usize>();
+    let length = size * tensor.shape.iter().product::<usize>();
     for start in (0..length).step_by(CHUNK_BYTES) {
         let mut chunk = vec![0; CHUNK_BYTES.min(length - start)];
         tensor.read(start, &mut chunk)?;
-        if !chunk.chunks(width).all(is_zero_number) {
+        if !chunk.chunks(size).all(is_zero_number) {
             return Ok(false);
         }
     }

@@ -1,4 +1,4 @@
-//! Reading pictures as people have them.
+//! Decoding a user's image within a known amount of memory.
 
 use std::io::Cursor;
 
@@ -13,7 +13,7 @@ use crate::error::{Error, Result, failed, invalid, require};
 use crate::memory;
 
 /// A 200-megapixel phone photograph fits. A small file can claim far more.
-const MOST_PIXELS: u64 = 1 << 28;
+const MAX_PIXELS: u64 = 1 << 28;
 
 /// For a decoder's tables, and metadata that it inflates.
 const METADATA_BYTES: u64 = 4 << 20;
@@ -30,7 +30,7 @@ struct Opened<Decoder> {
     working_bytes: u64,
 }
 
-/// The most memory that [`read_picture`] holds at once for `file`, with its result and without the
+/// The most memory that [`decode_image`] holds at once for `file`, with its result and without the
 /// file itself. No pixel is decoded.
 pub fn decoding_bytes(file: &[u8]) -> Result<u64> {
     open(file).map(|opened| opened.peak_bytes())
@@ -38,7 +38,7 @@ pub fn decoding_bytes(file: &[u8]) -> Result<u64> {
 
 /// Upright, in 8-bit RGB, and laid over white where it is transparent.
 pub fn decode_image(file: &[u8]) -> Result<RgbImage> {
-    memory::require(super::decoding_bytes(file)? as f64, "the picture", "send a smaller one")?;
+    memory::require(super::decoding_bytes(file)? as f64, "the image", "send a smaller one")?;
     let opened = open(file)?;
     let mut buffer = vec![0; opened.buffer_bytes() as usize];
     let Opened { decoder, orientation, pixels, .. } = opened;
@@ -56,17 +56,18 @@ pub fn decode_image(file: &[u8]) -> Result<RgbImage> {
 }
 
 fn broken(error: ImageError) -> Error {
-    invalid!("the picture cannot be read: {error}")
+    invalid!("the image cannot be read: {error}")
 }
 
 fn open(file: &[u8]) -> Result<Opened<impl ImageDecoder>> {
     use ImageFormat::{Gif, Jpeg, Png, WebP};
-    let format = image::guess_format(file).ok().filter(|it| [Png, Jpeg, WebP, Gif].contains(it));
-    let format = format.ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF picture"))?;
+    let format =
+        image::guess_format(file).ok().filter(|kind| [Png, Jpeg, WebP, Gif].contains(kind));
+    let format = format.ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF image"))?;
     let jpeg = (format == Jpeg).then(|| JpegLayout::of(file));
     require!(
         jpeg.as_ref().is_none_or(|jpeg| jpeg.is_whole),
-        "the picture cannot be read: the JPEG is cut short"
+        "the image cannot be read: the JPEG is cut short"
     );
     // Decoders copy the file, or the metadata in it.
     let header_bytes = METADATA_BYTES + 2 * file.len() as u64;
@@ -76,8 +77,8 @@ fn open(file: &[u8]) -> Result<Opened<impl ImageDecoder>> {
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);
     require!(
-        (1..=MOST_PIXELS).contains(&pixels),
-        "the picture is {width}x{height}; at most {MOST_PIXELS} pixels are read"
+        (1..=MAX_PIXELS).contains(&pixels),
+        "the image is {width}x{height}; at most {MAX_PIXELS} pixels are read"
     );
     let plane_bytes = match format {
         Jpeg => jpeg.map_or(0, |jpeg| jpeg.coefficient_bytes(width, height)),
@@ -166,7 +167,7 @@ mod tests {
     #[test]
     fn every_color_type_becomes_the_librarys_rgb_over_white() {
         let pixel = |x: u32, y: u32| {
-            Rgba([x * 4099, y * 8191, x * y * 577, x * 997 + y * 7919].map(|it| it as u16))
+            Rgba([x * 4099, y * 8191, x * y * 577, x * 997 + y * 7919].map(|value| value as u16))
         };
         let wide = DynamicImage::from(image::ImageBuffer::from_fn(15, 7, pixel));
         let images: [DynamicImage; 8] = [
@@ -193,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn decoding_takes_no_more_than_was_foretold_and_no_less_than_half() {
+    fn decoding_takes_no_more_than_was_estimated_and_no_less_than_half() {
         let rgb = DynamicImage::new_rgb8(1200, 2400);
         let files = [
             encoded(&rgb, ImageFormat::Png),
@@ -202,9 +203,9 @@ mod tests {
             encoded(&rgb, ImageFormat::WebP),
         ];
         for file in files {
-            let foretold = decoding_bytes(&file).unwrap();
+            let estimate = decoding_bytes(&file).unwrap();
             let taken = peak_allocation(|| decode_image(&file).unwrap());
-            assert!((foretold / 2..=foretold).contains(&taken), "{taken} of {foretold}");
+            assert!((estimate / 2..=estimate).contains(&taken), "{taken} of {estimate}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! PNG, JPEG and WebP.
+//! Encoding PNG, JPEG and WebP, and the settings that a PNG carries.
 
 use std::io::{self, Cursor, Write};
 use std::path::Path;
@@ -10,7 +10,7 @@ use image::codecs::webp::WebPEncoder;
 use crate::error::{Result, invalid};
 use crate::files;
 
-/// The PNG text chunk that holds a picture's prompt, seed and settings, as JSON.
+/// The PNG text chunk that holds an image's prompt, seed and settings, as JSON.
 const SETTINGS_KEYWORD: &str = "rollflow";
 
 pub const JPEG_QUALITY: u8 = 95;
@@ -36,29 +36,29 @@ impl Format {
     /// PNG and WebP are lossless. Only PNG keeps `settings`.
     pub fn write(
         self,
-        picture: &RgbImage,
+        image: &RgbImage,
         settings: Option<&str>,
         writer: &mut dyn Write,
     ) -> io::Result<()> {
         match self {
-            Self::Png => Ok(write_png(picture, settings, writer)?),
+            Self::Png => Ok(write_png(image, settings, writer)?),
             Self::Jpeg(quality) => {
-                picture.write_with_encoder(JpegEncoder::new_with_quality(writer, quality))
+                image.write_with_encoder(JpegEncoder::new_with_quality(writer, quality))
             }
-            Self::WebP => picture.write_with_encoder(WebPEncoder::new_lossless(writer)),
+            Self::WebP => image.write_with_encoder(WebPEncoder::new_lossless(writer)),
         }
         .map_err(io::Error::other)
     }
 }
 
-fn write_png(picture: &RgbImage, settings: Option<&str>, writer: &mut dyn Write) -> io::Result<()> {
-    let mut encoder = png::Encoder::new(writer, picture.width(), picture.height());
+fn write_png(image: &RgbImage, settings: Option<&str>, writer: &mut dyn Write) -> io::Result<()> {
+    let mut encoder = png::Encoder::new(writer, image.width(), image.height());
     encoder.set_color(png::ColorType::Rgb);
     if let Some(settings) = settings {
         encoder.add_itxt_chunk(SETTINGS_KEYWORD.to_owned(), settings.to_owned())?;
     }
     let mut writer = encoder.write_header()?;
-    writer.write_image_data(picture)?;
+    writer.write_image_data(image)?;
     Ok(writer.finish()?)
 }
 

@@ -1,12 +1,12 @@
-//! What the segments before a JPEG's first scan say.
+//! A JPEG's header segments, read to detect truncation and to estimate the decoder's memory.
 
 #[derive(Default)]
 pub struct JpegLayout {
-    /// Of one that is cut short, the decoder would fill in the rest with grey.
+    /// False if the file is truncated. The decoder would silently fill in the rest with grey.
     pub is_whole: bool,
-    /// Whether it comes in several scans, whose coefficients the decoder must all keep.
+    /// Whether the file has several scans, whose coefficients the decoder must all keep.
     has_scans: bool,
-    /// Each component's samples in one unit of the image.
+    /// Each component's blocks in one MCU.
     samples: Vec<u64>,
 }
 
@@ -18,7 +18,7 @@ impl JpegLayout {
             let length = usize::from(u16::from_be_bytes([high, low]));
             if let (0xc0..=0xc2, Some(components)) = (marker, rest.get(10..2 + length)) {
                 let factors = components.iter().skip(1).step_by(3);
-                layout.samples = factors.map(|it| u64::from((it >> 4) * (it & 15))).collect();
+                layout.samples = factors.map(|byte| u64::from((byte >> 4) * (byte & 15))).collect();
                 layout.has_scans = marker == 0xc2;
             }
             rest = rest.get(2 + length..).unwrap_or_default();
@@ -37,7 +37,7 @@ impl JpegLayout {
         let padded: u64 = [width, height].iter().map(|&side| u64::from(side) + 32).product();
         match self.samples.iter().max() {
             _ if !self.has_scans => 0,
-            Some(&most @ 1..) => 2 * padded * self.samples.iter().sum::<u64>() / most,
+            Some(&max @ 1..) => 2 * padded * self.samples.iter().sum::<u64>() / max,
             _ => 2 * padded * MAX_COMPONENTS,
         }
     }

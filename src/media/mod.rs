@@ -1,4 +1,4 @@
-//! Pictures and videos as files.
+//! Images and videos as files.
 
 mod chart;
 mod decode;

@@ -33,7 +33,7 @@ fn in_xmp(xmp: &[u8]) -> Option<Orientation> {
     Orientation::from_exif(FIELD.captures(xmp)?[1][0] - b'0')
 }
 
-/// It may follow the pixels, where the decoder does not look before it has read them.
+/// The chunk may follow the pixels, where the decoder does not look before it has read them.
 fn png_exif_chunk(file: &[u8]) -> Option<Vec<u8>> {
     const SIGNATURE_BYTES: usize = 8;
     const CHECKSUM_BYTES: usize = 4;
@@ -55,9 +55,10 @@ fn png_exif_text(file: &[u8]) -> Option<Vec<u8>> {
     let mut decoder = png::Decoder::new(Cursor::new(file));
     decoder.set_ignore_iccp_chunk(true);
     let reader = decoder.read_info().ok()?;
-    let plain = reader.info().uncompressed_latin1_text.iter().find(|it| it.keyword == KEYWORD);
+    let info = reader.info();
+    let plain = info.uncompressed_latin1_text.iter().find(|chunk| chunk.keyword == KEYWORD);
     let text = plain.map(|chunk| chunk.text.clone()).or_else(|| {
-        let packed = reader.info().compressed_latin1_text.iter().find(|it| it.keyword == KEYWORD);
+        let packed = info.compressed_latin1_text.iter().find(|chunk| chunk.keyword == KEYWORD);
         let mut packed = packed?.clone();
         // Unlike `get_text`, this bounds what it inflates.
         packed.decompress_text().and_then(|()| packed.get_text()).ok()

@@ -17,10 +17,10 @@ use crate::error::{Result, require};
 use crate::files;
 
 /// OpenH264's highest.
-const MOST_FPS: usize = 60;
+const MAX_FPS: usize = 60;
 
-/// Where the loss stops being visible.
-const QUANTISER: u8 = 18;
+/// H.264's quantisation parameter, at which the loss stops being visible.
+const QP: u8 = 18;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Container {
@@ -37,13 +37,13 @@ impl Container {
         }
     }
 
-    /// So that a clip that could not be written is never made.
+    /// Called before generation, so that no video is made that cannot be written.
     pub fn check(self, width: usize, height: usize, fps: usize) -> Result<()> {
-        require!((1..=MOST_FPS).contains(&fps), "fps must be from 1 to {MOST_FPS}, not {fps}");
-        let (shorter, longer) = (width.min(height), width.max(height));
+        require!((1..=MAX_FPS).contains(&fps), "fps must be from 1 to {MAX_FPS}, not {fps}");
+        let longer = width.max(height);
         match self {
             Self::Mp4 => require!(
-                (16..=2160).contains(&shorter)
+                (16..=2160).contains(&width.min(height))
                     && longer <= 3840
                     && (width | height).is_multiple_of(2),
                 "an MP4 has an even size from 16x16 to 3840x2160, not {width}x{height}"
@@ -81,7 +81,7 @@ fn write_mp4(
     let config = EncoderConfig::new()
         .skip_frames(false)
         .rate_control_mode(RateControlMode::Bufferbased)
-        .qp(QpRange::new(QUANTISER, QUANTISER))
+        .qp(QpRange::new(QP, QP))
         .bitrate(BitRate::from_bps(
             (width * height).saturating_mul(fps as u32).clamp(1 << 20, 50 << 20),
         ))
@@ -96,7 +96,7 @@ fn write_mp4(
     let mut muxer = muxer.with_fast_start(true).build().map_err(io::Error::other)?;
     let mut count = 0;
     for frame in frames {
-        let coded = encoder.encode(&planes(&frame)).map_err(io::Error::other)?;
+        let coded = encoder.encode(&to_yuv(&frame)).map_err(io::Error::other)?;
         let is_key = coded.frame_type() == FrameType::IDR;
         muxer
             .write_video(count as f64 / fps as f64, &coded.to_vec(), is_key)
@@ -105,14 +105,14 @@ fn write_mp4(
     }
     muxer.finish().map_err(io::Error::other)?;
     if count == 1 {
-        last_one_frame(&mut file, fps as u32)
+        fix_single_frame_duration(&mut file, fps as u32)
             .ok_or_else(|| io::Error::other("the MP4 has no header"))?;
     }
     writer.write_all(&file)
 }
 
 /// The muxer takes a frame's duration from its distance to another, so a lone frame gets one tick.
-fn last_one_frame(file: &mut [u8], fps: u32) -> Option<()> {
+fn fix_single_frame_duration(file: &mut [u8], fps: u32) -> Option<()> {
     const MOVIE_TICKS: u32 = 1000;
     const MEDIA_TICKS: u32 = 90_000;
     // Each box with a duration, where that lies after the box's name, and its ticks in a second.
@@ -130,7 +130,7 @@ fn last_one_frame(file: &mut [u8], fps: u32) -> Option<()> {
 }
 
 /// 4:2:0 in BT.709's limited range, which is what players assume of a stream at these sizes.
-fn planes(frame: &RgbImage) -> YUVBuffer {
+fn to_yuv(frame: &RgbImage) -> YUVBuffer {
     const LUMA: [f32; 3] = [0.2126, 0.7152, 0.0722];
     let luma = |rgb: [f32; 3]| (0..3).map(|channel| LUMA[channel] * rgb[channel]).sum::<f32>();
     let byte = |offset: f32, range: f32, value: f32| (offset + range * value / 255.0).round() as u8;
@@ -143,8 +143,8 @@ fn planes(frame: &RgbImage) -> YUVBuffer {
         {
             let cell = [(x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)]
                 .map(|(x, y)| frame.get_pixel(x, y).0);
-            let rgb = std::array::from_fn(|own| {
-                cell.iter().map(|pixel| f32::from(pixel[own])).sum::<f32>() / 4.0
+            let rgb = std::array::from_fn(|index| {
+                cell.iter().map(|pixel| f32::from(pixel[index])).sum::<f32>() / 4.0
             });
             bytes.push(byte(128.0, 112.0, (rgb[channel] - luma(rgb)) / (1.0 - LUMA[channel])));
         }

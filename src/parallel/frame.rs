@@ -1,4 +1,4 @@
-//! What ranks say to each other: a JSON header, the values of any host tensors, then any bytes.
+//! The wire format between ranks: a JSON header, the values of any host tensors, then any bytes.
 
 use std::io::{self, Read, Write};
 
@@ -11,64 +11,51 @@ use serde_json::Value;
 
 use crate::error::{Computed, Error, ErrorKind, Result, failed};
 
-const MOST_HEADER_BYTES: u64 = 1 << 28;
+const MAX_HEADER_BYTES: u64 = 1 << 28;
 
 #[derive(Serialize, Deserialize)]
-pub enum Note {
-    /// The sender is alive.
-    Beat,
+pub enum Message {
+    Heartbeat,
     Json(Value),
     Bytes,
-    /// Tensors. Those on a GPU are only described, each with its place in the list.
-    Parcel(Vec<(usize, Form)>),
-    /// The sender has room for those, and will queue its side of the exchange.
+    /// Host tensors follow the header. GPU tensors are only described here, each with its index in the list.
+    Tensors(Vec<(usize, TensorMeta)>),
+    /// The sender has allocated its receive buffers, and will queue its side of the NCCL transfer.
     Ready,
-    /// The sender has finished the round, with a failure if that was its own.
+    /// The sender has finished the round, with an error if the failure began there.
     End(Option<RemoteError>),
     /// The sender has lost a third rank.
     Lost(String),
     /// The sender leaves, because rank 0 is shutting down.
-    Farewell,
+    Shutdown,
 }
 
-/// An error on its way to another process.
+/// An error as it is sent to another process.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct RemoteError(#[serde(with = "Kind")] ErrorKind, String);
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "ErrorKind")]
-enum Kind {
-    Invalid,
-    NotFound,
-    TooLarge,
-    Overflow,
-    Aborted,
-    WrongState,
-    DiskFull,
-    Busy,
-    Unavailable,
-    Failed,
+pub struct RemoteError {
+    kind: ErrorKind,
+    message: String,
 }
 
 impl From<&Error> for RemoteError {
     fn from(error: &Error) -> Self {
-        Self(error.kind(), error.to_string())
+        Self { kind: error.kind(), message: error.to_string() }
     }
 }
 
 impl RemoteError {
     pub fn into_error(self) -> Error {
-        Error::new(self.0, self.1)
+        Error::new(self.kind, self.message)
     }
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Form {
+pub struct TensorMeta {
     pub shape: Vec<usize>,
     dtype: String,
 }
 
-impl Form {
+impl TensorMeta {
     pub fn of(x: &Tensor) -> Self {
         Self { shape: x.dims().to_vec(), dtype: x.dtype().as_str().to_owned() }
     }
@@ -87,20 +74,20 @@ impl Form {
     }
 
     fn read_as<T: Pod + WithDType>(&self, from: &mut impl Read) -> io::Result<Tensor> {
-        let count = self.shape.iter().fold(1, |all: usize, &axis| all.saturating_mul(axis));
+        let count = self.shape.iter().fold(1, |count: usize, &axis| count.saturating_mul(axis));
         Tensor::from_vec(values::<T>(from, count)?, &self.shape[..]).map_err(io::Error::other)
     }
 }
 
 #[derive(Serialize, Deserialize)]
 struct Header<N> {
-    note: N,
-    tensors: Vec<Form>,
+    message: N,
+    tensors: Vec<TensorMeta>,
     bytes: usize,
 }
 
 pub struct Frame {
-    pub note: Note,
+    pub message: Message,
     pub tensors: Vec<Tensor>,
     pub bytes: Vec<u8>,
 }
@@ -116,17 +103,23 @@ impl Frame {
         let mut length = [0; 8];
         from.read_exact(&mut length)?;
         let length = u64::from_le_bytes(length);
-        if length > MOST_HEADER_BYTES {
-            return Err(io::Error::other("it sent something that is no message"));
+        if length > MAX_HEADER_BYTES {
+            return Err(io::Error::other("it sent a malformed frame"));
         }
-        let header: Header<Note> = serde_json::from_slice(&values(from, length as usize)?)?;
-        let tensors = header.tensors.iter().map(|own| own.read(from)).collect::<io::Result<_>>()?;
-        Ok(Self { note: header.note, tensors, bytes: values(from, header.bytes)? })
+        let header: Header<Message> = serde_json::from_slice(&values(from, length as usize)?)?;
+        let tensors =
+            header.tensors.iter().map(|meta| meta.read(from)).collect::<io::Result<_>>()?;
+        Ok(Self { message: header.message, tensors, bytes: values(from, header.bytes)? })
     }
 
-    pub fn write(to: impl Write, note: &Note, tensors: &[&Tensor], bytes: &[u8]) -> io::Result<()> {
-        let forms = tensors.iter().map(|x| Form::of(x)).collect();
-        let header = serde_json::to_vec(&Header { note, tensors: forms, bytes: bytes.len() })?;
+    pub fn write(
+        to: impl Write,
+        message: &Message,
+        tensors: &[&Tensor],
+        bytes: &[u8],
+    ) -> io::Result<()> {
+        let metas = tensors.iter().map(|x| TensorMeta::of(x)).collect();
+        let header = serde_json::to_vec(&Header { message, tensors: metas, bytes: bytes.len() })?;
         // So that a small frame is one packet.
         let mut to = io::BufWriter::with_capacity(1 << 16, to);
         to.write_all(&(header.len() as u64).to_le_bytes())?;
@@ -138,16 +131,16 @@ impl Frame {
     }
 }
 
-/// A host tensor's values, row-major.
+/// Calls `work` with a host tensor's bytes, in row-major order.
 pub fn with_host_bytes<T>(x: &Tensor, work: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let x = x.contiguous().computed()?;
     let (storage, layout) = x.host().computed()?.storage_and_layout();
-    let all: &[u8] = match &*storage {
+    let bytes: &[u8] = match &*storage {
         Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
         Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
         Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
         _ => return Err(failed!("a tensor is not one of floats on the host")),
     };
     let size = x.dtype().size_in_bytes();
-    work(&all[layout.start_offset() * size..][..x.elem_count() * size])
+    work(&bytes[layout.start_offset() * size..][..x.elem_count() * size])
 }

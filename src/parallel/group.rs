@@ -1,8 +1,7 @@
-//! The ranks that divide one thing between them, and their collectives.
+//! A process group: the ranks along one axis of the topology, and their collectives.
 
 use candle_core::{Error, Result};
-use rollflow_kernels::Kernels;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Kernels, Tensor};
 
 use super::{Axis, GroupRank, Mesh};
 
@@ -10,13 +9,12 @@ use super::{Axis, GroupRank, Mesh};
 pub struct Group<'a> {
     mesh: &'a Mesh,
     stride: usize,
-    /// This rank's.
     pub rank: GroupRank,
 }
 
 impl<'a> Group<'a> {
     pub(super) fn new(mesh: &'a Mesh, axis: Axis) -> Self {
-        let (stride, _) = mesh.topology.spacing(axis);
+        let (stride, _) = mesh.topology.stride_and_size(axis);
         Self { mesh, stride, rank: mesh.topology.group_rank(axis, mesh.rank) }
     }
 
@@ -26,29 +24,29 @@ impl<'a> Group<'a> {
 
     fn exchange(
         self,
-        parcels: impl Iterator<Item = (usize, &'a [Tensor])>,
+        outgoing: impl Iterator<Item = (usize, &'a [Tensor])>,
     ) -> Result<Vec<Vec<Tensor>>> {
         let first = self.mesh.rank - self.rank.index * self.stride;
-        let parcels: Vec<_> =
-            parcels.map(|(index, own)| (first + index * self.stride, own)).collect();
-        self.mesh.exchange(&parcels).map_err(Error::msg)
+        let outgoing: Vec<_> =
+            outgoing.map(|(index, tensors)| (first + index * self.stride, tensors)).collect();
+        self.mesh.exchange(&outgoing).map_err(Error::msg)
     }
 
-    /// Gives each seat its list, and returns the one that each had for this seat.
+    /// Sends `lists[i]` to rank `i` of the group, and returns what each rank sent to this one.
     pub fn all_to_all(self, mut lists: Vec<Vec<Tensor>>) -> Result<Vec<Vec<Tensor>>> {
-        let own = std::mem::take(&mut lists[self.rank.index]);
+        let local = std::mem::take(&mut lists[self.rank.index]);
         let others = lists.iter().map(Vec::as_slice).enumerate();
-        let mut all = self.exchange(others.filter(|(index, _)| *index != self.rank.index))?;
-        all.insert(self.rank.index, own);
-        Ok(all)
+        let mut received = self.exchange(others.filter(|(index, _)| *index != self.rank.index))?;
+        received.insert(self.rank.index, local);
+        Ok(received)
     }
 
-    /// Every seat's matrix, joined along `axis`.
+    /// Every rank's `x`, concatenated along `axis`.
     pub fn all_gather(self, kernels: &Kernels, x: &Tensor, axis: usize) -> Result<Tensor> {
         kernels.concat(&self.all_to_all(vec![vec![x.clone()]; self.rank.size])?.concat(), axis)
     }
 
-    /// Returns when that seat comes to [`receive`](Self::receive).
+    /// Blocks until rank `index` calls [`receive`](Self::receive).
     pub fn send(self, index: usize, tensors: &[Tensor]) -> Result<()> {
         self.exchange([(index, tensors)].into_iter()).map(drop)
     }

@@ -11,7 +11,7 @@ use sha2::Sha256;
 
 use crate::error::{Result, failed};
 
-const GREETING: &[u8; 8] = b"rollflow";
+const MAGIC: &[u8; 8] = b"rollflow";
 
 type Nonce = [u8; 32];
 
@@ -45,30 +45,29 @@ impl DistKey {
     }
 
     pub fn random() -> Result<Self> {
-        nonce().map(|own| Self(own.into())).map_err(|error| failed!("cannot draw a key: {error}"))
+        nonce().map(|key| Self(key.into())).map_err(|error| failed!("cannot draw a key: {error}"))
     }
 
-    /// The role is part of it, so that one end's proof cannot be sent back as the other's.
+    /// The role is signed too, so that one end's proof cannot be sent back as the other's.
     fn proof(&self, role: &str, nonces: &[Nonce; 2]) -> io::Result<Hmac<Sha256>> {
         let mac = Hmac::<Sha256>::new_from_slice(&self.0).map_err(|_| refusal())?;
         Ok(mac.chain_update(role).chain_update(nonces.as_flattened()))
     }
 
-    /// For the end that connected.
-    pub(super) fn call(&self, mut stream: &TcpStream) -> io::Result<()> {
-        let own = nonce()?;
-        stream.write_all(&[GREETING.as_slice(), &own].concat())?;
-        expect_greeting(stream)?;
-        let nonces = [own, read(stream)?];
+    pub(super) fn authenticate_as_client(&self, mut stream: &TcpStream) -> io::Result<()> {
+        let our_nonce = nonce()?;
+        stream.write_all(&[MAGIC.as_slice(), &our_nonce].concat())?;
+        expect_magic(stream)?;
+        let nonces = [our_nonce, read(stream)?];
         stream.write_all(&self.proof("caller", &nonces)?.finalize().into_bytes())?;
         self.proof("host", &nonces)?.verify_slice(&read::<32>(stream)?).map_err(|_| refusal())
     }
 
-    /// For the end that listened. A stranger gets zeros, from which no key can be guessed.
-    pub(super) fn answer(&self, mut stream: &TcpStream) -> io::Result<()> {
-        expect_greeting(stream)?;
+    /// A client with the wrong key gets zeros, from which no key can be guessed.
+    pub(super) fn authenticate_as_server(&self, mut stream: &TcpStream) -> io::Result<()> {
+        expect_magic(stream)?;
         let nonces = [read(stream)?, nonce()?];
-        stream.write_all(&[GREETING.as_slice(), &nonces[1]].concat())?;
+        stream.write_all(&[MAGIC.as_slice(), &nonces[1]].concat())?;
         match self.proof("caller", &nonces)?.verify_slice(&read::<32>(stream)?) {
             Ok(()) => stream.write_all(&self.proof("host", &nonces)?.finalize().into_bytes()),
             Err(_) => stream.write_all(&[0; 32]).and(Err(refusal())),
@@ -76,9 +75,9 @@ impl DistKey {
     }
 }
 
-fn expect_greeting(stream: &TcpStream) -> io::Result<()> {
+fn expect_magic(stream: &TcpStream) -> io::Result<()> {
     match &read(stream)? {
-        GREETING => Ok(()),
+        MAGIC => Ok(()),
         _ => Err(io::Error::other("the other end is no rank of rollflow")),
     }
 }

@@ -1,7 +1,8 @@
-//! Work that ranks do together, in *rounds*.
+//! The communicator: every rank is connected to every other, and they work in *rounds*.
 //!
-//! However a rank's part of a round ends, it tells all the others so, and then reads on until they
-//! have too. So no rank waits for one that has failed, and the next round starts in step.
+//! A round is one command, such as a forward pass or a weight update. However a rank's part of it
+//! ends, the rank sends `End` to all the others and reads until it has theirs. So no rank waits for
+//! one that has failed, and the next round starts with empty inboxes.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,12 +10,11 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Kernels, Peers, Transfer};
+use rollflow_kernels::{Kernels, Peers, Tensor, Transfer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::frame::{Form, Frame, Note, RemoteError};
+use super::frame::{Frame, Message, RemoteError, TensorMeta};
 use super::links::{Health, Links};
 use super::{Axis, Group, Topology};
 use crate::error::{Computed, Error, Result, failed};
@@ -25,15 +25,15 @@ pub struct Mesh {
     pub rank: usize,
     links: Arc<Links>,
     inboxes: Vec<Mutex<Inbox>>,
-    gpus: OnceLock<Peers>,
+    nccl: OnceLock<Peers>,
     timeout: Duration,
     has_voted: AtomicBool,
-    is_dismissed: AtomicBool,
+    got_shutdown: AtomicBool,
 }
 
 struct Inbox {
     frames: Receiver<Frame>,
-    /// How the peer's round ended, if that came in place of what was waited for.
+    /// The peer's `End`, if it arrived while another message was expected.
     early_end: Option<Option<RemoteError>>,
 }
 
@@ -51,10 +51,10 @@ impl Mesh {
             rank,
             links,
             inboxes: inboxes.collect(),
-            gpus: OnceLock::new(),
+            nccl: OnceLock::new(),
             timeout,
             has_voted: false.into(),
-            is_dismissed: false.into(),
+            got_shutdown: false.into(),
         })
     }
 
@@ -62,7 +62,7 @@ impl Mesh {
         &self.links.health
     }
 
-    /// `None` if it would be this rank alone.
+    /// `None` if the group would be this rank alone.
     pub fn group(&self, axis: Axis) -> Option<Group<'_>> {
         Some(Group::new(self, axis)).filter(|group| group.rank.size > 1)
     }
@@ -79,122 +79,123 @@ impl Mesh {
         let outcome = work().map_err(|error| error.within(self.topology.rank_name(self.rank)));
         if let (true, Err(error)) = (self.has_voted.swap(false, Relaxed), &outcome) {
             let why = format!("the ranks disagree, after a commit failed on {error}");
-            return Err(self.links.give_up(why));
+            return Err(self.links.fail_engine(why));
         }
         let was_cut_short = self.peers(ranks).any(|peer| self.inbox(peer).early_end.is_some());
         let mut failure = outcome.as_ref().err().filter(|_| !was_cut_short).map(RemoteError::from);
-        let end = Note::End(failure.clone());
+        let end = Message::End(failure.clone());
         self.peers(ranks).try_for_each(|peer| self.links.send(peer, &end, &[], &[]))?;
         for peer in self.peers(ranks) {
             failure = failure.or(self.end_of(peer)?);
         }
-        // A rank that fails to load hangs up at once, and its own words say more than that.
+        // A rank that fails to load hangs up at once, and its error says more than the closed link.
         failure.map_or(self.health().check().and(outcome), |failure| Err(failure.into_error()))
     }
 
-    /// Returns when every rank has come this far, so either all go on or none does. A rank that
-    /// fails after it leaves the engine lost.
+    /// The barrier of a two-phase commit: either all ranks go on or none does. A failure after it
+    /// makes the engine unusable, since the ranks may then hold different weights.
     pub fn vote(&self) -> Result<()> {
         self.barrier().inspect(|()| self.has_voted.store(true, Relaxed))
     }
 
     fn barrier(&self) -> Result<()> {
         let nothing: Vec<_> =
-            self.peers(self.topology.world_size()).map(|own| (own, &[][..])).collect();
+            self.peers(self.topology.world_size()).map(|peer| (peer, &[][..])).collect();
         self.exchange(&nothing).map(drop)
     }
 
-    /// From here on, tensors on a GPU can be exchanged.
+    /// Creates the NCCL communicator, without which GPU tensors cannot be exchanged.
     pub fn join_gpus(&self, kernels: &Kernels) -> Result<()> {
         let ranks = self.topology.world_size();
-        let invitation = if self.rank == 0 {
-            let own = Peers::invitation().computed()?;
-            self.peers(ranks).try_for_each(|peer| self.send_bytes(peer, &own))?;
-            own
+        let unique_id = if self.rank == 0 {
+            let unique_id = Peers::invitation().computed()?;
+            self.peers(ranks).try_for_each(|peer| self.send_bytes(peer, &unique_id))?;
+            unique_id
         } else {
             self.receive_bytes(0)?
         };
         self.barrier()?;
         let health = self.health().clone();
         let is_lost = Box::new(move || health.check().err().map(|error| error.to_string()));
-        let gpus = Peers::join(kernels, &invitation, [self.rank, ranks], self.timeout, is_lost)
+        let nccl = Peers::join(kernels, &unique_id, [self.rank, ranks], self.timeout, is_lost)
             .computed()?;
-        self.gpus.get_or_init(|| gpus);
+        self.nccl.get_or_init(|| nccl);
         Ok(())
     }
 
-    /// The one collective. Each named peer, which must name this rank too, gets its tensors and gives
-    /// some back. Those on the host go over the link, and those on a GPU through NCCL.
-    pub fn exchange(&self, parcels: &[(usize, &[Tensor])]) -> Result<Vec<Vec<Tensor>>> {
-        let gpus = || self.gpus.get().ok_or_else(|| failed!("the GPUs have not been joined"));
-        let (mut sends, mut receives, mut answers) = (Vec::new(), Vec::new(), Vec::new());
-        for &(peer, tensors) in parcels {
-            let (mut on_host, mut on_gpu) = (Vec::new(), Vec::new());
-            for (at, x) in tensors.iter().enumerate() {
-                if !x.is_on_gpu() {
-                    on_host.push(x);
-                } else {
-                    on_gpu.push((at, Form::of(x)));
-                    sends.push((peer, gpus()?.packed(x).computed()?));
-                }
+    /// The one collective: sends each listed peer its tensors, and returns what that peer sent. The
+    /// peer must list this rank too. Host tensors go over TCP, and GPU tensors through NCCL.
+    pub fn exchange(&self, outgoing: &[(usize, &[Tensor])]) -> Result<Vec<Vec<Tensor>>> {
+        let nccl = || self.nccl.get().ok_or_else(|| failed!("the GPUs have not been joined"));
+        let mut sends = Vec::new();
+        for &(peer, tensors) in outgoing {
+            let on_host: Vec<_> = tensors.iter().filter(|x| !x.is_on_gpu()).collect();
+            let mut on_gpu = Vec::new();
+            for (index, x) in tensors.iter().enumerate().filter(|(_, x)| x.is_on_gpu()) {
+                on_gpu.push((index, TensorMeta::of(x)));
+                sends.push((peer, nccl()?.packed(x).computed()?));
             }
-            self.links.send(peer, &Note::Parcel(on_gpu), &on_host, &[])?;
+            self.links.send(peer, &Message::Tensors(on_gpu), &on_host, &[])?;
         }
-        for &(peer, _) in parcels {
-            let Frame { note: Note::Parcel(on_gpu), mut tensors, .. } = self.receive(peer)? else {
-                return Err(self.out_of_step(peer));
+        let mut receives = Vec::new();
+        let mut answers = Vec::new();
+        for &(peer, _) in outgoing {
+            let Frame { message: Message::Tensors(on_gpu), mut tensors, .. } =
+                self.receive(peer)?
+            else {
+                return Err(self.protocol_error(peer));
             };
-            for (at, form) in on_gpu {
-                let dtype = form.dtype().map_err(|_| self.out_of_step(peer))?;
-                let room = gpus()?.room(&form.shape, dtype).computed()?;
-                tensors.insert(at, room.clone());
-                receives.push((peer, room));
+            for (index, meta) in on_gpu {
+                let dtype = meta.dtype().map_err(|_| self.protocol_error(peer))?;
+                let buffer = nccl()?.room(&meta.shape, dtype).computed()?;
+                tensors.insert(index, buffer.clone());
+                receives.push((peer, buffer));
             }
             answers.push(tensors);
         }
         if !sends.is_empty() || !receives.is_empty() {
-            self.transfer(gpus()?, sends, receives)?;
+            self.transfer(nccl()?, sends, receives)?;
         }
         Ok(answers)
     }
 
-    /// A GPU would wait for ever on a rank that has failed. So two ranks queue their transfers
-    /// exactly if each has told the other that it will.
+    /// NCCL would wait for ever on a rank that has failed, so two ranks queue their transfers only
+    /// after each has sent the other `Ready`.
     fn transfer(
         &self,
-        gpus: &Peers,
+        nccl: &Peers,
         mut sends: Vec<Transfer>,
         mut receives: Vec<Transfer>,
     ) -> Result<()> {
         let peers: std::collections::BTreeSet<usize> =
             sends.iter().chain(&receives).map(|(peer, _)| *peer).collect();
-        peers.iter().try_for_each(|&peer| self.links.send(peer, &Note::Ready, &[], &[]))?;
+        peers.iter().try_for_each(|&peer| self.links.send(peer, &Message::Ready, &[], &[]))?;
         let mut outcome = Ok(());
         for peer in peers {
             if let Err(error) = self.receive(peer) {
-                sends.retain(|(own, _)| *own != peer);
-                receives.retain(|(own, _)| *own != peer);
+                sends.retain(|(other, _)| *other != peer);
+                receives.retain(|(other, _)| *other != peer);
                 outcome = Err(error);
             }
         }
-        let queued = gpus.exchange(&sends, &receives).computed();
-        queued.map_err(|error| self.links.lose(self.rank, &error.to_string())).and(outcome)
+        let queued = nccl.exchange(&sends, &receives).computed();
+        queued.map_err(|error| self.links.mark_lost(self.rank, &error.to_string())).and(outcome)
     }
 
-    pub fn send_json(&self, peer: usize, what: &impl Serialize) -> Result<()> {
-        let json = serde_json::to_value(what).map_err(|error| failed!("{error}"))?;
-        self.links.send(peer, &Note::Json(json), &[], &[])
+    pub fn send_json(&self, peer: usize, value: &impl Serialize) -> Result<()> {
+        let json = serde_json::to_value(value).map_err(|error| failed!("{error}"))?;
+        self.links.send(peer, &Message::Json(json), &[], &[])
     }
 
     pub fn receive_json<T: DeserializeOwned>(&self, peer: usize) -> Result<T> {
         self.parsed(peer, self.receive(peer)?)
     }
 
-    /// What rank 0 says next, between rounds, or `None` if it shuts down. Its beats bound the wait.
+    /// Rank 0's next command, or `None` if it shuts down. Its heartbeats bound the wait.
     pub fn next_command<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         match self.next(0, Duration::MAX)? {
-            Frame { note: Note::Farewell, .. } => {
-                self.is_dismissed.store(true, Relaxed);
+            Frame { message: Message::Shutdown, .. } => {
+                self.got_shutdown.store(true, Relaxed);
                 Ok(None)
             }
             frame => self.parsed(0, frame).map(Some),
@@ -202,18 +203,18 @@ impl Mesh {
     }
 
     fn parsed<T: DeserializeOwned>(&self, peer: usize, frame: Frame) -> Result<T> {
-        let Note::Json(json) = frame.note else { return Err(self.out_of_step(peer)) };
-        serde_json::from_value(json).map_err(|_| self.out_of_step(peer))
+        let Message::Json(json) = frame.message else { return Err(self.protocol_error(peer)) };
+        serde_json::from_value(json).map_err(|_| self.protocol_error(peer))
     }
 
     pub fn send_bytes(&self, peer: usize, bytes: &[u8]) -> Result<()> {
-        self.links.send(peer, &Note::Bytes, &[], bytes)
+        self.links.send(peer, &Message::Bytes, &[], bytes)
     }
 
     pub fn receive_bytes(&self, peer: usize) -> Result<Vec<u8>> {
         match self.receive(peer)? {
-            Frame { note: Note::Bytes, bytes, .. } => Ok(bytes),
-            _ => Err(self.out_of_step(peer)),
+            Frame { message: Message::Bytes, bytes, .. } => Ok(bytes),
+            _ => Err(self.protocol_error(peer)),
         }
     }
 
@@ -223,18 +224,18 @@ impl Mesh {
 
     fn next(&self, peer: usize, timeout: Duration) -> Result<Frame> {
         self.inbox(peer).frames.recv_timeout(timeout).map_err(|error| match error {
-            RecvTimeoutError::Disconnected => self.links.lose(peer, "it has shut down"),
+            RecvTimeoutError::Disconnected => self.links.mark_lost(peer, "it has shut down"),
             RecvTimeoutError::Timeout => {
                 let seconds = timeout.as_secs_f64();
                 self.links
-                    .lose(peer, &format!("it did not answer within dist_timeout, {seconds} s"))
+                    .mark_lost(peer, &format!("it did not answer within dist_timeout, {seconds} s"))
             }
         })
     }
 
     fn receive(&self, peer: usize) -> Result<Frame> {
         match self.next(peer, self.timeout)? {
-            Frame { note: Note::End(failure), .. } => {
+            Frame { message: Message::End(failure), .. } => {
                 self.inbox(peer).early_end = Some(failure);
                 Err(failed!("{} left the round early", self.topology.rank_name(peer)))
             }
@@ -245,23 +246,23 @@ impl Mesh {
     fn end_of(&self, peer: usize) -> Result<Option<RemoteError>> {
         let mut end = self.inbox(peer).early_end.take();
         while end.is_none() {
-            if let Note::End(failure) = self.next(peer, self.timeout)?.note {
+            if let Message::End(failure) = self.next(peer, self.timeout)?.message {
                 end = Some(failure);
             }
         }
         Ok(end.flatten())
     }
 
-    fn out_of_step(&self, peer: usize) -> Error {
-        self.links.lose(peer, "it is out of step, which is a fault in rollflow")
+    fn protocol_error(&self, peer: usize) -> Error {
+        self.links.mark_lost(peer, "it is out of step, which is a fault in rollflow")
     }
 }
 
 impl Drop for Mesh {
     fn drop(&mut self) {
-        // Without a word, the first rank to leave would pass for lost, and cut the others' parting short.
-        if self.rank == 0 || self.is_dismissed.load(Relaxed) {
-            self.links.say_farewell();
+        // Otherwise the first rank to leave would be taken for lost, and the others would exit with an error.
+        if self.rank == 0 || self.got_shutdown.load(Relaxed) {
+            self.links.announce_shutdown();
         }
         self.links.close();
     }

@@ -1,31 +1,32 @@
+//! Ranks on threads, over real connections.
+
 use std::io::Write;
 use std::net::TcpStream;
 use std::sync::Barrier;
 use std::time::Duration;
 
-use rollflow_kernels::Kernels;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Kernels, Tensor};
 
 use super::*;
 use crate::error::{Computed, ErrorKind, Result, invalid};
 
-fn meeting(topology: Topology) -> Rendezvous {
-    let (address, timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(60));
-    Rendezvous { topology, address, key: DistKey::new("secret"), timeout }
+fn rendezvous(topology: Topology) -> Rendezvous {
+    let address = ([127, 0, 0, 1], 0).into();
+    Rendezvous { topology, address, key: DistKey::new("secret"), timeout: Duration::from_secs(60) }
 }
 
 /// Runs `work` on a thread for each rank, over real connections.
 fn on_ranks<T: Send>(topology: Topology, work: impl Fn(Mesh) -> T + Sync) -> Vec<T> {
-    let mut meeting = meeting(topology);
-    let listener = meeting.open().unwrap();
-    let (meeting, work) = (&meeting, &work);
+    let mut rendezvous = rendezvous(topology);
+    let listener = rendezvous.open().unwrap();
+    let (rendezvous, work) = (&rendezvous, &work);
     std::thread::scope(|scope| {
         let join = |rank| {
-            scope.spawn(move || work(meeting.join(rank, Ok(AgreedSettings::new())).unwrap()))
+            scope.spawn(move || work(rendezvous.join(rank, Ok(AgreedSettings::new())).unwrap()))
         };
         let others: Vec<_> = (1..topology.world_size()).map(join).collect();
-        let first = work(meeting.host(listener, &AgreedSettings::new(), || Ok(())).unwrap());
-        [first].into_iter().chain(others.into_iter().map(|own| own.join().unwrap())).collect()
+        let first = work(rendezvous.host(listener, &AgreedSettings::new(), || Ok(())).unwrap());
+        [first].into_iter().chain(others.into_iter().map(|rank| rank.join().unwrap())).collect()
     })
 }
 
@@ -37,8 +38,8 @@ fn gathered_ranks(mesh: &Mesh, axis: Axis) -> Result<Vec<f32>> {
 
 const GRID: Topology = Topology { tp_size: 4, ep_size: 2, pp_size: 2, ..Topology::SINGLE };
 
-/// Rank 0 goes last, so that its farewell ends nobody's round.
-fn part(mesh: Mesh) {
+/// Rank 0 goes last, so that its shutdown ends nobody's round.
+fn shut_down(mesh: Mesh) {
     if mesh.rank == 0 {
         (1..mesh.topology.world_size()).for_each(|peer| mesh.receive_json::<()>(peer).unwrap());
     } else {
@@ -52,7 +53,7 @@ fn each_axis_gathers_from_its_own_ranks_in_order() {
     let axes = [Axis::Tensor, Axis::ExpertTensor, Axis::Expert, Axis::Pipeline];
     let found = on_ranks(GRID, |mesh| {
         let found = mesh.round(8, || Ok(axes.map(|axis| gathered_ranks(&mesh, axis).unwrap())));
-        part(mesh);
+        shut_down(mesh);
         found.unwrap()
     });
     assert_eq!(found[6], [&[4., 5., 6., 7.][..], &[6., 7.], &[4., 6.], &[2., 6.]]);
@@ -77,7 +78,7 @@ fn a_failure_at_any_point_reaches_every_rank_and_the_next_round_is_in_step() {
             assert!(error.kind() == ErrorKind::Invalid && !has_committed);
         }
         assert_eq!(mesh.round(8, || gathered_ranks(&mesh, Axis::Pipeline)).unwrap().len(), 2);
-        part(mesh);
+        shut_down(mesh);
     });
 }
 
@@ -92,13 +93,13 @@ fn a_failure_after_a_vote_loses_the_engine() {
 }
 
 #[test]
-fn no_rank_passes_for_lost_when_rank_0_shuts_down() {
+fn no_rank_is_taken_for_lost_when_rank_0_shuts_down() {
     let others_have_left = Barrier::new(GRID.world_size());
     on_ranks(GRID, |mesh| {
-        let last_order = (mesh.rank > 0).then(|| mesh.next_command::<()>());
+        let last_command = (mesh.rank > 0).then(|| mesh.next_command::<()>());
         let straggler = (mesh.rank == 5).then_some(mesh);
         others_have_left.wait();
-        assert!(last_order.is_none_or(|order| order.unwrap().is_none()));
+        assert!(last_command.is_none_or(|command| command.unwrap().is_none()));
         if let Some(mesh) = straggler {
             // Time to see their connections close.
             std::thread::sleep(Duration::from_millis(200));
@@ -108,23 +109,26 @@ fn no_rank_passes_for_lost_when_rank_0_shuts_down() {
 }
 
 #[test]
-fn strangers_are_refused_and_end_nothing() {
-    let mut meeting = meeting(Topology { tp_size: 2, nnodes: 2, ..Topology::SINGLE });
-    let listener = meeting.open().unwrap();
+fn a_wrong_key_is_refused_and_the_rendezvous_goes_on() {
+    let mut rendezvous = rendezvous(Topology { tp_size: 2, nnodes: 2, ..Topology::SINGLE });
+    let listener = rendezvous.open().unwrap();
     std::thread::scope(|scope| {
         let host =
-            scope.spawn(|| meeting.host(listener, &AgreedSettings::new(), || Ok(())).map(drop));
-        TcpStream::connect(meeting.address).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-        let stranger = Rendezvous { key: DistKey::new("guess"), ..meeting.clone() };
+            scope.spawn(|| rendezvous.host(listener, &AgreedSettings::new(), || Ok(())).map(drop));
+        TcpStream::connect(rendezvous.address)
+            .unwrap()
+            .write_all(b"GET / HTTP/1.1\r\n\r\n")
+            .unwrap();
+        let stranger = Rendezvous { key: DistKey::new("guess"), ..rendezvous.clone() };
         let refusal = stranger.join(1, Ok(AgreedSettings::new())).map(drop).unwrap_err();
         assert!(refusal.to_string().contains("dist_key"), "{refusal}");
-        meeting.join(1, Ok(AgreedSettings::new())).unwrap();
+        rendezvous.join(1, Ok(AgreedSettings::new())).unwrap();
         host.join().unwrap().unwrap();
     });
 }
 
 #[test]
-fn shares_cover_everything_once_and_heads_follow_their_keys() {
+fn shards_cover_everything_once_and_kv_heads_are_replicated() {
     for (total, size) in (0..20).flat_map(|total| (1..9).map(move |size| (total, size))) {
         assert!((0..size).flat_map(|index| GroupRank { index, size }.shard(total)).eq(0..total));
     }

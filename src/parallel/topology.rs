@@ -1,4 +1,4 @@
-//! An engine's sizes, and each rank's place among the others.
+//! The parallel sizes, and each rank's place in its process groups.
 
 use std::ops::Range;
 
@@ -7,33 +7,33 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Result, require};
 
 /// Each pair of ranks has a connection and two threads.
-const MOST_RANKS: usize = 128;
+const MAX_RANKS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology {
     pub tp_size: usize,
-    /// Each tensor group holds a mixture's experts in this many runs.
+    /// Divides `tp_size`: each tensor-parallel group splits the MoE experts this many ways.
     pub ep_size: usize,
     pub sp_size: usize,
     pub pp_size: usize,
-    /// 2 if the branches of guidance run side by side.
+    /// 2 if the two branches of classifier-free guidance run on different ranks, and otherwise 1.
     pub cfg_size: usize,
     pub nnodes: usize,
 }
 
-/// What a group of ranks divides. Neighbouring ranks differ along the first, which talks most.
+/// What a process group shards. Adjacent ranks differ along `Tensor`, which communicates most.
 #[derive(Clone, Copy)]
 pub enum Axis {
     /// A layer's outputs, and attention's heads. The next two are its factors.
     Tensor,
-    /// The outputs of the same experts.
+    /// The outputs of each expert that these ranks share.
     ExpertTensor,
     Expert,
     /// A sample's tokens.
     Sequence,
     /// A language model's layers.
     Pipeline,
-    /// A batch's evaluations.
+    /// A batch's samples, such as the two branches of guidance.
     Cfg,
 }
 
@@ -45,13 +45,13 @@ pub struct GroupRank {
 }
 
 impl GroupRank {
-    /// Its run of `total` things. If they do not divide evenly, the first rank has a longer one.
+    /// This rank's part of `0..total`. If that does not divide evenly, the first rank gets more.
     pub fn shard(self, total: usize) -> Range<usize> {
         let edge = |index: usize| (total * index).div_ceil(self.size);
         edge(self.index)..edge(self.index + 1)
     }
 
-    /// Its run of `total` heads, of which it has a copy of one if they are fewer than the ranks.
+    /// This rank's attention heads. With fewer heads than ranks, each head is replicated.
     pub fn heads(self, total: usize) -> Range<usize> {
         let first = total * self.index / self.size;
         first..first + (total / self.size).max(1)
@@ -68,14 +68,14 @@ impl Topology {
         let others = pp_size * sp_size * cfg_size;
         let product =
             format!("pp_size {pp_size} × sp_size {sp_size} × {cfg_size} for cfg_parallel");
-        let tp_size = tp_size.or(num_gpus.map(|all| all / others)).unwrap_or(1);
+        let tp_size = tp_size.or(num_gpus.map(|count| count / others)).unwrap_or(1);
         let ranks = num_gpus.unwrap_or(tp_size * others);
         require!(ranks.is_multiple_of(others), "num_gpus {ranks} does not divide by {product}");
         require!(
             ranks == tp_size * others,
             "num_gpus {ranks} is not tp_size {tp_size} × {product}"
         );
-        require!(ranks <= MOST_RANKS, "num_gpus is {ranks}; an engine has at most {MOST_RANKS}");
+        require!(ranks <= MAX_RANKS, "num_gpus is {ranks}; an engine has at most {MAX_RANKS}");
         require!(
             tp_size.is_multiple_of(ep_size),
             "ep_size {ep_size} does not divide tp_size {tp_size}, whose ranks hold the experts"
@@ -106,7 +106,7 @@ impl Topology {
     }
 
     /// The distance between a group's ranks, and their number.
-    pub(super) fn spacing(self, axis: Axis) -> (usize, usize) {
+    pub(super) fn stride_and_size(self, axis: Axis) -> (usize, usize) {
         let within = self.tp_size / self.ep_size;
         match axis {
             Axis::Tensor => (1, self.tp_size),
@@ -119,11 +119,11 @@ impl Topology {
     }
 
     pub fn group_rank(self, axis: Axis, rank: usize) -> GroupRank {
-        let (stride, size) = self.spacing(axis);
+        let (stride, size) = self.stride_and_size(axis);
         GroupRank { index: rank / stride % size, size }
     }
 
-    /// Its sizes under the names of their options.
+    /// The sizes under the names of their options.
     pub fn options(self) -> [(&'static str, serde_json::Value); 7] {
         [
             ("tp_size", self.tp_size.into()),
@@ -136,7 +136,7 @@ impl Topology {
         ]
     }
 
-    /// How errors call a rank.
+    /// A rank as errors name it.
     pub fn rank_name(self, rank: usize) -> String {
         match self.nnodes {
             1 => format!("rank {rank}"),

@@ -1,7 +1,7 @@
 //! What Black Forest Labs' own code, and so kohya and ComfyUI, call the layers of FLUX.1 and FLUX.2.
 
-use crate::lora::{KeyMap, Original, Part};
-use crate::weights::ParamInfo;
+use crate::lora::{Alias, KeyMap, Part};
+use crate::weights::Entry;
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
@@ -13,17 +13,17 @@ pub const KEY_MAP: KeyMap = KeyMap {
         ("text_encoders.t5xxl.transformer.", "text_encoder_2"),
     ],
     original,
-    alias: xlabs,
+    extra: xlabs,
     // ComfyUI's CLIP has it, though FLUX never uses it.
     absent: &["text_projection"],
 };
 
-/// Each of the first three is a width long.
+/// One of the three equal parts of a fused `qkv`.
 const fn qkv(index: usize) -> Part {
     Part::Fused { index, of: 3 }
 }
 
-/// In `linear1`, the MLP's four widths follow them.
+/// `linear1` fuses q, k and v with the MLP's input projection, which is four times as large.
 const fn beside_mlp(index: usize) -> Part {
     Part::Fused { index, of: 7 }
 }
@@ -46,7 +46,7 @@ const OUTSIDE_BLOCKS: [(&str, &str, Part); 15] = [
     ("proj_out", "final_layer.linear", Part::Whole),
 ];
 
-const IN_JOINT_BLOCKS: [(&str, &str, Part); 22] = [
+const IN_DOUBLE_BLOCKS: [(&str, &str, Part); 22] = [
     ("attn.to_q", "img_attn.qkv", qkv(0)),
     ("attn.to_k", "img_attn.qkv", qkv(1)),
     ("attn.to_v", "img_attn.qkv", qkv(2)),
@@ -75,7 +75,7 @@ const IN_SINGLE_BLOCKS: [(&str, &str, Part); 10] = [
     ("attn.to_q", "linear1", beside_mlp(0)),
     ("attn.to_k", "linear1", beside_mlp(1)),
     ("attn.to_v", "linear1", beside_mlp(2)),
-    ("proj_mlp", "linear1", Part::After { widths: 3 }),
+    ("proj_mlp", "linear1", Part::After { multiple: 3 }),
     ("proj_out", "linear2", Part::Whole),
     ("attn.norm_q", "norm.query_norm", Part::Whole),
     ("attn.norm_k", "norm.key_norm", Part::Whole),
@@ -84,8 +84,8 @@ const IN_SINGLE_BLOCKS: [(&str, &str, Part); 10] = [
     ("attn.to_out", "linear2", Part::Whole),
 ];
 
-/// XLabs keeps its pairs in attention processors, where 1 is the image and 2 the text.
-const XLABS_IN_JOINT_BLOCKS: [(&str, &str, Part); 8] = [
+/// XLabs keeps its LoRA matrices in attention processors, where 1 is the image and 2 the text.
+const XLABS_IN_DOUBLE_BLOCKS: [(&str, &str, Part); 8] = [
     ("attn.to_q", "processor.qkv_lora1", qkv(0)),
     ("attn.to_k", "processor.qkv_lora1", qkv(1)),
     ("attn.to_v", "processor.qkv_lora1", qkv(2)),
@@ -103,16 +103,16 @@ const XLABS_IN_SINGLE_BLOCKS: [(&str, &str, Part); 4] = [
     ("proj_out", "processor.proj_lora", Part::Whole),
 ];
 
-const JOINT_BLOCKS: [&str; 2] = ["transformer_blocks", "double_blocks"];
+const DOUBLE_BLOCKS: [&str; 2] = ["transformer_blocks", "double_blocks"];
 const SINGLE_BLOCKS: [&str; 2] = ["single_transformer_blocks", "single_blocks"];
 
-fn original(entry: &ParamInfo) -> Option<Original> {
-    Original::among(&OUTSIDE_BLOCKS, entry.module())
-        .or_else(|| Original::in_block(JOINT_BLOCKS, &IN_JOINT_BLOCKS, entry.module()))
-        .or_else(|| Original::in_block(SINGLE_BLOCKS, &IN_SINGLE_BLOCKS, entry.module()))
+fn original(entry: &Entry) -> Option<Alias> {
+    Alias::find(&OUTSIDE_BLOCKS, entry.module())
+        .or_else(|| Alias::in_block(DOUBLE_BLOCKS, &IN_DOUBLE_BLOCKS, entry.module()))
+        .or_else(|| Alias::in_block(SINGLE_BLOCKS, &IN_SINGLE_BLOCKS, entry.module()))
 }
 
-fn xlabs(entry: &ParamInfo) -> Option<Original> {
-    Original::in_block(JOINT_BLOCKS, &XLABS_IN_JOINT_BLOCKS, entry.module())
-        .or_else(|| Original::in_block(SINGLE_BLOCKS, &XLABS_IN_SINGLE_BLOCKS, entry.module()))
+fn xlabs(entry: &Entry) -> Option<Alias> {
+    Alias::in_block(DOUBLE_BLOCKS, &XLABS_IN_DOUBLE_BLOCKS, entry.module())
+        .or_else(|| Alias::in_block(SINGLE_BLOCKS, &XLABS_IN_SINGLE_BLOCKS, entry.module()))
 }

@@ -1,4 +1,4 @@
-//! `generation_config.json`: the tokens that a checkpoint never produces, and how its makers sample it.
+//! `generation_config.json`: a checkpoint's suppressed tokens and recommended sampling parameters.
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -33,7 +33,7 @@ pub struct GenerationConfig {
 #[derive(Clone, Copy)]
 pub struct DefaultLength {
     pub new_tokens: usize,
-    /// Of the prompt and the completion together.
+    /// The limit on the prompt and the completion together.
     pub total_tokens: usize,
 }
 
@@ -61,13 +61,13 @@ impl GenerationConfig {
     pub fn parse(json: Value, vocab_size: usize) -> Result<Self> {
         let mut config: Self = from_json(json)?;
         let eos_token_ids = config.eos_token_id.clone();
-        let is_end = |token: u32| {
+        let is_eos = |token: u32| {
             eos_token_ids == token
-                || eos_token_ids.as_array().is_some_and(|all| all.contains(&token.into()))
+                || eos_token_ids.as_array().is_some_and(|ids| ids.contains(&token.into()))
         };
-        // As in transformers, an end token is no bad word.
+        // As in transformers, an EOS token is never banned.
         let banned = config.bad_words_ids.iter().flatten().filter_map(|word| match word[..] {
-            [token] if !is_end(token) => Some(token),
+            [token] if !is_eos(token) => Some(token),
             _ => None,
         });
         config.suppress_tokens.get_or_insert_default().extend(banned);
@@ -80,7 +80,7 @@ impl GenerationConfig {
         Ok(config)
     }
 
-    /// These hold on every route, as the end tokens do.
+    /// Suppressed tokens apply on every route, as the EOS tokens do.
     pub fn apply_suppressed_tokens(&self, fields: &mut Fields) {
         fields.suppress_tokens =
             fields.suppress_tokens.take().or_else(|| self.suppress_tokens.clone());
@@ -88,8 +88,8 @@ impl GenerationConfig {
             fields.begin_suppress_tokens.take().or_else(|| self.begin_suppress_tokens.clone());
     }
 
-    /// Fills in the sampling that the makers recommend, as people expect of a chat. Returns their
-    /// length in place of `length`, if they name one.
+    /// Fills in the recommended sampling parameters, as people expect of a chat. Returns the file's
+    /// length limit in place of `length`, if it has one.
     pub fn apply_sampling_defaults(
         &self,
         fields: &mut Fields,
@@ -102,8 +102,9 @@ impl GenerationConfig {
         fields.top_p = fields.top_p.or(self.top_p);
         fields.min_p = fields.min_p.or(self.min_p);
         if fields.repetition_penalty.is_none() && self.repetition_penalty.is_some() {
-            // The makers chose it for transformers, which counts the prompt.
-            (fields.repetition_penalty, fields.penalize_prompt) = (self.repetition_penalty, None);
+            // The value was chosen for transformers, which also penalizes the prompt's tokens.
+            fields.repetition_penalty = self.repetition_penalty;
+            fields.penalize_prompt = None;
         }
         let at_least =
             self.min_new_tokens.map(|count| count.min(fields.max_new_tokens.unwrap_or(count)));

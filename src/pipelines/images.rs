@@ -1,4 +1,4 @@
-//! Pictures that go into a model, and the frames that come out.
+//! Input images on their way through the VAE, and latents on their way out of it.
 
 use image::imageops::{FilterType, crop_imm};
 use image::{DynamicImage, RgbImage};
@@ -12,22 +12,23 @@ use crate::models::vae::Frames;
 use crate::rollout::request::PICTURES;
 use crate::rollout::{Array, ElementType, Request};
 
-/// diffusers' own for image to image.
-const USUAL_STRENGTH: f64 = 0.6;
+/// diffusers' default for img2img.
+const DEFAULT_STRENGTH: f64 = 0.6;
 
-/// What a model takes a request's picture for.
+/// What a model does with a request's image.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ImageInput {
     Unused,
-    /// Noise is added to it, by the request's strength, and denoising starts there.
+    /// img2img: the image is noised by the request's strength, and denoising starts there.
     #[serde(rename = "start")]
     InitImage,
-    /// The denoiser sees it, and any others, beside the latent. It may be a start as well.
+    /// Editing: the images' tokens are appended to the latent's. The first may be an init image too.
     Reference,
-    /// It stands in for the latent's first frame.
+    /// WAN's TI2V: the image replaces the latent's first frame.
     FirstFrame,
-    /// The clip that it opens is encoded, and is more channels of the denoiser's input. It is needed.
+    /// WAN's I2V, which requires an image: a video that starts with it is encoded, and concatenated
+    /// with a mask to the latent's channels.
     #[serde(rename = "opening_clip")]
     VideoCondition,
 }
@@ -45,7 +46,7 @@ impl ImageInput {
         matches!(self, Self::InitImage | Self::Reference)
     }
 
-    /// Whether the denoiser sees it.
+    /// Whether the image is an input of the denoiser.
     pub fn is_condition(self) -> bool {
         !matches!(self, Self::Unused | Self::InitImage)
     }
@@ -55,10 +56,10 @@ impl Pipeline {
     pub fn check_image_count(&self, count: usize) -> Result<()> {
         match self.defaults.image.max_images() {
             0 => require!(count == 0, "this model takes no image"),
-            most => require!(
-                count <= most,
-                "this model takes at most {most} image{}, not {count}",
-                if most > 1 { "s" } else { "" }
+            max => require!(
+                count <= max,
+                "this model takes at most {max} image{}, not {count}",
+                if max > 1 { "s" } else { "" }
             ),
         }
         require!(
@@ -68,12 +69,13 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Gives every group of a request these pictures, of any size. Without a size of its own, it
-    /// takes the first picture's.
-    pub fn attach_images(&self, request: &mut Request, pictures: Vec<RgbImage>) -> Result<()> {
-        let Some(first) = pictures.first() else { return Ok(()) };
-        self.check_image_count(pictures.len())?;
-        let (fields, natural) = (&mut request.fields, self.natural_size(first));
+    /// Gives these images, of any size, to every prompt of a request. A request that has no size
+    /// takes the first image's.
+    pub fn attach_images(&self, request: &mut Request, images: Vec<RgbImage>) -> Result<()> {
+        let Some(first) = images.first() else { return Ok(()) };
+        self.check_image_count(images.len())?;
+        let fields = &mut request.fields;
+        let natural = self.natural_size(first);
         let width = *fields.width.get_or_insert(natural.0 as usize);
         let height = *fields.height.get_or_insert(natural.1 as usize);
         self.geometry.latent_shape(width, height, 1)?;
@@ -84,40 +86,38 @@ impl Pipeline {
             "ask for a smaller size",
         )?;
         if self.defaults.image == ImageInput::InitImage {
-            fields.strength.get_or_insert(USUAL_STRENGTH);
+            fields.strength.get_or_insert(DEFAULT_STRENGTH);
         }
         let fills_frame = self.defaults.image != ImageInput::Reference
-            || fields.strength.is_some_and(|own| own < 1.0);
-        for (number, picture) in pictures.into_iter().enumerate() {
-            let is_frame = number == 0 && fills_frame;
+            || fields.strength.is_some_and(|strength| strength < 1.0);
+        for (index, image) in images.into_iter().enumerate() {
+            let is_frame = index == 0 && fills_frame;
             let (width, height) =
-                if is_frame { (width as u32, height as u32) } else { self.natural_size(&picture) };
+                if is_frame { (width as u32, height as u32) } else { self.natural_size(&image) };
             let pixels =
-                fitted(picture, width, height, self.geometry.size_multiple() as u32).repeat(groups);
+                resize_and_crop(image, width, height, self.geometry.size_multiple() as u32)
+                    .repeat(groups);
             let array =
                 Array::new(ElementType::U8, &[groups, height as usize, width as usize, 3], pixels)?;
-            request.tensors.insert(PICTURES[number][0].to_owned(), array);
+            request.tensors.insert(PICTURES[index][0].to_owned(), array);
         }
         Ok(())
     }
 
-    /// The picture's own size, shrunk to the model's usual area and cut to its multiple.
-    fn natural_size(&self, picture: &RgbImage) -> (u32, u32) {
-        let (width, height, multiple) = (
-            f64::from(picture.width()),
-            f64::from(picture.height()),
-            self.geometry.size_multiple(),
-        );
+    /// The image's size, shrunk to the model's default area and rounded down to a valid size.
+    fn natural_size(&self, image: &RgbImage) -> (u32, u32) {
+        let [width, height] = [image.width(), image.height()].map(f64::from);
+        let multiple = self.geometry.size_multiple();
         let scale = ((self.defaults.width * self.defaults.height) as f64 / (width * height))
             .sqrt()
             .min(1.0);
-        let side = |own: f64| {
-            self.geometry.nearest_side((own * scale + 1e-6) as usize / multiple * multiple) as u32
+        let fit = |side: f64| {
+            self.geometry.nearest_side((side * scale + 1e-6) as usize / multiple * multiple) as u32
         };
-        (side(width), side(height))
+        (fit(width), fit(height))
     }
 
-    /// The shape of a picture's latent, beside a sample's. `None` is an axis of any length.
+    /// The shape of an image's latent, given the sample's. `None` is an axis of any length.
     pub fn image_latent_shape(&self, latent_shape: &[usize]) -> Vec<Option<usize>> {
         let mut shape: Vec<_> = latent_shape.iter().copied().map(Some).collect();
         match self.defaults.image {
@@ -135,13 +135,15 @@ impl Pipeline {
     pub fn encode_image(
         &self,
         pass: ForwardContext,
-        picture: &Tensor,
+        image: &Tensor,
         frames: usize,
     ) -> Result<Tensor> {
-        let opens_clip = self.defaults.image == ImageInput::VideoCondition;
-        let latent =
-            self.vae()?.encode(pass, picture, if opens_clip { frames } else { 1 }).computed()?;
-        let Some(channels) = self.geometry.frames_per_latent.filter(|_| opens_clip) else {
+        let is_video_condition = self.defaults.image == ImageInput::VideoCondition;
+        let latent = self
+            .vae()?
+            .encode(pass, image, if is_video_condition { frames } else { 1 })
+            .computed()?;
+        let Some(channels) = self.geometry.frames_per_latent.filter(|_| is_video_condition) else {
             return Ok(latent);
         };
         let masked = || {
@@ -155,18 +157,18 @@ impl Pipeline {
         masked().computed()
     }
 
-    /// `pictures` are the latents of the sample's own.
+    /// `images` are the latents of the sample's input images.
     pub fn decode<'a>(
         &'a self,
         pass: ForwardContext<'a>,
         latent: &Tensor,
-        pictures: &[Tensor],
+        images: &[Tensor],
     ) -> Result<Frames<'a>> {
         let vae = self.vae()?;
         let decode = || {
             let mut latent = pass.kernels.download(latent)?.wait()?;
-            if let (ImageInput::FirstFrame, [first]) = (self.defaults.image, pictures) {
-                latent = latent.map_host(|clip| clip.slice_scatter(first.host()?, 1, 0))?;
+            if let (ImageInput::FirstFrame, [first]) = (self.defaults.image, images) {
+                latent = latent.map_host(|video| video.slice_scatter(first.host()?, 1, 0))?;
             }
             vae.decode(pass, &latent)
         };
@@ -174,20 +176,19 @@ impl Pipeline {
     }
 }
 
-/// The picture's centre, scaled to fill the size. One that is less than `slack` larger is only cut.
-fn fitted(picture: RgbImage, width: u32, height: u32, slack: u32) -> Vec<u8> {
-    let (own_width, own_height) = picture.dimensions();
-    let is_near = (width..width + slack).contains(&own_width)
-        && (height..height + slack).contains(&own_height);
+/// Scales the image's centre to fill the size. An image less than `slack` larger is only cropped.
+fn resize_and_crop(image: RgbImage, width: u32, height: u32, slack: u32) -> Vec<u8> {
+    let (old_width, old_height) = image.dimensions();
+    let is_near = (width..width + slack).contains(&old_width)
+        && (height..height + slack).contains(&old_height);
     let scale = if is_near {
         1.0
     } else {
-        (f64::from(own_width) / f64::from(width)).min(f64::from(own_height) / f64::from(height))
+        (f64::from(old_width) / f64::from(width)).min(f64::from(old_height) / f64::from(height))
     };
-    let kept = |side: u32, own: u32| ((f64::from(side) * scale).round() as u32).clamp(1, own);
-    let (across, down) = (kept(width, own_width), kept(height, own_height));
-    let centre =
-        crop_imm(&picture, (own_width - across) / 2, (own_height - down) / 2, across, down)
-            .to_image();
+    let [crop_width, crop_height] = [(width, old_width), (height, old_height)]
+        .map(|(side, old_side)| ((f64::from(side) * scale).round() as u32).clamp(1, old_side));
+    let [left, top] = [(old_width - crop_width) / 2, (old_height - crop_height) / 2];
+    let centre = crop_imm(&image, left, top, crop_width, crop_height).to_image();
     DynamicImage::from(centre).resize_exact(width, height, FilterType::Lanczos3).into_bytes()
 }

@@ -1,4 +1,4 @@
-//! `model_index.json`, and which of its components are loaded.
+//! `model_index.json`: which family a checkpoint is, and which of its components are loaded.
 
 use std::collections::BTreeMap;
 
@@ -6,21 +6,27 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Build, FAMILIES};
-use crate::checkpoint::{Checkpoint, Class, Config, TokenizerClass};
+use super::{Defaults, FAMILIES, Pipeline};
+use crate::checkpoint::{Checkpoint, Class, Config, DIFFUSERS_STEM, TokenizerClass};
 use crate::error::{Error, Result, from_json, invalid, require};
+use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::{Family, Schedule};
 use crate::samplers::scheduler::{EULER, UNIPC};
+use crate::weights::{Component, Plan, Scope};
 
 pub const INDEX_FILE: &str = "model_index.json";
 
-/// The components that are denoisers, in the order that they take their turns.
-pub const EXPERTS: [&str; 2] = ["transformer", "transformer_2"];
+pub const TEXT_ENCODER: &str = "text_encoder";
+pub const TRANSFORMER: &str = "transformer";
+pub const VAE: &str = "vae";
 
+/// The components that are denoisers, from high noise to low.
+pub const EXPERTS: [&str; 2] = [TRANSFORMER, "transformer_2"];
+
+/// Which components to load.
 #[derive(Clone, Debug)]
 pub enum Selection {
     Named(Vec<String>),
-    /// The denoisers and these.
     DenoisersAnd(Vec<String>),
     /// The denoisers, and these if the checkpoint has them.
     Needed {
@@ -29,48 +35,100 @@ pub enum Selection {
     },
 }
 
-/// It mixes settings, components and `[null, null]` for absent ones.
 #[derive(Deserialize)]
-pub struct Index {
+struct Index {
     #[serde(rename = "_class_name")]
-    class: String,
+    class_name: String,
+    /// Settings, and `[library, class]` for each component. An absent one has `[null, null]`.
     #[serde(flatten)]
     entries: BTreeMap<String, Value>,
 }
 
-/// What a family is to build.
+/// What a family's `build` reads a checkpoint through.
 pub struct Components<'a> {
     pub checkpoint: &'a Checkpoint<'a>,
     index: &'a Index,
-    chosen: Vec<String>,
+    selected: Vec<String>,
+}
+
+/// Builds the pipeline of whichever family the checkpoint is.
+pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Result<Pipeline> {
+    let index: Index =
+        checkpoint.optional_json(INDEX_FILE)?.ok_or_else(|| checkpoint.missing(INDEX_FILE))?;
+    let family = FAMILIES.iter().find(|(class_name, _)| *class_name == index.class_name);
+    let (_, build_family) = family.ok_or_else(|| {
+        let known = FAMILIES.map(|(class_name, _)| class_name).join(", ");
+        invalid!("_class_name {} is not supported; rollflow runs {known}", index.class_name)
+            .within(checkpoint.place(INDEX_FILE))
+    })?;
+    let components = Components { checkpoint, index: &index, selected: index.select(selection)? };
+    let mut pipeline = build_family(&components, plan)?;
+    components.warn_of_unused(plan);
+
+    let Pipeline { defaults, geometry, schedule, .. } = &mut pipeline;
+    let Defaults { width, height, frames, steps, .. } = *defaults;
+    let shape = geometry.latent_shape(width, height, frames);
+    let tokens = shape.map_or(1, |shape| geometry.num_tokens(&shape));
+    defaults.shift = schedule.is_plain_shift().then(|| schedule.shift(tokens, steps));
+    Ok(pipeline)
+}
+
+/// A component that diffusers saved, whose tensors we know by their stored names.
+pub fn diffusers_model(name: &'static str, class: &'static Class) -> Component {
+    Component { name, stem: DIFFUSERS_STEM, class, published_name: |name| Some(name.to_owned()) }
+}
+
+/// Requires two components to agree on a size. Each size comes with the keys that it follows from.
+pub fn require_equal([(keys, size), (other_keys, other_size)]: [(&str, usize); 2]) -> Result<()> {
+    require!(size == other_size, "{keys} is {size}, but {other_keys} is {other_size}");
+    Ok(())
 }
 
 impl Components<'_> {
+    /// Whether the component is selected.
     pub fn has(&self, name: &str) -> bool {
-        self.chosen.iter().any(|known| known == name)
+        self.selected.iter().any(|selected| selected == name)
     }
 
-    pub fn class(&self) -> String {
-        self.index.class.clone()
+    pub fn if_selected<T>(
+        &self,
+        name: &str,
+        build: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.has(name).then(build).transpose()
     }
 
-    fn at(&self, key: &str) -> impl Fn(Error) -> Error + use<> {
-        let place = format!("{}: {key}", self.checkpoint.place(INDEX_FILE));
-        move |error| error.within(&place)
+    /// Declares the VAE in `plan`, if it is selected.
+    pub fn vae<V: Autoencoder + 'static>(
+        &self,
+        component: Component,
+        plan: &mut Plan,
+        build: impl FnOnce(&Scope) -> V,
+    ) -> Option<Box<dyn Autoencoder>> {
+        self.has(VAE).then(|| Box::new(plan.component(component, build)) as _)
+    }
+
+    pub fn class_name(&self) -> String {
+        self.index.class_name.clone()
+    }
+
+    fn error_at(&self, key: &str, error: Error) -> Error {
+        error.within(format!("{}: {key}", self.checkpoint.place(INDEX_FILE)))
     }
 
     pub fn setting<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        from_json(self.index.entries.get(key).cloned().unwrap_or_default()).map_err(self.at(key))
+        let value = self.index.entries.get(key).cloned().unwrap_or_default();
+        from_json(value).map_err(|error| self.error_at(key, error))
     }
 
     /// The class that the index names for a component. It wins over the component's own files.
-    fn declared(&self, component: &str) -> Result<Option<String>> {
+    fn declared_class(&self, component: &str) -> Result<Option<String>> {
         let Some([Some(library), class]) = self.setting::<[Option<String>; 2]>(component)? else {
             return Ok(None);
         };
         if !["diffusers", "transformers"].contains(&library.as_str()) {
             let error = invalid!("code from {library:?} is not supported");
-            return Err(self.at(component)(error));
+            return Err(self.error_at(component, error));
         }
         Ok(class)
     }
@@ -81,16 +139,15 @@ impl Components<'_> {
         component: &str,
         supported: &[&'static Class],
     ) -> Result<&'static Class> {
-        let Some(name) = self.declared(component)? else { return Ok(supported[0]) };
+        let Some(name) = self.declared_class(component)? else { return Ok(supported[0]) };
         supported.iter().copied().find(|class| class.name == name).ok_or_else(|| {
             let names = Vec::from_iter(supported.iter().map(|class| class.name)).join(" or ");
-            self.at(component)(invalid!(
-                "{} is not supported here, only {names}",
-                name.escape_debug()
-            ))
+            let error = invalid!("{} is not supported here, only {names}", name.escape_debug());
+            self.error_at(component, error)
         })
     }
 
+    /// A component's `config.json`, with the defaults of `class` for absent keys.
     pub fn config<T: Config>(&self, component: &str, class: &'static Class) -> Result<T> {
         let class = self.class_of(component, &[class])?;
         self.checkpoint.config_of(&format!("{component}/config.json"), class)
@@ -99,10 +156,10 @@ impl Components<'_> {
     pub fn tokenizer_class(
         &self,
         component: &str,
-        usual: TokenizerClass,
+        default: TokenizerClass,
     ) -> Result<TokenizerClass> {
-        let declared = self.declared(component)?;
-        declared.map_or(Ok(usual), |name| TokenizerClass::named(&name)).map_err(self.at(component))
+        let Some(name) = self.declared_class(component)? else { return Ok(default) };
+        TokenizerClass::named(&name).map_err(|error| self.error_at(component, error))
     }
 
     pub fn schedule(&self, family: Family) -> Result<Schedule> {
@@ -119,79 +176,58 @@ impl Components<'_> {
         Schedule::new(family, self.checkpoint.config_of(FILE, class)?).map_err(in_file)
     }
 
-    /// The components that the index lists and that the family does not run.
-    pub fn passed_over(&self, is_built: impl Fn(&str) -> bool) -> Vec<&str> {
-        let present = self.index.entries.iter().filter(|(_, entry)| entry[1].is_string());
-        let is_left_out = |name: &str| is_selectable(name) && !self.has(name);
-        let names = present.map(|(name, _)| name.as_str());
-        names
-            .filter(|name| *name != "scheduler" && !name.starts_with("tokenizer"))
-            .filter(|name| !is_built(name) && !is_left_out(name))
-            .collect()
-    }
-}
-
-impl Config for Index {
-    fn check(&self) -> Result<()> {
-        self.family().map(drop)
+    /// Warns of components that the index lists and that the family does not run.
+    fn warn_of_unused(&self, plan: &Plan) {
+        for name in self.index.components() {
+            let has_no_weights = name == "scheduler" || name.starts_with("tokenizer");
+            let is_built = plan.components.iter().any(|(built, _)| built.name == name);
+            let is_left_out = is_selectable(name) && !self.has(name);
+            if !(has_no_weights || is_built || is_left_out) {
+                tracing::warn!("{INDEX_FILE} lists {name:?}, which no request to this model uses");
+            }
+        }
     }
 }
 
 impl Index {
-    pub fn family(&self) -> Result<Build> {
-        let family = FAMILIES.iter().find(|(class, _)| *class == self.class);
-        let known = FAMILIES.map(|(class, _)| class).join(", ");
-        Ok(family
-            .ok_or_else(|| {
-                invalid!("_class_name {} is not supported; rollflow runs {known}", self.class)
-            })?
-            .1)
+    fn components(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().filter(|(_, entry)| entry[1].is_string()).map(|(name, _)| name.as_str())
     }
 
-    pub fn select<'a>(
-        &'a self,
-        checkpoint: &'a Checkpoint,
-        selection: &Selection,
-    ) -> Result<Components<'a>> {
-        let present = self
-            .entries
-            .iter()
-            .filter(|(_, entry)| entry[1].is_string())
-            .map(|(name, _)| name.as_str());
-        let present: Vec<&str> = present.filter(|name| is_selectable(name)).collect();
+    fn select(&self, selection: &Selection) -> Result<Vec<String>> {
+        let present: Vec<&str> = self.components().filter(|name| is_selectable(name)).collect();
         let denoisers =
-            || EXPERTS.into_iter().filter(|name| *name == EXPERTS[0] || present.contains(name));
-        let chosen: Vec<String> = match *selection {
+            || EXPERTS.into_iter().filter(|name| *name == TRANSFORMER || present.contains(name));
+        let selected: Vec<String> = match *selection {
             Selection::Named(ref names) => names.clone(),
             Selection::DenoisersAnd(ref names) => {
                 denoisers().map(str::to_owned).chain(names.clone()).collect()
             }
             Selection::Needed { text_encoders, vae } => {
-                let needed = |name: &&str| {
-                    if is_text_encoder(name) { text_encoders } else { vae || *name != "vae" }
+                let is_needed = |name: &&str| {
+                    if is_text_encoder(name) { text_encoders } else { vae || *name != VAE }
                 };
-                present.iter().copied().filter(needed).map(str::to_owned).collect()
+                present.iter().copied().filter(is_needed).map(str::to_owned).collect()
             }
         };
-        for name in &chosen {
+        for name in &selected {
             require!(
                 present.contains(&name.as_str()),
                 "there is no component `{name}`; the model has {}",
                 present.join(", ")
             );
         }
-        let components = Components { checkpoint, index: self, chosen };
         for name in denoisers() {
-            require!(components.has(name), "the components must include {name}");
+            require!(selected.contains(&name.to_owned()), "the components must include {name}");
         }
-        Ok(components)
+        Ok(selected)
     }
 }
 
 fn is_selectable(component: &str) -> bool {
-    is_text_encoder(component) || component == "vae" || EXPERTS.contains(&component)
+    is_text_encoder(component) || component == VAE || EXPERTS.contains(&component)
 }
 
 pub fn is_text_encoder(component: &str) -> bool {
-    component.starts_with("text_encoder")
+    component.starts_with(TEXT_ENCODER)
 }

@@ -1,21 +1,23 @@
 //! A language model: its decoder, its tokenizer and its chat template.
 
+use std::collections::BTreeSet;
+
 use rollflow_kernels::PageShape;
 use serde_json::Value;
 
 use super::generation_config::{self, GenerationConfig};
 use crate::checkpoint::{ChatTemplate, Checkpoint, Class, LlmTokenizer, TRANSFORMERS_STEM};
 use crate::error::{Result, invalid, require};
-use crate::lora::{KeyMap, Original, Part};
+use crate::lora::{Alias, KeyMap, Part};
 use crate::models::text::decoder::classes::BY_MODEL_TYPE;
 use crate::models::text::decoder::{self, Decoder};
 use crate::weights::{Component, LANGUAGE_MODEL, Plan};
 
-/// A table that is a linear layer is the head too.
+/// With tied embeddings, an adapter's `lm_head` is our `embed_tokens`.
 pub(super) const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[("", LANGUAGE_MODEL)],
     original: |entry| {
-        Original::among(&[("model.embed_tokens", "lm_head", Part::Whole)], entry.module())
+        Alias::find(&[("model.embed_tokens", "lm_head", Part::Whole)], entry.module())
     },
     ..KeyMap::NONE
 };
@@ -26,7 +28,7 @@ pub struct LanguageModel {
     pub decoder: Decoder,
     pub tokenizer: LlmTokenizer,
     pub chat_template: ChatTemplate,
-    /// The rows of its table.
+    /// The embedding's rows, which may be more than the tokenizer has tokens.
     pub vocab_size: usize,
     /// The most tokens in a prompt and its completion together.
     pub context_length: usize,
@@ -43,7 +45,7 @@ fn untied_name(stored: &str) -> Option<String> {
     if stored.starts_with("lm_head.") { Some(stored.to_owned()) } else { tied_name(stored) }
 }
 
-/// As in transformers, `model_type` decides. `architectures` tells a model that has another head.
+/// As in transformers, `model_type` decides. `architectures` is checked to refuse other heads.
 fn class_of(json: &Value) -> Result<&'static Class> {
     let names = BY_MODEL_TYPE.map(|(_, class)| class.name);
     let unsupported = |key: &str, value: &Value| {
@@ -65,37 +67,34 @@ fn class_of(json: &Value) -> Result<&'static Class> {
 }
 
 impl LanguageModel {
-    /// `json` is its `config.json`.
+    /// `json` is the checkpoint's `config.json`.
     pub(super) fn build(checkpoint: &Checkpoint, json: &Value, plan: &mut Plan) -> Result<Self> {
         let class = class_of(json)?;
         let config: decoder::Config = checkpoint.config_of("config.json", class)?;
-        let (tokenizer, chat_template) =
-            (LlmTokenizer::open(checkpoint)?, ChatTemplate::open(checkpoint)?);
+        let tokenizer = LlmTokenizer::open(checkpoint)?;
+        let chat_template = ChatTemplate::open(checkpoint)?;
+        let file = checkpoint.optional_json::<Option<Value>>(generation_config::FILE)?.flatten();
+        let source = if file.is_some() { generation_config::FILE } else { "config.json" };
         let generation_config =
-            match checkpoint.optional_json::<Option<Value>>(generation_config::FILE)?.flatten() {
-                Some(file) => GenerationConfig::parse(file, config.vocab_size)
-                    .map_err(|error| error.within(generation_config::FILE))?,
-                None => GenerationConfig::parse(json.clone(), config.vocab_size)
-                    .map_err(|error| error.within("config.json"))?,
-            };
+            GenerationConfig::parse(file.unwrap_or_else(|| json.clone()), config.vocab_size)
+                .map_err(|error| error.within(source))?;
         let listed = [&json["eos_token_id"], &generation_config.eos_token_id]
             .into_iter()
-            .flat_map(|own| own.as_array().map_or(std::slice::from_ref(own), |all| all));
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         let named = chat_template.special_token("eos_token").and_then(|token| tokenizer.id(token));
         let ids = listed.filter_map(Value::as_u64).chain(named.map(u64::from));
-        let eos_token_ids: std::collections::BTreeSet<u32> =
+        let eos_token_ids: BTreeSet<u32> =
             ids.filter(|&id| id < config.vocab_size as u64).map(|id| id as u32).collect();
 
         let published_name = if config.tie_word_embeddings { tied_name } else { untied_name };
-        let (component, (rotary, context_length)) = (
-            Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, class, published_name },
-            config.rope()?,
-        );
+        let component =
+            Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, class, published_name };
+        let (rope, context_length) = config.rope()?;
         require!(context_length > 0, "max_position_embeddings must be at least 1");
         Ok(Self {
             architecture: class.name.to_owned(),
             model_type: json["model_type"].as_str().unwrap_or_default().to_owned(),
-            decoder: plan.component(component, |scope| Decoder::causal_lm(scope, &config, rotary)),
+            decoder: plan.component(component, |scope| Decoder::causal_lm(scope, &config, rope)),
             tokenizer,
             chat_template,
             vocab_size: config.vocab_size,

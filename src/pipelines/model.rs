@@ -1,10 +1,10 @@
-//! What a checkpoint turns out to be.
+//! The two kinds of model: a diffusion pipeline and a language model.
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{LanguageModel, Pipeline, Selection, llm};
+use super::{LanguageModel, Pipeline, Selection, index, llm};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, invalid, require};
 use crate::lora::KeyMap;
@@ -17,11 +17,11 @@ pub enum Model {
 }
 
 impl Model {
-    /// Reads its configurations and tokenizers, and declares its weights in `plan`.
+    /// Reads the checkpoint's configurations and tokenizers, and declares its weights in `plan`.
     pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) -> Result<Self> {
         let file = |name| checkpoint.optional_json::<Option<Value>>(name).map(Option::flatten);
-        if file("model_index.json")?.is_some() {
-            return Ok(Self::Diffusion(super::build(checkpoint, selection, plan)?.into()));
+        if file(index::INDEX_FILE)?.is_some() {
+            return Ok(Self::Diffusion(index::build(checkpoint, selection, plan)?.into()));
         }
         let config = file("config.json")?
             .ok_or_else(|| checkpoint.missing("model_index.json or config.json"))?;
@@ -50,12 +50,12 @@ impl Model {
 
     pub fn architecture(&self) -> &str {
         match self {
-            Self::Diffusion(own) => &own.architecture,
-            Self::Language(own) => &own.architecture,
+            Self::Diffusion(pipeline) => &pipeline.architecture,
+            Self::Language(language) => &language.architecture,
         }
     }
 
     pub fn key_map(&self) -> KeyMap {
-        self.pipeline().map_or(llm::KEY_MAP, |own| own.key_map)
+        self.pipeline().map_or(llm::KEY_MAP, |pipeline| pipeline.key_map)
     }
 }

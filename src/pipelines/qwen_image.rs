@@ -1,12 +1,13 @@
-//! Qwen-Image.
+//! Qwen-Image, which is also the example for adding a family.
 
 use rollflow_kernels::Tensor;
 
-use super::text_encoder::{TextEncoder, on_host};
+use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
+use super::text_encoder::{TextEncoder, to_host};
 use super::{
-    Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
-    TRANSFORMER, VAE, component, published, require_equal,
+    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
 };
+use crate::cache::Calibration;
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
 use crate::lora::KeyMap;
@@ -18,39 +19,46 @@ use crate::rollout::request::MASK;
 use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 
-/// What the model was trained with before every prompt.
+/// The system prompt that the model was trained with.
 pub(super) const PREFIX: &str = "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, \
     quantity, text, spatial relationships of the objects and background:<|im_end|>\n<|im_start|>user\n";
 
-/// Its length in the published vocabulary. The denoiser does not see these rows.
+/// The length of [`PREFIX`] in the published vocabulary. The denoiser does not see these tokens.
 pub(super) const PREFIX_TOKENS: usize = 34;
 
-const LONGEST_SEQUENCE: usize = 1024;
+const SEQUENCE_LENGTH_LIMIT: usize = 1024;
+
+const TEACACHE_COEFFICIENTS: [f64; 5] = [-450.0, 280.0, -45.0, 3.2, -0.02];
 
 pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let config: qwen_image::Config = components.config(TRANSFORMER, &qwen_image::CLASS)?;
-    let vae: causal::Config = components.config(VAE, &causal::QWEN_IMAGE)?;
+    let vae_config: causal::Config = components.config(VAE, &causal::QWEN_IMAGE)?;
     require_equal([
-        ("the VAE's z_dim", vae.z_dim),
+        ("the VAE's z_dim", vae_config.z_dim),
         ("the transformer's out_channels", config.out_channels),
     ])?;
-    let width = config.joint_attention_dim;
-    let encoder = components
-        .has(TextEncoder::NAME)
-        .then(|| {
-            let width = ("the transformer's joint_attention_dim", width);
-            TextEncoder::qwen(components, &QWEN2_5_VL, width, None, decoder::published_name, plan)
-        })
-        .transpose()?;
 
-    let is_full_size = (config.num_layers, config.hidden_size()) == (60, 3072);
+    // A user may leave out the text encoder and the VAE, but never the denoiser.
+    let text_dim = ("the transformer's joint_attention_dim", config.joint_attention_dim);
+    let text_encoder = components.if_selected(TEXT_ENCODER, || {
+        TextEncoder::qwen(components, &QWEN2_5_VL, text_dim, None, decoder::published_name, plan)
+    })?;
+    let denoiser = plan.component(diffusers_model(TRANSFORMER, &qwen_image::CLASS), |scope| {
+        QwenImage::new(scope, &config)
+    });
+    let vae = components.vae(diffusers_model(VAE, &causal::QWEN_IMAGE), plan, |scope| {
+        CausalVae::new(scope, &vae_config, false)
+    });
+
+    let vae_scale_factor = vae_config.scale_factor_spatial();
+    let is_full_size = config.num_layers == 60 && config.hidden_size() == 3072;
     Ok(Pipeline {
-        architecture: components.class(),
+        architecture: components.class_name(),
         defaults: Defaults {
-            sequence_length_limit: LONGEST_SEQUENCE,
-            ..Defaults::picture(128 * vae.scale_factor_spatial(), 50, 4.0)
+            sequence_length_limit: SEQUENCE_LENGTH_LIMIT,
+            ..Defaults::square_image(128 * vae_scale_factor, 50, 4.0)
         },
-        geometry: Geometry::still(vae.z_dim, vae.scale_factor_spatial(), config.patch_size),
+        geometry: Geometry::image(vae_config.z_dim, vae_scale_factor, config.patch_size),
         guidance: Guidance {
             default_negative_prompt: " ",
             needs_negative_prompt: true,
@@ -61,56 +69,49 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 9),
         key_map: KeyMap::NONE,
-        conditions: vec![("embeds", vec![None, Some(width)]), (MASK, vec![None])],
-        experts: vec![Box::new(
-            plan.component(component(TRANSFORMER, &qwen_image::CLASS), |scope| {
-                QwenImage::new(scope, &config)
-            }),
-        )],
+        conditions: vec![
+            ("embeds", vec![None, Some(config.joint_attention_dim)]),
+            (MASK, vec![None]),
+        ],
+        experts: vec![Box::new(denoiser)],
         calibration: is_full_size
-            .then(|| published("Qwen-Image", 0.2, [-450.0, 280.0, -45.0, 3.2, -0.02])),
-        prompter: encoder
-            .map(|own| Box::new(Encoder(own)) as _)
-            .ok_or("the text_encoder component"),
-        vae: components.has(VAE).then(|| {
-            Box::new(plan.component(component(VAE, &causal::QWEN_IMAGE), |scope| {
-                CausalVae::new(scope, &vae, false)
-            })) as _
-        }),
+            .then(|| Calibration::published("Qwen-Image", 0.2, TEACACHE_COEFFICIENTS)),
+        prompt_encoder: match text_encoder {
+            Some(qwen) => Ok(Box::new(Encoder { qwen })),
+            None => Err("the text_encoder component"),
+        },
+        vae,
     })
 }
 
-struct Encoder(TextEncoder<Decoder>);
+struct Encoder {
+    qwen: TextEncoder<Decoder>,
+}
 
-impl Prompter for Encoder {
+impl PromptEncoder for Encoder {
     fn components(&self) -> Vec<&'static str> {
-        vec![self.0.name]
+        vec![self.qwen.name]
     }
 
-    /// Padded to `length` with zeros, whatever else is in the request.
-    fn encode(
-        &self,
-        pass: ForwardContext,
-        prompt: &str,
-        length: usize,
-        warnings: &mut Vec<String>,
-    ) -> Result<Conditions> {
+    /// Pads to `length` with zeros, so that a prompt does not depend on the others in its request.
+    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
+        let mut warnings = Vec::new();
         let chat = format!("{PREFIX}{prompt}<|im_end|>\n<|im_start|>assistant\n");
-        let limit = PREFIX_TOKENS + LONGEST_SEQUENCE;
-        let ids = self.0.first_ids(&chat, limit, PREFIX_TOKENS + length, warnings)?;
+        let limit = PREFIX_TOKENS + SEQUENCE_LENGTH_LIMIT;
+        let ids = self.qwen.first_ids(&chat, limit, PREFIX_TOKENS + length, &mut warnings)?;
         require!(
             ids.len() > PREFIX_TOKENS,
             "the tokenizer is not Qwen's: it makes too few tokens of the template"
         );
-        let (model, kept) = (&self.0.model, ids.len() - PREFIX_TOKENS);
+        let num_tokens = ids.len() - PREFIX_TOKENS;
+        let model = &self.qwen.model;
         let encode = || {
-            let states = model.hidden_states(pass, &ids, ids.len(), &[model.num_layers()])?;
-            let embeds = on_host(pass, &states[0])?
-                .narrow(0, PREFIX_TOKENS, kept)?
-                .pad_with_zeros(0, 0, length - kept)?;
-            let mask = Tensor::vector((0..length).map(|row| f32::from(row < kept)))?;
-            Ok([("embeds", embeds.contiguous()?), (MASK, mask)].into())
+            let hidden = model.hidden_states(ctx, &ids, ids.len(), &[model.num_layers()])?;
+            let embeds = to_host(ctx, &hidden[0])?.narrow(0, PREFIX_TOKENS, num_tokens)?;
+            let embeds = embeds.pad_with_zeros(0, 0, length - num_tokens)?.contiguous()?;
+            let mask = Tensor::vector((0..length).map(|token| f32::from(token < num_tokens)))?;
+            Ok([("embeds", embeds), (MASK, mask)].into())
         };
-        encode().computed()
+        Ok(EncodedPrompt { conditions: encode().computed()?, warnings })
     }
 }

@@ -1,7 +1,9 @@
+//! Every family's full-size names, shapes and defaults, against records of the reference libraries.
+
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::checkpoint::{Keys, Tokenizer, TokenizerClass};
+use crate::checkpoint::{Checkpoint, Keys, Tokenizer, TokenizerClass};
 use crate::progress::SILENT;
 use crate::testing;
 
@@ -9,14 +11,14 @@ use crate::testing;
 fn full_size(model: &str, plan: &mut Plan) -> Pipeline {
     let files = std::fs::read_to_string(testing::record(&format!("published/{model}/files.json")));
     let checkpoint = Checkpoint::random(model, &files.unwrap(), SILENT).unwrap();
-    build(&checkpoint, &Selection::Needed { text_encoders: true, vae: true }, plan).unwrap()
+    index::build(&checkpoint, &Selection::Needed { text_encoders: true, vae: true }, plan).unwrap()
 }
 
 #[test]
 fn full_size_names_and_shapes_are_those_of_the_reference_models() {
     let models: Vec<_> = std::fs::read_dir(testing::record("published")).unwrap().collect();
     assert_eq!(models.len(), 15);
-    for model in models.into_iter().map(|own| own.unwrap().file_name().into_string().unwrap()) {
+    for model in models.into_iter().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
         let mut plan = Plan::default();
         let has_coefficients = full_size(&model, &mut plan).calibration.is_some();
         assert_eq!(
@@ -44,14 +46,14 @@ fn qwen_images_prefix_is_34_tokens_of_the_real_vocabulary() {
         .unwrap()
         .encode(qwen_image::PREFIX, 99)
         .unwrap();
-    assert_eq!(tokens.real.len(), qwen_image::PREFIX_TOKENS);
+    assert_eq!(tokens.unpadded.len(), qwen_image::PREFIX_TOKENS);
 }
 
 #[test]
 fn wans_prompts_are_cleaned_as_diffusers_cleans_them() {
     let cases: Vec<[String; 2]> = testing::json("cleaned.json");
     assert!(cases.len() > 10);
-    cases.iter().for_each(|[text, clean]| assert_eq!(wan::cleaned(text), *clean));
+    cases.iter().for_each(|[text, clean]| assert_eq!(wan::clean_prompt(text), *clean));
 }
 
 #[test]
@@ -85,7 +87,8 @@ fn absent_keys_have_the_defaults_of_the_reference_classes() {
     ];
     let mut records: BTreeMap<String, Keys> = testing::json("defaults.json");
     for class in classes {
-        let (ours, theirs) = (class.defaults().unwrap(), records.remove(class.name).unwrap());
+        let ours = class.defaults().unwrap();
+        let theirs = records.remove(class.name).unwrap();
         for (key, value) in ours.iter().filter(|(key, _)| theirs.contains_key(*key)) {
             let is_same = *value == theirs[key] || value.as_f64().is_some_and(|x| theirs[key] == x);
             assert!(is_same, "{}: {key} is {value}, not {}", class.name, theirs[key]);

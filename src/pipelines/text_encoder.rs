@@ -2,7 +2,8 @@
 
 use rollflow_kernels::Tensor;
 
-use super::{Components, require_equal};
+use super::Components;
+use super::index::{TEXT_ENCODER, require_equal};
 use crate::checkpoint::{Class, TRANSFORMERS_STEM, Tokenizer, TokenizerClass, Tokens};
 use crate::error::{Result, invalid, require};
 use crate::layers::ForwardContext;
@@ -17,11 +18,11 @@ const MAX_PROMPT_TOKENS: usize = 2048;
 pub struct TextEncoder<M> {
     pub name: &'static str,
     tokenizer: Tokenizer,
-    vocabulary: usize,
+    vocab_size: usize,
     pub model: M,
 }
 
-/// `text_encoder_2` has `tokenizer_2`.
+/// For example, `tokenizer_2` for `text_encoder_2`.
 pub fn tokenizer_folder(name: &str) -> String {
     name.replace("text_encoder", "tokenizer")
 }
@@ -29,15 +30,15 @@ pub fn tokenizer_folder(name: &str) -> String {
 fn open_tokenizer(
     components: &Components,
     encoder: &str,
-    usual: TokenizerClass,
+    default_class: TokenizerClass,
 ) -> Result<Tokenizer> {
     let folder = tokenizer_folder(encoder);
-    let class = components.tokenizer_class(&folder, usual)?;
+    let class = components.tokenizer_class(&folder, default_class)?;
     Tokenizer::open(&components.checkpoint.folder(&folder), class)
 }
 
 impl TextEncoder<Clip> {
-    /// Also returns its configuration.
+    /// Also returns the configuration, which the caller checks against its denoiser's.
     pub fn clip(
         components: &Components,
         name: &'static str,
@@ -58,49 +59,47 @@ impl TextEncoder<Clip> {
             published_name: clip::published_name,
         };
         let model = plan.component(component, |scope| build(scope, &config));
-        Ok((Self { name, tokenizer, vocabulary: config.vocab_size, model }, config))
+        Ok((Self { name, tokenizer, vocab_size: config.vocab_size, model }, config))
     }
 
-    /// How many tokens it reads, given the fewest positions that a CLIP of the pipeline has.
-    pub fn length(&self, positions: usize) -> usize {
-        self.tokenizer.longest().unwrap_or(usize::MAX).min(positions)
+    /// The length that prompts are padded to, given the fewest positions of the pipeline's CLIPs.
+    pub fn max_length(&self, positions: usize) -> usize {
+        self.tokenizer.model_max_length().unwrap_or(usize::MAX).min(positions)
     }
 }
 
 impl TextEncoder<T5> {
-    /// `width` is the transformer's, with its key.
+    /// `text_dim` is the size that the denoiser expects, with the key that sets it.
     pub fn t5(
         components: &Components,
         name: &'static str,
-        width: (&str, usize),
+        text_dim: (&str, usize),
         plan: &mut Plan,
     ) -> Result<Self> {
         let class = components.class_of(name, &[&t5::CLASS, &t5::UMT5])?;
         let config: t5::Config = components.config(name, class)?;
-        require_equal([(&format!("{name}'s d_model (hidden_size)"), config.d_model), width])?;
+        require_equal([(&format!("{name}'s d_model (hidden_size)"), config.d_model), text_dim])?;
         let tokenizer = open_tokenizer(components, name, TokenizerClass::T5)?;
         let component =
             Component { name, stem: TRANSFORMERS_STEM, class, published_name: t5::published_name };
         let model = plan.component(component, |scope| T5::new(scope, &config));
-        Ok(Self { name, tokenizer, vocabulary: config.vocab_size, model })
+        Ok(Self { name, tokenizer, vocab_size: config.vocab_size, model })
     }
 }
 
 impl TextEncoder<Decoder> {
-    pub const NAME: &'static str = "text_encoder";
-
-    /// Its first `layers`, or all. `published_name` leaves out the others.
+    /// Builds the first `layers`, or all. `published_name` must leave out the other layers' weights.
     pub fn qwen(
         components: &Components,
         class: &'static Class,
-        width: (&str, usize),
+        text_dim: (&str, usize),
         layers: Option<usize>,
         published_name: fn(&str) -> Option<String>,
         plan: &mut Plan,
     ) -> Result<Self> {
-        let name = Self::NAME;
+        let name = TEXT_ENCODER;
         let config: decoder::Config = components.config(name, class)?;
-        require_equal([("text_encoder's hidden_size", config.hidden_size), width])?;
+        require_equal([("text_encoder's hidden_size", config.hidden_size), text_dim])?;
         require!(
             layers < Some(config.num_hidden_layers),
             "text_encoder's num_hidden_layers is too few for this family"
@@ -111,17 +110,17 @@ impl TextEncoder<Decoder> {
         );
         let tokenizer = open_tokenizer(components, name, TokenizerClass::Qwen2)?;
         let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
-        let (rotary, _) = config.rope()?;
+        let (rope, _) = config.rope()?;
         let model = plan.component(component, |scope| {
-            Decoder::encoder(scope, &config, rotary, layers.unwrap_or(config.num_hidden_layers))
+            Decoder::encoder(scope, &config, rope, layers.unwrap_or(config.num_hidden_layers))
         });
-        Ok(Self { name, tokenizer, vocabulary: config.vocab_size, model })
+        Ok(Self { name, tokenizer, vocab_size: config.vocab_size, model })
     }
 }
 
 impl<M> TextEncoder<M> {
-    /// For a pipeline that masks the padding, and takes the text to come before it.
-    pub fn padded_on_the_right(self) -> Result<Self> {
+    /// For a pipeline that masks the padding and assumes that the text comes first.
+    pub fn require_right_padding(self) -> Result<Self> {
         require!(
             !self.tokenizer.pads_on_the_left(),
             "{}'s padding_side is left, which is not supported for this family",
@@ -136,10 +135,10 @@ impl<M> TextEncoder<M> {
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Tokens> {
-        self.checked(self.tokenizer.encode(prompt, length)?, length, warnings)
+        self.check_tokens(self.tokenizer.encode(prompt, length)?, length, warnings)
     }
 
-    /// The first `length` ids, with no padding, of a prompt that the tokenizer has cut to `limit`.
+    /// The first `length` ids, with no padding, of a prompt that the tokenizer has truncated to `limit`.
     pub fn first_ids(
         &self,
         prompt: &str,
@@ -147,20 +146,25 @@ impl<M> TextEncoder<M> {
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<u32>> {
-        let Tokens { ids, real, dropped } = self.tokenizer.encode(prompt, limit)?;
-        let kept = real.len().min(length);
-        let dropped = dropped + real.len() - kept;
-        let tokens = Tokens { ids: ids[real][..kept].to_vec(), real: 0..kept, dropped };
-        Ok(self.checked(tokens, length, warnings)?.ids)
+        let Tokens { ids, unpadded, dropped } = self.tokenizer.encode(prompt, limit)?;
+        let kept = unpadded.len().min(length);
+        let dropped = dropped + unpadded.len() - kept;
+        let tokens = Tokens { ids: ids[unpadded][..kept].to_vec(), unpadded: 0..kept, dropped };
+        Ok(self.check_tokens(tokens, length, warnings)?.ids)
     }
 
-    fn checked(&self, tokens: Tokens, length: usize, warnings: &mut Vec<String>) -> Result<Tokens> {
+    fn check_tokens(
+        &self,
+        tokens: Tokens,
+        length: usize,
+        warnings: &mut Vec<String>,
+    ) -> Result<Tokens> {
         let name = self.name;
-        if let Some(&id) = tokens.ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+        if let Some(&id) = tokens.ids.iter().find(|&&id| id as usize >= self.vocab_size) {
             return Err(invalid!(
                 "{name} has no embedding for token {id} ({}); its vocab_size is {}",
                 self.tokenizer.describe(id),
-                self.vocabulary
+                self.vocab_size
             ));
         }
         if tokens.dropped > 0 {
@@ -170,6 +174,6 @@ impl<M> TextEncoder<M> {
     }
 }
 
-pub fn on_host(pass: ForwardContext, x: &Tensor) -> candle_core::Result<Tensor> {
+pub fn to_host(pass: ForwardContext, x: &Tensor) -> candle_core::Result<Tensor> {
     pass.kernels.download(x)?.wait()?.contiguous()
 }

@@ -1,4 +1,4 @@
-//! Schedules, step rules and noise: pure functions, with no model in sight.
+//! Sigma schedules, solvers, SDE steps and noise, as pure functions.
 
 pub mod noise;
 pub mod rules;

@@ -36,7 +36,7 @@ pub fn step_seed(row_seed: u64, step: usize) -> u64 {
     derive(row_seed, step, b"step")
 }
 
-/// The uniform number from 0 up to 1 that chooses a sample's token at this place in its completion.
+/// The number in `[0, 1)` that samples the token at `index` of a completion.
 pub fn token_uniform(row_seed: u64, index: usize) -> f64 {
     derive(row_seed, index, b"token") as f64 / (1u64 << 53) as f64
 }
@@ -58,7 +58,7 @@ pub fn fill_id_and_seeds(request: &mut Fields, rows: usize) -> Result<()> {
 pub fn randn(kernels: &Kernels, rng: Rng, seed: u64, shape: &[usize]) -> Result<Tensor> {
     let values = match (rng, shape.iter().product()) {
         (Rng::Chacha, _) => return kernels.noise(seed, shape).computed(),
-        (Rng::Torch, count @ ..TORCH_BLOCK) => torch_few(seed, count),
+        (Rng::Torch, count @ ..TORCH_BLOCK) => torch_below_one_block(seed, count),
         (Rng::Torch, count) => torch(seed, count),
     };
     Tensor::from_vec(values, shape).and_then(|x| kernels.upload_unrounded(&x)).computed()
@@ -95,7 +95,7 @@ fn torch(seed: u64, count: usize) -> Vec<f32> {
 }
 
 /// PyTorch draws less than a block in f64, with the roles of the two uniforms exchanged.
-fn torch_few(seed: u64, count: usize) -> Vec<f32> {
+fn torch_below_one_block(seed: u64, count: usize) -> Vec<f32> {
     let mut twister = Mt::new(seed as u32);
     let mut uniform = || (twister.next_u64() & ((1 << 53) - 1)) as f64 / (1u64 << 53) as f64;
     let pair = || {

@@ -9,9 +9,9 @@ use crate::rollout::request::Rule;
 pub struct Transition {
     pub latent_weight: f32,
     pub velocity_weight: f32,
-    /// Of the previous step's denoised latent.
+    /// The weight of the previous step's denoised latent (its x0 prediction).
     pub history_weight: Option<f32>,
-    /// Of what the previous step carried.
+    /// The weight of the tensor that the previous step carried over.
     pub carried_weight: Option<f32>,
     /// What to carry to the next step: the weights of this step's latent and denoised latent, and
     /// of the two that the previous step left.
@@ -44,7 +44,7 @@ pub fn euler(sigmas: &[f32], step: usize) -> Transition {
     }
 }
 
-/// The log of the ratio of signal to noise.
+/// Half the log-SNR, λ in the DPM-Solver and UniPC papers.
 fn lambda(sigma: f64) -> f64 {
     libm::log((1.0 - sigma) / sigma)
 }
@@ -54,7 +54,7 @@ pub fn dpm2(sigmas: &[f32], step: usize) -> Transition {
     if step == 0 || step + 2 == sigmas.len() {
         return euler(sigmas, step);
     }
-    let [before, sigma, next] = [step - 1, step, step + 1].map(|at| f64::from(sigmas[at]));
+    let [before, sigma, next] = [step - 1, step, step + 1].map(|index| f64::from(sigmas[index]));
 
     let h = lambda(next) - lambda(sigma);
     // After a sigma of 1 the previous step was infinitely long, and this is zero.
@@ -72,11 +72,14 @@ pub fn dpm2(sigmas: &[f32], step: usize) -> Transition {
 /// the prediction that has just been made from it. All that the correction needs of earlier steps is
 /// summed into the one tensor that is carried.
 pub fn unipc(sigmas: &[f32], step: usize) -> Transition {
-    let [sigma, next] = [step, step + 1].map(|at| f64::from(sigmas[at]));
+    let [sigma, next] = [step, step + 1].map(|index| f64::from(sigmas[index]));
     let is_last = step + 2 == sigmas.len();
-    // The corrected latent is what was carried plus `fresh` times the denoised one.
-    let (own, fresh) = if step == 0 { (1.0, 0.0) } else { (0.0, corrector(sigmas, step - 1)[1]) };
-    let (kept, gained) = (next / sigma, 1.0 - next / sigma);
+    // The corrected latent is `direct` times the latent, plus what was carried, plus `fresh` times
+    // the denoised latent.
+    let (direct, fresh) =
+        if step == 0 { (1.0, 0.0) } else { (0.0, corrector(sigmas, step - 1)[1]) };
+    let kept = next / sigma;
+    let gained = 1.0 - kept;
     let slope = match step == 0 || is_last {
         true => 0.0,
         false => {
@@ -86,10 +89,11 @@ pub fn unipc(sigmas: &[f32], step: usize) -> Transition {
     let denoised_weight = kept * fresh + gained * (1.0 + slope);
     let carry = || {
         let [older, newer] = corrector(sigmas, step);
-        [kept * own, kept * fresh + gained - older - newer, older, kept].map(|weight| weight as f32)
+        [kept * direct, kept * fresh + gained - older - newer, older, kept]
+            .map(|weight| weight as f32)
     };
     Transition {
-        latent_weight: (kept * own + denoised_weight) as f32,
+        latent_weight: (kept * direct + denoised_weight) as f32,
         velocity_weight: (-sigma * denoised_weight) as f32,
         history_weight: (step > 0).then_some((-gained * slope) as f32),
         carried_weight: (step > 0).then_some(kept as f32),
@@ -101,15 +105,17 @@ pub fn unipc(sigmas: &[f32], step: usize) -> Transition {
 /// In the correction of `step`'s result, the weights of the denoised latents of the step before it
 /// and of the step after it.
 fn corrector(sigmas: &[f32], step: usize) -> [f64; 2] {
-    let [sigma, next] = [step, step + 1].map(|at| f64::from(sigmas[at]));
+    let [sigma, next] = [step, step + 1].map(|index| f64::from(sigmas[index]));
     let gained = 1.0 - next / sigma;
     if step == 0 {
         return [0.0, 0.5 * gained];
     }
     let h = lambda(next) - lambda(sigma);
-    let (ratio, b) = ((lambda(sigmas[step - 1].into()) - lambda(sigma)) / h, libm::expm1(-h));
+    let ratio = (lambda(sigmas[step - 1].into()) - lambda(sigma)) / h;
+    let b = libm::expm1(-h);
     let first = -b / h - 1.0;
-    let (sum, moment) = (first / b, 2.0 * (-first / h - 0.5) / b);
+    let sum = first / b;
+    let moment = 2.0 * (-first / h - 0.5) / b;
     let older = (sum - moment) / (1.0 - ratio);
     [gained * older / ratio, gained * (sum - older)]
 }
@@ -122,8 +128,9 @@ pub fn stochastic(
     noise_level: f64,
     constants: bool,
 ) -> Transition {
-    let (sigma, next, eta) = (sigmas[step], sigmas[step + 1], noise_level as f32);
-    let diffusing = |g: f32| {
+    let [sigma, next] = [sigmas[step], sigmas[step + 1]];
+    let eta = noise_level as f32;
+    let euler_maruyama = |g: f32| {
         let d = next - sigma;
         let latent_weight = 1.0 + g * g / (2.0 * sigma) * d;
         let velocity_weight = (1.0 + g * g * (1.0 - sigma) / (2.0 * sigma)) * d;
@@ -134,10 +141,10 @@ pub fn stochastic(
         Rule::Flow => {
             let below_one =
                 sigmas[step..].iter().find(|&&sigma| sigma <= 1.0 - 1e-5).unwrap_or(&0.0);
-            diffusing((sigma / (1.0 - below_one)).sqrt() * eta)
+            euler_maruyama((sigma / (1.0 - below_one)).sqrt() * eta)
         }
         // DanceGRPO (Xue et al., 2025).
-        Rule::Dance => diffusing(eta),
+        Rule::Dance => euler_maruyama(eta),
         // Coefficients-preserving sampling (Wang and Yu, 2025).
         Rule::Cps => {
             let std = next * libm::sin(noise_level * FRAC_PI_2) as f32;

@@ -1,4 +1,4 @@
-//! The sigmas that a sample passes through, from 1 (noise) to 0 (picture).
+//! The sigmas that a sample passes through, from 1 (noise) to 0 (image).
 
 use super::scheduler::{Scheduler, TimeShift};
 use crate::error::{Result, require};
@@ -7,7 +7,8 @@ use crate::rollout::request::Solver;
 /// Timesteps run from 0 to this.
 pub const TIMESTEP_SCALE: f32 = 1000.0;
 
-/// Whose pipeline drives the scheduler. Each has its own grid, and its own dynamic shift.
+/// Which diffusers pipeline drives the scheduler. Pipelines differ in the sigmas that they pass to
+/// `set_timesteps`, and in how they compute `mu`. A new family takes the one that it behaves like.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Family {
     Sd3,
@@ -62,25 +63,23 @@ impl Schedule {
 
     /// The checkpoint's shift for a latent of this many tokens.
     pub fn shift(&self, tokens: usize, steps: usize) -> f64 {
-        let (scheduler, tokens) = (&self.scheduler, tokens as f64);
+        let scheduler = &self.scheduler;
+        let tokens = tokens as f64;
         if !scheduler.use_dynamic_shifting {
             return scheduler.shift;
         }
         let mu = if self.family == Family::Flux2 {
-            // Fitted by its makers at 200 steps and at 10.
-            let (many, few) =
-                (1.6927e-4 * tokens + 0.456_666_66, 8.738_095_24e-5 * tokens + 1.898_333_33);
-            if tokens > 4300.0 {
-                many
-            } else {
-                many + (steps as f64 - 200.0) * (many - few) / 190.0
-            }
+            // diffusers' `compute_empirical_mu`, which was fitted at 200 steps and at 10.
+            let mu_200 = 1.6927e-4 * tokens + 0.456_666_66;
+            let mu_10 = 8.738_095_24e-5 * tokens + 1.898_333_33;
+            let by_steps = mu_200 + (steps as f64 - 200.0) * (mu_200 - mu_10) / 190.0;
+            if tokens > 4300.0 { mu_200 } else { by_steps }
         } else {
-            let least = scheduler.base_shift.unwrap_or(0.5);
-            let most =
+            let base = scheduler.base_shift.unwrap_or(0.5);
+            let max =
                 scheduler.max_shift.unwrap_or(if self.family == Family::Sd3 { 1.16 } else { 1.15 });
-            let (shortest, longest) = (scheduler.base_image_seq_len, scheduler.max_image_seq_len);
-            least + (most - least) * (tokens - shortest) / (longest - shortest)
+            let span = scheduler.max_image_seq_len - scheduler.base_image_seq_len;
+            base + (max - base) * (tokens - scheduler.base_image_seq_len) / span
         };
         match scheduler.time_shift_type {
             TimeShift::Exponential => libm::exp(mu),
@@ -117,26 +116,26 @@ impl Schedule {
 
     /// Each sigma is computed in the precision that diffusers computes it in.
     fn shifted(&self, steps: usize, shift: f64, is_dynamic: bool) -> Vec<f64> {
-        let single = |t: f32| match is_dynamic {
+        let shift_f32 = |t: f32| match is_dynamic {
             true => shift as f32 / (shift as f32 + (t.recip() - 1.0)),
             false => shift as f32 * t / (1.0 + (shift - 1.0) as f32 * t),
         };
-        let least = match self.grid {
+        let last_t = match self.grid {
             Grid::Even => (steps as f64).recip(),
             Grid::Euler if is_dynamic => TIMESTEP_SCALE.recip().into(),
-            Grid::Euler => single(TIMESTEP_SCALE.recip()).into(),
+            Grid::Euler => shift_f32(TIMESTEP_SCALE.recip()).into(),
             Grid::Unipc => 1e-3,
         };
         let gaps = if self.grid == Grid::Unipc { steps } else { steps - 1 };
         let sigma = |step: usize| {
             // As NumPy's linspace rounds it, which shows where UniPC truncates a timestep.
             let t = if step == gaps {
-                least
+                last_t
             } else {
-                step as f64 * ((least - 1.0) / gaps as f64) + 1.0
+                step as f64 * ((last_t - 1.0) / gaps as f64) + 1.0
             };
             match self.is_single_precision() {
-                true => single(t as f32).into(),
+                true => shift_f32(t as f32).into(),
                 false => shift * t / (1.0 + (shift - 1.0) * t),
             }
         };
@@ -159,15 +158,16 @@ impl Schedule {
     /// their logarithms.
     fn respace(&self, sigmas: &mut [f64]) {
         const RHO: f64 = 7.0;
-        let most = self.scheduler.sigma_max.unwrap_or(sigmas[0]);
-        let least = self.scheduler.sigma_min.unwrap_or(sigmas[sigmas.len() - 1]);
+        let sigma_max = self.scheduler.sigma_max.unwrap_or(sigmas[0]);
+        let sigma_min = self.scheduler.sigma_min.unwrap_or(sigmas[sigmas.len() - 1]);
+        let ends = [sigma_max, sigma_min];
         let gaps = (sigmas.len() - 1).max(1) as f64;
         for (step, sigma) in sigmas.iter_mut().enumerate() {
             let between = |[first, last]: [f64; 2]| first + (last - first) * step as f64 / gaps;
             *sigma = if self.scheduler.use_karras_sigmas {
-                libm::pow(between([most, least].map(|end| libm::pow(end, RHO.recip()))), RHO)
+                libm::pow(between(ends.map(|end| libm::pow(end, RHO.recip()))), RHO)
             } else {
-                libm::exp(between([most, least].map(libm::log)))
+                libm::exp(between(ends.map(libm::log)))
             };
         }
     }

@@ -96,9 +96,10 @@ impl Config for Scheduler {
             !(self.use_karras_sigmas && self.use_exponential_sigmas),
             "only one of use_karras_sigmas and use_exponential_sigmas can be on"
         );
-        let (least, most) = (self.sigma_min.unwrap_or(1e-9), self.sigma_max.unwrap_or(1.0));
+        let min = self.sigma_min.unwrap_or(1e-9);
+        let max = self.sigma_max.unwrap_or(1.0);
         require!(
-            !self.is_respaced() || (0.0 < least && least < most && most <= 1.0),
+            !self.is_respaced() || (0.0 < min && min < max && max <= 1.0),
             "sigma_min and sigma_max must rise from above 0 to at most 1"
         );
         Ok(())

@@ -8,7 +8,8 @@ use super::messages::REASONING_FIELDS;
 use super::methods::is_space;
 use crate::error::{Result, invalid, require};
 
-/// transformers' own, since a template may look at the text. Its space tells whether that is trimmed.
+/// The same tag as in transformers, since a template may look at the text. Its trailing space shows
+/// whether the template trims the message.
 const MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 pub struct Continuation {
@@ -22,7 +23,7 @@ pub struct Cut {
 }
 
 impl Continuation {
-    /// Takes its keyword out of a template's variables, and settles `add_generation_prompt`.
+    /// Takes `continue_final_message` out of a template's variables, and settles `add_generation_prompt`.
     pub fn take(context: &mut Map<String, Value>, messages: &[Value]) -> Result<Option<Self>> {
         let field = match context.shift_remove("continue_final_message").unwrap_or_default() {
             Value::Null | Value::Bool(false) => None,
@@ -50,7 +51,8 @@ impl Continuation {
         let last = messages.last_mut().ok_or_else(absent)?;
         let mut fields = vec![field];
         if REASONING_FIELDS.contains(&field) {
-            fields = REASONING_FIELDS.into_iter().filter(|&it| last[it] == last[field]).collect();
+            fields =
+                REASONING_FIELDS.into_iter().filter(|&name| last[name] == last[field]).collect();
         }
         require!(
             fields.iter().any(|field| template.contains(field)),
@@ -59,7 +61,7 @@ impl Continuation {
         let mut cut = Cut { text: String::new() };
         for field in fields {
             let place = match &mut last[field] {
-                Value::Array(parts) => parts.iter_mut().rev().find_map(|it| it.get_mut("text")),
+                Value::Array(parts) => parts.iter_mut().rev().find_map(|part| part.get_mut("text")),
                 whole => Some(whole),
             };
             let Some(Value::String(text)) = place else { return Err(absent()) };

@@ -23,7 +23,7 @@ const REMAINDER: &str = "%";
 
 pub struct Jinja(Environment<'static>);
 
-pub fn fault(why: impl Into<String>) -> Error {
+pub fn template_error(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, why.into())
 }
 
@@ -67,7 +67,8 @@ impl Jinja {
         environment.set_unknown_method_callback(methods::call);
         environment
             .set_formatter(|output, _, value| Ok(output.write_str(&printing::text(value)?)?));
-        environment.add_function("raise_exception", |why: String| Err::<String, _>(fault(why)));
+        environment
+            .add_function("raise_exception", |why: String| Err::<String, _>(template_error(why)));
         environment.add_function("strftime_now", strftime_now);
         add_filters(&mut environment);
         add_tests(&mut environment);
@@ -202,7 +203,7 @@ fn strftime_now(format: &str) -> Result<String, Error> {
         other => other.to_owned(),
     });
     let mut text = vec![0u8; 256 + 32 * format.len()];
-    let format = CString::new(&*format).map_err(|error| fault(error.to_string()))?;
+    let format = CString::new(&*format).map_err(|error| template_error(error.to_string()))?;
     // SAFETY: zeros are a valid `tm`, the format ends in a zero, and `text` has the length given.
     let length = unsafe {
         let mut time: libc::tm = std::mem::zeroed();

@@ -13,7 +13,8 @@ const MEDIA_TYPES: [&str; 8] =
 /// Null fields are left out, and reasoning is copied to the names that templates read.
 pub fn normalized(message: &Value, joins_parts: bool) -> Result<Value> {
     require!(message["role"].is_string(), "messages must each have a role");
-    let reasoning = REASONING_FIELDS.iter().map(|&name| &message[name]).find(|it| !it.is_null());
+    let reasoning =
+        REASONING_FIELDS.iter().map(|&name| &message[name]).find(|text| !text.is_null());
     let given = message.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
     let mut fields = Map::new();
     fields.extend(reasoning.map(|text| ("thinking".to_owned(), text.clone())));

@@ -7,7 +7,7 @@ use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
 use regex::Regex;
 
-use super::jinja::fault;
+use super::jinja::template_error;
 use super::printing;
 
 /// Python counts the four ASCII separators too.
@@ -22,7 +22,7 @@ pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Res
             (ValueKind::Seq | ValueKind::Iterable, "index") => {
                 let (wanted,): (&Value,) = from_args(args)?;
                 let place = value.try_iter()?.position(|item| item == *wanted);
-                place.map(Value::from).ok_or_else(|| fault("the item is not in the list"))
+                place.map(Value::from).ok_or_else(|| template_error("the item is not in the list"))
             }
             // `pycompat` takes a default that is undefined for one that is absent.
             (ValueKind::Map, "get") if args.len() == 2 => {
@@ -35,7 +35,7 @@ pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Res
     Ok(match name {
         "strip" | "lstrip" | "rstrip" => {
             let (characters,): (Option<&str>,) = from_args(args)?;
-            let strips = |found| characters.map_or(is_space(found), |all| all.contains(found));
+            let strips = |found| characters.map_or(is_space(found), |set| set.contains(found));
             let text = if name == "rstrip" { text } else { text.trim_start_matches(strips) };
             Value::from(if name == "lstrip" { text } else { text.trim_end_matches(strips) })
         }
@@ -56,7 +56,7 @@ pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Res
             let place = call(state, value, &name.replace("index", "find"), args)?;
             (place != Value::from(-1))
                 .then_some(place)
-                .ok_or_else(|| fault("substring not found"))?
+                .ok_or_else(|| template_error("substring not found"))?
         }
         "title" => title(text).into(),
         "format" => pycompat::unknown_method_callback(state, value, name, &printed(text, args)?)?,
@@ -87,7 +87,7 @@ fn split(text: &str, from_end: bool, args: &[Value]) -> Result<Value, Error> {
     keywords.assert_all_used()?;
     let count = limit.and_then(|limit| usize::try_from(limit).ok()).map_or(usize::MAX, |n| n + 1);
     let mut pieces: Vec<&str> = match separator {
-        Some("") => return Err(fault("empty separator")),
+        Some("") => return Err(template_error("empty separator")),
         Some(separator) if from_end => text.rsplitn(count, separator).collect(),
         Some(separator) => text.splitn(count, separator).collect(),
         None => words(text, count, from_end),
@@ -122,7 +122,7 @@ fn words(mut rest: &str, count: usize, from_end: bool) -> Vec<&str> {
 
 fn split_lines(mut rest: &str, keeps_ends: bool) -> Value {
     let is_break =
-        |it| matches!(it, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
+        |c| matches!(c, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
     let mut lines = Vec::new();
     while !rest.is_empty() {
         let (end, ending) = rest.match_indices(is_break).next().unwrap_or((rest.len(), ""));

@@ -19,7 +19,7 @@ use sources::{DEFAULT, TOOL_USE};
 
 pub struct ChatTemplate {
     jinja: Jinja,
-    /// By name. One that cannot be parsed is no reason to refuse plain prompts.
+    /// By name. A template that cannot be parsed is no reason to refuse plain prompts.
     templates: BTreeMap<String, Template>,
     /// Such as `bos_token`.
     special_tokens: Map<String, Value>,
@@ -27,7 +27,7 @@ pub struct ChatTemplate {
 
 struct Template {
     source: String,
-    /// Whether it takes a list of parts as a message's content. Others drop or misprint the text.
+    /// Whether the template takes a list of parts as a message's content. Others drop or misprint the text.
     reads_parts: bool,
 }
 
@@ -63,7 +63,7 @@ impl ChatTemplate {
         require!(!messages.is_empty(), "messages is empty");
         let continuation = Continuation::take(&mut context, messages)?;
         let mut render = |mut messages: Vec<Value>| {
-            let cut = continuation.as_ref().map(|it| it.mark(&mut messages, &template.source));
+            let cut = continuation.as_ref().map(|last| last.mark(&mut messages, &template.source));
             let cut = cut.transpose()?;
             context.insert("messages".to_owned(), messages.into());
             let text = self.jinja.render(&template.source, &context).map_err(refusal)?;
@@ -73,8 +73,9 @@ impl ChatTemplate {
             }
         };
         let normalize = |joins_parts| {
-            let all = messages.iter().map(|message| messages::normalized(message, joins_parts));
-            all.collect::<Result<Vec<_>>>()
+            let normalized =
+                messages.iter().map(|message| messages::normalized(message, joins_parts));
+            normalized.collect::<Result<Vec<_>>>()
         };
         render(normalize(!template.reads_parts)?).or_else(|error| {
             // OpenAI's clients send parts and null to every model. Where transformers would fail
@@ -99,7 +100,8 @@ impl ChatTemplate {
             "messages need a template, and this model has no chat template"
         );
         require!(
-            tools.is_null() || tools.as_array().is_some_and(|all| all.iter().all(Value::is_object)),
+            tools.is_null()
+                || tools.as_array().is_some_and(|list| list.iter().all(Value::is_object)),
             "tools must be a list of JSON schemas"
         );
         let name = match &name {

@@ -7,7 +7,7 @@ use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Error, Value};
 use regex::Regex;
 
-use super::jinja::fault;
+use super::jinja::template_error;
 
 /// Twice what a request's JSON may have. A namespace can hold itself.
 const MAX_DEPTH: usize = 256;
@@ -46,7 +46,9 @@ fn repr(value: &Value, depth: usize) -> Result<String, Error> {
 }
 
 fn deeper(depth: usize) -> Result<usize, Error> {
-    (depth < MAX_DEPTH).then_some(depth + 1).ok_or_else(|| fault("a value is nested too deeply"))
+    (depth < MAX_DEPTH)
+        .then_some(depth + 1)
+        .ok_or_else(|| template_error("a value is nested too deeply"))
 }
 
 /// Rust switches to an exponent where Python does, but gives it no sign or padding.
@@ -78,14 +80,16 @@ pub fn tojson(value: &Value, args: Rest<ValueOrKwargs>) -> Result<String, Error>
     let (ensure_ascii, indent, separators, sort_keys, keywords): (_, _, _, _, Kwargs) =
         from_args(&args)?;
     let option = |name, given: Option<Value>| {
-        Ok::<_, Error>(keywords.get::<Option<Value>>(name)?.or(given).filter(|it| !it.is_none()))
+        Ok::<_, Error>(
+            keywords.get::<Option<Value>>(name)?.or(given).filter(|value| !value.is_none()),
+        )
     };
     let indent = match option("indent", indent)? {
         None => None,
         Some(text) if text.kind() == ValueKind::String => Some(text.to_string()),
         Some(width) => match i64::try_from(width)? {
             width @ ..=MAX_INDENT => Some(" ".repeat(width.max(0) as usize)),
-            _ => return Err(fault(format!("tojson's indent is at most {MAX_INDENT}"))),
+            _ => return Err(template_error(format!("tojson's indent is at most {MAX_INDENT}"))),
         },
     };
     let separators = match option("separators", separators)? {
@@ -93,10 +97,10 @@ pub fn tojson(value: &Value, args: Rest<ValueOrKwargs>) -> Result<String, Error>
         None => vec![if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()],
     };
     let [item_separator, key_separator] =
-        separators.try_into().map_err(|_| fault("tojson's separators are two strings"))?;
+        separators.try_into().map_err(|_| template_error("tojson's separators are two strings"))?;
     let mut writer = JsonWriter {
-        ensure_ascii: option("ensure_ascii", ensure_ascii)?.is_some_and(|it| it.is_true()),
-        sort_keys: option("sort_keys", sort_keys)?.is_some_and(|it| it.is_true()),
+        ensure_ascii: option("ensure_ascii", ensure_ascii)?.is_some_and(|value| value.is_true()),
+        sort_keys: option("sort_keys", sort_keys)?.is_some_and(|value| value.is_true()),
         indent,
         item_separator,
         key_separator,
@@ -179,6 +183,6 @@ fn json_scalar(value: &Value) -> Result<String, Error> {
         ValueKind::None => Ok("null".to_owned()),
         ValueKind::Bool => Ok(value.is_true().to_string()),
         ValueKind::Number => Ok(text(value)?.replace("nan", "NaN").replace("inf", "Infinity")),
-        kind => Err(fault(format!("tojson cannot write a value of type {kind}"))),
+        kind => Err(template_error(format!("tojson cannot write a value of type {kind}"))),
     }
 }

@@ -8,7 +8,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 
 pub const DEFAULT: &str = "default";
-/// It takes the place of the default in a request that has tools.
+/// This template replaces the default in a request that has tools.
 pub const TOOL_USE: &str = "tool_use";
 
 const FOLDER: &str = "additional_chat_templates";
@@ -33,7 +33,7 @@ pub fn templates(checkpoint: &Checkpoint, config: &Config) -> Result<BTreeMap<St
     Ok(found)
 }
 
-/// The hub is asked for files by name, so only for the one that is chosen without being named.
+/// A hub repository is never listed, so there only `tool_use` is looked for.
 fn additional_names(checkpoint: &Checkpoint) -> Result<Vec<String>> {
     let Some(files) = checkpoint.folder(FOLDER).listing()? else {
         return Ok(vec![TOOL_USE.to_owned()]);
@@ -44,10 +44,11 @@ fn additional_names(checkpoint: &Checkpoint) -> Result<Vec<String>> {
 fn listed_in(config: &Config) -> BTreeMap<String, String> {
     let named = |name: &str, text: &Value| Some((name.to_owned(), text.as_str()?.to_owned()));
     match config.get("chat_template").unwrap_or_default() {
-        Value::Array(all) => {
-            all.iter().filter_map(|one| named(one["name"].as_str()?, &one["template"])).collect()
-        }
-        Value::Object(all) => all.iter().filter_map(|(name, text)| named(name, text)).collect(),
+        Value::Array(list) => list
+            .iter()
+            .filter_map(|item| named(item["name"].as_str()?, &item["template"]))
+            .collect(),
+        Value::Object(map) => map.iter().filter_map(|(name, text)| named(name, text)).collect(),
         text => named(DEFAULT, text).into_iter().collect(),
     }
 }

@@ -22,10 +22,10 @@ pub struct Cache {
 }
 
 /// What the cache knows about a file at a commit.
-pub enum Known {
+pub enum CacheEntry {
     File(PathBuf),
     Absent,
-    Nothing,
+    Unknown,
 }
 
 fn create_parent(path: &Path) -> io::Result<&Path> {
@@ -70,11 +70,13 @@ impl Cache {
         Some(text.trim().to_owned()).filter(|commit| is_commit(commit))
     }
 
-    pub fn look_up(&self, commit: &str, file: &str) -> Known {
+    pub fn look_up(&self, commit: &str, file: &str) -> CacheEntry {
         match self.snapshot(commit).join(file) {
-            path if path.is_file() => Known::File(path),
-            _ if self.folder.join(".no_exist").join(commit).join(file).is_file() => Known::Absent,
-            _ => Known::Nothing,
+            path if path.is_file() => CacheEntry::File(path),
+            _ if self.folder.join(".no_exist").join(commit).join(file).is_file() => {
+                CacheEntry::Absent
+            }
+            _ => CacheEntry::Unknown,
         }
     }
 
@@ -96,7 +98,7 @@ impl Cache {
         create_parent(&path).and_then(|_| File::create(&path)).map(drop)
     }
 
-    /// Gives a blob its place in a snapshot.
+    /// Links a blob into a snapshot.
     pub fn link(
         &self,
         Metadata { commit, etag, .. }: &Metadata,
@@ -126,26 +128,28 @@ impl Cache {
     }
 
     /// Takes the lock that `huggingface_hub` takes for a blob, and holds it while the file is open.
-    /// It waits as long as the holder shows life within `patience`, and tells `report` its bytes.
-    pub fn lock(&self, etag: &str, patience: Duration, report: impl Fn(u64)) -> io::Result<File> {
+    /// It waits until the holder has made no progress for `timeout`, and reports the holder's bytes.
+    pub fn lock(&self, etag: &str, timeout: Duration, report: impl Fn(u64)) -> io::Result<File> {
         let path = self.locks.join(format!("{etag}.lock"));
         create_parent(&path).and_then(|_| fs::create_dir_all(self.folder.join("blobs")))?;
-        let (mut seen, mut since) = (self.activity(etag), Instant::now());
+        let mut seen = self.activity(etag);
+        let mut since = Instant::now();
         loop {
             let file = File::options().append(true).create(true).open(&path)?;
             match file.try_lock() {
                 // A lock on a file that its last holder has deleted excludes nobody.
                 Ok(()) if file.metadata()?.nlink() == 0 && !path.exists() => {}
-                // Where there are no locks, rivals write the same bytes to the same places.
+                // Where there are no locks, two processes write the same bytes to the same places.
                 Ok(()) | Err(TryLockError::Error(_)) => return Ok(file),
                 Err(TryLockError::WouldBlock) => {}
             }
             let activity = self.activity(etag);
             if activity != seen {
-                (seen, since) = (activity, Instant::now());
-            } else if since.elapsed() > patience {
+                seen = activity;
+                since = Instant::now();
+            } else if since.elapsed() > timeout {
                 let why = format!(
-                    "another process holds {} and has made no progress for {patience:?}",
+                    "another process holds {} and has made no progress for {timeout:?}",
                     path.display()
                 );
                 return Err(io::Error::new(io::ErrorKind::TimedOut, why));

@@ -1,4 +1,4 @@
-//! One file's way into the cache: resumed where it broke off, and verified before it is used.
+//! Downloading one file into the cache: resumed where it broke off, and verified before use.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -11,34 +11,34 @@ use reqwest::header::CONTENT_RANGE;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::cache::{Cache, Known};
+use super::cache::{Cache, CacheEntry};
 use super::remote::{Failure, Metadata, Remote, header};
-use super::retry::{Backoff, UNTIL_BROKEN};
+use super::retry::{Backoff, MAX_RETRIES};
 use crate::error::Error;
 
 const BUFFER_BYTES: usize = 1 << 20;
 
-/// Another process's download is waited for until it has been still for this many time-outs.
-const TIMEOUTS_OF_PATIENCE: u32 = 10;
+/// Another process's download is waited for until it has stalled for this many download timeouts.
+const LOCK_TIMEOUTS: u32 = 10;
 
-pub enum Stop {
+pub enum DownloadError {
     Hub(Failure),
     Cache(io::Error),
 }
 
-impl From<Failure> for Stop {
+impl From<Failure> for DownloadError {
     fn from(failure: Failure) -> Self {
         Self::Hub(failure)
     }
 }
 
-impl From<io::Error> for Stop {
+impl From<io::Error> for DownloadError {
     fn from(error: io::Error) -> Self {
         Self::Cache(error)
     }
 }
 
-impl Stop {
+impl DownloadError {
     pub fn explain(self, cache: &Path, of_hub: impl FnOnce(Failure) -> Error) -> Error {
         match self {
             Self::Hub(failure) => of_hub(failure),
@@ -52,17 +52,17 @@ pub struct Download<'a> {
     pub cache: &'a Cache,
     pub file: &'a str,
     pub metadata: &'a Metadata,
-    /// Is told how many of the file's bytes are on disk. It returns false to give up.
+    /// Called with the bytes on disk so far. It returns false to cancel the download.
     pub progress: &'a (dyn Fn(u64) -> bool + Sync),
 }
 
 impl Download<'_> {
-    /// Returns the file's place in its snapshot.
-    pub fn run(&self) -> Result<PathBuf, Stop> {
+    /// Returns the file's path in its snapshot.
+    pub fn run(&self) -> Result<PathBuf, DownloadError> {
         let Metadata { commit, etag, size } = self.metadata;
-        let patience = self.remote.download_timeout * TIMEOUTS_OF_PATIENCE;
-        let _lock = self.cache.lock(etag, patience, |bytes| _ = (self.progress)(bytes))?;
-        if let Known::File(path) = self.cache.look_up(commit, self.file) {
+        let timeout = self.remote.download_timeout * LOCK_TIMEOUTS;
+        let _lock = self.cache.lock(etag, timeout, |bytes| _ = (self.progress)(bytes))?;
+        if let CacheEntry::File(path) = self.cache.look_up(commit, self.file) {
             return Ok(path);
         }
         let blob = fs::metadata(self.cache.blob(etag));
@@ -72,7 +72,7 @@ impl Download<'_> {
         Ok(self.cache.link(self.metadata, self.file)?)
     }
 
-    fn fetch_blob(&self) -> Result<(), Stop> {
+    fn fetch_blob(&self) -> Result<(), DownloadError> {
         let etag = &self.metadata.etag;
         let path = self.cache.partial(etag);
         let partial =
@@ -88,42 +88,42 @@ impl Download<'_> {
             fs::remove_file(&path)?;
         }
         if !is_right? {
-            return Err(Failure::Fatal(format!(
-                "what the hub sent does not have the checksum {etag}"
-            ))
-            .into());
+            let why = format!("what the hub sent does not have the checksum {etag}");
+            return Err(Failure::Fatal(why).into());
         }
         partial.sync_all()?;
         Ok(fs::rename(path, self.cache.blob(etag))?)
     }
 
-    fn fill(&self, partial: &File) -> Result<(), Stop> {
+    fn fill(&self, partial: &File) -> Result<(), DownloadError> {
         let mut length = partial.metadata()?.len();
         if self.metadata.size.is_none_or(|size| length > size) {
             length = 0;
             partial.set_len(0)?;
         }
-        let (mut backoff, mut furthest) = (Backoff::new(UNTIL_BROKEN), length);
+        let mut backoff = Backoff::new(MAX_RETRIES);
+        let mut furthest = length;
         while Some(length) != self.metadata.size {
             let failure = match self.receive(partial, &mut length) {
-                Err(Stop::Hub(failure)) => failure,
+                Err(DownloadError::Hub(failure)) => failure,
                 ended => return ended,
             };
             // A server that ignores ranges sends the same bytes again, which is no progress.
             if length > furthest {
-                (backoff, furthest) = (Backoff::new(UNTIL_BROKEN), length);
+                backoff = Backoff::new(MAX_RETRIES);
+                furthest = length;
             }
             let resume_at = Instant::now() + backoff.after(failure, self.file)?;
             while let Some(left) = resume_at.checked_duration_since(Instant::now()) {
-                self.carry_on(length)?;
-                show_life(partial);
+                self.report_progress(length)?;
+                touch(partial);
                 std::thread::sleep(left.min(Duration::from_secs(1)));
             }
         }
         Ok(())
     }
 
-    fn carry_on(&self, length: u64) -> Result<(), Failure> {
+    fn report_progress(&self, length: u64) -> Result<(), Failure> {
         match (self.progress)(length) {
             true => Ok(()),
             false => Err(Failure::Fatal("another file of the model failed".to_owned())),
@@ -131,16 +131,15 @@ impl Download<'_> {
     }
 
     /// Adds one response's bytes to the `length` that the file has.
-    fn receive(&self, partial: &File, length: &mut u64) -> Result<(), Stop> {
+    fn receive(&self, partial: &File, length: &mut u64) -> Result<(), DownloadError> {
         let Metadata { commit, size, .. } = self.metadata;
         let mut response = self.remote.read(commit, self.file, *length)?;
         let is_rest = response.status() == StatusCode::PARTIAL_CONTENT;
-        let (start, range) = (if is_rest { *length } else { 0 }, header(&response, CONTENT_RANGE));
+        let start = if is_rest { *length } else { 0 };
+        let range = header(&response, CONTENT_RANGE);
         if is_rest && !range.is_some_and(|range| range.starts_with(&format!("bytes {start}-"))) {
-            return Err(Failure::Fatal(
-                "the hub sent another part than the one asked for".to_owned(),
-            )
-            .into());
+            let why = "the hub sent another part than the one asked for";
+            return Err(Failure::Fatal(why.to_owned()).into());
         }
         let wrong_size = |sent: u64, size: u64| {
             Failure::Fatal(format!("the hub sent {sent} bytes for a file of {size}"))
@@ -154,7 +153,7 @@ impl Download<'_> {
         *length = start;
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
-            self.carry_on(*length)?;
+            self.report_progress(*length)?;
             let count = response.read(&mut buffer).map_err(|error| {
                 let cause = error.get_ref().map_or(&error as &dyn std::error::Error, |inner| inner);
                 Failure::of_connection(cause, self.remote.download_timeout)
@@ -163,10 +162,8 @@ impl Download<'_> {
             match *size {
                 Some(size) if end > size => return Err(wrong_size(end, size).into()),
                 Some(size) if count == 0 && end < size => {
-                    return Err(Failure::Connection(format!(
-                        "the hub sent only {end} of {size} bytes"
-                    ))
-                    .into());
+                    let why = format!("the hub sent only {end} of {size} bytes");
+                    return Err(Failure::Connection(why).into());
                 }
                 _ if count == 0 => return Ok(()),
                 _ => partial.write_all_at(&buffer[..count], *length)?,
@@ -178,7 +175,8 @@ impl Download<'_> {
     /// The ETag is a large file's SHA-256, and a small one's SHA-1 as a git object. Some mirrors give
     /// the plain SHA-1. Any other ETag is no checksum, and only the size has been checked.
     fn verify(&self, partial: &File) -> io::Result<bool> {
-        let (etag, length) = (self.metadata.etag.to_lowercase(), partial.metadata()?.len());
+        let etag = self.metadata.etag.to_lowercase();
+        let length = partial.metadata()?.len();
         Ok(match etag.len() {
             _ if !etag.chars().all(|digit| digit.is_ascii_hexdigit()) => true,
             64 => checksum(Sha256::new(), partial)? == etag,
@@ -191,9 +189,10 @@ impl Download<'_> {
     }
 }
 
-/// Of what is on disk, whichever process wrote it.
+/// Hashes what is on disk, whichever process wrote it.
 fn checksum(mut hasher: impl Digest, partial: &File) -> io::Result<String> {
-    let (mut buffer, mut offset) = (vec![0; BUFFER_BYTES], 0);
+    let mut buffer = vec![0; BUFFER_BYTES];
+    let mut offset = 0;
     loop {
         let count = partial.read_at(&mut buffer, offset)?;
         if count == 0 {
@@ -201,13 +200,13 @@ fn checksum(mut hasher: impl Digest, partial: &File) -> io::Result<String> {
         }
         hasher.update(&buffer[..count]);
         if offset % (1 << 28) == 0 {
-            show_life(partial);
+            touch(partial);
         }
         offset += count as u64;
     }
 }
 
 /// Tells processes that wait for the lock that its holder is at work, though no bytes arrive.
-fn show_life(partial: &File) {
+fn touch(partial: &File) {
     partial.set_modified(SystemTime::now()).ok();
 }

@@ -18,10 +18,10 @@ use std::time::Duration;
 use crate::error::{Error, ErrorKind, Result, failed, require};
 use crate::progress::{Progress, Report, Unit};
 use crate::sync::lock;
-use cache::{Cache, Known};
+use cache::{Cache, CacheEntry};
 use download::Download;
-use remote::{Answer, Failure, Metadata, Remote};
-use retry::{Backoff, UNTIL_BROKEN, UNTIL_UNREACHABLE};
+use remote::{Failure, HeadResult, Metadata, Remote};
+use retry::{Backoff, FIRST_CONTACT_RETRIES, MAX_RETRIES};
 use settings::Settings;
 
 /// One connection does not fill a fast link.
@@ -103,14 +103,20 @@ impl Hub {
         }
     }
 
-    /// Returns each file's place in the cache, or `None` if the repository does not have it.
+    /// Returns each file's path in the cache, or `None` if the repository does not have it.
     pub fn fetch(&self, files: &[&str], report: Report) -> Result<Vec<Option<PathBuf>>> {
-        let (mut paths, mut wanted) = (Vec::new(), Vec::new());
+        let mut paths = Vec::new();
+        let mut wanted = Vec::new();
         for (index, &file) in files.iter().enumerate() {
             paths.push(match self.locate(file)? {
                 Located::Cached(path) => Some(path),
                 Located::Remote(metadata) => {
-                    wanted.push(Wanted { index, file, metadata, bytes: AtomicU64::new(0) });
+                    wanted.push(PendingDownload {
+                        index,
+                        file,
+                        metadata,
+                        bytes: AtomicU64::new(0),
+                    });
                     None
                 }
                 Located::Nowhere => None,
@@ -133,21 +139,22 @@ impl Hub {
         );
         let last_commit =
             self.commit().map(str::to_owned).or_else(|| self.cache.commit_of(&self.revision));
-        let known =
-            last_commit.as_ref().map_or(Known::Nothing, |commit| self.cache.look_up(commit, file));
+        let known = last_commit
+            .as_ref()
+            .map_or(CacheEntry::Unknown, |commit| self.cache.look_up(commit, file));
         // A commit never changes, so what the cache knows about one needs no request.
-        let is_certain = self.commit().is_some() && !matches!(known, Known::Nothing);
+        let is_certain = self.commit().is_some() && !matches!(known, CacheEntry::Unknown);
         if !is_certain && self.offline.get().is_none() {
             match self.describe(file, &known)? {
-                Ok(Answer::Found(metadata)) => return Ok(self.found(file, metadata)),
-                Ok(Answer::Missing(Some(commit))) => {
+                Ok(HeadResult::Found(metadata)) => return Ok(self.found(file, metadata)),
+                Ok(HeadResult::Missing(Some(commit))) => {
                     self.cache.record_absent(self.commit.get_or_init(|| commit), file).ok();
                     return Ok(Located::Nowhere);
                 }
-                Ok(Answer::Missing(None)) if !matches!(known, Known::File(_)) => {
+                Ok(HeadResult::Missing(None)) if !matches!(known, CacheEntry::File(_)) => {
                     return Ok(Located::Nowhere);
                 }
-                Ok(Answer::Missing(None)) => self.go_offline(&"the hub no longer has it"),
+                Ok(HeadResult::Missing(None)) => self.go_offline(&"the hub no longer has it"),
                 Err(failure) => {
                     // In the middle of a download, a file that cannot be asked for may well exist.
                     let can_fall_back = !self.has_found_a_file.load(Relaxed)
@@ -157,8 +164,8 @@ impl Hub {
                             .is_some_and(|commit| self.cache.has_snapshot(commit));
                     match (&failure, &known) {
                         _ if !can_fall_back => return Err(self.explain(file, failure)),
-                        // It is there, and is asked again for whatever the cache lacks.
-                        (Failure::Busy { .. }, Known::File(_) | Known::Absent) => {
+                        // The hub is up, so it is asked again for whatever the cache lacks.
+                        (Failure::Busy { .. }, CacheEntry::File(_) | CacheEntry::Absent) => {
                             tracing::warn!(model = self.id, "{failure}; using the cached commit");
                         }
                         _ => self.go_offline(&self.advice(&failure)),
@@ -167,14 +174,18 @@ impl Hub {
             }
         }
         last_commit.map(|commit| self.commit.get_or_init(|| commit));
-        Ok(if let Known::File(path) = known { Located::Cached(path) } else { Located::Nowhere })
+        Ok(if let CacheEntry::File(path) = known {
+            Located::Cached(path)
+        } else {
+            Located::Nowhere
+        })
     }
 
     fn found(&self, file: &str, metadata: Metadata) -> Located {
         self.has_found_a_file.store(true, Relaxed);
         let commit = self.commit.get_or_init(|| metadata.commit.clone());
         match self.cache.look_up(commit, file) {
-            Known::File(path) => Located::Cached(path),
+            CacheEntry::File(path) => Located::Cached(path),
             _ => Located::Remote(Metadata { commit: commit.clone(), ..metadata }),
         }
     }
@@ -191,21 +202,21 @@ impl Hub {
         Remote::new(&self.settings, &self.id).map(|remote| self.remote.get_or_init(|| remote))
     }
 
-    /// With an answer in the cache it asks only once, and briefly.
-    fn describe(&self, file: &str, known: &Known) -> Result<Result<Answer, Failure>> {
-        let (remote, revision) = (self.remote()?, self.commit().unwrap_or(&self.revision));
+    /// Sends the HEAD request. If the cache has an answer to fall back on, there is no retry.
+    fn describe(&self, file: &str, known: &CacheEntry) -> Result<Result<HeadResult, Failure>> {
+        let remote = self.remote()?;
+        let revision = self.commit().unwrap_or(&self.revision);
         let Settings { etag_timeout, download_timeout, .. } = self.settings;
-        if !matches!(known, Known::Nothing) {
+        if !matches!(known, CacheEntry::Unknown) {
             return Ok(remote.describe(revision, file, etag_timeout));
         }
         let has_answered = self.has_found_a_file.load(Relaxed);
-        let mut backoff = Backoff::new(if has_answered { UNTIL_BROKEN } else { UNTIL_UNREACHABLE });
+        let mut backoff =
+            Backoff::new(if has_answered { MAX_RETRIES } else { FIRST_CONTACT_RETRIES });
         let timeout = if has_answered { etag_timeout.max(download_timeout) } else { etag_timeout };
         loop {
-            match remote
-                .describe(revision, file, timeout)
-                .map_err(|failure| backoff.after(failure, file))
-            {
+            let answer = remote.describe(revision, file, timeout);
+            match answer.map_err(|failure| backoff.after(failure, file)) {
                 Err(Ok(wait)) => std::thread::sleep(wait),
                 Err(Err(failure)) => return Ok(Err(failure)),
                 Ok(answer) => return Ok(Ok(answer)),
@@ -213,37 +224,42 @@ impl Hub {
         }
     }
 
-    fn download_all(&self, wanted: &[Wanted], report: Report) -> Result<Vec<(usize, PathBuf)>> {
+    fn download_all(
+        &self,
+        wanted: &[PendingDownload],
+        report: Report,
+    ) -> Result<Vec<(usize, PathBuf)>> {
         let Some(first) = wanted.first() else { return Ok(Vec::new()) };
         let task = match wanted.len() {
             1 => first.file.to_owned(),
             count => format!("{} and {} more", first.file, count - 1),
         };
         let total = wanted.iter().filter_map(|file| file.metadata.size).sum();
-        let (remote, queue) = (self.remote()?, Mutex::new(wanted.iter()));
-        let (done, first_error) = (Mutex::new(Vec::new()), OnceLock::new());
+        let remote = self.remote()?;
+        let queue = Mutex::new(wanted.iter());
+        let done = Mutex::new(Vec::new());
+        let first_error = OnceLock::new();
         let show_progress = || {
             let done = wanted.iter().map(|file| file.bytes.load(Relaxed)).sum();
             if self.settings.shows_progress {
                 report(Progress { task: &task, done, total, unit: Unit::Bytes });
             }
         };
-        let download = |Wanted { index, file, metadata, bytes }: &Wanted| {
+        let download = |PendingDownload { index, file, metadata, bytes }: &PendingDownload| {
             let progress = |length| {
                 bytes.store(length, Relaxed);
                 show_progress();
                 first_error.get().is_none()
             };
-            match (Download { remote, cache: &self.cache, file, metadata, progress: &progress })
-                .run()
-            {
+            let cache = &self.cache;
+            match (Download { remote, cache, file, metadata, progress: &progress }).run() {
                 Ok(path) => {
                     bytes.store(metadata.size.unwrap_or(0), Relaxed);
                     lock(&done).push((*index, path));
                 }
-                Err(stop) => {
+                Err(error) => {
                     first_error.get_or_init(|| {
-                        stop.explain(self.cache.folder(), |failure| self.explain(file, failure))
+                        error.explain(self.cache.folder(), |failure| self.explain(file, failure))
                     });
                 }
             }
@@ -291,12 +307,11 @@ impl Hub {
     }
 }
 
-/// A file that has to be downloaded.
-struct Wanted<'a> {
-    /// Its place among the files that were asked for.
+struct PendingDownload<'a> {
+    /// The file's index among those that were asked for.
     index: usize,
     file: &'a str,
     metadata: Metadata,
-    /// How much of it is on disk.
+    /// The bytes on disk so far.
     bytes: AtomicU64,
 }

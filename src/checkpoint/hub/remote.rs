@@ -16,12 +16,12 @@ const MAX_REDIRECTS: usize = 10;
 #[derive(Clone)]
 pub struct Metadata {
     pub commit: String,
-    /// Its checksum, and its blob's name in the cache.
+    /// The file's checksum, and its blob's name in the cache.
     pub etag: String,
     pub size: Option<u64>,
 }
 
-pub enum Answer {
+pub enum HeadResult {
     Found(Metadata),
     /// With the commit that lacks it, if the hub says.
     Missing(Option<String>),
@@ -149,13 +149,11 @@ impl Remote {
             {
                 request = request.bearer_auth(token);
             }
-            let response =
-                request.header(ACCEPT_ENCODING, "identity").send().map_err(|error| match error
-                    .is_builder()
-                {
-                    true => Failure::Fatal("the hub's redirect is malformed".to_owned()),
-                    false => Failure::of_connection(&error.without_url(), timeout),
-                })?;
+            let response = request.header(ACCEPT_ENCODING, "identity").send();
+            let response = response.map_err(|error| match error.is_builder() {
+                true => Failure::Fatal("the hub's redirect is malformed".to_owned()),
+                false => Failure::of_connection(&error.without_url(), timeout),
+            })?;
             let is_described = matches!(purpose, Purpose::Describe { .. })
                 && response.headers().contains_key("x-linked-size");
             let location = header(&response, LOCATION).and_then(|location| url.join(location).ok());
@@ -172,7 +170,7 @@ impl Remote {
         revision: &str,
         file: &str,
         timeout: Duration,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<HeadResult, Failure> {
         let response = self.send(self.url(revision, file), Purpose::Describe { timeout })?;
         // Both become paths in the cache, so neither is taken on trust.
         let commit =
@@ -183,7 +181,7 @@ impl Remote {
         if status == StatusCode::NOT_FOUND
             && matches!(header(&response, "x-error-code"), None | Some("EntryNotFound"))
         {
-            return Ok(Answer::Missing(commit));
+            return Ok(HeadResult::Missing(commit));
         }
         if !status.is_success() && !status.is_redirection() {
             return Err(Failure::of_status(&response));
@@ -194,7 +192,7 @@ impl Remote {
         };
         let length = header(&response, CONTENT_LENGTH).filter(|_| status.is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|text| text.parse().ok());
-        Ok(Answer::Found(Metadata { commit, etag: etag.to_owned(), size }))
+        Ok(HeadResult::Found(Metadata { commit, etag: etag.to_owned(), size }))
     }
 
     /// Asks for the file from byte `start` on. It goes by way of the hub each time, since the storage

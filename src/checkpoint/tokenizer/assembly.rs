@@ -21,12 +21,12 @@ pub struct Files<'a> {
 }
 
 pub struct Assembled {
-    /// It neither pads nor cuts, and is not asked to mark a text.
+    /// Never asked to pad, truncate or add special tokens.
     pub inner: tokenizers::Tokenizer,
     pub settings: Settings,
-    /// What goes before and after a text.
-    pub start: Vec<u32>,
-    pub end: Vec<u32>,
+    /// The special tokens before and after a text.
+    pub prefix: Vec<u32>,
+    pub suffix: Vec<u32>,
     pub pad: Option<u32>,
 }
 
@@ -104,18 +104,18 @@ impl<'a> Files<'a> {
         let wanted = |is_on: Option<bool>, key: &str| {
             id(key).map(|id| Vec::from_iter(id.filter(|_| is_on == Some(true))))
         };
-        let [start, end] = match class {
+        let [prefix, suffix] = match class {
             TokenizerClass::Clip => [vec![needed("bos_token")?], vec![needed("eos_token")?]],
             TokenizerClass::T5 => [Vec::new(), vec![needed("eos_token")?]],
             // The file's post-processor decides, whatever add_bos_token and add_eos_token say.
-            _ if has_file => marks(&inner).map_err(broken)?,
+            _ if has_file => special_tokens_around(&inner).map_err(broken)?,
             _ => [
                 wanted(settings.add_bos_token, "bos_token")?,
                 wanted(settings.add_eos_token, "eos_token")?,
             ],
         };
         let pad = id("pad_token")?;
-        Ok(Assembled { inner, settings, start, end, pad })
+        Ok(Assembled { inner, settings, prefix, suffix, pad })
     }
 }
 
@@ -209,12 +209,12 @@ fn warn_of_moved_tokens(inner: &tokenizers::Tokenizer, listed: &BTreeMap<u32, Ad
 }
 
 /// What the post-processor puts before and after a text, found by giving it a one-token text.
-fn marks(inner: &tokenizers::Tokenizer) -> tokenizers::Result<[Vec<u32>; 2]> {
+fn special_tokens_around(inner: &tokenizers::Tokenizer) -> tokenizers::Result<[Vec<u32>; 2]> {
     const TEXT: u32 = u32::MAX;
     let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
     let marked = inner.post_process(text, None, true)?;
     match marked.get_ids().split(|&id| id == TEXT).collect::<Vec<_>>()[..] {
-        [start, end] => Ok([start.to_vec(), end.to_vec()]),
+        [prefix, suffix] => Ok([prefix.to_vec(), suffix.to_vec()]),
         _ => Err("its post_processor must keep the text, once".into()),
     }
 }

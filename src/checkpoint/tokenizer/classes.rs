@@ -137,7 +137,7 @@ impl TokenizerClass {
                 rebuilt["model"][part] = value.take();
             }
         }
-        // CLIP's and T5's marks are their classes' own.
+        // The CLIP and T5 classes add their own special tokens, whatever the file says.
         if !matches!(self, Self::Clip | Self::T5) {
             rebuilt["post_processor"] = file["post_processor"].clone();
         }

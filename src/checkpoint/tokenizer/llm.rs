@@ -9,9 +9,9 @@ use crate::error::{Result, failed, invalid, require};
 
 pub struct LlmTokenizer {
     inner: tokenizers::Tokenizer,
-    /// What goes before and after a text.
-    start: Vec<u32>,
-    end: Vec<u32>,
+    /// The special tokens before and after a text.
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
 }
 
 impl LlmTokenizer {
@@ -19,8 +19,8 @@ impl LlmTokenizer {
         let config: Value = checkpoint.optional_json("config.json")?.unwrap_or_default();
         let files = Files::read(checkpoint)?;
         let class = files.class_for(&config)?;
-        let Assembled { inner, settings, start, end, .. } = files.assemble(class)?;
-        // It would take back text that a stream has sent. transformers leaves a BPE's text alone.
+        let Assembled { inner, settings, prefix, suffix, .. } = files.assemble(class)?;
+        // The clean-up would take back text that a stream has sent. transformers leaves a BPE's text alone.
         let is_bpe = matches!(inner.get_model(), ModelWrapper::BPE(_));
         require!(
             settings.clean_up_tokenization_spaces != Some(true)
@@ -28,20 +28,23 @@ impl LlmTokenizer {
             "{}: clean_up_tokenization_spaces is not supported",
             checkpoint.place("tokenizer_config.json")
         );
-        Ok(Self { inner, start, end })
+        Ok(Self { inner, prefix, suffix })
     }
 
-    /// `marks` adds what the tokenizer puts around a text, such as Llama's first token.
-    pub fn encode(&self, text: &str, marks: bool) -> Result<Vec<u32>> {
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoding = self
             .inner
             .encode_fast(text, false)
             .map_err(|error| invalid!("cannot tokenize a prompt: {error}"))?;
         let ids = encoding.get_ids();
-        Ok(if marks { [&self.start, ids, &self.end].concat() } else { ids.to_vec() })
+        Ok(if add_special_tokens {
+            [&self.prefix, ids, &self.suffix].concat()
+        } else {
+            ids.to_vec()
+        })
     }
 
-    /// A model may have more rows than there are tokens, and those have no text.
+    /// Ids beyond the tokenizer's vocabulary, which a padded embedding has, decode to nothing.
     pub fn decode(&self, ids: &[u32], skips_special: bool) -> Result<String> {
         self.inner
             .decode(ids, skips_special)
@@ -52,22 +55,20 @@ impl LlmTokenizer {
         self.inner.token_to_id(token)
     }
 
-    /// Its id, if it is a special token.
+    /// The token's id, if it is a special token.
     pub fn special(&self, token: &str) -> Option<u32> {
         self.id(token).filter(|_| self.inner.get_added_vocabulary().is_special_token(token))
     }
 
     /// A token's own bytes, which may be part of a character.
     pub fn bytes(&self, id: u32) -> Result<Vec<u8>> {
-        let (text, token) =
-            (self.decode(&[id], false)?, self.inner.id_to_token(id).unwrap_or_default());
+        let text = self.decode(&[id], false)?;
+        let token = self.inner.id_to_token(id).unwrap_or_default();
         if !text.contains(char::REPLACEMENT_CHARACTER) {
             return Ok(text.into_bytes());
         }
-        if let Some(byte) = token
-            .strip_prefix("<0x")
-            .and_then(|own| u8::from_str_radix(own.strip_suffix('>')?, 16).ok())
-        {
+        let hex = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+        if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
             return Ok(vec![byte]);
         }
         // A byte-level BPE writes the bytes that do not print as the letters from U+0100 on.

@@ -1,4 +1,4 @@
-//! Tokenizers, and how a text encoder's pads and cuts a prompt.
+//! Tokenizers, and the padding and truncation of a text encoder's prompt.
 
 mod assembly;
 mod classes;
@@ -19,8 +19,8 @@ pub struct Tokenizer {
 
 pub struct Tokens {
     pub ids: Vec<u32>,
-    /// Where those are that are not padding.
-    pub real: std::ops::Range<usize>,
+    /// The positions that are not padding.
+    pub unpadded: std::ops::Range<usize>,
     /// How many tokens did not fit.
     pub dropped: usize,
 }
@@ -34,7 +34,7 @@ impl Tokenizer {
     }
 
     /// The length that the checkpoint pads to, if it names one.
-    pub fn longest(&self) -> Option<usize> {
+    pub fn model_max_length(&self) -> Option<usize> {
         let settings = &self.assembled.settings;
         settings.model_max_length.or(settings.max_len).map(|length| length as usize)
     }
@@ -49,22 +49,22 @@ impl Tokenizer {
         format!("{token:?}, from the tokenizer's {}", self.assembled.settings.key_of(&token))
     }
 
-    /// Returns exactly `length` ids, cut or padded, and always with the marks around the text.
+    /// Returns exactly `length` ids, truncated or padded, and always with the special tokens.
     pub fn encode(&self, text: &str, length: usize) -> Result<Tokens> {
-        let Assembled { inner, settings, start, end, .. } = &self.assembled;
-        let marks = start.len() + end.len();
-        require!(length >= marks, "a sequence of {length} tokens has no room for its markers");
+        let Assembled { inner, settings, prefix, suffix, .. } = &self.assembled;
+        let special = prefix.len() + suffix.len();
+        require!(length >= special, "a sequence of {length} tokens has no room for its markers");
         let encoding = inner.encode_fast(text, false);
         let encoding = encoding.map_err(|error| invalid!("cannot tokenize a prompt: {error}"))?;
-        let kept = encoding.len().min(length - marks);
+        let kept = encoding.len().min(length - special);
         let dropped = encoding.len() - kept;
         let first = if settings.truncation_side == Some(Side::Left) { dropped } else { 0 };
-        let padding = if self.pads_on_the_left() { length - marks - kept } else { 0 };
+        let padding = if self.pads_on_the_left() { length - special - kept } else { 0 };
         let mut ids = vec![self.pad; padding];
-        ids.extend(start.iter().chain(&encoding.get_ids()[first..][..kept]).chain(end));
-        let real = padding..ids.len();
+        ids.extend(prefix.iter().chain(&encoding.get_ids()[first..][..kept]).chain(suffix));
+        let unpadded = padding..ids.len();
         ids.resize(length, self.pad);
-        Ok(Tokens { ids, real, dropped })
+        Ok(Tokens { ids, unpadded, dropped })
     }
 }
 
@@ -84,7 +84,7 @@ mod tests {
         dropped: usize,
     }
 
-    fn hold_against_transformers(checkpoint: &Checkpoint, record: &str, class: TokenizerClass) {
+    fn compare_with_transformers(checkpoint: &Checkpoint, record: &str, class: TokenizerClass) {
         let tokenizer = Tokenizer::open(&checkpoint.folder(record), class).unwrap();
         let mut records: BTreeMap<String, Vec<Case>> = testing::json("tokens.json");
         for case in records.remove(record).unwrap() {
@@ -102,19 +102,19 @@ mod tests {
     fn the_real_clip_vocabulary_gives_the_ids_of_transformers() {
         let Some(checkpoint) = testing::real_tokenizers() else { return };
         for name in ["tokenizer", "tokenizer_2"] {
-            hold_against_transformers(&checkpoint, name, TokenizerClass::Clip);
+            compare_with_transformers(&checkpoint, name, TokenizerClass::Clip);
         }
     }
 
     #[test]
     fn the_real_qwen_vocabulary_gives_the_ids_of_transformers() {
         let Some(checkpoint) = testing::real_tokenizers() else { return };
-        hold_against_transformers(&checkpoint, "qwen", TokenizerClass::Qwen2);
+        compare_with_transformers(&checkpoint, "qwen", TokenizerClass::Qwen2);
     }
 
     #[test]
     fn the_real_t5_vocabulary_gives_the_ids_of_transformers() {
         let Some((_folder, checkpoint)) = testing::flan_t5() else { return };
-        hold_against_transformers(&checkpoint, "t5", TokenizerClass::T5);
+        compare_with_transformers(&checkpoint, "t5", TokenizerClass::T5);
     }
 }

@@ -100,7 +100,7 @@ pub const MEMORY: Step = Step {
     run: memory,
 };
 
-/// The budget is the host's, where results gather whatever the device.
+/// The budget is for host memory, which holds the results on any device.
 fn memory(draft: &mut Draft) -> Result<()> {
     let (None, Some(available)) = (draft.get("memory_budget_bytes")?, memory::available()) else {
         return Ok(());

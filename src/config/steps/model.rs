@@ -51,7 +51,8 @@ fn model(draft: &mut Draft) -> Result<()> {
         }
     }
     if options.components.is_none() {
-        let names: Vec<&str> = blueprint.plan.components.iter().map(|(own, _)| own.name).collect();
+        let names: Vec<&str> =
+            blueprint.plan.components.iter().map(|(component, _)| component.name).collect();
         draft.set("components", &names.join(","), "all that the checkpoint has")?;
     }
     if let Some(commit) = blueprint.commit() {

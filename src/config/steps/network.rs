@@ -17,9 +17,9 @@ pub const NETWORK: Step = Step {
 };
 
 fn network(draft: &mut Draft) -> Result<()> {
-    let (host, port): (String, u16) = (draft.read("host")?, draft.read("port")?);
-    let found = (host.trim_matches(['[', ']']), port).to_socket_addrs();
-    // Clients that are given `localhost` or a port try IPv4 at least as well.
+    let host: String = draft.read("host")?;
+    let found = (host.trim_matches(['[', ']']), draft.read::<u16>("port")?).to_socket_addrs();
+    // IPv4 is preferred, since every client that is given `localhost` tries it.
     let address = found.ok().and_then(|found| found.min_by_key(|address| address.is_ipv6()));
     let address =
         address.ok_or_else(|| invalid!("host `{host}` is neither an address nor a known name"))?;

@@ -1,7 +1,7 @@
 //! What adapters call SD3's layers, when they do not use diffusers' names.
 
-use crate::lora::{KeyMap, Original, Part};
-use crate::weights::ParamInfo;
+use crate::lora::{Alias, KeyMap, Part};
+use crate::weights::Entry;
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
@@ -16,7 +16,7 @@ pub const KEY_MAP: KeyMap = KeyMap {
     ..KeyMap::NONE
 };
 
-const fn third(index: usize) -> Part {
+const fn qkv(index: usize) -> Part {
     Part::Fused { index, of: 3 }
 }
 
@@ -31,13 +31,13 @@ const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
 ];
 
 const IN_BLOCKS: [(&str, &str, Part); 24] = [
-    ("attn.to_q", "x_block.attn.qkv", third(0)),
-    ("attn.to_k", "x_block.attn.qkv", third(1)),
-    ("attn.to_v", "x_block.attn.qkv", third(2)),
+    ("attn.to_q", "x_block.attn.qkv", qkv(0)),
+    ("attn.to_k", "x_block.attn.qkv", qkv(1)),
+    ("attn.to_v", "x_block.attn.qkv", qkv(2)),
     ("attn.to_out.0", "x_block.attn.proj", Part::Whole),
-    ("attn2.to_q", "x_block.attn2.qkv", third(0)),
-    ("attn2.to_k", "x_block.attn2.qkv", third(1)),
-    ("attn2.to_v", "x_block.attn2.qkv", third(2)),
+    ("attn2.to_q", "x_block.attn2.qkv", qkv(0)),
+    ("attn2.to_k", "x_block.attn2.qkv", qkv(1)),
+    ("attn2.to_v", "x_block.attn2.qkv", qkv(2)),
     ("attn2.to_out.0", "x_block.attn2.proj", Part::Whole),
     ("attn.norm_q", "x_block.attn.ln_q", Part::Whole),
     ("attn.norm_k", "x_block.attn.ln_k", Part::Whole),
@@ -46,9 +46,9 @@ const IN_BLOCKS: [(&str, &str, Part); 24] = [
     ("ff.net.0.proj", "x_block.mlp.fc1", Part::Whole),
     ("ff.net.2", "x_block.mlp.fc2", Part::Whole),
     ("norm1.linear", "x_block.adaLN_modulation.1", Part::Whole),
-    ("attn.add_q_proj", "context_block.attn.qkv", third(0)),
-    ("attn.add_k_proj", "context_block.attn.qkv", third(1)),
-    ("attn.add_v_proj", "context_block.attn.qkv", third(2)),
+    ("attn.add_q_proj", "context_block.attn.qkv", qkv(0)),
+    ("attn.add_k_proj", "context_block.attn.qkv", qkv(1)),
+    ("attn.add_v_proj", "context_block.attn.qkv", qkv(2)),
     ("attn.to_add_out", "context_block.attn.proj", Part::Whole),
     ("attn.norm_added_q", "context_block.attn.ln_q", Part::Whole),
     ("attn.norm_added_k", "context_block.attn.ln_k", Part::Whole),
@@ -57,13 +57,12 @@ const IN_BLOCKS: [(&str, &str, Part); 24] = [
     ("norm1_context.linear", "context_block.adaLN_modulation.1", Part::Whole),
 ];
 
-fn original(entry: &ParamInfo) -> Option<Original> {
+fn original(entry: &Entry) -> Option<Alias> {
     let module = entry.module();
-    let in_block =
-        || Original::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
-    let original = Original::among(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
-    // The last block's text has only a shift and a scale, which diffusers exchanges.
-    let is_closing =
-        module.ends_with("norm1_context.linear") && entry.spec.shape[0] == 2 * entry.spec.shape[1];
-    Some(if is_closing { Original { part: Part::Swapped, ..original } } else { original })
+    let in_block = || Alias::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
+    let original = Alias::find(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
+    // The last block's text AdaLN has only a shift and a scale, which diffusers swaps.
+    let is_last_block =
+        module.ends_with("norm1_context.linear") && entry.form.shape[0] == 2 * entry.form.shape[1];
+    Some(if is_last_block { Alias { part: Part::Swapped, ..original } } else { original })
 }

@@ -5,10 +5,10 @@ mod key_map;
 use candle_core::DType;
 use rollflow_kernels::Tensor;
 
-use super::text_encoder::{TextEncoder, on_host};
+use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
+use super::text_encoder::{TextEncoder, to_host};
 use super::{
-    Components, Conditions, Defaults, Footprint, Geometry, Guidance, Pipeline, Prompter,
-    TRANSFORMER, VAE, component, require_equal,
+    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
 };
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
@@ -21,132 +21,110 @@ use crate::weights::Plan;
 
 pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let config: mmdit::Config = components.config(TRANSFORMER, &mmdit::CLASS)?;
-    let vae: kl::Config = components.config(VAE, &kl::CLASS)?;
+    let vae_config: kl::Config = components.config(VAE, &kl::CLASS)?;
     require_equal([
-        ("the VAE's latent_channels", vae.channels()),
+        ("the VAE's latent_channels", vae_config.channels()),
         ("the transformer's in_channels", config.in_channels),
     ])?;
-    let (width, pooled_width) = (config.joint_attention_dim, config.pooled_projection_dim);
+    let text_dim = config.joint_attention_dim;
 
-    let names = ["text_encoder", "text_encoder_2"].into_iter().filter(|name| components.has(name));
-    let clips = names
+    let (clips, clip_configs): (Vec<_>, Vec<_>) = [TEXT_ENCODER, "text_encoder_2"]
+        .into_iter()
+        .filter(|name| components.has(name))
         .map(|name| TextEncoder::clip(components, name, &clip::WITH_PROJECTION, plan))
-        .collect::<Result<Vec<_>>>()?;
-    if let [(_, first), (_, second)] = &clips[..] {
+        .collect::<Result<_>>()?;
+    if let [clip_l, clip_g] = &clip_configs[..] {
         require!(
-            first.hidden_size + second.hidden_size <= width,
+            clip_l.hidden_size + clip_g.hidden_size <= text_dim,
             "the two CLIPs' hidden_size together must be at most the transformer's joint_attention_dim"
         );
+        let pooled_dim = clip_l.projection_dim + clip_g.projection_dim;
         require_equal([
-            (
-                "the two CLIPs' projection_dim together",
-                first.projection_dim + second.projection_dim,
-            ),
-            ("the transformer's pooled_projection_dim", pooled_width),
+            ("the two CLIPs' projection_dim together", pooled_dim),
+            ("the transformer's pooled_projection_dim", config.pooled_projection_dim),
         ])?;
     }
-    // The first tokenizer's length holds for both.
-    let positions = clips.iter().map(|(_, config)| config.max_position_embeddings).min();
-    let clip_tokens = clips.first().map_or(0, |(clip, _)| clip.length(positions.unwrap_or(0)));
-    let t5 = components
-        .has("text_encoder_3")
-        .then(|| {
-            TextEncoder::t5(
-                components,
-                "text_encoder_3",
-                ("the transformer's joint_attention_dim", width),
-                plan,
-            )
-        })
-        .transpose()?;
-    let clips = <[_; 2]>::try_from(clips.into_iter().map(|(clip, ..)| clip).collect::<Vec<_>>());
+    // As in diffusers, the first tokenizer's length applies to both CLIPs.
+    let positions = clip_configs.iter().map(|config| config.max_position_embeddings).min();
+    let clip_tokens = clips.first().map_or(0, |clip| clip.max_length(positions.unwrap_or(0)));
+    let t5 = components.if_selected("text_encoder_3", || {
+        let text_dim = ("the transformer's joint_attention_dim", text_dim);
+        TextEncoder::t5(components, "text_encoder_3", text_dim, plan)
+    })?;
+    let denoiser = plan
+        .component(diffusers_model(TRANSFORMER, &mmdit::CLASS), |scope| Mmdit::new(scope, &config));
+    let vae = components.vae(diffusers_model(VAE, &kl::CLASS), plan, |scope| {
+        AutoencoderKl::new(scope, &vae_config)
+    });
 
+    let vae_scale_factor = vae_config.scale_factor_spatial();
     let steps = components.checkpoint.default_steps().unwrap_or(28);
     Ok(Pipeline {
-        architecture: components.class(),
+        architecture: components.class_name(),
         defaults: Defaults {
             max_sequence_length: 256,
             extra_tokens: clip_tokens,
-            ..Defaults::picture(config.sample_size * vae.scale_factor_spatial(), steps, 7.0)
+            ..Defaults::square_image(config.sample_size * vae_scale_factor, steps, 7.0)
         },
         geometry: Geometry {
             max_tokens_per_axis: config.pos_embed_max_size,
-            ..Geometry::still(vae.channels(), vae.scale_factor_spatial(), config.patch_size)
+            ..Geometry::image(vae_config.channels(), vae_scale_factor, config.patch_size)
         },
         guidance: Guidance { skippable_layers: config.num_layers, ..Guidance::default() },
         schedule: components.schedule(Family::Sd3)?,
         num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 9),
         key_map: key_map::KEY_MAP,
-        conditions: vec![("embeds", vec![None, Some(width)]), ("pooled", vec![Some(pooled_width)])],
-        experts: vec![Box::new(
-            plan.component(component(TRANSFORMER, &mmdit::CLASS), |scope| {
-                Mmdit::new(scope, &config)
-            }),
-        )],
+        conditions: vec![
+            ("embeds", vec![None, Some(text_dim)]),
+            ("pooled", vec![Some(config.pooled_projection_dim)]),
+        ],
+        experts: vec![Box::new(denoiser)],
         calibration: None,
-        prompter: match clips {
-            Ok(clips) => Ok(Box::new(Encoders { clips, clip_tokens, t5, width })),
+        prompt_encoder: match clips.try_into() {
+            Ok(clips) => Ok(Box::new(Encoder { clips, clip_tokens, t5, text_dim })),
             Err(_) => Err("the text_encoder and text_encoder_2 components"),
         },
-        vae: components.has(VAE).then(|| {
-            Box::new(
-                plan.component(component(VAE, &kl::CLASS), |scope| AutoencoderKl::new(scope, &vae)),
-            ) as _
-        }),
+        vae,
     })
 }
 
-struct Encoders {
+struct Encoder {
     clips: [TextEncoder<Clip>; 2],
     clip_tokens: usize,
     t5: Option<TextEncoder<T5>>,
-    width: usize,
+    text_dim: usize,
 }
 
-impl Prompter for Encoders {
+impl PromptEncoder for Encoder {
     fn components(&self) -> Vec<&'static str> {
         self.clips.iter().map(|clip| clip.name).chain(self.t5.as_ref().map(|t5| t5.name)).collect()
     }
 
-    /// Both CLIPs side by side and padded to T5's width, then T5's rows, or zeros without it.
-    fn encode(
-        &self,
-        pass: ForwardContext,
-        prompt: &str,
-        length: usize,
-        warnings: &mut Vec<String>,
-    ) -> Result<Conditions> {
-        let clips = self.clips.iter().map(|clip| {
-            clip.model
-                .forward(pass, &clip.tokenize(prompt, self.clip_tokens, warnings)?.ids)
-                .computed()
-        });
-        let clips = clips.collect::<Result<Vec<_>>>()?;
-        let t5 = self
-            .t5
-            .as_ref()
-            .map(|t5| {
-                t5.model.forward(pass, &t5.tokenize(prompt, length, warnings)?.ids).computed()
-            })
-            .transpose()?;
-        let join = || {
-            let both = |[one, other]: [&Tensor; 2]| {
-                Tensor::cat(&[on_host(pass, one)?, on_host(pass, other)?], 1)
-            };
-            let clip = both([&clips[0].penultimate, &clips[1].penultimate])?;
-            let clip = clip.pad_with_zeros(1, 0, self.width - clip.dim(1)?)?;
-            let t5 = match t5 {
-                Some(t5) => on_host(pass, &t5)?,
-                None => Tensor::zeros((length, self.width), DType::F32)?,
-            };
-            let pooled = both([&clips[0].pooled, &clips[1].pooled])?.squeeze(0)?;
-            Ok([
-                ("embeds", Tensor::cat(&[clip, t5], 0)?.contiguous()?),
-                ("pooled", pooled.contiguous()?),
-            ]
-            .into())
+    /// The two CLIPs' features are concatenated and padded to T5's `d_model`. T5's tokens follow
+    /// theirs, and are zeros if T5 is not loaded.
+    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
+        let mut warnings = Vec::new();
+        let mut clips = Vec::new();
+        for clip in &self.clips {
+            let tokens = clip.tokenize(prompt, self.clip_tokens, &mut warnings)?;
+            clips.push(clip.model.forward(ctx, &tokens.ids).computed()?);
+        }
+        let t5 = match &self.t5 {
+            Some(t5) => {
+                let tokens = t5.tokenize(prompt, length, &mut warnings)?;
+                t5.model.forward(ctx, &tokens.ids).and_then(|hidden| to_host(ctx, &hidden))
+            }
+            None => Tensor::zeros((length, self.text_dim), DType::F32),
         };
-        join().computed()
+        let concat = |left, right| Tensor::cat(&[to_host(ctx, left)?, to_host(ctx, right)?], 1);
+        let join = || {
+            let clip = concat(&clips[0].penultimate, &clips[1].penultimate)?;
+            let clip = clip.pad_with_zeros(1, 0, self.text_dim - clip.dim(1)?)?;
+            let embeds = Tensor::cat(&[clip, t5?], 0)?.contiguous()?;
+            let pooled = concat(&clips[0].pooled, &clips[1].pooled)?.squeeze(0)?.contiguous()?;
+            Ok([("embeds", embeds), ("pooled", pooled)].into())
+        };
+        Ok(EncodedPrompt { conditions: join().computed()?, warnings })
     }
 }

@@ -1,7 +1,7 @@
-//! What WAN's makers, and so musubi, ComfyUI and lightx2v, call its layers.
+//! What WAN's original code, and so musubi, ComfyUI and lightx2v, call the layers.
 
 use crate::lora::{
-    KeyMap, Original,
+    Alias, KeyMap,
     Part::{self, Whole},
 };
 use crate::weights::ParamInfo;
@@ -52,7 +52,7 @@ const IN_BLOCKS: [(&str, &str, Part); 16] = [
     ("scale_shift_table", "modulation", Whole),
 ];
 
-fn original(entry: &ParamInfo) -> Option<Original> {
-    Original::among(&OUTSIDE_BLOCKS, entry.module())
-        .or_else(|| Original::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
+fn original(entry: &Entry) -> Option<Alias> {
+    Alias::find(&OUTSIDE_BLOCKS, entry.module())
+        .or_else(|| Alias::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
 }

@@ -4,10 +4,11 @@ mod key_map;
 
 use tokenizers::NormalizedString;
 
-use super::text_encoder::{TextEncoder, on_host};
+use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
+use super::text_encoder::{TextEncoder, to_host};
 use super::{
-    Components, Conditions, Defaults, EXPERTS, Footprint, Geometry, Guidance, ImageInput, Pipeline,
-    Prompter, TRANSFORMER, VAE, component, published, require_equal,
+    Components, Defaults, EXPERTS, EncodedPrompt, Footprint, Geometry, Guidance, ImageInput,
+    Pipeline, PromptEncoder,
 };
 use crate::cache::Calibration;
 use crate::error::{Computed, Result, invalid, require};
@@ -20,62 +21,42 @@ use crate::weights::{Component, Plan};
 
 pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let config: wan::Config = components.config(TRANSFORMER, &wan::CLASS)?;
-    let vae: causal::Config = components.config(VAE, &causal::WAN)?;
-    let experts = &EXPERTS[..1 + usize::from(components.has(EXPERTS[1]))];
+    let vae_config: causal::Config = components.config(VAE, &causal::WAN)?;
+    let num_experts = if components.has(EXPERTS[1]) { 2 } else { 1 };
     let boundary_ratio = components.setting::<f64>("boundary_ratio")?;
     require!(
-        boundary_ratio.is_some() == (experts.len() == 2),
+        boundary_ratio.is_some() == (num_experts == 2),
         "model_index.json must have both transformer_2 and a boundary_ratio, or neither"
     );
     require!(
         boundary_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio)),
         "model_index.json's boundary_ratio must be from 0 to 1"
     );
-    if experts.len() == 2 {
+    if num_experts == 2 {
         check_experts_alike(components)?;
     }
-    let expands_timesteps = components.setting("expand_timesteps")? == Some(true);
-    require!(
-        !expands_timesteps || config.in_channels == config.out_channels,
-        "expand_timesteps needs a transformer whose in_channels equal its out_channels"
-    );
-    let image = match expands_timesteps {
-        _ if config.in_channels > config.out_channels => ImageInput::VideoCondition,
-        true => ImageInput::FirstFrame,
-        false => ImageInput::Unused,
-    };
-    let picture_channels = if image == ImageInput::VideoCondition {
-        vae.scale_factor_temporal() + vae.z_dim
-    } else {
-        0
-    };
-    require_equal([
-        ("the VAE's z_dim", vae.z_dim),
-        ("the transformer's out_channels", config.out_channels),
-    ])?;
-    require_equal([
-        ("the VAE's z_dim, with an image's channels", vae.z_dim + picture_channels),
-        ("the transformer's in_channels", config.in_channels),
-    ])?;
-    let text_width = ("the transformer's text_dim", config.text_dim);
-    let encoder = components
-        .has("text_encoder")
-        .then(|| {
-            TextEncoder::t5(components, "text_encoder", text_width, plan)?.padded_on_the_right()
-        })
-        .transpose()?;
+    let image = image_input(components, &config, &vae_config)?;
 
-    let expert = |&name: &&'static str| {
+    let text_dim = ("the transformer's text_dim", config.text_dim);
+    let text_encoder = components.if_selected(TEXT_ENCODER, || {
+        TextEncoder::t5(components, TEXT_ENCODER, text_dim, plan)?.require_right_padding()
+    })?;
+    let experts = EXPERTS[..num_experts].iter().map(|name| {
         let component =
-            Component { published_name: wan::published_name, ..component(name, &wan::CLASS) };
+            Component { published_name: wan::published_name, ..diffusers_model(name, &wan::CLASS) };
         Box::new(plan.component(component, |scope| Wan::new(scope, &config))) as _
-    };
-    // The 5B model has no size but 720p, and its own frame rate.
+    });
+    let experts = experts.collect();
+    let vae = components.vae(diffusers_model(VAE, &causal::WAN), plan, |scope| {
+        CausalVae::new(scope, &vae_config, true)
+    });
+
+    // The 5B model was trained only at 720p, and at a higher frame rate.
     let (width, height, frames, fps) =
         if image == ImageInput::FirstFrame { (1280, 704, 121, 24) } else { (832, 480, 81, 16) };
-    let own = config.hidden_size();
+    let hidden_size = config.hidden_size();
     Ok(Pipeline {
-        architecture: components.class(),
+        architecture: components.class_name(),
         defaults: Defaults {
             width,
             height,
@@ -83,36 +64,59 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             fps: Some(fps),
             boundary_ratio,
             image,
-            ..Defaults::picture(0, 50, 5.0)
+            ..Defaults::square_image(0, 50, 5.0)
         },
         geometry: Geometry {
             max_tokens_per_axis: config.rope_max_seq_len,
-            frames_per_latent: Some(vae.scale_factor_temporal()),
-            ..Geometry::still(vae.z_dim, vae.scale_factor_spatial(), PATCH)
+            frames_per_latent: Some(vae_config.scale_factor_temporal()),
+            ..Geometry::image(vae_config.z_dim, vae_config.scale_factor_spatial(), PATCH)
         },
         guidance: Guidance::default(),
         schedule: components.schedule(Family::Wan)?,
         num_heads: config.num_attention_heads,
         footprint: Footprint {
-            width: own,
-            in_block: 5 * own + config.ffn_dim,
-            in_prompt: 2 * config.num_layers * own,
+            hidden_size,
+            per_token: 5 * hidden_size + config.ffn_dim,
+            per_prompt_token: 2 * config.num_layers * hidden_size,
         },
         key_map: key_map::KEY_MAP,
         conditions: vec![("embeds", vec![None, Some(config.text_dim)])],
-        experts: experts.iter().map(expert).collect(),
+        experts,
         calibration: calibration(&config)
-            .filter(|_| experts.len() == 1 && image == ImageInput::Unused),
-        prompter: encoder
-            .map(|own| Box::new(Encoder(own)) as _)
-            .ok_or("the text_encoder component"),
-        vae: components.has(VAE).then(|| {
-            Box::new(
-                plan.component(component(VAE, &causal::WAN), |scope| {
-                    CausalVae::new(scope, &vae, true)
-                }),
-            ) as _
-        }),
+            .filter(|_| num_experts == 1 && image == ImageInput::Unused),
+        prompt_encoder: match text_encoder {
+            Some(t5) => Ok(Box::new(Encoder { t5 })),
+            None => Err("the text_encoder component"),
+        },
+        vae,
+    })
+}
+
+/// Tells T2V, I2V and TI2V apart, and checks that the channels of the VAE and the denoiser fit.
+fn image_input(
+    components: &Components,
+    config: &wan::Config,
+    vae: &causal::Config,
+) -> Result<ImageInput> {
+    let expands_timesteps = components.setting("expand_timesteps")? == Some(true);
+    require!(
+        !expands_timesteps || config.in_channels == config.out_channels,
+        "expand_timesteps needs a transformer whose in_channels equal its out_channels"
+    );
+    let is_i2v = config.in_channels > config.out_channels;
+    let image_channels = if is_i2v { vae.scale_factor_temporal() + vae.z_dim } else { 0 };
+    require_equal([
+        ("the VAE's z_dim", vae.z_dim),
+        ("the transformer's out_channels", config.out_channels),
+    ])?;
+    require_equal([
+        ("the VAE's z_dim, with an image's channels", vae.z_dim + image_channels),
+        ("the transformer's in_channels", config.in_channels),
+    ])?;
+    Ok(match expands_timesteps {
+        _ if is_i2v => ImageInput::VideoCondition,
+        true => ImageInput::FirstFrame,
+        false => ImageInput::Unused,
     })
 }
 
@@ -120,20 +124,19 @@ fn check_experts_alike(components: &Components) -> Result<()> {
     components.config::<wan::Config>(EXPERTS[1], &wan::CLASS)?;
     let [first, second] = EXPERTS
         .map(|name| components.checkpoint.resolved(&format!("{name}/config.json"), &wan::CLASS));
-    let alike = wan::CLASS.check_alike(&first?, &second?);
-    alike.map_err(|error| {
+    wan::CLASS.check_alike(&first?, &second?).map_err(|error| {
         invalid!("transformer_2's {error} as in transformer; the two must be alike")
     })
 }
 
 fn calibration(config: &wan::Config) -> Option<Calibration> {
     match (config.num_layers, config.hidden_size()) {
-        (30, 1536) => Some(published(
+        (30, 1536) => Some(Calibration::published(
             "Wan2.1-T2V-1.3B",
             0.08,
             [2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774],
         )),
-        (40, 5120) => Some(published(
+        (40, 5120) => Some(Calibration::published(
             "Wan2.1-T2V-14B",
             0.2,
             [-5784.54975374, 5449.50911966, -1811.16591783, 256.27178429, -13.02252404],
@@ -142,9 +145,9 @@ fn calibration(config: &wan::Config) -> Option<Calibration> {
     }
 }
 
-/// As diffusers cleans a prompt, but for ftfy's guesses at text that was decoded wrongly.
-pub(super) fn cleaned(prompt: &str) -> String {
-    let plain = |own: char| match own {
+/// diffusers' `prompt_clean`, without ftfy's guesses at text that was decoded wrongly.
+pub(super) fn clean_prompt(prompt: &str) -> String {
+    let fix = |character: char| match character {
         '\u{2018}'..='\u{201b}' | '\u{2bc}' => "'".to_owned(),
         '\u{201c}'..='\u{201f}' => "\"".to_owned(),
         '\0'..='\x08'
@@ -156,34 +159,31 @@ pub(super) fn cleaned(prompt: &str) -> String {
         | '\u{fff9}'..='\u{fffc}' => String::new(),
         // Ligatures, and full-width and half-width forms.
         '\u{fb00}'..='\u{fb06}' | '\u{ff01}'..='\u{ffef}' => {
-            NormalizedString::from(own.to_string()).nfkc().get().to_owned()
+            NormalizedString::from(character.to_string()).nfkc().get().to_owned()
         }
-        _ => own.to_string(),
+        _ => character.to_string(),
     };
-    let text: String = htmlize::unescape(htmlize::unescape(prompt)).chars().map(plain).collect();
+    let text: String = htmlize::unescape(htmlize::unescape(prompt)).chars().map(fix).collect();
     NormalizedString::from(text).nfc().get().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-struct Encoder(TextEncoder<T5>);
+struct Encoder {
+    t5: TextEncoder<T5>,
+}
 
-impl Prompter for Encoder {
+impl PromptEncoder for Encoder {
     fn components(&self) -> Vec<&'static str> {
-        vec![self.0.name]
+        vec![self.t5.name]
     }
 
-    /// Padding is masked in the encoder and zero after it, so it is never computed.
-    fn encode(
-        &self,
-        pass: ForwardContext,
-        prompt: &str,
-        length: usize,
-        warnings: &mut Vec<String>,
-    ) -> Result<Conditions> {
-        let tokens = self.0.tokenize(&cleaned(prompt), length, warnings)?;
-        require!(!tokens.real.is_empty(), "the tokenizer makes no token of this prompt");
-        let states = self.0.model.forward(pass, &tokens.ids[tokens.real.clone()]);
-        let embeds = states
-            .and_then(|own| on_host(pass, &own)?.pad_with_zeros(0, 0, length - tokens.real.end));
-        Ok([("embeds", embeds.computed()?)].into())
+    /// diffusers masks the padding in the encoder and zeroes it afterwards, so it is never computed.
+    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
+        let mut warnings = Vec::new();
+        let tokens = self.t5.tokenize(&clean_prompt(prompt), length, &mut warnings)?;
+        require!(!tokens.unpadded.is_empty(), "the tokenizer makes no token of this prompt");
+        let padding = length - tokens.unpadded.end;
+        let hidden = self.t5.model.forward(ctx, &tokens.ids[tokens.unpadded]);
+        let embeds = hidden.and_then(|hidden| to_host(ctx, &hidden)?.pad_with_zeros(0, 0, padding));
+        Ok(EncodedPrompt { conditions: [("embeds", embeds.computed()?)].into(), warnings })
     }
 }
