@@ -6,8 +6,8 @@ use rollflow_kernels::{Kernels, Peers, Tensor};
 use serde_json::json;
 
 use super::distance::{BF16_LIMIT, Distance};
-use super::promises::same_tensors;
-use super::{OnRow, Row, built_in};
+use super::model::{replays_exactly, same_tensors};
+use super::{OnRow, Reporter, Row, built_in};
 use crate::engine::{Blueprint, Engine, Hardware};
 use crate::error::{Computed, Result};
 use crate::options::EngineOptions;
@@ -37,9 +37,8 @@ pub fn run(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()>
         if !has_second_gpu && Peers::check_installed().is_err() {
             return Ok(());
         }
-        let [subject, check] = ["NCCL", "a strided view, sent to the same GPU"];
-        let row = echoes(&kernels).computed().map(|same| Row::exact(subject, check, same));
-        Row::report(on_row, subject, check, row);
+        Reporter { subject: "NCCL", on_row }
+            .exact("a strided view, sent to the same GPU", echoes(&kernels).computed());
         if !has_second_gpu || Peers::check_installed().is_err() {
             return Ok(());
         }
@@ -53,8 +52,7 @@ pub fn run(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()>
             let hardware = Hardware::open(&options)?;
             Blueprint::of(checkpoint, hardware, &options, &options.selection(true, false))?.load()
         };
-        let row = compare(subject, check, topology, &load);
-        Row::report(on_row, subject, check, row);
+        Reporter { subject, on_row }.row(check, compare(topology, &load));
     }
     Ok(())
 }
@@ -72,12 +70,7 @@ fn echoes(kernels: &Kernels) -> candle_core::Result<bool> {
 
 /// cuBLASLt may round a sharded GEMM differently, so on a GPU the sharded engine must match only its
 /// own replay exactly.
-fn compare(
-    subject: &str,
-    check: &'static str,
-    topology: Topology,
-    load: &dyn Fn(Topology) -> Result<Engine>,
-) -> Result<Row> {
+fn compare(topology: Topology, load: &dyn Fn(Topology) -> Result<Engine>) -> Result<Row> {
     let single = load(SINGLE)?;
     let fields = match single.model.pipeline() {
         Ok(pipeline) => json!({
@@ -97,9 +90,9 @@ fn compare(
     let mut sharded = load(topology)?;
     let ours = sharded.rollout(&request)?;
     sharded.sleep().and_then(|()| sharded.wake())?;
-    let replays = sharded.replay(&ours)?.drift().max == 0.0;
+    let replays = replays_exactly(&sharded, &ours)?;
     if !sharded.is_on_gpu() || topology.tp_size * topology.sp_size == 1 {
-        return Ok(Row::exact(subject, check, replays && same_tensors(&ours, &expected)));
+        return Ok(Row::exact(replays && same_tensors(&ours, &expected)));
     }
     let gap = match sharded.model.pipeline() {
         Ok(_) => Distance::between_steps(&ours, &expected),
@@ -108,5 +101,5 @@ fn compare(
             &expected.tensors["log_probs"].to_f32(),
         ),
     };
-    Ok(Row::exact(subject, check, replays).near(gap, BF16_LIMIT))
+    Ok(Row::exact(replays).near(gap, BF16_LIMIT))
 }

@@ -5,8 +5,8 @@ use rollflow_kernels::Tensor;
 use serde_json::json;
 
 use super::distance::Distance;
-use super::promises::same_tensors;
-use super::{OnRow, Row, Verdict};
+use super::model::{reproduces, same_tensors};
+use super::{Reporter, Row};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::engine::{Change, Edit, Engine};
 use crate::error::{Computed, Result, failed};
@@ -16,45 +16,31 @@ use crate::rollout::{Array, Arrays, Message, Request, Trajectory, values};
 const DENOISER: &str = "transformer";
 const ADAPTER: &str = "rollflow check";
 
-pub struct Lifecycle<'a> {
-    pub subject: &'a str,
-    pub engine: &'a mut Engine,
-    /// One step of the base model.
-    pub step: Request,
-    pub limit: Distance,
-}
-
-/// The denoiser's linear layer with the fewest outputs.
-struct Layer {
-    name: String,
+struct Lifecycle<'a> {
+    engine: &'a mut Engine,
+    /// A request for one step of the base model, and its result.
+    step: Request,
+    before: Trajectory,
+    /// The name and weight of the denoiser's linear layer with the fewest outputs.
+    layer: String,
     weight: Tensor,
 }
 
-pub fn run(lifecycle: &mut Lifecycle, checkpoint: &Checkpoint, on_row: OnRow) {
-    let start = lifecycle
-        .engine
-        .rollout(&lifecycle.step)
-        .and_then(|before| Ok((before, lifecycle.layer()?)));
-    let (before, layer) = match start {
-        Ok(start) => start,
-        Err(error) => {
-            return on_row(Row::stopped(lifecycle.subject, "every check of the lifecycle", &error));
-        }
+pub fn run(
+    engine: &mut Engine,
+    step: Request,
+    checkpoint: &Checkpoint,
+    limit: Distance,
+    checks: &mut Reporter,
+) {
+    let mut lifecycle = match Lifecycle::new(engine, step) {
+        Ok(lifecycle) => lifecycle,
+        Err(error) => return checks.row("every check of the lifecycle", Err(error)),
     };
-    type Check<'a> = &'a dyn Fn(&mut Lifecycle, &'static str) -> Result<Row>;
-    let checks: [(&str, Check); 4] = [
-        ("an unchanged sync", &|lifecycle, check| {
-            lifecycle.unchanged(check, checkpoint, &layer, &before)
-        }),
-        ("a mutated sync, and back", &|lifecycle, check| lifecycle.mutated(check, &layer, &before)),
-        ("an adapter's scale, against merged weights", &|lifecycle, check| {
-            lifecycle.scale(check, &layer)
-        }),
-        ("sleep and wake, with an adapter", &|lifecycle, check| lifecycle.sleep(check, &layer)),
-    ];
-    for (check, run_check) in checks {
-        Row::report(on_row, lifecycle.subject, check, run_check(lifecycle, check));
-    }
+    checks.exact("an unchanged sync", lifecycle.unchanged(checkpoint));
+    checks.row("a mutated sync, and back", lifecycle.mutated());
+    checks.near("an adapter's scale, against merged weights", lifecycle.scale(), limit);
+    checks.exact("sleep and wake, with an adapter", lifecycle.sleep());
 }
 
 fn message(tensors: &[(String, &Tensor)]) -> Result<Tensors<'static>> {
@@ -66,107 +52,81 @@ fn message(tensors: &[(String, &Tensor)]) -> Result<Tensors<'static>> {
     Ok(Tensors::message(bytes.into())?.0)
 }
 
-impl Lifecycle<'_> {
-    fn layer(&self) -> Result<Layer> {
-        let catalog = &self.engine.stager.catalog;
+impl<'a> Lifecycle<'a> {
+    fn new(engine: &'a mut Engine, step: Request) -> Result<Self> {
+        let before = engine.rollout(&step)?;
+        let catalog = &engine.stager.catalog;
         let linears = catalog
             .of(catalog.component(DENOISER)?)
             .filter(|(_, entry)| entry.is_linear() && entry.form.shape.len() == 2);
         let (index, entry) = linears
             .min_by_key(|(_, entry)| entry.form.shape[0])
             .ok_or_else(|| failed!("the denoiser has no linear layer"))?;
-        let weight = self.engine.published(index)?.to_dtype(DType::F32).computed()?;
-        Ok(Layer { name: format!("{DENOISER}.{}", entry.module()), weight })
+        let weight = engine.published(index)?.to_dtype(DType::F32).computed()?;
+        let layer = format!("{DENOISER}.{}", entry.module());
+        Ok(Self { engine, step, before, layer, weight })
     }
 
-    fn sync(&mut self, layer: &Layer, factor: f64) -> Result<Trajectory> {
-        let weight = layer.weight.map_host(|weight| weight * factor).computed()?;
-        let staged = self
-            .engine
-            .stager
-            .catalog
-            .stage(&message(&[(format!("{}.weight", layer.name), &weight)])?, None)?;
+    /// Commits the layer's weight times `factor`, and runs the step.
+    fn sync(&mut self, factor: f64) -> Result<Trajectory> {
+        let weight = self.weight.map_host(|weight| weight * factor).computed()?;
+        let tensors = message(&[(format!("{}.weight", self.layer), &weight)])?;
+        let staged = self.engine.stager.catalog.stage(&tensors, None)?;
         self.engine.change(Change::Weights(staged, None))?;
         self.engine.rollout(&self.step)
     }
 
-    /// A model with random weights has no files, so one layer stands for it.
-    fn unchanged(
-        &mut self,
-        check: &'static str,
-        checkpoint: &Checkpoint,
-        layer: &Layer,
-        before: &Trajectory,
-    ) -> Result<Row> {
+    /// A model with random weights has no files, so only the one layer is synced.
+    fn unchanged(&mut self, checkpoint: &Checkpoint) -> Result<bool> {
         if checkpoint.random_files().is_none() {
-            let staged = self
-                .engine
-                .stager
-                .catalog
-                .stage_checkpoint(checkpoint, Some(&[DENOISER.to_owned()]))?;
+            let catalog = &self.engine.stager.catalog;
+            let staged = catalog.stage_checkpoint(checkpoint, Some(&[DENOISER.to_owned()]))?;
             self.engine.change(Change::Weights(staged, None))?;
         }
-        Ok(Row::exact(self.subject, check, same_tensors(&self.sync(layer, 1.0)?, before)))
+        Ok(same_tensors(&self.sync(1.0)?, &self.before))
     }
 
-    fn mutated(&mut self, check: &'static str, layer: &Layer, before: &Trajectory) -> Result<Row> {
-        let mutated = self.sync(layer, -1.0);
-        let restored = self.sync(layer, 1.0)?;
-        Ok(match same_tensors(&mutated?, before) {
-            true => {
-                Row::new(self.subject, check, Verdict::Miss, Some("nothing changed".to_owned()))
-            }
-            false => Row::exact(self.subject, check, same_tensors(&restored, before)),
+    fn mutated(&mut self) -> Result<Row> {
+        let mutated = self.sync(-1.0);
+        let restored = self.sync(1.0)?;
+        Ok(match same_tensors(&mutated?, &self.before) {
+            true => Row::miss("nothing changed"),
+            false => Row::exact(same_tensors(&restored, &self.before)),
         })
     }
 
     /// Runs `work` with a request for an adapter that doubles the layer, if its alpha is honoured.
-    fn adapted<T>(
-        &mut self,
-        layer: &Layer,
-        work: impl FnOnce(&mut Engine, &Request) -> Result<T>,
-    ) -> Result<T> {
-        let rank = layer.weight.dims()[0];
-        let half = Tensor::from_vec(
-            (0..rank * rank)
-                .map(|index| if index % (rank + 1) == 0 { 0.5f32 } else { 0.0 })
-                .collect(),
-            (rank, rank),
-        )
-        .computed()?;
-        let key = |half| format!("{}.lora_{half}.weight", layer.name);
-        let tensors = message(&[(key('A'), &layer.weight), (key('B'), &half)])?;
-        let binder = self.engine.stager.binder.unrestricted();
-        let add = vec![binder.load_tensors(
-            ADAPTER,
-            &tensors,
-            &json!({"r": rank, "lora_alpha": 2 * rank}),
-        )?];
+    fn adapted<T>(&mut self, work: impl FnOnce(&mut Engine, Request) -> Result<T>) -> Result<T> {
+        let rank = self.weight.dims()[0];
+        let diagonal = |index| if index % (rank + 1) == 0 { 0.5f32 } else { 0.0 };
+        let up = Tensor::from_vec((0..rank * rank).map(diagonal).collect(), (rank, rank));
+        let key = |half| format!("{}.lora_{half}.weight", self.layer);
+        let tensors = message(&[(key('A'), &self.weight), (key('B'), &up.computed()?)])?;
+        let config = json!({"r": rank, "lora_alpha": 2 * rank});
+        let loader = self.engine.stager.binder.unrestricted();
+        let add = vec![loader.load_tensors(ADAPTER, &tensors, &config)?];
         self.engine.change(Change::Adapters(Edit { add, ..Edit::default() }, None))?;
         let mut request = self.step.clone();
         request.fields.lora = Some(vec![Lora { name: ADAPTER.to_owned(), scale: 1.0 }]);
-        let outcome = work(self.engine, &request);
+        let outcome = work(self.engine, request);
         self.engine.unload_adapter(ADAPTER).and(outcome)
     }
 
-    fn scale(&mut self, check: &'static str, layer: &Layer) -> Result<Row> {
-        let adapted = self.adapted(layer, |engine, request| engine.rollout(request))?;
-        let merged = self.sync(layer, 2.0);
-        self.sync(layer, 1.0)?;
-        Ok(Row::exact(self.subject, check, true)
-            .near(Distance::between_steps(&adapted, &merged?), self.limit))
+    fn scale(&mut self) -> Result<Distance> {
+        let adapted = self.adapted(|engine, request| engine.rollout(&request))?;
+        let merged = self.sync(2.0);
+        self.sync(1.0)?;
+        Ok(Distance::between_steps(&adapted, &merged?))
     }
 
-    fn sleep(&mut self, check: &'static str, layer: &Layer) -> Result<Row> {
-        let holds = self.adapted(layer, |engine, request| {
-            let mut request = request.clone();
+    fn sleep(&mut self) -> Result<bool> {
+        self.adapted(|engine, mut request| {
             request.fields.outputs = None;
             let before = engine.rollout(&request)?;
             engine.sleep()?;
             let is_refused = engine.rollout(&request).is_err();
             engine.wake()?;
-            Ok(is_refused && same_tensors(&engine.rollout(&request)?, &before))
-        })?;
-        Ok(Row::exact(self.subject, check, holds))
+            Ok(is_refused && reproduces(engine, &request, &before)?)
+        })
     }
 }

@@ -2,10 +2,10 @@
 
 mod bench;
 mod distance;
-mod language;
 mod layouts;
 mod lifecycle;
-mod promises;
+mod llm;
+mod model;
 
 use rollflow_kernels::Kernels;
 use rollflow_kernels::check::{CASES, Finding, REAL_SIZE_CASES};
@@ -32,16 +32,18 @@ const RANDOM_MODELS: [(&str, &str); 8] = [
     ("random MoE", include_str!("../../assets/random/qwen3-moe.json")),
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
+    #[default]
     Pass,
     Miss,
     /// There was not enough memory.
     Skipped,
 }
 
-#[derive(Serialize)]
+/// The result of one check.
+#[derive(Default, Serialize)]
 pub struct Row {
     pub subject: String,
     pub check: &'static str,
@@ -57,24 +59,12 @@ pub struct Row {
 }
 
 impl Row {
-    fn new(subject: &str, check: &'static str, verdict: Verdict, note: Option<String>) -> Self {
-        Self {
-            subject: subject.to_owned(),
-            check,
-            verdict,
-            error: None,
-            limit: None,
-            worst_error: None,
-            worst_limit: None,
-            note,
-        }
+    fn miss(why: &str) -> Self {
+        Self { verdict: Verdict::Miss, note: Some(why.to_owned()), ..Self::default() }
     }
 
-    fn exact(subject: &str, check: &'static str, same_bits: bool) -> Self {
-        match same_bits {
-            true => Self::new(subject, check, Verdict::Pass, None),
-            false => Self::new(subject, check, Verdict::Miss, Some("the bits differ".to_owned())),
-        }
+    fn exact(same_bits: bool) -> Self {
+        if same_bits { Self::default() } else { Self::miss("the bits differ") }
     }
 
     /// A check that an error cut short.
@@ -82,13 +72,8 @@ impl Row {
         let verdict =
             if error.kind() == ErrorKind::TooLarge { Verdict::Skipped } else { Verdict::Miss };
         // Advice on sizing a request is of no use to whoever did not write it.
-        let message = error.to_string();
-        Self::new(subject, check, verdict, message.split("; ask for").next().map(str::to_owned))
-    }
-
-    /// Reports a check's row, or the error that cut it short.
-    fn report(on_row: OnRow, subject: &str, check: &'static str, row: Result<Self>) {
-        on_row(row.unwrap_or_else(|error| Self::stopped(subject, check, &error)));
+        let note = error.to_string().split("; ask for").next().map(str::to_owned);
+        Self { subject: subject.to_owned(), check, verdict, note, ..Self::default() }
     }
 
     fn within(self, error: f64, limit: f64) -> Self {
@@ -97,37 +82,53 @@ impl Row {
     }
 
     fn near(self, distance: Distance, limit: Distance) -> Self {
-        Self {
-            verdict: if distance.is_within(limit) { self.verdict } else { Verdict::Miss },
-            error: Some(distance.rms),
-            limit: Some(limit.rms),
-            worst_error: Some(distance.worst),
-            worst_limit: Some(limit.worst),
-            ..self
-        }
+        let verdict = if distance.is_within(limit) { self.verdict } else { Verdict::Miss };
+        let row = self.within(distance.rms, limit.rms);
+        Self { verdict, worst_error: Some(distance.worst), worst_limit: Some(limit.worst), ..row }
     }
 }
 
 /// Called with each result as soon as it is known, since a faulty GPU may hang on the next.
 pub type OnRow<'a> = &'a mut (dyn FnMut(Row) + Send);
 
-fn kernel_row(subject: &str, check: &'static str, finding: candle_core::Result<Finding>) -> Row {
-    match finding.computed() {
-        Ok(finding) => {
-            Row::exact(subject, check, finding.same_bits).within(finding.error, finding.tolerance)
-        }
-        Err(error) => Row::stopped(subject, check, &error),
+/// Reports the checks of one subject. A check's error becomes its row, and ends no other check.
+struct Reporter<'a> {
+    subject: &'a str,
+    on_row: OnRow<'a>,
+}
+
+impl Reporter<'_> {
+    fn row(&mut self, check: &'static str, row: Result<Row>) {
+        (self.on_row)(match row {
+            Ok(row) => Row { subject: self.subject.to_owned(), check, ..row },
+            Err(error) => Row::stopped(self.subject, check, &error),
+        });
+    }
+
+    fn exact(&mut self, check: &'static str, same_bits: Result<bool>) {
+        self.row(check, same_bits.map(Row::exact));
+    }
+
+    fn near(&mut self, check: &'static str, distance: Result<Distance>, limit: Distance) {
+        self.row(check, distance.map(|distance| Row::default().near(distance, limit)));
+    }
+
+    fn kernel(&mut self, check: &'static str, finding: candle_core::Result<Finding>) {
+        let row = |found: Finding| Row::exact(found.same_bits).within(found.error, found.tolerance);
+        self.row(check, finding.computed().map(row));
     }
 }
 
 pub fn kernels(kernels: &Kernels, on_row: OnRow) {
-    CASES.iter().for_each(|case| on_row(kernel_row("kernels", case.name, case.hold(kernels))));
+    let mut reporter = Reporter { subject: "kernels", on_row };
+    CASES.iter().for_each(|case| reporter.kernel(case.name, case.hold(kernels)));
 }
 
 /// `shrink` divides the numbers of tokens and pixels.
 pub fn kernels_at_real_sizes(kernels: &Kernels, shrink: usize, on_row: OnRow) {
+    let mut reporter = Reporter { subject: "real sizes", on_row };
     for case in REAL_SIZE_CASES {
-        on_row(kernel_row("real sizes", case.name, case.hold_at_real_size(kernels, shrink)));
+        reporter.kernel(case.name, case.hold_at_real_size(kernels, shrink));
     }
 }
 
@@ -141,7 +142,8 @@ fn built_in<'a>(name: &str, report: Report<'a>) -> Result<Checkpoint<'a>> {
 /// Checks the demo model and the random ones, on one rank and then on two.
 pub fn built_in_models(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()> {
     for name in [DEMO].into_iter().chain(RANDOM_MODELS.map(|(name, _)| name)) {
-        promises::run(name, &|| built_in(name, report), options, true, on_row)?;
+        let reporter = &mut Reporter { subject: name, on_row };
+        model::run(&|| built_in(name, report), options, true, reporter)?;
     }
     layouts::run(options, report, on_row)
 }
@@ -157,5 +159,5 @@ pub fn find_model(options: &EngineOptions, report: Report) -> Result<()> {
 /// Checks the model that `options` names.
 pub fn model(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()> {
     let open = || Checkpoint::open(&options.model, options.revision.as_deref(), report);
-    promises::run(&options.model, &open, options, false, on_row)
+    model::run(&open, options, false, &mut Reporter { subject: &options.model, on_row })
 }

@@ -26,13 +26,13 @@ impl<'a> Draft<'a> {
     }
 
     /// Sets an option. `why` is shown by `rollflow config` and `/server_info`.
-    pub fn set(&mut self, name: &str, value: &str, why: &str) -> Result<()> {
+    pub fn set(&mut self, name: &str, value: impl ToString, why: &str) -> Result<()> {
         let step = self.step.name;
         let spec = Spec::find(name).filter(|_| self.step.sets.contains(&name));
         let spec = spec.ok_or_else(|| {
             invalid!("step `{step}` may set only {:?}, not `{name}`", self.step.sets)
         })?;
-        let value = spec.kind.read(&Value::from(value));
+        let value = spec.kind.read(&value.to_string().into());
         let value = value.map_err(|wanted| invalid!("step `{step}` must make {name} {wanted}"))?;
         if *self.config.value(name) != value {
             let origin = Origin::Step { step, why: why.to_owned() };

@@ -28,6 +28,7 @@ use crate::options::table::{self, Group, Spec};
 pub use draft::Draft;
 pub use resolved::Config;
 pub(crate) use resolved::{Input, Origin};
+use steps::{STEPS, STEPS_WITHOUT_MODEL};
 
 /// Values of `model` that let the other options be checked without a model.
 const PLACEHOLDERS: [&str; 2] = ["dummy", "none"];
@@ -133,7 +134,7 @@ impl Resolver {
         step: &str,
         run: impl FnOnce(&mut Draft) -> Result<()> + 'static,
     ) -> Result<()> {
-        let names = steps::in_order().map(|known| known.name);
+        let names = STEPS.each_ref().map(|known| known.name);
         let name = names.iter().find(|name| **name == step);
         let name = name
             .ok_or_else(|| invalid!("there is no step `{step}`; they are {}", names.join(", ")))?;
@@ -144,13 +145,10 @@ impl Resolver {
     /// Runs the steps. Steps that need a model fetch its configuration, but no weights.
     pub fn resolve(mut self) -> Result<Config> {
         let mut config = self.unresolved()?;
-        for step in steps::in_order() {
-            if step.needs_model && config.is_placeholder() {
-                break;
-            }
+        config.steps = if config.is_placeholder() { &STEPS[..STEPS_WITHOUT_MODEL] } else { &STEPS };
+        for step in config.steps {
             let run = self.replacements.remove(step.name).unwrap_or(Box::new(step.run));
-            run(&mut Draft::new(&mut config, &step))?;
-            config.steps.push(step);
+            run(&mut Draft::new(&mut config, step))?;
         }
         Ok(config)
     }

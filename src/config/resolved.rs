@@ -65,7 +65,7 @@ pub struct Config {
     pub(super) settings: BTreeMap<&'static str, Setting>,
     inputs: Vec<Input>,
     /// The steps that ran.
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: &'static [Step],
     pub(super) warnings: Vec<String>,
 }
 
@@ -90,7 +90,7 @@ impl Config {
             }
         };
         let settings = OPTIONS.iter().map(|spec| (spec.name(), setting(spec))).collect();
-        Self { settings, inputs: inputs.to_vec(), steps: Vec::new(), warnings: Vec::new() }
+        Self { settings, inputs: inputs.to_vec(), steps: &[], warnings: Vec::new() }
     }
 
     /// The option as it would be typed, or `None` if it is unset or unknown.

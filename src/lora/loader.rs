@@ -22,7 +22,7 @@ use crate::weights::{Adapter, Catalog, LoraPair, Offset, ParamInfo, TensorSource
 
 const MAX_NAME_BYTES: usize = 256;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct AdapterLimits {
     /// The endings of the names of the layers that may be adapted; by default, all.
     pub target_modules: Option<Vec<String>>,
@@ -89,6 +89,7 @@ enum Origin {
     File,
 }
 
+#[derive(Clone)]
 pub struct AdapterLoader {
     catalog: Arc<Catalog>,
     base: BaseModel,
@@ -135,12 +136,7 @@ impl AdapterLoader {
 
     /// A loader that admits any layer and any rank.
     pub fn unrestricted(&self) -> Self {
-        Self {
-            catalog: self.catalog.clone(),
-            base: self.base.clone(),
-            key_map: self.key_map,
-            limits: AdapterLimits::default(),
-        }
+        Self { limits: AdapterLimits::default(), ..self.clone() }
     }
 
     /// An adapter from a trainer, with PEFT's configuration.
@@ -259,10 +255,9 @@ impl AdapterLoader {
             bound.embeddings.len() < tensors.iter().count(),
             "the adapter has only saved embeddings"
         );
-        bound
-            .embeddings
-            .iter()
-            .try_for_each(|saved| saved.check_equals(&self.base, &self.catalog))?;
+        for saved in &bound.embeddings {
+            saved.check_equals(&self.base, &self.catalog)?;
+        }
         Ok(bound)
     }
 
@@ -388,14 +383,8 @@ impl AdapterLoader {
             );
             Ok(TensorSource::new(key, bias)?.starting_at(rows.first))
         });
-        Ok(LoraPair {
-            layer,
-            rank,
-            scale,
-            down: TensorSource::new(down_key, down)?,
-            up,
-            bias: bias.transpose()?,
-        })
+        let down = Source::new(down_key, down)?;
+        Ok(Pair { layer, rank, scale, down, up, bias: bias.transpose()? })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The wire format between ranks: a JSON header, the values of any host tensors, then any bytes.
 
+use std::borrow::Cow;
 use std::io::{self, Read, Write};
 
 use bytemuck::Pod;
@@ -86,10 +87,16 @@ struct Header<N> {
     bytes: usize,
 }
 
-pub struct Frame {
+pub struct Frame<'a> {
     pub message: Message,
     pub tensors: Vec<Tensor>,
-    pub bytes: Vec<u8>,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+impl From<Message> for Frame<'_> {
+    fn from(message: Message) -> Self {
+        Self { message, tensors: Vec::new(), bytes: Cow::default() }
+    }
 }
 
 fn values<T: Pod>(from: &mut impl Read, count: usize) -> io::Result<Vec<T>> {
@@ -98,7 +105,7 @@ fn values<T: Pod>(from: &mut impl Read, count: usize) -> io::Result<Vec<T>> {
     from.read_exact(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
 }
 
-impl Frame {
+impl Frame<'_> {
     pub fn read(from: &mut impl Read) -> io::Result<Self> {
         let mut length = [0; 8];
         from.read_exact(&mut length)?;
@@ -109,16 +116,12 @@ impl Frame {
         let header: Header<Message> = serde_json::from_slice(&values(from, length as usize)?)?;
         let tensors =
             header.tensors.iter().map(|meta| meta.read(from)).collect::<io::Result<_>>()?;
-        Ok(Self { message: header.message, tensors, bytes: values(from, header.bytes)? })
+        Ok(Self { message: header.message, tensors, bytes: values(from, header.bytes)?.into() })
     }
 
-    pub fn write(
-        to: impl Write,
-        message: &Message,
-        tensors: &[&Tensor],
-        bytes: &[u8],
-    ) -> io::Result<()> {
-        let metas = tensors.iter().map(|x| TensorMeta::of(x)).collect();
+    pub fn write(&self, to: impl Write) -> io::Result<()> {
+        let Self { message, tensors, bytes } = self;
+        let metas = tensors.iter().map(TensorMeta::of).collect();
         let header = serde_json::to_vec(&Header { message, tensors: metas, bytes: bytes.len() })?;
         // So that a small frame is one packet.
         let mut to = io::BufWriter::with_capacity(1 << 16, to);

@@ -2,12 +2,11 @@
 //! that dies or freezes is noticed whatever this one is doing.
 
 use std::io::{self, BufReader};
-use std::net::{self, TcpStream};
+use std::net::{Shutdown, TcpStream};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rollflow_kernels::Tensor;
 use tokio::sync::watch;
 
 use super::Topology;
@@ -16,7 +15,6 @@ use crate::error::{Error, ErrorKind, Result, failed};
 use crate::sync::lock;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
-
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Ranks that exchange tensors are at most two frames apart, so only a weight sync fills an inbox.
@@ -46,13 +44,13 @@ struct Link {
 pub struct Links {
     topology: Topology,
     rank: usize,
-    /// `None` for this rank.
-    by_rank: Vec<Option<Link>>,
+    /// By rank, with `None` for this one.
+    peers: Vec<Option<Link>>,
     pub health: Health,
 }
 
 /// By rank.
-pub type Inboxes = Vec<Receiver<Frame>>;
+pub type Inboxes = Vec<Receiver<Frame<'static>>>;
 
 impl Links {
     pub fn open(
@@ -61,8 +59,8 @@ impl Links {
         streams: Vec<Option<TcpStream>>,
     ) -> Result<(Arc<Self>, Inboxes)> {
         let link = |stream| Link { stream, writing: Mutex::default() };
-        let by_rank = streams.into_iter().map(|stream| stream.map(link)).collect();
-        let links = Arc::new(Self { topology, rank, by_rank, health: Health::default() });
+        let peers = streams.into_iter().map(|stream| stream.map(link)).collect();
+        let links = Arc::new(Self { topology, rank, peers, health: Health::default() });
         let start = |peer: usize| {
             let (frames, inbox) = mpsc::sync_channel(INBOX_FRAMES);
             if peer != rank {
@@ -70,7 +68,7 @@ impl Links {
                 let thread = || std::thread::Builder::new().name(format!("rank {peer}"));
                 thread().spawn(move || reader.read(peer, &frames))?;
                 thread().spawn(move || {
-                    while heartbeat.write(peer, &Message::Heartbeat, &[], &[]).is_ok() {
+                    while heartbeat.write(peer, &Message::Heartbeat.into()).is_ok() {
                         std::thread::sleep(HEARTBEAT_INTERVAL);
                     }
                 })?;
@@ -83,33 +81,20 @@ impl Links {
     }
 
     fn link(&self, peer: usize) -> io::Result<&Link> {
-        self.by_rank[peer].as_ref().ok_or_else(|| io::ErrorKind::NotConnected.into())
+        self.peers[peer].as_ref().ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 
-    fn write(
-        &self,
-        peer: usize,
-        message: &Message,
-        tensors: &[&Tensor],
-        bytes: &[u8],
-    ) -> io::Result<()> {
+    fn write(&self, peer: usize, frame: &Frame) -> io::Result<()> {
         let link = self.link(peer)?;
         let _writing = lock(&link.writing);
-        Frame::write(&link.stream, message, tensors, bytes)
+        frame.write(&link.stream)
     }
 
-    pub fn send(
-        &self,
-        peer: usize,
-        message: &Message,
-        tensors: &[&Tensor],
-        bytes: &[u8],
-    ) -> Result<()> {
-        self.write(peer, message, tensors, bytes)
-            .map_err(|error| self.mark_lost(peer, &cause(&error)))
+    pub fn send(&self, peer: usize, frame: &Frame) -> Result<()> {
+        self.write(peer, frame).map_err(|error| self.mark_lost(peer, &cause(&error)))
     }
 
-    fn read(&self, peer: usize, frames: &SyncSender<Frame>) {
+    fn read(&self, peer: usize, frames: &SyncSender<Frame<'static>>) {
         let relay = || -> io::Result<()> {
             let stream = &self.link(peer)?.stream;
             stream.set_read_timeout(Some(HEARTBEAT_TIMEOUT))?;
@@ -131,11 +116,9 @@ impl Links {
     }
 
     pub fn mark_lost(&self, peer: usize, cause: &str) -> Error {
-        self.link(peer).and_then(|link| link.stream.shutdown(net::Shutdown::Both)).ok();
-        self.fail_engine(format!(
-            "{} is lost: {cause}; restart the engine",
-            self.topology.rank_name(peer)
-        ))
+        self.link(peer).and_then(|link| link.stream.shutdown(Shutdown::Both)).ok();
+        let name = self.topology.rank_name(peer);
+        self.fail_engine(format!("{name} is lost: {cause}; restart the engine"))
     }
 
     /// Returns the first reason that was given. Only rank 0 closes the other links, since a worker
@@ -146,7 +129,7 @@ impl Links {
             lost.get_or_insert_with(|| why.clone());
             is_first
         });
-        if is_first && (self.rank == 0 || self.write(0, &Message::Lost(why), &[], &[]).is_err()) {
+        if is_first && (self.rank == 0 || self.write(0, &Message::Lost(why).into()).is_err()) {
             self.close();
         }
         self.health.check().err().unwrap_or_else(|| failed!("a rank is lost"))
@@ -154,16 +137,12 @@ impl Links {
 
     /// A failed write is ignored, since that peer has already left.
     pub fn announce_shutdown(&self) {
-        (0..self.by_rank.len())
-            .for_each(|peer| drop(self.write(peer, &Message::Shutdown, &[], &[])));
+        (0..self.peers.len()).for_each(|peer| drop(self.write(peer, &Message::Shutdown.into())));
     }
 
     /// Ends every wait on a link, here and at its other end.
     pub fn close(&self) {
-        self.by_rank
-            .iter()
-            .flatten()
-            .for_each(|link| drop(link.stream.shutdown(net::Shutdown::Both)));
+        self.peers.iter().flatten().for_each(|link| drop(link.stream.shutdown(Shutdown::Both)));
     }
 }
 

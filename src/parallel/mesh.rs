@@ -32,7 +32,7 @@ pub struct Mesh {
 }
 
 struct Inbox {
-    frames: Receiver<Frame>,
+    frames: Receiver<Frame<'static>>,
     /// The peer's `End`, if it arrived while another message was expected.
     early_end: Option<Option<RemoteError>>,
 }
@@ -83,8 +83,8 @@ impl Mesh {
         }
         let was_cut_short = self.peers(ranks).any(|peer| self.inbox(peer).early_end.is_some());
         let mut failure = outcome.as_ref().err().filter(|_| !was_cut_short).map(RemoteError::from);
-        let end = Message::End(failure.clone());
-        self.peers(ranks).try_for_each(|peer| self.links.send(peer, &end, &[], &[]))?;
+        let end = Message::End(failure.clone()).into();
+        self.peers(ranks).try_for_each(|peer| self.links.send(peer, &end))?;
         for peer in self.peers(ranks) {
             failure = failure.or(self.end_of(peer)?);
         }
@@ -129,13 +129,13 @@ impl Mesh {
         let nccl = || self.nccl.get().ok_or_else(|| failed!("the GPUs have not been joined"));
         let mut sends = Vec::new();
         for &(peer, tensors) in outgoing {
-            let on_host: Vec<_> = tensors.iter().filter(|x| !x.is_on_gpu()).collect();
             let mut on_gpu = Vec::new();
             for (index, x) in tensors.iter().enumerate().filter(|(_, x)| x.is_on_gpu()) {
                 on_gpu.push((index, TensorMeta::of(x)));
                 sends.push((peer, nccl()?.packed(x).computed()?));
             }
-            self.links.send(peer, &Message::Tensors(on_gpu), &on_host, &[])?;
+            let tensors = tensors.iter().filter(|x| !x.is_on_gpu()).cloned().collect();
+            self.links.send(peer, &Frame { tensors, ..Message::Tensors(on_gpu).into() })?;
         }
         let mut receives = Vec::new();
         let mut answers = Vec::new();
@@ -169,7 +169,7 @@ impl Mesh {
     ) -> Result<()> {
         let peers: std::collections::BTreeSet<usize> =
             sends.iter().chain(&receives).map(|(peer, _)| *peer).collect();
-        peers.iter().try_for_each(|&peer| self.links.send(peer, &Message::Ready, &[], &[]))?;
+        peers.iter().try_for_each(|&peer| self.links.send(peer, &Message::Ready.into()))?;
         let mut outcome = Ok(());
         for peer in peers {
             if let Err(error) = self.receive(peer) {
@@ -184,7 +184,7 @@ impl Mesh {
 
     pub fn send_json(&self, peer: usize, value: &impl Serialize) -> Result<()> {
         let json = serde_json::to_value(value).map_err(|error| failed!("{error}"))?;
-        self.links.send(peer, &Message::Json(json), &[], &[])
+        self.links.send(peer, &Message::Json(json).into())
     }
 
     pub fn receive_json<T: DeserializeOwned>(&self, peer: usize) -> Result<T> {
@@ -208,12 +208,12 @@ impl Mesh {
     }
 
     pub fn send_bytes(&self, peer: usize, bytes: &[u8]) -> Result<()> {
-        self.links.send(peer, &Message::Bytes, &[], bytes)
+        self.links.send(peer, &Frame { bytes: bytes.into(), ..Message::Bytes.into() })
     }
 
     pub fn receive_bytes(&self, peer: usize) -> Result<Vec<u8>> {
         match self.receive(peer)? {
-            Frame { message: Message::Bytes, bytes, .. } => Ok(bytes),
+            Frame { message: Message::Bytes, bytes, .. } => Ok(bytes.into_owned()),
             _ => Err(self.protocol_error(peer)),
         }
     }
@@ -222,7 +222,7 @@ impl Mesh {
         lock(&self.inboxes[peer])
     }
 
-    fn next(&self, peer: usize, timeout: Duration) -> Result<Frame> {
+    fn next(&self, peer: usize, timeout: Duration) -> Result<Frame<'static>> {
         self.inbox(peer).frames.recv_timeout(timeout).map_err(|error| match error {
             RecvTimeoutError::Disconnected => self.links.mark_lost(peer, "it has shut down"),
             RecvTimeoutError::Timeout => {
@@ -233,7 +233,7 @@ impl Mesh {
         })
     }
 
-    fn receive(&self, peer: usize) -> Result<Frame> {
+    fn receive(&self, peer: usize) -> Result<Frame<'static>> {
         match self.next(peer, self.timeout)? {
             Frame { message: Message::End(failure), .. } => {
                 self.inbox(peer).early_end = Some(failure);

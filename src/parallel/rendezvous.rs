@@ -1,5 +1,5 @@
-//! How ranks find each other. All connect to rank 0, which checks that they agree with it and then tells
-//! them where the others listen.
+//! How ranks find each other. All connect to rank 0, which checks that they agree with it and
+//! then tells them where the others listen.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -50,7 +50,7 @@ struct Hello {
 type Welcome = Result<Vec<SocketAddr>, RemoteError>;
 
 fn write_json(stream: &TcpStream, value: &impl Serialize) -> io::Result<()> {
-    Frame::write(stream, &Message::Json(serde_json::to_value(value)?), &[], &[])
+    Frame::from(Message::Json(serde_json::to_value(value)?)).write(stream)
 }
 
 fn read_json<T: DeserializeOwned>(mut stream: &TcpStream) -> io::Result<T> {
@@ -116,10 +116,8 @@ impl Rendezvous {
         let greet = || {
             let first = self.connect(self.address)?;
             let (listener, address) = listen(SocketAddr::new(first.local_addr()?.ip(), 0))?;
-            write_json(
-                &first,
-                &Hello { rank, node: self.topology.node_of(rank), address, settings },
-            )?;
+            let node = self.topology.node_of(rank);
+            write_json(&first, &Hello { rank, node, address, settings })?;
             Ok((read_json::<Welcome>(&first)?, first, listener))
         };
         let cannot_join = |whom: String, address, error: io::Error| {
@@ -130,16 +128,12 @@ impl Rendezvous {
         let (welcome, first, listener) =
             greet().map_err(|error| cannot_join("node 0".to_owned(), self.address, error))?;
         let mut streams = vec![Some(first)];
-        for (peer, address) in
-            welcome.map_err(RemoteError::into_error)?.into_iter().enumerate().skip(1)
-        {
+        let addresses = welcome.map_err(RemoteError::into_error)?;
+        for (peer, address) in addresses.into_iter().enumerate().skip(1) {
             let introduce =
                 || self.connect(address).and_then(|link| write_json(&link, &rank).map(|()| link));
-            let stream = (peer < rank).then(introduce).transpose();
-            streams.push(
-                stream
-                    .map_err(|error| cannot_join(self.topology.rank_name(peer), address, error))?,
-            );
+            let failed = |error| cannot_join(self.topology.rank_name(peer), address, error);
+            streams.push((peer < rank).then(introduce).transpose().map_err(failed)?);
         }
         self.admit(&listener, rank, &mut streams, || Ok(()), Ok)?;
         Mesh::new(self.topology, rank, streams, self.timeout)
@@ -153,7 +147,7 @@ impl Rendezvous {
                 Ok(stream) => break stream,
                 Err(_) if start.elapsed() < self.timeout => std::thread::sleep(10 * POLL_INTERVAL),
                 Err(error) => {
-                    return Err(io::Error::other(format!("{}: {error}", self.timeout_message())));
+                    return Err(io::Error::other(format!("{}: {error}", self.timed_out())));
                 }
             }
         };
@@ -182,11 +176,7 @@ impl Rendezvous {
                 listed(&ranks.map(|rank| self.topology.rank_name(rank)).collect::<Vec<_>>())
             };
             if start.elapsed() > self.timeout {
-                return Err(failed!(
-                    "{}, without {}{last_refusal}",
-                    self.timeout_message(),
-                    absent()
-                ));
+                return Err(failed!("{}, without {}{last_refusal}", self.timed_out(), absent()));
             }
             if start.elapsed() > next_log {
                 next_log = start.elapsed() + LOG_INTERVAL;
@@ -227,7 +217,7 @@ impl Rendezvous {
         self.key.authenticate_as_server(stream).and_then(|()| read_json(stream))
     }
 
-    fn timeout_message(&self) -> String {
+    fn timed_out(&self) -> String {
         format!("dist_timeout, {} s, has passed", self.timeout.as_secs_f64())
     }
 }

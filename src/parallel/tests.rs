@@ -115,10 +115,9 @@ fn a_wrong_key_is_refused_and_the_rendezvous_goes_on() {
     std::thread::scope(|scope| {
         let host =
             scope.spawn(|| rendezvous.host(listener, &AgreedSettings::new(), || Ok(())).map(drop));
-        TcpStream::connect(rendezvous.address)
-            .unwrap()
-            .write_all(b"GET / HTTP/1.1\r\n\r\n")
-            .unwrap();
+        let mut probe = TcpStream::connect(rendezvous.address).unwrap();
+        probe.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+        drop(probe);
         let stranger = Rendezvous { key: DistKey::new("guess"), ..rendezvous.clone() };
         let refusal = stranger.join(1, Ok(AgreedSettings::new())).map(drop).unwrap_err();
         assert!(refusal.to_string().contains("dist_key"), "{refusal}");

@@ -1,7 +1,7 @@
 //! FLUX.1 dev and schnell.
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
-use super::text_encoder::{TextEncoder, to_host};
+use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
     Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
     flux_key_map,
@@ -74,6 +74,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             Some(((clip_tokens, clip), t5)) => Ok(Box::new(Encoder { clip, clip_tokens, t5 })),
             None => Err("the text_encoder and text_encoder_2 components"),
         },
+        text_encoders: text_encoder::names(plan),
         vae,
     })
 }
@@ -85,10 +86,6 @@ struct Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    fn components(&self) -> Vec<&'static str> {
-        vec![self.clip.name, self.t5.name]
-    }
-
     fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
         let mut warnings = Vec::new();
         let clip_tokens = self.clip.tokenize(prompt, self.clip_tokens, &mut warnings)?;

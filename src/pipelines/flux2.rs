@@ -3,7 +3,7 @@
 use serde_json::{Map, json};
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
-use super::text_encoder::{TextEncoder, to_host, tokenizer_folder};
+use super::text_encoder::{self, TextEncoder, to_host, tokenizer_folder};
 use super::{
     Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, ImageInput, Pipeline,
     PromptEncoder, flux_key_map,
@@ -75,6 +75,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             Some(encoder) => Ok(Box::new(encoder)),
             None => Err("the text_encoder component"),
         },
+        text_encoders: text_encoder::names(plan),
         vae,
     })
 }
@@ -110,10 +111,6 @@ impl Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    fn components(&self) -> Vec<&'static str> {
-        vec![self.qwen.name]
-    }
-
     /// The denoiser attends to the padding too, so its hidden states are computed.
     fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
         let mut warnings = Vec::new();

@@ -134,14 +134,14 @@ impl Pipeline {
     /// Takes `[height, width, 3]` in ±1, for a sample of this many frames.
     pub fn encode_image(
         &self,
-        pass: ForwardContext,
+        ctx: ForwardContext,
         image: &Tensor,
         frames: usize,
     ) -> Result<Tensor> {
         let is_video_condition = self.defaults.image == ImageInput::VideoCondition;
         let latent = self
             .vae()?
-            .encode(pass, image, if is_video_condition { frames } else { 1 })
+            .encode(ctx, image, if is_video_condition { frames } else { 1 })
             .computed()?;
         let Some(channels) = self.geometry.frames_per_latent.filter(|_| is_video_condition) else {
             return Ok(latent);
@@ -160,17 +160,17 @@ impl Pipeline {
     /// `images` are the latents of the sample's input images.
     pub fn decode<'a>(
         &'a self,
-        pass: ForwardContext<'a>,
+        ctx: ForwardContext<'a>,
         latent: &Tensor,
         images: &[Tensor],
     ) -> Result<Frames<'a>> {
         let vae = self.vae()?;
         let decode = || {
-            let mut latent = pass.kernels.download(latent)?.wait()?;
+            let mut latent = ctx.kernels.download(latent)?.wait()?;
             if let (ImageInput::FirstFrame, [first]) = (self.defaults.image, images) {
                 latent = latent.map_host(|video| video.slice_scatter(first.host()?, 1, 0))?;
             }
-            vae.decode(pass, &latent)
+            vae.decode(ctx, &latent)
         };
         decode().computed()
     }

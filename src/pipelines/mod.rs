@@ -85,6 +85,7 @@ pub struct Pipeline {
     pub calibration: Option<Calibration>,
     /// The error names the components that were not loaded.
     prompt_encoder: Result<Box<dyn PromptEncoder>, &'static str>,
+    text_encoders: Vec<String>,
     vae: Option<Box<dyn Autoencoder>>,
 }
 
@@ -157,9 +158,6 @@ pub struct Guidance {
 
 /// A family's text encoders: what diffusers does in `encode_prompt`.
 trait PromptEncoder: Send + Sync {
-    /// The names of the components that it runs.
-    fn components(&self) -> Vec<&'static str>;
-
     /// Returns host tensors that match [`Pipeline::conditions`]. `length` is `max_sequence_length`.
     fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt>;
 }
@@ -179,7 +177,7 @@ impl Pipeline {
 
     /// The loaded text encoders, or an error if they are too few to encode a prompt.
     pub fn text_encoders(&self) -> Result<Vec<String>> {
-        Ok(self.prompt_encoder()?.components().into_iter().map(str::to_owned).collect())
+        self.prompt_encoder().map(|_| self.text_encoders.clone())
     }
 
     pub fn encode_prompt(

@@ -3,7 +3,7 @@
 use rollflow_kernels::Tensor;
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
-use super::text_encoder::{TextEncoder, to_host};
+use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
     Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
 };
@@ -80,6 +80,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             Some(qwen) => Ok(Box::new(Encoder { qwen })),
             None => Err("the text_encoder component"),
         },
+        text_encoders: text_encoder::names(plan),
         vae,
     })
 }
@@ -89,10 +90,6 @@ struct Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    fn components(&self) -> Vec<&'static str> {
-        vec![self.qwen.name]
-    }
-
     /// Pads to `length` with zeros, so that a prompt does not depend on the others in its request.
     fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
         let mut warnings = Vec::new();

@@ -3,7 +3,7 @@
 use rollflow_kernels::Tensor;
 
 use super::Components;
-use super::index::{TEXT_ENCODER, require_equal};
+use super::index::{TEXT_ENCODER, is_text_encoder, require_equal};
 use crate::checkpoint::{Class, TRANSFORMERS_STEM, Tokenizer, TokenizerClass, Tokens};
 use crate::error::{Result, invalid, require};
 use crate::layers::ForwardContext;
@@ -20,6 +20,12 @@ pub struct TextEncoder<M> {
     tokenizer: Tokenizer,
     vocab_size: usize,
     pub model: M,
+}
+
+/// The text encoders that have been declared in `plan`.
+pub fn names(plan: &Plan) -> Vec<String> {
+    let names = plan.components.iter().map(|(component, _)| component.name);
+    names.filter(|name| is_text_encoder(name)).map(str::to_owned).collect()
 }
 
 /// For example, `tokenizer_2` for `text_encoder_2`.
@@ -47,17 +53,10 @@ impl TextEncoder<Clip> {
     ) -> Result<(Self, clip::Config)> {
         let config: clip::Config = components.config(name, class)?;
         let tokenizer = open_tokenizer(components, name, TokenizerClass::Clip)?;
-        let build = if class.name == clip::WITH_PROJECTION.name {
-            Clip::with_projection
-        } else {
-            Clip::new
-        };
-        let component = Component {
-            name,
-            stem: TRANSFORMERS_STEM,
-            class,
-            published_name: clip::published_name,
-        };
+        let has_projection = class.name == clip::WITH_PROJECTION.name;
+        let build = if has_projection { Clip::with_projection } else { Clip::new };
+        let published_name = clip::published_name;
+        let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
         let model = plan.component(component, |scope| build(scope, &config));
         Ok((Self { name, tokenizer, vocab_size: config.vocab_size, model }, config))
     }
@@ -135,7 +134,7 @@ impl<M> TextEncoder<M> {
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Tokens> {
-        self.check_tokens(self.tokenizer.encode(prompt, length)?, length, warnings)
+        self.check(self.tokenizer.encode(prompt, length)?, length, warnings)
     }
 
     /// The first `length` ids, with no padding, of a prompt that the tokenizer has truncated to `limit`.
@@ -150,15 +149,10 @@ impl<M> TextEncoder<M> {
         let kept = unpadded.len().min(length);
         let dropped = dropped + unpadded.len() - kept;
         let tokens = Tokens { ids: ids[unpadded][..kept].to_vec(), unpadded: 0..kept, dropped };
-        Ok(self.check_tokens(tokens, length, warnings)?.ids)
+        Ok(self.check(tokens, length, warnings)?.ids)
     }
 
-    fn check_tokens(
-        &self,
-        tokens: Tokens,
-        length: usize,
-        warnings: &mut Vec<String>,
-    ) -> Result<Tokens> {
+    fn check(&self, tokens: Tokens, length: usize, warnings: &mut Vec<String>) -> Result<Tokens> {
         let name = self.name;
         if let Some(&id) = tokens.ids.iter().find(|&&id| id as usize >= self.vocab_size) {
             return Err(invalid!(
@@ -174,6 +168,6 @@ impl<M> TextEncoder<M> {
     }
 }
 
-pub fn to_host(pass: ForwardContext, x: &Tensor) -> candle_core::Result<Tensor> {
-    pass.kernels.download(x)?.wait()?.contiguous()
+pub fn to_host(ctx: ForwardContext, x: &Tensor) -> candle_core::Result<Tensor> {
+    ctx.kernels.download(x)?.wait()?.contiguous()
 }

@@ -129,7 +129,7 @@ def test_a_wrong_upload_is_refused_by_name(server):
         images.edit(image=[("a.png", whole)] * 2, prompt="a")
     refusal = server.http.post("/v1/images/edits", json={"prompt": "a", "image": server.url})
     assert refusal.status_code == 400 and "fetches no URL" in refusal.text
-    assert "still pictures" in server.http.post("/v1/videos", json={"prompt": "a"}).text
+    assert "still images" in server.http.post("/v1/videos", json={"prompt": "a"}).text
 
 
 @pytest.mark.parametrize("twin", ["klein-4b"], indirect=True)

@@ -80,9 +80,8 @@ pub fn tojson(value: &Value, args: Rest<ValueOrKwargs>) -> Result<String, Error>
     let (ensure_ascii, indent, separators, sort_keys, keywords): (_, _, _, _, Kwargs) =
         from_args(&args)?;
     let option = |name, given: Option<Value>| {
-        Ok::<_, Error>(
-            keywords.get::<Option<Value>>(name)?.or(given).filter(|value| !value.is_none()),
-        )
+        let value = keywords.get::<Option<Value>>(name)?.or(given);
+        Ok::<_, Error>(value.filter(|value| !value.is_none()))
     };
     let indent = match option("indent", indent)? {
         None => None,

@@ -22,7 +22,7 @@ pub struct Cache {
 }
 
 /// What the cache knows about a file at a commit.
-pub enum CacheEntry {
+pub enum Cached {
     File(PathBuf),
     Absent,
     Unknown,
@@ -70,13 +70,11 @@ impl Cache {
         Some(text.trim().to_owned()).filter(|commit| is_commit(commit))
     }
 
-    pub fn look_up(&self, commit: &str, file: &str) -> CacheEntry {
+    pub fn look_up(&self, commit: &str, file: &str) -> Cached {
         match self.snapshot(commit).join(file) {
-            path if path.is_file() => CacheEntry::File(path),
-            _ if self.folder.join(".no_exist").join(commit).join(file).is_file() => {
-                CacheEntry::Absent
-            }
-            _ => CacheEntry::Unknown,
+            path if path.is_file() => Cached::File(path),
+            _ if self.folder.join(".no_exist").join(commit).join(file).is_file() => Cached::Absent,
+            _ => Cached::Unknown,
         }
     }
 

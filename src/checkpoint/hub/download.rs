@@ -11,7 +11,7 @@ use reqwest::header::CONTENT_RANGE;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::cache::{Cache, CacheEntry};
+use super::cache::{Cache, Cached};
 use super::remote::{Failure, Metadata, Remote, header};
 use super::retry::{Backoff, MAX_RETRIES};
 use crate::error::Error;
@@ -62,7 +62,7 @@ impl Download<'_> {
         let Metadata { commit, etag, size } = self.metadata;
         let timeout = self.remote.download_timeout * LOCK_TIMEOUTS;
         let _lock = self.cache.lock(etag, timeout, |bytes| _ = (self.progress)(bytes))?;
-        if let CacheEntry::File(path) = self.cache.look_up(commit, self.file) {
+        if let Cached::File(path) = self.cache.look_up(commit, self.file) {
             return Ok(path);
         }
         let blob = fs::metadata(self.cache.blob(etag));

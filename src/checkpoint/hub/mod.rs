@@ -18,7 +18,7 @@ use std::time::Duration;
 use crate::error::{Error, ErrorKind, Result, failed, require};
 use crate::progress::{Progress, Report, Unit};
 use crate::sync::lock;
-use cache::{Cache, CacheEntry};
+use cache::{Cache, Cached};
 use download::Download;
 use remote::{Failure, HeadResult, Metadata, Remote};
 use retry::{Backoff, FIRST_CONTACT_RETRIES, MAX_RETRIES};
@@ -111,12 +111,7 @@ impl Hub {
             paths.push(match self.locate(file)? {
                 Located::Cached(path) => Some(path),
                 Located::Remote(metadata) => {
-                    wanted.push(PendingDownload {
-                        index,
-                        file,
-                        metadata,
-                        bytes: AtomicU64::new(0),
-                    });
+                    wanted.push(Pending { index, file, metadata, bytes: AtomicU64::new(0) });
                     None
                 }
                 Located::Nowhere => None,
@@ -139,11 +134,10 @@ impl Hub {
         );
         let last_commit =
             self.commit().map(str::to_owned).or_else(|| self.cache.commit_of(&self.revision));
-        let known = last_commit
-            .as_ref()
-            .map_or(CacheEntry::Unknown, |commit| self.cache.look_up(commit, file));
+        let known =
+            last_commit.as_ref().map_or(Cached::Unknown, |commit| self.cache.look_up(commit, file));
         // A commit never changes, so what the cache knows about one needs no request.
-        let is_certain = self.commit().is_some() && !matches!(known, CacheEntry::Unknown);
+        let is_certain = self.commit().is_some() && !matches!(known, Cached::Unknown);
         if !is_certain && self.offline.get().is_none() {
             match self.describe(file, &known)? {
                 Ok(HeadResult::Found(metadata)) => return Ok(self.found(file, metadata)),
@@ -151,7 +145,7 @@ impl Hub {
                     self.cache.record_absent(self.commit.get_or_init(|| commit), file).ok();
                     return Ok(Located::Nowhere);
                 }
-                Ok(HeadResult::Missing(None)) if !matches!(known, CacheEntry::File(_)) => {
+                Ok(HeadResult::Missing(None)) if !matches!(known, Cached::File(_)) => {
                     return Ok(Located::Nowhere);
                 }
                 Ok(HeadResult::Missing(None)) => self.go_offline(&"the hub no longer has it"),
@@ -165,7 +159,7 @@ impl Hub {
                     match (&failure, &known) {
                         _ if !can_fall_back => return Err(self.explain(file, failure)),
                         // The hub is up, so it is asked again for whatever the cache lacks.
-                        (Failure::Busy { .. }, CacheEntry::File(_) | CacheEntry::Absent) => {
+                        (Failure::Busy { .. }, Cached::File(_) | Cached::Absent) => {
                             tracing::warn!(model = self.id, "{failure}; using the cached commit");
                         }
                         _ => self.go_offline(&self.advice(&failure)),
@@ -174,18 +168,14 @@ impl Hub {
             }
         }
         last_commit.map(|commit| self.commit.get_or_init(|| commit));
-        Ok(if let CacheEntry::File(path) = known {
-            Located::Cached(path)
-        } else {
-            Located::Nowhere
-        })
+        Ok(if let Cached::File(path) = known { Located::Cached(path) } else { Located::Nowhere })
     }
 
     fn found(&self, file: &str, metadata: Metadata) -> Located {
         self.has_found_a_file.store(true, Relaxed);
         let commit = self.commit.get_or_init(|| metadata.commit.clone());
         match self.cache.look_up(commit, file) {
-            CacheEntry::File(path) => Located::Cached(path),
+            Cached::File(path) => Located::Cached(path),
             _ => Located::Remote(Metadata { commit: commit.clone(), ..metadata }),
         }
     }
@@ -203,11 +193,11 @@ impl Hub {
     }
 
     /// Sends the HEAD request. If the cache has an answer to fall back on, there is no retry.
-    fn describe(&self, file: &str, known: &CacheEntry) -> Result<Result<HeadResult, Failure>> {
+    fn describe(&self, file: &str, known: &Cached) -> Result<Result<HeadResult, Failure>> {
         let remote = self.remote()?;
         let revision = self.commit().unwrap_or(&self.revision);
         let Settings { etag_timeout, download_timeout, .. } = self.settings;
-        if !matches!(known, CacheEntry::Unknown) {
+        if !matches!(known, Cached::Unknown) {
             return Ok(remote.describe(revision, file, etag_timeout));
         }
         let has_answered = self.has_found_a_file.load(Relaxed);
@@ -224,11 +214,7 @@ impl Hub {
         }
     }
 
-    fn download_all(
-        &self,
-        wanted: &[PendingDownload],
-        report: Report,
-    ) -> Result<Vec<(usize, PathBuf)>> {
+    fn download_all(&self, wanted: &[Pending], report: Report) -> Result<Vec<(usize, PathBuf)>> {
         let Some(first) = wanted.first() else { return Ok(Vec::new()) };
         let task = match wanted.len() {
             1 => first.file.to_owned(),
@@ -245,7 +231,7 @@ impl Hub {
                 report(Progress { task: &task, done, total, unit: Unit::Bytes });
             }
         };
-        let download = |PendingDownload { index, file, metadata, bytes }: &PendingDownload| {
+        let download = |Pending { index, file, metadata, bytes }: &Pending| {
             let progress = |length| {
                 bytes.store(length, Relaxed);
                 show_progress();
@@ -307,7 +293,8 @@ impl Hub {
     }
 }
 
-struct PendingDownload<'a> {
+/// A file that has to be downloaded.
+struct Pending<'a> {
     /// The file's index among those that were asked for.
     index: usize,
     file: &'a str,

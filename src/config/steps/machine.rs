@@ -1,28 +1,16 @@
 //! The steps about the machine that the model runs on.
 
-use super::{Draft, Reads, Step};
+use super::Draft;
 use crate::engine::Hardware;
 use crate::error::{Result, require};
 use crate::memory;
 use crate::options::Device;
 
-pub const HARDWARE: Step = Step {
-    name: "hardware",
-    reads: Reads::EngineOptions,
-    sets: &["device", "base_gpu_id", "tp_size", "num_gpus"],
-    needs_model: false,
-    run: hardware,
-};
-
-fn hardware(draft: &mut Draft) -> Result<()> {
+pub fn hardware(draft: &mut Draft) -> Result<()> {
     let mut options = draft.engine_options()?;
     let topology = options.parallel.rendezvous()?.topology;
-    draft.set(
-        "tp_size",
-        &topology.tp_size.to_string(),
-        "what the other sizes leave of num_gpus",
-    )?;
-    draft.set("num_gpus", &topology.world_size().to_string(), "the product of the sizes")?;
+    draft.set("tp_size", topology.tp_size, "what the other sizes leave of num_gpus")?;
+    draft.set("num_gpus", topology.world_size(), "the product of the sizes")?;
     if let Some(ordinal) = draft.read("base_gpu_id")? {
         let device: String = draft.read("device")?;
         let agrees =
@@ -33,7 +21,7 @@ fn hardware(draft: &mut Draft) -> Result<()> {
     let Hardware { kernels, why_cpu } = Hardware::open(&options)?;
     match options.device {
         Device::Cuda(ordinal) => {
-            draft.set("device", &format!("cuda:{ordinal}"), &kernels.device_name())
+            draft.set("device", format!("cuda:{ordinal}"), &kernels.device_name())
         }
         _ if kernels.is_gpu() => draft.set("device", "cuda:0", &kernels.device_name()),
         _ => draft.set("device", "cpu", why_cpu.as_deref().unwrap_or("as given")),
@@ -44,43 +32,19 @@ fn is_on_gpu(draft: &Draft) -> Result<bool> {
     Ok(draft.read::<String>("device")?.starts_with("cuda"))
 }
 
-pub const PARALLELISM: Step = Step {
-    name: "parallelism",
-    reads: Reads::EngineOptions,
-    sets: &["threads"],
-    needs_model: true,
-    run: parallelism,
-};
-
-fn parallelism(draft: &mut Draft) -> Result<()> {
+pub fn parallelism(draft: &mut Draft) -> Result<()> {
     let threads = draft.engine_options()?.thread_count();
-    draft.set("threads", &threads.to_string(), "one for each core, divided among the node's ranks")
+    draft.set("threads", threads, "one for each core, divided among the node's ranks")
 }
 
-pub const KERNELS: Step = Step {
-    name: "kernels",
-    reads: Reads::Named(&["kernels", "device"]),
-    sets: &["dtype"],
-    needs_model: true,
-    run: kernels,
-};
-
-fn kernels(draft: &mut Draft) -> Result<()> {
+pub fn kernels(draft: &mut Draft) -> Result<()> {
     if draft.read::<String>("kernels")? == "reference" {
         draft.warn("with the reference kernels, a sample depends on the requests beside it");
     }
     if is_on_gpu(draft)? { draft.set("dtype", "bf16", "a GPU's only type") } else { Ok(()) }
 }
 
-pub const GRAPHS: Step = Step {
-    name: "graphs",
-    reads: Reads::Named(&["device", "tp_size", "pp_size", "sp_size"]),
-    sets: &["disable_cuda_graph"],
-    needs_model: true,
-    run: graphs,
-};
-
-fn graphs(draft: &mut Draft) -> Result<()> {
+pub fn graphs(draft: &mut Draft) -> Result<()> {
     if !is_on_gpu(draft)? {
         return draft.set("disable_cuda_graph", "true", "a CPU has no graphs");
     }
@@ -92,16 +56,8 @@ fn graphs(draft: &mut Draft) -> Result<()> {
     Ok(())
 }
 
-pub const MEMORY: Step = Step {
-    name: "memory",
-    reads: Reads::Named(&["device", "dtype", "weight_bytes", "mem_fraction_static"]),
-    sets: &["memory_budget_bytes"],
-    needs_model: true,
-    run: memory,
-};
-
 /// The budget is for host memory, which holds the results on any device.
-fn memory(draft: &mut Draft) -> Result<()> {
+pub fn memory(draft: &mut Draft) -> Result<()> {
     let (None, Some(available)) = (draft.get("memory_budget_bytes")?, memory::available()) else {
         return Ok(());
     };
@@ -110,9 +66,5 @@ fn memory(draft: &mut Draft) -> Result<()> {
         if is_on_gpu(draft)? { None } else { draft.read::<Option<f64>>("weight_bytes")? };
     let left = available as f64 - widening * weights.unwrap_or(0.0);
     let budget = (draft.read::<f64>("mem_fraction_static")? * left).floor().max(1.0);
-    draft.set(
-        "memory_budget_bytes",
-        &budget.to_string(),
-        "mem_fraction_static of what the weights leave",
-    )
+    draft.set("memory_budget_bytes", budget, "mem_fraction_static of what the weights leave")
 }

@@ -12,8 +12,6 @@ pub struct Step {
     pub name: &'static str,
     pub reads: Reads,
     pub sets: &'static [&'static str],
-    /// With a placeholder model, resolution stops before the first step that needs one.
-    pub needs_model: bool,
     pub run: fn(&mut Draft) -> Result<()>,
 }
 
@@ -32,16 +30,62 @@ impl Reads {
     }
 }
 
-pub fn in_order() -> [Step; 9] {
-    [
-        network::NETWORK,
-        model::SOURCE,
-        machine::HARDWARE,
-        model::MODEL,
-        machine::PARALLELISM,
-        machine::KERNELS,
-        machine::GRAPHS,
-        machine::MEMORY,
-        network::EXTRAS,
-    ]
-}
+/// With a placeholder model, only this many steps run.
+pub const STEPS_WITHOUT_MODEL: usize = 3;
+
+pub static STEPS: [Step; 9] = [
+    Step {
+        name: "network",
+        reads: Reads::Named(&["host", "port", "api_key", "allow_unauthenticated_control"]),
+        sets: &["address"],
+        run: network::network,
+    },
+    Step {
+        name: "model_source",
+        reads: Reads::Named(&["model", "revision", "lora"]),
+        sets: &["served_model_name", "enable_lora"],
+        run: model::source,
+    },
+    Step {
+        name: "hardware",
+        reads: Reads::EngineOptions,
+        sets: &["device", "base_gpu_id", "tp_size", "num_gpus"],
+        run: machine::hardware,
+    },
+    Step {
+        name: "model",
+        reads: Reads::EngineOptions,
+        sets: &["architecture", "components", "revision", "weight_bytes"],
+        run: model::model,
+    },
+    Step {
+        name: "parallelism",
+        reads: Reads::EngineOptions,
+        sets: &["threads"],
+        run: machine::parallelism,
+    },
+    Step {
+        name: "kernels",
+        reads: Reads::Named(&["kernels", "device"]),
+        sets: &["dtype"],
+        run: machine::kernels,
+    },
+    Step {
+        name: "graphs",
+        reads: Reads::Named(&["device", "tp_size", "pp_size", "sp_size"]),
+        sets: &["disable_cuda_graph"],
+        run: machine::graphs,
+    },
+    Step {
+        name: "memory",
+        reads: Reads::Named(&["device", "dtype", "weight_bytes", "mem_fraction_static"]),
+        sets: &["memory_budget_bytes"],
+        run: machine::memory,
+    },
+    Step {
+        name: "extras",
+        reads: Reads::Named(&["max_queued_requests"]),
+        sets: &["max_running_requests", "max_connections"],
+        run: network::extras,
+    },
+];

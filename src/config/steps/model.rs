@@ -1,21 +1,13 @@
 //! The steps about the checkpoint.
 
-use super::{Draft, Reads, Step};
+use super::Draft;
 use crate::checkpoint::Checkpoint;
 use crate::engine::Blueprint;
 use crate::error::Result;
 use crate::options::Device;
 use crate::progress::SILENT;
 
-pub const SOURCE: Step = Step {
-    name: "model_source",
-    reads: Reads::Named(&["model", "revision", "lora"]),
-    sets: &["served_model_name", "enable_lora"],
-    needs_model: false,
-    run: source,
-};
-
-fn source(draft: &mut Draft) -> Result<()> {
+pub fn source(draft: &mut Draft) -> Result<()> {
     let model: String = draft.read("model")?;
     if !crate::config::PLACEHOLDERS.contains(&model.as_str()) {
         // This finds a folder or checks an id's form, and fetches nothing.
@@ -30,15 +22,7 @@ fn source(draft: &mut Draft) -> Result<()> {
     }
 }
 
-pub const MODEL: Step = Step {
-    name: "model",
-    reads: Reads::EngineOptions,
-    sets: &["architecture", "components", "revision", "weight_bytes"],
-    needs_model: true,
-    run: model,
-};
-
-fn model(draft: &mut Draft) -> Result<()> {
+pub fn model(draft: &mut Draft) -> Result<()> {
     let mut options = draft.engine_options()?;
     options.device = Device::Cpu;
     let blueprint = Blueprint::open(&options, options.selection(true, true), SILENT)?;
@@ -53,11 +37,11 @@ fn model(draft: &mut Draft) -> Result<()> {
     if options.components.is_none() {
         let names: Vec<&str> =
             blueprint.plan.components.iter().map(|(component, _)| component.name).collect();
-        draft.set("components", &names.join(","), "all that the checkpoint has")?;
+        draft.set("components", names.join(","), "all that the checkpoint has")?;
     }
     if let Some(commit) = blueprint.commit() {
         draft.set("revision", commit, "the commit that the hub gave")?;
     }
-    let bytes = blueprint.plan.bf16_bytes();
-    draft.set("weight_bytes", &bytes.to_string(), "two bytes for each parameter")
+    let bytes = blueprint.plan.whole_bytes();
+    draft.set("weight_bytes", bytes, "two bytes for each parameter")
 }

@@ -2,21 +2,13 @@
 
 use std::net::ToSocketAddrs;
 
-use super::{Draft, Reads, Step};
+use super::Draft;
 use crate::error::{Result, invalid, require};
 use crate::options::table::MAX_COUNT;
 
 const SPARE_CONNECTIONS: u64 = 64;
 
-pub const NETWORK: Step = Step {
-    name: "network",
-    reads: Reads::Named(&["host", "port", "api_key", "allow_unauthenticated_control"]),
-    sets: &["address"],
-    needs_model: false,
-    run: network,
-};
-
-fn network(draft: &mut Draft) -> Result<()> {
+pub fn network(draft: &mut Draft) -> Result<()> {
     let host: String = draft.read("host")?;
     let found = (host.trim_matches(['[', ']']), draft.read::<u16>("port")?).to_socket_addrs();
     // IPv4 is preferred, since every client that is given `localhost` tries it.
@@ -38,26 +30,14 @@ fn network(draft: &mut Draft) -> Result<()> {
             "anyone who can reach {address} can generate; control routes need api_key"
         )),
     }
-    draft.set("address", &address.to_string(), "from host and port")
+    draft.set("address", address, "from host and port")
 }
 
-pub const EXTRAS: Step = Step {
-    name: "extras",
-    reads: Reads::Named(&["max_queued_requests"]),
-    sets: &["max_running_requests", "max_connections"],
-    needs_model: true,
-    run: extras,
-};
-
-fn extras(draft: &mut Draft) -> Result<()> {
+pub fn extras(draft: &mut Draft) -> Result<()> {
     let queued: u64 = draft.read("max_queued_requests")?;
     let running = queued.min(draft.read("max_running_requests")?);
-    draft.set("max_running_requests", &running.to_string(), "no more can run than are accepted")?;
+    draft.set("max_running_requests", running, "no more can run than are accepted")?;
     let connections =
         (queued + SPARE_CONNECTIONS).min(MAX_COUNT).max(draft.read("max_connections")?);
-    draft.set(
-        "max_connections",
-        &connections.to_string(),
-        "a full queue must not keep out control calls",
-    )
+    draft.set("max_connections", connections, "a full queue must not keep out control calls")
 }

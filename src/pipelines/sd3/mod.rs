@@ -6,7 +6,7 @@ use candle_core::DType;
 use rollflow_kernels::Tensor;
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
-use super::text_encoder::{TextEncoder, to_host};
+use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
     Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
 };
@@ -85,6 +85,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             Ok(clips) => Ok(Box::new(Encoder { clips, clip_tokens, t5, text_dim })),
             Err(_) => Err("the text_encoder and text_encoder_2 components"),
         },
+        text_encoders: text_encoder::names(plan),
         vae,
     })
 }
@@ -97,10 +98,6 @@ struct Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    fn components(&self) -> Vec<&'static str> {
-        self.clips.iter().map(|clip| clip.name).chain(self.t5.as_ref().map(|t5| t5.name)).collect()
-    }
-
     /// The two CLIPs' features are concatenated and padded to T5's `d_model`. T5's tokens follow
     /// theirs, and are zeros if T5 is not loaded.
     fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {

@@ -5,7 +5,7 @@ mod key_map;
 use tokenizers::NormalizedString;
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
-use super::text_encoder::{TextEncoder, to_host};
+use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
     Components, Defaults, EXPERTS, EncodedPrompt, Footprint, Geometry, Guidance, ImageInput,
     Pipeline, PromptEncoder,
@@ -88,6 +88,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             Some(t5) => Ok(Box::new(Encoder { t5 })),
             None => Err("the text_encoder component"),
         },
+        text_encoders: text_encoder::names(plan),
         vae,
     })
 }
@@ -172,10 +173,6 @@ struct Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    fn components(&self) -> Vec<&'static str> {
-        vec![self.t5.name]
-    }
-
     /// diffusers masks the padding in the encoder and zeroes it afterwards, so it is never computed.
     fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
         let mut warnings = Vec::new();

@@ -1,4 +1,4 @@
-//! The checks of one diffusion model: accuracy, batch invariance and replay.
+//! The checks of one model: accuracy, batch invariance and replay. A language model's are in `llm`.
 
 use std::collections::HashSet;
 
@@ -6,8 +6,8 @@ use image::{Rgb, RgbImage};
 use serde_json::json;
 
 use super::distance::{BF16_LIMIT, Distance, F32_LIMIT};
-use super::lifecycle::{self, Lifecycle};
-use super::{OnRow, Row, language};
+use super::lifecycle;
+use super::{Reporter, llm};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Blueprint, Engine, Hardware};
 use crate::error::{ErrorKind, Result};
@@ -26,11 +26,10 @@ type Open<'a, 'r> = &'a dyn Fn() -> Result<Checkpoint<'r>>;
 
 /// Unless `is_small`, the reference is given the device's conditions and loads no text encoder.
 pub fn run(
-    subject: &str,
     open: Open,
     options: &EngineOptions,
     is_small: bool,
-    on_row: OnRow,
+    checks: &mut Reporter,
 ) -> Result<()> {
     let load = |options: &EngineOptions, text_encoders| {
         let selection = options.selection(text_encoders, true);
@@ -42,7 +41,7 @@ pub fn run(
     };
     let mut engine = match load(options, true) {
         Err(error) if error.kind() == ErrorKind::TooLarge => {
-            on_row(Row::stopped(subject, "every check", &error));
+            checks.row("every check", Err(error));
             return Ok(());
         }
         engine => engine?,
@@ -56,17 +55,8 @@ pub fn run(
     };
     let limit = if engine.is_on_gpu() { BF16_LIMIT } else { F32_LIMIT };
     let Ok(pipeline) = engine.model.pipeline().cloned() else {
-        return language::run(
-            subject,
-            engine,
-            &|options| load(options, true),
-            [options, &reference],
-            limit,
-            on_row,
-        );
-    };
-    let mut note = |check, outcome: Result<Row>| {
-        Row::report(on_row, subject, check, outcome);
+        let load = |options: &EngineOptions| load(options, true);
+        return llm::run(engine, &load, [options, &reference], limit, checks);
     };
 
     let defaults = pipeline.defaults;
@@ -95,7 +85,6 @@ pub fn run(
         crate::Result::Ok(request)
     };
 
-    let check = "one step and its picture, against the reference";
     let single = request(json!({
         "prompts": ["a red circle"], "sigmas": [0.8, 0], "cfg_scale": 1,
         "outputs": ["pixels", "conditions"]}))?;
@@ -104,7 +93,7 @@ pub fn run(
         let request = given.fold(single, |request, (name, x)| request.with_tensor(name, x.clone()));
         largest_distance(&ours, &load(&reference, is_small)?.rollout(&request)?)
     });
-    note(check, distance.map(|distance| Row::exact(subject, check, true).near(distance, limit)));
+    checks.near("one step and its image, against the reference", distance, limit);
 
     let groups = request(json!({
         "prompts": ["a red circle", "a large blue square on white"], "samples_per_prompt": 2,
@@ -114,34 +103,24 @@ pub fn run(
     let batched = match engine.rollout(&groups) {
         Ok(batched) => batched,
         Err(error) => {
-            note("every check of exactness", Err(error));
+            checks.row("every check of exactness", Err(error));
             return Ok(());
         }
     };
-    let mut exact =
-        |check, same: Result<bool>| note(check, same.map(|same| Row::exact(subject, check, same)));
-    exact(
-        "the same request twice",
-        engine.rollout(&groups).map(|again| same_tensors(&again, &batched)),
-    );
-    exact("2 × 2 groups: no two samples alike", Ok(are_distinct(&batched)));
-    exact("a sample alone and in a batch", same_alone(&engine, &batched));
-    exact(
-        "replay against rollout",
-        engine.replay(&batched).map(|replay| replay.drift().max == 0.0),
-    );
+    let again = |engine: &Engine| reproduces(engine, &groups, &batched);
+    checks.exact("the same request twice", again(&engine));
+    checks.exact("2 × 2 groups: no two samples alike", Ok(are_distinct(&batched)));
+    checks.exact("a sample alone and in a batch", same_alone(&engine, &batched));
+    checks.exact("replay against rollout", replays_exactly(&engine, &batched));
     if engine.is_on_gpu() {
         engine.cuda_graphs = !engine.cuda_graphs;
-        exact(
-            "graphs on against off",
-            engine.rollout(&groups).map(|again| same_tensors(&again, &batched)),
-        );
+        checks.exact("graphs on against off", again(&engine));
         engine.cuda_graphs = !engine.cuda_graphs;
     }
     let step = request(
         json!({"prompts": ["a red circle"], "sigmas": [0.95, 0], "cfg_scale": 1, "outputs": [], "lora": []}),
     )?;
-    lifecycle::run(&mut Lifecycle { subject, engine: &mut engine, step, limit }, &open()?, on_row);
+    lifecycle::run(&mut engine, step, &open()?, limit, checks);
     Ok(())
 }
 
@@ -155,10 +134,18 @@ pub fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
     one.tensors().eq(other.tensors())
 }
 
+pub fn reproduces(engine: &Engine, request: &Request, expected: &Trajectory) -> Result<bool> {
+    Ok(same_tensors(&engine.rollout(request)?, expected))
+}
+
+pub fn replays_exactly(engine: &Engine, trajectory: &Trajectory) -> Result<bool> {
+    Ok(engine.replay(trajectory)?.drift().max == 0.0)
+}
+
 pub fn same_alone(engine: &Engine, batched: &Trajectory) -> Result<bool> {
     [0, batched.rows() - 1].into_iter().try_fold(true, |same, row| {
         let slice = batched.select(&[row])?;
-        Ok(same && same_tensors(&engine.rollout(&slice.request())?, &slice))
+        Ok(same && reproduces(engine, &slice.request(), &slice)?)
     })
 }
 

@@ -2,21 +2,20 @@
 
 use serde_json::json;
 
+use super::Reporter;
 use super::distance::Distance;
-use super::promises::{same_alone, same_tensors};
-use super::{OnRow, Row};
+use super::model::{replays_exactly, reproduces, same_alone};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::options::EngineOptions;
 use crate::rollout::Request;
 
 pub fn run(
-    subject: &str,
     mut engine: Engine,
     load: &dyn Fn(&EngineOptions) -> Result<Engine>,
     [options, reference]: [&EngineOptions; 2],
     limit: Distance,
-    on_row: OnRow,
+    checks: &mut Reporter,
 ) -> Result<()> {
     // The longer prompt's completions cross from one page into the next.
     let size = engine.model.language()?.vocab_size;
@@ -30,25 +29,16 @@ pub fn run(
     let batched = match engine.rollout(&request) {
         Ok(batched) => batched,
         Err(error) => {
-            on_row(Row::stopped(subject, "every check", &error));
+            checks.row("every check", Err(error));
             return Ok(());
         }
     };
-    let mut note = |check, row: Result<Row>| Row::report(on_row, subject, check, row);
-    let mut exact =
-        |check, same: Result<bool>| note(check, same.map(|same| Row::exact(subject, check, same)));
-    let again =
-        |engine: &Engine| engine.rollout(&request).map(|again| same_tensors(&again, &batched));
-    exact("the same request again, from the prefix cache", again(&engine));
-    exact("a sample alone and in a batch", same_alone(&engine, &batched));
-    exact(
-        "decoding against scoring the whole sequence",
-        engine.replay(&batched).map(|replay| replay.drift().max == 0.0),
-    );
-    exact(
-        "sleep and wake",
-        engine.sleep().and_then(|()| engine.wake()).and_then(|()| again(&engine)),
-    );
+    let again = |engine: &Engine| reproduces(engine, &request, &batched);
+    checks.exact("the same request again, from the prefix cache", again(&engine));
+    checks.exact("a sample alone and in a batch", same_alone(&engine, &batched));
+    checks.exact("decoding against scoring the whole sequence", replays_exactly(&engine, &batched));
+    let woken = engine.sleep().and_then(|()| engine.wake());
+    checks.exact("sleep and wake", woken.and_then(|()| again(&engine)));
     drop(engine);
 
     let small_cache = EngineOptions {
@@ -57,15 +47,12 @@ pub fn run(
         cuda_graphs: !options.cuda_graphs,
         ..options.clone()
     };
-    exact(
-        "chunked and retracted, with graphs switched",
-        load(&small_cache).and_then(|engine| again(&engine)),
-    );
-    let check = "log-probabilities, against the reference";
+    let same = load(&small_cache).and_then(|engine| again(&engine));
+    checks.exact("chunked and retracted, with graphs switched", same);
     let scores = load(reference).and_then(|engine| engine.replay(&batched));
     let gap = scores.map(|replay| {
         Distance::between(&batched.tensors["log_probs"].to_f32(), &replay.log_probs().to_f32())
     });
-    note(check, gap.map(|gap| Row::exact(subject, check, true).near(gap, limit)));
+    checks.near("log-probabilities, against the reference", gap, limit);
     Ok(())
 }
