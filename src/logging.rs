@@ -75,7 +75,7 @@ pub fn set_progress_bar(bar: WeakProgressBar) {
     *lock(&BAR) = Some(bar);
 }
 
-/// For a server: from here on, lines have a timestamp, and a stalled reader cannot block the process.
+/// For a server: lines get a timestamp, and a stalled reader can no longer block the process.
 pub fn use_writer_thread() {
     let (queue, lines) = mpsc::sync_channel(MAX_QUEUED_LINES);
     let drain = move || {

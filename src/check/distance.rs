@@ -38,11 +38,11 @@ impl Distance {
         Self { rms: (squares / count).sqrt() / deviation, worst }
     }
 
-    /// Compares the first steps' updates, since the noise in the latents would hide a wrong velocity.
+    /// Compares the first steps' updates, since the latents' noise would hide a wrong velocity.
     pub fn between_steps(ours: &Trajectory, reference: &Trajectory) -> Self {
         let moved = |trajectory: &Trajectory| -> Vec<f32> {
             let [start, end] =
-                [0, 1].map(|index| trajectory.tensors["latents"].index(&[0, index]).values());
+                [0, 1].map(|index| trajectory.tensors["latents"].at(&[0, index]).values());
             start.iter().zip(end).map(|(start, end)| end - start).collect()
         };
         Self::between(&moved(ours), &moved(reference))

@@ -1,4 +1,4 @@
-//! The checks of one model: accuracy, batch invariance and replay. A language model's are in `llm`.
+//! The checks of one model: accuracy, batch invariance and replay. An LLM's are in `llm`.
 
 use std::collections::HashSet;
 

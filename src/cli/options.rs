@@ -80,23 +80,16 @@ fn flag(spec: &Spec) -> Arg {
         .long(dashed(&spec.name()))
         .visible_aliases(spec.names[1..].iter().map(dashed))
         .help_heading(if spec.group.is_for_every_command() { "Model" } else { "Server" })
-        .hide_short_help(spec.kind == Kind::One);
+        .hide_short_help(spec.kind == Kind::One)
+        .value_name(spec.kind.placeholder())
+        .help(spec.help);
     match spec.kind {
-        Kind::Switch => arg
-            .value_name("BOOL")
-            .num_args(0..=1)
-            .require_equals(true)
-            .default_missing_value("true")
-            .help(spec.help),
-        Kind::Paths => {
-            arg.value_name(spec.kind.placeholder()).action(ArgAction::Append).help(spec.help)
-        }
-        _ => arg.value_name(spec.kind.placeholder()).allow_negative_numbers(true).help(match spec
-            .default
-        {
-            "" => spec.help.to_owned(),
-            default => format!("{} [default: {default}]", spec.help),
-        }),
+        Kind::Switch => arg.num_args(0..=1).require_equals(true).default_missing_value("true"),
+        Kind::Paths => arg.action(ArgAction::Append),
+        _ if spec.default.is_empty() => arg.allow_negative_numbers(true),
+        _ => arg
+            .allow_negative_numbers(true)
+            .help(format!("{} [default: {}]", spec.help, spec.default)),
     }
 }
 

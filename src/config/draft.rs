@@ -1,7 +1,6 @@
 //! A step's view of the options.
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use super::resolved::{Config, Origin, Setting, as_typed};
 use super::steps::Step;

@@ -66,7 +66,7 @@ impl Outputs {
         if is_stream(path) {
             return File::create(path).and_then(|stream| write(&stream)).map_err(failure);
         }
-        // Each file stays open until it has its name, and the rest of the program needs descriptors too.
+        // A file stays open until it has its name, and the rest of the program needs descriptors.
         if self.staged.len() >= max_open_files() / 4 {
             self.publish()?;
         }

@@ -16,7 +16,7 @@ const MAX_LABELS: usize = 10;
 const BAR_COLOR: Rgb<u8> = Rgb([110, 168, 254]);
 const GRID_COLOR: Rgb<u8> = Rgb([84, 90, 104]);
 
-/// `bars` are x positions, in rising order, with their heights. Where several share a pixel, the tallest shows.
+/// `bars` are rising x positions with heights. Where several share a pixel, the tallest shows.
 pub fn bar_chart(title: &str, axis: &str, bars: &[(usize, f64)]) -> RgbImage {
     let mut chart = RgbImage::from_pixel(SIZE.0, SIZE.1, BACKGROUND);
     write(&mut chart, (PLOT_X.start, LETTER), SCALE, title);
@@ -37,9 +37,9 @@ pub fn bar_chart(title: &str, axis: &str, bars: &[(usize, f64)]) -> RgbImage {
     let edge =
         |position: usize| PLOT_X.start + ((position - first) * PLOT_X.len() / positions) as u32;
     for &(position, height) in bars {
-        let (left, right) = (edge(position), edge(position + 1));
+        let [left, right] = [position, position + 1].map(edge);
         let gap = (right - left) / 8;
-        // A bar of no height still shows that its position was measured, and any other stands above it.
+        // A bar of no height still shows that it was measured, and any other stands above it.
         let top = match height > 0.0 {
             true => level(height / tallest).min(PLOT_Y.end - 5),
             false => PLOT_Y.end - 2,

@@ -42,7 +42,7 @@ pub struct EngineOptions {
     /// Published adapters to load and activate, each as `[NAME=]PATH[@EXPERT][:SCALE]`.
     #[serde(default)]
     pub lora: Vec<String>,
-    /// Whether the engine takes adapters. A diffusion model then refuses full weights. `lora` implies it.
+    /// Accept adapters; a diffusion model then refuses full weights. `lora` implies it.
     pub enable_lora: bool,
     /// The endings of the names of the layers that may be adapted; by default, any linear layer.
     pub lora_target_modules: Option<Vec<String>>,

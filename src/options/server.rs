@@ -36,7 +36,7 @@ pub struct ServerOptions {
 }
 
 impl ServerOptions {
-    /// Whether anyone may call the server and nobody may control it. Such a server shows nothing of its host.
+    /// Whether anyone may call the server and nobody may control it. It then hides its host.
     pub fn is_public(&self) -> bool {
         self.api_key.is_none()
             && !self.address.ip().is_loopback()

@@ -103,6 +103,7 @@ impl Kind {
         match self {
             Self::Choice(choices) => choices.join("|"),
             Self::Count(..) | Self::One => "N".to_owned(),
+            Self::Switch => "BOOL".to_owned(),
             Self::Bytes => "SIZE".to_owned(),
             Self::Seconds => "SECONDS".to_owned(),
             Self::List => "LIST".to_owned(),

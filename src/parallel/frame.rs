@@ -19,7 +19,7 @@ pub enum Message {
     Heartbeat,
     Json(Value),
     Bytes,
-    /// Host tensors follow the header. GPU tensors are only described here, each with its index in the list.
+    /// Host tensors follow the header. GPU tensors are only described here, each with its index.
     Tensors(Vec<(usize, TensorMeta)>),
     /// The sender has allocated its receive buffers, and will queue its side of the NCCL transfer.
     Ready,

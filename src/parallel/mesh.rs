@@ -260,7 +260,7 @@ impl Mesh {
 
 impl Drop for Mesh {
     fn drop(&mut self) {
-        // Otherwise the first rank to leave would be taken for lost, and the others would exit with an error.
+        // Otherwise the first rank to leave would be taken for lost, and the others would fail.
         if self.rank == 0 || self.got_shutdown.load(Relaxed) {
             self.links.announce_shutdown();
         }

@@ -85,6 +85,7 @@ pub struct Pipeline {
     pub calibration: Option<Calibration>,
     /// The error names the components that were not loaded.
     prompt_encoder: Result<Box<dyn PromptEncoder>, &'static str>,
+    /// The names of the loaded text encoders.
     text_encoders: Vec<String>,
     vae: Option<Box<dyn Autoencoder>>,
 }
@@ -152,7 +153,7 @@ pub struct Guidance {
     pub skippable_layers: usize,
     /// Whether `guidance_scale` in other programs' APIs means the embedded guidance.
     pub scale_is_embedded: bool,
-    /// Whether the model was distilled to need no guidance, so that diffusers ignores `guidance_scale`.
+    /// Whether the model was distilled to need no guidance, so diffusers ignores `guidance_scale`.
     pub is_distilled: bool,
 }
 

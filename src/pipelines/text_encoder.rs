@@ -87,7 +87,7 @@ impl TextEncoder<T5> {
 }
 
 impl TextEncoder<Decoder> {
-    /// Builds the first `layers`, or all. `published_name` must leave out the other layers' weights.
+    /// Builds the first `layers`, or all. `published_name` must leave out the other layers.
     pub fn qwen(
         components: &Components,
         class: &'static Class,
@@ -137,7 +137,7 @@ impl<M> TextEncoder<M> {
         self.check(self.tokenizer.encode(prompt, length)?, length, warnings)
     }
 
-    /// The first `length` ids, with no padding, of a prompt that the tokenizer has truncated to `limit`.
+    /// The first `length` ids, unpadded, of a prompt that the tokenizer has truncated to `limit`.
     pub fn first_ids(
         &self,
         prompt: &str,

@@ -23,7 +23,7 @@ pub struct Cut {
 }
 
 impl Continuation {
-    /// Takes `continue_final_message` out of a template's variables, and settles `add_generation_prompt`.
+    /// Takes `continue_final_message` out of the variables, and settles `add_generation_prompt`.
     pub fn take(context: &mut Map<String, Value>, messages: &[Value]) -> Result<Option<Self>> {
         let field = match context.shift_remove("continue_final_message").unwrap_or_default() {
             Value::Null | Value::Bool(false) => None,

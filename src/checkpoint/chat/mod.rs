@@ -27,7 +27,7 @@ pub struct ChatTemplate {
 
 struct Template {
     source: String,
-    /// Whether the template takes a list of parts as a message's content. Others drop or misprint the text.
+    /// Whether a message's content may be a list of parts. Other templates drop or misprint one.
     reads_parts: bool,
 }
 

@@ -20,7 +20,7 @@ impl LlmTokenizer {
         let files = Files::read(checkpoint)?;
         let class = files.class_for(&config)?;
         let Assembled { inner, settings, prefix, suffix, .. } = files.assemble(class)?;
-        // The clean-up would take back text that a stream has sent. transformers leaves a BPE's text alone.
+        // The clean-up would take back text that a stream has sent. transformers skips it for a BPE.
         let is_bpe = matches!(inner.get_model(), ModelWrapper::BPE(_));
         require!(
             settings.clean_up_tokenization_spaces != Some(true)

@@ -173,7 +173,7 @@ struct Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    /// diffusers masks the padding in the encoder and zeroes it afterwards, so it is never computed.
+    /// diffusers masks the padding in the encoder and zeroes it after, so it is never computed.
     fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
         let mut warnings = Vec::new();
         let tokens = self.t5.tokenize(&clean_prompt(prompt), length, &mut warnings)?;
