@@ -15,15 +15,17 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rollflow._arguments import check_count
 from rollflow.errors import InvalidRequest, StartFailed
 
-# A task must reserve some of a bundle's GPU to learn its id.
-PROBE_GPU_FRACTION = 0.001
-OPTION_ALIASES = {
+# Enough of a bundle's GPU to be told which it is.
+SLIVER = 0.001
+# The spellings of the options that placement reads. A test holds them to the binary's.
+SGLANG_NAMES = {
     "tensor_parallel_size": "tp_size",
     "tp": "tp_size",
     "sp_degree": "sp_size",
     "ulysses_degree": "sp_size",
     "enable_cfg_parallel": "cfg_parallel",
     "pipeline_parallel_size": "pp_size",
+    "pp": "pp_size",
     "model_path": "model",
 }
 

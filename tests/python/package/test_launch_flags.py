@@ -1,6 +1,7 @@
 """SGLang's launch lines. What cannot change a result is accepted, and the rest refused by name."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -9,6 +10,7 @@ from conftest import BINARY
 import rollflow
 from rollflow._engine import check_keywords
 from rollflow.errors import StartFailed
+from rollflow.ray._placement import SGLANG_NAMES
 
 LINE = (
     "--model-path dummy --trust-remote-code --tp 1 --ep 1 --mem-fraction 0.7 --page-size 16 "
@@ -33,6 +35,20 @@ def test_a_launch_line_resolves_as_it_would_without_them():
         assert values(config("--model", "dummy", "--log-level", spelled))["log_level"] == level
     help_text = subprocess.check_output([BINARY, "serve", "--help"], text=True)
     assert "--trust-remote-code" not in help_text
+
+
+def test_a_fleet_knows_every_spelling_of_the_options_that_it_places_by():
+    help_text = subprocess.check_output([BINARY, "serve", "--help"], text=True).replace("-", "_")
+    placed_by = {"model", "device", "threads", "base_gpu_id", "nnodes", "num_gpus", "cfg_parallel"}
+    placed_by |= {"tp_size", "pp_size", "sp_size"}
+    spellings = {
+        alias: name
+        for name, text in re.findall(r"(?m)^ {6}__(\w+)(.*(?:\n {10}.*)*)", help_text)
+        for aliases in re.findall(r"\[alias(?:es)?: (.*)\]", text)
+        for alias in re.findall(r"__(\w+)", aliases)
+        if name in placed_by
+    }
+    assert spellings == SGLANG_NAMES
 
 
 @pytest.mark.filterwarnings("error")
