@@ -57,10 +57,10 @@ impl<'a> Lifecycle<'a> {
         let before = engine.rollout(&step)?;
         let catalog = &engine.stager.catalog;
         let linears = catalog
-            .of(catalog.component(DENOISER)?)
-            .filter(|(_, entry)| entry.is_linear() && entry.form.shape.len() == 2);
+            .params_of(catalog.component(DENOISER)?)
+            .filter(|(_, entry)| entry.is_linear() && entry.spec.shape.len() == 2);
         let (index, entry) = linears
-            .min_by_key(|(_, entry)| entry.form.shape[0])
+            .min_by_key(|(_, entry)| entry.spec.shape[0])
             .ok_or_else(|| failed!("the denoiser has no linear layer"))?;
         let weight = engine.published(index)?.to_dtype(DType::F32).computed()?;
         let layer = format!("{DENOISER}.{}", entry.module());

@@ -8,11 +8,11 @@ use crate::weights::{LoraPair, Offset, ParamInfo, TensorSource};
 pub enum Diff<'a> {
     Vector(Offset<'a>),
     /// Held as a LoRA pair whose smaller matrix is the identity.
-    Matrix(Pair<'a>),
+    Matrix(LoraPair<'a>),
 }
 
 impl Diff<'_> {
-    pub fn entry(&self) -> &Entry {
+    pub fn entry(&self) -> &ParamInfo {
         match self {
             Self::Vector(offset) => offset.vector.1,
             Self::Matrix(pair) => pair.layer.1,
@@ -36,7 +36,7 @@ pub fn bind<'a>(names: &KeyIndex<'a>, key: &str, tensor: Stored<'a>) -> Result<V
         } else {
             [TensorSource::identity(rank), values]
         };
-        bound.push(Diff::Matrix(Pair { layer, rank, scale: 1.0, down, up, bias: None }));
+        bound.push(Diff::Matrix(LoraPair { layer, rank, scale: 1.0, down, up, bias: None }));
     }
     Ok(bound)
 }
@@ -57,6 +57,6 @@ fn source<'a>(
         "{key} has shape {:?}, but its parameter has {shape:?}",
         tensor.shape
     );
-    Ok(TensorSource::new(key, tensor)?
-        .starting_at(rows.first * row_shape.iter().product::<usize>()))
+    let first = rows.first * row_shape.iter().product::<usize>();
+    Ok(TensorSource::new(key, tensor)?.starting_at(first))
 }

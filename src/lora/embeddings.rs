@@ -28,7 +28,7 @@ impl<'a> SavedEmbedding<'a> {
             return None;
         }
         // A tied model's head is its embedding.
-        let parameter = catalog.find(component, name).or(catalog.find(component, TABLE))?;
+        let parameter = catalog.find(component, name).or(catalog.find(component, EMBED_TOKENS))?;
         Some(Self { key, tensor, parameter })
     }
 
@@ -42,9 +42,9 @@ impl<'a> SavedEmbedding<'a> {
         let (name, original) =
             found.ok_or_else(|| invalid!("{} has no {}", base.name, entry.name))?;
         let copy = TensorSource::new(self.key, self.tensor)?;
+        let elements = original.shape.iter().product();
         let is_same = self.tensor.shape == original.shape
-            && copy
-                .is_cast_of(&TensorSource::new(name, original)?, original.shape.iter().product())?;
+            && copy.is_cast_of(&TensorSource::new(name, original)?, elements)?;
         require!(
             is_same,
             "{} differs from the model's {name}, and a trained or resized embedding \

@@ -11,9 +11,9 @@ pub struct KeyMap {
     /// `DENOISER_PREFIXES` are always accepted.
     pub prefixes: &'static [(&'static str, &'static str)],
     /// A layer's name in the model's original code, which kohya and ComfyUI use, where that differs.
-    pub original: fn(&Entry) -> Option<Alias>,
+    pub original: fn(&ParamInfo) -> Option<Alias>,
     /// One more name for a layer, for a trainer with a format of its own, such as XLabs.
-    pub extra: fn(&Entry) -> Option<Alias>,
+    pub extra: fn(&ParamInfo) -> Option<Alias>,
     /// Layers that only related models have. A file's keys for them are ignored, as in diffusers.
     pub absent: &'static [&'static str],
 }
@@ -22,7 +22,7 @@ impl KeyMap {
     pub const NONE: Self = Self { prefixes: &[], original: |_| None, extra: |_| None, absent: &[] };
 
     /// Every name that keys may have for the layer of `entry`.
-    fn names(self, entry: &Entry) -> impl Iterator<Item = Alias> {
+    fn names(self, entry: &ParamInfo) -> impl Iterator<Item = Alias> {
         let whole = |name: &str| Alias { name: name.to_owned(), part: Part::Whole };
         let published = module_names(entry).map(whole);
         published.chain((self.original)(entry)).chain((self.extra)(entry))
@@ -184,7 +184,7 @@ impl<'a> KeyIndex<'a> {
         for layer @ (_, entry) in catalog.linears() {
             for Alias { name, part } in key_map.names(entry) {
                 let targets = layers.entry((entry.component.name, underscored(&name))).or_default();
-                targets.push((layer, part.rows(&entry.form.shape)));
+                targets.push((layer, part.rows(&entry.spec.shape)));
             }
         }
         // A language model mixes adapters in a batch, and a VAE's fused norms look for no offsets.

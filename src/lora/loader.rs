@@ -206,9 +206,9 @@ impl AdapterLoader {
         second?;
         fn move_to_second<'a, Id: Copy, T: Clone>(
             items: &mut Vec<T>,
-            candidates: impl Iterator<Item = (Id, &'a Entry)>,
+            candidates: impl Iterator<Item = (Id, &'a ParamInfo)>,
             keeps_first: bool,
-            target: fn(&mut T) -> &mut (Id, &'a Entry),
+            target: fn(&mut T) -> &mut (Id, &'a ParamInfo),
         ) {
             let seconds: HashMap<_, _> = candidates
                 .filter(|(_, entry)| entry.component.name == SECOND_EXPERT)
@@ -269,7 +269,7 @@ impl AdapterLoader {
         origin: Origin,
         bound: &mut Bound<'a>,
     ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], LayerTensors<'a>)>> {
-        let is_allowed = |entry: &Entry| {
+        let is_allowed = |entry: &ParamInfo| {
             let targets = self.limits.target_modules.as_ref();
             targets.is_none_or(|targets| targets.iter().any(|target| is_named_by(entry, target)))
         };
@@ -332,13 +332,13 @@ impl AdapterLoader {
         group: &LayerTensors<'a>,
         scaling: &Scaling,
         origin: Origin,
-    ) -> Result<Pair<'a>> {
+    ) -> Result<LoraPair<'a>> {
         let (Some((down_key, down)), Some((up_key, up))) = (group.down, group.up) else {
             let half = if group.down.is_none() { "lora_A (down)" } else { "lora_B (up)" };
             return Err(invalid!("{stem} has no {half}"));
         };
         let &(layer @ (_, entry), rows) = target;
-        let inputs = &entry.form.shape[1..];
+        let inputs = &entry.spec.shape[1..];
         let outputs = rows.total;
         let rank = down.shape.first().copied().unwrap_or(0);
         require!(
@@ -383,8 +383,8 @@ impl AdapterLoader {
             );
             Ok(TensorSource::new(key, bias)?.starting_at(rows.first))
         });
-        let down = Source::new(down_key, down)?;
-        Ok(Pair { layer, rank, scale, down, up, bias: bias.transpose()? })
+        let down = TensorSource::new(down_key, down)?;
+        Ok(LoraPair { layer, rank, scale, down, up, bias: bias.transpose()? })
     }
 }
 

@@ -15,10 +15,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rollflow._arguments import check_count
 from rollflow.errors import InvalidRequest, StartFailed
 
-# Enough of a bundle's GPU to be told which it is.
-SLIVER = 0.001
-# The spellings of the options that placement reads. A test holds them to the binary's.
-SGLANG_NAMES = {
+# A task must reserve some of a bundle's GPU to learn its id.
+PROBE_GPU_FRACTION = 0.001
+# For the options that placement reads. A test holds them to the binary's table.
+OPTION_ALIASES = {
     "tensor_parallel_size": "tp_size",
     "tp": "tp_size",
     "sp_degree": "sp_size",

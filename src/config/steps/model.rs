@@ -42,6 +42,6 @@ pub fn model(draft: &mut Draft) -> Result<()> {
     if let Some(commit) = blueprint.commit() {
         draft.set("revision", commit, "the commit that the hub gave")?;
     }
-    let bytes = blueprint.plan.whole_bytes();
+    let bytes = blueprint.plan.bf16_bytes();
     draft.set("weight_bytes", bytes, "two bytes for each parameter")
 }

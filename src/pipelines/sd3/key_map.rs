@@ -1,7 +1,7 @@
 //! What adapters call SD3's layers, when they do not use diffusers' names.
 
 use crate::lora::{Alias, KeyMap, Part};
-use crate::weights::Entry;
+use crate::weights::ParamInfo;
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
@@ -57,12 +57,12 @@ const IN_BLOCKS: [(&str, &str, Part); 24] = [
     ("norm1_context.linear", "context_block.adaLN_modulation.1", Part::Whole),
 ];
 
-fn original(entry: &Entry) -> Option<Alias> {
+fn original(entry: &ParamInfo) -> Option<Alias> {
     let module = entry.module();
     let in_block = || Alias::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
     let original = Alias::find(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
     // The last block's text AdaLN has only a shift and a scale, which diffusers swaps.
     let is_last_block =
-        module.ends_with("norm1_context.linear") && entry.form.shape[0] == 2 * entry.form.shape[1];
+        module.ends_with("norm1_context.linear") && entry.spec.shape[0] == 2 * entry.spec.shape[1];
     Some(if is_last_block { Alias { part: Part::Swapped, ..original } } else { original })
 }

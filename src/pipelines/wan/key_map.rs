@@ -52,7 +52,7 @@ const IN_BLOCKS: [(&str, &str, Part); 16] = [
     ("scale_shift_table", "modulation", Whole),
 ];
 
-fn original(entry: &Entry) -> Option<Alias> {
+fn original(entry: &ParamInfo) -> Option<Alias> {
     Alias::find(&OUTSIDE_BLOCKS, entry.module())
         .or_else(|| Alias::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
 }

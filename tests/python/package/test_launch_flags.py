@@ -10,7 +10,7 @@ from conftest import BINARY
 import rollflow
 from rollflow._engine import check_keywords
 from rollflow.errors import StartFailed
-from rollflow.ray._placement import SGLANG_NAMES
+from rollflow.ray._placement import OPTION_ALIASES
 
 LINE = (
     "--model-path dummy --trust-remote-code --tp 1 --ep 1 --mem-fraction 0.7 --page-size 16 "
@@ -48,7 +48,7 @@ def test_a_fleet_knows_every_spelling_of_the_options_that_it_places_by():
         for alias in re.findall(r"__(\w+)", aliases)
         if name in placed_by
     }
-    assert spellings == SGLANG_NAMES
+    assert spellings == OPTION_ALIASES
 
 
 @pytest.mark.filterwarnings("error")
