@@ -1,6 +1,5 @@
 """Keys, bounded bodies and errors, for the SGLang front and the Ray Serve ingress."""
 
-import asyncio
 import contextlib
 import hmac
 import json
@@ -8,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+import anyio
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -63,10 +63,9 @@ def parse_json(body: bytearray) -> Any:
 
 async def next_chunk(chunks: AsyncIterator[bytes], timeout: float) -> bytes:
     """Empty at the end of the body."""
-    try:
-        return await asyncio.wait_for(anext(chunks, b""), timeout)
-    except asyncio.TimeoutError:
-        raise errors.Timeout("the body stopped arriving, or came too slowly") from None
+    with anyio.move_on_after(timeout):
+        return await anext(chunks, b"")
+    raise errors.Timeout("the body stopped arriving, or came too slowly")
 
 
 class BodyBudget:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any, NamedTuple
 
+import anyio
 import httpcore
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -39,11 +40,14 @@ class SocketStream(httpcore.AsyncNetworkStream):
         self.loop = asyncio.get_running_loop()
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        return await asyncio.wait_for(self.loop.sock_recv(self.connection, max_bytes), timeout)
+        # Before Python 3.12, `asyncio.wait_for` can swallow the cancellation of a disconnect.
+        with anyio.fail_after(timeout):
+            return await self.loop.sock_recv(self.connection, max_bytes)
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         try:
-            await asyncio.wait_for(self.loop.sock_sendall(self.connection, buffer), timeout)
+            with anyio.fail_after(timeout):
+                await self.loop.sock_sendall(self.connection, buffer)
         except ConnectionError as error:
             raise httpcore.WriteError from error
 
@@ -69,8 +73,8 @@ async def relay(
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as connection:
             connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            connecting = asyncio.get_running_loop().sock_connect(connection, (host, origin.port))
-            await asyncio.wait_for(connecting, CONNECT_SECONDS)
+            with anyio.fail_after(CONNECT_SECONDS):
+                await asyncio.get_running_loop().sock_connect(connection, (host, origin.port))
             http = httpcore.AsyncHTTP11Connection(origin, SocketStream(connection))
             async with http.stream(
                 method, url, headers=encoded, content=body, extensions=timeouts
@@ -84,7 +88,7 @@ async def relay(
     except RollflowError:
         # From the caller's body. Some of these are also `OSError`s.
         raise
-    except (OSError, asyncio.TimeoutError, httpcore.ProtocolError) as error:
+    except (OSError, httpcore.ProtocolError) as error:
         raise Unavailable(f"the engine did not answer: {error!r}") from None
 
 

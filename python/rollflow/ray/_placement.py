@@ -140,11 +140,11 @@ def node_and_gpu_ids() -> tuple[str, list[Any]]:
 
 def normalized(options: Mapping[str, Any]) -> dict[str, Any]:
     """Resolves aliases. A model's folder is made absolute, since workers run in another one."""
-    result = {OPTION_ALIASES.get(name, name): v for name, v in options.items() if v is not None}
+    resolved = {OPTION_ALIASES.get(name, name): v for name, v in options.items() if v is not None}
     with contextlib.suppress(KeyError, TypeError):
-        if result["model"] != "demo" and os.path.isdir(result["model"]):
-            result["model"] = os.path.abspath(result["model"])
-    return result
+        if resolved["model"] != "demo" and os.path.isdir(resolved["model"]):
+            resolved["model"] = os.path.abspath(resolved["model"])
+    return resolved
 
 
 def num_ranks_of(options: Mapping[str, Any]) -> int:

@@ -59,6 +59,13 @@ def test_a_chunked_body_is_streamed_to_the_engine(front):
     assert front.http.post("/v1/rollouts", content=chunks).status_code == 200
 
 
+def test_a_client_that_hangs_up_at_once_leaves_no_work(front):
+    for _ in range(20):
+        front.send_raw("/v1/rollouts", {"prompts": ["a"] * 64, "steps": 1000, "keep": []}).close()
+    assert front.http.post("/v1/rollouts", json={"prompts": ["a"], "steps": 1}).is_success
+    wait_until(lambda: front.load() == (0, 0), 10)
+
+
 def test_a_client_that_reads_nothing_is_dropped(front):
     # 25 MB of conditions are more than the sockets' buffers hold.
     fields = {"prompts": [f"a {number}" for number in range(256)], "steps": 1, "cfg_scale": 1}
