@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use indicatif::HumanBytes;
 use rollflow_kernels::OutOfMemory;
@@ -13,6 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    field: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -42,26 +44,35 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), field: None }
     }
 
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
+    /// The field or tensor of the request that is at fault, such as `steps` or `sde.noise_level`.
+    pub fn field(&self) -> Option<&str> {
+        self.field.as_deref()
+    }
+
+    pub(crate) fn for_field(self, field: impl Display) -> Self {
+        Self { field: Some(field.to_string()), ..self }
+    }
+
     /// Whether the work itself went wrong, after its input was accepted.
-    pub(crate) fn is_in_the_work(&self) -> bool {
+    pub(crate) fn is_runtime_failure(&self) -> bool {
         use ErrorKind::{DiskFull, Failed, Overflow, Unavailable};
         matches!(self.kind, Failed | Overflow | Unavailable | DiskFull)
     }
 
     /// Says where the failure happened.
     pub(crate) fn within(self, place: impl Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 
     /// Of `kind`, unless a GPU ran out of memory.
-    pub(crate) fn of_kernels(error: &candle_core::Error, kind: ErrorKind, preface: &str) -> Self {
+    pub(crate) fn from_kernels(error: &candle_core::Error, kind: ErrorKind, preface: &str) -> Self {
         if let Some(short @ OutOfMemory { bytes, memory, .. }) = OutOfMemory::behind(error) {
             let size = bytes.map(|bytes| format!(" ({})", HumanBytes(bytes))).unwrap_or_default();
             let (free, total) = (HumanBytes(memory.free), HumanBytes(memory.total));
@@ -107,12 +118,16 @@ pub(crate) trait Computed<T> {
 impl<T> Computed<T> for candle_core::Result<T> {
     fn computed(self) -> Result<T> {
         self.map_err(|error| {
-            Error::of_kernels(&error, ErrorKind::Failed, "a tensor operation failed: ")
+            Error::from_kernels(&error, ErrorKind::Failed, "a tensor operation failed: ")
         })
     }
 }
 
+/// An [`ErrorKind::Invalid`] error, which may start with `field = NAME`.
 macro_rules! invalid {
+    (field = $field:expr, $($format:tt)*) => {
+        $crate::error::invalid!($($format)*).for_field($field)
+    };
     ($($format:tt)*) => {
         $crate::error::Error::new($crate::error::ErrorKind::Invalid, format!($($format)*))
     };
@@ -132,6 +147,9 @@ macro_rules! wrong_state {
 
 /// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
 macro_rules! require {
+    (field = $field:expr, $condition:expr, $($format:tt)*) => {
+        $crate::error::require!($condition, field = $field, $($format)*)
+    };
     ($condition:expr, $($format:tt)*) => {
         match $condition {
             true => {}
@@ -140,17 +158,36 @@ macro_rules! require {
     };
 }
 
-pub(crate) use {failed, invalid, require, wrong_state};
+/// [`require`] for a request's field, whose name opens the message.
+macro_rules! require_field {
+    ($field:expr, $condition:expr, $($format:tt)*) => {
+        $crate::error::require!(field = $field, $condition, "{} {}", $field, format_args!($($format)*))
+    };
+}
 
-/// Names things in an error, with no end of them.
+pub(crate) use {failed, invalid, require, require_field, wrong_state};
+
+/// Lists names in an error, up to a limit.
 pub(crate) fn listed(items: &[impl AsRef<str>]) -> String {
-    const MOST: usize = 20;
-    let shown = items.iter().take(MOST).map(|item| item.as_ref().escape_debug().to_string());
-    let rest = (items.len() > MOST).then(|| format!("and {} more", items.len() - MOST));
+    const MAX_LISTED: usize = 20;
+    let shown = items.iter().take(MAX_LISTED).map(|item| item.as_ref().escape_debug().to_string());
+    let rest = (items.len() > MAX_LISTED).then(|| format!("and {} more", items.len() - MAX_LISTED));
     shown.chain(rest).collect::<Vec<_>>().join(", ")
 }
 
 /// Reads a typed value from JSON, naming the field that is wrong.
 pub(crate) fn from_json<T: serde::de::DeserializeOwned>(value: serde_json::Value) -> Result<T> {
-    serde_path_to_error::deserialize(value).map_err(|error| invalid!("{error}"))
+    serde_path_to_error::deserialize(value).map_err(|error| match error.path().iter().len() {
+        0 => invalid!("{error}"),
+        _ => invalid!(field = error.path(), "{error}"),
+    })
+}
+
+/// Turns a panic into an error. Callers drop what panicked, which shares no mutable state with the rest.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+        Err(failed!("a fault in rollflow: {text}"))
+    })
 }

@@ -16,7 +16,7 @@
 //! # Ok::<(), rollflow::Error>(())
 //! ```
 
-// Imports point down this list, never up.
+// Imports point down this list, never up. `tests/suite/imports.rs` checks that.
 
 #[doc(hidden)]
 pub mod cli;
@@ -29,6 +29,12 @@ pub mod config;
 
 mod engine;
 
+mod executor;
+
+mod runner;
+
+mod request;
+
 mod options;
 
 mod pipelines;
@@ -36,8 +42,6 @@ mod pipelines;
 mod cache;
 
 mod samplers;
-
-mod rollout;
 
 mod models;
 
@@ -67,6 +71,6 @@ mod testing;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use options::{Device, EngineOptions, KernelChoice, LoraScaling, Offload, SleepTo};
-pub use rollout::{Array, Drift, ElementType, Replay, Request, Trajectory};
+pub use request::{Array, Drift, ElementType, RawRequest as Request, Replay, Trajectory};
 pub use server::Server;
 pub use weights::Precision;

@@ -3,8 +3,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use rollflow_kernels::Pages;
-
 use crate::sync::lock;
 
 /// A hash of a page's tokens, all tokens before them, and the adapters in use.
@@ -44,7 +42,6 @@ struct CachedPage {
 }
 
 pub struct PagePool {
-    pub pages: Pages,
     free: Arc<Mutex<Vec<u32>>>,
     prefix_cache: HashMap<PrefixHash, CachedPage>,
     /// The order of clock (second-chance) eviction: a page with `was_used` is skipped once.
@@ -52,9 +49,9 @@ pub struct PagePool {
 }
 
 impl PagePool {
-    pub fn new(pages: Pages, count: usize) -> Self {
+    pub fn new(count: usize) -> Self {
         let free = Arc::new(Mutex::new((0..count as u32).rev().collect()));
-        Self { pages, free, prefix_cache: HashMap::new(), clock: VecDeque::new() }
+        Self { free, prefix_cache: HashMap::new(), clock: VecDeque::new() }
     }
 
     /// Takes a free page, evicting from the prefix cache if there is none.

@@ -5,12 +5,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Blueprint, Engine, Hardware};
+use crate::engine::Engine;
 use crate::error::{Computed, Result};
 use crate::options::EngineOptions;
 use crate::pipelines::Selection;
 use crate::progress::Report;
-use crate::rollout::{Array, Request, values};
+use crate::request::{Array, RawRequest, values};
+use crate::runner::{Hardware, ModelLoader};
 
 const SD35_MEDIUM: &str = include_str!("../../assets/random/sd3.5-medium.json");
 const TEXT_TOKENS: usize = 77 + 256;
@@ -38,8 +39,12 @@ pub fn time_kernels(kernels: &Kernels) -> Result<Vec<Timing>> {
 pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>> {
     let checkpoint = Checkpoint::random("SD3.5-medium", SD35_MEDIUM, report)?;
     let selection = Selection::Needed { text_encoders: false, vae: true };
-    let mut engine =
-        Blueprint::of(checkpoint, Hardware::open(options)?, options, &selection)?.load()?;
+    let mut engine = Engine::start(ModelLoader::new(
+        checkpoint,
+        Hardware::open(options)?,
+        options,
+        &selection,
+    )?)?;
     let (side, samples, steps) = if engine.is_on_gpu() { (512, 16, 10) } else { (256, 1, 1) };
     let fields = json!({
         "samples_per_prompt": samples, "width": side, "height": side, "steps": steps,
@@ -48,7 +53,7 @@ pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>
     let noise = |shape: &[usize]| {
         Array::from_f32(shape, &values(&Kernels::Fast(Isa::best()).noise(0, shape).computed()?)?)
     };
-    let request = Request::from_json(&fields.to_string())?
+    let request = RawRequest::from_json(&fields.to_string())?
         .with_tensor("conditions.embeds", noise(&[1, TEXT_TOKENS, 4096])?)
         .with_tensor("conditions.pooled", noise(&[1, 2048])?);
     let best = |engine: &Engine| {
@@ -68,13 +73,13 @@ pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>
     };
 
     let step_name = format!("SD3.5-medium step, {samples} × {side}²");
-    engine.cuda_graphs = true;
+    engine.set_cuda_graphs(true)?;
     // The first request plans GEMMs and captures graphs, which the best of three would hide.
     let first = engine.rollout_reporting(&request, report)?.header.timings["denoise"];
     let [step, decode] = best(&engine)?;
     let mut timings = vec![timing(step_name.clone(), step)];
     if engine.is_on_gpu() {
-        engine.cuda_graphs = false;
+        engine.set_cuda_graphs(false)?;
         timings.push(timing(format!("{step_name}, without graphs"), best(&engine)?[0]));
     }
     timings.push(timing(format!("SD3.5-medium decode, {side}²"), decode));

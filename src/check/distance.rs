@@ -1,6 +1,6 @@
 //! How far a model's results are from the reference's.
 
-use crate::rollout::Trajectory;
+use crate::request::Trajectory;
 
 /// Both are relative to the reference's standard deviation, and NaN if any result was NaN.
 #[derive(Clone, Copy, Default)]

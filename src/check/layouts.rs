@@ -8,12 +8,13 @@ use serde_json::json;
 use super::distance::{BF16_LIMIT, Distance};
 use super::model::{replays_exactly, same_tensors};
 use super::{OnRow, Reporter, Row, built_in};
-use crate::engine::{Blueprint, Engine, Hardware};
+use crate::engine::Engine;
 use crate::error::{Computed, Result};
 use crate::options::EngineOptions;
 use crate::parallel::Topology;
 use crate::progress::Report;
-use crate::rollout::Request;
+use crate::request::RawRequest;
+use crate::runner::{Hardware, ModelLoader};
 
 const SINGLE: Topology = Topology::SINGLE;
 
@@ -50,7 +51,8 @@ pub fn run(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()>
                 EngineOptions { parallel, max_total_tokens: Some(1024), ..options.clone() };
             let checkpoint = built_in(subject, report)?;
             let hardware = Hardware::open(&options)?;
-            Blueprint::of(checkpoint, hardware, &options, &options.selection(true, false))?.load()
+            let selection = options.selection(true, false);
+            Engine::start(ModelLoader::new(checkpoint, hardware, &options, &selection)?)
         };
         Reporter { subject, on_row }.row(check, compare(topology, &load));
     }
@@ -72,7 +74,7 @@ fn echoes(kernels: &Kernels) -> candle_core::Result<bool> {
 /// own replay exactly.
 fn compare(topology: Topology, load: &dyn Fn(Topology) -> Result<Engine>) -> Result<Row> {
     let single = load(SINGLE)?;
-    let fields = match single.model.pipeline() {
+    let fields = match single.model().pipeline() {
         Ok(pipeline) => json!({
             "prompts": ["a red circle"], "samples_per_prompt": 2, "seed": 0, "steps": 2, "cfg_scale": 3,
             "width": 3 * pipeline.geometry.size_multiple(), "height": 3 * pipeline.geometry.size_multiple(),
@@ -83,7 +85,7 @@ fn compare(topology: Topology, load: &dyn Fn(Topology) -> Result<Engine>) -> Res
             "max_new_tokens": 3, "ignore_eos": true,
         }),
     };
-    let request = Request::from_json(&fields.to_string())?;
+    let request = RawRequest::from_json(&fields.to_string())?;
     let expected = single.rollout(&request)?;
     drop(single);
 
@@ -94,7 +96,7 @@ fn compare(topology: Topology, load: &dyn Fn(Topology) -> Result<Engine>) -> Res
     if !sharded.is_on_gpu() || topology.tp_size * topology.sp_size == 1 {
         return Ok(Row::exact(replays && same_tensors(&ours, &expected)));
     }
-    let gap = match sharded.model.pipeline() {
+    let gap = match sharded.model().pipeline() {
         Ok(_) => Distance::between_steps(&ours, &expected),
         Err(_) => Distance::between(
             &sharded.replay(&expected)?.log_probs().to_f32(),

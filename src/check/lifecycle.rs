@@ -8,10 +8,10 @@ use super::distance::Distance;
 use super::model::{reproduces, same_tensors};
 use super::{Reporter, Row};
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::engine::{Change, Edit, Engine};
+use crate::engine::{AdapterEdit, Change, Engine};
 use crate::error::{Computed, Result, failed};
-use crate::rollout::request::Lora;
-use crate::rollout::{Array, Arrays, Message, Request, Trajectory, values};
+use crate::request::Lora;
+use crate::request::{Array, Arrays, Message, RawRequest, Trajectory, values};
 
 const DENOISER: &str = "transformer";
 const ADAPTER: &str = "rollflow check";
@@ -19,7 +19,7 @@ const ADAPTER: &str = "rollflow check";
 struct Lifecycle<'a> {
     engine: &'a mut Engine,
     /// A request for one step of the base model, and its result.
-    step: Request,
+    step: RawRequest,
     before: Trajectory,
     /// The name and weight of the denoiser's linear layer with the fewest outputs.
     layer: String,
@@ -28,7 +28,7 @@ struct Lifecycle<'a> {
 
 pub fn run(
     engine: &mut Engine,
-    step: Request,
+    step: RawRequest,
     checkpoint: &Checkpoint,
     limit: Distance,
     checks: &mut Reporter,
@@ -53,16 +53,16 @@ fn message(tensors: &[(String, &Tensor)]) -> Result<Tensors<'static>> {
 }
 
 impl<'a> Lifecycle<'a> {
-    fn new(engine: &'a mut Engine, step: Request) -> Result<Self> {
+    fn new(engine: &'a mut Engine, step: RawRequest) -> Result<Self> {
         let before = engine.rollout(&step)?;
-        let catalog = &engine.stager.catalog;
+        let catalog = &engine.updater.catalog;
         let linears = catalog
             .params_of(catalog.component(DENOISER)?)
             .filter(|(_, entry)| entry.is_linear() && entry.spec.shape.len() == 2);
         let (index, entry) = linears
             .min_by_key(|(_, entry)| entry.spec.shape[0])
             .ok_or_else(|| failed!("the denoiser has no linear layer"))?;
-        let weight = engine.published(index)?.to_dtype(DType::F32).computed()?;
+        let weight = engine.parameter(index)?.to_dtype(DType::F32).computed()?;
         let layer = format!("{DENOISER}.{}", entry.module());
         Ok(Self { engine, step, before, layer, weight })
     }
@@ -71,7 +71,7 @@ impl<'a> Lifecycle<'a> {
     fn sync(&mut self, factor: f64) -> Result<Trajectory> {
         let weight = self.weight.map_host(|weight| weight * factor).computed()?;
         let tensors = message(&[(format!("{}.weight", self.layer), &weight)])?;
-        let staged = self.engine.stager.catalog.stage(&tensors, None)?;
+        let staged = self.engine.updater.catalog.stage(&tensors, None)?;
         self.engine.change(Change::Weights(staged, None))?;
         self.engine.rollout(&self.step)
     }
@@ -79,7 +79,7 @@ impl<'a> Lifecycle<'a> {
     /// A model with random weights has no files, so only the one layer is synced.
     fn unchanged(&mut self, checkpoint: &Checkpoint) -> Result<bool> {
         if checkpoint.random_files().is_none() {
-            let catalog = &self.engine.stager.catalog;
+            let catalog = &self.engine.updater.catalog;
             let staged = catalog.stage_checkpoint(checkpoint, Some(&[DENOISER.to_owned()]))?;
             self.engine.change(Change::Weights(staged, None))?;
         }
@@ -96,16 +96,17 @@ impl<'a> Lifecycle<'a> {
     }
 
     /// Runs `work` with a request for an adapter that doubles the layer, if its alpha is honoured.
-    fn adapted<T>(&mut self, work: impl FnOnce(&mut Engine, Request) -> Result<T>) -> Result<T> {
+    fn adapted<T>(&mut self, work: impl FnOnce(&mut Engine, RawRequest) -> Result<T>) -> Result<T> {
         let rank = self.weight.dims()[0];
         let diagonal = |index| if index % (rank + 1) == 0 { 0.5f32 } else { 0.0 };
         let up = Tensor::from_vec((0..rank * rank).map(diagonal).collect(), (rank, rank));
         let key = |half| format!("{}.lora_{half}.weight", self.layer);
         let tensors = message(&[(key('A'), &self.weight), (key('B'), &up.computed()?)])?;
         let config = json!({"r": rank, "lora_alpha": 2 * rank});
-        let loader = self.engine.stager.binder.unrestricted();
+        let loader = self.engine.updater.adapter_loader.unrestricted();
         let add = vec![loader.load_tensors(ADAPTER, &tensors, &config)?];
-        self.engine.change(Change::Adapters(Edit { add, ..Edit::default() }, None))?;
+        self.engine
+            .change(Change::Adapters(AdapterEdit { add, ..AdapterEdit::default() }, None))?;
         let mut request = self.step.clone();
         request.fields.lora = Some(vec![Lora { name: ADAPTER.to_owned(), scale: 1.0 }]);
         let outcome = work(self.engine, request);

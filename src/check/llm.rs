@@ -8,7 +8,7 @@ use super::model::{replays_exactly, reproduces, same_alone};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::options::EngineOptions;
-use crate::rollout::Request;
+use crate::request::RawRequest;
 
 pub fn run(
     mut engine: Engine,
@@ -18,14 +18,14 @@ pub fn run(
     checks: &mut Reporter,
 ) -> Result<()> {
     // The longer prompt's completions cross from one page into the next.
-    let size = engine.model.language()?.vocab_size;
+    let size = engine.model().language()?.vocab_size;
     let prompts = [5, 60]
         .map(|length| (0..length).map(|index| (7 * index + length) % size).collect::<Vec<_>>());
     let fields = json!({
         "input_ids": prompts, "samples_per_prompt": 2, "max_new_tokens": 7, "ignore_eos": true,
         "temperature": 0.7, "top_k": 50, "seed": 0,
     });
-    let request = Request::from_json(&fields.to_string())?;
+    let request = RawRequest::from_json(&fields.to_string())?;
     let batched = match engine.rollout(&request) {
         Ok(batched) => batched,
         Err(error) => {

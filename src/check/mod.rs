@@ -12,10 +12,10 @@ use rollflow_kernels::check::{CASES, Finding, REAL_SIZE_CASES};
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoint, DEMO};
-use crate::engine::Blueprint;
 use crate::error::{Computed, Error, ErrorKind, Result};
 use crate::options::{Device, EngineOptions};
 use crate::progress::Report;
+use crate::runner::ModelLoader;
 pub use bench::{Timing, time_kernels, time_model};
 use distance::Distance;
 
@@ -151,7 +151,7 @@ pub fn built_in_models(options: &EngineOptions, report: Report, on_row: OnRow) -
 /// Fails at once if the model that `options` names could not be checked on any device.
 pub fn find_model(options: &EngineOptions, report: Report) -> Result<()> {
     let options = EngineOptions { device: Device::Cpu, ..options.clone() };
-    let model = Blueprint::open(&options, options.selection(true, true), report)?.model;
+    let model = ModelLoader::open(&options, options.selection(true, true), report)?.model;
     let Ok(pipeline) = model.pipeline() else { return Ok(()) };
     pipeline.text_encoders().and(pipeline.vae().map(drop))
 }

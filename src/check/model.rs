@@ -9,12 +9,13 @@ use super::distance::{BF16_LIMIT, Distance, F32_LIMIT};
 use super::lifecycle;
 use super::{Reporter, llm};
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Blueprint, Engine, Hardware};
+use crate::engine::Engine;
 use crate::error::{ErrorKind, Result};
 use crate::options::{Device, EngineOptions, KernelChoice};
 use crate::parallel::Topology;
-use crate::rollout::request::Side;
-use crate::rollout::{Array, Request, Trajectory};
+use crate::request::CfgBranch;
+use crate::request::{Array, RawRequest, Trajectory};
+use crate::runner::{Hardware, ModelLoader};
 
 /// The reference runs on the CPU, however large the model is.
 const MAX_SIDE: usize = 256;
@@ -37,7 +38,7 @@ pub fn run(
             max_total_tokens: options.max_total_tokens.or(Some(1024)),
             ..options.clone()
         };
-        Blueprint::of(open()?, Hardware::open(options)?, options, &selection)?.load()
+        Engine::start(ModelLoader::new(open()?, Hardware::open(options)?, options, &selection)?)
     };
     let mut engine = match load(options, true) {
         Err(error) if error.kind() == ErrorKind::TooLarge => {
@@ -54,7 +55,7 @@ pub fn run(
         ..options.clone()
     };
     let limit = if engine.is_on_gpu() { BF16_LIMIT } else { F32_LIMIT };
-    let Ok(pipeline) = engine.model.pipeline().cloned() else {
+    let Ok(pipeline) = engine.model().pipeline().cloned() else {
         let load = |options: &EngineOptions| load(options, true);
         return llm::run(engine, &load, [options, &reference], limit, checks);
     };
@@ -74,13 +75,13 @@ pub fn run(
             fields[name] = json!(value);
         }
         fields["pixel_dtype"] = json!("f32");
-        let mut request = Request::from_json(&fields.to_string())?;
+        let mut request = RawRequest::from_json(&fields.to_string())?;
         if pipeline.guidance.skippable_layers == 0 {
             request.fields.skip_layer_guidance = None;
         }
         request.fields.max_sequence_length = (is_small && defaults.extra_tokens == 0).then_some(70);
         if defaults.image.is_condition() {
-            pipeline.attach_images(&mut request, vec![image.clone()])?;
+            crate::request::attach_images(&mut request, &pipeline, vec![image.clone()])?;
         }
         crate::Result::Ok(request)
     };
@@ -89,7 +90,7 @@ pub fn run(
         "prompts": ["a red circle"], "sigmas": [0.8, 0], "cfg_scale": 1,
         "outputs": ["pixels", "conditions"]}))?;
     let distance = engine.rollout(&single).and_then(|ours| {
-        let given = ours.tensors().filter(|(name, _)| !is_small && Side::of(name).is_some());
+        let given = ours.tensors().filter(|(name, _)| !is_small && CfgBranch::of(name).is_some());
         let request = given.fold(single, |request, (name, x)| request.with_tensor(name, x.clone()));
         largest_distance(&ours, &load(&reference, is_small)?.rollout(&request)?)
     });
@@ -113,9 +114,9 @@ pub fn run(
     checks.exact("a sample alone and in a batch", same_alone(&engine, &batched));
     checks.exact("replay against rollout", replays_exactly(&engine, &batched));
     if engine.is_on_gpu() {
-        engine.cuda_graphs = !engine.cuda_graphs;
+        engine.set_cuda_graphs(!options.cuda_graphs)?;
         checks.exact("graphs on against off", again(&engine));
-        engine.cuda_graphs = !engine.cuda_graphs;
+        engine.set_cuda_graphs(options.cuda_graphs)?;
     }
     let step = request(
         json!({"prompts": ["a red circle"], "sigmas": [0.95, 0], "cfg_scale": 1, "outputs": [], "lora": []}),
@@ -134,7 +135,7 @@ pub fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
     one.tensors().eq(other.tensors())
 }
 
-pub fn reproduces(engine: &Engine, request: &Request, expected: &Trajectory) -> Result<bool> {
+pub fn reproduces(engine: &Engine, request: &RawRequest, expected: &Trajectory) -> Result<bool> {
     Ok(same_tensors(&engine.rollout(request)?, expected))
 }
 

@@ -8,13 +8,13 @@ use serde_json::json;
 use super::flags::SamplingFlags;
 use super::options::ModelFlags;
 use super::terminal::{self, Bars};
-use super::{plan, prompts};
-use crate::engine::GOOD_PSNR;
+use super::{open_model, prompts, start_engine};
+use crate::engine::{GOOD_PSNR, calibrate};
 use crate::error::{Result, require};
 use crate::files::Outputs;
+use crate::memory::Limits;
 use crate::pipelines::fingerprint;
-use crate::rollout::Request;
-use crate::rollout::request::Fields;
+use crate::request::{self, RawRequest, RequestFields};
 
 const PROMPTS: [&str; 4] = [
     "a red fox crossing a snowy field at dawn",
@@ -65,20 +65,20 @@ impl Calibrate {
             .chain([self.prompts.as_deref()]);
         Outputs::check_distinct(&[&self.output], &inputs.collect::<Vec<_>>())?;
         require!(
-            self.thresholds.iter().all(|own| *own > 0.0 && own.is_finite()),
+            self.thresholds.iter().all(|threshold| *threshold > 0.0 && threshold.is_finite()),
             "--thresholds must be above 0"
         );
         let mut request = self.request()?;
         options.ignores_calibration = true;
         let bars = Bars::default();
         let report = bars.reporter();
-        let blueprint =
-            plan(&options, &mut request, self.sampling.pictures()?, &report, |model, _| {
-                model.pipeline().map(drop)
-            })?;
-        let fingerprint = fingerprint(&blueprint.plan);
+        let loader = open_model(&options, &mut request, self.sampling.images()?, &report)?;
+        loader.model.pipeline()?;
+        let fingerprint = fingerprint(&loader.plan);
+        let params = request::check(&loader.model, Limits::NONE, request.clone())?;
+        let engine = start_engine(loader, &params)?;
         let (calibration, trials) =
-            blueprint.load()?.calibrate(&request, &fingerprint, &self.thresholds, &report)?;
+            calibrate(&engine, request, &fingerprint, &self.thresholds, &report)?;
         bars.clear();
 
         let mut outputs = Outputs::default();
@@ -90,10 +90,10 @@ impl Calibrate {
                 json!({"calibration": calibration, "trials": trials})
             ));
         }
-        let rows = trials.iter().map(|own| {
+        let rows = trials.iter().map(|trial| {
             format!(
                 "{:>9}  {:>7.2}×  {:>6.1} dB  {:>7.1} dB\n",
-                own.threshold, own.speed_up, own.mean_psnr, own.worst_psnr
+                trial.threshold, trial.speed_up, trial.mean_psnr, trial.worst_psnr
             )
         });
         let advice = match calibration.threshold {
@@ -108,7 +108,7 @@ impl Calibrate {
         ))
     }
 
-    fn request(&self) -> Result<Request> {
+    fn request(&self) -> Result<RawRequest> {
         let (prompts, negative_prompts) = match &self.prompts {
             Some(path) => {
                 let file = prompts::read(path, self.prompts_format)?;
@@ -117,10 +117,15 @@ impl Calibrate {
             None if self.prompt.is_empty() => (PROMPTS.map(str::to_owned).to_vec(), None),
             None => (self.prompt.clone(), None),
         };
-        let (groups, prompts) = (prompts.len(), Some(prompts));
-        let mut fields = Fields { prompts, negative_prompts, seed: Some(0), ..Fields::default() };
-        self.sampling.apply(&mut fields, groups);
+        let num_prompts = prompts.len();
+        let mut fields = RequestFields {
+            prompts: Some(prompts),
+            negative_prompts,
+            seed: Some(0),
+            ..RequestFields::default()
+        };
+        self.sampling.apply(&mut fields, num_prompts);
         require!(fields.teacache.is_none(), "calibrate takes --thresholds, not --teacache");
-        Ok(Request { fields, ..Request::default() })
+        Ok(fields.into())
     }
 }

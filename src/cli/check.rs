@@ -8,10 +8,10 @@ use serde_json::json;
 use super::options::ModelFlags;
 use super::terminal::{self, Bars, escape_controls};
 use crate::check::{self, Row, Timing, Verdict};
-use crate::engine::Hardware;
 use crate::error::{Result, failed, require};
 use crate::logging::{self, Level, Settings};
 use crate::options::KernelChoice;
+use crate::runner::Hardware;
 
 #[derive(Args)]
 pub struct Check {

@@ -7,15 +7,14 @@ use clap::Args;
 
 use super::flags::SamplingFlags;
 use super::options::ModelFlags;
-use super::{roll_out, terminal};
-use crate::engine::{ar, resolved};
+use super::terminal::{self, Bars};
+use super::{open_model, roll_out};
 use crate::error::{Result, invalid, require};
 use crate::files::Outputs;
 use crate::media::{Container, Format};
 use crate::memory::Limits;
 use crate::pipelines::{DefaultLength, Model};
-use crate::rollout::request::{Fields, Keep};
-use crate::rollout::{Pictures, Request};
+use crate::request::{self, Keep, Pixels, RawRequest, RequestFields, Trajectory};
 
 const DEFAULT_LENGTH: DefaultLength = DefaultLength::new_tokens(1024);
 
@@ -24,7 +23,7 @@ pub struct Generate {
     /// What to draw, or to answer
     prompt: String,
     /// A .png, .jpg, .webp, .mp4 or .gif file; a number is added for each of several samples, and for
-    /// each frame of a video that is saved as pictures [default: rollflow-SEED.png, or .mp4]. Text goes
+    /// each frame of a video that is saved as images [default: rollflow-SEED.png, or .mp4]. Text goes
     /// to standard output unless a file is named
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -39,14 +38,13 @@ pub struct Generate {
 
 #[derive(Clone, Copy)]
 enum Kind {
-    Pictures(Format),
+    Images(Format),
     Video(Container),
 }
 
 impl Kind {
     fn of(path: &Path) -> Result<Self> {
-        let kind =
-            Container::of(path).map(Self::Video).or(Format::of(path).ok().map(Self::Pictures));
+        let kind = Container::of(path).map(Self::Video).or(Format::of(path).ok().map(Self::Images));
         kind.ok_or_else(|| {
             invalid!("{} must end in .png, .jpg, .jpeg, .webp, .mp4 or .gif", path.display())
         })
@@ -59,51 +57,51 @@ impl Generate {
         let named = self.output.as_deref().unwrap_or(Path::new("rollflow.png"));
         let inputs: Vec<_> = self.sampling.image.iter().map(|path| Some(path.as_path())).collect();
         Outputs::check_distinct(&[named], &inputs)?;
-        let (mut kind, mut fps) = (Kind::Pictures(Format::Png), 0);
-        let mut fields = Fields { prompts: Some(vec![self.prompt]), ..Fields::default() };
-        self.sampling.apply(&mut fields, 1);
-        let request = Request { fields, ..Request::default() };
-        let trajectory =
-            roll_out(&options, request, self.sampling.pictures()?, |model, request| {
-                let pipeline = match model {
-                    Model::Diffusion(pipeline) => pipeline,
-                    Model::Language(language) => {
-                        let is_media = self.fps.is_some()
-                            || (self.output.is_some() && Kind::of(named).is_ok());
-                        require!(
-                            !is_media,
-                            "a language model makes text, not a picture or a video"
-                        );
-                        let fields = &mut request.fields;
-                        fields.chat.get_or_insert(language.chat_template.exists());
-                        let length = language
-                            .generation_config
-                            .apply_sampling_defaults(fields, DEFAULT_LENGTH)?;
-                        *fields = ar::resolve(language, Limits::NONE, fields.clone(), length)?;
-                        return Ok(());
-                    }
-                };
-                (kind, request.fields.keep) = (Kind::of(named)?, Some(Keep::Positions(Vec::new())));
-                let fields = resolved(pipeline, Limits::NONE, request)?;
-                if self.output.is_none() && fields.frames > Some(1) {
-                    kind = Kind::Video(Container::Mp4);
-                }
-                fps = self.fps.or(pipeline.defaults.fps).unwrap_or(1);
-                let Kind::Video(container) = kind else {
-                    require!(self.fps.is_none(), "--fps applies only to an .mp4 or a .gif");
-                    return Ok(());
-                };
-                container.check(fields.width.unwrap_or(0), fields.height.unwrap_or(0), fps)
-            })?;
+        let mut request = RawRequest::default();
+        request.fields.prompts = Some(vec![self.prompt.clone()]);
+        self.sampling.apply(&mut request.fields, 1);
+        let bars = Bars::default();
+        let report = bars.reporter();
+        let loader = open_model(&options, &mut request, self.sampling.images()?, &report)?;
+        let default_fps = match &loader.model {
+            Model::Diffusion(pipeline) => pipeline.defaults.fps,
+            Model::Language(language) => {
+                let is_media =
+                    self.fps.is_some() || (self.output.is_some() && Kind::of(named).is_ok());
+                require!(!is_media, "a language model makes text, not an image or a video");
+                request.fields.chat.get_or_insert(language.chat_template.exists());
+                request.use_generation_config(&language.generation_config, DEFAULT_LENGTH)?;
+                let params = request::check(&loader.model, Limits::NONE, request)?;
+                let completions =
+                    roll_out(loader, params, &bars)?.header.completions.unwrap_or_default();
+                let texts = completions.iter().map(|completion| completion.text.as_str());
+                return save_texts(texts.collect(), self.output.as_deref());
+            }
+        };
 
-        if let Some(completions) = &trajectory.header.completions {
-            return deliver(
-                completions.iter().map(|own| own.text.as_str()).collect(),
-                self.output.as_deref(),
-            );
+        let mut kind = Kind::of(named)?;
+        request.fields.keep = Some(Keep::Positions(Vec::new()));
+        let params = request::check(&loader.model, Limits::NONE, request)?;
+        let RequestFields { width, height, frames, .. } = *params.fields();
+        if self.output.is_none() && frames > Some(1) {
+            kind = Kind::Video(Container::Mp4);
         }
-        let (pictures, mut outputs, mut paths) =
-            (Pictures::of(&trajectory)?, Outputs::default(), Vec::new());
+        let fps = self.fps.or(default_fps).unwrap_or(1);
+        match kind {
+            Kind::Video(container) => {
+                container.check(width.unwrap_or(0), height.unwrap_or(0), fps)?
+            }
+            Kind::Images(_) => {
+                require!(self.fps.is_none(), "--fps applies only to an .mp4 or a .gif")
+            }
+        }
+        self.save_media(&roll_out(loader, params, &bars)?, kind, fps)
+    }
+
+    fn save_media(&self, trajectory: &Trajectory, kind: Kind, fps: usize) -> Result<()> {
+        let images = Pixels::of(trajectory)?;
+        let mut outputs = Outputs::default();
+        let mut paths = Vec::new();
         let mut add = |path: PathBuf, write: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
             Outputs::check(&path)
                 .and_then(|()| outputs.add(&path, write))
@@ -113,22 +111,19 @@ impl Generate {
             let path = match &self.output {
                 Some(path) if trajectory.rows() == 1 => path.clone(),
                 Some(path) => numbered(path, row),
-                None => unused(
-                    format!(
-                        "rollflow-{seed}.{}",
-                        if matches!(kind, Kind::Video(_)) { "mp4" } else { "png" }
-                    )
-                    .into(),
-                ),
+                None => {
+                    let extension = if matches!(kind, Kind::Video(_)) { "mp4" } else { "png" };
+                    unused(format!("rollflow-{seed}.{extension}").into())
+                }
             };
             match kind {
                 Kind::Video(container) => {
-                    add(path, &|file| container.write(pictures.frames(row), fps, file))?
+                    add(path, &|file| container.write(images.frames(row), fps, file))?
                 }
-                Kind::Pictures(format) => {
-                    let (settings, is_still) =
-                        (pictures.settings(seed)?, pictures.frames(row).len() == 1);
-                    for (number, frame) in pictures.frames(row).enumerate() {
+                Kind::Images(format) => {
+                    let settings = images.settings(seed)?;
+                    let is_still = images.frames(row).len() == 1;
+                    for (number, frame) in images.frames(row).enumerate() {
                         let path = if is_still {
                             path.clone()
                         } else {
@@ -144,7 +139,7 @@ impl Generate {
     }
 }
 
-fn deliver(texts: Vec<&str>, output: Option<&Path>) -> Result<()> {
+fn save_texts(texts: Vec<&str>, output: Option<&Path>) -> Result<()> {
     let Some(path) = output else { return terminal::print_text(&texts.join("\n\n---\n\n")) };
     let paths: Vec<PathBuf> = (0..texts.len())
         .map(|row| if texts.len() == 1 { path.to_owned() } else { numbered(path, row) })

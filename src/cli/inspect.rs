@@ -8,13 +8,13 @@ use serde_json::{Map, Value, json};
 
 use super::terminal::{self, Bars, escape_controls};
 use crate::checkpoint::Checkpoint;
-use crate::engine::Blueprint;
 use crate::error::{Result, require};
 use crate::lora;
 use crate::options::{Device, EngineOptions};
 use crate::pipelines::Model;
 use crate::progress::SILENT;
-use crate::rollout::{Message, Trajectory};
+use crate::request::{Message, Trajectory};
+use crate::runner::ModelLoader;
 use crate::{files, media};
 
 /// Longer lists are cut short, except in JSON.
@@ -56,7 +56,7 @@ fn describe_file(path: &Path, bytes: &[u8]) -> Result<Value> {
     }
     require!(
         media::Format::of(path).is_err() && media::Container::of(path).is_none(),
-        "among pictures, only a PNG carries settings"
+        "among images, only a PNG carries settings"
     );
     let message = Message::parse(bytes)?;
     let tensors = message.tensors.iter().map(|(name, array)| {
@@ -75,12 +75,10 @@ fn describe_model(model: &str) -> Result<Value> {
     let options = EngineOptions { device: Device::Cpu, ..EngineOptions::new(model) };
     let bars = Bars::default();
     let report = bars.reporter();
-    let blueprint = Blueprint::open(&options, options.selection(true, true), &report)?;
-    let sources = blueprint.sources()?;
+    let loader = ModelLoader::open(&options, options.selection(true, true), &report)?;
+    let sources = loader.weight_files()?;
     let mut components = Map::new();
-    for ((component, _), (file, tensors)) in
-        blueprint.plan.components.iter().zip(sources.matched()?)
-    {
+    for ((component, _), (file, tensors)) in loader.plan.components.iter().zip(sources.matched()?) {
         let dtypes: BTreeSet<String> =
             tensors.iter().map(|tensor| tensor.source.precision.to_string()).collect();
         let parameters: usize =
@@ -88,10 +86,10 @@ fn describe_model(model: &str) -> Result<Value> {
         let facts = json!({"file": file, "tensors": tensors.len(), "parameters": parameters, "dtypes": dtypes});
         components.insert(component.name.to_owned(), facts);
     }
-    let defaults = match &blueprint.model {
-        Model::Diffusion(own) => json!(own.defaults),
-        Model::Language(own) => {
-            json!({"architecture": own.architecture, "vocab_size": own.vocab_size, "chat": own.chat_template.exists()})
+    let defaults = match &loader.model {
+        Model::Diffusion(pipeline) => json!(pipeline.defaults),
+        Model::Language(model) => {
+            json!({"architecture": model.architecture, "vocab_size": model.vocab_size, "chat": model.chat_template.exists()})
         }
     };
     Ok(json!({"model": model, "defaults": defaults, "components": components}))

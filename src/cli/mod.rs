@@ -21,16 +21,14 @@ use clap::{Parser, Subcommand};
 
 use image::RgbImage;
 
-use crate::engine::{Blueprint, ar};
+use crate::engine::{Engine, EngineRequest, Hooks};
 use crate::error::{Result, require};
-use crate::files;
-use crate::logging;
-use crate::memory::Limits;
 use crate::options::EngineOptions;
 use crate::pipelines::Model;
 use crate::progress::Report;
-use crate::rollout::request::{Output, has_raw_picture};
-use crate::rollout::{Request, Trajectory};
+use crate::request::{Output, Params, RawRequest, Trajectory, attach_images, has_unencoded_image};
+use crate::runner::ModelLoader;
+use crate::{files, logging};
 use terminal::Bars;
 
 /// An exact, fast rollout engine for diffusion models.
@@ -43,15 +41,15 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make pictures, videos or text from a prompt
+    /// Make images, videos or text from a prompt
     Generate(Box<generate::Generate>),
     /// Sample groups of trajectories, with their log-probabilities
     Rollout(Box<rollout::Rollout>),
     /// Score a trajectory again and print the drift
     Replay(replay::Replay),
-    /// Describe a trajectory, a picture, an adapter or a checkpoint
+    /// Describe a trajectory, an image, an adapter or a checkpoint
     Inspect(inspect::Inspect),
-    /// Serve pictures, text, rollouts and replays over HTTP
+    /// Serve images, text, rollouts and replays over HTTP
     Serve(serve::Serve),
     /// Print every option of `serve` as it resolves, and where it came from
     Config(serve::Config),
@@ -67,7 +65,7 @@ pub fn main() -> ExitCode {
     logging::install();
     // SAFETY: ignoring a signal is always sound. A file past its size limit is then only an error.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    crate::engine::ranks::run_as_command();
+    crate::executor::use_current_executable();
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
         Ok(Command::Generate(command)) => command.run(),
         Ok(Command::Rollout(command)) => command.run(),
@@ -83,7 +81,7 @@ pub fn main() -> ExitCode {
     let result = result.inspect_err(|error| tracing::error!("{error}"));
     logging::flush();
     let Err(error) = result else { return ExitCode::SUCCESS };
-    ExitCode::from(if error.is_in_the_work() { 1 } else { 2 })
+    ExitCode::from(if error.is_runtime_failure() { 1 } else { 2 })
 }
 
 /// Reads a file, or standard input for `-`.
@@ -95,53 +93,43 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
-/// Opens only what `request` needs, gives it the pictures, lets `adapt` see it, and checks it. No
-/// weight has been read.
-fn plan<'a>(
+/// Opens only the components that `request` needs, and gives it the images. No weight is read.
+fn open_model<'a>(
     options: &'a EngineOptions,
-    request: &mut Request,
-    pictures: Vec<RgbImage>,
+    request: &mut RawRequest,
+    images: Vec<RgbImage>,
     report: Report<'a>,
-    adapt: impl FnOnce(&Model, &mut Request) -> Result<()>,
-) -> Result<Blueprint<'a>> {
-    let Request { fields, tensors } = &*request;
+) -> Result<ModelLoader<'a>> {
+    let RawRequest { fields, tensors, .. } = &*request;
     let needs_vae =
-        fields.wants(Output::Pixels) || has_raw_picture(tensors) || !pictures.is_empty();
-    let mut blueprint = Blueprint::open(
-        options,
-        options.selection(fields.needs_text_encoders(tensors), needs_vae),
-        report,
-    )?;
-    match &blueprint.model {
-        Model::Diffusion(pipeline) => pipeline.attach_images(request, pictures)?,
+        fields.wants(Output::Pixels) || has_unencoded_image(tensors) || !images.is_empty();
+    let selection = options.selection(fields.needs_text_encoders(tensors), needs_vae);
+    let mut loader = ModelLoader::open(options, selection, report)?;
+    match &loader.model {
+        Model::Diffusion(pipeline) => attach_images(request, pipeline, images)?,
         Model::Language(_) => {
-            require!(pictures.is_empty(), "--image applies only to a diffusion model")
+            require!(images.is_empty(), "--image applies only to a diffusion model")
         }
     }
-    adapt(&blueprint.model, request)?;
-    if !has_raw_picture(&request.tensors) {
-        blueprint.plan.leave_out("vae", "encoder");
+    if !has_unencoded_image(&request.tensors) {
+        loader.plan.leave_out("vae", "encoder");
     }
-    if let Model::Language(language) = &blueprint.model {
-        request.fields =
-            ar::resolve(language, Limits::NONE, request.fields.clone(), ar::DEFAULT_LENGTH)?;
-        blueprint.text.shrink_to(&request.fields);
-    }
-    blueprint.check_rollout(request)?;
-    Ok(blueprint)
+    Ok(loader)
 }
 
-fn roll_out(
-    options: &EngineOptions,
-    mut request: Request,
-    pictures: Vec<RgbImage>,
-    adapt: impl FnOnce(&Model, &mut Request) -> Result<()>,
-) -> Result<Trajectory> {
-    let bars = Bars::default();
-    let report = bars.reporter();
-    let blueprint = plan(options, &mut request, pictures, &report, adapt)?;
-    let trajectory = blueprint.load()?.rollout_reporting(&request, &report)?;
+/// Loads the weights for one request, unless that would not fit beside them.
+fn start_engine(mut loader: ModelLoader, params: &Params) -> Result<Engine> {
+    if let Params::Sampling(params) = params {
+        loader.llm.shrink_to(params.num_samples(), params.longest_prompt() + params.max_new_tokens);
+    }
+    EngineRequest::new(params, Hooks::default()).plan(&loader.model, loader.budget())?;
+    Engine::start(loader)
+}
+
+fn roll_out(loader: ModelLoader, params: Params, bars: &Bars) -> Result<Trajectory> {
+    let output = start_engine(loader, &params)?.run(&params, &bars.reporter())?;
     bars.clear();
+    let trajectory = params.into_trajectory(output)?;
     trajectory.header.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(trajectory)
 }

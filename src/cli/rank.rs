@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::launched;
-use crate::engine::ranks;
+use crate::executor::run_worker;
 
 #[derive(Args)]
 pub struct Rank {
@@ -22,7 +22,7 @@ impl Rank {
             unsafe { libc::signal(signal, libc::SIG_IGN) };
         }
         launched::exit_with(self.parent);
-        let ticket = super::read(Path::new("-")).unwrap_or_default();
-        if ranks::follow(&ticket) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+        let spec = super::read(Path::new("-")).unwrap_or_default();
+        if run_worker(&spec) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
     }
 }

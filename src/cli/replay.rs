@@ -6,18 +6,19 @@ use clap::Args;
 use image::RgbImage;
 
 use super::options::ModelFlags;
+use super::start_engine;
 use super::terminal::{self, Bars};
 use crate::checkpoint::DEMO;
 use crate::config::Config;
-use crate::engine::{Blueprint, replay_selection};
 use crate::error::{Result, failed, listed, require};
 use crate::files::Outputs;
 use crate::lora::AdapterSpec;
 use crate::media::{Format, bar_chart};
+use crate::memory::Limits;
 use crate::options::Device;
 use crate::pipelines::Selection;
-use crate::rollout::request::Lora;
-use crate::rollout::{self, Trajectory};
+use crate::request::{self, Lora, ReplayOptions, Trajectory, has_unencoded_image};
+use crate::runner::ModelLoader;
 
 #[derive(Args)]
 pub struct Replay {
@@ -70,8 +71,9 @@ impl Replay {
         }
     }
 
-    fn score(&self, config: &Config, trajectory: &Trajectory) -> Result<rollout::Replay> {
-        let (mut options, origin) = (config.engine_options()?, &trajectory.header.provenance);
+    fn score(&self, config: &Config, trajectory: &Trajectory) -> Result<request::Replay> {
+        let mut options = config.engine_options()?;
+        let origin = &trajectory.header.provenance;
         if !config.is_given("model") {
             // A relative folder that is not here must not be taken for a hub id.
             let is_here = origin.revision.is_some()
@@ -104,15 +106,12 @@ impl Replay {
         };
         let bars = Bars::default();
         let report = bars.reporter();
-        let mut blueprint = Blueprint::open(&options, selection, &report)?;
-        blueprint.check_replay(trajectory)?;
-        blueprint.text.shrink_to(&trajectory.header.request);
-        let replay = blueprint.load()?.replay_reporting(
-            trajectory,
-            self.outputs.is_some(),
-            lora,
-            &report,
-        )?;
+        let loader = ModelLoader::open(&options, selection, &report)?;
+        let replay_options = ReplayOptions { means: self.outputs.is_some(), lora };
+        let params =
+            request::check_replay(&loader.model, Limits::NONE, trajectory, replay_options)?;
+        let output = start_engine(loader, &params)?.run(&params, &report)?;
+        let replay = request::Replay::new(trajectory, output)?;
         replay.summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(replay)
     }
@@ -120,29 +119,41 @@ impl Replay {
     /// Those that `--lora` gives, which a trajectory that had adapters cannot do without.
     fn adapters(specs: &[String], trajectory: &Trajectory) -> Result<Option<Vec<Lora>>> {
         let used: Vec<&str> =
-            trajectory.header.provenance.adapters.iter().map(|own| own.name.as_str()).collect();
+            trajectory.header.provenance.adapters.iter().map(|used| used.name.as_str()).collect();
         require!(
             used.is_empty() || !specs.is_empty(),
             "the trajectory was made with the adapters [{}]; give each as --lora NAME=PATH",
             listed(&used)
         );
         let choose = |spec: &String| {
-            AdapterSpec::parse(spec).map(|own| trajectory.lora(own.name, own.scale))
+            AdapterSpec::parse(spec)
+                .map(|spec| trajectory.header.provenance.lora(spec.name, spec.scale))
         };
         Ok(Some(specs.iter().map(choose).collect::<Result<Vec<_>>>()?)
-            .filter(|all| !all.is_empty()))
+            .filter(|loras| !loras.is_empty()))
     }
+}
+
+/// The denoisers, and the rollout's encoders unless their output is stored. Adapters may bind to
+/// whatever the rollout used.
+fn replay_selection(Trajectory { header, tensors }: &Trajectory, is_adapted: bool) -> Selection {
+    let mut names = Vec::new();
+    if is_adapted || header.request.needs_text_encoders(tensors) {
+        names.extend_from_slice(&header.text_encoders);
+    }
+    names.extend((is_adapted || has_unencoded_image(tensors)).then(|| "vae".to_owned()));
+    Selection::DenoisersAnd(names)
 }
 
 fn number(value: f64) -> String {
     if value == 0.0 { "0".to_owned() } else { format!("{value:.3e}") }
 }
 
-fn headline(drift: &rollout::Drift) -> String {
+fn headline(drift: &request::Drift) -> String {
     format!("drift: mean {}, max {}", number(drift.mean), number(drift.max))
 }
 
-fn table(replay: &rollout::Replay) -> String {
+fn table(replay: &request::Replay) -> String {
     let steps = replay.summary.sde_steps.iter().zip(&replay.drift().per_step);
     let steps: String =
         steps.map(|(step, &mean)| format!("{step:>4}  {}\n", number(mean))).collect();
@@ -150,10 +161,12 @@ fn table(replay: &rollout::Replay) -> String {
     format!("{heading}{steps}{}", headline(replay.drift()))
 }
 
-fn chart(replay: &rollout::Replay) -> RgbImage {
-    let (steps, drift) = (&replay.summary.sde_steps, replay.drift());
-    let places = drift.per_step.iter().enumerate();
-    let bars: Vec<_> = places.map(|(at, &mean)| (*steps.get(at).unwrap_or(&at), mean)).collect();
+fn chart(replay: &request::Replay) -> RgbImage {
+    let steps = &replay.summary.sde_steps;
+    let drift = replay.drift();
+    let columns = drift.per_step.iter().enumerate();
+    let bars: Vec<_> =
+        columns.map(|(column, &mean)| (*steps.get(column).unwrap_or(&column), mean)).collect();
     let axis = if steps.is_empty() { "mean drift by token" } else { "mean drift by step" };
     bar_chart(&headline(drift), axis, &bars)
 }

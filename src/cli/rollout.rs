@@ -7,12 +7,15 @@ use clap::{ArgGroup, Args, ValueEnum};
 
 use super::flags::{SamplingFlags, set};
 use super::options::ModelFlags;
-use super::{prompts, read, roll_out, terminal};
+use super::terminal::{self, Bars};
+use super::{open_model, prompts, read, roll_out};
 use crate::error::{Result, from_json, invalid, require};
 use crate::files::{self, Outputs};
 use crate::media::Format;
-use crate::rollout::request::{Every, Keep, Output, PixelType, Rule, Side, is_picture};
-use crate::rollout::{Message, Pictures, Request};
+use crate::memory::Limits;
+use crate::request::{self, Message, Pixels, RawRequest};
+use crate::request::{CfgBranch, Every, Keep, Output, PixelType, is_image};
+use crate::samplers::rules::Rule;
 use crate::weights::Precision;
 
 #[derive(Args)]
@@ -48,7 +51,7 @@ pub struct Rollout {
     /// The stochastic steps, such as 0,1,2 [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     sde_steps: Option<Vec<usize>>,
-    /// Start siblings from the same noise
+    /// Start a prompt's samples from the same noise
     #[arg(long)]
     shared_noise: bool,
     /// The type that latents are rounded to and stored in [default: f32]
@@ -75,19 +78,21 @@ enum RequestFormat {
     Safetensors,
 }
 
-fn read_request(path: &Path, format: Option<RequestFormat>) -> Result<Request> {
+fn read_request(path: &Path, format: Option<RequestFormat>) -> Result<RawRequest> {
     let bytes = read(path)?;
     let named = format.or(RequestFormat::from_str(&files::extension(path), false).ok());
     let request = match named {
-        Some(RequestFormat::Safetensors) => Message::parse(&bytes).and_then(Request::from_message),
+        Some(RequestFormat::Safetensors) => {
+            Message::parse(&bytes).and_then(RawRequest::from_message)
+        }
         Some(RequestFormat::Json) => {
-            files::decode_text(&bytes).and_then(|text| Request::from_json(&text))
+            files::decode_text(&bytes).and_then(|text| RawRequest::from_json(&text))
         }
         None => files::decode_text(&bytes)
             .map_err(|error| {
                 invalid!("{error}, or for a tensor message pass --request-format safetensors")
             })
-            .and_then(|text| Request::from_json(&text)),
+            .and_then(|text| RawRequest::from_json(&text)),
     };
     request.map_err(|error| error.within(path.display()))
 }
@@ -126,7 +131,7 @@ impl Rollout {
             .transpose()?;
         require!(
             Format::of(&self.output).is_err(),
-            "-o takes the trajectory, a .safetensors file; use --sheet for a picture"
+            "-o takes the trajectory, a .safetensors file; use --sheet for an image"
         );
         let written: Vec<&Path> = [Some(&self.output), self.sheet.as_ref()]
             .into_iter()
@@ -137,25 +142,28 @@ impl Rollout {
         let inputs: Vec<_> =
             inputs.chain([self.request.as_deref(), self.prompts.as_deref()]).collect();
         Outputs::check_distinct(&written, &inputs)?;
-        let request = self.request()?;
+        let mut request = self.request()?;
         require!(
             sheet.is_none() || request.fields.wants(Output::Pixels),
             "--sheet needs pixels among the outputs"
         );
-        let trajectory = roll_out(&options, request, self.sampling.pictures()?, |model, _| {
-            sheet.map_or(Ok(()), |_| {
-                model.pipeline().map(drop).map_err(|error| error.within("--sheet"))
-            })
-        })?;
+        let bars = Bars::default();
+        let report = bars.reporter();
+        let loader = open_model(&options, &mut request, self.sampling.images()?, &report)?;
+        if sheet.is_some() {
+            loader.model.pipeline().map_err(|error| error.within("--sheet"))?;
+        }
+        let params = request::check(&loader.model, Limits::NONE, request)?;
+        let trajectory = roll_out(loader, params, &bars)?;
 
         let mut outputs = Outputs::default();
         outputs.add(&self.output, |file| trajectory.write(file))?;
         if let Some((path, format)) = sheet {
-            let picture = Pictures::of(&trajectory)?.sheet();
-            outputs.add(path, |file| format.write(&picture, None, file))?;
+            let image = Pixels::of(&trajectory)?.sheet();
+            outputs.add(path, |file| format.write(&image, None, file))?;
         }
         outputs.commit()?;
-        let (header, rows) = (&trajectory.header, trajectory.rows());
+        let header = &trajectory.header;
         let work = match trajectory.tensor("lengths") {
             Some(lengths) => {
                 format!("tokens {}", lengths.to_f32().into_iter().map(f64::from).sum::<f64>())
@@ -168,31 +176,32 @@ impl Rollout {
             ),
         };
         tracing::info!(
-            "done: samples {rows}, {work}, {:.2} s",
+            "done: samples {}, {work}, {:.2} s",
+            trajectory.rows(),
             header.timings.values().sum::<f64>()
         );
         terminal::print_paths(&written)
     }
 
-    fn request(&self) -> Result<Request> {
+    fn request(&self) -> Result<RawRequest> {
         let mut request = match &self.request {
             Some(path) => read_request(path, self.request_format)?,
-            None => Request::default(),
+            None => RawRequest::default(),
         };
         let texts = [
-            (Side::Positive, self.prompts.is_some() || !self.prompt.is_empty()),
-            (Side::Negative, self.sampling.negative.is_some()),
+            (CfgBranch::Positive, self.prompts.is_some() || !self.prompt.is_empty()),
+            (CfgBranch::Negative, self.sampling.negative.is_some()),
         ];
-        for (side, has_flag) in texts {
+        for (branch, has_flag) in texts {
             require!(
-                !(has_flag && side.is_given(&request.tensors)),
+                !(has_flag && branch.is_given(&request.tensors)),
                 "the request's {} would win over the prompt flags",
-                side.tensor("*")
+                branch.tensor("*")
             );
         }
         require!(
-            self.sampling.image.is_empty() || !request.tensors.keys().any(|name| is_picture(name)),
-            "the request has pictures of its own, so --image cannot apply"
+            self.sampling.image.is_empty() || !request.tensors.keys().any(|name| is_image(name)),
+            "the request has images of its own, so --image cannot apply"
         );
         let fields = &mut request.fields;
         if texts[0].1 {
@@ -221,8 +230,8 @@ impl Rollout {
         set(&mut fields.keep, &self.keep);
         set(&mut fields.outputs, &self.outputs);
         set(&mut fields.pixel_dtype, &self.pixel_dtype);
-        let groups = fields.groups(&request.tensors);
-        self.sampling.apply(fields, groups);
+        let num_prompts = fields.num_prompts(&request.tensors);
+        self.sampling.apply(fields, num_prompts);
         Ok(request)
     }
 }

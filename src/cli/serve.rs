@@ -29,9 +29,9 @@ impl Serve {
         logging::use_writer_thread();
         tracing::info!(url, version = env!("CARGO_PKG_VERSION"), "listening");
         let bars = std::sync::Arc::new(Bars::default());
-        let own = bars.clone();
+        let loading_bars = bars.clone();
         server.run_reporting(
-            move |progress| own.reporter()(progress),
+            move |progress| loading_bars.reporter()(progress),
             move || {
                 bars.clear();
                 tracing::info!(url, "ready");

@@ -99,7 +99,7 @@ impl Bar {
 
 /// A model's text, which on a terminal may not steer it.
 pub fn print_text(text: &str) -> Result<()> {
-    let is_unsafe = |own: char| own.is_control() && !matches!(own, '\n' | '\t');
+    let is_unsafe = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
     print(&if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
         text.replace(is_unsafe, "\u{fffd}")
     } else {

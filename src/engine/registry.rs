@@ -1,4 +1,4 @@
-//! The requests that a server has accepted, as other threads than the engine's see them. An abort
+//! The requests that a server has accepted, as threads other than the engine's see them. An abort
 //! goes through here, so that it need not wait for the batch under way.
 
 use std::collections::{HashMap, VecDeque};
@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use sha2::{Digest, Sha256};
 use tokio::sync::SetOnce;
 
-use super::Order;
-use super::ar::Transcript;
+use super::llm::SharedOutput;
+use super::request::EngineRequest;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt::CancelFlag;
 use crate::sync::lock;
@@ -19,7 +19,7 @@ const MAX_REMEMBERED_ABORTS: usize = 4096;
 pub struct Registry {
     capacity: usize,
     /// By their addresses.
-    handles: Mutex<HashMap<usize, Arc<Handle>>>,
+    handles: Mutex<HashMap<usize, Arc<RequestHandle>>>,
     /// The latest, oldest first, for requests that were still being read or tokenized at the time.
     aborts: Mutex<VecDeque<Abort>>,
 }
@@ -27,7 +27,7 @@ pub struct Registry {
 struct Abort {
     /// Counted from 1.
     number: u64,
-    /// Of the id, which may be long. `None` for all requests.
+    /// An id may be long, so only its hash is kept. `None` aborts all requests.
     id_hash: Option<[u8; 32]>,
     why: &'static str,
 }
@@ -36,7 +36,7 @@ fn hash(id: &str) -> [u8; 32] {
     Sha256::digest(id).into()
 }
 
-pub struct Handle {
+pub struct RequestHandle {
     /// One for each prompt of a call for text, and otherwise one.
     parts: Vec<Part>,
     pub cancelled: CancelFlag,
@@ -45,13 +45,13 @@ pub struct Handle {
 
 struct Part {
     id: Option<String>,
-    transcript: Option<Arc<Transcript>>,
+    streamed_output: Option<Arc<SharedOutput>>,
 }
 
 /// A request's place among those that are accepted. The engine drops it with the request's work.
-pub struct Place {
+pub struct Registration {
     registry: Arc<Registry>,
-    pub handle: Arc<Handle>,
+    pub handle: Arc<RequestHandle>,
 }
 
 impl Registry {
@@ -73,38 +73,37 @@ impl Registry {
         lock(&self.aborts).back().map_or(0, |abort| abort.number)
     }
 
-    /// The order is aborted at once if an abort after the first `aborts_before` was meant for it.
-    pub fn register(self: &Arc<Self>, order: &Order, aborts_before: u64) -> Result<Place> {
-        let whole = |id: &Option<String>| vec![Part { id: id.clone(), transcript: None }];
-        let parts = match order {
-            Order::Rollout(request, _) => whole(&request.fields.id),
-            Order::Replay { trajectory, .. } => whole(&trajectory.header.request.id),
-            Order::Write(prompts) => prompts
+    /// The request is aborted at once if an abort after the first `aborts_before` was meant for it.
+    pub fn register(
+        self: &Arc<Self>,
+        request: &EngineRequest,
+        aborts_before: u64,
+    ) -> Result<Registration> {
+        let parts = match request {
+            EngineRequest::Diffusion(params, _) => {
+                vec![Part { id: params.fields.id.clone(), streamed_output: None }]
+            }
+            EngineRequest::Text(prompts) => prompts
                 .iter()
                 .map(|prompt| Part {
-                    id: prompt.fields.id.clone(),
-                    transcript: Some(prompt.transcript.clone()),
+                    id: prompt.params.fields.id.clone(),
+                    streamed_output: prompt.is_streamed.then(|| prompt.output.clone()),
                 })
                 .collect(),
         };
-        let handle = Arc::new(Handle {
-            parts,
-            cancelled: CancelFlag::default(),
-            abort_reason: SetOnce::new(),
-        });
+        let handle =
+            RequestHandle { parts, cancelled: CancelFlag::default(), abort_reason: SetOnce::new() };
+        let handle = Arc::new(handle);
         let mut handles = lock(&self.handles);
         if handles.len() >= self.capacity {
             return Err(self.queue_is_full());
         }
-        for abort in
-            lock(&self.aborts).iter().rev().take_while(|abort| abort.number > aborts_before)
-        {
-            let is_chosen =
-                |id: Option<&str>| abort.id_hash.is_none() || id.map(hash) == abort.id_hash;
-            handle.abort(is_chosen, abort.why);
+        let aborts = lock(&self.aborts);
+        for abort in aborts.iter().rev().take_while(|abort| abort.number > aborts_before) {
+            handle.abort(|id| abort.id_hash.is_none() || id.map(hash) == abort.id_hash, abort.why);
         }
         handles.insert(Arc::as_ptr(&handle).addr(), handle.clone());
-        Ok(Place { registry: self.clone(), handle })
+        Ok(Registration { registry: self.clone(), handle })
     }
 
     /// Ends the requests, or the prompts of a call, that have this id; or all. Returns whether any did.
@@ -121,27 +120,21 @@ impl Registry {
     }
 
     /// How many requests are still wanted. As in SGLang, each prompt of a call for text is one.
-    pub fn unfinished(&self) -> usize {
+    pub fn num_unfinished(&self) -> usize {
+        let has_ended =
+            |part: &Part| part.streamed_output.as_ref().is_some_and(|output| output.has_ended());
         let handles = lock(&self.handles);
         let wanted = handles.values().filter(|handle| !handle.cancelled.is_set());
-        let parts = wanted.flat_map(|handle| &handle.parts);
-        parts
-            .filter(|part| {
-                !part.transcript.as_ref().is_some_and(|transcript| transcript.has_ended())
-            })
-            .count()
+        wanted.flat_map(|handle| &handle.parts).filter(|part| !has_ended(part)).count()
     }
 }
 
-impl Handle {
+impl RequestHandle {
     /// Ends the parts whose ids are chosen, and returns whether there were any.
     fn abort(&self, is_chosen: impl Fn(Option<&str>) -> bool, why: &str) -> bool {
-        let chosen: Vec<&Part> =
+        let chosen: Vec<_> =
             self.parts.iter().filter(|part| is_chosen(part.id.as_deref())).collect();
-        chosen
-            .iter()
-            .flat_map(|part| &part.transcript)
-            .for_each(|transcript| transcript.abort(why));
+        chosen.iter().flat_map(|part| &part.streamed_output).for_each(|output| output.abort(why));
         if chosen.len() == self.parts.len() {
             self.abort_reason.set(why.to_owned()).ok();
             self.cancelled.set();
@@ -155,7 +148,13 @@ impl Handle {
     }
 }
 
-impl Drop for Place {
+impl Registration {
+    pub fn cancelled(&self) -> &CancelFlag {
+        &self.handle.cancelled
+    }
+}
+
+impl Drop for Registration {
     fn drop(&mut self) {
         lock(&self.registry.handles).remove(&Arc::as_ptr(&self.handle).addr());
     }

@@ -4,7 +4,6 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::error::{Result, from_json, invalid};
-use crate::rollout::request::Fields;
 
 pub const FILE: &str = "generation_config.json";
 
@@ -12,25 +11,25 @@ pub const FILE: &str = "generation_config.json";
 #[serde(default)]
 pub struct GenerationConfig {
     pub eos_token_id: Value,
-    suppress_tokens: Option<Vec<u32>>,
-    begin_suppress_tokens: Option<Vec<u32>>,
+    pub suppress_tokens: Option<Vec<u32>>,
+    pub begin_suppress_tokens: Option<Vec<u32>>,
     bad_words_ids: Option<Vec<Vec<u32>>>,
-    do_sample: Option<bool>,
-    temperature: Option<f64>,
-    top_k: Option<i64>,
-    top_p: Option<f64>,
-    min_p: Option<f64>,
-    repetition_penalty: Option<f64>,
-    max_new_tokens: Option<usize>,
-    max_length: Option<usize>,
-    min_new_tokens: Option<usize>,
-    stop_strings: Value,
+    pub do_sample: Option<bool>,
+    pub temperature: Option<f64>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    pub max_new_tokens: Option<usize>,
+    pub max_length: Option<usize>,
+    pub min_new_tokens: Option<usize>,
+    pub stop_strings: Value,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
 /// How long a completion may be when its request does not say.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DefaultLength {
     pub new_tokens: usize,
     /// The limit on the prompt and the completion together.
@@ -80,52 +79,7 @@ impl GenerationConfig {
         Ok(config)
     }
 
-    /// Suppressed tokens apply on every route, as the EOS tokens do.
-    pub fn apply_suppressed_tokens(&self, fields: &mut Fields) {
-        fields.suppress_tokens =
-            fields.suppress_tokens.take().or_else(|| self.suppress_tokens.clone());
-        fields.begin_suppress_tokens =
-            fields.begin_suppress_tokens.take().or_else(|| self.begin_suppress_tokens.clone());
-    }
-
-    /// Fills in the recommended sampling parameters, as people expect of a chat. Returns the file's
-    /// length limit in place of `length`, if it has one.
-    pub fn apply_sampling_defaults(
-        &self,
-        fields: &mut Fields,
-        length: DefaultLength,
-    ) -> Result<DefaultLength> {
-        self.check_supported()?;
-        let temperature = if self.do_sample == Some(false) { Some(0.0) } else { self.temperature };
-        fields.temperature = fields.temperature.or(temperature);
-        fields.top_k = fields.top_k.or(self.top_k.filter(|&count| count > 0));
-        fields.top_p = fields.top_p.or(self.top_p);
-        fields.min_p = fields.min_p.or(self.min_p);
-        if fields.repetition_penalty.is_none() && self.repetition_penalty.is_some() {
-            // The value was chosen for transformers, which also penalizes the prompt's tokens.
-            fields.repetition_penalty = self.repetition_penalty;
-            fields.penalize_prompt = None;
-        }
-        let at_least =
-            self.min_new_tokens.map(|count| count.min(fields.max_new_tokens.unwrap_or(count)));
-        fields.min_new_tokens = fields.min_new_tokens.or(at_least);
-        if fields.stop.is_none() {
-            let listed = if self.stop_strings.is_string() {
-                json!([self.stop_strings])
-            } else {
-                self.stop_strings.clone()
-            };
-            fields.stop = from_json(listed)
-                .map_err(|error| error.within(format!("stop_strings in {FILE}")))?;
-        }
-        Ok(match (self.max_new_tokens, self.max_length) {
-            (Some(new_tokens), _) => DefaultLength::new_tokens(new_tokens),
-            (None, Some(total_tokens)) => DefaultLength { total_tokens, ..length },
-            (None, None) => length,
-        })
-    }
-
-    fn check_supported(&self) -> Result<()> {
+    pub fn check_supported(&self) -> Result<()> {
         let unsupported = unsupported();
         let is_on = |(name, value): &(&String, &Value)| {
             let Some(off) = unsupported.get(name) else { return false };

@@ -61,18 +61,21 @@ impl Geometry {
                 format!("are {fewer} and {more}")
             };
             require!(
+                field = "frames",
                 frames == fewer,
                 "this model cannot make {frames} frames, only 1 more than a multiple of {stride}; the nearest {nearest}"
             );
             shape.push((frames - 1) / stride + 1);
         } else {
             require!(
+                field = "frames",
                 frames == 1,
                 "this model makes still images, so frames must be 1, not {frames}"
             );
         }
         let [near_width, near_height] = [width, height].map(|side| self.nearest_side(side));
         require!(
+            field = if near_width == width { "height" } else { "width" },
             near_width == width && near_height == height,
             "this model cannot make {width}x{height}: sides are multiples of {} up to {}; \
              the nearest size is {near_width}x{near_height}",

@@ -1,7 +1,5 @@
 //! Input images on their way through the VAE, and latents on their way out of it.
 
-use image::imageops::{FilterType, crop_imm};
-use image::{DynamicImage, RgbImage};
 use rollflow_kernels::Tensor;
 use serde::Serialize;
 
@@ -9,11 +7,9 @@ use super::Pipeline;
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
 use crate::models::vae::Frames;
-use crate::rollout::request::PICTURES;
-use crate::rollout::{Array, ElementType, Request};
 
-/// diffusers' default for img2img.
-const DEFAULT_STRENGTH: f64 = 0.6;
+/// The most reference images for one prompt.
+pub const MAX_IMAGES: usize = 6;
 
 /// What a model does with a request's image.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -37,7 +33,7 @@ impl ImageInput {
     pub fn max_images(self) -> usize {
         match self {
             Self::Unused => 0,
-            Self::Reference => PICTURES.len(),
+            Self::Reference => MAX_IMAGES,
             _ => 1,
         }
     }
@@ -55,66 +51,20 @@ impl ImageInput {
 impl Pipeline {
     pub fn check_image_count(&self, count: usize) -> Result<()> {
         match self.defaults.image.max_images() {
-            0 => require!(count == 0, "this model takes no image"),
+            0 => require!(field = "image", count == 0, "this model takes no image"),
             max => require!(
+                field = "image",
                 count <= max,
                 "this model takes at most {max} image{}, not {count}",
                 if max > 1 { "s" } else { "" }
             ),
         }
         require!(
+            field = "image",
             count > 0 || self.defaults.image != ImageInput::VideoCondition,
             "this model needs an image to start the video from"
         );
         Ok(())
-    }
-
-    /// Gives these images, of any size, to every prompt of a request. A request that has no size
-    /// takes the first image's.
-    pub fn attach_images(&self, request: &mut Request, images: Vec<RgbImage>) -> Result<()> {
-        let Some(first) = images.first() else { return Ok(()) };
-        self.check_image_count(images.len())?;
-        let fields = &mut request.fields;
-        let natural = self.natural_size(first);
-        let width = *fields.width.get_or_insert(natural.0 as usize);
-        let height = *fields.height.get_or_insert(natural.1 as usize);
-        self.geometry.latent_shape(width, height, 1)?;
-        let groups = fields.groups(&request.tensors);
-        crate::memory::require(
-            16.0 * (width * height) as f64 * groups as f64,
-            "the image",
-            "ask for a smaller size",
-        )?;
-        if self.defaults.image == ImageInput::InitImage {
-            fields.strength.get_or_insert(DEFAULT_STRENGTH);
-        }
-        let fills_frame = self.defaults.image != ImageInput::Reference
-            || fields.strength.is_some_and(|strength| strength < 1.0);
-        for (index, image) in images.into_iter().enumerate() {
-            let is_frame = index == 0 && fills_frame;
-            let (width, height) =
-                if is_frame { (width as u32, height as u32) } else { self.natural_size(&image) };
-            let pixels =
-                resize_and_crop(image, width, height, self.geometry.size_multiple() as u32)
-                    .repeat(groups);
-            let array =
-                Array::new(ElementType::U8, &[groups, height as usize, width as usize, 3], pixels)?;
-            request.tensors.insert(PICTURES[index][0].to_owned(), array);
-        }
-        Ok(())
-    }
-
-    /// The image's size, shrunk to the model's default area and rounded down to a valid size.
-    fn natural_size(&self, image: &RgbImage) -> (u32, u32) {
-        let [width, height] = [image.width(), image.height()].map(f64::from);
-        let multiple = self.geometry.size_multiple();
-        let scale = ((self.defaults.width * self.defaults.height) as f64 / (width * height))
-            .sqrt()
-            .min(1.0);
-        let fit = |side: f64| {
-            self.geometry.nearest_side((side * scale + 1e-6) as usize / multiple * multiple) as u32
-        };
-        (fit(width), fit(height))
     }
 
     /// The shape of an image's latent, given the sample's. `None` is an axis of any length.
@@ -174,21 +124,4 @@ impl Pipeline {
         };
         decode().computed()
     }
-}
-
-/// Scales the image's centre to fill the size. An image less than `slack` larger is only cropped.
-fn resize_and_crop(image: RgbImage, width: u32, height: u32, slack: u32) -> Vec<u8> {
-    let (old_width, old_height) = image.dimensions();
-    let is_near = (width..width + slack).contains(&old_width)
-        && (height..height + slack).contains(&old_height);
-    let scale = if is_near {
-        1.0
-    } else {
-        (f64::from(old_width) / f64::from(width)).min(f64::from(old_height) / f64::from(height))
-    };
-    let [crop_width, crop_height] = [(width, old_width), (height, old_height)]
-        .map(|(side, old_side)| ((f64::from(side) * scale).round() as u32).clamp(1, old_side));
-    let [left, top] = [(old_width - crop_width) / 2, (old_height - crop_height) / 2];
-    let centre = crop_imm(&image, left, top, crop_width, crop_height).to_image();
-    DynamicImage::from(centre).resize_exact(width, height, FilterType::Lanczos3).into_bytes()
 }

@@ -41,14 +41,17 @@ use crate::models::denoisers::Denoiser;
 use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::Schedule;
 use crate::weights::Plan;
-pub use generation_config::DefaultLength;
+pub use generation_config::{DefaultLength, GenerationConfig};
 pub use geometry::{Footprint, Geometry, MemoryCost};
-pub use images::ImageInput;
+pub use images::{ImageInput, MAX_IMAGES};
 use index::Components;
 pub use index::{EXPERTS, Selection, is_text_encoder};
 pub use llm::LanguageModel;
 pub use model::Model;
 pub use teacache::{CALIBRATION_FILE, fingerprint};
+
+/// The condition that says which of a prompt's tokens count.
+pub const MASK: &str = "mask";
 
 type Build = fn(&Components, &mut Plan) -> Result<Pipeline>;
 

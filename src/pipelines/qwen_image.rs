@@ -5,7 +5,8 @@ use rollflow_kernels::Tensor;
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
 use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
-    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
+    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, MASK, Pipeline,
+    PromptEncoder,
 };
 use crate::cache::Calibration;
 use crate::error::{Computed, Result, require};
@@ -15,7 +16,6 @@ use crate::models::denoisers::qwen_image::{self, QwenImage};
 use crate::models::text::decoder::classes::QWEN2_5_VL;
 use crate::models::text::decoder::{self, Decoder};
 use crate::models::vae::causal::{self, CausalVae};
-use crate::rollout::request::MASK;
 use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 

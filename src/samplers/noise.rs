@@ -6,10 +6,19 @@ use std::f32::consts::TAU;
 
 use rand_mt::Mt;
 use rollflow_kernels::{Kernels, Tensor};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Computed, Result, failed};
-use crate::rollout::request::{Fields, Rng};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Rng {
+    Chacha,
+    Torch,
+}
 
 /// Seeds fit a signed 64-bit integer.
 pub const SEED_LIMIT: u64 = 1 << 63;
@@ -39,19 +48,6 @@ pub fn step_seed(row_seed: u64, step: usize) -> u64 {
 /// The number in `[0, 1)` that samples the token at `index` of a completion.
 pub fn token_uniform(row_seed: u64, index: usize) -> f64 {
     derive(row_seed, index, b"token") as f64 / (1u64 << 53) as f64
-}
-
-/// Fills in a request's id and a seed for each of its `rows`.
-pub fn fill_id_and_seeds(request: &mut Fields, rows: usize) -> Result<()> {
-    if request.id.is_none() {
-        request.id = Some(format!("{:014x}", random_seed()?));
-    }
-    if request.seeds.is_none() {
-        let seed = request.seed.map_or_else(random_seed, Ok)?;
-        request.seed = Some(seed);
-        request.seeds = Some((0..rows).map(|row| row_seed(seed, row)).collect());
-    }
-    Ok(())
 }
 
 /// f32 noise on the kernels' device.

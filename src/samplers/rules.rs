@@ -3,7 +3,18 @@
 
 use std::f64::consts::{FRAC_PI_2, TAU};
 
-use crate::rollout::request::Rule;
+use serde::{Deserialize, Serialize};
+
+/// The stochastic step of Flow-GRPO, DanceGRPO or coefficients-preserving sampling.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Rule {
+    Flow,
+    Dance,
+    Cps,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transition {

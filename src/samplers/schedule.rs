@@ -1,8 +1,19 @@
 //! The sigmas that a sample passes through, from 1 (noise) to 0 (image).
 
+use serde::{Deserialize, Serialize};
+
 use super::scheduler::{Scheduler, TimeShift};
 use crate::error::{Result, require};
-use crate::rollout::request::Solver;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Solver {
+    Euler,
+    Dpm2,
+    Unipc,
+}
 
 /// Timesteps run from 0 to this.
 pub const TIMESTEP_SCALE: f32 = 1000.0;

@@ -13,11 +13,12 @@ use super::weight_sync::WeightSync;
 use super::{body, metrics, video_store};
 use crate::cache::LruCache;
 use crate::config::Config;
-use crate::engine::{Accepted, Blueprint, Capacity, Change, Service, Status};
+use crate::engine::{AsyncEngine, Capacity, Change, Engine, EngineStatus, InFlight};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Limits, MemoryPool};
 use crate::options::ServerOptions;
 use crate::pipelines::{LanguageModel, Pipeline};
+use crate::runner::ModelLoader;
 
 /// The prompt cache, the image store and the video store each hold at most this share of the budget,
 /// unless a store is given a size.
@@ -27,15 +28,15 @@ pub struct App {
     pub config: Config,
     pub options: ServerOptions,
     /// Empty while the model loads.
-    pub service: OnceLock<Service>,
+    pub engine: OnceLock<AsyncEngine>,
     pub is_draining: AtomicBool,
     /// A permit for each KiB of request bodies that may be in memory.
     pub body_room: Arc<Semaphore>,
-    pub account: Arc<MemoryPool>,
+    pub memory: Arc<MemoryPool>,
     cache_bytes: usize,
     has_private_path: bool,
-    /// Pictures that URLs point to, by reply: their media type and their bytes.
-    pub pictures: Mutex<LruCache<String, (&'static str, Vec<Bytes>)>>,
+    /// Images that URLs point to, by reply: their media type and their bytes.
+    pub image_store: Mutex<LruCache<String, (&'static str, Vec<Bytes>)>>,
     pub videos: video_store::VideoStore,
     /// Held by parsing, decoding or tokenizing that takes much memory.
     pub heavy_work: Arc<Semaphore>,
@@ -66,15 +67,15 @@ impl App {
         let is_local =
             config.value("model").as_str().is_some_and(|model| Path::new(model).is_dir());
         Self {
-            service: OnceLock::new(),
+            engine: OnceLock::new(),
             is_draining: AtomicBool::new(false),
             body_room: Arc::new(Semaphore::new(
                 options.max_body_bytes.div_ceil(body::BYTES_PER_PERMIT),
             )),
-            account: MemoryPool::new(budget),
+            memory: MemoryPool::new(budget),
             cache_bytes,
             has_private_path: is_local && options.is_public(),
-            pictures: Mutex::new(LruCache::new(options.image_store_bytes)),
+            image_store: Mutex::new(LruCache::new(options.image_store_bytes)),
             videos: video_store::VideoStore::new(options.video_store_bytes),
             heavy_work: Arc::new(Semaphore::new(1)),
             large_work: Arc::new(Semaphore::new(super::WORKER_THREADS / 2)),
@@ -90,10 +91,11 @@ impl App {
     }
 
     pub fn load(&self, report: crate::progress::Report) -> Result<()> {
-        let (engine, options) = (self.config.engine_options()?, &self.options);
-        let model = self.shown(&engine.model);
-        let mut engine = Blueprint::open(&engine, engine.selection(true, true), report)?.load()?;
-        engine.rename_model(model);
+        let options = self.config.engine_options()?;
+        let mut engine =
+            Engine::start(ModelLoader::open(&options, options.selection(true, true), report)?)?;
+        engine.rename_model(self.public_name(&options.model));
+        let options = &self.options;
         let limits = Limits {
             prompt_bytes: options.max_prompt_bytes,
             pixels: options.max_pixels,
@@ -106,34 +108,34 @@ impl App {
         };
         let capacity = Capacity {
             limits,
-            queued: options.max_queued_requests,
-            running: options.max_running_requests,
-            cache_bytes: self.cache_bytes,
+            max_queued: options.max_queued_requests,
+            max_running: options.max_running_requests,
+            prompt_cache_bytes: self.cache_bytes,
         };
-        let service = Service::start(engine, capacity, self.account.clone())?;
-        self.service.get_or_init(|| service);
+        let engine = AsyncEngine::start(engine, capacity, self.memory.clone())?;
+        self.engine.get_or_init(|| engine);
         Ok(())
     }
 
-    pub fn service(&self) -> Result<&Service> {
+    pub fn engine(&self) -> Result<&AsyncEngine> {
         let unavailable = |why| Err(Error::new(ErrorKind::Unavailable, why));
-        match self.service.get() {
+        match self.engine.get() {
             None => unavailable("the model is loading"),
-            Some(service) if !service.is_alive() => unavailable("the engine has stopped"),
-            Some(service) => service.health.check().map(|()| service),
+            Some(engine) if !engine.is_alive() => unavailable("the engine has stopped"),
+            Some(engine) => engine.health.check().map(|()| engine),
         }
     }
 
     pub fn pipeline(&self) -> Result<&Arc<Pipeline>> {
-        self.service()?.model.pipeline()
+        self.engine()?.model.pipeline()
     }
 
     pub fn language(&self) -> Result<&Arc<LanguageModel>> {
-        self.service()?.model.language()
+        self.engine()?.model.language()
     }
 
     pub fn served_name(&self) -> &str {
-        self.shown(self.options.served_model_name.as_deref().unwrap_or_default())
+        self.public_name(self.options.served_model_name.as_deref().unwrap_or_default())
     }
 
     /// What requests may call the model.
@@ -145,16 +147,16 @@ impl App {
         Duration::from_secs_f64(self.options.request_timeout)
     }
 
-    pub fn update_patience(&self) -> Duration {
+    pub fn update_timeout(&self) -> Duration {
         Duration::from_secs_f64(self.options.weight_update_timeout)
     }
 
-    pub async fn change(&self, change: Change, accepted: Accepted) -> Result<Status> {
-        self.service()?.change(change, accepted, self.update_patience()).await
+    pub async fn change(&self, change: Change, in_flight: InFlight) -> Result<EngineStatus> {
+        self.engine()?.change(change, in_flight, self.update_timeout()).await
     }
 
     /// A public server calls a local model by its folder's name alone.
-    pub fn shown<'a>(&self, model: &'a str) -> &'a str {
+    pub fn public_name<'a>(&self, model: &'a str) -> &'a str {
         let path = Path::new(model);
         let folder = path.file_name().and_then(|name| name.to_str());
         folder
@@ -162,24 +164,24 @@ impl App {
             .unwrap_or(model)
     }
 
-    pub fn state(&self) -> EngineState {
-        let Some(service) = self.service.get() else { return EngineState::Loading };
-        let status = service.status();
+    pub fn state(&self) -> Readiness {
+        let Some(engine) = self.engine.get() else { return Readiness::Loading };
+        let status = engine.status();
         match () {
-            () if self.service().is_err() => EngineState::Stopped,
-            () if self.is_draining.load(Ordering::Relaxed) => EngineState::ShuttingDown,
-            () if !status.asleep.is_empty() => EngineState::Asleep,
-            () if service.is_falling_asleep() => EngineState::FallingAsleep,
-            () if status.obstacle.is_some() => EngineState::MissingWeights,
-            () if service.is_paused() => EngineState::Paused,
-            () => EngineState::Ready,
+            () if self.engine().is_err() => Readiness::Stopped,
+            () if self.is_draining.load(Ordering::Relaxed) => Readiness::ShuttingDown,
+            () if !status.asleep.is_empty() => Readiness::Asleep,
+            () if engine.is_falling_asleep() => Readiness::FallingAsleep,
+            () if status.why_not_ready.is_some() => Readiness::MissingWeights,
+            () if engine.is_paused() => Readiness::Paused,
+            () => Readiness::Ready,
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum EngineState {
+pub enum Readiness {
     Loading,
     Ready,
     Paused,

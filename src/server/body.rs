@@ -21,8 +21,8 @@ use super::pace::Pace;
 use super::{App, Failure, Scope};
 use crate::error::{Result, invalid};
 use crate::memory::JsonSize;
-use crate::rollout::Message;
-use crate::rollout::json::{parse_directly, typed};
+use crate::request::Message;
+use crate::request::json::{parse_directly, typed};
 use crate::{files, memory};
 
 /// The bytes that one permit of `App::body_room` stands for.
@@ -104,7 +104,7 @@ pub async fn read(request: Request, kind: BodyKind) -> Result<Upload, Failure> {
     let declared = request.headers().get(header::CONTENT_LENGTH);
     let declared = declared.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
     check(declared, kind == BodyKind::Json)?;
-    app.account.check(declared as f64)?;
+    app.memory.check(declared as f64)?;
     if declared > LARGE_BYTES {
         memory::require(2.0 * declared as f64, "the body", "send fewer rows at a time")?;
     }

@@ -12,10 +12,10 @@ use utoipa::ToSchema;
 use super::weight_sync::{CommitOptions, Update, Version};
 use super::{Failure, Scope, body};
 use crate::checkpoint::{Bytes, Listing, Tensors};
-use crate::engine::SharedBucket;
+use crate::engine::IpcBucket;
 use crate::error::{Error, Result, invalid, require};
-use crate::rollout::Message;
-use crate::rollout::json::typed;
+use crate::request::Message;
+use crate::request::json::typed;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -94,13 +94,19 @@ impl Bucket {
             let manifest = self.fields.manifest.take().unwrap_or_default();
             let bytes = Bytes::OnGpu(ipc.bytes as u64);
             let tensors = Tensors::bucket("the bucket".to_owned(), bytes, manifest)?;
-            match scope.app.service()?.copy_shared(ipc.range()?, tensors, targets.clone()).await? {
-                SharedBucket::Staged(weights) => return Ok(update(weights)),
-                SharedBucket::OnHost(tensors) => copied_to_host = Some(tensors),
+            match scope
+                .app
+                .engine()?
+                .copy_ipc_bucket(ipc.range()?, tensors, targets.clone())
+                .await?
+            {
+                IpcBucket::Staged(weights) => return Ok(update(weights)),
+                IpcBucket::OnHost(tensors) => copied_to_host = Some(tensors),
             }
         }
-        let weights = scope.stage(move |stager| {
-            stager.weights(&copied_to_host.map_or_else(|| self.open(), Ok)?, targets.as_deref())
+        let weights = scope.stage(move |updater| {
+            updater
+                .stage_tensors(&copied_to_host.map_or_else(|| self.open(), Ok)?, targets.as_deref())
         });
         weights.await.map(update)
     }

@@ -14,7 +14,7 @@ pub struct Failure {
     #[serde(skip)]
     status: StatusCode,
     #[serde(skip)]
-    is_abortion: bool,
+    is_abort: bool,
     error: Cause,
 }
 
@@ -41,53 +41,36 @@ impl Failure {
         };
         Self {
             status,
-            is_abortion: false,
+            is_abort: false,
             error: Cause { message: message.into(), r#type, param: None },
         }
     }
 
     pub fn of_field(field: &str, why: impl std::fmt::Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, format!("{field} {why}")).blaming(field)
+        Self::new(StatusCode::BAD_REQUEST, format!("{field} {why}")).for_field(field)
     }
 
     /// Its message, if the request was ended early.
-    pub fn abortion(&self) -> Option<&str> {
-        self.is_abortion.then_some(&self.error.message)
+    pub fn abort_message(&self) -> Option<&str> {
+        self.is_abort.then_some(&self.error.message)
     }
 
-    pub fn blaming(mut self, field: &str) -> Self {
+    pub fn for_field(mut self, field: &str) -> Self {
         self.error.param = Some(field.to_owned());
         self
     }
 
-    /// Like [`among`](Self::among), and also puts the route's names in the message.
-    pub fn translated(self, names: &[(&str, &str)]) -> Self {
-        let mut failure = self.among(names);
-        let word = |word| {
-            names
-                .iter()
-                .find(|(ours, _)| *ours == word && ours.contains('_'))
-                .map_or(word, |(_, theirs)| *theirs)
+    /// Gives the field at fault the route's name for it. `names` pairs a rollout's names with the route's.
+    pub fn renaming(mut self, names: &[(&str, &str)]) -> Self {
+        let field = self.error.param.as_deref();
+        let Some((ours, theirs)) = names.iter().find(|(ours, _)| Some(*ours) == field) else {
+            return self;
         };
-        let message = failure
-            .error
-            .message
-            .split_once(' ')
-            .map(|(first, rest)| format!("{} {rest}", word(first)));
-        failure.error.message = message.unwrap_or(failure.error.message);
-        failure
-    }
-
-    /// Blames the first word of the message that is one of the engine's fields. `names` pairs each
-    /// with what the route calls it.
-    pub fn among(self, names: &[(&str, &str)]) -> Self {
-        let mut words = self.error.message.split(|c: char| !c.is_alphanumeric() && c != '_');
-        match words.find_map(|word| names.iter().find(|(ours, _)| *ours == word)) {
-            Some((_, theirs)) if self.error.param.is_none() && self.status.is_client_error() => {
-                self.blaming(theirs)
-            }
-            _ => self,
+        // A message that opens with a plain word, such as `steps`, reads well as it is.
+        if let Some(rest) = self.error.message.strip_prefix(ours).filter(|_| ours.contains('_')) {
+            self.error.message = format!("{theirs}{rest}");
         }
+        self.for_field(theirs)
     }
 }
 
@@ -105,13 +88,9 @@ impl From<Error> for Failure {
             ErrorKind::Overflow => StatusCode::BAD_REQUEST,
             ErrorKind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        let message = error.to_string();
-        // serde starts its messages with the path to the field.
-        let path =
-            message.split_once(": ").map(|(path, _)| path).filter(|path| !path.contains(' '));
-        let param = path.filter(|_| error.kind() == ErrorKind::Invalid).map(str::to_owned);
-        let mut failure = Self::new(status, message);
-        (failure.error.param, failure.is_abortion) = (param, error.kind() == ErrorKind::Aborted);
+        let mut failure = Self::new(status, error.to_string());
+        failure.error.param = error.field().map(str::to_owned);
+        failure.is_abort = error.kind() == ErrorKind::Aborted;
         failure
     }
 }

@@ -18,8 +18,8 @@ use super::body::{self, BodyKind, Upload};
 use super::{App, Failure, Scope};
 use crate::error::invalid;
 use crate::media::{decode_image, decoding_bytes};
-use crate::rollout::json::typed;
-use crate::rollout::request::PICTURES;
+use crate::request::IMAGES;
+use crate::request::json::typed;
 
 /// What OpenAI, SGLang and vLLM-Omni call an image.
 const IMAGE_FIELDS: [&str; 8] = [
@@ -85,7 +85,7 @@ impl<T: DeserializeOwned> ImageForm<T> {
                 nothing if super::routes::asks_for_nothing(&nothing) => Vec::new(),
                 item => vec![item],
             };
-            for item in listed.iter().take(PICTURES.len() + 1) {
+            for item in listed.iter().take(IMAGES.len() + 1) {
                 files.push((
                     name.to_owned(),
                     decode_data_url(name, item.get("image_url").unwrap_or(item))?,
@@ -179,9 +179,9 @@ fn nest(target: &mut Value, brackets: &str, value: Value) -> Option<()> {
 /// Decodes the files and fits them to the request, off the engine's thread.
 pub async fn attach_images(
     scope: &Scope,
-    mut request: crate::Request,
+    mut request: crate::request::RawRequest,
     files: Vec<(String, Bytes)>,
-) -> Result<crate::Request, Failure> {
+) -> Result<crate::request::RawRequest, Failure> {
     if files.is_empty() {
         return Ok(request);
     }
@@ -190,7 +190,7 @@ pub async fn attach_images(
     let pipeline = app.pipeline()?.clone();
     pipeline
         .check_image_count(files.len())
-        .map_err(|error| Failure::from(error).blaming(&files[0].0))?;
+        .map_err(|error| Failure::from(error).for_field(&files[0].0))?;
     let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64
         * fields.height.unwrap_or(pipeline.defaults.height) as f64;
     crate::memory::within_limit(
@@ -198,23 +198,28 @@ pub async fn attach_images(
         pixels,
         "max_pixels",
         app.options.max_pixels as f64,
-    )?;
+    )
+    .map_err(|error| error.for_field("width"))?;
     // A small file can decode to a gigabyte, so its header is read first.
     let headers = files.clone();
     let decoded = scope.compute(0.0, move |_| {
-        let sizes = headers
-            .iter()
-            .map(|(name, file)| decoding_bytes(file).map_err(|error| error.within(name)));
+        let sizes = headers.iter().map(|(name, file)| {
+            decoding_bytes(file).map_err(|error| error.within(name).for_field(name))
+        });
         sizes.sum::<crate::Result<u64>>()
     });
     // The cropped copy and its first resizing pass take as much again.
     let scratch = 2.0 * decoded.await? as f64 + RESIZING_BYTES_PER_PIXEL * pixels;
     scope
         .compute(scratch, move |scope| {
-            let images = files
-                .iter()
-                .map(|(name, file)| decode_image(file).map_err(|error| error.within(name)));
-            pipeline.attach_images(&mut request, images.collect::<crate::Result<_>>()?)?;
+            let images = files.iter().map(|(name, file)| {
+                decode_image(file).map_err(|error| error.within(name).for_field(name))
+            });
+            crate::request::attach_images(
+                &mut request,
+                &pipeline,
+                images.collect::<crate::Result<_>>()?,
+            )?;
             scope
                 .reserve(request.tensors.values().map(|array| array.bytes().len() as f64).sum())
                 .map(|()| request)

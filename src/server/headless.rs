@@ -9,36 +9,36 @@ use axum::{Json, Router};
 use serde_json::json;
 
 use super::connections::Connections;
-use super::{Failure, Server, attend};
-use crate::engine::ranks::{Node, Phase};
+use super::{Failure, Server, listen};
 use crate::error::Result;
+use crate::executor::{Node, WorkerPhase};
 use crate::options::EngineOptions;
 
-const GLANCE: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Returns when node 0 shuts down, and fails when any rank is lost.
 pub async fn serve(server: Server, options: &EngineOptions, on_ready: impl FnOnce()) -> Result<()> {
-    let (listener, mut signalled) = attend(server.listener)?;
+    let (listener, mut signalled) = listen(server.listener)?;
     let node = Arc::new(Node::start(options)?);
     let connections =
         Connections::new(router(node.clone(), options.parallel.node()), &server.app.options);
     let reach = async |phase| {
         while node.phase()? < phase {
-            tokio::time::sleep(GLANCE).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
     };
     let life = async {
-        reach(Phase::Serving).await?;
+        reach(WorkerPhase::Serving).await?;
         on_ready();
-        reach(Phase::Dismissed).await
+        reach(WorkerPhase::Stopped).await
     };
     // Node 0 may have had the same signal, and needs these ranks to finish its requests.
-    let patience = Duration::from_secs_f64(server.app.options.drain_timeout);
+    let timeout = Duration::from_secs_f64(server.app.options.drain_timeout);
     let stop = async {
         signalled().await;
-        if matches!(node.phase(), Ok(Phase::Serving)) {
-            tokio::time::timeout(patience, signalled()).await.ok();
+        if matches!(node.phase(), Ok(WorkerPhase::Serving)) {
+            tokio::time::timeout(timeout, signalled()).await.ok();
         }
     };
     tokio::select! {
@@ -51,7 +51,7 @@ pub async fn serve(server: Server, options: &EngineOptions, on_ready: impl FnOnc
 fn router(node: Arc<Node>, number: usize) -> Router {
     let ok = || Json(json!({"status": "ok"}));
     let health = get(async move || match node.phase() {
-        Ok(Phase::Serving) => Ok(ok()),
+        Ok(WorkerPhase::Serving) => Ok(ok()),
         _ => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the node's ranks are not serving")),
     });
     let refusal =

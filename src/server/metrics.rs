@@ -12,7 +12,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::{App, EngineState, Shared};
+use super::{App, Readiness, Shared};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -41,16 +41,16 @@ impl Metrics {
             let gauge = ConstGauge::new(bytes as i64);
             registry.register("resident_bytes", "The memory that this process holds", gauge);
         }
-        let reserved = ConstGauge::new(app.account.usage().total() as i64);
+        let reserved = ConstGauge::new(app.memory.usage().total() as i64);
         registry.register(
             "reserved_bytes",
             "What requests and replies hold of the memory budget",
             reserved,
         );
-        let is_ready = ConstGauge::new(i64::from(app.state() == EngineState::Ready));
+        let is_ready = ConstGauge::new(i64::from(app.state() == Readiness::Ready));
         registry.register("ready", "1 while /ready answers 200", is_ready);
-        if let Some(service) = app.service.get() {
-            let ((running, waiting), gauges) = (service.load(), &service.gauges);
+        if let Some(engine) = app.engine.get() {
+            let (running, waiting) = engine.load();
             let gauge = |value: usize| ConstGauge::new(value as i64);
             registry.register("running_requests", "Requests being worked on", gauge(running));
             registry.register(
@@ -61,19 +61,19 @@ impl Metrics {
             registry.register(
                 "paused",
                 "1 while the engine is paused",
-                gauge(service.is_paused().into()),
+                gauge(engine.is_paused().into()),
             );
-            let is_asleep = !service.status().asleep.is_empty();
+            let is_asleep = !engine.status().asleep.is_empty();
             registry.register("sleeping", "1 while any tag is asleep", gauge(is_asleep.into()));
-            let [batches, evaluations] = [&gauges.batches, &gauges.evaluations]
+            let [batches, rows] = [&engine.gauges.batches, &engine.gauges.batch_rows]
                 .map(|count| ConstCounter::new(count.load(Relaxed)));
             registry.register("batches", "Batches that the model has run", batches);
-            let name = if service.model.language().is_ok() {
+            let name = if engine.model.language().is_ok() {
                 "computed_tokens"
             } else {
                 "denoiser_evaluations"
             };
-            registry.register(name, "The rows of those batches", evaluations);
+            registry.register(name, "The rows of those batches", rows);
         }
         let mut text = String::new();
         // Writing to a string cannot fail.
@@ -85,7 +85,8 @@ impl Metrics {
 /// Labels are route patterns and statuses, never a client's text, so their number is bounded.
 pub async fn observe(State(app): Shared, request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str);
-    let (mut labels, start) = (vec![("route", route.to_owned())], Instant::now());
+    let mut labels = vec![("route", route.to_owned())];
+    let start = Instant::now();
     let response = next.run(request).await;
     app.metrics.seconds.get_or_create(&labels).observe(start.elapsed().as_secs_f64());
     labels.push(("status", response.status().as_u16().to_string()));

@@ -1,4 +1,4 @@
-//! The HTTP server. Its routes translate to and from engine orders, and do nothing else.
+//! The HTTP server. Its routes translate to and from engine requests, and do nothing else.
 
 mod access_log;
 mod app;
@@ -28,13 +28,13 @@ use tokio::sync::oneshot;
 use crate::config::Config;
 use crate::error::{Error, Result, failed, require};
 use crate::progress::Progress;
-use app::{App, EngineState, Shared};
+use app::{App, Readiness, Shared};
 use connections::Connections;
 use failure::Failure;
 use scope::Scope;
 
 /// After the drain's deadline, how long aborted requests get to be told so.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const ABORT_GRACE: Duration = Duration::from_secs(2);
 
 /// How long the engine then gets to stop its batch and free its memory.
 const TEARDOWN: Duration = Duration::from_secs(10);
@@ -90,9 +90,10 @@ impl Server {
         // Detached, so that a signal need not wait for a download.
         let loader = std::thread::Builder::new().spawn(move || loaded.send(app.load(&report)).ok());
         loader.map_err(Error::no_threads)?;
-        let (runtime, app) = (runtime()?, self.app.clone());
+        let runtime = runtime()?;
+        let app = self.app.clone();
         let result = runtime.block_on(self.serve(loading, on_ready));
-        app.service.get().inspect(|service| service.stop(TEARDOWN));
+        app.engine.get().inspect(|engine| engine.stop(TEARDOWN));
         runtime.shutdown_background();
         result
     }
@@ -103,13 +104,13 @@ impl Server {
         on_ready: impl FnOnce(),
     ) -> Result<()> {
         let app = self.app;
-        let (listener, mut signalled) = attend(self.listener)?;
+        let (listener, mut signalled) = listen(self.listener)?;
         let connections = Connections::new(routes::router(&app), &app.options);
         let load = async {
             loading.await.map_err(|_| failed!("loading the model panicked"))??;
             on_ready();
-            if let Some(service) = app.service.get() {
-                let error = service.health.lost().await;
+            if let Some(engine) = app.engine.get() {
+                let error = engine.health.lost().await;
                 tracing::error!("{error}");
             }
             std::future::pending::<Result<()>>().await
@@ -124,10 +125,10 @@ impl Server {
         app.is_draining.store(true, Ordering::Relaxed);
         // A pause can no longer be lifted, so its requests are not waited for.
         let close = async |gives_up: bool| {
-            let service = app.service.get().filter(|service| gives_up || service.is_paused());
+            let engine = app.engine.get().filter(|engine| gives_up || engine.is_paused());
             let abort = async {
-                if let Some(service) = service {
-                    service.abort(None, "the server shut down").await;
+                if let Some(engine) = engine {
+                    engine.abort(None, "the server shut down").await;
                 }
                 std::future::pending().await
             };
@@ -142,7 +143,7 @@ impl Server {
             () = tokio::time::sleep(Duration::from_secs_f64(app.options.drain_timeout)) => {}
             () = signalled() => {}
         }
-        tokio::time::timeout(LAST_WORDS, close(true)).await.ok();
+        tokio::time::timeout(ABORT_GRACE, close(true)).await.ok();
         Ok(())
     }
 }
@@ -158,7 +159,7 @@ fn runtime() -> Result<tokio::runtime::Runtime> {
 }
 
 /// The port, and a wait for the next SIGTERM or SIGINT.
-fn attend(listener: std::net::TcpListener) -> Result<(tokio::net::TcpListener, impl AsyncFnMut())> {
+fn listen(listener: std::net::TcpListener) -> Result<(tokio::net::TcpListener, impl AsyncFnMut())> {
     let broken = |error| failed!("cannot serve: {error}");
     let mut terminate = signal(SignalKind::terminate()).map_err(broken)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(broken)?;
@@ -191,8 +192,8 @@ mod tests {
         app.load(SILENT).unwrap();
         assert_eq!(health().await, 200);
 
-        let death =
-            app.service().unwrap().control(|_| -> () { panic!("outside any request") }).await;
+        let fault = |_: &_| -> Result<()> { panic!("outside any request") };
+        let death = app.engine().unwrap().with_executor(fault).await;
         assert_eq!(death.unwrap_err().kind(), ErrorKind::Unavailable);
         let failing = async {
             while health().await != 503 {

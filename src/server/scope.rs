@@ -1,4 +1,4 @@
-//! What one HTTP request holds in the memory account.
+//! What one HTTP request holds in the memory pool.
 //!
 //! A route has no other way to a body, a worker thread or the engine than through its scope, and its
 //! reply is charged on the way out. So a new route is accounted for without asking to be.
@@ -14,9 +14,11 @@ use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 
 use super::{App, Failure, Shared};
-use crate::engine::{Order, Outcome, RequestMemory, Service, Stager};
+use crate::engine::{AsyncEngine, EngineRequest, RequestMemory};
 use crate::error::{Error, ErrorKind, Result, failed};
 use crate::memory::{self, Purpose};
+use crate::request::{self, Params, RawRequest, RequestOutput, TextBytes};
+use crate::runner::WeightUpdater;
 
 /// Work that needs more than this takes turns, so that its peaks do not add up.
 const HEAVY_BYTES: f64 = (8 << 20) as f64;
@@ -39,7 +41,7 @@ pub struct Scope {
 
 impl Scope {
     pub fn of(extensions: &Extensions) -> Result<Self> {
-        extensions.get().cloned().ok_or_else(|| failed!("a route is outside the memory account"))
+        extensions.get().cloned().ok_or_else(|| failed!("a route is outside the memory pool"))
     }
 
     /// For input that is about to be allocated, and that lasts as long as the request.
@@ -68,7 +70,7 @@ impl Scope {
         scratch_bytes: f64,
         work: impl FnOnce(&Self) -> Result<T, E> + Send + 'static,
     ) -> Result<T, Failure> {
-        self.app.account.check(scratch_bytes)?;
+        self.app.memory.check(scratch_bytes)?;
         let is_heavy = scratch_bytes > HEAVY_BYTES;
         let lane = if is_heavy { &self.app.heavy_work } else { &self.app.large_work };
         let mut permit = None;
@@ -80,13 +82,13 @@ impl Scope {
                 turn.map_err(|_| Error::new(ErrorKind::Busy, "other requests are being read"))?,
             );
         }
-        let scratch = self.app.account.reservation();
+        let scratch = self.app.memory.reservation();
         scratch.resize(Purpose::Scratch, scratch_bytes)?;
         let scope = self.clone();
         let job = move || {
             let outcome = work(&scope);
             // The next may run on another thread, whose allocator cannot reuse what this one keeps.
-            if scope.app.account.should_trim_after(scratch_bytes + scope.memory.bytes()) || is_heavy
+            if scope.app.memory.should_trim_after(scratch_bytes + scope.memory.bytes()) || is_heavy
             {
                 memory::trim_allocators();
             }
@@ -100,27 +102,44 @@ impl Scope {
     /// Reads an update beside the engine. What it stages is weights, which the budget is not for.
     pub async fn stage<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&Stager) -> Result<T> + Send + 'static,
+        read: impl FnOnce(&WeightUpdater) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let turn = tokio::time::timeout(
-            self.app.update_patience(),
-            self.app.updating.clone().lock_owned(),
-        )
-        .await;
+        let turn =
+            tokio::time::timeout(self.app.update_timeout(), self.app.updating.clone().lock_owned())
+                .await;
         let turn = turn.map_err(|_| Error::new(ErrorKind::Busy, "other updates are being read"))?;
-        let stager = self.app.service()?.stager.clone();
+        let updater = self.app.engine()?.updater.clone();
         self.compute(0.0, move |_| {
             let _turn = turn;
-            read(&stager)
+            read(&updater)
         })
         .await
     }
 
-    /// The engine reserves what the order and its reply need, and the scope holds that until it ends.
-    pub async fn run(&self, order: Order<'static>) -> Result<Outcome, Failure> {
-        self.app.account.check_replies()?;
+    /// Checks a request on a worker thread, so that the engine's thread never tokenizes or reads tensors.
+    pub async fn check(&self, request: RawRequest) -> Result<Params, Failure> {
+        let engine = self.app.engine()?;
+        let model = engine.model.clone();
+        let limits = engine.limits;
+        let Ok(language) = engine.model.language() else {
+            return self.compute(0.0, move |_| request::check(&model, limits, request)).await;
+        };
+        let measure = |_: &Self| Result::<_>::Ok((TextBytes::of_request(&request.fields), request));
+        let (text, request) = self.compute(0.0, measure).await?;
+        self.compute(text.prompt_scratch_bytes(language), move |scope| -> Result<_> {
+            let params = request::check(&model, limits, request)?;
+            // The body is gone, and lists of ids take far less than was reserved for parsing them.
+            scope.release(scope.reserved() - params.fields().heap_bytes());
+            Ok(params)
+        })
+        .await
+    }
+
+    /// The engine reserves what the request and its reply need, and the scope holds that until it ends.
+    pub async fn run(&self, request: EngineRequest) -> Result<RequestOutput, Failure> {
+        self.app.memory.check_replies()?;
         let timeout = self.app.request_timeout();
-        let outcome = self.app.service()?.submit(order, self.memory.clone(), self.aborts_before);
+        let outcome = self.app.engine()?.generate(request, self.memory.clone(), self.aborts_before);
         let outcome = tokio::time::timeout(timeout, outcome).await.unwrap_or_else(|_| {
             let message = format!(
                 "the request was aborted after request_timeout, {} s",
@@ -142,8 +161,8 @@ impl<S: Sync> FromRequestParts<S> for Scope {
 
 /// Gives each request its scope, and holds its reply's memory until the last byte has been sent.
 pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -> Response {
-    let aborts_before = app.service.get().map_or(0, Service::abort_count);
-    let scope = Scope { memory: RequestMemory::new(&app.account), aborts_before, app: app.clone() };
+    let aborts_before = app.engine.get().map_or(0, AsyncEngine::abort_count);
+    let scope = Scope { memory: RequestMemory::new(&app.memory), aborts_before, app: app.clone() };
     let is_download = request.method() == Method::GET;
     request.extensions_mut().insert(scope.clone());
     let mut response = next.run(request).await;
@@ -158,11 +177,11 @@ pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -
     if length <= BUFFERED_BYTES {
         return response;
     }
-    let reply = app.account.reservation();
+    let reply = app.memory.reservation();
     // Refusing a download loses nothing. Any other reply's work is done, and was admitted with it.
     if is_download
         && !reply.would_be_small(length as f64)
-        && let Err(error) = app.account.check_replies()
+        && let Err(error) = app.memory.check_replies()
     {
         return Failure::from(error).into_response();
     }

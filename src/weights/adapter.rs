@@ -289,15 +289,3 @@ fn adapter_spec(base: &ParamSpec, source: &TensorSource) -> ParamSpec {
 /// They are summed in this order.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LoraStack(pub Vec<(usize, f32)>);
-
-impl LoraStack {
-    /// As the settings of a graph.
-    pub fn words(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().flat_map(|&(slot, scale)| [slot, scale.to_bits() as usize])
-    }
-
-    pub fn from_words(words: &[usize]) -> Self {
-        let pairs = words.as_chunks().0.iter();
-        Self(pairs.map(|&[slot, scale]| (slot, f32::from_bits(scale as u32))).collect())
-    }
-}

@@ -14,7 +14,7 @@ const FREE_FRACTION: f64 = 0.25;
 
 /// A wrong handle or range is the sender's mistake.
 pub fn ipc_error(error: candle_core::Error) -> Error {
-    Error::of_kernels(&error, ErrorKind::Invalid, "cuda_ipc: ")
+    Error::from_kernels(&error, ErrorKind::Invalid, "cuda_ipc: ")
 }
 
 fn import(Assignment { spec, source, .. }: &Assignment, range: &SharedRange) -> Option<Import> {

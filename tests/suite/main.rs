@@ -6,6 +6,7 @@ mod config;
 mod demo;
 mod families;
 mod hub;
+mod imports;
 mod language;
 mod lifecycle;
 mod messages;

@@ -1,10 +1,10 @@
 //! The steps about the machine that the model runs on.
 
 use super::Draft;
-use crate::engine::Hardware;
 use crate::error::{Result, require};
 use crate::memory;
 use crate::options::Device;
+use crate::runner::Hardware;
 
 pub fn hardware(draft: &mut Draft) -> Result<()> {
     let mut options = draft.engine_options()?;

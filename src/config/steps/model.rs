@@ -2,10 +2,10 @@
 
 use super::Draft;
 use crate::checkpoint::Checkpoint;
-use crate::engine::Blueprint;
 use crate::error::Result;
 use crate::options::Device;
 use crate::progress::SILENT;
+use crate::runner::ModelLoader;
 
 pub fn source(draft: &mut Draft) -> Result<()> {
     let model: String = draft.read("model")?;
@@ -25,23 +25,23 @@ pub fn source(draft: &mut Draft) -> Result<()> {
 pub fn model(draft: &mut Draft) -> Result<()> {
     let mut options = draft.engine_options()?;
     options.device = Device::Cpu;
-    let blueprint = Blueprint::open(&options, options.selection(true, true), SILENT)?;
-    draft.set("architecture", blueprint.model.architecture(), "from the checkpoint")?;
+    let loader = ModelLoader::open(&options, options.selection(true, true), SILENT)?;
+    draft.set("architecture", loader.model.architecture(), "from the checkpoint")?;
     for name in
         ["context_length", "max_total_tokens", "chunked_prefill_size", "cuda_graph_max_bs_decode"]
     {
-        if blueprint.model.pipeline().is_ok() && draft.get(name)?.is_some() {
+        if loader.model.pipeline().is_ok() && draft.get(name)?.is_some() {
             draft.warn(&format!("{name} has no effect on a diffusion model"));
         }
     }
     if options.components.is_none() {
         let names: Vec<&str> =
-            blueprint.plan.components.iter().map(|(component, _)| component.name).collect();
+            loader.plan.components.iter().map(|(component, _)| component.name).collect();
         draft.set("components", names.join(","), "all that the checkpoint has")?;
     }
-    if let Some(commit) = blueprint.commit() {
+    if let Some(commit) = loader.checkpoint.commit() {
         draft.set("revision", commit, "the commit that the hub gave")?;
     }
-    let bytes = blueprint.plan.bf16_bytes();
+    let bytes = loader.plan.bf16_bytes();
     draft.set("weight_bytes", bytes, "two bytes for each parameter")
 }

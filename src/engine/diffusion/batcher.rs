@@ -1,187 +1,234 @@
-//! Continuous batching. A request is a coroutine that stops whenever it needs the denoiser; each
-//! tick resumes those that have their answers, then runs one batch drawn fairly from all of them.
+//! Continuous batching for diffusion.
+//!
+//! A request's denoising loop is a future that only the batcher polls. At each step the batcher
+//! resumes the loops that have their results, takes a fair share of the evaluations that each is
+//! waiting for, and makes them into a [`DenoiseBatch`].
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::ops::Deref;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rollflow_kernels::Tensor;
 
-use super::budget::Batching;
-use super::denoiser::Evaluation;
-use super::task::Task;
-use crate::engine::work::contained;
-use crate::engine::{Engine, Outcome};
-use crate::error::Result;
+use super::denoise_loop::Job;
+use super::forward_queue::{Evaluation, ForwardQueue, StepCondition, denoise_samples};
+use super::inputs::group_by;
+use super::memory::MemoryPlan;
+use crate::engine::policy::Policy;
+use crate::error::{Result, catch_panic};
+use crate::executor::Executor;
 use crate::interrupt::{BatchMember, CancelFlag, Interrupt};
-use crate::progress::Report;
+use crate::request::RequestOutput;
+use crate::runner::DenoiseBatch;
 
-/// How long a request may encode or decode before the others get a turn.
-const SLICE: Duration = Duration::from_millis(20);
-
-/// Where a request leaves its evaluations and finds their velocities.
-pub struct Desk {
-    wanted: RefCell<VecDeque<Evaluation>>,
-    answers: RefCell<Vec<Tensor>>,
-    resumed: Cell<Instant>,
-}
-
-impl Desk {
-    pub async fn evaluate(&self, evaluations: Vec<Evaluation>) -> Vec<Tensor> {
-        self.wanted.replace(evaluations.into());
-        suspend().await;
-        self.answers.take()
-    }
-
-    /// Lets other requests run, and aborts land, if this one has had its slice.
-    pub async fn give_way(&self) {
-        if self.resumed.get().elapsed() > SLICE {
-            suspend().await;
-        }
-    }
-}
-
-async fn suspend() {
-    let mut is_back = false;
-    poll_fn(
-        |_| if std::mem::replace(&mut is_back, true) { Poll::Ready(()) } else { Poll::Pending },
-    )
-    .await;
-}
-
-/// A request under way. Dropping it frees all that it holds.
-pub struct Running<'a> {
-    coroutine: Pin<Box<dyn Future<Output = Result<Outcome>> + 'a>>,
-    desk: Rc<Desk>,
-    batching: Batching,
+/// Dropping it frees all that it holds, which is how a request is aborted.
+pub struct RunningDiffusion {
+    denoise_loop: Pin<Box<dyn Future<Output = Result<RequestOutput>>>>,
+    queue: Rc<ForwardQueue>,
+    plan: MemoryPlan,
     last_served: Instant,
     cancelled: CancelFlag,
-    /// Its coroutine was interrupted while it encoded or decoded, and cannot go on.
-    pub is_broken_off: bool,
-    pub result: Option<Result<Outcome>>,
+    /// The loop was interrupted while it encoded or decoded, and cannot go on.
+    pub must_restart: bool,
+    pub result: Option<Result<RequestOutput>>,
 }
 
-impl<'a> Running<'a> {
-    pub fn start(
-        engine: impl Deref<Target = Engine> + 'a,
-        task: Rc<Task<'a>>,
-        report: Report<'a>,
-        cancelled: CancelFlag,
-    ) -> Self {
-        let now = Instant::now();
-        let desk =
-            Rc::new(Desk { wanted: <_>::default(), answers: <_>::default(), resumed: now.into() });
-        let (mut batching, own_desk) = (task.recipe.batching, desk.clone());
-        batching.size *= engine.topology().cfg_size;
-        // Now, and not at the first poll, by when the active adapters may be others.
-        let policy = engine.choose(task.fields().lora.as_deref());
-        let coroutine = Box::pin(async move { task.run(&engine, policy, &own_desk, report).await });
+impl RunningDiffusion {
+    pub fn start(job: Job, policy: Result<Policy>, cancelled: CancelFlag) -> Self {
+        let queue = Rc::new(ForwardQueue::new());
+        let mut plan = job.plan;
+        plan.batch_size *= job.executor.runner.topology().cfg_size;
         Self {
-            coroutine,
-            desk,
-            batching,
-            last_served: now,
+            queue: queue.clone(),
+            denoise_loop: Box::pin(async move { job.run(policy?, &queue).await }),
+            plan,
+            last_served: Instant::now(),
             cancelled,
-            is_broken_off: false,
+            must_restart: false,
             result: None,
         }
     }
 
-    fn wanted(&self) -> usize {
-        if self.result.is_some() { 0 } else { self.desk.wanted.borrow().len() }
+    fn num_waiting(&self) -> usize {
+        if self.result.is_some() { 0 } else { self.queue.waiting.borrow().len() }
     }
 
-    fn member(&self, evaluations: usize) -> BatchMember {
-        BatchMember {
-            cancelled: self.cancelled.clone(),
-            cost: evaluations as f64 * self.batching.evaluation_bytes,
-        }
+    fn as_member(&self, evaluations: usize) -> BatchMember {
+        let cost = evaluations as f64 * self.plan.forward_bytes;
+        BatchMember { cancelled: self.cancelled.clone(), cost }
     }
 
+    /// Runs the loop until it next needs the denoiser, uses up its time slice, or ends.
     fn resume(&mut self, interrupt: &Interrupt) {
-        self.desk.resumed.set(Instant::now());
+        self.queue.resumed_at.set(Instant::now());
         let context = &mut Context::from_waker(Waker::noop());
-        let polled = interrupt.run_batch(vec![self.member(1)], || {
-            contained(|| match self.coroutine.as_mut().poll(context) {
-                Poll::Ready(outcome) => outcome.map(Some),
+        let polled = interrupt.run_batch(vec![self.as_member(1)], || {
+            catch_panic(|| match self.denoise_loop.as_mut().poll(context) {
+                Poll::Ready(output) => output.map(Some),
                 Poll::Pending => Ok(None),
             })
         });
-        self.is_broken_off = polled.is_none();
+        self.must_restart = polled.is_none();
         self.result = polled.and_then(Result::transpose);
     }
 
-    /// Takes about `share` of a batch, in even parts so that a step's last is not a wasteful one.
-    fn take(&mut self, share: f64) -> Vec<Evaluation> {
-        let most = ((share * self.batching.size as f64) as usize).max(1);
-        let count = self.wanted().div_ceil(self.wanted().div_ceil(most));
-        self.last_served = Instant::now();
-        self.desk.wanted.borrow_mut().drain(..count).collect()
-    }
-
-    fn answer(&mut self, velocities: Result<Vec<Tensor>>) {
-        match velocities {
-            Ok(velocities) => self.desk.answers.borrow_mut().extend(velocities),
+    fn deliver(&mut self, results: Result<Vec<Tensor>>) {
+        match results {
+            Ok(results) => self.queue.results.borrow_mut().extend(results),
             Err(error) => self.result = Some(Err(error)),
         }
     }
 }
 
-/// Takes evaluations and a number of lanes, and returns velocities.
-pub type Evaluate<'a> = &'a dyn Fn(&[Evaluation], usize) -> Result<Vec<Tensor>>;
+struct Demand {
+    waiting: usize,
+    /// How many of this request's evaluations would fill a batch by themselves.
+    batch_size: usize,
+}
 
-/// Returns the size of the batch that it ran.
-pub fn tick(mut requests: Vec<&mut Running>, evaluate: Evaluate, interrupt: &Interrupt) -> usize {
-    for request in &mut requests {
-        if request.result.is_none() && request.wanted() == 0 {
-            request.resume(interrupt);
-        }
-    }
-    requests.retain(|request| request.wanted() > 0);
-    requests.sort_by_key(|request| request.last_served);
-
-    let (mut batch, mut parts, mut room) = (Vec::new(), Vec::new(), 1.0);
-    let sharers = (1..=requests.len()).rev();
-    for (request, sharers) in requests.into_iter().zip(sharers) {
+/// How many evaluations each request gets into the next batch. What one leaves of its equal share
+/// goes to those after it, and requests past the end of the result wait for a later batch.
+fn fair_shares(demands: &[Demand]) -> Vec<usize> {
+    let mut shares = Vec::new();
+    let mut room = 1.0;
+    for (index, &Demand { waiting, batch_size }) in demands.iter().enumerate() {
         if room <= 0.0 {
             break;
         }
-        let first = batch.len();
-        batch.extend(request.take(room / sharers as f64));
-        room -= (batch.len() - first) as f64 / request.batching.size as f64;
-        parts.push((request, first..batch.len()));
+        let share = room / (demands.len() - index) as f64;
+        let most = ((share * batch_size as f64) as usize).max(1);
+        // Equal parts, so that a step does not end with a nearly empty batch.
+        let count = waiting.div_ceil(waiting.div_ceil(most));
+        room -= count as f64 / batch_size as f64;
+        shares.push(count);
     }
-    let Some(lanes) = parts.iter().map(|(request, _)| request.batching.lanes).min() else {
+    shares
+}
+
+/// Has the signature of [`forward`].
+pub type Forward<'a> = &'a dyn Fn(&Executor, &[Evaluation], usize) -> Result<Vec<Tensor>>;
+
+/// Runs one batch, and returns its size.
+pub fn run_batch(
+    executor: &Executor,
+    mut requests: Vec<&mut RunningDiffusion>,
+    forward: Forward,
+) -> usize {
+    let interrupt = &executor.runner.interrupt;
+    for request in &mut requests {
+        if request.result.is_none() && request.num_waiting() == 0 {
+            request.resume(interrupt);
+        }
+    }
+    requests.retain(|request| request.num_waiting() > 0);
+    requests.sort_by_key(|request| request.last_served);
+    let demands = requests.iter().map(|request| Demand {
+        waiting: request.num_waiting(),
+        batch_size: request.plan.batch_size,
+    });
+    let shares = fair_shares(&demands.collect::<Vec<_>>());
+
+    let mut batch = Vec::new();
+    let mut parts = Vec::new();
+    for (request, count) in requests.into_iter().zip(shares) {
+        request.last_served = Instant::now();
+        batch.extend(request.queue.waiting.borrow_mut().drain(..count));
+        parts.push((request, batch.len() - count..batch.len()));
+    }
+    let Some(streams) = parts.iter().map(|(request, _)| request.plan.streams).min() else {
         return 0;
     };
-    let members = parts.iter().map(|(request, rows)| request.member(rows.len()));
-    let Some(outcome) =
-        interrupt.run_batch(members.collect(), || contained(|| evaluate(&batch, lanes)))
-    else {
-        for (request, rows) in parts {
-            let mut wanted = request.desk.wanted.borrow_mut();
-            batch[rows].iter().rev().for_each(|evaluation| wanted.push_front(evaluation.clone()));
+    let run = |evaluations| catch_panic(|| forward(executor, evaluations, streams));
+    let members = parts.iter().map(|(request, rows)| request.as_member(rows.len())).collect();
+    match interrupt.run_batch(members, || run(&batch)) {
+        Some(Ok(results)) => parts
+            .into_iter()
+            .for_each(|(request, rows)| request.deliver(Ok(results[rows].to_vec()))),
+        Some(Err(error)) if parts.len() == 1 => parts[0].0.deliver(Err(error)),
+        // Each request runs again alone, which changes no bit, so that only the one at fault fails.
+        Some(Err(_)) => {
+            parts.into_iter().for_each(|(request, rows)| request.deliver(run(&batch[rows])))
         }
-        return 0;
-    };
-    match outcome {
-        Ok(velocities) => {
-            parts
-                .into_iter()
-                .for_each(|(request, own)| request.answer(Ok(velocities[own].to_vec())));
-        }
-        Err(error) if parts.len() == 1 => parts[0].0.answer(Err(error)),
-        // Each again by itself, which changes no bit, so that only the one at fault fails.
-        Err(_) => {
-            for (request, own) in parts {
-                request.answer(contained(|| evaluate(&batch[own], lanes)));
+        // The batch was interrupted. Requests that are still wanted get their evaluations back.
+        None => {
+            for (request, rows) in parts {
+                let mut waiting = request.queue.waiting.borrow_mut();
+                batch[rows]
+                    .iter()
+                    .rev()
+                    .for_each(|evaluation| waiting.push_front(evaluation.clone()));
             }
+            return 0;
         }
     }
     batch.len()
+}
+
+/// What evaluations must have in common to share a forward pass.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct BatchKey<'a> {
+    expert: usize,
+    skipped_layers: &'a [usize],
+    returns_hidden: bool,
+    /// Empty unless an adapter adds to biases or norms, which all of a pass's rows share.
+    lora: Vec<(usize, u32)>,
+}
+
+/// Runs evaluations in as few forward passes as possible, and returns their results in order.
+pub fn forward(
+    executor: &Executor,
+    evaluations: &[Evaluation],
+    streams: usize,
+) -> Result<Vec<Tensor>> {
+    let weights = &executor.runner.weights;
+    let mut groups = group_by(0..evaluations.len(), |index| {
+        let Evaluation { condition, skipped_layers, returns_hidden, .. } = &evaluations[index];
+        let StepCondition { expert, lora, .. } = &**condition;
+        let has_offsets =
+            lora.0.iter().any(|&(slot, _)| weights.adapters.read()[slot].metadata.offsets > 0);
+        let lora =
+            lora.0.iter().filter(|_| has_offsets).map(|&(slot, scale)| (slot, scale.to_bits()));
+        BatchKey {
+            expert: *expert,
+            skipped_layers,
+            returns_hidden: *returns_hidden,
+            lora: lora.collect(),
+        }
+    });
+    // The expert that is on the GPU goes first, so that offloaded experts change places at most once.
+    groups.sort_by_key(|(key, _)| (Some(key.expert) != weights.uploaded_expert(), key.expert));
+    let mut results = Vec::new();
+    for (key, indices) in groups {
+        let members: Vec<_> = indices.iter().map(|&index| &evaluations[index]).collect();
+        let batch = DenoiseBatch {
+            expert: key.expert,
+            samples: denoise_samples(executor, &members, streams)?,
+            skipped_layers: key.skipped_layers.to_vec(),
+            returns_hidden: key.returns_hidden,
+            streams,
+        };
+        results.extend(indices.into_iter().zip(executor.denoise(&batch)?));
+    }
+    results.sort_by_key(|(index, _)| *index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_is_shared_by_cost_and_a_step_is_cut_into_equal_parts() {
+        let shares = |demands: &[(usize, usize)]| {
+            let demands =
+                demands.iter().map(|&(waiting, batch_size)| Demand { waiting, batch_size });
+            fair_shares(&demands.collect::<Vec<_>>())
+        };
+        assert_eq!(shares(&[(17, 16)]), [9]);
+        assert_eq!(shares(&[(64, 16), (64, 16)]), [8, 8]);
+        assert_eq!(shares(&[(2, 16), (28, 16)]), [2, 14]);
+        assert_eq!(shares(&[(64, 4), (64, 64)]), [2, 32]);
+        assert_eq!(shares(&[(2, 1), (2, 16)]), [1]);
+    }
 }

@@ -1,37 +1,19 @@
-//! Rollout and replay, which go through one denoising loop.
+//! Generation, rollout and replay, which are one denoising loop.
+//!
+//! Each request runs its own loop (`denoise_loop.rs`), which stops whenever it needs the denoiser.
+//! The batcher (`batcher.rs`) draws one batch from all the loops that are waiting.
 
 mod batcher;
-mod budget;
-mod denoiser;
+mod denoise_loop;
+mod forward_queue;
 mod inputs;
-mod job;
-mod recipe;
+mod memory;
+mod micro_batch;
+mod prompt_cache;
 mod recorder;
-mod resolve;
-mod skipping;
-mod stages;
-mod task;
-mod tensors;
-mod warnings;
-mod wave;
+mod teacache;
 
-use crate::pipelines::Selection;
-use crate::rollout::Trajectory;
-use crate::rollout::request::has_raw_picture;
-pub use batcher::{Evaluate, Running, tick};
-pub use budget::ReplyCost;
-pub use denoiser::evaluate;
-pub use recorder::INTERNALS;
-pub use stages::Stage;
-pub use task::{Asides, Extras, Preview, Previews, Task, resolved, within_budget};
-
-/// The denoisers, and the rollout's encoders unless their output is stored. Adapters may bind
-/// to whatever the rollout used.
-pub fn replay_selection(trajectory: &Trajectory, is_adapted: bool) -> Selection {
-    let (header, mut names) = (&trajectory.header, Vec::new());
-    if is_adapted || header.request.needs_text_encoders(&trajectory.tensors) {
-        names.extend_from_slice(&header.text_encoders);
-    }
-    names.extend((is_adapted || has_raw_picture(&trajectory.tensors)).then(|| "vae".to_owned()));
-    Selection::DenoisersAnd(names)
-}
+pub use batcher::{Forward, RunningDiffusion, forward, run_batch};
+pub use denoise_loop::{Hooks, Job, Preview, Previews};
+pub use memory::{MemoryEstimate, MemoryPlan};
+pub use prompt_cache::PromptCache;

@@ -62,20 +62,21 @@ pub trait Denoiser: Send + Sync {
 }
 
 /// What a denoiser keeps of a prompt and its pictures at one size: all that depends on them alone.
-pub struct PreparedPrompt {
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct PreparedPrompt<T = Tensor> {
     /// A row for each token.
-    pub text: Tensor,
+    pub text: T,
     /// How many identical tokens the last row of `text` stands for.
     pub last_repeats: usize,
     /// `[1, width]`.
-    pub pooled: Option<Tensor>,
+    pub pooled: Option<T>,
     /// Rows of patches.
-    pub pictures: Option<Tensor>,
+    pub pictures: Option<T>,
     /// Rotary positions, with a row for each token.
-    pub text_turns: Option<Tensor>,
-    pub image_turns: Option<Tensor>,
+    pub text_turns: Option<T>,
+    pub image_turns: Option<T>,
     /// How many of the last rows of `text` are only [padding](rollflow_kernels::Attention::padding).
-    pub text_padding: Option<Tensor>,
+    pub text_padding: Option<T>,
 }
 
 impl PreparedPrompt {
@@ -90,33 +91,18 @@ impl PreparedPrompt {
             text_padding: None,
         }
     }
+}
 
-    fn optional(&self) -> [&Option<Tensor>; 4] {
-        [&self.pictures, &self.text_turns, &self.image_turns, &self.text_padding]
-    }
-
-    /// Those that a latent's stages read.
-    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.text].into_iter().chain(self.optional().into_iter().flatten())
-    }
-
-    /// All else that they read.
-    pub fn layout(&self) -> [usize; 5] {
-        let [first, second, third, fourth] = self.optional().map(|part| part.is_some().into());
-        [first, second, third, fourth, self.last_repeats]
-    }
-
-    pub fn from_tensors(layout: &[usize], tensors: &[Tensor]) -> Self {
-        let mut rest = tensors[1..].iter().cloned();
-        let [pictures, text_turns, image_turns, text_padding] =
-            [0, 1, 2, 3].map(|at| if layout[at] == 1 { rest.next() } else { None });
-        Self {
-            last_repeats: layout[4],
-            pictures,
-            text_turns,
-            image_turns,
-            text_padding,
-            ..Self::new(tensors[0].clone())
+impl<T> PreparedPrompt<T> {
+    pub fn map<U>(&self, convert: &mut dyn FnMut(&T) -> U) -> PreparedPrompt<U> {
+        PreparedPrompt {
+            text: convert(&self.text),
+            last_repeats: self.last_repeats,
+            pooled: self.pooled.as_ref().map(&mut *convert),
+            pictures: self.pictures.as_ref().map(&mut *convert),
+            text_turns: self.text_turns.as_ref().map(&mut *convert),
+            image_turns: self.image_turns.as_ref().map(&mut *convert),
+            text_padding: self.text_padding.as_ref().map(&mut *convert),
         }
     }
 }

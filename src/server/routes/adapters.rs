@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::native::TensorMessage;
-use super::weights::accepted;
+use super::weights::in_flight;
 use crate::checkpoint::Tensors;
-use crate::engine::{Accepted, Activation, Change, Edit, Status};
+use crate::engine::{Activation, AdapterEdit, Change, EngineStatus, InFlight};
 use crate::error::from_json;
-use crate::rollout::request::Lora;
+use crate::request::Lora;
 use crate::server::body::{PathParam, Replies, Reply, Upload, reserve_json};
 use crate::server::bucket::refuse_pickle;
 use crate::server::weight_sync::Version;
@@ -26,7 +26,7 @@ struct PutFields {
     abort_all_requests: Option<bool>,
 }
 
-fn describe(adapter: &AdapterMetadata, status: &Status) -> Value {
+fn describe(adapter: &AdapterMetadata, status: &EngineStatus) -> Value {
     let mut info = json!(adapter);
     let scale = status.active.iter().find(|lora| lora.name == adapter.name).map(|lora| lora.scale);
     info["active"] = scale.is_some().into();
@@ -43,16 +43,16 @@ fn describe(adapter: &AdapterMetadata, status: &Status) -> Value {
 )]
 pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Reply {
     let app = &scope.app;
-    app.service()?.stager.check_takes_adapters()?;
+    app.engine()?.updater.check_takes_adapters()?;
     refuse_pickle(&upload.bytes)?;
     let adapter_name = name.clone();
     let held_scope = scope.clone();
-    let read = scope.stage(move |stager| {
+    let read = scope.stage(move |updater| {
         let Upload { bytes, permit: _permit } = upload;
         reserve_json(&held_scope, &bytes)?;
         let (tensors, json) = Tensors::message(bytes.into())?;
         let body: PutFields = from_json(json)?;
-        Ok((stager.trained(&adapter_name, &tensors, &body.peft_config)?, body))
+        Ok((updater.stage_adapter(&adapter_name, &tensors, &body.peft_config)?, body))
     });
     let (adapter, body) = read.await?;
     let activation = match body.activate {
@@ -60,9 +60,9 @@ pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Re
         None | Some(true) => Activation::Only(vec![Lora { name, scale: 1.0 }]),
     };
     let metadata = adapter.metadata.clone();
-    let edit = Edit { add: vec![adapter], remove: None, activation };
+    let edit = AdapterEdit { add: vec![adapter], remove: None, activation };
     let change = Change::Adapters(edit, body.weight_version.map(String::from));
-    let status = app.change(change, accepted(body.abort_all_requests)).await?;
+    let status = app.change(change, in_flight(body.abort_all_requests)).await?;
     let mut info = describe(&metadata, &status);
     info["weight_version"] = status.version.into();
     Ok(Json(info))
@@ -71,15 +71,15 @@ pub async fn put(scope: Scope, PathParam(name): PathParam, upload: Upload) -> Re
 /// Unloads an adapter.
 #[utoipa::path(delete, path = "/v1/adapters/{name}", params(("name" = String, Path)), responses(Replies))]
 pub async fn delete(State(app): Shared, PathParam(name): PathParam) -> Reply {
-    let edit = Edit { remove: Some(name.clone()), ..Edit::default() };
-    let status = app.change(Change::Adapters(edit, None), Accepted::Finish).await?;
+    let edit = AdapterEdit::removing(&name);
+    let status = app.change(Change::Adapters(edit, None), InFlight::Finish).await?;
     Ok(Json(json!({"name": name, "deleted": true, "weight_version": status.version})))
 }
 
 /// The adapters that are loaded, with their layers and checksums.
 #[utoipa::path(get, path = "/v1/adapters", responses(Replies))]
 pub async fn list(State(app): Shared) -> Reply {
-    let status = app.service()?.status();
+    let status = app.engine()?.status();
     let adapters: Vec<Value> =
         status.adapters.iter().map(|adapter| describe(adapter, &status)).collect();
     Ok(Json(

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::engine::Pause;
-use crate::server::body::{JsonBody, Query};
+use crate::engine::PauseMode;
+use crate::server::body::{JsonBody, Query, Replies, Reply};
 use crate::server::{Failure, Shared};
 
 const FLUSH_RETRY: Duration = Duration::from_millis(20);
@@ -38,36 +38,27 @@ pub async fn abort_request(
         _ if body.rid.as_ref().is_none_or(String::is_empty) => return Ok(()),
         _ => body.rid,
     };
-    app.service()?.abort(chosen.as_deref(), "the request was aborted").await;
+    app.engine()?.abort(chosen.as_deref(), "the request was aborted").await;
     Ok(())
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Pausing {
-    mode: Option<Pause>,
+    mode: Option<PauseMode>,
 }
 
 /// Stops work. New requests wait.
-#[utoipa::path(
-    post, path = "/pause_generation", request_body = Pausing,
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
-pub async fn pause_generation(
-    State(app): Shared,
-    JsonBody(body): JsonBody<Pausing>,
-) -> Result<Json<Value>, Failure> {
-    app.service()?.pause(body.mode.unwrap_or_default()).await?;
+#[utoipa::path(post, path = "/pause_generation", request_body = Pausing, responses(Replies))]
+pub async fn pause_generation(State(app): Shared, JsonBody(body): JsonBody<Pausing>) -> Reply {
+    app.engine()?.pause(body.mode.unwrap_or_default()).await?;
     Ok(Json(json!({"status": "ok", "message": "paused"})))
 }
 
 /// Ends a pause.
-#[utoipa::path(post, path = "/continue_generation", responses((status = 200, body = Object), (status = "default", body = Failure)))]
-pub async fn continue_generation(
-    State(app): Shared,
-    _: JsonBody<Value>,
-) -> Result<Json<Value>, Failure> {
-    app.service()?.control(|queue| queue.resume()).await?;
+#[utoipa::path(post, path = "/continue_generation", responses(Replies))]
+pub async fn continue_generation(State(app): Shared, _: JsonBody<Value>) -> Reply {
+    app.engine()?.resume().await?;
     Ok(Json(json!({"status": "ok", "message": "running"})))
 }
 
@@ -87,10 +78,10 @@ pub async fn flush_cache(
     State(app): Shared,
     Query(query): Query<Flush>,
 ) -> Result<(StatusCode, &'static str), Failure> {
-    let (start, patience) =
-        (Instant::now(), query.timeout.unwrap_or(0.0).min(app.options.request_timeout));
-    while !app.service()?.control(|queue| queue.flush()).await? {
-        if start.elapsed().as_secs_f64() >= patience {
+    let start = Instant::now();
+    let timeout = query.timeout.unwrap_or(0.0).min(app.options.request_timeout);
+    while !app.engine()?.flush_cache().await? {
+        if start.elapsed().as_secs_f64() >= timeout {
             return Ok((
                 StatusCode::BAD_REQUEST,
                 "The cache was not flushed: requests are under way.\n",

@@ -1,8 +1,7 @@
 //! OpenAI's image generation and editing.
 
-use std::borrow::Cow;
-use std::cell::Cell;
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use axum::body::Bytes;
@@ -18,24 +17,23 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use utoipa::{IntoParams, ToSchema};
 
-use super::borrowed::{NAMES, borrowed_body, now, sized, unguessable_id};
-use crate::engine::{Extras, Order, Outcome, Preview, Previews, ReplyCost};
+use super::compat::{compat_body, now, set_size, unguessable_id, with_openai_names};
+use crate::engine::{EngineRequest, Hooks, Preview, Previews};
 use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
-use crate::rollout::request::Keep;
-use crate::rollout::{Pictures, Request, picture};
+use crate::request::{Keep, Pixels, RawRequest, ReplyCost, Trajectory, to_image};
 use crate::server::body::{self, JsonBody, PathParam, Query};
 use crate::server::form::{self, ImageForm};
 use crate::server::{App, Failure, Scope, Shared};
 use crate::sync::lock;
 
 /// OpenAI allows three. This is one for each step of the longest default schedule.
-const MOST_PARTIAL_IMAGES: usize = 50;
+const MAX_PARTIAL_IMAGES: usize = 50;
 
 /// A client that falls further behind than this misses some.
 const UNSENT_PREVIEWS: usize = 8;
 
-borrowed_body!(ImageRequest {
+compat_body!(ImageRequest {
     n: Option<usize>,
     /// `WIDTHxHEIGHT`, or `auto` for the model's own.
     size: Option<String>,
@@ -82,7 +80,7 @@ impl Encoding {
         }
     }
 
-    fn encode(self, picture: &RgbImage, settings: Option<&str>) -> Result<Bytes> {
+    fn encode(self, image: &RgbImage, settings: Option<&str>) -> Result<Bytes> {
         let format = match self.name {
             OutputFormat::Png => Format::Png,
             OutputFormat::Jpeg => Format::Jpeg(self.quality),
@@ -90,21 +88,21 @@ impl Encoding {
         };
         let mut bytes = Vec::new();
         format
-            .write(picture, settings, &mut bytes)
-            .map_err(|error| failed!("cannot encode a picture: {error}"))?;
+            .write(image, settings, &mut bytes)
+            .map_err(|error| failed!("cannot encode an image: {error}"))?;
         Ok(bytes.into())
     }
 
     /// What OpenAI says of every reply and event.
-    fn describe(self, (width, height): (u32, u32), mut own: Value) -> Value {
-        own["size"] = json!(format!("{width}x{height}"));
-        own["output_format"] = json!(self.name);
-        own["background"] = json!("opaque");
-        own
+    fn describe(self, (width, height): (u32, u32), mut fields: Value) -> Value {
+        fields["size"] = json!(format!("{width}x{height}"));
+        fields["output_format"] = json!(self.name);
+        fields["background"] = json!("opaque");
+        fields
     }
 }
 
-struct Made {
+struct EncodedImages {
     files: Vec<Bytes>,
     seeds: Vec<u64>,
     size: (u32, u32),
@@ -112,17 +110,16 @@ struct Made {
     weight_version: String,
 }
 
-impl Made {
-    fn of(outcome: Outcome, encoding: Encoding) -> Result<Self> {
-        let (trajectory, _) = outcome.rolled()?;
-        let (pictures, header) = (Pictures::of(&trajectory)?, &trajectory.header);
-        let seeds = header.request.seeds.clone().unwrap_or_default();
-        let file =
-            |(row, &seed)| encoding.encode(&pictures.row(row), Some(&pictures.settings(seed)?));
+impl EncodedImages {
+    fn of(trajectory: &Trajectory, encoding: Encoding) -> Result<Self> {
+        let images = Pixels::of(trajectory)?;
+        let header = &trajectory.header;
+        let seeds = header.request.sample_seeds().to_vec();
+        let file = |(row, &seed)| encoding.encode(&images.row(row), Some(&images.settings(seed)?));
         Ok(Self {
             files: seeds.iter().enumerate().map(file).collect::<Result<_>>()?,
             seeds,
-            size: pictures.size(),
+            size: images.size(),
             warnings: header.warnings.clone(),
             weight_version: header.provenance.weight_version.clone(),
         })
@@ -130,18 +127,18 @@ impl Made {
 }
 
 impl ImageRequest {
-    fn request(&self, app: &App) -> Result<Request, Failure> {
+    fn request(&self, app: &App) -> Result<RawRequest, Failure> {
         let refusals = [
             (self.n == Some(0), "n", "must be at least 1"),
             (self.num_frames > Some(1), "num_frames", "must be 1 here; use /v1/videos"),
             (
                 !matches!(self.background.as_deref(), None | Some("auto" | "opaque")),
                 "background",
-                "must be auto or opaque: pictures have no transparency",
+                "must be auto or opaque: images have no transparency",
             ),
             (self.output_compression > Some(100), "output_compression", "must be at most 100"),
             (
-                self.partial_images > Some(MOST_PARTIAL_IMAGES),
+                self.partial_images > Some(MAX_PARTIAL_IMAGES),
                 "partial_images",
                 "must be at most 50",
             ),
@@ -156,14 +153,14 @@ impl ImageRequest {
             return Err(Failure::of_field(field, why));
         }
         let listed = match &self.seed {
-            Some(super::borrowed::Seeds::Each(seeds)) => Some(seeds.len().max(1)),
+            Some(super::compat::Seeds::Each(seeds)) => Some(seeds.len().max(1)),
             _ => None,
         };
-        let mut fields =
-            sized(self.fields(app, self.n.or(listed).unwrap_or(1))?, self.size.as_deref())?;
-        fields.frames.get_or_insert(1);
-        fields.keep = Some(Keep::Positions(Vec::new()));
-        Ok(Request { fields, ..Request::default() })
+        let mut request = self.raw_request(app, self.n.or(listed).unwrap_or(1))?;
+        set_size(&mut request.fields, self.size.as_deref())?;
+        request.fields.frames.get_or_insert(1);
+        request.fields.keep = Some(Keep::Positions(Vec::new()));
+        Ok(request)
     }
 
     fn streams(&self) -> bool {
@@ -171,27 +168,28 @@ impl ImageRequest {
     }
 }
 
-async fn make(
+async fn generate(
     scope: &Scope,
-    request: Request,
-    extras: Extras,
+    mut request: RawRequest,
+    previews: Option<Previews>,
     encoding: Encoding,
-) -> Result<Made, Failure> {
+) -> Result<EncodedImages, Failure> {
     // The files, and their base64 with its copies on the way into the reply.
-    let unsent = extras.previews.as_ref().map_or(0, |previews| previews.count.min(UNSENT_PREVIEWS));
-    let reply_cost =
-        ReplyCost { copies: 1.5, sample_copies: 4.0 + unsent as f64, fixed_bytes: 0.0 };
-    let extras = Extras { reply_cost, repeats_prompt: true, ..extras };
-    let outcome = scope.run(Order::Rollout(Cow::Owned(request), extras)).await;
-    let outcome = outcome.map_err(|failure| failure.among(&NAMES))?;
-    scope.compute(0.0, move |_| Made::of(outcome, encoding)).await
+    let unsent = previews.as_ref().map_or(0, |previews| previews.count.min(UNSENT_PREVIEWS));
+    let sample_copies = 4.0 + unsent as f64;
+    request.options.reply_cost =
+        ReplyCost { copies: 1.5, sample_copies, fixed_bytes: 0.0, repeats_prompt: true };
+    let params = scope.check(request).await.map_err(with_openai_names)?;
+    let output =
+        scope.run(EngineRequest::new(&params, Hooks { previews, on_progress: None })).await?;
+    scope.compute(0.0, move |_| EncodedImages::of(&params.into_trajectory(output)?, encoding)).await
 }
 
-/// Makes pictures. Each comes with a seed that makes it again alone.
+/// Makes images. Each comes with a seed that makes it again alone.
 #[utoipa::path(
     post, path = "/v1/images/generations", request_body = ImageRequest,
     responses(
-        (status = 200, description = "The pictures, or with `stream` their events", content((Object = "application/json"), ("text/event-stream"))),
+        (status = 200, description = "The images, or with `stream` their events", content((Object = "application/json"), ("text/event-stream"))),
         (status = "default", body = Failure),
     ),
 )]
@@ -204,12 +202,12 @@ pub async fn generations(
     reply(scope, &headers, &body, request, "image_generation").await
 }
 
-/// Makes pictures from the one in `image`: by starting from it, or with FLUX.2 by seeing it and any others.
+/// Makes images from the one in `image`: by starting from it, or with FLUX.2 by seeing it and any others.
 #[utoipa::path(
     post, path = "/v1/images/edits",
-    request_body(content((ImageRequest = "multipart/form-data"), (ImageRequest = "application/json")), description = "With pictures as `image` or `image[]`"),
+    request_body(content((ImageRequest = "multipart/form-data"), (ImageRequest = "application/json")), description = "With images as `image` or `image[]`"),
     responses(
-        (status = 200, description = "The pictures, or with `stream` their events", content((Object = "application/json"), ("text/event-stream"))),
+        (status = 200, description = "The images, or with `stream` their events", content((Object = "application/json"), ("text/event-stream"))),
         (status = "default", body = Failure),
     ),
 )]
@@ -221,9 +219,8 @@ pub async fn edits(
     if files.is_empty() {
         return Err(Failure::of_field("image", "is required"));
     }
-    let request = form::attach_images(&scope, body.request(&scope.app)?, files)
-        .await
-        .map_err(|failure| failure.among(&NAMES))?;
+    let request = body.request(&scope.app)?;
+    let request = form::attach_images(&scope, request, files).await.map_err(with_openai_names)?;
     reply(scope, &headers, &body, request, "image_edit").await
 }
 
@@ -231,34 +228,34 @@ async fn reply(
     scope: Scope,
     headers: &HeaderMap,
     body: &ImageRequest,
-    request: Request,
+    request: RawRequest,
     events: &'static str,
 ) -> Result<Response, Failure> {
-    let (name, start) = (body.output_format.unwrap_or(OutputFormat::Png), Instant::now());
+    let start = Instant::now();
+    let name = body.output_format.unwrap_or(OutputFormat::Png);
     let encoding =
         Encoding { name, quality: body.output_compression.unwrap_or(JPEG_QUALITY).max(1), events };
     let app = scope.app.clone();
-    let extras = body.extras(&app)?;
     if body.streams() {
-        return streamed(scope, request, extras, encoding, body.partial_images.unwrap_or(0)).await;
+        return streamed(scope, request, encoding, body.partial_images.unwrap_or(0)).await;
     }
-    let made = make(&scope, request, extras, encoding).await?;
+    let encoded = generate(&scope, request, None, encoding).await?;
     let id = unguessable_id()?;
     let url = match body.response_format {
         Some(Delivery::Url) => Some(format!("{}/v1/images/{id}/content", origin(&app, headers))),
         _ => None,
     };
     if url.is_some() {
-        let bytes: usize = made.files.iter().map(Bytes::len).sum();
+        let bytes: usize = encoded.files.iter().map(Bytes::len).sum();
         let permit = app.options.image_store_bytes;
         crate::memory::within_limit(
-            "bytes of pictures",
+            "bytes of images",
             bytes as f64,
             "image_store_bytes",
             permit as f64,
         )?;
-        let mut store = lock(&app.pictures);
-        store.insert(id.clone(), (encoding.media_type(), made.files.clone()), bytes);
+        let mut store = lock(&app.image_store);
+        store.insert(id.clone(), (encoding.media_type(), encoded.files.clone()), bytes);
     }
     let reply = move |scope: &Scope| {
         let entry = |(variant, (file, seed))| match &url {
@@ -268,11 +265,15 @@ async fn reply(
             None => Ok(json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed}).to_string()),
         };
         let rest = json!({
-            "id": id, "created": now(), "warnings": made.warnings,
-            "weight_version": made.weight_version, "inference_time_s": start.elapsed().as_secs_f64(),
+            "id": id, "created": now(), "warnings": encoded.warnings,
+            "weight_version": encoded.weight_version, "inference_time_s": start.elapsed().as_secs_f64(),
         });
-        let frame = body::around_list("data", &encoding.describe(made.size, rest));
-        body::json_list(scope, frame, made.files.into_iter().zip(made.seeds).enumerate().map(entry))
+        let frame = body::around_list("data", &encoding.describe(encoded.size, rest));
+        body::json_list(
+            scope,
+            frame,
+            encoded.files.into_iter().zip(encoded.seeds).enumerate().map(entry),
+        )
     };
     Ok(body::streamed("application/json", scope.compute(0.0, reply).await?))
 }
@@ -295,39 +296,37 @@ fn event(json: &Value) -> Event {
 /// The reply begins with the first event, so that a bad request still gets its status.
 async fn streamed(
     scope: Scope,
-    request: Request,
-    extras: Extras,
+    request: RawRequest,
     encoding: Encoding,
     count: usize,
 ) -> Result<Response, Failure> {
     let (sender, previews) = mpsc::channel(UNSENT_PREVIEWS);
     // A request that is retracted by a pause passes the same steps again.
-    let next = Cell::new(0);
+    let next = AtomicUsize::new(0);
     let send = Box::new(move |preview: Preview| {
-        if preview.number == next.get() {
-            next.set(preview.number + 1);
+        if next.compare_exchange(preview.index, preview.index + 1, Relaxed, Relaxed).is_ok() {
             sender.try_send(preview).ok();
         }
     });
-    let extras = Extras { previews: Some(Previews { count, send }), ..extras };
-    let making = Box::pin({
+    let generating = Box::pin({
         let scope = scope.clone();
         async move {
-            let made = make(&scope, request, extras, encoding).await?;
-            scope.compute(0.0, move |_| Result::<_>::Ok(completed_events(made, encoding))).await
+            let encoded =
+                generate(&scope, request, Some(Previews { count, send }), encoding).await?;
+            scope.compute(0.0, move |_| Result::<_>::Ok(completed_events(encoded, encoding))).await
         }
     });
 
-    let start = Some((previews, making, scope));
+    let start = Some((previews, generating, scope));
     let mut batches = Box::pin(stream::unfold(start, move |state| async move {
-        let (mut previews, mut making, scope) = state?;
+        let (mut previews, mut generating, scope) = state?;
         tokio::select! {
             biased;
             Some(preview) = previews.recv() => {
                 let partial = scope.compute(0.0, move |_| partial_event(&preview, encoding)).await;
-                Some((partial.map(|event| vec![event]), Some((previews, making, scope))))
+                Some((partial.map(|event| vec![event]), Some((previews, generating, scope))))
             }
-            completed = &mut making => Some((completed, None)),
+            completed = &mut generating => Some((completed, None)),
         }
     }));
     let first = batches.next().await.transpose()?.unwrap_or_default();
@@ -337,54 +336,54 @@ async fn streamed(
 }
 
 fn partial_event(preview: &Preview, encoding: Encoding) -> Result<Event> {
-    let Preview { number, steps: (step, steps), pixels } = preview;
-    let picture = picture(pixels.at(&[0]));
-    let own = json!({
-        "type": format!("{}.partial_image", encoding.events), "partial_image_index": number,
-        "step": step, "num_inference_steps": steps, "quality": "auto",
-        "b64_json": BASE64_STANDARD.encode(encoding.encode(&picture, None)?), "created_at": now(),
+    let Preview { index, steps_taken, num_steps, pixels } = preview;
+    let image = to_image(pixels.at(&[0]));
+    let fields = json!({
+        "type": format!("{}.partial_image", encoding.events), "partial_image_index": index,
+        "step": steps_taken, "num_inference_steps": num_steps, "quality": "auto",
+        "b64_json": BASE64_STANDARD.encode(encoding.encode(&image, None)?), "created_at": now(),
     });
-    Ok(event(&encoding.describe(picture.dimensions(), own)))
+    Ok(event(&encoding.describe(image.dimensions(), fields)))
 }
 
-fn completed_events(made: Made, encoding: Encoding) -> Vec<Event> {
+fn completed_events(encoded: EncodedImages, encoding: Encoding) -> Vec<Event> {
     let completed = |(file, seed)| {
-        let own = json!({
+        let fields = json!({
             "type": format!("{}.completed", encoding.events),
             "b64_json": BASE64_STANDARD.encode(file),
-            "seed": seed, "created_at": now(), "quality": "auto", "warnings": made.warnings,
-            "weight_version": made.weight_version,
+            "seed": seed, "created_at": now(), "quality": "auto", "warnings": encoded.warnings,
+            "weight_version": encoded.weight_version,
         });
-        event(&encoding.describe(made.size, own))
+        event(&encoding.describe(encoded.size, fields))
     };
-    made.files.into_iter().zip(&made.seeds).map(completed).collect()
+    encoded.files.into_iter().zip(&encoded.seeds).map(completed).collect()
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Variant {
-    /// Which of the reply's pictures.
+    /// Which of the reply's images.
     variant: Option<usize>,
 }
 
-/// A picture that a reply's `url` points to, until newer ones push it out.
+/// An image that a reply's `url` points to, until newer ones push it out.
 #[utoipa::path(
     get, path = "/v1/images/{id}/content", params(("id" = String, Path), Variant),
-    responses((status = 200, description = "The picture", content_type = "image/*"), (status = "default", body = Failure)),
+    responses((status = 200, description = "The image", content_type = "image/*"), (status = "default", body = Failure)),
 )]
 pub async fn content(
     State(app): Shared,
     PathParam(id): PathParam,
     Query(query): Query<Variant>,
 ) -> Result<Response, Failure> {
-    let stored = lock(&app.pictures).get(&id);
+    let stored = lock(&app.image_store).get(&id);
     let found = stored.and_then(|(media_type, files)| {
         Some((media_type, files.get(query.variant.unwrap_or(0))?.clone()))
     });
     let gone = || {
         Failure::new(
             StatusCode::NOT_FOUND,
-            "there is no such picture, or newer ones have pushed it out",
+            "there is no such image, or newer ones have pushed it out",
         )
     };
     let (media_type, file) = found.ok_or_else(gone)?;

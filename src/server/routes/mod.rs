@@ -1,7 +1,7 @@
 //! The routes, by who may call them. The OpenAPI document is made from the same list.
 
 mod adapters;
-mod borrowed;
+mod compat;
 mod control;
 mod images;
 mod native;
@@ -14,7 +14,7 @@ mod text;
 mod videos;
 mod weights;
 
-pub use borrowed::asks_for_nothing;
+pub use compat::asks_for_nothing;
 
 use std::sync::Arc;
 
@@ -96,8 +96,8 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/get_server_info", get(status::server_info))
         .merge(control)
         .route_layer(key());
-    // Any page may show a picture or a video whose URL it has been given.
-    let pictures = OpenApiRouter::new()
+    // Any page may show an image or a video whose URL it has been given.
+    let images = OpenApiRouter::new()
         .routes(routes!(images::content))
         .routes(routes!(videos::content))
         .route_layer(key());
@@ -114,7 +114,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .build();
     let (router, document) = OpenApiRouter::with_openapi(document)
         .merge(health.merge(keyed).route_layer(origin()))
-        .merge(pictures)
+        .merge(images)
         .split_for_parts();
     let refuse =
         |status, why: &str, uri: Uri| Failure::new(status, format!("{} {why}", uri.path()));

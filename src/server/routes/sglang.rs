@@ -3,19 +3,18 @@
 mod reply;
 mod steps;
 
-use std::borrow::Cow;
-
 use axum::body::Bytes;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::borrowed::{NAMES, borrowed_body};
-use crate::engine::{Extras, Order, ReplyCost, resolved};
+use super::compat::{NAMES, compat_body};
+use crate::engine::{EngineRequest, Hooks};
 use crate::error::from_json;
-use crate::rollout::Request;
-use crate::rollout::request::{Keep, Output, PixelType, Rule, Sde, Solver};
+use crate::request::{Keep, Output, Params, PixelType, RawRequest, ReplyCost, Sde};
+use crate::samplers::rules::Rule;
+use crate::samplers::schedule::Solver;
 use crate::server::body::streamed;
 use crate::server::form::{self, ImageForm};
 use crate::server::{App, Failure, Scope};
@@ -24,7 +23,7 @@ use reply::Reply;
 /// The pipelines whose denoisers take rows of patches, which is how SGLang returns their latents.
 const PACKED: [&str; 3] = ["FluxPipeline", "Flux2KleinPipeline", "QwenImagePipeline"];
 
-borrowed_body!(RolloutRequest {
+compat_body!(RolloutRequest {
     num_outputs_per_prompt: Option<usize>,
     /// False returns only the output.
     rollout: Option<bool>,
@@ -89,44 +88,36 @@ impl RolloutRequest {
         self.rollout != Some(false) && part.unwrap_or(by_default)
     }
 
-    async fn order(
+    async fn check(
         &mut self,
         scope: &Scope,
         images: Vec<(String, Bytes)>,
-    ) -> Result<Order<'static>, Failure> {
-        let app = &scope.app;
-        let pipeline = app.pipeline()?.clone();
+    ) -> Result<Params, Failure> {
+        let pipeline = scope.app.pipeline()?;
         let is_packed = PACKED.contains(&pipeline.architecture.as_str());
         self.patch = is_packed.then_some(pipeline.geometry.patch_size);
-        let mut request = form::attach_images(scope, self.request(app)?, images).await?;
+        let mut request = form::attach_images(scope, self.request(&scope.app)?, images).await?;
         let stop = self.rollout_stop_step_index.filter(|_| self.wants(None, true));
         if stop.is_some() || request.fields.strength.is_some() {
-            let limits = app.service()?.limits();
-            let renumber = move |_: &Scope| {
-                let sde = request.fields.sde.take();
-                let keep = request.fields.keep.take();
-                let whole = resolved(&pipeline, limits, &request)?;
-                request.fields.sde = sde;
-                request.fields.keep = keep;
-                steps::settle(&mut request.fields, &whole, stop).map(|()| request)
-            };
-            request = scope.compute(0.0, renumber).await?;
+            // The step indices cannot be checked until the whole schedule is known.
+            let mut whole = request.clone();
+            whole.fields.sde = None;
+            whole.fields.keep = None;
+            steps::renumber(&mut request.fields, scope.check(whole).await?.fields(), stop)?;
         }
-        let extras = Extras {
-            internals: self.wants(self.rollout_debug_mode, true),
-            repeats_prompt: true,
-            reply_cost: ReplyCost { copies: 1.0, sample_copies: 3.0, fixed_bytes: 0.0 },
-            ..self.extras(app)?
-        };
-        Ok(Order::Rollout(Cow::Owned(request), extras))
+        scope.check(request).await
     }
 
-    fn request(&self, app: &App) -> Result<Request, Failure> {
+    fn request(&self, app: &App) -> Result<RawRequest, Failure> {
         let count = self.num_outputs_per_prompt.unwrap_or(1);
         if count == 0 {
             return Err(Failure::of_field("num_outputs_per_prompt", "must be at least 1"));
         }
-        let mut fields = self.fields(app, count)?;
+        let mut request = self.raw_request(app, count)?;
+        request.options.debug_tensors = self.wants(self.rollout_debug_mode, true);
+        request.options.reply_cost =
+            ReplyCost { copies: 1.0, sample_copies: 3.0, fixed_bytes: 0.0, repeats_prompt: true };
+        let fields = &mut request.fields;
         let rule = match self.rollout_sde_type.unwrap_or(SdeType::Sde) {
             SdeType::Sde => Some(Rule::Flow),
             SdeType::Dance => Some(Rule::Dance),
@@ -159,14 +150,8 @@ impl RolloutRequest {
             (self.rollout_return_generated_output != Some(false)).then_some(Output::Pixels);
         fields.outputs = Some(pixels.into_iter().chain(conditions).collect());
         fields.pixel_dtype = Some(PixelType::F32);
-        Ok(Request { fields, ..Request::default() })
+        Ok(request)
     }
-}
-
-fn blame(failure: Failure) -> Failure {
-    failure
-        .among(&[("rollout_stop_step_index", "rollout_stop_step_index"), ("size", "width")])
-        .among(&NAMES)
 }
 
 /// Samples one prompt's group, for clients of SGLang.
@@ -182,11 +167,12 @@ pub async fn generate(
     ImageForm { fields: json, files, permit: _permit }: ImageForm<Map<String, Value>>,
 ) -> Result<Response, Failure> {
     let mut body = scope.compute(0.0, |_| RolloutRequest::parse(json)).await?;
-    let order = body.order(&scope, files).await.map_err(blame)?;
-    let outcome = scope.run(order).await.map_err(blame)?;
-    let (trajectory, asides) = outcome.rolled()?;
-    let pieces = scope
-        .compute(0.0, move |_| Reply { body, trajectory, internals: asides.internals }.pieces())
-        .await?;
+    let params = body.check(&scope, files).await.map_err(|failure| failure.renaming(&NAMES))?;
+    let mut output = scope.run(EngineRequest::new(&params, Hooks::default())).await?;
+    let debug_tensors = std::mem::take(&mut output.debug_tensors);
+    let encode = move |_: &Scope| {
+        Reply { body, trajectory: params.into_trajectory(output)?, debug_tensors }.pieces()
+    };
+    let pieces = scope.compute(0.0, encode).await?;
     Ok(streamed("application/msgpack", pieces))
 }

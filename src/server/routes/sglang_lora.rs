@@ -6,10 +6,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::engine::{Accepted, Activation, Change, Edit, Status};
+use crate::engine::{Activation, AdapterEdit, Change, EngineStatus, InFlight};
 use crate::lora::TargetExpert;
 use crate::progress::SILENT;
-use crate::rollout::request::Lora;
+use crate::request::Lora;
 use crate::server::body::{JsonBody, Replies, Reply, Upload};
 use crate::server::bucket::pickle_refusal;
 use crate::server::{App, Failure, Scope, Shared};
@@ -55,12 +55,12 @@ fn check_whole(app: &App, target: Option<&str>) -> Result<(), Failure> {
     }
 }
 
-async fn commit(app: &App, edit: Edit) -> Result<Status, Failure> {
-    app.service()?.stager.check_takes_adapters()?;
-    Ok(app.change(Change::Adapters(edit, None), Accepted::Finish).await?)
+async fn commit(app: &App, edit: AdapterEdit) -> Result<EngineStatus, Failure> {
+    app.engine()?.updater.check_takes_adapters()?;
+    Ok(app.change(Change::Adapters(edit, None), InFlight::Finish).await?)
 }
 
-async fn activate(app: &App, edit: Edit) -> Reply {
+async fn activate(app: &App, edit: AdapterEdit) -> Reply {
     let status = commit(app, edit).await?;
     let names: Vec<&str> = status.active.iter().map(|lora| lora.name.as_str()).collect();
     let message = format!("{UNMERGED}; those now applied beside them are [{}]", names.join(", "));
@@ -116,16 +116,19 @@ pub async fn set(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<SetL
             Failure::of_field("target", "needs lora_path; a loaded adapter stays where it is")
         })?;
     }
-    let add = scope.stage(move |stager| {
+    let add = scope.stage(move |updater| {
         let wanted = names.iter().zip(paths).zip(targets.into_iter().zip(alphas));
         wanted
             .filter_map(|((name, path), (experts, alpha))| {
-                Some(stager.published(name, &path?, experts, alpha, SILENT))
+                Some(updater.stage_adapter_file(name, &path?, experts, alpha, SILENT))
             })
             .collect()
     });
-    activate(&app, Edit { add: add.await?, remove: None, activation: Activation::Only(active) })
-        .await
+    activate(
+        &app,
+        AdapterEdit { add: add.await?, remove: None, activation: Activation::Only(active) },
+    )
+    .await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -139,20 +142,28 @@ pub struct Merge {
 #[utoipa::path(post, path = "/v1/merge_lora_weights", request_body = Merge, responses(Replies))]
 pub async fn merge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
-    activate(&app, Edit { activation: Activation::Again(body.strength), ..Edit::default() }).await
+    activate(
+        &app,
+        AdapterEdit { activation: Activation::Again(body.strength), ..AdapterEdit::default() },
+    )
+    .await
 }
 
 /// Goes back to the base model. The adapters stay loaded.
 #[utoipa::path(post, path = "/v1/unmerge_lora_weights", request_body = Merge, responses(Replies))]
 pub async fn unmerge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
-    activate(&app, Edit { activation: Activation::Only(Vec::new()), ..Edit::default() }).await
+    activate(
+        &app,
+        AdapterEdit { activation: Activation::Only(Vec::new()), ..AdapterEdit::default() },
+    )
+    .await
 }
 
 /// The adapters that are loaded, and by component those that are active.
 #[utoipa::path(get, path = "/v1/list_loras", responses(Replies))]
 pub async fn list(State(app): Shared) -> Reply {
-    let status = app.service()?.status();
+    let status = app.engine()?.status();
     let mut active = Map::new();
     for Lora { name, scale } in &status.active {
         for adapter in status.adapters.iter().filter(|adapter| adapter.name == *name) {
@@ -172,7 +183,7 @@ pub async fn list(State(app): Shared) -> Reply {
     Ok(Json(json!({"loaded_adapters": loaded.collect::<Value>(), "active": active})))
 }
 
-fn loaded(status: Status) -> Json<Value> {
+fn loaded(status: EngineStatus) -> Json<Value> {
     let paths = status.adapters.iter().map(|adapter| (adapter.name.clone(), adapter.path.clone()));
     Json(json!({"success": true, "error_message": "", "loaded_adapters": paths.collect::<Value>()}))
 }
@@ -190,10 +201,16 @@ pub struct Load {
 /// Loads an adapter for requests to name, and leaves the active ones as they are.
 #[utoipa::path(post, path = "/load_lora_adapter", request_body = Load, responses(Replies))]
 pub async fn load(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<Load>) -> Reply {
-    let read = scope.stage(move |stager| {
-        stager.published(&body.lora_name, &body.lora_path, TargetExpert::AsNamed, None, SILENT)
+    let read = scope.stage(move |updater| {
+        updater.stage_adapter_file(
+            &body.lora_name,
+            &body.lora_path,
+            TargetExpert::AsNamed,
+            None,
+            SILENT,
+        )
     });
-    commit(&app, Edit { add: vec![read.await?], ..Edit::default() }).await.map(loaded)
+    commit(&app, AdapterEdit { add: vec![read.await?], ..AdapterEdit::default() }).await.map(loaded)
 }
 
 /// Always refused, as its tensors are pickled.
@@ -211,5 +228,5 @@ pub struct Unload {
 /// Unloads an adapter.
 #[utoipa::path(post, path = "/unload_lora_adapter", request_body = Unload, responses(Replies))]
 pub async fn unload(State(app): Shared, JsonBody(body): JsonBody<Unload>) -> Reply {
-    commit(&app, Edit { remove: Some(body.lora_name), ..Edit::default() }).await.map(loaded)
+    commit(&app, AdapterEdit::removing(&body.lora_name)).await.map(loaded)
 }

@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::engine::{Accepted, Change, Status, Tag};
+use crate::engine::{Change, EngineStatus, InFlight};
 use crate::error::from_json;
+use crate::runner::MemoryTag;
 use crate::server::body::{JsonBody, Query, Replies, Reply};
 use crate::server::{App, Failure, Shared};
 
@@ -25,7 +26,7 @@ pub enum Mode {
 #[serde(deny_unknown_fields)]
 pub struct Sleep {
     /// Left out, null or empty: everything.
-    tags: Option<Vec<Tag>>,
+    tags: Option<Vec<MemoryTag>>,
     /// 2 discards the weights that updates have replaced.
     level: Option<u8>,
     mode: Option<Mode>,
@@ -45,27 +46,27 @@ pub struct SleepQuery {
 #[serde(deny_unknown_fields)]
 pub struct Wake {
     /// Left out, null or empty: everything.
-    tags: Option<Vec<Tag>>,
+    tags: Option<Vec<MemoryTag>>,
 }
 
-async fn fall_asleep(app: &App, body: Sleep) -> Result<Status, Failure> {
+async fn fall_asleep(app: &App, body: Sleep) -> Result<EngineStatus, Failure> {
     let discards = match body.level {
         None | Some(1) => false,
         Some(2) => true,
         Some(_) => return Err(Failure::of_field("level", "must be 1 or 2")),
     };
-    let accepted = match (body.mode, body.abort_all_requests) {
-        (Some(Mode::Abort), _) | (_, Some(true)) => Accepted::Abort,
-        (Some(Mode::Keep), _) => Accepted::Restart,
-        (Some(Mode::Wait) | None, _) => Accepted::Finish,
+    let in_flight = match (body.mode, body.abort_all_requests) {
+        (Some(Mode::Abort), _) | (_, Some(true)) => InFlight::Abort,
+        (Some(Mode::Keep), _) => InFlight::Restart,
+        (Some(Mode::Wait) | None, _) => InFlight::Finish,
     };
     Ok(app
-        .change(Change::Sleep { tags: body.tags.unwrap_or_default(), discards }, accepted)
+        .change(Change::Sleep { tags: body.tags.unwrap_or_default(), discards }, in_flight)
         .await?)
 }
 
-fn reply(status: Status) -> Json<Value> {
-    let message = status.obstacle.as_deref().unwrap_or("the engine is awake");
+fn reply(status: EngineStatus) -> Json<Value> {
+    let message = status.why_not_ready.as_deref().unwrap_or("the engine is awake");
     Json(json!({"success": true, "message": message, "sleeping": !status.asleep.is_empty()}))
 }
 
@@ -78,7 +79,7 @@ pub async fn release(State(app): Shared, JsonBody(body): JsonBody<Sleep>) -> Rep
 /// Takes the memory back.
 #[utoipa::path(post, path = "/resume_memory_occupation", request_body = Wake, responses(Replies))]
 pub async fn resume(State(app): Shared, JsonBody(body): JsonBody<Wake>) -> Reply {
-    Ok(reply(app.change(Change::Wake(body.tags.unwrap_or_default()), Accepted::Finish).await?))
+    Ok(reply(app.change(Change::Wake(body.tags.unwrap_or_default()), InFlight::Finish).await?))
 }
 
 /// vLLM's name for `/release_memory_occupation`.
@@ -97,7 +98,7 @@ pub async fn sleep(
 
 /// vLLM's name for `/resume_memory_occupation`.
 #[utoipa::path(
-    post, path = "/wake_up", params(("tags" = Option<Vec<Tag>>, Query)),
+    post, path = "/wake_up", params(("tags" = Option<Vec<MemoryTag>>, Query)),
     responses((status = 200, description = "The tags are awake"), (status = "default", body = Failure)),
 )]
 pub async fn wake_up(
@@ -111,14 +112,16 @@ pub async fn wake_up(
             return Err(Failure::of_field(&name, "is not a parameter of this route"));
         }
         if !tag.is_empty() {
-            tags.push(from_json(tag.into()).map_err(|error| error.within("tags"))?);
+            tags.push(
+                from_json(tag.into()).map_err(|error| error.within("tags").for_field("tags"))?,
+            );
         }
     }
-    Ok(app.change(Change::Wake(tags), Accepted::Finish).await.map(drop)?)
+    Ok(app.change(Change::Wake(tags), InFlight::Finish).await.map(drop)?)
 }
 
 /// True while any tag is asleep.
 #[utoipa::path(get, path = "/is_sleeping", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn is_sleeping(State(app): Shared) -> Reply {
-    Ok(Json(json!({"is_sleeping": !app.service()?.status().asleep.is_empty()})))
+    Ok(Json(json!({"is_sleeping": !app.engine()?.status().asleep.is_empty()})))
 }

@@ -1,6 +1,5 @@
 //! Health, load, and what is being served. Only `/health_generate` and a GPU's memory wait for the engine.
 
-use std::borrow::Cow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -12,14 +11,13 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::IntoParams;
 
-use super::borrowed::check_model;
-use crate::engine::{Extras, Order, RequestMemory};
+use super::compat::check_model;
+use crate::engine::{EngineRequest, Hooks, RequestMemory};
 use crate::memory;
 use crate::pipelines::{ImageInput, Model};
-use crate::rollout::Request;
-use crate::rollout::request::Fields;
-use crate::server::body::{PathParam, Query};
-use crate::server::{App, EngineState, Failure, Shared};
+use crate::request::{self, RequestFields};
+use crate::server::body::{PathParam, Query, Replies, Reply};
+use crate::server::{App, Failure, Readiness, Shared};
 
 /// Under load a probe waits for a batch or two, which on a CPU can take minutes.
 const PROBE_DEADLINE: Duration = Duration::from_secs(600);
@@ -38,8 +36,6 @@ const PUBLIC_TEXTS: [&str; 7] = [
     "sleeping_tags",
 ];
 
-type Reply = Result<Json<Value>, Failure>;
-
 fn ok() -> Reply {
     Ok(Json(json!({"status": "ok"})))
 }
@@ -57,66 +53,64 @@ pub async fn liveness() -> Reply {
 /// 503 while the model loads, or if the engine has died.
 #[utoipa::path(get, path = "/health", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn health(State(app): Shared) -> Reply {
-    app.service()?;
+    app.engine()?;
     ok()
 }
 
 /// Like `/health`, and also 503 while paused, asleep or falling asleep, missing weights or shutting down.
 #[utoipa::path(get, path = "/ready", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn ready(State(app): Shared) -> Reply {
-    if let Some(obstacle) = app.service()?.status().obstacle {
-        return Err(unavailable(obstacle));
+    if let Some(why) = app.engine()?.status().why_not_ready {
+        return Err(unavailable(why));
     }
     match app.state() {
-        EngineState::Ready => ok(),
-        EngineState::Paused => Err(unavailable("the engine is paused")),
-        EngineState::ShuttingDown => Err(unavailable("the server is shutting down")),
+        Readiness::Ready => ok(),
+        Readiness::Paused => Err(unavailable("the engine is paused")),
+        Readiness::ShuttingDown => Err(unavailable("the server is shutting down")),
         _ => Err(unavailable("the engine is not ready")),
     }
 }
 
-/// Takes one step on the smallest picture, or draws one token, unless the engine is paused, asleep or already at work.
+/// Takes one step on the smallest image, or draws one token, unless the engine is paused, asleep or already at work.
 #[utoipa::path(get, path = "/health_generate", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn health_generate(State(app): Shared) -> Reply {
-    let service = app.service()?;
-    let batches = service.gauges.batches.load(Relaxed);
-    let is_resting = || service.is_paused() || service.status().obstacle.is_some();
+    let engine = app.engine()?;
+    let batches = engine.gauges.batches.load(Relaxed);
+    let is_resting = || engine.is_paused() || engine.status().why_not_ready.is_some();
     let probe = async {
         let _turn = app.probing.lock().await;
-        while service.load() != (0, 0) {
-            if service.gauges.batches.load(Relaxed) != batches || is_resting() {
+        while engine.load() != (0, 0) {
+            if engine.gauges.batches.load(Relaxed) != batches || is_resting() {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let fields = match service.model.pipeline().map(|own| Some(own.geometry.size_multiple())) {
-            Ok(side) => Fields {
-                prompts: Some(vec![String::new()]),
-                width: side,
-                height: side,
-                frames: Some(1),
-                steps: Some(1),
-                cfg_scale: Some(1.0),
-                outputs: Some(Vec::new()),
-                ..Fields::default()
-            },
-            Err(_) => Fields {
-                input_ids: Some(vec![vec![0]]),
-                max_new_tokens: Some(1),
-                ..Fields::default()
-            },
+        let fields =
+            match engine.model.pipeline().map(|pipeline| Some(pipeline.geometry.size_multiple())) {
+                Ok(side) => RequestFields {
+                    prompts: Some(vec![String::new()]),
+                    width: side,
+                    height: side,
+                    frames: Some(1),
+                    steps: Some(1),
+                    cfg_scale: Some(1.0),
+                    outputs: Some(Vec::new()),
+                    ..RequestFields::default()
+                },
+                Err(_) => RequestFields {
+                    input_ids: Some(vec![vec![0]]),
+                    max_new_tokens: Some(1),
+                    ..RequestFields::default()
+                },
+            };
+        let generate = async {
+            let params = request::check(&engine.model, engine.limits, fields.into())?;
+            let request = EngineRequest::new(&params, Hooks::default());
+            engine.generate(request, RequestMemory::new(&app.memory), u64::MAX).await
         };
-        let request = Cow::Owned(Request { fields, ..Request::default() });
-        match service
-            .submit(
-                Order::Rollout(request, Extras::default()),
-                RequestMemory::new(&app.account),
-                u64::MAX,
-            )
-            .await
-        {
+        match generate.await {
             // An engine that needs conditions or an image refuses it, which shows that it is there.
-            Err(error) if error.is_in_the_work() => Err(unavailable(error.to_string())),
+            Err(error) if error.is_runtime_failure() => Err(unavailable(error.to_string())),
             _ => Ok(()),
         }
     };
@@ -128,14 +122,14 @@ pub async fn health_generate(State(app): Shared) -> Reply {
     ok()
 }
 
-fn card(app: &App) -> Value {
+fn model_card(app: &App) -> Value {
     json!({"id": app.served_name(), "object": "model", "created": 0, "owned_by": "rollflow"})
 }
 
 /// OpenAI's list of models.
 #[utoipa::path(get, path = "/v1/models", responses((status = 200, body = Object)))]
 pub async fn models(State(app): Shared) -> Json<Value> {
-    Json(json!({"object": "list", "data": [card(&app)]}))
+    Json(json!({"object": "list", "data": [model_card(&app)]}))
 }
 
 /// One model of that list.
@@ -144,37 +138,37 @@ pub async fn models(State(app): Shared) -> Json<Value> {
     responses((status = 200, body = Object), (status = 404, body = Failure)),
 )]
 pub async fn model(State(app): Shared, PathParam(name): PathParam) -> Reply {
-    check_model(&app, Some(&name)).map(|()| Json(card(&app)))
+    check_model(&app, Some(&name)).map(|()| Json(model_card(&app)))
 }
 
 /// The model, its defaults and its weight version.
 #[utoipa::path(get, path = "/model_info", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn model_info(State(app): Shared) -> Reply {
-    let service = app.service()?;
-    let mut info = match &service.model {
-        Model::Language(own) => json!({
-            "model_type": own.model_type, "tokenizer_path": service.provenance.model, "is_image_gen": false,
-            "context_length": own.context_length, "vocab_size": own.vocab_size, "eos_token_ids": own.eos_token_ids,
+    let engine = app.engine()?;
+    let mut info = match &engine.model {
+        Model::Language(model) => json!({
+            "model_type": model.model_type, "tokenizer_path": engine.provenance.model, "is_image_gen": false,
+            "context_length": model.context_length, "vocab_size": model.vocab_size, "eos_token_ids": model.eos_token_ids,
         }),
-        Model::Diffusion(own) => {
-            let task = match own.defaults.image {
+        Model::Diffusion(model) => {
+            let task = match model.defaults.image {
                 ImageInput::InitImage => "T2I",
                 ImageInput::Reference => "TI2I",
                 ImageInput::Unused => "T2V",
                 ImageInput::FirstFrame => "TI2V",
                 ImageInput::VideoCondition => "I2V",
             };
-            json!({"model_type": "diffusion", "task_type": task, "is_image_gen": own.defaults.fps.is_none(), "defaults": own.defaults})
+            json!({"model_type": "diffusion", "task_type": task, "is_image_gen": model.defaults.fps.is_none(), "defaults": model.defaults})
         }
     };
     let common = [
-        ("model_path", json!(service.provenance.model)),
+        ("model_path", json!(engine.provenance.model)),
         ("served_model_name", json!(app.served_name())),
-        ("revision", json!(service.provenance.revision)),
-        ("weight_version", json!(service.status().version)),
+        ("revision", json!(engine.provenance.revision)),
+        ("weight_version", json!(engine.status().version)),
         ("architectures", json!([app.options.architecture])),
         ("is_generation", json!(true)),
-        ("engine", json!(service.provenance.engine)),
+        ("engine", json!(engine.provenance.engine)),
     ];
     common.into_iter().for_each(|(name, value)| info[name] = value);
     Ok(Json(info))
@@ -190,7 +184,10 @@ pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<
     let mut info: Map<_, _> =
         app.config.entries().map(|(name, value, _)| (name.to_owned(), value)).collect();
     let more = [
-        ("model_path", app.shown(app.config.value("model").as_str().unwrap_or_default()).into()),
+        (
+            "model_path",
+            app.public_name(app.config.value("model").as_str().unwrap_or_default()).into(),
+        ),
         ("served_model_name", app.served_name().into()),
         ("image_store_bytes", app.options.image_store_bytes.into()),
         ("video_store_bytes", app.options.video_store_bytes.into()),
@@ -199,9 +196,9 @@ pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<
         ("address", app.options.address.to_string().into()),
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("rollflow_protocol", PROTOCOL.into()),
-        ("sleeping_tags", json!(app.service().ok().map(|own| own.status().asleep))),
+        ("sleeping_tags", json!(app.engine().ok().map(|engine| engine.status().asleep))),
         ("config", app.config.to_json()),
-        ("ranks", json!(app.service.get().map(|service| &service.members))),
+        ("ranks", json!(app.engine.get().map(|engine| &engine.ranks))),
     ];
     info.extend(more.map(|(name, value)| (name.to_owned(), value)));
     if app.options.is_public() {
@@ -228,20 +225,17 @@ pub struct Sections {
 }
 
 /// How many requests are running and waiting.
-#[utoipa::path(
-    get, path = "/v1/loads", params(Sections),
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(get, path = "/v1/loads", params(Sections), responses(Replies))]
 pub async fn loads(State(app): Shared, Query(Sections { include }): Query<Sections>) -> Reply {
-    let (running, waiting) = app.service()?.load();
+    let (running, waiting) = app.engine()?.load();
     let mut load = json!({"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting});
     if include.unwrap_or_default().split(',').any(|section| ["memory", "all"].contains(&section)) {
-        let gpu = app.service()?.gpu_memory().await?;
+        let gpu = app.engine()?.gpu_memory().await?;
         load["memory"] = json!({
             "resident_bytes": memory::resident(), "available_bytes": memory::available(),
-            "reserved_bytes": app.account.usage().total(),
-            "gpu_free_bytes": gpu.as_ref().map(|own| own.free),
-            "gpu_total_bytes": gpu.as_ref().map(|own| own.total),
+            "reserved_bytes": app.memory.usage().total(),
+            "gpu_free_bytes": gpu.as_ref().map(|gpu| gpu.free),
+            "gpu_total_bytes": gpu.as_ref().map(|gpu| gpu.total),
         });
     }
     Ok(Json(json!({"loads": [load]})))
@@ -250,10 +244,10 @@ pub async fn loads(State(app): Shared, Query(Sections { include }): Query<Sectio
 /// The same for sglang-router, which balances on `num_tokens`; here that counts requests.
 #[utoipa::path(get, path = "/get_load", responses((status = 200, body = Vec<Object>), (status = 503, body = Failure)))]
 pub async fn get_load(State(app): Shared) -> Reply {
-    let (running, waiting) = app.service()?.load();
-    let all = running + waiting;
+    let (running, waiting) = app.engine()?.load();
+    let total = running + waiting;
     Ok(Json(
-        json!([{"dp_rank": 0, "num_reqs": all, "num_waiting_reqs": waiting, "num_tokens": all}]),
+        json!([{"dp_rank": 0, "num_reqs": total, "num_waiting_reqs": waiting, "num_tokens": total}]),
     ))
 }
 

@@ -1,6 +1,5 @@
 //! OpenAI's videos: jobs that are started, polled, fetched and deleted.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -13,26 +12,27 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
-use super::borrowed::{NAMES, borrowed_body, now, sized, unguessable_id};
-use crate::engine::{Extras, Order, ReplyCost};
+use super::compat::{compat_body, now, set_size, unguessable_id, with_openai_names};
+use crate::engine::{EngineRequest, Hooks};
 use crate::error::{Result, failed};
 use crate::media::{Container, Format, JPEG_QUALITY};
 use crate::memory::{JsonSize, within_limit};
 use crate::progress::Progress;
-use crate::rollout::request::Keep;
-use crate::rollout::{Pictures, Request, Trajectory};
-use crate::server::body::{PathParam, Query};
+use crate::request::{Keep, Params, Pixels, RawRequest, ReplyCost, Trajectory};
+use crate::server::body::{PathParam, Query, Replies, Reply};
 use crate::server::form::{self, ImageForm};
 use crate::server::video_store::{EncodedVideo, QUEUED, VideoJob};
 use crate::server::{App, Failure, Scope, Shared};
 
-type Reply = Result<Json<Value>, Failure>;
-
 /// The files, and OpenH264's reference frames and tables.
-const MP4_COST: ReplyCost =
-    ReplyCost { copies: 0.5, sample_copies: 2.0, fixed_bytes: (4 << 20) as f64 };
+const MP4_COST: ReplyCost = ReplyCost {
+    copies: 0.5,
+    sample_copies: 2.0,
+    fixed_bytes: (4 << 20) as f64,
+    repeats_prompt: false,
+};
 
-borrowed_body!(VideoRequest {
+compat_body!(VideoRequest {
     /// `WIDTHxHEIGHT`, or `auto` for the model's own.
     size: Option<String>,
     /// It becomes the nearest number of frames that the model makes. `num_frames` wins over it.
@@ -51,25 +51,25 @@ enum Seconds {
 
 impl VideoRequest {
     /// Also returns the frame rate.
-    fn request(&self, app: &App) -> Result<(Request, usize), Failure> {
+    fn request(&self, app: &App) -> Result<(RawRequest, usize), Failure> {
         let pipeline = app.pipeline()?;
-        let usual = pipeline.defaults.fps.ok_or_else(|| {
-            Failure::of_field("model", "makes still pictures; use /v1/images/generations")
+        let default_fps = pipeline.defaults.fps.ok_or_else(|| {
+            Failure::of_field("model", "makes still images; use /v1/images/generations")
         })?;
         if self.n == Some(0) {
             return Err(Failure::of_field("n", "must be at least 1"));
         }
-        let (mut fields, fps) = (
-            sized(self.fields(app, self.n.unwrap_or(1))?, self.size.as_deref())?,
-            self.fps.unwrap_or(usual),
-        );
+        let mut request = self.raw_request(app, self.n.unwrap_or(1))?;
+        let fields = &mut request.fields;
+        set_size(fields, self.size.as_deref())?;
+        let fps = self.fps.unwrap_or(default_fps);
         if let Some(seconds) = &self.seconds {
             let seconds = match seconds {
                 Seconds::Number(seconds) => Some(*seconds),
                 Seconds::Text(text) => text.trim().parse().ok(),
             };
             let seconds = seconds
-                .filter(|own| *own > 0.0)
+                .filter(|seconds| *seconds > 0.0)
                 .ok_or_else(|| Failure::of_field("seconds", "must be a number above 0"))?;
             let wanted = (seconds * fps as f64).round() as usize;
             let [fewer, more] = pipeline.geometry.nearest_frames(wanted);
@@ -84,54 +84,52 @@ impl VideoRequest {
             fields.frames.get_or_insert(nearest);
         }
         fields.keep = Some(Keep::Positions(Vec::new()));
-        Ok((Request { fields, ..Request::default() }, fps))
+        request.options.reply_cost = MP4_COST;
+        Ok((request, fps))
     }
 }
 
-fn encode(trajectory: &Trajectory, fps: usize, most_bytes: usize) -> Result<EncodedVideo> {
-    let pictures = Pictures::of(trajectory)?;
+fn encode(trajectory: &Trajectory, fps: usize, max_bytes: usize) -> Result<EncodedVideo> {
+    let images = Pixels::of(trajectory)?;
     let written = |write: &dyn Fn(&mut Vec<u8>) -> std::io::Result<()>| {
         let mut bytes = Vec::new();
         write(&mut bytes)
             .map(|()| Bytes::from(bytes.into_boxed_slice()))
             .map_err(|error| failed!("cannot encode the video: {error}"))
     };
-    let file = |row| written(&|bytes| Container::Mp4.write(pictures.frames(row), fps, bytes));
+    let file = |row| written(&|bytes| Container::Mp4.write(images.frames(row), fps, bytes));
     let video = EncodedVideo {
         files: (0..trajectory.rows()).map(file).collect::<Result<_>>()?,
-        thumbnail: written(&|bytes| {
-            Format::Jpeg(JPEG_QUALITY).write(&pictures.row(0), None, bytes)
-        })?,
+        thumbnail: written(&|bytes| Format::Jpeg(JPEG_QUALITY).write(&images.row(0), None, bytes))?,
         warnings: trajectory.header.warnings.clone(),
         weight_version: trajectory.header.provenance.weight_version.clone(),
     };
-    within_limit("bytes of video", video.bytes() as f64, "video_store_bytes", most_bytes as f64)
+    within_limit("bytes of video", video.bytes() as f64, "video_store_bytes", max_bytes as f64)
         .map(|()| video)
 }
 
-async fn make(
+async fn generate(
     scope: &Scope,
-    request: Request,
+    params: Params,
     fps: usize,
-    extras: Extras,
-    progress: Arc<AtomicU8>,
+    percent: Arc<AtomicU8>,
 ) -> Result<EncodedVideo, Failure> {
     // It is 100 only once the file is there.
-    let watcher = move |Progress { done, total, .. }: Progress| {
-        progress.store((99 * done / total) as u8, Relaxed)
-    };
-    let extras = Extras { watcher: Some(Box::new(watcher)), reply_cost: MP4_COST, ..extras };
-    let (trajectory, _) = scope.run(Order::Rollout(Cow::Owned(request), extras)).await?.rolled()?;
-    let most_bytes = scope.app.options.video_store_bytes;
-    scope.compute(0.0, move |_| encode(&trajectory, fps, most_bytes)).await
+    let on_progress =
+        move |Progress { done, total, .. }| percent.store((99 * done / total) as u8, Relaxed);
+    let hooks = Hooks { on_progress: Some(Box::new(on_progress)), previews: None };
+    let output = scope.run(EngineRequest::new(&params, hooks)).await?;
+    let max_bytes = scope.app.options.video_store_bytes;
+    scope.compute(0.0, move |_| encode(&params.into_trajectory(output)?, fps, max_bytes)).await
 }
 
 fn describe(job: &VideoJob) -> Value {
-    let (mut info, percent) = (job.info.clone(), job.progress.load(Relaxed));
+    let mut info = job.info.clone();
+    let percent = job.progress.load(Relaxed);
     let (status, percent) = match &job.finished {
         Some((_, Ok(video))) => {
-            (info["warnings"], info["weight_version"]) =
-                (json!(video.warnings), json!(video.weight_version));
+            info["warnings"] = json!(video.warnings);
+            info["weight_version"] = json!(video.weight_version);
             ("completed", 100)
         }
         Some((_, Err(failure))) => {
@@ -142,7 +140,8 @@ fn describe(job: &VideoJob) -> Value {
         None if percent == QUEUED => ("queued", 0),
         None => ("in_progress", percent),
     };
-    (info["status"], info["progress"]) = (json!(status), json!(percent));
+    info["status"] = json!(status);
+    info["progress"] = json!(percent);
     info["completed_at"] = json!(job.finished.as_ref().map(|(time, _)| time));
     info
 }
@@ -151,7 +150,7 @@ fn describe(job: &VideoJob) -> Value {
 #[utoipa::path(
     post, path = "/v1/videos",
     request_body(content((VideoRequest = "application/json"), (VideoRequest = "multipart/form-data")), description = "With a first frame as `input_reference`"),
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
+    responses(Replies),
 )]
 pub async fn create(
     State(app): Shared,
@@ -159,16 +158,18 @@ pub async fn create(
     ImageForm { fields: body, files, permit }: ImageForm<VideoRequest>,
 ) -> Reply {
     let (request, fps) = body.request(&app)?;
-    let blame = |failure: Failure| {
-        failure.among(&[("fps", "fps"), ("image", "input_reference")]).among(&NAMES)
-    };
-    let mut request = form::attach_images(&scope, request, files).await.map_err(blame)?;
+    let rename = |failure| with_openai_names(failure).renaming(&[("image", "input_reference")]);
+    let mut request = form::attach_images(&scope, request, files).await.map_err(rename)?;
     let id = format!("video_{}", unguessable_id()?);
     request.fields.id.get_or_insert(id.clone());
-    let fields = app.service()?.foresee(&request, MP4_COST).map_err(|error| blame(error.into()))?;
+    let params = scope.check(request).await.map_err(rename)?;
+    if let Params::Diffusion(params) = &params {
+        app.engine()?.check_admissible(params)?;
+    }
+    let fields = params.fields();
     let [width, height, frames] =
-        [fields.width, fields.height, fields.frames].map(|own| own.unwrap_or(0));
-    Container::Mp4.check(width, height, fps).map_err(|error| blame(error.into()))?;
+        [fields.width, fields.height, fields.frames].map(Option::unwrap_or_default);
+    Container::Mp4.check(width, height, fps)?;
     let info = json!({
         "id": id, "object": "video", "model": app.served_name(), "created_at": now(), "expires_at": null, "error": null,
         "prompt": body.prompt, "size": format!("{width}x{height}"), "seconds": ((1000 * frames / fps) as f64 / 1000.0).to_string(),
@@ -176,24 +177,28 @@ pub async fn create(
     });
 
     // Locked first, so that the work cannot end before the job is listed.
-    let (mut all, progress) = (app.videos.lock(), Arc::new(AtomicU8::new(QUEUED)));
-    if all.iter().filter(|job| job.finished.is_none()).count() >= app.options.max_queued_requests {
+    let mut jobs = app.videos.lock();
+    if jobs.iter().filter(|job| job.finished.is_none()).count() >= app.options.max_queued_requests {
         return Err(Failure::new(
             StatusCode::TOO_MANY_REQUESTS,
             "the queue is full of videos; try again later",
         ));
     }
-    let extras = body.extras(&app)?;
-    let (own_id, own_progress) = (id.clone(), progress.clone());
-    let work = tokio::spawn(async move {
-        let (_permit, outcome) = (permit, make(&scope, request, fps, extras, own_progress).await);
-        scope.app.videos.finish(&own_id, now(), outcome);
+    let progress = Arc::new(AtomicU8::new(QUEUED));
+    let work = tokio::spawn({
+        let id = id.clone();
+        let progress = progress.clone();
+        async move {
+            let _permit = permit;
+            let video = generate(&scope, params, fps, progress).await;
+            scope.app.videos.finish(&id, now(), video);
+        }
     });
     let info_bytes = JsonSize::of_value(&info).untyped_bytes() as usize;
     let job =
         VideoJob { id, info, info_bytes, progress, task: work.abort_handle(), finished: None };
     let reply = describe(&job);
-    all.push_back(job);
+    jobs.push_back(job);
     Ok(Json(reply))
 }
 
@@ -202,23 +207,17 @@ fn gone() -> Failure {
 }
 
 /// A video's status and progress.
-#[utoipa::path(
-    get, path = "/v1/videos/{id}", params(("id" = String, Path)),
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(get, path = "/v1/videos/{id}", params(("id" = String, Path)), responses(Replies))]
 pub async fn poll(State(app): Shared, PathParam(id): PathParam) -> Reply {
     app.videos.lock().iter().find(|job| job.id == id).map(describe).map(Json).ok_or_else(gone)
 }
 
 /// Forgets a video, and ends its work if it is still being made.
-#[utoipa::path(
-    delete, path = "/v1/videos/{id}", params(("id" = String, Path)),
-    responses((status = 200, body = Object), (status = "default", body = Failure)),
-)]
+#[utoipa::path(delete, path = "/v1/videos/{id}", params(("id" = String, Path)), responses(Replies))]
 pub async fn delete(State(app): Shared, PathParam(id): PathParam) -> Reply {
-    let mut all = app.videos.lock();
-    let at = all.iter().position(|job| job.id == id).ok_or_else(gone)?;
-    all.remove(at).inspect(|job| job.task.abort());
+    let mut jobs = app.videos.lock();
+    let index = jobs.iter().position(|job| job.id == id).ok_or_else(gone)?;
+    jobs.remove(index).inspect(|job| job.task.abort());
     Ok(Json(json!({"id": id, "object": "video.deleted", "deleted": true, "status": "deleted"})))
 }
 
@@ -234,12 +233,12 @@ pub struct Page {
 }
 
 /// The videos that are kept.
-#[utoipa::path(get, path = "/v1/videos", params(Page), responses((status = 200, body = Object), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/videos", params(Page), responses(Replies))]
 pub async fn list(State(app): Shared, Query(page): Query<Page>) -> Reply {
-    let all = app.videos.lock();
+    let jobs = app.videos.lock();
     let ordered: Vec<&VideoJob> = match page.order.as_deref() {
-        None | Some("desc") => all.iter().rev().collect(),
-        Some("asc") => all.iter().collect(),
+        None | Some("desc") => jobs.iter().rev().collect(),
+        Some("asc") => jobs.iter().collect(),
         Some(_) => return Err(Failure::of_field("order", "must be asc or desc")),
     };
     let first = match &page.after {
@@ -247,7 +246,7 @@ pub async fn list(State(app): Shared, Query(page): Query<Page>) -> Reply {
             1 + ordered
                 .iter()
                 .position(|job| job.id == *id)
-                .ok_or_else(|| gone().blaming("after"))?
+                .ok_or_else(|| gone().for_field("after"))?
         }
         None => 0,
     };
@@ -276,8 +275,8 @@ pub async fn content(
     PathParam(id): PathParam,
     Query(query): Query<Variant>,
 ) -> Result<Response, Failure> {
-    let all = app.videos.lock();
-    let job = all.iter().find(|job| job.id == id).ok_or_else(gone)?;
+    let jobs = app.videos.lock();
+    let job = jobs.iter().find(|job| job.id == id).ok_or_else(gone)?;
     let video = job.video().ok_or_else(|| {
         Failure::new(
             StatusCode::NOT_FOUND,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::native::TensorMessage;
-use crate::engine::{Accepted, Change};
+use crate::engine::{Change, InFlight, component_checksums, parameter_checksum};
 use crate::error::{failed, invalid, listed};
 use crate::server::body::{self, JsonBody, Replies, Reply};
 use crate::server::bucket::{Bucket, BucketFields};
@@ -24,12 +24,12 @@ fn success(message: &str) -> Reply {
     Ok(Json(json!({"success": true, "message": message})))
 }
 
-pub(super) fn accepted(abort_all_requests: Option<bool>) -> Accepted {
-    if abort_all_requests == Some(true) { Accepted::Abort } else { Accepted::Finish }
+pub(super) fn in_flight(abort_all_requests: Option<bool>) -> InFlight {
+    if abort_all_requests == Some(true) { InFlight::Abort } else { InFlight::Finish }
 }
 
 fn summary(app: &App, weights: &StagedWeights) -> Result<String, Failure> {
-    let components = weights.components(&app.service()?.stager.catalog).join(", ");
+    let components = weights.components(&app.engine()?.updater.catalog).join(", ");
     let unused = match weights.unused {
         0 => String::new(),
         count => format!("; {count} more are of parts that are never run"),
@@ -44,10 +44,10 @@ async fn commit(app: &App, Update { weights, options, .. }: Update) -> Reply {
         return Err(invalid!("the update has no tensors that the model uses").into());
     }
     let change = Change::Weights(weights, options.weight_version.map(String::from));
-    let status = app.change(change, accepted(options.abort_all_requests)).await?;
+    let status = app.change(change, in_flight(options.abort_all_requests)).await?;
     Ok(Json(json!({
         "success": true, "message": format!("committed {summary}"), "weight_version": status.version,
-        "missing": status.obstacle.as_ref().filter(|_| status.asleep.is_empty()),
+        "missing": status.why_not_ready.as_ref().filter(|_| status.asleep.is_empty()),
     })))
 }
 
@@ -67,7 +67,7 @@ async fn commit_sync(app: Arc<App>, update: Update, may_retry: bool) -> Reply {
 }
 
 fn admit_bucket(app: &App) -> crate::Result<Option<BucketGuard>> {
-    app.service()?.stager.check_takes_weights()?;
+    app.engine()?.updater.check_takes_weights()?;
     app.weight_sync.admit_bucket()
 }
 
@@ -132,7 +132,9 @@ pub async fn from_disk(
         return Err(Failure::of_field("load_format", "must be auto or safetensors"));
     }
     let weights = scope
-        .stage(move |stager| stager.checkpoint(&body.model_path, body.target_modules.as_deref()))
+        .stage(move |updater| {
+            updater.stage_checkpoint(&body.model_path, body.target_modules.as_deref())
+        })
         .await?;
     let options = CommitOptions::new(body.weight_version, body.abort_all_requests);
     deliver(&app, guard, Update { weights, options, is_adapter: false }).await
@@ -141,7 +143,7 @@ pub async fn from_disk(
 /// Holds back the updates that follow until `/end_weight_update`.
 #[utoipa::path(post, path = "/begin_weight_update", request_body = CommitOptions, responses(Replies))]
 pub async fn begin(State(app): Shared, JsonBody(options): JsonBody<CommitOptions>) -> Reply {
-    app.service()?.stager.check_takes_weights()?;
+    app.engine()?.updater.check_takes_weights()?;
     app.weight_sync.begin(options)?;
     success("the update is open")
 }
@@ -149,7 +151,7 @@ pub async fn begin(State(app): Shared, JsonBody(options): JsonBody<CommitOptions
 /// Commits the staged updates together. If that fails, they stay staged for another call.
 #[utoipa::path(post, path = "/end_weight_update", request_body = CommitOptions, responses(Replies))]
 pub async fn end(State(app): Shared, JsonBody(options): JsonBody<CommitOptions>) -> Reply {
-    app.service()?.stager.check_takes_weights()?;
+    app.engine()?.updater.check_takes_weights()?;
     let update = app.weight_sync.handle(Event::End { options })?.update.unwrap_or_default();
     commit_sync(app, update, true).await
 }
@@ -192,15 +194,15 @@ pub struct NewVersion {
 /// Renames the current weights.
 #[utoipa::path(post, path = "/update_weight_version", request_body = NewVersion, responses(Replies))]
 pub async fn set_version(State(app): Shared, JsonBody(body): JsonBody<NewVersion>) -> Reply {
-    let accepted = accepted(body.abort_all_requests.or(Some(true)));
-    let version = app.change(Change::Version(body.new_version.into()), accepted).await?.version;
+    let in_flight = in_flight(body.abort_all_requests.or(Some(true)));
+    let version = app.change(Change::Version(body.new_version.into()), in_flight).await?.version;
     Ok(Json(json!({"success": true, "message": "the version is set", "new_version": version})))
 }
 
 /// The version of the last commit.
 #[utoipa::path(get, path = "/get_weight_version", responses((status = 200, body = Object), (status = 503, body = Failure)))]
 pub async fn get_version(State(app): Shared) -> Reply {
-    Ok(Json(json!({"weight_version": app.service()?.status().version})))
+    Ok(Json(json!({"weight_version": app.engine()?.status().version})))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -213,9 +215,9 @@ pub struct Checksums {
 #[utoipa::path(post, path = "/get_weights_checksum", request_body = Checksums, responses(Replies))]
 pub async fn checksums(State(app): Shared, JsonBody(body): JsonBody<Checksums>) -> Reply {
     let checksums = app
-        .service()?
-        .control(move |queue| queue.engine().component_checksums(body.module_names.as_deref()));
-    Ok(Json(checksums.await??.into_iter().collect()))
+        .engine()?
+        .with_executor(move |executor| component_checksums(executor, body.module_names.as_deref()));
+    Ok(Json(checksums.await?.into_iter().collect()))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -237,14 +239,14 @@ pub async fn checker(State(app): Shared, JsonBody(body): JsonBody<Checker>) -> R
     if count == 0 {
         return Err(Failure::of_field("expected_named_tensors_sha256", "is empty"));
     }
-    let compare = app.service()?.control(move |queue| -> crate::Result<_> {
+    let compare = app.engine()?.with_executor(move |executor| {
         let mut wrong = Vec::new();
         for (kind, checksums) in [
             (ChecksumKind::Bytes, body.expected_named_tensors_sha256),
             (ChecksumKind::Fingerprint, body.expected_fingerprints),
         ] {
             for (name, expected) in checksums {
-                match queue.engine().tensor_checksum(&body.target_module, &name, kind)? {
+                match parameter_checksum(executor, &body.target_module, &name, kind)? {
                     Some(found) if found.eq_ignore_ascii_case(&expected) => {}
                     Some(_) => wrong.push(name),
                     None => wrong.push(format!("{name} (unknown)")),
@@ -253,7 +255,7 @@ pub async fn checker(State(app): Shared, JsonBody(body): JsonBody<Checker>) -> R
         }
         Ok(wrong)
     });
-    match compare.await??.as_slice() {
+    match compare.await?.as_slice() {
         [] => success(&format!("all {count} tensors match")),
         wrong => {
             Err(invalid!("{} of {count} tensors do not match: {}", wrong.len(), listed(wrong))

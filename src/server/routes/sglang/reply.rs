@@ -4,10 +4,9 @@ use rmpv::Value as Packed;
 use safetensors::{Dtype, tensor::TensorView};
 
 use super::{RolloutRequest, VideoDtype, sorted};
-use crate::engine::INTERNALS;
 use crate::error::{Result, failed};
-use crate::rollout::request::{MASK, Side};
-use crate::rollout::{Arrays, Slice, Trajectory};
+use crate::pipelines::MASK;
+use crate::request::{Arrays, CfgBranch, DEBUG_TENSORS, Slice, Trajectory};
 
 fn map(entries: impl IntoIterator<Item = (&'static str, Packed)>) -> Packed {
     Packed::Map(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
@@ -33,7 +32,7 @@ fn floats(shape: &[usize], values: &[f32]) -> Result<Packed> {
     tensor(Dtype::F32, shape, bytemuck::cast_slice(values))
 }
 
-/// Takes `[channels, height, width]` to a row for each patch, ordered by channel and then place.
+/// Takes `[channels, height, width]` to a row for each patch, ordered by channel and then position.
 fn patch_rows(latent: Slice, patch: usize) -> Vec<f32> {
     let values = latent.values();
     let &[channels, height, width] = latent.shape else { return values };
@@ -55,7 +54,7 @@ fn patch_rows(latent: Slice, patch: usize) -> Vec<f32> {
 pub struct Reply {
     pub body: RolloutRequest,
     pub trajectory: Trajectory,
-    pub internals: Arrays,
+    pub debug_tensors: Arrays,
 }
 
 impl Reply {
@@ -74,19 +73,19 @@ impl Reply {
     }
 
     fn sample(&self, row: usize) -> Result<Packed> {
-        let (body, header) = (&self.body, &self.trajectory.header);
+        let Self { body, trajectory: Trajectory { header, .. }, .. } = self;
         let part = |wanted: bool, make: &dyn Fn() -> Result<Packed>| {
             if wanted { make() } else { Ok(Packed::Nil) }
         };
         Ok(map([
             ("request_id", header.request.id.as_deref().unwrap_or_default().into()),
             ("prompt", body.prompt.as_str().into()),
-            ("seed", header.request.seeds.as_deref().unwrap_or_default()[row].into()),
+            ("seed", header.request.sample_seeds()[row].into()),
             ("generated_output", self.output(row)?),
             ("rollout_log_probs", part(body.wants(None, true), &|| self.log_probs(row))?),
             (
                 "rollout_debug_tensors",
-                part(!self.internals.is_empty(), &|| self.debug_tensors(row))?,
+                part(!self.debug_tensors.is_empty(), &|| self.debug_tensors(row))?,
             ),
             (
                 "denoising_env",
@@ -109,12 +108,12 @@ impl Reply {
     /// Channels first, and for a video then frames.
     fn output(&self, row: usize) -> Result<Packed> {
         let Some(pixels) = self.trajectory.tensor("pixels") else { return Ok(Packed::Nil) };
-        let clip = pixels.at(&[row]);
-        let values = clip.values();
+        let frames = pixels.at(&[row]);
+        let values = frames.values();
         let planes: Vec<f32> =
             (0..3).flat_map(|channel| values[channel..].iter().step_by(3).copied()).collect();
         let is_video = self.trajectory.required("latents")?.shape().len() > 5;
-        let shape = [&[3], &clip.shape[usize::from(!is_video)..3]].concat();
+        let shape = [&[3], &frames.shape[usize::from(!is_video)..3]].concat();
         if self.body.rollout_video_dtype != Some(VideoDtype::Uint8) {
             return floats(&shape, &planes);
         }
@@ -160,8 +159,8 @@ impl Reply {
     }
 
     fn debug_tensors(&self, row: usize) -> Result<Packed> {
-        let [noises, means, velocities] = INTERNALS.map(|name| {
-            let by_step = &self.internals[name];
+        let [noises, means, velocities] = DEBUG_TENSORS.map(|name| {
+            let by_step = &self.debug_tensors[name];
             self.stacked(
                 (self.first_step()..by_step.shape()[1]).map(|step| by_step.at(&[row, step])),
             )
@@ -176,8 +175,8 @@ impl Reply {
     }
 
     /// The denoiser's keywords for one guidance branch.
-    fn arguments(&self, side: Side) -> Result<Packed> {
-        let condition = |name| self.trajectory.tensor(&side.tensor(name)).map(|all| all.at(&[0]));
+    fn arguments(&self, branch: CfgBranch) -> Result<Packed> {
+        let condition = |name| self.trajectory.tensor(&branch.tensor(name)).map(|all| all.at(&[0]));
         let Some(embeds) = condition("embeds") else { return Ok(Packed::Nil) };
         let mask = condition(MASK).map(|mask| mask.values());
         // A trainer makes its own mask from the length, so no padding is sent.
@@ -207,15 +206,15 @@ impl Reply {
     fn conditions(&self) -> Result<Packed> {
         Ok(map([
             ("image_kwargs", map([])),
-            ("pos_cond_kwargs", self.arguments(Side::Positive)?),
-            ("neg_cond_kwargs", self.arguments(Side::Negative)?),
+            ("pos_cond_kwargs", self.arguments(CfgBranch::Positive)?),
+            ("neg_cond_kwargs", self.arguments(CfgBranch::Negative)?),
             (
                 "guidance",
                 self.trajectory
                     .header
                     .request
                     .embedded_guidance
-                    .map_or(Ok(Packed::Nil), |own| floats(&[1], &[own as f32]))?,
+                    .map_or(Ok(Packed::Nil), |scale| floats(&[1], &[scale as f32]))?,
             ),
         ]))
     }

@@ -1,31 +1,37 @@
 //! SGLang numbers only the steps that run, and may stop early. The engine numbers the whole schedule.
 
-use crate::error::{Result, require};
-use crate::rollout::request::{Fields, Keep, Rule};
+use crate::error::{Result, require_field};
+use crate::request::{Keep, RequestFields};
+use crate::samplers::rules::Rule;
 
 /// SGLang's default.
-const USUAL_NOISE_LEVEL: f64 = 0.7;
+const DEFAULT_NOISE_LEVEL: f64 = 0.7;
 
 /// Renumbers the request's steps, and ends its schedule after `stop`. `whole` is the request as it
-/// resolves without a stop.
-pub fn settle(request: &mut Fields, whole: &Fields, stop: Option<usize>) -> Result<()> {
+/// is checked without a stop.
+pub fn renumber(
+    request: &mut RequestFields,
+    whole: &RequestFields,
+    stop: Option<usize>,
+) -> Result<()> {
     let first = whole.first_step();
     let count = whole.steps.unwrap_or(0) - first;
     let last = stop.unwrap_or(count - 1);
-    require!(
+    require_field!(
+        "rollout_stop_step_index",
         last < count,
-        "rollout_stop_step_index is {last}, but the {count} steps are numbered from 0"
+        "is {last}, but the {count} steps are numbered from 0"
     );
     // Indices that the stop cuts off are dropped. Those that never existed are refused later.
-    let renumber = |indices: &mut Vec<usize>, cut_off: std::ops::Range<usize>| {
+    let shift = |indices: &mut Vec<usize>, cut_off: std::ops::Range<usize>| {
         indices.retain(|index| !cut_off.contains(index));
         indices.iter_mut().for_each(|index| *index = index.saturating_add(first));
     };
     if let Some(steps) = request.sde.as_mut().and_then(|sde| sde.steps.as_mut()) {
-        renumber(steps, last + 1..count);
+        shift(steps, last + 1..count);
     }
     if let Some(Keep::Positions(positions)) = &mut request.keep {
-        renumber(positions, last + 2..count + 1);
+        shift(positions, last + 2..count + 1);
     }
     if last + 1 < count {
         cut(request, whole, first + last + 1);
@@ -34,7 +40,7 @@ pub fn settle(request: &mut Fields, whole: &Fields, stop: Option<usize>) -> Resu
 }
 
 /// Keeps the first `steps` of the schedule, the last of which then ends at sigma 0.
-fn cut(request: &mut Fields, whole: &Fields, steps: usize) {
+fn cut(request: &mut RequestFields, whole: &RequestFields, steps: usize) {
     let sigmas = whole.sigmas.as_deref().unwrap_or_default();
     request.sigmas = Some([&sigmas[..steps], &[0.0]].concat());
     request.timesteps = whole.timesteps.as_ref().map(|timesteps| timesteps[..steps].to_vec());
@@ -48,7 +54,7 @@ fn cut(request: &mut Fields, whole: &Fields, steps: usize) {
     // from the uncut schedule, and a single step no longer has it.
     if let Some(sde) = request.sde.as_mut().filter(|sde| steps == 1 && sde.rule == Some(Rule::Flow))
     {
-        let level = sde.noise_level.unwrap_or(USUAL_NOISE_LEVEL);
+        let level = sde.noise_level.unwrap_or(DEFAULT_NOISE_LEVEL);
         sde.noise_level = Some(level / (1.0 - f64::from(sigmas[1])).sqrt());
     }
 }

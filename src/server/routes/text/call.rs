@@ -10,29 +10,22 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 use tokio::sync::Notify;
 
-use crate::engine::Order;
-use crate::engine::ar::{self, JsonFootprint, Reports, Sample, TextBytes, Transcript, Writing};
+use crate::engine::EngineRequest;
+use crate::engine::llm::{CompletionOutput, JsonFootprint, TextRequest};
 use crate::error::Result;
 use crate::memory::within_limit;
-use crate::pipelines::{DefaultLength, LanguageModel};
-use crate::rollout::request::Fields;
+use crate::pipelines::LanguageModel;
+use crate::request::{RawRequest, SamplingParams, TextBytes};
 use crate::server::{Failure, Scope, body};
 
 /// What a prompt holds beside its fields, in the route and in the engine.
 const PROMPT_BYTES: f64 = 2048.0;
 
-/// One prompt of a call, as its route has read it.
-pub struct Asked {
-    pub fields: Fields,
-    pub reports: Reports,
-    pub default_length: DefaultLength,
-}
-
 /// How a call is to be answered.
 pub struct Delivery<F> {
-    pub form: F,
+    pub format: F,
     pub streams: bool,
-    /// The engine's fields by the route's own names, where those differ.
+    /// A rollout's fields, with the route's names for them where those differ.
     pub names: Vec<(&'static str, &'static str)>,
 }
 
@@ -45,29 +38,29 @@ pub struct Sent {
 }
 
 /// A sample of a call, of which `sent` has gone out already.
-pub struct News<'a> {
+pub struct SampleUpdate<'a> {
     pub language: &'a LanguageModel,
-    pub item: &'a Writing,
-    /// Among its siblings, and among all of the call's.
+    pub request: &'a TextRequest,
+    /// Among its prompt's samples, and among all of the call's.
     pub row: usize,
     pub index: usize,
     /// A copy, so that the engine never waits for a reply to be written. It has only the unsent tokens.
-    pub sample: Sample,
+    pub sample: CompletionOutput,
     pub sent: Sent,
 }
 
-impl News<'_> {
+impl SampleUpdate<'_> {
     pub fn prompt(&self) -> &[u32] {
-        prompt_ids(self.item)
+        prompt_ids(self.request)
     }
 
     pub fn completion_tokens(&self) -> usize {
-        self.sent.tokens + self.sample.drawn.len()
+        self.sent.tokens + self.sample.tokens.len()
     }
 }
 
-fn prompt_ids(item: &Writing) -> &[u32] {
-    item.fields.input_ids.iter().flatten().next().map_or(&[], Vec::as_slice)
+fn prompt_ids(request: &TextRequest) -> &[u32] {
+    &request.params.fields.prompt_ids()[0]
 }
 
 /// The tokens of a whole call.
@@ -79,11 +72,11 @@ pub struct Usage {
 }
 
 /// A route's shape of reply. A whole reply is written a sample at a time, so that it is never one tree.
-pub trait Form: Send + Sync + 'static {
+pub trait ReplyFormat: Send + Sync + 'static {
     /// The text that goes before and after the samples' entries.
-    fn frame(&self, first: &News, usage: &Usage) -> [String; 2];
+    fn frame(&self, first: &SampleUpdate, usage: &Usage) -> [String; 2];
 
-    fn entry(&self, news: &News) -> Result<String>;
+    fn entry(&self, update: &SampleUpdate) -> Result<String>;
 
     /// Whether each event holds all of its sample so far.
     fn is_cumulative(&self) -> bool {
@@ -91,55 +84,63 @@ pub trait Form: Send + Sync + 'static {
     }
 
     /// What goes before a sample's first event.
-    fn opening(&self, _news: &News) -> Option<String> {
+    fn opening(&self, _news: &SampleUpdate) -> Option<String> {
         None
     }
 
-    fn event(&self, news: &News) -> Result<String>;
+    fn event(&self, update: &SampleUpdate) -> Result<String>;
 
-    fn last_event(&self, _first: &News, _usage: &Usage) -> Option<String> {
+    fn last_event(&self, _first: &SampleUpdate, _usage: &Usage) -> Option<String> {
         None
     }
 }
 
 struct Call<F> {
     language: Arc<LanguageModel>,
-    items: Vec<Writing>,
-    form: F,
+    requests: Vec<TextRequest>,
+    format: F,
 }
 
-impl<F: Form> Call<F> {
-    fn samples(&self) -> impl Iterator<Item = (usize, (&Writing, usize))> {
-        self.items
+impl<F: ReplyFormat> Call<F> {
+    fn samples(&self) -> impl Iterator<Item = (usize, (&TextRequest, usize))> {
+        self.requests
             .iter()
-            .flat_map(|item| (0..item.fields.group_size()).map(move |row| (item, row)))
+            .flat_map(|request| {
+                (0..request.params.fields.group_size()).map(move |row| (request, row))
+            })
             .enumerate()
     }
 
-    fn news<'a>(&'a self, item: &'a Writing, row: usize, index: usize, sent: Sent) -> News<'a> {
-        let sample = item.transcript.samples()[row].since(sent.tokens);
-        News { language: &self.language, item, row, index, sample, sent }
+    fn update<'a>(
+        &'a self,
+        request: &'a TextRequest,
+        row: usize,
+        index: usize,
+        sent: Sent,
+    ) -> SampleUpdate<'a> {
+        let sample = request.output.samples()[row].since(sent.tokens);
+        SampleUpdate { language: &self.language, request, row, index, sample, sent }
     }
 
-    fn first(&self) -> News<'_> {
-        self.news(&self.items[0], 0, 0, Sent::default())
+    fn first(&self) -> SampleUpdate<'_> {
+        self.update(&self.requests[0], 0, 0, Sent::default())
     }
 
     fn usage(&self) -> Usage {
         let mut usage = Usage::default();
-        for item in &self.items {
-            let samples = item.transcript.samples();
-            usage.prompt += prompt_ids(item).len();
+        for request in &self.requests {
+            let samples = request.output.samples();
+            usage.prompt += prompt_ids(request).len();
             usage.cached += samples[0].cached_tokens;
-            usage.completion += samples.iter().map(|sample| sample.drawn.len()).sum::<usize>();
+            usage.completion += samples.iter().map(|sample| sample.tokens.len()).sum::<usize>();
         }
         usage
     }
 
     fn whole(&self, scope: &Scope) -> Result<Vec<Vec<u8>>> {
-        let frame = self.form.frame(&self.first(), &self.usage());
-        let entries = self.samples().map(|(index, (item, row))| {
-            self.form.entry(&self.news(item, row, index, Sent::default()))
+        let frame = self.format.frame(&self.first(), &self.usage());
+        let entries = self.samples().map(|(index, (request, row))| {
+            self.format.entry(&self.update(request, row, index, Sent::default()))
         });
         body::json_list(scope, frame, entries)
     }
@@ -148,32 +149,33 @@ impl<F: Form> Call<F> {
         let event = |json: String| Event::default().data(json);
         let mut length = 0;
         let mut events = Vec::new();
-        for ((index, (item, row)), sent) in self.samples().zip(all_sent) {
-            let has_news = {
-                let sample = &item.transcript.samples()[row];
-                sample.drawn.len() != sent.tokens || sample.finish.is_some() != sent.has_ended
+        for ((index, (request, row)), sent) in self.samples().zip(all_sent) {
+            let has_update = {
+                let sample = &request.output.samples()[row];
+                sample.tokens.len() != sent.tokens
+                    || sample.finish_reason.is_some() != sent.has_ended
             };
-            if has_news {
-                let news = self.news(
-                    item,
+            if has_update {
+                let update = self.update(
+                    request,
                     row,
                     index,
-                    if self.form.is_cumulative() { Sent::default() } else { *sent },
+                    if self.format.is_cumulative() { Sent::default() } else { *sent },
                 );
-                events.extend(self.form.opening(&news).filter(|_| sent.tokens == 0).map(event));
-                let json = self.form.event(&news)?;
+                events.extend(self.format.opening(&update).filter(|_| sent.tokens == 0).map(event));
+                let json = self.format.event(&update)?;
                 length += json.len();
                 scope.cover_reply(length)?;
                 events.push(event(json));
                 *sent = Sent {
-                    tokens: news.completion_tokens(),
-                    bytes: news.sample.text().len(),
-                    has_ended: news.sample.finish.is_some(),
+                    tokens: update.completion_tokens(),
+                    bytes: update.sample.text().len(),
+                    has_ended: update.sample.finish_reason.is_some(),
                 };
             }
         }
         if is_last {
-            events.extend(self.form.last_event(&self.first(), &self.usage()).map(event));
+            events.extend(self.format.last_event(&self.first(), &self.usage()).map(event));
             events.push(done());
         }
         Ok(events)
@@ -181,9 +183,11 @@ impl<F: Form> Call<F> {
 
     /// A call that is aborted keeps its tokens so far.
     async fn run(&self, scope: &Scope) -> Result<(), Failure> {
-        let Err(failure) = scope.run(Order::Write(self.items.clone())).await else { return Ok(()) };
-        let Some(message) = failure.abortion() else { return Err(failure) };
-        self.items.iter().for_each(|item| item.transcript.abort(message));
+        let Err(failure) = scope.run(EngineRequest::Text(self.requests.clone())).await else {
+            return Ok(());
+        };
+        let Some(message) = failure.abort_message() else { return Err(failure) };
+        self.requests.iter().for_each(|request| request.output.abort(message));
         Ok(())
     }
 }
@@ -192,56 +196,55 @@ fn done() -> Event {
     Event::default().data("[DONE]")
 }
 
-/// Makes the prompts one at a time, so that a call that cannot fit is refused before it has been built.
-fn prepare(
+/// Checks the prompts one at a time, so that a call that cannot fit is refused before it has been built.
+fn check_prompts(
     scope: &Scope,
-    prompts: impl Iterator<Item = Result<Asked, Failure>>,
+    prompts: impl Iterator<Item = Result<RawRequest, Failure>>,
     changed: &Arc<Notify>,
-) -> Result<Vec<Writing>, Failure> {
-    let (language, limits) = (scope.app.language()?, scope.app.service()?.limits());
+) -> Result<Vec<TextRequest>, Failure> {
+    let language = scope.app.language()?;
+    let limits = scope.app.engine()?.limits;
     let mut footprint = JsonFootprint::default();
     let mut samples = 0.0;
-    let mut items = Vec::new();
+    let mut requests = Vec::new();
     for prompt in prompts {
-        let Asked { fields, reports, default_length } = prompt?;
-        samples += fields.group_size() as f64;
-        within_limit("samples", samples, "max_rows", limits.rows as f64)?;
-        let fields = ar::resolve(language, limits, fields, default_length)?;
-        reports.check(language, &fields)?;
-        footprint.add(&fields, &reports);
+        let prompt = prompt?;
+        samples += prompt.fields.group_size() as f64;
+        within_limit("samples", samples, "max_rows", limits.rows as f64)
+            .map_err(|error| error.for_field("n"))?;
+        let params = SamplingParams::check(language, limits, prompt)?;
+        footprint.add(&params);
         limits.check_bytes(footprint.bytes())?;
-        let records =
-            fields.group_size() * size_of::<Sample>() + 2 * size_of_val(&reports.asked[..]);
-        scope.reserve(PROMPT_BYTES + fields.heap_bytes() + records as f64)?;
-        let transcript = Arc::new(Transcript::new(fields.group_size(), changed.clone()));
-        items.push(Writing { fields: Arc::new(fields), reports, transcript });
+        let lists = params.num_samples() * size_of::<CompletionOutput>()
+            + size_of_val(&params.logprobs.token_ids[..])
+            + size_of_val(&params.logit_bias[..]);
+        scope.reserve(PROMPT_BYTES + params.fields.heap_bytes() + lists as f64)?;
+        requests.push(TextRequest::streamed(params, changed.clone()));
     }
-    Ok(items)
+    Ok(requests)
 }
 
 /// `prompts` owns the parsed body, and is read on a worker thread.
-pub async fn answer<F: Form>(
+pub async fn answer<F: ReplyFormat>(
     scope: Scope,
-    prompts: impl Iterator<Item = Result<Asked, Failure>> + Send + 'static,
+    prompts: impl Iterator<Item = Result<RawRequest, Failure>> + Send + 'static,
     text: TextBytes,
     delivery: Delivery<F>,
 ) -> Result<Response, Failure> {
-    let Delivery { form, streams, mut names } = delivery;
-    names.extend([("samples_per_prompt", "n"), ("max_rows", "n"), ("lora", "lora_path")]);
-    let reports = ["top_logprobs_num", "token_ids_logprob", "logprob_start_len"];
-    names.extend(Fields::NAMES.iter().chain(&reports).map(|&name| (name, name)));
+    let Delivery { format, streams, mut names } = delivery;
+    names.extend([("id", "rid"), ("samples_per_prompt", "n"), ("lora", "lora_path")]);
     let changed = Arc::new(Notify::new());
-    let told = changed.clone();
+    let notify = changed.clone();
     let language = scope.app.language()?.clone();
-    let items = scope.compute(text.tokenizing_bytes(&language), move |scope| {
+    let requests = scope.compute(text.prompt_scratch_bytes(&language), move |scope| {
         let body_bytes = scope.reserved();
-        prepare(scope, prompts, &told).inspect(|_| scope.release(body_bytes))
+        check_prompts(scope, prompts, &notify).inspect(|_| scope.release(body_bytes))
     });
-    let items = items.await.map_err(|failure| failure.translated(&names))?;
-    let call = Arc::new(Call { language, items, form });
+    let requests = requests.await.map_err(|failure| failure.renaming(&names))?;
+    let call = Arc::new(Call { language, requests, format });
     let running = Box::pin({
         let (call, scope) = (call.clone(), scope.clone());
-        async move { call.run(&scope).await.map_err(|failure| failure.translated(&names)) }
+        async move { call.run(&scope).await.map_err(|failure| failure.renaming(&names)) }
     });
     if !streams {
         running.await?;

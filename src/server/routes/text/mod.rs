@@ -13,8 +13,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::borrowed::{self, FreshSeed};
-use crate::rollout::request::{Fields, Lora};
+use super::compat::{self, FreshSeed};
+use crate::request::{Lora, RawRequest};
 use crate::server::{Failure, Scope, body};
 use prompts::Prompt;
 
@@ -53,10 +53,10 @@ impl<T: Clone> Each<T> {
 
 /// Declares a body that has the sampling fields after its own.
 macro_rules! sampling_body {
-    ($name:ident { $($own:tt)* }) => {
+    ($name:ident { $($fields:tt)* }) => {
         #[derive(Default, serde::Deserialize, utoipa::ToSchema)]
         pub struct $name {
-            $($own)*
+            $($fields)*
             n: Option<usize>,
             temperature: Option<f64>,
             top_k: Option<i64>,
@@ -81,9 +81,9 @@ macro_rules! sampling_body {
         }
 
         impl $name {
-            fn sampling(&self) -> Result<crate::rollout::request::Fields, Failure> {
+            fn sampling(&self) -> Result<crate::request::RequestFields, Failure> {
                 super::check_rest(&self.rest)?;
-                Ok(crate::rollout::request::Fields {
+                Ok(crate::request::RequestFields {
                     samples_per_prompt: self.n,
                     temperature: self.temperature,
                     top_k: self.top_k,
@@ -132,7 +132,7 @@ const WITHOUT_EFFECT: [&str; 16] = [
 
 /// Any other field passes only if it asks for nothing.
 fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
-    borrowed::check_length("body", rest.len())?;
+    compat::check_length("body", rest.len())?;
     let asks = |(name, value): &(&String, &Value)| {
         let harmless = match name.as_str() {
             "response_format" => vec![json!({"type": "text"})],
@@ -153,7 +153,7 @@ fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
 
 /// These routes name an adapter that has been loaded, or take a rollout's `lora` list.
 fn adapters(name: Option<&str>, lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
-    match (name, borrowed::adapters(lora)?) {
+    match (name, compat::adapters(lora)?) {
         (Some(_), Some(_)) => {
             Err(Failure::of_field("lora", "cannot be given beside an adapter's name"))
         }
@@ -171,11 +171,12 @@ fn set_generation_prompt(variables: &mut Option<BTreeMap<String, Value>>, field:
     }
 }
 
-fn with_prompt(fields: Fields, prompt: Prompt) -> Fields {
+fn with_prompt(mut request: RawRequest, prompt: Prompt) -> RawRequest {
     match prompt {
-        Prompt::Text(text) => Fields { prompts: Some(vec![text]), ..fields },
-        Prompt::Ids(ids) => Fields { input_ids: Some(vec![ids]), ..fields },
+        Prompt::Text(text) => request.fields.prompts = Some(vec![text]),
+        Prompt::Ids(ids) => request.fields.input_ids = Some(vec![ids]),
     }
+    request
 }
 
 /// OpenAI's clients send a past call's arguments as JSON text, and templates expect the object.

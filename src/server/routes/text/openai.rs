@@ -7,17 +7,16 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::call::{Asked, Delivery, answer};
+use super::call::{Delivery, answer};
 use super::choices::Choices;
 use super::prompts::Prompts;
 use super::{
     Each, Seed, adapters, sampling_body, set_generation_prompt, with_parsed_arguments, with_prompt,
 };
-use crate::engine::ar::{Reports, TextBytes};
 use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
-use crate::rollout::request::Fields;
-use crate::server::routes::borrowed::{check_model, now, unguessable_id};
+use crate::request::{LogprobParams, RawRequest, RequestFields, TextBytes};
+use crate::server::routes::compat::{check_model, now, unguessable_id};
 use crate::server::{App, Failure, Scope, body};
 
 /// OpenAI's own default for completions. A chat may fill the context.
@@ -30,15 +29,15 @@ pub struct StreamOptions {
 }
 
 macro_rules! openai_body {
-    ($name:ident { $($own:tt)* }) => {
+    ($name:ident { $($fields:tt)* }) => {
         sampling_body!($name {
-            $($own)*
+            $($fields)*
             /// The served model's name, if anything, and after a colon a loaded adapter's.
             model: Option<String>,
             lora_path: Option<String>,
             rid: Option<String>,
             /// In place of an adapter's name, a rollout's list of them.
-            #[schema(value_type = Option<Vec<crate::rollout::request::Lora>>)]
+            #[schema(value_type = Option<Vec<crate::request::Lora>>)]
             lora: Option<Value>,
             seed: Option<Seed>,
             max_tokens: Option<usize>,
@@ -49,12 +48,12 @@ macro_rules! openai_body {
         });
 
         impl $name {
-            fn common(&self, app: &App, is_chat: bool) -> Result<(Fields, Choices), Failure> {
+            fn common(&self, app: &App, is_chat: bool) -> Result<(RequestFields, Choices), Failure> {
                 app.language()?;
                 let named = self.model.as_deref().and_then(|model| app.model_names().iter().find_map(|name| model.strip_prefix(name)?.strip_prefix(':')));
                 check_model(app, self.model.as_deref().filter(|_| named.is_none()))?;
                 let id = format!("{}-{}", if is_chat { "chatcmpl" } else { "cmpl" }, unguessable_id()?);
-                let fields = Fields {
+                let fields = RequestFields {
                     id: Some(self.rid.clone().unwrap_or(id)),
                     lora: adapters(named.or(self.lora_path.as_deref()), self.lora.as_ref())?,
                     seed: self.seed.and_then(Seed::given),
@@ -69,7 +68,7 @@ macro_rules! openai_body {
                     model: self.model.as_deref().unwrap_or(app.served_name()).to_owned(),
                     created: now(),
                     has_ids: self.return_token_ids == Some(true),
-                    streams_usage: self.stream_options.as_ref().is_some_and(|own| own.include_usage == Some(true)),
+                    streams_usage: self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true)),
                     has_log_probs: false,
                     echoes: false,
                 };
@@ -100,17 +99,16 @@ openai_body!(ChatRequest {
     top_logprobs: Option<usize>,
 });
 
-fn delivery(form: Choices, stream: Option<bool>) -> Delivery<Choices> {
+fn delivery(format: Choices, stream: Option<bool>) -> Delivery<Choices> {
     let (prompt, top) =
-        if form.is_chat { ("messages", "top_logprobs") } else { ("prompt", "logprobs") };
+        if format.is_chat { ("messages", "top_logprobs") } else { ("prompt", "logprobs") };
     let names = vec![
         ("input_ids", prompt),
         ("top_logprobs_num", top),
         ("max_new_tokens", "max_tokens"),
         ("min_new_tokens", "min_tokens"),
-        ("seeds", "seed"),
     ];
-    Delivery { form, streams: stream == Some(true), names }
+    Delivery { format, streams: stream == Some(true), names }
 }
 
 /// Continues each prompt.
@@ -124,30 +122,31 @@ pub async fn completions(
 ) -> Result<Response, Failure> {
     let read = scope
         .compute(0.0, move |scope| body.common(&scope.app, false).map(|common| (common, body)));
-    let ((fields, form), body) = read.await?;
-    let form =
-        Choices { has_log_probs: body.logprobs.is_some(), echoes: body.echo == Some(true), ..form };
-    let reports = Reports {
-        has_log_probs: form.has_log_probs,
-        returns_prompt: form.has_ids || form.echoes,
-        prompt_from: (form.has_log_probs && form.echoes).then_some(0),
-        top: body.logprobs.unwrap_or(0),
-        ..Reports::default()
+    let ((fields, format), body) = read.await?;
+    let format = Choices {
+        has_log_probs: body.logprobs.is_some(),
+        echoes: body.echo == Some(true),
+        ..format
     };
-    let most = scope.app.options.max_queued_requests;
-    let prompts = body.prompt.filter(|prompts| (1..=most).contains(&prompts.as_slice().len()));
+    let mut shared = RawRequest::from(fields);
+    shared.options.default_length = Some(COMPLETION_LENGTH);
+    shared.options.logprobs = LogprobParams {
+        returns_logprobs: format.has_log_probs,
+        returns_prompt: format.has_ids || format.echoes,
+        prompt_start: (format.has_log_probs && format.echoes).then_some(0),
+        top_count: body.logprobs.unwrap_or(0),
+        ..LogprobParams::default()
+    };
+    let max_prompts = scope.app.options.max_queued_requests;
+    let prompts =
+        body.prompt.filter(|prompts| (1..=max_prompts).contains(&prompts.as_slice().len()));
     let prompts = prompts.ok_or_else(|| {
-        Failure::of_field("prompt", format!("must have from 1 to {most} prompts"))
+        Failure::of_field("prompt", format!("must have from 1 to {max_prompts} prompts"))
     })?;
     let text_bytes = prompts.text_bytes();
-    let asked = prompts.into_vec().into_iter().map(move |prompt| {
-        Ok(Asked {
-            fields: with_prompt(fields.clone(), prompt),
-            reports: reports.clone(),
-            default_length: COMPLETION_LENGTH,
-        })
-    });
-    answer(scope, asked, text_bytes, delivery(form, body.stream)).await
+    let requests =
+        prompts.into_vec().into_iter().map(move |prompt| Ok(with_prompt(shared.clone(), prompt)));
+    answer(scope, requests, text_bytes, delivery(format, body.stream)).await
 }
 
 /// Writes the assistant's next turn.
@@ -159,17 +158,20 @@ pub async fn chat(
     scope: Scope,
     body::JsonBody(body): body::JsonBody<ChatRequest>,
 ) -> Result<Response, Failure> {
-    let (asked, text_bytes, delivery) = scope.compute(0.0, move |scope| body.read(scope)).await?;
-    answer(scope, std::iter::once(Ok(asked)), text_bytes, delivery).await
+    let (request, text_bytes, delivery) = scope.compute(0.0, move |scope| body.read(scope)).await?;
+    answer(scope, std::iter::once(Ok(request)), text_bytes, delivery).await
 }
 
 impl ChatRequest {
     /// Also returns about how long its text will be.
-    fn read(mut self, scope: &Scope) -> Result<(Asked, TextBytes, Delivery<Choices>), Failure> {
+    fn read(
+        mut self,
+        scope: &Scope,
+    ) -> Result<(RawRequest, TextBytes, Delivery<Choices>), Failure> {
         let app = &scope.app;
-        let (fields, form) = self.common(app, true)?;
-        let form = Choices { has_log_probs: self.logprobs == Some(true), ..form };
-        if self.top_logprobs > Some(0) && !form.has_log_probs {
+        let (fields, format) = self.common(app, true)?;
+        let format = Choices { has_log_probs: self.logprobs == Some(true), ..format };
+        if self.top_logprobs > Some(0) && !format.has_log_probs {
             return Err(Failure::of_field("top_logprobs", "needs logprobs to be true"));
         }
         set_generation_prompt(&mut self.chat_template_kwargs, self.add_generation_prompt);
@@ -177,7 +179,7 @@ impl ChatRequest {
             TextBytes::of(
                 [JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs)).bytes],
             );
-        let mut fields = Fields {
+        let fields = RequestFields {
             messages: Some(vec![with_parsed_arguments(scope, self.messages.unwrap_or_default())?]),
             input_ids: self.input_ids.map(|ids| vec![ids]),
             chat_template_kwargs: self.chat_template_kwargs,
@@ -185,14 +187,14 @@ impl ChatRequest {
             max_new_tokens: self.max_completion_tokens.or(fields.max_new_tokens),
             ..fields
         };
-        let default_length =
-            app.language()?.generation_config.apply_sampling_defaults(&mut fields, CHAT_LENGTH)?;
-        let reports = Reports {
-            has_log_probs: form.has_log_probs,
-            returns_prompt: form.has_ids,
-            top: self.top_logprobs.unwrap_or(0),
-            ..Reports::default()
+        let mut request = RawRequest::from(fields);
+        request.use_generation_config(&app.language()?.generation_config, CHAT_LENGTH)?;
+        request.options.logprobs = LogprobParams {
+            returns_logprobs: format.has_log_probs,
+            returns_prompt: format.has_ids,
+            top_count: self.top_logprobs.unwrap_or(0),
+            ..LogprobParams::default()
         };
-        Ok((Asked { fields, reports, default_length }, text_bytes, delivery(form, self.stream)))
+        Ok((request, text_bytes, delivery(format, self.stream)))
     }
 }

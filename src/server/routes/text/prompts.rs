@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use utoipa::ToSchema;
 
-use crate::engine::ar::TextBytes;
+use crate::request::TextBytes;
 
 #[derive(ToSchema)]
 #[serde(untagged)]

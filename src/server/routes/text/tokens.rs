@@ -9,11 +9,11 @@ use utoipa::ToSchema;
 
 use super::prompts::{Prompt, Prompts};
 use super::{check_rest, set_generation_prompt, with_parsed_arguments};
-use crate::engine::ar::{self, TextBytes};
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
-use crate::rollout::request::Fields;
-use crate::server::routes::borrowed::check_model;
+use crate::request::{RequestFields, TextBytes, render_chat};
+use crate::server::body::Replies;
+use crate::server::routes::compat::check_model;
 use crate::server::{Failure, Scope, body};
 
 /// A token's piece, its decoded copies and its text in the reply. Runs of spaces make long tokens.
@@ -57,7 +57,7 @@ pub struct Tokenize {
 }
 
 /// The tokens of a prompt, of several, or of a conversation.
-#[utoipa::path(post, path = "/tokenize", request_body = Tokenize, responses((status = 200, body = Object), (status = "default", body = Failure)))]
+#[utoipa::path(post, path = "/tokenize", request_body = Tokenize, responses(Replies))]
 pub async fn tokenize(
     scope: Scope,
     body::JsonBody(body): body::JsonBody<Tokenize>,
@@ -82,14 +82,14 @@ pub async fn tokenize(
     let work = move |scope: &Scope| {
         let adds_special = body.add_special_tokens.unwrap_or(body.prompt.is_some());
         set_generation_prompt(&mut body.chat_template_kwargs, body.add_generation_prompt);
-        let fields = Fields {
+        let fields = RequestFields {
             chat_template_kwargs: body.chat_template_kwargs,
             continue_final_message: body.continue_final_message,
-            ..Fields::default()
+            ..RequestFields::default()
         };
         let prompts = match body.prompt {
             Some(prompts) => prompts,
-            None => Prompts::One(Prompt::Text(ar::render(
+            None => Prompts::One(Prompt::Text(render_chat(
                 &language,
                 &with_parsed_arguments(scope, body.messages.unwrap_or_default())?,
                 &fields,
@@ -97,7 +97,7 @@ pub async fn tokenize(
         };
         let encode = |prompt: &Prompt| {
             language.tokenizer.encode(
-                prompt.text().ok_or_else(|| invalid!("prompt: it must be text"))?,
+                prompt.text().ok_or_else(|| invalid!(field = "prompt", "prompt must be text"))?,
                 adds_special,
             )
         };
@@ -108,7 +108,7 @@ pub async fn tokenize(
             max_model_len: language.context_length,
         })
     };
-    scope.compute(scratch, work).await.map_err(|failure| failure.among(&[("messages", "messages")]))
+    scope.compute(scratch, work).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -121,7 +121,7 @@ pub struct Detokenize {
 }
 
 /// The text of a list of tokens, or of several.
-#[utoipa::path(post, path = "/detokenize", request_body = Detokenize, responses((status = 200, body = Object), (status = "default", body = Failure)))]
+#[utoipa::path(post, path = "/detokenize", request_body = Detokenize, responses(Replies))]
 pub async fn detokenize(
     scope: Scope,
     body::JsonBody(body): body::JsonBody<Detokenize>,
@@ -136,8 +136,10 @@ pub async fn detokenize(
         body.tokens.as_slice().iter().filter_map(Prompt::ids).map(<[u32]>::len).sum();
     let work = move |_: &Scope| {
         let decode = |prompt: &Prompt| {
-            let ids = prompt.ids().ok_or_else(|| invalid!("tokens must be token ids"))?;
-            language.check_ids("tokens", ids)?;
+            let ids = prompt
+                .ids()
+                .ok_or_else(|| invalid!(field = "tokens", "tokens must be token ids"))?;
+            language.check_ids("tokens", ids).map_err(|error| error.for_field("tokens"))?;
             language.tokenizer.decode(ids, body.skip_special_tokens != Some(false))
         };
         let texts = body.tokens.as_slice().iter().map(decode).collect::<Result<Vec<_>>>()?;
@@ -148,6 +150,5 @@ pub async fn detokenize(
         };
         reply(&Detokenized { text })
     };
-    let decoded = scope.compute(DECODING_BYTES_PER_TOKEN * tokens as f64, work).await;
-    decoded.map_err(|failure| failure.among(&[("tokens", "tokens")]))
+    scope.compute(DECODING_BYTES_PER_TOKEN * tokens as f64, work).await
 }

@@ -1,0 +1,126 @@
+//! Where a denoising loop leaves the evaluations that it needs, and finds their results.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rollflow_kernels::Tensor;
+
+use super::inputs::group_by;
+use crate::error::{Computed, Result, failed};
+use crate::executor::Executor;
+use crate::models::denoisers::PreparedPrompt;
+use crate::runner::{DenoiseSample, ModulationBatch, ModulationInput};
+use crate::weights::LoraStack;
+
+/// How long a loop may encode or decode before the others get a turn.
+const TIME_SLICE: Duration = Duration::from_millis(20);
+
+/// One latent through the denoiser, with one prompt.
+#[derive(Clone)]
+pub struct Evaluation {
+    pub latent: Tensor,
+    pub condition: Rc<StepCondition>,
+    pub skipped_layers: Vec<usize>,
+    /// Return the blocks' output instead of the velocity, for TeaCache.
+    pub returns_hidden: bool,
+}
+
+/// A prompt at a timestep, which all of a group's samples share.
+pub struct StepCondition {
+    pub prompt: Rc<PreparedPrompt>,
+    pub expert: usize,
+    /// From 0 to 1000.
+    pub timestep: f32,
+    pub embedded_guidance: Option<f32>,
+    pub lora: LoraStack,
+    /// Computed when it is first needed.
+    pub modulation: OnceCell<Tensor>,
+}
+
+/// Returns the runner's inputs for evaluations by one expert. The modulations that they still lack
+/// are computed first, in one batch.
+pub fn denoise_samples(
+    executor: &Executor,
+    evaluations: &[&Evaluation],
+    streams: usize,
+) -> Result<Vec<DenoiseSample>> {
+    let condition = |index: usize| &evaluations[index].condition;
+    let lacking =
+        (0..evaluations.len()).filter(|&index| condition(index).modulation.get().is_none());
+    let distinct = group_by(lacking, |index| Rc::as_ptr(condition(index)));
+    let conditions: Vec<_> = distinct.iter().map(|(_, indices)| condition(indices[0])).collect();
+    if let Some(expert) = conditions.first().map(|condition| condition.expert) {
+        let denoiser = &executor.runner.model.pipeline()?.experts[expert];
+        let input = |condition: &&Rc<StepCondition>| {
+            let features =
+                denoiser.timestep_features(condition.timestep, condition.embedded_guidance)?;
+            Ok(ModulationInput {
+                timestep_features: executor.runner.kernels().upload_unrounded(&features)?,
+                pooled: condition.prompt.pooled.clone(),
+                lora: condition.lora.clone(),
+            })
+        };
+        let inputs = conditions.iter().map(input).collect::<candle_core::Result<_>>().computed()?;
+        let modulations = executor.modulation(&ModulationBatch { expert, inputs, streams })?;
+        for (condition, modulation) in conditions.into_iter().zip(modulations) {
+            condition.modulation.get_or_init(|| modulation);
+        }
+    }
+    let sample = |evaluation: &&Evaluation| {
+        let StepCondition { prompt, lora, modulation, .. } = &*evaluation.condition;
+        Ok(DenoiseSample {
+            latent: evaluation.latent.clone(),
+            modulation: modulation
+                .get()
+                .ok_or_else(|| failed!("a sample has no modulation"))?
+                .clone(),
+            // Only the modulation reads the pooled embedding.
+            prompt: PreparedPrompt { pooled: None, ..PreparedPrompt::clone(prompt) },
+            lora: lora.clone(),
+        })
+    };
+    evaluations.iter().map(sample).collect()
+}
+
+pub struct ForwardQueue {
+    pub waiting: RefCell<VecDeque<Evaluation>>,
+    pub results: RefCell<Vec<Tensor>>,
+    pub resumed_at: Cell<Instant>,
+}
+
+impl ForwardQueue {
+    pub fn new() -> Self {
+        Self {
+            waiting: RefCell::default(),
+            results: RefCell::default(),
+            resumed_at: Instant::now().into(),
+        }
+    }
+
+    /// Suspends the loop until the batcher has run all of `evaluations`.
+    pub async fn evaluate(&self, evaluations: Vec<Evaluation>) -> Vec<Tensor> {
+        self.waiting.replace(evaluations.into());
+        suspend().await;
+        self.results.take()
+    }
+
+    /// Lets other requests run, and aborts land, if this loop has used its time slice.
+    pub async fn yield_if_due(&self) {
+        if self.resumed_at.get().elapsed() > TIME_SLICE {
+            suspend().await;
+        }
+    }
+}
+
+async fn suspend() {
+    let mut has_suspended = false;
+    let poll = |_: &mut std::task::Context| match std::mem::replace(&mut has_suspended, true) {
+        true => Poll::Ready(()),
+        false => Poll::Pending,
+    };
+    poll_fn(poll).await;
+}

@@ -1,0 +1,158 @@
+//! How much memory a request takes, and how much of it runs at once. None of this changes a result.
+
+use rollflow_kernels::MAX_LANES;
+
+use super::recorder;
+use crate::error::Result;
+use crate::memory::{self, DeviceBudget, Limits};
+use crate::pipelines::{MemoryCost, Pipeline};
+use crate::request::{CfgBranch, DiffusionParams, is_image};
+
+/// The activations of one forward pass on a CPU. Real models reach full speed well below it.
+const BATCH_BYTES: f64 = (128 << 20) as f64;
+
+/// Under a small budget a batch shrinks to a quarter of it, but not below this.
+const MIN_BATCH_BYTES: f64 = (16 << 20) as f64;
+
+/// A GPU's batch only has to keep its streams fed, and takes no memory beyond theirs.
+const GPU_BATCH_SIZE: usize = 64;
+
+/// The activations of all of a GPU's streams. A sample that needs more fills the GPU by itself.
+const STREAMS_BYTES: f64 = (1 << 30) as f64;
+
+/// The latents that one request has in flight. A larger request goes through in micro-batches.
+const MICRO_BATCH_BYTES: f64 = (1 << 30) as f64;
+
+const ADVICE: &str = "ask for fewer samples, a smaller size or fewer kept positions";
+const GPU_ADVICE: &str = "ask for fewer samples or a smaller size, or offload the text encoders";
+
+#[derive(Clone, Copy, Default)]
+pub struct MemoryPlan {
+    /// What the request holds from its start until its reply is sent. The batch is shared by all
+    /// requests, and is not counted.
+    pub bytes: f64,
+    /// How many of its evaluations fill a batch.
+    pub batch_size: usize,
+    /// How many evaluations a GPU runs side by side.
+    pub streams: usize,
+    pub micro_batch_samples: usize,
+    pub micro_batch_prompts: usize,
+    /// The activations of one evaluation, which also stand for its work.
+    pub forward_bytes: f64,
+}
+
+/// What a request takes, however it is batched.
+pub struct MemoryEstimate {
+    cost: MemoryCost,
+    /// The VAE's activations, if it runs.
+    vae_bytes: f64,
+    /// The activations of the batch that all requests share.
+    batch_bytes: f64,
+    /// Activations beyond that batch, which count as this request's.
+    oversize_bytes: f64,
+    /// The result, with those activations or the reply's encoding, whichever is more.
+    held_bytes: f64,
+}
+
+impl MemoryEstimate {
+    /// Refuses a request that the limits could never hold.
+    pub fn new(
+        params: &DiffusionParams,
+        pipeline: &Pipeline,
+        limits: Limits,
+        is_gpu: bool,
+    ) -> Result<Self> {
+        let DiffusionParams { fields, shapes, conditioning, reply_cost: reply, .. } = params;
+        let mut cost = pipeline.cost(
+            &shapes.latent,
+            conditioning.text_tokens,
+            conditioning.image_tokens,
+            is_gpu,
+        );
+        if params.teacache.is_some() {
+            cost.latent += cost.teacache * fields.cfg_branches().len() as f64;
+        }
+        let runs_vae = params.outputs.pixels || conditioning.num_images > 0;
+        let vae_bytes = if runs_vae { cost.vae } else { 0.0 };
+        let result = result_bytes(params, pipeline);
+        memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;
+        let batch_bytes = (limits.budget_bytes / 4.0).clamp(MIN_BATCH_BYTES, BATCH_BYTES);
+        let oversize_bytes =
+            if is_gpu { 0.0 } else { (vae_bytes.max(cost.forward) - batch_bytes).max(0.0) };
+        let copies = reply.copies + reply.sample_copies / shapes.num_samples as f64;
+        let encoding = reply.fixed_bytes + result * copies;
+        let held_bytes = result + fields.echo_bytes() + encoding.max(oversize_bytes);
+        let least = (held_bytes + cost.latent).ceil();
+        memory::within_limit("bytes to hold", least, "memory_budget_bytes", limits.budget_bytes)?;
+        Ok(Self { cost, vae_bytes, batch_bytes, oversize_bytes, held_bytes })
+    }
+}
+
+impl MemoryPlan {
+    /// Refuses a request that cannot fit.
+    pub fn new(
+        params: &DiffusionParams,
+        pipeline: &Pipeline,
+        budget: DeviceBudget,
+    ) -> Result<Self> {
+        let is_gpu = budget.kernels.is_gpu();
+        let budget_bytes = budget.limits.budget_bytes;
+        let MemoryEstimate { cost, vae_bytes, batch_bytes, oversize_bytes, held_bytes } =
+            MemoryEstimate::new(params, pipeline, budget.limits, is_gpu)?;
+        let evaluations_in = |bytes: f64| ((bytes / cost.forward) as usize).max(1);
+        let batch_size = if is_gpu { GPU_BATCH_SIZE } else { evaluations_in(batch_bytes) };
+
+        let samples = ((budget_bytes - held_bytes).min(MICRO_BATCH_BYTES) / cost.latent) as usize;
+        let samples = samples.clamp(1, params.shapes.num_samples);
+        // Enough prompts to fill a batch even while each prompt's samples are still identical.
+        let branches = params.fields.cfg_branches().len();
+        let prompt_bytes = (budget_bytes / 8.0).clamp(MIN_BATCH_BYTES, MICRO_BATCH_BYTES);
+        let prompts = batch_size.min((prompt_bytes / cost.prompt) as usize).div_ceil(branches);
+        let prompts = prompts.clamp(1, params.shapes.num_prompts.min(samples));
+
+        let in_flight = cost.latent * samples as f64 + cost.prompt * (prompts * branches) as f64;
+        let working =
+            |evaluations: usize| in_flight + vae_bytes.max(cost.forward * evaluations as f64);
+        let mut streams = 1;
+        if is_gpu {
+            memory::require(held_bytes - budget.reclaimable, "the request", ADVICE)?;
+            budget.require_on_gpu(working(1), "the request", GPU_ADVICE)?;
+            let wanted = evaluations_in(STREAMS_BYTES).min(MAX_LANES);
+            let free = budget.free_on_gpu(working(wanted))?.unwrap_or(0) as f64;
+            streams = wanted.min(evaluations_in(free - in_flight));
+        } else {
+            let needed = held_bytes - oversize_bytes + working(batch_size);
+            memory::require(needed - budget.reclaimable, "the request", ADVICE)?;
+        }
+        Ok(Self {
+            bytes: (held_bytes + in_flight).min(budget_bytes),
+            batch_size,
+            streams,
+            micro_batch_samples: samples,
+            micro_batch_prompts: prompts,
+            forward_bytes: cost.forward,
+        })
+    }
+}
+
+fn result_bytes(params: &DiffusionParams, pipeline: &Pipeline) -> f64 {
+    let DiffusionParams { fields, tensors, shapes, conditioning, .. } = params;
+    let recorded = recorder::layout(params).into_iter().map(|spec| {
+        spec.element.size() as f64 * spec.shape.iter().map(|&axis| axis as f64).product::<f64>()
+    });
+    let images = tensors.iter().filter(|(name, _)| is_image(name));
+    let mut bytes = recorded.chain(images.map(|(_, array)| array.bytes().len() as f64)).sum();
+
+    let repeats_prompt = params.reply_cost.repeats_prompt;
+    let copies = if repeats_prompt { shapes.num_samples } else { shapes.num_prompts };
+    if params.outputs.conditions || CfgBranch::Positive.is_given(tensors) {
+        let values = pipeline.conditions.iter().map(|(_, axes)| {
+            axes.iter().map(|axis| axis.unwrap_or(conditioning.text_tokens) as f64).product::<f64>()
+        });
+        bytes += 4.0 * values.sum::<f64>() * (fields.cfg_branches().len() * copies) as f64;
+    }
+    if repeats_prompt {
+        bytes += (fields.texts().map(str::len).sum::<usize>() * copies) as f64;
+    }
+    bytes
+}

@@ -1,0 +1,103 @@
+//! A step under TeaCache: which evaluations run, and what stands in for the others.
+
+use rollflow_kernels::Tensor;
+
+use super::forward_queue::{Evaluation, ForwardQueue, denoise_samples};
+use super::recorder::Recorder;
+use crate::cache::TeaCache;
+use crate::error::{Computed, Result, failed};
+use crate::executor::Executor;
+use crate::request::{DiffusionParams, TeaCacheObservation, TeaCacheParams};
+use crate::runner::HeadBatch;
+
+/// The TeaCache state that an evaluation reads and updates.
+pub struct CacheSlot<'a> {
+    pub cache: &'a mut TeaCache,
+    pub rows: &'a [usize],
+    /// 0 for the prompt, and 1 for the negative prompt.
+    pub cfg_branch: usize,
+}
+
+pub struct TeaCacheStep<'a, 'r> {
+    pub executor: &'a Executor,
+    pub queue: &'a ForwardQueue,
+    pub params: &'a DiffusionParams,
+    pub teacache: &'a TeaCacheParams,
+    pub recorder: &'a mut Recorder<'r>,
+    pub observations: &'a mut Vec<TeaCacheObservation>,
+}
+
+impl TeaCacheStep<'_, '_> {
+    /// Returns every velocity, and how many were computed. An evaluation for skip-layer guidance has
+    /// no slot, and always is.
+    pub async fn run(
+        self,
+        step: usize,
+        evaluations: Vec<Evaluation>,
+        mut slots: Vec<Option<CacheSlot<'_>>>,
+    ) -> Result<(Vec<Tensor>, usize)> {
+        let Self { executor, params, teacache, .. } = self;
+        let kernels = executor.runner.kernels();
+        let expert = params.guidance.steps[step].expert;
+        let curve = &teacache.calibration.curves[expert];
+        // A stochastic step's log-probability must be the policy's own, so it is never skipped.
+        let is_last = step + 1 == params.schedule.timesteps.len();
+        let must_compute = is_last || params.schedule.sde_column(step).is_some();
+        let threshold = if must_compute { 0.0 } else { teacache.threshold };
+        let sample = |evaluation| {
+            denoise_samples(executor, &[evaluation], 1).map(|mut one| one.swap_remove(0))
+        };
+
+        let mut to_compute = Vec::new();
+        let mut input_changes = Vec::new();
+        for (evaluation, slot) in evaluations.iter().zip(&mut slots) {
+            let mut change = None;
+            if let Some(CacheSlot { cache, .. }) = slot {
+                let input = executor.teacache_input(expert, &sample(evaluation)?)?;
+                change = cache.observe(kernels, input, curve).computed()?;
+            }
+            if slot.as_ref().is_none_or(|slot| slot.cache.reusable(threshold).is_none()) {
+                to_compute
+                    .push(Evaluation { returns_hidden: slot.is_some(), ..evaluation.clone() });
+            }
+            input_changes.push(change);
+        }
+        let num_computed = to_compute.len();
+        let mut results = self.queue.evaluate(to_compute).await.into_iter();
+        let mut next_result =
+            || results.next().ok_or_else(|| failed!("an evaluation has no result"));
+
+        let mut velocities = Vec::new();
+        for ((evaluation, slot), input_change) in evaluations.iter().zip(slots).zip(input_changes) {
+            let Some(CacheSlot { cache, rows, cfg_branch }) = slot else {
+                velocities.push(next_result()?);
+                continue;
+            };
+            let head = |hidden: &Tensor, is_residual| {
+                let sample = sample(evaluation)?;
+                executor.head(&HeadBatch { expert, sample, hidden: hidden.clone(), is_residual })
+            };
+            if let Some(residual) = cache.reusable(threshold) {
+                self.recorder.skipped(rows, cfg_branch, step);
+                velocities.push(head(residual, true)?.velocity);
+                continue;
+            }
+            let hidden = next_result()?;
+            let output = head(&hidden, false)?;
+            let residual = kernels.subtract(&hidden, &output.embedded).computed()?;
+            if teacache.observes
+                && let Some((input_change, previous)) = input_change.zip(cache.residual.as_ref())
+            {
+                let residual_change = kernels.relative_change(&residual, previous).computed()?;
+                self.observations.push(TeaCacheObservation {
+                    expert,
+                    input_change,
+                    residual_change,
+                });
+            }
+            cache.refresh(residual);
+            velocities.push(output.velocity);
+        }
+        Ok((velocities, num_computed))
+    }
+}

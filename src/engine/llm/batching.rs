@@ -1,0 +1,196 @@
+//! Continuous batching for text: schedule tokens, run them as one [`DecodeBatch`], sample, record.
+
+use std::cmp::Reverse;
+
+use rollflow_kernels::{Draw, Drawn};
+
+use super::request::{TextRequest, short_size};
+use super::sequence_group::SequenceGroup;
+use super::token_scheduler::{self, Candidate, Priority, SequenceId, SequenceTokens};
+use crate::cache::PagePool;
+use crate::engine::policy::Policy;
+use crate::error::{Computed, Result, catch_panic, failed};
+use crate::executor::Executor;
+use crate::interrupt::{BatchMember, CancelFlag};
+use crate::request::RequestOutput;
+use crate::runner::{DecodeBatch, LogitsBatch};
+
+/// So many short calls go before all others, and may run beyond `max_running_requests`.
+pub const MAX_SHORT_REQUESTS: usize = 8;
+
+/// Each draw takes a vocabulary's worth of logits, so they go through the head this many at a time.
+const MAX_DRAWS: usize = 256;
+
+/// The prompts that one caller sent together. They get one share of each batch.
+pub struct RunningText {
+    /// Those that have not ended.
+    pub(in crate::engine) groups: Vec<SequenceGroup>,
+    short_size: Option<usize>,
+    pub result: Option<Result<RequestOutput>>,
+}
+
+impl RunningText {
+    pub fn start(
+        call: &[TextRequest],
+        policy: impl Fn(&TextRequest) -> Result<Policy>,
+        cancelled: &CancelFlag,
+    ) -> Self {
+        let start = |request: &TextRequest| {
+            SequenceGroup::start(request.clone(), policy(request), cancelled.clone())
+        };
+        Self {
+            groups: call.iter().map(start).collect(),
+            short_size: short_size(call),
+            result: None,
+        }
+    }
+
+    /// The call has its result once all of its prompts have ended, or one has failed.
+    fn drop_finished(&mut self) {
+        self.groups.iter_mut().for_each(SequenceGroup::drop_finished);
+        let ended = self.groups.extract_if(.., |group| group.result.is_some());
+        let result = ended.filter_map(|group| group.result).reduce(Result::and);
+        if matches!(result, Some(Err(_))) {
+            self.groups.clear();
+        }
+        if self.groups.is_empty() && result.is_some() {
+            self.result = result;
+        }
+    }
+}
+
+/// Runs one batch, and returns how many tokens it had.
+pub fn run_batch(
+    executor: &Executor,
+    pool: &mut PagePool,
+    mut calls: Vec<&mut RunningText>,
+) -> usize {
+    calls.iter_mut().for_each(|call| call.drop_finished());
+    let tokens = catch_panic(|| {
+        let schedule = token_scheduler::schedule(candidates(&mut calls), pool, executor.runner.llm);
+        let mut groups: Vec<_> = calls.iter_mut().flat_map(|call| &mut call.groups).collect();
+        schedule.preempted.iter().for_each(|id| groups[id.group].count_preemption(id.index));
+        for SequenceTokens { id, tokens } in schedule.cache_hits {
+            groups[id.group].count_cached_tokens(id.index, tokens);
+        }
+        if !schedule.page_copies.is_empty() {
+            executor.copy_pages(&schedule.page_copies)?;
+        }
+        run(executor, pool, &mut groups, schedule.scheduled)
+    });
+    for call in calls {
+        if let Err(error) = &tokens {
+            call.groups.iter_mut().for_each(|group| group.result = Some(Err(failed!("{error}"))));
+        }
+        call.drop_finished();
+    }
+    tokens.unwrap_or(0)
+}
+
+/// Every sequence of the calls. Groups are numbered across all calls.
+fn candidates<'a>(calls: &'a mut [&mut RunningText]) -> Vec<Candidate<'a>> {
+    let sizes =
+        calls.iter().enumerate().filter_map(|(index, call)| Some((call.short_size?, index)));
+    let mut shortest: Vec<_> = sizes.collect();
+    shortest.sort_unstable();
+    shortest.truncate(MAX_SHORT_REQUESTS);
+    let mut candidates = Vec::new();
+    let mut group = 0;
+    for (call_index, call) in calls.iter_mut().enumerate() {
+        let short = call.short_size.filter(|&size| shortest.contains(&(size, call_index)));
+        let first = candidates.len();
+        for SequenceGroup { sequences, .. } in &mut call.groups {
+            for (index, sequence) in sequences.iter_mut().enumerate() {
+                let priority =
+                    short.map_or(Priority::NthInCall(candidates.len() - first), Priority::Short);
+                candidates.push(Candidate { id: SequenceId { group, index }, priority, sequence });
+            }
+            group += 1;
+        }
+    }
+    candidates
+}
+
+fn run(
+    executor: &Executor,
+    pool: &mut PagePool,
+    groups: &mut [&mut SequenceGroup],
+    mut scheduled: Vec<SequenceTokens>,
+) -> Result<usize> {
+    // Last first, so that a sequence that forks moves none that is still to be recorded.
+    scheduled.sort_unstable_by_key(|part| Reverse(part.id));
+    let members = scheduled.iter().map(|part| BatchMember {
+        cancelled: groups[part.id.group].cancelled.clone(),
+        cost: part.tokens as f64,
+    });
+    let whole_batch = || catch_panic(|| forward(executor, groups, &scheduled));
+    let mut results = Vec::new();
+    match executor.runner.interrupt.run_batch(members.collect(), whole_batch) {
+        Some(Ok(drawn)) => results.extend(scheduled.iter().zip(drawn)),
+        // Each request runs again alone, which changes no bit, so that only the one at fault fails.
+        Some(Err(_)) => {
+            for parts in scheduled.chunk_by(|one, next| one.id.group == next.id.group) {
+                match catch_panic(|| forward(executor, groups, parts)) {
+                    Ok(drawn) => results.extend(parts.iter().zip(drawn)),
+                    Err(error) => groups[parts[0].id.group].result = Some(Err(error)),
+                }
+            }
+        }
+        // The batch was interrupted. No sequence has advanced, so those still wanted are scheduled again.
+        None => return Ok(0),
+    }
+    let tokenizer = &executor.runner.model.language()?.tokenizer;
+    for (&SequenceTokens { id, tokens }, drawn) in results {
+        let group = &mut *groups[id.group];
+        group.sequences[id.index]
+            .advance(tokens, executor.runner.llm.prefix_cache.then_some(&mut *pool));
+        if let Err(error) = catch_panic(|| group.record(tokenizer, id.index, drawn)) {
+            group.result = Some(Err(error));
+        }
+    }
+    Ok(scheduled.iter().map(|part| part.tokens).sum())
+}
+
+/// Runs the decoder, its head and the sampler. Returns what was drawn for each scheduled sequence.
+fn forward(
+    executor: &Executor,
+    groups: &[&mut SequenceGroup],
+    scheduled: &[SequenceTokens],
+) -> Result<Vec<Vec<Drawn>>> {
+    if scheduled.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut batch = DecodeBatch { chunks: Vec::new() };
+    let mut draws = Vec::new();
+    let mut draw_counts = Vec::new();
+    let mut first_row = 0;
+    for &SequenceTokens { id, tokens } in scheduled {
+        let group = &groups[id.group];
+        batch.chunks.push(group.sequences[id.index].chunk(tokens, &group.policy.lora));
+        let wanted = group.draws(id.index, tokens);
+        draw_counts.push(wanted.len());
+        let in_batch =
+            |draw: Draw| (Draw { row: first_row + draw.row, ..draw }, &group.policy.lora);
+        draws.extend(wanted.into_iter().map(in_batch));
+        first_row += tokens;
+    }
+    let hidden = executor.decode(&batch)?;
+
+    let kernels = executor.runner.kernels();
+    let mut drawn = Vec::new();
+    for draws in draws.chunks(MAX_DRAWS) {
+        // The samples of one prompt draw from the same row, whose logits are computed once.
+        let by_row: Vec<_> = draws.chunk_by(|(one, _), (next, _)| one.row == next.row).collect();
+        let firsts = by_row.iter().map(|same_row| &same_row[0]);
+        let (rows, loras): (Vec<u32>, _) =
+            firsts.map(|(draw, lora)| (draw.row as u32, (*lora).clone())).unzip();
+        let logits = executor
+            .logits(&LogitsBatch { hidden: kernels.gather(&hidden, &rows).computed()?, loras })?;
+        let renumbered = by_row.iter().enumerate().flat_map(|(row, same_row)| {
+            same_row.iter().map(move |(draw, _)| Draw { row, ..draw.clone() })
+        });
+        drawn.extend(kernels.sample(&logits, &renumbered.collect::<Vec<_>>()).computed()?);
+    }
+    let mut drawn = drawn.into_iter();
+    Ok(draw_counts.into_iter().map(|count| drawn.by_ref().take(count).collect()).collect())
+}

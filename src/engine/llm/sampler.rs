@@ -1,0 +1,65 @@
+//! Turning a request's sampling parameters into the sampling kernel's inputs.
+
+use std::collections::BTreeMap;
+
+use rollflow_kernels::{Adjustment, Choice, Draw};
+
+use crate::request::SamplingParams;
+use crate::samplers::noise::token_uniform;
+
+/// How a sample chooses the token at `index` in its completion. It depends only on the sample's seed.
+pub fn choice(params: &SamplingParams, row: usize, index: usize) -> Choice {
+    match params.temperature {
+        None => Choice::Likeliest,
+        Some(_) => {
+            Choice::At(token_uniform(params.fields.sample_seeds()[row], index), params.filter)
+        }
+    }
+}
+
+/// For the token after `ids`, of which the first `prompt_len` are the prompt.
+pub fn draw(params: &SamplingParams, ids: &[u32], prompt_len: usize, choice: Choice) -> Draw {
+    let logprobs = &params.logprobs;
+    let in_prompt = ids.len() < prompt_len;
+    let temperature = params.temperature.filter(|_| logprobs.prompt_uses_temperature || !in_prompt);
+    Draw {
+        row: 0,
+        adjustments: if in_prompt { Vec::new() } else { adjustments(params, ids, prompt_len) }
+            .into(),
+        temperature: temperature.unwrap_or(1.0),
+        choice,
+        asked: logprobs.token_ids.clone(),
+        top: logprobs.top_count,
+    }
+}
+
+/// Penalties, biases and bans, by token.
+fn adjustments(params: &SamplingParams, ids: &[u32], prompt_len: usize) -> Vec<Adjustment> {
+    let fields = &params.fields;
+    let completion = &ids[prompt_len..];
+    let mut adjustments = BTreeMap::new();
+    if params.repetition_penalty != 1.0 {
+        for &token in if fields.penalize_prompt == Some(false) { completion } else { ids } {
+            adjustments.insert(
+                token,
+                Adjustment { token, penalty: params.repetition_penalty, offset: 0.0 },
+            );
+        }
+    }
+    let mut counts = BTreeMap::<u32, f32>::new();
+    if params.frequency_penalty != 0.0 || params.presence_penalty != 0.0 {
+        completion.iter().for_each(|&token| *counts.entry(token).or_default() += 1.0);
+    }
+    let penalty = |count: f32| -params.presence_penalty - params.frequency_penalty * count;
+    let repeats = counts.into_iter().map(|(token, count)| (token, penalty(count)));
+    let early_stops =
+        params.stop_tokens.iter().filter(|_| completion.len() < params.min_new_tokens);
+    let at_start = fields.begin_suppress_tokens.iter().filter(|_| completion.is_empty());
+    let banned = early_stops.chain(fields.suppress_tokens.iter().chain(at_start).flatten());
+    let banned = banned.map(|&token| (token, f32::NEG_INFINITY));
+    for (token, offset) in repeats.chain(params.logit_bias.iter().copied()).chain(banned) {
+        let unchanged = Adjustment { token, penalty: 1.0, offset: 0.0 };
+        adjustments.entry(token).or_insert(unchanged).offset += offset;
+    }
+    adjustments.into_values().collect()
+}

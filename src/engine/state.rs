@@ -1,0 +1,63 @@
+//! What an engine has once its model is loaded.
+
+use std::sync::{Arc, Mutex};
+
+use super::diffusion::PromptCache;
+use super::policy::{Policies, Policy};
+use crate::cache::PagePool;
+use crate::error::Result;
+use crate::executor::Executor;
+use crate::request::Lora;
+use crate::runner::{MemoryTag, ModelRunner};
+use crate::sync::lock;
+use crate::weights::AdapterMetadata;
+
+pub struct EngineState {
+    /// Each running diffusion request holds a clone.
+    pub executor: Arc<Executor>,
+    pub policies: Policies,
+    pub prompt_cache: Arc<PromptCache>,
+    /// Which pages of a language model's KV cache are in use. The pages are the runner's.
+    pub page_pool: Mutex<PagePool>,
+}
+
+/// The state that the last change left, as other threads may read it.
+#[derive(Clone)]
+pub struct EngineStatus {
+    /// Of the last commit.
+    pub version: String,
+    pub asleep: Vec<MemoryTag>,
+    /// Why nothing can be generated, if that is so.
+    pub why_not_ready: Option<String>,
+    pub adapters: Vec<Arc<AdapterMetadata>>,
+    pub active: Vec<Lora>,
+}
+
+impl EngineState {
+    pub fn runner(&self) -> &ModelRunner {
+        &self.executor.runner
+    }
+
+    /// What a request that asks for these adapters, or for none in particular, would run with now.
+    pub fn policy(&self, lora: Option<&[Lora]>) -> Result<Policy> {
+        self.policies.select(&self.runner().weights.adapters, lora)
+    }
+
+    pub fn status(&self) -> EngineStatus {
+        let runner = self.runner();
+        let adapters = runner.weights.adapters.read();
+        EngineStatus {
+            version: self.policies.latest_version().to_owned(),
+            asleep: runner.asleep.clone(),
+            why_not_ready: runner.check_ready().err().map(|error| error.to_string()),
+            adapters: adapters.iter().map(|adapter| adapter.metadata.clone()).collect(),
+            active: self.policies.active().to_vec(),
+        }
+    }
+
+    /// Drops encoded prompts and cached prefixes.
+    pub fn clear_caches(&self) {
+        self.prompt_cache.clear();
+        lock(&self.page_pool).reset_prefix_cache();
+    }
+}

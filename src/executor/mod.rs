@@ -1,0 +1,152 @@
+//! Runs batches and weight updates on every rank.
+//!
+//! Rank 0 is this process, and alone has the scheduler, the text encoders, the VAE and the sampler.
+//! The other ranks are worker processes with shards of the denoiser or the language model. For each
+//! call, the executor sends them a [`WorkerCommand`] and runs rank 0's part itself. With one rank
+//! there is nobody to send to, and the path is otherwise the same.
+
+mod launch;
+mod processes;
+mod wire;
+mod worker;
+
+use std::sync::Arc;
+
+use rollflow_kernels::Tensor;
+
+use crate::error::{Result, catch_panic, failed};
+use crate::models::denoisers::PreparedPrompt;
+use crate::parallel::{Health, Mesh};
+use crate::runner::*;
+use crate::weights::Vote;
+pub use launch::{Node, RankInfo};
+use processes::WorkerProcesses;
+pub use processes::{WorkerPhase, use_current_executable};
+use wire::{Ranks, TensorIndex, WorkerCommand};
+pub use worker::run_worker;
+
+pub struct Executor {
+    /// Rank 0's. Dropping it tells the workers to exit, so it comes before the wait for them.
+    pub runner: ModelRunner,
+    pub ranks: Vec<RankInfo>,
+    _workers: WorkerProcesses,
+}
+
+pub struct Launched {
+    pub executor: Executor,
+    pub updater: WeightUpdater,
+    /// Those that `--lora` names. They have been read, but not applied.
+    pub adapters: Vec<ScaledAdapter>,
+}
+
+/// Runs `local` on rank 0 while the workers among `ranks` run the same command.
+fn execute<T>(
+    mesh: Option<&Mesh>,
+    ranks: Ranks,
+    command: impl FnOnce(TensorIndex) -> WorkerCommand,
+    local: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let Some(mesh) = mesh.filter(|mesh| ranks.count(mesh.topology) > 1) else { return local() };
+    mesh.round(ranks.count(mesh.topology), || {
+        catch_panic(|| wire::send_command(mesh, ranks, command).and_then(|()| local()))
+    })
+}
+
+impl Executor {
+    /// Starts any workers, and loads the model on every rank.
+    pub fn launch(loader: ModelLoader) -> Result<Launched> {
+        let (workers, loaded, ranks) = launch::launch(loader)?;
+        let LoadedModel { runner, updater, adapters } = loaded;
+        Ok(Launched { executor: Self { runner, ranks, _workers: workers }, updater, adapters })
+    }
+
+    fn mesh(&self) -> Option<&Mesh> {
+        self.runner.mesh.as_deref()
+    }
+
+    pub fn health(&self) -> Health {
+        self.mesh().map(|mesh| mesh.health().clone()).unwrap_or_default()
+    }
+
+    pub fn prepare_prompt(&self, batch: &PromptBatch) -> Result<PreparedPrompt> {
+        let command = |index: TensorIndex| WorkerCommand::PreparePrompt(batch.map(index));
+        execute(self.mesh(), Ranks::TensorGroup, command, || self.runner.prepare_prompt(batch))
+    }
+
+    pub fn modulation(&self, batch: &ModulationBatch) -> Result<Vec<Tensor>> {
+        let command = |index: TensorIndex| WorkerCommand::Modulation(batch.map(index));
+        execute(self.mesh(), Ranks::TensorGroup, command, || self.runner.modulation(batch))
+    }
+
+    pub fn denoise(&self, batch: &DenoiseBatch) -> Result<Vec<Tensor>> {
+        let command = |index: TensorIndex| WorkerCommand::Denoise(batch.map(index));
+        execute(self.mesh(), Ranks::All, command, || self.runner.denoise(batch))
+    }
+
+    pub fn teacache_input(&self, expert: usize, sample: &DenoiseSample) -> Result<Tensor> {
+        let command =
+            |index: TensorIndex| WorkerCommand::TeaCacheInput { expert, sample: sample.map(index) };
+        let local = || self.runner.teacache_input(expert, sample);
+        execute(self.mesh(), Ranks::TensorGroup, command, local)
+    }
+
+    pub fn head(&self, batch: &HeadBatch) -> Result<HeadOutput> {
+        let command = |index: TensorIndex| WorkerCommand::Head(batch.map(index));
+        execute(self.mesh(), Ranks::TensorGroup, command, || self.runner.head(batch))
+    }
+
+    /// Returns every token's last hidden state.
+    pub fn decode(&self, batch: &DecodeBatch) -> Result<Tensor> {
+        let command = |_: TensorIndex| WorkerCommand::Decode(batch.clone());
+        execute(self.mesh(), Ranks::All, command, || self.runner.decode(batch))?
+            .ok_or_else(|| failed!("rank 0 is not the first pipeline stage"))
+    }
+
+    pub fn logits(&self, batch: &LogitsBatch) -> Result<Tensor> {
+        let command = |index: TensorIndex| WorkerCommand::Logits(batch.map(index));
+        execute(self.mesh(), Ranks::TensorGroup, command, || self.runner.logits(batch))
+    }
+
+    pub fn copy_pages(&self, copies: &[PageCopy]) -> Result<()> {
+        let command = |_: TensorIndex| WorkerCommand::CopyPages(copies.to_vec());
+        execute(self.mesh(), Ranks::All, command, || self.runner.copy_pages(copies))
+    }
+
+    /// Applies an update on all ranks or on none. Running requests hold clones of `this`, so only an
+    /// update of adapters is possible while there are any.
+    pub fn apply(this: &mut Arc<Self>, update: ModelUpdate) -> Result<()> {
+        let mesh = this.runner.mesh.clone();
+        let command = |_: TensorIndex| WorkerCommand::Update;
+        execute(mesh.as_deref(), Ranks::All, command, || {
+            if let Some(mesh) = &mesh {
+                wire::send_update(mesh, &this.runner, &update)?;
+            }
+            let vote: Vote = &|| mesh.as_ref().map_or(Ok(()), |mesh| mesh.vote());
+            match (Arc::get_mut(this), update) {
+                (Some(executor), update) => executor.runner.apply(update, vote),
+                (None, ModelUpdate::Adapters { add, remove }) => {
+                    this.runner.apply_adapters(add, remove, vote)
+                }
+                (None, _) => Err(failed!("the engine is in use")),
+            }
+        })
+    }
+
+    /// The catalog's parameter at `index`, whole, as a trainer would hold it.
+    pub fn gather_parameter(&self, index: usize) -> Result<Tensor> {
+        let ModelRunner { weights, compute, .. } = &self.runner;
+        let parameter = &weights.catalog.entries[index];
+        let shards = parameter.spec.partition.by_rank();
+        match self.mesh().filter(|_| shards[1..].iter().any(|shard| !shard.is_empty())) {
+            Some(mesh) => {
+                let command = |_: TensorIndex| WorkerCommand::SendShard(parameter.full_name());
+                let local = || weights.base.gather(mesh, &compute.kernels, index);
+                execute(Some(mesh), Ranks::All, command, local)
+            }
+            None => weights
+                .base
+                .local_shard(&compute.kernels, index)?
+                .ok_or_else(|| failed!("no rank holds {}", parameter.full_name())),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! What rank 0 asks of the workers, and how that travels: JSON first, then any tensors.
+
+use std::collections::HashMap;
+
+use rollflow_kernels::Tensor;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::parallel::{Mesh, Topology};
+use crate::runner::*;
+use crate::weights::{Adapter, Catalog, StagedWeights};
+
+/// Workers keep nothing of a request but its KV cache, so a command brings all that they need. Its
+/// tensors are indices into the list that follows it.
+#[derive(Serialize, Deserialize)]
+pub enum WorkerCommand {
+    PreparePrompt(PromptBatch<usize>),
+    Modulation(ModulationBatch<usize>),
+    Denoise(DenoiseBatch<usize>),
+    TeaCacheInput {
+        expert: usize,
+        sample: DenoiseSample<usize>,
+    },
+    Head(HeadBatch<usize>),
+    Decode(DecodeBatch),
+    Logits(LogitsBatch<usize>),
+    CopyPages(Vec<PageCopy>),
+    /// Each worker's shard of a [`ModelUpdate`] follows.
+    Update,
+    /// Send the shard of the parameter that has this full name.
+    SendShard(String),
+}
+
+/// The ranks that a command needs.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Ranks {
+    /// Rank 0's tensor-parallel group, which is enough for work outside the transformer blocks.
+    TensorGroup,
+    All,
+}
+
+impl Ranks {
+    pub fn count(self, topology: Topology) -> usize {
+        match self {
+            Self::TensorGroup => topology.tp_size,
+            Self::All => topology.world_size(),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope {
+    pub ranks: Ranks,
+    pub command: WorkerCommand,
+    pub has_tensors: bool,
+}
+
+/// Adds a tensor to those that follow a command, and returns its index.
+pub type TensorIndex<'a> = &'a mut dyn FnMut(&Tensor) -> usize;
+
+/// A tensor that samples share is sent once, and so is still shared when it arrives.
+pub fn send_command(
+    mesh: &Mesh,
+    ranks: Ranks,
+    command: impl FnOnce(TensorIndex) -> WorkerCommand,
+) -> Result<()> {
+    let mut indices = HashMap::new();
+    let mut tensors = Vec::new();
+    let command = command(&mut |tensor| {
+        *indices.entry(tensor.id()).or_insert_with(|| {
+            tensors.push(tensor.clone());
+            tensors.len() - 1
+        })
+    });
+    let envelope = Envelope { ranks, command, has_tensors: !tensors.is_empty() };
+    let workers = mesh.peers(ranks.count(mesh.topology));
+    workers.clone().try_for_each(|worker| mesh.send_json(worker, &envelope))?;
+    let sends = workers.filter(|_| envelope.has_tensors).map(|worker| (worker, &tensors[..]));
+    mesh.exchange(&sends.collect::<Vec<_>>()).map(drop)
+}
+
+pub fn receive_tensors(mesh: &Mesh) -> Result<Vec<Tensor>> {
+    Ok(mesh.exchange(&[(0, &[])])?.concat())
+}
+
+/// A [`ModelUpdate`] without its weights, which follow it.
+#[derive(Serialize, Deserialize)]
+enum UpdateHeader {
+    Weights,
+    Adapters { count: usize, remove: Option<String> },
+    Sleep { tags: Vec<MemoryTag>, discards: bool },
+    Wake(Vec<MemoryTag>),
+}
+
+/// Each worker gets only its own shard.
+pub fn send_update(mesh: &Mesh, runner: &ModelRunner, update: &ModelUpdate) -> Result<()> {
+    let catalog = &runner.weights.catalog;
+    for worker in mesh.peers(mesh.topology.world_size()) {
+        let announce = |header: UpdateHeader| mesh.send_json(worker, &header);
+        match update {
+            ModelUpdate::Weights(staged) => {
+                announce(UpdateHeader::Weights)?;
+                staged.send_to(mesh, runner.kernels(), catalog, worker)?;
+            }
+            ModelUpdate::Adapters { add, remove } => {
+                announce(UpdateHeader::Adapters { count: add.len(), remove: remove.clone() })?;
+                for adapter in add {
+                    adapter.send_to(mesh, runner.kernels(), catalog, worker)?;
+                }
+            }
+            ModelUpdate::Sleep { tags, discards } => {
+                announce(UpdateHeader::Sleep { tags: tags.clone(), discards: *discards })?
+            }
+            ModelUpdate::Wake(tags) => announce(UpdateHeader::Wake(tags.clone()))?,
+        }
+    }
+    Ok(())
+}
+
+pub fn receive_update(mesh: &Mesh, catalog: &Catalog) -> Result<ModelUpdate> {
+    Ok(match mesh.receive_json(0)? {
+        UpdateHeader::Weights => ModelUpdate::Weights(StagedWeights::receive(mesh, catalog)?),
+        UpdateHeader::Adapters { count, remove } => {
+            let add = (0..count).map(|_| Adapter::receive(mesh, catalog)).collect::<Result<_>>()?;
+            ModelUpdate::Adapters { add, remove }
+        }
+        UpdateHeader::Sleep { tags, discards } => ModelUpdate::Sleep { tags, discards },
+        UpdateHeader::Wake(tags) => ModelUpdate::Wake(tags),
+    })
+}

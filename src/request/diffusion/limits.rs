@@ -1,0 +1,45 @@
+//! A server's limits on the size of a diffusion request.
+
+use crate::error::Result;
+use crate::memory::{Limits, within_limit};
+use crate::pipelines::Pipeline;
+use crate::request::array::Arrays;
+use crate::request::fields::RequestFields;
+use crate::request::tensor_names::IMAGES;
+
+/// This comes first, so that nothing is built for a request that is too large.
+pub fn check(
+    fields: &RequestFields,
+    output_pixels: usize,
+    pipeline: &Pipeline,
+    tensors: &Arrays,
+    limits: Limits,
+) -> Result<()> {
+    let sizes = IMAGES.iter().filter_map(|names| tensors.get(names.pixels)?.shape().get(1..3));
+    let pixels = sizes.map(|size| size[0].saturating_mul(size[1])).fold(output_pixels, usize::max);
+    let frames = fields.frames.unwrap_or(pipeline.defaults.frames);
+    let steps = fields
+        .steps
+        .or(fields.sigmas.as_ref().map(|sigmas| sigmas.len().saturating_sub(1)))
+        .or(fields.timesteps.as_ref().map(Vec::len))
+        .unwrap_or(pipeline.defaults.steps);
+    let samples = fields.num_prompts(tensors).saturating_mul(fields.group_size());
+    let check = |field: &str, what: &str, amount: usize, option: &str, limit: usize| {
+        within_limit(what, amount as f64, option, limit as f64)
+            .map_err(|error| error.for_field(field))
+    };
+    let texts = [
+        ("prompts", fields.prompts.as_deref().unwrap_or_default()),
+        ("negative_prompts", fields.negative_prompts.as_deref().unwrap_or_default()),
+        ("id", fields.id.as_slice()),
+    ];
+    for (field, texts) in texts {
+        let longest = texts.iter().map(String::len).max().unwrap_or(0);
+        let what = "bytes in one prompt or id";
+        check(field, what, longest, "max_prompt_bytes", limits.prompt_bytes)?;
+    }
+    check("width", "pixels in a frame", pixels, "max_pixels", limits.pixels)?;
+    check("frames", "frames", frames, "max_frames", limits.frames)?;
+    check("steps", "steps", steps, "max_steps", limits.steps)?;
+    check("samples_per_prompt", "samples", samples, "max_rows", limits.rows)
+}

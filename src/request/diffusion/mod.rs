@@ -1,0 +1,253 @@
+//! A diffusion request that has been checked. Each submodule checks one part of it, fills in that
+//! part's defaults, and returns what the denoising loop needs.
+
+mod conditioning;
+mod guidance;
+mod limits;
+mod outputs;
+mod schedule;
+
+use std::collections::HashSet;
+
+use super::array::Arrays;
+use super::fields::{ModelKind, Output, RequestFields};
+use super::raw::{RawRequest, ReplyCost};
+use super::seeds::{self, MAX_SAMPLES};
+use super::tensor_names::CfgBranch;
+use super::trajectory::{ReplayOptions, Trajectory};
+use crate::cache::Calibration;
+use crate::error::{Result, require, require_field};
+use crate::memory::Limits;
+use crate::pipelines::Pipeline;
+use crate::samplers::noise::{Rng, row_seed};
+use crate::samplers::schedule::TIMESTEP_SCALE;
+use conditioning::{Conditioning, Shapes};
+use guidance::Guidance;
+use outputs::Outputs;
+use schedule::StepSchedule;
+
+/// Further than any rounding moves a timestep from its sigma.
+const TIMESTEP_SLACK: f32 = 10.0;
+
+pub struct DiffusionParams {
+    /// The request with every default filled in.
+    pub fields: RequestFields,
+    /// The request's tensors, or for a replay the trajectory's.
+    pub tensors: Arrays,
+    /// A replay takes both ends of each step from `tensors`, and only scores the step.
+    pub is_replay: bool,
+    pub shapes: Shapes,
+    pub schedule: StepSchedule,
+    pub guidance: Guidance,
+    pub conditioning: Conditioning,
+    pub outputs: Outputs,
+    pub rng: Rng,
+    pub teacache: Option<TeaCacheParams>,
+    pub reply_cost: ReplyCost,
+    route_warnings: Vec<String>,
+}
+
+pub struct TeaCacheParams {
+    pub threshold: f64,
+    pub calibration: Calibration,
+    /// Record how much each step changes, for a new calibration.
+    pub observes: bool,
+}
+
+impl DiffusionParams {
+    pub fn check(pipeline: &Pipeline, limits: Limits, request: RawRequest) -> Result<Self> {
+        Self::new(pipeline, limits, request, false)
+    }
+
+    fn new(
+        pipeline: &Pipeline,
+        limits: Limits,
+        request: RawRequest,
+        is_replay: bool,
+    ) -> Result<Self> {
+        let RawRequest { mut fields, tensors, options } = request;
+        let (width, height) = conditioning::image_size(&fields, pipeline, &tensors);
+        limits::check(&fields, width.saturating_mul(height), pipeline, &tensors, limits)?;
+        fields.check_kind(ModelKind::Diffusion)?;
+        fields.width = Some(width);
+        fields.height = Some(height);
+        let frames = *fields.frames.get_or_insert(pipeline.defaults.frames);
+        let latent_shape = pipeline.geometry.latent_shape(width, height, frames)?;
+
+        // Strength decides the first step, so the images come before the schedule.
+        let num_images = conditioning::count_images(&mut fields, pipeline, &tensors)?;
+        let schedule = StepSchedule::check(&mut fields, pipeline, &latent_shape, is_replay)?;
+        let guidance = Guidance::check(&mut fields, pipeline, &tensors, &schedule.timesteps)?;
+        let teacache = check_teacache(&fields, pipeline)?;
+        let outputs = Outputs::check(&mut fields, pipeline, options.debug_tensors)?;
+
+        let num_prompts = fields.num_prompts(&tensors);
+        let shapes = Shapes {
+            num_prompts,
+            num_samples: count_samples(&mut fields, num_prompts)?,
+            latent: latent_shape,
+            pixels: vec![frames, height, width, 3],
+        };
+        seeds::check(&mut fields, shapes.num_samples)?;
+        seeds::share_initial_noise(&mut fields)?;
+        let conditioning =
+            Conditioning::check(&mut fields, pipeline, &tensors, &shapes, num_images, is_replay)?;
+        Ok(Self {
+            rng: *fields.rng.get_or_insert(Rng::Chacha),
+            fields,
+            tensors,
+            is_replay,
+            shapes,
+            schedule,
+            guidance,
+            conditioning,
+            outputs,
+            teacache,
+            reply_cost: options.reply_cost,
+            route_warnings: options.warnings,
+        })
+    }
+
+    pub(super) fn check_replay(
+        pipeline: &Pipeline,
+        limits: Limits,
+        trajectory: &Trajectory,
+        options: ReplayOptions,
+    ) -> Result<Self> {
+        let header = &trajectory.header;
+        require!(
+            !header.is_text(),
+            "the trajectory is a language model's, and this is a diffusion model"
+        );
+        require!(
+            !header.request.sde_steps().is_empty(),
+            "the trajectory has no stochastic steps to score; roll out with `sde`"
+        );
+        let fields = RequestFields {
+            outputs: Some(if options.means { vec![Output::Means] } else { Vec::new() }),
+            lora: Some(options.lora.unwrap_or_else(|| header.provenance.loras())),
+            shift: None,
+            teacache: None,
+            ..header.request.clone()
+        };
+        let request = RawRequest { tensors: trajectory.tensors.clone(), ..fields.into() };
+        let params = Self::new(pipeline, limits, request, true)?;
+
+        let stored = &trajectory.required("latents")?.shape()[2..];
+        let needed = &params.shapes.latent;
+        require!(
+            stored == needed,
+            "the trajectory's latents are {stored:?}, but this model's are {needed:?}"
+        );
+        let stored_stds = trajectory.required("step_std")?.to_f32();
+        let mut stds = stored_stds.into_iter().zip(params.schedule.step_stds());
+        require!(
+            stds.all(|(stored, expected)| (stored - expected).abs() <= 1e-5 * expected),
+            "tensor step_std disagrees with the request"
+        );
+        let used = header.text_encoders.join(", ");
+        let loaded = params.conditioning.text_encoders.join(", ");
+        require!(
+            loaded.is_empty() || loaded == used,
+            "the trajectory's prompts were encoded by [{used}], but [{loaded}] are loaded"
+        );
+        Ok(params)
+    }
+
+    /// What is allowed but is probably not what the sender meant. `result` is the engine's tensors.
+    pub(super) fn warnings(&self, result: &Arrays) -> Vec<String> {
+        let Self { fields, schedule, guidance, conditioning, .. } = self;
+        let has_negatives = CfgBranch::Negative.is_given(&self.tensors)
+            || fields.negative_prompts.iter().flatten().any(|text| !text.trim().is_empty());
+        let mut seeds = fields.sample_seeds().iter().enumerate();
+        let mut steps = schedule.timesteps.iter().zip(&schedule.sigmas);
+        let warnings = [
+            (
+                has_negatives && fields.cfg_branches().len() == 1,
+                "the negative prompts have no effect unless cfg_scale is above 1",
+            ),
+            (
+                guidance.skip_layers.as_ref().is_some_and(|skip| skip.steps.is_empty()),
+                "skip_layer_guidance has no effect: no step lies between start and stop",
+            ),
+            (
+                fields
+                    .seed
+                    .is_some_and(|first| seeds.any(|(row, &seed)| seed != row_seed(first, row))),
+                "seed has no effect, because seeds are given",
+            ),
+            (
+                steps.any(|(timestep, sigma)| {
+                    (timestep - sigma * TIMESTEP_SCALE).abs() > TIMESTEP_SLACK
+                }),
+                "timesteps are far from 1000 times their sigmas",
+            ),
+            (
+                conditioning.has_init_image
+                    && conditioning.image_tokens == 0
+                    && schedule.sigmas[fields.first_step()] == 1.0,
+                "the image has no effect, because no step is left out; lower the strength",
+            ),
+            (
+                fields.boundary_ratio.is_some()
+                    && guidance.steps.iter().all(|step| step.expert == guidance.steps[0].expert),
+                "every step lies on one side of boundary_ratio, so the other expert's guidance and adapters have no effect",
+            ),
+            (
+                fields.teacache > Some(0.0)
+                    && result.get("skipped").is_some_and(|skipped| {
+                        (0..self.shapes.num_samples)
+                            .any(|row| !skipped.at(&[row]).bytes.contains(&1))
+                    }),
+                "teacache skipped no step of some samples; it needs more steps or a higher threshold",
+            ),
+            (
+                self.has_identical_samples(result),
+                "some samples of a group had the same noise throughout, and are identical",
+            ),
+        ];
+        let applying = warnings.into_iter().filter(|(applies, _)| *applies);
+        self.route_warnings.iter().cloned().chain(applying.map(|(_, text)| text.into())).collect()
+    }
+
+    /// Identical samples have no advantage over each other, which cancels a trainer's gradient.
+    fn has_identical_samples(&self, result: &Arrays) -> bool {
+        let latents = &result["latents"];
+        let ending =
+            |row| (row / self.fields.group_size(), latents.at(&[row, latents.shape()[1] - 1]));
+        let distinct: HashSet<_> = (0..self.shapes.num_samples).map(ending).collect();
+        distinct.len() < self.shapes.num_samples
+    }
+}
+
+fn count_samples(fields: &mut RequestFields, num_prompts: usize) -> Result<usize> {
+    require!(
+        field = "prompts",
+        num_prompts > 0,
+        "the request needs at least one prompt, or conditions"
+    );
+    let size = seeds::check_group_size(fields)?;
+    let num_samples = num_prompts.saturating_mul(size);
+    require!(
+        field = "samples_per_prompt",
+        num_samples <= MAX_SAMPLES,
+        "{num_prompts} prompts with {size} samples each pass the limit of {MAX_SAMPLES} samples"
+    );
+    Ok(num_samples)
+}
+
+fn check_teacache(fields: &RequestFields, pipeline: &Pipeline) -> Result<Option<TeaCacheParams>> {
+    let Some(threshold) = fields.teacache else { return Ok(None) };
+    require_field!(
+        "teacache",
+        threshold >= 0.0 && threshold.is_finite(),
+        "must be a threshold of 0 or more, not {threshold}"
+    );
+    require_field!(
+        "teacache",
+        fields.sde_steps().len() < fields.steps.unwrap_or(0) - fields.first_step(),
+        "never skips a stochastic step, and all of these are; name some in sde.steps"
+    );
+    let calibration = pipeline.calibration().map_err(|error| error.for_field("teacache"))?.clone();
+    Ok(Some(TeaCacheParams { threshold, calibration, observes: false }))
+}

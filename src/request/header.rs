@@ -1,0 +1,119 @@
+//! The JSON that a trajectory stores beside its tensors.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::fields::{Lora, RequestFields};
+use crate::weights::Precision;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    pub format: u32,
+    pub request: RequestFields,
+    #[serde(flatten)]
+    pub provenance: Provenance,
+    /// The text encoders behind the prompts' conditions. Without T5 a prompt means something else.
+    pub text_encoders: Vec<String>,
+    /// The names of the tensors that came with the request.
+    pub given: Vec<String>,
+    /// The calibration that chose which steps to skip.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub teacache_calibration: Option<serde_json::Value>,
+    /// A language model's, one for each sample.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub completions: Option<Vec<Completion>>,
+    pub denoiser_evaluations: u64,
+    pub warnings: Vec<String>,
+    /// Seconds, by stage.
+    pub timings: BTreeMap<String, f64>,
+}
+
+impl Header {
+    pub fn is_text(&self) -> bool {
+        self.completions.is_some()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Completion {
+    pub text: String,
+    pub finish_reason: FinishReason,
+}
+
+/// In SGLang's shape.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum FinishReason {
+    Stop { matched: serde_json::Value },
+    Length { length: usize },
+    Abort { message: String },
+}
+
+/// What produced a result.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    pub model: String,
+    /// The hub commit, for a model from the hub.
+    pub revision: Option<String>,
+    pub engine: EngineInfo,
+    pub weight_version: String,
+    pub adapters: Vec<AdapterInfo>,
+}
+
+impl Provenance {
+    /// The adapters, as a request names them.
+    pub fn loras(&self) -> Vec<Lora> {
+        self.adapters
+            .iter()
+            .map(|used| Lora { name: used.name.clone(), scale: used.scale })
+            .collect()
+    }
+
+    /// An adapter to replay with. Without a scale, it has the one that it had in the rollout.
+    pub fn lora(&self, name: &str, scale: Option<f64>) -> Lora {
+        let used = self.adapters.iter().find(|used| used.name == name);
+        Lora { name: name.to_owned(), scale: scale.or(used.map(|used| used.scale)).unwrap_or(1.0) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AdapterInfo {
+    pub name: String,
+    pub scale: f64,
+    pub checksum: String,
+    /// Each distinct alpha over rank among the adapter's layers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layer_scales: Vec<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EngineInfo {
+    pub version: String,
+    pub device: String,
+    pub kernels: String,
+    /// The type that weights were converted to, if any.
+    pub dtype: Option<Precision>,
+    /// On a GPU, results depend on the versions of these two libraries.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cublaslt: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nvrtc: Option<String>,
+}
+
+impl EngineInfo {
+    /// Why a replay by this engine of a rollout by `origin` will drift, if it will.
+    pub fn cause_of_drift(&self, origin: &Self) -> Option<String> {
+        let pairs = [
+            ("on", Some(&origin.device), Some(&self.device)),
+            ("with cuBLASLt", origin.cublaslt.as_ref(), self.cublaslt.as_ref()),
+            ("with NVRTC", origin.nvrtc.as_ref(), self.nvrtc.as_ref()),
+        ];
+        pairs.into_iter().find_map(|(what, then, now)| {
+            let (then, now) = then.zip(now).filter(|(then, now)| then != now)?;
+            Some(format!("a rollout {what} {then} drifts when replayed {what} {now}"))
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! The names of the tensors that hold a request's conditions and images.
+
+use super::array::{Array, Arrays, ElementType};
+use crate::error::{Result, require};
+use crate::pipelines::{MASK, MAX_IMAGES};
+
+/// An input image may come as pixels or as its latent. The latent wins if both are given.
+#[derive(Clone, Copy)]
+pub struct ImageNames {
+    pub pixels: &'static str,
+    pub latent: &'static str,
+}
+
+pub const IMAGES: [ImageNames; MAX_IMAGES] = [
+    ImageNames { pixels: "image", latent: "conditions.image_latent" },
+    ImageNames { pixels: "image_2", latent: "conditions.image_latent_2" },
+    ImageNames { pixels: "image_3", latent: "conditions.image_latent_3" },
+    ImageNames { pixels: "image_4", latent: "conditions.image_latent_4" },
+    ImageNames { pixels: "image_5", latent: "conditions.image_latent_5" },
+    ImageNames { pixels: "image_6", latent: "conditions.image_latent_6" },
+];
+
+pub fn is_image(tensor: &str) -> bool {
+    IMAGES.iter().any(|names| names.pixels == tensor || names.latent == tensor)
+}
+
+/// Whether the VAE's encoder has to run.
+pub fn has_unencoded_image(tensors: &Arrays) -> bool {
+    IMAGES
+        .iter()
+        .any(|names| tensors.contains_key(names.pixels) && !tensors.contains_key(names.latent))
+}
+
+/// Only masks and images may hold whole numbers.
+pub fn check_values(name: &str, array: &Array) -> Result<()> {
+    let is_mask = CfgBranch::of(name).is_some_and(|(_, condition)| condition == MASK);
+    let is_pixels = IMAGES.iter().any(|names| names.pixels == name);
+    if is_mask {
+        require!(
+            field = name,
+            array.to_f32().iter().all(|flag| [0.0, 1.0].contains(flag)),
+            "tensor {name} must hold only 0 and 1"
+        );
+    } else if !(is_pixels && array.element_type() == ElementType::U8) {
+        array.check_finite(name)?;
+        require!(
+            field = name,
+            !is_pixels || array.to_f32().iter().all(|value| (0.0..=1.0).contains(value)),
+            "tensor {name} must be u8, or lie between 0 and 1"
+        );
+    }
+    Ok(())
+}
+
+/// The two branches of classifier-free guidance.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CfgBranch {
+    Positive,
+    Negative,
+}
+
+impl CfgBranch {
+    pub const BOTH: [Self; 2] = [Self::Positive, Self::Negative];
+
+    /// The name of the tensor that holds this branch's `condition`.
+    pub fn tensor(self, condition: &str) -> String {
+        match self {
+            Self::Positive => format!("conditions.{condition}"),
+            Self::Negative => format!("negative.{condition}"),
+        }
+    }
+
+    /// The branch and condition that a tensor holds, if it is part of an encoded prompt.
+    pub fn of(tensor: &str) -> Option<(Self, &str)> {
+        Self::BOTH
+            .into_iter()
+            .find_map(|branch| Some((branch, tensor.strip_prefix(&branch.tensor(""))?)))
+            .filter(|_| !is_image(tensor))
+    }
+
+    /// Whether this branch's prompts come already encoded.
+    pub fn is_given(self, tensors: &Arrays) -> bool {
+        tensors.keys().any(|name| self.owns(name))
+    }
+
+    pub(super) fn owns(self, tensor: &str) -> bool {
+        Self::of(tensor).is_some_and(|(branch, _)| branch == self)
+    }
+}

@@ -1,0 +1,89 @@
+//! A trajectory's pixels as images.
+
+use image::RgbImage;
+use serde::Serialize;
+
+use super::file::Trajectory;
+use crate::error::{Result, failed};
+use crate::media;
+use crate::request::array::{Array, ElementType, Slice};
+use crate::request::fields::RequestFields;
+use crate::request::header::Provenance;
+
+/// What a PNG says of itself: enough to make it again.
+#[derive(Serialize)]
+struct Settings<'a> {
+    request: RequestFields,
+    #[serde(flatten)]
+    provenance: &'a Provenance,
+    text_encoders: &'a [String],
+}
+
+/// Takes one frame, `[height, width, 3]`.
+pub fn to_image(frame: Slice) -> RgbImage {
+    let bytes = match frame.element {
+        ElementType::U8 => frame.bytes.to_vec(),
+        _ => frame.values().iter().map(|value| (value * 255.0).round_ties_even() as u8).collect(),
+    };
+    RgbImage::from_raw(frame.shape[1] as u32, frame.shape[0] as u32, bytes)
+        .expect("pixels have three channels")
+}
+
+pub struct Pixels<'a> {
+    trajectory: &'a Trajectory,
+    pixels: &'a Array,
+}
+
+impl<'a> Pixels<'a> {
+    pub fn of(trajectory: &'a Trajectory) -> Result<Self> {
+        Ok(Self { trajectory, pixels: trajectory.required("pixels")? })
+    }
+
+    pub fn size(&self) -> (u32, u32) {
+        (self.pixels.shape()[3] as u32, self.pixels.shape()[2] as u32)
+    }
+
+    pub fn row(&self, row: usize) -> RgbImage {
+        to_image(self.pixels.at(&[row, 0]))
+    }
+
+    pub fn frames(&self, row: usize) -> impl ExactSizeIterator<Item = RgbImage> {
+        (0..self.pixels.shape()[1]).map(move |frame| to_image(self.pixels.at(&[row, frame])))
+    }
+
+    /// The JSON for the PNG of the row that has this seed.
+    pub fn settings(&self, seed: u64) -> Result<String> {
+        let header = &self.trajectory.header;
+        // Only what follows from the rest is left out, so the same image is always the same file.
+        let request = RequestFields {
+            id: None,
+            samples_per_prompt: None,
+            seed: Some(seed),
+            seeds: None,
+            sigmas: header.request.sigmas.clone().filter(|_| header.request.shift.is_none()),
+            timesteps: header.request.timesteps.clone().filter(|_| header.request.shift.is_none()),
+            ..header.request.clone()
+        };
+        let settings = Settings {
+            request,
+            provenance: &header.provenance,
+            text_encoders: &header.text_encoders,
+        };
+        serde_json::to_string(&settings)
+            .map_err(|error| failed!("cannot describe an image: {error}"))
+    }
+
+    pub fn sheet(&self) -> RgbImage {
+        let request = &self.trajectory.header.request;
+        let caption = |group: usize| {
+            request
+                .prompts
+                .as_ref()
+                .map_or(format!("group {group}"), |prompts| prompts[group].clone())
+        };
+        let captions: Vec<String> =
+            (0..self.trajectory.rows() / request.group_size()).map(caption).collect();
+        let middle = |row| to_image(self.pixels.at(&[row, self.pixels.shape()[1] / 2]));
+        media::contact_sheet(&captions, request.group_size(), self.size(), middle)
+    }
+}

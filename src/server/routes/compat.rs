@@ -1,0 +1,329 @@
+//! The sampling fields that SGLang's and vLLM-Omni's routes have in common.
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::pipelines::Pipeline;
+use crate::request::json::typed;
+use crate::request::{Lora, RequestFields, parse_size};
+use crate::samplers::noise::{Rng, random_seed};
+use crate::server::{App, Failure};
+
+/// A rollout's fields, with the names that these routes give them in errors.
+pub const NAMES: [(&str, &str); 14] = [
+    ("id", "rid"),
+    ("prompts", "prompt"),
+    ("negative_prompts", "negative_prompt"),
+    ("frames", "num_frames"),
+    ("steps", "num_inference_steps"),
+    ("shift", "flow_shift"),
+    ("cfg_scale", "guidance_scale"),
+    ("cfg_scale_2", "guidance_scale_2"),
+    ("embedded_guidance", "guidance_scale"),
+    ("seeds", "seed"),
+    ("teacache", "enable_teacache"),
+    ("keep", "rollout_return_step_indices"),
+    ("sde.steps", "rollout_sde_step_indices"),
+    ("sde.noise_level", "rollout_noise_level"),
+];
+
+/// The same for OpenAI's routes, which have one field for the size.
+pub fn with_openai_names(failure: Failure) -> Failure {
+    failure.renaming(&NAMES).renaming(&[("width", "size"), ("height", "size")])
+}
+
+/// Fields that cannot change a result here.
+const WITHOUT_EFFECT: [&str; 13] = [
+    "safety_identifier",
+    "metadata",
+    "input_fidelity",
+    "quality",
+    "style",
+    "user",
+    "moderation",
+    "vae_use_slicing",
+    "vae_use_tiling",
+    "allow_dynamic_batching",
+    "suppress_logs",
+    "fps",
+    "save_output",
+];
+
+/// Fields for features that we lack. They pass only when they ask for nothing.
+const UNSUPPORTED: [&str; 14] = [
+    "rollout_extra_streams",
+    "rollout_extra_stream_sde_args",
+    "rollout_return_outputs_via_store",
+    "mask_image",
+    "video_url",
+    "mask",
+    "image",
+    "image_path",
+    "enable_frame_interpolation",
+    "enable_upscaling",
+    "enhance_prompt",
+    "diffusers_kwargs",
+    "extra_params",
+    "task_type",
+];
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "a seed or a list of seeds, each a whole number from 0; or -1")]
+pub enum Seeds {
+    /// Sample i takes this plus i, as in SGLang.
+    First(u64),
+    Each(Vec<u64>),
+    Fresh(FreshSeed),
+}
+
+/// -1, which many clients send for "any seed".
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(try_from = "i64")]
+#[schema(value_type = i64)]
+pub struct FreshSeed(());
+
+impl TryFrom<i64> for FreshSeed {
+    type Error = &'static str;
+
+    fn try_from(seed: i64) -> Result<Self, Self::Error> {
+        if seed == -1 { Ok(Self(())) } else { Err("the only seed below 0 is -1") }
+    }
+}
+
+pub const DISTILLED_WARNING: &str = "guidance_scale is ignored, as in diffusers, because this model is distilled; true_cfg_scale would guide it";
+
+/// Declares a route's body, with the common fields after its own. They are not flattened in, as
+/// serde could then not say which one is wrong.
+macro_rules! compat_body {
+    ($name:ident { $($fields:tt)* }) => {
+        #[derive(serde::Deserialize, utoipa::ToSchema)]
+        pub struct $name {
+            $($fields)*
+            prompt: String,
+            /// The served model's name, if anything.
+            model: Option<String>,
+            /// For `/abort_request`.
+            rid: Option<String>,
+            negative_prompt: Option<String>,
+            width: Option<usize>,
+            height: Option<usize>,
+            num_frames: Option<usize>,
+            num_inference_steps: Option<usize>,
+            /// FLUX.1's embedded guidance, and every other family's classifier-free guidance.
+            guidance_scale: Option<f64>,
+            true_cfg_scale: Option<f64>,
+            guidance_scale_2: Option<f64>,
+            boundary_ratio: Option<f64>,
+            strength: Option<f64>,
+            /// At the threshold that the model's calibration recommends.
+            enable_teacache: Option<bool>,
+            flow_shift: Option<f64>,
+            max_sequence_length: Option<usize>,
+            seed: Option<super::compat::Seeds>,
+            /// `cpu` gives the noise of PyTorch's CPU generator.
+            generator_device: Option<String>,
+            /// A loaded adapter as `{name, scale}`, or a list of them.
+            #[schema(value_type = Option<Vec<crate::request::Lora>>)]
+            lora: Option<serde_json::Value>,
+            #[serde(flatten)]
+            #[schema(ignore)]
+            rest: serde_json::Map<String, serde_json::Value>,
+        }
+
+        impl $name {
+            /// A rollout of `count` samples of the prompt.
+            fn raw_request(&self, app: &crate::server::App, count: usize) -> Result<crate::request::RawRequest, Failure> {
+                use super::compat::*;
+                check_model(app, self.model.as_deref())?;
+                check_rest(&self.rest)?;
+                let pipeline = app.pipeline()?;
+                let (cfg_scale, embedded_guidance) = guidance(pipeline, self.guidance_scale, self.true_cfg_scale)?;
+                let teacache = (self.enable_teacache == Some(true)).then(|| pipeline.calibration().map(|calibration| calibration.threshold));
+                let fields = crate::request::RequestFields {
+                    id: self.rid.clone(),
+                    prompts: Some(vec![self.prompt.clone()]),
+                    negative_prompts: self.negative_prompt.clone().map(|text| vec![text]),
+                    width: self.width,
+                    height: self.height,
+                    frames: self.num_frames,
+                    steps: self.num_inference_steps,
+                    cfg_scale,
+                    embedded_guidance,
+                    cfg_scale_2: self.guidance_scale_2,
+                    boundary_ratio: self.boundary_ratio,
+                    strength: self.strength,
+                    teacache: teacache.transpose().map_err(|error| Failure::from(error).for_field("enable_teacache"))?,
+                    shift: self.flow_shift,
+                    max_sequence_length: self.max_sequence_length,
+                    rng: Some(rng(self.generator_device.as_deref())?),
+                    lora: adapters(self.lora.as_ref())?,
+                    ..Default::default()
+                };
+                let mut request = crate::request::RawRequest::from(seeded(app, fields, self.seed.as_ref(), count)?);
+                if pipeline.guidance.is_distilled && self.guidance_scale > Some(1.0) {
+                    request.options.warnings.push(DISTILLED_WARNING.to_owned());
+                }
+                Ok(request)
+            }
+        }
+    };
+}
+pub(super) use compat_body;
+
+pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
+    match model.filter(|model| !app.model_names().contains(model)) {
+        Some(model) => {
+            let message =
+                format!("there is no model `{model}`; this server has `{}`", app.served_name());
+            Err(Failure::new(StatusCode::NOT_FOUND, message).for_field("model"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Lists that are read on the threads that answer requests must be short.
+pub fn check_length(field: &str, length: usize) -> Result<(), Failure> {
+    const MAX_ENTRIES: usize = 4096;
+    match length {
+        ..=MAX_ENTRIES => Ok(()),
+        _ => Err(Failure::of_field(field, format!("has more than {MAX_ENTRIES} entries"))),
+    }
+}
+
+pub fn asks_for_nothing(value: &Value) -> bool {
+    value.is_null()
+        || *value == false
+        || *value == ""
+        || value.as_array().is_some_and(Vec::is_empty)
+        || value.as_object().is_some_and(Map::is_empty)
+}
+
+pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
+    check_length("body", rest.len())?;
+    for (name, value) in rest
+        .iter()
+        .filter(|(name, value)| !value.is_null() && !WITHOUT_EFFECT.contains(&name.as_str()))
+    {
+        if !UNSUPPORTED.contains(&name.as_str()) {
+            return Err(Failure::of_field(name, "is not a field of this route"));
+        }
+        let is_known = |task: &str| {
+            ["t2i", "i2i", "ti2i", "t2v", "i2v", "ti2v"].contains(&task.to_lowercase().as_str())
+        };
+        let is_our_task = name == "task_type" && value.as_str().is_some_and(is_known);
+        if !asks_for_nothing(value) && !is_our_task {
+            let elsewhere = if name.starts_with("image") {
+                "; images go to /v1/images/edits, /v1/videos or /v1/rollouts"
+            } else {
+                ""
+            };
+            return Err(Failure::of_field(name, format!("is not supported{elsewhere}")));
+        }
+    }
+    Ok(())
+}
+
+/// Anyone may call these routes, so they take no path.
+pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
+    let listed = match lora {
+        None => return Ok(None),
+        Some(Value::Bool(_)) => {
+            return Err(Failure::of_field(
+                "lora",
+                "is a list of adapters, or [] for the base model",
+            ));
+        }
+        Some(Value::Object(fields)) if fields.is_empty() => return Ok(None),
+        Some(Value::Array(listed)) => listed.as_slice(),
+        Some(one) => std::slice::from_ref(one),
+    };
+    check_length("lora", listed.len())?;
+    let parse = |one: &Value| {
+        let given = one.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        let given: Map<_, _> = given.map(|(name, value)| (name.clone(), value.clone())).collect();
+        if given.contains_key("path") {
+            return Err(Failure::of_field(
+                "lora",
+                "takes no path; load it with /load_lora_adapter, then name it",
+            ));
+        }
+        typed(given.into()).map_err(|error| error.within("lora").for_field("lora").into())
+    };
+    listed.iter().map(parse).collect::<Result<_, _>>().map(Some)
+}
+
+/// Returns the classifier-free scale and the embedded one. Most families have only the first, which
+/// clients name either way, often with 1 in the other field.
+pub fn guidance(
+    pipeline: &Pipeline,
+    guidance_scale: Option<f64>,
+    true_cfg_scale: Option<f64>,
+) -> Result<(Option<f64>, Option<f64>), Failure> {
+    match (guidance_scale, true_cfg_scale) {
+        // As in diffusers, schnell sets it aside.
+        _ if pipeline.guidance.scale_is_embedded => {
+            Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale)))
+        }
+        _ if pipeline.guidance.is_distilled => Ok((true_cfg_scale, None)),
+        (Some(one), Some(other)) if one != other && one.min(other) > 1.0 => Err(Failure::of_field(
+            "true_cfg_scale",
+            "disagrees with guidance_scale, which for this model is the same thing",
+        )),
+        (Some(one), Some(other)) => Ok((Some(one.max(other)), None)),
+        _ => Ok((guidance_scale.or(true_cfg_scale), None)),
+    }
+}
+
+/// As in SGLang, `width` and `height` win over `size`.
+pub fn set_size(fields: &mut RequestFields, size: Option<&str>) -> Result<(), Failure> {
+    if let Some(size) = size.filter(|&size| size != "auto") {
+        let (width, height) = parse_size(size)
+            .map_err(|_| Failure::of_field("size", "must be auto or WIDTHxHEIGHT"))?;
+        fields.width.get_or_insert(width);
+        fields.height.get_or_insert(height);
+    }
+    Ok(())
+}
+
+pub fn now() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+/// Without a key, a URL's only protection is that it cannot be guessed.
+pub fn unguessable_id() -> crate::Result<String> {
+    Ok(format!("{:014x}{:014x}", random_seed()?, random_seed()?))
+}
+
+/// PyTorch's CUDA noise depends on the GPU, so there is nothing there to match.
+pub fn rng(generator_device: Option<&str>) -> Result<Rng, Failure> {
+    match generator_device {
+        Some("cpu") => Ok(Rng::Torch),
+        None | Some("cuda") => Ok(Rng::Chacha),
+        Some(_) => Err(Failure::of_field("generator_device", "must be cpu or cuda")),
+    }
+}
+
+pub fn seeded(
+    app: &App,
+    fields: RequestFields,
+    seeds: Option<&Seeds>,
+    count: usize,
+) -> Result<RequestFields, Failure> {
+    crate::memory::within_limit("samples", count as f64, "max_rows", app.options.max_rows as f64)?;
+    let from = |first: u64| (0..count as u64).map(|row| first.saturating_add(row)).collect();
+    let seeds = match seeds {
+        Some(Seeds::Each(seeds)) if seeds.len() != count => {
+            return Err(Failure::of_field(
+                "seed",
+                format!("must list {count} seeds, one for each sample"),
+            ));
+        }
+        Some(Seeds::Each(seeds)) => seeds.clone(),
+        Some(Seeds::First(first)) => from(*first),
+        // Halved, so that the last still has 53 bits.
+        None | Some(Seeds::Fresh(_)) => from(random_seed()? / 2),
+    };
+    Ok(RequestFields { samples_per_prompt: Some(count), seeds: Some(seeds), ..fields })
+}
