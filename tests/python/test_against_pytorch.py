@@ -19,9 +19,10 @@ DEMO = ROOT / "assets/demo"
 
 
 @torch.no_grad()
-def drift(path, checkpoint, dtype=torch.float32):
+def drift(path, checkpoint, dtype=torch.float32, first_step=0):
     trajectory = Trajectory.load(path, "torch")
-    return (log_probs(trajectory, denoisers(checkpoint, dtype)) - trajectory.log_probs).abs()
+    scores = log_probs(trajectory, denoisers(checkpoint, dtype), trajectory.sde_steps[first_step:])
+    return (scores - trajectory.log_probs[:, first_step:]).abs()
 
 
 def roll_out(folder, flags):
@@ -49,7 +50,7 @@ def test_a_pytorch_replay_scores_our_rollout(tmp_path, checkpoint, rule, latent_
     if cfg_scale > 1:
         # On the last step, guidance takes PyTorch's own f32 rounding, which varies with the CPU, to
         # the limit.
-        gaps[:, -1] = drift(trajectory, checkpoint, torch.float64)[:, -1]
+        gaps[:, -1:] = drift(trajectory, checkpoint, torch.float64, first_step=-1)
     largest = gaps.max()
     print(f"largest drift {largest:.1e}")
     assert largest <= 2e-6
