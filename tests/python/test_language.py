@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList
 from transformers import generation as processors
 
-from tools.records.language import greedy, log_probs
+from tools.records.language import log_probs
 from tools.serving import message, post, serving, wait_until
 
 QWEN3 = pytest.mark.parametrize("twin", ["qwen3"], indirect=True)
@@ -56,10 +56,11 @@ def assert_close(ours, theirs):
 
 
 def assert_decodes_as(served, model, prompt=PROMPT, count=8):
-    tokens, scores = greedy(model, prompt, count)
+    """Decoding is greedy if each token is the likeliest after those before, so one pass will do."""
     reply = generate(served, prompt, temperature=0, max_new_tokens=count)
-    assert reply["output_ids"] == tokens
-    assert_close(token_logprobs(reply), scores)
+    best = log_probs(model, prompt + reply["output_ids"])[len(prompt) - 1 : -1].max(1)
+    assert reply["output_ids"] == best.indices.tolist() and len(best.indices) == count
+    assert_close(token_logprobs(reply), best.values)
 
 
 def test_smollm2_decodes_and_scores_as_transformers_does(smol):
