@@ -70,7 +70,7 @@ pub enum Protocol {
     Unirl,
 }
 
-/// What a trainer did. `End` comes from its own route too, and the rest from a front end.
+/// What a trainer did, as its front end reports it. `/end_weight_update` is an `End` too.
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Event {
@@ -345,6 +345,9 @@ impl Machine {
         }
         let dropped_bytes: usize = self.dropped_names.iter().map(String::len).sum();
         let sync = self.staging()?;
+        if sync.expects_bucket {
+            return Err(self.fail(BUCKET_FAILED));
+        }
         if is_adapter && sync.update.weights.count() > 0 {
             return Err(self.fail(MIXED));
         }

@@ -9,7 +9,7 @@ from rollflow._arguments import DEFAULT_GROUP
 from rollflow._asgi import error_body, json_response, parse_json, status_of
 from rollflow._payloads import NamedTensors
 from rollflow.errors import InvalidRequest, RollflowError
-from rollflow.sglang_server._staging import Commit
+from rollflow.sglang_server._staging import CommitOptions
 
 Fields = dict[str, Any]
 COMMON = {"weight_version", "abort_all_requests"}
@@ -45,10 +45,11 @@ def group_of(fields: Fields) -> str:
     return typed(fields, "group_name", str) or DEFAULT_GROUP
 
 
-def commit_of(fields: Fields) -> Commit:
-    return Commit(
-        typed(fields, "weight_version", str, int), bool(typed(fields, "abort_all_requests", bool))
-    )
+def commit_of(fields: Fields) -> CommitOptions:
+    return {
+        "weight_version": typed(fields, "weight_version", str, int),
+        "abort_all_requests": typed(fields, "abort_all_requests", bool),
+    }
 
 
 def in_module(tensors: NamedTensors, fields: Fields) -> NamedTensors:

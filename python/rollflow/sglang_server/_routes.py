@@ -43,7 +43,7 @@ JSON_BYTES = 16 << 20
 # A trainer's pipeline stages all join at once, and each waits for the others' engines.
 MAX_CALLS = MAX_GROUPS
 TENSORS, ADAPTER = "/update_weights_from_tensor", "/load_lora_adapter_from_tensors"
-BROADCAST, DISK = "/update_weights_from_distributed", "/update_weights_from_disk"
+BROADCAST = "/update_weights_from_distributed"
 SERVER_INFO = ("/server_info", "/get_server_info")
 # slime holds a server's options against its own, as SGLang spells them.
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
@@ -84,18 +84,9 @@ class Routes:
             if request.method == "GET" and path in SERVER_INFO:
                 info = await self.proxy.get(request, path)
                 return json_response(info | {"dtype": DTYPES.get(info["dtype"], "auto")})
-            return await (self.answer(route, request) if route else self.forward(request))
+            return await (self.answer(route, request) if route else self.proxy.forward(request))
         except RollflowError as error:
             return error_response(error)
-
-    async def forward(self, request: Request, body: bytes | None = None) -> Response:
-        is_update = request.method == "POST" and request.scope["path"] in (TENSORS, DISK)
-        if is_update and self.staging.is_gathering():
-            await self.proxy.authorize(request)
-            why = "the engine's own updates cannot follow broadcasts or payloads in one pause"
-            await self.on_a_thread(self.staging.fail, why)
-            raise errors.WrongState(why)
-        return await self.proxy.forward(request, body)
 
     async def answer(self, route: Callable[[Fields], Any], request: Request) -> Response:
         await self.proxy.authorize(request)
@@ -110,7 +101,7 @@ class Routes:
             async with self.bodies.read(request, max_bytes) as body:
                 fields = parse(body)
                 if path == TENSORS and "serialized_named_tensors" not in fields:
-                    return await self.forward(request, bytes(body))
+                    return await self.proxy.forward(request, bytes(body))
                 return json_response(await self.on_a_thread(route, fields))
         except (RollflowError, asyncio.CancelledError) as error:
             if path in (TENSORS, BROADCAST):
