@@ -75,8 +75,7 @@ impl Class {
     pub fn resolve(&self, mut given: Keys) -> Result<Keys> {
         if let Some(Value::Object(nested)) = self.nested_in.and_then(|key| given.remove(key)) {
             // These two concern the weights, which belong to the larger model.
-            given
-                .retain(|key, _| ["quantization_config", "transformers_weights"].contains(&&**key));
+            given.retain(|key, _| key == "quantization_config" || key == "transformers_weights");
             given.extend(nested);
         }
         if let Some(Value::Array(defaulted)) = given.remove("_use_default_values") {

@@ -20,7 +20,6 @@ use crate::files;
 use crate::progress::Report;
 pub use chat::ChatTemplate;
 pub use class::{Class, Keys};
-use hub::Hub;
 pub use hub::is_repository_id;
 pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
 pub use tensors::{Bytes, Listing, MESSAGE_KEY, Stored, Tensors};
@@ -41,7 +40,7 @@ enum Source {
     /// Configurations by file name, over the demo's, and no weights.
     Random(Value),
     Folder(PathBuf),
-    Hub(Box<Hub>),
+    Hub(Box<hub::Hub>),
 }
 
 /// Where one of a checkpoint's files is.
@@ -63,7 +62,7 @@ impl<'a> Checkpoint<'a> {
         } else if path.is_dir() {
             Source::Folder(path.to_owned())
         } else if hub::is_repository_id(name) {
-            Source::Hub(Hub::new(name, revision)?.into())
+            Source::Hub(hub::Hub::new(name, revision)?.into())
         } else {
             let message =
                 format!("model `{name}` is not a folder, a hub id (owner/name) or `{DEMO}`");
@@ -78,12 +77,8 @@ impl<'a> Checkpoint<'a> {
 
     /// A model that has only `files`, a JSON object of configurations, and random weights.
     pub fn random(name: &str, files: &str, report: Report<'a>) -> Result<Self> {
-        Ok(Self {
-            name: name.to_owned(),
-            source: Source::Random(files::parse_json(files)?).into(),
-            prefix: String::new(),
-            report,
-        })
+        let source = Source::Random(files::parse_json(files)?);
+        Ok(Self { name: name.to_owned(), source: source.into(), prefix: String::new(), report })
     }
 
     /// A subfolder, as a checkpoint of its own.
@@ -163,7 +158,7 @@ impl<'a> Checkpoint<'a> {
     fn prefetch(&self, files: &[String]) -> Result<()> {
         let Source::Hub(hub) = &*self.source else { return Ok(()) };
         let files: Vec<String> = files.iter().map(|file| self.in_source(file)).collect();
-        hub.fetch(&files.iter().map(String::as_str).collect::<Vec<_>>(), self.report).map(drop)
+        hub.fetch(&files, self.report).map(drop)
     }
 
     fn find(&self, file: &str) -> Result<Option<Location>> {
@@ -174,7 +169,7 @@ impl<'a> Checkpoint<'a> {
                 Some(root.join(file)).filter(|path| path.is_file()).map(Location::Disk)
             }
             Source::Hub(hub) => {
-                hub.fetch(&[&file], self.report)?.pop().flatten().map(Location::Disk)
+                hub.fetch(&[file], self.report)?.pop().flatten().map(Location::Disk)
             }
         })
     }
@@ -192,10 +187,8 @@ impl<'a> Checkpoint<'a> {
             Source::Hub(hub) => hub.why_missing(),
             _ => String::new(),
         };
-        Error::new(
-            ErrorKind::NotFound,
-            format!("{} has no {}{why}", self.name, self.in_source(file)),
-        )
+        let file = self.in_source(file);
+        Error::new(ErrorKind::NotFound, format!("{} has no {file}{why}", self.name))
     }
 
     /// A file's path as errors show it.
@@ -224,11 +217,8 @@ impl<'a> Checkpoint<'a> {
 
     /// One of rollflow's own files, which the hub is not asked for.
     pub fn local_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
-        if matches!(*self.source, Source::Demo | Source::Folder(_)) {
-            self.optional_json(file)
-        } else {
-            Ok(None)
-        }
+        let is_local = matches!(*self.source, Source::Demo | Source::Folder(_));
+        if is_local { self.optional_json(file) } else { Ok(None) }
     }
 
     /// The keys that `class` reads from a configuration file, with its defaults for absent ones.

@@ -88,13 +88,10 @@ impl Shards {
     fn indexed(folder: &Checkpoint, index: &str) -> Result<Option<Vec<Tensors<'static>>>> {
         let Some(Index { weight_map }) = folder.optional_json(index)? else { return Ok(None) };
         let names = Vec::from_iter(weight_map.into_values().collect::<BTreeSet<_>>());
+        let place = folder.place(index);
         for name in &names {
             let is_plain = Path::new(name).file_name() == Some(name.as_ref());
-            require!(
-                is_plain,
-                "{} names `{name}`, which is outside its folder",
-                folder.place(index)
-            );
+            require!(is_plain, "{place} names `{name}`, which is outside its folder");
         }
         folder.prefetch(&names)?;
         let open = |name: &String| folder.tensors(name)?.ok_or_else(|| folder.missing(name));

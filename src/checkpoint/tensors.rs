@@ -25,11 +25,10 @@ pub const MESSAGE_KEY: &str = "rollflow";
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub enum Bytes<'a> {
+    /// A message, or a file that is built in.
     Memory(Cow<'a, [u8]>),
-    Disk {
-        file: File,
-        when_opened: Stamp,
-    },
+    /// An open file, with the length and modification time that it had.
+    Disk { file: File, when_opened: Stamp },
     /// This many bytes in a GPU's memory, which only its kernels can read.
     OnGpu(u64),
 }
@@ -117,10 +116,8 @@ impl<'a> Tensors<'a> {
         bytes.read(&name, 0, &mut prefix)?;
         require!(&prefix != b"version ", "{name} is a Git LFS pointer; run `git lfs pull`");
         let header_length = u64::from_le_bytes(prefix);
-        require!(
-            header_length <= MAX_HEADER_BYTES,
-            "{name} is not a safetensors file; pickles are never read"
-        );
+        let has_header = header_length <= MAX_HEADER_BYTES;
+        require!(has_header, "{name} is not a safetensors file; pickles are never read");
         let data_start = 8 + header_length;
         require!(data_start <= length, "{name} is truncated: it ends inside its header");
 
@@ -193,11 +190,8 @@ fn locate(manifest: Vec<Listing>, first: u64, length: u64) -> Result<BTreeMap<St
     let mut sorted: Vec<_> = manifest.iter().collect();
     sorted.sort_unstable_by_key(|&listing| (listing.start_idx, listing.end_idx, &listing.name));
     for (before, after) in sorted.iter().zip(sorted.iter().skip(1)) {
-        let [name, next] = [&before.name, &after.name];
-        require!(
-            before.end_idx <= after.start_idx,
-            "tensors {name} and {next} overlap in the bucket"
-        );
+        let is_apart = before.end_idx <= after.start_idx;
+        require!(is_apart, "tensors {} and {} overlap in the bucket", before.name, after.name);
     }
     let mut entries = BTreeMap::new();
     for Listing { name, shape, dtype, start_idx: start, end_idx: end, numel } in manifest {
@@ -216,14 +210,10 @@ fn locate(manifest: Vec<Listing>, first: u64, length: u64) -> Result<BTreeMap<St
         let needed =
             shape.iter().try_fold(size, |bytes: u64, &axis| bytes.checked_mul(axis as u64));
         let bytes = end - start;
-        require!(
-            needed == Some(bytes),
-            "tensor {name} has {bytes} bytes, which is not {dtype} {shape:?}"
-        );
-        require!(
-            numel.is_none_or(|count| count == bytes || count == bytes / size),
-            "the numel of tensor {name} is neither its bytes nor its elements"
-        );
+        let fits = needed == Some(bytes);
+        require!(fits, "tensor {name} has {bytes} bytes, which is not {dtype} {shape:?}");
+        let is_counted = numel.is_none_or(|count| count == bytes || count == bytes / size);
+        require!(is_counted, "the numel of tensor {name} is neither its bytes nor its elements");
         require!(!entries.contains_key(&name), "tensor {name} is listed twice");
         entries.insert(name, Entry { dtype: known, shape, start: first + start });
     }

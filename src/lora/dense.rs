@@ -31,11 +31,8 @@ pub fn bind<'a>(names: &KeyIndex<'a>, key: &str, tensor: Stored<'a>) -> Result<V
         let values = source(key, tensor, entry, rows)?;
         let outputs = entry.spec.shape[0];
         let rank = outputs.min(entry.spec.elements() / outputs);
-        let [down, up] = if rank == outputs {
-            [values, TensorSource::identity(rank)]
-        } else {
-            [TensorSource::identity(rank), values]
-        };
+        let identity = TensorSource::identity(rank);
+        let [down, up] = if rank == outputs { [values, identity] } else { [identity, values] };
         bound.push(Diff::Matrix(LoraPair { layer, rank, scale: 1.0, down, up, bias: None }));
     }
     Ok(bound)
@@ -52,11 +49,8 @@ fn source<'a>(
     let shape = [&[rows.total], row_shape].concat();
     let [found, needed] =
         [tensor.shape, &shape].map(|shape| shape.iter().filter(|&&axis| axis != 1));
-    require!(
-        found.eq(needed),
-        "{key} has shape {:?}, but its parameter has {shape:?}",
-        tensor.shape
-    );
+    let fits = found.eq(needed);
+    require!(fits, "{key} has shape {:?}, but its parameter has {shape:?}", tensor.shape);
     let first = rows.first * row_shape.iter().product::<usize>();
     Ok(TensorSource::new(key, tensor)?.starting_at(first))
 }

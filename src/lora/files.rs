@@ -9,7 +9,6 @@ use super::TargetExpert;
 use super::keys::{self, Role};
 use crate::checkpoint::{Bytes, Checkpoint, MESSAGE_KEY, Tensors, is_repository_id};
 use crate::error::{Error, ErrorKind, Result, invalid, require};
-use crate::files;
 use crate::progress::Report;
 
 const PEFT_FILE: &str = "adapter_model.safetensors";
@@ -63,11 +62,10 @@ impl AdapterFile {
         let id = &path[..id_end];
         let in_hub = path.get(id_end + 1..).filter(|file| !file.is_empty());
         let is_mistyped = id.ends_with(".safetensors") || path.split('/').any(|part| part == "..");
+        let local_file = local.parent().zip(local.file_name()).filter(|_| local.is_file());
         let (root, file) = if local.is_dir() {
             (local, only_file(local))
-        } else if let Some((folder, name)) =
-            local.parent().zip(local.file_name()).filter(|_| local.is_file())
-        {
+        } else if let Some((folder, name)) = local_file {
             (folder, name.to_str().map(str::to_owned))
         } else if is_repository_id(id) && !is_mistyped && !Path::new(id).exists() {
             (Path::new(id), in_hub.map(str::to_owned))
@@ -90,10 +88,8 @@ impl AdapterFile {
                 name == PEFT_FILE || tensors.iter().any(|(key, _)| key.starts_with("base_model."));
             let config = format!("{}{PEFT_CONFIG}", &file[..file.len() - name.len()]);
             let peft_config = if is_peft { checkpoint.optional_json(&config)? } else { None };
-            require!(
-                peft_config.is_some() || name != PEFT_FILE,
-                "{path} has no {PEFT_CONFIG}, which holds its alpha"
-            );
+            let is_complete = peft_config.is_some() || name != PEFT_FILE;
+            require!(is_complete, "{path} has no {PEFT_CONFIG}, which holds its alpha");
             return Ok(Self { tensors, peft_config });
         }
         let pickle = PICKLE_FILES.iter().find(|name| root.join(name).exists());
@@ -136,21 +132,13 @@ fn only_file(folder: &Path) -> Option<String> {
 
 /// Whether a local file or folder is an adapter rather than a trajectory or a model.
 pub fn is_adapter(path: &Path) -> bool {
-    let has_pairs = |tensors: Tensors| {
-        tensors.iter().any(|(key, _)| keys::split(key).is_some() || keys::dense(key).is_some())
-    };
-    match path.is_dir() {
-        true => {
-            !path.join("model_index.json").exists()
-                && [PEFT_FILE, DIFFUSERS_FILE].iter().any(|file| path.join(file).exists())
-        }
-        false => {
-            !files::is_stream(path)
-                && Bytes::open(path)
-                    .and_then(|bytes| Tensors::parse(String::new(), bytes))
-                    .is_ok_and(has_pairs)
-        }
+    if path.is_dir() {
+        let has = |file: &str| path.join(file).exists();
+        return !has("model_index.json") && (has(PEFT_FILE) || has(DIFFUSERS_FILE));
     }
+    let is_lora_key = |key: &str| keys::split(key).is_some() || keys::dense(key).is_some();
+    let tensors = Bytes::open(path).and_then(|bytes| Tensors::parse(String::new(), bytes));
+    tensors.is_ok_and(|tensors| tensors.iter().any(|(key, _)| is_lora_key(key)))
 }
 
 /// What can be said of an adapter without a model.

@@ -65,16 +65,12 @@ const DENOISER_PREFIXES: [&str; 5] =
 /// Which of the original layer's outputs are ours.
 #[derive(Clone, Copy)]
 pub enum Part {
+    /// All of them.
     Whole,
     /// One of several equal parts, such as the keys of a fused `qkv`.
-    Fused {
-        index: usize,
-        of: usize,
-    },
+    Fused { index: usize, of: usize },
     /// The outputs that follow the first `multiple × in_features`.
-    After {
-        multiple: usize,
-    },
+    After { multiple: usize },
     /// All of them, with the two halves exchanged.
     Swapped,
 }
@@ -87,6 +83,11 @@ pub struct Rows {
 }
 
 impl Part {
+    /// One of the three equal parts of a fused `qkv`.
+    pub const fn qkv(index: usize) -> Self {
+        Self::Fused { index, of: 3 }
+    }
+
     /// For a layer whose weight has this shape.
     fn rows(self, shape: &[usize]) -> Rows {
         let outputs = shape[0];
@@ -148,9 +149,8 @@ const DIFF_ENDINGS: [(&str, &str); 4] =
     [(".scale.diff", ""), (".diff", ""), (".diff_b", ".bias"), (".diff_m", ".modulation")];
 
 pub fn dense(key: &str) -> Option<String> {
-    DIFF_ENDINGS
-        .iter()
-        .find_map(|(ending, meant)| Some(format!("{}{meant}", key.strip_suffix(ending)?)))
+    let mut endings = DIFF_ENDINGS.iter();
+    endings.find_map(|(ending, meant)| Some(format!("{}{meant}", key.strip_suffix(ending)?)))
 }
 
 /// kohya writes dots as underscores, so all names are compared that way.
@@ -165,22 +165,23 @@ pub fn mentions(key: &str, layer: &str) -> bool {
 
 pub type Target<'a, Id = MatrixId> = ((Id, &'a ParamInfo), Rows);
 
+/// By component, and by name with underscores for dots.
+type Targets<'a, Id> = HashMap<(&'static str, String), Vec<Target<'a, Id>>>;
+
 pub struct KeyIndex<'a> {
     prefixes: Vec<(String, &'static str)>,
-    layers: HashMap<(&'static str, String), Vec<Target<'a>>>,
-    vectors: HashMap<(&'static str, String), Vec<Target<'a, TensorId>>>,
+    layers: Targets<'a, MatrixId>,
+    vectors: Targets<'a, TensorId>,
 }
 
 impl<'a> KeyIndex<'a> {
     pub fn new(catalog: &'a Catalog, key_map: KeyMap) -> Self {
         let ours =
             catalog.components().into_iter().map(|model| (format!("{}_", model.name), model.name));
-        let foreign = DENOISER_PREFIXES
-            .map(|prefix| (prefix, DENOISER))
-            .into_iter()
-            .chain(key_map.prefixes.iter().copied());
+        let usual = DENOISER_PREFIXES.iter().map(|&prefix| (prefix, DENOISER));
+        let foreign = usual.chain(key_map.prefixes.iter().copied());
         let foreign = foreign.map(|(prefix, component)| (underscored(prefix), component));
-        let mut layers: HashMap<_, Vec<Target>> = HashMap::new();
+        let mut layers = Targets::new();
         for layer @ (_, entry) in catalog.linears() {
             for Alias { name, part } in key_map.names(entry) {
                 let targets = layers.entry((entry.component.name, underscored(&name))).or_default();
@@ -191,7 +192,7 @@ impl<'a> KeyIndex<'a> {
         let takes_offsets = |entry: &ParamInfo| {
             [DENOISER, "text_encoder"].iter().any(|kind| entry.component.name.starts_with(kind))
         };
-        let mut vectors: HashMap<_, Vec<_>> = HashMap::new();
+        let mut vectors = Targets::new();
         for vector @ (_, entry) in catalog.vectors().filter(|(_, entry)| takes_offsets(entry)) {
             let ending = if entry.name.ends_with(".bias") { ".bias" } else { "" };
             // A bias is fused and split as its layer's weight is.
@@ -208,21 +209,17 @@ impl<'a> KeyIndex<'a> {
 
     /// Returns several targets if the key names a fused layer.
     pub fn find(&self, stem: &str) -> Option<&[Target<'a>]> {
-        self.look_up(&self.layers, stem).map(Vec::as_slice)
+        self.look_up(&self.layers, stem)
     }
 
     pub fn find_vectors(&self, name: &str) -> Option<&[Target<'a, TensorId>]> {
-        self.look_up(&self.vectors, name).map(Vec::as_slice)
+        self.look_up(&self.vectors, name)
     }
 
-    fn look_up<'t, T>(
-        &self,
-        table: &'t HashMap<(&'static str, String), T>,
-        name: &str,
-    ) -> Option<&'t T> {
+    fn look_up<'t, T>(&self, table: &'t Targets<'a, T>, name: &str) -> Option<&'t [Target<'a, T>]> {
         let name = underscored(&name.replacen("base_model.model.", "", 1));
         self.prefixes.iter().find_map(|(prefix, component)| {
-            table.get(&(*component, name.strip_prefix(prefix)?.to_owned()))
+            table.get(&(*component, name.strip_prefix(prefix)?.to_owned())).map(Vec::as_slice)
         })
     }
 }

@@ -8,13 +8,12 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::KeyMap;
 use super::dense::{self, Diff};
 use super::embeddings::{BaseModel, SavedEmbedding};
 use super::files::AdapterFile;
 use super::keys::{self, DENOISER, KeyIndex, Role, Target};
 use super::peft::PeftConfig;
-use super::unbound;
+use super::{KeyMap, unbound};
 use crate::checkpoint::{Stored, Tensors};
 use crate::error::{Error, Result, invalid, listed, require};
 use crate::progress::Report;
@@ -143,9 +142,8 @@ impl AdapterLoader {
     pub fn load_tensors(&self, name: &str, tensors: &Tensors, config: &Value) -> Result<Adapter> {
         let config = PeftConfig::parse(config, self.limits.is_extended);
         let config = Arc::new(config.map_err(|error| error.within("peft_config"))?);
-        let alpha = tensors
-            .iter()
-            .find(|(key, _)| keys::split(key).is_some_and(|(_, role)| role == Role::Alpha));
+        let is_alpha = |key| keys::split(key).is_some_and(|(_, role)| role == Role::Alpha);
+        let alpha = tensors.iter().find(|(key, _)| is_alpha(key));
         if let Some((key, _)) = alpha.filter(|_| !self.limits.is_extended) {
             return Err(invalid!(
                 "{key} is an alpha for one layer, which like alpha_pattern needs --lora-scaling extended"
@@ -197,10 +195,8 @@ impl AdapterLoader {
         let mut entries = layers.chain(bound.offsets.iter().map(|offset| offset.vector.1));
         let names_second = entries.any(|entry| entry.component.name == SECOND_EXPERT);
         let second = self.catalog.component(SECOND_EXPERT);
-        if experts == TargetExpert::AsNamed
-            || names_second
-            || (experts == TargetExpert::All && second.is_err())
-        {
+        let has_only_one = experts == TargetExpert::All && second.is_err();
+        if experts == TargetExpert::AsNamed || names_second || has_only_one {
             return Ok(bound);
         }
         second?;
@@ -250,11 +246,9 @@ impl AdapterLoader {
                 bound.pairs.push(self.pair(stem, target, &group, scaling, origin)?);
             }
         }
-        require!(tensors.iter().next().is_some(), "the adapter has no tensors");
-        require!(
-            bound.embeddings.len() < tensors.iter().count(),
-            "the adapter has only saved embeddings"
-        );
+        let count = tensors.iter().count();
+        require!(count > 0, "the adapter has no tensors");
+        require!(bound.embeddings.len() < count, "the adapter has only saved embeddings");
         for saved in &bound.embeddings {
             saved.check_equals(&self.base, &self.catalog)?;
         }
@@ -347,13 +341,9 @@ impl AdapterLoader {
             down.shape
         );
         // A convolution over patches has a B of 1 × 1 filters.
-        let fits =
-            up.shape.starts_with(&[outputs, rank]) && up.shape[2..].iter().all(|&axis| axis == 1);
-        require!(
-            fits,
-            "{up_key} has shape {:?}, but its layer needs [{outputs}, {rank}]",
-            up.shape
-        );
+        let shape = up.shape;
+        let fits = shape.starts_with(&[outputs, rank]) && shape[2..].iter().all(|&axis| axis == 1);
+        require!(fits, "{up_key} has shape {shape:?}, but its layer needs [{outputs}, {rank}]");
         if let Some(max) = self.limits.max_rank {
             require!(rank <= max, "{stem} has rank {rank}, and max_lora_rank is {max}");
         }
@@ -376,10 +366,10 @@ impl AdapterLoader {
         );
         let bias = group.bias.map(|(key, bias)| {
             require!(has_bias != Some(false), "lora_bias is false, but there is {key}");
+            let shape = bias.shape;
             require!(
-                bias.shape == [outputs],
-                "{key} has shape {:?}, but its layer needs [{outputs}]",
-                bias.shape
+                shape == [outputs],
+                "{key} has shape {shape:?}, but its layer needs [{outputs}]"
             );
             Ok(TensorSource::new(key, bias)?.starting_at(rows.first))
         });

@@ -75,12 +75,12 @@ impl PeftConfig {
         let is_plain =
             |field: &str| HARMLESS_FIELDS.contains(&field) || INIT_SETTINGS.contains(&field);
         for (field, value) in fields.iter().filter(|(field, _)| !is_plain(field)) {
-            match (is_active(field, value), EXTENDED.contains(&field.as_str())) {
-                (true, true) => require!(is_extended, "{field} needs --lora-scaling extended"),
-                (true, false) => {
-                    return Err(invalid!("{field} is {value}, which is not plain LoRA"));
-                }
-                (false, _) => {}
+            if is_active(field, value) {
+                require!(
+                    EXTENDED.contains(&field.as_str()),
+                    "{field} is {value}, which is not plain LoRA"
+                );
+                require!(is_extended, "{field} needs --lora-scaling extended");
             }
         }
         let number =
@@ -123,9 +123,8 @@ impl Patterns {
         let patterns = patterns
             .ok_or_else(|| invalid!("{field} must map up to {MAX_PATTERNS} names to numbers"))?;
         let compile = |(pattern, value): (&String, &Value)| {
-            let regex = RegexBuilder::new(&format!(r"^(.*\.)?({pattern})$"))
-                .size_limit(MAX_PATTERN_BYTES)
-                .build();
+            let anchored = format!(r"^(.*\.)?({pattern})$");
+            let regex = RegexBuilder::new(&anchored).size_limit(MAX_PATTERN_BYTES).build();
             regex.ok().zip(value.as_f64()).ok_or_else(|| {
                 invalid!(
                     "{field} needs regular expressions with numbers, not {pattern:?} with {value}"

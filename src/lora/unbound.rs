@@ -29,13 +29,9 @@ const FEATURES: [(&str, &str); 13] = [
 pub fn refusal(keys: &[&str]) -> Error {
     let unknown = || keys.iter().filter(|key| keys::split(key).is_none());
     let feature = FEATURES.iter().find(|(mark, _)| unknown().any(|key| key.contains(mark)));
-    let hint = feature.map(|(_, name)| format!(", and {name} is not supported"));
-    invalid!(
-        "{} keys bind to no linear layer of a loaded component{}: {}",
-        keys.len(),
-        hint.unwrap_or_default(),
-        listed(keys)
-    )
+    let hint = feature.map_or(String::new(), |(_, name)| format!(", and {name} is not supported"));
+    let count = keys.len();
+    invalid!("{count} keys bind to no linear layer of a loaded component{hint}: {}", listed(keys))
 }
 
 /// The `unbound` keys that would change the result if they were left out. The others add

@@ -12,8 +12,7 @@ use crate::checkpoint::ChatTemplate;
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
 use crate::models::denoisers::flux2::{self, Flux2};
-use crate::models::text::decoder::classes::QWEN3;
-use crate::models::text::decoder::{self, Decoder};
+use crate::models::text::decoder::{self, Decoder, classes::QWEN3};
 use crate::models::vae::kl::{self, AutoencoderKl};
 use crate::samplers::schedule::Family;
 use crate::weights::{Component, Plan};
@@ -25,9 +24,8 @@ const NUM_LAYERS: usize = OUTPUT_LAYERS[2];
 
 fn published_name(stored: &str) -> Option<String> {
     decoder::published_name(stored).filter(|name| {
-        let layer = name
-            .strip_prefix("model.layers.")
-            .and_then(|rest| rest.split('.').next()?.parse().ok());
+        let rest = name.strip_prefix("model.layers.");
+        let layer = rest.and_then(|rest| rest.split('.').next()?.parse().ok());
         name != "model.norm.weight" && layer < Some(NUM_LAYERS)
     })
 }
@@ -46,7 +44,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     );
 
     let encoder = components.if_selected(TEXT_ENCODER, || {
-        Encoder::new(components, text_dim / OUTPUT_LAYERS.len(), plan)
+        Ok(Box::new(Encoder::new(components, text_dim / OUTPUT_LAYERS.len(), plan)?) as _)
     })?;
     let denoiser = plan
         .component(diffusers_model(TRANSFORMER, &flux2::CLASS), |scope| Flux2::new(scope, &config));
@@ -71,10 +69,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         conditions: vec![("embeds", vec![None, Some(text_dim)])],
         experts: vec![Box::new(denoiser)],
         calibration: None,
-        prompt_encoder: match encoder {
-            Some(encoder) => Ok(Box::new(encoder)),
-            None => Err("the text_encoder component"),
-        },
+        prompt_encoder: encoder.ok_or("the text_encoder component"),
         text_encoders: text_encoder::names(plan),
         vae,
     })
@@ -88,15 +83,9 @@ struct Encoder {
 impl Encoder {
     fn new(components: &Components, hidden_size: usize, plan: &mut Plan) -> Result<Self> {
         let text_dim = ("a third of the transformer's joint_attention_dim", hidden_size);
-        let qwen = TextEncoder::qwen(
-            components,
-            &QWEN3,
-            text_dim,
-            Some(NUM_LAYERS),
-            published_name,
-            plan,
-        )?
-        .require_right_padding()?;
+        let layers = Some(NUM_LAYERS);
+        let qwen = TextEncoder::qwen(components, &QWEN3, text_dim, layers, published_name, plan)?;
+        let qwen = qwen.require_right_padding()?;
         let folder = components.checkpoint.folder(&tokenizer_folder(qwen.name));
         let encoder = Self { qwen, template: ChatTemplate::open(&folder)? };
         encoder.chat("").map_err(|error| error.within(folder.place("chat_template.jinja")))?;

@@ -18,11 +18,6 @@ pub const KEY_MAP: KeyMap = KeyMap {
     absent: &["text_projection"],
 };
 
-/// One of the three equal parts of a fused `qkv`.
-const fn qkv(index: usize) -> Part {
-    Part::Fused { index, of: 3 }
-}
-
 /// `linear1` fuses q, k and v with the MLP's input projection, which is four times as large.
 const fn beside_mlp(index: usize) -> Part {
     Part::Fused { index, of: 7 }
@@ -47,13 +42,13 @@ const OUTSIDE_BLOCKS: [(&str, &str, Part); 15] = [
 ];
 
 const IN_DOUBLE_BLOCKS: [(&str, &str, Part); 22] = [
-    ("attn.to_q", "img_attn.qkv", qkv(0)),
-    ("attn.to_k", "img_attn.qkv", qkv(1)),
-    ("attn.to_v", "img_attn.qkv", qkv(2)),
+    ("attn.to_q", "img_attn.qkv", Part::qkv(0)),
+    ("attn.to_k", "img_attn.qkv", Part::qkv(1)),
+    ("attn.to_v", "img_attn.qkv", Part::qkv(2)),
     ("attn.to_out.0", "img_attn.proj", Part::Whole),
-    ("attn.add_q_proj", "txt_attn.qkv", qkv(0)),
-    ("attn.add_k_proj", "txt_attn.qkv", qkv(1)),
-    ("attn.add_v_proj", "txt_attn.qkv", qkv(2)),
+    ("attn.add_q_proj", "txt_attn.qkv", Part::qkv(0)),
+    ("attn.add_k_proj", "txt_attn.qkv", Part::qkv(1)),
+    ("attn.add_v_proj", "txt_attn.qkv", Part::qkv(2)),
     ("attn.to_add_out", "txt_attn.proj", Part::Whole),
     ("ff.net.0.proj", "img_mlp.0", Part::Whole),
     ("ff.net.2", "img_mlp.2", Part::Whole),
@@ -86,20 +81,20 @@ const IN_SINGLE_BLOCKS: [(&str, &str, Part); 10] = [
 
 /// XLabs keeps its LoRA matrices in attention processors, where 1 is the image and 2 the text.
 const XLABS_IN_DOUBLE_BLOCKS: [(&str, &str, Part); 8] = [
-    ("attn.to_q", "processor.qkv_lora1", qkv(0)),
-    ("attn.to_k", "processor.qkv_lora1", qkv(1)),
-    ("attn.to_v", "processor.qkv_lora1", qkv(2)),
+    ("attn.to_q", "processor.qkv_lora1", Part::qkv(0)),
+    ("attn.to_k", "processor.qkv_lora1", Part::qkv(1)),
+    ("attn.to_v", "processor.qkv_lora1", Part::qkv(2)),
     ("attn.to_out.0", "processor.proj_lora1", Part::Whole),
-    ("attn.add_q_proj", "processor.qkv_lora2", qkv(0)),
-    ("attn.add_k_proj", "processor.qkv_lora2", qkv(1)),
-    ("attn.add_v_proj", "processor.qkv_lora2", qkv(2)),
+    ("attn.add_q_proj", "processor.qkv_lora2", Part::qkv(0)),
+    ("attn.add_k_proj", "processor.qkv_lora2", Part::qkv(1)),
+    ("attn.add_v_proj", "processor.qkv_lora2", Part::qkv(2)),
     ("attn.to_add_out", "processor.proj_lora2", Part::Whole),
 ];
 
 const XLABS_IN_SINGLE_BLOCKS: [(&str, &str, Part); 4] = [
-    ("attn.to_q", "processor.qkv_lora", qkv(0)),
-    ("attn.to_k", "processor.qkv_lora", qkv(1)),
-    ("attn.to_v", "processor.qkv_lora", qkv(2)),
+    ("attn.to_q", "processor.qkv_lora", Part::qkv(0)),
+    ("attn.to_k", "processor.qkv_lora", Part::qkv(1)),
+    ("attn.to_v", "processor.qkv_lora", Part::qkv(2)),
     ("proj_out", "processor.proj_lora", Part::Whole),
 ];
 

@@ -71,9 +71,7 @@ impl GenerationConfig {
         });
         config.suppress_tokens.get_or_insert_default().extend(banned);
         for tokens in [&mut config.suppress_tokens, &mut config.begin_suppress_tokens] {
-            tokens
-                .iter_mut()
-                .for_each(|tokens| tokens.retain(|&token| (token as usize) < vocab_size));
+            tokens.get_or_insert_default().retain(|&token| (token as usize) < vocab_size);
             tokens.take_if(|tokens| tokens.is_empty());
         }
         Ok(config)
@@ -83,9 +81,8 @@ impl GenerationConfig {
         let unsupported = unsupported();
         let is_on = |(name, value): &(&String, &Value)| {
             let Some(off) = unsupported.get(name) else { return false };
-            !value.is_null()
-                && *value != off
-                && (off.as_f64().is_none() || value.as_f64() != off.as_f64())
+            let is_same_number = off.as_f64().is_some() && value.as_f64() == off.as_f64();
+            !value.is_null() && *value != off && !is_same_number
         };
         let has_phrases = self.bad_words_ids.iter().flatten().any(|word| word.len() > 1);
         let name = self.rest.iter().find(is_on).map(|(name, _)| name.as_str());

@@ -19,12 +19,11 @@ pub struct Geometry {
 impl Geometry {
     /// For an image model with RoPE, whose only limit is the size of diffusers' position tables.
     pub(super) fn image(channels: usize, vae_scale_factor: usize, patch_size: usize) -> Self {
-        let max_tokens_per_axis = 4096;
         Self {
             channels,
             vae_scale_factor,
             patch_size,
-            max_tokens_per_axis,
+            max_tokens_per_axis: 4096,
             frames_per_latent: None,
         }
     }
@@ -55,10 +54,9 @@ impl Geometry {
         let mut shape = vec![self.channels];
         if let Some(stride) = self.frames_per_latent {
             let [fewer, more] = self.nearest_frames(frames);
-            let nearest = if fewer == more {
-                format!("is {more}")
-            } else {
-                format!("are {fewer} and {more}")
+            let nearest = match fewer == more {
+                true => format!("is {more}"),
+                false => format!("are {fewer} and {more}"),
             };
             require!(
                 field = "frames",

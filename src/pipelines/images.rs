@@ -50,15 +50,14 @@ impl ImageInput {
 
 impl Pipeline {
     pub fn check_image_count(&self, count: usize) -> Result<()> {
-        match self.defaults.image.max_images() {
-            0 => require!(field = "image", count == 0, "this model takes no image"),
-            max => require!(
-                field = "image",
-                count <= max,
-                "this model takes at most {max} image{}, not {count}",
-                if max > 1 { "s" } else { "" }
-            ),
-        }
+        let max = self.defaults.image.max_images();
+        let noun = if max > 1 { "images" } else { "image" };
+        require!(field = "image", max > 0 || count == 0, "this model takes no image");
+        require!(
+            field = "image",
+            count <= max,
+            "this model takes at most {max} {noun}, not {count}"
+        );
         require!(
             field = "image",
             count > 0 || self.defaults.image != ImageInput::VideoCondition,
@@ -82,26 +81,17 @@ impl Pipeline {
     }
 
     /// Takes `[height, width, 3]` in ±1, for a sample of this many frames.
-    pub fn encode_image(
-        &self,
-        ctx: ForwardContext,
-        image: &Tensor,
-        frames: usize,
-    ) -> Result<Tensor> {
+    pub fn encode_image(&self, ctx: ForwardContext, rgb: &Tensor, frames: usize) -> Result<Tensor> {
         let is_video_condition = self.defaults.image == ImageInput::VideoCondition;
-        let latent = self
-            .vae()?
-            .encode(ctx, image, if is_video_condition { frames } else { 1 })
-            .computed()?;
+        let frames = if is_video_condition { frames } else { 1 };
+        let latent = self.vae()?.encode(ctx, rgb, frames).computed()?;
         let Some(channels) = self.geometry.frames_per_latent.filter(|_| is_video_condition) else {
             return Ok(latent);
         };
         let masked = || {
             let (_, frames, height, width) = latent.shape().dims4()?;
-            let given = Tensor::from_vec(
-                vec![1f32; channels * height * width],
-                (channels, 1, height, width),
-            )?;
+            let ones = vec![1f32; channels * height * width];
+            let given = Tensor::from_vec(ones, (channels, 1, height, width))?;
             Tensor::cat(&[&given.pad_with_zeros(1, 0, frames - 1)?, &latent], 0)
         };
         masked().computed()

@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::text_encoder::tokenizer_folder;
 use super::{Defaults, FAMILIES, Pipeline};
-use crate::checkpoint::{Checkpoint, Class, Config, DIFFUSERS_STEM, TokenizerClass};
+use crate::checkpoint::{Checkpoint, Class, Config, DIFFUSERS_STEM, Tokenizer, TokenizerClass};
 use crate::error::{Error, Result, from_json, invalid, require};
 use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::{Family, Schedule};
@@ -26,13 +27,12 @@ pub const EXPERTS: [&str; 2] = [TRANSFORMER, "transformer_2"];
 /// Which components to load.
 #[derive(Clone, Debug)]
 pub enum Selection {
+    /// Exactly these.
     Named(Vec<String>),
+    /// The denoisers, and these.
     DenoisersAnd(Vec<String>),
     /// The denoisers, and these if the checkpoint has them.
-    Needed {
-        text_encoders: bool,
-        vae: bool,
-    },
+    Needed { text_encoders: bool, vae: bool },
 }
 
 #[derive(Deserialize)]
@@ -90,12 +90,8 @@ impl Components<'_> {
         self.selected.iter().any(|selected| selected == name)
     }
 
-    pub fn if_selected<T>(
-        &self,
-        name: &str,
-        build: impl FnOnce() -> Result<T>,
-    ) -> Result<Option<T>> {
-        self.has(name).then(build).transpose()
+    pub fn if_selected<T>(&self, name: &str, new: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        self.has(name).then(new).transpose()
     }
 
     /// Declares the VAE in `plan`, if it is selected.
@@ -134,16 +130,12 @@ impl Components<'_> {
     }
 
     /// The one of `supported` that the index names for a component, or the first if it names none.
-    pub fn class_of(
-        &self,
-        component: &str,
-        supported: &[&'static Class],
-    ) -> Result<&'static Class> {
-        let Some(name) = self.declared_class(component)? else { return Ok(supported[0]) };
-        supported.iter().copied().find(|class| class.name == name).ok_or_else(|| {
+    pub fn class_of(&self, name: &str, supported: &[&'static Class]) -> Result<&'static Class> {
+        let Some(declared) = self.declared_class(name)? else { return Ok(supported[0]) };
+        supported.iter().copied().find(|class| class.name == declared).ok_or_else(|| {
             let names = Vec::from_iter(supported.iter().map(|class| class.name)).join(" or ");
-            let error = invalid!("{} is not supported here, only {names}", name.escape_debug());
-            self.error_at(component, error)
+            let error = invalid!("{} is not supported here, only {names}", declared.escape_debug());
+            self.error_at(name, error)
         })
     }
 
@@ -153,13 +145,12 @@ impl Components<'_> {
         self.checkpoint.config_of(&format!("{component}/config.json"), class)
     }
 
-    pub fn tokenizer_class(
-        &self,
-        component: &str,
-        default: TokenizerClass,
-    ) -> Result<TokenizerClass> {
-        let Some(name) = self.declared_class(component)? else { return Ok(default) };
-        TokenizerClass::named(&name).map_err(|error| self.error_at(component, error))
+    /// The tokenizer of the text encoder `encoder`, of the class that the index names or else `default`.
+    pub fn tokenizer(&self, encoder: &str, default: TokenizerClass) -> Result<Tokenizer> {
+        let folder = tokenizer_folder(encoder);
+        let class = self.declared_class(&folder)?.map(|name| TokenizerClass::named(&name));
+        let class = class.transpose().map_err(|error| self.error_at(&folder, error))?;
+        Tokenizer::open(&self.checkpoint.folder(&folder), class.unwrap_or(default))
     }
 
     pub fn schedule(&self, family: Family) -> Result<Schedule> {
@@ -210,12 +201,9 @@ impl Index {
                 present.iter().copied().filter(is_needed).map(str::to_owned).collect()
             }
         };
-        for name in &selected {
-            require!(
-                present.contains(&name.as_str()),
-                "there is no component `{name}`; the model has {}",
-                present.join(", ")
-            );
+        if let Some(name) = selected.iter().find(|name| !present.contains(&name.as_str())) {
+            let present = present.join(", ");
+            return Err(invalid!("there is no component `{name}`; the model has {present}"));
         }
         for name in denoisers() {
             require!(selected.contains(&name.to_owned()), "the components must include {name}");

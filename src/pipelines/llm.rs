@@ -9,8 +9,7 @@ use super::generation_config::{self, GenerationConfig};
 use crate::checkpoint::{ChatTemplate, Checkpoint, Class, LlmTokenizer, TRANSFORMERS_STEM};
 use crate::error::{Result, invalid, require};
 use crate::lora::{Alias, KeyMap, Part};
-use crate::models::text::decoder::classes::BY_MODEL_TYPE;
-use crate::models::text::decoder::{self, Decoder};
+use crate::models::text::decoder::{self, Decoder, classes::BY_MODEL_TYPE};
 use crate::weights::{Component, LANGUAGE_MODEL, Plan};
 
 /// With tied embeddings, an adapter's `lm_head` is our `embed_tokens`.
@@ -55,9 +54,8 @@ fn class_of(json: &Value) -> Result<&'static Class> {
             names.join(", ")
         )
     };
-    for (key, name) in
-        [("architectures", &json["architectures"][0]), ("_class_name", &json["_class_name"])]
-    {
+    let architecture = &json["architectures"][0];
+    for (key, name) in [("architectures", architecture), ("_class_name", &json["_class_name"])] {
         if !name.is_null() && !names.iter().any(|known| name == known) {
             return Err(unsupported(key, name));
         }
@@ -113,10 +111,10 @@ impl LanguageModel {
 
     pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<()> {
         let largest = ids.iter().max().map_or(0, |&id| id as usize);
+        let size = self.vocab_size;
         require!(
-            largest < self.vocab_size,
-            "{field} has the token {largest}, outside the vocabulary of {}",
-            self.vocab_size
+            largest < size,
+            "{field} has the token {largest}, outside the vocabulary of {size}"
         );
         Ok(())
     }

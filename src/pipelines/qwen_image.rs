@@ -13,8 +13,7 @@ use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
 use crate::lora::KeyMap;
 use crate::models::denoisers::qwen_image::{self, QwenImage};
-use crate::models::text::decoder::classes::QWEN2_5_VL;
-use crate::models::text::decoder::{self, Decoder};
+use crate::models::text::decoder::{self, Decoder, classes::QWEN2_5_VL};
 use crate::models::vae::causal::{self, CausalVae};
 use crate::samplers::schedule::Family;
 use crate::weights::Plan;
@@ -39,16 +38,17 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     ])?;
 
     // A user may leave out the text encoder and the VAE, but never the denoiser.
-    let text_dim = ("the transformer's joint_attention_dim", config.joint_attention_dim);
-    let text_encoder = components.if_selected(TEXT_ENCODER, || {
-        TextEncoder::qwen(components, &QWEN2_5_VL, text_dim, None, decoder::published_name, plan)
+    let text_dim = config.joint_attention_dim;
+    let encoder = components.if_selected(TEXT_ENCODER, || {
+        let text_dim = ("the transformer's joint_attention_dim", text_dim);
+        let names = decoder::published_name;
+        let qwen = TextEncoder::qwen(components, &QWEN2_5_VL, text_dim, None, names, plan)?;
+        Ok(Box::new(Encoder { qwen }) as _)
     })?;
-    let denoiser = plan.component(diffusers_model(TRANSFORMER, &qwen_image::CLASS), |scope| {
-        QwenImage::new(scope, &config)
-    });
-    let vae = components.vae(diffusers_model(VAE, &causal::QWEN_IMAGE), plan, |scope| {
-        CausalVae::new(scope, &vae_config, false)
-    });
+    let denoiser = diffusers_model(TRANSFORMER, &qwen_image::CLASS);
+    let denoiser = plan.component(denoiser, |scope| QwenImage::new(scope, &config));
+    let vae = diffusers_model(VAE, &causal::QWEN_IMAGE);
+    let vae = components.vae(vae, plan, |scope| CausalVae::new(scope, &vae_config, false));
 
     let vae_scale_factor = vae_config.scale_factor_spatial();
     let is_full_size = config.num_layers == 60 && config.hidden_size() == 3072;
@@ -76,10 +76,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         experts: vec![Box::new(denoiser)],
         calibration: is_full_size
             .then(|| Calibration::published("Qwen-Image", 0.2, TEACACHE_COEFFICIENTS)),
-        prompt_encoder: match text_encoder {
-            Some(qwen) => Ok(Box::new(Encoder { qwen })),
-            None => Err("the text_encoder component"),
-        },
+        prompt_encoder: encoder.ok_or("the text_encoder component"),
         text_encoders: text_encoder::names(plan),
         vae,
     })

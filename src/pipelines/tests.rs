@@ -21,11 +21,8 @@ fn full_size_names_and_shapes_are_those_of_the_reference_models() {
     for model in models.into_iter().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
         let mut plan = Plan::default();
         let has_coefficients = full_size(&model, &mut plan).calibration.is_some();
-        assert_eq!(
-            has_coefficients,
-            ["flux.1-dev", "qwen-image", "wan2.1-1.3b", "wan2.1-14b"].contains(&model.as_str()),
-            "{model}"
-        );
+        let calibrated = ["flux.1-dev", "qwen-image", "wan2.1-1.3b", "wan2.1-14b"];
+        assert_eq!(has_coefficients, calibrated.contains(&model.as_str()), "{model}");
         assert!(plan.components.len() >= 3, "{model}");
         for (component, parameters) in plan.components {
             let stored = testing::published_shapes(&model, component.name).into_iter();
@@ -42,10 +39,8 @@ fn full_size_names_and_shapes_are_those_of_the_reference_models() {
 #[test]
 fn qwen_images_prefix_is_34_tokens_of_the_real_vocabulary() {
     let Some(checkpoint) = testing::real_tokenizers() else { return };
-    let tokens = Tokenizer::open(&checkpoint.folder("qwen"), TokenizerClass::Qwen2)
-        .unwrap()
-        .encode(qwen_image::PREFIX, 99)
-        .unwrap();
+    let tokenizer = Tokenizer::open(&checkpoint.folder("qwen"), TokenizerClass::Qwen2).unwrap();
+    let tokens = tokenizer.encode(qwen_image::PREFIX, 99).unwrap();
     assert_eq!(tokens.unpadded.len(), qwen_image::PREFIX_TOKENS);
 }
 
@@ -93,12 +88,8 @@ fn absent_keys_have_the_defaults_of_the_reference_classes() {
             let is_same = *value == theirs[key] || value.as_f64().is_some_and(|x| theirs[key] == x);
             assert!(is_same, "{}: {key} is {value}, not {}", class.name, theirs[key]);
         }
-        assert_eq!(
-            class.resolve(Keys::new()).is_ok(),
-            class.resolve(theirs).is_ok(),
-            "{}",
-            class.name
-        );
+        let is_supported = class.resolve(theirs).is_ok();
+        assert_eq!(class.resolve(Keys::new()).is_ok(), is_supported, "{}", class.name);
     }
     assert!(records.is_empty());
 }

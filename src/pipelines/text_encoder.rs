@@ -33,16 +33,6 @@ pub fn tokenizer_folder(name: &str) -> String {
     name.replace("text_encoder", "tokenizer")
 }
 
-fn open_tokenizer(
-    components: &Components,
-    encoder: &str,
-    default_class: TokenizerClass,
-) -> Result<Tokenizer> {
-    let folder = tokenizer_folder(encoder);
-    let class = components.tokenizer_class(&folder, default_class)?;
-    Tokenizer::open(&components.checkpoint.folder(&folder), class)
-}
-
 impl TextEncoder<Clip> {
     /// Also returns the configuration, which the caller checks against its denoiser's.
     pub fn clip(
@@ -52,7 +42,7 @@ impl TextEncoder<Clip> {
         plan: &mut Plan,
     ) -> Result<(Self, clip::Config)> {
         let config: clip::Config = components.config(name, class)?;
-        let tokenizer = open_tokenizer(components, name, TokenizerClass::Clip)?;
+        let tokenizer = components.tokenizer(name, TokenizerClass::Clip)?;
         let has_projection = class.name == clip::WITH_PROJECTION.name;
         let build = if has_projection { Clip::with_projection } else { Clip::new };
         let published_name = clip::published_name;
@@ -78,7 +68,7 @@ impl TextEncoder<T5> {
         let class = components.class_of(name, &[&t5::CLASS, &t5::UMT5])?;
         let config: t5::Config = components.config(name, class)?;
         require_equal([(&format!("{name}'s d_model (hidden_size)"), config.d_model), text_dim])?;
-        let tokenizer = open_tokenizer(components, name, TokenizerClass::T5)?;
+        let tokenizer = components.tokenizer(name, TokenizerClass::T5)?;
         let component =
             Component { name, stem: TRANSFORMERS_STEM, class, published_name: t5::published_name };
         let model = plan.component(component, |scope| T5::new(scope, &config));
@@ -107,7 +97,7 @@ impl TextEncoder<Decoder> {
             !config.has_dynamic_rope() || config.max_position_embeddings >= MAX_PROMPT_TOKENS,
             "text_encoder's dynamic rope_scaling needs a max_position_embeddings of {MAX_PROMPT_TOKENS}"
         );
-        let tokenizer = open_tokenizer(components, name, TokenizerClass::Qwen2)?;
+        let tokenizer = components.tokenizer(name, TokenizerClass::Qwen2)?;
         let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
         let (rope, _) = config.rope()?;
         let model = plan.component(component, |scope| {
@@ -130,11 +120,11 @@ impl<M> TextEncoder<M> {
 
     pub fn tokenize(
         &self,
-        prompt: &str,
+        text: &str,
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Tokens> {
-        self.check(self.tokenizer.encode(prompt, length)?, length, warnings)
+        self.check(self.tokenizer.encode(text, length)?, length, warnings)
     }
 
     /// The first `length` ids, unpadded, of a prompt that the tokenizer has truncated to `limit`.

@@ -17,11 +17,6 @@ pub struct Continuation {
     field: String,
 }
 
-pub struct Cut {
-    /// What the field held, which must show in the rendered text.
-    text: String,
-}
-
 impl Continuation {
     /// Takes `continue_final_message` out of the variables, and settles `add_generation_prompt`.
     pub fn take(context: &mut Map<String, Value>, messages: &[Value]) -> Result<Option<Self>> {
@@ -44,7 +39,8 @@ impl Continuation {
         Ok(field.map(|field| Self { field }))
     }
 
-    pub fn mark(&self, messages: &mut [Value], template: &str) -> Result<Cut> {
+    /// Returns the text that the field held, for [`cut_at_mark`].
+    pub fn mark(&self, messages: &mut [Value], template: &str) -> Result<String> {
         let field = self.field.as_str();
         let absent =
             || invalid!("continue_final_message needs a last message with text in {field:?}");
@@ -58,29 +54,30 @@ impl Continuation {
             fields.iter().any(|field| template.contains(field)),
             "continue_final_message is for {field:?}, which the chat template does not read"
         );
-        let mut cut = Cut { text: String::new() };
+        let mut original = String::new();
         for field in fields {
             let place = match &mut last[field] {
                 Value::Array(parts) => parts.iter_mut().rev().find_map(|part| part.get_mut("text")),
                 whole => Some(whole),
             };
             let Some(Value::String(text)) = place else { return Err(absent()) };
-            cut.text.clone_from(text);
+            original.clone_from(text);
             text.push_str(MARK);
         }
-        Ok(cut)
+        Ok(original)
     }
 }
 
-impl Cut {
-    pub fn apply(self, mut rendered: String) -> Result<String> {
-        let is_shown = rendered.contains(self.text.trim_matches(is_space));
-        let end = rendered.rfind(MARK.trim_end()).filter(|_| is_shown).ok_or_else(|| {
-            invalid!("continue_final_message is set, but the chat template drops or changes the last message")
-        })?;
-        let is_trimmed = !rendered[end..].starts_with(MARK);
-        let kept = &rendered[..end];
-        rendered.truncate(if is_trimmed { kept.trim_end_matches(is_space).len() } else { end });
-        Ok(rendered)
-    }
+/// `original` is the marked text, which must show in `rendered`.
+pub fn cut_at_mark(mut rendered: String, original: &str) -> Result<String> {
+    let is_shown = rendered.contains(original.trim_matches(is_space));
+    let end = rendered.rfind(MARK.trim_end()).filter(|_| is_shown).ok_or_else(|| {
+        invalid!(
+            "continue_final_message is set, but the chat template drops or changes the last message"
+        )
+    })?;
+    let is_trimmed = !rendered[end..].starts_with(MARK);
+    let kept = &rendered[..end];
+    rendered.truncate(if is_trimmed { kept.trim_end_matches(is_space).len() } else { end });
+    Ok(rendered)
 }

@@ -11,6 +11,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value, filters
 use regex::Regex;
 
 use super::{methods, printing};
+use crate::checkpoint::Keys;
 
 const NAME: &str = "chat_template";
 
@@ -20,8 +21,6 @@ const FUEL: u64 = 50_000_000;
 /// Filters that take the place of operators, under names that no template can write.
 const CONCATENATE: &str = "~";
 const REMAINDER: &str = "%";
-
-pub struct Jinja(Environment<'static>);
 
 pub fn template_error(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, why.into())
@@ -37,12 +36,8 @@ pub fn translate(source: &str) -> String {
     GENERATION.replace_all(&source, "${1}with${2}").into_owned()
 }
 
-pub fn check(source: &str) -> Result<(), Error> {
-    compile(source).map(drop)
-}
-
 /// minijinja has no hook for operators, so those that print values are replaced in its bytecode.
-fn compile(source: &str) -> Result<Instructions<'_>, Error> {
+pub fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     const UNCACHED: u8 = !0;
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     let mut generator = CodeGenerator::new(NAME, source);
@@ -60,38 +55,33 @@ fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     Ok(instructions)
 }
 
-impl Jinja {
-    pub fn new() -> Self {
-        let mut environment = Environment::new();
-        environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(methods::call);
-        environment
-            .set_formatter(|output, _, value| Ok(output.write_str(&printing::text(value)?)?));
-        environment
-            .add_function("raise_exception", |why: String| Err::<String, _>(template_error(why)));
-        environment.add_function("strftime_now", strftime_now);
-        add_filters(&mut environment);
-        add_tests(&mut environment);
-        Self(environment)
-    }
+pub fn environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(methods::call);
+    environment.set_formatter(|output, _, value| Ok(output.write_str(&printing::text(value)?)?));
+    environment
+        .add_function("raise_exception", |why: String| Err::<String, _>(template_error(why)));
+    environment.add_function("strftime_now", strftime_now);
+    add_filters(&mut environment);
+    add_tests(&mut environment);
+    environment
+}
 
-    pub fn render(
-        &self,
-        source: &str,
-        context: &serde_json::Map<String, serde_json::Value>,
-    ) -> Result<String, Error> {
-        let instructions = compile(source)?;
-        let mut text = String::new();
-        machinery::eval(
-            &self.0,
-            &instructions,
-            Value::from(Serde(context)),
-            &BTreeMap::new(),
-            &mut machinery::make_string_output(&mut text),
-            AutoEscape::None,
-        )?;
-        Ok(text)
-    }
+pub fn render(environment: &Environment, source: &str, context: &Keys) -> Result<String, Error> {
+    let instructions = compile(source)?;
+    let context = Value::from(Serde(context));
+    let mut text = String::new();
+    let output = &mut machinery::make_string_output(&mut text);
+    machinery::eval(
+        environment,
+        &instructions,
+        context,
+        &BTreeMap::new(),
+        output,
+        AutoEscape::None,
+    )?;
+    Ok(text)
 }
 
 /// Most of these turn their value into text, which must be Python's text.
@@ -108,36 +98,26 @@ fn add_filters(environment: &mut Environment) {
     let or_zero = |default: Option<Value>, keywords: &Kwargs, zero: Value| {
         default.or((!keywords.has("default")).then_some(zero))
     };
-    environment.add_filter(
-        "int",
-        move |state: &State,
-              value: &Value,
-              default: Option<Value>,
-              base: Option<u32>,
-              keywords: Kwargs| {
-            filters::int(state, value, or_zero(default, &keywords, Value::from(0)), base, keywords)
-        },
-    );
-    environment.add_filter(
-        "float",
-        move |state: &State, value: &Value, default: Option<Value>, keywords: Kwargs| {
-            filters::float(state, value, or_zero(default, &keywords, Value::from(0.0)), keywords)
-        },
-    );
+    let int = move |state: &State, value: &Value, default, base, keywords: Kwargs| {
+        filters::int(state, value, or_zero(default, &keywords, Value::from(0)), base, keywords)
+    };
+    let float = move |state: &State, value: &Value, default, keywords: Kwargs| {
+        filters::float(state, value, or_zero(default, &keywords, Value::from(0.0)), keywords)
+    };
+    environment.add_filter("int", int);
+    environment.add_filter("float", float);
     let as_methods = ["capitalize", "lower", "replace", "upper"].map(|name| (name, name));
     for (filter, method) in as_methods.into_iter().chain([("trim", "strip")]) {
-        environment.add_filter(
-            filter,
-            move |state: &mut State, value: &Value, args: Rest<Value>| {
-                // `replace` prints its arguments too, but for the count.
-                let print = |(place, arg): (usize, &Value)| match place {
-                    0 | 1 if method == "replace" => printing::text(arg).map(Value::from),
-                    _ => Ok(arg.clone()),
-                };
-                let args = args.iter().enumerate().map(print).collect::<Result<Vec<_>, _>>()?;
-                methods::call(state, &printing::text(value)?.into(), method, &args)
-            },
-        );
+        let call = move |state: &mut State, value: &Value, args: Rest<Value>| {
+            // `replace` prints its arguments too, but for the count.
+            let print = |(place, arg): (usize, &Value)| match place {
+                0 | 1 if method == "replace" => printing::text(arg).map(Value::from),
+                _ => Ok(arg.clone()),
+            };
+            let args = args.iter().enumerate().map(print).collect::<Result<Vec<_>, _>>()?;
+            methods::call(state, &printing::text(value)?.into(), method, &args)
+        };
+        environment.add_filter(filter, call);
     }
     environment.add_filter(
         "format",

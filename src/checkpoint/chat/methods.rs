@@ -54,9 +54,8 @@ pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Res
         "splitlines" => split_lines(text, from_args::<(Option<bool>,)>(args)?.0 == Some(true)),
         "index" | "rindex" => {
             let place = call(state, value, &name.replace("index", "find"), args)?;
-            (place != Value::from(-1))
-                .then_some(place)
-                .ok_or_else(|| template_error("substring not found"))?
+            let is_found = place != Value::from(-1);
+            is_found.then_some(place).ok_or_else(|| template_error("substring not found"))?
         }
         "title" => title(text).into(),
         "format" => pycompat::unknown_method_callback(state, value, name, &printed(text, args)?)?,
@@ -102,10 +101,9 @@ fn split(text: &str, from_end: bool, args: &[Value]) -> Result<Value, Error> {
 fn words(mut rest: &str, count: usize, from_end: bool) -> Vec<&str> {
     let mut words = Vec::new();
     loop {
-        rest = if from_end {
-            rest.trim_end_matches(is_space)
-        } else {
-            rest.trim_start_matches(is_space)
+        rest = match from_end {
+            true => rest.trim_end_matches(is_space),
+            false => rest.trim_start_matches(is_space),
         };
         let halves = match from_end {
             true => rest.rsplit_once(is_space).map(|(others, word)| (word, others)),

@@ -14,11 +14,10 @@ use serde_json::{Map, Value, json};
 use super::Checkpoint;
 use crate::error::{Error, Result, invalid, listed, require};
 use continuation::Continuation;
-use jinja::Jinja;
 use sources::{DEFAULT, TOOL_USE};
 
 pub struct ChatTemplate {
-    jinja: Jinja,
+    environment: minijinja::Environment<'static>,
     /// By name. A template that cannot be parsed is no reason to refuse plain prompts.
     templates: BTreeMap<String, Template>,
     /// Such as `bos_token`.
@@ -35,7 +34,7 @@ impl ChatTemplate {
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
         let config = checkpoint.optional_json("tokenizer_config.json")?.unwrap_or_default();
         let mut chat = Self {
-            jinja: Jinja::new(),
+            environment: jinja::environment(),
             templates: BTreeMap::new(),
             special_tokens: sources::special_tokens(checkpoint, &config)?,
         };
@@ -48,7 +47,7 @@ impl ChatTemplate {
     }
 
     pub fn exists(&self) -> bool {
-        self.templates.get(DEFAULT).is_some_and(|template| jinja::check(&template.source).is_ok())
+        self.templates.get(DEFAULT).is_some_and(|template| jinja::compile(&template.source).is_ok())
     }
 
     pub fn special_token(&self, name: &str) -> Option<&str> {
@@ -63,19 +62,16 @@ impl ChatTemplate {
         require!(!messages.is_empty(), "messages is empty");
         let continuation = Continuation::take(&mut context, messages)?;
         let mut render = |mut messages: Vec<Value>| {
-            let cut = continuation.as_ref().map(|last| last.mark(&mut messages, &template.source));
-            let cut = cut.transpose()?;
+            let mark = |last: &Continuation| last.mark(&mut messages, &template.source);
+            let marked = continuation.as_ref().map(mark).transpose()?;
             context.insert("messages".to_owned(), messages.into());
-            let text = self.jinja.render(&template.source, &context).map_err(refusal)?;
-            match cut {
-                Some(cut) => cut.apply(text),
-                None => Ok(text),
-            }
+            let text =
+                jinja::render(&self.environment, &template.source, &context).map_err(refusal)?;
+            let Some(marked) = marked else { return Ok(text) };
+            continuation::cut_at_mark(text, &marked)
         };
-        let normalize = |joins_parts| {
-            let normalized =
-                messages.iter().map(|message| messages::normalized(message, joins_parts));
-            normalized.collect::<Result<Vec<_>>>()
+        let normalize = |joins_parts| -> Result<Vec<_>> {
+            messages.iter().map(|message| messages::normalized(message, joins_parts)).collect()
         };
         render(normalize(!template.reads_parts)?).or_else(|error| {
             // OpenAI's clients send parts and null to every model. Where transformers would fail
@@ -95,21 +91,15 @@ impl ChatTemplate {
     }
 
     fn choose(&self, name: Option<Value>, tools: &Value) -> Result<&Template> {
-        require!(
-            !self.templates.is_empty(),
-            "messages need a template, and this model has no chat template"
-        );
-        require!(
-            tools.is_null()
-                || tools.as_array().is_some_and(|list| list.iter().all(Value::is_object)),
-            "tools must be a list of JSON schemas"
-        );
+        let has_any = !self.templates.is_empty();
+        require!(has_any, "messages need a template, and this model has no chat template");
+        let are_schemas = tools.as_array().is_some_and(|list| list.iter().all(Value::is_object));
+        require!(tools.is_null() || are_schemas, "tools must be a list of JSON schemas");
+        let has_tools = !tools.is_null() && self.templates.contains_key(TOOL_USE);
         let name = match &name {
             Some(Value::String(name)) => name,
-            None | Some(Value::Null) => {
-                let has_tools = !tools.is_null() && self.templates.contains_key(TOOL_USE);
-                if has_tools { TOOL_USE } else { DEFAULT }
-            }
+            None | Some(Value::Null) if has_tools => TOOL_USE,
+            None | Some(Value::Null) => DEFAULT,
             Some(_) => "",
         };
         self.templates.get(name).ok_or_else(|| {
@@ -123,7 +113,7 @@ impl ChatTemplate {
         let part = json!({"type": "text", "text": "Sample part"});
         context.insert("messages".to_owned(), json!([{"role": "user", "content": [part]}]));
         // A list that is printed whole has its text in quotes.
-        self.jinja.render(source, &context).is_ok_and(|text| {
+        jinja::render(&self.environment, source, &context).is_ok_and(|text| {
             text.contains("Sample part") && !text.contains("part'}") && !text.contains("part\"}")
         })
     }

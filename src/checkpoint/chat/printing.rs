@@ -46,9 +46,8 @@ fn repr(value: &Value, depth: usize) -> Result<String, Error> {
 }
 
 fn deeper(depth: usize) -> Result<usize, Error> {
-    (depth < MAX_DEPTH)
-        .then_some(depth + 1)
-        .ok_or_else(|| template_error("a value is nested too deeply"))
+    let too_deep = || template_error("a value is nested too deeply");
+    (depth < MAX_DEPTH).then_some(depth + 1).ok_or_else(too_deep)
 }
 
 /// Rust switches to an exponent where Python does, but gives it no sign or padding.
@@ -143,9 +142,8 @@ impl JsonWriter {
             }
             self.new_line(depth + 1);
             if is_map {
-                self.string(
-                    &item.as_str().map_or_else(|| json_scalar(item), |key| Ok(key.into()))?,
-                );
+                let key = item.as_str().map_or_else(|| json_scalar(item), |key| Ok(key.into()))?;
+                self.string(&key);
                 self.json += &self.key_separator;
             }
             self.value(&if is_map { value.get_item(item)? } else { item.clone() }, deeper(depth)?)?;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Keys};
 use crate::error::Result;
 
 pub const DEFAULT: &str = "default";
@@ -13,10 +13,8 @@ pub const TOOL_USE: &str = "tool_use";
 
 const FOLDER: &str = "additional_chat_templates";
 
-type Config = Map<String, Value>;
-
 /// By name. As in transformers, any template file sets aside all those in `config`.
-pub fn templates(checkpoint: &Checkpoint, config: &Config) -> Result<BTreeMap<String, String>> {
+pub fn templates(checkpoint: &Checkpoint, config: &Keys) -> Result<BTreeMap<String, String>> {
     let mut found = BTreeMap::new();
     found.extend(checkpoint.text("chat_template.jinja")?.map(|text| (DEFAULT.to_owned(), text)));
     for name in additional_names(checkpoint)? {
@@ -41,23 +39,21 @@ fn additional_names(checkpoint: &Checkpoint) -> Result<Vec<String>> {
     Ok(files.iter().filter_map(|file| Some(file.strip_suffix(".jinja")?.to_owned())).collect())
 }
 
-fn listed_in(config: &Config) -> BTreeMap<String, String> {
+fn listed_in(config: &Keys) -> BTreeMap<String, String> {
     let named = |name: &str, text: &Value| Some((name.to_owned(), text.as_str()?.to_owned()));
+    let item = |item: &Value| named(item["name"].as_str()?, &item["template"]);
     match config.get("chat_template").unwrap_or_default() {
-        Value::Array(list) => list
-            .iter()
-            .filter_map(|item| named(item["name"].as_str()?, &item["template"]))
-            .collect(),
+        Value::Array(list) => list.iter().filter_map(item).collect(),
         Value::Object(map) => map.iter().filter_map(|(name, text)| named(name, text)).collect(),
         text => named(DEFAULT, text).into_iter().collect(),
     }
 }
 
-pub fn special_tokens(checkpoint: &Checkpoint, config: &Config) -> Result<Config> {
+pub fn special_tokens(checkpoint: &Checkpoint, config: &Keys) -> Result<Keys> {
     let mut settings = config.clone();
     // transformers reads the older file only beside a configuration of the older kind, and lets it win.
     if !config.contains_key("added_tokens_decoder") {
-        let older: Option<Config> = checkpoint.optional_json("special_tokens_map.json")?;
+        let older: Option<Keys> = checkpoint.optional_json("special_tokens_map.json")?;
         settings.extend(older.unwrap_or_default());
     }
     let extra = ["extra_special_tokens", "model_specific_special_tokens"];

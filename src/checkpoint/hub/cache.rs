@@ -97,11 +97,8 @@ impl Cache {
     }
 
     /// Links a blob into a snapshot.
-    pub fn link(
-        &self,
-        Metadata { commit, etag, .. }: &Metadata,
-        file: &str,
-    ) -> io::Result<PathBuf> {
+    pub fn link(&self, metadata: &Metadata, file: &str) -> io::Result<PathBuf> {
+        let Metadata { commit, etag, .. } = metadata;
         let path = self.snapshot(commit).join(file);
         create_parent(&path)?;
         if path.is_symlink() && !path.exists() {
@@ -146,9 +143,9 @@ impl Cache {
                 seen = activity;
                 since = Instant::now();
             } else if since.elapsed() > timeout {
+                let path = path.display();
                 let why = format!(
-                    "another process holds {} and has made no progress for {timeout:?}",
-                    path.display()
+                    "another process holds {path} and has made no progress for {timeout:?}"
                 );
                 return Err(io::Error::new(io::ErrorKind::TimedOut, why));
             }

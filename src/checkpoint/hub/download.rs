@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use reqwest::StatusCode;
@@ -14,37 +14,17 @@ use sha2::{Digest, Sha256};
 use super::cache::{Cache, Cached};
 use super::remote::{Failure, Metadata, Remote, header};
 use super::retry::{Backoff, MAX_RETRIES};
-use crate::error::Error;
 
 const BUFFER_BYTES: usize = 1 << 20;
 
 /// Another process's download is waited for until it has stalled for this many download timeouts.
 const LOCK_TIMEOUTS: u32 = 10;
 
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
 pub enum DownloadError {
-    Hub(Failure),
-    Cache(io::Error),
-}
-
-impl From<Failure> for DownloadError {
-    fn from(failure: Failure) -> Self {
-        Self::Hub(failure)
-    }
-}
-
-impl From<io::Error> for DownloadError {
-    fn from(error: io::Error) -> Self {
-        Self::Cache(error)
-    }
-}
-
-impl DownloadError {
-    pub fn explain(self, cache: &Path, of_hub: impl FnOnce(Failure) -> Error) -> Error {
-        match self {
-            Self::Hub(failure) => of_hub(failure),
-            Self::Cache(error) => Error::io("download to", cache, &error),
-        }
-    }
+    Hub(#[from] Failure),
+    Cache(#[from] io::Error),
 }
 
 pub struct Download<'a> {
@@ -60,7 +40,7 @@ impl Download<'_> {
     /// Returns the file's path in its snapshot.
     pub fn run(&self) -> Result<PathBuf, DownloadError> {
         let Metadata { commit, etag, size } = self.metadata;
-        let timeout = self.remote.download_timeout * LOCK_TIMEOUTS;
+        let timeout = self.remote.settings.download_timeout * LOCK_TIMEOUTS;
         let _lock = self.cache.lock(etag, timeout, |bytes| _ = (self.progress)(bytes))?;
         if let Cached::File(path) = self.cache.look_up(commit, self.file) {
             return Ok(path);
@@ -124,10 +104,8 @@ impl Download<'_> {
     }
 
     fn report_progress(&self, length: u64) -> Result<(), Failure> {
-        match (self.progress)(length) {
-            true => Ok(()),
-            false => Err(Failure::Fatal("another file of the model failed".to_owned())),
-        }
+        let cancelled = || Failure::Fatal("another file of the model failed".to_owned());
+        (self.progress)(length).then_some(()).ok_or_else(cancelled)
     }
 
     /// Adds one response's bytes to the `length` that the file has.
@@ -156,7 +134,7 @@ impl Download<'_> {
             self.report_progress(*length)?;
             let count = response.read(&mut buffer).map_err(|error| {
                 let cause = error.get_ref().map_or(&error as &dyn std::error::Error, |inner| inner);
-                Failure::of_connection(cause, self.remote.download_timeout)
+                Failure::of_connection(cause, self.remote.settings.download_timeout)
             })?;
             let end = *length + count as u64;
             match *size {

@@ -9,8 +9,7 @@ mod retry;
 mod settings;
 
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
@@ -19,8 +18,8 @@ use crate::error::{Error, ErrorKind, Result, failed, require};
 use crate::progress::{Progress, Report, Unit};
 use crate::sync::lock;
 use cache::{Cache, Cached};
-use download::Download;
-use remote::{Failure, HeadResult, Metadata, Remote};
+use download::{Download, DownloadError};
+use remote::{Failure, Head, Metadata, Remote};
 use retry::{Backoff, FIRST_CONTACT_RETRIES, MAX_RETRIES};
 use settings::Settings;
 
@@ -64,10 +63,8 @@ enum Located {
 impl Hub {
     pub fn new(id: &str, revision: Option<&str>) -> Result<Self> {
         let revision = revision.unwrap_or("main");
-        require!(
-            revision.split('/').all(is_plain_name),
-            "`{revision}` is not a branch, tag or commit"
-        );
+        let is_plain = revision.split('/').all(is_plain_name);
+        require!(is_plain, "`{revision}` is not a branch, tag or commit");
         let settings = Settings::from_environment()?;
         let hub = Self {
             id: id.to_owned(),
@@ -104,34 +101,29 @@ impl Hub {
     }
 
     /// Returns each file's path in the cache, or `None` if the repository does not have it.
-    pub fn fetch(&self, files: &[&str], report: Report) -> Result<Vec<Option<PathBuf>>> {
-        let mut paths = Vec::new();
+    pub fn fetch(&self, files: &[String], report: Report) -> Result<Vec<Option<PathBuf>>> {
+        let paths = vec![OnceLock::new(); files.len()];
         let mut wanted = Vec::new();
-        for (index, &file) in files.iter().enumerate() {
-            paths.push(match self.locate(file)? {
-                Located::Cached(path) => Some(path),
+        for (file, path) in files.iter().zip(&paths) {
+            match self.locate(file)? {
+                Located::Cached(cached) => _ = path.set(cached),
                 Located::Remote(metadata) => {
-                    wanted.push(Pending { index, file, metadata, bytes: AtomicU64::new(0) });
-                    None
+                    wanted.push(Pending { file, metadata, path, bytes: 0.into() })
                 }
-                Located::Nowhere => None,
-            });
+                Located::Nowhere => {}
+            }
         }
-        for (index, path) in self.download_all(&wanted, report)? {
-            paths[index] = Some(path);
-        }
+        self.download_all(&wanted, report)?;
         // A cache that cannot be written to still serves what it has.
         if let Some(commit) = self.commit().filter(|commit| self.cache.has_snapshot(commit)) {
             self.cache.record_commit(&self.revision, commit).ok();
         }
-        Ok(paths)
+        Ok(paths.into_iter().map(OnceLock::into_inner).collect())
     }
 
     fn locate(&self, file: &str) -> Result<Located> {
-        require!(
-            file.split('/').all(|part| !["", ".", ".."].contains(&part)),
-            "`{file}` is not a path within a repository"
-        );
+        let is_plain = file.split('/').all(|part| !["", ".", ".."].contains(&part));
+        require!(is_plain, "`{file}` is not a path within a repository");
         let last_commit =
             self.commit().map(str::to_owned).or_else(|| self.cache.commit_of(&self.revision));
         let known =
@@ -140,22 +132,20 @@ impl Hub {
         let is_certain = self.commit().is_some() && !matches!(known, Cached::Unknown);
         if !is_certain && self.offline.get().is_none() {
             match self.describe(file, &known)? {
-                Ok(HeadResult::Found(metadata)) => return Ok(self.found(file, metadata)),
-                Ok(HeadResult::Missing(Some(commit))) => {
+                Ok(Head::Found(metadata)) => return Ok(self.found(file, metadata)),
+                Ok(Head::Missing(Some(commit))) => {
                     self.cache.record_absent(self.commit.get_or_init(|| commit), file).ok();
                     return Ok(Located::Nowhere);
                 }
-                Ok(HeadResult::Missing(None)) if !matches!(known, Cached::File(_)) => {
+                Ok(Head::Missing(None)) if !matches!(known, Cached::File(_)) => {
                     return Ok(Located::Nowhere);
                 }
-                Ok(HeadResult::Missing(None)) => self.go_offline(&"the hub no longer has it"),
+                Ok(Head::Missing(None)) => self.go_offline(&"the hub no longer has it"),
                 Err(failure) => {
                     // In the middle of a download, a file that cannot be asked for may well exist.
                     let can_fall_back = !self.has_found_a_file.load(Relaxed)
                         && !matches!(failure, Failure::NoRevision)
-                        && last_commit
-                            .as_ref()
-                            .is_some_and(|commit| self.cache.has_snapshot(commit));
+                        && last_commit.iter().any(|commit| self.cache.has_snapshot(commit));
                     match (&failure, &known) {
                         _ if !can_fall_back => return Err(self.explain(file, failure)),
                         // The hub is up, so it is asked again for whatever the cache lacks.
@@ -193,19 +183,19 @@ impl Hub {
     }
 
     /// Sends the HEAD request. If the cache has an answer to fall back on, there is no retry.
-    fn describe(&self, file: &str, known: &Cached) -> Result<Result<HeadResult, Failure>> {
+    fn describe(&self, file: &str, known: &Cached) -> Result<Result<Head, Failure>> {
         let remote = self.remote()?;
         let revision = self.commit().unwrap_or(&self.revision);
         let Settings { etag_timeout, download_timeout, .. } = self.settings;
         if !matches!(known, Cached::Unknown) {
-            return Ok(remote.describe(revision, file, etag_timeout));
+            return Ok(remote.head(revision, file, etag_timeout));
         }
         let has_answered = self.has_found_a_file.load(Relaxed);
         let mut backoff =
             Backoff::new(if has_answered { MAX_RETRIES } else { FIRST_CONTACT_RETRIES });
         let timeout = if has_answered { etag_timeout.max(download_timeout) } else { etag_timeout };
         loop {
-            let answer = remote.describe(revision, file, timeout);
+            let answer = remote.head(revision, file, timeout);
             match answer.map_err(|failure| backoff.after(failure, file)) {
                 Err(Ok(wait)) => std::thread::sleep(wait),
                 Err(Err(failure)) => return Ok(Err(failure)),
@@ -214,8 +204,8 @@ impl Hub {
         }
     }
 
-    fn download_all(&self, wanted: &[Pending], report: Report) -> Result<Vec<(usize, PathBuf)>> {
-        let Some(first) = wanted.first() else { return Ok(Vec::new()) };
+    fn download_all(&self, wanted: &[Pending], report: Report) -> Result<()> {
+        let Some(first) = wanted.first() else { return Ok(()) };
         let task = match wanted.len() {
             1 => first.file.to_owned(),
             count => format!("{} and {} more", first.file, count - 1),
@@ -223,7 +213,6 @@ impl Hub {
         let total = wanted.iter().filter_map(|file| file.metadata.size).sum();
         let remote = self.remote()?;
         let queue = Mutex::new(wanted.iter());
-        let done = Mutex::new(Vec::new());
         let first_error = OnceLock::new();
         let show_progress = || {
             let done = wanted.iter().map(|file| file.bytes.load(Relaxed)).sum();
@@ -231,7 +220,7 @@ impl Hub {
                 report(Progress { task: &task, done, total, unit: Unit::Bytes });
             }
         };
-        let download = |Pending { index, file, metadata, bytes }: &Pending| {
+        let download = |Pending { file, metadata, path, bytes }: &Pending| {
             let progress = |length| {
                 bytes.store(length, Relaxed);
                 show_progress();
@@ -239,14 +228,15 @@ impl Hub {
             };
             let cache = &self.cache;
             match (Download { remote, cache, file, metadata, progress: &progress }).run() {
-                Ok(path) => {
+                Ok(downloaded) => {
                     bytes.store(metadata.size.unwrap_or(0), Relaxed);
-                    lock(&done).push((*index, path));
+                    path.set(downloaded).ok();
                 }
-                Err(error) => {
-                    first_error.get_or_init(|| {
-                        error.explain(self.cache.folder(), |failure| self.explain(file, failure))
-                    });
+                Err(DownloadError::Hub(failure)) => {
+                    _ = first_error.set(self.explain(file, failure))
+                }
+                Err(DownloadError::Cache(error)) => {
+                    _ = first_error.set(Error::io("download to", cache.folder(), &error))
                 }
             }
         };
@@ -266,15 +256,12 @@ impl Hub {
             // In case no thread could be started.
             work();
         });
-        first_error.into_inner().map_or(Ok(std::mem::take(&mut lock(&done))), Err)
+        first_error.into_inner().map_or(Ok(()), Err)
     }
 
     fn advice(&self, failure: &Failure) -> String {
-        let token = if self.settings.token.is_some() {
-            "check that your token may read it"
-        } else {
-            "set HF_TOKEN"
-        };
+        let has_token = self.settings.token.is_some();
+        let token = if has_token { "check that your token may read it" } else { "set HF_TOKEN" };
         match failure {
             Failure::Refused(_) => format!(
                 "{failure}: the model is gated, private or unknown. Check the name; for a gated model, \
@@ -295,10 +282,10 @@ impl Hub {
 
 /// A file that has to be downloaded.
 struct Pending<'a> {
-    /// The file's index among those that were asked for.
-    index: usize,
     file: &'a str,
     metadata: Metadata,
+    /// Set once the file is in the cache.
+    path: &'a OnceLock<PathBuf>,
     /// The bytes on disk so far.
     bytes: AtomicU64,
 }

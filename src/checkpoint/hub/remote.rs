@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use reqwest::blocking::{Client, Response};
 use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, ETAG, LOCATION, RANGE, RETRY_AFTER};
-use reqwest::{Method, StatusCode, Url, redirect};
+use reqwest::{StatusCode, Url, redirect};
 
 use super::settings::Settings;
 use super::{is_commit, is_plain_name};
@@ -21,38 +21,29 @@ pub struct Metadata {
     pub size: Option<u64>,
 }
 
-pub enum HeadResult {
+pub enum Head {
     Found(Metadata),
     /// With the commit that lacks it, if the hub says.
     Missing(Option<String>),
 }
 
 /// Why a request failed.
+#[derive(Debug, thiserror::Error)]
 pub enum Failure {
     /// No answer came, or it broke off.
+    #[error("{0}")]
     Connection(String),
     /// A status that may pass, and how long the hub asks us to wait.
-    Busy {
-        status: StatusCode,
-        wait: Option<Duration>,
-    },
+    #[error("the hub answered {status}")]
+    Busy { status: StatusCode, wait: Option<Duration> },
     /// The repository is gated, private or unknown.
+    #[error("the hub answered {0}")]
     Refused(StatusCode),
+    #[error("the hub has no such revision")]
     NoRevision,
     /// Asking again would not help.
+    #[error("{0}")]
     Fatal(String),
-}
-
-impl std::fmt::Display for Failure {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Connection(why) | Self::Fatal(why) => formatter.write_str(why),
-            Self::Busy { status, .. } | Self::Refused(status) => {
-                write!(formatter, "the hub answered {status}")
-            }
-            Self::NoRevision => formatter.write_str("the hub has no such revision"),
-        }
-    }
 }
 
 impl Failure {
@@ -95,10 +86,8 @@ fn asked_wait(response: &Response) -> Option<Duration> {
 
 pub struct Remote {
     client: Client,
-    endpoint: Url,
-    token: Option<String>,
+    pub settings: Settings,
     id: String,
-    pub download_timeout: Duration,
 }
 
 impl Remote {
@@ -112,17 +101,11 @@ impl Remote {
         let client = client.map_err(|error| {
             failed!("cannot reach the hub: {}", std::error::Error::source(&error).unwrap_or(&error))
         })?;
-        Ok(Self {
-            client,
-            endpoint: settings.endpoint.clone(),
-            token: settings.token.clone(),
-            id: id.to_owned(),
-            download_timeout: settings.download_timeout,
-        })
+        Ok(Self { client, settings: settings.clone(), id: id.to_owned() })
     }
 
     fn url(&self, revision: &str, file: &str) -> Url {
-        let mut url = self.endpoint.clone();
+        let mut url = self.settings.endpoint.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             let path = self.id.split('/').chain(["resolve", revision]).chain(file.split('/'));
             segments.pop_if_empty().extend(path);
@@ -133,20 +116,19 @@ impl Remote {
     /// Large files are redirected to a storage host, which must not see the token. The hub's own
     /// answer describes the file, so a HEAD stops there.
     fn send(&self, mut url: Url, purpose: Purpose) -> Result<Response, Failure> {
+        let Settings { endpoint, token, download_timeout, .. } = &self.settings;
         for _ in 0..MAX_REDIRECTS {
+            let get = || self.client.get(url.clone());
             let (mut request, timeout) = match purpose {
-                Purpose::Describe { timeout } => {
-                    (self.client.request(Method::HEAD, url.clone()).timeout(timeout), timeout)
+                Purpose::Head { timeout } => {
+                    (self.client.head(url.clone()).timeout(timeout), timeout)
                 }
-                Purpose::Read { start: 0 } => (self.client.get(url.clone()), self.download_timeout),
-                Purpose::Read { start } => (
-                    self.client.get(url.clone()).header(RANGE, format!("bytes={start}-")),
-                    self.download_timeout,
-                ),
+                Purpose::Get { start: 0 } => (get(), *download_timeout),
+                Purpose::Get { start } => {
+                    (get().header(RANGE, format!("bytes={start}-")), *download_timeout)
+                }
             };
-            if let Some(token) =
-                self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin())
-            {
+            if let Some(token) = token.as_ref().filter(|_| url.origin() == endpoint.origin()) {
                 request = request.bearer_auth(token);
             }
             let response = request.header(ACCEPT_ENCODING, "identity").send();
@@ -154,7 +136,7 @@ impl Remote {
                 true => Failure::Fatal("the hub's redirect is malformed".to_owned()),
                 false => Failure::of_connection(&error.without_url(), timeout),
             })?;
-            let is_described = matches!(purpose, Purpose::Describe { .. })
+            let is_described = matches!(purpose, Purpose::Head { .. })
                 && response.headers().contains_key("x-linked-size");
             let location = header(&response, LOCATION).and_then(|location| url.join(location).ok());
             match location.filter(|_| response.status().is_redirection() && !is_described) {
@@ -165,13 +147,8 @@ impl Remote {
         Err(Failure::Fatal("the hub redirects without end".to_owned()))
     }
 
-    pub fn describe(
-        &self,
-        revision: &str,
-        file: &str,
-        timeout: Duration,
-    ) -> Result<HeadResult, Failure> {
-        let response = self.send(self.url(revision, file), Purpose::Describe { timeout })?;
+    pub fn head(&self, revision: &str, file: &str, timeout: Duration) -> Result<Head, Failure> {
+        let response = self.send(self.url(revision, file), Purpose::Head { timeout })?;
         // Both become paths in the cache, so neither is taken on trust.
         let commit =
             header(&response, "x-repo-commit").filter(|text| is_commit(text)).map(str::to_owned);
@@ -181,7 +158,7 @@ impl Remote {
         if status == StatusCode::NOT_FOUND
             && matches!(header(&response, "x-error-code"), None | Some("EntryNotFound"))
         {
-            return Ok(HeadResult::Missing(commit));
+            return Ok(Head::Missing(commit));
         }
         if !status.is_success() && !status.is_redirection() {
             return Err(Failure::of_status(&response));
@@ -192,13 +169,13 @@ impl Remote {
         };
         let length = header(&response, CONTENT_LENGTH).filter(|_| status.is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|text| text.parse().ok());
-        Ok(HeadResult::Found(Metadata { commit, etag: etag.to_owned(), size }))
+        Ok(Head::Found(Metadata { commit, etag: etag.to_owned(), size }))
     }
 
     /// Asks for the file from byte `start` on. It goes by way of the hub each time, since the storage
     /// host's signed address expires.
     pub fn read(&self, commit: &str, file: &str, start: u64) -> Result<Response, Failure> {
-        let response = self.send(self.url(commit, file), Purpose::Read { start })?;
+        let response = self.send(self.url(commit, file), Purpose::Get { start })?;
         match response.status() {
             StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(response),
             _ => Err(Failure::of_status(&response)),
@@ -208,6 +185,6 @@ impl Remote {
 
 #[derive(Clone, Copy)]
 enum Purpose {
-    Describe { timeout: Duration },
-    Read { start: u64 },
+    Head { timeout: Duration },
+    Get { start: u64 },
 }

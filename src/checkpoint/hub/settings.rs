@@ -13,6 +13,7 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_ETAG_TIMEOUT: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
 pub struct Settings {
     pub endpoint: Url,
     pub cache: PathBuf,
@@ -32,8 +33,7 @@ fn variable(names: &[&str]) -> Option<String> {
 }
 
 fn is_true(names: &[&str]) -> bool {
-    variable(names)
-        .is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
+    variable(names).is_some_and(|text| ["1", "ON", "YES", "TRUE"].contains(&&*text.to_uppercase()))
 }
 
 /// Expands `~` and `$NAME`, which no shell has done for a value from a `.env` or a YAML file.

@@ -30,6 +30,14 @@ pub struct Assembled {
     pub pad: Option<u32>,
 }
 
+impl Assembled {
+    /// The text's own tokens, without `prefix` and `suffix`.
+    pub fn encode(&self, text: &str) -> Result<Encoding> {
+        let encoding = self.inner.encode_fast(text, false);
+        encoding.map_err(|error| invalid!("cannot tokenize a prompt: {error}"))
+    }
+}
+
 impl<'a> Files<'a> {
     pub fn read(checkpoint: &'a Checkpoint<'a>) -> Result<Self> {
         let tokenizer_json = checkpoint.optional_json::<Map<String, Value>>(FILE)?.map(Value::from);
@@ -65,8 +73,10 @@ impl<'a> Files<'a> {
             Some(file) => file,
             None if class.reads_merges_txt() => from_merges_txt(checkpoint)?,
             None => {
-                let missing = checkpoint.missing(FILE);
-                return Err(invalid!("{missing}, which its tokenizer_class needs"));
+                return Err(invalid!(
+                    "{}, which its tokenizer_class needs",
+                    checkpoint.missing(FILE)
+                ));
             }
         };
         let place = checkpoint.place(if has_file { FILE } else { "vocab.json" });
@@ -174,11 +184,11 @@ fn tokens_to_add(
         (0..sentinels).map(|number| Added::special(format!("<extra_id_{number}>"))).collect()
     });
     let present = inner.get_added_tokens_decoder();
-    let mut added: Vec<Added> = listed.values().cloned().collect();
     let mut known: HashSet<&str> = present.values().map(|token| token.content.as_str()).collect();
     known.extend(listed.values().map(|token| token.content.as_str()));
     let unchanged: HashSet<_> = present.values().collect();
-    added.retain(|token| !unchanged.contains(&token.token()));
+    let is_changed = |token: &&Added| !unchanged.contains(&token.token());
+    let mut added: Vec<Added> = listed.values().filter(is_changed).cloned().collect();
 
     let special = || named.iter().chain(&extra);
     added.extend(special().filter(|token| !known.contains(token.content.as_str())).cloned());
@@ -195,11 +205,8 @@ fn tokens_to_add(
 /// Like transformers, we give a new token the next free id, whatever id is listed for it.
 fn warn_of_moved_tokens(inner: &tokenizers::Tokenizer, listed: &BTreeMap<u32, Added>, place: &str) {
     let moved = listed.iter().find_map(|(&listed, token)| {
-        Some((
-            &token.content,
-            listed,
-            inner.token_to_id(&token.content).filter(|&id| id != listed)?,
-        ))
+        let id = inner.token_to_id(&token.content).filter(|&id| id != listed)?;
+        Some((&token.content, listed, id))
     });
     if let Some((token, listed, id)) = moved {
         tracing::warn!(

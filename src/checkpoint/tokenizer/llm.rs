@@ -5,21 +5,17 @@ use tokenizers::ModelWrapper;
 
 use super::assembly::{Assembled, Files};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, failed, invalid, require};
+use crate::error::{Result, failed, require};
 
-pub struct LlmTokenizer {
-    inner: tokenizers::Tokenizer,
-    /// The special tokens before and after a text.
-    prefix: Vec<u32>,
-    suffix: Vec<u32>,
-}
+pub struct LlmTokenizer(Assembled);
 
 impl LlmTokenizer {
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
         let config: Value = checkpoint.optional_json("config.json")?.unwrap_or_default();
         let files = Files::read(checkpoint)?;
         let class = files.class_for(&config)?;
-        let Assembled { inner, settings, prefix, suffix, .. } = files.assemble(class)?;
+        let assembled = files.assemble(class)?;
+        let Assembled { inner, settings, .. } = &assembled;
         // The clean-up would take back text that a stream has sent. transformers skips it for a BPE.
         let is_bpe = matches!(inner.get_model(), ModelWrapper::BPE(_));
         require!(
@@ -28,42 +24,34 @@ impl LlmTokenizer {
             "{}: clean_up_tokenization_spaces is not supported",
             checkpoint.place("tokenizer_config.json")
         );
-        Ok(Self { inner, prefix, suffix })
+        Ok(Self(assembled))
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = self
-            .inner
-            .encode_fast(text, false)
-            .map_err(|error| invalid!("cannot tokenize a prompt: {error}"))?;
-        let ids = encoding.get_ids();
-        Ok(if add_special_tokens {
-            [&self.prefix, ids, &self.suffix].concat()
-        } else {
-            ids.to_vec()
-        })
+        let Assembled { prefix, suffix, .. } = &self.0;
+        let ids = self.0.encode(text)?.get_ids().to_vec();
+        Ok(if add_special_tokens { [&prefix[..], &ids, suffix].concat() } else { ids })
     }
 
     /// Ids beyond the tokenizer's vocabulary, which a padded embedding has, decode to nothing.
     pub fn decode(&self, ids: &[u32], skips_special: bool) -> Result<String> {
-        self.inner
-            .decode(ids, skips_special)
-            .map_err(|error| failed!("cannot decode tokens: {error}"))
+        let text = self.0.inner.decode(ids, skips_special);
+        text.map_err(|error| failed!("cannot decode tokens: {error}"))
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.inner.token_to_id(token)
+        self.0.inner.token_to_id(token)
     }
 
     /// The token's id, if it is a special token.
     pub fn special(&self, token: &str) -> Option<u32> {
-        self.id(token).filter(|_| self.inner.get_added_vocabulary().is_special_token(token))
+        self.id(token).filter(|_| self.0.inner.get_added_vocabulary().is_special_token(token))
     }
 
     /// A token's own bytes, which may be part of a character.
     pub fn bytes(&self, id: u32) -> Result<Vec<u8>> {
         let text = self.decode(&[id], false)?;
-        let token = self.inner.id_to_token(id).unwrap_or_default();
+        let token = self.0.inner.id_to_token(id).unwrap_or_default();
         if !text.contains(char::REPLACEMENT_CHARACTER) {
             return Ok(text.into_bytes());
         }

@@ -51,11 +51,10 @@ impl Tokenizer {
 
     /// Returns exactly `length` ids, truncated or padded, and always with the special tokens.
     pub fn encode(&self, text: &str, length: usize) -> Result<Tokens> {
-        let Assembled { inner, settings, prefix, suffix, .. } = &self.assembled;
+        let Assembled { settings, prefix, suffix, .. } = &self.assembled;
         let special = prefix.len() + suffix.len();
         require!(length >= special, "a sequence of {length} tokens has no room for its markers");
-        let encoding = inner.encode_fast(text, false);
-        let encoding = encoding.map_err(|error| invalid!("cannot tokenize a prompt: {error}"))?;
+        let encoding = self.assembled.encode(text)?;
         let kept = encoding.len().min(length - special);
         let dropped = encoding.len() - kept;
         let first = if settings.truncation_side == Some(Side::Left) { dropped } else { 0 };
@@ -89,12 +88,8 @@ mod tests {
         let mut records: BTreeMap<String, Vec<Case>> = testing::json("tokens.json");
         for case in records.remove(record).unwrap() {
             let tokens = tokenizer.encode(&case.text, case.ids.len()).unwrap();
-            assert_eq!(
-                (tokens.ids, tokens.dropped),
-                (case.ids, case.dropped),
-                "{record}: {:?}",
-                case.text
-            );
+            assert_eq!(tokens.ids, case.ids, "{record}: {:?}", case.text);
+            assert_eq!(tokens.dropped, case.dropped, "{record}: {:?}", case.text);
         }
     }
 

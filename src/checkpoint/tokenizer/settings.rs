@@ -196,10 +196,8 @@ impl Settings {
         if let Some(listed) = &self.added_tokens_decoder {
             return Ok(listed.clone());
         }
-        let mut special: Vec<Added> = NAMED
-            .into_iter()
-            .filter_map(|key| self.named(key).transpose())
-            .collect::<Result<_>>()?;
+        let named = NAMED.into_iter().filter_map(|key| self.named(key).transpose());
+        let mut special: Vec<Added> = named.collect::<Result<_>>()?;
         if self.rest.contains_key("extra_special_tokens") {
             special.extend(self.extra()?.unwrap_or_default());
         }

@@ -16,10 +16,6 @@ pub const KEY_MAP: KeyMap = KeyMap {
     ..KeyMap::NONE
 };
 
-const fn qkv(index: usize) -> Part {
-    Part::Fused { index, of: 3 }
-}
-
 const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
     ("pos_embed.proj", "x_embedder.proj", Part::Whole),
     ("time_text_embed.timestep_embedder.linear_1", "t_embedder.mlp.0", Part::Whole),
@@ -31,13 +27,13 @@ const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
 ];
 
 const IN_BLOCKS: [(&str, &str, Part); 24] = [
-    ("attn.to_q", "x_block.attn.qkv", qkv(0)),
-    ("attn.to_k", "x_block.attn.qkv", qkv(1)),
-    ("attn.to_v", "x_block.attn.qkv", qkv(2)),
+    ("attn.to_q", "x_block.attn.qkv", Part::qkv(0)),
+    ("attn.to_k", "x_block.attn.qkv", Part::qkv(1)),
+    ("attn.to_v", "x_block.attn.qkv", Part::qkv(2)),
     ("attn.to_out.0", "x_block.attn.proj", Part::Whole),
-    ("attn2.to_q", "x_block.attn2.qkv", qkv(0)),
-    ("attn2.to_k", "x_block.attn2.qkv", qkv(1)),
-    ("attn2.to_v", "x_block.attn2.qkv", qkv(2)),
+    ("attn2.to_q", "x_block.attn2.qkv", Part::qkv(0)),
+    ("attn2.to_k", "x_block.attn2.qkv", Part::qkv(1)),
+    ("attn2.to_v", "x_block.attn2.qkv", Part::qkv(2)),
     ("attn2.to_out.0", "x_block.attn2.proj", Part::Whole),
     ("attn.norm_q", "x_block.attn.ln_q", Part::Whole),
     ("attn.norm_k", "x_block.attn.ln_k", Part::Whole),
@@ -46,9 +42,9 @@ const IN_BLOCKS: [(&str, &str, Part); 24] = [
     ("ff.net.0.proj", "x_block.mlp.fc1", Part::Whole),
     ("ff.net.2", "x_block.mlp.fc2", Part::Whole),
     ("norm1.linear", "x_block.adaLN_modulation.1", Part::Whole),
-    ("attn.add_q_proj", "context_block.attn.qkv", qkv(0)),
-    ("attn.add_k_proj", "context_block.attn.qkv", qkv(1)),
-    ("attn.add_v_proj", "context_block.attn.qkv", qkv(2)),
+    ("attn.add_q_proj", "context_block.attn.qkv", Part::qkv(0)),
+    ("attn.add_k_proj", "context_block.attn.qkv", Part::qkv(1)),
+    ("attn.add_v_proj", "context_block.attn.qkv", Part::qkv(2)),
     ("attn.to_add_out", "context_block.attn.proj", Part::Whole),
     ("attn.norm_added_q", "context_block.attn.ln_q", Part::Whole),
     ("attn.norm_added_k", "context_block.attn.ln_k", Part::Whole),

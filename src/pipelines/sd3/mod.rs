@@ -53,9 +53,8 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     })?;
     let denoiser = plan
         .component(diffusers_model(TRANSFORMER, &mmdit::CLASS), |scope| Mmdit::new(scope, &config));
-    let vae = components.vae(diffusers_model(VAE, &kl::CLASS), plan, |scope| {
-        AutoencoderKl::new(scope, &vae_config)
-    });
+    let vae = diffusers_model(VAE, &kl::CLASS);
+    let vae = components.vae(vae, plan, |scope| AutoencoderKl::new(scope, &vae_config));
 
     let vae_scale_factor = vae_config.scale_factor_spatial();
     let steps = components.checkpoint.default_steps().unwrap_or(28);

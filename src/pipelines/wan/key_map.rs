@@ -1,9 +1,6 @@
 //! What WAN's original code, and so musubi, ComfyUI and lightx2v, call the layers.
 
-use crate::lora::{
-    Alias, KeyMap,
-    Part::{self, Whole},
-};
+use crate::lora::{Alias, KeyMap, Part};
 use crate::weights::ParamInfo;
 
 pub const KEY_MAP: KeyMap = KeyMap {
@@ -24,32 +21,32 @@ pub const KEY_MAP: KeyMap = KeyMap {
 };
 
 const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
-    ("condition_embedder.time_embedder.linear_1", "time_embedding.0", Whole),
-    ("condition_embedder.time_embedder.linear_2", "time_embedding.2", Whole),
-    ("condition_embedder.time_proj", "time_projection.1", Whole),
-    ("condition_embedder.text_embedder.linear_1", "text_embedding.0", Whole),
-    ("condition_embedder.text_embedder.linear_2", "text_embedding.2", Whole),
-    ("proj_out", "head.head", Whole),
-    ("scale_shift_table", "head.modulation", Whole),
+    ("condition_embedder.time_embedder.linear_1", "time_embedding.0", Part::Whole),
+    ("condition_embedder.time_embedder.linear_2", "time_embedding.2", Part::Whole),
+    ("condition_embedder.time_proj", "time_projection.1", Part::Whole),
+    ("condition_embedder.text_embedder.linear_1", "text_embedding.0", Part::Whole),
+    ("condition_embedder.text_embedder.linear_2", "text_embedding.2", Part::Whole),
+    ("proj_out", "head.head", Part::Whole),
+    ("scale_shift_table", "head.modulation", Part::Whole),
 ];
 
 const IN_BLOCKS: [(&str, &str, Part); 16] = [
-    ("attn1.to_q", "self_attn.q", Whole),
-    ("attn1.to_k", "self_attn.k", Whole),
-    ("attn1.to_v", "self_attn.v", Whole),
-    ("attn1.to_out.0", "self_attn.o", Whole),
-    ("attn1.norm_q", "self_attn.norm_q", Whole),
-    ("attn1.norm_k", "self_attn.norm_k", Whole),
-    ("attn2.to_q", "cross_attn.q", Whole),
-    ("attn2.to_k", "cross_attn.k", Whole),
-    ("attn2.to_v", "cross_attn.v", Whole),
-    ("attn2.to_out.0", "cross_attn.o", Whole),
-    ("attn2.norm_q", "cross_attn.norm_q", Whole),
-    ("attn2.norm_k", "cross_attn.norm_k", Whole),
-    ("ffn.net.0.proj", "ffn.0", Whole),
-    ("ffn.net.2", "ffn.2", Whole),
-    ("norm2", "norm3", Whole),
-    ("scale_shift_table", "modulation", Whole),
+    ("attn1.to_q", "self_attn.q", Part::Whole),
+    ("attn1.to_k", "self_attn.k", Part::Whole),
+    ("attn1.to_v", "self_attn.v", Part::Whole),
+    ("attn1.to_out.0", "self_attn.o", Part::Whole),
+    ("attn1.norm_q", "self_attn.norm_q", Part::Whole),
+    ("attn1.norm_k", "self_attn.norm_k", Part::Whole),
+    ("attn2.to_q", "cross_attn.q", Part::Whole),
+    ("attn2.to_k", "cross_attn.k", Part::Whole),
+    ("attn2.to_v", "cross_attn.v", Part::Whole),
+    ("attn2.to_out.0", "cross_attn.o", Part::Whole),
+    ("attn2.norm_q", "cross_attn.norm_q", Part::Whole),
+    ("attn2.norm_k", "cross_attn.norm_k", Part::Whole),
+    ("ffn.net.0.proj", "ffn.0", Part::Whole),
+    ("ffn.net.2", "ffn.2", Part::Whole),
+    ("norm2", "norm3", Part::Whole),
+    ("scale_shift_table", "modulation", Part::Whole),
 ];
 
 fn original(entry: &ParamInfo) -> Option<Alias> {

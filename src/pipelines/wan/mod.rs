@@ -38,8 +38,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let image = image_input(components, &config, &vae_config)?;
 
     let text_dim = ("the transformer's text_dim", config.text_dim);
-    let text_encoder = components.if_selected(TEXT_ENCODER, || {
-        TextEncoder::t5(components, TEXT_ENCODER, text_dim, plan)?.require_right_padding()
+    let encoder = components.if_selected(TEXT_ENCODER, || {
+        let t5 = TextEncoder::t5(components, TEXT_ENCODER, text_dim, plan)?;
+        Ok(Box::new(Encoder { t5: t5.require_right_padding()? }) as _)
     })?;
     let experts = EXPERTS[..num_experts].iter().map(|name| {
         let component =
@@ -47,9 +48,8 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         Box::new(plan.component(component, |scope| Wan::new(scope, &config))) as _
     });
     let experts = experts.collect();
-    let vae = components.vae(diffusers_model(VAE, &causal::WAN), plan, |scope| {
-        CausalVae::new(scope, &vae_config, true)
-    });
+    let vae = diffusers_model(VAE, &causal::WAN);
+    let vae = components.vae(vae, plan, |scope| CausalVae::new(scope, &vae_config, true));
 
     // The 5B model was trained only at 720p, and at a higher frame rate.
     let (width, height, frames, fps) =
@@ -84,10 +84,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         experts,
         calibration: calibration(&config)
             .filter(|_| num_experts == 1 && image == ImageInput::Unused),
-        prompt_encoder: match text_encoder {
-            Some(t5) => Ok(Box::new(Encoder { t5 })),
-            None => Err("the text_encoder component"),
-        },
+        prompt_encoder: encoder.ok_or("the text_encoder component"),
         text_encoders: text_encoder::names(plan),
         vae,
     })
@@ -131,17 +128,12 @@ fn check_experts_alike(components: &Components) -> Result<()> {
 }
 
 fn calibration(config: &wan::Config) -> Option<Calibration> {
+    const SMALL: [f64; 5] = [2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774];
+    const LARGE: [f64; 5] =
+        [-5784.54975374, 5449.50911966, -1811.16591783, 256.27178429, -13.02252404];
     match (config.num_layers, config.hidden_size()) {
-        (30, 1536) => Some(Calibration::published(
-            "Wan2.1-T2V-1.3B",
-            0.08,
-            [2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774],
-        )),
-        (40, 5120) => Some(Calibration::published(
-            "Wan2.1-T2V-14B",
-            0.2,
-            [-5784.54975374, 5449.50911966, -1811.16591783, 256.27178429, -13.02252404],
-        )),
+        (30, 1536) => Some(Calibration::published("Wan2.1-T2V-1.3B", 0.08, SMALL)),
+        (40, 5120) => Some(Calibration::published("Wan2.1-T2V-14B", 0.2, LARGE)),
         _ => None,
     }
 }
@@ -151,13 +143,9 @@ pub(super) fn clean_prompt(prompt: &str) -> String {
     let fix = |character: char| match character {
         '\u{2018}'..='\u{201b}' | '\u{2bc}' => "'".to_owned(),
         '\u{201c}'..='\u{201f}' => "\"".to_owned(),
-        '\0'..='\x08'
-        | '\x0b'
-        | '\x0e'..='\x1f'
-        | '\x7f'
-        | '\u{206a}'..='\u{206f}'
-        | '\u{feff}'
-        | '\u{fff9}'..='\u{fffc}' => String::new(),
+        // Control characters, and invisible formatting.
+        '\0'..='\x08' | '\x0b' | '\x0e'..='\x1f' | '\x7f' => String::new(),
+        '\u{206a}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffc}' => String::new(),
         // Ligatures, and full-width and half-width forms.
         '\u{fb00}'..='\u{fb06}' | '\u{ff01}'..='\u{ffef}' => {
             NormalizedString::from(character.to_string()).nfkc().get().to_owned()
