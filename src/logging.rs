@@ -133,11 +133,8 @@ struct Printer;
 impl<S: Subscriber> Layer<S> for Printer {
     /// Other crates' events are left out, since they may hold addresses and headers.
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
-        if metadata.target().starts_with("rollflow") {
-            Interest::sometimes()
-        } else {
-            Interest::never()
-        }
+        let is_ours = metadata.target().starts_with("rollflow");
+        if is_ours { Interest::sometimes() } else { Interest::never() }
     }
 
     fn enabled(&self, metadata: &Metadata, _: Context<S>) -> bool {

@@ -110,10 +110,8 @@ pub fn skip(why: &str) {
 
 /// The folder that `tools.tokenizers` writes.
 pub fn real_tokenizers() -> Option<Checkpoint<'static>> {
-    let Ok(folder) = std::env::var("ROLLFLOW_TOKENIZERS") else {
-        skip("ROLLFLOW_TOKENIZERS is not set (see docs/development.md)");
-        return None;
-    };
+    let unset = "ROLLFLOW_TOKENIZERS is not set (see docs/development.md)";
+    let folder = std::env::var("ROLLFLOW_TOKENIZERS").inspect_err(|_| skip(unset)).ok()?;
     Some(Checkpoint::open(&folder, None, SILENT).unwrap())
 }
 
@@ -124,13 +122,8 @@ pub fn flan_t5() -> Option<(TempDir, Checkpoint<'static>)> {
     std::fs::create_dir(&component).unwrap();
     let hub = Checkpoint::open("google/flan-t5-small", None, SILENT).unwrap();
     for file in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
-        match hub.path(file) {
-            Ok(path) => std::os::unix::fs::symlink(path, component.join(file)).unwrap(),
-            Err(error) => {
-                skip(&error.to_string());
-                return None;
-            }
-        }
+        let path = hub.path(file).inspect_err(|error| skip(&error.to_string())).ok()?;
+        std::os::unix::fs::symlink(path, component.join(file)).unwrap();
     }
     let checkpoint = Checkpoint::open(folder.path().to_str().unwrap(), None, SILENT).unwrap();
     Some((folder, checkpoint))

@@ -23,9 +23,7 @@ impl<K: PartialEq, V: Clone> LruCache<K, V> {
     pub fn get(&mut self, key: &K) -> Option<V> {
         let index = self.entries.iter().position(|(known, ..)| known == key)?;
         let entry = self.entries.remove(index)?;
-        let value = entry.1.clone();
-        self.entries.push_back(entry);
-        Some(value)
+        Some(self.entries.push_back_mut(entry).1.clone())
     }
 
     pub fn insert(&mut self, key: K, value: V, bytes: usize) {

@@ -41,11 +41,8 @@ impl Outputs {
         for &output in outputs {
             Self::check(output)?;
             if !is_stream(output) {
-                require!(
-                    !taken.contains(&resolve(output)),
-                    "{} is named twice; choose another output file",
-                    output.display()
-                );
+                let is_new = !taken.contains(&resolve(output));
+                require!(is_new, "{} is named twice; choose another output file", output.display());
                 taken.push(resolve(output));
             }
         }

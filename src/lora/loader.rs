@@ -366,10 +366,10 @@ impl AdapterLoader {
         );
         let bias = group.bias.map(|(key, bias)| {
             require!(has_bias != Some(false), "lora_bias is false, but there is {key}");
-            let shape = bias.shape;
             require!(
-                shape == [outputs],
-                "{key} has shape {shape:?}, but its layer needs [{outputs}]"
+                bias.shape == [outputs],
+                "{key} has shape {:?}, but its layer needs [{outputs}]",
+                bias.shape
             );
             Ok(TensorSource::new(key, bias)?.starting_at(rows.first))
         });

@@ -38,7 +38,7 @@ pub fn decoding_bytes(file: &[u8]) -> Result<u64> {
 
 /// Upright, in 8-bit RGB, and laid over white where it is transparent.
 pub fn decode_image(file: &[u8]) -> Result<RgbImage> {
-    memory::require(super::decoding_bytes(file)? as f64, "the image", "send a smaller one")?;
+    memory::require(decoding_bytes(file)? as f64, "the image", "send a smaller one")?;
     let opened = open(file)?;
     let mut buffer = vec![0; opened.buffer_bytes() as usize];
     let Opened { decoder, orientation, pixels, .. } = opened;
@@ -65,10 +65,8 @@ fn open(file: &[u8]) -> Result<Opened<impl ImageDecoder>> {
         image::guess_format(file).ok().filter(|kind| [Png, Jpeg, WebP, Gif].contains(kind));
     let format = format.ok_or_else(|| invalid!("it is not a PNG, JPEG, WebP or GIF image"))?;
     let jpeg = (format == Jpeg).then(|| JpegLayout::of(file));
-    require!(
-        jpeg.as_ref().is_none_or(|jpeg| jpeg.is_whole),
-        "the image cannot be read: the JPEG is cut short"
-    );
+    let is_whole = jpeg.as_ref().is_none_or(|jpeg| jpeg.is_whole);
+    require!(is_whole, "the image cannot be read: the JPEG is cut short");
     // Decoders copy the file, or the metadata in it.
     let header_bytes = METADATA_BYTES + 2 * file.len() as u64;
     let mut reader = ImageReader::with_format(Cursor::new(file), format);
@@ -76,10 +74,8 @@ fn open(file: &[u8]) -> Result<Opened<impl ImageDecoder>> {
     let mut decoder = reader.into_decoder().map_err(broken)?;
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);
-    require!(
-        (1..=MAX_PIXELS).contains(&pixels),
-        "the image is {width}x{height}; at most {MAX_PIXELS} pixels are read"
-    );
+    let fits = (1..=MAX_PIXELS).contains(&pixels);
+    require!(fits, "the image is {width}x{height}; at most {MAX_PIXELS} pixels are read");
     let plane_bytes = match format {
         Jpeg => jpeg.map_or(0, |jpeg| jpeg.coefficient_bytes(width, height)),
         WebP => pixels * webp_bytes_per_pixel(file, decoder.color_type()),
@@ -182,9 +178,8 @@ mod tests {
         ];
         for image in images {
             let read = decode_image(&encoded(&image, ImageFormat::Png)).unwrap();
-            for (found, &Rgba([red, green, blue, alpha])) in
-                read.pixels().zip(image.to_rgba8().pixels())
-            {
+            for (found, original) in read.pixels().zip(image.to_rgba8().pixels()) {
+                let [red, green, blue, alpha] = original.0;
                 let share = f64::from(alpha) / 255.0;
                 let blend =
                     |value| (f64::from(value) * share + 255.0 * (1.0 - share)).round() as u8;

@@ -66,8 +66,6 @@ pub fn settings_in_png(bytes: &[u8]) -> Result<String> {
     let broken = |error| invalid!("not a readable PNG: {error}");
     let reader = png::Decoder::new(Cursor::new(bytes)).read_info().map_err(broken)?;
     let chunk = reader.info().utf8_text.iter().find(|chunk| chunk.keyword == SETTINGS_KEYWORD);
-    chunk
-        .ok_or_else(|| invalid!("this PNG carries no rollflow settings"))?
-        .get_text()
-        .map_err(broken)
+    let chunk = chunk.ok_or_else(|| invalid!("this PNG carries no rollflow settings"))?;
+    chunk.get_text().map_err(broken)
 }

@@ -1,11 +1,10 @@
 //! Which way up an image is, from the places where Pillow looks.
 
 use std::io::Cursor;
-use std::sync::LazyLock;
 
 use image::metadata::Orientation;
 use image::{ImageDecoder, ImageFormat};
-use regex::bytes::Regex;
+use regex::bytes::regex;
 
 /// EXIF wins over XMP. Damaged metadata counts as none.
 pub fn of(file: &[u8], format: ImageFormat, decoder: &mut impl ImageDecoder) -> Orientation {
@@ -27,10 +26,8 @@ fn in_exif(mut exif: &[u8]) -> Option<Orientation> {
 }
 
 fn in_xmp(xmp: &[u8]) -> Option<Orientation> {
-    static FIELD: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"tiff:Orientation(?:="|>)([0-9])"#).expect("the pattern is valid")
-    });
-    Orientation::from_exif(FIELD.captures(xmp)?[1][0] - b'0')
+    let field = regex!(r#"tiff:Orientation(?:="|>)([0-9])"#);
+    Orientation::from_exif(field.captures(xmp)?[1][0] - b'0')
 }
 
 /// The chunk may follow the pixels, where the decoder does not look before it has read them.

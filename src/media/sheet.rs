@@ -26,11 +26,8 @@ pub fn contact_sheet(
     let step_x = width + GAP;
     let step_y = CAPTION_HEIGHT + height + GAP;
 
-    let mut sheet = RgbImage::from_pixel(
-        (GAP + across * step_x).max(MIN_WIDTH),
-        GAP + down * step_y,
-        BACKGROUND,
-    );
+    let sheet_width = (GAP + across * step_x).max(MIN_WIDTH);
+    let mut sheet = RgbImage::from_pixel(sheet_width, GAP + down * step_y, BACKGROUND);
     for (group, caption) in captions.iter().enumerate() {
         let top = GAP + group as u32 * step_y;
         write(&mut sheet, (GAP, top), 1, caption);

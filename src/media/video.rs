@@ -64,27 +64,22 @@ impl Container {
         writer: &mut dyn Write,
     ) -> io::Result<()> {
         match self {
-            Self::Mp4 => write_mp4(frames, fps, writer),
+            Self::Mp4 => writer.write_all(&encode_mp4(frames, fps)?),
             Self::Gif => write_gif(frames, fps, writer).map_err(io::Error::other),
         }
     }
 }
 
-fn write_mp4(
-    frames: impl Iterator<Item = RgbImage>,
-    fps: usize,
-    writer: &mut dyn Write,
-) -> io::Result<()> {
+fn encode_mp4(frames: impl Iterator<Item = RgbImage>, fps: usize) -> io::Result<Vec<u8>> {
     let mut frames = frames.peekable();
     let (width, height) = frames.peek().map_or((0, 0), RgbImage::dimensions);
+    let bit_rate = (width * height).saturating_mul(fps as u32).clamp(1 << 20, 50 << 20);
     // The modes that aim at a bit rate warn unless they may drop frames.
     let config = EncoderConfig::new()
         .skip_frames(false)
         .rate_control_mode(RateControlMode::Bufferbased)
         .qp(QpRange::new(QP, QP))
-        .bitrate(BitRate::from_bps(
-            (width * height).saturating_mul(fps as u32).clamp(1 << 20, 50 << 20),
-        ))
+        .bitrate(BitRate::from_bps(bit_rate))
         .max_frame_rate(FrameRate::from_hz(fps as f32))
         .intra_frame_period(IntraFramePeriod::from_num_frames(2 * fps as u32))
         .num_threads(1)
@@ -98,9 +93,8 @@ fn write_mp4(
     for frame in frames {
         let coded = encoder.encode(&to_yuv(&frame)).map_err(io::Error::other)?;
         let is_key = coded.frame_type() == FrameType::IDR;
-        muxer
-            .write_video(count as f64 / fps as f64, &coded.to_vec(), is_key)
-            .map_err(io::Error::other)?;
+        let seconds = count as f64 / fps as f64;
+        muxer.write_video(seconds, &coded.to_vec(), is_key).map_err(io::Error::other)?;
         count += 1;
     }
     muxer.finish().map_err(io::Error::other)?;
@@ -108,7 +102,7 @@ fn write_mp4(
         fix_single_frame_duration(&mut file, fps as u32)
             .ok_or_else(|| io::Error::other("the MP4 has no header"))?;
     }
-    writer.write_all(&file)
+    Ok(file)
 }
 
 /// The muxer takes a frame's duration from its distance to another, so a lone frame gets one tick.
@@ -136,11 +130,10 @@ fn to_yuv(frame: &RgbImage) -> YUVBuffer {
     let byte = |offset: f32, range: f32, value: f32| (offset + range * value / 255.0).round() as u8;
     let mut bytes: Vec<u8> =
         frame.pixels().map(|pixel| byte(16.0, 219.0, luma(pixel.0.map(f32::from)))).collect();
+    let evens = |side: u32| (0..side).step_by(2);
+    let corners = evens(frame.height()).flat_map(|y| evens(frame.width()).map(move |x| (x, y)));
     for channel in [2, 0] {
-        for (y, x) in (0..frame.height())
-            .step_by(2)
-            .flat_map(|y| (0..frame.width()).step_by(2).map(move |x| (y, x)))
-        {
+        for (x, y) in corners.clone() {
             let cell = [(x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)]
                 .map(|(x, y)| frame.get_pixel(x, y).0);
             let rgb = std::array::from_fn(|index| {

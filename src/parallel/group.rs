@@ -22,21 +22,19 @@ impl<'a> Group<'a> {
         (0..self.rank.size).map(move |index| GroupRank { index, ..self.rank })
     }
 
-    fn exchange(
-        self,
-        outgoing: impl Iterator<Item = (usize, &'a [Tensor])>,
-    ) -> Result<Vec<Vec<Tensor>>> {
-        let first = self.mesh.rank - self.rank.index * self.stride;
-        let outgoing: Vec<_> =
-            outgoing.map(|(index, tensors)| (first + index * self.stride, tensors)).collect();
-        self.mesh.exchange(&outgoing).map_err(Error::msg)
+    /// The rank in the mesh of the group's rank `index`.
+    fn global_rank(self, index: usize) -> usize {
+        self.mesh.rank - self.rank.index * self.stride + index * self.stride
     }
 
     /// Sends `lists[i]` to rank `i` of the group, and returns what each rank sent to this one.
     pub fn all_to_all(self, mut lists: Vec<Vec<Tensor>>) -> Result<Vec<Vec<Tensor>>> {
         let local = std::mem::take(&mut lists[self.rank.index]);
         let others = lists.iter().map(Vec::as_slice).enumerate();
-        let mut received = self.exchange(others.filter(|(index, _)| *index != self.rank.index))?;
+        let others = others.filter(|(index, _)| *index != self.rank.index);
+        let outgoing: Vec<_> =
+            others.map(|(index, list)| (self.global_rank(index), list)).collect();
+        let mut received = self.mesh.exchange(&outgoing).map_err(Error::msg)?;
         received.insert(self.rank.index, local);
         Ok(received)
     }
@@ -48,10 +46,10 @@ impl<'a> Group<'a> {
 
     /// Blocks until rank `index` calls [`receive`](Self::receive).
     pub fn send(self, index: usize, tensors: &[Tensor]) -> Result<()> {
-        self.exchange([(index, tensors)].into_iter()).map(drop)
+        self.mesh.exchange(&[(self.global_rank(index), tensors)]).map(drop).map_err(Error::msg)
     }
 
     pub fn receive(self, index: usize) -> Result<Vec<Tensor>> {
-        Ok(self.exchange([(index, &[][..])].into_iter())?.concat())
+        Ok(self.mesh.exchange(&[(self.global_rank(index), &[])]).map_err(Error::msg)?.concat())
     }
 }

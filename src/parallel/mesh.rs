@@ -4,8 +4,8 @@
 //! ends, the rank sends `End` to all the others and reads until it has theirs. So no rank waits for
 //! one that has failed, and the next round starts with empty inboxes.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
@@ -140,11 +140,8 @@ impl Mesh {
         let mut receives = Vec::new();
         let mut answers = Vec::new();
         for &(peer, _) in outgoing {
-            let Frame { message: Message::Tensors(on_gpu), mut tensors, .. } =
-                self.receive(peer)?
-            else {
-                return Err(self.protocol_error(peer));
-            };
+            let Frame { message, mut tensors, .. } = self.receive(peer)?;
+            let Message::Tensors(on_gpu) = message else { return Err(self.protocol_error(peer)) };
             for (index, meta) in on_gpu {
                 let dtype = meta.dtype().map_err(|_| self.protocol_error(peer))?;
                 let buffer = nccl()?.room(&meta.shape, dtype).computed()?;
@@ -167,8 +164,7 @@ impl Mesh {
         mut sends: Vec<Transfer>,
         mut receives: Vec<Transfer>,
     ) -> Result<()> {
-        let peers: std::collections::BTreeSet<usize> =
-            sends.iter().chain(&receives).map(|(peer, _)| *peer).collect();
+        let peers: BTreeSet<_> = sends.iter().chain(&receives).map(|(peer, _)| *peer).collect();
         peers.iter().try_for_each(|&peer| self.links.send(peer, &Message::Ready.into()))?;
         let mut outcome = Ok(());
         for peer in peers {
@@ -193,13 +189,12 @@ impl Mesh {
 
     /// Rank 0's next command, or `None` if it shuts down. Its heartbeats bound the wait.
     pub fn next_command<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        match self.next(0, Duration::MAX)? {
-            Frame { message: Message::Shutdown, .. } => {
-                self.got_shutdown.store(true, Relaxed);
-                Ok(None)
-            }
-            frame => self.parsed(0, frame).map(Some),
+        let frame = self.next(0, Duration::MAX)?;
+        if let Message::Shutdown = frame.message {
+            self.got_shutdown.store(true, Relaxed);
+            return Ok(None);
         }
+        self.parsed(0, frame).map(Some)
     }
 
     fn parsed<T: DeserializeOwned>(&self, peer: usize, frame: Frame) -> Result<T> {
@@ -212,10 +207,9 @@ impl Mesh {
     }
 
     pub fn receive_bytes(&self, peer: usize) -> Result<Vec<u8>> {
-        match self.receive(peer)? {
-            Frame { message: Message::Bytes, bytes, .. } => Ok(bytes.into_owned()),
-            _ => Err(self.protocol_error(peer)),
-        }
+        let frame = self.receive(peer)?;
+        let Message::Bytes = frame.message else { return Err(self.protocol_error(peer)) };
+        Ok(frame.bytes.into_owned())
     }
 
     fn inbox(&self, peer: usize) -> MutexGuard<'_, Inbox> {
@@ -234,13 +228,10 @@ impl Mesh {
     }
 
     fn receive(&self, peer: usize) -> Result<Frame<'static>> {
-        match self.next(peer, self.timeout)? {
-            Frame { message: Message::End(failure), .. } => {
-                self.inbox(peer).early_end = Some(failure);
-                Err(failed!("{} left the round early", self.topology.rank_name(peer)))
-            }
-            frame => Ok(frame),
-        }
+        let frame = self.next(peer, self.timeout)?;
+        let Message::End(failure) = frame.message else { return Ok(frame) };
+        self.inbox(peer).early_end = Some(failure);
+        Err(failed!("{} left the round early", self.topology.rank_name(peer)))
     }
 
     fn end_of(&self, peer: usize) -> Result<Option<RemoteError>> {

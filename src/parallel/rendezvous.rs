@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::{Frame, Message, RemoteError};
 use super::{DistKey, Mesh, Topology};
-use crate::error::{Error, ErrorKind, Result, failed, invalid, listed, require};
+use crate::error::{Error, ErrorKind, Result, failed, listed, require};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -66,6 +66,11 @@ fn listen(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
     listener.local_addr().map(|address| (listener, address))
 }
 
+/// Accepts a connection, or else sleeps until it is time to try again.
+fn poll(listener: &TcpListener) -> Option<(TcpStream, SocketAddr)> {
+    listener.accept().inspect_err(|_| std::thread::sleep(POLL_INTERVAL)).ok()
+}
+
 impl Rendezvous {
     /// Takes rank 0's port, which may be any free one.
     pub fn open(&mut self) -> Result<TcpListener> {
@@ -103,11 +108,9 @@ impl Rendezvous {
     fn refuse_late_ranks(&self, listener: &TcpListener, refusal: &Welcome) {
         let start = Instant::now();
         while start.elapsed() < REFUSAL_PERIOD {
-            let Ok((stream, _)) = listener.accept() else {
-                std::thread::sleep(POLL_INTERVAL);
-                continue;
-            };
-            self.handshake::<Hello>(&stream).and_then(|_| write_json(&stream, refusal)).ok();
+            if let Some((stream, _)) = poll(listener) {
+                self.handshake::<Hello>(&stream).and_then(|_| write_json(&stream, refusal)).ok();
+            }
         }
     }
 
@@ -182,10 +185,7 @@ impl Rendezvous {
                 next_log = start.elapsed() + LOG_INTERVAL;
                 tracing::info!("waiting for {}{last_refusal}", absent());
             }
-            let Ok((stream, from)) = listener.accept() else {
-                std::thread::sleep(POLL_INTERVAL);
-                continue;
-            };
+            let Some((stream, from)) = poll(listener) else { continue };
             let hello = match self.handshake(&stream) {
                 Ok(hello) => hello,
                 Err(error) => {
@@ -231,9 +231,8 @@ impl Hello {
             let other = theirs.get(name).map_or("nothing", String::as_str);
             (other != value).then(|| format!("its {name} is {other}, not {value}"))
         });
-        match differences.collect::<Vec<_>>().as_slice() {
-            [] => Ok(()),
-            found => Err(invalid!("node {node} disagrees with node 0: {}", found.join("; "))),
-        }
+        let found = differences.collect::<Vec<_>>().join("; ");
+        require!(found.is_empty(), "node {node} disagrees with node 0: {found}");
+        Ok(())
     }
 }

@@ -71,10 +71,8 @@ impl Topology {
         let tp_size = tp_size.or(num_gpus.map(|count| count / others)).unwrap_or(1);
         let ranks = num_gpus.unwrap_or(tp_size * others);
         require!(ranks.is_multiple_of(others), "num_gpus {ranks} does not divide by {product}");
-        require!(
-            ranks == tp_size * others,
-            "num_gpus {ranks} is not tp_size {tp_size} × {product}"
-        );
+        let agrees = ranks == tp_size * others;
+        require!(agrees, "num_gpus {ranks} is not tp_size {tp_size} × {product}");
         require!(ranks <= MAX_RANKS, "num_gpus is {ranks}; an engine has at most {MAX_RANKS}");
         require!(
             tp_size.is_multiple_of(ep_size),

@@ -54,9 +54,10 @@ impl Geometry {
         let mut shape = vec![self.channels];
         if let Some(stride) = self.frames_per_latent {
             let [fewer, more] = self.nearest_frames(frames);
-            let nearest = match fewer == more {
-                true => format!("is {more}"),
-                false => format!("are {fewer} and {more}"),
+            let nearest = if fewer == more {
+                format!("is {more}")
+            } else {
+                format!("are {fewer} and {more}")
             };
             require!(
                 field = "frames",

@@ -50,14 +50,15 @@ impl ImageInput {
 
 impl Pipeline {
     pub fn check_image_count(&self, count: usize) -> Result<()> {
-        let max = self.defaults.image.max_images();
-        let noun = if max > 1 { "images" } else { "image" };
-        require!(field = "image", max > 0 || count == 0, "this model takes no image");
-        require!(
-            field = "image",
-            count <= max,
-            "this model takes at most {max} {noun}, not {count}"
-        );
+        match self.defaults.image.max_images() {
+            0 => require!(field = "image", count == 0, "this model takes no image"),
+            max => require!(
+                field = "image",
+                count <= max,
+                "this model takes at most {max} image{}, not {count}",
+                if max > 1 { "s" } else { "" }
+            ),
+        }
         require!(
             field = "image",
             count > 0 || self.defaults.image != ImageInput::VideoCondition,

@@ -145,7 +145,7 @@ impl Components<'_> {
         self.checkpoint.config_of(&format!("{component}/config.json"), class)
     }
 
-    /// The tokenizer of the text encoder `encoder`, of the class that the index names or else `default`.
+    /// A text encoder's tokenizer, of the class that the index names or else of `default`.
     pub fn tokenizer(&self, encoder: &str, default: TokenizerClass) -> Result<Tokenizer> {
         let folder = tokenizer_folder(encoder);
         let class = self.declared_class(&folder)?.map(|name| TokenizerClass::named(&name));

@@ -111,10 +111,10 @@ impl LanguageModel {
 
     pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<()> {
         let largest = ids.iter().max().map_or(0, |&id| id as usize);
-        let size = self.vocab_size;
         require!(
-            largest < size,
-            "{field} has the token {largest}, outside the vocabulary of {size}"
+            largest < self.vocab_size,
+            "{field} has the token {largest}, outside the vocabulary of {}",
+            self.vocab_size
         );
         Ok(())
     }

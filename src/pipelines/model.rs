@@ -25,9 +25,12 @@ impl Model {
         }
         let config = file("config.json")?
             .ok_or_else(|| checkpoint.missing("model_index.json or config.json"))?;
-        let names_others =
-            matches!(selection, Selection::Named(names) if names != &[LANGUAGE_MODEL]);
-        require!(!names_others, "a language model has no components to choose among");
+        if let Selection::Named(names) = selection {
+            require!(
+                names == &[LANGUAGE_MODEL],
+                "a language model has no components to choose among"
+            );
+        }
         Ok(Self::Language(LanguageModel::build(checkpoint, &config, plan)?.into()))
     }
 

@@ -69,10 +69,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 9),
         key_map: KeyMap::NONE,
-        conditions: vec![
-            ("embeds", vec![None, Some(config.joint_attention_dim)]),
-            (MASK, vec![None]),
-        ],
+        conditions: vec![("embeds", vec![None, Some(text_dim)]), (MASK, vec![None])],
         experts: vec![Box::new(denoiser)],
         calibration: is_full_size
             .then(|| Calibration::published("Qwen-Image", 0.2, TEACACHE_COEFFICIENTS)),

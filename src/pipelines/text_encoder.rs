@@ -120,11 +120,11 @@ impl<M> TextEncoder<M> {
 
     pub fn tokenize(
         &self,
-        text: &str,
+        prompt: &str,
         length: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Tokens> {
-        self.check(self.tokenizer.encode(text, length)?, length, warnings)
+        self.check(self.tokenizer.encode(prompt, length)?, length, warnings)
     }
 
     /// The first `length` ids, unpadded, of a prompt that the tokenizer has truncated to `limit`.

@@ -48,11 +48,8 @@ impl Noise {
 }
 
 pub fn euler(sigmas: &[f32], step: usize) -> Transition {
-    Transition {
-        latent_weight: 1.0,
-        velocity_weight: sigmas[step + 1] - sigmas[step],
-        ..Default::default()
-    }
+    let velocity_weight = sigmas[step + 1] - sigmas[step];
+    Transition { latent_weight: 1.0, velocity_weight, ..Default::default() }
 }
 
 /// Half the log-SNR, λ in the DPM-Solver and UniPC papers.
@@ -163,10 +160,6 @@ pub fn stochastic(
             (1.0 - next + kept, kept * (1.0 - sigma) - (1.0 - next) * sigma, std)
         }
     };
-    Transition {
-        latent_weight,
-        velocity_weight,
-        noise: Some(Noise { std, constants }),
-        ..Default::default()
-    }
+    let noise = Some(Noise { std, constants });
+    Transition { latent_weight, velocity_weight, noise, ..Default::default() }
 }

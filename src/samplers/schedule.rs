@@ -140,11 +140,8 @@ impl Schedule {
         let gaps = if self.grid == Grid::Unipc { steps } else { steps - 1 };
         let sigma = |step: usize| {
             // As NumPy's linspace rounds it, which shows where UniPC truncates a timestep.
-            let t = if step == gaps {
-                last_t
-            } else {
-                step as f64 * ((last_t - 1.0) / gaps as f64) + 1.0
-            };
+            let spacing = (last_t - 1.0) / gaps as f64;
+            let t = if step == gaps { last_t } else { step as f64 * spacing + 1.0 };
             match self.is_single_precision() {
                 true => shift_f32(t as f32).into(),
                 false => shift * t / (1.0 + (shift - 1.0) * t),
@@ -187,13 +184,10 @@ impl Schedule {
 pub fn check(sigmas: &[f32]) -> Result<()> {
     require!(sigmas.len() >= 2, "sigmas needs at least two values: one for each step, then 0");
     require!(sigmas[0] <= 1.0, "sigmas must start at 1 or below, not at {}", sigmas[0]);
-    for (index, pair) in sigmas.windows(2).enumerate() {
+    for (index, &[before, sigma]) in (1..).zip(sigmas.array_windows()) {
         require!(
-            pair[1] < pair[0],
-            "sigmas must fall, but sigmas[{}] = {} follows {}",
-            index + 1,
-            pair[1],
-            pair[0]
+            sigma < before,
+            "sigmas must fall, but sigmas[{index}] = {sigma} follows {before}"
         );
     }
     let last = sigmas[sigmas.len() - 1];
@@ -216,11 +210,8 @@ mod tests {
             let keys = EULER.resolve(Default::default()).unwrap();
             let schedule = Schedule::new(Family::Sd3, from_json(keys.into()).unwrap()).unwrap();
             let ours = schedule.given_sigmas(steps, shift);
-            assert_eq!(
-                ours.iter().map(|&sigma| sigma as f32).collect::<Vec<_>>(),
-                sigmas,
-                "{steps} steps at shift {shift}"
-            );
+            let ours: Vec<f32> = ours.into_iter().map(|sigma| sigma as f32).collect();
+            assert_eq!(ours, sigmas, "{steps} steps at shift {shift}");
         }
     }
 }

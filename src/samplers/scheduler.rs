@@ -88,14 +88,10 @@ impl Config for Scheduler {
             !self.use_dynamic_shifting || self.base_image_seq_len != self.max_image_seq_len,
             "base_image_seq_len and max_image_seq_len must differ"
         );
-        require!(
-            self.terminal().is_none_or(|sigma| (0.0..1.0).contains(&sigma)),
-            "shift_terminal must be from 0 to below 1"
-        );
-        require!(
-            !(self.use_karras_sigmas && self.use_exponential_sigmas),
-            "only one of use_karras_sigmas and use_exponential_sigmas can be on"
-        );
+        let terminal = self.terminal().unwrap_or(0.0);
+        require!((0.0..1.0).contains(&terminal), "shift_terminal must be from 0 to below 1");
+        let uses_both = self.use_karras_sigmas && self.use_exponential_sigmas;
+        require!(!uses_both, "only one of use_karras_sigmas and use_exponential_sigmas can be on");
         let min = self.sigma_min.unwrap_or(1e-9);
         let max = self.sigma_max.unwrap_or(1.0);
         require!(

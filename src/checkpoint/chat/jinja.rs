@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::sync::LazyLock;
 
 use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value, filters};
-use regex::Regex;
+use regex::regex;
 
 use super::{methods, printing};
 use crate::checkpoint::Keys;
@@ -28,12 +27,10 @@ pub fn template_error(why: impl Into<String>) -> Error {
 
 /// A template of transformers' as one of minijinja's.
 pub fn translate(source: &str) -> String {
-    static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid")
-    });
+    let generation = regex!(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})");
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     // The tag marks the assistant's tokens for training. All that shows of it here is its scope.
-    GENERATION.replace_all(&source, "${1}with${2}").into_owned()
+    generation.replace_all(&source, "${1}with${2}").into_owned()
 }
 
 /// minijinja has no hook for operators, so those that print values are replaced in its bytecode.
@@ -71,16 +68,10 @@ pub fn environment() -> Environment<'static> {
 pub fn render(environment: &Environment, source: &str, context: &Keys) -> Result<String, Error> {
     let instructions = compile(source)?;
     let context = Value::from(Serde(context));
+    let blocks = BTreeMap::new();
     let mut text = String::new();
     let output = &mut machinery::make_string_output(&mut text);
-    machinery::eval(
-        environment,
-        &instructions,
-        context,
-        &BTreeMap::new(),
-        output,
-        AutoEscape::None,
-    )?;
+    machinery::eval(environment, &instructions, context, &blocks, output, AutoEscape::None)?;
     Ok(text)
 }
 
@@ -173,11 +164,9 @@ fn printf(state: &mut State, text: &Value, args: &[Value]) -> Result<Value, Erro
 
 /// The local time through the C library, as Python's `datetime.now().strftime` gives it.
 fn strftime_now(format: &str) -> Result<String, Error> {
-    static FIELD: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new("%.").expect("the pattern is valid"));
     let now = jiff::Timestamp::now();
     // Python fills in the microseconds itself, and its time has no zone.
-    let format = FIELD.replace_all(format, |field: &regex::Captures| match &field[0] {
+    let format = regex!("%.").replace_all(format, |field: &regex::Captures| match &field[0] {
         "%f" => format!("{:06}", now.subsec_microsecond()),
         "%z" | "%Z" => String::new(),
         other => other.to_owned(),

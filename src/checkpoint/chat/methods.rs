@@ -1,11 +1,9 @@
 //! Python's methods, where minijinja's `pycompat` lacks them or differs.
 
-use std::sync::LazyLock;
-
 use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
-use regex::Regex;
+use regex::regex;
 
 use super::jinja::template_error;
 use super::printing;
@@ -66,12 +64,11 @@ pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Res
 /// Arguments to a format string, already as Python prints them. A number stays a number if any field
 /// could ask for one.
 pub fn printed(format: &str, args: &[Value]) -> Result<Vec<Value>, Error> {
-    static NUMERIC_FIELD: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"%[^s%]|\{[^}]*:").expect("the pattern is valid"));
+    let has_numeric_field = regex!(r"%[^s%]|\{[^}]*:").is_match(format);
     let print = |value: &Value| {
         let is_text = match value.kind() {
             ValueKind::Seq | ValueKind::Map => !value.is_kwargs(),
-            ValueKind::Number => !NUMERIC_FIELD.is_match(format),
+            ValueKind::Number => !has_numeric_field,
             _ => false,
         };
         if is_text { printing::text(value).map(Value::from) } else { Ok(value.clone()) }
@@ -101,9 +98,10 @@ fn split(text: &str, from_end: bool, args: &[Value]) -> Result<Value, Error> {
 fn words(mut rest: &str, count: usize, from_end: bool) -> Vec<&str> {
     let mut words = Vec::new();
     loop {
-        rest = match from_end {
-            true => rest.trim_end_matches(is_space),
-            false => rest.trim_start_matches(is_space),
+        rest = if from_end {
+            rest.trim_end_matches(is_space)
+        } else {
+            rest.trim_start_matches(is_space)
         };
         let halves = match from_end {
             true => rest.rsplit_once(is_space).map(|(others, word)| (word, others)),

@@ -1,11 +1,10 @@
 //! Values as Python writes them: `str`, `repr` and `json.dumps`. Models were trained on that text.
 
 use std::fmt::Write;
-use std::sync::LazyLock;
 
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Error, Value};
-use regex::Regex;
+use regex::regex;
 
 use super::jinja::template_error;
 
@@ -58,10 +57,9 @@ fn float(number: f64) -> String {
 }
 
 fn quoted(text: &str) -> String {
-    static ESCAPED: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"[\\'"\p{C}\p{Z}--[ ]]"#).expect("the pattern is valid"));
+    let needs_escape = regex!(r#"[\\'"\p{C}\p{Z}--[ ]]"#);
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
-    let escaped = ESCAPED.replace_all(text, |found: &regex::Captures| {
+    let escaped = needs_escape.replace_all(text, |found: &regex::Captures| {
         match found[0].chars().next().unwrap_or_default() {
             other @ ('\'' | '"') if other != quote => other.to_string(),
             short @ ('\'' | '"' | '\\' | '\n' | '\r' | '\t') => short.escape_default().to_string(),

@@ -16,7 +16,7 @@ use super::settings::Settings;
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
 pub struct Cache {
-    folder: PathBuf,
+    pub folder: PathBuf,
     locks: PathBuf,
     uses_symlinks: bool,
 }
@@ -41,10 +41,6 @@ impl Cache {
             locks: settings.cache.join(".locks").join(name),
             uses_symlinks: settings.uses_symlinks,
         }
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.folder
     }
 
     fn snapshot(&self, commit: &str) -> PathBuf {
@@ -143,9 +139,9 @@ impl Cache {
                 seen = activity;
                 since = Instant::now();
             } else if since.elapsed() > timeout {
-                let path = path.display();
                 let why = format!(
-                    "another process holds {path} and has made no progress for {timeout:?}"
+                    "another process holds {} and has made no progress for {timeout:?}",
+                    path.display()
                 );
                 return Err(io::Error::new(io::ErrorKind::TimedOut, why));
             }

@@ -104,8 +104,10 @@ impl Download<'_> {
     }
 
     fn report_progress(&self, length: u64) -> Result<(), Failure> {
-        let cancelled = || Failure::Fatal("another file of the model failed".to_owned());
-        (self.progress)(length).then_some(()).ok_or_else(cancelled)
+        match (self.progress)(length) {
+            true => Ok(()),
+            false => Err(Failure::Fatal("another file of the model failed".to_owned())),
+        }
     }
 
     /// Adds one response's bytes to the `length` that the file has.

@@ -232,11 +232,13 @@ impl Hub {
                     bytes.store(metadata.size.unwrap_or(0), Relaxed);
                     path.set(downloaded).ok();
                 }
-                Err(DownloadError::Hub(failure)) => {
-                    _ = first_error.set(self.explain(file, failure))
-                }
-                Err(DownloadError::Cache(error)) => {
-                    _ = first_error.set(Error::io("download to", cache.folder(), &error))
+                Err(error) => {
+                    first_error.get_or_init(|| match error {
+                        DownloadError::Hub(failure) => self.explain(file, failure),
+                        DownloadError::Cache(error) => {
+                            Error::io("download to", &cache.folder, &error)
+                        }
+                    });
                 }
             }
         };

@@ -73,10 +73,8 @@ impl<'a> Files<'a> {
             Some(file) => file,
             None if class.reads_merges_txt() => from_merges_txt(checkpoint)?,
             None => {
-                return Err(invalid!(
-                    "{}, which its tokenizer_class needs",
-                    checkpoint.missing(FILE)
-                ));
+                let missing = checkpoint.missing(FILE);
+                return Err(invalid!("{missing}, which its tokenizer_class needs"));
             }
         };
         let place = checkpoint.place(if has_file { FILE } else { "vocab.json" });

@@ -128,12 +128,12 @@ fn check_experts_alike(components: &Components) -> Result<()> {
 }
 
 fn calibration(config: &wan::Config) -> Option<Calibration> {
-    const SMALL: [f64; 5] = [2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774];
-    const LARGE: [f64; 5] =
+    const FOR_1_3B: [f64; 5] = [2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774];
+    const FOR_14B: [f64; 5] =
         [-5784.54975374, 5449.50911966, -1811.16591783, 256.27178429, -13.02252404];
     match (config.num_layers, config.hidden_size()) {
-        (30, 1536) => Some(Calibration::published("Wan2.1-T2V-1.3B", 0.08, SMALL)),
-        (40, 5120) => Some(Calibration::published("Wan2.1-T2V-14B", 0.2, LARGE)),
+        (30, 1536) => Some(Calibration::published("Wan2.1-T2V-1.3B", 0.08, FOR_1_3B)),
+        (40, 5120) => Some(Calibration::published("Wan2.1-T2V-14B", 0.2, FOR_14B)),
         _ => None,
     }
 }
