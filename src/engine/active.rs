@@ -73,10 +73,8 @@ impl Scheduler<ActiveRequest> {
 
     /// Frees the work of requests that have been aborted, or whose callers have gone.
     pub fn drop_cancelled(&mut self) {
-        self.abort(
-            |active| active.caller.registration.cancelled().is_set(),
-            "the request was aborted",
-        );
+        let why = "the request was aborted";
+        self.abort(|active| active.caller.registration.cancelled().is_set(), why);
     }
 
     fn abort(&mut self, is_chosen: impl Fn(&ActiveRequest) -> bool, why: &str) {

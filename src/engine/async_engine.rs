@@ -265,22 +265,18 @@ impl AsyncEngine {
     ) -> Result<IpcBucket> {
         self.with_executor(move |Executor { runner, .. }| {
             let kernels = runner.kernels();
+            let catalog = &runner.weights.catalog;
             // An engine whose weights are asleep has lent its GPU memory to the trainer.
             if !runner.asleep.contains(&MemoryTag::Weights)
-                && let Some(staged) = runner.weights.catalog.stage_on_gpu(
-                    kernels,
-                    &range,
-                    &tensors,
-                    targets.as_deref(),
-                )?
+                && let Some(staged) =
+                    catalog.stage_on_gpu(kernels, &range, &tensors, targets.as_deref())?
             {
                 return Ok(IpcBucket::Staged(staged));
             }
             tracing::info!(bytes = range.bytes.len(), "staging a cuda_ipc bucket on the host");
             memory::require(2.0 * range.bytes.len() as f64, "the bucket", "send smaller ones")?;
-            Ok(IpcBucket::OnHost(
-                tensors.copied_to(kernels.read_shared(&range).map_err(ipc_error)?),
-            ))
+            let bytes = kernels.read_shared(&range).map_err(ipc_error)?;
+            Ok(IpcBucket::OnHost(tensors.copied_to(bytes)))
         })
         .await
     }

@@ -98,10 +98,8 @@ impl Engine {
         runner.compute.run(|| {
             let (sender, progress) = mpsc::channel();
             let on_progress = Box::new(move |progress| _ = sender.send(progress));
-            let request = EngineRequest::new(
-                params,
-                Hooks { on_progress: Some(on_progress), previews: None },
-            );
+            let hooks = Hooks { on_progress: Some(on_progress), previews: None };
+            let request = EngineRequest::new(params, hooks);
             let plan = request.plan(&runner.model, runner.budget())?;
             let mut running = request.start(plan, &self.state, &CancelFlag::default());
             loop {

@@ -85,11 +85,7 @@ impl Array {
     }
 
     pub fn from_f32(shape: &[usize], values: &[f32]) -> Result<Self> {
-        Self::new(
-            ElementType::F32,
-            shape,
-            values.iter().flat_map(|value| value.to_le_bytes()).collect(),
-        )
+        Self::new(ElementType::F32, shape, bytemuck::cast_slice(values).to_vec())
     }
 
     pub(crate) fn floats(values: &[f32]) -> Self {

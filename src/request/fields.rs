@@ -5,6 +5,8 @@
 //! Python then have it, and so does the command line if its row has a `flag`.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -12,7 +14,7 @@ use utoipa::ToSchema;
 
 use super::array::{Arrays, ElementType};
 use super::tensor_names::CfgBranch;
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, require_field};
 use crate::memory::JsonSize;
 use crate::samplers::noise::Rng;
 use crate::samplers::rules::Rule;
@@ -340,6 +342,17 @@ impl RequestFields {
         positions.dedup();
         positions
     }
+}
+
+/// Returns a field's value if it is within `range`.
+pub fn in_range<T: PartialOrd + Display>(
+    field: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<T> {
+    let [low, high] = [range.start(), range.end()];
+    require_field!(field, range.contains(&value), "must be from {low} to {high}, not {value}");
+    Ok(value)
 }
 
 /// Reads `WIDTHxHEIGHT`, or one number for a square.

@@ -140,10 +140,8 @@ impl Message {
         let infos = ordered.clone().map(|(name, array, dtype)| {
             let start = end;
             end += array.bytes().len();
-            (
-                name.clone(),
-                TensorInfo { dtype, shape: array.shape().to_vec(), data_offsets: (start, end) },
-            )
+            let shape = array.shape().to_vec();
+            (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
         });
         let entries = HashMap::from([(KEY.to_owned(), text)]);
         let metadata = Metadata::new(Some(entries), first.into_iter().chain(infos).collect())

@@ -1,10 +1,8 @@
 //! A request for text that has been checked and tokenized.
 
-use std::ops::RangeInclusive;
-
 use rollflow_kernels::Filter;
 
-use super::fields::{ModelKind, RequestFields};
+use super::fields::{ModelKind, RequestFields, in_range};
 use super::raw::{LogprobParams, RawRequest};
 use super::seeds::{self, MAX_SAMPLES};
 use super::tokenize::tokenize;
@@ -62,36 +60,40 @@ impl SamplingParams {
         );
         check_samples(&mut fields, limits)?;
 
-        let temperature = in_range("temperature", &mut fields.temperature, 1.0, 0.0..=100.0)?;
+        let temperature =
+            in_range("temperature", *fields.temperature.get_or_insert(1.0), 0.0..=100.0)?;
         let filter = check_filter(&mut fields)?;
-        let penalty =
-            |name, field, default, range| Ok(in_range(name, field, default, range)? as f32);
-        let frequency_penalty =
-            penalty("frequency_penalty", &mut fields.frequency_penalty, 0.0, -2.0..=2.0)?;
-        let presence_penalty =
-            penalty("presence_penalty", &mut fields.presence_penalty, 0.0, -2.0..=2.0)?;
-        let repetition_penalty =
-            penalty("repetition_penalty", &mut fields.repetition_penalty, 1.0, 0.01..=2.0)?;
+        let frequency = in_range(
+            "frequency_penalty",
+            *fields.frequency_penalty.get_or_insert(0.0),
+            -2.0..=2.0,
+        )?;
+        let presence =
+            in_range("presence_penalty", *fields.presence_penalty.get_or_insert(0.0), -2.0..=2.0)?;
+        let repetition = in_range(
+            "repetition_penalty",
+            *fields.repetition_penalty.get_or_insert(1.0),
+            0.01..=2.0,
+        )?;
         check_stops(&mut fields, model)?;
         check_suppressed_tokens(&mut fields, model)?;
         let logit_bias = check_logit_bias(&fields, model).map_err(|e| e.for_field("logit_bias"))?;
         check_logprobs(&options.logprobs, &fields, model)?;
 
         let stop_tokens = model.eos_token_ids.iter().chain(fields.stop_token_ids.iter().flatten());
-        let stop_strings = fields.stop.iter().flatten();
+        let special_stops =
+            fields.stop.iter().flatten().filter_map(|stop| model.tokenizer.special(stop));
         Ok(Self {
             max_new_tokens,
             min_new_tokens,
             temperature: (temperature >= GREEDY_TEMPERATURE).then_some(temperature as f32),
             filter,
-            frequency_penalty,
-            presence_penalty,
-            repetition_penalty,
+            frequency_penalty: frequency as f32,
+            presence_penalty: presence as f32,
+            repetition_penalty: repetition as f32,
             logit_bias,
             stop_tokens: stop_tokens.copied().collect(),
-            special_stop_tokens: stop_strings
-                .filter_map(|stop| model.tokenizer.special(stop))
-                .collect(),
+            special_stop_tokens: special_stops.collect(),
             logprobs: options.logprobs,
             replayed_tokens: None,
             fields,
@@ -195,22 +197,10 @@ fn check_samples(fields: &mut RequestFields, limits: Limits) -> Result<()> {
         .map_err(|error| error.for_field("id"))
 }
 
-fn in_range(
-    name: &str,
-    field: &mut Option<f64>,
-    default: f64,
-    range: RangeInclusive<f64>,
-) -> Result<f64> {
-    let value = *field.get_or_insert(default);
-    let (low, high) = (range.start(), range.end());
-    require_field!(name, range.contains(&value), "must be from {low} to {high}, not {value}");
-    Ok(value)
-}
-
 fn check_filter(fields: &mut RequestFields) -> Result<Filter> {
-    let top_p = in_range("top_p", &mut fields.top_p, 1.0, 0.0..=1.0)?;
+    let top_p = in_range("top_p", *fields.top_p.get_or_insert(1.0), 0.0..=1.0)?;
     require_field!("top_p", top_p > 0.0, "must be above 0");
-    let min_p = in_range("min_p", &mut fields.min_p, 0.0, 0.0..=1.0)?;
+    let min_p = in_range("min_p", *fields.min_p.get_or_insert(0.0), 0.0..=1.0)?;
     let top_k = *fields.top_k.get_or_insert(-1);
     require_field!(
         "top_k",

@@ -7,6 +7,7 @@ use rollflow_kernels::{Isa, Kernels, NoGpu, Peers};
 use crate::error::{Error, ErrorKind, Result, invalid, require};
 use crate::options::table::MAX_THREADS;
 use crate::options::{Device, EngineOptions, KernelChoice};
+use crate::request::in_range;
 use crate::sync::lock;
 use crate::weights::Precision;
 
@@ -37,11 +38,7 @@ impl Hardware {
     }
 
     pub fn for_rank(options: &EngineOptions) -> Result<Self> {
-        let threads = options.threads.unwrap_or(1);
-        require!(
-            (1..=MAX_THREADS).contains(&threads),
-            "threads must be from 1 to {MAX_THREADS}, not {threads}"
-        );
+        in_range("threads", options.threads.unwrap_or(1), 1..=MAX_THREADS)?;
         let cpu = |why_cpu| Ok(Self { kernels: Kernels::Fast(Isa::best()), why_cpu });
         match (options.device, options.kernels) {
             (Device::Cuda(_), KernelChoice::Reference) => {

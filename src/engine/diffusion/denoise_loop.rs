@@ -191,11 +191,9 @@ impl<'a> DenoiseLoop<'a> {
                     prompt_indices: std::mem::take(&mut prompt_indices),
                 };
                 num_samples += rows.len();
+                let has_room = num_samples <= micro_batch_samples;
                 match batches.last_mut() {
-                    Some(batch)
-                        if batch.len() < micro_batch_prompts
-                            && num_samples <= micro_batch_samples =>
-                    {
+                    Some(batch) if has_room && batch.len() < micro_batch_prompts => {
                         batch.push(source)
                     }
                     _ => {
@@ -279,11 +277,8 @@ impl<'a> DenoiseLoop<'a> {
                 let white = if pixels.element == ElementType::U8 { 255.0 } else { 1.0 };
                 let normalized =
                     pixels.tensor()?.map_host(|x| x.affine(2.0 / white, -1.0)).computed()?;
-                self.pipeline.encode_image(
-                    self.context(),
-                    &normalized,
-                    self.params.shapes.pixels[0],
-                )?
+                let frames = self.params.shapes.pixels[0];
+                self.pipeline.encode_image(self.context(), &normalized, frames)?
             }
         };
         self.last_images[index] = Some((source, latent.clone()));
@@ -309,12 +304,11 @@ impl<'a> DenoiseLoop<'a> {
                 branches.push(match prepared.entry((prompt, &source.images[..num_images])) {
                     Entry::Occupied(known) => Rc::clone(known.get()),
                     Entry::Vacant(vacant) => {
+                        let named =
+                            conditions.iter().map(|(name, x)| (name.to_string(), x.clone()));
                         let prompt = self.job.executor.prepare_prompt(&PromptBatch {
                             expert,
-                            conditions: conditions
-                                .iter()
-                                .map(|(name, x)| (name.to_string(), x.clone()))
-                                .collect(),
+                            conditions: named.collect(),
                             images: group.images[..num_images].to_vec(),
                             latent_shape: self.params.shapes.latent.clone(),
                             lora: self.lora.clone(),
@@ -347,8 +341,8 @@ impl<'a> DenoiseLoop<'a> {
     /// The indices of the previews that follow this step.
     fn previews_due(&self, step: usize) -> Vec<usize> {
         let steps = &self.params.schedule.steps_to_run;
-        let count =
-            self.job.hooks.previews.as_ref().map_or(0, |previews| previews.count.min(steps.len()));
+        let previews = self.job.hooks.previews.as_ref();
+        let count = previews.map_or(0, |previews| previews.count.min(steps.len()));
         (0..count).filter(|index| steps[(index + 1) * steps.len() / (count + 1)] == step).collect()
     }
 
@@ -356,24 +350,18 @@ impl<'a> DenoiseLoop<'a> {
         if let Some(previews) = self.job.hooks.previews.as_ref().filter(|_| !indices.is_empty())
             && let Some(first) = batch.latents.iter().find(|shared| shared.rows.contains(&0))
             && let Some(denoised) = &first.denoised
-            && let Some(frame) = self
-                .pipeline
-                .decode(self.context(), denoised, &batch.groups[first.group].images)?
-                .next()
+            && let images = &batch.groups[first.group].images
+            && let Some(frame) = self.pipeline.decode(self.context(), denoised, images)?.next()
         {
             let download = frame.and_then(|frame| self.context().kernels.download(&frame));
             let decoded = download.and_then(Download::wait).computed()?;
             let mut pixels = Array::zeros(ElementType::U8, &[&[1], decoded.dims()].concat());
             pixels.set(&[], &denormalize(values(&decoded)?, 255.0));
             let steps = &self.params.schedule.steps_to_run;
+            let steps_taken = step + 1 - steps[0];
+            let num_steps = steps.len();
             for &index in indices {
-                let steps_taken = step + 1 - steps[0];
-                (previews.send)(Preview {
-                    index,
-                    steps_taken,
-                    num_steps: steps.len(),
-                    pixels: pixels.clone(),
-                });
+                (previews.send)(Preview { index, steps_taken, num_steps, pixels: pixels.clone() });
             }
         }
         Ok(())

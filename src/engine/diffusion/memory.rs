@@ -63,12 +63,9 @@ impl MemoryEstimate {
         is_gpu: bool,
     ) -> Result<Self> {
         let DiffusionParams { fields, shapes, conditioning, reply_cost: reply, .. } = params;
-        let mut cost = pipeline.cost(
-            &shapes.latent,
-            conditioning.text_tokens,
-            conditioning.image_tokens,
-            is_gpu,
-        );
+        let text_tokens = conditioning.text_tokens;
+        let mut cost =
+            pipeline.cost(&shapes.latent, text_tokens, conditioning.image_tokens, is_gpu);
         if params.teacache.is_some() {
             cost.latent += cost.teacache * fields.cfg_branches().len() as f64;
         }

@@ -190,11 +190,8 @@ impl<'a> MicroBatch<'a> {
                 recorder.step(&rows, step, &stepped)?;
                 if outputs.debug_tensors {
                     let guided = guided_velocity(kernels, &shared.latent, velocity)?;
-                    recorder.debug(
-                        &rows,
-                        step,
-                        [drawn.as_ref(), Some(&stepped.mean), Some(&guided)],
-                    )?;
+                    let tensors = [drawn.as_ref(), Some(&stepped.mean), Some(&guided)];
+                    recorder.debug(&rows, step, tensors)?;
                 }
                 let carry = |weights: [f32; 4]| {
                     let tensors =

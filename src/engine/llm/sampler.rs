@@ -38,20 +38,18 @@ fn adjustments(params: &SamplingParams, ids: &[u32], prompt_len: usize) -> Vec<A
     let fields = &params.fields;
     let completion = &ids[prompt_len..];
     let mut adjustments = BTreeMap::new();
-    if params.repetition_penalty != 1.0 {
+    let penalty = params.repetition_penalty;
+    if penalty != 1.0 {
         for &token in if fields.penalize_prompt == Some(false) { completion } else { ids } {
-            adjustments.insert(
-                token,
-                Adjustment { token, penalty: params.repetition_penalty, offset: 0.0 },
-            );
+            adjustments.insert(token, Adjustment { token, penalty, offset: 0.0 });
         }
     }
     let mut counts = BTreeMap::<u32, f32>::new();
     if params.frequency_penalty != 0.0 || params.presence_penalty != 0.0 {
         completion.iter().for_each(|&token| *counts.entry(token).or_default() += 1.0);
     }
-    let penalty = |count: f32| -params.presence_penalty - params.frequency_penalty * count;
-    let repeats = counts.into_iter().map(|(token, count)| (token, penalty(count)));
+    let offset = |count: f32| -params.presence_penalty - params.frequency_penalty * count;
+    let repeats = counts.into_iter().map(|(token, count)| (token, offset(count)));
     let early_stops =
         params.stop_tokens.iter().filter(|_| completion.len() < params.min_new_tokens);
     let at_start = fields.begin_suppress_tokens.iter().filter(|_| completion.is_empty());

@@ -80,10 +80,8 @@ impl SequenceGroup {
         drawn: Vec<Drawn>,
     ) -> Result<()> {
         if drawn.iter().any(|drawn| !drawn.log_prob.is_finite()) {
-            return Err(Error::new(
-                ErrorKind::Overflow,
-                "a log-probability came to NaN or infinity",
-            ));
+            let message = "a log-probability came to NaN or infinity";
+            return Err(Error::new(ErrorKind::Overflow, message));
         }
         let TextRequest { params, output, .. } = &self.request;
         let mut samples = output.samples();

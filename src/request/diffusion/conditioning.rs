@@ -3,7 +3,7 @@
 use crate::error::{Error, Result, invalid, require, require_field};
 use crate::pipelines::{ImageInput, MASK, Pipeline};
 use crate::request::array::{Array, Arrays};
-use crate::request::fields::RequestFields;
+use crate::request::fields::{RequestFields, in_range};
 use crate::request::tensor_names::{
     CfgBranch, IMAGES, ImageNames, check_values, has_unencoded_image, is_image,
 };
@@ -85,12 +85,7 @@ impl Conditioning {
         let defaults = pipeline.defaults;
         let max_sequence_length =
             *fields.max_sequence_length.get_or_insert(defaults.max_sequence_length);
-        let limit = defaults.sequence_length_limit;
-        require_field!(
-            "max_sequence_length",
-            (1..=limit).contains(&max_sequence_length),
-            "must be from 1 to {limit}, not {max_sequence_length}"
-        );
+        in_range("max_sequence_length", max_sequence_length, 1..=defaults.sequence_length_limit)?;
         // A replay starts from stored latents, so it needs only the images that the denoiser sees.
         let num_images = if is_replay && !defaults.image.is_condition() { 0 } else { num_images };
         if num_images > 0 && has_unencoded_image(tensors) {

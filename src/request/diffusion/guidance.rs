@@ -3,7 +3,7 @@
 use crate::error::{Result, require, require_field};
 use crate::pipelines::Pipeline;
 use crate::request::array::Arrays;
-use crate::request::fields::RequestFields;
+use crate::request::fields::{RequestFields, in_range};
 use crate::request::tensor_names::CfgBranch;
 use crate::samplers::schedule::TIMESTEP_SCALE;
 
@@ -46,50 +46,33 @@ impl Guidance {
         let cfg_scale =
             *fields.cfg_scale.get_or_insert(if is_off { 1.0 } else { defaults.cfg_scale });
 
-        // A model that has no default for one of these does not take it.
-        let fill = |name: &str, field: &mut Option<f64>, default: Option<f64>, models: &str| {
-            require!(
-                field = name,
-                field.is_none() || default.is_some(),
-                "`{name}` applies only to {models}"
-            );
-            *field = field.or(default);
-            Ok(*field)
-        };
-        let flux = "FLUX.1-dev; use `cfg_scale`";
-        let two_experts = "a model with two experts";
-        let embedded = fill(
-            "embedded_guidance",
-            &mut fields.embedded_guidance,
-            defaults.embedded_guidance,
-            flux,
-        )?;
-        let ratio = fill(
-            "boundary_ratio",
-            &mut fields.boundary_ratio,
-            defaults.boundary_ratio,
-            two_experts,
-        )?;
-        let cfg_scale_2 =
-            fill("cfg_scale_2", &mut fields.cfg_scale_2, ratio.map(|_| cfg_scale), two_experts)?;
-        check_scale("cfg_scale", Some(cfg_scale))?;
-        check_scale("cfg_scale_2", cfg_scale_2)?;
-        check_scale("embedded_guidance", embedded)?;
-        let ratio = ratio.unwrap_or(0.0);
-        require_field!(
-            "boundary_ratio",
-            (0.0..=1.0).contains(&ratio),
-            "must be from 0 to 1, not {ratio}"
+        require!(
+            field = "embedded_guidance",
+            fields.embedded_guidance.is_none() || defaults.embedded_guidance.is_some(),
+            "`embedded_guidance` applies only to FLUX.1-dev; use `cfg_scale`"
         );
+        for (name, value) in
+            [("boundary_ratio", fields.boundary_ratio), ("cfg_scale_2", fields.cfg_scale_2)]
+        {
+            let applies = value.is_none() || defaults.boundary_ratio.is_some();
+            require!(field = name, applies, "`{name}` applies only to a model with two experts");
+        }
+        fields.embedded_guidance = fields.embedded_guidance.or(defaults.embedded_guidance);
+        fields.boundary_ratio = fields.boundary_ratio.or(defaults.boundary_ratio);
+        fields.cfg_scale_2 = fields.cfg_scale_2.or(defaults.boundary_ratio.map(|_| cfg_scale));
+        check_scale("cfg_scale", Some(cfg_scale))?;
+        check_scale("cfg_scale_2", fields.cfg_scale_2)?;
+        check_scale("embedded_guidance", fields.embedded_guidance)?;
+        let ratio = in_range("boundary_ratio", fields.boundary_ratio.unwrap_or(0.0), 0.0..=1.0)?;
 
         let step = |&timestep: &f32| {
             let expert = usize::from(timestep < (ratio * f64::from(TIMESTEP_SCALE)) as f32);
-            let scale = [cfg_scale, cfg_scale_2.unwrap_or(cfg_scale)][expert];
+            let scale = [cfg_scale, fields.cfg_scale_2.unwrap_or(cfg_scale)][expert];
             StepGuidance { expert, cfg_scale: (scale > 1.0).then_some(scale as f32) }
         };
         Ok(Self {
             steps: timesteps.iter().map(step).collect(),
-            embedded: embedded.map(|scale| scale as f32),
+            embedded: fields.embedded_guidance.map(|scale| scale as f32),
             rescale_patch_size: pipeline.guidance.rescale_patch_size,
             skip_layers: check_skip_layers(fields, pipeline, timesteps.len())
                 .map_err(|error| error.for_field("skip_layer_guidance"))?,

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, require, require_field};
 use crate::pipelines::Pipeline;
-use crate::request::fields::RequestFields;
+use crate::request::fields::{RequestFields, in_range};
 use crate::samplers::rules::{self, Rule, Transition};
 use crate::samplers::schedule::{self, Schedule, Solver, TIMESTEP_SCALE};
 
@@ -74,11 +74,7 @@ fn check_sigmas(
     let implied = fields.sigmas.as_ref().map(|sigmas| sigmas.len() - 1);
     let implied = implied.or(fields.timesteps.as_ref().map(Vec::len));
     let steps = *fields.steps.get_or_insert(implied.unwrap_or(pipeline.defaults.steps));
-    require_field!(
-        "steps",
-        (1..=MAX_STEPS).contains(&steps),
-        "must be from 1 to {MAX_STEPS}, not {steps}"
-    );
+    in_range("steps", steps, 1..=MAX_STEPS)?;
     let given_shift = fields.shift;
     if let Some(shift) = given_shift {
         require_field!("shift", shift > 0.0, "must be above 0, not {shift}");
