@@ -60,6 +60,11 @@ impl Error {
         Self { field: Some(field.to_string()), ..self }
     }
 
+    /// For an error that may already name a more exact field.
+    pub(crate) fn or_field(self, field: &str) -> Self {
+        if self.field.is_some() { self } else { self.for_field(field) }
+    }
+
     /// Whether the work itself went wrong, after its input was accepted.
     pub(crate) fn is_runtime_failure(&self) -> bool {
         use ErrorKind::{DiskFull, Failed, Overflow, Unavailable};

@@ -141,7 +141,8 @@ impl AdapterLoader {
     /// An adapter from a trainer, with PEFT's configuration.
     pub fn load_tensors(&self, name: &str, tensors: &Tensors, config: &Value) -> Result<Adapter> {
         let config = PeftConfig::parse(config, self.limits.is_extended);
-        let config = Arc::new(config.map_err(|error| error.within("peft_config"))?);
+        let config =
+            Arc::new(config.map_err(|error| error.within("peft_config").for_field("peft_config"))?);
         let is_alpha = |key| keys::split(key).is_some_and(|(_, role)| role == Role::Alpha);
         let alpha = tensors.iter().find(|(key, _)| is_alpha(key));
         if let Some((key, _)) = alpha.filter(|_| !self.limits.is_extended) {

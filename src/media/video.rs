@@ -13,7 +13,7 @@ use openh264::encoder::{
 };
 use openh264::formats::YUVBuffer;
 
-use crate::error::{Result, require};
+use crate::error::{Result, require, require_field};
 use crate::files;
 
 /// OpenH264's highest.
@@ -39,7 +39,11 @@ impl Container {
 
     /// Called before generation, so that no video is made that cannot be written.
     pub fn check(self, width: usize, height: usize, fps: usize) -> Result<()> {
-        require!((1..=MAX_FPS).contains(&fps), "fps must be from 1 to {MAX_FPS}, not {fps}");
+        require_field!(
+            "fps",
+            (1..=MAX_FPS).contains(&fps),
+            "must be from 1 to {MAX_FPS}, not {fps}"
+        );
         let longer = width.max(height);
         match self {
             Self::Mp4 => require!(

@@ -67,7 +67,7 @@ pub fn render_chat(
     if let Some(continues) = fields.continue_final_message {
         variables.entry("continue_final_message").or_insert(continues.into());
     }
-    model.chat_template.render(messages, &variables).map_err(|error| error.for_field("messages"))
+    model.chat_template.render(messages, &variables).map_err(|error| error.or_field("messages"))
 }
 
 pub fn tokenize(

@@ -69,7 +69,8 @@ impl Bucket {
             (None, body::fields(&body)?)
         };
         if json.get("serialized_named_tensors").is_some() {
-            return Err(pickle_refusal().within("serialized_named_tensors"));
+            let field = "serialized_named_tensors";
+            return Err(pickle_refusal().within(field).for_field(field));
         }
         let fields: BucketFields = typed(json)?;
         let carriers =

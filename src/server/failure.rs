@@ -15,6 +15,9 @@ pub struct Failure {
     status: StatusCode,
     #[serde(skip)]
     is_abort: bool,
+    /// Whether `param` is a rollout's field, which the route may have another name for.
+    #[serde(skip)]
+    is_renamable: bool,
     error: Cause,
 }
 
@@ -42,6 +45,7 @@ impl Failure {
         Self {
             status,
             is_abort: false,
+            is_renamable: false,
             error: Cause { message: message.into(), r#type, param: None },
         }
     }
@@ -57,12 +61,13 @@ impl Failure {
 
     pub fn for_field(mut self, field: &str) -> Self {
         self.error.param = Some(field.to_owned());
+        self.is_renamable = false;
         self
     }
 
     /// Gives the field at fault the route's name for it. `names` pairs a rollout's names with the route's.
     pub fn renaming(mut self, names: &[(&str, &str)]) -> Self {
-        let field = self.error.param.as_deref();
+        let field = self.error.param.as_deref().filter(|_| self.is_renamable);
         let Some((ours, theirs)) = names.iter().find(|(ours, _)| Some(*ours) == field) else {
             return self;
         };
@@ -90,6 +95,7 @@ impl From<Error> for Failure {
         };
         let mut failure = Self::new(status, error.to_string());
         failure.error.param = error.field().map(str::to_owned);
+        failure.is_renamable = true;
         failure.is_abort = error.kind() == ErrorKind::Aborted;
         failure
     }

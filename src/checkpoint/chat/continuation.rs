@@ -28,11 +28,13 @@ impl Continuation {
         };
         let opens_turn = context.entry("add_generation_prompt").or_insert(field.is_none().into());
         require!(
+            field = "continue_final_message",
             field.is_none() || matches!(opens_turn, Value::Null | Value::Bool(false)),
             "continue_final_message and add_generation_prompt cannot both be true"
         );
         let lacks_content = messages.last().is_none_or(|last| last["content"].is_null());
         require!(
+            field = "continue_final_message",
             !(lacks_content && field.as_deref() == Some("content")),
             "continue_final_message needs a last message that has content"
         );

@@ -104,7 +104,10 @@ impl ChatTemplate {
         };
         self.templates.get(name).ok_or_else(|| {
             let names = listed(&self.templates.keys().collect::<Vec<_>>());
-            invalid!("chat_template must name one of this model's chat templates: {names}")
+            invalid!(
+                field = "chat_template_kwargs",
+                "chat_template must name one of this model's chat templates: {names}"
+            )
         })
     }
 

@@ -249,7 +249,7 @@ pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
                 "takes no path; load it with /load_lora_adapter, then name it",
             ));
         }
-        typed(given.into()).map_err(|error| error.within("lora").for_field("lora").into())
+        typed(given.into()).map_err(|error| Failure::from(error.within("lora")).for_field("lora"))
     };
     listed.iter().map(parse).collect::<Result<_, _>>().map(Some)
 }
@@ -261,6 +261,9 @@ pub fn guidance(
     guidance_scale: Option<f64>,
     true_cfg_scale: Option<f64>,
 ) -> Result<(Option<f64>, Option<f64>), Failure> {
+    if true_cfg_scale.is_some_and(|scale| scale < 0.0) {
+        return Err(Failure::of_field("true_cfg_scale", "must be 0 or more"));
+    }
     match (guidance_scale, true_cfg_scale) {
         // As in diffusers, schnell sets it aside.
         _ if pipeline.guidance.scale_is_embedded => {
