@@ -66,12 +66,12 @@ impl App {
         }
         let is_local =
             config.value("model").as_str().is_some_and(|model| Path::new(model).is_dir());
+        let body_permits = options.max_body_bytes.div_ceil(body::BYTES_PER_PERMIT);
+        let update_timeout = Duration::from_secs_f64(options.weight_update_timeout);
         Self {
             engine: OnceLock::new(),
             is_draining: AtomicBool::new(false),
-            body_room: Arc::new(Semaphore::new(
-                options.max_body_bytes.div_ceil(body::BYTES_PER_PERMIT),
-            )),
+            body_room: Arc::new(Semaphore::new(body_permits)),
             memory: MemoryPool::new(budget),
             cache_bytes,
             has_private_path: is_local && options.is_public(),
@@ -80,9 +80,7 @@ impl App {
             heavy_work: Arc::new(Semaphore::new(1)),
             large_work: Arc::new(Semaphore::new(super::WORKER_THREADS / 2)),
             probing: tokio::sync::Mutex::new(()),
-            weight_sync: Arc::new(WeightSync::new(Duration::from_secs_f64(
-                options.weight_update_timeout,
-            ))),
+            weight_sync: Arc::new(WeightSync::new(update_timeout)),
             updating: Arc::default(),
             metrics: metrics::Metrics::new(),
             config,
@@ -157,11 +155,9 @@ impl App {
 
     /// A public server calls a local model by its folder's name alone.
     pub fn public_name<'a>(&self, model: &'a str) -> &'a str {
-        let path = Path::new(model);
-        let folder = path.file_name().and_then(|name| name.to_str());
-        folder
-            .filter(|_| self.has_private_path && Some(model) == self.config.value("model").as_str())
-            .unwrap_or(model)
+        let folder = Path::new(model).file_name().and_then(|name| name.to_str());
+        let is_private = self.has_private_path && self.config.value("model") == model;
+        folder.filter(|_| is_private).unwrap_or(model)
     }
 
     pub fn state(&self) -> Readiness {

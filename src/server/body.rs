@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
@@ -20,10 +21,10 @@ use utoipa::{IntoResponses, ToSchema};
 use super::pace::Pace;
 use super::{App, Failure, Scope};
 use crate::error::{Result, invalid};
-use crate::memory::JsonSize;
+use crate::files;
+use crate::memory::{self, JsonSize};
 use crate::request::Message;
 use crate::request::json::{parse_directly, typed};
-use crate::{files, memory};
 
 /// The bytes that one permit of `App::body_room` stands for.
 pub const BYTES_PER_PERMIT: usize = 1 << 10;
@@ -60,13 +61,13 @@ impl Upload {
         if self.bytes.len() <= FREE_BYTES {
             return Ok(reserve_json(scope, &self.bytes).and_then(|()| parse(&self.bytes))?);
         }
-        scope
-            .compute(self.bytes.len() as f64, move |scope| {
-                let upload = self;
-                reserve_json(scope, &upload.bytes)?;
-                parse(&upload.bytes)
-            })
-            .await
+        let scratch_bytes = self.bytes.len() as f64;
+        let work = move |scope: &Scope| {
+            // Moves the permit in with the bytes.
+            let upload = self;
+            reserve_json(scope, &upload.bytes).and_then(|()| parse(&upload.bytes))
+        };
+        scope.compute(scratch_bytes, work).await
     }
 }
 
@@ -82,14 +83,16 @@ pub enum BodyKind {
     Images,
 }
 
+pub fn content_length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
 pub async fn read(request: Request, kind: BodyKind) -> Result<Upload, Failure> {
     let scope = Scope::of(request.extensions())?;
     let app = &scope.app;
     let too_large = |what: &str, limit: usize| {
-        Failure::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the body is larger than {what}, {limit} bytes"),
-        )
+        let message = format!("the body is larger than {what}, {limit} bytes");
+        Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     };
     let check = |length: usize, is_json: bool| match app.options.max_body_bytes {
         limit if length > limit => Err(too_large("this server's max_body_bytes", limit)),
@@ -101,8 +104,7 @@ pub async fn read(request: Request, kind: BodyKind) -> Result<Upload, Failure> {
         }
         _ => Ok(()),
     };
-    let declared = request.headers().get(header::CONTENT_LENGTH);
-    let declared = declared.and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0);
+    let declared = content_length(request.headers()).unwrap_or(0) as usize;
     check(declared, kind == BodyKind::Json)?;
     app.memory.check(declared as f64)?;
     if declared > LARGE_BYTES {
@@ -125,14 +127,10 @@ pub async fn read(request: Request, kind: BodyKind) -> Result<Upload, Failure> {
         let is_text = before > 8 && !Message::starts(&upload.bytes);
         check(after.max(declared), kind == BodyKind::Json || is_text)?;
         let permits = |length: usize| length.saturating_sub(FREE_BYTES).div_ceil(BYTES_PER_PERMIT);
+        let needed = (permits(after) - permits(before)) as u32;
+        let extra = app.body_room.clone().try_acquire_many_owned(needed);
         let extra =
-            app.body_room.clone().try_acquire_many_owned((permits(after) - permits(before)) as u32);
-        let extra = extra.map_err(|_| {
-            Failure::new(
-                StatusCode::TOO_MANY_REQUESTS,
-                "other requests' bodies fill max_body_bytes; try again later",
-            )
-        })?;
+            extra.map_err(|_| Failure::busy("other requests' bodies fill max_body_bytes"))?;
         match &mut upload.permit {
             Some(permit) => permit.merge(extra),
             None => upload.permit = Some(extra),
@@ -245,6 +243,19 @@ pub fn json_list(
 pub fn around_list(list: &str, rest: &Value) -> [String; 2] {
     let rest = rest.to_string();
     [format!("{},\"{list}\":[", &rest[..rest.len() - 1]), "]}".to_owned()]
+}
+
+/// Server-sent events. The reply begins with the first batch, so that a bad request still gets its
+/// status. A later failure is sent as the events that `on_failure` makes of it.
+pub async fn event_stream(
+    batches: impl Stream<Item = Result<Vec<Event>, Failure>> + Send + 'static,
+    on_failure: fn(Failure) -> Vec<Event>,
+) -> Result<Response, Failure> {
+    let mut batches = Box::pin(batches);
+    let first = batches.next().await.transpose()?.unwrap_or_default();
+    let later = batches.map(move |batch| batch.unwrap_or_else(on_failure));
+    let events = stream::iter([first]).chain(later).flat_map(stream::iter).map(Ok::<_, Infallible>);
+    Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
 }
 
 /// A reply that is never joined in memory. Each piece is freed once it has been sent.

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use rollflow_kernels::SharedRange;
 use serde::Deserialize;
 use serde_json::Value;
@@ -95,19 +94,15 @@ impl Bucket {
             let manifest = self.fields.manifest.take().unwrap_or_default();
             let bytes = Bytes::OnGpu(ipc.bytes as u64);
             let tensors = Tensors::bucket("the bucket".to_owned(), bytes, manifest)?;
-            match scope
-                .app
-                .engine()?
-                .copy_ipc_bucket(ipc.range()?, tensors, targets.clone())
-                .await?
-            {
+            let engine = scope.app.engine()?;
+            match engine.copy_ipc_bucket(ipc.range()?, tensors, targets.clone()).await? {
                 IpcBucket::Staged(weights) => return Ok(update(weights)),
                 IpcBucket::OnHost(tensors) => copied_to_host = Some(tensors),
             }
         }
         let weights = scope.stage(move |updater| {
-            updater
-                .stage_tensors(&copied_to_host.map_or_else(|| self.open(), Ok)?, targets.as_deref())
+            let tensors = copied_to_host.map_or_else(|| self.open(), Ok)?;
+            updater.stage_tensors(&tensors, targets.as_deref())
         });
         weights.await.map(update)
     }
@@ -116,26 +111,23 @@ impl Bucket {
     fn open(self) -> Result<Tensors<'static>> {
         let BucketFields { manifest, shared_memory, .. } = self.fields;
         let name = shared_memory.unwrap_or_default();
+        let place = format!("shared memory {name}");
         match (self.message, manifest) {
             (Some(message), Some(manifest)) => message.unflatten(manifest),
             (Some(message), None) => Ok(message),
-            (None, Some(manifest)) => {
-                Tensors::bucket(format!("shared memory {name}"), open_shared(&name)?, manifest)
-            }
-            (None, None) => Tensors::parse(format!("shared memory {name}"), open_shared(&name)?),
+            (None, Some(manifest)) => Tensors::bucket(place, open_shared(&name)?, manifest),
+            (None, None) => Tensors::parse(place, open_shared(&name)?),
         }
     }
 }
 
 impl CudaIpc {
     fn range(&self) -> Result<SharedRange> {
-        let handle = STANDARD.decode(&self.handle).ok().and_then(|bytes| bytes.try_into().ok());
+        let handle = BASE64_STANDARD.decode(&self.handle).unwrap_or_default().try_into();
         let handle =
-            handle.ok_or_else(|| invalid!("cuda_ipc.handle: it must be 64 bytes in base64"))?;
-        let end = self
-            .offset
-            .checked_add(self.bytes)
-            .ok_or_else(|| invalid!("cuda_ipc.offset: it is too large"))?;
+            handle.map_err(|_| invalid!("cuda_ipc.handle: it must be 64 bytes in base64"))?;
+        let end = self.offset.checked_add(self.bytes);
+        let end = end.ok_or_else(|| invalid!("cuda_ipc.offset: it is too large"))?;
         Ok(SharedRange { handle, bytes: self.offset..end })
     }
 }

@@ -37,11 +37,8 @@ fn grows_buffers(request: &Request<Incoming>) -> bool {
     let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
     let head = headers.sum::<usize>()
         + request.uri().path_and_query().map_or(0, |path| path.as_str().len());
-    request
-        .body()
-        .size_hint()
-        .upper()
-        .is_none_or(|body| body.saturating_add(head as u64) > FIRST_BUFFER_BYTES)
+    let body = request.body().size_hint().upper();
+    body.is_none_or(|body| body.saturating_add(head as u64) > FIRST_BUFFER_BYTES)
 }
 
 /// The usual limit of 1024 open files is less than a full queue needs.
@@ -101,31 +98,21 @@ impl Connections {
             let permits = self.permits.clone();
             let service = hyper::service::service_fn(move |request| {
                 let permits = permits.clone();
-                let min_free = if grows_buffers(&request) {
-                    min_free.max(min_free_for_large)
-                } else {
-                    min_free
-                };
+                let for_buffers = if grows_buffers(&request) { min_free_for_large } else { 0 };
                 let response = router.clone().call(drain_on_drop(request, client_timeout));
                 response.map_ok(move |mut response| {
-                    if permits.available_permits() < min_free {
+                    if permits.available_permits() < min_free.max(for_buffers) {
                         let close = HeaderValue::from_static("close");
                         response.headers_mut().insert(header::CONNECTION, close);
                     }
                     response
                 })
             });
-            let stream = TokioIo::new(PacedStream {
-                stream,
-                pace: Pace::new(client_timeout),
-                stalled: None,
-            });
+            let stream = PacedStream { stream, pace: Pace::new(client_timeout), stalled: None };
             let mut builder = hyper::server::conn::http1::Builder::new();
-            builder
-                .timer(TokioTimer::new())
-                .header_read_timeout(client_timeout)
-                .max_buf_size(BUFFER_BYTES);
-            let connection = builder.serve_connection(stream, service);
+            builder.timer(TokioTimer::new()).header_read_timeout(client_timeout);
+            builder.max_buf_size(BUFFER_BYTES);
+            let connection = builder.serve_connection(TokioIo::new(stream), service);
             tokio::spawn(async move {
                 let _permit = permit;
                 let mut connection = pin!(connection);

@@ -1,5 +1,7 @@
 //! Errors as HTTP replies.
 
+use std::fmt::Display;
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -42,19 +44,23 @@ impl Failure {
             500.. => "server_error",
             _ => "invalid_request_error",
         };
-        Self {
-            status,
-            is_abort: false,
-            is_renamable: false,
-            error: Cause { message: message.into(), r#type, param: None },
-        }
+        let error = Cause { message: message.into(), r#type, param: None };
+        Self { status, is_abort: false, is_renamable: false, error }
     }
 
-    pub fn of_field(field: &str, why: impl std::fmt::Display) -> Self {
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn busy(message: &str) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{message}; try again later"))
+    }
+
+    pub fn of_field(field: &str, why: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("{field} {why}")).for_field(field)
     }
 
-    /// Its message, if the request was ended early.
+    /// The message, if the request was ended early.
     pub fn abort_message(&self) -> Option<&str> {
         self.is_abort.then_some(&self.error.message)
     }
@@ -77,6 +83,11 @@ impl Failure {
         }
         self.for_field(theirs)
     }
+}
+
+/// Refuses the request unless `is_valid`. The message opens with the field's name.
+pub fn check_field(field: &str, is_valid: bool, why: impl Display) -> Result<(), Failure> {
+    if is_valid { Ok(()) } else { Err(Failure::of_field(field, why)) }
 }
 
 impl From<Error> for Failure {
@@ -115,9 +126,8 @@ impl IntoResponse for Failure {
         };
         let mut response = (self.status, Json(&self)).into_response();
         response.extensions_mut().insert(self);
-        response
-            .headers_mut()
-            .extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        let advice = advice.map(|(name, value)| (name, HeaderValue::from_static(value)));
+        response.headers_mut().extend(advice);
         response
     }
 }

@@ -16,10 +16,11 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::body::{self, BodyKind, Upload};
 use super::{App, Failure, Scope};
-use crate::error::invalid;
+use crate::error::{Error, Result, invalid};
 use crate::media::{decode_image, decoding_bytes};
-use crate::request::IMAGES;
+use crate::memory::within_limit;
 use crate::request::json::typed;
+use crate::request::{self, IMAGES, RawRequest};
 
 /// What OpenAI, SGLang and vLLM-Omni call an image.
 const IMAGE_FIELDS: [&str; 8] = [
@@ -57,11 +58,8 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for ImageForm<T
         let kind = request.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
         let boundary = kind.and_then(|kind| multer::parse_boundary(kind).ok());
         let upload = body::read(request, BodyKind::Images).await?;
-        scope
-            .compute(2.0 * upload.bytes.len() as f64, move |scope| {
-                Self::parse(scope, upload, boundary)
-            })
-            .await
+        let scratch_bytes = 2.0 * upload.bytes.len() as f64;
+        scope.compute(scratch_bytes, move |scope| Self::parse(scope, upload, boundary)).await
     }
 }
 
@@ -86,10 +84,8 @@ impl<T: DeserializeOwned> ImageForm<T> {
                 item => vec![item],
             };
             for item in listed.iter().take(IMAGES.len() + 1) {
-                files.push((
-                    name.to_owned(),
-                    decode_data_url(name, item.get("image_url").unwrap_or(item))?,
-                ));
+                let file = decode_data_url(name, item.get("image_url").unwrap_or(item))?;
+                files.push((name.to_owned(), file));
             }
         }
         Ok(Self { fields: typed(json.into())?, files, permit })
@@ -99,12 +95,8 @@ impl<T: DeserializeOwned> ImageForm<T> {
 fn decode_data_url(field: &str, url: &Value) -> Result<Bytes, Failure> {
     let data = url.as_str().and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
     let bytes = data.and_then(|(_, text)| BASE64_STANDARD.decode(text).ok());
-    bytes.map(Bytes::from).ok_or_else(|| {
-        Failure::of_field(
-            field,
-            "must be an uploaded file or a base64 data: URL; this server fetches no URL",
-        )
-    })
+    let why = "must be an uploaded file or a base64 data: URL; this server fetches no URL";
+    bytes.map(Bytes::from).ok_or_else(|| Failure::of_field(field, why))
 }
 
 async fn parse_multipart(
@@ -133,15 +125,12 @@ async fn parse_multipart(
             files.push((name, file));
             continue;
         }
-        let text = std::str::from_utf8(&bytes)
-            .ok()
-            .filter(|_| !is_file)
-            .ok_or_else(|| Failure::of_field(&name, "is not supported as a file"))?;
+        let text = str::from_utf8(&bytes).ok().filter(|_| !is_file);
+        let text = text.ok_or_else(|| Failure::of_field(&name, "is not supported as a file"))?;
         body::reserve_json(scope, &bytes)?;
+        let is_text = TEXT_FIELDS.contains(&name.as_str()) || brackets.ends_with("[name]");
         let value = match text {
-            _ if TEXT_FIELDS.contains(&name.as_str()) || brackets.ends_with("[name]") => {
-                text.into()
-            }
+            _ if is_text => text.into(),
             "True" | "False" => (text == "True").into(),
             _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
         };
@@ -176,12 +165,17 @@ fn nest(target: &mut Value, brackets: &str, value: Value) -> Option<()> {
     Some(())
 }
 
+/// Names the field at fault, both in the message and as its `param`.
+pub fn in_field(field: &str) -> impl Fn(Error) -> Error {
+    move |error| error.within(field).for_field(field)
+}
+
 /// Decodes the files and fits them to the request, off the engine's thread.
 pub async fn attach_images(
     scope: &Scope,
-    mut request: crate::request::RawRequest,
+    mut request: RawRequest,
     files: Vec<(String, Bytes)>,
-) -> Result<crate::request::RawRequest, Failure> {
+) -> Result<RawRequest, Failure> {
     if files.is_empty() {
         return Ok(request);
     }
@@ -193,36 +187,21 @@ pub async fn attach_images(
         .map_err(|error| Failure::from(error).for_field(&files[0].0))?;
     let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64
         * fields.height.unwrap_or(pipeline.defaults.height) as f64;
-    crate::memory::within_limit(
-        "pixels in a frame",
-        pixels,
-        "max_pixels",
-        app.options.max_pixels as f64,
-    )
-    .map_err(|error| error.for_field("width"))?;
+    within_limit("pixels in a frame", pixels, "max_pixels", app.options.max_pixels as f64)
+        .map_err(|error| error.for_field("width"))?;
     // A small file can decode to a gigabyte, so its header is read first.
     let headers = files.clone();
     let decoded = scope.compute(0.0, move |_| {
-        let sizes = headers.iter().map(|(name, file)| {
-            decoding_bytes(file).map_err(|error| error.within(name).for_field(name))
-        });
-        sizes.sum::<crate::Result<u64>>()
+        let sizes = headers.iter().map(|(name, file)| decoding_bytes(file).map_err(in_field(name)));
+        sizes.sum::<Result<u64>>()
     });
     // The cropped copy and its first resizing pass take as much again.
     let scratch = 2.0 * decoded.await? as f64 + RESIZING_BYTES_PER_PIXEL * pixels;
-    scope
-        .compute(scratch, move |scope| {
-            let images = files.iter().map(|(name, file)| {
-                decode_image(file).map_err(|error| error.within(name).for_field(name))
-            });
-            crate::request::attach_images(
-                &mut request,
-                &pipeline,
-                images.collect::<crate::Result<_>>()?,
-            )?;
-            scope
-                .reserve(request.tensors.values().map(|array| array.bytes().len() as f64).sum())
-                .map(|()| request)
-        })
-        .await
+    let decode = move |scope: &Scope| {
+        let images = files.iter().map(|(name, file)| decode_image(file).map_err(in_field(name)));
+        request::attach_images(&mut request, &pipeline, images.collect::<Result<_>>()?)?;
+        let bytes = request.tensors.values().map(|array| array.bytes().len() as f64).sum();
+        scope.reserve(bytes).map(|()| request)
+    };
+    scope.compute(scratch, decode).await
 }

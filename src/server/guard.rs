@@ -34,9 +34,8 @@ pub async fn require_same_origin(
     let is_same_origin = match header_text(headers, "sec-fetch-site") {
         Some(site) => ["same-origin", "none"].contains(&site),
         None => header_text(headers, "origin").is_none_or(|origin| {
-            origin
-                .split_once("://")
-                .is_some_and(|(_, host)| Some(host) == header_text(headers, "host"))
+            let host = header_text(headers, "host");
+            origin.split_once("://").is_some_and(|(_, origin_host)| Some(origin_host) == host)
         }),
     };
     if !is_same_origin {
@@ -74,22 +73,16 @@ fn check_key(key: &str, headers: &HeaderMap) -> Result<(), Failure> {
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         .map_or("", |(_, token)| token.trim());
     // Digests have one length, so the comparison's time does not reveal the key's length.
-    match Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into() {
-        true => Ok(()),
-        false => Err(Failure::new(
-            StatusCode::UNAUTHORIZED,
-            "the API key is missing or wrong; send `Authorization: Bearer KEY`",
-        )),
-    }
+    let is_right = Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into();
+    let why = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
+    if is_right { Ok(()) } else { Err(Failure::new(StatusCode::UNAUTHORIZED, why)) }
 }
 
 /// A page whose own name has been pointed at 127.0.0.1 would count as the same origin.
 fn check_host(options: &ServerOptions, headers: &HeaderMap) -> Result<(), Failure> {
     let Some(header) = header_text(headers, "host") else { return Ok(()) };
-    let host = header
-        .parse::<Authority>()
-        .map(|authority| authority.host().to_lowercase())
-        .unwrap_or_default();
+    let host = header.parse().map(|authority: Authority| authority.host().to_lowercase());
+    let host = host.unwrap_or_default();
     let mut allowed = options.allowed_hosts.iter().flatten().chain([&options.host]);
     let is_address = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
     if is_address || host == "localhost" || allowed.any(|name| name.eq_ignore_ascii_case(&host)) {

@@ -60,5 +60,5 @@ fn router(node: Arc<Node>, number: usize) -> Router {
         .into_iter()
         .fold(Router::new(), |router, path| router.route(path, health.clone()))
         .route("/liveness", get(async move || ok()))
-        .fallback(async move || Failure::new(StatusCode::NOT_FOUND, refusal))
+        .fallback(async move || Failure::not_found(refusal))
 }

@@ -23,56 +23,34 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        let seconds = Family::<_, _>::new_with_constructor(|| {
-            Histogram::new(exponential_buckets(0.001, 4.0, 12))
-        });
-        Self { replies: Family::default(), seconds }
+        let histogram = || Histogram::new(exponential_buckets(0.001, 4.0, 12));
+        Self { replies: Family::default(), seconds: Family::new_with_constructor(histogram) }
     }
 
     pub fn text(&self, app: &App) -> String {
         let mut registry = Registry::with_prefix("rollflow");
         registry.register("http_replies", "Replies, by route and status", self.replies.clone());
-        registry.register(
-            "http_seconds",
-            "Time until a reply began, by route",
-            self.seconds.clone(),
-        );
+        let seconds = self.seconds.clone();
+        registry.register("http_seconds", "Time until a reply began, by route", seconds);
+        let mut gauge = |name, help, value| registry.register(name, help, ConstGauge::new(value));
         if let Some(bytes) = crate::memory::resident() {
-            let gauge = ConstGauge::new(bytes as i64);
-            registry.register("resident_bytes", "The memory that this process holds", gauge);
+            gauge("resident_bytes", "The memory that this process holds", bytes as i64);
         }
-        let reserved = ConstGauge::new(app.memory.usage().total() as i64);
-        registry.register(
-            "reserved_bytes",
-            "What requests and replies hold of the memory budget",
-            reserved,
-        );
-        let is_ready = ConstGauge::new(i64::from(app.state() == Readiness::Ready));
-        registry.register("ready", "1 while /ready answers 200", is_ready);
+        let reserved = app.memory.usage().total() as i64;
+        gauge("reserved_bytes", "What requests and replies hold of the memory budget", reserved);
+        gauge("ready", "1 while /ready answers 200", (app.state() == Readiness::Ready).into());
         if let Some(engine) = app.engine.get() {
             let (running, waiting) = engine.load();
-            let gauge = |value: usize| ConstGauge::new(value as i64);
-            registry.register("running_requests", "Requests being worked on", gauge(running));
-            registry.register(
-                "waiting_requests",
-                "Requests accepted but not running",
-                gauge(waiting),
-            );
-            registry.register(
-                "paused",
-                "1 while the engine is paused",
-                gauge(engine.is_paused().into()),
-            );
+            gauge("running_requests", "Requests being worked on", running as i64);
+            gauge("waiting_requests", "Requests accepted but not running", waiting as i64);
+            gauge("paused", "1 while the engine is paused", engine.is_paused().into());
             let is_asleep = !engine.status().asleep.is_empty();
-            registry.register("sleeping", "1 while any tag is asleep", gauge(is_asleep.into()));
+            gauge("sleeping", "1 while any tag is asleep", is_asleep.into());
             let [batches, rows] = [&engine.gauges.batches, &engine.gauges.batch_rows]
                 .map(|count| ConstCounter::new(count.load(Relaxed)));
             registry.register("batches", "Batches that the model has run", batches);
-            let name = if engine.model.language().is_ok() {
-                "computed_tokens"
-            } else {
-                "denoiser_evaluations"
-            };
+            let is_llm = engine.model.language().is_ok();
+            let name = if is_llm { "computed_tokens" } else { "denoiser_evaluations" };
             registry.register(name, "The rows of those batches", rows);
         }
         let mut text = String::new();

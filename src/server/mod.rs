@@ -30,7 +30,7 @@ use crate::error::{Error, Result, failed, require};
 use crate::progress::Progress;
 use app::{App, Readiness, Shared};
 use connections::Connections;
-use failure::Failure;
+use failure::{Failure, check_field};
 use scope::Scope;
 
 /// After the drain's deadline, how long aborted requests get to be told so.

@@ -12,8 +12,9 @@ use axum::http::{Extensions, Method, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
+use tokio::time::timeout;
 
-use super::{App, Failure, Shared};
+use super::{App, Failure, Shared, body};
 use crate::engine::{AsyncEngine, EngineRequest, RequestMemory};
 use crate::error::{Error, ErrorKind, Result, failed};
 use crate::memory::{self, Purpose};
@@ -75,19 +76,16 @@ impl Scope {
         let lane = if is_heavy { &self.app.heavy_work } else { &self.app.large_work };
         let mut permit = None;
         if scratch_bytes + self.memory.bytes() > LARGE_BYTES {
-            let turn =
-                tokio::time::timeout(self.app.request_timeout(), lane.clone().acquire_owned())
-                    .await;
-            permit = Some(
-                turn.map_err(|_| Error::new(ErrorKind::Busy, "other requests are being read"))?,
-            );
+            let turn = timeout(self.app.request_timeout(), lane.clone().acquire_owned()).await;
+            let busy = |_| Error::new(ErrorKind::Busy, "other requests are being read");
+            permit = Some(turn.map_err(busy)?);
         }
         let scratch = self.app.memory.reservation();
         scratch.resize(Purpose::Scratch, scratch_bytes)?;
         let scope = self.clone();
         let job = move || {
             let outcome = work(&scope);
-            // The next may run on another thread, whose allocator cannot reuse what this one keeps.
+            // The next job may run on another thread, whose allocator cannot reuse what this one keeps.
             if scope.app.memory.should_trim_after(scratch_bytes + scope.memory.bytes()) || is_heavy
             {
                 memory::trim_allocators();
@@ -104,9 +102,7 @@ impl Scope {
         &self,
         read: impl FnOnce(&WeightUpdater) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let turn =
-            tokio::time::timeout(self.app.update_timeout(), self.app.updating.clone().lock_owned())
-                .await;
+        let turn = timeout(self.app.update_timeout(), self.app.updating.clone().lock_owned()).await;
         let turn = turn.map_err(|_| Error::new(ErrorKind::Busy, "other updates are being read"))?;
         let updater = self.app.engine()?.updater.clone();
         self.compute(0.0, move |_| {
@@ -138,16 +134,14 @@ impl Scope {
     /// The engine reserves what the request and its reply need, and the scope holds that until it ends.
     pub async fn run(&self, request: EngineRequest) -> Result<RequestOutput, Failure> {
         self.app.memory.check_replies()?;
-        let timeout = self.app.request_timeout();
+        let limit = self.app.request_timeout();
         let outcome = self.app.engine()?.generate(request, self.memory.clone(), self.aborts_before);
-        let outcome = tokio::time::timeout(timeout, outcome).await.unwrap_or_else(|_| {
-            let message = format!(
-                "the request was aborted after request_timeout, {} s",
-                timeout.as_secs_f64()
-            );
-            Err(Error::new(ErrorKind::Aborted, message))
-        });
-        Ok(outcome?)
+        let expired = |_| {
+            let message =
+                format!("the request was aborted after request_timeout, {} s", limit.as_secs_f64());
+            Error::new(ErrorKind::Aborted, message)
+        };
+        Ok(timeout(limit, outcome).await.map_err(expired)??)
     }
 }
 
@@ -166,10 +160,7 @@ pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -
     let is_download = request.method() == Method::GET;
     request.extensions_mut().insert(scope.clone());
     let mut response = next.run(request).await;
-    let declared = response
-        .headers()
-        .get(header::CONTENT_LENGTH)
-        .and_then(|length| length.to_str().ok()?.parse().ok());
+    let declared = body::content_length(response.headers());
     let Some(length) = declared.or(response.body().size_hint().exact()) else {
         // A stream's request is still at work.
         return holding(response, scope);

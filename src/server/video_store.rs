@@ -46,9 +46,8 @@ impl EncodedVideo {
 impl VideoJob {
     /// An unfinished job's memory is reserved by its request.
     fn stored_bytes(&self) -> usize {
-        self.finished
-            .as_ref()
-            .map_or(0, |_| self.info_bytes + self.video().map_or(0, EncodedVideo::bytes))
+        let video_bytes = self.video().map_or(0, EncodedVideo::bytes);
+        if self.finished.is_some() { self.info_bytes + video_bytes } else { 0 }
     }
 
     pub fn video(&self) -> Option<&EncodedVideo> {
@@ -79,10 +78,8 @@ impl VideoStore {
         while jobs.iter().filter(|job| job.finished.is_some()).count() > MAX_FINISHED
             || jobs.iter().map(VideoJob::stored_bytes).sum::<usize>() > self.max_bytes
         {
-            let Some(oldest) = jobs.iter().position(|job| job.finished.is_some() && job.id != id)
-            else {
-                return;
-            };
+            let is_evictable = |job: &VideoJob| job.finished.is_some() && job.id != id;
+            let Some(oldest) = jobs.iter().position(is_evictable) else { return };
             jobs.remove(oldest);
         }
     }

@@ -80,9 +80,8 @@ pub async fn delete(State(app): Shared, PathParam(name): PathParam) -> Reply {
 #[utoipa::path(get, path = "/v1/adapters", responses(Replies))]
 pub async fn list(State(app): Shared) -> Reply {
     let status = app.engine()?.status();
-    let adapters: Vec<Value> =
+    let adapters: Value =
         status.adapters.iter().map(|adapter| describe(adapter, &status)).collect();
-    Ok(Json(
-        json!({"adapters": adapters, "active": status.active, "weight_version": status.version}),
-    ))
+    let EngineStatus { active, version, .. } = status;
+    Ok(Json(json!({"adapters": adapters, "active": active, "weight_version": version})))
 }

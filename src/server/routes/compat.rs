@@ -1,6 +1,5 @@
 //! The sampling fields that SGLang's and vLLM-Omni's routes have in common.
 
-use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -9,7 +8,7 @@ use crate::pipelines::Pipeline;
 use crate::request::json::typed;
 use crate::request::{Lora, RequestFields, parse_size};
 use crate::samplers::noise::{Rng, random_seed};
-use crate::server::{App, Failure};
+use crate::server::{App, Failure, check_field};
 
 /// A rollout's fields, with the names that these routes give them in errors.
 pub const NAMES: [(&str, &str); 14] = [
@@ -68,6 +67,8 @@ const UNSUPPORTED: [&str; 14] = [
     "extra_params",
     "task_type",
 ];
+
+const TASKS: [&str; 6] = ["t2i", "i2i", "ti2i", "t2v", "i2v", "ti2v"];
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "a seed or a list of seeds, each a whole number from 0; or -1")]
@@ -173,23 +174,17 @@ macro_rules! compat_body {
 pub(super) use compat_body;
 
 pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
-    match model.filter(|model| !app.model_names().contains(model)) {
-        Some(model) => {
-            let message =
-                format!("there is no model `{model}`; this server has `{}`", app.served_name());
-            Err(Failure::new(StatusCode::NOT_FOUND, message).for_field("model"))
-        }
-        None => Ok(()),
-    }
+    let Some(model) = model.filter(|model| !app.model_names().contains(model)) else {
+        return Ok(());
+    };
+    let message = format!("there is no model `{model}`; this server has `{}`", app.served_name());
+    Err(Failure::not_found(message).for_field("model"))
 }
 
 /// Lists that are read on the threads that answer requests must be short.
 pub fn check_length(field: &str, length: usize) -> Result<(), Failure> {
     const MAX_ENTRIES: usize = 4096;
-    match length {
-        ..=MAX_ENTRIES => Ok(()),
-        _ => Err(Failure::of_field(field, format!("has more than {MAX_ENTRIES} entries"))),
-    }
+    check_field(field, length <= MAX_ENTRIES, format!("has more than {MAX_ENTRIES} entries"))
 }
 
 pub fn asks_for_nothing(value: &Value) -> bool {
@@ -202,53 +197,36 @@ pub fn asks_for_nothing(value: &Value) -> bool {
 
 pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
     check_length("body", rest.len())?;
-    for (name, value) in rest
-        .iter()
-        .filter(|(name, value)| !value.is_null() && !WITHOUT_EFFECT.contains(&name.as_str()))
-    {
-        if !UNSUPPORTED.contains(&name.as_str()) {
-            return Err(Failure::of_field(name, "is not a field of this route"));
-        }
-        let is_known = |task: &str| {
-            ["t2i", "i2i", "ti2i", "t2v", "i2v", "ti2v"].contains(&task.to_lowercase().as_str())
-        };
+    let has_effect =
+        |name: &str, value: &Value| !value.is_null() && !WITHOUT_EFFECT.contains(&name);
+    for (name, value) in rest.iter().filter(|(name, value)| has_effect(name, value)) {
+        check_field(name, UNSUPPORTED.contains(&name.as_str()), "is not a field of this route")?;
+        let is_known = |task: &str| TASKS.contains(&task.to_lowercase().as_str());
         let is_our_task = name == "task_type" && value.as_str().is_some_and(is_known);
-        if !asks_for_nothing(value) && !is_our_task {
-            let elsewhere = if name.starts_with("image") {
-                "; images go to /v1/images/edits, /v1/videos or /v1/rollouts"
-            } else {
-                ""
-            };
-            return Err(Failure::of_field(name, format!("is not supported{elsewhere}")));
-        }
+        let advice = "; images go to /v1/images/edits, /v1/videos or /v1/rollouts";
+        let why =
+            format!("is not supported{}", if name.starts_with("image") { advice } else { "" });
+        check_field(name, asks_for_nothing(value) || is_our_task, why)?;
     }
     Ok(())
 }
 
 /// Anyone may call these routes, so they take no path.
 pub fn adapters(lora: Option<&Value>) -> Result<Option<Vec<Lora>>, Failure> {
+    let is_switch = lora.is_some_and(Value::is_boolean);
+    check_field("lora", !is_switch, "is a list of adapters, or [] for the base model")?;
     let listed = match lora {
         None => return Ok(None),
-        Some(Value::Bool(_)) => {
-            return Err(Failure::of_field(
-                "lora",
-                "is a list of adapters, or [] for the base model",
-            ));
-        }
         Some(Value::Object(fields)) if fields.is_empty() => return Ok(None),
         Some(Value::Array(listed)) => listed.as_slice(),
-        Some(one) => std::slice::from_ref(one),
+        Some(entry) => std::slice::from_ref(entry),
     };
     check_length("lora", listed.len())?;
-    let parse = |one: &Value| {
-        let given = one.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let parse = |entry: &Value| {
+        let given = entry.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
         let given: Map<_, _> = given.map(|(name, value)| (name.clone(), value.clone())).collect();
-        if given.contains_key("path") {
-            return Err(Failure::of_field(
-                "lora",
-                "takes no path; load it with /load_lora_adapter, then name it",
-            ));
-        }
+        let why = "takes no path; load it with /load_lora_adapter, then name it";
+        check_field("lora", !given.contains_key("path"), why)?;
         typed(given.into()).map_err(|error| Failure::from(error.within("lora")).for_field("lora"))
     };
     listed.iter().map(parse).collect::<Result<_, _>>().map(Some)
@@ -265,7 +243,7 @@ pub fn guidance(
         return Err(Failure::of_field("true_cfg_scale", "must be 0 or more"));
     }
     match (guidance_scale, true_cfg_scale) {
-        // As in diffusers, schnell sets it aside.
+        // As in diffusers, FLUX.1-schnell ignores `guidance_scale`.
         _ if pipeline.guidance.scale_is_embedded => {
             Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale)))
         }
@@ -317,13 +295,11 @@ pub fn seeded(
     crate::memory::within_limit("samples", count as f64, "max_rows", app.options.max_rows as f64)?;
     let from = |first: u64| (0..count as u64).map(|row| first.saturating_add(row)).collect();
     let seeds = match seeds {
-        Some(Seeds::Each(seeds)) if seeds.len() != count => {
-            return Err(Failure::of_field(
-                "seed",
-                format!("must list {count} seeds, one for each sample"),
-            ));
+        Some(Seeds::Each(seeds)) => {
+            let why = format!("must list {count} seeds, one for each sample");
+            check_field("seed", seeds.len() == count, why)?;
+            seeds.clone()
         }
-        Some(Seeds::Each(seeds)) => seeds.clone(),
         Some(Seeds::First(first)) => from(*first),
         // Halved, so that the last still has 53 bits.
         None | Some(Seeds::Fresh(_)) => from(random_seed()? / 2),

@@ -82,10 +82,8 @@ pub async fn flush_cache(
     let timeout = query.timeout.unwrap_or(0.0).min(app.options.request_timeout);
     while !app.engine()?.flush_cache().await? {
         if start.elapsed().as_secs_f64() >= timeout {
-            return Ok((
-                StatusCode::BAD_REQUEST,
-                "The cache was not flushed: requests are under way.\n",
-            ));
+            let refusal = "The cache was not flushed: requests are under way.\n";
+            return Ok((StatusCode::BAD_REQUEST, refusal));
         }
         tokio::time::sleep(FLUSH_RETRY).await;
     }

@@ -1,30 +1,30 @@
 //! OpenAI's image generation and editing.
 
-use std::convert::Infallible;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use axum::body::Bytes;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::http::{HeaderMap, header};
+use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use image::RgbImage;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use utoipa::{IntoParams, ToSchema};
 
-use super::compat::{compat_body, now, set_size, unguessable_id, with_openai_names};
+use super::compat::{Seeds, compat_body, now, set_size, unguessable_id, with_openai_names};
 use crate::engine::{EngineRequest, Hooks, Preview, Previews};
 use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
+use crate::memory::within_limit;
 use crate::request::{Keep, Pixels, RawRequest, ReplyCost, Trajectory, to_image};
 use crate::server::body::{self, JsonBody, PathParam, Query};
 use crate::server::form::{self, ImageForm};
-use crate::server::{App, Failure, Scope, Shared};
+use crate::server::{App, Failure, Scope, Shared, check_field};
 use crate::sync::lock;
 
 /// OpenAI allows three. This is one for each step of the longest default schedule.
@@ -65,7 +65,7 @@ enum OutputFormat {
 
 #[derive(Clone, Copy)]
 struct Encoding {
-    name: OutputFormat,
+    format: OutputFormat,
     quality: u8,
     /// What the names of a stream's events start with.
     events: &'static str,
@@ -73,7 +73,7 @@ struct Encoding {
 
 impl Encoding {
     fn media_type(self) -> &'static str {
-        match self.name {
+        match self.format {
             OutputFormat::Png => "image/png",
             OutputFormat::Jpeg => "image/jpeg",
             OutputFormat::Webp => "image/webp",
@@ -81,22 +81,21 @@ impl Encoding {
     }
 
     fn encode(self, image: &RgbImage, settings: Option<&str>) -> Result<Bytes> {
-        let format = match self.name {
+        let format = match self.format {
             OutputFormat::Png => Format::Png,
             OutputFormat::Jpeg => Format::Jpeg(self.quality),
             OutputFormat::Webp => Format::WebP,
         };
         let mut bytes = Vec::new();
-        format
-            .write(image, settings, &mut bytes)
-            .map_err(|error| failed!("cannot encode an image: {error}"))?;
+        let written = format.write(image, settings, &mut bytes);
+        written.map_err(|error| failed!("cannot encode an image: {error}"))?;
         Ok(bytes.into())
     }
 
     /// What OpenAI says of every reply and event.
     fn describe(self, (width, height): (u32, u32), mut fields: Value) -> Value {
         fields["size"] = json!(format!("{width}x{height}"));
-        fields["output_format"] = json!(self.name);
+        fields["output_format"] = json!(self.format);
         fields["background"] = json!("opaque");
         fields
     }
@@ -128,32 +127,20 @@ impl EncodedImages {
 
 impl ImageRequest {
     fn request(&self, app: &App) -> Result<RawRequest, Failure> {
-        let refusals = [
-            (self.n == Some(0), "n", "must be at least 1"),
-            (self.num_frames > Some(1), "num_frames", "must be 1 here; use /v1/videos"),
-            (
-                !matches!(self.background.as_deref(), None | Some("auto" | "opaque")),
-                "background",
-                "must be auto or opaque: images have no transparency",
-            ),
-            (self.output_compression > Some(100), "output_compression", "must be at most 100"),
-            (
-                self.partial_images > Some(MAX_PARTIAL_IMAGES),
-                "partial_images",
-                "must be at most 50",
-            ),
-            (self.partial_images > Some(0) && !self.streams(), "partial_images", "needs stream"),
-            (
-                self.streams() && self.response_format == Some(Delivery::Url),
-                "response_format",
-                "must be b64_json in a stream",
-            ),
-        ];
-        if let Some((_, field, why)) = refusals.iter().find(|(applies, ..)| *applies) {
-            return Err(Failure::of_field(field, why));
-        }
+        check_field("n", self.n != Some(0), "must be at least 1")?;
+        check_field("num_frames", self.num_frames <= Some(1), "must be 1 here; use /v1/videos")?;
+        let is_opaque = matches!(self.background.as_deref(), None | Some("auto" | "opaque"));
+        let why = "must be auto or opaque: images have no transparency";
+        check_field("background", is_opaque, why)?;
+        let quality = self.output_compression;
+        check_field("output_compression", quality <= Some(100), "must be at most 100")?;
+        let previews = self.partial_images.unwrap_or(0);
+        check_field("partial_images", previews <= MAX_PARTIAL_IMAGES, "must be at most 50")?;
+        check_field("partial_images", previews == 0 || self.streams(), "needs stream")?;
+        let streams_urls = self.streams() && self.response_format == Some(Delivery::Url);
+        check_field("response_format", !streams_urls, "must be b64_json in a stream")?;
         let listed = match &self.seed {
-            Some(super::compat::Seeds::Each(seeds)) => Some(seeds.len().max(1)),
+            Some(Seeds::Each(seeds)) => Some(seeds.len().max(1)),
             _ => None,
         };
         let mut request = self.raw_request(app, self.n.or(listed).unwrap_or(1))?;
@@ -216,9 +203,7 @@ pub async fn edits(
     headers: HeaderMap,
     ImageForm { fields: body, files, permit: _permit }: ImageForm<ImageRequest>,
 ) -> Result<Response, Failure> {
-    if files.is_empty() {
-        return Err(Failure::of_field("image", "is required"));
-    }
+    check_field("image", !files.is_empty(), "is required")?;
     let request = body.request(&scope.app)?;
     let request = form::attach_images(&scope, request, files).await.map_err(with_openai_names)?;
     reply(scope, &headers, &body, request, "image_edit").await
@@ -232,59 +217,45 @@ async fn reply(
     events: &'static str,
 ) -> Result<Response, Failure> {
     let start = Instant::now();
-    let name = body.output_format.unwrap_or(OutputFormat::Png);
-    let encoding =
-        Encoding { name, quality: body.output_compression.unwrap_or(JPEG_QUALITY).max(1), events };
+    let format = body.output_format.unwrap_or(OutputFormat::Png);
+    let quality = body.output_compression.unwrap_or(JPEG_QUALITY).max(1);
+    let encoding = Encoding { format, quality, events };
     let app = scope.app.clone();
     if body.streams() {
         return streamed(scope, request, encoding, body.partial_images.unwrap_or(0)).await;
     }
     let encoded = generate(&scope, request, None, encoding).await?;
     let id = unguessable_id()?;
-    let url = match body.response_format {
-        Some(Delivery::Url) => Some(format!("{}/v1/images/{id}/content", origin(&app, headers))),
-        _ => None,
-    };
+    let url = (body.response_format == Some(Delivery::Url))
+        .then(|| format!("{}/v1/images/{id}/content", origin(&app, headers)));
     if url.is_some() {
         let bytes: usize = encoded.files.iter().map(Bytes::len).sum();
-        let permit = app.options.image_store_bytes;
-        crate::memory::within_limit(
-            "bytes of images",
-            bytes as f64,
-            "image_store_bytes",
-            permit as f64,
-        )?;
+        let limit = app.options.image_store_bytes as f64;
+        within_limit("bytes of images", bytes as f64, "image_store_bytes", limit)?;
         let mut store = lock(&app.image_store);
         store.insert(id.clone(), (encoding.media_type(), encoded.files.clone()), bytes);
     }
     let reply = move |scope: &Scope| {
         let entry = |(variant, (file, seed))| match &url {
-            Some(url) => {
-                Ok(json!({"url": format!("{url}?variant={variant}"), "seed": seed}).to_string())
-            }
-            None => Ok(json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed}).to_string()),
+            Some(url) => json!({"url": format!("{url}?variant={variant}"), "seed": seed}),
+            None => json!({"b64_json": BASE64_STANDARD.encode(file), "seed": seed}),
         };
         let rest = json!({
             "id": id, "created": now(), "warnings": encoded.warnings,
             "weight_version": encoded.weight_version, "inference_time_s": start.elapsed().as_secs_f64(),
         });
         let frame = body::around_list("data", &encoding.describe(encoded.size, rest));
-        body::json_list(
-            scope,
-            frame,
-            encoded.files.into_iter().zip(encoded.seeds).enumerate().map(entry),
-        )
+        let entries = encoded.files.into_iter().zip(encoded.seeds).enumerate().map(entry);
+        body::json_list(scope, frame, entries.map(|entry| Ok(entry.to_string())))
     };
     Ok(body::streamed("application/json", scope.compute(0.0, reply).await?))
 }
 
-/// The address that the client used, which a proxy's own is not.
+/// The address that the client used, which behind a proxy is not the server's.
 fn origin(app: &App, headers: &HeaderMap) -> String {
     let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
-    let host = headers
-        .get("x-forwarded-host")
-        .or(headers.get(header::HOST))
-        .and_then(|host| axum::http::uri::Authority::try_from(host.as_bytes()).ok());
+    let host = headers.get("x-forwarded-host").or(headers.get(header::HOST));
+    let host = host.and_then(|host| axum::http::uri::Authority::try_from(host.as_bytes()).ok());
     let host = host.map_or(app.options.address.to_string(), |host| host.to_string());
     format!("{}://{host}", if is_secure { "https" } else { "http" })
 }
@@ -293,7 +264,6 @@ fn event(json: &Value) -> Event {
     Event::default().event(json["type"].as_str().unwrap_or("error")).data(json.to_string())
 }
 
-/// The reply begins with the first event, so that a bad request still gets its status.
 async fn streamed(
     scope: Scope,
     request: RawRequest,
@@ -318,7 +288,7 @@ async fn streamed(
     });
 
     let start = Some((previews, generating, scope));
-    let mut batches = Box::pin(stream::unfold(start, move |state| async move {
+    let batches = stream::unfold(start, move |state| async move {
         let (mut previews, mut generating, scope) = state?;
         tokio::select! {
             biased;
@@ -328,11 +298,8 @@ async fn streamed(
             }
             completed = &mut generating => Some((completed, None)),
         }
-    }));
-    let first = batches.next().await.transpose()?.unwrap_or_default();
-    let later = batches.map(|batch| batch.unwrap_or_else(|failure| vec![event(&json!(failure))]));
-    let events = stream::iter([first]).chain(later).flat_map(stream::iter).map(Ok::<_, Infallible>);
-    Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
+    });
+    body::event_stream(batches, |failure| vec![event(&json!(failure))]).await
 }
 
 fn partial_event(preview: &Preview, encoding: Encoding) -> Result<Event> {
@@ -380,12 +347,7 @@ pub async fn content(
     let found = stored.and_then(|(media_type, files)| {
         Some((media_type, files.get(query.variant.unwrap_or(0))?.clone()))
     });
-    let gone = || {
-        Failure::new(
-            StatusCode::NOT_FOUND,
-            "there is no such image, or newer ones have pushed it out",
-        )
-    };
+    let gone = || Failure::not_found("there is no such image, or newer ones have pushed it out");
     let (media_type, file) = found.ok_or_else(gone)?;
     Ok(([(header::CONTENT_TYPE, media_type)], file).into_response())
 }

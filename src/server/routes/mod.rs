@@ -97,7 +97,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .merge(control)
         .route_layer(key());
     // Any page may show an image or a video whose URL it has been given.
-    let images = OpenApiRouter::new()
+    let media = OpenApiRouter::new()
         .routes(routes!(images::content))
         .routes(routes!(videos::content))
         .route_layer(key());
@@ -107,23 +107,17 @@ pub fn router(app: &Arc<App>) -> Router {
         .security_scheme("api_key", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     let security =
         app.options.api_key.as_ref().map(|_| [SecurityRequirement::new("api_key", [""; 0])]);
-    let document = OpenApiBuilder::new()
-        .info(info)
-        .components(Some(bearer.build()))
-        .security(security)
-        .build();
-    let (router, document) = OpenApiRouter::with_openapi(document)
+    let document = OpenApiBuilder::new().info(info).components(Some(bearer.build()));
+    let (router, document) = OpenApiRouter::with_openapi(document.security(security).build())
         .merge(health.merge(keyed).route_layer(origin()))
-        .merge(images)
+        .merge(media)
         .split_for_parts();
     let refuse =
         |status, why: &str, uri: Uri| Failure::new(status, format!("{} {why}", uri.path()));
+    let openapi = get(async || Json(document)).route_layer(key()).route_layer(origin());
     router
         .merge(page::router())
-        .route(
-            "/openapi.json",
-            get(async || Json(document)).route_layer(key()).route_layer(origin()),
-        )
+        .route("/openapi.json", openapi)
         .fallback(async move |uri| refuse(StatusCode::NOT_FOUND, "is not a route", uri))
         .method_not_allowed_fallback(async move |uri| {
             refuse(StatusCode::METHOD_NOT_ALLOWED, "does not take that method", uri)

@@ -7,9 +7,12 @@ use utoipa::{IntoParams, ToSchema};
 use crate::engine::{EngineRequest, Hooks};
 use crate::error::{Result, failed, from_json};
 use crate::files;
-use crate::request::{self, Arrays, Lora, Message, Provenance, RawRequest, Replay, ReplayOptions};
-use crate::request::{RequestFields, Trajectory};
+use crate::request::{
+    self, Arrays, Lora, Message, Provenance, RawRequest, Replay, ReplayOptions, RequestFields,
+    Trajectory,
+};
 use crate::server::body::{Query, Upload, streamed};
+use crate::server::form::in_field;
 use crate::server::{Failure, Scope};
 
 const TENSORS: &str = "application/x-safetensors";
@@ -79,16 +82,12 @@ pub async fn replays(
     let _permit = upload.permit.take();
     let trajectory = upload.parse(&scope, Trajectory::from_bytes).await?;
     let lora = query.lora.map(|text| adapters(&text, &trajectory.header.provenance)).transpose();
-    let lora = lora.map_err(|error| error.within("lora").for_field("lora"))?;
+    let lora = lora.map_err(in_field("lora"))?;
     let check = move |scope: &Scope| {
         let engine = scope.app.engine()?;
-        request::check_replay(
-            &engine.model,
-            engine.limits,
-            &trajectory,
-            ReplayOptions { means, lora },
-        )
-        .map(|params| (params, trajectory))
+        let options = ReplayOptions { means, lora };
+        let params = request::check_replay(&engine.model, engine.limits, &trajectory, options);
+        params.map(|params| (params, trajectory))
     };
     let (params, trajectory) = scope.compute(0.0, check).await?;
     let output = scope.run(EngineRequest::new(&params, Hooks::default())).await?;

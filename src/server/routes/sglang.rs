@@ -17,7 +17,7 @@ use crate::samplers::rules::Rule;
 use crate::samplers::schedule::Solver;
 use crate::server::body::streamed;
 use crate::server::form::{self, ImageForm};
-use crate::server::{App, Failure, Scope};
+use crate::server::{App, Failure, Scope, check_field};
 use reply::Reply;
 
 /// The pipelines whose denoisers take rows of patches, which is how SGLang returns their latents.
@@ -77,15 +77,17 @@ impl RolloutRequest {
             json.extend(extra.into_iter().filter(|(_, value)| !value.is_null()));
         }
         let body: Self = from_json(json.into())?;
-        match body.extra_sampling_params.as_ref().is_none_or(Map::is_empty) {
-            true => Ok(body),
-            false => Err(Failure::of_field("extra_sampling_params", "cannot hold itself")),
-        }
+        let is_flat = body.extra_sampling_params.as_ref().is_none_or(Map::is_empty);
+        check_field("extra_sampling_params", is_flat, "cannot hold itself").map(|()| body)
     }
 
-    /// Whether a part of the reply is wanted.
-    fn wants(&self, part: Option<bool>, by_default: bool) -> bool {
-        self.rollout != Some(false) && part.unwrap_or(by_default)
+    fn is_rollout(&self) -> bool {
+        self.rollout != Some(false)
+    }
+
+    /// Whether an optional part of the reply was asked for.
+    fn wants(&self, part: Option<bool>) -> bool {
+        self.is_rollout() && part == Some(true)
     }
 
     async fn check(
@@ -97,7 +99,7 @@ impl RolloutRequest {
         let is_packed = PACKED.contains(&pipeline.architecture.as_str());
         self.patch = is_packed.then_some(pipeline.geometry.patch_size);
         let mut request = form::attach_images(scope, self.request(&scope.app)?, images).await?;
-        let stop = self.rollout_stop_step_index.filter(|_| self.wants(None, true));
+        let stop = self.rollout_stop_step_index.filter(|_| self.is_rollout());
         if stop.is_some() || request.fields.strength.is_some() {
             // The step indices cannot be checked until the whole schedule is known.
             let mut whole = request.clone();
@@ -110,15 +112,14 @@ impl RolloutRequest {
 
     fn request(&self, app: &App) -> Result<RawRequest, Failure> {
         let count = self.num_outputs_per_prompt.unwrap_or(1);
-        if count == 0 {
-            return Err(Failure::of_field("num_outputs_per_prompt", "must be at least 1"));
-        }
+        check_field("num_outputs_per_prompt", count > 0, "must be at least 1")?;
         let mut request = self.raw_request(app, count)?;
-        request.options.debug_tensors = self.wants(self.rollout_debug_mode, true);
+        request.options.debug_tensors = self.wants(self.rollout_debug_mode.or(Some(true)));
         request.options.reply_cost =
             ReplyCost { copies: 1.0, sample_copies: 3.0, fixed_bytes: 0.0, repeats_prompt: true };
         let fields = &mut request.fields;
         let rule = match self.rollout_sde_type.unwrap_or(SdeType::Sde) {
+            _ if !self.is_rollout() => None,
             SdeType::Sde => Some(Rule::Flow),
             SdeType::Dance => Some(Rule::Dance),
             SdeType::Cps => Some(Rule::Cps),
@@ -126,26 +127,26 @@ impl RolloutRequest {
         };
         let scores_every_step =
             self.rollout_sde_step_indices.is_none() && self.rollout_log_prob_no_const != Some(true);
-        if rule == Some(Rule::Cps) && scores_every_step && self.wants(None, true) {
-            return Err(Failure::of_field(
-                "rollout_log_prob_no_const",
-                "must be true for cps, whose last step has no noise",
-            ));
-        }
-        fields.sde = rule.filter(|_| self.wants(None, true)).map(|rule| Sde {
+        let why = "must be true for cps, whose last step has no noise";
+        check_field(
+            "rollout_log_prob_no_const",
+            rule != Some(Rule::Cps) || !scores_every_step,
+            why,
+        )?;
+        fields.sde = rule.map(|rule| Sde {
             rule: Some(rule),
             noise_level: self.rollout_noise_level,
             steps: self.rollout_sde_step_indices.as_deref().map(sorted),
             constants: Some(self.rollout_log_prob_no_const != Some(true)),
         });
         // SGLang's rollouts take Euler steps, whatever solver the model is served with.
-        fields.solver = self.wants(None, true).then_some(Solver::Euler);
-        fields.keep = match self.wants(self.rollout_return_dit_trajectory, false) {
+        fields.solver = self.is_rollout().then_some(Solver::Euler);
+        fields.keep = match self.wants(self.rollout_return_dit_trajectory) {
             true => self.rollout_return_step_indices.clone().map(Keep::Positions),
             false => Some(Keep::Positions(Vec::new())),
         };
         let conditions =
-            self.wants(self.rollout_return_denoising_env, false).then_some(Output::Conditions);
+            self.wants(self.rollout_return_denoising_env).then_some(Output::Conditions);
         let pixels =
             (self.rollout_return_generated_output != Some(false)).then_some(Output::Pixels);
         fields.outputs = Some(pixels.into_iter().chain(conditions).collect());

@@ -12,7 +12,8 @@ use crate::progress::SILENT;
 use crate::request::Lora;
 use crate::server::body::{JsonBody, Replies, Reply, Upload};
 use crate::server::bucket::pickle_refusal;
-use crate::server::{App, Failure, Scope, Shared};
+use crate::server::{App, Failure, Scope, Shared, check_field};
+use crate::weights::Adapter;
 
 const UNMERGED: &str = "adapters are never merged into the base weights";
 
@@ -60,12 +61,13 @@ async fn commit(app: &App, edit: AdapterEdit) -> Result<EngineStatus, Failure> {
     Ok(app.change(Change::Adapters(edit, None), InFlight::Finish).await?)
 }
 
-async fn activate(app: &App, edit: AdapterEdit) -> Reply {
-    let status = commit(app, edit).await?;
+async fn activate(app: &App, add: Vec<Adapter>, activation: Activation) -> Reply {
+    let status = commit(app, AdapterEdit { add, remove: None, activation }).await?;
     let names: Vec<&str> = status.active.iter().map(|lora| lora.name.as_str()).collect();
     let message = format!("{UNMERGED}; those now applied beside them are [{}]", names.join(", "));
+    let version = status.version;
     Ok(Json(
-        json!({"status": "ok", "message": message, "merged": false, "weight_version": status.version}),
+        json!({"status": "ok", "message": message, "merged": false, "weight_version": version}),
     ))
 }
 
@@ -85,22 +87,16 @@ pub struct SetLora {
 /// Loads adapters, and makes them the active ones.
 #[utoipa::path(post, path = "/v1/set_lora", request_body = SetLora, responses(Replies))]
 pub async fn set(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<SetLora>) -> Reply {
-    if body.merge_mode.is_some_and(|mode| !["auto", "dynamic"].contains(&mode.as_str())) {
-        return Err(Failure::of_field(
-            "merge_mode",
-            format!("must be auto or dynamic: {UNMERGED}"),
-        ));
-    }
+    let is_unmerged = matches!(body.merge_mode.as_deref(), None | Some("auto" | "dynamic"));
+    check_field("merge_mode", is_unmerged, format!("must be auto or dynamic: {UNMERGED}"))?;
     let names = match body.lora_nickname {
-        OneOrMany::Same(name) => Some(vec![name]),
-        OneOrMany::Listed(names) => names.into_iter().collect(),
+        OneOrMany::Same(name) => vec![name],
+        OneOrMany::Listed(names) => names.into_iter().collect::<Option<_>>().unwrap_or_default(),
     };
     let max_loras = app.config.engine_options()?.max_loaded_loras;
-    let names = names.filter(|names| (1..=max_loras).contains(&names.len()));
-    let names = names.ok_or_else(|| {
-        Failure::of_field("lora_nickname", format!("must be 1 to {max_loras} names"))
-    })?;
     let count = names.len();
+    let why = format!("must be 1 to {max_loras} names");
+    check_field("lora_nickname", (1..=max_loras).contains(&count), why)?;
     let named = per_adapter(body.target, "target", count)?;
     let targets = named.iter().map(|target| experts(target.as_deref()));
     let targets = targets.collect::<Result<Vec<_>, _>>()?;
@@ -108,13 +104,12 @@ pub async fn set(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<SetL
     let active = scales.map(|(name, scale)| Lora { name, scale: scale.unwrap_or(1.0) }).collect();
     let paths = per_adapter(body.lora_path, "lora_path", count)?;
     let alphas = per_adapter(body.lora_alpha, "lora_alpha", count)?;
-    if paths.iter().zip(&alphas).any(|(path, alpha)| path.is_none() && alpha.is_some()) {
-        return Err(Failure::of_field("lora_alpha", "needs lora_path"));
-    }
+    let has_paths =
+        paths.iter().zip(&alphas).all(|(path, alpha)| path.is_some() || alpha.is_none());
+    check_field("lora_alpha", has_paths, "needs lora_path")?;
     for (_, target) in paths.iter().zip(&named).filter(|(path, _)| path.is_none()) {
-        check_whole(&app, target.as_deref()).map_err(|_| {
-            Failure::of_field("target", "needs lora_path; a loaded adapter stays where it is")
-        })?;
+        let is_whole = check_whole(&app, target.as_deref()).is_ok();
+        check_field("target", is_whole, "needs lora_path; a loaded adapter stays where it is")?;
     }
     let add = scope.stage(move |updater| {
         let wanted = names.iter().zip(paths).zip(targets.into_iter().zip(alphas));
@@ -124,11 +119,7 @@ pub async fn set(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<SetL
             })
             .collect()
     });
-    activate(
-        &app,
-        AdapterEdit { add: add.await?, remove: None, activation: Activation::Only(active) },
-    )
-    .await
+    activate(&app, add.await?, Activation::Only(active)).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -142,22 +133,14 @@ pub struct Merge {
 #[utoipa::path(post, path = "/v1/merge_lora_weights", request_body = Merge, responses(Replies))]
 pub async fn merge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
-    activate(
-        &app,
-        AdapterEdit { activation: Activation::Again(body.strength), ..AdapterEdit::default() },
-    )
-    .await
+    activate(&app, Vec::new(), Activation::Again(body.strength)).await
 }
 
 /// Goes back to the base model. The adapters stay loaded.
 #[utoipa::path(post, path = "/v1/unmerge_lora_weights", request_body = Merge, responses(Replies))]
 pub async fn unmerge(State(app): Shared, JsonBody(body): JsonBody<Merge>) -> Reply {
     check_whole(&app, body.target.as_deref())?;
-    activate(
-        &app,
-        AdapterEdit { activation: Activation::Only(Vec::new()), ..AdapterEdit::default() },
-    )
-    .await
+    activate(&app, Vec::new(), Activation::Only(Vec::new())).await
 }
 
 /// The adapters that are loaded, and by component those that are active.
@@ -176,10 +159,8 @@ pub async fn list(State(app): Shared) -> Reply {
             }
         }
     }
-    let loaded = status
-        .adapters
-        .iter()
-        .map(|adapter| json!({"nickname": adapter.name, "path": adapter.path}));
+    let adapters = status.adapters.iter();
+    let loaded = adapters.map(|adapter| json!({"nickname": adapter.name, "path": adapter.path}));
     Ok(Json(json!({"loaded_adapters": loaded.collect::<Value>(), "active": active})))
 }
 
@@ -201,14 +182,9 @@ pub struct Load {
 /// Loads an adapter for requests to name, and leaves the active ones as they are.
 #[utoipa::path(post, path = "/load_lora_adapter", request_body = Load, responses(Replies))]
 pub async fn load(State(app): Shared, scope: Scope, JsonBody(body): JsonBody<Load>) -> Reply {
+    let Load { lora_name, lora_path, .. } = body;
     let read = scope.stage(move |updater| {
-        updater.stage_adapter_file(
-            &body.lora_name,
-            &body.lora_path,
-            TargetExpert::AsNamed,
-            None,
-            SILENT,
-        )
+        updater.stage_adapter_file(&lora_name, &lora_path, TargetExpert::AsNamed, None, SILENT)
     });
     commit(&app, AdapterEdit { add: vec![read.await?], ..AdapterEdit::default() }).await.map(loaded)
 }

@@ -10,7 +10,8 @@ use crate::engine::{Change, EngineStatus, InFlight};
 use crate::error::from_json;
 use crate::runner::MemoryTag;
 use crate::server::body::{JsonBody, Query, Replies, Reply};
-use crate::server::{App, Failure, Shared};
+use crate::server::form::in_field;
+use crate::server::{App, Failure, Shared, check_field};
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -50,19 +51,14 @@ pub struct Wake {
 }
 
 async fn fall_asleep(app: &App, body: Sleep) -> Result<EngineStatus, Failure> {
-    let discards = match body.level {
-        None | Some(1) => false,
-        Some(2) => true,
-        Some(_) => return Err(Failure::of_field("level", "must be 1 or 2")),
-    };
+    check_field("level", matches!(body.level, None | Some(1 | 2)), "must be 1 or 2")?;
     let in_flight = match (body.mode, body.abort_all_requests) {
         (Some(Mode::Abort), _) | (_, Some(true)) => InFlight::Abort,
         (Some(Mode::Keep), _) => InFlight::Restart,
         (Some(Mode::Wait) | None, _) => InFlight::Finish,
     };
-    Ok(app
-        .change(Change::Sleep { tags: body.tags.unwrap_or_default(), discards }, in_flight)
-        .await?)
+    let tags = body.tags.unwrap_or_default();
+    Ok(app.change(Change::Sleep { tags, discards: body.level == Some(2) }, in_flight).await?)
 }
 
 fn reply(status: EngineStatus) -> Json<Value> {
@@ -108,13 +104,9 @@ pub async fn wake_up(
 ) -> Result<(), Failure> {
     let mut tags = body.tags.unwrap_or_default();
     for (name, tag) in query {
-        if name != "tags" {
-            return Err(Failure::of_field(&name, "is not a parameter of this route"));
-        }
+        check_field(&name, name == "tags", "is not a parameter of this route")?;
         if !tag.is_empty() {
-            tags.push(
-                from_json(tag.into()).map_err(|error| error.within("tags").for_field("tags"))?,
-            );
+            tags.push(from_json(tag.into()).map_err(in_field("tags"))?);
         }
     }
     Ok(app.change(Change::Wake(tags), InFlight::Finish).await.map(drop)?)

@@ -85,24 +85,24 @@ pub async fn health_generate(State(app): Shared) -> Reply {
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let fields =
-            match engine.model.pipeline().map(|pipeline| Some(pipeline.geometry.size_multiple())) {
-                Ok(side) => RequestFields {
-                    prompts: Some(vec![String::new()]),
-                    width: side,
-                    height: side,
-                    frames: Some(1),
-                    steps: Some(1),
-                    cfg_scale: Some(1.0),
-                    outputs: Some(Vec::new()),
-                    ..RequestFields::default()
-                },
-                Err(_) => RequestFields {
-                    input_ids: Some(vec![vec![0]]),
-                    max_new_tokens: Some(1),
-                    ..RequestFields::default()
-                },
-            };
+        let side = engine.model.pipeline().ok().map(|pipeline| pipeline.geometry.size_multiple());
+        let fields = match side {
+            Some(_) => RequestFields {
+                prompts: Some(vec![String::new()]),
+                width: side,
+                height: side,
+                frames: Some(1),
+                steps: Some(1),
+                cfg_scale: Some(1.0),
+                outputs: Some(Vec::new()),
+                ..RequestFields::default()
+            },
+            None => RequestFields {
+                input_ids: Some(vec![vec![0]]),
+                max_new_tokens: Some(1),
+                ..RequestFields::default()
+            },
+        };
         let generate = async {
             let params = request::check(&engine.model, engine.limits, fields.into())?;
             let request = EngineRequest::new(&params, Hooks::default());
@@ -115,9 +115,8 @@ pub async fn health_generate(State(app): Shared) -> Reply {
         }
     };
     if !is_resting() {
-        tokio::time::timeout(PROBE_DEADLINE, probe)
-            .await
-            .map_err(|_| unavailable("the engine makes no progress"))??;
+        let outcome = tokio::time::timeout(PROBE_DEADLINE, probe).await;
+        outcome.map_err(|_| unavailable("the engine makes no progress"))??;
     }
     ok()
 }
@@ -183,11 +182,9 @@ pub async fn model_info(State(app): Shared) -> Reply {
 pub async fn server_info(State(app): Shared, RawQuery(query): RawQuery) -> Json<Value> {
     let mut info: Map<_, _> =
         app.config.entries().map(|(name, value, _)| (name.to_owned(), value)).collect();
+    let model = app.config.value("model").as_str().unwrap_or_default();
     let more = [
-        (
-            "model_path",
-            app.public_name(app.config.value("model").as_str().unwrap_or_default()).into(),
-        ),
+        ("model_path", app.public_name(model).into()),
         ("served_model_name", app.served_name().into()),
         ("image_store_bytes", app.options.image_store_bytes.into()),
         ("video_store_bytes", app.options.video_store_bytes.into()),
@@ -246,9 +243,9 @@ pub async fn loads(State(app): Shared, Query(Sections { include }): Query<Sectio
 pub async fn get_load(State(app): Shared) -> Reply {
     let (running, waiting) = app.engine()?.load();
     let total = running + waiting;
-    Ok(Json(
-        json!([{"dp_rank": 0, "num_reqs": total, "num_waiting_reqs": waiting, "num_tokens": total}]),
-    ))
+    let load =
+        json!({"dp_rank": 0, "num_reqs": total, "num_waiting_reqs": waiting, "num_tokens": total});
+    Ok(Json(json!([load])))
 }
 
 /// Prometheus metrics, in OpenMetrics text.
@@ -256,7 +253,7 @@ pub async fn get_load(State(app): Shared) -> Reply {
 pub async fn metrics(State(app): Shared) -> Result<impl IntoResponse, Failure> {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     if !app.options.enable_metrics {
-        return Err(Failure::new(StatusCode::NOT_FOUND, "enable_metrics is off"));
+        return Err(Failure::not_found("enable_metrics is off"));
     }
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], app.metrics.text(&app)))
 }

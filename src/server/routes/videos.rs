@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::compat::{compat_body, now, set_size, unguessable_id, with_openai_names};
 use crate::engine::{EngineRequest, Hooks};
-use crate::error::{Result, failed};
+use crate::error::{Error, Result, failed};
 use crate::media::{Container, Format, JPEG_QUALITY};
 use crate::memory::{JsonSize, within_limit};
 use crate::progress::Progress;
@@ -22,7 +22,7 @@ use crate::request::{Keep, Params, Pixels, RawRequest, ReplyCost, Trajectory};
 use crate::server::body::{PathParam, Query, Replies, Reply};
 use crate::server::form::{self, ImageForm};
 use crate::server::video_store::{EncodedVideo, QUEUED, VideoJob};
-use crate::server::{App, Failure, Scope, Shared};
+use crate::server::{App, Failure, Scope, Shared, check_field};
 
 /// The files, and OpenH264's reference frames and tables.
 const MP4_COST: ReplyCost = ReplyCost {
@@ -56,32 +56,22 @@ impl VideoRequest {
         let default_fps = pipeline.defaults.fps.ok_or_else(|| {
             Failure::of_field("model", "makes still images; use /v1/images/generations")
         })?;
-        if self.n == Some(0) {
-            return Err(Failure::of_field("n", "must be at least 1"));
-        }
+        check_field("n", self.n != Some(0), "must be at least 1")?;
         let mut request = self.raw_request(app, self.n.unwrap_or(1))?;
         let fields = &mut request.fields;
         set_size(fields, self.size.as_deref())?;
         let fps = self.fps.unwrap_or(default_fps);
         if let Some(seconds) = &self.seconds {
             let seconds = match seconds {
-                Seconds::Number(seconds) => Some(*seconds),
-                Seconds::Text(text) => text.trim().parse().ok(),
+                Seconds::Number(seconds) => *seconds,
+                Seconds::Text(text) => text.trim().parse().unwrap_or(0.0),
             };
-            let seconds = seconds
-                .filter(|seconds| *seconds > 0.0)
-                .ok_or_else(|| Failure::of_field("seconds", "must be a number above 0"))?;
+            check_field("seconds", seconds > 0.0, "must be a number above 0")?;
             let wanted = (seconds * fps as f64).round() as usize;
             let [fewer, more] = pipeline.geometry.nearest_frames(wanted);
             // Past the model's longest, the count is left for the engine to refuse.
-            let nearest = if wanted > more {
-                wanted
-            } else if wanted.abs_diff(fewer) < more - wanted {
-                fewer
-            } else {
-                more
-            };
-            fields.frames.get_or_insert(nearest);
+            let is_fewer = wanted <= more && wanted.abs_diff(fewer) < more - wanted;
+            fields.frames.get_or_insert(if is_fewer { fewer } else { more.max(wanted) });
         }
         fields.keep = Some(Keep::Positions(Vec::new()));
         request.options.reply_cost = MP4_COST;
@@ -93,9 +83,8 @@ fn encode(trajectory: &Trajectory, fps: usize, max_bytes: usize) -> Result<Encod
     let images = Pixels::of(trajectory)?;
     let written = |write: &dyn Fn(&mut Vec<u8>) -> std::io::Result<()>| {
         let mut bytes = Vec::new();
-        write(&mut bytes)
-            .map(|()| Bytes::from(bytes.into_boxed_slice()))
-            .map_err(|error| failed!("cannot encode the video: {error}"))
+        write(&mut bytes).map_err(|error| failed!("cannot encode the video: {error}"))?;
+        Ok::<_, Error>(Bytes::from(bytes.into_boxed_slice()))
     };
     let file = |row| written(&|bytes| Container::Mp4.write(images.frames(row), fps, bytes));
     let video = EncodedVideo {
@@ -179,10 +168,7 @@ pub async fn create(
     // Locked first, so that the work cannot end before the job is listed.
     let mut jobs = app.videos.lock();
     if jobs.iter().filter(|job| job.finished.is_none()).count() >= app.options.max_queued_requests {
-        return Err(Failure::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "the queue is full of videos; try again later",
-        ));
+        return Err(Failure::busy("the queue is full of videos"));
     }
     let progress = Arc::new(AtomicU8::new(QUEUED));
     let work = tokio::spawn({
@@ -203,7 +189,7 @@ pub async fn create(
 }
 
 fn gone() -> Failure {
-    Failure::new(StatusCode::NOT_FOUND, "there is no such video, or newer ones have pushed it out")
+    Failure::not_found("there is no such video, or newer ones have pushed it out")
 }
 
 /// A video's status and progress.
@@ -241,13 +227,9 @@ pub async fn list(State(app): Shared, Query(page): Query<Page>) -> Reply {
         Some("asc") => jobs.iter().collect(),
         Some(_) => return Err(Failure::of_field("order", "must be asc or desc")),
     };
+    let after = |id: &String| ordered.iter().position(|job| job.id == *id);
     let first = match &page.after {
-        Some(id) => {
-            1 + ordered
-                .iter()
-                .position(|job| job.id == *id)
-                .ok_or_else(|| gone().for_field("after"))?
-        }
+        Some(id) => 1 + after(id).ok_or_else(|| gone().for_field("after"))?,
         None => 0,
     };
     let shown = &ordered[first..ordered.len().min(first + page.limit.unwrap_or(20).min(100))];
@@ -277,21 +259,15 @@ pub async fn content(
 ) -> Result<Response, Failure> {
     let jobs = app.videos.lock();
     let job = jobs.iter().find(|job| job.id == id).ok_or_else(gone)?;
-    let video = job.video().ok_or_else(|| {
-        Failure::new(
-            StatusCode::NOT_FOUND,
-            format!("the video's status is {}", describe(job)["status"]),
-        )
-    })?;
+    let unfinished =
+        || Failure::not_found(format!("the video's status is {}", describe(job)["status"]));
+    let video = job.video().ok_or_else(unfinished)?;
     let (media_type, file) = match query.variant.as_deref() {
         Some("thumbnail") => ("image/jpeg", Some(&video.thumbnail)),
         None | Some("video") => ("video/mp4", video.files.first()),
-        Some(number) => {
-            ("video/mp4", number.parse().ok().and_then(|number: usize| video.files.get(number)))
-        }
+        Some(row) => ("video/mp4", row.parse().ok().and_then(|row: usize| video.files.get(row))),
     };
-    let file = file.ok_or_else(|| {
-        Failure::of_field("variant", "must be video, thumbnail or a sample's number")
-    })?;
+    let why = "must be video, thumbnail or a sample's number";
+    let file = file.ok_or_else(|| Failure::of_field("variant", why))?;
     Ok(([(header::CONTENT_TYPE, media_type)], file.clone()).into_response())
 }

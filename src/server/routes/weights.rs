@@ -17,7 +17,7 @@ use crate::error::{failed, invalid, listed};
 use crate::server::body::{self, JsonBody, Replies, Reply};
 use crate::server::bucket::{Bucket, BucketFields};
 use crate::server::weight_sync::{BucketGuard, CommitOptions, Event, Update, Version};
-use crate::server::{App, Failure, Scope, Shared};
+use crate::server::{App, Failure, Scope, Shared, check_field};
 use crate::weights::{ChecksumKind, StagedWeights};
 
 fn success(message: &str) -> Reply {
@@ -92,12 +92,10 @@ pub async fn from_tensor(State(app): Shared, scope: Scope, request: Request) -> 
     let upload = body::read(request, body::BodyKind::JsonOrTensors).await?;
     let guard = guard?;
     let _permit = upload.permit;
-    let bucket = scope
-        .compute(0.0, move |scope| {
-            body::reserve_json(scope, &upload.bytes).and_then(|()| Bucket::parse(upload.bytes))
-        })
-        .await?;
-    let mut update = bucket.stage(&scope).await?;
+    let parse = move |scope: &Scope| {
+        body::reserve_json(scope, &upload.bytes).and_then(|()| Bucket::parse(upload.bytes))
+    };
+    let mut update = scope.compute(0.0, parse).await?.stage(&scope).await?;
     let placements = std::mem::take(&mut update.weights.placements);
     let mut reply = deliver(&app, guard, update).await?;
     reply["placements"] = json!(placements);
@@ -128,14 +126,12 @@ pub async fn from_disk(
 ) -> Reply {
     let guard = admit_bucket(&app)?;
     let JsonBody(body) = body?;
-    if body.load_format.is_some_and(|format| !["auto", "safetensors"].contains(&format.as_str())) {
-        return Err(Failure::of_field("load_format", "must be auto or safetensors"));
-    }
-    let weights = scope
-        .stage(move |updater| {
-            updater.stage_checkpoint(&body.model_path, body.target_modules.as_deref())
-        })
-        .await?;
+    let is_known = matches!(body.load_format.as_deref(), None | Some("auto" | "safetensors"));
+    check_field("load_format", is_known, "must be auto or safetensors")?;
+    let FromDisk { model_path, target_modules: targets, .. } = body;
+    let staging =
+        scope.stage(move |updater| updater.stage_checkpoint(&model_path, targets.as_deref()));
+    let weights = staging.await?;
     let options = CommitOptions::new(body.weight_version, body.abort_all_requests);
     deliver(&app, guard, Update { weights, options, is_adapter: false }).await
 }
@@ -214,9 +210,10 @@ pub struct Checksums {
 /// For each component, SHA-256 of its tensors' names and bytes, in the order of the names.
 #[utoipa::path(post, path = "/get_weights_checksum", request_body = Checksums, responses(Replies))]
 pub async fn checksums(State(app): Shared, JsonBody(body): JsonBody<Checksums>) -> Reply {
+    let names = body.module_names;
     let checksums = app
         .engine()?
-        .with_executor(move |executor| component_checksums(executor, body.module_names.as_deref()));
+        .with_executor(move |executor| component_checksums(executor, names.as_deref()));
     Ok(Json(checksums.await?.into_iter().collect()))
 }
 
@@ -236,9 +233,7 @@ pub struct Checker {
 #[utoipa::path(post, path = "/update_weights_from_tensor_checker", request_body = Checker, responses(Replies))]
 pub async fn checker(State(app): Shared, JsonBody(body): JsonBody<Checker>) -> Reply {
     let count = body.expected_named_tensors_sha256.len() + body.expected_fingerprints.len();
-    if count == 0 {
-        return Err(Failure::of_field("expected_named_tensors_sha256", "is empty"));
-    }
+    check_field("expected_named_tensors_sha256", count > 0, "is empty")?;
     let compare = app.engine()?.with_executor(move |executor| {
         let mut wrong = Vec::new();
         for (kind, checksums) in [
@@ -255,11 +250,9 @@ pub async fn checker(State(app): Shared, JsonBody(body): JsonBody<Checker>) -> R
         }
         Ok(wrong)
     });
-    match compare.await?.as_slice() {
-        [] => success(&format!("all {count} tensors match")),
-        wrong => {
-            Err(invalid!("{} of {count} tensors do not match: {}", wrong.len(), listed(wrong))
-                .into())
-        }
+    let wrong = compare.await?;
+    if wrong.is_empty() {
+        return success(&format!("all {count} tensors match"));
     }
+    Err(invalid!("{} of {count} tensors do not match: {}", wrong.len(), listed(&wrong)).into())
 }

@@ -41,9 +41,8 @@ fn patch_rows(latent: Slice, patch: usize) -> Vec<f32> {
         for left in (0..width).step_by(patch) {
             for channel in 0..channels {
                 for y in top..top + patch {
-                    rows.extend_from_slice(
-                        &values[(channel * height + y) * width + left..][..patch],
-                    );
+                    let start = (channel * height + y) * width + left;
+                    rows.extend_from_slice(&values[start..][..patch]);
                 }
             }
         }
@@ -74,34 +73,27 @@ impl Reply {
 
     fn sample(&self, row: usize) -> Result<Packed> {
         let Self { body, trajectory: Trajectory { header, .. }, .. } = self;
-        let part = |wanted: bool, make: &dyn Fn() -> Result<Packed>| {
-            if wanted { make() } else { Ok(Packed::Nil) }
+        let part = |is_wanted: bool, make: fn(&Self, usize) -> Result<Packed>| {
+            if is_wanted { make(self, row) } else { Ok(Packed::Nil) }
         };
+        let conditions = body.wants(body.rollout_return_denoising_env).then(|| self.conditions());
+        let warnings = header.warnings.iter().map(|warning| Packed::from(warning.as_str()));
         Ok(map([
             ("request_id", header.request.id.as_deref().unwrap_or_default().into()),
             ("prompt", body.prompt.as_str().into()),
             ("seed", header.request.sample_seeds()[row].into()),
             ("generated_output", self.output(row)?),
-            ("rollout_log_probs", part(body.wants(None, true), &|| self.log_probs(row))?),
-            (
-                "rollout_debug_tensors",
-                part(!self.debug_tensors.is_empty(), &|| self.debug_tensors(row))?,
-            ),
-            (
-                "denoising_env",
-                part(body.wants(body.rollout_return_denoising_env, false), &|| self.conditions())?,
-            ),
+            ("rollout_log_probs", part(body.is_rollout(), Self::log_probs)?),
+            ("rollout_debug_tensors", part(!self.debug_tensors.is_empty(), Self::debug_tensors)?),
+            ("denoising_env", conditions.unwrap_or(Ok(Packed::Nil))?),
             (
                 "dit_trajectory",
-                part(body.wants(body.rollout_return_dit_trajectory, false), &|| self.latents(row))?,
+                part(body.wants(body.rollout_return_dit_trajectory), Self::latents)?,
             ),
             ("inference_time_s", header.timings.values().sum::<f64>().into()),
             ("peak_memory_mb", Packed::Nil),
             ("weight_version", header.provenance.weight_version.as_str().into()),
-            (
-                "warnings",
-                header.warnings.iter().map(|warning| Packed::from(warning.as_str())).collect(),
-            ),
+            ("warnings", warnings.collect()),
         ]))
     }
 
@@ -144,11 +136,8 @@ impl Reply {
     fn by_step(&self, name: &str, indices: &[usize]) -> Vec<f32> {
         let request = &self.trajectory.header.request;
         let mut values = vec![0.0; request.steps.unwrap_or(0)];
-        let scored = self
-            .trajectory
-            .tensor(name)
-            .map(|array| array.at(indices).values())
-            .unwrap_or_default();
+        let scored =
+            self.trajectory.tensor(name).map_or(Vec::new(), |array| array.at(indices).values());
         request.sde_steps().iter().zip(scored).for_each(|(&step, value)| values[step] = value);
         values.split_off(self.first_step())
     }
@@ -161,9 +150,8 @@ impl Reply {
     fn debug_tensors(&self, row: usize) -> Result<Packed> {
         let [noises, means, velocities] = DEBUG_TENSORS.map(|name| {
             let by_step = &self.debug_tensors[name];
-            self.stacked(
-                (self.first_step()..by_step.shape()[1]).map(|step| by_step.at(&[row, step])),
-            )
+            let steps = self.first_step()..by_step.shape()[1];
+            self.stacked(steps.map(|step| by_step.at(&[row, step])))
         });
         let deviations = self.by_step("step_std", &[]);
         Ok(map([
@@ -176,13 +164,13 @@ impl Reply {
 
     /// The denoiser's keywords for one guidance branch.
     fn arguments(&self, branch: CfgBranch) -> Result<Packed> {
-        let condition = |name| self.trajectory.tensor(&branch.tensor(name)).map(|all| all.at(&[0]));
+        let condition =
+            |name| self.trajectory.tensor(&branch.tensor(name)).map(|rows| rows.at(&[0]));
         let Some(embeds) = condition("embeds") else { return Ok(Packed::Nil) };
         let mask = condition(MASK).map(|mask| mask.values());
         // A trainer makes its own mask from the length, so no padding is sent.
-        let length = mask
-            .as_ref()
-            .map_or(embeds.shape[0], |mask| mask.iter().take_while(|&&shown| shown != 0.0).count());
+        let unpadded = |mask: &[f32]| mask.iter().take_while(|&&shown| shown != 0.0).count();
+        let length = mask.as_deref().map_or(embeds.shape[0], unpadded);
         let width = embeds.shape[1];
         let hidden_states = floats(&[length, width], &embeds.values()[..length * width])?;
         let mut arguments = vec![("encoder_hidden_states", hidden_states)];
@@ -204,18 +192,12 @@ impl Reply {
     }
 
     fn conditions(&self) -> Result<Packed> {
+        let guidance = self.trajectory.header.request.embedded_guidance;
         Ok(map([
             ("image_kwargs", map([])),
             ("pos_cond_kwargs", self.arguments(CfgBranch::Positive)?),
             ("neg_cond_kwargs", self.arguments(CfgBranch::Negative)?),
-            (
-                "guidance",
-                self.trajectory
-                    .header
-                    .request
-                    .embedded_guidance
-                    .map_or(Ok(Packed::Nil), |scale| floats(&[1], &[scale as f32]))?,
-            ),
+            ("guidance", guidance.map_or(Ok(Packed::Nil), |scale| floats(&[1], &[scale as f32]))?),
         ]))
     }
 
@@ -231,17 +213,17 @@ impl Reply {
             .filter(|(_, position)| is_asked(position - first))
             .map(|(column, position)| (column, (position - first) as i64))
             .unzip();
-        let sigmas = self.trajectory.required("sigmas")?.at(&[]).values().split_off(first);
-        let mut timesteps =
-            self.trajectory.required("timesteps")?.at(&[]).values().split_off(first);
+        let from_first = |name| {
+            self.trajectory.required(name).map(|array| array.at(&[]).values().split_off(first))
+        };
+        let sigmas = from_first("sigmas")?;
+        let mut timesteps = from_first("timesteps")?;
         // The final latent has one too.
         timesteps.push(0.0);
+        let indices = tensor(Dtype::I64, &[indices.len()], bytemuck::cast_slice(&indices))?;
         Ok(map([
             ("latents", self.stacked(columns.iter().map(|&column| latents.at(&[row, column])))?),
-            (
-                "latent_step_indices",
-                tensor(Dtype::I64, &[indices.len()], bytemuck::cast_slice(&indices))?,
-            ),
+            ("latent_step_indices", indices),
             ("timesteps", floats(&[timesteps.len()], &timesteps)?),
             ("sigmas", floats(&[sigmas.len()], &sigmas)?),
         ]))

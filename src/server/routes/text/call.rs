@@ -1,12 +1,10 @@
 //! A call for text, from its prompts to a reply that may stream.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::response::IntoResponse;
 use axum::response::Response;
-use axum::response::sse::{Event, KeepAlive, Sse};
-use futures_util::{StreamExt, stream};
+use axum::response::sse::Event;
+use futures_util::stream;
 use serde_json::json;
 use tokio::sync::Notify;
 
@@ -41,8 +39,9 @@ pub struct Sent {
 pub struct SampleUpdate<'a> {
     pub language: &'a LanguageModel,
     pub request: &'a TextRequest,
-    /// Among its prompt's samples, and among all of the call's.
+    /// The sample's index among those of its prompt.
     pub row: usize,
+    /// The sample's index among those of the whole call.
     pub index: usize,
     /// A copy, so that the engine never waits for a reply to be written. It has only the unsent tokens.
     pub sample: CompletionOutput,
@@ -84,7 +83,7 @@ pub trait ReplyFormat: Send + Sync + 'static {
     }
 
     /// What goes before a sample's first event.
-    fn opening(&self, _news: &SampleUpdate) -> Option<String> {
+    fn opening(&self, _update: &SampleUpdate) -> Option<String> {
         None
     }
 
@@ -95,6 +94,9 @@ pub trait ReplyFormat: Send + Sync + 'static {
     }
 }
 
+/// A request, and a row of its group.
+type Sample<'a> = (&'a TextRequest, usize);
+
 struct Call<F> {
     language: Arc<LanguageModel>,
     requests: Vec<TextRequest>,
@@ -102,20 +104,18 @@ struct Call<F> {
 }
 
 impl<F: ReplyFormat> Call<F> {
-    fn samples(&self) -> impl Iterator<Item = (usize, (&TextRequest, usize))> {
-        self.requests
-            .iter()
-            .flat_map(|request| {
-                (0..request.params.fields.group_size()).map(move |row| (request, row))
-            })
-            .enumerate()
+    /// Every sample of the call, numbered.
+    fn samples(&self) -> impl Iterator<Item = (usize, Sample<'_>)> {
+        let samples = self.requests.iter().flat_map(|request| {
+            (0..request.params.fields.group_size()).map(move |row| (request, row))
+        });
+        samples.enumerate()
     }
 
     fn update<'a>(
         &'a self,
-        request: &'a TextRequest,
-        row: usize,
         index: usize,
+        (request, row): Sample<'a>,
         sent: Sent,
     ) -> SampleUpdate<'a> {
         let sample = request.output.samples()[row].since(sent.tokens);
@@ -123,7 +123,7 @@ impl<F: ReplyFormat> Call<F> {
     }
 
     fn first(&self) -> SampleUpdate<'_> {
-        self.update(&self.requests[0], 0, 0, Sent::default())
+        self.update(0, (&self.requests[0], 0), Sent::default())
     }
 
     fn usage(&self) -> Usage {
@@ -139,10 +139,9 @@ impl<F: ReplyFormat> Call<F> {
 
     fn whole(&self, scope: &Scope) -> Result<Vec<Vec<u8>>> {
         let frame = self.format.frame(&self.first(), &self.usage());
-        let entries = self.samples().map(|(index, (request, row))| {
-            self.format.entry(&self.update(request, row, index, Sent::default()))
-        });
-        body::json_list(scope, frame, entries)
+        let updates =
+            self.samples().map(|(index, sample)| self.update(index, sample, Sent::default()));
+        body::json_list(scope, frame, updates.map(|update| self.format.entry(&update)))
     }
 
     fn events(&self, scope: &Scope, all_sent: &mut [Sent], is_last: bool) -> Result<Vec<Event>> {
@@ -156,12 +155,8 @@ impl<F: ReplyFormat> Call<F> {
                     || sample.finish_reason.is_some() != sent.has_ended
             };
             if has_update {
-                let update = self.update(
-                    request,
-                    row,
-                    index,
-                    if self.format.is_cumulative() { Sent::default() } else { *sent },
-                );
+                let since = if self.format.is_cumulative() { Sent::default() } else { *sent };
+                let update = self.update(index, (request, row), since);
                 events.extend(self.format.opening(&update).filter(|_| sent.tokens == 0).map(event));
                 let json = self.format.event(&update)?;
                 length += json.len();
@@ -248,15 +243,13 @@ pub async fn answer<F: ReplyFormat>(
     });
     if !streams {
         running.await?;
-        return Ok(body::streamed(
-            "application/json",
-            scope.compute(0.0, move |scope| call.whole(scope)).await?,
-        ));
+        let pieces = scope.compute(0.0, move |scope| call.whole(scope)).await?;
+        return Ok(body::streamed("application/json", pieces));
     }
 
     // A slow reader gets fewer and larger events, so nothing queues up for it.
     let start = Some((running, vec![Sent::default(); call.samples().count()]));
-    let mut batches = Box::pin(stream::unfold(start, move |state| {
+    let batches = stream::unfold(start, move |state| {
         let (call, changed, scope) = (call.clone(), changed.clone(), scope.clone());
         async move {
             let (mut running, mut sent) = state?;
@@ -277,14 +270,7 @@ pub async fn answer<F: ReplyFormat>(
                 Err(failure) => (Err(failure), None),
             })
         }
-    }));
-    // The reply begins with the first event, so that a bad request still gets its status.
-    let first = batches.next().await.transpose()?.unwrap_or_default();
-    let later = batches.map(|batch| {
-        batch.unwrap_or_else(|failure| {
-            vec![Event::default().data(json!(failure).to_string()), done()]
-        })
     });
-    let events = stream::iter([first]).chain(later).flat_map(stream::iter);
-    Ok(Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response())
+    let on_failure = |failure| vec![Event::default().data(json!(failure).to_string()), done()];
+    body::event_stream(batches, on_failure).await
 }

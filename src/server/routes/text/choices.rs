@@ -77,23 +77,22 @@ impl Choices {
             Some(FinishReason::Abort { .. }) => (Some("abort"), None),
             None => (None, None),
         };
-        let fresh = &sample.tokens;
+        let unsent = &sample.tokens;
         let text = &sample.text()[sent.bytes..];
         let is_first = sent.tokens == 0;
         let seed = request.params.fields.sample_seeds()[update.row];
         let mut choice = json!({"index": update.index, "finish_reason": reason, "matched_stop": matched, "seed": seed});
         if self.is_chat {
-            choice[key] = if key == "message" {
-                json!({"role": "assistant", "content": text})
-            } else {
-                json!({"content": text})
+            choice[key] = match key {
+                "message" => json!({"role": "assistant", "content": text}),
+                _ => json!({"content": text}),
             };
         } else {
             let echo = if self.echoes && is_first { prompt_text(update)? } else { String::new() };
             choice["text"] = (echo + text).into();
         }
         if self.has_ids {
-            choice["token_ids"] = fresh.iter().map(|drawn| drawn.token).collect();
+            choice["token_ids"] = unsent.iter().map(|drawn| drawn.token).collect();
             choice["prompt_token_ids"] = json!(is_first.then(|| update.prompt()));
         }
         let mut text = choice.to_string();
@@ -101,55 +100,45 @@ impl Choices {
         text += ",\"logprobs\":";
         match (self.has_log_probs, self.is_chat) {
             (false, _) => text += "null",
-            (true, false) => text += &self.completion_log_probs(update, fresh)?.to_string(),
-            (true, true) => write_chat_log_probs(update, fresh, &mut text)?,
+            (true, false) => text += &self.completion_log_probs(update, unsent)?.to_string(),
+            (true, true) => write_chat_log_probs(update, unsent, &mut text)?,
         }
         Ok(text + "}")
     }
 
-    fn completion_log_probs(&self, update: &SampleUpdate, fresh: &[Drawn]) -> Result<Value> {
-        let name = |token: u32| update.language.tokenizer.decode(&[token], false);
+    fn completion_log_probs(&self, update: &SampleUpdate, unsent: &[Drawn]) -> Result<Value> {
+        let tokenizer = &update.language.tokenizer;
+        let name = |token: u32| tokenizer.decode(&[token], false);
         let top = |drawn: &Drawn| {
-            drawn
-                .top
-                .iter()
-                .map(|&(token, log_prob)| Ok((name(token)?, json!(log_prob.max(IMPOSSIBLE)))))
-                .collect::<Result<Map<_, _>>>()
+            let entry = |&(token, log_prob): &(u32, f32)| {
+                Ok((name(token)?, json!(log_prob.max(IMPOSSIBLE))))
+            };
+            drawn.top.iter().map(entry).collect::<Result<Map<_, _>>>()
         };
-        let (mut tokens, mut log_probs, mut tops) = (Vec::new(), Vec::new(), Vec::new());
         let echoes = self.echoes && update.sent.tokens == 0;
-        let mut ids = Vec::new();
-        if echoes {
-            ids.push(update.prompt()[0]);
-            (tokens, log_probs, tops) = (vec![name(update.prompt()[0])?], vec![None], vec![None]);
-        }
-        for drawn in update.sample.prompt_logprobs.iter().filter(|_| echoes).chain(fresh) {
-            ids.push(drawn.token);
-            tokens.push(name(drawn.token)?);
-            log_probs.push(Some(drawn.log_prob));
-            tops.push(Some(top(drawn)?));
-        }
+        // The prompt's first token has no log-probability.
+        let unscored = echoes.then(|| (update.prompt()[0], None));
+        let scored = update.sample.prompt_logprobs.iter().filter(|_| echoes).chain(unsent);
         let before = if echoes {
             String::new()
         } else {
             prompt_text(update)? + &update.sample.text()[..update.sent.bytes]
         };
-        let mut offsets = Vec::new();
         let mut offset = before.chars().count();
-        for token in ids {
-            offsets.push(offset);
+        let [mut offsets, mut tokens, mut log_probs, mut tops] = [const { Vec::new() }; 4];
+        for (token, drawn) in
+            unscored.into_iter().chain(scored.map(|drawn| (drawn.token, Some(drawn))))
+        {
+            offsets.push(json!(offset));
+            tokens.push(Value::from(name(token)?));
+            log_probs.push(json!(drawn.map(|drawn| drawn.log_prob)));
+            tops.push(drawn.map(top).transpose()?.into());
             // A character counts in the token that has its first byte.
-            offset += update
-                .language
-                .tokenizer
-                .bytes(token)?
-                .iter()
-                .filter(|&byte| byte & 0xc0 != 0x80)
-                .count();
+            offset += tokenizer.bytes(token)?.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
         }
-        Ok(
-            json!({"text_offset": offsets, "tokens": tokens, "token_logprobs": log_probs, "top_logprobs": tops}),
-        )
+        Ok(json!({
+            "text_offset": offsets, "tokens": tokens, "token_logprobs": log_probs, "top_logprobs": tops,
+        }))
     }
 }
 
@@ -158,16 +147,15 @@ fn prompt_text(update: &SampleUpdate) -> Result<String> {
     given.map_or_else(|| update.language.tokenizer.decode(update.prompt(), false), Ok)
 }
 
-/// A token at a time, since as a tree each byte of each token would take 72.
-fn write_chat_log_probs(update: &SampleUpdate, fresh: &[Drawn], text: &mut String) -> Result<()> {
+/// A token at a time, since as a tree each byte of each token would take 72 bytes.
+fn write_chat_log_probs(update: &SampleUpdate, unsent: &[Drawn], text: &mut String) -> Result<()> {
     let entry = |&(token, log_prob): &(u32, f32)| {
         let bytes = update.language.tokenizer.bytes(token)?;
-        Ok(
-            json!({"token": String::from_utf8_lossy(&bytes), "logprob": log_prob.max(IMPOSSIBLE), "bytes": bytes}),
-        )
+        let token = String::from_utf8_lossy(&bytes);
+        Ok(json!({"token": token, "logprob": log_prob.max(IMPOSSIBLE), "bytes": bytes}))
     };
     *text += "{\"content\":[";
-    for (index, drawn) in fresh.iter().enumerate() {
+    for (index, drawn) in unsent.iter().enumerate() {
         let mut chosen: Value = entry(&(drawn.token, drawn.log_prob))?;
         chosen["top_logprobs"] = drawn.top.iter().map(entry).collect::<Result<_>>()?;
         text.extend((index > 0).then_some(','));

@@ -12,10 +12,10 @@ use super::call::{Delivery, ReplyFormat, SampleUpdate, Usage, answer};
 use super::prompts::{Prompt, Prompts};
 use super::{Each, Seed, adapters, check_rest, sampling_body, with_prompt};
 use crate::error::Result;
-use crate::request::FinishReason;
 use crate::request::json::typed;
-use crate::request::{LogprobParams, RawRequest, RequestFields};
-use crate::server::{Failure, Scope, body};
+use crate::request::{FinishReason, LogprobParams, RawRequest, RequestFields};
+use crate::server::body::JsonBody;
+use crate::server::{Failure, Scope, check_field};
 
 sampling_body!(SamplingParams {
     max_new_tokens: Option<usize>,
@@ -38,7 +38,7 @@ pub struct Generate {
     #[serde(default)]
     #[schema(value_type = Option<String>)]
     lora_path: Value,
-    /// In its position, a rollout's list of adapters, for all prompts.
+    /// In place of `lora_path`, a rollout's list of adapters, for all prompts.
     #[schema(value_type = Option<Vec<crate::request::Lora>>)]
     lora: Option<Value>,
     return_logprob: Option<Each<bool>>,
@@ -54,68 +54,64 @@ pub struct Generate {
     rest: Map<String, Value>,
 }
 
-/// The value of a field for prompt `index` of `count`.
-fn nth<T: Clone>(
-    field: &str,
-    each: &Option<Each<T>>,
-    [index, count]: [usize; 2],
-) -> Result<Option<T>, Failure> {
-    match each {
-        Some(Each::One(one)) => Ok(Some(one.clone())),
-        Some(Each::Listed(all)) if all.len() == count => Ok(Some(all[index].clone())),
-        Some(Each::Listed(all)) if !all.is_empty() => {
-            Err(Failure::of_field(field, format!("must have an entry for each of {count} prompts")))
-        }
-        _ => Ok(None),
-    }
+/// A prompt's place in its batch.
+#[derive(Clone, Copy)]
+struct Position {
+    index: usize,
+    count: usize,
 }
 
-/// The same for a field that is read only now, so that an error can say what in it is wrong.
-fn nth_value<'a>(
-    field: &str,
-    value: &'a Value,
-    [index, count]: [usize; 2],
-) -> Result<&'a Value, Failure> {
-    match value.as_array() {
-        None => Ok(value),
-        Some(all) if all.len() == count => Ok(&all[index]),
-        Some(all) if all.is_empty() => Ok(&Value::Null),
-        Some(_) => {
-            Err(Failure::of_field(field, format!("must have an entry for each of {count} prompts")))
+impl Position {
+    /// This prompt's entry in a list that has one for each prompt. An empty list gives none.
+    fn pick<'a, T>(self, field: &str, values: &'a [T]) -> Result<Option<&'a T>, Failure> {
+        let why = format!("must have an entry for each of {} prompts", self.count);
+        check_field(field, values.is_empty() || values.len() == self.count, why)?;
+        Ok(values.get(self.index))
+    }
+
+    fn get<T: Clone>(self, field: &str, given: &Option<Each<T>>) -> Result<Option<T>, Failure> {
+        match given {
+            Some(Each::One(value)) => Ok(Some(value.clone())),
+            Some(Each::Listed(values)) => Ok(self.pick(field, values)?.cloned()),
+            None => Ok(None),
         }
+    }
+
+    /// For a field that is parsed only afterwards, so that an error can say what in it is wrong.
+    fn get_json<'a>(self, field: &str, given: &'a Value) -> Result<&'a Value, Failure> {
+        let Some(values) = given.as_array() else { return Ok(given) };
+        Ok(self.pick(field, values)?.unwrap_or(&Value::Null))
     }
 }
 
 impl Generate {
-    /// `position` is the prompt's number, and how many there are.
-    fn request(&self, prompt: Prompt, position: [usize; 2]) -> Result<RawRequest, Failure> {
-        let params = nth_value("sampling_params", &self.sampling_params, position)?;
+    fn request(&self, prompt: Prompt, position: Position) -> Result<RawRequest, Failure> {
+        let params = position.get_json("sampling_params", &self.sampling_params)?;
         let params = typed::<Option<SamplingParams>>(params.clone())?.unwrap_or_default();
         let adapter =
-            typed::<Option<String>>(nth_value("lora_path", &self.lora_path, position)?.clone());
+            typed::<Option<String>>(position.get_json("lora_path", &self.lora_path)?.clone());
         let adapter = adapter.map_err(|error| Failure::from(error).for_field("lora_path"))?;
         let fields = RequestFields {
-            id: nth("rid", &self.rid, position)?,
+            id: position.get("rid", &self.rid)?,
             lora: adapters(adapter.as_deref(), self.lora.as_ref())?,
             max_new_tokens: params.max_new_tokens,
             min_new_tokens: params.min_new_tokens,
             seed: params.sampling_seed.and_then(Seed::given),
             ..params.sampling()?
         };
-        let start = nth("logprob_start_len", &self.logprob_start_len, position)?.unwrap_or(-1);
-        if start < -1 {
-            return Err(Failure::of_field("logprob_start_len", "must be -1 or more"));
-        }
+        let start = position.get("logprob_start_len", &self.logprob_start_len)?.unwrap_or(-1);
+        check_field("logprob_start_len", start >= -1, "must be -1 or more")?;
         let logprobs = LogprobParams {
             returns_logprobs: true,
             returns_prompt: false,
             prompt_start: start.try_into().ok(),
             prompt_uses_temperature: self.temp_scaled_logprobs == Some(true),
-            top_count: nth("top_logprobs_num", &self.top_logprobs_num, position)?.unwrap_or(0),
-            token_ids: nth("token_ids_logprob", &self.token_ids_logprob, position)?
+            top_count: position.get("top_logprobs_num", &self.top_logprobs_num)?.unwrap_or(0),
+            token_ids: position
+                .get("token_ids_logprob", &self.token_ids_logprob)?
                 .unwrap_or_default(),
         };
-        let is_scored = nth("return_logprob", &self.return_logprob, position)? == Some(true);
+        let is_scored = position.get("return_logprob", &self.return_logprob)? == Some(true);
         let mut request = RawRequest::from(fields);
         if is_scored {
             request.options.logprobs = logprobs;
@@ -141,7 +137,7 @@ struct Reply {
 )]
 pub async fn generate(
     scope: Scope,
-    body::JsonBody(mut body): body::JsonBody<Generate>,
+    JsonBody(mut body): JsonBody<Generate>,
 ) -> Result<Response, Failure> {
     let app = &scope.app;
     app.language()?;
@@ -153,17 +149,14 @@ pub async fn generate(
     };
     let count = prompts.as_slice().len();
     let max_prompts = app.options.max_queued_requests;
-    if !(1..=max_prompts).contains(&count) {
-        return Err(Failure::of_field(
-            field,
-            format!("must have from 1 to {max_prompts} prompts, not {count}"),
-        ));
-    }
-    if prompts.as_slice().iter().any(|prompt| prompt.text().is_some() != (field == "text")) {
-        let kind = if field == "text" { "text" } else { "token ids" };
-        return Err(Failure::of_field(field, format!("must hold only {kind}")));
-    }
-    let first_params = nth_value("sampling_params", &body.sampling_params, [0, count])?;
+    let why = format!("must have from 1 to {max_prompts} prompts, not {count}");
+    check_field(field, (1..=max_prompts).contains(&count), why)?;
+    let is_text = field == "text";
+    let is_uniform = prompts.as_slice().iter().all(|prompt| prompt.text().is_some() == is_text);
+    let kind = if is_text { "text" } else { "token ids" };
+    check_field(field, is_uniform, format!("must hold only {kind}"))?;
+    let first_params =
+        Position { index: 0, count }.get_json("sampling_params", &body.sampling_params)?;
     let format = Reply {
         is_batch: prompts.is_batch() || first_params["n"].as_f64() > Some(1.0),
         names_tokens: body.return_text_in_logprobs == Some(true),
@@ -174,11 +167,9 @@ pub async fn generate(
     let names = vec![("input_ids", field), ("seed", "sampling_seed")];
     let delivery = Delivery { format, streams: body.stream == Some(true), names };
     let text_bytes = prompts.text_bytes();
-    let requests = prompts
-        .into_vec()
-        .into_iter()
-        .enumerate()
-        .map(move |(index, prompt)| body.request(prompt, [index, count]));
+    let prompts = prompts.into_vec().into_iter().enumerate();
+    let requests =
+        prompts.map(move |(index, prompt)| body.request(prompt, Position { index, count }));
     answer(scope, requests, text_bytes, delivery).await
 }
 
@@ -208,16 +199,10 @@ impl Reply {
     fn describe(&self, update: &SampleUpdate) -> Result<Value> {
         let SampleUpdate { sample, sent, .. } = update;
         let fields = &update.request.params.fields;
-        let ends = sample
-            .versions
-            .iter()
-            .skip(1)
-            .map(|(_, start)| *start)
-            .chain([update.completion_tokens()]);
-        let versions =
-            sample.versions.iter().zip(ends).map(
-                |((version, start), end)| json!({"version": version, "start": start, "end": end}),
-            );
+        let starts = sample.versions.iter().map(|(_, start)| *start);
+        let spans = sample.versions.iter().zip(starts.skip(1).chain([update.completion_tokens()]));
+        let versions = spans
+            .map(|((version, start), end)| json!({"version": version, "start": start, "end": end}));
         let mut finish = json!(sample.finish_reason);
         if let Some(FinishReason::Abort { .. }) = sample.finish_reason {
             (finish["status_code"], finish["err_type"]) = (Value::Null, Value::Null);
@@ -232,25 +217,15 @@ impl Reply {
         if sample.finish_reason.is_some() {
             meta["e2e_latency"] = self.since.elapsed().as_secs_f64().into();
         }
-        let fresh = &sample.tokens;
-        if update.request.params.logprobs.returns_logprobs {
-            let first = update
-                .request
-                .params
-                .logprobs
-                .prompt_start
-                .and_then(|from| update.prompt().get(from))
-                .filter(|_| sent.tokens == 0);
-            self.report(
-                update,
-                "input",
-                first.copied(),
-                first.map_or(&[], |_| &sample.prompt_logprobs),
-                &mut meta,
-            )?;
-            self.report(update, "output", None, fresh, &mut meta)?;
+        let logprobs = &update.request.params.logprobs;
+        if logprobs.returns_logprobs {
+            let start = logprobs.prompt_start.filter(|_| sent.tokens == 0);
+            let first = start.and_then(|start| update.prompt().get(start).copied());
+            let scored = first.map_or(&[][..], |_| &sample.prompt_logprobs);
+            self.report(update, "input", first, scored, &mut meta)?;
+            self.report(update, "output", None, &sample.tokens, &mut meta)?;
         }
-        let ids: Vec<u32> = fresh.iter().map(|drawn| drawn.token).collect();
+        let ids: Vec<u32> = sample.tokens.iter().map(|drawn| drawn.token).collect();
         Ok(json!({"text": sample.text()[sent.bytes..], "output_ids": ids, "meta_info": meta}))
     }
 
@@ -265,16 +240,13 @@ impl Reply {
     ) -> Result<()> {
         let LogprobParams { top_count, token_ids, .. } = &update.request.params.logprobs;
         let triple = |token: u32, log_prob: Option<f32>| {
-            let text = self
-                .names_tokens
-                .then(|| update.language.tokenizer.decode(&[token], false))
-                .transpose()?;
-            Ok(json!([log_prob, token, text]))
+            let text = self.names_tokens.then(|| update.language.tokenizer.decode(&[token], false));
+            Ok(json!([log_prob, token, text.transpose()?]))
         };
         let mut list =
             |name: &str, unscored: Option<Value>, entry: &dyn Fn(&Drawn) -> Result<Value>| {
                 let entries = unscored.map(Ok).into_iter().chain(scored.iter().map(entry));
-                entries.collect::<Result<Value>>().map(|all| meta[format!("{side}_{name}")] = all)
+                entries.collect::<Result<Value>>().map(|list| meta[format!("{side}_{name}")] = list)
             };
         list("token_logprobs", first.map(|token| triple(token, None)).transpose()?, &|drawn| {
             triple(drawn.token, Some(drawn.log_prob))
@@ -287,11 +259,8 @@ impl Reply {
         }
         if !token_ids.is_empty() {
             list("token_ids_logprobs", unscored(), &|drawn| {
-                token_ids
-                    .iter()
-                    .zip(&drawn.asked)
-                    .map(|(&token, &log_prob)| triple(token, Some(log_prob)))
-                    .collect()
+                let asked = token_ids.iter().zip(&drawn.asked);
+                asked.map(|(&token, &log_prob)| triple(token, Some(log_prob))).collect()
             })?;
         }
         Ok(())

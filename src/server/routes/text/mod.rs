@@ -45,8 +45,8 @@ pub enum Each<T> {
 impl<T: Clone> Each<T> {
     fn into_vec(self) -> Vec<T> {
         match self {
-            Self::Listed(all) => all,
-            Self::One(one) => vec![one],
+            Self::Listed(values) => values,
+            Self::One(value) => vec![value],
         }
     }
 }
@@ -143,7 +143,7 @@ fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
             _ => Vec::new(),
         };
         !WITHOUT_EFFECT.contains(&name.as_str())
-            && ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value)
+            && !compat::asks_for_nothing(value)
             && !harmless.contains(value)
     };
     rest.iter()

@@ -16,8 +16,9 @@ use super::{
 use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
 use crate::request::{LogprobParams, RawRequest, RequestFields, TextBytes};
+use crate::server::body::JsonBody;
 use crate::server::routes::compat::{check_model, now, unguessable_id};
-use crate::server::{App, Failure, Scope, body};
+use crate::server::{App, Failure, Scope, check_field};
 
 /// OpenAI's own default for completions. A chat may fill the context.
 const COMPLETION_LENGTH: DefaultLength = DefaultLength::new_tokens(16);
@@ -118,16 +119,12 @@ fn delivery(format: Choices, stream: Option<bool>) -> Delivery<Choices> {
 )]
 pub async fn completions(
     scope: Scope,
-    body::JsonBody(body): body::JsonBody<CompletionRequest>,
+    JsonBody(body): JsonBody<CompletionRequest>,
 ) -> Result<Response, Failure> {
-    let read = scope
-        .compute(0.0, move |scope| body.common(&scope.app, false).map(|common| (common, body)));
-    let ((fields, format), body) = read.await?;
-    let format = Choices {
-        has_log_probs: body.logprobs.is_some(),
-        echoes: body.echo == Some(true),
-        ..format
-    };
+    let read = move |scope: &Scope| body.common(&scope.app, false).map(|common| (common, body));
+    let ((fields, mut format), body) = scope.compute(0.0, read).await?;
+    format.has_log_probs = body.logprobs.is_some();
+    format.echoes = body.echo == Some(true);
     let mut shared = RawRequest::from(fields);
     shared.options.default_length = Some(COMPLETION_LENGTH);
     shared.options.logprobs = LogprobParams {
@@ -138,11 +135,9 @@ pub async fn completions(
         ..LogprobParams::default()
     };
     let max_prompts = scope.app.options.max_queued_requests;
-    let prompts =
-        body.prompt.filter(|prompts| (1..=max_prompts).contains(&prompts.as_slice().len()));
-    let prompts = prompts.ok_or_else(|| {
-        Failure::of_field("prompt", format!("must have from 1 to {max_prompts} prompts"))
-    })?;
+    let prompts = body.prompt.unwrap_or(Prompts::Batch(Vec::new()));
+    let why = format!("must have from 1 to {max_prompts} prompts");
+    check_field("prompt", (1..=max_prompts).contains(&prompts.as_slice().len()), why)?;
     let text_bytes = prompts.text_bytes();
     let requests =
         prompts.into_vec().into_iter().map(move |prompt| Ok(with_prompt(shared.clone(), prompt)));
@@ -156,7 +151,7 @@ pub async fn completions(
 )]
 pub async fn chat(
     scope: Scope,
-    body::JsonBody(body): body::JsonBody<ChatRequest>,
+    JsonBody(body): JsonBody<ChatRequest>,
 ) -> Result<Response, Failure> {
     let (request, text_bytes, delivery) = scope.compute(0.0, move |scope| body.read(scope)).await?;
     answer(scope, std::iter::once(Ok(request)), text_bytes, delivery).await
@@ -171,14 +166,10 @@ impl ChatRequest {
         let app = &scope.app;
         let (fields, format) = self.common(app, true)?;
         let format = Choices { has_log_probs: self.logprobs == Some(true), ..format };
-        if self.top_logprobs > Some(0) && !format.has_log_probs {
-            return Err(Failure::of_field("top_logprobs", "needs logprobs to be true"));
-        }
+        let is_consistent = format.has_log_probs || self.top_logprobs <= Some(0);
+        check_field("top_logprobs", is_consistent, "needs logprobs to be true")?;
         set_generation_prompt(&mut self.chat_template_kwargs, self.add_generation_prompt);
-        let text_bytes =
-            TextBytes::of(
-                [JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs)).bytes],
-            );
+        let conversation = JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs));
         let fields = RequestFields {
             messages: Some(vec![with_parsed_arguments(scope, self.messages.unwrap_or_default())?]),
             input_ids: self.input_ids.map(|ids| vec![ids]),
@@ -195,6 +186,6 @@ impl ChatRequest {
             top_count: self.top_logprobs.unwrap_or(0),
             ..LogprobParams::default()
         };
-        Ok((request, text_bytes, delivery(format, self.stream)))
+        Ok((request, TextBytes::of([conversation.bytes]), delivery(format, self.stream)))
     }
 }

@@ -29,15 +29,15 @@ impl Prompts {
 
     pub fn as_slice(&self) -> &[Prompt] {
         match self {
-            Self::Batch(all) => all,
-            Self::One(one) => std::slice::from_ref(one),
+            Self::Batch(prompts) => prompts,
+            Self::One(prompt) => std::slice::from_ref(prompt),
         }
     }
 
     pub fn into_vec(self) -> Vec<Prompt> {
         match self {
-            Self::Batch(all) => all,
-            Self::One(one) => vec![one],
+            Self::Batch(prompts) => prompts,
+            Self::One(prompt) => vec![prompt],
         }
     }
 
@@ -74,9 +74,8 @@ impl<'de> Visitor<'de> for ElementVisitor {
     }
 
     fn visit_u64<E: de::Error>(self, id: u64) -> Result<Element, E> {
-        id.try_into()
-            .map(Element::Id)
-            .map_err(|_| E::invalid_value(de::Unexpected::Unsigned(id), &self))
+        let too_large = |_| E::invalid_value(de::Unexpected::Unsigned(id), &self);
+        id.try_into().map(Element::Id).map_err(too_large)
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Element, E> {
@@ -84,22 +83,21 @@ impl<'de> Visitor<'de> for ElementVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut elements: A) -> Result<Element, A::Error> {
-        let (mut ids, mut batch) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut batch = Vec::new();
         while let Some(element) = elements.next_element()? {
             match element {
                 Element::Id(id) if batch.is_empty() => ids.push(id),
                 Element::Prompts(Prompts::One(prompt)) if ids.is_empty() => batch.push(prompt),
-                Element::Prompts(Prompts::Batch(none)) if ids.is_empty() && none.is_empty() => {
+                Element::Prompts(Prompts::Batch(inner)) if ids.is_empty() && inner.is_empty() => {
                     batch.push(Prompt::Ids(Vec::new()))
                 }
                 _ => return Err(de::Error::custom(format!("expected {EXPECTED}"))),
             }
         }
-        Ok(Element::Prompts(if ids.is_empty() {
-            Prompts::Batch(batch)
-        } else {
-            Prompts::One(Prompt::Ids(ids))
-        }))
+        let prompts =
+            if ids.is_empty() { Prompts::Batch(batch) } else { Prompts::One(Prompt::Ids(ids)) };
+        Ok(Element::Prompts(prompts))
     }
 }
 

@@ -12,9 +12,9 @@ use super::{check_rest, set_generation_prompt, with_parsed_arguments};
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
 use crate::request::{RequestFields, TextBytes, render_chat};
-use crate::server::body::Replies;
+use crate::server::body::{self, JsonBody, Replies};
 use crate::server::routes::compat::check_model;
-use crate::server::{Failure, Scope, body};
+use crate::server::{Failure, Scope, check_field};
 
 /// A token's piece, its decoded copies and its text in the reply. Runs of spaces make long tokens.
 const DECODING_BYTES_PER_TOKEN: f64 = 400.0;
@@ -60,7 +60,7 @@ pub struct Tokenize {
 #[utoipa::path(post, path = "/tokenize", request_body = Tokenize, responses(Replies))]
 pub async fn tokenize(
     scope: Scope,
-    body::JsonBody(body): body::JsonBody<Tokenize>,
+    JsonBody(body): JsonBody<Tokenize>,
 ) -> Result<Response, Failure> {
     #[derive(Serialize)]
     struct Tokenized {
@@ -70,9 +70,8 @@ pub async fn tokenize(
     }
     let language = scope.app.language()?.clone();
     check_model(&scope.app, body.model.as_deref()).and(check_rest(&body.rest))?;
-    if body.prompt.is_some() == body.messages.is_some() {
-        return Err(Failure::of_field("prompt", "or messages is needed, but not both"));
-    }
+    let has_one_input = body.prompt.is_some() != body.messages.is_some();
+    check_field("prompt", has_one_input, "or messages is needed, but not both")?;
     let measure = move |_: &Scope| -> Result<_> {
         let conversation = JsonSize::of_value(&(&body.messages, &body.chat_template_kwargs)).bytes;
         let text = body.prompt.as_ref().map_or(TextBytes::of([conversation]), Prompts::text_bytes);
@@ -89,17 +88,14 @@ pub async fn tokenize(
         };
         let prompts = match body.prompt {
             Some(prompts) => prompts,
-            None => Prompts::One(Prompt::Text(render_chat(
-                &language,
-                &with_parsed_arguments(scope, body.messages.unwrap_or_default())?,
-                &fields,
-            )?)),
+            None => {
+                let messages = with_parsed_arguments(scope, body.messages.unwrap_or_default())?;
+                Prompts::One(Prompt::Text(render_chat(&language, &messages, &fields)?))
+            }
         };
         let encode = |prompt: &Prompt| {
-            language.tokenizer.encode(
-                prompt.text().ok_or_else(|| invalid!(field = "prompt", "prompt must be text"))?,
-                adds_special,
-            )
+            let not_text = || invalid!(field = "prompt", "prompt must be text");
+            language.tokenizer.encode(prompt.text().ok_or_else(not_text)?, adds_special)
         };
         let tokens = prompts.as_slice().iter().map(encode).collect::<Result<Vec<_>>>()?;
         reply(&Tokenized {
@@ -124,7 +120,7 @@ pub struct Detokenize {
 #[utoipa::path(post, path = "/detokenize", request_body = Detokenize, responses(Replies))]
 pub async fn detokenize(
     scope: Scope,
-    body::JsonBody(body): body::JsonBody<Detokenize>,
+    JsonBody(body): JsonBody<Detokenize>,
 ) -> Result<Response, Failure> {
     #[derive(Serialize)]
     struct Detokenized {
@@ -136,9 +132,8 @@ pub async fn detokenize(
         body.tokens.as_slice().iter().filter_map(Prompt::ids).map(<[u32]>::len).sum();
     let work = move |_: &Scope| {
         let decode = |prompt: &Prompt| {
-            let ids = prompt
-                .ids()
-                .ok_or_else(|| invalid!(field = "tokens", "tokens must be token ids"))?;
+            let not_ids = || invalid!(field = "tokens", "tokens must be token ids");
+            let ids = prompt.ids().ok_or_else(not_ids)?;
             language.check_ids("tokens", ids).map_err(|error| error.for_field("tokens"))?;
             language.tokenizer.decode(ids, body.skip_special_tokens != Some(false))
         };
