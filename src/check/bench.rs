@@ -11,12 +11,11 @@ use crate::options::EngineOptions;
 use crate::pipelines::Selection;
 use crate::progress::Report;
 use crate::request::{Array, RawRequest, values};
-use crate::runner::{Hardware, ModelLoader};
 
 const SD35_MEDIUM: &str = include_str!("../../assets/random/sd3.5-medium.json");
 const TEXT_TOKENS: usize = 77 + 256;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Timing {
     pub name: String,
     pub seconds: f64,
@@ -39,12 +38,7 @@ pub fn time_kernels(kernels: &Kernels) -> Result<Vec<Timing>> {
 pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>> {
     let checkpoint = Checkpoint::random("SD3.5-medium", SD35_MEDIUM, report)?;
     let selection = Selection::Needed { text_encoders: false, vae: true };
-    let mut engine = Engine::start(ModelLoader::new(
-        checkpoint,
-        Hardware::open(options)?,
-        options,
-        &selection,
-    )?)?;
+    let mut engine = super::start_engine(checkpoint, options, &selection)?;
     let (side, samples, steps) = if engine.is_on_gpu() { (512, 16, 10) } else { (256, 1, 1) };
     let fields = json!({
         "samples_per_prompt": samples, "width": side, "height": side, "steps": steps,
@@ -59,18 +53,11 @@ pub fn time_model(options: &EngineOptions, report: Report) -> Result<Vec<Timing>
     let best = |engine: &Engine| {
         (0..3).try_fold([f64::INFINITY; 2], |[step, decode], _| -> Result<_> {
             let timings = engine.rollout_reporting(&request, report)?.header.timings;
-            Ok([
-                step.min(timings["denoise"] / steps as f64),
-                decode.min(timings["decode"] / samples as f64),
-            ])
+            let step = step.min(timings["denoise"] / steps as f64);
+            Ok([step, decode.min(timings["decode"] / samples as f64)])
         })
     };
-    let timing = |name: String, seconds| Timing {
-        name,
-        seconds,
-        flops_per_second: None,
-        bytes_per_second: None,
-    };
+    let timing = |name, seconds| Timing { name, seconds, ..Timing::default() };
 
     let step_name = format!("SD3.5-medium step, {samples} × {side}²");
     engine.set_cuda_graphs(true)?;

@@ -7,27 +7,24 @@ use serde_json::json;
 
 use super::distance::{BF16_LIMIT, Distance};
 use super::model::{replays_exactly, same_tensors};
-use super::{OnRow, Reporter, Row, built_in};
+use super::{OnRow, Reporter, Row, built_in, start_engine};
 use crate::engine::Engine;
 use crate::error::{Computed, Result};
 use crate::options::EngineOptions;
 use crate::parallel::Topology;
 use crate::progress::Report;
 use crate::request::RawRequest;
-use crate::runner::{Hardware, ModelLoader};
+use crate::runner::Hardware;
 
 const SINGLE: Topology = Topology::SINGLE;
+const EXPERT_PARALLEL: Topology = Topology { tp_size: 2, ep_size: 2, ..SINGLE };
 
 const LAYOUTS: [(&str, &str, Topology); 6] = [
     ("demo", "tp_size 2, against one rank", Topology { tp_size: 2, ..SINGLE }),
     ("demo", "cfg_parallel, against one rank", Topology { cfg_size: 2, ..SINGLE }),
     ("random TI2V", "sp_size 2, against one rank", Topology { sp_size: 2, ..SINGLE }),
     ("random MoE", "tp_size 2, against one rank", Topology { tp_size: 2, ..SINGLE }),
-    (
-        "random MoE",
-        "tp_size 2 with ep_size 2, against one rank",
-        Topology { tp_size: 2, ep_size: 2, ..SINGLE },
-    ),
+    ("random MoE", "tp_size 2 with ep_size 2, against one rank", EXPERT_PARALLEL),
     ("random MoE", "pp_size 2, against one rank", Topology { pp_size: 2, ..SINGLE }),
 ];
 
@@ -49,10 +46,7 @@ pub fn run(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()>
             let parallel = options.parallel.with_topology(topology);
             let options =
                 EngineOptions { parallel, max_total_tokens: Some(1024), ..options.clone() };
-            let checkpoint = built_in(subject, report)?;
-            let hardware = Hardware::open(&options)?;
-            let selection = options.selection(true, false);
-            Engine::start(ModelLoader::new(checkpoint, hardware, &options, &selection)?)
+            start_engine(built_in(subject, report)?, &options, &options.selection(true, false))
         };
         Reporter { subject, on_row }.row(check, compare(topology, &load));
     }

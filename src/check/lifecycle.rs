@@ -10,8 +10,7 @@ use super::{Reporter, Row};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::engine::{AdapterEdit, Change, Engine};
 use crate::error::{Computed, Result, failed};
-use crate::request::Lora;
-use crate::request::{Array, Arrays, Message, RawRequest, Trajectory, values};
+use crate::request::{Array, Arrays, Lora, Message, RawRequest, Trajectory, values};
 
 const DENOISER: &str = "transformer";
 const ADAPTER: &str = "rollflow check";
@@ -56,12 +55,10 @@ impl<'a> Lifecycle<'a> {
     fn new(engine: &'a mut Engine, step: RawRequest) -> Result<Self> {
         let before = engine.rollout(&step)?;
         let catalog = &engine.updater.catalog;
-        let linears = catalog
-            .params_of(catalog.component(DENOISER)?)
-            .filter(|(_, entry)| entry.is_linear() && entry.spec.shape.len() == 2);
-        let (index, entry) = linears
-            .min_by_key(|(_, entry)| entry.spec.shape[0])
-            .ok_or_else(|| failed!("the denoiser has no linear layer"))?;
+        let params = catalog.params_of(catalog.component(DENOISER)?);
+        let linears = params.filter(|(_, entry)| entry.is_linear() && entry.spec.shape.len() == 2);
+        let smallest = linears.min_by_key(|(_, entry)| entry.spec.shape[0]);
+        let (index, entry) = smallest.ok_or_else(|| failed!("the denoiser has no linear layer"))?;
         let weight = engine.parameter(index)?.to_dtype(DType::F32).computed()?;
         let layer = format!("{DENOISER}.{}", entry.module());
         Ok(Self { engine, step, before, layer, weight })

@@ -26,12 +26,8 @@ pub fn run(
         "temperature": 0.7, "top_k": 50, "seed": 0,
     });
     let request = RawRequest::from_json(&fields.to_string())?;
-    let batched = match engine.rollout(&request) {
-        Ok(batched) => batched,
-        Err(error) => {
-            checks.row("every check", Err(error));
-            return Ok(());
-        }
+    let Some(batched) = checks.prerequisite("every check", engine.rollout(&request)) else {
+        return Ok(());
     };
     let again = |engine: &Engine| reproduces(engine, &request, &batched);
     checks.exact("the same request again, from the prefix cache", again(&engine));

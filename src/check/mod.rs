@@ -12,10 +12,12 @@ use rollflow_kernels::check::{CASES, Finding, REAL_SIZE_CASES};
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoint, DEMO};
+use crate::engine::Engine;
 use crate::error::{Computed, Error, ErrorKind, Result};
 use crate::options::{Device, EngineOptions};
+use crate::pipelines::Selection;
 use crate::progress::Report;
-use crate::runner::ModelLoader;
+use crate::runner::{Hardware, ModelLoader};
 pub use bench::{Timing, time_kernels, time_model};
 use distance::Distance;
 
@@ -105,6 +107,11 @@ impl Reporter<'_> {
         });
     }
 
+    /// Returns the value that later checks need. An error becomes the row of them all.
+    fn prerequisite<T>(&mut self, checks: &'static str, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.row(checks, Err(error))).ok()
+    }
+
     fn exact(&mut self, check: &'static str, same_bits: Result<bool>) {
         self.row(check, same_bits.map(Row::exact));
     }
@@ -130,6 +137,14 @@ pub fn kernels_at_real_sizes(kernels: &Kernels, shrink: usize, on_row: OnRow) {
     for case in REAL_SIZE_CASES {
         reporter.kernel(case.name, case.hold_at_real_size(kernels, shrink));
     }
+}
+
+fn start_engine(
+    checkpoint: Checkpoint,
+    options: &EngineOptions,
+    selection: &Selection,
+) -> Result<Engine> {
+    Engine::start(ModelLoader::new(checkpoint, Hardware::open(options)?, options, selection)?)
 }
 
 fn built_in<'a>(name: &str, report: Report<'a>) -> Result<Checkpoint<'a>> {

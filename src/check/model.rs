@@ -6,16 +6,13 @@ use image::{Rgb, RgbImage};
 use serde_json::json;
 
 use super::distance::{BF16_LIMIT, Distance, F32_LIMIT};
-use super::lifecycle;
-use super::{Reporter, llm};
+use super::{Reporter, lifecycle, llm, start_engine};
 use crate::checkpoint::Checkpoint;
 use crate::engine::Engine;
 use crate::error::{ErrorKind, Result};
 use crate::options::{Device, EngineOptions, KernelChoice};
 use crate::parallel::Topology;
-use crate::request::CfgBranch;
-use crate::request::{Array, RawRequest, Trajectory};
-use crate::runner::{Hardware, ModelLoader};
+use crate::request::{Array, CfgBranch, RawRequest, Trajectory, attach_images};
 
 /// The reference runs on the CPU, however large the model is.
 const MAX_SIDE: usize = 256;
@@ -33,12 +30,9 @@ pub fn run(
     checks: &mut Reporter,
 ) -> Result<()> {
     let load = |options: &EngineOptions, text_encoders| {
-        let selection = options.selection(text_encoders, true);
-        let options = &EngineOptions {
-            max_total_tokens: options.max_total_tokens.or(Some(1024)),
-            ..options.clone()
-        };
-        Engine::start(ModelLoader::new(open()?, Hardware::open(options)?, options, &selection)?)
+        let max_total_tokens = options.max_total_tokens.or(Some(1024));
+        let options = EngineOptions { max_total_tokens, ..options.clone() };
+        start_engine(open()?, &options, &options.selection(text_encoders, true))
     };
     let mut engine = match load(options, true) {
         Err(error) if error.kind() == ErrorKind::TooLarge => {
@@ -81,7 +75,7 @@ pub fn run(
         }
         request.fields.max_sequence_length = (is_small && defaults.extra_tokens == 0).then_some(70);
         if defaults.image.is_condition() {
-            crate::request::attach_images(&mut request, &pipeline, vec![image.clone()])?;
+            attach_images(&mut request, &pipeline, vec![image.clone()])?;
         }
         crate::Result::Ok(request)
     };
@@ -101,12 +95,9 @@ pub fn run(
         "steps": 3, "cfg_scale": 3, "shared_noise": true, "sde": {"steps": [0, 2]},
         "skip_layer_guidance": {"layers": [0], "start": 0.5, "stop": 1},
     }))?;
-    let batched = match engine.rollout(&groups) {
-        Ok(batched) => batched,
-        Err(error) => {
-            checks.row("every check of exactness", Err(error));
-            return Ok(());
-        }
+    let Some(batched) = checks.prerequisite("every check of exactness", engine.rollout(&groups))
+    else {
+        return Ok(());
     };
     let again = |engine: &Engine| reproduces(engine, &groups, &batched);
     checks.exact("the same request twice", again(&engine));
@@ -152,9 +143,8 @@ pub fn same_alone(engine: &Engine, batched: &Trajectory) -> Result<bool> {
 
 fn largest_distance(ours: &Trajectory, reference: &Trajectory) -> Result<Distance> {
     let mut largest = Distance::between_steps(ours, reference);
-    for (name, _) in
-        ours.tensors().filter(|(name, _)| name.starts_with("conditions.") || *name == "pixels")
-    {
+    let is_compared = |name: &str| name.starts_with("conditions.") || name == "pixels";
+    for (name, _) in ours.tensors().filter(|(name, _)| is_compared(name)) {
         let values = |trajectory: &Trajectory| trajectory.required(name).map(Array::to_f32);
         largest = largest.max(Distance::between(&values(ours)?, &values(reference)?));
     }

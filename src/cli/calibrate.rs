@@ -7,8 +7,9 @@ use serde_json::json;
 
 use super::flags::SamplingFlags;
 use super::options::ModelFlags;
+use super::prompts::{self, PromptFile};
 use super::terminal::{self, Bars};
-use super::{open_model, prompts, start_engine};
+use super::{open_model, start_engine};
 use crate::engine::{GOOD_PSNR, calibrate};
 use crate::error::{Result, require};
 use crate::files::Outputs;
@@ -57,17 +58,9 @@ pub struct Calibrate {
 impl Calibrate {
     pub fn run(self) -> Result<()> {
         let mut options = self.model.config()?.engine_options()?;
-        let inputs = self
-            .sampling
-            .image
-            .iter()
-            .map(|path| Some(path.as_path()))
-            .chain([self.prompts.as_deref()]);
-        Outputs::check_distinct(&[&self.output], &inputs.collect::<Vec<_>>())?;
-        require!(
-            self.thresholds.iter().all(|threshold| *threshold > 0.0 && threshold.is_finite()),
-            "--thresholds must be above 0"
-        );
+        self.sampling.check_outputs(&[&self.output], &[self.prompts.as_deref()])?;
+        let is_valid = |threshold: &f64| *threshold > 0.0 && threshold.is_finite();
+        require!(self.thresholds.iter().all(is_valid), "--thresholds must be above 0");
         let mut request = self.request()?;
         options.ignores_calibration = true;
         let bars = Bars::default();
@@ -85,10 +78,8 @@ impl Calibrate {
         outputs.add(&self.output, |file| writeln!(file, "{:#}", json!(calibration)))?;
         outputs.commit()?;
         if self.json {
-            return terminal::print(&format!(
-                "{:#}",
-                json!({"calibration": calibration, "trials": trials})
-            ));
+            let results = json!({"calibration": calibration, "trials": trials});
+            return terminal::print(&format!("{results:#}"));
         }
         let rows = trials.iter().map(|trial| {
             format!(
@@ -97,30 +88,26 @@ impl Calibrate {
             )
         });
         let advice = match calibration.threshold {
-            0.0 => format!(
-                "no threshold both skips a step and keeps every sample above {GOOD_PSNR} dB"
-            ),
-            best => format!("{best} is the quickest that keeps every sample above {GOOD_PSNR} dB"),
+            0.0 => "no threshold both skips a step and".to_owned(),
+            best => format!("{best} is the quickest that"),
         };
-        terminal::print(&format!(
-            "threshold  speed-up  mean PSNR  worst PSNR\n{}{advice}",
-            rows.collect::<String>()
-        ))
+        let advice = format!("{advice} keeps every sample above {GOOD_PSNR} dB");
+        let rows: String = rows.collect();
+        terminal::print(&format!("threshold  speed-up  mean PSNR  worst PSNR\n{rows}{advice}"))
     }
 
     fn request(&self) -> Result<RawRequest> {
-        let (prompts, negative_prompts) = match &self.prompts {
-            Some(path) => {
-                let file = prompts::read(path, self.prompts_format)?;
-                (file.prompts, file.negatives)
+        let PromptFile { prompts, negatives } = match &self.prompts {
+            Some(path) => prompts::read(path, self.prompts_format)?,
+            None if self.prompt.is_empty() => {
+                PromptFile { prompts: PROMPTS.map(str::to_owned).to_vec(), negatives: None }
             }
-            None if self.prompt.is_empty() => (PROMPTS.map(str::to_owned).to_vec(), None),
-            None => (self.prompt.clone(), None),
+            None => PromptFile { prompts: self.prompt.clone(), negatives: None },
         };
         let num_prompts = prompts.len();
         let mut fields = RequestFields {
             prompts: Some(prompts),
-            negative_prompts,
+            negative_prompts: negatives,
             seed: Some(0),
             ..RequestFields::default()
         };

@@ -37,7 +37,8 @@ pub struct Check {
 impl Check {
     pub fn run(self) -> Result<()> {
         let config = self.model.config()?;
-        let (options, has_model) = (config.engine_options()?, config.is_given("model"));
+        let options = config.engine_options()?;
+        let has_model = config.is_given("model");
         require!(
             has_model || (options.components.is_none() && options.revision.is_none()),
             "--components and --revision need --model"
@@ -56,7 +57,8 @@ impl Check {
             // The checks load, change and wake dozens of engines, and print the device themselves.
             logging::configure(Settings { level: Level::Warning, ..logging::settings() });
         }
-        let (threads, device) = (Hardware::threads(&options)?, hardware.kernels.device_name());
+        let threads = Hardware::threads(&options)?;
+        let device = hardware.kernels.device_name();
         let bars = Bars::default();
         let report = bars.reporter();
         if has_model {
@@ -68,7 +70,8 @@ impl Check {
         };
         show(format!("device: {}", escape_controls(&device)))?;
 
-        let (mut rows, mut shown) = (Vec::new(), Ok(()));
+        let mut rows = Vec::new();
+        let mut shown = Ok(());
         let mut found = |row: Row| {
             shown = std::mem::replace(&mut shown, Ok(())).and_then(|()| show(line(&row)));
             rows.push(row);
@@ -79,7 +82,7 @@ impl Check {
         });
         let kernel_timings =
             self.bench.then(|| threads.install(|| check::time_kernels(&hardware.kernels)));
-        // Its memory is the models' to use.
+        // This frees the device's memory for the models.
         drop(hardware);
         if has_model {
             check::model(&options, &report, &mut found)?;
@@ -105,12 +108,11 @@ impl Check {
             let results = json!({"device": device, "passed": passed == rows.len(), "checks": rows, "timings": timings});
             terminal::print(&format!("{results:#}"))?;
         }
-        match rows.len() - passed {
-            0 => Ok(()),
-            _ => Err(failed!(
-                "{missed} checks missed, and {skipped} were skipped for want of memory"
-            )),
+        if passed < rows.len() {
+            let why = "for want of memory";
+            return Err(failed!("{missed} checks missed, and {skipped} were skipped {why}"));
         }
+        Ok(())
     }
 }
 
@@ -120,29 +122,20 @@ fn line(row: &Row) -> String {
         Verdict::Miss => "MISS",
         Verdict::Skipped => "skip",
     };
-    let figures = row
-        .error
-        .zip(row.limit)
-        .map(|(error, limit)| format!("error {error:.2e}, limit {limit:.2e}"));
-    let worst = row.worst_error.zip(row.worst_limit);
-    let worst = worst.map(|(error, limit)| format!("worst {error:.2e}, limit {limit:.2e}"));
-    let details: Vec<String> =
-        figures.into_iter().chain(worst).chain(row.note.as_deref().map(escape_controls)).collect();
-    format!(
-        "{verdict}  {:<13}  {:<47}  {}",
-        escape_controls(&row.subject),
-        row.check,
-        details.join("; ")
-    )
-    .trim_end()
-    .to_owned()
+    let figures = [("error", row.error, row.limit), ("worst", row.worst_error, row.worst_limit)];
+    let figures = figures.into_iter().filter_map(|(name, error, limit)| {
+        Some(format!("{name} {:.2e}, limit {:.2e}", error?, limit?))
+    });
+    let details =
+        Vec::from_iter(figures.chain(row.note.as_deref().map(escape_controls))).join("; ");
+    let subject = escape_controls(&row.subject);
+    format!("{verdict}  {subject:<13}  {:<47}  {details}", row.check).trim_end().to_owned()
 }
 
 fn timing_line(timing: &Timing) -> String {
     let flops = timing.flops_per_second.map(|rate| format!("{:.3} TFLOP/s", rate / 1e12));
     let rate = flops.or(timing.bytes_per_second.map(|rate| format!("{:.1} GB/s", rate / 1e9)));
-    let (name, milliseconds) = (&timing.name, 1e3 * timing.seconds);
-    format!("time  {name:<62}  {milliseconds:>9.3} ms  {}", rate.unwrap_or_default())
-        .trim_end()
-        .to_owned()
+    let rate = rate.unwrap_or_default();
+    let milliseconds = 1e3 * timing.seconds;
+    format!("time  {:<62}  {milliseconds:>9.3} ms  {rate}", timing.name).trim_end().to_owned()
 }

@@ -1,11 +1,12 @@
 //! The sampling flags that several commands share. Most come from the table of request fields.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use image::RgbImage;
 
 use crate::error::Result;
+use crate::files::Outputs;
 use crate::media::decode_image;
 use crate::request::{FieldFlags, RequestFields, parse_size};
 
@@ -45,15 +46,19 @@ impl SamplingFlags {
         self.image.iter().map(read).collect()
     }
 
+    /// Refuses outputs that would overwrite each other, an image or one of the other `inputs`.
+    pub fn check_outputs(&self, outputs: &[&Path], inputs: &[Option<&Path>]) -> Result<()> {
+        let images = self.image.iter().map(|path| Some(path.as_path()));
+        Outputs::check_distinct(outputs, &Vec::from_iter(images.chain(inputs.iter().copied())))
+    }
+
     /// Overrides the fields whose flags were given.
     pub fn apply(&self, fields: &mut RequestFields, num_prompts: usize) {
         self.fields.apply(fields);
         set(&mut fields.width, &self.size.map(|(width, _)| width));
         set(&mut fields.height, &self.size.map(|(_, height)| height));
-        set(
-            &mut fields.negative_prompts,
-            &self.negative.clone().map(|text| vec![text; num_prompts]),
-        );
+        let negatives = self.negative.clone().map(|text| vec![text; num_prompts]);
+        set(&mut fields.negative_prompts, &negatives);
         if self.skip_layers.is_some() {
             fields.skip_layer_guidance.get_or_insert_default().layers.clone_from(&self.skip_layers);
         }

@@ -45,9 +45,8 @@ enum Kind {
 impl Kind {
     fn of(path: &Path) -> Result<Self> {
         let kind = Container::of(path).map(Self::Video).or(Format::of(path).ok().map(Self::Images));
-        kind.ok_or_else(|| {
-            invalid!("{} must end in .png, .jpg, .jpeg, .webp, .mp4 or .gif", path.display())
-        })
+        let endings = ".png, .jpg, .jpeg, .webp, .mp4 or .gif";
+        kind.ok_or_else(|| invalid!("{} must end in {endings}", path.display()))
     }
 }
 
@@ -55,8 +54,7 @@ impl Generate {
     pub fn run(self) -> Result<()> {
         let options = self.model.config()?.engine_options()?;
         let named = self.output.as_deref().unwrap_or(Path::new("rollflow.png"));
-        let inputs: Vec<_> = self.sampling.image.iter().map(|path| Some(path.as_path())).collect();
-        Outputs::check_distinct(&[named], &inputs)?;
+        self.sampling.check_outputs(&[named], &[])?;
         let mut request = RawRequest::default();
         request.fields.prompts = Some(vec![self.prompt.clone()]);
         self.sampling.apply(&mut request.fields, 1);
@@ -87,13 +85,10 @@ impl Generate {
             kind = Kind::Video(Container::Mp4);
         }
         let fps = self.fps.or(default_fps).unwrap_or(1);
-        match kind {
-            Kind::Video(container) => {
-                container.check(width.unwrap_or(0), height.unwrap_or(0), fps)?
-            }
-            Kind::Images(_) => {
-                require!(self.fps.is_none(), "--fps applies only to an .mp4 or a .gif")
-            }
+        if let Kind::Video(container) = kind {
+            container.check(width.unwrap_or(0), height.unwrap_or(0), fps)?;
+        } else {
+            require!(self.fps.is_none(), "--fps applies only to an .mp4 or a .gif");
         }
         self.save_media(&roll_out(loader, params, &bars)?, kind, fps)
     }
@@ -103,9 +98,8 @@ impl Generate {
         let mut outputs = Outputs::default();
         let mut paths = Vec::new();
         let mut add = |path: PathBuf, write: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
-            Outputs::check(&path)
-                .and_then(|()| outputs.add(&path, write))
-                .map(|()| paths.push(path))
+            Outputs::check(&path)?;
+            outputs.add(&path, write).map(|()| paths.push(path))
         };
         for (row, &seed) in trajectory.header.request.seeds.iter().flatten().enumerate() {
             let path = match &self.output {
@@ -124,11 +118,8 @@ impl Generate {
                     let settings = images.settings(seed)?;
                     let is_still = images.frames(row).len() == 1;
                     for (number, frame) in images.frames(row).enumerate() {
-                        let path = if is_still {
-                            path.clone()
-                        } else {
-                            numbered(&path, format!("{number:04}"))
-                        };
+                        let frame_path = numbered(&path, format!("{number:04}"));
+                        let path = if is_still { path.clone() } else { frame_path };
                         add(path, &|file| format.write(&frame, Some(&settings), file))?;
                     }
                 }
@@ -146,8 +137,8 @@ fn save_texts(texts: Vec<&str>, output: Option<&Path>) -> Result<()> {
         .collect();
     let mut outputs = Outputs::default();
     for (path, text) in paths.iter().zip(texts) {
-        Outputs::check(path)
-            .and_then(|()| outputs.add(path, |file| file.write_all(text.as_bytes())))?;
+        Outputs::check(path)?;
+        outputs.add(path, |file| file.write_all(text.as_bytes()))?;
     }
     outputs.commit().and_then(|()| terminal::print_paths(&paths))
 }
@@ -162,7 +153,6 @@ fn numbered(path: &Path, number: impl std::fmt::Display) -> PathBuf {
 
 /// A name that we chose never replaces a file.
 fn unused(first: PathBuf) -> PathBuf {
-    let mut candidates =
-        [first.clone()].into_iter().chain((2..).map(|number| numbered(&first, number)));
-    candidates.find(|path| !path.exists()).unwrap_or_default()
+    let alternatives = (2..).map(|number| numbered(&first, number));
+    [first.clone()].into_iter().chain(alternatives).find(|path| !path.exists()).unwrap_or_default()
 }

@@ -9,12 +9,12 @@ use serde_json::{Map, Value};
 use crate::error::{Result, from_json};
 use crate::files;
 
-/// They come on standard input, where other users cannot see the key.
+/// The launcher's options. They come on standard input, where other users cannot see the key.
 pub fn keywords() -> Result<Map<String, Value>> {
     from_json(files::parse_json(&files::decode_text(&super::read(Path::new("-"))?)?)?)
 }
 
-/// It polls. Linux's death signal follows the thread that started us, not its process, and a pipe
+/// Polls for the launcher's end. Linux's death signal follows the thread that started us, not its process, and a pipe
 /// would be held open by the launcher's forks.
 pub fn exit_with(launcher: libc::pid_t) {
     // Either may be a wrapper's parent, or already dead: an unreaped process still takes signals.

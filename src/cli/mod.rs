@@ -18,7 +18,6 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-
 use image::RgbImage;
 
 use crate::engine::{Engine, EngineRequest, Hooks};

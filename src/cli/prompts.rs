@@ -73,10 +73,9 @@ fn parse(format: Format, bytes: &[u8]) -> Result<PromptFile> {
     };
     require!(!entries.is_empty(), "there are no prompts in it");
     let has_negatives = entries.iter().any(|(_, negative)| negative.is_some());
-    let (prompts, negatives) = entries
-        .into_iter()
-        .map(|(prompt, negative)| (prompt, negative.unwrap_or_default()))
-        .unzip();
+    let entries = entries.into_iter();
+    let (prompts, negatives) =
+        entries.map(|(prompt, negative)| (prompt, negative.unwrap_or_default())).unzip();
     Ok(PromptFile { prompts, negatives: has_negatives.then_some(negatives) })
 }
 
@@ -110,10 +109,9 @@ fn json(text: &str) -> Result<Vec<Entry>> {
             item => vec![item],
         };
         for item in items {
-            entries.push(
-                json_entry(&item)
-                    .map_err(|error| error.within(format!("entry {}", entries.len() + 1)))?,
-            );
+            let number = entries.len() + 1;
+            entries
+                .push(json_entry(&item).map_err(|error| error.within(format!("entry {number}")))?);
         }
     }
     Ok(entries)
@@ -134,13 +132,8 @@ fn json_entry(item: &Value) -> Result<Entry> {
 
 fn reader(text: &str, delimiter: u8, quoting: bool) -> csv::StringRecordsIntoIter<&[u8]> {
     let mut builder = csv::ReaderBuilder::new();
-    builder
-        .delimiter(delimiter)
-        .quoting(quoting)
-        .has_headers(false)
-        .flexible(true)
-        .trim(csv::Trim::All);
-    builder.from_reader(text.as_bytes()).into_records()
+    builder.delimiter(delimiter).quoting(quoting).has_headers(false).flexible(true);
+    builder.trim(csv::Trim::All).from_reader(text.as_bytes()).into_records()
 }
 
 /// If `line` heads a table with one of `names`: its delimiter, that column, and all its headings.
@@ -163,7 +156,7 @@ fn is_well_quoted(record: &str, delimiter: u8) -> bool {
         if quoted || opens {
             let lone_quotes = piece[usize::from(opens)..].trim_end().replace("\"\"", "");
             match lone_quotes.find('"') {
-                Some(at) if at + 1 < lone_quotes.len() => return false,
+                Some(index) if index + 1 < lone_quotes.len() => return false,
                 closing => quoted = closing.is_none(),
             }
         }
@@ -189,10 +182,8 @@ fn table(text: &str) -> Result<Vec<Entry>> {
     let mut records = reader(&body, delimiter, true);
     while let Some(mut record) = records.next() {
         let position = record.as_ref().ok().and_then(csv::StringRecord::position);
-        let (start, end) = (
-            position.map_or(0, csv::Position::byte) as usize,
-            records.reader().position().byte() as usize,
-        );
+        let start = position.map_or(0, csv::Position::byte) as usize;
+        let end = records.reader().position().byte() as usize;
         let raw = body[start..end].trim_start_matches('\n');
         let line = || header_line + 1 + body[..end - raw.len()].matches('\n').count();
         if !is_well_quoted(raw, delimiter) {
@@ -243,11 +234,9 @@ mod tests {
             ("-", "red, round\nun carré"),
             ("a.tsv", "\tprompt\n0\tred, round\n1\tun carré\n"),
         ];
+        let prompts = vec!["red, round".into(), "un carré".into()];
+        let expected = PromptFile { prompts, negatives: None };
         for (name, text) in files {
-            let expected = PromptFile {
-                prompts: vec!["red, round".into(), "un carré".into()],
-                negatives: None,
-            };
             assert_eq!(read(name, text).unwrap(), expected, "{text:?}");
         }
     }
@@ -272,20 +261,16 @@ mod tests {
     #[test]
     fn quotes_that_belong_to_a_prompt_are_kept() {
         let text = "prompt\tid\n\"Stop\" sign\t1\na 5\" disk\t2\n\"say \"\"hi\"\"\ntwice\"\t3\n";
-        assert_eq!(
-            read("a.tsv", text).unwrap().prompts,
-            ["\"Stop\" sign", "a 5\" disk", "say \"hi\"\ntwice"]
-        );
+        let expected = ["\"Stop\" sign", "a 5\" disk", "say \"hi\"\ntwice"];
+        assert_eq!(read("a.tsv", text).unwrap().prompts, expected);
     }
 
     #[test]
     fn negative_prompts_stay_with_their_rows() {
         let csv = read("a.csv", "Negative Prompt,prompt\n,a\nblur,b\n").unwrap();
         assert_eq!(csv.negatives, Some(vec![String::new(), "blur".into()]));
-        assert_eq!(
-            read("a.jsonl", "\"a\"\n{\"prompt\": \"b\", \"negative_prompt\": \"blur\"}").unwrap(),
-            csv
-        );
+        let lines = "\"a\"\n{\"prompt\": \"b\", \"negative_prompt\": \"blur\"}";
+        assert_eq!(read("a.jsonl", lines).unwrap(), csv);
     }
 
     #[test]

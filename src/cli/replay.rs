@@ -63,12 +63,11 @@ impl Replay {
         }
         files.commit()?;
         terminal::print(&if self.json { replay.json() } else { table(&replay) })?;
-        match replay.drift().max {
-            drift if drift > limit => {
-                Err(failed!("the largest drift, {drift:.3e}, is above --max-drift"))
-            }
-            _ => Ok(()),
+        let drift = replay.drift().max;
+        if drift > limit {
+            return Err(failed!("the largest drift, {drift:.3e}, is above --max-drift"));
         }
+        Ok(())
     }
 
     fn score(&self, config: &Config, trajectory: &Trajectory) -> Result<request::Replay> {
@@ -76,15 +75,13 @@ impl Replay {
         let origin = &trajectory.header.provenance;
         if !config.is_given("model") {
             // A relative folder that is not here must not be taken for a hub id.
-            let is_here = origin.revision.is_some()
-                || origin.model == DEMO
-                || Path::new(&origin.model).is_dir();
+            let model = &origin.model;
+            let is_here = origin.revision.is_some() || model == DEMO || Path::new(model).is_dir();
             require!(
                 is_here,
-                "the trajectory's model, the folder {}, is not here; give --model",
-                origin.model
+                "the trajectory's model, the folder {model}, is not here; give --model"
             );
-            options.model.clone_from(&origin.model);
+            options.model.clone_from(model);
             options.revision = options.revision.or(origin.revision.clone());
         }
         if !config.is_given("device") && origin.engine.device == "cpu" {
@@ -95,14 +92,12 @@ impl Replay {
             options.dtype = origin.engine.dtype;
         }
         let lora = Self::adapters(&options.lora, trajectory)?;
-        let selection = match trajectory.header.is_text()
-            || (lora.is_some() && trajectory.header.text_encoders.is_empty())
-        {
-            true => options.selection(true, true),
-            false => options
-                .components
-                .clone()
-                .map_or_else(|| replay_selection(trajectory, lora.is_some()), Selection::Named),
+        let header = &trajectory.header;
+        let needs_all = header.is_text() || (lora.is_some() && header.text_encoders.is_empty());
+        let selection = match options.components.clone() {
+            Some(names) => Selection::Named(names),
+            None if needs_all => options.selection(true, true),
+            None => replay_selection(trajectory, lora.is_some()),
         };
         let bars = Bars::default();
         let report = bars.reporter();
@@ -116,21 +111,18 @@ impl Replay {
         Ok(replay)
     }
 
-    /// Those that `--lora` gives, which a trajectory that had adapters cannot do without.
+    /// The adapters that `--lora` gives, which a trajectory that had adapters cannot do without.
     fn adapters(specs: &[String], trajectory: &Trajectory) -> Result<Option<Vec<Lora>>> {
-        let used: Vec<&str> =
-            trajectory.header.provenance.adapters.iter().map(|used| used.name.as_str()).collect();
+        let origin = &trajectory.header.provenance;
+        let used: Vec<&str> = origin.adapters.iter().map(|used| used.name.as_str()).collect();
         require!(
             used.is_empty() || !specs.is_empty(),
             "the trajectory was made with the adapters [{}]; give each as --lora NAME=PATH",
             listed(&used)
         );
-        let choose = |spec: &String| {
-            AdapterSpec::parse(spec)
-                .map(|spec| trajectory.header.provenance.lora(spec.name, spec.scale))
-        };
-        Ok(Some(specs.iter().map(choose).collect::<Result<Vec<_>>>()?)
-            .filter(|loras| !loras.is_empty()))
+        let specs = specs.iter().map(|spec| AdapterSpec::parse(spec));
+        let loras = specs.map(|spec| spec.map(|spec| origin.lora(spec.name, spec.scale)));
+        Ok(Some(loras.collect::<Result<Vec<_>>>()?).filter(|loras| !loras.is_empty()))
     }
 }
 

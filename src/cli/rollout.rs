@@ -13,8 +13,9 @@ use crate::error::{Result, from_json, invalid, require};
 use crate::files::{self, Outputs};
 use crate::media::Format;
 use crate::memory::Limits;
-use crate::request::{self, Message, Pixels, RawRequest};
-use crate::request::{CfgBranch, Every, Keep, Output, PixelType, is_image};
+use crate::request::{
+    self, CfgBranch, Every, Keep, Message, Output, PixelType, Pixels, RawRequest, is_image,
+};
 use crate::samplers::rules::Rule;
 use crate::weights::Precision;
 
@@ -78,23 +79,17 @@ enum RequestFormat {
     Safetensors,
 }
 
-fn read_request(path: &Path, format: Option<RequestFormat>) -> Result<RawRequest> {
-    let bytes = read(path)?;
-    let named = format.or(RequestFormat::from_str(&files::extension(path), false).ok());
-    let request = match named {
+fn parse_request(bytes: &[u8], format: Option<RequestFormat>) -> Result<RawRequest> {
+    let text = match format {
         Some(RequestFormat::Safetensors) => {
-            Message::parse(&bytes).and_then(RawRequest::from_message)
+            return Message::parse(bytes).and_then(RawRequest::from_message);
         }
-        Some(RequestFormat::Json) => {
-            files::decode_text(&bytes).and_then(|text| RawRequest::from_json(&text))
-        }
-        None => files::decode_text(&bytes)
-            .map_err(|error| {
-                invalid!("{error}, or for a tensor message pass --request-format safetensors")
-            })
-            .and_then(|text| RawRequest::from_json(&text)),
+        Some(RequestFormat::Json) => files::decode_text(bytes)?,
+        None => files::decode_text(bytes).map_err(|error| {
+            invalid!("{error}, or for a tensor message pass --request-format safetensors")
+        })?,
     };
-    request.map_err(|error| error.within(path.display()))
+    RawRequest::from_json(&text)
 }
 
 /// Named, because clap reads a plain `Vec` as a flag that repeats.
@@ -114,39 +109,25 @@ fn parse_keep(text: &str) -> Result<Keep, String> {
 }
 
 fn parse_outputs(text: &str) -> Result<OutputList, String> {
-    let output = |item| {
-        Output::from_str(item, false)
-            .map_err(|_| format!("`{item}` is not pixels, conditions or means"))
-    };
-    items(text).map(output).collect()
+    let unknown = |item| format!("`{item}` is not pixels, conditions or means");
+    items(text).map(|item| Output::from_str(item, false).map_err(|_| unknown(item))).collect()
 }
 
 impl Rollout {
     pub fn run(self) -> Result<()> {
         let options = self.model.config()?.engine_options()?;
-        let sheet = self
-            .sheet
-            .as_deref()
-            .map(|path| Format::of(path).map(|format| (path, format)))
-            .transpose()?;
+        let sheet = self.sheet.as_deref().zip(self.sheet.as_deref().map(Format::of).transpose()?);
         require!(
             Format::of(&self.output).is_err(),
             "-o takes the trajectory, a .safetensors file; use --sheet for an image"
         );
-        let written: Vec<&Path> = [Some(&self.output), self.sheet.as_ref()]
-            .into_iter()
-            .flatten()
-            .map(PathBuf::as_path)
-            .collect();
-        let inputs = self.sampling.image.iter().map(|path| Some(path.as_path()));
-        let inputs: Vec<_> =
-            inputs.chain([self.request.as_deref(), self.prompts.as_deref()]).collect();
-        Outputs::check_distinct(&written, &inputs)?;
+        let written: Vec<&Path> =
+            [&self.output].into_iter().chain(&self.sheet).map(Path::new).collect();
+        self.sampling
+            .check_outputs(&written, &[self.request.as_deref(), self.prompts.as_deref()])?;
         let mut request = self.request()?;
-        require!(
-            sheet.is_none() || request.fields.wants(Output::Pixels),
-            "--sheet needs pixels among the outputs"
-        );
+        let has_pixels = request.fields.wants(Output::Pixels);
+        require!(sheet.is_none() || has_pixels, "--sheet needs pixels among the outputs");
         let bars = Bars::default();
         let report = bars.reporter();
         let loader = open_model(&options, &mut request, self.sampling.images()?, &report)?;
@@ -175,42 +156,40 @@ impl Rollout {
                 header.denoiser_evaluations
             ),
         };
-        tracing::info!(
-            "done: samples {}, {work}, {:.2} s",
-            trajectory.rows(),
-            header.timings.values().sum::<f64>()
-        );
+        let seconds: f64 = header.timings.values().sum();
+        tracing::info!("done: samples {}, {work}, {seconds:.2} s", trajectory.rows());
         terminal::print_paths(&written)
     }
 
     fn request(&self) -> Result<RawRequest> {
-        let mut request = match &self.request {
-            Some(path) => read_request(path, self.request_format)?,
-            None => RawRequest::default(),
-        };
-        let texts = [
-            (CfgBranch::Positive, self.prompts.is_some() || !self.prompt.is_empty()),
-            (CfgBranch::Negative, self.sampling.negative.is_some()),
-        ];
-        for (branch, has_flag) in texts {
-            require!(
-                !(has_flag && branch.is_given(&request.tensors)),
-                "the request's {} would win over the prompt flags",
-                branch.tensor("*")
-            );
+        let mut request = RawRequest::default();
+        if let Some(path) = &self.request {
+            let by_extension = RequestFormat::from_str(&files::extension(path), false).ok();
+            let parsed = parse_request(&read(path)?, self.request_format.or(by_extension));
+            request = parsed.map_err(|error| error.within(path.display()))?;
+        }
+        let has_prompts = self.prompts.is_some() || !self.prompt.is_empty();
+        let has_negative = self.sampling.negative.is_some();
+        for (branch, has_flag) in
+            [(CfgBranch::Positive, has_prompts), (CfgBranch::Negative, has_negative)]
+        {
+            let is_overridden = has_flag && branch.is_given(&request.tensors);
+            let tensors = branch.tensor("*");
+            require!(!is_overridden, "the request's {tensors} would win over the prompt flags");
         }
         require!(
             self.sampling.image.is_empty() || !request.tensors.keys().any(|name| is_image(name)),
             "the request has images of its own, so --image cannot apply"
         );
         let fields = &mut request.fields;
-        if texts[0].1 {
-            (fields.input_ids, fields.messages) = (None, None);
+        if has_prompts {
+            fields.input_ids = None;
+            fields.messages = None;
         }
         if let Some(path) = &self.prompts {
             let file = prompts::read(path, self.prompts_format)?;
             require!(
-                file.negatives.is_none() || self.sampling.negative.is_none(),
+                file.negatives.is_none() || !has_negative,
                 "{} has negative prompts, so --negative cannot apply",
                 path.display()
             );

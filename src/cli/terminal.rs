@@ -1,6 +1,6 @@
 //! Progress bars and results.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -55,14 +55,15 @@ impl Bars {
             bar.set_length(progress.total);
             bar.set_position(progress.done);
             let Progress { task, done, total, unit } = progress;
-            if bar.is_hidden()
-                && matches!(unit, Unit::Bytes)
-                && last_logged.elapsed() >= LOG_INTERVAL
-            {
+            let is_due = last_logged.elapsed() >= LOG_INTERVAL;
+            if is_due && bar.is_hidden() && matches!(unit, Unit::Bytes) {
                 *last_logged = Instant::now();
-                let (done, total, left) =
-                    (HumanBytes(done), HumanBytes(total), HumanDuration(bar.eta()));
-                tracing::info!("{task}: {done} of {total}, {left} left");
+                let left = HumanDuration(bar.eta());
+                tracing::info!(
+                    "{task}: {} of {}, {left} left",
+                    HumanBytes(done),
+                    HumanBytes(total)
+                );
             }
         }
     }
@@ -97,12 +98,12 @@ impl Bar {
     }
 }
 
-/// A model's text, which on a terminal may not steer it.
+/// Prints a model's text. Control characters are replaced on a terminal, which would obey them.
 pub fn print_text(text: &str) -> Result<()> {
     let is_unsafe = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
-    print(&if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
-        text.replace(is_unsafe, "\u{fffd}")
+    if io::stdout().is_terminal() {
+        print(&text.replace(is_unsafe, "\u{fffd}"))
     } else {
-        text.to_owned()
-    })
+        print(text)
+    }
 }

@@ -10,15 +10,11 @@ use crate::options::table::Spec;
 
 /// The options so far, of which a step may touch only those that it declares.
 pub struct Draft<'a> {
-    config: &'a mut Config,
-    step: &'a Step,
+    pub(super) config: &'a mut Config,
+    pub(super) step: &'a Step,
 }
 
-impl<'a> Draft<'a> {
-    pub(super) fn new(config: &'a mut Config, step: &'a Step) -> Self {
-        Self { config, step }
-    }
-
+impl Draft<'_> {
     /// The option as it would be typed, or `None` if it is unset.
     pub fn get(&self, name: &str) -> Result<Option<String>> {
         self.setting(name).map(|setting| as_typed(&setting.value))
@@ -26,11 +22,10 @@ impl<'a> Draft<'a> {
 
     /// Sets an option. `why` is shown by `rollflow config` and `/server_info`.
     pub fn set(&mut self, name: &str, value: impl ToString, why: &str) -> Result<()> {
-        let step = self.step.name;
-        let spec = Spec::find(name).filter(|_| self.step.sets.contains(&name));
-        let spec = spec.ok_or_else(|| {
-            invalid!("step `{step}` may set only {:?}, not `{name}`", self.step.sets)
-        })?;
+        let Step { name: step, sets, .. } = *self.step;
+        let spec = Spec::find(name).filter(|_| sets.contains(&name));
+        let spec =
+            spec.ok_or_else(|| invalid!("step `{step}` may set only {sets:?}, not `{name}`"))?;
         let value = spec.kind.read(&value.to_string().into());
         let value = value.map_err(|wanted| invalid!("step `{step}` must make {name} {wanted}"))?;
         if *self.config.value(name) != value {
@@ -58,10 +53,8 @@ impl<'a> Draft<'a> {
     fn setting(&self, name: &str) -> Result<&Setting> {
         let Step { name: step, reads, sets, .. } = self.step;
         let reads = reads.names();
-        require!(
-            reads.contains(&name) || sets.contains(&name),
-            "step `{step}` may read only {reads:?}, not `{name}`"
-        );
+        let is_declared = reads.contains(&name) || sets.contains(&name);
+        require!(is_declared, "step `{step}` may read only {reads:?}, not `{name}`");
         Ok(&self.config.settings[name])
     }
 }

@@ -27,10 +27,8 @@ fn parse(path: &Path, text: &str) -> Result<Value> {
             let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
             let advice =
                 if extension == "toml" { "" } else { " (a JSON file's name ends in .json)" };
-            invalid!(
-                "not valid TOML, at line {line}: {}{advice}",
-                error.message().replace('\n', "; ")
-            )
+            let why = error.message().replace('\n', "; ");
+            invalid!("not valid TOML, at line {line}: {why}{advice}")
         })?
     };
     require!(value.is_object(), "a configuration is an object of options");

@@ -73,13 +73,11 @@ impl Resolver {
             let is_injected = text.starts_with("tcp://")
                 || name.starts_with("port_")
                 || name.starts_with("service_");
-            if !is_injected
-                && name != "config"
-                && !self.take(&name, text.into(), variable, Origin::Environment)?
-            {
+            let is_option = !is_injected && name != "config";
+            if is_option && !self.take(&name, text.into(), variable, Origin::Environment)? {
                 // Other programs may share the prefix, so only a near miss is reported.
-                self.unknown_keys
-                    .extend(table::hint(&name).map(|hint| format!("{variable}: {hint}")));
+                let hint = table::hint(&name).map(|hint| format!("{variable}: {hint}"));
+                self.unknown_keys.extend(hint);
             }
         }
         Ok(())
@@ -148,7 +146,7 @@ impl Resolver {
         config.steps = if config.is_placeholder() { &STEPS[..STEPS_WITHOUT_MODEL] } else { &STEPS };
         for step in config.steps {
             let run = self.replacements.remove(step.name).unwrap_or(Box::new(step.run));
-            run(&mut Draft::new(&mut config, step))?;
+            run(&mut Draft { config: &mut config, step })?;
         }
         Ok(config)
     }
@@ -160,10 +158,8 @@ impl Resolver {
         if let Some(unknown_key) = self.unknown_keys.first() {
             require!(config.value("strict_config") != true, "{unknown_key}");
         }
-        config.warnings.extend(
-            self.unknown_keys.iter().map(|unknown_key| format!("ignored in {unknown_key}")),
-        );
-        config.warnings.extend(self.warnings.iter().cloned());
+        let ignored = self.unknown_keys.iter().map(|key| format!("ignored in {key}"));
+        config.warnings.extend(ignored.chain(self.warnings.iter().cloned()));
         Ok(config)
     }
 
@@ -186,10 +182,8 @@ impl Resolver {
             .map_err(|wanted| invalid!("{name} must be {wanted}, not {redacted} ({origin})"))?;
         let conflicts =
             |input: &Input| input.name == name && input.origin == origin && input.value != value;
-        require!(
-            !self.inputs.iter().any(conflicts),
-            "{name} is given twice, with different values ({origin})"
-        );
+        let is_repeated = self.inputs.iter().any(conflicts);
+        require!(!is_repeated, "{name} is given twice, with different values ({origin})");
         if !value.is_null() {
             self.inputs.push(Input { name, raw, value, origin });
         }

@@ -149,10 +149,8 @@ impl Config {
                 given.map(|input| described(redacted(name, &input.raw), &input.origin)).collect();
             (name.to_owned(), option)
         });
-        let steps = self
-            .steps
-            .iter()
-            .map(|step| json!({"name": step.name, "reads": step.reads.names(), "sets": step.sets}));
+        let describe_step = |step: &Step| json!({"name": step.name, "reads": step.reads.names(), "sets": step.sets});
+        let steps = self.steps.iter().map(describe_step);
         json!({"options": options.collect::<Map<_, _>>(), "steps": steps.collect::<Value>(), "warnings": self.warnings})
     }
 }

@@ -120,12 +120,9 @@ pub fn is_dropped(name: &str, value: &Value) -> Result<bool> {
 
 /// What to tell the user of an option that was dropped, if anything.
 pub fn warning(name: &str) -> Option<String> {
-    let is_backend = name.ends_with("_backend");
+    let is_backend = name.ends_with("_backend") && accepted().any(|(known, _)| known == name);
     match name {
         SEED => Some(format!("`{SEED}` has no effect; give each request its seed")),
-        _ if is_backend && accepted().any(|(known, _)| known == name) => {
-            Some(format!("`{name}` has no effect; rollflow runs its own kernels"))
-        }
-        _ => None,
+        _ => is_backend.then(|| format!("`{name}` has no effect; rollflow runs its own kernels")),
     }
 }

@@ -118,10 +118,8 @@ impl<'a> DeviceBudget<'a> {
     /// The GPU's usable memory, after trying to free `wanted` bytes. `None` for a CPU.
     pub fn free_on_gpu(self, wanted: f64) -> Result<Option<u64>> {
         let share = self.limits.gpu_share;
-        let memory = self
-            .kernels
-            .gpu_memory((wanted / share + self.pending_weight_bytes) as u64)
-            .computed()?;
+        let needed = wanted / share + self.pending_weight_bytes;
+        let memory = self.kernels.gpu_memory(needed as u64).computed()?;
         Ok(memory.map(|memory| (share * (memory.free as f64 - self.pending_weight_bytes)) as u64))
     }
 
@@ -137,15 +135,11 @@ fn refuse_above(
     what: &str,
     advice: &str,
 ) -> Result<()> {
-    match available {
-        Some(available) if bytes > available as f64 => {
-            let needed = HumanBytes(bytes as u64);
-            let available = HumanBytes(available);
-            let message = format!(
-                "{what} needs about {needed} of {kind} but {available} is available; {advice}"
-            );
-            Err(Error::new(ErrorKind::TooLarge, message))
-        }
-        _ => Ok(()),
-    }
+    let Some(available) = available.filter(|&available| bytes > available as f64) else {
+        return Ok(());
+    };
+    let [needed, available] = [bytes as u64, available].map(HumanBytes);
+    let message =
+        format!("{what} needs about {needed} of {kind} but {available} is available; {advice}");
+    Err(Error::new(ErrorKind::TooLarge, message))
 }

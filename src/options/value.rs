@@ -70,10 +70,8 @@ impl Kind {
             },
             Self::Choice(choices) => {
                 let word = word.replace('_', "-");
-                let word = SYNONYMS
-                    .iter()
-                    .find(|(other, _)| *other == word)
-                    .map_or(&*word, |(_, ours)| ours);
+                let synonym = SYNONYMS.iter().find(|(other, _)| *other == word);
+                let word = synonym.map_or(&*word, |(_, ours)| ours);
                 choices.contains(&word).then(|| json!(word))
             }
             Self::Device => word.parse::<Device>().is_ok().then(|| json!(word)),
@@ -117,10 +115,8 @@ fn bytes(word: &str) -> Option<u64> {
     let number = word.trim_end_matches(char::is_alphabetic);
     let unit = &word[number.len()..];
     let unit = unit.strip_suffix('b').unwrap_or(unit);
-    let (prefix, base) = unit
-        .strip_suffix('i')
-        .filter(|prefix| !prefix.is_empty())
-        .map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+    let binary_prefix = unit.strip_suffix('i').filter(|prefix| !prefix.is_empty());
+    let (prefix, base) = binary_prefix.map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
     let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
     let bytes = number.trim().parse::<f64>().ok()? * base.powi(power as i32);
     (1.0..=(1u64 << 50) as f64).contains(&bytes).then_some(bytes as u64)

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::staging::Assignment;
 use super::{
-    Catalog, Layout, Location, MatrixId, ParamInfo, ParamSpec, Precision, Slot, StagedWeights,
+    Catalog, Layout, Location, MatrixId, ParamInfo, ParamSpec, Precision, StagedWeights,
     SwapTarget, TensorId, TensorSource, Weights,
 };
 use crate::error::{Result, require};
@@ -141,15 +141,10 @@ impl Adapter {
             bindings.pairs.entry(id.0).or_default().push(ScaledSlot { slot: tensors.len(), scale });
             let base = &param.spec;
             let outputs = base.shape[0];
-            let halves = [
-                (
-                    &pair.down,
-                    vec![rank, base.elements() / outputs],
-                    base.partition.replicated(rank),
-                ),
-                (&pair.up, vec![outputs, rank], base.partition.clone()),
-            ];
-            for (source, shape, partition) in halves {
+            let inputs = base.elements() / outputs;
+            let down = (&pair.down, vec![rank, inputs], base.partition.replicated(rank));
+            let up = (&pair.up, vec![outputs, rank], base.partition.clone());
+            for (source, shape, partition) in [down, up] {
                 let spec = ParamSpec { shape, partition, ..adapter_spec(base, source) };
                 hasher.update(source.bytes(spec.elements())?);
                 tensors.push((spec, source.clone()));
@@ -182,7 +177,7 @@ impl Adapter {
             parts.push(Assignment { index, spec, source: source.clone() });
         }
         let staged = StagedWeights::read(&parts)?;
-        let metadata = AdapterMetadata {
+        let metadata = Arc::new(AdapterMetadata {
             name: name.to_owned(),
             path: path.map(str::to_owned),
             checksum: format!("{:x}", hasher.finalize()),
@@ -191,16 +186,9 @@ impl Adapter {
             components,
             modules,
             ignored_keys: ignored_keys.iter().map(|&key| key.to_owned()).collect(),
-        };
-        let slots = tensors.iter().map(|(spec, _)| Slot::new(spec.clone(), None)).collect();
-        let weights = Weights { slots };
-        Ok(Self {
-            metadata: Arc::new(metadata),
-            bindings,
-            base_copies: Vec::new(),
-            weights,
-            staged,
-        })
+        });
+        let weights = Weights::empty(tensors.into_iter().map(|(spec, _)| spec));
+        Ok(Self { metadata, bindings, base_copies: Vec::new(), weights, staged })
     }
 
     /// The copies were compared with the checkpoint, which says nothing about later updates.
@@ -252,9 +240,7 @@ impl Adapter {
             bindings: bindings.rekeyed(|name| catalog.index_of(name).ok()),
             base_copies: Vec::new(),
             staged: StagedWeights::receive_keyed(mesh, |index: usize| Ok((index, &specs[index])))?,
-            weights: Weights {
-                slots: specs.into_iter().map(|spec| Slot::new(spec, None)).collect(),
-            },
+            weights: Weights::empty(specs),
         })
     }
 

@@ -37,9 +37,8 @@ impl AdapterSlots {
     }
 
     pub fn slot_of(&self, name: &str) -> Option<usize> {
-        self.0
-            .iter()
-            .position(|slot| slot.as_ref().is_some_and(|adapter| adapter.metadata.name == name))
+        let is_named = |adapter: &Adapter| adapter.metadata.name == name;
+        self.0.iter().position(|slot| slot.as_ref().is_some_and(is_named))
     }
 
     pub fn remove(&mut self, name: &str) {

@@ -19,10 +19,9 @@ impl Weights {
     pub fn on_gpu(&self, index: usize) -> Result<Option<Tensor>> {
         let Slot { spec, value, .. } = &self.slots[index];
         let value = value.as_ref().filter(|_| spec.location == Location::Gpu && spec.is_local());
-        let Some(tensor) = value.map(|value| value.unpacked()).transpose()? else {
-            return Ok(None);
-        };
-        let is_whole = tensor.elem_count() == spec.shape.iter().product::<usize>();
+        let Some(value) = value else { return Ok(None) };
+        let tensor = value.unpacked()?;
+        let is_whole = tensor.elem_count() == spec.elements();
         let is_as_published =
             is_whole && tensor.is_contiguous() && tensor.dtype() == spec.precision.dtype();
         is_as_published.then(|| tensor.reshape(&spec.shape[..])).transpose().computed()
@@ -74,11 +73,10 @@ pub fn tensor_checksum(kernels: &Kernels, tensor: &Tensor, kind: ChecksumKind) -
     let mut hasher = Sha256::new_with_prefix(format!("torch.{dtype}({}{comma})", axes.join(", ")));
     match kind {
         ChecksumKind::Bytes => hash(tensor, &mut hasher)?,
-        ChecksumKind::Fingerprint => kernels
-            .word_sums(tensor)
-            .computed()?
-            .iter()
-            .for_each(|sum| hasher.update(sum.to_le_bytes())),
+        ChecksumKind::Fingerprint => {
+            let sums = kernels.word_sums(tensor).computed()?;
+            sums.iter().for_each(|sum| hasher.update(sum.to_le_bytes()));
+        }
     }
     Ok(format!("{:x}", hasher.finalize()))
 }

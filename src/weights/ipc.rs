@@ -45,11 +45,8 @@ impl Catalog {
         targets: Option<&[String]>,
     ) -> Result<Option<StagedWeights>> {
         let matches = self.matches(tensors, targets)?;
-        let sizes = matches
-            .parts
-            .iter()
-            .chain(&matches.head)
-            .map(|part| Some(import(part, range)?.bytes()));
+        let parts = matches.parts.iter().chain(&matches.head);
+        let sizes = parts.map(|part| Some(import(part, range)?.bytes()));
         let Some(bytes) = sizes.sum::<Option<usize>>() else { return Ok(None) };
         if !has_memory(kernels, bytes)? {
             kernels.release_spare_memory().computed()?;

@@ -29,11 +29,8 @@ impl LoadOptions<'_> {
             false => (Location::Cpu, self.dtype.unwrap_or(source.precision)),
         };
         let Parameter { name, shape, layout, partition, .. } = (*parameter).clone();
-        ParamInfo {
-            component: *component,
-            name,
-            spec: ParamSpec { shape, layout, precision, location, partition },
-        }
+        let spec = ParamSpec { shape, layout, precision, location, partition };
+        ParamInfo { component: *component, name, spec }
     }
 }
 
@@ -52,10 +49,10 @@ impl WeightLoader<'_> {
     /// Hashes the first few values of each selected tensor, so that ranks can compare checkpoints.
     pub fn sample_hash(&self, is_selected: impl Fn(&str) -> bool) -> Result<String> {
         let mut hasher = Sha256::new();
-        for Matched { parameter, source, .. } in
-            self.all_matched()?.iter().filter(|matched| is_selected(matched.component.name))
-        {
-            hasher.update(source.bytes(parameter.shape.iter().product::<usize>().min(256))?);
+        for Matched { component, parameter, source } in self.all_matched()? {
+            if is_selected(component.name) {
+                hasher.update(source.bytes(parameter.shape.iter().product::<usize>().min(256))?);
+            }
         }
         Ok(format!("{:x}", hasher.finalize()))
     }

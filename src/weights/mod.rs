@@ -66,6 +66,10 @@ impl Slot {
 }
 
 impl Weights {
+    /// Slots whose values a commit is yet to bring.
+    fn empty(specs: impl IntoIterator<Item = ParamSpec>) -> Self {
+        Self { slots: specs.into_iter().map(|spec| Slot::new(spec, None)).collect() }
+    }
     pub fn matrix(&self, id: MatrixId) -> &Matrix {
         match self.slots[id.0].value.as_deref() {
             Some(Value::Matrix(matrix)) => matrix,

@@ -91,13 +91,8 @@ impl Plan {
             self.components.iter().filter(|(component, _)| is_selected(component.name));
         let parameters = components.flat_map(|(_, parameters)| parameters);
         let widening = |parameter: &Parameter| if parameter.keeps_f32 { 2.0 } else { 1.0 };
-        parameters
-            .map(|parameter| {
-                widening(parameter)
-                    * parameter.row_bytes()
-                    * parameter.partition.local().len() as f64
-            })
-            .sum()
+        let rows = |parameter: &Parameter| parameter.partition.local().len() as f64;
+        parameters.map(|param| widening(param) * param.row_bytes() * rows(param)).sum()
     }
 
     /// The size in bf16 of the whole model, with each parameter counted once.

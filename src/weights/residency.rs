@@ -231,10 +231,9 @@ impl Weights {
     }
 
     pub fn install(&mut self, swapped_in: SwappedIn) {
-        swapped_in
-            .0
-            .into_iter()
-            .for_each(|(index, value)| self.slots[index].value = Some(Arc::new(value)));
+        for (index, value) in swapped_in.0 {
+            self.slots[index].value = Some(Arc::new(value));
+        }
     }
 
     /// The same weights, with a copy on the GPU of a component that is offloaded.
@@ -263,9 +262,7 @@ impl Weights {
 
     /// The handles of parameters that were discarded and have not been sent again.
     pub fn discarded(&self) -> impl Iterator<Item = usize> {
-        let slots = self.slots.iter().enumerate();
-        slots
-            .filter(|(_, slot)| slot.value.is_none() && !slot.is_swap_current)
-            .map(|(index, _)| index)
+        let is_discarded = |slot: &Slot| slot.value.is_none() && !slot.is_swap_current;
+        (0..self.slots.len()).filter(move |&index| is_discarded(&self.slots[index]))
     }
 }

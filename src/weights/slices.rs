@@ -32,10 +32,8 @@ pub(super) fn slices<'a>(
             let slice = |index: usize| {
                 let name =
                     format!("{start}{}.{}.weight", index / parts.len(), parts[index % parts.len()]);
-                (
-                    name,
-                    TensorSlice { tensor, first: index * rows * inputs, shape: vec![rows, inputs] },
-                )
+                let first = index * rows * inputs;
+                (name, TensorSlice { tensor, first, shape: vec![rows, inputs] })
             };
             (0..experts * parts.len()).map(slice).collect()
         }
@@ -59,9 +57,8 @@ pub(super) fn by_published_name<'a>(
     let mut found = BTreeMap::<String, (&str, TensorSlice)>::new();
     for (&name, &tensor) in tensors {
         let is_tied_head = name == LM_HEAD && is_tied(component);
-        for (published, slice) in
-            slices(component, if is_tied_head { EMBED_TOKENS } else { name }, tensor)
-        {
+        let stored_as = if is_tied_head { EMBED_TOKENS } else { name };
+        for (published, slice) in slices(component, stored_as, tensor) {
             if let Some((earlier, duplicate)) = found.get(&published) {
                 let why = match published.as_str() {
                     EMBED_TOKENS => "the model's tie_word_embeddings is true",

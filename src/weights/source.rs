@@ -117,31 +117,20 @@ impl<'a> WeightLoader<'a> {
 
     /// For each component, the file that was chosen and its tensors. Only headers are read.
     pub fn matched(&self) -> Result<Vec<(&str, Vec<Matched<'_>>)>> {
-        let components = self.plan.components.iter().zip(&self.shards);
-        components
-            .map(|(&(component, ref parameters), shards)| {
-                let random = |parameter| TensorSource {
-                    name: String::new(),
-                    precision: Precision::Bf16,
-                    origin: Origin::Random(component.name, parameter),
-                };
-                let wanted =
-                    parameters.iter().map(|param| (param.name.as_str(), param.shape.as_slice()));
-                let (entry, sources) = match shards {
-                    Some(shards) => {
-                        (shards.entry.as_str(), match_shards(&component, wanted, shards)?)
-                    }
-                    None => ("", parameters.iter().map(random).collect()),
-                };
-                let matched = parameters.iter().zip(sources);
-                Ok((
-                    entry,
-                    matched
-                        .map(|(parameter, source)| Matched { component, parameter, source })
-                        .collect(),
-                ))
-            })
-            .collect()
+        let mut files = Vec::new();
+        for (&(component, ref parameters), shards) in self.plan.components.iter().zip(&self.shards)
+        {
+            let random =
+                |parameter| TensorSource::synthetic(Origin::Random(component.name, parameter));
+            let wanted = parameters.iter().map(|param| (param.name.as_str(), &param.shape[..]));
+            let (entry, sources) = match shards {
+                Some(shards) => (shards.entry.as_str(), match_shards(&component, wanted, shards)?),
+                None => ("", parameters.iter().map(random).collect()),
+            };
+            let matched = |(parameter, source)| Matched { component, parameter, source };
+            files.push((entry, parameters.iter().zip(sources).map(matched).collect()));
+        }
+        Ok(files)
     }
 
     pub(super) fn check_unchanged(&self) -> Result<()> {
@@ -169,13 +158,9 @@ pub(super) fn match_shards<'a, 'w>(
             let source = slice.shaped(name, shape).map_err(explain)?;
             sources.push(TensorSource { name: format!("{}.{name}", component.name), ..source });
         }
-        match stored.keys().next() {
-            Some(name) => Err(mismatch(invalid!(
-                "tensor {name} has no place in the configured model ({} such tensors)",
-                stored.len()
-            ))),
-            None => Ok(sources),
-        }
+        let Some(name) = stored.keys().next() else { return Ok(sources) };
+        let extra = format!("{} such tensors", stored.len());
+        Err(mismatch(invalid!("tensor {name} has no place in the configured model ({extra})")))
     };
     matched().map_err(|error: Error| error.within(&shards.entry))
 }
@@ -193,8 +178,12 @@ impl<'a> TensorSource<'a> {
         Ok(Self { name: name.to_owned(), precision, origin: Origin::Stored { tensor, first: 0 } })
     }
 
+    fn synthetic(origin: Origin<'a>) -> Self {
+        Self { name: String::new(), precision: Precision::Bf16, origin }
+    }
+
     pub fn identity(side: usize) -> Self {
-        Self { name: String::new(), precision: Precision::Bf16, origin: Origin::Identity(side) }
+        Self::synthetic(Origin::Identity(side))
     }
 
     /// Starts at this element, and wraps around at the end.

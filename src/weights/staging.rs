@@ -178,11 +178,8 @@ impl Catalog {
                     break;
                 };
                 let spec = &self.entries[index].spec;
-                matches.parts.push(Assignment {
-                    index,
-                    spec,
-                    source: slice.shaped(name, &spec.shape)?,
-                });
+                let source = slice.shaped(name, &spec.shape)?;
+                matches.parts.push(Assignment { index, spec, source });
                 matches.placements.push(Placement {
                     from: name.to_owned(),
                     offset: slice.first,
@@ -229,15 +226,12 @@ impl Catalog {
         let shards = components.iter().map(open).collect::<Result<Vec<_>>>()?;
         let mut parts = Vec::new();
         for (&component, shards) in components.iter().zip(&shards) {
-            let wanted = self
-                .params_of(component)
-                .map(|(_, param)| (param.name.as_str(), &param.spec.shape[..]));
-            let sources = self.params_of(component).zip(match_shards(&component, wanted, shards)?);
-            parts.extend(sources.map(|((index, param), source)| Assignment {
-                index,
-                spec: &param.spec,
-                source,
-            }));
+            let params = || self.params_of(component);
+            let wanted = params().map(|(_, param)| (param.name.as_str(), &param.spec.shape[..]));
+            for ((index, param), source) in params().zip(match_shards(&component, wanted, shards)?)
+            {
+                parts.push(Assignment { index, spec: &param.spec, source });
+            }
         }
         let staged = StagedWeights::read(&parts)?;
         shards.iter().try_for_each(Shards::check_unchanged).map(|()| staged)

@@ -61,12 +61,8 @@ impl ParamSpec {
         Self { partition: self.partition.for_rank(rank), ..self.clone() }
     }
 
-    fn is_matrix(&self) -> bool {
-        matches!(self.layout, Layout::Matrix | Layout::Filter)
-    }
-
     fn is_packed(&self) -> bool {
-        self.is_matrix() && self.location == Location::Cpu
+        matches!(self.layout, Layout::Matrix | Layout::Filter) && self.location == Location::Cpu
     }
 
     fn storage_precision(&self) -> Precision {
@@ -135,12 +131,12 @@ impl ParamSpec {
 
     /// Wraps a tensor, for a layout that needs no packing.
     pub(super) fn value_of(&self, values: Tensor) -> Result<Value> {
-        match self.is_matrix() {
-            true => Matrix::for_gpu(&values).computed().map(Value::Matrix),
-            false if self.layout == Layout::Vector => {
-                values.flatten_all().computed().map(Value::Tensor)
+        match self.layout {
+            Layout::Matrix | Layout::Filter => {
+                Matrix::for_gpu(&values).computed().map(Value::Matrix)
             }
-            false => Ok(Value::Tensor(values)),
+            Layout::Vector => values.flatten_all().computed().map(Value::Tensor),
+            Layout::Embedding => Ok(Value::Tensor(values)),
         }
     }
 
@@ -150,10 +146,8 @@ impl ParamSpec {
             Value::Matrix(matrix) if self.is_packed() => matrix.rows().computed()?,
             _ => download(kernels, value.unpacked()?)?,
         };
-        values
-            .to_dtype(self.precision.dtype())
-            .and_then(|values| values.reshape(self.local_shape()))
-            .computed()
+        let values = values.to_dtype(self.precision.dtype()).computed()?;
+        values.reshape(self.local_shape()).computed()
     }
 }
 

@@ -19,12 +19,10 @@ pub fn hardware(draft: &mut Draft) -> Result<()> {
         options.device = Device::Cuda(ordinal);
     }
     let Hardware { kernels, why_cpu } = Hardware::open(&options)?;
-    match options.device {
-        Device::Cuda(ordinal) => {
-            draft.set("device", format!("cuda:{ordinal}"), &kernels.device_name())
-        }
-        _ if kernels.is_gpu() => draft.set("device", "cuda:0", &kernels.device_name()),
-        _ => draft.set("device", "cpu", why_cpu.as_deref().unwrap_or("as given")),
+    let gpu = format!("cuda:{}", options.device.ordinal());
+    match matches!(options.device, Device::Cuda(_)) || kernels.is_gpu() {
+        true => draft.set("device", gpu, &kernels.device_name()),
+        false => draft.set("device", "cpu", why_cpu.as_deref().unwrap_or("as given")),
     }
 }
 
