@@ -199,7 +199,8 @@ impl<S: Send + Sync> FromRequestParts<S> for PathParam {
     }
 }
 
-pub type Reply = Result<axum::Json<Value>, Failure>;
+/// What a route returns.
+pub type Reply<T = axum::Json<Value>> = Result<T, Failure>;
 
 /// The OpenAPI description of a [`Reply`].
 pub struct Replies;

@@ -10,6 +10,7 @@ use axum::response::Response;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+use super::body::Reply;
 use super::{Failure, Shared};
 use crate::options::ServerOptions;
 
@@ -26,7 +27,7 @@ pub async fn require_same_origin(
     State(app): Shared,
     request: Request,
     next: Next,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let headers = request.headers();
     if app.options.api_key.is_none() && app.options.address.ip().is_loopback() {
         check_host(&app.options, headers)?;
@@ -44,11 +45,7 @@ pub async fn require_same_origin(
     Ok(next.run(request).await)
 }
 
-pub async fn require_api_key(
-    State(app): Shared,
-    request: Request,
-    next: Next,
-) -> Result<Response, Failure> {
+pub async fn require_api_key(State(app): Shared, request: Request, next: Next) -> Reply<Response> {
     app.options.api_key.iter().try_for_each(|key| check_key(key, request.headers()))?;
     Ok(next.run(request).await)
 }
@@ -58,7 +55,7 @@ pub async fn require_control_access(
     State(app): Shared,
     request: Request,
     next: Next,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     if app.options.is_public() {
         return Err(forbidden(
             "off loopback, this route needs the server to have --api-key or --allow-unauthenticated-control",

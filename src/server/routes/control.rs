@@ -29,10 +29,7 @@ pub struct Abort {
     post, path = "/abort_request", request_body = Abort,
     responses((status = 200, description = "They have ended"), (status = "default", body = Failure)),
 )]
-pub async fn abort_request(
-    State(app): Shared,
-    JsonBody(body): JsonBody<Abort>,
-) -> Result<(), Failure> {
+pub async fn abort_request(State(app): Shared, JsonBody(body): JsonBody<Abort>) -> Reply<()> {
     let chosen = match body.abort_all {
         Some(true) => None,
         _ if body.rid.as_ref().is_none_or(String::is_empty) => return Ok(()),
@@ -77,7 +74,7 @@ pub struct Flush {
 pub async fn flush_cache(
     State(app): Shared,
     Query(query): Query<Flush>,
-) -> Result<(StatusCode, &'static str), Failure> {
+) -> Reply<(StatusCode, &'static str)> {
     let start = Instant::now();
     let timeout = query.timeout.unwrap_or(0.0).min(app.options.request_timeout);
     while !app.engine()?.flush_cache().await? {

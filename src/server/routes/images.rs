@@ -22,7 +22,7 @@ use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY};
 use crate::memory::within_limit;
 use crate::request::{Keep, Pixels, RawRequest, ReplyCost, Trajectory, to_image};
-use crate::server::body::{self, JsonBody, PathParam, Query};
+use crate::server::body::{self, JsonBody, PathParam, Query, Reply};
 use crate::server::form::{self, ImageForm};
 use crate::server::{App, Failure, Scope, Shared, check_field};
 use crate::sync::lock;
@@ -184,7 +184,7 @@ pub async fn generations(
     scope: Scope,
     headers: HeaderMap,
     JsonBody(body): JsonBody<ImageRequest>,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let request = body.request(&scope.app)?;
     reply(scope, &headers, &body, request, "image_generation").await
 }
@@ -202,7 +202,7 @@ pub async fn edits(
     scope: Scope,
     headers: HeaderMap,
     ImageForm { fields: body, files, permit: _permit }: ImageForm<ImageRequest>,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     check_field("image", !files.is_empty(), "is required")?;
     let request = body.request(&scope.app)?;
     let request = form::attach_images(&scope, request, files).await.map_err(with_openai_names)?;
@@ -215,7 +215,7 @@ async fn reply(
     body: &ImageRequest,
     request: RawRequest,
     events: &'static str,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let start = Instant::now();
     let format = body.output_format.unwrap_or(OutputFormat::Png);
     let quality = body.output_compression.unwrap_or(JPEG_QUALITY).max(1);
@@ -269,7 +269,7 @@ async fn streamed(
     request: RawRequest,
     encoding: Encoding,
     count: usize,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let (sender, previews) = mpsc::channel(UNSENT_PREVIEWS);
     // A request that is retracted by a pause passes the same steps again.
     let next = AtomicUsize::new(0);
@@ -342,7 +342,7 @@ pub async fn content(
     State(app): Shared,
     PathParam(id): PathParam,
     Query(query): Query<Variant>,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let stored = lock(&app.image_store).get(&id);
     let found = stored.and_then(|(media_type, files)| {
         Some((media_type, files.get(query.variant.unwrap_or(0))?.clone()))

@@ -11,7 +11,7 @@ use crate::request::{
     self, Arrays, Lora, Message, Provenance, RawRequest, Replay, ReplayOptions, RequestFields,
     Trajectory,
 };
-use crate::server::body::{Query, Upload, streamed};
+use crate::server::body::{Query, Reply, Upload, streamed};
 use crate::server::form::in_field;
 use crate::server::{Failure, Scope};
 
@@ -37,7 +37,7 @@ fn reply(json: &impl Serialize, tensors: Arrays) -> Result<Response> {
         (status = "default", body = Failure),
     ),
 )]
-pub async fn rollouts(scope: Scope, mut upload: Upload) -> Result<Response, Failure> {
+pub async fn rollouts(scope: Scope, mut upload: Upload) -> Reply<Response> {
     let _permit = upload.permit.take();
     let request = upload.parse(&scope, RawRequest::from_bytes).await?;
     let params = scope.check(request).await?;
@@ -73,7 +73,7 @@ pub async fn replays(
     scope: Scope,
     Query(query): Query<ReplayQuery>,
     mut upload: Upload,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let means = match query.outputs.as_deref() {
         None | Some("") => false,
         Some("means") => true,

@@ -15,10 +15,10 @@ use crate::error::from_json;
 use crate::request::{Keep, Output, Params, PixelType, RawRequest, ReplyCost, Sde};
 use crate::samplers::rules::Rule;
 use crate::samplers::schedule::Solver;
-use crate::server::body::streamed;
+use crate::server::body::{Reply, streamed};
 use crate::server::form::{self, ImageForm};
 use crate::server::{App, Failure, Scope, check_field};
-use reply::Reply;
+use reply::RolloutReply;
 
 /// The pipelines whose denoisers take rows of patches, which is how SGLang returns their latents.
 const PACKED: [&str; 3] = ["FluxPipeline", "Flux2KleinPipeline", "QwenImagePipeline"];
@@ -166,13 +166,13 @@ impl RolloutRequest {
 pub async fn generate(
     scope: Scope,
     ImageForm { fields: json, files, permit: _permit }: ImageForm<Map<String, Value>>,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let mut body = scope.compute(0.0, |_| RolloutRequest::parse(json)).await?;
     let params = body.check(&scope, files).await.map_err(|failure| failure.renaming(&NAMES))?;
     let mut output = scope.run(EngineRequest::new(&params, Hooks::default())).await?;
     let debug_tensors = std::mem::take(&mut output.debug_tensors);
     let encode = move |_: &Scope| {
-        Reply { body, trajectory: params.into_trajectory(output)?, debug_tensors }.pieces()
+        RolloutReply { body, trajectory: params.into_trajectory(output)?, debug_tensors }.pieces()
     };
     let pieces = scope.compute(0.0, encode).await?;
     Ok(streamed("application/msgpack", pieces))

@@ -87,7 +87,7 @@ pub async fn sleep(
     State(app): Shared,
     Query(query): Query<SleepQuery>,
     JsonBody(body): JsonBody<Sleep>,
-) -> Result<(), Failure> {
+) -> Reply<()> {
     let body = Sleep { level: query.level.or(body.level), mode: query.mode.or(body.mode), ..body };
     fall_asleep(&app, body).await.map(drop)
 }
@@ -101,7 +101,7 @@ pub async fn wake_up(
     State(app): Shared,
     Query(query): Query<Vec<(String, String)>>,
     JsonBody(body): JsonBody<Wake>,
-) -> Result<(), Failure> {
+) -> Reply<()> {
     let mut tags = body.tags.unwrap_or_default();
     for (name, tag) in query {
         check_field(&name, name == "tags", "is not a parameter of this route")?;

@@ -250,7 +250,7 @@ pub async fn get_load(State(app): Shared) -> Reply {
 
 /// Prometheus metrics, in OpenMetrics text.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
-pub async fn metrics(State(app): Shared) -> Result<impl IntoResponse, Failure> {
+pub async fn metrics(State(app): Shared) -> Reply<impl IntoResponse> {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     if !app.options.enable_metrics {
         return Err(Failure::not_found("enable_metrics is off"));

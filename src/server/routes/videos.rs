@@ -256,7 +256,7 @@ pub async fn content(
     State(app): Shared,
     PathParam(id): PathParam,
     Query(query): Query<Variant>,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let jobs = app.videos.lock();
     let job = jobs.iter().find(|job| job.id == id).ok_or_else(gone)?;
     let unfinished =

@@ -50,13 +50,13 @@ fn patch_rows(latent: Slice, patch: usize) -> Vec<f32> {
     rows
 }
 
-pub struct Reply {
+pub struct RolloutReply {
     pub body: RolloutRequest,
     pub trajectory: Trajectory,
     pub debug_tensors: Arrays,
 }
 
-impl Reply {
+impl RolloutReply {
     pub fn pieces(&self) -> Result<Vec<Vec<u8>>> {
         // msgpack's mark for an array with a 32-bit length.
         let mut pieces =

@@ -14,7 +14,8 @@ use crate::error::Result;
 use crate::memory::within_limit;
 use crate::pipelines::LanguageModel;
 use crate::request::{RawRequest, SamplingParams, TextBytes};
-use crate::server::{Failure, Scope, body};
+use crate::server::body::{self, Reply};
+use crate::server::{Failure, Scope};
 
 /// What a prompt holds beside its fields, in the route and in the engine.
 const PROMPT_BYTES: f64 = 2048.0;
@@ -225,7 +226,7 @@ pub async fn answer<F: ReplyFormat>(
     prompts: impl Iterator<Item = Result<RawRequest, Failure>> + Send + 'static,
     text: TextBytes,
     delivery: Delivery<F>,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let Delivery { format, streams, mut names } = delivery;
     names.extend([("id", "rid"), ("samples_per_prompt", "n"), ("lora", "lora_path")]);
     let changed = Arc::new(Notify::new());

@@ -14,7 +14,7 @@ use super::{Each, Seed, adapters, check_rest, sampling_body, with_prompt};
 use crate::error::Result;
 use crate::request::json::typed;
 use crate::request::{FinishReason, LogprobParams, RawRequest, RequestFields};
-use crate::server::body::JsonBody;
+use crate::server::body::{JsonBody, Reply};
 use crate::server::{Failure, Scope, check_field};
 
 sampling_body!(SamplingParams {
@@ -120,7 +120,7 @@ impl Generate {
     }
 }
 
-struct Reply {
+struct GenerateFormat {
     /// Whether the prompts came as a list, or there are several samples of one.
     is_batch: bool,
     names_tokens: bool,
@@ -135,10 +135,7 @@ struct Reply {
     post, path = "/generate", request_body = Generate,
     responses((status = 200, description = "`text`, `output_ids` and `meta_info`: one, a list, or a stream of events"), (status = "default", body = Failure)),
 )]
-pub async fn generate(
-    scope: Scope,
-    JsonBody(mut body): JsonBody<Generate>,
-) -> Result<Response, Failure> {
+pub async fn generate(scope: Scope, JsonBody(mut body): JsonBody<Generate>) -> Reply<Response> {
     let app = &scope.app;
     app.language()?;
     check_rest(&body.rest)?;
@@ -157,7 +154,7 @@ pub async fn generate(
     check_field(field, is_uniform, format!("must hold only {kind}"))?;
     let first_params =
         Position { index: 0, count }.get_json("sampling_params", &body.sampling_params)?;
-    let format = Reply {
+    let format = GenerateFormat {
         is_batch: prompts.is_batch() || first_params["n"].as_f64() > Some(1.0),
         names_tokens: body.return_text_in_logprobs == Some(true),
         is_incremental: app.options.incremental_streaming_output,
@@ -173,7 +170,7 @@ pub async fn generate(
     answer(scope, requests, text_bytes, delivery).await
 }
 
-impl ReplyFormat for Reply {
+impl ReplyFormat for GenerateFormat {
     fn frame(&self, _: &SampleUpdate, _: &Usage) -> [String; 2] {
         if self.is_batch { ["[", "]"] } else { ["", ""] }.map(str::to_owned)
     }
@@ -195,7 +192,7 @@ impl ReplyFormat for Reply {
     }
 }
 
-impl Reply {
+impl GenerateFormat {
     fn describe(&self, update: &SampleUpdate) -> Result<Value> {
         let SampleUpdate { sample, sent, .. } = update;
         let fields = &update.request.params.fields;

@@ -9,7 +9,7 @@ pub mod tokens;
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
@@ -32,7 +32,7 @@ impl Seed {
 }
 
 /// One value, or one for each prompt.
-#[derive(Clone, Deserialize, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(
     untagged,
     expecting = "expected the text, number or token ids (from 0) that /openapi.json names, or a list of them"

@@ -16,7 +16,7 @@ use super::{
 use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
 use crate::request::{LogprobParams, RawRequest, RequestFields, TextBytes};
-use crate::server::body::JsonBody;
+use crate::server::body::{JsonBody, Reply};
 use crate::server::routes::compat::{check_model, now, unguessable_id};
 use crate::server::{App, Failure, Scope, check_field};
 
@@ -120,7 +120,7 @@ fn delivery(format: Choices, stream: Option<bool>) -> Delivery<Choices> {
 pub async fn completions(
     scope: Scope,
     JsonBody(body): JsonBody<CompletionRequest>,
-) -> Result<Response, Failure> {
+) -> Reply<Response> {
     let read = move |scope: &Scope| body.common(&scope.app, false).map(|common| (common, body));
     let ((fields, mut format), body) = scope.compute(0.0, read).await?;
     format.has_log_probs = body.logprobs.is_some();
@@ -149,10 +149,7 @@ pub async fn completions(
     post, path = "/v1/chat/completions", request_body = ChatRequest,
     responses((status = 200, description = "A chat completion, or a stream of events"), (status = "default", body = Failure)),
 )]
-pub async fn chat(
-    scope: Scope,
-    JsonBody(body): JsonBody<ChatRequest>,
-) -> Result<Response, Failure> {
+pub async fn chat(scope: Scope, JsonBody(body): JsonBody<ChatRequest>) -> Reply<Response> {
     let (request, text_bytes, delivery) = scope.compute(0.0, move |scope| body.read(scope)).await?;
     answer(scope, std::iter::once(Ok(request)), text_bytes, delivery).await
 }

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::prompts::{Prompt, Prompts};
-use super::{check_rest, set_generation_prompt, with_parsed_arguments};
+use super::{Each, check_rest, set_generation_prompt, with_parsed_arguments};
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
 use crate::request::{RequestFields, TextBytes, render_chat};
-use crate::server::body::{self, JsonBody, Replies};
+use crate::server::body::{self, JsonBody, Replies, Reply};
 use crate::server::routes::compat::check_model;
 use crate::server::{Failure, Scope, check_field};
 
@@ -20,17 +20,8 @@ use crate::server::{Failure, Scope, check_field};
 const DECODING_BYTES_PER_TOKEN: f64 = 400.0;
 
 /// One value for one prompt, and a list for a batch.
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Shaped<T> {
-    One(T),
-    Batch(Vec<T>),
-}
-
-impl<T> Shaped<T> {
-    fn new(mut values: Vec<T>, is_batch: bool) -> Self {
-        if is_batch { Self::Batch(values) } else { Self::One(values.swap_remove(0)) }
-    }
+fn shaped<T>(mut values: Vec<T>, is_batch: bool) -> Each<T> {
+    if is_batch { Each::Listed(values) } else { Each::One(values.swap_remove(0)) }
 }
 
 fn reply(json: &impl Serialize) -> Result<Response> {
@@ -58,14 +49,11 @@ pub struct Tokenize {
 
 /// The tokens of a prompt, of several, or of a conversation.
 #[utoipa::path(post, path = "/tokenize", request_body = Tokenize, responses(Replies))]
-pub async fn tokenize(
-    scope: Scope,
-    JsonBody(body): JsonBody<Tokenize>,
-) -> Result<Response, Failure> {
+pub async fn tokenize(scope: Scope, JsonBody(body): JsonBody<Tokenize>) -> Reply<Response> {
     #[derive(Serialize)]
     struct Tokenized {
-        tokens: Shaped<Vec<u32>>,
-        count: Shaped<usize>,
+        tokens: Each<Vec<u32>>,
+        count: Each<usize>,
         max_model_len: usize,
     }
     let language = scope.app.language()?.clone();
@@ -99,8 +87,8 @@ pub async fn tokenize(
         };
         let tokens = prompts.as_slice().iter().map(encode).collect::<Result<Vec<_>>>()?;
         reply(&Tokenized {
-            count: Shaped::new(tokens.iter().map(Vec::len).collect(), prompts.is_batch()),
-            tokens: Shaped::new(tokens, prompts.is_batch()),
+            count: shaped(tokens.iter().map(Vec::len).collect(), prompts.is_batch()),
+            tokens: shaped(tokens, prompts.is_batch()),
             max_model_len: language.context_length,
         })
     };
@@ -118,13 +106,10 @@ pub struct Detokenize {
 
 /// The text of a list of tokens, or of several.
 #[utoipa::path(post, path = "/detokenize", request_body = Detokenize, responses(Replies))]
-pub async fn detokenize(
-    scope: Scope,
-    JsonBody(body): JsonBody<Detokenize>,
-) -> Result<Response, Failure> {
+pub async fn detokenize(scope: Scope, JsonBody(body): JsonBody<Detokenize>) -> Reply<Response> {
     #[derive(Serialize)]
     struct Detokenized {
-        text: Shaped<String>,
+        text: Each<String>,
     }
     let language = scope.app.language()?.clone();
     check_model(&scope.app, body.model.as_deref())?;
@@ -138,12 +123,10 @@ pub async fn detokenize(
             language.tokenizer.decode(ids, body.skip_special_tokens != Some(false))
         };
         let texts = body.tokens.as_slice().iter().map(decode).collect::<Result<Vec<_>>>()?;
-        let text = if texts.is_empty() {
-            Shaped::One(String::new())
-        } else {
-            Shaped::new(texts, body.tokens.is_batch())
-        };
-        reply(&Detokenized { text })
+        if texts.is_empty() {
+            return reply(&json!({"text": ""}));
+        }
+        reply(&Detokenized { text: shaped(texts, body.tokens.is_batch()) })
     };
     scope.compute(DECODING_BYTES_PER_TOKEN * tokens as f64, work).await
 }
