@@ -122,8 +122,8 @@ fn are_distinct(group: &Trajectory) -> bool {
     pixels.len() == group.rows()
 }
 
-pub fn same_tensors(one: &Trajectory, other: &Trajectory) -> bool {
-    one.tensors().eq(other.tensors())
+pub fn same_tensors(ours: &Trajectory, expected: &Trajectory) -> bool {
+    ours.tensors().eq(expected.tensors())
 }
 
 pub fn reproduces(engine: &Engine, request: &RawRequest, expected: &Trajectory) -> Result<bool> {

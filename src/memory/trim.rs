@@ -18,10 +18,10 @@ pub fn release_huge_pages() {
     /// Two of mimalloc's chunks, less a header.
     const BLOCK: usize = (64 << 20) - (128 << 10);
     let mut peak = 0;
-    let none = std::ptr::null_mut();
+    let null = std::ptr::null_mut();
     // SAFETY: outputs may be null, and each block is freed once and never used.
     unsafe {
-        mi_process_info(none, none, none, none, &raw mut peak, none, none, none);
+        mi_process_info(null, null, null, null, &raw mut peak, null, null, null);
         let blocks: Vec<_> = (0..peak.div_ceil(BLOCK)).map(|_| mi_malloc(BLOCK)).collect();
         blocks.into_iter().for_each(|block| mi_free(block));
         mi_collect(true);

@@ -182,7 +182,8 @@ pub async fn attach_images(
     let app = &scope.app;
     let fields = &request.fields;
     let pipeline = app.pipeline()?.clone();
-    pipeline.check_image_count(files.len()).map_err(|error| error.for_field(&files[0].0))?;
+    let allowed = pipeline.check_image_count(files.len());
+    allowed.map_err(|error| Failure::from(error).for_field(&files[0].0))?;
     let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64
         * fields.height.unwrap_or(pipeline.defaults.height) as f64;
     within_limit("pixels in a frame", pixels, "max_pixels", app.options.max_pixels as f64)

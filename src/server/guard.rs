@@ -66,9 +66,8 @@ pub async fn require_control_access(
 
 fn check_key(key: &str, headers: &HeaderMap) -> Result<(), Failure> {
     let given = header_text(headers, "authorization").and_then(|value| value.split_once(' '));
-    let given = given
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .map_or("", |(_, token)| token.trim());
+    let bearer = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let given = bearer.map_or("", |(_, token)| token.trim());
     // Digests have one length, so the comparison's time does not reveal the key's length.
     let is_right = Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into();
     let why = "the API key is missing or wrong; send `Authorization: Bearer KEY`";

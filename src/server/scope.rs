@@ -31,7 +31,7 @@ const LARGE_BYTES: f64 = (256 << 10) as f64;
 /// A reply up to this size fits in its connection's own buffer.
 const BUFFERED_BYTES: u64 = 16 << 10;
 
-/// Its clones are the same scope, and its memory is released with the last of them.
+/// Clones share one scope, whose memory is released with the last of them.
 #[derive(Clone)]
 pub struct Scope {
     pub app: Arc<App>,

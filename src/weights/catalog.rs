@@ -43,7 +43,7 @@ impl Catalog {
     }
 
     pub fn components(&self) -> Vec<Component> {
-        let runs = self.entries.chunk_by(|one, next| one.component.name == next.component.name);
+        let runs = self.entries.chunk_by(|param, next| param.component.name == next.component.name);
         runs.map(|run| run[0].component).collect()
     }
 
@@ -56,10 +56,8 @@ impl Catalog {
     }
 
     pub fn params_of(&self, component: Component) -> impl Iterator<Item = (usize, &ParamInfo)> {
-        self.entries
-            .iter()
-            .enumerate()
-            .filter(move |(_, param)| param.component.name == component.name)
+        let params = self.entries.iter().enumerate();
+        params.filter(move |(_, param)| param.component.name == component.name)
     }
 
     pub fn find(&self, component: Component, published_name: &str) -> Option<usize> {
@@ -74,9 +72,8 @@ impl Catalog {
 
     pub fn vectors(&self) -> impl Iterator<Item = (TensorId, &ParamInfo)> {
         let params = self.entries.iter().enumerate();
-        params
-            .filter(|(_, param)| param.spec.layout == Layout::Vector)
-            .map(|(index, param)| (TensorId(index), param))
+        let vectors = params.filter(|(_, param)| param.spec.layout == Layout::Vector);
+        vectors.map(|(index, param)| (TensorId(index), param))
     }
 
     pub fn linears(&self) -> impl Iterator<Item = (MatrixId, &ParamInfo)> {

@@ -239,20 +239,19 @@ pub fn guidance(
     guidance_scale: Option<f64>,
     true_cfg_scale: Option<f64>,
 ) -> Result<(Option<f64>, Option<f64>), Failure> {
-    if true_cfg_scale.is_some_and(|scale| scale < 0.0) {
-        return Err(Failure::of_field("true_cfg_scale", "must be 0 or more"));
-    }
+    check_field("true_cfg_scale", true_cfg_scale.unwrap_or(0.0) >= 0.0, "must be 0 or more")?;
     match (guidance_scale, true_cfg_scale) {
         // As in diffusers, FLUX.1-schnell ignores `guidance_scale`.
         _ if pipeline.guidance.scale_is_embedded => {
             Ok((true_cfg_scale, pipeline.defaults.embedded_guidance.and(guidance_scale)))
         }
         _ if pipeline.guidance.is_distilled => Ok((true_cfg_scale, None)),
-        (Some(one), Some(other)) if one != other && one.min(other) > 1.0 => Err(Failure::of_field(
-            "true_cfg_scale",
-            "disagrees with guidance_scale, which for this model is the same thing",
-        )),
-        (Some(one), Some(other)) => Ok((Some(one.max(other)), None)),
+        (Some(scale), Some(true_scale)) => {
+            let agrees = scale == true_scale || scale.min(true_scale) <= 1.0;
+            let why = "disagrees with guidance_scale, which for this model is the same thing";
+            check_field("true_cfg_scale", agrees, why)?;
+            Ok((Some(scale.max(true_scale)), None))
+        }
         _ => Ok((guidance_scale.or(true_cfg_scale), None)),
     }
 }
@@ -301,7 +300,7 @@ pub fn seeded(
             seeds.clone()
         }
         Some(Seeds::First(first)) => from(*first),
-        // Halved, so that the last still has 53 bits.
+        // Halved, so that the last seed still fits in 53 bits.
         None | Some(Seeds::Fresh(_)) => from(random_seed()? / 2),
     };
     Ok(RequestFields { samples_per_prompt: Some(count), seeds: Some(seeds), ..fields })

@@ -127,12 +127,9 @@ impl RolloutRequest {
         };
         let scores_every_step =
             self.rollout_sde_step_indices.is_none() && self.rollout_log_prob_no_const != Some(true);
+        let is_scorable = rule != Some(Rule::Cps) || !scores_every_step;
         let why = "must be true for cps, whose last step has no noise";
-        check_field(
-            "rollout_log_prob_no_const",
-            rule != Some(Rule::Cps) || !scores_every_step,
-            why,
-        )?;
+        check_field("rollout_log_prob_no_const", is_scorable, why)?;
         fields.sde = rule.map(|rule| Sde {
             rule: Some(rule),
             noise_level: self.rollout_noise_level,

@@ -65,10 +65,9 @@ async fn activate(app: &App, add: Vec<Adapter>, activation: Activation) -> Reply
     let status = commit(app, AdapterEdit { add, remove: None, activation }).await?;
     let names: Vec<&str> = status.active.iter().map(|lora| lora.name.as_str()).collect();
     let message = format!("{UNMERGED}; those now applied beside them are [{}]", names.join(", "));
-    let version = status.version;
-    Ok(Json(
-        json!({"status": "ok", "message": message, "merged": false, "weight_version": version}),
-    ))
+    let mut reply = json!({"status": "ok", "message": message, "merged": false});
+    reply["weight_version"] = status.version.into();
+    Ok(Json(reply))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -76,6 +76,7 @@ impl RolloutReply {
         let part = |is_wanted: bool, make: fn(&Self, usize) -> Result<Packed>| {
             if is_wanted { make(self, row) } else { Ok(Packed::Nil) }
         };
+        let has_latents = body.wants(body.rollout_return_dit_trajectory);
         let conditions = body.wants(body.rollout_return_denoising_env).then(|| self.conditions());
         let warnings = header.warnings.iter().map(|warning| Packed::from(warning.as_str()));
         Ok(map([
@@ -86,10 +87,7 @@ impl RolloutReply {
             ("rollout_log_probs", part(body.is_rollout(), Self::log_probs)?),
             ("rollout_debug_tensors", part(!self.debug_tensors.is_empty(), Self::debug_tensors)?),
             ("denoising_env", conditions.unwrap_or(Ok(Packed::Nil))?),
-            (
-                "dit_trajectory",
-                part(body.wants(body.rollout_return_dit_trajectory), Self::latents)?,
-            ),
+            ("dit_trajectory", part(has_latents, Self::latents)?),
             ("inference_time_s", header.timings.values().sum::<f64>().into()),
             ("peak_memory_mb", Packed::Nil),
             ("weight_version", header.provenance.weight_version.as_str().into()),
@@ -114,7 +112,7 @@ impl RolloutReply {
         tensor(Dtype::U8, &shape, &bytes)
     }
 
-    /// SGLang counts only the steps that run, and an image's strength leaves out those before this.
+    /// SGLang counts only the steps that run, and an image's strength skips the steps before this one.
     fn first_step(&self) -> usize {
         self.trajectory.header.request.first_step()
     }

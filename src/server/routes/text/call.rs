@@ -239,7 +239,8 @@ pub async fn answer<F: ReplyFormat>(
     let requests = requests.await.map_err(|failure| failure.renaming(&names))?;
     let call = Arc::new(Call { language, requests, format });
     let running = Box::pin({
-        let (call, scope) = (call.clone(), scope.clone());
+        let call = call.clone();
+        let scope = scope.clone();
         async move { call.run(&scope).await.map_err(|failure| failure.renaming(&names)) }
     });
     if !streams {
@@ -251,7 +252,9 @@ pub async fn answer<F: ReplyFormat>(
     // A slow reader gets fewer and larger events, so nothing queues up for it.
     let start = Some((running, vec![Sent::default(); call.samples().count()]));
     let batches = stream::unfold(start, move |state| {
-        let (call, changed, scope) = (call.clone(), changed.clone(), scope.clone());
+        let call = call.clone();
+        let changed = changed.clone();
+        let scope = scope.clone();
         async move {
             let (mut running, mut sent) = state?;
             let is_last = tokio::select! {

@@ -119,20 +119,22 @@ impl Choices {
         // The prompt's first token has no log-probability.
         let unscored = echoes.then(|| (update.prompt()[0], None));
         let scored = update.sample.prompt_logprobs.iter().filter(|_| echoes).chain(unsent);
+        let scored = scored.map(|drawn| (drawn.token, Some(drawn)));
         let before = if echoes {
             String::new()
         } else {
             prompt_text(update)? + &update.sample.text()[..update.sent.bytes]
         };
         let mut offset = before.chars().count();
-        let [mut offsets, mut tokens, mut log_probs, mut tops] = [const { Vec::new() }; 4];
-        for (token, drawn) in
-            unscored.into_iter().chain(scored.map(|drawn| (drawn.token, Some(drawn))))
-        {
-            offsets.push(json!(offset));
-            tokens.push(Value::from(name(token)?));
-            log_probs.push(json!(drawn.map(|drawn| drawn.log_prob)));
-            tops.push(drawn.map(top).transpose()?.into());
+        let mut offsets = Vec::new();
+        let mut tokens = Vec::new();
+        let mut log_probs = Vec::new();
+        let mut tops = Vec::new();
+        for (token, drawn) in unscored.into_iter().chain(scored) {
+            offsets.push(offset);
+            tokens.push(name(token)?);
+            log_probs.push(drawn.map(|drawn| drawn.log_prob));
+            tops.push(drawn.map(top).transpose()?);
             // A character counts in the token that has its first byte.
             offset += tokenizer.bytes(token)?.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
         }

@@ -101,15 +101,14 @@ impl Generate {
         };
         let start = position.get("logprob_start_len", &self.logprob_start_len)?.unwrap_or(-1);
         check_field("logprob_start_len", start >= -1, "must be -1 or more")?;
+        let token_ids = position.get("token_ids_logprob", &self.token_ids_logprob)?;
         let logprobs = LogprobParams {
             returns_logprobs: true,
             returns_prompt: false,
             prompt_start: start.try_into().ok(),
             prompt_uses_temperature: self.temp_scaled_logprobs == Some(true),
             top_count: position.get("top_logprobs_num", &self.top_logprobs_num)?.unwrap_or(0),
-            token_ids: position
-                .get("token_ids_logprob", &self.token_ids_logprob)?
-                .unwrap_or_default(),
+            token_ids: token_ids.unwrap_or_default(),
         };
         let is_scored = position.get("return_logprob", &self.return_logprob)? == Some(true);
         let mut request = RawRequest::from(fields);
@@ -202,7 +201,8 @@ impl GenerateFormat {
             .map(|((version, start), end)| json!({"version": version, "start": start, "end": end}));
         let mut finish = json!(sample.finish_reason);
         if let Some(FinishReason::Abort { .. }) = sample.finish_reason {
-            (finish["status_code"], finish["err_type"]) = (Value::Null, Value::Null);
+            finish["status_code"] = Value::Null;
+            finish["err_type"] = Value::Null;
         }
         let mut meta = json!({
             "id": fields.id, "finish_reason": finish, "prompt_tokens": update.prompt().len(), "completion_tokens": update.completion_tokens(),
@@ -226,7 +226,7 @@ impl GenerateFormat {
         Ok(json!({"text": sample.text()[sent.bytes..], "output_ids": ids, "meta_info": meta}))
     }
 
-    /// `first` is a token that has no log-probability, before the `scored` ones.
+    /// Adds one side's log-probabilities to `meta`. `first` is an unscored token before the `scored` ones.
     fn report(
         &self,
         update: &SampleUpdate,

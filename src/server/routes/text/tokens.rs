@@ -14,7 +14,7 @@ use crate::memory::JsonSize;
 use crate::request::{RequestFields, TextBytes, render_chat};
 use crate::server::body::{self, JsonBody, Replies, Reply};
 use crate::server::routes::compat::check_model;
-use crate::server::{Failure, Scope, check_field};
+use crate::server::{Scope, check_field};
 
 /// A token's piece, its decoded copies and its text in the reply. Runs of spaces make long tokens.
 const DECODING_BYTES_PER_TOKEN: f64 = 400.0;
