@@ -18,6 +18,7 @@ mod support;
 mod sweep;
 mod teacache;
 mod trajectories;
+mod trajectory_cases;
 mod twin;
 
 /// These hold the CPU's figures, whatever the machine has. A GPU's tests are in `tests/cuda`.
