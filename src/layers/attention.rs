@@ -1,20 +1,21 @@
+//! The attention layers of text encoders, language models and VAEs.
+
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Attention, Rows, Span, Stream};
+use rollflow_kernels::{Attention, Rows, Span, Stream, Tensor};
 
 use super::{ForwardContext, Linear};
 
-/// Attention among the rows of one sequence.
+/// Self-attention over one sequence.
 pub struct SelfAttention {
-    pub query: Linear,
-    pub key: Linear,
-    pub value: Linear,
-    pub output: Linear,
+    pub q_proj: Linear,
+    pub k_proj: Linear,
+    pub v_proj: Linear,
+    pub o_proj: Linear,
 }
 
 impl SelfAttention {
     /// `residual + self(x)`.
-    pub fn added_to(
+    pub fn forward_add(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
@@ -22,12 +23,40 @@ impl SelfAttention {
         op: Attention,
     ) -> Result<Tensor> {
         let stream = Stream {
-            query: Some(&self.query.forward(ctx, x)?),
-            key: &self.key.forward(ctx, x)?,
-            value: &self.value.forward(ctx, x)?,
+            query: Some(&self.q_proj.forward(ctx, x)?),
+            key: &self.k_proj.forward(ctx, x)?,
+            value: &self.v_proj.forward(ctx, x)?,
             spans: &[Span::from(0..x.dim(0)?)],
         };
-        let mixed = ctx.local_attention(&[stream], op)?;
-        self.output.added_to(ctx, &mixed[0], Rows::each(residual), None)
+        let attended = ctx.local_attention(&[stream], op)?;
+        self.o_proj.forward_add(ctx, &attended[0], Rows::each(residual), None)
+    }
+}
+
+/// Causal attention, over the paged KV cache if the context has one.
+pub struct CausalAttention {
+    pub layer: usize,
+    pub op: Attention<'static>,
+}
+
+impl CausalAttention {
+    /// Without a KV cache the rows are one sequence, and queries past the last key see every key.
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        [query, key, value]: [&Tensor; 3],
+    ) -> Result<Tensor> {
+        if let Some(kv_cache) = ctx.kv_cache {
+            return ctx.paged_attention(kv_cache, self.layer, [query, key, value], self.op);
+        }
+        let padding = key.dim(0)?..query.dim(0)?;
+        let spans = &[Span::from(0..padding.start)];
+        let streams = [Stream { query: Some(query), key, value, spans }];
+        let mut attended = ctx.local_attention(&streams, Attention { causal: true, ..self.op })?;
+        if !padding.is_empty() {
+            let queries = Some(&[Span::from(padding)][..]);
+            attended.extend(ctx.local_attention(&streams, Attention { queries, ..self.op })?);
+        }
+        ctx.kernels.concat(&attended, 0)
     }
 }

@@ -1,10 +1,9 @@
-//! What one forward pass runs with. Models hand it on unread.
+//! What a forward pass runs with: kernels, weights, adapters, the KV cache and the ranks' mesh.
 
 use std::ops::Range;
 
 use candle_core::{Result, bail};
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Attention, Kernels, LowRank, Paged, Span, Stream, Sums};
+use rollflow_kernels::{Attention, Kernels, LowRank, Paged, Span, Stream, Sums, Tensor};
 
 use crate::interrupt::Interrupt;
 use crate::parallel::{Axis, Group, GroupRank, Mesh};
@@ -18,18 +17,18 @@ pub struct ForwardContext<'a> {
     pub weights: &'a Weights,
     pub(super) adapters: &'a AdapterTable,
     interrupt: Option<&'a Interrupt>,
-    /// One for each sample.
+    /// Each sample's adapters.
     stacks: &'a [LoraStack],
-    /// Each sample's rows, which matter only when their stacks differ.
+    /// Each sample's rows, which matter only when their adapters differ.
     spans: &'a [Span],
-    pub(super) paged: Option<Paged<'a>>,
-    /// The first layer that the pages hold.
+    pub(super) kv_cache: Option<Paged<'a>>,
+    /// The first layer that this rank's KV cache holds.
     pub(super) first_layer: usize,
     pub(super) sums: Sums,
-    /// Absent for a model that this rank holds whole.
+    /// Absent for a model that this rank holds in full.
     mesh: Option<&'a Mesh>,
-    /// Whether the rows are this rank's part of each sample's tokens.
-    pub(super) has_part: bool,
+    /// Whether the rows are only this rank's shard of each sample's tokens.
+    pub(super) is_sequence_shard: bool,
 }
 
 /// Neighbouring rows to which a linear layer adds the same bias.
@@ -47,20 +46,20 @@ impl<'a> ForwardContext<'a> {
             interrupt: None,
             stacks: &[],
             spans: &[],
-            paged: None,
+            kv_cache: None,
             first_layer: 0,
             sums: Sums::Tuned,
             mesh: None,
-            has_part: false,
+            is_sequence_shard: false,
         }
     }
 
-    /// For rows of several sequences, whose earlier tokens are in pages.
-    pub fn with_kv_cache(self, paged: Paged<'a>, first_layer: usize) -> Self {
-        Self { paged: Some(paged), first_layer, sums: Sums::Steady, ..self }
+    /// For an LLM batch. It uses our GEMM, since cuBLASLt's summation order depends on the batch size.
+    pub fn with_kv_cache(self, kv_cache: Paged<'a>, first_layer: usize) -> Self {
+        Self { kv_cache: Some(kv_cache), first_layer, sums: Sums::Steady, ..self }
     }
 
-    /// For a model that ranks [divide](super::shard_parameters), all of which run the same pass.
+    /// For a [sharded](super::shard_parameters) model. Every rank must run the same forward pass.
     pub fn with_mesh(self, mesh: Option<&'a Mesh>) -> Self {
         Self { mesh, ..self }
     }
@@ -85,30 +84,34 @@ impl<'a> ForwardContext<'a> {
     }
 
     pub fn with_sequence_shard(self) -> Self {
-        Self { has_part: true, ..self }
+        Self { is_sequence_shard: true, ..self }
     }
 
     pub(super) fn group(self, axis: Axis) -> Option<Group<'a>> {
         self.mesh?.group(axis)
     }
 
-    /// Rows of a table of this `height`, given a way to read those of this rank's share.
-    pub(super) fn look_up(
+    /// A vocabulary-parallel embedding lookup. `read` returns rows of this rank's shard.
+    pub(super) fn sharded_lookup(
         self,
-        height: usize,
-        rows: &[u32],
+        vocab_size: usize,
+        ids: &[u32],
         read: impl Fn(&[u32]) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let Some(group) = self.group(Axis::Tensor) else { return read(rows) };
-        let held_by = |seat: GroupRank| {
-            let share = seat.shard(height);
-            (0..rows.len()).filter(move |&at| share.contains(&(rows[at] as usize)))
+        let Some(group) = self.group(Axis::Tensor) else { return read(ids) };
+        let held_by = |rank: GroupRank| {
+            let shard = rank.shard(vocab_size);
+            (0..ids.len()).filter(move |&index| shard.contains(&(ids[index] as usize)))
         };
-        let first = group.rank.shard(height).start as u32;
-        let own = read(&held_by(group.rank).map(|at| rows[at] - first).collect::<Vec<_>>())?;
-        let mut places = vec![u32::MAX; rows.len()];
-        group.ranks().flat_map(held_by).zip(0..).for_each(|(at, place)| places[at] = place);
-        self.kernels.gather(&group.all_gather(self.kernels, &own, 0)?, &places)
+        let first = group.rank.shard(vocab_size).start as u32;
+        let local = read(&held_by(group.rank).map(|index| ids[index] - first).collect::<Vec<_>>())?;
+        let mut order = vec![u32::MAX; ids.len()];
+        group
+            .ranks()
+            .flat_map(held_by)
+            .zip(0..)
+            .for_each(|(index, position)| order[index] = position);
+        self.kernels.gather(&group.all_gather(self.kernels, &local, 0)?, &order)
     }
 
     pub fn with_adapters(self, adapters: &'a AdapterTable, stacks: &'a [LoraStack]) -> Self {
@@ -120,14 +123,14 @@ impl<'a> ForwardContext<'a> {
         Self { spans, ..self }
     }
 
-    /// A vector, with what the adapters add to it. Samples whose offsets differ cannot share a pass.
+    /// A vector plus the adapters' offsets to it, which must be the same for the whole batch.
     pub(super) fn vector(self, id: TensorId) -> Result<Tensor> {
         let adapters = &self.adapters.read();
         let offsets = |stack: &'a LoraStack| {
             stack
                 .0
                 .iter()
-                .filter_map(move |&(place, scale)| Some((adapters[place].offset(id)?, scale)))
+                .filter_map(move |&(slot, scale)| Some((adapters[slot].offset(id)?, scale)))
         };
         let mut vector = self.weights.tensor(id).clone();
         let Some(stack) = self.stacks.iter().find(|stack| offsets(stack).next().is_some()) else {
@@ -147,7 +150,7 @@ impl<'a> ForwardContext<'a> {
         id.map(|id| self.vector(id)).transpose()
     }
 
-    /// A layer's bias with those of the adapters' pairs added, for all of its rows in order.
+    /// A layer's bias plus each adapter's `lora_B.bias`, for every run of its rows in order.
     pub(super) fn biases(
         self,
         adapters: &AdapterSlots,
@@ -157,8 +160,8 @@ impl<'a> ForwardContext<'a> {
     ) -> Result<Vec<BiasedRows>> {
         let base = self.vector_if_any(bias)?;
         let added = |stack: &'a LoraStack| {
-            stack.0.iter().filter_map(move |&(place, strength)| {
-                adapters[place].bias(layer).map(|(bias, scale)| (bias, scale * strength))
+            stack.0.iter().filter_map(move |&(slot, strength)| {
+                adapters[slot].bias(layer).map(|(bias, scale)| (bias, scale * strength))
             })
         };
         if self.stacks.iter().flat_map(added).next().is_none() {
@@ -178,37 +181,37 @@ impl<'a> ForwardContext<'a> {
         self.runs(rows)?.into_iter().map(biased).collect()
     }
 
-    /// A layer's rows in order, as runs that each have one stack.
+    /// A layer's rows in order, as runs that each have one set of adapters.
     fn runs(self, rows: usize) -> Result<Vec<(Range<usize>, &'a LoraStack)>> {
         let mut runs = Vec::new();
         if self.stacks.iter().all(|stack| *stack == self.stacks[0]) {
             runs.extend(self.stacks.first().map(|stack| (0..rows, stack)));
         } else {
             runs.extend(self.spans.iter().map(|span| span.rows.clone()).zip(self.stacks));
-            runs.sort_by_key(|(own, _)| own.start);
-            runs.dedup_by(|(next, its_stack), (run, stack)| {
-                let joins = stack == its_stack && next.start <= run.end;
+            runs.sort_by_key(|(run, _)| run.start);
+            runs.dedup_by(|(next, next_stack), (run, stack)| {
+                let joins = stack == next_stack && next.start <= run.end;
                 run.end = if joins { next.end } else { run.end };
                 joins
             });
-            if runs.iter().map(|(own, _)| own.len()).sum::<usize>() != rows {
-                bail!("a layer was not told whose its {rows} rows are");
+            if runs.iter().map(|(run, _)| run.len()).sum::<usize>() != rows {
+                bail!("the samples' spans do not cover a layer's {rows} rows");
             }
         }
         Ok(runs)
     }
 
-    /// What the adapters add to a layer that is given this many rows.
-    pub(super) fn low_ranks<'t>(
+    /// The LoRA matrices for a layer whose input has this many rows.
+    pub(super) fn loras<'t>(
         self,
         adapters: &'t AdapterSlots,
         layer: MatrixId,
         rows: usize,
     ) -> Result<Vec<LowRank<'t>>> {
         let pairs = self.runs(rows)?.into_iter().flat_map(|(rows, stack)| {
-            stack.0.iter().flat_map(move |&(place, strength)| {
+            stack.0.iter().flat_map(move |&(slot, strength)| {
                 let rows = rows.clone();
-                adapters[place].pairs(layer).map(move |([down, up], scale)| LowRank {
+                adapters[slot].pairs(layer).map(move |([down, up], scale)| LowRank {
                     down,
                     up,
                     scale: scale * strength,

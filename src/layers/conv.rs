@@ -1,27 +1,28 @@
+//! 3×3 convolutions, in 2-D and causal 3-D.
+
 use candle_core::Result;
-use rollflow_kernels::Conv3x3;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Conv3x3, Tensor};
 
 use super::{ForwardContext, GroupNorm};
 use crate::weights::{MatrixId, Scope, TensorId};
 
-/// A 3×3 convolution over one picture, `[height, width, channels]`.
+/// A 3×3 convolution over one image, `[height, width, channels]`.
 pub struct Conv {
     weight: MatrixId,
     bias: TensorId,
 }
 
 impl Conv {
-    pub fn new(scope: Scope, inputs: usize, outputs: usize) -> Self {
-        Self::shaped(scope, &[outputs, inputs, 3, 3])
+    pub fn new(scope: Scope, in_channels: usize, out_channels: usize) -> Self {
+        Self::with_shape(scope, &[out_channels, in_channels, 3, 3])
     }
 
-    /// One that also sees the two frames before.
-    pub fn causal(scope: Scope, inputs: usize, outputs: usize) -> Self {
-        Self::shaped(scope, &[outputs, inputs, 3, 3, 3])
+    /// A causal 3-D convolution, which also sees the two previous frames.
+    pub fn causal(scope: Scope, in_channels: usize, out_channels: usize) -> Self {
+        Self::with_shape(scope, &[out_channels, in_channels, 3, 3, 3])
     }
 
-    fn shaped(scope: Scope, shape: &[usize]) -> Self {
+    fn with_shape(scope: Scope, shape: &[usize]) -> Self {
         Self { weight: scope.filter("weight", shape), bias: scope.vector("bias", shape[0]) }
     }
 
@@ -33,39 +34,39 @@ impl Conv {
         convolve(ctx, x, self.bind(ctx))
     }
 
-    /// `residual + self(x)`, for a frame that follows `earlier`.
-    pub fn following(
+    /// `residual + self(x)`, for a frame that follows `past_frames`.
+    pub fn forward_causal(
         &self,
         ctx: ForwardContext,
-        earlier: &[Tensor],
+        past_frames: &[Tensor],
         x: &Tensor,
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
-        convolve(ctx, x, Conv3x3 { earlier, residual, ..self.bind(ctx) })
+        convolve(ctx, x, Conv3x3 { earlier: past_frames, residual, ..self.bind(ctx) })
     }
 
-    /// `sums`, plus what `x` adds to the output `lag` frames later. The bias comes with a lag of 0.
-    pub fn lagged(
+    /// Adds to `partial` what `x` contributes to the output `lag` frames later. Lag 0 adds the bias.
+    pub fn accumulate(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
         lag: usize,
-        sums: Option<&Tensor>,
+        partial: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let whole = self.bind(ctx);
-        let bias = if lag == 0 { whole.bias } else { &ctx.kernels.zeros(whole.bias.dims())? };
-        convolve(ctx, x, Conv3x3 { bias, lag, residual: sums, ..whole })
+        let op = self.bind(ctx);
+        let bias = if lag == 0 { op.bias } else { &ctx.kernels.zeros(op.bias.dims())? };
+        convolve(ctx, x, Conv3x3 { bias, lag, residual: partial, ..op })
     }
 
     /// At stride 2, padded below and to the right only: the odd pixels of the plain convolution.
-    pub fn downsampled(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+    pub fn downsample(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
         let (height, width, _) = x.dims3()?;
         let cells = self.forward(ctx, x)?.reshape((height / 2, 2, width / 2, 2, ()))?;
         ctx.kernels.activations(&cells.narrow(1, 1, 1)?.narrow(3, 1, 1)?.squeeze(3)?.squeeze(1)?)
     }
 
-    /// Convolves `x` with its pixels doubled, and adds `residual`.
-    pub fn upsampled(
+    /// Convolves `x` after 2× nearest-neighbour upsampling, and adds `residual`.
+    pub fn upsample(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
@@ -75,7 +76,7 @@ impl Conv {
     }
 
     /// `residual + self(silu(norm(x)))`.
-    pub fn after_norm(
+    pub fn forward_normed(
         &self,
         ctx: ForwardContext,
         x: &Tensor,

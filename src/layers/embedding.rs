@@ -1,3 +1,5 @@
+//! Embeddings: learned ones, bare parameter vectors, and the sinusoids of a timestep.
+
 use std::ops::Range;
 
 use candle_core::Result;
@@ -6,52 +8,51 @@ use rollflow_kernels::Tensor;
 use super::ForwardContext;
 use crate::weights::{Scope, TensorId};
 
-/// A table of rows.
 pub struct Embedding {
-    table: TensorId,
-    height: usize,
+    weight: TensorId,
+    num_embeddings: usize,
 }
 
 impl Embedding {
-    pub fn new(scope: Scope, rows: usize, width: usize) -> Self {
-        Self::named(scope, "weight", &[rows, width])
+    pub fn new(scope: Scope, num_embeddings: usize, dim: usize) -> Self {
+        Self::named(scope, "weight", &[num_embeddings, dim])
     }
 
-    /// A table whose rows lie along all axes but the last.
+    /// An embedding whose rows lie along all axes of `shape` but the last.
     pub fn named(scope: Scope, name: &str, shape: &[usize]) -> Self {
-        Self {
-            table: scope.embedding(name, shape),
-            height: shape[..shape.len() - 1].iter().product(),
-        }
+        let num_embeddings = shape[..shape.len() - 1].iter().product();
+        Self { weight: scope.embedding(name, shape), num_embeddings }
     }
 
     pub fn lookup(
         &self,
         ctx: ForwardContext,
-        rows: impl IntoIterator<Item = u32>,
+        ids: impl IntoIterator<Item = u32>,
     ) -> Result<Tensor> {
-        let table = ctx.weights.tensor(self.table);
-        let rows: Vec<u32> = rows.into_iter().collect();
-        let table = table.flatten_to(table.rank() - 2)?;
-        ctx.look_up(self.height, &rows, |own| ctx.kernels.gather(&table, own))
+        let weight = ctx.weights.tensor(self.weight);
+        let ids: Vec<u32> = ids.into_iter().collect();
+        let weight = weight.flatten_to(weight.rank() - 2)?;
+        ctx.sharded_lookup(self.num_embeddings, &ids, |local_ids| {
+            ctx.kernels.gather(&weight, local_ids)
+        })
     }
 
-    /// The rows in a window, where the table is a square grid with this `side`.
-    pub fn window(
+    /// Crops a position embedding that is a grid of `side` × `side` rows.
+    pub fn crop(
         &self,
         ctx: ForwardContext,
         side: usize,
-        down: Range<usize>,
-        across: Range<usize>,
+        rows: Range<usize>,
+        columns: Range<usize>,
     ) -> Result<Tensor> {
-        let grid = ctx.weights.tensor(self.table).reshape((side, side, ()))?;
-        let window =
-            grid.narrow(0, down.start, down.len())?.narrow(1, across.start, across.len())?;
-        ctx.kernels.activations(&window)?.flatten_to(1)
+        let grid = ctx.weights.tensor(self.weight).reshape((side, side, ()))?;
+        let crop =
+            grid.narrow(0, rows.start, rows.len())?.narrow(1, columns.start, columns.len())?;
+        ctx.kernels.activations(&crop)?.flatten_to(1)
     }
 }
 
-/// A few values that are used whole.
+/// A bare `nn.Parameter` or buffer, flattened.
 pub struct Vector(TensorId);
 
 impl Vector {
@@ -59,26 +60,26 @@ impl Vector {
         Self(scope.flattened(name, shape))
     }
 
-    /// A view that has it in each of its rows.
-    pub fn repeated(&self, ctx: ForwardContext, rows: usize) -> Result<Tensor> {
+    /// The vector broadcast to `[rows, length]`.
+    pub fn broadcast(&self, ctx: ForwardContext, rows: usize) -> Result<Tensor> {
         let vector = ctx.vector(self.0)?;
         vector.broadcast_as((rows, vector.elem_count()))
     }
 
-    pub fn on_host(&self, ctx: ForwardContext) -> Result<Vec<f32>> {
+    pub fn to_host(&self, ctx: ForwardContext) -> Result<Vec<f32>> {
         ctx.kernels.download(&ctx.vector(self.0)?)?.wait()?.to_vec1()
     }
 }
 
-/// The cosines, then the sines, of `scale · value` at frequencies falling from 1 towards 1/10000.
+/// diffusers' `get_timestep_embedding`: the cosines, then the sines, of `scale · timestep`.
 ///
 /// Frequencies and angles are rounded to f32 where diffusers rounds them: at a timestep of 1000
 /// that rounding moves the result more than everything else does.
-pub fn sinusoids(value: f32, scale: f32, width: usize) -> Result<Tensor> {
+pub fn timestep_embedding(timestep: f32, scale: f32, dim: usize) -> Result<Tensor> {
     const LOG_PERIOD: f32 = 4.0 * std::f32::consts::LN_10;
-    let half = width / 2;
+    let half = dim / 2;
     let frequency = |i: usize| libm::exp(f64::from(-LOG_PERIOD * i as f32 / half as f32)) as f32;
-    let angles = (0..half).map(|i| scale * (value * frequency(i)));
+    let angles = (0..half).map(|i| scale * (timestep * frequency(i)));
     let features = angles.clone().map(libm::cosf).chain(angles.map(libm::sinf));
-    Tensor::vector(features)?.reshape((1, width))
+    Tensor::vector(features)?.reshape((1, dim))
 }

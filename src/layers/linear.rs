@@ -1,6 +1,7 @@
+//! The linear layer, which also applies LoRA and tensor parallelism.
+
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{self as kernels, Activation, Rows, Sums};
+use rollflow_kernels::{self as kernels, Activation, Rows, Sums, Tensor};
 
 use super::ForwardContext;
 use super::context::BiasedRows;
@@ -15,26 +16,26 @@ pub struct Linear {
 
 impl Linear {
     pub fn new(scope: Scope, inputs: usize, outputs: usize) -> Self {
-        Self::shaped(scope, &[outputs, inputs])
+        Self::with_shape(scope, &[outputs, inputs])
     }
 
     pub fn without_bias(scope: Scope, inputs: usize, outputs: usize) -> Self {
         Self { weight: scope.matrix("weight", &[outputs, inputs]), bias: None, outputs }
     }
 
-    pub fn biased_if(has_bias: bool, scope: Scope, inputs: usize, outputs: usize) -> Self {
+    pub fn maybe_biased(has_bias: bool, scope: Scope, inputs: usize, outputs: usize) -> Self {
         (if has_bias { Self::new } else { Self::without_bias })(scope, inputs, outputs)
     }
 
-    /// A convolution whose stride equals its `side`, applied to flattened patches.
-    pub fn over_patches(scope: Scope, channels: usize, outputs: usize, side: usize) -> Self {
-        Self::shaped(scope, &[outputs, channels, side, side])
+    /// A convolution whose stride equals its `patch_size`, applied to flattened patches.
+    pub fn from_conv(scope: Scope, channels: usize, outputs: usize, patch_size: usize) -> Self {
+        Self::with_shape(scope, &[outputs, channels, patch_size, patch_size])
     }
 
-    /// One whose inputs are published along several axes.
-    pub fn shaped(scope: Scope, shape: &[usize]) -> Self {
-        let (weight, outputs) = (scope.matrix("weight", shape), shape[0]);
-        Self { weight, bias: Some(scope.vector("bias", outputs)), outputs }
+    /// A layer whose stored weight has several input axes, as a convolution's does.
+    pub fn with_shape(scope: Scope, shape: &[usize]) -> Self {
+        let weight = scope.matrix("weight", shape);
+        Self { weight, bias: Some(scope.vector("bias", shape[0])), outputs: shape[0] }
     }
 
     fn run(
@@ -50,45 +51,47 @@ impl Linear {
         let mut biases = ctx.biases(&adapters, self.weight, self.bias, x.dim(0)?)?;
         let op = kernels::Linear {
             weight: ctx.weights.matrix(self.weight),
-            low_ranks: &ctx.low_ranks(&adapters, self.weight, x.dim(0)?)?,
+            low_ranks: &ctx.loras(&adapters, self.weight, x.dim(0)?)?,
             bias: None,
             activation,
             gate,
             residual,
             sums: ctx.sums,
         };
-        let Some(group) = ctx.group(Axis::Tensor) else { return product(ctx, x, op, &biases) };
+        let Some(group) = ctx.group(Axis::Tensor) else { return gemm(ctx, x, op, &biases) };
 
-        // The weight and each pair's second half are this rank's outputs; all else is whole.
-        let own = group.rank.shard(self.outputs);
+        // The weight and LoRA's B are already sharded by output; the other operands are cut here.
+        let shard = group.rank.shard(self.outputs);
         for bias in biases.iter_mut().filter_map(|run| run.bias.as_mut()) {
-            *bias = bias.narrow(0, own.start, own.len())?;
+            *bias = bias.narrow(0, shard.start, shard.len())?;
         }
         let [gates, residuals] =
-            [gate, residual].map(|rows| rows.map(|rows| rows.columns(&own)).transpose());
-        let (gates, residuals) = (gates?, residuals?);
+            [gate, residual].map(|rows| rows.map(|rows| rows.columns(&shard)).transpose());
+        let [gates, residuals] = [gates?, residuals?];
         let op = kernels::Linear {
-            gate: gate.zip(gates.as_ref()).map(|(rows, table)| rows.through(table)),
-            residual: residual.zip(residuals.as_ref()).map(|(rows, table)| rows.through(table)),
+            gate: gate.zip(gates.as_ref()).map(|(rows, values)| rows.through(values)),
+            residual: residual.zip(residuals.as_ref()).map(|(rows, values)| rows.through(values)),
             ..op
         };
-        group.all_gather(ctx.kernels, &product(ctx, x, op, &biases)?, 1)
+        group.all_gather(ctx.kernels, &gemm(ctx, x, op, &biases)?, 1)
     }
 
     pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
         self.run(ctx, x, None, None, None)
     }
 
-    /// f32 on every device, and for each row the same among any others.
-    pub fn unrounded(&self, mut ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+    /// The output in f32 on every device. A row's bits do not depend on the batch.
+    pub fn forward_f32(&self, mut ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
         ctx.sums = Sums::Unrounded;
         self.forward(ctx, x)
     }
 
-    /// Rows of its weight.
-    pub fn lookup(&self, ctx: ForwardContext, rows: &[u32]) -> Result<Tensor> {
-        let table = ctx.weights.matrix(self.weight);
-        ctx.look_up(self.outputs, rows, |own| ctx.kernels.gather_packed(table, own))
+    /// Uses the weight as an embedding, for `tie_word_embeddings`.
+    pub fn lookup(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Tensor> {
+        let weight = ctx.weights.matrix(self.weight);
+        ctx.sharded_lookup(self.outputs, ids, |local_ids| {
+            ctx.kernels.gather_packed(weight, local_ids)
+        })
     }
 
     /// `gate · activation(self(x))`.
@@ -103,7 +106,7 @@ impl Linear {
     }
 
     /// `residual + gate · self(x)`.
-    pub fn added_to(
+    pub fn forward_add(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
@@ -114,8 +117,8 @@ impl Linear {
     }
 }
 
-/// A kernel takes one bias, so rows whose biases differ are cut from products of their own.
-fn product(
+/// The kernel takes one bias, so each run of rows with another bias is cut from a separate GEMM.
+fn gemm(
     ctx: ForwardContext,
     x: &Tensor,
     op: kernels::Linear,
@@ -123,10 +126,10 @@ fn product(
 ) -> Result<Tensor> {
     let with_bias =
         |run: &BiasedRows| ctx.kernels.linear(x, kernels::Linear { bias: run.bias.as_ref(), ..op });
-    if let [all] = biases {
-        return with_bias(all);
+    if let [only] = biases {
+        return with_bias(only);
     }
-    // Joined as they come, so that the whole products are not all held at once.
+    // Concatenating one run at a time keeps only one full GEMM output alive.
     let cut = |run: &BiasedRows| with_bias(run)?.narrow(0, run.rows.start, run.rows.len());
     let join = |joined: Tensor, run| ctx.kernels.concat(&[joined, cut(run)?], 0);
     biases[1..].iter().try_fold(cut(&biases[0])?, join)

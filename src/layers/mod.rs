@@ -1,25 +1,23 @@
 //! The layers that models are assembled from. They hold handles, never weights.
 
 mod attention;
-mod causal;
 mod context;
 mod conv;
 mod embedding;
-mod heads;
 mod linear;
-mod mixture;
+mod moe;
 mod norm;
-mod rotary;
+mod parallel_attention;
+mod rope;
 mod sharding;
 
-pub use attention::SelfAttention;
-pub use causal::CausalAttention;
+pub use attention::{CausalAttention, SelfAttention};
 pub use context::ForwardContext;
 pub use conv::Conv;
-pub use embedding::{Embedding, Vector, sinusoids};
-pub use heads::shard_kv_cache;
+pub use embedding::{Embedding, Vector, timestep_embedding};
 pub use linear::Linear;
-pub use mixture::Mixture;
+pub use moe::Moe;
 pub use norm::{GroupNorm, Norm};
-pub use rotary::Rotary;
+pub use parallel_attention::shard_kv_cache;
+pub use rope::Rope;
 pub use sharding::shard_parameters;

@@ -1,6 +1,7 @@
+//! LayerNorm, RMSNorm and GroupNorm, with the operations that are fused into them.
+
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Rotary, Rows};
+use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Rotary, Rows, Tensor};
 
 use super::ForwardContext;
 use crate::weights::{Scope, TensorId};
@@ -14,28 +15,28 @@ pub struct Norm {
 }
 
 impl Norm {
-    pub fn layer(scope: Scope, width: usize, eps: f32) -> Self {
-        let (weight, bias) = (scope.vector("weight", width), scope.vector("bias", width));
-        Self { weight: Some(weight), bias: Some(bias), ..Self::unweighted(eps) }
+    pub fn layer(scope: Scope, dim: usize, eps: f32) -> Self {
+        let [weight, bias] = ["weight", "bias"].map(|name| Some(scope.vector(name, dim)));
+        Self { weight, bias, ..Self::without_affine(eps) }
     }
 
-    pub fn rms(scope: Scope, width: usize, eps: f32) -> Self {
-        Self { kind: NormKind::Rms, eps, weight: Some(scope.vector("weight", width)), bias: None }
+    pub fn rms(scope: Scope, dim: usize, eps: f32) -> Self {
+        Self { kind: NormKind::Rms, eps, weight: Some(scope.vector("weight", dim)), bias: None }
     }
 
-    /// WAN's VAE's, over each pixel's channels. Its weight is published with `axes` more of size 1.
-    pub fn channels(scope: Scope, width: usize, axes: usize) -> Self {
-        let weight = scope.flattened("gamma", &[vec![width], vec![1; axes]].concat());
+    /// `WanRMS_norm`, over a pixel's channels. The stored weight has `axes` trailing axes of size 1.
+    pub fn channels(scope: Scope, dim: usize, axes: usize) -> Self {
+        let weight = scope.flattened("gamma", &[vec![dim], vec![1; axes]].concat());
         Self { kind: NormKind::Rms, eps: 1e-24, weight: Some(weight), bias: None }
     }
 
-    /// A layer norm with no parameters of its own, for use with a modulation.
-    pub const fn unweighted(eps: f32) -> Self {
+    /// `LayerNorm(elementwise_affine=False)`, as AdaLN uses it.
+    pub const fn without_affine(eps: f32) -> Self {
         Self { kind: NormKind::Layer, eps, weight: None, bias: None }
     }
 
     pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
-        self.run(ctx, x, self.plain())
+        self.run(ctx, x, self.op())
     }
 
     pub fn modulated(
@@ -46,7 +47,7 @@ impl Norm {
         scale: Rows,
     ) -> Result<Tensor> {
         let modulation = Some(Modulation { shift, scale });
-        self.run(ctx, x, kernels::Norm { modulation, ..self.plain() })
+        self.run(ctx, x, kernels::Norm { modulation, ..self.op() })
     }
 
     pub fn activated(
@@ -55,33 +56,34 @@ impl Norm {
         x: &Tensor,
         activation: Activation,
     ) -> Result<Tensor> {
-        self.run(ctx, x, kernels::Norm { activation: Some(activation), ..self.plain() })
+        self.run(ctx, x, kernels::Norm { activation: Some(activation), ..self.op() })
     }
 
-    /// Normalises each of a row's `parts` by itself, then turns it by its token's position.
-    pub fn in_parts(
+    /// Normalises each of a row's heads separately, then applies RoPE.
+    pub fn per_head(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
-        parts: usize,
-        turns: Option<&Tensor>,
+        num_heads: usize,
+        rope: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let whole = if x.is_contiguous() { x.clone() } else { ctx.kernels.activations(x)? };
-        let op = kernels::Norm { rotary: turns.map(|turns| Rotary { turns }), ..self.plain() };
-        self.run(ctx, &whole.reshape((x.dim(0)? * parts, ()))?, op)?.reshape(x.shape())
+        let contiguous = if x.is_contiguous() { x.clone() } else { ctx.kernels.activations(x)? };
+        let op = kernels::Norm { rotary: rope.map(|turns| Rotary { turns }), ..self.op() };
+        self.run(ctx, &contiguous.reshape((x.dim(0)? * num_heads, ()))?, op)?.reshape(x.shape())
     }
 
-    fn plain(&self) -> kernels::Norm<'static> {
+    fn op(&self) -> kernels::Norm<'static> {
         kernels::Norm::new(self.kind, self.eps)
     }
 
     fn run(&self, ctx: ForwardContext, x: &Tensor, op: kernels::Norm) -> Result<Tensor> {
-        let (weight, bias) = (ctx.vector_if_any(self.weight)?, ctx.vector_if_any(self.bias)?);
+        let weight = ctx.vector_if_any(self.weight)?;
+        let bias = ctx.vector_if_any(self.bias)?;
         ctx.kernels.norm(x, kernels::Norm { weight: weight.as_ref(), bias: bias.as_ref(), ..op })
     }
 }
 
-/// A norm over groups of channels of a whole picture.
+/// A norm over groups of channels of a whole image.
 pub struct GroupNorm {
     groups: usize,
     eps: f32,
@@ -91,12 +93,8 @@ pub struct GroupNorm {
 
 impl GroupNorm {
     pub fn new(scope: Scope, groups: usize, channels: usize, eps: f32) -> Self {
-        Self {
-            groups,
-            eps,
-            weight: scope.vector("weight", channels),
-            bias: scope.vector("bias", channels),
-        }
+        let [weight, bias] = ["weight", "bias"].map(|name| scope.vector(name, channels));
+        Self { groups, eps, weight, bias }
     }
 
     pub fn forward(&self, ctx: ForwardContext, pixels: &Tensor) -> Result<Tensor> {
@@ -104,7 +102,7 @@ impl GroupNorm {
     }
 
     pub(super) fn bind<'a>(&self, ctx: ForwardContext<'a>) -> kernels::GroupNorm<'a> {
-        let (weight, bias) = (ctx.weights.tensor(self.weight), ctx.weights.tensor(self.bias));
+        let [weight, bias] = [self.weight, self.bias].map(|id| ctx.weights.tensor(id));
         kernels::GroupNorm { groups: self.groups, eps: self.eps, weight, bias }
     }
 }

@@ -1,5 +1,5 @@
-//! Which rank holds what. Ranks divide a matrix's outputs, never its inputs, so each sum is still
-//! made in one place and in one order.
+//! Which rank holds which parameters. Matrices are column-parallel only, never row-parallel, so
+//! every dot product is still computed on one rank and in one order.
 
 use std::ops::Range;
 
@@ -10,26 +10,28 @@ use crate::weights::{Layout, Parameter, Partition, Plan};
 const LAYER: &str = "model.layers.";
 const EXPERT: &str = ".experts.";
 
-/// The number that follows `mark` in its name.
-fn number(parameter: &Parameter, mark: &str) -> Option<usize> {
-    parameter.name.split_once(mark)?.1.split('.').next()?.parse().ok()
+/// The number that follows `prefix` in the parameter's name.
+fn index_after(parameter: &Parameter, prefix: &str) -> Option<usize> {
+    parameter.name.split_once(prefix)?.1.split('.').next()?.parse().ok()
 }
 
-/// Deals out the parameters of the components that are `chosen`. All others stay with rank 0.
+/// Shards the components for which `is_sharded` holds. All others stay on rank 0.
 pub fn shard_parameters(
     plan: &mut Plan,
-    chosen: impl Fn(&str) -> bool,
+    is_sharded: impl Fn(&str) -> bool,
     topology: Topology,
     rank: usize,
 ) -> Result<()> {
     for (component, parameters) in &mut plan.components {
-        let count = |mark| parameters.iter().filter_map(|own| Some(number(own, mark)? + 1)).max();
-        let dealer =
-            chosen(component.name).then(|| Dealer::new(topology, count(LAYER), count(EXPERT)));
-        let dealer = dealer.transpose()?;
+        let count = |prefix| {
+            parameters.iter().filter_map(|param| Some(index_after(param, prefix)? + 1)).max()
+        };
+        let sharder =
+            is_sharded(component.name).then(|| Sharder::new(topology, count(LAYER), count(EXPERT)));
+        let sharder = sharder.transpose()?;
         for parameter in parameters {
-            let rows = |rank| match &dealer {
-                Some(dealer) => dealer.rows(parameter, rank),
+            let rows = |rank| match &sharder {
+                Some(sharder) => sharder.rows(parameter, rank),
                 None => Ok(0..if rank == 0 { parameter.shape[0] } else { 0 }),
             };
             let rows = (0..topology.world_size()).map(rows).collect::<Result<_>>()?;
@@ -39,53 +41,54 @@ pub fn shard_parameters(
     Ok(())
 }
 
-struct Dealer {
+struct Sharder {
     topology: Topology,
     layers: usize,
     experts: usize,
 }
 
-impl Dealer {
+impl Sharder {
     fn new(topology: Topology, layers: Option<usize>, experts: Option<usize>) -> Result<Self> {
-        let (stages, groups) = (topology.pp_size, topology.ep_size);
-        require!(stages == 1 || layers.is_some(), "pp_size applies only to a language model");
+        let Topology { pp_size, ep_size, .. } = topology;
+        require!(pp_size == 1 || layers.is_some(), "pp_size applies only to a language model");
         require!(
-            groups == 1 || experts.is_some(),
+            ep_size == 1 || experts.is_some(),
             "ep_size applies only to a language model that is a mixture of experts"
         );
-        let (layers, experts) = (layers.unwrap_or(1), experts.unwrap_or(1));
-        require!(stages <= layers, "pp_size {stages} is more than the model's {layers} layers");
+        let [layers, experts] = [layers, experts].map(|count| count.unwrap_or(1));
+        require!(pp_size <= layers, "pp_size {pp_size} is more than the model's {layers} layers");
         require!(
-            experts.is_multiple_of(groups),
-            "ep_size {groups} does not divide the model's {experts} experts"
+            experts.is_multiple_of(ep_size),
+            "ep_size {ep_size} does not divide the model's {experts} experts"
         );
         Ok(Self { topology, layers, experts })
     }
 
     fn rows(&self, parameter: &Parameter, rank: usize) -> Result<Range<usize>> {
-        let (seat, outputs) = (|axis| self.topology.group_rank(axis, rank), parameter.shape[0]);
-        let is_whole = match parameter.layout {
+        let rank_on = |axis| self.topology.group_rank(axis, rank);
+        let outputs = parameter.shape[0];
+        let is_replicated = match parameter.layout {
             Layout::Vector => true,
             Layout::Embedding => parameter.shape.len() > 2,
             Layout::Matrix | Layout::Filter => false,
         };
-        // The table and the head are with the first stage, where tokens are drawn.
-        let is_in_stage = match number(parameter, LAYER) {
-            Some(layer) => seat(Axis::Pipeline).shard(self.layers).contains(&layer),
-            None => is_whole || seat(Axis::Pipeline).index == 0,
+        // The embedding and the LM head are on the first stage, which samples the tokens.
+        let is_in_stage = match index_after(parameter, LAYER) {
+            Some(layer) => rank_on(Axis::Pipeline).shard(self.layers).contains(&layer),
+            None => is_replicated || rank_on(Axis::Pipeline).index == 0,
         };
-        let expert = number(parameter, EXPERT);
-        let is_ours = |expert| seat(Axis::Expert).shard(self.experts).contains(&expert);
-        let seat = seat(if expert.is_some() { Axis::ExpertTensor } else { Axis::Tensor });
+        let expert = index_after(parameter, EXPERT);
+        let is_local = |expert| rank_on(Axis::Expert).shard(self.experts).contains(&expert);
+        let group_rank = rank_on(if expert.is_some() { Axis::ExpertTensor } else { Axis::Tensor });
         require!(
-            is_whole || seat.size <= outputs,
+            is_replicated || group_rank.size <= outputs,
             "tp_size {} is more than the {outputs} outputs of {}",
             self.topology.tp_size,
             parameter.name
         );
-        Ok(match is_in_stage && expert.is_none_or(is_ours) {
-            true if is_whole => 0..outputs,
-            true => seat.shard(outputs),
+        Ok(match is_in_stage && expert.is_none_or(is_local) {
+            true if is_replicated => 0..outputs,
+            true => group_rank.shard(outputs),
             false => 0..0,
         })
     }

@@ -2,20 +2,19 @@
 //! attention runs beside the MLP.
 
 use candle_core::Result;
-use rollflow_kernels::Activation;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Activation, Tensor};
 use serde::Deserialize;
 
-use super::joint::{Block, Mlp, Qkv, Shape};
+use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, TIMESTEP_DIM, batched};
+use super::joint::{AttentionConfig, JointBlock, Mlp, QkvProj, StreamLayers};
 use super::patches::{self, Order};
-use super::steering::{Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
 use super::{
-    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes, collapsed,
-    text_bucket,
+    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes,
+    dedup_trailing_rows, text_bucket,
 };
-use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
-use crate::layers::{ForwardContext, Linear, Rotary, sinusoids};
+use crate::layers::{ForwardContext, Linear, Rope, timestep_embedding};
 use crate::weights::Scope;
 
 pub const PATCH: usize = 2;
@@ -55,20 +54,10 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let counts = [
-            ("in_channels", self.in_channels),
-            ("num_layers", self.num_layers),
-            ("num_single_layers", self.num_single_layers),
-            ("attention_head_dim", self.attention_head_dim),
-            ("num_attention_heads", self.num_attention_heads),
-        ];
-        check_sizes(MAX_LAYERS, &counts)?;
-        let widths = [
-            ("joint_attention_dim", self.joint_attention_dim),
-            ("pooled_projection_dim", self.pooled_projection_dim),
-        ];
-        check_sizes(MAX_FEATURES, &widths)?;
-        let is_plain = self.out_channels.is_none_or(|own| own == self.in_channels);
+        check_fields!(self, MAX_LAYERS: in_channels, num_layers, num_single_layers,
+            attention_head_dim, num_attention_heads);
+        check_fields!(self, MAX_FEATURES: joint_attention_dim, pooled_projection_dim);
+        let is_plain = self.out_channels.is_none_or(|channels| channels == self.in_channels);
         require!(
             is_plain,
             "out_channels differs from in_channels, as in a control or fill model, which is not supported"
@@ -78,89 +67,95 @@ impl checkpoint::Config for Config {
 }
 
 pub struct Flux {
-    patches: Linear,
-    rotary: Rotary,
-    time: Embedder,
-    guidance: Option<Embedder>,
-    pooled: Embedder,
-    text: Linear,
-    joint_blocks: Vec<Block>,
+    x_embedder: Linear,
+    rope: Rope,
+    time_embedder: MlpEmbedder,
+    guidance_embedder: Option<MlpEmbedder>,
+    pooled_embedder: MlpEmbedder,
+    context_embedder: Linear,
+    joint_blocks: Vec<JointBlock>,
     single_blocks: Vec<SingleBlock>,
-    shape: Shape,
-    modulations: Modulations,
-    head_steering: Steering,
-    head: Linear,
+    attn: AttentionConfig,
+    adaln_layers: AdaLnLayers,
+    norm_out: AdaLn,
+    proj_out: Linear,
 }
 
 struct SingleBlock {
-    steering: Steering,
-    qkv: Qkv,
-    up: Linear,
-    out: Linear,
+    adaln: AdaLn,
+    qkv: QkvProj,
+    proj_mlp: Linear,
+    proj_out: Linear,
 }
 
 impl Flux {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (heads, head_width, width) =
-            (config.num_attention_heads, config.attention_head_dim, config.hidden_size());
-        let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: true };
-        let mut modulations = Modulations::new(width, true);
+        let dim = config.hidden_size();
+        let text_dim = config.joint_attention_dim;
+        let attn = AttentionConfig::new(config.num_attention_heads, config.attention_head_dim);
+        let mut adaln_layers = AdaLnLayers::new(dim, true);
         let joint_block = |index| {
             let scope = scope.at("transformer_blocks").at(index);
-            let [image, text] = [("norm1.linear", "ff"), ("norm1_context.linear", "ff_context")]
-                .map(|(steering, mlp)| {
-                    (
-                        modulations.gated(scope.at(steering), 2),
-                        Mlp::gelu(&scope.at(mlp), width, 4 * width),
-                    )
-                });
-            Block::new(&scope, shape, image, (text.0, Some(text.1)))
+            let mut stream = |norm, mlp| StreamLayers {
+                adaln: adaln_layers.gated(scope.at(norm), 2),
+                mlp: Mlp::gelu(&scope.at(mlp), dim, 4 * dim),
+            };
+            let image = stream("norm1.linear", "ff");
+            JointBlock::new(&scope, attn, image, stream("norm1_context.linear", "ff_context"))
         };
         let joint_blocks = (0..config.num_layers).map(joint_block).collect();
         let single_block = |index| {
             let scope = scope.at("single_transformer_blocks").at(index);
             SingleBlock {
-                steering: modulations.gated(scope.at("norm.linear"), 1)[0],
-                qkv: Qkv::new(&scope.at("attn"), shape),
-                up: Linear::new(scope.at("proj_mlp"), width, 4 * width),
-                out: Linear::new(scope.at("proj_out"), 5 * width, width),
+                adaln: adaln_layers.gated(scope.at("norm.linear"), 1)[0],
+                qkv: QkvProj::new(&scope.at("attn"), attn),
+                proj_mlp: Linear::new(scope.at("proj_mlp"), dim, 4 * dim),
+                proj_out: Linear::new(scope.at("proj_out"), 5 * dim, dim),
             }
         };
         let embedder =
-            |name, inputs| Embedder::new(&scope.at("time_text_embed").at(name), inputs, width);
+            |name, inputs| MlpEmbedder::new(&scope.at("time_text_embed").at(name), inputs, dim);
         Self {
-            patches: Linear::new(scope.at("x_embedder"), config.in_channels, width),
-            rotary: Rotary::new(&config.axes_dims_rope, 10_000.0),
-            time: embedder("timestep_embedder", TIME_FEATURES),
-            guidance: config.guidance_embeds.then(|| embedder("guidance_embedder", TIME_FEATURES)),
-            pooled: embedder("text_embedder", config.pooled_projection_dim),
-            text: Linear::new(scope.at("context_embedder"), config.joint_attention_dim, width),
+            x_embedder: Linear::new(scope.at("x_embedder"), config.in_channels, dim),
+            rope: Rope::new(&config.axes_dims_rope, 10_000.0),
+            time_embedder: embedder("timestep_embedder", TIMESTEP_DIM),
+            guidance_embedder: config
+                .guidance_embeds
+                .then(|| embedder("guidance_embedder", TIMESTEP_DIM)),
+            pooled_embedder: embedder("text_embedder", config.pooled_projection_dim),
+            context_embedder: Linear::new(scope.at("context_embedder"), text_dim, dim),
             joint_blocks,
             single_blocks: (0..config.num_single_layers).map(single_block).collect(),
-            shape,
-            head_steering: modulations.closing(scope.at("norm_out.linear")),
-            modulations,
-            head: Linear::new(scope.at("proj_out"), width, config.in_channels),
+            attn,
+            norm_out: adaln_layers.continuous(scope.at("norm_out.linear")),
+            adaln_layers,
+            proj_out: Linear::new(scope.at("proj_out"), dim, config.in_channels),
         }
     }
 }
 
 impl SingleBlock {
-    fn forward(&self, ctx: ForwardContext, tokens: &mut Tokens, shape: Shape) -> Result<()> {
+    fn forward(
+        &self,
+        ctx: ForwardContext,
+        tokens: &mut Tokens,
+        attn: AttentionConfig,
+    ) -> Result<()> {
         let both = {
-            let x = self.steering.norm(ctx, tokens)?;
-            let mixed =
-                self.qkv.forward(ctx, tokens, &x, true)?.attend(ctx, tokens, shape.attention())?;
-            let hidden = self.up.activated(tokens.ctx(ctx), &x, Activation::GeluTanh, None)?;
-            ctx.kernels.concat(&[mixed, hidden], 1)?
+            let x = self.adaln.norm(ctx, tokens)?;
+            let qkv = self.qkv.forward(ctx, tokens, &x, true)?;
+            let attended = qkv.attend(ctx, tokens, attn.op())?;
+            let mlp =
+                self.proj_mlp.activated(tokens.context(ctx), &x, Activation::GeluTanh, None)?;
+            ctx.kernels.concat(&[attended, mlp], 1)?
         };
-        self.steering.add(ctx, tokens, &self.out, &both)
+        self.adaln.add(ctx, tokens, &self.proj_out, &both)
     }
 }
 
 /// The pipelines divide a timestep by 1000 and the models multiply it again, which rounds it.
-pub(super) fn rounded_timestep_features(timestep: f32, width: usize) -> Result<Tensor> {
-    sinusoids(timestep / 1000.0 * 1000.0, 1.0, width)
+pub(super) fn rounded_timestep_features(timestep: f32, dim: usize) -> Result<Tensor> {
+    timestep_embedding(timestep / 1000.0 * 1000.0, 1.0, dim)
 }
 
 impl Denoiser for Flux {
@@ -171,42 +166,39 @@ impl Denoiser for Flux {
         _: &[Tensor],
         latent_shape: &[usize],
     ) -> Result<PreparedPrompt> {
-        let (text, last_repeats) = collapsed(ctx, &conditions["embeds"], text_bucket(ctx))?;
+        let (text, last_repeats) =
+            dedup_trailing_rows(ctx, &conditions["embeds"], text_bucket(ctx))?;
         let pooled = ctx.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?;
-        let places = patches::places(patches::grid(latent_shape, PATCH));
+        let positions = patches::positions(patches::grid(latent_shape, PATCH));
         Ok(PreparedPrompt {
             last_repeats,
-            pooled: Some(self.pooled.forward(ctx, &pooled)?),
-            text_turns: Some(self.rotary.turns(ctx, vec![[0; 3]; text.dim(0)?])?),
-            image_turns: Some(self.rotary.turns(ctx, places.map(|(y, x)| [0, y, x]))?),
-            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
+            pooled: Some(self.pooled_embedder.forward(ctx, &pooled)?),
+            text_rope: Some(self.rope.cos_sin(ctx, vec![[0; 3]; text.dim(0)?])?),
+            image_rope: Some(self.rope.cos_sin(ctx, positions.map(|(y, x)| [0, y, x]))?),
+            ..PreparedPrompt::new(self.context_embedder.forward(ctx, &text)?)
         })
     }
 
     fn timestep_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor> {
-        let guidance = sinusoids(guidance.unwrap_or(0.0) * 1000.0, 1.0, TIME_FEATURES)?;
-        Tensor::cat(&[rounded_timestep_features(timestep, TIME_FEATURES)?, guidance], 1)
+        let guidance = timestep_embedding(guidance.unwrap_or(0.0) * 1000.0, 1.0, TIMESTEP_DIM)?;
+        Tensor::cat(&[rounded_timestep_features(timestep, TIMESTEP_DIM)?, guidance], 1)
     }
 
-    fn modulation(
-        &self,
-        ctx: ForwardContext,
-        moments: &[TimestepCondition],
-    ) -> Result<Vec<Tensor>> {
-        for_moments(ctx, moments, |ctx, TimestepCondition { time, pooled }| {
+    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
+        batched(ctx, batch, |ctx, TimestepCondition { time, pooled }| {
             let features = time.chunk(2, 1)?;
-            let mut time = self.time.forward(ctx, &features[0])?;
-            if let Some(guidance) = &self.guidance {
+            let mut time = self.time_embedder.forward(ctx, &features[0])?;
+            if let Some(guidance) = &self.guidance_embedder {
                 time = ctx.kernels.add(&time, &guidance.forward(ctx, &features[1])?)?;
             }
-            self.modulations.forward(ctx, &time, pooled)
+            self.adaln_layers.forward(ctx, &time, pooled)
         })
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let parts = batch.iter().map(|sample| patches::cut(ctx, sample.latent, PATCH));
-        Tokens::of_images(ctx, batch, &parts.collect::<Result<Vec<_>>>()?)?
-            .through(ctx, &self.patches)
+        let parts = batch.iter().map(|sample| patches::patchify(ctx, sample.latent, PATCH));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.x_embedder)
     }
 
     fn blocks(
@@ -218,19 +210,17 @@ impl Denoiser for Flux {
     ) -> Result<()> {
         let mut text = image.prompts(ctx, batch)?;
         self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
-        let mut both = Tokens::join(ctx, &[image, &text])?;
-        self.single_blocks
-            .iter()
-            .try_for_each(|block| block.forward(ctx, &mut both, self.shape))?;
-        image.leave(ctx, &both)
+        let mut both = Tokens::concat(ctx, &[image, &text])?;
+        self.single_blocks.iter().try_for_each(|block| block.forward(ctx, &mut both, self.attn))?;
+        image.split_from(ctx, &both)
     }
 
     fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
-        patches::join(ctx, &rows, batch, image, PATCH, Order::ChannelsFirst)
+        let rows = self.proj_out.forward(image.context(ctx), &self.norm_out.norm(ctx, image)?)?;
+        patches::unpatchify(ctx, &rows, batch, image, PATCH, Order::ChannelsFirst)
     }
 
     fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
-        self.joint_blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
+        self.joint_blocks[0].image_adaln[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

@@ -1,22 +1,21 @@
 //! FLUX.2's transformer: FLUX.1's two kinds of block, with SwiGLU, no biases, and modulations that
-//! all blocks of a kind share. Reference pictures are more tokens beside the latent's.
+//! all blocks of a kind share. Reference images are more tokens beside the latent's.
 
 use candle_core::Result;
-use rollflow_kernels::Activation;
 use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
+use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, batched};
 use super::flux::rounded_timestep_features;
-use super::joint::{Block, HeadNorm, Heads, Mlp, Shape, swiglu};
+use super::joint::{AttentionConfig, JointBlock, Mlp, QkNorm, Qkv, StreamLayers, swiglu};
 use super::patches::{self, Order};
-use super::steering::{Embedder, Modulations, Steering, for_moments};
 use super::{Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
-use crate::layers::{ForwardContext, Linear, Rotary};
+use crate::layers::{ForwardContext, Linear, Rope};
 use crate::weights::Scope;
 
-/// How far apart the latent and each reference are on the first rotary axis.
+/// How far apart the latent and each reference are on the first RoPE axis.
 const REFERENCE_SPACING: usize = 10;
 
 /// Of FLUX.2 only Klein is supported, which has no embedded guidance.
@@ -56,31 +55,19 @@ impl Config {
         self.num_attention_heads * self.attention_head_dim
     }
 
-    fn hidden(&self) -> usize {
+    fn mlp_dim(&self) -> usize {
         (self.hidden_size() as f64 * self.mlp_ratio) as usize
     }
 }
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let counts = [
-            ("in_channels", self.in_channels),
-            ("num_layers", self.num_layers),
-            ("num_single_layers", self.num_single_layers),
-            ("attention_head_dim", self.attention_head_dim),
-            ("num_attention_heads", self.num_attention_heads),
-            ("timestep_guidance_channels", self.timestep_guidance_channels),
-        ];
-        check_sizes(MAX_LAYERS, &counts)?;
-        check_sizes(
-            MAX_FEATURES,
-            &[
-                ("joint_attention_dim", self.joint_attention_dim),
-                ("the MLP's width, by mlp_ratio,", self.hidden()),
-            ],
-        )?;
+        check_fields!(self, MAX_LAYERS: in_channels, num_layers, num_single_layers,
+            attention_head_dim, num_attention_heads, timestep_guidance_channels);
+        check_fields!(self, MAX_FEATURES: joint_attention_dim);
+        check_sizes(MAX_FEATURES, &[("the MLP's width, by mlp_ratio,", self.mlp_dim())])?;
         require!(
-            self.out_channels.is_none_or(|own| own == self.in_channels),
+            self.out_channels.is_none_or(|channels| channels == self.in_channels),
             "out_channels must equal in_channels"
         );
         require!(
@@ -93,85 +80,73 @@ impl checkpoint::Config for Config {
 }
 
 pub struct Flux2 {
-    patches: Linear,
-    rotary: Rotary,
-    time_features: usize,
-    time: Embedder,
-    text: Linear,
-    joint_blocks: Vec<Block>,
+    x_embedder: Linear,
+    rope: Rope,
+    timestep_dim: usize,
+    time_embedder: MlpEmbedder,
+    context_embedder: Linear,
+    joint_blocks: Vec<JointBlock>,
     single_blocks: Vec<SingleBlock>,
-    single_steering: Steering,
-    shape: Shape,
-    modulations: Modulations,
-    head_steering: Steering,
-    head: Linear,
+    single_adaln: AdaLn,
+    attn: AttentionConfig,
+    adaln_layers: AdaLnLayers,
+    norm_out: AdaLn,
+    proj_out: Linear,
 }
 
 struct SingleBlock {
     /// Queries, keys, values and both halves of the MLP.
-    all: Linear,
-    query_norm: HeadNorm,
-    key_norm: HeadNorm,
-    out: Linear,
+    to_qkv_mlp_proj: Linear,
+    norm_q: QkNorm,
+    norm_k: QkNorm,
+    to_out: Linear,
 }
 
 impl Flux2 {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (heads, head_width) = (config.num_attention_heads, config.attention_head_dim);
-        let (width, hidden) = (config.hidden_size(), config.hidden());
-        let shape = Shape { heads, head_width, has_bias: false, has_qk_norm: true };
-        let mut modulations = Modulations::new(width, false);
-        let [image_steering, text_steering] = ["img", "txt"].map(|stream| {
-            modulations.gated(scope.at(format!("double_stream_modulation_{stream}.linear")), 2)
+        let dim = config.hidden_size();
+        let mlp_dim = config.mlp_dim();
+        let attn = AttentionConfig::new(config.num_attention_heads, config.attention_head_dim);
+        let attn = AttentionConfig { has_bias: false, ..attn };
+        let mut adaln_layers = AdaLnLayers::new(dim, false);
+        let [image_adaln, text_adaln] = ["img", "txt"].map(|stream| {
+            adaln_layers.gated(scope.at(format!("double_stream_modulation_{stream}.linear")), 2)
         });
         let joint_block = |index| {
             let scope = scope.at("transformer_blocks").at(index);
-            let [image, text] =
-                ["ff", "ff_context"].map(|name| Mlp::swiglu(&scope.at(name), width, hidden));
-            Block::new(
-                &scope,
-                shape,
-                (image_steering.clone(), image),
-                (text_steering.clone(), Some(text)),
-            )
+            let stream = |adaln: &[AdaLn], mlp| StreamLayers {
+                adaln: adaln.to_vec(),
+                mlp: Mlp::swiglu(&scope.at(mlp), dim, mlp_dim),
+            };
+            let image = stream(&image_adaln, "ff");
+            JointBlock::new(&scope, attn, image, stream(&text_adaln, "ff_context"))
         };
         let single_block = |index| {
             let scope = scope.at("single_transformer_blocks").at(index).at("attn");
+            let fused_dim = 3 * dim + 2 * mlp_dim;
             SingleBlock {
-                all: Linear::without_bias(
-                    scope.at("to_qkv_mlp_proj"),
-                    width,
-                    3 * width + 2 * hidden,
-                ),
-                query_norm: HeadNorm::new(scope.at("norm_q"), shape),
-                key_norm: HeadNorm::new(scope.at("norm_k"), shape),
-                out: Linear::without_bias(scope.at("to_out"), width + hidden, width),
+                to_qkv_mlp_proj: Linear::without_bias(scope.at("to_qkv_mlp_proj"), dim, fused_dim),
+                norm_q: QkNorm::new(scope.at("norm_q"), attn),
+                norm_k: QkNorm::new(scope.at("norm_k"), attn),
+                to_out: Linear::without_bias(scope.at("to_out"), dim + mlp_dim, dim),
             }
         };
-        let time_features = config.timestep_guidance_channels;
+        let linear = |name, inputs, outputs| Linear::without_bias(scope.at(name), inputs, outputs);
+        let time_scope = scope.at("time_guidance_embed.timestep_embedder");
+        let timestep_dim = config.timestep_guidance_channels;
         Self {
-            patches: Linear::without_bias(scope.at("x_embedder"), config.in_channels, width),
-            rotary: Rotary::new(&config.axes_dims_rope, config.rope_theta),
-            time_features,
-            time: Embedder::with(
-                &scope.at("time_guidance_embed.timestep_embedder"),
-                time_features,
-                width,
-                false,
-                Activation::Silu,
-            ),
-            text: Linear::without_bias(
-                scope.at("context_embedder"),
-                config.joint_attention_dim,
-                width,
-            ),
+            x_embedder: linear("x_embedder", config.in_channels, dim),
+            rope: Rope::new(&config.axes_dims_rope, config.rope_theta),
+            timestep_dim,
+            time_embedder: MlpEmbedder::maybe_biased(false, &time_scope, timestep_dim, dim),
+            context_embedder: linear("context_embedder", config.joint_attention_dim, dim),
             joint_blocks: (0..config.num_layers).map(joint_block).collect(),
             single_blocks: (0..config.num_single_layers).map(single_block).collect(),
-            single_steering: modulations.gated(scope.at("single_stream_modulation.linear"), 1)[0],
-            shape,
-            head_steering: modulations.closing(scope.at("norm_out.linear")),
-            modulations,
-            head: Linear::without_bias(scope.at("proj_out"), width, config.in_channels),
+            single_adaln: adaln_layers.gated(scope.at("single_stream_modulation.linear"), 1)[0],
+            attn,
+            norm_out: adaln_layers.continuous(scope.at("norm_out.linear")),
+            adaln_layers,
+            proj_out: linear("proj_out", dim, config.in_channels),
         }
     }
 }
@@ -181,27 +156,25 @@ impl SingleBlock {
         &self,
         ctx: ForwardContext,
         tokens: &mut Tokens,
-        steering: Steering,
-        shape: Shape,
+        adaln: AdaLn,
+        attn: AttentionConfig,
     ) -> Result<()> {
+        let dim = attn.hidden_size();
         let both = {
-            let all = self.all.forward(tokens.ctx(ctx), &steering.norm(ctx, tokens)?)?;
-            let part =
-                |number: usize| all.narrow(1, number * shape.hidden_size(), shape.hidden_size());
-            let heads = Heads {
-                query: Some(self.query_norm.forward(ctx, part(0)?, tokens)?),
-                key: self.key_norm.forward(ctx, part(1)?, tokens)?,
-                value: part(2)?,
+            let fused =
+                self.to_qkv_mlp_proj.forward(tokens.context(ctx), &adaln.norm(ctx, tokens)?)?;
+            let chunk = |index: usize| fused.narrow(1, index * dim, dim);
+            let qkv = Qkv {
+                query: Some(self.norm_q.forward(ctx, chunk(0)?, tokens)?),
+                key: self.norm_k.forward(ctx, chunk(1)?, tokens)?,
+                value: chunk(2)?,
             };
-            let mixed = heads.attend(ctx, tokens, shape.attention())?;
-            let hidden = swiglu(
-                ctx,
-                &all.narrow(1, 3 * shape.hidden_size(), all.dim(1)? - 3 * shape.hidden_size())?,
-            )?;
-            drop(all);
-            ctx.kernels.concat(&[mixed, hidden], 1)?
+            let attended = qkv.attend(ctx, tokens, attn.op())?;
+            let mlp = swiglu(ctx, &fused.narrow(1, 3 * dim, fused.dim(1)? - 3 * dim)?)?;
+            drop(fused);
+            ctx.kernels.concat(&[attended, mlp], 1)?
         };
-        steering.add(ctx, tokens, &self.out, &both)
+        adaln.add(ctx, tokens, &self.to_out, &both)
     }
 }
 
@@ -210,52 +183,43 @@ impl Denoiser for Flux2 {
         &self,
         ctx: ForwardContext,
         conditions: &Conditions,
-        pictures: &[Tensor],
+        ref_images: &[Tensor],
         latent_shape: &[usize],
     ) -> Result<PreparedPrompt> {
         let text = ctx.kernels.upload(&conditions["embeds"])?;
-        let shapes = [latent_shape].into_iter().chain(pictures.iter().map(Tensor::dims));
-        let places = shapes.zip((0..).step_by(REFERENCE_SPACING)).flat_map(|(shape, number)| {
-            patches::places(patches::grid(shape, 1)).map(move |(y, x)| [number, y, x, 0])
+        let shapes = [latent_shape].into_iter().chain(ref_images.iter().map(Tensor::dims));
+        let positions = shapes.zip((0..).step_by(REFERENCE_SPACING)).flat_map(|(shape, offset)| {
+            patches::positions(patches::grid(shape, 1)).map(move |(y, x)| [offset, y, x, 0])
         });
-        let references = pictures
-            .iter()
-            .map(|picture| patches::cut(ctx, picture, 1))
-            .collect::<Result<Vec<_>>>()?;
+        let text_positions = (0..text.dim(0)? as isize).map(|index| [0, 0, 0, index]);
+        let refs = ref_images.iter().map(|image| patches::patchify(ctx, image, 1));
+        let refs = refs.collect::<Result<Vec<_>>>()?;
         Ok(PreparedPrompt {
-            pictures: (!pictures.is_empty())
-                .then(|| ctx.kernels.concat(&references, 0))
-                .transpose()?,
-            text_turns: Some(
-                self.rotary.turns(ctx, (0..text.dim(0)? as isize).map(|at| [0, 0, 0, at]))?,
-            ),
-            image_turns: Some(self.rotary.turns(ctx, places)?),
-            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
+            ref_images: (!refs.is_empty()).then(|| ctx.kernels.concat(&refs, 0)).transpose()?,
+            text_rope: Some(self.rope.cos_sin(ctx, text_positions)?),
+            image_rope: Some(self.rope.cos_sin(ctx, positions)?),
+            ..PreparedPrompt::new(self.context_embedder.forward(ctx, &text)?)
         })
     }
 
     fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
-        rounded_timestep_features(timestep, self.time_features)
+        rounded_timestep_features(timestep, self.timestep_dim)
     }
 
-    fn modulation(
-        &self,
-        ctx: ForwardContext,
-        moments: &[TimestepCondition],
-    ) -> Result<Vec<Tensor>> {
-        for_moments(ctx, moments, |ctx, moment| {
-            self.modulations.forward(ctx, &self.time.forward(ctx, moment.time)?, None)
+    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
+        batched(ctx, batch, |ctx, condition| {
+            self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, condition.time)?, None)
         })
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
         let part = |sample: &Sample| {
-            let own = patches::cut(ctx, sample.latent, 1)?;
-            ctx.kernels
-                .concat(&[&own].into_iter().chain(&sample.prompt.pictures).collect::<Vec<_>>(), 0)
+            let latent = patches::patchify(ctx, sample.latent, 1)?;
+            let images = [&latent].into_iter().chain(&sample.prompt.ref_images);
+            ctx.kernels.concat(&images.collect::<Vec<_>>(), 0)
         };
         let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
-        Tokens::of_images(ctx, batch, &parts)?.through(ctx, &self.patches)
+        Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.x_embedder)
     }
 
     fn blocks(
@@ -267,19 +231,19 @@ impl Denoiser for Flux2 {
     ) -> Result<()> {
         let mut text = image.prompts(ctx, batch)?;
         self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
-        let mut both = Tokens::join(ctx, &[image, &text])?;
+        let mut both = Tokens::concat(ctx, &[image, &text])?;
         for block in &self.single_blocks {
-            block.forward(ctx, &mut both, self.single_steering, self.shape)?;
+            block.forward(ctx, &mut both, self.single_adaln, self.attn)?;
         }
-        image.leave(ctx, &both)
+        image.split_from(ctx, &both)
     }
 
     fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
-        patches::join(ctx, &rows, batch, image, 1, Order::ChannelsFirst)
+        let rows = self.proj_out.forward(image.context(ctx), &self.norm_out.norm(ctx, image)?)?;
+        patches::unpatchify(ctx, &rows, batch, image, 1, Order::ChannelsFirst)
     }
 
     fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
-        self.joint_blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
+        self.joint_blocks[0].image_adaln[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

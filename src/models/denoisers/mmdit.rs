@@ -1,17 +1,18 @@
 //! SD3's MMDiT (Esser et al., 2024), with SD3.5's QK norm and second attention.
 
 use candle_core::Result;
-use rollflow_kernels::Rows;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Rows, Tensor};
 use serde::Deserialize;
 
-use super::joint::{Block, Mlp, Qkv, Shape};
+use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, TIMESTEP_DIM, batched};
+use super::joint::{AttentionConfig, JointBlock, Mlp, QkvProj, StreamLayers};
 use super::patches::{self, Order};
-use super::steering::{Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
-use super::{Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, collapsed};
-use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
+use super::{
+    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, dedup_trailing_rows,
+};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
-use crate::layers::{Embedding, ForwardContext, Linear, sinusoids};
+use crate::layers::{Embedding, ForwardContext, Linear, timestep_embedding};
 use crate::weights::Scope;
 
 pub const CLASS: Class = Class {
@@ -57,21 +58,9 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let counts = [
-            ("sample_size", self.sample_size),
-            ("patch_size", self.patch_size),
-            ("in_channels", self.in_channels),
-            ("num_layers", self.num_layers),
-            ("pos_embed_max_size", self.pos_embed_max_size),
-            ("attention_head_dim", self.attention_head_dim),
-            ("num_attention_heads", self.num_attention_heads),
-        ];
-        check_sizes(MAX_LAYERS, &counts)?;
-        let (text, pooled) = (self.joint_attention_dim, self.pooled_projection_dim);
-        check_sizes(
-            MAX_FEATURES,
-            &[("joint_attention_dim", text), ("pooled_projection_dim", pooled)],
-        )?;
+        check_fields!(self, MAX_LAYERS: sample_size, patch_size, in_channels, num_layers,
+            pos_embed_max_size, attention_head_dim, num_attention_heads);
+        check_fields!(self, MAX_FEATURES: joint_attention_dim, pooled_projection_dim);
         require!(
             self.sample_size.is_multiple_of(self.patch_size),
             "patch_size does not divide sample_size"
@@ -90,68 +79,68 @@ impl checkpoint::Config for Config {
 
 pub struct Mmdit {
     config: Config,
-    patches: Linear,
-    positions: Embedding,
-    time: Embedder,
-    pooled: Embedder,
-    text: Linear,
-    blocks: Vec<Block>,
-    modulations: Modulations,
-    head_steering: Steering,
-    head: Linear,
+    patch_embed: Linear,
+    pos_embed: Embedding,
+    time_embedder: MlpEmbedder,
+    pooled_embedder: MlpEmbedder,
+    context_embedder: Linear,
+    blocks: Vec<JointBlock>,
+    adaln_layers: AdaLnLayers,
+    norm_out: AdaLn,
+    proj_out: Linear,
 }
 
 impl Mmdit {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (width, patch, channels) =
-            (config.hidden_size(), config.patch_size, config.in_channels);
-        let mut modulations = Modulations::new(width, true);
+        let Config { patch_size, in_channels, .. } = *config;
+        let dim = config.hidden_size();
+        let text_dim = config.joint_attention_dim;
+        let embedder =
+            |name, inputs| MlpEmbedder::new(&scope.at("time_text_embed").at(name), inputs, dim);
+        let mut adaln_layers = AdaLnLayers::new(dim, true);
         let block = |index| {
-            block(&scope.at("transformer_blocks").at(index), config, index, &mut modulations)
+            block(&scope.at("transformer_blocks").at(index), config, index, &mut adaln_layers)
         };
+        let patch_scope = scope.at("pos_embed.proj");
+        let pos_shape = [1, config.pos_embed_max_size.pow(2), dim];
         Self {
             config: config.clone(),
-            patches: Linear::over_patches(scope.at("pos_embed.proj"), channels, width, patch),
-            positions: Embedding::named(
-                scope.at("pos_embed"),
-                "pos_embed",
-                &[1, config.pos_embed_max_size.pow(2), width],
-            ),
-            time: Embedder::new(
-                &scope.at("time_text_embed.timestep_embedder"),
-                TIME_FEATURES,
-                width,
-            ),
-            pooled: Embedder::new(
-                &scope.at("time_text_embed.text_embedder"),
-                config.pooled_projection_dim,
-                width,
-            ),
-            text: Linear::new(scope.at("context_embedder"), config.joint_attention_dim, width),
+            patch_embed: Linear::from_conv(patch_scope, in_channels, dim, patch_size),
+            pos_embed: Embedding::named(scope.at("pos_embed"), "pos_embed", &pos_shape),
+            time_embedder: embedder("timestep_embedder", TIMESTEP_DIM),
+            pooled_embedder: embedder("text_embedder", config.pooled_projection_dim),
+            context_embedder: Linear::new(scope.at("context_embedder"), text_dim, dim),
             blocks: (0..config.num_layers).map(block).collect(),
-            head_steering: modulations.closing(scope.at("norm_out.linear")),
-            modulations,
-            head: Linear::new(scope.at("proj_out"), width, patch * patch * channels),
+            norm_out: adaln_layers.continuous(scope.at("norm_out.linear")),
+            adaln_layers,
+            proj_out: Linear::new(scope.at("proj_out"), dim, patch_size.pow(2) * in_channels),
         }
     }
 }
 
-fn block(scope: &Scope, config: &Config, index: usize, modulations: &mut Modulations) -> Block {
-    let (heads, head_width, width) =
-        (config.num_attention_heads, config.attention_head_dim, config.hidden_size());
-    let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: config.qk_norm.is_some() };
-    let (is_dual, mlp) = (config.dual_attention_layers.contains(&index), |name| {
-        Mlp::gelu(&scope.at(name), width, 4 * width)
-    });
-    let image =
-        (modulations.gated(scope.at("norm1.linear"), if is_dual { 3 } else { 2 }), mlp("ff"));
-    let text = match scope.at("norm1_context.linear") {
-        scope if index + 1 == config.num_layers => (vec![modulations.closing(scope)], None),
-        scope => (modulations.gated(scope, 2), Some(mlp("ff_context"))),
+fn block(
+    scope: &Scope,
+    config: &Config,
+    index: usize,
+    adaln_layers: &mut AdaLnLayers,
+) -> JointBlock {
+    let dim = config.hidden_size();
+    let attn = AttentionConfig::new(config.num_attention_heads, config.attention_head_dim);
+    let attn = AttentionConfig { has_qk_norm: config.qk_norm.is_some(), ..attn };
+    let is_dual = config.dual_attention_layers.contains(&index);
+    let mlp = |name| Mlp::gelu(&scope.at(name), dim, 4 * dim);
+    let adaln = adaln_layers.gated(scope.at("norm1.linear"), if is_dual { 3 } else { 2 });
+    let image = StreamLayers { adaln, mlp: mlp("ff") };
+    let text_norm = scope.at("norm1_context.linear");
+    let text = if index + 1 == config.num_layers {
+        StreamLayers { adaln: vec![adaln_layers.continuous(text_norm)], mlp: None }
+    } else {
+        StreamLayers { adaln: adaln_layers.gated(text_norm, 2), mlp: Some(mlp("ff_context")) }
     };
-    let mut block = Block::new(scope, shape, image, text);
-    block.second_attention = is_dual
-        .then(|| (Qkv::new(&scope.at("attn2"), shape), shape.square(scope.at("attn2.to_out.0"))));
+    let mut block = JointBlock::new(scope, attn, image, text);
+    let attn2 = scope.at("attn2");
+    block.attn2 =
+        is_dual.then(|| (QkvProj::new(&attn2, attn), attn.projection(attn2.at("to_out.0"))));
     block
 }
 
@@ -163,44 +152,39 @@ impl Denoiser for Mmdit {
         _: &[Tensor],
         _: &[usize],
     ) -> Result<PreparedPrompt> {
-        let (text, last_repeats) = collapsed(ctx, &conditions["embeds"], 1)?;
-        let pooled =
-            self.pooled.forward(ctx, &ctx.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?)?;
-        Ok(PreparedPrompt {
-            last_repeats,
-            pooled: Some(pooled),
-            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
-        })
+        let (text, last_repeats) = dedup_trailing_rows(ctx, &conditions["embeds"], 1)?;
+        let pooled = ctx.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?;
+        let pooled = Some(self.pooled_embedder.forward(ctx, &pooled)?);
+        let text = self.context_embedder.forward(ctx, &text)?;
+        Ok(PreparedPrompt { last_repeats, pooled, ..PreparedPrompt::new(text) })
     }
 
     fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
-        sinusoids(timestep, 1.0, TIME_FEATURES)
+        timestep_embedding(timestep, 1.0, TIMESTEP_DIM)
     }
 
-    fn modulation(
-        &self,
-        ctx: ForwardContext,
-        moments: &[TimestepCondition],
-    ) -> Result<Vec<Tensor>> {
-        for_moments(ctx, moments, |ctx, TimestepCondition { time, pooled }| {
-            self.modulations.forward(ctx, &self.time.forward(ctx, time)?, pooled)
+    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
+        batched(ctx, batch, |ctx, TimestepCondition { time, pooled }| {
+            self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, time)?, pooled)
         })
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let (side, table) = (self.config.patch_size, self.config.pos_embed_max_size);
-        let (mut parts, mut positions) = (Vec::new(), Vec::new());
+        let Config { patch_size, pos_embed_max_size: size, .. } = self.config;
+        let mut parts = Vec::new();
+        let mut positions = Vec::new();
         for sample in batch {
-            let (down, across) = patches::grid(sample.latent.dims(), side);
-            parts.push(patches::cut(ctx, sample.latent, side)?);
-            // A picture takes the centre of the position table.
-            let centred = |length: usize| (table - length) / 2..(table - length) / 2 + length;
-            positions.push(self.positions.window(ctx, table, centred(down), centred(across))?);
+            let (height, width) = patches::grid(sample.latent.dims(), patch_size);
+            parts.push(patches::patchify(ctx, sample.latent, patch_size)?);
+            // An image takes a centre crop of the position embedding.
+            let centred = |length: usize| (size - length) / 2..(size - length) / 2 + length;
+            positions.push(self.pos_embed.crop(ctx, size, centred(height), centred(width))?);
         }
-        let (mut image, positions) =
-            (Tokens::of_images(ctx, batch, &parts)?, ctx.kernels.concat(&positions, 0)?);
+        let mut image = Tokens::from_images(ctx, batch, &parts)?;
+        let positions = ctx.kernels.concat(&positions, 0)?;
+        let residual = Rows::each(&positions);
         image.hidden =
-            self.patches.added_to(image.ctx(ctx), &image.hidden, Rows::each(&positions), None)?;
+            self.patch_embed.forward_add(image.context(ctx), &image.hidden, residual, None)?;
         Ok(image)
     }
 
@@ -218,11 +202,11 @@ impl Denoiser for Mmdit {
     }
 
     fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
-        patches::join(ctx, &rows, batch, image, self.config.patch_size, Order::ChannelsLast)
+        let rows = self.proj_out.forward(image.context(ctx), &self.norm_out.norm(ctx, image)?)?;
+        patches::unpatchify(ctx, &rows, batch, image, self.config.patch_size, Order::ChannelsLast)
     }
 
     fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
-        self.blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
+        self.blocks[0].image_adaln[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

@@ -1,15 +1,15 @@
 //! Denoisers, and the batches that they take.
 //!
-//! A denoiser works in stages, so that nothing is computed twice: `prepare` for each prompt, `modulation`
-//! for each prompt and timestep, then `embed`, `blocks` and `head` for each latent.
+//! A denoiser works in stages, so that nothing is computed twice: `prepare` for each prompt,
+//! `modulation` for each prompt and timestep, then `embed`, `blocks` and `head` for each latent.
 
+mod adaln;
 pub mod flux;
 pub mod flux2;
 mod joint;
 pub mod mmdit;
 mod patches;
 pub mod qwen_image;
-mod steering;
 mod tokens;
 pub mod wan;
 
@@ -27,21 +27,20 @@ pub type Conditions = BTreeMap<&'static str, Tensor>;
 /// All but `prepare` and `time_features` may be captured as graphs, so they neither upload nor
 /// download.
 pub trait Denoiser: Send + Sync {
-    /// `pictures` are the latents of the pictures that it is shown, on the host.
+    /// `ref_images` are the latents of the input images, on the host.
     fn prepare(
         &self,
         ctx: ForwardContext,
         conditions: &Conditions,
-        pictures: &[Tensor],
+        ref_images: &[Tensor],
         latent_shape: &[usize],
     ) -> Result<PreparedPrompt>;
 
-    /// What stands for a timestep from 0 to 1000 and for any embedded guidance, on the host.
+    /// The sinusoids of a timestep from 0 to 1000 and of any embedded guidance, on the host.
     fn timestep_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor>;
 
-    /// Returns each moment's modulations.
-    fn modulation(&self, ctx: ForwardContext, moments: &[TimestepCondition])
-    -> Result<Vec<Tensor>>;
+    /// Returns, for each condition, the shifts, scales and gates of every AdaLN side by side.
+    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>>;
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens>;
 
@@ -57,24 +56,24 @@ pub trait Denoiser: Send + Sync {
     /// Returns each sample's velocity, in f32.
     fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>>;
 
-    /// A cheap matrix whose change from step to step foretells that of the blocks' output.
+    /// A cheap tensor whose change between steps TeaCache uses to predict the change in the output.
     fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor>;
 }
 
-/// What a denoiser keeps of a prompt and its pictures at one size: all that depends on them alone.
+/// Everything that depends only on a prompt, its input images and the latent size, not on the step.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct PreparedPrompt<T = Tensor> {
     /// A row for each token.
     pub text: T,
     /// How many identical tokens the last row of `text` stands for.
     pub last_repeats: usize,
-    /// `[1, width]`.
+    /// `[1, hidden_size]`.
     pub pooled: Option<T>,
-    /// Rows of patches.
-    pub pictures: Option<T>,
-    /// Rotary positions, with a row for each token.
-    pub text_turns: Option<T>,
-    pub image_turns: Option<T>,
+    /// The input images' latents, with a row for each patch.
+    pub ref_images: Option<T>,
+    /// RoPE's cosines and sines, with a row for each token.
+    pub text_rope: Option<T>,
+    pub image_rope: Option<T>,
     /// How many of the last rows of `text` are only [padding](rollflow_kernels::Attention::padding).
     pub text_padding: Option<T>,
 }
@@ -85,9 +84,9 @@ impl PreparedPrompt {
             text,
             last_repeats: 1,
             pooled: None,
-            pictures: None,
-            text_turns: None,
-            image_turns: None,
+            ref_images: None,
+            text_rope: None,
+            image_rope: None,
             text_padding: None,
         }
     }
@@ -99,21 +98,21 @@ impl<T> PreparedPrompt<T> {
             text: convert(&self.text),
             last_repeats: self.last_repeats,
             pooled: self.pooled.as_ref().map(&mut *convert),
-            pictures: self.pictures.as_ref().map(&mut *convert),
-            text_turns: self.text_turns.as_ref().map(&mut *convert),
-            image_turns: self.image_turns.as_ref().map(&mut *convert),
+            ref_images: self.ref_images.as_ref().map(&mut *convert),
+            text_rope: self.text_rope.as_ref().map(&mut *convert),
+            image_rope: self.image_rope.as_ref().map(&mut *convert),
             text_padding: self.text_padding.as_ref().map(&mut *convert),
         }
     }
 }
 
-/// A prompt at a timestep.
+/// What AdaLN is conditioned on: a timestep's features, and the pooled prompt if there is one.
 pub struct TimestepCondition<'a> {
     pub time: &'a Tensor,
     pub pooled: Option<&'a Tensor>,
 }
 
-/// One latent to denoise. Those in a batch may differ in every field, size included.
+/// One latent to denoise. Samples in a batch may differ in every field, size included.
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
     pub latent: &'a Tensor,
@@ -122,27 +121,31 @@ pub struct Sample<'a> {
     pub modulation: &'a Tensor,
 }
 
-/// A GPU has a graph for each shape, so there a prompt's rows are filled up to a multiple of this. It
-/// is part of every result, since cuBLASLt's order of summation follows the number of rows.
+/// Each shape needs its own CUDA graph, so on a GPU prompts are padded to a multiple of this. Changing
+/// it changes results, since cuBLASLt's summation order depends on the number of rows.
 fn text_bucket(ctx: ForwardContext) -> usize {
     if ctx.kernels.is_gpu() { 64 } else { 1 }
 }
 
-/// Where text has no positions, equal rows stay equal through every block. So a closing run of them,
-/// such as padding that is zero, is carried as one row. Returns the rows, whose number is a
+/// Where text has no positions, equal rows stay equal through every block. So a trailing run of them,
+/// such as zero padding, is carried as one row. Returns the rows, whose number is a
 /// `multiple` if there are enough, and how many tokens the last one stands for.
-fn collapsed(ctx: ForwardContext, text: &Tensor, multiple: usize) -> Result<(Tensor, usize)> {
+fn dedup_trailing_rows(
+    ctx: ForwardContext,
+    text: &Tensor,
+    multiple: usize,
+) -> Result<(Tensor, usize)> {
     let rows = text.to_vec2::<f32>()?;
     let run = rows.iter().rev().take_while(|&row| Some(row) == rows.last()).count();
     let kept = (rows.len() + 1 - run).next_multiple_of(multiple).min(rows.len());
     Ok((ctx.kernels.upload(&text.narrow(0, 0, kept)?)?, rows.len() + 1 - kept))
 }
 
-/// Checks a head's width against the widths of its rotary axes.
-fn check_axes(axes: &[usize], head_width: usize) -> crate::Result<()> {
+/// Checks `axes_dims_rope` against the head dimension.
+fn check_axes(axes: &[usize], head_dim: usize) -> crate::Result<()> {
     let total = axes.iter().fold(0, |total: usize, &axis| total.saturating_add(axis));
     crate::error::require!(
-        total == head_width && axes.iter().all(|axis| axis.is_multiple_of(2)),
+        total == head_dim && axes.iter().all(|axis| axis.is_multiple_of(2)),
         "axes_dims_rope must be even numbers that add up to attention_head_dim"
     );
     Ok(())

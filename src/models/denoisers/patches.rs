@@ -1,7 +1,7 @@
-//! Between latents, `[channels, …, height, width]`, and rows of square patches.
+//! Converts between latents, `[channels, …, height, width]`, and rows of square patches.
 
 use candle_core::{DType, Result};
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Span, Tensor};
 
 use super::{Sample, Tokens};
 use crate::layers::ForwardContext;
@@ -13,43 +13,47 @@ pub enum Order {
     ChannelsLast,
 }
 
-/// The patches down and across one frame.
-pub fn grid(latent_shape: &[usize], side: usize) -> (usize, usize) {
+/// A frame's height and width, in patches.
+pub fn grid(latent_shape: &[usize], patch: usize) -> (usize, usize) {
     let last = latent_shape.len() - 1;
-    (latent_shape[last - 1] / side, latent_shape[last] / side)
+    (latent_shape[last - 1] / patch, latent_shape[last] / patch)
 }
 
-/// Each patch's row and column, in the order of the rows that [`cut`] gives.
-pub fn places((down, across): (usize, usize)) -> impl Iterator<Item = (isize, isize)> {
-    (0..down as isize).flat_map(move |y| (0..across as isize).map(move |x| (y, x)))
+/// Each patch's row and column, in the order of the rows that [`patchify`] gives.
+pub fn positions((height, width): (usize, usize)) -> impl Iterator<Item = (isize, isize)> {
+    (0..height as isize).flat_map(move |y| (0..width as isize).map(move |x| (y, x)))
 }
 
 /// Channels come first in each row.
-pub fn cut(ctx: ForwardContext, latent: &Tensor, side: usize) -> Result<Tensor> {
-    let (channels, (_, across)) = (latent.dim(0)?, grid(latent.dims(), side));
-    let split = latent.reshape((channels, (), side, across, side))?;
-    ctx.kernels.activations(&split.permute((1, 3, 0, 2, 4))?)?.reshape(((), channels * side * side))
+pub fn patchify(ctx: ForwardContext, latent: &Tensor, patch: usize) -> Result<Tensor> {
+    let channels = latent.dim(0)?;
+    let (_, width) = grid(latent.dims(), patch);
+    let split = latent.reshape((channels, (), patch, width, patch))?;
+    ctx.kernels
+        .activations(&split.permute((1, 3, 0, 2, 4))?)?
+        .reshape(((), channels * patch * patch))
 }
 
 /// Each sample's velocity, from the first of its rows in `patches`.
-pub fn join(
+pub fn unpatchify(
     ctx: ForwardContext,
     patches: &Tensor,
     batch: &[Sample],
     image: &Tokens,
-    side: usize,
+    patch: usize,
     order: Order,
 ) -> Result<Vec<Tensor>> {
-    let velocity = |(sample, span): (&Sample, &rollflow_kernels::Span)| {
-        let (channels, (_, across)) = (sample.latent.dim(0)?, grid(sample.latent.dims(), side));
-        let own =
+    let velocity = |(sample, span): (&Sample, &Span)| {
+        let channels = sample.latent.dim(0)?;
+        let (_, width) = grid(sample.latent.dims(), patch);
+        let rows =
             patches.narrow(0, span.rows.start, sample.latent.elem_count() / patches.dim(1)?)?;
         let split = match order {
             Order::ChannelsFirst => {
-                own.reshape(((), across, channels, side, side))?.permute((2, 0, 3, 1, 4))?
+                rows.reshape(((), width, channels, patch, patch))?.permute((2, 0, 3, 1, 4))?
             }
             Order::ChannelsLast => {
-                own.reshape(((), across, side, side, channels))?.permute((4, 0, 2, 1, 3))?
+                rows.reshape(((), width, patch, patch, channels))?.permute((4, 0, 2, 1, 3))?
             }
         };
         ctx.kernels.floats(&split, DType::F32)?.reshape(sample.latent.shape())

@@ -1,20 +1,20 @@
-//! Qwen-Image's transformer (Wu et al., 2025): joint blocks only, with the picture centred on the
+//! Qwen-Image's transformer (Wu et al., 2025): joint blocks only, with the image centred on the
 //! origin and the text running along the diagonal beyond its corner.
 
 use candle_core::Result;
 use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
-use super::joint::{Block, Mlp, Shape};
+use super::adaln::{AdaLn, AdaLnLayers, EPS, MlpEmbedder, TIMESTEP_DIM, batched};
+use super::joint::{AttentionConfig, JointBlock, Mlp, StreamLayers};
 use super::patches::{self, Order};
-use super::steering::{EPS, Embedder, Modulations, Steering, TIME_FEATURES, for_moments};
 use super::{
     Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes,
     text_bucket,
 };
-use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
-use crate::layers::{ForwardContext, Linear, Norm, Rotary, sinusoids};
+use crate::layers::{ForwardContext, Linear, Norm, Rope, timestep_embedding};
 use crate::weights::Scope;
 
 pub const CLASS: Class = Class {
@@ -52,14 +52,9 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let counts = [
-            ("out_channels", self.out_channels),
-            ("num_layers", self.num_layers),
-            ("attention_head_dim", self.attention_head_dim),
-            ("num_attention_heads", self.num_attention_heads),
-        ];
-        check_sizes(MAX_LAYERS, &counts)?;
-        check_sizes(MAX_FEATURES, &[("joint_attention_dim", self.joint_attention_dim)])?;
+        check_fields!(self, MAX_LAYERS: out_channels, num_layers, attention_head_dim,
+            num_attention_heads);
+        check_fields!(self, MAX_FEATURES: joint_attention_dim);
         require!(
             self.in_channels == self.out_channels * self.patch_size.pow(2),
             "in_channels must be a patch of out_channels"
@@ -69,59 +64,53 @@ impl checkpoint::Config for Config {
 }
 
 pub struct QwenImage {
-    patch: usize,
-    patches: Linear,
-    rotary: Rotary,
-    time: Embedder,
-    text_norm: Norm,
-    text: Linear,
-    blocks: Vec<Block>,
-    modulations: Modulations,
-    head_steering: Steering,
-    head: Linear,
+    patch_size: usize,
+    img_in: Linear,
+    rope: Rope,
+    time_embedder: MlpEmbedder,
+    txt_norm: Norm,
+    txt_in: Linear,
+    blocks: Vec<JointBlock>,
+    adaln_layers: AdaLnLayers,
+    norm_out: AdaLn,
+    proj_out: Linear,
 }
 
 impl QwenImage {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (heads, head_width, width) =
-            (config.num_attention_heads, config.attention_head_dim, config.hidden_size());
-        let shape = Shape { heads, head_width, has_bias: true, has_qk_norm: true };
-        let mut modulations = Modulations::new(width, true);
+        let dim = config.hidden_size();
+        let attn = AttentionConfig::new(config.num_attention_heads, config.attention_head_dim);
+        let mut adaln_layers = AdaLnLayers::new(dim, true);
         let block = |index| {
             let scope = scope.at("transformer_blocks").at(index);
-            let [image, text] =
-                [("img_mod.1", "img_mlp"), ("txt_mod.1", "txt_mlp")].map(|(steering, mlp)| {
-                    (
-                        modulations.gated(scope.at(steering), 2),
-                        Mlp::gelu(&scope.at(mlp), width, 4 * width),
-                    )
-                });
-            let mut block = Block::new(&scope, shape, image, (text.0, Some(text.1)));
-            // The last block has weights for its text too, but nothing reads what they give.
+            let mut stream = |modulation, mlp| StreamLayers {
+                adaln: adaln_layers.gated(scope.at(modulation), 2),
+                mlp: Mlp::gelu(&scope.at(mlp), dim, 4 * dim),
+            };
+            let image = stream("img_mod.1", "img_mlp");
+            let mut block = JointBlock::new(&scope, attn, image, stream("txt_mod.1", "txt_mlp"));
+            // The last block has weights for its text too, but nothing reads their output.
             block.text_out_and_mlp.take_if(|_| index + 1 == config.num_layers);
             block
         };
+        let time_scope = scope.at("time_text_embed.timestep_embedder");
         Self {
-            patch: config.patch_size,
-            patches: Linear::new(scope.at("img_in"), config.in_channels, width),
-            rotary: Rotary::in_single_precision(&config.axes_dims_rope, 10_000.0),
-            time: Embedder::new(
-                &scope.at("time_text_embed.timestep_embedder"),
-                TIME_FEATURES,
-                width,
-            ),
-            text_norm: Norm::rms(scope.at("txt_norm"), config.joint_attention_dim, EPS),
-            text: Linear::new(scope.at("txt_in"), config.joint_attention_dim, width),
+            patch_size: config.patch_size,
+            img_in: Linear::new(scope.at("img_in"), config.in_channels, dim),
+            rope: Rope::with_f32_angles(&config.axes_dims_rope, 10_000.0),
+            time_embedder: MlpEmbedder::new(&time_scope, TIMESTEP_DIM, dim),
+            txt_norm: Norm::rms(scope.at("txt_norm"), config.joint_attention_dim, EPS),
+            txt_in: Linear::new(scope.at("txt_in"), config.joint_attention_dim, dim),
             blocks: (0..config.num_layers).map(block).collect(),
-            head_steering: modulations.closing(scope.at("norm_out.linear")),
-            modulations,
-            head: Linear::new(scope.at("proj_out"), width, config.in_channels),
+            norm_out: adaln_layers.continuous(scope.at("norm_out.linear")),
+            adaln_layers,
+            proj_out: Linear::new(scope.at("proj_out"), dim, config.in_channels),
         }
     }
 }
 
 impl Denoiser for QwenImage {
-    /// Masked rows are left out here. Copies of the last row fill a bucket, and no token sees them.
+    /// Masked rows are left out here. Copies of the last row pad to a bucket, and attention skips them.
     fn prepare(
         &self,
         ctx: ForwardContext,
@@ -132,46 +121,43 @@ impl Denoiser for QwenImage {
         let mask = conditions["mask"].to_vec1::<f32>()?;
         let mut kept: Vec<u32> =
             (0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect();
-        let (bucket, tokens) = (text_bucket(ctx), kept.len());
+        let bucket = text_bucket(ctx);
+        let tokens = kept.len();
         kept.resize(tokens.next_multiple_of(bucket), kept.last().copied().unwrap_or(0));
         let padding = Tensor::from_vec(vec![(kept.len() - tokens) as u32], (1, 1))?;
         let text =
-            self.text_norm.forward(ctx, &ctx.kernels.gather(&conditions["embeds"], &kept)?)?;
+            self.txt_norm.forward(ctx, &ctx.kernels.gather(&conditions["embeds"], &kept)?)?;
 
-        let (down, across) = patches::grid(latent_shape, self.patch);
-        let [top, left] = [down, across].map(|length| length.div_ceil(2) as isize);
-        let image = patches::places((down, across)).map(|(y, x)| [0, y - top, x - left]);
-        let corner = (down.max(across) / 2) as isize;
+        let (height, width) = patches::grid(latent_shape, self.patch_size);
+        let [top, left] = [height, width].map(|length| length.div_ceil(2) as isize);
+        let image = patches::positions((height, width)).map(|(y, x)| [0, y - top, x - left]);
+        let corner = (height.max(width) / 2) as isize;
+        let text_positions = kept.iter().map(|&row| [corner + row as isize; 3]);
         Ok(PreparedPrompt {
-            text_turns: Some(
-                self.rotary.turns(ctx, kept.iter().map(|&row| [corner + row as isize; 3]))?,
-            ),
-            image_turns: Some(self.rotary.turns(ctx, image)?),
+            text_rope: Some(self.rope.cos_sin(ctx, text_positions)?),
+            image_rope: Some(self.rope.cos_sin(ctx, image)?),
             text_padding: (bucket > 1)
                 .then(|| ctx.kernels.upload_unrounded(&padding))
                 .transpose()?,
-            ..PreparedPrompt::new(self.text.forward(ctx, &text)?)
+            ..PreparedPrompt::new(self.txt_in.forward(ctx, &text)?)
         })
     }
 
     fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
-        sinusoids(timestep / 1000.0, 1000.0, TIME_FEATURES)
+        timestep_embedding(timestep / 1000.0, 1000.0, TIMESTEP_DIM)
     }
 
-    fn modulation(
-        &self,
-        ctx: ForwardContext,
-        moments: &[TimestepCondition],
-    ) -> Result<Vec<Tensor>> {
-        for_moments(ctx, moments, |ctx, moment| {
-            self.modulations.forward(ctx, &self.time.forward(ctx, moment.time)?, None)
+    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
+        batched(ctx, batch, |ctx, condition| {
+            self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, condition.time)?, None)
         })
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let parts = batch.iter().map(|sample| patches::cut(ctx, sample.latent, self.patch));
-        Tokens::of_images(ctx, batch, &parts.collect::<Result<Vec<_>>>()?)?
-            .through(ctx, &self.patches)
+        let parts =
+            batch.iter().map(|sample| patches::patchify(ctx, sample.latent, self.patch_size));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.img_in)
     }
 
     fn blocks(
@@ -186,11 +172,11 @@ impl Denoiser for QwenImage {
     }
 
     fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let rows = self.head.forward(image.ctx(ctx), &self.head_steering.norm(ctx, image)?)?;
-        patches::join(ctx, &rows, batch, image, self.patch, Order::ChannelsFirst)
+        let rows = self.proj_out.forward(image.context(ctx), &self.norm_out.norm(ctx, image)?)?;
+        patches::unpatchify(ctx, &rows, batch, image, self.patch_size, Order::ChannelsFirst)
     }
 
     fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
-        self.blocks[0].image_steering[0].norm(ctx, &self.embed(ctx, &[sample])?)
+        self.blocks[0].image_adaln[0].norm(ctx, &self.embed(ctx, &[sample])?)
     }
 }

@@ -1,46 +1,45 @@
-//! A batch's tokens, laid end to end with no padding.
+//! A batch's hidden states, packed end to end with no padding.
 
 use std::ops::Range;
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Rows, Span};
+use rollflow_kernels::{Rows, Span, Tensor};
 
 use super::Sample;
 use crate::layers::{ForwardContext, Linear};
 
 #[derive(Clone)]
 pub struct Tokens {
-    /// `[rows, width]`.
+    /// `[rows, hidden_size]`.
     pub hidden: Tensor,
     /// Each sample's rows.
     pub spans: Vec<Span>,
-    /// Each row's rotary position.
-    pub(super) turns: Option<Tensor>,
+    /// Each row's RoPE cosines and sines.
+    pub(super) rope: Option<Tensor>,
     /// How many of each sample's last rows no token attends to.
     pub(super) padding: Option<Tensor>,
-    /// Each row's place in `steering`.
-    pub(super) contexts: Vec<u32>,
+    /// Each token's row in `modulation`.
+    pub(super) modulation_rows: Vec<u32>,
     /// The modulations of each distinct pair of prompt and timestep in the batch.
-    steering: Tensor,
+    modulation: Tensor,
 }
 
-/// The first sample with each distinct steering, and for every sample which of those is its own.
+/// The first sample with each distinct modulation, and every sample's index in that list.
 fn distinct<'a>(batch: &[Sample<'a>]) -> (Vec<Sample<'a>>, Vec<usize>) {
-    let mut firsts: Vec<Sample> = Vec::new();
+    let mut unique: Vec<Sample> = Vec::new();
     let find_or_add = |sample: &Sample<'a>| {
         let same = |known: &Sample| known.modulation.id() == sample.modulation.id();
-        firsts.iter().position(same).unwrap_or_else(|| {
-            firsts.push(*sample);
-            firsts.len() - 1
+        unique.iter().position(same).unwrap_or_else(|| {
+            unique.push(*sample);
+            unique.len() - 1
         })
     };
-    let numbers = batch.iter().map(find_or_add).collect();
-    (firsts, numbers)
+    let indices = batch.iter().map(find_or_add).collect();
+    (unique, indices)
 }
 
-/// Joins parts that are either all there or all absent.
-fn joined<'a>(
+/// Concatenates parts that are either all there or all absent.
+pub(super) fn concat_if_present<'a>(
     ctx: ForwardContext,
     parts: impl Iterator<Item = Option<&'a Tensor>>,
 ) -> Result<Option<Tensor>> {
@@ -49,154 +48,156 @@ fn joined<'a>(
 
 impl Tokens {
     /// Tokens in which sample `i` has the rows of `parts[i]`.
-    pub(super) fn of_images(
+    pub(super) fn from_images(
         ctx: ForwardContext,
         batch: &[Sample],
         parts: &[Tensor],
     ) -> Result<Self> {
-        let (firsts, numbers) = distinct(batch);
-        let steering = firsts.iter().map(|sample| sample.modulation).collect::<Vec<_>>();
+        let (unique, indices) = distinct(batch);
+        let modulation = unique.iter().map(|sample| sample.modulation).collect::<Vec<_>>();
+        let ropes = batch.iter().map(|sample| sample.prompt.image_rope.as_ref());
         let mut tokens = Self {
             hidden: ctx.kernels.concat(parts, 0)?,
             spans: Vec::new(),
-            turns: joined(ctx, batch.iter().map(|sample| sample.prompt.image_turns.as_ref()))?,
+            rope: concat_if_present(ctx, ropes)?,
             padding: None,
-            contexts: Vec::new(),
-            steering: ctx.kernels.concat(&steering, 0)?,
+            modulation_rows: Vec::new(),
+            modulation: ctx.kernels.concat(&modulation, 0)?,
         };
-        for (part, number) in parts.iter().zip(numbers) {
-            tokens.push(part.dim(0)?, 1, number * steering[0].dim(0)?);
+        for (part, index) in parts.iter().zip(indices) {
+            tokens.push(part.dim(0)?, 1, index * modulation[0].dim(0)?);
         }
         Ok(tokens)
     }
 
-    /// The text beside these images. Samples with one steering share rows until they meet them.
+    /// The text stream for these images. Samples with one modulation share rows until [`Self::unshare`].
     pub(super) fn prompts(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Self> {
-        let (firsts, numbers) = distinct(batch);
-        let prompts = || firsts.iter().map(|sample| sample.prompt);
-        let hidden = ctx.kernels.concat(&prompts().map(|own| &own.text).collect::<Vec<_>>(), 0)?;
-        let mut tokens =
-            self.emptied(hidden, joined(ctx, prompts().map(|own| own.text_turns.as_ref()))?);
-        for (number, prompt) in prompts().enumerate() {
-            tokens.push(prompt.text.dim(0)?, prompt.last_repeats, number);
+        let (unique, indices) = distinct(batch);
+        let prompts = || unique.iter().map(|sample| sample.prompt);
+        let hidden =
+            ctx.kernels.concat(&prompts().map(|prompt| &prompt.text).collect::<Vec<_>>(), 0)?;
+        let rope = concat_if_present(ctx, prompts().map(|prompt| prompt.text_rope.as_ref()))?;
+        let mut tokens = self.with_rows(hidden, rope);
+        for (index, prompt) in prompts().enumerate() {
+            tokens.push(prompt.text.dim(0)?, prompt.last_repeats, index);
         }
         tokens.padding =
-            joined(ctx, batch.iter().map(|sample| sample.prompt.text_padding.as_ref()))?;
-        tokens.spans = numbers.iter().map(|&number| tokens.spans[number].clone()).collect();
+            concat_if_present(ctx, batch.iter().map(|sample| sample.prompt.text_padding.as_ref()))?;
+        tokens.spans = indices.iter().map(|&index| tokens.spans[index].clone()).collect();
         Ok(tokens)
     }
 
-    fn emptied(&self, hidden: Tensor, turns: Option<Tensor>) -> Self {
+    fn with_rows(&self, hidden: Tensor, rope: Option<Tensor>) -> Self {
         Self {
             hidden,
             spans: Vec::new(),
-            turns,
+            rope,
             padding: self.padding.clone(),
-            contexts: Vec::new(),
-            steering: self.steering.clone(),
+            modulation_rows: Vec::new(),
+            modulation: self.modulation.clone(),
         }
     }
 
-    fn push(&mut self, length: usize, last_repeats: usize, context: usize) {
-        let start = self.contexts.len();
+    fn push(&mut self, length: usize, last_repeats: usize, modulation_row: usize) {
+        let start = self.modulation_rows.len();
         self.spans.push(Span { rows: start..start + length, last_repeats });
-        self.contexts.resize(start + length, context as u32);
+        self.modulation_rows.resize(start + length, modulation_row as u32);
     }
 
-    pub(super) fn through(mut self, ctx: ForwardContext, layer: &Linear) -> Result<Self> {
-        self.hidden = layer.forward(self.ctx(ctx), &self.hidden)?;
+    pub(super) fn project(mut self, ctx: ForwardContext, layer: &Linear) -> Result<Self> {
+        self.hidden = layer.forward(self.context(ctx), &self.hidden)?;
         Ok(self)
     }
 
-    /// The tokens that `choose` picks of each sample, given how many that has.
+    /// One rank's tokens of each sample. `local_range` is given the sample's length.
     pub fn shard(
         &self,
         ctx: ForwardContext,
-        choose: impl Fn(usize) -> Range<usize>,
+        local_range: impl Fn(usize) -> Range<usize>,
     ) -> Result<Self> {
-        let chosen = self.spans.iter().map(|Span { rows, .. }| {
-            let own = choose(rows.len());
-            rows.start + own.start..rows.start + own.end
+        let ranges = self.spans.iter().map(|Span { rows, .. }| {
+            let local = local_range(rows.len());
+            rows.start + local.start..rows.start + local.end
         });
         let take = |x: &Tensor| {
-            let parts = chosen.clone().map(|rows| x.narrow(0, rows.start, rows.len()));
+            let parts = ranges.clone().map(|rows| x.narrow(0, rows.start, rows.len()));
             ctx.kernels.concat(&parts.collect::<Result<Vec<_>>>()?, 0)
         };
         let mut part =
-            self.emptied(take(&self.hidden)?, self.turns.as_ref().map(take).transpose()?);
-        for rows in chosen {
-            part.spans.push(Span::from(part.contexts.len()..part.contexts.len() + rows.len()));
-            part.contexts.extend(&self.contexts[rows]);
+            self.with_rows(take(&self.hidden)?, self.rope.as_ref().map(take).transpose()?);
+        for rows in ranges {
+            let start = part.modulation_rows.len();
+            part.spans.push(Span::from(start..start + rows.len()));
+            part.modulation_rows.extend(&self.modulation_rows[rows]);
         }
         Ok(part)
     }
 
-    /// Each sample's values.
+    /// Each sample's hidden states.
     pub fn per_sample(&self) -> Result<Vec<Tensor>> {
-        self.spans.iter().map(|own| self.hidden.narrow(0, own.rows.start, own.rows.len())).collect()
+        self.spans
+            .iter()
+            .map(|span| self.hidden.narrow(0, span.rows.start, span.rows.len()))
+            .collect()
     }
 
     /// Gives every sample rows of its own.
     pub(super) fn unshare(&mut self, ctx: ForwardContext) -> Result<()> {
-        if !self.spans.iter().flat_map(|span| span.rows.clone()).eq(0..self.contexts.len()) {
-            *self = Self::join(ctx, &[self])?;
+        if !self.spans.iter().flat_map(|span| span.rows.clone()).eq(0..self.modulation_rows.len()) {
+            *self = Self::concat(ctx, &[self])?;
         }
         Ok(())
     }
 
     /// One stream, in which each sample has its rows of all `streams` in turn.
-    pub(super) fn join(ctx: ForwardContext, streams: &[&Self]) -> Result<Self> {
+    pub(super) fn concat(ctx: ForwardContext, streams: &[&Self]) -> Result<Self> {
         let samples = 0..streams[0].spans.len();
         let gather = |field: fn(&Self) -> Option<&Tensor>| {
             let mut parts = Vec::new();
-            for (sample, stream) in
-                samples.clone().flat_map(|at| streams.iter().map(move |own| (at, own)))
-            {
-                let rows = &stream.spans[sample].rows;
-                parts.push(
-                    field(stream).map(|all| all.narrow(0, rows.start, rows.len())).transpose()?,
-                );
+            for sample in samples.clone() {
+                for stream in streams {
+                    let rows = &stream.spans[sample].rows;
+                    let part = field(stream).map(|x| x.narrow(0, rows.start, rows.len()));
+                    parts.push(part.transpose()?);
+                }
             }
-            joined(ctx, parts.iter().map(Option::as_ref))
+            concat_if_present(ctx, parts.iter().map(Option::as_ref))
         };
-        let hidden = gather(|own| Some(&own.hidden))?.unwrap_or_else(|| streams[0].hidden.clone());
-        let mut tokens = streams[0].emptied(hidden, gather(|own| own.turns.as_ref())?);
+        let hidden =
+            gather(|stream| Some(&stream.hidden))?.unwrap_or_else(|| streams[0].hidden.clone());
+        let mut tokens = streams[0].with_rows(hidden, gather(|stream| stream.rope.as_ref())?);
         for sample in samples {
             let spans: Vec<&Span> = streams.iter().map(|stream| &stream.spans[sample]).collect();
-            let (length, last) =
-                (spans.iter().map(|span| span.rows.len()).sum(), spans[spans.len() - 1]);
-            tokens.push(
-                length,
-                last.last_repeats,
-                streams[0].contexts[spans[0].rows.start] as usize,
-            );
+            let length = spans.iter().map(|span| span.rows.len()).sum();
+            let modulation_row = streams[0].modulation_rows[spans[0].rows.start] as usize;
+            tokens.push(length, spans[spans.len() - 1].last_repeats, modulation_row);
         }
         Ok(tokens)
     }
 
-    /// Takes its values back from a stream that it was [joined](Self::join) into first.
-    pub(super) fn leave(&mut self, ctx: ForwardContext, joined: &Self) -> Result<()> {
-        let own = |(own, whole): (&Span, &Span)| {
-            joined.hidden.narrow(0, whole.rows.start, own.rows.len())
+    /// Takes the hidden states back from `joined`, a [concatenation](Self::concat) that starts with `self`.
+    pub(super) fn split_from(&mut self, ctx: ForwardContext, joined: &Self) -> Result<()> {
+        let take = |(span, joined_span): (&Span, &Span)| {
+            joined.hidden.narrow(0, joined_span.rows.start, span.rows.len())
         };
-        let parts = self.spans.iter().zip(&joined.spans).map(own).collect::<Result<Vec<_>>>()?;
+        let parts = self.spans.iter().zip(&joined.spans).map(take).collect::<Result<Vec<_>>>()?;
         self.hidden = ctx.kernels.concat(&parts, 0)?;
         Ok(())
     }
 
-    /// The pass for layers that these tokens go through.
-    pub(super) fn ctx<'a>(&'a self, ctx: ForwardContext<'a>) -> ForwardContext<'a> {
+    /// The context for layers that these tokens go through.
+    pub(super) fn context<'a>(&'a self, ctx: ForwardContext<'a>) -> ForwardContext<'a> {
         ctx.with_spans(&self.spans)
     }
 
-    /// One of the modulation vectors, with a row for each context.
-    pub(super) fn steering(&self, vector: usize) -> Result<Tensor> {
-        let width = self.hidden.dim(1)?;
-        self.steering.narrow(1, vector * width, width)
+    /// One of the modulation vectors, with a row for each distinct prompt and timestep.
+    pub(super) fn modulation(&self, vector: usize) -> Result<Tensor> {
+        let dim = self.hidden.dim(1)?;
+        self.modulation.narrow(1, vector * dim, dim)
     }
 
-    /// Deals a table with one row for each context out to the tokens.
-    pub(super) fn by_context<'a>(&'a self, table: &'a Tensor) -> Rows<'a> {
-        Rows::indexed(table, &self.contexts)
+    /// Indexes a result of [`Self::modulation`] by token.
+    pub(super) fn per_token<'a>(&'a self, vectors: &'a Tensor) -> Rows<'a> {
+        Rows::indexed(vectors, &self.modulation_rows)
     }
 }

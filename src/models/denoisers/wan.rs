@@ -1,20 +1,20 @@
-//! WAN's transformer (Wan Team, 2025): attention among all of a clip's patches, then across to the
-//! text, which no block changes.
+//! WAN's transformer (Wan Team, 2025): self-attention over all of a video's patches, then
+//! cross-attention to the text, which no block changes.
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Activation, Attention, Rows, Stream};
+use rollflow_kernels::{Activation, Attention, Rows, Stream, Tensor};
 use serde::Deserialize;
 
-use super::joint::{Heads, Mlp};
+use super::adaln::{AdaLn, EPS, MlpEmbedder, batched};
+use super::joint::{Mlp, Qkv};
 use super::patches::{self, Order};
-use super::steering::{EPS, Embedder, Steering, for_moments};
 use super::{
-    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, collapsed, text_bucket,
+    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, dedup_trailing_rows,
+    text_bucket,
 };
-use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
-use crate::layers::{ForwardContext, Linear, Norm, Rotary, Vector, sinusoids};
+use crate::layers::{ForwardContext, Linear, Norm, Rope, Vector, timestep_embedding};
 use crate::weights::Scope;
 
 pub const PATCH: usize = 2;
@@ -57,21 +57,9 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let counts = [
-            ("in_channels", self.in_channels),
-            ("out_channels", self.out_channels),
-            ("num_layers", self.num_layers),
-            ("attention_head_dim", self.attention_head_dim),
-            ("num_attention_heads", self.num_attention_heads),
-            ("freq_dim", self.freq_dim),
-        ];
-        check_sizes(MAX_LAYERS, &counts)?;
-        let widths = [
-            ("text_dim", self.text_dim),
-            ("ffn_dim", self.ffn_dim),
-            ("rope_max_seq_len", self.rope_max_seq_len),
-        ];
-        check_sizes(MAX_FEATURES, &widths)?;
+        check_fields!(self, MAX_LAYERS: in_channels, out_channels, num_layers, attention_head_dim,
+            num_attention_heads, freq_dim);
+        check_fields!(self, MAX_FEATURES: text_dim, ffn_dim, rope_max_seq_len);
         require!(
             self.attention_head_dim.is_multiple_of(2) && self.freq_dim.is_multiple_of(2),
             "attention_head_dim and freq_dim must be even"
@@ -90,225 +78,210 @@ pub fn published_name(stored: &str) -> Option<String> {
 
 pub struct Wan {
     config: Config,
-    patches: Linear,
-    rotary: Rotary,
-    time: Embedder,
-    time_projection: Linear,
-    text: Embedder,
+    patch_embedding: Linear,
+    rope: Rope,
+    time_embedder: MlpEmbedder,
+    time_proj: Linear,
+    text_embedder: MlpEmbedder,
     blocks: Vec<Block>,
-    head_table: Vector,
-    head: Linear,
+    scale_shift_table: Vector,
+    proj_out: Linear,
 }
 
 struct Block {
     /// Added to the projected time, which all blocks share.
-    table: Vector,
-    within: Projections,
-    across_norm: Norm,
-    across: Projections,
-    mlp: Mlp,
+    scale_shift_table: Vector,
+    attn1: WanAttention,
+    norm2: Norm,
+    attn2: WanAttention,
+    ffn: Mlp,
 }
 
-/// Its norms span all heads together.
-struct Projections {
-    query: Linear,
-    key: Linear,
-    value: Linear,
-    out: Linear,
-    query_norm: Norm,
-    key_norm: Norm,
+/// An attention layer's weights. The QK norms span all heads together (`rms_norm_across_heads`).
+struct WanAttention {
+    to_q: Linear,
+    to_k: Linear,
+    to_v: Linear,
+    to_out: Linear,
+    norm_q: Norm,
+    norm_k: Norm,
 }
 
-impl Projections {
-    fn new(scope: &Scope, width: usize) -> Self {
-        let [query, key, value, out] = ["to_q", "to_k", "to_v", "to_out.0"]
-            .map(|name| Linear::new(scope.at(name), width, width));
-        let [query_norm, key_norm] =
-            ["norm_q", "norm_k"].map(|name| Norm::rms(scope.at(name), width, EPS));
-        Self { query, key, value, out, query_norm, key_norm }
+impl WanAttention {
+    fn new(scope: &Scope, dim: usize) -> Self {
+        let [to_q, to_k, to_v, to_out] =
+            ["to_q", "to_k", "to_v", "to_out.0"].map(|name| Linear::new(scope.at(name), dim, dim));
+        let [norm_q, norm_k] = ["norm_q", "norm_k"].map(|name| Norm::rms(scope.at(name), dim, EPS));
+        Self { to_q, to_k, to_v, to_out, norm_q, norm_k }
     }
 
-    fn queries(&self, ctx: ForwardContext, x: &Tensor, turns: Option<&Tensor>) -> Result<Tensor> {
-        self.query_norm.in_parts(ctx, &self.query.forward(ctx, x)?, 1, turns)
+    fn queries(&self, ctx: ForwardContext, x: &Tensor, rope: Option<&Tensor>) -> Result<Tensor> {
+        self.norm_q.per_head(ctx, &self.to_q.forward(ctx, x)?, 1, rope)
     }
 
     fn keys_and_values(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
-        turns: Option<&Tensor>,
+        rope: Option<&Tensor>,
     ) -> Result<[Tensor; 2]> {
-        Ok([
-            self.key_norm.in_parts(ctx, &self.key.forward(ctx, x)?, 1, turns)?,
-            self.value.forward(ctx, x)?,
-        ])
+        let key = self.norm_k.per_head(ctx, &self.to_k.forward(ctx, x)?, 1, rope)?;
+        Ok([key, self.to_v.forward(ctx, x)?])
     }
 }
 
 impl Wan {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (width, embedder) = (config.hidden_size(), scope.at("condition_embedder"));
+        let dim = config.hidden_size();
+        let table = |scope: &Scope, vectors| {
+            Vector::new(&scope.in_f32(), "scale_shift_table", &[1, vectors, dim])
+        };
         let block = |index| {
             let scope = scope.at("blocks").at(index);
             Block {
-                table: Vector::new(
-                    &scope.in_f32(),
-                    "scale_shift_table",
-                    &[1, BLOCK_VECTORS, width],
-                ),
-                within: Projections::new(&scope.at("attn1"), width),
-                across_norm: Norm::layer(scope.at("norm2").in_f32(), width, EPS),
-                across: Projections::new(&scope.at("attn2"), width),
-                mlp: Mlp::gelu(&scope.at("ffn"), width, config.ffn_dim),
+                scale_shift_table: table(&scope, BLOCK_VECTORS),
+                attn1: WanAttention::new(&scope.at("attn1"), dim),
+                norm2: Norm::layer(scope.at("norm2").in_f32(), dim, EPS),
+                attn2: WanAttention::new(&scope.at("attn2"), dim),
+                ffn: Mlp::gelu(&scope.at("ffn"), dim, config.ffn_dim),
             }
         };
+        let embedder = |name| scope.at("condition_embedder").at(name);
+        let time_scope = embedder("time_embedder").in_f32();
+        let patch_shape = [dim, config.in_channels, 1, PATCH, PATCH];
         let spatial = 2 * (config.attention_head_dim / 6);
+        let axes_dims = [config.attention_head_dim - 2 * spatial, spatial, spatial];
         Self {
             config: config.clone(),
-            patches: Linear::shaped(
-                scope.at("patch_embedding"),
-                &[width, config.in_channels, 1, PATCH, PATCH],
-            ),
-            rotary: Rotary::new(
-                &[config.attention_head_dim - 2 * spatial, spatial, spatial],
-                10_000.0,
-            ),
-            time: Embedder::new(&embedder.at("time_embedder").in_f32(), config.freq_dim, width),
-            time_projection: Linear::new(embedder.at("time_proj"), width, BLOCK_VECTORS * width),
-            text: Embedder::with(
-                &embedder.at("text_embedder"),
-                config.text_dim,
-                width,
-                true,
-                Activation::GeluTanh,
-            ),
+            patch_embedding: Linear::with_shape(scope.at("patch_embedding"), &patch_shape),
+            rope: Rope::new(&axes_dims, 10_000.0),
+            time_embedder: MlpEmbedder::new(&time_scope, config.freq_dim, dim),
+            time_proj: Linear::new(embedder("time_proj"), dim, BLOCK_VECTORS * dim),
+            text_embedder: MlpEmbedder::new(&embedder("text_embedder"), config.text_dim, dim)
+                .with_activation(Activation::GeluTanh),
             blocks: (0..config.num_layers).map(block).collect(),
-            head_table: Vector::new(&scope.in_f32(), "scale_shift_table", &[1, 2, width]),
-            head: Linear::new(scope.at("proj_out"), width, PATCH * PATCH * config.out_channels),
+            scale_shift_table: table(scope, 2),
+            proj_out: Linear::new(scope.at("proj_out"), dim, PATCH * PATCH * config.out_channels),
         }
     }
 
-    /// Whether a picture comes as more channels of every patch, rather than as the first frame.
-    fn has_picture_channels(&self) -> bool {
+    /// Whether the input image comes as more channels of every patch, rather than as the first frame.
+    fn has_image_channels(&self) -> bool {
         self.config.in_channels > self.config.out_channels
     }
 }
 
 impl Block {
-    /// `text` has this block's keys and values at `2 · number` widths and the next.
+    /// `text` holds every block's cross-attention keys and values side by side.
     fn forward(
         &self,
         ctx: ForwardContext,
-        number: usize,
+        index: usize,
         image: &mut Tokens,
         text: &Tokens,
         attention: Attention,
     ) -> Result<()> {
-        let steering =
-            |sub_layer: usize| Steering::starting_at(BLOCK_VECTORS * number + 3 * sub_layer);
-        let heads = {
-            let (ctx, x, turns) =
-                (image.ctx(ctx), steering(0).norm(ctx, image)?, image.turns.as_ref());
-            let [key, value] = self.within.keys_and_values(ctx, &x, turns)?;
-            Heads { query: Some(self.within.queries(ctx, &x, turns)?), key, value }
+        let adaln = |sub_layer: usize| AdaLn::starting_at(BLOCK_VECTORS * index + 3 * sub_layer);
+        let qkv = {
+            let ctx = image.context(ctx);
+            let x = adaln(0).norm(ctx, image)?;
+            let [key, value] = self.attn1.keys_and_values(ctx, &x, image.rope.as_ref())?;
+            Qkv { query: Some(self.attn1.queries(ctx, &x, image.rope.as_ref())?), key, value }
         };
-        let mixed = heads.attend(ctx, image, attention)?;
-        steering(0).add(ctx, image, &self.within.out, &mixed)?;
+        let attended = qkv.attend(ctx, image, attention)?;
+        adaln(0).add(ctx, image, &self.attn1.to_out, &attended)?;
 
         image.hidden = {
-            let (ctx, width) = (image.ctx(ctx), image.hidden.dim(1)?);
+            let ctx = image.context(ctx);
+            let dim = image.hidden.dim(1)?;
+            let normed = self.norm2.forward(ctx, &image.hidden)?;
             let stream = Stream {
-                query: Some(&self.across.queries(
-                    ctx,
-                    &self.across_norm.forward(ctx, &image.hidden)?,
-                    None,
-                )?),
-                key: &text.hidden.narrow(1, 2 * number * width, width)?,
-                value: &text.hidden.narrow(1, (2 * number + 1) * width, width)?,
+                query: Some(&self.attn2.queries(ctx, &normed, None)?),
+                key: &text.hidden.narrow(1, 2 * index * dim, dim)?,
+                value: &text.hidden.narrow(1, (2 * index + 1) * dim, dim)?,
                 spans: &text.spans,
             };
-            let mixed =
-                ctx.attention(&[stream], Attention { queries: Some(&image.spans), ..attention })?;
-            self.across.out.added_to(ctx, &mixed[0], Rows::each(&image.hidden), None)?
+            drop(normed);
+            let op = Attention { queries: Some(&image.spans), ..attention };
+            let attended = ctx.attention(&[stream], op)?;
+            self.attn2.to_out.forward_add(ctx, &attended[0], Rows::each(&image.hidden), None)?
         };
-        self.mlp.forward(ctx, image, steering(1))
+        self.ffn.forward(ctx, image, adaln(1))
     }
 }
 
 impl Denoiser for Wan {
-    /// What is kept of the text is every block's keys and values, side by side.
+    /// The prepared text is every block's cross-attention keys and values, side by side.
     fn prepare(
         &self,
         ctx: ForwardContext,
         conditions: &Conditions,
-        pictures: &[Tensor],
+        ref_images: &[Tensor],
         latent_shape: &[usize],
     ) -> Result<PreparedPrompt> {
-        let (text, last_repeats) = collapsed(ctx, &conditions["embeds"], text_bucket(ctx))?;
-        let text = self.text.forward(ctx, &text)?;
-        let parts = self.blocks.iter().map(|block| block.across.keys_and_values(ctx, &text, None));
+        let (text, last_repeats) =
+            dedup_trailing_rows(ctx, &conditions["embeds"], text_bucket(ctx))?;
+        let text = self.text_embedder.forward(ctx, &text)?;
+        let parts = self.blocks.iter().map(|block| block.attn2.keys_and_values(ctx, &text, None));
         let parts = parts.collect::<Result<Vec<_>>>()?;
-        let places = (0..latent_shape[1] as isize).flat_map(|frame| {
-            patches::places(patches::grid(latent_shape, PATCH)).map(move |(y, x)| [frame, y, x])
+        let positions = (0..latent_shape[1] as isize).flat_map(|frame| {
+            patches::positions(patches::grid(latent_shape, PATCH)).map(move |(y, x)| [frame, y, x])
         });
+        let ref_image = ref_images.first().map(|image| patches::patchify(ctx, image, PATCH));
         Ok(PreparedPrompt {
             last_repeats,
-            pictures: pictures
-                .first()
-                .map(|picture| patches::cut(ctx, picture, PATCH))
-                .transpose()?,
-            image_turns: Some(self.rotary.turns(ctx, places)?),
+            ref_images: ref_image.transpose()?,
+            image_rope: Some(self.rope.cos_sin(ctx, positions)?),
             ..PreparedPrompt::new(ctx.kernels.concat(parts.as_flattened(), 1)?)
         })
     }
 
     /// The second row is for the patches of a given first frame, which have no noise.
     fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
-        let features = |timestep| sinusoids(timestep, 1.0, self.config.freq_dim);
+        let features = |timestep| timestep_embedding(timestep, 1.0, self.config.freq_dim);
         Tensor::cat(&[features(timestep)?, features(0.0)?], 0)
     }
 
     /// Each block's vectors, then the head's two, then the embedded time itself.
-    fn modulation(
-        &self,
-        ctx: ForwardContext,
-        moments: &[TimestepCondition],
-    ) -> Result<Vec<Tensor>> {
-        for_moments(ctx, moments, |ctx, moment| {
-            // As in diffusers, the embedded time is rounded, and its sums with the tables are not.
+    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
+        batched(ctx, batch, |ctx, condition| {
+            // As in diffusers, the embedded time is rounded, and its sums with `scale_shift_table` are not.
             let kernels = ctx.kernels;
-            let time = kernels.activations(&self.time.forward(ctx, moment.time)?)?;
+            let time = kernels.activations(&self.time_embedder.forward(ctx, condition.time)?)?;
             let shared =
-                self.time_projection.forward(ctx, &kernels.activate(&time, Activation::Silu)?)?;
+                self.time_proj.forward(ctx, &kernels.activate(&time, Activation::Silu)?)?;
             let twice = kernels.concat(&[&time, &time], 1)?;
-            let sums = self
-                .blocks
-                .iter()
-                .map(|block| (&block.table, &shared))
-                .chain([(&self.head_table, &twice)]);
-            let sums = sums.map(|(table, x)| kernels.add(&table.repeated(ctx, x.dim(0)?)?, x));
+            let blocks = self.blocks.iter().map(|block| (&block.scale_shift_table, &shared));
+            let sums = blocks.chain([(&self.scale_shift_table, &twice)]);
+            let sums = sums.map(|(table, x)| kernels.add(&table.broadcast(ctx, x.dim(0)?)?, x));
             kernels.concat(&sums.chain([Ok(time.clone())]).collect::<Result<Vec<_>>>()?, 1)
         })
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
         let part = |sample: &Sample| {
-            let own = patches::cut(ctx, sample.latent, PATCH)?;
-            let Some(picture) = &sample.prompt.pictures else { return Ok(own) };
-            let (given, all) = (picture.dim(0)?, own.dim(0)?);
-            match self.has_picture_channels() {
-                true => ctx.kernels.concat(&[&own, picture], 1),
-                false if given == all => Ok(picture.clone()),
-                false => ctx.kernels.concat(&[picture, &own.narrow(0, given, all - given)?], 0),
+            let latent = patches::patchify(ctx, sample.latent, PATCH)?;
+            let Some(ref_image) = &sample.prompt.ref_images else { return Ok(latent) };
+            let given = ref_image.dim(0)?;
+            let total = latent.dim(0)?;
+            match self.has_image_channels() {
+                true => ctx.kernels.concat(&[&latent, ref_image], 1),
+                false if given == total => Ok(ref_image.clone()),
+                false => {
+                    ctx.kernels.concat(&[ref_image, &latent.narrow(0, given, total - given)?], 0)
+                }
             }
         };
         let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
-        let mut image = Tokens::of_images(ctx, batch, &parts)?.through(ctx, &self.patches)?;
-        for (sample, span) in
-            batch.iter().zip(&image.spans).filter(|_| !self.has_picture_channels())
-        {
-            let given = sample.prompt.pictures.as_ref().map_or(Ok(0), |picture| picture.dim(0))?;
-            image.contexts[span.rows.start..][..given].iter_mut().for_each(|row| *row += 1);
+        let mut image =
+            Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.patch_embedding)?;
+        if !self.has_image_channels() {
+            // A given first frame takes the second row of modulations, which is for timestep 0.
+            for (sample, span) in batch.iter().zip(&image.spans) {
+                let given = sample.prompt.ref_images.as_ref().map_or(Ok(0), |x| x.dim(0))?;
+                let rows = &mut image.modulation_rows[span.rows.start..][..given];
+                rows.iter_mut().for_each(|row| *row += 1);
+            }
         }
         Ok(image)
     }
@@ -323,30 +296,19 @@ impl Denoiser for Wan {
         let text = image.prompts(ctx, batch)?;
         let attention =
             Attention::new(self.config.num_attention_heads, self.config.attention_head_dim);
-        self.blocks
-            .iter()
-            .enumerate()
-            .try_for_each(|(number, block)| block.forward(ctx, number, image, &text, attention))
+        let mut blocks = self.blocks.iter().enumerate();
+        blocks.try_for_each(|(index, block)| block.forward(ctx, index, image, &text, attention))
     }
 
     fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>> {
-        let x = Steering::starting_at(BLOCK_VECTORS * self.blocks.len()).norm(ctx, image)?;
-        patches::join(
-            ctx,
-            &self.head.forward(image.ctx(ctx), &x)?,
-            batch,
-            image,
-            PATCH,
-            Order::ChannelsLast,
-        )
+        let x = AdaLn::starting_at(BLOCK_VECTORS * self.blocks.len()).norm(ctx, image)?;
+        let rows = self.proj_out.forward(image.context(ctx), &x)?;
+        patches::unpatchify(ctx, &rows, batch, image, PATCH, Order::ChannelsLast)
     }
 
     fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor> {
-        let width = self.config.hidden_size();
-        ctx.kernels.activations(&sample.modulation.narrow(0, 0, 1)?.narrow(
-            1,
-            sample.modulation.dim(1)? - width,
-            width,
-        )?)
+        let dim = self.config.hidden_size();
+        let row = sample.modulation.narrow(0, 0, 1)?;
+        ctx.kernels.activations(&row.narrow(1, row.dim(1)? - dim, dim)?)
     }
 }

@@ -1,12 +1,11 @@
 //! CLIP's text encoder.
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Attention, Rows};
+use rollflow_kernels::{Attention, Rows, Tensor};
 use serde::Deserialize;
 
 use super::activation::HiddenAct;
-use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
 use crate::layers::{Embedding, ForwardContext, Linear, Norm, SelfAttention};
 use crate::weights::Scope;
@@ -44,16 +43,10 @@ pub struct Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let (layers, heads) = (self.num_hidden_layers, self.num_attention_heads);
-        check_sizes(MAX_LAYERS, &[("num_hidden_layers", layers), ("num_attention_heads", heads)])?;
-        let widths = [
-            ("vocab_size", self.vocab_size),
-            ("hidden_size", self.hidden_size),
-            ("projection_dim", self.projection_dim),
-            ("max_position_embeddings", self.max_position_embeddings),
-            ("intermediate_size", self.intermediate_size),
-        ];
-        check_sizes(MAX_FEATURES, &widths)?;
+        let heads = self.num_attention_heads;
+        check_fields!(self, MAX_LAYERS: num_hidden_layers, num_attention_heads);
+        check_fields!(self, MAX_FEATURES: vocab_size, hidden_size, projection_dim,
+            max_position_embeddings, intermediate_size);
         require!(
             self.hidden_size.is_multiple_of(heads),
             "hidden_size does not divide into {heads} heads (num_attention_heads)"
@@ -74,73 +67,68 @@ pub fn published_name(stored: &str) -> Option<String> {
 
 pub struct Clip {
     config: Config,
-    tokens: Embedding,
-    positions: Embedding,
+    token_embedding: Embedding,
+    position_embedding: Embedding,
     layers: Vec<Layer>,
     final_norm: Norm,
     projection: Option<Linear>,
 }
 
-pub struct Encoded {
-    /// The states before the last layer, `[tokens, hidden_size]`.
+pub struct ClipOutput {
+    /// The hidden states before the last layer, `[tokens, hidden_size]`.
     pub penultimate: Tensor,
-    /// The end token's final state as one row, projected if the model has a projection.
+    /// The EOS token's final hidden state as one row, projected if the model has a projection.
     pub pooled: Tensor,
 }
 
 impl Clip {
     pub fn with_projection(scope: &Scope, config: &Config) -> Self {
         let model = Self::new(scope, config);
-        let projection = Linear::without_bias(
-            scope.at("text_projection"),
-            config.hidden_size,
-            config.projection_dim,
-        );
+        let Config { hidden_size, projection_dim, .. } = *config;
+        let projection =
+            Linear::without_bias(scope.at("text_projection"), hidden_size, projection_dim);
         Self { projection: Some(projection), ..model }
     }
 
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (model, width) = (scope.at("text_model"), config.hidden_size);
+        let model = scope.at("text_model");
+        let hidden_size = config.hidden_size;
+        let embedding =
+            |name, rows| Embedding::new(model.at("embeddings").at(name), rows, hidden_size);
+        let eps = config.layer_norm_eps;
         let layer = |index| Layer::new(&model.at("encoder.layers").at(index), config);
         Self {
             config: config.clone(),
-            tokens: Embedding::new(
-                model.at("embeddings.token_embedding"),
-                config.vocab_size,
-                width,
-            ),
-            positions: Embedding::new(
-                model.at("embeddings.position_embedding"),
-                config.max_position_embeddings,
-                width,
-            ),
+            token_embedding: embedding("token_embedding", config.vocab_size),
+            position_embedding: embedding("position_embedding", config.max_position_embeddings),
             layers: (0..config.num_hidden_layers).map(layer).collect(),
-            final_norm: Norm::layer(model.at("final_layer_norm"), width, config.layer_norm_eps),
+            final_norm: Norm::layer(model.at("final_layer_norm"), hidden_size, eps),
             projection: None,
         }
     }
 
-    pub fn forward(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Encoded> {
-        let tokens = self.tokens.lookup(ctx, ids.iter().copied())?;
-        let mut x = ctx.kernels.add(&tokens, &self.positions.lookup(ctx, 0..ids.len() as u32)?)?;
+    pub fn forward(&self, ctx: ForwardContext, ids: &[u32]) -> Result<ClipOutput> {
+        let tokens = self.token_embedding.lookup(ctx, ids.iter().copied())?;
+        let mut x =
+            ctx.kernels.add(&tokens, &self.position_embedding.lookup(ctx, 0..ids.len() as u32)?)?;
         let mut penultimate = x.clone();
         for layer in &self.layers {
             penultimate = x;
             x = layer.forward(ctx, &penultimate, &self.config)?;
         }
-        let end = self.final_norm.forward(ctx, &x.narrow(0, self.end_position(ids), 1)?)?;
-        let pooled =
-            self.projection.as_ref().map_or(Ok(end.clone()), |own| own.forward(ctx, &end))?;
-        Ok(Encoded { penultimate, pooled })
+        let end = self.final_norm.forward(ctx, &x.narrow(0, self.eos_position(ids), 1)?)?;
+        let projected = self.projection.as_ref().map(|linear| linear.forward(ctx, &end));
+        let pooled = projected.unwrap_or(Ok(end))?;
+        Ok(ClipOutput { penultimate, pooled })
     }
 
     pub fn pooled(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Tensor> {
-        // CLIP is causal, so what follows the end token cannot reach it.
-        Ok(self.forward(ctx, &ids[..=self.end_position(ids)])?.pooled)
+        // CLIP is causal, so what follows the EOS token cannot reach it.
+        Ok(self.forward(ctx, &ids[..=self.eos_position(ids)])?.pooled)
     }
 
-    /// Published configurations give the end token as 2, which is wrong: it is the largest id.
-    fn end_position(&self, ids: &[u32]) -> usize {
+    /// Published configurations give `eos_token_id` as 2, which is wrong: it is the largest id.
+    fn eos_position(&self, ids: &[u32]) -> usize {
         let end = match self.config.eos_token_id {
             2 => ids.iter().copied().max(),
             end => Some(end),
@@ -150,24 +138,24 @@ impl Clip {
 }
 
 struct Layer {
-    attention_norm: Norm,
-    attention: SelfAttention,
-    mlp_norm: Norm,
-    up: Linear,
-    down: Linear,
+    layer_norm1: Norm,
+    self_attn: SelfAttention,
+    layer_norm2: Norm,
+    fc1: Linear,
+    fc2: Linear,
 }
 
 impl Layer {
     fn new(scope: &Scope, config: &Config) -> Self {
-        let (width, eps) = (config.hidden_size, config.layer_norm_eps);
-        let [query, key, value, output] = ["q_proj", "k_proj", "v_proj", "out_proj"]
-            .map(|name| Linear::new(scope.at("self_attn").at(name), width, width));
+        let Config { hidden_size, layer_norm_eps: eps, .. } = *config;
+        let [q_proj, k_proj, v_proj, o_proj] = ["q_proj", "k_proj", "v_proj", "out_proj"]
+            .map(|name| Linear::new(scope.at("self_attn").at(name), hidden_size, hidden_size));
         Self {
-            attention_norm: Norm::layer(scope.at("layer_norm1"), width, eps),
-            attention: SelfAttention { query, key, value, output },
-            mlp_norm: Norm::layer(scope.at("layer_norm2"), width, eps),
-            up: Linear::new(scope.at("mlp.fc1"), width, config.intermediate_size),
-            down: Linear::new(scope.at("mlp.fc2"), config.intermediate_size, width),
+            layer_norm1: Norm::layer(scope.at("layer_norm1"), hidden_size, eps),
+            self_attn: SelfAttention { q_proj, k_proj, v_proj, o_proj },
+            layer_norm2: Norm::layer(scope.at("layer_norm2"), hidden_size, eps),
+            fc1: Linear::new(scope.at("mlp.fc1"), hidden_size, config.intermediate_size),
+            fc2: Linear::new(scope.at("mlp.fc2"), config.intermediate_size, hidden_size),
         }
     }
 
@@ -176,8 +164,9 @@ impl Layer {
         let causal =
             Attention { causal: true, ..Attention::new(heads, config.hidden_size / heads) };
         let activation = config.hidden_act.into();
-        let x = self.attention.added_to(ctx, &self.attention_norm.forward(ctx, x)?, x, causal)?;
-        let hidden = self.up.activated(ctx, &self.mlp_norm.forward(ctx, &x)?, activation, None)?;
-        self.down.added_to(ctx, &hidden, Rows::each(&x), None)
+        let x = self.self_attn.forward_add(ctx, &self.layer_norm1.forward(ctx, x)?, x, causal)?;
+        let hidden =
+            self.fc1.activated(ctx, &self.layer_norm2.forward(ctx, &x)?, activation, None)?;
+        self.fc2.forward_add(ctx, &hidden, Rows::each(&x), None)
     }
 }

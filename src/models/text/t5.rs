@@ -1,12 +1,11 @@
 //! The encoder of T5 v1.1, and of umT5.
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Activation, Attention, Rows};
+use rollflow_kernels::{Activation, Attention, Rows, Tensor};
 use serde::Deserialize;
 
 use super::activation::HiddenAct;
-use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
+use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::{from_json, require};
 use crate::layers::{Embedding, ForwardContext, Linear, Norm, SelfAttention};
 use crate::weights::Scope;
@@ -72,12 +71,8 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let counts =
-            [("num_layers", self.num_layers), ("num_heads", self.num_heads), ("d_kv", self.d_kv)];
-        check_sizes(MAX_LAYERS, &counts)?;
-        let widths =
-            [("vocab_size", self.vocab_size), ("d_model", self.d_model), ("d_ff", self.d_ff)];
-        check_sizes(MAX_FEATURES, &widths)?;
+        check_fields!(self, MAX_LAYERS: num_layers, num_heads, d_kv);
+        check_fields!(self, MAX_FEATURES: vocab_size, d_model, d_ff);
         let buckets = self.relative_attention_num_buckets;
         require!(
             (4..=MAX_LAYERS).contains(&buckets),
@@ -106,9 +101,9 @@ pub fn published_name(stored: &str) -> Option<String> {
 
 pub struct T5 {
     config: Config,
-    tokens: Embedding,
-    /// umT5 has a table in each block. T5 has one in the first, which all of them use.
-    distances: Vec<Embedding>,
+    shared: Embedding,
+    /// umT5 has one in each block. In T5 all blocks use the first block's.
+    relative_bias: Vec<Embedding>,
     blocks: Vec<Block>,
     final_norm: Norm,
 }
@@ -116,58 +111,55 @@ pub struct T5 {
 impl T5 {
     pub fn new(scope: &Scope, config: &Config) -> Self {
         let blocks = scope.at("encoder.block");
-        let tables = if config.class == UMT5.name { config.num_layers } else { 1 };
-        let distances = |index| {
+        let num_biases = if config.class == UMT5.name { config.num_layers } else { 1 };
+        let relative_bias = |index| {
             let scope = blocks.at(index).at("layer.0.SelfAttention.relative_attention_bias");
             Embedding::new(scope, config.relative_attention_num_buckets, config.num_heads)
         };
+        let block = |index| Block::new(&blocks.at(index), config);
+        let eps = config.layer_norm_epsilon;
         Self {
             config: config.clone(),
-            tokens: Embedding::new(scope.at("shared"), config.vocab_size, config.d_model),
-            distances: (0..tables).map(distances).collect(),
-            blocks: (0..config.num_layers)
-                .map(|index| Block::new(&blocks.at(index), config))
-                .collect(),
-            final_norm: Norm::rms(
-                scope.at("encoder.final_layer_norm"),
-                config.d_model,
-                config.layer_norm_epsilon,
-            ),
+            shared: Embedding::new(scope.at("shared"), config.vocab_size, config.d_model),
+            relative_bias: (0..num_biases).map(relative_bias).collect(),
+            blocks: (0..config.num_layers).map(block).collect(),
+            final_norm: Norm::rms(scope.at("encoder.final_layer_norm"), config.d_model, eps),
         }
     }
 
     /// Returns `[tokens, d_model]`. There is no mask: padding is attended to like any other token.
     pub fn forward(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Tensor> {
-        let reach = ids.len() as isize - 1;
-        let buckets = (-reach..=reach).map(|distance| self.bucket(distance));
-        let bias =
-            |table: &Embedding| ctx.kernels.activations(&table.lookup(ctx, buckets.clone())?.t()?);
-        let biases = self.distances.iter().map(bias).collect::<Result<Vec<_>>>()?;
+        let max_distance = ids.len() as isize - 1;
+        let buckets = (-max_distance..=max_distance).map(|distance| self.bucket(distance));
+        let bias = |embedding: &Embedding| {
+            ctx.kernels.activations(&embedding.lookup(ctx, buckets.clone())?.t()?)
+        };
+        let biases = self.relative_bias.iter().map(bias).collect::<Result<Vec<_>>>()?;
         let scaled = Attention::new(self.config.num_heads, self.config.d_kv);
-        let mut x = self.tokens.lookup(ctx, ids.iter().copied())?;
+        let mut x = self.shared.lookup(ctx, ids.iter().copied())?;
         for (block, bias) in self.blocks.iter().zip(biases.iter().cycle()) {
-            x = block.forward(
-                ctx,
-                &x,
-                Attention { scale: 1.0, relative_bias: Some(bias), ..scaled },
-            )?;
+            let op = Attention { scale: 1.0, relative_bias: Some(bias), ..scaled };
+            x = block.forward(ctx, &x, op)?;
         }
         self.final_norm.forward(ctx, &x)
     }
 
     /// Each direction has half the buckets: one each for near distances, then ever wider ones.
-    fn bucket(&self, key_minus_query: isize) -> u32 {
+    fn bucket(&self, relative_position: isize) -> u32 {
         let per_side = self.config.relative_attention_num_buckets / 2;
-        let (near, distance) = (per_side / 2, key_minus_query.unsigned_abs());
-        let log_ratio = |distance: usize| libm::logf(distance as f32 / near as f32);
-        let bucket = if distance < near {
+        let max_exact = per_side / 2;
+        let distance = relative_position.unsigned_abs();
+        let log_ratio = |distance: usize| libm::logf(distance as f32 / max_exact as f32);
+        let bucket = if distance < max_exact {
             distance
         } else {
-            let share =
+            let fraction =
                 log_ratio(distance) / log_ratio(self.config.relative_attention_max_distance);
-            near + ((share * (per_side - near) as f32) as usize).min(per_side - near - 1)
+            max_exact
+                + ((fraction * (per_side - max_exact) as f32) as usize)
+                    .min(per_side - max_exact - 1)
         };
-        (bucket + if key_minus_query > 0 { per_side } else { 0 }) as u32
+        (bucket + if relative_position > 0 { per_side } else { 0 }) as u32
     }
 }
 
@@ -175,39 +167,39 @@ struct Block {
     attention_norm: Norm,
     attention: SelfAttention,
     mlp_norm: Norm,
-    gate: Linear,
-    up: Linear,
-    down: Linear,
+    wi_0: Linear,
+    wi_1: Linear,
+    wo: Linear,
     activation: Activation,
 }
 
 impl Block {
     fn new(scope: &Scope, config: &Config) -> Self {
-        let (width, eps) = (config.d_model, config.layer_norm_epsilon);
-        let inner = config.num_heads * config.d_kv;
-        let (attention, mlp) =
-            (scope.at("layer.0.SelfAttention"), scope.at("layer.1.DenseReluDense"));
-        let [query, key, value] =
-            ["q", "k", "v"].map(|name| Linear::without_bias(attention.at(name), width, inner));
-        let output = Linear::without_bias(attention.at("o"), inner, width);
+        let Config { d_model, layer_norm_epsilon: eps, .. } = *config;
+        let inner_dim = config.num_heads * config.d_kv;
+        let attention = scope.at("layer.0.SelfAttention");
+        let mlp = scope.at("layer.1.DenseReluDense");
+        let [q_proj, k_proj, v_proj] = ["q", "k", "v"]
+            .map(|name| Linear::without_bias(attention.at(name), d_model, inner_dim));
+        let o_proj = Linear::without_bias(attention.at("o"), inner_dim, d_model);
         Self {
-            attention_norm: Norm::rms(scope.at("layer.0.layer_norm"), width, eps),
-            attention: SelfAttention { query, key, value, output },
-            mlp_norm: Norm::rms(scope.at("layer.1.layer_norm"), width, eps),
-            gate: Linear::without_bias(mlp.at("wi_0"), width, config.d_ff),
-            up: Linear::without_bias(mlp.at("wi_1"), width, config.d_ff),
-            down: Linear::without_bias(mlp.at("wo"), config.d_ff, width),
+            attention_norm: Norm::rms(scope.at("layer.0.layer_norm"), d_model, eps),
+            attention: SelfAttention { q_proj, k_proj, v_proj, o_proj },
+            mlp_norm: Norm::rms(scope.at("layer.1.layer_norm"), d_model, eps),
+            wi_0: Linear::without_bias(mlp.at("wi_0"), d_model, config.d_ff),
+            wi_1: Linear::without_bias(mlp.at("wi_1"), d_model, config.d_ff),
+            wo: Linear::without_bias(mlp.at("wo"), config.d_ff, d_model),
             activation: config.activation().expect("a configuration has been checked"),
         }
     }
 
     fn forward(&self, ctx: ForwardContext, x: &Tensor, attention: Attention) -> Result<Tensor> {
         let x =
-            self.attention.added_to(ctx, &self.attention_norm.forward(ctx, x)?, x, attention)?;
+            self.attention.forward_add(ctx, &self.attention_norm.forward(ctx, x)?, x, attention)?;
         let normed = self.mlp_norm.forward(ctx, &x)?;
-        let up = self.up.forward(ctx, &normed)?;
-        let hidden = self.gate.activated(ctx, &normed, self.activation, Some(Rows::each(&up)))?;
-        self.down.added_to(ctx, &hidden, Rows::each(&x), None)
+        let wi_1 = self.wi_1.forward(ctx, &normed)?;
+        let hidden = self.wi_0.activated(ctx, &normed, self.activation, Some(Rows::each(&wi_1)))?;
+        self.wo.forward_add(ctx, &hidden, Rows::each(&x), None)
     }
 }
 

@@ -1,11 +1,10 @@
 //! diffusers' `AutoencoderKL`, and FLUX.2's, whose latents are batch-normalised patches.
 
 use candle_core::Result;
-use rollflow_kernels::Attention;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{Attention, Tensor};
 use serde::Deserialize;
 
-use super::{Autoencoder, Frames, Normalisation, over_pixels, posterior_mode};
+use super::{Autoencoder, Frames, LatentNorm, per_pixel, posterior_mode};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{Conv, ForwardContext, GroupNorm, Linear, SelfAttention, Vector};
@@ -77,16 +76,16 @@ impl Config {
         self.patch() << (self.block_out_channels.len() - 1)
     }
 
-    /// Of the denoiser's latent.
+    /// The channels of the denoiser's latent.
     pub fn channels(&self) -> usize {
         self.latent_channels * self.patch().pow(2)
     }
 
     fn patch(&self) -> usize {
-        self.patch_size.map_or(1, |[side, _]| side)
+        self.patch_size.map_or(1, |[patch, _]| patch)
     }
 
-    fn decoder_widths(&self) -> &[usize] {
+    fn decoder_channels(&self) -> &[usize] {
         self.decoder_block_out_channels.as_ref().unwrap_or(&self.block_out_channels)
     }
 }
@@ -94,17 +93,12 @@ impl Config {
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
         check_sizes(8, &[("the length of block_out_channels", self.block_out_channels.len())])?;
-        let counts = [
-            ("latent_channels", self.latent_channels),
-            ("layers_per_block", self.layers_per_block),
-            ("norm_num_groups", self.norm_num_groups),
-        ];
-        check_sizes(MAX_LAYERS, &counts)?;
+        check_fields!(self, MAX_LAYERS: latent_channels, layers_per_block, norm_num_groups);
         require!(
-            self.decoder_widths().len() == self.block_out_channels.len(),
+            self.decoder_channels().len() == self.block_out_channels.len(),
             "decoder_block_out_channels has another length than block_out_channels"
         );
-        for &channels in self.block_out_channels.iter().chain(self.decoder_widths()) {
+        for &channels in self.block_out_channels.iter().chain(self.decoder_channels()) {
             check_sizes(MAX_FEATURES, &[("block_out_channels", channels)])?;
             require!(
                 channels.is_multiple_of(self.norm_num_groups),
@@ -141,113 +135,106 @@ pub fn published_name(stored: &str) -> Option<String> {
 
 pub struct AutoencoderKl {
     config: Config,
-    encoder: Half,
-    quant: Option<Linear>,
+    encoder: Coder,
+    quant_conv: Option<Linear>,
     /// The running mean and variance.
     batch_norm: Option<[Vector; 2]>,
-    post_quant: Option<Linear>,
-    decoder: Half,
+    post_quant_conv: Option<Linear>,
+    decoder: Coder,
 }
 
 /// The encoder or the decoder, which have the same parts.
-struct Half {
-    input: Conv,
-    middle: [Resnet; 2],
+struct Coder {
+    conv_in: Conv,
+    mid_block: [Resnet; 2],
     attention: Option<(GroupNorm, SelfAttention)>,
-    levels: Vec<Level>,
-    output_norm: GroupNorm,
-    output: Conv,
+    blocks: Vec<Block>,
+    norm_out: GroupNorm,
+    conv_out: Conv,
 }
 
-struct Level {
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Down,
+    Up,
+}
+
+struct Block {
     resnets: Vec<Resnet>,
     resampler: Option<Conv>,
 }
 
 impl AutoencoderKl {
     pub fn new(scope: &Scope, config: &Config) -> Self {
-        let (latent, layers) = (config.latent_channels, config.layers_per_block);
-        let pointwise = |name, width| Linear::over_patches(scope.at(name), width, width, 1);
-        let rising: Vec<usize> = config.decoder_widths().iter().rev().copied().collect();
+        let latent = config.latent_channels;
+        let pointwise = |name, dim| Linear::from_conv(scope.at(name), dim, dim, 1);
         let statistic = |name| Vector::new(&scope.at("bn"), name, &[config.channels()]);
         Self {
             config: config.clone(),
-            encoder: Half::new(
-                &scope.at("encoder"),
-                config,
-                "down",
-                &config.block_out_channels,
-                layers,
-                [3, 2 * latent],
-            ),
-            quant: config.use_quant_conv.then(|| pointwise("quant_conv", 2 * latent)),
+            encoder: Coder::new(&scope.at("encoder"), config, Direction::Down),
+            quant_conv: config.use_quant_conv.then(|| pointwise("quant_conv", 2 * latent)),
             batch_norm: config
                 .batch_norm_eps
                 .map(|_| ["running_mean", "running_var"].map(statistic)),
-            post_quant: config.use_post_quant_conv.then(|| pointwise("post_quant_conv", latent)),
-            decoder: Half::new(
-                &scope.at("decoder"),
-                config,
-                "up",
-                &rising,
-                layers + 1,
-                [latent, 3],
-            ),
+            post_quant_conv: config
+                .use_post_quant_conv
+                .then(|| pointwise("post_quant_conv", latent)),
+            decoder: Coder::new(&scope.at("decoder"), config, Direction::Up),
         }
     }
 
-    fn normalisation(&self, ctx: ForwardContext) -> Result<Normalisation> {
-        let (config, channels) = (&self.config, self.config.channels());
+    fn latent_norm(&self, ctx: ForwardContext) -> Result<LatentNorm> {
+        let config = &self.config;
         let Some(([mean, variance], eps)) = self.batch_norm.as_ref().zip(config.batch_norm_eps)
         else {
-            let (scale, shift) =
-                (config.scaling_factor.unwrap_or(1.0), config.shift_factor.unwrap_or(0.0));
-            return Ok(Normalisation {
-                scales: vec![scale.recip(); channels],
-                shifts: vec![shift; channels],
-            });
+            let scales = vec![config.scaling_factor.unwrap_or(1.0).recip(); config.channels()];
+            let shifts = vec![config.shift_factor.unwrap_or(0.0); config.channels()];
+            return Ok(LatentNorm { scales, shifts });
         };
         let scales =
-            variance.on_host(ctx)?.iter().map(|variance| (variance + eps).sqrt()).collect();
-        Ok(Normalisation { scales, shifts: mean.on_host(ctx)? })
+            variance.to_host(ctx)?.iter().map(|variance| (variance + eps).sqrt()).collect();
+        Ok(LatentNorm { scales, shifts: mean.to_host(ctx)? })
     }
 }
 
 impl Autoencoder for AutoencoderKl {
     fn decode<'a>(&'a self, ctx: ForwardContext<'a>, latent: &Tensor) -> Result<Frames<'a>> {
-        let ((_, height, width), side) = (latent.dims3()?, self.config.patch());
-        let raw =
-            self.normalisation(ctx)?.to_raw(latent)?.reshape(((), side, side, height, width))?;
-        let raw = raw.permute((3, 1, 4, 2, 0))?.reshape((height * side, width * side, ()))?;
+        let (_, height, width) = latent.dims3()?;
+        let patch = self.config.patch();
+        let raw = self.latent_norm(ctx)?.denormalize(latent)?;
+        let raw = raw.reshape(((), patch, patch, height, width))?;
+        let raw = raw.permute((3, 1, 4, 2, 0))?.reshape((height * patch, width * patch, ()))?;
         let mut x = ctx.kernels.upload(&raw)?;
-        if let Some(post_quant) = &self.post_quant {
-            x = over_pixels(&x, |pixels| post_quant.forward(ctx, pixels))?;
+        if let Some(post_quant_conv) = &self.post_quant_conv {
+            x = per_pixel(&x, |pixels| post_quant_conv.forward(ctx, pixels))?;
         }
-        let own = &self.decoder;
-        x = own.middle(ctx, own.input.forward(ctx, &x)?)?;
-        x = own.levels(ctx, x, |conv, ctx, x| conv.upsampled(ctx, x, None))?;
-        Ok(Box::new(std::iter::once(own.output.after_norm(ctx, &x, &own.output_norm, None))))
+        let decoder = &self.decoder;
+        x = decoder.mid_block(ctx, decoder.conv_in.forward(ctx, &x)?)?;
+        x = decoder.blocks(ctx, x, |conv, ctx, x| conv.upsample(ctx, x, None))?;
+        let image = decoder.conv_out.forward_normed(ctx, &x, &decoder.norm_out, None);
+        Ok(Box::new(std::iter::once(image)))
     }
 
-    fn encode(&self, ctx: ForwardContext, picture: &Tensor, _: usize) -> Result<Tensor> {
-        let own = &self.encoder;
-        let mut x = own.input.forward(ctx, &ctx.kernels.upload(picture)?)?;
-        x = own.middle(ctx, own.levels(ctx, x, Conv::downsampled)?)?;
-        x = own.output.after_norm(ctx, &x, &own.output_norm, None)?;
-        if let Some(quant) = &self.quant {
-            x = over_pixels(&x, |pixels| quant.forward(ctx, pixels))?;
+    fn encode(&self, ctx: ForwardContext, image: &Tensor, _: usize) -> Result<Tensor> {
+        let encoder = &self.encoder;
+        let mut x = encoder.conv_in.forward(ctx, &ctx.kernels.upload(image)?)?;
+        x = encoder.mid_block(ctx, encoder.blocks(ctx, x, Conv::downsample)?)?;
+        x = encoder.conv_out.forward_normed(ctx, &x, &encoder.norm_out, None)?;
+        if let Some(quant_conv) = &self.quant_conv {
+            x = per_pixel(&x, |pixels| quant_conv.forward(ctx, pixels))?;
         }
-        let ((height, width, _), side) = (x.dims3()?, self.config.patch());
+        let (height, width, _) = x.dims3()?;
+        let patch = self.config.patch();
         let raw =
-            posterior_mode(ctx, &x)?.reshape(((), height / side, side, width / side, side))?;
-        self.normalisation(ctx)?.to_latent(&raw.permute((0, 2, 4, 1, 3))?.flatten_to(2)?)
+            posterior_mode(ctx, &x)?.reshape(((), height / patch, patch, width / patch, patch))?;
+        self.latent_norm(ctx)?.normalize(&raw.permute((0, 2, 4, 1, 3))?.flatten_to(2)?)
     }
 
-    /// Three full-size activations and one transformed filter in f32, or on a GPU four in bf16.
+    /// Three full-size activations and one Winograd-transformed filter in f32, or on a GPU four in bf16.
     fn working_bytes(&self, pixels: f64, _: usize, on_gpu: bool) -> f64 {
-        let widths = self.config.decoder_widths();
-        let [finest, widest] = [2, widths.len()]
-            .map(|count| widths.iter().take(count).max().copied().unwrap_or(0) as f64);
+        let block_channels = self.config.decoder_channels();
+        let [finest, widest] = [2, block_channels.len()]
+            .map(|count| block_channels.iter().take(count).max().copied().unwrap_or(0) as f64);
         if on_gpu {
             2.0 * 4.0 * finest * pixels
         } else {
@@ -256,71 +243,74 @@ impl Autoencoder for AutoencoderKl {
     }
 }
 
-impl Half {
-    /// `way` is `down` or `up`, and `widths` are the levels' in the order that they run.
-    fn new(
-        scope: &Scope,
-        config: &Config,
-        way: &str,
-        widths: &[usize],
-        layers: usize,
-        [inputs, outputs]: [usize; 2],
-    ) -> Self {
-        let (groups, first, last) = (config.norm_num_groups, widths[0], widths[widths.len() - 1]);
-        let coarsest = if way == "up" { first } else { last };
-        let level = |index: usize| {
-            let (scope, width) = (scope.at(format!("{way}_blocks")).at(index), widths[index]);
+impl Coder {
+    fn new(scope: &Scope, config: &Config, direction: Direction) -> Self {
+        let Config { latent_channels, layers_per_block, norm_num_groups: groups, .. } = *config;
+        let is_decoder = direction == Direction::Up;
+        let prefix = if is_decoder { "up" } else { "down" };
+        let layers = layers_per_block + usize::from(is_decoder);
+        let [inputs, outputs] =
+            if is_decoder { [latent_channels, 3] } else { [3, 2 * latent_channels] };
+        // Each block's channels, in the order that the blocks run.
+        let block_channels = match direction {
+            Direction::Down => config.block_out_channels.clone(),
+            Direction::Up => config.decoder_channels().iter().rev().copied().collect(),
+        };
+        let last = block_channels[block_channels.len() - 1];
+        let mid_channels = if is_decoder { block_channels[0] } else { last };
+        let block = |index: usize| {
+            let scope = scope.at(format!("{prefix}_blocks")).at(index);
+            let channels = block_channels[index];
             let resnet = |layer| {
-                let inputs = if layer == 0 { widths[index.saturating_sub(1)] } else { width };
-                Resnet::new(&scope.at("resnets").at(layer), groups, inputs, width)
+                let inputs =
+                    if layer == 0 { block_channels[index.saturating_sub(1)] } else { channels };
+                Resnet::new(&scope.at("resnets").at(layer), groups, inputs, channels)
             };
-            Level {
+            Block {
                 resnets: (0..layers).map(resnet).collect(),
-                resampler: (index + 1 < widths.len())
-                    .then(|| Conv::new(scope.at(format!("{way}samplers.0.conv")), width, width)),
+                resampler: (index + 1 < block_channels.len()).then(|| {
+                    Conv::new(scope.at(format!("{prefix}samplers.0.conv")), channels, channels)
+                }),
             }
         };
         let attention = || {
             let scope = scope.at("mid_block.attentions.0");
-            let [query, key, value, output] = ["to_q", "to_k", "to_v", "to_out.0"]
-                .map(|name| Linear::new(scope.at(name), coarsest, coarsest));
-            (
-                GroupNorm::new(scope.at("group_norm"), groups, coarsest, EPS),
-                SelfAttention { query, key, value, output },
-            )
+            let [q_proj, k_proj, v_proj, o_proj] = ["to_q", "to_k", "to_v", "to_out.0"]
+                .map(|name| Linear::new(scope.at(name), mid_channels, mid_channels));
+            let norm = GroupNorm::new(scope.at("group_norm"), groups, mid_channels, EPS);
+            (norm, SelfAttention { q_proj, k_proj, v_proj, o_proj })
         };
         Self {
-            input: Conv::new(scope.at("conv_in"), inputs, first),
-            middle: [0, 1].map(|index| {
-                Resnet::new(&scope.at("mid_block.resnets").at(index), groups, coarsest, coarsest)
-            }),
+            conv_in: Conv::new(scope.at("conv_in"), inputs, block_channels[0]),
+            mid_block: ["mid_block.resnets.0", "mid_block.resnets.1"]
+                .map(|name| Resnet::new(&scope.at(name), groups, mid_channels, mid_channels)),
             attention: config.mid_block_add_attention.then(attention),
-            levels: (0..widths.len()).map(level).collect(),
-            output_norm: GroupNorm::new(scope.at("conv_norm_out"), groups, last, EPS),
-            output: Conv::new(scope.at("conv_out"), last, outputs),
+            blocks: (0..block_channels.len()).map(block).collect(),
+            norm_out: GroupNorm::new(scope.at("conv_norm_out"), groups, last, EPS),
+            conv_out: Conv::new(scope.at("conv_out"), last, outputs),
         }
     }
 
-    fn middle(&self, ctx: ForwardContext, x: Tensor) -> Result<Tensor> {
-        let mut x = self.middle[0].forward(ctx, x)?;
+    fn mid_block(&self, ctx: ForwardContext, x: Tensor) -> Result<Tensor> {
+        let mut x = self.mid_block[0].forward(ctx, x)?;
         if let Some((norm, attention)) = &self.attention {
             let one_head = Attention::new(1, x.dim(2)?);
-            x = over_pixels(&x, |pixels| {
-                attention.added_to(ctx, &norm.forward(ctx, pixels)?, pixels, one_head)
+            x = per_pixel(&x, |pixels| {
+                attention.forward_add(ctx, &norm.forward(ctx, pixels)?, pixels, one_head)
             })?;
         }
-        self.middle[1].forward(ctx, x)
+        self.mid_block[1].forward(ctx, x)
     }
 
-    fn levels(
+    fn blocks(
         &self,
         ctx: ForwardContext,
         mut x: Tensor,
         resample: fn(&Conv, ForwardContext, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        for level in &self.levels {
-            x = level.resnets.iter().try_fold(x, |x, resnet| resnet.forward(ctx, x))?;
-            if let Some(conv) = &level.resampler {
+        for block in &self.blocks {
+            x = block.resnets.iter().try_fold(x, |x, resnet| resnet.forward(ctx, x))?;
+            if let Some(conv) = &block.resampler {
                 x = resample(conv, ctx, &x)?;
             }
         }
@@ -329,33 +319,31 @@ impl Half {
 }
 
 struct Resnet {
-    first: (GroupNorm, Conv),
-    second: (GroupNorm, Conv),
+    norm1: GroupNorm,
+    conv1: Conv,
+    norm2: GroupNorm,
+    conv2: Conv,
     shortcut: Option<Linear>,
 }
 
 impl Resnet {
     fn new(scope: &Scope, groups: usize, inputs: usize, outputs: usize) -> Self {
-        let stage = |norm, conv, inputs| {
-            (
-                GroupNorm::new(scope.at(norm), groups, inputs, EPS),
-                Conv::new(scope.at(conv), inputs, outputs),
-            )
-        };
         Self {
-            first: stage("norm1", "conv1", inputs),
-            second: stage("norm2", "conv2", outputs),
+            norm1: GroupNorm::new(scope.at("norm1"), groups, inputs, EPS),
+            conv1: Conv::new(scope.at("conv1"), inputs, outputs),
+            norm2: GroupNorm::new(scope.at("norm2"), groups, outputs, EPS),
+            conv2: Conv::new(scope.at("conv2"), outputs, outputs),
             shortcut: (inputs != outputs)
-                .then(|| Linear::over_patches(scope.at("conv_shortcut"), inputs, outputs, 1)),
+                .then(|| Linear::from_conv(scope.at("conv_shortcut"), inputs, outputs, 1)),
         }
     }
 
     /// Takes `x` by value so that a wide input is freed before the output is allocated.
     fn forward(&self, ctx: ForwardContext, mut x: Tensor) -> Result<Tensor> {
-        let hidden = self.first.1.after_norm(ctx, &x, &self.first.0, None)?;
+        let hidden = self.conv1.forward_normed(ctx, &x, &self.norm1, None)?;
         if let Some(shortcut) = &self.shortcut {
-            x = over_pixels(&x, |pixels| shortcut.forward(ctx, pixels))?;
+            x = per_pixel(&x, |pixels| shortcut.forward(ctx, pixels))?;
         }
-        self.second.1.after_norm(ctx, &hidden, &self.second.0, Some(&x))
+        self.conv2.forward_normed(ctx, &hidden, &self.norm2, Some(&x))
     }
 }

@@ -21,7 +21,7 @@ const DECODER: Class = Class {
     ..Class::EMPTY
 };
 
-/// Brings the rotary settings, which transformers 4 and 5 keep in different places, to the top.
+/// Brings the RoPE settings, which transformers 4 and 5 keep in different places, to the top.
 fn canonicalize(keys: &mut Keys) {
     let [older, newer] = ["rope_scaling", "rope_parameters"].map(|key| {
         keys.remove(key).and_then(|rope| rope.as_object().filter(|rope| !rope.is_empty()).cloned())
@@ -59,7 +59,7 @@ pub const QWEN2_5_VL: Class = Class {
         "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8
     }"#,
     settings: r#"{"rms_norm_eps": 1e-5, "rope_theta": 1000000, "max_window_layers": 80}"#,
-    // Whether it reaches the text tower depends on where it stands.
+    // Whether this key reaches the text model depends on where in the file it is.
     only: r#"{"original_max_position_embeddings": null}"#,
     nested_in: Some("text_config"),
     ..Class::EMPTY

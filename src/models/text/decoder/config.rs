@@ -6,14 +6,14 @@ use serde_json::{Map, Value, json};
 use super::rope;
 use crate::checkpoint::{self, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::{from_json, require};
-use crate::layers::Rotary;
+use crate::layers::Rope;
 use crate::models::text::activation::HiddenAct;
 
 /// The keys with a default here are those that only some classes have.
 #[derive(Clone, Deserialize)]
 pub struct Config {
     #[serde(rename = "_class_name")]
-    kind: Kind,
+    architecture: Architecture,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub num_hidden_layers: usize,
@@ -51,7 +51,7 @@ pub struct Config {
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
-enum Kind {
+enum Architecture {
     #[serde(rename = "LlamaForCausalLM")]
     Llama,
     #[serde(rename = "Qwen2ForCausalLM")]
@@ -73,25 +73,24 @@ impl Config {
         self.num_key_value_heads.unwrap_or(self.num_attention_heads)
     }
 
-    /// Of queries, keys and values.
-    pub(super) fn has_input_biases(&self) -> bool {
-        self.attention_bias || matches!(self.kind, Kind::Qwen2 | Kind::Qwen2Vl)
+    pub(super) fn has_qkv_bias(&self) -> bool {
+        self.attention_bias
+            || matches!(self.architecture, Architecture::Qwen2 | Architecture::Qwen2Vl)
     }
 
-    /// On each head of queries and keys.
-    pub(super) fn has_head_norms(&self) -> bool {
-        matches!(self.kind, Kind::Qwen3 | Kind::Qwen3Moe)
+    pub(super) fn has_qk_norm(&self) -> bool {
+        matches!(self.architecture, Architecture::Qwen3 | Architecture::Qwen3Moe)
     }
 
     pub(super) fn has_experts(&self, layer: usize) -> bool {
-        let is_dense = self.mlp_only_layers.iter().flatten().any(|&own| own == layer);
+        let is_dense = self.mlp_only_layers.iter().flatten().any(|&dense| dense == layer);
         self.num_experts > 0
             && !is_dense
             && (layer + 1).is_multiple_of(self.decoder_sparse_step.unwrap_or(1))
     }
 
-    /// Also returns how many positions it is good for.
-    pub fn rope(&self) -> crate::Result<(Rotary, usize)> {
+    /// Also returns the context length that the RoPE supports.
+    pub fn rope(&self) -> crate::Result<(Rope, usize)> {
         // The older key replaces the newer one whole.
         let older = self.rope_scaling.as_ref().filter(|settings| !settings.is_empty());
         let key = if older.is_some() { "rope_scaling" } else { "rope_parameters" };
@@ -101,10 +100,10 @@ impl Config {
         if let Some(original) = self.original_max_position_embeddings {
             settings.insert("original_max_position_embeddings".to_owned(), original.into());
         }
-        if self.kind == Kind::Qwen2Vl {
+        if self.architecture == Architecture::Qwen2Vl {
             let sections = settings.get("mrope_section").cloned().unwrap_or(json!([16, 24, 24]));
-            let pairs =
-                from_json::<[u16; 3]>(sections).map(|all| all.map(usize::from).iter().sum());
+            let pairs = from_json::<[u16; 3]>(sections)
+                .map(|sections| sections.map(usize::from).iter().sum());
             require!(
                 pairs.ok() == Some(self.head_dim() / 2),
                 "the mrope_section of rope_parameters or rope_scaling must be three numbers that add \
@@ -115,7 +114,7 @@ impl Config {
             .map_err(|error| error.within(key))
     }
 
-    /// Whether positions past `max_position_embeddings` would change the turns of earlier ones.
+    /// Whether positions past `max_position_embeddings` would change the RoPE of earlier ones.
     pub fn has_dynamic_rope(&self) -> bool {
         let given = [&self.rope_scaling, &self.rope_parameters].into_iter().flatten();
         given.flat_map(Map::values).any(|value| value == "dynamic")
@@ -123,15 +122,18 @@ impl Config {
 
     /// A window that no sequence outgrows, or that no layer uses, changes nothing.
     fn check_windows(&self) -> crate::Result<()> {
-        let odd = self.layer_types.iter().flatten().find(|kind| *kind != "full_attention");
-        require!(odd.is_none(), "layer_types has {odd:?}; only full_attention is supported");
+        let unsupported = self.layer_types.iter().flatten().find(|kind| *kind != "full_attention");
+        require!(
+            unsupported.is_none(),
+            "layer_types has {unsupported:?}; only full_attention is supported"
+        );
         let is_on = self.use_sliding_window == Some(true);
         let has_layers = self.layer_types.is_none()
             && self.max_window_layers.is_none_or(|first| first < self.num_hidden_layers);
-        let is_used = match self.kind {
+        let is_used = match self.architecture {
             // transformers' cache takes it from any model.
-            Kind::Llama => true,
-            Kind::Qwen3Moe => is_on,
+            Architecture::Llama => true,
+            Architecture::Qwen3Moe => is_on,
             _ => is_on && has_layers,
         };
         let context = self.rope()?.1;
@@ -145,19 +147,11 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        let (heads, key_heads) = (self.num_attention_heads, self.num_kv_heads());
-        let counts = [
-            ("num_hidden_layers", self.num_hidden_layers),
-            ("num_attention_heads", heads),
-            ("num_key_value_heads", key_heads),
-        ];
-        check_sizes(MAX_LAYERS, &counts)?;
-        let widths = [
-            ("vocab_size", self.vocab_size),
-            ("hidden_size", self.hidden_size),
-            ("intermediate_size", self.intermediate_size),
-        ];
-        check_sizes(MAX_FEATURES, &widths)?;
+        let heads = self.num_attention_heads;
+        let kv_heads = self.num_kv_heads();
+        check_fields!(self, MAX_LAYERS: num_hidden_layers, num_attention_heads);
+        check_sizes(MAX_LAYERS, &[("num_key_value_heads", kv_heads)])?;
+        check_fields!(self, MAX_FEATURES: vocab_size, hidden_size, intermediate_size);
         let head = match self.head_dim {
             Some(_) => "head_dim",
             None => "hidden_size / num_attention_heads",
@@ -165,13 +159,13 @@ impl checkpoint::Config for Config {
         check_sizes(MAX_LAYERS, &[(head, self.head_dim())])?;
         require!(self.head_dim().is_multiple_of(2), "{head} must be even");
         require!(
-            heads.is_multiple_of(key_heads),
-            "num_key_value_heads is {key_heads}, which does not divide num_attention_heads, {heads}"
+            heads.is_multiple_of(kv_heads),
+            "num_key_value_heads is {kv_heads}, which does not divide num_attention_heads, {heads}"
         );
         require!(self.rms_norm_eps >= 0.0, "rms_norm_eps must be 0 or more");
         if self.num_experts > 0 {
-            check_sizes(MAX_LAYERS, &[("num_experts", self.num_experts)])?;
-            check_sizes(MAX_FEATURES, &[("moe_intermediate_size", self.moe_intermediate_size)])?;
+            check_fields!(self, MAX_LAYERS: num_experts);
+            check_fields!(self, MAX_FEATURES: moe_intermediate_size);
             require!(
                 (1..=self.num_experts).contains(&self.num_experts_per_tok),
                 "num_experts_per_tok must be from 1 to num_experts"

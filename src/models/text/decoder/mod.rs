@@ -7,10 +7,9 @@ mod rope;
 use std::ops::Range;
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Activation, Attention, Rows};
+use rollflow_kernels::{Activation, Attention, Rows, Tensor};
 
-use crate::layers::{CausalAttention, Embedding, ForwardContext, Linear, Mixture, Norm, Rotary};
+use crate::layers::{CausalAttention, Embedding, ForwardContext, Linear, Moe, Norm, Rope};
 use crate::weights::Scope;
 pub use config::Config;
 
@@ -23,45 +22,46 @@ pub fn published_name(stored: &str) -> Option<String> {
 }
 
 pub struct Decoder {
-    /// Absent where the head's weight is the table too.
-    tokens: Option<Embedding>,
-    rotary: Rotary,
-    layers: Vec<Layer>,
-    /// Absent when the last layers are.
+    /// Absent under `tie_word_embeddings`, where `lm_head` serves as the embedding.
+    embed_tokens: Option<Embedding>,
+    rope: Rope,
+    layers: Vec<DecoderLayer>,
+    /// Absent in an encoder that stops before the last layer.
     final_norm: Option<Norm>,
     /// Absent in an encoder.
-    head: Option<Linear>,
+    lm_head: Option<Linear>,
 }
 
 impl Decoder {
     /// The first `layers` of the model.
-    pub fn encoder(scope: &Scope, config: &Config, rotary: Rotary, layers: usize) -> Self {
-        let tokens =
+    pub fn encoder(scope: &Scope, config: &Config, rope: Rope, layers: usize) -> Self {
+        let embed_tokens =
             Embedding::new(scope.at("model.embed_tokens"), config.vocab_size, config.hidden_size);
-        Self { tokens: Some(tokens), ..Self::trunk(scope, config, rotary, layers) }
-    }
-
-    pub fn causal_lm(scope: &Scope, config: &Config, rotary: Rotary) -> Self {
-        let is_tied = config.tie_word_embeddings;
-        let (build, name) = (
-            if is_tied { Self::trunk } else { Self::encoder },
-            if is_tied { "model.embed_tokens" } else { "lm_head" },
-        );
-        let head = Linear::without_bias(scope.at(name), config.hidden_size, config.vocab_size);
-        Self { head: Some(head), ..build(scope, config, rotary, config.num_hidden_layers) }
-    }
-
-    fn trunk(scope: &Scope, config: &Config, rotary: Rotary, layers: usize) -> Self {
         Self {
-            tokens: None,
-            rotary,
+            embed_tokens: Some(embed_tokens),
+            ..Self::without_embedding(scope, config, rope, layers)
+        }
+    }
+
+    pub fn causal_lm(scope: &Scope, config: &Config, rope: Rope) -> Self {
+        let is_tied = config.tie_word_embeddings;
+        let build = if is_tied { Self::without_embedding } else { Self::encoder };
+        let name = if is_tied { "model.embed_tokens" } else { "lm_head" };
+        let lm_head = Linear::without_bias(scope.at(name), config.hidden_size, config.vocab_size);
+        Self { lm_head: Some(lm_head), ..build(scope, config, rope, config.num_hidden_layers) }
+    }
+
+    fn without_embedding(scope: &Scope, config: &Config, rope: Rope, layers: usize) -> Self {
+        Self {
+            embed_tokens: None,
+            rope,
             layers: (0..layers)
-                .map(|index| Layer::new(&scope.at("model.layers").at(index), config, index))
+                .map(|index| DecoderLayer::new(&scope.at("model.layers").at(index), config, index))
                 .collect(),
             final_norm: (layers == config.num_hidden_layers).then(|| {
                 Norm::rms(scope.at("model.norm"), config.hidden_size, config.rms_norm_eps)
             }),
-            head: None,
+            lm_head: None,
         }
     }
 
@@ -69,54 +69,57 @@ impl Decoder {
         self.layers.len()
     }
 
-    /// The tokens' first states, and their positions' turns.
+    /// The tokens' embeddings, and the RoPE cosines and sines of their positions.
     pub fn embed(
         &self,
         ctx: ForwardContext,
         ids: &[u32],
         positions: impl Iterator<Item = usize>,
     ) -> Result<[Tensor; 2]> {
-        let x = match &self.tokens {
-            Some(table) => table.lookup(ctx, ids.iter().copied())?,
-            None => self.head()?.lookup(ctx, ids)?,
+        let x = match &self.embed_tokens {
+            Some(embedding) => embedding.lookup(ctx, ids.iter().copied())?,
+            None => self.lm_head()?.lookup(ctx, ids)?,
         };
-        Ok([x, self.rotary.turns(ctx, positions.map(|position| [position as isize]))?])
+        Ok([x, self.rope.cos_sin(ctx, positions.map(|position| [position as isize]))?])
     }
 
-    /// The states after these `layers`, normalised if they are the last.
+    /// The hidden states after `layers`, with the final norm if those end the model.
     pub fn blocks(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
-        turns: &Tensor,
+        cos_sin: &Tensor,
         layers: Range<usize>,
     ) -> Result<Tensor> {
-        let real = x.dim(0)?;
-        layers.into_iter().try_fold(x.clone(), |x, index| self.layer(ctx, index, &x, turns, real))
+        let unpadded_len = x.dim(0)?;
+        layers
+            .into_iter()
+            .try_fold(x.clone(), |x, index| self.layer(ctx, index, &x, cos_sin, unpadded_len))
     }
 
     /// f32 `[rows, vocabulary]`.
     pub fn logits(&self, ctx: ForwardContext, states: &Tensor) -> Result<Tensor> {
-        self.head()?.unrounded(ctx, states)
+        self.lm_head()?.forward_f32(ctx, states)
     }
 
-    fn head(&self) -> Result<&Linear> {
-        self.head.as_ref().ok_or_else(|| candle_core::Error::msg("an encoder has no head"))
+    fn lm_head(&self) -> Result<&Linear> {
+        self.lm_head.as_ref().ok_or_else(|| candle_core::Error::msg("an encoder has no head"))
     }
 
-    /// The states after each of the `wanted` layers, which count from 1. As in transformers, the
-    /// model's very last are normalised. All but the first `real` ids are padding.
+    /// The hidden states after each of `layers`, which count from 1. As in transformers, the last
+    /// layer's have the final norm. All but the first `unpadded_len` ids are padding.
     pub fn hidden_states(
         &self,
         ctx: ForwardContext,
         ids: &[u32],
-        real: usize,
-        wanted: &[usize],
+        unpadded_len: usize,
+        layers: &[usize],
     ) -> Result<Vec<Tensor>> {
-        let ([mut x, turns], mut states) = (self.embed(ctx, ids, 0..ids.len())?, Vec::new());
+        let [mut x, cos_sin] = self.embed(ctx, ids, 0..ids.len())?;
+        let mut states = Vec::new();
         for index in 0..self.num_layers() {
-            x = self.layer(ctx, index, &x, &turns, real)?;
-            states.extend(wanted.contains(&(index + 1)).then(|| x.clone()));
+            x = self.layer(ctx, index, &x, &cos_sin, unpadded_len)?;
+            states.extend(layers.contains(&(index + 1)).then(|| x.clone()));
         }
         Ok(states)
     }
@@ -126,10 +129,10 @@ impl Decoder {
         ctx: ForwardContext,
         index: usize,
         x: &Tensor,
-        turns: &Tensor,
-        real: usize,
+        cos_sin: &Tensor,
+        unpadded_len: usize,
     ) -> Result<Tensor> {
-        let x = self.layers[index].forward(ctx, x, turns, real)?;
+        let x = self.layers[index].forward(ctx, x, cos_sin, unpadded_len)?;
         match self.final_norm.as_ref().filter(|_| index + 1 == self.num_layers()) {
             Some(norm) => norm.forward(ctx, &x),
             None => Ok(x),
@@ -137,123 +140,120 @@ impl Decoder {
     }
 }
 
-struct Layer {
-    attention_norm: Norm,
-    query: Projection,
-    key: Projection,
-    value: Linear,
-    output: Linear,
+struct DecoderLayer {
+    input_layernorm: Norm,
+    q_proj: QkProjection,
+    k_proj: QkProjection,
+    v_proj: Linear,
+    o_proj: Linear,
     attention: CausalAttention,
-    mlp_norm: Norm,
+    post_attention_layernorm: Norm,
     mlp: Mlp,
 }
 
 enum Mlp {
-    Dense { gate: Linear, up: Linear, down: Linear, activation: Activation },
-    Sparse(Mixture),
+    Dense { gate_proj: Linear, up_proj: Linear, down_proj: Linear, activation: Activation },
+    Sparse(Moe),
 }
 
 impl Mlp {
     fn new(scope: &Scope, config: &Config, layer: usize) -> Self {
-        let (width, hidden) = (config.hidden_size, config.intermediate_size);
+        let Config { hidden_size, intermediate_size, .. } = *config;
         if config.has_experts(layer) {
-            let sides = [width, config.moe_intermediate_size];
-            return Self::Sparse(Mixture::new(
-                scope,
-                sides,
-                config.num_experts,
-                config.num_experts_per_tok,
-                config.norm_topk_prob,
-            ));
+            let Config { num_experts, num_experts_per_tok: top_k, norm_topk_prob, .. } = *config;
+            let inner = config.moe_intermediate_size;
+            let moe = Moe::new(scope, hidden_size, inner, num_experts, top_k, norm_topk_prob);
+            return Self::Sparse(moe);
         }
         let linear = |name, inputs, outputs| {
-            Linear::biased_if(config.mlp_bias, scope.at(name), inputs, outputs)
+            Linear::maybe_biased(config.mlp_bias, scope.at(name), inputs, outputs)
         };
         Self::Dense {
-            gate: linear("gate_proj", width, hidden),
-            up: linear("up_proj", width, hidden),
-            down: linear("down_proj", hidden, width),
+            gate_proj: linear("gate_proj", hidden_size, intermediate_size),
+            up_proj: linear("up_proj", hidden_size, intermediate_size),
+            down_proj: linear("down_proj", intermediate_size, hidden_size),
             activation: config.hidden_act.into(),
         }
     }
 
-    fn added_to(&self, ctx: ForwardContext, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+    fn forward_add(&self, ctx: ForwardContext, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         match self {
-            Self::Sparse(mixture) => mixture.added_to(ctx, x, residual),
-            Self::Dense { gate, up, down, activation } => {
-                let hidden =
-                    gate.activated(ctx, x, *activation, Some(Rows::each(&up.forward(ctx, x)?)))?;
-                down.added_to(ctx, &hidden, Rows::each(residual), None)
+            Self::Sparse(moe) => moe.forward_add(ctx, x, residual),
+            Self::Dense { gate_proj, up_proj, down_proj, activation } => {
+                let up = up_proj.forward(ctx, x)?;
+                let hidden = gate_proj.activated(ctx, x, *activation, Some(Rows::each(&up)))?;
+                drop(up);
+                down_proj.forward_add(ctx, &hidden, Rows::each(residual), None)
             }
         }
     }
 }
 
-/// Of queries or keys.
-struct Projection {
+/// Projects queries or keys, then applies any QK norm and RoPE.
+struct QkProjection {
     linear: Linear,
     norm: Option<Norm>,
     heads: usize,
 }
 
-impl Projection {
-    fn forward(&self, ctx: ForwardContext, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+impl QkProjection {
+    fn forward(&self, ctx: ForwardContext, x: &Tensor, cos_sin: &Tensor) -> Result<Tensor> {
         let mut x = self.linear.forward(ctx, x)?;
         if let Some(norm) = &self.norm {
-            x = norm.in_parts(ctx, &x, self.heads, None)?;
+            x = norm.per_head(ctx, &x, self.heads, None)?;
         }
-        ctx.kernels.rotate_halves(&x, turns)
+        ctx.kernels.rotate_halves(&x, cos_sin)
     }
 }
 
-impl Layer {
+impl DecoderLayer {
     fn new(scope: &Scope, config: &Config, index: usize) -> Self {
-        let (width, head, eps) = (config.hidden_size, config.head_dim(), config.rms_norm_eps);
-        let (heads, key_heads) = (config.num_attention_heads, config.num_kv_heads());
+        let Config { hidden_size, num_attention_heads: heads, rms_norm_eps: eps, .. } = *config;
+        let head_dim = config.head_dim();
+        let q_dim = heads * head_dim;
+        let key_heads = config.num_kv_heads();
         let attention = scope.at("self_attn");
-        let has_bias = config.has_input_biases();
-        let linear =
-            |name, heads| Linear::biased_if(has_bias, attention.at(name), width, heads * head);
-        let projection = |name, norm, heads| Projection {
+        let has_bias = config.has_qkv_bias();
+        let linear = |name, heads| {
+            Linear::maybe_biased(has_bias, attention.at(name), hidden_size, heads * head_dim)
+        };
+        let projection = |name, norm, heads| QkProjection {
             linear: linear(name, heads),
-            norm: config.has_head_norms().then(|| Norm::rms(attention.at(norm), head, eps)),
+            norm: config.has_qk_norm().then(|| Norm::rms(attention.at(norm), head_dim, eps)),
             heads,
         };
+        let norm = |name| Norm::rms(scope.at(name), hidden_size, eps);
+        let o_scope = attention.at("o_proj");
         Self {
-            attention_norm: Norm::rms(scope.at("input_layernorm"), width, eps),
-            query: projection("q_proj", "q_norm", heads),
-            key: projection("k_proj", "k_norm", key_heads),
-            value: linear("v_proj", key_heads),
-            output: Linear::biased_if(
-                config.attention_bias,
-                attention.at("o_proj"),
-                heads * head,
-                width,
-            ),
+            input_layernorm: norm("input_layernorm"),
+            q_proj: projection("q_proj", "q_norm", heads),
+            k_proj: projection("k_proj", "k_norm", key_heads),
+            v_proj: linear("v_proj", key_heads),
+            o_proj: Linear::maybe_biased(config.attention_bias, o_scope, q_dim, hidden_size),
             attention: CausalAttention {
                 layer: index,
-                op: Attention { key_heads, ..Attention::new(heads, head) },
+                op: Attention { key_heads, ..Attention::new(heads, head_dim) },
             },
-            mlp_norm: Norm::rms(scope.at("post_attention_layernorm"), width, eps),
+            post_attention_layernorm: norm("post_attention_layernorm"),
             mlp: Mlp::new(&scope.at("mlp"), config, index),
         }
     }
 
-    /// Rows after the `real` ones are padding, which sees those and nothing else.
+    /// Rows from `unpadded_len` on are padding, which attends only to the rows before that.
     fn forward(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
-        turns: &Tensor,
-        real: usize,
+        cos_sin: &Tensor,
+        unpadded_len: usize,
     ) -> Result<Tensor> {
-        let normed = self.attention_norm.forward(ctx, x)?;
-        let (seen, seen_turns) = (normed.narrow(0, 0, real)?, turns.narrow(0, 0, real)?);
-        let query = self.query.forward(ctx, &normed, turns)?;
-        let (key, value) =
-            (self.key.forward(ctx, &seen, &seen_turns)?, self.value.forward(ctx, &seen)?);
-        let mixed = self.attention.forward(ctx, [&query, &key, &value])?;
-        let x = self.output.added_to(ctx, &mixed, Rows::each(x), None)?;
-        self.mlp.added_to(ctx, &self.mlp_norm.forward(ctx, &x)?, &x)
+        let normed = self.input_layernorm.forward(ctx, x)?;
+        let unpadded = normed.narrow(0, 0, unpadded_len)?;
+        let query = self.q_proj.forward(ctx, &normed, cos_sin)?;
+        let key = self.k_proj.forward(ctx, &unpadded, &cos_sin.narrow(0, 0, unpadded_len)?)?;
+        let value = self.v_proj.forward(ctx, &unpadded)?;
+        let attended = self.attention.forward(ctx, [&query, &key, &value])?;
+        let x = self.o_proj.forward_add(ctx, &attended, Rows::each(x), None)?;
+        self.mlp.forward_add(ctx, &self.post_attention_layernorm.forward(ctx, &x)?, &x)
     }
 }

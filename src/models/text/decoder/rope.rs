@@ -1,4 +1,4 @@
-//! The ways that a decoder stretches its rotary positions over a longer context.
+//! A decoder's RoPE scaling: linear, dynamic, Llama 3's and YaRN.
 
 use std::f64::consts::TAU;
 
@@ -6,10 +6,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::error::{Result, from_json, invalid, require};
-use crate::layers::Rotary;
+use crate::layers::Rope;
 
 #[derive(Deserialize)]
-struct Settings {
+struct RopeParameters {
     rope_theta: f64,
     rope_type: Option<String>,
     r#type: Option<String>,
@@ -32,89 +32,91 @@ fn yes() -> Option<bool> {
     Some(true)
 }
 
-/// `positions` is the configuration's `max_position_embeddings`. Also returns the context's length.
+/// Also returns the context length.
 pub fn build(
     settings: Map<String, Value>,
-    width: usize,
-    positions: usize,
-) -> Result<(Rotary, usize)> {
+    head_dim: usize,
+    max_positions: usize,
+) -> Result<(Rope, usize)> {
     if let Some((layer_type, _)) = settings.iter().find(|(_, value)| value.is_object()) {
         return Err(invalid!("settings for one type of layer, {layer_type:?}, are not supported"));
     }
-    let own: Settings = from_json(settings.into())?;
-    let kind = own.rope_type.as_deref().or(own.r#type.as_deref()).unwrap_or("default");
-    let original = own.original_max_position_embeddings.unwrap_or(positions as f64);
-    let factor = match (kind, own.factor) {
+    let params: RopeParameters = from_json(settings.into())?;
+    let kind = params.rope_type.as_deref().or(params.r#type.as_deref()).unwrap_or("default");
+    let original = params.original_max_position_embeddings.unwrap_or(max_positions as f64);
+    let factor = match (kind, params.factor) {
         ("default" | "mrope", _) => 1.0,
         (_, Some(factor)) => factor,
-        ("yarn", None) => positions as f64 / original,
+        ("yarn", None) => max_positions as f64 / original,
         ("linear" | "dynamic" | "llama3", None) => return Err(invalid!("factor is missing")),
         (_, None) => 1.0,
     };
-    let theta = own.rope_theta;
+    let theta = params.rope_theta;
     require!(theta > 1.0 && factor >= 1.0, "rope_theta must be above 1, and its factor at least 1");
     require!(
         original >= 1.0,
         "max_position_embeddings and original_max_position_embeddings must be at least 1"
     );
     require!(
-        own.partial_rotary_factor.is_none_or(|own| own == 1.0),
+        params.partial_rotary_factor.is_none_or(|factor| factor == 1.0),
         "partial_rotary_factor is not supported"
     );
     // Rounded where transformers rounds them, which shows at distant positions.
-    let usual = (0..width / 2)
-        .map(|pair| (libm::pow(theta, f64::from(2.0 * pair as f32 / width as f32)) as f32).recip());
+    let inv_freq = (0..head_dim / 2).map(|pair| {
+        (libm::pow(theta, f64::from(2.0 * pair as f32 / head_dim as f32)) as f32).recip()
+    });
     let ramp = |x: f64, from: f64, to: f64| {
         ((x - from) / if to == from { 1e-3 } else { to - from }).clamp(0.0, 1.0)
     };
 
-    // `slowed` is how much of the factor applies to a pair, given its number and its frequency.
-    let rotary = |amplitude: f64, slowed: &dyn Fn(f64, f64) -> f64| {
+    // `interpolation` is how much of the factor applies to a pair, given its index and its frequency.
+    let rope = |attention_factor: f64, interpolation: &dyn Fn(f64, f64) -> f64| {
         let scale = |(pair, frequency): (usize, f32)| {
-            let share = slowed(pair as f64, frequency.into()) as f32;
+            let share = interpolation(pair as f64, frequency.into()) as f32;
             share * frequency / factor as f32 + (1.0 - share) * frequency
         };
-        Rotary::of_frequencies(usual.clone().enumerate().map(scale), amplitude)
+        Rope::from_inv_freq(inv_freq.clone().enumerate().map(scale), attention_factor)
     };
     Ok(match kind {
         // For plain text, multimodal positions are the ordinary ones. So are dynamic ones, within
-        // `positions`; beyond, a token's keys would depend on how long its sequence becomes.
-        "default" | "mrope" | "dynamic" => (rotary(1.0, &|_, _| 0.0), positions),
-        "linear" => (rotary(1.0, &|_, _| 1.0), (positions as f64 * factor) as usize),
+        // `max_positions`; beyond, a token's keys would depend on how long its sequence becomes.
+        "default" | "mrope" | "dynamic" => (rope(1.0, &|_, _| 0.0), max_positions),
+        "linear" => (rope(1.0, &|_, _| 1.0), (max_positions as f64 * factor) as usize),
         "llama3" => {
-            let (low, high) =
-                (own.low_freq_factor.unwrap_or(1.0), own.high_freq_factor.unwrap_or(4.0));
+            let low = params.low_freq_factor.unwrap_or(1.0);
+            let high = params.high_freq_factor.unwrap_or(4.0);
             require!(
                 0.0 < low && low <= high,
                 "low_freq_factor must be above 0, and at most high_freq_factor"
             );
-            (
-                rotary(1.0, &|_, frequency| 1.0 - ramp(original * frequency / TAU, low, high)),
-                positions,
-            )
+            let interpolation =
+                |_, frequency: f64| 1.0 - ramp(original * frequency / TAU, low, high);
+            (rope(1.0, &interpolation), max_positions)
         }
         "yarn" => {
-            // The pair that turns this often over the original context.
-            let pair = |turns: f64| {
-                width as f64 * libm::log(original / (turns * TAU)) / (2.0 * libm::log(theta))
+            // The index of the pair that makes this many rotations over the original context.
+            let pair = |rotations: f64| {
+                head_dim as f64 * libm::log(original / (rotations * TAU)) / (2.0 * libm::log(theta))
             };
             // transformers takes a zero for an absent value.
             let given = |value: Option<f64>| value.filter(|&value| value != 0.0);
-            let turns = [given(own.beta_fast).unwrap_or(32.0), given(own.beta_slow).unwrap_or(1.0)];
+            let betas =
+                [given(params.beta_fast).unwrap_or(32.0), given(params.beta_slow).unwrap_or(1.0)];
             require!(
-                turns.iter().all(|&turns| turns > 0.0),
+                betas.iter().all(|&beta| beta > 0.0),
                 "beta_fast and beta_slow must be above 0"
             );
-            let [mut low, mut high] = turns.map(pair);
-            if own.truncate == Some(true) {
+            let [mut low, mut high] = betas.map(pair);
+            if params.truncate == Some(true) {
                 (low, high) = (low.floor(), high.ceil());
             }
-            let growth = |weight: f64| 0.1 * weight * libm::log(factor) + 1.0;
-            let weights = given(own.mscale).zip(given(own.mscale_all_dim));
-            let usual = weights.map_or(growth(1.0), |(rotary, all)| growth(rotary) / growth(all));
-            let amplitude = own.attention_factor.unwrap_or(usual);
-            let slowed = |pair, _| ramp(pair, low.max(0.0), high.min(width as f64 - 1.0));
-            (rotary(amplitude, &slowed), positions.max((original * factor) as usize))
+            let mscale = |weight: f64| 0.1 * weight * libm::log(factor) + 1.0;
+            let weights = given(params.mscale).zip(given(params.mscale_all_dim));
+            let default = weights.map_or(mscale(1.0), |(one, all)| mscale(one) / mscale(all));
+            let attention_factor = params.attention_factor.unwrap_or(default);
+            let interpolation = |pair, _| ramp(pair, low.max(0.0), high.min(head_dim as f64 - 1.0));
+            let context = max_positions.max((original * factor) as usize);
+            (rope(attention_factor, &interpolation), context)
         }
         other => return Err(invalid!("rope_type `{other}` is not supported")),
     })

@@ -1,26 +1,25 @@
-//! The parts that take one frame, `[height, width, channels]`, to one frame.
+//! The blocks that map one frame, `[height, width, channels]`, to one frame.
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
-use rollflow_kernels::{Activation, Attention, Rows, Span, Stream};
+use rollflow_kernels::{Activation, Attention, Rows, Span, Stream, Tensor};
 
-use super::over_pixels;
+use super::per_pixel;
 use crate::layers::{Conv, ForwardContext, Linear, Norm};
 use crate::weights::Scope;
 
-/// Values in a frame from which memory is worth more than the time to fault it in again.
+/// From this many values a frame, returning free memory to the OS is worth the later page faults.
 const LARGE_FRAME: usize = 1 << 22;
 
-/// The last two frames that a causal convolution was given, or what they add to its next two.
+/// A causal convolution's last two input frames, or their partial sums for its next two outputs.
 #[derive(Clone, Default)]
-pub struct Earlier {
+pub struct FrameCache {
     frames: Vec<Tensor>,
-    remembers: bool,
+    is_enabled: bool,
 }
 
-impl Earlier {
-    pub fn new(remembers: bool) -> Self {
-        Self { frames: Vec::new(), remembers }
+impl FrameCache {
+    pub fn new(is_enabled: bool) -> Self {
+        Self { frames: Vec::new(), is_enabled }
     }
 
     pub fn frames(&self) -> &[Tensor] {
@@ -29,12 +28,12 @@ impl Earlier {
 
     pub fn push(&mut self, frame: Tensor) {
         self.frames.drain(..self.frames.len().saturating_sub(1));
-        self.frames.extend(self.remembers.then_some(frame));
+        self.frames.extend(self.is_enabled.then_some(frame));
     }
 
-    /// Remembered frames pin the allocator's free space in pieces, which few later frames fit.
+    /// Cached frames fragment the heap into pieces that few later frames fit, so those are released.
     pub fn make_room(&self, x: &Tensor) {
-        if self.remembers && !x.is_on_gpu() && x.elem_count() >= LARGE_FRAME {
+        if self.is_enabled && !x.is_on_gpu() && x.elem_count() >= LARGE_FRAME {
             crate::memory::trim_allocators();
         }
     }
@@ -47,16 +46,16 @@ impl Earlier {
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
         self.make_room(&x);
-        conv.following(ctx, &self.frames, &x, residual).inspect(|_| self.push(x))
+        conv.forward_causal(ctx, &self.frames, &x, residual).inspect(|_| self.push(x))
     }
 
-    /// The same for a convolution whose outputs are smaller to keep than its inputs.
+    /// Like `convolve`, but caches partial sums, for a convolution with fewer outputs than inputs.
     fn accumulate(&mut self, ctx: ForwardContext, conv: &Conv, x: &Tensor) -> Result<Tensor> {
         self.make_room(x);
         let mut pending = std::mem::take(&mut self.frames).into_iter();
-        let mut add = |lag| conv.lagged(ctx, x, lag, pending.next().as_ref());
+        let mut add = |lag| conv.accumulate(ctx, x, lag, pending.next().as_ref());
         let output = add(0)?;
-        if self.remembers {
+        if self.is_enabled {
             self.frames = vec![add(1)?, add(2)?];
         }
         Ok(output)
@@ -67,7 +66,7 @@ impl Earlier {
 pub struct NormedConv {
     norm: Norm,
     conv: Conv,
-    narrows: bool,
+    reduces_channels: bool,
 }
 
 impl NormedConv {
@@ -75,31 +74,36 @@ impl NormedConv {
         Self {
             norm: Norm::channels(scope.at(norm), inputs, 3),
             conv: Conv::causal(scope.at(conv), inputs, outputs),
-            narrows: outputs < inputs,
+            reduces_channels: outputs < inputs,
         }
     }
 
     fn activated(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
-        over_pixels(x, |pixels| self.norm.activated(ctx, pixels, Activation::Silu))
+        per_pixel(x, |pixels| self.norm.activated(ctx, pixels, Activation::Silu))
     }
 
     fn convolve(
         &self,
         ctx: ForwardContext,
         activated: Tensor,
-        earlier: &mut Earlier,
+        cache: &mut FrameCache,
     ) -> Result<Tensor> {
         // A GPU would round each partial sum to bf16.
-        match self.narrows && !ctx.kernels.is_gpu() {
-            true => earlier.accumulate(ctx, &self.conv, &activated),
-            false => earlier.convolve(ctx, &self.conv, activated, None),
+        match self.reduces_channels && !ctx.kernels.is_gpu() {
+            true => cache.accumulate(ctx, &self.conv, &activated),
+            false => cache.convolve(ctx, &self.conv, activated, None),
         }
     }
 
-    pub fn forward(&self, ctx: ForwardContext, x: Tensor, earlier: &mut Earlier) -> Result<Tensor> {
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        x: Tensor,
+        cache: &mut FrameCache,
+    ) -> Result<Tensor> {
         let activated = self.activated(ctx, &x)?;
         drop(x);
-        self.convolve(ctx, activated, earlier)
+        self.convolve(ctx, activated, cache)
     }
 }
 
@@ -114,8 +118,9 @@ impl Resnet {
         Self {
             first: NormedConv::new(scope, ["norm1", "conv1"], inputs, outputs),
             second: NormedConv::new(scope, ["norm2", "conv2"], outputs, outputs),
-            shortcut: (inputs != outputs)
-                .then(|| Linear::shaped(scope.at("conv_shortcut"), &[outputs, inputs, 1, 1, 1])),
+            shortcut: (inputs != outputs).then(|| {
+                Linear::with_shape(scope.at("conv_shortcut"), &[outputs, inputs, 1, 1, 1])
+            }),
         }
     }
 
@@ -123,12 +128,12 @@ impl Resnet {
         &self,
         ctx: ForwardContext,
         mut x: Tensor,
-        [first, second]: &mut [Earlier; 2],
+        [first, second]: &mut [FrameCache; 2],
     ) -> Result<Tensor> {
         first.make_room(&x);
         let activated = self.first.activated(ctx, &x)?;
         if let Some(shortcut) = &self.shortcut {
-            x = over_pixels(&x, |pixels| shortcut.forward(ctx, pixels))?;
+            x = per_pixel(&x, |pixels| shortcut.forward(ctx, pixels))?;
         }
         let hidden = self.second.activated(ctx, &self.first.convolve(ctx, activated, first)?)?;
         second.convolve(ctx, &self.second.conv, hidden, Some(&x))
@@ -136,21 +141,22 @@ impl Resnet {
 }
 
 /// Two residual blocks, with attention among a frame's positions between them.
-pub struct Middle {
+pub struct MidBlock {
     resnets: [Resnet; 2],
     norm: Norm,
     qkv: Linear,
     out: Linear,
 }
 
-impl Middle {
-    pub fn new(scope: &Scope, width: usize) -> Self {
+impl MidBlock {
+    pub fn new(scope: &Scope, channels: usize) -> Self {
         let attention = scope.at("attentions.0");
         Self {
-            resnets: [0, 1].map(|index| Resnet::new(&scope.at("resnets").at(index), width, width)),
-            norm: Norm::channels(attention.at("norm"), width, 2),
-            qkv: Linear::over_patches(attention.at("to_qkv"), width, 3 * width, 1),
-            out: Linear::over_patches(attention.at("proj"), width, width, 1),
+            resnets: [0, 1]
+                .map(|index| Resnet::new(&scope.at("resnets").at(index), channels, channels)),
+            norm: Norm::channels(attention.at("norm"), channels, 2),
+            qkv: Linear::from_conv(attention.at("to_qkv"), channels, 3 * channels, 1),
+            out: Linear::from_conv(attention.at("proj"), channels, channels, 1),
         }
     }
 
@@ -158,10 +164,10 @@ impl Middle {
         &self,
         ctx: ForwardContext,
         x: Tensor,
-        earlier: &mut [[Earlier; 2]; 2],
+        cache: &mut [[FrameCache; 2]; 2],
     ) -> Result<Tensor> {
-        let x = over_pixels(&self.resnets[0].forward(ctx, x, &mut earlier[0])?, |pixels| {
-            let (rows, width) = pixels.dims2()?;
+        let x = per_pixel(&self.resnets[0].forward(ctx, x, &mut cache[0])?, |pixels| {
+            let (rows, channels) = pixels.dims2()?;
             let parts = self.qkv.forward(ctx, &self.norm.forward(ctx, pixels)?)?.chunk(3, 1)?;
             let stream = Stream {
                 query: Some(&parts[0]),
@@ -169,9 +175,9 @@ impl Middle {
                 value: &parts[2],
                 spans: &[Span::from(0..rows)],
             };
-            let mixed = ctx.local_attention(&[stream], Attention::new(1, width))?;
-            self.out.added_to(ctx, &mixed[0], Rows::each(pixels), None)
+            let attended = ctx.local_attention(&[stream], Attention::new(1, channels))?;
+            self.out.forward_add(ctx, &attended[0], Rows::each(pixels), None)
         })?;
-        self.resnets[1].forward(ctx, x, &mut earlier[1])
+        self.resnets[1].forward(ctx, x, &mut cache[1])
     }
 }

@@ -53,11 +53,11 @@ pub struct Config {
     pub(super) temperal_downsample: Vec<bool>,
     pub(super) latents_mean: Vec<f32>,
     pub(super) latents_std: Vec<f32>,
-    /// WAN 2.2's: each level also has a shortcut without weights.
+    /// WAN 2.2's: each block also has a shortcut without weights.
     #[serde(default)]
     pub(super) is_residual: bool,
     patch_size: Option<usize>,
-    /// WAN's repeats in these four what follows from the rest.
+    /// WAN's config has these four keys, which must agree with what the other keys imply.
     #[serde(default, deserialize_with = "not_null")]
     in_channels: Option<usize>,
     #[serde(default, deserialize_with = "not_null")]
@@ -94,20 +94,18 @@ impl Config {
 
 impl checkpoint::Config for Config {
     fn check(&self) -> crate::Result<()> {
-        check_sizes(
-            8,
-            &[("the length of dim_mult", self.dim_mult.len()), ("patch_size", self.patch())],
-        )?;
-        check_sizes(MAX_LAYERS, &[("z_dim", self.z_dim), ("num_res_blocks", self.num_res_blocks)])?;
-        check_sizes(
-            MAX_FEATURES,
-            &[("base_dim", self.base_dim), ("decoder_base_dim", self.decoder_base())],
-        )?;
-        self.dim_mult.iter().try_for_each(|&own| check_sizes(MAX_LAYERS, &[("dim_mult", own)]))?;
+        check_sizes(8, &[("the length of dim_mult", self.dim_mult.len())])?;
+        check_sizes(8, &[("patch_size", self.patch())])?;
+        check_fields!(self, MAX_LAYERS: z_dim, num_res_blocks);
+        check_fields!(self, MAX_FEATURES: base_dim);
+        check_sizes(MAX_FEATURES, &[("decoder_base_dim", self.decoder_base())])?;
+        self.dim_mult
+            .iter()
+            .try_for_each(|&mult| check_sizes(MAX_LAYERS, &[("dim_mult", mult)]))?;
         let doubles_or_stays = |pair: &[usize]| pair[1] == pair[0] || pair[1] == 2 * pair[0];
-        let widths = [&[1], self.dim_mult.as_slice()].concat();
+        let mults = [&[1], self.dim_mult.as_slice()].concat();
         require!(
-            widths.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1,
+            mults.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1,
             "dim_mult must start at 1, and then double or stay"
         );
         require!(
@@ -119,21 +117,13 @@ impl checkpoint::Config for Config {
             "temperal_downsample must be one shorter than dim_mult"
         );
         let patch_channels = 3 * self.patch().pow(2);
+        let spatial = self.scale_factor_spatial();
+        let temporal = self.scale_factor_temporal();
         for (key, given, implied, source) in [
             ("in_channels", self.in_channels, patch_channels, "patch_size"),
             ("out_channels", self.out_channels, patch_channels, "patch_size"),
-            (
-                "scale_factor_spatial",
-                self.scale_factor_spatial,
-                self.scale_factor_spatial(),
-                "dim_mult and patch_size",
-            ),
-            (
-                "scale_factor_temporal",
-                self.scale_factor_temporal,
-                self.scale_factor_temporal(),
-                "temperal_downsample",
-            ),
+            ("scale_factor_spatial", self.scale_factor_spatial, spatial, "dim_mult and patch_size"),
+            ("scale_factor_temporal", self.scale_factor_temporal, temporal, "temperal_downsample"),
         ] {
             require!(
                 given.is_none_or(|given| given == implied),

@@ -1,0 +1,74 @@
+//! The sparse mixture-of-experts block of Qwen3-MoE.
+
+use candle_core::Result;
+use rollflow_kernels::{Expert, Experts, Sharing, Tensor};
+
+use super::{ForwardContext, Linear};
+use crate::parallel::Axis;
+use crate::weights::{MatrixId, Scope};
+
+/// A router and its experts, which are gated MLPs. Only the router takes an adapter.
+pub struct Moe {
+    router: Linear,
+    /// Each expert's `gate_proj`, `up_proj` and `down_proj`.
+    experts: Vec<[MatrixId; 3]>,
+    top_k: usize,
+    renormalize: bool,
+}
+
+impl Moe {
+    pub fn new(
+        scope: &Scope,
+        hidden_size: usize,
+        intermediate_size: usize,
+        num_experts: usize,
+        top_k: usize,
+        renormalize: bool,
+    ) -> Self {
+        let projections = [
+            ("gate_proj", [intermediate_size, hidden_size]),
+            ("up_proj", [intermediate_size, hidden_size]),
+            ("down_proj", [hidden_size, intermediate_size]),
+        ];
+        let expert = |index| {
+            let scope = scope.at("experts").at(index);
+            projections.map(|(name, shape)| scope.at(name).filter("weight", &shape))
+        };
+        let router = Linear::without_bias(scope.at("gate"), hidden_size, num_experts);
+        Self { router, experts: (0..num_experts).map(expert).collect(), top_k, renormalize }
+    }
+
+    /// `residual + self(x)`.
+    pub fn forward_add(
+        &self,
+        ctx: ForwardContext,
+        x: &Tensor,
+        residual: &Tensor,
+    ) -> Result<Tensor> {
+        let bind = |ids: &[MatrixId; 3]| {
+            let [gate, up, down] = ids.map(|id| ctx.weights.matrix(id));
+            Expert { gate, up, down }
+        };
+        let count = self.experts.len();
+        let local = ctx.group(Axis::Expert).map_or(0..count, |group| group.rank.shard(count));
+        let all_gather = |axis, dim| {
+            move |x: &Tensor| {
+                ctx.group(axis).map_or(Ok(x.clone()), |group| group.all_gather(ctx.kernels, x, dim))
+            }
+        };
+        let sharding = Sharing {
+            first: local.start,
+            widen: &all_gather(Axis::ExpertTensor, 1),
+            lengthen: &all_gather(Axis::Expert, 0),
+        };
+        let op = Experts {
+            sharing: ctx.group(Axis::Tensor).map(|_| sharding),
+            experts: &self.experts[local].iter().map(bind).collect::<Vec<_>>(),
+            scores: &self.router.forward_f32(ctx, x)?,
+            chosen: self.top_k,
+            renormalises: self.renormalize,
+            residual,
+        };
+        ctx.kernels.experts(x, op)
+    }
+}

@@ -1,0 +1,134 @@
+//! Attention under tensor and sequence parallelism, where each rank takes some of the heads.
+
+use std::ops::Range;
+
+use candle_core::Result;
+use rollflow_kernels::{Attention, PageShape, Paged, Span, Stream, Tensor};
+
+use super::ForwardContext;
+use crate::parallel::{Axis, Group, GroupRank, Topology};
+
+/// One rank's heads of `x`, which is `[tokens, num_heads · head_dim]`.
+fn shard_heads(x: &Tensor, num_heads: usize, rank: GroupRank) -> Result<Tensor> {
+    let head_dim = x.dim(1)? / num_heads;
+    let heads = rank.heads(num_heads);
+    x.narrow(1, heads.start * head_dim, heads.len() * head_dim)
+}
+
+fn shard_op<'a>(op: Attention<'a>, rank: GroupRank) -> Attention<'a> {
+    let [heads, key_heads] = [op.heads, op.key_heads].map(|count| rank.heads(count).len());
+    Attention { heads, key_heads, ..op }
+}
+
+fn rows(x: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
+    x.narrow(0, rows.start, rows.len())
+}
+
+/// One rank's part of the KV cache: its pipeline stage's layers, and its heads of those layers.
+pub fn shard_kv_cache(full: PageShape, topology: Topology, rank: usize) -> PageShape {
+    let [stage, tp] = [Axis::Pipeline, Axis::Tensor].map(|axis| topology.group_rank(axis, rank));
+    let [heads, key_heads] = [full.heads, full.key_heads].map(|count| tp.heads(count).len());
+    PageShape { layers: stage.shard(full.layers).len(), heads, key_heads, ..full }
+}
+
+impl ForwardContext<'_> {
+    /// Returns an output for each stream that has queries: its samples' rows, one after another.
+    pub fn attention(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+        let Some(group) = self.group(Axis::Tensor) else {
+            return self.sequence_parallel(streams, op);
+        };
+        let shard = |stream: &Stream| {
+            let query = stream.query.map(|query| shard_heads(query, op.heads, group.rank));
+            let [key, value] =
+                [stream.key, stream.value].map(|x| shard_heads(x, op.key_heads, group.rank));
+            Ok((query.transpose()?, key?, value?))
+        };
+        let shards = streams.iter().map(shard).collect::<Result<Vec<_>>>()?;
+        let streams = streams.iter().zip(&shards).map(|(stream, (query, key, value))| Stream {
+            query: query.as_ref(),
+            key,
+            value,
+            spans: stream.spans,
+        });
+        let attended =
+            self.sequence_parallel(&streams.collect::<Vec<_>>(), shard_op(op, group.rank))?;
+        attended.iter().map(|shard| group.all_gather(self.kernels, shard, 1)).collect()
+    }
+
+    fn sequence_parallel(self, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
+        // Cross-attention's keys are a prompt's, which every rank holds in full.
+        let is_sharded = self.is_sequence_shard && op.queries.is_none();
+        match (self.group(Axis::Sequence).filter(|_| is_sharded), streams) {
+            (None, _) => self.local_attention(streams, op),
+            (Some(group), &[Stream { query: Some(query), key, value, spans }]) => {
+                Ok(vec![self.ulysses(group, [query, key, value], spans, op)?])
+            }
+            _ => candle_core::bail!("only one stream's tokens can be divided among ranks"),
+        }
+    }
+
+    /// Ulysses (Jacobs et al., 2023): ranks trade some tokens of all heads for all tokens of some
+    /// heads, attend, and trade back.
+    fn ulysses(
+        self,
+        group: Group,
+        inputs: [&Tensor; 3],
+        spans: &[Span],
+        op: Attention,
+    ) -> Result<Tensor> {
+        let heads = [op.heads, op.key_heads, op.key_heads];
+        let for_peer = |rank| {
+            let kinds = inputs.into_iter().zip(heads);
+            let pieces = kinds.flat_map(|kind| spans.iter().map(move |span| (kind, span)));
+            pieces
+                .map(|((x, num_heads), span)| rows(&shard_heads(x, num_heads, rank)?, &span.rows))
+                .collect()
+        };
+        // Indexed by rank, then by query, key or value, then by sample.
+        let received = group.all_to_all(group.ranks().map(for_peer).collect::<Result<_>>()?)?;
+        let [query, key, value] = [0, 1, 2].map(|kind| {
+            let indices = kind * spans.len()..(kind + 1) * spans.len();
+            let pieces = indices.flat_map(|index| received.iter().map(move |from| &from[index]));
+            self.kernels.concat(&pieces.collect::<Vec<_>>(), 0)
+        });
+        let mut full_spans = Vec::new();
+        let mut rank_rows = vec![Vec::new(); received.len()];
+        let mut end = 0;
+        for sample in 0..spans.len() {
+            let start = end;
+            for (pieces, ranges) in received.iter().zip(&mut rank_rows) {
+                let first = end;
+                end += pieces[sample].dim(0)?;
+                ranges.push(first..end);
+            }
+            full_spans.push(Span::from(start..end));
+        }
+        drop(received);
+
+        let stream =
+            Stream { query: Some(&query?), key: &key?, value: &value?, spans: &full_spans };
+        let attended = self.local_attention(&[stream], shard_op(op, group.rank))?.swap_remove(0);
+        let cut = |ranges: &Vec<_>| ranges.iter().map(|range| rows(&attended, range)).collect();
+        let returned = group.all_to_all(rank_rows.iter().map(cut).collect::<Result<_>>()?)?;
+        let by_rank = returned.iter().map(|pieces| self.kernels.concat(pieces, 0));
+        self.kernels.concat(&by_rank.collect::<Result<Vec<_>>>()?, 1)
+    }
+
+    /// Attention over the KV cache, which holds only this rank's heads.
+    pub(super) fn paged_attention(
+        self,
+        kv_cache: Paged,
+        layer: usize,
+        [query, key, value]: [&Tensor; 3],
+        op: Attention,
+    ) -> Result<Tensor> {
+        let layer = layer - self.first_layer;
+        let Some(group) = self.group(Axis::Tensor) else {
+            return self.kernels.attend_paged(kv_cache, layer, [query, key, value]);
+        };
+        let query = shard_heads(query, op.heads, group.rank)?;
+        let [key, value] = [key, value].map(|x| shard_heads(x, op.key_heads, group.rank));
+        let attended = self.kernels.attend_paged(kv_cache, layer, [&query, &key?, &value?])?;
+        group.all_gather(self.kernels, &attended, 1)
+    }
+}

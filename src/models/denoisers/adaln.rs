@@ -1,0 +1,144 @@
+//! AdaLN (Peebles and Xie, 2023): the timestep and the prompt shift, scale and gate each sub-layer.
+
+use candle_core::Result;
+use rollflow_kernels::{Activation, Rows, Span, Tensor};
+
+use super::tokens::concat_if_present;
+use super::{TimestepCondition, Tokens};
+use crate::layers::{ForwardContext, Linear, Norm};
+use crate::weights::Scope;
+
+pub const EPS: f32 = 1e-6;
+pub const TIMESTEP_DIM: usize = 256;
+
+const NORM: Norm = Norm::without_affine(EPS);
+
+/// The two-layer MLP that projects a timestep's features or a pooled prompt to the hidden size.
+pub struct MlpEmbedder {
+    linear_1: Linear,
+    linear_2: Linear,
+    activation: Activation,
+    keeps_f32: bool,
+}
+
+impl MlpEmbedder {
+    pub fn new(scope: &Scope, inputs: usize, dim: usize) -> Self {
+        Self::maybe_biased(true, scope, inputs, dim)
+    }
+
+    pub fn maybe_biased(has_bias: bool, scope: &Scope, inputs: usize, dim: usize) -> Self {
+        Self {
+            linear_1: Linear::maybe_biased(has_bias, scope.at("linear_1"), inputs, dim),
+            linear_2: Linear::maybe_biased(has_bias, scope.at("linear_2"), dim, dim),
+            activation: Activation::Silu,
+            keeps_f32: scope.keeps_f32(),
+        }
+    }
+
+    pub fn with_activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// A timestep's features come in f32, and are rounded here unless the layers are f32 too.
+    pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+        let is_ready = self.keeps_f32 || x.dtype() == ctx.kernels.activation_type();
+        let x = &if is_ready { x.clone() } else { ctx.kernels.activations(x)? };
+        self.linear_2.forward(ctx, &self.linear_1.activated(ctx, x, self.activation, None)?)
+    }
+}
+
+/// Calls `modulate` once on the whole batch, and splits its output by condition.
+pub fn batched(
+    ctx: ForwardContext,
+    batch: &[TimestepCondition],
+    modulate: impl FnOnce(ForwardContext, TimestepCondition) -> Result<Tensor>,
+) -> Result<Vec<Tensor>> {
+    let rows = batch[0].time.dim(0)?;
+    let spans: Vec<Span> = (0..batch.len()).map(|i| Span::from(i * rows..(i + 1) * rows)).collect();
+    let times: Vec<_> = batch.iter().map(|condition| condition.time).collect();
+    let time = &ctx.kernels.concat(&times, 0)?;
+    let pooled = concat_if_present(ctx, batch.iter().map(|condition| condition.pooled))?;
+    let condition = TimestepCondition { time, pooled: pooled.as_ref() };
+    let modulations = modulate(ctx.with_spans(&spans), condition)?;
+    spans.iter().map(|span| modulations.narrow(0, span.rows.start, rows)).collect()
+}
+
+/// All of a model's modulation layers. Their outputs are concatenated into one tensor.
+pub struct AdaLnLayers {
+    layers: Vec<Linear>,
+    dim: usize,
+    has_bias: bool,
+    vectors: usize,
+}
+
+/// Where one sub-layer's vectors are in that tensor, in units of the hidden size. The gate follows the scale.
+#[derive(Clone, Copy)]
+pub struct AdaLn {
+    shift: usize,
+    scale: usize,
+}
+
+impl AdaLnLayers {
+    pub fn new(dim: usize, has_bias: bool) -> Self {
+        Self { layers: Vec::new(), dim, has_bias, vectors: 0 }
+    }
+
+    /// `AdaLayerNormZero`: a shift, a scale and a gate for each of `count` sub-layers.
+    pub fn gated(&mut self, scope: Scope, count: usize) -> Vec<AdaLn> {
+        let first = self.push(scope, 3 * count);
+        (first..).step_by(3).take(count).map(AdaLn::starting_at).collect()
+    }
+
+    /// `AdaLayerNormContinuous`: a scale, then a shift, and no gate.
+    pub fn continuous(&mut self, scope: Scope) -> AdaLn {
+        let scale = self.push(scope, 2);
+        AdaLn { shift: scale + 1, scale }
+    }
+
+    fn push(&mut self, scope: Scope, vectors: usize) -> usize {
+        self.layers.push(Linear::maybe_biased(self.has_bias, scope, self.dim, vectors * self.dim));
+        self.vectors += vectors;
+        self.vectors - vectors
+    }
+
+    /// Returns a row of modulations for each row of the timestep's embedding plus any pooled prompt.
+    pub fn forward(
+        &self,
+        ctx: ForwardContext,
+        time: &Tensor,
+        pooled: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let sum = pooled.map_or(Ok(time.clone()), |pooled| ctx.kernels.add(time, pooled))?;
+        let conditioning = ctx.kernels.activate(&sum, Activation::Silu)?;
+        let parts = self.layers.iter().map(|layer| layer.forward(ctx, &conditioning));
+        ctx.kernels.concat(&parts.collect::<Result<Vec<_>>>()?, 1)
+    }
+}
+
+impl AdaLn {
+    /// A shift, then a scale, then perhaps a gate.
+    pub fn starting_at(shift: usize) -> Self {
+        Self { shift, scale: shift + 1 }
+    }
+
+    pub fn norm(self, ctx: ForwardContext, tokens: &Tokens) -> Result<Tensor> {
+        let shift = tokens.modulation(self.shift)?;
+        let scale = tokens.modulation(self.scale)?;
+        NORM.modulated(ctx, &tokens.hidden, tokens.per_token(&shift), tokens.per_token(&scale))
+    }
+
+    /// `tokens += gate · output(x)`, for a sub-layer that has a gate.
+    pub fn add(
+        self,
+        ctx: ForwardContext,
+        tokens: &mut Tokens,
+        output: &Linear,
+        x: &Tensor,
+    ) -> Result<()> {
+        let gate = tokens.modulation(self.scale + 1)?;
+        let residual = Rows::each(&tokens.hidden);
+        tokens.hidden =
+            output.forward_add(tokens.context(ctx), x, residual, Some(tokens.per_token(&gate)))?;
+        Ok(())
+    }
+}
