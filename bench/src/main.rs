@@ -1,4 +1,4 @@
-//! The Rust contenders of `python -m bench`. Each command prints one JSON object.
+//! The Rust side of `python -m bench`. Each command prints one JSON object.
 
 #[path = "../../src/allocator.rs"]
 mod allocator;
@@ -43,10 +43,11 @@ fn job(
 ) -> Result<Value, Box<dyn Error>> {
     let mut options = EngineOptions::new(model);
     options.components = components.map(|list| list.split(',').map(str::to_owned).collect());
-    let (engine, request) =
-        (Engine::load(&options)?, Request::from_bytes(&std::fs::read(request)?)?);
+    let engine = Engine::load(&options)?;
+    let request = Request::from_bytes(&std::fs::read(request)?)?;
     let timings = |_| {
-        let (start, before) = (Instant::now(), counted_flops());
+        let start = Instant::now();
+        let before = counted_flops();
         let mut header: Value = serde_json::from_str(&engine.rollout(&request)?.json())?;
         header["timings"]["whole"] = start.elapsed().as_secs_f64().into();
         header["timings"]["flops"] = (counted_flops() - before).into();
@@ -55,8 +56,8 @@ fn job(
     (0..repeats).map(timings).collect()
 }
 
-/// The seconds of the quickest of `runs`, after one more to warm up.
-fn quickest<T>(runs: usize, work: impl Fn() -> candle_core::Result<T>) -> candle_core::Result<f64> {
+/// The seconds of the fastest of `runs`, after one more to warm up.
+fn fastest<T>(runs: usize, work: impl Fn() -> candle_core::Result<T>) -> candle_core::Result<f64> {
     work()?;
     (0..runs).try_fold(f64::INFINITY, |best, _| {
         let start = Instant::now();

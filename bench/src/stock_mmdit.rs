@@ -1,15 +1,15 @@
 //! candle-transformers' MMDiT at the benchmark's size, in f32.
 //!
-//! Its whole model ties width to depth, so only its blocks and final layer are timed.
+//! Its whole model ties the hidden size to the depth, so only its blocks and final layer are timed.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use candle_transformers::models::mmdit::model::MMDiTCore;
 
-use crate::{quickest, random};
+use crate::{fastest, random};
 
-const WIDTH: usize = 1536;
+const DIM: usize = 1536;
 const SAMPLES: usize = 4;
 
 struct RandomWeights;
@@ -33,8 +33,8 @@ impl SimpleBackend for RandomWeights {
 
 pub fn seconds() -> Result<f64> {
     let weights = VarBuilder::from_backend(Box::new(RandomWeights), DType::F32, Device::Cpu);
-    let model = MMDiTCore::new(4, WIDTH, 24, 2, 16, false, weights)?;
-    let (text, image) = (random(&[SAMPLES, 333, WIDTH])?, random(&[SAMPLES, 256, WIDTH])?);
-    let conditioning = random(&[SAMPLES, WIDTH])?;
-    quickest(2, || model.forward(&text, &image, &conditioning, None))
+    let model = MMDiTCore::new(4, DIM, 24, 2, 16, false, weights)?;
+    let (text, image) = (random(&[SAMPLES, 333, DIM])?, random(&[SAMPLES, 256, DIM])?);
+    let conditioning = random(&[SAMPLES, DIM])?;
+    fastest(2, || model.forward(&text, &image, &conditioning, None))
 }

@@ -8,7 +8,7 @@ enum Activation : int { IDENTITY, RELU, SILU, GELU, GELU_TANH, QUICK_GELU };
 // x · sigmoid(gate).
 DEVICE float gated(float x, float gate) { return __fdividef(x, 1 + fast_exp2(-LOG2_E * gate)); }
 
-DEVICE void activate(Eight& values, Activation activation) {
+DEVICE void activate(Vec8& values, Activation activation) {
     const auto apply = [&](auto function) {
         UNROLLED (int i = 0; i < 8; i++) values[i] = function(values[i]);
     };

@@ -1,35 +1,35 @@
-// What follows a matrix product and cuBLASLt cannot fuse: residual + gate · activation(x + bias).
+// The part of an epilogue that cuBLASLt cannot fuse: residual + gate · activation(x + bias).
 
 #include "activation.cuh"
 
 struct ElementwiseArguments {
     // The output may be x itself.
     Rows x, output, bias, residual;
-    AnyRows gate;
+    MixedRows gate;
     i64 rows;
     int width;
     Activation activation;
 };
 
-template <bool WHOLE>
-DEVICE void apply_tail(const ElementwiseArguments& a) {
-    const Place at(a.width);
+template <bool ALIGNED>
+DEVICE void apply_elementwise(const ElementwiseArguments& a) {
+    const GridIndex at(a.width);
     if (at.row >= a.rows) return;
     // An absent operand reads x again, so that all loads are under way together.
     const auto read = [&](const Rows& rows) {
-        return load<WHOLE>((rows ? rows : a.x)[at.row] + at.column, at.count);
+        return load<ALIGNED>((rows ? rows : a.x)[at.row] + at.column, at.count);
     };
-    const Eight bias = read(a.bias), residual = read(a.residual);
-    Eight y = read(a.x);
-    const Eight gate = a.gate ? a.gate.read<WHOLE>(at.row, at.column, at.count) : Eight{};
+    const Vec8 bias = read(a.bias), residual = read(a.residual);
+    Vec8 y = read(a.x);
+    const Vec8 gate = a.gate ? a.gate.read<ALIGNED>(at.row, at.column, at.count) : Vec8{};
     if (a.bias) y += bias;
     activate(y, a.activation);
     if (a.gate) y *= gate;
     if (a.residual) y += residual;
-    store<WHOLE>(a.output[at.row] + at.column, at.count, y);
+    store<ALIGNED>(a.output[at.row] + at.column, at.count, y);
 }
 
 KERNEL(elementwise, ElementwiseArguments, THREADS) {
-    const bool whole = are_whole(a.width, a.x, a.output, a.bias, a.gate, a.residual);
-    whole ? apply_tail<true>(a) : apply_tail<false>(a);
+    const bool aligned = all_aligned(a.width, a.x, a.output, a.bias, a.gate, a.residual);
+    aligned ? apply_elementwise<true>(a) : apply_elementwise<false>(a);
 }

@@ -2,23 +2,23 @@
 
 #include "values.cuh"
 
-constexpr int MOST_TERMS = 4;
+constexpr int MAX_TERMS = 4;
 
 // Terms that are not wanted are null.
 struct MixArguments {
-    const float* terms[MOST_TERMS];
+    const float* terms[MAX_TERMS];
     float* output;
     i64 count;
-    float weights[MOST_TERMS];
+    float weights[MAX_TERMS];
 };
 
 KERNEL(mix_latents, MixArguments, THREADS) {
     const i64 at = 8 * grid_thread(), count = a.count - at;
     if (count <= 0) return;
-    Eight sum = {};
-    UNROLLED (int term = 0; term < MOST_TERMS; term++) {
+    Vec8 sum = {};
+    UNROLLED (int term = 0; term < MAX_TERMS; term++) {
         if (a.terms[term]) {
-            const Eight x = load(a.terms[term] + at, count);
+            const Vec8 x = load(a.terms[term] + at, count);
             UNROLLED (int i = 0; i < 8; i++) sum[i] += x[i] * a.weights[term];
         }
     }
@@ -64,19 +64,19 @@ struct ChangeArguments {
 
 // A warp takes one row. Those past the last repeat it, because shuffles need the whole warp.
 KERNEL(row_changes, ChangeArguments, THREADS) {
-    const i64 own = grid_thread() / 32, row = own < a.rows ? own : a.rows - 1;
+    const i64 index = grid_thread() / 32, row = index < a.rows ? index : a.rows - 1;
     float change = 0, size = 0;
     for (int column = 8 * (threadIdx.x % 32); column < a.width; column += 8 * 32) {
-        const Eight now = load(a.now[row] + column, a.width - column);
-        const Eight before = load(a.before[row] + column, a.width - column);
+        const Vec8 now = load(a.now[row] + column, a.width - column);
+        const Vec8 before = load(a.before[row] + column, a.width - column);
         UNROLLED (int i = 0; i < 8; i++) {
             change += fabsf(now[i] - before[i]);
             size += fabsf(before[i]);
         }
     }
-    change = lane_sum<32>(change);
-    size = lane_sum<32>(size);
-    if (own == row && threadIdx.x % 32 == 0) {
+    change = warp_reduce_sum<32>(change);
+    size = warp_reduce_sum<32>(size);
+    if (index == row && threadIdx.x % 32 == 0) {
         a.sums[2 * row] = change;
         a.sums[2 * row + 1] = size;
     }

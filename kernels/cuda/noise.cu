@@ -64,7 +64,7 @@ KERNEL(chacha_noise, NoiseArguments, THREADS) {
         }
     }
     UNROLLED (int half = 0; half < 16; half += 8) {
-        Eight values;
+        Vec8 values;
         UNROLLED (int i = half; i < half + 8; i += 2) {
             normal_pair(x[i] + start[i], x[i + 1] + start[i + 1], values[i % 8], values[i % 8 + 1]);
         }

@@ -25,7 +25,7 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 DEVICE float shuffle_xor(float value, int lanes) { return __shfl_xor_sync(~0u, value, lanes); }
 
 // Starts a copy of 16 bytes into shared memory; if not `wanted`, of zeros, and `from` is not read.
-DEVICE void copy_async(void* to, const void* from, bool wanted) {
+DEVICE void cp_async(void* to, const void* from, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
                  : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)),
@@ -33,36 +33,36 @@ DEVICE void copy_async(void* to, const void* from, bool wanted) {
                  : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 
 // Waits for all but the latest PENDING groups of this thread's own copies.
 template <int PENDING>
-DEVICE void wait_copies() {
+DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
 // Loads four 8×8 matrices. Lane 8m + r gives the address of row r of matrix m.
-DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+DEVICE void ldmatrix_x4(u32 (&to)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(shared_address(row))
                  : "memory");
 }
 
-DEVICE void load_matrices_transposed(u32 (&to)[4], const void* row) {
+DEVICE void ldmatrix_x4_trans(u32 (&to)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(shared_address(row))
                  : "memory");
 }
 
-// sums (16×8, f32) += left (16×16, bf16) · right (16×8, bf16), across a warp.
-DEVICE void multiply_add(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+// acc (16×8, f32) += a (16×16, bf16) · b (16×8, bf16), across a warp.
+DEVICE void mma_m16n8k16(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 DEVICE u32 pack_bf16(float low, float high) {

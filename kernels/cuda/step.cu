@@ -18,31 +18,31 @@ KERNEL(sampler_step, StepArguments, THREADS) {
     for (i64 at = 8 * grid_thread(); at < a.count; at += 8ll * THREADS * gridDim.x) {
         const i64 count = a.count - at;
         const auto read = [&](const float* values) { return load(values + at, count); };
-        const auto add = [&](Eight& sum, const Eight& term, float weight) {
+        const auto add = [&](Vec8& sum, const Vec8& term, float weight) {
             combine(sum, term, [=](float x, float y) { return x + y * weight; });
         };
-        const Eight latent = read(a.latent), conditional = read(a.conditional);
-        Eight velocity = conditional;
+        const Vec8 latent = read(a.latent), conditional = read(a.conditional);
+        Vec8 velocity = conditional;
         if (a.unconditional) {
             const auto guide = [&](float c, float u) { return u + a.guidance * (c - u); };
             combine(velocity, read(a.unconditional), guide);
         }
         if (a.skipped) {
-            Eight lift = conditional;
+            Vec8 lift = conditional;
             add(lift, read(a.skipped), -1);
             add(velocity, lift, a.skip_guidance);
         }
         if (a.denoised) {
-            Eight denoised = latent;
+            Vec8 denoised = latent;
             add(denoised, velocity, -a.sigma);
             store(a.denoised + at, count, denoised);
         }
 
-        Eight mean = latent;
+        Vec8 mean = latent;
         UNROLLED (int i = 0; i < 8; i++) mean[i] *= a.latent_weight;
         add(mean, velocity, a.velocity_weight);
         if (a.history) add(mean, read(a.history), a.history_weight);
-        Eight next = a.given ? read(a.given) : mean;
+        Vec8 next = a.given ? read(a.given) : mean;
         if (a.noise) add(next, read(a.noise), a.deviation);
         UNROLLED (int i = 0; i < 8; i++) {
             next[i] = round_to(a.rounding, next[i]);
@@ -52,6 +52,6 @@ KERNEL(sampler_step, StepArguments, THREADS) {
         store(a.mean + at, count, mean);
         store(a.next + at, count, next);
     }
-    squares = block_sum(shared_memory<double>(), squares);
+    squares = block_reduce_sum(shared_memory<double>(), squares);
     if (threadIdx.x == 0) a.squared_error[blockIdx.x] = squares / a.count;
 }

@@ -1,4 +1,4 @@
-// cuBLASLt's bf16 product. EMULATOR_CUBLASLT is its version, as in 130000.
+// cuBLASLt's bf16 GEMM. EMULATOR_CUBLASLT is its version, as in 130000.
 
 #include <cublasLt.h>
 
@@ -38,7 +38,7 @@ void set(T& field, const void* value, size_t bytes) {
 
 void require_operand(const void* start, size_t bytes) {
     require(reinterpret_cast<size_t>(start) % 256 == 0,
-            "a product's operand is not aligned as promised");
+            "a GEMM's operand is not aligned as promised");
     require_device_memory(start, bytes);
 }
 
@@ -53,8 +53,8 @@ const char* cublasLtGetStatusName(cublasStatus_t) { return "the emulator's refus
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) SUCCEED(*handle = nullptr)
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t) SUCCEED()
-cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) SUCCEED(
-    *made = nullptr)
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* out) SUCCEED(
+    *out = nullptr)
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t) SUCCEED()
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) SUCCEED(
     delete &as<Layout>(layout))
@@ -67,15 +67,15 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(
             "a cuBLASLt attribute has the wrong size"))
 
 cublasStatus_t cublasLtMatrixLayoutCreate(
-    cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows, uint64_t columns,
+    cublasLtMatrixLayout_t* out, cudaDataType type, uint64_t rows, uint64_t columns,
     int64_t stride) SUCCEED(
     require(type == CUDA_R_16BF && uint64_t(stride) >= rows, "a matrix is not column-major bf16");
-    *made = reinterpret_cast<cublasLtMatrixLayout_t>(new Layout{rows, columns, size_t(stride)}))
+    *out = reinterpret_cast<cublasLtMatrixLayout_t>(new Layout{rows, columns, size_t(stride)}))
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t sums,
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* out, cublasComputeType_t compute,
                                         cudaDataType_t scales) SUCCEED(
-    require(sums == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F, "a product's sums are not f32");
-    *made = reinterpret_cast<cublasLtMatmulDesc_t>(new Operation))
+    require(compute == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F, "a GEMM does not accumulate in f32");
+    *out = reinterpret_cast<cublasLtMatmulDesc_t>(new Operation))
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(
     cublasLtMatmulDesc_t op, cublasLtMatmulDescAttributes_t attribute, const void* value,
@@ -115,7 +115,7 @@ cublasStatus_t cublasLtMatmul(
     const float alpha = as<const float>(alpha_at), beta = as<const float>(beta_at);
     require(op.transposed == CUBLAS_OP_T && A.rows == B.rows && D.rows == A.columns &&
                 D.columns == B.columns,
-            "a product's shapes do not agree");
+            "a GEMM's shapes do not agree");
     // Some refusals come only now, and one depends on beta, which the heuristic never saw.
     if (op.epilogue != CUBLASLT_EPILOGUE_DEFAULT && (D.stride % 8 != 0 || (D.rows == 184 && beta != 0)))
         return CUBLAS_STATUS_NOT_SUPPORTED;
@@ -124,19 +124,19 @@ cublasStatus_t cublasLtMatmul(
         require_operand(a, A.bytes()), require_operand(b, B.bytes()), require_operand(c, C.bytes());
         require_operand(d, D.bytes()), require_operand(workspace, workspace_bytes);
         if (has_bias) require_operand(op.bias, 2 * D.rows);
-        std::vector<float> by_depth(A.rows * D.rows), sums;
+        std::vector<float> by_depth(A.rows * D.rows), acc;
         for (size_t at = 0; at < by_depth.size(); at++)
             by_depth[at] = A.read(a, at / D.rows, at % D.rows);
         for (size_t column = 0; column < D.columns; column++) {
-            sums.assign(D.rows, 0);
+            acc.assign(D.rows, 0);
             for (size_t step = 0; step < A.rows; step++) {
                 const size_t k = (step + D.columns) % A.rows;
                 const float factor = B.read(b, k, column);
                 for (size_t row = 0; row < D.rows; row++)
-                    sums[row] += by_depth[k * D.rows + row] * factor;
+                    acc[row] += by_depth[k * D.rows + row] * factor;
             }
             for (size_t row = 0; row < D.rows; row++) {
-                float y = alpha * sums[row] + (beta != 0 ? beta * C.read(c, row, column) : 0);
+                float y = alpha * acc[row] + (beta != 0 ? beta * C.read(c, row, column) : 0);
                 if (has_bias) y += D.read(op.bias, row, 0);
                 if (op.epilogue & CUBLASLT_EPILOGUE_GELU) {
                     y *= 0.5f + 0.5f * tanhf(sqrtf(2 / M_PI) * (y + 0.044715f * y * y * y));

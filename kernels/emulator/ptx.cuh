@@ -28,15 +28,15 @@ T* shared_memory() {
 void __syncthreads();
 void __syncwarp();
 float shuffle_xor(float value, int lanes);
-void copy_async(void* to, const void* from, bool wanted);
-void commit_copies();
+void cp_async(void* to, const void* from, bool wanted);
+void cp_async_commit();
 void finish_copies(size_t pending);
-void load_matrices(u32 (&to)[4], const void* row);
-void load_matrices_transposed(u32 (&to)[4], const void* row);
-void multiply_add(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high);
+void ldmatrix_x4(u32 (&to)[4], const void* row);
+void ldmatrix_x4_trans(u32 (&to)[4], const void* row);
+void mma_m16n8k16(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1);
 
 template <int PENDING>
-void wait_copies() {
+void cp_async_wait() {
     finish_copies(PENDING);
 }
 

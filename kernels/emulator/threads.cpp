@@ -20,7 +20,7 @@ char* shared_bytes;
 
 namespace {
 
-constexpr size_t MOST_THREADS = 1024, MOST_SHARED = 100 << 10, STACK_BYTES = 64 << 10;
+constexpr size_t MAX_THREADS = 1024, MAX_SHARED = 100 << 10, STACK_BYTES = 64 << 10;
 
 struct Thread;
 using Collective = void (*)(Thread* lanes);
@@ -43,7 +43,7 @@ struct Thread {
     size_t groups;
 };
 
-Thread threads[MOST_THREADS];
+Thread threads[MAX_THREADS];
 jmp_buf scheduler;
 std::function<void()> body;
 size_t shared_size;
@@ -55,7 +55,7 @@ void wait_for(Collective collective) {
     if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
 }
 
-void take_part(Collective collective, void* result, const void* operand, u32 a = 0, u32 b = 0) {
+void join_collective(Collective collective, void* result, const void* operand, u32 a = 0, u32 b = 0) {
     self().result = result;
     self().operand = operand;
     self().words[0] = a;
@@ -124,7 +124,7 @@ void require_shared_chunk(const void* start) {
 }
 
 template <bool TRANSPOSED>
-void deal_matrices(Thread* lanes) {
+void run_ldmatrix(Thread* lanes) {
     for (int lane = 0; lane < 32; lane++) require_shared_chunk(lanes[lane].operand);
     for (int lane = 0; lane < 32; lane++) {
         for (int matrix = 0; matrix < 4; matrix++) {
@@ -138,33 +138,33 @@ void deal_matrices(Thread* lanes) {
     }
 }
 
-void multiply(Thread* lanes) {
-    float left[16][16], right[16][8], product[16][8] = {};
+void run_mma(Thread* lanes) {
+    float a[16][16], b[16][8], product[16][8] = {};
     for (int lane = 0; lane < 32; lane++) {
         const int group = lane / 4, pair = lane % 4 * 2;
         const auto element = [](const u32* words, int i) {
             return __uint_as_float(words[i / 2] >> (i % 2 * 16) << 16);
         };
         for (int i = 0; i < 8; i++) {
-            left[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] =
+            a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] =
                 element(static_cast<const u32*>(lanes[lane].operand), i);
         }
         for (int i = 0; i < 4; i++) {
-            right[pair + i % 2 + i / 2 * 8][group] = element(lanes[lane].words, i);
+            b[pair + i % 2 + i / 2 * 8][group] = element(lanes[lane].words, i);
         }
     }
     for (int row = 0; row < 16; row++) {
         for (int k = 0; k < 16; k++) {
-            for (int n = 0; n < 8; n++) product[row][n] += left[row][k] * right[k][n];
+            for (int n = 0; n < 8; n++) product[row][n] += a[row][k] * b[k][n];
         }
     }
     for (int lane = 0; lane < 32; lane++) {
-        float* sums = static_cast<float*>(lanes[lane].result);
-        for (int i = 0; i < 4; i++) sums[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        float* acc = static_cast<float*>(lanes[lane].result);
+        for (int i = 0; i < 4; i++) acc[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
     }
 }
 
-void exchange(Thread* lanes) {
+void run_shuffle(Thread* lanes) {
     for (int lane = 0; lane < 32; lane++) {
         memcpy(lanes[lane].result, lanes[lane ^ lanes[lane].words[0]].operand, sizeof(float));
     }
@@ -176,23 +176,23 @@ void __syncthreads() { wait_for(nullptr); }
 void __syncwarp() {
     wait_for([](Thread*) {});
 }
-void load_matrices(u32 (&to)[4], const void* row) { take_part(deal_matrices<false>, to, row); }
-void load_matrices_transposed(u32 (&to)[4], const void* row) {
-    take_part(deal_matrices<true>, to, row);
+void ldmatrix_x4(u32 (&to)[4], const void* row) { join_collective(run_ldmatrix<false>, to, row); }
+void ldmatrix_x4_trans(u32 (&to)[4], const void* row) {
+    join_collective(run_ldmatrix<true>, to, row);
 }
 
-void multiply_add(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
-    take_part(multiply, sums, left, right_low, right_high);
+void mma_m16n8k16(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    join_collective(run_mma, acc, a, b0, b1);
 }
 
 float shuffle_xor(float value, int lanes) {
     float theirs;
-    take_part(exchange, &theirs, &value, lanes);
+    join_collective(run_shuffle, &theirs, &value, lanes);
     return theirs;
 }
 
 // A copy may land at any time until it is waited for, so until then its target holds NaN.
-void copy_async(void* to, const void* from, bool wanted) {
+void cp_async(void* to, const void* from, bool wanted) {
     static const char ZEROS[16] = {};
     require_shared_chunk(to);
     require(reinterpret_cast<size_t>(from) % 16 == 0, "cp.async's source is misaligned");
@@ -201,7 +201,7 @@ void copy_async(void* to, const void* from, bool wanted) {
     self().copies.push_back({to, wanted ? from : ZEROS, self().groups});
 }
 
-void commit_copies() { self().groups++; }
+void cp_async_commit() { self().groups++; }
 
 void finish_copies(size_t pending) {
     auto& copies = self().copies;
@@ -211,7 +211,7 @@ void finish_copies(size_t pending) {
 }
 
 void run_grid(const CUfunc_st& kernel, Extent grid, size_t bytes, const void* arguments) {
-    alignas(128) static char shared[GUARD_BYTES + MOST_SHARED + GUARD_BYTES];
+    alignas(128) static char shared[GUARD_BYTES + MAX_SHARED + GUARD_BYTES];
     shared_bytes = shared + GUARD_BYTES;
     shared_size = bytes;
     gridDim = grid;

@@ -22,7 +22,7 @@ impl Kernels {
         self.activate_and_gate(x, activation, None)
     }
 
-    /// `gate · activation(x)`, for gated units whose halves come from one product.
+    /// `gate · activation(x)`, for gated units whose halves come from one GEMM.
     pub fn gated(&self, x: &Tensor, activation: Activation, gate: &Tensor) -> Result<Tensor> {
         if x.dims2()? != gate.dims2()? {
             bail!("{:?} cannot gate {:?}", gate.dims(), x.dims());
@@ -43,9 +43,10 @@ impl Kernels {
                 gate.map_or(Ok(y.clone()), |gate| y * gate.host()?).map(Tensor::from)
             }
             Self::Cuda(gpu) => {
-                let (activation, gate) = (Some(activation), gate.map(crate::Rows::each));
-                crate::cuda::elementwise::Tail { activation, gate, ..Default::default() }
-                    .applied_to(gpu, x)
+                let activation = Some(activation);
+                let gate = gate.map(crate::Rows::each);
+                crate::cuda::elementwise::Elementwise { activation, gate, ..Default::default() }
+                    .run(gpu, x)
             }
         }
     }

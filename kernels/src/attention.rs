@@ -22,7 +22,7 @@ impl From<Range<usize>> for Span {
     }
 }
 
-/// Tokens of one kind, such as image or text. Tensors are `[rows, heads · head width]`.
+/// Tokens of one kind, such as image or text. Tensors are `[rows, heads · head_dim]`.
 #[derive(Clone, Copy)]
 pub struct Stream<'a> {
     /// `None` when the stream is attended to but its own output is not wanted.
@@ -33,12 +33,18 @@ pub struct Stream<'a> {
     pub spans: &'a [Span],
 }
 
+impl<'a> Stream<'a> {
+    pub fn new([query, key, value]: [&'a Tensor; 3], spans: &'a [Span]) -> Self {
+        Self { query: Some(query), key, value, spans }
+    }
+}
+
 /// `softmax(scale · q·kᵀ + bias)·v`, where a sample's keys are those of all streams in order.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub heads: usize,
-    /// Heads of keys and values. If there are fewer, each serves a run of the queries' heads.
-    pub key_heads: usize,
+    /// Fewer than `heads` under grouped-query attention.
+    pub kv_heads: usize,
     pub scale: f32,
     /// A token sees only itself and those before it.
     pub causal: bool,
@@ -49,7 +55,7 @@ pub struct Attention<'a> {
     /// are other tokens than the keys that the stream's spans name.
     pub queries: Option<&'a [Span]>,
     /// u32 `[samples, 1]`: how many of each sample's last keys no query sees. It is a tensor so that
-    /// one graph serves prompts of many lengths. The tuned CPU kernels need no graphs and refuse it.
+    /// one graph serves prompts of many lengths. The fast CPU kernels need no graphs and refuse it.
     pub padding: Option<&'a Tensor>,
     /// A CPU asks this between blocks of queries, since a large image's attention takes minutes, and
     /// fails if it is true.
@@ -58,11 +64,11 @@ pub struct Attention<'a> {
 
 impl<'a> Attention<'a> {
     /// Unmasked attention at the usual scale.
-    pub fn new(heads: usize, head_width: usize) -> Self {
-        let scale = (head_width as f32).sqrt().recip();
+    pub fn new(heads: usize, head_dim: usize) -> Self {
+        let scale = (head_dim as f32).sqrt().recip();
         Self {
             heads,
-            key_heads: heads,
+            kv_heads: heads,
             scale,
             causal: false,
             relative_bias: None,
@@ -76,33 +82,33 @@ impl<'a> Attention<'a> {
         self.queries.unwrap_or(stream.spans)
     }
 
-    pub(crate) fn head_width(&self, streams: &[Stream]) -> Result<usize> {
+    pub(crate) fn head_dim(&self, streams: &[Stream]) -> Result<usize> {
         let Some(first) = streams.first() else { bail!("attention needs a stream") };
-        let (width, heads, key_heads) = (first.key.dims2()?.1, self.heads, self.key_heads);
-        let divides = |whole: usize| whole > 0 && whole.is_multiple_of(key_heads);
+        let Self { heads, kv_heads, .. } = *self;
+        let width = first.key.dims2()?.1;
+        let divides = |whole: usize| whole > 0 && whole.is_multiple_of(kv_heads);
         if !divides(width) || !divides(heads) {
-            bail!("{key_heads} heads of keys do not fit a width of {width} and {heads} heads");
+            bail!("{kv_heads} heads of keys do not fit a width of {width} and {heads} heads");
         }
-        Ok(width / key_heads)
+        Ok(width / kv_heads)
     }
 
     fn check(&self, streams: &[Stream]) -> Result<()> {
-        let (head_width, first) = (self.head_width(streams)?, &streams[0]);
+        let head_dim = self.head_dim(streams)?;
+        let first = &streams[0];
         let covers = |tensor: &Tensor, heads: usize, spans: &[Span]| {
             let &[rows, width] = tensor.dims() else { return false };
             let fits = |span: &Span| {
                 !span.rows.is_empty() && span.rows.end <= rows && span.last_repeats > 0
             };
-            width == heads * head_width
-                && spans.len() == first.spans.len()
-                && spans.iter().all(fits)
+            width == heads * head_dim && spans.len() == first.spans.len() && spans.iter().all(fits)
         };
         for stream in streams {
-            if !covers(stream.key, self.key_heads, stream.spans)
-                || !covers(stream.value, self.key_heads, stream.spans)
+            if !covers(stream.key, self.kv_heads, stream.spans)
+                || !covers(stream.value, self.kv_heads, stream.spans)
                 || stream
                     .query
-                    .is_some_and(|own| !covers(own, self.heads, self.query_spans(stream)))
+                    .is_some_and(|query| !covers(query, self.heads, self.query_spans(stream)))
             {
                 bail!("an attention stream's tensors and spans do not agree");
             }
@@ -148,19 +154,21 @@ impl Kernels {
 }
 
 fn reference(streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
-    let head_width = op.head_width(streams)?;
+    let head_dim = op.head_dim(streams)?;
     // In f64, because rounding errors all lean one way in a sum of hundreds of repeated keys.
     let split_heads = |tensor: &Tensor, span: &Span| {
         let rows =
             tensor.host()?.narrow(0, span.rows.start, span.rows.len())?.to_dtype(DType::F64)?;
-        let heads = rows.reshape((span.rows.len(), (), 1, head_width))?;
+        let heads = rows.reshape((span.rows.len(), (), 1, head_dim))?;
         let heads = heads.repeat((1, 1, op.heads / heads.dim(1)?, 1))?;
         heads.flatten(1, 2)?.transpose(0, 1)?.contiguous()
     };
     let mut outputs = vec![Vec::new(); streams.len()];
     for sample in 0..streams[0].spans.len() {
         // Repeated tokens are written out, each at the position of the row that stands for it.
-        let (mut keys, mut values, mut positions) = (Vec::new(), Vec::new(), Vec::<u32>::new());
+        let mut keys = Vec::new();
+        let mut values = Vec::new();
+        let mut positions = Vec::<u32>::new();
         for stream in streams {
             let span = &stream.spans[sample];
             keys.push(split_heads(stream.key, span)?);
@@ -190,11 +198,8 @@ fn reference(streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
         }
     }
     let wanted = outputs.iter().filter(|samples| !samples.is_empty());
-    wanted
-        .map(|samples| {
-            Tensor::from(HostTensor::cat(samples, 0)?).to_dtype(DType::F32)?.contiguous()
-        })
-        .collect()
+    let to_f32 = |x: HostTensor| Tensor::from(x).to_dtype(DType::F32)?.contiguous();
+    wanted.map(|samples| to_f32(HostTensor::cat(samples, 0)?)).collect()
 }
 
 fn add_bias(
@@ -209,12 +214,8 @@ fn add_bias(
         let centre = table.dim(1)? as i64 / 2;
         let columns =
             HostTensor::from_iter(distances.clone().map(|d| centre + d), scores.device())?;
-        scores = (&scores
-            + table
-                .host()?
-                .to_dtype(DType::F64)?
-                .index_select(&columns, 1)?
-                .reshape(scores.shape())?)?;
+        let bias = table.host()?.to_dtype(DType::F64)?.index_select(&columns, 1)?;
+        scores = (&scores + bias.reshape(scores.shape())?)?;
     }
     if op.causal {
         let mask = distances.map(|d| if d > 0 { f64::NEG_INFINITY } else { 0.0 });

@@ -14,19 +14,19 @@ pub struct Conv3x3<'a> {
     pub bias: &'a Tensor,
     /// The frames before `x`, oldest first. Any more that the filter reaches are zero, and cost
     /// nothing.
-    pub earlier: &'a [Tensor],
+    pub past_frames: &'a [Tensor],
     /// How many frames later the output is. Those frames count as zero too.
     pub lag: usize,
     /// A group norm, and the SiLU that always follows it.
     pub norm: Option<GroupNorm<'a>>,
-    /// Doubles the picture by repeating pixels.
+    /// Doubles the image by repeating pixels.
     pub upsample: bool,
     pub residual: Option<&'a Tensor>,
 }
 
 impl<'a> Conv3x3<'a> {
     pub fn new(weight: &'a Matrix, bias: &'a Tensor) -> Self {
-        Self { weight, bias, earlier: &[], lag: 0, norm: None, upsample: false, residual: None }
+        Self { weight, bias, past_frames: &[], lag: 0, norm: None, upsample: false, residual: None }
     }
 
     pub(crate) fn frames(&self, inputs: usize) -> usize {
@@ -36,7 +36,7 @@ impl<'a> Conv3x3<'a> {
     /// The filter's frames that meet the earlier frames and `x`.
     pub(crate) fn live_frames(&self, inputs: usize) -> std::ops::Range<usize> {
         let end = self.frames(inputs) - self.lag;
-        end - self.earlier.len() - 1..end
+        end - self.past_frames.len() - 1..end
     }
 
     pub(crate) fn output_size(&self, height: usize, width: usize) -> (usize, usize) {
@@ -45,13 +45,13 @@ impl<'a> Conv3x3<'a> {
 }
 
 impl Kernels {
-    /// Convolves one picture, `[height, width, channels]`.
+    /// Convolves one image, `[height, width, channels]`.
     pub fn conv3x3(&self, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
         let (height, width, inputs) = x.dims3()?;
         let fits = x.elem_count() > 0
             && op.weight.inputs().is_multiple_of(9 * inputs)
-            && op.earlier.len() + op.lag < op.frames(inputs)
-            && op.earlier.iter().all(|frame| frame.dims() == x.dims() && op.norm.is_none());
+            && op.past_frames.len() + op.lag < op.frames(inputs)
+            && op.past_frames.iter().all(|frame| frame.dims() == x.dims() && op.norm.is_none());
         if !fits {
             bail!("a filter of {} taps was given {:?}", op.weight.inputs(), x.dims());
         }
@@ -76,7 +76,9 @@ fn reference(x: &Tensor, op: Conv3x3) -> Result<HostTensor> {
         Some(norm) => {
             group_reference(&x.host()?.flatten_to(1)?, norm)?.silu()?.reshape(x.shape())?
         }
-        None => Tensor::cat(&op.earlier.iter().chain([x]).collect::<Vec<_>>(), 2)?.host()?.clone(),
+        None => {
+            Tensor::cat(&op.past_frames.iter().chain([x]).collect::<Vec<_>>(), 2)?.host()?.clone()
+        }
     };
     let (height, width) = op.output_size(height, width);
     let x = x.permute((2, 0, 1))?.unsqueeze(0)?.contiguous()?.upsample_nearest2d(height, width)?;
@@ -84,14 +86,7 @@ fn reference(x: &Tensor, op: Conv3x3) -> Result<HostTensor> {
     let filter = op.weight.unpack()?.reshape(((), inputs, op.frames(inputs), 3, 3))?;
     let filter =
         filter.narrow(2, live.start, live.len())?.transpose(1, 2)?.flatten(1, 2)?.contiguous()?;
-    let y = x
-        .conv2d(&filter, 1, 1, 1, 1)?
-        .squeeze(0)?
-        .permute((1, 2, 0))?
-        .broadcast_add(op.bias.host()?)?;
-    match op.residual {
-        Some(residual) => y + residual.host()?,
-        None => Ok(y),
-    }?
-    .contiguous()
+    let y = x.conv2d(&filter, 1, 1, 1, 1)?.squeeze(0)?.permute((1, 2, 0))?;
+    let y = y.broadcast_add(op.bias.host()?)?;
+    op.residual.map_or(Ok(y.clone()), |residual| y + residual.host()?)?.contiguous()
 }

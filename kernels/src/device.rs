@@ -1,10 +1,11 @@
 //! Opening a GPU, and what can be asked of the device that kernels run on.
 
 use std::fmt;
-use std::sync::MutexGuard;
+use std::sync::{Arc, MutexGuard};
 
 use candle_core::{DType, Error};
 
+use crate::cuda::Gpu;
 use crate::{Kernels, NoGpu, Result};
 
 /// The versions that a GPU's bits depend on.
@@ -59,10 +60,11 @@ impl Kernels {
     }
 
     pub fn cuda_libraries(&self) -> Option<&CudaLibraries> {
-        match self {
-            Self::Cuda(gpu) => Some(&gpu.libraries),
-            _ => None,
-        }
+        self.gpu().map(|gpu| &gpu.libraries)
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
+        if let Self::Cuda(gpu) = self { Some(gpu) } else { None }
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -71,46 +73,31 @@ impl Kernels {
 
     /// `cpu`, or `cuda` and the GPU's model. Bits are the same on devices with the same name.
     pub fn device_name(&self) -> String {
-        match self {
-            Self::Cuda(gpu) => format!("cuda ({})", gpu.name),
-            _ => "cpu".to_owned(),
-        }
+        self.gpu().map_or("cpu".to_owned(), |gpu| format!("cuda ({})", gpu.name))
     }
 
     pub fn activation_type(&self) -> DType {
         if self.is_gpu() { DType::BF16 } else { DType::F32 }
     }
 
-    /// If less than `wanted` is free, what is only being kept for reuse is given back first.
+    /// If less than `wanted` is free, cached memory is released first.
     pub fn gpu_memory(&self, wanted: u64) -> Result<Option<GpuMemory>> {
-        match self {
-            Self::Cuda(gpu) => gpu.make_room(wanted).map(Some),
-            _ => Ok(None),
-        }
+        self.gpu().map(|gpu| gpu.make_room(wanted)).transpose()
     }
 
     /// Gives back what a GPU's pools keep for reuse. Its graphs stay.
     pub fn release_spare_memory(&self) -> Result<()> {
-        match self {
-            Self::Cuda(gpu) => gpu.release_spare_memory(),
-            _ => Ok(()),
-        }
+        self.gpu().map_or(Ok(()), |gpu| gpu.release_spare_memory())
     }
 
     /// Waits for everything that has been queued.
     pub fn synchronize(&self) -> Result<()> {
-        match self {
-            Self::Cuda(gpu) => gpu.synchronize(),
-            _ => Ok(()),
-        }
+        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
     }
 
     /// Threads that share a GPU must hold this while they use it, or one's work would be captured
     /// in another's graph.
     pub fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
-        match self {
-            Self::Cuda(gpu) => Some(crate::cuda::lock(&gpu.turn)),
-            _ => None,
-        }
+        self.gpu().map(|gpu| crate::cuda::lock(&gpu.device_lock))
     }
 }

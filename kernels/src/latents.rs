@@ -4,9 +4,9 @@ use candle_core::{DType, Result, bail};
 
 use crate::{HostTensor, Kernels, Tensor, cpu};
 
-pub(crate) const MOST_TERMS: usize = 4;
+pub(crate) const MAX_TERMS: usize = 4;
 
-/// `u + weight·(c − u)`, with each patch of all channels scaled to the length of `c`'s.
+/// `u + weight·(c − u)`, with each patch of all channels rescaled to the norm of `c`'s patch.
 #[derive(Clone, Copy)]
 pub struct Rescaled<'a> {
     /// `[channels, height, width]`.
@@ -21,7 +21,7 @@ impl Kernels {
     /// The weighted sum of one to four f32 tensors, in their order.
     pub fn mix(&self, terms: &[(&Tensor, f32)]) -> Result<Tensor> {
         let alike = terms.iter().all(|(x, _)| x.dims() == terms[0].0.dims());
-        if !(1..=MOST_TERMS).contains(&terms.len()) || !alike {
+        if !(1..=MAX_TERMS).contains(&terms.len()) || !alike {
             bail!("{} tensors cannot be mixed", terms.len());
         }
         match self {
@@ -37,7 +37,9 @@ impl Kernels {
 
     /// All tensors are f32.
     pub fn rescaled_guidance(&self, op: Rescaled) -> Result<Tensor> {
-        let (c, u, patch) = (op.conditional, op.unconditional, op.patch);
+        let c = op.conditional;
+        let u = op.unconditional;
+        let patch = op.patch;
         let (channels, height, width) = c.dims3()?;
         if u.dims() != c.dims() || patch == 0 || height % patch != 0 || width % patch != 0 {
             bail!("{:?} and {:?} do not divide into patches of {patch}", c.dims(), u.dims());
@@ -50,10 +52,8 @@ impl Kernels {
                 let guided = (u + ((c - u)? * f64::from(op.weight))?)?.reshape(shape)?;
                 let length =
                     |x: &HostTensor| x.reshape(shape)?.sqr()?.sum_keepdim((0, 2, 4))?.sqrt();
-                guided
-                    .broadcast_mul(&(length(c)? / length(&guided)?)?)?
-                    .reshape(c.shape())
-                    .map(Tensor::from)
+                let rescaled = guided.broadcast_mul(&(length(c)? / length(&guided)?)?)?;
+                Tensor::from(rescaled).reshape(c.shape())
             }
             Self::Cuda(gpu) => crate::cuda::latents::rescaled_guidance(gpu, op),
         }

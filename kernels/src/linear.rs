@@ -7,50 +7,50 @@ use candle_core::{DType, Result, bail};
 use crate::operand::check_vector;
 use crate::{Activation, HostTensor, Kernels, Matrix, Rows, Tensor, activation, cpu};
 
-/// `residual + gate · activation(x·weightᵀ + Σ low_ranks + bias)`, each part optional.
+/// `residual + gate · activation(x·weightᵀ + Σ loras + bias)`, each part optional.
 #[derive(Clone, Copy)]
 pub struct Linear<'a> {
     pub weight: &'a Matrix,
-    pub low_ranks: &'a [LowRank<'a>],
+    pub loras: &'a [Lora<'a>],
     pub bias: Option<&'a Tensor>,
     pub activation: Option<Activation>,
     pub gate: Option<Rows<'a>>,
     pub residual: Option<Rows<'a>>,
-    pub sums: Sums,
+    pub gemm_kind: GemmKind,
 }
 
-/// Whose product a GPU runs. A CPU has only one, and its results are always f32.
+/// Which GEMM a GPU runs. A CPU has only one, and its results are always f32.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sums {
-    /// cuBLASLt's, whose order follows the number of rows, so they must be one sample's.
-    Tuned,
-    /// Ours, which sums a row alike among any others.
-    Steady,
-    /// The same, with a result in f32.
-    Unrounded,
+pub enum GemmKind {
+    /// Its summation order depends on the number of rows, so they must be one sample's.
+    CublasLt,
+    /// Our GEMM, in which a row's bits do not depend on the other rows.
+    BatchInvariant,
+    /// Our GEMM, with its output in f32.
+    BatchInvariantF32,
 }
 
-/// `scale · x·downᵀ·upᵀ`, for some of the rows. One that is zero changes no bit.
+/// `scale · x·downᵀ·upᵀ`, for some of the rows. A LoRA that is zero changes no bit.
 #[derive(Clone)]
-pub struct LowRank<'a> {
+pub struct Lora<'a> {
     pub down: &'a Matrix,
     pub up: &'a Matrix,
     pub scale: f32,
-    /// With [`Sums::Tuned`] on a GPU, all of them.
+    /// With [`GemmKind::CublasLt`] on a GPU, all of them.
     pub rows: Range<usize>,
 }
 
-impl LowRank<'_> {
+impl Lora<'_> {
     fn check(&self, rows: usize, weight: &Matrix) -> Result<()> {
-        let (down, up) = (self.down, self.up);
+        let Self { down, up, .. } = self;
         let ends = [down.inputs(), up.outputs()] == [weight.inputs(), weight.outputs()];
         if !ends || up.inputs() == 0 || up.inputs() != down.outputs() || self.rows.end > rows {
-            bail!("a low-rank pair does not fit its layer or its {rows} rows");
+            bail!("a LoRA does not fit its layer or its {rows} rows");
         }
         Ok(())
     }
 
-    pub(crate) fn own_rows(&self, x: &Tensor) -> Result<Tensor> {
+    pub(crate) fn input_rows(&self, x: &Tensor) -> Result<Tensor> {
         x.narrow(0, self.rows.start, self.rows.len())
     }
 }
@@ -59,12 +59,12 @@ impl<'a> Linear<'a> {
     pub fn new(weight: &'a Matrix, bias: Option<&'a Tensor>) -> Self {
         Self {
             weight,
-            low_ranks: &[],
+            loras: &[],
             bias,
             activation: None,
             gate: None,
             residual: None,
-            sums: Sums::Tuned,
+            gemm_kind: GemmKind::CublasLt,
         }
     }
 }
@@ -76,7 +76,7 @@ impl Kernels {
         if inputs == 0 || inputs != op.weight.inputs() {
             bail!("a linear layer of {} inputs was given {inputs}", op.weight.inputs());
         }
-        op.low_ranks.iter().try_for_each(|pair| pair.check(rows, op.weight))?;
+        op.loras.iter().try_for_each(|lora| lora.check(rows, op.weight))?;
         check_vector(op.bias, op.weight.outputs())?;
         for operand in op.gate.iter().chain(&op.residual) {
             operand.check(rows, op.weight.outputs())?;
@@ -85,23 +85,23 @@ impl Kernels {
             Self::Fast(isa) => cpu::linear::run(*isa, x, op),
             Self::Reference => x.map_host(|x| reference(x, op)),
             Self::Cuda(gpu) if op.weight.plain()?.dtype() == DType::F32 => {
-                crate::cuda::product::linear_f32(gpu, x, op)
+                crate::cuda::gemm::linear_f32(gpu, x, op)
             }
-            Self::Cuda(gpu) if op.sums == Sums::Tuned => crate::cuda::linear::run(gpu, x, op),
-            Self::Cuda(gpu) => crate::cuda::product::linear(gpu, x, op),
+            Self::Cuda(gpu) if op.gemm_kind == GemmKind::CublasLt => {
+                crate::cuda::linear::run(gpu, x, op)
+            }
+            Self::Cuda(gpu) => crate::cuda::gemm::linear(gpu, x, op),
         }
     }
 }
 
 fn reference(x: &HostTensor, op: Linear) -> Result<HostTensor> {
     let mut y = x.contiguous()?.matmul(&op.weight.unpack()?.t()?)?;
-    for pair in op.low_ranks {
-        let hidden = x
-            .narrow(0, pair.rows.start, pair.rows.len())?
-            .contiguous()?
-            .matmul(&pair.down.unpack()?.t()?)?;
-        let update = (hidden.matmul(&pair.up.unpack()?.t()?)? * f64::from(pair.scale))?;
-        y = (&y + update.pad_with_zeros(0, pair.rows.start, y.dim(0)? - pair.rows.end)?)?;
+    for lora in op.loras {
+        let input = x.narrow(0, lora.rows.start, lora.rows.len())?.contiguous()?;
+        let hidden = input.matmul(&lora.down.unpack()?.t()?)?;
+        let update = (hidden.matmul(&lora.up.unpack()?.t()?)? * f64::from(lora.scale))?;
+        y = (&y + update.pad_with_zeros(0, lora.rows.start, y.dim(0)? - lora.rows.end)?)?;
     }
     if let Some(bias) = op.bias {
         y = y.broadcast_add(bias.host()?)?;

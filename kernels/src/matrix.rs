@@ -1,4 +1,4 @@
-//! Weight matrices: packed once in their stored type for the CPU's product, or plain for a GPU's.
+//! Weight matrices: packed once in their stored type for the CPU's GEMM, or plain for a GPU's.
 
 use bytemuck::{Pod, zeroed_vec};
 use half::{bf16, f16};
@@ -73,11 +73,11 @@ impl Matrix {
                     let (real, padding) = rows.split_at_mut((outputs - first).min(LANES) * inputs);
                     read(first * inputs, real)?;
                     padding.fill(T::default());
-                    // Four riffles transpose sixteen rows, and unlike a gather they vectorise.
-                    riffle(rows, spare);
-                    riffle(spare, rows);
-                    riffle(rows, spare);
-                    riffle(spare, strip);
+                    // Four interleavings transpose sixteen rows, and unlike a gather they vectorise.
+                    interleave(rows, spare);
+                    interleave(spare, rows);
+                    interleave(rows, spare);
+                    interleave(spare, strip);
                     Ok(())
                 },
             )
@@ -153,16 +153,16 @@ impl Matrix {
         strips.transpose(1, 2)?.flatten_to(1)?.narrow(0, 0, self.outputs)
     }
 
-    pub(crate) fn some_rows(&self, rows: &[u32]) -> candle_core::Result<Tensor> {
+    pub(crate) fn gather_rows(&self, rows: &[u32]) -> candle_core::Result<Tensor> {
         self.check_packed()?;
         if let Some(row) = rows.iter().find(|&&row| row as usize >= self.outputs) {
             candle_core::bail!("a matrix of {} rows has no row {row}", self.outputs);
         }
-        let places = rows.iter().map(|&row| row as usize).flat_map(|row| {
+        let offsets = rows.iter().map(|&row| row as usize).flat_map(|row| {
             (0..self.inputs)
                 .map(move |input| (row / LANES * self.inputs + input) * LANES + row % LANES)
         });
-        with_strips!(self, values => Tensor::vector(places.map(|at| values[at])))?
+        with_strips!(self, values => Tensor::vector(offsets.map(|offset| values[offset])))?
             .reshape((rows.len(), self.inputs))
     }
 
@@ -172,7 +172,7 @@ impl Matrix {
 }
 
 /// Interleaves the two halves of `from`.
-fn riffle<T: Copy>(from: &[T], to: &mut [T]) {
+fn interleave<T: Copy>(from: &[T], to: &mut [T]) {
     let (first, second) = from.split_at(from.len() / 2);
     for (pair, (&one, &other)) in to.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
         *pair = [one, other];

@@ -45,8 +45,8 @@ mod tests {
         let seams = (0..24).flat_map(|bit| [1 << bit, (1 << bit) - 1, (4 << bit) / 3, 3 << bit]);
         let words = seams.flat_map(|word: u32| [word, !word]).map(|word| word & 0xff_ffff);
         for (radial, angular) in words.clone().flat_map(|a| words.clone().map(move |b| (a, b))) {
-            let (got, want) =
-                (cpu::noise::normal_pair(radial, angular), reference(radial, angular));
+            let got = cpu::noise::normal_pair(radial, angular);
+            let want = reference(radial, angular);
             for (got, want) in got.into_iter().zip(want) {
                 assert!((got - want).abs() <= 1.2e-7 * want.abs() + 1e-14, "{radial} {angular}");
             }

@@ -3,7 +3,7 @@
 use candle_core::{Result, bail};
 
 use crate::operand::check_vector;
-use crate::{Activation, HostTensor, Kernels, Rows, Tensor, activation, cpu};
+use crate::{Activation, HostTensor, Kernels, Rows, Tensor, activation, cpu, rope};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormKind {
@@ -11,7 +11,7 @@ pub enum NormKind {
     Rms,
 }
 
-/// Normalises each row, then applies `weight`, `bias`, `modulation`, `activation` and `rotary`, each
+/// Normalises each row, then applies `weight`, `bias`, `modulation`, `activation` and `rope`, each
 /// optional.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
@@ -21,48 +21,14 @@ pub struct Norm<'a> {
     pub bias: Option<&'a Tensor>,
     pub modulation: Option<Modulation<'a>>,
     pub activation: Option<Activation>,
-    pub rotary: Option<Rotary<'a>>,
+    /// f32 `[tokens, head_dim]`: a cosine and a sine for each pair of neighbouring columns. A
+    /// token's heads may be consecutive rows or lie side by side in one row.
+    pub rope: Option<&'a Tensor>,
 }
 
 impl Norm<'_> {
     pub const fn new(kind: NormKind, eps: f32) -> Self {
-        Self {
-            kind,
-            eps,
-            weight: None,
-            bias: None,
-            modulation: None,
-            activation: None,
-            rotary: None,
-        }
-    }
-}
-
-/// Rotary positions (Su et al., 2021), which turn each pair of neighbouring columns.
-#[derive(Clone, Copy)]
-pub struct Rotary<'a> {
-    /// f32 `[tokens, head width]`: a cosine and a sine for each pair. A token's heads may be rows
-    /// in a run or lie side by side in one row, and all are turned alike.
-    pub turns: &'a Tensor,
-}
-
-impl Rotary<'_> {
-    fn check(&self, rows: usize, width: usize) -> Result<()> {
-        let (tokens, head) = self.turns.dims2()?;
-        let divides = |part: usize, whole: usize| part > 0 && whole.is_multiple_of(part);
-        if !(divides(tokens, rows) && divides(head, width) && divides(2, head)) {
-            bail!("{tokens}×{head} rotary positions do not cover a {rows}×{width} output");
-        }
-        Ok(())
-    }
-
-    fn reference(&self, x: &HostTensor) -> Result<HostTensor> {
-        let (tokens, head) = self.turns.dims2()?;
-        let turns = self.turns.host()?.reshape((tokens, 1, head / 2, 2))?.chunk(2, 3)?;
-        let pairs = x.reshape((tokens, (), head / 2, 2))?.chunk(2, 3)?;
-        let product = |side: usize, turn: usize| pairs[side].broadcast_mul(&turns[turn]);
-        let turned = [(product(0, 0)? - product(1, 1)?)?, (product(0, 1)? + product(1, 0)?)?];
-        HostTensor::cat(&turned, 3)?.reshape(x.shape())
+        Self { kind, eps, weight: None, bias: None, modulation: None, activation: None, rope: None }
     }
 }
 
@@ -73,7 +39,7 @@ pub struct Modulation<'a> {
     pub scale: Rows<'a>,
 }
 
-/// Normalises groups of channels over a whole picture.
+/// Normalises groups of channels over a whole image.
 #[derive(Clone, Copy)]
 pub struct GroupNorm<'a> {
     pub groups: usize,
@@ -102,7 +68,7 @@ impl Kernels {
             modulation.shift.check(rows, width)?;
             modulation.scale.check(rows, width)?;
         }
-        op.rotary.map_or(Ok(()), |rotary| rotary.check(rows, width))?;
+        op.rope.map_or(Ok(()), |cos_sin| rope::check(cos_sin, rows, width))?;
         match self {
             Self::Fast(isa) => cpu::norm::run(*isa, x, op),
             Self::Reference => x.map_host(|x| reference(x, op)),
@@ -110,7 +76,7 @@ impl Kernels {
         }
     }
 
-    /// Normalises one picture, `[pixels, channels]`.
+    /// Normalises one image, `[pixels, channels]`.
     pub fn group_norm(&self, x: &Tensor, op: GroupNorm) -> Result<Tensor> {
         op.check(x.dims2()?.1)?;
         if x.elem_count() == 0 {
@@ -124,7 +90,7 @@ impl Kernels {
     }
 }
 
-fn standardise(x: &HostTensor, kind: NormKind, eps: f32) -> Result<HostTensor> {
+fn standardize(x: &HostTensor, kind: NormKind, eps: f32) -> Result<HostTensor> {
     let centred = match kind {
         NormKind::Layer => x.broadcast_sub(&x.mean_keepdim(1)?)?,
         NormKind::Rms => x.clone(),
@@ -133,7 +99,7 @@ fn standardise(x: &HostTensor, kind: NormKind, eps: f32) -> Result<HostTensor> {
 }
 
 fn reference(x: &HostTensor, op: Norm) -> Result<HostTensor> {
-    let mut y = standardise(x, op.kind, op.eps)?;
+    let mut y = standardize(x, op.kind, op.eps)?;
     if let Some(weight) = op.weight {
         y = y.broadcast_mul(weight.host()?)?;
     }
@@ -146,17 +112,14 @@ fn reference(x: &HostTensor, op: Norm) -> Result<HostTensor> {
     if let Some(activation) = op.activation {
         y = activation::reference(&y, activation)?;
     }
-    op.rotary.map_or(Ok(y.clone()), |rotary| rotary.reference(&y))
+    op.rope.map_or(Ok(y.clone()), |cos_sin| rope::reference(&y, cos_sin, false))
 }
 
 pub(crate) fn group_reference(x: &HostTensor, op: GroupNorm) -> Result<HostTensor> {
     let (pixels, channels) = x.dims2()?;
     // A group can hold millions of values, more than an f32 sum keeps track of.
     let groups = x.t()?.reshape((op.groups, ()))?.to_dtype(candle_core::DType::F64)?;
-    let y = standardise(&groups, NormKind::Layer, op.eps)?.to_dtype(x.dtype())?;
-    y.reshape((channels, pixels))?
-        .t()?
-        .broadcast_mul(op.weight.host()?)?
-        .broadcast_add(op.bias.host()?)?
-        .contiguous()
+    let y = standardize(&groups, NormKind::Layer, op.eps)?.to_dtype(x.dtype())?;
+    let y = y.reshape((channels, pixels))?.t()?;
+    y.broadcast_mul(op.weight.host()?)?.broadcast_add(op.bias.host()?)?.contiguous()
 }

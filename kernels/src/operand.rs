@@ -1,4 +1,4 @@
-//! Borrowing tensors as slices, with the shape checks that the fast bodies rely on.
+//! Borrowing tensors as slices, with the shape checks that the fast kernels rely on.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! Causal attention over keys and values that are kept in pages, for decoding a token at a time.
+//! Paged attention: causal attention over a KV cache that is kept in pages.
 
 use std::ops::Range;
 use std::sync::{PoisonError, RwLock};
@@ -6,28 +6,28 @@ use std::sync::{PoisonError, RwLock};
 use candle_core::{Result, bail};
 use rayon::prelude::*;
 
-use crate::cpu::{self, paged::Sheet};
+use crate::cpu::{self, paged::HeadPage};
 use crate::{Attention, Kernels, Span, Stream, Tensor};
 
 /// A CPU rescales its softmax after each page, so this is part of every result.
 pub const PAGE_TOKENS: usize = 64;
 
-/// A GPU's block takes this many pairs of a token and a head, of those that share their keys.
+/// A thread block takes this many queries: pairs of a token and a head that share one KV head.
 pub(crate) const TILE_PAIRS: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct PageShape {
     pub layers: usize,
     pub heads: usize,
-    pub key_heads: usize,
-    pub head_width: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
 }
 
 impl PageShape {
     fn values(self, on_gpu: bool) -> usize {
         let per_head =
-            if on_gpu { 2 * PAGE_TOKENS * self.head_width } else { Sheet::values(self.head_width) };
-        self.layers * self.key_heads * per_head
+            if on_gpu { 2 * PAGE_TOKENS * self.head_dim } else { HeadPage::values(self.head_dim) };
+        self.layers * self.kv_heads * per_head
     }
 
     pub fn bytes(self, kernels: &Kernels) -> usize {
@@ -35,7 +35,7 @@ impl PageShape {
     }
 }
 
-/// Room for the keys and values of every layer, in pages of [`PAGE_TOKENS`].
+/// The KV cache of every layer, in pages of [`PAGE_TOKENS`].
 pub struct Pages {
     pub(crate) shape: PageShape,
     count: usize,
@@ -43,7 +43,7 @@ pub struct Pages {
 }
 
 enum Store {
-    /// A [`Sheet`] for each page, layer and head.
+    /// A [`HeadPage`] for each page, layer and head.
     Host(RwLock<Vec<f32>>),
     /// `[page, layer, token, key or value, head, feature]`.
     Gpu(Tensor),
@@ -53,7 +53,8 @@ enum Store {
 #[derive(Clone)]
 pub struct Chunk {
     pub positions: Range<usize>,
-    /// Enough for the chunk too. Only it may write to those that its positions fall in.
+    /// The sequence's page table, up to the chunk's end. Pages that the chunk writes must not be
+    /// shared.
     pub pages: Vec<u32>,
 }
 
@@ -91,9 +92,9 @@ impl Kernels {
                 Store::Gpu(crate::cuda::paged::allocate(gpu, shape, [count, values])?)
             }
             _ => {
-                let mut all = vec![0.0; count * values];
-                all.par_chunks_mut(values).for_each(|page| std::hint::black_box(page).fill(0.0));
-                Store::Host(RwLock::new(all))
+                let mut zeros = vec![0.0; count * values];
+                zeros.par_chunks_mut(values).for_each(|page| std::hint::black_box(page).fill(0.0));
+                Store::Host(RwLock::new(zeros))
             }
         };
         Ok(Pages { shape, count, store })
@@ -107,20 +108,18 @@ impl Kernels {
         if let Self::Cuda(gpu) = self {
             return crate::cuda::paged::copy(gpu, pages.on_gpu()?, from, to);
         }
-        let (size, mut values) = (
-            pages.shape.values(false),
-            pages.host()?.write().unwrap_or_else(PoisonError::into_inner),
-        );
+        let size = pages.shape.values(false);
+        let mut values = pages.host()?.write().unwrap_or_else(PoisonError::into_inner);
         values.copy_within(from * size..(from + 1) * size, to * size);
         Ok(())
     }
 
-    /// What a GPU needs to know of the chunks, as one tensor, so that a graph can serve others too.
+    /// The chunks' slots and page tables, as one tensor, so that one graph serves many batches.
     pub fn plan_pages(&self, pages: &Pages, chunks: &[Chunk]) -> Result<Tensor> {
-        let fits = |Chunk { positions, pages: own }: &Chunk| {
+        let fits = |Chunk { positions, pages: table }: &Chunk| {
             !positions.is_empty()
-                && positions.end <= own.len() * PAGE_TOKENS
-                && own.iter().all(|&page| (page as usize) < pages.count)
+                && positions.end <= table.len() * PAGE_TOKENS
+                && table.iter().all(|&page| (page as usize) < pages.count)
         };
         if !chunks.iter().all(fits) {
             bail!("a chunk of tokens does not fit its pages");
@@ -131,56 +130,57 @@ impl Kernels {
 
     /// Stores the rows' keys and values in a layer of the pages, then lets each row's queries see
     /// its sequence up to itself. A row's bits do not depend on how the sequence was cut into chunks.
-    pub fn attend_paged(
+    pub fn paged_attention(
         &self,
         paged: Paged,
         layer: usize,
         [query, key, value]: [&Tensor; 3],
     ) -> Result<Tensor> {
-        let PageShape { layers, heads, key_heads, head_width } = paged.pages.shape;
+        let PageShape { layers, heads, kv_heads, head_dim } = paged.pages.shape;
         let rows: usize = paged.chunks.iter().map(|chunk| chunk.positions.len()).sum();
-        let fits = |(x, heads): (&Tensor, usize)| x.dims() == [rows, heads * head_width];
+        let fits = |(x, heads): (&Tensor, usize)| x.dims() == [rows, heads * head_dim];
         if layer >= layers
-            || ![(query, heads), (key, key_heads), (value, key_heads)].into_iter().all(fits)
+            || ![(query, heads), (key, kv_heads), (value, kv_heads)].into_iter().all(fits)
         {
             bail!("queries, keys and values do not fit their pages");
         }
-        let scale = Attention::new(heads, head_width).scale;
+        let scale = Attention::new(heads, head_dim).scale;
         if let Self::Cuda(gpu) = self {
             return crate::cuda::paged::attend(gpu, paged, layer, [query, key, value], scale);
         }
         let mut values = paged.pages.host()?.write().unwrap_or_else(PoisonError::into_inner);
-        let mut sheets = cpu::paged::Layer { values: &mut values, shape: paged.pages.shape, layer };
-        sheets.store(paged.chunks, key, value)?;
+        let mut cache = cpu::paged::Layer { values: &mut values, shape: paged.pages.shape, layer };
+        cache.store(paged.chunks, key, value)?;
         match self {
-            Self::Fast(isa) => sheets.attend(*isa, paged.chunks, query, scale),
-            _ => reference(&sheets, paged.chunks, query),
+            Self::Fast(isa) => cache.attend(*isa, paged.chunks, query, scale),
+            _ => reference(&cache, paged.chunks, query),
         }
     }
 }
 
 pub(crate) fn tiles(shape: PageShape, chunk: &Chunk) -> usize {
-    (chunk.positions.len() * shape.heads / shape.key_heads).div_ceil(TILE_PAIRS)
+    (chunk.positions.len() * shape.heads / shape.kv_heads).div_ceil(TILE_PAIRS)
 }
 
-/// Each row's slot; then `paged.cu`'s `Work` for each tile; then the chunks' pages. It is padded, so
-/// that it has few sizes.
+/// Each row's slot; then `paged_attention.cu`'s `Work` for each tile; then the chunks' pages. It is
+/// padded, so that it has few sizes.
 fn plan(shape: PageShape, chunks: &[Chunk]) -> Vec<usize> {
-    let slot = |chunk: &Chunk, at: usize| {
-        chunk.pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS
+    let slot = |chunk: &Chunk, position: usize| {
+        chunk.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
     };
-    let mut words: Vec<usize> = chunks
+    let slots = chunks
         .iter()
-        .flat_map(|chunk| chunk.positions.clone().map(move |at| slot(chunk, at)))
-        .collect();
-    let (mut row, mut table) =
-        (0, words.len() + 5 * chunks.iter().map(|chunk| tiles(shape, chunk)).sum::<usize>());
+        .flat_map(|chunk| chunk.positions.clone().map(move |position| slot(chunk, position)));
+    let mut words: Vec<usize> = slots.collect();
+    let mut row = 0;
+    let mut table = words.len() + 5 * chunks.iter().map(|chunk| tiles(shape, chunk)).sum::<usize>();
     for chunk in chunks {
-        let pairs = chunk.positions.len() * shape.heads / shape.key_heads;
+        let pairs = chunk.positions.len() * shape.heads / shape.kv_heads;
         for first in (0..pairs).step_by(TILE_PAIRS) {
             words.extend([row, chunk.positions.start, first, pairs.min(first + TILE_PAIRS), table]);
         }
-        (row, table) = (row + chunk.positions.len(), table + chunk.pages.len());
+        row += chunk.positions.len();
+        table += chunk.pages.len();
     }
     words.extend(chunks.iter().flat_map(|chunk| &chunk.pages).map(|&page| page as usize));
     words.resize(words.len().next_power_of_two().max(1 << 13), 0);
@@ -188,20 +188,18 @@ fn plan(shape: PageShape, chunks: &[Chunk]) -> Vec<usize> {
 }
 
 /// Plain causal attention over each whole sequence, with zeros for the earlier queries.
-fn reference(sheets: &cpu::paged::Layer, chunks: &[Chunk], query: &Tensor) -> Result<Tensor> {
-    let PageShape { heads, key_heads, head_width, .. } = sheets.shape;
-    let op = Attention { key_heads, causal: true, ..Attention::new(heads, head_width) };
-    let (mut outputs, mut row) = (Vec::new(), 0);
+fn reference(cache: &cpu::paged::Layer, chunks: &[Chunk], query: &Tensor) -> Result<Tensor> {
+    let PageShape { heads, kv_heads, head_dim, .. } = cache.shape;
+    let op = Attention { kv_heads, causal: true, ..Attention::new(heads, head_dim) };
+    let mut outputs = Vec::new();
+    let mut row = 0;
     for chunk @ Chunk { positions, .. } in chunks {
         let query = query.narrow(0, row, positions.len())?.pad_with_zeros(0, positions.start, 0)?;
-        let [key, value] = &sheets.read(chunk)?;
+        let [key, value] = &cache.read(chunk)?;
         let stream =
             Stream { query: Some(&query), key, value, spans: &[Span::from(0..positions.end)] };
-        outputs.push(Kernels::Reference.attention(&[stream], op)?[0].narrow(
-            0,
-            positions.start,
-            positions.len(),
-        )?);
+        let output = Kernels::Reference.attention(&[stream], op)?.remove(0);
+        outputs.push(output.narrow(0, positions.start, positions.len())?);
         row += positions.len();
     }
     Tensor::cat(&outputs, 0)

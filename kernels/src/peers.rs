@@ -23,35 +23,35 @@ impl Peers {
         Nccl::get().map(drop)
     }
 
-    /// What one rank makes, and every rank then [joins](Self::join) with.
-    pub fn invitation() -> Result<Vec<u8>> {
+    /// One rank makes the id, and every rank then [joins](Self::join) with it.
+    pub fn unique_id() -> Result<Vec<u8>> {
         Nccl::get()?.unique_id()
     }
 
     /// Returns when all `count` ranks have joined.
     pub fn join(
         kernels: &Kernels,
-        invitation: &[u8],
+        unique_id: &[u8],
         [rank, count]: [usize; 2],
-        patience: Duration,
+        timeout: Duration,
         is_lost: IsLost,
     ) -> Result<Self> {
         let Kernels::Cuda(gpu) = kernels else { bail!("NCCL joins only GPUs") };
-        Communicator::open(gpu, invitation, [rank, count], patience, is_lost).map(Self)
+        Communicator::open(gpu, unique_id, [rank, count], timeout, is_lost).map(Self)
     }
 
     /// A tensor to receive into.
-    pub fn room(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         self.0.gpu.empty(shape, dtype)
     }
 
-    /// A view as it can be sent.
+    /// A contiguous form of a view, for sending.
     pub fn packed(&self, x: &Tensor) -> Result<Tensor> {
-        crate::cuda::arrange::aligned(&self.0.gpu, x, 1)
+        crate::cuda::copy::aligned(&self.0.gpu, x, 1)
     }
 
-    /// Queues them all together. Each must meet its counterpart, in the same order for each pair of
-    /// ranks, or the GPU waits until a rank is lost.
+    /// Queues the transfers as one NCCL group. Each must meet its counterpart, in the same order
+    /// for each pair of ranks, or the GPU waits until a rank is lost.
     pub fn exchange(&self, sends: &[Transfer], receives: &[Transfer]) -> Result<()> {
         self.0.exchange(sends, receives)
     }

@@ -1,12 +1,14 @@
 //! Moving weights onto a GPU and off it, in ways that can be undone or cannot fail.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{DType, Error, Result};
 
+use crate::cuda::Gpu;
 use crate::{Kernels, Tensor};
 
-/// Page-locked host memory, where a GPU's weights wait.
+/// Page-locked host memory, which holds a GPU's weights while they are offloaded.
 pub struct Pinned(std::sync::Mutex<crate::cuda::pinned::Pinned>);
 
 /// Bytes of an allocation that another process has shared through CUDA IPC.
@@ -25,7 +27,7 @@ pub struct Import {
 }
 
 impl Import {
-    /// Of the copy.
+    /// The size of the imported copy.
     pub fn bytes(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size_in_bytes()
     }
@@ -43,10 +45,6 @@ pub enum Imported {
     TooLarge,
 }
 
-fn no_gpu<T>() -> Result<T> {
-    Err(Error::msg("this needs a GPU, and the engine runs on the CPU"))
-}
-
 impl Pinned {
     /// Waits for any copy that is under way.
     pub fn with_bytes<T>(&self, work: impl FnOnce(&mut [u8]) -> T) -> Result<T> {
@@ -55,67 +53,46 @@ impl Pinned {
 }
 
 impl Kernels {
+    fn require_gpu(&self) -> Result<&Arc<Gpu>> {
+        self.gpu().ok_or_else(|| Error::msg("this needs a GPU, and the engine runs on the CPU"))
+    }
+
     pub fn pin(&self, bytes: usize) -> Result<Pinned> {
-        match self {
-            Self::Cuda(gpu) => gpu.pin(bytes).map(|buffer| Pinned(buffer.into())),
-            _ => no_gpu(),
-        }
+        self.require_gpu()?.pin(bytes).map(|buffer| Pinned(buffer.into()))
     }
 
     /// Copies a GPU's tensor into a buffer of its size.
     pub fn copy_out(&self, x: &Tensor, to: &Pinned) -> Result<()> {
-        match self {
-            Self::Cuda(gpu) => gpu.copy_out(x, &mut crate::cuda::lock(&to.0)),
-            _ => no_gpu(),
-        }
+        self.require_gpu()?.copy_out(x, &mut crate::cuda::lock(&to.0))
     }
 
-    /// Queues the making of a tensor from a buffer of its size.
+    /// Queues an upload of the whole buffer into a new tensor.
     pub fn copy_in(&self, from: &Pinned, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        match self {
-            Self::Cuda(gpu) => gpu.copy_in(&mut crate::cuda::lock(&from.0), shape, dtype),
-            _ => no_gpu(),
-        }
+        self.require_gpu()?.copy_in(&mut crate::cuda::lock(&from.0), shape, dtype)
     }
 
-    /// Writes each tensor over a GPU tensor of its type. All that it needs is taken before the
+    /// Writes each tensor over a GPU tensor of its type. Everything is allocated before the
     /// first write, so only a lost GPU can leave it half done.
     pub fn overwrite(&self, from_and_to: &[(Tensor, Tensor)]) -> Result<()> {
-        match self {
-            _ if from_and_to.is_empty() => Ok(()),
-            Self::Cuda(gpu) => gpu.overwrite(from_and_to),
-            _ => no_gpu(),
-        }
+        if from_and_to.is_empty() { Ok(()) } else { self.require_gpu()?.overwrite(from_and_to) }
     }
 
     pub fn read_shared(&self, range: &SharedRange) -> Result<Vec<u8>> {
-        match self {
-            Self::Cuda(gpu) => gpu.read_shared(range),
-            _ => no_gpu(),
-        }
+        self.require_gpu()?.read_shared(range)
     }
 
     /// Copies tensors out of the range, without leaving the GPU. The copies share one allocation.
     pub fn import_shared(&self, range: &SharedRange, imports: &[Import]) -> Result<Vec<Imported>> {
-        match self {
-            Self::Cuda(gpu) => gpu.import_shared(range, imports),
-            _ => no_gpu(),
-        }
+        self.require_gpu()?.import_shared(range, imports)
     }
 
-    /// Graphs hold the addresses of weights, so they must go before any of those does.
+    /// Graphs hold the addresses of weights, so they must be dropped before any weight moves.
     pub fn forget_graphs(&self) -> Result<()> {
-        match self {
-            Self::Cuda(gpu) => gpu.forget_graphs(),
-            _ => Ok(()),
-        }
+        self.gpu().map_or(Ok(()), |gpu| gpu.forget_graphs())
     }
 
     /// Gives the driver back all that is not a live tensor: graphs, workspaces and spare memory.
     pub fn release_working_memory(&self) -> Result<()> {
-        match self {
-            Self::Cuda(gpu) => gpu.release_working_memory(),
-            _ => Ok(()),
-        }
+        self.gpu().map_or(Ok(()), |gpu| gpu.release_working_memory())
     }
 }

@@ -7,12 +7,12 @@ use candle_core::{Result, bail};
 use crate::{Kernels, Tensor, cpu};
 
 /// Logits travel as f32, and so do tokens.
-const MOST_TOKENS: usize = 1 << 24;
+const MAX_TOKENS: usize = 1 << 24;
 
-/// One use of a row of logits. Its log-probabilities are those after the adjustments and the
-/// temperature, and before any filter.
+/// One token to sample from, or score against, a row of logits. Its log-probabilities are those
+/// after the adjustments and the temperature, and before any filter.
 #[derive(Clone)]
-pub struct Draw {
+pub struct SampleRequest {
     pub row: usize,
     /// At most one for a token.
     pub adjustments: Arc<[Adjustment]>,
@@ -21,7 +21,7 @@ pub struct Draw {
     pub choice: Choice,
     /// Other tokens whose log-probabilities are wanted.
     pub asked: Vec<u32>,
-    /// How many of the likeliest are.
+    /// How many top log-probabilities are wanted.
     pub top: usize,
 }
 
@@ -36,10 +36,10 @@ pub struct Adjustment {
 #[derive(Clone, Copy)]
 pub enum Choice {
     Given(u32),
-    /// The first of them, if there are several.
-    Likeliest,
-    /// The kept token at which their running total, in the order of their ids, passes this share.
-    At(f64, Filter),
+    /// The argmax, with ties to the lowest id.
+    Greedy,
+    /// Inverts the CDF of the filtered tokens, in order of id, at this uniform number.
+    Random(f64, Filter),
 }
 
 /// A token is kept if fewer than `top_k` are likelier, those hold at most `top_p` of the whole
@@ -52,7 +52,7 @@ pub struct Filter {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Drawn {
+pub struct SampledToken {
     pub token: u32,
     /// NaN if a logit was NaN or too large.
     pub log_prob: f32,
@@ -69,50 +69,47 @@ impl Adjustment {
 
 impl Kernels {
     /// `logits` is f32 `[rows, vocabulary]`. Only the results leave the device.
-    pub fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Drawn>> {
+    pub fn sample(&self, logits: &Tensor, requests: &[SampleRequest]) -> Result<Vec<SampledToken>> {
         let (rows, vocabulary) = logits.dims2()?;
-        let fits = |draw: &Draw| {
-            let given = if let Choice::Given(token) = draw.choice { token } else { 0 };
-            let mut named = draw
-                .adjustments
-                .iter()
-                .map(|own| own.token)
-                .chain(draw.asked.iter().copied())
-                .chain([given]);
-            draw.row < rows
-                && draw.top <= vocabulary
+        let fits = |request: &SampleRequest| {
+            let given = if let Choice::Given(token) = request.choice { token } else { 0 };
+            let adjusted = request.adjustments.iter().map(|adjustment| adjustment.token);
+            let mut named = adjusted.chain(request.asked.iter().copied()).chain([given]);
+            request.row < rows
+                && request.top <= vocabulary
                 && named.all(|token| (token as usize) < vocabulary)
         };
-        if vocabulary > MOST_TOKENS || !draws.iter().all(fits) {
-            bail!("a draw does not fit {rows}×{vocabulary} logits");
+        if vocabulary > MAX_TOKENS || !requests.iter().all(fits) {
+            bail!("a sampling request does not fit {rows}×{vocabulary} logits");
         }
         match self {
-            Self::Fast(isa) => cpu::sampling::run(*isa, logits, draws),
-            Self::Reference => draws
+            Self::Fast(isa) => cpu::sampling::run(*isa, logits, requests),
+            Self::Reference => requests
                 .iter()
-                .map(|draw| Ok(reference(logits.get(draw.row)?.to_vec1()?, draw)))
+                .map(|request| Ok(reference(logits.get(request.row)?.to_vec1()?, request)))
                 .collect(),
-            Self::Cuda(gpu) => crate::cuda::sampling::run(gpu, logits, draws),
+            Self::Cuda(gpu) => crate::cuda::sampling::run(gpu, logits, requests),
         }
     }
 }
 
 /// By sorting, in f64.
-fn reference(mut logits: Vec<f32>, draw: &Draw) -> Drawn {
-    for own in draw.adjustments.iter() {
-        logits[own.token as usize] = own.apply(logits[own.token as usize]);
+fn reference(mut logits: Vec<f32>, request: &SampleRequest) -> SampledToken {
+    for adjustment in request.adjustments.iter() {
+        logits[adjustment.token as usize] = adjustment.apply(logits[adjustment.token as usize]);
     }
     let mut order: Vec<usize> = (0..logits.len()).collect();
     order.sort_by(|&one, &other| logits[other].total_cmp(&logits[one]));
     let scaled = |token: usize| {
-        (f64::from(logits[token]) - f64::from(logits[order[0]])) / f64::from(draw.temperature)
+        (f64::from(logits[token]) - f64::from(logits[order[0]])) / f64::from(request.temperature)
     };
     let total: f64 = order.iter().map(|&token| scaled(token).exp()).sum();
-    let token = match draw.choice {
+    let token = match request.choice {
         Choice::Given(token) => token as usize,
-        Choice::Likeliest => order[0],
-        Choice::At(share, Filter { top_k, top_p, min_p }) => {
-            let (mut kept, mut mass) = (Vec::new(), 0.0);
+        Choice::Greedy => order[0],
+        Choice::Random(uniform, Filter { top_k, top_p, min_p }) => {
+            let mut kept = Vec::new();
+            let mut mass = 0.0;
             for equals in order.chunk_by(|&one, &other| logits[one] == logits[other]) {
                 let weight = scaled(equals[0]).exp();
                 if kept.len() >= top_k
@@ -125,7 +122,7 @@ fn reference(mut logits: Vec<f32>, draw: &Draw) -> Drawn {
                 mass += weight * equals.len() as f64;
             }
             kept.sort_unstable();
-            let mut left = share * mass;
+            let mut left = uniform * mass;
             let passes = |&token: &usize| {
                 left -= scaled(token).exp();
                 left < 0.0
@@ -134,10 +131,10 @@ fn reference(mut logits: Vec<f32>, draw: &Draw) -> Drawn {
         }
     };
     let log_prob = |token: usize| (scaled(token) - total.ln()) as f32;
-    Drawn {
+    SampledToken {
         token: token as u32,
         log_prob: log_prob(token),
-        asked: draw.asked.iter().map(|&token| log_prob(token as usize)).collect(),
-        top: order[..draw.top].iter().map(|&token| (token as u32, log_prob(token))).collect(),
+        asked: request.asked.iter().map(|&token| log_prob(token as usize)).collect(),
+        top: order[..request.top].iter().map(|&token| (token as u32, log_prob(token))).collect(),
     }
 }

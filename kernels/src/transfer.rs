@@ -29,12 +29,12 @@ impl Download {
 }
 
 impl Kernels {
-    /// Makes activations of a host tensor.
+    /// Uploads a host tensor in the activation dtype.
     pub fn upload(&self, x: &Tensor) -> Result<Tensor> {
         self.upload_unrounded(&x.to_dtype(self.activation_type())?)
     }
 
-    /// Keeps the tensor's type, as latents need.
+    /// Uploads a host tensor in its own dtype, as latents need.
     pub fn upload_unrounded(&self, x: &Tensor) -> Result<Tensor> {
         match self {
             Self::Cuda(gpu) => gpu.upload(x),

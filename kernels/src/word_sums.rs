@@ -1,4 +1,4 @@
-//! A short summary of a tensor's bits, which a GPU and PyTorch can both make where the tensor lies.
+//! A fingerprint of a tensor's bits, which rollflow and PyTorch can both compute on its device.
 
 use candle_core::{DType, bail};
 use half::{bf16, f16};
@@ -10,7 +10,7 @@ pub(crate) const RUN_WORDS: usize = 4096;
 
 fn on_host(words: &[i16]) -> Vec<i64> {
     let sum = |run: &[i16]| {
-        run.iter().enumerate().map(|(place, &word)| i64::from(word) * (2 * place as i64 + 1)).sum()
+        run.iter().enumerate().map(|(index, &word)| i64::from(word) * (2 * index as i64 + 1)).sum()
     };
     words.chunks(RUN_WORDS).map(sum).collect()
 }
@@ -20,7 +20,7 @@ impl Kernels {
     /// The weights make a word that has moved show, as well as one that has changed.
     pub fn word_sums(&self, x: &Tensor) -> Result<Vec<i64>> {
         if let (Self::Cuda(gpu), true) = (self, x.is_on_gpu()) {
-            let sums = self.download(&crate::cuda::shared::word_sums(gpu, x)?)?.wait()?;
+            let sums = self.download(&crate::cuda::ipc::word_sums(gpu, x)?)?.wait()?;
             return Ok(sums.to_vec1::<f64>()?.into_iter().map(|sum| sum as i64).collect());
         }
         let x = x.flatten_all()?;

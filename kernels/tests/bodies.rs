@@ -1,5 +1,5 @@
-//! Holds each CPU body against its reference, and demands the same bits from every instruction set
-//! and thread count. `tools/check-cuda` runs the same cases on the CUDA bodies.
+//! Compares each CPU kernel with its reference, and demands the same bits from every instruction set
+//! and thread count. `tools/check-cuda` runs the same cases on the CUDA kernels.
 
 use candle_core::DType;
 use half::{bf16, f16};
@@ -15,10 +15,10 @@ fn fast() -> Kernels {
 }
 
 #[test]
-fn every_body_matches_its_reference() {
+fn every_kernel_matches_its_reference() {
     for case in CASES {
-        let finding = case.hold(&fast()).unwrap();
-        assert!(finding.holds(), "{}: {finding:?}", case.name);
+        let finding = case.check(&fast()).unwrap();
+        assert!(finding.passes(), "{}: {finding:?}", case.name);
     }
 }
 
@@ -52,18 +52,18 @@ fn packing_keeps_every_weight_in_place() {
     let matrix = Matrix::from_rows(&floats(&weights), outputs, inputs);
     let identity = HostTensor::eye(inputs, DType::F32, &candle_core::Device::Cpu).unwrap().into();
     for kernels in [fast(), Kernels::Reference] {
-        let product = kernels.linear(&identity, Linear::new(&matrix, None)).unwrap();
-        assert_eq!(floats(&product.t().unwrap()), floats(&weights));
+        let output = kernels.linear(&identity, Linear::new(&matrix, None)).unwrap();
+        assert_eq!(floats(&output.t().unwrap()), floats(&weights));
     }
 }
 
 #[test]
 fn every_finite_16_bit_weight_widens_exactly() {
-    let halves: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).filter(|x| x.is_finite()).collect();
-    let brains: Vec<bf16> = (0..=u16::MAX).map(bf16::from_bits).filter(|x| x.is_finite()).collect();
+    let f16s: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).filter(|x| x.is_finite()).collect();
+    let bf16s: Vec<bf16> = (0..=u16::MAX).map(bf16::from_bits).filter(|x| x.is_finite()).collect();
     let cases: [(Matrix, Vec<f32>); 2] = [
-        (Matrix::from_rows(&halves, halves.len(), 1), halves.iter().map(|x| x.to_f32()).collect()),
-        (Matrix::from_rows(&brains, brains.len(), 1), brains.iter().map(|x| x.to_f32()).collect()),
+        (Matrix::from_rows(&f16s, f16s.len(), 1), f16s.iter().map(|x| x.to_f32()).collect()),
+        (Matrix::from_rows(&bf16s, bf16s.len(), 1), bf16s.iter().map(|x| x.to_f32()).collect()),
     ];
     let one = Tensor::from_vec(vec![1f32], (1, 1)).unwrap();
     for (matrix, expected) in cases {
@@ -92,8 +92,8 @@ fn operands_that_do_not_fit_are_errors() {
     assert!(fast().linear(&x, Linear { gate: Some(Rows::indexed(&x, &[0, 2])), ..op }).is_err());
     let stream = Stream { query: Some(&x), key: &x, value: &x, spans: &[Span::from(0..3)] };
     assert!(fast().attention(&[stream], Attention::new(2, 4)).is_err());
-    let rotary = Some(Rotary { turns: &x.narrow(1, 0, 3).unwrap() });
-    assert!(fast().norm(&x, Norm { rotary, ..Norm::new(NormKind::Rms, 1e-6) }).is_err());
+    let rope = Some(&x.narrow(1, 0, 3).unwrap());
+    assert!(fast().norm(&x, Norm { rope, ..Norm::new(NormKind::Rms, 1e-6) }).is_err());
     assert!(fast().gather(&x, &[2]).is_err());
     assert!(fast().concat(&[&x, &x.t().unwrap()], 0).is_err());
 }

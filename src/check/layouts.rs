@@ -55,10 +55,10 @@ pub fn run(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()>
 
 fn echoes(kernels: &Kernels) -> candle_core::Result<bool> {
     let timeout = Duration::from_secs(120);
-    let peers = Peers::join(kernels, &Peers::invitation()?, [0, 1], timeout, Box::new(|| None))?;
+    let peers = Peers::join(kernels, &Peers::unique_id()?, [0, 1], timeout, Box::new(|| None))?;
     let values = Tensor::vector((0..35u8).map(f32::from))?.reshape((5, 7))?;
     let sent = peers.packed(&kernels.upload(&values)?.narrow(1, 1, 3)?)?;
-    let received = peers.room(sent.dims(), sent.dtype())?;
+    let received = peers.empty(sent.dims(), sent.dtype())?;
     peers.exchange(&[(0, sent)], &[(0, received.clone())])?;
     let echo = kernels.download(&received)?.wait()?;
     Ok(echo.to_vec2::<f32>()? == values.narrow(1, 1, 3)?.to_vec2::<f32>()?)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{Result, bail};
-use rollflow_kernels::{Attention, Kernels, LowRank, Paged, Span, Stream, Sums, Tensor};
+use rollflow_kernels::{Attention, GemmKind, Kernels, Lora, Paged, Span, Stream, Tensor};
 
 use crate::interrupt::Interrupt;
 use crate::parallel::{Axis, Group, GroupRank, Mesh};
@@ -24,7 +24,7 @@ pub struct ForwardContext<'a> {
     pub(super) kv_cache: Option<Paged<'a>>,
     /// The first layer that this rank's KV cache holds.
     pub(super) first_layer: usize,
-    pub(super) sums: Sums,
+    pub(super) gemm_kind: GemmKind,
     /// Absent for a model that this rank holds in full.
     mesh: Option<&'a Mesh>,
     /// Whether the rows are only this rank's shard of each sample's tokens.
@@ -48,7 +48,7 @@ impl<'a> ForwardContext<'a> {
             spans: &[],
             kv_cache: None,
             first_layer: 0,
-            sums: Sums::Tuned,
+            gemm_kind: GemmKind::CublasLt,
             mesh: None,
             is_sequence_shard: false,
         }
@@ -56,7 +56,7 @@ impl<'a> ForwardContext<'a> {
 
     /// For an LLM batch. It uses our GEMM, since cuBLASLt's summation order depends on the batch size.
     pub fn with_kv_cache(self, kv_cache: Paged<'a>, first_layer: usize) -> Self {
-        Self { kv_cache: Some(kv_cache), first_layer, sums: Sums::Steady, ..self }
+        Self { kv_cache: Some(kv_cache), first_layer, gemm_kind: GemmKind::BatchInvariant, ..self }
     }
 
     /// For a [sharded](super::shard_parameters) model. Every rank must run the same forward pass.
@@ -207,11 +207,11 @@ impl<'a> ForwardContext<'a> {
         adapters: &'t AdapterSlots,
         layer: MatrixId,
         rows: usize,
-    ) -> Result<Vec<LowRank<'t>>> {
+    ) -> Result<Vec<Lora<'t>>> {
         let pairs = self.runs(rows)?.into_iter().flat_map(|(rows, stack)| {
             stack.0.iter().flat_map(move |&(slot, strength)| {
                 let rows = rows.clone();
-                adapters[slot].pairs(layer).map(move |([down, up], scale)| LowRank {
+                adapters[slot].pairs(layer).map(move |([down, up], scale)| Lora {
                     down,
                     up,
                     scale: scale * strength,

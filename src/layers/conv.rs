@@ -42,7 +42,7 @@ impl Conv {
         x: &Tensor,
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
-        convolve(ctx, x, Conv3x3 { earlier: past_frames, residual, ..self.bind(ctx) })
+        convolve(ctx, x, Conv3x3 { past_frames, residual, ..self.bind(ctx) })
     }
 
     /// Adds to `partial` what `x` contributes to the output `lag` frames later. Lag 0 adds the bias.

@@ -1,7 +1,7 @@
 //! The linear layer, which also applies LoRA and tensor parallelism.
 
 use candle_core::Result;
-use rollflow_kernels::{self as kernels, Activation, Rows, Sums, Tensor};
+use rollflow_kernels::{self as kernels, Activation, GemmKind, Rows, Tensor};
 
 use super::ForwardContext;
 use super::context::BiasedRows;
@@ -51,12 +51,12 @@ impl Linear {
         let mut biases = ctx.biases(&adapters, self.weight, self.bias, x.dim(0)?)?;
         let op = kernels::Linear {
             weight: ctx.weights.matrix(self.weight),
-            low_ranks: &ctx.loras(&adapters, self.weight, x.dim(0)?)?,
+            loras: &ctx.loras(&adapters, self.weight, x.dim(0)?)?,
             bias: None,
             activation,
             gate,
             residual,
-            sums: ctx.sums,
+            gemm_kind: ctx.gemm_kind,
         };
         let Some(group) = ctx.group(Axis::Tensor) else { return gemm(ctx, x, op, &biases) };
 
@@ -82,7 +82,7 @@ impl Linear {
 
     /// The output in f32 on every device. A row's bits do not depend on the batch.
     pub fn forward_f32(&self, mut ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
-        ctx.sums = Sums::Unrounded;
+        ctx.gemm_kind = GemmKind::BatchInvariantF32;
         self.forward(ctx, x)
     }
 

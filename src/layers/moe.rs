@@ -1,7 +1,7 @@
 //! The sparse mixture-of-experts block of Qwen3-MoE.
 
 use candle_core::Result;
-use rollflow_kernels::{Expert, Experts, Sharing, Tensor};
+use rollflow_kernels::{Expert, FusedMoe, MoeShard, Tensor};
 
 use super::{ForwardContext, Linear};
 use crate::parallel::Axis;
@@ -56,19 +56,19 @@ impl Moe {
                 ctx.group(axis).map_or(Ok(x.clone()), |group| group.all_gather(ctx.kernels, x, dim))
             }
         };
-        let sharding = Sharing {
+        let sharding = MoeShard {
             first: local.start,
-            widen: &all_gather(Axis::ExpertTensor, 1),
-            lengthen: &all_gather(Axis::Expert, 0),
+            gather_columns: &all_gather(Axis::ExpertTensor, 1),
+            gather_rows: &all_gather(Axis::Expert, 0),
         };
-        let op = Experts {
-            sharing: ctx.group(Axis::Tensor).map(|_| sharding),
+        let op = FusedMoe {
+            shard: ctx.group(Axis::Tensor).map(|_| sharding),
             experts: &self.experts[local].iter().map(bind).collect::<Vec<_>>(),
-            scores: &self.router.forward_f32(ctx, x)?,
-            chosen: self.top_k,
-            renormalises: self.renormalize,
+            router_logits: &self.router.forward_f32(ctx, x)?,
+            top_k: self.top_k,
+            renormalize: self.renormalize,
             residual,
         };
-        ctx.kernels.experts(x, op)
+        ctx.kernels.moe(x, op)
     }
 }

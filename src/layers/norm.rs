@@ -1,7 +1,7 @@
 //! LayerNorm, RMSNorm and GroupNorm, with the operations that are fused into them.
 
 use candle_core::Result;
-use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Rotary, Rows, Tensor};
+use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Rows, Tensor};
 
 use super::ForwardContext;
 use crate::weights::{Scope, TensorId};
@@ -68,7 +68,7 @@ impl Norm {
         rope: Option<&Tensor>,
     ) -> Result<Tensor> {
         let contiguous = if x.is_contiguous() { x.clone() } else { ctx.kernels.activations(x)? };
-        let op = kernels::Norm { rotary: rope.map(|turns| Rotary { turns }), ..self.op() };
+        let op = kernels::Norm { rope, ..self.op() };
         self.run(ctx, &contiguous.reshape((x.dim(0)? * num_heads, ()))?, op)?.reshape(x.shape())
     }
 

@@ -16,8 +16,8 @@ fn shard_heads(x: &Tensor, num_heads: usize, rank: GroupRank) -> Result<Tensor> 
 }
 
 fn shard_op<'a>(op: Attention<'a>, rank: GroupRank) -> Attention<'a> {
-    let [heads, key_heads] = [op.heads, op.key_heads].map(|count| rank.heads(count).len());
-    Attention { heads, key_heads, ..op }
+    let [heads, kv_heads] = [op.heads, op.kv_heads].map(|count| rank.heads(count).len());
+    Attention { heads, kv_heads, ..op }
 }
 
 fn rows(x: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
@@ -27,8 +27,8 @@ fn rows(x: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
 /// One rank's part of the KV cache: its pipeline stage's layers, and its heads of those layers.
 pub fn shard_kv_cache(full: PageShape, topology: Topology, rank: usize) -> PageShape {
     let [stage, tp] = [Axis::Pipeline, Axis::Tensor].map(|axis| topology.group_rank(axis, rank));
-    let [heads, key_heads] = [full.heads, full.key_heads].map(|count| tp.heads(count).len());
-    PageShape { layers: stage.shard(full.layers).len(), heads, key_heads, ..full }
+    let [heads, kv_heads] = [full.heads, full.kv_heads].map(|count| tp.heads(count).len());
+    PageShape { layers: stage.shard(full.layers).len(), heads, kv_heads, ..full }
 }
 
 impl ForwardContext<'_> {
@@ -40,7 +40,7 @@ impl ForwardContext<'_> {
         let shard = |stream: &Stream| {
             let query = stream.query.map(|query| shard_heads(query, op.heads, group.rank));
             let [key, value] =
-                [stream.key, stream.value].map(|x| shard_heads(x, op.key_heads, group.rank));
+                [stream.key, stream.value].map(|x| shard_heads(x, op.kv_heads, group.rank));
             Ok((query.transpose()?, key?, value?))
         };
         let shards = streams.iter().map(shard).collect::<Result<Vec<_>>>()?;
@@ -76,7 +76,7 @@ impl ForwardContext<'_> {
         spans: &[Span],
         op: Attention,
     ) -> Result<Tensor> {
-        let heads = [op.heads, op.key_heads, op.key_heads];
+        let heads = [op.heads, op.kv_heads, op.kv_heads];
         let for_peer = |rank| {
             let kinds = inputs.into_iter().zip(heads);
             let pieces = kinds.flat_map(|kind| spans.iter().map(move |span| (kind, span)));
@@ -124,11 +124,11 @@ impl ForwardContext<'_> {
     ) -> Result<Tensor> {
         let layer = layer - self.first_layer;
         let Some(group) = self.group(Axis::Tensor) else {
-            return self.kernels.attend_paged(kv_cache, layer, [query, key, value]);
+            return self.kernels.paged_attention(kv_cache, layer, [query, key, value]);
         };
         let query = shard_heads(query, op.heads, group.rank)?;
-        let [key, value] = [key, value].map(|x| shard_heads(x, op.key_heads, group.rank));
-        let attended = self.kernels.attend_paged(kv_cache, layer, [&query, &key?, &value?])?;
+        let [key, value] = [key, value].map(|x| shard_heads(x, op.kv_heads, group.rank));
+        let attended = self.kernels.paged_attention(kv_cache, layer, [&query, &key?, &value?])?;
         group.all_gather(self.kernels, &attended, 1)
     }
 }

@@ -108,7 +108,7 @@ impl Mesh {
     pub fn join_gpus(&self, kernels: &Kernels) -> Result<()> {
         let ranks = self.topology.world_size();
         let unique_id = if self.rank == 0 {
-            let unique_id = Peers::invitation().computed()?;
+            let unique_id = Peers::unique_id().computed()?;
             self.peers(ranks).try_for_each(|peer| self.send_bytes(peer, &unique_id))?;
             unique_id
         } else {
@@ -144,7 +144,7 @@ impl Mesh {
             let Message::Tensors(on_gpu) = message else { return Err(self.protocol_error(peer)) };
             for (index, meta) in on_gpu {
                 let dtype = meta.dtype().map_err(|_| self.protocol_error(peer))?;
-                let buffer = nccl()?.room(&meta.shape, dtype).computed()?;
+                let buffer = nccl()?.empty(&meta.shape, dtype).computed()?;
                 tensors.insert(index, buffer.clone());
                 receives.push((peer, buffer));
             }

@@ -102,8 +102,8 @@ impl LanguageModel {
             page_shape: PageShape {
                 layers: config.num_hidden_layers,
                 heads: config.num_attention_heads,
-                key_heads: config.num_kv_heads(),
-                head_width: config.head_dim(),
+                kv_heads: config.num_kv_heads(),
+                head_dim: config.head_dim(),
             },
             generation_config,
         })

@@ -29,7 +29,7 @@ pub fn shard(model: &mut Model, plan: &mut Plan, parallel: &ParallelConfig) -> R
             let language =
                 Arc::get_mut(language).ok_or_else(|| failed!("a new model is shared"))?;
             let whole = language.page_shape;
-            let kv_heads = whole.key_heads;
+            let kv_heads = whole.kv_heads;
             require!(
                 kv_heads.is_multiple_of(tp_size) || tp_size.is_multiple_of(kv_heads),
                 "tp_size {tp_size} neither divides the model's {kv_heads} key heads nor is a multiple of them"

@@ -1,14 +1,16 @@
+//! Rollouts on a GPU: accuracy, replay, threads and errors.
+
 use rollflow::{Device, KernelChoice, Precision};
 use serde_json::json;
 
 use crate::gpu::{Emulator, gpu};
-use crate::served::Served;
+use crate::served::TestServer;
 use crate::support::*;
 use crate::twin::{MODELS, Records, Twin};
 
 #[test]
 fn prompts_become_the_pixels_of_diffusers_but_for_rounding() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     for model in MODELS {
         let (records, engine) = (Records::of(model), Twin::new(model).engine());
         for case in records.pictures() {
@@ -26,7 +28,7 @@ fn prompts_become_the_pixels_of_diffusers_but_for_rounding() {
 
 #[test]
 fn replay_equals_rollout_with_each_rule_and_latent_type() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let engine = Twin::medium().engine();
     for (rule, latent_dtype, cfg_scale) in
         [("flow", "f32", 1), ("dance", "bf16", 4), ("cps", "f16", 4)]
@@ -44,10 +46,10 @@ fn replay_equals_rollout_with_each_rule_and_latent_type() {
 
 #[test]
 fn a_seed_has_the_noise_that_it_has_on_the_cpu() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let twin = Twin::medium();
-    let engines =
-        [Device::Cpu, Device::Cuda(0)].map(|device| twin.load(|own| own.device = device).unwrap());
+    let engines = [Device::Cpu, Device::Cuda(0)]
+        .map(|device| twin.load(|options| options.device = device).unwrap());
     for rng in ["chacha", "torch"] {
         let fields = json!({"steps": 1, "outputs": [], "rng": rng, "latent_dtype": "f16"});
         let [cpu, gpu] =
@@ -58,7 +60,7 @@ fn a_seed_has_the_noise_that_it_has_on_the_cpu() {
 
 #[test]
 fn returned_conditions_give_the_same_bits() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let (engine, fields) = (Twin::medium().engine(), json!({"outputs": ["conditions"]}));
     let from_text = roll(&engine, fields.clone());
     let conditions = from_text.tensors().filter(|(name, _)| name.contains('.'));
@@ -69,29 +71,30 @@ fn returned_conditions_give_the_same_bits() {
 
 #[test]
 fn threads_that_share_an_engine_get_what_they_would_alone() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let twin = Twin::medium();
-    let (shared, plain) = (twin.engine(), twin.load(|own| own.cuda_graphs = false).unwrap());
+    let (shared, plain) =
+        (twin.engine(), twin.load(|options| options.cuda_graphs = false).unwrap());
     let fields =
-        |across: usize| json!({"width": 16 * across, "samples_per_prompt": 3, "outputs": []});
+        |columns: usize| json!({"width": 16 * columns, "samples_per_prompt": 3, "outputs": []});
     let shared = &shared;
     let results = std::thread::scope(|scope| {
-        let threads = [1, 2, 3].map(|across| scope.spawn(move || roll(shared, fields(across))));
+        let threads = [1, 2, 3].map(|columns| scope.spawn(move || roll(shared, fields(columns))));
         threads.map(|thread| thread.join().unwrap())
     });
-    for (across, result) in (1..).zip(&results) {
-        assert_same_tensors(result, &roll(&plain, fields(across)));
+    for (columns, result) in (1..).zip(&results) {
+        assert_same_tensors(result, &roll(&plain, fields(columns)));
     }
 }
 
 #[test]
 fn opening_and_closing_a_gpu_breaks_no_other_engines_capture() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let engine = Twin::medium().engine();
     std::thread::scope(|scope| {
         let capturing = scope.spawn(|| {
-            for across in 1..=4 {
-                let fields = json!({"width": 16 * across, "samples_per_prompt": 2, "steps": 2, "outputs": []});
+            for columns in 1..=4 {
+                let fields = json!({"width": 16 * columns, "samples_per_prompt": 2, "steps": 2, "outputs": []});
                 assert_eq!(roll(&engine, fields).rows(), 2);
             }
         });
@@ -109,47 +112,47 @@ fn steps_are_graphs_and_the_gpu_never_waits_for_the_host_between_them() {
         let read =
             || [c"emulator_stalls", c"emulator_graph_launches"].map(|name| emulator.read(name));
         let before = read();
-        roll(
-            engine,
-            json!({"steps": steps, "samples_per_prompt": 2, "sde": {}, "outputs": ["means"]}),
-        );
-        [0, 1].map(|at| read()[at] - before[at])
+        let fields =
+            json!({"steps": steps, "samples_per_prompt": 2, "sde": {}, "outputs": ["means"]});
+        roll(engine, fields);
+        [0, 1].map(|index| read()[index] - before[index])
     };
     let engine = twin.engine();
     count(&engine, 2);
-    // In each step, two prompts are steered and four latents denoised. Only the end is waited for.
+    // In each step, two prompts' modulations are computed and four latents denoised. Only the end is waited for.
     assert_eq!(count(&engine, 5), [1, 5 * (2 + 4)]);
-    assert_eq!(count(&twin.load(|own| own.cuda_graphs = false).unwrap(), 2)[1], 0);
+    assert_eq!(count(&twin.load(|options| options.cuda_graphs = false).unwrap(), 2)[1], 0);
 }
 
 #[test]
 fn an_overflow_is_an_error_and_the_engine_lives_on() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let engine = Twin::medium().engine();
     let before = roll(&engine, json!({}));
-    assert_refused(
-        engine.rollout(&small(json!({"cfg_scale": 1e30, "latent_dtype": "f16"}))),
-        "step 0",
-    );
+    let overflowed = engine.rollout(&small(json!({"cfg_scale": 1e30, "latent_dtype": "f16"})));
+    assert_refused(overflowed, "step 0");
     assert_same_tensors(&roll(&engine, json!({})), &before);
 }
 
 #[test]
 fn what_a_gpu_cannot_do_is_refused_by_name() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let twin = Twin::medium();
-    assert_refused(twin.load(|own| own.device = Device::Cuda(99)), "cuda:99: the driver sees only");
-    assert_refused(twin.load(|own| own.dtype = Some(Precision::F32)), "f32 needs the cpu device");
-    let reference =
-        twin.load(|own| (own.device, own.kernels) = (Device::Cuda(0), KernelChoice::Reference));
+    let missing = twin.load(|options| options.device = Device::Cuda(99));
+    assert_refused(missing, "cuda:99: the driver sees only");
+    let in_f32 = twin.load(|options| options.dtype = Some(Precision::F32));
+    assert_refused(in_f32, "f32 needs the cpu device");
+    let reference = twin.load(|options| {
+        (options.device, options.kernels) = (Device::Cuda(0), KernelChoice::Reference)
+    });
     assert_refused(reference, "only on the cpu");
 }
 
 #[test]
 fn the_server_gives_the_librarys_bits_and_exits_cleanly() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let fields = json!({"prompts": ["a"], "width": 16, "height": 16, "steps": 2, "seed": 0});
-    let server = Served::start(&[]);
+    let server = TestServer::start(&[]);
     let reply = server.post("/v1/rollouts", &fields);
     server.stop();
     let expected = rollflow::Engine::load(&<_>::default()).unwrap().rollout(&request(&fields));
@@ -158,7 +161,7 @@ fn the_server_gives_the_librarys_bits_and_exits_cleanly() {
 
 #[test]
 fn wan_keeps_in_f32_what_diffusers_does() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let twin = Twin::new("wan2.1-1.3b");
     let fields = json!({"steps": 1, "cfg_scale": 1, "outputs": []});
     let mut engine = twin.engine();

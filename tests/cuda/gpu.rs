@@ -11,7 +11,7 @@ pub const USED: &CStr = c"emulator_used_bytes";
 /// Bytes that other processes cannot have.
 pub const RESERVED: &CStr = c"emulator_reserved_bytes";
 
-pub type Turn = MutexGuard<'static, ()>;
+pub type GpuLock = MutexGuard<'static, ()>;
 
 pub fn skip<T>(why: &str) -> Option<T> {
     // Past the harness's capture, which `eprintln!` would fall into.
@@ -20,11 +20,11 @@ pub fn skip<T>(why: &str) -> Option<T> {
     None
 }
 
-/// Tests take turns, because some count or refuse the whole process's allocations.
-pub fn gpu() -> Option<Turn> {
-    static TURN: Mutex<()> = Mutex::new(());
-    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    if Kernels::gpu_count().is_ok() { Some(turn) } else { skip("there is no GPU") }
+/// Tests run one at a time, because some count or refuse the whole process's allocations.
+pub fn gpu() -> Option<GpuLock> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    let lock = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    if Kernels::gpu_count().is_ok() { Some(lock) } else { skip("there is no GPU") }
 }
 
 fn symbol(name: &CStr) -> *mut c_void {
@@ -38,16 +38,16 @@ fn symbol(name: &CStr) -> *mut c_void {
 }
 
 pub struct Emulator {
-    _turn: Turn,
+    _lock: GpuLock,
 }
 
 impl Emulator {
     pub fn find() -> Option<Self> {
-        let _turn = gpu()?;
+        let _lock = gpu()?;
         if symbol(c"emulator_stalls").is_null() {
             skip("it needs the emulator")
         } else {
-            Some(Self { _turn })
+            Some(Self { _lock })
         }
     }
 

@@ -1,3 +1,5 @@
+//! The cache of CUDA graphs.
+
 use rollflow::{Array, Engine};
 use serde_json::json;
 
@@ -10,7 +12,7 @@ const CAPTURED: &std::ffi::CStr = c"emulator_graphs_captured";
 
 /// One step of SD3, whose denoiser has a shape for each length of its conditions.
 fn step_with_rows(engine: &Engine, rows: usize) {
-    let conditions = (0..rows * 72).map(|at| at as f32 / 1e4).collect::<Vec<_>>();
+    let conditions = (0..rows * 72).map(|index| index as f32 / 1e4).collect::<Vec<_>>();
     let request =
         small(json!({"prompts": null, "width": 16, "steps": 1, "cfg_scale": 1, "outputs": []}))
             .with_tensor("conditions.embeds", Array::from_f32(&[1, rows, 72], &conditions).unwrap())

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::gpu::{Emulator, USED};
 use crate::lifecycle::mutate;
-use crate::served::Served;
+use crate::served::TestServer;
 use crate::support::*;
 use crate::twin::{Twin, encode};
 
@@ -47,8 +47,9 @@ struct Values {
 /// Writes values that f16 and bf16 both hold into the twin's own file.
 fn new_weight(twin: &Twin) -> Values {
     let shape = Document::parse(&mutate(twin)).tensors[NAME].1.clone();
-    let values: Vec<f32> =
-        (0..shape.iter().product()).map(|at: usize| (at % 201) as f32 / 256.0 - 0.375).collect();
+    let values: Vec<f32> = (0..shape.iter().product())
+        .map(|index: usize| (index % 201) as f32 / 256.0 - 0.375)
+        .collect();
     twin.edit_weights("transformer/diffusion_pytorch_model.safetensors", |document| {
         let (dtype, _, bytes) = document.tensors.get_mut("proj_out.weight").unwrap();
         *bytes = values.iter().flat_map(|&value| encode(*dtype, value)).collect();
@@ -56,15 +57,13 @@ fn new_weight(twin: &Twin) -> Values {
     Values { shape, values }
 }
 
-fn send(server: &Served, fields: &Value) -> String {
+fn send(server: &TestServer, fields: &Value) -> String {
     String::from_utf8(server.post("/update_weights_from_tensor", fields)).unwrap()
 }
 
-fn checksum(server: &Served) -> String {
-    String::from_utf8(
-        server.post("/get_weights_checksum", &json!({"module_names": ["transformer"]})),
-    )
-    .unwrap()
+fn checksum(server: &TestServer) -> String {
+    let reply = server.post("/get_weights_checksum", &json!({"module_names": ["transformer"]}));
+    String::from_utf8(reply).unwrap()
 }
 
 #[test]
@@ -72,16 +71,14 @@ fn a_bucket_of_any_type_and_alignment_gives_the_weights_of_a_fresh_engine() {
     let Some(_emulator) = Emulator::find() else { return };
     let (original, twin) = (Twin::medium(), Twin::medium());
     let weight = new_weight(&twin);
-    let expected = checksum(&Served::start(&["--model", twin.folder()]));
+    let expected = checksum(&TestServer::start(&["--model", twin.folder()]));
     assert!(expected.starts_with(r#"{"transformer"#));
     for (offset, dtype) in [(512, Dtype::BF16), (6, Dtype::F16), (4, Dtype::F32), (3, Dtype::BF16)]
     {
-        let server = Served::start(&["--model", original.folder()]);
+        let server = TestServer::start(&["--model", original.folder()]);
         assert_ne!(checksum(&server), expected);
-        assert!(
-            send(&server, &Bucket::new(offset, dtype, &weight).fields())
-                .contains(r#""success":true"#)
-        );
+        let reply = send(&server, &Bucket::new(offset, dtype, &weight).fields());
+        assert!(reply.contains(r#""success":true"#));
         assert_eq!(checksum(&server), expected, "{dtype} at {offset}");
     }
 }
@@ -90,7 +87,7 @@ fn a_bucket_of_any_type_and_alignment_gives_the_weights_of_a_fresh_engine() {
 fn a_wrong_bucket_is_refused_by_name_and_changes_nothing() {
     let Some(_emulator) = Emulator::find() else { return };
     let twin = Twin::medium();
-    let server = Served::start(&["--model", twin.folder()]);
+    let server = TestServer::start(&["--model", twin.folder()]);
     let (before, mut weight) = (checksum(&server), new_weight(&twin));
     let bucket = Bucket::new(512, Dtype::BF16, &weight);
     let with = |name: &str, value: Value| {
@@ -115,9 +112,9 @@ fn a_wrong_bucket_is_refused_by_name_and_changes_nothing() {
 fn a_bucket_stays_on_the_gpu_unless_that_has_no_room_or_sleeps() {
     let Some(emulator) = Emulator::find() else { return };
     let twin = Twin::medium();
-    let server = Served::in_this_process(twin.folder());
+    let server = TestServer::in_this_process(twin.folder());
     let bucket = Bucket::new(0, Dtype::BF16, &new_weight(&twin));
-    let expected = checksum(&Served::start(&["--model", twin.folder()]));
+    let expected = checksum(&TestServer::start(&["--model", twin.folder()]));
     let passes_the_host = || {
         let before = emulator.read(c"emulator_downloaded_bytes");
         assert!(send(&server, &bucket.fields()).contains(r#""success":true"#));
@@ -133,10 +130,8 @@ fn a_bucket_stays_on_the_gpu_unless_that_has_no_room_or_sleeps() {
         json!({"target_module": "transformer", "expected_fingerprints": {"proj_out.weight": ""}});
     let reply = server.post("/update_weights_from_tensor_checker", &check);
     assert!(String::from_utf8(reply).unwrap().contains("1 of 1 tensors do not match"));
-    assert_eq!(
-        emulator.read(c"emulator_downloaded_bytes") - before,
-        8 * bucket.bytes.div_ceil(8192)
-    );
+    let downloaded = emulator.read(c"emulator_downloaded_bytes") - before;
+    assert_eq!(downloaded, 8 * bucket.bytes.div_ceil(8192));
 
     // In a transaction it waits there, and an abort frees it.
     server.post("/begin_weight_update", &json!({}));

@@ -1,3 +1,5 @@
+//! Language models on a GPU.
+
 use serde_json::json;
 
 use crate::gpu::{Emulator, RESERVED, gpu};
@@ -6,14 +8,15 @@ use crate::twin::{LANGUAGE_MODELS, Twin, linears};
 
 #[test]
 fn log_probabilities_are_the_cpus_but_for_rounding_and_survive_replay() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     for twin in LANGUAGE_MODELS.map(Twin::new) {
         let weights = twin.all_weights();
         let mut layers = linears(&weights);
         layers.retain(|(name, _)| name.contains("self_attn") || name.contains("lm_head"));
         let lora = vec![twin.adapter("policy", &layers, 0.2)];
-        let load =
-            |device| twin.load(|own| (own.device, own.lora) = (device, lora.clone())).unwrap();
+        let load = |device| {
+            twin.load(|options| (options.device, options.lora) = (device, lora.clone())).unwrap()
+        };
         let (gpu, cpu) = (load(rollflow::Device::Cuda(0)), load(rollflow::Device::Cpu));
         let fields = json!({"input_ids": [vec![3; 61], vec![9, 4]], "samples_per_prompt": 2, "max_new_tokens": 6, "top_p": 0.9, "seed": 0});
         let trajectory = gpu.rollout(&request(&fields)).unwrap();
@@ -27,7 +30,8 @@ fn log_probabilities_are_the_cpus_but_for_rounding_and_survive_replay() {
 #[test]
 fn decoding_is_one_graph_a_token_up_to_the_largest_batch_and_sleep_frees_the_pages() {
     let Some(emulator) = Emulator::find() else { return };
-    let mut engine = Twin::new("qwen3-moe").load(|own| own.cuda_graph_max_bs_decode = 3).unwrap();
+    let mut engine =
+        Twin::new("qwen3-moe").load(|options| options.cuda_graph_max_bs_decode = 3).unwrap();
     let launches = |samples: usize| {
         let before = emulator.read(c"emulator_graph_launches");
         let fields = json!({"input_ids": [[1, 2]], "samples_per_prompt": samples, "max_new_tokens": 5, "ignore_eos": true});

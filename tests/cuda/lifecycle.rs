@@ -1,3 +1,5 @@
+//! Weight updates, adapters and sleep on a GPU.
+
 use rollflow::{Engine, ErrorKind, Offload, SleepTo, Trajectory};
 use serde_json::json;
 
@@ -31,12 +33,13 @@ pub fn mutate(twin: &Twin) -> Vec<u8> {
 
 #[test]
 fn updates_and_sleep_give_a_fresh_engines_bits_wherever_weights_wait() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let twin = Twin::medium();
     for sleep_to in [SleepTo::Auto, SleepTo::Disk] {
         for offload in [Offload::None, Offload::TextEncoders] {
-            let mut engine =
-                twin.load(|own| (own.sleep_to, own.offload) = (sleep_to, offload)).unwrap();
+            let mut engine = twin
+                .load(|options| (options.sleep_to, options.offload) = (sleep_to, offload))
+                .unwrap();
             let before = sample(&engine);
             engine.update_weights(&mutate(&twin)).unwrap();
             let after = sample(&engine);
@@ -52,10 +55,10 @@ fn updates_and_sleep_give_a_fresh_engines_bits_wherever_weights_wait() {
 
 #[test]
 fn graphs_follow_the_adapters() {
-    let Some(_turn) = gpu() else { return };
+    let Some(_lock) = gpu() else { return };
     let twin = Twin::medium();
     let (mut engine, weights) =
-        (twin.load(|own| own.enable_lora = true).unwrap(), twin.all_weights());
+        (twin.load(|options| options.enable_lora = true).unwrap(), twin.all_weights());
     let base = sample(&engine);
     for size in [0.0, 0.1, 0.2] {
         let path = twin.adapter("policy", &linears(&weights), size);
@@ -64,7 +67,8 @@ fn graphs_follow_the_adapters() {
         assert_eq!(floats(&adapted, "latents") == floats(&base, "latents"), size == 0.0);
         assert_eq!(engine.replay(&adapted).unwrap().drift().max, 0.0);
         assert_same_tensors(&engine.rollout(&base.request()).unwrap(), &base);
-        let ungraphed = twin.load(|own| (own.lora, own.cuda_graphs) = (vec![path], false));
+        let ungraphed =
+            twin.load(|options| (options.lora, options.cuda_graphs) = (vec![path], false));
         assert_same_tensors(&sample(&ungraphed.unwrap()), &adapted);
     }
 }
@@ -96,7 +100,7 @@ fn no_memory_at_any_point_of_waking_or_adapting_leaves_the_earlier_state() {
     let paths = [0.1, 0.2].map(|size| {
         format!("policy={}", twin.adapter(&size.to_string(), &linears(&weights), size))
     });
-    let mut engine = twin.load(|own| own.lora = vec![paths[0].clone()]).unwrap();
+    let mut engine = twin.load(|options| options.lora = vec![paths[0].clone()]).unwrap();
     let expected = sample(&engine);
     let fail_everywhere =
         |engine: &mut Engine, work: &dyn Fn(&mut Engine) -> rollflow::Result<()>, points| {

@@ -1,3 +1,5 @@
+//! Running out of GPU memory, and offloading.
+
 use rollflow::{ErrorKind, Offload};
 use serde_json::json;
 
@@ -47,7 +49,7 @@ fn a_request_that_has_room_for_one_sample_at_a_time_runs() {
     let engine = Twin::medium().engine();
     let fields = json!({"samples_per_prompt": 2, "steps": 2, "outputs": []});
     let expected = roll(&engine, fields.clone());
-    // An evaluation is reckoned at 55 KiB.
+    // A forward pass is estimated at 55 KiB.
     emulator.set(c"emulator_set_memory", emulator.read(USED) + (100 << 10));
     assert_same_tensors(&roll(&engine, fields), &expected);
 }
@@ -56,7 +58,7 @@ fn a_request_that_has_room_for_one_sample_at_a_time_runs() {
 fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
     let Some(emulator) = Emulator::find() else { return };
     let twin = Twin::medium();
-    let load = |offload| twin.load(|own| own.offload = offload);
+    let load = |offload| twin.load(|options| options.offload = offload);
     let run = |offload| {
         let engine = load(offload).unwrap();
         (emulator.read(USED), roll(&engine, json!({"outputs": ["conditions"]})))
@@ -65,7 +67,7 @@ fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
     assert!(lean < whole);
     assert_same_tensors(&offloaded, &expected);
 
-    // The weights would fit, but no picture beside them.
+    // The weights would fit, but no image beside them.
     emulator.set(c"emulator_set_memory", whole + 1);
     let engine = load(Offload::Auto).unwrap();
     assert_eq!(emulator.read(USED), lean);
@@ -81,7 +83,7 @@ fn the_idle_expert_stays_on_the_host_and_changes_no_bit() {
     let Some(emulator) = Emulator::find() else { return };
     let twin = Twin::new("wan2.2-t2v-a14b");
     let run = |offload| {
-        let mut engine = twin.load(|own| own.offload = offload).unwrap();
+        let mut engine = twin.load(|options| options.offload = offload).unwrap();
         let fields = json!({"steps": 4, "sde": {}, "outputs": []});
         let first = twin.roll(&engine, fields.clone());
         assert_eq!(engine.replay(&first).unwrap().drift().max, 0.0);

@@ -3,13 +3,13 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 
-pub struct Served {
+pub struct TestServer {
     process: Option<Child>,
     thread: Option<std::thread::JoinHandle<()>>,
     address: String,
 }
 
-impl Served {
+impl TestServer {
     pub fn start(flags: &[&str]) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_rollflow"));
         command
@@ -65,7 +65,7 @@ impl Served {
     }
 }
 
-impl Drop for Served {
+impl Drop for TestServer {
     fn drop(&mut self) {
         if let Some(process) = &mut self.process {
             process.kill().and_then(|()| process.wait()).ok();

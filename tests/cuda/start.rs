@@ -46,10 +46,9 @@ impl Host {
         let mut command = self.shell.command(line);
         command.env("LD_LIBRARY_PATH", self.shell.path("lib")).env_remove("CUDA_VISIBLE_DEVICES");
         // The kernels that the other tests have compiled.
-        command.envs(
-            std::env::vars()
-                .filter(|(name, _)| ["HOME", "XDG_CACHE_HOME"].contains(&name.as_str())),
-        );
+        let cache = std::env::vars()
+            .filter(|(name, _)| ["HOME", "XDG_CACHE_HOME"].contains(&name.as_str()));
+        command.envs(cache);
         command
     }
 
@@ -84,21 +83,15 @@ fn a_gpu_that_cannot_be_used_is_an_error_that_says_what_to_install() {
     let (for_13, for_12) =
         (r#"pip install "nvidia-cublas==13.*""#, r#"pip install "nvidia-cublas-cu12"#);
     let host = Host::new(&[]);
-    refused(
-        &host,
-        &[],
-        &["cuBLASLt (libcublasLt.so.13 or libcublasLt.so.12) is missing", for_13, "--device cpu"],
-    );
+    let missing = "cuBLASLt (libcublasLt.so.13 or libcublasLt.so.12) is missing";
+    refused(&host, &[], &[missing, for_13, "--device cpu"]);
     assert!(log(host.run(&format!("{GENERATE} --device cpu"), &[])).contains("device=cpu"));
 
     let host = Host::new(&[NVRTC]);
     host.install(CUBLASLT, "lib/libcublasLt.so.11".as_ref());
     refused(&host, &[], &["libcublasLt.so.11 is the wrong major version", for_13]);
-    refused(
-        &Host::new(&[CUBLASLT]),
-        &[],
-        &["NVRTC (libnvrtc.so.13 or libnvrtc.so.12) is missing", for_13],
-    );
+    let missing = "NVRTC (libnvrtc.so.13 or libnvrtc.so.12) is missing";
+    refused(&Host::new(&[CUBLASLT]), &[], &[missing, for_13]);
 
     let host = Host::new(&[]);
     let driver = host.shell.path("lib/libcuda.so.1");
@@ -139,10 +132,8 @@ fn libraries_are_found_in_the_wheels_of_either_cuda_version() {
         host.install(CUBLASLT, &wheels.join(place));
         let (env, bin) = (host.shell.path("env"), host.shell.path("env/bin"));
         for (name, value) in [("VIRTUAL_ENV", env), ("PATH", bin)] {
-            assert!(
-                log(host.run(GENERATE, &[(name, value.to_str().unwrap())]))
-                    .contains("cuda (emulator)")
-            );
+            let printed = log(host.run(GENERATE, &[(name, value.to_str().unwrap())]));
+            assert!(printed.contains("cuda (emulator)"));
         }
     }
 }
@@ -158,10 +149,8 @@ fn a_trajectory_names_its_libraries_and_a_replay_under_others_says_so() {
     let engine = &Document::open(host.shell.path("t")).json["engine"];
     assert!(engine["cublaslt"] == "13.1.2" && engine["nvrtc"].as_str().unwrap().starts_with("13."));
     assert!(!log(host.run("replay t", &[("EMULATOR_CUBLASLT", "130102")])).contains("warning"));
-    assert!(
-        log(host.run("replay t", &[]))
-            .contains("with cuBLASLt 13.1.2 drifts when replayed with cuBLASLt 13.0.0")
-    );
+    let printed = log(host.run("replay t", &[]));
+    assert!(printed.contains("with cuBLASLt 13.1.2 drifts when replayed with cuBLASLt 13.0.0"));
 }
 
 #[test]

@@ -1,11 +1,11 @@
-//! The cases for products, activations and norms.
+//! The cases for linear layers, activations and norms.
 
 use candle_core::{DType, Result};
 
 use super::Trial;
 use crate::{
-    Activation, Call, Conv3x3, GroupNorm, HostTensor, Linear, LowRank, MAX_LANES, Matrix,
-    Modulation, Norm, NormKind, Rotary, Rows, Tensor, Work,
+    Activation, Call, Conv3x3, GroupNorm, Linear, Lora, MAX_LANES, Matrix, Modulation, Norm,
+    NormKind, Rows, Tensor, Work,
 };
 
 const ACTIVATIONS: [Activation; 5] = [
@@ -17,7 +17,7 @@ const ACTIVATIONS: [Activation; 5] = [
 ];
 
 /// Rows, inputs and outputs.
-const PRODUCTS: [(usize, usize, usize); 7] = [
+const GEMM_SHAPES: [(usize, usize, usize); 7] = [
     (1, 1, 1),
     (1, 513, 17),
     (5, 7, 3),
@@ -29,98 +29,97 @@ const PRODUCTS: [(usize, usize, usize); 7] = [
 
 pub fn linear(trial: &mut Trial) -> Result<()> {
     let kernels = trial.kernels;
-    for (rows, inputs, outputs) in PRODUCTS {
+    for (rows, inputs, outputs) in GEMM_SHAPES {
         for dtype in [DType::F32, DType::F16, DType::BF16] {
             let weight = trial.matrix(outputs, inputs, dtype)?;
             let x = trial.tensor(&[rows, inputs + 3])?.narrow(1, 2, inputs)?;
-            trial.hold(&kernels.linear(&x, Linear::new(&weight, None))?)?;
+            trial.record(&kernels.linear(&x, Linear::new(&weight, None))?)?;
         }
     }
 
-    let weight = trial.matrix(152, 1104, DType::BF16)?;
+    let weight = trial.weight(152, 1104)?;
     let lengths = [3, 14, 3, 3, 1, 3];
     let call = |rows| Ok(Call { tensors: vec![trial.tensor(&[rows, 1104])?], settings: vec![] });
     let calls = lengths.into_iter().map(call).collect::<Result<Vec<_>>>()?;
     let body = |calls: &[Call]| {
         let parts: Vec<&Tensor> = calls.iter().map(|call| &call.tensors[0]).collect();
         let y = kernels.linear(&kernels.concat(&parts, 0)?, Linear::new(&weight, None))?;
-        let first = |at: usize| parts[..at].iter().map(|part| part.dims()[0]).sum();
-        (0..parts.len()).map(|at| y.narrow(0, first(at), parts[at].dims()[0])).collect()
+        let first = |i: usize| parts[..i].iter().map(|part| part.dims()[0]).sum();
+        (0..parts.len()).map(|i| y.narrow(0, first(i), parts[i].dims()[0])).collect()
     };
     let work = Work { name: "check", graphs: false, lanes: MAX_LANES };
     for (call, together) in calls.iter().zip(kernels.each_sample(work, &calls, &body)?) {
-        trial.same(&together, &body(std::slice::from_ref(call))?[0])?;
+        trial.expect_same(&together, &body(std::slice::from_ref(call))?[0])?;
     }
     Ok(())
 }
 
 pub fn fused_linear(trial: &mut Trial) -> Result<()> {
-    for (case, (rows, inputs, outputs)) in PRODUCTS.into_iter().enumerate() {
-        let (x, weight) =
-            (trial.tensor(&[rows, inputs])?, trial.matrix(outputs, inputs, DType::BF16)?);
-        let (bias, residual) =
-            (trial.around(&[outputs], 0.0, 1.0)?, trial.tensor(&[rows, outputs])?);
+    for (case, (rows, inputs, outputs)) in GEMM_SHAPES.into_iter().enumerate() {
+        let x = trial.tensor(&[rows, inputs])?;
+        let weight = trial.weight(outputs, inputs)?;
+        let bias = trial.around(&[outputs], 0.0, 1.0)?;
+        let residual = trial.tensor(&[rows, outputs])?;
         let gates = trial.around(&[3, 2 * outputs], 0.0, 1.0)?.narrow(1, outputs, outputs)?;
         let index: Vec<u32> = (0..rows as u32).map(|row| (row / 4).pow(2) % 3).collect();
         let plain = Linear::new(&weight, Some(&bias));
         let activated = Linear { activation: ACTIVATIONS.get(case).copied(), ..plain };
         let (gate, residual) = (Some(Rows::indexed(&gates, &index)), Some(Rows::each(&residual)));
         let unbiased = Linear { bias: None, ..activated };
-        for op in [
-            activated,
-            unbiased,
-            Linear { residual, ..plain },
-            Linear { gate, residual, ..activated },
-        ] {
-            trial.hold(&trial.kernels.linear(&x, op)?)?;
+        let gated = Linear { gate, residual, ..activated };
+        for op in [activated, unbiased, Linear { residual, ..plain }, gated] {
+            trial.record(&trial.kernels.linear(&x, op)?)?;
         }
     }
     Ok(())
 }
 
-pub fn low_ranks(trial: &mut Trial) -> Result<()> {
+pub fn loras(trial: &mut Trial) -> Result<()> {
     let kernels = trial.kernels;
-    for ((rows, inputs, outputs), rank) in PRODUCTS.into_iter().zip([1, 3, 16, 32, 17, 8, 5]) {
-        let (x, bias) = (trial.tensor(&[rows, inputs])?, trial.around(&[outputs], 0.0, 1.0)?);
-        let weight = trial.matrix(outputs, inputs, DType::BF16)?;
+    for ((rows, inputs, outputs), rank) in GEMM_SHAPES.into_iter().zip([1, 3, 16, 32, 17, 8, 5]) {
+        let x = trial.tensor(&[rows, inputs])?;
+        let bias = trial.around(&[outputs], 0.0, 1.0)?;
+        let weight = trial.weight(outputs, inputs)?;
         let down = trial.matrix(rank, inputs, DType::F32)?;
-        let ups =
-            [trial.matrix(outputs, rank, DType::BF16)?, trial.matrix(outputs, rank, DType::F16)?];
-        let pair = |up, scale, rows| LowRank { down: &down, up, scale, rows };
+        let ups = [trial.weight(outputs, rank)?, trial.matrix(outputs, rank, DType::F16)?];
+        let lora = |up, scale, rows| Lora { down: &down, up, scale, rows };
         let plain =
             Linear { activation: Some(Activation::GeluTanh), ..Linear::new(&weight, Some(&bias)) };
-        let with =
-            |x: &Tensor, low_ranks: &[LowRank]| kernels.linear(x, Linear { low_ranks, ..plain });
+        let with = |x: &Tensor, loras: &[Lora]| kernels.linear(x, Linear { loras, ..plain });
 
         let first = if trial.is_for_gpu() { 0 } else { rows / 3 };
-        let y = with(&x, &[pair(&ups[0], 0.75, 0..rows), pair(&ups[1], -0.5, first..rows)])?;
-        trial.hold(&y)?;
+        let y = with(&x, &[lora(&ups[0], 0.75, 0..rows), lora(&ups[1], -0.5, first..rows)])?;
+        trial.record(&y)?;
         let zero = match kernels.is_gpu() {
             true => Matrix::for_gpu(&trial.place(&Tensor::zeros((outputs, rank), DType::F32)?)?)?,
             false => Matrix::from_rows(&vec![0f32; outputs * rank], outputs, rank),
         };
-        trial.same(&with(&x, &[pair(&zero, 2.0, 0..rows)])?, &with(&x, &[])?)?;
+        trial.expect_same(&with(&x, &[lora(&zero, 2.0, 0..rows)])?, &with(&x, &[])?)?;
         if !kernels.is_gpu() {
-            let pairs = [pair(&ups[0], 0.75, 0..1), pair(&ups[1], -0.5, 0..1)];
-            trial.same(&y.narrow(0, rows - 1, 1)?, &with(&x.narrow(0, rows - 1, 1)?, &pairs)?)?;
+            let pairs = [lora(&ups[0], 0.75, 0..1), lora(&ups[1], -0.5, 0..1)];
+            trial.expect_same(
+                &y.narrow(0, rows - 1, 1)?,
+                &with(&x.narrow(0, rows - 1, 1)?, &pairs)?,
+            )?;
         }
     }
     Ok(())
 }
 
-/// cuBLASLt may refuse a product that adds to its output, and that must not change a later plain one.
+/// cuBLASLt may refuse a GEMM that adds to its output, and that must not change a later plain one.
 pub fn history(trial: &mut Trial) -> Result<()> {
-    let (kernels, rows, inputs, outputs) = (trial.kernels, 9, 64, 184);
+    let kernels = trial.kernels;
+    let [rows, inputs, outputs] = [9, 64, 184];
     let (x, bias) = (trial.tensor(&[rows, inputs])?, trial.tensor(&[outputs])?);
-    let weight = trial.matrix(outputs, inputs, DType::BF16)?;
-    let (down, up) =
-        (trial.matrix(8, inputs, DType::BF16)?, trial.matrix(outputs, 8, DType::BF16)?);
+    let weight = trial.weight(outputs, inputs)?;
+    let down = trial.weight(8, inputs)?;
+    let up = trial.weight(outputs, 8)?;
     let plain =
         Linear { activation: Some(Activation::GeluTanh), ..Linear::new(&weight, Some(&bias)) };
-    let low_ranks = &[LowRank { down: &down, up: &up, scale: 0.5, rows: 0..rows }];
+    let loras = &[Lora { down: &down, up: &up, scale: 0.5, rows: 0..rows }];
     let before = kernels.linear(&x, plain)?;
-    trial.hold(&kernels.linear(&x, Linear { low_ranks, ..plain })?)?;
-    trial.same(&kernels.linear(&x, plain)?, &before)
+    trial.record(&kernels.linear(&x, Linear { loras, ..plain })?)?;
+    trial.expect_same(&kernels.linear(&x, plain)?, &before)
 }
 
 pub fn unrounded_linear(trial: &mut Trial) -> Result<()> {
@@ -130,9 +129,9 @@ pub fn unrounded_linear(trial: &mut Trial) -> Result<()> {
         let weight = trial.unrounded_matrix(outputs, inputs)?;
         let op = Linear { activation: Some(Activation::Silu), ..Linear::new(&weight, Some(&bias)) };
         let y = kernels.linear(&x, op)?;
-        trial.same(&y.get(rows - 1)?, &kernels.linear(&x.narrow(0, rows - 1, 1)?, op)?)?;
+        trial.expect_same(&y.get(rows - 1)?, &kernels.linear(&x.narrow(0, rows - 1, 1)?, op)?)?;
         let sum = kernels.add(&y, &trial.tensor(&[rows, outputs])?)?;
-        trial.hold(&sum)?;
+        trial.record(&sum)?;
     }
     Ok(())
 }
@@ -143,26 +142,23 @@ pub fn unrounded_modulation(trial: &mut Trial) -> Result<()> {
     for width in [7, 72] {
         let index = [1, 1, 0];
         let table = |values: Tensor| kernels.upload_unrounded(&values);
-        let [shifts, scales] = [
-            table(trial.draw(&[2, width], -50.0, 0.4)?)?,
-            table(trial.draw(&[2, width], 49.0, 0.4)?)?,
-        ];
+        let shifts = table(trial.draw(&[2, width], -50.0, 0.4)?)?;
+        let scales = table(trial.draw(&[2, width], 49.0, 0.4)?)?;
         let ones = trial.around(&[3, width], 1.0, 0.0)?;
         let weight = table(trial.draw(&[width], 1.0, 0.003)?)?;
         let (shift, scale) = (Rows::indexed(&shifts, &index), Rows::indexed(&scales, &index));
         let modulation = Some(Modulation { shift, scale });
         let op = Norm { weight: Some(&weight), modulation, ..Norm::new(NormKind::Rms, 0.0) };
-        trial.hold(&kernels.norm(&ones, op)?)?;
+        trial.record(&kernels.norm(&ones, op)?)?;
 
-        // The product is exactly its bias, which is 1.
-        let (zeros, weight) =
-            (kernels.zeros(&[3, width])?, trial.matrix(width, width, DType::BF16)?);
-        let (bias, residual) = (ones.get(0)?, trial.around(&[3, width], -49.0, 0.0)?);
+        // The layer's output is exactly its bias, which is 1.
+        let zeros = kernels.zeros(&[3, width])?;
+        let weight = trial.weight(width, width)?;
+        let bias = ones.get(0)?;
+        let residual = trial.around(&[3, width], -49.0, 0.0)?;
         let (gate, residual) = (Some(scale), Some(Rows::each(&residual)));
-        trial.hold(
-            &kernels
-                .linear(&zeros, Linear { gate, residual, ..Linear::new(&weight, Some(&bias)) })?,
-        )?;
+        let op = Linear { gate, residual, ..Linear::new(&weight, Some(&bias)) };
+        trial.record(&kernels.linear(&zeros, op)?)?;
     }
     Ok(())
 }
@@ -173,10 +169,10 @@ pub fn activations(trial: &mut Trial) -> Result<()> {
     let x = trial.place(&x.reshape((5, ()))?)?;
     for activation in ACTIVATIONS {
         let y = trial.kernels.activate(&x, activation)?;
-        trial.hold(&y)?;
-        trial.same(&y.get(3)?, &trial.kernels.activate(&x.narrow(0, 3, 1)?, activation)?)?;
+        trial.record(&y)?;
+        trial.expect_same(&y.get(3)?, &trial.kernels.activate(&x.narrow(0, 3, 1)?, activation)?)?;
         let halves = trial.around(&[7, 42], 0.0, 1.0)?.chunk(2, 1)?;
-        trial.hold(&trial.kernels.gated(&halves[0], activation, &halves[1])?)?;
+        trial.record(&trial.kernels.gated(&halves[0], activation, &halves[1])?)?;
     }
     Ok(())
 }
@@ -199,41 +195,37 @@ pub fn norms(trial: &mut Trial) -> Result<()> {
                 trial.kernels.norm(&x.narrow(0, first, rows - first)?, op)
             };
             let (together, alone) = (from(0)?, from(rows - 1)?);
-            trial.hold(&trial.kernels.norm(&x, plain)?)?;
-            trial.hold(&trial.kernels.norm(&x, affine)?)?;
-            trial.hold(
-                &trial.kernels.norm(&x, Norm { activation: Some(Activation::Silu), ..affine })?,
-            )?;
-            trial.hold(&together)?;
-            trial.same(&together.get(rows - 1)?, &alone)?;
+            trial.record(&trial.kernels.norm(&x, plain)?)?;
+            trial.record(&trial.kernels.norm(&x, affine)?)?;
+            let activated = Norm { activation: Some(Activation::Silu), ..affine };
+            trial.record(&trial.kernels.norm(&x, activated)?)?;
+            trial.record(&together)?;
+            trial.expect_same(&together.get(rows - 1)?, &alone)?;
         }
     }
     Ok(())
 }
 
-pub fn rotary_norms(trial: &mut Trial) -> Result<()> {
-    for (tokens, heads, head) in [(5, 3, 2), (37, 2, 12), (9, 5, 64), (3, 3, 128)] {
-        let angles = trial.draw(&[tokens, head / 2], 0.0, 3.2)?;
-        let turns = angles
-            .map_host(|angles| HostTensor::stack(&[angles.cos()?, angles.sin()?], 2))?
-            .flatten_from(1)?;
-        let turns = trial.kernels.upload_unrounded(&turns)?;
-        let wider = trial.tensor(&[tokens, heads * head + 3])?;
-        trial.hold(&trial.kernels.rotate_halves(&wider.narrow(1, 1, heads * head)?, &turns)?)?;
+pub fn qk_norm_rope(trial: &mut Trial) -> Result<()> {
+    for (tokens, heads, head_dim) in [(5, 3, 2), (37, 2, 12), (9, 5, 64), (3, 3, 128)] {
+        let cos_sin = trial.cos_sin(tokens, head_dim)?;
+        let wider = trial.tensor(&[tokens, heads * head_dim + 3])?;
+        trial
+            .record(&trial.kernels.rope_neox(&wider.narrow(1, 1, heads * head_dim)?, &cos_sin)?)?;
         // Most models normalise each head by itself, and WAN all of a token's together.
         for rows_per_token in [heads, 1] {
-            let width = heads * head / rows_per_token;
-            let (x, weight) =
-                (trial.tensor(&[tokens * rows_per_token, width])?, trial.tensor(&[width])?);
+            let width = heads * head_dim / rows_per_token;
+            let x = trial.tensor(&[tokens * rows_per_token, width])?;
+            let weight = trial.tensor(&[width])?;
             let from = |first: usize| {
-                let rotary = Some(Rotary { turns: &turns.narrow(0, first, tokens - first)? });
-                let op = Norm { weight: Some(&weight), rotary, ..Norm::new(NormKind::Rms, 1e-6) };
+                let rope = Some(&cos_sin.narrow(0, first, tokens - first)?);
+                let op = Norm { weight: Some(&weight), rope, ..Norm::new(NormKind::Rms, 1e-6) };
                 let x = x.narrow(0, first * rows_per_token, (tokens - first) * rows_per_token)?;
                 trial.kernels.norm(&x, op)?.reshape((tokens - first, ()))
             };
             let (together, alone) = (from(0)?, from(tokens - 1)?);
-            trial.hold(&together)?;
-            trial.same(&together.get(tokens - 1)?, &alone)?;
+            trial.record(&together)?;
+            trial.expect_same(&together.get(tokens - 1)?, &alone)?;
         }
     }
     Ok(())
@@ -245,7 +237,7 @@ pub fn group_norm(trial: &mut Trial) -> Result<()> {
         let x = trial.around(&[pixels, channels], mean, 2.0)?;
         let (weight, bias) = (trial.tensor(&[channels])?, trial.tensor(&[channels])?);
         let op = GroupNorm { groups, eps: 1e-6, weight: &weight, bias: &bias };
-        trial.hold(&trial.kernels.group_norm(&x, op)?)?;
+        trial.record(&trial.kernels.group_norm(&x, op)?)?;
     }
     Ok(())
 }
@@ -254,8 +246,8 @@ pub fn convolution(trial: &mut Trial) -> Result<()> {
     let shapes = [(1, 1, 2, 1), (5, 3, 4, 3), (7, 10, 34, 70), (37, 41, 6, 17), (9, 15, 72, 136)];
     for (height, width, inputs, outputs) in shapes {
         let x = trial.tensor(&[height, width, inputs])?;
-        let (weight, bias) =
-            (trial.matrix(outputs, inputs * 9, DType::BF16)?, trial.tensor(&[outputs])?);
+        let weight = trial.weight(outputs, inputs * 9)?;
+        let bias = trial.tensor(&[outputs])?;
         let (scale, shift) = (trial.tensor(&[inputs])?, trial.tensor(&[inputs])?);
         let norm = Some(GroupNorm { groups: 1, eps: 1e-6, weight: &scale, bias: &shift });
         let residual = trial.tensor(&[height, width, outputs])?;
@@ -264,7 +256,7 @@ pub fn convolution(trial: &mut Trial) -> Result<()> {
         let doubled = trial.tensor(&[2 * height, 2 * width, outputs])?;
         let upsampled = Conv3x3 { upsample: true, ..plain };
         for op in [plain, fused, upsampled, Conv3x3 { residual: Some(&doubled), ..upsampled }] {
-            trial.hold(&trial.kernels.conv3x3(&x, op)?)?;
+            trial.record(&trial.kernels.conv3x3(&x, op)?)?;
         }
     }
     Ok(())
@@ -274,12 +266,12 @@ pub fn causal_convolution(trial: &mut Trial) -> Result<()> {
     for (height, width, inputs, outputs) in [(1, 2, 3, 2), (6, 9, 21, 35), (11, 5, 48, 16)] {
         let frames =
             (0..3).map(|_| trial.tensor(&[height, width, inputs])).collect::<Result<Vec<_>>>()?;
-        let (weight, bias) =
-            (trial.matrix(outputs, inputs * 27, DType::BF16)?, trial.tensor(&[outputs])?);
+        let weight = trial.weight(outputs, inputs * 27)?;
+        let bias = trial.tensor(&[outputs])?;
         for (count, frame) in frames.iter().enumerate() {
-            let op = Conv3x3 { earlier: &frames[..count], ..Conv3x3::new(&weight, &bias) };
+            let op = Conv3x3 { past_frames: &frames[..count], ..Conv3x3::new(&weight, &bias) };
             for lag in 0..frames.len() - count {
-                trial.hold(&trial.kernels.conv3x3(frame, Conv3x3 { lag, ..op })?)?;
+                trial.record(&trial.kernels.conv3x3(frame, Conv3x3 { lag, ..op })?)?;
             }
         }
     }

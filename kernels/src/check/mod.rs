@@ -1,9 +1,9 @@
-//! Holds every operation against its reference body on awkward shapes, and times it on real ones.
+//! Compares every kernel with its reference on awkward shapes, and times it on real ones.
 //! The tests and `rollflow check` run the same cases.
 
 mod attention;
-mod language;
 mod layers;
+mod llm;
 mod rates;
 mod real_sizes;
 mod tensors;
@@ -21,7 +21,7 @@ const BF16_ROUNDING: f64 = 1.0 / 256.0;
 
 pub struct Case {
     pub name: &'static str,
-    /// As a share of the expected value, or of 1 if that is more.
+    /// Relative to the expected value, or to 1 if that is larger.
     f32_tolerance: f64,
     /// What a GPU may add, in roundings to bf16 of the result or of what is summed into it.
     roundings: f64,
@@ -39,17 +39,17 @@ const fn case(
 
 pub const CASES: [Case; 26] = [
     case("linear", 5e-6, 1.0, layers::linear),
-    // The product is rounded before it is gated, and may be twice the size of the result.
+    // The GEMM's output is rounded before it is gated, and may be twice the size of the result.
     case("linear, fused", 5e-6, 4.0, layers::fused_linear),
-    // Each half of each pair is rounded too.
-    case("linear, with low-rank pairs", 5e-6, 4.0, layers::low_ranks),
+    // The outputs of LoRA's A and B are rounded too.
+    case("linear, with LoRA", 5e-6, 4.0, layers::loras),
     case("linear, whatever ran before it", 5e-6, 4.0, layers::history),
     // Nothing is rounded, so a GPU gets no allowance.
     case("linear and sums in f32", 5e-6, 0.0, layers::unrounded_linear),
     case("modulation and gate in f32", 1e-5, 1.0, layers::unrounded_modulation),
     case("activations", 6e-7, 1.0, layers::activations),
     case("norm with modulation", 1e-5, 1.0, layers::norms),
-    case("QK norm with RoPE", 1e-5, 1.0, layers::rotary_norms),
+    case("QK norm with RoPE", 1e-5, 1.0, layers::qk_norm_rope),
     case("group norm", 1e-5, 1.0, layers::group_norm),
     // The normed input is rounded too.
     case("convolution", 3e-5, 3.0, layers::convolution),
@@ -58,12 +58,12 @@ pub const CASES: [Case; 26] = [
     case("attention: masks, bias, grouped heads", 5e-6, 3.0, attention::one_stream),
     case("attention: text with image", 5e-6, 3.0, attention::joint),
     case("attention: one wide head", 5e-6, 3.0, attention::wide),
-    case("attention: across to text", 5e-6, 3.0, attention::cross),
-    case("linear, alike for any rows", 5e-6, 2.0, language::steady_linear),
-    case("attention: pages, in any chunks", 5e-6, 3.0, language::paged_attention),
-    // What is hidden in an expert is rounded twice, and its result once.
-    case("mixture of experts", 5e-6, 3.0, language::experts),
-    case("token sampling", 2e-6, 0.0, language::sampling),
+    case("attention: cross-attention", 5e-6, 3.0, attention::cross),
+    case("linear, batch-invariant", 5e-6, 2.0, llm::batch_invariant_linear),
+    case("attention: pages, in any chunks", 5e-6, 3.0, llm::paged_attention),
+    // An expert's intermediate activations are rounded twice, and its result once.
+    case("mixture of experts", 5e-6, 3.0, llm::experts),
+    case("token sampling", 2e-6, 0.0, llm::sampling),
     case("sampler step", 1e-6, 0.0, tensors::step),
     case("solver sums, rescaled guidance, distance", 1e-6, 0.0, tensors::latents),
     case("ChaCha noise", 1.2e-7, 0.0, tensors::noise),
@@ -82,25 +82,25 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn holds(&self) -> bool {
+    pub fn passes(&self) -> bool {
         self.error <= self.tolerance && self.same_bits
     }
 }
 
 impl Case {
-    pub fn hold(&self, kernels: &Kernels) -> Result<Finding> {
+    pub fn check(&self, kernels: &Kernels) -> Result<Finding> {
         self.compare(kernels, &Kernels::Reference, 1)
     }
 
-    /// Against the tuned CPU bodies, since the reference ones would take too much time and memory.
-    pub fn hold_at_real_size(&self, kernels: &Kernels, shrink: usize) -> Result<Finding> {
+    /// Against the fast CPU kernels, since the reference ones would take too much time and memory.
+    pub fn check_at_real_size(&self, kernels: &Kernels, shrink: usize) -> Result<Finding> {
         self.compare(kernels, &Kernels::Fast(Isa::best()), shrink)
     }
 
     fn compare(&self, kernels: &Kernels, reference: &Kernels, shrink: usize) -> Result<Finding> {
         let operands = kernels.activation_type();
-        let (got, want) =
-            (self.trial(kernels, operands, shrink)?, self.trial(reference, operands, shrink)?);
+        let got = self.trial(kernels, operands, shrink)?;
+        let want = self.trial(reference, operands, shrink)?;
         let rounding = if kernels.is_gpu() { self.roundings * BF16_ROUNDING } else { 0.0 };
         Ok(Finding {
             error: got.largest_error(&want)?,

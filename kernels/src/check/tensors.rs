@@ -11,7 +11,7 @@ pub fn step(trial: &mut Trial) -> Result<()> {
     for shape in [[3, 5, 7], [4, 33, 31]] {
         let operands = (0..6).map(|_| trial.unrounded(&shape)).collect::<Result<Vec<_>>>()?;
         let [latent, conditional, plain, skipped, history, other] =
-            [0, 1, 2, 3, 4, 5].map(|at| &operands[at]);
+            [0, 1, 2, 3, 4, 5].map(|i| &operands[i]);
         let bare = Step {
             velocity: Guided { conditional, unconditional: None, skipped: None },
             latent_weight: 0.9,
@@ -38,13 +38,10 @@ pub fn step(trial: &mut Trial) -> Result<()> {
         }
         for op in steps {
             let stepped = trial.kernels.step(latent, op)?;
-            let error = trial
-                .kernels
-                .download(&stepped.squared_error)?
-                .wait()?
-                .map_host(|parts| parts.sum_all())?;
+            let error = trial.kernels.download(&stepped.squared_error)?.wait()?;
+            let error = error.map_host(|parts| parts.sum_all())?;
             for result in [stepped.next, stepped.mean, error].iter().chain(&stepped.denoised) {
-                trial.hold(result)?;
+                trial.record(result)?;
             }
         }
     }
@@ -54,15 +51,16 @@ pub fn step(trial: &mut Trial) -> Result<()> {
 pub fn noise(trial: &mut Trial) -> Result<()> {
     for (seed, count) in [(0, 1), (1, 23), (i64::MAX as u64 - 9, 50_001)] {
         let drawn = trial.kernels.noise(seed, &[count])?;
-        trial.hold(&drawn)?;
-        trial.same(&drawn, &Kernels::Fast(Isa::best()).noise(seed, &[count])?)?;
+        trial.record(&drawn)?;
+        trial.expect_same(&drawn, &Kernels::Fast(Isa::best()).noise(seed, &[count])?)?;
     }
     Ok(())
 }
 
 pub fn copies(trial: &mut Trial) -> Result<()> {
     let kernels = trial.kernels;
-    let (latent, table) = (trial.unrounded(&[3, 5, 2, 7, 2])?, trial.tensor(&[40, 27])?);
+    let latent = trial.unrounded(&[3, 5, 2, 7, 2])?;
+    let table = trial.tensor(&[40, 27])?;
     let (left, right) = (trial.tensor(&[40, 16])?, trial.tensor(&[2, 27])?);
     // Large enough for threads to share it.
     let large = trial.tensor(&[150, 131])?;
@@ -77,10 +75,10 @@ pub fn copies(trial: &mut Trial) -> Result<()> {
         kernels.gather(&table, &[39, 0, 7, 7])?,
         kernels.add(&left, &table.narrow(1, 9, 16)?)?,
     ];
-    results.iter().try_for_each(|result| trial.hold(result))?;
+    results.iter().try_for_each(|result| trial.record(result))?;
     for rounding in [DType::F32, DType::BF16, DType::F16] {
         let rounded = trial.fetch(&latent)?.to_dtype(rounding)?.to_dtype(DType::F32)?;
-        trial.same(&kernels.floats(&latent, rounding)?, &rounded)?;
+        trial.expect_same(&kernels.floats(&latent, rounding)?, &rounded)?;
     }
     Ok(())
 }
@@ -93,7 +91,7 @@ fn spread_out(kernels: &Kernels, x: &Tensor) -> Result<Tensor> {
             let (rows, width) = x.dims2()?;
             let stride = ((1 << 31) / (rows - 1) + 1).next_multiple_of(8);
             let view = gpu.empty(&[rows, stride], DType::BF16)?.narrow(1, 0, width)?;
-            crate::cuda::arrange::copy(gpu, x, &view, crate::arrange::Conversion::to(DType::BF16))?;
+            crate::cuda::copy::copy(gpu, x, &view, crate::copy::Conversion::to(DType::BF16))?;
             Ok(view)
         }
         _ => Ok(x.clone()),
@@ -102,8 +100,10 @@ fn spread_out(kernels: &Kernels, x: &Tensor) -> Result<Tensor> {
 
 pub fn far_offsets(trial: &mut Trial) -> Result<()> {
     let kernels = trial.kernels;
-    let (x, weight) = (spread_out(kernels, &trial.tensor(&[65, 64])?)?, trial.tensor(&[64])?);
-    let stream = Stream { query: Some(&x), key: &x, value: &x, spans: &[Span::from(0..65)] };
+    let x = spread_out(kernels, &trial.tensor(&[65, 64])?)?;
+    let weight = trial.tensor(&[64])?;
+    let spans = [Span::from(0..65)];
+    let stream = Stream::new([&x, &x, &x], &spans);
     let results = [
         kernels.activations(&x)?,
         kernels.add(&x, &x)?,
@@ -113,23 +113,23 @@ pub fn far_offsets(trial: &mut Trial) -> Result<()> {
             .group_norm(&x, GroupNorm { groups: 2, eps: 1e-6, weight: &weight, bias: &weight })?,
         kernels.attention(&[stream], Attention::new(1, 64))?.remove(0),
     ];
-    results.iter().try_for_each(|result| trial.hold(result))
+    results.iter().try_for_each(|result| trial.record(result))
 }
 
 pub fn latents(trial: &mut Trial) -> Result<()> {
     let kernels = trial.kernels;
     for (shape, patch) in [([3, 1, 1], 1), ([16, 6, 10], 2), ([5, 38, 66], 2)] {
-        let all = (0..4).map(|_| trial.unrounded(&shape)).collect::<Result<Vec<_>>>()?;
-        let terms: Vec<_> = all.iter().zip([0.5, -0.25, 0.3, 0.1]).collect();
-        (1..=terms.len()).try_for_each(|count| trial.hold(&kernels.mix(&terms[..count])?))?;
-        let op =
-            crate::Rescaled { conditional: &all[0], unconditional: &all[1], weight: 4.0, patch };
-        trial.hold(&kernels.rescaled_guidance(op)?)?;
+        let inputs = (0..4).map(|_| trial.unrounded(&shape)).collect::<Result<Vec<_>>>()?;
+        let terms: Vec<_> = inputs.iter().zip([0.5, -0.25, 0.3, 0.1]).collect();
+        (1..=terms.len()).try_for_each(|count| trial.record(&kernels.mix(&terms[..count])?))?;
+        let [conditional, unconditional] = [&inputs[0], &inputs[1]];
+        let op = crate::Rescaled { conditional, unconditional, weight: 4.0, patch };
+        trial.record(&kernels.rescaled_guidance(op)?)?;
     }
     for shape in [[1, 1], [9, 37], [3, 1000]] {
         let change =
             kernels.relative_change(&trial.tensor(&shape)?, &trial.around(&shape, 3.0, 1.0)?)?;
-        trial.hold(&Tensor::vector([change as f32])?)?;
+        trial.record(&Tensor::vector([change as f32])?)?;
     }
     Ok(())
 }
@@ -144,7 +144,7 @@ pub fn sum_words(trial: &mut Trial, count: usize) -> Result<()> {
         let sums = trial.kernels.word_sums(&trial.kernels.upload_unrounded(&x)?)?;
         // In halves, which an f32 holds exactly.
         let halves = sums.into_iter().flat_map(|sum| [sum >> 20, sum & 0xf_ffff]);
-        trial.hold(&Tensor::vector(halves.map(|half| half as f32))?)?;
+        trial.record(&Tensor::vector(halves.map(|half| half as f32))?)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 
-use crate::{Kernels, Matrix, Tensor};
+use crate::{HostTensor, Kernels, Matrix, SampledToken, Tensor};
 
 pub(super) struct Trial<'a> {
     pub kernels: &'a Kernels,
@@ -14,7 +14,7 @@ pub(super) struct Trial<'a> {
     random: ChaCha8Rng,
     results: Vec<Tensor>,
     pub same_bits: bool,
-    /// What real numbers of tokens are divided by.
+    /// Real token counts are divided by this, for a quick run.
     pub shrink: usize,
 }
 
@@ -32,7 +32,7 @@ impl<'a> Trial<'a> {
         Self { kernels, operands, random, results: Vec::new(), same_bits: true, shrink: 1 }
     }
 
-    /// Whether it runs on a GPU, or is the reference for one that does.
+    /// Whether the case runs on a GPU, or is the reference for one that does.
     pub fn is_for_gpu(&self) -> bool {
         self.operands == DType::BF16
     }
@@ -86,7 +86,24 @@ impl<'a> Trial<'a> {
         })
     }
 
-    /// One that is f32 on a GPU too.
+    pub fn weight(&mut self, outputs: usize, inputs: usize) -> Result<Matrix> {
+        self.matrix(outputs, inputs, DType::BF16)
+    }
+
+    /// The `gate`, `up` and `down` of `count` experts.
+    pub fn experts(&mut self, count: usize, width: usize, inner: usize) -> Result<Vec<Matrix>> {
+        let shapes = [(inner, width), (inner, width), (width, inner)].repeat(count);
+        shapes.into_iter().map(|(outputs, inputs)| self.weight(outputs, inputs)).collect()
+    }
+
+    /// RoPE's cosines and sines, of random angles.
+    pub fn cos_sin(&mut self, tokens: usize, head_dim: usize) -> Result<Tensor> {
+        let angles = self.draw(&[tokens, head_dim / 2], 0.0, 3.2)?;
+        let pairs = angles.map_host(|x| HostTensor::stack(&[x.cos()?, x.sin()?], 2))?;
+        self.kernels.upload_unrounded(&pairs.flatten_from(1)?)
+    }
+
+    /// A matrix that is f32 on a GPU too.
     pub fn unrounded_matrix(&mut self, outputs: usize, inputs: usize) -> Result<Matrix> {
         let values = self.draw(&[outputs, inputs], 0.0, (inputs as f32).sqrt().recip())?;
         match self.kernels.is_gpu() {
@@ -99,13 +116,20 @@ impl<'a> Trial<'a> {
         self.kernels.download(x)?.wait()?.to_dtype(DType::F32)
     }
 
-    /// Keeps a result, to be held against the reference's.
-    pub fn hold(&mut self, result: &Tensor) -> Result<()> {
+    /// Keeps a result, to be compared with the reference's.
+    pub fn record(&mut self, result: &Tensor) -> Result<()> {
         self.results.push(self.fetch(result)?);
         Ok(())
     }
 
-    pub fn same(&mut self, one: &Tensor, other: &Tensor) -> Result<()> {
+    pub fn record_token(&mut self, token: SampledToken) -> Result<()> {
+        let top = token.top.into_iter().flat_map(|(id, log_prob)| [id as f32, log_prob]);
+        let values = [token.token as f32, token.log_prob].into_iter().chain(token.asked).chain(top);
+        self.record(&Tensor::vector(values)?)
+    }
+
+    /// Fails the case unless both have the same bits.
+    pub fn expect_same(&mut self, one: &Tensor, other: &Tensor) -> Result<()> {
         self.same_bits &= bits(&self.fetch(one)?)? == bits(&self.fetch(other)?)?;
         Ok(())
     }

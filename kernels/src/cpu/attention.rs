@@ -1,16 +1,15 @@
-//! Attention with a running softmax, so that the score matrix is never stored.
+//! Attention with an online softmax, so that the score matrix is never stored.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use candle_core::{Result, bail};
-
 use rayon::prelude::*;
 
 use super::buffer::{Aligned, Output};
-use super::gemm::{Product, TILE_ROWS};
+use super::gemm::{Gemm, TILE_ROWS};
 use super::simd::load;
-use super::softmax::Running;
+use super::softmax::OnlineSoftmax;
 use super::{Isa, LANES, peak};
 use crate::attention::tokens;
 use crate::operand::Floats;
@@ -34,8 +33,8 @@ struct Borrowed<'a> {
 }
 
 pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Tensor>> {
-    let head_width = op.head_width(streams)?;
-    let width = op.heads * head_width;
+    let head_dim = op.head_dim(streams)?;
+    let width = op.heads * head_dim;
     let bias = op.relative_bias.map(Floats::of).transpose()?;
     let rows = |spans: &[Span]| spans.iter().map(|span| span.rows.len()).sum::<usize>();
     let (mut borrowed, mut outputs) = (Vec::new(), Vec::new());
@@ -50,21 +49,24 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
     let has_stopped = AtomicBool::new(false);
     let should_stop = || op.should_stop.is_some_and(|should_stop| should_stop());
     (0..streams[0].spans.len() * op.heads).into_par_iter().for_each(|task| {
-        let (sample, head) = (task / op.heads, task % op.heads);
-        let columns_of = |head: usize| head * head_width..(head + 1) * head_width;
-        let (columns, key_head) = (columns_of(head), head / (op.heads / op.key_heads));
-        let keys = Keys::pack(&borrowed, sample, tokens(streams, sample), columns_of(key_head));
+        let sample = task / op.heads;
+        let head = task % op.heads;
+        let columns_of = |head: usize| head * head_dim..(head + 1) * head_dim;
+        let columns = columns_of(head);
+        let kv_head = head / (op.heads / op.kv_heads);
+        let keys = PackedKv::pack(&borrowed, sample, tokens(streams, sample), columns_of(kv_head));
         let bias = bias.as_ref().map(|bias| bias.row(head));
         let mut position = 0;
         for (stream, output) in borrowed.iter().zip(&outputs) {
             let spans = op.queries.unwrap_or(stream.spans);
-            let (span, first_output) = (&spans[sample].rows, rows(&spans[..sample]));
+            let span = &spans[sample].rows;
+            let first_output = rows(&spans[..sample]);
             if let Some(query) = &stream.query {
-                peak::count(if op.causal { 0 } else { 2 * span.len() * keys.count * head_width });
+                peak::count(if op.causal { 0 } else { 2 * span.len() * keys.count * head_dim });
                 (0..span.len()).into_par_iter().step_by(QUERY_BLOCK).for_each_init(
-                    || Running::new(QUERY_BLOCK, KEY_BLOCK, head_width),
+                    || OnlineSoftmax::new(QUERY_BLOCK, KEY_BLOCK, head_dim),
                     |softmax, first| {
-                        // Short sequences end soon enough, and are not worth the question.
+                        // Short sequences end soon, so they do not poll for an interrupt.
                         if keys.count > LONG_KEYS && should_stop() {
                             has_stopped.store(true, Relaxed);
                             return;
@@ -72,16 +74,13 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
                         let count = QUERY_BLOCK.min(span.len() - first);
                         let start = (span.start + first) * query.stride() + columns.start;
                         let positions = position + first..position + first + count;
-                        Mixer { isa, keys: &keys, op, bias }.mix(
-                            softmax,
-                            &query.values()[start..],
-                            query.stride(),
-                            positions,
-                        );
+                        let queries = &query.values()[start..];
+                        let attention = Head { isa, keys: &keys, op, bias };
+                        attention.attend(softmax, queries, query.stride(), positions);
                         for row in 0..count {
-                            let at = (first_output + first + row) * width + columns.start;
+                            let i = (first_output + first + row) * width + columns.start;
                             // SAFETY: no other task has both this query and this head.
-                            unsafe { output.write(at, softmax.finish(row)) };
+                            unsafe { output.write(i, softmax.finish(row)) };
                         }
                     },
                 );
@@ -102,9 +101,9 @@ pub(crate) fn run(isa: Isa, streams: &[Stream], op: Attention) -> Result<Vec<Ten
 }
 
 /// One head's keys and values for one sample, gathered from every stream into strips.
-struct Keys {
+struct PackedKv {
     count: usize,
-    width: usize,
+    head_dim: usize,
     /// `[key / 16][feature][key % 16]`.
     keys: Aligned,
     /// `[feature / 16][key][feature % 16]`.
@@ -113,24 +112,24 @@ struct Keys {
     log_weights: Vec<f32>,
 }
 
-impl Keys {
+impl PackedKv {
     fn pack(streams: &[Borrowed], sample: usize, count: usize, columns: Range<usize>) -> Self {
-        let width = columns.len();
-        let mut keys = Aligned::zeros(count.next_multiple_of(LANES) * width);
-        let mut values = Aligned::zeros(width.next_multiple_of(LANES) * count);
+        let head_dim = columns.len();
+        let mut keys = Aligned::zeros(count.next_multiple_of(LANES) * head_dim);
+        let mut values = Aligned::zeros(head_dim.next_multiple_of(LANES) * count);
         let mut log_weights = Vec::with_capacity(count + LANES);
         for stream in streams {
             let span = &stream.spans[sample];
             for row in span.rows.clone() {
-                let at = log_weights.len();
-                let strip = &mut keys[at / LANES * LANES * width..][..LANES * width];
+                let i = log_weights.len();
+                let strip = &mut keys[i / LANES * LANES * head_dim..][..LANES * head_dim];
                 let key = &stream.key.row(row)[columns.clone()];
                 for (lanes, &feature) in strip.as_chunks_mut::<LANES>().0.iter_mut().zip(key) {
-                    lanes[at % LANES] = feature;
+                    lanes[i % LANES] = feature;
                 }
                 let value = &stream.value.row(row)[columns.clone()];
                 for (strip, features) in value.chunks(LANES).enumerate() {
-                    let lanes = &mut values.as_chunks_mut::<LANES>().0[strip * count + at];
+                    let lanes = &mut values.as_chunks_mut::<LANES>().0[strip * count + i];
                     // A whole vector is copied without a call.
                     match features.first_chunk() {
                         Some(whole) => *lanes = *whole,
@@ -142,55 +141,56 @@ impl Keys {
             }
         }
         log_weights.resize(count.next_multiple_of(LANES), 0.0);
-        Self { count, width, keys, values, log_weights }
+        Self { count, head_dim, keys, values, log_weights }
     }
 }
 
-/// Takes a block of queries past one head's keys.
-struct Mixer<'a> {
+/// Attends a block of queries to one head's keys.
+struct Head<'a> {
     isa: Isa,
-    keys: &'a Keys,
+    keys: &'a PackedKv,
     op: Attention<'a>,
     bias: Option<&'a [f32]>,
 }
 
-impl Mixer<'_> {
-    fn mix(&self, softmax: &mut Running, queries: &[f32], stride: usize, positions: Range<usize>) {
+impl Head<'_> {
+    fn attend(
+        &self,
+        softmax: &mut OnlineSoftmax,
+        queries: &[f32],
+        stride: usize,
+        positions: Range<usize>,
+    ) {
         let keys = self.keys;
         softmax.reset();
         let visible = if self.op.causal { positions.end } else { keys.count };
         for first in (0..visible).step_by(KEY_BLOCK) {
             let count = KEY_BLOCK.min(keys.count - first);
-            let scoring = Product {
-                left: queries,
-                left_stride: stride,
-                rows: positions.len(),
-                depth: keys.width,
-                strips: &keys.keys[first * keys.width..],
-                strip_stride: keys.width * LANES,
+            let qk = Gemm {
+                a: queries,
+                lda: stride,
+                m: positions.len(),
+                k: keys.head_dim,
+                strips: &keys.keys[first * keys.head_dim..],
+                strip_stride: keys.head_dim * LANES,
                 strip_count: count.div_ceil(LANES),
                 accumulate: false,
-                upcoming: None,
+                prefetch_next: None,
             };
-            softmax.score(self.isa, &scoring);
+            softmax.score(self.isa, &qk);
             vectorized!(self.isa, simd => for (row, position) in positions.clone().enumerate() {
                 let visible = if self.op.causal { (position + 1).saturating_sub(first).min(count) } else { count };
                 let bias = self.bias.map(|table| &table[table.len() / 2 + first - position..]);
-                softmax.weigh(simd, row, [visible, count], self.op.scale, #[inline(always)] |at| {
-                    let repeats = load(simd, &keys.log_weights, first + at);
+                softmax.update(simd, row, [visible, count], self.op.scale, #[inline(always)] |i| {
+                    let repeats = load(simd, &keys.log_weights, first + i);
                     Some(match bias {
-                        Some(bias) => repeats + load(simd, bias, at),
+                        Some(bias) => repeats + load(simd, bias, i),
                         None => repeats,
                     })
                 });
             });
-            softmax.mix(
-                self.isa,
-                positions.len(),
-                count,
-                &keys.values[first * LANES..],
-                keys.count * LANES,
-            );
+            let values = &keys.values[first * LANES..];
+            softmax.accumulate_values(self.isa, positions.len(), count, values, keys.count * LANES);
         }
     }
 }

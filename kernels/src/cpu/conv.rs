@@ -1,7 +1,7 @@
 //! 3×3 convolution by Winograd's method, a band of tiles at a time.
 //!
-//! Tiles are anchored at the picture's origin and never blended, so how they are dealt into
-//! bands cannot show in a result, and working memory does not grow with the picture. Earlier
+//! Tiles are anchored at the image's origin and never blended, so how they are split into
+//! bands cannot show in a result, and working memory does not grow with the image. Earlier
 //! frames count as more input channels.
 
 use std::ops::Range;
@@ -12,7 +12,7 @@ use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
 use super::buffer::{Aligned, Output};
-use super::gemm::{PANEL_STRIPS, Product, TILE_ROWS};
+use super::gemm::{Gemm, PANEL_STRIPS, TILE_ROWS};
 use super::group_norm::{self, Affine};
 use super::simd::{Widen, load, prefetch, store, vectors};
 use super::winograd::{self, POINTS, SIDE, TILE};
@@ -31,7 +31,7 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     let (source_height, source_width, inputs) = x.dims3()?;
     let (height, width) = op.output_size(source_height, source_width);
     let outputs = op.weight.outputs();
-    let frames = op.earlier.iter().chain([x]).map(Floats::dense).collect::<Result<Vec<_>>>()?;
+    let frames = op.past_frames.iter().chain([x]).map(Floats::dense).collect::<Result<Vec<_>>>()?;
     let (frames, bias): (Vec<_>, _) =
         (frames.iter().map(Floats::values).collect(), Floats::dense(op.bias)?);
     let residual = op.residual.map(Floats::dense).transpose()?;
@@ -63,7 +63,7 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
     } else {
         convolution.by_bands(bands.collect(), band_tiles);
     }
-    // SAFETY: the bands covered every channel of every tile, and the tiles cover the picture.
+    // SAFETY: the bands covered every channel of every tile, and the tiles cover the image.
     let output = unsafe { convolution.output.into_values() };
     Tensor::from_vec(output, (height, width, outputs))
 }
@@ -116,8 +116,8 @@ impl Band {
     }
 }
 
-/// Room for a band's products with one panel of the filter, `[point][tile][output]`.
-fn products(tiles: usize) -> Aligned {
+/// The output of a band's GEMMs with one panel of the filter, `[point][tile][output]`.
+fn gemm_out(tiles: usize) -> Aligned {
     Aligned::zeros(POINTS * (tiles * PANEL_WIDTH + LANES))
 }
 
@@ -140,19 +140,19 @@ struct Convolution<'a> {
 impl Convolution<'_> {
     /// Bands are claimed one by one, so that each thread allocates its workspace once.
     fn by_bands(&self, bands: Vec<Range<usize>>, band_tiles: usize) {
-        let transformed = |number| {
-            let mut panel = self.panel(number);
+        let transformed = |index| {
+            let mut panel = self.panel(index);
             let strips = panel.par_chunks_mut(self.strip_stride()).enumerate();
-            strips.for_each(|(strip, own)| self.transform(number * PANEL_STRIPS + strip, own));
+            strips.for_each(|(strip, chunk)| self.transform(index * PANEL_STRIPS + strip, chunk));
             panel
         };
         let filter: Vec<_> = self.panels().into_par_iter().map(transformed).collect();
         bands.into_iter().par_bridge().for_each_init(
-            || (Band::new(band_tiles, self.frames.len(), self.inputs), products(band_tiles)),
-            |(band, products), tiles| {
+            || (Band::new(band_tiles, self.frames.len(), self.inputs), gemm_out(band_tiles)),
+            |(band, gemm_out), tiles| {
                 self.fill(band, tiles);
-                for (number, panel) in filter.iter().enumerate() {
-                    self.multiply(band, number, panel, products);
+                for (index, panel) in filter.iter().enumerate() {
+                    self.gemm_panel(band, index, panel, gemm_out);
                 }
             },
         );
@@ -166,13 +166,13 @@ impl Convolution<'_> {
         };
         let bands: Vec<_> = bands.into_par_iter().map(filled).collect();
         self.panels().par_bridge().for_each_init(
-            || (self.panel(0), products(band_tiles)),
-            |(panel, products), number| {
-                let strips = number * PANEL_STRIPS..self.weight.strip_count();
-                for (strip, own) in strips.zip(panel.chunks_mut(self.strip_stride())) {
-                    self.transform(strip, own);
+            || (self.panel(0), gemm_out(band_tiles)),
+            |(panel, gemm_out), index| {
+                let strips = index * PANEL_STRIPS..self.weight.strip_count();
+                for (strip, chunk) in strips.zip(panel.chunks_mut(self.strip_stride())) {
+                    self.transform(strip, chunk);
                 }
-                bands.iter().for_each(|band| self.multiply(band, number, panel, products));
+                bands.iter().for_each(|band| self.gemm_panel(band, index, panel, gemm_out));
             },
         );
     }
@@ -189,15 +189,16 @@ impl Convolution<'_> {
         POINTS * filter_point_stride(self.depth())
     }
 
-    /// Room for a panel of the transformed filter, `[strip][point][input][16]`. At eight times the
+    /// A buffer for a panel of the transformed filter, `[strip][point][input][16]`. At eight times the
     /// size of 16-bit weights, that filter is too large to keep between calls.
-    fn panel(&self, number: usize) -> Aligned {
-        let strips = PANEL_STRIPS.min(self.weight.strip_count() - number * PANEL_STRIPS);
+    fn panel(&self, index: usize) -> Aligned {
+        let strips = PANEL_STRIPS.min(self.weight.strip_count() - index * PANEL_STRIPS);
         Aligned::zeros(strips * self.strip_stride())
     }
 
     fn transform(&self, strip: usize, transformed: &mut [f32]) {
-        let (length, stride) = (self.weight.inputs() * LANES, filter_point_stride(self.depth()));
+        let length = self.weight.inputs() * LANES;
+        let stride = filter_point_stride(self.depth());
         with_strips!(self.weight, strips => {
             let taps = &strips[strip * length..][..length];
             vectorized!(self.isa, simd => transform_strip(simd, taps, (self.inputs, &self.live), transformed, stride))
@@ -206,8 +207,8 @@ impl Convolution<'_> {
 
     fn fill(&self, band: &mut Band, tiles: Range<usize>) {
         vectorized!(self.isa, simd => for (slot, tile) in tiles.clone().enumerate() {
-            for (number, frame) in self.frames.iter().enumerate() {
-                let first = slot * band.tile_stride + number * self.inputs;
+            for (index, frame) in self.frames.iter().enumerate() {
+                let first = slot * band.tile_stride + index * self.inputs;
                 self.gather(simd, frame, tile, &mut band.points[first..], band.point_stride);
             }
         });
@@ -215,36 +216,36 @@ impl Convolution<'_> {
     }
 
     /// Writes the channels of one panel, for the tiles of one band.
-    fn multiply(&self, band: &Band, number: usize, panel: &[f32], products: &mut [f32]) {
-        let channels = number * PANEL_WIDTH..((number + 1) * PANEL_WIDTH).min(self.outputs);
-        let (filter_stride, product_stride) =
-            (filter_point_stride(self.depth()), products.len() / POINTS);
-        // The products of vanishing points are never written, and stay zero.
+    fn gemm_panel(&self, band: &Band, index: usize, panel: &[f32], gemm_out: &mut [f32]) {
+        let channels = index * PANEL_WIDTH..((index + 1) * PANEL_WIDTH).min(self.outputs);
+        let filter_stride = filter_point_stride(self.depth());
+        let out_stride = gemm_out.len() / POINTS;
+        // The outputs of vanishing points are never written, and stay zero.
         let points =
             || (0..POINTS).filter(|&p| !(self.upsample && winograd::vanishes_when_upsampled(p)));
-        let mut following = points().skip(1);
+        let mut next_points = points().skip(1);
         for point in points() {
-            let product = Product {
-                left: &band.points[point * band.point_stride..],
-                left_stride: band.tile_stride,
-                rows: band.tiles.len(),
-                depth: self.depth(),
+            let gemm = Gemm {
+                a: &band.points[point * band.point_stride..],
+                lda: band.tile_stride,
+                m: band.tiles.len(),
+                k: self.depth(),
                 strips: &panel[point * filter_stride..],
                 strip_stride: self.strip_stride(),
                 strip_count: channels.len().div_ceil(LANES),
                 accumulate: false,
-                upcoming: following.next().map(|point| &panel[point * filter_stride..]),
+                prefetch_next: next_points.next().map(|point| &panel[point * filter_stride..]),
             };
-            product.write(self.isa, &mut products[point * product_stride..], PANEL_WIDTH);
+            gemm.write(self.isa, &mut gemm_out[point * out_stride..], PANEL_WIDTH);
         }
         vectorized!(self.isa, simd => for (slot, tile) in band.tiles.clone().enumerate() {
-            self.scatter(simd, tile, &channels, &products[slot * PANEL_WIDTH..], product_stride);
+            self.scatter(simd, tile, &channels, &gemm_out[slot * PANEL_WIDTH..], out_stride);
         });
     }
 
     fn corner(&self, tile: usize) -> (usize, usize) {
-        let across = self.width.div_ceil(TILE);
-        (tile / across * TILE, tile % across * TILE)
+        let tiles_per_row = self.width.div_ceil(TILE);
+        (tile / tiles_per_row * TILE, tile % tiles_per_row * TILE)
     }
 
     /// Transforms a tile's 6×6 inputs, normalising and upsampling them as they are read. A tile
@@ -262,23 +263,23 @@ impl Convolution<'_> {
         let halve = usize::from(self.upsample);
         let mut pixels = [None; POINTS];
         for (point, pixel) in pixels.iter_mut().enumerate() {
-            let (y, x) =
-                ((top + point / SIDE).wrapping_sub(1), (left + point % SIDE).wrapping_sub(1));
+            let y = (top + point / SIDE).wrapping_sub(1);
+            let x = (left + point % SIDE).wrapping_sub(1);
             if y < self.height && x < self.width {
-                let index = (y >> halve) * (self.width >> halve) + (x >> halve);
-                *pixel = Some(&frame[index * self.inputs..][..self.inputs]);
+                let offset = (y >> halve) * (self.width >> halve) + (x >> halve);
+                *pixel = Some(&frame[offset * self.inputs..][..self.inputs]);
             }
         }
         let mut square = [[f32x16::splat(simd, 0.0); SIDE]; SIDE];
-        for at in vectors(self.inputs) {
+        for i in vectors(self.inputs) {
             let norm = self.norm.as_ref().map(
                 #[inline(always)]
-                |norm| (load(simd, &norm.scale, at), load(simd, &norm.shift, at)),
+                |norm| (load(simd, &norm.scale, i), load(simd, &norm.shift, i)),
             );
             for (vector, pixel) in square.as_flattened_mut().iter_mut().zip(&pixels) {
                 if let Some(pixel) = pixel {
-                    prefetch(pixel.as_ptr().wrapping_add(TILE * self.inputs + at));
-                    let x = load(simd, pixel, at);
+                    prefetch(pixel.as_ptr().wrapping_add(TILE * self.inputs + i));
+                    let x = load(simd, pixel, i);
                     *vector = match norm {
                         Some((scale, shift)) => math::silu(x.mul_add_precise(scale, shift)),
                         None => x,
@@ -288,45 +289,45 @@ impl Convolution<'_> {
             for (point, &vector) in
                 winograd::transform_input(&square).as_flattened().iter().enumerate()
             {
-                prefetch(points.as_ptr().wrapping_add(point * stride + at + self.inputs));
-                store(vector, points, point * stride + at);
+                prefetch(points.as_ptr().wrapping_add(point * stride + i + self.inputs));
+                store(vector, points, point * stride + i);
             }
         }
     }
 
-    /// Transforms a tile's products back into pixels, and adds the bias and the residual.
+    /// Transforms a tile's GEMM outputs back into pixels, and adds the bias and the residual.
     #[inline(always)]
     fn scatter<S: Simd>(
         &self,
         simd: S,
         tile: usize,
         channels: &Range<usize>,
-        products: &[f32],
+        gemm_out: &[f32],
         stride: usize,
     ) {
         let (top, left) = self.corner(tile);
         let mut square = [[f32x16::splat(simd, 0.0); SIDE]; SIDE];
-        for at in vectors(channels.len()) {
+        for i in vectors(channels.len()) {
             for (point, vector) in square.as_flattened_mut().iter_mut().enumerate() {
-                prefetch(products.as_ptr().wrapping_add(point * stride + at + PANEL_WIDTH));
-                *vector = load(simd, products, point * stride + at);
+                prefetch(gemm_out.as_ptr().wrapping_add(point * stride + i + PANEL_WIDTH));
+                *vector = load(simd, gemm_out, point * stride + i);
             }
-            let bias = load(simd, self.bias, channels.start + at);
+            let bias = load(simd, self.bias, channels.start + i);
             for (y, row) in (top..self.height).zip(&winograd::transform_output(&square)) {
                 for (x, &sum) in (left..self.width).zip(row) {
                     let start = (y * self.width + x) * self.outputs + channels.start;
-                    let ahead = start + at + TILE * self.outputs;
+                    let ahead = start + i + TILE * self.outputs;
                     self.output.prefetch(ahead);
                     let mut value = sum + bias;
                     if let Some(residual) = self.residual {
                         prefetch(residual.as_ptr().wrapping_add(ahead));
-                        value += load(simd, residual, start + at);
+                        value += load(simd, residual, start + i);
                     }
                     // SAFETY: a pixel belongs to one band and a channel to one panel, and each
                     // band meets each panel once.
                     unsafe {
                         self.output
-                            .write(start + at, &value.as_slice()[..LANES.min(channels.len() - at)])
+                            .write(start + i, &value.as_slice()[..LANES.min(channels.len() - i)])
                     };
                 }
             }

@@ -1,4 +1,4 @@
-//! Passes over rows that no product has fused in, and copies of views.
+//! Element-wise operations that no GEMM has fused in, and copies of views.
 
 use candle_core::{DType, Result, Storage, bail};
 use rayon::prelude::*;
@@ -12,10 +12,11 @@ use crate::{Activation, Tensor};
 /// Values in a task: less than this is not worth waking a thread for.
 const TASK_VALUES: usize = 1 << 14;
 
-/// A tensor like `x`, whose rows `fill` is given a few at a time with the first one's number.
+/// A tensor like `x`, whose rows `fill` is given a few at a time with the first one's index.
 pub(super) fn by_rows(x: &Tensor, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
     let width = x.dims().last().map_or(1, |&width| width.max(1));
-    let (mut output, task_rows) = (vec![0.0; x.elem_count()], TASK_VALUES.div_ceil(width));
+    let mut output = vec![0.0; x.elem_count()];
+    let task_rows = TASK_VALUES.div_ceil(width);
     let tasks = output.par_chunks_mut(task_rows * width).enumerate();
     tasks.for_each(|(task, rows)| fill(task * task_rows, rows));
     Tensor::from_vec(output, x.shape())
@@ -27,30 +28,36 @@ pub(crate) fn activate(
     activation: Activation,
     gate: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let (width, input, gate) = (x.dims2()?.1, Floats::of(x)?, gate.map(Floats::of).transpose()?);
+    let width = x.dims2()?.1;
+    let input = Floats::of(x)?;
+    let gate = gate.map(Floats::of).transpose()?;
     by_rows(x, |first, rows| {
         vectorized!(isa, simd => for (row, y) in (first..).zip(rows.chunks_mut(width)) {
-            let (x, gate) = (input.row(row), gate.as_ref().map(|gate| gate.row(row)));
-            for at in vectors(width) {
-                let mut value = math::activate(load(simd, x, at), activation);
+            let x = input.row(row);
+            let gate = gate.as_ref().map(|gate| gate.row(row));
+            for i in vectors(width) {
+                let mut value = math::activate(load(simd, x, i), activation);
                 if let Some(gate) = gate {
-                    value *= load(simd, gate, at);
+                    value *= load(simd, gate, i);
                 }
-                store(value, y, at);
+                store(value, y, i);
             }
         })
     })
 }
 
-pub(crate) fn rotate_halves(x: &Tensor, turns: &Tensor) -> Result<Tensor> {
-    let ((_, width), (_, head)) = (x.dims2()?, turns.dims2()?);
-    let (input, turns) = (Floats::of(x)?, Floats::dense(turns)?);
+pub(crate) fn rope_neox(x: &Tensor, cos_sin: &Tensor) -> Result<Tensor> {
+    let ((_, width), (_, head_dim)) = (x.dims2()?, cos_sin.dims2()?);
+    let input = Floats::of(x)?;
+    let cos_sin = Floats::dense(cos_sin)?;
     by_rows(x, |first, rows| {
         for (row, y) in (first..).zip(rows.chunks_mut(width)) {
             y.copy_from_slice(input.row(row));
-            for (reals, imaginaries) in y.chunks_mut(head).map(|own| own.split_at_mut(head / 2)) {
+            for (reals, imaginaries) in
+                y.chunks_mut(head_dim).map(|head| head.split_at_mut(head_dim / 2))
+            {
                 let pairs = reals.iter_mut().zip(imaginaries);
-                for ((x, y), [cosine, sine]) in pairs.zip(turns.row(row).as_chunks().0) {
+                for ((x, y), [cosine, sine]) in pairs.zip(cos_sin.row(row).as_chunks().0) {
                     (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
                 }
             }
@@ -60,19 +67,21 @@ pub(crate) fn rotate_halves(x: &Tensor, turns: &Tensor) -> Result<Tensor> {
 
 /// Matrices side by side, or with `axis` 0 one above the other. candle's own has one thread.
 pub(crate) fn concat(parts: &[&Tensor], axis: usize) -> Result<Tensor> {
-    let (mut shape, mut starts) = ([parts[0].dim(0)?, parts[0].dim(1)?], Vec::new());
+    let mut shape = [parts[0].dim(0)?, parts[0].dim(1)?];
+    let mut starts = Vec::new();
     shape[axis] = 0;
     for part in parts {
         starts.push(shape[axis]);
         shape[axis] += part.dim(axis)?;
     }
     let is_large = shape[0] * shape[1] > parts.len() * TASK_VALUES;
-    if parts.len() == 1 || !is_large || parts.iter().any(|own| own.dtype() != DType::F32) {
+    if parts.len() == 1 || !is_large || parts.iter().any(|part| part.dtype() != DType::F32) {
         return Tensor::cat(parts, axis)?.contiguous();
     }
     let output = Output::new(shape[0] * shape[1]);
     for (part, start) in parts.iter().zip(starts) {
-        let (first, rows) = (start * [shape[1], 1][axis], part.dim(0)?);
+        let first = start * [shape[1], 1][axis];
+        let rows = part.dim(0)?;
         let part = contiguous(part)?;
         let part = Floats::of(&part)?;
         (0..rows).into_par_iter().with_min_len(TASK_VALUES.div_ceil(shape[1])).for_each(|row| {
@@ -101,7 +110,7 @@ pub(crate) fn contiguous(x: &Tensor) -> Result<Tensor> {
             });
             match step {
                 1 => y.copy_from_slice(&values[start..][..width]),
-                _ => y.iter_mut().enumerate().for_each(|(at, y)| *y = values[start + at * step]),
+                _ => y.iter_mut().enumerate().for_each(|(i, y)| *y = values[start + i * step]),
             }
         }
     })

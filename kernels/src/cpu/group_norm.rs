@@ -25,25 +25,25 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: GroupNorm) -> Result<Tensor> {
     let Affine { scale, shift } = affine(isa, &values, op)?;
     values.par_chunks_mut(RUN_PIXELS * channels).for_each(|run| {
         vectorized!(isa, simd => for pixel in run.chunks_mut(channels) {
-            for at in vectors(channels) {
-                let x = load(simd, pixel, at);
-                store(x.mul_add_precise(load(simd, &scale, at), load(simd, &shift, at)), pixel, at);
+            for i in vectors(channels) {
+                let x = load(simd, pixel, i);
+                store(x.mul_add_precise(load(simd, &scale, i), load(simd, &shift, i)), pixel, i);
             }
         })
     });
     Tensor::from_vec(values, x.shape())
 }
 
-pub(super) fn affine(isa: Isa, picture: &[f32], op: GroupNorm) -> Result<Affine> {
+pub(super) fn affine(isa: Isa, image: &[f32], op: GroupNorm) -> Result<Affine> {
     let (weight, bias) = (Floats::dense(op.weight)?, Floats::dense(op.bias)?);
     let channels = op.weight.elem_count();
     let group_width = channels / op.groups;
-    let runs: Vec<Vec<(f64, f64)>> = picture
+    let runs: Vec<Vec<(f64, f64)>> = image
         .par_chunks(RUN_PIXELS * channels)
         .map(|run| vectorized!(isa, simd => moments(simd, run, channels, group_width)))
         .collect();
 
-    let count = (picture.len() / op.groups) as f64;
+    let count = (image.len() / op.groups) as f64;
     let mut affine = Affine { scale: Vec::new(), shift: Vec::new() };
     for group in 0..op.groups {
         let mean = runs.iter().map(|run| run[group].0).sum::<f64>() / count;
@@ -66,17 +66,17 @@ pub(super) fn affine(isa: Isa, picture: &[f32], op: GroupNorm) -> Result<Affine>
 fn moments<S: Simd>(simd: S, run: &[f32], channels: usize, group_width: usize) -> Vec<(f64, f64)> {
     let pixels = (run.len() / channels) as f64;
     let mut groups = vec![(0.0, 0.0); channels / group_width];
-    for at in vectors(channels) {
+    for i in vectors(channels) {
         // Measured from the first pixel, a small spread survives a large mean.
-        let origin = load(simd, &run[..channels], at);
+        let origin = load(simd, &run[..channels], i);
         let (mut sums, mut squares) = (f32x16::splat(simd, 0.0), f32x16::splat(simd, 0.0));
         for pixel in run.chunks_exact(channels) {
-            let offset = load(simd, pixel, at) - origin;
+            let offset = load(simd, pixel, i) - origin;
             sums += offset;
             squares = offset.mul_add_precise(offset, squares);
         }
         let lanes = origin.to_array().into_iter().zip(sums.to_array()).zip(squares.to_array());
-        for (channel, ((origin, sum), square)) in (at..channels).zip(lanes) {
+        for (channel, ((origin, sum), square)) in (i..channels).zip(lanes) {
             let (origin, sum) = (f64::from(origin), f64::from(sum));
             let group = &mut groups[channel / group_width];
             group.0 += sum + pixels * origin;

@@ -18,7 +18,7 @@ fn polynomial<S: Simd, const N: usize>(x: f32x16<S>, highest_first: [f32; N]) ->
 }
 
 /// `eˣ` for `x ≤ 88`, within two units in the last place. Below 1e-30 it is zero, which keeps
-/// slow subnormal numbers out of the products that follow. NaN stays NaN.
+/// slow subnormal numbers out of the GEMMs that follow. NaN stays NaN.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     // Adding 1.5·2²³ leaves a rounded integer in the low bits; 127 more makes it an exponent.

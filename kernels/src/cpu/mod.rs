@@ -1,4 +1,4 @@
-//! The fast CPU bodies.
+//! The fast CPU kernels.
 //!
 //! All vector code is written once against sixteen logical lanes, which are one register with
 //! AVX-512, two with AVX2 and four with NEON. Fused multiply-adds are always fused and nothing

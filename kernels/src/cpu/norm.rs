@@ -1,4 +1,4 @@
-//! Layer and RMS norm with modulation or rotary positions, a row at a time while it is in L1.
+//! Layer and RMS norm with modulation or RoPE, a row at a time while it is in L1.
 
 use candle_core::Result;
 use fearless_simd::f32x16;
@@ -20,39 +20,40 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
         Some(modulation) => Some((modulation.shift.borrow()?, modulation.scale.borrow()?)),
         None => None,
     };
-    let turns = op.rotary.map(|rotary| Floats::dense(rotary.turns)).transpose()?;
-    let rows_per_token = op.rotary.map_or(1, |rotary| x.dims()[0] / rotary.turns.dims()[0]);
+    let cos_sin = op.rope.map(Floats::dense).transpose()?;
+    let rows_per_token = op.rope.map_or(1, |cos_sin| x.dims()[0] / cos_sin.dims()[0]);
     by_rows(x, |first, rows| {
         vectorized!(isa, simd => for (row, y) in (first..).zip(rows.chunks_mut(width)) {
             let factor = centre(simd, input.row(row), y, op);
             let modulation = modulation.as_ref().map(|(shift, scale)| (shift.row(row), scale.row(row)));
-            for at in vectors(width) {
-                let mut value = load(simd, y, at) * factor;
+            for i in vectors(width) {
+                let mut value = load(simd, y, i) * factor;
                 if let Some(weight) = weight {
-                    value *= load(simd, weight, at);
+                    value *= load(simd, weight, i);
                 }
                 if let Some(bias) = bias {
-                    value += load(simd, bias, at);
+                    value += load(simd, bias, i);
                 }
                 if let Some((shift, scale)) = modulation {
-                    value = value.mul_add_precise(load(simd, scale, at) + 1.0, load(simd, shift, at));
+                    value = value.mul_add_precise(load(simd, scale, i) + 1.0, load(simd, shift, i));
                 }
                 if let Some(activation) = op.activation {
                     value = math::activate(value, activation);
                 }
-                store(value, y, at);
+                store(value, y, i);
             }
-            if let Some(turns) = &turns {
-                rotate(y, turns.row(row / rows_per_token));
+            if let Some(cos_sin) = &cos_sin {
+                rotate(y, cos_sin.row(row / rows_per_token));
             }
         })
     })
 }
 
 #[inline(always)]
-fn rotate(heads: &mut [f32], turns: &[f32]) {
-    for head in heads.chunks_mut(turns.len()) {
-        for ([x, y], [cosine, sine]) in head.as_chunks_mut().0.iter_mut().zip(turns.as_chunks().0) {
+fn rotate(heads: &mut [f32], cos_sin: &[f32]) {
+    for head in heads.chunks_mut(cos_sin.len()) {
+        for ([x, y], [cosine, sine]) in head.as_chunks_mut().0.iter_mut().zip(cos_sin.as_chunks().0)
+        {
             (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
         }
     }
@@ -63,16 +64,16 @@ fn rotate(heads: &mut [f32], turns: &[f32]) {
 fn centre<S: Simd>(simd: S, x: &[f32], centred: &mut [f32], op: Norm) -> f32 {
     let mut sum = f32x16::splat(simd, 0.0);
     if op.kind == NormKind::Layer {
-        for at in vectors(x.len()) {
-            sum += load(simd, x, at);
+        for i in vectors(x.len()) {
+            sum += load(simd, x, i);
         }
     }
     let mean = sum.reduce_sum() / x.len() as f32;
     let mut squares = f32x16::splat(simd, 0.0);
-    for at in vectors(x.len()) {
-        store(load(simd, x, at) - mean, centred, at);
+    for i in vectors(x.len()) {
+        store(load(simd, x, i) - mean, centred, i);
         // Loaded again so that lanes past the row's end are zero, not minus the mean.
-        let value = load(simd, centred, at);
+        let value = load(simd, centred, i);
         squares = value.mul_add_precise(value, squares);
     }
     let variance = squares.reduce_sum() / x.len() as f32;

@@ -1,4 +1,4 @@
-//! Attention over pages, which are laid out as the matrix product reads them.
+//! Attention over pages, which are laid out as the GEMM reads them.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use candle_core::Result;
 use rayon::prelude::*;
 
 use super::buffer::Output;
-use super::gemm::{Product, TILE_ROWS};
-use super::softmax::Running;
+use super::gemm::{Gemm, TILE_ROWS};
+use super::softmax::OnlineSoftmax;
 use super::{Isa, LANES};
 use crate::operand::Floats;
 use crate::{Chunk, PAGE_TOKENS, PageShape, Tensor};
@@ -16,22 +16,24 @@ use crate::{Chunk, PAGE_TOKENS, PageShape, Tensor};
 const PAIRS: usize = 8 * TILE_ROWS;
 
 /// Below this many multiplications, other threads would take longer to start than to help.
-const SHARED_WORK: usize = 1 << 16;
+const MIN_PARALLEL_WORK: usize = 1 << 16;
 
 /// One head of one layer of a page: keys as `[token / 16][feature][token % 16]`, then values as
 /// `[feature / 16][token][feature % 16]`.
-pub(crate) struct Sheet;
+pub(crate) struct HeadPage;
 
-impl Sheet {
-    pub fn values(width: usize) -> usize {
-        PAGE_TOKENS * (width + width.next_multiple_of(LANES))
+impl HeadPage {
+    pub fn values(head_dim: usize) -> usize {
+        PAGE_TOKENS * (head_dim + head_dim.next_multiple_of(LANES))
     }
 
-    /// Where a feature of a token's key lies, and where that of its value.
-    fn places(width: usize, token: usize, feature: usize) -> [usize; 2] {
+    /// The offsets of a feature of a token's key, and of its value.
+    fn offsets(head_dim: usize, token: usize, feature: usize) -> [usize; 2] {
         [
-            (token / LANES * width + feature) * LANES + token % LANES,
-            PAGE_TOKENS * width + (feature / LANES * PAGE_TOKENS + token) * LANES + feature % LANES,
+            (token / LANES * head_dim + feature) * LANES + token % LANES,
+            PAGE_TOKENS * head_dim
+                + (feature / LANES * PAGE_TOKENS + token) * LANES
+                + feature % LANES,
         ]
     }
 }
@@ -43,27 +45,30 @@ pub(crate) struct Layer<'a> {
 }
 
 impl Layer<'_> {
-    /// Where the sheet that holds a position starts.
-    fn sheet(&self, chunk: &Chunk, position: usize, head: usize) -> usize {
-        let (page, shape) = (chunk.pages[position / PAGE_TOKENS] as usize, self.shape);
-        ((page * shape.layers + self.layer) * shape.key_heads + head)
-            * Sheet::values(shape.head_width)
+    /// The offset of the [`HeadPage`] that holds a position.
+    fn page_start(&self, chunk: &Chunk, position: usize, head: usize) -> usize {
+        let page = chunk.pages[position / PAGE_TOKENS] as usize;
+        let shape = self.shape;
+        ((page * shape.layers + self.layer) * shape.kv_heads + head)
+            * HeadPage::values(shape.head_dim)
     }
 
     pub fn store(&mut self, chunks: &[Chunk], key: &Tensor, value: &Tensor) -> Result<()> {
-        let (key, value, width) = (Floats::of(key)?, Floats::of(value)?, self.shape.head_width);
+        let key = Floats::of(key)?;
+        let value = Floats::of(value)?;
+        let head_dim = self.shape.head_dim;
         let tokens =
-            chunks.iter().flat_map(|chunk| chunk.positions.clone().map(move |at| (chunk, at)));
+            chunks.iter().flat_map(|chunk| chunk.positions.clone().map(move |i| (chunk, i)));
         for (row, (chunk, position)) in tokens.enumerate() {
             for (head, (key, value)) in
-                key.row(row).chunks(width).zip(value.row(row).chunks(width)).enumerate()
+                key.row(row).chunks(head_dim).zip(value.row(row).chunks(head_dim)).enumerate()
             {
-                let start = self.sheet(chunk, position, head);
-                let sheet = &mut self.values[start..];
+                let start = self.page_start(chunk, position, head);
+                let page = &mut self.values[start..];
                 for (feature, (&key, &value)) in key.iter().zip(value).enumerate() {
                     let [for_key, for_value] =
-                        Sheet::places(width, position % PAGE_TOKENS, feature);
-                    (sheet[for_key], sheet[for_value]) = (key, value);
+                        HeadPage::offsets(head_dim, position % PAGE_TOKENS, feature);
+                    (page[for_key], page[for_value]) = (key, value);
                 }
             }
         }
@@ -72,13 +77,14 @@ impl Layer<'_> {
 
     /// The sequence's keys and values up to the chunk's end, as ordinary matrices.
     pub fn read(&self, chunk: &Chunk) -> Result<[Tensor; 2]> {
-        let (width, columns) =
-            (self.shape.head_width, self.shape.key_heads * self.shape.head_width);
+        let head_dim = self.shape.head_dim;
+        let columns = self.shape.kv_heads * self.shape.head_dim;
         let half = |half: usize| {
-            let value = |at: usize| {
-                let (position, column) = (at / columns, at % columns);
-                self.values[self.sheet(chunk, position, column / width)
-                    + Sheet::places(width, position % PAGE_TOKENS, column % width)[half]]
+            let value = |i: usize| {
+                let position = i / columns;
+                let column = i % columns;
+                self.values[self.page_start(chunk, position, column / head_dim)
+                    + HeadPage::offsets(head_dim, position % PAGE_TOKENS, column % head_dim)[half]]
             };
             Tensor::vector((0..chunk.positions.end * columns).map(value))?.reshape(((), columns))
         };
@@ -86,35 +92,37 @@ impl Layer<'_> {
     }
 
     pub fn attend(&self, isa: Isa, chunks: &[Chunk], query: &Tensor, scale: f32) -> Result<Tensor> {
-        let PageShape { heads, key_heads, head_width, .. } = self.shape;
-        let (group, queries, output) =
-            (heads / key_heads, Floats::of(query)?, Output::new(query.elem_count()));
-        let (step, mut tasks, mut row) = (PAIRS.div_ceil(group), Vec::new(), 0);
+        let PageShape { heads, kv_heads, head_dim, .. } = self.shape;
+        let group = heads / kv_heads;
+        let queries = Floats::of(query)?;
+        let output = Output::new(query.elem_count());
+        let step = PAIRS.div_ceil(group);
+        let mut tasks = Vec::new();
+        let mut row = 0;
         for chunk in chunks {
             for first in chunk.positions.clone().step_by(step) {
                 let positions = first..chunk.positions.end.min(first + step);
-                tasks.extend((0..key_heads).map(|head| (chunk, row, positions.clone(), head)));
+                tasks.extend((0..kv_heads).map(|head| (chunk, row, positions.clone(), head)));
                 row += positions.len();
             }
         }
         let run = |&(chunk, row, ref positions, head): &(&Chunk, usize, Range<usize>, usize)| {
-            let (rows, columns) = (
-                row..row + positions.len(),
-                head * group * head_width..(head + 1) * group * head_width,
-            );
-            let own: Vec<&[f32]> = rows.map(|row| &queries.row(row)[columns.clone()]).collect();
-            let mut softmax = self.mix(isa, chunk, head, &own.concat(), positions, scale);
+            let rows = row..row + positions.len();
+            let columns = head * group * head_dim..(head + 1) * group * head_dim;
+            let block: Vec<&[f32]> = rows.map(|row| &queries.row(row)[columns.clone()]).collect();
+            let mut softmax =
+                self.attend_block(isa, chunk, head, &block.concat(), positions, scale);
             for pair in 0..positions.len() * group {
-                let at = (row + pair / group) * heads * head_width
+                let i = (row + pair / group) * heads * head_dim
                     + columns.start
-                    + pair % group * head_width;
+                    + pair % group * head_dim;
                 // SAFETY: no other task has both this token and this head.
-                unsafe { output.write(at, softmax.finish(pair)) };
+                unsafe { output.write(i, softmax.finish(pair)) };
             }
         };
         let work: usize =
             chunks.iter().map(|chunk| chunk.positions.len() * chunk.positions.end).sum();
-        if work * heads * head_width < SHARED_WORK {
+        if work * heads * head_dim < MIN_PARALLEL_WORK {
             tasks.iter().for_each(run)
         } else {
             tasks.par_iter().for_each(run)
@@ -124,7 +132,7 @@ impl Layer<'_> {
     }
 
     /// `queries` has a run of heads for each position.
-    fn mix(
+    fn attend_block(
         &self,
         isa: Isa,
         chunk: &Chunk,
@@ -132,32 +140,32 @@ impl Layer<'_> {
         queries: &[f32],
         positions: &Range<usize>,
         scale: f32,
-    ) -> Running {
-        let (width, group) = (self.shape.head_width, self.shape.heads / self.shape.key_heads);
+    ) -> OnlineSoftmax {
+        let head_dim = self.shape.head_dim;
+        let group = self.shape.heads / self.shape.kv_heads;
         let rows = positions.len() * group;
-        let mut softmax = Running::new(rows, PAGE_TOKENS, width);
+        let mut softmax = OnlineSoftmax::new(rows, PAGE_TOKENS, head_dim);
         for first in (0..positions.end).step_by(PAGE_TOKENS) {
-            let (sheet, count) = (
-                &self.values[self.sheet(chunk, first, head)..],
-                PAGE_TOKENS.min(positions.end - first),
-            );
-            let scoring = Product {
-                left: queries,
-                left_stride: width,
-                rows,
-                depth: width,
-                strips: sheet,
-                strip_stride: width * LANES,
+            let page = &self.values[self.page_start(chunk, first, head)..];
+            let count = PAGE_TOKENS.min(positions.end - first);
+            let qk = Gemm {
+                a: queries,
+                lda: head_dim,
+                m: rows,
+                k: head_dim,
+                strips: page,
+                strip_stride: head_dim * LANES,
                 strip_count: count.div_ceil(LANES),
                 accumulate: false,
-                upcoming: None,
+                prefetch_next: None,
             };
-            softmax.score(isa, &scoring);
+            softmax.score(isa, &qk);
             vectorized!(isa, simd => for row in 0..rows {
                 let visible = (positions.start + row / group + 1).saturating_sub(first).min(count);
-                softmax.weigh(simd, row, [visible, count], scale, |_| None);
+                softmax.update(simd, row, [visible, count], scale, |_| None);
             });
-            softmax.mix(isa, rows, count, &sheet[PAGE_TOKENS * width..], PAGE_TOKENS * LANES);
+            let values = &page[PAGE_TOKENS * head_dim..];
+            softmax.accumulate_values(isa, rows, count, values, PAGE_TOKENS * LANES);
         }
         softmax
     }

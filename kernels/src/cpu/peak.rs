@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::Isa;
 
-/// Independent sums, enough to hide the latency of two FMA units.
+/// Independent accumulators, enough to hide the latency of two FMA units.
 const CHAINS: usize = 12;
 const ROUNDS: usize = 20_000_000;
 
@@ -18,7 +18,7 @@ pub(super) fn count(multiply_adds: usize) {
     MULTIPLY_ADDS.fetch_add(multiply_adds as u64, Relaxed);
 }
 
-/// Of this process's linear layers and unmasked attention so far. Work that was saved is not in it.
+/// The FLOPs of this process's linear layers and unmasked attention so far, without skipped work.
 pub fn counted_flops() -> u64 {
     2 * MULTIPLY_ADDS.load(Relaxed)
 }

@@ -74,12 +74,12 @@ macro_rules! vectorized {
     };
 }
 
-/// Loads the sixteen values from `at`; lanes past the end of `values` are zero.
+/// Loads the sixteen values from `i`; lanes past the end of `values` are zero.
 #[inline(always)]
-pub(super) fn load<S: Simd>(simd: S, values: &[f32], at: usize) -> f32x16<S> {
-    match values[at..].first_chunk() {
+pub(super) fn load<S: Simd>(simd: S, values: &[f32], i: usize) -> f32x16<S> {
+    match values[i..].first_chunk() {
         Some(lanes) => f32x16::load_array_ref(simd, lanes),
-        None => f32x16::load_array(simd, padded(&values[at..])),
+        None => f32x16::load_array(simd, padded(&values[i..])),
     }
 }
 
@@ -90,12 +90,12 @@ fn padded(tail: &[f32]) -> [f32; LANES] {
     lanes
 }
 
-/// Stores sixteen values at `at`; lanes past the end of `values` are dropped.
+/// Stores sixteen values at `i`; lanes past the end of `values` are dropped.
 #[inline(always)]
-pub(super) fn store<S: Simd>(vector: f32x16<S>, values: &mut [f32], at: usize) {
-    match values[at..].first_chunk_mut() {
+pub(super) fn store<S: Simd>(vector: f32x16<S>, values: &mut [f32], i: usize) {
+    match values[i..].first_chunk_mut() {
         Some(lanes) => vector.store_array(lanes),
-        None => truncated(vector.to_array(), &mut values[at..]),
+        None => truncated(vector.to_array(), &mut values[i..]),
     }
 }
 

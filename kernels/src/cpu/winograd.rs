@@ -1,6 +1,6 @@
 //! The transforms of Winograd's F(4×4, 3×3), at the points 0, ±1, ±2 and ∞ (Lavin and Gray,
 //! "Fast Algorithms for Convolutional Neural Networks"). A 4×4 tile of outputs then costs 36
-//! products for each pair of channels instead of 144.
+//! multiplications for each pair of channels instead of 144.
 
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
@@ -13,8 +13,8 @@ pub(super) const SIDE: usize = 6;
 
 pub(super) const POINTS: usize = SIDE * SIDE;
 
-/// Whether a point is zero for every tile of a picture whose pixels were doubled. Its inputs
-/// come in equal pairs, d₁ = d₂ and d₃ = d₄, which cancel at −1: 11 of the 36 products vanish.
+/// Whether a point is zero for every tile of an image whose pixels were doubled. Its inputs
+/// come in equal pairs, d₁ = d₂ and d₃ = d₄, which cancel at −1: 11 of the 36 points vanish.
 pub(super) fn vanishes_when_upsampled(point: usize) -> bool {
     point / SIDE == 2 || point % SIDE == 2
 }

@@ -2,13 +2,13 @@
 
 use candle_core::{DType, Result, bail};
 
-use super::launch::{Kernel, RawRows, int};
+use super::launch::{Kernel, RawRows, to_i32};
 use super::memory::Address;
-use super::{Gpu, arrange};
-use crate::arrange::Conversion;
+use super::{Gpu, copy};
+use crate::copy::Conversion;
 use crate::{Attention, Stream, Tensor};
 
-const QUERIES: usize = 128;
+const BLOCK_M: usize = 128;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -19,26 +19,26 @@ struct Arguments {
     output: [RawRows; 2],
     bias: RawRows,
     padding: Address,
-    seam: i32,
+    split: i32,
     tokens: i32,
     first_query: i32,
     query_end: i32,
-    head_width: i32,
-    heads_per_key: i32,
+    head_dim: i32,
+    heads_per_kv: i32,
     is_causal: i32,
     scale: f32,
     log_repeats: [f32; 2],
 }
 
 /// The kernel for a head, and how many features its tiles have.
-fn kernel(head_width: usize) -> (Kernel, usize) {
-    let (name, depth) = match head_width {
+fn kernel(head_dim: usize) -> (Kernel, usize) {
+    let (name, tile_dim) = match head_dim {
         ..=64 => ("attention_64", 64),
         65..=128 => ("attention_128", 128),
         _ => ("attention_wide", 128),
     };
     // Queries, and 4096 values each of keys and values.
-    (Kernel::tiled(name, QUERIES * depth + 2 * 4096), depth)
+    (Kernel::tensor_core(name, BLOCK_M * tile_dim + 2 * 4096), tile_dim)
 }
 
 /// A stream in which every head starts on a 16-byte boundary.
@@ -49,18 +49,18 @@ struct Aligned {
 }
 
 impl Aligned {
-    fn new(gpu: &Gpu, stream: &Stream, op: Attention, head_width: usize) -> Result<Self> {
+    fn new(gpu: &Gpu, stream: &Stream, op: Attention, head_dim: usize) -> Result<Self> {
         let align = |x: &Tensor| {
             let RawRows { values, stride } = gpu.rows(x)?;
-            if values % 16 == 0 && stride % 8 == 0 && head_width.is_multiple_of(8) {
+            if values % 16 == 0 && stride % 8 == 0 && head_dim.is_multiple_of(8) {
                 return Ok(x.clone());
             }
-            let heads = arrange::aligned(gpu, x, 1)?.reshape((x.dim(0)?, (), head_width))?;
-            arrange::padded(gpu, &heads)?.flatten_from(1)
+            let heads = copy::aligned(gpu, x, 1)?.reshape((x.dim(0)?, (), head_dim))?;
+            copy::padded(gpu, &heads)?.flatten_from(1)
         };
         let query_and_output = stream.query.map(|query| {
-            let (query, rows) =
-                (align(query)?, op.query_spans(stream).iter().map(|span| span.rows.len()));
+            let query = align(query)?;
+            let rows = op.query_spans(stream).iter().map(|span| span.rows.len());
             let output = gpu.empty(&[rows.sum(), query.dim(1)?], DType::BF16)?;
             Ok::<_, candle_core::Error>((query, output))
         });
@@ -73,61 +73,62 @@ pub(crate) fn run(gpu: &Gpu, streams: &[Stream], op: Attention) -> Result<Vec<Te
     if streams.len() > 2 || op.scale <= 0.0 {
         bail!("attention on a GPU takes one or two streams and a positive scale");
     }
-    let head_width = op.head_width(streams)?;
-    let aligned = streams.iter().map(|stream| Aligned::new(gpu, stream, op, head_width));
+    let head_dim = op.head_dim(streams)?;
+    let aligned = streams.iter().map(|stream| Aligned::new(gpu, stream, op, head_dim));
     let aligned = aligned.collect::<Result<Vec<_>>>()?;
     let bias = op.relative_bias.map(|table| gpu.rows(&table.narrow(1, table.dim(1)? / 2, 1)?));
     let common = Arguments {
         bias: bias.transpose()?.unwrap_or_default(),
-        head_width: int(head_width.next_multiple_of(8))?,
-        heads_per_key: int(op.heads / op.key_heads)?,
+        head_dim: to_i32(head_dim.next_multiple_of(8))?,
+        heads_per_kv: to_i32(op.heads / op.kv_heads)?,
         is_causal: op.causal.into(),
         scale: op.scale,
         ..Arguments::default()
     };
-    let (kernel, depth) = kernel(head_width);
+    let (kernel, tile_dim) = kernel(head_dim);
     let mut written = [0; 2];
     for sample in 0..streams[0].spans.len() {
         let padding = op.padding.map(|counts| counts.get(sample)).transpose()?;
         let mut arguments =
             Arguments { padding: gpu.dense(padding.as_ref(), DType::U32)?, ..common };
-        for (at, (stream, own)) in streams.iter().zip(&aligned).enumerate() {
+        for (i, (stream, inputs)) in streams.iter().zip(&aligned).enumerate() {
             let span = &stream.spans[sample];
-            let (first, end) =
-                (arguments.tokens, int(arguments.tokens as usize + span.rows.len())?);
-            arguments.key[at] = gpu.rows(&own.key)?.starting_at(span.rows.start);
-            arguments.value[at] = gpu.rows(&own.value)?.starting_at(span.rows.start);
-            arguments.log_repeats[at] = libm::logf(span.last_repeats as f32);
+            let first = arguments.tokens;
+            let end = to_i32(arguments.tokens as usize + span.rows.len())?;
+            arguments.key[i] = gpu.rows(&inputs.key)?.starting_at(span.rows.start);
+            arguments.value[i] = gpu.rows(&inputs.value)?.starting_at(span.rows.start);
+            arguments.log_repeats[i] = libm::logf(span.last_repeats as f32);
             arguments.tokens = end;
-            if let Some((query, output)) = &own.query_and_output {
+            if let Some((query, output)) = &inputs.query_and_output {
                 let span = &op.query_spans(stream)[sample];
-                arguments.query[at] = gpu.rows(query)?.starting_at(span.rows.start);
-                arguments.output[at] = gpu.rows(output)?.starting_at(written[at]);
-                written[at] += span.rows.len();
+                arguments.query[i] = gpu.rows(query)?.starting_at(span.rows.start);
+                arguments.output[i] = gpu.rows(output)?.starting_at(written[i]);
+                written[i] += span.rows.len();
                 if arguments.query_end == 0 {
                     arguments.first_query = first;
                 }
-                arguments.query_end = int(first as usize + span.rows.len())?;
+                arguments.query_end = to_i32(first as usize + span.rows.len())?;
             }
         }
-        arguments.seam = int(streams[0].spans[sample].rows.len())?;
+        arguments.split = to_i32(streams[0].spans[sample].rows.len())?;
         if op.queries.is_some() {
             // Queries that outnumber the keys count as a second stream, which goes on from the first.
-            arguments.query[1] = arguments.query[0].starting_at(arguments.seam as usize);
-            arguments.output[1] = arguments.output[0].starting_at(arguments.seam as usize);
+            arguments.query[1] = arguments.query[0].starting_at(arguments.split as usize);
+            arguments.output[1] = arguments.output[0].starting_at(arguments.split as usize);
         }
         let queries = (arguments.query_end - arguments.first_query) as usize;
-        let grid = [queries.div_ceil(QUERIES), op.heads, head_width.div_ceil(depth)];
+        let grid = [queries.div_ceil(BLOCK_M), op.heads, head_dim.div_ceil(tile_dim)];
         // SAFETY: the struct mirrors the kernel's, and `Kernels::attention` checked spans and bias.
         unsafe { gpu.launch(kernel, grid, &arguments)? };
     }
 
     let unpad = |output: &Tensor| {
-        if head_width.is_multiple_of(8) {
+        if head_dim.is_multiple_of(8) {
             return Ok(output.clone());
         }
-        let heads = output.reshape((output.dim(0)?, op.heads, ()))?.narrow(2, 0, head_width)?;
-        arrange::convert(gpu, &heads, Conversion::to(DType::BF16))?.flatten_from(1)
+        let heads = output.reshape((output.dim(0)?, op.heads, ()))?.narrow(2, 0, head_dim)?;
+        copy::convert(gpu, &heads, Conversion::to(DType::BF16))?.flatten_from(1)
     };
-    aligned.iter().flat_map(|own| &own.query_and_output).map(|(_, output)| unpad(output)).collect()
+    let outputs = aligned.iter().flat_map(|inputs| &inputs.query_and_output);
+    outputs.map(|(_, output)| unpad(output)).collect()
 }

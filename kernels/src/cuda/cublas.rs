@@ -1,5 +1,5 @@
-//! Matrix products through cuBLASLt. Its choice of algorithm is closed, so it is asked once for
-//! each problem, and always finds the same alignment and the same room to work in.
+//! GEMMs through cuBLASLt. Its choice of algorithm is opaque, so the heuristic is asked once for
+//! each problem, and always with the same alignment and workspace size.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -31,6 +31,7 @@ type Object = *mut c_void;
 type Status = c_int;
 type Input = *const c_void;
 
+const BIAS_POINTER: Attribute = Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER;
 const SUCCESS: Status = sys::cublasStatus_t::CUBLAS_STATUS_SUCCESS as Status;
 const NOT_SUPPORTED: Status = sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as Status;
 const INVALID_VALUE: Status = sys::cublasStatus_t::CUBLAS_STATUS_INVALID_VALUE as Status;
@@ -125,14 +126,14 @@ impl CublasLt {
     ///
     /// `T` must be the attribute's type.
     unsafe fn set<T>(&self, operation: &Owned, attribute: Attribute, value: T) -> Result<()> {
-        let (set, value) =
-            (self.functions.cublasLtMatmulDescSetAttribute, (&raw const value).cast());
+        let set = self.functions.cublasLtMatmulDescSetAttribute;
+        let value = (&raw const value).cast();
         // SAFETY: the descriptor is alive, and the value is copied before the call returns.
         self.check(unsafe { set(operation.object, attribute, value, size_of::<T>()) })
     }
 }
 
-/// What happens to the sums before they are rounded.
+/// What is applied to the accumulators before they are rounded.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Epilogue {
     pub bias: bool,
@@ -140,7 +141,7 @@ pub(super) struct Epilogue {
     pub gelu: bool,
 }
 
-/// All that the library may accept or refuse a product for.
+/// All that the library may accept or refuse a GEMM for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub rows: usize,
@@ -180,12 +181,12 @@ impl Drop for Owned {
 
 struct Plan {
     operation: Owned,
-    /// Of the weight, the input and the output.
+    /// The layouts of the weight, the input and the output.
     layouts: [Owned; 3],
     algorithm: Algorithm,
 }
 
-pub(super) struct Products {
+pub(super) struct GemmPlans {
     /// `None` for a problem that the library has no kernel for.
     plans: HashMap<Problem, Option<Plan>>,
     /// One for each lane, since lanes run at the same time. Other work uses the first.
@@ -194,12 +195,12 @@ pub(super) struct Products {
     library: CublasLt,
 }
 
-impl Products {
+impl GemmPlans {
     /// The GPU's context must be current.
     pub fn new(library: CublasLt) -> Result<Self> {
         let functions = &library.functions;
         // SAFETY: the pointer is to a live handle.
-        let create = |made| unsafe { (functions.cublasLtCreate)(made) };
+        let create = |out| unsafe { (functions.cublasLtCreate)(out) };
         let handle = library.create(create, functions.cublasLtDestroy)?;
         Ok(Self { plans: HashMap::new(), workspaces: Vec::new(), handle, library })
     }
@@ -222,27 +223,24 @@ impl Products {
     }
 
     fn layout(&self, height: usize, width: usize) -> Result<Owned> {
-        let (functions, bf16) = (&self.library.functions, sys::cudaDataType::CUDA_R_16BF);
+        let functions = &self.library.functions;
+        let bf16 = sys::cudaDataType::CUDA_R_16BF;
+        let [rows, columns] = [height, width].map(|size| size as u64);
         // SAFETY: the pointer is to a live handle.
-        let create = |made| unsafe {
-            (functions.cublasLtMatrixLayoutCreate)(
-                made,
-                bf16,
-                height as u64,
-                width as u64,
-                height as i64,
-            )
+        let create = |out| unsafe {
+            (functions.cublasLtMatrixLayoutCreate)(out, bf16, rows, columns, rows as i64)
         };
         self.library.create(create, functions.cublasLtMatrixLayoutDestroy)
     }
 
     fn operation(&self, epilogue: Epilogue, bias: Address) -> Result<Owned> {
         const TRANSPOSE: i32 = 1;
-        let (library, functions) = (&self.library, &self.library.functions);
-        let sums = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
+        let library = &self.library;
+        let functions = &self.library.functions;
+        let compute_type = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
         // SAFETY: the pointer is to a live handle.
-        let create = |made| unsafe {
-            (functions.cublasLtMatmulDescCreate)(made, sums, sys::cudaDataType::CUDA_R_32F)
+        let create = |out| unsafe {
+            (functions.cublasLtMatmulDescCreate)(out, compute_type, sys::cudaDataType::CUDA_R_32F)
         };
         let operation = library.create(create, functions.cublasLtMatmulDescDestroy)?;
         let code = match (epilogue.bias, epilogue.gelu) {
@@ -256,7 +254,7 @@ impl Products {
             library.set(&operation, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, TRANSPOSE)?;
             library.set(&operation, Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, code as u32)?;
             if epilogue.bias {
-                library.set(&operation, Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
+                library.set(&operation, BIAS_POINTER, bias)?;
             }
         }
         Ok(operation)
@@ -266,9 +264,10 @@ impl Products {
         // A sum that is split must be finished in f32, and not by atomics.
         const REDUCTION: u32 =
             sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
-        let (library, functions) = (&self.library, &self.library.functions);
+        let library = &self.library;
+        let functions = &self.library.functions;
         // SAFETY: the pointer is to a live handle.
-        let create = |made| unsafe { (functions.cublasLtMatmulPreferenceCreate)(made) };
+        let create = |out| unsafe { (functions.cublasLtMatmulPreferenceCreate)(out) };
         let preference = library.create(create, functions.cublasLtMatmulPreferenceDestroy)?;
         let prefer = |attribute, value: &[u8]| {
             let set = functions.cublasLtMatmulPreferenceSetAttribute;
@@ -277,10 +276,8 @@ impl Products {
                 set(preference.object, attribute, value.as_ptr().cast(), value.len())
             })
         };
-        prefer(
-            Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-            &(WORKSPACE_BYTES as u64).to_ne_bytes(),
-        )?;
+        let workspace_bytes = (WORKSPACE_BYTES as u64).to_ne_bytes();
+        prefer(Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes)?;
         prefer(Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &REDUCTION.to_ne_bytes())?;
         Ok(preference)
     }
@@ -293,9 +290,11 @@ impl Products {
             self.layout(inputs, rows)?,
             self.layout(outputs, rows)?,
         ];
-        let (operation, preference) = (self.operation(epilogue, bias)?, self.preference()?);
+        let operation = self.operation(epilogue, bias)?;
+        let preference = self.preference()?;
         let [weight, x, y] = layouts.each_ref().map(|layout| layout.object);
-        let (mut found, mut count) = (Heuristic::default(), 0);
+        let mut found = Heuristic::default();
+        let mut count = 0;
         // SAFETY: every object is alive, and there is room for the one result that is asked for.
         let status = unsafe {
             (self.library.functions.cublasLtMatmulAlgoGetHeuristic)(
@@ -322,33 +321,32 @@ impl Gpu {
     /// # Safety
     ///
     /// The operands must have the problem's sizes. Only an unused bias may be absent.
-    pub(super) unsafe fn multiply(&self, problem: Problem, operands: Operands) -> Result<bool> {
+    pub(super) unsafe fn matmul(&self, problem: Problem, operands: Operands) -> Result<bool> {
         self.bind()?;
-        let mut products = lock(&self.products);
-        products.reserve_workspaces(self)?;
-        if !products.plans.contains_key(&problem) {
-            if products.plans.len() == MAX_PLANS {
-                products.plans.clear();
+        let mut gemm_plans = lock(&self.gemm_plans);
+        gemm_plans.reserve_workspaces(self)?;
+        if !gemm_plans.plans.contains_key(&problem) {
+            if gemm_plans.plans.len() == MAX_PLANS {
+                gemm_plans.plans.clear();
             }
-            let plan = products.plan(problem, operands.bias)?;
-            products.plans.insert(problem, plan);
+            let plan = gemm_plans.plan(problem, operands.bias)?;
+            gemm_plans.plans.insert(problem, plan);
         }
-        let Some(plan) = &products.plans[&problem] else { return Ok(false) };
-        let workspace = self.address(&products.workspaces[self.stream.capturing().unwrap_or(0)])?;
-        let (alpha, beta) = (operands.scale, f32::from(problem.accumulate));
+        let Some(plan) = &gemm_plans.plans[&problem] else { return Ok(false) };
+        let workspace =
+            self.address(&gemm_plans.workspaces[self.stream.capturing().unwrap_or(0)])?;
+        let alpha = operands.scale;
+        let beta = f32::from(problem.accumulate);
         let [weight, x, y] = plan.layouts.each_ref().map(|layout| layout.object);
-        let (library, pointer) = (&products.library, |address: Address| address as *mut c_void);
+        let library = &gemm_plans.library;
+        let pointer = |address: Address| address as *mut c_void;
         // SAFETY: the plan's objects are alive, and the caller vouches for the operands.
         let status = unsafe {
             if problem.epilogue.bias {
-                library.set(
-                    &plan.operation,
-                    Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                    operands.bias,
-                )?;
+                library.set(&plan.operation, BIAS_POINTER, operands.bias)?;
             }
             (library.functions.cublasLtMatmul)(
-                products.handle.object,
+                gemm_plans.handle.object,
                 plan.operation.object,
                 (&raw const alpha).cast(),
                 pointer(operands.weight),
@@ -369,7 +367,7 @@ impl Gpu {
         // The heuristic never sees beta, so the library may refuse an algorithm that it proposed.
         let is_queued = library.is_supported(status)?;
         if !is_queued {
-            products.plans.insert(problem, None);
+            gemm_plans.plans.insert(problem, None);
         }
         Ok(is_queued)
     }

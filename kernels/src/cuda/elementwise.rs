@@ -3,7 +3,7 @@
 use candle_core::{DType, Result};
 
 use super::Gpu;
-use super::launch::{AnyRows, Kernel, RawRows, covering, int, runs};
+use super::launch::{Kernel, MixedRows, RawRows, grid_for, runs, to_i32};
 use crate::{Activation, Rows, Tensor};
 
 #[repr(C)]
@@ -12,7 +12,7 @@ struct Arguments {
     output: RawRows,
     bias: RawRows,
     residual: RawRows,
-    gate: AnyRows,
+    gate: MixedRows,
     rows: u64,
     width: i32,
     activation: i32,
@@ -32,19 +32,19 @@ pub(super) fn activation_code(activation: Option<Activation>) -> i32 {
 
 /// `residual + gate · activation(x + bias)`, with operands that are known to cover `x`.
 #[derive(Default)]
-pub(crate) struct Tail<'a> {
+pub(crate) struct Elementwise<'a> {
     pub bias: Option<&'a Tensor>,
     pub activation: Option<Activation>,
     pub gate: Option<Rows<'a>>,
     pub residual: Option<Rows<'a>>,
 }
 
-impl Tail<'_> {
+impl Elementwise<'_> {
     pub(super) fn is_empty(&self) -> bool {
         matches!(self, Self { bias: None, activation: None, gate: None, residual: None })
     }
 
-    pub fn applied_to(&self, gpu: &Gpu, x: &Tensor) -> Result<Tensor> {
+    pub fn run(&self, gpu: &Gpu, x: &Tensor) -> Result<Tensor> {
         let output = gpu.empty(x.dims(), DType::BF16)?;
         self.write(gpu, x, &output)?;
         Ok(output)
@@ -58,13 +58,13 @@ impl Tail<'_> {
                 x: gpu.rows(x)?.starting_at(run.start),
                 output: gpu.rows(output)?.starting_at(run.start),
                 bias: RawRows { values: gpu.dense(self.bias, DType::BF16)?, stride: 0 },
-                gate: gpu.any_run_rows(self.gate, &run)?,
+                gate: gpu.mixed_run_rows(self.gate, &run)?,
                 residual: gpu.run_rows(self.residual, &run)?,
                 rows: run.len() as u64,
-                width: int(width)?,
+                width: to_i32(width)?,
                 activation: activation_code(self.activation),
             };
-            let grid = covering(run.len() * width.div_ceil(8));
+            let grid = grid_for(run.len() * width.div_ceil(8));
             // SAFETY: the struct mirrors the kernel's, and every operand covers the run.
             unsafe { gpu.launch(Kernel::plain("elementwise"), grid, &arguments)? };
         }

@@ -19,9 +19,9 @@ const MAX_SHAPES: usize = 128;
 /// The copies of inputs and outputs that cached graphs hold may take this share of the GPU.
 const MEMORY_SHARE: u64 = 16;
 
-type Form = (Vec<usize>, DType);
+type Signature = (Vec<usize>, DType);
 
-fn form(x: &Tensor) -> Form {
+fn signature(x: &Tensor) -> Signature {
     (x.dims().to_vec(), x.dtype())
 }
 
@@ -29,12 +29,12 @@ fn form(x: &Tensor) -> Form {
 struct Key {
     name: &'static str,
     settings: Vec<usize>,
-    inputs: Vec<Form>,
+    inputs: Vec<Signature>,
 }
 
 struct Entry {
     key: Key,
-    output: Form,
+    output: Signature,
     lanes: [Option<Arc<Graph>>; MAX_LANES],
 }
 
@@ -86,7 +86,7 @@ struct Graph {
     output: Tensor,
 }
 
-// SAFETY: the driver's graph calls may come from any thread, one at a time, which the GPU's turn
+// SAFETY: the driver's graph calls may come from any thread, one at a time, which the GPU's lock
 // ensures.
 unsafe impl Send for Graph {}
 // SAFETY: as above.
@@ -99,7 +99,7 @@ struct Replay<'a> {
     output: Tensor,
 }
 
-fn alone(call: &Call, body: Body) -> Result<Tensor> {
+fn run_one(call: &Call, body: Body) -> Result<Tensor> {
     match <[Tensor; 1]>::try_from(body(std::slice::from_ref(call))?) {
         Ok([output]) => Ok(output),
         Err(outputs) => bail!("one call had {} results", outputs.len()),
@@ -114,17 +114,18 @@ impl Gpu {
         body: Body,
     ) -> Result<Vec<Tensor>> {
         if !work.graphs {
-            return calls.iter().map(|call| alone(call, body)).collect();
+            return calls.iter().map(|call| run_one(call, body)).collect();
         }
         let (mut outputs, mut replays) = (Vec::new(), Vec::new());
         for call in calls {
-            let inputs = call.tensors.iter().map(form).collect();
+            let inputs = call.tensors.iter().map(signature).collect();
             let key = Key { name: work.name, settings: call.settings.clone(), inputs };
             let known = lock(&self.graphs).take(&key);
             let Some(mut entry) = known else {
-                // A first run loads kernels and plans products, which a capture may not do.
-                let output = alone(call, body)?;
-                lock(&self.graphs).put(Entry { key, output: form(&output), lanes: <_>::default() });
+                // A first run loads kernels and plans GEMMs, which a capture may not do.
+                let output = run_one(call, body)?;
+                let entry = Entry { key, output: signature(&output), lanes: <_>::default() };
+                lock(&self.graphs).put(entry);
                 outputs.push(output);
                 continue;
             };
@@ -146,11 +147,12 @@ impl Gpu {
     fn capture(&self, lane: usize, like: &Call, output: &Tensor, body: Body) -> Result<Graph> {
         let blank = |x: &Tensor| self.empty(x.dims(), x.dtype());
         let tensors = like.tensors.iter().map(blank).collect::<Result<_>>()?;
-        let (call, output) = (Call { tensors, settings: like.settings.clone() }, blank(output)?);
+        let call = Call { tensors, settings: like.settings.clone() };
+        let output = blank(output)?;
         let _context = lock(&CONTEXT);
         let capture = Capture::begin(self, lane)?;
         // All that the body allocates, its result included, is freed within the graph.
-        alone(&call, body).and_then(|result| self.copy(&result, &output, &self.stream))?;
+        run_one(&call, body).and_then(|result| self.copy(&result, &output, &self.stream))?;
         Ok(Graph { graph: capture.end()?, inputs: call.tensors, output })
     }
 
@@ -185,11 +187,12 @@ impl Gpu {
     }
 
     fn copy(&self, from: &Tensor, to: &Tensor, stream: &CudaStream) -> Result<()> {
-        if form(from) != form(to) {
-            bail!("a graph that was captured for {:?} met {:?}", form(to), form(from));
+        if signature(from) != signature(to) {
+            bail!("a graph that was captured for {:?} met {:?}", signature(to), signature(from));
         }
         let bytes = from.byte_count();
-        let (from, to) = (self.dense(from, from.dtype())?, self.address(to)?);
+        let from = self.dense(from, from.dtype())?;
+        let to = self.address(to)?;
         self.bind()?;
         // SAFETY: both are contiguous, with that many bytes.
         let copied = unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) };

@@ -3,17 +3,17 @@
 use candle_core::{DType, Result};
 
 use super::Gpu;
-use super::launch::{Kernel, RawRows, covering, int};
+use super::launch::{Kernel, RawRows, grid_for, to_i32};
 use super::memory::Address;
-use crate::latents::MOST_TERMS;
+use crate::latents::MAX_TERMS;
 use crate::{Rescaled, Tensor};
 
 #[repr(C)]
 struct MixArguments {
-    terms: [Address; MOST_TERMS],
+    terms: [Address; MAX_TERMS],
     output: Address,
     count: u64,
-    weights: [f32; MOST_TERMS],
+    weights: [f32; MAX_TERMS],
 }
 
 pub(crate) fn mix(gpu: &Gpu, terms: &[(&Tensor, f32)]) -> Result<Tensor> {
@@ -24,10 +24,10 @@ pub(crate) fn mix(gpu: &Gpu, terms: &[(&Tensor, f32)]) -> Result<Tensor> {
         count: output.elem_count() as u64,
         weights: <_>::default(),
     };
-    for (at, &(x, weight)) in terms.iter().enumerate() {
-        (arguments.terms[at], arguments.weights[at]) = (gpu.dense(x, DType::F32)?, weight);
+    for (i, &(x, weight)) in terms.iter().enumerate() {
+        (arguments.terms[i], arguments.weights[i]) = (gpu.dense(x, DType::F32)?, weight);
     }
-    let grid = covering(output.elem_count().div_ceil(8));
+    let grid = grid_for(output.elem_count().div_ceil(8));
     // SAFETY: the struct mirrors the kernel's, and every term has the output's shape.
     unsafe { gpu.launch(Kernel::plain("mix_latents"), grid, &arguments)? };
     Ok(output)
@@ -52,13 +52,13 @@ pub(crate) fn rescaled_guidance(gpu: &Gpu, op: Rescaled) -> Result<Tensor> {
         conditional: gpu.dense(op.conditional, DType::F32)?,
         unconditional: gpu.dense(op.unconditional, DType::F32)?,
         output: gpu.address(&output)?,
-        channels: int(channels)?,
-        height: int(height)?,
-        width: int(width)?,
-        patch: int(op.patch)?,
+        channels: to_i32(channels)?,
+        height: to_i32(height)?,
+        width: to_i32(width)?,
+        patch: to_i32(op.patch)?,
         weight: op.weight,
     };
-    let grid = covering(height * width / op.patch.pow(2));
+    let grid = grid_for(height * width / op.patch.pow(2));
     // SAFETY: the struct mirrors the kernel's, and the patches were checked to tile both tensors.
     unsafe { gpu.launch(Kernel::plain("rescale_guidance"), grid, &arguments)? };
     Ok(output)
@@ -81,9 +81,9 @@ pub(crate) fn row_changes(gpu: &Gpu, now: &Tensor, before: &Tensor) -> Result<Te
         before: gpu.rows(before)?,
         sums: gpu.address(&sums)?,
         rows: rows as u64,
-        width: int(width)?,
+        width: to_i32(width)?,
     };
     // SAFETY: the struct mirrors the kernel's, and both matrices have this shape.
-    unsafe { gpu.launch(Kernel::plain("row_changes"), covering(32 * rows), &arguments)? };
+    unsafe { gpu.launch(Kernel::plain("row_changes"), grid_for(32 * rows), &arguments)? };
     Ok(sums)
 }

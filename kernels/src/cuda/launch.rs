@@ -24,19 +24,19 @@ impl Kernel {
         Self { name, threads: THREADS, shared_bytes: 0 }
     }
 
-    /// A kernel that calls `block_sum` this often.
-    pub const fn summing(name: &'static str, sums: usize) -> Self {
+    /// A kernel that calls `block_reduce_sum` this often.
+    pub const fn reducing(name: &'static str, sums: usize) -> Self {
         Self { name, threads: THREADS, shared_bytes: sums * THREADS * size_of::<f64>() }
     }
 
     /// A tensor-core kernel whose tiles hold this many values.
-    pub const fn tiled(name: &'static str, values: usize) -> Self {
+    pub const fn tensor_core(name: &'static str, values: usize) -> Self {
         Self { name, threads: 128, shared_bytes: 2 * values }
     }
 }
 
-/// The grid that gives each of `threads` a place.
-pub(super) fn covering(threads: usize) -> [usize; 3] {
+/// The smallest grid with this many threads.
+pub(super) fn grid_for(threads: usize) -> [usize; 3] {
     [threads.div_ceil(THREADS), 1, 1]
 }
 
@@ -62,13 +62,13 @@ impl RawRows {
 /// Rows of bf16 or of f32.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub(super) struct AnyRows {
+pub(super) struct MixedRows {
     values: Address,
     stride: u64,
     is_f32: u64,
 }
 
-impl From<RawRows> for AnyRows {
+impl From<RawRows> for MixedRows {
     fn from(RawRows { values, stride }: RawRows) -> Self {
         Self { values, stride, is_f32: 0 }
     }
@@ -84,7 +84,7 @@ pub(super) fn precision(dtype: DType) -> Result<i32> {
 }
 
 /// Sizes along one axis are 32-bit, with room for a tile past the end. Offsets are 64-bit.
-pub(super) fn int(size: usize) -> Result<i32> {
+pub(super) fn to_i32(size: usize) -> Result<i32> {
     if size > 1 << 30 {
         bail!("an axis of {size} is too long for the CUDA kernels");
     }
@@ -127,26 +127,26 @@ impl Gpu {
         })
     }
 
-    /// The same for an operand that may be f32.
-    pub(super) fn any_run_rows(
+    /// Like `run_rows`, for an operand that may be f32.
+    pub(super) fn mixed_run_rows(
         &self,
         rows: Option<crate::Rows>,
         run: &Range<usize>,
-    ) -> Result<AnyRows> {
+    ) -> Result<MixedRows> {
         let Some(rows) = rows.filter(|rows| rows.table.dtype() == DType::F32) else {
-            return self.run_rows(rows, run).map(AnyRows::from);
+            return self.run_rows(rows, run).map(MixedRows::from);
         };
         let first =
             rows.table.get(rows.index.map_or(run.start, |index| index[run.start] as usize))?;
         let stride = if rows.index.is_some() { 0 } else { rows.table.stride()[0] as u64 };
-        Ok(AnyRows { stride, ..self.any_vector(Some(&first))? })
+        Ok(MixedRows { stride, ..self.mixed_vector(Some(&first))? })
     }
 
     /// A vector of bf16 or f32, for every row.
-    pub(super) fn any_vector(&self, vector: Option<&Tensor>) -> Result<AnyRows> {
+    pub(super) fn mixed_vector(&self, vector: Option<&Tensor>) -> Result<MixedRows> {
         let is_f32 = vector.is_some_and(|vector| vector.dtype() == DType::F32);
         let values = self.dense(vector, if is_f32 { DType::F32 } else { DType::BF16 })?;
-        Ok(AnyRows { values, stride: 0, is_f32: is_f32.into() })
+        Ok(MixedRows { values, stride: 0, is_f32: is_f32.into() })
     }
 
     /// Queues a kernel. An empty grid is no work.
@@ -166,8 +166,9 @@ impl Gpu {
         }
         self.bind()?;
         let function = self.function(kernel)?;
-        let grid = (int(grid[0])? as u32, int(grid[1])? as u32, int(grid[2])? as u32);
-        let (block, shared) = ((kernel.threads as u32, 1, 1), kernel.shared_bytes as u32);
+        let grid = (to_i32(grid[0])? as u32, to_i32(grid[1])? as u32, to_i32(grid[2])? as u32);
+        let block = (kernel.threads as u32, 1, 1);
+        let shared = kernel.shared_bytes as u32;
         let parameters = &mut [std::ptr::from_ref(arguments).cast_mut().cast()];
         let stream = self.stream.cu_stream();
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.

@@ -44,7 +44,8 @@ impl Gpu {
 
     /// Fills a new tensor with zeros.
     pub(crate) fn clear(&self, x: &Tensor) -> Result<()> {
-        let (start, bytes) = (self.dense(x, x.dtype())?, x.byte_count());
+        let start = self.dense(x, x.dtype())?;
+        let bytes = x.byte_count();
         self.bind()?;
         // SAFETY: the tensor is contiguous, with that many bytes.
         let cleared = unsafe { result::memset_d8_async(start, 0, bytes, self.stream.cu_stream()) };

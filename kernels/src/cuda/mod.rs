@@ -2,29 +2,29 @@
 //!
 //! Each operation's file mirrors its kernel's argument struct, and works out the grid.
 
-pub(crate) mod arrange;
 pub(crate) mod attention;
 pub(crate) mod conv;
+pub(crate) mod copy;
 mod cublas;
 pub(crate) mod driver;
 pub(crate) mod elementwise;
-pub(crate) mod experts;
+pub(crate) mod gemm;
 mod graphs;
+pub(crate) mod ipc;
 mod kernel_cache;
 pub(crate) mod latents;
 mod launch;
 mod libraries;
 pub(crate) mod linear;
 mod memory;
+pub(crate) mod moe;
 pub(crate) mod nccl;
 pub(crate) mod norm;
 mod nvrtc;
 pub(crate) mod paged;
 pub(crate) mod pinned;
-pub(crate) mod product;
 mod residency;
 pub(crate) mod sampling;
-pub(crate) mod shared;
 pub(crate) mod step;
 mod stream;
 pub(crate) mod transfer;
@@ -84,13 +84,13 @@ impl Drop for Opened {
 
 pub struct Gpu {
     pub(crate) name: String,
-    pub(crate) turn: Mutex<()>,
+    pub(crate) device_lock: Mutex<()>,
     pub(crate) libraries: CudaLibraries,
     stream: Arc<MainStream>,
     downloads: Arc<CudaStream>,
     lanes: Vec<Arc<CudaStream>>,
     graphs: Mutex<graphs::Cache>,
-    products: Mutex<cublas::Products>,
+    gemm_plans: Mutex<cublas::GemmPlans>,
     pinned: Mutex<pinned::Pool>,
     functions: Mutex<HashMap<&'static str, CudaFunction>>,
     module: Arc<CudaModule>,
@@ -130,9 +130,10 @@ impl Gpu {
         // SAFETY: other streams use a tensor only between a fork from the main one and a join with it.
         unsafe { context.disable_event_tracking() };
         let new_stream = || context.new_stream().map_err(failed);
+        let (_, total_bytes) = context.mem_get_info().map_err(failed)?;
         let gpu = Self {
             name,
-            turn: Mutex::default(),
+            device_lock: Mutex::default(),
             libraries: CudaLibraries {
                 cublaslt: cublaslt.version.clone(),
                 nvrtc: nvrtc.version.to_string(),
@@ -140,17 +141,15 @@ impl Gpu {
             stream: Arc::new(MainStream::new(new_stream()?)),
             downloads: new_stream()?,
             lanes: (0..MAX_LANES).map(|_| new_stream()).collect::<Result<_>>()?,
-            graphs: Mutex::new(graphs::Cache::new(
-                context.mem_get_info().map_err(failed)?.1 as u64,
-            )),
-            products: Mutex::new(cublas::Products::new(cublaslt)?),
+            graphs: Mutex::new(graphs::Cache::new(total_bytes as u64)),
+            gemm_plans: Mutex::new(cublas::GemmPlans::new(cublaslt)?),
             pinned: Mutex::default(),
             functions: Mutex::default(),
             module: context
                 .load_module(image)
                 .map_err(|error| failure("load rollflow's kernels", error))?,
         };
-        lock(&gpu.products).reserve_workspaces(&gpu)?;
+        lock(&gpu.gemm_plans).reserve_workspaces(&gpu)?;
         Ok(gpu)
     }
 
@@ -185,7 +184,7 @@ fn failure(action: &str, error: DriverError) -> Error {
     Error::msg(format!("CUDA failed to {action}: {}", describe(error)))
 }
 
-/// All that these locks guard is whole between statements, so a panic elsewhere spoils nothing.
+/// The guarded data is valid between any two statements, so lock poisoning is ignored.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use candle_core::{Error, bail};
 
 use super::driver::Driver;
-use super::launch::int;
+use super::launch::to_i32;
 use super::libraries::{self, Loaded, functions};
 use super::{Gpu, lock};
 use crate::Result;
@@ -71,7 +71,8 @@ impl Nccl {
     pub fn get() -> Result<&'static Self> {
         static NCCL: OnceLock<Result<Nccl, String>> = OnceLock::new();
         let accept = |Loaded { library, path }| {
-            let (functions, mut version) = (Functions::load(library)?, 0);
+            let functions = Functions::load(library)?;
+            let mut version = 0;
             // SAFETY: the pointer is to a live integer.
             unsafe { (functions.ncclGetVersion)(&raw mut version) };
             if version < OLDEST_VERSION {
@@ -113,7 +114,7 @@ pub(crate) struct Communicator {
     /// Empty once it has been aborted.
     handle: Mutex<Option<Handle>>,
     is_lost: IsLost,
-    patience: Duration,
+    timeout: Duration,
     pub gpu: Arc<Gpu>,
 }
 
@@ -137,24 +138,21 @@ impl Communicator {
         gpu: &Arc<Gpu>,
         id: &[u8],
         [rank, count]: [usize; 2],
-        patience: Duration,
+        timeout: Duration,
         is_lost: IsLost,
     ) -> Result<Arc<Self>> {
-        let (nccl, id) = (Nccl::get()?, UniqueId(id.try_into().map_err(Error::msg)?));
-        let (mut comm, mut config) = (std::ptr::null_mut(), NON_BLOCKING);
+        let nccl = Nccl::get()?;
+        let id = UniqueId(id.try_into().map_err(Error::msg)?);
+        let mut comm = std::ptr::null_mut();
+        let mut config = NON_BLOCKING;
+        let [rank, count] = [to_i32(rank)?, to_i32(count)?];
         gpu.bind()?;
         // SAFETY: the pointers are to live values, and the GPU's context is current.
         let status = unsafe {
-            (nccl.0.ncclCommInitRankConfig)(
-                &raw mut comm,
-                int(count)?,
-                id,
-                int(rank)?,
-                &raw mut config,
-            )
+            (nccl.0.ncclCommInitRankConfig)(&raw mut comm, count, id, rank, &raw mut config)
         };
         let handle = Mutex::new((!comm.is_null()).then(|| Handle { comm, nccl }));
-        let communicator = Arc::new(Self { nccl, handle, is_lost, patience, gpu: gpu.clone() });
+        let communicator = Arc::new(Self { nccl, handle, is_lost, timeout, gpu: gpu.clone() });
         nccl.check("join the GPUs", status).map_err(Error::msg)?;
         communicator.call(|comm| communicator.finish("join the GPUs", comm))?;
 
@@ -171,10 +169,10 @@ impl Communicator {
         if let Some(Handle { comm, .. }) = *handle {
             let Err(why) = work(comm) else { return Ok(()) };
             // First, because an aborted transfer ends as if it had succeeded.
-            self.gpu.stream.spoiled.get_or_init(|| why);
+            self.gpu.stream.poisoned.get_or_init(|| why);
             *handle = None;
         }
-        bail!("{}", self.gpu.stream.spoiled.get().map_or("NCCL has stopped", String::as_str))
+        bail!("{}", self.gpu.stream.poisoned.get().map_or("NCCL has stopped", String::as_str))
     }
 
     /// Whether the last call has finished its work on the host.
@@ -193,10 +191,10 @@ impl Communicator {
         let start = Instant::now();
         while !self.poll(action, comm)? {
             match start.elapsed() {
-                waited if waited > self.patience => {
-                    let patience = self.patience;
+                waited if waited > self.timeout => {
+                    let timeout = self.timeout;
                     return Err(format!(
-                        "NCCL did not {action} within {patience:?}; see NCCL_SOCKET_IFNAME"
+                        "NCCL did not {action} within {timeout:?}; see NCCL_SOCKET_IFNAME"
                     ));
                 }
                 waited if waited > Duration::from_millis(10) => {
@@ -210,11 +208,13 @@ impl Communicator {
 
     pub fn exchange(&self, sends: &[Transfer], receives: &[Transfer]) -> Result<()> {
         const ACTION: &str = "exchange tensors";
-        let (nccl, stream) = (self.nccl, self.gpu.stream.cu_stream().cast());
+        let nccl = self.nccl;
+        let stream = self.gpu.stream.cu_stream().cast();
         let mut calls = Vec::new();
         for (function, transfers) in [(nccl.0.ncclSend, sends), (nccl.0.ncclRecv, receives)] {
             for (peer, x) in transfers.iter().filter(|(_, x)| x.elem_count() > 0) {
-                calls.push((function, self.gpu.dense(x, x.dtype())?, x.byte_count(), int(*peer)?));
+                let start = self.gpu.dense(x, x.dtype())?;
+                calls.push((function, start, x.byte_count(), to_i32(*peer)?));
             }
         }
         self.gpu.bind()?;
@@ -223,10 +223,8 @@ impl Communicator {
             unsafe {
                 nccl.check(ACTION, (nccl.0.ncclGroupStart)())?;
                 let added = calls.into_iter().try_for_each(|(function, start, bytes, peer)| {
-                    nccl.check(
-                        ACTION,
-                        function(start as *mut c_void, bytes, UINT8, peer, comm, stream),
-                    )
+                    let status = function(start as *mut c_void, bytes, UINT8, peer, comm, stream);
+                    nccl.check(ACTION, status)
                 });
                 added.and(nccl.check(ACTION, (nccl.0.ncclGroupEnd)()))?;
             }

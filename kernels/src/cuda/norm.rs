@@ -4,33 +4,33 @@ use candle_core::{DType, Result};
 
 use super::Gpu;
 use super::elementwise::activation_code;
-use super::launch::{AnyRows, Kernel, RawRows, covering, int, runs};
+use super::launch::{Kernel, MixedRows, RawRows, grid_for, runs, to_i32};
 use super::memory::Address;
 use crate::{Activation, GroupNorm, Norm, NormKind, Tensor};
 
 /// Rows up to this wide take eight lanes, and wider ones a warp. It is part of every result.
-const HEAD_WIDTH: usize = 128;
+const MAX_HEAD_DIM: usize = 128;
 
-/// A picture's pixels are summed in parts of at least this many, and in at most this many parts.
+/// An image's pixels are summed in parts of at least this many, and in at most this many parts.
 /// Both are part of every result.
 const PART_PIXELS: usize = 32;
-const MOST_PARTS: usize = 2048;
+const MAX_PARTS: usize = 2048;
 
 #[repr(C)]
 struct NormArguments {
     x: RawRows,
     output: RawRows,
-    shift: AnyRows,
-    scale: AnyRows,
-    weight: AnyRows,
-    bias: AnyRows,
-    turns: Address,
+    shift: MixedRows,
+    scale: MixedRows,
+    weight: MixedRows,
+    bias: MixedRows,
+    cos_sin: Address,
     rows: u64,
     first_row: u64,
     width: i32,
-    turn_width: i32,
+    head_dim: i32,
     rows_per_token: i32,
-    is_centred: i32,
+    subtract_mean: i32,
     activation: i32,
     eps: f32,
 }
@@ -38,58 +38,58 @@ struct NormArguments {
 pub(crate) fn run(gpu: &Gpu, x: &Tensor, op: Norm) -> Result<Tensor> {
     let (rows, width) = x.dims2()?;
     let (weight, bias) = (gpu.resident_if_any(op.weight)?, gpu.resident_if_any(op.bias)?);
-    let (shift, scale) = op.modulation.map(|own| (own.shift, own.scale)).unzip();
-    let turns = op.rotary.map(|rotary| rotary.turns);
-    let (tokens, turn_width) = turns.map_or(Ok((1, 0)), Tensor::dims2)?;
-    let (name, lanes) = if width <= HEAD_WIDTH { ("norm_heads", 8) } else { ("norm_rows", 32) };
+    let (shift, scale) = op.modulation.map(|adaln| (adaln.shift, adaln.scale)).unzip();
+    let cos_sin = op.rope;
+    let (tokens, head_dim) = cos_sin.map_or(Ok((1, 0)), Tensor::dims2)?;
+    let (name, lanes) = if width <= MAX_HEAD_DIM { ("norm_heads", 8) } else { ("norm_rows", 32) };
     let output = gpu.empty(&[rows, width], DType::BF16)?;
     for run in runs(rows, &[shift, scale]) {
         let arguments = NormArguments {
             x: gpu.rows(x)?.starting_at(run.start),
             output: gpu.rows(&output)?.starting_at(run.start),
-            shift: gpu.any_run_rows(shift, &run)?,
-            scale: gpu.any_run_rows(scale, &run)?,
-            weight: gpu.any_vector(weight.as_ref())?,
-            bias: gpu.any_vector(bias.as_ref())?,
-            turns: gpu.dense(turns, DType::F32)?,
+            shift: gpu.mixed_run_rows(shift, &run)?,
+            scale: gpu.mixed_run_rows(scale, &run)?,
+            weight: gpu.mixed_vector(weight.as_ref())?,
+            bias: gpu.mixed_vector(bias.as_ref())?,
+            cos_sin: gpu.dense(cos_sin, DType::F32)?,
             rows: run.len() as u64,
             first_row: run.start as u64,
-            width: int(width)?,
-            turn_width: int(turn_width)?,
-            rows_per_token: int(turns.map_or(1, |_| rows / tokens))?,
-            is_centred: (op.kind == NormKind::Layer).into(),
+            width: to_i32(width)?,
+            head_dim: to_i32(head_dim)?,
+            rows_per_token: to_i32(cos_sin.map_or(1, |_| rows / tokens))?,
+            subtract_mean: (op.kind == NormKind::Layer).into(),
             activation: activation_code(op.activation),
             eps: op.eps,
         };
         // SAFETY: the struct mirrors the kernel's, and `Kernels::norm` checked every operand.
-        unsafe { gpu.launch(Kernel::plain(name), covering(run.len() * lanes), &arguments)? };
+        unsafe { gpu.launch(Kernel::plain(name), grid_for(run.len() * lanes), &arguments)? };
     }
     Ok(output)
 }
 
 #[repr(C)]
-struct RotaryArguments {
+struct RopeArguments {
     x: RawRows,
     output: RawRows,
-    turns: Address,
+    cos_sin: Address,
     rows: u64,
     width: i32,
-    head: i32,
+    head_dim: i32,
 }
 
-pub(crate) fn rotate_halves(gpu: &Gpu, x: &Tensor, turns: &Tensor) -> Result<Tensor> {
+pub(crate) fn rope_neox(gpu: &Gpu, x: &Tensor, cos_sin: &Tensor) -> Result<Tensor> {
     let (rows, width) = x.dims2()?;
     let output = gpu.empty(&[rows, width], DType::BF16)?;
-    let arguments = RotaryArguments {
+    let arguments = RopeArguments {
         x: gpu.rows(x)?,
         output: gpu.rows(&output)?,
-        turns: gpu.dense(turns, DType::F32)?,
+        cos_sin: gpu.dense(cos_sin, DType::F32)?,
         rows: rows as u64,
-        width: int(width)?,
-        head: int(turns.dim(1)?)?,
+        width: to_i32(width)?,
+        head_dim: to_i32(cos_sin.dim(1)?)?,
     };
-    // SAFETY: the struct mirrors the kernel's, and `Kernels::rotate_halves` checked the turns.
-    unsafe { gpu.launch(Kernel::plain("rotate_halves"), covering(rows * width / 2), &arguments)? };
+    // SAFETY: the struct mirrors the kernel's, and `Kernels::rope_neox` checked `cos_sin`.
+    unsafe { gpu.launch(Kernel::plain("rope_neox"), grid_for(rows * width / 2), &arguments)? };
     Ok(output)
 }
 
@@ -116,7 +116,7 @@ pub(crate) fn group(
     activation: Option<Activation>,
 ) -> Result<Tensor> {
     let (pixels, channels) = x.dims2()?;
-    let parts = pixels.div_ceil(PART_PIXELS).min(MOST_PARTS);
+    let parts = pixels.div_ceil(PART_PIXELS).min(MAX_PARTS);
     let (weight, bias) = (gpu.resident(op.weight)?, gpu.resident(op.bias)?);
     let sums = gpu.empty(&[parts, 2, channels], DType::F32)?;
     let moments = gpu.empty(&[2, channels], DType::F32)?;
@@ -129,16 +129,16 @@ pub(crate) fn group(
         sums: gpu.address(&sums)?,
         moments: gpu.address(&moments)?,
         pixels: pixels as u64,
-        channels: int(channels)?,
-        group_channels: int(channels / op.groups)?,
-        parts: int(parts)?,
+        channels: to_i32(channels)?,
+        group_channels: to_i32(channels / op.groups)?,
+        parts: to_i32(parts)?,
         eps: op.eps,
         activation: activation_code(activation),
     };
     let stages = [
-        (Kernel::plain("group_norm_sum"), covering(parts * channels.div_ceil(8))),
-        (Kernel::summing("group_norm_moments", 2), [op.groups, 1, 1]),
-        (Kernel::plain("group_norm_apply"), covering(pixels * channels.div_ceil(8))),
+        (Kernel::plain("group_norm_sum"), grid_for(parts * channels.div_ceil(8))),
+        (Kernel::reducing("group_norm_moments", 2), [op.groups, 1, 1]),
+        (Kernel::plain("group_norm_apply"), grid_for(pixels * channels.div_ceil(8))),
     ];
     for (kernel, grid) in stages {
         // SAFETY: the struct mirrors the kernels', and the norm was checked against the channels.

@@ -18,8 +18,8 @@ macro_rules! sources {
 #[rustfmt::skip]
 pub(super) const SOURCES: &[(&str, &str)] = &sources![
     "all.cu", "activation.cuh", "ptx.cuh", "softmax.cuh", "tiles.cuh", "values.cuh",
-    "arrange.cu", "attention.cu", "conv.cu", "elementwise.cu", "experts.cu", "group_norm.cu",
-    "latents.cu", "noise.cu", "norm.cu", "paged.cu", "product.cu", "sampling.cu", "step.cu",
+    "attention.cu", "conv.cu", "copy.cu", "elementwise.cu", "gemm.cu", "group_norm.cu", "latents.cu",
+    "moe.cu", "noise.cu", "norm.cu", "paged_attention.cu", "sampling.cu", "step.cu",
 ];
 
 /// Without `--fmad=false` the compiler would choose which multiply-adds are fused.
@@ -110,7 +110,8 @@ impl Nvrtc {
             // SAFETY: both pointers are to live integers.
             unsafe { (functions.nvrtcVersion)(&raw mut major, &raw mut minor) };
             let version = Version { major: major as u32, minor: minor as u32 };
-            // NVRTC opens this by name as it compiles, and not every wheel tells the loader where it is.
+            // NVRTC opens this by name as it compiles, and not every wheel tells the loader where
+            // it is.
             let builtins = format!("libnvrtc-builtins.so.{version}");
             let is_in_a_folder = path.is_absolute();
             let opened = Loaded::open(&path.with_file_name(&builtins));
@@ -179,16 +180,13 @@ impl Nvrtc {
         };
         // From 12.9 on it would keep a second copy of the result, in the driver's cache.
         let has_cache = self.version >= Version { major: 12, minor: 9 };
-        let options = c_strings(
-            target.options().into_iter().chain(has_cache.then(|| "--no-cache".to_owned())),
-        )?;
+        let options =
+            target.options().into_iter().chain(has_cache.then(|| "--no-cache".to_owned()));
+        let options = c_strings(options)?;
+        let pointers = pointers(&options);
         // SAFETY: the program is alive, and the list has that many strings.
         let status = unsafe {
-            (functions.nvrtcCompileProgram)(
-                program,
-                options.len() as c_int,
-                pointers(&options).as_ptr(),
-            )
+            (functions.nvrtcCompileProgram)(program, options.len() as c_int, pointers.as_ptr())
         };
         let log = read(functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog)?;
         let warnings = String::from_utf8_lossy(&log).trim_end_matches('\0').trim().to_owned();
@@ -211,7 +209,8 @@ mod tests {
     #[test]
     fn a_gpu_gets_a_cubin_of_its_own_generation_or_else_ptx() {
         let choose = |major, minor, known: &[u32]| Target::choose(Version { major, minor }, known);
-        let (cuda_12_6, cuda_12_8) = ([75, 80, 86, 89, 90], [80, 86, 89, 90, 100, 101, 120]);
+        let cuda_12_6 = [75, 80, 86, 89, 90];
+        let cuda_12_8 = [80, 86, 89, 90, 100, 101, 120];
         assert_eq!(choose(8, 9, &cuda_12_6), Some(Target::Cubin(89)));
         assert_eq!(choose(12, 0, &cuda_12_6), Some(Target::Ptx(90)));
         assert_eq!(choose(12, 1, &cuda_12_8), Some(Target::Cubin(120)));

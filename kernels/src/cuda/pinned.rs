@@ -9,7 +9,7 @@ use cudarc::driver::{CudaEvent, result};
 use super::{Gpu, MainStream, failure, lock};
 
 /// The pool's bound. Locking pages is slow and stalls the GPU, so buffers are kept for reuse.
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 const SMALLEST_BYTES: usize = 64 << 10;
 
 pub(crate) struct Pinned {
@@ -56,7 +56,7 @@ impl Pool {
     fn reusable(&mut self, bytes: usize) -> Option<Pinned> {
         let at = self.0.iter().position(|buffer| buffer.bytes == bytes)?;
         let is_idle = self.0[at].busy_until.as_ref().is_none_or(CudaEvent::is_complete);
-        (is_idle || self.bytes() + bytes > MOST_BYTES).then(|| self.0.remove(at))?
+        (is_idle || self.bytes() + bytes > MAX_BYTES).then(|| self.0.remove(at))?
     }
 }
 
@@ -64,7 +64,7 @@ impl Gpu {
     /// An idle buffer of at least this size.
     pub(super) fn take_pinned(&self, bytes: usize) -> Result<Pinned> {
         let bytes = match bytes {
-            ..=MOST_BYTES => bytes.next_power_of_two().max(SMALLEST_BYTES),
+            ..=MAX_BYTES => bytes.next_power_of_two().max(SMALLEST_BYTES),
             _ => bytes,
         };
         let reusable = lock(&self.pinned).reusable(bytes);
@@ -88,10 +88,10 @@ impl Gpu {
     }
 
     pub(super) fn return_pinned(&self, buffer: Pinned) {
-        if buffer.bytes <= MOST_BYTES {
+        if buffer.bytes <= MAX_BYTES {
             let mut pool = lock(&self.pinned);
             pool.0.push_back(buffer);
-            while pool.bytes() > MOST_BYTES {
+            while pool.bytes() > MAX_BYTES {
                 pool.0.pop_front();
             }
         }

@@ -43,7 +43,8 @@ impl Gpu {
         let mut buffers = [self.take_pinned(largest)?, self.take_pinned(largest)?];
         self.bind()?;
         for (from, to) in on_gpu {
-            let (start, bytes) = (self.address(from)?, from.byte_count());
+            let start = self.address(from)?;
+            let bytes = from.byte_count();
             // SAFETY: both are contiguous, with that many bytes.
             let copied = unsafe {
                 result::memcpy_dtod_async(self.address(to)?, start, bytes, self.stream.cu_stream())
@@ -59,12 +60,12 @@ impl Gpu {
             };
             let bytes =
                 &all[layout.start_offset() * from.dtype().size_in_bytes()..][..from.byte_count()];
-            for (number, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+            for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
                 buffers.swap(0, 1);
                 buffers[0].bytes()?[..piece.len()].copy_from_slice(piece);
-                let place = self.address(to)? + (number * PIECE_BYTES) as u64;
+                let target = self.address(to)? + (index * PIECE_BYTES) as u64;
                 // SAFETY: both tensors have the same size.
-                unsafe { self.send(&mut buffers[0], piece.len(), place)? };
+                unsafe { self.send(&mut buffers[0], piece.len(), target)? };
             }
         }
         buffers.into_iter().for_each(|buffer| self.return_pinned(buffer));
@@ -79,7 +80,7 @@ impl Gpu {
 
     pub(crate) fn release_working_memory(&self) -> Result<()> {
         self.forget_graphs()?;
-        lock(&self.products).release_workspaces();
+        lock(&self.gemm_plans).release_workspaces();
         *lock(&self.pinned) = <_>::default();
         self.release_spare_memory()
     }

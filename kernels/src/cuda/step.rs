@@ -3,12 +3,12 @@
 use candle_core::{DType, Result};
 
 use super::Gpu;
-use super::launch::{Kernel, THREADS, covering, precision};
+use super::launch::{Kernel, THREADS, grid_for, precision};
 use super::memory::Address;
 use crate::{Outcome, Step, Stepped, Tensor};
 
 /// The squared error is summed in at most this many parts. It is part of every result.
-const MOST_BLOCKS: usize = 256;
+const MAX_BLOCKS: usize = 256;
 
 #[repr(C)]
 struct StepArguments {
@@ -35,7 +35,7 @@ struct StepArguments {
 }
 
 pub(crate) fn run(gpu: &Gpu, latent: &Tensor, op: Step) -> Result<Stepped> {
-    let blocks = latent.elem_count().div_ceil(8 * THREADS).min(MOST_BLOCKS);
+    let blocks = latent.elem_count().div_ceil(8 * THREADS).min(MAX_BLOCKS);
     let blank = || gpu.empty(latent.dims(), DType::F32);
     let stepped = Stepped {
         next: blank()?,
@@ -80,7 +80,7 @@ pub(crate) fn run(gpu: &Gpu, latent: &Tensor, op: Step) -> Result<Stepped> {
         rounding: precision(op.round_to)?,
     };
     // SAFETY: the struct mirrors the kernel's, and `Kernels::step` checked every shape.
-    unsafe { gpu.launch(Kernel::summing("sampler_step", 1), [blocks, 1, 1], &arguments)? };
+    unsafe { gpu.launch(Kernel::reducing("sampler_step", 1), [blocks, 1, 1], &arguments)? };
     Ok(stepped)
 }
 
@@ -96,6 +96,6 @@ pub(crate) fn noise(gpu: &Gpu, seed: u64, shape: &[usize]) -> Result<Tensor> {
     let count = output.elem_count();
     let arguments = NoiseArguments { output: gpu.address(&output)?, count: count as u64, seed };
     // SAFETY: the struct mirrors the kernel's, which writes `count` values.
-    unsafe { gpu.launch(Kernel::plain("chacha_noise"), covering(count.div_ceil(16)), &arguments)? };
+    unsafe { gpu.launch(Kernel::plain("chacha_noise"), grid_for(count.div_ceil(16)), &arguments)? };
     Ok(output)
 }

@@ -16,8 +16,8 @@ const DEADLINE: Duration = Duration::from_secs(30 * 60);
 pub(super) struct MainStream {
     raw: Arc<CudaStream>,
     capture: Mutex<Option<Capture>>,
-    /// Why nothing that it computes can be trusted any more.
-    pub spoiled: OnceLock<String>,
+    /// Why nothing that the stream computes can be trusted any more.
+    pub poisoned: OnceLock<String>,
 }
 
 struct Capture {
@@ -36,7 +36,7 @@ impl std::ops::Deref for MainStream {
 
 impl MainStream {
     pub fn new(raw: Arc<CudaStream>) -> Self {
-        Self { raw, capture: Mutex::default(), spoiled: OnceLock::new() }
+        Self { raw, capture: Mutex::default(), poisoned: OnceLock::new() }
     }
 
     /// The lane whose graph is being captured.
@@ -44,12 +44,12 @@ impl MainStream {
         lock(&self.capture).as_ref().map(|capture| capture.lane)
     }
 
-    /// Call it before the driver begins a capture.
+    /// Call this before the driver begins a capture.
     pub fn enter_capture(&self, lane: usize) {
         *lock(&self.capture) = Some(Capture { lane, dropped: Vec::new() });
     }
 
-    /// Call it after the driver has ended one.
+    /// Call this after the driver has ended one.
     pub fn leave_capture(&self) {
         let capture = lock(&self.capture).take();
         capture.into_iter().flat_map(|capture| capture.dropped).for_each(|start| self.free(start));
@@ -68,8 +68,8 @@ impl MainStream {
         loop {
             let is_done =
                 event.try_is_complete().map_err(|error| failure("finish its work", error))?;
-            // After the poll, since spoiling the stream is what lets stuck work end.
-            if let Some(why) = self.spoiled.get() {
+            // After the poll, since poisoning the stream is what lets stuck work end.
+            if let Some(why) = self.poisoned.get() {
                 bail!("{why}");
             }
             match start.elapsed() {

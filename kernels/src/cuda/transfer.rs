@@ -10,8 +10,8 @@ use half::bf16;
 
 use super::memory::Address;
 use super::pinned::Pinned;
-use super::{Gpu, arrange};
-use crate::arrange::Conversion;
+use super::{Gpu, copy};
+use crate::copy::Conversion;
 use crate::{Result, Tensor};
 
 /// One piece is read while the last is copied.
@@ -57,7 +57,8 @@ impl Gpu {
             bail!("an upload cannot be part of a graph");
         }
         let tensor = self.empty(shape, T::DTYPE)?;
-        let (address, bytes) = (self.address(&tensor)?, tensor.elem_count() * size_of::<T>());
+        let address = self.address(&tensor)?;
+        let bytes = tensor.elem_count() * size_of::<T>();
         for offset in (0..bytes).step_by(PIECE_BYTES) {
             let length = PIECE_BYTES.min(bytes - offset);
             let mut buffer = self.take_pinned(length)?;
@@ -75,10 +76,11 @@ impl Gpu {
     pub(crate) fn download(self: &Arc<Self>, x: &Tensor) -> Result<Pending> {
         let source = match x.is_contiguous() {
             true => x.clone(),
-            false => arrange::convert(self, x, Conversion::to(x.dtype()))?,
+            false => copy::convert(self, x, Conversion::to(x.dtype()))?,
         };
         let bytes = source.byte_count();
-        let (address, mut buffer) = (self.address(&source)?, self.take_pinned(bytes)?);
+        let address = self.address(&source)?;
+        let mut buffer = self.take_pinned(bytes)?;
         // SAFETY: the source has that many bytes, and `Pending` keeps it until the copy is done.
         unsafe { self.receive(&mut buffer, bytes, address)? };
         Ok(Pending { source, buffer: Some(buffer), gpu: self.clone() })
@@ -131,7 +133,8 @@ pub(crate) struct Pending {
 
 impl Pending {
     pub fn wait(mut self) -> Result<Tensor> {
-        let (dtype, shape) = (self.source.dtype(), self.source.dims());
+        let dtype = self.source.dtype();
+        let shape = self.source.dims();
         let Some(buffer) = &mut self.buffer else { bail!("a download has no buffer") };
         let bytes = &buffer.bytes()?[..self.source.elem_count() * dtype.size_in_bytes()];
         Tensor::from_bytes(bytes, dtype, shape)

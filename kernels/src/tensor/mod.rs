@@ -77,9 +77,9 @@ impl Tensor {
         self.gpu_view().is_some()
     }
 
-    /// A number that only its clones share, while it lives.
+    /// A number that only this tensor's clones share, while it lives.
     pub fn id(&self) -> usize {
-        // Each of them borrows the same layout.
+        // Every clone borrows the same layout.
         std::ptr::from_ref(self.layout()).addr()
     }
 

@@ -57,7 +57,8 @@ impl Tensor {
             bail!("axis {axis} of {self:?} cannot be squeezed");
         }
         let on_gpu = |layout: &Layout| {
-            let (mut dims, mut strides) = (layout.dims().to_vec(), layout.stride().to_vec());
+            let mut dims = layout.dims().to_vec();
+            let mut strides = layout.stride().to_vec();
             dims.remove(axis);
             strides.remove(axis);
             Ok(Layout::new(dims.into(), strides, layout.start_offset()))
@@ -68,7 +69,8 @@ impl Tensor {
     pub fn unsqueeze(&self, axis: usize) -> Result<Self> {
         let axis = axis.to_index_plus_one(self.shape(), "unsqueeze")?;
         let on_gpu = |layout: &Layout| {
-            let (mut dims, mut strides) = (layout.dims().to_vec(), layout.stride().to_vec());
+            let mut dims = layout.dims().to_vec();
+            let mut strides = layout.stride().to_vec();
             dims.insert(axis, 1);
             strides.insert(axis, strides.get(axis).copied().unwrap_or(1));
             Ok(Layout::new(dims.into(), strides, layout.start_offset()))

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use rollflow_kernels::{Draw, Drawn};
+use rollflow_kernels::{SampleRequest, SampledToken};
 
 use super::request::{TextRequest, short_size};
 use super::sequence_group::SequenceGroup;
@@ -156,7 +156,7 @@ fn forward(
     executor: &Executor,
     groups: &[&mut SequenceGroup],
     scheduled: &[SequenceTokens],
-) -> Result<Vec<Vec<Drawn>>> {
+) -> Result<Vec<Vec<SampledToken>>> {
     if scheduled.is_empty() {
         return Ok(Vec::new());
     }
@@ -169,8 +169,9 @@ fn forward(
         batch.chunks.push(group.sequences[id.index].chunk(tokens, &group.policy.lora));
         let wanted = group.draws(id.index, tokens);
         draw_counts.push(wanted.len());
-        let in_batch =
-            |draw: Draw| (Draw { row: first_row + draw.row, ..draw }, &group.policy.lora);
+        let in_batch = |draw: SampleRequest| {
+            (SampleRequest { row: first_row + draw.row, ..draw }, &group.policy.lora)
+        };
         draws.extend(wanted.into_iter().map(in_batch));
         first_row += tokens;
     }
@@ -187,7 +188,7 @@ fn forward(
         let logits = executor
             .logits(&LogitsBatch { hidden: kernels.gather(&hidden, &rows).computed()?, loras })?;
         let renumbered = by_row.iter().enumerate().flat_map(|(row, same_row)| {
-            same_row.iter().map(move |(draw, _)| Draw { row, ..draw.clone() })
+            same_row.iter().map(move |(draw, _)| SampleRequest { row, ..draw.clone() })
         });
         drawn.extend(kernels.sample(&logits, &renumbered.collect::<Vec<_>>()).computed()?);
     }

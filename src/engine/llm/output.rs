@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use rollflow_kernels::Drawn;
+use rollflow_kernels::SampledToken;
 use tokio::sync::Notify;
 
 use crate::checkpoint::LlmTokenizer;
@@ -56,9 +56,9 @@ impl SharedOutput {
 
 #[derive(Clone, Default)]
 pub struct CompletionOutput {
-    pub tokens: Vec<Drawn>,
+    pub tokens: Vec<SampledToken>,
     /// The prompt's tokens after `prompt_start`.
-    pub prompt_logprobs: Vec<Drawn>,
+    pub prompt_logprobs: Vec<SampledToken>,
     pub finish_reason: Option<FinishReason>,
     /// Each weight version, and the index of the first token that it made.
     pub versions: Vec<(String, usize)>,

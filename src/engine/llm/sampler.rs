@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rollflow_kernels::{Adjustment, Choice, Draw};
+use rollflow_kernels::{Adjustment, Choice, SampleRequest};
 
 use crate::request::SamplingParams;
 use crate::samplers::noise::token_uniform;
@@ -10,19 +10,24 @@ use crate::samplers::noise::token_uniform;
 /// How a sample chooses the token at `index` in its completion. It depends only on the sample's seed.
 pub fn choice(params: &SamplingParams, row: usize, index: usize) -> Choice {
     match params.temperature {
-        None => Choice::Likeliest,
+        None => Choice::Greedy,
         Some(_) => {
-            Choice::At(token_uniform(params.fields.sample_seeds()[row], index), params.filter)
+            Choice::Random(token_uniform(params.fields.sample_seeds()[row], index), params.filter)
         }
     }
 }
 
 /// For the token after `ids`, of which the first `prompt_len` are the prompt.
-pub fn draw(params: &SamplingParams, ids: &[u32], prompt_len: usize, choice: Choice) -> Draw {
+pub fn draw(
+    params: &SamplingParams,
+    ids: &[u32],
+    prompt_len: usize,
+    choice: Choice,
+) -> SampleRequest {
     let logprobs = &params.logprobs;
     let in_prompt = ids.len() < prompt_len;
     let temperature = params.temperature.filter(|_| logprobs.prompt_uses_temperature || !in_prompt);
-    Draw {
+    SampleRequest {
         row: 0,
         adjustments: if in_prompt { Vec::new() } else { adjustments(params, ids, prompt_len) }
             .into(),

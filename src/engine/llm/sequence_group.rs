@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rollflow_kernels::{Choice, Draw, Drawn};
+use rollflow_kernels::{Choice, SampleRequest, SampledToken};
 use sha2::{Digest, Sha256};
 
 use super::output::CompletionOutput;
@@ -48,21 +48,21 @@ impl SequenceGroup {
 
     /// What is to be scored or sampled at a sequence's next `count` positions. Each draw's `row` is
     /// its position among those.
-    pub fn draws(&self, index: usize, count: usize) -> Vec<Draw> {
+    pub fn draws(&self, index: usize, count: usize) -> Vec<SampleRequest> {
         let params = &self.request.params;
         let Sequence { rows, ids, prompt_len, unscored, samples_next, num_computed, .. } =
             &self.sequences[index];
         let scored = unscored.start..unscored.end.min(num_computed + count + 1);
-        let score = |position: usize| Draw {
+        let score = |position: usize| SampleRequest {
             row: position - 1 - num_computed,
             ..sampler::draw(params, &ids[..position], *prompt_len, Choice::Given(ids[position]))
         };
-        let mut draws: Vec<Draw> = scored.map(score).collect();
+        let mut draws: Vec<SampleRequest> = scored.map(score).collect();
         if *samples_next && num_computed + count == ids.len() {
             // The samples share the adjustments, which may be a vocabulary long.
-            let next = sampler::draw(params, ids, *prompt_len, Choice::Likeliest);
+            let next = sampler::draw(params, ids, *prompt_len, Choice::Greedy);
             let choice = |row| sampler::choice(params, row, ids.len() - prompt_len);
-            draws.extend(rows.clone().map(|row| Draw {
+            draws.extend(rows.clone().map(|row| SampleRequest {
                 row: count - 1,
                 choice: choice(row),
                 ..next.clone()
@@ -77,7 +77,7 @@ impl SequenceGroup {
         &mut self,
         tokenizer: &LlmTokenizer,
         index: usize,
-        drawn: Vec<Drawn>,
+        drawn: Vec<SampledToken>,
     ) -> Result<()> {
         if drawn.iter().any(|drawn| !drawn.log_prob.is_finite()) {
             let message = "a log-probability came to NaN or infinity";
@@ -151,7 +151,8 @@ impl SequenceGroup {
             return Ok(RequestOutput::default());
         }
         let samples = self.request.output.samples();
-        let scored = |drawn: &Drawn| ScoredToken { token: drawn.token, log_prob: drawn.log_prob };
+        let scored =
+            |drawn: &SampledToken| ScoredToken { token: drawn.token, log_prob: drawn.log_prob };
         let rows: Vec<_> =
             samples.iter().map(|sample| sample.tokens.iter().map(scored).collect()).collect();
         let completion = |sample: &CompletionOutput| {

@@ -71,7 +71,7 @@ pub struct AdaLnLayers {
     vectors: usize,
 }
 
-/// Where one sub-layer's vectors are in that tensor, in units of the hidden size. The gate follows the scale.
+/// The offsets of one sub-layer's vectors in that tensor, in hidden sizes. The gate follows the scale.
 #[derive(Clone, Copy)]
 pub struct AdaLn {
     shift: usize,

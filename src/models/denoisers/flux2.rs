@@ -18,7 +18,7 @@ use crate::weights::Scope;
 /// How far apart the latent and each reference are on the first RoPE axis.
 const REFERENCE_SPACING: usize = 10;
 
-/// Of FLUX.2 only Klein is supported, which has no embedded guidance.
+/// Only FLUX.2 Klein is supported, which has no embedded guidance.
 pub const CLASS: Class = Class {
     name: "Flux2Transformer2DModel",
     base: Some(&Class::DIFFUSERS_MODEL),

@@ -70,7 +70,8 @@ impl Tokens {
         Ok(tokens)
     }
 
-    /// The text stream for these images. Samples with one modulation share rows until [`Self::unshare`].
+    /// The text stream for these images. Samples with one modulation share rows until
+    /// [`Self::unshare`].
     pub(super) fn prompts(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Self> {
         let (unique, indices) = distinct(batch);
         let prompts = || unique.iter().map(|sample| sample.prompt);
@@ -175,7 +176,8 @@ impl Tokens {
         Ok(tokens)
     }
 
-    /// Takes the hidden states back from `joined`, a [concatenation](Self::concat) that starts with `self`.
+    /// Takes the hidden states back from `joined`, a [concatenation](Self::concat) that starts with
+    /// `self`.
     pub(super) fn split_from(&mut self, ctx: ForwardContext, joined: &Self) -> Result<()> {
         let take = |(span, joined_span): (&Span, &Span)| {
             joined.hidden.narrow(0, joined_span.rows.start, span.rows.len())

@@ -245,7 +245,8 @@ impl Denoiser for Wan {
     /// Each block's vectors, then the head's two, then the embedded time itself.
     fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
         batched(ctx, batch, |ctx, condition| {
-            // As in diffusers, the embedded time is rounded, and its sums with `scale_shift_table` are not.
+            // As in diffusers, the embedded time is rounded, and its sums with `scale_shift_table`
+            // are not.
             let kernels = ctx.kernels;
             let time = kernels.activations(&self.time_embedder.forward(ctx, condition.time)?)?;
             let shared =

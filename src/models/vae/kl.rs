@@ -230,7 +230,8 @@ impl Autoencoder for AutoencoderKl {
         self.latent_norm(ctx)?.normalize(&raw.permute((0, 2, 4, 1, 3))?.flatten_to(2)?)
     }
 
-    /// Three full-size activations and one Winograd-transformed filter in f32, or on a GPU four in bf16.
+    /// Three full-size activations and one Winograd-transformed filter in f32, or on a GPU four in
+    /// bf16.
     fn working_bytes(&self, pixels: f64, _: usize, on_gpu: bool) -> f64 {
         let block_channels = self.config.decoder_channels();
         let [finest, widest] = [2, block_channels.len()]

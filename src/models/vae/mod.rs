@@ -8,7 +8,7 @@ use rollflow_kernels::Tensor;
 
 use crate::layers::ForwardContext;
 
-/// Decoded frames. Each is `[height, width, 3]`, near ±1 but not clamped, and is computed when it is asked for.
+/// Lazily decoded frames. Each is `[height, width, 3]`, near ±1 but not clamped.
 pub type Frames<'a> = Box<dyn Iterator<Item = Result<Tensor>> + 'a>;
 
 /// Latents are the denoiser's: normalised, channels first, and on the host.

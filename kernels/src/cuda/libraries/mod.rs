@@ -26,7 +26,7 @@ impl fmt::Display for Version {
 /// The major versions of CUDA whose libraries we call, newest first.
 const CUDA_MAJORS: [u32; 2] = [13, 12];
 
-/// Those that are looked for only to explain why they do not serve.
+/// Versions that are looked for only to explain why they cannot be used.
 const NEARBY_MAJORS: [u32; 3] = [14, 13, 11];
 
 /// Declares a table of a library's functions, each under its C name.
@@ -119,7 +119,7 @@ pub(super) fn load_toolkit_library<T>(
         refusals.extend(copies(&others).next().map(|(path, _)| {
             format!("{} is the wrong major version for a driver of CUDA {driver}", path.display())
         }));
-        // Both at once, so that one line mends a host that has neither.
+        // Both at once, so that one command fixes a host that has neither.
         let packages = match driver.major {
             12 => r#""nvidia-cublas-cu12>=12.8" "nvidia-cuda-nvrtc-cu12>=12.8""#,
             _ => r#""nvidia-cublas==13.*" "nvidia-cuda-nvrtc==13.*""#,

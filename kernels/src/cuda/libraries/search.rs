@@ -28,7 +28,7 @@ fn listed(variable: &str) -> impl Iterator<Item = PathBuf> + use<> {
     env::split_paths(&list).filter(|path| path.is_absolute()).collect::<Vec<_>>().into_iter()
 }
 
-/// Those of the Python that this program was installed into, and then of the user's other ones.
+/// The `site-packages` of the Python that this program was installed into, then of the user's others.
 fn site_packages() -> Vec<PathBuf> {
     let program_folder = env::current_exe().ok().and_then(|path| Some(path.parent()?.to_owned()));
     let prefix_of = |bin: PathBuf| Some(bin.parent()?.to_owned());

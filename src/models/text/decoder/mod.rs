@@ -202,7 +202,7 @@ impl QkProjection {
         if let Some(norm) = &self.norm {
             x = norm.per_head(ctx, &x, self.heads, None)?;
         }
-        ctx.kernels.rotate_halves(&x, cos_sin)
+        ctx.kernels.rope_neox(&x, cos_sin)
     }
 }
 
@@ -211,7 +211,7 @@ impl DecoderLayer {
         let Config { hidden_size, num_attention_heads: heads, rms_norm_eps: eps, .. } = *config;
         let head_dim = config.head_dim();
         let q_dim = heads * head_dim;
-        let key_heads = config.num_kv_heads();
+        let kv_heads = config.num_kv_heads();
         let attention = scope.at("self_attn");
         let has_bias = config.has_qkv_bias();
         let linear = |name, heads| {
@@ -227,12 +227,12 @@ impl DecoderLayer {
         Self {
             input_layernorm: norm("input_layernorm"),
             q_proj: projection("q_proj", "q_norm", heads),
-            k_proj: projection("k_proj", "k_norm", key_heads),
-            v_proj: linear("v_proj", key_heads),
+            k_proj: projection("k_proj", "k_norm", kv_heads),
+            v_proj: linear("v_proj", kv_heads),
             o_proj: Linear::maybe_biased(config.attention_bias, o_scope, q_dim, hidden_size),
             attention: CausalAttention {
                 layer: index,
-                op: Attention { key_heads, ..Attention::new(heads, head_dim) },
+                op: Attention { kv_heads, ..Attention::new(heads, head_dim) },
             },
             post_attention_layernorm: norm("post_attention_layernorm"),
             mlp: Mlp::new(&scope.at("mlp"), config, index),

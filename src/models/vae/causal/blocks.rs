@@ -169,12 +169,8 @@ impl MidBlock {
         let x = per_pixel(&self.resnets[0].forward(ctx, x, &mut cache[0])?, |pixels| {
             let (rows, channels) = pixels.dims2()?;
             let parts = self.qkv.forward(ctx, &self.norm.forward(ctx, pixels)?)?.chunk(3, 1)?;
-            let stream = Stream {
-                query: Some(&parts[0]),
-                key: &parts[1],
-                value: &parts[2],
-                spans: &[Span::from(0..rows)],
-            };
+            let spans = [Span::from(0..rows)];
+            let stream = Stream::new([&parts[0], &parts[1], &parts[2]], &spans);
             let attended = ctx.local_attention(&[stream], Attention::new(1, channels))?;
             self.out.forward_add(ctx, &attended[0], Rows::each(pixels), None)
         })?;

@@ -129,7 +129,8 @@ impl DownBlock {
             .map(Some)
     }
 
-    /// `AvgDown3D`: moves each cell of pixels and frames into channels, and averages groups of channels.
+    /// `AvgDown3D`: moves each cell of pixels and frames into channels, and averages groups of
+    /// channels.
     fn avg_down(&self, ctx: ForwardContext, frames: &[&Tensor], like: &Tensor) -> Result<Tensor> {
         let (height, width, channels) = like.dims3()?;
         let count = 1 + usize::from(self.time_conv.is_some());
@@ -207,7 +208,7 @@ impl UpBlock {
     }
 }
 
-/// `DupUp3D`: repeats channels until they fill a cell of `count` frames of 2×2 pixels, and returns one frame.
+/// `DupUp3D`: repeats channels to fill a cell of `count` frames of 2×2 pixels. Returns one frame.
 fn dup_up(
     ctx: ForwardContext,
     x: &Tensor,

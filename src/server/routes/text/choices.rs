@@ -1,6 +1,6 @@
 //! OpenAI's shapes of reply for text.
 
-use rollflow_kernels::Drawn;
+use rollflow_kernels::SampledToken;
 use serde_json::{Map, Value, json};
 
 use super::call::{ReplyFormat, SampleUpdate, Usage};
@@ -106,10 +106,14 @@ impl Choices {
         Ok(text + "}")
     }
 
-    fn completion_log_probs(&self, update: &SampleUpdate, unsent: &[Drawn]) -> Result<Value> {
+    fn completion_log_probs(
+        &self,
+        update: &SampleUpdate,
+        unsent: &[SampledToken],
+    ) -> Result<Value> {
         let tokenizer = &update.language.tokenizer;
         let name = |token: u32| tokenizer.decode(&[token], false);
-        let top = |drawn: &Drawn| {
+        let top = |drawn: &SampledToken| {
             let entry = |&(token, log_prob): &(u32, f32)| {
                 Ok((name(token)?, json!(log_prob.max(IMPOSSIBLE))))
             };
@@ -150,7 +154,11 @@ fn prompt_text(update: &SampleUpdate) -> Result<String> {
 }
 
 /// A token at a time, since as a tree each byte of each token would take 72 bytes.
-fn write_chat_log_probs(update: &SampleUpdate, unsent: &[Drawn], text: &mut String) -> Result<()> {
+fn write_chat_log_probs(
+    update: &SampleUpdate,
+    unsent: &[SampledToken],
+    text: &mut String,
+) -> Result<()> {
     let entry = |&(token, log_prob): &(u32, f32)| {
         let bytes = update.language.tokenizer.bytes(token)?;
         let token = String::from_utf8_lossy(&bytes);

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use axum::response::Response;
-use rollflow_kernels::Drawn;
+use rollflow_kernels::SampledToken;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -232,7 +232,7 @@ impl GenerateFormat {
         update: &SampleUpdate,
         side: &str,
         first: Option<u32>,
-        scored: &[Drawn],
+        scored: &[SampledToken],
         meta: &mut Value,
     ) -> Result<()> {
         let LogprobParams { top_count, token_ids, .. } = &update.request.params.logprobs;
@@ -240,11 +240,12 @@ impl GenerateFormat {
             let text = self.names_tokens.then(|| update.language.tokenizer.decode(&[token], false));
             Ok(json!([log_prob, token, text.transpose()?]))
         };
-        let mut list =
-            |name: &str, unscored: Option<Value>, entry: &dyn Fn(&Drawn) -> Result<Value>| {
-                let entries = unscored.map(Ok).into_iter().chain(scored.iter().map(entry));
-                entries.collect::<Result<Value>>().map(|list| meta[format!("{side}_{name}")] = list)
-            };
+        let mut list = |name: &str,
+                        unscored: Option<Value>,
+                        entry: &dyn Fn(&SampledToken) -> Result<Value>| {
+            let entries = unscored.map(Ok).into_iter().chain(scored.iter().map(entry));
+            entries.collect::<Result<Value>>().map(|list| meta[format!("{side}_{name}")] = list)
+        };
         list("token_logprobs", first.map(|token| triple(token, None)).transpose()?, &|drawn| {
             triple(drawn.token, Some(drawn.log_prob))
         })?;

@@ -1,10 +1,9 @@
-//! Copying, joining and looking up. Models use these rather than candle's own, which on a GPU
-//! would upload their strides at every call and so could not be part of a graph.
+//! Copies, concatenation and embedding lookups. Models use these rather than candle's own, which on
+//! a GPU would upload their strides at every call and so could not be part of a graph.
 
 use candle_core::{DType, Result, bail};
 
-use crate::{Kernels, Matrix};
-use crate::{Tensor, cuda};
+use crate::{Kernels, Matrix, Tensor, cuda};
 
 /// `x·scale + shift`, rounded to `rounding` and stored as `output`.
 #[derive(Clone, Copy)]
@@ -40,7 +39,7 @@ impl Kernels {
 
     fn convert(&self, x: &Tensor, op: Conversion) -> Result<Tensor> {
         match self {
-            Self::Cuda(gpu) => cuda::arrange::convert(gpu, &gpu.resident(x)?, op),
+            Self::Cuda(gpu) => cuda::copy::convert(gpu, &gpu.resident(x)?, op),
             _ => {
                 let mut x = crate::cpu::elementwise::contiguous(&x.to_dtype(DType::F32)?)?;
                 if (op.scale, op.shift) != (1.0, 0.0) {
@@ -58,7 +57,7 @@ impl Kernels {
         gpu.clear(&zeros).map(|()| zeros)
     }
 
-    /// Joins matrices along `axis`. The result is contiguous.
+    /// Concatenates matrices along `axis`. The result is contiguous.
     pub fn concat(&self, parts: &[impl AsRef<Tensor>], axis: usize) -> Result<Tensor> {
         let parts: Vec<&Tensor> = parts.iter().map(AsRef::as_ref).collect();
         let fits = |part: &&Tensor| {
@@ -68,7 +67,7 @@ impl Kernels {
             bail!("{} tensors cannot be joined along axis {axis}", parts.len());
         }
         match self {
-            Self::Cuda(gpu) => cuda::arrange::concat(gpu, &parts, axis),
+            Self::Cuda(gpu) => cuda::copy::concat(gpu, &parts, axis),
             Self::Fast(_) => crate::cpu::elementwise::concat(&parts, axis),
             Self::Reference => Tensor::cat(&parts, axis)?.contiguous(),
         }
@@ -83,18 +82,18 @@ impl Kernels {
         let index = Tensor::vector(rows.iter().copied())?;
         match self {
             Self::Cuda(gpu) if table.is_on_gpu() => {
-                cuda::arrange::gather(gpu, table, &gpu.upload(&index)?)
+                cuda::copy::gather(gpu, table, &gpu.upload(&index)?)
             }
             _ => self.upload(&table.map_host(|table| table.index_select(index.host()?, 0))?),
         }
     }
 
-    /// The same for a table that is also a linear layer's weight.
+    /// Like `gather`, for an embedding that is also a linear layer's weight.
     pub fn gather_packed(&self, table: &Matrix, rows: &[u32]) -> Result<Tensor> {
         if self.is_gpu() {
             self.gather(table.plain()?, rows)
         } else {
-            self.activations(&table.some_rows(rows)?)
+            self.activations(&table.gather_rows(rows)?)
         }
     }
 
@@ -115,7 +114,7 @@ impl Kernels {
             ]),
             Self::Cuda(gpu) => {
                 let residual = Some(crate::Rows::each(other));
-                cuda::elementwise::Tail { residual, ..Default::default() }.applied_to(gpu, x)
+                cuda::elementwise::Elementwise { residual, ..Default::default() }.run(gpu, x)
             }
             _ => x.map_host(|x| x + other.host()?),
         }

@@ -1,19 +1,19 @@
-//! Launches `arrange.cu`.
+//! Launches `copy.cu`.
 
 use candle_core::{D, DType, Result, bail};
 
 use super::Gpu;
-use super::launch::{Kernel, RawRows, covering, int, precision};
+use super::launch::{Kernel, RawRows, grid_for, precision, to_i32};
 use super::memory::Address;
 use crate::Tensor;
-use crate::arrange::Conversion;
+use crate::copy::Conversion;
 
-const MOST_AXES: usize = 6;
+const MAX_AXES: usize = 6;
 
 #[repr(C)]
 struct View {
     start: Address,
-    strides: [u64; MOST_AXES],
+    strides: [u64; MAX_AXES],
     element_bytes: u64,
 }
 
@@ -21,7 +21,7 @@ struct View {
 struct CopyArguments {
     from: View,
     to: View,
-    sizes: [u64; MOST_AXES],
+    sizes: [u64; MAX_AXES],
     run: u64,
     axes: i32,
     rounding: i32,
@@ -43,7 +43,8 @@ struct GatherArguments {
 fn merged_axes(from: &Tensor, to: &Tensor) -> Vec<[usize; 3]> {
     let mut axes = vec![[1, 1, 1]];
     for axis in (0..from.rank()).rev().filter(|&axis| from.dims()[axis] != 1) {
-        let (size, strides) = (from.dims()[axis], [from.stride()[axis], to.stride()[axis]]);
+        let size = from.dims()[axis];
+        let strides = [from.stride()[axis], to.stride()[axis]];
         match axes.last_mut() {
             Some([inner, from, to]) if strides == [*inner * *from, *inner * *to] => *inner *= size,
             _ => axes.push([size, strides[0], strides[1]]),
@@ -55,16 +56,18 @@ fn merged_axes(from: &Tensor, to: &Tensor) -> Vec<[usize; 3]> {
 /// Writes any view into another of the same shape, which nothing else may be using.
 pub(crate) fn copy(gpu: &Gpu, from: &Tensor, to: &Tensor, op: Conversion) -> Result<()> {
     let axes = merged_axes(from, to);
-    let (run, outer) = (axes[0][0], &axes[1..]);
-    if from.dims() != to.dims() || outer.len() > MOST_AXES {
+    let run = axes[0][0];
+    let outer = &axes[1..];
+    if from.dims() != to.dims() || outer.len() > MAX_AXES {
         bail!("{:?} cannot be copied to {:?}", from.layout(), to.layout());
     }
-    let field =
-        |at: usize| std::array::from_fn(|axis| outer.get(axis).map_or(0, |own| own[at] as u64));
-    let view = |x: &Tensor, at| match x.dtype() {
+    let field = |column: usize| {
+        std::array::from_fn(|axis| outer.get(axis).map_or(0, |values| values[column] as u64))
+    };
+    let view = |x: &Tensor, column| match x.dtype() {
         DType::BF16 | DType::F32 => Ok(View {
             start: gpu.address(x)?,
-            strides: field(at),
+            strides: field(column),
             element_bytes: x.dtype().size_in_bytes() as u64,
         }),
         other => bail!("{other:?} cannot be converted on a GPU"),
@@ -79,7 +82,7 @@ pub(crate) fn copy(gpu: &Gpu, from: &Tensor, to: &Tensor, op: Conversion) -> Res
         scale: op.scale,
         shift: op.shift,
     };
-    let grid = covering(outer.iter().map(|axis| axis[0]).product::<usize>() * run.div_ceil(8));
+    let grid = grid_for(outer.iter().map(|axis| axis[0]).product::<usize>() * run.div_ceil(8));
     // SAFETY: the struct mirrors the kernel's, which keeps to the two views.
     unsafe { gpu.launch(Kernel::plain("copy_view"), grid, &arguments) }
 }
@@ -116,26 +119,28 @@ pub(crate) fn concat(gpu: &Gpu, parts: &[&Tensor], axis: usize) -> Result<Tensor
     }
     let mut shape = parts[0].dims().to_vec();
     shape[axis] = parts.iter().map(|part| part.dims()[axis]).sum();
-    let (output, mut first) = (gpu.empty(&shape, parts[0].dtype())?, 0);
+    let output = gpu.empty(&shape, parts[0].dtype())?;
+    let mut first = 0;
     for part in parts {
-        let place = output.narrow(axis, first, part.dims()[axis])?;
-        copy(gpu, part, &place, Conversion::to(output.dtype()))?;
+        let target = output.narrow(axis, first, part.dims()[axis])?;
+        copy(gpu, part, &target, Conversion::to(output.dtype()))?;
         first += part.dims()[axis];
     }
     Ok(output)
 }
 
 pub(crate) fn gather(gpu: &Gpu, table: &Tensor, index: &Tensor) -> Result<Tensor> {
-    let (rows, width) = (index.elem_count(), table.dim(1)?);
+    let rows = index.elem_count();
+    let width = table.dim(1)?;
     let output = gpu.empty(&[rows, width], DType::BF16)?;
     let arguments = GatherArguments {
         table: gpu.rows(table)?,
         output: gpu.rows(&output)?,
         index: gpu.dense(index, DType::U32)?,
-        rows: int(rows)?,
-        width: int(width)?,
+        rows: to_i32(rows)?,
+        width: to_i32(width)?,
     };
-    let grid = covering(rows * width.div_ceil(8));
+    let grid = grid_for(rows * width.div_ceil(8));
     // SAFETY: the struct mirrors the kernel's, and `Kernels::gather` checked every index.
     unsafe { gpu.launch(Kernel::plain("gather_rows"), grid, &arguments)? };
     Ok(output)

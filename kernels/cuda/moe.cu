@@ -1,12 +1,11 @@
-// Routing rows to experts, and adding up what those return. `product.cu` runs the experts
-// themselves. A row's choices are numbered row · chosen and on, in the order of their experts'
-// numbers.
+// Mixture of experts: routing rows, and combining the experts' outputs. `gemm.cu` runs the experts.
+// A row's choices are numbered from row · top_k, in order of expert.
 
 #include "values.cuh"
 
-struct ExpertArguments {
+struct MoeArguments {
     // [rows, experts].
-    const float* scores;
+    const float* router_logits;
     // [rows, experts]: the number of that choice, or NOT_CHOSEN.
     u32* choices;
     // By choice.
@@ -15,44 +14,45 @@ struct ExpertArguments {
     u32 *counts, *lists;
     // `results` has a row for each choice.
     Rows results, residual, output;
-    int rows, experts, chosen, width;
-    int renormalises;
+    int rows, experts, top_k, width;
+    int renormalize;
 };
 
 constexpr u32 NOT_CHOSEN = ~0u;
 
 // A block takes a row. NaN ranks highest, so that a row always has its choices and shows its fault.
-KERNEL(route_rows, ExpertArguments, THREADS) {
+KERNEL(moe_route, MoeArguments, THREADS) {
     const i64 row = blockIdx.x;
-    const float* scores = a.scores + row * a.experts;
-    const auto ranked = [&](int at) { return scores[at] == scores[at] ? scores[at] : INFINITY; };
-    float* shares = shared_memory<float>();
+    const float* logits = a.router_logits + row * a.experts;
+    const auto ranked = [&](int at) { return logits[at] == logits[at] ? logits[at] : INFINITY; };
+    float* probs = shared_memory<float>();
     u32* is_chosen = shared_memory<u32>() + a.experts;
-    for (int own = threadIdx.x; own < a.experts; own += THREADS) {
+    for (int expert = threadIdx.x; expert < a.experts; expert += THREADS) {
         int better = 0;
-        float peak = -INFINITY;
+        float max_logit = -INFINITY;
         for (int other = 0; other < a.experts; other++) {
-            better += ranked(other) > ranked(own) || (ranked(other) == ranked(own) && other < own);
-            peak = fmaxf(peak, scores[other]);
+            better +=
+                ranked(other) > ranked(expert) || (ranked(other) == ranked(expert) && other < expert);
+            max_logit = fmaxf(max_logit, logits[other]);
         }
-        is_chosen[own] = better < a.chosen;
-        shares[own] = expf(scores[own] - peak);
+        is_chosen[expert] = better < a.top_k;
+        probs[expert] = expf(logits[expert] - max_logit);
     }
     __syncthreads();
-    for (int own = threadIdx.x; own < a.experts; own += THREADS) {
-        u32 choice = row * a.chosen;
+    for (int expert = threadIdx.x; expert < a.experts; expert += THREADS) {
+        u32 choice = row * a.top_k;
         float total = 0;
-        for (int other = 0; is_chosen[own] && other < a.experts; other++) {
-            choice += other < own && is_chosen[other];
-            if (is_chosen[other] || !a.renormalises) total += shares[other];
+        for (int other = 0; is_chosen[expert] && other < a.experts; other++) {
+            choice += other < expert && is_chosen[other];
+            if (is_chosen[other] || !a.renormalize) total += probs[other];
         }
-        a.choices[row * a.experts + own] = is_chosen[own] ? choice : NOT_CHOSEN;
-        if (is_chosen[own]) a.weights[choice] = __fdividef(shares[own], total);
+        a.choices[row * a.experts + expert] = is_chosen[expert] ? choice : NOT_CHOSEN;
+        if (is_chosen[expert]) a.weights[choice] = __fdividef(probs[expert], total);
     }
 }
 
 // A block takes an expert, and each thread a run of the rows.
-KERNEL(list_choices, ExpertArguments, THREADS) {
+KERNEL(moe_group, MoeArguments, THREADS) {
     const int run = (a.rows + THREADS - 1) / THREADS, first = threadIdx.x * run;
     const int end = first + run < a.rows ? first + run : a.rows;
     const auto choice = [&](i64 row) { return a.choices[row * a.experts + blockIdx.x]; };
@@ -67,11 +67,11 @@ KERNEL(list_choices, ExpertArguments, THREADS) {
     if (threadIdx.x == THREADS - 1) a.counts[blockIdx.x] = at;
 }
 
-KERNEL(add_experts, ExpertArguments, THREADS) {
-    const Place at(a.width);
+KERNEL(moe_combine, MoeArguments, THREADS) {
+    const GridIndex at(a.width);
     if (at.row >= a.rows) return;
-    Eight y = {};
-    for (i64 choice = at.row * a.chosen; choice < (at.row + 1) * a.chosen; choice++) {
+    Vec8 y = {};
+    for (i64 choice = at.row * a.top_k; choice < (at.row + 1) * a.top_k; choice++) {
         const float weight = a.weights[choice];
         combine(y, load(a.results[choice] + at.column, at.count),
                 [&](float sum, float result) { return fmaf(weight, result, sum); });

@@ -6,7 +6,7 @@ use candle_core::{DType, Layout, Result, bail};
 use cudarc::driver::sys;
 
 use super::cublas::ALIGNMENT;
-use super::launch::{Kernel, covering, precision};
+use super::launch::{Kernel, grid_for, precision};
 use super::memory::Address;
 use super::transfer::PIECE_BYTES;
 use super::{Allocation, CONTEXT, Gpu, lock};
@@ -40,13 +40,14 @@ pub(crate) fn word_sums(gpu: &Gpu, x: &Tensor) -> Result<Tensor> {
         count: count as u64,
     };
     // SAFETY: the struct mirrors the kernel's, and there is a sum for each block.
-    unsafe { gpu.launch(Kernel::summing("word_sums", 1), [sums.elem_count(), 1, 1], &arguments)? };
+    unsafe { gpu.launch(Kernel::reducing("word_sums", 1), [sums.elem_count(), 1, 1], &arguments)? };
     Ok(sums)
 }
 
 impl Gpu {
     pub(crate) fn read_shared(&self, range: &SharedRange) -> Result<Vec<u8>> {
-        let (mapping, bytes) = (Mapping::open(self, range)?, &range.bytes);
+        let mapping = Mapping::open(self, range)?;
+        let bytes = &range.bytes;
         // Declared after the mapping, so that a copy under way ends before that is closed.
         let mut buffer = self.take_pinned(bytes.len().min(PIECE_BYTES))?;
         let mut read = Vec::with_capacity(bytes.len());
@@ -73,12 +74,14 @@ impl Gpu {
         let faults = self.empty(&[imports.len(), 2], DType::U32)?;
         self.clear(&faults)?;
 
-        let (mut tensors, mut end) = (Vec::new(), 0);
-        for (number, import) in imports.iter().enumerate() {
+        let mut tensors = Vec::new();
+        let mut end = 0;
+        for (index, import) in imports.iter().enumerate() {
             let Import { offset, stored, dtype, ref shape } = *import;
             let layout = Layout::contiguous_with_offset(&shape[..], end / dtype.size_in_bytes());
             let tensor = Tensor::from(GpuView { allocation: allocation.clone(), dtype, layout });
-            let (count, first) = (tensor.elem_count(), range.bytes.start + offset);
+            let count = tensor.elem_count();
+            let first = range.bytes.start + offset;
             if !import.is_aligned(range) || first + count * stored.size_in_bytes() > range.bytes.end
             {
                 bail!("a tensor is misaligned, or outside the bucket");
@@ -86,19 +89,14 @@ impl Gpu {
             let arguments = ImportArguments {
                 from: mapping.start + first as u64,
                 to: self.address(&tensor)?,
-                faults: self.address(&faults.get(number)?)?,
+                faults: self.address(&faults.get(index)?)?,
                 count: count as u64,
                 stored: precision(stored)?,
                 resident: precision(dtype)?,
             };
+            let grid = grid_for(count.div_ceil(8));
             // SAFETY: the struct mirrors the kernel's, and both ends have that many values.
-            unsafe {
-                self.launch(
-                    Kernel::plain("import_weights"),
-                    covering(count.div_ceil(8)),
-                    &arguments,
-                )?
-            };
+            unsafe { self.launch(Kernel::plain("import_weights"), grid, &arguments)? };
             tensors.push(tensor);
             end += padded_bytes(import);
         }

@@ -1,19 +1,19 @@
-// Copies between views and from other processes, and lookups in tables.
+// Copies between views and from other processes, and embedding lookups.
 
 #include "values.cuh"
 
-constexpr int MOST_AXES = 6;
+constexpr int MAX_AXES = 6;
 
 struct View {
     char* start;
-    i64 strides[MOST_AXES];
+    i64 strides[MAX_AXES];
     i64 element_bytes;
 };
 
 struct CopyArguments {
     View from, to;
     // The outer axes, fastest first. Beneath them lies a run that is contiguous in both views.
-    i64 sizes[MOST_AXES];
+    i64 sizes[MAX_AXES];
     i64 run;
     int axes;
     Precision rounding;
@@ -24,7 +24,7 @@ KERNEL(copy_view, CopyArguments, THREADS) {
     const i64 per_run = (a.run + 7) / 8;
     const i64 first = grid_thread() % per_run * 8, count = a.run - first;
     i64 rest = grid_thread() / per_run, from = first, to = first;
-    UNROLLED (int axis = 0; axis < MOST_AXES; axis++) {
+    UNROLLED (int axis = 0; axis < MAX_AXES; axis++) {
         if (axis < a.axes) {
             from += rest % a.sizes[axis] * a.from.strides[axis];
             to += rest % a.sizes[axis] * a.to.strides[axis];
@@ -33,7 +33,7 @@ KERNEL(copy_view, CopyArguments, THREADS) {
     }
     if (rest > 0) return;
 
-    Eight x = a.from.element_bytes == 4 ? load(reinterpret_cast<float*>(a.from.start) + from, count)
+    Vec8 x = a.from.element_bytes == 4 ? load(reinterpret_cast<float*>(a.from.start) + from, count)
                                         : load(reinterpret_cast<bf16*>(a.from.start) + from, count);
     UNROLLED (int i = 0; i < 8; i++) x[i] = round_to(a.rounding, x[i] * a.scale + a.shift);
     if (a.to.element_bytes == 4) {
@@ -50,9 +50,9 @@ struct GatherArguments {
 };
 
 KERNEL(gather_rows, GatherArguments, THREADS) {
-    const Place at(a.width);
+    const GridIndex at(a.width);
     if (at.row >= a.rows) return;
-    const Eight x = load(a.table[a.index[at.row]] + at.column, at.count);
+    const Vec8 x = load(a.table[a.index[at.row]] + at.column, at.count);
     store(a.output[at.row] + at.column, at.count, x);
 }
 
@@ -71,7 +71,7 @@ DEVICE bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000
 KERNEL(import_weights, ImportArguments, THREADS) {
     const i64 first = 8 * grid_thread(), count = a.count - first;
     if (count <= 0) return;
-    Eight x = a.stored == F32 ? load(static_cast<const float*>(a.from) + first, count)
+    Vec8 x = a.stored == F32 ? load(static_cast<const float*>(a.from) + first, count)
                               : load(static_cast<const bf16*>(a.from) + first, count);
     UNROLLED (int i = 0; i < 8; i++) {
         if (a.stored == F16) x[i] = widen_f16(__float_as_uint(x[i]) >> 16);
@@ -98,6 +98,6 @@ KERNEL(word_sums, WordSumsArguments, THREADS) {
     i64 sum = 0;
     for (int place = threadIdx.x; place < RUN_WORDS && start + place < a.count; place += THREADS)
         sum += a.words[start + place] * (2 * place + 1);
-    const double total = block_sum(shared_memory<double>(), sum);
+    const double total = block_reduce_sum(shared_memory<double>(), sum);
     if (threadIdx.x == 0) a.sums[blockIdx.x] = total;
 }

@@ -1,0 +1,139 @@
+//! Launches `moe.cu`, and between its kernels the experts' grouped GEMMs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Result, bail};
+
+use super::gemm::{Operands, vec_aligned};
+use super::launch::{Kernel, RawRows, grid_for, to_i32};
+use super::memory::Address;
+use super::{Gpu, copy};
+use crate::{Activation, Expert, FusedMoe, Matrix, MoeShard, Tensor};
+
+/// `moe_route` keeps two words of shared memory for each expert, and has room for this many.
+const MAX_EXPERTS: usize = 1024;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Arguments {
+    router_logits: Address,
+    choices: Address,
+    weights: Address,
+    counts: Address,
+    lists: Address,
+    results: RawRows,
+    residual: RawRows,
+    output: RawRows,
+    rows: i32,
+    experts: i32,
+    top_k: i32,
+    width: i32,
+    renormalize: i32,
+}
+
+pub(crate) fn run<'a>(gpu: &Arc<Gpu>, x: &Tensor, op: FusedMoe<'a>) -> Result<Tensor> {
+    let (rows, width) = x.dims2()?;
+    let experts = op.router_logits.dim(1)?;
+    if experts > MAX_EXPERTS {
+        bail!("a GPU routes among at most {MAX_EXPERTS} experts");
+    }
+    let slots = rows * op.top_k;
+    let Expert { up, down, .. } = op.experts[0];
+    let words = |count| gpu.empty(&[count], DType::U32);
+    let choices = words(rows * experts)?;
+    let weights = words(slots)?;
+    let counts = words(experts)?;
+    let lists = words(experts * rows)?;
+    let matrix = |rows, width| gpu.empty(&[rows, width], DType::BF16);
+    let mut ups = matrix(slots, up.outputs())?;
+    let mut results = matrix(slots, down.outputs())?;
+    let output = matrix(rows, width)?;
+    let arguments = Arguments {
+        router_logits: gpu.dense(op.router_logits, DType::F32)?,
+        choices: gpu.address(&choices)?,
+        weights: gpu.address(&weights)?,
+        counts: gpu.address(&counts)?,
+        lists: gpu.address(&lists)?,
+        results: RawRows::default(),
+        residual: gpu.rows(op.residual)?,
+        output: gpu.rows(&output)?,
+        rows: to_i32(rows)?,
+        experts: to_i32(experts)?,
+        top_k: to_i32(op.top_k)?,
+        width: to_i32(width)?,
+        renormalize: op.renormalize.into(),
+    };
+    let grouped = |x: &Tensor,
+                   rows_per_input,
+                   output: &Tensor,
+                   gate: Option<RawRows>,
+                   weight: fn(&Expert<'a>) -> &'a Matrix| {
+        let x = vec_aligned(gpu, x)?;
+        let operands = Operands {
+            output: gpu.rows(output)?,
+            gate: gate.unwrap_or_default().into(),
+            counts: arguments.counts + (4 * op.local().start) as u64,
+            lists: arguments.lists + (4 * op.local().start * rows) as u64,
+            rows: arguments.rows,
+            rows_per_input,
+            ..Operands::new(gpu, &x, gate.map(|_| Activation::Silu))?
+        };
+        let weights: Vec<_> = op.experts.iter().map(weight).collect();
+        // SAFETY: the lists hold choices, for which the output and the gate each have a row.
+        unsafe { operands.queue(gpu, &weights, slots.div_ceil(experts)) }
+    };
+    // SAFETY: the struct mirrors the kernels', and every shape has been checked.
+    let launch = |kernel, grid, arguments| unsafe { gpu.launch(kernel, grid, &arguments) };
+    launch(Kernel::reducing("moe_route", 4), [rows, 1, 1], arguments)?;
+    launch(Kernel::reducing("moe_group", 1), [experts, 1, 1], arguments)?;
+    grouped(x, arguments.top_k, &ups, None, |expert| expert.up)?;
+    grouped(x, arguments.top_k, &ups, Some(gpu.rows(&ups)?), |expert| expert.gate)?;
+    if let Some(shard) = op.shard {
+        ups = expect_shape((shard.gather_columns)(&ups)?, [slots, down.inputs()])?;
+    }
+    grouped(&ups, 1, &results, None, |expert| expert.down)?;
+    if let Some(shard) = op.shard {
+        let gathered = all_gather(gpu, &results, &choices, op.local(), shard, experts)?;
+        results = expect_shape(gathered, [slots, width])?;
+    }
+    let arguments = Arguments { results: gpu.rows(&results)?, ..arguments };
+    launch(Kernel::plain("moe_combine"), grid_for(rows * width.div_ceil(8)), arguments)?;
+    Ok(output)
+}
+
+fn expect_shape(x: Tensor, shape: [usize; 2]) -> Result<Tensor> {
+    if x.dims() != shape {
+        bail!("the ranks' experts gave {:?}, not {shape:?}", x.dims());
+    }
+    Ok(x)
+}
+
+/// Every choice's result, given the results of this rank's experts. Only written rows are sent,
+/// so the host waits here to learn which those are.
+fn all_gather(
+    gpu: &Arc<Gpu>,
+    results: &Tensor,
+    choices: &Tensor,
+    local: Range<usize>,
+    shard: MoeShard,
+    experts: usize,
+) -> Result<Tensor> {
+    const NOT_CHOSEN: u32 = u32::MAX;
+    if local.len() == experts {
+        return (shard.gather_columns)(results);
+    }
+    let choices = gpu.download(choices)?.wait()?.to_vec1::<u32>()?;
+    let by_expert = |indices: Range<usize>| {
+        let all_choices = indices.flat_map(|expert| choices.iter().skip(expert).step_by(experts));
+        all_choices.copied().filter(|&choice| choice != NOT_CHOSEN)
+    };
+    let rows =
+        |x: &Tensor, index: Vec<u32>| copy::gather(gpu, x, &gpu.upload(&Tensor::vector(index)?)?);
+    let local_rows = (shard.gather_columns)(&rows(results, by_expert(local).collect())?)?;
+    let gathered = (shard.gather_rows)(&local_rows)?;
+    let gathered = expect_shape(gathered, [results.dim(0)?, local_rows.dim(1)?])?;
+    let mut order = vec![0; results.dim(0)?];
+    by_expert(0..experts).zip(0..).for_each(|(choice, position)| order[choice as usize] = position);
+    rows(&gathered, order)
+}
