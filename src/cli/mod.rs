@@ -119,7 +119,10 @@ fn open_model<'a>(
 /// Loads the weights for one request, unless that would not fit beside them.
 fn start_engine(mut loader: ModelLoader, params: &Params) -> Result<Engine> {
     if let Params::Sampling(params) = params {
-        loader.llm.shrink_to(params.num_samples(), params.longest_prompt() + params.max_new_tokens);
+        loader.llm.shrink_to(
+            params.num_samples(),
+            params.fields.longest_prompt() + params.max_new_tokens,
+        );
     }
     EngineRequest::new(params, Hooks::default()).plan(&loader.model, loader.budget())?;
     Engine::start(loader)

@@ -74,7 +74,7 @@ impl Scheduler<ActiveRequest> {
     /// Frees the work of requests that have been aborted, or whose callers have gone.
     pub fn drop_cancelled(&mut self) {
         let why = "the request was aborted";
-        self.abort(|active| active.caller.registration.cancelled().is_set(), why);
+        self.abort(|active| active.caller.registration.handle.cancelled.is_set(), why);
     }
 
     fn abort(&mut self, is_chosen: impl Fn(&ActiveRequest) -> bool, why: &str) {

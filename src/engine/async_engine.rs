@@ -127,13 +127,14 @@ impl AsyncEngine {
         state.prompt_cache = Arc::new(PromptCache::new(capacity.prompt_cache_bytes));
         let (commands, receiver) = mpsc::sync_channel(capacity.max_queued + CONTROL_CALLS);
         let gauges = Arc::new(Gauges::default());
+        let Capacity { limits, max_running, .. } = capacity;
         Ok(Self {
             commands,
             registry: Registry::new(capacity.max_queued),
             interrupt: state.runner().interrupt.clone(),
             pending_sleeps: Arc::default(),
             status: Arc::new(Mutex::new(state.status())),
-            limits: capacity.limits,
+            limits,
             updater,
             gauges: gauges.clone(),
             provenance: state.policies.provenance.clone(),
@@ -144,11 +145,8 @@ impl AsyncEngine {
                 .name("engine".to_owned())
                 .spawn(move || {
                     let compute = state.runner().compute.clone();
-                    compute.run(move || {
-                        let core =
-                            EngineCore::new(state, capacity.limits, memory, capacity.max_running);
-                        run_loop(core, &receiver, &gauges)
-                    })
+                    let core = move || EngineCore::new(state, limits, memory, max_running);
+                    compute.run(move || run_loop(core(), &receiver, &gauges))
                 })
                 .map_err(|error| failed!("cannot start the engine's thread: {error}"))?,
         })
@@ -188,10 +186,9 @@ impl AsyncEngine {
         if let Some(why) = status.why_not_ready {
             return Err(Error::new(ErrorKind::WrongState, why));
         }
-        let loaded: Vec<&str> =
-            status.adapters.iter().map(|adapter| adapter.name.as_str()).collect();
-        check_loras(&loaded, params.fields.lora.as_deref().unwrap_or_default())
-            .map_err(|error| error.for_field("lora"))?;
+        let loaded: Vec<_> = status.adapters.iter().map(|adapter| adapter.name.as_str()).collect();
+        let wanted = params.fields.lora.as_deref().unwrap_or_default();
+        check_loras(&loaded, wanted).map_err(|error| error.for_field("lora"))?;
         if self.registry.is_full() { Err(self.registry.queue_is_full()) } else { Ok(()) }
     }
 
@@ -245,13 +242,8 @@ impl AsyncEngine {
         });
         self.send(Box::new(move |core, _| {
             drop(stop);
-            core.change(PendingChange {
-                change,
-                in_flight,
-                arrival: Instant::now(),
-                timeout,
-                reply,
-            })
+            let arrival = Instant::now();
+            core.change(PendingChange { change, in_flight, arrival, timeout, reply })
         }))?;
         self.receive(outcome).await?
     }

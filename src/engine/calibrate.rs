@@ -35,18 +35,17 @@ pub fn calibrate(
     request.fields.keep = Some(Keep::Positions(Vec::new()));
     request.fields.outputs = Some(vec![Output::Pixels]);
     request.fields.pixel_dtype = Some(PixelType::F32);
-    let run = |threshold: f64, calibration: &Calibration| {
+    let run = |threshold: f64, calibration: Calibration| {
         let mut params = DiffusionParams::check(pipeline, Limits::NONE, request.clone())?;
-        let calibration = calibration.clone();
-        params.teacache =
-            Some(TeaCacheParams { threshold, calibration, observes: threshold == 0.0 });
+        let observes = threshold == 0.0;
+        params.teacache = Some(TeaCacheParams { threshold, calibration, observes });
         engine.run(&Params::Diffusion(params.into()), report)
     };
 
     let curves = vec![Curve::fit(&[]); pipeline.experts.len()];
     let model = &engine.state.policies.provenance.model;
     let mut calibration = Calibration::new(model, fingerprint, 0.0, curves);
-    let exact = run(0.0, &calibration)?;
+    let exact = run(0.0, calibration.clone())?;
     let observations = &exact.teacache_observations;
     require!(observations.len() >= 5, "a calibration needs more steps or more prompts");
     for (expert, curve) in calibration.curves.iter_mut().enumerate() {
@@ -55,9 +54,10 @@ pub fn calibrate(
         *curve = Curve::fit(&pairs.collect::<Vec<_>>());
     }
 
-    let trial =
-        |&threshold: &f64| Ok(Trial::new(threshold, &run(threshold, &calibration)?, &exact));
-    let trials = thresholds.iter().map(trial).collect::<Result<Vec<_>>>()?;
+    let mut trials = Vec::new();
+    for &threshold in thresholds {
+        trials.push(Trial::new(threshold, &run(threshold, calibration.clone())?, &exact));
+    }
     calibration.threshold = trials
         .iter()
         .filter(|trial| trial.speed_up > 1.0 && trial.worst_psnr >= GOOD_PSNR)
@@ -69,10 +69,9 @@ pub fn calibrate(
 impl Trial {
     fn new(threshold: f64, cached: &RequestOutput, exact: &RequestOutput) -> Self {
         let psnr = |row: usize| {
-            let [got, want] =
-                [cached, exact].map(|output| output.tensors["pixels"].at(&[row]).values());
-            let error: f64 =
-                got.iter().zip(&want).map(|(got, want)| f64::from(got - want).powi(2)).sum();
+            let got = cached.tensors["pixels"].at(&[row]).values();
+            let want = exact.tensors["pixels"].at(&[row]).values();
+            let error: f64 = got.iter().zip(&want).map(|(a, b)| f64::from(a - b).powi(2)).sum();
             (-10.0 * (error / want.len() as f64).log10()).min(100.0)
         };
         let psnrs: Vec<f64> = (0..exact.tensors["pixels"].shape()[0]).map(psnr).collect();

@@ -153,25 +153,20 @@ impl Control {
     }
 
     /// Changes are made in order, unless the order cannot matter.
-    pub fn submit(
-        &mut self,
-        next: PendingChange,
-        state: &mut EngineState,
-        requests: &mut Requests,
-    ) {
+    pub fn submit(&mut self, next: PendingChange, state: &mut EngineState, queue: &mut Requests) {
         if self.pending.len() == MAX_PENDING {
             return (next.reply)(Err(Error::new(ErrorKind::Busy, "too many changes are waiting")));
         }
         let may_overtake = self.pending.iter().all(|earlier| next.commutes_with(earlier));
         // One that aborts or retracts requests does so now, which also frees the changes before it.
         let is_ready = (may_overtake || next.in_flight != InFlight::Finish)
-            && self.make_way(&next, state, requests).unwrap_or(false);
+            && self.make_way(&next, state, queue).unwrap_or(false);
         if may_overtake && is_ready {
             self.pending.push_front(next);
         } else {
             self.pending.push_back(next);
         }
-        self.commit_ready(state, requests);
+        self.commit_ready(state, queue);
     }
 
     /// Commits every change whose turn has come, and fails those that have waited too long.
@@ -204,13 +199,11 @@ impl Control {
         // A change that is bound to fail must not end any request.
         check(state, &next.change)?;
         requests.drop_cancelled();
+        let cause = if next.is_sleep() { "a sleep" } else { "an update" };
         match next.in_flight {
             // An engine that runs requests is awake, and one that sleeps runs none.
             _ if matches!(next.change, Change::Wake(_)) => return Ok(true),
-            InFlight::Abort if next.is_sleep() => {
-                requests.abort_all("the request was aborted by a sleep")
-            }
-            InFlight::Abort => requests.abort_all("the request was aborted by an update"),
+            InFlight::Abort => requests.abort_all(&format!("the request was aborted by {cause}")),
             InFlight::Finish if !self.is_paused => {}
             InFlight::Finish | InFlight::Restart => requests.retract(|_| true),
         }
@@ -237,10 +230,8 @@ fn check(state: &EngineState, change: &Change) -> Result<()> {
         Change::Version(version) => Some(version),
         Change::Sleep { .. } | Change::Wake(_) => None,
     };
-    require!(
-        version.is_none_or(|version| (1..=MAX_VERSION_BYTES).contains(&version.len())),
-        "a weight version has 1 to {MAX_VERSION_BYTES} bytes"
-    );
+    let fits = version.is_none_or(|version| (1..=MAX_VERSION_BYTES).contains(&version.len()));
+    require!(fits, "a weight version has 1 to {MAX_VERSION_BYTES} bytes");
     Ok(())
 }
 
@@ -255,10 +246,9 @@ pub fn commit(state: &mut EngineState, change: Change) -> Result<()> {
     let subject = (!names.is_empty()).then(|| names.join(","));
     let outcome = apply(state, change);
     let weight_version = state.policies.latest_version();
+    let seconds = seconds_since(start);
     match &outcome {
-        Ok(()) => {
-            tracing::info!(subject, weight_version, seconds = seconds_since(start), "{event}")
-        }
+        Ok(()) => tracing::info!(subject, weight_version, seconds, "{event}"),
         Err(error) => tracing::warn!(subject, %error, "{event} failed"),
     }
     outcome
@@ -300,10 +290,9 @@ fn describe<'a>(state: &EngineState, change: &'a Change) -> (&'static str, Vec<&
         let tags = if tags.is_empty() { &MemoryTag::ALL } else { tags };
         tags.iter().map(|tag| tag.name()).collect()
     };
+    let catalog = &state.runner().weights.catalog;
     match change {
-        Change::Weights(staged, _) => {
-            ("weight commit", staged.components(&state.runner().weights.catalog))
-        }
+        Change::Weights(staged, _) => ("weight commit", staged.components(catalog)),
         Change::Adapters(edit, _) => ("adapter commit", edit.names().collect()),
         Change::Version(_) => ("version change", Vec::new()),
         Change::Sleep { tags, .. } => ("sleep", names(tags)),

@@ -74,9 +74,9 @@ impl EngineCore {
         }
         for active in self.scheduler.admit(|active| self.control.holds(&active.request)) {
             let loras = active.request.loras().into_iter();
-            let loras = loras.flat_map(|lora| lora.unwrap_or(self.state.policies.active()));
+            let loras = loras.flat_map(|lora| lora.unwrap_or(&self.state.policies.active));
             active.adapters = loras.map(|lora| lora.name.clone()).collect();
-            let cancelled = active.caller.registration.cancelled();
+            let cancelled = &active.caller.registration.handle.cancelled;
             active.running = Some(active.request.start(active.plan, &self.state, cancelled));
         }
     }
@@ -102,13 +102,10 @@ impl EngineCore {
     }
 
     fn reply_to_finished(&mut self) {
-        let has_result = |active: &mut ActiveRequest| {
-            active.running.as_mut().is_some_and(|running| running.result().is_some())
-        };
-        for mut active in self.scheduler.remove(has_result) {
-            if let Some(result) =
-                active.running.as_mut().and_then(|running| running.result().take())
-            {
+        let has_result = |running: &mut RunningRequest| running.result().is_some();
+        let finished = |active: &mut ActiveRequest| active.running.as_mut().is_some_and(has_result);
+        for mut active in self.scheduler.remove(finished) {
+            if let Some(result) = active.running.as_mut().and_then(|run| run.result().take()) {
                 active.finish(result);
             }
         }

@@ -36,13 +36,11 @@ pub enum Activation {
 impl AdapterEdit {
     /// Loads these adapters as the only active ones.
     pub fn activating(adapters: Vec<ScaledAdapter>) -> Self {
-        let lora = |added: &ScaledAdapter| Lora {
-            name: added.adapter.metadata.name.clone(),
-            scale: added.scale,
+        let split = |ScaledAdapter { adapter, scale }| {
+            (Lora { name: adapter.metadata.name.clone(), scale }, adapter)
         };
-        let activation = Activation::Only(adapters.iter().map(lora).collect());
-        let add = adapters.into_iter().map(|added| added.adapter).collect();
-        Self { add, remove: None, activation }
+        let (active, add) = adapters.into_iter().map(split).unzip();
+        Self { add, remove: None, activation: Activation::Only(active) }
     }
 
     pub fn removing(name: &str) -> Self {
@@ -63,18 +61,19 @@ impl AdapterEdit {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Commit {
     /// Versions are any text, so this says which of two came later.
     order: u64,
     version: String,
 }
 
+#[derive(Default)]
 pub struct Policies {
     /// Of the model as it was loaded.
     pub provenance: Provenance,
     max_loaded: usize,
-    active: Vec<Lora>,
+    pub active: Vec<Lora>,
     /// The last set that was active, less any that have been unloaded since.
     last_active: Vec<Lora>,
     latest: Commit,
@@ -110,21 +109,9 @@ pub fn check_loras(loaded: &[&str], wanted: &[Lora]) -> Result<()> {
 
 impl Policies {
     pub fn new(provenance: Provenance, max_loaded: usize) -> Self {
-        let loaded = Commit { order: 0, version: provenance.weight_version.clone() };
-        Self {
-            provenance,
-            max_loaded,
-            active: Vec::new(),
-            last_active: Vec::new(),
-            latest: loaded.clone(),
-            highest_number: 0,
-            base_commit: loaded,
-            adapter_commits: HashMap::new(),
-        }
-    }
-
-    pub fn active(&self) -> &[Lora] {
-        &self.active
+        let first = Commit { order: 0, version: provenance.weight_version.clone() };
+        let latest = first.clone();
+        Self { provenance, max_loaded, latest, base_commit: first, ..Self::default() }
     }
 
     pub fn latest_version(&self) -> &str {
@@ -164,10 +151,8 @@ impl Policies {
         let added = names(&edit.add);
         loaded.retain(|name| !added.contains(name));
         for name in added {
-            require!(
-                !loaded.contains(&name),
-                "two adapters are called `{name}`; give them other names"
-            );
+            let is_new = !loaded.contains(&name);
+            require!(is_new, "two adapters are called `{name}`; give them other names");
             loaded.push(name);
         }
         let max_loaded = self.max_loaded;

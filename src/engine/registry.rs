@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use sha2::{Digest, Sha256};
 use tokio::sync::SetOnce;
 
-use super::llm::SharedOutput;
+use super::llm::{SharedOutput, TextRequest};
 use super::request::EngineRequest;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt::CancelFlag;
@@ -36,6 +36,7 @@ fn hash(id: &str) -> [u8; 32] {
     Sha256::digest(id).into()
 }
 
+#[derive(Default)]
 pub struct RequestHandle {
     /// One for each prompt of a call for text, and otherwise one.
     parts: Vec<Part>,
@@ -79,21 +80,17 @@ impl Registry {
         request: &EngineRequest,
         aborts_before: u64,
     ) -> Result<Registration> {
+        let part = |prompt: &TextRequest| Part {
+            id: prompt.params.fields.id.clone(),
+            streamed_output: prompt.is_streamed.then(|| prompt.output.clone()),
+        };
         let parts = match request {
             EngineRequest::Diffusion(params, _) => {
                 vec![Part { id: params.fields.id.clone(), streamed_output: None }]
             }
-            EngineRequest::Text(prompts) => prompts
-                .iter()
-                .map(|prompt| Part {
-                    id: prompt.params.fields.id.clone(),
-                    streamed_output: prompt.is_streamed.then(|| prompt.output.clone()),
-                })
-                .collect(),
+            EngineRequest::Text(prompts) => prompts.iter().map(part).collect(),
         };
-        let handle =
-            RequestHandle { parts, cancelled: CancelFlag::default(), abort_reason: SetOnce::new() };
-        let handle = Arc::new(handle);
+        let handle = Arc::new(RequestHandle { parts, ..RequestHandle::default() });
         let mut handles = lock(&self.handles);
         if handles.len() >= self.capacity {
             return Err(self.queue_is_full());
@@ -145,12 +142,6 @@ impl RequestHandle {
     /// Returns once the request has been aborted.
     pub async fn aborted(&self) -> Error {
         Error::new(ErrorKind::Aborted, self.abort_reason.wait().await)
-    }
-}
-
-impl Registration {
-    pub fn cancelled(&self) -> &CancelFlag {
-        &self.handle.cancelled
     }
 }
 

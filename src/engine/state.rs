@@ -51,7 +51,7 @@ impl EngineState {
             asleep: runner.asleep.clone(),
             why_not_ready: runner.check_ready().err().map(|error| error.to_string()),
             adapters: adapters.iter().map(|adapter| adapter.metadata.clone()).collect(),
-            active: self.policies.active().to_vec(),
+            active: self.policies.active.clone(),
         }
     }
 

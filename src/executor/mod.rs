@@ -137,16 +137,13 @@ impl Executor {
         let ModelRunner { weights, compute, .. } = &self.runner;
         let parameter = &weights.catalog.entries[index];
         let shards = parameter.spec.partition.by_rank();
-        match self.mesh().filter(|_| shards[1..].iter().any(|shard| !shard.is_empty())) {
-            Some(mesh) => {
-                let command = |_: TensorIndex| WorkerCommand::SendShard(parameter.full_name());
-                let local = || weights.base.gather(mesh, &compute.kernels, index);
-                execute(Some(mesh), Ranks::All, command, local)
-            }
-            None => weights
-                .base
-                .local_shard(&compute.kernels, index)?
-                .ok_or_else(|| failed!("no rank holds {}", parameter.full_name())),
-        }
+        let is_spread = shards[1..].iter().any(|shard| !shard.is_empty());
+        let Some(mesh) = self.mesh().filter(|_| is_spread) else {
+            let whole = weights.base.local_shard(&compute.kernels, index)?;
+            return whole.ok_or_else(|| failed!("no rank holds {}", parameter.full_name()));
+        };
+        let full_name = parameter.full_name();
+        let local = || weights.base.gather(mesh, &compute.kernels, index);
+        execute(Some(mesh), Ranks::All, |_| WorkerCommand::SendShard { full_name }, local)
     }
 }

@@ -43,12 +43,10 @@ impl WorkerSpec {
     fn new(parent: &ModelLoader, rendezvous: &Rendezvous, rank: usize) -> Self {
         let ModelLoader { options, checkpoint, hardware, .. } = parent;
         let gpu = options.device.ordinal() + rank % rendezvous.topology.ranks_per_node();
+        let parallel = options.parallel.with_topology(rendezvous.topology);
         // Only these options bear on a worker. Rank 0 limits adapters and sizes the KV cache.
         let options = EngineOptions {
-            parallel: ParallelConfig {
-                rank,
-                ..options.parallel.with_topology(rendezvous.topology)
-            },
+            parallel: ParallelConfig { rank, ..parallel },
             revision: checkpoint.commit().map(str::to_owned),
             device: if hardware.kernels.is_gpu() { Device::Cuda(gpu) } else { Device::Cpu },
             threads: options.threads,

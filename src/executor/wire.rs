@@ -11,24 +11,19 @@ use crate::runner::*;
 use crate::weights::{Adapter, Catalog, StagedWeights};
 
 /// Workers keep nothing of a request but its KV cache, so a command brings all that they need. Its
-/// tensors are indices into the list that follows it.
+/// tensors are indices into the list that follows it. Each worker's shard follows an `Update`.
 #[derive(Serialize, Deserialize)]
 pub enum WorkerCommand {
     PreparePrompt(PromptBatch<usize>),
     Modulation(ModulationBatch<usize>),
     Denoise(DenoiseBatch<usize>),
-    TeaCacheInput {
-        expert: usize,
-        sample: DenoiseSample<usize>,
-    },
+    TeaCacheInput { expert: usize, sample: DenoiseSample<usize> },
     Head(HeadBatch<usize>),
     Decode(DecodeBatch),
     Logits(LogitsBatch<usize>),
     CopyPages(Vec<PageCopy>),
-    /// Each worker's shard of a [`ModelUpdate`] follows.
     Update,
-    /// Send the shard of the parameter that has this full name.
-    SendShard(String),
+    SendShard { full_name: String },
 }
 
 /// The ranks that a command needs.

@@ -75,8 +75,8 @@ fn execute(runner: &mut ModelRunner, mesh: &Mesh, envelope: Envelope) -> Result<
         WorkerCommand::Update => {
             runner.apply(wire::receive_update(mesh, &runner.weights.catalog)?, &|| mesh.vote())
         }
-        WorkerCommand::SendShard(name) => {
-            let index = runner.weights.catalog.index_of(&name)?;
+        WorkerCommand::SendShard { full_name } => {
+            let index = runner.weights.catalog.index_of(&full_name)?;
             runner.weights.base.send_shard(mesh, runner.kernels(), index)
         }
     }

@@ -89,9 +89,8 @@ impl Array {
     }
 
     pub(crate) fn floats(values: &[f32]) -> Self {
-        let mut array = Self::zeros(ElementType::F32, &[values.len()]);
-        array.set(&[], values);
-        array
+        let bytes = bytemuck::cast_slice(values).to_vec();
+        Self { element: ElementType::F32, shape: vec![values.len()], bytes: bytes.into() }
     }
 
     pub(crate) fn indices(values: impl IntoIterator<Item = usize>) -> Self {
@@ -136,11 +135,8 @@ impl Array {
     }
 
     pub(crate) fn at(&self, indices: &[usize]) -> Slice<'_> {
-        Slice {
-            element: self.element,
-            shape: &self.shape[indices.len()..],
-            bytes: &self.bytes[self.range(indices)],
-        }
+        let shape = &self.shape[indices.len()..];
+        Slice { element: self.element, shape, bytes: &self.bytes[self.range(indices)] }
     }
 
     /// Stores `values` at `indices`, rounded to the array's type.
@@ -173,11 +169,8 @@ impl Array {
         const PIECE: usize = 1 << 16;
         let mut pieces =
             self.bytes.chunks(PIECE).map(|bytes| Slice { bytes, ..self.at(&[]) }.values());
-        require!(
-            field = name,
-            pieces.all(|piece| piece.iter().all(|x| x.is_finite())),
-            "tensor {name} holds NaN or infinity"
-        );
+        let is_finite = pieces.all(|piece| piece.iter().all(|x| x.is_finite()));
+        require!(field = name, is_finite, "tensor {name} holds NaN or infinity");
         Ok(())
     }
 }

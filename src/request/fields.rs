@@ -298,6 +298,12 @@ impl RequestFields {
         if self.pixel_dtype == Some(PixelType::F32) { ElementType::F32 } else { ElementType::U8 }
     }
 
+    /// The number of steps, or the number that the sigmas or the timesteps imply.
+    pub fn asked_steps(&self) -> Option<usize> {
+        let by_sigmas = self.sigmas.as_ref().map(|sigmas| sigmas.len().saturating_sub(1));
+        self.steps.or(by_sigmas).or(self.timesteps.as_ref().map(Vec::len))
+    }
+
     pub fn group_size(&self) -> usize {
         self.samples_per_prompt.unwrap_or(1)
     }
@@ -311,6 +317,10 @@ impl RequestFields {
 
     pub fn prompt_ids(&self) -> &[Vec<u32>] {
         self.input_ids.as_deref().unwrap_or_default()
+    }
+
+    pub fn longest_prompt(&self) -> usize {
+        self.prompt_ids().iter().map(Vec::len).max().unwrap_or(0)
     }
 
     pub fn sde_steps(&self) -> &[usize] {

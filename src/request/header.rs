@@ -66,10 +66,8 @@ pub struct Provenance {
 impl Provenance {
     /// The adapters, as a request names them.
     pub fn loras(&self) -> Vec<Lora> {
-        self.adapters
-            .iter()
-            .map(|used| Lora { name: used.name.clone(), scale: used.scale })
-            .collect()
+        let lora = |used: &AdapterInfo| Lora { name: used.name.clone(), scale: used.scale };
+        self.adapters.iter().map(lora).collect()
     }
 
     /// An adapter to replay with. Without a scale, it has the one that it had in the rollout.

@@ -52,30 +52,27 @@ impl Message {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let (header_length, metadata) =
-            SafeTensors::read_metadata(bytes).map_err(|error| match error {
-                _ if !Self::starts(bytes) => {
-                    invalid!("not a tensor message (safetensors); pickles are never read")
-                }
-                SafeTensorError::MetadataIncompleteBuffer
-                | SafeTensorError::InvalidHeaderLength => {
-                    invalid!(
-                        "the file is truncated: its {} bytes are not what its header describes",
-                        bytes.len()
-                    )
-                }
-                error => invalid!("broken safetensors header: {error}"),
-            })?;
+        use SafeTensorError::{InvalidHeaderLength, MetadataIncompleteBuffer};
+        let explain = |error| match error {
+            _ if !Self::starts(bytes) => {
+                invalid!("not a tensor message (safetensors); pickles are never read")
+            }
+            MetadataIncompleteBuffer | InvalidHeaderLength => invalid!(
+                "the file is truncated: its {} bytes are not what its header describes",
+                bytes.len()
+            ),
+            error => invalid!("broken safetensors header: {error}"),
+        };
+        let (header_length, metadata) = SafeTensors::read_metadata(bytes).map_err(explain)?;
         let json = metadata.metadata().as_ref().and_then(|entries| entries.get(KEY));
         let json =
             json.ok_or_else(|| invalid!("a safetensors file without the `{KEY}` metadata key"))?;
         let data = &bytes[8 + header_length..];
         let array = |(name, info): (String, &TensorInfo)| {
-            let known = DTYPES.iter().find(|(_, dtype)| {
-                *dtype == info.dtype || (*dtype, info.dtype) == (Dtype::U8, Dtype::BOOL)
-            });
-            let (element, _) = known
-                .ok_or_else(|| invalid!("tensor {name} has the unsupported type {}", info.dtype))?;
+            let dtype = if info.dtype == Dtype::BOOL { Dtype::U8 } else { info.dtype };
+            let known = DTYPES.iter().find(|(_, known)| *known == dtype);
+            let (element, _) =
+                known.ok_or_else(|| invalid!("tensor {name} has the unsupported type {dtype}"))?;
             let (start, end) = info.data_offsets;
             Ok((name, Array::new(*element, &info.shape, data[start..end].to_vec())?))
         };
@@ -125,18 +122,14 @@ impl Message {
             moved = std::mem::replace(&mut text, pointer).into_bytes();
             moved.resize(moved.len().next_multiple_of(8), b' ');
         }
-        let first = TensorInfo {
-            dtype: Dtype::U8,
-            shape: vec![moved.len()],
-            data_offsets: (0, moved.len()),
-        };
+        let mut end = moved.len();
+        let first = TensorInfo { dtype: Dtype::U8, shape: vec![end], data_offsets: (0, end) };
         let first = (!moved.is_empty()).then(|| (JSON_TENSOR.to_owned(), first));
         // The widest types go first, so that every tensor is aligned.
         let ordered = DTYPES.iter().flat_map(|&(element, dtype)| {
             let of_type = tensors.iter().filter(move |(_, array)| array.element_type() == element);
             of_type.map(move |(name, array)| (name, array, dtype))
         });
-        let mut end = moved.len();
         let infos = ordered.clone().map(|(name, array, dtype)| {
             let start = end;
             end += array.bytes().len();

@@ -90,11 +90,10 @@ impl Params {
     }
 
     pub fn into_trajectory(self, output: RequestOutput) -> Result<Trajectory> {
-        let fields =
-            RequestFields { lora: Some(output.provenance.loras()), ..self.fields().clone() };
+        let lora = Some(output.provenance.loras());
         let mut header = Header {
             format: FORMAT,
-            request: fields,
+            request: RequestFields { lora, ..self.fields().clone() },
             provenance: output.provenance,
             text_encoders: Vec::new(),
             given: Vec::new(),

@@ -99,9 +99,8 @@ impl RawRequest {
 
 fn parse_fields(json: Value) -> Result<RequestFields> {
     let Value::Object(mut fields) = json else {
-        return Err(invalid!(
-            "a request is a JSON object, such as {{\"prompts\": [\"a red circle\"]}}"
-        ));
+        let example = r#"{"prompts": ["a red circle"]}"#;
+        return Err(invalid!("a request is a JSON object, such as {example}"));
     };
     require!(
         field = "guidance_scale",

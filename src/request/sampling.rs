@@ -60,21 +60,15 @@ impl SamplingParams {
         );
         check_samples(&mut fields, limits)?;
 
-        let temperature =
-            in_range("temperature", *fields.temperature.get_or_insert(1.0), 0.0..=100.0)?;
+        let temperature = *fields.temperature.get_or_insert(1.0);
+        in_range("temperature", temperature, 0.0..=100.0)?;
         let filter = check_filter(&mut fields)?;
-        let frequency = in_range(
-            "frequency_penalty",
-            *fields.frequency_penalty.get_or_insert(0.0),
-            -2.0..=2.0,
-        )?;
-        let presence =
-            in_range("presence_penalty", *fields.presence_penalty.get_or_insert(0.0), -2.0..=2.0)?;
-        let repetition = in_range(
-            "repetition_penalty",
-            *fields.repetition_penalty.get_or_insert(1.0),
-            0.01..=2.0,
-        )?;
+        let frequency = *fields.frequency_penalty.get_or_insert(0.0);
+        let presence = *fields.presence_penalty.get_or_insert(0.0);
+        let repetition = *fields.repetition_penalty.get_or_insert(1.0);
+        in_range("frequency_penalty", frequency, -2.0..=2.0)?;
+        in_range("presence_penalty", presence, -2.0..=2.0)?;
+        in_range("repetition_penalty", repetition, 0.01..=2.0)?;
         check_stops(&mut fields, model)?;
         check_suppressed_tokens(&mut fields, model)?;
         let logit_bias = check_logit_bias(&fields, model).map_err(|e| e.for_field("logit_bias"))?;
@@ -107,10 +101,8 @@ impl SamplingParams {
         options: ReplayOptions,
     ) -> Result<Self> {
         let header = &trajectory.header;
-        require!(
-            header.is_text(),
-            "the trajectory is a diffusion model's, and this is a language model"
-        );
+        let is_text = header.is_text();
+        require!(is_text, "the trajectory is a diffusion model's, and this is a language model");
         require!(field = "outputs", !options.means, "means apply only to a diffusion model");
         let tokens = trajectory.completion_tokens()?;
         tokens.iter().try_for_each(|row| model.check_ids("the trajectory", row))?;
@@ -126,14 +118,6 @@ impl SamplingParams {
     pub fn num_samples(&self) -> usize {
         self.fields.sample_seeds().len()
     }
-
-    pub fn longest_prompt(&self) -> usize {
-        longest_prompt(&self.fields)
-    }
-}
-
-fn longest_prompt(fields: &RequestFields) -> usize {
-    fields.prompt_ids().iter().map(Vec::len).max().unwrap_or(0)
 }
 
 fn check_ids(model: &LanguageModel, field: &str, ids: &[u32]) -> Result<()> {
@@ -151,11 +135,8 @@ fn check_prompts(fields: &mut RequestFields, model: &LanguageModel, limits: Limi
         "a request needs at least one of prompts, messages or input_ids"
     );
     let counts = [fields.prompts.as_ref().map(Vec::len), fields.messages.as_ref().map(Vec::len)];
-    require_field!(
-        "input_ids",
-        counts.into_iter().flatten().all(|count| count == prompts.len()),
-        "and the texts beside them differ in number"
-    );
+    let agree = counts.into_iter().flatten().all(|count| count == prompts.len());
+    require_field!("input_ids", agree, "and the texts beside them differ in number");
     for ids in prompts {
         require_field!("input_ids", !ids.is_empty(), "must come to at least one token");
         check_ids(model, "input_ids", ids)?;
@@ -169,7 +150,7 @@ fn check_max_new_tokens(
     model: &LanguageModel,
     default: DefaultLength,
 ) -> Result<usize> {
-    let prompt = longest_prompt(fields);
+    let prompt = fields.longest_prompt();
     let context = model.context_length;
     require_field!(
         "input_ids",
@@ -202,11 +183,8 @@ fn check_filter(fields: &mut RequestFields) -> Result<Filter> {
     require_field!("top_p", top_p > 0.0, "must be above 0");
     let min_p = in_range("min_p", *fields.min_p.get_or_insert(0.0), 0.0..=1.0)?;
     let top_k = *fields.top_k.get_or_insert(-1);
-    require_field!(
-        "top_k",
-        top_k == -1 || top_k > 0,
-        "must be at least 1, or -1 for all, not {top_k}"
-    );
+    let is_valid = top_k == -1 || top_k > 0;
+    require_field!("top_k", is_valid, "must be at least 1, or -1 for all, not {top_k}");
     let top_k = top_k.try_into().unwrap_or(usize::MAX);
     Ok(Filter { top_k, top_p: top_p as f32, min_p: min_p as f32 })
 }
@@ -216,12 +194,9 @@ fn check_stops(fields: &mut RequestFields, model: &LanguageModel) -> Result<()> 
     fields.no_stop_trim.get_or_insert(false);
     fields.skip_special_tokens.get_or_insert(true);
     let strings = fields.stop.get_or_insert_default();
-    require_field!(
-        "stop",
-        strings.len() <= MAX_STOPS
-            && strings.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())),
-        "takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"
-    );
+    let has_valid_length = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+    let fits = strings.len() <= MAX_STOPS && strings.iter().all(has_valid_length);
+    require_field!("stop", fits, "takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes");
     let ids = fields.stop_token_ids.get_or_insert_default();
     require_field!("stop_token_ids", ids.len() <= MAX_STOPS, "takes up to {MAX_STOPS} tokens");
     check_ids(model, "stop_token_ids", ids)
@@ -240,11 +215,8 @@ fn check_suppressed_tokens(fields: &mut RequestFields, model: &LanguageModel) ->
         check_ids(model, name, ids)?;
         count += ids.len();
     }
-    require_field!(
-        "suppress_tokens",
-        count < model.vocab_size,
-        "must list fewer tokens than the vocabulary has"
-    );
+    let fits = count < model.vocab_size;
+    require_field!("suppress_tokens", fits, "must list fewer tokens than the vocabulary has");
     Ok(())
 }
 
@@ -267,17 +239,11 @@ fn check_logprobs(
     fields: &RequestFields,
     model: &LanguageModel,
 ) -> Result<()> {
-    require_field!(
-        "logprob_start_len",
-        logprobs.prompt_start <= fields.prompt_ids().iter().map(Vec::len).min(),
-        "is past the end of the prompt"
-    );
+    let is_in_prompt = logprobs.prompt_start <= fields.prompt_ids().iter().map(Vec::len).min();
+    require_field!("logprob_start_len", is_in_prompt, "is past the end of the prompt");
     let max_top = MAX_REPORTED_TOKENS.min(model.vocab_size);
     require_field!("top_logprobs_num", logprobs.top_count <= max_top, "must be at most {max_top}");
-    require_field!(
-        "token_ids_logprob",
-        logprobs.token_ids.len() <= MAX_REPORTED_TOKENS,
-        "takes up to {MAX_REPORTED_TOKENS} tokens"
-    );
+    let fits = logprobs.token_ids.len() <= MAX_REPORTED_TOKENS;
+    require_field!("token_ids_logprob", fits, "takes up to {MAX_REPORTED_TOKENS} tokens");
     check_ids(model, "token_ids_logprob", &logprobs.token_ids)
 }

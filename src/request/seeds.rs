@@ -55,13 +55,9 @@ pub fn share_initial_noise(fields: &mut RequestFields) -> Result<()> {
     }
     let size = fields.group_size();
     let seeds = fields.seeds.as_deref().unwrap_or_default();
-    let initial = fields
-        .initial_seeds
-        .get_or_insert_with(|| (0..seeds.len()).map(|row| seeds[row - row % size]).collect());
-    require_field!(
-        "shared_noise",
-        initial.chunks(size).all(|group| group.iter().all(|seed| *seed == group[0])),
-        "is set, but initial_seeds differ within a group"
-    );
+    let firsts = || (0..seeds.len()).map(|row| seeds[row - row % size]).collect();
+    let initial = fields.initial_seeds.get_or_insert_with(firsts);
+    let is_shared = initial.chunks(size).all(|group| group.iter().all(|seed| *seed == group[0]));
+    require_field!("shared_noise", is_shared, "is set, but initial_seeds differ within a group");
     Ok(())
 }

@@ -26,9 +26,8 @@ pub fn is_image(tensor: &str) -> bool {
 
 /// Whether the VAE's encoder has to run.
 pub fn has_unencoded_image(tensors: &Arrays) -> bool {
-    IMAGES
-        .iter()
-        .any(|names| tensors.contains_key(names.pixels) && !tensors.contains_key(names.latent))
+    let is_given = |name: &str| tensors.contains_key(name);
+    IMAGES.iter().any(|names| is_given(names.pixels) && !is_given(names.latent))
 }
 
 /// Only masks and images may hold whole numbers.
@@ -36,18 +35,12 @@ pub fn check_values(name: &str, array: &Array) -> Result<()> {
     let is_mask = CfgBranch::of(name).is_some_and(|(_, condition)| condition == MASK);
     let is_pixels = IMAGES.iter().any(|names| names.pixels == name);
     if is_mask {
-        require!(
-            field = name,
-            array.to_f32().iter().all(|flag| [0.0, 1.0].contains(flag)),
-            "tensor {name} must hold only 0 and 1"
-        );
+        let is_binary = array.to_f32().iter().all(|flag| [0.0, 1.0].contains(flag));
+        require!(field = name, is_binary, "tensor {name} must hold only 0 and 1");
     } else if !(is_pixels && array.element_type() == ElementType::U8) {
         array.check_finite(name)?;
-        require!(
-            field = name,
-            !is_pixels || array.to_f32().iter().all(|value| (0.0..=1.0).contains(value)),
-            "tensor {name} must be u8, or lie between 0 and 1"
-        );
+        let fits = !is_pixels || array.to_f32().iter().all(|value| (0.0..=1.0).contains(value));
+        require!(field = name, fits, "tensor {name} must be u8, or lie between 0 and 1");
     }
     Ok(())
 }
@@ -72,10 +65,8 @@ impl CfgBranch {
 
     /// The branch and condition that a tensor holds, if it is part of an encoded prompt.
     pub fn of(tensor: &str) -> Option<(Self, &str)> {
-        Self::BOTH
-            .into_iter()
-            .find_map(|branch| Some((branch, tensor.strip_prefix(&branch.tensor(""))?)))
-            .filter(|_| !is_image(tensor))
+        let strip = |branch: Self| Some((branch, tensor.strip_prefix(&branch.tensor(""))?));
+        Self::BOTH.into_iter().find_map(strip).filter(|_| !is_image(tensor))
     }
 
     /// Whether this branch's prompts come already encoded.

@@ -28,9 +28,9 @@ pub struct TextBytes {
 
 impl TextBytes {
     pub fn of(sizes: impl IntoIterator<Item = usize>) -> Self {
-        let add = |sizes: Self, size: usize| Self {
-            longest: sizes.longest.max(size),
-            total: sizes.total + size,
+        let add = |Self { longest, total }, size: usize| Self {
+            longest: longest.max(size),
+            total: total + size,
         };
         sizes.into_iter().fold(Self::default(), add)
     }

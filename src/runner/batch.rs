@@ -112,13 +112,10 @@ type Convert<'a, T, U> = &'a mut dyn FnMut(&T) -> U;
 
 impl<T> PromptBatch<T> {
     pub fn map<U>(&self, convert: Convert<T, U>) -> PromptBatch<U> {
+        let conditions = self.conditions.iter().map(|(name, x)| (name.clone(), convert(x)));
         PromptBatch {
             expert: self.expert,
-            conditions: self
-                .conditions
-                .iter()
-                .map(|(name, x)| (name.clone(), convert(x)))
-                .collect(),
+            conditions: conditions.collect(),
             images: self.images.iter().map(convert).collect(),
             latent_shape: self.latent_shape.clone(),
             lora: self.lora.clone(),
@@ -168,12 +165,9 @@ impl<T> DenoiseSample<T> {
 
 impl<T> HeadBatch<T> {
     pub fn map<U>(&self, convert: Convert<T, U>) -> HeadBatch<U> {
-        HeadBatch {
-            expert: self.expert,
-            sample: self.sample.map(convert),
-            hidden: convert(&self.hidden),
-            is_residual: self.is_residual,
-        }
+        let Self { expert, is_residual, .. } = *self;
+        let sample = self.sample.map(convert);
+        HeadBatch { expert, sample, hidden: convert(&self.hidden), is_residual }
     }
 }
 

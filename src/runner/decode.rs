@@ -93,12 +93,10 @@ impl DecoderForward<'_> {
     ) -> Result<Activations> {
         let kernels = self.forward.kernels();
         let mut chunks = Vec::from_iter(chunks);
-        let uses_graphs = kernels.is_gpu()
-            && self.forward.uses_graphs
-            && chunks.len() <= self.max_graph_batch
-            && chunks
-                .iter()
-                .all(|chunk| chunk.token_ids.len() == 1 && chunk.lora == chunks[0].lora);
+        let is_uniform =
+            chunks.iter().all(|chunk| chunk.token_ids.len() == 1 && chunk.lora == chunks[0].lora);
+        let has_graph = is_uniform && chunks.len() <= self.max_graph_batch;
+        let uses_graphs = kernels.is_gpu() && self.forward.uses_graphs && has_graph;
         if uses_graphs {
             // Padding lets few graphs serve all batches. A copy writes what its original writes.
             chunks.resize(chunks.len().next_power_of_two(), chunks[0]);

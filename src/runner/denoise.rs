@@ -66,10 +66,9 @@ impl DenoiserForward<'_> {
             returns_hidden: batch.returns_hidden,
         };
         let options = self.graph_options(batch.streams);
+        let run = |samples: &[DenoiseSample]| self.run(batch, samples);
         self.cfg_parallel(&batch.samples, |samples| {
-            graphs::run(self.forward.kernels(), options, samples, key, |samples| {
-                self.run(batch, samples)
-            })
+            graphs::run(self.forward.kernels(), options, samples, key, run)
         })
     }
 

@@ -35,16 +35,12 @@ impl LlmConfig {
     ) -> Result<Self> {
         let longest = model.context_length;
         let context_length = options.context_length.unwrap_or(longest);
-        require!(
-            (1..=longest).contains(&context_length),
-            "context_length must be from 1 to the model's own, {longest}"
-        );
+        let fits = (1..=longest).contains(&context_length);
+        require!(fits, "context_length must be from 1 to the model's own, {longest}");
         let chunked_prefill_size =
             options.chunked_prefill_size.unwrap_or(if kernels.is_gpu() { 4096 } else { 512 });
-        require!(
-            chunked_prefill_size > 0 && options.max_total_tokens != Some(0),
-            "chunked_prefill_size and max_total_tokens must be at least 1"
-        );
+        let are_positive = chunked_prefill_size > 0 && options.max_total_tokens != Some(0);
+        require!(are_positive, "chunked_prefill_size and max_total_tokens must be at least 1");
 
         let page_bytes = model.page_shape.bytes(kernels);
         let pages_beside = |weights: f64, free: u64| {
@@ -62,10 +58,8 @@ impl LlmConfig {
             }
         };
         let default_pages = default_pages.min(MAX_SEQUENCES * context_length.div_ceil(PAGE_TOKENS));
-        let pages = options
-            .max_total_tokens
-            .map_or(default_pages, |tokens| tokens.div_ceil(PAGE_TOKENS))
-            .clamp(1, u32::MAX as usize / PAGE_TOKENS - 1);
+        let asked = options.max_total_tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS));
+        let pages = asked.unwrap_or(default_pages).clamp(1, u32::MAX as usize / PAGE_TOKENS - 1);
         model.context_length = context_length.min(pages * PAGE_TOKENS);
         Ok(Self {
             // One more, since a sequence may have to copy its last page.

@@ -69,10 +69,8 @@ impl<'a> ModelLoader<'a> {
                 (offload, LlmConfig::default())
             }
             Model::Language(language) => {
-                require!(
-                    options.teacache_calibration.is_none(),
-                    "teacache_calibration applies only to a diffusion model"
-                );
+                let is_calibrated = options.teacache_calibration.is_some();
+                require!(!is_calibrated, "teacache_calibration applies only to a diffusion model");
                 let offload = OffloadPlan::for_language_model(kernels, options.offload, &plan)?;
                 let language = Arc::get_mut(language).ok_or_else(shared)?;
                 (offload, LlmConfig::new(language, options, kernels, plan.gpu_bytes(|_| true))?)

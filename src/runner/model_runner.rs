@@ -141,15 +141,11 @@ impl ModelRunner {
     }
 
     fn decoder(&self) -> Result<DecoderForward<'_>> {
-        Ok(DecoderForward {
-            decoder: &self.model.language()?.decoder,
-            kv_cache: self
-                .kv_cache
-                .as_ref()
-                .ok_or_else(|| failed!("the engine has no KV cache"))?,
-            forward: self.forward(&self.weights.base),
-            max_graph_batch: self.llm.max_graph_batch,
-        })
+        let decoder = &self.model.language()?.decoder;
+        let kv_cache =
+            self.kv_cache.as_ref().ok_or_else(|| failed!("the engine has no KV cache"))?;
+        let forward = self.forward(&self.weights.base);
+        Ok(DecoderForward { decoder, kv_cache, forward, max_graph_batch: self.llm.max_graph_batch })
     }
 
     /// Returns every token's last hidden state, on the ranks of the first pipeline stage.

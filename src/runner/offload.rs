@@ -28,10 +28,8 @@ impl OffloadPlan {
     }
 
     pub fn for_language_model(kernels: &Kernels, offload: Offload, plan: &Plan) -> Result<Self> {
-        require!(
-            matches!(offload, Offload::Auto | Offload::None),
-            "offload applies only to a diffusion model"
-        );
+        let is_forced = !matches!(offload, Offload::Auto | Offload::None);
+        require!(!is_forced, "offload applies only to a diffusion model");
         let gpu_bytes = plan.gpu_bytes(|_| kernels.is_gpu());
         let advice = "use a larger GPU, tp_size or the cpu device";
         DeviceBudget::new(kernels).require_on_gpu(gpu_bytes, "the model", advice)?;
@@ -44,10 +42,8 @@ impl OffloadPlan {
         plan: &Plan,
         pipeline: &Pipeline,
     ) -> Result<Self> {
-        require!(
-            offload != Offload::IdleExpert || pipeline.experts.len() > 1,
-            "offload idle-expert applies only to a model with two experts"
-        );
+        let applies = offload != Offload::IdleExpert || pipeline.experts.len() > 1;
+        require!(applies, "offload idle-expert applies only to a model with two experts");
         let budget = DeviceBudget::new(kernels);
         let Some(free) = budget.free_on_gpu(0.0)? else { return Ok(Self::default()) };
         let total = plan.gpu_bytes(|_| true);

@@ -68,10 +68,9 @@ impl WeightStore {
     pub(super) fn swap_out(&mut self, kernels: &Kernels, discards: bool, vote: Vote) -> Result<()> {
         let swap_file = self.swap_file.clone();
         let target = SwapTarget { kernels, swap_file: swap_file.as_ref() };
-        let copied = self
-            .all()
-            .enumerate()
-            .try_for_each(|(index, weights)| weights.swap_out(target, discards && index == 0));
+        let copy =
+            |(index, weights): (_, &mut Weights)| weights.swap_out(target, discards && index == 0);
+        let copied = self.all().enumerate().try_for_each(copy);
         copied.and_then(|()| vote()).inspect_err(|_| self.all().for_each(Weights::drop_swapped))?;
         self.all().enumerate().for_each(|(index, weights)| weights.release(discards && index == 0));
         Ok(())

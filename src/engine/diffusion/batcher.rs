@@ -12,7 +12,7 @@ use std::time::Instant;
 use rollflow_kernels::Tensor;
 
 use super::denoise_loop::Job;
-use super::forward_queue::{Evaluation, ForwardQueue, StepCondition, denoise_samples};
+use super::forward_queue::{Evaluation, ForwardQueue, denoise_samples};
 use super::inputs::group_by;
 use super::memory::MemoryPlan;
 use crate::engine::policy::Policy;
@@ -142,9 +142,11 @@ pub fn run_batch(
     let run = |evaluations| catch_panic(|| forward(executor, evaluations, streams));
     let members = parts.iter().map(|(request, rows)| request.as_member(rows.len())).collect();
     match interrupt.run_batch(members, || run(&batch)) {
-        Some(Ok(results)) => parts
-            .into_iter()
-            .for_each(|(request, rows)| request.deliver(Ok(results[rows].to_vec()))),
+        Some(Ok(results)) => {
+            for (request, rows) in parts {
+                request.deliver(Ok(results[rows].to_vec()));
+            }
+        }
         Some(Err(error)) if parts.len() == 1 => parts[0].0.deliver(Err(error)),
         // Each request runs again alone, which changes no bit, so that only the one at fault fails.
         Some(Err(_)) => {
@@ -154,10 +156,7 @@ pub fn run_batch(
         None => {
             for (request, rows) in parts {
                 let mut waiting = request.queue.waiting.borrow_mut();
-                batch[rows]
-                    .iter()
-                    .rev()
-                    .for_each(|evaluation| waiting.push_front(evaluation.clone()));
+                batch[rows].iter().rev().cloned().for_each(|undone| waiting.push_front(undone));
             }
             return 0;
         }
@@ -176,39 +175,29 @@ struct BatchKey<'a> {
 }
 
 /// Runs evaluations in as few forward passes as possible, and returns their results in order.
-pub fn forward(
-    executor: &Executor,
-    evaluations: &[Evaluation],
-    streams: usize,
-) -> Result<Vec<Tensor>> {
+pub fn forward(executor: &Executor, batch: &[Evaluation], streams: usize) -> Result<Vec<Tensor>> {
     let weights = &executor.runner.weights;
-    let mut groups = group_by(0..evaluations.len(), |index| {
-        let Evaluation { condition, skipped_layers, returns_hidden, .. } = &evaluations[index];
-        let StepCondition { expert, lora, .. } = &**condition;
-        let has_offsets =
-            lora.0.iter().any(|&(slot, _)| weights.adapters.read()[slot].metadata.offsets > 0);
-        let lora =
-            lora.0.iter().filter(|_| has_offsets).map(|&(slot, scale)| (slot, scale.to_bits()));
-        BatchKey {
-            expert: *expert,
-            skipped_layers,
-            returns_hidden: *returns_hidden,
-            lora: lora.collect(),
-        }
+    let mut groups = group_by(0..batch.len(), |index| {
+        let Evaluation { condition, skipped_layers, .. } = &batch[index];
+        let returns_hidden = batch[index].returns_hidden;
+        let lora = condition.lora.0.iter().map(|&(slot, scale)| (slot, scale.to_bits()));
+        let has_offsets = |(slot, _)| weights.adapters.read()[slot].metadata.offsets > 0;
+        let lora = if lora.clone().any(has_offsets) { lora.collect() } else { Vec::new() };
+        BatchKey { expert: condition.expert, skipped_layers, returns_hidden, lora }
     });
     // The expert that is on the GPU goes first, so that offloaded experts change places at most once.
     groups.sort_by_key(|(key, _)| (Some(key.expert) != weights.uploaded_expert(), key.expert));
     let mut results = Vec::new();
     for (key, indices) in groups {
-        let members: Vec<_> = indices.iter().map(|&index| &evaluations[index]).collect();
-        let batch = DenoiseBatch {
+        let members: Vec<_> = indices.iter().map(|&index| &batch[index]).collect();
+        let pass = DenoiseBatch {
             expert: key.expert,
             samples: denoise_samples(executor, &members, streams)?,
             skipped_layers: key.skipped_layers.to_vec(),
             returns_hidden: key.returns_hidden,
             streams,
         };
-        results.extend(indices.into_iter().zip(executor.denoise(&batch)?));
+        results.extend(indices.into_iter().zip(executor.denoise(&pass)?));
     }
     results.sort_by_key(|(index, _)| *index);
     Ok(results.into_iter().map(|(_, result)| result).collect())

@@ -13,7 +13,7 @@ use std::time::Instant;
 use rollflow_kernels::{Download, Tensor};
 
 use super::forward_queue::ForwardQueue;
-use super::inputs::{ImageSource, Inputs, PromptSource, group_by};
+use super::inputs::{ImageSource, PromptSource, group_by};
 use super::memory::MemoryPlan;
 use super::micro_batch::{MicroBatch, PromptGroup};
 use super::prompt_cache::PromptCache;
@@ -110,8 +110,7 @@ impl<'a> DenoiseLoop<'a> {
             let mut clock = Instant::now();
             let (groups, conditions) = self.encode(&sources).await?;
             self.add_time("encode", &mut clock);
-            let mut batch =
-                MicroBatch::new(self.params, self.job.executor.runner.kernels(), groups);
+            let mut batch = MicroBatch::new(self.params, self.context().kernels, groups);
             self.denoise(&mut batch, &sources, &conditions).await?;
             self.add_time("denoise", &mut clock);
             if self.params.outputs.pixels {
@@ -120,9 +119,8 @@ impl<'a> DenoiseLoop<'a> {
             }
         }
         let mut tensors = self.recorder.tensors;
-        let debug_tensors =
-            DEBUG_TENSORS.iter().filter_map(|name| tensors.remove_entry(*name)).collect();
-        Ok(RequestOutput { tensors, debug_tensors, ..self.output })
+        let debug = DEBUG_TENSORS.iter().filter_map(|name| tensors.remove_entry(*name));
+        Ok(RequestOutput { debug_tensors: debug.collect(), tensors, ..self.output })
     }
 
     async fn denoise(
@@ -170,13 +168,8 @@ impl<'a> DenoiseLoop<'a> {
 
     /// Groups the samples that have equal prompts and images, and packs the groups into micro-batches.
     fn micro_batches(&self) -> Vec<Vec<GroupSource<'a>>> {
-        let DiffusionParams { fields, shapes, .. } = self.params;
-        let inputs = Inputs::new(self.params);
-        let sources = |prompt| {
-            let branches =
-                fields.cfg_branches().iter().map(|&branch| inputs.prompt(prompt, branch));
-            (branches.collect::<Vec<_>>(), inputs.images(prompt))
-        };
+        let params @ DiffusionParams { fields, shapes, .. } = self.params;
+        let sources = |prompt| (params.prompt_sources(prompt), params.image_sources(prompt));
         let MemoryPlan { micro_batch_prompts, micro_batch_samples, .. } = self.job.plan;
         let size = fields.group_size();
         let mut batches: Vec<Vec<GroupSource>> = Vec::new();
@@ -191,11 +184,10 @@ impl<'a> DenoiseLoop<'a> {
                     prompt_indices: std::mem::take(&mut prompt_indices),
                 };
                 num_samples += rows.len();
-                let has_room = num_samples <= micro_batch_samples;
+                let has_room =
+                    |groups| num_samples <= micro_batch_samples && groups < micro_batch_prompts;
                 match batches.last_mut() {
-                    Some(batch) if has_room && batch.len() < micro_batch_prompts => {
-                        batch.push(source)
-                    }
+                    Some(batch) if has_room(batch.len()) => batch.push(source),
                     _ => {
                         batches.push(vec![source]);
                         num_samples = rows.len();
@@ -247,8 +239,8 @@ impl<'a> DenoiseLoop<'a> {
             }
         };
         let length = self.params.conditioning.max_sequence_length;
-        let encoded =
-            self.job.prompt_cache.encode(&self.job.executor.runner, text, length, self.lora)?;
+        let Job { prompt_cache, executor, .. } = self.job;
+        let encoded = prompt_cache.encode(&executor.runner, text, length, self.lora)?;
         if !encoded.warnings.is_empty() {
             let kind = if branch == CfgBranch::Positive { "prompt" } else { "negative prompt" };
             let details = encoded.warnings.join("; ");
@@ -301,21 +293,18 @@ impl<'a> DenoiseLoop<'a> {
         for ((source, conditions), group) in sources.iter().zip(conditions).zip(&batch.groups) {
             let mut branches = Vec::new();
             for (prompt, conditions) in source.prompts.iter().zip(conditions) {
-                branches.push(match prepared.entry((prompt, &source.images[..num_images])) {
-                    Entry::Occupied(known) => Rc::clone(known.get()),
-                    Entry::Vacant(vacant) => {
-                        let named =
-                            conditions.iter().map(|(name, x)| (name.to_string(), x.clone()));
-                        let prompt = self.job.executor.prepare_prompt(&PromptBatch {
-                            expert,
-                            conditions: named.collect(),
-                            images: group.images[..num_images].to_vec(),
-                            latent_shape: self.params.shapes.latent.clone(),
-                            lora: self.lora.clone(),
-                        })?;
-                        vacant.insert(Rc::new(prompt)).clone()
-                    }
-                });
+                let key = (prompt, &source.images[..num_images]);
+                if let Entry::Vacant(vacant) = prepared.entry(key) {
+                    let named = conditions.iter().map(|(name, x)| (name.to_string(), x.clone()));
+                    vacant.insert(Rc::new(self.job.executor.prepare_prompt(&PromptBatch {
+                        expert,
+                        conditions: named.collect(),
+                        images: group.images[..num_images].to_vec(),
+                        latent_shape: self.params.shapes.latent.clone(),
+                        lora: self.lora.clone(),
+                    })?));
+                }
+                branches.push(Rc::clone(&prepared[&key]));
             }
             by_group.push(branches);
         }
@@ -326,9 +315,8 @@ impl<'a> DenoiseLoop<'a> {
         for shared in &batch.latents {
             self.queue.yield_if_due().await;
             let images = &batch.groups[shared.group].images;
-            for (index, frame) in
-                self.pipeline.decode(self.context(), &shared.latent, images)?.enumerate()
-            {
+            let frames = self.pipeline.decode(self.context(), &shared.latent, images)?;
+            for (index, frame) in frames.enumerate() {
                 self.recorder.frame(&shared.rows, index, &frame.computed()?)?;
                 self.recorder.advance()?;
                 self.queue.yield_if_due().await;

@@ -72,12 +72,10 @@ pub fn denoise_samples(
     }
     let sample = |evaluation: &&Evaluation| {
         let StepCondition { prompt, lora, modulation, .. } = &*evaluation.condition;
+        let modulation = modulation.get().ok_or_else(|| failed!("a sample has no modulation"))?;
         Ok(DenoiseSample {
             latent: evaluation.latent.clone(),
-            modulation: modulation
-                .get()
-                .ok_or_else(|| failed!("a sample has no modulation"))?
-                .clone(),
+            modulation: modulation.clone(),
             // Only the modulation reads the pooled embedding.
             prompt: PreparedPrompt { pooled: None, ..PreparedPrompt::clone(prompt) },
             lora: lora.clone(),
@@ -94,11 +92,8 @@ pub struct ForwardQueue {
 
 impl ForwardQueue {
     pub fn new() -> Self {
-        Self {
-            waiting: RefCell::default(),
-            results: RefCell::default(),
-            resumed_at: Instant::now().into(),
-        }
+        let resumed_at = Cell::new(Instant::now());
+        Self { waiting: RefCell::default(), results: RefCell::default(), resumed_at }
     }
 
     /// Suspends the loop until the batcher has run all of `evaluations`.
@@ -118,9 +113,6 @@ impl ForwardQueue {
 
 async fn suspend() {
     let mut has_suspended = false;
-    let poll = |_: &mut std::task::Context| match std::mem::replace(&mut has_suspended, true) {
-        true => Poll::Ready(()),
-        false => Poll::Pending,
-    };
-    poll_fn(poll).await;
+    let mut is_resumed = || std::mem::replace(&mut has_suspended, true);
+    poll_fn(|_| if is_resumed() { Poll::Ready(()) } else { Poll::Pending }).await;
 }

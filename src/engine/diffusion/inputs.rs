@@ -9,7 +9,7 @@ use std::hash::Hash;
 use rollflow_kernels::{Kernels, Tensor};
 
 use crate::error::{Computed, Result};
-use crate::request::{CfgBranch, DiffusionParams, IMAGES, Slice};
+use crate::request::{DiffusionParams, IMAGES, Slice};
 use crate::samplers::noise;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,34 +30,24 @@ pub enum ImageSource<'a> {
     Latent(Slice<'a>),
 }
 
-pub struct Inputs<'a> {
-    params: &'a DiffusionParams,
-}
-
-impl<'a> Inputs<'a> {
-    pub fn new(params: &'a DiffusionParams) -> Self {
-        Self { params }
-    }
-
-    pub fn prompt(&self, prompt: usize, branch: CfgBranch) -> PromptSource<'a> {
-        let DiffusionParams { fields, tensors, conditioning, .. } = self.params;
-        let texts = match branch {
-            CfgBranch::Positive => &fields.prompts,
-            CfgBranch::Negative => &fields.negative_prompts,
-        };
-        match texts {
+impl DiffusionParams {
+    /// One for each CFG branch.
+    pub fn prompt_sources(&self, prompt: usize) -> Vec<PromptSource<'_>> {
+        let Self { fields, tensors, conditioning, .. } = self;
+        let texts = [&fields.prompts, &fields.negative_prompts];
+        let sources = fields.cfg_branches().iter().zip(texts).map(|(branch, texts)| match texts {
             Some(texts) if !branch.is_given(tensors) => PromptSource::Text(&texts[prompt]),
             _ => {
-                let slice =
-                    |&name: &&'static str| (name, tensors[&branch.tensor(name)].at(&[prompt]));
-                PromptSource::Encoded(conditioning.names.iter().map(slice).collect())
+                let slice = |name| (name, tensors[&branch.tensor(name)].at(&[prompt]));
+                PromptSource::Encoded(conditioning.names.iter().copied().map(slice).collect())
             }
-        }
+        });
+        sources.collect()
     }
 
-    pub fn images(&self, prompt: usize) -> Vec<ImageSource<'a>> {
-        let tensors = &self.params.tensors;
-        let images = IMAGES[..self.params.conditioning.num_images].iter();
+    pub fn image_sources(&self, prompt: usize) -> Vec<ImageSource<'_>> {
+        let tensors = &self.tensors;
+        let images = IMAGES[..self.conditioning.num_images].iter();
         let sources = images.map(|names| match tensors.get(names.latent) {
             Some(latents) => ImageSource::Latent(latents.at(&[prompt])),
             None => ImageSource::Pixels(tensors[names.pixels].at(&[prompt])),
@@ -66,46 +56,40 @@ impl<'a> Inputs<'a> {
     }
 
     /// The latent that `step` starts from: a rollout's first, or any of a replay's.
-    pub fn start(&self, row: usize, step: usize) -> LatentSource<'a> {
-        let DiffusionParams { fields, tensors, shapes, .. } = self.params;
+    pub fn start_source(&self, row: usize, step: usize) -> LatentSource<'_> {
+        let Self { fields, tensors, shapes, .. } = self;
+        let seeds = fields.initial_seeds.as_deref().unwrap_or(fields.sample_seeds());
         self.replayed(row, step).unwrap_or_else(|| match tensors.get("initial_latents") {
             Some(given) if given.shape()[0] == shapes.num_samples => {
                 LatentSource::Given(given.at(&[row]))
             }
             Some(given) => LatentSource::Given(given.at(&[row / fields.group_size()])),
-            None => LatentSource::Seed(
-                fields.initial_seeds.as_deref().unwrap_or(fields.sample_seeds())[row],
-            ),
+            None => LatentSource::Seed(seeds[row]),
         })
     }
 
     /// What decides a stochastic step: its noise in a rollout, its result in a replay.
-    pub fn step_outcome(&self, row: usize, step: usize) -> Option<LatentSource<'a>> {
-        let DiffusionParams { fields, tensors, schedule, .. } = self.params;
+    pub fn step_outcome(&self, row: usize, step: usize) -> Option<LatentSource<'_>> {
+        let Self { fields, tensors, schedule, .. } = self;
         let column = schedule.sde_column(step)?;
-        self.replayed(row, step + 1).or(Some(
-            match (tensors.get("step_noise"), &fields.step_seeds) {
-                (Some(given), _) => LatentSource::Given(given.at(&[row, column])),
-                (None, Some(seeds)) => LatentSource::Seed(seeds[row][column]),
-                (None, None) => {
-                    LatentSource::Seed(noise::step_seed(fields.sample_seeds()[row], step))
-                }
-            },
-        ))
+        let noise = match (tensors.get("step_noise"), &fields.step_seeds) {
+            (Some(given), _) => LatentSource::Given(given.at(&[row, column])),
+            (None, Some(seeds)) => LatentSource::Seed(seeds[row][column]),
+            (None, None) => LatentSource::Seed(noise::step_seed(fields.sample_seeds()[row], step)),
+        };
+        self.replayed(row, step + 1).or(Some(noise))
     }
 
-    fn replayed(&self, row: usize, position: usize) -> Option<LatentSource<'a>> {
-        let latents = self.params.tensors.get("latents").filter(|_| self.params.is_replay)?;
-        let column = self.params.outputs.positions.binary_search(&position).ok()?;
+    fn replayed(&self, row: usize, position: usize) -> Option<LatentSource<'_>> {
+        let latents = self.tensors.get("latents").filter(|_| self.is_replay)?;
+        let column = self.outputs.positions.binary_search(&position).ok()?;
         Some(LatentSource::Given(latents.at(&[row, column])))
     }
 
-    pub fn read(&self, kernels: &Kernels, source: LatentSource) -> Result<Tensor> {
+    pub fn read_latent(&self, kernels: &Kernels, source: LatentSource) -> Result<Tensor> {
         match source {
             LatentSource::Given(slice) => kernels.upload_unrounded(&slice.tensor()?).computed(),
-            LatentSource::Seed(seed) => {
-                noise::randn(kernels, self.params.rng, seed, &self.params.shapes.latent)
-            }
+            LatentSource::Seed(seed) => noise::randn(kernels, self.rng, seed, &self.shapes.latent),
         }
     }
 }

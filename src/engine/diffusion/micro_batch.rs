@@ -1,13 +1,14 @@
 //! The samples of one request that are denoised together, one step at a time.
 
 use std::collections::HashMap;
+use std::iter::zip;
 use std::rc::Rc;
 
 use candle_core::DType;
 use rollflow_kernels::{Guided, Kernels, Outcome, Rescaled, Step, Tensor};
 
 use super::forward_queue::{Evaluation, StepCondition};
-use super::inputs::{Inputs, group_by};
+use super::inputs::group_by;
 use super::recorder::Recorder;
 use super::teacache::CacheSlot;
 use crate::cache::TeaCache;
@@ -64,11 +65,11 @@ impl<'a> MicroBatch<'a> {
     /// Puts every sample at the start of `step`, from the request's inputs.
     pub fn load_latents(&mut self, step: usize, recorder: &mut Recorder) -> Result<()> {
         let Self { params, kernels, .. } = *self;
-        let inputs = Inputs::new(params);
         self.latents.clear();
         for (group, PromptGroup { rows, images, .. }) in self.groups.iter().enumerate() {
-            for (source, rows) in group_by(rows.iter().copied(), |row| inputs.start(row, step)) {
-                let mut latent = inputs.read(kernels, source)?;
+            let start = |row| params.start_source(row, step);
+            for (source, rows) in group_by(rows.iter().copied(), start) {
+                let mut latent = params.read_latent(kernels, source)?;
                 if params.conditioning.has_init_image {
                     let image = kernels.upload_unrounded(&images[0]).computed()?;
                     let sigma = params.schedule.sigmas[step];
@@ -76,14 +77,13 @@ impl<'a> MicroBatch<'a> {
                 }
                 let latent = kernels.floats(&latent, params.outputs.latent_dtype).computed()?;
                 recorder.latent(&rows, step, &latent)?;
-                let teacache = Default::default();
                 self.latents.push(SharedLatent {
                     rows,
                     group,
                     latent,
                     denoised: None,
                     carried: None,
-                    teacache,
+                    teacache: Default::default(),
                 });
             }
         }
@@ -142,12 +142,12 @@ impl<'a> MicroBatch<'a> {
     ) -> Result<()> {
         let Self { params, kernels, .. } = *self;
         let DiffusionParams { guidance, schedule, outputs, .. } = params;
-        let inputs = Inputs::new(params);
         let transition = schedule.transitions[step];
         let cfg_scale = guidance.steps[step].cfg_scale;
         let next_transition = schedule.transitions.get(step + 1);
         let keeps_denoised =
             is_previewed || next_transition.is_some_and(|next| next.history_weight.is_some());
+        let skip_scale = guidance.skip_layers.as_ref().map(|skip| skip.scale);
         let per_latent = velocities.chunks(velocities.len() / self.latents.len());
         for (shared, velocities) in std::mem::take(&mut self.latents).into_iter().zip(per_latent) {
             let rescale = |(weight, patch)| {
@@ -159,9 +159,7 @@ impl<'a> MicroBatch<'a> {
             let velocity = Guided {
                 conditional: rescaled.as_ref().unwrap_or(&velocities[0]),
                 unconditional: velocities.get(1).zip(cfg_scale).filter(|_| rescaled.is_none()),
-                skipped: velocities
-                    .get(2)
-                    .zip(guidance.skip_layers.as_ref().map(|skip| skip.scale)),
+                skipped: velocities.get(2).zip(skip_scale),
             };
             let previous = shared.denoised.as_ref();
             let carried = shared.carried.as_ref();
@@ -171,8 +169,8 @@ impl<'a> MicroBatch<'a> {
             let history =
                 (!terms.is_empty()).then(|| kernels.mix(&terms)).transpose().computed()?;
 
-            for (source, rows) in group_by(shared.rows, |row| inputs.step_outcome(row, step)) {
-                let drawn = source.map(|source| inputs.read(kernels, source)).transpose()?;
+            for (source, rows) in group_by(shared.rows, |row| params.step_outcome(row, step)) {
+                let drawn = source.map(|source| params.read_latent(kernels, source)).transpose()?;
                 let operation = Step {
                     velocity,
                     latent_weight: transition.latent_weight,
@@ -196,10 +194,7 @@ impl<'a> MicroBatch<'a> {
                 let carry = |weights: [f32; 4]| {
                     let tensors =
                         [Some(&shared.latent), stepped.denoised.as_ref(), previous, carried];
-                    let terms = tensors
-                        .into_iter()
-                        .zip(weights)
-                        .filter_map(|(x, weight)| Some((x?, weight)));
+                    let terms = zip(tensors, weights).filter_map(|(x, weight)| Some((x?, weight)));
                     kernels.mix(&terms.collect::<Vec<_>>())
                 };
                 self.latents.push(SharedLatent {

@@ -48,9 +48,8 @@ impl PromptCache {
         if let Some(encoded) = lock(&self.0).get(&key) {
             return Ok(encoded);
         }
-        let pipeline = runner.model.pipeline()?;
-        let encoded =
-            pipeline.encode_prompt(runner.local_context(lora), prompt, max_sequence_length)?;
+        let ctx = runner.local_context(lora);
+        let encoded = runner.model.pipeline()?.encode_prompt(ctx, prompt, max_sequence_length)?;
         let values: usize = encoded.conditions.values().map(|tensor| tensor.elem_count()).sum();
         lock(&self.0).insert(key, encoded.clone(), prompt.len() + values * size_of::<f32>());
         Ok(encoded)

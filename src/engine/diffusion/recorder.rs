@@ -35,18 +35,11 @@ struct Pending {
     clock: usize,
 }
 
+/// For a log-probability, the download is the step's squared error.
 enum Target {
-    Column {
-        tensor: &'static str,
-        column: usize,
-    },
-    /// The download is the step's squared error.
-    LogProb {
-        step: usize,
-    },
-    Frame {
-        index: usize,
-    },
+    Column { tensor: &'static str, column: usize },
+    LogProb { step: usize },
+    Frame { index: usize },
 }
 
 pub struct TensorSpec {
@@ -85,9 +78,8 @@ impl<'a> Recorder<'a> {
                 tensors.insert("step_std".to_owned(), Array::floats(&params.schedule.step_stds()));
             }
             // A replay has no other way to the conditions and images that came with the request.
-            let given = params.tensors.clone().into_iter();
-            tensors
-                .extend(given.filter(|(name, _)| CfgBranch::of(name).is_some() || is_image(name)));
+            let is_input = |name: &str| CfgBranch::of(name).is_some() || is_image(name);
+            tensors.extend(params.tensors.clone().into_iter().filter(|(name, _)| is_input(name)));
         }
         Self { params, kernels, pending: VecDeque::new(), pending_bytes: 0, clock: 0, tensors }
     }
@@ -167,13 +159,8 @@ impl<'a> Recorder<'a> {
     fn download(&mut self, target: Target, rows: &[usize], tensor: &Tensor) -> Result<()> {
         let download = self.kernels.download(tensor).computed()?;
         let bytes = tensor.byte_count();
-        self.pending.push_back(Pending {
-            target,
-            rows: rows.to_vec(),
-            download,
-            bytes,
-            clock: self.clock,
-        });
+        let rows = rows.to_vec();
+        self.pending.push_back(Pending { target, rows, download, bytes, clock: self.clock });
         self.pending_bytes += bytes;
         self.store_while(|recorder| {
             !recorder.kernels.is_gpu()

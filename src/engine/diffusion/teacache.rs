@@ -57,8 +57,8 @@ impl TeaCacheStep<'_, '_> {
                 change = cache.observe(kernels, input, curve).computed()?;
             }
             if slot.as_ref().is_none_or(|slot| slot.cache.reusable(threshold).is_none()) {
-                to_compute
-                    .push(Evaluation { returns_hidden: slot.is_some(), ..evaluation.clone() });
+                let returns_hidden = slot.is_some();
+                to_compute.push(Evaluation { returns_hidden, ..evaluation.clone() });
             }
             input_changes.push(change);
         }
@@ -89,11 +89,8 @@ impl TeaCacheStep<'_, '_> {
                 && let Some((input_change, previous)) = input_change.zip(cache.residual.as_ref())
             {
                 let residual_change = kernels.relative_change(&residual, previous).computed()?;
-                self.observations.push(TeaCacheObservation {
-                    expert,
-                    input_change,
-                    residual_change,
-                });
+                let observation = TeaCacheObservation { expert, input_change, residual_change };
+                self.observations.push(observation);
             }
             cache.refresh(residual);
             velocities.push(output.velocity);

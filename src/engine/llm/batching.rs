@@ -38,11 +38,8 @@ impl RunningText {
         let start = |request: &TextRequest| {
             SequenceGroup::start(request.clone(), policy(request), cancelled.clone())
         };
-        Self {
-            groups: call.iter().map(start).collect(),
-            short_size: short_size(call),
-            result: None,
-        }
+        let groups = call.iter().map(start).collect();
+        Self { groups, short_size: short_size(call), result: None }
     }
 
     /// The call has its result once all of its prompts have ended, or one has failed.
@@ -89,8 +86,7 @@ pub fn run_batch(
 
 /// Every sequence of the calls. Groups are numbered across all calls.
 fn candidates<'a>(calls: &'a mut [&mut RunningText]) -> Vec<Candidate<'a>> {
-    let sizes =
-        calls.iter().enumerate().filter_map(|(index, call)| Some((call.short_size?, index)));
+    let sizes = calls.iter().zip(0..).filter_map(|(call, index)| Some((call.short_size?, index)));
     let mut shortest: Vec<_> = sizes.collect();
     shortest.sort_unstable();
     shortest.truncate(MAX_SHORT_REQUESTS);
@@ -183,10 +179,10 @@ fn forward(
         // The samples of one prompt draw from the same row, whose logits are computed once.
         let by_row: Vec<_> = draws.chunk_by(|(one, _), (next, _)| one.row == next.row).collect();
         let firsts = by_row.iter().map(|same_row| &same_row[0]);
-        let (rows, loras): (Vec<u32>, _) =
-            firsts.map(|(draw, lora)| (draw.row as u32, (*lora).clone())).unzip();
-        let logits = executor
-            .logits(&LogitsBatch { hidden: kernels.gather(&hidden, &rows).computed()?, loras })?;
+        let rows: Vec<u32> = firsts.clone().map(|(draw, _)| draw.row as u32).collect();
+        let loras = firsts.map(|&(_, lora)| lora.clone()).collect();
+        let hidden = kernels.gather(&hidden, &rows).computed()?;
+        let logits = executor.logits(&LogitsBatch { hidden, loras })?;
         let renumbered = by_row.iter().enumerate().flat_map(|(row, same_row)| {
             same_row.iter().map(move |(draw, _)| SampleRequest { row, ..draw.clone() })
         });

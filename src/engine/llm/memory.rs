@@ -50,7 +50,8 @@ fn decoding_bytes(params: &SamplingParams, draws_per_sample: f64) -> f64 {
     let samples = params.num_samples() as f64;
     let adjusted =
         params.logit_bias.len() + params.fields.suppress_tokens.as_ref().map_or(0, Vec::len);
-    let tokens = 8.0 * params.longest_prompt() as f64 + TOKEN_BYTES * params.max_new_tokens as f64;
+    let tokens =
+        8.0 * params.fields.longest_prompt() as f64 + TOKEN_BYTES * params.max_new_tokens as f64;
     samples * (SAMPLE_BYTES + tokens)
         + (samples * draws_per_sample).min(MAX_DRAWS) * adjusted as f64 * ADJUSTMENT_BYTES
 }
@@ -75,7 +76,7 @@ impl JsonFootprint {
     pub fn add(&mut self, params: &SamplingParams) {
         let SamplingParams { fields, logprobs, .. } = params;
         let samples = params.num_samples() as f64;
-        let prompt_tokens = params.longest_prompt() as f64;
+        let prompt_tokens = params.fields.longest_prompt() as f64;
         let new_tokens = params.max_new_tokens as f64;
         let scored_prompt =
             logprobs.prompt_start.map_or(0.0, |start| (prompt_tokens - start as f64).max(0.0));

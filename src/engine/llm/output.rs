@@ -45,10 +45,8 @@ impl SharedOutput {
     pub fn abort(&self, why: &str) {
         let mut samples = self.samples();
         self.end();
-        for sample in samples.iter_mut() {
-            sample
-                .finish_reason
-                .get_or_insert_with(|| FinishReason::Abort { message: why.to_owned() });
+        for sample in samples.iter_mut().filter(|sample| sample.finish_reason.is_none()) {
+            sample.finish_reason = Some(FinishReason::Abort { message: why.to_owned() });
         }
         self.changed.notify_one();
     }
@@ -130,8 +128,8 @@ impl CompletionOutput {
         let found = stops.iter().filter_map(|stop| Some((unstable.find(stop)?, stop)));
         self.finish_reason = match found.min_by_key(|(start, stop)| start + stop.len()) {
             Some((start, stop)) => {
-                self.text
-                    .truncate(self.stable_bytes + start + if trims_stop { 0 } else { stop.len() });
+                let kept_of_stop = if trims_stop { 0 } else { stop.len() };
+                self.text.truncate(self.stable_bytes + start + kept_of_stop);
                 Some(FinishReason::Stop { matched: stop.as_str().into() })
             }
             None if is_stop_token => Some(FinishReason::Stop { matched: ids[last].into() }),

@@ -64,10 +64,8 @@ impl Sequence {
     /// The hash of the adapters and of the ids up to `end`.
     pub fn prefix_hash(&mut self, end: usize) -> PrefixHash {
         let extended = |before: &PrefixHash, ids: &[u32]| {
-            Sha256::new_with_prefix(before)
-                .chain_update(bytemuck::cast_slice(ids))
-                .finalize()
-                .into()
+            let hasher = Sha256::new_with_prefix(before).chain_update(bytemuck::cast_slice(ids));
+            hasher.finalize().into()
         };
         let page = (end - 1) / PAGE_TOKENS;
         for known in self.prefix_hashes.len() - 1..page {
@@ -102,9 +100,8 @@ impl Sequence {
         self.num_computed += count;
         let Some(pool) = prefix_cache else { return };
         for end in ends {
-            if end.is_multiple_of(PAGE_TOKENS)
-                || (end == self.prompt_len && end == self.num_computed)
-            {
+            let ends_prompt = end == self.prompt_len && end == self.num_computed;
+            if end.is_multiple_of(PAGE_TOKENS) || ends_prompt {
                 pool.cache_prefix(self.prefix_hash(end), &self.pages[..end.div_ceil(PAGE_TOKENS)]);
             }
         }

@@ -135,9 +135,8 @@ impl SequenceGroup {
         }
         for done in self.sequences.extract_if(.., |sequence| sequence.is_done()) {
             for sample in &mut output.samples()[done.rows] {
-                sample
-                    .finish_reason
-                    .get_or_insert(FinishReason::Length { length: sample.tokens.len() });
+                let length = sample.tokens.len();
+                sample.finish_reason.get_or_insert(FinishReason::Length { length });
             }
         }
         if self.sequences.is_empty() {
@@ -156,10 +155,8 @@ impl SequenceGroup {
         let rows: Vec<_> =
             samples.iter().map(|sample| sample.tokens.iter().map(scored).collect()).collect();
         let completion = |sample: &CompletionOutput| {
-            Some(Completion {
-                text: sample.text().to_owned(),
-                finish_reason: sample.finish_reason.clone()?,
-            })
+            let finish_reason = sample.finish_reason.clone()?;
+            Some(Completion { text: sample.text().to_owned(), finish_reason })
         };
         Ok(RequestOutput {
             provenance: self.policy.provenance.clone(),
@@ -183,9 +180,8 @@ fn remaining_sequences(request: &TextRequest, policy: &Policy) -> Vec<Sequence> 
         policy.provenance.adapters.iter().map(|used| format!("{} {};", used.checksum, used.scale));
     let adapters_hash = Sha256::digest(adapters.collect::<String>()).into();
     let mut sequences: Vec<Sequence> = Vec::new();
-    for (row, sample) in
-        samples.iter_mut().enumerate().filter(|(_, sample)| sample.finish_reason.is_none())
-    {
+    let samples = samples.iter_mut().enumerate();
+    for (row, sample) in samples.filter(|(_, sample)| sample.finish_reason.is_none()) {
         let replayed = params.replayed_tokens.as_ref().map(|rows| &rows[row]);
         let is_fresh = sample.tokens.is_empty() && replayed.is_none();
         if is_fresh {
@@ -193,9 +189,8 @@ fn remaining_sequences(request: &TextRequest, policy: &Policy) -> Vec<Sequence> 
             sample.prompt_logprobs.clear();
         }
         sample.preemptions += usize::from(!sample.tokens.is_empty());
-        if let Some(shared) =
-            sequences.last_mut().filter(|_| is_fresh && !row.is_multiple_of(group_size))
-        {
+        let joins_group = is_fresh && !row.is_multiple_of(group_size);
+        if joins_group && let Some(shared) = sequences.last_mut() {
             shared.rows.end += 1;
             continue;
         }

@@ -101,13 +101,11 @@ impl TokenScheduler<'_, '_> {
             }
             if candidate.sequence.pages.is_empty() && priority >= FIRST_IN_CALL {
                 // Once one has to wait for pages, so do all after it that are as far along in their calls.
-                let free = match priority {
-                    FIRST_IN_CALL => {
-                        free_for_first.get_or_insert_with(|| self.free_pages(FIRST_IN_CALL))
-                    }
-                    _ => free_for_rest
-                        .get_or_insert_with(|| self.free_pages(Priority::NthInCall(usize::MAX))),
+                let (free, lowest) = match priority {
+                    FIRST_IN_CALL => (&mut free_for_first, FIRST_IN_CALL),
+                    _ => (&mut free_for_rest, Priority::NthInCall(usize::MAX)),
                 };
+                let free = free.get_or_insert_with(|| self.free_pages(lowest));
                 *free -= candidate.sequence.pages_wanted() as isize;
                 if *free < 0 && !is_idle {
                     continue;
@@ -138,15 +136,12 @@ impl TokenScheduler<'_, '_> {
 
     /// The pages that the started sequences up to this priority neither hold nor will soon want.
     fn free_pages(&self, lowest: Priority) -> isize {
-        let started = || {
-            let ahead = self.candidates.iter().take_while(|candidate| candidate.priority <= lowest);
-            ahead
-                .map(|candidate| &*candidate.sequence)
-                .filter(|sequence| !sequence.pages.is_empty())
-        };
-        let held: HashSet<u32> =
-            started().flat_map(|sequence| &sequence.pages).map(|page| page.id()).collect();
-        let wanted: usize = started().map(Sequence::pages_wanted).sum();
+        let ahead = self.candidates.iter().take_while(|candidate| candidate.priority <= lowest);
+        let sequences = ahead.map(|candidate| &*candidate.sequence);
+        let started = sequences.filter(|sequence| !sequence.pages.is_empty());
+        let pages = started.clone().flat_map(|sequence| &sequence.pages);
+        let held: HashSet<u32> = pages.map(|page| page.id()).collect();
+        let wanted: usize = started.map(Sequence::pages_wanted).sum();
         self.config.num_pages as isize - (held.len() + wanted) as isize
     }
 
@@ -248,9 +243,7 @@ mod tests {
             std::iter::repeat_with(|| step(&mut sequences, &mut pool, 4)).take(3 * PAGE_TOKENS);
         let (counts, schedule) =
             steps.find(|(_, schedule)| !schedule.preempted.is_empty()).unwrap();
-        assert_eq!(
-            (counts, schedule.preempted),
-            (vec![1, 0], vec![SequenceId { group: 1, index: 0 }])
-        );
+        assert_eq!(counts, [1, 0]);
+        assert_eq!(schedule.preempted, [SequenceId { group: 1, index: 0 }]);
     }
 }

@@ -45,10 +45,8 @@ fn call(core: &mut EngineCore, prompts: &[Value]) -> Arc<SharedOutput> {
     let language = core.state.runner().model.language().unwrap();
     let check = |prompt: &Value| {
         let request = RawRequest::from_json(&prompt.to_string()).unwrap();
-        TextRequest::streamed(
-            SamplingParams::check(language, Limits::NONE, request).unwrap(),
-            Arc::default(),
-        )
+        let params = SamplingParams::check(language, Limits::NONE, request).unwrap();
+        TextRequest::streamed(params, Arc::default())
     };
     let prompts: Vec<_> = prompts.iter().map(check).collect();
     let output = prompts[0].output.clone();

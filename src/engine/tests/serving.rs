@@ -35,10 +35,8 @@ fn send_with(core: &mut EngineCore, changes: Value, hooks: Hooks) -> Submitted {
     let request = EngineRequest::new(&params, hooks);
     let registration = REGISTRY.register(&request, u64::MAX).unwrap();
     let (reply, output) = oneshot::channel();
-    core.add_request(
-        request,
-        Caller { reply, registration, memory: RequestMemory::new(&core.memory) },
-    );
+    let memory = RequestMemory::new(&core.memory);
+    core.add_request(request, Caller { reply, registration, memory });
     Submitted { params, output }
 }
 
@@ -66,9 +64,8 @@ fn result(mut submitted: Submitted) -> Result<Trajectory> {
 
 #[track_caller]
 fn assert_as_alone(submitted: Submitted, changes: Value) {
-    assert!(
-        result(submitted).unwrap().tensors == ENGINE.rollout(&request(changes)).unwrap().tensors
-    );
+    let alone = ENGINE.rollout(&request(changes)).unwrap();
+    assert!(result(submitted).unwrap().tensors == alone.tensors);
 }
 
 /// Runs until a batch has run, since a slow machine may need several steps to encode.
@@ -79,10 +76,8 @@ fn run_a_batch(core: &mut EngineCore) -> usize {
 #[test]
 fn requests_of_any_size_join_and_leave_between_steps() {
     let mut core = core();
-    let (long, short) = (
-        json!({"steps": 9, "samples_per_prompt": 3}),
-        json!({"steps": 2, "width": 40, "cfg_scale": 1}),
-    );
+    let long = json!({"steps": 9, "samples_per_prompt": 3});
+    let short = json!({"steps": 2, "width": 40, "cfg_scale": 1});
     let first = send(&mut core, long.clone());
     assert_eq!(run_a_batch(&mut core), 6);
     let second = send(&mut core, short.clone());
@@ -122,9 +117,8 @@ fn an_abort_at_any_step_frees_the_work_at_once() {
 
 #[test]
 fn each_kind_of_pause_keeps_its_meaning() {
-    for (mode, steps_left) in
-        [(PauseMode::Abort, 0), (PauseMode::Retract, 4), (PauseMode::InPlace, 2)]
-    {
+    let modes = [(PauseMode::Abort, 0), (PauseMode::Retract, 4), (PauseMode::InPlace, 2)];
+    for (mode, steps_left) in modes {
         let mut core = core();
         let early = send(&mut core, json!({}));
         (0..2).for_each(|_| _ = run_a_batch(&mut core));
@@ -157,9 +151,8 @@ fn a_request_that_fails_or_panics_does_so_alone() {
             diffusion::forward(executor, batch, streams)
         });
     }
-    for (submitted, cause) in
-        [(panicking, "in a request"), (poisonous, "in a batch"), (overflowing, "NaN")]
-    {
+    let failures = [(panicking, "in a request"), (poisonous, "in a batch"), (overflowing, "NaN")];
+    for (submitted, cause) in failures {
         let error = result(submitted).unwrap_err();
         assert!(error.is_runtime_failure() && error.to_string().contains(cause), "{error}");
     }
@@ -322,12 +315,9 @@ fn an_adapter_that_no_running_request_uses_changes_at_once() {
     let [held, passing] = ["policy", "other"].map(|name| send(&mut core, with(name)));
     run_a_batch(&mut core);
     assert!(committed.try_recv().is_err() && core.num_running() == 2);
-    let unrelated =
-        AdapterEdit { add: vec![adapter(&updater, "late", 0)], ..AdapterEdit::default() };
-    change(&mut core, Change::Adapters(unrelated, None), InFlight::Finish, 0)
-        .try_recv()
-        .unwrap()
-        .unwrap();
+    let add = vec![adapter(&updater, "late", 0)];
+    let unrelated = Change::Adapters(AdapterEdit { add, ..AdapterEdit::default() }, None);
+    change(&mut core, unrelated, InFlight::Finish, 0).try_recv().unwrap().unwrap();
     let base = send(&mut core, json!({"lora": []}));
     drain(&mut core);
 

@@ -20,21 +20,11 @@ pub fn message(tensors: &Arrays) -> Tensors<'static> {
     Tensors::message(bytes.into()).unwrap().0
 }
 
-fn index_of(engine: &Engine, name: &str) -> usize {
-    engine
-        .updater
-        .catalog
-        .entries
-        .iter()
-        .position(|parameter| parameter.full_name() == name)
-        .unwrap()
-}
-
 /// These weights of the demo model, times `factor`.
 pub fn scaled(names: &[&str], factor: f64) -> StagedWeights {
     static ORIGINAL: std::sync::LazyLock<Engine> = std::sync::LazyLock::new(engine);
     let array = |name: &&str| {
-        let weight = ORIGINAL.parameter(index_of(&ORIGINAL, name)).unwrap();
+        let weight = ORIGINAL.parameter(ORIGINAL.updater.catalog.index_of(name).unwrap()).unwrap();
         let weight = weight.map_host(|weight| weight.to_dtype(DType::F32)? * factor).unwrap();
         (name.to_string(), Array::from_f32(weight.dims(), &values(&weight).unwrap()).unwrap())
     };

@@ -61,11 +61,8 @@ pub fn count_images(
     let allows_init_image = pipeline.defaults.image.allows_init_image();
     if count > 0 && allows_init_image {
         let strength = *fields.strength.get_or_insert(1.0);
-        require_field!(
-            "strength",
-            strength > 0.0 && strength <= 1.0,
-            "must be above 0 and at most 1, not {strength}"
-        );
+        let is_valid = strength > 0.0 && strength <= 1.0;
+        require_field!("strength", is_valid, "must be above 0 and at most 1, not {strength}");
     } else if fields.strength.take().is_some_and(|strength| strength != 1.0) {
         let why = if allows_init_image { "needs an image" } else { "applies only to image models" };
         return Err(invalid!(field = "strength", "`strength` {why}"));
@@ -184,11 +181,8 @@ impl Conditioning {
                 let token_axis = axes.iter().position(Option::is_none);
                 tokens = tokens.or(token_axis.map(|axis| array.shape()[axis + 1]));
                 let is_blank = |prompt: usize| !array.at(&[prompt]).values().contains(&1.0);
-                require!(
-                    field = name,
-                    *condition != MASK || !(0..shapes.num_prompts).any(is_blank),
-                    "tensor {name} hides all of a prompt"
-                );
+                let is_hidden = *condition == MASK && (0..shapes.num_prompts).any(is_blank);
+                require!(field = name, !is_hidden, "tensor {name} hides all of a prompt");
             }
             self.text_tokens = self.text_tokens.max(tokens.unwrap_or(0));
         }
@@ -204,26 +198,25 @@ impl Conditioning {
         let geometry = pipeline.geometry;
         let is_reference = pipeline.defaults.image == ImageInput::Reference;
         for (index, names) in IMAGES[..self.num_images].iter().enumerate() {
+            let ImageNames { pixels, latent } = *names;
             let has_any_size = is_reference && !(index == 0 && self.has_init_image);
             let mut tokens = 0;
-            if let Some(array) = tensors.get(names.pixels) {
+            if let Some(array) = tensors.get(pixels) {
                 let [height, width] =
                     [1, 2].map(|axis| Some(shapes.pixels[axis]).filter(|_| !has_any_size));
                 let axes = [height, width, Some(3)];
-                check_shape(names.pixels, array, shapes.num_prompts, &axes, "any")?;
-                let shape = geometry.latent_shape(array.shape()[2], array.shape()[1], 1).map_err(
-                    |error| {
-                        error.within(format!("tensor {}", names.pixels)).for_field(names.pixels)
-                    },
-                )?;
-                tokens = geometry.num_tokens(&shape);
+                check_shape(pixels, array, shapes.num_prompts, &axes, "any")?;
+                let named =
+                    |error: Error| error.within(format!("tensor {pixels}")).for_field(pixels);
+                let shape = geometry.latent_shape(array.shape()[2], array.shape()[1], 1);
+                tokens = geometry.num_tokens(&shape.map_err(named)?);
             }
-            if let Some(array) = tensors.get(names.latent) {
+            if let Some(array) = tensors.get(latent) {
                 let axes = match is_reference && !has_any_size {
                     true => shapes.latent.iter().copied().map(Some).collect(),
                     false => pipeline.image_latent_shape(&shapes.latent),
                 };
-                check_shape(names.latent, array, shapes.num_prompts, &axes, "any")?;
+                check_shape(latent, array, shapes.num_prompts, &axes, "any")?;
                 tokens = geometry.num_tokens(&array.shape()[1..]);
             }
             self.image_tokens += if is_reference { tokens } else { 0 };
@@ -239,11 +232,8 @@ fn fill_negative_prompts(
     num_prompts: usize,
 ) -> Result<()> {
     let count = fields.negative_prompts.as_ref().map_or(num_prompts, Vec::len);
-    require_field!(
-        "negative_prompts",
-        count == num_prompts,
-        "has {count} entries for {num_prompts} prompts"
-    );
+    let fits = count == num_prompts;
+    require_field!("negative_prompts", fits, "has {count} entries for {num_prompts} prompts");
     if fields.cfg_branches().len() > 1 && !CfgBranch::Negative.is_given(tensors) {
         let default = pipeline.guidance.default_negative_prompt;
         fields.negative_prompts.get_or_insert_with(|| vec![default.to_owned(); num_prompts]);

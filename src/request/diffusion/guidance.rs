@@ -51,9 +51,9 @@ impl Guidance {
             fields.embedded_guidance.is_none() || defaults.embedded_guidance.is_some(),
             "`embedded_guidance` applies only to FLUX.1-dev; use `cfg_scale`"
         );
-        for (name, value) in
-            [("boundary_ratio", fields.boundary_ratio), ("cfg_scale_2", fields.cfg_scale_2)]
-        {
+        let given =
+            [("boundary_ratio", fields.boundary_ratio), ("cfg_scale_2", fields.cfg_scale_2)];
+        for (name, value) in given {
             let applies = value.is_none() || defaults.boundary_ratio.is_some();
             require!(field = name, applies, "`{name}` applies only to a model with two experts");
         }
@@ -82,11 +82,8 @@ impl Guidance {
 
 fn check_scale(name: &str, scale: Option<f64>) -> Result<()> {
     let scale = scale.unwrap_or(0.0);
-    require_field!(
-        name,
-        scale >= 0.0 && (scale as f32).is_finite(),
-        "must be a finite number, 0 or more, not {scale}"
-    );
+    let is_valid = scale >= 0.0 && (scale as f32).is_finite();
+    require_field!(name, is_valid, "must be a finite number, 0 or more, not {scale}");
     Ok(())
 }
 
@@ -110,10 +107,8 @@ fn check_skip_layers(
     let start = *skip.start.get_or_insert(0.01);
     let stop = *skip.stop.get_or_insert(0.2);
     require!(scale.is_finite(), "skip_layer_guidance.scale must be finite");
-    require!(
-        0.0 <= start && start <= stop && stop <= 1.0,
-        "skip_layer_guidance needs 0 ≤ start ≤ stop ≤ 1"
-    );
+    let is_ordered = 0.0 <= start && start <= stop && stop <= 1.0;
+    require!(is_ordered, "skip_layer_guidance needs 0 ≤ start ≤ stop ≤ 1");
     let is_within =
         |step: &usize| steps as f64 * start < *step as f64 && (*step as f64) < steps as f64 * stop;
     Ok(Some(SkipLayers { layers, scale, steps: (0..steps).filter(is_within).collect() }))

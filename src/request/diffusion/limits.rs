@@ -18,11 +18,7 @@ pub fn check(
     let sizes = IMAGES.iter().filter_map(|names| tensors.get(names.pixels)?.shape().get(1..3));
     let pixels = sizes.map(|size| size[0].saturating_mul(size[1])).fold(output_pixels, usize::max);
     let frames = fields.frames.unwrap_or(pipeline.defaults.frames);
-    let steps = fields
-        .steps
-        .or(fields.sigmas.as_ref().map(|sigmas| sigmas.len().saturating_sub(1)))
-        .or(fields.timesteps.as_ref().map(Vec::len))
-        .unwrap_or(pipeline.defaults.steps);
+    let steps = fields.asked_steps().unwrap_or(pipeline.defaults.steps);
     let samples = fields.num_prompts(tensors).saturating_mul(fields.group_size());
     let check = |field: &str, what: &str, amount: usize, option: &str, limit: usize| {
         within_limit(what, amount as f64, option, limit as f64)

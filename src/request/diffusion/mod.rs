@@ -115,10 +115,8 @@ impl DiffusionParams {
         options: ReplayOptions,
     ) -> Result<Self> {
         let header = &trajectory.header;
-        require!(
-            !header.is_text(),
-            "the trajectory is a language model's, and this is a diffusion model"
-        );
+        let is_text = header.is_text();
+        require!(!is_text, "the trajectory is a language model's, and this is a diffusion model");
         require!(
             !header.request.sde_steps().is_empty(),
             "the trajectory has no stochastic steps to score; roll out with `sde`"
@@ -141,10 +139,8 @@ impl DiffusionParams {
         );
         let stored_stds = trajectory.required("step_std")?.to_f32();
         let mut stds = stored_stds.into_iter().zip(params.schedule.step_stds());
-        require!(
-            stds.all(|(stored, expected)| (stored - expected).abs() <= 1e-5 * expected),
-            "tensor step_std disagrees with the request"
-        );
+        let agrees = stds.all(|(stored, expected)| (stored - expected).abs() <= 1e-5 * expected);
+        require!(agrees, "tensor step_std disagrees with the request");
         let used = header.text_encoders.join(", ");
         let loaded = params.conditioning.text_encoders.join(", ");
         require!(
@@ -157,57 +153,47 @@ impl DiffusionParams {
     /// What is allowed but is probably not what the sender meant. `result` is the engine's tensors.
     pub(super) fn warnings(&self, result: &Arrays) -> Vec<String> {
         let Self { fields, schedule, guidance, conditioning, .. } = self;
+        let mut warnings = self.route_warnings.clone();
+        let mut warn = |text: &str| warnings.push(text.to_owned());
         let has_negatives = CfgBranch::Negative.is_given(&self.tensors)
             || fields.negative_prompts.iter().flatten().any(|text| !text.trim().is_empty());
+        if has_negatives && fields.cfg_branches().len() == 1 {
+            warn("the negative prompts have no effect unless cfg_scale is above 1");
+        }
+        if guidance.skip_layers.as_ref().is_some_and(|skip| skip.steps.is_empty()) {
+            warn("skip_layer_guidance has no effect: no step lies between start and stop");
+        }
         let mut seeds = fields.sample_seeds().iter().enumerate();
+        if fields.seed.is_some_and(|first| seeds.any(|(row, &seed)| seed != row_seed(first, row))) {
+            warn("seed has no effect, because seeds are given");
+        }
         let mut steps = schedule.timesteps.iter().zip(&schedule.sigmas);
-        let warnings = [
-            (
-                has_negatives && fields.cfg_branches().len() == 1,
-                "the negative prompts have no effect unless cfg_scale is above 1",
-            ),
-            (
-                guidance.skip_layers.as_ref().is_some_and(|skip| skip.steps.is_empty()),
-                "skip_layer_guidance has no effect: no step lies between start and stop",
-            ),
-            (
-                fields
-                    .seed
-                    .is_some_and(|first| seeds.any(|(row, &seed)| seed != row_seed(first, row))),
-                "seed has no effect, because seeds are given",
-            ),
-            (
-                steps.any(|(timestep, sigma)| {
-                    (timestep - sigma * TIMESTEP_SCALE).abs() > TIMESTEP_SLACK
-                }),
-                "timesteps are far from 1000 times their sigmas",
-            ),
-            (
-                conditioning.has_init_image
-                    && conditioning.image_tokens == 0
-                    && schedule.sigmas[fields.first_step()] == 1.0,
-                "the image has no effect, because no step is left out; lower the strength",
-            ),
-            (
-                fields.boundary_ratio.is_some()
-                    && guidance.steps.iter().all(|step| step.expert == guidance.steps[0].expert),
+        if steps.any(|(timestep, sigma)| (timestep - sigma * TIMESTEP_SCALE).abs() > TIMESTEP_SLACK)
+        {
+            warn("timesteps are far from 1000 times their sigmas");
+        }
+        let only_starts_from_image = conditioning.has_init_image && conditioning.image_tokens == 0;
+        if only_starts_from_image && schedule.sigmas[fields.first_step()] == 1.0 {
+            warn("the image has no effect, because no step is left out; lower the strength");
+        }
+        let one_expert = guidance.steps.iter().all(|step| step.expert == guidance.steps[0].expert);
+        if fields.boundary_ratio.is_some() && one_expert {
+            warn(
                 "every step lies on one side of boundary_ratio, so the other expert's guidance and adapters have no effect",
-            ),
-            (
-                fields.teacache > Some(0.0)
-                    && result.get("skipped").is_some_and(|skipped| {
-                        (0..self.shapes.num_samples)
-                            .any(|row| !skipped.at(&[row]).bytes.contains(&1))
-                    }),
+            );
+        }
+        if fields.teacache > Some(0.0)
+            && let Some(skipped) = result.get("skipped")
+            && (0..self.shapes.num_samples).any(|row| !skipped.at(&[row]).bytes.contains(&1))
+        {
+            warn(
                 "teacache skipped no step of some samples; it needs more steps or a higher threshold",
-            ),
-            (
-                self.has_identical_samples(result),
-                "some samples of a group had the same noise throughout, and are identical",
-            ),
-        ];
-        let applying = warnings.into_iter().filter(|(applies, _)| *applies);
-        self.route_warnings.iter().cloned().chain(applying.map(|(_, text)| text.into())).collect()
+            );
+        }
+        if self.has_identical_samples(result) {
+            warn("some samples of a group had the same noise throughout, and are identical");
+        }
+        warnings
     }
 
     /// Identical samples have no advantage over each other, which cancels a trainer's gradient.
@@ -221,11 +207,8 @@ impl DiffusionParams {
 }
 
 fn count_samples(fields: &mut RequestFields, num_prompts: usize) -> Result<usize> {
-    require!(
-        field = "prompts",
-        num_prompts > 0,
-        "the request needs at least one prompt, or conditions"
-    );
+    let is_empty = num_prompts == 0;
+    require!(field = "prompts", !is_empty, "the request needs at least one prompt, or conditions");
     let size = seeds::check_group_size(fields)?;
     let num_samples = num_prompts.saturating_mul(size);
     require!(
@@ -238,11 +221,8 @@ fn count_samples(fields: &mut RequestFields, num_prompts: usize) -> Result<usize
 
 fn check_teacache(fields: &RequestFields, pipeline: &Pipeline) -> Result<Option<TeaCacheParams>> {
     let Some(threshold) = fields.teacache else { return Ok(None) };
-    require_field!(
-        "teacache",
-        threshold >= 0.0 && threshold.is_finite(),
-        "must be a threshold of 0 or more, not {threshold}"
-    );
+    let is_valid = threshold >= 0.0 && threshold.is_finite();
+    require_field!("teacache", is_valid, "must be a threshold of 0 or more, not {threshold}");
     require_field!(
         "teacache",
         fields.sde_steps().len() < fields.steps.unwrap_or(0) - fields.first_step(),

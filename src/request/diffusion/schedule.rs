@@ -71,9 +71,8 @@ fn check_sigmas(
         }
         schedule::check(sigmas).map_err(|error| error.for_field("sigmas"))?;
     }
-    let implied = fields.sigmas.as_ref().map(|sigmas| sigmas.len() - 1);
-    let implied = implied.or(fields.timesteps.as_ref().map(Vec::len));
-    let steps = *fields.steps.get_or_insert(implied.unwrap_or(pipeline.defaults.steps));
+    let steps = fields.asked_steps().unwrap_or(pipeline.defaults.steps);
+    fields.steps = Some(steps);
     in_range("steps", steps, 1..=MAX_STEPS)?;
     let given_shift = fields.shift;
     if let Some(shift) = given_shift {
@@ -141,16 +140,10 @@ fn check_timesteps(fields: &mut RequestFields, sigmas: &[f64], solver: Solver) -
     let timesteps =
         fields.timesteps.get_or_insert_with(|| sigmas[..steps].iter().map(timestep).collect());
     let count = timesteps.len();
-    require!(
-        field = "timesteps",
-        count == steps,
-        "{steps} steps need {steps} timesteps, not {count}"
-    );
-    require_field!(
-        "timesteps",
-        timesteps.iter().all(|timestep| (0.0..=TIMESTEP_SCALE).contains(timestep)),
-        "must lie between 0 and {TIMESTEP_SCALE}"
-    );
+    let fits = count == steps;
+    require!(field = "timesteps", fits, "{steps} steps need {steps} timesteps, not {count}");
+    let is_in_range = timesteps.iter().all(|timestep| (0.0..=TIMESTEP_SCALE).contains(timestep));
+    require_field!("timesteps", is_in_range, "must lie between 0 and {TIMESTEP_SCALE}");
     Ok(timesteps.clone())
 }
 
@@ -174,27 +167,15 @@ fn check_transitions(
     let level = *sde.noise_level.get_or_insert(0.7);
     let constants = *sde.constants.get_or_insert(rule != Rule::Cps);
     let steps = sde.steps.get_or_insert_with(|| (first..count).collect());
-    require!(
-        field = "solver",
-        steps.is_empty() || solver == Solver::Euler,
-        "a rollout with stochastic steps needs the euler solver"
-    );
-    require_field!(
-        "sde.noise_level",
-        level >= 0.0 && level.is_finite(),
-        "must be 0 or more, not {level}"
-    );
-    require_field!(
-        "sde.noise_level",
-        rule != Rule::Cps || level <= 1.0,
-        "must be at most 1 for cps, not {level}"
-    );
+    let fits = steps.is_empty() || solver == Solver::Euler;
+    require!(field = "solver", fits, "a rollout with stochastic steps needs the euler solver");
+    let is_valid = level >= 0.0 && level.is_finite();
+    require_field!("sde.noise_level", is_valid, "must be 0 or more, not {level}");
+    let suits_rule = rule != Rule::Cps || level <= 1.0;
+    require_field!("sde.noise_level", suits_rule, "must be at most 1 for cps, not {level}");
     // `step_seeds` and `step_noise` have a column for each step, so sorting would misalign them.
-    require_field!(
-        "sde.steps",
-        steps.is_sorted_by(|a, b| a < b),
-        "must rise without repeats, unlike {steps:?}"
-    );
+    let is_rising = steps.is_sorted_by(|a, b| a < b);
+    require_field!("sde.steps", is_rising, "must rise without repeats, unlike {steps:?}");
     for &step in steps.iter() {
         require_field!(
             "sde.steps",
@@ -210,11 +191,10 @@ fn check_transitions(
         // A trainer divides by the variance in f32.
         let is_scorable =
             transition.noise.is_some_and(|noise| !constants || (noise.std * noise.std).is_normal());
+        let weights = [transition.latent_weight, transition.velocity_weight];
         require!(
             field = "sde.noise_level",
-            is_scorable
-                && transition.latent_weight.is_finite()
-                && transition.velocity_weight.is_finite(),
+            is_scorable && weights.into_iter().all(f32::is_finite),
             "step {step} has no finite log-probability at noise_level {level}, going from sigma {} to {}; \
              leave it out of sde.steps",
             sigmas[step],

@@ -34,10 +34,8 @@ impl Trajectory {
     }
 
     pub(crate) fn from_message(Message { json, tensors }: Message) -> Result<Self> {
-        require!(
-            json.get("request").is_some(),
-            "a tensor message, but not a trajectory: it has no `request`"
-        );
+        let has_request = json.get("request").is_some();
+        require!(has_request, "a tensor message, but not a trajectory: it has no `request`");
         let format = &json["format"];
         require!(
             *format == FORMAT,

@@ -30,12 +30,9 @@ impl Trajectory {
     pub fn select(&self, rows: &[usize]) -> Result<Self> {
         require!(!rows.is_empty(), "a selection needs at least one row");
         let mut seen = HashSet::new();
+        let count = self.rows();
         for &row in rows {
-            require!(
-                row < self.rows(),
-                "row {row} is not among the trajectory's {} rows",
-                self.rows()
-            );
+            require!(row < count, "row {row} is not among the trajectory's {count} rows");
             require!(seen.insert(row), "row {row} is selected twice");
         }
         let rows: Vec<Row> =
@@ -69,21 +66,17 @@ impl Trajectory {
 
 fn check_alike(first: &Trajectory, other: &Trajectory) -> Result<()> {
     let [ours, theirs] = [first, other].map(|part| common_settings(&part.header));
-    if let Some(name) =
-        ours.keys().chain(theirs.keys()).find(|&name| ours.get(name) != theirs.get(name))
-    {
-        return Err(invalid!("they differ in `{name}`"));
+    for name in ours.keys().chain(theirs.keys()) {
+        require!(ours.get(name) == theirs.get(name), "they differ in `{name}`");
     }
     for name in first.tensors.keys().chain(other.tensors.keys()) {
         let (Some(ours), Some(theirs)) = (first.tensor(name), other.tensor(name)) else {
             return Err(invalid!("only one of them has tensor {name}"));
         };
+        let same_type = ours.element_type() == theirs.element_type();
         let alike = match Axis::of(name) {
             Some(Axis::Shared) => ours == theirs,
-            _ => {
-                ours.element_type() == theirs.element_type()
-                    && ours.shape()[1..] == theirs.shape()[1..]
-            }
+            _ => same_type && ours.shape()[1..] == theirs.shape()[1..],
         };
         require!(alike, "they differ in tensor {name} ({ours:?} and {theirs:?})");
     }
@@ -128,16 +121,14 @@ fn gather(mut header: Header, rows: &[Row]) -> Result<Trajectory> {
     // A row without an initial seed of its own starts from its seed, so that can stand in.
     let initial_seeds =
         list(rows, |request| request.initial_seeds.as_ref().or(request.seeds.as_ref()));
+    let all_share_noise = !any(|request| request.shared_noise != Some(true));
     header.request = RequestFields {
         samples_per_prompt: Some(group),
         prompts: list(&prompts, |request| request.prompts.as_ref()),
         negative_prompts: list(&prompts, |request| request.negative_prompts.as_ref()),
         seed: header.request.seed.filter(|_| seeds == header.request.seeds),
         seeds,
-        shared_noise: header
-            .request
-            .shared_noise
-            .map(|_| !any(|request| request.shared_noise != Some(true))),
+        shared_noise: header.request.shared_noise.and(Some(all_share_noise)),
         input_ids: list(&prompts, |request| request.input_ids.as_ref()),
         messages: list(&prompts, |request| request.messages.as_ref()),
         initial_seeds: initial_seeds.filter(|_| any(|request| request.initial_seeds.is_some())),
@@ -145,10 +136,8 @@ fn gather(mut header: Header, rows: &[Row]) -> Result<Trajectory> {
         ..header.request
     };
 
-    header.completions = rows
-        .iter()
-        .map(|row| Some(row.source.header.completions.as_ref()?[row.index].clone()))
-        .collect();
+    let completion = |row: &Row| Some(row.source.header.completions.as_ref()?[row.index].clone());
+    header.completions = rows.iter().map(completion).collect();
 
     let mut tensors = Arrays::new();
     for (name, array) in &rows[0].source.tensors {

@@ -8,7 +8,7 @@ use crate::error::{Result, failed};
 use crate::media;
 use crate::request::array::{Array, ElementType, Slice};
 use crate::request::fields::RequestFields;
-use crate::request::header::Provenance;
+use crate::request::header::{Header, Provenance};
 
 /// What a PNG says of itself: enough to make it again.
 #[derive(Serialize)]
@@ -64,25 +64,16 @@ impl<'a> Pixels<'a> {
             timesteps: header.request.timesteps.clone().filter(|_| header.request.shift.is_none()),
             ..header.request.clone()
         };
-        let settings = Settings {
-            request,
-            provenance: &header.provenance,
-            text_encoders: &header.text_encoders,
-        };
-        serde_json::to_string(&settings)
+        let Header { provenance, text_encoders, .. } = header;
+        serde_json::to_string(&Settings { request, provenance, text_encoders })
             .map_err(|error| failed!("cannot describe an image: {error}"))
     }
 
     pub fn sheet(&self) -> RgbImage {
         let request = &self.trajectory.header.request;
-        let caption = |group: usize| {
-            request
-                .prompts
-                .as_ref()
-                .map_or(format!("group {group}"), |prompts| prompts[group].clone())
-        };
-        let captions: Vec<String> =
-            (0..self.trajectory.rows() / request.group_size()).map(caption).collect();
+        let groups = 0..self.trajectory.rows() / request.group_size();
+        let numbered = || groups.map(|group| format!("group {group}")).collect();
+        let captions: Vec<String> = request.prompts.clone().unwrap_or_else(numbered);
         let middle = |row| to_image(self.pixels.at(&[row, self.pixels.shape()[1] / 2]));
         media::contact_sheet(&captions, request.group_size(), self.size(), middle)
     }

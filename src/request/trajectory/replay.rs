@@ -55,10 +55,9 @@ impl Replay {
     pub(crate) fn new(rollout: &Trajectory, output: RequestOutput) -> Result<Self> {
         let RequestOutput { tensors, provenance, denoiser_evaluations, .. } = output;
         let sde_steps = rollout.header.request.sde_steps().to_vec();
-        let pairs =
-            rollout.required("log_probs")?.to_f32().into_iter().zip(tensors["log_probs"].to_f32());
-        let gaps: Vec<f64> =
-            pairs.map(|(old, new)| (f64::from(new) - f64::from(old)).abs()).collect();
+        let old = rollout.required("log_probs")?.to_f32();
+        let gap = |(old, new): (f32, f32)| (f64::from(new) - f64::from(old)).abs();
+        let gaps: Vec<f64> = old.into_iter().zip(tensors["log_probs"].to_f32()).map(gap).collect();
         // A completion's padding does not count.
         let width = gaps.len() / rollout.rows();
         let lengths =

@@ -30,10 +30,8 @@ pub fn token_tensors(rows: &[Vec<ScoredToken>], width: usize) -> Result<Arrays> 
 pub fn unpadded(tokens: &Array, log_probs: &Array) -> Vec<Vec<ScoredToken>> {
     let row = |row| {
         let pairs = tokens.at(&[row]).values().into_iter().zip(log_probs.at(&[row]).values());
-        pairs
-            .take_while(|(token, _)| *token != PADDING as f32)
-            .map(|(token, log_prob)| ScoredToken { token: token as u32, log_prob })
-            .collect()
+        let unpadded = pairs.take_while(|(token, _)| *token != PADDING as f32);
+        unpadded.map(|(token, log_prob)| ScoredToken { token: token as u32, log_prob }).collect()
     };
     (0..tokens.shape()[0]).map(row).collect()
 }

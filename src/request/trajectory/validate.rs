@@ -52,18 +52,14 @@ pub fn check(header: &Header, tensors: &Arrays) -> Result<()> {
     let request = &header.request;
     let rows = request.sample_seeds().len();
     let group_size = request.group_size();
-    require!(
-        rows > 0 && rows.is_multiple_of(group_size),
-        "{rows} seeds do not make groups of {group_size}"
-    );
+    let has_groups = rows > 0 && rows.is_multiple_of(group_size);
+    require!(has_groups, "{rows} seeds do not make groups of {group_size}");
     if !header.is_text() {
         check_diffusion_fields(request, rows)?;
     }
     for (name, expected) in derived_tensors(request) {
-        require!(
-            *required(tensors, &name)? == expected,
-            "tensor {name} disagrees with the request"
-        );
+        let found = required(tensors, &name)?;
+        require!(*found == expected, "tensor {name} disagrees with the request");
     }
     match header.is_text() {
         true => check_text(header, tensors, rows),
@@ -143,16 +139,12 @@ fn check_diffusion_tensors(header: &Header, tensors: &Arrays, rows: usize) -> Re
                 "tensor {name} is {found:?}, but the request makes it {element} {shape:?}"
             );
         } else {
-            require!(
-                !tensors.contains_key(name),
-                "tensor {name} is present, but the request did not ask for it"
-            );
+            let is_absent = !tensors.contains_key(name);
+            require!(is_absent, "tensor {name} is present, but the request did not ask for it");
         }
     }
-    require!(
-        !(request.wants(Output::Conditions) && request.needs_text_encoders(tensors)),
-        "the request asked for conditions, but some are missing"
-    );
+    let lacks_some = request.wants(Output::Conditions) && request.needs_text_encoders(tensors);
+    require!(!lacks_some, "the request asked for conditions, but some are missing");
     for name in header.given.iter().filter(|name| Axis::of(name) == Some(Axis::Prompts)) {
         required(tensors, name)?;
     }
@@ -161,10 +153,8 @@ fn check_diffusion_tensors(header: &Header, tensors: &Arrays, rows: usize) -> Re
         let axis = Axis::of(name)
             .filter(|_| name != "tokens" && name != "lengths")
             .ok_or_else(|| invalid!("tensor {name} does not belong in a trajectory"))?;
-        require!(
-            axis != Axis::Prompts || array.shape().first() == Some(&num_prompts),
-            "tensor {name} is {array:?}, but there are {num_prompts} prompts"
-        );
+        let fits = axis != Axis::Prompts || array.shape().first() == Some(&num_prompts);
+        require!(fits, "tensor {name} is {array:?}, but there are {num_prompts} prompts");
         if axis == Axis::Prompts || array.element_type().is_float() {
             check_values(name, array)?;
         }
@@ -193,18 +183,14 @@ fn check_text(header: &Header, tensors: &Arrays, rows: usize) -> Result<()> {
     let shape = [rows, request.max_new_tokens.unwrap_or(0)];
     for name in ["tokens", "log_probs"] {
         let found = required(tensors, name)?;
-        require!(
-            found.shape() == shape,
-            "tensor {name} is {found:?}, but the request makes it {shape:?}"
-        );
+        let fits = found.shape() == shape;
+        require!(fits, "tensor {name} is {found:?}, but the request makes it {shape:?}");
     }
     tensors["log_probs"].check_finite("log_probs")?;
     let expected = token_tensors(&unpadded(&tensors["tokens"], &tensors["log_probs"]), shape[1])?;
     for name in tensors.keys().chain(expected.keys()).filter(|name| *name != "prompt_index") {
-        require!(
-            expected.get(name) == Some(required(tensors, name)?),
-            "tensor {name} does not belong with the trajectory's tokens"
-        );
+        let agrees = expected.get(name) == Some(required(tensors, name)?);
+        require!(agrees, "tensor {name} does not belong with the trajectory's tokens");
     }
     Ok(())
 }
