@@ -11,63 +11,58 @@ from rollflow._payloads import NamedTensors
 from rollflow.errors import InvalidRequest, RollflowError
 from rollflow.sglang_server._staging import CommitOptions
 
-Fields = dict[str, Any]
 COMMON = {"weight_version", "abort_all_requests"}
 UPDATE = COMMON | {"load_format", "target_modules", "weight_update_mode", "lora_alpha", "lora_rank"}
 # A commit always clears what it outdates, and the others tune SGLang's loader.
 IGNORED_FIELDS = {"flush_cache", "torch_empty_cache", "is_async", "pinned", "rid"}
 
 
-def parse(body: bytearray) -> Fields:
-    """A null field counts as left out."""
-    fields = parse_json(body)
-    if not isinstance(fields, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    return {name: value for name, value in fields.items() if value is not None}
+class Fields(dict[str, Any]):
+    """A request's JSON object. A null field counts as left out."""
+
+    def __init__(self, body: bytearray) -> None:
+        if not isinstance(given := parse_json(body), dict):
+            raise InvalidRequest("the body must be a JSON object")
+        super().__init__({name: value for name, value in given.items() if value is not None})
+
+    def check_names(self, required: Collection[str], optional: set[str]) -> None:
+        for name in required:
+            if name not in self:
+                raise InvalidRequest(f"{name} is missing", param=name)
+        for name in self.keys() - optional - IGNORED_FIELDS - set(required):
+            raise InvalidRequest(f"{name:.100} is not a field of this route", param=name[:100])
+
+    def typed(self, name: str, *kinds: type) -> Any:
+        if name in self and type(self[name]) not in kinds:
+            wanted = " or ".join(kind.__name__ for kind in kinds)
+            raise InvalidRequest(f"{name} must be of type {wanted}", param=name)
+        return self.get(name)
+
+    def group(self) -> str:
+        return self.typed("group_name", str) or DEFAULT_GROUP
+
+    def commit_options(self) -> CommitOptions:
+        return {
+            "weight_version": self.typed("weight_version", str, int),
+            "abort_all_requests": self.typed("abort_all_requests", bool),
+        }
+
+    def in_target_module(self, tensors: NamedTensors) -> NamedTensors:
+        """With one of `target_modules`, a name may leave its component out."""
+        match self.typed("target_modules", list):
+            case [str(module)]:
+                prefix = f"{module}."
+                return [(prefix + name.removeprefix(prefix), tensor) for name, tensor in tensors]
+        return tensors
+
+    def is_lora_merge(self) -> bool:
+        name = "weight_update_mode"
+        if self.get(name) not in (None, "lora_merge"):
+            raise InvalidRequest(f"{name} is lora_merge or null", param=name)
+        return name in self
 
 
-def check_names(fields: Fields, required: Collection[str], optional: set[str]) -> None:
-    for name in required:
-        if name not in fields:
-            raise InvalidRequest(f"{name} is missing", param=name)
-    for name in fields.keys() - optional - IGNORED_FIELDS - set(required):
-        raise InvalidRequest(f"{name:.100} is not a field of this route", param=name[:100])
-
-
-def typed(fields: Fields, name: str, *kinds: type) -> Any:
-    if name in fields and type(fields[name]) not in kinds:
-        wanted = " or ".join(kind.__name__ for kind in kinds)
-        raise InvalidRequest(f"{name} must be of type {wanted}", param=name)
-    return fields.get(name)
-
-
-def group_of(fields: Fields) -> str:
-    return typed(fields, "group_name", str) or DEFAULT_GROUP
-
-
-def commit_of(fields: Fields) -> CommitOptions:
-    return {
-        "weight_version": typed(fields, "weight_version", str, int),
-        "abort_all_requests": typed(fields, "abort_all_requests", bool),
-    }
-
-
-def in_module(tensors: NamedTensors, fields: Fields) -> NamedTensors:
-    """With one of `target_modules`, a name may leave its component out."""
-    match typed(fields, "target_modules", list):
-        case [str(module)]:
-            prefix = f"{module}."
-            return [(prefix + name.removeprefix(prefix), tensor) for name, tensor in tensors]
-    return tensors
-
-
-def is_lora_merge(fields: Fields) -> bool:
-    if fields.get("weight_update_mode") not in (None, "lora_merge"):
-        raise InvalidRequest("weight_update_mode is lora_merge or null", param="weight_update_mode")
-    return "weight_update_mode" in fields
-
-
-def done(message: str, **more: Any) -> Fields:
+def done(message: str, **more: Any) -> dict[str, Any]:
     return {"success": True, "message": message, **more}
 
 

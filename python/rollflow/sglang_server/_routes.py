@@ -10,35 +10,18 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rollflow import Client, errors
+from rollflow import Client, _payloads
 from rollflow._asgi import BodyBudget, json_response
 from rollflow._message import Array
-from rollflow._payloads import (
-    NamedTensors,
-    first_payload,
-    payload_on_visible_gpu,
-    read_named_tensors,
-)
+from rollflow._payloads import NamedTensors
 from rollflow.distributed import MAX_GROUPS, Receiver
-from rollflow.errors import InvalidRequest, RollflowError
-from rollflow.sglang_server._fields import (
-    COMMON,
-    UPDATE,
-    Fields,
-    check_names,
-    commit_of,
-    done,
-    error_response,
-    group_of,
-    in_module,
-    is_lora_merge,
-    parse,
-    typed,
-)
+from rollflow.errors import Busy, InvalidRequest, RollflowError
+from rollflow.sglang_server._fields import COMMON, UPDATE, Fields, done, error_response
 from rollflow.sglang_server._lora_merge import layers_in
 from rollflow.sglang_server._proxy import Proxy
 from rollflow.sglang_server._staging import Staging
 
+Reply = dict[str, Any]
 JSON_BYTES = 16 << 20
 # A trainer's pipeline stages all join at once, and each waits for the others' engines.
 MAX_CALLS = MAX_GROUPS
@@ -91,7 +74,7 @@ class Routes:
     async def answer(self, route: Callable[[Fields], Any], request: Request) -> Response:
         await self.proxy.authorize(request)
         if max(self.calls, len(self.working)) >= MAX_CALLS:
-            raise errors.Busy(f"{MAX_CALLS} control calls are under way already")
+            raise Busy(f"{MAX_CALLS} control calls are under way already")
         path = request.scope["path"]
         max_bytes = self.bodies.max_bytes
         if path not in (TENSORS, ADAPTER):
@@ -99,7 +82,7 @@ class Routes:
         self.calls += 1
         try:
             async with self.bodies.read(request, max_bytes) as body:
-                fields = parse(body)
+                fields = Fields(body)
                 if path == TENSORS and "serialized_named_tensors" not in fields:
                     return await self.proxy.forward(request, bytes(body))
                 return json_response(await self.on_a_thread(route, fields))
@@ -126,56 +109,54 @@ class Routes:
         threading.Thread(target=run, daemon=True).start()
         return await asyncio.wrap_future(outcome)
 
-    def join_group(self, fields: Fields) -> Fields:
+    def join_group(self, fields: Fields) -> Reply:
         address = ("master_address", "master_port", "rank_offset", "world_size")
-        check_names(fields, address, {"group_name", "backend"})
-        self.staging.leave(group := group_of(fields))
+        fields.check_names(address, {"group_name", "backend"})
+        self.staging.leave(group := fields.group())
         host, port, rank, size = (fields[name] for name in address)
         backend = fields.get("backend", "nccl")
         self.receiver.init_weights_update_group(host, port, rank, size, group, backend)
         return done(f"joined {group}")
 
-    def leave_group(self, fields: Fields) -> Fields:
-        check_names(fields, (), {"group_name"})
-        self.staging.leave(group := group_of(fields))
+    def leave_group(self, fields: Fields) -> Reply:
+        fields.check_names((), {"group_name"})
+        self.staging.leave(group := fields.group())
         self.receiver.destroy_weights_update_group(group)
         return done(f"left {group}")
 
-    def take_broadcast(self, fields: Fields) -> Fields:
-        layout, group = ("names", "dtypes", "shapes"), group_of(fields)
+    def take_broadcast(self, fields: Fields) -> Reply:
+        layout, group = ("names", "dtypes", "shapes"), fields.group()
         names, dtypes, shapes = (fields.get(name, ()) for name in layout)
         # First, so that a refusal does not leave the trainer waiting in its broadcast.
         tensors = self.receiver.receive(names, dtypes, shapes, group, fields.get("load_format"))
-        check_names(fields, layout, {"group_name"} | UPDATE)
+        fields.check_names(layout, {"group_name"} | UPDATE)
         return self.stage(tensors, fields, group)
 
-    def take_payload(self, fields: Fields) -> Fields:
+    def take_payload(self, fields: Fields) -> Reply:
         key = "serialized_named_tensors"
-        check_names(fields, (key,), {"payload_gpu_uuids"} | UPDATE)
+        fields.check_names((key,), {"payload_gpu_uuids"} | UPDATE)
         return self.stage(self.tensors_in(fields[key], fields), fields)
 
-    def stage(self, tensors: NamedTensors, fields: Fields, group: str | None = None) -> Fields:
-        tensors, commit = in_module(tensors, fields), commit_of(fields)
-        if is_lora_merge(fields):
-            alpha, rank = typed(fields, "lora_alpha", int, float), typed(fields, "lora_rank", int)
-            version = self.staging.add_layers(layers_in(tensors, alpha, rank), commit, group)
+    def stage(self, tensors: NamedTensors, fields: Fields, group: str | None = None) -> Reply:
+        tensors = fields.in_target_module(tensors)
+        commit = fields.commit_options()
+        if fields.is_lora_merge():
+            alpha = fields.typed("lora_alpha", int, float)
+            layers = layers_in(tensors, alpha, fields.typed("lora_rank", int))
+            version = self.staging.add_layers(layers, commit, group)
         else:
             version = self.staging.add(tensors, commit, group)
         if version is None:
             return done("staged until the pause or the update ends")
         return done("committed", weight_version=version)
 
-    def take_adapter(self, fields: Fields) -> Fields:
+    def take_adapter(self, fields: Fields) -> Reply:
         key = "serialized_tensors" if "serialized_tensors" in fields else "serialized_named_tensors"
-        check_names(
-            fields, ("lora_name", "config_dict", key), {"load_format", "expected_checksums"}
-        )
-        name, config = typed(fields, "lora_name", str), typed(fields, "config_dict", dict)
+        fields.check_names(("lora_name", "config_dict", key), {"load_format", "expected_checksums"})
+        name, config = fields.typed("lora_name", str), fields.typed("config_dict", dict)
         tensors = self.tensors_in(fields[key], fields)
-        if (expected := typed(fields, "expected_checksums", dict)) is not None:
-            found = {
-                key: hashlib.sha256(Array.of(tensor).bytes).hexdigest() for key, tensor in tensors
-            }
+        if (expected := fields.typed("expected_checksums", dict)) is not None:
+            found = {key: hashlib.sha256(Array.of(item).bytes).hexdigest() for key, item in tensors}
             if wrong := [key for key in found | expected if found.get(key) != expected.get(key)]:
                 raise InvalidRequest(f"{wrong[0]} does not have its expected checksum")
         self.engine.sync_lora(tensors, name, peft_config=config, activate=False)
@@ -185,22 +166,22 @@ class Routes:
 
     def tensors_in(self, payloads: Any, fields: Fields) -> NamedTensors:
         payloads = payloads if isinstance(payloads, list) else [payloads]
-        if (gpu_uuids := typed(fields, "payload_gpu_uuids", list)) is not None:
-            payload = payload_on_visible_gpu(payloads, gpu_uuids)
+        if (gpu_uuids := fields.typed("payload_gpu_uuids", list)) is not None:
+            payload = _payloads.payload_on_visible_gpu(payloads, gpu_uuids)
         else:
-            payload = first_payload(payloads, self.limits)
-        most = self.limits["max_body_bytes"]
-        return read_named_tensors(payload, fields.get("load_format"), max_bytes=most)
+            payload = _payloads.first_payload(payloads, self.limits)
+        max_bytes = self.bodies.max_bytes
+        return _payloads.read_named_tensors(payload, fields.get("load_format"), max_bytes=max_bytes)
 
-    def begin(self, fields: Fields) -> Fields:
-        check_names(fields, (), COMMON)
-        self.staging.begin(commit_of(fields))
+    def begin(self, fields: Fields) -> Reply:
+        fields.check_names((), COMMON)
+        self.staging.begin(fields.commit_options())
         return done("an update is open")
 
-    def end(self, fields: Fields) -> Fields:
-        check_names(fields, (), COMMON)
-        return done("committed", weight_version=self.staging.end(commit_of(fields)))
+    def end(self, fields: Fields) -> Reply:
+        fields.check_names((), COMMON)
+        return done("committed", weight_version=self.staging.end(fields.commit_options()))
 
-    def abort(self, _: Fields) -> Fields:
+    def abort(self, _: Fields) -> Reply:
         self.staging.abort()
         return done("no update is open")
