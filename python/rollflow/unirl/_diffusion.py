@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.functional import interpolate
 
 from rollflow import Client, Trajectory
 from rollflow.errors import InvalidRequest
@@ -58,9 +59,8 @@ def generate(client: Client, family: Family, strategy: Any, job: Job) -> Output:
 def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
     params = job.params
     sigmas = job.sigmas.float().cpu()
-    _inputs.check_supported(
-        _inputs.changed_fields(params), USED_PARAMS + IGNORED_PARAMS, "sampling"
-    )
+    changed = _inputs.changed_fields(params)
+    _inputs.check_supported(changed, USED_PARAMS + IGNORED_PARAMS, "sampling")
     _inputs.check_supported(params.sampler_kwargs or (), SAMPLER_KWARGS, "sampling.sampler_kwargs")
     _inputs.check_rows(
         len(job.step_keys),
@@ -124,9 +124,7 @@ def resized(image: torch.Tensor, params: Any) -> torch.Tensor:
         found = f"{image.dtype} {list(image.shape)}"
         raise InvalidRequest(f"an image is [3, H, W] from 0 to 1, not {found}", param="image")
     size = (params.height, params.width)
-    stretched = torch.nn.functional.interpolate(
-        image[None].float(), size, mode="bicubic", antialias=True
-    )
+    stretched = interpolate(image[None].float(), size, mode="bicubic", antialias=True)
     return stretched[0].clamp(0, 1).permute(1, 2, 0)
 
 

@@ -100,8 +100,9 @@ class LanguageEngine(ServedEngine):
     @distributed(dispatch_mode=Dispatch.DP_SCATTER)  # type: ignore[untyped-decorator]
     def generate(self, sample: Any) -> Any:
         self._buckets.check_finished()
-        output = _language.generate(self.client, self._prompting, _sample.language_job(sample))
-        return self._stamp_output_version(_sample.with_language_output(sample, output))
+        request = _language.request(self._prompting, _sample.language_job(sample))
+        trajectory = self.client.rollout(**request).torch()
+        return self._stamp_output_version(_sample.with_language_output(sample, trajectory))
 
 
 def check_config(config: Any, wanted: type) -> None:

@@ -1,12 +1,8 @@
-"""A language model's rollout in UniRL's terms, on plain values."""
+"""A language model's request in UniRL's terms, on plain values."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
-
-from rollflow import Client, Trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.unirl import _inputs, _seeds
 
@@ -39,37 +35,20 @@ class Job:
     sample_ids: list[str]
 
 
-@dataclass(frozen=True)
-class Output:
-    """The prompts are padded on the right."""
-
-    tokens: list[torch.Tensor]
-    log_probs: list[torch.Tensor]
-    input_ids: torch.Tensor
-    attention_mask: torch.Tensor
-    texts: list[str]
-
-
-def generate(client: Client, prompting: Prompting, job: Job) -> Output:
-    return output(client.rollout(**request(prompting, job)).torch())
-
-
 def request(prompting: Prompting, job: Job) -> dict[str, Any]:
     params = job.params
     control = job.control
-    conversations = job.conversations
+    chats = job.conversations
     _inputs.check_supported(_inputs.changed_fields(params), PARAMS, "sampling")
     _inputs.check_supported(control, CONTROLS, "ar")
-    _inputs.check_rows(len(job.sample_ids), prompts=conversations)
-    size = _inputs.group_size(
-        len(conversations), lambda one, other: conversations[one] == conversations[other]
-    )
+    _inputs.check_rows(len(job.sample_ids), prompts=chats)
+    size = _inputs.group_size(len(chats), lambda one, other: chats[one] == chats[other])
     system = control.get("system_instruction") or prompting.system_instruction
     stop_ids = [] if params.stop_token_id is None else [params.stop_token_id]
     if (seed := control.get("sampling_seed")) is None:
         seed = params.seed
     return {
-        **prompts(prompting, system, conversations[::size]),
+        **prompts(prompting, system, chats[::size]),
         "samples_per_prompt": size,
         "seeds": None if seed is None else [_seeds.keyed_seed(seed, key) for key in job.sample_ids],
         "max_new_tokens": params.max_new_tokens,
@@ -102,22 +81,3 @@ def prompts(
         "messages": [with_system_prompt(turns) for turns in conversations],
         "chat_template_kwargs": prompting.chat_template_kwargs,
     }
-
-
-def output(trajectory: Trajectory) -> Output:
-    lengths = trajectory.lengths.tolist()
-
-    def unpadded(rows: torch.Tensor) -> list[torch.Tensor]:
-        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
-
-    def per_sample(rows: list[torch.Tensor]) -> torch.Tensor:
-        return pad_sequence(rows, batch_first=True)[trajectory.prompt_index]
-
-    ids = [torch.tensor(prompt) for prompt in trajectory.info["request"]["input_ids"]]
-    return Output(
-        tokens=unpadded(trajectory.tokens),
-        log_probs=unpadded(trajectory.log_probs),
-        input_ids=per_sample(ids),
-        attention_mask=per_sample([torch.ones_like(prompt) for prompt in ids]),
-        texts=trajectory.texts,
-    )

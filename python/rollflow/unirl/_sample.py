@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+from torch.nn.utils.rnn import pad_sequence
 from unirl.sde.runtime import ensure_sample_sigmas
 from unirl.types.conditions.image import ImageLatentCondition
 from unirl.types.conditions.text import TextEmbedCondition, TextTokenCondition
@@ -11,6 +13,7 @@ from unirl.types.sampling import ARSamplingParams, DiffusionSamplingParams
 from unirl.types.segments.latent import make_image_segment, make_video_segment
 from unirl.types.segments.text import TextSegment
 
+from rollflow import Trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.unirl import _diffusion, _language
 
@@ -65,15 +68,26 @@ def language_job(sample: Any) -> _language.Job:
     return _language.Job(part.sampling_params, control, conversations, list(part.sample_ids))
 
 
-def with_language_output(sample: Any, output: _language.Output) -> Any:
+def with_language_output(sample: Any, trajectory: Trajectory) -> Any:
+    """The prompts are padded on the right."""
+    lengths = trajectory.lengths.tolist()
+
+    def unpadded(rows: torch.Tensor) -> list[torch.Tensor]:
+        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+    def per_sample(rows: list[torch.Tensor]) -> torch.Tensor:
+        return pad_sequence(rows, batch_first=True)[trajectory.prompt_index]
+
     segment = TextSegment.pack(
-        tokens=output.tokens,
-        log_probs=output.log_probs,
+        tokens=unpadded(trajectory.tokens),
+        log_probs=unpadded(trajectory.log_probs),
         # A trainer may overwrite `log_probs` with its replay's, and keeps these as they are.
-        rollout_log_probs=[row.clone() for row in output.log_probs],
+        rollout_log_probs=[row.clone() for row in unpadded(trajectory.log_probs)],
     )
-    prompt = TextTokenCondition(input_ids=output.input_ids, attention_mask=output.attention_mask)
-    primitives = {"text": Texts(texts=output.texts)}
+    ids = [torch.tensor(prompt) for prompt in trajectory.info["request"]["input_ids"]]
+    mask = per_sample([torch.ones_like(prompt) for prompt in ids])
+    prompt = TextTokenCondition(input_ids=per_sample(ids), attention_mask=mask)
+    primitives = {"text": Texts(texts=trajectory.texts)}
     return filled(sample, segment=segment, conditions={"prompt": prompt}, primitives=primitives)
 
 
