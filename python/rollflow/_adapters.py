@@ -66,9 +66,8 @@ def choose_adapter(model: Any, adapter_name: str | None, sent_as: str | None) ->
 def from_model(model: Any, adapter_name: str, is_llm: bool) -> Adapter:
     adapter = Adapter()
     for prefix, module in _models.components(model).items():
-        layers = [
-            lora for lora in _models.lora_layers(module) if adapter_name in lora.layer.scaling
-        ]
+        layers = _models.lora_layers(module)
+        layers = [lora for lora in layers if adapter_name in lora.layer.scaling]
         if not layers:
             continue
         config = as_dict(_models.peft_configs(module)[adapter_name])
@@ -167,11 +166,10 @@ def sync_lora(
     `model` is a PEFT or diffusers model, a pipeline, or a dictionary of models by component. With
     a `peft_config` it is named tensors.
     """
-    weights = read(model, name, adapter, peft_config, session.is_llm)
+    is_llm = session.is_llm
+    weights = read(model, name, adapter, peft_config, is_llm)
     name = "default" if name is None else name
-    return (
-        yield from put(weights, name, session.is_llm, weight_version=version, activate=activate)
-    )
+    return (yield from put(weights, name, is_llm, weight_version=version, activate=activate))
 
 
 def unload_lora(_: Session, name: str = "default") -> Calls[str]:

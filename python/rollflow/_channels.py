@@ -9,7 +9,6 @@ from typing import Any
 
 from rollflow import _message
 from rollflow._message import Array
-from rollflow._operations import Channel
 from rollflow._transport import Call, Calls, call_json
 from rollflow.errors import DiskFull
 
@@ -36,7 +35,3 @@ def through_shared_memory(arrays: Mapping[str, Array]) -> Calls[Any]:
         memory.close()
         with contextlib.suppress(FileNotFoundError):
             memory.unlink()
-
-
-def send(channel: Channel, arrays: Mapping[str, Array]) -> Calls[Any]:
-    return through_shared_memory(arrays) if channel == "shared_memory" else over_http(arrays)

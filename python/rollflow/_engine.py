@@ -55,11 +55,8 @@ class Engine(Client):
             raise InvalidRequest(
                 "only node 0 has an API; start the others with `rollflow serve`", param="node_rank"
             )
-        defaults: dict[str, Any] = {
-            "host": "127.0.0.1",
-            "port": 0,
-            "api_key": secrets.token_urlsafe(24),
-        }
+        random_key = secrets.token_urlsafe(24)
+        defaults: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "api_key": random_key}
         log = LogForwarder(show_all="log_level" in options)
         if logger.isEnabledFor(logging.DEBUG):
             defaults["log_level"] = "debug"
@@ -73,9 +70,8 @@ class Engine(Client):
         try:
             url = wait_for_url(process, log, keywords, start_timeout)
             transport = Transport(url, options["api_key"], timeout)
-            super().__init__(
-                transport, tensors, "shared_memory" if sys.platform == "linux" else "http"
-            )
+            is_linux = sys.platform == "linux"
+            super().__init__(transport, tensors, "shared_memory" if is_linux else "http")
             for warning in self._server_info["config"]["warnings"]:
                 warnings.warn(warning, stacklevel=2)
         except BaseException:
@@ -129,19 +125,17 @@ def find_binary(given: str | os.PathLike[str] | None) -> str:
 def environment() -> dict[str, str]:
     """Names the folders of this Python's NVIDIA wheels, which the binary may not find by itself."""
     nvidia = importlib.util.find_spec("nvidia")
-    roots = [
-        str(Path(folder).parent) for folder in (nvidia and nvidia.submodule_search_locations) or ()
-    ]
+    folders = (nvidia and nvidia.submodule_search_locations) or ()
+    roots = [str(Path(folder).parent) for folder in folders]
     return os.environ | {"PYTHONPATH": os.pathsep.join([*roots, os.environ.get("PYTHONPATH", "")])}
 
 
 def spawn(command: list[str]) -> subprocess.Popen[bytes]:
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    env = environment()
     try:
         # In a new session, Ctrl-C interrupts the caller and leaves the server running.
-        return subprocess.Popen(
-            command, bufsize=0, env=environment(), start_new_session=True, **pipes
-        )
+        return subprocess.Popen(command, bufsize=0, env=env, start_new_session=True, **pipes)
     except OSError as error:
         raise StartFailed(f"{command[0]} cannot be run: {error.strerror}") from None
 

@@ -114,13 +114,9 @@ def write(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> list[memory
     end = 0
     # The widest types come first, so that every tensor is aligned.
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].bits.itemsize):
-        start = end
+        offsets = (end, end + array.nbytes)
+        index[name] = {"dtype": array.dtype, "shape": array.bits.shape, "data_offsets": offsets}
         end += array.nbytes
-        index[name] = {
-            "dtype": array.dtype,
-            "shape": array.bits.shape,
-            "data_offsets": (start, end),
-        }
         pieces.append(array.bytes)
     header = json.dumps(index, **COMPACT).encode()
     header += b" " * (-len(header) % 8)
@@ -144,9 +140,8 @@ def read(message: bytearray) -> tuple[dict[str, Any], dict[str, Array]]:
             start, end = entry["data_offsets"]
             if start != offset or not start <= end <= len(message) - base:
                 raise ValueError(f"tensor {name} is cut short, or out of its place")
-            bits = np.frombuffer(
-                memoryview(message)[base + start : base + end], DTYPES[entry["dtype"]][1]
-            )
+            stored = memoryview(message)[base + start : base + end]
+            bits = np.frombuffer(stored, DTYPES[entry["dtype"]][1])
             arrays[name] = Array(entry["dtype"], bits.reshape(entry["shape"]))
             offset = end
         if "json_tensor" in fields:

@@ -69,9 +69,8 @@ class LoraLayer:
     layer: Any
 
     def matrices(self, state: Mapping[str, Any], adapter: str) -> list[Any]:
-        return [
-            full_tensor(state[f"{self.name}.lora_{matrix}.{adapter}.weight"]) for matrix in "AB"
-        ]
+        keys = (f"{self.name}.lora_{matrix}.{adapter}.weight" for matrix in "AB")
+        return [full_tensor(state[key]) for key in keys]
 
     @property
     def active(self) -> list[str]:
@@ -112,9 +111,8 @@ def state_dict(module: Any) -> dict[str, Any]:
 
 
 def peft_configs(module: Any) -> Mapping[str, Any]:
-    return next(
-        (child.peft_config for child in module.modules() if hasattr(child, "peft_config")), {}
-    )
+    configs = (child.peft_config for child in module.modules() if hasattr(child, "peft_config"))
+    return next(configs, {})
 
 
 def effective_state_dict(module: Any, use_adapters: bool) -> dict[str, Any]:

@@ -137,9 +137,8 @@ def replay(
 
 def sleep(_: Session, tags: Sequence[str] | None = None, *, level: int = 1) -> Calls[None]:
     """Gives memory back once accepted requests finish. No tags means all of them."""
-    yield from call_json(
-        "POST", "/release_memory_occupation", {"tags": tag_list(tags), "level": level}
-    )
+    fields = {"tags": tag_list(tags), "level": level}
+    yield from call_json("POST", "/release_memory_occupation", fields)
 
 
 def wake(_: Session, tags: Sequence[str] | None = None) -> Calls[None]:

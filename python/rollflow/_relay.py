@@ -76,12 +76,10 @@ async def relay(
             with anyio.fail_after(CONNECT_SECONDS):
                 await asyncio.get_running_loop().sock_connect(connection, (host, origin.port))
             http = httpcore.AsyncHTTP11Connection(origin, SocketStream(connection))
-            async with http.stream(
-                method, url, headers=encoded, content=body, extensions=timeouts
-            ) as response:
-                received = {
-                    name.decode().lower(): text.decode("latin-1") for name, text in response.headers
-                }
+            exchange = http.stream(method, url, headers=encoded, content=body, extensions=timeouts)
+            async with exchange as response:
+                pairs = response.headers
+                received = {name.decode().lower(): text.decode("latin-1") for name, text in pairs}
                 yield ResponseHead(response.status, end_to_end(received))
                 async for chunk in response.aiter_stream():
                     yield chunk

@@ -77,8 +77,10 @@ class Uploader:
             del bucket
 
     def send(self, arrays: dict[str, Array]) -> Calls[None]:
+        is_shared = self.channel == "shared_memory"
+        send = _channels.through_shared_memory if is_shared else _channels.over_http
         try:
-            reply = yield from _channels.send(self.channel, arrays)
+            reply = yield from send(arrays)
         except DiskFull as error:
             # Containers often have only 64 MiB of shared memory.
             if error.status or not self.may_fall_back:
@@ -127,8 +129,8 @@ class Sender(Uploader):
             raise
         self.is_open = True
 
-    def add(self, tensors: Iterable[tuple[str, Any]]) -> Calls[None]:
-        yield from self.abort_on_failure(self.upload(tensors))
+    def add(self, model: Any, merge_lora: bool | None) -> Calls[None]:
+        yield from self.abort_on_failure(self.upload(tensors_of(model, merge_lora)))
 
     def commit(self, version: str | int | None, **fields: Any) -> Calls[str]:
         end = call_json("POST", "/end_weight_update", fields | {"weight_version": version})
@@ -186,11 +188,11 @@ def sync_weights(
     """
     sender = Sender(session, channel, bucket_bytes)
     yield from sender.begin()
-    yield from sender.add(tensors_of(model, merge_lora))
+    yield from sender.add(model, merge_lora)
     return (yield from sender.commit(version))
 
 
-class WeightUpdate:
+class WeightUpdate(contextlib.AbstractContextManager["WeightUpdate"]):
     """An open update, for weights that come in several calls. `Client.begin_update` makes one.
 
     Leaving its `with` block drops it, unless it has been committed.
@@ -202,7 +204,7 @@ class WeightUpdate:
 
     def add(self, model: Any, *, merge_lora: bool | None = None) -> None:
         """Stages what `sync_weights` would send. A failure drops the whole update."""
-        self._transport.run(self._sender.add(tensors_of(model, merge_lora)))
+        self._transport.run(self._sender.add(model, merge_lora))
 
     def commit(self, version: str | int | None = None, *, abort_requests: bool = False) -> str:
         """Commits the staged tensors, verifies them, and returns the weight version."""
@@ -211,9 +213,6 @@ class WeightUpdate:
     def abort(self) -> None:
         """Drops the staged tensors, unless the update is over already."""
         self._transport.run(self._sender.abort())
-
-    def __enter__(self) -> "WeightUpdate":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.abort()

@@ -1,6 +1,7 @@
 """Receiving a trainer's weights as `torch.distributed` broadcasts."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -128,11 +129,8 @@ class Receiver:
                 if sum(spec.nbytes for spec in specs) > max_bytes:
                     raise TooLarge(f"the bucket is larger than max_body_bytes, {max_bytes} bytes")
                 is_flat = load_format == "flattened_bucket" and bool(specs)
-                tensors = _with_timeout(
-                    self._timeout,
-                    f"the broadcast in {group_name}",
-                    lambda: _receive(group, specs, is_flat, self._timeout),
-                )
+                receive = functools.partial(_receive, group, specs, is_flat, self._timeout)
+                tensors = _with_timeout(self._timeout, f"the broadcast in {group_name}", receive)
             except BaseException:
                 self._leave(group_name, is_broken=True)
                 raise

@@ -37,10 +37,8 @@ _LINKS: "weakref.WeakKeyDictionary[Any, _Link]" = weakref.WeakKeyDictionary()
 
 def attach(pipeline: Any, engine: Client | None = None, **options: Any) -> Client:
     """Gives a pipeline an engine, or starts one with these options. The first call does it too."""
-    if type(pipeline).__name__ != "StableDiffusion3Pipeline":
-        raise InvalidRequest(
-            f"this replaces SD3's sampler, and not that of {type(pipeline).__name__}"
-        )
+    if (class_name := type(pipeline).__name__) != "StableDiffusion3Pipeline":
+        raise InvalidRequest(f"this replaces SD3's sampler, and not that of {class_name}")
     if engine and options:
         raise InvalidRequest("give an engine or options for a new one, not both")
     if engine is None:
@@ -78,10 +76,8 @@ def _sync(link: _Link, model: Any) -> list[dict[str, str]]:
 def _fingerprint(model: Any) -> bytes:
     """Hashes the row and column sums of each tensor's bits, so that little leaves the GPU."""
     digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        bits = (
-            torch.atleast_2d(_models.full_tensor(tensor)).contiguous().view(torch.int16).flatten(1)
-        )
+    for tensor in map(_models.full_tensor, model.state_dict().values()):
+        bits = torch.atleast_2d(tensor).contiguous().view(torch.int16).flatten(1)
         digest.update(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().data)
     return digest.digest()
 
@@ -132,9 +128,8 @@ def pipeline_with_logprob(
         clip_skip=clip_skip,
         device=device,
     )
-    height, width = (
-        n or pipeline.default_sample_size * pipeline.vae_scale_factor for n in (height, width)
-    )
+    height = height or pipeline.default_sample_size * pipeline.vae_scale_factor
+    width = width or pipeline.default_sample_size * pipeline.vae_scale_factor
     shape = len(embeds), pipeline.transformer.config.in_channels, height, width
     initial_latents = pipeline.prepare_latents(*shape, embeds.dtype, device, generator, latents)
     scheduler = pipeline.scheduler
@@ -170,12 +165,8 @@ def pipeline_with_logprob(
     if output_type == "pt":
         images = pixels.permute(0, 3, 1, 2).contiguous().to(device)
     # Without noise there is no density, and Flow-GRPO's are NaN too.
-    log_probs = (
-        trajectory.log_probs
-        if noise_level
-        else torch.full((len(trajectory), len(noise)), torch.nan)
-    )
-    by_step = [trajectory.latents, log_probs]
+    nans = torch.full((len(trajectory), len(noise)), torch.nan)
+    by_step = [trajectory.latents, trajectory.log_probs if noise_level else nans]
     if return_prev_sample_mean:
         by_step.append(trajectory.means if noise_level else trajectory.latents[:, 1:].clone())
     return images, *(list(tensor.to(device).unbind(1)) for tensor in by_step)

@@ -17,16 +17,11 @@ STOP_SECONDS = 5
 class DummyRanks:
     def __init__(self, join_arguments: Sequence[Sequence[Any]]) -> None:
         """Starts a process for each list of arguments to join with."""
-        pipe = subprocess.PIPE
+        command = [sys.executable, "-m", __name__]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.processes = [
             # In a new session, it outlives a Ctrl-C that its owner survives.
-            subprocess.Popen(
-                [sys.executable, "-m", __name__, json.dumps(arguments)],
-                stdin=pipe,
-                stdout=pipe,
-                text=True,
-                start_new_session=True,
-            )
+            subprocess.Popen([*command, json.dumps(arguments)], start_new_session=True, **pipes)
             for arguments in join_arguments
         ]
 

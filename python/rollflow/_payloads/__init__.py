@@ -125,9 +125,8 @@ def dimensions(value: Any, what: str) -> tuple[int, ...]:
 
 
 def parse_shape(value: Any) -> tuple[int, ...]:
-    shape = dimensions(
-        arguments(value, "Size", 1)[0] if isinstance(value, Call) else value, "a shape"
-    )
+    sizes = arguments(value, "Size", 1)[0] if isinstance(value, Call) else value
+    shape = dimensions(sizes, "a shape")
     # Even with no elements, PyTorch multiplies the other dimensions.
     expect_count(math.prod(filter(None, shape)), "a shape's size")
     return shape
@@ -221,9 +220,8 @@ class Reader:
                 _, shape, strides, offset, _, dtype, *shared = arguments(node, node.name, 15)
                 device, handle, size, start, _, *sharing = shared
                 dtype = dtype_of(dtype)
-                flat = storages.from_gpu(
-                    device, handle, expect_count(size, "a size"), start, *sharing
-                )
+                size = expect_count(size, "a size")
+                flat = storages.from_gpu(device, handle, size, start, *sharing)
             case "rebuild_tensor":
                 _, storage, layout = arguments(node, node.name, 3)
                 offset, shape, strides, _ = expect_items(layout, 4, "a layout")
@@ -235,19 +233,14 @@ class Reader:
                 if any(node.arguments[6:]):
                     raise InvalidRequest("a negated or conjugate view must be resolved first")
                 flat, dtype = self.storage(storage)
-        return self.view(
-            flat, dtype, expect_count(offset, "an offset"), parse_shape(shape), strides
-        )
+        return self.view(flat, dtype, offset, shape, strides)
 
     def view(
-        self,
-        flat: torch.Tensor,
-        dtype: torch.dtype,
-        offset: int,
-        shape: tuple[int, ...],
-        raw_strides: Any,
+        self, flat: torch.Tensor, dtype: torch.dtype, offset: Any, shape: Any, strides: Any
     ) -> torch.Tensor:
-        strides = expect_items(dimensions(raw_strides, "the strides"), len(shape), "the strides")
+        offset = expect_count(offset, "an offset")
+        shape = parse_shape(shape)
+        strides = expect_items(dimensions(strides, "the strides"), len(shape), "the strides")
         if not self.spend("tensors", math.prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device="cpu")
         last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
@@ -269,14 +262,12 @@ class Reader:
             return storages.empty_bytes(0)
         if node.name == "rebuild_storage_filename":
             _, manager, name, size = arguments(node, node.name, 4)
-            return storages.from_file(
-                manager, name, self.spend("storages", expect_count(size, "a size"))
-            )
+            self.spend("storages", expect_count(size, "a size"))
+            return storages.from_file(manager, name, size)
         _, descriptor, size = arguments(node, "rebuild_storage_fd", 3)
         address, key = expect_items(attributes(descriptor, "DupFd", "_id")[0], 2, "a descriptor")
-        return storages.from_descriptor(
-            address, key, self.spend("storages", expect_count(size, "a size"))
-        )
+        self.spend("storages", expect_count(size, "a size"))
+        return storages.from_descriptor(address, key, size)
 
     def inline(self, node: Call) -> tuple[torch.Tensor, torch.dtype]:
         """`torch.save`'s old format: five pickles, a count of elements, and their bytes."""

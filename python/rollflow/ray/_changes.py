@@ -143,10 +143,8 @@ def failures_of(
 
 
 def join(pool: EnginePool, address: tuple[str, int], size: int, name: str, backend: str) -> None:
-    calls = {
-        engine: ("join", *address, engine.rank_offset, size, name, backend)
-        for engine in pool.engines
-    }
+    group = (size, name, backend)
+    calls = {engine: ("join", *address, engine.rank_offset, *group) for engine in pool.engines}
     if failures := failures_of(pool, calls):
         leave(pool, name)
         raise_first(failures)
@@ -172,9 +170,7 @@ def receive(pool: EnginePool, layout: Sequence[Any], name: str, load_format: str
         keeper = pool.engines[0] if pool.state.keeps_tensors else None
         calls = {engine: ("hand_over", engine is keeper) for engine in pool.engines}
         replies = dict(pool.call_each(calls))
-        failures = {
-            key: reply for key, reply in replies.items() if isinstance(reply, RollflowError)
-        }
+        failures = {key: item for key, item in replies.items() if isinstance(item, RollflowError)}
     raise_first(failures)
     if keeper:
         # The driver stores the bucket again, or it would be lost with the keeper's node.

@@ -25,7 +25,7 @@ from rollflow.ray._scatter import FleetRequest
 from rollflow.ray._state import tags_in
 
 
-class Fleet:
+class Fleet(contextlib.AbstractContextManager["Fleet"]):
     """Starts each of `groups`, or that many plain engines, on the Ray cluster that is connected.
 
     Other keywords are `Engine`'s. An engine that is lost is started again, up to `max_restarts`
@@ -57,9 +57,8 @@ class Fleet:
         placements = list(placements_of(groups, {"model": model} | options))
         # Checked here, since an engine's warnings would stay in its worker's log.
         distinct = {id(placement.options): placement.options for placement in placements}.values()
-        for warning in dict.fromkeys(
-            text for keywords in distinct for text in check_keywords(keywords)
-        ):
+        found = [warning for keywords in distinct for warning in check_keywords(keywords)]
+        for warning in dict.fromkeys(found):
             warnings.warn(warning, stacklevel=2)
         self._pool = EnginePool(placements, timeout, start_timeout, max_restarts)
         self._tensors = tensors
@@ -222,7 +221,7 @@ class Fleet:
         """Looks for lost engines, and waits until all serve. Other calls do not wait for them."""
         with self._locked() as pool:
             pool.call_all(pool.serving(), "get", "/health")
-            if len(pool.wait_all_ready()) < len(pool.engines):
+            if len(pool.wait_ready(is_enough=lambda _: False)) < len(pool.engines):
                 if "weights" in pool.state.asleep:
                     raise WrongState(f"wake the weights first, to restart {pool.describe_lost()}")
                 raise Unavailable(f"no restarts are left for {pool.describe_lost()}")
@@ -231,14 +230,11 @@ class Fleet:
         """Stops the engines that it started, and gives their resources back."""
         self._close()
 
-    def __enter__(self) -> "Fleet":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class FleetUpdate:
+class FleetUpdate(contextlib.AbstractContextManager["FleetUpdate"]):
     """An update that is open on every engine. `Fleet.begin_update` makes one.
 
     Any failure drops it on all, and so does leaving its `with` block without a commit.
@@ -288,9 +284,6 @@ class FleetUpdate:
                 self._is_open = False
                 pool.state.staged = None
                 pool.call_all(pool.serving(), "abort")
-
-    def __enter__(self) -> "FleetUpdate":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.abort()

@@ -149,16 +149,14 @@ class Ingress:
         items = self.replicas[index].options(stream=True).forward.remote(*request)
         self.in_flight[index] += 1
         try:
-            while (
-                item := await result_of(index, anext(items, None), RESPONSE_SECONDS)
-            ) is not None:
+            while (item := await result_of(index, anext(items, None))) is not None:
                 yield item
         finally:
             self.in_flight[index] -= 1
             items.cancel()
 
 
-async def result_of(index: int, call: Any, timeout: float) -> Any:
+async def result_of(index: int, call: Any, timeout: float = RESPONSE_SECONDS) -> Any:
     """Awaits a call to a replica, and raises the error that the replica may have returned."""
     try:
         result = await asyncio.wait_for(call, timeout)

@@ -71,11 +71,7 @@ class EngineHandle:
 
 class EnginePool:
     def __init__(
-        self,
-        placements: Sequence[Placement],
-        timeout: float,
-        start_timeout: float,
-        max_restarts: int,
+        self, placements: list[Placement], timeout: float, start_timeout: float, max_restarts: int
     ) -> None:
         self.timeout = timeout
         self.start_timeout = start_timeout
@@ -132,9 +128,8 @@ class EnginePool:
 
     def compare_weights(self) -> None:
         """An attached engine may have been synced, so its model and version are not enough."""
-        calls = {
-            engine: engine.submit("post", "/get_weights_checksum", {}) for engine in self.engines
-        }
+        route = "/get_weights_checksum"
+        calls = {engine: engine.submit("post", route, {}) for engine in self.engines}
         checksums = dict(as_completed(calls, self.call_timeout))
         for engine in self.engines:
             if isinstance(checksums[engine], RollflowError):
@@ -148,9 +143,8 @@ class EnginePool:
         options = placement.options | {"timeout": self.timeout, "start_timeout": self.start_timeout}
         actor_options = placement.actor_options() | {"max_concurrency": WORKER_THREADS}
         engine.actor = ray.remote(Worker).options(**actor_options).remote()
-        engine.starting = engine.submit(
-            "start", options, placement.url, placement.num_ranks, placement.gpus
-        )
+        where = (placement.url, placement.num_ranks, placement.gpus)
+        engine.starting = engine.submit("start", options, *where)
         engine.start_deadline = time.monotonic() + self.start_timeout + GRACE_SECONDS
 
     def mark_lost(self, engine: EngineHandle, reason: object) -> None:
@@ -193,9 +187,6 @@ class EnginePool:
                 return serving
             else:
                 raise Unavailable(f"the fleet has no engine left: {self.describe_lost()}")
-
-    def wait_all_ready(self) -> list[EngineHandle]:
-        return self.wait_ready(lambda _: False)
 
     def catch_up(self, engine: EngineHandle) -> None:
         """If a restarted engine has loaded, brings it to the fleet's state so that it can serve."""

@@ -65,9 +65,8 @@ class Replica:
         if self.unhealthy_reason:
             raise Unavailable(self.unhealthy_reason)
         if self.engine:
-            await self.engine._transport.run_async(
-                call_json("GET", "/health", timeout=HEALTH_SECONDS)
-            )
+            probe = call_json("GET", "/health", timeout=HEALTH_SECONDS)
+            await self.engine._transport.run_async(probe)
 
     def model_name(self) -> str:
         return str(self.models["data"][0]["id"])
@@ -91,8 +90,7 @@ class Replica:
                 # Saved first, in case this replica dies in the middle of the change.
                 self.save_state(wanted)
                 if self.engine:
-                    fields = options | {"tags": sorted(tags)}
-                    await self.engine._transport.run_async(call_json("POST", route, fields))
+                    await self.engine.aio.post(route, **options | {"tags": sorted(tags)})
                 else:
                     check_options(route, options)
                     if not wanted:
@@ -142,9 +140,5 @@ class Replica:
 
 def check_options(route: str, options: dict[str, Any]) -> None:
     for name, value in options.items():
-        if (
-            name != "tags"
-            and value is not None
-            and value not in ALLOWED_OPTIONS[route].get(name, ())
-        ):
+        if name != "tags" and value not in (None, *ALLOWED_OPTIONS[route].get(name, ())):
             raise InvalidRequest(f"{route} does not take {name}={value!r}", param=name)

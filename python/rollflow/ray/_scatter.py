@@ -72,9 +72,8 @@ class FleetRequest:
     def count_prompts(self) -> int:
         """Checks every length, since an engine sees only its part and would miss a surplus."""
         lengths = self.lengths()
-        per_prompt = [
-            n for n in lengths if n in PER_PROMPT_FIELDS or PER_PROMPT_TENSOR.fullmatch(n)
-        ]
+        is_input = PER_PROMPT_TENSOR.fullmatch
+        per_prompt = [name for name in lengths if name in PER_PROMPT_FIELDS or is_input(name)]
         if not per_prompt or not (count := lengths[per_prompt[0]]):
             raise InvalidRequest("a request needs at least one prompt", param="prompts")
         for name, length in lengths.items():

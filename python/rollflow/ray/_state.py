@@ -114,7 +114,8 @@ class FleetState:
                 yield from stage_calls(self.weights)
                 yield "commit", commit.version
             else:
-                yield "set_version", commit.version
+                fields = {"new_version": commit.version, "abort_all_requests": False}
+                yield "post", "/update_weight_version", fields
         if self.asleep:
             yield "sleep", sorted(self.asleep), 1
         yield "post", "/pause_generation" if self.is_paused else "/continue_generation", {}

@@ -7,6 +7,7 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 from rollflow import _adapters, _operations, _weights
+from rollflow._adapters import Adapter
 from rollflow._client import Client, connect
 from rollflow._engine import Engine
 from rollflow._external import VLLM_SIZE_NAMES, check_sizes
@@ -94,15 +95,10 @@ class Worker:
     def wake(self, tags: Sequence[str]) -> None:
         self.client.wake(tags)
 
-    def set_version(self, version: str) -> None:
-        self.client.post("/update_weight_version", new_version=version, abort_all_requests=False)
-
     def adapters(self) -> list[str]:
         return [entry["nickname"] for entry in self.client.get("/v1/list_loras")["loaded_adapters"]]
 
-    def put_adapter(
-        self, adapter: _adapters.Adapter, name: str, activate: bool, version: str
-    ) -> None:
+    def put_adapter(self, adapter: Adapter, name: str, activate: bool, version: str) -> None:
         fields = {"weight_version": version, "activate": activate}
         steps = _adapters.put(adapter, name, self.client._session.is_llm, **fields)
         self.client._transport.run(steps)

@@ -79,11 +79,9 @@ def compare(
             log_probs, mean = scorer.step(step)
         gaps.append((log_probs.cpu().double() - trajectory.log_probs[:, column]).abs())
         used = seen[0] if seen else scorer.timesteps[step].item()
-        wanted = trajectory.timesteps[step].item()
-        if not rounding and abs(used - wanted) > TIMESTEP_TOLERANCE:
-            rounding = (
-                f"at step {step} the model sees {used:.7g}, and the engine's saw {wanted:.7g}"
-            )
+        exact = trajectory.timesteps[step].item()
+        if not rounding and abs(used - exact) > TIMESTEP_TOLERANCE:
+            rounding = f"at step {step} the model sees {used:.7g}, and the engine's saw {exact:.7g}"
         if gaps[-1].mean() < TRUSTED_DRIFT and trajectory.step_std[column] > 0:
             clones |= same_noise(trajectory, scorer.latents[step + 1].float() - mean.float().cpu())
     last = trajectory.latents[:, -1].flatten(1)
@@ -135,12 +133,10 @@ def adopt_schedule(scorer: Scorer, sigmas: Any, timesteps: Any) -> str | None:
     )
     scorer.sigmas = theirs
     scorer.timesteps = timesteps
-    for name, found, wanted, differs in checks:
+    for name, found, was, differs in checks:
         if differs.any():
             index = int(differs.nonzero()[0])
-            return (
-                f"{name} {index} is {found[index]:.7g} for the trainer, and was {wanted[index]:.7g}"
-            )
+            return f"{name} {index} is {found[index]:.7g} for the trainer, and was {was[index]:.7g}"
     return None
 
 
@@ -175,16 +171,14 @@ def differing_conditions(scorer: Scorer) -> str | None:
 
 
 def differing_scale(scorer: Scorer) -> str | None:
-    layers = [
-        lora for expert in scorer.experts.values() for lora in _models.lora_layers(expert.model)
-    ]
+    experts = scorer.experts.values()
+    layers = [lora for expert in experts for lora in _models.lora_layers(expert.model)]
     found = sorted({float(lora.layer.scaling[name]) for lora in layers for name in lora.active})
     adapters = scorer.trajectory.info["adapters"]
     if any("layer_scales" not in entry for entry in adapters):
         return None
-    wanted = sorted(
-        {entry["scale"] * scale for entry in adapters for scale in entry["layer_scales"]}
-    )
+    products = {entry["scale"] * scale for entry in adapters for scale in entry["layer_scales"]}
+    wanted = sorted(products)
 
     def are_among(scales: list[float], others: list[float]) -> bool:
         return all(any(math.isclose(a, b, rel_tol=1e-6) for b in others) for a in scales)
@@ -198,10 +192,8 @@ def differing_scale(scorer: Scorer) -> str | None:
 def active_dropout(scorer: Scorer) -> str | None:
     for expert in scorer.experts.values():
         for name, module in expert.model.named_modules():
-            if isinstance(module, torch.nn.Dropout) and module.training and module.p:
-                return (
-                    f"{name} drops {module.p:g} of its inputs in training, and the engine does not"
-                )
+            if isinstance(module, torch.nn.Dropout) and module.training and (rate := module.p):
+                return f"{name} drops {rate:g} of its inputs in training, and the engine does not"
     return None
 
 

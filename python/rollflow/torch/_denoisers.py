@@ -44,18 +44,14 @@ def sd3(model: Any, x: Tensor, t: Tensor, conditions: Conditions, **kwargs: Any)
 def flux(model: Any, x: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
     image = position_ids(x, 0, range(x.shape[2] // 2), range(x.shape[3] // 2))
     ids = {"img_ids": image, "txt_ids": image.new_zeros(conditions["embeds"].shape[1], 3)}
-    kwargs = {
-        "pooled_projections": conditions["pooled"],
-        "guidance": conditions.get("embedded_guidance"),
-    }
+    guidance = conditions.get("embedded_guidance")
+    kwargs = {"pooled_projections": conditions["pooled"], "guidance": guidance}
     return unpatchify(call(model, patchify(x, 2), t / 1000, conditions, **ids, **kwargs), x, 2)
 
 
 def klein(model: Any, x: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
-    grids = [
-        x,
-        *(conditions[name] for name in sorted(conditions) if name.startswith("image_latent")),
-    ]
+    references = sorted(name for name in conditions if name.startswith("image_latent"))
+    grids = [x, *(conditions[name] for name in references)]
     tokens = torch.cat([patchify(grid, 1) for grid in grids], 1)
     image = [
         position_ids(x, 10 * index, *map(range, grid.shape[2:]), 0)
@@ -97,9 +93,8 @@ class Denoiser:
     """A model of `FAMILIES`, under whatever PEFT, FSDP, DDP or the trainer has wrapped it in."""
 
     def __init__(self, model: Any) -> None:
-        classes = (
-            (child, cls.__name__) for child in model.modules() for cls in type(child).__mro__
-        )
+        modules = model.modules()
+        classes = ((child, cls.__name__) for child in modules for cls in type(child).__mro__)
         found = next(((child, name) for child, name in classes if name in FAMILIES), None)
         if not found:
             raise InvalidRequest(f"{type(model).__name__} holds none of {', '.join(FAMILIES)}")
@@ -112,12 +107,10 @@ class Denoiser:
         self.dtype = weight.dtype
 
     def predict(self, x: Tensor, t: Tensor, conditions: Conditions, **kwargs: Any) -> Tensor:
-        conditions = {
-            name: tensor.to(self.device, self.dtype) for name, tensor in conditions.items()
-        }
+        moved = {name: tensor.to(self.device, self.dtype) for name, tensor in conditions.items()}
         x = x.to(self.device, self.dtype)
         t = t.to(self.device).expand(len(x))
-        velocity = self.family(self.model, x, t, conditions, **kwargs)
+        velocity = self.family(self.model, x, t, moved, **kwargs)
         return velocity.to(torch.promote_types(velocity.dtype, torch.float32))
 
     def guided(

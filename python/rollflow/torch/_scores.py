@@ -32,9 +32,8 @@ class Scorer:
         self.conditions = trajectory.conditions
         self.negative = trajectory.negative
         self.steps: list[int] = trajectory.sde_steps.tolist()
-        self.latents = dict(
-            zip(trajectory.positions.tolist(), trajectory.latents.unbind(1), strict=True)
-        )
+        positions = trajectory.positions.tolist()
+        self.latents = dict(zip(positions, trajectory.latents.unbind(1), strict=True))
 
     def by_sample(self, name: str, tensor: Tensor) -> Tensor:
         rows = self.trajectory.prompt_index
