@@ -53,7 +53,7 @@ pub use operand::Rows;
 pub use paged::{Chunk, PAGE_TOKENS, PageShape, Paged, Pages};
 pub use peers::{IsLost, Peers, Transfer};
 pub use residency::{Import, Imported, Pinned, SharedRange};
-pub use samples::{Call, MAX_LANES, Work};
+pub use samples::{GraphOptions, MAX_STREAMS, SampleInput};
 pub use sampling::{Adjustment, Choice, Filter, SampleRequest, SampledToken};
 pub use step::{Guided, Outcome, Step, Stepped};
 pub use tensor::{HostTensor, Tensor};

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use candle_core::{Error, Result};
-use rollflow_kernels::{Chunk, Paged, Pages, Span, Tensor};
+use rollflow_kernels::{Chunk, GraphOptions, Paged, Pages, Span, Tensor};
 
 use super::batch::{DecodeBatch, LogitsBatch, SequenceChunk};
 use super::forward::Forward;
-use super::graphs::{self, GraphInput, GraphKey, GraphOptions};
+use super::graphs::{self, GraphInput, GraphKey};
 use crate::models::text::decoder::Decoder;
 use crate::parallel::{Axis, Group};
 

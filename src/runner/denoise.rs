@@ -6,7 +6,7 @@ use rollflow_kernels::Tensor;
 use super::batch::{DenoiseBatch, DenoiseSample, HeadBatch, HeadOutput};
 use super::batch::{ModulationBatch, ModulationInput};
 use super::forward::Forward;
-use super::graphs::{self, GraphInput, GraphKey, GraphOptions};
+use super::graphs::{self, GraphInput, GraphKey};
 use crate::layers::ForwardContext;
 use crate::models::denoisers::{Denoiser, Sample, TimestepCondition, Tokens};
 use crate::parallel::Axis;

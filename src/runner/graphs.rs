@@ -4,7 +4,7 @@
 //! summation order depends on the batch size. This is the only place where a batch is split.
 
 use candle_core::{Error, Result};
-use rollflow_kernels::{Call, Kernels, Tensor, Work};
+use rollflow_kernels::{GraphOptions, Kernels, SampleInput, Tensor};
 use serde::Serialize;
 
 use crate::models::denoisers::PreparedPrompt;
@@ -27,13 +27,6 @@ pub trait GraphInput {
     fn map_tensors(&self, convert: &mut dyn FnMut(&Tensor) -> Tensor) -> Self;
 }
 
-/// None of this changes a result.
-#[derive(Clone, Copy)]
-pub struct GraphOptions {
-    pub uses_graphs: bool,
-    pub streams: usize,
-}
-
 /// `forward` returns a contiguous tensor for each input, and may neither upload nor download.
 pub fn run<'a, I: GraphInput>(
     kernels: &Kernels,
@@ -45,25 +38,18 @@ pub fn run<'a, I: GraphInput>(
     if !kernels.is_gpu() {
         return forward(inputs);
     }
-    let call = |input: &I| {
+    let flatten = |input: &I| {
         let mut tensors = Vec::new();
         input.map_tensors(&mut |tensor| {
             tensors.push(tensor.clone());
             tensor.clone()
         });
-        let key = serde_json::to_vec(&key(input)).map_err(Error::wrap)?;
-        Ok(Call { tensors, settings: key.into_iter().map(usize::from).collect() })
+        Ok(SampleInput { tensors, key: serde_json::to_vec(&key(input)).map_err(Error::wrap)? })
     };
-    let calls = inputs.iter().map(call).collect::<Result<Vec<_>>>()?;
-    let work = Work { name: "", graphs: options.uses_graphs, lanes: options.streams };
-    kernels.each_sample(work, &calls, &|one| {
-        let tensors = &one[0].tensors;
-        let index = calls.iter().position(|call| call.settings == one[0].settings).unwrap_or(0);
-        let mut next = 0;
-        let input = inputs[index].map_tensors(&mut |_| {
-            next += 1;
-            tensors[next - 1].clone()
-        });
-        forward(&[input])
+    let samples = inputs.iter().map(flatten).collect::<Result<Vec<_>>>()?;
+    kernels.each_sample(options, &samples, &|index, tensors| {
+        let mut tensors = tensors.iter();
+        let input = inputs[index].map_tensors(&mut |own| tensors.next().unwrap_or(own).clone());
+        Ok(forward(&[input])?.remove(0))
     })
 }

@@ -1,6 +1,6 @@
 //! The state machine of a weight sync: buckets are staged, then committed together or not at all.
 //!
-//! A sync passes through five files, in this order:
+//! A sync passes through five files:
 //!
 //! 1. `server/routes/weights.rs` receives each bucket, whatever carried it. Python's senders turn
 //!    broadcasts, pickles and a fleet's tensors into calls of the same routes.
@@ -8,7 +8,8 @@
 //!    Requests keep running on the old weights meanwhile.
 //! 3. This file holds the staged buckets, and decides when they are committed or dropped.
 //! 4. `engine/control.rs` waits for running requests, then starts the commit on every rank.
-//! 5. `runner/update.rs` prepares on each rank, votes, and applies the new weights.
+//! 5. `runner/update.rs` prepares on each rank, votes, and applies the new weights. For full
+//!    weights, those three steps are `Weights::commit`.
 //!
 //! ```text
 //!        begin, or a trainer's first bucket           end
@@ -20,7 +21,8 @@
 //! ```
 //!
 //! A bucket that arrives in `Idle` is a commit by itself. SGLang's and UniRL's trainers may call
-//! neither begin nor end, so their front ends report [`Event`]s, from which both are inferred.
+//! neither begin nor end, so their *front ends*, `rollflow.sglang` and `rollflow.unirl` in Python,
+//! report [`Event`]s, from which both are inferred.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -120,7 +122,7 @@ impl From<Version> for String {
 pub struct CommitOptions {
     pub weight_version: Option<Version>,
     pub abort_all_requests: Option<bool>,
-    /// Caches are always cleared.
+    /// Ignored: stale caches are cleared without being asked.
     #[serde(rename = "flush_cache")]
     _flush_cache: Option<bool>,
     /// SGLang's choice between a model and its draft.
@@ -174,6 +176,8 @@ struct Machine {
     /// Tensors that were dropped during this pause. A sync without them is only the rest of the
     /// dropped one.
     dropped_names: BTreeSet<String>,
+    /// A pause has dropped an explicit sync, whose sender may not know and send more buckets.
+    has_orphaned_sender: bool,
 }
 
 fn dropped(reason: &str) -> Error {
@@ -228,6 +232,7 @@ impl Machine {
     fn reset(&mut self) {
         self.state = State::Idle;
         self.dropped_names.clear();
+        self.has_orphaned_sender = false;
     }
 
     fn begin(&mut self, options: CommitOptions) -> Result<()> {
@@ -243,7 +248,7 @@ impl Machine {
     /// Returns the id of the sync that the bucket belongs to, if any.
     fn admit_bucket(&mut self) -> Result<Option<u64>> {
         if matches!(self.state, State::Idle) {
-            return Ok(None);
+            return if self.has_orphaned_sender { Err(dropped("of a pause")) } else { Ok(None) };
         }
         let sync = self.staging()?;
         if sync.update.is_adapter {
@@ -291,6 +296,7 @@ impl Machine {
             _ if self.is_paused => self.drop_staged(State::Idle),
             _ => self.reset(),
         }
+        self.has_orphaned_sender = false;
         Ok(())
     }
 
@@ -382,7 +388,10 @@ impl Machine {
                 sync.has_seen_pause = true
             }
             State::Committing(_) => {}
-            _ => self.drop_staged(State::Idle),
+            _ => {
+                self.has_orphaned_sender |= self.protocol() == Some(Protocol::Explicit);
+                self.drop_staged(State::Idle)
+            }
         }
     }
 
@@ -516,5 +525,21 @@ impl Drop for BucketGuard {
         if !self.is_delivered && machine.staging_as(self.sync_id).is_some() {
             machine.fail(BUCKET_FAILED);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rest_of_a_sync_that_a_pause_dropped_is_not_committed() {
+        let mut machine = Machine::default();
+        machine.begin(CommitOptions::default()).unwrap();
+        machine.pause();
+        machine.pause();
+        assert!(machine.admit_bucket().is_err());
+        machine.resume().unwrap();
+        assert_eq!(machine.admit_bucket().unwrap(), None);
     }
 }

@@ -148,8 +148,9 @@ impl Weights {
                 _ => Prepared::Value(value.clone()),
             });
         }
+        let overwrite = target.kernels.prepare_overwrite(overwrites).computed()?;
         vote()?;
-        target.kernels.overwrite(&overwrites).computed()?;
+        overwrite().computed()?;
 
         for (&index, new) in staged.values.keys().zip(prepared) {
             let slot = &mut self.slots[index];

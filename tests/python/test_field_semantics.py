@@ -100,6 +100,9 @@ def test_a_checkpoints_generation_config_is_obeyed_or_refused(start, text, folde
         served = served_with(do_sample=False, repetition_penalty=0.5, num_beams=1, **length)
         tokens = post(served, "/v1/chat/completions", **chat)["choices"][0]["token_ids"]
         assert tokens == generated(model, repetition_penalty=0.5)
+    reply = post(served, "/v1/chat/completions", **chat, penalize_prompt=False)
+    penalty = RepetitionPenaltyLogitsProcessor(0.5, prompt_ignore_length=len(PROMPT))
+    assert reply["choices"][0]["token_ids"] == generated(model, logits_processor=[penalty])
     for key, value in [("num_beams", 4), ("no_repeat_ngram_size", 2), ("bad_words_ids", [[1, 2]])]:
         reply = served_with(**{key: value}).http.post("/v1/chat/completions", json=chat)
         assert reply.status_code == 400 and key in reply.text

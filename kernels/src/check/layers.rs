@@ -4,8 +4,7 @@ use candle_core::{DType, Result};
 
 use super::Trial;
 use crate::{
-    Activation, Call, Conv3x3, GroupNorm, Linear, Lora, MAX_LANES, Matrix, Modulation, Norm,
-    NormKind, Rows, Tensor, Work,
+    Activation, Conv3x3, GroupNorm, Linear, Lora, Matrix, Modulation, Norm, NormKind, Rows, Tensor,
 };
 
 const ACTIVATIONS: [Activation; 5] = [
@@ -38,18 +37,18 @@ pub fn linear(trial: &mut Trial) -> Result<()> {
     }
 
     let weight = trial.weight(152, 1104)?;
-    let lengths = [3, 14, 3, 3, 1, 3];
-    let call = |rows| Ok(Call { tensors: vec![trial.tensor(&[rows, 1104])?], settings: vec![] });
-    let calls = lengths.into_iter().map(call).collect::<Result<Vec<_>>>()?;
-    let body = |calls: &[Call]| {
-        let parts: Vec<&Tensor> = calls.iter().map(|call| &call.tensors[0]).collect();
-        let y = kernels.linear(&kernels.concat(&parts, 0)?, Linear::new(&weight, None))?;
-        let first = |i: usize| parts[..i].iter().map(|part| part.dims()[0]).sum();
-        (0..parts.len()).map(|i| y.narrow(0, first(i), parts[i].dims()[0])).collect()
-    };
-    let work = Work { name: "check", graphs: false, lanes: MAX_LANES };
-    for (call, together) in calls.iter().zip(kernels.each_sample(work, &calls, &body)?) {
-        trial.expect_same(&together, &body(std::slice::from_ref(call))?[0])?;
+    let parts = [3, 14, 3, 3, 1, 3].map(|rows| trial.tensor(&[rows, 1104]));
+    let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
+    let linear = |x: &Tensor| kernels.linear(x, Linear::new(&weight, None));
+    // A CPU takes a batch in one GEMM. A GPU takes one sample at a time, which must repeat its bits.
+    let batch = linear(&kernels.concat(&parts.iter().collect::<Vec<_>>(), 0)?)?;
+    let mut first = 0;
+    for part in &parts {
+        let rows = part.dims()[0];
+        let in_batch =
+            if kernels.is_gpu() { linear(part)? } else { batch.narrow(0, first, rows)? };
+        trial.expect_same(&in_batch, &linear(part)?)?;
+        first += rows;
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use sys::cublasLtMatmulPreferenceAttributes_t as Preference;
 use super::libraries::{self, Loaded, Version, functions};
 use super::memory::Address;
 use super::{Gpu, lock};
-use crate::{MAX_LANES, Result, Tensor};
+use crate::{MAX_STREAMS, Result, Tensor};
 
 /// What the library assumes of every address unless it is told otherwise.
 pub(super) const ALIGNMENT: u64 = 256;
@@ -189,7 +189,7 @@ struct Plan {
 pub(super) struct GemmPlans {
     /// `None` for a problem that the library has no kernel for.
     plans: HashMap<Problem, Option<Plan>>,
-    /// One for each lane, since lanes run at the same time. Other work uses the first.
+    /// One for each stream of graphs, since they run at the same time. Other work uses the first.
     workspaces: Vec<Tensor>,
     handle: Owned,
     library: CublasLt,
@@ -209,12 +209,12 @@ impl GemmPlans {
         if !self.workspaces.is_empty() {
             return Ok(());
         }
-        let bytes = (MAX_LANES * WORKSPACE_BYTES) as u64;
+        let bytes = (MAX_STREAMS * WORKSPACE_BYTES) as u64;
         if gpu.make_room(bytes)?.free < bytes {
             return Err(gpu.out_of_memory("hold cuBLASLt's workspaces".to_owned(), Some(bytes)));
         }
         let workspace = |_| gpu.empty(&[WORKSPACE_BYTES / 4], DType::F32);
-        self.workspaces = (0..MAX_LANES).map(workspace).collect::<Result<_>>()?;
+        self.workspaces = (0..MAX_STREAMS).map(workspace).collect::<Result<_>>()?;
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! A sample's work, captured once for each shape and replayed as a CUDA graph.
 //!
 //! A graph holds one sample, so the cache does not depend on how batches are made up. To fill the
-//! GPU, samples run side by side on *lanes*: streams that each have their own copy of the graph.
+//! GPU, samples run side by side on streams that each have their own copy of the graph.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use candle_core::{DType, Result, bail};
 use cudarc::driver::{CudaGraph, CudaStream, result, sys};
 
 use super::{CONTEXT, Gpu, lock};
-use crate::samples::Body;
-use crate::{Call, MAX_LANES, Tensor, Work};
+use crate::samples::Forward;
+use crate::{MAX_STREAMS, SampleInput, Tensor};
 
 /// Room for every bucket of prompt lengths at several image sizes, or with several adapters.
 const MAX_SHAPES: usize = 128;
@@ -27,15 +27,14 @@ fn signature(x: &Tensor) -> Signature {
 
 #[derive(PartialEq)]
 struct Key {
-    name: &'static str,
-    settings: Vec<usize>,
+    work: Vec<u8>,
     inputs: Vec<Signature>,
 }
 
 struct Entry {
     key: Key,
     output: Signature,
-    lanes: [Option<Arc<Graph>>; MAX_LANES],
+    graphs: [Option<Arc<Graph>>; MAX_STREAMS],
 }
 
 /// Least recently used first.
@@ -46,7 +45,7 @@ pub(super) struct Cache {
 
 impl Entry {
     fn bytes(&self) -> usize {
-        let graphs = self.lanes.iter().flatten();
+        let graphs = self.graphs.iter().flatten();
         graphs
             .flat_map(|graph| graph.inputs.iter().chain([&graph.output]))
             .map(Tensor::byte_count)
@@ -93,85 +92,81 @@ unsafe impl Send for Graph {}
 unsafe impl Sync for Graph {}
 
 struct Replay<'a> {
-    lane: usize,
+    stream: usize,
     graph: Arc<Graph>,
-    call: &'a Call,
+    inputs: &'a [Tensor],
     output: Tensor,
 }
 
-fn run_one(call: &Call, body: Body) -> Result<Tensor> {
-    match <[Tensor; 1]>::try_from(body(std::slice::from_ref(call))?) {
-        Ok([output]) => Ok(output),
-        Err(outputs) => bail!("one call had {} results", outputs.len()),
-    }
-}
-
 impl Gpu {
-    pub(crate) fn each_sample(
+    pub(crate) fn run_graphs(
         &self,
-        work: Work,
-        calls: &[Call],
-        body: Body,
+        streams: usize,
+        samples: &[SampleInput],
+        forward: Forward,
     ) -> Result<Vec<Tensor>> {
-        if !work.graphs {
-            return calls.iter().map(|call| run_one(call, body)).collect();
-        }
         let (mut outputs, mut replays) = (Vec::new(), Vec::new());
-        for call in calls {
-            let inputs = call.tensors.iter().map(signature).collect();
-            let key = Key { name: work.name, settings: call.settings.clone(), inputs };
+        for (index, SampleInput { tensors, key }) in samples.iter().enumerate() {
+            let forward = |tensors: &[Tensor]| forward(index, tensors);
+            let key = Key { work: key.clone(), inputs: tensors.iter().map(signature).collect() };
             let known = lock(&self.graphs).take(&key);
             let Some(mut entry) = known else {
                 // A first run loads kernels and plans GEMMs, which a capture may not do.
-                let output = run_one(call, body)?;
-                let entry = Entry { key, output: signature(&output), lanes: <_>::default() };
+                let output = forward(tensors)?;
+                let entry = Entry { key, output: signature(&output), graphs: <_>::default() };
                 lock(&self.graphs).put(entry);
                 outputs.push(output);
                 continue;
             };
-            let lane = replays.len() % work.lanes.clamp(1, MAX_LANES);
+            let stream = replays.len() % streams.clamp(1, MAX_STREAMS);
             let output = self.empty(&entry.output.0, entry.output.1)?;
-            let graph = match entry.lanes[lane].take() {
+            let graph = match entry.graphs[stream].take() {
                 Some(graph) => graph,
-                None => Arc::new(self.capture(lane, call, &output, body)?),
+                None => Arc::new(self.capture(stream, tensors, &output, forward)?),
             };
-            entry.lanes[lane] = Some(graph.clone());
+            entry.graphs[stream] = Some(graph.clone());
             lock(&self.graphs).put(entry);
             outputs.push(output.clone());
-            replays.push(Replay { lane, graph, call, output });
+            replays.push(Replay { stream, graph, inputs: tensors, output });
         }
-        self.run_on_lanes(&replays)?;
+        self.replay_all(&replays)?;
         Ok(outputs)
     }
 
-    fn capture(&self, lane: usize, like: &Call, output: &Tensor, body: Body) -> Result<Graph> {
+    fn capture(
+        &self,
+        stream: usize,
+        inputs: &[Tensor],
+        output: &Tensor,
+        forward: impl Fn(&[Tensor]) -> Result<Tensor>,
+    ) -> Result<Graph> {
         let blank = |x: &Tensor| self.empty(x.dims(), x.dtype());
-        let tensors = like.tensors.iter().map(blank).collect::<Result<_>>()?;
-        let call = Call { tensors, settings: like.settings.clone() };
+        let inputs = inputs.iter().map(blank).collect::<Result<Vec<_>>>()?;
         let output = blank(output)?;
         let _context = lock(&CONTEXT);
-        let capture = Capture::begin(self, lane)?;
-        // All that the body allocates, its result included, is freed within the graph.
-        run_one(&call, body).and_then(|result| self.copy(&result, &output, &self.stream))?;
-        Ok(Graph { graph: capture.end()?, inputs: call.tensors, output })
+        let capture = Capture::begin(self, stream)?;
+        // All that `forward` allocates, its result included, is freed within the graph.
+        forward(&inputs).and_then(|result| self.copy(&result, &output, &self.stream))?;
+        Ok(Graph { graph: capture.end()?, inputs, output })
     }
 
-    fn run_on_lanes(&self, replays: &[Replay]) -> Result<()> {
-        let lanes = &self.lanes[..replays.iter().map(|replay| replay.lane + 1).max().unwrap_or(0)];
+    fn replay_all(&self, replays: &[Replay]) -> Result<()> {
+        let count = replays.iter().map(|replay| replay.stream + 1).max().unwrap_or(0);
+        let streams = || self.graph_streams[..count].iter();
         let ready = self.mark(&self.stream)?;
-        self.checked("start a lane", lanes.iter().try_for_each(|lane| lane.wait(&ready)))?;
+        self.checked("start a stream", streams().try_for_each(|stream| stream.wait(&ready)))?;
         let queued = replays.iter().try_for_each(|replay| self.replay(replay));
-        // Also after a failure: what the lanes read is about to be freed on the main stream.
-        self.checked("join a lane", lanes.iter().try_for_each(|lane| self.stream.join(lane)))?;
+        // Also after a failure: what those streams read is about to be freed on the main stream.
+        self.checked("join a stream", streams().try_for_each(|stream| self.stream.join(stream)))?;
         queued
     }
 
-    fn replay(&self, Replay { lane, graph, call, output }: &Replay) -> Result<()> {
-        let stream = &self.lanes[*lane];
-        for (from, to) in call.tensors.iter().zip(&graph.inputs) {
+    fn replay(&self, Replay { stream, graph, inputs, output }: &Replay) -> Result<()> {
+        let stream = &self.graph_streams[*stream];
+        for (from, to) in inputs.iter().zip(&graph.inputs) {
             self.copy(from, to, stream)?;
         }
-        // SAFETY: the graph reads its own tensors and the weights, which its name stands for.
+        // SAFETY: the graph reads its own tensors and the weights, which its key stands for.
         let launch =
             || unsafe { result::graph::launch(graph.graph.cu_graph_exec(), stream.cu_stream()) };
         // A graph takes its memory when it is launched.
@@ -204,9 +199,9 @@ impl Gpu {
 struct Capture<'a>(&'a Gpu);
 
 impl<'a> Capture<'a> {
-    fn begin(gpu: &'a Gpu, lane: usize) -> Result<Self> {
+    fn begin(gpu: &'a Gpu, stream: usize) -> Result<Self> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        gpu.stream.enter_capture(lane);
+        gpu.stream.enter_capture(stream);
         let begun = gpu.stream.begin_capture(mode).inspect_err(|_| gpu.stream.leave_capture());
         gpu.checked("begin a graph", begun)?;
         Ok(Self(gpu))

@@ -39,7 +39,7 @@ use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaModule, CudaStream, DriverError};
 use cudarc::nvrtc::Ptx;
 
-use crate::{CudaLibraries, MAX_LANES, Result};
+use crate::{CudaLibraries, MAX_STREAMS, Result};
 use cublas::CublasLt;
 use driver::Driver;
 pub use libraries::Version;
@@ -88,7 +88,7 @@ pub struct Gpu {
     pub(crate) libraries: CudaLibraries,
     stream: Arc<MainStream>,
     downloads: Arc<CudaStream>,
-    lanes: Vec<Arc<CudaStream>>,
+    graph_streams: Vec<Arc<CudaStream>>,
     graphs: Mutex<graphs::Cache>,
     gemm_plans: Mutex<cublas::GemmPlans>,
     pinned: Mutex<pinned::Pool>,
@@ -140,7 +140,7 @@ impl Gpu {
             },
             stream: Arc::new(MainStream::new(new_stream()?)),
             downloads: new_stream()?,
-            lanes: (0..MAX_LANES).map(|_| new_stream()).collect::<Result<_>>()?,
+            graph_streams: (0..MAX_STREAMS).map(|_| new_stream()).collect::<Result<_>>()?,
             graphs: Mutex::new(graphs::Cache::new(total_bytes as u64)),
             gemm_plans: Mutex::new(cublas::GemmPlans::new(cublaslt)?),
             pinned: Mutex::default(),

@@ -27,7 +27,11 @@ impl Gpu {
         Ok(x)
     }
 
-    pub(crate) fn overwrite(&self, from_and_to: &[(Tensor, Tensor)]) -> Result<()> {
+    /// Checks the pairs, and returns two buffers, so that one is filled while the other is sent.
+    pub(crate) fn prepare_overwrite(
+        &self,
+        from_and_to: &[(Tensor, Tensor)],
+    ) -> Result<[Pinned; 2]> {
         for (from, to) in from_and_to {
             let is_plain = from.is_contiguous() && matches!(from.dtype(), DType::BF16 | DType::F32);
             if !is_plain || from.elem_count() != to.elem_count() {
@@ -35,12 +39,18 @@ impl Gpu {
             }
             self.dense(to, from.dtype())?;
         }
+        let on_host = from_and_to.iter().filter(|(from, _)| !from.is_on_gpu());
+        let largest = on_host.map(|(_, to)| to.byte_count()).fold(0, usize::max).min(PIECE_BYTES);
+        Ok([self.take_pinned(largest)?, self.take_pinned(largest)?])
+    }
+
+    pub(crate) fn overwrite(
+        &self,
+        from_and_to: &[(Tensor, Tensor)],
+        mut buffers: [Pinned; 2],
+    ) -> Result<()> {
         let (on_gpu, on_host): (Vec<_>, Vec<_>) =
             from_and_to.iter().partition(|(from, _)| from.is_on_gpu());
-        // One is filled while the other is sent.
-        let largest =
-            on_host.iter().map(|(_, to)| to.byte_count()).fold(0, usize::max).min(PIECE_BYTES);
-        let mut buffers = [self.take_pinned(largest)?, self.take_pinned(largest)?];
         self.bind()?;
         for (from, to) in on_gpu {
             let start = self.address(from)?;
@@ -56,7 +66,7 @@ impl Gpu {
             let all: &[u8] = match &*storage {
                 Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
                 Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
-                _ => unreachable!("it was checked above"),
+                _ => unreachable!("`prepare_overwrite` has checked it"),
             };
             let bytes =
                 &all[layout.start_offset() * from.dtype().size_in_bytes()..][..from.byte_count()];

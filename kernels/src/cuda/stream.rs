@@ -21,7 +21,7 @@ pub(super) struct MainStream {
 }
 
 struct Capture {
-    lane: usize,
+    graph_stream: usize,
     /// Older memory that was dropped meanwhile, by any thread. Its free must not join the graph.
     dropped: Vec<Address>,
 }
@@ -39,14 +39,14 @@ impl MainStream {
         Self { raw, capture: Mutex::default(), poisoned: OnceLock::new() }
     }
 
-    /// The lane whose graph is being captured.
+    /// The stream whose graph is being captured.
     pub fn capturing(&self) -> Option<usize> {
-        lock(&self.capture).as_ref().map(|capture| capture.lane)
+        lock(&self.capture).as_ref().map(|capture| capture.graph_stream)
     }
 
     /// Call this before the driver begins a capture.
-    pub fn enter_capture(&self, lane: usize) {
-        *lock(&self.capture) = Some(Capture { lane, dropped: Vec::new() });
+    pub fn enter_capture(&self, graph_stream: usize) {
+        *lock(&self.capture) = Some(Capture { graph_stream, dropped: Vec::new() });
     }
 
     /// Call this after the driver has ended one.

@@ -1,6 +1,6 @@
 //! How much memory a request takes, and how much of it runs at once. None of this changes a result.
 
-use rollflow_kernels::MAX_LANES;
+use rollflow_kernels::MAX_STREAMS;
 
 use super::recorder;
 use crate::error::Result;
@@ -114,7 +114,7 @@ impl MemoryPlan {
         if is_gpu {
             memory::require(held_bytes - budget.reclaimable, "the request", ADVICE)?;
             budget.require_on_gpu(working(1), "the request", GPU_ADVICE)?;
-            let wanted = evaluations_in(STREAMS_BYTES).min(MAX_LANES);
+            let wanted = evaluations_in(STREAMS_BYTES).min(MAX_STREAMS);
             let free = budget.free_on_gpu(working(wanted))?.unwrap_or(0) as f64;
             streams = wanted.min(evaluations_in(free - in_flight));
         } else {

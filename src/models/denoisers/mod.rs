@@ -24,7 +24,7 @@ pub use tokens::Tokens;
 /// One prompt's conditions, by name. They are f32 and on the host, whatever the device.
 pub type Conditions = BTreeMap<&'static str, Tensor>;
 
-/// All but `prepare` and `time_features` may be captured as graphs, so they neither upload nor
+/// All but `prepare` and `timestep_features` may be captured as graphs, so they neither upload nor
 /// download.
 pub trait Denoiser: Send + Sync {
     /// `ref_images` are the latents of the input images, on the host.

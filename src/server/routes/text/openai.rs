@@ -177,6 +177,7 @@ impl ChatRequest {
         };
         let mut request = RawRequest::from(fields);
         request.use_generation_config(&app.language()?.generation_config, CHAT_LENGTH)?;
+        request.fields.penalize_prompt = self.penalize_prompt.or(request.fields.penalize_prompt);
         request.options.logprobs = LogprobParams {
             returns_logprobs: format.has_log_probs,
             returns_prompt: format.has_ids,
