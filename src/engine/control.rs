@@ -211,9 +211,10 @@ impl Control {
             let mut in_use = requests.running().flat_map(|active| &active.adapters);
             return Ok(!in_use.any(|name| edit.touches(name)));
         }
-        let drains = next.is_sleep() && next.in_flight == InFlight::Finish;
+        let drains_queue = next.is_sleep() && next.in_flight == InFlight::Finish;
         let more_will_start = requests.has_waiting() && !self.is_stalled();
-        Ok(!requests.has_running() && !(drains && more_will_start))
+        let is_busy = requests.has_running() || (drains_queue && more_will_start);
+        Ok(!is_busy)
     }
 }
 

@@ -1,7 +1,7 @@
 //! A denoiser's forward pass, with sequence and CFG parallelism.
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{GraphOptions, Tensor};
 
 use super::batch::{DenoiseBatch, DenoiseSample, HeadBatch, HeadOutput};
 use super::batch::{ModulationBatch, ModulationInput};

@@ -52,14 +52,15 @@ fn imports(module: &str, source: &str) -> Vec<Vec<String>> {
 
 /// Each top-level module's layer, and that of each name that the root exports from one.
 fn layers(root: &str) -> BTreeMap<String, usize> {
+    let [declaration, word] = [r"mod (\w+);", r"\w+"].map(|pattern| Regex::new(pattern).unwrap());
     let mut layers = BTreeMap::new();
     for (layer, block) in root.split("\n\n").enumerate() {
-        for module in Regex::new(r"mod (\w+);").unwrap().captures_iter(block) {
+        for module in declaration.captures_iter(block) {
             layers.insert(module[1].to_owned(), layer);
         }
     }
     for export in Regex::new(r"pub use (\w+)::([^;]+);").unwrap().captures_iter(root) {
-        for name in Regex::new(r"\w+").unwrap().find_iter(&export[2]) {
+        for name in word.find_iter(&export[2]) {
             layers.insert(name.as_str().to_owned(), layers[&export[1]]);
         }
     }

@@ -98,59 +98,25 @@ fn unlike_trajectories_are_not_joined() {
     assert_refused(Trajectory::concat(&[]), "no trajectories");
 }
 
+/// The damage that shows without a model is in `trajectory_cases.json`.
 #[test]
-fn a_misaligned_file_is_refused() {
-    fn drop_a_row(document: &mut Document, name: &str) {
-        let (_, shape, bytes) = document.tensors.get_mut(name).unwrap();
-        bytes.truncate(bytes.len() / shape[0] * (shape[0] - 1));
-        shape[0] -= 1;
-    }
-    type Damage = fn(&mut Document);
-    let damages: [(Damage, &str); 15] = [
-        (|file| file.tensors.retain(|name, _| !name.starts_with("negative")), "some are missing"),
-        (
-            |file| {
-                drop(
-                    file.tensors
-                        .insert("negative.odd".into(), file.tensors["negative.pooled"].clone()),
-                )
-            },
-            "negative.odd",
-        ),
-        (
-            |file| {
-                drop(
-                    file.tensors
-                        .insert("negative.pooled".into(), (Dtype::U8, vec![2, 52], vec![0; 104])),
-                )
-            },
-            "is u8",
-        ),
-        (|file| file.tensors.get_mut("step_std").unwrap().2[2] ^= 8, "step_std"),
-        (|file| file.json["request"]["sde"]["rule"] = json!(null), "no `sde.rule`"),
-        (|file| drop(file.tensors.remove("step_std")), "no tensor step_std"),
-        (|file| drop_a_row(file, "log_probs"), "tensor log_probs is f32 [5, 2]"),
-        (|file| drop_a_row(file, "latents"), "tensor latents"),
-        (|file| drop_a_row(file, "negative.pooled"), "there are 2 prompts"),
-        (|file| file.tensors.get_mut("prompt_index").unwrap().2[0] = 7, "prompt_index"),
-        (|file| file.tensors.get_mut("sigmas").unwrap().2[4] ^= 1, "sigmas"),
-        (|file| file.tensors.get_mut("latents").unwrap().2[..4].fill(0xff), "NaN"),
-        (
-            |file| drop(file.tensors.insert("extra".into(), file.tensors["sigmas"].clone())),
-            "tensor extra",
-        ),
-        (|file| file.json["request"]["prompts"] = json!(["a"]), "1 prompts where 2"),
-        (|file| file.json["format"] = json!(2), "format 2"),
-    ];
+fn a_file_that_does_not_fit_the_model_is_refused() {
     let trajectory = groups(json!({}));
-    for (damage, expected) in damages {
+    let replay = |damage: fn(&mut Document)| {
         let mut document = Document::of(&trajectory);
         damage(&mut document);
-        assert_refused(
-            Trajectory::from_bytes(&document.bytes()).and_then(|read| ENGINE.replay(&read)),
-            expected,
-        );
-    }
+        Trajectory::from_bytes(&document.bytes()).and_then(|read| ENGINE.replay(&read))
+    };
+    let add_unknown_embedding = |file: &mut Document| {
+        let pooled = file.tensors["negative.pooled"].clone();
+        file.tensors.insert("negative.odd".into(), pooled);
+    };
+    assert_refused(replay(add_unknown_embedding), "negative.odd");
+    let make_bytes = |file: &mut Document| {
+        file.tensors.insert("negative.pooled".into(), (Dtype::U8, vec![2, 52], vec![0; 104]));
+    };
+    assert_refused(replay(make_bytes), "is u8");
+    assert_refused(replay(|file| file.tensors.get_mut("step_std").unwrap().2[2] ^= 8), "step_std");
     let bytes = Document::of(&trajectory).bytes();
     assert_refused(Trajectory::from_bytes(&bytes[..bytes.len() - 1]), "truncated");
     assert_refused(Trajectory::from_bytes(b"PK\x03\x04 a torch.save file"), "pickles");
