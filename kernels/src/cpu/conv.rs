@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use super::buffer::{Aligned, Output};
 use super::gemm::{Gemm, PANEL_STRIPS, TILE_ROWS};
 use super::group_norm::{self, Affine};
-use super::simd::{Widen, load, prefetch, store, vectors};
+use super::simd::{Fma, Widen, load, prefetch, store, vectors};
 use super::winograd::{self, POINTS, SIDE, TILE};
 use super::{Isa, LANES, math};
 use crate::matrix::with_strips;
@@ -281,7 +281,7 @@ impl Convolution<'_> {
                     prefetch(pixel.as_ptr().wrapping_add(TILE * self.inputs + i));
                     let x = load(simd, pixel, i);
                     *vector = match norm {
-                        Some((scale, shift)) => math::silu(x.mul_add_precise(scale, shift)),
+                        Some((scale, shift)) => math::silu(x.fma(scale, shift)),
                         None => x,
                     };
                 }

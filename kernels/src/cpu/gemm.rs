@@ -43,12 +43,14 @@ impl<W: Widen> Gemm<'_, W> {
 
     #[inline(always)]
     fn panels<S: Simd>(&self, simd: S, c: &mut [f32], ldc: usize) {
-        let wide = S::f32s::LEN == LANES;
         let mut strip = 0;
         while strip < self.strip_count {
+            // `const` keeps the wide tiles from being compiled for narrow registers.
             strip += match self.strip_count - strip {
-                PANEL_STRIPS.. if wide => self.panel::<S, PANEL_STRIPS>(simd, strip, c, ldc),
-                2.. if wide => self.panel::<S, 2>(simd, strip, c, ldc),
+                PANEL_STRIPS.. if const { S::f32s::LEN == LANES } => {
+                    self.panel::<S, PANEL_STRIPS>(simd, strip, c, ldc)
+                }
+                2.. if const { S::f32s::LEN == LANES } => self.panel::<S, 2>(simd, strip, c, ldc),
                 _ => self.panel::<S, 1>(simd, strip, c, ldc),
             };
         }
@@ -113,6 +115,7 @@ impl<W: Widen> Gemm<'_, W> {
                 // SAFETY: `row + r < m` and `k < self.k`, which `write` checked.
                 let x = f32x16::splat(simd, unsafe { *a.add(r * self.lda + k) });
                 for s in 0..STRIPS {
+                    // Not `fma`, whose call would slow the portable GEMM down.
                     acc[r][s] = x.mul_add_precise(weights[s], acc[r][s]);
                 }
             }

@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 use rayon::prelude::*;
 
 use super::Isa;
-use super::simd::{load, store, vectors};
+use super::simd::{Fma, load, store, vectors};
 use crate::operand::Floats;
 use crate::{GroupNorm, Tensor};
 
@@ -27,7 +27,7 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: GroupNorm) -> Result<Tensor> {
         vectorized!(isa, simd => for pixel in run.chunks_mut(channels) {
             for i in vectors(channels) {
                 let x = load(simd, pixel, i);
-                store(x.mul_add_precise(load(simd, &scale, i), load(simd, &shift, i)), pixel, i);
+                store(x.fma(load(simd, &scale, i), load(simd, &shift, i)), pixel, i);
             }
         })
     });
@@ -73,7 +73,7 @@ fn moments<S: Simd>(simd: S, run: &[f32], channels: usize, group_width: usize) -
         for pixel in run.chunks_exact(channels) {
             let offset = load(simd, pixel, i) - origin;
             sums += offset;
-            squares = offset.mul_add_precise(offset, squares);
+            squares = offset.fma(offset, squares);
         }
         let lanes = origin.to_array().into_iter().zip(sums.to_array()).zip(squares.to_array());
         for (channel, ((origin, sum), square)) in (i..channels).zip(lanes) {

@@ -177,12 +177,17 @@ impl Layer<'_> {
             };
             gemm.write(self.isa, acc, BLOCK_N);
             if is_last {
-                self.add_loras(&run, columns, acc);
-                vectorized!(self.isa, simd => for (row, acc) in run.zip(acc.chunks_mut(BLOCK_N)) {
-                    self.epilogue(simd, acc, row, columns);
-                });
+                self.finish(run, columns, acc);
             }
         }
+    }
+
+    /// Not generic, so that the epilogue is compiled once and not for each dtype of weights.
+    fn finish(&self, run: Range<usize>, columns: &Range<usize>, acc: &mut [f32]) {
+        self.add_loras(&run, columns, acc);
+        vectorized!(self.isa, simd => for (row, acc) in run.zip(acc.chunks_mut(BLOCK_N)) {
+            self.epilogue(simd, acc, row, columns);
+        });
     }
 
     /// Each LoRA's second GEMM, while the accumulators are in cache.

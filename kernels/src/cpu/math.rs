@@ -6,13 +6,14 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u32x16};
 
+use super::simd::Fma;
 use crate::Activation;
 
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(x: f32x16<S>, highest_first: [f32; N]) -> f32x16<S> {
     let mut sum = f32x16::splat(x.simd, highest_first[0]);
     for &coefficient in &highest_first[1..] {
-        sum = sum.mul_add_precise(x, coefficient);
+        sum = sum.fma(x, coefficient);
     }
     sum
 }
@@ -29,9 +30,9 @@ pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     const TAYLOR: [f32; 8] =
         [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
-    let shifted = x.mul_add_precise(LOG2_E, ROUNDER);
+    let shifted = x.fma(LOG2_E, ROUNDER);
     let power = shifted - ROUNDER;
-    let rest = power.mul_add_precise(-LN_2_LOW, power.mul_add_precise(-LN_2_HIGH, x));
+    let rest = power.fma(-LN_2_LOW, power.fma(-LN_2_HIGH, x));
     let two_to_power: f32x16<S> = (shifted.bitcast::<u32x16<S>>() << 23).bitcast();
     x.simd_lt(-69.0).select(f32x16::splat(x.simd, 0.0), polynomial(rest, TAYLOR) * two_to_power)
 }
@@ -54,7 +55,7 @@ fn gelu<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     const ERFC: [f32; 6] = [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0];
     let one = f32x16::splat(x.simd, 1.0);
     let z = x.abs() * FRAC_1_SQRT_2;
-    let tail = polynomial(one / z.mul_add_precise(0.327_591_1, one), ERFC) * exp(-z * z) * 0.5;
+    let tail = polynomial(one / z.fma(0.327_591_1, one), ERFC) * exp(-z * z) * 0.5;
     x * x.simd_lt(0.0).select(tail, one - tail)
 }
 
@@ -66,7 +67,7 @@ pub(super) fn activate<S: Simd>(x: f32x16<S>, activation: Activation) -> f32x16<
         Activation::Relu => x.simd_lt(0.0).select(f32x16::splat(x.simd, 0.0), x),
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),
-        Activation::GeluTanh => gated(x, x * (x * x).mul_add_precise(0.044715 * SLOPE, SLOPE)),
+        Activation::GeluTanh => gated(x, x * (x * x).fma(0.044715 * SLOPE, SLOPE)),
         Activation::QuickGelu => gated(x, x * -1.702),
     }
 }

@@ -5,7 +5,7 @@ use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
 use super::elementwise::by_rows;
-use super::simd::{load, store, vectors};
+use super::simd::{Fma, load, store, vectors};
 use super::{Isa, math};
 use crate::operand::Floats;
 use crate::{Norm, NormKind, Tensor};
@@ -35,7 +35,7 @@ pub(crate) fn run(isa: Isa, x: &Tensor, op: Norm) -> Result<Tensor> {
                     value += load(simd, bias, i);
                 }
                 if let Some((shift, scale)) = modulation {
-                    value = value.mul_add_precise(load(simd, scale, i) + 1.0, load(simd, shift, i));
+                    value = value.fma(load(simd, scale, i) + 1.0, load(simd, shift, i));
                 }
                 if let Some(activation) = op.activation {
                     value = math::activate(value, activation);
@@ -74,7 +74,7 @@ fn centre<S: Simd>(simd: S, x: &[f32], centred: &mut [f32], op: Norm) -> f32 {
         store(load(simd, x, i) - mean, centred, i);
         // Loaded again so that lanes past the row's end are zero, not minus the mean.
         let value = load(simd, centred, i);
-        squares = value.mul_add_precise(value, squares);
+        squares = value.fma(value, squares);
     }
     let variance = squares.reduce_sum() / x.len() as f32;
     // An overflowed variance would turn the row into zeros and hide the fault.

@@ -74,6 +74,34 @@ macro_rules! vectorized {
     };
 }
 
+/// `self · factor + term`, rounded once.
+///
+/// The portable fallback has no such instruction and spends thousands of lines of IR on one.
+/// `vectorize` is a function that LLVM may decline to inline, so that code is compiled only once.
+pub(super) trait Fma<S: Simd> {
+    fn fma(
+        self,
+        factor: impl SimdInto<f32x16<S>, S>,
+        term: impl SimdInto<f32x16<S>, S>,
+    ) -> f32x16<S>;
+}
+
+impl<S: Simd> Fma<S> for f32x16<S> {
+    #[inline(always)]
+    fn fma(self, factor: impl SimdInto<Self, S>, term: impl SimdInto<Self, S>) -> Self {
+        fused(self, factor.simd_into(self.simd), term.simd_into(self.simd))
+    }
+}
+
+/// Apart from `fma`, so that there is one closure for all types of operand.
+#[inline(always)]
+fn fused<S: Simd>(x: f32x16<S>, factor: f32x16<S>, term: f32x16<S>) -> f32x16<S> {
+    x.simd.vectorize(
+        #[inline(always)]
+        move || x.mul_add_precise(factor, term),
+    )
+}
+
 /// Loads the sixteen values from `i`; lanes past the end of `values` are zero.
 #[inline(always)]
 pub(super) fn load<S: Simd>(simd: S, values: &[f32], i: usize) -> f32x16<S> {

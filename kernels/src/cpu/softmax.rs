@@ -5,6 +5,7 @@ use fearless_simd::prelude::*;
 
 use super::buffer::Aligned;
 use super::gemm::Gemm;
+use super::simd::Fma;
 use super::{Isa, LANES, math};
 
 pub(super) struct OnlineSoftmax {
@@ -62,7 +63,7 @@ impl OnlineSoftmax {
         let mut maxima = f32x16::splat(simd, self.row_max[row]);
         for (vector, lanes) in scores.iter_mut().enumerate() {
             let offsets = offsets(vector * LANES).unwrap_or(f32x16::splat(simd, 0.0));
-            let score = f32x16::load_array_ref(simd, lanes).mul_add_precise(scale, offsets);
+            let score = f32x16::load_array_ref(simd, lanes).fma(scale, offsets);
             maxima = maxima.max(score);
             score.store_array(lanes);
         }

@@ -5,6 +5,8 @@
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
+use super::simd::Fma;
+
 /// Output pixels along a tile's side.
 pub(super) const TILE: usize = 4;
 
@@ -52,27 +54,27 @@ both_axes!(transform_output, output_line, SIDE, TILE);
 
 #[inline(always)]
 fn input_line<S: Simd>(d: [f32x16<S>; SIDE]) -> [f32x16<S>; SIDE] {
-    let (even_1, odd_1) = (d[2].mul_add_precise(-4.0, d[4]), d[1].mul_add_precise(-4.0, d[3]));
+    let (even_1, odd_1) = (d[2].fma(-4.0, d[4]), d[1].fma(-4.0, d[3]));
     let (even_2, odd_2) = (d[4] - d[2], d[3] - d[1]);
     [
-        (d[0] - d[2]).mul_add_precise(4.0, even_2),
+        (d[0] - d[2]).fma(4.0, even_2),
         even_1 + odd_1,
         even_1 - odd_1,
-        odd_2.mul_add_precise(2.0, even_2),
-        odd_2.mul_add_precise(-2.0, even_2),
-        odd_2.mul_add_precise(-4.0, d[5] - d[3]),
+        odd_2.fma(2.0, even_2),
+        odd_2.fma(-2.0, even_2),
+        odd_2.fma(-4.0, d[5] - d[3]),
     ]
 }
 
 #[inline(always)]
 fn filter_line<S: Simd>(g: [f32x16<S>; 3]) -> [f32x16<S>; SIDE] {
-    let (even_1, even_2) = (g[0] + g[2], g[2].mul_add_precise(4.0, g[0]));
+    let (even_1, even_2) = (g[0] + g[2], g[2].fma(4.0, g[0]));
     [
         g[0] * 0.25,
         (even_1 + g[1]) * (-1.0 / 6.0),
         (even_1 - g[1]) * (-1.0 / 6.0),
-        g[1].mul_add_precise(2.0, even_2) * (1.0 / 24.0),
-        g[1].mul_add_precise(-2.0, even_2) * (1.0 / 24.0),
+        g[1].fma(2.0, even_2) * (1.0 / 24.0),
+        g[1].fma(-2.0, even_2) * (1.0 / 24.0),
         g[2],
     ]
 }
@@ -82,8 +84,8 @@ fn output_line<S: Simd>(m: [f32x16<S>; SIDE]) -> [f32x16<S>; TILE] {
     let (even_1, odd_1, even_2, odd_2) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
     [
         m[0] + even_1 + even_2,
-        odd_2.mul_add_precise(2.0, odd_1),
-        even_2.mul_add_precise(4.0, even_1),
-        odd_2.mul_add_precise(8.0, odd_1) + m[5],
+        odd_2.fma(2.0, odd_1),
+        even_2.fma(4.0, even_1),
+        odd_2.fma(8.0, odd_1) + m[5],
     ]
 }
