@@ -42,6 +42,11 @@ void require_operand(const void* start, size_t bytes) {
     require_device_memory(start, bytes);
 }
 
+// A function of its own, so that the compiler sees no aliasing and vectorizes the loop.
+void add_scaled(float* __restrict to, const float* values, float scale, size_t count) {
+    for (size_t i = 0; i < count; i++) to[i] += values[i] * scale;
+}
+
 }  // namespace
 
 #define SUCCEED(...) { __VA_ARGS__; return CUBLAS_STATUS_SUCCESS; }
@@ -131,9 +136,7 @@ cublasStatus_t cublasLtMatmul(
             acc.assign(D.rows, 0);
             for (size_t step = 0; step < A.rows; step++) {
                 const size_t k = (step + D.columns) % A.rows;
-                const float factor = B.read(b, k, column);
-                for (size_t row = 0; row < D.rows; row++)
-                    acc[row] += by_depth[k * D.rows + row] * factor;
+                add_scaled(acc.data(), &by_depth[k * D.rows], B.read(b, k, column), D.rows);
             }
             for (size_t row = 0; row < D.rows; row++) {
                 float y = alpha * acc[row] + (beta != 0 ? beta * C.read(c, row, column) : 0);

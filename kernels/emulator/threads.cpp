@@ -4,13 +4,13 @@
 // one order or its reverse. EMULATOR_ORDER is `forward`, `reverse` or `shuffled`.
 // Register layouts are those of the PTX manual's sections on mma.m16n8k16 and ldmatrix.
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
 #include <deque>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "ptx.cuh"
@@ -20,7 +20,9 @@ char* shared_bytes;
 
 namespace {
 
-constexpr size_t MAX_THREADS = 1024, MAX_SHARED = 100 << 10, STACK_BYTES = 64 << 10;
+constexpr size_t MAX_THREADS = 1024, MAX_SHARED = 100 << 10;
+// Not a power of two, or the lanes' stacks would compete for the same cache sets.
+constexpr size_t STACK_BYTES = (64 << 10) + 1088;
 
 struct Thread;
 using Collective = void (*)(Thread* lanes);
@@ -31,9 +33,14 @@ struct Copy {
     size_t group;
 };
 
+// The buffer of __builtin_setjmp, which is several times as fast as the C library's.
+using Context = void* [5];
+
 struct Thread {
-    jmp_buf resume;
-    bool has_stack, is_done;
+    Context context;
+    // The lane that runs when this one waits. After a warp's last lane the scheduler runs.
+    Thread* next;
+    bool is_done;
     // What it waits for with its warp. Null at a barrier.
     Collective collective;
     void* result;
@@ -44,15 +51,24 @@ struct Thread {
 };
 
 Thread threads[MAX_THREADS];
-jmp_buf scheduler;
+Context scheduler;
 std::function<void()> body;
 size_t shared_size;
 
 Thread& self() { return threads[threadIdx.x]; }
 
+// GCC forbids __builtin_longjmp in a function that calls __builtin_setjmp.
+[[gnu::noinline]] void jump(Context to) { __builtin_longjmp(to, 1); }
+
+// Saves the running fibre in `from`, and runs `next`, or the scheduler if that is null.
+void switch_to(Thread* next, Context from) {
+    if (next) threadIdx.x = next - threads;
+    if (!__builtin_setjmp(from)) jump(next ? next->context : scheduler);
+}
+
 void wait_for(Collective collective) {
     self().collective = collective;
-    if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
+    switch_to(self().next, self().context);
 }
 
 void join_collective(Collective collective, void* result, const void* operand, u32 a = 0, u32 b = 0) {
@@ -65,23 +81,24 @@ void join_collective(Collective collective, void* result, const void* operand, u
 
 void fibre() {
     for (;;) {
+        wait_for(nullptr);
         body();
         require(self().copies.empty(), "a thread ended with copies under way");
         self().is_done = true;
-        wait_for(nullptr);
     }
 }
 
-void resume(unsigned index) {
-    threadIdx = {index, 0, 0};
-    if (_setjmp(scheduler)) return;
-    if (self().has_stack) _longjmp(self().resume, 1);
-    self().has_stack = true;
+// Gives each of the first `count` threads a stack, and runs it to its first wait.
+void start_fibres(unsigned count) {
+    static unsigned started;
     static ucontext_t start;
-    getcontext(&start);
-    start.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
-    makecontext(&start, fibre, 0);
-    setcontext(&start);
+    for (; started < count; started++) {
+        threadIdx.x = started;
+        getcontext(&start);
+        start.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
+        makecontext(&start, fibre, 0);
+        if (!__builtin_setjmp(scheduler)) setcontext(&start);
+    }
 }
 
 std::vector<unsigned> in_order(unsigned count) {
@@ -96,10 +113,13 @@ std::vector<unsigned> in_order(unsigned count) {
 
 void run_warp(unsigned first, const std::vector<unsigned>& lane_order) {
     Thread* lanes = threads + first;
+    Thread* head = nullptr;
+    for (int i = 31; i >= 0; i--) {
+        Thread& lane = lanes[lane_order[i]];
+        lane.next = std::exchange(head, &lane);
+    }
     for (;;) {
-        for (unsigned lane : lane_order) {
-            if (!lanes[lane].is_done) resume(first + lane);
-        }
+        switch_to(head, scheduler);
         const auto agrees = [&](Thread& lane) { return lane.collective == lanes->collective; };
         require(std::all_of(lanes, lanes + 32, agrees),
                 "a warp's lanes are at different instructions");
@@ -139,25 +159,28 @@ void run_ldmatrix(Thread* lanes) {
 }
 
 void run_mma(Thread* lanes) {
-    float a[16][16], b[16][8], product[16][8] = {};
+    using Row = float __attribute__((vector_size(8 * sizeof(float))));
+    float a[16][16];
+    Row b[16], product[16] = {};
+    const auto unpack = [](u32 pair, auto& low, auto& high) {
+        low = __uint_as_float(pair << 16), high = __uint_as_float(pair & 0xffff0000);
+    };
+#pragma GCC unroll 32
     for (int lane = 0; lane < 32; lane++) {
         const int group = lane / 4, pair = lane % 4 * 2;
-        const auto element = [](const u32* words, int i) {
-            return __uint_as_float(words[i / 2] >> (i % 2 * 16) << 16);
-        };
-        for (int i = 0; i < 8; i++) {
-            a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] =
-                element(static_cast<const u32*>(lanes[lane].operand), i);
-        }
+        const u32* fragment = static_cast<const u32*>(lanes[lane].operand);
         for (int i = 0; i < 4; i++) {
-            b[pair + i % 2 + i / 2 * 8][group] = element(lanes[lane].words, i);
+            float* to = &a[group + i % 2 * 8][pair + i / 2 * 8];
+            unpack(fragment[i], to[0], to[1]);
+        }
+        for (int i = 0; i < 2; i++) {
+            unpack(lanes[lane].words[i], b[pair + 8 * i][group], b[pair + 8 * i + 1][group]);
         }
     }
-    for (int row = 0; row < 16; row++) {
-        for (int k = 0; k < 16; k++) {
-            for (int n = 0; n < 8; n++) product[row][n] += a[row][k] * b[k][n];
-        }
+    for (int k = 0; k < 16; k++) {
+        for (int row = 0; row < 16; row++) product[row] += a[row][k] * b[k];
     }
+#pragma GCC unroll 32
     for (int lane = 0; lane < 32; lane++) {
         float* acc = static_cast<float*>(lanes[lane].result);
         for (int i = 0; i < 4; i++) acc[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
@@ -216,6 +239,7 @@ void run_grid(const CUfunc_st& kernel, Extent grid, size_t bytes, const void* ar
     shared_size = bytes;
     gridDim = grid;
     body = [&] { kernel.run(arguments); };
+    start_fibres(kernel.threads);
     for (unsigned block : in_order(grid.x * grid.y * grid.z)) {
         blockIdx = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
         memset(shared, POISON, bytes + 2 * GUARD_BYTES);
