@@ -83,7 +83,7 @@ impl Conv {
         norm: &GroupNorm,
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
-        ctx.kernels.conv3x3(x, Conv3x3 { norm: Some(norm.bind(ctx)), residual, ..self.bind(ctx) })
+        convolve(ctx, x, Conv3x3 { norm: Some(norm.bind(ctx)), residual, ..self.bind(ctx) })
     }
 }
 

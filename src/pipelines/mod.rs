@@ -1,19 +1,7 @@
 //! Model families. A [`Pipeline`] is a family's prompt encoder, denoisers, VAE and defaults. It has
 //! no loop and no sampler, and the engine has no branch for any family.
 //!
-//! # Adding a family
-//!
-//! `qwen_image.rs` is the plainest example, here and in `models/denoisers`.
-//!
-//! 1. Implement [`Denoiser`] in `models/denoisers`, out of `layers`. Those layers bring LoRA, weight
-//!    updates, sleep, tensor parallelism and CUDA. A new text encoder or VAE goes in `models` too.
-//! 2. Write a file here with a [`PromptEncoder`] and a `build` function that returns the `Pipeline`.
-//!    `build` reads configurations and declares weights in the [`Plan`]; it loads none.
-//! 3. List `build` in [`FAMILIES`], under the pipeline's class name in diffusers.
-//! 4. Add a small twin to `tools/records` and name it in `tests/suite/twin.rs`, which then compares
-//!    it with diffusers. `docs/development.md` has the commands.
-//! 5. For `rollflow check`, add a random model to `assets/random` and `check::RANDOM_MODELS`. For
-//!    trainers, add the forward pass to `python/rollflow/torch/_denoisers.py`.
+//! `docs/design.md` has the steps for adding a family, and `qwen_image.rs` is the plainest example.
 
 mod flux;
 mod flux2;

@@ -1,14 +1,15 @@
 //! A denoiser's forward pass, with sequence and CFG parallelism.
 
 use candle_core::Result;
-use rollflow_kernels::{GraphOptions, Tensor};
+use rollflow_kernels::{GraphOptions, Span, Tensor};
 
 use super::batch::{DenoiseBatch, DenoiseSample, HeadBatch, HeadOutput};
 use super::batch::{ModulationBatch, ModulationInput};
 use super::forward::Forward;
 use super::graphs::{self, GraphInput, GraphKey};
 use crate::layers::ForwardContext;
-use crate::models::denoisers::{Denoiser, Sample, TimestepCondition, Tokens};
+use crate::models::denoisers::{BlockInput, Denoiser, Sample, TimestepCondition};
+use crate::models::denoisers::{Tokens, concat_if_present};
 use crate::parallel::Axis;
 
 impl GraphInput for ModulationInput {
@@ -45,14 +46,22 @@ impl DenoiserForward<'_> {
             ..GraphKey::default()
         };
         let options = self.graph_options(batch.streams);
-        graphs::run(self.forward.kernels(), options, &batch.inputs, key, |inputs| {
-            let loras: Vec<_> = inputs.iter().map(|input| input.lora.clone()).collect();
-            let conditions = inputs.iter().map(|input| TimestepCondition {
-                time: &input.timestep_features,
-                pooled: input.pooled.as_ref(),
-            });
-            self.denoiser.modulation(self.forward.context(&loras), &conditions.collect::<Vec<_>>())
-        })
+        let run = |inputs: &[ModulationInput]| self.run_modulation(inputs);
+        graphs::run(self.forward.kernels(), options, &batch.inputs, key, run)
+    }
+
+    fn run_modulation(&self, inputs: &[ModulationInput]) -> Result<Vec<Tensor>> {
+        let loras: Vec<_> = inputs.iter().map(|input| input.lora.clone()).collect();
+        let ctx = self.forward.context(&loras);
+        let times: Vec<_> = inputs.iter().map(|input| &input.timestep_features).collect();
+        let time = &ctx.kernels.concat(&times, 0)?;
+        let pooled = concat_if_present(ctx, inputs.iter().map(|input| input.pooled.as_ref()))?;
+        let rows = times[0].dim(0)?;
+        let spans: Vec<_> =
+            (0..times.len()).map(|i| Span::from(i * rows..(i + 1) * rows)).collect();
+        let condition = TimestepCondition { time, pooled: pooled.as_ref() };
+        let modulations = self.denoiser.modulation(ctx.with_spans(&spans), condition)?;
+        spans.iter().map(|span| modulations.narrow(0, span.rows.start, rows)).collect()
     }
 
     /// Returns a tensor for each sample. Only rank 0's are the whole result.
@@ -78,7 +87,8 @@ impl DenoiserForward<'_> {
         let samples: Vec<Sample> = samples.iter().map(borrowed).collect();
         let mut image = self.denoiser.embed(ctx, &samples)?;
         self.sequence_parallel(ctx, &mut image, |ctx, image| {
-            self.denoiser.blocks(ctx, &samples, image, &batch.skipped_layers)
+            let text = image.prompts(ctx, &samples)?;
+            self.denoiser.blocks(ctx, BlockInput { image, text, skipped: &batch.skipped_layers })
         })?;
         // Only the first rank of a sequence group has its velocities read.
         let is_unread =

@@ -16,7 +16,7 @@ use crate::error::{Computed, Result, failed, wrong_state};
 use crate::interrupt::Interrupt;
 use crate::layers::ForwardContext;
 use crate::memory::DeviceBudget;
-use crate::models::denoisers::PreparedPrompt;
+use crate::models::denoisers::{PreparedPrompt, PromptInput};
 use crate::parallel::{Mesh, Topology};
 use crate::pipelines::Model;
 use crate::weights::{LoraStack, Weights};
@@ -120,7 +120,8 @@ impl ModelRunner {
             names.filter_map(|name| Some((name, batch.conditions.get(name)?.clone()))).collect();
         self.with_denoiser(batch.expert, |DenoiserForward { denoiser, forward }| {
             let ctx = forward.context(std::slice::from_ref(&batch.lora));
-            denoiser.prepare(ctx, &conditions, &batch.images, &batch.latent_shape)
+            let PromptBatch { images: ref_images, latent_shape, .. } = batch;
+            denoiser.prepare(ctx, PromptInput { conditions: &conditions, ref_images, latent_shape })
         })
     }
 

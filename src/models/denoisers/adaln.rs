@@ -1,10 +1,9 @@
 //! AdaLN (Peebles and Xie, 2023): the timestep and the prompt shift, scale and gate each sub-layer.
 
 use candle_core::Result;
-use rollflow_kernels::{Activation, Rows, Span, Tensor};
+use rollflow_kernels::{Activation, Rows, Tensor};
 
-use super::tokens::concat_if_present;
-use super::{TimestepCondition, Tokens};
+use super::Tokens;
 use crate::layers::{ForwardContext, Linear, Norm};
 use crate::weights::Scope;
 
@@ -45,22 +44,6 @@ impl MlpEmbedder {
         let x = &if is_ready { x.clone() } else { ctx.kernels.activations(x)? };
         self.linear_2.forward(ctx, &self.linear_1.activated(ctx, x, self.activation, None)?)
     }
-}
-
-/// Calls `modulate` once on the whole batch, and splits its output by condition.
-pub fn batched(
-    ctx: ForwardContext,
-    batch: &[TimestepCondition],
-    modulate: impl FnOnce(ForwardContext, TimestepCondition) -> Result<Tensor>,
-) -> Result<Vec<Tensor>> {
-    let rows = batch[0].time.dim(0)?;
-    let spans: Vec<Span> = (0..batch.len()).map(|i| Span::from(i * rows..(i + 1) * rows)).collect();
-    let times: Vec<_> = batch.iter().map(|condition| condition.time).collect();
-    let time = &ctx.kernels.concat(&times, 0)?;
-    let pooled = concat_if_present(ctx, batch.iter().map(|condition| condition.pooled))?;
-    let condition = TimestepCondition { time, pooled: pooled.as_ref() };
-    let modulations = modulate(ctx.with_spans(&spans), condition)?;
-    spans.iter().map(|span| modulations.narrow(0, span.rows.start, rows)).collect()
 }
 
 /// All of a model's modulation layers. Their outputs are concatenated into one tensor.

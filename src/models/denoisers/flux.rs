@@ -5,13 +5,11 @@ use candle_core::Result;
 use rollflow_kernels::{Activation, Tensor};
 use serde::Deserialize;
 
-use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, TIMESTEP_DIM, batched};
+use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, TIMESTEP_DIM};
 use super::joint::{AttentionConfig, JointBlock, Mlp, QkvProj, StreamLayers};
 use super::patches::{self, Order};
-use super::{
-    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes,
-    dedup_trailing_rows, text_bucket,
-};
+use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
+use super::{Tokens, check_axes, dedup_trailing_rows, text_bucket};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Rope, timestep_embedding};
@@ -159,17 +157,11 @@ pub(super) fn rounded_timestep_features(timestep: f32, dim: usize) -> Result<Ten
 }
 
 impl Denoiser for Flux {
-    fn prepare(
-        &self,
-        ctx: ForwardContext,
-        conditions: &Conditions,
-        _: &[Tensor],
-        latent_shape: &[usize],
-    ) -> Result<PreparedPrompt> {
+    fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt> {
         let (text, last_repeats) =
-            dedup_trailing_rows(ctx, &conditions["embeds"], text_bucket(ctx))?;
-        let pooled = ctx.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?;
-        let positions = patches::positions(patches::grid(latent_shape, PATCH));
+            dedup_trailing_rows(ctx, &input.conditions["embeds"], text_bucket(ctx))?;
+        let pooled = ctx.kernels.upload(&input.conditions["pooled"].unsqueeze(0)?)?;
+        let positions = patches::positions(patches::grid(input.latent_shape, PATCH));
         Ok(PreparedPrompt {
             last_repeats,
             pooled: Some(self.pooled_embedder.forward(ctx, &pooled)?),
@@ -184,31 +176,22 @@ impl Denoiser for Flux {
         Tensor::cat(&[rounded_timestep_features(timestep, TIMESTEP_DIM)?, guidance], 1)
     }
 
-    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
-        batched(ctx, batch, |ctx, TimestepCondition { time, pooled }| {
-            let features = time.chunk(2, 1)?;
-            let mut time = self.time_embedder.forward(ctx, &features[0])?;
-            if let Some(guidance) = &self.guidance_embedder {
-                time = ctx.kernels.add(&time, &guidance.forward(ctx, &features[1])?)?;
-            }
-            self.adaln_layers.forward(ctx, &time, pooled)
-        })
+    fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
+        let features = condition.time.chunk(2, 1)?;
+        let mut time = self.time_embedder.forward(ctx, &features[0])?;
+        if let Some(guidance) = &self.guidance_embedder {
+            time = ctx.kernels.add(&time, &guidance.forward(ctx, &features[1])?)?;
+        }
+        self.adaln_layers.forward(ctx, &time, condition.pooled)
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let parts = batch.iter().map(|sample| patches::patchify(ctx, sample.latent, PATCH));
-        let parts = parts.collect::<Result<Vec<_>>>()?;
-        Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.x_embedder)
+        let patchify = |sample: &Sample| patches::patchify(ctx, sample.latent, PATCH);
+        Tokens::from_images(ctx, batch, patchify)?.project(ctx, &self.x_embedder)
     }
 
-    fn blocks(
-        &self,
-        ctx: ForwardContext,
-        batch: &[Sample],
-        image: &mut Tokens,
-        _: &[usize],
-    ) -> Result<()> {
-        let mut text = image.prompts(ctx, batch)?;
+    fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {
+        let BlockInput { image, mut text, .. } = input;
         self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
         let mut both = Tokens::concat(ctx, &[image, &text])?;
         self.single_blocks.iter().try_for_each(|block| block.forward(ctx, &mut both, self.attn))?;

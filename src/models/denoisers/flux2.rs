@@ -5,11 +5,12 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
-use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, batched};
+use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder};
 use super::flux::rounded_timestep_features;
 use super::joint::{AttentionConfig, JointBlock, Mlp, QkNorm, Qkv, StreamLayers, swiglu};
 use super::patches::{self, Order};
-use super::{Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes};
+use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
+use super::{Tokens, check_axes};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Rope};
@@ -179,20 +180,15 @@ impl SingleBlock {
 }
 
 impl Denoiser for Flux2 {
-    fn prepare(
-        &self,
-        ctx: ForwardContext,
-        conditions: &Conditions,
-        ref_images: &[Tensor],
-        latent_shape: &[usize],
-    ) -> Result<PreparedPrompt> {
-        let text = ctx.kernels.upload(&conditions["embeds"])?;
-        let shapes = [latent_shape].into_iter().chain(ref_images.iter().map(Tensor::dims));
+    fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt> {
+        let text = ctx.kernels.upload(&input.conditions["embeds"])?;
+        let shapes =
+            [input.latent_shape].into_iter().chain(input.ref_images.iter().map(Tensor::dims));
         let positions = shapes.zip((0..).step_by(REFERENCE_SPACING)).flat_map(|(shape, offset)| {
             patches::positions(patches::grid(shape, 1)).map(move |(y, x)| [offset, y, x, 0])
         });
         let text_positions = (0..text.dim(0)? as isize).map(|index| [0, 0, 0, index]);
-        let refs = ref_images.iter().map(|image| patches::patchify(ctx, image, 1));
+        let refs = input.ref_images.iter().map(|image| patches::patchify(ctx, image, 1));
         let refs = refs.collect::<Result<Vec<_>>>()?;
         Ok(PreparedPrompt {
             ref_images: (!refs.is_empty()).then(|| ctx.kernels.concat(&refs, 0)).transpose()?,
@@ -206,10 +202,8 @@ impl Denoiser for Flux2 {
         rounded_timestep_features(timestep, self.timestep_dim)
     }
 
-    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
-        batched(ctx, batch, |ctx, condition| {
-            self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, condition.time)?, None)
-        })
+    fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
+        self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, condition.time)?, None)
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
@@ -218,18 +212,11 @@ impl Denoiser for Flux2 {
             let images = [&latent].into_iter().chain(&sample.prompt.ref_images);
             ctx.kernels.concat(&images.collect::<Vec<_>>(), 0)
         };
-        let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
-        Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.x_embedder)
+        Tokens::from_images(ctx, batch, part)?.project(ctx, &self.x_embedder)
     }
 
-    fn blocks(
-        &self,
-        ctx: ForwardContext,
-        batch: &[Sample],
-        image: &mut Tokens,
-        _: &[usize],
-    ) -> Result<()> {
-        let mut text = image.prompts(ctx, batch)?;
+    fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {
+        let BlockInput { image, mut text, .. } = input;
         self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
         let mut both = Tokens::concat(ctx, &[image, &text])?;
         for block in &self.single_blocks {

@@ -4,12 +4,11 @@ use candle_core::Result;
 use rollflow_kernels::{Rows, Tensor};
 use serde::Deserialize;
 
-use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, TIMESTEP_DIM, batched};
+use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder, TIMESTEP_DIM};
 use super::joint::{AttentionConfig, JointBlock, Mlp, QkvProj, StreamLayers};
 use super::patches::{self, Order};
-use super::{
-    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, dedup_trailing_rows,
-};
+use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
+use super::{Tokens, dedup_trailing_rows};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
 use crate::layers::{Embedding, ForwardContext, Linear, timestep_embedding};
@@ -145,15 +144,9 @@ fn block(
 }
 
 impl Denoiser for Mmdit {
-    fn prepare(
-        &self,
-        ctx: ForwardContext,
-        conditions: &Conditions,
-        _: &[Tensor],
-        _: &[usize],
-    ) -> Result<PreparedPrompt> {
-        let (text, last_repeats) = dedup_trailing_rows(ctx, &conditions["embeds"], 1)?;
-        let pooled = ctx.kernels.upload(&conditions["pooled"].unsqueeze(0)?)?;
+    fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt> {
+        let (text, last_repeats) = dedup_trailing_rows(ctx, &input.conditions["embeds"], 1)?;
+        let pooled = ctx.kernels.upload(&input.conditions["pooled"].unsqueeze(0)?)?;
         let pooled = Some(self.pooled_embedder.forward(ctx, &pooled)?);
         let text = self.context_embedder.forward(ctx, &text)?;
         Ok(PreparedPrompt { last_repeats, pooled, ..PreparedPrompt::new(text) })
@@ -163,39 +156,31 @@ impl Denoiser for Mmdit {
         timestep_embedding(timestep, 1.0, TIMESTEP_DIM)
     }
 
-    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
-        batched(ctx, batch, |ctx, TimestepCondition { time, pooled }| {
-            self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, time)?, pooled)
-        })
+    fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
+        let time = self.time_embedder.forward(ctx, condition.time)?;
+        self.adaln_layers.forward(ctx, &time, condition.pooled)
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
         let Config { patch_size, pos_embed_max_size: size, .. } = self.config;
-        let mut parts = Vec::new();
-        let mut positions = Vec::new();
-        for sample in batch {
+        // An image takes a centre crop of the position embedding.
+        let crop = |sample: &Sample| {
             let (height, width) = patches::grid(sample.latent.dims(), patch_size);
-            parts.push(patches::patchify(ctx, sample.latent, patch_size)?);
-            // An image takes a centre crop of the position embedding.
             let centred = |length: usize| (size - length) / 2..(size - length) / 2 + length;
-            positions.push(self.pos_embed.crop(ctx, size, centred(height), centred(width))?);
-        }
-        let mut image = Tokens::from_images(ctx, batch, &parts)?;
+            self.pos_embed.crop(ctx, size, centred(height), centred(width))
+        };
+        let positions: Vec<_> = batch.iter().map(crop).collect::<Result<_>>()?;
         let positions = ctx.kernels.concat(&positions, 0)?;
+        let patchify = |sample: &Sample| patches::patchify(ctx, sample.latent, patch_size);
+        let mut image = Tokens::from_images(ctx, batch, patchify)?;
         let residual = Rows::each(&positions);
         image.hidden =
             self.patch_embed.forward_add(image.context(ctx), &image.hidden, residual, None)?;
         Ok(image)
     }
 
-    fn blocks(
-        &self,
-        ctx: ForwardContext,
-        batch: &[Sample],
-        image: &mut Tokens,
-        skipped: &[usize],
-    ) -> Result<()> {
-        let mut text = image.prompts(ctx, batch)?;
+    fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {
+        let BlockInput { image, mut text, skipped } = input;
         let mut blocks =
             self.blocks.iter().enumerate().filter(|(index, _)| !skipped.contains(index));
         blocks.try_for_each(|(_, block)| block.forward(ctx, image, &mut text))

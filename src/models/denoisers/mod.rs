@@ -19,7 +19,7 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 
 use crate::layers::ForwardContext;
-pub use tokens::Tokens;
+pub use tokens::{Tokens, concat_if_present};
 
 /// One prompt's conditions, by name. They are f32 and on the host, whatever the device.
 pub type Conditions = BTreeMap<&'static str, Tensor>;
@@ -27,37 +27,38 @@ pub type Conditions = BTreeMap<&'static str, Tensor>;
 /// All but `prepare` and `timestep_features` may be captured as graphs, so they neither upload nor
 /// download.
 pub trait Denoiser: Send + Sync {
-    /// `ref_images` are the latents of the input images, on the host.
-    fn prepare(
-        &self,
-        ctx: ForwardContext,
-        conditions: &Conditions,
-        ref_images: &[Tensor],
-        latent_shape: &[usize],
-    ) -> Result<PreparedPrompt>;
+    fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt>;
 
     /// The sinusoids of a timestep from 0 to 1000 and of any embedded guidance, on the host.
     fn timestep_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor>;
 
-    /// Returns, for each condition, the shifts, scales and gates of every AdaLN side by side.
-    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>>;
+    /// Returns, for each row, the shifts, scales and gates of every AdaLN side by side.
+    fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor>;
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens>;
 
-    /// Takes the image's tokens through every block but those in `skipped`.
-    fn blocks(
-        &self,
-        ctx: ForwardContext,
-        batch: &[Sample],
-        image: &mut Tokens,
-        skipped: &[usize],
-    ) -> Result<()>;
+    /// Takes the image's tokens through the transformer blocks.
+    fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()>;
 
     /// Returns each sample's velocity, in f32.
     fn head(&self, ctx: ForwardContext, batch: &[Sample], image: &Tokens) -> Result<Vec<Tensor>>;
 
     /// A cheap tensor whose change between steps TeaCache uses to predict the change in the output.
     fn teacache_input(&self, ctx: ForwardContext, sample: Sample) -> Result<Tensor>;
+}
+
+pub struct PromptInput<'a> {
+    pub conditions: &'a Conditions,
+    /// The latents of the input images, on the host.
+    pub ref_images: &'a [Tensor],
+    pub latent_shape: &'a [usize],
+}
+
+pub struct BlockInput<'a> {
+    pub image: &'a mut Tokens,
+    pub text: Tokens,
+    /// The blocks that skip-layer guidance leaves out.
+    pub skipped: &'a [usize],
 }
 
 /// Everything that depends only on a prompt, its input images and the latent size, not on the step.

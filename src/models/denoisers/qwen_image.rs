@@ -5,13 +5,11 @@ use candle_core::Result;
 use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
-use super::adaln::{AdaLn, AdaLnLayers, EPS, MlpEmbedder, TIMESTEP_DIM, batched};
+use super::adaln::{AdaLn, AdaLnLayers, EPS, MlpEmbedder, TIMESTEP_DIM};
 use super::joint::{AttentionConfig, JointBlock, Mlp, StreamLayers};
 use super::patches::{self, Order};
-use super::{
-    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, check_axes,
-    text_bucket,
-};
+use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
+use super::{Tokens, check_axes, text_bucket};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Norm, Rope, timestep_embedding};
@@ -111,14 +109,8 @@ impl QwenImage {
 
 impl Denoiser for QwenImage {
     /// Masked rows are left out here. Copies of the last row pad to a bucket, and attention skips them.
-    fn prepare(
-        &self,
-        ctx: ForwardContext,
-        conditions: &Conditions,
-        _: &[Tensor],
-        latent_shape: &[usize],
-    ) -> Result<PreparedPrompt> {
-        let mask = conditions["mask"].to_vec1::<f32>()?;
+    fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt> {
+        let mask = input.conditions["mask"].to_vec1::<f32>()?;
         let mut kept: Vec<u32> =
             (0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect();
         let bucket = text_bucket(ctx);
@@ -126,9 +118,9 @@ impl Denoiser for QwenImage {
         kept.resize(tokens.next_multiple_of(bucket), kept.last().copied().unwrap_or(0));
         let padding = Tensor::from_vec(vec![(kept.len() - tokens) as u32], (1, 1))?;
         let text =
-            self.txt_norm.forward(ctx, &ctx.kernels.gather(&conditions["embeds"], &kept)?)?;
+            self.txt_norm.forward(ctx, &ctx.kernels.gather(&input.conditions["embeds"], &kept)?)?;
 
-        let (height, width) = patches::grid(latent_shape, self.patch_size);
+        let (height, width) = patches::grid(input.latent_shape, self.patch_size);
         let [top, left] = [height, width].map(|length| length.div_ceil(2) as isize);
         let image = patches::positions((height, width)).map(|(y, x)| [0, y - top, x - left]);
         let corner = (height.max(width) / 2) as isize;
@@ -147,27 +139,17 @@ impl Denoiser for QwenImage {
         timestep_embedding(timestep / 1000.0, 1000.0, TIMESTEP_DIM)
     }
 
-    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
-        batched(ctx, batch, |ctx, condition| {
-            self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, condition.time)?, None)
-        })
+    fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
+        self.adaln_layers.forward(ctx, &self.time_embedder.forward(ctx, condition.time)?, None)
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let parts =
-            batch.iter().map(|sample| patches::patchify(ctx, sample.latent, self.patch_size));
-        let parts = parts.collect::<Result<Vec<_>>>()?;
-        Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.img_in)
+        let patchify = |sample: &Sample| patches::patchify(ctx, sample.latent, self.patch_size);
+        Tokens::from_images(ctx, batch, patchify)?.project(ctx, &self.img_in)
     }
 
-    fn blocks(
-        &self,
-        ctx: ForwardContext,
-        batch: &[Sample],
-        image: &mut Tokens,
-        _: &[usize],
-    ) -> Result<()> {
-        let mut text = image.prompts(ctx, batch)?;
+    fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {
+        let BlockInput { image, mut text, .. } = input;
         self.blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))
     }
 

@@ -39,7 +39,7 @@ fn distinct<'a>(batch: &[Sample<'a>]) -> (Vec<Sample<'a>>, Vec<usize>) {
 }
 
 /// Concatenates parts that are either all there or all absent.
-pub(super) fn concat_if_present<'a>(
+pub fn concat_if_present<'a>(
     ctx: ForwardContext,
     parts: impl Iterator<Item = Option<&'a Tensor>>,
 ) -> Result<Option<Tensor>> {
@@ -47,17 +47,18 @@ pub(super) fn concat_if_present<'a>(
 }
 
 impl Tokens {
-    /// Tokens in which sample `i` has the rows of `parts[i]`.
+    /// Tokens in which each sample has the rows that `patchify` gives it.
     pub(super) fn from_images(
         ctx: ForwardContext,
         batch: &[Sample],
-        parts: &[Tensor],
+        patchify: impl Fn(&Sample) -> Result<Tensor>,
     ) -> Result<Self> {
+        let parts = batch.iter().map(patchify).collect::<Result<Vec<_>>>()?;
         let (unique, indices) = distinct(batch);
         let modulation = unique.iter().map(|sample| sample.modulation).collect::<Vec<_>>();
         let ropes = batch.iter().map(|sample| sample.prompt.image_rope.as_ref());
         let mut tokens = Self {
-            hidden: ctx.kernels.concat(parts, 0)?,
+            hidden: ctx.kernels.concat(&parts, 0)?,
             spans: Vec::new(),
             rope: concat_if_present(ctx, ropes)?,
             padding: None,
@@ -72,7 +73,7 @@ impl Tokens {
 
     /// The text stream for these images. Samples with one modulation share rows until
     /// [`Self::unshare`].
-    pub(super) fn prompts(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Self> {
+    pub fn prompts(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Self> {
         let (unique, indices) = distinct(batch);
         let prompts = || unique.iter().map(|sample| sample.prompt);
         let hidden =

@@ -5,13 +5,11 @@ use candle_core::Result;
 use rollflow_kernels::{Activation, Attention, Rows, Stream, Tensor};
 use serde::Deserialize;
 
-use super::adaln::{AdaLn, EPS, MlpEmbedder, batched};
+use super::adaln::{AdaLn, EPS, MlpEmbedder};
 use super::joint::{Mlp, Qkv};
 use super::patches::{self, Order};
-use super::{
-    Conditions, Denoiser, PreparedPrompt, Sample, TimestepCondition, Tokens, dedup_trailing_rows,
-    text_bucket,
-};
+use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
+use super::{Tokens, dedup_trailing_rows, text_bucket};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Norm, Rope, Vector, timestep_embedding};
@@ -212,22 +210,17 @@ impl Block {
 
 impl Denoiser for Wan {
     /// The prepared text is every block's cross-attention keys and values, side by side.
-    fn prepare(
-        &self,
-        ctx: ForwardContext,
-        conditions: &Conditions,
-        ref_images: &[Tensor],
-        latent_shape: &[usize],
-    ) -> Result<PreparedPrompt> {
+    fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt> {
         let (text, last_repeats) =
-            dedup_trailing_rows(ctx, &conditions["embeds"], text_bucket(ctx))?;
+            dedup_trailing_rows(ctx, &input.conditions["embeds"], text_bucket(ctx))?;
         let text = self.text_embedder.forward(ctx, &text)?;
         let parts = self.blocks.iter().map(|block| block.attn2.keys_and_values(ctx, &text, None));
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let positions = (0..latent_shape[1] as isize).flat_map(|frame| {
-            patches::positions(patches::grid(latent_shape, PATCH)).map(move |(y, x)| [frame, y, x])
+            patches::positions(patches::grid(input.latent_shape, PATCH))
+                .map(move |(y, x)| [frame, y, x])
         });
-        let ref_image = ref_images.first().map(|image| patches::patchify(ctx, image, PATCH));
+        let ref_image = input.ref_images.first().map(|image| patches::patchify(ctx, image, PATCH));
         Ok(PreparedPrompt {
             last_repeats,
             ref_images: ref_image.transpose()?,
@@ -243,20 +236,17 @@ impl Denoiser for Wan {
     }
 
     /// Each block's vectors, then the head's two, then the embedded time itself.
-    fn modulation(&self, ctx: ForwardContext, batch: &[TimestepCondition]) -> Result<Vec<Tensor>> {
-        batched(ctx, batch, |ctx, condition| {
-            // As in diffusers, the embedded time is rounded, and its sums with `scale_shift_table`
-            // are not.
-            let kernels = ctx.kernels;
-            let time = kernels.activations(&self.time_embedder.forward(ctx, condition.time)?)?;
-            let shared =
-                self.time_proj.forward(ctx, &kernels.activate(&time, Activation::Silu)?)?;
-            let twice = kernels.concat(&[&time, &time], 1)?;
-            let blocks = self.blocks.iter().map(|block| (&block.scale_shift_table, &shared));
-            let sums = blocks.chain([(&self.scale_shift_table, &twice)]);
-            let sums = sums.map(|(table, x)| kernels.add(&table.broadcast(ctx, x.dim(0)?)?, x));
-            kernels.concat(&sums.chain([Ok(time.clone())]).collect::<Result<Vec<_>>>()?, 1)
-        })
+    fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
+        // As in diffusers, the embedded time is rounded, and its sums with `scale_shift_table`
+        // are not.
+        let kernels = ctx.kernels;
+        let time = kernels.activations(&self.time_embedder.forward(ctx, condition.time)?)?;
+        let shared = self.time_proj.forward(ctx, &kernels.activate(&time, Activation::Silu)?)?;
+        let twice = kernels.concat(&[&time, &time], 1)?;
+        let blocks = self.blocks.iter().map(|block| (&block.scale_shift_table, &shared));
+        let sums = blocks.chain([(&self.scale_shift_table, &twice)]);
+        let sums = sums.map(|(table, x)| kernels.add(&table.broadcast(ctx, x.dim(0)?)?, x));
+        kernels.concat(&sums.chain([Ok(time.clone())]).collect::<Result<Vec<_>>>()?, 1)
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
@@ -273,9 +263,8 @@ impl Denoiser for Wan {
                 }
             }
         };
-        let parts = batch.iter().map(part).collect::<Result<Vec<_>>>()?;
         let mut image =
-            Tokens::from_images(ctx, batch, &parts)?.project(ctx, &self.patch_embedding)?;
+            Tokens::from_images(ctx, batch, part)?.project(ctx, &self.patch_embedding)?;
         if !self.has_image_channels() {
             // A given first frame takes the second row of modulations, which is for timestep 0.
             for (sample, span) in batch.iter().zip(&image.spans) {
@@ -287,14 +276,8 @@ impl Denoiser for Wan {
         Ok(image)
     }
 
-    fn blocks(
-        &self,
-        ctx: ForwardContext,
-        batch: &[Sample],
-        image: &mut Tokens,
-        _: &[usize],
-    ) -> Result<()> {
-        let text = image.prompts(ctx, batch)?;
+    fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {
+        let BlockInput { image, text, .. } = input;
         let attention =
             Attention::new(self.config.num_attention_heads, self.config.attention_head_dim);
         let mut blocks = self.blocks.iter().enumerate();

@@ -1,5 +1,6 @@
 //! A request's prompts, images and tensors, checked against its other fields and its model.
 
+use super::draft::Draft;
 use crate::error::{Error, Result, invalid, require, require_field};
 use crate::pipelines::{ImageInput, MASK, Pipeline};
 use crate::request::array::{Array, Arrays};
@@ -44,11 +45,8 @@ pub fn image_size(fields: &RequestFields, pipeline: &Pipeline, tensors: &Arrays)
 }
 
 /// Returns how many images each prompt has, and fills in the strength.
-pub fn count_images(
-    fields: &mut RequestFields,
-    pipeline: &Pipeline,
-    tensors: &Arrays,
-) -> Result<usize> {
+pub fn count_images(draft: &mut Draft) -> Result<usize> {
+    let Draft { fields, tensors, pipeline, .. } = draft;
     let is_given = |names: &&ImageNames| {
         tensors.contains_key(names.pixels) || tensors.contains_key(names.latent)
     };
@@ -71,14 +69,8 @@ pub fn count_images(
 }
 
 impl Conditioning {
-    pub(super) fn check(
-        fields: &mut RequestFields,
-        pipeline: &Pipeline,
-        tensors: &Arrays,
-        shapes: &Shapes,
-        num_images: usize,
-        is_replay: bool,
-    ) -> Result<Self> {
+    pub(super) fn check(draft: &mut Draft, shapes: &Shapes, num_images: usize) -> Result<Self> {
+        let Draft { ref mut fields, tensors, pipeline, is_replay } = *draft;
         let defaults = pipeline.defaults;
         let max_sequence_length =
             *fields.max_sequence_length.get_or_insert(defaults.max_sequence_length);
@@ -101,11 +93,11 @@ impl Conditioning {
             image_tokens: 0,
         };
         if !is_replay {
-            conditioning.check_rollout_tensors(fields, tensors, shapes)?;
+            conditioning.check_rollout_tensors(draft, shapes)?;
         }
-        fill_negative_prompts(fields, pipeline, tensors, shapes.num_prompts)?;
-        conditioning.check_conditions(pipeline, tensors, shapes)?;
-        conditioning.check_images(pipeline, tensors, shapes)?;
+        fill_negative_prompts(draft, shapes.num_prompts)?;
+        conditioning.check_conditions(draft, shapes)?;
+        conditioning.check_images(draft, shapes)?;
         Ok(conditioning)
     }
 
@@ -118,15 +110,11 @@ impl Conditioning {
     }
 
     /// A trajectory's tensors have been checked when it was read.
-    fn check_rollout_tensors(
-        &self,
-        fields: &RequestFields,
-        tensors: &Arrays,
-        shapes: &Shapes,
-    ) -> Result<()> {
+    fn check_rollout_tensors(&self, draft: &Draft, shapes: &Shapes) -> Result<()> {
+        let Draft { fields, tensors, .. } = draft;
         let Shapes { num_prompts, num_samples, .. } = *shapes;
         let latents = |leading: &[usize]| [leading, &shapes.latent].concat();
-        for (name, array) in tensors {
+        for (name, array) in *tensors {
             let shape = array.shape();
             let allowed = match name.as_str() {
                 "initial_latents" => vec![latents(&[num_samples]), latents(&[num_prompts])],
@@ -157,12 +145,8 @@ impl Conditioning {
     }
 
     /// Prompts that come already encoded may be longer than `max_sequence_length`.
-    fn check_conditions(
-        &mut self,
-        pipeline: &Pipeline,
-        tensors: &Arrays,
-        shapes: &Shapes,
-    ) -> Result<()> {
+    fn check_conditions(&mut self, draft: &Draft, shapes: &Shapes) -> Result<()> {
+        let Draft { tensors, pipeline, .. } = draft;
         let is_unknown = |name: &&String| {
             CfgBranch::of(name).is_some_and(|(_, condition)| !self.names.contains(&condition))
         };
@@ -189,12 +173,8 @@ impl Conditioning {
         Ok(())
     }
 
-    fn check_images(
-        &mut self,
-        pipeline: &Pipeline,
-        tensors: &Arrays,
-        shapes: &Shapes,
-    ) -> Result<()> {
+    fn check_images(&mut self, draft: &Draft, shapes: &Shapes) -> Result<()> {
+        let Draft { tensors, pipeline, .. } = draft;
         let geometry = pipeline.geometry;
         let is_reference = pipeline.defaults.image == ImageInput::Reference;
         for (index, names) in IMAGES[..self.num_images].iter().enumerate() {
@@ -225,12 +205,8 @@ impl Conditioning {
     }
 }
 
-fn fill_negative_prompts(
-    fields: &mut RequestFields,
-    pipeline: &Pipeline,
-    tensors: &Arrays,
-    num_prompts: usize,
-) -> Result<()> {
+fn fill_negative_prompts(draft: &mut Draft, num_prompts: usize) -> Result<()> {
+    let Draft { fields, tensors, pipeline, .. } = draft;
     let count = fields.negative_prompts.as_ref().map_or(num_prompts, Vec::len);
     let fits = count == num_prompts;
     require_field!("negative_prompts", fits, "has {count} entries for {num_prompts} prompts");

@@ -1,9 +1,8 @@
 //! Which expert takes each step of a request, and how the step is guided.
 
+use super::draft::Draft;
 use crate::error::{Result, require, require_field};
-use crate::pipelines::Pipeline;
-use crate::request::array::Arrays;
-use crate::request::fields::{RequestFields, in_range};
+use crate::request::fields::in_range;
 use crate::request::tensor_names::CfgBranch;
 use crate::samplers::schedule::TIMESTEP_SCALE;
 
@@ -33,12 +32,8 @@ pub struct SkipLayers {
 }
 
 impl Guidance {
-    pub(super) fn check(
-        fields: &mut RequestFields,
-        pipeline: &Pipeline,
-        tensors: &Arrays,
-        timesteps: &[f32],
-    ) -> Result<Self> {
+    pub(super) fn check(draft: &mut Draft, timesteps: &[f32]) -> Result<Self> {
+        let Draft { fields, tensors, pipeline, .. } = draft;
         let defaults = pipeline.defaults;
         let has_negative =
             fields.negative_prompts.is_some() || CfgBranch::Negative.is_given(tensors);
@@ -74,7 +69,7 @@ impl Guidance {
             steps: timesteps.iter().map(step).collect(),
             embedded: fields.embedded_guidance.map(|scale| scale as f32),
             rescale_patch_size: pipeline.guidance.rescale_patch_size,
-            skip_layers: check_skip_layers(fields, pipeline, timesteps.len())
+            skip_layers: check_skip_layers(draft, timesteps.len())
                 .map_err(|error| error.for_field("skip_layer_guidance"))?,
         })
     }
@@ -87,11 +82,8 @@ fn check_scale(name: &str, scale: Option<f64>) -> Result<()> {
     Ok(())
 }
 
-fn check_skip_layers(
-    fields: &mut RequestFields,
-    pipeline: &Pipeline,
-    steps: usize,
-) -> Result<Option<SkipLayers>> {
+fn check_skip_layers(draft: &mut Draft, steps: usize) -> Result<Option<SkipLayers>> {
+    let Draft { fields, pipeline, .. } = draft;
     let is_guided = fields.cfg_branches().len() > 1;
     let Some(skip) = &mut fields.skip_layer_guidance else { return Ok(None) };
     let num_layers = pipeline.guidance.skippable_layers;

@@ -1,20 +1,13 @@
 //! A server's limits on the size of a diffusion request.
 
+use super::draft::Draft;
 use crate::error::Result;
 use crate::memory::{Limits, within_limit};
-use crate::pipelines::Pipeline;
-use crate::request::array::Arrays;
-use crate::request::fields::RequestFields;
 use crate::request::tensor_names::IMAGES;
 
 /// This comes first, so that nothing is built for a request that is too large.
-pub fn check(
-    fields: &RequestFields,
-    output_pixels: usize,
-    pipeline: &Pipeline,
-    tensors: &Arrays,
-    limits: Limits,
-) -> Result<()> {
+pub fn check(draft: &Draft, output_pixels: usize, limits: Limits) -> Result<()> {
+    let Draft { fields, tensors, pipeline, .. } = draft;
     let sizes = IMAGES.iter().filter_map(|names| tensors.get(names.pixels)?.shape().get(1..3));
     let pixels = sizes.map(|size| size[0].saturating_mul(size[1])).fold(output_pixels, usize::max);
     let frames = fields.frames.unwrap_or(pipeline.defaults.frames);

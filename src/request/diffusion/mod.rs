@@ -2,6 +2,7 @@
 //! part's defaults, and returns what the denoising loop needs.
 
 mod conditioning;
+mod draft;
 mod guidance;
 mod limits;
 mod outputs;
@@ -22,6 +23,7 @@ use crate::pipelines::Pipeline;
 use crate::samplers::noise::{Rng, row_seed};
 use crate::samplers::schedule::TIMESTEP_SCALE;
 use conditioning::{Conditioning, Shapes};
+use draft::Draft;
 use guidance::Guidance;
 use outputs::Outputs;
 use schedule::StepSchedule;
@@ -65,9 +67,11 @@ impl DiffusionParams {
         request: RawRequest,
         is_replay: bool,
     ) -> Result<Self> {
-        let RawRequest { mut fields, tensors, options } = request;
+        let RawRequest { fields, tensors, options } = request;
         let (width, height) = conditioning::image_size(&fields, pipeline, &tensors);
-        limits::check(&fields, width.saturating_mul(height), pipeline, &tensors, limits)?;
+        let mut draft = Draft { fields, tensors: &tensors, pipeline, is_replay };
+        limits::check(&draft, width.saturating_mul(height), limits)?;
+        let fields = &mut draft.fields;
         fields.check_kind(ModelKind::Diffusion)?;
         fields.width = Some(width);
         fields.height = Some(height);
@@ -75,26 +79,25 @@ impl DiffusionParams {
         let latent_shape = pipeline.geometry.latent_shape(width, height, frames)?;
 
         // Strength decides the first step, so the images come before the schedule.
-        let num_images = conditioning::count_images(&mut fields, pipeline, &tensors)?;
-        let schedule = StepSchedule::check(&mut fields, pipeline, &latent_shape, is_replay)?;
-        let guidance = Guidance::check(&mut fields, pipeline, &tensors, &schedule.timesteps)?;
-        let teacache = check_teacache(&fields, pipeline)?;
-        let outputs = Outputs::check(&mut fields, pipeline, options.debug_tensors)?;
+        let num_images = conditioning::count_images(&mut draft)?;
+        let schedule = StepSchedule::check(&mut draft, &latent_shape)?;
+        let guidance = Guidance::check(&mut draft, &schedule.timesteps)?;
+        let teacache = check_teacache(&draft.fields, pipeline)?;
+        let outputs = Outputs::check(&mut draft, options.debug_tensors)?;
 
-        let num_prompts = fields.num_prompts(&tensors);
+        let num_prompts = draft.fields.num_prompts(&tensors);
         let shapes = Shapes {
             num_prompts,
-            num_samples: count_samples(&mut fields, num_prompts)?,
+            num_samples: count_samples(&mut draft.fields, num_prompts)?,
             latent: latent_shape,
             pixels: vec![frames, height, width, 3],
         };
-        seeds::check(&mut fields, shapes.num_samples)?;
-        seeds::share_initial_noise(&mut fields)?;
-        let conditioning =
-            Conditioning::check(&mut fields, pipeline, &tensors, &shapes, num_images, is_replay)?;
+        seeds::check(&mut draft.fields, shapes.num_samples)?;
+        seeds::share_initial_noise(&mut draft.fields)?;
+        let conditioning = Conditioning::check(&mut draft, &shapes, num_images)?;
         Ok(Self {
-            rng: *fields.rng.get_or_insert(Rng::Chacha),
-            fields,
+            rng: *draft.fields.rng.get_or_insert(Rng::Chacha),
+            fields: draft.fields,
             tensors,
             is_replay,
             shapes,

@@ -2,9 +2,9 @@
 
 use candle_core::DType;
 
+use super::draft::Draft;
 use crate::error::{Result, require, require_field};
-use crate::pipelines::Pipeline;
-use crate::request::fields::{Every, Keep, Output, PixelType, RequestFields};
+use crate::request::fields::{Every, Keep, Output, PixelType};
 use crate::weights::Precision;
 
 pub struct Outputs {
@@ -19,11 +19,8 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub(super) fn check(
-        fields: &mut RequestFields,
-        pipeline: &Pipeline,
-        debug_tensors: bool,
-    ) -> Result<Self> {
+    pub(super) fn check(draft: &mut Draft, debug_tensors: bool) -> Result<Self> {
+        let Draft { fields, pipeline, .. } = draft;
         fields.pixel_dtype.get_or_insert(PixelType::U8);
         let all = [Output::Pixels, Output::Conditions, Output::Means];
         let [pixels, conditions, means] = all.map(|output| fields.wants(output));

@@ -1,7 +1,7 @@
 //! A request's sigmas and timesteps, and the rule of each step.
 
+use super::draft::Draft;
 use crate::error::{Result, require, require_field};
-use crate::pipelines::Pipeline;
 use crate::request::fields::{RequestFields, in_range};
 use crate::samplers::rules::{self, Rule, Transition};
 use crate::samplers::schedule::{self, Schedule, Solver, TIMESTEP_SCALE};
@@ -22,20 +22,17 @@ pub struct StepSchedule {
 }
 
 impl StepSchedule {
-    pub(super) fn check(
-        fields: &mut RequestFields,
-        pipeline: &Pipeline,
-        latent_shape: &[usize],
-        is_replay: bool,
-    ) -> Result<Self> {
+    pub(super) fn check(draft: &mut Draft, latent_shape: &[usize]) -> Result<Self> {
+        let Draft { fields, pipeline, .. } = draft;
         let default = if fields.sde.is_some() { Solver::Euler } else { pipeline.schedule.solver() };
         let solver = *fields.solver.get_or_insert(default);
-        let unrounded = check_sigmas(fields, pipeline, latent_shape, solver)?;
+        let unrounded = check_sigmas(draft, latent_shape, solver)?;
+        let fields = &mut draft.fields;
         let sigmas = fields.sigmas.get_or_insert_with(|| rounded(&unrounded)).clone();
         let timesteps = check_timesteps(fields, &unrounded, solver)?;
         let transitions = check_transitions(fields, &sigmas, solver)?;
         let sde_steps = fields.sde_steps().to_vec();
-        let steps_to_run = match is_replay {
+        let steps_to_run = match draft.is_replay {
             true => sde_steps.clone(),
             false => (fields.first_step()..timesteps.len()).collect(),
         };
@@ -58,12 +55,8 @@ fn rounded(sigmas: &[f64]) -> Vec<f32> {
 }
 
 /// Fills in `steps` and `shift`, and returns the sigmas before they are rounded to f32.
-fn check_sigmas(
-    fields: &mut RequestFields,
-    pipeline: &Pipeline,
-    latent_shape: &[usize],
-    solver: Solver,
-) -> Result<Vec<f64>> {
+fn check_sigmas(draft: &mut Draft, latent_shape: &[usize], solver: Solver) -> Result<Vec<f64>> {
+    let Draft { fields, pipeline, .. } = draft;
     let lowered = |sigma: f64| if solver == Solver::Unipc { sigma.min(BELOW_ONE) } else { sigma };
     if let Some(sigmas) = &mut fields.sigmas {
         if sigmas.first() == Some(&1.0) {
