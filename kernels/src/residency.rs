@@ -71,16 +71,16 @@ impl Kernels {
         self.require_gpu()?.copy_in(&mut crate::cuda::lock(&from.0), shape, dtype)
     }
 
-    /// Returns a function that writes each tensor over a GPU tensor of its type. All checks and
-    /// allocations happen here, so only a lost GPU can make that function fail.
+    /// Returns a function that writes each pair's first tensor over its second, on the GPU. All checks
+    /// and allocations happen here, so only a lost GPU can make that function fail.
     pub fn prepare_overwrite(
         &self,
-        from_and_to: Vec<(Tensor, Tensor)>,
+        pairs: Vec<(Tensor, Tensor)>,
     ) -> Result<impl FnOnce() -> Result<()>> {
-        let gpu = (!from_and_to.is_empty()).then(|| self.require_gpu()).transpose()?;
-        let buffers = gpu.map(|gpu| gpu.prepare_overwrite(&from_and_to)).transpose()?;
+        let gpu = (!pairs.is_empty()).then(|| self.require_gpu()).transpose()?;
+        let buffers = gpu.map(|gpu| gpu.prepare_overwrite(&pairs)).transpose()?;
         let prepared = gpu.zip(buffers);
-        Ok(move || prepared.map_or(Ok(()), |(gpu, buffers)| gpu.overwrite(&from_and_to, buffers)))
+        Ok(move || prepared.map_or(Ok(()), |(gpu, buffers)| gpu.overwrite(&pairs, buffers)))
     }
 
     pub fn read_shared(&self, range: &SharedRange) -> Result<Vec<u8>> {

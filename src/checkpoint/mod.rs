@@ -68,10 +68,8 @@ impl<'a> Checkpoint<'a> {
                 format!("model `{name}` is not a folder, a hub id (owner/name) or `{DEMO}`");
             return Err(Error::new(ErrorKind::NotFound, message));
         };
-        require!(
-            revision.is_none() || matches!(source, Source::Hub(_)),
-            "a revision applies only to hub ids, and `{name}` is not one"
-        );
+        let can_apply = revision.is_none() || matches!(source, Source::Hub(_));
+        require!(can_apply, "a revision applies only to hub ids, and `{name}` is not one");
         Ok(Self { name: name.to_owned(), source: source.into(), prefix: String::new(), report })
     }
 

@@ -39,10 +39,8 @@ impl Check {
         let config = self.model.config()?;
         let options = config.engine_options()?;
         let has_model = config.is_given("model");
-        require!(
-            has_model || (options.components.is_none() && options.revision.is_none()),
-            "--components and --revision need --model"
-        );
+        let applies = has_model || (options.components.is_none() && options.revision.is_none());
+        require!(applies, "--components and --revision need --model");
         require!(
             has_model || options.parallel.topology.world_size() == 1,
             "parallel sizes need --model; without it, each kind is checked on a built-in model"

@@ -54,10 +54,8 @@ fn describe_file(path: &Path, bytes: &[u8]) -> Result<Value> {
     if files::extension(path) == "png" {
         return files::parse_json(&media::settings_in_png(bytes)?);
     }
-    require!(
-        media::Format::of(path).is_err() && media::Container::of(path).is_none(),
-        "among images, only a PNG carries settings"
-    );
+    let is_not_media = media::Format::of(path).is_err() && media::Container::of(path).is_none();
+    require!(is_not_media, "among images, only a PNG carries settings");
     let message = Message::parse(bytes)?;
     let tensors = message.tensors.iter().map(|(name, array)| {
         (name.clone(), json!({"dtype": array.element_type().to_string(), "shape": array.shape()}))

@@ -41,14 +41,11 @@ pub struct CausalAttention {
 
 impl CausalAttention {
     /// Without a KV cache the rows are one sequence, and queries past the last key see every key.
-    pub fn forward(
-        &self,
-        ctx: ForwardContext,
-        [query, key, value]: [&Tensor; 3],
-    ) -> Result<Tensor> {
+    pub fn forward(&self, ctx: ForwardContext, qkv: [&Tensor; 3]) -> Result<Tensor> {
         if let Some(kv_cache) = ctx.kv_cache {
-            return ctx.paged_attention(kv_cache, self.layer, [query, key, value], self.op);
+            return ctx.paged_attention(kv_cache, self.layer, qkv, self.op);
         }
+        let [query, key, value] = qkv;
         let padding = key.dim(0)?..query.dim(0)?;
         let spans = &[Span::from(0..padding.start)];
         let streams = [Stream { query: Some(query), key, value, spans }];

@@ -1,7 +1,7 @@
 //! LayerNorm, RMSNorm and GroupNorm, with the operations that are fused into them.
 
 use candle_core::Result;
-use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Rows, Tensor};
+use rollflow_kernels::{self as kernels, Activation, Modulation, NormKind, Tensor};
 
 use super::ForwardContext;
 use crate::weights::{Scope, TensorId};
@@ -39,15 +39,8 @@ impl Norm {
         self.run(ctx, x, self.op())
     }
 
-    pub fn modulated(
-        &self,
-        ctx: ForwardContext,
-        x: &Tensor,
-        shift: Rows,
-        scale: Rows,
-    ) -> Result<Tensor> {
-        let modulation = Some(Modulation { shift, scale });
-        self.run(ctx, x, kernels::Norm { modulation, ..self.op() })
+    pub fn modulated(&self, ctx: ForwardContext, x: &Tensor, adaln: Modulation) -> Result<Tensor> {
+        self.run(ctx, x, kernels::Norm { modulation: Some(adaln), ..self.op() })
     }
 
     pub fn activated(

@@ -57,10 +57,8 @@ impl Sharder {
         );
         let [layers, experts] = [layers, experts].map(|count| count.unwrap_or(1));
         require!(pp_size <= layers, "pp_size {pp_size} is more than the model's {layers} layers");
-        require!(
-            experts.is_multiple_of(ep_size),
-            "ep_size {ep_size} does not divide the model's {experts} experts"
-        );
+        let is_even = experts.is_multiple_of(ep_size);
+        require!(is_even, "ep_size {ep_size} does not divide the model's {experts} experts");
         Ok(Self { topology, layers, experts })
     }
 

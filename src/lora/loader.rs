@@ -361,10 +361,9 @@ impl AdapterLoader {
         let up = TensorSource::new(up_key, up)?.starting_at(rows.first * rank);
 
         let has_bias = config.and_then(|config| config.has_bias);
-        require!(
-            group.bias.is_some() || has_bias != Some(true) || origin == Origin::File,
-            "lora_bias is true, but {stem} has no lora_B.bias"
-        );
+        let has_needed_bias =
+            group.bias.is_some() || has_bias != Some(true) || origin == Origin::File;
+        require!(has_needed_bias, "lora_bias is true, but {stem} has no lora_B.bias");
         let bias = group.bias.map(|(key, bias)| {
             require!(has_bias != Some(false), "lora_bias is false, but there is {key}");
             require!(

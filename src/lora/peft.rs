@@ -76,10 +76,8 @@ impl PeftConfig {
             |field: &str| HARMLESS_FIELDS.contains(&field) || INIT_SETTINGS.contains(&field);
         for (field, value) in fields.iter().filter(|(field, _)| !is_plain(field)) {
             if is_active(field, value) {
-                require!(
-                    EXTENDED.contains(&field.as_str()),
-                    "{field} is {value}, which is not plain LoRA"
-                );
+                let is_known = EXTENDED.contains(&field.as_str());
+                require!(is_known, "{field} is {value}, which is not plain LoRA");
                 require!(is_extended, "{field} needs --lora-scaling extended");
             }
         }

@@ -39,11 +39,8 @@ impl Container {
 
     /// Called before generation, so that no video is made that cannot be written.
     pub fn check(self, width: usize, height: usize, fps: usize) -> Result<()> {
-        require_field!(
-            "fps",
-            (1..=MAX_FPS).contains(&fps),
-            "must be from 1 to {MAX_FPS}, not {fps}"
-        );
+        let is_in_range = (1..=MAX_FPS).contains(&fps);
+        require_field!("fps", is_in_range, "must be from 1 to {MAX_FPS}, not {fps}");
         let longer = width.max(height);
         match self {
             Self::Mp4 => require!(

@@ -38,10 +38,8 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         ("the transformer's in_channels", config.in_channels),
     ])?;
     let text_dim = config.joint_attention_dim;
-    require!(
-        text_dim.is_multiple_of(OUTPUT_LAYERS.len()),
-        "joint_attention_dim must be three times the text encoder's hidden_size"
-    );
+    let is_triple = text_dim.is_multiple_of(OUTPUT_LAYERS.len());
+    require!(is_triple, "joint_attention_dim must be three times the text encoder's hidden_size");
 
     let encoder = components.if_selected(TEXT_ENCODER, || {
         Ok(Box::new(Encoder::new(components, text_dim / OUTPUT_LAYERS.len(), plan)?) as _)

@@ -59,11 +59,8 @@ impl Pipeline {
                 if max > 1 { "s" } else { "" }
             ),
         }
-        require!(
-            field = "image",
-            count > 0 || self.defaults.image != ImageInput::VideoCondition,
-            "this model needs an image to start the video from"
-        );
+        let has_image = count > 0 || self.defaults.image != ImageInput::VideoCondition;
+        require!(field = "image", has_image, "this model needs an image to start the video from");
         Ok(())
     }
 

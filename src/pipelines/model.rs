@@ -26,10 +26,8 @@ impl Model {
         let config = file("config.json")?
             .ok_or_else(|| checkpoint.missing("model_index.json or config.json"))?;
         if let Selection::Named(names) = selection {
-            require!(
-                names == &[LANGUAGE_MODEL],
-                "a language model has no components to choose among"
-            );
+            let is_whole = names == &[LANGUAGE_MODEL];
+            require!(is_whole, "a language model has no components to choose among");
         }
         Ok(Self::Language(LanguageModel::build(checkpoint, &config, plan)?.into()))
     }

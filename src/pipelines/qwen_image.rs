@@ -90,10 +90,8 @@ impl PromptEncoder for Encoder {
         let chat = format!("{PREFIX}{prompt}<|im_end|>\n<|im_start|>assistant\n");
         let limit = PREFIX_TOKENS + SEQUENCE_LENGTH_LIMIT;
         let ids = self.qwen.first_ids(&chat, limit, PREFIX_TOKENS + length, &mut warnings)?;
-        require!(
-            ids.len() > PREFIX_TOKENS,
-            "the tokenizer is not Qwen's: it makes too few tokens of the template"
-        );
+        let is_qwens = ids.len() > PREFIX_TOKENS;
+        require!(is_qwens, "the tokenizer is not Qwen's: it makes too few tokens of the template");
         let num_tokens = ids.len() - PREFIX_TOKENS;
         let model = &self.qwen.model;
         let encode = || {

@@ -89,10 +89,8 @@ impl TextEncoder<Decoder> {
         let name = TEXT_ENCODER;
         let config: decoder::Config = components.config(name, class)?;
         require_equal([("text_encoder's hidden_size", config.hidden_size), text_dim])?;
-        require!(
-            layers < Some(config.num_hidden_layers),
-            "text_encoder's num_hidden_layers is too few for this family"
-        );
+        let has_enough = layers < Some(config.num_hidden_layers);
+        require!(has_enough, "text_encoder's num_hidden_layers is too few for this family");
         require!(
             !config.has_dynamic_rope() || config.max_position_embeddings >= MAX_PROMPT_TOKENS,
             "text_encoder's dynamic rope_scaling needs a max_position_embeddings of {MAX_PROMPT_TOKENS}"

@@ -185,10 +185,8 @@ pub fn check(sigmas: &[f32]) -> Result<()> {
     require!(sigmas.len() >= 2, "sigmas needs at least two values: one for each step, then 0");
     require!(sigmas[0] <= 1.0, "sigmas must start at 1 or below, not at {}", sigmas[0]);
     for (index, &[before, sigma]) in (1..).zip(sigmas.array_windows()) {
-        require!(
-            sigma < before,
-            "sigmas must fall, but sigmas[{index}] = {sigma} follows {before}"
-        );
+        let falls = sigma < before;
+        require!(falls, "sigmas must fall, but sigmas[{index}] = {sigma} follows {before}");
     }
     let last = sigmas[sigmas.len() - 1];
     require!(last == 0.0, "sigmas must end in 0, not in {last}");

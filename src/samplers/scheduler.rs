@@ -94,10 +94,8 @@ impl Config for Scheduler {
         require!(!uses_both, "only one of use_karras_sigmas and use_exponential_sigmas can be on");
         let min = self.sigma_min.unwrap_or(1e-9);
         let max = self.sigma_max.unwrap_or(1.0);
-        require!(
-            !self.is_respaced() || (0.0 < min && min < max && max <= 1.0),
-            "sigma_min and sigma_max must rise from above 0 to at most 1"
-        );
+        let is_ordered = !self.is_respaced() || (0.0 < min && min < max && max <= 1.0);
+        require!(is_ordered, "sigma_min and sigma_max must rise from above 0 to at most 1");
         Ok(())
     }
 }

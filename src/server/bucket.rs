@@ -29,7 +29,7 @@ pub struct BucketFields {
     target_modules: Option<Vec<String>>,
     weight_version: Option<Version>,
     abort_all_requests: Option<bool>,
-    /// Caches are always cleared.
+    /// Ignored: stale caches are cleared without being asked.
     #[serde(rename = "flush_cache")]
     _flush_cache: Option<bool>,
     load_format: Option<LoadFormat>,

@@ -358,10 +358,8 @@ impl Machine {
             return Err(self.fail(MIXED));
         }
         let name_bytes: usize = sync.names.union(&names).map(String::len).sum();
-        require!(
-            name_bytes.max(dropped_bytes) <= MAX_NAME_BYTES,
-            "a sync's tensor names may take at most {MAX_NAME_BYTES} bytes"
-        );
+        let fits = name_bytes.max(dropped_bytes) <= MAX_NAME_BYTES;
+        require!(fits, "a sync's tensor names may take at most {MAX_NAME_BYTES} bytes");
         sync.names.extend(names);
         sync.update.is_adapter |= is_adapter;
         sync.expects_bucket = true;

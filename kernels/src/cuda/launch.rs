@@ -8,7 +8,7 @@ use cudarc::driver::{result, sys};
 
 use super::memory::Address;
 use super::{Gpu, lock};
-use crate::Tensor;
+use crate::{Rows, Tensor};
 
 pub(super) const THREADS: usize = 256;
 
@@ -93,7 +93,7 @@ pub(super) fn to_i32(size: usize) -> Result<i32> {
 
 /// Cuts `rows` where an operand's index changes. Within a run an indexed operand is one row, so no
 /// index has to be on the GPU.
-pub(super) fn runs(rows: usize, operands: &[Option<crate::Rows>]) -> Vec<Range<usize>> {
+pub(super) fn runs(rows: usize, operands: &[Option<Rows>]) -> Vec<Range<usize>> {
     let indices: Vec<&[u32]> = operands.iter().flatten().filter_map(|rows| rows.index).collect();
     let is_cut = |&row: &usize| indices.iter().any(|index| index[row] != index[row - 1]);
     let cuts: Vec<usize> = [0].into_iter().chain((1..rows).filter(is_cut)).chain([rows]).collect();
@@ -114,11 +114,7 @@ impl Gpu {
     }
 
     /// An operand's rows for one of its [`runs`].
-    pub(super) fn run_rows(
-        &self,
-        rows: Option<crate::Rows>,
-        run: &Range<usize>,
-    ) -> Result<RawRows> {
+    pub(super) fn run_rows(&self, rows: Option<Rows>, run: &Range<usize>) -> Result<RawRows> {
         let Some(rows) = rows else { return Ok(RawRows::default()) };
         let table = self.rows(rows.table)?;
         Ok(match rows.index {
@@ -130,7 +126,7 @@ impl Gpu {
     /// Like `run_rows`, for an operand that may be f32.
     pub(super) fn mixed_run_rows(
         &self,
-        rows: Option<crate::Rows>,
+        rows: Option<Rows>,
         run: &Range<usize>,
     ) -> Result<MixedRows> {
         let Some(rows) = rows.filter(|rows| rows.table.dtype() == DType::F32) else {

@@ -28,29 +28,26 @@ impl Gpu {
     }
 
     /// Checks the pairs, and returns two buffers, so that one is filled while the other is sent.
-    pub(crate) fn prepare_overwrite(
-        &self,
-        from_and_to: &[(Tensor, Tensor)],
-    ) -> Result<[Pinned; 2]> {
-        for (from, to) in from_and_to {
+    pub(crate) fn prepare_overwrite(&self, pairs: &[(Tensor, Tensor)]) -> Result<[Pinned; 2]> {
+        for (from, to) in pairs {
             let is_plain = from.is_contiguous() && matches!(from.dtype(), DType::BF16 | DType::F32);
             if !is_plain || from.elem_count() != to.elem_count() {
                 bail!("{from:?} cannot be written over {to:?}");
             }
             self.dense(to, from.dtype())?;
         }
-        let on_host = from_and_to.iter().filter(|(from, _)| !from.is_on_gpu());
+        let on_host = pairs.iter().filter(|(from, _)| !from.is_on_gpu());
         let largest = on_host.map(|(_, to)| to.byte_count()).fold(0, usize::max).min(PIECE_BYTES);
         Ok([self.take_pinned(largest)?, self.take_pinned(largest)?])
     }
 
     pub(crate) fn overwrite(
         &self,
-        from_and_to: &[(Tensor, Tensor)],
+        pairs: &[(Tensor, Tensor)],
         mut buffers: [Pinned; 2],
     ) -> Result<()> {
         let (on_gpu, on_host): (Vec<_>, Vec<_>) =
-            from_and_to.iter().partition(|(from, _)| from.is_on_gpu());
+            pairs.iter().partition(|(from, _)| from.is_on_gpu());
         self.bind()?;
         for (from, to) in on_gpu {
             let start = self.address(from)?;

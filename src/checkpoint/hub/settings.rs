@@ -65,10 +65,8 @@ fn token(home: &Path) -> Result<Option<String>> {
         }
     };
     let token = text.trim();
-    require!(
-        token.chars().all(|c| c.is_ascii_graphic()),
-        "the token in {source} has a space or a character that is not ASCII"
-    );
+    let is_ascii = token.chars().all(|c| c.is_ascii_graphic());
+    require!(is_ascii, "the token in {source} has a space or a character that is not ASCII");
     Ok((!token.is_empty()).then(|| token.to_owned()))
 }
 

@@ -1,7 +1,7 @@
 //! AdaLN (Peebles and Xie, 2023): the timestep and the prompt shift, scale and gate each sub-layer.
 
 use candle_core::Result;
-use rollflow_kernels::{Activation, Rows, Tensor};
+use rollflow_kernels::{Activation, Modulation, Rows, Tensor};
 
 use super::Tokens;
 use crate::layers::{ForwardContext, Linear, Norm};
@@ -107,7 +107,8 @@ impl AdaLn {
     pub fn norm(self, ctx: ForwardContext, tokens: &Tokens) -> Result<Tensor> {
         let shift = tokens.modulation(self.shift)?;
         let scale = tokens.modulation(self.scale)?;
-        NORM.modulated(ctx, &tokens.hidden, tokens.per_token(&shift), tokens.per_token(&scale))
+        let [shift, scale] = [&shift, &scale].map(|vectors| tokens.per_token(vectors));
+        NORM.modulated(ctx, &tokens.hidden, Modulation { shift, scale })
     }
 
     /// `tokens += gate · output(x)`, for a sub-layer that has a gate.

@@ -73,7 +73,6 @@ pub struct Flux {
     context_embedder: Linear,
     joint_blocks: Vec<JointBlock>,
     single_blocks: Vec<SingleBlock>,
-    attn: AttentionConfig,
     adaln_layers: AdaLnLayers,
     norm_out: AdaLn,
     proj_out: Linear,
@@ -82,6 +81,7 @@ pub struct Flux {
 struct SingleBlock {
     adaln: AdaLn,
     qkv: QkvProj,
+    attn: AttentionConfig,
     proj_mlp: Linear,
     proj_out: Linear,
 }
@@ -107,6 +107,7 @@ impl Flux {
             SingleBlock {
                 adaln: adaln_layers.gated(scope.at("norm.linear"), 1)[0],
                 qkv: QkvProj::new(&scope.at("attn"), attn),
+                attn,
                 proj_mlp: Linear::new(scope.at("proj_mlp"), dim, 4 * dim),
                 proj_out: Linear::new(scope.at("proj_out"), 5 * dim, dim),
             }
@@ -124,7 +125,6 @@ impl Flux {
             context_embedder: Linear::new(scope.at("context_embedder"), text_dim, dim),
             joint_blocks,
             single_blocks: (0..config.num_single_layers).map(single_block).collect(),
-            attn,
             norm_out: adaln_layers.continuous(scope.at("norm_out.linear")),
             adaln_layers,
             proj_out: Linear::new(scope.at("proj_out"), dim, config.in_channels),
@@ -133,16 +133,11 @@ impl Flux {
 }
 
 impl SingleBlock {
-    fn forward(
-        &self,
-        ctx: ForwardContext,
-        tokens: &mut Tokens,
-        attn: AttentionConfig,
-    ) -> Result<()> {
+    fn forward(&self, ctx: ForwardContext, tokens: &mut Tokens) -> Result<()> {
         let both = {
             let x = self.adaln.norm(ctx, tokens)?;
             let qkv = self.qkv.forward(ctx, tokens, &x, true)?;
-            let attended = qkv.attend(ctx, tokens, attn.op())?;
+            let attended = qkv.attend(ctx, tokens, self.attn.op())?;
             let mlp =
                 self.proj_mlp.activated(tokens.context(ctx), &x, Activation::GeluTanh, None)?;
             ctx.kernels.concat(&[attended, mlp], 1)?
@@ -194,7 +189,7 @@ impl Denoiser for Flux {
         let BlockInput { image, mut text, .. } = input;
         self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
         let mut both = Tokens::concat(ctx, &[image, &text])?;
-        self.single_blocks.iter().try_for_each(|block| block.forward(ctx, &mut both, self.attn))?;
+        self.single_blocks.iter().try_for_each(|block| block.forward(ctx, &mut both))?;
         image.split_from(ctx, &both)
     }
 

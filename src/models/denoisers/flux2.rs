@@ -67,14 +67,10 @@ impl checkpoint::Config for Config {
             attention_head_dim, num_attention_heads, timestep_guidance_channels);
         check_fields!(self, MAX_FEATURES: joint_attention_dim);
         check_sizes(MAX_FEATURES, &[("the MLP's width, by mlp_ratio,", self.mlp_dim())])?;
-        require!(
-            self.out_channels.is_none_or(|channels| channels == self.in_channels),
-            "out_channels must equal in_channels"
-        );
-        require!(
-            self.timestep_guidance_channels.is_multiple_of(2),
-            "timestep_guidance_channels must be even"
-        );
+        let keeps_channels = self.out_channels.is_none_or(|channels| channels == self.in_channels);
+        require!(keeps_channels, "out_channels must equal in_channels");
+        let is_even = self.timestep_guidance_channels.is_multiple_of(2);
+        require!(is_even, "timestep_guidance_channels must be even");
         require!(self.rope_theta > 0.0, "rope_theta must be above 0");
         check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
@@ -89,7 +85,6 @@ pub struct Flux2 {
     joint_blocks: Vec<JointBlock>,
     single_blocks: Vec<SingleBlock>,
     single_adaln: AdaLn,
-    attn: AttentionConfig,
     adaln_layers: AdaLnLayers,
     norm_out: AdaLn,
     proj_out: Linear,
@@ -98,6 +93,7 @@ pub struct Flux2 {
 struct SingleBlock {
     /// Queries, keys, values and both halves of the MLP.
     to_qkv_mlp_proj: Linear,
+    attn: AttentionConfig,
     norm_q: QkNorm,
     norm_k: QkNorm,
     to_out: Linear,
@@ -127,6 +123,7 @@ impl Flux2 {
             let fused_dim = 3 * dim + 2 * mlp_dim;
             SingleBlock {
                 to_qkv_mlp_proj: Linear::without_bias(scope.at("to_qkv_mlp_proj"), dim, fused_dim),
+                attn,
                 norm_q: QkNorm::new(scope.at("norm_q"), attn),
                 norm_k: QkNorm::new(scope.at("norm_k"), attn),
                 to_out: Linear::without_bias(scope.at("to_out"), dim + mlp_dim, dim),
@@ -144,7 +141,6 @@ impl Flux2 {
             joint_blocks: (0..config.num_layers).map(joint_block).collect(),
             single_blocks: (0..config.num_single_layers).map(single_block).collect(),
             single_adaln: adaln_layers.gated(scope.at("single_stream_modulation.linear"), 1)[0],
-            attn,
             norm_out: adaln_layers.continuous(scope.at("norm_out.linear")),
             adaln_layers,
             proj_out: linear("proj_out", dim, config.in_channels),
@@ -153,14 +149,8 @@ impl Flux2 {
 }
 
 impl SingleBlock {
-    fn forward(
-        &self,
-        ctx: ForwardContext,
-        tokens: &mut Tokens,
-        adaln: AdaLn,
-        attn: AttentionConfig,
-    ) -> Result<()> {
-        let dim = attn.hidden_size();
+    fn forward(&self, ctx: ForwardContext, tokens: &mut Tokens, adaln: AdaLn) -> Result<()> {
+        let dim = self.attn.hidden_size();
         let both = {
             let fused =
                 self.to_qkv_mlp_proj.forward(tokens.context(ctx), &adaln.norm(ctx, tokens)?)?;
@@ -170,7 +160,7 @@ impl SingleBlock {
                 key: self.norm_k.forward(ctx, chunk(1)?, tokens)?,
                 value: chunk(2)?,
             };
-            let attended = qkv.attend(ctx, tokens, attn.op())?;
+            let attended = qkv.attend(ctx, tokens, self.attn.op())?;
             let mlp = swiglu(ctx, &fused.narrow(1, 3 * dim, fused.dim(1)? - 3 * dim)?)?;
             drop(fused);
             ctx.kernels.concat(&[attended, mlp], 1)?
@@ -220,7 +210,7 @@ impl Denoiser for Flux2 {
         self.joint_blocks.iter().try_for_each(|block| block.forward(ctx, image, &mut text))?;
         let mut both = Tokens::concat(ctx, &[image, &text])?;
         for block in &self.single_blocks {
-            block.forward(ctx, &mut both, self.single_adaln, self.attn)?;
+            block.forward(ctx, &mut both, self.single_adaln)?;
         }
         image.split_from(ctx, &both)
     }

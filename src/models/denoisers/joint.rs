@@ -187,13 +187,8 @@ impl Qkv {
     }
 
     /// Self-attention over `tokens` alone.
-    pub fn attend(
-        self,
-        ctx: ForwardContext,
-        tokens: &Tokens,
-        attention: Attention,
-    ) -> Result<Tensor> {
-        Ok(ctx.attention(&[self.stream(tokens)], attention)?.swap_remove(0))
+    pub fn attend(self, ctx: ForwardContext, tokens: &Tokens, op: Attention) -> Result<Tensor> {
+        Ok(ctx.attention(&[self.stream(tokens)], op)?.swap_remove(0))
     }
 }
 

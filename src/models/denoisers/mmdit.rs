@@ -60,18 +60,14 @@ impl checkpoint::Config for Config {
         check_fields!(self, MAX_LAYERS: sample_size, patch_size, in_channels, num_layers,
             pos_embed_max_size, attention_head_dim, num_attention_heads);
         check_fields!(self, MAX_FEATURES: joint_attention_dim, pooled_projection_dim);
-        require!(
-            self.sample_size.is_multiple_of(self.patch_size),
-            "patch_size does not divide sample_size"
-        );
+        let is_divisible = self.sample_size.is_multiple_of(self.patch_size);
+        require!(is_divisible, "patch_size does not divide sample_size");
         require!(
             self.caption_projection_dim == self.hidden_size(),
             "caption_projection_dim must be num_attention_heads times attention_head_dim"
         );
-        require!(
-            self.out_channels.is_none_or(|channels| channels == self.in_channels),
-            "out_channels must equal in_channels"
-        );
+        let keeps_channels = self.out_channels.is_none_or(|channels| channels == self.in_channels);
+        require!(keeps_channels, "out_channels must equal in_channels");
         Ok(())
     }
 }

@@ -53,10 +53,8 @@ impl checkpoint::Config for Config {
         check_fields!(self, MAX_LAYERS: out_channels, num_layers, attention_head_dim,
             num_attention_heads);
         check_fields!(self, MAX_FEATURES: joint_attention_dim);
-        require!(
-            self.in_channels == self.out_channels * self.patch_size.pow(2),
-            "in_channels must be a patch of out_channels"
-        );
+        let is_patch = self.in_channels == self.out_channels * self.patch_size.pow(2);
+        require!(is_patch, "in_channels must be a patch of out_channels");
         check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
 }

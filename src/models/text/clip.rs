@@ -47,10 +47,8 @@ impl checkpoint::Config for Config {
         check_fields!(self, MAX_LAYERS: num_hidden_layers, num_attention_heads);
         check_fields!(self, MAX_FEATURES: vocab_size, hidden_size, projection_dim,
             max_position_embeddings, intermediate_size);
-        require!(
-            self.hidden_size.is_multiple_of(heads),
-            "hidden_size does not divide into {heads} heads (num_attention_heads)"
-        );
+        let is_even = self.hidden_size.is_multiple_of(heads);
+        require!(is_even, "hidden_size does not divide into {heads} heads (num_attention_heads)");
         require!(self.layer_norm_eps >= 0.0, "layer_norm_eps must be 0 or more");
         Ok(())
     }

@@ -74,10 +74,8 @@ impl checkpoint::Config for Config {
         check_fields!(self, MAX_LAYERS: num_layers, num_heads, d_kv);
         check_fields!(self, MAX_FEATURES: vocab_size, d_model, d_ff);
         let buckets = self.relative_attention_num_buckets;
-        require!(
-            (4..=MAX_LAYERS).contains(&buckets),
-            "relative_attention_num_buckets is {buckets}"
-        );
+        let is_in_range = (4..=MAX_LAYERS).contains(&buckets);
+        require!(is_in_range, "relative_attention_num_buckets is {buckets}");
         require!(
             self.relative_attention_max_distance > buckets / 4,
             "relative_attention_max_distance must be above a quarter of relative_attention_num_buckets"

@@ -111,10 +111,8 @@ impl checkpoint::Config for Config {
         };
         require!(scale.is_some_and(|scale| scale > 0.0), "{key} must be positive");
         // SD3's and FLUX.1's pipelines cannot do without it.
-        require!(
-            self.patch_size.is_some() || self.shift_factor.is_some(),
-            "shift_factor is not set"
-        );
+        let has_shift = self.patch_size.is_some() || self.shift_factor.is_some();
+        require!(has_shift, "shift_factor is not set");
         let levels = self.block_out_channels.len();
         for (key, types, supported) in [
             ("down_block_types", &self.down_block_types, "DownEncoderBlock2D"),

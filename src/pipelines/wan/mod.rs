@@ -28,10 +28,8 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         boundary_ratio.is_some() == (num_experts == 2),
         "model_index.json must have both transformer_2 and a boundary_ratio, or neither"
     );
-    require!(
-        boundary_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio)),
-        "model_index.json's boundary_ratio must be from 0 to 1"
-    );
+    let is_in_range = boundary_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio));
+    require!(is_in_range, "model_index.json's boundary_ratio must be from 0 to 1");
     if num_experts == 2 {
         check_experts_alike(components)?;
     }

@@ -120,10 +120,8 @@ impl DiffusionParams {
         let header = &trajectory.header;
         let is_text = header.is_text();
         require!(!is_text, "the trajectory is a language model's, and this is a diffusion model");
-        require!(
-            !header.request.sde_steps().is_empty(),
-            "the trajectory has no stochastic steps to score; roll out with `sde`"
-        );
+        let has_steps = !header.request.sde_steps().is_empty();
+        require!(has_steps, "the trajectory has no stochastic steps to score; roll out with `sde`");
         let fields = RequestFields {
             outputs: Some(if options.means { vec![Output::Means] } else { Vec::new() }),
             lora: Some(options.lora.unwrap_or_else(|| header.provenance.loras())),

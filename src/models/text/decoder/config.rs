@@ -166,10 +166,8 @@ impl checkpoint::Config for Config {
         if self.num_experts > 0 {
             check_fields!(self, MAX_LAYERS: num_experts);
             check_fields!(self, MAX_FEATURES: moe_intermediate_size);
-            require!(
-                (1..=self.num_experts).contains(&self.num_experts_per_tok),
-                "num_experts_per_tok must be from 1 to num_experts"
-            );
+            let is_in_range = (1..=self.num_experts).contains(&self.num_experts_per_tok);
+            require!(is_in_range, "num_experts_per_tok must be from 1 to num_experts");
             require!(self.decoder_sparse_step != Some(0), "decoder_sparse_step must be at least 1");
             require!(self.hidden_act == HiddenAct::Silu, "hidden_act must be silu for experts");
         }

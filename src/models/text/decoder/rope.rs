@@ -57,10 +57,8 @@ pub fn build(
         original >= 1.0,
         "max_position_embeddings and original_max_position_embeddings must be at least 1"
     );
-    require!(
-        params.partial_rotary_factor.is_none_or(|factor| factor == 1.0),
-        "partial_rotary_factor is not supported"
-    );
+    let is_full = params.partial_rotary_factor.is_none_or(|factor| factor == 1.0);
+    require!(is_full, "partial_rotary_factor is not supported");
     // Rounded where transformers rounds them, which shows at distant positions.
     let inv_freq = (0..head_dim / 2).map(|pair| {
         (libm::pow(theta, f64::from(2.0 * pair as f32 / head_dim as f32)) as f32).recip()
@@ -85,10 +83,8 @@ pub fn build(
         "llama3" => {
             let low = params.low_freq_factor.unwrap_or(1.0);
             let high = params.high_freq_factor.unwrap_or(4.0);
-            require!(
-                0.0 < low && low <= high,
-                "low_freq_factor must be above 0, and at most high_freq_factor"
-            );
+            let is_ordered = 0.0 < low && low <= high;
+            require!(is_ordered, "low_freq_factor must be above 0, and at most high_freq_factor");
             let interpolation =
                 |_, frequency: f64| 1.0 - ramp(original * frequency / TAU, low, high);
             (rope(1.0, &interpolation), max_positions)
@@ -102,10 +98,8 @@ pub fn build(
             let given = |value: Option<f64>| value.filter(|&value| value != 0.0);
             let betas =
                 [given(params.beta_fast).unwrap_or(32.0), given(params.beta_slow).unwrap_or(1.0)];
-            require!(
-                betas.iter().all(|&beta| beta > 0.0),
-                "beta_fast and beta_slow must be above 0"
-            );
+            let are_positive = betas.iter().all(|&beta| beta > 0.0);
+            require!(are_positive, "beta_fast and beta_slow must be above 0");
             let [mut low, mut high] = betas.map(pair);
             if params.truncate == Some(true) {
                 (low, high) = (low.floor(), high.ceil());

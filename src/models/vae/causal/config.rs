@@ -104,18 +104,12 @@ impl checkpoint::Config for Config {
             .try_for_each(|&mult| check_sizes(MAX_LAYERS, &[("dim_mult", mult)]))?;
         let doubles_or_stays = |pair: &[usize]| pair[1] == pair[0] || pair[1] == 2 * pair[0];
         let mults = [&[1], self.dim_mult.as_slice()].concat();
-        require!(
-            mults.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1,
-            "dim_mult must start at 1, and then double or stay"
-        );
-        require!(
-            self.decoder_base().is_multiple_of(2),
-            "decoder_base_dim, or else base_dim, must be even"
-        );
-        require!(
-            self.temperal_downsample.len() + 1 == self.dim_mult.len(),
-            "temperal_downsample must be one shorter than dim_mult"
-        );
+        let is_valid = mults.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1;
+        require!(is_valid, "dim_mult must start at 1, and then double or stay");
+        let is_even = self.decoder_base().is_multiple_of(2);
+        require!(is_even, "decoder_base_dim, or else base_dim, must be even");
+        let has_one_fewer = self.temperal_downsample.len() + 1 == self.dim_mult.len();
+        require!(has_one_fewer, "temperal_downsample must be one shorter than dim_mult");
         let patch_channels = 3 * self.patch().pow(2);
         let spatial = self.scale_factor_spatial();
         let temporal = self.scale_factor_temporal();
@@ -125,10 +119,8 @@ impl checkpoint::Config for Config {
             ("scale_factor_spatial", self.scale_factor_spatial, spatial, "dim_mult and patch_size"),
             ("scale_factor_temporal", self.scale_factor_temporal, temporal, "temperal_downsample"),
         ] {
-            require!(
-                given.is_none_or(|given| given == implied),
-                "{key} must be {implied}, by {source}"
-            );
+            let agrees = given.is_none_or(|given| given == implied);
+            require!(agrees, "{key} must be {implied}, by {source}");
         }
         let are_whole =
             self.latents_mean.len() == self.z_dim && self.latents_std.len() == self.z_dim;
