@@ -1,7 +1,5 @@
 //! Support for the unit tests.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::io::Write;
 use std::path::PathBuf;
@@ -18,51 +16,6 @@ use crate::progress::SILENT;
 fn hide_gpus() {
     // SAFETY: it runs before `main`, so there is no other thread.
     unsafe { std::env::set_var("CUDA_VISIBLE_DEVICES", "") };
-}
-
-/// The system's allocator, with a count of each thread's bytes.
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-thread_local! {
-    static HELD: Cell<isize> = const { Cell::new(0) };
-    static PEAK: Cell<isize> = const { Cell::new(0) };
-}
-
-fn count(bytes: isize) {
-    HELD.set(HELD.get() + bytes);
-    PEAK.set(PEAK.get().max(HELD.get()));
-}
-
-// SAFETY: all calls go to the system's allocator as they are.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count(layout.size() as isize);
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        count(layout.size() as isize);
-        // SAFETY: as above.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        count(-(layout.size() as isize));
-        // SAFETY: as above.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-/// The most bytes that `work` had allocated at once on this thread.
-pub fn peak_allocation<T>(work: impl FnOnce() -> T) -> u64 {
-    HELD.set(0);
-    PEAK.set(0);
-    drop(work());
-    PEAK.get() as u64
 }
 
 /// A file that `tools/records` wrote from the reference libraries.

@@ -60,7 +60,7 @@ impl EngineCore {
         let budget = DeviceBudget { limits: self.limits, reclaimable, ..runner.budget() };
         let plan = request.plan(&runner.model, budget)?;
         self.memory.check(plan.bytes)?;
-        // A pending change may bring the adapter. The policy is chosen again at the start.
+        // A pending change may bring the adapter. The adapters are looked up again at the start.
         if !self.control.has_pending() {
             request.loras().into_iter().try_for_each(|lora| self.state.policy(lora).map(drop))?;
         }

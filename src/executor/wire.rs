@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::parallel::{Mesh, Topology};
 use crate::runner::*;
-use crate::weights::{Adapter, Catalog, StagedWeights};
+use crate::weights::{Adapter, Catalog, Peer, StagedWeights};
 
 /// Workers keep nothing of a request but its KV cache, so a command brings all that they need. Its
 /// tensors are indices into the list that follows it. Each worker's shard follows an `Update`.
@@ -91,17 +91,16 @@ enum UpdateHeader {
 pub fn send_update(mesh: &Mesh, runner: &ModelRunner, update: &ModelUpdate) -> Result<()> {
     let catalog = &runner.weights.catalog;
     for worker in mesh.peers(mesh.topology.world_size()) {
+        let peer = Peer { rank: worker, mesh, kernels: runner.kernels() };
         let announce = |header: UpdateHeader| mesh.send_json(worker, &header);
         match update {
             ModelUpdate::Weights(staged) => {
                 announce(UpdateHeader::Weights)?;
-                staged.send_to(mesh, runner.kernels(), catalog, worker)?;
+                staged.send_to(peer, catalog)?;
             }
             ModelUpdate::Adapters { add, remove } => {
                 announce(UpdateHeader::Adapters { count: add.len(), remove: remove.clone() })?;
-                for adapter in add {
-                    adapter.send_to(mesh, runner.kernels(), catalog, worker)?;
-                }
+                add.iter().try_for_each(|adapter| adapter.send_to(peer, catalog))?;
             }
             ModelUpdate::Sleep { tags, discards } => {
                 announce(UpdateHeader::Sleep { tags: tags.clone(), discards: *discards })?

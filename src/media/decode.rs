@@ -152,7 +152,6 @@ mod tests {
     use image::Rgba;
 
     use super::*;
-    use crate::testing::peak_allocation;
 
     fn encoded(image: &DynamicImage, format: ImageFormat) -> Vec<u8> {
         let mut file = Cursor::new(Vec::new());
@@ -199,7 +198,7 @@ mod tests {
         ];
         for file in files {
             let estimate = decoding_bytes(&file).unwrap();
-            let taken = peak_allocation(|| decode_image(&file).unwrap());
+            let taken = allocation_counter::measure(|| _ = decode_image(&file).unwrap()).bytes_max;
             assert!((estimate / 2..=estimate).contains(&taken), "{taken} of {estimate}");
         }
     }

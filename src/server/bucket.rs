@@ -146,8 +146,6 @@ pub fn pickle_refusal() -> Error {
     )
 }
 
-/// Refuses a plain pickle, and the zip file that `torch.save` writes.
 pub fn refuse_pickle(body: &[u8]) -> Result<()> {
-    let is_pickle = body.starts_with(b"\x80") || body.starts_with(b"PK\x03\x04");
-    if is_pickle && !Message::starts(body) { Err(pickle_refusal()) } else { Ok(()) }
+    if Message::is_pickle(body) { Err(pickle_refusal()) } else { Ok(()) }
 }

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
 
-use rollflow_kernels::{Kernels, Matrix, Tensor};
+use rollflow_kernels::{Matrix, Tensor};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::staging::Assignment;
 use super::{
-    Catalog, Layout, Location, MatrixId, ParamInfo, ParamSpec, Precision, StagedWeights,
+    Catalog, Layout, Location, MatrixId, ParamInfo, ParamSpec, Peer, Precision, StagedWeights,
     SwapTarget, TensorId, TensorSource, Weights,
 };
 use crate::error::{Result, require};
@@ -209,24 +209,18 @@ impl Adapter {
     }
 
     /// Call this before the commit, which takes the staged values.
-    pub fn send_to(
-        &self,
-        mesh: &Mesh,
-        kernels: &Kernels,
-        catalog: &Catalog,
-        peer: usize,
-    ) -> Result<()> {
+    pub fn send_to(&self, peer: Peer, catalog: &Catalog) -> Result<()> {
         let name_on_peer = |&index: &usize| {
             let param = &catalog.entries[index];
-            param.spec.for_rank(peer).is_local().then(|| param.full_name())
+            param.spec.for_rank(peer.rank).is_local().then(|| param.full_name())
         };
         let header = Header {
             name: self.metadata.name.clone(),
-            specs: self.weights.slots.iter().map(|slot| slot.spec.for_rank(peer)).collect(),
+            specs: self.weights.slots.iter().map(|slot| slot.spec.for_rank(peer.rank)).collect(),
             bindings: self.bindings.rekeyed(name_on_peer),
         };
-        mesh.send_json(peer, &header)?;
-        self.staged.send_keyed(mesh, kernels, peer, |index| index)
+        peer.mesh.send_json(peer.rank, &header)?;
+        self.staged.send_keyed(peer, |index| index)
     }
 
     pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {

@@ -39,6 +39,7 @@ pub use slices::{EMBED_TOKENS, LM_HEAD};
 pub use source::{Precision, TensorSource, WeightLoader};
 pub use staging::StagedWeights;
 pub use swap_file::SwapFile;
+pub use transfer::Peer;
 use value::Value;
 pub use value::{Location, ParamSpec};
 

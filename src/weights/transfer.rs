@@ -5,21 +5,29 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rollflow_kernels::{Kernels, Tensor};
+use serde::Serialize;
 
 use super::{Catalog, ParamSpec, StagedWeights, Value, Weights};
 use crate::error::{Computed, Result, failed};
 use crate::memory;
 use crate::parallel::{Mesh, with_host_bytes};
 
+/// A rank that weights are sent to.
+#[derive(Clone, Copy)]
+pub struct Peer<'a> {
+    pub rank: usize,
+    pub mesh: &'a Mesh,
+    pub kernels: &'a Kernels,
+}
+
 impl StagedWeights {
     /// `key` translates a handle into what the other rank calls that parameter.
-    pub(super) fn send_keyed<K: serde::Serialize>(
+    pub(super) fn send_keyed<K: Serialize>(
         &self,
-        mesh: &Mesh,
-        kernels: &Kernels,
-        peer: usize,
+        to: Peer,
         key: impl Fn(usize) -> K,
     ) -> Result<()> {
+        let Peer { rank: peer, mesh, kernels } = to;
         let nothing = Self::default();
         let Self { values, tied_head, .. } = self.by_peer.get(&peer).unwrap_or(&nothing);
         let keys: Vec<K> = values.keys().map(|&index| key(index)).collect();
@@ -53,14 +61,8 @@ impl StagedWeights {
         Ok(Self { values, tied_head, ..Self::default() })
     }
 
-    pub fn send_to(
-        &self,
-        mesh: &Mesh,
-        kernels: &Kernels,
-        catalog: &Catalog,
-        peer: usize,
-    ) -> Result<()> {
-        self.send_keyed(mesh, kernels, peer, |index| catalog.entries[index].full_name())
+    pub fn send_to(&self, peer: Peer, catalog: &Catalog) -> Result<()> {
+        self.send_keyed(peer, |index| catalog.entries[index].full_name())
     }
 
     pub fn receive(mesh: &Mesh, catalog: &Catalog) -> Result<Self> {

@@ -81,7 +81,7 @@ impl RunningDiffusion {
     }
 }
 
-struct Demand {
+struct Backlog {
     waiting: usize,
     /// How many of this request's evaluations would fill a batch by themselves.
     batch_size: usize,
@@ -89,14 +89,14 @@ struct Demand {
 
 /// How many evaluations each request gets into the next batch. What one leaves of its equal share
 /// goes to those after it, and requests past the end of the result wait for a later batch.
-fn fair_shares(demands: &[Demand]) -> Vec<usize> {
+fn fair_shares(backlogs: &[Backlog]) -> Vec<usize> {
     let mut shares = Vec::new();
     let mut room = 1.0;
-    for (index, &Demand { waiting, batch_size }) in demands.iter().enumerate() {
+    for (index, &Backlog { waiting, batch_size }) in backlogs.iter().enumerate() {
         if room <= 0.0 {
             break;
         }
-        let share = room / (demands.len() - index) as f64;
+        let share = room / (backlogs.len() - index) as f64;
         let most = ((share * batch_size as f64) as usize).max(1);
         // Equal parts, so that a step does not end with a nearly empty batch.
         let count = waiting.div_ceil(waiting.div_ceil(most));
@@ -123,11 +123,11 @@ pub fn run_batch(
     }
     requests.retain(|request| request.num_waiting() > 0);
     requests.sort_by_key(|request| request.last_served);
-    let demands = requests.iter().map(|request| Demand {
+    let backlogs = requests.iter().map(|request| Backlog {
         waiting: request.num_waiting(),
         batch_size: request.plan.batch_size,
     });
-    let shares = fair_shares(&demands.collect::<Vec<_>>());
+    let shares = fair_shares(&backlogs.collect::<Vec<_>>());
 
     let mut batch = Vec::new();
     let mut parts = Vec::new();
@@ -209,10 +209,10 @@ mod tests {
 
     #[test]
     fn a_batch_is_shared_by_cost_and_a_step_is_cut_into_equal_parts() {
-        let shares = |demands: &[(usize, usize)]| {
-            let demands =
-                demands.iter().map(|&(waiting, batch_size)| Demand { waiting, batch_size });
-            fair_shares(&demands.collect::<Vec<_>>())
+        let shares = |backlogs: &[(usize, usize)]| {
+            let backlogs =
+                backlogs.iter().map(|&(waiting, batch_size)| Backlog { waiting, batch_size });
+            fair_shares(&backlogs.collect::<Vec<_>>())
         };
         assert_eq!(shares(&[(17, 16)]), [9]);
         assert_eq!(shares(&[(64, 16), (64, 16)]), [8, 8]);

@@ -122,12 +122,12 @@ fn run(
     let whole_batch = || catch_panic(|| forward(executor, groups, &scheduled));
     let mut results = Vec::new();
     match executor.runner.interrupt.run_batch(members.collect(), whole_batch) {
-        Some(Ok(drawn)) => results.extend(scheduled.iter().zip(drawn)),
+        Some(Ok(sampled)) => results.extend(scheduled.iter().zip(sampled)),
         // Each request runs again alone, which changes no bit, so that only the one at fault fails.
         Some(Err(_)) => {
             for parts in scheduled.chunk_by(|one, next| one.id.group == next.id.group) {
                 match catch_panic(|| forward(executor, groups, parts)) {
-                    Ok(drawn) => results.extend(parts.iter().zip(drawn)),
+                    Ok(sampled) => results.extend(parts.iter().zip(sampled)),
                     Err(error) => groups[parts[0].id.group].result = Some(Err(error)),
                 }
             }
@@ -136,18 +136,18 @@ fn run(
         None => return Ok(0),
     }
     let tokenizer = &executor.runner.model.language()?.tokenizer;
-    for (&SequenceTokens { id, tokens }, drawn) in results {
+    for (&SequenceTokens { id, tokens }, sampled) in results {
         let group = &mut *groups[id.group];
         group.sequences[id.index]
             .advance(tokens, executor.runner.llm.prefix_cache.then_some(&mut *pool));
-        if let Err(error) = catch_panic(|| group.record(tokenizer, id.index, drawn)) {
+        if let Err(error) = catch_panic(|| group.record(tokenizer, id.index, sampled)) {
             group.result = Some(Err(error));
         }
     }
     Ok(scheduled.iter().map(|part| part.tokens).sum())
 }
 
-/// Runs the decoder, its head and the sampler. Returns what was drawn for each scheduled sequence.
+/// Runs the decoder, its head and the sampler. Returns what was sampled for each scheduled sequence.
 fn forward(
     executor: &Executor,
     groups: &[&mut SequenceGroup],
@@ -174,7 +174,7 @@ fn forward(
     let hidden = executor.decode(&batch)?;
 
     let kernels = executor.runner.kernels();
-    let mut drawn = Vec::new();
+    let mut sampled = Vec::new();
     for draws in draws.chunks(MAX_DRAWS) {
         // The samples of one prompt draw from the same row, whose logits are computed once.
         let by_row: Vec<_> = draws.chunk_by(|(one, _), (next, _)| one.row == next.row).collect();
@@ -186,8 +186,8 @@ fn forward(
         let renumbered = by_row.iter().enumerate().flat_map(|(row, same_row)| {
             same_row.iter().map(move |(draw, _)| SampleRequest { row, ..draw.clone() })
         });
-        drawn.extend(kernels.sample(&logits, &renumbered.collect::<Vec<_>>()).computed()?);
+        sampled.extend(kernels.sample(&logits, &renumbered.collect::<Vec<_>>()).computed()?);
     }
-    let mut drawn = drawn.into_iter();
-    Ok(draw_counts.into_iter().map(|count| drawn.by_ref().take(count).collect()).collect())
+    let mut sampled = sampled.into_iter();
+    Ok(draw_counts.into_iter().map(|count| sampled.by_ref().take(count).collect()).collect())
 }

@@ -77,9 +77,9 @@ impl SequenceGroup {
         &mut self,
         tokenizer: &LlmTokenizer,
         index: usize,
-        drawn: Vec<SampledToken>,
+        sampled: Vec<SampledToken>,
     ) -> Result<()> {
-        if drawn.iter().any(|drawn| !drawn.log_prob.is_finite()) {
+        if sampled.iter().any(|sampled| !sampled.log_prob.is_finite()) {
             let message = "a log-probability came to NaN or infinity";
             return Err(Error::new(ErrorKind::Overflow, message));
         }
@@ -90,10 +90,10 @@ impl SequenceGroup {
             return Ok(());
         }
         let sequence = &mut self.sequences[index];
-        let mut drawn = drawn.into_iter();
+        let mut sampled = sampled.into_iter();
         while !sequence.unscored.is_empty()
             && sequence.unscored.start <= sequence.num_computed
-            && let Some(score) = drawn.next()
+            && let Some(score) = sampled.next()
         {
             for sample in &mut samples[sequence.rows.clone()] {
                 let is_replay = params.replayed_tokens.is_some();
@@ -102,14 +102,14 @@ impl SequenceGroup {
             }
             sequence.unscored.start += 1;
         }
-        if drawn.len() == 0 {
+        if sampled.len() == 0 {
             return Ok(());
         }
         let rows = sequence.rows.clone();
-        let forks = vec![sequence.clone(); drawn.len() - 1];
+        let forks = vec![sequence.clone(); sampled.len() - 1];
         self.sequences.splice(index + 1..index + 1, forks);
         let version = &self.policy.provenance.weight_version;
-        for ((row, sequence), token) in rows.zip(&mut self.sequences[index..]).zip(drawn) {
+        for ((row, sequence), token) in rows.zip(&mut self.sequences[index..]).zip(sampled) {
             let sample = &mut samples[row];
             if sample.versions.last().is_none_or(|(last, _)| last != version) {
                 sample.versions.push((version.clone(), sample.tokens.len()));
@@ -150,8 +150,10 @@ impl SequenceGroup {
             return Ok(RequestOutput::default());
         }
         let samples = self.request.output.samples();
-        let scored =
-            |drawn: &SampledToken| ScoredToken { token: drawn.token, log_prob: drawn.log_prob };
+        let scored = |sampled: &SampledToken| ScoredToken {
+            token: sampled.token,
+            log_prob: sampled.log_prob,
+        };
         let rows: Vec<_> =
             samples.iter().map(|sample| sample.tokens.iter().map(scored).collect()).collect();
         let completion = |sample: &CompletionOutput| {
@@ -201,7 +203,7 @@ fn remaining_sequences(request: &TextRequest, policy: &Policy) -> Vec<Sequence> 
             Some(start) => start.saturating_add(1).min(prompt.len())..prompt.len(),
             None => prompt.len()..sequence.ids.len(),
         };
-        sequence.ids.extend(sample.tokens.iter().map(|drawn| drawn.token));
+        sequence.ids.extend(sample.tokens.iter().map(|sampled| sampled.token));
         sequence.samples_next = replayed.is_none() && params.max_new_tokens > 0;
         sequences.push(sequence);
     }

@@ -61,7 +61,7 @@ fn call(core: &mut EngineCore, prompts: &[Value]) -> Arc<SharedOutput> {
 fn after_four_batches(core: &mut EngineCore, request: Value) -> Vec<u32> {
     let output = call(core, &[request]);
     (0..4).for_each(|_| _ = core.step());
-    output.samples()[0].tokens.iter().map(|drawn| drawn.token).collect()
+    output.samples()[0].tokens.iter().map(|sampled| sampled.token).collect()
 }
 
 #[test]

@@ -92,7 +92,7 @@ impl Choices {
             choice["text"] = (echo + text).into();
         }
         if self.has_ids {
-            choice["token_ids"] = unsent.iter().map(|drawn| drawn.token).collect();
+            choice["token_ids"] = unsent.iter().map(|sampled| sampled.token).collect();
             choice["prompt_token_ids"] = json!(is_first.then(|| update.prompt()));
         }
         let mut text = choice.to_string();
@@ -113,17 +113,17 @@ impl Choices {
     ) -> Result<Value> {
         let tokenizer = &update.language.tokenizer;
         let name = |token: u32| tokenizer.decode(&[token], false);
-        let top = |drawn: &SampledToken| {
+        let top = |sampled: &SampledToken| {
             let entry = |&(token, log_prob): &(u32, f32)| {
                 Ok((name(token)?, json!(log_prob.max(IMPOSSIBLE))))
             };
-            drawn.top.iter().map(entry).collect::<Result<Map<_, _>>>()
+            sampled.top.iter().map(entry).collect::<Result<Map<_, _>>>()
         };
         let echoes = self.echoes && update.sent.tokens == 0;
         // The prompt's first token has no log-probability.
         let unscored = echoes.then(|| (update.prompt()[0], None));
         let scored = update.sample.prompt_logprobs.iter().filter(|_| echoes).chain(unsent);
-        let scored = scored.map(|drawn| (drawn.token, Some(drawn)));
+        let scored = scored.map(|sampled| (sampled.token, Some(sampled)));
         let before = if echoes {
             String::new()
         } else {
@@ -134,11 +134,11 @@ impl Choices {
         let mut tokens = Vec::new();
         let mut log_probs = Vec::new();
         let mut tops = Vec::new();
-        for (token, drawn) in unscored.into_iter().chain(scored) {
+        for (token, sampled) in unscored.into_iter().chain(scored) {
             offsets.push(offset);
             tokens.push(name(token)?);
-            log_probs.push(drawn.map(|drawn| drawn.log_prob));
-            tops.push(drawn.map(top).transpose()?);
+            log_probs.push(sampled.map(|sampled| sampled.log_prob));
+            tops.push(sampled.map(top).transpose()?);
             // A character counts in the token that has its first byte.
             offset += tokenizer.bytes(token)?.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
         }
@@ -165,9 +165,9 @@ fn write_chat_log_probs(
         Ok(json!({"token": token, "logprob": log_prob.max(IMPOSSIBLE), "bytes": bytes}))
     };
     *text += "{\"content\":[";
-    for (index, drawn) in unsent.iter().enumerate() {
-        let mut chosen: Value = entry(&(drawn.token, drawn.log_prob))?;
-        chosen["top_logprobs"] = drawn.top.iter().map(entry).collect::<Result<_>>()?;
+    for (index, sampled) in unsent.iter().enumerate() {
+        let mut chosen: Value = entry(&(sampled.token, sampled.log_prob))?;
+        chosen["top_logprobs"] = sampled.top.iter().map(entry).collect::<Result<_>>()?;
         text.extend((index > 0).then_some(','));
         *text += &chosen.to_string();
     }

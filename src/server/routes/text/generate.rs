@@ -222,7 +222,7 @@ impl GenerateFormat {
             self.report(update, "input", first, scored, &mut meta)?;
             self.report(update, "output", None, &sample.tokens, &mut meta)?;
         }
-        let ids: Vec<u32> = sample.tokens.iter().map(|drawn| drawn.token).collect();
+        let ids: Vec<u32> = sample.tokens.iter().map(|sampled| sampled.token).collect();
         Ok(json!({"text": sample.text()[sent.bytes..], "output_ids": ids, "meta_info": meta}))
     }
 
@@ -246,18 +246,18 @@ impl GenerateFormat {
             let entries = unscored.map(Ok).into_iter().chain(scored.iter().map(entry));
             entries.collect::<Result<Value>>().map(|list| meta[format!("{side}_{name}")] = list)
         };
-        list("token_logprobs", first.map(|token| triple(token, None)).transpose()?, &|drawn| {
-            triple(drawn.token, Some(drawn.log_prob))
+        list("token_logprobs", first.map(|token| triple(token, None)).transpose()?, &|sampled| {
+            triple(sampled.token, Some(sampled.log_prob))
         })?;
         let unscored = || first.map(|_| Value::Null);
         if *top_count > 0 {
-            list("top_logprobs", unscored(), &|drawn| {
-                drawn.top.iter().map(|&(token, log_prob)| triple(token, Some(log_prob))).collect()
+            list("top_logprobs", unscored(), &|sampled| {
+                sampled.top.iter().map(|&(token, log_prob)| triple(token, Some(log_prob))).collect()
             })?;
         }
         if !token_ids.is_empty() {
-            list("token_ids_logprobs", unscored(), &|drawn| {
-                let asked = token_ids.iter().zip(&drawn.asked);
+            list("token_ids_logprobs", unscored(), &|sampled| {
+                let asked = token_ids.iter().zip(&sampled.asked);
                 asked.map(|(&token, &log_prob)| triple(token, Some(log_prob))).collect()
             })?;
         }
