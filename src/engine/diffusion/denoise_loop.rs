@@ -110,7 +110,9 @@ impl<'a> DenoiseLoop<'a> {
             let mut clock = Instant::now();
             let (groups, conditions) = self.encode(&sources).await?;
             self.add_time("encode", &mut clock);
-            let mut batch = MicroBatch::new(self.params, self.context().kernels, groups);
+            let kernels = self.context().kernels;
+            let mut batch =
+                MicroBatch { params: self.params, kernels, groups, latents: Vec::new() };
             self.denoise(&mut batch, &sources, &conditions).await?;
             self.add_time("denoise", &mut clock);
             if self.params.outputs.pixels {

@@ -41,21 +41,13 @@ pub struct SharedLatent {
 }
 
 pub struct MicroBatch<'a> {
-    params: &'a DiffusionParams,
-    kernels: &'a Kernels,
+    pub params: &'a DiffusionParams,
+    pub kernels: &'a Kernels,
     pub groups: Vec<PromptGroup>,
     pub latents: Vec<SharedLatent>,
 }
 
-impl<'a> MicroBatch<'a> {
-    pub fn new(
-        params: &'a DiffusionParams,
-        kernels: &'a Kernels,
-        groups: Vec<PromptGroup>,
-    ) -> Self {
-        Self { params, kernels, groups, latents: Vec::new() }
-    }
-
+impl MicroBatch<'_> {
     /// Another expert takes over, with each group's prompts as it has prepared them.
     pub fn switch_expert(&mut self, prompts: Vec<Vec<Rc<PreparedPrompt>>>) {
         self.groups.iter_mut().zip(prompts).for_each(|(group, prompts)| group.prompts = prompts);

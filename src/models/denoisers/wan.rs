@@ -216,7 +216,7 @@ impl Denoiser for Wan {
         let text = self.text_embedder.forward(ctx, &text)?;
         let parts = self.blocks.iter().map(|block| block.attn2.keys_and_values(ctx, &text, None));
         let parts = parts.collect::<Result<Vec<_>>>()?;
-        let positions = (0..latent_shape[1] as isize).flat_map(|frame| {
+        let positions = (0..input.latent_shape[1] as isize).flat_map(|frame| {
             patches::positions(patches::grid(input.latent_shape, PATCH))
                 .map(move |(y, x)| [frame, y, x])
         });

@@ -7,6 +7,8 @@ mod blocks;
 mod config;
 mod resampling;
 
+use std::ops::Range;
+
 use candle_core::Result;
 use rollflow_kernels::Tensor;
 
@@ -202,14 +204,8 @@ impl Autoencoder for CausalVae {
     }
 }
 
-/// An up or down block's residual blocks, which `scope` numbers from `first`.
-fn resnets(
-    scope: &Scope,
-    first: usize,
-    count: usize,
-    inputs: usize,
-    outputs: usize,
-) -> Vec<Resnet> {
-    let inputs = |index| if index == 0 { inputs } else { outputs };
-    (0..count).map(|index| Resnet::new(&scope.at(first + index), inputs(index), outputs)).collect()
+/// An up or down block's residual blocks, which have these indices in `scope`.
+fn resnets(scope: &Scope, indices: Range<usize>, inputs: usize, outputs: usize) -> Vec<Resnet> {
+    let inputs = |index| if index == indices.start { inputs } else { outputs };
+    indices.clone().map(|index| Resnet::new(&scope.at(index), inputs(index), outputs)).collect()
 }

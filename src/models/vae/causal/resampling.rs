@@ -82,11 +82,11 @@ impl DownBlock {
             // Without shortcuts, all blocks' layers are numbered in one list.
             let (resnets, sampler) = match (config.is_residual, index * (count + 1)) {
                 (true, _) => (
-                    resnets(&scope.at(index).at("resnets"), 0, count, inputs, dim),
+                    resnets(&scope.at(index).at("resnets"), 0..count, inputs, dim),
                     scope.at(index).at("downsampler"),
                 ),
                 (false, first) => {
-                    (resnets(scope, first, count, inputs, dim), scope.at(first + count))
+                    (resnets(scope, first..first + count, inputs, dim), scope.at(first + count))
                 }
             };
             let halves_time = config.temperal_downsample.get(index);
@@ -167,7 +167,7 @@ impl UpBlock {
             let outputs = if config.is_residual { dim } else { dim / 2 };
             let inputs = std::mem::replace(&mut inputs, outputs);
             Self {
-                resnets: resnets(&scope.at("resnets"), 0, count, inputs, dim),
+                resnets: resnets(&scope.at("resnets"), 0..count, inputs, dim),
                 time_conv: (doubles_time == Some(&true))
                     .then(|| Linear::with_shape(sampler.at("time_conv"), &[2 * dim, dim, 3, 1, 1])),
                 spatial_conv: doubles_time
