@@ -109,7 +109,7 @@ fn no_import_points_upward() {
         ("request::raw", "use crate::{files, Engine};"),
         ("executor::wire", "use super::Executor;"),
         ("engine::scheduler", "use super::core::EngineCore;"),
-        ("engine::llm::sequence", "use crate::engine::state::EngineState;"),
+        ("engine::llm::sequence", "use crate::engine::request::EngineRequest;"),
     ] {
         let mut planted = sources.clone();
         planted.get_mut(module).unwrap().insert_str(0, import);

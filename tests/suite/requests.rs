@@ -190,7 +190,7 @@ fn wrong_fields_are_refused_by_name() {
         (json!({"sde": {}, "step_seeds": [[1]]}), "step_seeds"),
         (
             json!({"samples_per_prompt": 2, "shared_noise": true, "initial_seeds": [1, 2]}),
-            "differ between siblings",
+            "differ within a group",
         ),
         (json!({"skip_layer_guidance": {}}), "this model's are 0 to 3"),
         (json!({"skip_layer_guidance": {"layers": [1]}, "cfg_scale": 1}), "above 1"),

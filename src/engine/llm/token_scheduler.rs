@@ -196,7 +196,7 @@ mod tests {
     ) -> (Vec<usize>, TokenSchedule) {
         let config = LlmConfig {
             num_pages,
-            chunked_prefill_size: 64,
+            chunked_prefill_size: 256,
             max_graph_batch: 0,
             prefix_cache: true,
         };
@@ -220,8 +220,8 @@ mod tests {
     fn a_long_prompt_is_chunked_and_leaves_room_for_a_short_one() {
         let mut pool = PagePool::new(1000);
         let mut sequences = [prompt(1, 2000), prompt(2, 20)];
-        assert_eq!(step(&mut sequences, &mut pool, 1000).0, [44, 20]);
-        assert_eq!(step(&mut sequences, &mut pool, 1000).0, [64, 1]);
+        assert_eq!(step(&mut sequences, &mut pool, 1000).0, [236, 20]);
+        assert_eq!(step(&mut sequences, &mut pool, 1000).0, [256, 1]);
     }
 
     #[test]
