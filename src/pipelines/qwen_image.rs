@@ -67,6 +67,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         },
         schedule: components.schedule(Family::QwenImage)?,
         num_heads: config.num_attention_heads,
+        // Within a block, a token holds about nine hidden states.
         footprint: Footprint::new(config.hidden_size(), 9),
         key_map: KeyMap::NONE,
         conditions: vec![("embeds", vec![None, Some(text_dim)]), (MASK, vec![None])],
