@@ -85,6 +85,10 @@ impl Scheduler<ActiveRequest> {
 
     /// Frees the work of running requests. They start again later, and come to the same bits.
     pub fn retract(&mut self, is_chosen: impl Fn(&RunningRequest) -> bool) {
-        self.preempt(|active| active.running.take_if(|running| is_chosen(running)).is_some());
+        self.preempt(|active| {
+            let is_retracted = active.running.take_if(|running| is_chosen(running)).is_some();
+            active.caller.registration.handle.set_running(!is_retracted);
+            is_retracted
+        });
     }
 }

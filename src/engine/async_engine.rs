@@ -2,7 +2,7 @@
 //! commands over a bounded channel, which it takes up between two batches.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -54,19 +54,11 @@ pub struct Capacity {
 /// What can be read without waiting for the engine's thread.
 #[derive(Default)]
 pub struct Gauges {
-    running: AtomicUsize,
     is_paused: AtomicBool,
     is_stopping: AtomicBool,
     pub batches: AtomicU64,
     /// Denoiser evaluations, or tokens.
     pub batch_rows: AtomicU64,
-}
-
-impl Gauges {
-    fn update(&self, core: &EngineCore) {
-        self.running.store(core.num_running(), Relaxed);
-        self.is_paused.store(core.control.is_paused, Relaxed);
-    }
 }
 
 pub struct AsyncEngine {
@@ -112,12 +104,9 @@ fn run_loop(mut core: EngineCore, commands: &Receiver<Command>, gauges: &Gauges)
         for command in first.into_iter().chain(commands.try_iter().take(CONTROL_CALLS)) {
             command(&mut core, gauges);
         }
-        core.admit();
-        gauges.update(&core);
         let rows = core.step();
         gauges.batch_rows.fetch_add(rows as u64, Relaxed);
         gauges.batches.fetch_add((rows > 0).into(), Relaxed);
-        gauges.update(&core);
     }
 }
 
@@ -296,7 +285,7 @@ impl AsyncEngine {
         let (sender, value) = oneshot::channel();
         self.send(Box::new(move |core, gauges| {
             let value = work(core);
-            gauges.update(core);
+            gauges.is_paused.store(core.control.is_paused, Relaxed);
             sender.send(value).ok();
         }))?;
         self.receive(value).await
@@ -358,8 +347,6 @@ impl AsyncEngine {
 
     /// How many requests are running, and how many waiting.
     pub fn load(&self) -> (usize, usize) {
-        let accepted = self.registry.num_unfinished();
-        let running = self.gauges.running.load(Relaxed).min(accepted);
-        (running, accepted - running)
+        self.registry.load()
     }
 }

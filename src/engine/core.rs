@@ -76,8 +76,10 @@ impl EngineCore {
             let loras = active.request.loras().into_iter();
             let loras = loras.flat_map(|lora| lora.unwrap_or(&self.state.policies.active));
             active.adapters = loras.map(|lora| lora.name.clone()).collect();
-            let cancelled = &active.caller.registration.handle.cancelled;
-            active.running = Some(active.request.start(active.plan, &self.state, cancelled));
+            let handle = &active.caller.registration.handle;
+            handle.set_running(true);
+            active.running =
+                Some(active.request.start(active.plan, &self.state, &handle.cancelled));
         }
     }
 
@@ -122,11 +124,6 @@ impl EngineCore {
             self.state.clear_caches();
         }
         is_idle
-    }
-
-    pub fn num_running(&self) -> usize {
-        let running = self.scheduler.running().flat_map(|active| &active.running);
-        running.map(RunningRequest::num_unfinished).sum()
     }
 
     /// Whether the next step has a batch to run.

@@ -2,6 +2,7 @@
 //! goes through here, so that it need not wait for the batch under way.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
@@ -42,6 +43,7 @@ pub struct RequestHandle {
     parts: Vec<Part>,
     pub cancelled: CancelFlag,
     abort_reason: SetOnce<String>,
+    is_running: AtomicBool,
 }
 
 struct Part {
@@ -116,17 +118,25 @@ impl Registry {
         handles.values().filter(|handle| handle.abort(is_chosen, why)).count() > 0
     }
 
-    /// How many requests are still wanted. As in SGLang, each prompt of a call for text is one.
-    pub fn num_unfinished(&self) -> usize {
+    /// How many requests are running, and how many waiting. As in SGLang, each prompt of a call for
+    /// text is one.
+    pub fn load(&self) -> (usize, usize) {
         let has_ended =
             |part: &Part| part.streamed_output.as_ref().is_some_and(|output| output.has_ended());
-        let handles = lock(&self.handles);
-        let wanted = handles.values().filter(|handle| !handle.cancelled.is_set());
-        wanted.flat_map(|handle| &handle.parts).filter(|part| !has_ended(part)).count()
+        let (mut running, mut waiting) = (0, 0);
+        for handle in lock(&self.handles).values().filter(|handle| !handle.cancelled.is_set()) {
+            let count = if handle.is_running.load(Relaxed) { &mut running } else { &mut waiting };
+            *count += handle.parts.iter().filter(|part| !has_ended(part)).count();
+        }
+        (running, waiting)
     }
 }
 
 impl RequestHandle {
+    pub fn set_running(&self, is_running: bool) {
+        self.is_running.store(is_running, Relaxed);
+    }
+
     /// Ends the parts whose ids are chosen, and returns whether there were any.
     fn abort(&self, is_chosen: impl Fn(Option<&str>) -> bool, why: &str) -> bool {
         let chosen: Vec<_> =

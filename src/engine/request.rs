@@ -123,11 +123,6 @@ impl RunningRequest {
     pub fn must_restart(&self) -> bool {
         matches!(self, Self::Diffusion(running) if running.must_restart)
     }
-
-    /// As in SGLang, each prompt of a call for text counts as a request.
-    pub fn num_unfinished(&self) -> usize {
-        if let Self::Text(running) = self { running.groups.len() } else { 1 }
-    }
 }
 
 /// Draws one batch from the running requests, runs it, and returns its size.

@@ -24,7 +24,7 @@ const MAX_DRAWS: usize = 256;
 /// The prompts that one caller sent together. They get one share of each batch.
 pub struct RunningText {
     /// Those that have not ended.
-    pub(in crate::engine) groups: Vec<SequenceGroup>,
+    groups: Vec<SequenceGroup>,
     short_size: Option<usize>,
     pub result: Option<Result<RequestOutput>>,
 }

@@ -125,7 +125,10 @@ fn each_kind_of_pause_keeps_its_meaning() {
         assert!(!core.flush());
         core.control.pause(mode, &mut core.scheduler);
         let late = send(&mut core, json!({"cfg_scale": 1}));
-        assert_eq!((core.step(), core.num_running()), (0, usize::from(steps_left == 2)));
+        assert_eq!(
+            (core.step(), core.scheduler.running().count()),
+            (0, usize::from(steps_left == 2))
+        );
         assert!(late.output.is_empty() && core.flush());
         core.control.is_paused = false;
         assert_eq!(drain(&mut core).iter().sum::<usize>(), 2 * steps_left + 4);
@@ -170,7 +173,7 @@ fn the_budget_splits_groups_and_holds_requests_back_without_changing_a_bit() {
     let all_submitted = [send(&mut core, group.clone()), send(&mut core, group.clone())];
     let too_large = send(&mut core, json!({"samples_per_prompt": 12}));
     assert_eq!(result(too_large).unwrap_err().kind(), ErrorKind::TooLarge);
-    assert_eq!((run_a_batch(&mut core), core.num_running()), (1, 1));
+    assert_eq!((run_a_batch(&mut core), core.scheduler.running().count()), (1, 1));
     assert_eq!(drain(&mut core).into_iter().max(), Some(3));
     all_submitted.into_iter().for_each(|submitted| assert_as_alone(submitted, group.clone()));
 }
@@ -314,7 +317,7 @@ fn an_adapter_that_no_running_request_uses_changes_at_once() {
     let committed = change(&mut core, sync, InFlight::Finish, 600);
     let [held, passing] = ["policy", "other"].map(|name| send(&mut core, with(name)));
     run_a_batch(&mut core);
-    assert!(committed.try_recv().is_err() && core.num_running() == 2);
+    assert!(committed.try_recv().is_err() && core.scheduler.running().count() == 2);
     let add = vec![adapter(&updater, "late", 0)];
     let unrelated = Change::Adapters(AdapterEdit { add, ..AdapterEdit::default() }, None);
     change(&mut core, unrelated, InFlight::Finish, 0).try_recv().unwrap().unwrap();
@@ -355,7 +358,7 @@ fn an_interrupted_batch_costs_its_other_requests_no_bit() {
     (0..3).for_each(|_| _ = run_a_batch(&mut core));
     let urgent = core.state.runner().interrupt.stop_batches();
     core.step();
-    assert_eq!((core.num_running(), core.is_empty()), (0, false));
+    assert_eq!((core.scheduler.running().count(), core.is_empty()), (0, false));
     drop(urgent);
     drain(&mut core);
     assert_eq!(result(doomed).unwrap_err().kind(), ErrorKind::Aborted);
