@@ -201,6 +201,15 @@ def test_a_distilled_model_ignores_guidance_scale_as_diffusers_does(start, twin)
     assert not plain["warnings"] and "guidance_scale is ignored" in ignored["warnings"][0]
 
 
+def test_a_true_cfg_scale_below_one_gives_way_to_guidance_scale(server):
+    ask = {"prompt": "a", "seed": 1, "num_inference_steps": 2}
+    route = "/v1/images/generations"
+    both = post(server, route, **ask, guidance_scale=3, true_cfg_scale=-1)
+    assert both["data"] == post(server, route, **ask, guidance_scale=3)["data"]
+    alone = server.http.post(route, json=ask | {"true_cfg_scale": -1})
+    assert (alone.status_code, alone.json()["error"]["param"]) == (400, "true_cfg_scale")
+
+
 def test_a_server_that_anyone_can_reach_shows_no_path(start, folder):
     served = start(f"--model {folder} --host 0.0.0.0 --state-dir {folder.parent}")
     replies = [served.http.get(route) for route in ("/server_info", "/model_info", "/v1/models")]

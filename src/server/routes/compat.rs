@@ -239,7 +239,9 @@ pub fn guidance(
     guidance_scale: Option<f64>,
     true_cfg_scale: Option<f64>,
 ) -> Result<(Option<f64>, Option<f64>), Failure> {
-    check_field("true_cfg_scale", true_cfg_scale.unwrap_or(0.0) >= 0.0, "must be 0 or more")?;
+    let is_separate = pipeline.guidance.scale_is_embedded || pipeline.guidance.is_distilled;
+    let used = true_cfg_scale.filter(|_| is_separate || guidance_scale.is_none());
+    check_field("true_cfg_scale", used.unwrap_or(0.0) >= 0.0, "must be 0 or more")?;
     match (guidance_scale, true_cfg_scale) {
         // As in diffusers, FLUX.1-schnell ignores `guidance_scale`.
         _ if pipeline.guidance.scale_is_embedded => {
