@@ -49,7 +49,7 @@ pub fn run<'a, I: GraphInput>(
     let samples = inputs.iter().map(flatten).collect::<Result<Vec<_>>>()?;
     kernels.each_sample(options, &samples, &|index, tensors| {
         let mut tensors = tensors.iter();
-        let input = inputs[index].map_tensors(&mut |own| tensors.next().unwrap_or(own).clone());
+        let input = inputs[index].map_tensors(&mut |x| tensors.next().unwrap_or(x).clone());
         Ok(forward(&[input])?.remove(0))
     })
 }
