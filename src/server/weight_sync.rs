@@ -21,8 +21,8 @@
 //! ```
 //!
 //! A bucket that arrives in `Idle` is a commit by itself. SGLang's and UniRL's trainers may call
-//! neither begin nor end, so their *front ends*, `rollflow.sglang` and `rollflow.unirl` in Python,
-//! report [`Event`]s, from which both are inferred.
+//! neither begin nor end, so their *front ends*, `rollflow.sglang_server` and `rollflow.unirl` in
+//! Python, report [`Event`]s, from which both are inferred.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
