@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use image::RgbImage;
 
 use super::options::ModelFlags;
@@ -10,14 +11,16 @@ use super::start_engine;
 use super::terminal::{self, Bars};
 use crate::checkpoint::DEMO;
 use crate::config::Config;
-use crate::error::{Result, failed, listed, require};
+use crate::error::{Result, failed, from_json, listed, require};
 use crate::files::Outputs;
 use crate::lora::AdapterSpec;
 use crate::media::{Format, bar_chart};
 use crate::memory::Limits;
 use crate::options::Device;
 use crate::pipelines::Selection;
-use crate::request::{self, Lora, ReplayOptions, Trajectory, has_unencoded_image};
+use crate::request::{
+    self, Lora, Output, ReplayOptions, SdeSteps, Trajectory, has_unencoded_image,
+};
 use crate::runner::ModelLoader;
 
 #[derive(Args)]
@@ -27,9 +30,10 @@ pub struct Replay {
     /// Write the new log-probabilities as a tensor message
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Add each step's mean to the output file
-    #[arg(long, value_parser = ["means"], requires = "output")]
-    outputs: Option<String>,
+    /// Add these to the output file
+    #[arg(long, value_name = "LIST", value_delimiter = ',', requires = "output")]
+    #[arg(value_parser = PossibleValuesParser::new(["means", "velocities"]).try_map(|name| from_json::<Output>(name.into())))]
+    outputs: Vec<Output>,
     /// Draw the mean drift at each step, as PNG, JPEG or WebP
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -102,7 +106,7 @@ impl Replay {
         let bars = Bars::default();
         let report = bars.reporter();
         let loader = ModelLoader::open(&options, selection, &report)?;
-        let replay_options = ReplayOptions { means: self.outputs.is_some(), lora };
+        let replay_options = ReplayOptions { outputs: self.outputs.clone(), lora };
         let params =
             request::check_replay(&loader.model, Limits::NONE, trajectory, replay_options)?;
         let output = start_engine(loader, &params)?.run(&params, &report)?;
@@ -145,8 +149,16 @@ fn headline(drift: &request::Drift) -> String {
     format!("drift: mean {}, max {}", number(drift.mean), number(drift.max))
 }
 
+/// Where each prompt has its own window, steps are counted within it.
+fn step_labels(replay: &request::Replay) -> Vec<usize> {
+    match &replay.summary.sde_steps {
+        SdeSteps::Shared(steps) => steps.clone(),
+        SdeSteps::PerPrompt(_) => (0..replay.drift().per_step.len()).collect(),
+    }
+}
+
 fn table(replay: &request::Replay) -> String {
-    let steps = replay.summary.sde_steps.iter().zip(&replay.drift().per_step);
+    let steps = step_labels(replay).into_iter().zip(&replay.drift().per_step);
     let steps: String =
         steps.map(|(step, &mean)| format!("{step:>4}  {}\n", number(mean))).collect();
     let heading = if steps.is_empty() { "" } else { "step  mean drift\n" };
@@ -154,7 +166,7 @@ fn table(replay: &request::Replay) -> String {
 }
 
 fn chart(replay: &request::Replay) -> RgbImage {
-    let steps = &replay.summary.sde_steps;
+    let steps = step_labels(replay);
     let drift = replay.drift();
     let columns = drift.per_step.iter().enumerate();
     let bars: Vec<_> =

@@ -61,7 +61,7 @@ pub struct Rollout {
     /// Positions to keep beside the last and those that replay needs: all, none or a list [default: all]
     #[arg(long, value_name = "LIST", value_parser = parse_keep)]
     keep: Option<Keep>,
-    /// Any of pixels, conditions and means, or none [default: pixels]
+    /// Any of pixels, conditions, means and velocities, or none [default: pixels]
     #[arg(long, value_name = "LIST", value_parser = parse_outputs)]
     outputs: Option<OutputList>,
     /// The type of the pixels [default: u8]
@@ -109,7 +109,7 @@ fn parse_keep(text: &str) -> Result<Keep, String> {
 }
 
 fn parse_outputs(text: &str) -> Result<OutputList, String> {
-    let unknown = |item| format!("`{item}` is not pixels, conditions or means");
+    let unknown = |item| format!("`{item}` is not pixels, conditions, means or velocities");
     items(text).map(|item| Output::from_str(item, false).map_err(|_| unknown(item))).collect()
 }
 
@@ -151,8 +151,8 @@ impl Rollout {
             }
             None => format!(
                 "steps {} ({} stochastic), denoiser evaluations {}",
-                header.request.steps.unwrap_or(0) - header.request.first_step(),
-                header.request.sde_steps().len(),
+                header.request.step_range().len(),
+                header.request.num_sde_steps(),
                 header.denoiser_evaluations
             ),
         };
@@ -202,7 +202,7 @@ impl Rollout {
             let sde = fields.sde.get_or_insert_default();
             set(&mut sde.rule, &self.sde);
             set(&mut sde.noise_level, &self.noise_level);
-            set(&mut sde.steps, &self.sde_steps);
+            set(&mut sde.steps, &self.sde_steps.clone().map(request::SdeSteps::Shared));
         }
         set(&mut fields.shared_noise, &self.shared_noise.then_some(true));
         set(&mut fields.latent_dtype, &self.latent_dtype);

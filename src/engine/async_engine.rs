@@ -26,8 +26,8 @@ use crate::interrupt::{CancelFlag, Interrupt};
 use crate::memory::{self, Limits, MemoryPool};
 use crate::parallel::Health;
 use crate::pipelines::Model;
-use crate::request::{DiffusionParams, Provenance, RequestOutput};
-use crate::runner::{MemoryTag, WeightUpdater};
+use crate::request::{DiffusionParams, Params, Provenance, RequestOutput};
+use crate::runner::{MAX_SEQUENCES, MemoryTag, WeightUpdater};
 use crate::sync::lock;
 use crate::weights::{StagedWeights, ipc_error};
 
@@ -179,6 +179,15 @@ impl AsyncEngine {
         let wanted = params.fields.lora.as_deref().unwrap_or_default();
         check_loras(&loaded, wanted).map_err(|error| error.for_field("lora"))?;
         if self.registry.is_full() { Err(self.registry.queue_is_full()) } else { Ok(()) }
+    }
+
+    /// How many requests like this one fill a batch.
+    pub fn requests_per_batch(&self, params: &Params) -> Result<usize> {
+        let samples = params.fields().sample_seeds().len();
+        let Params::Diffusion(params) = params else { return Ok(MAX_SEQUENCES.div_ceil(samples)) };
+        let pipeline = self.model.pipeline()?;
+        let estimate = MemoryEstimate::new(params, pipeline, self.limits, self.is_on_gpu())?;
+        Ok(estimate.batch_size.div_ceil(samples * params.fields.cfg_branches().len()))
     }
 
     /// Ends the requests that have this id, or all. Their callers hear of it at once.

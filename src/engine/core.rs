@@ -40,6 +40,7 @@ impl EngineCore {
         let demand = Demand {
             reservation: caller.memory.running.clone(),
             bytes: plan.bytes,
+            priority: request.fields().iter().find_map(|fields| fields.priority).unwrap_or(0),
             short_size: request.short_size(),
             resumes: request.resumes(),
         };

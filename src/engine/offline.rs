@@ -20,7 +20,8 @@ use crate::memory::Limits;
 use crate::options::EngineOptions;
 use crate::pipelines::Model;
 use crate::progress::{Report, SILENT};
-use crate::request::{self, Params, RawRequest, Replay, ReplayOptions, RequestOutput, Trajectory};
+use crate::request::{self, Output, Params, RawRequest, Replay, ReplayOptions};
+use crate::request::{RequestOutput, Trajectory};
 use crate::runner::{ModelLoader, WeightUpdater};
 
 /// A model with its weights in memory. A change to it that fails changes nothing.
@@ -83,7 +84,7 @@ impl Engine {
 
     /// [`replay`](Self::replay), also returning each step's mean.
     pub fn replay_with_means(&self, trajectory: &Trajectory) -> Result<Replay> {
-        self.replay_with(trajectory, ReplayOptions { means: true, lora: None })
+        self.replay_with(trajectory, ReplayOptions { outputs: vec![Output::Means], lora: None })
     }
 
     fn replay_with(&self, trajectory: &Trajectory, options: ReplayOptions) -> Result<Replay> {

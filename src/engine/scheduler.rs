@@ -11,15 +11,16 @@ use crate::memory::{MemoryPool, Purpose, Reservation};
 /// Requests pass one that is waiting for memory, until it has waited this long. Tiny ones always do.
 const MAX_OVERTAKING: Duration = Duration::from_secs(10);
 
-/// Places beyond `max_running_requests` for short requests. There are more than go first in a batch,
-/// so that a shorter one finds a place while longer ones hold theirs.
-const SHORT_REQUEST_PLACES: usize = 4 * MAX_SHORT_REQUESTS;
+/// Places beyond `max_running_requests`, for short requests and those of a higher priority. There are
+/// more than go first in a batch, so that a shorter one finds a place while longer ones hold theirs.
+const EXTRA_PLACES: usize = 4 * MAX_SHORT_REQUESTS;
 
 /// All that the scheduler knows of a request.
 pub struct Demand {
     /// Empty until the request starts, and then grown to `bytes`.
     pub reservation: Reservation,
     pub bytes: f64,
+    pub priority: i64,
     /// Its tokens, if it is over in a few batches.
     pub short_size: Option<usize>,
     /// Whether it keeps its output, and so its memory, when it is preempted.
@@ -45,7 +46,8 @@ impl<R> Scheduler<R> {
     }
 
     pub fn add(&mut self, request: R, demand: Demand) {
-        self.waiting.push_back(Entry { request, demand, arrival: Instant::now() });
+        let place = self.waiting.partition_point(|entry| entry.demand.priority >= demand.priority);
+        self.waiting.insert(place, Entry { request, demand, arrival: Instant::now() });
     }
 
     pub fn has_waiting(&self) -> bool {
@@ -64,16 +66,21 @@ impl<R> Scheduler<R> {
         self.running.iter_mut().map(|entry| &mut entry.request)
     }
 
-    /// Admits the waiting requests that have a place and memory, oldest first, and returns them.
+    /// Admits the waiting requests that have a place and memory, by priority and then by age, and
+    /// returns them.
     pub fn admit(&mut self, is_held: impl Fn(&R) -> bool) -> impl Iterator<Item = &mut R> {
         let already_running = self.running.len();
+        let lowest_running = self.running.iter().map(|entry| entry.demand.priority).min();
         let mut is_starving = false;
         let mut index = 0;
-        while self.running.len() < self.max_running + SHORT_REQUEST_PLACES
+        while self.running.len() < self.max_running + EXTRA_PLACES
             && let Some(Entry { request, demand, arrival }) = self.waiting.get(index)
         {
-            let Demand { reservation, bytes, short_size, .. } = demand;
-            let has_place = self.running.len() < self.max_running || self.goes_first(*short_size);
+            let Demand { reservation, bytes, priority, short_size, .. } = demand;
+            let rivals = self.running.iter().filter(|entry| entry.demand.priority >= *priority);
+            let has_place = self.running.len() < self.max_running
+                || (Some(*priority) > lowest_running && rivals.count() < self.max_running)
+                || self.goes_first(*short_size);
             let may_overtake = || {
                 short_size.is_some()
                     || reservation.bytes() > 0.0
@@ -100,7 +107,7 @@ impl<R> Scheduler<R> {
         running.filter(|&other| other <= size).count() < MAX_SHORT_REQUESTS
     }
 
-    /// Moves running requests back to the front of the queue, in their order.
+    /// Moves running requests back to the queue, in their order, before all others of their priority.
     pub fn preempt(&mut self, mut is_chosen: impl FnMut(&mut R) -> bool) {
         let chosen: Vec<_> =
             self.running.extract_if(.., |entry| is_chosen(&mut entry.request)).collect();
@@ -108,7 +115,9 @@ impl<R> Scheduler<R> {
             if !entry.demand.resumes {
                 entry.demand.reservation.release();
             }
-            self.waiting.push_front(entry);
+            let priority = entry.demand.priority;
+            let place = self.waiting.partition_point(|other| other.demand.priority > priority);
+            self.waiting.insert(place, entry);
         }
     }
 
@@ -137,8 +146,9 @@ mod tests {
         let mut scheduler = Scheduler::new(memory.clone(), max_running);
         for (id, &(size, short_size)) in requests.iter().enumerate() {
             let reservation = memory.reservation();
+            let bytes = size * GIB;
             scheduler
-                .add(id, Demand { reservation, bytes: size * GIB, short_size, resumes: false });
+                .add(id, Demand { reservation, bytes, priority: 0, short_size, resumes: false });
         }
         scheduler
     }
@@ -176,6 +186,22 @@ mod tests {
         requests.push((0.0, Some(5)));
         let expected = [0].into_iter().chain(2..2 + MAX_SHORT_REQUESTS).chain([requests.len() - 1]);
         assert_eq!(admit(&mut scheduler(1, &requests)), expected.collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_higher_priority_starts_first_and_waits_for_no_lower_ones_place() {
+        let mut scheduler = scheduler(1, &[(0.1, None); 2]);
+        assert_eq!(admit(&mut scheduler), [0]);
+        for (id, priority) in [(2, -1), (3, 1), (4, 2)] {
+            let reservation = scheduler.memory.reservation();
+            let demand =
+                Demand { reservation, bytes: 0.0, priority, short_size: None, resumes: false };
+            scheduler.add(id, demand);
+        }
+        for expected in [4, 3, 1, 2] {
+            assert_eq!(admit(&mut scheduler), [expected]);
+            scheduler.remove(|id| [0, expected].contains(id));
+        }
     }
 
     #[test]

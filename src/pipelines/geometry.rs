@@ -85,6 +85,22 @@ impl Geometry {
         Ok(shape)
     }
 
+    /// The width, height and frames that a batch of latents of this shape decodes to.
+    pub fn size_of(&self, batch_shape: &[usize]) -> Result<[usize; 3]> {
+        let axes = if self.frames_per_latent.is_some() { "frames, height" } else { "height" };
+        let rank = 4 + usize::from(self.frames_per_latent.is_some());
+        require!(
+            batch_shape.len() == rank
+                && batch_shape[1] == self.channels
+                && !batch_shape.contains(&0),
+            "the shape is {batch_shape:?}, but this model's is [samples, {}, {axes}, width]",
+            self.channels
+        );
+        let [width, height] = [1, 2].map(|back| batch_shape[rank - back] * self.vae_scale_factor);
+        let frames = self.frames_per_latent.map_or(1, |stride| (batch_shape[2] - 1) * stride + 1);
+        self.latent_shape(width, height, frames).map(|_| [width, height, frames])
+    }
+
     pub fn num_tokens(&self, latent_shape: &[usize]) -> usize {
         latent_shape[1..].iter().fold(1, |count: usize, &axis| count.saturating_mul(axis))
             / self.patch_size.pow(2)

@@ -99,6 +99,12 @@ impl Array {
         Self { element: ElementType::I64, shape: vec![bytes.len() / 8], bytes: bytes.into() }
     }
 
+    /// `shape` must have as many elements.
+    pub(crate) fn reshaped(self, shape: Vec<usize>) -> Self {
+        assert_eq!(shape.iter().product::<usize>(), self.shape.iter().product::<usize>());
+        Self { shape, ..self }
+    }
+
     pub(crate) fn zeros(element: ElementType, shape: &[usize]) -> Self {
         let bytes = vec![0; shape.iter().product::<usize>() * element.size()];
         Self { element, shape: shape.to_vec(), bytes: bytes.into() }

@@ -13,6 +13,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::array::{Arrays, ElementType};
+use super::steps::SdeSteps;
 use super::tensor_names::CfgBranch;
 use crate::error::{Result, invalid, require_field};
 use crate::memory::JsonSize;
@@ -81,6 +82,10 @@ macro_rules! request_fields {
 request_fields! {
     /// Names the request in logs and for an abort [default: random]
     Any id: String;
+    /// Higher goes first [default: 0]
+    Any priority: i64;
+    /// Send each prompt's group as soon as it is done
+    Any stream: bool;
     /// One for each group of samples
     Any prompts: Vec<String>;
     /// What guidance steers away from, one for each prompt
@@ -115,6 +120,10 @@ request_fields! {
     Diffusion sigmas: Vec<f32>;
     /// What the denoiser is told at each step [default: 1000 times the sigmas]
     Diffusion timesteps: Vec<f32>;
+    /// The first step that runs. `initial_latents` are then the latents before it
+    Diffusion start_step: usize;
+    /// The first step that does not run [default: the number of steps]
+    Diffusion stop_step: usize;
     /// The rule of deterministic steps [default: the model's]
     Diffusion solver: Solver, flag();
     /// Take stochastic steps, and record their log-probabilities
@@ -202,7 +211,7 @@ macro_rules! optional_fields {
     };
 }
 
-optional_fields!(Sde { rule: Rule, noise_level: f64, steps: Vec<usize>, constants: bool });
+optional_fields!(Sde { rule: Rule, noise_level: f64, steps: SdeSteps, constants: bool });
 optional_fields!(SkipLayerGuidance { layers: Vec<usize>, scale: f64, start: f64, stop: f64 });
 
 /// An adapter to apply, and what to multiply its own scale by.
@@ -224,6 +233,7 @@ pub enum Output {
     Pixels,
     Conditions,
     Means,
+    Velocities,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, ToSchema)]
@@ -254,6 +264,32 @@ impl RequestFields {
         let Some((name, kind)) = foreign else { return Ok(()) };
         let kind = if kind == ModelKind::Language { "language" } else { "diffusion" };
         Err(invalid!(field = name, "`{name}` applies only to a {kind} model"))
+    }
+
+    /// Refuses all but these fields and those that any request has. `task` is for the message.
+    pub fn check_only(&self, allowed: &[&str], task: &str) -> Result<()> {
+        let applies = |name| allowed.contains(&name) || ["id", "priority", "lora"].contains(&name);
+        let Some((name, _)) = self.given().find(|&(name, _)| !applies(name)) else { return Ok(()) };
+        Err(invalid!(field = name, "`{name}` does not apply to {task}"))
+    }
+
+    /// A copy in which each list with an entry for each prompt or sample is empty.
+    pub fn with_empty_lists(&self) -> Self {
+        fn emptied<T>(list: Option<&Vec<T>>) -> Option<Vec<T>> {
+            list.map(|_| Vec::new())
+        }
+        let mut fields = Self {
+            prompts: emptied(self.prompts.as_ref()),
+            negative_prompts: emptied(self.negative_prompts.as_ref()),
+            input_ids: emptied(self.input_ids.as_ref()),
+            messages: emptied(self.messages.as_ref()),
+            seeds: emptied(self.seeds.as_ref()),
+            initial_seeds: emptied(self.initial_seeds.as_ref()),
+            step_seeds: emptied(self.step_seeds.as_ref()),
+            ..self.clone()
+        };
+        fields.set_per_prompt_windows(emptied(self.per_prompt_windows()));
+        fields
     }
 
     /// About what the fields take in memory.
@@ -323,34 +359,10 @@ impl RequestFields {
         self.prompt_ids().iter().map(Vec::len).max().unwrap_or(0)
     }
 
-    pub fn sde_steps(&self) -> &[usize] {
-        self.sde.as_ref().and_then(|sde| sde.steps.as_deref()).unwrap_or_default()
-    }
-
-    /// As in diffusers, a strength below 1 leaves out the earliest steps.
-    pub fn first_step(&self) -> usize {
-        let steps = self.steps.unwrap_or(0);
-        let left_out = steps as f64 - steps as f64 * self.strength.unwrap_or(1.0);
-        (left_out as usize).min(steps.saturating_sub(1))
-    }
-
     /// The prompts that each sample is denoised with.
     pub fn cfg_branches(&self) -> &'static [CfgBranch] {
         let is_guided = self.cfg_scale > Some(1.0) || self.cfg_scale_2 > Some(1.0);
         &CfgBranch::BOTH[..1 + usize::from(is_guided)]
-    }
-
-    /// The positions of the latents that are kept, in order.
-    pub fn positions(&self) -> Vec<usize> {
-        let last = self.steps.unwrap_or(0);
-        let Some(Keep::Positions(asked)) = &self.keep else {
-            return (self.first_step()..=last).collect();
-        };
-        let ends = self.sde_steps().iter().flat_map(|&step| [step, step.saturating_add(1)]);
-        let mut positions: Vec<usize> = asked.iter().copied().chain(ends).chain([last]).collect();
-        positions.sort_unstable();
-        positions.dedup();
-        positions
     }
 }
 

@@ -19,6 +19,8 @@ mod output;
 mod raw;
 mod sampling;
 mod seeds;
+mod split;
+mod steps;
 mod tensor_names;
 mod tokenize;
 mod trajectory;
@@ -31,7 +33,7 @@ use crate::pipelines::Model;
 pub use array::{Array, ElementType};
 pub(crate) use array::{Arrays, Slice, values};
 pub(crate) use attach::attach_images;
-pub(crate) use diffusion::{DiffusionParams, TeaCacheParams};
+pub(crate) use diffusion::{DiffusionParams, Task, TeaCacheParams};
 pub(crate) use fields::*;
 pub(crate) use header::*;
 pub(crate) use message::Message;
@@ -39,6 +41,8 @@ pub(crate) use output::{DEBUG_TENSORS, RequestOutput, TeaCacheObservation};
 pub use raw::RawRequest;
 pub(crate) use raw::{LogprobParams, ReplyCost};
 pub(crate) use sampling::SamplingParams;
+pub(crate) use split::Split;
+pub(crate) use steps::{SdeSteps, sorted_set};
 pub(crate) use tensor_names::{CfgBranch, IMAGES, has_unencoded_image, is_image};
 pub(crate) use tokenize::{TextBytes, render_chat};
 pub(crate) use trajectory::*;
@@ -93,7 +97,7 @@ impl Params {
         let lora = Some(output.provenance.loras());
         let mut header = Header {
             format: FORMAT,
-            request: RequestFields { lora, ..self.fields().clone() },
+            request: RequestFields { lora, stream: None, ..self.fields().clone() },
             provenance: output.provenance,
             text_encoders: Vec::new(),
             given: Vec::new(),

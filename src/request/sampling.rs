@@ -103,7 +103,12 @@ impl SamplingParams {
         let header = &trajectory.header;
         let is_text = header.is_text();
         require!(is_text, "the trajectory is a diffusion model's, and this is a language model");
-        require!(field = "outputs", !options.means, "means apply only to a diffusion model");
+        let is_plain = options.outputs.is_empty();
+        require!(
+            field = "outputs",
+            is_plain,
+            "means and velocities apply only to a diffusion model"
+        );
         let tokens = trajectory.completion_tokens()?;
         tokens.iter().try_for_each(|row| model.check_ids("the trajectory", row))?;
         let mut fields = header.request.clone();

@@ -31,10 +31,11 @@ pub fn check(fields: &mut RequestFields, num_samples: usize) -> Result<()> {
         check_range(name, seeds)?;
     }
     if let Some(seeds) = &fields.step_seeds {
-        let steps = fields.sde_steps().len();
+        let steps = fields.sde_window(0).len();
+        let all_have = |count: usize| seeds.iter().all(|row| row.len() == count);
         require_field!(
             "step_seeds",
-            seeds.len() == num_samples && seeds.iter().all(|row| row.len() == steps),
+            seeds.len() == num_samples && (all_have(steps) || all_have(fields.num_sde_steps())),
             "must be {num_samples} lists of {steps}: one for each sample and stochastic step"
         );
         seeds.iter().try_for_each(|row| check_range("step_seeds", row))?;

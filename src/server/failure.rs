@@ -60,6 +60,10 @@ impl Failure {
         Self::new(StatusCode::BAD_REQUEST, format!("{field} {why}")).for_field(field)
     }
 
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     /// The message, if the request was ended early.
     pub fn abort_message(&self) -> Option<&str> {
         self.is_abort.then_some(&self.error.message)

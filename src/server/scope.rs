@@ -45,6 +45,21 @@ impl Scope {
         extensions.get().cloned().ok_or_else(|| failed!("a route is outside the memory pool"))
     }
 
+    /// For one of several engine requests that a route makes, whose memory is released with it.
+    pub fn part(&self) -> Self {
+        Self { memory: RequestMemory::new(&self.app.memory), ..self.clone() }
+    }
+
+    /// Counts a part of a streamed reply until it has been sent.
+    pub fn charged(&self, pieces: Vec<Vec<u8>>) -> Vec<Bytes> {
+        let reply = self.app.memory.reservation();
+        reply.record(Purpose::Reply, pieces.iter().map(Vec::len).sum::<usize>() as f64);
+        let hold = |piece: Vec<u8>| {
+            Bytes::from_owner(Piece { bytes: piece.into(), _memory: reply.clone() })
+        };
+        pieces.into_iter().map(hold).collect()
+    }
+
     /// For input that is about to be allocated, and that lasts as long as the request.
     pub fn reserve(&self, bytes: f64) -> Result<()> {
         self.memory.input.grow(bytes)
@@ -181,17 +196,19 @@ pub async fn account_for(State(app): Shared, mut request: Request, next: Next) -
     holding(response, reply)
 }
 
-/// The connection drops a body while its last pieces are still unsent, so each piece holds `memory`.
+/// The connection drops a body while its last pieces are still unsent, so each piece holds the memory.
+struct Piece<M> {
+    bytes: Bytes,
+    _memory: M,
+}
+
+impl<M> AsRef<[u8]> for Piece<M> {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 fn holding(response: Response, memory: impl Clone + Send + 'static) -> Response {
-    struct Piece<M> {
-        bytes: Bytes,
-        _memory: M,
-    }
-    impl<M> AsRef<[u8]> for Piece<M> {
-        fn as_ref(&self) -> &[u8] {
-            &self.bytes
-        }
-    }
     let hold = move |bytes| Bytes::from_owner(Piece { bytes, _memory: memory.clone() });
     response.map(|body| Body::from_stream(body.into_data_stream().map_ok(hold)))
 }

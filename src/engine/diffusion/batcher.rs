@@ -4,6 +4,7 @@
 //! resumes the loops that have their results, takes a fair share of the evaluations that each is
 //! waiting for, and makes them into a [`DenoiseBatch`].
 
+use std::cmp::Reverse;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
@@ -27,6 +28,7 @@ pub struct RunningDiffusion {
     denoise_loop: Pin<Box<dyn Future<Output = Result<RequestOutput>>>>,
     queue: Rc<ForwardQueue>,
     plan: MemoryPlan,
+    priority: i64,
     last_served: Instant,
     cancelled: CancelFlag,
     /// The loop was interrupted while it encoded or decoded, and cannot go on.
@@ -41,6 +43,7 @@ impl RunningDiffusion {
         plan.batch_size *= job.executor.runner.topology().cfg_size;
         Self {
             queue: queue.clone(),
+            priority: job.params.fields.priority.unwrap_or(0),
             denoise_loop: Box::pin(async move { job.run(policy?, &queue).await }),
             plan,
             last_served: Instant::now(),
@@ -82,26 +85,35 @@ impl RunningDiffusion {
 }
 
 struct Backlog {
+    priority: i64,
     waiting: usize,
     /// How many of this request's evaluations would fill a batch by themselves.
     batch_size: usize,
 }
 
-/// How many evaluations each request gets into the next batch. What one leaves of its equal share
-/// goes to those after it, and requests past the end of the result wait for a later batch.
+/// How many evaluations each request gets into the next batch, given the highest priority first. What
+/// one leaves of its equal share goes to those after it, and requests past the end of the result wait
+/// for a later batch.
 fn fair_shares(backlogs: &[Backlog]) -> Vec<usize> {
     let mut shares = Vec::new();
     let mut room = 1.0;
-    for (index, &Backlog { waiting, batch_size }) in backlogs.iter().enumerate() {
-        if room <= 0.0 {
+    for peers in backlogs.chunk_by(|one, next| one.priority == next.priority) {
+        let mut are_all_served = true;
+        for (index, &Backlog { waiting, batch_size, .. }) in peers.iter().enumerate() {
+            if room <= 0.0 {
+                return shares;
+            }
+            let share = room / (peers.len() - index) as f64;
+            let most = ((share * batch_size as f64) as usize).max(1);
+            // Equal parts, so that a step does not end with a nearly empty batch.
+            let count = waiting.div_ceil(waiting.div_ceil(most));
+            room -= count as f64 / batch_size as f64;
+            are_all_served &= count == waiting;
+            shares.push(count);
+        }
+        if !are_all_served {
             break;
         }
-        let share = room / (backlogs.len() - index) as f64;
-        let most = ((share * batch_size as f64) as usize).max(1);
-        // Equal parts, so that a step does not end with a nearly empty batch.
-        let count = waiting.div_ceil(waiting.div_ceil(most));
-        room -= count as f64 / batch_size as f64;
-        shares.push(count);
     }
     shares
 }
@@ -122,8 +134,9 @@ pub fn run_batch(
         }
     }
     requests.retain(|request| request.num_waiting() > 0);
-    requests.sort_by_key(|request| request.last_served);
+    requests.sort_by_key(|request| (Reverse(request.priority), request.last_served));
     let backlogs = requests.iter().map(|request| Backlog {
+        priority: request.priority,
         waiting: request.num_waiting(),
         batch_size: request.plan.batch_size,
     });
@@ -210,8 +223,8 @@ mod tests {
     #[test]
     fn a_batch_is_shared_by_cost_and_a_step_is_cut_into_equal_parts() {
         let shares = |backlogs: &[(usize, usize)]| {
-            let backlogs =
-                backlogs.iter().map(|&(waiting, batch_size)| Backlog { waiting, batch_size });
+            let backlog = |&(waiting, batch_size)| Backlog { priority: 0, waiting, batch_size };
+            let backlogs = backlogs.iter().map(backlog);
             fair_shares(&backlogs.collect::<Vec<_>>())
         };
         assert_eq!(shares(&[(17, 16)]), [9]);
@@ -219,5 +232,16 @@ mod tests {
         assert_eq!(shares(&[(2, 16), (28, 16)]), [2, 14]);
         assert_eq!(shares(&[(64, 4), (64, 64)]), [2, 32]);
         assert_eq!(shares(&[(2, 1), (2, 16)]), [1]);
+    }
+
+    #[test]
+    fn a_lower_priority_gets_only_the_room_that_a_higher_one_does_not_need() {
+        let shares = |urgent: usize| {
+            let backlog = |priority, waiting| Backlog { priority, waiting, batch_size: 16 };
+            fair_shares(&[backlog(1, urgent), backlog(0, 64)])
+        };
+        assert_eq!(shares(64), [16]);
+        assert_eq!(shares(17), [9]);
+        assert_eq!(shares(12), [12, 4]);
     }
 }

@@ -27,7 +27,7 @@ use crate::models::denoisers::PreparedPrompt;
 use crate::pipelines::{Conditions, Pipeline};
 use crate::progress::{Progress, Unit};
 use crate::request::{Array, CfgBranch, DEBUG_TENSORS, DiffusionParams, ElementType, IMAGES};
-use crate::request::{RequestOutput, values};
+use crate::request::{RequestOutput, Task, values};
 use crate::runner::PromptBatch;
 use crate::weights::LoraStack;
 
@@ -113,8 +113,14 @@ impl<'a> DenoiseLoop<'a> {
             let kernels = self.context().kernels;
             let mut batch =
                 MicroBatch { params: self.params, kernels, groups, latents: Vec::new() };
-            self.denoise(&mut batch, &sources, &conditions).await?;
-            self.add_time("denoise", &mut clock);
+            match self.params.task {
+                Task::Rollout | Task::Replay => {
+                    self.denoise(&mut batch, &sources, &conditions).await?;
+                    self.add_time("denoise", &mut clock);
+                }
+                Task::Decode => batch.load_latents(0, &mut self.recorder)?,
+                Task::Encode => {}
+            }
             if self.params.outputs.pixels {
                 self.decode(&batch).await?;
                 self.add_time("decode", &mut clock);
@@ -135,8 +141,11 @@ impl<'a> DenoiseLoop<'a> {
         let mut current_expert = None;
         for &step in &params.schedule.steps_to_run {
             // A replay starts every step from the trajectory.
-            if current_expert.is_none() || params.is_replay {
+            if current_expert.is_none() || params.task == Task::Replay {
                 batch.load_latents(step, &mut self.recorder)?;
+            }
+            if batch.latents.is_empty() {
+                continue;
             }
             let expert = params.guidance.steps[step].expert;
             if current_expert.replace(expert) != Some(expert) {
@@ -168,15 +177,17 @@ impl<'a> DenoiseLoop<'a> {
         self.recorder.flush()
     }
 
-    /// Groups the samples that have equal prompts and images, and packs the groups into micro-batches.
+    /// Groups the samples that have equal prompts, images and SDE windows, and packs the groups into micro-batches.
     fn micro_batches(&self) -> Vec<Vec<GroupSource<'a>>> {
         let params @ DiffusionParams { fields, shapes, .. } = self.params;
-        let sources = |prompt| (params.prompt_sources(prompt), params.image_sources(prompt));
+        let sources = |prompt| {
+            (params.prompt_sources(prompt), params.image_sources(prompt), fields.sde_steps(prompt))
+        };
         let MemoryPlan { micro_batch_prompts, micro_batch_samples, .. } = self.job.plan;
         let size = fields.group_size();
         let mut batches: Vec<Vec<GroupSource>> = Vec::new();
         let mut num_samples = 0;
-        for ((prompts, images), mut prompt_indices) in group_by(0..shapes.num_prompts, sources) {
+        for ((prompts, images, _), mut prompt_indices) in group_by(0..shapes.num_prompts, sources) {
             let rows = prompt_indices.iter().flat_map(|prompt| prompt * size..(prompt + 1) * size);
             for rows in rows.collect::<Vec<_>>().chunks(micro_batch_samples) {
                 let source = GroupSource {
@@ -365,10 +376,10 @@ impl<'a> DenoiseLoop<'a> {
     fn report_progress(&mut self, samples: usize) {
         self.progress += samples;
         let Some(on_progress) = &self.job.hooks.on_progress else { return };
-        let DiffusionParams { schedule, outputs, shapes, is_replay, .. } = self.params;
+        let DiffusionParams { schedule, outputs, shapes, task, .. } = self.params;
         let stages = schedule.steps_to_run.len() + usize::from(outputs.pixels);
         on_progress(Progress {
-            task: if *is_replay { "replaying" } else { "sampling" },
+            task: if *task == Task::Replay { "replaying" } else { "sampling" },
             done: self.progress as u64,
             total: (stages * shapes.num_samples) as u64,
             unit: Unit::Items,

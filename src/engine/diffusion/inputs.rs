@@ -9,7 +9,7 @@ use std::hash::Hash;
 use rollflow_kernels::{Kernels, Tensor};
 
 use crate::error::{Computed, Result};
-use crate::request::{DiffusionParams, IMAGES, Slice};
+use crate::request::{DiffusionParams, IMAGES, Slice, Task};
 use crate::samplers::noise;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,6 +34,9 @@ impl DiffusionParams {
     /// One for each CFG branch.
     pub fn prompt_sources(&self, prompt: usize) -> Vec<PromptSource<'_>> {
         let Self { fields, tensors, conditioning, .. } = self;
+        if self.task == Task::Decode {
+            return Vec::new();
+        }
         let texts = [&fields.prompts, &fields.negative_prompts];
         let sources = fields.cfg_branches().iter().zip(texts).map(|(branch, texts)| match texts {
             Some(texts) if !branch.is_given(tensors) => PromptSource::Text(&texts[prompt]),
@@ -70,18 +73,29 @@ impl DiffusionParams {
 
     /// What decides a stochastic step: its noise in a rollout, its result in a replay.
     pub fn step_outcome(&self, row: usize, step: usize) -> Option<LatentSource<'_>> {
-        let Self { fields, tensors, schedule, .. } = self;
-        let column = schedule.sde_column(step)?;
+        let Self { fields, tensors, .. } = self;
+        let among_run = fields.sde_column(row, step)?;
+        // Given noise has a column for each step of the whole window, or for each that runs.
+        let window = fields.sde_window(row / fields.group_size());
+        let in_window = window.partition_point(|&earlier| earlier < step);
+        let column = |width: usize| if width == window.len() { in_window } else { among_run };
         let noise = match (tensors.get("step_noise"), &fields.step_seeds) {
-            (Some(given), _) => LatentSource::Given(given.at(&[row, column])),
-            (None, Some(seeds)) => LatentSource::Seed(seeds[row][column]),
+            (Some(given), _) => LatentSource::Given(given.at(&[row, column(given.shape()[1])])),
+            (None, Some(seeds)) => LatentSource::Seed(seeds[row][column(seeds[row].len())]),
             (None, None) => LatentSource::Seed(noise::step_seed(fields.sample_seeds()[row], step)),
         };
         self.replayed(row, step + 1).or(Some(noise))
     }
 
+    /// A replay leaves a sample out of the steps that it returns nothing of.
+    pub fn takes_step(&self, row: usize, step: usize) -> bool {
+        self.task != Task::Replay
+            || self.fields.sde_column(row, step).is_some()
+            || self.outputs.velocity_steps.binary_search(&step).is_ok()
+    }
+
     fn replayed(&self, row: usize, position: usize) -> Option<LatentSource<'_>> {
-        let latents = self.tensors.get("latents").filter(|_| self.is_replay)?;
+        let latents = self.tensors.get("latents").filter(|_| self.task == Task::Replay)?;
         let column = self.outputs.positions.binary_search(&position).ok()?;
         Some(LatentSource::Given(latents.at(&[row, column])))
     }

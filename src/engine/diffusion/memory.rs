@@ -46,8 +46,8 @@ pub struct MemoryEstimate {
     cost: MemoryCost,
     /// The VAE's activations, if it runs.
     vae_bytes: f64,
-    /// The activations of the batch that all requests share.
-    batch_bytes: f64,
+    /// How many of its evaluations fill the batch that all requests share.
+    pub batch_size: usize,
     /// Activations beyond that batch, which count as this request's.
     oversize_bytes: f64,
     /// The result, with those activations or the reply's encoding, whichever is more.
@@ -69,6 +69,9 @@ impl MemoryEstimate {
         if params.teacache.is_some() {
             cost.latent += cost.teacache * fields.cfg_branches().len() as f64;
         }
+        if params.schedule.steps_to_run.is_empty() {
+            cost.forward = cost.latent;
+        }
         let runs_vae = params.outputs.pixels || conditioning.num_images > 0;
         let vae_bytes = if runs_vae { cost.vae } else { 0.0 };
         let result = result_bytes(params, pipeline);
@@ -81,7 +84,9 @@ impl MemoryEstimate {
         let held_bytes = result + fields.echo_bytes() + encoding.max(oversize_bytes);
         let least = (held_bytes + cost.latent).ceil();
         memory::within_limit("bytes to hold", least, "memory_budget_bytes", limits.budget_bytes)?;
-        Ok(Self { cost, vae_bytes, batch_bytes, oversize_bytes, held_bytes })
+        let on_cpu = ((batch_bytes / cost.forward) as usize).max(1);
+        let batch_size = if is_gpu { GPU_BATCH_SIZE } else { on_cpu };
+        Ok(Self { cost, vae_bytes, batch_size, oversize_bytes, held_bytes })
     }
 }
 
@@ -94,10 +99,9 @@ impl MemoryPlan {
     ) -> Result<Self> {
         let is_gpu = budget.kernels.is_gpu();
         let budget_bytes = budget.limits.budget_bytes;
-        let MemoryEstimate { cost, vae_bytes, batch_bytes, oversize_bytes, held_bytes } =
+        let MemoryEstimate { cost, vae_bytes, batch_size, oversize_bytes, held_bytes } =
             MemoryEstimate::new(params, pipeline, budget.limits, is_gpu)?;
         let evaluations_in = |bytes: f64| ((bytes / cost.forward) as usize).max(1);
-        let batch_size = if is_gpu { GPU_BATCH_SIZE } else { evaluations_in(batch_bytes) };
 
         let samples = ((budget_bytes - held_bytes).min(MICRO_BATCH_BYTES) / cost.latent) as usize;
         let samples = samples.clamp(1, params.shapes.num_samples);

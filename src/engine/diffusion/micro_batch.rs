@@ -14,10 +14,10 @@ use super::teacache::CacheSlot;
 use crate::cache::TeaCache;
 use crate::error::{Computed, Result};
 use crate::models::denoisers::PreparedPrompt;
-use crate::request::DiffusionParams;
+use crate::request::{DiffusionParams, Task};
 use crate::weights::LoraStack;
 
-/// Samples that have the same prompt, negative prompt and images.
+/// Samples that have the same prompt, negative prompt, images and SDE window.
 pub struct PromptGroup {
     /// The samples' rows in the result.
     pub rows: Vec<usize>,
@@ -60,7 +60,8 @@ impl MicroBatch<'_> {
         self.latents.clear();
         for (group, PromptGroup { rows, images, .. }) in self.groups.iter().enumerate() {
             let start = |row| params.start_source(row, step);
-            for (source, rows) in group_by(rows.iter().copied(), start) {
+            let rows = rows.iter().copied().filter(|&row| params.takes_step(row, step));
+            for (source, rows) in group_by(rows, start) {
                 let mut latent = params.read_latent(kernels, source)?;
                 if params.conditioning.has_init_image {
                     let image = kernels.upload_unrounded(&images[0]).computed()?;
@@ -134,7 +135,7 @@ impl MicroBatch<'_> {
     ) -> Result<()> {
         let Self { params, kernels, .. } = *self;
         let DiffusionParams { guidance, schedule, outputs, .. } = params;
-        let transition = schedule.transitions[step];
+        let has_velocity = outputs.velocity_steps.binary_search(&step).is_ok();
         let cfg_scale = guidance.steps[step].cfg_scale;
         let next_transition = schedule.transitions.get(step + 1);
         let keeps_denoised =
@@ -153,6 +154,15 @@ impl MicroBatch<'_> {
                 unconditional: velocities.get(1).zip(cfg_scale).filter(|_| rescaled.is_none()),
                 skipped: velocities.get(2).zip(skip_scale),
             };
+            let guided = (has_velocity || outputs.debug_tensors)
+                .then(|| guided_velocity(kernels, &shared.latent, velocity))
+                .transpose()?;
+            if let Some(guided) = &guided {
+                recorder.velocity(&shared.rows, step, guided)?;
+            }
+            let is_stochastic = params.fields.sde_column(shared.rows[0], step).is_some();
+            let stochastic = schedule.sde_transitions[step].filter(|_| is_stochastic);
+            let transition = stochastic.unwrap_or(schedule.transitions[step]);
             let previous = shared.denoised.as_ref();
             let carried = shared.carried.as_ref();
             let terms =
@@ -170,7 +180,7 @@ impl MicroBatch<'_> {
                     history: history.as_ref().map(|history| (history, 1.0)),
                     denoise_from: keeps_denoised.then_some(schedule.sigmas[step]),
                     outcome: match drawn.as_ref().zip(transition.noise) {
-                        Some((next, _)) if params.is_replay => Outcome::Given(next),
+                        Some((next, _)) if params.task == Task::Replay => Outcome::Given(next),
                         Some((drawn, noise)) => Outcome::Drawn(drawn, noise.std),
                         None => Outcome::Mean,
                     },
@@ -179,8 +189,7 @@ impl MicroBatch<'_> {
                 let stepped = kernels.step(&shared.latent, operation).computed()?;
                 recorder.step(&rows, step, &stepped)?;
                 if outputs.debug_tensors {
-                    let guided = guided_velocity(kernels, &shared.latent, velocity)?;
-                    let tensors = [drawn.as_ref(), Some(&stepped.mean), Some(&guided)];
+                    let tensors = [drawn.as_ref(), Some(&stepped.mean), guided.as_ref()];
                     recorder.debug(&rows, step, tensors)?;
                 }
                 let carry = |weights: [f32; 4]| {

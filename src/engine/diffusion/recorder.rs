@@ -10,7 +10,7 @@ use rollflow_kernels::{Download, Kernels, Stepped, Tensor};
 use crate::error::{Computed, Error, ErrorKind, Result};
 use crate::pipelines::MASK;
 use crate::request::{Array, Arrays, CfgBranch, DEBUG_TENSORS, DiffusionParams, ElementType};
-use crate::request::{is_image, values};
+use crate::request::{Task, is_image, values};
 
 /// Bounds on what is on its way from a GPU. Past them, the oldest download is waited for.
 const MAX_PENDING: usize = 1024;
@@ -55,12 +55,15 @@ pub fn layout(params: &DiffusionParams) -> Vec<TensorSpec> {
     let rows = shapes.num_samples;
     let latents = |count: usize| [&[rows, count], &shapes.latent[..]].concat();
     let steps = schedule.timesteps.len();
-    let sde_steps = schedule.sde_steps.len();
+    let sde_steps = fields.num_sde_steps();
+    let velocity_steps = outputs.velocity_steps.len();
+    let has_latents = params.task == Task::Rollout;
     let tensors = [
-        (!params.is_replay, "latents", fields.latent_type(), latents(outputs.positions.len())),
+        (has_latents, "latents", fields.latent_type(), latents(outputs.positions.len())),
         (fields.sde.is_some(), "log_probs", F32, vec![rows, sde_steps]),
         (params.teacache.is_some(), "skipped", U8, vec![rows, fields.cfg_branches().len(), steps]),
         (outputs.means, "means", F32, latents(sde_steps)),
+        (velocity_steps > 0, "velocities", F32, latents(velocity_steps)),
         (outputs.pixels, "pixels", fields.pixel_type(), [&[rows], &shapes.pixels[..]].concat()),
     ];
     let debug = DEBUG_TENSORS.map(|name| (outputs.debug_tensors, name, F32, latents(steps)));
@@ -73,9 +76,15 @@ impl<'a> Recorder<'a> {
         let zeros =
             |spec: TensorSpec| (spec.name.to_owned(), Array::zeros(spec.element, &spec.shape));
         let mut tensors: Arrays = layout(params).into_iter().map(zeros).collect();
-        if !params.is_replay {
-            if params.fields.sde.is_some() {
-                tensors.insert("step_std".to_owned(), Array::floats(&params.schedule.step_stds()));
+        let DiffusionParams { fields, schedule, outputs, .. } = params;
+        if !outputs.velocity_steps.is_empty() {
+            let steps = Array::indices(outputs.velocity_steps.iter().copied());
+            tensors.insert("velocity_steps".to_owned(), steps);
+        }
+        if params.task == Task::Rollout {
+            if fields.sde.is_some() {
+                let stds = Array::floats(&schedule.step_stds(fields));
+                tensors.insert("step_std".to_owned(), stds.reshaped(fields.sde_shape()));
             }
             // A replay has no other way to the conditions and images that came with the request.
             let is_input = |name: &str| CfgBranch::of(name).is_some() || is_image(name);
@@ -91,8 +100,13 @@ impl<'a> Recorder<'a> {
 
     pub fn step(&mut self, rows: &[usize], step: usize, stepped: &Stepped) -> Result<()> {
         self.download(Target::LogProb { step }, rows, &stepped.squared_error)?;
-        self.column("means", rows, self.params.schedule.sde_column(step), &stepped.mean)?;
+        self.column("means", rows, self.params.fields.sde_column(rows[0], step), &stepped.mean)?;
         self.latent(rows, step + 1, &stepped.next)
+    }
+
+    pub fn velocity(&mut self, rows: &[usize], step: usize, guided: &Tensor) -> Result<()> {
+        let column = self.params.outputs.velocity_steps.binary_search(&step).ok();
+        self.column("velocities", rows, column, guided)
     }
 
     /// Takes the [`DEBUG_TENSORS`] in their order. A step without noise leaves zeros.
@@ -194,9 +208,10 @@ impl<'a> Recorder<'a> {
     }
 
     fn store_log_prob(&mut self, rows: &[usize], step: usize, partial_sums: &Tensor) -> Result<()> {
-        let schedule = &self.params.schedule;
+        let column = self.params.fields.sde_column(rows[0], step);
+        let noise = column.and_then(|_| self.params.schedule.sde_transitions[step]?.noise);
         let squared_error: f64 = partial_sums.to_vec1::<f64>().computed()?.iter().sum();
-        let log_prob = schedule.transitions[step].noise.map(|noise| noise.log_prob(squared_error));
+        let log_prob = noise.map(|noise| noise.log_prob(squared_error));
         if !squared_error.is_finite() || log_prob.is_some_and(|value| !value.is_finite()) {
             let message = format!(
                 "step {step} of sample {} gave NaN or infinity: the weights, guidance or noise \
@@ -206,7 +221,7 @@ impl<'a> Recorder<'a> {
             );
             return Err(Error::new(ErrorKind::Overflow, message));
         }
-        if let Some((column, log_prob)) = schedule.sde_column(step).zip(log_prob) {
+        if let Some((column, log_prob)) = column.zip(log_prob) {
             self.store("log_probs", rows, column, &[log_prob]);
         }
         Ok(())

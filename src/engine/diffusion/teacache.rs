@@ -42,8 +42,10 @@ impl TeaCacheStep<'_, '_> {
         let curve = &teacache.calibration.curves[expert];
         // A stochastic step's log-probability must be the policy's own, so it is never skipped.
         let is_last = step + 1 == params.schedule.timesteps.len();
-        let must_compute = is_last || params.schedule.sde_column(step).is_some();
-        let threshold = if must_compute { 0.0 } else { teacache.threshold };
+        let threshold = |rows: &[usize]| {
+            let must_compute = is_last || params.fields.sde_column(rows[0], step).is_some();
+            if must_compute { 0.0 } else { teacache.threshold }
+        };
         let sample = |evaluation| {
             denoise_samples(executor, &[evaluation], 1).map(|mut one| one.swap_remove(0))
         };
@@ -56,7 +58,8 @@ impl TeaCacheStep<'_, '_> {
                 let input = executor.teacache_input(expert, &sample(evaluation)?)?;
                 change = cache.observe(kernels, input, curve).computed()?;
             }
-            if slot.as_ref().is_none_or(|slot| slot.cache.reusable(threshold).is_none()) {
+            if slot.as_ref().is_none_or(|slot| slot.cache.reusable(threshold(slot.rows)).is_none())
+            {
                 let returns_hidden = slot.is_some();
                 to_compute.push(Evaluation { returns_hidden, ..evaluation.clone() });
             }
@@ -77,7 +80,7 @@ impl TeaCacheStep<'_, '_> {
                 let sample = sample(evaluation)?;
                 executor.head(&HeadBatch { expert, sample, hidden: hidden.clone(), is_residual })
             };
-            if let Some(residual) = cache.reusable(threshold) {
+            if let Some(residual) = cache.reusable(threshold(rows)) {
                 self.recorder.skipped(rows, cfg_branch, step);
                 velocities.push(head(residual, true)?.velocity);
                 continue;

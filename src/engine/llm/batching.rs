@@ -25,6 +25,7 @@ const MAX_DRAWS: usize = 256;
 pub struct RunningText {
     /// Those that have not ended.
     groups: Vec<SequenceGroup>,
+    priority: i64,
     short_size: Option<usize>,
     pub result: Option<Result<RequestOutput>>,
 }
@@ -39,7 +40,8 @@ impl RunningText {
             SequenceGroup::start(request.clone(), policy(request), cancelled.clone())
         };
         let groups = call.iter().map(start).collect();
-        Self { groups, short_size: short_size(call), result: None }
+        let priority = call.iter().find_map(|request| request.params.fields.priority).unwrap_or(0);
+        Self { groups, priority, short_size: short_size(call), result: None }
     }
 
     /// The call has its result once all of its prompts have ended, or one has failed.
@@ -63,6 +65,7 @@ pub fn run_batch(
     mut calls: Vec<&mut RunningText>,
 ) -> usize {
     calls.iter_mut().for_each(|call| call.drop_finished());
+    calls.sort_by_key(|call| Reverse(call.priority));
     let tokens = catch_panic(|| {
         let schedule = token_scheduler::schedule(candidates(&mut calls), pool, executor.runner.llm);
         let mut groups: Vec<_> = calls.iter_mut().flat_map(|call| &mut call.groups).collect();
@@ -84,7 +87,7 @@ pub fn run_batch(
     tokens.unwrap_or(0)
 }
 
-/// Every sequence of the calls. Groups are numbered across all calls.
+/// Every sequence of the calls, which come with the highest priority first. Groups are numbered across all calls.
 fn candidates<'a>(calls: &'a mut [&mut RunningText]) -> Vec<Candidate<'a>> {
     let sizes = calls.iter().zip(0..).filter_map(|(call, index)| Some((call.short_size?, index)));
     let mut shortest: Vec<_> = sizes.collect();
@@ -92,13 +95,19 @@ fn candidates<'a>(calls: &'a mut [&mut RunningText]) -> Vec<Candidate<'a>> {
     shortest.truncate(MAX_SHORT_REQUESTS);
     let mut candidates = Vec::new();
     let mut group = 0;
+    let mut current_priority = None;
+    let mut more_urgent = 0;
     for (call_index, call) in calls.iter_mut().enumerate() {
         let short = call.short_size.filter(|&size| shortest.contains(&(size, call_index)));
         let first = candidates.len();
+        // A call's sequences count as coming after all those of a higher priority.
+        if current_priority.replace(call.priority) != Some(call.priority) {
+            more_urgent = first;
+        }
         for SequenceGroup { sequences, .. } in &mut call.groups {
             for (index, sequence) in sequences.iter_mut().enumerate() {
-                let priority =
-                    short.map_or(Priority::NthInCall(candidates.len() - first), Priority::Short);
+                let place = Priority::NthInCall(more_urgent + candidates.len() - first);
+                let priority = short.map_or(place, Priority::Short);
                 candidates.push(Candidate { id: SequenceId { group, index }, priority, sequence });
             }
             group += 1;

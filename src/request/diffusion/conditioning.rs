@@ -1,5 +1,6 @@
 //! A request's prompts, images and tensors, checked against its other fields and its model.
 
+use super::Task;
 use super::draft::Draft;
 use crate::error::{Error, Result, invalid, require, require_field};
 use crate::pipelines::{ImageInput, MASK, Pipeline};
@@ -46,7 +47,7 @@ pub fn image_size(fields: &RequestFields, pipeline: &Pipeline, tensors: &Arrays)
 
 /// Returns how many images each prompt has, and fills in the strength.
 pub fn count_images(draft: &mut Draft) -> Result<usize> {
-    let Draft { fields, tensors, pipeline, .. } = draft;
+    let Draft { fields, tensors, pipeline, task } = draft;
     let is_given = |names: &&ImageNames| {
         tensors.contains_key(names.pixels) || tensors.contains_key(names.latent)
     };
@@ -55,7 +56,10 @@ pub fn count_images(draft: &mut Draft) -> Result<usize> {
         let missing = IMAGES[count].pixels;
         return Err(invalid!(field = stray, "tensor {stray} is given without {missing}"));
     }
-    pipeline.check_image_count(count)?;
+    // Only the denoiser can need an image.
+    if count > 0 || matches!(task, Task::Rollout | Task::Replay) {
+        pipeline.check_image_count(count)?;
+    }
     let allows_init_image = pipeline.defaults.image.allows_init_image();
     if count > 0 && allows_init_image {
         let strength = *fields.strength.get_or_insert(1.0);
@@ -70,7 +74,8 @@ pub fn count_images(draft: &mut Draft) -> Result<usize> {
 
 impl Conditioning {
     pub(super) fn check(draft: &mut Draft, shapes: &Shapes, num_images: usize) -> Result<Self> {
-        let Draft { ref mut fields, tensors, pipeline, is_replay } = *draft;
+        let Draft { ref mut fields, tensors, pipeline, task } = *draft;
+        let is_replay = task == Task::Replay;
         let defaults = pipeline.defaults;
         let max_sequence_length =
             *fields.max_sequence_length.get_or_insert(defaults.max_sequence_length);
@@ -82,13 +87,16 @@ impl Conditioning {
         }
         let adds_noise_to_image = defaults.image == ImageInput::InitImage
             || fields.strength.is_some_and(|strength| strength < 1.0);
-        let needs_encoders = fields.needs_text_encoders(tensors);
+        // Latents at a `start_step` have the image in them already.
+        let starts_from_latents =
+            is_replay || (fields.start_step.is_some() && tensors.contains_key("initial_latents"));
+        let needs_encoders = task != Task::Decode && fields.needs_text_encoders(tensors);
         let mut conditioning = Self {
             names: pipeline.conditions.iter().map(|(name, _)| *name).collect(),
             text_encoders: if needs_encoders { pipeline.text_encoders()? } else { Vec::new() },
             max_sequence_length,
             num_images,
-            has_init_image: num_images > 0 && adds_noise_to_image && !is_replay,
+            has_init_image: num_images > 0 && adds_noise_to_image && !starts_from_latents,
             text_tokens: defaults.extra_tokens + max_sequence_length,
             image_tokens: 0,
         };
@@ -118,7 +126,10 @@ impl Conditioning {
             let shape = array.shape();
             let allowed = match name.as_str() {
                 "initial_latents" => vec![latents(&[num_samples]), latents(&[num_prompts])],
-                "step_noise" => vec![latents(&[num_samples, fields.sde_steps().len()])],
+                "step_noise" => {
+                    let widths = [fields.sde_window(0).len(), fields.num_sde_steps()];
+                    widths.map(|steps| latents(&[num_samples, steps])).into()
+                }
                 _ if CfgBranch::of(name).is_some() || is_image(name) => vec![shape.to_vec()],
                 _ => return Err(self.unknown_tensor(name)),
             };
@@ -133,6 +144,7 @@ impl Conditioning {
         if let Some(latents) = tensors.get("initial_latents")
             && latents.shape()[0] == num_samples
             && fields.shared_noise == Some(true)
+            && !fields.resumes()
         {
             let group_start = |row: usize| row - row % fields.group_size();
             require_field!(

@@ -1,5 +1,6 @@
 //! A diffusion request while it is being checked.
 
+use super::Task;
 use crate::pipelines::Pipeline;
 use crate::request::array::Arrays;
 use crate::request::fields::RequestFields;
@@ -9,5 +10,5 @@ pub struct Draft<'a> {
     pub fields: RequestFields,
     pub tensors: &'a Arrays,
     pub pipeline: &'a Pipeline,
-    pub is_replay: bool,
+    pub task: Task,
 }

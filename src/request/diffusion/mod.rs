@@ -7,10 +7,11 @@ mod guidance;
 mod limits;
 mod outputs;
 mod schedule;
+mod stages;
 
 use std::collections::HashSet;
 
-use super::array::Arrays;
+use super::array::{Array, Arrays};
 use super::fields::{ModelKind, Output, RequestFields};
 use super::raw::{RawRequest, ReplyCost};
 use super::seeds::{self, MAX_SAMPLES};
@@ -31,13 +32,22 @@ use schedule::StepSchedule;
 /// Further than any rounding moves a timestep from its sigma.
 const TIMESTEP_SLACK: f32 = 10.0;
 
+/// Which parts of the denoising loop a request runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Task {
+    Rollout,
+    /// Takes both ends of each step from the trajectory's tensors, and only scores the step.
+    Replay,
+    Encode,
+    Decode,
+}
+
 pub struct DiffusionParams {
     /// The request with every default filled in.
     pub fields: RequestFields,
     /// The request's tensors, or for a replay the trajectory's.
     pub tensors: Arrays,
-    /// A replay takes both ends of each step from `tensors`, and only scores the step.
-    pub is_replay: bool,
+    pub task: Task,
     pub shapes: Shapes,
     pub schedule: StepSchedule,
     pub guidance: Guidance,
@@ -58,18 +68,13 @@ pub struct TeaCacheParams {
 
 impl DiffusionParams {
     pub fn check(pipeline: &Pipeline, limits: Limits, request: RawRequest) -> Result<Self> {
-        Self::new(pipeline, limits, request, false)
+        Self::new(pipeline, limits, request, Task::Rollout)
     }
 
-    fn new(
-        pipeline: &Pipeline,
-        limits: Limits,
-        request: RawRequest,
-        is_replay: bool,
-    ) -> Result<Self> {
+    fn new(pipeline: &Pipeline, limits: Limits, request: RawRequest, task: Task) -> Result<Self> {
         let RawRequest { fields, tensors, options } = request;
         let (width, height) = conditioning::image_size(&fields, pipeline, &tensors);
-        let mut draft = Draft { fields, tensors: &tensors, pipeline, is_replay };
+        let mut draft = Draft { fields, tensors: &tensors, pipeline, task };
         limits::check(&draft, width.saturating_mul(height), limits)?;
         let fields = &mut draft.fields;
         fields.check_kind(ModelKind::Diffusion)?;
@@ -99,7 +104,7 @@ impl DiffusionParams {
             rng: *draft.fields.rng.get_or_insert(Rng::Chacha),
             fields: draft.fields,
             tensors,
-            is_replay,
+            task,
             shapes,
             schedule,
             guidance,
@@ -120,17 +125,17 @@ impl DiffusionParams {
         let header = &trajectory.header;
         let is_text = header.is_text();
         require!(!is_text, "the trajectory is a language model's, and this is a diffusion model");
-        let has_steps = !header.request.sde_steps().is_empty();
-        require!(has_steps, "the trajectory has no stochastic steps to score; roll out with `sde`");
         let fields = RequestFields {
-            outputs: Some(if options.means { vec![Output::Means] } else { Vec::new() }),
+            outputs: Some(options.outputs),
             lora: Some(options.lora.unwrap_or_else(|| header.provenance.loras())),
             shift: None,
             teacache: None,
             ..header.request.clone()
         };
+        let has_steps = fields.num_sde_steps() > 0 || fields.wants(Output::Velocities);
+        require!(has_steps, "the trajectory has no stochastic steps to score; roll out with `sde`");
         let request = RawRequest { tensors: trajectory.tensors.clone(), ..fields.into() };
-        let params = Self::new(pipeline, limits, request, true)?;
+        let params = Self::new(pipeline, limits, request, Task::Replay)?;
 
         let stored = &trajectory.required("latents")?.shape()[2..];
         let needed = &params.shapes.latent;
@@ -138,8 +143,8 @@ impl DiffusionParams {
             stored == needed,
             "the trajectory's latents are {stored:?}, but this model's are {needed:?}"
         );
-        let stored_stds = trajectory.required("step_std")?.to_f32();
-        let mut stds = stored_stds.into_iter().zip(params.schedule.step_stds());
+        let stored_stds = trajectory.tensor("step_std").map_or(Vec::new(), Array::to_f32);
+        let mut stds = stored_stds.into_iter().zip(params.schedule.step_stds(&params.fields));
         let agrees = stds.all(|(stored, expected)| (stored - expected).abs() <= 1e-5 * expected);
         require!(agrees, "tensor step_std disagrees with the request");
         let used = header.text_encoders.join(", ");
@@ -191,7 +196,9 @@ impl DiffusionParams {
                 "teacache skipped no step of some samples; it needs more steps or a higher threshold",
             );
         }
-        if self.has_identical_samples(result) {
+        // Samples of a rollout that stops early may still part later.
+        let is_finished = fields.step_range().end == schedule.timesteps.len();
+        if is_finished && self.has_identical_samples(result) {
             warn("some samples of a group had the same noise throughout, and are identical");
         }
         warnings
@@ -226,9 +233,11 @@ fn check_teacache(fields: &RequestFields, pipeline: &Pipeline) -> Result<Option<
     require_field!("teacache", is_valid, "must be a threshold of 0 or more, not {threshold}");
     require_field!(
         "teacache",
-        fields.sde_steps().len() < fields.steps.unwrap_or(0) - fields.first_step(),
+        fields.sde_window(0).len() < fields.steps.unwrap_or(0) - fields.first_step(),
         "never skips a stochastic step, and all of these are; name some in sde.steps"
     );
+    let why = "carries residuals from step to step, so it cannot begin at a start_step";
+    require_field!("teacache", !fields.resumes(), "{why}");
     let calibration = pipeline.calibration().map_err(|error| error.for_field("teacache"))?.clone();
     Ok(Some(TeaCacheParams { threshold, calibration, observes: false }))
 }

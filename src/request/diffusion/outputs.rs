@@ -5,6 +5,7 @@ use candle_core::DType;
 use super::draft::Draft;
 use crate::error::{Result, require, require_field};
 use crate::request::fields::{Every, Keep, Output, PixelType};
+use crate::request::steps::sorted_set;
 use crate::weights::Precision;
 
 pub struct Outputs {
@@ -16,14 +17,16 @@ pub struct Outputs {
     pub latent_dtype: DType,
     /// The positions of the latents that are kept, in order.
     pub positions: Vec<usize>,
+    /// The steps whose velocities are kept, in order.
+    pub velocity_steps: Vec<usize>,
 }
 
 impl Outputs {
     pub(super) fn check(draft: &mut Draft, debug_tensors: bool) -> Result<Self> {
         let Draft { fields, pipeline, .. } = draft;
         fields.pixel_dtype.get_or_insert(PixelType::U8);
-        let all = [Output::Pixels, Output::Conditions, Output::Means];
-        let [pixels, conditions, means] = all.map(|output| fields.wants(output));
+        let all = [Output::Pixels, Output::Conditions, Output::Means, Output::Velocities];
+        let [pixels, conditions, means, velocities] = all.map(|output| fields.wants(output));
         fields.outputs = Some(all.into_iter().filter(|&output| fields.wants(output)).collect());
         require!(
             field = "outputs",
@@ -32,6 +35,8 @@ impl Outputs {
         );
         let first = fields.first_step();
         let steps = fields.steps.unwrap_or(0);
+        let windows = fields.per_prompt_windows().into_iter().flatten().flatten();
+        let window_ends = sorted_set(windows.flat_map(|&step| [step, step + 1]));
         if let Keep::Positions(positions) = fields.keep.get_or_insert(Keep::Every(Every::All)) {
             let last = positions.iter().max().unwrap_or(&0);
             require_field!(
@@ -44,12 +49,30 @@ impl Outputs {
                 positions.iter().all(|&position| position >= first),
                 "has a position before {first}, where this strength starts"
             );
+            // Every sample has the same positions, and keeps them in a slice that lacks some windows.
+            if !window_ends.is_empty() {
+                *positions = sorted_set(positions.iter().copied().chain(window_ends));
+            }
         }
         if pixels {
             pipeline.vae()?;
         }
         let latent_dtype = fields.latent_dtype.get_or_insert(Precision::F32).dtype();
         let positions = fields.positions();
-        Ok(Self { pixels, conditions, means, debug_tensors, latent_dtype, positions })
+        let velocity_steps = fields.velocity_steps();
+        require!(
+            field = "outputs",
+            !velocities || !velocity_steps.is_empty(),
+            "velocities are those of steps with both ends in `keep`, and there is no such step"
+        );
+        Ok(Self {
+            pixels,
+            conditions,
+            means,
+            debug_tensors,
+            latent_dtype,
+            positions,
+            velocity_steps,
+        })
     }
 }

@@ -1,8 +1,12 @@
 //! A request's sigmas and timesteps, and the rule of each step.
 
+use std::ops::Range;
+
+use super::Task;
 use super::draft::Draft;
 use crate::error::{Result, require, require_field};
 use crate::request::fields::{RequestFields, in_range};
+use crate::request::steps::{SdeSteps, sorted_set};
 use crate::samplers::rules::{self, Rule, Transition};
 use crate::samplers::schedule::{self, Schedule, Solver, TIMESTEP_SCALE};
 
@@ -15,10 +19,12 @@ const BELOW_ONE: f64 = 1.0 - 1e-6;
 pub struct StepSchedule {
     pub sigmas: Vec<f32>,
     pub timesteps: Vec<f32>,
+    /// Each step's rule where it is deterministic.
     pub transitions: Vec<Transition>,
-    /// The steps that run. A replay needs only the stochastic ones.
+    /// Each step's rule where it is stochastic, if it is for any prompt.
+    pub sde_transitions: Vec<Option<Transition>>,
+    /// A replay runs only the steps that it returns something of.
     pub steps_to_run: Vec<usize>,
-    pub sde_steps: Vec<usize>,
 }
 
 impl StepSchedule {
@@ -30,23 +36,24 @@ impl StepSchedule {
         let fields = &mut draft.fields;
         let sigmas = fields.sigmas.get_or_insert_with(|| rounded(&unrounded)).clone();
         let timesteps = check_timesteps(fields, &unrounded, solver)?;
-        let transitions = check_transitions(fields, &sigmas, solver)?;
-        let sde_steps = fields.sde_steps().to_vec();
-        let steps_to_run = match draft.is_replay {
-            true => sde_steps.clone(),
-            false => (fields.first_step()..timesteps.len()).collect(),
+        let transitions = deterministic_transitions(&sigmas, fields.first_step(), solver);
+        check_step_range(draft, solver)?;
+        let sde_transitions = check_sde(draft, &sigmas, solver)?;
+        let fields = &draft.fields;
+        let steps_to_run = match draft.task {
+            Task::Rollout => fields.step_range().collect(),
+            Task::Replay => {
+                sorted_set(fields.all_sde_steps().flatten().copied().chain(fields.velocity_steps()))
+            }
+            Task::Encode | Task::Decode => Vec::new(),
         };
-        Ok(Self { sigmas, timesteps, transitions, steps_to_run, sde_steps })
+        Ok(Self { sigmas, timesteps, transitions, sde_transitions, steps_to_run })
     }
 
-    /// The standard deviation of each stochastic step.
-    pub fn step_stds(&self) -> Vec<f32> {
-        self.transitions.iter().filter_map(|step| Some(step.noise?.std)).collect()
-    }
-
-    /// A stochastic step's column in `log_probs`, `means` and `step_noise`.
-    pub fn sde_column(&self, step: usize) -> Option<usize> {
-        self.sde_steps.binary_search(&step).ok()
+    /// The standard deviation of each stochastic step that runs, window after window.
+    pub fn step_stds(&self, fields: &RequestFields) -> Vec<f32> {
+        let steps = fields.all_sde_steps().flatten();
+        steps.filter_map(|&step| Some(self.sde_transitions[step]?.noise?.std)).collect()
     }
 }
 
@@ -140,36 +147,93 @@ fn check_timesteps(fields: &mut RequestFields, sigmas: &[f64], solver: Solver) -
     Ok(timesteps.clone())
 }
 
-fn check_transitions(
-    fields: &mut RequestFields,
-    sigmas: &[f32],
-    solver: Solver,
-) -> Result<Vec<Transition>> {
-    let first = fields.first_step();
-    let count = sigmas.len() - 1;
-    let deterministic = match solver {
+fn deterministic_transitions(sigmas: &[f32], first: usize, solver: Solver) -> Vec<Transition> {
+    let rule = match solver {
         Solver::Euler => rules::euler,
         Solver::Dpm2 => rules::dpm2,
         Solver::Unipc => rules::unipc,
     };
     let mut transitions = vec![Transition::default(); first];
-    transitions.extend((0..count - first).map(|step| deterministic(&sigmas[first..], step)));
-    let Some(sde) = &mut fields.sde else { return Ok(transitions) };
+    transitions.extend((0..sigmas.len() - 1 - first).map(|step| rule(&sigmas[first..], step)));
+    transitions
+}
+
+fn check_step_range(draft: &Draft, solver: Solver) -> Result<()> {
+    let Draft { fields, tensors, task, .. } = draft;
+    let first = fields.first_step();
+    let count = fields.steps.unwrap_or(0);
+    let Range { start, end } = fields.step_range();
+    in_range("start_step", start, first..=count - 1)?;
+    in_range("stop_step", end, start + 1..=count)?;
+    if !fields.resumes() || *task == Task::Replay {
+        return Ok(());
+    }
+    let has_latents = tensors.contains_key("initial_latents");
+    require_field!(
+        "start_step",
+        has_latents,
+        "{start} needs the latents there, as initial_latents"
+    );
+    require!(
+        field = "solver",
+        solver == Solver::Euler,
+        "start_step needs the euler solver in every part of the rollout, because the others carry \
+         state from step to step"
+    );
+    Ok(())
+}
+
+/// Each prompt has a row of `log_probs`, so all must have as many stochastic steps.
+fn check_windows(draft: &Draft) -> Result<()> {
+    let fields = &draft.fields;
+    let Some(windows) = fields.per_prompt_windows() else { return Ok(()) };
+    let count = windows.len();
+    let num_prompts = fields.num_prompts(draft.tensors);
+    require_field!(
+        "sde.steps",
+        count == num_prompts,
+        "has {count} lists for {num_prompts} prompts"
+    );
+    for (prompt, window) in windows.iter().enumerate() {
+        let lengths = [windows[0].len(), window.len()];
+        require_field!(
+            "sde.steps",
+            lengths[0] == lengths[1],
+            "must have lists of one length, but those of prompts 0 and {prompt} have {lengths:?}"
+        );
+        require_field!(
+            "sde.steps",
+            fields.sde_steps(prompt).len() == fields.num_sde_steps(),
+            "must give prompts 0 and {prompt} as many steps between start_step and stop_step"
+        );
+    }
+    Ok(())
+}
+
+fn check_sde(draft: &mut Draft, sigmas: &[f32], solver: Solver) -> Result<Vec<Option<Transition>>> {
+    let first = draft.fields.first_step();
+    let count = sigmas.len() - 1;
+    let mut transitions = vec![None; count];
+    let Some(sde) = &mut draft.fields.sde else { return Ok(transitions) };
 
     let rule = *sde.rule.get_or_insert(Rule::Flow);
     let level = *sde.noise_level.get_or_insert(0.7);
     let constants = *sde.constants.get_or_insert(rule != Rule::Cps);
-    let steps = sde.steps.get_or_insert_with(|| (first..count).collect());
+    let windows =
+        sde.steps.get_or_insert_with(|| SdeSteps::Shared((first..count).collect())).windows();
+    let steps = sorted_set(windows.iter().flatten().copied());
     let fits = steps.is_empty() || solver == Solver::Euler;
     require!(field = "solver", fits, "a rollout with stochastic steps needs the euler solver");
     let is_valid = level >= 0.0 && level.is_finite();
     require_field!("sde.noise_level", is_valid, "must be 0 or more, not {level}");
     let suits_rule = rule != Rule::Cps || level <= 1.0;
     require_field!("sde.noise_level", suits_rule, "must be at most 1 for cps, not {level}");
-    // `step_seeds` and `step_noise` have a column for each step, so sorting would misalign them.
-    let is_rising = steps.is_sorted_by(|a, b| a < b);
-    require_field!("sde.steps", is_rising, "must rise without repeats, unlike {steps:?}");
-    for &step in steps.iter() {
+    for window in windows {
+        // `step_seeds` and `step_noise` have a column for each step, so sorting would misalign them.
+        let is_rising = window.is_sorted_by(|a, b| a < b);
+        require_field!("sde.steps", is_rising, "must rise without repeats, unlike {window:?}");
+    }
+    for step in steps {
         require_field!(
             "sde.steps",
             step < count,
@@ -193,7 +257,7 @@ fn check_transitions(
             sigmas[step],
             sigmas[step + 1]
         );
-        transitions[step] = transition;
+        transitions[step] = Some(transition);
     }
-    Ok(transitions)
+    check_windows(draft).map(|()| transitions)
 }

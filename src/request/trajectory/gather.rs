@@ -76,6 +76,7 @@ fn check_alike(first: &Trajectory, other: &Trajectory) -> Result<()> {
         let same_type = ours.element_type() == theirs.element_type();
         let alike = match Axis::of(name) {
             Some(Axis::Shared) => ours == theirs,
+            Some(Axis::Windows) if ours.shape().len() == 1 => ours == theirs,
             _ => same_type && ours.shape()[1..] == theirs.shape()[1..],
         };
         require!(alike, "they differ in tensor {name} ({ours:?} and {theirs:?})");
@@ -85,23 +86,15 @@ fn check_alike(first: &Trajectory, other: &Trajectory) -> Result<()> {
 
 /// What all rows of a trajectory have in common. Of a per-row list, that is whether it is there.
 fn common_settings(header: &Header) -> serde_json::Map<String, Value> {
-    fn emptied<T>(list: &Option<Vec<T>>) -> Option<Vec<T>> {
-        list.as_ref().map(|_| Vec::new())
-    }
-    let request = &header.request;
     let request = RequestFields {
         id: None,
+        priority: None,
         samples_per_prompt: None,
         seed: None,
         seeds: None,
         shared_noise: None,
         initial_seeds: None,
-        prompts: emptied(&request.prompts),
-        negative_prompts: emptied(&request.negative_prompts),
-        input_ids: emptied(&request.input_ids),
-        messages: emptied(&request.messages),
-        step_seeds: emptied(&request.step_seeds),
-        ..request.clone()
+        ..header.request.with_empty_lists()
     };
     let rest = serde_json::json!({"text_encoders": header.text_encoders, "given": header.given, "teacache_calibration": header.teacache_calibration});
     let parts = [serde_json::json!(request), serde_json::json!(header.provenance), rest];
@@ -135,6 +128,7 @@ fn gather(mut header: Header, rows: &[Row]) -> Result<Trajectory> {
         step_seeds: list(rows, |request| request.step_seeds.as_ref()),
         ..header.request
     };
+    header.request.set_per_prompt_windows(list(&prompts, RequestFields::per_prompt_windows));
 
     let completion = |row: &Row| Some(row.source.header.completions.as_ref()?[row.index].clone());
     header.completions = rows.iter().map(completion).collect();
@@ -144,6 +138,7 @@ fn gather(mut header: Header, rows: &[Row]) -> Result<Trajectory> {
         let gathered = match Axis::of(name) {
             Some(Axis::Samples) => stack(name, array, rows)?,
             Some(Axis::Prompts) => stack(name, array, &prompts)?,
+            Some(Axis::Windows) if array.shape().len() > 1 => stack(name, array, &prompts)?,
             _ => array.clone(),
         };
         tensors.insert(name.clone(), gathered);

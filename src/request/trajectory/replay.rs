@@ -6,16 +6,17 @@ use serde::Serialize;
 
 use super::file::Trajectory;
 use crate::error::Result;
-use crate::request::array::{Array, Arrays};
-use crate::request::fields::Lora;
+use crate::request::array::{Array, Arrays, ElementType};
+use crate::request::fields::{Lora, Output};
 use crate::request::header::{FORMAT, Provenance};
 use crate::request::message::Message;
 use crate::request::output::RequestOutput;
+use crate::request::steps::SdeSteps;
 
 #[derive(Default)]
 pub struct ReplayOptions {
-    /// Also return each step's mean.
-    pub means: bool,
+    /// Any of means and velocities.
+    pub outputs: Vec<Output>,
     /// By default, the trajectory's adapters as they are now.
     pub lora: Option<Vec<Lora>>,
 }
@@ -31,7 +32,7 @@ pub struct Replay {
 pub(crate) struct Summary {
     format: u32,
     drift: Drift,
-    pub sde_steps: Vec<usize>,
+    pub sde_steps: SdeSteps,
     #[serde(flatten)]
     provenance: Provenance,
     rollout_model: String,
@@ -53,9 +54,16 @@ pub struct Drift {
 
 impl Replay {
     pub(crate) fn new(rollout: &Trajectory, output: RequestOutput) -> Result<Self> {
-        let RequestOutput { tensors, provenance, denoiser_evaluations, .. } = output;
-        let sde_steps = rollout.header.request.sde_steps().to_vec();
-        let old = rollout.required("log_probs")?.to_f32();
+        let RequestOutput { mut tensors, provenance, denoiser_evaluations, .. } = output;
+        let request = &rollout.header.request;
+        let sde_steps = match request.per_prompt_windows() {
+            Some(_) => SdeSteps::PerPrompt(request.all_sde_steps().map(<[_]>::to_vec).collect()),
+            None => SdeSteps::Shared(request.sde_steps(0).to_vec()),
+        };
+        // A trajectory with no stochastic step can be replayed for its velocities.
+        let none = || Array::zeros(ElementType::F32, &[rollout.rows(), 0]);
+        tensors.entry("log_probs".to_owned()).or_insert_with(none);
+        let old = rollout.tensor("log_probs").map_or(Vec::new(), Array::to_f32);
         let gap = |(old, new): (f32, f32)| (f64::from(new) - f64::from(old)).abs();
         let gaps: Vec<f64> = old.into_iter().zip(tensors["log_probs"].to_f32()).map(gap).collect();
         // A completion's padding does not count.

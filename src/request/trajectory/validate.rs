@@ -13,6 +13,8 @@ use crate::request::tensor_names::{CfgBranch, check_values, is_image};
 pub enum Axis {
     Samples,
     Prompts,
+    /// Prompts, if each has its own SDE window. Otherwise the tensor is shared.
+    Windows,
     /// Neither: the tensor describes the schedule.
     Shared,
 }
@@ -20,9 +22,10 @@ pub enum Axis {
 impl Axis {
     pub fn of(tensor: &str) -> Option<Self> {
         match tensor {
-            "latents" | "log_probs" | "means" | "pixels" | "prompt_index" | "skipped"
-            | "tokens" | "lengths" => Some(Self::Samples),
-            "positions" | "sigmas" | "timesteps" | "sde_steps" | "step_std" => Some(Self::Shared),
+            "latents" | "log_probs" | "means" | "velocities" | "pixels" | "prompt_index"
+            | "skipped" | "tokens" | "lengths" => Some(Self::Samples),
+            "positions" | "sigmas" | "timesteps" | "velocity_steps" => Some(Self::Shared),
+            "sde_steps" | "step_std" => Some(Self::Windows),
             _ => (is_image(tensor) || CfgBranch::of(tensor).is_some()).then_some(Self::Prompts),
         }
     }
@@ -42,7 +45,11 @@ pub fn derived_tensors(request: &RequestFields) -> Arrays {
         tensors.push(("timesteps", floats(&request.timesteps)));
         tensors.push(("positions", Array::indices(request.positions())));
         if request.sde.is_some() {
-            tensors.push(("sde_steps", Array::indices(request.sde_steps().iter().copied())));
+            let steps = Array::indices(request.all_sde_steps().flatten().copied());
+            tensors.push(("sde_steps", steps.reshaped(request.sde_shape())));
+        }
+        if request.wants(Output::Velocities) {
+            tensors.push(("velocity_steps", Array::indices(request.velocity_steps())));
         }
     }
     tensors.into_iter().map(|(name, array)| (name.to_owned(), array)).collect()
@@ -97,6 +104,7 @@ fn check_diffusion_fields(request: &RequestFields, rows: usize) -> Result<()> {
     let lists = [
         ("prompts", length(&request.prompts), num_prompts),
         ("negative_prompts", length(&request.negative_prompts), num_prompts),
+        ("lists in sde.steps", request.per_prompt_windows().map(Vec::len), num_prompts),
         ("initial_seeds", length(&request.initial_seeds), rows),
         ("step_seeds", length(&request.step_seeds), rows),
         ("timesteps", length(&request.timesteps).or(Some(0)), steps),
@@ -106,20 +114,31 @@ fn check_diffusion_fields(request: &RequestFields, rows: usize) -> Result<()> {
         let length = length.unwrap_or(expected);
         require!(length == expected, "the request has {length} {name} where {expected} are needed");
     }
-    let sde_steps = request.sde_steps();
+    let range = request.step_range();
+    let fits = !range.is_empty() && range.end <= steps;
     require!(
-        sde_steps.is_sorted_by(|a, b| a < b) && sde_steps.last() < Some(&steps),
-        "the request's stochastic steps {sde_steps:?} are not rising indices below {steps}"
+        fits,
+        "the request's start_step and stop_step, {range:?}, are not within {steps} steps"
     );
+    for window in request.sde_windows() {
+        require!(
+            window.is_sorted_by(|a, b| a < b) && window.last() < Some(&steps),
+            "the request's stochastic steps {window:?} are not rising indices below {steps}"
+        );
+    }
+    let are_alike = request.all_sde_steps().all(|steps| steps.len() == request.num_sde_steps());
+    require!(are_alike, "the request's prompts differ in their numbers of stochastic steps");
     Ok(())
 }
 
 fn check_diffusion_tensors(header: &Header, tensors: &Arrays, rows: usize) -> Result<()> {
-    use ElementType::{F32, U8};
+    use ElementType::{F32, I64, U8};
     let request = &header.request;
     let latent = required(tensors, "latents")?.shape().get(2..).unwrap_or_default();
     let latents = |count: usize| [&[rows, count], latent].concat();
-    let sde_steps = request.sde_steps().len();
+    let sde_steps = request.num_sde_steps();
+    let has_velocities = request.wants(Output::Velocities);
+    let velocity_steps = request.velocity_steps().len();
     let pixels = [Some(rows), request.frames, request.height, request.width, Some(3)];
     let pixels = pixels.map(|axis| axis.unwrap_or(0)).to_vec();
     let skipped = vec![rows, request.cfg_branches().len(), request.steps.unwrap_or(0)];
@@ -127,7 +146,9 @@ fn check_diffusion_tensors(header: &Header, tensors: &Arrays, rows: usize) -> Re
         ("latents", true, request.latent_type(), latents(request.positions().len())),
         ("log_probs", request.sde.is_some(), F32, vec![rows, sde_steps]),
         ("skipped", request.teacache.is_some(), U8, skipped),
-        ("step_std", request.sde.is_some(), F32, vec![sde_steps]),
+        ("step_std", request.sde.is_some(), F32, request.sde_shape()),
+        ("velocities", has_velocities, F32, latents(velocity_steps)),
+        ("velocity_steps", has_velocities, I64, vec![velocity_steps]),
         ("means", request.wants(Output::Means), F32, latents(sde_steps)),
         ("pixels", request.wants(Output::Pixels), request.pixel_type(), pixels),
     ];

@@ -10,6 +10,7 @@ mod sglang;
 mod sglang_lora;
 mod sleep;
 mod status;
+mod stream;
 mod text;
 mod videos;
 mod weights;
@@ -71,6 +72,8 @@ pub fn router(app: &Arc<App>) -> Router {
     let keyed = OpenApiRouter::new()
         .routes(routes!(native::rollouts))
         .routes(routes!(native::replays))
+        .routes(routes!(native::encode))
+        .routes(routes!(native::decode))
         .routes(routes!(images::generations))
         .routes(routes!(images::edits))
         .routes(routes!(videos::create, videos::list))

@@ -1,15 +1,18 @@
-//! Rollouts and replays, as tensor messages.
+//! Rollouts, replays, encoding and decoding, as tensor messages.
 
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::stream;
 use crate::engine::{EngineRequest, Hooks};
 use crate::error::{Result, failed, from_json};
 use crate::files;
+use crate::memory::Limits;
+use crate::pipelines::Pipeline;
 use crate::request::{
-    self, Arrays, Lora, Message, Provenance, RawRequest, Replay, ReplayOptions, RequestFields,
-    Trajectory,
+    self, Arrays, DiffusionParams, Lora, Message, Output, Params, Provenance, RawRequest, Replay,
+    ReplayOptions, RequestFields, Trajectory,
 };
 use crate::server::body::{Query, Reply, Upload, streamed};
 use crate::server::form::in_field;
@@ -23,9 +26,12 @@ const TENSORS: &str = "application/x-safetensors";
 #[expect(dead_code, reason = "it is only for the OpenAPI document")]
 pub struct TensorMessage(Vec<u8>);
 
+pub fn pieces(json: &impl Serialize, tensors: Arrays) -> Result<Vec<Vec<u8>>> {
+    Message::pieces(json, tensors).map_err(|error| failed!("cannot write the reply: {error}"))
+}
+
 fn reply(json: &impl Serialize, tensors: Arrays) -> Result<Response> {
-    let pieces = Message::pieces(json, tensors);
-    Ok(streamed(TENSORS, pieces.map_err(|error| failed!("cannot write the reply: {error}"))?))
+    Ok(streamed(TENSORS, pieces(json, tensors)?))
 }
 
 /// Samples groups of trajectories.
@@ -33,7 +39,10 @@ fn reply(json: &impl Serialize, tensors: Arrays) -> Result<Response> {
     post, path = "/v1/rollouts",
     request_body(content((RequestFields = "application/json"), (TensorMessage = "application/x-safetensors"))),
     responses(
-        (status = 200, description = "A trajectory", content_type = "application/x-safetensors"),
+        (
+            status = 200, description = "A trajectory, or with `stream` one for each prompt",
+            content((TensorMessage = "application/x-safetensors"), (TensorMessage = "application/x-rollflow-stream")),
+        ),
         (status = "default", body = Failure),
     ),
 )]
@@ -41,6 +50,9 @@ pub async fn rollouts(scope: Scope, mut upload: Upload) -> Reply<Response> {
     let _permit = upload.permit.take();
     let request = upload.parse(&scope, RawRequest::from_bytes).await?;
     let params = scope.check(request).await?;
+    if params.fields().stream == Some(true) {
+        return stream::groups(scope, params).await;
+    }
     let output = scope.run(EngineRequest::new(&params, Hooks::default())).await?;
     let encode = move |_: &Scope| {
         let Trajectory { header, tensors } = params.into_trajectory(output)?;
@@ -56,7 +68,7 @@ pub struct ReplayQuery {
     /// In place of the trajectory's adapters: one's name, or a rollout's `lora` list as JSON. Empty or
     /// `[]` for the base model.
     lora: Option<String>,
-    /// `means` adds each step's mean.
+    /// `means`, `velocities`, or both with a comma between.
     outputs: Option<String>,
 }
 
@@ -74,18 +86,20 @@ pub async fn replays(
     Query(query): Query<ReplayQuery>,
     mut upload: Upload,
 ) -> Reply<Response> {
-    let means = match query.outputs.as_deref() {
-        None | Some("") => false,
-        Some("means") => true,
-        Some(_) => return Err(Failure::of_field("outputs", "can only be `means`")),
-    };
+    let names = query.outputs.iter().flat_map(|list| list.split_terminator(','));
+    let outputs = names.map(|name| match name {
+        "means" => Ok(Output::Means),
+        "velocities" => Ok(Output::Velocities),
+        _ => Err(Failure::of_field("outputs", "can only be `means` and `velocities`")),
+    });
+    let outputs = outputs.collect::<Reply<Vec<_>>>()?;
     let _permit = upload.permit.take();
     let trajectory = upload.parse(&scope, Trajectory::from_bytes).await?;
     let lora = query.lora.map(|text| adapters(&text, &trajectory.header.provenance)).transpose();
     let lora = lora.map_err(in_field("lora"))?;
     let check = move |scope: &Scope| {
         let engine = scope.app.engine()?;
-        let options = ReplayOptions { means, lora };
+        let options = ReplayOptions { outputs, lora };
         let params = request::check_replay(&engine.model, engine.limits, &trajectory, options);
         params.map(|params| (params, trajectory))
     };
@@ -96,6 +110,50 @@ pub async fn replays(
         reply(&summary, tensors)
     };
     scope.compute(0.0, encode).await
+}
+
+/// Encodes prompts, and any images, into the conditions that a rollout takes.
+#[utoipa::path(
+    post, path = "/v1/encode",
+    request_body(content((RequestFields = "application/json"), (TensorMessage = "application/x-safetensors"))),
+    responses(
+        (status = 200, description = "`conditions.NAME`", content_type = "application/x-safetensors"),
+        (status = "default", body = Failure),
+    ),
+)]
+pub async fn encode(scope: Scope, upload: Upload) -> Reply<Response> {
+    run_stage(scope, upload, DiffusionParams::check_encode).await
+}
+
+/// Decodes the tensor `latents`, as a rollout decodes its last ones.
+#[utoipa::path(
+    post, path = "/v1/decode",
+    request_body(content((TensorMessage = "application/x-safetensors"))),
+    responses(
+        (status = 200, description = "`pixels`", content_type = "application/x-safetensors"),
+        (status = "default", body = Failure),
+    ),
+)]
+pub async fn decode(scope: Scope, upload: Upload) -> Reply<Response> {
+    run_stage(scope, upload, DiffusionParams::check_decode).await
+}
+
+async fn run_stage(
+    scope: Scope,
+    mut upload: Upload,
+    check: fn(&Pipeline, Limits, RawRequest) -> Result<DiffusionParams>,
+) -> Reply<Response> {
+    let _permit = upload.permit.take();
+    let request = upload.parse(&scope, RawRequest::from_bytes).await?;
+    let check = move |scope: &Scope| {
+        let engine = scope.app.engine()?;
+        check(engine.model.pipeline()?, engine.limits, request)
+    };
+    let params = Params::Diffusion(scope.compute(0.0, check).await?.into());
+    let output = scope.run(EngineRequest::new(&params, Hooks::default())).await?;
+    let mut json = serde_json::json!(output.provenance);
+    json["warnings"] = output.warnings.into();
+    scope.compute(0.0, move |_| reply(&json, output.tensors)).await
 }
 
 /// An adapter that is named without a scale keeps the one that it had in the rollout.

@@ -13,6 +13,7 @@ use super::compat::{NAMES, compat_body};
 use crate::engine::{EngineRequest, Hooks};
 use crate::error::from_json;
 use crate::request::{Keep, Output, Params, PixelType, RawRequest, ReplyCost, Sde};
+use crate::request::{SdeSteps, sorted_set};
 use crate::samplers::rules::Rule;
 use crate::samplers::schedule::Solver;
 use crate::server::body::{Reply, streamed};
@@ -64,10 +65,6 @@ enum VideoDtype {
     Keep,
     Float32,
     Uint8,
-}
-
-fn sorted(indices: &[usize]) -> Vec<usize> {
-    indices.iter().copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }
 
 impl RolloutRequest {
@@ -133,7 +130,7 @@ impl RolloutRequest {
         fields.sde = rule.map(|rule| Sde {
             rule: Some(rule),
             noise_level: self.rollout_noise_level,
-            steps: self.rollout_sde_step_indices.as_deref().map(sorted),
+            steps: self.rollout_sde_step_indices.clone().map(sorted_set).map(SdeSteps::Shared),
             constants: Some(self.rollout_log_prob_no_const != Some(true)),
         });
         // SGLang's rollouts take Euler steps, whatever solver the model is served with.

@@ -3,10 +3,10 @@
 use rmpv::Value as Packed;
 use safetensors::{Dtype, tensor::TensorView};
 
-use super::{RolloutRequest, VideoDtype, sorted};
+use super::{RolloutRequest, VideoDtype};
 use crate::error::{Result, failed};
 use crate::pipelines::MASK;
-use crate::request::{Arrays, CfgBranch, DEBUG_TENSORS, Slice, Trajectory};
+use crate::request::{Arrays, CfgBranch, DEBUG_TENSORS, Slice, Trajectory, sorted_set};
 
 fn map(entries: impl IntoIterator<Item = (&'static str, Packed)>) -> Packed {
     Packed::Map(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
@@ -136,7 +136,7 @@ impl RolloutReply {
         let mut values = vec![0.0; request.steps.unwrap_or(0)];
         let scored =
             self.trajectory.tensor(name).map_or(Vec::new(), |array| array.at(indices).values());
-        request.sde_steps().iter().zip(scored).for_each(|(&step, value)| values[step] = value);
+        request.sde_steps(0).iter().zip(scored).for_each(|(&step, value)| values[step] = value);
         values.split_off(self.first_step())
     }
 
@@ -203,7 +203,7 @@ impl RolloutReply {
         let first = self.first_step();
         let latents = self.trajectory.required("latents")?;
         // Both ends of each stochastic step are kept, whether they were asked for or not.
-        let asked = self.body.rollout_return_step_indices.as_deref().map(sorted);
+        let asked = self.body.rollout_return_step_indices.clone().map(sorted_set);
         let is_asked =
             |index| asked.as_ref().is_none_or(|asked| asked.binary_search(&index).is_ok());
         let kept = self.trajectory.header.request.positions().into_iter().enumerate();

@@ -1,7 +1,7 @@
 //! SGLang numbers only the steps that run, and may stop early. The engine numbers the whole schedule.
 
 use crate::error::{Result, require_field};
-use crate::request::{Keep, RequestFields};
+use crate::request::{Keep, RequestFields, SdeSteps};
 use crate::samplers::rules::Rule;
 
 /// SGLang's default.
@@ -27,7 +27,7 @@ pub fn renumber(
         indices.retain(|index| !cut_off.contains(index));
         indices.iter_mut().for_each(|index| *index = index.saturating_add(first));
     };
-    if let Some(steps) = request.sde.as_mut().and_then(|sde| sde.steps.as_mut()) {
+    if let Some(SdeSteps::Shared(steps)) = request.sde.as_mut().and_then(|sde| sde.steps.as_mut()) {
         shift(steps, last + 1..count);
     }
     if let Some(Keep::Positions(positions)) = &mut request.keep {
