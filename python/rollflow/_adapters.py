@@ -63,7 +63,7 @@ def choose_adapter(model: Any, adapter_name: str | None, sent_as: str | None) ->
     return adapter_name
 
 
-def from_model(model: Any, adapter_name: str, is_llm: bool) -> Adapter:
+def from_model(model: Any, adapter_name: str, is_llm: bool, check_scales: bool = True) -> Adapter:
     adapter = Adapter()
     for prefix, module in _models.components(model).items():
         layers = _models.lora_layers(module)
@@ -80,7 +80,8 @@ def from_model(model: Any, adapter_name: str, is_llm: bool) -> Adapter:
             name = _models.checkpoint_name(prefix + lora.name, is_llm)
             if adapter_name not in lora.layer.lora_A or not lora.target.endswith(".weight"):
                 raise InvalidRequest(f"{name} is not a linear layer, and takes no adapter")
-            check_scale(lora, adapter_name, config)
+            if check_scales:
+                check_scale(lora, adapter_name, config)
             adapter.scales[name] = lora.layer.scaling[adapter_name]
             for matrix, tensor in zip("AB", lora.matrices(state, adapter_name), strict=True):
                 adapter.arrays[f"{name}.lora_{matrix}.weight"] = Array.of(tensor)

@@ -1,12 +1,13 @@
 """The blocking client and the asyncio client."""
 
+import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from rollflow import _adapters, _operations, _weights
+from rollflow import _adapters, _operations, _stream, _weights
 from rollflow._arguments import key_or_default
 from rollflow._operations import Channel, Session
 from rollflow._results import Framework, check_framework
@@ -54,6 +55,8 @@ class AsyncClient:
 
     rollout = awaitable(_operations.rollout)
     replay = awaitable(_operations.replay)
+    encode = awaitable(_operations.encode)
+    decode = awaitable(_operations.decode)
     sync_lora = awaitable(_adapters.sync_lora)
     unload_lora = awaitable(_adapters.unload_lora)
     sync_weights = awaitable(_weights.sync_weights)
@@ -63,6 +66,15 @@ class AsyncClient:
     weight_version = awaitable(_operations.weight_version)
     get = awaitable(_operations.get)
     post = awaitable(_operations.post)
+
+    async def stream(
+        self, /, prompts: str | Sequence[str] | None = None, **fields: Any
+    ) -> AsyncGenerator[_stream.Group, None]:
+        """`Client.stream`, for `async for`."""
+        stream = _stream.Stream(self._session, prompts, fields)
+        async with contextlib.aclosing(_stream.async_groups(self._transport, stream)) as groups:
+            async for group in groups:
+                yield group
 
 
 class Client:
@@ -86,6 +98,8 @@ class Client:
 
     rollout = blocking(_operations.rollout)
     replay = blocking(_operations.replay)
+    encode = blocking(_operations.encode)
+    decode = blocking(_operations.decode)
     sync_lora = blocking(_adapters.sync_lora)
     unload_lora = blocking(_adapters.unload_lora)
     sync_weights = blocking(_weights.sync_weights)
@@ -95,6 +109,15 @@ class Client:
     weight_version = blocking(_operations.weight_version)
     get = blocking(_operations.get)
     post = blocking(_operations.post)
+
+    def stream(
+        self, /, prompts: str | Sequence[str] | None = None, **fields: Any
+    ) -> Generator[_stream.Group, None, None]:
+        """Like `rollout`, but yields each prompt's index and group as soon as the group is done.
+
+        Closing the iterator ends the work that is left.
+        """
+        yield from _stream.groups(self._transport, _stream.Stream(self._session, prompts, fields))
 
     def begin_update(
         self, *, channel: Channel | None = None, bucket_bytes: int = BUCKET_BYTES

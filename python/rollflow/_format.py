@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import numpy as np
 
+from rollflow import _steps
 from rollflow._message import Array
 from rollflow.errors import InvalidRequest
 
 FORMAT = 1
 PAD_TOKEN = -1
 MAX_TOKEN = 1 << 24
-SCHEDULE_TENSORS = {"positions", "sigmas", "timesteps", "sde_steps", "step_std"}
+SCHEDULE_TENSORS = {"positions", "sigmas", "timesteps", "sde_steps", "step_std", "velocity_steps"}
 IMAGE_TENSOR = re.compile(r"image(_[2-6])?")
 PER_PROMPT_TENSOR = re.compile(rf"(conditions|negative)\..*|{IMAGE_TENSOR.pattern}")
 # The request's lists that are cut along with its samples.
@@ -31,7 +32,8 @@ PER_SAMPLE_FIELDS: dict[str, Any] = {
     "initial_seeds": list[int],
     "step_seeds": list[list[int]],
 }
-SCALAR_FIELDS = {"id": str, "seed": int, "samples_per_prompt": int, "steps": int}
+SCALAR_FIELDS: dict[str, Any] = {"id": str, "seed": int, "samples_per_prompt": int, "steps": int}
+SCALAR_FIELDS |= {"start_step": int, "stop_step": int, "priority": int}
 INFO_TYPES: dict[str, Any] = {
     "model": str,
     "revision": str | None,
@@ -163,16 +165,11 @@ def check_diffusion(data: TrajectoryData) -> set[str]:
     steps = request["steps"]
     check_lengths(request, {"timesteps": steps, "sigmas": steps + 1})
     check_types(request, dict.fromkeys(("sigmas", "timesteps"), list[int | float]))
-    sde_steps = []
-    if "sde" in request:
-        check_present(request["sde"], "rule", "noise_level", "constants", "steps", prefix="sde.")
-        sde_steps = request["sde"]["steps"]
-        if sde_steps != sorted(set(sde_steps) & set(range(steps))):
-            raise InvalidRequest(
-                f"the request's stochastic steps {sde_steps} are not rising indices below {steps}"
-            )
-        check_equal(data, "sde_steps", "I64", sde_steps)
-    positions = kept_positions(request, sde_steps)
+    ran = _steps.step_range(request)
+    if not 0 <= ran.start < ran.stop <= steps:
+        raise InvalidRequest(f"the request's start_step and stop_step are not within {steps} steps")
+    sde_shape = check_sde_steps(data) if "sde" in request else (0,)
+    positions = _steps.kept_positions(request)
     check_equal(data, "positions", "I64", positions)
     for name in ("sigmas", "timesteps"):
         check_equal(data, name, "F32", np.array(request[name], "f4"))
@@ -184,12 +181,17 @@ def check_diffusion(data: TrajectoryData) -> set[str]:
     is_guided = max(request["cfg_scale"], request.get("cfg_scale_2", 1)) > 1
     layouts: Layouts = {"latents": (latent_dtype, (rows, len(positions), *latent_shape))}
     if "sde" in request:
-        layouts["log_probs"] = ("F32", (rows, len(sde_steps)))
-        layouts["step_std"] = ("F32", (len(sde_steps),))
+        layouts["log_probs"] = ("F32", (rows, sde_shape[-1]))
+        layouts["step_std"] = ("F32", sde_shape)
     if "teacache" in request:
         layouts["skipped"] = ("U8", (rows, 1 + is_guided, steps))
     if "means" in outputs:
-        layouts["means"] = ("F32", (rows, len(sde_steps), *latent_shape))
+        layouts["means"] = ("F32", (rows, sde_shape[-1], *latent_shape))
+    if "velocities" in outputs:
+        velocity_steps = _steps.velocity_steps(request)
+        check_equal(data, "velocity_steps", "I64", velocity_steps)
+        layouts["velocity_steps"] = ("I64", (len(velocity_steps),))
+        layouts["velocities"] = ("F32", (rows, len(velocity_steps), *latent_shape))
     if "pixels" in outputs:
         shape = (rows, request.get("frames", 0), request["height"], request["width"], 3)
         layouts["pixels"] = (request.get("pixel_dtype", "u8").upper(), shape)
@@ -206,13 +208,23 @@ def check_diffusion(data: TrajectoryData) -> set[str]:
     return layouts.keys() | inputs | schedule
 
 
-def kept_positions(request: Mapping[str, Any], sde_steps: list[int]) -> list[int]:
+def check_sde_steps(data: TrajectoryData) -> tuple[int, ...]:
+    """Returns the shape of `sde_steps`."""
+    request = data.request
     steps = request["steps"]
-    if isinstance(request.get("keep"), list):
-        return sorted({*request["keep"], *sde_steps, *(step + 1 for step in sde_steps), steps})
-    # As in diffusers, strength leaves out the earliest steps.
-    first_step = max(0, min(int(steps - steps * request.get("strength", 1)), steps - 1))
-    return list(range(first_step, steps + 1))
+    check_present(request["sde"], "rule", "noise_level", "constants", "steps", prefix="sde.")
+    for window in _steps.windows(request):
+        if window != sorted(set(window) & set(range(steps))):
+            raise InvalidRequest(
+                f"the request's stochastic steps {window} are not rising indices below {steps}"
+            )
+    ran = _steps.sde_steps(request)
+    if len(set(map(len, ran))) > 1:
+        raise InvalidRequest("the request's prompts differ in their numbers of stochastic steps")
+    if windows := _steps.per_prompt_windows(request):
+        check_lengths({"lists in sde.steps": windows}, {"lists in sde.steps": data.num_prompts})
+    check_equal(data, "sde_steps", "I64", ran if windows else ran[0])
+    return data.arrays["sde_steps"].bits.shape
 
 
 def check_input(name: str, array: Array, num_prompts: int) -> None:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollflow import _steps
 from rollflow._format import PER_PROMPT_FIELDS, PER_SAMPLE_FIELDS, SCHEDULE_TENSORS, TrajectoryData
 from rollflow._message import Array
 from rollflow.errors import InvalidRequest
 
+SEED_FIELDS = ("seed", "seeds", "shared_noise", "initial_seeds")
 # These may differ between trajectories that are joined.
-VARYING_FIELDS = ("id", "samples_per_prompt", "seed", "seeds", "shared_noise", "initial_seeds")
+VARYING_FIELDS = ("id", "priority", "samples_per_prompt", *SEED_FIELDS)
 VARYING_KEYS = ("request", "completions", "denoiser_evaluations", "warnings", "timings")
 
 
@@ -25,13 +27,20 @@ class Row(NamedTuple):
     offset: int
 
 
+def is_shared(name: str, array: Array) -> bool:
+    """`sde_steps` and `step_std` have a row for each prompt if each has its own window."""
+    return name in SCHEDULE_TENSORS and array.bits.ndim == 1
+
+
 def settings(data: TrajectoryData) -> dict[str, Any]:
     """What all samples share. Of a per-sample or per-prompt list, that is only its presence."""
     shared = {key: value for key, value in data.request.items() if key not in VARYING_FIELDS}
     shared |= dict.fromkeys(shared.keys() & (PER_PROMPT_FIELDS | PER_SAMPLE_FIELDS), True)
+    if _steps.per_prompt_windows(shared):
+        shared = _steps.with_windows(shared, True)
     shared |= {key: value for key, value in data.info.items() if key not in VARYING_KEYS}
     for name, array in data.arrays.items():
-        contents = array.bits.tolist() if name in SCHEDULE_TENSORS else array.bits.shape[1:]
+        contents = array.bits.tolist() if is_shared(name, array) else array.bits.shape[1:]
         shared[f"tensor {name}"] = (array.dtype, contents)
     return shared
 
@@ -77,6 +86,9 @@ def gather(parts: Sequence[TrajectoryData], samples: Sequence[Row]) -> Trajector
     for name in request.keys() & {*PER_PROMPT_FIELDS, "seeds", "step_seeds"}:
         rows = prompts if name in PER_PROMPT_FIELDS else samples
         request[name] = [requests[part][name][row] for part, row in rows]
+    if _steps.per_prompt_windows(request):
+        windows = [_steps.windows(requests[part])[row] for part, row in prompts]
+        request = _steps.with_windows(request, windows)
     if any("initial_seeds" in source for source in requests):
         # Without an initial seed, a sample starts from its seed.
         initial_seeds = [source.get("initial_seeds", source["seeds"]) for source in requests]
@@ -91,7 +103,7 @@ def gather(parts: Sequence[TrajectoryData], samples: Sequence[Row]) -> Trajector
         info["completions"] = [parts[part].info["completions"][row] for part, row in samples]
     arrays = {}
     for name, array in parts[0].arrays.items():
-        if name in SCHEDULE_TENSORS:
+        if is_shared(name, array):
             bits = array.bits.copy()
         else:
             is_per_sample = all(len(part.arrays[name].bits) == part.num_samples for part in parts)

@@ -1,20 +1,21 @@
-"""Rollouts, replays and the lifecycle. The client keeps no state: the server is always asked."""
+"""Rollouts, replays, encoding, decoding and the lifecycle. The server holds all the state."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollflow import _message
+from rollflow import _message, _watchers
 from rollflow._format import TrajectoryData
 from rollflow._message import Array
-from rollflow._results import Framework, Replay, Trajectory, check_trajectory
+from rollflow._results import Framework, Replay, Result, Trajectory, check_trajectory
 from rollflow._transport import Call, Calls, call_json
 from rollflow.errors import InvalidRequest
 
 Channel = Literal["shared_memory", "cuda_ipc", "http"]
 Lora = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
-TENSOR_FIELDS = ("initial_latents", "step_noise", "image", *(f"image_{n}" for n in range(2, 7)))
+TENSOR_FIELDS: tuple[str, ...] = ("latents", "initial_latents", "step_noise", "image")
+TENSOR_FIELDS += tuple(f"image_{n}" for n in range(2, 7))
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def request_of(
     prompts: str | Sequence[str] | None, keywords: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """Sorts keywords into JSON fields and tensors. The engine is the one to check them."""
+    if keywords.get("stream"):
+        raise InvalidRequest("to stream, call the method `stream`", param="stream")
     fields = {**keywords, "prompts": [prompts] if isinstance(prompts, str) else prompts}
     if fields.get("lora") is not None:
         fields["lora"] = lora_list(fields["lora"])
@@ -83,9 +86,20 @@ def request_of(
     return fields, arrays
 
 
-def send_request(fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> Calls[TrajectoryData]:
-    reply = yield Call("POST", "/v1/rollouts", _message.write(fields, arrays))
+def send_request(
+    fields: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    route: str = "/v1/rollouts",
+    query: Mapping[str, str] | None = None,
+) -> Calls[TrajectoryData]:
+    reply = yield Call("POST", route, _message.write(fields, arrays), query or {})
     return TrajectoryData(*_message.read(reply))
+
+
+def warned(data: TrajectoryData) -> TrajectoryData:
+    for warning in data.info.get("warnings", ()):
+        warnings.warn(warning, stacklevel=5)
+    return data
 
 
 def rollout(
@@ -95,10 +109,24 @@ def rollout(
 
     `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
     """
+    on_result = _watchers.rollout_begins()
     data = yield from send_request(*request_of(prompts, fields))
-    for warning in data.info["warnings"]:
-        warnings.warn(warning, stacklevel=4)
-    return Trajectory(data, session.tensors)
+    on_result(data)
+    return Trajectory(warned(data), session.tensors)
+
+
+def encode(
+    session: Session, /, prompts: str | Sequence[str], **fields: Any
+) -> Calls[dict[str, Any]]:
+    """The conditions of these prompts, for a rollout's `conditions` or `negative`."""
+    data = yield from send_request(*request_of(prompts, fields), "/v1/encode")
+    return dict(Result(warned(data), session.tensors)._views("conditions."))
+
+
+def decode(session: Session, /, latents: Any, **fields: Any) -> Calls[Any]:
+    """The pixels of a batch of latents, such as `group.latents[:, -1]`."""
+    data = yield from send_request(*request_of(None, fields | {"latents": latents}), "/v1/decode")
+    return Result(data, session.tensors).tensors["pixels"]
 
 
 def lora_query(adapters: list[Mapping[str, Any]]) -> str:
@@ -112,27 +140,32 @@ def lora_query(adapters: list[Mapping[str, Any]]) -> str:
 
 
 def replay(
-    session: Session, trajectory: Trajectory, *, lora: Lora | None = None, means: bool = False
+    session: Session,
+    trajectory: Trajectory,
+    *,
+    lora: Lora | None = None,
+    means: bool = False,
+    outputs: Sequence[str] = (),
 ) -> Calls[Replay]:
     """Scores a trajectory under the current weights, and the adapters that it was made with.
 
-    `lora` chooses others, as in `rollout`: "" and [] are the base model.
+    `lora` chooses others, as in `rollout`: "" and [] are the base model. `outputs` may have
+    "velocities" and "means".
     """
     check_trajectory(trajectory)
-    query = {"outputs": "means"} if means else {}
+    wanted = [outputs] if isinstance(outputs, str) else list(outputs)
+    query = {"outputs": ",".join(wanted + ["means"] * means)}
     if lora is not None:
         query["lora"] = lora_query(lora_list(lora))
     info, arrays = trajectory._data
-    if "pixels" in arrays:
-        # Pixels are most of the bytes, and a replay does not read them.
-        outputs = [name for name in info["request"]["outputs"] if name != "pixels"]
-        info = info | {"request": info["request"] | {"outputs": outputs}}
-        arrays = {name: array for name, array in arrays.items() if name != "pixels"}
-    reply = yield Call("POST", "/v1/replays", _message.write(info, arrays), query)
-    data = TrajectoryData(*_message.read(reply))
-    for warning in data.info.get("warnings", ()):
-        warnings.warn(warning, stacklevel=4)
-    return Replay(data, session.tensors)
+    if "completions" not in info:
+        # These are most of the bytes, and a replay does not read them.
+        unread = ("pixels", "means", "velocities", "velocity_steps")
+        kept = [name for name in info["request"].get("outputs", ()) if name not in unread]
+        info = info | {"request": info["request"] | {"outputs": kept}}
+        arrays = {name: array for name, array in arrays.items() if name not in unread}
+    data = yield from send_request(info, arrays, "/v1/replays", query)
+    return Replay(warned(data), session.tensors)
 
 
 def sleep(_: Session, tags: Sequence[str] | None = None, *, level: int = 1) -> Calls[None]:

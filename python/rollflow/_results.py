@@ -77,6 +77,8 @@ class Result:
 
     log_probs = tensor_property("log_probs")
     means = tensor_property("means")
+    velocities = tensor_property("velocities")
+    velocity_steps = tensor_property("velocity_steps")
 
     def __repr__(self) -> str:
         shapes = (f"{name}={list(array.bits.shape)}" for name, array in self._data.arrays.items())

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -63,6 +63,21 @@ def call_json(
         return reply.decode(errors="replace")
 
 
+def run(calls: Calls[T], exchange: Callable[[Call], bytearray]) -> T:
+    try:
+        call = next(calls)
+        while True:
+            try:
+                reply = exchange(call)
+            except BaseException as error:
+                call = calls.throw(error)
+            else:
+                call = calls.send(reply)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
 class Transport:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
@@ -81,18 +96,7 @@ class Transport:
         self.http = httpx.Client(**self.settings)
 
     def run(self, calls: Calls[T]) -> T:
-        try:
-            call = next(calls)
-            while True:
-                try:
-                    reply = self.exchange(call)
-                except BaseException as error:
-                    call = calls.throw(error)
-                else:
-                    call = calls.send(reply)
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
+        return run(calls, self.exchange)
 
     async def run_async(self, calls: Calls[T]) -> T:
         try:
@@ -110,27 +114,40 @@ class Transport:
 
     def exchange(self, call: Call) -> bytearray:
         body = bytearray()
-        with (
-            self.mapping_errors(call),
-            self.http.stream(content=call.chunks(), **self.arguments(call)) as response,
-        ):
+        with self.response(call) as response:
             for chunk in response.iter_bytes():
                 body += chunk
-        raise_for_status(response.status_code, body)
         return body
 
     async def exchange_async(self, call: Call) -> bytearray:
         body = bytearray()
+        async with self.async_response(call) as response:
+            async for chunk in response.aiter_bytes():
+                body += chunk
+        return body
+
+    @contextlib.contextmanager
+    def response(self, call: Call) -> Iterator[httpx.Response]:
+        """A successful response, whose body is still to be read."""
+        with (
+            self.mapping_errors(call),
+            self.http.stream(content=call.chunks(), **self.arguments(call)) as response,
+        ):
+            if not response.is_success:
+                raise_for_status(response.status_code, response.read())
+            yield response
+
+    @contextlib.asynccontextmanager
+    async def async_response(self, call: Call) -> AsyncIterator[httpx.Response]:
         with self.mapping_errors(call):
             # An async client belongs to one event loop, so each call makes a new one.
             async with (
                 httpx.AsyncClient(**self.settings) as http,
                 http.stream(content=call.async_chunks(), **self.arguments(call)) as response,
             ):
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-        raise_for_status(response.status_code, body)
-        return body
+                if not response.is_success:
+                    raise_for_status(response.status_code, await response.aread())
+                yield response
 
     def arguments(self, call: Call) -> dict[str, Any]:
         if self.http.is_closed:

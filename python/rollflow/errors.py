@@ -55,4 +55,7 @@ class StartFailed(RollflowError):
 
 
 class Mismatch(RollflowError):
-    """The server is not what was expected, or does not hold what was sent."""
+    """The server is not what was expected, does not hold what was sent, or runs another model than
+    the trainer. For the last, `cause` names what differs."""
+
+    cause: str | None = None

@@ -6,16 +6,16 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import ray
 
-from rollflow import _adapters, _message, _operations, _weights
+from rollflow import _adapters, _message, _operations, _stream, _transport, _watchers, _weights
 from rollflow._arguments import DEFAULT_GROUP, check_count
 from rollflow._client import TIMEOUT
 from rollflow._engine import check_keywords
-from rollflow._results import Framework, Trajectory, check_framework
+from rollflow._results import Framework, Replay, Trajectory, check_framework
 from rollflow._weights import BUCKET_BYTES
 from rollflow.errors import InvalidRequest, Timeout, Unavailable, WrongState
 from rollflow.ray import _changes, _rollouts
@@ -23,6 +23,8 @@ from rollflow.ray._placement import Group, placements_of
 from rollflow.ray._pool import EngineInfo, EnginePool
 from rollflow.ray._scatter import FleetRequest
 from rollflow.ray._state import tags_in
+
+T = TypeVar("T")
 
 
 class Fleet(contextlib.AbstractContextManager["Fleet"]):
@@ -92,10 +94,46 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
         """Takes and returns what one engine's `rollout` does, with the same bits."""
         request = FleetRequest(*_operations.request_of(prompts, fields))
         with self._locked() as pool:
-            data = request.join(_rollouts.run(pool, request))
+            on_result = _watchers.rollout_begins()
+            data = request.join(_rollouts.run(pool, request, range(request.num_prompts)))
+        on_result(data)
         for warning in data.info["warnings"]:
             warnings.warn(warning, stacklevel=2)
         return Trajectory(data, self._tensors)
+
+    def stream(
+        self, /, prompts: str | Sequence[str] | None = None, **fields: Any
+    ) -> Iterator[_stream.Group]:
+        """Like `Client.stream`, in rounds of one prompt for each engine."""
+        request = FleetRequest(*_operations.request_of(prompts, fields))
+        on_result = _watchers.rollout_begins()
+        size = len(self.engines)
+        for first in range(0, request.num_prompts, size):
+            with self._locked() as pool:
+                parts = _rollouts.run(pool, request, range(request.num_prompts)[first:][:size])
+            for part in parts:
+                on_result(part.data)
+                whole = Trajectory(part.data, self._tensors)
+                for offset, index in enumerate(part.prompts):
+                    yield _stream.warned((index, whole[request.rows_of([offset])]))
+
+    def replay(self, trajectory: Trajectory, **keywords: Any) -> Replay:
+        """Like `Client.replay`, on one of the engines. So are `encode` and `decode`."""
+        return self._on_one_engine(_operations.replay, trajectory, **keywords)
+
+    def encode(self, /, prompts: str | Sequence[str], **fields: Any) -> dict[str, Any]:
+        return self._on_one_engine(_operations.encode, prompts, **fields)
+
+    def decode(self, /, latents: Any, **fields: Any) -> Any:
+        return self._on_one_engine(_operations.decode, latents, **fields)
+
+    def _on_one_engine(
+        self, operation: Callable[..., _transport.Calls[T]], /, *args: Any, **keywords: Any
+    ) -> T:
+        with self._locked() as pool:
+            session = _operations.Session(self._tensors, pool.is_llm, "http")
+            calls = operation(session, *args, **keywords)
+            return _transport.run(calls, lambda call: _rollouts.exchange(pool, call))
 
     def sync_lora(
         self,
@@ -130,7 +168,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
         """Like `Client.sync_weights`. Tensors go through Ray's object store, once per node."""
         with self._locked(), self.begin_update(bucket_bytes=bucket_bytes) as update:
             update.add(model, merge_lora=merge_lora)
-            return update.commit(version)
+            return _watchers.weights_synced(model, update.commit(version))
 
     def begin_update(self, *, bucket_bytes: int = BUCKET_BYTES) -> "FleetUpdate":
         """`sync_weights`, or broadcasts, in several calls."""

@@ -1,7 +1,9 @@
 """Spreads a request's prompts over the engines, and retries those of an engine that is lost."""
 
+import secrets
 from collections.abc import Sequence
 
+from rollflow._transport import Call
 from rollflow.errors import RollflowError, Unavailable
 from rollflow.ray._pool import LOST, EngineHandle, EnginePool, engine_error
 from rollflow.ray._scatter import FleetRequest, Part, split
@@ -10,9 +12,9 @@ from rollflow.ray._scatter import FleetRequest, Part, split
 MAX_TRIES = 3
 
 
-def run(pool: EnginePool, request: FleetRequest) -> list[Part]:
+def run(pool: EnginePool, request: FleetRequest, prompts: Sequence[int]) -> list[Part]:
     parts: list[Part] = []
-    remaining: Sequence[int] = range(request.num_prompts)
+    remaining = prompts
     for _ in range(MAX_TRIES):
         engines = pool.wait_ready()
         shares = split(remaining, [engine.placement.num_ranks for engine in engines])
@@ -23,6 +25,20 @@ def run(pool: EnginePool, request: FleetRequest) -> list[Part]:
             return parts
     lost = pool.describe_lost()
     raise Unavailable(f"prompt {remaining[0]} lost {MAX_TRIES} engines in turn: {lost}")
+
+
+def exchange(pool: EnginePool, call: Call) -> bytearray:
+    """Sends one call to any engine."""
+    body = b"".join(call.body)
+    for _ in range(MAX_TRIES):
+        engine = secrets.choice(pool.wait_ready())
+        work = {engine: ("exchange", call.route, body, call.query)}
+        for _, result in pool.call_each(work):
+            if not isinstance(result, RollflowError):
+                return bytearray(result)
+            if not isinstance(result, LOST):
+                raise engine_error(engine, result)
+    raise Unavailable(f"{call.route} lost {MAX_TRIES} engines in turn: {pool.describe_lost()}")
 
 
 def attempt(

@@ -9,9 +9,15 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rollflow import _gather, _message
+from rollflow import _gather, _message, _steps
 from rollflow._arguments import check_count
-from rollflow._format import PER_PROMPT_FIELDS, PER_PROMPT_TENSOR, PER_SAMPLE_FIELDS, TrajectoryData
+from rollflow._format import (
+    PER_PROMPT_FIELDS,
+    PER_PROMPT_TENSOR,
+    PER_SAMPLE_FIELDS,
+    TrajectoryData,
+    has_type,
+)
 from rollflow._message import Array
 from rollflow.errors import InvalidRequest, Mismatch
 
@@ -59,6 +65,21 @@ class FleetRequest:
             raise InvalidRequest(f"seed is a whole number below 2^63, not {seed!r}", param="seed")
         if "seeds" not in self.fields:
             self.fields["seeds"] = [sample_seed(seed, row) for row in range(num_samples)]
+        self.windows = _steps.per_prompt_windows(self.fields)
+        if self.windows:
+            self.keep_every_window(self.windows)
+
+    def keep_every_window(self, windows: list[list[int]]) -> None:
+        """Parts can be joined only if they keep the same positions."""
+        keep = self.fields.get("keep")
+        if len(windows) != self.num_prompts or not has_type(windows, list[list[int]]):
+            raise InvalidRequest(
+                "sde.steps needs a list of steps for each prompt", param="sde.steps"
+            )
+        if len(set(map(len, windows))) > 1:
+            raise InvalidRequest("sde.steps must have lists of one length", param="sde.steps")
+        if keep is not None and has_type(keep, list[int]):
+            self.fields["keep"] = sorted({*keep, *_steps.window_ends(windows)})
 
     def lengths(self) -> dict[str, int]:
         """The length of each list and tensor that is split. Other fields go whole to all parts."""
@@ -97,6 +118,8 @@ class FleetRequest:
         # `seed` describes the leading samples. Elsewhere an engine would warn that `seeds` win.
         if prompts[-1] != len(prompts) - 1:
             fields.pop("seed", None)
+        if self.windows:
+            fields = _steps.with_windows(fields, [self.windows[prompt] for prompt in prompts])
         for name, length in self.lengths().items():
             chosen = list(prompts) if length == self.num_prompts else self.rows_of(prompts)
             if name in self.arrays:

@@ -13,7 +13,7 @@ from rollflow._engine import Engine
 from rollflow._external import VLLM_SIZE_NAMES, check_sizes
 from rollflow._format import TrajectoryData
 from rollflow._message import Array
-from rollflow._transport import call_json
+from rollflow._transport import Call, call_json
 from rollflow._weights import BUCKET_BYTES, Sender
 from rollflow.errors import Mismatch, RollflowError, Unavailable, WrongState
 
@@ -88,6 +88,9 @@ class Worker:
 
     def rollout(self, fields: Mapping[str, Any], arrays: Bucket) -> TrajectoryData:
         return self.client._transport.run(_operations.send_request(fields, arrays))
+
+    def exchange(self, route: str, body: bytes, query: Mapping[str, str]) -> bytearray:
+        return self.client._transport.exchange(Call("POST", route, [memoryview(body)], query))
 
     def sleep(self, tags: Sequence[str], level: int) -> None:
         self.client.sleep(tags, level=level)

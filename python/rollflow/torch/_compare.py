@@ -1,7 +1,6 @@
 """Why a trainer's log-probabilities differ from the engine's."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollflow import _models
 from rollflow._results import Drift, Trajectory
-from rollflow.errors import InvalidRequest
-from rollflow.torch._denoisers import Conditions
+from rollflow.torch._causes import active_dropout, differing_conditions, differing_scale
 from rollflow.torch._scores import Scorer
 
 # Just above what the same formula, worked in another order, can give in f32.
@@ -68,47 +65,41 @@ def compare(
         sigmas = scheduler.sigmas if sigmas is None else sigmas
         timesteps = scheduler.timesteps if timesteps is None else timesteps
     schedule = adopt_schedule(scorer, sigmas, timesteps)
-    scorer.conditions = replaced("conditions", scorer.conditions, conditions or {})
-    scorer.negative = replaced("negative", scorer.negative, negative or {})
+    scorer.replace_conditions(conditions, negative)
 
     gaps = []
     rounding = None
     clones = set()
-    for column, step in enumerate(scorer.steps):
+    for column, steps in enumerate(scorer.sde_steps.unbind(1)):
         with watching_timesteps(scorer) as seen:
-            log_probs, mean = scorer.step(step)
-        gaps.append((log_probs.cpu().double() - trajectory.log_probs[:, column]).abs())
+            scores = scorer.predict([column])
+        step = int(steps.min())
+        gaps.append((scores.log_probs[:, 0].cpu().double() - trajectory.log_probs[:, column]).abs())
         used = seen[0] if seen else scorer.timesteps[step].item()
         exact = trajectory.timesteps[step].item()
         if not rounding and abs(used - exact) > TIMESTEP_TOLERANCE:
             rounding = f"at step {step} the model sees {used:.7g}, and the engine's saw {exact:.7g}"
-        if gaps[-1].mean() < TRUSTED_DRIFT and trajectory.step_std[column] > 0:
-            clones |= same_noise(trajectory, scorer.latents[step + 1].float() - mean.float().cpu())
+        if gaps[-1].mean() < TRUSTED_DRIFT and scores.stds.min() > 0:
+            residuals = scorer.latents_at(steps + 1).float() - scores.means[:, 0].float().cpu()
+            clones |= same_noise(trajectory, residuals)
     last = trajectory.latents[:, -1].flatten(1)
     clones |= {(a, b) for a, b in siblings(trajectory) if torch.equal(last[a], last[b])}
 
     all_gaps = torch.stack(gaps, 1)
     drift = Drift(all_gaps.mean().item(), all_gaps.max().item(), all_gaps.mean(0).tolist())
-    output = active_dropout(scorer) or (
+    output = active_dropout(scorer.models) or (
         f"the drift is above {tolerance:g} with the same inputs. Is the engine's version, "
         f"{trajectory.weight_version!r}, the trainer's weights, and are both in the same precision?"
     )
     findings = {
         "schedule": schedule,
         "timestep rounding": rounding,
-        "conditions": differing_conditions(scorer),
-        "adapter scale": differing_scale(scorer),
+        "conditions": differing_conditions(scorer, CONDITION_TOLERANCE),
+        "adapter scale": differing_scale(scorer.models, trajectory),
         "model output": None if drift.max <= tolerance else output,
     }
     cause = next((name for name, detail in findings.items() if detail), None)
     return Comparison(drift, scorer.steps, cause, findings.get(cause or "") or "", sorted(clones))
-
-
-def replaced(side: str, stored: Conditions, given: Mapping[str, Any]) -> Conditions:
-    # An unguided trajectory has no negative side, and a trainer may still hold one.
-    if stored and (unknown := sorted(given.keys() - stored.keys())):
-        raise InvalidRequest(f"the trajectory has no {side}.{unknown[0]}, only {list(stored)}")
-    return stored | {name: torch.as_tensor(value) for name, value in given.items()}
 
 
 def adopt_schedule(scorer: Scorer, sigmas: Any, timesteps: Any) -> str | None:
@@ -154,47 +145,6 @@ def watching_timesteps(scorer: Scorer) -> Iterator[list[float]]:
                 if type(module).__name__ == "Timesteps":
                     hooks.enter_context(module.register_forward_pre_hook(record))
         yield seen
-
-
-def differing_conditions(scorer: Scorer) -> str | None:
-    for side in ("conditions", "negative"):
-        for name, stored in getattr(scorer.trajectory, side).items():
-            used = getattr(scorer, side)[name]
-            if used.shape[1:] != stored.shape[1:]:
-                return f"{side}.{name} is {list(used.shape)}, and was {list(stored.shape)}"
-            found = scorer.by_sample(name, used).float().cpu()
-            wanted = scorer.by_sample(name, stored).float().cpu()
-            gaps = (found - wanted).abs().flatten(1).amax(1)
-            if not gaps.max() <= CONDITION_TOLERANCE * wanted.abs().max():
-                return f"{side}.{name} differs by {gaps.max():.1e} in row {int(gaps.argmax())}"
-    return None
-
-
-def differing_scale(scorer: Scorer) -> str | None:
-    experts = scorer.experts.values()
-    layers = [lora for expert in experts for lora in _models.lora_layers(expert.model)]
-    found = sorted({float(lora.layer.scaling[name]) for lora in layers for name in lora.active})
-    adapters = scorer.trajectory.info["adapters"]
-    if any("layer_scales" not in entry for entry in adapters):
-        return None
-    products = {entry["scale"] * scale for entry in adapters for scale in entry["layer_scales"]}
-    wanted = sorted(products)
-
-    def are_among(scales: list[float], others: list[float]) -> bool:
-        return all(any(math.isclose(a, b, rel_tol=1e-6) for b in others) for a in scales)
-
-    # With an adapter on one side alone, the other may have it merged, or it may still be zero.
-    if not found or not wanted or (are_among(found, wanted) and are_among(wanted, found)):
-        return None
-    return f"the trainer multiplies B·A by {found}, and the engine did by {wanted}"
-
-
-def active_dropout(scorer: Scorer) -> str | None:
-    for expert in scorer.experts.values():
-        for name, module in expert.model.named_modules():
-            if isinstance(module, torch.nn.Dropout) and module.training and (rate := module.p):
-                return f"{name} drops {rate:g} of its inputs in training, and the engine does not"
-    return None
 
 
 def siblings(trajectory: Trajectory) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """How each of diffusers' denoisers is called on a trajectory's latents and conditions."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from rollflow.errors import InvalidRequest
+from rollflow.torch._precision import exact_timesteps, precision_of
 
 # One guidance branch's conditions, with a row for each sample.
 Conditions = dict[str, Tensor]
@@ -92,7 +94,7 @@ FAMILIES: dict[str, Predict] = {
 class Denoiser:
     """A model of `FAMILIES`, under whatever PEFT, FSDP, DDP or the trainer has wrapped it in."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, keeps_timesteps: bool = False) -> None:
         modules = model.modules()
         classes = ((child, cls.__name__) for child in modules for cls in type(child).__mro__)
         found = next(((child, name) for child, name in classes if name in FAMILIES), None)
@@ -105,12 +107,21 @@ class Denoiser:
         weight = self.inner.proj_out.weight
         self.device = weight.device
         self.dtype = weight.dtype
+        self.keeps_timesteps = keeps_timesteps
+        # Of the last forward pass.
+        self.precision: torch.dtype = weight.dtype
 
     def predict(self, x: Tensor, t: Tensor, conditions: Conditions, **kwargs: Any) -> Tensor:
         moved = {name: tensor.to(self.device, self.dtype) for name, tensor in conditions.items()}
         x = x.to(self.device, self.dtype)
         t = t.to(self.device).expand(len(x))
-        velocity = self.family(self.model, x, t, moved, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if self.keeps_timesteps and self.family in (flux, klein, qwen_image):
+                guidance = conditions.get("embedded_guidance")
+                exact = [t] if guidance is None else [t, 1000 * guidance.to(t)]
+                stack.enter_context(exact_timesteps(self.inner, exact))
+            velocity = self.family(self.model, x, t, moved, **kwargs)
+        self.precision = precision_of(velocity, self.dtype)
         return velocity.to(torch.promote_types(velocity.dtype, torch.float32))
 
     def guided(

@@ -1,6 +1,8 @@
-"""The stochastic step rules, in f32 or wider whatever the model's type."""
+"""The stochastic step rules and their scores, in f32 or wider whatever the model's type."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +10,23 @@ from torch import Tensor
 from rollflow.errors import InvalidRequest
 
 ALMOST_ONE = 1 - 1e-5
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`log_probs`, `stds` and `kl` are `[samples, steps]`, and `means` has a latent for each of
+    those. A language model has no `means` or `stds`. `kl` is there if a reference was named."""
+
+    log_probs: Tensor
+    means: Any = None
+    stds: Any = None
+    kl: Any = None
+    reference: Any = None
+
+
+def with_gradient(value: Tensor, source: Tensor) -> Tensor:
+    """Exactly `value`, with the gradient of `source`."""
+    return value.to(source.device) + (source - source.detach())
 
 
 def transition(

@@ -1,39 +1,93 @@
-"""Scoring a trajectory with a trainer's model."""
+"""Scoring a diffusion trajectory with a trainer's model."""
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollflow import _models
-from rollflow._results import Trajectory, as_builtin, check_trajectory
+from rollflow._results import Result, Trajectory, as_builtin, check_trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.torch._denoisers import Conditions, Denoiser
-from rollflow.torch._rules import step_log_prob, transition
+from rollflow.torch._precision import coarsest
+from rollflow.torch._rules import Scores, step_log_prob, transition, with_gradient
+
+Indices = int | Iterable[int] | None
+
+
+def index_list(name: str, indices: Indices, default: Sequence[int]) -> list[int]:
+    given = as_builtin(default if indices is None else indices)
+    chosen = [int(index) for index in (given if isinstance(given, Iterable) else [given])]
+    if not chosen:
+        raise InvalidRequest(f"{name} is empty")
+    return chosen
+
+
+class Guidance(NamedTuple):
+    """How one step's velocity is put together."""
+
+    expert: str
+    scale: float
+    skips_layers: bool
 
 
 class Scorer:
-    """The schedule and conditions start as the trajectory's, and `compare` replaces them."""
+    """The schedule and conditions start as the trajectory's, and a trainer's may replace them.
 
-    def __init__(self, trajectory: Trajectory, model: Any) -> None:
+    A column is a place among a sample's stochastic steps, as in `log_probs`.
+    """
+
+    def __init__(self, trajectory: Trajectory, model: Any, keeps_timesteps: bool = False) -> None:
         check_trajectory(trajectory)
         self.trajectory = trajectory = trajectory.torch()
         self.request = trajectory.info["request"]
-        if trajectory.sde_steps is None or not len(trajectory.sde_steps):
+        if trajectory.sde_steps is None or not trajectory.sde_steps.numel():
             raise InvalidRequest("only a diffusion trajectory with `sde` has steps to score")
         parts = _models.components(model)
         names = [name for name in ("", "transformer.", "transformer_2.") if name in parts]
         if not names:
             raise InvalidRequest("give a denoiser, a pipeline, or denoisers by their components")
-        self.experts = {name or "transformer.": Denoiser(parts[name]) for name in names}
+        self.models = [parts[name] for name in names]
+        self.experts = {
+            name or "transformer.": Denoiser(parts[name], keeps_timesteps) for name in names
+        }
         self.sigmas = trajectory.sigmas
         self.timesteps = trajectory.timesteps
         self.conditions = trajectory.conditions
         self.negative = trajectory.negative
-        self.steps: list[int] = trajectory.sde_steps.tolist()
-        positions = trajectory.positions.tolist()
-        self.latents = dict(zip(positions, trajectory.latents.unbind(1), strict=True))
+        windows = trajectory.sde_steps
+        windows = windows[trajectory.prompt_index] if windows.ndim == 2 else windows
+        # `[samples, columns]`.
+        self.sde_steps = windows.expand(len(trajectory), -1)
+        self.has_one_window = bool((self.sde_steps == self.sde_steps[0]).all())
+        self.num_columns = self.sde_steps.shape[1]
+        # What to call each column.
+        self.steps: list[int] = (
+            self.sde_steps[0].tolist() if self.has_one_window else list(range(self.num_columns))
+        )
+
+    def replace_conditions(
+        self, conditions: Mapping[str, Any] | None, negative: Mapping[str, Any] | None
+    ) -> None:
+        for side, given in (("conditions", conditions or {}), ("negative", negative or {})):
+            stored = getattr(self, side)
+            # An unguided trajectory has no negative side, and a trainer may still hold one.
+            if stored and (unknown := sorted(given.keys() - stored.keys())):
+                raise InvalidRequest(
+                    f"the trajectory has no {side}.{unknown[0]}, only {list(stored)}"
+                )
+            setattr(self, side, stored | {name: torch.as_tensor(given[name]) for name in given})
+
+    def columns_of(self, steps: Indices) -> list[int]:
+        if steps is not None and not self.has_one_window:
+            raise InvalidRequest("these prompts have different SDE steps, so choose by `columns`")
+        chosen = index_list("steps", steps, self.steps)
+        if others := [step for step in chosen if step not in self.steps]:
+            raise InvalidRequest(f"step {others[0]} is not among the stochastic ones, {self.steps}")
+        return [self.steps.index(step) for step in chosen]
 
     def by_sample(self, name: str, tensor: Tensor) -> Tensor:
         rows = self.trajectory.prompt_index
@@ -41,7 +95,7 @@ class Scorer:
             raise InvalidRequest(f"{name} has {len(tensor)} rows: neither prompts nor samples")
         return tensor if len(tensor) == len(rows) else tensor[rows]
 
-    def branches(self, scale: float) -> list[Conditions]:
+    def branches(self, scale: float, rows: list[int]) -> list[Conditions]:
         if "embeds" not in self.conditions or (scale > 1 and "embeds" not in self.negative):
             raise InvalidRequest('the trajectory has no conditions: add "conditions" to `outputs`')
         # Both branches see the input images.
@@ -50,41 +104,149 @@ class Scorer:
             guidance = [self.request["embedded_guidance"]] * len(self.trajectory)
             common["embedded_guidance"] = torch.tensor(guidance, dtype=torch.float64)
         return [
-            {name: self.by_sample(name, tensor) for name, tensor in (branch | common).items()}
+            {name: self.by_sample(name, tensor)[rows] for name, tensor in (branch | common).items()}
             for branch in (self.conditions, self.negative)
         ]
 
-    def step(self, step: int) -> tuple[Tensor, Tensor]:
-        """Returns the step's log-probabilities and its mean."""
-        if step not in self.steps:
-            raise InvalidRequest(f"step {step} is not among the stochastic ones, {self.steps}")
+    def latents_at(self, positions: Tensor) -> Tensor:
+        """Takes a position for each sample."""
+        return pick(self.trajectory.latents, self.trajectory.positions, positions)
+
+    def guidance(self, step: int) -> Guidance:
         request = self.request
-        sde = request["sde"]
-        x = self.latents[step]
         is_second = self.trajectory.timesteps[step] < 1000 * request.get("boundary_ratio", 0)
         expert = "transformer_2." if is_second else "transformer."
-        scale = request["cfg_scale_2" if is_second else "cfg_scale"]
         if expert not in self.experts:
             raise InvalidRequest(f"step {step} needs {expert[:-1]}: give the denoisers by name")
         skip = request.get("skip_layer_guidance")
-        if skip and not skip["start"] * request["steps"] < step < skip["stop"] * request["steps"]:
-            skip = None
-        v = self.experts[expert].guided(x, self.timesteps[step], self.branches(scale), scale, skip)
-        mean, std = transition(sde["rule"], sde["noise_level"], self.sigmas, step, x, v)
-        return step_log_prob(self.latents[step + 1], mean, std, constants=sde["constants"]), mean
+        skips = skip and skip["start"] * request["steps"] < step < skip["stop"] * request["steps"]
+        return Guidance(expert, request["cfg_scale_2" if is_second else "cfg_scale"], bool(skips))
+
+    def velocity(self, steps: Tensor) -> Tensor:
+        """Samples at different steps share a forward pass, so that ranks make equally many."""
+        x = self.latents_at(steps)
+        timesteps = self.timesteps[steps]
+
+        def guided(guidance: Guidance, rows: list[int]) -> Tensor:
+            skip = self.request["skip_layer_guidance"] if guidance.skips_layers else None
+            branches = self.branches(guidance.scale, rows)
+            expert = self.experts[guidance.expert]
+            return expert.guided(x[rows], timesteps[rows], branches, guidance.scale, skip)
+
+        groups = rows_by(map(self.guidance, steps.tolist()))
+        return joined(groups, [guided(*group) for group in groups.items()])
+
+    def step(self, steps: Tensor, x: Tensor, velocity: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's mean and standard deviation."""
+        rule = (self.request["sde"]["rule"], self.request["sde"]["noise_level"], self.sigmas)
+        groups = rows_by(steps.tolist())
+        means, stds = [], []
+        for step, rows in groups.items():
+            mean, std = transition(*rule, step, x[rows], velocity[rows])
+            means.append(mean)
+            stds.append(std.expand(len(rows)))
+        return joined(groups, means), joined(groups, stds)
+
+    def scores(self, columns: list[int], means: Tensor, stds: Tensor) -> Scores:
+        following = [self.latents_at(self.sde_steps[:, column] + 1) for column in columns]
+        flat = step_log_prob(
+            torch.stack(following, 1).flatten(2).flatten(0, 1),
+            means.flatten(2).flatten(0, 1),
+            stds.reshape(-1, 1),
+            constants=self.request["sde"]["constants"],
+        )
+        return Scores(flat.view(stds.shape), means, stds)
+
+    def from_velocities(self, columns: list[int], velocities: Iterable[Tensor]) -> Scores:
+        pairs = zip(self.sde_steps[:, columns].unbind(1), velocities, strict=True)
+        stepped = (self.step(steps, self.latents_at(steps), velocity) for steps, velocity in pairs)
+        means, stds = zip(*stepped, strict=True)
+        return self.scores(columns, torch.stack(means, 1), torch.stack(stds, 1))
+
+    def predict(self, columns: list[int]) -> Scores:
+        """By the trainer's model alone."""
+        return self.from_velocities(columns, map(self.velocity, self.sde_steps[:, columns].T))
+
+    @property
+    def precision(self) -> torch.dtype:
+        return coarsest(*(expert.precision for expert in self.experts.values()))
+
+    def stored(self, result: Result, columns: list[int]) -> Scores | None:
+        """The engine's scores, if the result has the means or the velocities to give them."""
+        tensors = Result(result._data, "torch")
+        if tensors.means is not None:
+            means = tensors.means[:, columns]
+        elif tensors.velocities is not None:
+            steps = self.sde_steps[:, columns].T
+            velocities = (pick(tensors.velocities, tensors.velocity_steps, row) for row in steps)
+            means = self.from_velocities(columns, velocities).means
+        else:
+            return None
+        return Scores(tensors.log_probs[:, columns], means)
+
+    def anchored(self, columns: list[int], trainer: Scores, engine: Scores) -> Scores:
+        """The engine's values. The gradient is taken at the engine's mean, since the residual
+        that it is proportional to is small beside the trainer's rounding."""
+        means = with_gradient(engine.means, trainer.means)
+        at_engines_mean = self.scores(columns, means, trainer.stds).log_probs
+        return Scores(with_gradient(engine.log_probs, at_engines_mean), means, trainer.stds)
+
+    def kl(self, policy: Scores, reference: Scores) -> Tensor:
+        """Between two Gaussians of one variance, as a mean over elements."""
+        distance: Tensor = (policy.means - reference.means).square().flatten(2).mean(2)
+        return distance / (2 * policy.stds**2) if self.request["sde"]["constants"] else distance
+
+    def error(self, columns: list[int], trainer: Scores, engine: Scores) -> float:
+        """The largest distance of a sample's velocity from the engine's, as a share of its norm,
+        less the factor by which guidance magnifies rounding."""
+        errors = []
+        for index, steps in enumerate(self.sde_steps[:, columns].T):
+            mean = trainer.means[:, index].detach()
+            wanted = engine.means[:, index].to(mean)
+            # A mean is its latent's part plus a multiple of the velocity.
+            latents_part, _ = self.step(steps, self.latents_at(steps), torch.zeros_like(mean))
+            rounding = 4 * torch.finfo(torch.float32).eps * norms(wanted)
+            gaps = (norms(mean - wanted) - rounding).clamp(min=0)
+            factors = mean.new_tensor([self.magnification(step) for step in steps.tolist()])
+            errors.append(gaps / (factors * norms(wanted - latents_part) + rounding))
+        return torch.cat(errors).max().item()
+
+    def magnification(self, step: int) -> float:
+        guidance = self.guidance(step)
+        scale = max(guidance.scale, 1)
+        skip = self.request["skip_layer_guidance"]["scale"] if guidance.skips_layers else 0
+        return math.hypot(scale + skip, scale - 1, skip)
 
 
-def log_probs(
-    trajectory: Trajectory, model: Any, steps: int | Iterable[int] | None = None
-) -> Tensor:
+def norms(batch: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(batch.flatten(1), dim=1)  # type: ignore[no-any-return]
+
+
+def pick(tensor: Tensor, labels: Tensor, wanted: Tensor) -> Tensor:
+    """From each row, the column that has the row's wanted label."""
+    return tensor[torch.arange(len(tensor)), torch.searchsorted(labels, wanted.contiguous())]
+
+
+def rows_by(keys: Iterable[Any]) -> dict[Any, list[int]]:
+    groups = defaultdict(list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    return dict(sorted(groups.items()))
+
+
+def joined(groups: dict[Any, list[int]], parts: list[Tensor]) -> Tensor:
+    """Puts the results of `rows_by`'s groups back in the order of their rows."""
+    if len(parts) == 1:
+        return parts[0]
+    order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
+    return torch.cat([part.to(parts[0].device) for part in parts])[order]
+
+
+def log_probs(trajectory: Trajectory, model: Any, steps: Indices = None) -> Tensor:
     """`[samples, steps]` under `model`, with gradients. By default, of every stochastic step.
 
     `model` is one of diffusers' denoisers, wrapped or not; a pipeline; or, for two experts,
     `{"transformer": ..., "transformer_2": ...}`.
     """
     scorer = Scorer(trajectory, model)
-    given = as_builtin(scorer.steps if steps is None else steps)
-    chosen = list(given) if isinstance(given, Iterable) else [given]
-    if not chosen:
-        raise InvalidRequest("steps is empty")
-    return torch.stack([scorer.step(int(step))[0] for step in chosen], 1)
+    return scorer.predict(scorer.columns_of(steps)).log_probs
