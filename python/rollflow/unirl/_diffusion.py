@@ -8,7 +8,7 @@ from torch.nn.functional import interpolate
 
 from rollflow import Client, Trajectory
 from rollflow.errors import InvalidRequest
-from rollflow.unirl import _inputs, _seeds
+from rollflow.unirl import _inputs, _record, _seeds
 from rollflow.unirl._family import DTYPES, WAN_I2V, Family, precision
 
 RULES = ("flow", "dance", "cps")
@@ -38,13 +38,14 @@ class Job:
     group_ids: list[str]
     initial_latents: torch.Tensor | None = None
     images: list[torch.Tensor] | None = None
+    return_means: bool = True
 
 
 @dataclass(frozen=True)
 class Output:
     """Fields of UniRL's segment and conditions, and pixels as `[B, frames, 3, height, width]`."""
 
-    segment: dict[str, torch.Tensor | None]
+    segment: dict[str, Any]
     texts: dict[str, dict[str, torch.Tensor]]
     image_latent: torch.Tensor | None
     pixels: torch.Tensor
@@ -72,9 +73,11 @@ def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
     guidance_scale_2 = params.guidance_scale_2
     guidance_scale_2 = family.guidance_scale_2 if guidance_scale_2 is None else guidance_scale_2
     is_guided = max(params.guidance_scale, guidance_scale_2 or 0) > 1
+    noise = noise_fields(job, rule_of(strategy, params))
+    means = ["means"] if job.return_means and "sde" in noise else []
     return {
         **prompt_fields(family, job, is_guided),
-        **noise_fields(job, rule_of(strategy, params)),
+        **noise,
         "width": params.width,
         "height": params.height,
         # UniRL's default is 16, which its image models ignore.
@@ -88,7 +91,7 @@ def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
         "max_sequence_length": params.max_sequence_length or family.max_sequence_length,
         "latent_dtype": DTYPES[precision(params, "trajectory_precision")],
         "keep": sorted({step + end for step in sde_steps(params) for end in (0, 1)}),
-        "outputs": ["pixels", "conditions"],
+        "outputs": ["pixels", "conditions", *means],
         "pixel_dtype": "f32",
     }
 
@@ -184,7 +187,7 @@ def output(family: Family, params: Any, trajectory: Trajectory) -> Output:
     steps = sde_steps(params)
     log_probs = trajectory.log_probs
     if log_probs is not None:
-        log_probs = log_probs.to(precision(params, "logprob_precision"))
+        log_probs = log_probs.to(precision(params, "logprob_precision"), copy=True)
     sides = {"text": trajectory.conditions, "negative_text": trajectory.negative}
     image_latent = trajectory.conditions.get("image_latent")
     return Output(
@@ -194,6 +197,9 @@ def output(family: Family, params: Any, trajectory: Trajectory) -> Output:
             "sigmas": trajectory.sigmas,
             "sde_indices": torch.tensor(steps) if steps else None,
             "sde_logp": log_probs,
+            "engine_log_probs": trajectory.log_probs,
+            "engine_means": trajectory.means,
+            "engine_records": _record.records(trajectory),
         },
         texts={name: text(side) for name, side in sides.items() if side},
         image_latent=None if image_latent is None else per_sample(image_latent),

@@ -14,9 +14,11 @@ from rollflow.unirl._base import ServedEngine
 
 @dataclass
 class DiffusionConfig(BaseEngineConfig):  # type: ignore[misc]
-    """`engine_kwargs` are keywords for `rollflow.Engine`."""
+    """`engine_kwargs` are keywords for `rollflow.Engine`. Only rollflow's algorithms need the
+    means, which are an f32 latent for each SDE step."""
 
     engine_kwargs: dict[str, Any] = field(default_factory=dict)
+    return_means: bool = True
 
     def make_engine(self, **deps: Any) -> "DiffusionEngine":
         return DiffusionEngine(config=self, **deps)
@@ -56,6 +58,7 @@ class DiffusionEngine(ServedEngine):
         check_config(config, DiffusionConfig)
         options = _family.server_options(model_config) | dict(config.engine_kwargs or {})
         super().__init__(options, device)
+        self._return_means = config.return_means
         try:
             self._family = _family.Family.of(self.client.get("/model_info"), model_config)
             self.strategy = strategy
@@ -67,7 +70,7 @@ class DiffusionEngine(ServedEngine):
     @distributed(dispatch_mode=Dispatch.DP_SCATTER)  # type: ignore[untyped-decorator]
     def generate(self, sample: Any) -> Any:
         self._buckets.check_finished()
-        job = _sample.diffusion_job(sample, self.schedule_policy)
+        job = _sample.diffusion_job(sample, self.schedule_policy, self._return_means)
         output = _diffusion.generate(self.client, self._family, self.strategy, job)
         return self._stamp_output_version(_sample.with_diffusion_output(sample, output))
 

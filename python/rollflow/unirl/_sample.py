@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from unirl.sde.runtime import ensure_sample_sigmas
+from unirl.types.conditions.base import Modality
 from unirl.types.conditions.image import ImageLatentCondition
 from unirl.types.conditions.text import TextEmbedCondition, TextTokenCondition
 from unirl.types.noise_recipe import NoiseRecipe
 from unirl.types.primitives import Image, Images, Texts, Video, Videos
 from unirl.types.sampling import ARSamplingParams, DiffusionSamplingParams
-from unirl.types.segments.latent import make_image_segment, make_video_segment
-from unirl.types.segments.text import TextSegment
 
 from rollflow import Trajectory
 from rollflow.errors import InvalidRequest
-from rollflow.unirl import _diffusion, _language
+from rollflow.unirl import _diffusion, _language, _record
+from rollflow.unirl._segments import DiffusionSegment, LanguageSegment
 
 
-def diffusion_job(sample: Any, schedule_policy: Any) -> _diffusion.Job:
+def diffusion_job(sample: Any, schedule_policy: Any, return_means: bool) -> _diffusion.Job:
     part = sample.frontier_gen_part(DiffusionSamplingParams)
     # Where UniRL lets rows differ in size, this is how an engine declines them.
     if hasattr(sample, "reject_row_canvases"):
@@ -39,6 +39,7 @@ def diffusion_job(sample: Any, schedule_policy: Any) -> _diffusion.Job:
         group_ids=list(part.group_ids),
         initial_latents=recipe.resolve(),
         images=[image.pixels for image in images[0].to_list()] if images else None,
+        return_means=return_means,
     )
 
 
@@ -48,10 +49,10 @@ def with_diffusion_output(sample: Any, output: _diffusion.Output) -> Any:
         conditions["image_latent"] = ImageLatentCondition(latents=output.image_latent)
     pixels = output.pixels.contiguous()
     if output.is_video:
-        segment = make_video_segment(**output.segment)
+        segment = DiffusionSegment(modality=Modality.VIDEO, **output.segment)
         primitives = {"video": Videos.from_list([Video(frames=frames) for frames in pixels])}
     else:
-        segment = make_image_segment(**output.segment)
+        segment = DiffusionSegment(modality=Modality.IMAGE, **output.segment)
         primitives = {"image": Images.from_list([Image(pixels=frames[0]) for frames in pixels])}
     return filled(sample, segment=segment, conditions=conditions, primitives=primitives)
 
@@ -78,11 +79,12 @@ def with_language_output(sample: Any, trajectory: Trajectory) -> Any:
     def per_sample(rows: list[torch.Tensor]) -> torch.Tensor:
         return pad_sequence(rows, batch_first=True)[trajectory.prompt_index]
 
-    segment = TextSegment.pack(
+    segment = LanguageSegment.pack(
         tokens=unpadded(trajectory.tokens),
         log_probs=unpadded(trajectory.log_probs),
         # A trainer may overwrite `log_probs` with its replay's, and keeps these as they are.
         rollout_log_probs=[row.clone() for row in unpadded(trajectory.log_probs)],
+        engine_records=_record.records(trajectory),
     )
     ids = [torch.tensor(prompt) for prompt in trajectory.info["request"]["input_ids"]]
     mask = per_sample([torch.ones_like(prompt) for prompt in ids])

@@ -5,12 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from diffusers import SD3Transformer2DModel
+from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file
 
 import rollflow
-from rollflow.errors import InvalidRequest, WrongState
-from rollflow.unirl import _diffusion, _inputs, _language, _seeds, _sync
+from rollflow.errors import InvalidRequest, Mismatch, WrongState
+from rollflow.unirl import _diffusion, _inputs, _language, _record, _seeds, _sync
 from rollflow.unirl._family import KLEIN, QWEN, Family, server_options
+from rollflow.unirl._policy import SentWeightReader
 
 SD3 = Family("StableDiffusion3Pipeline", torch.float32, None, None, None)
 FLOW = SimpleNamespace(canonical_name="flow")
@@ -72,6 +75,31 @@ def test_steps_without_noise_keep_their_positions_and_have_no_log_probs(client):
     made = _diffusion.generate(client, SD3, FLOW, job(eta=0.0))
     assert made.segment["indices"].tolist() == [1, 2, 5] and made.segment["sde_logp"] is None
     assert made.pixels.shape == (4, 1, 3, 32, 32) and len(made.texts["text"]["pooled"]) == 4
+
+
+def test_a_segment_has_what_policy_needs_and_may_hold_only_one_policy(client):
+    asked = job(init_same_noise=True, trajectory_precision="bf16", logprob_precision="bf16")
+    rolled = client.rollout(**_diffusion.request(SD3, FLOW, asked)).torch()
+    segment = SimpleNamespace(**_diffusion.output(SD3, asked.params, rolled).segment)
+    rebuilt = _record.diffusion_trajectory(segment)
+    assert len(rebuilt) == 4 and rebuilt.weight_version == rolled.weight_version
+    for name in ("latents", "positions", "timesteps", "sde_steps", "log_probs", "means"):
+        assert torch.equal(rebuilt.tensors[name], rolled.tensors[name])
+    rolled.info["weight_version"] = "later"
+    segment.engine_records[3] = _record.records(rolled)[3]
+    with pytest.raises(Mismatch, match="2 policies"):
+        _record.diffusion_trajectory(segment)
+
+
+def test_master_weights_have_the_checksum_of_what_unirl_sends(twin):
+    model = SD3Transformer2DModel.from_pretrained(twin, subfolder="transformer")
+    config = LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False)
+    inject_adapter_in_model(config, model)
+    sent = {name: value.bfloat16() for name, value in model.state_dict().items() if "lora_" in name}
+    with rollflow.Engine(twin, enable_lora=True) as engine:
+        engine.sync_lora(sent, peft_config=config)
+        (adapter,) = engine.rollout(**_diffusion.request(SD3, FLOW, job())).info["adapters"]
+    assert SentWeightReader(model, torch.bfloat16).read().checksums == (adapter["checksum"],)
 
 
 def test_a_negative_prompt_reaches_the_conditions(client):

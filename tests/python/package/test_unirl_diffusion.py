@@ -31,7 +31,7 @@ def drift(twin, pipeline, params, rows):
 def test_its_replay_agrees_and_its_loss_has_signed_gradients(twin):
     from unirl.algorithms.flowgrpo import FlowGRPO
 
-    second = {"guidance_scale_2": 2.0} if "wan" in twin.name else {}
+    second = {"guidance_scale_2": 2.0} if "wan2.2" in twin.name else {}
     pipeline, params = trainer(twin), diffusion_params(init_same_noise=True, **second)
     with diffusion_engine(twin) as engine:
         rows = rows_of(engine.generate(request_for(twin, pipeline, params)))

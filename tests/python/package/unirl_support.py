@@ -27,6 +27,7 @@ FAMILIES = {
     "sd3.5-medium": ("sd3", "SD3", "sd3.conditions.SD3Conditions"),
     "klein-base-9b": ("flux2_klein", "Flux2Klein", "flux2_klein.conditions.Flux2KleinConditions"),
     "qwen-image": ("qwen_image", "QwenImage", "qwen_image.conditions.QwenImageConditions"),
+    "wan2.1-1.3b": ("wan21", "WAN21", "wan21.conditions.WAN21Conditions"),
     "wan2.2-t2v-a14b": ("wan22", "WAN22", "wan21.conditions.WAN21Conditions"),
     "wan2.2-i2v-a14b": ("wan22", "WAN22", "wan21.conditions.WAN21Conditions"),
     "qwen3": ("qwen3", "Qwen3", "qwen3.conditions.Qwen3ARConditions"),
@@ -95,12 +96,12 @@ def running(yaml):
         engine.shutdown()
 
 
-def diffusion_engine(twin, rule="FlowSDE", engine_kwargs=None, **fields):
-    config = {"_target_": "rollflow.unirl.DiffusionConfig", "engine_kwargs": engine_kwargs or {}}
+def diffusion_engine(twin, rule="FlowSDE", engine_kwargs=None, config=None, **fields):
+    target = {"_target_": "rollflow.unirl.DiffusionConfig", "engine_kwargs": engine_kwargs or {}}
     return running(
         {
             "_target_": "rollflow.unirl.DiffusionEngine",
-            "config": config,
+            "config": target | (config or {}),
             "model_config": model_yaml(twin, **fields),
             "strategy": strategy_yaml(rule),
         }
@@ -159,3 +160,33 @@ def assert_signed_gradients(algorithm, model, rows):
     print(f"gradient norm {up.norm():.1e}")
     assert up.norm() > 1e-4
     assert (up + down).norm() <= 1e-6 * up.norm()
+
+
+def backend(pipeline, lora=True, learning_rate=1e-3, **fsdp_fields):
+    """UniRL's FSDP backend, which needs a process group. Each block is a unit, as in recipes."""
+    targets = ["to_q", "to_v", "to_out.0", "q_proj", "v_proj", "o_proj"]
+    modules = pipeline.bundle.transformer.modules()
+    classes = {type(module).__name__ for module in modules}
+    yaml = {
+        "_target_": "unirl.train.backend.fsdp.FSDPBackend",
+        "block_class_names": [name for name in classes if name.endswith(("Block", "DecoderLayer"))],
+        "fsdp_cfg": {"_target_": "unirl.train.configs.FSDPConfig"} | fsdp_fields,
+        "optimizer_cfg": {
+            "_target_": "unirl.train.backend.base.OptimizerConfig",
+            "learning_rate": learning_rate,
+            "adam_beta1": 0.9,
+            "adam_beta2": 0.999,
+            "adam_epsilon": 1e-8,
+            "weight_decay": 0.0,
+        },
+        "scheduler_cfg": {
+            "_target_": "unirl.train.backend.base.LrSchedulerConfig",
+            "type": "constant",
+            "warmup_steps": 0,
+            "total_steps": 100,
+        },
+    }
+    if lora:
+        config = {"rank": 4, "alpha": 8, "target_modules": targets}
+        yaml["lora_cfg"] = {"_target_": "unirl.train.configs.LoraConfig"} | config
+    return instantiate(yaml, _convert_="all", _partial_=True)(bundle=pipeline.bundle)
