@@ -1,0 +1,1 @@
+"""A diffusion rollout backend for verl-omni. Importing `plugin` registers it."""

@@ -1,0 +1,117 @@
+"""verl-omni sends token ids and the engine reads text, so this finds text with those tokens."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rollflow._client import AsyncClient
+from rollflow.errors import InvalidRequest
+from rollflow.verl_omni._options import QWEN, SD3, WAN
+from rollflow.verl_omni._samples import Sample
+
+# The engine puts Qwen-Image's prompts into this template itself.
+QWEN_SYSTEM_PROMPT = (
+    "Describe the image by detailing the color, shape, size, texture, quantity, text, "
+    "spatial relationships of the objects and background:"
+)
+QWEN_CHAT = re.compile(
+    re.escape(f"<|im_start|>system\n{QWEN_SYSTEM_PROMPT}<|im_end|>\n<|im_start|>user\n")
+    + "(.*)"
+    + re.escape("<|im_end|>\n<|im_start|>assistant\n"),
+    re.DOTALL,
+)
+# A private-use character, which no vocabulary has and no normalizer changes.
+UNKNOWN_CHARACTER = "\ue000"
+CLIP_TOKENS = 77
+WAN_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A prompt's ids from the model's tokenizer, and from each of its `extra_tokenizers`."""
+
+    ids: Sequence[int] | None
+    by_encoder: Mapping[str, Sequence[int]] | None = None
+
+
+def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    return str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+
+def has_tokens(text: str, tokenizer: Any, ids: Sequence[int]) -> bool:
+    """Whether `ids` are the text's, or as many of them as there was room for."""
+    return bool(tokenizer(text, truncation=True, max_length=len(ids))["input_ids"] == list(ids))
+
+
+def warn_unless_same(text: str, tokenizer: Any, ids: Sequence[int]) -> None:
+    # Not an error: the trainer scores with the embeddings that the rollout returns.
+    if not has_tokens(text, tokenizer, ids):
+        warnings.warn(f"a prompt is encoded as {text!r}, whose tokens differ", stacklevel=1)
+
+
+def t5_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    ids = ids[:-1] if ids and ids[-1] == tokenizer.eos_token_id else ids
+    return decode(tokenizer, ids).replace(tokenizer.unk_token, UNKNOWN_CHARACTER)
+
+
+def qwen_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    if not (chat := QWEN_CHAT.fullmatch(decode(tokenizer, ids))):
+        raise InvalidRequest(
+            f"a Qwen-Image prompt must be the system message {QWEN_SYSTEM_PROMPT!r} and one user "
+            "message, in Qwen's chat template and within data.max_prompt_length"
+        )
+    return chat[1]
+
+
+class PromptEncoder:
+    def __init__(self, engine: AsyncClient, model_config: Any) -> None:
+        self.engine = engine
+        self.tokenizer = model_config.tokenizer
+        extras = model_config.extra_tokenizer_map or {}
+        self.tokenizers = {name: entry["tokenizer"] for name, entry in extras.items()}
+
+    async def encode(self, tokens: Tokens, sample: Sample) -> dict[str, torch.Tensor]:
+        """Without ids, it encodes the model's default negative prompt."""
+        length = sample.max_sequence_length
+        if tokens.ids is None:
+            conditions = await self.encode_text(" " if sample.architecture == QWEN else "", sample)
+        elif sample.architecture == SD3:
+            conditions = await self.encode_sd3(tokens.by_encoder or {}, sample)
+        elif sample.architecture == QWEN:
+            conditions = await self.encode_text(qwen_text(self.tokenizer, tokens.ids), sample)
+        else:
+            text = t5_text(self.tokenizer, tokens.ids)
+            warn_unless_same(text, self.tokenizer, tokens.ids)
+            conditions = await self.encode_text(text, sample)
+        if sample.architecture == WAN and length > WAN_TOKENS:
+            padding = (0, 0, 0, length - WAN_TOKENS)
+            conditions["embeds"] = torch.nn.functional.pad(conditions["embeds"], padding)
+        # The rollout must see the same rounded values as the trainer will.
+        return {name: tensor.to(sample.dtype) for name, tensor in conditions.items()}
+
+    async def encode_text(self, text: str, sample: Sample) -> dict[str, torch.Tensor]:
+        length = sample.max_sequence_length
+        length = min(length, WAN_TOKENS) if sample.architecture == WAN else length
+        return dict(await self.engine.encode([text], max_sequence_length=length))
+
+    async def encode_sd3(
+        self, ids: Mapping[str, Sequence[int]], sample: Sample
+    ) -> dict[str, torch.Tensor]:
+        if not {"clip", "t5"} <= ids.keys():
+            raise InvalidRequest("SD3 needs the agent loop's extra_prompt_ids, `clip` and `t5`")
+        clip, t5 = self.tokenizers["clip"], self.tokenizers["t5"]
+        text = t5_text(t5, ids["t5"])
+        warn_unless_same(text, t5, ids["t5"])
+        conditions = await self.encode_text(text, sample)
+        if has_tokens(text, clip, ids["clip"]):
+            return conditions
+        # T5's ids lack the characters that it does not know, and CLIP's lack capitals.
+        text = decode(clip, ids["clip"][1:-1])
+        warn_unless_same(text, clip, ids["clip"])
+        from_clip = await self.encode_text(text, sample)
+        parts = [from_clip["embeds"][:, :CLIP_TOKENS], conditions["embeds"][:, CLIP_TOKENS:]]
+        return from_clip | {"embeds": torch.cat(parts, dim=1)}
