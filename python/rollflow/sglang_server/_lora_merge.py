@@ -35,7 +35,10 @@ def layers_in(tensors: NamedTensors, alpha: float | None, rank: int | None) -> d
     layers = {}
     for layer, pair in pairs.items():
         if len(pair) != 2 or not 0 < len(pair["A"]) == pair["B"].shape[1]:
-            raise InvalidRequest(f"{layer:.200} needs lora_A and lora_B of one rank in one bucket")
+            raise InvalidRequest(
+                f"{layer:.200} needs lora_A and lora_B of one rank in one bucket; "
+                "if Miles has split them, raise --update-weight-buffer-size"
+            )
         if rank not in (None, found := len(pair["A"])):
             raise InvalidRequest(f"{layer:.200} has rank {found}, not {rank}", param="lora_rank")
         layers[layer] = Layer(pair["A"], pair["B"], found if alpha is None else alpha)
