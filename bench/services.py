@@ -78,10 +78,13 @@ def training(bench: Bench) -> None:
         f"{elapsed:.2f} s ({elapsed / seconds['rollflow']:.2f}×)" for elapsed in seconds.values()
     )
     table(["", *seconds], ["Rollout phase", *times])
-    rows = [["", "Trainer", "Mean drift", "Largest", *(f"Past {c:.0e}" for c in got["clips"])]]
+    table(["", *got["rounds"]], ["A round", *(f"{t:.2f} s" for t in got["rounds"].values())])
+    clips = [f"Past {clip:.0e}" for clip in got["clips"]]
+    rows = [["", "Trainer", "Mean drift", "Largest", "Policy's error", *clips]]
     for case, trainers in got["drifts"].items():
-        for name, (mean, most, *shares) in trainers.items():
-            rows.append([case, name, f"{mean:.1e}", f"{most:.1e}", *(f"{s:.0%}" for s in shares)])
+        for name, (mean, most, error, *shares) in trainers.items():
+            figures = [f"{figure:.1e}" for figure in (mean, most, error)]
+            rows.append([case, name, *figures, *(f"{share:.0%}" for share in shares)])
     table(*rows)
 
 

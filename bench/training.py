@@ -1,10 +1,13 @@
-"""The GRPO example's rollout phase beside diffusers', and a trainer's drift. It prints JSON.
+"""The GRPO example's rollouts beside diffusers', its rounds, and a trainer's drift, as JSON.
 
 python -m bench.training BINARY MODEL
 """
 
+import contextlib
 import json
+import statistics
 import sys
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ import rollflow
 from bench import model as real_width
 from bench.peer import DTYPES, best_time, load
 from examples import grpo
-from rollflow.torch import log_probs, step_log_prob, transition
+from rollflow.torch import Policy, log_probs, step_log_prob, transition
 from rollflow.torch._denoisers import sd3
 
 PROMPTS, REPEATS = grpo.PROMPTS[: grpo.PROMPTS_PER_ROUND], 5
@@ -26,7 +29,9 @@ def sample_with_diffusers(pipe: Any) -> tuple[Any, list[torch.Tensor]]:
     """The same work as one batch, with the adapter where it is and each prompt encoded once."""
     fields: Any = grpo.ROLLOUT
     count, dtype = fields["samples_per_prompt"], pipe.vae.dtype
-    embeds, _, pooled, _ = pipe.encode_prompt(PROMPTS, None, None, "cpu", count, False)
+    embeds, _, pooled, _ = pipe.encode_prompt(
+        PROMPTS, None, None, "cpu", count, False, max_sequence_length=fields["max_sequence_length"]
+    )
     pipe.scheduler.set_timesteps(fields["steps"])
     sigmas, scores = pipe.scheduler.sigmas, []
     x = torch.randn(len(PROMPTS), 4, 16, 16).repeat_interleave(count, 0)
@@ -45,27 +50,43 @@ def sample_with_diffusers(pipe: Any) -> tuple[Any, list[torch.Tensor]]:
 
 def rollout_phase(binary: str) -> dict[str, float]:
     with rollflow.Engine(binary=binary, enable_lora=True, device="cpu") as engine:
-        policy = grpo.policy(0)
+        policy = grpo.adapted_demo(0)
         ours = best_time(REPEATS, lambda: grpo.sample(engine, policy, PROMPTS, **grpo.ROLLOUT))
 
     def theirs(dtype: str) -> float:
         pipe = load(str(grpo.DEMO), dtype, text_encoder_3=None, tokenizer_3=None)
-        pipe.transformer = grpo.policy(0).to(DTYPES[dtype])
+        pipe.transformer = grpo.adapted_demo(0).to(DTYPES[dtype])
         return best_time(REPEATS, lambda: sample_with_diffusers(pipe))
 
     return {"rollflow": ours} | {f"diffusers {dtype}": theirs(dtype) for dtype in DTYPES}
 
 
+def rounds(binary: str) -> dict[str, float]:
+    """The median round of the GRPO example, with `Policy` and with a second pass, in turn."""
+    seconds: dict[str, list[float]] = {"Policy": [], "Second pass": []}
+    engine = rollflow.Engine(binary=binary, enable_lora=True, tensors="torch", device="cpu")
+    with engine, grpo.fast_bf16(), contextlib.redirect_stdout(sys.stderr):
+        for name in [*seconds] * 2:
+            args = Namespace(seed=0, rounds=8, learning_rate=1e-3, second_pass=name != "Policy")
+            log = {"rewards": [], "held_out": {}, "seconds": seconds[name], "images": []}
+            grpo.train(engine, args, log)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
 def drifts(binary: str, folder: Path, **fields: Any) -> dict[str, list[float]]:
-    """By the trainer's precision: the mean, the largest, and the share past each clip."""
+    """By the trainer's precision: the mean drift, the largest, `Policy`'s error, and the share of
+    the drifts that are past each clip."""
     with rollflow.Engine(folder, binary=binary, tensors="torch", device="cpu") as engine:
-        group = engine.rollout(steps=10, sde={}, outputs=["conditions"], seed=0, **fields)
+        outputs = ["conditions", "velocities"]
+        group = engine.rollout(steps=10, sde={}, outputs=outputs, seed=0, **fields)
     denoiser, found = SD3Transformer2DModel.from_pretrained(folder / "transformer"), {}
     for name in ("f32", "bf16 autocast"):
-        with torch.autocast("cpu", torch.bfloat16, enabled=name != "f32"):
+        policy = Policy(denoiser)
+        with grpo.fast_bf16(), torch.autocast("cpu", torch.bfloat16, enabled=name != "f32"):
             gaps = (log_probs(group, denoiser) - group.log_probs).abs()
+            policy.log_probs(group)
         shares = [(gaps > clip).float().mean().item() for clip in CLIPS]
-        found[name] = [gaps.mean().item(), gaps.max().item(), *shares]
+        found[name] = [gaps.mean().item(), gaps.max().item(), policy.error, *shares]
     return found
 
 
@@ -84,4 +105,6 @@ if __name__ == "__main__":
             )
             for scale in (1, 4.5)
         }
-    print(json.dumps({"seconds": seconds, "clips": CLIPS, "drifts": cases}))
+    print(
+        json.dumps({"seconds": seconds, "rounds": rounds(binary), "clips": CLIPS, "drifts": cases})
+    )

@@ -33,7 +33,9 @@ export async function paths({ info, tensors }, rows) {
   const fitted = evenlySpaced(samples, FITTED_SAMPLES);
   const stored = await tensors.positions.values();
   const positions = columns.map((column) => stored[column]);
-  const sdeSteps = new Set(await tensors.sde_steps?.values());
+  // Each prompt may have its own window, and the rows are of one prompt.
+  const prompt = (await tensors.prompt_index.values())[rows[0]];
+  const sdeSteps = new Set(await (tensors.sde_steps?.shape.length === 2 ? tensors.sde_steps.at(prompt) : tensors.sde_steps)?.values());
   const finished = await Promise.all(fitted.map((row) => latentGrid(latents.at(row, kept - 1))));
   const map = await colourMap(finished, pixels && fitted.map((row) => pixels.at(row, 0)));
 

@@ -76,7 +76,9 @@ async function logProbPlot({ tensors }, rows) {
   const lengths = await tensors.lengths?.values();
   const line = async (row) => {
     const values = (await tensors.log_probs.at(row).values()).slice(0, lengths?.[row]);
-    return { name: `Sample ${row}`, points: [...values].map((value, index) => [steps?.[index] ?? index, value]) };
+    const hasWindows = tensors.sde_steps?.shape.length === 2;
+    const window = hasWindows ? await tensors.sde_steps.at((await tensors.prompt_index.values())[row]).values() : steps;
+    return { name: `Sample ${row}`, points: [...values].map((value, index) => [window?.[index] ?? index, value]) };
   };
   return plot("Log-probability", steps ? "step" : "token", await Promise.all(rows.map(line)));
 }
@@ -91,10 +93,11 @@ function driftCard(file) {
     try {
       const { info } = await readMessage(await (await call("v1/replays", { body: file })).blob());
       const { drift, sde_steps: steps } = info;
-      const points = drift.per_step.map((value, index) => [steps[index] ?? index, value]);
+      const hasWindows = Array.isArray(steps[0]);
+      const points = drift.per_step.map((value, index) => [hasWindows ? index : steps[index] ?? index, value]);
       const versions = `Rolled out at version ${info.rollout_weight_version}, replayed at ${info.weight_version}`;
       const verdict = drift.max === 0 ? "no drift" : `mean ${formatNumber(drift.mean)}, max ${formatNumber(drift.max)}`;
-      const chart = plot("Mean drift", steps.length ? "step" : "token", [{ name: "Mean drift", points }], [0]);
+      const chart = plot("Mean drift", hasWindows ? "step of the window" : steps.length ? "step" : "token", [{ name: "Mean drift", points }], [0]);
       show(result, chart, html("p", {}, `${versions}: ${verdict}.`));
     } catch (error) {
       show(result, html("p", { class: "error" }, error.message));

@@ -11,7 +11,7 @@ from rollflow import _adapters, _operations, _stream, _weights
 from rollflow._arguments import key_or_default
 from rollflow._operations import Channel, Session
 from rollflow._results import Framework, check_framework
-from rollflow._transport import Calls, Transport, call_json
+from rollflow._transport import Calls, Transport, call_json, run
 from rollflow._weights import BUCKET_BYTES, Sender, WeightUpdate
 from rollflow.errors import Mismatch, NotFound, Unavailable
 
@@ -29,7 +29,7 @@ def blocking(
 ) -> Callable[Concatenate["Client", P], T]:
     @functools.wraps(operation)
     def method(self: "Client", /, *args: P.args, **keywords: P.kwargs) -> T:
-        return self._transport.run(operation(self._session, *args, **keywords))
+        return run(operation(self._session, *args, **keywords), self._transport.exchange)
 
     return method
 

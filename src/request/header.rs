@@ -25,6 +25,9 @@ pub struct Header {
     /// A language model's, one for each sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub completions: Option<Vec<Completion>>,
+    /// The tokens that `min_new_tokens` banned, some of which only the tokenizer names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_tokens: Option<Vec<u32>>,
     pub denoiser_evaluations: u64,
     pub warnings: Vec<String>,
     /// Seconds, by stage.

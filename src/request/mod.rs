@@ -103,10 +103,14 @@ impl Params {
             given: Vec::new(),
             teacache_calibration: None,
             completions: output.completions,
+            stop_tokens: None,
             denoiser_evaluations: output.denoiser_evaluations,
             warnings: output.warnings,
             timings: output.timings,
         };
+        if let Self::Sampling(params) = &self {
+            header.stop_tokens = (params.min_new_tokens > 0).then(|| params.stop_tokens.clone());
+        }
         if let Self::Diffusion(params) = self {
             header.text_encoders.clone_from(&params.conditioning.text_encoders);
             header.given = params.tensors.keys().cloned().collect();

@@ -28,12 +28,28 @@ fn a_saved_trajectory_opens_unchanged() {
 
 #[test]
 fn format_1_opens_whole_and_replays() {
-    let path = in_repository("tests/formats/trajectory-1.safetensors");
-    let (stored, trajectory) = (Document::open(&path), Trajectory::load(&path).unwrap());
+    let trajectory = opened_whole("trajectory-1");
+    assert!(ENGINE.replay(&trajectory).unwrap().drift().max <= 2e-6);
+}
+
+#[test]
+fn a_slice_keeps_its_prompts_windows() {
+    let whole = opened_whole("windows-1");
+    let parts = [whole.select(&[3]).unwrap(), whole.select(&[0]).unwrap()];
+    let joined = Trajectory::concat(&parts).unwrap();
+    assert_eq!(floats(&joined, "sde_steps"), [2.0, 3.0, 1.0, 2.0]);
+    assert!(row(&joined, "step_std", 0) == row(&whole, "step_std", 1));
+    assert!(row(&joined, "velocities", 0) == row(&whole, "velocities", 3));
+}
+
+fn opened_whole(name: &str) -> Trajectory {
+    let path = in_repository(&format!("tests/formats/{name}.safetensors"));
+    let stored = Document::open(&path);
+    let trajectory = Trajectory::load(&path).unwrap();
     let reread = Document::of(&trajectory);
     assert_eq!(reread.json, stored.json);
     assert!(reread.tensors == stored.tensors);
-    assert!(ENGINE.replay(&trajectory).unwrap().drift().max <= 2e-6);
+    trajectory
 }
 
 #[test]

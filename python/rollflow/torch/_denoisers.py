@@ -116,7 +116,7 @@ class Denoiser:
         x = x.to(self.device, self.dtype)
         t = t.to(self.device).expand(len(x))
         with contextlib.ExitStack() as stack:
-            if self.keeps_timesteps and self.family in (flux, klein, qwen_image):
+            if self.keeps_timesteps:
                 guidance = conditions.get("embedded_guidance")
                 exact = [t] if guidance is None else [t, 1000 * guidance.to(t)]
                 stack.enter_context(exact_timesteps(self.inner, exact))

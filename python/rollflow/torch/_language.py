@@ -85,7 +85,7 @@ class TokenScorer:
         bans = [
             (len(tokens), request.get("suppress_tokens")),
             (1, request.get("begin_suppress_tokens")),
-            (request.get("min_new_tokens", 0), self.stop_tokens()),
+            (request.get("min_new_tokens", 0), self.trajectory.info.get("stop_tokens")),
         ]
         for length, banned in bans:
             if length and banned:
@@ -93,12 +93,6 @@ class TokenScorer:
                 is_banned[:length, banned] = True
                 logits = logits.masked_fill(is_banned, -math.inf)
         return logits
-
-    def stop_tokens(self) -> list[int]:
-        configs = (getattr(self.inner, name, None) for name in ("config", "generation_config"))
-        ends = [getattr(config, "eos_token_id", None) for config in configs]
-        lists = [[ids] if isinstance(ids, int) else ids or [] for ids in ends]
-        return [token for ids in (*lists, self.request.get("stop_token_ids", [])) for token in ids]
 
     def stored(self, result: Result, columns: list[int]) -> Scores:
         return Scores(Result(result._data, "torch").log_probs[:, columns])

@@ -20,7 +20,7 @@ from rollflow.torch._weights import WeightReader, Weights
 
 # The largest `error` of a scorer that each precision explains. `docs/measurements.md` has the
 # errors that these are set from.
-VELOCITY_LIMITS = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+VELOCITY_LIMITS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 TOKEN_LIMITS = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
 
 
@@ -179,7 +179,9 @@ class Policy:
         result = scorer.trajectory if result is None else result
         precision = self._shared_precision(result, scorer.precision)
         limits = TOKEN_LIMITS if isinstance(scorer, TokenScorer) else VELOCITY_LIMITS
-        limit = self.tolerance or limits[precision]
+        # On a GPU the engine's own rounding adds to the trainer's.
+        is_on_gpu = not result.info["engine"]["device"].startswith("cpu")
+        limit = self.tolerance or limits[precision] * (2 if is_on_gpu else 1)
         self.error = scorer.error(columns, trainer, engine)
         if not self.error <= limit:
             raise mismatch(

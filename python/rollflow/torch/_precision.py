@@ -44,15 +44,17 @@ class RestoreTimesteps:
         if self.exact is None:
             return None
         rounded = arguments[0].float()
-        exact = self.exact.to(rounded) / module.scale
+        # WAN's 5B model has a timestep for each token.
+        exact = self.exact.to(rounded).repeat_interleave(len(rounded) // self.exact.shape[1], 1)
+        exact = exact / module.scale
         nearest = exact.gather(0, (exact - rounded).abs().argmin(0, keepdim=True))[0]
         return (torch.where((nearest - rounded).abs() <= MAX_ROUNDING * nearest, nearest, rounded),)
 
 
 @contextlib.contextmanager
 def exact_timesteps(model: Any, exact: list[Tensor]) -> Iterator[None]:
-    """FLUX, Klein and Qwen-Image cast the timestep and the guidance to bf16, where the engine does
-    not. That moves them by up to 8 of 1000, which is far more than all other rounding."""
+    """FLUX, Klein and Qwen-Image cast the timestep and the guidance to bf16, and so does FSDP's
+    mixed precision. The engine does not, and the difference is far more than all other rounding."""
     hooks = []
     for module in model.modules():
         if type(module).__name__ == "Timesteps":

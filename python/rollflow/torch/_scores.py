@@ -215,7 +215,9 @@ class Scorer:
         guidance = self.guidance(step)
         scale = max(guidance.scale, 1)
         skip = self.request["skip_layer_guidance"]["scale"] if guidance.skips_layers else 0
-        return math.hypot(scale + skip, scale - 1, skip)
+        # Independent errors would grow by the root of the weights' squares, and equal ones not at
+        # all. Measured errors lie halfway.
+        return (1 + math.hypot(scale + skip, scale - 1, skip)) / 2
 
 
 def norms(batch: Tensor) -> Tensor:

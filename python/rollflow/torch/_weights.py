@@ -99,7 +99,9 @@ class WeightReader:
         """Of the base weights that can be trained, and of the adapters. Equal on all ranks."""
         parameters = self.parameters()
         if wrappers := self.flat_shards():
-            shards = fingerprint(wrapper._flat_param._local_shard for wrapper in wrappers)
+            # A flat parameter is its own shard until the first forward pass.
+            flats = (wrapper._flat_param for wrapper in wrappers)
+            shards = fingerprint(getattr(flat, "_local_shard", flat) for flat in flats)
             local = (b"", shards) if has_lora else (shards, b"")
             groups = [wrappers[0].process_group]
         else:

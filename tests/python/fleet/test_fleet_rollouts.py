@@ -64,6 +64,7 @@ def test_it_reports_each_engines_ranks_and_offset(fleet):
         {"initial_seeds": list(range(10)), "step_seeds": [[at, at + 10, 7] for at in range(10)]},
         {"negative_prompts": PROMPTS[::-1], "cfg_scale": 3},
         {"rng": "torch"},
+        {"sde": {"steps": [[0], [1], [0], [1], [1]]}, "keep": [], "stop_step": 2, "priority": 1},
         {"teacache": 0.5, "steps": 8, "sde": None},
         {"prompts": ["the moon"]},
         {"prompts": [*PROMPTS[:4], "very " * 300]},
@@ -73,6 +74,16 @@ def test_it_reports_each_engines_ranks_and_offset(fleet):
 def test_a_rollout_is_that_of_one_engine(fleet, alone, fields):
     fields = {"prompts": PROMPTS} | GROUPS | fields
     assert contents(fleet.rollout(**fields)) == contents(alone.rollout(**fields))
+
+
+def test_it_streams_replays_encodes_and_decodes_as_one_engine_does(fleet, alone):
+    whole = alone.rollout(PROMPTS, **GROUPS, outputs=["pixels", "conditions"])
+    groups = dict(fleet.stream(PROMPTS, **GROUPS, outputs=["pixels", "conditions"]))
+    joined = rollflow.Trajectory.concat(groups[index] for index in range(len(PROMPTS)))
+    assert contents(joined)[1] == contents(whole)[1]
+    assert np.array_equal(fleet.replay(whole).log_probs, whole.log_probs)
+    assert np.array_equal(fleet.encode(PROMPTS)["embeds"], whole.conditions["embeds"])
+    assert np.array_equal(fleet.decode(whole.latents[:, -1]), whole.pixels)
 
 
 def test_supplied_tensors_follow_their_prompts(fleet, alone):
