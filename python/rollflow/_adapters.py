@@ -17,7 +17,7 @@ from rollflow._transport import Call, Calls, call_json
 from rollflow.errors import InvalidRequest, Mismatch
 
 # The adapter's name, which a `state_dict` has and PEFT's files lack.
-ADAPTER_IN_KEY = re.compile(r"(?<=\.lora_[AB])\.([^.]+)(?=\.weight$)")
+ADAPTER_IN_KEY = re.compile(r"(?<=\.lora_[AB])\.([^.]+)(?=\.(?:weight|bias)$)")
 # Two components' configurations may differ in these, which do not affect the result.
 PER_COMPONENT_KEYS = ("target_modules", "exclude_modules", "base_model_name_or_path", "task_type")
 
@@ -35,6 +35,9 @@ class Adapter:
             digest.update(layer.encode() + struct.pack("<f", scales[layer]))
             for matrix in "AB":
                 digest.update(self.arrays[f"{layer}.lora_{matrix}.weight"].bytes)
+        for layer in sorted(scales):
+            if bias := self.arrays.get(f"{layer}.lora_B.bias"):
+                digest.update(bias.bytes)
         return digest.hexdigest()
 
 
@@ -85,6 +88,8 @@ def from_model(model: Any, adapter_name: str, is_llm: bool, check_scales: bool =
             adapter.scales[name] = lora.layer.scaling[adapter_name]
             for matrix, tensor in zip("AB", lora.matrices(state, adapter_name), strict=True):
                 adapter.arrays[f"{name}.lora_{matrix}.weight"] = Array.of(tensor)
+            if (bias := state.get(f"{lora.name}.lora_B.{adapter_name}.bias")) is not None:
+                adapter.arrays[f"{name}.lora_B.bias"] = Array.of(_models.full_tensor(bias))
     return adapter
 
 
@@ -170,6 +175,7 @@ def sync_lora(
     is_llm = session.is_llm
     weights = read(model, name, adapter, peft_config, is_llm)
     name = "default" if name is None else name
+    session.watched.has_adapters = True
     return (yield from put(weights, name, is_llm, weight_version=version, activate=activate))
 
 

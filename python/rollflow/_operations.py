@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rollflow import _message, _watchers
+from rollflow import _message
 from rollflow._format import TrajectoryData
 from rollflow._message import Array
 from rollflow._results import Framework, Replay, Result, Trajectory, check_trajectory
 from rollflow._transport import Call, Calls, call_json
+from rollflow._watchers import WatchedEngine
 from rollflow.errors import InvalidRequest
 
 Channel = Literal["shared_memory", "cuda_ipc", "http"]
@@ -25,6 +26,7 @@ class Session:
     tensors: Framework
     is_llm: bool
     channel: Channel
+    watched: WatchedEngine = field(default_factory=WatchedEngine)
 
 
 def is_tensor(name: str, value: Any) -> bool:
@@ -109,7 +111,7 @@ def rollout(
 
     `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
     """
-    on_result = _watchers.rollout_begins()
+    on_result = session.watched.rollout_begins()
     data = yield from send_request(*request_of(prompts, fields))
     on_result(data)
     return Trajectory(warned(data), session.tensors)

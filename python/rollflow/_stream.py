@@ -16,7 +16,7 @@ from typing import Any
 
 import httpx
 
-from rollflow import _message, _watchers
+from rollflow import _message
 from rollflow._format import TrajectoryData
 from rollflow._operations import Session, request_of
 from rollflow._results import Trajectory
@@ -35,7 +35,7 @@ class Stream:
         fields, arrays = request_of(prompts, keywords)
         self.call = Call("POST", "/v1/rollouts", _message.write(fields | {"stream": True}, arrays))
         self.tensors = session.tensors
-        self.on_result = _watchers.rollout_begins()
+        self.on_result = session.watched.rollout_begins()
         self.buffer = bytearray()
         self.line: dict[str, Any] | None = None
         self.received = 0

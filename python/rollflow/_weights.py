@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, get_args
 
-from rollflow import _channels, _ipc, _models, _watchers
+from rollflow import _channels, _ipc, _models
 from rollflow._message import Array
 from rollflow._operations import Channel, Session
 from rollflow._transport import Calls, Transport, call_json
@@ -189,7 +189,7 @@ def sync_weights(
     sender = Sender(session, channel, bucket_bytes)
     yield from sender.begin()
     yield from sender.add(model, merge_lora)
-    return _watchers.weights_synced(model, (yield from sender.commit(version)))
+    return session.watched.weights_synced(model, merge_lora, (yield from sender.commit(version)))
 
 
 class WeightUpdate(contextlib.AbstractContextManager["WeightUpdate"]):

@@ -52,6 +52,12 @@ pub struct Rollout {
     /// The stochastic steps, such as 0,1,2 [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     sde_steps: Option<Vec<usize>>,
+    /// The first step that runs, from the request's initial_latents
+    #[arg(long, value_name = "STEP")]
+    start_step: Option<usize>,
+    /// The first step that does not run
+    #[arg(long, value_name = "STEP")]
+    stop_step: Option<usize>,
     /// Start a prompt's samples from the same noise
     #[arg(long)]
     shared_noise: bool,
@@ -204,6 +210,8 @@ impl Rollout {
             set(&mut sde.noise_level, &self.noise_level);
             set(&mut sde.steps, &self.sde_steps.clone().map(request::SdeSteps::Shared));
         }
+        set(&mut fields.start_step, &self.start_step);
+        set(&mut fields.stop_step, &self.stop_step);
         set(&mut fields.shared_noise, &self.shared_noise.then_some(true));
         set(&mut fields.latent_dtype, &self.latent_dtype);
         set(&mut fields.keep, &self.keep);

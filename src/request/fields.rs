@@ -13,7 +13,6 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::array::{Arrays, ElementType};
-use super::steps::SdeSteps;
 use super::tensor_names::CfgBranch;
 use crate::error::{Result, invalid, require_field};
 use crate::memory::JsonSize;
@@ -214,6 +213,23 @@ macro_rules! optional_fields {
 optional_fields!(Sde { rule: Rule, noise_level: f64, steps: SdeSteps, constants: bool });
 optional_fields!(SkipLayerGuidance { layers: Vec<usize>, scale: f64, start: f64, stop: f64 });
 
+/// The stochastic steps. One list of them is a window.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a list of steps from 0, or such a list for each prompt")]
+pub enum SdeSteps {
+    Shared(Vec<usize>),
+    PerPrompt(Vec<Vec<usize>>),
+}
+
+impl SdeSteps {
+    pub fn windows(&self) -> &[Vec<usize>] {
+        match self {
+            Self::Shared(window) => std::slice::from_ref(window),
+            Self::PerPrompt(windows) => windows,
+        }
+    }
+}
+
 /// An adapter to apply, and what to multiply its own scale by.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "an object with a name and a scale")]
@@ -271,25 +287,6 @@ impl RequestFields {
         let applies = |name| allowed.contains(&name) || ["id", "priority", "lora"].contains(&name);
         let Some((name, _)) = self.given().find(|&(name, _)| !applies(name)) else { return Ok(()) };
         Err(invalid!(field = name, "`{name}` does not apply to {task}"))
-    }
-
-    /// A copy in which each list with an entry for each prompt or sample is empty.
-    pub fn with_empty_lists(&self) -> Self {
-        fn emptied<T>(list: Option<&Vec<T>>) -> Option<Vec<T>> {
-            list.map(|_| Vec::new())
-        }
-        let mut fields = Self {
-            prompts: emptied(self.prompts.as_ref()),
-            negative_prompts: emptied(self.negative_prompts.as_ref()),
-            input_ids: emptied(self.input_ids.as_ref()),
-            messages: emptied(self.messages.as_ref()),
-            seeds: emptied(self.seeds.as_ref()),
-            initial_seeds: emptied(self.initial_seeds.as_ref()),
-            step_seeds: emptied(self.step_seeds.as_ref()),
-            ..self.clone()
-        };
-        fields.set_per_prompt_windows(emptied(self.per_prompt_windows()));
-        fields
     }
 
     /// About what the fields take in memory.

@@ -2,11 +2,32 @@
 
 use std::ops::Range;
 
-use super::Params;
 use super::array::Array;
 use super::fields::RequestFields;
+use super::params::Params;
 use super::raw::RawRequest;
 use crate::error::Result;
+
+impl RequestFields {
+    /// A copy in which each list with an entry for each prompt or sample is empty.
+    pub fn with_empty_lists(&self) -> Self {
+        fn emptied<T>(list: Option<&Vec<T>>) -> Option<Vec<T>> {
+            list.map(|_| Vec::new())
+        }
+        let mut fields = Self {
+            prompts: emptied(self.prompts.as_ref()),
+            negative_prompts: emptied(self.negative_prompts.as_ref()),
+            input_ids: emptied(self.input_ids.as_ref()),
+            messages: emptied(self.messages.as_ref()),
+            seeds: emptied(self.seeds.as_ref()),
+            initial_seeds: emptied(self.initial_seeds.as_ref()),
+            step_seeds: emptied(self.step_seeds.as_ref()),
+            ..self.clone()
+        };
+        fields.set_per_prompt_windows(emptied(self.per_prompt_windows()));
+        fields
+    }
+}
 
 pub struct Split {
     whole: Params,

@@ -5,27 +5,7 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
-
-use super::fields::{Keep, Output, RequestFields};
-
-/// The stochastic steps. One list of them is a window.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a list of steps from 0, or such a list for each prompt")]
-pub enum SdeSteps {
-    Shared(Vec<usize>),
-    PerPrompt(Vec<Vec<usize>>),
-}
-
-impl SdeSteps {
-    pub fn windows(&self) -> &[Vec<usize>] {
-        match self {
-            Self::Shared(window) => std::slice::from_ref(window),
-            Self::PerPrompt(windows) => windows,
-        }
-    }
-}
+use super::fields::{Keep, Output, RequestFields, SdeSteps};
 
 impl RequestFields {
     /// As in diffusers, a strength below 1 leaves out the earliest steps.

@@ -64,6 +64,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
             warnings.warn(warning, stacklevel=2)
         self._pool = EnginePool(placements, timeout, start_timeout, max_restarts)
         self._tensors = tensors
+        self._watched = _watchers.WatchedEngine()
         self._lock = threading.RLock()
         self._close = weakref.finalize(self, self._pool.close)
         self._close.atexit = False
@@ -94,7 +95,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
         """Takes and returns what one engine's `rollout` does, with the same bits."""
         request = FleetRequest(*_operations.request_of(prompts, fields))
         with self._locked() as pool:
-            on_result = _watchers.rollout_begins()
+            on_result = self._watched.rollout_begins()
             data = request.join(_rollouts.run(pool, request, range(request.num_prompts)))
         on_result(data)
         for warning in data.info["warnings"]:
@@ -106,7 +107,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
     ) -> Iterator[_stream.Group]:
         """Like `Client.stream`, in rounds of one prompt for each engine."""
         request = FleetRequest(*_operations.request_of(prompts, fields))
-        on_result = _watchers.rollout_begins()
+        on_result = self._watched.rollout_begins()
         size = len(self.engines)
         for first in range(0, request.num_prompts, size):
             with self._locked() as pool:
@@ -150,6 +151,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
             weights = _adapters.read(model, name, adapter, peft_config, pool.is_llm)
             # To unpickle PEFT's types, every worker would import it and PyTorch.
             weights.config = json.loads(_message.to_json(weights.config))
+            self._watched.has_adapters = True
             put = (ray.put(weights), "default" if name is None else name, activate)
             return _changes.commit(pool, "put_adapter", *put, version=version)
 
@@ -168,7 +170,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
         """Like `Client.sync_weights`. Tensors go through Ray's object store, once per node."""
         with self._locked(), self.begin_update(bucket_bytes=bucket_bytes) as update:
             update.add(model, merge_lora=merge_lora)
-            return _watchers.weights_synced(model, update.commit(version))
+            return self._watched.weights_synced(model, merge_lora, update.commit(version))
 
     def begin_update(self, *, bucket_bytes: int = BUCKET_BYTES) -> "FleetUpdate":
         """`sync_weights`, or broadcasts, in several calls."""

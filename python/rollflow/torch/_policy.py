@@ -1,6 +1,7 @@
 """Log-probabilities with the engine's values and the trainer's gradients."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,8 +46,10 @@ class Policy:
         allow_stale: bool = False,
         tolerance: float | None = None,
     ) -> None:
-        if engine is not None and not hasattr(engine, "replay"):
-            raise InvalidRequest(f"a {type(engine).__name__} is not an engine, a client or a fleet")
+        replay = getattr(engine, "replay", None)
+        if engine is not None and (replay is None or inspect.iscoroutinefunction(replay)):
+            name = type(engine).__name__
+            raise InvalidRequest(f"a {name} is not an engine, a blocking client or a fleet")
         if tolerance is not None and not tolerance > 0:
             raise InvalidRequest(f"tolerance must be above 0, not {tolerance}")
         self.model = model
@@ -84,7 +87,7 @@ class Policy:
         origin = self._origin(group, now)
         trainer = scorer.predict(chosen)
         engine = self._engines_scores(scorer, chosen, trainer, now, origin)
-        scores = scorer.anchored(chosen, trainer, engine)
+        scores: Scores = scorer.anchored(chosen, trainer, engine)
         if reference is None or reference is False:
             return scores
         if reference is True:
@@ -134,12 +137,11 @@ class Policy:
         if origin is None:
             raise mismatch(
                 "stale weights",
-                f"this Policy has never seen the model with the adapters of {version}. "
-                "Sync this very model before a rollout, and make the Policy before its weights "
+                f"this Policy has never seen the model with the weights of {version}. "
+                "Sync all that is trained before a rollout, and make the Policy before its weights "
                 "change. To score another policy's samples, give an engine and allow_stale=True",
             )
-        then = self._history.at_rollout(group.info)
-        if then is not None and then != origin:
+        if self._history.was_stale(group.info, origin):
             raise mismatch(
                 "stale weights",
                 f"the engine sampled with {version}, which was already older than the model. Sync "

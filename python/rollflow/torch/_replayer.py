@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollflow._results import Replay, Trajectory
-from rollflow.errors import Mismatch
+from rollflow.errors import WrongState
+from rollflow.torch._causes import mismatch
 from rollflow.torch._history import checksums_of
 from rollflow.torch._weights import Weights
 
@@ -34,22 +35,25 @@ class Replayer:
         server = self.get("/server_info")
         has_merged = bool(origin and origin.acting and not trajectory.info["adapters"])
         sends_adapters = bool(server["enable_lora"]) and not has_merged
+        has_new_base = bool(origin and origin.base != now.base)
+        if sends_adapters and has_new_base and "completions" not in trajectory.info:
+            raise mismatch(
+                "stale weights",
+                "weights outside the adapter have changed, and this engine takes only adapters. "
+                "Freeze them, or sync merged weights to an engine without enable_lora",
+            )
         with self.awake(server["sleeping_tags"]):
-            if now == origin:
-                lora = None
-            else:
-                if not sends_adapters:
-                    self.sync_weights(now, merge_lora=True)
-                elif self.synced or (origin and origin.base != now.base):
-                    self.sync_weights(now.base, merge_lora=False)
-                lora = self.sync_adapters(now) if sends_adapters else []
+            if sends_adapters and (self.synced or has_new_base):
+                self.sync_weights(now.base, merge_lora=False)
+            elif not sends_adapters and (
+                now != origin or self.engine.weight_version() != trajectory.weight_version
+            ):
+                self.sync_weights(now, merge_lora=True)
+            lora = self.sync_adapters(now) if sends_adapters else []
             outputs = [] if "completions" in trajectory.info else ["means"]
             replay: Replay = self.engine.replay(trajectory, lora=lora, outputs=outputs)
-        is_right = checksums_of(replay.info) == now.checksums if lora else True
-        if lora is None:
-            is_right = replay.drift.max == 0
-        if not is_right:
-            raise Mismatch("the engine's weights were replaced before it could replay with them")
+        if lora and checksums_of(replay.info) != now.checksums:
+            raise mismatch("stale weights", "another caller replaced the adapter before its replay")
         return replay
 
     def get(self, route: str) -> Any:
@@ -81,9 +85,12 @@ class Replayer:
             names.append(loaded.get(checksum, f"{ADAPTER_NAME}.{index}"))
             if checksum not in loaded:
                 tensors = {key: array.torch() for key, array in adapter.arrays.items()}
-                self.engine.sync_lora(
-                    tensors, names[-1], peft_config=adapter.config, activate=False
-                )
+                keywords = {"peft_config": adapter.config, "activate": False}
+                try:
+                    self.engine.sync_lora(tensors, names[-1], **keywords)
+                except WrongState as error:
+                    why = f"Policy cannot load {names[-1]} beside the rollouts' adapter: {error}"
+                    raise WrongState(why, error.status) from None
         return names
 
 

@@ -20,10 +20,12 @@ Indices = int | Iterable[int] | None
 
 def index_list(name: str, indices: Indices, default: Sequence[int]) -> list[int]:
     given = as_builtin(default if indices is None else indices)
-    chosen = [int(index) for index in (given if isinstance(given, Iterable) else [given])]
+    chosen = [as_builtin(index) for index in (given if isinstance(given, Iterable) else [given])]
+    if any(type(index) not in (int, float) or index % 1 for index in chosen):
+        raise InvalidRequest(f"{name} is a whole number or a list of them, not {indices!r}")
     if not chosen:
         raise InvalidRequest(f"{name} is empty")
-    return chosen
+    return [int(index) for index in chosen]
 
 
 class Guidance(NamedTuple):
@@ -51,7 +53,7 @@ class Scorer:
         if not names:
             raise InvalidRequest("give a denoiser, a pipeline, or denoisers by their components")
         self.models = [parts[name] for name in names]
-        self.experts = {
+        self.experts: dict[str, Denoiser] = {
             name or "transformer.": Denoiser(parts[name], keeps_timesteps) for name in names
         }
         self.sigmas = trajectory.sigmas

@@ -129,7 +129,7 @@ class WeightReader:
         key = (base, matrices, scales)
         last = self.last
         if last is None or last[0] != key:
-            names = sorted({name for lora in layers for name in lora.active})
+            names = sorted({name for active in scales for name, _ in active})
             adapters = {self.checksum(adapter): adapter for adapter in map(self.copy, names)}
             checksums = tuple(sorted(adapters))
             acting = tuple(checksum for checksum in checksums if acts(adapters[checksum]))
@@ -192,5 +192,8 @@ class LoraForward:
             if self.name in adapter.scales:
                 arrays = (adapter.arrays[f"{self.name}.lora_{matrix}.weight"] for matrix in "AB")
                 down, up = (array.torch().to(x.device, dtype) for array in arrays)
-                result = result + linear(linear(x.to(dtype), down), up) * adapter.scales[self.name]
+                stored = adapter.arrays.get(f"{self.name}.lora_B.bias")
+                bias = stored.torch().to(up) if stored else None
+                change = linear(linear(x.to(dtype), down), up, bias)
+                result = result + change * adapter.scales[self.name]
         return result.to(base.dtype)

@@ -1,7 +1,6 @@
 //! A request's prompts, images and tensors, checked against its other fields and its model.
 
-use super::Task;
-use super::draft::Draft;
+use super::draft::{Draft, Task};
 use crate::error::{Error, Result, invalid, require, require_field};
 use crate::pipelines::{ImageInput, MASK, Pipeline};
 use crate::request::array::{Array, Arrays};

@@ -25,22 +25,13 @@ use crate::samplers::noise::{Rng, row_seed};
 use crate::samplers::schedule::TIMESTEP_SCALE;
 use conditioning::{Conditioning, Shapes};
 use draft::Draft;
+pub use draft::Task;
 use guidance::Guidance;
 use outputs::Outputs;
 use schedule::StepSchedule;
 
 /// Further than any rounding moves a timestep from its sigma.
 const TIMESTEP_SLACK: f32 = 10.0;
-
-/// Which parts of the denoising loop a request runs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Task {
-    Rollout,
-    /// Takes both ends of each step from the trajectory's tensors, and only scores the step.
-    Replay,
-    Encode,
-    Decode,
-}
 
 pub struct DiffusionParams {
     /// The request with every default filled in.

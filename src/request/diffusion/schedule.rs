@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::Task;
-use super::draft::Draft;
+use super::draft::{Draft, Task};
 use crate::error::{Result, require, require_field};
-use crate::request::fields::{RequestFields, in_range};
-use crate::request::steps::{SdeSteps, sorted_set};
+use crate::request::fields::{RequestFields, SdeSteps, in_range};
+use crate::request::steps::sorted_set;
 use crate::samplers::rules::{self, Rule, Transition};
 use crate::samplers::schedule::{self, Schedule, Solver, TIMESTEP_SCALE};
 

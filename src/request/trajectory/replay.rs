@@ -7,11 +7,10 @@ use serde::Serialize;
 use super::file::Trajectory;
 use crate::error::Result;
 use crate::request::array::{Array, Arrays, ElementType};
-use crate::request::fields::{Lora, Output};
+use crate::request::fields::{Lora, Output, SdeSteps};
 use crate::request::header::{FORMAT, Provenance};
 use crate::request::message::Message;
 use crate::request::output::RequestOutput;
-use crate::request::steps::SdeSteps;
 
 #[derive(Default)]
 pub struct ReplayOptions {

@@ -1,4 +1,4 @@
-"""Parts of a rollout give the bits of the whole: ranges of steps, windows, streams and both ends."""
+"""Parts of a rollout give the bits of the whole: ranges of steps, windows, streams and stages."""
 
 import asyncio
 import itertools

@@ -1,6 +1,7 @@
 """`Policy`: the engine's values, an f32 trainer's gradients, and no hidden mistake."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -220,6 +221,57 @@ def test_a_stale_adapter_is_refused_unless_rollouts_are_meant_to_lag(engine, mod
     assert (lagging.log_probs(group) - log_probs(group, model)).abs().max() <= 1e-5
 
 
+def test_a_version_stands_only_for_what_was_synced_as_it(twin):
+    model = denoisers(twin)["transformer"]
+    policy = Policy(model)
+    with rollflow.Engine(twin, tensors="torch") as engine:
+        move(model, 1e-4)
+        assert_refused(policy, engine.rollout(PROMPTS, **FIELDS), "stale weights", "already older")
+        engine.sync_weights(copy.deepcopy(model), version="latest")
+        earlier = engine.rollout(PROMPTS, **FIELDS)
+        assert torch.equal(policy.log_probs(earlier), earlier.log_probs)
+        engine.sync_weights(move(model, 1e-4), version="latest")
+        assert_refused(policy, earlier, "stale weights", "Give Policy an engine")
+        engine.sync_weights(move(copy.deepcopy(model), 1e-4))
+        assert_refused(policy, engine.rollout(PROMPTS, **FIELDS), "stale weights", "never seen")
+        policy = Policy(model := adapted(model))
+        engine.sync_weights(model, merge_lora=False)
+        assert_refused(policy, engine.rollout(PROMPTS, **FIELDS), "stale weights", "never seen")
+
+
+def test_what_an_adapter_does_not_carry_is_never_taken_for_synced(twin):
+    model = adapted(denoisers(twin)["transformer"], lora_bias=True)
+    model.proj_out.weight.requires_grad_()
+    with rollflow.Engine(twin, enable_lora=True, tensors="torch") as engine:
+        policy, alone = Policy(model, engine), Policy(model)
+        engine.sync_lora(model)
+        engine.post("/update_weight_version", new_version="7")
+        group, base = (engine.rollout(PROMPTS, **FIELDS, lora=lora) for lora in (None, []))
+        assert_refused(policy, base, "stale weights", "never seen")
+        move(model.transformer_blocks)
+        for scorer in (policy, alone):
+            assert (scorer.log_probs(group) - log_probs(group, model)).abs().max() <= 1e-5
+        move(model.proj_out, 1e-5)
+        assert_refused(policy, group, "stale weights", "outside the adapter")
+        engine.sync_lora(model)
+        assert_refused(policy, engine.rollout(PROMPTS, **FIELDS), "stale weights", "already older")
+
+
+def test_syncs_in_a_stream_and_between_rollouts_of_one_id_raise_no_alarm(engine, model):
+    policy = Policy(model, engine)
+    # A stream's groups may be of any version from its start on.
+    on_result = engine._session.watched.rollout_begins()
+    engine.sync_lora(move(model))
+    with ThreadPoolExecutor() as pool:
+        group = pool.submit(engine.rollout, PROMPTS, **FIELDS, id="a").result()
+    group.info["request"]["id"] = "streamed"
+    on_result(group._data)
+    for _ in range(2):
+        assert (policy.log_probs(group) - log_probs(group, model)).abs().max() <= 1e-5
+        move(model)
+        engine.rollout(PROMPTS, **FIELDS, id="streamed")
+
+
 def test_the_kl_term_is_that_of_two_normal_distributions(twin, engine, model):
     group = engine.rollout(PROMPTS, **FIELDS | {"outputs": ["conditions", "means"]})
     base = engine.replay(group, lora=[], means=True).means
@@ -251,14 +303,19 @@ def test_each_prompt_is_scored_in_its_own_window(engine, model):
 
 def test_it_says_what_it_needs(engine, model):
     group = engine.rollout(PROMPTS, **FIELDS | {"outputs": ["conditions"]})
+    engine.sync_lora(move(copy.deepcopy(model)))
     assert Policy(model, engine).log_probs(group).equal(group.log_probs)
     for words, keywords in [
         ('add "velocities"', {}),
         ("step 2 is not", {"steps": 2}),
         ("none is 3", {"columns": [3]}),
+        ("whole number", {"steps": [True, False]}),
+        ("whole number", {"steps": "01"}),
+        ("whole number", {"columns": slice(1)}),
         ("not both", {"steps": 0, "columns": 0}),
     ]:
         with pytest.raises(InvalidRequest, match=words):
             Policy(model).log_probs(group, **keywords)
-    with pytest.raises(InvalidRequest, match="a str is not an engine"):
-        Policy(model, engine.url)
+    for other in (engine.url, engine.aio):
+        with pytest.raises(InvalidRequest, match="is not an engine"):
+            Policy(model, other)
