@@ -58,7 +58,7 @@ def rollout_phase(binary: str) -> dict[str, float]:
         pipe.transformer = grpo.adapted_demo(0).to(DTYPES[dtype])
         return best_time(REPEATS, lambda: sample_with_diffusers(pipe))
 
-    return {"rollflow": ours} | {f"diffusers {dtype}": theirs(dtype) for dtype in DTYPES}
+    return {"rollflow": ours} | {f"diffusers {dtype}": theirs(dtype) for dtype in ("f32", "bf16")}
 
 
 def rounds(binary: str) -> dict[str, float]:

@@ -62,6 +62,14 @@ impl DiffusionParams {
         Self::new(pipeline, limits, request, Task::Rollout)
     }
 
+    pub fn check_encode(pipeline: &Pipeline, limits: Limits, request: RawRequest) -> Result<Self> {
+        Self::new(pipeline, limits, stages::encoding(pipeline, request)?, Task::Encode)
+    }
+
+    pub fn check_decode(pipeline: &Pipeline, limits: Limits, request: RawRequest) -> Result<Self> {
+        Self::new(pipeline, limits, stages::decoding(pipeline, request)?, Task::Decode)
+    }
+
     fn new(pipeline: &Pipeline, limits: Limits, request: RawRequest, task: Task) -> Result<Self> {
         let RawRequest { fields, tensors, options } = request;
         let (width, height) = conditioning::image_size(&fields, pipeline, &tensors);

@@ -66,6 +66,6 @@ if __name__ == "__main__":
         policy = Policy(model := fully_sharded(original, torch.bfloat16), engine)
         engine.sync_lora(model)
         group = engine.rollout(PROMPTS[rank], **FIELDS)
-        assert torch.equal(policy.log_probs(group), group.log_probs) and policy.error < 0.02
+        assert torch.equal(policy.log_probs(group), group.log_probs) and policy.error < 0.01
         print("trained", flush=True)
     torch.distributed.destroy_process_group()

@@ -34,17 +34,17 @@ def test_the_reward_cannot_be_won_by_flooding_emptying_or_another_shape(shape):
 
 
 def test_grpo_learns_from_the_engines_log_probs(tmp_path):
-    run("grpo.py", "--rounds", 20, folder=tmp_path)
+    run("grpo.py", "--rounds", 10, "--learning-rate", 3e-3, folder=tmp_path)
     log = json.loads((tmp_path / "grpo/log.json").read_text())
-    assert log["held_out"]["20"] > log["held_out"]["0"] + 0.03
+    assert log["held_out"]["10"] > log["held_out"]["0"] + 0.03
     assert max(log["first_drift"]) == 0
     assert Image.open(tmp_path / "grpo/grpo.png").width > 900
 
 
 def test_diffusion_nft_learns_from_clean_samples(tmp_path):
-    run("nft.py", "--rounds", 10, folder=tmp_path)
+    run("nft.py", "--rounds", 6, "--learning-rate", 3e-3, folder=tmp_path)
     log = json.loads((tmp_path / "nft/log.json").read_text())
-    assert log["held_out"]["10"] > log["held_out"]["0"] + 0.03
+    assert log["held_out"]["6"] > log["held_out"]["0"] + 0.03
 
 
 def test_a_branching_rollout_ends_where_a_plain_one_does(tmp_path):

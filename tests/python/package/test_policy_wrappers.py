@@ -44,7 +44,7 @@ def test_a_compiled_model_is_compiled_once_and_sees_exact_timesteps(twin):
         with torch.autocast("cpu", torch.bfloat16):
             policy.log_probs(group, step)
         counts.append(len(graphs))
-        assert policy.error < 0.02
+        assert policy.error < 0.01
     assert counts[0] == counts[-1] > 0
     move(model)
     assert (policy.log_probs(group) - log_probs(group, model)).abs().max() <= 1e-5
