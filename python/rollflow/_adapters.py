@@ -29,6 +29,13 @@ class Adapter:
     # What the model really multiplies each layer by. Empty for named tensors.
     scales: dict[str, float] = field(default_factory=dict)
 
+    def with_engine_names(self, is_llm: bool) -> "Adapter":
+        """The engine's names for a language model's layers start with its component."""
+        prefix = "language_model." if is_llm else ""
+        arrays = {prefix + key: array for key, array in self.arrays.items()}
+        scales = {prefix + layer: scale for layer, scale in self.scales.items()}
+        return Adapter(arrays, self.config, scales)
+
     def checksum(self, scales: Mapping[str, float]) -> str:
         digest = hashlib.sha256()
         for layer in sorted(scales):
@@ -143,13 +150,11 @@ def route(name: str) -> str:
 def put(adapter: Adapter, name: str, is_llm: bool, **fields: Any) -> Calls[str]:
     body = _message.write(fields | {"peft_config": adapter.config}, adapter.arrays)
     loaded = json.loads((yield Call("PUT", route(name), body)))
-    # The engine's names have a language model's component, and may have a further prefix.
+    # The engine's names may have a further prefix.
     engine_scales = {layer: entry["scale"] for layer, entry in loaded["modules"].items()}
-    prefix = "language_model." if is_llm else ""
-    sent = Adapter({prefix + key: array for key, array in adapter.arrays.items()})
+    sent = adapter.with_engine_names(is_llm)
     if all(f"{layer}.lora_A.weight" in sent.arrays for layer in engine_scales):
-        scales = engine_scales | {prefix + layer: scale for layer, scale in adapter.scales.items()}
-        is_same = sent.checksum(scales) == loaded["checksum"]
+        is_same = sent.checksum(engine_scales | sent.scales) == loaded["checksum"]
     else:
         is_same = 2 * len(engine_scales) == len(sent.arrays)
     if not is_same:

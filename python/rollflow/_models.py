@@ -52,6 +52,12 @@ def components(model: Any) -> dict[str, Any]:
     return found
 
 
+def denoisers(model: Any) -> dict[str, Any]:
+    """`components` without a pipeline's encoders and VAE."""
+    parts = components(model)
+    return {name: parts[name] for name in ("", "transformer.", "transformer_2.") if name in parts}
+
+
 def named_tensors(source: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(source, Iterable) or isinstance(source, str | bytes) or is_torch(source):
         raise InvalidRequest(f"a {type(source).__name__} is neither a model nor named tensors")

@@ -17,6 +17,8 @@ Channel = Literal["shared_memory", "cuda_ipc", "http"]
 Lora = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 TENSOR_FIELDS: tuple[str, ...] = ("latents", "initial_latents", "step_noise", "image")
 TENSOR_FIELDS += tuple(f"image_{n}" for n in range(2, 7))
+# These are most of a trajectory's bytes.
+UNREAD_BY_REPLAY = frozenset({"pixels", "means", "velocities", "velocity_steps"})
 
 
 @dataclass(frozen=True)
@@ -161,11 +163,9 @@ def replay(
         query["lora"] = lora_query(lora_list(lora))
     info, arrays = trajectory._data
     if "completions" not in info:
-        # These are most of the bytes, and a replay does not read them.
-        unread = ("pixels", "means", "velocities", "velocity_steps")
-        kept = [name for name in info["request"].get("outputs", ()) if name not in unread]
+        kept = [name for name in info["request"].get("outputs", ()) if name not in UNREAD_BY_REPLAY]
         info = info | {"request": info["request"] | {"outputs": kept}}
-        arrays = {name: array for name, array in arrays.items() if name not in unread}
+        arrays = {name: array for name, array in arrays.items() if name not in UNREAD_BY_REPLAY}
     data = yield from send_request(info, arrays, "/v1/replays", query)
     return Replay(warned(data), session.tensors)
 

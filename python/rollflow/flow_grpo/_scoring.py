@@ -50,8 +50,10 @@ def score(
     parts = []
     for ((_, column), rows), batch in zip(groups.items(), batches, strict=True):
         check_settings(batch.trajectory, settings)
-        own = {name: padded(tensor[rows], batch.length) for name, tensor in conditions.items()}
-        scores = score_batch(link, transformer, pipeline, batch, column, own)
+        batch_conditions = {
+            name: padded(tensor[rows], batch.length) for name, tensor in conditions.items()
+        }
+        scores = score_batch(link, transformer, pipeline, batch, column, batch_conditions)
         scales = noise_scales(batch.trajectory, column)
         parts.append((scores.log_probs[:, 0], layout.to_script(scores.means[:, 0]), *scales))
     log_probs, means, std_dev_t, sqrt_dt = (
@@ -70,10 +72,19 @@ def check_settings(trajectory: Trajectory, settings: Mapping[str, float]) -> Non
 
 
 def score_batch(
-    link: Link, transformer: Any, pipeline: Any, batch: Batch, column: int, own: Conditions
+    link: Link,
+    transformer: Any,
+    pipeline: Any,
+    batch: Batch,
+    column: int,
+    by_tensor_name: Conditions,
 ) -> Scores:
     conditions, negative = (
-        {name.removeprefix(side): own[name] for name in own if name.startswith(side)}
+        {
+            name.removeprefix(side): tensor
+            for name, tensor in by_tensor_name.items()
+            if name.startswith(side)
+        }
         for side in ("conditions.", "negative.")
     )
     if Denoiser(transformer).inner is not Denoiser(pipeline.transformer).inner:

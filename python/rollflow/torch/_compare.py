@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollflow._results import Drift, Trajectory
 from rollflow.torch._causes import active_dropout, differing_conditions, differing_scale
+from rollflow.torch._precision import timestep_modules
 from rollflow.torch._scores import Scorer
 
 # Just above what the same formula, worked in another order, can give in f32.
@@ -141,9 +142,8 @@ def watching_timesteps(scorer: Scorer) -> Iterator[list[float]]:
 
     with contextlib.ExitStack() as hooks:
         for expert in scorer.experts.values():
-            for module in expert.inner.modules():
-                if type(module).__name__ == "Timesteps":
-                    hooks.enter_context(module.register_forward_pre_hook(record))
+            for module in timestep_modules(expert.inner):
+                hooks.enter_context(module.register_forward_pre_hook(record))
         yield seen
 
 

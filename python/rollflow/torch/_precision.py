@@ -30,6 +30,11 @@ def precision_of(output: Tensor, weights: torch.dtype) -> torch.dtype:
     return coarsest(weights, torch.float32, *fits)
 
 
+def timestep_modules(model: Any) -> list[Any]:
+    """diffusers' sinusoidal embeddings."""
+    return [module for module in model.modules() if type(module).__name__ == "Timesteps"]
+
+
 class RestoreTimesteps:
     """A hook that swaps a rounded input of the sinusoids for the exact value nearest to it.
 
@@ -44,7 +49,7 @@ class RestoreTimesteps:
         if self.exact is None:
             return None
         rounded = arguments[0].float()
-        # WAN's 5B model has a timestep for each token.
+        # One value may stand for a whole batch, or in WAN's 5B model for a sample's tokens.
         exact = self.exact.to(rounded).repeat_interleave(len(rounded) // self.exact.shape[1], 1)
         exact = exact / module.scale
         nearest = exact.gather(0, (exact - rounded).abs().argmin(0, keepdim=True))[0]
@@ -56,12 +61,11 @@ def exact_timesteps(model: Any, exact: list[Tensor]) -> Iterator[None]:
     """FLUX, Klein and Qwen-Image cast the timestep and the guidance to bf16, and so does FSDP's
     mixed precision. The engine does not, and the difference is far more than all other rounding."""
     hooks = []
-    for module in model.modules():
-        if type(module).__name__ == "Timesteps":
-            if not hasattr(module, "restore_timesteps"):
-                module.restore_timesteps = RestoreTimesteps()
-                module.register_forward_pre_hook(module.restore_timesteps)
-            hooks.append(module.restore_timesteps)
+    for module in timestep_modules(model):
+        if not hasattr(module, "restore_timesteps"):
+            module.restore_timesteps = RestoreTimesteps()
+            module.register_forward_pre_hook(module.restore_timesteps)
+        hooks.append(module.restore_timesteps)
     try:
         for hook in hooks:
             hook.exact = torch.stack(exact)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from rollflow._operations import UNREAD_BY_REPLAY
 from rollflow._results import Replay, Trajectory
 from rollflow.errors import WrongState
 from rollflow.torch._causes import mismatch
@@ -98,6 +99,6 @@ def identity(trajectory: Trajectory) -> bytes:
     """A hash of all that a replay reads."""
     info, arrays = trajectory._data
     digest = hashlib.sha256(json.dumps(info["request"]).encode())
-    for name in sorted(arrays.keys() - {"pixels", "means", "velocities"}):
+    for name in sorted(arrays.keys() - UNREAD_BY_REPLAY):
         digest.update(arrays[name].bytes)
     return digest.digest()

@@ -48,13 +48,12 @@ class Scorer:
         self.request = trajectory.info["request"]
         if trajectory.sde_steps is None or not trajectory.sde_steps.numel():
             raise InvalidRequest("only a diffusion trajectory with `sde` has steps to score")
-        parts = _models.components(model)
-        names = [name for name in ("", "transformer.", "transformer_2.") if name in parts]
-        if not names:
+        parts = _models.denoisers(model)
+        if not parts:
             raise InvalidRequest("give a denoiser, a pipeline, or denoisers by their components")
-        self.models = [parts[name] for name in names]
-        self.experts: dict[str, Denoiser] = {
-            name or "transformer.": Denoiser(parts[name], keeps_timesteps) for name in names
+        self.models = list(parts.values())
+        self.experts = {
+            name or "transformer.": Denoiser(part, keeps_timesteps) for name, part in parts.items()
         }
         self.sigmas = trajectory.sigmas
         self.timesteps = trajectory.timesteps

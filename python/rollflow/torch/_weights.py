@@ -50,11 +50,9 @@ class WeightReader:
     def __init__(self, model: Any, is_llm: bool) -> None:
         self.model = model
         self.is_llm = is_llm
-        parts = _models.components(model)
-        if not parts:
+        if not _models.components(model):
             raise InvalidRequest("give a model, a pipeline, or denoisers by their components")
-        is_denoiser = {name: name in ("", "transformer.", "transformer_2.") for name in parts}
-        self.parts = {name: part for name, part in parts.items() if is_denoiser[name]}
+        self.parts = _models.denoisers(model)
         # FSDP2 shows a parameter whole from a forward pass until its backward pass.
         self.shards: dict[str, Any] = {}
         self.last: tuple[object, Weights] | None = None
@@ -144,10 +142,8 @@ class WeightReader:
         return adapter
 
     def checksum(self, adapter: Adapter) -> str:
-        """As the engine gives it, whose names have a language model's component."""
-        prefix = "language_model." if self.is_llm else ""
-        named = Adapter({prefix + key: array for key, array in adapter.arrays.items()})
-        return named.checksum({prefix + layer: scale for layer, scale in adapter.scales.items()})
+        named = adapter.with_engine_names(self.is_llm)
+        return named.checksum(named.scales)
 
     @contextlib.contextmanager
     def running_with(self, adapters: tuple[Adapter, ...]) -> Iterator[None]:

@@ -3,9 +3,7 @@
 The stage knows how its model is sharded, guided and packed, so a recipe trains as it did before.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from rollflow.torch._causes import mismatch
 from rollflow.torch._language import TokenScorer
-from rollflow.torch._precision import RestoreTimesteps, coarsest, precision_of
+from rollflow.torch._precision import coarsest, exact_timesteps, precision_of
 from rollflow.torch._rules import Scores
 from rollflow.torch._scores import Scorer
 from rollflow.unirl import _record
@@ -31,24 +29,6 @@ def compute_dtype(model: Any) -> torch.dtype:
 def stage_precision(stage: Any, dtype: torch.dtype, output: Tensor) -> torch.dtype:
     """A stage enters autocast only on a GPU."""
     return precision_of(output, coarsest(dtype, stage.autocast_dtype) if output.is_cuda else dtype)
-
-
-@contextlib.contextmanager
-def engines_timesteps(model: Any, timesteps: Tensor) -> Iterator[None]:
-    """FSDP casts its root's inputs to bf16, which moves SD3's and WAN's timesteps by up to 2 of
-    1000. That is more than all other rounding, and the engine cannot know of it."""
-    restore = RestoreTimesteps()
-
-    def hook(module: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor] | None:
-        # The stage chooses the batch, into which it may stack guidance branches and steps.
-        restore.exact = timesteps[:, None].expand(-1, len(arguments[0]))
-        return restore(module, arguments)
-
-    with contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            if type(module).__name__ == "Timesteps":
-                hooks.enter_context(module.register_forward_pre_hook(hook))
-        yield
 
 
 def check_same(name: str, trainers: Any, engines: Any) -> None:
@@ -89,7 +69,8 @@ class DiffusionScorer(Scorer):
         return self.scores(columns, means, torch.stack(stds, 1))
 
     def replayed_means(self, steps: list[int]) -> Any:
-        with engines_timesteps(self.stage.trainable_module(), self.timesteps[steps]):
+        # The stage chooses the batch, so any row may be at any of these steps.
+        with exact_timesteps(self.stage.trainable_module(), list(self.timesteps[steps, None])):
             return self.stage.replay(**self.inputs, step_indices=steps).prev_sample_means
 
     @property

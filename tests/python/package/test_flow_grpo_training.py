@@ -28,8 +28,10 @@ def train(twin, folder, names):
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank in map(str, range(RANKS)):
-            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
-            process = subprocess.Popen([*command, checkout, twin, folder, names], env=own)
+            rank_environment = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            process = subprocess.Popen(
+                [*command, checkout, twin, folder, names], env=rank_environment
+            )
             ranks.append(stack.enter_context(process))
             stack.callback(process.kill)
         for process in ranks:
