@@ -76,4 +76,4 @@ pub use options::{
 pub use request::{Array, Drift, ElementType, RawRequest as Request, Replay, Trajectory};
 pub use rollflow_kernels::ComputeDtype;
 pub use server::Server;
-pub use weights::Precision;
+pub use weights::{Precision, Quantization};

@@ -2,66 +2,7 @@
 // accumulates K sixteen at a time, in order, whatever the tile. The sum is never split: a few rows
 // reach the speed of memory through narrow tiles, deep pipelines and several layers in one launch.
 
-#include "activation.cuh"
-#include "tiles.cuh"
-
-constexpr int MAX_LAYERS = 3, MAX_WEIGHTS = 128;
-
-struct GemmLayer {
-    // Rows of inputs and of weights are 16-byte aligned.
-    Rows x, output;
-    // f32 [rows, outputs]: the output if it is f32, and what is added to the scaled accumulators.
-    float* output_f32;
-    const float* addend;
-    const bf16* bias;
-    int outputs;
-    float scale;
-};
-
-struct GemmArguments {
-    // The grid's y runs through the tiles of each in turn.
-    GemmLayer layers[MAX_LAYERS];
-    Rows residual;
-    MixedRows gate;
-    // For a grouped GEMM: each group's number of rows, and its list of them, which has room for
-    // `rows`.
-    const u32 *counts, *lists;
-    // `inputs` is a multiple of 8.
-    int rows, inputs, layer_count;
-    // Whether there is one output: the first layer's, activated, times the second's.
-    int is_gated;
-    // The outputs that a block makes, which may be fewer than its tile holds.
-    int block_outputs;
-    // This many rows of the result come from each row of x.
-    int rows_per_input;
-    Activation activation;
-    // [group, layer].
-    const bf16* weights[MAX_WEIGHTS];
-};
-
-// A layer's output before its activation, given its accumulators.
-DEVICE Vec8 biased(const GemmLayer& layer, i64 row, int column, int count, const float* sums) {
-    Vec8 y = load<true>(sums, 8);
-    UNROLLED (int i = 0; i < 8; i++) y[i] *= layer.scale;
-    if (layer.addend) y += load(layer.addend + row * layer.outputs + column, count);
-    if (layer.bias) y += load(layer.bias + column, count);
-    return y;
-}
-
-DEVICE void gemm_epilogue(const GemmArguments& a, const GemmLayer& layer, i64 row, int column,
-                          int count, const float* sums, const float* second_sums) {
-    Vec8 y = biased(layer, row, column, count, sums);
-    activate(y, a.activation);
-    if (a.is_gated) {
-        // Rounded as it would be if it had a launch of its own.
-        combine(y, biased(a.layers[1], row, column, count, second_sums),
-                [](float gate, float up) { return gate * round_to(BF16, up); });
-    }
-    if (a.gate) y *= a.gate.read(row, column, count);
-    if (a.residual) y += load(a.residual[row] + column, count);
-    layer.output_f32 ? store(layer.output_f32 + row * layer.outputs + column, count, y)
-                     : store(layer.output[row] + column, count, y);
-}
+#include "gemm.cuh"
 
 // A block's tile has ROWS rows of x and COLUMNS rows of weights. Its warps go in twos, which share
 // their rows and halve the columns. In a gated GEMM each layer has one of the halves.
@@ -77,28 +18,19 @@ DEVICE void gemm(const GemmArguments& a) {
     constexpr int PASS_ROWS = LOADERS / Stage::CHUNKS, ROWS_PER_THREAD = ROWS / PASS_ROWS;
     const bool is_loader = threadIdx.x + LOADERS >= BLOCK_THREADS;
     const int thread_row = threadIdx.x % LOADERS / Stage::CHUNKS;
-    const int rows = a.counts ? a.counts[blockIdx.z] : a.rows;
     const int steps = (a.inputs + BLOCK_K - 1) / BLOCK_K;
     const int warp_row = warp() / 2 * WARP_ROWS, warp_column = warp() % 2 * HALF;
-    const auto listed = [&](int at) {
-        return a.lists ? int(a.lists[i64(blockIdx.z) * a.rows + at]) : at;
-    };
     const auto stage = [](int step) {
         return Stage{shared_memory<bf16>()}.after(step % NUM_STAGES * (ROWS + COLUMNS));
     };
 
-    int index = 0, first_output = blockIdx.y * a.block_outputs;
-    for (; first_output >= a.layers[index].outputs; index++) {
-        const int blocks = (a.layers[index].outputs + a.block_outputs - 1) / a.block_outputs;
-        first_output -= blocks * a.block_outputs;
-    }
-    const GemmLayer& layer = a.layers[index];
-    const int left = layer.outputs - first_output;
-    const int outputs = left < a.block_outputs ? left : a.block_outputs;
+    const GemmBlock block(a);
+    const int rows = block.rows, outputs = block.outputs;
     const int second_outputs = a.is_gated ? outputs : outputs - HALF;
     const int thread_outputs[2] = {outputs - thread_row, second_outputs - thread_row};
-    const int weight = blockIdx.z * a.layer_count + index, thread_input = 8 * Stage::thread_chunk();
-    const i64 offset = i64(first_output + thread_row) * a.inputs + thread_input;
+    const int weight = blockIdx.z * a.layer_count + block.layer;
+    const int thread_input = 8 * Stage::thread_chunk();
+    const i64 offset = i64(block.first_output + thread_row) * a.inputs + thread_input;
     const bf16* second_weight =
         a.is_gated ? a.weights[weight + 1] : a.weights[weight] + i64(HALF) * a.inputs;
     const bf16* weights[2] = {a.weights[weight] + offset, second_weight + offset};
@@ -107,9 +39,7 @@ DEVICE void gemm(const GemmArguments& a) {
     for (int first = blockIdx.x * ROWS; first < rows; first += gridDim.x * ROWS) {
         const bf16* sources[ROWS_PER_THREAD];
         UNROLLED (int pass = 0; pass < ROWS_PER_THREAD; pass++) {
-            const int at = first + thread_row + pass * PASS_ROWS;
-            const int row = at >= rows ? 0 : a.lists ? listed(at) / a.rows_per_input : at;
-            sources[pass] = layer.x[row] + thread_input;
+            sources[pass] = block.input(first + thread_row + pass * PASS_ROWS) + thread_input;
         }
         const int thread_rows = rows - first - thread_row;
         const auto fetch = [&](int step) {
@@ -156,15 +86,7 @@ DEVICE void gemm(const GemmArguments& a) {
         float* staging = shared_memory<float>();
         if (has_work) store_acc(acc, staging + warp_row * STRIDE + warp_column, STRIDE);
         __syncthreads();
-        const int chunks = (outputs + 7) / 8;
-#pragma unroll 1
-        for (int at = threadIdx.x; at < ROWS * chunks; at += BLOCK_THREADS) {
-            const int row = at / chunks, column = at % chunks * 8;
-            if (first + row >= rows) break;
-            const float* sums = staging + row * STRIDE + column;
-            gemm_epilogue(a, layer, listed(first + row), first_output + column, outputs - column,
-                          sums, sums + HALF);
-        }
+        block.finish<ROWS, COLUMNS, BLOCK_THREADS>(first);
         __syncthreads();  // The next rows' stages take the same memory.
     }
 }
@@ -177,8 +99,9 @@ KERNEL(gemm_128, GemmArguments, TILE_THREADS) { gemm<128, 128, 64, 3>(a); }
 KERNEL(gemm_128_wide, GemmArguments, THREADS) { gemm<128, 160, 32, 5, THREADS>(a); }
 
 struct GemmF32Arguments {
-    // All are contiguous. `bias` and `addend` may be absent.
+    // All are contiguous. `bias`, `addend` and `magnitude` may be absent.
     const float *x, *weight, *bias, *addend;
+    const bf16* magnitude;
     float* output;
     int rows, inputs, outputs;
     Activation activation;
@@ -197,6 +120,7 @@ KERNEL(gemm_f32, GemmF32Arguments, THREADS) {
         UNROLLED (int i = 0; i < 8; i++) sum = fmaf(left[i], right[i], sum);
     }
     Vec8 y = {{warp_reduce_sum<32>(sum)}};
+    if (a.magnitude) y[0] *= 1 + to_float(a.magnitude[at % a.outputs]);
     if (a.addend) y[0] += a.addend[at];
     if (a.bias) y[0] += a.bias[at % a.outputs];
     activate(y, a.activation);

@@ -21,6 +21,13 @@ impl Conversion {
     }
 }
 
+fn check_rows(rows: &[u32], height: usize) -> Result<()> {
+    match rows.iter().find(|&&row| row as usize >= height) {
+        Some(row) => bail!("a table of {height} rows has no row {row}"),
+        None => Ok(()),
+    }
+}
+
 impl Kernels {
     /// A contiguous copy of any view, as activations.
     pub fn activations(&self, x: &Tensor) -> Result<Tensor> {
@@ -75,10 +82,7 @@ impl Kernels {
 
     /// Rows of `table`, as activations. On a GPU this cannot be part of a graph.
     pub fn gather(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
-        let height = table.dims2()?.0;
-        if let Some(row) = rows.iter().find(|&&row| row as usize >= height) {
-            bail!("a table of {height} rows has no row {row}");
-        }
+        check_rows(rows, table.dims2()?.0)?;
         let index = Tensor::vector(rows.iter().copied())?;
         match self {
             Self::Cuda(gpu) if table.is_on_gpu() => {
@@ -88,18 +92,32 @@ impl Kernels {
         }
     }
 
-    /// Like `gather`, for an embedding that is also a linear layer's weight.
+    /// Like `gather`, for an embedding that is quantized, or is also a linear layer's weight.
     pub fn gather_packed(&self, table: &Matrix, rows: &[u32]) -> Result<Tensor> {
-        if self.is_gpu() {
-            self.gather(table.plain()?, rows)
-        } else {
-            self.activations(&table.gather_rows(rows)?)
+        check_rows(rows, table.outputs())?;
+        match (self, table.quantization()) {
+            (Self::Cuda(_), None) => self.gather(table.plain()?, rows),
+            (Self::Cuda(gpu), Some(quantization)) if table.plain()?.is_on_gpu() => {
+                let index = gpu.upload(&Tensor::vector(rows.iter().copied())?)?;
+                cuda::dequantize::rows(gpu, table, quantization, Some(&index))
+            }
+            _ => self.activations(&table.gather_rows(rows)?),
         }
     }
 
     /// `x − other`, for matrices.
     pub fn subtract(&self, x: &Tensor, other: &Tensor) -> Result<Tensor> {
         self.add(x, &self.affine(other, -1.0, -0.0)?)
+    }
+
+    /// Each row of `x` times a vector of activations.
+    pub fn multiply(&self, x: &Tensor, vector: &Tensor) -> Result<Tensor> {
+        let (rows, width) = x.dims2()?;
+        crate::operand::check_vector(Some(vector), width)?;
+        let Self::Cuda(gpu) = self else { return x.map_host(|x| x.broadcast_mul(vector.host()?)) };
+        let (table, index) = (vector.unsqueeze(0)?, vec![0; rows]);
+        let gate = Some(crate::Rows::indexed(&table, &index));
+        cuda::elementwise::Elementwise { gate, ..Default::default() }.run(gpu, x)
     }
 
     /// The sum of two matrices, in the type of the first.

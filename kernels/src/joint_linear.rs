@@ -9,7 +9,7 @@ use crate::{GemmKind, Kernels, Linear, Rows, Tensor, cpu};
 /// Whether the layer is a bf16 GEMM of ours, with no more than LoRAs and a bias.
 fn can_join(op: &Linear) -> bool {
     op.gemm_kind == GemmKind::BatchInvariant
-        && op.weight.plain().is_ok_and(|weight| weight.dtype() == DType::BF16)
+        && op.weight.plain().is_ok_and(|weight| weight.dtype() != DType::F32)
         && op.activation.is_none()
         && op.gate.is_none()
         && op.residual.is_none()

@@ -7,10 +7,15 @@ use candle_core::{DType, Result, bail};
 use crate::operand::check_vector;
 use crate::{Activation, ComputeDtype, HostTensor, Kernels, Matrix, Rows, Tensor, activation, cpu};
 
-/// `residual + gate · activation(x·weightᵀ + Σ loras + bias)`, each part optional.
+/// `residual + gate · activation((1 + magnitude) · x·weightᵀ + addend + Σ loras + bias)`, each part
+/// optional.
 #[derive(Clone, Copy)]
 pub struct Linear<'a> {
     pub weight: &'a Matrix,
+    /// DoRA's change to each output's scale.
+    pub magnitude: Option<&'a Tensor>,
+    /// `[rows, outputs]`, from adapters that are not of low rank.
+    pub addend: Option<&'a Tensor>,
     pub loras: &'a [Lora<'a>],
     pub bias: Option<&'a Tensor>,
     pub activation: Option<Activation>,
@@ -63,6 +68,8 @@ impl<'a> Linear<'a> {
     pub fn new(weight: &'a Matrix, bias: Option<&'a Tensor>) -> Self {
         Self {
             weight,
+            magnitude: None,
+            addend: None,
             loras: &[],
             bias,
             activation: None,
@@ -76,6 +83,11 @@ impl<'a> Linear<'a> {
 }
 
 impl Linear<'_> {
+    /// Otherwise it needs an epilogue that cuBLASLt lacks.
+    fn has_only_loras(&self) -> bool {
+        self.magnitude.is_none() && self.addend.is_none()
+    }
+
     pub(crate) fn check(&self, x: &Tensor) -> Result<()> {
         let (rows, inputs) = x.dims2()?;
         if inputs == 0 || inputs != self.weight.inputs() {
@@ -83,7 +95,8 @@ impl Linear<'_> {
         }
         self.loras.iter().try_for_each(|lora| lora.check(rows, self.weight))?;
         check_vector(self.bias, self.weight.outputs())?;
-        for operand in self.gate.iter().chain(&self.residual) {
+        check_vector(self.magnitude, self.weight.outputs())?;
+        for operand in [self.gate, self.residual, self.addend.map(Rows::each)].iter().flatten() {
             operand.check(rows, self.weight.outputs())?;
         }
         Ok(())
@@ -100,7 +113,7 @@ impl Kernels {
             Self::Cuda(gpu) if op.weight.plain()?.dtype() == DType::F32 => {
                 crate::cuda::gemm::linear_f32(gpu, x, op)
             }
-            Self::Cuda(gpu) if op.gemm_kind == GemmKind::CublasLt => {
+            Self::Cuda(gpu) if op.gemm_kind == GemmKind::CublasLt && op.has_only_loras() => {
                 crate::cuda::linear::run(gpu, x, op)
             }
             Self::Cuda(gpu) => crate::cuda::gemm::linear(gpu, x, op),
@@ -111,6 +124,12 @@ impl Kernels {
 fn reference(x: &HostTensor, op: Linear) -> Result<HostTensor> {
     let weight = op.compute_dtype.round(&op.weight.unpack()?)?;
     let mut y = op.compute_dtype.round(x)?.contiguous()?.matmul(&weight.t()?)?;
+    if let Some(magnitude) = op.magnitude {
+        y = y.broadcast_mul(&(magnitude.host()? + 1.0)?)?;
+    }
+    if let Some(addend) = op.addend {
+        y = (y + addend.host()?)?;
+    }
     for lora in op.loras {
         let input = x.narrow(0, lora.rows.start, lora.rows.len())?.contiguous()?;
         let hidden = input.matmul(&lora.down.unpack()?.t()?)?;

@@ -3,20 +3,24 @@
 use std::sync::OnceLock;
 
 use bytemuck::{Pod, zeroed_vec};
+use candle_core::DType;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use crate::Tensor;
 use crate::cpu::LANES;
+use crate::cpu::dequantize::Strip;
+use crate::{QuantType, Tensor};
 
 /// A matrix of finite weights, with `outputs` rows and `inputs` columns.
 ///
 /// Sixteen rows at a time are transposed into a *strip*, `[inputs][16]`, so that vector lanes
-/// run across outputs and each output is summed serially whatever the vector width.
+/// run across outputs and each output is summed serially whatever the vector width. A
+/// quantized row's bytes are transposed in the same way.
 pub struct Matrix {
     outputs: usize,
     inputs: usize,
     pub(crate) strips: Strips,
+    quantization: Option<QuantType>,
     is_rounded: OnceLock<bool>,
 }
 
@@ -25,7 +29,8 @@ pub enum Strips {
     F32(Vec<f32>),
     F16(Vec<f16>),
     Bf16(Vec<bf16>),
-    /// Not packed at all: `[outputs, inputs]`.
+    Quantized(Vec<u8>),
+    /// Not packed at all: `[outputs, inputs]`, or the rows of a quantized matrix as u32.
     Plain(Tensor),
 }
 
@@ -36,7 +41,7 @@ macro_rules! with_strips {
             $crate::matrix::Strips::F32($values) => $body,
             $crate::matrix::Strips::F16($values) => $body,
             $crate::matrix::Strips::Bf16($values) => $body,
-            $crate::matrix::Strips::Plain(_) => unreachable!("`check_packed` comes first"),
+            _ => unreachable!("`check_floats` comes first"),
         }
     };
 }
@@ -60,7 +65,58 @@ impl Element for bf16 {
     const STRIPS: fn(Vec<Self>) -> Strips = Strips::Bf16;
 }
 
+impl Element for u8 {
+    const STRIPS: fn(Vec<Self>) -> Strips = Strips::Quantized;
+}
+
 impl Matrix {
+    fn new(outputs: usize, inputs: usize, strips: Strips) -> Self {
+        Self { outputs, inputs, strips, quantization: None, is_rounded: OnceLock::new() }
+    }
+
+    /// Takes the bytes of this matrix's rows for quantized rows of `inputs` weights.
+    pub fn quantized(self, quantization: QuantType, inputs: usize) -> candle_core::Result<Self> {
+        let row_bytes = match &self.strips {
+            Strips::Quantized(_) => self.inputs,
+            Strips::Plain(words) if words.dtype() == DType::U32 => 4 * self.inputs,
+            _ => 0,
+        };
+        if !quantization.fits(inputs) || row_bytes != quantization.row_bytes(inputs) {
+            candle_core::bail!("{row_bytes} bytes are not {inputs} weights in {quantization}");
+        }
+        Ok(Self { inputs, quantization: Some(quantization), ..self })
+    }
+
+    pub fn quantization(&self) -> Option<QuantType> {
+        self.quantization
+    }
+
+    /// A GPU's matrix with its values in another place.
+    pub fn moved_to(&self, values: Tensor) -> Self {
+        Self {
+            quantization: self.quantization,
+            ..Self::new(self.outputs, self.inputs, Strips::Plain(values))
+        }
+    }
+
+    /// Up to sixteen rows of bytes, as a strip.
+    pub(crate) fn strip_of(rows: &[u8], row_bytes: usize) -> Vec<u8> {
+        let [mut padded, mut spare, mut strip] = [(); 3].map(|()| vec![0; LANES * row_bytes]);
+        padded[..rows.len()].copy_from_slice(rows);
+        transpose(&mut padded, &mut spare, &mut strip);
+        strip
+    }
+
+    /// `None` unless the matrix is quantized and packed.
+    pub(crate) fn quantized_strip(&self, index: usize) -> Option<Strip<'_>> {
+        let (Strips::Quantized(bytes), Some(quantization)) = (&self.strips, self.quantization)
+        else {
+            return None;
+        };
+        let length = LANES * quantization.row_bytes(self.inputs);
+        Some(Strip::new(quantization, &bytes[index * length..][..length], self.inputs))
+    }
+
     /// Packs a row-major matrix that `read(offset, buffer)` delivers a few rows at a time, in
     /// parallel, so that an unpacked copy never exists.
     pub fn pack<T: Element, E: Send>(
@@ -76,11 +132,7 @@ impl Matrix {
                     let (real, padding) = rows.split_at_mut((outputs - first).min(LANES) * inputs);
                     read(first * inputs, real)?;
                     padding.fill(T::default());
-                    // Four interleavings transpose sixteen rows, and unlike a gather they vectorise.
-                    interleave(rows, spare);
-                    interleave(spare, rows);
-                    interleave(rows, spare);
-                    interleave(spare, strip);
+                    transpose(rows, spare, strip);
                     Ok(())
                 },
             )
@@ -95,12 +147,15 @@ impl Matrix {
     ) -> Result<Self, E> {
         let mut strips = zeroed_vec(outputs.next_multiple_of(LANES) * inputs);
         fill(&mut strips)?;
-        Ok(Self { outputs, inputs, strips: T::STRIPS(strips), is_rounded: OnceLock::new() })
+        Ok(Self::new(outputs, inputs, T::STRIPS(strips)))
     }
 
     /// A CPU's matrix, as it lies in memory.
     pub fn packed(&self) -> candle_core::Result<&[u8]> {
         self.check_packed()?;
+        if let Strips::Quantized(bytes) = &self.strips {
+            return Ok(bytes);
+        }
         Ok(with_strips!(self, values => bytemuck::cast_slice(values)))
     }
 
@@ -118,10 +173,10 @@ impl Matrix {
     pub fn for_gpu(values: &Tensor) -> candle_core::Result<Self> {
         let values = values.flatten_from(1)?;
         let (outputs, inputs) = values.dims2()?;
-        Ok(Self { outputs, inputs, strips: Strips::Plain(values), is_rounded: OnceLock::new() })
+        Ok(Self::new(outputs, inputs, Strips::Plain(values)))
     }
 
-    /// A GPU's matrix, `[outputs, inputs]`.
+    /// A GPU's matrix, as it lies in memory.
     pub fn plain(&self) -> candle_core::Result<&Tensor> {
         match &self.strips {
             Strips::Plain(values) => Ok(values),
@@ -134,6 +189,14 @@ impl Matrix {
             Strips::Plain(_) => candle_core::bail!("a CPU kernel was given a GPU's matrix"),
             _ => Ok(()),
         }
+    }
+
+    /// For the kernels that take no quantized matrix.
+    pub(crate) fn check_floats(&self) -> candle_core::Result<()> {
+        if let Some(quantization) = self.quantization {
+            candle_core::bail!("this kernel takes no weights in {quantization}");
+        }
+        self.check_packed()
     }
 
     /// Whether computing in bf16 takes every weight as it is stored.
@@ -159,30 +222,56 @@ impl Matrix {
         self.outputs.div_ceil(LANES)
     }
 
-    /// A CPU's matrix as an ordinary tensor of its own type, `[outputs, inputs]`.
+    /// A CPU's matrix as an ordinary tensor of its own type, `[outputs, inputs]`. A quantized matrix
+    /// on the host gives f32, however it is laid out.
     pub fn rows(&self) -> candle_core::Result<Tensor> {
+        if self.quantization.is_some() {
+            return self.gather_rows(&Vec::from_iter(0..self.outputs as u32));
+        }
         self.check_packed()?;
         let shape = (self.strip_count(), self.inputs, LANES);
         let strips = with_strips!(self, values => Tensor::from_vec(values.clone(), shape))?;
         strips.transpose(1, 2)?.flatten_to(1)?.narrow(0, 0, self.outputs)
     }
 
+    /// The rows must exist.
     pub(crate) fn gather_rows(&self, rows: &[u32]) -> candle_core::Result<Tensor> {
-        self.check_packed()?;
-        if let Some(row) = rows.iter().find(|&&row| row as usize >= self.outputs) {
-            candle_core::bail!("a matrix of {} rows has no row {row}", self.outputs);
-        }
-        let offsets = rows.iter().map(|&row| row as usize).flat_map(|row| {
-            (0..self.inputs)
-                .map(move |input| (row / LANES * self.inputs + input) * LANES + row % LANES)
-        });
-        with_strips!(self, values => Tensor::vector(offsets.map(|offset| values[offset])))?
-            .reshape((rows.len(), self.inputs))
+        let offsets = |length: usize| {
+            rows.iter().map(|&row| row as usize).flat_map(move |row| {
+                (0..length).map(move |at| (row / LANES * length + at) * LANES + row % LANES)
+            })
+        };
+        let values = match (self.quantization, &self.strips) {
+            (Some(quantization), Strips::Plain(words)) => {
+                let index = Tensor::vector(rows.iter().copied())?;
+                let words = words.host()?.index_select(index.host()?, 0)?.flatten_all()?;
+                let words: Vec<u32> = words.to_vec1()?;
+                Tensor::vector(quantization.dequantize(bytemuck::cast_slice(&words), self.inputs))
+            }
+            (Some(quantization), _) => {
+                let strips = self.packed()?;
+                let bytes = offsets(quantization.row_bytes(self.inputs)).map(|at| strips[at]);
+                Tensor::vector(quantization.dequantize(&bytes.collect::<Vec<_>>(), self.inputs))
+            }
+            (None, _) => {
+                self.check_packed()?;
+                with_strips!(self, values => Tensor::vector(offsets(self.inputs).map(|at| values[at])))
+            }
+        };
+        values?.reshape((rows.len(), self.inputs))
     }
 
     pub(crate) fn unpack(&self) -> candle_core::Result<crate::HostTensor> {
-        self.rows()?.host()?.to_dtype(candle_core::DType::F32)
+        self.rows()?.host()?.to_dtype(DType::F32)
     }
+}
+
+/// Four interleavings transpose sixteen rows, and unlike a gather they vectorise.
+fn transpose<T: Copy>(rows: &mut [T], spare: &mut [T], strip: &mut [T]) {
+    interleave(rows, spare);
+    interleave(spare, rows);
+    interleave(rows, spare);
+    interleave(spare, strip);
 }
 
 /// Interleaves the two halves of `from`.

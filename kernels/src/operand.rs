@@ -24,9 +24,14 @@ impl<'a> Rows<'a> {
         Self { table, index: Some(index) }
     }
 
-    /// Some columns of its table, to be read [`through`](Self::through) the same index.
-    pub fn columns(self, columns: &Range<usize>) -> Result<Tensor> {
-        self.table.narrow(1, columns.start, columns.len())
+    /// The part of its table that serves these rows and columns of the output, and the index to read
+    /// it [`through`](Self::through).
+    pub fn narrow(self, rows: &Range<usize>, columns: &Range<usize>) -> Result<(Tensor, Self)> {
+        let table = self.table.narrow(1, columns.start, columns.len())?;
+        Ok(match self.index {
+            Some(index) => (table, Self { index: index.get(rows.clone()).or(Some(&[])), ..self }),
+            None => (table.narrow(0, rows.start, rows.len())?, self),
+        })
     }
 
     pub fn through(self, table: &'a Tensor) -> Self {

@@ -28,7 +28,22 @@ impl Download {
     }
 }
 
+/// A tensor on its way to a GPU.
+pub struct Upload(crate::cuda::transfer::Arriving);
+
+impl Upload {
+    /// The tensor, for work that is queued from now on.
+    pub fn join(mut self) -> Result<Tensor> {
+        self.0.join()
+    }
+}
+
 impl Kernels {
+    /// Starts a copy to the GPU, which holds up none of the work that is queued after it.
+    pub fn upload_ahead(&self, x: &Tensor) -> Result<Upload> {
+        self.require_gpu()?.upload_ahead(x).map(Upload)
+    }
+
     /// Uploads a host tensor in the activation dtype.
     pub fn upload(&self, x: &Tensor) -> Result<Tensor> {
         self.upload_unrounded(&x.to_dtype(self.activation_type())?)

@@ -53,6 +53,11 @@ def slice_for(tensor: Any, placement: dict[str, Any]) -> Any:
     return tensor.reshape(-1)[placement["offset"] :][: math.prod(placement["shape"])]
 
 
+def verifiable(reply: dict[str, Any]) -> list[dict[str, Any]]:
+    """A bucket's placements, but for weights that the engine has quantized and so has changed."""
+    return [placement for placement in reply["placements"] if not placement.get("quantized")]
+
+
 class Uploader:
     """Uploads the buckets of one sync, and verifies them once the server has committed them."""
 
@@ -87,7 +92,7 @@ class Uploader:
                 raise
             self.channel = "http"
             reply = yield from _channels.over_http(arrays)
-        for placement in reply["placements"]:
+        for placement in verifiable(reply):
             sent = arrays[placement["from"]]
             dtype = placement["dtype"].upper()
             resident = Array(sent.dtype, slice_for(sent.bits, placement)).cast(dtype)
@@ -95,7 +100,7 @@ class Uploader:
             self.checksums[placement["module"]][placement["name"]] = digest
 
     def send_from_gpu(self, tensors: dict[str, Any]) -> Calls[None]:
-        for placement in (yield from _ipc.send(tensors))["placements"]:
+        for placement in verifiable((yield from _ipc.send(tensors))):
             values = slice_for(tensors[placement["from"]], placement)
             digest = _ipc.fingerprint(values, placement["dtype"].upper(), tuple(placement["shape"]))
             self.checksums[placement["module"]][placement["name"]] = digest

@@ -41,12 +41,11 @@ impl Class {
         canonicalize: |_| {},
     };
 
-    pub const DIFFUSERS_MODEL: Self =
-        Self { only: r#"{"quantization_config": null}"#, ..Self::EMPTY };
+    pub const DIFFUSERS_MODEL: Self = Self::EMPTY;
 
     pub const TRANSFORMERS_MODEL: Self = Self {
         only: r#"{
-            "quantization_config": null, "transformers_weights": null, "per_layer_config": null,
+            "transformers_weights": null, "per_layer_config": null,
             "is_causal": true
         }"#,
         ..Self::EMPTY
@@ -86,6 +85,8 @@ impl Class {
                 given.insert((*key).to_owned(), value);
             }
         }
+        // The scales are read with the weights.
+        super::scales::block_size(&given)?;
         let mut keys = self.defaults()?;
         for (key, supported) in self.group(|class| class.only)? {
             let Some(value) = given.get(&key).or(keys.get(&key)) else { continue };

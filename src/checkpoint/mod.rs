@@ -1,14 +1,22 @@
 //! Checkpoints in the layout of diffusers or of transformers: built in, in a folder, or on the hub.
+//! Single files can stand in for any of a checkpoint's components, or for all of it.
 
 mod chat;
 mod class;
+pub mod contents;
 mod demo;
+mod gguf;
 mod hub;
+mod original_names;
+mod replacements;
+pub mod scales;
 mod shards;
 mod tensors;
 mod tokenizer;
+mod weight_path;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -22,23 +30,31 @@ pub use chat::ChatTemplate;
 pub use class::{Class, Keys};
 pub use hub::is_repository_id;
 pub use shards::{DIFFUSERS_STEM, Shards, TRANSFORMERS_STEM};
-pub use tensors::{Bytes, Listing, MESSAGE_KEY, Stored, Tensors};
+pub use tensors::{Bytes, Listing, MESSAGE_KEY, NamedTensors, Stamp, Stored, Tensors};
 pub use tokenizer::{LlmTokenizer, Tokenizer, TokenizerClass, Tokens};
+pub use weight_path::{WeightPath, component_paths};
 
 pub const DEMO: &str = "demo";
 
+#[derive(Clone)]
 pub struct Checkpoint<'a> {
     name: String,
     source: Arc<Source>,
     /// The subfolder's path and a slash, if this was made by [`folder`](Self::folder).
     prefix: String,
     report: Report<'a>,
+    /// The file that the model was named by. It has weights, and `source` has all else.
+    file: Option<Box<WeightPath<'a>>>,
+    /// What stands in for components, by their names.
+    replaced: BTreeMap<String, WeightPath<'a>>,
 }
 
 enum Source {
     Demo,
     /// Configurations by file name, over the demo's, and no weights.
     Random(Value),
+    /// The text of each file, made from a GGUF's metadata.
+    Described(BTreeMap<&'static str, String>),
     Folder(PathBuf),
     Hub(Box<hub::Hub>),
 }
@@ -50,13 +66,22 @@ enum Location {
 }
 
 impl<'a> Checkpoint<'a> {
-    /// `name` is `demo`, a folder or a hub id, in that order of precedence.
+    fn new(name: &str, source: Source, report: Report<'a>) -> Self {
+        let (name, source) = (name.to_owned(), source.into());
+        Self { name, source, prefix: String::new(), report, file: None, replaced: BTreeMap::new() }
+    }
+
+    /// `name` is `demo`, a folder, a file, or a hub id with or without a file, in that order of
+    /// precedence. Only a file is fetched.
     pub fn open(name: &str, revision: Option<&str>, report: Report<'a>) -> Result<Self> {
+        match WeightPath::of_file(name, revision, report)? {
+            Some(file) => Self::of_file(file),
+            None => Self::of_folder(name, revision, report),
+        }
+    }
+
+    fn of_folder(name: &str, revision: Option<&str>, report: Report<'a>) -> Result<Self> {
         let path = Path::new(name);
-        require!(
-            name == DEMO || !path.is_file(),
-            "{name} is a file; a model is a folder, with model_index.json or config.json"
-        );
         let source = if name == DEMO {
             Source::Demo
         } else if path.is_dir() {
@@ -64,26 +89,26 @@ impl<'a> Checkpoint<'a> {
         } else if hub::is_repository_id(name) {
             Source::Hub(hub::Hub::new(name, revision)?.into())
         } else {
-            let message =
-                format!("model `{name}` is not a folder, a hub id (owner/name) or `{DEMO}`");
+            let message = format!(
+                "model `{name}` is not a folder, a file, a hub id (owner/name) or `{DEMO}`"
+            );
             return Err(Error::new(ErrorKind::NotFound, message));
         };
         let can_apply = revision.is_none() || matches!(source, Source::Hub(_));
         require!(can_apply, "a revision applies only to hub ids, and `{name}` is not one");
-        Ok(Self { name: name.to_owned(), source: source.into(), prefix: String::new(), report })
+        Ok(Self::new(name, source, report))
     }
 
     /// A model that has only `files`, a JSON object of configurations, and random weights.
     pub fn random(name: &str, files: &str, report: Report<'a>) -> Result<Self> {
-        let source = Source::Random(files::parse_json(files)?);
-        Ok(Self { name: name.to_owned(), source: source.into(), prefix: String::new(), report })
+        Ok(Self::new(name, Source::Random(files::parse_json(files)?), report))
     }
 
     /// A subfolder, as a checkpoint of its own.
     pub fn folder(&self, folder: &str) -> Self {
         let prefix =
             if folder.is_empty() { self.prefix.clone() } else { self.in_source(folder) + "/" };
-        Self { name: self.name.clone(), source: self.source.clone(), prefix, report: self.report }
+        Self { prefix, file: None, replaced: BTreeMap::new(), ..self.clone() }
     }
 
     fn in_source(&self, file: &str) -> String {
@@ -103,18 +128,19 @@ impl<'a> Checkpoint<'a> {
     pub fn is_named_by(name: &str) -> bool {
         let path = Path::new(name);
         let could_be_file = name.ends_with(".safetensors")
+            || name.ends_with(".gguf")
             || name.ends_with(".png")
             || path.parent().is_some_and(Path::is_dir);
         name == DEMO || path.is_dir() || (hub::is_repository_id(name) && !could_be_file)
     }
 
     pub fn name(&self) -> &str {
-        &self.name
+        self.file.as_ref().map_or(&self.name, |file| &file.given)
     }
 
     /// The commit that a hub checkpoint's files come from.
     pub fn commit(&self) -> Option<&str> {
-        match &*self.source {
+        match &*self.file.as_ref().map_or(self, |file| &file.root).source {
             Source::Hub(hub) => hub.commit(),
             _ => None,
         }
@@ -142,14 +168,14 @@ impl<'a> Checkpoint<'a> {
         names.map(Some).map_err(|error| Error::io("list", &path, &error))
     }
 
-    /// Reads the header of a safetensors file, if there is one of that name.
+    /// Reads the header of a file of weights, if there is one of that name.
     pub fn tensors(&self, file: &str) -> Result<Option<Tensors<'static>>> {
         let bytes = match self.find(file)? {
             Some(Location::Embedded(bytes)) => Bytes::Memory(bytes.into()),
             Some(Location::Disk(path)) => Bytes::open(&path)?,
             None => return Ok(None),
         };
-        Tensors::parse(self.place(file), bytes).map(Some)
+        Tensors::of_weights(self.place(file), bytes).map(Some)
     }
 
     /// Downloads these files in parallel, if they are on the hub.
@@ -163,6 +189,7 @@ impl<'a> Checkpoint<'a> {
         let file = self.in_source(file);
         Ok(match &*self.source {
             Source::Demo | Source::Random(_) => demo::file(&file).map(Location::Embedded),
+            Source::Described(_) => None,
             Source::Folder(root) => {
                 Some(root.join(file)).filter(|path| path.is_file()).map(Location::Disk)
             }
@@ -191,7 +218,10 @@ impl<'a> Checkpoint<'a> {
 
     /// A file's path as errors show it.
     pub fn place(&self, file: &str) -> String {
-        format!("{}/{}", self.name.trim_end_matches('/'), self.in_source(file))
+        match *self.source {
+            Source::Described(_) => format!("{} (read as {file})", self.name),
+            _ => format!("{}/{}", self.name.trim_end_matches('/'), self.in_source(file)),
+        }
     }
 
     fn text(&self, file: &str) -> Result<Option<String>> {
@@ -199,6 +229,9 @@ impl<'a> Checkpoint<'a> {
             && let Some(config) = files.get(self.in_source(file))
         {
             return Ok(Some(config.to_string()));
+        }
+        if let Source::Described(files) = &*self.source {
+            return Ok(files.get(self.in_source(file).as_str()).cloned());
         }
         let bytes = match self.find(file)? {
             Some(Location::Embedded(bytes)) => Cow::Borrowed(bytes),

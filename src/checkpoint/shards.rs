@@ -1,11 +1,13 @@
-//! A component's safetensors files.
+//! A component's files of weights.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Deserialize;
 
-use super::{Checkpoint, Stored, Tensors};
+use super::contents::{self, Part};
+use super::tensors::Stamp;
+use super::{Checkpoint, Class, NamedTensors, Tensors, gguf, original_names, scales};
 use crate::error::{Result, invalid, listed, require};
 
 /// The stems of weight files' names, by the library that saved them.
@@ -15,10 +17,16 @@ pub const TRANSFORMERS_STEM: &str = "model";
 /// In order of preference. The hub is asked for files by name, so only these are found there.
 const KNOWN_VARIANTS: [&str; 4] = ["", ".fp16", ".bf16", ".fp32"];
 
+const MAX_SPLITS: u64 = 1024;
+
 pub struct Shards {
     /// The index or single file that was chosen.
     pub entry: String,
     files: Vec<Tensors<'static>>,
+    /// Whether a user named the file, which may then be in its maker's layout or in ComfyUI's.
+    pub is_single_file: bool,
+    /// From the folder's `quantization_config`.
+    block_size: Option<[usize; 2]>,
 }
 
 #[derive(Deserialize)]
@@ -57,6 +65,27 @@ impl Shards {
         })
     }
 
+    /// A single file, or all the parts of a split GGUF.
+    pub(super) fn of_file(folder: &Checkpoint, file: &str) -> Result<Option<Self>> {
+        let Some(named) = folder.tensors(file)? else { return Ok(None) };
+        let entry = named.name.clone();
+        let count = named.gguf().and_then(|gguf| gguf.get("split.count").as_u64()).unwrap_or(1);
+        let mut files = vec![named];
+        if count > 1 {
+            let numbered = file
+                .strip_suffix(&format!("-of-{count:05}.gguf"))
+                .and_then(|rest| rest.rsplit_once('-'));
+            let (stem, _) = numbered.filter(|_| count <= MAX_SPLITS).ok_or_else(|| {
+                invalid!("{entry} is one of {count} parts, so its name must end like -00001-of-{count:05}.gguf")
+            })?;
+            let names = Vec::from_iter(
+                (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")),
+            );
+            files = open_all(folder, &names)?;
+        }
+        Ok(Some(Self { entry, files, is_single_file: true, block_size: None }))
+    }
+
     /// `variant` is empty, or starts with a dot.
     fn of_variant(folder: &Checkpoint, stem: &str, variant: &str) -> Result<Option<Self>> {
         let mut names = vec![
@@ -79,7 +108,15 @@ impl Shards {
                 false => folder.tensors(&name)?.map(|file| vec![file]),
             };
             if let Some(files) = files {
-                return Ok(Some(Self { entry: folder.in_source(&name), files }));
+                let config = folder.optional_json("config.json")?.unwrap_or_default();
+                let block_size = scales::block_size(&config)
+                    .map_err(|error| error.within(folder.place("config.json")))?;
+                return Ok(Some(Self {
+                    entry: folder.in_source(&name),
+                    files,
+                    is_single_file: false,
+                    block_size,
+                }));
             }
         }
         Ok(None)
@@ -93,15 +130,45 @@ impl Shards {
             let is_plain = Path::new(name).file_name() == Some(name.as_ref());
             require!(is_plain, "{place} names `{name}`, which is outside its folder");
         }
-        folder.prefetch(&names)?;
-        let open = |name: &String| folder.tensors(name)?.ok_or_else(|| folder.missing(name));
-        names.iter().map(open).collect::<Result<_>>().map(Some)
+        open_all(folder, &names).map(Some)
     }
 
-    pub fn tensors(&self) -> Result<BTreeMap<&str, Stored<'_>>> {
+    pub fn gguf(&self) -> Option<gguf::Gguf<'_>> {
+        self.files.first()?.gguf()
+    }
+
+    /// A component's weights with their scales. All but a denoiser's have diffusers' or transformers'
+    /// names.
+    pub fn weights(&self, component: &str, class: &Class) -> Result<NamedTensors<'_>> {
+        match self.is_single_file {
+            true => self.weights_of(&contents::select(&self.tensors()?, component, class)?),
+            false => self.with_scales(self.tensors()?, ""),
+        }
+    }
+
+    /// The same for one part of a single file.
+    pub fn weights_of(&self, Part { prefix, .. }: &Part) -> Result<NamedTensors<'_>> {
+        let strip =
+            |(name, tensor): (String, _)| Some((name.strip_prefix(prefix)?.to_owned(), tensor));
+        let mut tensors = self.tensors()?.into_iter().filter_map(strip).collect();
+        if let Some(gguf) = self.gguf() {
+            tensors = gguf::to_transformers(gguf, tensors)?;
+        }
+        self.with_scales(tensors, prefix).map(original_names::rename)
+    }
+
+    fn with_scales<'a>(&self, tensors: NamedTensors<'a>, prefix: &str) -> Result<NamedTensors<'a>> {
+        let metadata =
+            self.files.first().map(|file| file.json("_quantization_metadata")).transpose()?;
+        let metadata = metadata.flatten().unwrap_or_default();
+        scales::attach(tensors, &scales::Context { prefix, metadata, block_size: self.block_size })
+    }
+
+    /// As they are stored.
+    pub fn tensors(&self) -> Result<NamedTensors<'_>> {
         let mut tensors = BTreeMap::new();
         for (name, stored) in self.files.iter().flat_map(Tensors::iter) {
-            if let Some(duplicate) = tensors.insert(name, stored) {
+            if let Some(duplicate) = tensors.insert(name.to_owned(), stored) {
                 let [one, other] = [duplicate, stored].map(|tensor| &tensor.within.name);
                 return Err(invalid!("tensor {name} is in both {one} and {other}"));
             }
@@ -109,9 +176,19 @@ impl Shards {
         Ok(tensors)
     }
 
+    /// Each file's length and modification time.
+    pub fn stamps(&self) -> Vec<Stamp> {
+        self.files.iter().map(Tensors::stamp).collect()
+    }
+
     pub fn check_unchanged(&self) -> Result<()> {
         self.files.iter().try_for_each(Tensors::check_unchanged)
     }
+}
+
+fn open_all(folder: &Checkpoint, names: &[String]) -> Result<Vec<Tensors<'static>>> {
+    folder.prefetch(names)?;
+    names.iter().map(|name| folder.tensors(name)?.ok_or_else(|| folder.missing(name))).collect()
 }
 
 /// The variants, such as `.fp16`, in the names of a folder's single files and indexes.

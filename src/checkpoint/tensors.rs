@@ -1,4 +1,4 @@
-//! Named tensors in a file or a buffer: safetensors, or a flattened bucket with a manifest.
+//! Named tensors in a file or a buffer: safetensors, GGUF, or a flattened bucket with a manifest.
 //!
 //! Files are read, never mapped: a trainer may overwrite them at any time, and touching a mapping
 //! of a shortened file kills the process.
@@ -10,11 +10,14 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::SystemTime;
 
+use rollflow_kernels::BlockType;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::gguf::{self, Gguf};
+use super::scales::Scales;
 use crate::error::{Error, Result, failed, invalid, require};
 use crate::files;
 
@@ -33,21 +36,25 @@ pub enum Bytes<'a> {
     OnGpu(u64),
 }
 
-type Stamp = (u64, Option<SystemTime>);
+pub type Stamp = (u64, Option<SystemTime>);
 
 pub struct Tensors<'a> {
     /// The name in error messages.
     pub name: String,
     pub metadata: HashMap<String, String>,
+    gguf: Option<gguf::Metadata>,
     bytes: Bytes<'a>,
     entries: BTreeMap<String, Entry>,
 }
 
-struct Entry {
-    dtype: Dtype,
-    shape: Vec<usize>,
-    start: u64,
+pub(super) struct Entry {
+    pub dtype: Dtype,
+    pub blocks: Option<BlockType>,
+    pub shape: Vec<usize>,
+    pub start: u64,
 }
+
+pub type NamedTensors<'a> = BTreeMap<String, Stored<'a>>;
 
 /// One of the [`Tensors`].
 #[derive(Clone, Copy)]
@@ -57,6 +64,11 @@ pub struct Stored<'a> {
     /// The offset in bytes.
     pub start: u64,
     pub within: &'a Tensors<'a>,
+    /// A GGUF's quantized type. `dtype` is then U8, and `shape` counts weights.
+    pub blocks: Option<BlockType>,
+    pub scales: Option<Scales<'a>>,
+    /// If set, rows 2i and 2i + 1 of each head are our rows i and i + `head_dim` / 2.
+    pub interleaved_head_dim: Option<usize>,
 }
 
 /// A tensor's place in a bucket, in bytes, as SGLang's `flattened_bucket` lists it.
@@ -85,7 +97,7 @@ impl Bytes<'_> {
         Ok(Self::Disk { when_opened: stamp(&file), file })
     }
 
-    fn length(&self) -> u64 {
+    pub(super) fn length(&self) -> u64 {
         match self {
             Self::Memory(bytes) => bytes.len() as u64,
             Self::Disk { when_opened, .. } => when_opened.0,
@@ -93,7 +105,7 @@ impl Bytes<'_> {
         }
     }
 
-    fn read(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+    pub(super) fn read(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
         match self {
             Self::Memory(bytes) => {
                 buffer.copy_from_slice(&bytes[offset as usize..][..buffer.len()]);
@@ -108,6 +120,39 @@ impl Bytes<'_> {
 }
 
 impl<'a> Tensors<'a> {
+    /// Reads the header of a file of weights, in whichever format its first bytes show.
+    pub fn of_weights(name: String, bytes: Bytes<'a>) -> Result<Self> {
+        let mut magic = [0; gguf::MAGIC.len()];
+        if bytes.length() >= magic.len() as u64 {
+            bytes.read(&name, 0, &mut magic)?;
+        }
+        if magic != gguf::MAGIC {
+            return Self::parse(name, bytes);
+        }
+        let (metadata, entries) =
+            gguf::parse(&name, &bytes).map_err(|error| error.within(&name))?;
+        Ok(Self { name, metadata: HashMap::new(), gguf: Some(metadata), bytes, entries })
+    }
+
+    /// Whether a file starts as GGUF or safetensors does.
+    pub fn may_be_in(path: &Path) -> bool {
+        let mut start = [0; 9];
+        let is_read = Bytes::open(path).and_then(|bytes| bytes.read("", 0, &mut start)).is_ok();
+        is_read && (start.starts_with(gguf::MAGIC) || start[8] == b'{')
+    }
+
+    pub fn gguf(&self) -> Option<Gguf<'_>> {
+        Some(Gguf { name: &self.name, metadata: self.gguf.as_ref()?, bytes: &self.bytes })
+    }
+
+    /// The length, and for a file its modification time.
+    pub fn stamp(&self) -> Stamp {
+        match &self.bytes {
+            Bytes::Disk { when_opened, .. } => *when_opened,
+            other => (other.length(), None),
+        }
+    }
+
     /// Reads a safetensors document's header.
     pub fn parse(name: String, bytes: Bytes<'a>) -> Result<Self> {
         let length = bytes.length();
@@ -130,10 +175,10 @@ impl<'a> Tensors<'a> {
         require!(length == expected, "{name} has {length} bytes where its header says {expected}");
         let entries = header.tensors().into_iter().map(|(tensor, info)| {
             let start = data_start + info.data_offsets.0 as u64;
-            (tensor, Entry { dtype: info.dtype, shape: info.shape.clone(), start })
+            (tensor, Entry { dtype: info.dtype, blocks: None, shape: info.shape.clone(), start })
         });
         let metadata = header.metadata().clone().unwrap_or_default();
-        Ok(Self { name, metadata, bytes, entries: entries.collect() })
+        Ok(Self { name, metadata, gguf: None, bytes, entries: entries.collect() })
     }
 
     /// A tensor message, and its JSON.
@@ -146,13 +191,13 @@ impl<'a> Tensors<'a> {
     /// The tensors that `manifest` finds in all of `bytes`.
     pub fn bucket(name: String, bytes: Bytes<'a>, manifest: Vec<Listing>) -> Result<Self> {
         let entries = locate(manifest, 0, bytes.length())?;
-        Ok(Self { name, metadata: HashMap::new(), bytes, entries })
+        Ok(Self { name, metadata: HashMap::new(), gguf: None, bytes, entries })
     }
 
     /// The tensors that `manifest` finds in this document's only tensor.
     pub fn unflatten(self, manifest: Vec<Listing>) -> Result<Self> {
         let bucket = self.entries.values().next().filter(|_| self.entries.len() == 1);
-        let Some(Entry { dtype: Dtype::U8, shape, start }) = bucket else {
+        let Some(Entry { dtype: Dtype::U8, shape, start, .. }) = bucket else {
             return Err(invalid!("a message with a manifest has one tensor, of type U8"));
         };
         let entries = locate(manifest, *start, shape.iter().product::<usize>() as u64)?;
@@ -170,8 +215,11 @@ impl<'a> Tensors<'a> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, Stored<'_>)> {
-        self.entries.iter().map(|(name, Entry { dtype, shape, start })| {
-            (name.as_str(), Stored { dtype: *dtype, shape, start: *start, within: self })
+        self.entries.iter().map(|(name, Entry { dtype, blocks, shape, start })| {
+            (
+                name.as_str(),
+                Stored { blocks: *blocks, ..Stored::plain(*dtype, shape, *start, self) },
+            )
         })
     }
 
@@ -215,12 +263,27 @@ fn locate(manifest: Vec<Listing>, first: u64, length: u64) -> Result<BTreeMap<St
         let is_counted = numel.is_none_or(|count| count == bytes || count == bytes / size);
         require!(is_counted, "the numel of tensor {name} is neither its bytes nor its elements");
         require!(!entries.contains_key(&name), "tensor {name} is listed twice");
-        entries.insert(name, Entry { dtype: known, shape, start: first + start });
+        entries.insert(name, Entry { dtype: known, blocks: None, shape, start: first + start });
     }
     Ok(entries)
 }
 
-impl Stored<'_> {
+impl<'a> Stored<'a> {
+    pub(super) fn plain(
+        dtype: Dtype,
+        shape: &'a [usize],
+        start: u64,
+        within: &'a Tensors<'a>,
+    ) -> Self {
+        Self { dtype, shape, start, within, blocks: None, scales: None, interleaved_head_dim: None }
+    }
+
+    /// As users know it, such as `bf16`, `f8_e4m3` or `Q4_K`.
+    pub fn type_name(&self) -> String {
+        self.blocks
+            .map_or_else(|| self.dtype.to_string().to_lowercase(), |kind| format!("{kind:?}"))
+    }
+
     /// Fills `buffer` from `offset` bytes into the tensor.
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
         self.within.bytes.read(&self.within.name, self.start + offset as u64, buffer)

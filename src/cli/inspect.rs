@@ -6,8 +6,9 @@ use std::path::Path;
 use clap::Args;
 use serde_json::{Map, Value, json};
 
+use super::inspect_weights;
 use super::terminal::{self, Bars, escape_controls};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Tensors, WeightPath};
 use crate::error::{Result, require};
 use crate::lora;
 use crate::options::{Device, EngineOptions};
@@ -22,7 +23,7 @@ const LISTED: usize = 16;
 
 #[derive(Args)]
 pub struct Inspect {
-    /// A trajectory or other tensor message, a PNG from rollflow, an adapter, or a model's folder or hub id
+    /// A trajectory or other tensor message, a PNG from rollflow, an adapter, a file of weights, or a model's folder or hub id
     #[arg(value_name = "FILE")]
     target: String,
     /// Print everything, as JSON
@@ -35,6 +36,8 @@ impl Inspect {
         let path = Path::new(&self.target);
         let description = if lora::is_adapter(path) {
             lora::describe(&self.target, SILENT)?
+        } else if let Some(description) = self.describe_weights()? {
+            description
         } else if Checkpoint::is_named_by(&self.target) {
             describe_model(&self.target)?
         } else {
@@ -46,6 +49,19 @@ impl Inspect {
         let mut lines = Vec::new();
         outline(&description, 0, &mut lines);
         terminal::print(&lines.join("\n"))
+    }
+
+    /// `None` unless the target is a file that holds a model.
+    fn describe_weights(&self) -> Result<Option<Value>> {
+        let bars = Bars::default();
+        let report = bars.reporter();
+        let Some(path) = WeightPath::of_file(&self.target, None, &report)? else { return Ok(None) };
+        let local = Path::new(&self.target);
+        if local.is_file() && !Tensors::may_be_in(local) {
+            return Ok(None);
+        }
+        let Some(file) = path.file()? else { return Ok(None) };
+        inspect_weights::describe(&file, self.json).map_err(|error| error.within(&self.target))
     }
 }
 
@@ -78,7 +94,7 @@ fn describe_model(model: &str) -> Result<Value> {
     let mut components = Map::new();
     for ((component, _), (file, tensors)) in loader.plan.components.iter().zip(sources.matched()?) {
         let dtypes: BTreeSet<String> =
-            tensors.iter().map(|tensor| tensor.source.precision.to_string()).collect();
+            tensors.iter().map(|tensor| tensor.source.type_name()).collect();
         let parameters: usize =
             tensors.iter().map(|tensor| tensor.parameter.shape.iter().product::<usize>()).sum();
         let facts = json!({"file": file, "tensors": tensors.len(), "parameters": parameters, "dtypes": dtypes});

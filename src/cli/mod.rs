@@ -5,6 +5,7 @@ mod check;
 mod flags;
 mod generate;
 mod inspect;
+mod inspect_weights;
 mod launched;
 mod options;
 mod prompts;
@@ -46,7 +47,7 @@ enum Command {
     Rollout(Box<rollout::Rollout>),
     /// Score a trajectory again and print the drift
     Replay(replay::Replay),
-    /// Describe a trajectory, an image, an adapter or a checkpoint
+    /// Describe a trajectory, an image, an adapter, a checkpoint or a file of weights
     Inspect(inspect::Inspect),
     /// Serve images, text, rollouts and replays over HTTP
     Serve(serve::Serve),

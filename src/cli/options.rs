@@ -86,7 +86,7 @@ fn flag(spec: &Spec) -> Arg {
     let with_default = format!("{} [default: {}]", spec.help, spec.default);
     match spec.kind {
         Kind::Switch => arg.num_args(0..=1).require_equals(true).default_missing_value("true"),
-        Kind::Paths => arg.action(ArgAction::Append),
+        Kind::Paths(_) => arg.action(ArgAction::Append),
         _ if spec.default.is_empty() => arg.allow_negative_numbers(true),
         _ => arg.allow_negative_numbers(true).help(with_default),
     }

@@ -80,13 +80,24 @@ impl Replay {
         if !config.is_given("model") {
             // A relative folder that is not here must not be taken for a hub id.
             let model = &origin.model;
-            let is_here = origin.revision.is_some() || model == DEMO || Path::new(model).is_dir();
-            require!(
-                is_here,
-                "the trajectory's model, the folder {model}, is not here; give --model"
-            );
+            let is_here = origin.revision.is_some() || model == DEMO || Path::new(model).exists();
+            require!(is_here, "the trajectory's model, {model}, is not here; give --model");
             options.model.clone_from(model);
             options.revision = options.revision.or(origin.revision.clone());
+            let given = options.component_paths()?;
+            for (name, file) in &origin.weight_files {
+                if file.path != *model && given.iter().all(|(component, _)| component != name) {
+                    require!(
+                        file.revision.is_some() || Path::new(&file.path).exists(),
+                        "the trajectory's {name}, {}, is not here; give --component-path {name}=PATH",
+                        file.path
+                    );
+                    options.component_path.push(format!("{name}={}", file.path));
+                }
+            }
+        }
+        if !config.is_given("quantization") {
+            options.quantization = origin.engine.quantization;
         }
         if !config.is_given("device") && origin.engine.device == "cpu" {
             options.device = Device::Cpu;

@@ -64,14 +64,16 @@ const DEFAULT_ONLY: [(&str, &[&str]); 7] = [
 
 /// Features that we lack and whose absence would matter, by how their options' names start.
 #[rustfmt::skip]
-const UNSUPPORTED: [(&[&str], &str); 9] = [
+const UNSUPPORTED: [(&[&str], &str); 11] = [
     (&["speculative"], "speculative decoding is not supported"),
-    (&["quantization", "kv_cache_dtype", "torchao"], "quantization is not supported"),
+    (&["quantization_param", "kv_cache_dtype"], "the KV cache is not quantized"),
+    (&["torchao"], "use quantization fp8 or int8"),
+    (&["vae_path"], "use component_path vae=PATH"),
     (&["disaggregation"], "disaggregation is not supported"),
     (&["ssl", "tls"], "TLS is not supported; put a reverse proxy in front"),
     (&["chat_template", "completion_template", "tokenizer_path", "skip_tokenizer_init",
-        "json_model_override_args", "vae_path", "transformer_path"],
-        "templates, tokenizers, configurations and components come from the model's folder"),
+        "json_model_override_args"],
+        "templates, tokenizers and configurations come from the model's folder"),
     (&["tool_call_parser", "reasoning_parser"], "completions are not parsed"),
     (&["allow_auto_truncate", "preferred_sampling_params", "enable_custom_logit_processor"],
         "a request is run as it is given"),

@@ -1,6 +1,6 @@
 //! Checksums of the loaded weights, for a trainer to compare with its own.
 
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::executor::Executor;
 use crate::weights::{ChecksumKind, fingerprint, tensor_checksum};
 
@@ -31,6 +31,11 @@ pub fn parameter_checksum(
         return Ok(None);
     };
     let spec = &weights.catalog.entries[index].spec;
+    if let Some(quantization) = spec.quantization {
+        return Err(invalid!(
+            "{name} is kept in {quantization}, so no checksum of a sent tensor can match it"
+        ));
+    }
     Ok(Some(match kind {
         ChecksumKind::Bytes => tensor_checksum(spec, &executor.gather_parameter(index)?)?,
         ChecksumKind::Fingerprint => fingerprint(spec, &executor.word_sums(index)?),

@@ -222,7 +222,14 @@ impl Control {
 fn check(state: &EngineState, change: &Change) -> Result<()> {
     let weights = &state.runner().weights;
     let version = match change {
-        Change::Weights(_, version) => version.as_ref(),
+        Change::Weights(staged, version) => {
+            weights
+                .adapters
+                .read()
+                .iter()
+                .try_for_each(|adapter| adapter.check_survives(staged))?;
+            version.as_ref()
+        }
         Change::Adapters(edit, version) => {
             edit.add.iter().try_for_each(|adapter| adapter.check_base(&weights.base))?;
             state.policies.active_after(&weights.adapters, edit)?;

@@ -157,9 +157,11 @@ impl Engine {
         &self.state.runner().model
     }
 
-    /// What results call the model, in place of its path.
-    pub(crate) fn rename_model(&mut self, name: &str) {
-        name.clone_into(&mut self.state.policies.provenance.model);
+    /// Changes what results call the model and its files.
+    pub(crate) fn rename_paths(&mut self, rename: impl Fn(&str) -> String) {
+        let provenance = &mut self.state.policies.provenance;
+        let files = provenance.weight_files.values_mut().map(|file| &mut file.path);
+        files.chain([&mut provenance.model]).for_each(|path| *path = rename(path));
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {

@@ -12,6 +12,7 @@ use crate::options::EngineOptions;
 use crate::parallel::{AgreedSettings, Mesh, ParallelConfig};
 use crate::progress::SILENT;
 use crate::runner::{LoadedModel, ModelLoader, ModelRunner, is_sharded};
+use crate::weights::Quantization;
 
 /// What `/server_info` says of a rank.
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,9 +61,8 @@ pub fn agreed_settings(loader: &ModelLoader) -> Result<AgreedSettings> {
     let mut configuration = Sha256::new();
     for (component, _) in &loader.plan.components {
         if is_sharded(component.name) {
-            let file = format!("{}/config.json", component.folder());
             let json: Option<Value> =
-                loader.checkpoint.optional_json(file.trim_start_matches('/'))?;
+                component.config_folder(&loader.checkpoint)?.optional_json("config.json")?;
             configuration.update(json.unwrap_or_default().to_string());
         }
     }
@@ -79,6 +79,7 @@ pub fn agreed_settings(loader: &ModelLoader) -> Result<AgreedSettings> {
         ("attention backend", engine.attention_backend.unwrap_or_default()),
         ("cuDNN", engine.cudnn.unwrap_or("unused".to_owned())),
         ("dtype", dtype.map_or("auto".to_owned(), |dtype| dtype.to_string())),
+        ("quantization", engine.quantization.map_or("none", Quantization::name).to_owned()),
         ("kernels", engine.kernels),
     ];
     let sizes =

@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use candle_core::{Result, bail};
 use rollflow_kernels::{
-    Attention, ComputeDtype, GemmKind, Kernels, Lora, Paged, Span, Stream, Tensor,
+    Attention, ComputeDtype, GemmKind, Kernels, Lora, Matrix, Paged, Span, Stream, Tensor,
 };
 
 use crate::interrupt::Interrupt;
 use crate::parallel::{Axis, Group, GroupRank, Mesh};
-use crate::weights::{AdapterSlots, AdapterTable, LoraStack, MatrixId, TensorId, Weights};
+use crate::weights::{
+    AdapterSlots, AdapterTable, LoraStack, MatrixId, TensorId, WeightStream, Weights,
+};
 
 static NO_ADAPTERS: AdapterTable = AdapterTable::new();
 
@@ -18,6 +20,7 @@ pub struct ForwardContext<'a> {
     pub kernels: &'a Kernels,
     pub weights: &'a Weights,
     pub(super) adapters: &'a AdapterTable,
+    stream: Option<&'a WeightStream>,
     interrupt: Option<&'a Interrupt>,
     /// Each sample's adapters.
     stacks: &'a [LoraStack],
@@ -35,18 +38,13 @@ pub struct ForwardContext<'a> {
     pub(super) compute_dtype: ComputeDtype,
 }
 
-/// Neighbouring rows to which a linear layer adds the same bias.
-pub(super) struct BiasedRows {
-    pub rows: Range<usize>,
-    pub bias: Option<Tensor>,
-}
-
 impl<'a> ForwardContext<'a> {
     pub fn new(kernels: &'a Kernels, weights: &'a Weights) -> Self {
         Self {
             kernels,
             weights,
             adapters: &NO_ADAPTERS,
+            stream: None,
             interrupt: None,
             stacks: &[],
             spans: &[],
@@ -77,6 +75,10 @@ impl<'a> ForwardContext<'a> {
 
     pub fn with_interrupt(self, interrupt: Option<&'a Interrupt>) -> Self {
         Self { interrupt, ..self }
+    }
+
+    pub fn with_stream(self, stream: Option<&'a WeightStream>) -> Self {
+        Self { stream, ..self }
     }
 
     pub fn with_cudnn(self, uses_cudnn: bool) -> Self {
@@ -175,39 +177,31 @@ impl<'a> ForwardContext<'a> {
         id.map(|id| self.vector(id)).transpose()
     }
 
-    /// A layer's bias plus each adapter's `lora_B.bias`, for every run of its rows in order.
-    pub(super) fn biases(
-        self,
-        adapters: &AdapterSlots,
-        layer: MatrixId,
-        bias: Option<TensorId>,
-        rows: usize,
-    ) -> Result<Vec<BiasedRows>> {
-        let base = self.vector_if_any(bias)?;
-        let added = |stack: &'a LoraStack| {
-            stack.0.iter().filter_map(move |&(slot, strength)| {
-                adapters[slot].bias(layer).map(|(bias, scale)| (bias, scale * strength))
-            })
-        };
-        if self.stacks.iter().flat_map(added).next().is_none() {
-            return Ok(vec![BiasedRows { rows: 0..rows, bias: base }]);
-        }
-        let biased = |(rows, stack)| {
-            let mut sum = base.as_ref().map(|base| base.unsqueeze(0)).transpose()?;
-            for (bias, scale) in added(stack) {
-                let bias = self.kernels.affine(&bias.unsqueeze(0)?, scale, 0.0)?;
-                sum = Some(match sum {
-                    Some(sum) => self.kernels.add(&sum, &bias)?,
-                    None => bias,
-                });
-            }
-            Ok(BiasedRows { rows, bias: sum.map(|sum| sum.squeeze(0)).transpose()? })
-        };
-        self.runs(rows)?.into_iter().map(biased).collect()
+    /// The first sample's adapters, for a pass or a layer in which no other's differ.
+    pub(super) fn first_stack(self) -> &'a [(usize, f32)] {
+        self.stacks.first().map_or(&[], |stack| &stack.0)
+    }
+
+    /// Whether the samples' adapters add nothing to a layer but LoRA pairs.
+    pub(super) fn has_only_pairs(self, adapters: &AdapterSlots, layer: MatrixId) -> bool {
+        self.stacks
+            .iter()
+            .flat_map(|stack| &stack.0)
+            .all(|&(slot, _)| adapters[slot].has_only_pairs(layer))
+    }
+
+    /// A copy on the GPU of a weight that streams from the host.
+    pub(super) fn streamed(self, id: MatrixId) -> Result<Option<Matrix>> {
+        self.stream.map_or(Ok(None), |stream| stream.fetch(self.kernels, self.weights, id))
+    }
+
+    /// This rank's part of a layer's outputs.
+    pub(super) fn shard_of(self, outputs: usize) -> Range<usize> {
+        self.group(Axis::Tensor).map_or(0..outputs, |group| group.rank.shard(outputs))
     }
 
     /// A layer's rows in order, as runs that each have one set of adapters.
-    fn runs(self, rows: usize) -> Result<Vec<(Range<usize>, &'a LoraStack)>> {
+    pub(super) fn runs(self, rows: usize) -> Result<Vec<(Range<usize>, &'a LoraStack)>> {
         let mut runs = Vec::new();
         if self.stacks.iter().all(|stack| *stack == self.stacks[0]) {
             runs.extend(self.stacks.first().map(|stack| (0..rows, stack)));

@@ -29,11 +29,13 @@ impl Embedding {
         ctx: ForwardContext,
         ids: impl IntoIterator<Item = u32>,
     ) -> Result<Tensor> {
-        let weight = ctx.weights.tensor(self.weight);
         let ids: Vec<u32> = ids.into_iter().collect();
-        let weight = weight.flatten_to(weight.rank() - 2)?;
         ctx.sharded_lookup(self.num_embeddings, &ids, |local_ids| {
-            ctx.kernels.gather(&weight, local_ids)
+            if let Some(quantized) = ctx.weights.quantized_embedding(self.weight) {
+                return ctx.kernels.gather_packed(quantized, local_ids);
+            }
+            let weight = ctx.weights.tensor(self.weight);
+            ctx.kernels.gather(&weight.flatten_to(weight.rank() - 2)?, local_ids)
         })
     }
 

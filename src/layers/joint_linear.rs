@@ -6,7 +6,7 @@ use rollflow_kernels::{self as kernels, Activation, Rows, Tensor};
 use super::{ForwardContext, Linear};
 use crate::parallel::Axis;
 
-/// Calls `run` with this rank's shard of each layer. `None` if adapters give rows different biases.
+/// Calls `run` with this rank's shard of each layer. `None` if an adapter adds more than pairs.
 fn with_shards<T>(
     ctx: ForwardContext,
     layers: &[&Linear],
@@ -15,24 +15,23 @@ fn with_shards<T>(
 ) -> Result<Option<T>> {
     ctx.check_interrupt()?;
     let adapters = ctx.adapters.read();
-    let (mut biases, mut loras) = (Vec::new(), Vec::new());
-    for layer in layers {
-        let runs = ctx.biases(&adapters, layer.weight, layer.bias, rows)?;
-        let [only] = &runs[..] else { return Ok(None) };
-        let group = ctx.group(Axis::Tensor);
-        let shard = group.map_or(0..layer.outputs, |group| group.rank.shard(layer.outputs));
-        let bias = only.bias.as_ref().map(|bias| bias.narrow(0, shard.start, shard.len()));
-        biases.push(bias.transpose()?);
-        loras.push(ctx.loras(&adapters, layer.weight, rows)?);
+    if !layers.iter().all(|layer| ctx.has_only_pairs(&adapters, layer.weight)) {
+        return Ok(None);
     }
-    let ops = layers.iter().zip(&biases).zip(&loras).map(|((layer, bias), loras)| {
-        let plain = kernels::Linear::new(ctx.weights.matrix(layer.weight), bias.as_ref());
+    let (mut biases, mut loras, mut streamed) = (Vec::new(), Vec::new(), Vec::new());
+    for layer in layers {
+        let shard = ctx.shard_of(layer.outputs);
+        let bias = ctx.vector_if_any(layer.bias)?;
+        biases.push(bias.map(|bias| bias.narrow(0, shard.start, shard.len())).transpose()?);
+        loras.push(ctx.loras(&adapters, layer.weight, rows)?);
+        streamed.push(ctx.streamed(layer.weight)?);
+    }
+    let ops = layers.iter().enumerate().map(|(index, layer)| {
+        let weight = streamed[index].as_ref().unwrap_or(ctx.weights.matrix(layer.weight));
         kernels::Linear {
-            loras,
-            gemm_kind: ctx.gemm_kind,
-            samples: ctx.num_samples(),
-            compute_dtype: ctx.compute_dtype,
-            ..plain
+            loras: &loras[index],
+            bias: biases[index].as_ref(),
+            ..Linear::bind(ctx, weight)
         }
     });
     run(&ops.collect::<Vec<_>>()).map(Some)

@@ -1,12 +1,14 @@
-//! The linear layer, which also applies LoRA and tensor parallelism.
+//! The linear layer, which also applies adapters and tensor parallelism.
+
+use std::ops::Range;
 
 use candle_core::Result;
-use rollflow_kernels::{self as kernels, Activation, GemmKind, Rows, Tensor};
+use rollflow_kernels::{self as kernels, Activation, GemmKind, Matrix, Rows, Tensor};
 
 use super::ForwardContext;
-use super::context::BiasedRows;
+use super::adapted::{AdaptedLayer, Additions};
 use crate::parallel::Axis;
-use crate::weights::{MatrixId, Scope, TensorId};
+use crate::weights::{LoraStack, MatrixId, Scope, TensorId};
 
 pub struct Linear {
     pub(super) weight: MatrixId,
@@ -60,35 +62,52 @@ impl Linear {
         residual: Option<Rows>,
     ) -> Result<Tensor> {
         ctx.check_interrupt()?;
-        let adapters = ctx.adapters.read();
-        let mut biases = ctx.biases(&adapters, self.weight, self.bias, x.dim(0)?)?;
-        let op = kernels::Linear {
-            weight: ctx.weights.matrix(self.weight),
-            loras: &ctx.loras(&adapters, self.weight, x.dim(0)?)?,
-            bias: None,
-            activation,
-            gate,
-            residual,
+        let streamed = ctx.streamed(self.weight)?;
+        let weight = streamed.as_ref().unwrap_or(ctx.weights.matrix(self.weight));
+        // The weight and LoRA's B are already sharded by output; the other operands are cut here.
+        let shard = ctx.shard_of(self.outputs);
+        let run = |ctx: ForwardContext, rows: &Range<usize>| {
+            let cut = |operand: Option<_>| {
+                operand.map(|operand| Rows::narrow(operand, rows, &shard)).transpose()
+            };
+            let [gate, residual] = [cut(gate)?, cut(residual)?];
+            let [gate, residual] =
+                [&gate, &residual].map(|cut| cut.as_ref().map(|(table, rows)| rows.through(table)));
+            let op = kernels::Linear { activation, gate, residual, ..Self::bind(ctx, weight) };
+            self.adapted(ctx, &x.narrow(0, rows.start, rows.len())?, op)
+        };
+        let runs = match ctx.has_only_pairs(&ctx.adapters.read(), self.weight) {
+            true => Vec::new(),
+            false => ctx.runs(x.dim(0)?)?,
+        };
+        if runs.len() < 2 {
+            return run(ctx, &(0..x.dim(0)?));
+        }
+        let alone = |(rows, stack): &(_, &LoraStack)| {
+            run(ctx.with_adapters(ctx.adapters, std::slice::from_ref(stack)), rows)
+        };
+        ctx.kernels.concat(&runs.iter().map(alone).collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// The layer without its bias or any adapter.
+    pub(super) fn bind<'a>(ctx: ForwardContext, weight: &'a Matrix) -> kernels::Linear<'a> {
+        kernels::Linear {
             gemm_kind: ctx.gemm_kind,
             samples: ctx.num_samples(),
             compute_dtype: ctx.compute_dtype,
-        };
-        let Some(group) = ctx.group(Axis::Tensor) else { return gemm(ctx, x, op, &biases) };
-
-        // The weight and LoRA's B are already sharded by output; the other operands are cut here.
-        let shard = group.rank.shard(self.outputs);
-        for bias in biases.iter_mut().filter_map(|run| run.bias.as_mut()) {
-            *bias = bias.narrow(0, shard.start, shard.len())?;
+            ..kernels::Linear::new(weight, None)
         }
-        let [gates, residuals] =
-            [gate, residual].map(|rows| rows.map(|rows| rows.columns(&shard)).transpose());
-        let [gates, residuals] = [gates?, residuals?];
-        let op = kernels::Linear {
-            gate: gate.zip(gates.as_ref()).map(|(rows, values)| rows.through(values)),
-            residual: residual.zip(residuals.as_ref()).map(|(rows, values)| rows.through(values)),
-            ..op
-        };
-        gemm(ctx, x, op, &biases)
+    }
+
+    fn adapted(&self, ctx: ForwardContext, x: &Tensor, op: kernels::Linear) -> Result<Tensor> {
+        let adapters = &ctx.adapters.read();
+        let shard = ctx.shard_of(self.outputs);
+        let layer = AdaptedLayer { ctx, adapters, id: self.weight, weight: op.weight, shard };
+        let Additions { bias, magnitude, addend } =
+            layer.additions(x, ctx.vector_if_any(self.bias)?)?;
+        let [bias, magnitude, addend] = [&bias, &magnitude, &addend].map(Option::as_ref);
+        let loras = &ctx.loras(adapters, self.weight, x.dim(0)?)?;
+        ctx.kernels.linear(x, kernels::Linear { loras, bias, magnitude, addend, ..op })
     }
 
     /// Only this rank's shard of the outputs, which needs no collective.
@@ -135,22 +154,4 @@ impl Linear {
     ) -> Result<Tensor> {
         self.run(ctx, x, None, gate, Some(residual))
     }
-}
-
-/// The kernel takes one bias, so each run of rows with another bias is cut from a separate GEMM.
-fn gemm(
-    ctx: ForwardContext,
-    x: &Tensor,
-    op: kernels::Linear,
-    biases: &[BiasedRows],
-) -> Result<Tensor> {
-    let with_bias =
-        |run: &BiasedRows| ctx.kernels.linear(x, kernels::Linear { bias: run.bias.as_ref(), ..op });
-    if let [only] = biases {
-        return with_bias(only);
-    }
-    // Concatenating one run at a time keeps only one full GEMM output alive.
-    let cut = |run: &BiasedRows| with_bias(run)?.narrow(0, run.rows.start, run.rows.len());
-    let join = |joined: Tensor, run| ctx.kernels.concat(&[joined, cut(run)?], 0);
-    biases[1..].iter().try_fold(cut(&biases[0])?, join)
 }

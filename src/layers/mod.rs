@@ -1,5 +1,6 @@
 //! The layers that models are assembled from. They hold handles, never weights.
 
+mod adapted;
 mod attention;
 mod causal_attention;
 mod context;

@@ -1,14 +1,14 @@
 //! Full differences (`.diff`, `.diff_b`), which ComfyUI's and lightx2v's adapters have beside LoRA.
 
-use super::keys::{self, KeyIndex, Rows};
+use super::keys::{self, KeyIndex};
 use crate::checkpoint::Stored;
 use crate::error::{Result, require};
-use crate::weights::{LoraPair, Offset, ParamInfo, TensorSource};
+use crate::weights::{LoraPair, Offset, ParamInfo, Rows, TensorSource};
 
 pub enum Diff<'a> {
     Vector(Offset<'a>),
     /// Held as a LoRA pair whose smaller matrix is the identity.
-    Matrix(LoraPair<'a>),
+    Matrix(Box<LoraPair<'a>>),
 }
 
 impl Diff<'_> {
@@ -33,7 +33,7 @@ pub fn bind<'a>(names: &KeyIndex<'a>, key: &str, tensor: Stored<'a>) -> Result<V
         let rank = outputs.min(entry.spec.elements() / outputs);
         let identity = TensorSource::identity(rank);
         let [down, up] = if rank == outputs { [values, identity] } else { [identity, values] };
-        bound.push(Diff::Matrix(LoraPair { layer, rank, scale: 1.0, down, up, bias: None }));
+        bound.push(Diff::Matrix(LoraPair { layer, rank, scale: 1.0, down, up, bias: None }.into()));
     }
     Ok(bound)
 }

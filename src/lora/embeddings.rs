@@ -1,16 +1,9 @@
 //! The copies of a language model's head and embeddings that PEFT saves beside an adapter's pairs.
 
-use crate::checkpoint::{Checkpoint, Shards, Stored};
-use crate::error::{Result, invalid, require};
-use crate::progress::SILENT;
+use super::BaseModel;
+use crate::checkpoint::Stored;
+use crate::error::{Result, require};
 use crate::weights::{Catalog, EMBED_TOKENS, LANGUAGE_MODEL, LM_HEAD, TensorSource};
-
-/// Where the model's weights were loaded from.
-#[derive(Clone)]
-pub struct BaseModel {
-    pub name: String,
-    pub revision: Option<String>,
-}
 
 pub struct SavedEmbedding<'a> {
     pub key: &'a str,
@@ -35,16 +28,14 @@ impl<'a> SavedEmbedding<'a> {
     /// An adapter never changes the base weights, so the copy has to equal the checkpoint's.
     pub fn check_equals(&self, base: &BaseModel, catalog: &Catalog) -> Result<()> {
         let entry = &catalog.entries[self.parameter];
-        let checkpoint = Checkpoint::open(&base.name, base.revision.as_deref(), SILENT)?;
-        let shards = Shards::open(&checkpoint, entry.component.folder(), entry.component.stem)?;
-        let is_wanted = |name| (entry.component.published_name)(name).as_ref() == Some(&entry.name);
-        let found = shards.tensors()?.into_iter().find(|(name, _)| is_wanted(name));
-        let (name, original) =
-            found.ok_or_else(|| invalid!("{} has no {}", base.name, entry.name))?;
-        let copy = TensorSource::new(self.key, self.tensor)?;
-        let elements = original.shape.iter().product();
-        let is_same = self.tensor.shape == original.shape
-            && copy.is_cast_of(&TensorSource::new(name, original)?, elements)?;
+        let shards = entry.component.open(&base.checkpoint()?)?;
+        let sources = catalog.sources(entry.component, &shards)?;
+        let (name, copy) = (&entry.name, TensorSource::new(self.key, self.tensor)?);
+        let original = sources.iter().find(|(index, ..)| *index == self.parameter);
+        let is_same = match original.filter(|_| self.tensor.shape == entry.spec.shape) {
+            Some((.., original)) => copy.is_cast_of(original, entry.spec.elements())?,
+            None => false,
+        };
         require!(
             is_same,
             "{} differs from the model's {name}, and a trained or resized embedding \

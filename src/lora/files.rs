@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 
 use super::TargetExpert;
 use super::keys::{self, Role};
-use crate::checkpoint::{Bytes, Checkpoint, MESSAGE_KEY, Tensors, is_repository_id};
-use crate::error::{Error, ErrorKind, Result, invalid, require};
+use crate::checkpoint::{Bytes, MESSAGE_KEY, NamedTensors, Tensors, WeightPath, scales};
+use crate::error::{Error, Result, invalid, require};
 use crate::progress::Report;
 
 const PEFT_FILE: &str = "adapter_model.safetensors";
@@ -16,7 +16,6 @@ const PEFT_CONFIG: &str = "adapter_config.json";
 const DIFFUSERS_FILE: &str = "pytorch_lora_weights.safetensors";
 const DIFFUSERS_KEY: &str = "lora_adapter_metadata";
 const PICKLE_FILES: [&str; 2] = ["adapter_model.bin", "pytorch_lora_weights.bin"];
-const PICKLE_ENDINGS: [&str; 4] = [".bin", ".ckpt", ".pt", ".pth"];
 
 /// `[NAME=]PATH[@EXPERT][:SCALE]`, as `--lora` takes it.
 pub struct AdapterSpec<'a> {
@@ -57,31 +56,17 @@ pub struct AdapterFile {
 impl AdapterFile {
     /// `path` is a file, a folder, a hub id, or a hub id and a file in it.
     pub fn open(path: &str, report: Report) -> Result<Self> {
-        let local = Path::new(path);
-        let id_end = path.match_indices('/').nth(1).map_or(path.len(), |(index, _)| index);
-        let id = &path[..id_end];
-        let in_hub = path.get(id_end + 1..).filter(|file| !file.is_empty());
-        let is_mistyped = id.ends_with(".safetensors") || path.split('/').any(|part| part == "..");
-        let local_file = local.parent().zip(local.file_name()).filter(|_| local.is_file());
-        let (root, file) = if local.is_dir() {
-            (local, only_file(local))
-        } else if let Some((folder, name)) = local_file {
-            (folder, name.to_str().map(str::to_owned))
-        } else if is_repository_id(id) && !is_mistyped && !Path::new(id).exists() {
-            (Path::new(id), in_hub.map(str::to_owned))
-        } else {
-            let message = format!("adapter `{path}` is not a file, a folder or a hub id");
-            return Err(Error::new(ErrorKind::NotFound, message));
-        };
-        // The dot keeps a folder that is called `demo` from being the built-in model.
-        let root = if local.exists() { Path::new(".").join(root) } else { root.to_owned() };
-        let checkpoint = Checkpoint::open(&root.to_string_lossy(), None, report)?;
+        let location =
+            WeightPath::new(path, None, report).map_err(|error| error.within("the adapter"))?;
+        if location.is_pickle() {
+            return Err(pickle_refusal(path));
+        }
+        let WeightPath { root: checkpoint, within, .. } = location;
+        let root = Path::new(path);
+        let file = within.or_else(|| only_file(root));
 
         let candidates = file.as_deref().map_or(vec![PEFT_FILE, DIFFUSERS_FILE], |file| vec![file]);
         for &file in &candidates {
-            if PICKLE_ENDINGS.iter().any(|ending| file.ends_with(ending)) {
-                return Err(pickle_refusal(path));
-            }
             let Some(tensors) = checkpoint.tensors(file)? else { continue };
             let name = file.rsplit('/').next().unwrap_or(file);
             let is_peft =
@@ -98,6 +83,12 @@ impl AdapterFile {
         }
         let advice = if file.is_some() { "" } else { " (name any other file after a slash)" };
         Err(checkpoint.missing(&format!("{}{advice}", candidates.join(" or "))))
+    }
+
+    /// Its tensors, with any scales attached to those in FP8.
+    pub fn weights(&self) -> Result<NamedTensors<'_>> {
+        let tensors = self.tensors.iter().map(|(key, tensor)| (key.to_owned(), tensor));
+        scales::attach(tensors.collect(), &scales::Context::default())
     }
 
     /// PEFT's configuration for a component, wherever the file keeps it.
@@ -148,12 +139,21 @@ pub fn describe(path: &str, report: Report) -> Result<Value> {
     let with = |wanted| file.tensors.iter().filter(move |(key, _)| role(key) == wanted);
     let ranks: BTreeSet<_> =
         with(Some(Role::Down)).filter_map(|(_, down)| down.shape.first()).collect();
-    let dtypes: BTreeSet<_> =
-        with(Some(Role::Down)).map(|(_, down)| down.dtype.to_string().to_lowercase()).collect();
+    let (mut layers, mut methods, mut dtypes) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+    for (key, tensor) in file.tensors.iter() {
+        let Some((stem, role)) = keys::split(key) else { continue };
+        methods.extend((role == Role::Magnitude).then_some("DoRA"));
+        if let Some(method) = role.method() {
+            layers.insert(stem);
+            methods.insert(method.name());
+            dtypes.insert(tensor.type_name());
+        }
+    }
     let config = file.config("transformer")?.unwrap_or_default();
     Ok(json!({
         "adapter": path,
-        "layers": with(Some(Role::Down)).count(),
+        "methods": methods,
+        "layers": layers.len(),
         "ranks": ranks,
         "dtypes": dtypes,
         "lora_alpha": config["lora_alpha"],

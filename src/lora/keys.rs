@@ -1,8 +1,9 @@
-//! Which layer an adapter's key names, in the formats of PEFT, diffusers, kohya and ComfyUI.
+//! Which layer an adapter's key names, in the formats of PEFT, diffusers, kohya, LyCORIS and ComfyUI.
 
 use std::collections::HashMap;
 
-use crate::weights::{Catalog, MatrixId, ParamInfo, TensorId};
+use super::layer::Method;
+use crate::weights::{Alias, Catalog, MatrixId, Module, ParamInfo, Part, Rename, Rows, TensorId};
 
 /// The names that LoRA files use for a family's layers, other than diffusers' names.
 #[derive(Clone, Copy)]
@@ -11,9 +12,9 @@ pub struct KeyMap {
     /// `DENOISER_PREFIXES` are always accepted.
     pub prefixes: &'static [(&'static str, &'static str)],
     /// A layer's name in the model's original code, which kohya and ComfyUI use, where that differs.
-    pub original: fn(&ParamInfo) -> Option<Alias>,
+    pub original: Rename,
     /// One more name for a layer, for a trainer with a format of its own, such as XLabs.
-    pub extra: fn(&ParamInfo) -> Option<Alias>,
+    pub extra: Rename,
     /// Layers that only related models have. A file's keys for them are ignored, as in diffusers.
     pub absent: &'static [&'static str],
 }
@@ -25,7 +26,8 @@ impl KeyMap {
     fn names(self, entry: &ParamInfo) -> impl Iterator<Item = Alias> {
         let whole = |name: &str| Alias { name: name.to_owned(), part: Part::Whole };
         let published = module_names(entry).map(whole);
-        published.chain((self.original)(entry)).chain((self.extra)(entry))
+        let module = Module { name: entry.module(), shape: &entry.spec.shape };
+        published.chain((self.original)(module)).chain((self.extra)(module))
     }
 }
 
@@ -34,84 +36,65 @@ pub fn module_names(entry: &ParamInfo) -> impl Iterator<Item = &str> {
     [entry.module()].into_iter().chain(entry.module().strip_prefix("text_model."))
 }
 
-/// Another format's name for one of our layers, which may be only a part of that format's layer.
-pub struct Alias {
-    pub name: String,
-    pub part: Part,
-}
-
-/// Our names, the original ones, and which part of those ours are.
-type NameTable = [(&'static str, &'static str, Part)];
-
-impl Alias {
-    pub fn find(table: &NameTable, module: &str) -> Option<Self> {
-        let &(_, name, part) = table.iter().find(|(ours, ..)| *ours == module)?;
-        Some(Self { name: name.to_owned(), part })
-    }
-
-    /// For a module in a numbered list of blocks, whose name is `ours` here and `theirs` there.
-    pub fn in_block([ours, theirs]: [&str; 2], table: &NameTable, module: &str) -> Option<Self> {
-        let (number, leaf) = module.strip_prefix(ours)?.strip_prefix('.')?.split_once('.')?;
-        Self::find(table, leaf)
-            .map(|leaf| Self { name: format!("{theirs}.{number}.{}", leaf.name), ..leaf })
-    }
-}
-
 pub const DENOISER: &str = "transformer";
 
-const DENOISER_PREFIXES: [&str; 5] =
-    ["", "lora_unet_", "lora_transformer_", "diffusion_model.", "model.diffusion_model."];
+const DENOISER_PREFIXES: [&str; 6] = [
+    "",
+    "lora_unet_",
+    "lora_transformer_",
+    "lycoris_",
+    "diffusion_model.",
+    "model.diffusion_model.",
+];
 
-/// Which of the original layer's outputs are ours.
-#[derive(Clone, Copy)]
-pub enum Part {
-    /// All of them.
-    Whole,
-    /// One of several equal parts, such as the keys of a fused `qkv`.
-    Fused { index: usize, of: usize },
-    /// The outputs that follow the first `multiple × in_features`.
-    After { multiple: usize },
-    /// All of them, with the two halves exchanged.
-    Swapped,
-}
-
-/// Where a parameter's rows lie in a tensor of an adapter. They wrap around at its end.
-#[derive(Clone, Copy)]
-pub struct Rows {
-    pub first: usize,
-    pub total: usize,
-}
-
-impl Part {
-    /// One of the three equal parts of a fused `qkv`.
-    pub const fn qkv(index: usize) -> Self {
-        Self::Fused { index, of: 3 }
-    }
-
-    /// For a layer whose weight has this shape.
-    fn rows(self, shape: &[usize]) -> Rows {
-        let outputs = shape[0];
-        match self {
-            Self::Whole => Rows { first: 0, total: outputs },
-            Self::Fused { index, of } => Rows { first: index * outputs, total: of * outputs },
-            Self::After { multiple } => {
-                Rows { first: multiple * shape[1], total: multiple * shape[1] + outputs }
-            }
-            Self::Swapped => Rows { first: outputs / 2, total: outputs },
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Down,
     Up,
     /// The bias of the up matrix, which PEFT's `lora_bias` trains.
     Bias,
     Alpha,
+    /// DoRA's.
+    Magnitude,
+    /// Part of the first or of the second matrix that the method multiplies.
+    LoKr(usize, Factor),
+    LoHa(usize, Factor),
 }
 
-const ENDINGS: [(&str, Role); 14] = [
+/// A matrix, or a half of the product that it is stored as.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Factor {
+    Whole,
+    A,
+    B,
+}
+
+impl Role {
+    /// `None` if several methods have it.
+    pub fn method(self) -> Option<Method> {
+        match self {
+            Self::Down | Self::Up | Self::Bias => Some(Method::Lora),
+            Self::LoKr(..) => Some(Method::LoKr),
+            Self::LoHa(..) => Some(Method::LoHa),
+            Self::Alpha | Self::Magnitude => None,
+        }
+    }
+}
+
+const ENDINGS: [(&str, Role); 27] = [
+    (".dora_scale", Role::Magnitude),
+    (".lora_magnitude_vector", Role::Magnitude),
+    (".lora_magnitude_vector.weight", Role::Magnitude),
+    (".lokr_w1", Role::LoKr(0, Factor::Whole)),
+    (".lokr_w1_a", Role::LoKr(0, Factor::A)),
+    (".lokr_w1_b", Role::LoKr(0, Factor::B)),
+    (".lokr_w2", Role::LoKr(1, Factor::Whole)),
+    (".lokr_w2_a", Role::LoKr(1, Factor::A)),
+    (".lokr_w2_b", Role::LoKr(1, Factor::B)),
+    (".hada_w1_a", Role::LoHa(0, Factor::A)),
+    (".hada_w1_b", Role::LoHa(0, Factor::B)),
+    (".hada_w2_a", Role::LoHa(1, Factor::A)),
+    (".hada_w2_b", Role::LoHa(1, Factor::B)),
     (".lora_A.weight", Role::Down),
     (".lora_B.weight", Role::Up),
     (".lora_down.weight", Role::Down),
@@ -138,6 +121,7 @@ pub fn split(key: &str) -> Option<(&str, Role)> {
             ["weight", _, "lora_A"] => Role::Down,
             ["weight", _, "lora_B"] => Role::Up,
             ["bias", _, "lora_B"] => Role::Bias,
+            ["weight", _, "lora_magnitude_vector"] => Role::Magnitude,
             _ => return None,
         };
         Some((parts.next()?, role))

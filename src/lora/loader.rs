@@ -4,20 +4,22 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use half::{bf16, f16};
-use safetensors::Dtype;
 use serde_json::Value;
 
 use super::dense::{self, Diff};
-use super::embeddings::{BaseModel, SavedEmbedding};
+use super::dora::{self, Dora};
+use super::embeddings::SavedEmbedding;
 use super::files::AdapterFile;
 use super::keys::{self, DENOISER, KeyIndex, Role, Target};
+use super::layer::{LayerTensors, Method};
 use super::peft::PeftConfig;
-use super::{KeyMap, unbound};
+use super::{BaseModel, KeyMap, lycoris, unbound};
 use crate::checkpoint::{Stored, Tensors};
 use crate::error::{Error, Result, invalid, listed, require};
 use crate::progress::Report;
-use crate::weights::{Adapter, Catalog, LoraPair, Offset, ParamInfo, SharedBucket, TensorSource};
+use crate::weights::{
+    Adapter, AdapterParts, Catalog, LoraPair, ParamInfo, SharedBucket, TensorSource,
+};
 
 const MAX_NAME_BYTES: usize = 256;
 
@@ -52,8 +54,9 @@ impl TargetExpert {
 /// An adapter's tensors, once each has found its parameter.
 #[derive(Default)]
 struct Bound<'a> {
-    pairs: Vec<LoraPair<'a>>,
-    offsets: Vec<Offset<'a>>,
+    parts: AdapterParts<'a>,
+    /// They join `parts` once it is known which expert's weights they divide by.
+    doras: Vec<Dora<'a>>,
     embeddings: Vec<SavedEmbedding<'a>>,
     ignored_keys: Vec<&'a str>,
 }
@@ -61,12 +64,12 @@ struct Bound<'a> {
 impl<'a> Bound<'a> {
     fn add(&mut self, key: &str, difference: Diff<'a>) -> Result<()> {
         match difference {
-            Diff::Matrix(pair) => self.pairs.push(pair),
+            Diff::Matrix(pair) => self.parts.pairs.push(*pair),
             Diff::Vector(offset) => {
                 let (id, entry) = offset.vector;
-                let is_new = self.offsets.iter().all(|other| other.vector.0 != id);
+                let is_new = self.parts.offsets.iter().all(|other| other.vector.0 != id);
                 require!(is_new, "{key} is a second difference for {}", entry.full_name());
-                self.offsets.push(offset);
+                self.parts.offsets.push(offset);
             }
         }
         Ok(())
@@ -78,8 +81,7 @@ impl<'a> Bound<'a> {
         path: Option<&str>,
         bucket: Option<SharedBucket>,
     ) -> Result<Adapter> {
-        let mut adapter =
-            Adapter::stage(name, path, self.pairs, self.offsets, &self.ignored_keys, bucket)?;
+        let mut adapter = Adapter::stage(name, path, self.parts, &self.ignored_keys, bucket)?;
         let embeddings = self.embeddings.iter();
         adapter.base_copies =
             embeddings.map(|saved| (saved.parameter, saved.key.to_owned())).collect();
@@ -97,18 +99,9 @@ enum Origin {
 #[derive(Clone)]
 pub struct AdapterLoader {
     catalog: Arc<Catalog>,
-    base: BaseModel,
+    pub base: BaseModel,
     key_map: KeyMap,
     limits: AdapterLimits,
-}
-
-/// One layer's tensors, under their keys.
-#[derive(Default)]
-struct LayerTensors<'a> {
-    down: Option<(&'a str, Stored<'a>)>,
-    up: Option<(&'a str, Stored<'a>)>,
-    bias: Option<(&'a str, Stored<'a>)>,
-    alpha: Option<(&'a str, Stored<'a>)>,
 }
 
 /// Where scales come from, beside `alpha` tensors.
@@ -160,7 +153,7 @@ impl AdapterLoader {
         // The host would have to read any other kind of tensor.
         for (key, _) in tensors.iter() {
             require!(
-                keys::split(key).is_some_and(|(_, role)| role != Role::Alpha),
+                keys::split(key).is_some_and(|(_, role)| role.method() == Some(Method::Lora)),
                 "{key} cannot come through cuda_ipc, which takes only lora_A, lora_B and lora_B.bias; \
                  send this adapter as a tensor message"
             );
@@ -184,10 +177,18 @@ impl AdapterLoader {
                 "{key} is an alpha for one layer, which like alpha_pattern needs --lora-scaling extended"
             ));
         }
+        for (key, role) in tensors.iter().filter_map(|(key, _)| Some((key, keys::split(key)?.1))) {
+            let is_lora = role == Role::Alpha || role.method() == Some(Method::Lora);
+            let method = role.method().map_or("DoRA (use_dora)", Method::name);
+            require!(
+                is_lora,
+                "{key} belongs to {method}, which is read from files and cannot be sent as tensors"
+            );
+        }
         let configs =
             self.catalog.components().into_iter().map(|model| (model.name, config.clone()));
         let scaling = Scaling { configs: &configs.collect(), alpha: None };
-        self.bind(name, tensors, &scaling, Origin::Trainer)
+        self.bind(name, &Vec::from_iter(tensors.iter()), &scaling, Origin::Trainer)
     }
 
     /// An adapter from a file, a folder or the hub, with the scales that it carries.
@@ -204,13 +205,23 @@ impl AdapterLoader {
             let mut configs = HashMap::new();
             for component in self.catalog.components() {
                 if let Some(config) = file.config(component.name)? {
-                    configs.insert(component.name, Arc::new(PeftConfig::parse(&config, true)?));
+                    configs.insert(component.name, Arc::new(PeftConfig::parse_file(config)?));
                 }
             }
             let scaling = Scaling { configs: &configs, alpha };
-            let bound = self.bind(name, &file.tensors, &scaling, Origin::File)?;
+            let weights = file.weights()?;
+            let tensors =
+                Vec::from_iter(weights.iter().map(|(key, tensor)| (key.as_str(), *tensor)));
+            let mut bound =
+                self.retarget(self.bind(name, &tensors, &scaling, Origin::File)?, experts)?;
+            dora::resolve(
+                std::mem::take(&mut bound.doras),
+                &self.base,
+                &self.catalog,
+                &mut bound.parts,
+            )?;
             let ignored_keys = bound.ignored_keys.clone();
-            let adapter = self.retarget(bound, experts)?.stage(name, Some(path), None)?;
+            let adapter = bound.stage(name, Some(path), None)?;
             file.tensors.check_unchanged()?;
             if !ignored_keys.is_empty() {
                 tracing::warn!(
@@ -226,8 +237,11 @@ impl AdapterLoader {
 
     /// Moves or copies what is bound to the first expert to the second, which has the same layers.
     fn retarget<'a>(&'a self, mut bound: Bound<'a>, experts: TargetExpert) -> Result<Bound<'a>> {
-        let layers = bound.pairs.iter().map(|pair| pair.layer.1);
-        let mut entries = layers.chain(bound.offsets.iter().map(|offset| offset.vector.1));
+        let AdapterParts { pairs, kroneckers, offsets, .. } = &mut bound.parts;
+        let layers =
+            pairs.iter().chain(bound.doras.iter().map(|dora| &dora.pair)).map(|pair| pair.layer.1);
+        let layers = layers.chain(kroneckers.iter().map(|product| product.layer.1));
+        let mut entries = layers.chain(offsets.iter().map(|offset| offset.vector.1));
         let names_second = entries.any(|entry| entry.component.name == SECOND_EXPERT);
         let second = self.catalog.component(SECOND_EXPERT);
         let has_only_one = experts == TargetExpert::All && second.is_err();
@@ -254,15 +268,18 @@ impl AdapterLoader {
             }
         }
         let to_all = experts == TargetExpert::All;
-        move_to_second(&mut bound.pairs, self.catalog.linears(), to_all, |pair| &mut pair.layer);
-        move_to_second(&mut bound.offsets, self.catalog.vectors(), to_all, |diff| &mut diff.vector);
+        let linears = || self.catalog.linears();
+        move_to_second(pairs, linears(), to_all, |pair| &mut pair.layer);
+        move_to_second(kroneckers, linears(), to_all, |product| &mut product.layer);
+        move_to_second(&mut bound.doras, linears(), to_all, |dora| &mut dora.pair.layer);
+        move_to_second(offsets, self.catalog.vectors(), to_all, |diff| &mut diff.vector);
         Ok(bound)
     }
 
     fn bind<'a>(
         &'a self,
         name: &str,
-        tensors: &'a Tensors,
+        tensors: &[(&'a str, Stored<'a>)],
         scaling: &Scaling,
         origin: Origin,
     ) -> Result<Bound<'a>> {
@@ -278,10 +295,10 @@ impl AdapterLoader {
                 if let Some(other) = keys_by_layer.insert(id, stem) {
                     return Err(invalid!("{other} and {stem} name the same layer"));
                 }
-                bound.pairs.push(self.pair(stem, target, &group, scaling, origin)?);
+                self.bind_layer(&group, target, scaling, origin, &mut bound)?;
             }
         }
-        let count = tensors.iter().count();
+        let count = tensors.len();
         require!(count > 0, "the adapter has no tensors");
         require!(bound.embeddings.len() < count, "the adapter has only saved embeddings");
         for saved in &bound.embeddings {
@@ -290,11 +307,11 @@ impl AdapterLoader {
         Ok(bound)
     }
 
-    /// Sorts the LoRA tensors by layer. Full differences go straight into `bound`.
+    /// Sorts the tensors by layer. Full differences go straight into `bound`.
     fn groups<'a, 'n>(
         &self,
         names: &'n KeyIndex<'a>,
-        tensors: &'a Tensors,
+        tensors: &[(&'a str, Stored<'a>)],
         origin: Origin,
         bound: &mut Bound<'a>,
     ) -> Result<BTreeMap<&'a str, (&'n [Target<'a>], LayerTensors<'a>)>> {
@@ -305,7 +322,7 @@ impl AdapterLoader {
         let mut groups = BTreeMap::new();
         let mut unbound = Vec::new();
         let mut excluded = Vec::new();
-        for (key, tensor) in tensors.iter() {
+        for &(key, tensor) in tensors {
             let found =
                 keys::split(key).and_then(|(stem, role)| Some((stem, role, names.find(stem)?)));
             let Some((stem, role, targets)) = found else {
@@ -325,18 +342,10 @@ impl AdapterLoader {
             if !targets.iter().all(|((_, entry), _)| is_allowed(entry)) {
                 excluded.push(key);
             }
-            let (_, group) = groups.entry(stem).or_insert((targets, LayerTensors::default()));
-            let slot = match role {
-                Role::Down => &mut group.down,
-                Role::Up => &mut group.up,
-                Role::Bias => &mut group.bias,
-                Role::Alpha => &mut group.alpha,
-            };
-            if let Some((other, _)) = slot.replace((key, tensor)) {
-                return Err(invalid!("{other} and {key} are the same matrix"));
-            }
+            let (_, group) = groups.entry(stem).or_insert((targets, LayerTensors::new(stem)));
+            group.insert(role, key, tensor)?;
         }
-        let binds_any = unbound.len() + bound.embeddings.len() < tensors.iter().count();
+        let binds_any = unbound.len() + bound.embeddings.len() < tensors.len();
         let needed = match origin {
             Origin::File if binds_any => unbound::needed(&unbound, tensors, self.key_map)?,
             _ => unbound.clone(),
@@ -354,77 +363,100 @@ impl AdapterLoader {
         Ok(groups)
     }
 
-    fn pair<'a>(
+    fn bind_layer<'a>(
         &self,
-        stem: &str,
+        tensors: &LayerTensors<'a>,
         target: &Target<'a>,
-        group: &LayerTensors<'a>,
         scaling: &Scaling,
         origin: Origin,
-    ) -> Result<LoraPair<'a>> {
-        let (Some((down_key, down)), Some((up_key, up))) = (group.down, group.up) else {
-            let half = if group.down.is_none() { "lora_A (down)" } else { "lora_B (up)" };
-            return Err(invalid!("{stem} has no {half}"));
-        };
-        let &(layer @ (_, entry), rows) = target;
-        let inputs = &entry.spec.shape[1..];
-        let outputs = rows.total;
-        let rank = down.shape.first().copied().unwrap_or(0);
-        require!(
-            rank > 0 && down.shape[1..] == *inputs,
-            "{down_key} has shape {:?}, but its layer needs a rank and then {inputs:?}",
-            down.shape
-        );
-        // A convolution over patches has a B of 1 × 1 filters.
-        let shape = up.shape;
-        let fits = shape.starts_with(&[outputs, rank]) && shape[2..].iter().all(|&axis| axis == 1);
-        require!(fits, "{up_key} has shape {shape:?}, but its layer needs [{outputs}, {rank}]");
-        if let Some(max) = self.limits.max_rank {
-            require!(rank <= max, "{stem} has rank {rank}, and max_lora_rank is {max}");
-        }
-
-        let alpha = scaling.alpha.or(group.alpha.map(scalar).transpose()?);
-        let full_name = format!("{}.{}", entry.component.name, entry.module());
-        let names: Vec<&str> = [&*full_name].into_iter().chain(keys::module_names(entry)).collect();
+        bound: &mut Bound<'a>,
+    ) -> Result<()> {
+        let (stem, ((_, entry), _)) = (tensors.stem, target);
         let config = scaling.configs.get(entry.component.name);
-        let scale = match config {
-            Some(config) => config.scale(&names, rank, alpha)?,
-            None => alpha.map_or(1.0, |alpha| alpha / rank as f64),
-        } as f32;
-        require!(scale.is_finite(), "the scale of {stem} is {scale}");
-        let up = TensorSource::new(up_key, up)?.starting_at(rows.first * rank);
-
-        let has_bias = config.and_then(|config| config.has_bias);
-        let has_needed_bias =
-            group.bias.is_some() || has_bias != Some(true) || origin == Origin::File;
-        require!(has_needed_bias, "lora_bias is true, but {stem} has no lora_B.bias");
-        let bias = group.bias.map(|(key, bias)| {
-            require!(has_bias != Some(false), "lora_bias is false, but there is {key}");
-            require!(
-                bias.shape == [outputs],
-                "{key} has shape {:?}, but its layer needs [{outputs}]",
-                bias.shape
-            );
-            Ok(TensorSource::new(key, bias)?.starting_at(rows.first))
-        });
-        let down = TensorSource::new(down_key, down)?;
-        Ok(LoraPair { layer, rank, scale, down, up, bias: bias.transpose()? })
+        let scale_of = |rank: Option<usize>| {
+            if let Some((rank, max)) = rank.zip(self.limits.max_rank) {
+                require!(rank <= max, "{stem} has rank {rank}, and max_lora_rank is {max}");
+            }
+            let alpha = scaling.alpha.or(tensors.alpha()?);
+            let full_name = format!("{}.{}", entry.component.name, entry.module());
+            let names: Vec<&str> =
+                [&*full_name].into_iter().chain(keys::module_names(entry)).collect();
+            let scale = match config {
+                Some(config) => config.scale(&names, rank, alpha)?,
+                // A LoKr of two whole factors has no rank, and its alpha means nothing.
+                None => alpha.zip(rank).map_or(1.0, |(alpha, rank)| alpha / rank as f64),
+            } as f32;
+            require!(scale.is_finite(), "the scale of {stem} is {scale}");
+            Ok(scale)
+        };
+        let magnitudes = tensors.get(Role::Magnitude);
+        let needs_magnitudes = config.is_some_and(|config| config.uses_dora);
+        require!(
+            magnitudes.is_some() || !needs_magnitudes,
+            "use_dora is true, but {stem} has no lora_magnitude_vector"
+        );
+        let pair = match tensors.method()? {
+            Method::Lora => {
+                lora(tensors, target, &scale_of, config.and_then(|config| config.has_bias), origin)?
+            }
+            Method::LoHa => lycoris::loha(tensors, target, &scale_of)?,
+            Method::LoKr => {
+                require!(
+                    magnitudes.is_none(),
+                    "{stem} is a LoKr with DoRA's magnitudes, which is not supported"
+                );
+                bound.parts.kroneckers.push(lycoris::lokr(tensors, target, &scale_of)?);
+                return Ok(());
+            }
+        };
+        match magnitudes {
+            Some(magnitudes) => bound.doras.push(Dora::new(pair, magnitudes, target)?),
+            None => bound.parts.pairs.push(pair),
+        }
+        Ok(())
     }
 }
 
-fn scalar((key, tensor): (&str, Stored)) -> Result<f64> {
-    fn bytes<const N: usize>(tensor: Stored) -> Result<[u8; N]> {
-        let mut bytes = [0; N];
-        tensor.read(0, &mut bytes).map(|()| bytes)
-    }
-    require!(tensor.shape.iter().all(|&axis| axis == 1), "{key} must be one number");
-    Ok(match tensor.dtype {
-        Dtype::F64 => f64::from_le_bytes(bytes(tensor)?),
-        Dtype::F32 => f32::from_le_bytes(bytes(tensor)?).into(),
-        Dtype::F16 => f16::from_le_bytes(bytes(tensor)?).into(),
-        Dtype::BF16 => bf16::from_le_bytes(bytes(tensor)?).into(),
-        Dtype::I64 => i64::from_le_bytes(bytes(tensor)?) as f64,
-        Dtype::I32 => i32::from_le_bytes(bytes(tensor)?).into(),
-        other => return Err(invalid!("{key} has the unsupported type {other}")),
-    })
+/// `has_bias` is the configuration's `lora_bias`.
+fn lora<'a>(
+    tensors: &LayerTensors<'a>,
+    &(layer, rows): &Target<'a>,
+    scale_of: lycoris::ScaleOf,
+    has_bias: Option<bool>,
+    origin: Origin,
+) -> Result<LoraPair<'a>> {
+    let stem = tensors.stem;
+    let (down_key, down) =
+        tensors.get(Role::Down).ok_or_else(|| invalid!("{stem} has no lora_A (down)"))?;
+    let (up_key, up) =
+        tensors.get(Role::Up).ok_or_else(|| invalid!("{stem} has no lora_B (up)"))?;
+    let inputs = &layer.1.spec.shape[1..];
+    let outputs = rows.total;
+    let rank = down.shape.first().copied().unwrap_or(0);
+    require!(
+        rank > 0 && down.shape[1..] == *inputs,
+        "{down_key} has shape {:?}, but its layer needs a rank and then {inputs:?}",
+        down.shape
+    );
+    // A convolution over patches has a B of 1 × 1 filters.
+    let shape = up.shape;
+    let fits = shape.starts_with(&[outputs, rank]) && shape[2..].iter().all(|&axis| axis == 1);
+    require!(fits, "{up_key} has shape {shape:?}, but its layer needs [{outputs}, {rank}]");
+    let scale = scale_of(Some(rank))?;
+    let up = TensorSource::new(up_key, up)?.starting_at(rows.first * rank);
+
+    let bias = tensors.get(Role::Bias);
+    let has_needed_bias = bias.is_some() || has_bias != Some(true) || origin == Origin::File;
+    require!(has_needed_bias, "lora_bias is true, but {stem} has no lora_B.bias");
+    let bias = bias.map(|(key, bias)| {
+        require!(has_bias != Some(false), "lora_bias is false, but there is {key}");
+        require!(
+            bias.shape == [outputs],
+            "{key} has shape {:?}, but its layer needs [{outputs}]",
+            bias.shape
+        );
+        Ok(TensorSource::new(key, bias)?.starting_at(rows.first))
+    });
+    let down = TensorSource::new(down_key, down)?;
+    Ok(LoraPair { layer, rank, scale, down, up, bias: bias.transpose()? })
 }

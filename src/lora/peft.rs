@@ -1,4 +1,4 @@
-//! PEFT's `LoraConfig`: the scales that it gives, and the features that we refuse.
+//! PEFT's configuration: the scales that it gives, and the features that we refuse.
 
 use regex::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
@@ -30,6 +30,18 @@ const HARMLESS_FIELDS: [&str; 17] = [
 const INIT_SETTINGS: [&str; 5] =
     ["astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"];
 
+/// Those of LoKr and LoHa that only bear on training, or on the tensors' shapes.
+const LYCORIS_FIELDS: [&str; 8] = [
+    "alpha",
+    "decompose_both",
+    "decompose_factor",
+    "init_weights",
+    "module_dropout",
+    "rank_dropout",
+    "rank_dropout_scale",
+    "use_effective_conv2d",
+];
+
 const EXTENDED: [&str; 3] = ["use_rslora", "rank_pattern", "alpha_pattern"];
 
 /// Other values of `init_lora_weights`, such as PiSSA, change the base model too.
@@ -42,6 +54,7 @@ pub struct PeftConfig {
     rank: f64,
     alpha: f64,
     use_rslora: bool,
+    pub uses_dora: bool,
     /// `lora_bias`, if it is given.
     pub has_bias: Option<bool>,
     ranks: Patterns,
@@ -67,11 +80,38 @@ fn is_active(field: &str, value: &Value) -> bool {
 }
 
 impl PeftConfig {
+    /// A file's, which may also be DoRA's, LoKr's or LoHa's. Its tensors then show the method.
+    pub fn parse_file(mut config: Value) -> Result<Self> {
+        let method = config["peft_type"].as_str().unwrap_or_default().to_uppercase();
+        let is_lycoris = ["LOKR", "LOHA"].contains(&method.trim_start_matches("PEFTTYPE."));
+        let is_known = is_lycoris || !is_active("peft_type", &config["peft_type"]);
+        require!(
+            is_known,
+            "peft_type is {}; only LORA, LOKR and LOHA are supported",
+            config["peft_type"]
+        );
+        let uses_dora = config["use_dora"] == true;
+        if let Some(fields) = config.as_object_mut() {
+            if is_lycoris {
+                fields.insert(
+                    "lora_alpha".to_owned(),
+                    fields.get("alpha").cloned().unwrap_or_default(),
+                );
+                fields.retain(|field, _| !LYCORIS_FIELDS.contains(&field.as_str()));
+            }
+            fields.retain(|field, _| field != "peft_type" && field != "use_dora");
+        }
+        Ok(Self { uses_dora, ..Self::parse(&config, true)? })
+    }
+
     pub fn parse(config: &Value, is_extended: bool) -> Result<Self> {
         let fields = config.as_object().ok_or_else(|| invalid!("it must be an object"))?;
         // Another method's configuration has many fields that would be refused less clearly.
         let method = &config["peft_type"];
-        require!(!is_active("peft_type", method), "peft_type is {method}; only LORA is supported");
+        require!(
+            !is_active("peft_type", method),
+            "peft_type is {method}; only LORA can be sent as tensors"
+        );
         let is_plain =
             |field: &str| HARMLESS_FIELDS.contains(&field) || INIT_SETTINGS.contains(&field);
         for (field, value) in fields.iter().filter(|(field, _)| !is_plain(field)) {
@@ -92,20 +132,22 @@ impl PeftConfig {
             rank: number("r")?,
             alpha: number("lora_alpha")?,
             use_rslora: flag("use_rslora")? == Some(true),
+            uses_dora: false,
             has_bias: flag("lora_bias")?,
             ranks: Patterns::parse(fields, "rank_pattern")?,
             alphas: Patterns::parse(fields, "alpha_pattern")?,
         })
     }
 
-    /// The scale of a layer that has these `names` and whose tensors have this rank.
-    pub fn scale(&self, names: &[&str], rank: usize, alpha: Option<f64>) -> Result<f64> {
+    /// The scale of a layer that has these `names` and whose tensors have this rank, if they show one.
+    pub fn scale(&self, names: &[&str], rank: Option<usize>, alpha: Option<f64>) -> Result<f64> {
         let configured = self.ranks.find(names).unwrap_or(self.rank);
-        require!(
-            configured == rank as f64,
-            "{} has rank {rank}, but r and rank_pattern give it {configured}",
-            names[0]
-        );
+        if let Some(rank) = rank.filter(|&rank| rank as f64 != configured) {
+            return Err(invalid!(
+                "{} has rank {rank}, but r and rank_pattern give it {configured}",
+                names[0]
+            ));
+        }
         let alpha = alpha.or(self.alphas.find(names)).unwrap_or(self.alpha);
         Ok(alpha / if self.use_rslora { configured.sqrt() } else { configured })
     }

@@ -6,15 +6,13 @@ use safetensors::Dtype;
 
 use super::KeyMap;
 use super::keys::{self, Role};
-use crate::checkpoint::{Stored, Tensors};
+use crate::checkpoint::Stored;
 use crate::error::{Error, Result, invalid, listed};
 
 /// A piece of a key, and the option or method that writes such keys.
-const FEATURES: [(&str, &str); 13] = [
-    ("magnitude_vector", "DoRA (use_dora)"),
-    ("dora_scale", "DoRA (use_dora)"),
-    (".lokr_", "LoKr"),
-    (".hada_", "LoHa"),
+const FEATURES: [(&str, &str); 11] = [
+    (".lokr_t2", "a Tucker decomposition"),
+    (".hada_t", "a Tucker decomposition"),
     (".lora_embedding_", "an embedding among target_modules"),
     ("trainable_tokens", "trainable_token_indices"),
     (".lora_diag", "kasa_config"),
@@ -38,17 +36,19 @@ pub fn refusal(keys: &[&str]) -> Error {
 /// zero, or are for layers that only related models have.
 pub fn needed<'a>(
     unbound: &[&'a str],
-    tensors: &'a Tensors,
+    tensors: &[(&'a str, Stored)],
     key_map: KeyMap,
 ) -> Result<Vec<&'a str>> {
-    // A pair's bias is added whatever its matrices hold, so it is judged alone.
+    // A bias or a magnitude counts whatever its pair's matrices hold, so it is judged alone.
     let layer_of = |key| {
-        keys::split(key).filter(|(_, role)| *role != Role::Bias).map_or(key, |(stem, _)| stem)
+        keys::split(key)
+            .filter(|(_, role)| !matches!(role, Role::Bias | Role::Magnitude))
+            .map_or(key, |(stem, _)| stem)
     };
     let candidates: HashSet<&str> = unbound.iter().copied().collect();
     let mut unchanged = HashSet::new();
-    for (key, tensor) in tensors.iter().filter(|(key, _)| candidates.contains(key)) {
-        let is_factor = keys::split(key).is_some_and(|(_, role)| role != Role::Alpha);
+    for &(key, tensor) in tensors.iter().filter(|(key, _)| candidates.contains(key)) {
+        let is_factor = keys::split(key).is_some_and(|(_, role)| role.method().is_some());
         if (is_factor || keys::dense(key).is_some()) && is_zero(tensor)? {
             unchanged.insert(layer_of(key));
         }
@@ -63,6 +63,7 @@ fn is_zero(tensor: Stored) -> Result<bool> {
     let size = match tensor.dtype {
         Dtype::F32 => 4,
         Dtype::BF16 | Dtype::F16 => 2,
+        Dtype::F8_E4M3 | Dtype::F8_E5M2 => 1,
         _ => return Ok(false),
     };
     // The last byte of a number holds its sign.

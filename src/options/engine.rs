@@ -9,25 +9,34 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::table::{MAX_THREADS, Spec};
+use crate::checkpoint::component_paths;
 use crate::error::{Error, Result, from_json, invalid, require};
 use crate::parallel::{DistKey, ParallelConfig, Topology};
 use crate::pipelines::Selection;
-use crate::weights::Precision;
+use crate::weights::{Precision, Quantization};
 
 /// How a model is loaded. `rollflow serve --help` gives each option's default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct EngineOptions {
-    /// `demo`, a folder in the layout of diffusers or transformers, or a hub id.
+    /// `demo`, a folder in the layout of diffusers or transformers, a hub id, or a single file.
     pub model: String,
     /// A branch, tag or commit of a hub id.
     pub revision: Option<String>,
+    /// Files or folders that stand in for the denoisers, each as `PATH[@EXPERT]`.
+    #[serde(default)]
+    pub transformer_path: Vec<String>,
+    /// The same for any component, each as `NAME=PATH`.
+    #[serde(default)]
+    pub component_path: Vec<String>,
     pub device: Device,
     /// All cores by default. The count never changes a result.
     pub threads: Option<usize>,
     /// The type that weights are kept in; by default, the one that they are stored in. A GPU
     /// always keeps them in bf16.
     pub dtype: Option<Precision>,
+    /// What the linear layers of the blocks are packed into, unless they are stored quantized.
+    pub quantization: Option<Quantization>,
     /// What a CPU rounds the inputs of GEMMs and attention to; by default, f32. A GPU's is bf16.
     pub compute_dtype: Option<ComputeDtype>,
     /// The checkpoint's folders to load, such as `transformer` and `vae`; by default, all.
@@ -138,11 +147,19 @@ impl EngineOptions {
 
     /// `values` has the options in canonical form, by name.
     pub(crate) fn from_values(mut values: Map<String, Value>) -> Result<Self> {
-        values.retain(|name, value| !(value.is_null() || name == "dtype" && value == "auto"));
+        let unset = [("dtype", "auto"), ("quantization", "none")];
+        values.retain(|name, value| {
+            !(value.is_null() || unset.iter().any(|unset| name == unset.0 && value == unset.1))
+        });
         let mut values = Value::from(values);
         values["parallel"] = json!(from_json::<ParallelOptions>(values.clone())?.resolve()?);
         values["device"] = json!(from_json::<String>(values["device"].take())?.parse::<Device>()?);
         from_json(values)
+    }
+
+    /// Pairs of a component and what stands in for it.
+    pub(crate) fn component_paths(&self) -> Result<Vec<(String, String)>> {
+        component_paths(&self.transformer_path, &self.component_path)
     }
 
     pub(crate) fn takes_adapters(&self) -> bool {
@@ -234,6 +251,8 @@ pub enum Offload {
     TextEncoders,
     /// The text encoders, and whichever of two experts is not at work.
     IdleExpert,
+    /// The text encoders, and the denoisers' blocks, each of which is copied while the one before runs.
+    Layers,
 }
 
 /// Which of PEFT's ways to scale an adapter a trainer may use. Files carry their own.

@@ -79,13 +79,19 @@ const fn option(
 #[rustfmt::skip]
 pub const OPTIONS: &[Spec] = &[
     option(Engine, &["model", "model_path"], Text, "demo",
-        "A hub id, a folder saved by diffusers or transformers, or the built-in `demo`"),
+        "A hub id, a folder saved by diffusers or transformers, a single file, or the built-in `demo`"),
     option(Engine, &["revision"], Text, "", "A branch, tag or commit of a hub id"),
+    option(Engine, &["transformer_path", "transformer_weights_path"], Paths("PATH[@EXPERT]"), "",
+        "The denoiser's safetensors file, GGUF or folder, here or on the hub; model gives the rest"),
+    option(Engine, &["component_path", "component_paths"], Paths("NAME=PATH"), "",
+        "The same for an encoder or the VAE, such as text_encoder_2=FILE; repeat it for several"),
     option(Engine, &["device"], Device, "auto", "auto (a GPU if there is one), cpu or cuda[:N]"),
     option(Engine, &["threads"], Count(1, MAX_THREADS as u64), "",
         "CPU threads for each rank, by default its share of the cores; never changes a result"),
     option(Engine, &["dtype"], Choice(&["auto", "bf16", "f16", "f32"]), "auto",
         "The type that weights are kept in; auto is as stored, or bf16 on a GPU"),
+    option(Engine, &["quantization"], Choice(&["none", "fp8", "int8"]), "none",
+        "Pack the linear layers of the blocks as they are loaded or synced, with a scale for each row"),
     option(Engine, &["compute_dtype"], Choice(&["f32", "bf16"]), "",
         "What a CPU rounds the inputs of GEMMs and attention to, by default f32; bf16 is faster with AVX512-BF16"),
     option(Engine, &["components"], List, "",
@@ -94,11 +100,11 @@ pub const OPTIONS: &[Spec] = &[
         "`reference` runs plain, slow operations whose results depend on the batch"),
     option(Engine, &["attention_backend"], Choice(&["auto", "cudnn", "rollflow"]), "auto",
         "A denoiser's attention on a GPU; auto is cudnn on Hopper and later, if it is installed"),
-    option(Engine, &["offload"], Choice(&["auto", "none", "text-encoders", "idle-expert"]), "auto",
+    option(Engine, &["offload"], Choice(&["auto", "none", "text-encoders", "idle-expert", "layers"]), "auto",
         "What a GPU leaves on the host between uses; never changes a result"),
     option(Engine, &["disable_cuda_graph"], Switch, "false",
         "Launch a GPU's kernels one by one; never changes a result"),
-    option(Engine, &["lora", "lora_path", "lora_paths"], Paths, "",
+    option(Engine, &["lora", "lora_path", "lora_paths"], Paths("[NAME=]PATH[@EXPERT][:SCALE]"), "",
         "An adapter to apply: a file, a folder or a hub id; repeat it to stack several"),
     option(Engine, &["lora_target_modules"], List, "",
         "The endings of the names of the layers that may be adapted; by default, any linear layer"),
@@ -193,7 +199,7 @@ pub const OPTIONS: &[Spec] = &[
 
     option(Derived, &["address"], Text, "", "The host and port, resolved"),
     option(Derived, &["architecture"], Text, "", "The checkpoint's pipeline or model class"),
-    option(Derived, &["weight_bytes"], Bytes, "", "The size of the weights at 16 bits"),
+    option(Derived, &["weight_bytes"], Bytes, "", "The size of the weights, at 16 bits where they are not quantized"),
 ];
 
 const RETIRED: [(&str, &str); 1] = [("cuda_graph_max_bs", "cuda_graph_max_bs_decode")];

@@ -16,8 +16,8 @@ pub enum Kind {
     Fraction,
     /// A list, or text with commas.
     List,
-    /// A list of paths, or text with one on each line.
-    Paths,
+    /// A list of paths, or text with one on each line. With it is their form, for help.
+    Paths(&'static str),
     Choice(&'static [&'static str]),
     Device,
     /// The number of replicas, which must be 1.
@@ -63,9 +63,13 @@ impl Kind {
             Self::Bytes => bytes(&word).map(Value::from),
             Self::Seconds => number.filter(|x| *x > 0.0 && *x <= MAX_SECONDS).map(Value::from),
             Self::Fraction => number.filter(|x| *x > 0.0 && *x <= 1.0).map(Value::from),
-            Self::List | Self::Paths => match raw {
+            Self::List | Self::Paths(_) => match raw {
                 Value::Array(items) => items.iter().all(Value::is_string).then(|| raw.clone()),
-                _ if self == Self::Paths => raw.is_string().then(|| text.lines().collect()),
+                Value::Object(named) if self != Self::List => named
+                    .iter()
+                    .map(|(name, path)| Some(format!("{name}={}", path.as_str()?)))
+                    .collect(),
+                _ if self != Self::List => raw.is_string().then(|| text.lines().collect()),
                 _ => raw.is_string().then(|| text.split(',').map(str::trim).collect()),
             },
             Self::Choice(choices) => {
@@ -89,7 +93,7 @@ impl Kind {
             Self::Seconds => format!("seconds, above 0 and up to {MAX_SECONDS}"),
             Self::Fraction => "above 0 and at most 1".to_owned(),
             Self::List => "a list of names".to_owned(),
-            Self::Paths => "a path, or a list of paths".to_owned(),
+            Self::Paths(_) => "a path, or a list of paths".to_owned(),
             Self::Choice(choices) => format!("one of {}", choices.join(", ")),
             Self::Device => "auto, cpu, cuda or cuda:N".to_owned(),
             Self::One => "1: for replicas, run several engines in a rollflow.ray.Fleet or behind sglang-router (docs/scaling.md)".to_owned(),
@@ -105,7 +109,7 @@ impl Kind {
             Self::Bytes => "SIZE".to_owned(),
             Self::Seconds => "SECONDS".to_owned(),
             Self::List => "LIST".to_owned(),
-            Self::Paths => "[NAME=]PATH[@EXPERT][:SCALE]".to_owned(),
+            Self::Paths(form) => form.to_owned(),
             _ => "VALUE".to_owned(),
         }
     }

@@ -4,13 +4,13 @@ use std::borrow::Cow;
 use std::io::{self, Read, Write};
 
 use bytemuck::Pod;
-use candle_core::{CpuStorage, DType, Storage, WithDType};
+use candle_core::{DType, WithDType};
 use half::{bf16, f16};
 use rollflow_kernels::Tensor;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::{Computed, Error, ErrorKind, Result, failed};
+use crate::error::{Computed, Error, ErrorKind, Result};
 
 const MAX_HEADER_BYTES: u64 = 1 << 28;
 
@@ -147,14 +147,5 @@ impl Frame<'_> {
 
 /// Calls `work` with a host tensor's bytes, in row-major order.
 pub fn with_host_bytes<T>(x: &Tensor, work: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-    let x = x.contiguous().computed()?;
-    let (storage, layout) = x.host().computed()?.storage_and_layout();
-    let bytes: &[u8] = match &*storage {
-        Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
-        Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
-        Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
-        _ => return Err(failed!("a tensor is not one of floats on the host")),
-    };
-    let size = x.dtype().size_in_bytes();
-    work(&bytes[layout.start_offset() * size..][..x.elem_count() * size])
+    x.with_bytes(work).computed()?
 }

@@ -1,6 +1,6 @@
 //! FLUX.1 dev and schnell.
 
-use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
+use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
 use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
     Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
@@ -41,7 +41,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         TextEncoder::t5(components, "text_encoder_2", text_dim, plan)
     })?;
     let denoiser = plan
-        .component(diffusers_model(TRANSFORMER, &flux::CLASS), |scope| Flux::new(scope, &config));
+        .component(denoiser(TRANSFORMER, &flux::CLASS, flux_key_map::KEY_MAP), |scope| {
+            Flux::new(scope, &config)
+        });
     let vae = diffusers_model(VAE, &kl::CLASS);
     let vae = components.vae(vae, plan, |scope| AutoencoderKl::new(scope, &vae_config));
 

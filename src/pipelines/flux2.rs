@@ -2,7 +2,7 @@
 
 use serde_json::{Map, json};
 
-use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
+use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
 use super::text_encoder::{self, TextEncoder, to_host, tokenizer_folder};
 use super::{
     Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, ImageInput, Pipeline,
@@ -45,7 +45,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         Ok(Box::new(Encoder::new(components, text_dim / OUTPUT_LAYERS.len(), plan)?) as _)
     })?;
     let denoiser = plan
-        .component(diffusers_model(TRANSFORMER, &flux2::CLASS), |scope| Flux2::new(scope, &config));
+        .component(denoiser(TRANSFORMER, &flux2::CLASS, flux_key_map::KEY_MAP), |scope| {
+            Flux2::new(scope, &config)
+        });
     let vae = Component { published_name: kl::published_name, ..diffusers_model(VAE, &kl::FLUX2) };
     let vae = components.vae(vae, plan, |scope| AutoencoderKl::new(scope, &vae_config));
 

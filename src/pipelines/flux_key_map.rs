@@ -1,7 +1,7 @@
 //! What Black Forest Labs' own code, and so kohya and ComfyUI, call the layers of FLUX.1 and FLUX.2.
 
-use crate::lora::{Alias, KeyMap, Part};
-use crate::weights::ParamInfo;
+use crate::lora::KeyMap;
+use crate::weights::{Alias, Module, Part};
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
@@ -101,13 +101,13 @@ const XLABS_IN_SINGLE_BLOCKS: [(&str, &str, Part); 4] = [
 const DOUBLE_BLOCKS: [&str; 2] = ["transformer_blocks", "double_blocks"];
 const SINGLE_BLOCKS: [&str; 2] = ["single_transformer_blocks", "single_blocks"];
 
-fn original(entry: &ParamInfo) -> Option<Alias> {
-    Alias::find(&OUTSIDE_BLOCKS, entry.module())
-        .or_else(|| Alias::in_block(DOUBLE_BLOCKS, &IN_DOUBLE_BLOCKS, entry.module()))
-        .or_else(|| Alias::in_block(SINGLE_BLOCKS, &IN_SINGLE_BLOCKS, entry.module()))
+fn original(module: Module) -> Option<Alias> {
+    Alias::find(&OUTSIDE_BLOCKS, module.name)
+        .or_else(|| Alias::in_block(DOUBLE_BLOCKS, &IN_DOUBLE_BLOCKS, module.name))
+        .or_else(|| Alias::in_block(SINGLE_BLOCKS, &IN_SINGLE_BLOCKS, module.name))
 }
 
-fn xlabs(entry: &ParamInfo) -> Option<Alias> {
-    Alias::in_block(DOUBLE_BLOCKS, &XLABS_IN_DOUBLE_BLOCKS, entry.module())
-        .or_else(|| Alias::in_block(SINGLE_BLOCKS, &XLABS_IN_SINGLE_BLOCKS, entry.module()))
+fn xlabs(module: Module) -> Option<Alias> {
+    Alias::in_block(DOUBLE_BLOCKS, &XLABS_IN_DOUBLE_BLOCKS, module.name)
+        .or_else(|| Alias::in_block(SINGLE_BLOCKS, &XLABS_IN_SINGLE_BLOCKS, module.name))
 }

@@ -10,6 +10,7 @@ use super::text_encoder::tokenizer_folder;
 use super::{Defaults, FAMILIES, Pipeline};
 use crate::checkpoint::{Checkpoint, Class, Config, DIFFUSERS_STEM, Tokenizer, TokenizerClass};
 use crate::error::{Error, Result, from_json, invalid, require};
+use crate::lora::KeyMap;
 use crate::models::vae::Autoencoder;
 use crate::samplers::schedule::{Family, Schedule};
 use crate::samplers::scheduler::{EULER, UNIPC};
@@ -61,6 +62,14 @@ pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) ->
         invalid!("_class_name {} is not supported; rollflow runs {known}", index.class_name)
             .within(checkpoint.place(INDEX_FILE))
     })?;
+    if let Some(name) =
+        checkpoint.replaced_components().find(|name| !index.selectable().contains(name))
+    {
+        let present = index.selectable().join(", ");
+        return Err(invalid!(
+            "a path is given for `{name}`, but the model's components are {present}"
+        ));
+    }
     let components = Components { checkpoint, index: &index, selected: index.select(selection)? };
     let mut pipeline = build_family(&components, plan)?;
     components.warn_of_unused(plan);
@@ -75,7 +84,13 @@ pub fn build(checkpoint: &Checkpoint, selection: &Selection, plan: &mut Plan) ->
 
 /// A component that diffusers saved, whose tensors we know by their stored names.
 pub fn diffusers_model(name: &'static str, class: &'static Class) -> Component {
-    Component { name, stem: DIFFUSERS_STEM, class, published_name: |name| Some(name.to_owned()) }
+    let published_name = |name: &str| Some(name.to_owned());
+    Component { name, stem: DIFFUSERS_STEM, class, published_name, original_name: |_| None }
+}
+
+/// A denoiser whose single files may have its maker's names.
+pub fn denoiser(name: &'static str, class: &'static Class, key_map: KeyMap) -> Component {
+    Component { original_name: key_map.original, ..diffusers_model(name, class) }
 }
 
 /// Requires two components to agree on a size. Each size comes with the keys that it follows from.
@@ -142,7 +157,7 @@ impl Components<'_> {
     /// A component's `config.json`, with the defaults of `class` for absent keys.
     pub fn config<T: Config>(&self, component: &str, class: &'static Class) -> Result<T> {
         let class = self.class_of(component, &[class])?;
-        self.checkpoint.config_of(&format!("{component}/config.json"), class)
+        self.checkpoint.config_folder(component)?.config_of("config.json", class)
     }
 
     /// A text encoder's tokenizer, of the class that the index names or else of `default`.
@@ -185,8 +200,12 @@ impl Index {
         self.entries.iter().filter(|(_, entry)| entry[1].is_string()).map(|(name, _)| name.as_str())
     }
 
+    fn selectable(&self) -> Vec<&str> {
+        self.components().filter(|name| is_selectable(name)).collect()
+    }
+
     fn select(&self, selection: &Selection) -> Result<Vec<String>> {
-        let present: Vec<&str> = self.components().filter(|name| is_selectable(name)).collect();
+        let present = self.selectable();
         let denoisers =
             || EXPERTS.into_iter().filter(|name| *name == TRANSFORMER || present.contains(name));
         let selected: Vec<String> = match *selection {

@@ -6,18 +6,16 @@ use rollflow_kernels::PageShape;
 use serde_json::Value;
 
 use super::generation_config::{self, GenerationConfig};
-use crate::checkpoint::{ChatTemplate, Checkpoint, Class, LlmTokenizer, TRANSFORMERS_STEM};
+use crate::checkpoint::{ChatTemplate, Checkpoint, Class, LlmTokenizer};
 use crate::error::{Result, invalid, require};
-use crate::lora::{Alias, KeyMap, Part};
+use crate::lora::KeyMap;
 use crate::models::text::decoder::{self, Decoder, classes::BY_MODEL_TYPE};
-use crate::weights::{Component, LANGUAGE_MODEL, Plan};
+use crate::weights::{Alias, Component, LANGUAGE_MODEL, Part, Plan};
 
 /// With tied embeddings, an adapter's `lm_head` is our `embed_tokens`.
 pub(super) const KEY_MAP: KeyMap = KeyMap {
-    prefixes: &[("", LANGUAGE_MODEL)],
-    original: |entry| {
-        Alias::find(&[("model.embed_tokens", "lm_head", Part::Whole)], entry.module())
-    },
+    prefixes: &[("", LANGUAGE_MODEL), ("lycoris_", LANGUAGE_MODEL)],
+    original: |module| Alias::find(&[("model.embed_tokens", "lm_head", Part::Whole)], module.name),
     ..KeyMap::NONE
 };
 
@@ -85,8 +83,7 @@ impl LanguageModel {
             ids.filter(|&id| id < config.vocab_size as u64).map(|id| id as u32).collect();
 
         let published_name = if config.tie_word_embeddings { tied_name } else { untied_name };
-        let component =
-            Component { name: LANGUAGE_MODEL, stem: TRANSFORMERS_STEM, class, published_name };
+        let component = Component::transformers(LANGUAGE_MODEL, class, published_name);
         let (rope, context_length) = config.rope()?;
         require!(context_length > 0, "max_position_embeddings must be at least 1");
         Ok(Self {

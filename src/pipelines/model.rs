@@ -29,6 +29,11 @@ impl Model {
             let is_whole = names == &[LANGUAGE_MODEL];
             require!(is_whole, "a language model has no components to choose among");
         }
+        if let Some(name) = checkpoint.replaced_components().find(|&name| name != LANGUAGE_MODEL) {
+            return Err(invalid!(
+                "a path is given for `{name}`, but a language model's only component is {LANGUAGE_MODEL}"
+            ));
+        }
         Ok(Self::Language(LanguageModel::build(checkpoint, &config, plan)?.into()))
     }
 

@@ -4,7 +4,7 @@ use rollflow_kernels::Tensor;
 
 use super::Components;
 use super::index::{TEXT_ENCODER, is_text_encoder, require_equal};
-use crate::checkpoint::{Class, TRANSFORMERS_STEM, Tokenizer, TokenizerClass, Tokens};
+use crate::checkpoint::{Class, Tokenizer, TokenizerClass, Tokens};
 use crate::error::{Result, invalid, require};
 use crate::layers::ForwardContext;
 use crate::models::text::clip::{self, Clip};
@@ -45,8 +45,7 @@ impl TextEncoder<Clip> {
         let tokenizer = components.tokenizer(name, TokenizerClass::Clip)?;
         let has_projection = class.name == clip::WITH_PROJECTION.name;
         let build = if has_projection { Clip::with_projection } else { Clip::new };
-        let published_name = clip::published_name;
-        let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
+        let component = Component::transformers(name, class, clip::published_name);
         let model = plan.component(component, |scope| build(scope, &config));
         Ok((Self { name, tokenizer, vocab_size: config.vocab_size, model }, config))
     }
@@ -69,8 +68,7 @@ impl TextEncoder<T5> {
         let config: t5::Config = components.config(name, class)?;
         require_equal([(&format!("{name}'s d_model (hidden_size)"), config.d_model), text_dim])?;
         let tokenizer = components.tokenizer(name, TokenizerClass::T5)?;
-        let component =
-            Component { name, stem: TRANSFORMERS_STEM, class, published_name: t5::published_name };
+        let component = Component::transformers(name, class, t5::published_name);
         let model = plan.component(component, |scope| T5::new(scope, &config));
         Ok(Self { name, tokenizer, vocab_size: config.vocab_size, model })
     }
@@ -96,7 +94,7 @@ impl TextEncoder<Decoder> {
             "text_encoder's dynamic rope_scaling needs a max_position_embeddings of {MAX_PROMPT_TOKENS}"
         );
         let tokenizer = components.tokenizer(name, TokenizerClass::Qwen2)?;
-        let component = Component { name, stem: TRANSFORMERS_STEM, class, published_name };
+        let component = Component::transformers(name, class, published_name);
         let (rope, _) = config.rope()?;
         let model = plan.component(component, |scope| {
             Decoder::encoder(scope, &config, rope, layers.unwrap_or(config.num_hidden_layers))

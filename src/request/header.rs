@@ -6,7 +6,8 @@ use rollflow_kernels::ComputeDtype;
 use serde::{Deserialize, Serialize};
 
 use super::fields::{Lora, RequestFields};
-use crate::weights::Precision;
+use crate::pipelines::EXPERTS;
+use crate::weights::{LANGUAGE_MODEL, Precision, Quantization, WeightFile};
 
 pub const FORMAT: u32 = 1;
 
@@ -62,12 +63,35 @@ pub struct Provenance {
     pub model: String,
     /// The hub commit, for a model from the hub.
     pub revision: Option<String>,
+    /// The files and folders that stood in for the model's own, by component.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub weight_files: BTreeMap<String, WeightFile>,
     pub engine: EngineInfo,
     pub weight_version: String,
     pub adapters: Vec<AdapterInfo>,
 }
 
 impl Provenance {
+    /// Why a replay with this model of a rollout by `origin` will drift, if it will. A replay may leave
+    /// out encoders and the VAE, so those count only if both name a file.
+    pub fn cause_of_drift(&self, origin: &Self) -> Option<String> {
+        let names = self.weight_files.keys().chain(origin.weight_files.keys());
+        let other_file = names.into_iter().find_map(|name| {
+            let files = [origin, self].map(|side| side.weight_files.get(name));
+            let [then, now] = files.map(|file| file.map_or("the model's own", |file| &file.path));
+            let differ = match files {
+                [Some(then), Some(now)] => {
+                    (&then.sample_hash, &then.types) != (&now.sample_hash, &now.types)
+                }
+                _ => EXPERTS.contains(&name.as_str()) || name == LANGUAGE_MODEL,
+            };
+            differ.then(|| {
+                format!("the rollout's {name} was {then}, and the replay's, {now}, is another")
+            })
+        });
+        other_file.or_else(|| self.engine.cause_of_drift(&origin.engine))
+    }
+
     /// The adapters, as a request names them.
     pub fn loras(&self) -> Vec<Lora> {
         let lora = |used: &AdapterInfo| Lora { name: used.name.clone(), scale: used.scale };
@@ -98,6 +122,9 @@ pub struct EngineInfo {
     pub kernels: String,
     /// The type that weights were converted to, if any.
     pub dtype: Option<Precision>,
+    /// What plain weights were packed into as they were loaded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Quantization>,
     /// A CPU's, unless it is f32.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compute_dtype: Option<ComputeDtype>,
@@ -131,13 +158,16 @@ impl EngineInfo {
     }
 
     /// Why a replay by this engine of a rollout by `origin` will drift, if it will.
-    pub fn cause_of_drift(&self, origin: &Self) -> Option<String> {
+    fn cause_of_drift(&self, origin: &Self) -> Option<String> {
+        let quantization =
+            |engine: &Self| engine.quantization.map_or("none", Quantization::name).to_owned();
         let attention = |engine: &Self| match &engine.cudnn {
             Some(version) => format!("cuDNN {version}"),
             None => "rollflow's attention kernel".to_owned(),
         };
         let pairs = [
             ("on", Some(&origin.device), Some(&self.device)),
+            ("with quantization", Some(&quantization(origin)), Some(&quantization(self))),
             ("with cuBLASLt", origin.cublaslt.as_ref(), self.cublaslt.as_ref()),
             ("with NVRTC", origin.nvrtc.as_ref(), self.nvrtc.as_ref()),
             ("with", Some(&attention(origin)), Some(&attention(self))),

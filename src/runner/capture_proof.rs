@@ -17,7 +17,9 @@ impl ModelRunner {
         }
         let ranks = mesh.topology.world_size();
         // Ranks swap offloaded experts at different times, and each swap drops their graphs.
-        let allows = self.cuda_graphs && self.weights.offloaded_expert_bytes.is_none();
+        let allows = self.cuda_graphs
+            && self.weights.offloaded_expert_bytes.is_none()
+            && self.weights.stream.is_none();
         let vote = || allows.then_some(()).ok_or_else(|| failed!("it uses no graphs"));
         self.ranks_allow_graphs = false;
         if mesh.round(ranks, vote).is_err() {

@@ -1,6 +1,7 @@
 //! Loading a model. Its configuration is read first, so that a wrong request or a model that cannot
 //! fit fails before minutes of downloading.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::attention_backend::choose_cudnn;
@@ -15,12 +16,15 @@ use crate::cache::Calibration;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, failed, require};
 use crate::files;
+use crate::lora::BaseModel;
 use crate::memory::DeviceBudget;
 use crate::options::{EngineOptions, KernelChoice, SleepTo};
 use crate::pipelines::{CALIBRATION_FILE, Model, Pipeline, Selection};
 use crate::progress::Report;
 use crate::request::{EngineInfo, Provenance};
-use crate::weights::{AdapterTable, LoadOptions, Plan, Precision, SwapFile, WeightLoader};
+use crate::weights::{
+    AdapterTable, LoadOptions, Plan, Precision, SwapFile, WeightFile, WeightLoader, WeightStream,
+};
 
 /// A model whose configuration has been read, but none of its weights.
 pub struct ModelLoader<'a> {
@@ -31,6 +35,8 @@ pub struct ModelLoader<'a> {
     pub model: Model,
     pub llm: LlmConfig,
     offload: OffloadPlan,
+    /// What stands in for components, by their names.
+    replacements: BTreeMap<String, WeightFile>,
     /// Its version, if attention uses it. It takes a second to load, so inspecting a model does not.
     cudnn: OnceLock<Option<String>>,
 }
@@ -54,14 +60,16 @@ impl<'a> ModelLoader<'a> {
     }
 
     pub fn new(
-        checkpoint: Checkpoint<'a>,
+        mut checkpoint: Checkpoint<'a>,
         hardware: Hardware,
         options: &'a EngineOptions,
         selection: &Selection,
     ) -> Result<Self> {
+        checkpoint.replace_components(&options.component_paths()?)?;
         let mut plan = Plan::default();
         let mut model = Model::build(&checkpoint, selection, &mut plan)?;
         sharding::shard(&mut model, &mut plan, &options.parallel)?;
+        let replacements = plan.survey(&checkpoint, options.quantization)?;
         let kernels = &hardware.kernels;
         let shared = || failed!("a new model is already shared");
         let (offload, llm) = match &mut model {
@@ -76,7 +84,8 @@ impl<'a> ModelLoader<'a> {
                 require!(!is_calibrated, "teacache_calibration applies only to a diffusion model");
                 let offload = OffloadPlan::for_language_model(kernels, options.offload, &plan)?;
                 let language = Arc::get_mut(language).ok_or_else(shared)?;
-                (offload, LlmConfig::new(language, options, kernels, plan.gpu_bytes(|_| true))?)
+                let weight_bytes = plan.gpu_bytes(|_| true) + offload.working_bytes;
+                (offload, LlmConfig::new(language, options, kernels, weight_bytes)?)
             }
         };
         Ok(Self {
@@ -87,6 +96,7 @@ impl<'a> ModelLoader<'a> {
             model,
             llm,
             offload,
+            replacements,
             cudnn: OnceLock::new(),
         })
     }
@@ -102,6 +112,23 @@ impl<'a> ModelLoader<'a> {
         WeightLoader::open(&self.plan, &self.checkpoint)
     }
 
+    pub fn updater(&self, files: &WeightLoader) -> Result<WeightUpdater> {
+        let options = self.options;
+        let catalog = files.catalog(LoadOptions {
+            kernels: &self.hardware.kernels,
+            dtype: options.dtype,
+            quantization: options.quantization,
+            location: &|component, parameter| self.offload.location(component, parameter),
+        })?;
+        let base = BaseModel {
+            name: options.model.clone(),
+            revision: options.revision.clone(),
+            paths: options.component_paths()?,
+            stamps: files.stamps(),
+        };
+        WeightUpdater::new(catalog, base, self.model.key_map(), options)
+    }
+
     /// Loads this rank's shard.
     pub fn load(self) -> Result<LoadedModel> {
         let options = self.options;
@@ -113,9 +140,7 @@ impl<'a> ModelLoader<'a> {
         if let Some(swap_file) = swap_file.as_ref().filter(|_| options.state_dir.is_some()) {
             swap_file.check()?;
         }
-        let is_offloaded = &|component: &str| self.offload.offloads(component);
-        let catalog = files.catalog(LoadOptions { kernels, dtype: options.dtype, is_offloaded })?;
-        let updater = WeightUpdater::new(catalog, self.model.key_map(), options)?;
+        let updater = self.updater(&files)?;
         // Adapters come first, so that a wrong one is found before the wait for the weights.
         let report = self.checkpoint.report();
         let adapters = updater.stage_adapter_specs(&options.lora, report)?;
@@ -133,6 +158,8 @@ impl<'a> ModelLoader<'a> {
                 catalog: updater.catalog.clone(),
                 swap_file,
                 offloaded_expert_bytes: self.offload.expert_bytes,
+                stream: self.offload.block_bytes.map(|bytes| WeightStream::new(bytes as usize)),
+                working_bytes: self.offload.working_bytes,
                 uploaded_expert: Mutex::default(),
             },
             llm: self.llm,
@@ -160,11 +187,13 @@ impl<'a> ModelLoader<'a> {
         let mut provenance = Provenance {
             model: self.checkpoint.name().to_owned(),
             revision: self.checkpoint.commit().map(str::to_owned),
+            weight_files: self.replacements.clone(),
             engine: EngineInfo {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
                 device,
                 kernels: if is_fast { "fast" } else { "reference" }.to_owned(),
                 dtype: kernels.is_gpu().then_some(Precision::Bf16).or(self.options.dtype),
+                quantization: self.options.quantization,
                 cublaslt: libraries.map(|libraries| libraries.cublaslt.clone()),
                 nvrtc: libraries.map(|libraries| libraries.nvrtc.clone()),
                 ..EngineInfo::default()

@@ -97,10 +97,15 @@ impl ModelRunner {
         // A GPU is given a whole pass long before it has run it, so there is nothing to interrupt.
         let interrupt = (!self.kernels().is_gpu()).then_some(&*self.interrupt);
         Forward {
-            base: ForwardContext::new(self.kernels(), weights).with_interrupt(interrupt),
+            base: ForwardContext::new(self.kernels(), weights)
+                .with_interrupt(interrupt)
+                .with_stream(self.weights.stream.as_ref()),
             adapters: &self.weights.adapters,
             mesh: self.mesh.as_deref(),
-            uses_graphs: self.cuda_graphs && self.ranks_allow_graphs,
+            // An upload cannot be part of a graph.
+            uses_graphs: self.cuda_graphs
+                && self.ranks_allow_graphs
+                && self.weights.stream.is_none(),
         }
     }
 

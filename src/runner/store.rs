@@ -8,7 +8,7 @@ use crate::error::{Computed, Result, listed, wrong_state};
 use crate::memory::{self, DeviceBudget};
 use crate::pipelines::EXPERTS;
 use crate::sync::lock;
-use crate::weights::{AdapterTable, Catalog, SwapFile, SwapTarget, Vote, Weights};
+use crate::weights::{AdapterTable, Catalog, SwapFile, SwapTarget, Vote, WeightStream, Weights};
 
 pub struct WeightStore {
     pub base: Weights,
@@ -19,6 +19,10 @@ pub struct WeightStore {
     pub swap_file: Option<Arc<SwapFile>>,
     /// The size of one expert, if only the one at work is on the GPU.
     pub(super) offloaded_expert_bytes: Option<f64>,
+    /// Present if the denoiser's blocks stream from the host.
+    pub(super) stream: Option<WeightStream>,
+    /// What a pass takes for copies of weights.
+    pub(super) working_bytes: f64,
     /// Offloaded experts always stay on the host too, so evicting one costs no copy.
     pub(super) uploaded_expert: Mutex<Option<UploadedExpert>>,
 }
@@ -33,8 +37,10 @@ impl WeightStore {
         lock(&self.uploaded_expert).as_ref().map(|uploaded| uploaded.expert)
     }
 
-    pub(super) fn evict_expert(&self) {
+    /// Frees the GPU's copies of weights that live on the host.
+    pub(super) fn evict_copies(&self) {
         lock(&self.uploaded_expert).take();
+        self.stream.iter().for_each(WeightStream::clear);
     }
 
     /// The weights with this expert on the GPU, or `None` if experts are not offloaded.
@@ -46,16 +52,17 @@ impl WeightStore {
         if self.offloaded_expert_bytes.is_some() && self.uploaded_expert() != Some(expert) {
             // Graphs hold the addresses of the weights that are about to leave.
             kernels.forget_graphs()?;
-            self.evict_expert();
+            self.evict_copies();
             let weights = self.base.with_uploaded(kernels, &self.catalog, EXPERTS[expert])?.into();
             *lock(&self.uploaded_expert) = Some(UploadedExpert { expert, weights });
         }
         Ok(lock(&self.uploaded_expert).as_ref().map(|uploaded| uploaded.weights.clone()))
     }
 
-    /// What an offloaded expert will take, if none is on the GPU yet.
+    /// What copies of weights will take, and an offloaded expert if none is on the GPU yet.
     pub(super) fn pending_bytes(&self) -> f64 {
-        self.offloaded_expert_bytes.filter(|_| self.uploaded_expert().is_none()).unwrap_or(0.0)
+        let expert = self.offloaded_expert_bytes.filter(|_| self.uploaded_expert().is_none());
+        self.working_bytes + expert.unwrap_or(0.0)
     }
 
     /// The base weights first, then each adapter's.

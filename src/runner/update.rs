@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::hardware::Hardware;
 use super::model_runner::{MemoryTag, ModelRunner};
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::{Checkpoint, Tensors, WeightPath};
 use crate::error::{Computed, Result, wrong_state};
 use crate::lora::{AdapterLimits, AdapterLoader, AdapterSpec, BaseModel, KeyMap, TargetExpert};
 use crate::memory;
@@ -35,14 +35,18 @@ pub struct ScaledAdapter {
 }
 
 impl WeightUpdater {
-    pub fn new(catalog: Catalog, key_map: KeyMap, options: &EngineOptions) -> Result<Self> {
+    pub fn new(
+        catalog: Catalog,
+        base: BaseModel,
+        key_map: KeyMap,
+        options: &EngineOptions,
+    ) -> Result<Self> {
         let limits = AdapterLimits {
             target_modules: options.lora_target_modules.clone(),
             is_extended: options.lora_scaling == LoraScaling::Extended,
             max_rank: options.max_lora_rank,
         };
         let catalog = Arc::new(catalog);
-        let base = BaseModel { name: options.model.clone(), revision: options.revision.clone() };
         let adapter_loader = AdapterLoader::new(catalog.clone(), base, key_map, limits)?;
         Ok(Self { catalog, adapter_loader, options: options.clone() })
     }
@@ -83,10 +87,23 @@ impl WeightUpdater {
         targets: Option<&[String]>,
     ) -> Result<StagedWeights> {
         self.check_takes_weights()?;
-        // The engine's own model is read at the revision that it was loaded from.
-        let revision = self.options.revision.as_deref().filter(|_| model == self.options.model);
         self.in_new_pool(|| {
-            self.catalog.stage_checkpoint(&Checkpoint::open(model, revision, SILENT)?, targets)
+            // The engine's own model is read at its revision, and with whatever stood in for a component.
+            if model == self.options.model {
+                return self
+                    .catalog
+                    .stage_checkpoint(&self.adapter_loader.base.checkpoint()?, targets);
+            }
+            match WeightPath::of_file(model, None, SILENT)?
+                .map(|path| path.file())
+                .transpose()?
+                .flatten()
+            {
+                Some(file) => self.catalog.stage_file(&file, targets),
+                None => {
+                    self.catalog.stage_checkpoint(&Checkpoint::open(model, None, SILENT)?, targets)
+                }
+            }
         })
     }
 
@@ -183,7 +200,7 @@ impl ModelRunner {
     /// New weights are written in place, so CUDA graphs outlive a sync.
     fn apply_weights(&mut self, staged: StagedWeights, vote: Vote) -> Result<()> {
         let store = &mut self.weights;
-        store.evict_expert();
+        store.evict_copies();
         let target =
             SwapTarget { kernels: &self.compute.kernels, swap_file: store.swap_file.as_ref() };
         let is_asleep = self.asleep.contains(&MemoryTag::Weights);
@@ -212,7 +229,7 @@ impl ModelRunner {
     /// Graphs and an uploaded expert are made again when they are needed, so any tag frees them.
     fn sleep(&mut self, tags: &[MemoryTag], discards: bool, vote: Vote) -> Result<()> {
         self.kernels().forget_graphs().computed()?;
-        self.weights.evict_expert();
+        self.weights.evict_copies();
         if MemoryTag::Weights.is_among(tags) {
             // If they are asleep already, this moves out what a sync has left on the GPU since.
             let discards = discards && !self.asleep.contains(&MemoryTag::Weights);

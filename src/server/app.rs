@@ -65,7 +65,7 @@ impl App {
             *bytes = cache_bytes.min(*bytes);
         }
         let is_local =
-            config.value("model").as_str().is_some_and(|model| Path::new(model).is_dir());
+            config.value("model").as_str().is_some_and(|model| Path::new(model).exists());
         let body_permits = options.max_body_bytes.div_ceil(body::BYTES_PER_PERMIT);
         let update_timeout = Duration::from_secs_f64(options.weight_update_timeout);
         Self {
@@ -92,7 +92,11 @@ impl App {
         let options = self.config.engine_options()?;
         let mut engine =
             Engine::start(ModelLoader::open(&options, options.selection(true, true), report)?)?;
-        engine.rename_model(self.public_name(&options.model));
+        if self.options.is_public() {
+            engine.rename_paths(|path| {
+                if Path::new(path).exists() { last_part(path) } else { path }.to_owned()
+            });
+        }
         let options = &self.options;
         let limits = Limits {
             prompt_bytes: options.max_prompt_bytes,
@@ -153,11 +157,10 @@ impl App {
         self.engine()?.change(change, in_flight, self.update_timeout()).await
     }
 
-    /// A public server calls a local model by its folder's name alone.
+    /// A public server calls a local model by its folder's or its file's name alone.
     pub fn public_name<'a>(&self, model: &'a str) -> &'a str {
-        let folder = Path::new(model).file_name().and_then(|name| name.to_str());
         let is_private = self.has_private_path && self.config.value("model") == model;
-        folder.filter(|_| is_private).unwrap_or(model)
+        if is_private { last_part(model) } else { model }
     }
 
     pub fn state(&self) -> Readiness {
@@ -186,4 +189,8 @@ pub enum Readiness {
     MissingWeights,
     ShuttingDown,
     Stopped,
+}
+
+fn last_part(path: &str) -> &str {
+    Path::new(path).file_name().and_then(|name| name.to_str()).unwrap_or(path)
 }

@@ -1,5 +1,5 @@
-//! A loaded adapter: LoRA pairs for linear layers, and offsets to vectors. They are stored, committed
-//! and swapped like any other weights.
+//! A loaded adapter: LoRA pairs, Kronecker products and magnitudes for linear layers, and offsets to
+//! vectors. They are stored, committed and swapped like any other weights.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::checksum::hash_word_sums;
 use super::staging::Assignment;
 use super::{
-    Catalog, ChecksumKind, Layout, Location, MatrixId, ParamInfo, ParamSpec, Peer, Precision,
+    Catalog, ChecksumKind, Layout, Location, MatrixId, ParamInfo, ParamSpec, Peer, Precision, Rows,
     SharedBucket, StagedWeights, TensorId, TensorSource, Weights,
 };
 use crate::error::{Result, require};
@@ -38,6 +38,34 @@ pub struct LoraPair<'a> {
 pub struct Offset<'a> {
     pub vector: (TensorId, &'a ParamInfo),
     pub values: TensorSource<'a>,
+}
+
+/// LoKr's change to a layer, `scale · (left ⊗ right)`, before it is read.
+#[derive(Clone)]
+pub struct Kronecker<'a> {
+    pub layer: (MatrixId, &'a ParamInfo),
+    pub scale: f32,
+    /// Each factor with its shape.
+    pub factors: [(TensorSource<'a>, [usize; 2]); 2],
+    /// The layer's rows of the product, which may be a fused layer's.
+    pub rows: Rows,
+}
+
+/// DoRA's change to the scale of each of a layer's outputs, or of each of its inputs.
+#[derive(Clone)]
+pub struct Magnitude<'a> {
+    pub layer: (MatrixId, &'a ParamInfo),
+    pub is_by_input: bool,
+    pub values: TensorSource<'a>,
+}
+
+/// An adapter's tensors, once each has found its parameter.
+#[derive(Default)]
+pub struct AdapterParts<'a> {
+    pub pairs: Vec<LoraPair<'a>>,
+    pub kroneckers: Vec<Kronecker<'a>>,
+    pub magnitudes: Vec<Magnitude<'a>>,
+    pub offsets: Vec<Offset<'a>>,
 }
 
 #[derive(Default, Serialize)]
@@ -85,7 +113,7 @@ pub struct Adapter {
     bindings: Bindings<usize>,
     /// The handles of the checkpoint's parameters that the adapter's file has copies of, and their keys.
     pub base_copies: Vec<(usize, String)>,
-    /// Each pair's A and B, then the pairs' biases, then the offsets.
+    /// Each pair's A and B, then the pairs' biases, the offsets, the Kronecker factors and the magnitudes.
     pub weights: Weights,
     /// Holds the values until the commit.
     pub(super) staged: StagedWeights,
@@ -99,6 +127,10 @@ struct Bindings<Key: Eq + Hash> {
     pairs: HashMap<Key, Vec<ScaledSlot>>,
     biases: HashMap<Key, ScaledSlot>,
     offsets: HashMap<Key, usize>,
+    /// The right factor is in the slot after the left. With them is the layer's first row.
+    kroneckers: HashMap<Key, (ScaledSlot, usize)>,
+    /// With whether each is by input.
+    magnitudes: HashMap<Key, (usize, bool)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -110,10 +142,19 @@ struct ScaledSlot {
 impl<Key: Eq + Hash> Bindings<Key> {
     /// Leaves out the parameters for which `rekey` returns `None`.
     fn rekeyed<New: Eq + Hash>(&self, rekey: impl Fn(&Key) -> Option<New>) -> Bindings<New> {
-        let pairs = self.pairs.iter().filter_map(|(key, slots)| Some((rekey(key)?, slots.clone())));
-        let biases = self.biases.iter().filter_map(|(key, bias)| Some((rekey(key)?, *bias)));
-        let offsets = self.offsets.iter().filter_map(|(key, slot)| Some((rekey(key)?, *slot)));
-        Bindings { pairs: pairs.collect(), biases: biases.collect(), offsets: offsets.collect() }
+        fn map<Key, New: Eq + Hash, T: Clone>(
+            bound: &HashMap<Key, T>,
+            rekey: &impl Fn(&Key) -> Option<New>,
+        ) -> HashMap<New, T> {
+            bound.iter().filter_map(|(key, value)| Some((rekey(key)?, value.clone()))).collect()
+        }
+        Bindings {
+            pairs: map(&self.pairs, &rekey),
+            biases: map(&self.biases, &rekey),
+            offsets: map(&self.offsets, &rekey),
+            kroneckers: map(&self.kroneckers, &rekey),
+            magnitudes: map(&self.magnitudes, &rekey),
+        }
     }
 }
 
@@ -131,13 +172,13 @@ impl Adapter {
     pub fn stage(
         name: &str,
         path: Option<&str>,
-        mut pairs: Vec<LoraPair>,
-        mut offsets: Vec<Offset>,
+        parts: AdapterParts,
         ignored_keys: &[&str],
         bucket: Option<SharedBucket>,
     ) -> Result<Self> {
-        let full_name =
-            |pair: &LoraPair| format!("{}.{}", pair.layer.1.component.name, pair.layer.1.module());
+        let AdapterParts { mut pairs, kroneckers, magnitudes, mut offsets } = parts;
+        let layer_name = |layer: &ParamInfo| format!("{}.{}", layer.component.name, layer.module());
+        let full_name = |pair: &LoraPair| layer_name(pair.layer.1);
         pairs.sort_by_cached_key(full_name);
         offsets.sort_by_cached_key(|offset| offset.vector.1.full_name());
         // What the checksum has before a tensor, by its slot.
@@ -165,21 +206,36 @@ impl Adapter {
         }
         for LoraPair { layer: (id, ParamInfo { spec: base, .. }), scale, bias, .. } in pairs {
             let Some(bias) = bias else { continue };
-            let outputs = base.shape[0];
             bindings.biases.insert(id.0, ScaledSlot { slot: tensors.len(), scale });
-            let spec = ParamSpec {
-                shape: vec![outputs],
-                layout: Layout::Vector,
-                partition: base.partition.replicated(outputs),
-                ..adapter_spec(base, &bias)
-            };
-            tensors.push((spec, bias));
+            tensors.push((replicated_spec(base, &bias, &base.shape[..1]), bias));
         }
         for Offset { vector: (id, param), values } in offsets {
             labels.insert(tensors.len(), param.full_name().into_bytes());
             components.push(param.component.name);
             bindings.offsets.insert(id.0, tensors.len());
             tensors.push((adapter_spec(&param.spec, &values), values));
+        }
+        for Kronecker { layer: (id, param), scale, factors, rows } in kroneckers {
+            labels.insert(
+                tensors.len(),
+                [layer_name(param).as_bytes(), &scale.to_le_bytes()].concat(),
+            );
+            let rank = factors.iter().map(|(_, [outputs, inputs])| outputs.min(inputs)).product();
+            modules.insert(layer_name(param), ModuleInfo { rank, scale });
+            components.push(param.component.name);
+            bindings
+                .kroneckers
+                .insert(id.0, (ScaledSlot { slot: tensors.len(), scale }, rows.first));
+            for (source, shape) in factors {
+                tensors.push((replicated_spec(&param.spec, &source, &shape), source));
+            }
+        }
+        for Magnitude { layer: (id, param), is_by_input, values } in magnitudes {
+            labels.insert(tensors.len(), layer_name(param).into_bytes());
+            bindings.magnitudes.insert(id.0, (tensors.len(), is_by_input));
+            let outputs = param.spec.shape[0];
+            let length = if is_by_input { param.spec.elements() / outputs } else { outputs };
+            tensors.push((replicated_spec(&param.spec, &values, &[length]), values));
         }
         components.sort_unstable();
         components.dedup();
@@ -231,6 +287,24 @@ impl Adapter {
                  save the adapter with save_embedding_layers=False"
             );
         }
+        let is_current =
+            self.bindings.magnitudes.keys().all(|&layer| !base.slots[layer].is_replaced);
+        require!(
+            is_current,
+            "DoRA's norms come from the model's files, and its weights have been updated since"
+        );
+        Ok(())
+    }
+
+    /// DoRA divides by norms of the base weights, which were worked out when it was loaded.
+    pub fn check_survives(&self, update: &StagedWeights) -> Result<()> {
+        let is_touched =
+            self.bindings.magnitudes.keys().any(|layer| update.values.contains_key(layer));
+        require!(
+            !is_touched,
+            "the adapter {} is a DoRA of weights that this update changes; unload it first",
+            self.metadata.name
+        );
         Ok(())
     }
 
@@ -259,8 +333,10 @@ impl Adapter {
 
     pub fn receive(from: Peer, catalog: &Catalog) -> Result<Self> {
         let Header { name, specs, bindings } = from.mesh.receive_json(from.rank)?;
-        // A pair's bias has the same key as the pair.
-        for name in bindings.pairs.keys().chain(bindings.offsets.keys()) {
+        // A pair's bias and magnitude have the same key as the pair.
+        for name in
+            bindings.pairs.keys().chain(bindings.offsets.keys()).chain(bindings.kroneckers.keys())
+        {
             catalog.index_of(name)?;
         }
         Ok(Self {
@@ -285,6 +361,26 @@ impl Adapter {
         Some((self.weights.tensor(TensorId(bias.slot)), bias.scale))
     }
 
+    /// The two factors on a layer, their scale, and the row of their product that is the layer's first.
+    pub fn kronecker(&self, layer: MatrixId) -> Option<([&Matrix; 2], f32, usize)> {
+        let &(ScaledSlot { slot, scale }, first_row) = self.bindings.kroneckers.get(&layer.0)?;
+        Some(([0, 1].map(|half| self.weights.matrix(MatrixId(slot + half))), scale, first_row))
+    }
+
+    pub fn magnitude(&self, layer: MatrixId, by_input: bool) -> Option<&Tensor> {
+        let (slot, _) =
+            self.bindings.magnitudes.get(&layer.0).filter(|bound| bound.1 == by_input)?;
+        Some(self.weights.tensor(TensorId(*slot)))
+    }
+
+    /// Whether all that it does to a layer is to add LoRA pairs, which a GEMM takes for any of its rows.
+    pub fn has_only_pairs(&self, layer: MatrixId) -> bool {
+        let Bindings { biases, kroneckers, magnitudes, .. } = &self.bindings;
+        !(biases.contains_key(&layer.0)
+            || kroneckers.contains_key(&layer.0)
+            || magnitudes.contains_key(&layer.0))
+    }
+
     pub fn offset(&self, vector: TensorId) -> Option<&Tensor> {
         self.bindings.offsets.get(&vector.0).map(|&slot| self.weights.tensor(TensorId(slot)))
     }
@@ -294,9 +390,19 @@ impl Adapter {
 fn adapter_spec(base: &ParamSpec, source: &TensorSource) -> ParamSpec {
     let (location, precision) = match base.location {
         Location::Cpu => (Location::Cpu, source.precision),
-        Location::Gpu | Location::Offloaded => (Location::Gpu, Precision::Bf16),
+        _ => (Location::Gpu, Precision::Bf16),
     };
-    ParamSpec { precision, location, ..base.clone() }
+    ParamSpec { precision, location, quantization: None, ..base.clone() }
+}
+
+/// A vector or a matrix that is whole on every rank that has part of the layer.
+fn replicated_spec(base: &ParamSpec, source: &TensorSource, shape: &[usize]) -> ParamSpec {
+    ParamSpec {
+        shape: shape.to_vec(),
+        layout: if shape.len() == 1 { Layout::Vector } else { Layout::Matrix },
+        partition: base.partition.replicated(shape[0]),
+        ..adapter_spec(base, source)
+    }
 }
 
 /// The adapters that a sample runs with: each one's slot in the adapter table, and its scale.

@@ -3,7 +3,8 @@
 
 use std::collections::HashMap;
 
-use super::{Component, Layout, MatrixId, ParamSpec, TensorId};
+use super::key_map::module_of;
+use super::{Component, Layout, MatrixId, Module, ParamSpec, TensorId};
 use crate::checkpoint::Keys;
 use crate::error::{Result, invalid};
 
@@ -30,9 +31,12 @@ impl ParamInfo {
         self.spec.layout == Layout::Matrix
     }
 
-    /// A weight's or a bias's layer, or the whole name of any other parameter.
     pub fn module(&self) -> &str {
-        self.name.strip_suffix(".weight").or(self.name.strip_suffix(".bias")).unwrap_or(&self.name)
+        module_of(&self.name)
+    }
+
+    pub fn as_module(&self) -> Module<'_> {
+        Module { name: &self.name, shape: &self.spec.shape }
     }
 }
 

@@ -52,7 +52,7 @@ impl ShardImport<'_> {
         match (self.spec.location, self.rank) {
             (Location::Gpu, 0) => Destination::ThisGpu,
             (Location::Gpu, _) => Destination::OtherGpu,
-            (Location::Cpu | Location::Offloaded, _) => Destination::Host,
+            _ => Destination::Host,
         }
     }
 
@@ -126,7 +126,7 @@ impl SharedBucket<'_> {
 
 impl Catalog {
     /// Like [`stage`](Self::stage), for `tensors` that lie in `bucket`. Returns `None` if they would
-    /// leave less than `reserve` bytes of the GPU free, and so must be staged on the host.
+    /// leave less than `reserve` bytes of the GPU free or need quantizing, and so must be staged on the host.
     pub fn stage_on_gpu(
         &self,
         bucket: SharedBucket,
@@ -135,6 +135,9 @@ impl Catalog {
         reserve: usize,
     ) -> Result<Option<StagedWeights>> {
         let matches = self.matches(tensors, targets)?;
+        if matches.parts.iter().chain(&matches.head).any(|part| part.spec.quantization.is_some()) {
+            return Ok(None);
+        }
         let shards = shard_imports(&matches.parts).chain(shard_imports(&matches.head));
         let bytes: usize = shards.map(|shard| shard.spec.bytes()).sum();
         let fits = has_room(bucket.kernels, bytes + reserve)?;

@@ -3,9 +3,10 @@
 use rollflow_kernels::Kernels;
 use sha2::{Digest, Sha256};
 
-use super::source::Matched;
+use super::matching::Matched;
 use super::{
-    Catalog, Location, ParamInfo, ParamSpec, Parameter, Precision, Slot, WeightLoader, Weights,
+    Catalog, Component, Location, ParamInfo, ParamSpec, Parameter, Precision, Quantization, Slot,
+    WeightLoader, Weights,
 };
 use crate::error::Result;
 use crate::memory;
@@ -16,20 +17,24 @@ pub struct LoadOptions<'a> {
     pub kernels: &'a Kernels,
     /// The dtype that a CPU keeps weights in, if not the stored one.
     pub dtype: Option<Precision>,
-    /// The components that a GPU leaves on the host.
-    pub is_offloaded: &'a (dyn Fn(&str) -> bool + Sync),
+    /// For the layers that are not stored quantized.
+    pub quantization: Option<Quantization>,
+    /// Where a parameter is kept, if there is a GPU.
+    pub location: &'a (dyn Fn(&Component, &Parameter) -> Location + Sync),
 }
 
 impl LoadOptions<'_> {
     fn param_info(&self, Matched { component, parameter, source }: &Matched) -> ParamInfo {
+        let asked = self.quantization.and_then(|asked| asked.type_for(parameter));
+        let quantization = parameter.stored_quantization(source).or(asked);
         let on_gpu = if parameter.keeps_f32 { Precision::F32 } else { Precision::Bf16 };
         let (location, precision) = match self.kernels.is_gpu() {
-            true if (self.is_offloaded)(component.name) => (Location::Offloaded, on_gpu),
-            true => (Location::Gpu, on_gpu),
+            true => ((self.location)(component, parameter), on_gpu),
+            false if quantization.is_some() => (Location::Cpu, Precision::F32),
             false => (Location::Cpu, self.dtype.unwrap_or(source.precision)),
         };
         let Parameter { name, shape, layout, partition, .. } = (*parameter).clone();
-        let spec = ParamSpec { shape, layout, precision, location, partition };
+        let spec = ParamSpec { shape, layout, precision, quantization, location, partition };
         ParamInfo { component: *component, name, spec }
     }
 }
@@ -51,7 +56,7 @@ impl WeightLoader<'_> {
         let mut hasher = Sha256::new();
         for Matched { component, parameter, source } in self.all_matched()? {
             if is_selected(component.name) {
-                hasher.update(source.bytes(parameter.shape.iter().product::<usize>().min(256))?);
+                source.hash_sample(&parameter.shape, &mut hasher)?;
             }
         }
         Ok(format!("{:x}", hasher.finalize()))
@@ -61,7 +66,7 @@ impl WeightLoader<'_> {
         let specs = || catalog.entries.iter().map(|entry| &entry.spec);
         let host_bytes: usize =
             specs().filter(|spec| spec.location != Location::Gpu).map(ParamSpec::bytes).sum();
-        let advice = "load fewer components, or use a 16-bit dtype";
+        let advice = "load fewer components, or use a 16-bit dtype or --quantization";
         memory::require(host_bytes as f64, "the model", advice)?;
 
         let mut slots = Vec::new();

@@ -10,14 +10,19 @@ mod catalog;
 mod checksum;
 mod commit;
 mod ipc;
+mod key_map;
 mod load;
+mod matching;
 mod partition;
 mod plan;
+mod quantize;
 mod random;
 mod residency;
 mod slices;
 mod source;
 mod staging;
+mod stored;
+mod stream;
 mod swap_file;
 mod transfer;
 mod value;
@@ -26,19 +31,25 @@ use std::sync::Arc;
 
 use rollflow_kernels::{Matrix, Tensor};
 
-pub use adapter::{Adapter, AdapterMetadata, LoraPair, LoraStack, Offset};
+pub use adapter::{
+    Adapter, AdapterMetadata, AdapterParts, Kronecker, LoraPair, LoraStack, Magnitude, Offset,
+};
 pub use adapter_table::{AdapterSlots, AdapterTable};
 pub use catalog::{Catalog, ParamInfo};
 pub use checksum::{ChecksumKind, fingerprint, tensor_checksum};
 pub use ipc::{SharedBucket, ipc_error};
+pub use key_map::{Alias, Module, Part, Rename, Rows};
 pub use load::LoadOptions;
+pub use matching::{WeightFile, WeightLoader};
 pub use partition::Partition;
 pub use plan::{Component, LANGUAGE_MODEL, Layout, MatrixId, Parameter, Plan, Scope, TensorId};
+pub use quantize::Quantization;
 use residency::Swapped;
 pub use residency::{SwapTarget, Vote};
 pub use slices::{EMBED_TOKENS, LM_HEAD};
-pub use source::{Precision, TensorSource, WeightLoader};
+pub use source::{Precision, TensorSource};
 pub use staging::StagedWeights;
+pub use stream::WeightStream;
 pub use swap_file::SwapFile;
 pub use transfer::Peer;
 use value::Value;
@@ -72,6 +83,12 @@ impl Weights {
     fn empty(specs: impl IntoIterator<Item = ParamSpec>) -> Self {
         Self { slots: specs.into_iter().map(|spec| Slot::new(spec, None)).collect() }
     }
+
+    /// An embedding that has stayed quantized, and so is kept as a matrix.
+    pub fn quantized_embedding(&self, id: TensorId) -> Option<&Matrix> {
+        self.slots[id.0].spec.quantization.map(|_| self.matrix(MatrixId(id.0)))
+    }
+
     pub fn matrix(&self, id: MatrixId) -> &Matrix {
         match self.slots[id.0].value.as_deref() {
             Some(Value::Matrix(matrix)) => matrix,

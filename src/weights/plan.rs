@@ -1,12 +1,15 @@
 //! The names and shapes that a model asks for.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use rollflow_kernels::QuantType;
 use serde::{Deserialize, Serialize};
 
-use super::Partition;
-use crate::checkpoint::Class;
+use super::{Module, Partition, Quantization, Rename, TensorSource, WeightFile};
+use crate::checkpoint::{Checkpoint, Class, TRANSFORMERS_STEM, scales};
+use crate::error::Result;
 
 /// Handles count a plan's parameters, in the order that they were declared.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -25,12 +28,22 @@ pub struct Component {
     pub class: &'static Class,
     /// The published name of a stored tensor, or `None` for one that is known to be unused.
     pub published_name: fn(&str) -> Option<String>,
+    /// A layer's name in its maker's single files.
+    pub original_name: Rename,
 }
 
 /// A language model is one component, whose files are the checkpoint's own.
 pub const LANGUAGE_MODEL: &str = "language_model";
 
 impl Component {
+    pub fn transformers(
+        name: &'static str,
+        class: &'static Class,
+        published_name: fn(&str) -> Option<String>,
+    ) -> Self {
+        Self { name, stem: TRANSFORMERS_STEM, class, published_name, original_name: |_| None }
+    }
+
     pub fn folder(&self) -> &'static str {
         if self.name == LANGUAGE_MODEL { "" } else { self.name }
     }
@@ -57,6 +70,8 @@ pub struct Parameter {
     pub partition: Partition,
     /// A GPU keeps this parameter in f32, as the reference library does in a bf16 model.
     pub keeps_f32: bool,
+    /// What it is expected to be kept in, for planning memory before its file has been downloaded.
+    pub quantization: Option<QuantType>,
 }
 
 #[derive(Default)]
@@ -85,26 +100,72 @@ impl Plan {
         }
     }
 
+    /// Notes which parameters will be quantized, and returns what stands in for any component. Those
+    /// files are downloaded now, since only their headers say how large they are.
+    pub fn survey(
+        &mut self,
+        checkpoint: &Checkpoint,
+        asked: Option<Quantization>,
+    ) -> Result<BTreeMap<String, WeightFile>> {
+        let mut files = BTreeMap::new();
+        for (component, parameters) in &mut self.components {
+            let config = component.config_folder(checkpoint)?.optional_json("config.json")?;
+            let stored =
+                scales::block_size(&config.unwrap_or_default())?.map(|_| Quantization::Fp8);
+            for parameter in parameters.iter_mut() {
+                parameter.quantization =
+                    stored.or(asked).and_then(|asked| asked.type_for(parameter));
+            }
+            files.extend(
+                component
+                    .survey(checkpoint, parameters)?
+                    .map(|file| (component.name.to_owned(), file)),
+            );
+        }
+        Ok(files)
+    }
+
     /// The size on a GPU of this rank's shards of the selected components.
     pub fn gpu_bytes(&self, is_selected: impl Fn(&str) -> bool) -> f64 {
         let components =
             self.components.iter().filter(|(component, _)| is_selected(component.name));
         let parameters = components.flat_map(|(_, parameters)| parameters);
-        let widening = |parameter: &Parameter| if parameter.keeps_f32 { 2.0 } else { 1.0 };
-        let rows = |parameter: &Parameter| parameter.partition.local().len() as f64;
-        parameters.map(|param| widening(param) * param.row_bytes() * rows(param)).sum()
+        parameters.map(Parameter::gpu_bytes).sum()
     }
 
-    /// The size in bf16 of the whole model, with each parameter counted once.
-    pub fn bf16_bytes(&self) -> f64 {
+    /// The size of the whole model, in bf16 where it is not quantized, with each parameter counted once.
+    pub fn bytes(&self) -> f64 {
         let parameters = self.components.iter().flat_map(|(_, parameters)| parameters);
         parameters.map(|parameter| parameter.row_bytes() * parameter.shape[0] as f64).sum()
     }
 }
 
 impl Parameter {
+    pub fn as_module(&self) -> Module<'_> {
+        Module { name: &self.name, shape: &self.shape }
+    }
+
+    /// The type of `source`, if this parameter can stay in it. Others are few, and are widened.
+    pub(super) fn stored_quantization(&self, source: &TensorSource) -> Option<QuantType> {
+        match self.shape[..] {
+            [_, inputs] if self.layout != Layout::Vector && !self.keeps_f32 => {
+                source.quantization_of_rows(inputs)
+            }
+            _ => None,
+        }
+    }
+
+    /// The size on a GPU of this rank's shard.
+    pub fn gpu_bytes(&self) -> f64 {
+        let widening = if self.keeps_f32 { 2.0 } else { 1.0 };
+        widening * self.row_bytes() * self.partition.local().len() as f64
+    }
+
     fn row_bytes(&self) -> f64 {
-        2.0 * self.shape[1..].iter().map(|&axis| axis as f64).product::<f64>()
+        match self.quantization {
+            Some(quantization) => quantization.row_bytes(self.shape[1]) as f64,
+            None => 2.0 * self.shape[1..].iter().map(|&axis| axis as f64).product::<f64>(),
+        }
     }
 }
 
@@ -159,6 +220,7 @@ impl Scope<'_> {
             layout,
             partition: Partition::single_rank(shape[0]),
             keeps_f32: self.keeps_f32,
+            quantization: None,
         });
         plan.count += 1;
         plan.count - 1

@@ -3,8 +3,10 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
+use candle_core::WithDType;
 use rayon::prelude::*;
-use rollflow_kernels::{Kernels, Matrix, Pinned};
+use rollflow_kernels::{Kernels, Pinned, Tensor};
 
 use super::source::with_float;
 use super::swap_file::Extent;
@@ -73,18 +75,28 @@ impl Swapped {
     }
 
     fn to_gpu(&self, kernels: &Kernels, spec: &ParamSpec) -> Result<Value> {
+        let (shape, dtype) = spec.gpu_storage();
         spec.value_of(match self {
-            Self::Pinned(pinned) => {
-                kernels.copy_in(pinned, &spec.local_shape(), spec.precision.dtype()).computed()?
+            Self::Pinned(pinned) => kernels.copy_in(pinned, &shape, dtype).computed()?,
+            Self::File(extent) if spec.quantization.is_some() => {
+                upload::<u32>(kernels, extent, &shape)?
             }
-            Self::File(extent) => with_float!(spec.precision, T => {
-                let read = |first: usize, piece: &mut [T]| {
-                    extent.read(first * size_of::<T>(), bytemuck::cast_slice_mut(piece))
-                };
-                kernels.upload_pieces(&spec.local_shape(), read).computed()??
-            }),
+            Self::File(extent) => {
+                with_float!(spec.precision, T => upload::<T>(kernels, extent, &shape)?)
+            }
         })
     }
+}
+
+fn upload<T: WithDType + Pod>(
+    kernels: &Kernels,
+    extent: &Extent,
+    shape: &[usize],
+) -> Result<Tensor> {
+    let read = |first: usize, piece: &mut [T]| {
+        extent.read(first * size_of::<T>(), bytemuck::cast_slice_mut(piece))
+    };
+    kernels.upload_pieces(shape, read).computed()?
 }
 
 impl Slot {
@@ -209,7 +221,7 @@ impl Weights {
             let value = match slot.value.as_deref().filter(|_| param.component.name == component) {
                 Some(Value::Matrix(matrix)) => {
                     let uploaded = kernels.upload_unrounded(matrix.plain()?)?;
-                    Some(Arc::new(Value::Matrix(Matrix::for_gpu(&uploaded)?)))
+                    Some(Arc::new(Value::Matrix(matrix.moved_to(uploaded))))
                 }
                 Some(Value::Tensor(tensor)) => {
                     Some(Arc::new(Value::Tensor(kernels.upload_unrounded(tensor)?)))

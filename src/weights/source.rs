@@ -1,19 +1,20 @@
-//! Matching a plan with a checkpoint's tensors, and reading them.
+//! Reading a parameter's values from wherever they come.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{DType, WithDType};
 use half::{bf16, f16};
-use rollflow_kernels::Element;
+use rollflow_kernels::{Element, QuantType};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use super::plan::{Component, Parameter, Plan};
+use super::plan::Parameter;
 use super::random;
-use super::slices::by_published_name;
-use crate::checkpoint::{Checkpoint, Keys, Shards, Stored};
+use super::stored::StoredValues;
+use crate::checkpoint::Stored;
 use crate::error::{Error, Result, invalid};
 
 /// A floating-point type, for resident weights or for stored latents.
@@ -63,146 +64,158 @@ macro_rules! with_float {
 }
 pub(super) use with_float;
 
-/// The open files of every component in a plan.
-pub struct WeightLoader<'a> {
-    plan: &'a Plan,
-    /// `None` for a model with random weights.
-    shards: Vec<Option<Shards>>,
-    pub(super) configs: HashMap<&'static str, Keys>,
-}
-
-/// A parameter with the stored tensor that has its name and shape.
-pub struct Matched<'a> {
-    pub(super) component: Component,
-    pub parameter: &'a Parameter,
-    pub source: TensorSource<'a>,
-}
-
 /// Values that can be read from any offset, as any dtype, and are checked as they are read.
 #[derive(Clone)]
 pub struct TensorSource<'a> {
     /// For error messages.
     name: String,
+    /// The stored dtype, or for a quantized tensor one that holds its values exactly.
     pub precision: Precision,
     origin: Origin<'a>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Origin<'a> {
-    /// A range of a tensor's elements, after which reading goes on from its start.
-    Stored {
-        tensor: Stored<'a>,
-        first: usize,
-    },
+    Stored(StoredValues<'a>),
     Random(&'static str, &'a Parameter),
-    /// The identity matrix with this side.
-    Identity(usize),
-}
-
-impl<'a> WeightLoader<'a> {
-    pub fn open(plan: &'a Plan, checkpoint: &Checkpoint) -> Result<Self> {
-        let open = |(component, _): &(Component, _)| match checkpoint.random_files().is_some() {
-            true => Ok(None),
-            false => Shards::open(checkpoint, component.folder(), component.stem).map(Some),
-        };
-        let config = |(component, _): &(Component, _)| {
-            let folder = checkpoint.folder(component.folder());
-            Ok((component.name, folder.resolved("config.json", component.class)?))
-        };
-        Ok(Self {
-            plan,
-            shards: plan.components.iter().map(open).collect::<Result<_>>()?,
-            configs: plan.components.iter().map(config).collect::<Result<_>>()?,
-        })
-    }
-
-    /// For each component, the file that was chosen and its tensors. Only headers are read.
-    pub fn matched(&self) -> Result<Vec<(&str, Vec<Matched<'_>>)>> {
-        let mut files = Vec::new();
-        for (&(component, ref parameters), shards) in self.plan.components.iter().zip(&self.shards)
-        {
-            let random =
-                |parameter| TensorSource::synthetic(Origin::Random(component.name, parameter));
-            let wanted = parameters.iter().map(|param| (param.name.as_str(), &param.shape[..]));
-            let (entry, sources) = match shards {
-                Some(shards) => (shards.entry.as_str(), match_shards(&component, wanted, shards)?),
-                None => ("", parameters.iter().map(random).collect()),
-            };
-            let matched = |(parameter, source)| Matched { component, parameter, source };
-            files.push((entry, parameters.iter().zip(sources).map(matched).collect()));
-        }
-        Ok(files)
-    }
-
-    pub(super) fn check_unchanged(&self) -> Result<()> {
-        self.shards.iter().flatten().try_for_each(Shards::check_unchanged)
-    }
-}
-
-/// A source for each `wanted` name and shape. The shards may hold nothing else.
-pub(super) fn match_shards<'a, 'w>(
-    component: &Component,
-    wanted: impl Iterator<Item = (&'w str, &'w [usize])>,
-    shards: &'a Shards,
-) -> Result<Vec<TensorSource<'a>>> {
-    let mismatch = |error: Error| {
-        let keys = component.class.shape_keys().join(", ");
-        invalid!("{error}; in config.json, the tensors follow from {keys}")
-    };
-    let matched = || {
-        let mut stored = by_published_name(component, &shards.tensors()?)?;
-        let mut sources = Vec::new();
-        for (name, shape) in wanted {
-            let missing = || mismatch(invalid!("tensor {name} is missing"));
-            let slice = stored.remove(name).ok_or_else(missing)?;
-            let explain = |error| if slice.shape == shape { error } else { mismatch(error) };
-            let source = slice.shaped(name, shape).map_err(explain)?;
-            sources.push(TensorSource { name: format!("{}.{name}", component.name), ..source });
-        }
-        let Some(name) = stored.keys().next() else { return Ok(sources) };
-        let extra = format!("{} such tensors", stored.len());
-        Err(mismatch(invalid!("tensor {name} has no place in the configured model ({extra})")))
-    };
-    matched().map_err(|error: Error| error.within(&shards.entry))
+    /// Gives each element by its index.
+    Computed(Arc<dyn Fn(usize) -> f32 + Send + Sync>),
 }
 
 impl<'a> TensorSource<'a> {
     pub fn new(name: &str, tensor: Stored<'a>) -> Result<Self> {
         let precision = match tensor.dtype {
+            _ if tensor.blocks.is_some() || tensor.scales.is_some() => Precision::F32,
             Dtype::F32 => Precision::F32,
-            Dtype::BF16 => Precision::Bf16,
+            Dtype::BF16 | Dtype::F8_E4M3 | Dtype::F8_E5M2 => Precision::Bf16,
             Dtype::F16 => Precision::F16,
             other => {
-                return Err(invalid!("tensor {name} is {other}; weights must be F32, BF16 or F16"));
+                return Err(invalid!(
+                    "tensor {name} is {other}; weights must be F32, BF16 or F16, or in a file FP8 or scaled I8"
+                ));
             }
         };
-        Ok(Self { name: name.to_owned(), precision, origin: Origin::Stored { tensor, first: 0 } })
+        Ok(Self {
+            name: name.to_owned(),
+            precision,
+            origin: Origin::Stored(StoredValues::new(name, tensor)?),
+        })
     }
 
     fn synthetic(origin: Origin<'a>) -> Self {
         Self { name: String::new(), precision: Precision::Bf16, origin }
     }
 
-    pub fn identity(side: usize) -> Self {
-        Self::synthetic(Origin::Identity(side))
+    pub(super) fn random(component: &'static str, parameter: &'a Parameter) -> Self {
+        Self::synthetic(Origin::Random(component, parameter))
     }
 
-    /// Starts at this element, and wraps around at the end.
+    pub fn identity(side: usize) -> Self {
+        Self::synthetic(Origin::Computed(Arc::new(move |index| {
+            f32::from(index.is_multiple_of(side + 1))
+        })))
+    }
+
+    pub fn computed(name: &str, element: impl Fn(usize) -> f32 + Send + Sync + 'static) -> Self {
+        Self {
+            name: name.to_owned(),
+            precision: Precision::F32,
+            origin: Origin::Computed(Arc::new(element)),
+        }
+    }
+
+    pub(super) fn named(self, name: String) -> Self {
+        Self { name, ..self }
+    }
+
+    /// Starts at this element of a stored tensor, and wraps around at the end.
     pub fn starting_at(mut self, element: usize) -> Self {
-        if let Origin::Stored { first, .. } = &mut self.origin {
-            *first = element;
+        if let Origin::Stored(stored) = &mut self.origin {
+            stored.first = element;
         }
         self
     }
 
-    /// The bytes of the file or bucket that [`read`](Self::read) would take these values from.
+    fn quantized(&self) -> Option<(&StoredValues<'a>, QuantType)> {
+        let Origin::Stored(stored) = &self.origin else { return None };
+        Some((stored, stored.quantization?))
+    }
+
+    /// Such as `bf16`, `fp8_e4m3` or `Q4_K`.
+    pub fn type_name(&self) -> String {
+        self.quantized()
+            .map_or(self.precision.to_string(), |(_, quantization)| quantization.to_string())
+    }
+
+    /// The quantized type that rows of this length are stored in, if they are.
+    pub(super) fn quantization_of_rows(&self, inputs: usize) -> Option<QuantType> {
+        let (stored, quantization) = self.quantized()?;
+        let fits = match quantization {
+            QuantType::Blocks(_) => quantization.fits(inputs),
+            QuantType::Scaled(_) => stored.unit() == inputs,
+        };
+        fits.then_some(quantization)
+    }
+
+    /// The bytes of the bucket that [`read`](Self::read) would take these values from.
     pub(super) fn byte_ranges(&self, offset: usize, count: usize) -> Vec<Range<usize>> {
-        let Origin::Stored { tensor, first } = self.origin else { return Vec::new() };
-        let elements: usize = tensor.shape.iter().product();
-        let start = (first + offset) % elements;
-        let head = count.min(elements - start);
-        let byte = |index| tensor.start as usize + index * self.precision.dtype().size_in_bytes();
-        vec![byte(start)..byte(start + head), byte(0)..byte(count - head)]
+        let Origin::Stored(stored) = &self.origin else { return Vec::new() };
+        let byte =
+            |index| stored.tensor.start as usize + index * self.precision.dtype().size_in_bytes();
+        stored.runs(offset, count).into_iter().map(|run| byte(run.start)..byte(run.end)).collect()
+    }
+
+    /// Fills `rows` with quantized rows of `inputs` weights, from element `first` on. What is stored in
+    /// that type is copied, and anything else is packed.
+    pub(super) fn read_quantized(
+        &self,
+        quantization: QuantType,
+        first: usize,
+        inputs: usize,
+        rows: &mut [u8],
+    ) -> Result<()> {
+        let row_bytes = quantization.row_bytes(inputs);
+        let count = rows.len() / row_bytes * inputs;
+        rows.fill(0);
+        match (self.quantized(), quantization) {
+            (Some((stored, _)), _) if self.quantization_of_rows(inputs) == Some(quantization) => {
+                let mut rest = rows;
+                for run in stored.runs(first, count) {
+                    let (rows, later) = rest.split_at_mut(run.len() / inputs * row_bytes);
+                    if !stored.read_rows(quantization, run.start, inputs, rows)? {
+                        return Err(self.not_finite());
+                    }
+                    rest = later;
+                }
+            }
+            (_, QuantType::Scaled(scaled)) if scaled.rotation.is_none() => {
+                let mut values = vec![0.0; count];
+                self.read(first, &mut values)?;
+                values
+                    .chunks(inputs)
+                    .zip(rows.chunks_mut(row_bytes))
+                    .for_each(|(values, row)| scaled.quantize(values, row));
+            }
+            _ => {
+                return Err(invalid!(
+                    "tensor {} is {}, but the model keeps it in {quantization}, which rollflow reads and does not write; \
+                     send an adapter, or start from plain weights with --quantization",
+                    self.name,
+                    self.type_name()
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn hash_sample(&self, shape: &[usize], hasher: &mut Sha256) -> Result<()> {
+        self.bytes(shape.iter().product::<usize>().min(256)).map(|bytes| hasher.update(bytes))
+    }
+
+    /// The first `elements`.
+    pub fn floats(&self, elements: usize) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; elements];
+        self.read(0, &mut values).map(|()| values)
     }
 
     pub(super) fn not_finite(&self) -> Error {
@@ -250,29 +263,35 @@ impl<'a> TensorSource<'a> {
     }
 
     fn read_as_stored<T: Float>(&self, offset: usize, values: &mut [T]) -> Result<()> {
-        match self.origin {
+        match &self.origin {
             Origin::Random(component, parameter) => {
                 let drawn = random::values(component, parameter, offset);
                 values.iter_mut().zip(drawn).for_each(|(value, drawn)| *value = T::NARROW(drawn));
             }
-            Origin::Identity(side) => {
-                let entry = |index: usize| {
-                    T::NARROW(if index.is_multiple_of(side + 1) { 1.0 } else { 0.0 })
-                };
-                values.iter_mut().zip(offset..).for_each(|(value, index)| *value = entry(index));
+            Origin::Computed(element) => {
+                values
+                    .iter_mut()
+                    .zip(offset..)
+                    .for_each(|(value, index)| *value = T::NARROW(element(index)));
             }
-            Origin::Stored { tensor, first } => {
-                let elements: usize = tensor.shape.iter().product();
-                let start = (first + offset) % elements;
-                let (head, wrapped) = values.split_at_mut(values.len().min(elements - start));
-                tensor.read(start * size_of::<T>(), bytemuck::cast_slice_mut(head))?;
-                tensor.read(0, bytemuck::cast_slice_mut(wrapped))?;
-                if !all_finite(values) {
-                    return Err(self.not_finite());
+            Origin::Stored(stored) => {
+                let mut done = 0;
+                for run in stored.runs(offset, values.len()) {
+                    let values = &mut values[done..done + run.len()];
+                    done += run.len();
+                    let Some(quantization) = stored.quantization else {
+                        stored
+                            .tensor
+                            .read(run.start * size_of::<T>(), bytemuck::cast_slice_mut(values))?;
+                        continue;
+                    };
+                    let widened =
+                        stored.dequantize(quantization, run)?.ok_or_else(|| self.not_finite())?;
+                    values.iter_mut().zip(widened).for_each(|(value, x)| *value = T::NARROW(x));
                 }
             }
         }
-        Ok(())
+        if all_finite(values) { Ok(()) } else { Err(self.not_finite()) }
     }
 
     fn read_converting<S: Float, T: Float>(&self, first: usize, values: &mut [T]) -> Result<()> {

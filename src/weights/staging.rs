@@ -9,10 +9,10 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::matching::match_shards;
 use super::slices::{EMBED_TOKENS, LM_HEAD, TensorSlice, is_tied, slices};
-use super::source::match_shards;
-use super::{Catalog, Component, ParamSpec, Precision, TensorSource, Value};
-use crate::checkpoint::{Checkpoint, Shards, Tensors};
+use super::{Catalog, Component, ParamInfo, ParamSpec, Precision, TensorSource, Value};
+use crate::checkpoint::{Checkpoint, Shards, Tensors, contents, scales};
 use crate::error::{Result, invalid, listed, require};
 use crate::memory;
 
@@ -42,6 +42,8 @@ pub struct Placement {
     name: String,
     shape: Vec<usize>,
     dtype: Precision,
+    /// If so, no checksum of the sent tensor is the parameter's.
+    quantized: bool,
 }
 
 /// A parameter and the source of its new values.
@@ -161,6 +163,13 @@ impl Catalog {
         let mut matches = Matches::default();
         let mut unexpected = Vec::new();
         for (name, tensor) in tensors.iter() {
+            // Its scales could come in another bucket, or never.
+            let is_plain = scales::byte_type(tensor.dtype).is_none();
+            require!(
+                is_plain,
+                "tensor {name} is {}; weights must be F32, BF16 or F16, and an engine packs them itself",
+                tensor.dtype
+            );
             let named = components.iter().find_map(|component| {
                 Some((component, name.strip_prefix(component.name)?.strip_prefix('.')?))
             });
@@ -194,6 +203,7 @@ impl Catalog {
                     name: published,
                     shape: spec.shape.clone(),
                     dtype: spec.precision,
+                    quantized: spec.quantization.is_some(),
                 });
             }
         }
@@ -217,7 +227,8 @@ impl Catalog {
     ) -> Result<StagedWeights> {
         let mut components = self.select_components(targets)?;
         components.retain(|component| {
-            targets.is_some() || checkpoint.may_have_folder(component.folder())
+            let is_replaced = checkpoint.replaced_components().any(|name| name == component.name);
+            targets.is_some() || is_replaced || checkpoint.may_have_folder(component.folder())
         });
         require!(
             !components.is_empty(),
@@ -225,23 +236,67 @@ impl Catalog {
             checkpoint.name()
         );
         let open = |component: &Component| {
+            if let Some(replacement) =
+                checkpoint.replacement(component.name, component.stem, component.class)?
+            {
+                return Ok(replacement.shards);
+            }
             let is_bare = components.len() == 1 && !checkpoint.may_have_folder(component.folder());
             let folder = if is_bare { "" } else { component.folder() };
             self.check_config(component, &checkpoint.folder(folder))?;
             Shards::open(checkpoint, folder, component.stem)
         };
         let shards = components.iter().map(open).collect::<Result<Vec<_>>>()?;
+        self.stage_shards(components.into_iter().zip(&shards))
+    }
+
+    /// Stages the `targets` from a single file, or else every component that it has a part for.
+    pub fn stage_file(&self, file: &Shards, targets: Option<&[String]>) -> Result<StagedWeights> {
+        let mut components = self.select_components(targets)?;
+        if targets.is_none() {
+            let mut held = Vec::new();
+            for part in contents::parts(&file.tensors()?) {
+                let suited = Vec::from_iter(
+                    components
+                        .iter()
+                        .filter(|component| part.suits(component.name, component.class)),
+                );
+                require!(
+                    suited.len() < 2,
+                    "{} suits several components; name one in target_modules",
+                    file.entry
+                );
+                held.extend(suited);
+            }
+            require!(!held.is_empty(), "{} holds no loaded component", file.entry);
+            components = held;
+        }
+        self.stage_shards(components.into_iter().map(|component| (component, file)))
+    }
+
+    /// Each of a component's parameters, with its handle and its values in `shards`.
+    pub fn sources<'a>(
+        &'a self,
+        component: Component,
+        shards: &'a Shards,
+    ) -> Result<Vec<(usize, &'a ParamInfo, TensorSource<'a>)>> {
+        let wanted = self.params_of(component).map(|(_, param)| param.as_module());
+        let sources = self.params_of(component).zip(match_shards(&component, wanted, shards)?);
+        Ok(sources.map(|((index, param), source)| (index, param, source)).collect())
+    }
+
+    fn stage_shards<'a>(
+        &self,
+        files: impl Iterator<Item = (Component, &'a Shards)> + Clone,
+    ) -> Result<StagedWeights> {
         let mut parts = Vec::new();
-        for (&component, shards) in components.iter().zip(&shards) {
-            let params = || self.params_of(component);
-            let wanted = params().map(|(_, param)| (param.name.as_str(), &param.spec.shape[..]));
-            for ((index, param), source) in params().zip(match_shards(&component, wanted, shards)?)
-            {
+        for (component, shards) in files.clone() {
+            for (index, param, source) in self.sources(component, shards)? {
                 parts.push(Assignment { index, spec: &param.spec, source });
             }
         }
         let staged = StagedWeights::read(&parts)?;
-        shards.iter().try_for_each(Shards::check_unchanged).map(|()| staged)
+        files.into_iter().try_for_each(|(_, shards)| shards.check_unchanged()).map(|()| staged)
     }
 
     /// An update changes only weights, so a configuration that comes with it must be the loaded one.

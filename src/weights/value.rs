@@ -1,7 +1,9 @@
 //! One parameter's value, laid out for the kernels.
 
+use bytemuck::Pod;
+use candle_core::{DType, WithDType};
 use rayon::prelude::*;
-use rollflow_kernels::{Kernels, Matrix, Shard, Tensor};
+use rollflow_kernels::{Kernels, Matrix, QuantType, Shard, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::plan::Layout;
@@ -19,6 +21,8 @@ pub enum Location {
     Gpu,
     /// On the host, and uploaded to a GPU for each use.
     Offloaded,
+    /// The same, but uploaded ahead of its use.
+    Streamed,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -26,8 +30,10 @@ pub struct ParamSpec {
     /// The shape of the whole parameter, before sharding.
     pub shape: Vec<usize>,
     pub layout: Layout,
-    /// The dtype that the values are rounded to.
+    /// The dtype that the values are rounded to, or if they are quantized, widened to.
     pub precision: Precision,
+    /// Only a parameter of two axes has it.
+    pub quantization: Option<QuantType>,
     pub location: Location,
     pub partition: Partition,
 }
@@ -50,7 +56,21 @@ impl ParamSpec {
     }
 
     pub(super) fn full_bytes(&self) -> usize {
-        self.elements() * self.storage_precision().dtype().size_in_bytes()
+        match self.quantization {
+            Some(quantization) => self.shape[0] * quantization.row_bytes(self.shape[1]),
+            None => self.elements() * self.storage_precision().dtype().size_in_bytes(),
+        }
+    }
+
+    /// The shape and dtype of the tensor that holds a GPU's shard.
+    pub(super) fn gpu_storage(&self) -> (Vec<usize>, DType) {
+        match self.quantization {
+            Some(quantization) => (
+                vec![self.partition.local().len(), quantization.row_bytes(self.shape[1]) / 4],
+                DType::U32,
+            ),
+            None => (self.local_shape(), self.precision.dtype()),
+        }
     }
 
     pub(super) fn is_local(&self) -> bool {
@@ -74,7 +94,11 @@ impl ParamSpec {
     }
 
     fn is_packed(&self) -> bool {
-        matches!(self.layout, Layout::Matrix | Layout::Filter) && self.location == Location::Cpu
+        self.is_matrix() && self.location == Location::Cpu
+    }
+
+    fn is_matrix(&self) -> bool {
+        matches!(self.layout, Layout::Matrix | Layout::Filter) || self.quantization.is_some()
     }
 
     fn storage_precision(&self) -> Precision {
@@ -97,15 +121,40 @@ impl ParamSpec {
 
     /// Reads, checks and casts a value. It stays on the host, whatever its location.
     pub(super) fn read(&self, source: &TensorSource) -> Result<Value> {
+        if !self.is_local() {
+            return Ok(Value::Remote);
+        }
+        if let Some(quantization) = self.quantization {
+            return self.read_quantized(quantization, source);
+        }
         let start = self.start();
-        with_float!(self.precision, T => if !self.is_local() {
-            Ok(Value::Remote)
-        } else if self.is_packed() {
+        with_float!(self.precision, T => if self.is_packed() {
             let (outputs, inputs) = self.matrix_shape();
             Matrix::pack(outputs, inputs, |first, rows: &mut [T]| source.read(start + first, rows)).map(Value::Matrix)
         } else {
-            let values = self.on_host(|values: &mut [T]| read_in_parallel(source, start, values))?;
+            let values = on_host(self.local_shape(), |values: &mut [T]| read_in_parallel(source, start, values))?;
             self.value_of(values.to_dtype(self.storage_precision().dtype()).computed()?)
+        })
+    }
+
+    fn read_quantized(&self, quantization: QuantType, source: &TensorSource) -> Result<Value> {
+        let (outputs, inputs) = self.matrix_shape();
+        let row_bytes = quantization.row_bytes(inputs);
+        let read = |offset: usize, rows: &mut [u8]| {
+            source.read_quantized(
+                quantization,
+                self.start() + offset / row_bytes * inputs,
+                inputs,
+                rows,
+            )
+        };
+        if self.is_packed() {
+            return self.matrix_of(Matrix::pack(outputs, row_bytes, read)?);
+        }
+        let chunk_bytes = CHUNK_ELEMENTS.div_ceil(inputs) * row_bytes;
+        self.restore(|bytes| {
+            let chunks = bytes.par_chunks_mut(chunk_bytes).enumerate();
+            chunks.try_for_each(|(index, rows)| read(index * chunk_bytes, rows))
         })
     }
 
@@ -113,6 +162,10 @@ impl ParamSpec {
     pub(super) fn load(&self, kernels: &Kernels, source: &TensorSource) -> Result<Value> {
         if self.location != Location::Gpu || !self.is_local() {
             return self.read(source);
+        }
+        if self.quantization.is_some() {
+            return self
+                .value_of(kernels.upload_unrounded(self.read(source)?.unpacked()?).computed()?);
         }
         let uploaded = with_float!(self.precision, T => {
             let read = |first, piece: &mut [T]| read_in_parallel(source, self.start() + first, piece);
@@ -123,38 +176,65 @@ impl ParamSpec {
 
     /// The value on the host whose [bytes](Value::with_bytes) `fill` delivers.
     pub(super) fn restore(&self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Value> {
+        match self.quantization {
+            Some(quantization) if self.is_packed() => {
+                let (outputs, inputs) = self.matrix_shape();
+                return self.matrix_of(Matrix::from_packed(
+                    outputs,
+                    quantization.row_bytes(inputs),
+                    fill,
+                )?);
+            }
+            Some(_) => {
+                let fill = |words: &mut [u32]| fill(bytemuck::cast_slice_mut(words));
+                return self.value_of(on_host(self.gpu_storage().0, fill)?);
+            }
+            None => {}
+        }
         with_float!(self.storage_precision(), T => {
             let fill = |values: &mut [T]| fill(bytemuck::cast_slice_mut(values));
             if self.is_packed() {
                 let (outputs, inputs) = self.matrix_shape();
                 Matrix::from_packed(outputs, inputs, fill).map(Value::Matrix)
             } else {
-                self.value_of(self.on_host(fill)?)
+                self.value_of(on_host(self.local_shape(), fill)?)
             }
         })
     }
 
-    fn on_host<T: Float>(&self, fill: impl FnOnce(&mut [T]) -> Result<()>) -> Result<Tensor> {
-        let shape = self.local_shape();
-        let mut values = bytemuck::zeroed_vec(shape.iter().product());
-        fill(&mut values)?;
-        Tensor::from_vec(values, shape).computed()
+    /// If the parameter is quantized, `matrix` has its rows' bytes.
+    fn matrix_of(&self, matrix: Matrix) -> Result<Value> {
+        Ok(Value::Matrix(match self.quantization {
+            Some(quantization) => matrix.quantized(quantization, self.shape[1]).computed()?,
+            None => matrix,
+        }))
     }
 
     /// Wraps a tensor, for a layout that needs no packing.
     pub(super) fn value_of(&self, values: Tensor) -> Result<Value> {
         match self.layout {
-            Layout::Matrix | Layout::Filter => {
-                Matrix::for_gpu(&values).computed().map(Value::Matrix)
-            }
+            _ if self.is_matrix() => self.matrix_of(Matrix::for_gpu(&values).computed()?),
             Layout::Vector => values.flatten_all().computed().map(Value::Tensor),
-            Layout::Embedding => Ok(Value::Tensor(values)),
+            _ => Ok(Value::Tensor(values)),
         }
+    }
+
+    /// All that `source` gives this parameter, rounded as it would be loaded, in f32 on the host.
+    pub fn widened(&self, source: &TensorSource) -> Result<Tensor> {
+        let whole = Self {
+            location: Location::Cpu,
+            partition: Partition::single_rank(self.shape[0]),
+            ..self.clone()
+        };
+        whole
+            .to_row_major(&Kernels::Reference, &whole.read(source)?)?
+            .to_dtype(DType::F32)
+            .computed()
     }
 
     /// The value as a trainer would hold it, on whichever device it is.
     pub(super) fn to_shard(&self, kernels: &Kernels, value: &Value) -> Result<Shard> {
-        let values = match value.is_on_gpu() {
+        let values = match value.is_on_gpu() && self.quantization.is_none() {
             true => value.unpacked()?.clone(),
             false => self.to_row_major(kernels, value)?,
         };
@@ -165,6 +245,9 @@ impl ParamSpec {
     pub(super) fn to_row_major(&self, kernels: &Kernels, value: &Value) -> Result<Tensor> {
         let values = match value {
             Value::Matrix(matrix) if self.is_packed() => matrix.rows().computed()?,
+            Value::Matrix(matrix) if self.quantization.is_some() => {
+                matrix.moved_to(download(kernels, value.unpacked()?)?).rows().computed()?
+            }
             _ => download(kernels, value.unpacked()?)?,
         };
         let values = values.to_dtype(self.precision.dtype()).computed()?;
@@ -200,6 +283,15 @@ impl Value {
 
 pub(super) fn download(kernels: &Kernels, tensor: &Tensor) -> Result<Tensor> {
     kernels.download(tensor).and_then(|download| download.wait_unwidened()).computed()
+}
+
+fn on_host<T: WithDType + Pod>(
+    shape: Vec<usize>,
+    fill: impl FnOnce(&mut [T]) -> Result<()>,
+) -> Result<Tensor> {
+    let mut values = bytemuck::zeroed_vec(shape.iter().product());
+    fill(&mut values)?;
+    Tensor::from_vec(values, shape).computed()
 }
 
 fn read_in_parallel<T: Float>(source: &TensorSource, first: usize, values: &mut [T]) -> Result<()> {

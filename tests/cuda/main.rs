@@ -10,6 +10,7 @@ mod ipc;
 mod language;
 mod lifecycle;
 mod memory;
+mod quantized;
 mod ranks;
 mod served;
 mod sleep;

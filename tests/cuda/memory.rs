@@ -75,6 +75,9 @@ fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
     emulator.set(c"emulator_set_memory", whole - 1);
     assert_refused(load(Offload::None), "KiB of text encoders on the host");
     emulator.set(c"emulator_set_memory", lean - 1);
+    assert_refused(load(Offload::TextEncoders), "offload layers would stream");
+    assert!(load(Offload::Auto).is_ok());
+    emulator.set(c"emulator_set_memory", lean / 2);
     assert_refused(load(Offload::Auto), "too large even without");
 }
 

@@ -52,7 +52,7 @@ fn warm_up(served: &CountedServer) -> usize {
 
 /// Negates a third of the denoiser or the language model, on disk too, and returns all of it as a
 /// trainer would send it. A second call undoes the first.
-fn train(twin: &Twin) -> Document {
+pub fn train(twin: &Twin) -> Document {
     let listed = read_json(twin.path("weights.json"));
     let is_trained = |name: &str| name.starts_with("transformer") || name.starts_with("model");
     for file in listed.as_object().unwrap().keys().filter(|file| is_trained(file)) {

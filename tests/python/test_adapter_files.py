@@ -9,7 +9,7 @@ import torch
 from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
 from diffusers.utils import convert_state_dict_to_diffusers
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from test_adapters import ATTENTION, PAIR, PLAIN, assert_agrees, inject, original_layers, put
 from test_families import (
     HIDDEN_SIZE,
@@ -189,20 +189,13 @@ def test_each_option_of_peft_gives_its_result_or_is_refused_by_name(pair, tmp_pa
         post(pair.served, "/v1/set_lora", lora_nickname="a", lora_path=str(tmp_path))
         pair.assert_agrees()
 
-    others = {"use_dora": True, "bias": "all", "modules_to_save": ["proj_out"]}
+    others = {"bias": "all", "modules_to_save": ["proj_out"]}
     others |= {"init_lora_weights": "pissa", "kasa_config": {"beta": 0.1}}
     refused = {name: lora(**{name: value}) for name, value in others.items()}
-    refused["LOKR"] = peft.LoKrConfig(target_modules=ATTENTION)
-    refused["LOHA"] = peft.LoHaConfig(target_modules=ATTENTION)
+    refused["IA3"] = peft.IA3Config(target_modules=ATTENTION, feedforward_modules=[])
     for name, config in refused.items():
         save(config)
         assert name in refusal(pair.served, tmp_path)
-        # With no configuration beside them, the keys tell.
-        if name in ("use_dora", "LOKR", "LOHA"):
-            tensors = load_file(tmp_path / "adapter_model.safetensors")
-            bare = {key.removeprefix("base_model.model."): x for key, x in tensors.items()}
-            save_file(bare, path := tmp_path / "bare.safetensors")
-            assert name.lower() in refusal(pair.served, path).split("supported")[0].lower()
 
     base.add_adapter(lora(init_lora_weights=False, use_rslora=True, alpha_pattern={"to_q": 1}))
     pair.pipe.transformer = base

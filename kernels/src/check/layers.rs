@@ -105,6 +105,24 @@ pub fn loras(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+pub fn magnitude_and_addend(trial: &mut Trial) -> Result<()> {
+    let kernels = trial.kernels;
+    for (rows, inputs, outputs) in [(1, 7, 3), (53, 70, 131)] {
+        let x = trial.tensor(&[rows, inputs])?;
+        let weight = trial.weight(outputs, inputs)?;
+        let [down, up] = [trial.weight(4, inputs)?, trial.weight(outputs, 4)?];
+        let magnitude = trial.around(&[outputs], 0.0, 0.5)?;
+        let addend = trial.tensor(&[rows, outputs + 2])?.narrow(1, 1, outputs)?;
+        let loras = [Lora { down: &down, up: &up, scale: 0.75, rows: 0..rows }];
+        let plain = Linear { activation: Some(Activation::Silu), ..Linear::new(&weight, None) };
+        let adapted = Linear { magnitude: Some(&magnitude), addend: Some(&addend), ..plain };
+        trial.record(&kernels.linear(&x, adapted)?)?;
+        trial.record(&kernels.linear(&x, Linear { loras: &loras, ..adapted })?)?;
+        trial.record(&kernels.multiply(&addend, &magnitude)?)?;
+    }
+    Ok(())
+}
+
 pub fn batched_linear(trial: &mut Trial) -> Result<()> {
     let kernels = trial.kernels;
     for (samples, rows, inputs, outputs) in [(2, 1, 72, 24), (4, 37, 328, 136), (3, 5, 7, 3)] {

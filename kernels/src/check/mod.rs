@@ -6,6 +6,7 @@ mod bf16;
 mod fused;
 mod layers;
 pub(crate) mod llm;
+mod quantized;
 mod rates;
 mod real_sizes;
 mod tensors;
@@ -39,7 +40,7 @@ const fn case(
     Case { name, f32_tolerance, roundings, run }
 }
 
-const CASES: [Case; 34] = [
+const CASES: [Case; 37] = [
     case("linear", 5e-6, 1.0, layers::linear),
     // The GEMM's output is rounded before it is gated, and may be twice the size of the result.
     case("linear, fused", 5e-6, 4.0, layers::fused_linear),
@@ -71,6 +72,11 @@ const CASES: [Case; 34] = [
     case("linear, batch-invariant in every tile", 2e-5, 0.0, llm::linear_tiles),
     // LoRA's A and the up projection are rounded too, and the gate that multiplies them reaches 4.
     case("linear, several layers in one launch", 5e-6, 4.0, llm::joint_linears),
+    // A GPU rounds the widened weights too.
+    case("linear, quantized in every type", 5e-6, 3.0, quantized::linear),
+    case("experts and joint layers, quantized", 5e-6, 6.0, quantized::joint),
+    // The addend and the outputs of LoRA's A are rounded too.
+    case("linear, with DoRA and LoKr", 5e-6, 4.0, layers::magnitude_and_addend),
     case("attention: pages, in any chunks", 5e-6, 3.0, llm::paged_attention),
     // The rotated queries and keys are rounded too.
     case("attention: pages, with RoPE and split keys", 5e-6, 4.0, llm::split_attention),

@@ -27,7 +27,7 @@ const BAND_TILES: usize = 12 * TILE_ROWS;
 const PANEL_WIDTH: usize = PANEL_STRIPS * LANES;
 
 pub(crate) fn run(isa: Isa, x: &Tensor, op: Conv3x3) -> Result<Tensor> {
-    op.weight.check_packed()?;
+    op.weight.check_floats()?;
     let (source_height, source_width, inputs) = x.dims3()?;
     let (height, width) = op.output_size(source_height, source_width);
     let outputs = op.weight.outputs();

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::LANES;
 use super::buffer::Aligned;
+use super::dequantize::Strip;
 use super::gemm::panel_strips;
 use super::layer::{BLOCK_K, BLOCK_N, Layer};
 use crate::matrix::with_strips;
@@ -30,12 +31,24 @@ pub(super) fn run(layers: &[Layer]) {
     let tasks = tasks.min(work / MIN_TASK_WORK).min(strips).max(1);
     (0..tasks).into_par_iter().with_max_len(1).for_each(|task| {
         let mut acc = Aligned::zeros(rows * BLOCK_N);
+        let mut copy = None;
         let mut share = task * strips / tasks..(task + 1) * strips / tasks;
         for layer in layers {
             let count = layer.weight.strip_count();
             let end = (share.end.min(count) * LANES).min(layer.width);
             for first in (share.start * LANES..end).step_by(BLOCK_N) {
-                block(layer, first..end.min(first + BLOCK_N), &mut acc);
+                let columns = first..end.min(first + BLOCK_N);
+                match layer.weight.quantization() {
+                    Some(quantization)
+                        if rows == 1
+                            && !layer.arithmetic.rounds()
+                            && quantization.rotation().is_none() =>
+                    {
+                        quantized_row(layer, &columns, &mut acc)
+                    }
+                    _ => block(layer, &columns, &mut acc, &mut copy),
+                }
+                layer.finish(0..rows, &columns, &mut acc);
             }
             share = share.start.saturating_sub(count)..share.end.saturating_sub(count);
         }
@@ -43,36 +56,49 @@ pub(super) fn run(layers: &[Layer]) {
 }
 
 /// One panel of strips after another, each from its first input to its last, as they lie in memory.
-fn block(layer: &Layer, columns: Range<usize>, acc: &mut [f32]) {
+/// Weights that take more than a shift to widen go through `copy`.
+fn block(layer: &Layer, columns: &Range<usize>, acc: &mut [f32], copy: &mut Option<Aligned>) {
     let arithmetic = layer.arithmetic;
-    let strips_in_panel = panel_strips(arithmetic.isa, layer.rows);
+    let panel_columns = panel_strips(arithmetic.isa, layer.rows) * LANES;
     let stride = layer.inputs * LANES;
     let must_round =
         arithmetic.rounds() && !(layer.weight.is_rounded() && layer.inputs.is_multiple_of(2));
-    let rounded_stride = arithmetic.slots(layer.inputs.min(BLOCK_K)) * LANES;
-    let mut rounded = must_round.then(|| Aligned::zeros(strips_in_panel * rounded_stride));
-    for first in columns.clone().step_by(strips_in_panel * LANES) {
-        let panel = first..columns.end.min(first + strips_in_panel * LANES);
+    let needs_copy = must_round || layer.weight.quantization().is_some();
+    for first in columns.clone().step_by(panel_columns) {
+        let panel = first..columns.end.min(first + panel_columns);
         for inputs in layer.input_blocks() {
-            let start = first / LANES * stride + inputs.start * LANES;
             let acc = &mut acc[first - columns.start..];
-            let Some(rounded) = &mut rounded else {
-                with_strips!(layer.weight, strips => {
-                    let mut gemm = layer.gemm(0..layer.rows, &inputs, &panel, &strips[start..], stride);
-                    // The input's neighbours are swapped for bf16, and these weights' are not.
-                    gemm.swaps_neighbours = arithmetic.rounds();
-                    gemm.write(arithmetic.isa, acc, BLOCK_N)
-                });
+            if needs_copy {
+                let slots = arithmetic.slots(layer.inputs.min(BLOCK_K));
+                let copy = copy.get_or_insert_with(|| Aligned::zeros(panel_columns * slots));
+                let stride = layer.pack_strips(&inputs, &panel, copy);
+                let gemm = layer.gemm(0..layer.rows, &inputs, &panel, copy, stride);
+                arithmetic.multiply(&gemm, acc, BLOCK_N);
                 continue;
-            };
-            let copies = rounded.chunks_mut(rounded_stride).take(panel.len().div_ceil(LANES));
-            for (strip, copy) in copies.enumerate() {
-                let weights = start + strip * stride..start + strip * stride + inputs.len() * LANES;
-                with_strips!(layer.weight, strips => arithmetic.pack_strip(&strips[weights], copy));
             }
-            let gemm = layer.gemm(0..layer.rows, &inputs, &panel, rounded, rounded_stride);
-            arithmetic.multiply(&gemm, acc, BLOCK_N);
+            let start = first / LANES * stride + inputs.start * LANES;
+            with_strips!(layer.weight, strips => {
+                let mut gemm = layer.gemm(0..layer.rows, &inputs, &panel, &strips[start..], stride);
+                // The input's neighbours are swapped for bf16, and these weights' are not.
+                gemm.swaps_neighbours = arithmetic.rounds();
+                gemm.write(arithmetic.isa, acc, BLOCK_N)
+            });
         }
     }
-    layer.finish(0..layer.rows, &columns, acc);
+}
+
+/// Two strips at a time, whose sums hide each other's latency. An odd strip is taken twice.
+fn quantized_row(layer: &Layer, columns: &Range<usize>, acc: &mut [f32]) {
+    let end = columns.end.div_ceil(LANES);
+    for (first, acc) in (columns.start / LANES..end).step_by(2).zip(acc.chunks_mut(2 * LANES)) {
+        let strips = [first, (first + 1).min(end - 1)]
+            .map(|index| layer.weight.quantized_strip(index).expect("the weight is quantized"));
+        for inputs in layer.input_blocks() {
+            let is_first = inputs.start == 0;
+            let sums = Strip::dot(layer.arithmetic.isa, strips, layer.input.row(0), inputs);
+            for (total, sum) in acc.iter_mut().zip(sums.as_flattened()) {
+                *total = if is_first { *sum } else { sum + *total };
+            }
+        }
+    }
 }

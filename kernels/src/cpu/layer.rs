@@ -30,9 +30,11 @@ pub(super) struct Layer<'a> {
     pub inputs: usize,
     pub width: usize,
     /// In the slots of `arithmetic`.
-    input: Floats<'a>,
+    pub input: Floats<'a>,
     /// Each LoRA, with `scale · x·downᵀ` for its rows.
     loras: Vec<(&'a Lora<'a>, Floats<'a>)>,
+    magnitude: Option<Floats<'a>>,
+    addend: Option<Floats<'a>>,
     bias: Option<Floats<'a>>,
     activation: Option<Activation>,
     gate: Option<Floats<'a>>,
@@ -58,6 +60,8 @@ impl<'a> Layer<'a> {
             width: op.weight.outputs(),
             input: Floats::of(input)?,
             loras: loras.collect::<Result<_>>()?,
+            magnitude: op.magnitude.map(Floats::dense).transpose()?,
+            addend: op.addend.map(Floats::of).transpose()?,
             bias: op.bias.map(Floats::dense).transpose()?,
             activation: op.activation,
             gate: op.gate.map(|rows| rows.borrow()).transpose()?,
@@ -75,6 +79,37 @@ impl<'a> Layer<'a> {
 
     pub fn input_blocks(&self) -> impl Iterator<Item = Range<usize>> {
         (0..self.inputs).step_by(BLOCK_K).map(|first| first..(first + BLOCK_K).min(self.inputs))
+    }
+
+    /// Copies one block of inputs of some columns' strips, in the slots of `arithmetic`. Returns the
+    /// distance between the copies.
+    pub fn pack_strips(
+        &self,
+        inputs: &Range<usize>,
+        columns: &Range<usize>,
+        to: &mut [f32],
+    ) -> usize {
+        let Self { arithmetic, weight, .. } = *self;
+        let stride = arithmetic.slots(inputs.len()) * LANES;
+        let length = inputs.len() * LANES;
+        let mut unrounded = Vec::new();
+        for (strip, copy) in
+            (columns.start / LANES..columns.end.div_ceil(LANES)).zip(to.chunks_mut(stride))
+        {
+            match weight.quantized_strip(strip) {
+                Some(strip) if arithmetic.rounds() => {
+                    unrounded.resize(length, 0.0);
+                    strip.write(arithmetic.isa, inputs.clone(), &mut unrounded);
+                    arithmetic.pack_strip(&unrounded, copy);
+                }
+                Some(strip) => strip.write(arithmetic.isa, inputs.clone(), copy),
+                None => {
+                    let start = (strip * self.inputs + inputs.start) * LANES;
+                    with_strips!(weight, strips => arithmetic.pack_strip(&strips[start..][..length], copy));
+                }
+            }
+        }
+        stride
     }
 
     /// The GEMM that adds one block of inputs to the accumulators.
@@ -102,6 +137,15 @@ impl<'a> Layer<'a> {
 
     /// Writes the accumulators out. No two tasks may finish the same row and column.
     pub fn finish(&self, run: Range<usize>, columns: &Range<usize>, acc: &mut [f32]) {
+        for (row, acc) in run.clone().zip(acc.chunks_mut(BLOCK_N)) {
+            if let Some(magnitude) = &self.magnitude {
+                zip(&mut *acc, &magnitude.values()[columns.clone()])
+                    .for_each(|(y, m)| *y *= 1.0 + m);
+            }
+            if let Some(addend) = &self.addend {
+                zip(acc, &addend.row(row)[columns.clone()]).for_each(|(y, x)| *y += x);
+            }
+        }
         self.add_loras(&run, columns, acc);
         vectorized!(self.arithmetic.isa, simd => for (row, acc) in run.zip(acc.chunks_mut(BLOCK_N)) {
             self.epilogue(simd, acc, row, columns);

@@ -10,9 +10,8 @@ use super::buffer::Aligned;
 use super::elementwise::by_rows_of;
 use super::gemm::TILE_ROWS;
 use super::layer::{BLOCK_K, BLOCK_N, Layer};
-use super::simd::{Widen, prefetch};
+use super::simd::prefetch;
 use super::{Isa, LANES, few_rows, peak};
-use crate::matrix::with_strips;
 use crate::operand::Floats;
 use crate::{Linear, Lora, Tensor};
 
@@ -37,7 +36,7 @@ pub(crate) fn run_all(isa: Isa, x: &Tensor, ops: &[Linear]) -> Result<Vec<Tensor
     let arithmetic = if streams { arithmetic.unpaired() } else { arithmetic };
     let input = pack_input(arithmetic, x)?;
     let project = |lora: &Lora| {
-        lora.up.check_packed()?;
+        lora.up.check_floats()?;
         run(isa, &lora.input_rows(x)?, Linear::new(lora.down, None))?
             .map_host(|hidden| hidden * f64::from(lora.scale))
     };
@@ -91,37 +90,25 @@ fn many_rows(layer: &Layer) {
             let column = task % blocks_n * BLOCK_N;
             let rows = row..(row + block_rows).min(rows);
             let columns = column..(column + BLOCK_N).min(width);
-            with_strips!(layer.weight, strips => block(layer, workspace, strips, &rows, &columns));
+            block(layer, workspace, &rows, &columns);
         },
     );
 }
 
-fn block<W: Widen>(
-    layer: &Layer,
-    workspace: &mut Workspace,
-    weights: &[W],
-    rows: &Range<usize>,
-    columns: &Range<usize>,
-) {
-    let stride = layer.inputs * LANES;
-    let strip_count = columns.len().div_ceil(LANES);
+fn block(layer: &Layer, workspace: &mut Workspace, rows: &Range<usize>, columns: &Range<usize>) {
+    let weights = layer.weight.packed().expect("the layer has checked it");
+    let strip_bytes = weights.len() / layer.weight.strip_count();
+    let offset_of = |input: usize| input.min(layer.inputs) * strip_bytes / layer.inputs;
     for inputs in layer.input_blocks() {
-        let strips = &weights[columns.start / LANES * stride + inputs.start * LANES..];
-        let wide_stride = layer.arithmetic.slots(inputs.len()) * LANES;
-        let widened = workspace.widened.chunks_mut(wide_stride).take(strip_count);
-        for (narrow, wide) in strips.chunks(stride).zip(widened) {
-            layer.arithmetic.pack_strip(&narrow[..inputs.len() * LANES], wide);
-        }
+        layer.pack_strips(&inputs, columns, &mut workspace.widened);
         // The next block's weights come from memory meanwhile, a slice of each strip with each run.
-        let next = strips.as_ptr().wrapping_add(inputs.len() * LANES);
-        let runs = rows.len().div_ceil(RUN_ROWS);
-        let slice = (layer.inputs - inputs.end).min(BLOCK_K).div_ceil(runs) * LANES;
+        let next = offset_of(inputs.end)..offset_of(inputs.end + BLOCK_K);
+        let slice = next.len().div_ceil(rows.len().div_ceil(RUN_ROWS));
         let fetch = |run: usize| {
-            for strip in 0..strip_count {
-                let start = next.wrapping_add(strip * stride + run * slice);
-                (0..slice)
-                    .step_by(CACHE_LINE / size_of::<W>())
-                    .for_each(|i| prefetch(start.wrapping_add(i)));
+            for strip in columns.start / LANES..columns.end.div_ceil(LANES) {
+                let start =
+                    weights.as_ptr().wrapping_add(strip * strip_bytes + next.start + run * slice);
+                (0..slice).step_by(CACHE_LINE).for_each(|i| prefetch(start.wrapping_add(i)));
             }
         };
         multiply(layer, workspace, rows, &inputs, columns, &fetch);

@@ -12,6 +12,7 @@ pub(crate) mod attention;
 mod bf16_dot;
 mod buffer;
 pub(crate) mod conv;
+pub(crate) mod dequantize;
 pub(crate) mod elementwise;
 mod few_rows;
 mod gemm;

@@ -202,16 +202,19 @@ impl Widen for bf16 {
 impl Widen for f16 {
     #[inline(always)]
     fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
-        const EXPONENT_ONE: u32 = 1 << 23;
-        let bits = u32x16::from_fn(simd, |lane| lanes[lane].to_bits().into());
-        let magnitude = (bits & 0x7fff) << 13;
-        let normal: f32x16<S> = (magnitude + (127 - 15) * EXPONENT_ONE).bitcast();
-        // Read as normal, a subnormal gains a leading one and is halved.
-        let subnormal = (normal + normal) - f16::MIN_POSITIVE.to_f32_const();
-        let magnitude: u32x16<S> =
-            magnitude.simd_lt(EXPONENT_ONE).select(subnormal, normal).bitcast();
-        (magnitude | ((bits & 0x8000) << 16)).bitcast()
+        widen_f16_bits(u32x16::from_fn(simd, |lane| lanes[lane].to_bits().into()))
     }
+}
+
+#[inline(always)]
+pub(super) fn widen_f16_bits<S: Simd>(bits: u32x16<S>) -> f32x16<S> {
+    const EXPONENT_ONE: u32 = 1 << 23;
+    let magnitude = (bits & 0x7fff) << 13;
+    let normal: f32x16<S> = (magnitude + (127 - 15) * EXPONENT_ONE).bitcast();
+    // Read as normal, a subnormal gains a leading one and is halved.
+    let subnormal = (normal + normal) - f16::MIN_POSITIVE.to_f32_const();
+    let magnitude: u32x16<S> = magnitude.simd_lt(EXPONENT_ONE).select(subnormal, normal).bitcast();
+    (magnitude | ((bits & 0x8000) << 16)).bitcast()
 }
 
 /// Widens whole vectors.

@@ -1,7 +1,8 @@
-//! Launches `gemm.cu`.
+//! Launches `gemm.cu` and `gemm_quantized.cu`.
 
 use candle_core::{DType, Result, bail};
 
+use super::dequantize::{self, Quantization};
 use super::elementwise::activation_code;
 use super::launch::{Kernel, MixedRows, RawRows, THREADS, grid_for, runs, to_i32};
 use super::memory::Address;
@@ -37,6 +38,11 @@ const TILES: [Tile; 6] = [
     Tile { name: "gemm_128_wide", rows: 128, columns: 160, threads: THREADS },
 ];
 
+const QUANTIZED_TILE: Tile = Tile { name: "gemm_quantized", rows: 32, columns: 32, threads: 128 };
+
+/// Each tile of rows widens the weights anew, so for more rows than this they are widened once, first.
+const MAX_QUANTIZED_ROWS: usize = 2 * QUANTIZED_TILE.rows;
+
 /// What decides how a GEMM is cut into blocks.
 #[derive(Clone, Copy)]
 struct Shape<'a> {
@@ -69,8 +75,9 @@ impl Shape<'_> {
         })
     }
 
-    /// The tiling that leaves the busiest multiprocessor the least to load or to multiply.
-    fn best_tiling(self, multiprocessors: usize) -> Tiling {
+    /// The tiling that leaves the busiest multiprocessor the least to load or to multiply. The first
+    /// of `tiles` suits any shape.
+    fn best_tiling(self, tiles: &[Tile], multiprocessors: usize) -> Tiling {
         let waves =
             |tiling: &Tiling| tiling.grid.iter().product::<usize>().div_ceil(multiprocessors);
         // A block of eight warps has its multiprocessor to itself, and so overlaps with no other.
@@ -79,8 +86,8 @@ impl Shape<'_> {
             let loads = self.rows.min(tile.rows) + block_outputs * self.weights_per_output;
             waves(tiling) * loads.max(tile.rows * tile.columns / PRODUCTS_PER_LOAD)
         };
-        let half_filled = TILES.into_iter().filter(|tile| 2 * self.rows.max(16) > tile.rows);
-        let tilings = half_filled.flat_map(|tile| self.tilings(tile));
+        let half_filled = tiles.iter().filter(|tile| 2 * self.rows.max(tiles[0].rows) > tile.rows);
+        let tilings = half_filled.flat_map(|&tile| self.tilings(tile));
         tilings.filter(suits).min_by_key(time).expect("the smallest tile suits any shape")
     }
 }
@@ -99,8 +106,10 @@ pub(super) struct Layer {
     pub output_f32: Address,
     pub addend: Address,
     pub bias: Address,
+    pub magnitude: Address,
     pub outputs: i32,
     pub scale: f32,
+    pub quantization: Quantization,
 }
 
 impl Layer {
@@ -146,6 +155,25 @@ impl Operands {
         })
     }
 
+    /// Whether `gemm_quantized` can run: each layer has one type in all groups, with no rotation.
+    fn take_quantization(&mut self, weights: &[&Matrix]) -> Result<bool> {
+        let count = self.layer_count as usize;
+        for (index, layer) in self.layers[..count].iter_mut().enumerate() {
+            let first = weights[index];
+            let is_uniform = weights[index..]
+                .iter()
+                .step_by(count)
+                .all(|weight| weight.quantization() == first.quantization());
+            match first.quantization() {
+                Some(quantization) if is_uniform && quantization.rotation().is_none() => {
+                    layer.quantization = Quantization::new(quantization, first.inputs())?;
+                }
+                _ => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
     /// Queues the GEMM. `weights` has one for each layer of each group, and groups have about
     /// `typical_rows` each.
     ///
@@ -154,7 +182,14 @@ impl Operands {
     /// Every operand must cover the rows, or with `lists` those that are listed, and its layer's
     /// outputs. The weights must have x's inputs and their layers' outputs. A gated GEMM must have
     /// two layers of one shape.
-    pub unsafe fn queue(self, gpu: &Gpu, weights: &[&Matrix], typical_rows: usize) -> Result<()> {
+    pub unsafe fn queue(
+        mut self,
+        gpu: &Gpu,
+        weights: &[&Matrix],
+        typical_rows: usize,
+    ) -> Result<()> {
+        let widens_inside =
+            typical_rows <= MAX_QUANTIZED_ROWS && self.take_quantization(weights)?;
         let layers = &self.layers[..self.layer_count as usize];
         let weights_per_output = if self.is_gated == 0 { 1 } else { 2 };
         let outputs = layers.iter().step_by(weights_per_output).map(|layer| layer.outputs as usize);
@@ -164,11 +199,15 @@ impl Operands {
             weights_per_output,
             groups: weights.len() / layers.len(),
         };
-        let Tiling { tile, block_outputs, grid } = shape.best_tiling(gpu.multiprocessors);
+        let tiles = if widens_inside { &[QUANTIZED_TILE][..] } else { &TILES };
+        let Tiling { tile, block_outputs, grid } = shape.best_tiling(tiles, gpu.multiprocessors);
         let kernel = Kernel::tensor_core(tile.name, STAGED_VALUES).with_threads(tile.threads);
         let groups = MAX_WEIGHTS / layers.len();
         for (first, weights) in (0..).step_by(groups).zip(weights.chunks(groups * layers.len())) {
-            let resident = weights.iter().map(|weight| vec_aligned(gpu, weight.plain()?));
+            let resident = weights.iter().map(|weight| match widens_inside {
+                true => gpu.resident(weight.plain()?),
+                false => vec_aligned(gpu, &dequantize::widened(gpu, weight)?),
+            });
             let resident = resident.collect::<Result<Vec<_>>>()?;
             let operands = Self {
                 block_outputs: block_outputs as i32,
@@ -199,21 +238,28 @@ fn f32_row(gpu: &Gpu, values: Option<&Tensor>, row: usize) -> Result<Address> {
     values.map_or(Ok(0), |values| gpu.address(&values.narrow(0, row, 0)?))
 }
 
-/// The output of each layer's LoRAs in f32, which the layer's GEMM adds to its accumulators.
+/// The sum of each layer's addend and LoRAs in f32, which the layer's GEMM adds to its accumulators.
 fn lora_deltas(gpu: &Gpu, x: &Tensor, ops: &[Linear]) -> Result<Vec<Option<Tensor>>> {
     let outline = |op: &Linear| {
         Vec::from_iter(op.loras.iter().map(|lora| (lora.rows.clone(), lora.up.inputs())))
     };
     // Layers share their LoRAs' launches only if those have the same rows and ranks.
-    if ops.iter().any(|op| outline(op) != outline(&ops[0])) {
+    if ops.len() > 1 && ops.iter().any(|op| op.addend.is_some() || outline(op) != outline(&ops[0]))
+    {
         let each = ops.chunks(1).map(|op| lora_deltas(gpu, x, op));
         return Ok(each.collect::<Result<Vec<_>>>()?.concat());
     }
-    let Some(first) = ops[0].loras.first() else { return Ok(vec![None; ops.len()]) };
+    let has_addend = ops[0].addend.is_some();
+    if ops[0].loras.is_empty() && !has_addend {
+        return Ok(vec![None; ops.len()]);
+    }
     let rows = x.dim(0)?;
-    let deltas = ops.iter().map(|op| gpu.empty(&[rows, op.weight.outputs()], DType::F32));
+    let deltas = ops.iter().map(|op| match op.addend {
+        Some(addend) => copy::convert(gpu, addend, Conversion::to(DType::F32)),
+        None => gpu.empty(&[rows, op.weight.outputs()], DType::F32),
+    });
     let deltas = deltas.collect::<Result<Vec<_>>>()?;
-    let starts_at_zero = first.rows.len() < rows;
+    let starts_at_zero = !has_addend && ops[0].loras[0].rows.len() < rows;
     if starts_at_zero {
         deltas.iter().try_for_each(|delta| gpu.clear(delta))?;
     }
@@ -225,7 +271,7 @@ fn lora_deltas(gpu: &Gpu, x: &Tensor, ops: &[Linear]) -> Result<Vec<Option<Tenso
         let hidden = hidden.collect::<Result<Vec<_>>>()?;
         let layers = loras.iter().zip(&hidden).zip(&deltas).map(|((lora, hidden), delta)| {
             let output_f32 = f32_row(gpu, Some(delta), lora.rows.start)?;
-            let addend = if starts_at_zero || index > 0 { output_f32 } else { 0 };
+            let addend = if has_addend || starts_at_zero || index > 0 { output_f32 } else { 0 };
             Ok(Layer { output_f32, addend, scale: lora.scale, ..Layer::new(gpu, hidden, lora.up)? })
         });
         let operands = Operands::new(&hidden[0], &layers.collect::<Result<Vec<_>>>()?, None)?;
@@ -265,6 +311,7 @@ fn run(gpu: &Gpu, x: &Tensor, ops: &[Linear], is_gated: bool) -> Result<Vec<Tens
         let layer = |index: usize| {
             let mut layer = Layer {
                 bias: gpu.dense(biases[index].as_ref(), DType::BF16)?,
+                magnitude: gpu.dense(ops[index].magnitude, DType::BF16)?,
                 addend: f32_row(gpu, deltas[index].as_ref(), run.start)?,
                 ..Layer::new(gpu, &x, weights[index])?
             };
@@ -295,6 +342,7 @@ struct FloatArguments {
     weight: Address,
     bias: Address,
     addend: Address,
+    magnitude: Address,
     output: Address,
     rows: i32,
     inputs: i32,
@@ -321,6 +369,7 @@ pub(crate) fn linear_f32(gpu: &Gpu, x: &Tensor, op: Linear) -> Result<Tensor> {
         weight: gpu.dense(&weight, DType::F32)?,
         bias: gpu.dense(bias.as_ref(), DType::F32)?,
         addend: gpu.dense(delta.as_ref(), DType::F32)?,
+        magnitude: gpu.dense(op.magnitude, DType::BF16)?,
         output: gpu.address(&output)?,
         rows: to_i32(rows)?,
         inputs: to_i32(inputs)?,
@@ -337,7 +386,7 @@ mod tests {
     use super::*;
 
     fn on_an_h100(rows: usize, outputs: &[usize], weights_per_output: usize) -> Tiling {
-        Shape { rows, outputs, weights_per_output, groups: 1 }.best_tiling(132)
+        Shape { rows, outputs, weights_per_output, groups: 1 }.best_tiling(&TILES, 132)
     }
 
     #[test]

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, bail};
 use super::batched_gemm::Batch;
 use super::cublas::{ALIGNMENT, Epilogue, Operands, Problem};
 use super::elementwise::Elementwise;
-use super::{Gpu, copy};
+use super::{Gpu, copy, dequantize};
 use crate::{Activation, Linear, Matrix, Tensor};
 
 const PLAIN: Epilogue = Epilogue { bias: false, gelu: false };
@@ -89,7 +89,7 @@ impl<'a> Gemm<'a> {
         let (rows, inputs) = self.x.dims2()?;
         let outputs = self.weight.outputs();
         let Self { x, bias, output, scale, accumulate, .. } = *self;
-        let weight = &aligned(gpu, self.weight.plain()?)?;
+        let weight = &aligned(gpu, &dequantize::widened(gpu, self.weight)?)?;
         for epilogue in [wanted, PLAIN] {
             let problem = Problem {
                 rows: rows / samples,

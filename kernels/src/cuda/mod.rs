@@ -9,6 +9,7 @@ pub(crate) mod conv;
 pub(crate) mod copy;
 mod cublas;
 mod cudnn;
+pub(crate) mod dequantize;
 pub(crate) mod driver;
 pub(crate) mod elementwise;
 pub(crate) mod gemm;
@@ -97,6 +98,8 @@ pub struct Gpu {
     multiprocessors: usize,
     stream: Arc<MainStream>,
     downloads: Arc<CudaStream>,
+    /// For weights that are copied ahead of their use.
+    uploads: Arc<CudaStream>,
     graphs: Mutex<graphs::Cache>,
     gemm_plans: Mutex<cublas::GemmPlans>,
     cudnn: OnceLock<cudnn::Cudnn>,
@@ -156,6 +159,7 @@ impl Gpu {
             multiprocessors: multiprocessors.max(1) as usize,
             stream: Arc::new(MainStream::new(new_stream()?)),
             downloads: new_stream()?,
+            uploads: new_stream()?,
             graphs: Mutex::new(graphs::Cache::new(total_bytes as u64)),
             gemm_plans: Mutex::new(cublas::GemmPlans::new(cublaslt)?),
             cudnn: OnceLock::new(),

@@ -20,7 +20,7 @@ pub(super) const SOURCES: &[(&str, &str)] = &sources![
     "all.cu", "activation.cuh", "ptx.cuh", "softmax.cuh", "tiles.cuh", "values.cuh",
     "attention.cu", "conv.cu", "copy.cu", "elementwise.cu", "gemm.cu", "group_norm.cu", "latents.cu",
     "moe.cu", "noise.cu", "norm.cu", "paged_attention.cu", "sampling.cu", "step.cu",
-    "norm.cuh", "proof.cu", "qk_norm.cu",
+    "norm.cuh", "proof.cu", "qk_norm.cu", "quantized.cuh", "dequantize.cu", "gemm.cuh", "gemm_quantized.cu",
 ];
 
 /// Without `--fmad=false` the compiler would choose which multiply-adds are fused.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{CpuStorage, DType, Result, Storage, bail};
+use candle_core::{DType, Result, bail};
 use cudarc::driver::{result, sys};
 
 use super::pinned::Pinned;
@@ -60,7 +60,8 @@ impl Gpu {
     /// while the other is sent.
     pub(crate) fn prepare_overwrite(&self, pairs: &[(Tensor, Tensor)]) -> Result<Vec<Pinned>> {
         for (from, to) in pairs {
-            let is_plain = from.is_contiguous() && matches!(from.dtype(), DType::BF16 | DType::F32);
+            let is_plain = from.is_contiguous()
+                && matches!(from.dtype(), DType::BF16 | DType::F32 | DType::U32);
             if !is_plain || from.elem_count() != to.elem_count() {
                 bail!("{from:?} cannot be written over {to:?}");
             }
@@ -93,21 +94,16 @@ impl Gpu {
             self.checked("copy a weight", copied)?;
         }
         for (from, to) in on_host {
-            let (storage, layout) = from.host()?.storage_and_layout();
-            let all: &[u8] = match &*storage {
-                Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
-                Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
-                _ => unreachable!("`prepare_overwrite` has checked it"),
-            };
-            let bytes =
-                &all[layout.start_offset() * from.dtype().size_in_bytes()..][..from.byte_count()];
-            for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
-                buffers.swap(0, 1);
-                buffers[0].bytes()?[..piece.len()].copy_from_slice(piece);
-                let target = self.address(to)? + (index * PIECE_BYTES) as u64;
-                // SAFETY: both tensors have the same size.
-                unsafe { self.send(&mut buffers[0], piece.len(), target)? };
-            }
+            from.with_bytes(|bytes| {
+                for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+                    buffers.swap(0, 1);
+                    buffers[0].bytes()?[..piece.len()].copy_from_slice(piece);
+                    let target = self.address(to)? + (index * PIECE_BYTES) as u64;
+                    // SAFETY: both tensors have the same size.
+                    unsafe { self.send(&self.stream, &mut buffers[0], piece.len(), target)? };
+                }
+                Ok::<_, candle_core::Error>(())
+            })??;
         }
         buffers.into_iter().for_each(|buffer| self.return_pinned(buffer));
         self.synchronize()

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use candle_core::{DType, Storage, WithDType, bail};
-use cudarc::driver::{result, sys};
+use cudarc::driver::{CudaEvent, CudaStream, result, sys};
 use half::bf16;
+use rayon::prelude::*;
 
 use super::memory::Address;
 use super::pinned::Pinned;
@@ -67,10 +68,39 @@ impl Gpu {
                 return Ok(Err(error));
             }
             // SAFETY: the piece lies within the tensor.
-            unsafe { self.send(&mut buffer, length, address + offset as u64)? };
+            unsafe { self.send(&self.stream, &mut buffer, length, address + offset as u64)? };
             self.return_pinned(buffer);
         }
         Ok(Ok(tensor))
+    }
+
+    /// The copy starts when the work so far is done, since that frees its memory, and later work runs
+    /// beside it.
+    pub(crate) fn upload_ahead(self: &Arc<Self>, x: &Tensor) -> Result<Arriving> {
+        /// One thread does not fill a buffer as fast as the bus empties it.
+        const THREAD_BYTES: usize = 1 << 20;
+        if self.stream.is_capturing() {
+            bail!("an upload cannot be part of a graph");
+        }
+        let target = self.empty(x.dims(), x.dtype())?;
+        let address = self.address(&target)?;
+        let mut arriving = Arriving { target, copied: None, gpu: self.clone() };
+        self.checked("order an upload", self.uploads.join(&self.stream))?;
+        x.with_bytes(|bytes| {
+            for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+                let mut buffer = self.take_pinned(piece.len())?;
+                let parts = buffer.bytes()?[..piece.len()].par_chunks_mut(THREAD_BYTES);
+                parts
+                    .zip(piece.par_chunks(THREAD_BYTES))
+                    .for_each(|(to, from)| to.copy_from_slice(from));
+                let to = address + (index * PIECE_BYTES) as u64;
+                // SAFETY: the piece lies within the target, whose free waits for the event below.
+                unsafe { self.send(&self.uploads, &mut buffer, piece.len(), to)? };
+                arriving.copied = Some(self.mark(&self.uploads)?);
+                self.return_pinned(buffer);
+            }
+            Ok(arriving)
+        })?
     }
 
     pub(crate) fn download(self: &Arc<Self>, x: &Tensor) -> Result<Pending> {
@@ -116,13 +146,19 @@ impl Gpu {
     /// # Safety
     ///
     /// There must be room for them at `to`.
-    pub(super) unsafe fn send(&self, buffer: &mut Pinned, bytes: usize, to: Address) -> Result<()> {
+    pub(super) unsafe fn send(
+        &self,
+        stream: &CudaStream,
+        buffer: &mut Pinned,
+        bytes: usize,
+        to: Address,
+    ) -> Result<()> {
         let piece = &buffer.bytes()?[..bytes];
         self.bind()?;
         // SAFETY: the caller vouches for the target, and the event below guards the buffer.
-        let copied = unsafe { result::memcpy_htod_async(to, piece, self.stream.cu_stream()) };
+        let copied = unsafe { result::memcpy_htod_async(to, piece, stream.cu_stream()) };
         self.checked("upload a tensor", copied)?;
-        buffer.busy_until = Some(self.mark(&self.stream)?);
+        buffer.busy_until = Some(self.mark(stream)?);
         Ok(())
     }
 
@@ -146,6 +182,29 @@ impl Gpu {
         self.checked("download a tensor", copied)?;
         buffer.busy_until = Some(self.mark(&self.downloads)?);
         Ok(())
+    }
+}
+
+pub(crate) struct Arriving {
+    target: Tensor,
+    copied: Option<CudaEvent>,
+    gpu: Arc<Gpu>,
+}
+
+impl Arriving {
+    /// Work that is queued from now on waits for the copy. The host does not.
+    pub fn join(&mut self) -> Result<Tensor> {
+        if let Some(copied) = self.copied.take() {
+            self.gpu.checked("wait for an upload", self.gpu.stream.wait(&copied))?;
+        }
+        Ok(self.target.clone())
+    }
+}
+
+impl Drop for Arriving {
+    fn drop(&mut self) {
+        // If the upload was abandoned, its memory must still outlast the copy.
+        self.join().ok();
     }
 }
 

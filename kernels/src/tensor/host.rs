@@ -1,7 +1,7 @@
 //! Making, converting and reading tensors on the host. Each of these refuses a GPU's tensor.
 
 use candle_core::shape::ShapeWithOneHole;
-use candle_core::{DType, Device, Result, Shape, WithDType};
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, WithDType, bail};
 
 use super::{HostTensor, Tensor};
 
@@ -43,6 +43,20 @@ impl Tensor {
 
     pub fn contiguous(&self) -> Result<Self> {
         self.map_host(HostTensor::contiguous)
+    }
+
+    /// Lends the values' bytes, in row-major order.
+    pub fn with_bytes<T>(&self, work: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let x = self.contiguous()?;
+        let (storage, layout) = x.host()?.storage_and_layout();
+        let bytes: &[u8] = match &*storage {
+            Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
+            Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
+            Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
+            Storage::Cpu(CpuStorage::U32(values)) => bytemuck::cast_slice(values),
+            _ => bail!("the bytes of {self:?} cannot be read"),
+        };
+        Ok(work(&bytes[layout.start_offset() * x.dtype().size_in_bytes()..][..x.byte_count()]))
     }
 
     pub fn to_vec1<T: WithDType>(&self) -> Result<Vec<T>> {

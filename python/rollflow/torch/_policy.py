@@ -185,6 +185,13 @@ class Policy:
         limit = self.tolerance or limits[precision] * (2 if computes_in_bf16(result) else 1)
         self.error = scorer.error(columns, trainer, engine)
         if not self.error <= limit:
+            if packed := quantized_types(result):
+                raise mismatch(
+                    "quantized weights",
+                    f"the engine's weights are in {', '.join(packed)}, and the trainer is "
+                    f"{self.error:.1e} from it where {precision} explains at most {limit:.1e}. "
+                    "Train on the same weights, or give Policy a tolerance that you accept",
+                )
             raise mismatch(
                 "model output",
                 f"the trainer is {self.error:.1e} from the engine, and {precision} explains at "
@@ -206,6 +213,12 @@ class Policy:
 def computes_in_bf16(result: Any) -> bool:
     engine = result.info["engine"]
     return not engine["device"].startswith("cpu") or engine.get("compute_dtype") == "bf16"
+
+
+def quantized_types(result: Any) -> list[str]:
+    files = result.info.get("weight_files", {}).values()
+    types = {name for file in files for name in file["types"]} - {"f32", "bf16", "f16"}
+    return sorted(types | {result.info["engine"].get("quantization")} - {None})
 
 
 def chosen_columns(scorer: Any, steps: Indices, columns: Indices) -> list[int]:

@@ -8,7 +8,7 @@ mod settings;
 use super::Checkpoint;
 use crate::error::{Result, invalid, require};
 use assembly::{Assembled, Files};
-pub use classes::TokenizerClass;
+pub use classes::{QWEN_WORDS, TokenizerClass};
 pub use llm::LlmTokenizer;
 use settings::Side;
 

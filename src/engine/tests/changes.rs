@@ -12,9 +12,8 @@ use crate::options::{Device, EngineOptions};
 use crate::pipelines::Selection;
 use crate::progress::SILENT;
 use crate::request::{Array, Arrays, RawRequest};
-use crate::runner::{Hardware, MemoryTag, ModelLoader, WeightUpdater};
+use crate::runner::{Hardware, MemoryTag, ModelLoader};
 use crate::testing;
-use crate::weights::LoadOptions;
 
 const HEAD: &str = "transformer.proj_out.weight";
 const POOL: &str = "text_encoder.text_projection.weight";
@@ -225,10 +224,7 @@ fn the_usual_attention_adapter_binds_191_layers_of_sd35_medium() {
         &selection,
     )
     .unwrap();
-    let load_options =
-        LoadOptions { kernels: &loader.hardware.kernels, dtype: None, is_offloaded: &|_| false };
-    let catalog = loader.weight_files().unwrap().catalog(load_options).unwrap();
-    let updater = WeightUpdater::new(catalog, loader.model.key_map(), &options).unwrap();
+    let updater = loader.updater(&loader.weight_files().unwrap()).unwrap();
 
     let leaves = [
         "to_q",

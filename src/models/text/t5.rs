@@ -215,10 +215,15 @@ mod tests {
         let Some((_folder, checkpoint)) = testing::flan_t5() else { return };
         let config = checkpoint.config_of("t5/config.json", &CLASS).unwrap();
         let mut plan = Plan::default();
-        let component = Component { name: "t5", stem: "model", class: &CLASS, published_name };
+        let component = Component::transformers("t5", &CLASS, published_name);
         let model = plan.component(component, |scope| T5::new(scope, &config));
         let kernels = &Kernels::Fast(Isa::best());
-        let placement = LoadOptions { kernels, dtype: None, is_offloaded: &|_| false };
+        let placement = LoadOptions {
+            kernels,
+            dtype: None,
+            quantization: None,
+            location: &|_, _| crate::weights::Location::Cpu,
+        };
         let sources = WeightLoader::open(&plan, &checkpoint).unwrap();
         let weights = sources.load(kernels, &sources.catalog(placement).unwrap(), SILENT).unwrap();
         let ctx = ForwardContext::new(kernels, &weights);

@@ -1,7 +1,7 @@
-//! What adapters call SD3's layers, when they do not use diffusers' names.
+//! What Stability's own code, and so kohya and ComfyUI, call SD3's layers.
 
-use crate::lora::{Alias, KeyMap, Part};
-use crate::weights::ParamInfo;
+use crate::lora::KeyMap;
+use crate::weights::{Alias, Module, Part};
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[
@@ -16,7 +16,8 @@ pub const KEY_MAP: KeyMap = KeyMap {
     ..KeyMap::NONE
 };
 
-const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
+const OUTSIDE_BLOCKS: [(&str, &str, Part); 8] = [
+    ("pos_embed.pos_embed", "pos_embed", Part::Whole),
     ("pos_embed.proj", "x_embedder.proj", Part::Whole),
     ("time_text_embed.timestep_embedder.linear_1", "t_embedder.mlp.0", Part::Whole),
     ("time_text_embed.timestep_embedder.linear_2", "t_embedder.mlp.2", Part::Whole),
@@ -53,12 +54,12 @@ const IN_BLOCKS: [(&str, &str, Part); 24] = [
     ("norm1_context.linear", "context_block.adaLN_modulation.1", Part::Whole),
 ];
 
-fn original(entry: &ParamInfo) -> Option<Alias> {
-    let module = entry.module();
-    let in_block = || Alias::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module);
-    let original = Alias::find(&OUTSIDE_BLOCKS, module).or_else(in_block)?;
+fn original(module: Module) -> Option<Alias> {
+    let in_block =
+        || Alias::in_block(["transformer_blocks", "joint_blocks"], &IN_BLOCKS, module.name);
+    let original = Alias::find(&OUTSIDE_BLOCKS, module.name).or_else(in_block)?;
     // The last block's text AdaLN has only a shift and a scale, which diffusers swaps.
     let is_last_block =
-        module.ends_with("norm1_context.linear") && entry.spec.shape[0] == 2 * entry.spec.shape[1];
+        module.name.ends_with("norm1_context.linear") && module.shape[0] == 2 * module.shape[1];
     Some(if is_last_block { Alias { part: Part::Swapped, ..original } } else { original })
 }

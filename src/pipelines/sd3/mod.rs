@@ -5,7 +5,7 @@ mod key_map;
 use candle_core::DType;
 use rollflow_kernels::Tensor;
 
-use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
+use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
 use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
     Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
@@ -52,7 +52,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         TextEncoder::t5(components, "text_encoder_3", text_dim, plan)
     })?;
     let denoiser = plan
-        .component(diffusers_model(TRANSFORMER, &mmdit::CLASS), |scope| Mmdit::new(scope, &config));
+        .component(denoiser(TRANSFORMER, &mmdit::CLASS, key_map::KEY_MAP), |scope| {
+            Mmdit::new(scope, &config)
+        });
     let vae = diffusers_model(VAE, &kl::CLASS);
     let vae = components.vae(vae, plan, |scope| AutoencoderKl::new(scope, &vae_config));
 

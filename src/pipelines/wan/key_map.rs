@@ -1,7 +1,7 @@
 //! What WAN's original code, and so musubi, ComfyUI and lightx2v, call the layers.
 
-use crate::lora::{Alias, KeyMap, Part};
-use crate::weights::ParamInfo;
+use crate::lora::KeyMap;
+use crate::weights::{Alias, Module, Part};
 
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")],
@@ -49,7 +49,7 @@ const IN_BLOCKS: [(&str, &str, Part); 16] = [
     ("scale_shift_table", "modulation", Part::Whole),
 ];
 
-fn original(entry: &ParamInfo) -> Option<Alias> {
-    Alias::find(&OUTSIDE_BLOCKS, entry.module())
-        .or_else(|| Alias::in_block(["blocks"; 2], &IN_BLOCKS, entry.module()))
+fn original(module: Module) -> Option<Alias> {
+    Alias::find(&OUTSIDE_BLOCKS, module.name)
+        .or_else(|| Alias::in_block(["blocks"; 2], &IN_BLOCKS, module.name))
 }

@@ -4,7 +4,7 @@ mod key_map;
 
 use tokenizers::NormalizedString;
 
-use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
+use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
 use super::text_encoder::{self, TextEncoder, to_host};
 use super::{
     Components, Defaults, EXPERTS, EncodedPrompt, Footprint, Geometry, Guidance, ImageInput,
@@ -41,8 +41,10 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         Ok(Box::new(Encoder { t5: t5.require_right_padding()? }) as _)
     })?;
     let experts = EXPERTS[..num_experts].iter().map(|name| {
-        let component =
-            Component { published_name: wan::published_name, ..diffusers_model(name, &wan::CLASS) };
+        let component = Component {
+            published_name: wan::published_name,
+            ..denoiser(name, &wan::CLASS, key_map::KEY_MAP)
+        };
         Box::new(plan.component(component, |scope| Wan::new(scope, &config))) as _
     });
     let experts = experts.collect();

@@ -84,7 +84,7 @@ impl Replay {
             format: FORMAT,
             drift,
             sde_steps,
-            warnings: provenance.engine.cause_of_drift(&before.engine).into_iter().collect(),
+            warnings: provenance.cause_of_drift(before).into_iter().collect(),
             provenance,
             rollout_model: before.model.clone(),
             rollout_weight_version: before.weight_version.clone(),

@@ -25,6 +25,8 @@ struct RopeParameters {
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
     partial_rotary_factor: Option<f64>,
+    /// What each frequency is divided by, which is how a GGUF keeps Llama 3's scaling.
+    rope_freqs: Option<Vec<f32>>,
 }
 
 /// An absent key is on, and `null` is off.
@@ -80,6 +82,15 @@ pub fn build(
         // `max_positions`; beyond, a token's keys would depend on how long its sequence becomes.
         "default" | "mrope" | "dynamic" => (rope(1.0, &|_, _| 0.0), max_positions),
         "linear" => (rope(1.0, &|_, _| 1.0), (max_positions as f64 * factor) as usize),
+        "divided" => {
+            let divisors = params.rope_freqs.unwrap_or_default();
+            let fits =
+                divisors.len() == head_dim / 2 && divisors.iter().all(|&divisor| divisor > 0.0);
+            require!(fits, "rope_freqs must have a positive number for each pair of a head");
+            let divided =
+                inv_freq.clone().zip(divisors).map(|(frequency, divisor)| frequency / divisor);
+            (Rope::from_inv_freq(divided, 1.0), max_positions)
+        }
         "llama3" => {
             let low = params.low_freq_factor.unwrap_or(1.0);
             let high = params.high_freq_factor.unwrap_or(4.0);

@@ -1,0 +1,1 @@
+"""Writes the single files that people have, for the tests and the benchmarks."""
