@@ -158,6 +158,7 @@ impl ModelRunner {
     pub fn decode(&self, batch: &DecodeBatch, on_logits: OnLogits) -> Result<()> {
         let mut decoder = self.decoder()?;
         decoder.forward.base = decoder.forward.base.with_compute_dtype(batch.compute_dtype);
+        self.kernels().keep_threads_awake();
         decoder.decode(batch, on_logits).computed()
     }
 

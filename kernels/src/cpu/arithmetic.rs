@@ -55,9 +55,12 @@ impl Arithmetic {
         Self { isa, layout }
     }
 
-    /// The same results with one input in each slot.
-    pub fn unpaired(self) -> Self {
-        if self.rounds() { Self { layout: Layout::Swapped, ..self } } else { self }
+    /// The same results in a layout that [`multiply_bf16`](Self::multiply_bf16) takes.
+    pub fn for_streaming(self) -> Self {
+        match self.layout {
+            Layout::SoftwarePairs(_) => Self { layout: Layout::Swapped, ..self },
+            _ => self,
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -135,6 +138,14 @@ impl Arithmetic {
         })
     }
 
+    /// The same for a strip that [needs no rounding](is_rounded), with an even number of inputs.
+    pub fn pack_rounded_strip(self, strip: &[bf16], packed: &mut [f32]) {
+        match self.is_paired() {
+            true => widen_into::<[bf16; 2]>(self.isa, strip.as_chunks().0, packed),
+            false => self.pack_strip(strip, packed),
+        }
+    }
+
     /// Runs a GEMM whose operands are packed, and whose `k` counts slots.
     pub fn multiply(self, gemm: &Gemm<f32>, c: &mut [f32], ldc: usize) {
         match self.layout {
@@ -142,6 +153,17 @@ impl Arithmetic {
             Layout::SoftwarePairs(simd) => gemm.write_with(simd, SoftwareDot, c, ldc),
             #[cfg(target_arch = "x86_64")]
             Layout::HardwarePairs(dot) => gemm.write_with(dot.0, dot, c, ldc),
+        }
+    }
+
+    /// The same with a matrix's own strips, which [need no rounding](is_rounded) and have an even
+    /// number of inputs.
+    pub fn multiply_bf16(self, gemm: Gemm<bf16>, c: &mut [f32], ldc: usize) {
+        match self.layout {
+            #[cfg(target_arch = "x86_64")]
+            Layout::HardwarePairs(dot) => gemm.paired().write_with(dot.0, dot, c, ldc),
+            // The input's neighbours are swapped, and these weights' are not.
+            _ => Gemm { swaps_neighbours: true, ..gemm }.write(self.isa, c, ldc),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16, u32x16};
 
-use super::simd::{Fma, prefetch, widen_f16_bits};
+use super::simd::{Fma, prefetch_to_l1, widen_f16_bits};
 use super::{Isa, LANES};
 use crate::{BlockType, ByteType, QuantType, Scaled};
 
@@ -20,7 +20,7 @@ type LaneBytes = [u8; LANES];
 const RUN: usize = 16;
 
 /// How far ahead in each row its bytes are asked for, since they come from memory.
-const PREFETCH_BYTES: usize = 96;
+const PREFETCH_BYTES: usize = 128;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Strip<'a> {
@@ -175,7 +175,7 @@ fn decode<S: Simd, const STRIPS: usize>(
 fn fetched(bytes: &[LaneBytes]) -> &[LaneBytes] {
     const BYTES_PER_LINE: usize = 64 / LANES;
     for line in 0..bytes.len().div_ceil(BYTES_PER_LINE) {
-        prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * BYTES_PER_LINE));
+        prefetch_to_l1(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * BYTES_PER_LINE));
     }
     bytes
 }

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::LANES;
 use super::buffer::Aligned;
 use super::dequantize::Strip;
-use super::gemm::panel_strips;
+use super::gemm::{Gemm, streamed_strips};
 use super::layer::{BLOCK_K, BLOCK_N, Layer};
 use crate::matrix::with_strips;
 
@@ -24,15 +24,18 @@ const TASK_WORK: usize = 1 << 19;
 
 /// Runs layers that have the same input as if they were one, so that the threads meet only once.
 pub(super) fn run(layers: &[Layer]) {
-    let Layer { rows, inputs, .. } = layers[0];
+    let Layer { arithmetic, rows, inputs, .. } = layers[0];
     let strips: usize = layers.iter().map(|layer| layer.weight.strip_count()).sum();
     let work = rows * strips * LANES * inputs;
     let tasks = work.div_ceil(TASK_WORK).next_multiple_of(rayon::current_num_threads());
-    let tasks = tasks.min(work / MIN_TASK_WORK).min(strips).max(1);
+    // Tasks are cut between panels, since a part of one takes narrower tiles.
+    let panel = streamed_strips(arithmetic.isa, rows);
+    let panels = strips.div_ceil(panel);
+    let tasks = tasks.min(work / MIN_TASK_WORK).min(panels).max(1);
     (0..tasks).into_par_iter().with_max_len(1).for_each(|task| {
         let mut acc = Aligned::zeros(rows * BLOCK_N);
         let mut copy = None;
-        let mut share = task * strips / tasks..(task + 1) * strips / tasks;
+        let mut share = task * panels / tasks * panel..(task + 1) * panels / tasks * panel;
         for layer in layers {
             let count = layer.weight.strip_count();
             let end = (share.end.min(count) * LANES).min(layer.width);
@@ -59,10 +62,10 @@ pub(super) fn run(layers: &[Layer]) {
 /// Weights that take more than a shift to widen go through `copy`.
 fn block(layer: &Layer, columns: &Range<usize>, acc: &mut [f32], copy: &mut Option<Aligned>) {
     let arithmetic = layer.arithmetic;
-    let panel_columns = panel_strips(arithmetic.isa, layer.rows) * LANES;
+    let panel_columns = streamed_strips(arithmetic.isa, layer.rows) * LANES;
     let stride = layer.inputs * LANES;
-    let must_round =
-        arithmetic.rounds() && !(layer.weight.is_rounded() && layer.inputs.is_multiple_of(2));
+    let rounded = layer.rounded_strips();
+    let must_round = arithmetic.rounds() && rounded.is_none();
     let needs_copy = must_round || layer.weight.quantization().is_some();
     for first in columns.clone().step_by(panel_columns) {
         let panel = first..columns.end.min(first + panel_columns);
@@ -77,12 +80,17 @@ fn block(layer: &Layer, columns: &Range<usize>, acc: &mut [f32], copy: &mut Opti
                 continue;
             }
             let start = first / LANES * stride + inputs.start * LANES;
-            with_strips!(layer.weight, strips => {
-                let mut gemm = layer.gemm(0..layer.rows, &inputs, &panel, &strips[start..], stride);
-                // The input's neighbours are swapped for bf16, and these weights' are not.
-                gemm.swaps_neighbours = arithmetic.rounds();
-                gemm.write(arithmetic.isa, acc, BLOCK_N)
-            });
+            let (rows, strip_end) = (0..layer.rows, layer.inputs - inputs.start);
+            match rounded {
+                Some(strips) => {
+                    let gemm = layer.gemm(rows, &inputs, &panel, &strips[start..], stride);
+                    arithmetic.multiply_bf16(Gemm { strip_end, ..gemm }, acc, BLOCK_N)
+                }
+                None => with_strips!(layer.weight, strips => {
+                    let gemm = layer.gemm(rows, &inputs, &panel, &strips[start..], stride);
+                    Gemm { strip_end, ..gemm }.write(arithmetic.isa, acc, BLOCK_N)
+                }),
+            }
         }
     }
 }

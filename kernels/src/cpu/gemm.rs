@@ -5,7 +5,7 @@ use std::hint::black_box;
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
-use super::simd::{Widen, prefetch};
+use super::simd::{Widen, prefetch, prefetch_to_l1};
 use super::{Isa, LANES};
 
 /// Rows in a register tile. Six rows of one vector fill AVX2's and NEON's registers.
@@ -14,8 +14,11 @@ pub(super) const TILE_ROWS: usize = 6;
 /// Strips in a register tile with AVX-512: 24 accumulators, four weights and a broadcast make 29 of 32.
 pub(super) const PANEL_STRIPS: usize = 4;
 
-/// How many weights a lone tile asks for before it needs them, over all its strips.
-const STREAM_AHEAD: usize = 1024;
+/// With AVX-512, a panel of two strips has taller tiles, which widen each weight less often.
+const TALL_TILE_ROWS: usize = 8;
+
+/// How far ahead a lone tile asks for weights: in each strip with AVX-512, and otherwise in all.
+const STREAM_AHEAD_BYTES: usize = 2048;
 
 /// One step of a sum, on each lane.
 pub(super) trait MultiplyAdd<S: Simd>: Copy {
@@ -52,6 +55,8 @@ pub(super) struct Gemm<'a, W> {
     pub prefetch_next: Option<&'a [W]>,
     /// Whether 16-bit strips are read in the order 1, 0, 3, 2 and so on. `k` must then be even.
     pub swaps_neighbours: bool,
+    /// The `k` at which the strips end, if the caller will go on to that and then to the next strips.
+    pub strip_end: usize,
 }
 
 impl<W> Gemm<'_, W> {
@@ -66,7 +71,30 @@ impl<W> Gemm<'_, W> {
         accumulate: false,
         prefetch_next: None,
         swaps_neighbours: false,
+        strip_end: usize::MAX,
     };
+}
+
+#[cfg(target_arch = "x86_64")]
+impl<'a> Gemm<'a, half::bf16> {
+    /// Takes two of the strips' inputs for each `k`.
+    pub fn paired(self) -> Gemm<'a, [half::bf16; 2]> {
+        let Self { a, lda, m, k, strip_count, accumulate, .. } = self;
+        let (strips, strip_stride) = (self.strips.as_chunks().0, self.strip_stride / 2);
+        let strip_end = self.strip_end / 2;
+        Gemm {
+            a,
+            lda,
+            m,
+            k,
+            strips,
+            strip_stride,
+            strip_count,
+            accumulate,
+            strip_end,
+            ..Gemm::EMPTY
+        }
+    }
 }
 
 /// Whether a tile's sums and weights fit the registers, and it is worth compiling. With four lanes a
@@ -75,9 +103,14 @@ const fn fits<S: Simd>(rows: usize, strips: usize) -> bool {
     strips == 1 || S::f32s::LEN == LANES || (S::f32s::LEN == LANES / 2 && rows * strips <= 4)
 }
 
-/// The most strips that a GEMM of this many rows takes at once.
-pub(super) fn panel_strips(isa: Isa, rows: usize) -> usize {
-    vectorized!(isa, simd => widest_panel(simd, rows))
+const fn tile_rows<S: Simd>(strips: usize) -> usize {
+    if S::f32s::LEN == LANES && strips == 2 { TALL_TILE_ROWS } else { TILE_ROWS }
+}
+
+/// The strips that a GEMM of this many rows should take at once, as they stream from memory.
+pub(super) fn streamed_strips(isa: Isa, rows: usize) -> usize {
+    let widest = vectorized!(isa, simd => widest_panel(simd, rows));
+    if rows > TILE_ROWS { widest.min(2) } else { widest }
 }
 
 fn widest_panel<S: Simd>(_: S, rows: usize) -> usize {
@@ -138,6 +171,9 @@ impl<W: Widen> Gemm<'_, W> {
         while row < self.m {
             let c = &mut c[row * ldc + strip * LANES..];
             row += match self.m - row {
+                TALL_TILE_ROWS.. if const { tile_rows::<S>(STRIPS) == TALL_TILE_ROWS } => {
+                    self.tile::<S, TALL_TILE_ROWS, STRIPS>(simd, step, row, strip, c, ldc)
+                }
                 TILE_ROWS.. if const { fits::<S>(TILE_ROWS, STRIPS) } => {
                     self.tile::<S, TILE_ROWS, STRIPS>(simd, step, row, strip, c, ldc)
                 }
@@ -176,18 +212,25 @@ impl<W: Widen> Gemm<'_, W> {
             }
             _ => strips,
         };
-        // 16-bit strips come straight from memory, and so do those that few rows use. One tile asks
-        // for its own strips a little ahead. Several share out the next panel, so that memory is
-        // busy for as long as they are.
-        let is_narrow = size_of::<W>() == 2;
-        let is_streamed = is_narrow || ROWS < TILE_ROWS;
-        let tiles = self.m.div_ceil(TILE_ROWS);
+        // Weights that need widening come straight from memory, and so do those that few rows use.
+        // One tile asks for its own strips a little ahead, and near their end for the next panel's.
+        // Several share out the next panel, so that memory is busy for as long as they are.
+        let is_streamed = W::IS_NARROW || ROWS < TILE_ROWS;
+        let has_wide_registers = S::f32s::LEN == LANES;
+        let tile_rows = tile_rows::<S>(STRIPS);
+        let tiles = self.m.div_ceil(tile_rows);
+        let ahead =
+            STREAM_AHEAD_BYTES / size_of::<W>() / if has_wide_registers { 1 } else { STRIPS };
+        let next_panel_from = match tiles {
+            1 => self.strip_end.saturating_sub(ahead / LANES),
+            _ => usize::MAX,
+        };
         let mut fetch_step = LANES.div_ceil(tiles);
         let mut fetch = strips.wrapping_add(match tiles {
-            1 => STREAM_AHEAD / STRIPS,
-            _ => STRIPS * self.strip_stride + row / TILE_ROWS * self.k * LANES / tiles,
+            1 => ahead,
+            _ => STRIPS * self.strip_stride + row / tile_rows * self.k * LANES / tiles,
         });
-        let swap = if is_narrow && self.swaps_neighbours { LANES } else { 0 };
+        let swap = if size_of::<W>() == 2 && self.swaps_neighbours { LANES } else { 0 };
         let mut rows: [_; ROWS] = std::array::from_fn(|r| a.wrapping_add(r * self.lda));
         if STRIPS == 1 {
             // The compiler would otherwise work these out inside the loop. A narrow tile has
@@ -203,9 +246,14 @@ impl<W: Widen> Gemm<'_, W> {
                 prefetch(a.wrapping_add((ROWS + k % 8) * self.lda + k));
                 prefetch(prefetch_next.wrapping_add(k * LANES));
             }
+            if is_streamed && has_wide_registers && k == next_panel_from {
+                fetch = fetch.wrapping_add((STRIPS - 1) * self.strip_stride);
+            }
             let mut weights = [zero; STRIPS];
             for s in 0..STRIPS {
-                if is_streamed {
+                if is_streamed && has_wide_registers && STRIPS == PANEL_STRIPS {
+                    prefetch_to_l1(fetch.wrapping_add(s * self.strip_stride));
+                } else if is_streamed {
                     prefetch(fetch.wrapping_add(s * self.strip_stride));
                 }
                 let offset = s * self.strip_stride + ((k * LANES) ^ swap);

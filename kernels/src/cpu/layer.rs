@@ -6,13 +6,14 @@ use std::ops::Range;
 use candle_core::Result;
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
+use half::bf16;
 
 use super::arithmetic::Arithmetic;
 use super::buffer::Output;
 use super::gemm::{Gemm, PANEL_STRIPS};
 use super::simd::prefetch;
 use super::{LANES, math};
-use crate::matrix::with_strips;
+use crate::matrix::{Strips, with_strips};
 use crate::operand::Floats;
 use crate::{Activation, Linear, Lora, Matrix, Tensor};
 
@@ -81,6 +82,13 @@ impl<'a> Layer<'a> {
         (0..self.inputs).step_by(BLOCK_K).map(|first| first..(first + BLOCK_K).min(self.inputs))
     }
 
+    /// The weights, if the layer computes in bf16 and can take them as they are.
+    pub fn rounded_strips(&self) -> Option<&'a [bf16]> {
+        let Strips::Bf16(strips) = &self.weight.strips else { return None };
+        let has_pairs = self.arithmetic.rounds() && self.inputs.is_multiple_of(2);
+        (has_pairs && self.weight.is_rounded()).then_some(strips)
+    }
+
     /// Copies one block of inputs of some columns' strips, in the slots of `arithmetic`. Returns the
     /// distance between the copies.
     pub fn pack_strips(
@@ -105,7 +113,14 @@ impl<'a> Layer<'a> {
                 Some(strip) => strip.write(arithmetic.isa, inputs.clone(), copy),
                 None => {
                     let start = (strip * self.inputs + inputs.start) * LANES;
-                    with_strips!(weight, strips => arithmetic.pack_strip(&strips[start..][..length], copy));
+                    match self.rounded_strips() {
+                        Some(strips) => {
+                            arithmetic.pack_rounded_strip(&strips[start..][..length], copy)
+                        }
+                        None => {
+                            with_strips!(weight, strips => arithmetic.pack_strip(&strips[start..][..length], copy))
+                        }
+                    }
                 }
             }
         }

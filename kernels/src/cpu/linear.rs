@@ -33,7 +33,7 @@ pub(crate) fn run_all(isa: Isa, x: &Tensor, ops: &[Linear]) -> Result<Vec<Tensor
     let (rows, inputs) = x.dims2()?;
     let streams = rows <= few_rows::MAX_ROWS;
     let arithmetic = Arithmetic::new(isa, ops[0].compute_dtype);
-    let arithmetic = if streams { arithmetic.unpaired() } else { arithmetic };
+    let arithmetic = if streams { arithmetic.for_streaming() } else { arithmetic };
     let input = pack_input(arithmetic, x)?;
     let project = |lora: &Lora| {
         lora.up.check_floats()?;
@@ -44,6 +44,8 @@ pub(crate) fn run_all(isa: Isa, x: &Tensor, ops: &[Linear]) -> Result<Vec<Tensor
     let projected: Vec<Vec<Tensor>> = projected.collect::<Result<_>>()?;
     let layers = ops.iter().zip(&projected).map(|(&op, x)| Layer::new(arithmetic, &input, op, x));
     let layers = layers.collect::<Result<Vec<_>>>()?;
+    // The first answer takes a pass over the weights, which every task would otherwise start.
+    layers.iter().for_each(|layer| _ = layer.rounded_strips());
     peak::count(layers.iter().map(|layer| rows * inputs * layer.width).sum());
     match streams {
         _ if rows == 0 => {}

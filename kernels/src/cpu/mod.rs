@@ -9,6 +9,7 @@ mod simd;
 
 mod arithmetic;
 pub(crate) mod attention;
+mod awake;
 mod bf16_dot;
 mod buffer;
 pub(crate) mod conv;

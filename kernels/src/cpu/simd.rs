@@ -1,7 +1,7 @@
 //! Choosing an instruction set, and moving values in and out of vectors.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Fallback, Level, f32x16, u32x8, u32x16};
+use fearless_simd::{Fallback, Level, f32x16, u16x32, u32x8, u32x16};
 use half::{bf16, f16};
 
 pub(crate) const LANES: usize = 16;
@@ -138,7 +138,7 @@ pub(super) fn vectors(length: usize) -> impl Iterator<Item = usize> {
     (0..length.div_ceil(LANES)).map(|vector| vector * LANES)
 }
 
-/// Asks for a cache line. Any address will do.
+/// Asks for a cache line in L2. Any address will do.
 #[inline(always)]
 pub(super) fn prefetch<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -149,8 +149,20 @@ pub(super) fn prefetch<T>(_address: *const T) {
     }
 }
 
+#[inline(always)]
+pub(super) fn prefetch_to_l1<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
+    }
+}
+
 /// A type whose finite values become f32 exactly.
 pub(super) trait Widen: Copy {
+    const IS_NARROW: bool = true;
+
     fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S>;
 
     /// The same lanes in whichever order is quickest.
@@ -167,6 +179,8 @@ pub(super) trait Widen: Copy {
 }
 
 impl Widen for f32 {
+    const IS_NARROW: bool = false;
+
     #[inline(always)]
     fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
         f32x16::load_array_ref(simd, lanes)
@@ -196,6 +210,15 @@ impl Widen for bf16 {
         }
         let (even, odd) = lanes.split();
         even.zip_low(odd).combine(even.zip_high(odd))
+    }
+}
+
+/// Sixteen of these are two inputs of a bf16 strip, which become the pairs that `vdpbf16ps` takes.
+impl Widen for [bf16; 2] {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
+        let (even, odd) = u16x32::load_array(simd, bytemuck::cast(*lanes)).split();
+        even.zip_low(odd).combine(even.zip_high(odd)).bitcast()
     }
 }
 
