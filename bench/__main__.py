@@ -16,6 +16,7 @@ PARTS = {
     "teacache": diffusion.teacache,
     "decoders": diffusion.decoders,
     "full-size": diffusion.full_size,
+    "quantized": diffusion.quantized,
     "growth": growth.report,
     "language": services.language,
     "start": services.start,
@@ -36,7 +37,9 @@ parser.add_argument(
 parser.add_argument(
     "--model", action="append", choices=DENOISERS, help="for denoisers and bf16 (default: all)"
 )
-parser.add_argument("--sd-cpp", type=Path, help="stable-diffusion.cpp's sd-cli, for full-size")
+parser.add_argument(
+    "--sd-cpp", type=Path, help="stable-diffusion.cpp's sd-cli, for full-size and quantized"
+)
 args = parser.parse_args()
 if unknown := set(args.parts) - PARTS.keys():
     parser.error(f"unknown part {unknown.pop()}")

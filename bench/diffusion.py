@@ -12,6 +12,7 @@ from tools.serving import header
 
 FAMILIES = (sys.executable, "-m", "bench.families")
 PUBLISHED = (sys.executable, "-m", "bench.published")
+SD_CPP = (sys.executable, "-m", "bench.sd_cpp")
 
 
 def headings(bench: Bench) -> list[str]:
@@ -117,9 +118,30 @@ def decoders(bench: Bench) -> None:
 def against_sd_cpp(bench: Bench, folder: Path) -> None:
     tokens = ("--max-sequence-length", sd_cpp.T5_TOKENS)
     _, _, ours = rolled(bench, folder / "request.json", folder, *tokens)
-    theirs = run(sys.executable, "-m", "bench.sd_cpp", bench.sd_cpp, folder).json
+    theirs = run(*SD_CPP, bench.sd_cpp, folder, folder / "denoiser.safetensors").json
     rows = ([stage, *times_beside(ours[stage], [seconds])] for stage, seconds in theirs.items())
     table(["", "rollflow", "stable-diffusion.cpp"], *rows)
+
+
+def quantized(bench: Bench) -> None:
+    """Both programs read one Q8_0 file of SD3.5-medium's whole denoiser."""
+    if not bench.sd_cpp:
+        print("The quantized part needs --sd-cpp.\n")
+        return
+    folder = bench.work / "sd3.5-medium-short-t5"
+    if not (request := folder / "request.json").exists():
+        run(*PUBLISHED, "build", "sd3.5-medium", folder, 1)
+    theirs = run(*SD_CPP, bench.sd_cpp, folder, file := folder / "Q8_0.gguf").json["denoise"]
+    flags = ("--transformer-path", file, "--max-sequence-length", sd_cpp.T5_TOKENS)
+    others = [*folder.glob("text_encoder*/*.safetensors"), *folder.glob("vae/*.safetensors")]
+    size = sum(path.stat().st_size for path in [file, *others])
+    rows = [["", "rollflow", "stable-diffusion.cpp", "Peak memory over the files' size"]]
+    for dtype in ("f32", "bf16"):
+        runs = [rolled(bench, request, folder, *flags, "--compute-dtype", dtype) for _ in range(2)]
+        ours = min(timings["denoise"] for _, _, timings in runs)
+        memory = f"{runs[0][0].peak_bytes / size:.2f}×"
+        rows.append([f"Denoising in {dtype}", *times_beside(ours, [theirs]), memory])
+    table(*rows)
 
 
 def full_size(bench: Bench) -> None:

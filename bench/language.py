@@ -1,6 +1,7 @@
 """SmolLM2 in rollflow, llama.cpp and transformers: 128 new tokens after a prompt of 256.
 
-python -m bench.language rollflow BINARY DTYPE | llama.cpp WORK DTYPE | transformers DTYPE
+python -m bench.language rollflow BINARY DTYPE [WORK GGUF_TYPE]
+python -m bench.language llama.cpp WORK GGUF_TYPE | transformers DTYPE
 
 Each prints, by the number of samples, the seconds of its quickest run, the prompt included.
 """
@@ -27,8 +28,9 @@ def prompt() -> list[int]:
     return [random.randrange(100, 40_000) for _ in range(PROMPT_TOKENS)]
 
 
-def rollflow(binary: str, dtype: str) -> list[float]:
-    with serving(Path(binary), "--model", MODEL, "--compute-dtype", dtype) as served:
+def rollflow(binary: str, dtype: str, *gguf: str) -> list[float]:
+    model = str(gguf_file(*gguf)) if gguf else MODEL
+    with serving(Path(binary), "--model", model, "--compute-dtype", dtype) as served:
 
         def seconds(group: int) -> float:
             fields = {"n": group, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
@@ -42,37 +44,20 @@ def rollflow(binary: str, dtype: str) -> list[float]:
         return [seconds(group) for group in GROUPS]
 
 
-def write_gguf(path: Path, dtype: str) -> None:
-    """It is only timed, so it has no tokenizer, and its heads' columns are not reordered."""
-    import gguf
-    from transformers import AutoModelForCausalLM
+def gguf_file(work: str, dtype: str) -> Path:
+    from huggingface_hub import snapshot_download
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES["f32"])
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        kind = gguf.GGMLQuantizationType[dtype.upper() if weight.ndim > 1 else "F32"]
-        values = gguf.quants.quantize(weight.detach().numpy(), kind)
-        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", values, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    from tools.weight_files import ggufs
+
+    if not (path := Path(work) / f"smollm2-{dtype}.gguf").exists():
+        folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+        ggufs.write_language_model(folder, path, ggufs.only(ggufs.Type[dtype.upper()]), "smollm")
+    return path
 
 
 def llama_cpp(work: str, dtype: str) -> list[float]:
     """Its own benchmark, which shares the prompt and draws no tokens, at its quickest settings."""
-    if not (path := Path(work) / f"smollm2-{dtype}.gguf").exists():
-        write_gguf(path, dtype)
+    path = gguf_file(work, dtype)
     flags = f"-c 8192 -npp {PROMPT_TOKENS} -ntg {NEW_TOKENS} -pps -t {os.cpu_count()}"
     flags += f" -npl {','.join(map(str, (1,) * REPEATS + GROUPS[1:]))} --output-format jsonl"
     runs = []

@@ -1,6 +1,6 @@
 """Models at their whole published sizes, with random bf16 weights, held against diffusers in f32.
 
-python -m bench.published build MODEL FOLDER | compare FOLDER TRAJECTORY
+python -m bench.published build MODEL FOLDER [T5_LAYERS] | compare FOLDER TRAJECTORY
 """
 
 import json
@@ -16,10 +16,12 @@ OURS = {"rng": "torch", "pixel_dtype": "f32", "outputs": ["pixels", "conditions"
 COMPARED = ("Text encoders", "Denoiser", "Pixels")
 
 
-def build(name: str, folder: Path) -> None:
+def build(name: str, folder: Path, t5_layers: int | None = None) -> None:
     from tools.records import models, recipe
 
     model = models.MODELS[name]
+    if t5_layers:
+        model = model.changed({"text_encoder_3": {"num_layers": t5_layers}})
     layout = recipe.Layout(folder, model)
     for part in model.components:
         is_large = part == "transformer" or "CLIP" not in str(model.components[part])
@@ -88,9 +90,9 @@ def compare(folder: Path, file: Path) -> list[float]:
 
 
 if __name__ == "__main__":
-    command, first, second = sys.argv[1:]
+    command, first, second, *layers = sys.argv[1:]
     if command == "build":
-        build(first, Path(second))
+        build(first, Path(second), *map(int, layers))
     else:
         import torch
 

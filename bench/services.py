@@ -2,28 +2,34 @@
 
 import shutil
 import sys
+from collections.abc import Sequence
 
 from bench import load, model
 from bench.harness import PEER, ROOT, Bench, run, table
 
 
-def language(bench: Bench) -> None:
+def beside_peers(name: str, ours: Sequence[object], peers: dict[str, Sequence[object]]) -> None:
     contender = (sys.executable, "-m", "bench.language")
-    peers: dict[str, tuple[object, ...]] = {
-        "rollflow, computing in bf16": ("rollflow", bench.rollflow, "bf16")
-    }
-    if shutil.which("llama-batched-bench"):
-        peers |= {f"llama.cpp {t}": ("llama.cpp", bench.work, t) for t in ("f16", "bf16")}
-    else:
+    times = run(*contender, *ours).json
+    rows = [["", *(f"Group of {group}" for group in times)]]
+    rows.append([name, *(f"{seconds:.2f} s" for seconds in times.values())])
+    for peer, words in peers.items():
+        theirs = run(*contender, *words).json.items()
+        rows.append([peer, *(f"{t:.2f} s ({t / times[group]:.2f}×)" for group, t in theirs)])
+    table(*rows)
+
+
+def language(bench: Bench) -> None:
+    ours = ("rollflow", bench.rollflow)
+    peers: dict[str, Sequence[object]] = {"rollflow, computing in bf16": (*ours, "bf16")}
+    if not shutil.which("llama-batched-bench"):
         print("llama-batched-bench is not on the PATH, so the peer is a much slower one.\n")
         peers |= {f"transformers {dtype}": ("transformers", dtype) for dtype in ("f32", "bf16")}
-    ours = run(*contender, "rollflow", bench.rollflow, "f32").json
-    rows = [["", *(f"Group of {group}" for group in ours)]]
-    rows.append(["rollflow", *(f"{seconds:.2f} s" for seconds in ours.values())])
-    for name, words in peers.items():
-        theirs = run(*contender, *words).json
-        rows.append([name, *(f"{t:.2f} s ({t / ours[group]:.2f}×)" for group, t in theirs.items())])
-    table(*rows)
+        return beside_peers("rollflow", (*ours, "f32"), peers)
+    peers |= {f"llama.cpp {t}": ("llama.cpp", bench.work, t) for t in ("f16", "bf16")}
+    beside_peers("rollflow", (*ours, "f32"), peers)
+    file = (bench.work, "q8_0")
+    beside_peers("rollflow Q8_0", (*ours, "f32", *file), {"llama.cpp Q8_0": ("llama.cpp", *file)})
 
 
 def start(bench: Bench) -> None:

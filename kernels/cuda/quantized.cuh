@@ -53,7 +53,10 @@ struct Codes {
         return affine(scale, -zero_point * scale);
     }
     DEVICE Vec8 as_signed(float scale) const {
-        return Codes{{words[0] ^ 0x80808080, words[1] ^ 0x80808080}}.centred(scale, 128);
+        // The scale comes last, so that a zero has the sign that it has on the CPU.
+        Vec8 x = Codes{{words[0] ^ 0x80808080, words[1] ^ 0x80808080}}.affine(1, -128);
+        UNROLLED (int i = 0; i < 8; i++) x[i] *= scale;
+        return x;
     }
 };
 

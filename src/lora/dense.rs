@@ -6,7 +6,7 @@ use crate::error::{Result, require};
 use crate::weights::{LoraPair, Offset, ParamInfo, Rows, TensorSource};
 
 pub enum Diff<'a> {
-    Vector(Offset<'a>),
+    Vector(Box<Offset<'a>>),
     /// Held as a LoRA pair whose smaller matrix is the identity.
     Matrix(Box<LoraPair<'a>>),
 }
@@ -25,7 +25,10 @@ pub fn bind<'a>(names: &KeyIndex<'a>, key: &str, tensor: Stored<'a>) -> Result<V
     let Some(name) = keys::dense(key) else { return Ok(Vec::new()) };
     let mut bound = Vec::new();
     for &(vector @ (_, entry), rows) in names.find_vectors(&name).unwrap_or_default() {
-        bound.push(Diff::Vector(Offset { vector, values: source(key, tensor, entry, rows)? }));
+        bound.push(Diff::Vector(Box::new(Offset {
+            vector,
+            values: source(key, tensor, entry, rows)?,
+        })));
     }
     for &(layer @ (_, entry), rows) in names.find(&name).unwrap_or_default() {
         let values = source(key, tensor, entry, rows)?;

@@ -69,7 +69,7 @@ impl<'a> Bound<'a> {
                 let (id, entry) = offset.vector;
                 let is_new = self.parts.offsets.iter().all(|other| other.vector.0 != id);
                 require!(is_new, "{key} is a second difference for {}", entry.full_name());
-                self.parts.offsets.push(offset);
+                self.parts.offsets.push(*offset);
             }
         }
         Ok(())

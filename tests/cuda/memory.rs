@@ -77,7 +77,8 @@ fn text_encoders_stay_on_the_host_when_they_must_and_change_no_bit() {
     emulator.set(c"emulator_set_memory", lean - 1);
     assert_refused(load(Offload::TextEncoders), "offload layers would stream");
     assert!(load(Offload::Auto).is_ok());
-    emulator.set(c"emulator_set_memory", lean / 2);
+    // Little more than cuBLASLt's workspace.
+    emulator.set(c"emulator_set_memory", (32 << 20) + 4096);
     assert_refused(load(Offload::Auto), "too large even without");
 }
 

@@ -120,7 +120,7 @@ fn the_largest_models_and_their_default_requests_are_accepted_for_24_gb() {
     let Some(_emulator) = Emulator::find() else { return };
     let models = [
         ("flux.1-dev", ["layers", "none"]),
-        ("qwen-image", ["layers", "layers"]),
+        ("qwen-image", ["layers", "text-encoders"]),
         ("wan2.2-t2v-a14b", ["layers", "layers"]),
     ];
     for (model, chosen) in models {
@@ -142,7 +142,6 @@ fn the_largest_models_and_their_default_requests_are_accepted_for_24_gb() {
         };
         for (quantization, offload) in ["none", "fp8"].into_iter().zip(chosen) {
             let log = generate(&["--quantization", quantization]);
-            println!("{log}");
             assert!(log.contains("has no text_encoder/model.safetensors"), "{model}: {log}");
             assert!(log.contains(&format!("offload={offload}")), "{model}: {log}");
         }

@@ -97,8 +97,8 @@ fn no_header_panics_or_allocates_more_than_its_file_justifies() {
     assert_eq!(open(&bytes).unwrap(), 3);
     assert!((0..bytes.len() - 96).all(|length| open(&bytes[..length]).is_err()));
 
-    let near_a_power = (0..64, -1..=1i64)
-        .prop_map(|(power, offset): (u32, _)| (1u64 << power).wrapping_add_signed(offset));
+    let near_a_power = (0..64u32, -1..=1i64)
+        .prop_map(|(power, offset)| (1u64 << power).wrapping_add_signed(offset));
     let value = prop_oneof![0..40u64, near_a_power, Just(u64::MAX), any::<u64>()];
     let place = prop_oneof![3 => prop::sample::select(integers), 1 => (0..bytes.len(), Just(1))];
     let cases = Config::default().cases.max(4000);
