@@ -18,7 +18,7 @@ from bench.peer import DTYPES, best_time
 from tools.serving import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, NEW_TOKENS, GROUPS, REPEATS = 256, 128, (1, 16), 3
+PROMPT_TOKENS, NEW_TOKENS, GROUPS, REPEATS = 256, 128, (1, 16), 2
 # Flash attention, and one KV cache for all sequences.
 LLAMA_CPP_SETTINGS = ("-fa on -kvu", "-fa on", "-fa off -kvu", "-fa off")
 

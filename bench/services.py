@@ -7,29 +7,42 @@ from collections.abc import Sequence
 from bench import load, model
 from bench.harness import PEER, ROOT, Bench, run, table
 
+LANGUAGE_ROUNDS = 3
 
-def beside_peers(name: str, ours: Sequence[object], peers: dict[str, Sequence[object]]) -> None:
-    contender = (sys.executable, "-m", "bench.language")
-    times = run(*contender, *ours).json
+
+def compare_language(ours: dict[str, Sequence[object]], peers: dict[str, Sequence[object]]) -> None:
+    """The contenders take turns, since a shared machine's speed changes from minute to minute."""
+    best: dict[str, dict[str, float]] = {}
+    for _ in range(LANGUAGE_ROUNDS):
+        for name, words in (ours | peers).items():
+            times = run(sys.executable, "-m", "bench.language", *words).json
+            best[name] = {key: min(t, best.get(name, times)[key]) for key, t in times.items()}
     rows = [["", *(f"Group of {group}" for group in times)]]
-    rows.append([name, *(f"{seconds:.2f} s" for seconds in times.values())])
-    for peer, words in peers.items():
-        theirs = run(*contender, *words).json.items()
-        rows.append([peer, *(f"{t:.2f} s ({t / times[group]:.2f}×)" for group, t in theirs)])
+    for name, times in best.items():
+        cells = [f"{seconds:.2f} s" for seconds in times.values()]
+        if name in ours:
+            ratios = (min(best[peer][group] for peer in peers) / t for group, t in times.items())
+            cells = [f"{cell} ({ratio:.2f}×)" for cell, ratio in zip(cells, ratios, strict=True)]
+        rows.append([name, *cells])
     table(*rows)
 
 
 def language(bench: Bench) -> None:
-    ours = ("rollflow", bench.rollflow)
-    peers: dict[str, Sequence[object]] = {"rollflow, computing in bf16": (*ours, "bf16")}
+    dtypes = ("f32", "bf16")
+    ours: dict[str, Sequence[object]] = {
+        f"rollflow, computing in {dtype}": ("rollflow", bench.rollflow, dtype) for dtype in dtypes
+    }
     if not shutil.which("llama-batched-bench"):
         print("llama-batched-bench is not on the PATH, so the peer is a much slower one.\n")
-        peers |= {f"transformers {dtype}": ("transformers", dtype) for dtype in ("f32", "bf16")}
-        return beside_peers("rollflow", (*ours, "f32"), peers)
-    peers |= {f"llama.cpp {t}": ("llama.cpp", bench.work, t) for t in ("f16", "bf16")}
-    beside_peers("rollflow", (*ours, "f32"), peers)
+        return compare_language(ours, {f"transformers {t}": ("transformers", t) for t in dtypes})
+    compare_language(
+        ours, {f"llama.cpp {t}": ("llama.cpp", bench.work, t) for t in ("f16", "bf16")}
+    )
     file = (bench.work, "q8_0")
-    beside_peers("rollflow Q8_0", (*ours, "f32", *file), {"llama.cpp Q8_0": ("llama.cpp", *file)})
+    compare_language(
+        {"rollflow Q8_0": ("rollflow", bench.rollflow, "f32", *file)},
+        {"llama.cpp Q8_0": ("llama.cpp", *file)},
+    )
 
 
 def start(bench: Bench) -> None:
