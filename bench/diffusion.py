@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import families, model, published, sd_cpp
-from bench.harness import PEER, Bench, Run, run, sizes_beside, table, times_beside
+from bench.harness import PEER, ROUNDS, Bench, Run, run, sizes_beside, table, times_beside
 from tools.serving import header
 
 FAMILIES = (sys.executable, "-m", "bench.families")
@@ -90,12 +90,19 @@ def bf16(bench: Bench) -> None:
     rows = [[*headings(bench), "rollflow f32", "rollflow's error", "diffusers bf16's error"]]
     for name in bench.models:
         folder, request, components = family(bench, name, "denoise")
-        ours, in_f32 = (time_step(bench, name, dtype)[0] for dtype in ("bf16", "f32"))
-        peers = [run(*FAMILIES, "denoise", folder, peer).json for peer in bench.peers]
+        rounds = [
+            [
+                time_step(bench, name, "bf16")[0],
+                *(run(*FAMILIES, "denoise", folder, peer).json for peer in bench.peers),
+                time_step(bench, name, "f32")[0],
+            ]
+            for _ in range(ROUNDS)
+        ]
+        ours, *others = map(min, zip(*rounds, strict=True))
         flags = f"--components {components} --compute-dtype bf16 --sde dance --outputs velocities"
         _, made, _ = rolled(bench, request, folder, *flags.split())
         errors = run(sys.executable, "-m", "bench.precision", made, folder).json.values()
-        rows.append([name, *times_beside(ours, [*peers, in_f32]), *(f"{e:.1e}" for e in errors)])
+        rows.append([name, *times_beside(ours, others), *(f"{e:.1e}" for e in errors)])
     table(*rows)
 
 

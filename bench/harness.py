@@ -13,6 +13,8 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 PEER = (sys.executable, "-m", "bench.peer")
+# In close races the contenders take turns, since a shared machine's speed changes by the minute.
+ROUNDS = 3
 
 
 @dataclass

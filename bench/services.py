@@ -5,15 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from bench import load, model
-from bench.harness import PEER, ROOT, Bench, run, table
-
-LANGUAGE_ROUNDS = 3
+from bench.harness import PEER, ROOT, ROUNDS, Bench, run, table
 
 
 def compare_language(ours: dict[str, Sequence[object]], peers: dict[str, Sequence[object]]) -> None:
-    """The contenders take turns, since a shared machine's speed changes from minute to minute."""
     best: dict[str, dict[str, float]] = {}
-    for _ in range(LANGUAGE_ROUNDS):
+    for _ in range(ROUNDS):
         for name, words in (ours | peers).items():
             times = run(sys.executable, "-m", "bench.language", *words).json
             best[name] = {key: min(t, best.get(name, times)[key]) for key, t in times.items()}
