@@ -45,13 +45,15 @@ def rollflow(binary: str, dtype: str, *gguf: str) -> list[float]:
 
 
 def gguf_file(work: str, dtype: str) -> Path:
+    from gguf import GGMLQuantizationType
     from huggingface_hub import snapshot_download
 
     from tools.weight_files import ggufs
 
     if not (path := Path(work) / f"smollm2-{dtype}.gguf").exists():
         folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
-        ggufs.write_language_model(folder, path, ggufs.only(ggufs.Type[dtype.upper()]), "smollm")
+        choose = ggufs.only(GGMLQuantizationType[dtype.upper()])
+        ggufs.write_language_model(folder, path, choose, "smollm")
     return path
 
 

@@ -36,7 +36,9 @@ def convert(folder: Path, file: Path) -> None:
     # Fused layers are joined in the order of their names, which is enough for a timing.
     tensors = layouts.denoiser("sd3", tensors)
     if file.suffix == ".gguf":
-        ggufs.write(gguf.GGUFWriter(file, "sd3"), tensors, ggufs.only(ggufs.Type.Q8_0))
+        ggufs.write(
+            gguf.GGUFWriter(file, "sd3"), tensors, ggufs.only(gguf.GGMLQuantizationType.Q8_0)
+        )
     else:
         save_file(tensors, file)
 

@@ -98,6 +98,20 @@ DESCRIBE(gemm_64) { return tiled_gemm(a, launch, 64, 64); }
 DESCRIBE(gemm_64_wide) { return tiled_gemm(a, launch, 64, 96); }
 DESCRIBE(gemm_128) { return tiled_gemm(a, launch, 128, 128); }
 DESCRIBE(gemm_128_wide) { return tiled_gemm(a, launch, 128, 160); }
+DESCRIBE(gemm_quantized) {
+    Description work = tiled_gemm(a, launch, 32, 32);
+    work.moved_bytes -= work.weight_bytes * launch.grid.x;
+    work.weight_bytes = 0;
+    for (int at = 0; at < a.layer_count; at++) {
+        const GemmLayer& layer = a.layers[at];
+        work.weight_bytes += 1. * launch.grid.z * layer.quantization.row_bytes * layer.outputs;
+    }
+    work.moved_bytes += work.weight_bytes * launch.grid.x;
+    return work;
+}
+DESCRIBE(dequantize_rows) {
+    return {"copies", 2. * a.rows * a.width, 1. * a.rows * a.quantization.row_bytes};
+}
 DESCRIBE(gemm_f32) {
     const double weights = 4. * a.inputs * a.outputs;
     return {"GEMM, ours", 4. * a.rows * (a.inputs + a.outputs), weights, a.rows * weights};

@@ -105,6 +105,43 @@ impl ByteType {
         if self == Self::Fp8E5M2 { (2, 15) } else { (3, 7) }
     }
 
+    /// The scale under which `values` are in this FP8 type already, or nearly so. A trainer's copy of
+    /// a file's weights is like that, and any other scale would round them a second time.
+    fn earlier_scale(self, values: &[f32], largest: f32) -> Option<f32> {
+        const SAMPLE: usize = 64;
+        // With fewer values than this, a near fit could be chance.
+        const ENOUGH: usize = 32;
+        let (fraction, _) = self.fraction_and_bias();
+        let dropped = 23 - fraction;
+        let misfit = |scale: f32, values: &[f32]| {
+            let relative_errors = values.iter().map(|value| {
+                let nearest =
+                    ((value / scale).to_bits() + (1 << (dropped - 1))) >> dropped << dropped;
+                (f32::from_bits(nearest) * scale - value).abs() / value.abs().max(f32::MIN_POSITIVE)
+            });
+            relative_errors.sum::<f32>()
+        };
+        let best = |scales: &mut dyn Iterator<Item = f32>, values: &[f32]| {
+            let scored = scales
+                .filter(|scale| scale.is_normal())
+                .map(|scale| (scale, misfit(scale, values)));
+            scored.min_by(|one, other| one.1.total_cmp(&other.1))
+        };
+        // Powers of two cost nothing, so only the largest value's fraction is unknown.
+        let tops = (0..1 << fraction).map(|step| self.largest().to_bits() - (step << dropped));
+        let sample = &values[..values.len().min(SAMPLE)];
+        let (scale, error) = best(&mut tops.map(|top| largest / f32::from_bits(top)), sample)?;
+        // Values that were never in the type are off by about a sixth of a step.
+        let count = sample.iter().filter(|value| **value != 0.0).count();
+        let limit = if count >= ENOUGH { 1.0 / (24 << fraction) as f32 } else { 1e-6 };
+        if error > limit * count as f32 {
+            return None;
+        }
+        // The division above has rounded.
+        let mut neighbours = [scale, scale.next_down(), scale.next_up()].into_iter();
+        best(&mut neighbours, values).map(|(scale, _)| scale)
+    }
+
     /// Rounds `values / scale` to the nearest, with ties to even.
     fn round(self, values: &[f32], scale: f32, bytes: &mut [u8]) {
         // Adding this leaves a small number's nearest integer in the low bits.
@@ -149,7 +186,8 @@ impl Scaled {
         inputs.next_multiple_of(ROW_ALIGNMENT)
     }
 
-    /// Scales each group so that its largest magnitude is the type's. There is no rotation.
+    /// Scales each group so that its largest magnitude is the type's, unless it has been in FP8
+    /// before. There is no rotation.
     pub fn quantize(self, values: &[f32], row: &mut [u8]) {
         let (bytes, scales) = row.split_at_mut(Self::scales_offset(values.len()));
         let size = self.group_size.unwrap_or(values.len());
@@ -157,7 +195,12 @@ impl Scaled {
         for ((values, bytes), stored_scale) in groups.zip(scales.as_chunks_mut().0) {
             // Magnitudes order as their bits do, and the maximum of integers vectorises.
             let largest = values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
-            let scale = (f32::from_bits(largest) / self.byte.largest()).max(f32::MIN_POSITIVE);
+            let largest = f32::from_bits(largest);
+            let earlier = match self.byte {
+                ByteType::Int8 => None,
+                fp8 => fp8.earlier_scale(values, largest),
+            };
+            let scale = earlier.unwrap_or((largest / self.byte.largest()).max(f32::MIN_POSITIVE));
             self.byte.round(values, scale, bytes);
             *stored_scale = scale.to_le_bytes();
         }

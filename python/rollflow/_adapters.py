@@ -64,7 +64,10 @@ def choose_adapter(model: Any, adapter_name: str | None, sent_as: str | None) ->
     layers = [lora for module in modules for lora in _models.lora_layers(module)]
     known = sorted({name for lora in layers for name in lora.layer.scaling})
     if not known:
-        raise InvalidRequest("the model has no LoRA layers; for full weights, call sync_weights")
+        raise InvalidRequest(
+            "the model has no LoRA layers; for full weights, call sync_weights, "
+            "and load a LoKr or a LoHa from a file"
+        )
     if adapter_name is None:
         active: list[str] = sorted({name for lora in layers for name in lora.active})
         if len(active) != 1:

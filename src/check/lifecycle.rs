@@ -20,9 +20,11 @@ struct Lifecycle<'a> {
     /// A request for one step of the base model, and its result.
     step: RawRequest,
     before: Trajectory,
-    /// The name and weight of the denoiser's linear layer with the fewest outputs.
+    /// The name and weight of the denoiser's linear layer with the fewest outputs, a plain one if any.
     layer: String,
     weight: Tensor,
+    /// If every linear layer is, then none takes a sync without rounding it.
+    is_quantized: bool,
 }
 
 pub fn run(
@@ -37,8 +39,10 @@ pub fn run(
         Err(error) => return checks.row("every check of the lifecycle", Err(error)),
     };
     checks.exact("an unchanged sync", lifecycle.unchanged(checkpoint));
-    checks.row("a mutated sync, and back", lifecycle.mutated());
-    checks.near("an adapter's scale, against merged weights", lifecycle.scale(), limit);
+    if !lifecycle.is_quantized {
+        checks.row("a mutated sync, and back", lifecycle.mutated());
+        checks.near("an adapter's scale, against merged weights", lifecycle.scale(), limit);
+    }
     checks.exact("sleep and wake, with an adapter", lifecycle.sleep());
 }
 
@@ -57,11 +61,13 @@ impl<'a> Lifecycle<'a> {
         let catalog = &engine.updater.catalog;
         let params = catalog.params_of(catalog.component(DENOISER)?);
         let linears = params.filter(|(_, entry)| entry.is_linear() && entry.spec.shape.len() == 2);
-        let smallest = linears.min_by_key(|(_, entry)| entry.spec.shape[0]);
+        let smallest = linears
+            .min_by_key(|(_, entry)| (entry.spec.quantization.is_some(), entry.spec.shape[0]));
         let (index, entry) = smallest.ok_or_else(|| failed!("the denoiser has no linear layer"))?;
         let weight = engine.parameter(index)?.to_dtype(DType::F32).computed()?;
         let layer = format!("{DENOISER}.{}", entry.module());
-        Ok(Self { engine, step, before, layer, weight })
+        let is_quantized = entry.spec.quantization.is_some();
+        Ok(Self { engine, step, before, layer, weight, is_quantized })
     }
 
     /// Commits the layer's weight times `factor`, and runs the step.
@@ -80,7 +86,9 @@ impl<'a> Lifecycle<'a> {
             let staged = catalog.stage_checkpoint(checkpoint, Some(&[DENOISER.to_owned()]))?;
             self.engine.change(Change::Weights(staged, None))?;
         }
-        Ok(same_tensors(&self.sync(1.0)?, &self.before))
+        let after =
+            if self.is_quantized { self.engine.rollout(&self.step) } else { self.sync(1.0) };
+        Ok(same_tensors(&after?, &self.before))
     }
 
     fn mutated(&mut self) -> Result<Row> {

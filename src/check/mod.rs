@@ -175,6 +175,9 @@ pub fn find_model(options: &EngineOptions, report: Report) -> Result<()> {
 
 /// Checks the model that `options` names.
 pub fn model(options: &EngineOptions, report: Report, on_row: OnRow) -> Result<()> {
-    let open = || Checkpoint::open(&options.model, options.revision.as_deref(), report);
+    let open = || {
+        let mut checkpoint = Checkpoint::open(&options.model, options.revision.as_deref(), report)?;
+        checkpoint.replace_components(&options.component_paths()?).map(|()| checkpoint)
+    };
     model::run(&open, options, false, &mut Reporter { subject: &options.model, on_row })
 }

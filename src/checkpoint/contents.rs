@@ -134,9 +134,18 @@ impl Part {
     }
 }
 
+/// An adapter's keys start with its layers' names, so it could pass for a model with tensors missing.
+pub(super) fn refuse_adapter(tensors: &NamedTensors) -> Result<()> {
+    const MARKS: [&str; 4] = [".lora_", ".lora.", ".lokr_", ".hada_"];
+    let is_adapter = tensors.keys().any(|name| MARKS.iter().any(|mark| name.contains(mark)));
+    require!(!is_adapter, "it holds an adapter; give it with --lora");
+    Ok(())
+}
+
 /// The part that a component loads. A lone part of an unknown kind is let through, so that the error
 /// names a tensor.
 pub(super) fn select(tensors: &NamedTensors, component: &str, class: &Class) -> Result<Part> {
+    refuse_adapter(tensors)?;
     let mut parts = parts(tensors);
     let names = Vec::from_iter(parts.iter().map(Part::name)).join(", ");
     let is_lone = parts.len() == 1;

@@ -90,7 +90,7 @@ impl<'a> Checkpoint<'a> {
             Source::Hub(hub::Hub::new(name, revision)?.into())
         } else {
             let message = format!(
-                "model `{name}` is not a folder, a file, a hub id (owner/name) or `{DEMO}`"
+                "model `{name}` is not a folder, a file, a hub id (owner/name) or `{DEMO}`; a file on the hub is owner/name/file"
             );
             return Err(Error::new(ErrorKind::NotFound, message));
         };
@@ -210,7 +210,14 @@ impl<'a> Checkpoint<'a> {
     pub fn missing(&self, file: &str) -> Error {
         let why = match &*self.source {
             Source::Hub(hub) => hub.why_missing(),
-            _ => String::new(),
+            _ => {
+                let names = self.listing().ok().flatten().unwrap_or_default();
+                let gguf = names.iter().filter(|name| name.ends_with(".gguf")).min();
+                gguf.map(|name| {
+                    format!("; to load a single file, name it, as in {}", self.place(name))
+                })
+                .unwrap_or_default()
+            }
         };
         let file = self.in_source(file);
         Error::new(ErrorKind::NotFound, format!("{} has no {file}{why}", self.name))

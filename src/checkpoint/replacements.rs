@@ -31,7 +31,9 @@ impl<'a> Checkpoint<'a> {
                 Vec::from_iter(parts.iter().map(Part::name)).join(", ")
             )),
         };
-        let base = open().map_err(|error| error.within(&file.given))?;
+        let base = contents::refuse_adapter(&tensors)
+            .and_then(|()| open())
+            .map_err(|error| error.within(&file.given))?;
         Ok(Self { file: Some(file.into()), ..base })
     }
 

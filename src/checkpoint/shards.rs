@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::contents::{self, Part};
 use super::tensors::Stamp;
-use super::{Checkpoint, Class, NamedTensors, Tensors, gguf, original_names, scales};
+use super::{Checkpoint, Class, MESSAGE_KEY, NamedTensors, Tensors, gguf, original_names, scales};
 use crate::error::{Result, invalid, listed, require};
 
 /// The stems of weight files' names, by the library that saved them.
@@ -131,6 +131,11 @@ impl Shards {
             require!(is_plain, "{place} names `{name}`, which is outside its folder");
         }
         open_all(folder, &names).map(Some)
+    }
+
+    /// Whether it is one of rollflow's own tensor messages, such as a trajectory.
+    pub fn is_message(&self) -> bool {
+        self.files.iter().any(|file| !matches!(file.json(MESSAGE_KEY), Ok(None)))
     }
 
     pub fn gguf(&self) -> Option<gguf::Gguf<'_>> {

@@ -134,11 +134,12 @@ impl<'a> Tensors<'a> {
         Ok(Self { name, metadata: HashMap::new(), gguf: Some(metadata), bytes, entries })
     }
 
-    /// Whether a file starts as GGUF or safetensors does.
+    /// Whether a file is named or starts as GGUF or safetensors does.
     pub fn may_be_in(path: &Path) -> bool {
         let mut start = [0; 9];
         let is_read = Bytes::open(path).and_then(|bytes| bytes.read("", 0, &mut start)).is_ok();
-        is_read && (start.starts_with(gguf::MAGIC) || start[8] == b'{')
+        let is_named = ["gguf", "safetensors"].contains(&files::extension(path).as_str());
+        is_named || (is_read && (start.starts_with(gguf::MAGIC) || start[8] == b'{'))
     }
 
     pub fn gguf(&self) -> Option<Gguf<'_>> {
@@ -162,6 +163,8 @@ impl<'a> Tensors<'a> {
         require!(&prefix != b"version ", "{name} is a Git LFS pointer; run `git lfs pull`");
         let header_length = u64::from_le_bytes(prefix);
         let has_header = header_length <= MAX_HEADER_BYTES;
+        let is_page = !has_header && prefix.trim_ascii_start().starts_with(b"<");
+        require!(!is_page, "{name} is a web page, so its download must have failed");
         require!(has_header, "{name} is not a safetensors file; pickles are never read");
         let data_start = 8 + header_length;
         require!(data_start <= length, "{name} is truncated: it ends inside its header");

@@ -10,7 +10,7 @@ const PICKLE_ENDINGS: [&str; 4] = [".bin", ".ckpt", ".pt", ".pth"];
 
 #[derive(Clone)]
 pub struct WeightPath<'a> {
-    /// As it was typed.
+    /// As it was typed, with `~` expanded.
     pub given: String,
     /// A local folder or a repository.
     pub root: Checkpoint<'a>,
@@ -21,6 +21,9 @@ pub struct WeightPath<'a> {
 impl<'a> WeightPath<'a> {
     /// Fetches nothing.
     pub fn new(path: &str, revision: Option<&str>, report: Report<'a>) -> Result<Self> {
+        // A shell expands no tilde after an equals sign, nor in a configuration file.
+        let home = || std::env::home_dir()?.into_os_string().into_string().ok();
+        let path = &*shellexpand::tilde_with_context(path, home);
         let local = Path::new(path);
         let id_end = path.match_indices('/').nth(1).map_or(path.len(), |(index, _)| index);
         let id = &path[..id_end];
@@ -78,7 +81,10 @@ impl<'a> WeightPath<'a> {
         match found.is_none()
             && [".safetensors", ".gguf"].iter().any(|ending| file.ends_with(ending))
         {
-            true => Err(self.root.missing(file)),
+            true => Err(self
+                .root
+                .missing(file)
+                .within(format!("there is no local file {}", self.given))),
             false => Ok(found),
         }
     }
@@ -130,12 +136,5 @@ pub fn component_paths(
             "two paths are given for {name}{advice}"
         );
     }
-    // A shell expands no tilde after an equals sign, nor in a configuration file.
-    let home = || std::env::home_dir()?.into_os_string().into_string().ok();
-    Ok(paths
-        .into_iter()
-        .map(|(name, path)| {
-            (name.to_owned(), shellexpand::tilde_with_context(path, home).into_owned())
-        })
-        .collect())
+    Ok(paths.into_iter().map(|(name, path)| (name.to_owned(), path.to_owned())).collect())
 }

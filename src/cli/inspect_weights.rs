@@ -10,13 +10,13 @@ use crate::error::Result;
 /// Longer values, such as a chat template, are left out.
 const MAX_VALUE_BYTES: usize = 200;
 
-/// `None` for a safetensors file that holds no model that we know.
+/// `None` for a tensor message.
 pub fn describe(file: &Shards, lists_tensors: bool) -> Result<Option<Value>> {
-    let tensors = file.tensors()?;
-    let parts = contents::parts(&tensors);
-    if file.gguf().is_none() && parts.iter().all(|part| part.kind.is_none()) {
+    if file.is_message() {
         return Ok(None);
     }
+    let tensors = file.tensors()?;
+    let parts = contents::parts(&tensors);
     let mut holds = Map::new();
     for part in &parts {
         let mut by_type = BTreeMap::<String, usize>::new();

@@ -85,6 +85,13 @@ impl Replay {
             options.model.clone_from(model);
             options.revision = options.revision.or(origin.revision.clone());
             let given = options.component_paths()?;
+            if given.is_empty() && !origin.is_as_loaded() {
+                tracing::warn!(
+                    "the trajectory has weight version {}, but this replays on the weights that its engine \
+                     started with; give the updated ones with --model or --transformer-path",
+                    origin.weight_version
+                );
+            }
             for (name, file) in &origin.weight_files {
                 if file.path != *model && given.iter().all(|(component, _)| component != name) {
                     require!(

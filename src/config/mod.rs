@@ -189,7 +189,11 @@ impl Resolver {
     fn add(&mut self, spec: &'static Spec, raw: Value, origin: Origin) -> Result<()> {
         let name = spec.name();
         let redacted = if spec.is_secret() { "what was given".to_owned() } else { raw.to_string() };
-        let value = spec.kind.read(&raw);
+        let value = match name {
+            "quantization" if !raw.is_null() && sglang::is_off(&raw) => Ok("none".into()),
+            "transformer_path" if sglang::is_off(&raw) => Ok(Value::Null),
+            _ => spec.kind.read(&raw),
+        };
         let value = value
             .map_err(|wanted| invalid!("{name} must be {wanted}, not {redacted} ({origin})"))?;
         let conflicts =

@@ -96,10 +96,18 @@ pub fn why_unsupported(name: &str) -> Option<&'static str> {
     known.map(|(_, why)| *why)
 }
 
+fn word(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_lowercase)
+}
+
+/// Whether a value is one of the ways in which launchers write that a feature is off.
+pub fn is_off(value: &Value) -> bool {
+    ["", "null", "none", "auto", "false", "[]", "{}"].contains(&&*word(value))
+}
+
 /// Whether the option is one to drop. A value that would change a result is an error.
 pub fn is_dropped(name: &str, value: &Value) -> Result<bool> {
-    let word = value.as_str().map_or_else(|| value.to_string(), str::to_lowercase);
-    let asks_for_nothing = ["", "null", "none", "auto", "false", "[]", "{}"].contains(&&*word);
+    let (word, asks_for_nothing) = (word(value), is_off(value));
     if let Some((_, allowed)) = DEFAULT_ONLY.iter().find(|(known, _)| *known == name) {
         let only = format!("only {} is supported", allowed.join(" or "));
         let why = why_unsupported(name).unwrap_or(&only);

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::TargetExpert;
 use super::keys::{self, Role};
-use crate::checkpoint::{Bytes, MESSAGE_KEY, NamedTensors, Tensors, WeightPath, scales};
+use crate::checkpoint::{Bytes, MESSAGE_KEY, NamedTensors, Tensors, WeightPath, contents, scales};
 use crate::error::{Error, Result, invalid, require};
 use crate::progress::Report;
 
@@ -61,13 +61,14 @@ impl AdapterFile {
         if location.is_pickle() {
             return Err(pickle_refusal(path));
         }
-        let WeightPath { root: checkpoint, within, .. } = location;
-        let root = Path::new(path);
+        let WeightPath { root: checkpoint, within, given } = location;
+        let root = Path::new(&given);
         let file = within.or_else(|| only_file(root));
 
         let candidates = file.as_deref().map_or(vec![PEFT_FILE, DIFFUSERS_FILE], |file| vec![file]);
         for &file in &candidates {
             let Some(tensors) = checkpoint.tensors(file)? else { continue };
+            refuse_model(path, &tensors)?;
             let name = file.rsplit('/').next().unwrap_or(file);
             let is_peft =
                 name == PEFT_FILE || tensors.iter().any(|(key, _)| key.starts_with("base_model."));
@@ -109,6 +110,22 @@ impl AdapterFile {
     }
 }
 
+fn is_adapter_key(key: &str) -> bool {
+    keys::split(key).is_some() || keys::dense(key).is_some()
+}
+
+fn refuse_model(path: &str, file: &Tensors) -> Result<()> {
+    let tensors: NamedTensors = file.iter().map(|(key, tensor)| (key.to_owned(), tensor)).collect();
+    let model = contents::parts(&tensors).into_iter().find(|part| part.kind.is_some());
+    match model.filter(|_| !tensors.keys().any(|key| is_adapter_key(key))) {
+        Some(model) => Err(invalid!(
+            "{path} holds {}, not an adapter; give it with --transformer-path or --component-path",
+            model.name()
+        )),
+        None => Ok(()),
+    }
+}
+
 fn pickle_refusal(path: &str) -> Error {
     invalid!("{path} is a pickle, which is never read; save it with safe_serialization=True")
 }
@@ -127,9 +144,8 @@ pub fn is_adapter(path: &Path) -> bool {
         let has = |file: &str| path.join(file).exists();
         return !has("model_index.json") && (has(PEFT_FILE) || has(DIFFUSERS_FILE));
     }
-    let is_lora_key = |key: &str| keys::split(key).is_some() || keys::dense(key).is_some();
     let tensors = Bytes::open(path).and_then(|bytes| Tensors::parse(String::new(), bytes));
-    tensors.is_ok_and(|tensors| tensors.iter().any(|(key, _)| is_lora_key(key)))
+    tensors.is_ok_and(|tensors| tensors.iter().any(|(key, _)| is_adapter_key(key)))
 }
 
 /// What can be said of an adapter without a model.

@@ -63,7 +63,7 @@ pub struct Provenance {
     pub model: String,
     /// The hub commit, for a model from the hub.
     pub revision: Option<String>,
-    /// The files and folders that stood in for the model's own, by component.
+    /// The files and folders that stood in for the model's own as it was loaded, by component.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub weight_files: BTreeMap<String, WeightFile>,
     pub engine: EngineInfo,
@@ -76,7 +76,9 @@ impl Provenance {
     /// out encoders and the VAE, so those count only if both name a file.
     pub fn cause_of_drift(&self, origin: &Self) -> Option<String> {
         let names = self.weight_files.keys().chain(origin.weight_files.keys());
-        let other_file = names.into_iter().find_map(|name| {
+        // After an update, the files no longer say what the weights are.
+        let is_as_loaded = self.is_as_loaded() && origin.is_as_loaded();
+        let other_file = names.filter(|_| is_as_loaded).find_map(|name| {
             let files = [origin, self].map(|side| side.weight_files.get(name));
             let [then, now] = files.map(|file| file.map_or("the model's own", |file| &file.path));
             let differ = match files {
@@ -86,10 +88,15 @@ impl Provenance {
                 _ => EXPERTS.contains(&name.as_str()) || name == LANGUAGE_MODEL,
             };
             differ.then(|| {
-                format!("the rollout's {name} was {then}, and the replay's, {now}, is another")
+                format!("the rollout's {name} came from {then}, and the replay's, from {now}, has other weights")
             })
         });
         other_file.or_else(|| self.engine.cause_of_drift(&origin.engine))
+    }
+
+    /// Whether nothing shows that the base weights were updated. An adapter has a version of its own.
+    pub fn is_as_loaded(&self) -> bool {
+        self.weight_version == "0" || !self.adapters.is_empty()
     }
 
     /// The adapters, as a request names them.

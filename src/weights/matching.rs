@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::plan::{Component, Parameter, Plan};
 use super::slices::by_published_name;
 use super::{Module, TensorSource};
-use crate::checkpoint::{Checkpoint, Keys, Shards, Stamp};
+use crate::checkpoint::{Checkpoint, Keys, Shards, Stamp, contents};
 use crate::error::{Error, Result, invalid};
 
 /// The open files of every component in a plan.
@@ -67,6 +67,13 @@ impl Component {
         };
         let sources =
             match_shards(self, parameters.iter().map(Parameter::as_module), &replacement.shards)?;
+        let is_named = checkpoint.replaced_components().any(|name| name == self.name);
+        if is_named && contents::parts(&replacement.shards.tensors()?).len() > 1 {
+            let (path, name) = (&replacement.path.given, self.name);
+            tracing::info!(
+                "{path} holds several models; each needs a path of its own, and this one is for {name}"
+            );
+        }
         let mut hasher = Sha256::new();
         for (parameter, source) in parameters.iter_mut().zip(&sources) {
             parameter.quantization =

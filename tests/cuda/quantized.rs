@@ -121,7 +121,7 @@ fn the_largest_models_and_their_default_requests_are_accepted_for_24_gb() {
     let models = [
         ("flux.1-dev", ["layers", "none"]),
         ("qwen-image", ["layers", "text-encoders"]),
-        ("wan2.2-t2v-a14b", ["layers", "layers"]),
+        ("wan2.2-t2v-a14b", ["layers", "idle-expert"]),
     ];
     for (model, chosen) in models {
         let twin = Twin::new(model);

@@ -159,7 +159,7 @@ fn replay_never_takes_a_missing_folder_for_a_hub_id() {
     std::os::unix::fs::symlink(twin.folder(), shell.path("runs/best")).unwrap();
     shell.run("rollout --prompt cats --size 16 --steps 2 --sde flow --model runs/best -o t");
     let elsewhere = shell.command("replay ../t").current_dir(shell.path("runs")).output().unwrap();
-    assert_fails(elsewhere, 2, "the folder runs/best, is not here");
+    assert_fails(elsewhere, 2, "model, runs/best, is not here");
 }
 
 #[test]

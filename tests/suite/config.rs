@@ -133,14 +133,14 @@ fn variables_follow_the_rules_of_files() {
     assert!(succeeded(with("ROLLFLOW_MODEL_PATH", "none")).contains("from ROLLFLOW_MODEL_PATH"));
     assert!(succeeded(with("ROLLFLOW_PORT", "tcp://10.0.0.1:1")).contains("30000"));
     assert_fails(with("ROLLFLOW_APIKEY", "k"), 2, "did you mean `api_key`");
-    assert_fails(with("ROLLFLOW_QUANTIZATION", "fp8"), 2, "quantization");
+    assert_fails(with("ROLLFLOW_QUANTIZATION", "awq"), 2, "quantization");
     assert_fails(with("ROLLFLOW_CONFIG", "absent.toml"), 2, "absent.toml");
 }
 
 #[test]
 fn wrong_options_are_refused_by_name_before_any_download() {
     let shell = Shell::new();
-    fs::write(shell.path("q.toml"), "quantization = 'fp8'").unwrap();
+    fs::write(shell.path("q.toml"), "quantization = 'awq'").unwrap();
     fs::write(shell.path("twice.toml"), "tp = 1\nmodel = 'a'\nmodel_path = 'b'").unwrap();
     fs::write(shell.path("broken.toml"), "port = 1\nhost = ").unwrap();
     fs::write(shell.path("tls.toml"), "[ssl]\ncertfile = 'c'").unwrap();

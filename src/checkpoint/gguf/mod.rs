@@ -236,6 +236,10 @@ pub(super) fn parse(name: &str, bytes: &Bytes) -> Result<(Metadata, BTreeMap<Str
     }
 
     let gguf = Gguf { name, metadata: &metadata, bytes };
+    require!(
+        gguf.get("general.type") != "adapter",
+        "it is an adapter in GGUF, which is not supported; give --lora its safetensors file"
+    );
     let alignment = metadata.scalars.get("general.alignment").map_or(Some(32), Value::as_u64);
     let alignment = alignment.filter(|bytes| bytes.is_power_of_two() && *bytes <= 1 << 30);
     let alignment = alignment.ok_or_else(|| invalid!("general.alignment is not a power of two"))?;

@@ -164,6 +164,7 @@ pub async fn model_info(State(app): Shared) -> Reply {
         ("model_path", json!(engine.provenance.model)),
         ("served_model_name", json!(app.served_name())),
         ("revision", json!(engine.provenance.revision)),
+        ("weight_files", json!(engine.provenance.weight_files)),
         ("weight_version", json!(engine.status().version)),
         ("architectures", json!([app.options.architecture])),
         ("is_generation", json!(true)),

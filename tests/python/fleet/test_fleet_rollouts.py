@@ -130,9 +130,11 @@ def test_sleep_reaches_all(fleet, alone):
 
 def test_an_engine_killed_in_a_rollout_changes_nothing(fleet, alone):
     victim = fleet.engines[1]
+    # First, since on a fast CPU connecting can take as long as the rollout.
+    client = client_of(victim)
     with ThreadPoolExecutor() as pool:
         disturbed = pool.submit(fleet.rollout, PROMPTS, **LONG)
-        wait_until_busy(client_of(victim))
+        wait_until_busy(client)
         kill(victim)
         assert contents(disturbed.result(120)) == contents(alone.rollout(PROMPTS, **LONG))
     fleet.recover()

@@ -97,7 +97,7 @@ time.sleep(120)
     [
         ({"model": "/no/such/folder"}, "/no/such/folder"),
         ({"threads": 0}, "threads must be a whole number"),
-        ({"quantization": "fp8"}, "quantization is not supported"),
+        ({"quantization": "awq"}, "quantization must be one of none, fp8, int8"),
         ({"thraeds": 1, "strict_config": True}, "did you mean `threads`"),
         ({"binary": "/no/such/binary"}, "cannot be run"),
         ({"binary": "false"}, "status 1"),

@@ -53,7 +53,8 @@ def test_a_fleet_knows_every_spelling_of_the_options_that_it_places_by():
 
 @pytest.mark.filterwarnings("error")
 def test_files_and_keywords_take_them_even_when_strict(tmp_path):
-    (file := tmp_path / "a.toml").write_text("skip-server-warmup = true\nquantization = false")
+    text = "skip-server-warmup = true\nquantization = false\ntransformer_path = ''"
+    (file := tmp_path / "a.toml").write_text(text)
     keywords = {"trust_remote_code": True, "gpu_id_step": 1, "log_level": "WARN"}
     with rollflow.Engine(config=file, strict_config=True, **keywords) as engine:
         assert engine.get("/server_info")["log_level"] == "warning"

@@ -1,18 +1,21 @@
 """`--quantization`, and the promises that quantized models keep."""
 
 import json
+from pathlib import Path
 
 import gguf
 import psutil
 import pytest
 import torch
 from files_support import Case, every_type, succeeds
-from safetensors.torch import load, save_file
+from safetensors.torch import load, load_file, save_file
 
 import rollflow
 from tools.records import twins
 from tools.serving import message, post, replay_drift
 from tools.weight_files import ggufs, layouts, scaled
+
+DEMO = Path(__file__).parents[3] / "assets/demo"
 
 
 @pytest.fixture
@@ -117,3 +120,27 @@ def test_resident_memory_follows_the_files_size(start, kind, tmp_path):
     (small, small_file), (large, large_file) = resident(2), resident(12)
     print(f"{(large - small) / (large_file - small_file):.3f} times {large_file} bytes")
     assert large - small <= 1.15 * (large_file - small_file)
+
+
+@pytest.mark.parametrize("kind", ["older", "e4m3", "e5m2", "by row", "int8"])
+def test_a_sync_of_a_files_own_values_changes_nothing(case, start, kind, tmp_path):
+    file = scaled.mixed(case.original(), (kind,))
+    save_file(file.tensors, path := tmp_path / "denoiser", file.metadata)
+    case.take(file.dequantized)
+    served = start(f"--model {case.folder} --transformer-path {path} --dtype f32")
+    assert served.http.get("/model_info").json()["weight_files"]["transformer"]["path"] == str(path)
+    before = rolled(served, case)[1]
+    with rollflow.connect(served.url) as client:
+        client.sync_weights(case.pipe.transformer)
+    trajectory, after = rolled(served, case)
+    assert after == before
+    case.trajectory.write_bytes(trajectory)
+    assert "has weight version 1" in succeeds("replay", case.trajectory).stderr
+
+
+def test_check_passes_on_a_gguf(tmp_path):
+    weights = load_file(DEMO / "transformer/diffusion_pytorch_model.safetensors")
+    writer = gguf.GGUFWriter(path := tmp_path / "denoiser", "sd3")
+    ggufs.write(writer, weights, ggufs.only(gguf.GGMLQuantizationType.Q8_0))
+    report = succeeds("check", "--model", "demo", "--transformer-path", path).stdout
+    assert " 0 missed, 0 skipped" in report and "an unchanged sync" in report

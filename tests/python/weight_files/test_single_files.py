@@ -78,7 +78,7 @@ def test_each_expert_takes_its_own_file_and_a_replay_finds_both(case, tmp_path):
     case.roll_out(*flags, sde={}, outputs=[])
     assert "warning" not in succeeds("replay", case.trajectory, "--max-drift", 0).stderr
     other = succeeds("replay", case.trajectory, "--transformer-path", path)
-    assert "is another" in other.stderr and "max 0\n" not in other.stdout
+    assert "has other weights" in other.stderr and "max 0\n" not in other.stdout
     assert "@transformer_2" in refusal("generate", "a", "--model", case.folder, *flags[:2] * 2)
 
 
@@ -216,6 +216,7 @@ def test_files_that_are_wrong_are_refused_by_their_cause(case, models, tmp_path)
         "Nunchaku": original | {f"{layer}.wscales": two, f"{layer}.qweight": two.clone()},
         "bitsandbytes": original | {f"{layer}.weight.absmax": two},
         "it holds a VAE, but the model's transformer": case.weights("vae"),
+        "it holds an adapter; give it with --lora": {f"{layer}.lora_down.weight": two},
     }
     for cause, tensors in causes.items():
         assert cause in why(tensors)
@@ -223,6 +224,7 @@ def test_files_that_are_wrong_are_refused_by_their_cause(case, models, tmp_path)
     assert "FLUX.1-schnell has none" in why(
         original, model=Case("flux.1-schnell", models, tmp_path).folder
     )
+    assert "holds a FLUX.1 denoiser, not an adapter" in why(flag="--lora")
     assert "NAME=PATH" in why(flag="--component-path")
     path.write_bytes(path.read_bytes()[:-1])
     assert "truncated" in why()
@@ -247,3 +249,18 @@ def test_files_that_are_wrong_are_refused_by_their_cause(case, models, tmp_path)
         assert cause in why() and cause in refusal("inspect", path)
     save_file(load_file(case.folder / "vae/diffusion_pytorch_model.safetensors"), path)
     assert "--component-path" in refusal("generate", "a", "--model", path)
+
+
+def test_inspect_says_what_is_wrong_with_a_download(tmp_path):
+    path = tmp_path / "model.gguf"
+    contents = {
+        "web page": b"<!DOCTYPE html><html></html>",
+        "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1",
+        "truncated": b"",
+    }
+    for cause, content in contents.items():
+        path.write_bytes(content)
+        assert cause in refusal("inspect", path)
+    assert f"name it, as in {path}" in refusal("generate", "a", "--model", tmp_path)
+    save_file({"input_blocks.0.weight": torch.ones(2)}, path)
+    assert "a model that rollflow does not know" in succeeds("inspect", path).stdout
