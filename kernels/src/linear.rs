@@ -83,7 +83,7 @@ impl<'a> Linear<'a> {
 }
 
 impl Linear<'_> {
-    /// Otherwise it needs an epilogue that cuBLASLt lacks.
+    /// Whether it has no DoRA magnitude and no addend, for which cuBLASLt has no epilogue.
     fn has_only_loras(&self) -> bool {
         self.magnitude.is_none() && self.addend.is_none()
     }

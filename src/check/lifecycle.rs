@@ -23,7 +23,7 @@ struct Lifecycle<'a> {
     /// The name and weight of the denoiser's linear layer with the fewest outputs, a plain one if any.
     layer: String,
     weight: Tensor,
-    /// If every linear layer is, then none takes a sync without rounding it.
+    /// Whether that layer is quantized, in which case a sync would round its weight or refuse it.
     is_quantized: bool,
 }
 

@@ -5,31 +5,21 @@ use std::collections::BTreeSet;
 use super::{Class, NamedTensors};
 use crate::error::{Result, invalid, require};
 
-/// The role of a part of a file.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    Denoiser,
-    Vae,
-    /// Or a language model.
-    Encoder,
-}
-
 pub struct Kind {
     pub name: &'static str,
-    pub role: Role,
+    is_denoiser: bool,
     /// A tensor whose name starts with any of these shows the kind.
     marks: &'static [&'static str],
     /// The classes that can load it have this in their names.
     class: &'static str,
 }
 
-const fn kind(
-    name: &'static str,
-    role: Role,
-    class: &'static str,
-    marks: &'static [&'static str],
-) -> Kind {
-    Kind { name, role, marks, class }
+const fn kind(name: &'static str, class: &'static str, marks: &'static [&'static str]) -> Kind {
+    Kind { name, is_denoiser: false, marks, class }
+}
+
+const fn denoiser(name: &'static str, class: &'static str, marks: &'static [&'static str]) -> Kind {
+    Kind { is_denoiser: true, ..kind(name, class, marks) }
 }
 
 const SD3: &str = "an SD3 denoiser";
@@ -41,15 +31,15 @@ pub(super) const LANGUAGE_MODEL: &str = "a language model";
 /// Each by its maker's names, and then by diffusers'. The first match counts.
 #[rustfmt::skip]
 const KINDS: [Kind; 9] = [
-    kind(SD3, Role::Denoiser, "SD3Transformer", &["joint_blocks.", "pos_embed.proj."]),
-    kind("a FLUX.2 denoiser", Role::Denoiser, "Flux2Transformer", &["single_stream_modulation.lin"]),
-    kind(FLUX, Role::Denoiser, "FluxTransformer", &["double_blocks.0.img_mod.", "single_transformer_blocks.0.proj_mlp."]),
-    kind(QWEN_IMAGE, Role::Denoiser, "QwenImageTransformer", &["txt_norm.weight"]),
-    kind(WAN, Role::Denoiser, "WanTransformer", &["head.modulation", "condition_embedder.time_proj."]),
-    kind("a VAE", Role::Vae, "Autoencoder", &["decoder.conv_in.", "decoder.conv1."]),
-    kind("a CLIP text encoder", Role::Encoder, "CLIP", &["text_model.embeddings.", "embeddings.token_embedding."]),
-    kind("a T5 text encoder", Role::Encoder, "T5", &["encoder.block.", "enc.blk.", "blocks.0.pos_embedding."]),
-    kind(LANGUAGE_MODEL, Role::Encoder, "For", &["model.layers.", "model.language_model.", "layers.", "blk."]),
+    denoiser(SD3, "SD3Transformer", &["joint_blocks.", "pos_embed.proj."]),
+    denoiser("a FLUX.2 denoiser", "Flux2Transformer", &["single_stream_modulation.lin"]),
+    denoiser(FLUX, "FluxTransformer", &["double_blocks.0.img_mod.", "single_transformer_blocks.0.proj_mlp."]),
+    denoiser(QWEN_IMAGE, "QwenImageTransformer", &["txt_norm.weight"]),
+    denoiser(WAN, "WanTransformer", &["head.modulation", "condition_embedder.time_proj."]),
+    kind("a VAE", "Autoencoder", &["decoder.conv_in.", "decoder.conv1."]),
+    kind("a CLIP text encoder", "CLIP", &["text_model.embeddings.", "embeddings.token_embedding."]),
+    kind("a T5 text encoder", "T5", &["encoder.block.", "enc.blk.", "blocks.0.pos_embedding."]),
+    kind(LANGUAGE_MODEL, "For", &["model.layers.", "model.language_model.", "layers.", "blk."]),
 ];
 
 const DENOISER_PREFIXES: [&str; 2] = ["model.diffusion_model.", "diffusion_model."];
@@ -100,7 +90,7 @@ impl Part {
     }
 
     pub fn is_denoiser(&self) -> bool {
-        self.kind.is_some_and(|kind| kind.role == Role::Denoiser)
+        self.kind.is_some_and(|kind| kind.is_denoiser)
     }
 
     /// SD3's second text encoder is the larger CLIP.

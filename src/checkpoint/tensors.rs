@@ -226,6 +226,10 @@ impl<'a> Tensors<'a> {
         })
     }
 
+    pub fn by_name(&self) -> NamedTensors<'_> {
+        self.iter().map(|(name, tensor)| (name.to_owned(), tensor)).collect()
+    }
+
     /// Fails if a file was written to since it was opened, as what was read may mix two versions.
     pub fn check_unchanged(&self) -> Result<()> {
         match &self.bytes {

@@ -69,12 +69,12 @@ impl<'a> AdaptedLayer<'a> {
         let addend = addends
             .next()
             .map(|first| addends.try_fold(first, |sum, next| kernels.add(&sum, &next)));
-        let own = |vector: Option<Tensor>| {
+        let local_shard = |vector: Option<Tensor>| {
             vector.map(|all| all.narrow(0, self.shard.start, self.shard.len())).transpose()
         };
         Ok(Additions {
-            bias: own(self.sum(bias, |adapter| adapter.bias(self.id))?)?,
-            magnitude: own(magnitude(false)?)?,
+            bias: local_shard(self.sum(bias, |adapter| adapter.bias(self.id))?)?,
+            magnitude: local_shard(magnitude(false)?)?,
             addend: addend.transpose()?,
         })
     }

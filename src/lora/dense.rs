@@ -33,7 +33,7 @@ pub fn bind<'a>(names: &KeyIndex<'a>, key: &str, tensor: Stored<'a>) -> Result<V
     for &(layer @ (_, entry), rows) in names.find(&name).unwrap_or_default() {
         let values = source(key, tensor, entry, rows)?;
         let outputs = entry.spec.shape[0];
-        let rank = outputs.min(entry.spec.elements() / outputs);
+        let rank = outputs.min(entry.spec.inputs());
         let identity = TensorSource::identity(rank);
         let [down, up] = if rank == outputs { [values, identity] } else { [identity, values] };
         bound.push(Diff::Matrix(LoraPair { layer, rank, scale: 1.0, down, up, bias: None }.into()));

@@ -48,7 +48,7 @@ impl<'a> Dora<'a> {
 
     fn shape(&self) -> [usize; 2] {
         let spec = &self.pair.layer.1.spec;
-        [spec.shape[0], spec.elements() / spec.shape[0]]
+        [spec.shape[0], spec.inputs()]
     }
 
     /// The squared norms of V. Our kernels give the same bits on every CPU.
@@ -122,11 +122,14 @@ pub fn resolve<'a>(
         };
         for fused in doras.chunk_by(|one, other| one.key == other.key) {
             let squares = fused.iter().map(squares_of).collect::<Result<Vec<_>>>()?;
-            for (dora, own) in fused.iter().zip(&squares) {
+            for (dora, part_squares) in fused.iter().zip(&squares) {
                 // A column runs through all parts of a fused layer.
                 let whole = |column: usize| squares.iter().map(|part| part[column]).sum();
-                let squares =
-                    if dora.is_by_input { &Vec::from_iter((0..own.len()).map(whole)) } else { own };
+                let squares = if dora.is_by_input {
+                    &Vec::from_iter((0..part_squares.len()).map(whole))
+                } else {
+                    part_squares
+                };
                 dora.clone().add_to(parts, squares)?;
             }
         }

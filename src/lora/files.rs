@@ -88,8 +88,7 @@ impl AdapterFile {
 
     /// Its tensors, with any scales attached to those in FP8.
     pub fn weights(&self) -> Result<NamedTensors<'_>> {
-        let tensors = self.tensors.iter().map(|(key, tensor)| (key.to_owned(), tensor));
-        scales::attach(tensors.collect(), &scales::Context::default())
+        scales::attach(self.tensors.by_name(), &scales::Context::default())
     }
 
     /// PEFT's configuration for a component, wherever the file keeps it.
@@ -115,7 +114,7 @@ fn is_adapter_key(key: &str) -> bool {
 }
 
 fn refuse_model(path: &str, file: &Tensors) -> Result<()> {
-    let tensors: NamedTensors = file.iter().map(|(key, tensor)| (key.to_owned(), tensor)).collect();
+    let tensors = file.by_name();
     let model = contents::parts(&tensors).into_iter().find(|part| part.kind.is_some());
     match model.filter(|_| !tensors.keys().any(|key| is_adapter_key(key))) {
         Some(model) => Err(invalid!(

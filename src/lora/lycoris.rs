@@ -74,8 +74,7 @@ pub fn lokr<'a>(
     };
     let factors = [factor(0)?, factor(1)?];
     let [left, right] = [factors[0].1, factors[1].1];
-    let spec = &layer.1.spec;
-    let needed = [rows.total, spec.elements() / spec.shape[0]];
+    let needed = [rows.total, layer.1.spec.inputs()];
     require!(
         [0, 1].map(|axis| left[axis].saturating_mul(right[axis])) == needed,
         "{stem} is the Kronecker product of {left:?} and {right:?}, but its layer needs {needed:?}"
@@ -92,8 +91,7 @@ pub fn loha<'a>(
     let stem = tensors.stem;
     let [first_up, first_down] = halves(tensors, "hada_w1", |factor| Role::LoHa(0, factor))?;
     let [second_up, second_down] = halves(tensors, "hada_w2", |factor| Role::LoHa(1, factor))?;
-    let spec = &layer.1.spec;
-    let inputs = spec.elements() / spec.shape[0];
+    let inputs = layer.1.spec.inputs();
     let needed = [rows.total, inputs];
     for shape in [[first_up.rows, first_down.columns], [second_up.rows, second_down.columns]] {
         require!(

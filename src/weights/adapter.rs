@@ -196,7 +196,7 @@ impl Adapter {
             bindings.pairs.entry(id.0).or_default().push(ScaledSlot { slot: tensors.len(), scale });
             let base = &param.spec;
             let outputs = base.shape[0];
-            let inputs = base.elements() / outputs;
+            let inputs = base.inputs();
             let down = (&pair.down, vec![rank, inputs], base.partition.replicated(rank));
             let up = (&pair.up, vec![outputs, rank], base.partition.clone());
             for (source, shape, partition) in [down, up] {
@@ -233,8 +233,7 @@ impl Adapter {
         for Magnitude { layer: (id, param), is_by_input, values } in magnitudes {
             labels.insert(tensors.len(), layer_name(param).into_bytes());
             bindings.magnitudes.insert(id.0, (tensors.len(), is_by_input));
-            let outputs = param.spec.shape[0];
-            let length = if is_by_input { param.spec.elements() / outputs } else { outputs };
+            let length = if is_by_input { param.spec.inputs() } else { param.spec.shape[0] };
             tensors.push((replicated_spec(&param.spec, &values, &[length]), values));
         }
         components.sort_unstable();

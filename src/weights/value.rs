@@ -50,6 +50,11 @@ impl ParamSpec {
         self.shape.iter().product()
     }
 
+    /// A layer's input features: all axes after the first, flattened.
+    pub fn inputs(&self) -> usize {
+        self.elements() / self.shape[0]
+    }
+
     /// The size of this rank's shard.
     pub fn bytes(&self) -> usize {
         self.full_bytes() / self.shape[0] * self.partition.local().len()
@@ -107,7 +112,7 @@ impl ParamSpec {
     }
 
     fn matrix_shape(&self) -> (usize, usize) {
-        (self.partition.local().len(), self.elements() / self.shape[0])
+        (self.partition.local().len(), self.inputs())
     }
 
     pub(super) fn local_shape(&self) -> Vec<usize> {

@@ -24,6 +24,21 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
+@pytest.fixture
+def no_gradients():
+    import torch
+
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def offline_servers():
     """Routes take hub ids, and the fuzzer makes them up. huggingface_hub has read the variable

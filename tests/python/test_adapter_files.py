@@ -28,12 +28,7 @@ from tools.serving import message, post
 FLUX = pytest.mark.parametrize("twin", ["flux.1-dev"], indirect=True)
 CLIP = "text_encoders.clip_l.transformer."
 
-
-@pytest.fixture(autouse=True)
-def seeded_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded", "no_gradients")
 
 
 @pytest.fixture

@@ -28,11 +28,7 @@ TURNS = [
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": [1, 2.5], "é": "<>"}}}
 USE = [{"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "3"}]
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def load(model):

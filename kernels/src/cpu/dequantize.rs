@@ -242,14 +242,14 @@ fn scale_and_offset<S: Simd>(
             let index = at / 32;
             let middle = unsigned(simd, &block[4 + index]);
             let last = unsigned(simd, &block[8 + index]);
-            let [own_scale, own_minimum] = match index < 4 {
+            let [sub_block_scale, sub_block_minimum] = match index < 4 {
                 true => [middle & 63, last & 63],
                 false => [
                     last & 15 | unsigned(simd, &block[index]) >> 6 << 4,
                     last >> 4 | middle >> 6 << 4,
                 ],
             };
-            return [scale * float(own_scale), -minimum * float(own_minimum)];
+            return [scale * float(sub_block_scale), -minimum * float(sub_block_minimum)];
         }
         BlockType::Q3_K => {
             let low = unsigned(simd, &block[96 + run % 8]) >> (run / 8 * 4) as u32 & 15;

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::*;
-use crate::checkpoint::{NamedTensors, Tensors};
+use crate::checkpoint::Tensors;
 
 /// A file, and where each of its integers lies and how wide it is.
 #[derive(Default)]
@@ -79,8 +79,7 @@ impl Sample {
 fn open(bytes: &[u8]) -> Result<usize> {
     let file = Tensors::of_weights("a".to_owned(), Bytes::Memory(bytes.into()))?;
     let gguf = file.gguf().ok_or_else(|| invalid!("it is no GGUF"))?;
-    let tensors: NamedTensors =
-        file.iter().map(|(name, tensor)| (name.to_owned(), tensor)).collect();
+    let tensors = file.by_name();
     for tensor in tensors.values() {
         let count: usize = tensor.shape.iter().product();
         let plain = count * tensor.dtype.bitsize() / 8;

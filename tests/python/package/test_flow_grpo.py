@@ -17,11 +17,7 @@ from tools.records import pipelines
 SETTINGS = {"num_inference_steps": 10, "guidance_scale": 4.5, "height": 64, "width": 64}
 NAMES = "prompt_embeds negative_prompt_embeds pooled_prompt_embeds negative_pooled_prompt_embeds"
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @pytest.fixture

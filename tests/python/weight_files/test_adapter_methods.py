@@ -31,12 +31,7 @@ LYCORIS = {
     "loha with dora": {"algo": "loha", "weight_decompose": True},
 }
 
-
-@pytest.fixture(autouse=True)
-def seeded_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded", "no_gradients")
 
 
 @pytest.fixture

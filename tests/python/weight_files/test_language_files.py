@@ -23,11 +23,7 @@ TEXTS = [
 ]
 Q8_0 = ggufs.only(gguf.GGMLQuantizationType.Q8_0)
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def wide_twin(name, parent):
