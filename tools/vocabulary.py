@@ -1,10 +1,13 @@
-"""Writes CLIP's and Qwen's tokenizers as SD3 and Qwen-Image publish theirs: no tokenizer.json."""
+"""Writes tokenizers as they are published: CLIP's and Qwen's with no tokenizer.json."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers import Regex, Tokenizer, decoders
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+from tokenizers.processors import TemplateProcessing
 
 BOS = "<|startoftext|>"
 EOS = "<|endoftext|>"
@@ -23,6 +26,17 @@ QWEN_TAGS = (
 QWEN_CHAT = (
     "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
+)
+# Mistral Small's first special tokens, in order.
+MISTRAL_MARKERS = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
+    "[/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] "
+    "[SYSTEM_PROMPT] [/SYSTEM_PROMPT]"
+)
+# What its template makes of a system's turn and a user's.
+MISTRAL_CHAT = (
+    "<s>[SYSTEM_PROMPT]{{ messages[0].content[0].text }}[/SYSTEM_PROMPT]"
+    "[INST]{{ messages[1].content[0].text }}[/INST]"
 )
 
 
@@ -69,11 +83,31 @@ def write_clip_files(folder: Path, merges: list[tuple[str, str]], length: int, p
     return len(ids)
 
 
-def write_qwen_tokenizer(folder: Path, words: list[str]) -> int:
-    """Writes a tokenizer that falls back to bytes outside `words`; returns its size."""
+def learn_byte_level(words: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    """The tokens and merges of a tokenizer that falls back to bytes outside `words`."""
     merges = learn_merges([*words, *("Ġ" + word for word in words)], ending="")
-    tokens = [*sorted(ByteLevel.alphabet()), *map("".join, merges)]
-    return write_qwen_files(folder, list(dict.fromkeys(tokens)), merges)
+    return list(dict.fromkeys([*sorted(ByteLevel.alphabet()), *map("".join, merges)])), merges
+
+
+def write_mistral_files(
+    folder: Path, tokens: list[str], merges: list[tuple[str, str]], pattern: str, reserved: int
+) -> int:
+    """The first `reserved` ids are for special tokens. Returns the vocabulary's size."""
+    markers = MISTRAL_MARKERS.split()
+    markers += [f"<SPECIAL_{number}>" for number in range(len(markers), reserved)]
+    ids = {token: number for number, token in enumerate(markers + tokens)}
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=True))
+    words = Split(Regex(pattern), "isolated")
+    tokenizer.pre_tokenizer = Sequence([words, ByteLevel(add_prefix_space=False, use_regex=False)])
+    tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(markers)
+    config = {"tokenizer_class": "LlamaTokenizerFast", "pad_token": "<pad>", "bos_token": "<s>"}
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config) + "\n")
+    (folder / "chat_template.jinja").write_text(MISTRAL_CHAT)
+    return len(ids)
 
 
 def write_qwen_files(folder: Path, tokens: list[str], merges: list[tuple[str, str]]) -> int:

@@ -149,7 +149,8 @@ DESCRIBE(gather_rows) { return {"copies", 4. * a.rows * a.width}; }
 DESCRIBE(chacha_noise) { return {"sampler", 4. * a.count}; }
 DESCRIBE(sampler_step) {
     return {"sampler", 4. * a.count * present(a.latent, a.conditional, a.unconditional, a.skipped,
-                                              a.history, a.noise, a.given, a.next, a.mean, a.denoised)};
+                                              a.history, a.noise, a.given, a.mask, a.kept, a.next,
+                                              a.mean, a.denoised)};
 }
 DESCRIBE(mix_latents) {
     return {"sampler", 4. * a.count * present(a.output, a.terms[0], a.terms[1], a.terms[2], a.terms[3])};

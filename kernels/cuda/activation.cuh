@@ -3,7 +3,7 @@
 
 #include "values.cuh"
 
-enum Activation : int { IDENTITY, RELU, SILU, GELU, GELU_TANH, QUICK_GELU };
+enum Activation : int { IDENTITY, RELU, SILU, GELU, GELU_TANH, QUICK_GELU, TANH };
 
 // x · sigmoid(gate).
 DEVICE float gated(float x, float gate) { return __fdividef(x, 1 + fast_exp2(-LOG2_E * gate)); }
@@ -22,5 +22,6 @@ DEVICE void activate(Vec8& values, Activation activation) {
             return apply(
                 [](float x) { return gated(x, x * fmaf(x * x, 0.07135482f, 1.5957691f)); });
         case QUICK_GELU: return apply([](float x) { return gated(x, 1.702f * x); });
+        case TANH: return apply([](float x) { return gated(2, 2 * x) - 1; });
     }
 }

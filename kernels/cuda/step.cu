@@ -5,6 +5,8 @@
 // A null pointer is a term, or a result, that is not wanted.
 struct StepArguments {
     const float *latent, *conditional, *unconditional, *skipped, *history, *noise, *given;
+    // Where `mask` is 0, the next latent and its mean are `kept`.
+    const float *mask, *kept;
     float *next, *mean, *denoised;
     // Each block's share of the mean of (next − mean)².
     double* squared_error;
@@ -44,6 +46,12 @@ KERNEL(sampler_step, StepArguments, THREADS) {
         if (a.history) add(mean, read(a.history), a.history_weight);
         Vec8 next = a.given ? read(a.given) : mean;
         if (a.noise) add(next, read(a.noise), a.deviation);
+        if (a.mask) {
+            const Vec8 mask = read(a.mask), kept = read(a.kept);
+            UNROLLED (int i = 0; i < 8; i++) {
+                if (mask[i] == 0) next[i] = mean[i] = round_to(a.rounding, kept[i]);
+            }
+        }
         UNROLLED (int i = 0; i < 8; i++) {
             next[i] = round_to(a.rounding, next[i]);
             const double error = next[i] - mean[i];

@@ -16,6 +16,7 @@ pub enum Activation {
     GeluTanh,
     /// x·sigmoid(1.702x).
     QuickGelu,
+    Tanh,
 }
 
 impl Kernels {
@@ -80,5 +81,6 @@ pub(crate) fn reference(x: &HostTensor, activation: Activation) -> Result<HostTe
         Activation::Gelu => x.gelu_erf(),
         Activation::GeluTanh => x.gelu(),
         Activation::QuickGelu => x / ((x * -1.702)?.exp()? + 1.0)?,
+        Activation::Tanh => x.tanh(),
     }
 }

@@ -62,7 +62,7 @@ pub use quantization::{BlockType, ByteType, QuantType, Scaled};
 pub use residency::{Import, Imported, Overwrite, Pinned, SharedRange};
 pub use rope::QkRope;
 pub use sampling::{Adjustment, Choice, Filter, SampleRequest, SampledToken};
-pub use step::{Guided, Outcome, Step, Stepped};
+pub use step::{Guided, Kept, Outcome, Step, Stepped};
 pub use tensor::{HostTensor, Tensor};
 pub use transfer::{Download, Upload};
 pub use word_sums::Shard;

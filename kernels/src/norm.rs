@@ -116,7 +116,8 @@ impl Kernels {
                 let residual = Some(Rows::each(values));
                 Elementwise { gate, residual, ..Elementwise::default() }.run(gpu, x)
             }
-            _ => x.map_host(|x| {
+            Self::Fast(_) => cpu::elementwise::add_residual(x, residual),
+            Self::Reference => x.map_host(|x| {
                 gate.map_or(Ok(x.clone()), |gate| x * gate.gather()?)? + values.host()?
             }),
         }

@@ -24,6 +24,15 @@ pub enum Outcome<'a> {
     Given(&'a Tensor),
 }
 
+/// The part of a latent that inpainting does not sample. Its mean is its next value, so it adds
+/// nothing to the squared error.
+#[derive(Clone, Copy)]
+pub struct Kept<'a> {
+    /// 0 where the next latent is `values`, and 1 where it is sampled.
+    pub mask: &'a Tensor,
+    pub values: &'a Tensor,
+}
+
 /// `mean = latent_weight·x + velocity_weight·v + weight·history`, which every rule reduces to.
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
@@ -34,6 +43,7 @@ pub struct Step<'a> {
     /// Asks for `x − sigma·v`, which a second-order solver keeps as history.
     pub denoise_from: Option<f32>,
     pub outcome: Outcome<'a>,
+    pub kept: Option<Kept<'a>>,
     /// The next latent is rounded to this type before it is scored, and returned as f32.
     pub round_to: DType,
 }
@@ -56,7 +66,9 @@ impl Kernels {
             Outcome::Mean => None,
             Outcome::Drawn(tensor, _) | Outcome::Given(tensor) => Some(tensor),
         };
-        let mut operands = weighted.map(|(tensor, _)| tensor).chain(outcome).chain([conditional]);
+        let kept = op.kept.into_iter().flat_map(|kept| [kept.mask, kept.values]);
+        let mut operands =
+            weighted.map(|(tensor, _)| tensor).chain(outcome).chain(kept).chain([conditional]);
         if let Some(odd) = operands.find(|tensor| tensor.dims() != latent.dims()) {
             bail!("a step on a {:?} latent was given {:?}", latent.dims(), odd.dims());
         }
@@ -87,7 +99,13 @@ fn reference(latent: &Tensor, op: Step) -> Result<Stepped> {
         Outcome::Drawn(noise, deviation) => (&mean + times(noise.host()?, deviation)?)?,
         Outcome::Given(next) => next.host()?.clone(),
     };
-    let next = next.to_dtype(op.round_to)?.to_dtype(DType::F32)?;
+    let rounded = |x: &HostTensor| x.to_dtype(op.round_to)?.to_dtype(DType::F32);
+    let mut next = rounded(&next)?;
+    if let Some(Kept { mask, values }) = op.kept {
+        let is_sampled = mask.host()?.ne(0.0)?;
+        next = is_sampled.where_cond(&next, &rounded(values.host()?)?)?;
+        mean = is_sampled.where_cond(&mean, &next)?;
+    }
     let squared_error = (&next - &mean)?.to_dtype(DType::F64)?.sqr()?.mean_all()?.reshape(1)?;
     let denoised = op.denoise_from.map(|sigma| latent - times(&velocity, sigma)?).transpose()?;
     Ok(Stepped {

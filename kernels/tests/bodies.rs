@@ -79,7 +79,7 @@ fn every_finite_16_bit_weight_widens_exactly() {
 fn activations_pass_nan_on() {
     use Activation::*;
     let nan = Tensor::from_vec(vec![f32::NAN], (1, 1)).unwrap();
-    for activation in [Relu, Silu, Gelu, GeluTanh, QuickGelu] {
+    for activation in [Relu, Silu, Gelu, GeluTanh, QuickGelu, Tanh] {
         assert!(floats(&fast().activate(&nan, activation).unwrap())[0].is_nan());
     }
 }

@@ -84,7 +84,8 @@ class Client:
         self._transport = transport
         self._server_info = handshake(transport)
         model = transport.run(call_json("GET", "/model_info", timeout=HANDSHAKE_SECONDS))
-        self._session = Session(tensors, model["model_type"] != "diffusion", channel)
+        is_llm = model["model_type"] != "diffusion"
+        self._session = Session(tensors, is_llm, model.get("has_alpha", False), channel)
         self.url = transport.url
         self.api_key = transport.api_key
 

@@ -18,7 +18,8 @@ FORMAT = 1
 PAD_TOKEN = -1
 MAX_TOKEN = 1 << 24
 SCHEDULE_TENSORS = {"positions", "sigmas", "timesteps", "sde_steps", "step_std", "velocity_steps"}
-IMAGE_TENSOR = re.compile(r"image(_[2-6])?")
+IMAGE_TENSOR = re.compile(r"image(_[2-6])?|mask")
+ATTENTION_MASK = re.compile(r"(conditions|negative)\.\w*mask")
 PER_PROMPT_TENSOR = re.compile(rf"(conditions|negative)\..*|{IMAGE_TENSOR.pattern}")
 # The request's lists that are cut along with its samples.
 PER_PROMPT_FIELDS: dict[str, Any] = {
@@ -156,6 +157,11 @@ def check_finite(name: str, array: Array) -> None:
         raise InvalidRequest(f"tensor {name} holds NaN or infinity")
 
 
+def check_binary(name: str, array: Array) -> None:
+    if not np.isin(array.numpy(), (0, 1)).all():
+        raise InvalidRequest(f"tensor {name} must hold only 0 and 1")
+
+
 def check_diffusion(data: TrajectoryData) -> set[str]:
     """Returns the names of the tensors that belong in the trajectory."""
     request = data.request
@@ -193,8 +199,12 @@ def check_diffusion(data: TrajectoryData) -> set[str]:
         layouts["velocity_steps"] = ("I64", (len(velocity_steps),))
         layouts["velocities"] = ("F32", (rows, len(velocity_steps), *latent_shape))
     if "pixels" in outputs:
-        shape = (rows, request.get("frames", 0), request["height"], request["width"], 3)
+        channels = 4 if data.required("pixels").bits.shape[-1:] == (4,) else 3
+        shape = (rows, request.get("frames", 0), request["height"], request["width"], channels)
         layouts["pixels"] = (request.get("pixel_dtype", "u8").upper(), shape)
+    if "latent_mask" in data.arrays:
+        layouts["latent_mask"] = ("U8", (data.num_prompts, *latent_shape[1:]))
+        check_binary("latent_mask", data.arrays["latent_mask"])
     check_layouts(data, layouts)
 
     inputs = set(filter(PER_PROMPT_TENSOR.fullmatch, data.arrays))
@@ -232,9 +242,8 @@ def check_input(name: str, array: Array, num_prompts: int) -> None:
     if array.bits.shape[:1] != (num_prompts,):
         shape = list(array.bits.shape)
         raise InvalidRequest(f"tensor {name} is {shape}, but there are {num_prompts} prompts")
-    if name in ("conditions.mask", "negative.mask"):
-        if not np.isin(array.numpy(), (0, 1)).all():
-            raise InvalidRequest(f"tensor {name} must hold only 0 and 1")
+    if ATTENTION_MASK.fullmatch(name):
+        check_binary(name, array)
     elif not IMAGE_TENSOR.fullmatch(name):
         check_finite(name, array)
     elif array.dtype != "U8":

@@ -15,7 +15,7 @@ from rollflow.errors import InvalidRequest
 
 Channel = Literal["shared_memory", "cuda_ipc", "http"]
 Lora = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
-TENSOR_FIELDS: tuple[str, ...] = ("latents", "initial_latents", "step_noise", "image")
+TENSOR_FIELDS: tuple[str, ...] = ("latents", "initial_latents", "step_noise", "image", "mask")
 TENSOR_FIELDS += tuple(f"image_{n}" for n in range(2, 7))
 # These are most of a trajectory's bytes.
 UNREAD_BY_REPLAY = frozenset({"pixels", "means", "velocities", "velocity_steps"})
@@ -27,6 +27,8 @@ class Session:
 
     tensors: Framework
     is_llm: bool
+    # Whether the model's images are RGBA.
+    has_alpha: bool
     channel: Channel
     watched: WatchedEngine = field(default_factory=WatchedEngine)
 
@@ -44,7 +46,16 @@ def is_pillow(value: Any) -> bool:
     return hasattr(value, "convert")
 
 
-def to_array(name: str, value: Any) -> Array:
+def from_pillow(name: str, image: Any, has_alpha: bool) -> Any:
+    if name != "mask":
+        return image.convert("RGBA" if has_alpha else "RGB")
+    # OpenAI's masks mark the part by transparency, which grey would drop without a word.
+    if image.convert("RGBA").getextrema()[3][0] < 255:
+        raise ValueError("it has transparent parts; make the part to repaint white, the rest black")
+    return image.convert("L")
+
+
+def to_array(name: str, value: Any, has_alpha: bool) -> Array:
     """A list is stacked."""
     try:
         if isinstance(value, list | tuple) and value and _message.is_torch(value[0]):
@@ -52,7 +63,7 @@ def to_array(name: str, value: Any) -> Array:
 
             value = torch.stack(list(value))
         elif isinstance(value, list | tuple):
-            value = [item.convert("RGB") if is_pillow(item) else item for item in value]
+            value = [from_pillow(name, x, has_alpha) if is_pillow(x) else x for x in value]
         return Array.of(value)
     except (ValueError, RuntimeError) as error:
         raise InvalidRequest(f"{name}: {error}", param=name) from None
@@ -71,7 +82,7 @@ def lora_list(lora: Lora) -> list[Mapping[str, Any]]:
 
 
 def request_of(
-    prompts: str | Sequence[str] | None, keywords: Mapping[str, Any]
+    prompts: str | Sequence[str] | None, keywords: Mapping[str, Any], has_alpha: bool
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """Sorts keywords into JSON fields and tensors. The engine is the one to check them."""
     if keywords.get("stream"):
@@ -86,8 +97,8 @@ def request_of(
             raise InvalidRequest(f"{side} is a dictionary of tensors, such as embeds", param=side)
         tensors |= {f"{side}.{name}": value for name, value in (conditions or {}).items()}
     tensors |= {name: fields.pop(name) for name in list(fields) if is_tensor(name, fields[name])}
-    arrays = {name: to_array(name, value) for name, value in tensors.items() if value is not None}
-    return fields, arrays
+    given = {name: value for name, value in tensors.items() if value is not None}
+    return fields, {name: to_array(name, value, has_alpha) for name, value in given.items()}
 
 
 def send_request(
@@ -111,10 +122,11 @@ def rollout(
 ) -> Calls[Trajectory]:
     """Samples a group for each prompt. The keywords are a request's fields and tensors.
 
-    `conditions` and `negative` are dictionaries of tensors. An `image` may be a list of Pillow's.
+    `conditions` and `negative` are dictionaries of tensors. An `image` or a `mask` may be a list
+    of Pillow's, with one for each prompt.
     """
     on_result = session.watched.rollout_begins()
-    data = yield from send_request(*request_of(prompts, fields))
+    data = yield from send_request(*request_of(prompts, fields, session.has_alpha))
     on_result(data)
     return Trajectory(warned(data), session.tensors)
 
@@ -123,13 +135,14 @@ def encode(
     session: Session, /, prompts: str | Sequence[str], **fields: Any
 ) -> Calls[dict[str, Any]]:
     """The conditions of these prompts, for a rollout's `conditions` or `negative`."""
-    data = yield from send_request(*request_of(prompts, fields), "/v1/encode")
+    data = yield from send_request(*request_of(prompts, fields, session.has_alpha), "/v1/encode")
     return dict(Result(warned(data), session.tensors)._views("conditions."))
 
 
 def decode(session: Session, /, latents: Any, **fields: Any) -> Calls[Any]:
     """The pixels of a batch of latents, such as `group.latents[:, -1]`."""
-    data = yield from send_request(*request_of(None, fields | {"latents": latents}), "/v1/decode")
+    request = request_of(None, fields | {"latents": latents}, session.has_alpha)
+    data = yield from send_request(*request, "/v1/decode")
     return Result(data, session.tensors).tensors["pixels"]
 
 

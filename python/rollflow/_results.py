@@ -113,6 +113,7 @@ class Trajectory(Result):
     sde_steps = tensor_property("sde_steps")
     step_std = tensor_property("step_std")
     prompt_index = tensor_property("prompt_index")
+    latent_mask = tensor_property("latent_mask")
     skipped = tensor_property("skipped")
     pixels = tensor_property("pixels")
     tokens = tensor_property("tokens")

@@ -32,7 +32,7 @@ class Stream:
     def __init__(
         self, session: Session, prompts: str | Sequence[str] | None, keywords: Mapping[str, Any]
     ) -> None:
-        fields, arrays = request_of(prompts, keywords)
+        fields, arrays = request_of(prompts, keywords, session.has_alpha)
         self.call = Call("POST", "/v1/rollouts", _message.write(fields | {"stream": True}, arrays))
         self.tensors = session.tensors
         self.on_result = session.watched.rollout_begins()

@@ -71,7 +71,7 @@ fn compare(topology: Topology, load: &dyn Fn(Topology) -> Result<Engine>) -> Res
     let fields = match single.model().pipeline() {
         Ok(pipeline) => json!({
             "prompts": ["a red circle"], "samples_per_prompt": 2, "seed": 0, "steps": 2, "cfg_scale": 3,
-            "width": 3 * pipeline.geometry.size_multiple(), "height": 3 * pipeline.geometry.size_multiple(),
+            "width": 3 * pipeline.geometry.size_multiple, "height": 3 * pipeline.geometry.size_multiple,
             "frames": 1, "sde": {"steps": [0]}, "outputs": [],
         }),
         Err(_) => json!({

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use image::{Rgb, RgbImage};
+use image::{GrayImage, Luma, Rgb, RgbImage};
 use rollflow_kernels::ComputeDtype;
 use serde_json::json;
 
@@ -13,7 +13,8 @@ use crate::engine::Engine;
 use crate::error::{ErrorKind, Result};
 use crate::options::{Device, EngineOptions, KernelChoice};
 use crate::parallel::Topology;
-use crate::request::{Array, CfgBranch, RawRequest, Trajectory, attach_images};
+use crate::pipelines::ImageInput;
+use crate::request::{Array, CfgBranch, InputFiles, RawRequest, Trajectory, attach_images};
 
 /// The reference runs on the CPU, however large the model is.
 const MAX_SIDE: usize = 256;
@@ -59,7 +60,7 @@ pub fn run(
 
     let defaults = pipeline.defaults;
     let side = if is_small && defaults.width > SMALL_SIDE {
-        5 * pipeline.geometry.size_multiple()
+        5 * pipeline.geometry.size_multiple
     } else {
         defaults.width.min(MAX_SIDE)
     };
@@ -67,6 +68,7 @@ pub fn run(
     let [width, height] = [side as u32; 2];
     let image =
         RgbImage::from_fn(width, height, |x, y| Rgb([(5 * x) as u8, (7 * y) as u8, (x * y) as u8]));
+    let mask = GrayImage::from_fn(width, height, |x, y| Luma([if x > y { 255 } else { 0 }]));
     let request = |mut fields: serde_json::Value| {
         for (name, value) in [("width", side), ("height", side), ("frames", frames), ("seed", 0)] {
             fields[name] = json!(value);
@@ -76,9 +78,13 @@ pub fn run(
         if pipeline.guidance.skippable_layers == 0 {
             request.fields.skip_layer_guidance = None;
         }
-        request.fields.max_sequence_length = (is_small && defaults.extra_tokens == 0).then_some(70);
+        request.fields.max_sequence_length =
+            (is_small && defaults.max_sequence_length > 256).then_some(70);
         if defaults.image.is_condition() {
-            attach_images(&mut request, &pipeline, vec![image.clone()])?;
+            request.fields.reference_resolution = defaults.reference_resolution.and(Some(0));
+            let mask = (defaults.image == ImageInput::MaskedImage).then(|| mask.clone());
+            let files = InputFiles { images: vec![image.clone().into()], mask };
+            attach_images(&mut request, &pipeline, files)?;
         }
         crate::Result::Ok(request)
     };

@@ -10,36 +10,48 @@ pub struct Kind {
     is_denoiser: bool,
     /// A tensor whose name starts with any of these shows the kind.
     marks: &'static [&'static str],
-    /// The classes that can load it have this in their names.
-    class: &'static str,
+    /// The classes that can load it have one of these in their names.
+    classes: &'static [&'static str],
 }
 
-const fn kind(name: &'static str, class: &'static str, marks: &'static [&'static str]) -> Kind {
-    Kind { name, is_denoiser: false, marks, class }
+const fn kind(
+    name: &'static str,
+    classes: &'static [&'static str],
+    marks: &'static [&'static str],
+) -> Kind {
+    Kind { name, is_denoiser: false, marks, classes }
 }
 
-const fn denoiser(name: &'static str, class: &'static str, marks: &'static [&'static str]) -> Kind {
-    Kind { is_denoiser: true, ..kind(name, class, marks) }
+const fn denoiser(
+    name: &'static str,
+    classes: &'static [&'static str],
+    marks: &'static [&'static str],
+) -> Kind {
+    Kind { is_denoiser: true, ..kind(name, classes, marks) }
 }
 
 const SD3: &str = "an SD3 denoiser";
 const FLUX: &str = "a FLUX.1 denoiser";
+const FLUX2: &str = "a FLUX.2 denoiser";
 const QWEN_IMAGE: &str = "a Qwen-Image denoiser";
 const WAN: &str = "a WAN denoiser";
 pub(super) const LANGUAGE_MODEL: &str = "a language model";
 
 /// Each by its maker's names, and then by diffusers'. The first match counts.
 #[rustfmt::skip]
-const KINDS: [Kind; 9] = [
-    denoiser(SD3, "SD3Transformer", &["joint_blocks.", "pos_embed.proj."]),
-    denoiser("a FLUX.2 denoiser", "Flux2Transformer", &["single_stream_modulation.lin"]),
-    denoiser(FLUX, "FluxTransformer", &["double_blocks.0.img_mod.", "single_transformer_blocks.0.proj_mlp."]),
-    denoiser(QWEN_IMAGE, "QwenImageTransformer", &["txt_norm.weight"]),
-    denoiser(WAN, "WanTransformer", &["head.modulation", "condition_embedder.time_proj."]),
-    kind("a VAE", "Autoencoder", &["decoder.conv_in.", "decoder.conv1."]),
-    kind("a CLIP text encoder", "CLIP", &["text_model.embeddings.", "embeddings.token_embedding."]),
-    kind("a T5 text encoder", "T5", &["encoder.block.", "enc.blk.", "blocks.0.pos_embedding."]),
-    kind(LANGUAGE_MODEL, "For", &["model.layers.", "model.language_model.", "layers.", "blk."]),
+const KINDS: [Kind; 12] = [
+    denoiser(SD3, &["SD3Transformer"], &["joint_blocks.", "pos_embed.proj."]),
+    denoiser(FLUX2, &["Flux2Transformer"], &["single_stream_modulation.lin"]),
+    denoiser(FLUX, &["FluxTransformer"], &["double_blocks.0.img_mod.", "single_transformer_blocks.0.proj_mlp."]),
+    denoiser(QWEN_IMAGE, &["QwenImageTransformer"], &["txt_norm.weight"]),
+    denoiser("a Qwen-Image-2.1 denoiser", &["QwenImage21Transformer"], &["txt_in.text_norm."]),
+    denoiser("a Z-Image denoiser", &["ZImageTransformer"], &["cap_pad_token"]),
+    denoiser(WAN, &["WanTransformer"], &["head.modulation", "condition_embedder.time_proj."]),
+    kind("a VAE", &["Autoencoder"], &["decoder.conv_in.", "decoder.conv1."]),
+    kind("a CLIP text encoder", &["CLIPText"], &["text_model.embeddings.", "embeddings.token_embedding."]),
+    kind("a CLIP vision encoder", &["CLIPVision"], &["vision_model.embeddings.", "embeddings.class_embedding"]),
+    kind("a T5 text encoder", &["T5"], &["encoder.block.", "enc.blk.", "blocks.0.pos_embedding."]),
+    kind(LANGUAGE_MODEL, &["For", "Qwen3Model"], &["model.layers.", "model.language_model.", "language_model.", "layers.", "blk."]),
 ];
 
 const DENOISER_PREFIXES: [&str; 2] = ["model.diffusion_model.", "diffusion_model."];
@@ -96,21 +108,30 @@ impl Part {
     /// SD3's second text encoder is the larger CLIP.
     pub fn suits(&self, component: &str, class: &Class) -> bool {
         let other_clip = if component.ends_with("_2") { CLIP_L } else { CLIP_G };
-        self.prefix != other_clip && self.kind.is_some_and(|kind| class.name.contains(kind.class))
+        let classes = self.kind.map_or(&[][..], |kind| kind.classes);
+        self.prefix != other_clip && classes.iter().any(|name| class.name.contains(name))
     }
 
     /// The repository that has the configurations, tokenizers and other components for this denoiser.
     pub fn base_model(&self, tensors: &NamedTensors) -> Result<&'static str> {
         let mentions = |word: &str| under(tensors, &self.prefix).any(|name| name.contains(word));
         let patches = tensors.get(&format!("{}patch_embedding.bias", self.prefix));
+        let inputs = ["img_in", "x_embedder"]
+            .iter()
+            .find_map(|name| tensors.get(&format!("{}{name}.weight", self.prefix))?.shape.get(1));
         Ok(match (self.name(), patches.map(|bias| bias.shape)) {
             (SD3, _) if mentions(".attn2.") => "stabilityai/stable-diffusion-3.5-medium",
             (SD3, _) if mentions(".ln_q.") || mentions(".norm_q.") => {
                 "stabilityai/stable-diffusion-3.5-large"
             }
             (SD3, _) => "stabilityai/stable-diffusion-3-medium-diffusers",
+            (FLUX, _) if inputs == Some(&384) => "black-forest-labs/FLUX.1-Fill-dev",
             (FLUX, _) if mentions("guidance_") => "black-forest-labs/FLUX.1-dev",
             (FLUX, _) => "black-forest-labs/FLUX.1-schnell",
+            (FLUX2, _) if mentions("guidance_in") || mentions("guidance_embedder") => {
+                "black-forest-labs/FLUX.2-dev"
+            }
+            (QWEN_IMAGE, _) if mentions("__index_timestep_zero__") => "Qwen/Qwen-Image-Edit-2511",
             (QWEN_IMAGE, _) => "Qwen/Qwen-Image",
             (WAN, Some([1536])) => "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
             (WAN, Some([3072])) => "Wan-AI/Wan2.2-TI2V-5B-Diffusers",

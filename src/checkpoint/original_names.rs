@@ -61,7 +61,7 @@ const UMT5: &Rules = &[
 ];
 
 /// ComfyUI keeps these beside an encoder's weights, and no pipeline computes with them.
-const UNUSED: [&str; 2] = ["logit_scale", "spiece_model"];
+const UNUSED: [&str; 3] = ["logit_scale", "spiece_model", "tekken_model"];
 
 pub fn rename(mut tensors: NamedTensors) -> NamedTensors {
     tensors.retain(|name, _| !UNUSED.contains(&name.as_str()));

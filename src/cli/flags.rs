@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use image::RgbImage;
 
 use crate::error::Result;
 use crate::files::Outputs;
-use crate::media::decode_image;
-use crate::request::{FieldFlags, RequestFields, parse_size};
+use crate::media::{MaskConvention, decode_image, read_mask};
+use crate::request::{FieldFlags, InputFiles, RequestFields, parse_size};
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]
@@ -19,6 +18,9 @@ pub struct SamplingFlags {
     /// An image to start from, to edit or to animate; repeat it for more references
     #[arg(long, value_name = "FILE")]
     pub image: Vec<PathBuf>,
+    /// Repaint only this part of the first image: the mask's transparent part if it has one, or else its white part
+    #[arg(long, value_name = "FILE")]
+    pub mask: Option<PathBuf>,
     /// What guidance steers away from
     #[arg(long, value_name = "TEXT")]
     pub negative: Option<String>,
@@ -39,16 +41,23 @@ pub fn set<T: Clone>(field: &mut Option<T>, flag: &Option<T>) {
 }
 
 impl SamplingFlags {
-    pub fn images(&self) -> Result<Vec<RgbImage>> {
+    pub fn images(&self) -> Result<InputFiles> {
         let read = |path: &PathBuf| {
             decode_image(&super::read(path)?).map_err(|error| error.within(path.display()))
         };
-        self.image.iter().map(read).collect()
+        let mask = |path: &PathBuf| {
+            read_mask(read(path)?, MaskConvention::Either)
+                .map_err(|error| error.within(path.display()))
+        };
+        Ok(InputFiles {
+            images: self.image.iter().map(read).collect::<Result<_>>()?,
+            mask: self.mask.as_ref().map(mask).transpose()?,
+        })
     }
 
     /// Refuses outputs that would overwrite each other, an image or one of the other `inputs`.
     pub fn check_outputs(&self, outputs: &[&Path], inputs: &[Option<&Path>]) -> Result<()> {
-        let images = self.image.iter().map(|path| Some(path.as_path()));
+        let images = self.image.iter().chain(&self.mask).map(|path| Some(path.as_path()));
         Outputs::check_distinct(outputs, &Vec::from_iter(images.chain(inputs.iter().copied())))
     }
 

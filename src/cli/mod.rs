@@ -19,14 +19,15 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use image::RgbImage;
 
 use crate::engine::{Engine, EngineRequest, Hooks};
 use crate::error::{Result, require};
 use crate::options::EngineOptions;
 use crate::pipelines::Model;
 use crate::progress::Report;
-use crate::request::{Output, Params, RawRequest, Trajectory, attach_images, has_unencoded_image};
+use crate::request::{
+    InputFiles, Output, Params, RawRequest, Trajectory, attach_images, has_unencoded_image,
+};
 use crate::runner::ModelLoader;
 use crate::{files, logging};
 use terminal::Bars;
@@ -101,18 +102,19 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 fn open_model<'a>(
     options: &'a EngineOptions,
     request: &mut RawRequest,
-    images: Vec<RgbImage>,
+    files: InputFiles,
     report: Report<'a>,
 ) -> Result<ModelLoader<'a>> {
     let RawRequest { fields, tensors, .. } = &*request;
     let needs_vae =
-        fields.wants(Output::Pixels) || has_unencoded_image(tensors) || !images.is_empty();
+        fields.wants(Output::Pixels) || has_unencoded_image(tensors) || !files.images.is_empty();
     let selection = options.selection(fields.needs_text_encoders(tensors), needs_vae);
     let mut loader = ModelLoader::open(options, selection, report)?;
     match &loader.model {
-        Model::Diffusion(pipeline) => attach_images(request, pipeline, images)?,
+        Model::Diffusion(pipeline) => attach_images(request, pipeline, files)?,
         Model::Language(_) => {
-            require!(images.is_empty(), "--image applies only to a diffusion model")
+            require!(files.images.is_empty(), "--image applies only to a diffusion model");
+            require!(files.mask.is_none(), "--mask applies only to a diffusion model");
         }
     }
     if !has_unencoded_image(&request.tensors) {

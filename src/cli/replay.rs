@@ -60,7 +60,7 @@ impl Replay {
             self.score(&config, &trajectory.map_err(|error| error.within(self.file.display()))?)?;
         let mut files = Outputs::default();
         if let Some((path, format)) = self.plot.as_ref().zip(format) {
-            files.add(path, |writer| format.write(&chart(&replay), None, writer))?;
+            files.add(path, |writer| format.write(&chart(&replay).into(), None, writer))?;
         }
         if let Some(path) = &self.output {
             replay.save(path)?;

@@ -146,7 +146,7 @@ impl Rollout {
         let mut outputs = Outputs::default();
         outputs.add(&self.output, |file| trajectory.write(file))?;
         if let Some((path, format)) = sheet {
-            let image = Pixels::of(&trajectory)?.sheet();
+            let image = Pixels::of(&trajectory)?.sheet().into();
             outputs.add(path, |file| format.write(&image, None, file))?;
         }
         outputs.commit()?;

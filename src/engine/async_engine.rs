@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::active::{Caller, RequestMemory};
 use super::control::{Change, InFlight, PauseMode, PendingChange};
 use super::core::EngineCore;
-use super::diffusion::{MemoryEstimate, PromptCache};
+use super::diffusion::{EncoderCache, MemoryEstimate};
 use super::offline::Engine;
 use super::policy::check_loras;
 use super::registry::Registry;
@@ -48,7 +48,7 @@ pub struct Capacity {
     /// Requests that are accepted at once, running or waiting.
     pub max_queued: usize,
     pub max_running: usize,
-    pub prompt_cache_bytes: usize,
+    pub encoder_cache_bytes: usize,
 }
 
 /// What can be read without waiting for the engine's thread.
@@ -113,7 +113,7 @@ fn run_loop(mut core: EngineCore, commands: &Receiver<Command>, gauges: &Gauges)
 impl AsyncEngine {
     pub fn start(engine: Engine, capacity: Capacity, memory: Arc<MemoryPool>) -> Result<Self> {
         let Engine { mut state, updater } = engine;
-        state.prompt_cache = Arc::new(PromptCache::new(capacity.prompt_cache_bytes));
+        state.encoder_cache = Arc::new(EncoderCache::new(capacity.encoder_cache_bytes));
         let (commands, receiver) = mpsc::sync_channel(capacity.max_queued + CONTROL_CALLS);
         let gauges = Arc::new(Gauges::default());
         let Capacity { limits, max_running, .. } = capacity;

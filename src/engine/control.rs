@@ -18,9 +18,9 @@ use super::state::{EngineState, EngineStatus};
 use crate::error::{Error, ErrorKind, Result, catch_panic, require, wrong_state};
 use crate::executor::Executor;
 use crate::logging::seconds_since;
-use crate::pipelines::is_text_encoder;
+use crate::pipelines::EXPERTS;
 use crate::runner::{MemoryTag, ModelUpdate};
-use crate::weights::{LANGUAGE_MODEL, StagedWeights};
+use crate::weights::StagedWeights;
 
 const MAX_PENDING: usize = 64;
 const MAX_VERSION_BYTES: usize = 256;
@@ -266,8 +266,7 @@ fn apply(state: &mut EngineState, change: Change) -> Result<()> {
     match change {
         Change::Weights(staged, version) => {
             let components = staged.components(&state.runner().weights.catalog);
-            let encodes_prompts = |name| is_text_encoder(name) || name == LANGUAGE_MODEL;
-            let outdates_caches = components.into_iter().any(encodes_prompts);
+            let outdates_caches = components.into_iter().any(|name| !EXPERTS.contains(&name));
             Executor::apply(&mut state.executor, ModelUpdate::Weights(staged))?;
             state.policies.commit_base(version);
             if outdates_caches {

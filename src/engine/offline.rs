@@ -6,7 +6,7 @@ use std::time::Instant;
 use rollflow_kernels::Tensor;
 
 use super::control::{self, Change};
-use super::diffusion::{self, Hooks, PromptCache};
+use super::diffusion::{self, EncoderCache, Hooks};
 use super::policy::{AdapterEdit, Policies};
 use super::request::{EngineRequest, run_batch};
 use super::state::EngineState;
@@ -53,7 +53,7 @@ impl Engine {
             page_pool: Mutex::new(PagePool::new(executor.runner.llm.num_pages)),
             executor: Arc::new(executor),
             policies,
-            prompt_cache: Arc::new(PromptCache::new(usize::MAX)),
+            encoder_cache: Arc::new(EncoderCache::new(usize::MAX)),
         };
         let mut engine = Self { state, updater: Arc::new(updater) };
         if !adapters.is_empty() {

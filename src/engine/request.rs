@@ -90,7 +90,7 @@ impl EngineRequest {
                     hooks: hooks.clone(),
                     plan,
                     executor: state.executor.clone(),
-                    prompt_cache: state.prompt_cache.clone(),
+                    encoder_cache: state.encoder_cache.clone(),
                 };
                 let policy =
                     state.policy_at_start(params.fields.lora.as_deref(), params.replayed_dtype);

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use rollflow_kernels::ComputeDtype;
 
-use super::diffusion::PromptCache;
+use super::diffusion::EncoderCache;
 use super::policy::{Policies, Policy};
 use crate::cache::PagePool;
 use crate::error::Result;
@@ -18,7 +18,7 @@ pub struct EngineState {
     /// Each running diffusion request holds a clone.
     pub executor: Arc<Executor>,
     pub policies: Policies,
-    pub prompt_cache: Arc<PromptCache>,
+    pub encoder_cache: Arc<EncoderCache>,
     /// Which pages of a language model's KV cache are in use. The pages are the runner's.
     pub page_pool: Mutex<PagePool>,
 }
@@ -72,7 +72,7 @@ impl EngineState {
 
     /// Drops encoded prompts and cached prefixes.
     pub fn clear_caches(&self) {
-        self.prompt_cache.clear();
+        self.encoder_cache.clear();
         lock(&self.page_pool).reset_prefix_cache();
     }
 }

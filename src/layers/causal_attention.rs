@@ -1,5 +1,7 @@
 //! A decoder's attention, from its projections of queries, keys and values to its heads' outputs.
 
+use std::ops::Range;
+
 use candle_core::Result;
 use rollflow_kernels::{Attention, Paged, QkRope, Span, Stream, Tensor};
 
@@ -21,14 +23,14 @@ pub struct CausalAttention {
 }
 
 impl CausalAttention {
-    /// Without a KV cache the rows are one sequence. Those from `unpadded_len` on are padding, which
-    /// attends only to the rows before that.
+    /// Without a KV cache the rows are one sequence. Those outside `unpadded` are padding, which no
+    /// row attends to. Padding on the left so has no keys, and gives zeros as PyTorch's attention does.
     pub fn forward(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
         cos_sin: &Tensor,
-        unpadded_len: usize,
+        unpadded: Range<usize>,
     ) -> Result<Tensor> {
         let weights = |index: usize| ctx.vector_if_any(self.qk_norm.map(|ids| ids[index]));
         let (query_norm, key_norm) = (weights(0)?, weights(1)?);
@@ -37,14 +39,17 @@ impl CausalAttention {
         if let Some(kv_cache) = ctx.kv_cache {
             return self.paged(ctx, kv_cache, x, rope);
         }
-        let unpadded = &x.narrow(0, 0, unpadded_len)?;
-        let (query, key) = (self.q_proj.forward(ctx, x)?, self.k_proj.forward(ctx, unpadded)?);
+        let keys = &x.narrow(0, 0, unpadded.end)?;
+        let (query, key) = (self.q_proj.forward(ctx, x)?, self.k_proj.forward(ctx, keys)?);
         let [query, key] = &ctx.kernels.qk_rope([query, key], rope)?;
-        let value = &self.v_proj.forward(ctx, unpadded)?;
-        let padding = unpadded_len..query.dim(0)?;
-        let spans = &[Span::from(0..unpadded_len)];
+        let value = &self.v_proj.forward(ctx, keys)?;
+        let padding = unpadded.end..query.dim(0)?;
+        let spans = &[Span::from(unpadded.clone())];
         let streams = [Stream { query: Some(query), key, value, spans }];
         let mut attended = ctx.local_attention(&streams, Attention { causal: true, ..self.op })?;
+        if unpadded.start > 0 {
+            attended.insert(0, ctx.kernels.zeros(&[unpadded.start, query.dim(1)?])?);
+        }
         if !padding.is_empty() {
             let queries = Some(&[Span::from(padding)][..]);
             attended.extend(ctx.local_attention(&streams, Attention { queries, ..self.op })?);

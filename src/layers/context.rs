@@ -105,6 +105,11 @@ impl<'a> ForwardContext<'a> {
         self.kernels.attention(streams, Attention { should_stop: Some(&should_stop), ..op })
     }
 
+    /// Waits for a GPU, so it cannot be part of a graph.
+    pub fn to_host(self, x: &Tensor) -> Result<Tensor> {
+        self.kernels.download(x)?.wait()?.contiguous()
+    }
+
     pub fn with_sequence_shard(self, lengths: &'a [usize]) -> Self {
         Self { sequence_lengths: Some(lengths), ..self }
     }

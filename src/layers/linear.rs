@@ -22,7 +22,11 @@ impl Linear {
     }
 
     pub fn without_bias(scope: Scope, inputs: usize, outputs: usize) -> Self {
-        Self { weight: scope.matrix("weight", &[outputs, inputs]), bias: None, outputs }
+        Self::shaped_without_bias(scope, &[outputs, inputs])
+    }
+
+    pub fn shaped_without_bias(scope: Scope, shape: &[usize]) -> Self {
+        Self { weight: scope.matrix("weight", shape), bias: None, outputs: shape[0] }
     }
 
     pub fn maybe_biased(has_bias: bool, scope: Scope, inputs: usize, outputs: usize) -> Self {

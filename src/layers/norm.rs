@@ -37,6 +37,10 @@ impl Norm {
         Self { kind: NormKind::Layer, eps, weight: None, bias: None }
     }
 
+    pub const fn rms_without_affine(eps: f32) -> Self {
+        Self { kind: NormKind::Rms, ..Self::without_affine(eps) }
+    }
+
     pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
         self.run(ctx, x, self.op())
     }

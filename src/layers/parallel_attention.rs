@@ -55,6 +55,11 @@ impl ForwardContext<'_> {
             .map_or(Ok(x.clone()), |group| shard_heads(x, num_heads, group.rank))
     }
 
+    /// The reverse of [`local_heads`](Self::local_heads).
+    pub fn all_heads(self, shard: &Tensor) -> Result<Tensor> {
+        self.group(Axis::Tensor).map_or(Ok(shard.clone()), |group| self.gather_heads(group, shard))
+    }
+
     /// As [`attention`](Self::attention), for streams that have only this rank's heads. `op` and the
     /// outputs have all heads.
     pub fn attention_on_local_heads(

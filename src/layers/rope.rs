@@ -53,6 +53,30 @@ impl Rope {
                 cos_sin.extend_from_slice(pairs);
             }
         }
+        self.upload(ctx, cos_sin)
+    }
+
+    /// Qwen's M-RoPE, for a RoPE with one list of frequencies: pair `i` turns by a token's position
+    /// on the axis `axis_of_pair[i]`.
+    pub fn multimodal_cos_sin(
+        &self,
+        ctx: ForwardContext,
+        positions: &[[usize; 3]],
+        axis_of_pair: &[usize],
+    ) -> Result<Tensor> {
+        let end = positions.as_flattened().iter().max().map_or(0, |last| last + 1);
+        let table =
+            Vec::from_iter((0..end as isize).map(|position| self.axis_cos_sin(0, position)));
+        let mut cos_sin = Vec::new();
+        for token in positions {
+            for (pair, &axis) in axis_of_pair.iter().enumerate() {
+                cos_sin.extend_from_slice(&table[token[axis]][2 * pair..][..2]);
+            }
+        }
+        self.upload(ctx, cos_sin)
+    }
+
+    fn upload(&self, ctx: ForwardContext, cos_sin: Vec<f32>) -> Result<Tensor> {
         let head_dim = 2 * self.inv_freq.iter().map(Vec::len).sum::<usize>();
         let rows = cos_sin.len() / head_dim;
         ctx.kernels.upload_unrounded(&Tensor::from_vec(cos_sin, (rows, head_dim))?)

@@ -3,13 +3,11 @@
 use std::io::Cursor;
 
 use image::metadata::Orientation;
-use image::{
-    ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage,
-};
+use image::{ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader};
 
 use super::jpeg::JpegLayout;
-use super::orientation;
-use crate::error::{Error, Result, failed, invalid, require};
+use super::{from_bytes, orientation};
+use crate::error::{Error, Result, invalid, require};
 use crate::memory;
 
 /// A 200-megapixel phone photograph fits. A small file can claim far more.
@@ -36,8 +34,8 @@ pub fn decoding_bytes(file: &[u8]) -> Result<u64> {
     open(file).map(|opened| opened.peak_bytes())
 }
 
-/// Upright, in 8-bit RGB, and laid over white where it is transparent.
-pub fn decode_image(file: &[u8]) -> Result<RgbImage> {
+/// Upright, in 8-bit RGB, or in RGBA if the file has an alpha channel.
+pub fn decode_image(file: &[u8]) -> Result<DynamicImage> {
     memory::require(decoding_bytes(file)? as f64, "the image", "send a smaller one")?;
     let opened = open(file)?;
     let mut buffer = vec![0; opened.buffer_bytes() as usize];
@@ -46,13 +44,15 @@ pub fn decode_image(file: &[u8]) -> Result<RgbImage> {
     let color = decoder.color_type();
     let decoded_bytes = decoder.total_bytes() as usize;
     decoder.read_image(&mut buffer[..decoded_bytes]).map_err(broken)?;
-    convert_to_rgb(&mut buffer, color, pixels as usize);
-    buffer.truncate(3 * pixels as usize);
-    let image = RgbImage::from_raw(width, height, buffer);
-    let mut image =
-        DynamicImage::from(image.ok_or_else(|| failed!("the image's buffer is short"))?);
+    convert_to_8_bits(&mut buffer, color, pixels as usize);
+    buffer.truncate(decoded_channels(color) * pixels as usize);
+    let mut image = from_bytes(buffer, (width as usize, height as usize));
     image.apply_orientation(orientation);
-    Ok(image.into_rgb8())
+    Ok(image)
+}
+
+fn decoded_channels(color: ColorType) -> usize {
+    3 + usize::from(color.has_alpha())
 }
 
 fn broken(error: ImageError) -> Error {
@@ -96,9 +96,13 @@ fn limited_to(bytes: u64) -> image::Limits {
 }
 
 impl<Decoder: ImageDecoder> Opened<Decoder> {
-    /// One buffer holds the decoder's output, and then the RGB pixels.
+    fn result_bytes(&self) -> u64 {
+        decoded_channels(self.decoder.color_type()) as u64 * self.pixels
+    }
+
+    /// One buffer holds the decoder's output, and then the result.
     fn buffer_bytes(&self) -> u64 {
-        self.decoder.total_bytes().max(3 * self.pixels)
+        self.decoder.total_bytes().max(self.result_bytes())
     }
 
     fn peak_bytes(&self) -> u64 {
@@ -106,14 +110,16 @@ impl<Decoder: ImageDecoder> Opened<Decoder> {
         // Only a quarter turn needs a second image, and the decoder is gone by then.
         let is_turned =
             matches!(self.orientation, Rotate90 | Rotate90FlipH | Rotate270 | Rotate270FlipH);
-        self.buffer_bytes() + self.working_bytes.max(if is_turned { 3 * self.pixels } else { 0 })
+        self.buffer_bytes()
+            + self.working_bytes.max(if is_turned { self.result_bytes() } else { 0 })
     }
 }
 
 /// In place: forwards if pixels shrink and backwards if they grow, so none is overwritten unread.
-fn convert_to_rgb(buffer: &mut [u8], color: ColorType, pixels: usize) {
+fn convert_to_8_bits(buffer: &mut [u8], color: ColorType, pixels: usize) {
     let stride = usize::from(color.bytes_per_pixel());
     let channels = usize::from(color.channel_count());
+    let kept = decoded_channels(color);
     let convert = |pixel: usize| {
         let stored = &buffer[pixel * stride..][..stride];
         let sample = |channel: usize| match stride / channels {
@@ -123,14 +129,14 @@ fn convert_to_rgb(buffer: &mut [u8], color: ColorType, pixels: usize) {
                 (u32::from(wide) + 128) / 257
             }
         };
-        let alpha = if color.has_alpha() { sample(channels - 1) } else { 255 };
-        let rgb = if color.has_color() { [0, 1, 2].map(sample) } else { [sample(0); 3] };
-        let over_white = rgb.map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
-        buffer[3 * pixel..][..3].copy_from_slice(&over_white);
+        let [red, green, blue] =
+            if color.has_color() { [0, 1, 2].map(sample) } else { [sample(0); 3] };
+        let rgba = [red, green, blue, sample(channels - 1)].map(|value| value as u8);
+        buffer[kept * pixel..][..kept].copy_from_slice(&rgba[..kept]);
     };
-    match stride {
-        3 => {}
-        ..3 => (0..pixels).rev().for_each(convert),
+    match color {
+        ColorType::Rgb8 | ColorType::Rgba8 => {}
+        _ if stride < kept => (0..pixels).rev().for_each(convert),
         _ => (0..pixels).for_each(convert),
     }
 }
@@ -177,6 +183,8 @@ mod tests {
         ];
         for image in images {
             let read = decode_image(&encoded(&image, ImageFormat::Png)).unwrap();
+            assert_eq!(read.to_rgba8(), image.to_rgba8(), "{:?}", image.color());
+            let read = crate::media::over_white(read);
             for (found, original) in read.pixels().zip(image.to_rgba8().pixels()) {
                 let [red, green, blue, alpha] = original.0;
                 let share = f64::from(alpha) / 255.0;

@@ -3,10 +3,11 @@
 use std::io::{self, Cursor, Write};
 use std::path::Path;
 
-use image::RgbImage;
+use image::DynamicImage;
 use image::codecs::jpeg::JpegEncoder;
 use image::codecs::webp::WebPEncoder;
 
+use super::over_white;
 use crate::error::{Result, invalid};
 use crate::files;
 
@@ -33,32 +34,35 @@ impl Format {
         }
     }
 
-    /// PNG and WebP are lossless. Only PNG keeps `settings`.
+    /// PNG and WebP are lossless, and keep an alpha channel. Only PNG keeps `settings`.
     pub fn write(
         self,
-        image: &RgbImage,
+        image: &DynamicImage,
         settings: Option<&str>,
         writer: &mut dyn Write,
     ) -> io::Result<()> {
         match self {
             Self::Png => Ok(write_png(image, settings, writer)?),
-            Self::Jpeg(quality) => {
-                image.write_with_encoder(JpegEncoder::new_with_quality(writer, quality))
-            }
+            Self::Jpeg(quality) => over_white(image.clone())
+                .write_with_encoder(JpegEncoder::new_with_quality(writer, quality)),
             Self::WebP => image.write_with_encoder(WebPEncoder::new_lossless(writer)),
         }
         .map_err(io::Error::other)
     }
 }
 
-fn write_png(image: &RgbImage, settings: Option<&str>, writer: &mut dyn Write) -> io::Result<()> {
+fn write_png(
+    image: &DynamicImage,
+    settings: Option<&str>,
+    writer: &mut dyn Write,
+) -> io::Result<()> {
     let mut encoder = png::Encoder::new(writer, image.width(), image.height());
-    encoder.set_color(png::ColorType::Rgb);
+    encoder.set_color(if image.has_alpha() { png::ColorType::Rgba } else { png::ColorType::Rgb });
     if let Some(settings) = settings {
         encoder.add_itxt_chunk(SETTINGS_KEYWORD.to_owned(), settings.to_owned())?;
     }
     let mut writer = encoder.write_header()?;
-    writer.write_image_data(image)?;
+    writer.write_image_data(image.as_bytes())?;
     Ok(writer.finish()?)
 }
 

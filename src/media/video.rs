@@ -60,10 +60,11 @@ impl Container {
 
     pub fn write(
         self,
-        frames: impl Iterator<Item = RgbImage>,
+        frames: impl Iterator<Item = DynamicImage>,
         fps: usize,
         writer: &mut dyn Write,
     ) -> io::Result<()> {
+        let frames = frames.map(super::over_white);
         match self {
             Self::Mp4 => writer.write_all(&encode_mp4(frames, fps)?),
             Self::Gif => write_gif(frames, fps, writer).map_err(io::Error::other),

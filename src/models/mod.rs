@@ -10,3 +10,4 @@ macro_rules! check_fields {
 pub mod denoisers;
 pub mod text;
 pub mod vae;
+pub mod vision;

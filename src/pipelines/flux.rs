@@ -1,10 +1,10 @@
-//! FLUX.1 dev and schnell.
+//! FLUX.1 dev and schnell, Kontext and Fill.
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
-use super::text_encoder::{self, TextEncoder, to_host};
+use super::text_encoder::{self, TextEncoder};
 use super::{
-    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
-    flux_key_map,
+    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, ImageInput, Pipeline,
+    Prompt, PromptEncoder, flux_key_map,
 };
 use crate::cache::Calibration;
 use crate::error::{Computed, Result};
@@ -20,11 +20,41 @@ const TEACACHE_COEFFICIENTS: [f64; 5] =
     [498.651651, -283.781631, 55.8554382, -3.82021401, 0.264230861];
 
 pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    build_for(ImageInput::InitImage, components, plan)
+}
+
+pub fn build_kontext(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    let pipeline = build_for(ImageInput::Reference, components, plan)?;
+    let defaults = Defaults { has_size_buckets: true, ..pipeline.defaults.with_references(0..=1) };
+    Ok(Pipeline { defaults, ..pipeline })
+}
+
+pub fn build_fill(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    let pipeline = build_for(ImageInput::MaskedImage, components, plan)?;
+    let defaults = Defaults {
+        steps: 50,
+        embedded_guidance: pipeline.defaults.embedded_guidance.and(Some(30.0)),
+        ..pipeline.defaults.with_images(ImageInput::MaskedImage, 1..=1)
+    };
+    Ok(Pipeline { defaults, ..pipeline })
+}
+
+fn build_for(image: ImageInput, components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let config: flux::Config = components.config(TRANSFORMER, &flux::CLASS)?;
     let vae_config: kl::Config = components.config(VAE, &kl::CLASS)?;
+    let vae_scale_factor = vae_config.scale_factor_spatial();
+    let patch = vae_config.channels() * PATCH * PATCH;
+    let inputs = match image {
+        ImageInput::MaskedImage => (
+            "a patch of two latents and of the mask",
+            2 * patch + (vae_scale_factor * PATCH).pow(2),
+        ),
+        _ => ("four times the VAE's latent_channels", patch),
+    };
+    require_equal([inputs, ("the transformer's in_channels", config.in_channels)])?;
     require_equal([
-        ("four times the VAE's latent_channels", vae_config.channels() * PATCH * PATCH),
-        ("the transformer's in_channels", config.in_channels),
+        ("four times the VAE's latent_channels", patch),
+        ("the transformer's out_channels", config.out_channels()),
     ])?;
 
     let clip = components.if_selected(TEXT_ENCODER, || {
@@ -47,9 +77,9 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let vae = diffusers_model(VAE, &kl::CLASS);
     let vae = components.vae(vae, plan, |scope| AutoencoderKl::new(scope, &vae_config));
 
-    let vae_scale_factor = vae_config.scale_factor_spatial();
     let side = 128 * vae_scale_factor;
     let is_dev = config.guidance_embeds
+        && image == ImageInput::InitImage
         && [config.num_layers, config.num_single_layers, config.hidden_size()] == [19, 38, 3072];
     Ok(Pipeline {
         architecture: components.class_name(),
@@ -88,13 +118,14 @@ struct Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
+    fn encode(&self, ctx: ForwardContext, prompt: Prompt) -> Result<EncodedPrompt> {
+        let Prompt { text: prompt, length, .. } = prompt;
         let mut warnings = Vec::new();
         let clip_tokens = self.clip.tokenize(prompt, self.clip_tokens, &mut warnings)?;
         let t5_tokens = self.t5.tokenize(prompt, length, &mut warnings)?;
         let encode = || {
-            let pooled = to_host(ctx, &self.clip.model.pooled(ctx, &clip_tokens.ids)?)?;
-            let embeds = to_host(ctx, &self.t5.model.forward(ctx, &t5_tokens.ids)?)?;
+            let pooled = ctx.to_host(&self.clip.model.pooled(ctx, &clip_tokens.ids)?)?;
+            let embeds = ctx.to_host(&self.t5.model.forward(ctx, &t5_tokens.ids)?)?;
             Ok([("embeds", embeds), ("pooled", pooled.squeeze(0)?)].into())
         };
         Ok(EncodedPrompt { conditions: encode().computed()?, warnings })

@@ -23,7 +23,7 @@ const fn beside_mlp(index: usize) -> Part {
     Part::Fused { index, of: 7 }
 }
 
-const OUTSIDE_BLOCKS: [(&str, &str, Part); 15] = [
+const OUTSIDE_BLOCKS: [(&str, &str, Part); 17] = [
     ("x_embedder", "img_in", Part::Whole),
     ("context_embedder", "txt_in", Part::Whole),
     ("time_text_embed.timestep_embedder.linear_1", "time_in.in_layer", Part::Whole),
@@ -34,6 +34,8 @@ const OUTSIDE_BLOCKS: [(&str, &str, Part); 15] = [
     ("time_text_embed.text_embedder.linear_2", "vector_in.out_layer", Part::Whole),
     ("time_guidance_embed.timestep_embedder.linear_1", "time_in.in_layer", Part::Whole),
     ("time_guidance_embed.timestep_embedder.linear_2", "time_in.out_layer", Part::Whole),
+    ("time_guidance_embed.guidance_embedder.linear_1", "guidance_in.in_layer", Part::Whole),
+    ("time_guidance_embed.guidance_embedder.linear_2", "guidance_in.out_layer", Part::Whole),
     ("double_stream_modulation_img.linear", "double_stream_modulation_img.lin", Part::Whole),
     ("double_stream_modulation_txt.linear", "double_stream_modulation_txt.lin", Part::Whole),
     ("single_stream_modulation.linear", "single_stream_modulation.lin", Part::Whole),

@@ -11,7 +11,11 @@ pub struct Geometry {
     pub vae_scale_factor: usize,
     /// Latent positions along the side of a token.
     pub patch_size: usize,
+    /// Widths and heights are multiples of this.
+    pub size_multiple: usize,
     pub max_tokens_per_axis: usize,
+    /// 3, or 4 with alpha.
+    pub pixel_channels: usize,
     /// Frames in each latent frame after the first. Only a video model has it.
     pub frames_per_latent: Option<usize>,
 }
@@ -23,22 +27,24 @@ impl Geometry {
             channels,
             vae_scale_factor,
             patch_size,
+            size_multiple: vae_scale_factor * patch_size,
             max_tokens_per_axis: 4096,
+            pixel_channels: 3,
             frames_per_latent: None,
         }
     }
 
-    /// Widths and heights are multiples of this.
-    pub fn size_multiple(&self) -> usize {
+    /// Pixels along the side of a token.
+    fn token_side(&self) -> usize {
         self.vae_scale_factor * self.patch_size
     }
 
     fn max_side(&self) -> usize {
-        self.size_multiple() * self.max_tokens_per_axis
+        self.token_side() * self.max_tokens_per_axis
     }
 
     pub fn nearest_side(&self, side: usize) -> usize {
-        let multiple = self.size_multiple();
+        let multiple = self.size_multiple;
         (side.clamp(multiple, self.max_side()) + multiple / 2) / multiple * multiple
     }
 
@@ -78,7 +84,7 @@ impl Geometry {
             near_width == width && near_height == height,
             "this model cannot make {width}x{height}: sides are multiples of {} up to {}; \
              the nearest size is {near_width}x{near_height}",
-            self.size_multiple(),
+            self.size_multiple,
             self.max_side()
         );
         shape.extend([height / self.vae_scale_factor, width / self.vae_scale_factor]);
@@ -115,12 +121,19 @@ pub struct Footprint {
     pub per_token: usize,
     /// What a prepared prompt keeps between steps.
     pub per_prompt_token: usize,
+    /// Whether reference images are a part of the prepared prompt, and not of each step's tokens.
+    pub caches_references: bool,
 }
 
 impl Footprint {
     /// `per_token` is `multiple` times `hidden_size`.
     pub(super) fn new(hidden_size: usize, multiple: usize) -> Self {
-        Self { hidden_size, per_token: multiple * hidden_size, per_prompt_token: hidden_size }
+        Self {
+            hidden_size,
+            per_token: multiple * hidden_size,
+            per_prompt_token: hidden_size,
+            caches_references: false,
+        }
     }
 }
 
@@ -154,15 +167,19 @@ impl Pipeline {
         let text = text_tokens as f64;
         let positions: f64 = latent_shape.iter().rev().take(2).map(|&side| side as f64).product();
         let pixels = (positions * geometry.vae_scale_factor.pow(2) as f64)
-            .max((reference_tokens * geometry.size_multiple().pow(2)) as f64);
+            .max((reference_tokens * geometry.token_side().pow(2)) as f64);
         let frames = if latent_shape.len() > 3 { latent_shape[1] } else { 1 };
         let latent = 4.0 * latent_shape[0] as f64 * frames as f64 * positions;
-        let prompt = element_bytes * text * footprint.per_prompt_token as f64 + ROPE_BYTES * image;
+        let cached = if footprint.caches_references { reference_tokens as f64 } else { 0.0 };
+        let kept_bytes = element_bytes * footprint.per_prompt_token as f64;
+        let prompt = kept_bytes * (text + cached) + ROPE_BYTES * image;
         MemoryCost {
             latent: 6.0 * latent,
-            hidden_states: element_bytes * image * footprint.hidden_size as f64,
+            hidden_states: element_bytes * (image - cached) * footprint.hidden_size as f64,
             prompt,
-            forward: element_bytes * footprint.per_token as f64 * (image + text),
+            // A pass joins copies of its samples' prompts.
+            forward: element_bytes * footprint.per_token as f64 * (image + text)
+                + kept_bytes * cached,
             graph: if on_gpu { prompt + 2.0 * latent } else { 0.0 },
             vae: self.vae.as_ref().map_or(0.0, |vae| vae.working_bytes(pixels, frames, on_gpu)),
         }

@@ -1,9 +1,9 @@
 //! Input images on their way through the VAE, and latents on their way out of it.
 
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{HostTensor, Tensor};
 use serde::Serialize;
 
-use super::Pipeline;
+use super::{Defaults, Pipeline};
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
 use crate::models::vae::Frames;
@@ -21,23 +21,18 @@ pub enum ImageInput {
     InitImage,
     /// Editing: the images' tokens are appended to the latent's. The first may be an init image too.
     Reference,
+    /// FLUX.1 Fill, which requires an image and a mask: the image with a grey hole is encoded, and
+    /// concatenated with the mask to the latent's channels.
+    MaskedImage,
     /// WAN's TI2V: the image replaces the latent's first frame.
     FirstFrame,
-    /// WAN's I2V, which requires an image: a video that starts with it is encoded, and concatenated
+    /// WAN's I2V: a video that starts with it is encoded, and concatenated
     /// with a mask to the latent's channels.
     #[serde(rename = "opening_clip")]
     VideoCondition,
 }
 
 impl ImageInput {
-    pub fn max_images(self) -> usize {
-        match self {
-            Self::Unused => 0,
-            Self::Reference => MAX_IMAGES,
-            _ => 1,
-        }
-    }
-
     pub fn allows_init_image(self) -> bool {
         matches!(self, Self::InitImage | Self::Reference)
     }
@@ -50,7 +45,8 @@ impl ImageInput {
 
 impl Pipeline {
     pub fn check_image_count(&self, count: usize) -> Result<()> {
-        match self.defaults.image.max_images() {
+        let Defaults { image, min_images, max_images, .. } = self.defaults;
+        match max_images {
             0 => require!(field = "image", count == 0, "this model takes no image"),
             max => require!(
                 field = "image",
@@ -59,8 +55,9 @@ impl Pipeline {
                 if max > 1 { "s" } else { "" }
             ),
         }
-        let has_image = count > 0 || self.defaults.image != ImageInput::VideoCondition;
-        require!(field = "image", has_image, "this model needs an image to start the video from");
+        let purpose =
+            if image == ImageInput::VideoCondition { "start the video from" } else { "edit" };
+        require!(field = "image", count >= min_images, "this model needs an image to {purpose}");
         Ok(())
     }
 
@@ -73,16 +70,34 @@ impl Pipeline {
             ImageInput::VideoCondition => {
                 shape[0] = self.geometry.frames_per_latent.map(|mask| mask + latent_shape[0])
             }
+            ImageInput::MaskedImage => {
+                shape[0] = Some(latent_shape[0] + self.geometry.vae_scale_factor.pow(2))
+            }
             ImageInput::Unused | ImageInput::InitImage => {}
         }
         shape
     }
 
-    /// Takes `[height, width, 3]` in ±1, for a sample of this many frames.
-    pub fn encode_image(&self, ctx: ForwardContext, rgb: &Tensor, frames: usize) -> Result<Tensor> {
+    /// Takes `[height, width, channels]` in ±1, for a sample of this many frames. `mask` is
+    /// `[height, width]`, and 1 where the image is repainted.
+    pub fn encode_image(
+        &self,
+        ctx: ForwardContext,
+        image: &Tensor,
+        mask: Option<&Tensor>,
+        frames: usize,
+    ) -> Result<Tensor> {
+        if let Some(mask) = mask.filter(|_| self.defaults.image == ImageInput::MaskedImage) {
+            return self.encode_masked(ctx, image, mask);
+        }
         let is_video_condition = self.defaults.image == ImageInput::VideoCondition;
         let frames = if is_video_condition { frames } else { 1 };
-        let latent = self.vae()?.encode(ctx, rgb, frames).computed()?;
+        let with_alpha = |rgb: &HostTensor| match rgb.dim(2)? < self.geometry.pixel_channels {
+            true => HostTensor::cat(&[rgb, &rgb.narrow(2, 0, 1)?.ones_like()?], 2),
+            false => Ok(rgb.clone()),
+        };
+        let image = &image.map_host(with_alpha).computed()?;
+        let latent = self.vae()?.encode(ctx, image, frames).computed()?;
         let Some(channels) = self.geometry.frames_per_latent.filter(|_| is_video_condition) else {
             return Ok(latent);
         };
@@ -93,6 +108,20 @@ impl Pipeline {
             Tensor::cat(&[&given.pad_with_zeros(1, 0, frames - 1)?, &latent], 0)
         };
         masked().computed()
+    }
+
+    /// Each pixel of a latent position's cell is a channel of the mask.
+    fn encode_masked(&self, ctx: ForwardContext, image: &Tensor, mask: &Tensor) -> Result<Tensor> {
+        let vae = self.vae()?;
+        let encode = || {
+            let kept = mask.host()?.affine(-1.0, 1.0)?.unsqueeze(2)?;
+            let latent = vae.encode(ctx, &image.map_host(|x| x.broadcast_mul(&kept))?, 1)?;
+            let (_, height, width) = latent.dims3()?;
+            let side = self.geometry.vae_scale_factor;
+            let cells = mask.reshape((height, side, width, side))?.permute((1, 3, 0, 2))?;
+            Tensor::cat(&[latent, cells.reshape(((), height, width))?], 0)
+        };
+        encode().computed()
     }
 
     /// `images` are the latents of the sample's input images.

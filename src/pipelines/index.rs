@@ -19,6 +19,7 @@ use crate::weights::{Component, Plan, Scope};
 pub const INDEX_FILE: &str = "model_index.json";
 
 pub const TEXT_ENCODER: &str = "text_encoder";
+pub const IMAGE_ENCODER: &str = "image_encoder";
 pub const TRANSFORMER: &str = "transformer";
 pub const VAE: &str = "vae";
 
@@ -185,7 +186,8 @@ impl Components<'_> {
     /// Warns of components that the index lists and that the family does not run.
     fn warn_of_unused(&self, plan: &Plan) {
         for name in self.index.components() {
-            let has_no_weights = name == "scheduler" || name.starts_with("tokenizer");
+            let has_no_weights =
+                name == "scheduler" || name.starts_with("tokenizer") || name.ends_with("processor");
             let is_built = plan.components.iter().any(|(built, _)| built.name == name);
             let is_left_out = is_selectable(name) && !self.has(name);
             if !(has_no_weights || is_built || is_left_out) {
@@ -235,6 +237,7 @@ fn is_selectable(component: &str) -> bool {
     is_text_encoder(component) || component == VAE || EXPERTS.contains(&component)
 }
 
+/// Whether its output is a part of a prompt's conditions, as a vision encoder's is too.
 pub fn is_text_encoder(component: &str) -> bool {
-    component.starts_with(TEXT_ENCODER)
+    component.starts_with(TEXT_ENCODER) || component == IMAGE_ENCODER
 }

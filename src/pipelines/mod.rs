@@ -13,10 +13,17 @@ mod index;
 mod llm;
 mod model;
 mod qwen_image;
+mod qwen_image21;
+mod qwen_vl;
+mod references;
 mod sd3;
 mod teacache;
 mod text_encoder;
+mod vision_encoder;
 mod wan;
+mod z_image;
+
+use std::ops::RangeInclusive;
 
 use serde::Serialize;
 
@@ -27,6 +34,7 @@ use crate::lora::KeyMap;
 pub use crate::models::denoisers::Conditions;
 use crate::models::denoisers::Denoiser;
 use crate::models::vae::Autoencoder;
+pub use crate::models::vision::ImageFeatures;
 use crate::samplers::schedule::Schedule;
 use crate::weights::Plan;
 pub use generation_config::{DefaultLength, GenerationConfig};
@@ -36,19 +44,33 @@ use index::Components;
 pub use index::{EXPERTS, Selection, is_text_encoder};
 pub use llm::LanguageModel;
 pub use model::Model;
+pub use references::Size;
 pub use teacache::{CALIBRATION_FILE, fingerprint};
+pub use vision_encoder::VisionEncoder;
 
 /// The condition that says which of a prompt's tokens count.
 pub const MASK: &str = "mask";
 
+/// The condition that says which of a prompt's tokens stand for its images, whose latents a denoiser
+/// puts in their place.
+pub const IMAGE_MASK: &str = "image_mask";
+pub use crate::models::denoisers::qwen_image21::TOKENS_PER_IMAGE_ROW;
+
 type Build = fn(&Components, &mut Plan) -> Result<Pipeline>;
 
 /// Each family, by the `_class_name` in `model_index.json`.
-const FAMILIES: [(&str, Build); 6] = [
+const FAMILIES: [(&str, Build); 13] = [
     ("StableDiffusion3Pipeline", sd3::build),
     ("FluxPipeline", flux::build),
-    ("Flux2KleinPipeline", flux2::build),
+    ("FluxKontextPipeline", flux::build_kontext),
+    ("FluxFillPipeline", flux::build_fill),
+    ("Flux2KleinPipeline", flux2::build_klein),
+    ("Flux2Pipeline", flux2::build_dev),
     ("QwenImagePipeline", qwen_image::build),
+    ("QwenImageEditPipeline", qwen_image::build_edit),
+    ("QwenImageEditPlusPipeline", qwen_image::build_edit_plus),
+    ("QwenImage21Pipeline", qwen_image21::build),
+    ("ZImagePipeline", z_image::build),
     ("WanPipeline", wan::build),
     ("WanImageToVideoPipeline", wan::build),
 ];
@@ -103,6 +125,15 @@ pub struct Defaults {
     pub shift: Option<f64>,
     pub max_sequence_length: usize,
     pub image: ImageInput,
+    /// How many input images a prompt may have.
+    pub min_images: usize,
+    pub max_images: usize,
+    /// Only a model whose pipeline in diffusers resizes every reference has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reference_resolution: Option<usize>,
+    /// Whether a reference is stretched to one of Kontext's sizes, and does not keep its aspect.
+    #[serde(skip)]
+    pub has_size_buckets: bool,
     /// The highest `max_sequence_length` that a request may ask for.
     #[serde(skip)]
     pub sequence_length_limit: usize,
@@ -126,9 +157,23 @@ impl Defaults {
             shift: None,
             max_sequence_length: 512,
             image: ImageInput::InitImage,
+            min_images: 0,
+            max_images: 1,
+            reference_resolution: None,
+            has_size_buckets: false,
             sequence_length_limit: 512,
             extra_tokens: 0,
         }
+    }
+
+    fn with_images(self, image: ImageInput, count: RangeInclusive<usize>) -> Self {
+        Self { image, min_images: *count.start(), max_images: *count.end(), ..self }
+    }
+
+    /// For references that are resized, as most editing pipelines' are.
+    fn with_references(self, count: RangeInclusive<usize>) -> Self {
+        let reference_resolution = Some(references::REFERENCE_RESOLUTION);
+        Self { reference_resolution, ..self.with_images(ImageInput::Reference, count) }
     }
 }
 
@@ -144,14 +189,29 @@ pub struct Guidance {
     pub skippable_layers: usize,
     /// Whether `guidance_scale` in other programs' APIs means the embedded guidance.
     pub scale_is_embedded: bool,
+    /// Whether `guidance_scale` in other programs' APIs is one less than `cfg_scale`, as for Z-Image.
+    pub scale_counts_from_zero: bool,
     /// Whether the model was distilled to need no guidance, so diffusers ignores `guidance_scale`.
     pub is_distilled: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct Prompt<'a> {
+    pub text: &'a str,
+    /// The request's `max_sequence_length`.
+    pub length: usize,
+    /// Empty unless the family has a vision encoder.
+    pub images: &'a [ImageFeatures],
+}
+
 /// A family's text encoders: what diffusers does in `encode_prompt`.
 trait PromptEncoder: Send + Sync {
-    /// Returns host tensors that match [`Pipeline::conditions`]. `length` is `max_sequence_length`.
-    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt>;
+    /// Returns host tensors that match [`Pipeline::conditions`].
+    fn encode(&self, ctx: ForwardContext, prompt: Prompt) -> Result<EncodedPrompt>;
+
+    fn vision(&self) -> Option<&VisionEncoder> {
+        None
+    }
 }
 
 #[derive(Clone)]
@@ -172,13 +232,13 @@ impl Pipeline {
         self.prompt_encoder().map(|_| self.text_encoders.clone())
     }
 
-    pub fn encode_prompt(
-        &self,
-        ctx: ForwardContext,
-        prompt: &str,
-        max_sequence_length: usize,
-    ) -> Result<EncodedPrompt> {
-        self.prompt_encoder()?.encode(ctx, prompt, max_sequence_length)
+    pub fn encode_prompt(&self, ctx: ForwardContext, prompt: Prompt) -> Result<EncodedPrompt> {
+        self.prompt_encoder()?.encode(ctx, prompt)
+    }
+
+    /// What a prompt's encoding sees its images through, if the family has that and it is loaded.
+    pub fn vision_encoder(&self) -> Option<&VisionEncoder> {
+        self.prompt_encoder.as_ref().ok()?.vision()
     }
 
     pub fn vae(&self) -> Result<&dyn Autoencoder> {

@@ -1,20 +1,21 @@
-//! Qwen-Image, which is also the example for adding a family.
-
-use rollflow_kernels::Tensor;
+//! Qwen-Image, which is also the example for adding a family, and Qwen-Image-Edit.
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, diffusers_model, require_equal};
-use super::text_encoder::{self, TextEncoder, to_host};
+use super::qwen_vl::{self, MAX_TEXT_TOKENS, TEMPLATE_TOKENS, Template};
+use super::text_encoder::{self, DecoderSpec, TextEncoder, masked_conditions};
 use super::{
-    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, MASK, Pipeline,
-    PromptEncoder,
+    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, MASK, MAX_IMAGES, Pipeline,
+    Prompt, PromptEncoder,
 };
 use crate::cache::Calibration;
+use crate::checkpoint::TokenizerClass;
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
 use crate::lora::KeyMap;
 use crate::models::denoisers::qwen_image::{self, QwenImage};
-use crate::models::text::decoder::{self, Decoder, classes::QWEN2_5_VL};
+use crate::models::text::decoder::{self, Decoder, Depth, classes::QWEN2_5_VL};
 use crate::models::vae::causal::{self, CausalVae};
+use crate::models::vision::qwen as tower;
 use crate::samplers::schedule::Family;
 use crate::weights::Plan;
 
@@ -29,7 +30,50 @@ const SEQUENCE_LENGTH_LIMIT: usize = 1024;
 
 const TEACACHE_COEFFICIENTS: [f64; 5] = [-450.0, 280.0, -45.0, 3.2, -0.02];
 
+pub(super) const EDIT: Template = Template {
+    system: "Describe the key features of the input image (color, shape, size, texture, objects, background), \
+        then explain how the user's text instruction should alter or modify the image. Generate a new image \
+        that meets the user's requirements while maintaining consistency with the original input where appropriate.",
+    label: |_| String::new(),
+    dropped_tokens: Some(64),
+    empty_prompt: "",
+    vision_resolution: None,
+    has_image_mask: false,
+};
+
+/// That of the 2509 and 2511 versions.
+pub(super) const EDIT_PLUS: Template = Template {
+    label: |number| format!("Picture {number}: "),
+    vision_resolution: Some(384),
+    ..EDIT
+};
+
 pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    build_with(None, components, plan)
+}
+
+pub fn build_edit(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    build_with(Some(&EDIT), components, plan).map(|pipeline| for_editing(pipeline, 1))
+}
+
+pub fn build_edit_plus(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
+    build_with(Some(&EDIT_PLUS), components, plan).map(|pipeline| for_editing(pipeline, MAX_IMAGES))
+}
+
+fn for_editing(pipeline: Pipeline, max_images: usize) -> Pipeline {
+    let defaults = Defaults {
+        max_sequence_length: MAX_TEXT_TOKENS,
+        extra_tokens: TEMPLATE_TOKENS,
+        ..pipeline.defaults.with_references(1..=max_images)
+    };
+    Pipeline { defaults, calibrations: Vec::new(), ..pipeline }
+}
+
+fn build_with(
+    edit_template: Option<&'static Template>,
+    components: &Components,
+    plan: &mut Plan,
+) -> Result<Pipeline> {
     let config: qwen_image::Config = components.config(TRANSFORMER, &qwen_image::CLASS)?;
     let vae_config: causal::Config = components.config(VAE, &causal::QWEN_IMAGE)?;
     require_equal([
@@ -40,12 +84,29 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     // A user may leave out the text encoder and the VAE, but never the denoiser.
     let text_dim = config.joint_attention_dim;
     let encoder = components.if_selected(TEXT_ENCODER, || {
-        let text_dim = ("the transformer's joint_attention_dim", text_dim);
-        let names = decoder::published_name;
-        let qwen = TextEncoder::qwen(components, &QWEN2_5_VL, text_dim, None, names, plan)?;
-        Ok(Box::new(Encoder { qwen }) as _)
+        let spec = DecoderSpec {
+            class: &QWEN2_5_VL,
+            text_dim: ("the transformer's joint_attention_dim", text_dim),
+            depth: Depth::Whole,
+            published_name: decoder::published_name,
+        };
+        if let Some(template) = edit_template {
+            let spec = DecoderSpec { published_name: tower::published_name, ..spec };
+            return Ok(Box::new(qwen_vl::Encoder::new(
+                components,
+                spec,
+                &tower::QWEN2_5,
+                template,
+                plan,
+            )?) as Box<dyn PromptEncoder>);
+        }
+        let tokenizer = components.tokenizer(TEXT_ENCODER, TokenizerClass::Qwen2)?;
+        Ok(Box::new(Encoder { qwen: TextEncoder::decoder(components, spec, tokenizer, plan)? }))
     })?;
-    let denoiser = diffusers_model(TRANSFORMER, &qwen_image::CLASS);
+    let mut denoiser = diffusers_model(TRANSFORMER, &qwen_image::CLASS);
+    if config.zero_cond_t {
+        denoiser.published_name = qwen_image::name_without_marker;
+    }
     let denoiser = plan.component(denoiser, |scope| QwenImage::new(scope, &config));
     let vae = diffusers_model(VAE, &causal::QWEN_IMAGE);
     let vae = components.vae(vae, plan, |scope| CausalVae::new(scope, &vae_config, false));
@@ -86,22 +147,18 @@ struct Encoder {
 }
 
 impl PromptEncoder for Encoder {
-    /// Pads to `length` with zeros, so that a prompt does not depend on the others in its request.
-    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
+    fn encode(&self, ctx: ForwardContext, prompt: Prompt) -> Result<EncodedPrompt> {
+        let Prompt { text: prompt, length, .. } = prompt;
         let mut warnings = Vec::new();
         let chat = format!("{PREFIX}{prompt}<|im_end|>\n<|im_start|>assistant\n");
         let limit = PREFIX_TOKENS + SEQUENCE_LENGTH_LIMIT;
         let ids = self.qwen.first_ids(&chat, limit, PREFIX_TOKENS + length, &mut warnings)?;
         let is_qwens = ids.len() > PREFIX_TOKENS;
         require!(is_qwens, "the tokenizer is not Qwen's: it makes too few tokens of the template");
-        let num_tokens = ids.len() - PREFIX_TOKENS;
         let model = &self.qwen.model;
         let encode = || {
-            let hidden = model.hidden_states(ctx, &ids, ids.len(), &[model.num_layers()])?;
-            let embeds = to_host(ctx, &hidden[0])?.narrow(0, PREFIX_TOKENS, num_tokens)?;
-            let embeds = embeds.pad_with_zeros(0, 0, length - num_tokens)?.contiguous()?;
-            let mask = Tensor::vector((0..length).map(|token| f32::from(token < num_tokens)))?;
-            Ok([("embeds", embeds), (MASK, mask)].into())
+            let hidden = model.hidden_states(ctx, &ids, 0..ids.len(), &[model.num_layers()])?;
+            masked_conditions(&ctx.to_host(&hidden[0])?, PREFIX_TOKENS..ids.len(), length)
         };
         Ok(EncodedPrompt { conditions: encode().computed()?, warnings })
     }

@@ -1,16 +1,17 @@
 //! A text encoder with its tokenizer.
 
+use std::ops::Range;
+
 use rollflow_kernels::Tensor;
 
-use super::Components;
 use super::index::{TEXT_ENCODER, is_text_encoder, require_equal};
+use super::{Components, Conditions, MASK};
 use crate::checkpoint::{Class, Tokenizer, TokenizerClass, Tokens};
 use crate::error::{Result, invalid, require};
-use crate::layers::ForwardContext;
 use crate::models::text::clip::{self, Clip};
-use crate::models::text::decoder::{self, Decoder};
+use crate::models::text::decoder::{self, Decoder, Depth};
 use crate::models::text::t5::{self, T5};
-use crate::weights::{Component, Plan};
+use crate::weights::{Component, Plan, Scope};
 
 /// More than any family gives its encoder, template included.
 const MAX_PROMPT_TOKENS: usize = 2048;
@@ -74,32 +75,61 @@ impl TextEncoder<T5> {
     }
 }
 
+/// How a family uses a language model as its text encoder.
+pub struct DecoderSpec<'a> {
+    pub class: &'static Class,
+    /// The size that the denoiser expects, with the key that sets it.
+    pub text_dim: (&'a str, usize),
+    pub depth: Depth,
+    /// It must leave out what `depth` does.
+    pub published_name: fn(&str) -> Option<String>,
+}
+
+/// For an encoder that stops after `LAYERS` layers.
+pub fn name_in_first_layers<const LAYERS: usize>(stored: &str) -> Option<String> {
+    decoder::published_name(stored).filter(|name| {
+        let rest = name.strip_prefix("model.layers.");
+        let layer = rest.and_then(|rest| rest.split('.').next()?.parse().ok());
+        name != "model.norm.weight" && layer < Some(LAYERS)
+    })
+}
+
 impl TextEncoder<Decoder> {
-    /// Builds the first `layers`, or all. `published_name` must leave out the other layers.
-    pub fn qwen(
+    pub fn decoder(
         components: &Components,
-        class: &'static Class,
-        text_dim: (&str, usize),
-        layers: Option<usize>,
-        published_name: fn(&str) -> Option<String>,
+        spec: DecoderSpec,
+        tokenizer: Tokenizer,
         plan: &mut Plan,
     ) -> Result<Self> {
+        Ok(Self::decoder_with(components, spec, tokenizer, plan, |_, _| ())?.0)
+    }
+
+    /// `beside` builds what else the component holds, such as a vision tower.
+    pub fn decoder_with<T>(
+        components: &Components,
+        spec: DecoderSpec,
+        tokenizer: Tokenizer,
+        plan: &mut Plan,
+        beside: impl FnOnce(&Scope, &decoder::Config) -> T,
+    ) -> Result<(Self, T)> {
+        let DecoderSpec { class, text_dim, depth, published_name } = spec;
         let name = TEXT_ENCODER;
         let config: decoder::Config = components.config(name, class)?;
         require_equal([("text_encoder's hidden_size", config.hidden_size), text_dim])?;
-        let has_enough = layers < Some(config.num_hidden_layers);
-        require!(has_enough, "text_encoder's num_hidden_layers is too few for this family");
+        require!(
+            !matches!(depth, Depth::FirstLayers(layers) if layers >= config.num_hidden_layers),
+            "text_encoder's num_hidden_layers is too few for this family"
+        );
         require!(
             !config.has_dynamic_rope() || config.max_position_embeddings >= MAX_PROMPT_TOKENS,
             "text_encoder's dynamic rope_scaling needs a max_position_embeddings of {MAX_PROMPT_TOKENS}"
         );
-        let tokenizer = components.tokenizer(name, TokenizerClass::Qwen2)?;
         let component = Component::transformers(name, class, published_name);
         let (rope, _) = config.rope()?;
-        let model = plan.component(component, |scope| {
-            Decoder::encoder(scope, &config, rope, layers.unwrap_or(config.num_hidden_layers))
+        let (model, other) = plan.component(component, |scope| {
+            (Decoder::encoder(scope, &config, rope, depth), beside(scope, &config))
         });
-        Ok(Self { name, tokenizer, vocab_size: config.vocab_size, model })
+        Ok((Self { name, tokenizer, vocab_size: config.vocab_size, model }, other))
     }
 }
 
@@ -138,6 +168,13 @@ impl<M> TextEncoder<M> {
         Ok(self.check(tokens, length, warnings)?.ids)
     }
 
+    /// A part of a template, which is never truncated.
+    pub fn all_ids(&self, text: &str) -> Result<Vec<u32>> {
+        let ids = self.tokenizer.all_ids(text)?;
+        let tokens = Tokens { unpadded: 0..ids.len(), ids, dropped: 0 };
+        Ok(self.check(tokens, 0, &mut Vec::new())?.ids)
+    }
+
     fn check(&self, tokens: Tokens, length: usize, warnings: &mut Vec<String>) -> Result<Tokens> {
         let name = self.name;
         if let Some(&id) = tokens.ids.iter().find(|&&id| id as usize >= self.vocab_size) {
@@ -154,6 +191,15 @@ impl<M> TextEncoder<M> {
     }
 }
 
-pub fn to_host(ctx: ForwardContext, x: &Tensor) -> candle_core::Result<Tensor> {
-    ctx.kernels.download(x)?.wait()?.contiguous()
+/// These `rows` of hidden states on the host, with their mask. They are padded to `length` with zeros,
+/// so that a prompt does not depend on the others in its request.
+pub fn masked_conditions(
+    hidden: &Tensor,
+    rows: Range<usize>,
+    length: usize,
+) -> candle_core::Result<Conditions> {
+    let embeds = hidden.narrow(0, rows.start, rows.len())?;
+    let embeds = embeds.pad_with_zeros(0, 0, length - rows.len())?.contiguous()?;
+    let mask = Tensor::vector((0..length).map(|token| f32::from(token < rows.len())))?;
+    Ok([("embeds", embeds), (MASK, mask)].into())
 }

@@ -109,10 +109,12 @@ request_fields! {
     Diffusion cfg_scale_2: f64, flag(allow_negative_numbers = true);
     /// The sigma below which the second expert takes over [default: the model's]
     Diffusion boundary_ratio: f64, flag(allow_negative_numbers = true);
-    /// FLUX.1-dev's distilled guidance [default: 3.5]
+    /// The distilled guidance of FLUX's dev models [default: the model's]
     Diffusion embedded_guidance: f64, flag(allow_negative_numbers = true);
-    /// How much of the input image is made anew, up to 1 [default: 0.6 for an image file, or 1 for a model that edits]
+    /// How much of the input image is made anew, up to 1 [default: 0.6 for an image file, or 1 with a mask or for a model that edits]
     Diffusion strength: f64, flag(allow_negative_numbers = true);
+    /// Reference images are resized to the area of a square with this side; 0 keeps their sizes [default: 1024]
+    Diffusion reference_resolution: usize, flag(value_name = "PIXELS");
     /// SD3's skip-layer guidance
     Diffusion skip_layer_guidance: SkipLayerGuidance;
     /// The schedule, used as given: one more than the steps

@@ -28,8 +28,8 @@ mod trajectory;
 
 pub use array::{Array, ElementType};
 pub(crate) use array::{Arrays, Slice, values};
-pub(crate) use attach::attach_images;
-pub(crate) use diffusion::{DiffusionParams, Task, TeaCacheParams};
+pub(crate) use attach::{InputFiles, attach_images};
+pub(crate) use diffusion::{DiffusionParams, Task, TeaCacheParams, repainted};
 pub(crate) use fields::*;
 pub(crate) use header::*;
 pub(crate) use message::Message;
@@ -40,7 +40,9 @@ pub(crate) use raw::{LogprobParams, ReplyCost};
 pub(crate) use sampling::SamplingParams;
 pub(crate) use split::Split;
 pub(crate) use steps::sorted_set;
-pub(crate) use tensor_names::{CfgBranch, IMAGES, has_unencoded_image, is_image};
+pub(crate) use tensor_names::{
+    CfgBranch, IMAGES, INPAINTING_MASK, LATENT_MASK, has_unencoded_image, is_image,
+};
 pub(crate) use tokenize::{TextBytes, render_chat};
 pub(crate) use trajectory::*;
 pub use trajectory::{Drift, Replay, Trajectory};

@@ -20,8 +20,16 @@ pub const IMAGES: [ImageNames; MAX_IMAGES] = [
     ImageNames { pixels: "image_6", latent: "conditions.image_latent_6" },
 ];
 
+/// Where the first image is repainted.
+pub const INPAINTING_MASK: &str = "mask";
+
+/// In a trajectory, the latent positions that inpainting sampled.
+pub const LATENT_MASK: &str = "latent_mask";
+
+/// Whether it is an input image, in either form, or its mask.
 pub fn is_image(tensor: &str) -> bool {
-    IMAGES.iter().any(|names| names.pixels == tensor || names.latent == tensor)
+    tensor == INPAINTING_MASK
+        || IMAGES.iter().any(|names| names.pixels == tensor || names.latent == tensor)
 }
 
 /// Whether the VAE's encoder has to run.
@@ -32,8 +40,9 @@ pub fn has_unencoded_image(tensors: &Arrays) -> bool {
 
 /// Only masks and images may hold whole numbers.
 pub fn check_values(name: &str, array: &Array) -> Result<()> {
-    let is_mask = CfgBranch::of(name).is_some_and(|(_, condition)| condition == MASK);
-    let is_pixels = IMAGES.iter().any(|names| names.pixels == name);
+    let is_mask = name == LATENT_MASK
+        || CfgBranch::of(name).is_some_and(|(_, condition)| condition.ends_with(MASK));
+    let is_pixels = name == INPAINTING_MASK || IMAGES.iter().any(|names| names.pixels == name);
     if is_mask {
         let is_binary = array.to_f32().iter().all(|flag| [0.0, 1.0].contains(flag));
         require!(field = name, is_binary, "tensor {name} must hold only 0 and 1");

@@ -21,6 +21,7 @@ pub struct PromptBatch<T = Tensor> {
     /// The latents of the images that the denoiser is conditioned on.
     pub images: Vec<T>,
     pub latent_shape: Vec<usize>,
+    pub compute_dtype: ComputeDtype,
     pub lora: LoraStack,
 }
 
@@ -124,6 +125,7 @@ impl<T> PromptBatch<T> {
             conditions: conditions.collect(),
             images: self.images.iter().map(convert).collect(),
             latent_shape: self.latent_shape.clone(),
+            compute_dtype: self.compute_dtype,
             lora: self.lora.clone(),
         }
     }

@@ -91,7 +91,8 @@ impl DenoiserForward<'_> {
             let text = image.prompts(ctx, &samples)?;
             // The layers around the blocks take little time, and rounding there would cost accuracy.
             let ctx = ctx.with_compute_dtype(batch.compute_dtype);
-            self.denoiser.blocks(ctx, BlockInput { image, text, skipped: &batch.skipped_layers })
+            let skipped = &batch.skipped_layers;
+            self.denoiser.blocks(ctx, BlockInput { batch: &samples, image, text, skipped })
         })?;
         // Only the first rank of a sequence group has its velocities read.
         let is_unread =

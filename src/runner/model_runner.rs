@@ -126,8 +126,13 @@ impl ModelRunner {
             names.filter_map(|name| Some((name, batch.conditions.get(name)?.clone()))).collect();
         self.with_denoiser(batch.expert, |DenoiserForward { denoiser, forward }| {
             let ctx = forward.context(std::slice::from_ref(&batch.lora));
-            let PromptBatch { images: ref_images, latent_shape, .. } = batch;
-            denoiser.prepare(ctx, PromptInput { conditions: &conditions, ref_images, latent_shape })
+            let input = PromptInput {
+                conditions: &conditions,
+                ref_images: &batch.images,
+                latent_shape: &batch.latent_shape,
+                compute_dtype: batch.compute_dtype,
+            };
+            denoiser.prepare(ctx, input)
         })
     }
 

@@ -44,6 +44,8 @@ pub struct Schedule {
     family: Family,
     grid: Grid,
     scheduler: Scheduler,
+    /// The checkpoint's own grid, for as many steps as it has.
+    sample_sigmas: Vec<f64>,
 }
 
 impl Schedule {
@@ -58,7 +60,14 @@ impl Schedule {
             _ if scheduler.is_unipc() => Grid::Unipc,
             _ => Grid::Euler,
         };
-        Ok(Self { family, grid, scheduler })
+        Ok(Self { family, grid, scheduler, sample_sigmas: Vec::new() })
+    }
+
+    pub fn with_sample_sigmas(self, sample_sigmas: Vec<f64>) -> Result<Self> {
+        let falls = sample_sigmas.is_sorted_by(|one, next| one > next);
+        let is_in_range = sample_sigmas.iter().all(|&sigma| sigma > 0.0 && sigma <= 1.0);
+        require!(falls && is_in_range, "sample_sigmas must fall, from at most 1 to above 0");
+        Ok(Self { sample_sigmas, ..self })
     }
 
     pub fn solver(&self) -> Solver {
@@ -138,14 +147,17 @@ impl Schedule {
             Grid::Unipc => 1e-3,
         };
         let gaps = if self.grid == Grid::Unipc { steps } else { steps - 1 };
+        let shift_one = |t: f64| match self.is_single_precision() {
+            true => shift_f32(t as f32).into(),
+            false => shift * t / (1.0 + (shift - 1.0) * t),
+        };
+        if steps == self.sample_sigmas.len() {
+            return self.sample_sigmas.iter().map(|&t| shift_one(t).min(1.0)).collect();
+        }
         let sigma = |step: usize| {
             // As NumPy's linspace rounds it, which shows where UniPC truncates a timestep.
             let spacing = (last_t - 1.0) / gaps as f64;
-            let t = if step == gaps { last_t } else { step as f64 * spacing + 1.0 };
-            match self.is_single_precision() {
-                true => shift_f32(t as f32).into(),
-                false => shift * t / (1.0 + (shift - 1.0) * t),
-            }
+            shift_one(if step == gaps { last_t } else { step as f64 * spacing + 1.0 })
         };
         std::iter::once(1.0).chain((1..steps).map(sigma)).collect()
     }

@@ -112,7 +112,7 @@ impl App {
             limits,
             max_queued: options.max_queued_requests,
             max_running: options.max_running_requests,
-            prompt_cache_bytes: self.cache_bytes,
+            encoder_cache_bytes: self.cache_bytes,
         };
         let engine = AsyncEngine::start(engine, capacity, self.memory.clone())?;
         self.engine.get_or_init(|| engine);

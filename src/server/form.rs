@@ -15,12 +15,12 @@ use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::body::{self, BodyKind, Upload};
-use super::{App, Failure, Scope};
+use super::{App, Failure, Scope, check_field};
 use crate::error::{Error, Result, invalid};
-use crate::media::{decode_image, decoding_bytes};
+use crate::media::{MaskConvention, decode_image, decoding_bytes, read_mask};
 use crate::memory::within_limit;
 use crate::request::json::typed;
-use crate::request::{self, IMAGES, RawRequest};
+use crate::request::{self, IMAGES, InputFiles, RawRequest};
 
 /// What OpenAI, SGLang and vLLM-Omni call an image.
 const IMAGE_FIELDS: [&str; 8] = [
@@ -33,6 +33,18 @@ const IMAGE_FIELDS: [&str; 8] = [
     "image_reference",
     "reference_image",
 ];
+
+/// OpenAI's mask, and SGLang's and vLLM-Omni's.
+const MASK_FIELDS: [(&str, MaskConvention); 2] =
+    [("mask", MaskConvention::Transparent), ("mask_image", MaskConvention::White)];
+
+fn file_fields() -> impl Iterator<Item = &'static str> {
+    IMAGE_FIELDS.into_iter().chain(MASK_FIELDS.map(|(name, _)| name))
+}
+
+fn mask_convention(field: &str) -> Option<MaskConvention> {
+    MASK_FIELDS.iter().find(|(name, _)| *name == field).map(|(_, convention)| *convention)
+}
 
 /// A form has only text. These fields stay text whatever they look like; others are read as JSON.
 const TEXT_FIELDS: [&str; 6] = ["prompt", "negative_prompt", "model", "rid", "user", "size"];
@@ -77,7 +89,7 @@ impl<T: DeserializeOwned> ImageForm<T> {
                 (body::reserve_json(scope, &bytes).and_then(|()| body::fields(&bytes))?, Vec::new())
             }
         };
-        for name in IMAGE_FIELDS {
+        for name in file_fields() {
             let listed = match json.shift_remove(name).unwrap_or_default() {
                 Value::Array(listed) => listed,
                 nothing if super::routes::asks_for_nothing(&nothing) => Vec::new(),
@@ -117,7 +129,7 @@ async fn parse_multipart(
         let (name, brackets) = full_name.split_at(full_name.find('[').unwrap_or(full_name.len()));
         let name = name.to_owned();
         let bytes = part.bytes().await.map_err(unreadable)?;
-        if IMAGE_FIELDS.contains(&name.as_str()) {
+        if file_fields().any(|field| field == name) {
             let file = match std::str::from_utf8(&bytes) {
                 Ok(url) if !is_file => decode_data_url(&name, &url.into())?,
                 _ => bytes,
@@ -182,8 +194,14 @@ pub async fn attach_images(
     let app = &scope.app;
     let fields = &request.fields;
     let pipeline = app.pipeline()?.clone();
-    let allowed = pipeline.check_image_count(files.len());
-    allowed.map_err(|error| Failure::from(error).for_field(&files[0].0))?;
+    let (masks, images): (Vec<_>, Vec<_>) =
+        files.iter().map(|(name, _)| name).partition(|name| mask_convention(name).is_some());
+    let Some(image_field) = images.first() else {
+        return Err(Failure::of_field("image", "is required with a mask"));
+    };
+    let allowed = pipeline.check_image_count(images.len());
+    allowed.map_err(|error| Failure::from(error).for_field(image_field))?;
+    check_field("mask", masks.len() < 2, "is given twice")?;
     let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64
         * fields.height.unwrap_or(pipeline.defaults.height) as f64;
     within_limit("pixels in a frame", pixels, "max_pixels", app.options.max_pixels as f64)
@@ -197,8 +215,17 @@ pub async fn attach_images(
     // The cropped copy and its first resizing pass take as much again.
     let scratch = 2.0 * decoded.await? as f64 + RESIZING_BYTES_PER_PIXEL * pixels;
     let decode = move |scope: &Scope| {
-        let images = files.iter().map(|(name, file)| decode_image(file).map_err(in_field(name)));
-        request::attach_images(&mut request, &pipeline, images.collect::<Result<_>>()?)?;
+        let mut decoded = InputFiles::default();
+        for (name, file) in &files {
+            let image = decode_image(file).map_err(in_field(name))?;
+            match mask_convention(name) {
+                Some(convention) => {
+                    decoded.mask = Some(read_mask(image, convention).map_err(in_field(name))?)
+                }
+                None => decoded.images.push(image),
+            }
+        }
+        request::attach_images(&mut request, &pipeline, decoded)?;
         let bytes = request.tensors.values().map(|array| array.bytes().len() as f64).sum();
         scope.reserve(bytes).map(|()| request)
     };

@@ -145,8 +145,8 @@ const TELLTALES: [(&str, &str); 3] = [
     ("guidance_in", GUIDANCE),
     ("__index_timestep_zero__", "it marks Qwen-Image-Edit-2511, which is not this model"),
 ];
-const GUIDANCE: &str = "the weights and the configuration's guidance_embeds disagree. FLUX.1-dev has a guidance \
-    embedder and FLUX.1-schnell has none, so give the --model that the weights belong to";
+const GUIDANCE: &str = "the weights and the configuration's guidance_embeds disagree. FLUX.1-dev and FLUX.2-dev have \
+    a guidance embedder, and FLUX.1-schnell and Klein have none, so give the --model that the weights belong to";
 
 /// A source for each of the `wanted` parameters. The shards may hold nothing else.
 pub(super) fn match_shards<'a, 'w>(

@@ -16,8 +16,15 @@ pub enum Quantization {
 }
 
 /// What the lists of a transformer's blocks are called.
-const BLOCK_LISTS: [&str; 5] =
-    ["transformer_blocks", "single_transformer_blocks", "blocks", "block", "layers"];
+const BLOCK_LISTS: [&str; 7] = [
+    "transformer_blocks",
+    "single_transformer_blocks",
+    "blocks",
+    "block",
+    "layers",
+    "noise_refiner",
+    "context_refiner",
+];
 
 impl Quantization {
     pub(crate) fn name(self) -> &'static str {

@@ -61,12 +61,13 @@ def test_a_pytorch_replay_scores_our_rollout(tmp_path, checkpoint, rule, latent_
 @pytest.mark.parametrize("rule", ["flow", "dance", "cps"])
 def test_each_rule_at_each_familys_default_schedule(tmp_path, twin, rule):
     flags = f"--model {twin} -n 2 --size 96x32 --seed 0 --sde {rule} --outputs conditions"
-    flags += " --max-sequence-length 24"
+    flags += f" --max-sequence-length {512 if twin.name == 'wan2.1-i2v-14b' else 24}"
+    flags += " --reference-resolution 64" * (twin.name in twins.EDITORS)
     flags += " --frames 5" * twin.name.startswith("wan")
     flags += " --negative blurry" * twin.name.startswith("qwen")
-    if twin.name in ("klein-4b", "wan2.2-i2v-a14b", "wan2.2-ti2v-5b"):
-        Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 30).save(tmp_path / "image.png")
-        flags += f" --image {tmp_path}/image.png"
+    Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 30).save(tmp_path / "image.png")
+    for name in twins.input_fields(twin.name, 1, 64, 64).keys() & {"image", "mask"}:
+        flags += f" --{name} {tmp_path}/image.png"
     trajectory = roll_out(tmp_path, flags)
     spreads = load_file(trajectory)["latents"].flatten(2).std(2)
     largest = drift(trajectory, twin).max()

@@ -158,10 +158,10 @@ fn what_a_family_cannot_make_is_refused_with_the_nearest_that_it_can() {
         assert_refused(Twin::new(model).engine().rollout(&small(fields)), expected);
     }
     let twin = Twin::new("klein-4b");
-    twin.edit_json("model_index.json", "_class_name", json!("Flux2Pipeline"));
+    twin.edit_json("model_index.json", "_class_name", json!("KandinskyPipeline"));
     assert_refused(
         twin.load(|_| {}),
-        "Flux2Pipeline is not supported; rollflow runs StableDiffusion3Pipeline, FluxPipeline",
+        "KandinskyPipeline is not supported; rollflow runs StableDiffusion3Pipeline, FluxPipeline",
     );
 }
 

@@ -5,6 +5,7 @@ mod commands;
 mod compute_dtype;
 mod config;
 mod demo;
+mod editing;
 mod families;
 mod hub;
 mod imports;

@@ -148,7 +148,9 @@ fn returned_conditions_give_the_same_bits_with_only_the_denoiser() {
         let fields = json!({"prompts": ["a", "two cats"], "samples_per_prompt": 2, "sde": {}, "outputs": ["conditions"]});
         let from_text = twin.roll(&twin.engine(), fields.clone());
         let rows = if model.starts_with("sd3") { 77 + 8 } else { 8 };
-        assert_eq!(from_text.tensor("negative.embeds").unwrap().shape()[..2], [2, rows]);
+        let shape = from_text.tensor("negative.embeds").unwrap().shape();
+        let has_images_in_prompt = model.starts_with("qwen-image-");
+        assert_eq!((shape[0], shape[1].cmp(&rows)), (2, has_images_in_prompt.cmp(&false)));
 
         let experts =
             ["transformer", "transformer_2"].into_iter().filter(|own| twin.path(own).exists());

@@ -59,6 +59,12 @@ pub fn filled(shape: &[usize], value: f32) -> Array {
     Array::from_f32(shape, &vec![value; shape.iter().product()]).unwrap()
 }
 
+/// Values that rise from 0 to 1 again and again, for an image or a mask.
+pub fn ramps(shape: &[usize]) -> Array {
+    let values = (0..shape.iter().product()).map(|index: usize| (index % 101) as f32 / 100.0);
+    Array::from_f32(shape, &values.collect::<Vec<_>>()).unwrap()
+}
+
 #[track_caller]
 pub fn assert_same_tensors(got: &Trajectory, want: &Trajectory) {
     assert_eq!(got.tensors().collect::<Vec<_>>(), want.tensors().collect::<Vec<_>>());

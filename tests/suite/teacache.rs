@@ -1,10 +1,11 @@
 //! TeaCache skips steps, and leaks into nothing else.
 
+use image::{Rgb, RgbImage};
 use rollflow::{Engine, EngineOptions, Trajectory};
 use serde_json::{Value, json};
 
 use crate::support::*;
-use crate::twin::{ENGINE, MODELS, Twin};
+use crate::twin::{EDITORS, ENGINE, MODELS, Twin};
 
 /// Gives a twin a calibration by which every step adds 0.1, so that what is skipped is known.
 fn calibrated(model: &'static str, more_flags: &str) -> Twin {
@@ -13,10 +14,13 @@ fn calibrated(model: &'static str, more_flags: &str) -> Twin {
         "--model {} --size 32x32 --frames 1 --steps 8 --max-sequence-length 8",
         twin.folder()
     );
-    if model.contains("i2v") {
-        shell.run("generate a --steps 1 -o a.png");
-        flags += " --image a.png";
-    }
+    RgbImage::from_pixel(32, 32, Rgb([200; 3])).save(shell.path("a.png")).unwrap();
+    flags += match model {
+        "flux.1-fill" => " --image a.png --mask a.png",
+        _ if EDITORS.contains(&model) => " --image a.png --reference-resolution 32",
+        _ if model.contains("i2v") => " --image a.png",
+        _ => "",
+    };
     std::fs::write(twin.path("teacache.json"), "one that is stale must not stop a new one")
         .unwrap();
     shell.run(&format!("calibrate --prompt a -n 1 --thresholds 0.1 -o c.json {flags}{more_flags}"));

@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use half::{bf16, f16};
-use rollflow::{Array, Engine, EngineOptions, Request, Trajectory};
+use rollflow::{Engine, EngineOptions, Request, Trajectory};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::support::{Document, assert_close, in_repository, merged, read_json, request, small};
+use crate::support::{
+    Document, assert_close, in_repository, merged, ramps, read_json, request, small,
+};
 
-pub const MODELS: [&str; 12] = [
+pub const MODELS: [&str; 20] = [
     "sd3-medium",
     "sd3.5-medium",
     "sd3.5-large",
@@ -25,7 +27,19 @@ pub const MODELS: [&str; 12] = [
     "wan2.2-t2v-a14b",
     "wan2.2-i2v-a14b",
     "wan2.2-ti2v-5b",
+    "wan2.1-i2v-14b",
+    "flux.1-kontext",
+    "flux.1-fill",
+    "flux.2-dev",
+    "qwen-image-edit",
+    "qwen-image-edit-2511",
+    "qwen-image-2.1",
+    "z-image",
 ];
+
+/// Those that resize their references.
+pub const EDITORS: [&str; 4] =
+    ["flux.1-kontext", "qwen-image-edit", "qwen-image-edit-2511", "qwen-image-2.1"];
 
 pub const LANGUAGE_MODELS: [&str; 5] = ["llama3", "llama-biased", "qwen2.5", "qwen3", "qwen3-moe"];
 
@@ -65,7 +79,7 @@ impl Twin {
 
     /// The least side that it makes.
     pub fn side(&self) -> usize {
-        if self.1 == "wan2.2-ti2v-5b" { 32 } else { 16 }
+        if ["wan2.2-ti2v-5b", "qwen-image-2.1"].contains(&self.1) { 32 } else { 16 }
     }
 
     /// A quick request, with a picture for each group if this twin's denoiser would see one.
@@ -75,15 +89,21 @@ impl Twin {
             json!({"width": 32, "height": self.side(), "frames": frames, "pixel_dtype": "f32"}),
             changes,
         );
-        if !["klein-4b", "wan2.2-i2v-a14b", "wan2.2-ti2v-5b"].contains(&self.1) {
+        let is_editor = EDITORS.contains(&self.1);
+        let others = ["klein-4b", "flux.2-dev", "flux.1-fill", "wan2.2-ti2v-5b"];
+        if !(is_editor || others.contains(&self.1) || self.1.contains("i2v")) {
             return small(fields);
         }
         let [height, width] =
             ["height", "width"].map(|side| fields[side].as_u64().unwrap() as usize);
         let shape = [fields["prompts"].as_array().map_or(1, Vec::len), height, width, 3];
-        let pixels: Vec<_> =
-            (0..shape.iter().product()).map(|at: usize| (at % 101) as f32 / 100.0).collect();
-        small(fields).with_tensor("image", Array::from_f32(&shape, &pixels).unwrap())
+        let resolution = json!({"reference_resolution": is_editor.then_some(32)});
+        let request = small(merged(resolution, fields)).with_tensor("image", ramps(&shape));
+        if self.1 == "flux.1-fill" {
+            request.with_tensor("mask", ramps(&shape[..3]))
+        } else {
+            request
+        }
     }
 
     pub fn roll(&self, engine: &Engine, changes: Value) -> Trajectory {
@@ -192,7 +212,8 @@ impl Records {
     }
 
     pub fn request(&self, case: &str) -> Request {
-        let given = ["initial_latents", "step_noise", "image", "image_2"].into_iter();
+        let given =
+            ["initial_latents", "step_noise", "image", "image_2", "image_3", "mask"].into_iter();
         let given =
             given.filter_map(|name| Some((name, self.tensors.array(&format!("{case}.{name}"))?)));
         given.fold(request(&self.requests[case]), |request, (name, tensor)| {

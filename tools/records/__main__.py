@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tools.records import cases, chat, language, published, sampling, text, twins
+from tools.records import cases, chat, images, language, published, sampling, text, twins
 from tools.records.sweep import keys, reference, subjects
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -27,3 +27,4 @@ for name in language.CONFIGS:
     language.record(name)
 for name in subjects.SUBJECTS:
     reference.record(name)
+images.record(out, args.tokenizers)

@@ -22,6 +22,15 @@ SEEDED: Request = {"rng": "torch", "seed": 3}
 PAIR: Request = {"prompts": PROMPTS, "rng": "torch", "seeds": [3, 4], "height": 16}
 NEGATIVES: Request = {"negative_prompts": ["blurry", ""], "cfg_scale": 4.5}
 FROM_IMAGE: Request = SEEDED | {"strength": 0.7, "height": 16}
+MASKED: Request = SEEDED | {"height": 32, "strength": 0.7}
+EDIT: Request = SEEDED | {"height": 32, "width": 64, "reference_resolution": 96}
+NEGATIVE: Request = {"negative_prompts": ["blurry"], "cfg_scale": 3}
+# The sizes of a case's reference images, which no pipeline leaves as they are.
+REFERENCES = {
+    "edit": [(37, 61)],
+    "edit_tall": [(150, 70)],
+    "edit_three": [(45, 31), (20, 83), (9, 9)],
+}
 FOR_SD3: dict[str, Request] = {
     "guided": {"prompts": PROMPTS} | NEGATIVES,
     "torch_seed": {"rng": "torch", "seed": 2**40 + 7, "width": 48, "height": 16},
@@ -36,10 +45,30 @@ FOR_SD3: dict[str, Request] = {
 }
 
 
+def editing_cases(name: str) -> dict[str, Request]:
+    one = {"edit": EDIT, "edit_tall": EDIT | NEGATIVE | {"width": 32, "height": 96}}
+    several = {"edit_three": EDIT | NEGATIVE | {"reference_resolution": 64}}
+    odd = {"edit": EDIT | {"width": 48, "height": 80}}
+    cases = {
+        "flux.1-kontext": one | odd | {"usual": SEEDED | {"height": 16}},
+        "flux.1-fill": {
+            "mask": SEEDED,
+            "mask_pair": PAIR | {"max_sequence_length": 19},
+            "mask_guided": SEEDED | {"height": 16, "embedded_guidance": 5},
+        },
+        "qwen-image-edit": one | odd | {"mask": EDIT | {"width": 96, "height": 96}},
+        "qwen-image-edit-2511": one | odd | several,
+        "qwen-image-2.1": one | several | {"usual": EDIT | {"prompts": [""]}, "edit_alpha": EDIT},
+    }
+    return cases.get(name, {})
+
+
 def ode_cases(name: str) -> dict[str, Request]:
     if name in SD3:
-        return FOR_SD3 | {"image": FROM_IMAGE | {"cfg_scale": 3}}
-    if name.startswith("flux"):
+        return FOR_SD3 | {"image": FROM_IMAGE | {"cfg_scale": 3}, "mask": MASKED | {"cfg_scale": 3}}
+    if cases := editing_cases(name):
+        return cases
+    if name.startswith("flux.1"):
         # schnell's customary length is not its pipeline's default.
         variant = {"embedded_guidance": 5} if "dev" in name else {"max_sequence_length": 256}
         guidance = {"embedded_guidance": 3.5} if "dev" in name else variant
@@ -47,6 +76,21 @@ def ode_cases(name: str) -> dict[str, Request]:
             "usual": SEEDED | ({} if "dev" in name else variant),
             "guided": PAIR | NEGATIVES | variant | {"max_sequence_length": 19},
             "image": FROM_IMAGE | guidance,
+            "mask": MASKED | guidance | {"strength": 1},
+        }
+    if name == "flux.2-dev":
+        return {
+            "usual": SEEDED,
+            "cut": PAIR | {"max_sequence_length": 15, "embedded_guidance": 2},
+            "references": SEEDED | {"height": 16, "max_sequence_length": 90},
+        }
+    if name == "z-image":
+        return {
+            "usual": SEEDED | {"prompts": [PROMPTS[1] * 3]},
+            "guided": PAIR | NEGATIVES,
+            "cut": SEEDED | {"width": 128, "height": 64, "max_sequence_length": 4, "cfg_scale": 1},
+            "image": FROM_IMAGE | {"strength": 0.6, "cfg_scale": 1},
+            "mask": MASKED | {"strength": 0.6, "cfg_scale": 1},
         }
     if name.startswith("klein"):
         return {
@@ -60,6 +104,7 @@ def ode_cases(name: str) -> dict[str, Request]:
             "guided": PAIR | {"negative_prompts": ["blurry", " "]},
             "cut": SEEDED | {"height": 16, "max_sequence_length": 4},
             "image": FROM_IMAGE,
+            "mask": MASKED | NEGATIVE,
         }
     side = 32 if name.endswith("5b") else 16
     second = {"cfg_scale_2": 2} if "a14b" in name else {}
@@ -77,11 +122,20 @@ def ode_cases(name: str) -> dict[str, Request]:
 def inputs(case: str, request: Request) -> dict[str, torch.Tensor]:
     groups, height, width = len(request["prompts"]), request["height"], request["width"]
 
-    def random_image(height: int, width: int) -> torch.Tensor:
-        return torch.randint(256, (1, height, width, 3), dtype=torch.uint8).expand(
-            groups, -1, -1, -1
-        )
+    def random_image(height: int, width: int, channels: int = 3) -> torch.Tensor:
+        image = torch.randint(256, (1, height, width, channels), dtype=torch.uint8)
+        return image.expand(groups, -1, -1, -1)
 
+    if case in REFERENCES:
+        names = ("image", "image_2", "image_3")
+        return {
+            name: random_image(*size) for name, size in zip(names, REFERENCES[case], strict=False)
+        }
+    if case == "edit_alpha":
+        return {"image": random_image(50, 41, 4)}
+    if case.startswith("mask"):
+        mask = torch.rand(1, height, width).expand(groups, -1, -1)
+        return {"image": random_image(height, width), "mask": mask}
     if case == "references":
         return {"image": random_image(64, 80), "image_2": random_image(80, 64)}
     if case.startswith("image"):

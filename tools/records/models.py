@@ -7,20 +7,32 @@ from typing import Any
 Config = dict[str, Any]
 
 
+def merged(config: Config, changes: Config) -> Config:
+    """A language model's keys go wherever `config` keeps them."""
+    if "text_config" not in config:
+        return config | changes
+    outer = {key: value for key, value in changes.items() if key.endswith(("_config", "_id"))}
+    inner = {key: value for key, value in changes.items() if key not in outer}
+    return config | outer | {"text_config": config["text_config"] | inner}
+
+
 @dataclass(frozen=True)
 class Model:
     pipeline: str
     scheduler: Config
     components: dict[str, Config]
     settings: Config = field(default_factory=dict)
+    # Each image processor's folder and configuration.
+    processors: dict[str, Config] = field(default_factory=dict)
 
     def changed(self, changes: dict[str, Config]) -> "Model":
         """Both experts take what is given for `transformer`."""
         changes = changes | {"transformer_2": changes.get("transformer", {})}
-        components = {
-            name: config | changes.get(name, {}) for name, config in self.components.items()
-        }
-        return replace(self, components=components)
+        components, processors = (
+            {name: merged(config, changes.get(name, {})) for name, config in configs.items()}
+            for configs in (self.components, self.processors)
+        )
+        return replace(self, components=components, processors=processors)
 
     def without(self, *names: str) -> "Model":
         return replace(
@@ -336,3 +348,132 @@ MODELS["wan2.2-ti2v-5b"] = Model(
         | {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16},
     }
 )
+
+FLUX_DEV = MODELS["flux.1-dev"]
+MODELS["flux.1-kontext"] = replace(FLUX_DEV, pipeline="FluxKontextPipeline")
+MODELS["flux.1-fill"] = replace(FLUX_DEV, pipeline="FluxFillPipeline").changed(
+    {"transformer": {"in_channels": 384, "out_channels": 64}}
+)
+
+MISTRAL: Config = {
+    "architectures": ["Mistral3ForConditionalGeneration"],
+    "model_type": "mistral3",
+    "tie_word_embeddings": False,
+    "text_config": {
+        "model_type": "mistral",
+        "head_dim": 128,
+        "hidden_size": 5120,
+        "intermediate_size": 32768,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e9,
+        "sliding_window": None,
+        "vocab_size": 131072,
+    },
+    "vision_config": {"model_type": "pixtral", "hidden_size": 1024, "patch_size": 14},
+}
+FLUX2: Config = {key: value for key, value in KLEIN.items() if key != "guidance_embeds"}
+FLUX2 |= {"joint_attention_dim": 15360, "num_attention_heads": 48}
+FLUX2 |= {"num_layers": 8, "num_single_layers": 48}
+MODELS["flux.2-dev"] = Model(
+    "Flux2Pipeline",
+    DYNAMIC,
+    {"text_encoder": MISTRAL, "transformer": FLUX2, "vae": KLEIN_VAE},
+    {"tokenizer": ["transformers", "PixtralProcessor"]},
+    {"tokenizer": {"image_processor_type": "PixtralImageProcessorFast"}},
+)
+
+CLIP_STATISTICS: Config = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+    "resample": 3,
+}
+QWEN_PROCESSOR: Config = CLIP_STATISTICS | {
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+    "max_pixels": 12845056,
+    "min_pixels": 3136,
+    "merge_size": 2,
+    "patch_size": 14,
+    "temporal_patch_size": 2,
+}
+MODELS["qwen-image-edit"] = replace(
+    MODELS["qwen-image"],
+    pipeline="QwenImageEditPipeline",
+    settings={"processor": ["transformers", "Qwen2VLProcessor"]},
+    processors={"processor": QWEN_PROCESSOR},
+)
+MODELS["qwen-image-edit-2509"] = replace(
+    MODELS["qwen-image-edit"], pipeline="QwenImageEditPlusPipeline"
+)
+MODELS["qwen-image-edit-2511"] = MODELS["qwen-image-edit-2509"].changed(
+    {"transformer": {"zero_cond_t": True}}
+)
+
+QWEN3_VL: Config = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "model_type": "qwen3_vl",
+    "text_config": {
+        "model_type": "qwen3_vl_text",
+        "head_dim": 128,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
+        "rope_scaling": {"mrope_section": [24, 20, 20], "rope_type": "default"},
+        "rope_theta": 5000000,
+        "vocab_size": 151936,
+    },
+    "vision_config": {"out_hidden_size": 4096},
+}
+MODELS["qwen-image-2.1"] = Model(
+    "QwenImage21Pipeline",
+    MODELS["qwen-image"].scheduler,
+    {
+        "text_encoder": QWEN3_VL,
+        "transformer": {"_class_name": "QwenImage21Transformer2DModel"},
+        "vae": {"_class_name": "AutoencoderKLQwenImage21"},
+    },
+    {"processor": ["transformers", "Qwen3VLProcessor"]},
+    {
+        "processor": QWEN_PROCESSOR
+        | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "patch_size": 16}
+        | {"max_pixels": None, "min_pixels": None}
+        | {"size": {"longest_edge": 16777216, "shortest_edge": 65536}}
+    },
+)
+
+Z_IMAGE: Config = {"_class_name": "ZImageTransformer2DModel", "axes_lens": [1536, 512, 512]}
+MODELS["z-image-turbo"] = Model(
+    "ZImagePipeline",
+    EULER,
+    {"text_encoder": QWEN3_4B, "transformer": Z_IMAGE, "vae": FLUX_DEV.components["vae"]},
+    {"text_encoder": ["transformers", "Qwen3Model"]},
+)
+MODELS["z-image"] = replace(MODELS["z-image-turbo"], scheduler=EULER | {"shift": 6.0})
+
+CLIP_H: Config = {
+    "architectures": ["CLIPVisionModelWithProjection"],
+    "model_type": "clip_vision_model",
+    "hidden_act": "gelu",
+    "hidden_size": 1280,
+    "image_size": 224,
+    "intermediate_size": 5120,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 32,
+    "patch_size": 14,
+    "projection_dim": 1024,
+}
+MODELS["wan2.1-i2v-14b"] = Model(
+    "WanImageToVideoPipeline",
+    UNIPC | {"flow_shift": 5.0},
+    WAN_PARTS | {"image_encoder": CLIP_H},
+    {"image_processor": ["transformers", "CLIPImageProcessor"]},
+    {
+        "image_processor": CLIP_STATISTICS
+        | {"image_processor_type": "CLIPImageProcessor", "do_center_crop": False}
+        | {"size": {"height": 224, "width": 224}}
+    },
+).changed({"transformer": {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}})

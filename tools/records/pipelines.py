@@ -1,14 +1,18 @@
 """Answers a rollout request with diffusers' own pipelines."""
 
+import contextlib
 import copy
 import inspect
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import diffusers
 import torch
+import transformers
 from diffusers import DPMSolverMultistepScheduler
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
@@ -19,6 +23,14 @@ WITH_IMAGE = {
     "FluxPipeline": "FluxImg2ImgPipeline",
     "QwenImagePipeline": "QwenImageImg2ImgPipeline",
     "WanPipeline": "WanImageToVideoPipeline",
+    "ZImagePipeline": "ZImageImg2ImgPipeline",
+}
+WITH_MASK = {
+    "StableDiffusion3Pipeline": "StableDiffusion3InpaintPipeline",
+    "FluxPipeline": "FluxInpaintPipeline",
+    "QwenImagePipeline": "QwenImageInpaintPipeline",
+    "QwenImageEditPipeline": "QwenImageEditInpaintPipeline",
+    "ZImagePipeline": "ZImageInpaintPipeline",
 }
 ARGUMENTS = {
     "prompts": "prompt",
@@ -40,7 +52,14 @@ def load(folder: Path, **options: Any) -> Any:
         folder, variant="fp16" if only_variant else None, dtype=torch.float32, **options
     )
     pipe.set_progress_bar_config(disable=True)
+    if index["_class_name"] == "Flux2Pipeline":
+        pipe.tokenizer.tokenizer = mistral_tokenizer(folder / "tokenizer")
     return pipe
+
+
+def mistral_tokenizer(folder: Path) -> Any:
+    """transformers 4, which FLUX.2 was made with, pads a Llama tokenizer on the left by default."""
+    return transformers.TokenizersBackend.from_pretrained(folder, padding_side="left")
 
 
 class FlowDpm2(DPMSolverMultistepScheduler):  # type: ignore[misc]
@@ -65,11 +84,59 @@ def scheduler_for(original: Any, request: dict[str, Any]) -> Any:
     return follower
 
 
+def with_image_positions(encoder: Any) -> contextlib.AbstractContextManager[Any]:
+    """Without the tokens' types, transformers 5 numbers an image's tokens like text."""
+    encode = encoder.forward
+
+    def with_types(**inputs: Any) -> Any:
+        is_image = inputs["input_ids"] == encoder.config.image_token_id
+        return encode(**inputs, mm_token_type_ids=is_image.int())
+
+    return mock.patch.object(encoder, "forward", with_types)
+
+
+@contextlib.contextmanager
+def corrected(pipe: Any, request: dict[str, Any]) -> Iterator[None]:
+    """Mends diffusers' known faults, and gives it the choices that are ours."""
+    name = type(pipe).__name__
+    module = sys.modules[type(pipe).__module__]
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner: Any, attribute: str, value: Any) -> None:
+            stack.enter_context(mock.patch.object(owner, attribute, value))
+
+        # diffusers draws an image's latent from the posterior, and we take the posterior's mode.
+        patch(DiagonalGaussianDistribution, "sample", lambda posterior, *_, **__: posterior.mode())
+        resolution = request.get("reference_resolution", 1024)
+        if name.startswith("QwenImageEdit"):
+
+            def resized(area: int, ratio: float, fit: Any = module.calculate_dimensions) -> Any:
+                return fit(resolution**2 if area == 1024**2 else area, ratio)
+
+            stack.enter_context(with_image_positions(pipe.text_encoder))
+            patch(module, "calculate_dimensions", resized)
+        elif name == "FluxKontextPipeline":
+            sizes = module.PREFERRED_KONTEXT_RESOLUTIONS
+            scaled = [tuple(side * resolution / 1024 for side in size) for size in sizes]
+            resize = pipe.image_processor.resize
+            patch(module, "PREFERRED_KONTEXT_RESOLUTIONS", scaled)
+            patch(
+                pipe.image_processor, "resize", lambda x, h, w, **k: resize(x, int(h), int(w), **k)
+            )
+            preprocess = pipe.image_processor.preprocess
+            patch(pipe.image_processor, "preprocess", lambda x, h, w: preprocess(x, int(h), int(w)))
+        elif name == "StableDiffusion3InpaintPipeline":
+            decode, shift = pipe.vae.decode, pipe.vae.config.shift_factor
+            patch(pipe.vae, "decode", lambda latents, **options: decode(latents + shift, **options))
+        yield
+
+
 def pixels(pipe: Any, request: dict[str, Any], **tensors: torch.Tensor) -> torch.Tensor:
-    """`[samples, frames, height, width, 3]`. Seeds are taken to be PyTorch's."""
+    """`[samples, frames, height, width, channels]`. Seeds are taken to be PyTorch's."""
     images = [Image.fromarray(x[0].numpy()) for k, x in tensors.items() if k.startswith("image")]
-    if images and type(pipe).__name__ in WITH_IMAGE:
-        pipe = getattr(diffusers, WITH_IMAGE[type(pipe).__name__]).from_pipe(pipe)
+    variants = WITH_MASK if "mask" in tensors else WITH_IMAGE
+    if images and type(pipe).__name__ in variants:
+        pipe = getattr(diffusers, variants[type(pipe).__name__]).from_pipe(pipe)
         pipe.set_progress_bar_config(disable=True)
     pipe = copy.copy(pipe)
     pipe.scheduler = scheduler_for(pipe.scheduler, request)
@@ -78,9 +145,19 @@ def pixels(pipe: Any, request: dict[str, Any], **tensors: torch.Tensor) -> torch
     names = ARGUMENTS | {
         "cfg_scale": "true_cfg_scale" if "true_cfg_scale" in known else "guidance_scale"
     }
-    arguments = {names[field]: value for field, value in request.items() if field in names}
+    # Z-Image's pipeline overwrites the prompts in the list that it is given.
+    arguments = {names[name]: copy.copy(value) for name, value in request.items() if name in names}
     if images:
         arguments["image"] = images if len(images) > 1 else images[0]
+    if "mask" in tensors:
+        arguments["mask_image"] = tensors["mask"][:1]
+        arguments["strength"] = request.get("strength", 1.0)
+    if "ZImage" in type(pipe).__name__ and "cfg_scale" in request:
+        arguments["guidance_scale"] -= 1
+    if "max_area" in known:
+        arguments["max_area"] = request["width"] * request["height"]
+    if "output_resolution" in known:
+        arguments["output_resolution"] = request.get("reference_resolution", 1024)
     if skip := request.get("skip_layer_guidance"):
         arguments |= {
             "skip_guidance_layers": skip["layers"],
@@ -88,10 +165,7 @@ def pixels(pipe: Any, request: dict[str, Any], **tensors: torch.Tensor) -> torch
         }
     seeds = request.get("seeds", [request.get("seed", 0)])
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    # diffusers draws an image's latent from the posterior, and we take the posterior's mode.
-    with mock.patch.object(
-        DiagonalGaussianDistribution, "sample", lambda posterior, *_, **__: posterior.mode()
-    ):
+    with corrected(pipe, request):
         made: torch.Tensor = pipe(
             **arguments,
             latents=tensors.get("initial_latents"),

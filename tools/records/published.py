@@ -12,23 +12,30 @@ from tools.records.files import write_json
 from tools.records.models import MODELS, Config, Model
 
 TOKENIZERS = {"clip": "CLIPTokenizer", "qwen": "Qwen2Tokenizer", "t5": "T5TokenizerFast"}
+TOKENIZERS |= {"mistral": "LlamaTokenizerFast"}
 
 # Enough of a tokenizer.json for a pipeline to be built. CLIP's is the demo's.
 QWEN_TOKENS = {"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2}
 STAND_INS: dict[str, Config] = {
     "qwen": {"vocab": QWEN_TOKENS, "merges": []},
+    "mistral": {"type": "BPE", "vocab": {"<pad>": 0, "[INST]": 1}, "merges": []},
     "t5": {"type": "Unigram", "unk_id": 2, "vocab": [["<pad>", 0], ["</s>", 0], ["<unk>", 0]]},
 }
 
 
 def tokenizers(model: Model) -> dict[str, str]:
     """Each tokenizer's folder and kind."""
-    return {
+    found = {
         name.replace("text_encoder", "tokenizer"): kind
         for name, config in model.components.items()
         for kind in TOKENIZERS
-        if kind in config.get("model_type", "")
+        if name.startswith("text_encoder") and kind in config["model_type"]
     }
+    if "processor" in model.processors:
+        found["processor"] = "qwen"
+    if model.pipeline == "QwenImage21Pipeline":
+        del found["tokenizer"]
+    return found
 
 
 def configurations(model: Model) -> dict[str, Config]:
@@ -41,7 +48,9 @@ def configurations(model: Model) -> dict[str, Config]:
     index |= {name: ["transformers", TOKENIZERS[kind]] for name, kind in tokenizers(model).items()}
     if model.pipeline == "StableDiffusion3Pipeline" and "text_encoder_3" not in index:
         index["text_encoder_3"] = index["tokenizer_3"] = [None, None]
+    index |= model.settings
     files = {f"{name}/config.json": config for name, config in model.components.items()}
+    files |= {f"{name}/preprocessor_config.json": one for name, one in model.processors.items()}
     return files | {"model_index.json": index, "scheduler/scheduler_config.json": model.scheduler}
 
 
@@ -56,7 +65,11 @@ def stored_shapes(config: Config) -> dict[str, list[int]]:
     shapes = {}
     for name, tensor in model.state_dict().items():
         # The files are older than transformers' present names.
-        name = name.replace("model.visual.", "visual.").replace("language_model.", "")
+        if "Qwen2_5_VL" in type(model).__name__:
+            name = name.replace("model.visual.", "visual.").replace("language_model.", "")
+        elif "Mistral3" in type(model).__name__:
+            name = name.removeprefix("model.").replace("language_model.", "language_model.model.")
+            name = name.replace("lm_head.", "language_model.lm_head.")
         if config.get("architectures") == ["CLIPTextModel"]:
             name = "text_model." + name.removeprefix("text_model.")
         shapes[name] = list(tensor.shape)
@@ -88,6 +101,8 @@ def record(out: Path) -> None:
             if kind in STAND_INS:
                 files[f"{folder}/tokenizer.json"] = {"added_tokens": [], "model": STAND_INS[kind]}
                 files[f"{folder}/tokenizer_config.json"] = {"chat_template": "{{ messages }}"}
+            if kind == "mistral":
+                files[f"{folder}/tokenizer_config.json"] = {"pad_token": "<pad>"}
         write_json(out / name / "files.json", files)
         shapes = {part: fold(stored_shapes(config)) for part, config in model.components.items()}
         write_json(out / name / "shapes.json", shapes, depth=2)

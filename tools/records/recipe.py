@@ -18,10 +18,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import T5Tokenizer
 
+from tools import vocabulary
 from tools.records import published
 from tools.records.files import write_json
 from tools.records.models import Model
-from tools.vocabulary import EOS, write_clip_tokenizer, write_qwen_tokenizer
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 WORDS = ("a", "red", "circle", "two", "blue", "cats", "on", "the", "moon", "blurry")
@@ -30,6 +30,16 @@ TEMPLATE_WORDS = (
     "system user assistant Describe the image by detailing color shape size texture quantity text "
     "spatial relationships of objects and background"
 )
+# With these, FLUX.2-dev's template leaves room for padding in a short sequence.
+MISTRAL_WORDS = (
+    "reasons about image descriptions structured responses focusing object relationships "
+    "attribution actions without speculation"
+)
+# What Qwen3-VL's template makes of a system's turn.
+SYSTEM_TURN = "<|im_start|>system\n{{ messages[0].content[0].text }}<|im_end|>{{ '\\n' }}"
+# Z-Image asks for thinking, and Qwen3's template then writes no block for it.
+THINKING_CHAT = vocabulary.QWEN_CHAT.replace("<think>", "{% if not enable_thinking %}<think>")
+THINKING_CHAT += "{% endif %}"
 EMBEDDINGS = ("embedding.weight", "shared.weight", "pos_embed", "attention_bias.weight")
 CHUNK = 1 << 22
 Draw = Callable[[str, int], torch.Tensor]
@@ -91,11 +101,15 @@ def write_weights(folder: Path, draw: Draw = uniform) -> None:
 def write_tokenizer(folder: Path, kind: str) -> int:
     """Returns the size of its vocabulary."""
     if kind == "clip":
-        return write_clip_tokenizer(
-            folder, WORDS, 77, pad="!" if folder.name.endswith("2") else EOS
+        return vocabulary.write_clip_tokenizer(
+            folder, WORDS, 77, pad="!" if folder.name.endswith("2") else vocabulary.EOS
         )
+    if kind == "mistral":
+        tokens, merges = vocabulary.learn_byte_level([*MISTRAL_WORDS.split(), *WORDS])
+        return vocabulary.write_mistral_files(folder, tokens, merges, r" ?\w+|\s+|.", 20)
     if kind == "qwen":
-        return write_qwen_tokenizer(folder, [*TEMPLATE_WORDS.split(), *WORDS])
+        words = [*TEMPLATE_WORDS.split(), *WORDS]
+        return vocabulary.write_qwen_files(folder, *vocabulary.learn_byte_level(words))
     pieces = [(special, 0.0) for special in ("<pad>", "</s>", "<unk>")]
     pieces += [("▁" + word, -3.0) for word in WORDS]
     pieces += [(letter, -5.0) for letter in "▁" + string.ascii_lowercase]
@@ -111,10 +125,21 @@ class Layout:
     def __init__(self, folder: Path, model: Model, fit_vocabularies: bool = False) -> None:
         for name, kind in published.tokenizers(model).items():
             size = write_tokenizer(folder / name, kind)
+            fitted = {"vocab_size": size}
+            if model.pipeline == "ZImagePipeline":
+                (folder / name / "chat_template.jinja").write_text(THINKING_CHAT)
+            if name == "processor":
+                video = {"video_processor_type": "Qwen2VLVideoProcessor"}
+                write_json(folder / name / "video_preprocessor_config.json", video)
+                (folder / name / "chat_template.jinja").write_text(SYSTEM_TURN)
+                added = [f"<|{name}|>" for name in vocabulary.QWEN_MARKERS.split()]
+                added += vocabulary.QWEN_TAGS.split()
+                fitted["image_token_id"] = size - len(added) + added.index("<|image_pad|>")
             if fit_vocabularies:
-                model = model.changed(
-                    {name.replace("tokenizer", "text_encoder"): {"vocab_size": size}}
+                encoder = name.replace("tokenizer", "text_encoder").replace(
+                    "processor", "text_encoder"
                 )
+                model = model.changed({encoder: fitted})
         self.folder, self.configs = folder, model.components
         self.files: dict[str, Any] = {}
         for file, config in published.configurations(model).items():

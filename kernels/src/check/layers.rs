@@ -7,12 +7,13 @@ use crate::{
     Activation, Conv3x3, GroupNorm, Linear, Lora, Matrix, Modulation, Norm, NormKind, Rows, Tensor,
 };
 
-const ACTIVATIONS: [Activation; 5] = [
+const ACTIVATIONS: [Activation; 6] = [
     Activation::Relu,
     Activation::Silu,
     Activation::Gelu,
     Activation::GeluTanh,
     Activation::QuickGelu,
+    Activation::Tanh,
 ];
 
 /// Rows, inputs and outputs.

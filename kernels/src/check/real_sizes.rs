@@ -235,6 +235,7 @@ fn latents(trial: &mut Trial) -> Result<()> {
         history: None,
         denoise_from: None,
         outcome: Outcome::Drawn(&noise, 0.3),
+        kept: None,
         round_to: DType::F32,
     };
     let stepped = kernels.step(latent, op)?;

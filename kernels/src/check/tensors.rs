@@ -4,7 +4,8 @@ use candle_core::{DType, Result};
 
 use super::Trial;
 use crate::{
-    Attention, GroupNorm, Guided, Isa, Kernels, Norm, NormKind, Outcome, Span, Step, Stream, Tensor,
+    Attention, GroupNorm, Guided, Isa, Kept, Kernels, Norm, NormKind, Outcome, Span, Step, Stream,
+    Tensor,
 };
 
 pub fn step(trial: &mut Trial) -> Result<()> {
@@ -19,6 +20,7 @@ pub fn step(trial: &mut Trial) -> Result<()> {
             history: None,
             denoise_from: None,
             outcome: Outcome::Mean,
+            kept: None,
             round_to: DType::F32,
         };
         let mut steps = vec![bare];
@@ -36,6 +38,10 @@ pub fn step(trial: &mut Trial) -> Result<()> {
                 ..bare
             }));
         }
+        let stripes = (0..latent.elem_count()).map(|index| f32::from(index % 3 > 0));
+        let mask = &trial.kernels.upload_unrounded(&Tensor::vector(stripes)?.reshape(&shape)?)?;
+        let kept = Some(Kept { mask, values: history });
+        steps.extend([4, 5, 9].map(|index| Step { kept, ..steps[index] }));
         for op in steps {
             let stepped = trial.kernels.step(latent, op)?;
             let error = trial.kernels.download(&stepped.squared_error)?.wait()?;

@@ -9,7 +9,7 @@ use super::buffer::Output;
 use super::simd::{load, store, vectors};
 use super::{Isa, math};
 use crate::operand::Floats;
-use crate::{Activation, Tensor};
+use crate::{Activation, Residual, Tensor};
 
 /// Values in a task: less than this is not worth waking a thread for.
 const TASK_VALUES: usize = 1 << 14;
@@ -52,6 +52,22 @@ pub(crate) fn activate(
                 store(value, y, i);
             }
         })
+    })
+}
+
+pub(crate) fn add_residual(x: &Tensor, residual: Residual) -> Result<Tensor> {
+    let width = x.dims2()?.1;
+    let input = Floats::of(x)?;
+    let values = Floats::of(residual.values)?;
+    let gate = residual.gate.as_ref().map(|gate| gate.borrow()).transpose()?;
+    by_rows(x, |first, rows| {
+        for (row, y) in (first..).zip(rows.chunks_mut(width)) {
+            y.copy_from_slice(input.row(row));
+            if let Some(gate) = &gate {
+                y.iter_mut().zip(gate.row(row)).for_each(|(y, gate)| *y *= gate);
+            }
+            y.iter_mut().zip(values.row(row)).for_each(|(y, value)| *y += value);
+        }
     })
 }
 

@@ -69,5 +69,6 @@ pub(super) fn activate<S: Simd>(x: f32x16<S>, activation: Activation) -> f32x16<
         Activation::Gelu => gelu(x),
         Activation::GeluTanh => gated(x, x * (x * x).fma(0.044715 * SLOPE, SLOPE)),
         Activation::QuickGelu => gated(x, x * -1.702),
+        Activation::Tanh => gated(f32x16::splat(x.simd, 2.0), x * -2.0) - 1.0,
     }
 }

@@ -15,6 +15,13 @@ fn combine(values: &mut [f32], other: &Tensor, update: impl Fn(f32, f32) -> f32)
     Ok(())
 }
 
+fn copy_kept(values: &mut [f32], kept: &[f32], mask: &Tensor) -> Result<()> {
+    for ((value, &kept), &mask) in values.iter_mut().zip(kept).zip(Floats::dense(mask)?.values()) {
+        *value = if mask == 0.0 { kept } else { *value };
+    }
+    Ok(())
+}
+
 pub(crate) fn run(latent: &Tensor, op: Step) -> Result<Stepped> {
     let tensor = |values: Vec<f32>| Tensor::from_vec(values, latent.shape());
     let conditional = Floats::dense(op.velocity.conditional)?;
@@ -45,11 +52,17 @@ pub(crate) fn run(latent: &Tensor, op: Step) -> Result<Stepped> {
         Outcome::Drawn(noise, deviation) => combine(&mut next, noise, |m, e| m + deviation * e)?,
         Outcome::Given(given) => combine(&mut next, given, |_, given| given)?,
     }
+    if let Some(kept) = op.kept {
+        copy_kept(&mut next, Floats::dense(kept.values)?.values(), kept.mask)?;
+    }
     match op.round_to {
         DType::F32 => {}
         DType::BF16 => next.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
         DType::F16 => next.iter_mut().for_each(|x| *x = f16::from_f32(*x).to_f32()),
         other => bail!("latents cannot be rounded to {other:?}"),
+    }
+    if let Some(kept) = op.kept {
+        copy_kept(&mut mean, &next, kept.mask)?;
     }
     let errors = next.iter().zip(&mean).map(|(next, mean)| f64::from(next - mean));
     let squared_error = errors.map(|error| error * error).sum::<f64>() / next.len() as f64;

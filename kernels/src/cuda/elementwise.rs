@@ -27,6 +27,7 @@ pub(super) fn activation_code(activation: Option<Activation>) -> i32 {
         Some(Activation::Gelu) => 3,
         Some(Activation::GeluTanh) => 4,
         Some(Activation::QuickGelu) => 5,
+        Some(Activation::Tanh) => 6,
     }
 }
 

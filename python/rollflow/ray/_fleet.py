@@ -93,7 +93,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
 
     def rollout(self, /, prompts: str | Sequence[str] | None = None, **fields: Any) -> Trajectory:
         """Takes and returns what one engine's `rollout` does, with the same bits."""
-        request = FleetRequest(*_operations.request_of(prompts, fields))
+        request = FleetRequest(*_operations.request_of(prompts, fields, self._pool.has_alpha))
         with self._locked() as pool:
             on_result = self._watched.rollout_begins()
             data = request.join(_rollouts.run(pool, request, range(request.num_prompts)))
@@ -106,7 +106,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
         self, /, prompts: str | Sequence[str] | None = None, **fields: Any
     ) -> Iterator[_stream.Group]:
         """Like `Client.stream`, in rounds of one prompt for each engine."""
-        request = FleetRequest(*_operations.request_of(prompts, fields))
+        request = FleetRequest(*_operations.request_of(prompts, fields, self._pool.has_alpha))
         on_result = self._watched.rollout_begins()
         size = len(self.engines)
         for first in range(0, request.num_prompts, size):
@@ -132,7 +132,7 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
         self, operation: Callable[..., _transport.Calls[T]], /, *args: Any, **keywords: Any
     ) -> T:
         with self._locked() as pool:
-            session = _operations.Session(self._tensors, pool.is_llm, "http")
+            session = _operations.Session(self._tensors, pool.is_llm, pool.has_alpha, "http")
             calls = operation(session, *args, **keywords)
             return _transport.run(calls, lambda call: _rollouts.exchange(pool, call))
 

@@ -89,6 +89,7 @@ class EnginePool:
             self.close()
             raise
         self.is_llm: bool = summary["is_llm"]
+        self.has_alpha: bool = summary["has_alpha"]
         self.state = FleetState(summary["version"], summary["adapters"], max_restarts > 0)
 
     def reserve_resources(self) -> None:

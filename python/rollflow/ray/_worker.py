@@ -71,6 +71,7 @@ class Worker:
         return {
             "pid": getattr(self.client, "pid", None),
             "is_llm": self.client._session.is_llm,
+            "has_alpha": self.client._session.has_alpha,
             "model": self.client._server_info["model_path"],
             "version": self.client.weight_version(),
             "adapters": self.adapters(),

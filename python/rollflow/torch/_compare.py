@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollflow._results import Drift, Trajectory
 from rollflow.torch._causes import active_dropout, differing_conditions, differing_scale
-from rollflow.torch._precision import timestep_modules
+from rollflow.torch._precision import input_units, timestep_modules
 from rollflow.torch._scores import Scorer
 
 # Just above what the same formula, worked in another order, can give in f32.
@@ -138,7 +138,8 @@ def watching_timesteps(scorer: Scorer) -> Iterator[list[float]]:
     seen: list[float] = []
 
     def record(module: Any, arguments: tuple[Tensor, ...]) -> None:
-        seen.append(arguments[0].max().item() * module.scale)
+        origin, unit = input_units(module)
+        seen.append((origin + unit * arguments[0].double()).max().item())
 
     with contextlib.ExitStack() as hooks:
         for expert in scorer.experts.values():

@@ -9,6 +9,9 @@ from torch import Tensor
 
 # bf16 rounds a timestep, multiplies it by 1000, and rounds again.
 MAX_ROUNDING = 2**-6
+# Z-Image's time runs the other way.
+REVERSED_SINUSOIDS = "TimestepEmbedder"
+SINUSOIDS = ("Timesteps", "QwenImage21TemporalTimesteps", REVERSED_SINUSOIDS)
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
@@ -32,7 +35,14 @@ def precision_of(output: Tensor, weights: torch.dtype) -> torch.dtype:
 
 def timestep_modules(model: Any) -> list[Any]:
     """diffusers' sinusoidal embeddings."""
-    return [module for module in model.modules() if type(module).__name__ == "Timesteps"]
+    return [module for module in model.modules() if type(module).__name__ in SINUSOIDS]
+
+
+def input_units(module: Any) -> tuple[float, float]:
+    """The timestep that an input of 0 stands for, and how much an input of 1 adds to it."""
+    if type(module).__name__ == REVERSED_SINUSOIDS:
+        return 1000, -1
+    return 0, module.scale if hasattr(module, "scale") else module.time_factor
 
 
 class RestoreTimesteps:
@@ -51,14 +61,15 @@ class RestoreTimesteps:
         rounded = arguments[0].float()
         # One value may stand for a whole batch, or in WAN's 5B model for a sample's tokens.
         exact = self.exact.to(rounded).repeat_interleave(len(rounded) // self.exact.shape[1], 1)
-        exact = exact / module.scale
+        origin, unit = input_units(module)
+        exact = (exact - origin) / unit
         nearest = exact.gather(0, (exact - rounded).abs().argmin(0, keepdim=True))[0]
         return (torch.where((nearest - rounded).abs() <= MAX_ROUNDING * nearest, nearest, rounded),)
 
 
 @contextlib.contextmanager
 def exact_timesteps(model: Any, exact: list[Tensor]) -> Iterator[None]:
-    """FLUX, Klein and Qwen-Image cast the timestep and the guidance to bf16, and so does FSDP's
+    """FLUX and Qwen-Image cast the timestep and the guidance to bf16, and so does FSDP's
     mixed precision. The engine does not, and the difference is far more than all other rounding."""
     hooks = []
     for module in timestep_modules(model):

@@ -51,9 +51,22 @@ def transition(
     return mean, g * (-dt).sqrt()
 
 
-def step_log_prob(following: Tensor, mean: Tensor, std: Tensor, *, constants: bool) -> Tensor:
-    """For each sample, the mean over its elements. `constants` is the request's `sde.constants`."""
+def mean_over_sampled(values: Tensor, mask: Tensor | None) -> Tensor:
+    """For each sample. `mask` broadcasts to the values, and is 1 where they count."""
+    if mask is None:
+        return values.flatten(1).mean(1)
+    is_sampled = mask.to(values.device, torch.bool).expand_as(values)
+    return torch.where(is_sampled, values, 0).flatten(1).sum(1) / is_sampled.flatten(1).sum(1)
+
+
+def step_log_prob(
+    following: Tensor, mean: Tensor, std: Tensor, *, constants: bool, mask: Tensor | None = None
+) -> Tensor:
+    """For each sample, the mean over its elements. `constants` is the request's `sde.constants`.
+
+    For inpainting, `mask` is `[samples, 1, height, width]` from the trajectory's `latent_mask`.
+    """
     log_density = -((following.detach().to(mean) - mean) ** 2)
     if constants:
         log_density = log_density / (2 * std**2) - std.log() - 0.5 * math.log(2 * math.pi)
-    return log_density.flatten(1).mean(1)
+    return mean_over_sampled(log_density, mask)

@@ -11,9 +11,15 @@ from torch import Tensor
 from rollflow import _models
 from rollflow._results import Result, Trajectory, as_builtin, check_trajectory
 from rollflow.errors import InvalidRequest
-from rollflow.torch._denoisers import Conditions, Denoiser
+from rollflow.torch._denoisers import Conditions, Denoiser, flux2
 from rollflow.torch._precision import coarsest
-from rollflow.torch._rules import Scores, step_log_prob, transition, with_gradient
+from rollflow.torch._rules import (
+    Scores,
+    mean_over_sampled,
+    step_log_prob,
+    transition,
+    with_gradient,
+)
 
 Indices = int | Iterable[int] | None
 
@@ -59,6 +65,9 @@ class Scorer:
         self.timesteps = trajectory.timesteps
         self.conditions = trajectory.conditions
         self.negative = trajectory.negative
+        masks = trajectory.latent_mask
+        # `[samples, 1, height, width]`, true where inpainting sampled.
+        self.mask = None if masks is None else masks[trajectory.prompt_index, None].bool()
         windows = trajectory.sde_steps
         windows = windows[trajectory.prompt_index] if windows.ndim == 2 else windows
         # `[samples, columns]`.
@@ -101,13 +110,27 @@ class Scorer:
             raise InvalidRequest('the trajectory has no conditions: add "conditions" to `outputs`')
         # Both branches see the input images.
         common = {k: v for k, v in self.conditions.items() if k.startswith("image_latent")}
+        if self.only_starts_from_image:
+            common = {}
         if "embedded_guidance" in self.request:
             guidance = [self.request["embedded_guidance"]] * len(self.trajectory)
             common["embedded_guidance"] = torch.tensor(guidance, dtype=torch.float64)
+        branches = (
+            {name: tensor for name, tensor in branch.items() if not name.startswith("image_latent")}
+            for branch in (self.conditions, self.negative)
+        )
         return [
             {name: self.by_sample(name, tensor)[rows] for name, tensor in (branch | common).items()}
-            for branch in (self.conditions, self.negative)
+            for branch in branches
         ]
+
+    @property
+    def only_starts_from_image(self) -> bool:
+        """FLUX.1 and Qwen-Image share their classes with their editors, which alone have a
+        `reference_resolution`. FLUX.2 always sees its images."""
+        is_flux2 = any(expert.family is flux2 for expert in self.experts.values())
+        is_editor = is_flux2 or "reference_resolution" in self.request
+        return "strength" in self.request and not is_editor
 
     def latents_at(self, positions: Tensor) -> Tensor:
         """Takes a position for each sample."""
@@ -146,17 +169,22 @@ class Scorer:
             mean, std = transition(*rule, step, x[rows], velocity[rows])
             means.append(mean)
             stds.append(std.expand(len(rows)))
-        return joined(groups, means), joined(groups, stds)
+        mean = joined(groups, means)
+        if self.mask is not None:
+            # Outside the mask the latent follows the image, whatever the model says.
+            mean = torch.where(self.mask.to(mean.device), mean, self.latents_at(steps + 1).to(mean))
+        return mean, joined(groups, stds)
 
     def scores(self, columns: list[int], means: Tensor, stds: Tensor) -> Scores:
-        following = [self.latents_at(self.sde_steps[:, column] + 1) for column in columns]
-        flat = step_log_prob(
-            torch.stack(following, 1).flatten(2).flatten(0, 1),
-            means.flatten(2).flatten(0, 1),
-            stds.reshape(-1, 1),
-            constants=self.request["sde"]["constants"],
-        )
-        return Scores(flat.view(stds.shape), means, stds)
+        def column_log_probs(index: int, column: int) -> Tensor:
+            mean = means[:, index]
+            following = self.latents_at(self.sde_steps[:, column] + 1).view_as(mean)
+            std = stds[:, index].view(-1, *[1] * (mean.ndim - 1))
+            constants = self.request["sde"]["constants"]
+            return step_log_prob(following, mean, std, constants=constants, mask=self.mask)
+
+        log_probs = [column_log_probs(*pair) for pair in enumerate(columns)]
+        return Scores(torch.stack(log_probs, 1), means, stds)
 
     def from_velocities(self, columns: list[int], velocities: Iterable[Tensor]) -> Scores:
         pairs = zip(self.sde_steps[:, columns].unbind(1), velocities, strict=True)
@@ -193,8 +221,9 @@ class Scorer:
         return Scores(with_gradient(engine.log_probs, at_engines_mean), means, trainer.stds)
 
     def kl(self, policy: Scores, reference: Scores) -> Tensor:
-        """Between two Gaussians of one variance, as a mean over elements."""
-        distance: Tensor = (policy.means - reference.means).square().flatten(2).mean(2)
+        """Between two Gaussians of one variance, as a mean over the sampled elements."""
+        squares = (policy.means - reference.means).square().unbind(1)
+        distance = torch.stack([mean_over_sampled(column, self.mask) for column in squares], 1)
         return distance / (2 * policy.stds**2) if self.request["sde"]["constants"] else distance
 
     def error(self, columns: list[int], trainer: Scores, engine: Scores) -> float:

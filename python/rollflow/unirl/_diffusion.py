@@ -1,15 +1,17 @@
 """A diffusion rollout in UniRL's terms, on plain values."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.nn.functional import interpolate
+from torch.nn.utils.rnn import pad_sequence
 
 from rollflow import Client, Trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.unirl import _inputs, _record, _seeds
-from rollflow.unirl._family import DTYPES, WAN_I2V, Family, precision
+from rollflow.unirl._family import DTYPES, QWEN_EDIT, WAN_I2V, Family, precision
 
 RULES = ("flow", "dance", "cps")
 # Below this UniRL takes a step without noise, and gives it no log-probability.
@@ -40,6 +42,11 @@ class Job:
     images: list[torch.Tensor] | None = None
     return_means: bool = True
 
+    def rows(self, rows: slice) -> "Job":
+        names = ("prompts", "step_keys", "group_ids", "initial_latents", "images")
+        columns = {name: getattr(self, name) for name in names}
+        return replace(self, **{k: v[rows] for k, v in columns.items() if v is not None})
+
 
 @dataclass(frozen=True)
 class Output:
@@ -47,14 +54,31 @@ class Output:
 
     segment: dict[str, Any]
     texts: dict[str, dict[str, torch.Tensor]]
-    image_latent: torch.Tensor | None
+    # With an entry for each sample. An editor's differ in size.
+    image_latents: list[torch.Tensor]
+    image_embeds: torch.Tensor | None
     pixels: torch.Tensor
-    is_video: bool
+    family: Family
 
 
 def generate(client: Client, family: Family, strategy: Any, job: Job) -> Output:
-    trajectory = client.rollout(**request(family, strategy, job)).torch()
-    return output(family, job.params, trajectory)
+    _inputs.check_rows(
+        len(job.step_keys),
+        prompts=job.prompts,
+        group_ids=job.group_ids,
+        initial_latents=job.initial_latents,
+        images=job.images,
+    )
+    parts = by_image_size(job) if family.pipeline == QWEN_EDIT else [job]
+    trajectories = [client.rollout(**request(family, strategy, part)).torch() for part in parts]
+    return output(family, job.params, trajectories)
+
+
+def by_image_size(job: Job) -> list[Job]:
+    """A request's images are one tensor, and an editor's sources keep their own sizes."""
+    images = job.images or []
+    starts = [row for row in range(1, len(images)) if images[row].shape != images[row - 1].shape]
+    return [job.rows(slice(*ends)) for ends in itertools.pairwise([0, *starts, len(job.prompts)])]
 
 
 def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
@@ -63,16 +87,10 @@ def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
     changed = _inputs.changed_fields(params)
     _inputs.check_supported(changed, USED_PARAMS + IGNORED_PARAMS, "sampling")
     _inputs.check_supported(params.sampler_kwargs or (), SAMPLER_KWARGS, "sampling.sampler_kwargs")
-    _inputs.check_rows(
-        len(job.step_keys),
-        prompts=job.prompts,
-        group_ids=job.group_ids,
-        initial_latents=job.initial_latents,
-        images=job.images,
-    )
+    cfg_scale = family.cfg_scale(params.guidance_scale)
     guidance_scale_2 = params.guidance_scale_2
     guidance_scale_2 = family.guidance_scale_2 if guidance_scale_2 is None else guidance_scale_2
-    is_guided = max(params.guidance_scale, guidance_scale_2 or 0) > 1
+    is_guided = max(cfg_scale, guidance_scale_2 or 0) > 1
     noise = noise_fields(job, rule_of(strategy, params))
     means = ["means"] if job.return_means and "sde" in noise else []
     return {
@@ -85,7 +103,7 @@ def request(family: Family, strategy: Any, job: Job) -> dict[str, Any]:
         "steps": params.num_inference_steps,
         "sigmas": sigmas.tolist(),
         "timesteps": family.timesteps(sigmas),
-        "cfg_scale": params.guidance_scale,
+        "cfg_scale": cfg_scale,
         "cfg_scale_2": guidance_scale_2,
         "boundary_ratio": family.boundary(sigmas),
         "max_sequence_length": params.max_sequence_length or family.max_sequence_length,
@@ -102,9 +120,9 @@ def prompt_fields(family: Family, job: Job, is_guided: bool) -> dict[str, Any]:
     images = job.images
     negative = (job.params.sampler_kwargs or {}).get("negative_prompt")
     has_negative = is_guided and negative is not None
-    if images is not None and family.pipeline != WAN_I2V:
+    if images is not None and family.pipeline not in (WAN_I2V, QWEN_EDIT):
         raise InvalidRequest(
-            f"rollflow takes UniRL's `image` for WAN 2.2 I2V-A14B, not for {family.pipeline}",
+            f"rollflow takes UniRL's `image` for {WAN_I2V} and {QWEN_EDIT}, not {family.pipeline}",
             param="image",
         )
 
@@ -117,15 +135,18 @@ def prompt_fields(family: Family, job: Job, is_guided: bool) -> dict[str, Any]:
         "samples_per_prompt": size,
         "prompts": prompts[::size],
         "negative_prompts": [negative] * (len(prompts) // size) if has_negative else None,
-        "image": images and [resized(image, job.params) for image in images[::size]],
+        "image": images and [input_image(family, image, job.params) for image in images[::size]],
     }
 
 
-def resized(image: torch.Tensor, params: Any) -> torch.Tensor:
-    """Stretched to the video's size as UniRL stretches it, with the channels last."""
+def input_image(family: Family, image: torch.Tensor, params: Any) -> torch.Tensor:
+    """With the channels last. UniRL stretches an image to a video's size, and cuts one that is
+    edited to 8 bits."""
     if image.ndim != 3 or len(image) != 3 or not image.is_floating_point():
         found = f"{image.dtype} {list(image.shape)}"
         raise InvalidRequest(f"an image is [3, H, W] from 0 to 1, not {found}", param="image")
+    if family.pipeline == QWEN_EDIT:
+        return (255 * image.float().clamp(0, 1)).byte().permute(1, 2, 0)
     size = (params.height, params.width)
     stretched = interpolate(image[None].float(), size, mode="bicubic", antialias=True)
     return stretched[0].clamp(0, 1).permute(1, 2, 0)
@@ -171,38 +192,46 @@ def noise_fields(job: Job, rule: str | None) -> dict[str, Any]:
     return fields | {"sde": sde, "step_seeds": seeds}
 
 
-def output(family: Family, params: Any, trajectory: Trajectory) -> Output:
-    def per_sample(tensor: torch.Tensor) -> torch.Tensor:
-        # Replay casts the latent to the type of the embeddings, so that must be the trainer's.
-        return tensor.to(family.dtype)[trajectory.prompt_index]
+def output(family: Family, params: Any, parts: list[Trajectory]) -> Output:
+    def joined(name: str) -> Any:
+        tensors = [getattr(part, name) for part in parts]
+        return torch.cat(tensors) if len(parts) > 1 and tensors[0] is not None else tensors[0]
 
-    def text(side: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        if "mask" not in side:
-            return {name: per_sample(side[name]) for name in ("embeds", "pooled") if name in side}
+    def per_sample(name: str) -> list[torch.Tensor]:
+        # Replay casts the latent to the type of the embeddings, so that must be the trainer's.
+        having = [part for part in parts if name in part.tensors]
+        return [row for x in having for row in x.tensors[name].to(family.dtype)[x.prompt_index]]
+
+    def text(side: str) -> dict[str, torch.Tensor]:
+        rows = {name: per_sample(f"{side}.{name}") for name in ("embeds", "pooled", "mask")}
+        padded = {name: pad_sequence(rows[name], batch_first=True) for name in rows if rows[name]}
+        if "mask" not in padded:
+            return padded
         # UniRL pads only to the longest prompt, and its trainer pays for every token.
-        longest = int(side["mask"].count_nonzero(1).max())
-        embeds, mask = (per_sample(side[name][:, :longest]) for name in ("embeds", "mask"))
+        longest = int(padded["mask"].count_nonzero(1).max())
+        embeds, mask = (padded[name][:, :longest].contiguous() for name in ("embeds", "mask"))
         return {"embeds": embeds, "attn_mask": mask.long()}
 
     steps = sde_steps(params)
-    log_probs = trajectory.log_probs
+    engine_log_probs = log_probs = joined("log_probs")
     if log_probs is not None:
         log_probs = log_probs.to(precision(params, "logprob_precision"), copy=True)
-    sides = {"text": trajectory.conditions, "negative_text": trajectory.negative}
-    image_latent = trajectory.conditions.get("image_latent")
+    texts = {"text": text("conditions"), "negative_text": text("negative")}
+    image_embeds = per_sample("conditions.image_embeds")
     return Output(
         segment={
-            "latents": trajectory.latents,
-            "indices": trajectory.positions,
-            "sigmas": trajectory.sigmas,
+            "latents": joined("latents"),
+            "indices": parts[0].positions,
+            "sigmas": parts[0].sigmas,
             "sde_indices": torch.tensor(steps) if steps else None,
             "sde_logp": log_probs,
-            "engine_log_probs": trajectory.log_probs,
-            "engine_means": trajectory.means,
-            "engine_records": _record.records(trajectory),
+            "engine_log_probs": engine_log_probs,
+            "engine_means": joined("means"),
+            "engine_records": [record for part in parts for record in _record.records(part)],
         },
-        texts={name: text(side) for name, side in sides.items() if side},
-        image_latent=None if image_latent is None else per_sample(image_latent),
-        pixels=trajectory.pixels.permute(0, 1, 4, 2, 3),
-        is_video=family.is_video,
+        texts={name: fields for name, fields in texts.items() if fields},
+        image_latents=per_sample("conditions.image_latent"),
+        image_embeds=torch.stack(image_embeds) if image_embeds else None,
+        pixels=joined("pixels").permute(0, 1, 4, 2, 3),
+        family=family,
     )

@@ -9,7 +9,8 @@ from rollflow.errors import InvalidRequest
 
 QWEN, KLEIN = "QwenImagePipeline", "Flux2KleinPipeline"
 WAN, WAN_I2V = "WanPipeline", "WanImageToVideoPipeline"
-PIPELINES = ("StableDiffusion3Pipeline", KLEIN, QWEN, WAN, WAN_I2V)
+QWEN_EDIT, Z_IMAGE = "QwenImageEditPlusPipeline", "ZImagePipeline"
+PIPELINES = ("StableDiffusion3Pipeline", KLEIN, QWEN, QWEN_EDIT, Z_IMAGE, WAN, WAN_I2V)
 KLEIN_LAYERS = (9, 18, 27)
 OTHER_CHECKPOINTS = ("vae_ckpt_path", "text_encoder_ckpt_path", "transformer_2_pretrained_path")
 DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -36,6 +37,8 @@ def server_options(model_config: Any) -> dict[str, Any]:
             raise InvalidRequest(f"rollflow reads one checkpoint, so not `model_config.{name}`")
     if tuple(getattr(model_config, "qwen3_extraction_layers", KLEIN_LAYERS)) != KLEIN_LAYERS:
         raise InvalidRequest(f"`model_config.qwen3_extraction_layers` must be {KLEIN_LAYERS}")
+    if not getattr(model_config, "use_condition_image_prompt", True):
+        raise InvalidRequest("`model_config.use_condition_image_prompt` must be true")
     dtype = precision(model_config, "model_precision")
     return {
         "model": path,
@@ -73,10 +76,14 @@ class Family:
     def is_video(self) -> bool:
         return self.pipeline in (WAN, WAN_I2V)
 
+    def cfg_scale(self, guidance_scale: float) -> float:
+        """Z-Image's scale counts from 0."""
+        return guidance_scale + (self.pipeline == Z_IMAGE)
+
     def timesteps(self, sigmas: torch.Tensor) -> list[float]:
         """Qwen-Image rounds sigma to the trainer's type, and Klein the timestep too."""
         starts = sigmas[:-1]
-        if self.pipeline == QWEN:
+        if self.pipeline in (QWEN, QWEN_EDIT):
             starts = starts.to(self.dtype).float()
         elif self.pipeline == KLEIN:
             starts = starts.to(self.dtype)

@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from unirl.sde.runtime import ensure_sample_sigmas
 from unirl.types.conditions.base import Modality
-from unirl.types.conditions.image import ImageLatentCondition
+from unirl.types.conditions.image import ImageEmbedCondition, ImageLatentCondition
 from unirl.types.conditions.text import TextEmbedCondition, TextTokenCondition
 from unirl.types.noise_recipe import NoiseRecipe
 from unirl.types.primitives import Image, Images, Texts, Video, Videos
@@ -15,6 +15,7 @@ from unirl.types.sampling import ARSamplingParams, DiffusionSamplingParams
 from rollflow import Trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.unirl import _diffusion, _language, _record
+from rollflow.unirl._family import QWEN_EDIT
 from rollflow.unirl._segments import DiffusionSegment, LanguageSegment
 
 
@@ -45,10 +46,18 @@ def diffusion_job(sample: Any, schedule_policy: Any, return_means: bool) -> _dif
 
 def with_diffusion_output(sample: Any, output: _diffusion.Output) -> Any:
     conditions = {name: TextEmbedCondition(**fields) for name, fields in output.texts.items()}
-    if output.image_latent is not None:
-        conditions["image_latent"] = ImageLatentCondition(latents=output.image_latent)
+    if output.family.pipeline == QWEN_EDIT:
+        # Its package loads diffusers' models, which an engine's process has no other use for.
+        from unirl.models.qwen_image_edit_plus.conditions import QwenImageEditPlusLatentCondition
+
+        conditions["image_latent"] = QwenImageEditPlusLatentCondition(latents=output.image_latents)
+    elif output.image_latents:
+        conditions["image_latent"] = ImageLatentCondition(latents=torch.stack(output.image_latents))
+    if (embeds := output.image_embeds) is not None:
+        mask = torch.ones(embeds.shape[:2], dtype=torch.long)
+        conditions["image_embed"] = ImageEmbedCondition(embeds=embeds, attn_mask=mask)
     pixels = output.pixels.contiguous()
-    if output.is_video:
+    if output.family.is_video:
         segment = DiffusionSegment(modality=Modality.VIDEO, **output.segment)
         primitives = {"video": Videos.from_list([Video(frames=frames) for frames in pixels])}
     else:

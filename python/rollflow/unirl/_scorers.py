@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rollflow.torch._causes import mismatch
+from rollflow.torch._denoisers import z_image
 from rollflow.torch._language import TokenScorer
 from rollflow.torch._precision import coarsest, exact_timesteps, precision_of
 from rollflow.torch._rules import Scores
@@ -50,7 +51,9 @@ class DiffusionScorer(Scorer):
         super().__init__(_record.diffusion_trajectory(segment), model)
         check_same("strategy", stage.strategy.canonical_name, self.request["sde"]["rule"])
         check_same("eta", params.eta, self.request["sde"]["noise_level"])
-        check_same("guidance_scale", params.guidance_scale, self.request["cfg_scale"])
+        counts_from_zero = self.experts["transformer."].family is z_image
+        scale = self.request["cfg_scale"] - counts_from_zero
+        check_same("guidance_scale", params.guidance_scale, scale)
         self.stage = stage
         self.dtype = dtype
         self.inputs = {"conditions": conditions, "segment": segment, "params": params}

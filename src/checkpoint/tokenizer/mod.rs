@@ -28,7 +28,22 @@ pub struct Tokens {
 impl Tokenizer {
     /// `folder` has the tokenizer's files and nothing else.
     pub fn open(folder: &Checkpoint, class: TokenizerClass) -> Result<Self> {
-        let assembled = Files::read(folder)?.assemble(class)?;
+        Self::new(folder, Files::read(folder)?.assemble(class)?)
+    }
+
+    /// The tokenizer of a processor whose chat template writes the special tokens itself. Its class
+    /// is the one that its files name.
+    pub fn of_processor(folder: &Checkpoint) -> Result<Self> {
+        let files = Files::read(folder)?;
+        let declared = files.settings.tokenizer_class.as_deref().unwrap_or_default();
+        let default_side = declared.starts_with("LlamaTokenizer").then_some(Side::Left);
+        let class = files.class_for(&serde_json::Value::Null)?;
+        let mut assembled = files.assemble(class)?;
+        assembled.settings.padding_side = assembled.settings.padding_side.or(default_side);
+        Self::new(folder, Assembled { prefix: Vec::new(), suffix: Vec::new(), ..assembled })
+    }
+
+    fn new(folder: &Checkpoint, assembled: Assembled) -> Result<Self> {
         let unset = || invalid!("{}: pad_token is not set", folder.place(settings::FILE));
         Ok(Self { pad: assembled.pad.ok_or_else(unset)?, assembled })
     }
@@ -47,6 +62,11 @@ impl Tokenizer {
     pub fn describe(&self, id: u32) -> String {
         let token = self.assembled.inner.id_to_token(id).unwrap_or_default();
         format!("{token:?}, from the tokenizer's {}", self.assembled.settings.key_of(&token))
+    }
+
+    /// A text's own tokens, however many.
+    pub fn all_ids(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.assembled.encode(text)?.get_ids().to_vec())
     }
 
     /// Returns exactly `length` ids, truncated or padded, and always with the special tokens.

@@ -12,22 +12,22 @@ use std::time::Instant;
 
 use rollflow_kernels::{Download, Tensor};
 
+use super::encoder_cache::{EncoderCache, Encoders, InputImage};
 use super::forward_queue::{ForwardQueue, Modulations};
 use super::inputs::{ImageSource, PromptSource, group_by};
 use super::memory::MemoryPlan;
 use super::micro_batch::{MicroBatch, PromptGroup};
-use super::prompt_cache::PromptCache;
 use super::recorder::{Recorder, denormalize};
 use super::teacache::TeaCacheStep;
 use crate::engine::policy::Policy;
-use crate::error::{Computed, Result};
+use crate::error::{Computed, Result, failed};
 use crate::executor::Executor;
 use crate::layers::ForwardContext;
 use crate::models::denoisers::PreparedPrompt;
 use crate::pipelines::{Conditions, Pipeline};
 use crate::progress::{Progress, Unit};
 use crate::request::{Array, CfgBranch, DEBUG_TENSORS, DiffusionParams, ElementType, IMAGES};
-use crate::request::{RequestOutput, Task, values};
+use crate::request::{RequestOutput, Slice, Task, values};
 use crate::runner::PromptBatch;
 use crate::weights::LoraStack;
 
@@ -54,7 +54,7 @@ pub struct Preview {
     pub index: usize,
     pub steps_taken: usize,
     pub num_steps: usize,
-    /// u8 `[1, height, width, 3]`.
+    /// u8 `[1, height, width, channels]`.
     pub pixels: Array,
 }
 
@@ -64,7 +64,7 @@ pub struct Job {
     pub hooks: Arc<Hooks>,
     pub plan: MemoryPlan,
     pub executor: Arc<Executor>,
-    pub prompt_cache: Arc<PromptCache>,
+    pub encoder_cache: Arc<EncoderCache>,
 }
 
 impl Job {
@@ -80,7 +80,6 @@ impl Job {
             lora: &policy.lora,
             queue,
             recorder: Recorder::new(&self.params, self.executor.runner.kernels()),
-            last_images: Default::default(),
             progress: 0,
             output: RequestOutput { provenance: policy.provenance, ..RequestOutput::default() },
         };
@@ -95,8 +94,6 @@ struct DenoiseLoop<'a> {
     lora: &'a LoraStack,
     queue: &'a ForwardQueue,
     recorder: Recorder<'a>,
-    /// So that an image that many prompts have is encoded once.
-    last_images: [Option<(ImageSource<'a>, Tensor)>; IMAGES.len()],
     /// Steps and decodes that are done, each counted once for every sample that it served.
     progress: usize,
     output: RequestOutput,
@@ -107,6 +104,7 @@ struct GroupSource<'a> {
     /// One for each CFG branch.
     prompts: Vec<PromptSource<'a>>,
     images: Vec<ImageSource<'a>>,
+    mask: Option<Slice<'a>>,
     rows: Vec<usize>,
     /// The request's prompts that it stands for. If their samples span several micro-batches, only
     /// the first lists them.
@@ -201,22 +199,26 @@ impl<'a> DenoiseLoop<'a> {
         self.recorder.flush()
     }
 
-    /// Groups the samples that have equal prompts, images and SDE windows, and packs the groups into micro-batches.
+    /// Groups the samples that have equal prompts, images, masks and SDE windows, and packs the groups into micro-batches.
     fn micro_batches(&self) -> Vec<Vec<GroupSource<'a>>> {
         let params @ DiffusionParams { fields, shapes, .. } = self.params;
         let sources = |prompt| {
-            (params.prompt_sources(prompt), params.image_sources(prompt), fields.sde_steps(prompt))
+            let images = (params.image_sources(prompt), params.mask_source(prompt));
+            (params.prompt_sources(prompt), images, fields.sde_steps(prompt))
         };
         let MemoryPlan { micro_batch_prompts, micro_batch_samples, .. } = self.job.plan;
         let size = fields.group_size();
         let mut batches: Vec<Vec<GroupSource>> = Vec::new();
         let mut num_samples = 0;
-        for ((prompts, images, _), mut prompt_indices) in group_by(0..shapes.num_prompts, sources) {
+        for ((prompts, (images, mask), _), mut prompt_indices) in
+            group_by(0..shapes.num_prompts, sources)
+        {
             let rows = prompt_indices.iter().flat_map(|prompt| prompt * size..(prompt + 1) * size);
             for rows in rows.collect::<Vec<_>>().chunks(micro_batch_samples) {
                 let source = GroupSource {
                     prompts: prompts.clone(),
                     images: images.clone(),
+                    mask,
                     rows: rows.to_vec(),
                     prompt_indices: std::mem::take(&mut prompt_indices),
                 };
@@ -247,25 +249,42 @@ impl<'a> DenoiseLoop<'a> {
         let mut groups = Vec::new();
         let mut conditions = Vec::new();
         for source in sources {
+            let sizes = &self.params.conditioning.images;
+            let pixels = source.images.iter().zip(sizes);
+            let pixels = Vec::from_iter(
+                pixels.map(|(image, sizes)| Some(InputImage::new(image.pixels?, sizes.encoded))),
+            );
+            let seen = Vec::from_iter(pixels.iter().flatten().copied());
             let mut branches = Vec::new();
             for (prompt, &branch) in source.prompts.iter().zip(self.params.fields.cfg_branches()) {
-                branches.push(self.encode_prompt(prompt, branch, &source.prompt_indices)?);
+                branches.push(self.encode_prompt(prompt, &seen, branch, &source.prompt_indices)?);
                 self.queue.yield_if_due().await;
             }
             let mut images = Vec::new();
-            for (index, &image) in source.images.iter().enumerate() {
-                images.push(self.encode_image(image, index, &source.prompt_indices)?);
+            for (index, pixels) in pixels.into_iter().enumerate() {
+                images.push(self.encode_image(source, index, pixels)?);
                 self.queue.yield_if_due().await;
             }
             conditions.push(branches);
-            groups.push(PromptGroup { rows: source.rows.clone(), images, prompts: Vec::new() });
+            let rows = source.rows.clone();
+            groups.push(PromptGroup::new(self.params, self.context().kernels, rows, images)?);
         }
         Ok((groups, conditions))
+    }
+
+    fn encoders(&self) -> Encoders<'a> {
+        Encoders {
+            cache: &self.job.encoder_cache,
+            runner: &self.job.executor.runner,
+            lora: self.lora,
+            compute_dtype: self.output.provenance.engine.compute_dtype(),
+        }
     }
 
     fn encode_prompt(
         &mut self,
         source: &PromptSource,
+        images: &[InputImage],
         branch: CfgBranch,
         prompt_indices: &[usize],
     ) -> Result<Conditions> {
@@ -276,10 +295,7 @@ impl<'a> DenoiseLoop<'a> {
             }
         };
         let length = self.params.conditioning.max_sequence_length;
-        let Job { prompt_cache, executor, .. } = self.job;
-        let compute_dtype = self.output.provenance.engine.compute_dtype();
-        let encoded =
-            prompt_cache.encode(&executor.runner, text, length, self.lora, compute_dtype)?;
+        let encoded = self.encoders().prompt(text, length, images)?;
         if !encoded.warnings.is_empty() {
             let kind = if branch == CfgBranch::Positive { "prompt" } else { "negative prompt" };
             let details = encoded.warnings.join("; ");
@@ -294,27 +310,30 @@ impl<'a> DenoiseLoop<'a> {
 
     fn encode_image(
         &mut self,
-        source: ImageSource<'a>,
+        source: &GroupSource,
         index: usize,
-        prompt_indices: &[usize],
+        pixels: Option<InputImage>,
     ) -> Result<Tensor> {
-        let pixels = match source {
-            ImageSource::Latent(latent) => return latent.tensor(),
-            ImageSource::Pixels(pixels) => pixels,
-        };
-        let latent = match self.last_images[index].take().filter(|(last, _)| *last == source) {
-            Some((_, latent)) => latent,
-            None => {
-                let white = if pixels.element == ElementType::U8 { 255.0 } else { 1.0 };
-                let normalized =
-                    pixels.tensor()?.map_host(|x| x.affine(2.0 / white, -1.0)).computed()?;
-                let frames = self.params.shapes.pixels[0];
-                self.pipeline.encode_image(self.context(), &normalized, frames)?
-            }
-        };
-        self.last_images[index] = Some((source, latent.clone()));
-        self.recorder.condition(prompt_indices, IMAGES[index].latent.to_owned(), &latent)?;
+        if let Some(latent) = source.images[index].latent {
+            return latent.tensor();
+        }
+        let pixels = pixels.ok_or_else(|| failed!("an image has neither pixels nor a latent"))?;
+        let latent = self.encoders().latent(
+            pixels,
+            self.encoded_mask(source),
+            self.params.shapes.pixels[0],
+        )?;
+        self.recorder.condition(
+            &source.prompt_indices,
+            IMAGES[index].latent.to_owned(),
+            &latent,
+        )?;
         Ok(latent)
+    }
+
+    /// A mask either goes into the image's latent, or says what inpainting samples.
+    fn encoded_mask<'s>(&self, source: &GroupSource<'s>) -> Option<Slice<'s>> {
+        source.mask.filter(|_| self.params.inpainting.is_none())
     }
 
     /// Each group's prompts, as this expert needs them. Equal prompts are prepared once.
@@ -326,13 +345,13 @@ impl<'a> DenoiseLoop<'a> {
         conditions: &[Vec<Conditions>],
     ) -> Result<Vec<Vec<Rc<PreparedPrompt>>>> {
         let sees_images = self.pipeline.defaults.image.is_condition();
-        let num_images = if sees_images { self.params.conditioning.num_images } else { 0 };
+        let num_images = if sees_images { self.params.conditioning.images.len() } else { 0 };
         let mut prepared = HashMap::new();
         let mut by_group = Vec::new();
         for ((source, conditions), group) in sources.iter().zip(conditions).zip(&batch.groups) {
             let mut branches = Vec::new();
             for (prompt, conditions) in source.prompts.iter().zip(conditions) {
-                let key = (prompt, &source.images[..num_images]);
+                let key = (prompt, &source.images[..num_images], self.encoded_mask(source));
                 if let Entry::Vacant(vacant) = prepared.entry(key) {
                     let named = conditions.iter().map(|(name, x)| (name.to_string(), x.clone()));
                     vacant.insert(Rc::new(self.job.executor.prepare_prompt(&PromptBatch {
@@ -340,6 +359,7 @@ impl<'a> DenoiseLoop<'a> {
                         conditions: named.collect(),
                         images: group.images[..num_images].to_vec(),
                         latent_shape: self.params.shapes.latent.clone(),
+                        compute_dtype: batch.compute_dtype,
                         lora: self.lora.clone(),
                     })?));
                 }

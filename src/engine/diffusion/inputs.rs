@@ -9,7 +9,7 @@ use std::hash::Hash;
 use rollflow_kernels::{Kernels, Tensor};
 
 use crate::error::{Computed, Result};
-use crate::request::{DiffusionParams, IMAGES, Slice, Task};
+use crate::request::{DiffusionParams, IMAGES, INPAINTING_MASK, Slice, Task};
 use crate::samplers::noise;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,10 +24,11 @@ pub enum PromptSource<'a> {
     Encoded(Vec<(&'static str, Slice<'a>)>),
 }
 
+/// It has pixels, a latent or both. The VAE runs only if it has no latent.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum ImageSource<'a> {
-    Pixels(Slice<'a>),
-    Latent(Slice<'a>),
+pub struct ImageSource<'a> {
+    pub pixels: Option<Slice<'a>>,
+    pub latent: Option<Slice<'a>>,
 }
 
 impl DiffusionParams {
@@ -49,13 +50,15 @@ impl DiffusionParams {
     }
 
     pub fn image_sources(&self, prompt: usize) -> Vec<ImageSource<'_>> {
-        let tensors = &self.tensors;
-        let images = IMAGES[..self.conditioning.num_images].iter();
-        let sources = images.map(|names| match tensors.get(names.latent) {
-            Some(latents) => ImageSource::Latent(latents.at(&[prompt])),
-            None => ImageSource::Pixels(tensors[names.pixels].at(&[prompt])),
-        });
-        sources.collect()
+        let slice = |name| self.tensors.get(name).map(|array| array.at(&[prompt]));
+        let images = IMAGES[..self.conditioning.images.len()].iter();
+        images
+            .map(|names| ImageSource { pixels: slice(names.pixels), latent: slice(names.latent) })
+            .collect()
+    }
+
+    pub fn mask_source(&self, prompt: usize) -> Option<Slice<'_>> {
+        self.tensors.get(INPAINTING_MASK).map(|masks| masks.at(&[prompt]))
     }
 
     /// The latent that `step` starts from: a rollout's first, or any of a replay's.

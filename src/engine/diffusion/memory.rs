@@ -72,7 +72,7 @@ impl MemoryEstimate {
         if params.schedule.steps_to_run.is_empty() {
             cost.forward = cost.latent;
         }
-        let runs_vae = params.outputs.pixels || conditioning.num_images > 0;
+        let runs_vae = params.outputs.pixels || !conditioning.images.is_empty();
         let vae_bytes = if runs_vae { cost.vae } else { 0.0 };
         let result = result_bytes(params, pipeline);
         memory::within_limit("bytes to return", result, "max_reply_bytes", limits.reply_bytes)?;

@@ -5,7 +5,7 @@ use std::iter::zip;
 use std::rc::Rc;
 
 use candle_core::DType;
-use rollflow_kernels::{ComputeDtype, Guided, Kernels, Outcome, Rescaled, Step, Tensor};
+use rollflow_kernels::{ComputeDtype, Guided, Kept, Kernels, Outcome, Rescaled, Step, Tensor};
 
 use super::forward_queue::{Evaluation, Modulations, StepCondition};
 use super::inputs::group_by;
@@ -17,7 +17,7 @@ use crate::models::denoisers::PreparedPrompt;
 use crate::request::{DiffusionParams, Task};
 use crate::weights::LoraStack;
 
-/// Samples that have the same prompt, negative prompt, images and SDE window.
+/// Samples that have the same prompt, negative prompt, images, mask and SDE window.
 pub struct PromptGroup {
     /// The samples' rows in the result.
     pub rows: Vec<usize>,
@@ -25,6 +25,38 @@ pub struct PromptGroup {
     pub images: Vec<Tensor>,
     /// One for each CFG branch, as the current expert has prepared it.
     pub prompts: Vec<Rc<PreparedPrompt>>,
+    inpainting: Option<Inpainting>,
+}
+
+/// On the device, with the latent's shape.
+struct Inpainting {
+    mask: Tensor,
+    /// A replay needs none, since it is given each next latent.
+    image: Option<Tensor>,
+}
+
+impl PromptGroup {
+    /// Its prompts are not prepared yet.
+    pub fn new(
+        params: &DiffusionParams,
+        kernels: &Kernels,
+        rows: Vec<usize>,
+        images: Vec<Tensor>,
+    ) -> Result<Self> {
+        let mut inpainting = None;
+        if let Some(masks) = params.inpainting.as_ref().map(|masks| &masks.latent_masks) {
+            let mask = masks.at(&[rows[0] / params.fields.group_size()]).tensor()?;
+            let mask = mask
+                .broadcast_as(params.shapes.latent.as_slice())
+                .and_then(|mask| mask.contiguous());
+            let image = images.first().filter(|_| params.task == Task::Rollout);
+            inpainting = Some(Inpainting {
+                mask: mask.and_then(|mask| kernels.upload_unrounded(&mask)).computed()?,
+                image: image.map(|image| kernels.upload_unrounded(image)).transpose().computed()?,
+            });
+        }
+        Ok(Self { rows, images, prompts: Vec::new(), inpainting })
+    }
 }
 
 /// One latent, and the samples that are at it. They are identical so far, and so are computed once.
@@ -194,6 +226,15 @@ impl MicroBatch<'_> {
             let history =
                 (!terms.is_empty()).then(|| kernels.mix(&terms)).transpose().computed()?;
 
+            // Outside its mask the latent lies on the line from the image to the initial noise. It moves
+            // along that line, so a rollout that resumes needs nothing but the latent.
+            let inpainting = self.groups[shared.group].inpainting.as_ref();
+            let ratio = schedule.sigmas[step + 1] / schedule.sigmas[step];
+            let image = inpainting.and_then(|inpainting| inpainting.image.as_ref());
+            let kept =
+                image.map(|image| kernels.mix(&[(&shared.latent, ratio), (image, 1.0 - ratio)]));
+            let kept = kept.transpose().computed()?;
+
             for (source, rows) in group_by(shared.rows, |row| params.step_outcome(row, step)) {
                 let drawn = source.map(|source| params.read_latent(kernels, source)).transpose()?;
                 let operation = Step {
@@ -207,6 +248,9 @@ impl MicroBatch<'_> {
                         Some((drawn, noise)) => Outcome::Drawn(drawn, noise.std),
                         None => Outcome::Mean,
                     },
+                    kept: inpainting
+                        .zip(kept.as_ref().or(drawn.as_ref()))
+                        .map(|(Inpainting { mask, .. }, values)| Kept { mask, values }),
                     round_to: outputs.latent_dtype,
                 };
                 let stepped = kernels.step(&shared.latent, operation).computed()?;
@@ -244,6 +288,7 @@ fn guided_velocity(kernels: &Kernels, latent: &Tensor, velocity: Guided) -> Resu
         history: None,
         denoise_from: None,
         outcome: Outcome::Mean,
+        kept: None,
         round_to: DType::F32,
     };
     Ok(kernels.step(latent, operation).computed()?.mean)

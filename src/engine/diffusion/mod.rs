@@ -5,15 +5,15 @@
 
 mod batcher;
 mod denoise_loop;
+mod encoder_cache;
 mod forward_queue;
 mod inputs;
 mod memory;
 mod micro_batch;
-mod prompt_cache;
 mod recorder;
 mod teacache;
 
 pub use batcher::{Forward, RunningDiffusion, forward, run_batch};
 pub use denoise_loop::{Hooks, Job, Preview, Previews};
+pub use encoder_cache::EncoderCache;
 pub use memory::{MemoryEstimate, MemoryPlan};
-pub use prompt_cache::PromptCache;

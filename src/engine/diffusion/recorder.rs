@@ -10,7 +10,7 @@ use rollflow_kernels::{Download, Kernels, Stepped, Tensor};
 use crate::error::{Computed, Error, ErrorKind, Result};
 use crate::pipelines::MASK;
 use crate::request::{Array, Arrays, CfgBranch, DEBUG_TENSORS, DiffusionParams, ElementType};
-use crate::request::{Task, is_image, values};
+use crate::request::{LATENT_MASK, Task, is_image, values};
 
 /// Bounds on what is on its way from a GPU. Past them, the oldest download is waited for.
 const MAX_PENDING: usize = 1024;
@@ -89,6 +89,8 @@ impl<'a> Recorder<'a> {
             // A replay has no other way to the conditions and images that came with the request.
             let is_input = |name: &str| CfgBranch::of(name).is_some() || is_image(name);
             tensors.extend(params.tensors.clone().into_iter().filter(|(name, _)| is_input(name)));
+            let latent_masks = params.inpainting.as_ref().map(|masks| masks.latent_masks.clone());
+            tensors.extend(latent_masks.map(|masks| (LATENT_MASK.to_owned(), masks)));
         }
         Self { params, kernels, pending: VecDeque::new(), pending_bytes: 0, clock: 0, tensors }
     }
@@ -211,7 +213,11 @@ impl<'a> Recorder<'a> {
         let column = self.params.fields.sde_column(rows[0], step);
         let noise = column.and_then(|_| self.params.schedule.sde_transitions[step]?.noise);
         let squared_error: f64 = partial_sums.to_vec1::<f64>().computed()?.iter().sum();
-        let log_prob = noise.map(|noise| noise.log_prob(squared_error));
+        // The error is a mean over the whole latent, and a log-probability only over what was sampled.
+        let prompt = rows[0] / self.params.fields.group_size();
+        let share =
+            self.params.inpainting.as_ref().map_or(1.0, |masks| masks.sampled_shares[prompt]);
+        let log_prob = noise.map(|noise| noise.log_prob(squared_error / share));
         if !squared_error.is_finite() || log_prob.is_some_and(|value| !value.is_finite()) {
             let message = format!(
                 "step {step} of sample {} gave NaN or infinity: the weights, guidance or noise \

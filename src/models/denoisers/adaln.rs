@@ -34,6 +34,11 @@ impl MlpEmbedder {
         }
     }
 
+    /// For a model that has other names or sizes for the layers.
+    pub fn from_layers(linear_1: Linear, activation: Activation, linear_2: Linear) -> Self {
+        Self { linear_1, linear_2, activation, keeps_f32: false }
+    }
+
     pub fn with_activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
     }
@@ -54,11 +59,12 @@ pub struct AdaLnLayers {
     vectors: usize,
 }
 
-/// The offsets of one sub-layer's vectors in that tensor, in hidden sizes. The gate follows the scale.
+/// The offsets of one sub-layer's vectors in that tensor, in hidden sizes.
 #[derive(Clone, Copy)]
 pub struct AdaLn {
-    shift: usize,
-    scale: usize,
+    pub shift: usize,
+    pub scale: usize,
+    pub gate: usize,
 }
 
 impl AdaLnLayers {
@@ -75,7 +81,7 @@ impl AdaLnLayers {
     /// `AdaLayerNormContinuous`: a scale, then a shift, and no gate.
     pub fn continuous(&mut self, scope: Scope) -> AdaLn {
         let scale = self.push(scope, 2);
-        AdaLn { shift: scale + 1, scale }
+        AdaLn { shift: scale + 1, scale, gate: 0 }
     }
 
     fn push(&mut self, scope: Scope, vectors: usize) -> usize {
@@ -101,12 +107,17 @@ impl AdaLnLayers {
 impl AdaLn {
     /// A shift, then a scale, then perhaps a gate.
     pub fn starting_at(shift: usize) -> Self {
-        Self { shift, scale: shift + 1 }
+        Self { shift, scale: shift + 1, gate: shift + 2 }
     }
 
     pub fn norm(self, ctx: ForwardContext, tokens: &mut Tokens) -> Result<Tensor> {
+        self.modulate(ctx, tokens, &NORM)
+    }
+
+    /// For a model with a norm of its own.
+    pub fn modulate(self, ctx: ForwardContext, tokens: &mut Tokens, norm: &Norm) -> Result<Tensor> {
         let vectors = [tokens.modulation(self.shift)?, tokens.modulation(self.scale)?];
-        tokens.normed(ctx, &NORM, Some(&vectors))
+        tokens.normed(ctx, norm, Some(&vectors))
     }
 
     /// `layer` applied to the modulated [`norm`](Self::norm) of the hidden states.
@@ -128,6 +139,28 @@ impl AdaLn {
         output: &Linear,
         x: &Tensor,
     ) -> Result<()> {
-        tokens.add(ctx, output, x, Some(tokens.modulation(self.scale + 1)?))
+        tokens.add(ctx, output, x, Some(tokens.modulation(self.gate)?))
+    }
+}
+
+/// The modulations of a model that shifts nothing, and whose gates pass through tanh. They are a
+/// vector of zeros, the head's scale, each sub-layer's scale and gate, and the tanh of those.
+#[derive(Clone, Copy)]
+pub struct TanhGated {
+    pub sub_layers: usize,
+}
+
+impl TanhGated {
+    pub const HEAD: AdaLn = AdaLn { shift: 0, scale: 1, gate: 0 };
+
+    pub fn sub_layer(self, index: usize) -> AdaLn {
+        let scale = 2 + 2 * index;
+        AdaLn { shift: 0, scale, gate: scale + 1 + 2 * self.sub_layers }
+    }
+
+    pub fn join(ctx: ForwardContext, head_scale: Tensor, sub_layers: Tensor) -> Result<Tensor> {
+        let zeros = ctx.kernels.zeros(head_scale.dims())?;
+        let squashed = ctx.kernels.activate(&sub_layers, Activation::Tanh)?;
+        ctx.kernels.concat(&[zeros, head_scale, sub_layers, squashed], 1)
     }
 }

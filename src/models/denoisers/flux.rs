@@ -1,5 +1,6 @@
 //! FLUX.1's transformer: joint blocks, then blocks in which text and image share their weights and
-//! attention runs beside the MLP.
+//! attention runs beside the MLP. Kontext's image is more tokens beside the latent's, and Fill's is
+//! more channels of each.
 
 use candle_core::Result;
 use rollflow_kernels::{Activation, Tensor};
@@ -11,7 +12,6 @@ use super::patches::{self, Order};
 use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
 use super::{Tokens, check_axes, dedup_trailing_rows, text_bucket};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
-use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Rope, timestep_embedding};
 use crate::weights::Scope;
 
@@ -48,6 +48,10 @@ impl Config {
     pub fn hidden_size(&self) -> usize {
         self.num_attention_heads * self.attention_head_dim
     }
+
+    pub fn out_channels(&self) -> usize {
+        self.out_channels.unwrap_or(self.in_channels)
+    }
 }
 
 impl checkpoint::Config for Config {
@@ -55,20 +59,16 @@ impl checkpoint::Config for Config {
         check_fields!(self, MAX_LAYERS: in_channels, num_layers, num_single_layers,
             attention_head_dim, num_attention_heads);
         check_fields!(self, MAX_FEATURES: joint_attention_dim, pooled_projection_dim);
-        let is_plain = self.out_channels.is_none_or(|channels| channels == self.in_channels);
-        require!(
-            is_plain,
-            "out_channels differs from in_channels, as in a control or fill model, which is not supported"
-        );
+        checkpoint::check_sizes(MAX_LAYERS, &[("out_channels", self.out_channels())])?;
         check_axes(&self.axes_dims_rope, self.attention_head_dim)
     }
 }
 
 pub struct Flux {
+    has_image_channels: bool,
     x_embedder: Linear,
     rope: Rope,
-    time_embedder: MlpEmbedder,
-    guidance_embedder: Option<MlpEmbedder>,
+    time_embedder: TimeEmbedder,
     pooled_embedder: MlpEmbedder,
     context_embedder: Linear,
     joint_blocks: Vec<JointBlock>,
@@ -115,19 +115,23 @@ impl Flux {
         let embedder =
             |name, inputs| MlpEmbedder::new(&scope.at("time_text_embed").at(name), inputs, dim);
         Self {
+            has_image_channels: config.in_channels > config.out_channels(),
             x_embedder: Linear::new(scope.at("x_embedder"), config.in_channels, dim),
             rope: Rope::new(&config.axes_dims_rope, 10_000.0),
-            time_embedder: embedder("timestep_embedder", TIMESTEP_DIM),
-            guidance_embedder: config
-                .guidance_embeds
-                .then(|| embedder("guidance_embedder", TIMESTEP_DIM)),
+            time_embedder: TimeEmbedder {
+                timestep: embedder("timestep_embedder", TIMESTEP_DIM),
+                guidance: config
+                    .guidance_embeds
+                    .then(|| embedder("guidance_embedder", TIMESTEP_DIM)),
+                dim: TIMESTEP_DIM,
+            },
             pooled_embedder: embedder("text_embedder", config.pooled_projection_dim),
             context_embedder: Linear::new(scope.at("context_embedder"), text_dim, dim),
             joint_blocks,
             single_blocks: (0..config.num_single_layers).map(single_block).collect(),
             norm_out: adaln_layers.continuous(scope.at("norm_out.linear")),
             adaln_layers,
-            proj_out: Linear::new(scope.at("proj_out"), dim, config.in_channels),
+            proj_out: Linear::new(scope.at("proj_out"), dim, config.out_channels()),
         }
     }
 }
@@ -146,9 +150,28 @@ impl SingleBlock {
     }
 }
 
-/// The pipelines divide a timestep by 1000 and the models multiply it again, which rounds it.
-pub(super) fn rounded_timestep_features(timestep: f32, dim: usize) -> Result<Tensor> {
-    timestep_embedding(timestep / 1000.0 * 1000.0, 1.0, dim)
+/// The embedders of the timestep and of any distilled guidance, which FLUX.2 has too.
+pub(super) struct TimeEmbedder {
+    pub timestep: MlpEmbedder,
+    pub guidance: Option<MlpEmbedder>,
+    /// The number of sinusoids of each.
+    pub dim: usize,
+}
+
+impl TimeEmbedder {
+    pub fn features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor> {
+        // The pipelines divide a timestep by 1000 and the models multiply it again, which rounds it.
+        let timestep = timestep_embedding(timestep / 1000.0 * 1000.0, 1.0, self.dim)?;
+        let guidance = timestep_embedding(guidance.unwrap_or(0.0) * 1000.0, 1.0, self.dim)?;
+        Tensor::cat(&[timestep, guidance], 1)
+    }
+
+    pub fn forward(&self, ctx: ForwardContext, features: &Tensor) -> Result<Tensor> {
+        let features = features.chunk(2, 1)?;
+        let time = self.timestep.forward(ctx, &features[0])?;
+        let Some(guidance) = &self.guidance else { return Ok(time) };
+        ctx.kernels.add(&time, &guidance.forward(ctx, &features[1])?)
+    }
 }
 
 impl Denoiser for Flux {
@@ -156,33 +179,33 @@ impl Denoiser for Flux {
         let (text, last_repeats) =
             dedup_trailing_rows(ctx, &input.conditions["embeds"], text_bucket(ctx))?;
         let pooled = ctx.kernels.upload(&input.conditions["pooled"].unsqueeze(0)?)?;
-        let positions = patches::positions(patches::grid(input.latent_shape, PATCH));
+        let grids = input.grids(PATCH).take(if self.has_image_channels { 1 } else { usize::MAX });
+        let positions = grids
+            .zip(0..)
+            .flat_map(|(grid, index)| patches::positions(grid).map(move |(y, x)| [index, y, x]));
         Ok(PreparedPrompt {
             last_repeats,
             pooled: Some(self.pooled_embedder.forward(ctx, &pooled)?),
             text_rope: Some(self.rope.cos_sin(ctx, vec![[0; 3]; text.dim(0)?])?),
-            image_rope: Some(self.rope.cos_sin(ctx, positions.map(|(y, x)| [0, y, x]))?),
+            image_rope: Some(self.rope.cos_sin(ctx, positions)?),
+            ref_images: patches::patchify_all(ctx, input.ref_images, PATCH)?,
             ..PreparedPrompt::new(self.context_embedder.forward(ctx, &text)?)
         })
     }
 
     fn timestep_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor> {
-        let guidance = timestep_embedding(guidance.unwrap_or(0.0) * 1000.0, 1.0, TIMESTEP_DIM)?;
-        Tensor::cat(&[rounded_timestep_features(timestep, TIMESTEP_DIM)?, guidance], 1)
+        self.time_embedder.features(timestep, guidance)
     }
 
     fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
-        let features = condition.time.chunk(2, 1)?;
-        let mut time = self.time_embedder.forward(ctx, &features[0])?;
-        if let Some(guidance) = &self.guidance_embedder {
-            time = ctx.kernels.add(&time, &guidance.forward(ctx, &features[1])?)?;
-        }
+        let time = self.time_embedder.forward(ctx, condition.time)?;
         self.adaln_layers.forward(ctx, &time, condition.pooled)
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let patchify = |sample: &Sample| patches::patchify(ctx, sample.latent, PATCH);
-        Tokens::from_images(ctx, batch, patchify)?.project(ctx, &self.x_embedder)
+        let axis = usize::from(self.has_image_channels);
+        let rows = |sample: &Sample| patches::with_images(ctx, sample, PATCH, axis);
+        Tokens::from_images(ctx, batch, rows)?.project(ctx, &self.x_embedder)
     }
 
     fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {

@@ -6,7 +6,7 @@ use rollflow_kernels::Tensor;
 use serde::Deserialize;
 
 use super::adaln::{AdaLn, AdaLnLayers, MlpEmbedder};
-use super::flux::rounded_timestep_features;
+use super::flux::TimeEmbedder;
 use super::joint::{AttentionConfig, JointBlock, Mlp, Projected, StreamLayers};
 use super::patches::{self, Order};
 use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
@@ -19,20 +19,16 @@ use crate::weights::Scope;
 /// How far apart the latent and each reference are on the first RoPE axis.
 const REFERENCE_SPACING: usize = 10;
 
-/// Only FLUX.2 Klein is supported, which has no embedded guidance.
 pub const CLASS: Class = Class {
     name: "Flux2Transformer2DModel",
     base: Some(&Class::DIFFUSERS_MODEL),
     shapes: r#"{
         "in_channels": 128, "num_layers": 8, "num_single_layers": 48, "attention_head_dim": 128,
         "num_attention_heads": 48, "joint_attention_dim": 15360,
-        "timestep_guidance_channels": 256, "mlp_ratio": 3.0
+        "timestep_guidance_channels": 256, "mlp_ratio": 3.0, "guidance_embeds": true
     }"#,
-    settings: r#"{
-        "out_channels": null, "axes_dims_rope": [32, 32, 32, 32], "rope_theta": 2000,
-        "guidance_embeds": true
-    }"#,
-    only: r#"{"patch_size": 1, "eps": 1e-6, "guidance_embeds": false}"#,
+    settings: r#"{"out_channels": null, "axes_dims_rope": [32, 32, 32, 32], "rope_theta": 2000}"#,
+    only: r#"{"patch_size": 1, "eps": 1e-6}"#,
     ..Class::EMPTY
 };
 
@@ -40,6 +36,7 @@ pub const CLASS: Class = Class {
 pub struct Config {
     pub in_channels: usize,
     pub joint_attention_dim: usize,
+    pub guidance_embeds: bool,
     num_layers: usize,
     num_single_layers: usize,
     out_channels: Option<usize>,
@@ -79,8 +76,7 @@ impl checkpoint::Config for Config {
 pub struct Flux2 {
     x_embedder: Linear,
     rope: Rope,
-    timestep_dim: usize,
-    time_embedder: MlpEmbedder,
+    time_embedder: TimeEmbedder,
     context_embedder: Linear,
     joint_blocks: Vec<JointBlock>,
     single_blocks: Vec<SingleBlock>,
@@ -128,13 +124,19 @@ impl Flux2 {
             }
         };
         let linear = |name, inputs, outputs| Linear::without_bias(scope.at(name), inputs, outputs);
-        let time_scope = scope.at("time_guidance_embed.timestep_embedder");
         let timestep_dim = config.timestep_guidance_channels;
+        let embedder = |name| {
+            let scope = scope.at("time_guidance_embed").at(name);
+            MlpEmbedder::maybe_biased(false, &scope, timestep_dim, dim)
+        };
         Self {
             x_embedder: linear("x_embedder", config.in_channels, dim),
             rope: Rope::new(&config.axes_dims_rope, config.rope_theta),
-            timestep_dim,
-            time_embedder: MlpEmbedder::maybe_biased(false, &time_scope, timestep_dim, dim),
+            time_embedder: TimeEmbedder {
+                timestep: embedder("timestep_embedder"),
+                guidance: config.guidance_embeds.then(|| embedder("guidance_embedder")),
+                dim: timestep_dim,
+            },
             context_embedder: linear("context_embedder", config.joint_attention_dim, dim),
             joint_blocks: (0..config.num_layers).map(joint_block).collect(),
             single_blocks: (0..config.num_single_layers).map(single_block).collect(),
@@ -173,24 +175,21 @@ impl SingleBlock {
 impl Denoiser for Flux2 {
     fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt> {
         let text = ctx.kernels.upload(&input.conditions["embeds"])?;
-        let shapes =
-            [input.latent_shape].into_iter().chain(input.ref_images.iter().map(Tensor::dims));
-        let positions = shapes.zip((0..).step_by(REFERENCE_SPACING)).flat_map(|(shape, offset)| {
-            patches::positions(patches::grid(shape, 1)).map(move |(y, x)| [offset, y, x, 0])
+        let offsets = (0..).step_by(REFERENCE_SPACING);
+        let positions = input.grids(1).zip(offsets).flat_map(|(grid, offset)| {
+            patches::positions(grid).map(move |(y, x)| [offset, y, x, 0])
         });
         let text_positions = (0..text.dim(0)? as isize).map(|index| [0, 0, 0, index]);
-        let refs = input.ref_images.iter().map(|image| patches::patchify(ctx, image, 1));
-        let refs = refs.collect::<Result<Vec<_>>>()?;
         Ok(PreparedPrompt {
-            ref_images: (!refs.is_empty()).then(|| ctx.kernels.concat(&refs, 0)).transpose()?,
+            ref_images: patches::patchify_all(ctx, input.ref_images, 1)?,
             text_rope: Some(self.rope.cos_sin(ctx, text_positions)?),
             image_rope: Some(self.rope.cos_sin(ctx, positions)?),
             ..PreparedPrompt::new(self.context_embedder.forward(ctx, &text)?)
         })
     }
 
-    fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
-        rounded_timestep_features(timestep, self.timestep_dim)
+    fn timestep_features(&self, timestep: f32, guidance: Option<f32>) -> Result<Tensor> {
+        self.time_embedder.features(timestep, guidance)
     }
 
     fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
@@ -198,12 +197,8 @@ impl Denoiser for Flux2 {
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let part = |sample: &Sample| {
-            let latent = patches::patchify(ctx, sample.latent, 1)?;
-            let images = [&latent].into_iter().chain(&sample.prompt.ref_images);
-            ctx.kernels.concat(&images.collect::<Vec<_>>(), 0)
-        };
-        Tokens::from_images(ctx, batch, part)?.project(ctx, &self.x_embedder)
+        let rows = |sample: &Sample| patches::with_images(ctx, sample, 1, 0);
+        Tokens::from_images(ctx, batch, rows)?.project(ctx, &self.x_embedder)
     }
 
     fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {

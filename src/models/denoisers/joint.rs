@@ -16,11 +16,12 @@ pub struct AttentionConfig {
     pub head_dim: usize,
     pub has_bias: bool,
     pub has_qk_norm: bool,
+    pub qk_norm_eps: f32,
 }
 
 impl AttentionConfig {
     pub fn new(num_heads: usize, head_dim: usize) -> Self {
-        Self { num_heads, head_dim, has_bias: true, has_qk_norm: true }
+        Self { num_heads, head_dim, has_bias: true, has_qk_norm: true, qk_norm_eps: EPS }
     }
 
     pub fn hidden_size(self) -> usize {
@@ -34,6 +35,22 @@ impl AttentionConfig {
     /// QK norm and RoPE, then attention over all streams. The last stream may end in padding.
     pub fn attend(self, ctx: ForwardContext, streams: Vec<Projected>) -> Result<Vec<Tensor>> {
         let padding = streams.last().and_then(|stream| stream.tokens.padding.as_ref());
+        let ready = self.normalise(ctx, streams, ctx.uses_cudnn)?;
+        let streams: Vec<Stream> = ready.iter().map(Qkv::stream).collect();
+        ctx.attention_on_local_heads(&streams, Attention { padding, ..self.op() })
+    }
+
+    pub fn op(self) -> Attention<'static> {
+        Attention::new(self.num_heads, self.head_dim)
+    }
+
+    /// QK norm and RoPE. [`QkNorm`] says what `joins_streams` does.
+    pub fn normalise(
+        self,
+        ctx: ForwardContext,
+        streams: Vec<Projected>,
+        joins_streams: bool,
+    ) -> Result<Vec<Qkv>> {
         let mut ready = Vec::new();
         let mut to_norm = Vec::new();
         for Projected { query, key, value, qk_norm, tokens } in streams {
@@ -43,15 +60,11 @@ impl AttentionConfig {
                 None => ready.push(qkv),
             }
         }
-        if self.has_qk_norm {
-            let op = QkNorm { head_dim: self.head_dim, eps: EPS, joins_streams: ctx.uses_cudnn };
-            ready = ctx.kernels.qk_norm(to_norm, op)?;
+        if !self.has_qk_norm {
+            return Ok(ready);
         }
-        let streams: Vec<Stream> = ready.iter().map(Qkv::stream).collect();
-        ctx.attention_on_local_heads(
-            &streams,
-            Attention { padding, ..Attention::new(self.num_heads, self.head_dim) },
-        )
+        let op = QkNorm { head_dim: self.head_dim, eps: self.qk_norm_eps, joins_streams };
+        ctx.kernels.qk_norm(to_norm, op)
     }
 
     pub fn projection(self, scope: Scope) -> Linear {
@@ -180,7 +193,7 @@ impl QkvProj {
         })
     }
 
-    fn modulated<'a>(
+    pub fn modulated<'a>(
         &'a self,
         ctx: ForwardContext,
         tokens: &'a mut Tokens,

@@ -181,7 +181,7 @@ impl Denoiser for Mmdit {
     }
 
     fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {
-        let BlockInput { image, mut text, skipped } = input;
+        let BlockInput { image, mut text, skipped, .. } = input;
         let mut blocks =
             self.blocks.iter().enumerate().filter(|(index, _)| !skipped.contains(index));
         blocks.try_for_each(|(_, block)| block.forward(ctx, image, &mut text))

@@ -10,13 +10,15 @@ mod joint;
 pub mod mmdit;
 mod patches;
 pub mod qwen_image;
+pub mod qwen_image21;
 mod tokens;
 pub mod wan;
+pub mod z_image;
 
 use std::collections::BTreeMap;
 
 use candle_core::Result;
-use rollflow_kernels::Tensor;
+use rollflow_kernels::{ComputeDtype, Tensor};
 
 use crate::layers::ForwardContext;
 pub use tokens::{Tokens, concat_if_present};
@@ -62,9 +64,26 @@ pub struct PromptInput<'a> {
     /// The latents of the input images, on the host.
     pub ref_images: &'a [Tensor],
     pub latent_shape: &'a [usize],
+    /// For transformer blocks that see only the prompt.
+    pub compute_dtype: ComputeDtype,
+}
+
+impl PromptInput<'_> {
+    /// The height and width in patches of the latent, and then of each input image.
+    fn grids(&self, patch: usize) -> impl Iterator<Item = (usize, usize)> {
+        let images = self.ref_images.iter().map(Tensor::dims);
+        [self.latent_shape].into_iter().chain(images).map(move |shape| patches::grid(shape, patch))
+    }
+
+    /// The rows of `embeds` that the `mask` condition does not hide.
+    fn unmasked_rows(&self) -> Result<Vec<u32>> {
+        let mask = self.conditions["mask"].to_vec1::<f32>()?;
+        Ok((0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect())
+    }
 }
 
 pub struct BlockInput<'a> {
+    pub batch: &'a [Sample<'a>],
     pub image: &'a mut Tokens,
     pub text: Tokens,
     /// The blocks that skip-layer guidance leaves out.
@@ -78,6 +97,8 @@ pub struct PreparedPrompt<T = Tensor> {
     pub text: T,
     /// How many identical tokens the last row of `text` stands for.
     pub last_repeats: usize,
+    /// How many of the first rows of `text` are a vision encoder's, which WAN 2.1 attends to apart.
+    pub vision_rows: usize,
     /// `[1, hidden_size]`.
     pub pooled: Option<T>,
     /// The input images' latents, with a row for each patch.
@@ -94,6 +115,7 @@ impl PreparedPrompt {
         Self {
             text,
             last_repeats: 1,
+            vision_rows: 0,
             pooled: None,
             ref_images: None,
             text_rope: None,
@@ -108,6 +130,7 @@ impl<T> PreparedPrompt<T> {
         PreparedPrompt {
             text: convert(&self.text),
             last_repeats: self.last_repeats,
+            vision_rows: self.vision_rows,
             pooled: self.pooled.as_ref().map(&mut *convert),
             ref_images: self.ref_images.as_ref().map(&mut *convert),
             text_rope: self.text_rope.as_ref().map(&mut *convert),
@@ -136,6 +159,13 @@ pub struct Sample<'a> {
 /// it changes results, since cuBLASLt's summation order depends on the number of rows.
 fn text_bucket(ctx: ForwardContext) -> usize {
     if ctx.kernels.is_gpu() { 64 } else { 1 }
+}
+
+/// How many rows bring `tokens` to a whole bucket, and that number as attention takes it on a GPU.
+fn bucket_padding(ctx: ForwardContext, tokens: usize) -> Result<(usize, Option<Tensor>)> {
+    let rows = tokens.next_multiple_of(text_bucket(ctx)) - tokens;
+    let count = Tensor::from_vec(vec![rows as u32], (1, 1))?;
+    Ok((rows, ctx.kernels.is_gpu().then(|| ctx.kernels.upload_unrounded(&count)).transpose()?))
 }
 
 /// Where text has no positions, equal rows stay equal through every block. So a trailing run of them,

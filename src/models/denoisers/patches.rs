@@ -24,14 +24,57 @@ pub fn positions((height, width): (usize, usize)) -> impl Iterator<Item = (isize
     (0..height as isize).flat_map(move |y| (0..width as isize).map(move |x| (y, x)))
 }
 
+/// The same, with the origin at the image's centre.
+pub fn centred_positions(grid: (usize, usize)) -> impl Iterator<Item = (isize, isize)> {
+    let [top, left] = [grid.0, grid.1].map(|length| length.div_ceil(2) as isize);
+    positions(grid).map(move |(y, x)| (y - top, x - left))
+}
+
 /// Channels come first in each row.
 pub fn patchify(ctx: ForwardContext, latent: &Tensor, patch: usize) -> Result<Tensor> {
+    patchify_in(Order::ChannelsFirst, ctx, latent, patch)
+}
+
+pub fn patchify_in(
+    order: Order,
+    ctx: ForwardContext,
+    latent: &Tensor,
+    patch: usize,
+) -> Result<Tensor> {
     let channels = latent.dim(0)?;
     let (_, width) = grid(latent.dims(), patch);
     let split = latent.reshape((channels, (), patch, width, patch))?;
-    ctx.kernels
-        .activations(&split.permute((1, 3, 0, 2, 4))?)?
-        .reshape(((), channels * patch * patch))
+    let axes = match order {
+        Order::ChannelsFirst => (1, 3, 0, 2, 4),
+        Order::ChannelsLast => (1, 3, 2, 4, 0),
+    };
+    ctx.kernels.activations(&split.permute(axes)?)?.reshape(((), channels * patch * patch))
+}
+
+/// The rows of all of a prompt's input images, if it has any.
+pub fn patchify_all(
+    ctx: ForwardContext,
+    images: &[Tensor],
+    patch: usize,
+) -> Result<Option<Tensor>> {
+    let parts = images.iter().map(|image| patchify(ctx, image, patch));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    (!parts.is_empty()).then(|| ctx.kernels.concat(&parts, 0)).transpose()
+}
+
+/// A sample's rows, joined with its input images': as more tokens along axis 0, or as more channels
+/// along axis 1.
+pub fn with_images(
+    ctx: ForwardContext,
+    sample: &Sample,
+    patch: usize,
+    axis: usize,
+) -> Result<Tensor> {
+    let latent = patchify(ctx, sample.latent, patch)?;
+    match &sample.prompt.ref_images {
+        Some(images) => ctx.kernels.concat(&[&latent, images], axis),
+        None => Ok(latent),
+    }
 }
 
 /// Each sample's velocity, from the first of its rows in `patches`.

@@ -1,5 +1,6 @@
 //! Qwen-Image's transformer (Wu et al., 2025): joint blocks only, with the image centred on the
-//! origin and the text running along the diagonal beyond its corner.
+//! origin and the text running along the diagonal beyond its corner. The images of an edit are more
+//! tokens beside the latent's.
 
 use candle_core::Result;
 use rollflow_kernels::Tensor;
@@ -9,7 +10,7 @@ use super::adaln::{AdaLn, AdaLnLayers, EPS, MlpEmbedder, TIMESTEP_DIM};
 use super::joint::{AttentionConfig, JointBlock, Mlp, StreamLayers};
 use super::patches::{self, Order};
 use super::{BlockInput, Denoiser, PreparedPrompt, PromptInput, Sample, TimestepCondition};
-use super::{Tokens, check_axes, text_bucket};
+use super::{Tokens, bucket_padding, check_axes};
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS};
 use crate::error::require;
 use crate::layers::{ForwardContext, Linear, Norm, Rope, timestep_embedding};
@@ -22,10 +23,10 @@ pub const CLASS: Class = Class {
         "in_channels": 64, "out_channels": 16, "num_layers": 60, "attention_head_dim": 128,
         "num_attention_heads": 24, "joint_attention_dim": 3584
     }"#,
-    settings: r#"{"patch_size": 2, "axes_dims_rope": [16, 56, 56]}"#,
+    settings: r#"{"patch_size": 2, "axes_dims_rope": [16, 56, 56], "zero_cond_t": false}"#,
     only: r#"{
-        "patch_size": 2, "guidance_embeds": false, "zero_cond_t": false,
-        "use_additional_t_cond": false, "use_layer3d_rope": false
+        "patch_size": 2, "guidance_embeds": false, "use_additional_t_cond": false,
+        "use_layer3d_rope": false
     }"#,
     ..Class::EMPTY
 };
@@ -40,6 +41,8 @@ pub struct Config {
     attention_head_dim: usize,
     pub num_attention_heads: usize,
     axes_dims_rope: [usize; 3],
+    /// Whether input images take the modulation of timestep 0, as in Qwen-Image-Edit-2511.
+    pub zero_cond_t: bool,
 }
 
 impl Config {
@@ -59,8 +62,14 @@ impl checkpoint::Config for Config {
     }
 }
 
+/// ComfyUI's files of Qwen-Image-Edit-2511 have an empty tensor in place of `zero_cond_t`.
+pub fn name_without_marker(stored: &str) -> Option<String> {
+    (stored != "__index_timestep_zero__").then(|| stored.to_owned())
+}
+
 pub struct QwenImage {
     patch_size: usize,
+    zero_cond_t: bool,
     img_in: Linear,
     rope: Rope,
     time_embedder: MlpEmbedder,
@@ -92,6 +101,7 @@ impl QwenImage {
         let time_scope = scope.at("time_text_embed.timestep_embedder");
         Self {
             patch_size: config.patch_size,
+            zero_cond_t: config.zero_cond_t,
             img_in: Linear::new(scope.at("img_in"), config.in_channels, dim),
             rope: Rope::with_f32_angles(&config.axes_dims_rope, 10_000.0),
             time_embedder: MlpEmbedder::new(&time_scope, TIMESTEP_DIM, dim),
@@ -108,33 +118,33 @@ impl QwenImage {
 impl Denoiser for QwenImage {
     /// Masked rows are left out here. Copies of the last row pad to a bucket, and attention skips them.
     fn prepare(&self, ctx: ForwardContext, input: PromptInput) -> Result<PreparedPrompt> {
-        let mask = input.conditions["mask"].to_vec1::<f32>()?;
-        let mut kept: Vec<u32> =
-            (0..).zip(mask).filter(|(_, flag)| *flag != 0.0).map(|(row, _)| row).collect();
-        let bucket = text_bucket(ctx);
-        let tokens = kept.len();
-        kept.resize(tokens.next_multiple_of(bucket), kept.last().copied().unwrap_or(0));
-        let padding = Tensor::from_vec(vec![(kept.len() - tokens) as u32], (1, 1))?;
+        let mut kept = input.unmasked_rows()?;
+        let (padding, text_padding) = bucket_padding(ctx, kept.len())?;
+        kept.resize(kept.len() + padding, kept.last().copied().unwrap_or(0));
         let text =
             self.txt_norm.forward(ctx, &ctx.kernels.gather(&input.conditions["embeds"], &kept)?)?;
 
-        let (height, width) = patches::grid(input.latent_shape, self.patch_size);
-        let [top, left] = [height, width].map(|length| length.div_ceil(2) as isize);
-        let image = patches::positions((height, width)).map(|(y, x)| [0, y - top, x - left]);
-        let corner = (height.max(width) / 2) as isize;
-        let text_positions = kept.iter().map(|&row| [corner + row as isize; 3]);
+        let grids = || input.grids(self.patch_size);
+        let image_positions = grids().zip(0..).flat_map(|(grid, index)| {
+            patches::centred_positions(grid).map(move |(y, x)| [index, y, x])
+        });
+        let corner = grids().map(|(height, width)| height.max(width) / 2).max().unwrap_or(0);
+        let text_positions = kept.iter().map(|&row| [corner as isize + row as isize; 3]);
         Ok(PreparedPrompt {
+            ref_images: patches::patchify_all(ctx, input.ref_images, self.patch_size)?,
             text_rope: Some(self.rope.cos_sin(ctx, text_positions)?),
-            image_rope: Some(self.rope.cos_sin(ctx, image)?),
-            text_padding: (bucket > 1)
-                .then(|| ctx.kernels.upload_unrounded(&padding))
-                .transpose()?,
+            image_rope: Some(self.rope.cos_sin(ctx, image_positions)?),
+            text_padding,
             ..PreparedPrompt::new(self.txt_in.forward(ctx, &text)?)
         })
     }
 
     fn timestep_features(&self, timestep: f32, _: Option<f32>) -> Result<Tensor> {
-        timestep_embedding(timestep / 1000.0, 1000.0, TIMESTEP_DIM)
+        let features = |timestep: f32| timestep_embedding(timestep / 1000.0, 1000.0, TIMESTEP_DIM);
+        match self.zero_cond_t {
+            true => Tensor::cat(&[features(timestep)?, features(0.0)?], 0),
+            false => features(timestep),
+        }
     }
 
     fn modulation(&self, ctx: ForwardContext, condition: TimestepCondition) -> Result<Tensor> {
@@ -142,8 +152,13 @@ impl Denoiser for QwenImage {
     }
 
     fn embed(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Tokens> {
-        let patchify = |sample: &Sample| patches::patchify(ctx, sample.latent, self.patch_size);
-        Tokens::from_images(ctx, batch, patchify)?.project(ctx, &self.img_in)
+        let rows = |sample: &Sample| patches::with_images(ctx, sample, self.patch_size, 0);
+        let mut image = Tokens::from_images(ctx, batch, rows)?.project(ctx, &self.img_in)?;
+        for (index, sample) in batch.iter().enumerate().filter(|_| self.zero_cond_t) {
+            let (height, width) = patches::grid(sample.latent.dims(), self.patch_size);
+            image.mark_clean(index, height * width..image.spans[index].rows.len());
+        }
+        Ok(image)
     }
 
     fn blocks(&self, ctx: ForwardContext, input: BlockInput) -> Result<()> {

@@ -64,12 +64,20 @@ impl Tokens {
         batch: &[Sample],
         patchify: impl Fn(&Sample) -> Result<Tensor>,
     ) -> Result<Self> {
-        let parts = batch.iter().map(patchify).collect::<Result<Vec<_>>>()?;
+        Self::from_parts(ctx, batch, &batch.iter().map(patchify).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// `parts` has each sample's rows.
+    pub(super) fn from_parts(
+        ctx: ForwardContext,
+        batch: &[Sample],
+        parts: &[Tensor],
+    ) -> Result<Self> {
         let (unique, indices) = distinct(ctx, batch);
         let modulation = unique.iter().map(|sample| sample.modulation).collect::<Vec<_>>();
         let ropes = batch.iter().map(|sample| sample.prompt.image_rope.as_ref());
         let mut tokens = Self {
-            residual: ctx.kernels.concat(&parts, 0)?,
+            residual: ctx.kernels.concat(parts, 0)?,
             pending: None,
             spans: Vec::new(),
             rope: concat_if_present(ctx, ropes)?,
@@ -83,6 +91,20 @@ impl Tokens {
         Ok(tokens)
     }
 
+    /// One sample's tokens, for blocks that run while its prompt is prepared.
+    pub(super) fn of_prompt(hidden: Tensor, rope: Tensor, modulation: Tensor) -> Result<Self> {
+        let rows = hidden.dim(0)?;
+        Ok(Self {
+            residual: hidden,
+            pending: None,
+            spans: vec![Span::from(0..rows)],
+            rope: Some(rope),
+            padding: None,
+            modulation_rows: vec![0; rows],
+            modulation,
+        })
+    }
+
     /// The text stream for these images. Samples with one prompt and modulation share rows until
     /// [`Self::unshare`].
     pub fn prompts(&self, ctx: ForwardContext, batch: &[Sample]) -> Result<Self> {
@@ -92,8 +114,9 @@ impl Tokens {
             ctx.kernels.concat(&prompts().map(|prompt| &prompt.text).collect::<Vec<_>>(), 0)?;
         let rope = concat_if_present(ctx, prompts().map(|prompt| prompt.text_rope.as_ref()))?;
         let mut tokens = self.with_rows(hidden, rope);
+        let rows_per_modulation = batch[0].modulation.dim(0)?;
         for (index, prompt) in prompts().enumerate() {
-            tokens.push(prompt.text.dim(0)?, prompt.last_repeats, index);
+            tokens.push(prompt.text.dim(0)?, prompt.last_repeats, index * rows_per_modulation);
         }
         tokens.padding =
             concat_if_present(ctx, batch.iter().map(|sample| sample.prompt.text_padding.as_ref()))?;
@@ -159,6 +182,24 @@ impl Tokens {
             self.residual = layer.forward_add(ctx, x, Rows::each(&self.residual), gate)?;
         }
         Ok(())
+    }
+
+    /// As [`Self::add`], for a sub-layer whose output does not come straight from a linear layer.
+    pub(super) fn add_values(
+        &mut self,
+        ctx: ForwardContext,
+        values: Tensor,
+        gate: Option<Tensor>,
+    ) -> Result<()> {
+        self.set_hidden(self.hidden(ctx)?);
+        self.pending = Some(Update { values, gate });
+        Ok(())
+    }
+
+    /// Gives these of a sample's rows, which have no noise, its second row of modulations.
+    pub(super) fn mark_clean(&mut self, sample: usize, rows: Range<usize>) {
+        let modulation_rows = &mut self.modulation_rows[self.spans[sample].rows.clone()];
+        modulation_rows[rows].iter_mut().for_each(|row| *row += 1);
     }
 
     /// The norm of the hidden states, with a shift and a scale from [`Self::modulation`] if any.

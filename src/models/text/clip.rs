@@ -1,7 +1,7 @@
 //! CLIP's text encoder.
 
 use candle_core::Result;
-use rollflow_kernels::{Attention, Rows, Tensor};
+use rollflow_kernels::{Activation, Attention, Rows, Tensor};
 use serde::Deserialize;
 
 use super::activation::HiddenAct;
@@ -94,7 +94,15 @@ impl Clip {
         let embedding =
             |name, rows| Embedding::new(model.at("embeddings").at(name), rows, hidden_size);
         let eps = config.layer_norm_eps;
-        let layer = |index| Layer::new(&model.at("encoder.layers").at(index), config);
+        let layer_config = LayerConfig {
+            hidden_size,
+            intermediate_size: config.intermediate_size,
+            num_heads: config.num_attention_heads,
+            activation: config.hidden_act.into(),
+            eps,
+            is_causal: true,
+        };
+        let layer = |index| Layer::new(&model.at("encoder.layers").at(index), layer_config);
         Self {
             config: config.clone(),
             token_embedding: embedding("token_embedding", config.vocab_size),
@@ -112,7 +120,7 @@ impl Clip {
         let mut penultimate = x.clone();
         for layer in &self.layers {
             penultimate = x;
-            x = layer.forward(ctx, &penultimate, &self.config)?;
+            x = layer.forward(ctx, &penultimate)?;
         }
         let end = self.final_norm.forward(ctx, &x.narrow(0, self.eos_position(ids), 1)?)?;
         let projected = self.projection.as_ref().map(|linear| linear.forward(ctx, &end));
@@ -135,7 +143,19 @@ impl Clip {
     }
 }
 
-struct Layer {
+#[derive(Clone, Copy)]
+pub struct LayerConfig {
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub num_heads: usize,
+    pub activation: Activation,
+    pub eps: f32,
+    pub is_causal: bool,
+}
+
+/// The vision encoder has the same layers.
+pub struct Layer {
+    config: LayerConfig,
     layer_norm1: Norm,
     self_attn: SelfAttention,
     layer_norm2: Norm,
@@ -144,11 +164,12 @@ struct Layer {
 }
 
 impl Layer {
-    fn new(scope: &Scope, config: &Config) -> Self {
-        let Config { hidden_size, layer_norm_eps: eps, .. } = *config;
+    pub fn new(scope: &Scope, config: LayerConfig) -> Self {
+        let LayerConfig { hidden_size, eps, .. } = config;
         let [q_proj, k_proj, v_proj, o_proj] = ["q_proj", "k_proj", "v_proj", "out_proj"]
             .map(|name| Linear::new(scope.at("self_attn").at(name), hidden_size, hidden_size));
         Self {
+            config,
             layer_norm1: Norm::layer(scope.at("layer_norm1"), hidden_size, eps),
             self_attn: SelfAttention { q_proj, k_proj, v_proj, o_proj },
             layer_norm2: Norm::layer(scope.at("layer_norm2"), hidden_size, eps),
@@ -157,12 +178,11 @@ impl Layer {
         }
     }
 
-    fn forward(&self, ctx: ForwardContext, x: &Tensor, config: &Config) -> Result<Tensor> {
-        let heads = config.num_attention_heads;
-        let causal =
-            Attention { causal: true, ..Attention::new(heads, config.hidden_size / heads) };
-        let activation = config.hidden_act.into();
-        let x = self.self_attn.forward_add(ctx, &self.layer_norm1.forward(ctx, x)?, x, causal)?;
+    pub fn forward(&self, ctx: ForwardContext, x: &Tensor) -> Result<Tensor> {
+        let LayerConfig { hidden_size, num_heads, activation, is_causal, .. } = self.config;
+        let op =
+            Attention { causal: is_causal, ..Attention::new(num_heads, hidden_size / num_heads) };
+        let x = self.self_attn.forward_add(ctx, &self.layer_norm1.forward(ctx, x)?, x, op)?;
         let hidden =
             self.fc1.activated(ctx, &self.layer_norm2.forward(ctx, &x)?, activation, None)?;
         self.fc2.forward_add(ctx, &hidden, Rows::each(&x), None)

@@ -1,6 +1,6 @@
 //! Text encoders, and the decoder that language models share with them.
 
-mod activation;
+pub(super) mod activation;
 pub mod clip;
 pub mod decoder;
 pub mod t5;

@@ -8,14 +8,14 @@ use rollflow_kernels::Tensor;
 
 use crate::layers::ForwardContext;
 
-/// Lazily decoded frames. Each is `[height, width, 3]`, near ±1 but not clamped.
+/// Lazily decoded frames. Each is `[height, width, channels]`, near ±1 but not clamped.
 pub type Frames<'a> = Box<dyn Iterator<Item = Result<Tensor>> + 'a>;
 
 /// Latents are the denoiser's: normalised, channels first, and on the host.
 pub trait Autoencoder: Send + Sync {
     fn decode<'a>(&'a self, ctx: ForwardContext<'a>, latent: &Tensor) -> Result<Frames<'a>>;
 
-    /// The posterior's mode for a video that starts with `image`, `[height, width, 3]` in ±1, and is
+    /// The posterior's mode for a video that starts with `image`, `[height, width, channels]` in ±1, and is
     /// mid-grey after it.
     fn encode(&self, ctx: ForwardContext, image: &Tensor, frames: usize) -> Result<Tensor>;
 

@@ -6,9 +6,10 @@ use candle_core::DType;
 use rollflow_kernels::Tensor;
 
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
-use super::text_encoder::{self, TextEncoder, to_host};
+use super::text_encoder::{self, TextEncoder};
 use super::{
-    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, PromptEncoder,
+    Components, Defaults, EncodedPrompt, Footprint, Geometry, Guidance, Pipeline, Prompt,
+    PromptEncoder,
 };
 use crate::error::{Computed, Result, require};
 use crate::layers::ForwardContext;
@@ -101,7 +102,8 @@ struct Encoder {
 impl PromptEncoder for Encoder {
     /// The two CLIPs' features are concatenated and padded to T5's `d_model`. T5's tokens follow
     /// theirs, and are zeros if T5 is not loaded.
-    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
+    fn encode(&self, ctx: ForwardContext, prompt: Prompt) -> Result<EncodedPrompt> {
+        let Prompt { text: prompt, length, .. } = prompt;
         let mut warnings = Vec::new();
         let mut clips = Vec::new();
         for clip in &self.clips {
@@ -111,11 +113,11 @@ impl PromptEncoder for Encoder {
         let t5 = match &self.t5 {
             Some(t5) => {
                 let tokens = t5.tokenize(prompt, length, &mut warnings)?;
-                t5.model.forward(ctx, &tokens.ids).and_then(|hidden| to_host(ctx, &hidden))
+                t5.model.forward(ctx, &tokens.ids).and_then(|hidden| ctx.to_host(&hidden))
             }
             None => Tensor::zeros((length, self.text_dim), DType::F32),
         };
-        let concat = |left, right| Tensor::cat(&[to_host(ctx, left)?, to_host(ctx, right)?], 1);
+        let concat = |left, right| Tensor::cat(&[ctx.to_host(left)?, ctx.to_host(right)?], 1);
         let join = || {
             let clip = concat(&clips[0].penultimate, &clips[1].penultimate)?;
             let clip = clip.pad_with_zeros(1, 0, self.text_dim - clip.dim(1)?)?;

@@ -6,7 +6,7 @@ use crate::weights::{Alias, Module, Part};
 pub const KEY_MAP: KeyMap = KeyMap {
     prefixes: &[("high_noise.", "transformer"), ("low_noise.", "transformer_2")],
     original,
-    // WAN 2.1's I2V models attend to a CLIP embedding of the image, in the original names and in diffusers'.
+    // Only WAN 2.1's I2V models have these, and their adapters are often used with the others.
     absent: &[
         "cross_attn.k_img",
         "cross_attn.v_img",
@@ -20,17 +20,21 @@ pub const KEY_MAP: KeyMap = KeyMap {
     ..KeyMap::NONE
 };
 
-const OUTSIDE_BLOCKS: [(&str, &str, Part); 7] = [
+const OUTSIDE_BLOCKS: [(&str, &str, Part); 11] = [
     ("condition_embedder.time_embedder.linear_1", "time_embedding.0", Part::Whole),
     ("condition_embedder.time_embedder.linear_2", "time_embedding.2", Part::Whole),
     ("condition_embedder.time_proj", "time_projection.1", Part::Whole),
     ("condition_embedder.text_embedder.linear_1", "text_embedding.0", Part::Whole),
     ("condition_embedder.text_embedder.linear_2", "text_embedding.2", Part::Whole),
+    ("condition_embedder.image_embedder.norm1", "img_emb.proj.0", Part::Whole),
+    ("condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1", Part::Whole),
+    ("condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3", Part::Whole),
+    ("condition_embedder.image_embedder.norm2", "img_emb.proj.4", Part::Whole),
     ("proj_out", "head.head", Part::Whole),
     ("scale_shift_table", "head.modulation", Part::Whole),
 ];
 
-const IN_BLOCKS: [(&str, &str, Part); 16] = [
+const IN_BLOCKS: [(&str, &str, Part); 19] = [
     ("attn1.to_q", "self_attn.q", Part::Whole),
     ("attn1.to_k", "self_attn.k", Part::Whole),
     ("attn1.to_v", "self_attn.v", Part::Whole),
@@ -43,6 +47,9 @@ const IN_BLOCKS: [(&str, &str, Part); 16] = [
     ("attn2.to_out.0", "cross_attn.o", Part::Whole),
     ("attn2.norm_q", "cross_attn.norm_q", Part::Whole),
     ("attn2.norm_k", "cross_attn.norm_k", Part::Whole),
+    ("attn2.add_k_proj", "cross_attn.k_img", Part::Whole),
+    ("attn2.add_v_proj", "cross_attn.v_img", Part::Whole),
+    ("attn2.norm_added_k", "cross_attn.norm_k_img", Part::Whole),
     ("ffn.net.0.proj", "ffn.0", Part::Whole),
     ("ffn.net.2", "ffn.2", Part::Whole),
     ("norm2", "norm3", Part::Whole),

@@ -4,11 +4,13 @@ mod key_map;
 
 use tokenizers::NormalizedString;
 
-use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
-use super::text_encoder::{self, TextEncoder, to_host};
+use super::index::{
+    IMAGE_ENCODER, TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal,
+};
+use super::text_encoder::{self, TextEncoder};
 use super::{
-    Components, Defaults, EXPERTS, EncodedPrompt, Footprint, Geometry, Guidance, ImageInput,
-    Pipeline, PromptEncoder,
+    Components, Conditions, Defaults, EXPERTS, EncodedPrompt, Footprint, Geometry, Guidance,
+    ImageInput, Pipeline, Prompt, PromptEncoder, VisionEncoder,
 };
 use crate::cache::Calibration;
 use crate::error::{Computed, Result, invalid, require};
@@ -18,6 +20,9 @@ use crate::models::text::t5::T5;
 use crate::models::vae::causal::{self, CausalVae};
 use crate::samplers::schedule::Family;
 use crate::weights::{Component, Plan};
+
+/// What the published image encoder makes of an image, for planning memory.
+const CLIP_TOKENS: usize = 257;
 
 pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let config: wan::Config = components.config(TRANSFORMER, &wan::CLASS)?;
@@ -36,10 +41,25 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let image = image_input(components, &config, &vae_config)?;
 
     let text_dim = ("the transformer's text_dim", config.text_dim);
-    let encoder = components.if_selected(TEXT_ENCODER, || {
-        let t5 = TextEncoder::t5(components, TEXT_ENCODER, text_dim, plan)?;
-        Ok(Box::new(Encoder { t5: t5.require_right_padding()? }) as _)
+    require!(
+        config.image_dim.is_none() || image == ImageInput::VideoCondition,
+        "the transformer has an image_dim, but no in_channels for an image"
+    );
+    let t5 = components.if_selected(TEXT_ENCODER, || {
+        TextEncoder::t5(components, TEXT_ENCODER, text_dim, plan)?.require_right_padding()
     })?;
+    let clip = config.image_dim.filter(|_| components.has(IMAGE_ENCODER));
+    let clip =
+        clip.map(|image_dim| VisionEncoder::clip(components, image_dim, plan)).transpose()?;
+    let prompt_encoder = match (t5, config.image_dim) {
+        (Some(t5), image_dim) if image_dim.is_some() == clip.is_some() => {
+            Ok(Box::new(Encoder { t5, clip }) as _)
+        }
+        (_, Some(_)) => Err("the text_encoder and image_encoder components"),
+        (_, None) => Err("the text_encoder component"),
+    };
+    let mut conditions = vec![("embeds", vec![None, Some(config.text_dim)])];
+    conditions.extend(config.image_dim.map(|dim| ("image_embeds", vec![None, Some(dim)])));
     let experts = EXPERTS[..num_experts].iter().map(|name| {
         let component = Component {
             published_name: wan::published_name,
@@ -55,6 +75,11 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let (width, height, frames, fps) =
         if image == ImageInput::FirstFrame { (1280, 704, 121, 24) } else { (832, 480, 81, 16) };
     let hidden_size = config.hidden_size();
+    let num_images = match image {
+        ImageInput::VideoCondition => 1..=1,
+        ImageInput::FirstFrame => 0..=1,
+        _ => 0..=0,
+    };
     Ok(Pipeline {
         architecture: components.class_name(),
         defaults: Defaults {
@@ -63,8 +88,8 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             frames,
             fps: Some(fps),
             boundary_ratio,
-            image,
-            ..Defaults::square_image(0, 50, 5.0)
+            extra_tokens: config.image_dim.map_or(0, |_| CLIP_TOKENS),
+            ..Defaults::square_image(0, 50, 5.0).with_images(image, num_images)
         },
         geometry: Geometry {
             max_tokens_per_axis: config.rope_max_seq_len,
@@ -75,18 +100,18 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
         schedule: components.schedule(Family::Wan)?,
         num_heads: config.num_attention_heads,
         footprint: Footprint {
-            hidden_size,
             per_token: 5 * hidden_size + config.ffn_dim,
             per_prompt_token: 2 * config.num_layers * hidden_size,
+            ..Footprint::new(hidden_size, 0)
         },
         key_map: key_map::KEY_MAP,
-        conditions: vec![("embeds", vec![None, Some(config.text_dim)])],
+        conditions,
         experts,
         calibrations: match (num_experts, image) {
             (1, ImageInput::Unused) => calibrations(&config),
             _ => Vec::new(),
         },
-        prompt_encoder: encoder.ok_or("the text_encoder component"),
+        prompt_encoder,
         text_encoders: text_encoder::names(plan),
         vae,
     })
@@ -166,17 +191,26 @@ pub(super) fn clean_prompt(prompt: &str) -> String {
 
 struct Encoder {
     t5: TextEncoder<T5>,
+    /// WAN 2.1's image to video has it.
+    clip: Option<VisionEncoder>,
 }
 
 impl PromptEncoder for Encoder {
     /// diffusers masks the padding in the encoder and zeroes it after, so it is never computed.
-    fn encode(&self, ctx: ForwardContext, prompt: &str, length: usize) -> Result<EncodedPrompt> {
+    fn encode(&self, ctx: ForwardContext, prompt: Prompt) -> Result<EncodedPrompt> {
+        let Prompt { text: prompt, length, images } = prompt;
         let mut warnings = Vec::new();
         let tokens = self.t5.tokenize(&clean_prompt(prompt), length, &mut warnings)?;
         require!(!tokens.unpadded.is_empty(), "the tokenizer makes no token of this prompt");
         let padding = length - tokens.unpadded.end;
         let hidden = self.t5.model.forward(ctx, &tokens.ids[tokens.unpadded]);
-        let embeds = hidden.and_then(|hidden| to_host(ctx, &hidden)?.pad_with_zeros(0, 0, padding));
-        Ok(EncodedPrompt { conditions: [("embeds", embeds.computed()?)].into(), warnings })
+        let embeds = hidden.and_then(|hidden| ctx.to_host(&hidden)?.pad_with_zeros(0, 0, padding));
+        let mut conditions = Conditions::from([("embeds", embeds.computed()?)]);
+        conditions.extend(images.first().map(|image| ("image_embeds", image.levels[0].clone())));
+        Ok(EncodedPrompt { conditions, warnings })
+    }
+
+    fn vision(&self) -> Option<&VisionEncoder> {
+        self.clip.as_ref()
     }
 }

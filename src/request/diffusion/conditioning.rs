@@ -1,23 +1,14 @@
 //! A request's prompts, images and tensors, checked against its other fields and its model.
 
 use super::draft::{Draft, Task};
+use super::images::{ImageSizes, paints_over_image};
+use super::shapes::{Shapes, check_shape};
 use crate::error::{Error, Result, invalid, require, require_field};
-use crate::pipelines::{ImageInput, MASK, Pipeline};
-use crate::request::array::{Array, Arrays};
-use crate::request::fields::{RequestFields, in_range};
+use crate::pipelines::{IMAGE_MASK, MASK, TOKENS_PER_IMAGE_ROW};
+use crate::request::fields::in_range;
 use crate::request::tensor_names::{
-    CfgBranch, IMAGES, ImageNames, check_values, has_unencoded_image, is_image,
+    CfgBranch, IMAGES, INPAINTING_MASK, check_values, has_unencoded_image, is_image,
 };
-
-pub struct Shapes {
-    pub num_prompts: usize,
-    /// Over all prompts. A result has a row for each.
-    pub num_samples: usize,
-    /// Of one sample.
-    pub latent: Vec<usize>,
-    /// `[frames, height, width, 3]`.
-    pub pixels: Vec<usize>,
-}
 
 pub struct Conditioning {
     /// The names of the tensors that make up an encoded prompt, such as `embeds`.
@@ -25,50 +16,14 @@ pub struct Conditioning {
     /// Empty if every prompt comes already encoded.
     pub text_encoders: Vec<String>,
     pub max_sequence_length: usize,
-    /// How many input images each prompt has.
-    pub num_images: usize,
+    /// Each prompt's input images.
+    pub images: Vec<ImageSizes>,
     /// Whether denoising starts from the first image with noise added, as in image to image.
     pub has_init_image: bool,
     /// The most text tokens in a forward pass.
     pub text_tokens: usize,
     /// The tokens that reference images add to the latent's.
     pub image_tokens: usize,
-}
-
-/// The width and height: the request's, or else its image's, or else the model's.
-pub fn image_size(fields: &RequestFields, pipeline: &Pipeline, tensors: &Arrays) -> (usize, usize) {
-    let (width, height) = match tensors.get(IMAGES[0].pixels).map(Array::shape) {
-        Some(&[_, height, width, _]) => (width, height),
-        _ => (pipeline.defaults.width, pipeline.defaults.height),
-    };
-    (fields.width.unwrap_or(width), fields.height.unwrap_or(height))
-}
-
-/// Returns how many images each prompt has, and fills in the strength.
-pub fn count_images(draft: &mut Draft) -> Result<usize> {
-    let Draft { fields, tensors, pipeline, task } = draft;
-    let is_given = |names: &&ImageNames| {
-        tensors.contains_key(names.pixels) || tensors.contains_key(names.latent)
-    };
-    let count = IMAGES.iter().take_while(is_given).count();
-    if let Some(ImageNames { pixels: stray, .. }) = IMAGES[count..].iter().find(is_given) {
-        let missing = IMAGES[count].pixels;
-        return Err(invalid!(field = stray, "tensor {stray} is given without {missing}"));
-    }
-    // Only the denoiser can need an image.
-    if count > 0 || matches!(task, Task::Rollout | Task::Replay) {
-        pipeline.check_image_count(count)?;
-    }
-    let allows_init_image = pipeline.defaults.image.allows_init_image();
-    if count > 0 && allows_init_image {
-        let strength = *fields.strength.get_or_insert(1.0);
-        let is_valid = strength > 0.0 && strength <= 1.0;
-        require_field!("strength", is_valid, "must be above 0 and at most 1, not {strength}");
-    } else if fields.strength.take().is_some_and(|strength| strength != 1.0) {
-        let why = if allows_init_image { "needs an image" } else { "applies only to image models" };
-        return Err(invalid!(field = "strength", "`strength` {why}"));
-    }
-    Ok(count)
 }
 
 impl Conditioning {
@@ -84,8 +39,8 @@ impl Conditioning {
         if num_images > 0 && has_unencoded_image(tensors) {
             pipeline.vae()?;
         }
-        let adds_noise_to_image = defaults.image == ImageInput::InitImage
-            || fields.strength.is_some_and(|strength| strength < 1.0);
+        let adds_noise_to_image = defaults.image.allows_init_image()
+            && paints_over_image(fields, pipeline, tensors.contains_key(INPAINTING_MASK));
         // Latents at a `start_step` have the image in them already.
         let starts_from_latents =
             is_replay || (fields.start_step.is_some() && tensors.contains_key("initial_latents"));
@@ -94,7 +49,7 @@ impl Conditioning {
             names: pipeline.conditions.iter().map(|(name, _)| *name).collect(),
             text_encoders: if needs_encoders { pipeline.text_encoders()? } else { Vec::new() },
             max_sequence_length,
-            num_images,
+            images: Vec::new(),
             has_init_image: num_images > 0 && adds_noise_to_image && !starts_from_latents,
             text_tokens: defaults.extra_tokens + max_sequence_length,
             image_tokens: 0,
@@ -103,8 +58,15 @@ impl Conditioning {
             conditioning.check_rollout_tensors(draft, shapes)?;
         }
         fill_negative_prompts(draft, shapes.num_prompts)?;
+        for index in 0..num_images {
+            let sizes = ImageSizes::check(draft, shapes, index)?;
+            conditioning.image_tokens += sizes.tokens;
+            conditioning.images.push(sizes);
+        }
+        if needs_encoders {
+            conditioning.check_vision_inputs(draft)?;
+        }
         conditioning.check_conditions(draft, shapes)?;
-        conditioning.check_images(draft, shapes)?;
         Ok(conditioning)
     }
 
@@ -112,7 +74,7 @@ impl Conditioning {
         let conditions = self.names.join(",");
         invalid!(
             field = name,
-            "unknown tensor {name}; this model takes initial_latents, step_noise, image and {{conditions,negative}}.{{{conditions}}}"
+            "unknown tensor {name}; this model takes initial_latents, step_noise, image, mask and {{conditions,negative}}.{{{conditions}}}"
         )
     }
 
@@ -171,7 +133,9 @@ impl Conditioning {
                 let array = tensors.get(name).ok_or_else(|| {
                     invalid!(field = name, "tensor {name} is missing beside the other conditions")
                 })?;
-                let needed: Vec<_> = axes.iter().map(|axis| axis.or(tokens)).collect();
+                // A mask has a value for each of the prompt's tokens, and a vision encoder's are others.
+                let shared = tokens.filter(|_| condition.ends_with(MASK));
+                let needed: Vec<_> = axes.iter().map(|axis| axis.or(shared)).collect();
                 check_shape(name, array, shapes.num_prompts, &needed, "tokens")?;
                 let token_axis = axes.iter().position(Option::is_none);
                 tokens = tokens.or(token_axis.map(|axis| array.shape()[axis + 1]));
@@ -180,37 +144,49 @@ impl Conditioning {
                 require!(field = name, !is_hidden, "tensor {name} hides all of a prompt");
             }
             self.text_tokens = self.text_tokens.max(tokens.unwrap_or(0));
+            if self.names.contains(&IMAGE_MASK) {
+                self.check_image_mask(draft, branch)?;
+            }
         }
         Ok(())
     }
 
-    fn check_images(&mut self, draft: &Draft, shapes: &Shapes) -> Result<()> {
-        let Draft { tensors, pipeline, .. } = draft;
-        let geometry = pipeline.geometry;
-        let is_reference = pipeline.defaults.image == ImageInput::Reference;
-        for (index, names) in IMAGES[..self.num_images].iter().enumerate() {
-            let ImageNames { pixels, latent } = *names;
-            let has_any_size = is_reference && !(index == 0 && self.has_init_image);
-            let mut tokens = 0;
-            if let Some(array) = tensors.get(pixels) {
-                let [height, width] =
-                    [1, 2].map(|axis| Some(shapes.pixels[axis]).filter(|_| !has_any_size));
-                let axes = [height, width, Some(3)];
-                check_shape(pixels, array, shapes.num_prompts, &axes, "any")?;
-                let named =
-                    |error: Error| error.within(format!("tensor {pixels}")).for_field(pixels);
-                let shape = geometry.latent_shape(array.shape()[2], array.shape()[1], 1);
-                tokens = geometry.num_tokens(&shape.map_err(named)?);
-            }
-            if let Some(array) = tensors.get(latent) {
-                let axes = match is_reference && !has_any_size {
-                    true => shapes.latent.iter().copied().map(Some).collect(),
-                    false => pipeline.image_latent_shape(&shapes.latent),
-                };
-                check_shape(latent, array, shapes.num_prompts, &axes, "any")?;
-                tokens = geometry.num_tokens(&array.shape()[1..]);
-            }
-            self.image_tokens += if is_reference { tokens } else { 0 };
+    /// Each image must have a run of marks of its length.
+    fn check_image_mask(&self, draft: &Draft, branch: CfgBranch) -> Result<()> {
+        let name = &branch.tensor(IMAGE_MASK);
+        let [marks, masks] = [name, &branch.tensor(MASK)].map(|name| &draft.tensors[name]);
+        let needed =
+            Vec::from_iter(self.images.iter().map(|image| image.tokens / TOKENS_PER_IMAGE_ROW));
+        for prompt in 0..marks.shape()[0] {
+            let rows = marks.at(&[prompt]).values().into_iter().zip(masks.at(&[prompt]).values());
+            let shown = Vec::from_iter(rows.filter(|(_, mask)| *mask == 1.0).map(|(mark, _)| mark));
+            let runs = shown.split(|&mark| mark == 0.0).map(<[f32]>::len).filter(|&run| run > 0);
+            let runs = Vec::from_iter(runs);
+            require!(
+                field = name,
+                runs == needed,
+                "tensor {name} marks runs of {runs:?} tokens, but the images need {needed:?}"
+            );
+        }
+        Ok(())
+    }
+
+    /// A vision encoder reads pixels, and its tokens lengthen the prompt.
+    fn check_vision_inputs(&mut self, draft: &Draft) -> Result<()> {
+        let Some(vision) = draft.pipeline.vision_encoder() else { return Ok(()) };
+        for (sizes, names) in self.images.iter().zip(IMAGES) {
+            let name = names.pixels;
+            let source = sizes.source.ok_or_else(|| {
+                invalid!(field = name, "this model's prompts see the image, so they need tensor {name} and not only its latent")
+            })?;
+            let tokens = vision.num_tokens(source, sizes.encoded);
+            let (width, height) = sizes.encoded;
+            require!(
+                field = name,
+                !self.names.contains(&IMAGE_MASK) || tokens * TOKENS_PER_IMAGE_ROW == sizes.tokens,
+                "{name} would be encoded at {width}x{height}, which is outside the range of the model's image processor"
+            );
+            self.text_tokens += tokens;
         }
         Ok(())
     }
@@ -225,29 +201,5 @@ fn fill_negative_prompts(draft: &mut Draft, num_prompts: usize) -> Result<()> {
         let default = pipeline.guidance.default_negative_prompt;
         fields.negative_prompts.get_or_insert_with(|| vec![default.to_owned(); num_prompts]);
     }
-    Ok(())
-}
-
-/// `axes` are one prompt's. An axis that is `None` may have any length, and the error calls it `free`.
-fn check_shape(
-    name: &str,
-    array: &Array,
-    num_prompts: usize,
-    axes: &[Option<usize>],
-    free: &str,
-) -> Result<()> {
-    let needed = [&[Some(num_prompts)], axes].concat();
-    let shape = array.shape();
-    let fits = |(&size, needed): (&usize, &Option<usize>)| {
-        needed.map_or(size > 0, |needed| needed == size)
-    };
-    let described: Vec<String> =
-        needed.iter().map(|axis| axis.map_or(free.to_owned(), |size| size.to_string())).collect();
-    require!(
-        field = name,
-        shape.len() == needed.len() && shape.iter().zip(&needed).all(fits),
-        "tensor {name} has shape {shape:?}, but the request needs [{}]",
-        described.join(", ")
-    );
     Ok(())
 }

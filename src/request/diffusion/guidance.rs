@@ -9,7 +9,7 @@ use crate::samplers::schedule::TIMESTEP_SCALE;
 pub struct Guidance {
     /// One for each step of the whole schedule.
     pub steps: Vec<StepGuidance>,
-    /// FLUX.1-dev's distilled guidance.
+    /// The distilled guidance of FLUX's dev models.
     pub embedded: Option<f32>,
     /// Qwen-Image rescales the guided velocity of each patch of this size.
     pub rescale_patch_size: Option<usize>,
@@ -44,7 +44,7 @@ impl Guidance {
         require!(
             field = "embedded_guidance",
             fields.embedded_guidance.is_none() || defaults.embedded_guidance.is_some(),
-            "`embedded_guidance` applies only to FLUX.1-dev; use `cfg_scale`"
+            "`embedded_guidance` applies only to FLUX.1-dev, Kontext, Fill and FLUX.2-dev; use `cfg_scale`"
         );
         let given =
             [("boundary_ratio", fields.boundary_ratio), ("cfg_scale_2", fields.cfg_scale_2)];

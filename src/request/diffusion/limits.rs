@@ -28,6 +28,14 @@ pub fn check(draft: &Draft, output_pixels: usize, limits: Limits) -> Result<()> 
         check(field, what, longest, "max_prompt_bytes", limits.prompt_bytes)?;
     }
     check("width", "pixels in a frame", pixels, "max_pixels", limits.pixels)?;
+    let reference_pixels = fields.reference_resolution.unwrap_or(0).saturating_pow(2);
+    check(
+        "reference_resolution",
+        "pixels in a frame",
+        reference_pixels,
+        "max_pixels",
+        limits.pixels,
+    )?;
     check("frames", "frames", frames, "max_frames", limits.frames)?;
     check("steps", "steps", steps, "max_steps", limits.steps)?;
     check("samples_per_prompt", "samples", samples, "max_rows", limits.rows)

@@ -4,14 +4,20 @@
 mod conditioning;
 mod draft;
 mod guidance;
+mod images;
 mod limits;
+mod mask;
 mod outputs;
 mod schedule;
+mod shapes;
 mod stages;
 mod teacache;
 
 use std::collections::HashSet;
 
+pub(super) use images::{paints_over_image, reference_resolution};
+use mask::Inpainting;
+pub use mask::repainted;
 use rollflow_kernels::ComputeDtype;
 pub use teacache::TeaCacheParams;
 
@@ -26,12 +32,13 @@ use crate::memory::Limits;
 use crate::pipelines::Pipeline;
 use crate::samplers::noise::{Rng, row_seed};
 use crate::samplers::schedule::TIMESTEP_SCALE;
-use conditioning::{Conditioning, Shapes};
+use conditioning::Conditioning;
 use draft::Draft;
 pub use draft::Task;
 use guidance::Guidance;
 use outputs::Outputs;
 use schedule::StepSchedule;
+use shapes::Shapes;
 
 /// Further than any rounding moves a timestep from its sigma.
 const TIMESTEP_SLACK: f32 = 10.0;
@@ -46,6 +53,7 @@ pub struct DiffusionParams {
     pub schedule: StepSchedule,
     pub guidance: Guidance,
     pub conditioning: Conditioning,
+    pub inpainting: Option<Inpainting>,
     pub outputs: Outputs,
     pub rng: Rng,
     pub teacache: Option<TeaCacheParams>,
@@ -72,7 +80,7 @@ impl DiffusionParams {
 
     fn new(pipeline: &Pipeline, limits: Limits, request: RawRequest, task: Task) -> Result<Self> {
         let RawRequest { fields, tensors, options } = request;
-        let (width, height) = conditioning::image_size(&fields, pipeline, &tensors);
+        let (width, height) = images::output_size(&fields, pipeline, &tensors)?;
         let mut draft = Draft { fields, tensors: &tensors, pipeline, task };
         limits::check(&draft, width.saturating_mul(height), limits)?;
         let fields = &mut draft.fields;
@@ -83,7 +91,7 @@ impl DiffusionParams {
         let latent_shape = pipeline.geometry.latent_shape(width, height, frames)?;
 
         // Strength decides the first step, so the images come before the schedule.
-        let num_images = conditioning::count_images(&mut draft)?;
+        let num_images = images::count_images(&mut draft)?;
         let schedule = StepSchedule::check(&mut draft, &latent_shape)?;
         let guidance = Guidance::check(&mut draft, &schedule.timesteps)?;
         let teacache = TeaCacheParams::check(&mut draft.fields, pipeline)?;
@@ -94,12 +102,13 @@ impl DiffusionParams {
             num_prompts,
             num_samples: count_samples(&mut draft.fields, num_prompts)?,
             latent: latent_shape,
-            pixels: vec![frames, height, width, 3],
+            pixels: vec![frames, height, width, pipeline.geometry.pixel_channels],
         };
         seeds::check(&mut draft.fields, shapes.num_samples)?;
         seeds::share_initial_noise(&mut draft.fields)?;
         let conditioning = Conditioning::check(&mut draft, &shapes, num_images)?;
         Ok(Self {
+            inpainting: Inpainting::check(&draft, &shapes, num_images)?,
             rng: *draft.fields.rng.get_or_insert(Rng::Chacha),
             fields: draft.fields,
             tensors,
@@ -188,7 +197,9 @@ impl DiffusionParams {
         {
             warn("timesteps are far from 1000 times their sigmas");
         }
-        let only_starts_from_image = conditioning.has_init_image && conditioning.image_tokens == 0;
+        let only_starts_from_image = conditioning.has_init_image
+            && conditioning.image_tokens == 0
+            && self.inpainting.is_none();
         if only_starts_from_image && schedule.sigmas[fields.first_step()] == 1.0 {
             warn("the image has no effect, because no step is left out; lower the strength");
         }

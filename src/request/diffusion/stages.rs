@@ -9,7 +9,8 @@ use crate::request::tensor_names::{CfgBranch, IMAGES, check_values, is_image};
 use crate::samplers::schedule::Solver;
 
 /// Beside `id`, `priority` and `lora`. A size matters only to the images that are encoded.
-const ENCODE_FIELDS: [&str; 5] = ["prompts", "max_sequence_length", "width", "height", "frames"];
+const ENCODE_FIELDS: [&str; 6] =
+    ["prompts", "max_sequence_length", "width", "height", "frames", "reference_resolution"];
 const DECODE_FIELDS: [&str; 1] = ["pixel_dtype"];
 
 fn without_steps(fields: RequestFields, output: Output) -> RequestFields {
@@ -30,8 +31,8 @@ pub fn encoding(pipeline: &Pipeline, request: RawRequest) -> Result<RawRequest> 
     }
     if tensors.is_empty() {
         // The model's default size would count against the limits, though nothing has it.
-        fields.width.get_or_insert(pipeline.geometry.size_multiple());
-        fields.height.get_or_insert(pipeline.geometry.size_multiple());
+        fields.width.get_or_insert(pipeline.geometry.size_multiple);
+        fields.height.get_or_insert(pipeline.geometry.size_multiple);
         fields.frames.get_or_insert(1);
     }
     let fields = without_steps(fields, Output::Conditions);

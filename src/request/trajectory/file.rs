@@ -11,6 +11,7 @@ use crate::request::array::{Array, Arrays};
 use crate::request::header::{FORMAT, Header};
 use crate::request::message::Message;
 use crate::request::raw::RawRequest;
+use crate::request::tensor_names::LATENT_MASK;
 
 /// The samples of a rollout, with all that is needed to score them again.
 ///
@@ -81,7 +82,7 @@ impl Trajectory {
     /// this trajectory again, once any noise tensors that came with it are added again.
     pub fn request(&self) -> RawRequest {
         let mut tensors = self.tensors.clone();
-        tensors.retain(|name, _| Axis::of(name) == Some(Axis::Prompts));
+        tensors.retain(|name, _| Axis::of(name) == Some(Axis::Prompts) && name != LATENT_MASK);
         RawRequest { tensors, ..self.header.request.clone().into() }
     }
 

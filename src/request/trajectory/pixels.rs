@@ -1,6 +1,6 @@
 //! A trajectory's pixels as images.
 
-use image::RgbImage;
+use image::{DynamicImage, RgbImage};
 use serde::Serialize;
 
 use super::file::Trajectory;
@@ -19,14 +19,13 @@ struct Settings<'a> {
     text_encoders: &'a [String],
 }
 
-/// Takes one frame, `[height, width, 3]`.
-pub fn to_image(frame: Slice) -> RgbImage {
+/// Takes one frame, `[height, width, channels]`.
+pub fn to_image(frame: Slice) -> DynamicImage {
     let bytes = match frame.element {
         ElementType::U8 => frame.bytes.to_vec(),
         _ => frame.values().iter().map(|value| (value * 255.0).round_ties_even() as u8).collect(),
     };
-    RgbImage::from_raw(frame.shape[1] as u32, frame.shape[0] as u32, bytes)
-        .expect("pixels have three channels")
+    media::from_bytes(bytes, (frame.shape[1], frame.shape[0]))
 }
 
 pub struct Pixels<'a> {
@@ -43,11 +42,11 @@ impl<'a> Pixels<'a> {
         (self.pixels.shape()[3] as u32, self.pixels.shape()[2] as u32)
     }
 
-    pub fn row(&self, row: usize) -> RgbImage {
+    pub fn row(&self, row: usize) -> DynamicImage {
         to_image(self.pixels.at(&[row, 0]))
     }
 
-    pub fn frames(&self, row: usize) -> impl ExactSizeIterator<Item = RgbImage> {
+    pub fn frames(&self, row: usize) -> impl ExactSizeIterator<Item = DynamicImage> {
         (0..self.pixels.shape()[1]).map(move |frame| to_image(self.pixels.at(&[row, frame])))
     }
 
@@ -74,7 +73,8 @@ impl<'a> Pixels<'a> {
         let groups = 0..self.trajectory.rows() / request.group_size();
         let numbered = || groups.map(|group| format!("group {group}")).collect();
         let captions: Vec<String> = request.prompts.clone().unwrap_or_else(numbered);
-        let middle = |row| to_image(self.pixels.at(&[row, self.pixels.shape()[1] / 2]));
+        let middle =
+            |row| media::over_white(to_image(self.pixels.at(&[row, self.pixels.shape()[1] / 2])));
         media::contact_sheet(&captions, request.group_size(), self.size(), middle)
     }
 }

@@ -6,7 +6,7 @@ use crate::error::{Result, invalid, require};
 use crate::request::array::{Array, Arrays, ElementType};
 use crate::request::fields::{ModelKind, Output, RequestFields};
 use crate::request::header::Header;
-use crate::request::tensor_names::{CfgBranch, check_values, is_image};
+use crate::request::tensor_names::{CfgBranch, LATENT_MASK, check_values, is_image};
 
 /// What a tensor's first axis counts.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +26,7 @@ impl Axis {
             | "skipped" | "tokens" | "lengths" => Some(Self::Samples),
             "positions" | "sigmas" | "timesteps" | "velocity_steps" => Some(Self::Shared),
             "sde_steps" | "step_std" => Some(Self::Windows),
+            LATENT_MASK => Some(Self::Prompts),
             _ => (is_image(tensor) || CfgBranch::of(tensor).is_some()).then_some(Self::Prompts),
         }
     }
@@ -139,7 +140,9 @@ fn check_diffusion_tensors(header: &Header, tensors: &Arrays, rows: usize) -> Re
     let sde_steps = request.num_sde_steps();
     let has_velocities = request.wants(Output::Velocities);
     let velocity_steps = request.velocity_steps().len();
-    let pixels = [Some(rows), request.frames, request.height, request.width, Some(3)];
+    let has_alpha = tensors.get("pixels").is_some_and(|pixels| pixels.shape().last() == Some(&4));
+    let channels = 3 + usize::from(has_alpha);
+    let pixels = [Some(rows), request.frames, request.height, request.width, Some(channels)];
     let pixels = pixels.map(|axis| axis.unwrap_or(0)).to_vec();
     let skipped = vec![rows, request.cfg_branches().len(), request.steps.unwrap_or(0)];
     let expected = [
@@ -170,6 +173,13 @@ fn check_diffusion_tensors(header: &Header, tensors: &Arrays, rows: usize) -> Re
         required(tensors, name)?;
     }
     let num_prompts = rows / request.group_size();
+    if let Some(found) = tensors.get(LATENT_MASK) {
+        let shape = [&[num_prompts], latent.get(1..).unwrap_or_default()].concat();
+        require!(
+            found.element_type() == U8 && found.shape() == shape,
+            "tensor {LATENT_MASK} is {found:?}, but the request makes it u8 {shape:?}"
+        );
+    }
     for (name, array) in tensors {
         let axis = Axis::of(name)
             .filter(|_| name != "tokens" && name != "lengths")

@@ -112,12 +112,13 @@ macro_rules! compat_body {
             height: Option<usize>,
             num_frames: Option<usize>,
             num_inference_steps: Option<usize>,
-            /// FLUX.1's embedded guidance, and every other family's classifier-free guidance.
+            /// As in the family's diffusers pipeline: embedded guidance for FLUX's dev models, and else classifier-free.
             guidance_scale: Option<f64>,
             true_cfg_scale: Option<f64>,
             guidance_scale_2: Option<f64>,
             boundary_ratio: Option<f64>,
             strength: Option<f64>,
+            reference_resolution: Option<usize>,
             /// At the threshold that the model's calibration recommends.
             enable_teacache: Option<bool>,
             flow_shift: Option<f64>,
@@ -155,6 +156,7 @@ macro_rules! compat_body {
                     cfg_scale_2: self.guidance_scale_2,
                     boundary_ratio: self.boundary_ratio,
                     strength: self.strength,
+                    reference_resolution: self.reference_resolution,
                     teacache: teacache.transpose().map_err(|error| Failure::from(error).for_field("enable_teacache"))?,
                     shift: self.flow_shift,
                     max_sequence_length: self.max_sequence_length,
@@ -204,8 +206,8 @@ pub fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
         let is_known = |task: &str| TASKS.contains(&task.to_lowercase().as_str());
         let is_our_task = name == "task_type" && value.as_str().is_some_and(is_known);
         let advice = "; images go to /v1/images/edits, /v1/videos or /v1/rollouts";
-        let why =
-            format!("is not supported{}", if name.starts_with("image") { advice } else { "" });
+        let is_file = name.starts_with("image") || name.starts_with("mask");
+        let why = format!("is not supported{}", if is_file { advice } else { "" });
         check_field(name, asks_for_nothing(value) || is_our_task, why)?;
     }
     Ok(())
@@ -239,6 +241,13 @@ pub fn guidance(
     guidance_scale: Option<f64>,
     true_cfg_scale: Option<f64>,
 ) -> Result<(Option<f64>, Option<f64>), Failure> {
+    let counts_from_zero = pipeline.guidance.scale_counts_from_zero;
+    check_field(
+        "guidance_scale",
+        !counts_from_zero || guidance_scale.unwrap_or(0.0) >= 0.0,
+        "must be 0 or more",
+    )?;
+    let guidance_scale = guidance_scale.map(|scale| scale + f64::from(counts_from_zero));
     let is_separate = pipeline.guidance.scale_is_embedded || pipeline.guidance.is_distilled;
     let used = true_cfg_scale.filter(|_| is_separate || guidance_scale.is_none());
     check_field("true_cfg_scale", used.unwrap_or(0.0) >= 0.0, "must be 0 or more")?;

@@ -10,7 +10,7 @@ use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use futures_util::stream;
-use image::RgbImage;
+use image::{DynamicImage, GenericImageView};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -19,7 +19,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::compat::{Seeds, compat_body, now, set_size, unguessable_id, with_openai_names};
 use crate::engine::{EngineRequest, Hooks, Preview, Previews};
 use crate::error::{Result, failed};
-use crate::media::{Format, JPEG_QUALITY};
+use crate::media::{Format, JPEG_QUALITY, over_white};
 use crate::memory::within_limit;
 use crate::request::{Keep, Pixels, RawRequest, ReplyCost, Trajectory, to_image};
 use crate::server::body::{self, JsonBody, PathParam, Query, Reply};
@@ -41,7 +41,7 @@ compat_body!(ImageRequest {
     output_format: Option<OutputFormat>,
     /// JPEG's quality, up to 100. PNG and WebP are lossless.
     output_compression: Option<u8>,
-    /// `auto` or `opaque`.
+    /// `auto`, `opaque`, or for a model with an alpha channel `transparent`.
     background: Option<String>,
     stream: Option<bool>,
     partial_images: Option<usize>,
@@ -67,6 +67,7 @@ enum OutputFormat {
 struct Encoding {
     format: OutputFormat,
     quality: u8,
+    keeps_alpha: bool,
     /// What the names of a stream's events start with.
     events: &'static str,
 }
@@ -80,14 +81,15 @@ impl Encoding {
         }
     }
 
-    fn encode(self, image: &RgbImage, settings: Option<&str>) -> Result<Bytes> {
+    fn encode(self, image: DynamicImage, settings: Option<&str>) -> Result<Bytes> {
         let format = match self.format {
             OutputFormat::Png => Format::Png,
             OutputFormat::Jpeg => Format::Jpeg(self.quality),
             OutputFormat::Webp => Format::WebP,
         };
+        let image = if self.keeps_alpha { image } else { over_white(image).into() };
         let mut bytes = Vec::new();
-        let written = format.write(image, settings, &mut bytes);
+        let written = format.write(&image, settings, &mut bytes);
         written.map_err(|error| failed!("cannot encode an image: {error}"))?;
         Ok(bytes.into())
     }
@@ -96,7 +98,7 @@ impl Encoding {
     fn describe(self, (width, height): (u32, u32), mut fields: Value) -> Value {
         fields["size"] = json!(format!("{width}x{height}"));
         fields["output_format"] = json!(self.format);
-        fields["background"] = json!("opaque");
+        fields["background"] = json!(if self.keeps_alpha { "transparent" } else { "opaque" });
         fields
     }
 }
@@ -114,7 +116,7 @@ impl EncodedImages {
         let images = Pixels::of(trajectory)?;
         let header = &trajectory.header;
         let seeds = header.request.sample_seeds().to_vec();
-        let file = |(row, &seed)| encoding.encode(&images.row(row), Some(&images.settings(seed)?));
+        let file = |(row, &seed)| encoding.encode(images.row(row), Some(&images.settings(seed)?));
         Ok(Self {
             files: seeds.iter().enumerate().map(file).collect::<Result<_>>()?,
             seeds,
@@ -129,9 +131,7 @@ impl ImageRequest {
     fn request(&self, app: &App) -> Result<RawRequest, Failure> {
         check_field("n", self.n != Some(0), "must be at least 1")?;
         check_field("num_frames", self.num_frames <= Some(1), "must be 1 here; use /v1/videos")?;
-        let is_opaque = matches!(self.background.as_deref(), None | Some("auto" | "opaque"));
-        let why = "must be auto or opaque: images have no transparency";
-        check_field("background", is_opaque, why)?;
+        self.keeps_alpha(app)?;
         let quality = self.output_compression;
         check_field("output_compression", quality <= Some(100), "must be at most 100")?;
         let previews = self.partial_images.unwrap_or(0);
@@ -148,6 +148,20 @@ impl ImageRequest {
         request.fields.frames.get_or_insert(1);
         request.fields.keep = Some(Keep::Positions(Vec::new()));
         Ok(request)
+    }
+
+    fn keeps_alpha(&self, app: &App) -> Result<bool, Failure> {
+        let has_alpha = app.pipeline()?.geometry.pixel_channels == 4;
+        let is_jpeg = matches!(self.output_format, Some(OutputFormat::Jpeg));
+        let why = match self.background.as_deref() {
+            None | Some("auto") => return Ok(has_alpha && !is_jpeg),
+            Some("opaque") => return Ok(false),
+            _ if !has_alpha => "must be auto or opaque: this model's images have no transparency",
+            Some("transparent") if is_jpeg => "can be transparent only in png or webp",
+            Some("transparent") => return Ok(true),
+            Some(_) => "must be auto, opaque or transparent",
+        };
+        Err(Failure::of_field("background", why))
     }
 
     fn streams(&self) -> bool {
@@ -189,10 +203,11 @@ pub async fn generations(
     reply(scope, &headers, &body, request, "image_generation").await
 }
 
-/// Makes images from the one in `image`: by starting from it, or with FLUX.2 by seeing it and any others.
+/// Makes images from the one in `image`: by starting from it, by repainting the part in `mask`, or with
+/// an editing model by seeing it and any others.
 #[utoipa::path(
     post, path = "/v1/images/edits",
-    request_body(content((ImageRequest = "multipart/form-data"), (ImageRequest = "application/json")), description = "With images as `image` or `image[]`"),
+    request_body(content((ImageRequest = "multipart/form-data"), (ImageRequest = "application/json")), description = "With images as `image` or `image[]`, and any mask as `mask` (transparent) or `mask_image` (white)"),
     responses(
         (status = 200, description = "The images, or with `stream` their events", content((Object = "application/json"), ("text/event-stream"))),
         (status = "default", body = Failure),
@@ -219,8 +234,8 @@ async fn reply(
     let start = Instant::now();
     let format = body.output_format.unwrap_or(OutputFormat::Png);
     let quality = body.output_compression.unwrap_or(JPEG_QUALITY).max(1);
-    let encoding = Encoding { format, quality, events };
     let app = scope.app.clone();
+    let encoding = Encoding { format, quality, keeps_alpha: body.keeps_alpha(&app)?, events };
     if body.streams() {
         return streamed(scope, request, encoding, body.partial_images.unwrap_or(0)).await;
     }
@@ -305,12 +320,13 @@ async fn streamed(
 fn partial_event(preview: &Preview, encoding: Encoding) -> Result<Event> {
     let Preview { index, steps_taken, num_steps, pixels } = preview;
     let image = to_image(pixels.at(&[0]));
+    let size = image.dimensions();
     let fields = json!({
         "type": format!("{}.partial_image", encoding.events), "partial_image_index": index,
         "step": steps_taken, "num_inference_steps": num_steps, "quality": "auto",
-        "b64_json": BASE64_STANDARD.encode(encoding.encode(&image, None)?), "created_at": now(),
+        "b64_json": BASE64_STANDARD.encode(encoding.encode(image, None)?), "created_at": now(),
     });
-    Ok(event(&encoding.describe(image.dimensions(), fields)))
+    Ok(event(&encoding.describe(size, fields)))
 }
 
 fn completed_events(encoded: EncodedImages, encoding: Encoding) -> Vec<Event> {

@@ -21,8 +21,9 @@ use crate::server::form::{self, ImageForm};
 use crate::server::{App, Failure, Scope, check_field};
 use reply::RolloutReply;
 
-/// The pipelines whose denoisers take rows of patches, which is how SGLang returns their latents.
-const PACKED: [&str; 3] = ["FluxPipeline", "Flux2KleinPipeline", "QwenImagePipeline"];
+/// The pipelines whose names start so have denoisers that take rows of patches, which is how SGLang
+/// returns their latents.
+const PACKED: [&str; 2] = ["Flux", "QwenImage"];
 
 compat_body!(RolloutRequest {
     num_outputs_per_prompt: Option<usize>,
@@ -45,6 +46,9 @@ compat_body!(RolloutRequest {
     /// The side of the patches that latents are packed in, if they are.
     #[serde(skip)]
     patch: Option<usize>,
+    /// Whether input images are an input of the denoiser.
+    #[serde(skip)]
+    sees_images: bool,
     /// Any of the other fields, which these replace.
     #[schema(value_type = Option<Object>)]
     extra_sampling_params: Option<Map<String, Value>>,
@@ -93,7 +97,8 @@ impl RolloutRequest {
         images: Vec<(String, Bytes)>,
     ) -> Result<Params, Failure> {
         let pipeline = scope.app.pipeline()?;
-        let is_packed = PACKED.contains(&pipeline.architecture.as_str());
+        let is_packed = PACKED.iter().any(|start| pipeline.architecture.starts_with(start));
+        self.sees_images = pipeline.defaults.image.is_condition();
         self.patch = is_packed.then_some(pipeline.geometry.patch_size);
         let mut request = form::attach_images(scope, self.request(&scope.app)?, images).await?;
         let stop = self.rollout_stop_step_index.filter(|_| self.is_rollout());

@@ -85,7 +85,7 @@ pub async fn health_generate(State(app): Shared) -> Reply {
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let side = engine.model.pipeline().ok().map(|pipeline| pipeline.geometry.size_multiple());
+        let side = engine.model.pipeline().ok().map(|pipeline| pipeline.geometry.size_multiple);
         let fields = match side {
             Some(_) => RequestFields {
                 prompts: Some(vec![String::new()]),
@@ -152,12 +152,13 @@ pub async fn model_info(State(app): Shared) -> Reply {
         Model::Diffusion(model) => {
             let task = match model.defaults.image {
                 ImageInput::InitImage => "T2I",
-                ImageInput::Reference => "TI2I",
+                _ if model.defaults.min_images > 0 && model.defaults.fps.is_none() => "I2I",
+                ImageInput::Reference | ImageInput::MaskedImage => "TI2I",
                 ImageInput::Unused => "T2V",
                 ImageInput::FirstFrame => "TI2V",
                 ImageInput::VideoCondition => "I2V",
             };
-            json!({"model_type": "diffusion", "task_type": task, "is_image_gen": model.defaults.fps.is_none(), "defaults": model.defaults})
+            json!({"model_type": "diffusion", "task_type": task, "is_image_gen": model.defaults.fps.is_none(), "defaults": model.defaults, "has_alpha": model.geometry.pixel_channels == 4})
         }
     };
     let common = [

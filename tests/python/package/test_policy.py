@@ -3,7 +3,6 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -69,8 +68,9 @@ def test_a_bf16_trainers_ratio_is_one_in_any_batch_with_the_engine_asleep(name, 
     folder = twins.build(name, tmp_path)
     models = {part: adapted(model) for part, model in denoisers(folder, torch.bfloat16).items()}
     fields = FIELDS | {"frames": 5 if name.startswith("wan") else 1}
-    if name in ("klein-4b", "wan2.2-i2v-a14b", "wan2.2-ti2v-5b"):
-        fields["image"] = np.random.default_rng(0).integers(0, 256, (2, 32, 64, 3), "u1")
+    fields |= twins.input_fields(name, 2, 64, 32)
+    if name == "wan2.1-i2v-14b":
+        fields["max_sequence_length"] = 512
     with rollflow.Engine(folder, enable_lora=True, tensors="torch") as engine:
         engine.sync_lora(models)
         policy = Policy(models, engine)

@@ -1,5 +1,6 @@
 """UniRL's own pipelines, replay stages and loss, on the diffusion engine's rollouts."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ import unirl_support as support
 from unirl_support import diffusion_engine, diffusion_params, request, rows_of, trainer, twins
 
 from rollflow.errors import InvalidRequest, WrongState
+from tools.records.pipelines import with_image_positions
 
 EVERY_FAMILY = twins(*(name for name in support.FAMILIES if name != "qwen3"))
 IMAGES = 0.25 + torch.rand(2, 3, 40, 56, generator=torch.Generator().manual_seed(0)) / 2
@@ -15,7 +17,13 @@ IMAGES = 0.25 + torch.rand(2, 3, 40, 56, generator=torch.Generator().manual_seed
 
 def request_for(twin, pipeline, params):
     shape = pipeline.latent_shape(model_config=None, sampling_spec=params)
-    return request(params, IMAGES if "i2v" in twin.name else None, shape)
+    images = {
+        "wan2.2-i2v-a14b": IMAGES,
+        # At the video's size, since our CLIP sees the image after it is stretched.
+        "wan2.1-i2v-14b": torch.randint(256, (2, 3, 64, 96), generator=torch.manual_seed(0)) / 255,
+        "qwen-image-edit-2511": [IMAGES[0], IMAGES[1, :, :, :30]],
+    }
+    return request(params, images.get(twin.name), shape)
 
 
 def drift(twin, pipeline, params, rows):
@@ -54,7 +62,9 @@ def test_without_step_noise_it_makes_what_their_own_pipeline_makes(twin):
     asked = request_for(twin, pipeline, params)
     with diffusion_engine(twin) as engine:
         ours = rows_of(engine.generate(asked))
-    with torch.no_grad():
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        if "edit" in twin.name:
+            stack.enter_context(with_image_positions(pipeline.bundle.text_encoder))
         theirs = rows_of(pipeline.generate(asked))
 
     def close(one, other):
@@ -67,7 +77,7 @@ def test_without_step_noise_it_makes_what_their_own_pipeline_makes(twin):
     assert ours.conditions.keys() == theirs.conditions.keys()
     for name, condition in ours.conditions.items():
         for field, tensor in vars(condition).items():
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor | list):
                 close(tensor, getattr(theirs.conditions[name], field))
     close(ours.segment.latents, theirs.segment.latents)
     (decoded,) = ours.primitives.values()

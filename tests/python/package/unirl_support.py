@@ -27,6 +27,13 @@ FAMILIES = {
     "sd3.5-medium": ("sd3", "SD3", "sd3.conditions.SD3Conditions"),
     "klein-base-9b": ("flux2_klein", "Flux2Klein", "flux2_klein.conditions.Flux2KleinConditions"),
     "qwen-image": ("qwen_image", "QwenImage", "qwen_image.conditions.QwenImageConditions"),
+    "qwen-image-edit-2511": (
+        "qwen_image_edit_plus",
+        "QwenImageEditPlus",
+        "qwen_image_edit_plus.conditions.QwenImageEditPlusConditions",
+    ),
+    "z-image": ("z_image", "ZImage", "z_image.conditions.ZImageConditions"),
+    "wan2.1-i2v-14b": ("wan21", "WAN21", "wan21.conditions.WAN21Conditions"),
     "wan2.1-1.3b": ("wan21", "WAN21", "wan21.conditions.WAN21Conditions"),
     "wan2.2-t2v-a14b": ("wan22", "WAN22", "wan21.conditions.WAN21Conditions"),
     "wan2.2-i2v-a14b": ("wan22", "WAN22", "wan21.conditions.WAN21Conditions"),

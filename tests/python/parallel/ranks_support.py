@@ -17,7 +17,7 @@ LANGUAGE_MODELS = ["llama-biased", "qwen2.5", "qwen3-moe"]
 def build(name, parent):
     if name in LANGUAGE_MODELS:
         return twins.build(name, parent)
-    denoiser = {"num_attention_heads": 4}
+    denoiser = {"n_heads": 4, "dim": 64} if name == "z-image" else {"num_attention_heads": 4}
     if name.startswith("sd3"):
         denoiser["caption_projection_dim"] = 4 * twins.mmdit(name)["attention_head_dim"]
     twins.lay_out(name, parent / name, {"transformer": denoiser})
@@ -40,8 +40,8 @@ def bodies(folder):
     group = {key: next(iter(recorded.values()))[key] for key in ("width", "height")}
     group |= {"prompts": ["a red circle", "the moon"], "samples_per_prompt": 2, "seed": 0}
     group |= {"steps": 3, "cfg_scale": 3, "sde": {"steps": [1]}, "shared_noise": True}
-    image = torch.rand(2, group["height"], group["width"], 3, generator=torch.manual_seed(0))
-    images = {"image": image} if "i2v-a14b" in folder.name else {}
+    images = twins.input_fields(folder.name, 2, group["width"], group["height"])
+    group["reference_resolution"] = images.pop("reference_resolution", None)
     return [
         *all_bodies,
         message(images, **group, frames=1, negative_prompts=["blurry", "two cats"]),

@@ -165,7 +165,11 @@ def record_defaults(path: Path) -> None:
         else:
             name = config["architectures"][0]
             kind = getattr(transformers, name).config_class
-            defaults[name] = signature(kind.sub_configs.get("text_config", kind))
+            text = kind.sub_configs.get("text_config", kind)
+            is_mistral = kind is transformers.Mistral3Config
+            defaults[name] = signature(transformers.MistralConfig if is_mistral else text)
+    for tower in (transformers.Qwen2_5_VLVisionConfig, transformers.Qwen3VLVisionConfig):
+        defaults[tower.__name__] = signature(tower)
     write_json(path, defaults)
 
 

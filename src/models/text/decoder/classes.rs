@@ -72,6 +72,26 @@ pub const QWEN3: Class = Class {
     ..Class::EMPTY
 };
 
+/// Qwen3 without its head.
+pub const QWEN3_MODEL: Class = Class { name: "Qwen3Model", ..QWEN3 };
+
+pub const QWEN3_VL: Class = Class {
+    name: "Qwen3VLForConditionalGeneration",
+    base: Some(&QWEN3),
+    settings: r#"{"max_position_embeddings": 128000, "rope_theta": 500000}"#,
+    nested_in: Some("text_config"),
+    ..Class::EMPTY
+};
+
+pub const MISTRAL3: Class = Class {
+    name: "Mistral3ForConditionalGeneration",
+    base: Some(&DECODER),
+    shapes: r#"{"vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8}"#,
+    settings: r#"{"max_position_embeddings": 131072}"#,
+    nested_in: Some("text_config"),
+    ..Class::EMPTY
+};
+
 pub const QWEN3_MOE: Class = Class {
     name: "Qwen3MoeForCausalLM",
     base: Some(&DECODER),

@@ -54,12 +54,16 @@ pub struct Config {
 enum Architecture {
     #[serde(rename = "LlamaForCausalLM")]
     Llama,
+    #[serde(rename = "Mistral3ForConditionalGeneration")]
+    Mistral,
     #[serde(rename = "Qwen2ForCausalLM")]
     Qwen2,
     #[serde(rename = "Qwen2_5_VLForConditionalGeneration")]
     Qwen2Vl,
-    #[serde(rename = "Qwen3ForCausalLM")]
+    #[serde(rename = "Qwen3ForCausalLM", alias = "Qwen3Model")]
     Qwen3,
+    #[serde(rename = "Qwen3VLForConditionalGeneration")]
+    Qwen3Vl,
     #[serde(rename = "Qwen3MoeForCausalLM")]
     Qwen3Moe,
 }
@@ -79,7 +83,10 @@ impl Config {
     }
 
     pub(super) fn has_qk_norm(&self) -> bool {
-        matches!(self.architecture, Architecture::Qwen3 | Architecture::Qwen3Moe)
+        matches!(
+            self.architecture,
+            Architecture::Qwen3 | Architecture::Qwen3Vl | Architecture::Qwen3Moe
+        )
     }
 
     pub(super) fn has_experts(&self, layer: usize) -> bool {
@@ -89,29 +96,46 @@ impl Config {
             && (layer + 1).is_multiple_of(self.decoder_sparse_step.unwrap_or(1))
     }
 
-    /// Also returns the context length that the RoPE supports.
-    pub fn rope(&self) -> crate::Result<(Rope, usize)> {
-        // The older key replaces the newer one whole.
+    /// The key that holds RoPE's settings, and those. The older key replaces the newer one whole.
+    fn rope_settings(&self) -> (&'static str, Map<String, Value>) {
         let older = self.rope_scaling.as_ref().filter(|settings| !settings.is_empty());
         let key = if older.is_some() { "rope_scaling" } else { "rope_parameters" };
-        let mut settings = older.or(self.rope_parameters.as_ref()).cloned().unwrap_or_default();
+        (key, older.or(self.rope_parameters.as_ref()).cloned().unwrap_or_default())
+    }
+
+    /// Also returns the context length that the RoPE supports.
+    pub fn rope(&self) -> crate::Result<(Rope, usize)> {
+        let (key, mut settings) = self.rope_settings();
         settings.entry("rope_theta").or_insert(self.rope_theta.clone());
         settings.entry("partial_rotary_factor").or_insert(self.partial_rotary_factor.clone());
         if let Some(original) = self.original_max_position_embeddings {
             settings.insert("original_max_position_embeddings".to_owned(), original.into());
         }
-        if self.architecture == Architecture::Qwen2Vl {
-            let sections = settings.get("mrope_section").cloned().unwrap_or(json!([16, 24, 24]));
-            let pairs = from_json::<[u16; 3]>(sections)
-                .map(|sections| sections.map(usize::from).iter().sum());
-            require!(
-                pairs.ok() == Some(self.head_dim() / 2),
-                "the mrope_section of rope_parameters or rope_scaling must be three numbers that add \
-                 up to half of head_dim, or of hidden_size / num_attention_heads"
-            );
-        }
+        self.mrope_axes()?;
         rope::build(settings, self.head_dim(), self.max_position_embeddings)
             .map_err(|error| error.within(key))
+    }
+
+    /// The axis that turns each of a head's pairs: 0 for time, 1 for an image's rows, 2 for its columns.
+    pub fn mrope_axes(&self) -> crate::Result<Vec<usize>> {
+        let pairs = self.head_dim() / 2;
+        let default = match self.architecture {
+            Architecture::Qwen2Vl => json!([16, 24, 24]),
+            Architecture::Qwen3Vl => json!([24, 20, 20]),
+            _ => return Ok(vec![0; pairs]),
+        };
+        let sections = self.rope_settings().1.remove("mrope_section").unwrap_or(default);
+        let sections = from_json::<[u16; 3]>(sections).unwrap_or_default().map(usize::from);
+        require!(
+            sections.iter().sum::<usize>() == pairs,
+            "the mrope_section of rope_parameters or rope_scaling must be three numbers that add \
+             up to half of head_dim, or of hidden_size / num_attention_heads"
+        );
+        let in_turn = |pair: usize| if pair < 3 * sections[pair % 3] { pair % 3 } else { 0 };
+        Ok(match self.architecture {
+            Architecture::Qwen3Vl => (0..pairs).map(in_turn).collect(),
+            _ => (0..3).flat_map(|axis| vec![axis; sections[axis]]).collect(),
+        })
     }
 
     /// Whether positions past `max_position_embeddings` would change the RoPE of earlier ones.
@@ -132,7 +156,7 @@ impl Config {
             && self.max_window_layers.is_none_or(|first| first < self.num_hidden_layers);
         let is_used = match self.architecture {
             // transformers' cache takes it from any model.
-            Architecture::Llama => true,
+            Architecture::Llama | Architecture::Mistral => true,
             Architecture::Qwen3Moe => is_on,
             _ => is_on && has_layers,
         };

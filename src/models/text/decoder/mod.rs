@@ -1,7 +1,8 @@
-//! The decoder-only transformer of Llama, Qwen2, Qwen2.5-VL's text tower, Qwen3 and Qwen3-MoE.
+//! The decoder-only transformer of Llama, Mistral and the Qwens, with or without images in its input.
 
 pub mod classes;
 mod config;
+mod encoding;
 mod rope;
 
 use std::ops::Range;
@@ -15,10 +16,20 @@ pub use config::Config;
 
 /// For a model that is used as an encoder, which needs no vision tower and no output layer.
 pub fn published_name(stored: &str) -> Option<String> {
-    let is_unused =
-        ["visual.", "model.visual.", "lm_head."].iter().any(|start| stored.starts_with(start));
-    let name = stored.strip_prefix("model.").unwrap_or(stored);
-    (!is_unused).then(|| format!("model.{}", name.strip_prefix("language_model.").unwrap_or(name)))
+    const UNUSED: [&str; 4] = ["visual.", "vision_tower.", "multi_modal_projector.", "lm_head."];
+    // Multimodal checkpoints nest the language model in either order.
+    let prefixes = ["model.", "language_model.", "model."];
+    let name =
+        prefixes.iter().fold(stored, |name, prefix| name.strip_prefix(prefix).unwrap_or(name));
+    (!UNUSED.iter().any(|start| name.starts_with(start))).then(|| format!("model.{name}"))
+}
+
+/// How much of a model an encoder has.
+#[derive(Clone, Copy)]
+pub enum Depth {
+    Whole,
+    WithoutFinalNorm,
+    FirstLayers(usize),
 }
 
 pub struct Decoder {
@@ -26,20 +37,19 @@ pub struct Decoder {
     embed_tokens: Option<Embedding>,
     rope: Rope,
     layers: Vec<DecoderLayer>,
-    /// Absent in an encoder that stops before the last layer.
+    /// Absent in an encoder that stops before it.
     final_norm: Option<Norm>,
     /// Absent in an encoder.
     lm_head: Option<Linear>,
 }
 
 impl Decoder {
-    /// The first `layers` of the model.
-    pub fn encoder(scope: &Scope, config: &Config, rope: Rope, layers: usize) -> Self {
+    pub fn encoder(scope: &Scope, config: &Config, rope: Rope, depth: Depth) -> Self {
         let embed_tokens =
             Embedding::new(scope.at("model.embed_tokens"), config.vocab_size, config.hidden_size);
         Self {
             embed_tokens: Some(embed_tokens),
-            ..Self::without_embedding(scope, config, rope, layers)
+            ..Self::without_embedding(scope, config, rope, depth)
         }
     }
 
@@ -48,17 +58,21 @@ impl Decoder {
         let build = if is_tied { Self::without_embedding } else { Self::encoder };
         let name = if is_tied { "model.embed_tokens" } else { "lm_head" };
         let lm_head = Linear::without_bias(scope.at(name), config.hidden_size, config.vocab_size);
-        Self { lm_head: Some(lm_head), ..build(scope, config, rope, config.num_hidden_layers) }
+        Self { lm_head: Some(lm_head), ..build(scope, config, rope, Depth::Whole) }
     }
 
-    fn without_embedding(scope: &Scope, config: &Config, rope: Rope, layers: usize) -> Self {
+    fn without_embedding(scope: &Scope, config: &Config, rope: Rope, depth: Depth) -> Self {
+        let layers = match depth {
+            Depth::FirstLayers(layers) => layers,
+            _ => config.num_hidden_layers,
+        };
         Self {
             embed_tokens: None,
             rope,
             layers: (0..layers)
                 .map(|index| DecoderLayer::new(&scope.at("model.layers").at(index), config, index))
                 .collect(),
-            final_norm: (layers == config.num_hidden_layers).then(|| {
+            final_norm: matches!(depth, Depth::Whole).then(|| {
                 Norm::rms(scope.at("model.norm"), config.hidden_size, config.rms_norm_eps)
             }),
             lm_head: None,
@@ -76,11 +90,15 @@ impl Decoder {
         ids: &[u32],
         positions: impl Iterator<Item = usize>,
     ) -> Result<[Tensor; 2]> {
-        let x = match &self.embed_tokens {
-            Some(embedding) => embedding.lookup(ctx, ids.iter().copied())?,
-            None => self.lm_head()?.lookup(ctx, ids)?,
-        };
+        let x = self.lookup(ctx, ids)?;
         Ok([x, self.rope.cos_sin(ctx, positions.map(|position| [position as isize]))?])
+    }
+
+    fn lookup(&self, ctx: ForwardContext, ids: &[u32]) -> Result<Tensor> {
+        match &self.embed_tokens {
+            Some(embedding) => embedding.lookup(ctx, ids.iter().copied()),
+            None => self.lm_head()?.lookup(ctx, ids),
+        }
     }
 
     /// The hidden states after `layers`, with the final norm if those end the model.
@@ -91,10 +109,10 @@ impl Decoder {
         cos_sin: &Tensor,
         layers: Range<usize>,
     ) -> Result<Tensor> {
-        let unpadded_len = x.dim(0)?;
+        let rows = x.dim(0)?;
         layers
             .into_iter()
-            .try_fold(x.clone(), |x, index| self.layer(ctx, index, &x, cos_sin, unpadded_len))
+            .try_fold(x.clone(), |x, index| self.layer(ctx, index, &x, cos_sin, 0..rows))
     }
 
     /// f32 `[rows, vocabulary]`.
@@ -106,33 +124,15 @@ impl Decoder {
         self.lm_head.as_ref().ok_or_else(|| candle_core::Error::msg("an encoder has no head"))
     }
 
-    /// The hidden states after each of `layers`, which count from 1. As in transformers, the last
-    /// layer's have the final norm. All but the first `unpadded_len` ids are padding.
-    pub fn hidden_states(
-        &self,
-        ctx: ForwardContext,
-        ids: &[u32],
-        unpadded_len: usize,
-        layers: &[usize],
-    ) -> Result<Vec<Tensor>> {
-        let [mut x, cos_sin] = self.embed(ctx, ids, 0..ids.len())?;
-        let mut states = Vec::new();
-        for index in 0..self.num_layers() {
-            x = self.layer(ctx, index, &x, &cos_sin, unpadded_len)?;
-            states.extend(layers.contains(&(index + 1)).then(|| x.clone()));
-        }
-        Ok(states)
-    }
-
     fn layer(
         &self,
         ctx: ForwardContext,
         index: usize,
         x: &Tensor,
         cos_sin: &Tensor,
-        unpadded_len: usize,
+        unpadded: Range<usize>,
     ) -> Result<Tensor> {
-        let x = self.layers[index].forward(ctx, x, cos_sin, unpadded_len)?;
+        let x = self.layers[index].forward(ctx, x, cos_sin, unpadded)?;
         match self.final_norm.as_ref().filter(|_| index + 1 == self.num_layers()) {
             Some(norm) => norm.forward(ctx, &x),
             None => Ok(x),
@@ -219,16 +219,16 @@ impl DecoderLayer {
         }
     }
 
-    /// Rows from `unpadded_len` on are padding, which attends only to the rows before that.
+    /// Rows outside `unpadded` are padding.
     fn forward(
         &self,
         ctx: ForwardContext,
         x: &Tensor,
         cos_sin: &Tensor,
-        unpadded_len: usize,
+        unpadded: Range<usize>,
     ) -> Result<Tensor> {
         let normed = self.input_layernorm.forward(ctx, x)?;
-        let attended = self.attention.forward(ctx, &normed, cos_sin, unpadded_len)?;
+        let attended = self.attention.forward(ctx, &normed, cos_sin, unpadded)?;
         let x = self.o_proj.forward_add(ctx, &attended, Rows::each(x), None)?;
         self.mlp.forward_add(ctx, &self.post_attention_layernorm.forward(ctx, &x)?, &x)
     }

@@ -10,6 +10,26 @@ use crate::weights::Scope;
 /// From this many values a frame, returning free memory to the OS is worth the later page faults.
 const LARGE_FRAME: usize = 1 << 22;
 
+/// Whether a model's convolutions have an axis of time.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Filters {
+    Causal,
+    Planar,
+}
+
+impl Filters {
+    pub fn conv(self, scope: Scope, inputs: usize, outputs: usize) -> Conv {
+        (if self == Self::Causal { Conv::causal } else { Conv::new })(scope, inputs, outputs)
+    }
+
+    pub fn pointwise(self, scope: Scope, inputs: usize, outputs: usize) -> Linear {
+        match self {
+            Self::Causal => Linear::with_shape(scope, &[outputs, inputs, 1, 1, 1]),
+            Self::Planar => Linear::from_conv(scope, inputs, outputs, 1),
+        }
+    }
+}
+
 /// A causal convolution's last two input frames, or their partial sums for its next two outputs.
 #[derive(Clone, Default)]
 pub struct FrameCache {
@@ -70,10 +90,16 @@ pub struct NormedConv {
 }
 
 impl NormedConv {
-    pub fn new(scope: &Scope, [norm, conv]: [&str; 2], inputs: usize, outputs: usize) -> Self {
+    pub fn new(
+        scope: &Scope,
+        [norm, conv]: [&str; 2],
+        filters: Filters,
+        inputs: usize,
+        outputs: usize,
+    ) -> Self {
         Self {
             norm: Norm::channels(scope.at(norm), inputs, 3),
-            conv: Conv::causal(scope.at(conv), inputs, outputs),
+            conv: filters.conv(scope.at(conv), inputs, outputs),
             reduces_channels: outputs < inputs,
         }
     }
@@ -114,13 +140,12 @@ pub struct Resnet {
 }
 
 impl Resnet {
-    pub fn new(scope: &Scope, inputs: usize, outputs: usize) -> Self {
+    pub fn new(scope: &Scope, filters: Filters, inputs: usize, outputs: usize) -> Self {
         Self {
-            first: NormedConv::new(scope, ["norm1", "conv1"], inputs, outputs),
-            second: NormedConv::new(scope, ["norm2", "conv2"], outputs, outputs),
-            shortcut: (inputs != outputs).then(|| {
-                Linear::with_shape(scope.at("conv_shortcut"), &[outputs, inputs, 1, 1, 1])
-            }),
+            first: NormedConv::new(scope, ["norm1", "conv1"], filters, inputs, outputs),
+            second: NormedConv::new(scope, ["norm2", "conv2"], filters, outputs, outputs),
+            shortcut: (inputs != outputs)
+                .then(|| filters.pointwise(scope.at("conv_shortcut"), inputs, outputs)),
         }
     }
 
@@ -149,11 +174,12 @@ pub struct MidBlock {
 }
 
 impl MidBlock {
-    pub fn new(scope: &Scope, channels: usize) -> Self {
+    pub fn new(scope: &Scope, filters: Filters, channels: usize) -> Self {
         let attention = scope.at("attentions.0");
         Self {
-            resnets: [0, 1]
-                .map(|index| Resnet::new(&scope.at("resnets").at(index), channels, channels)),
+            resnets: [0, 1].map(|index| {
+                Resnet::new(&scope.at("resnets").at(index), filters, channels, channels)
+            }),
             norm: Norm::channels(attention.at("norm"), channels, 2),
             qkv: Linear::from_conv(attention.at("to_qkv"), channels, 3 * channels, 1),
             out: Linear::from_conv(attention.at("proj"), channels, channels, 1),

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Deserializer};
 
+use super::blocks::Filters;
 use crate::checkpoint::{self, Class, MAX_FEATURES, MAX_LAYERS, check_sizes};
 use crate::error::require;
 
@@ -42,8 +43,40 @@ pub const WAN: Class = Class {
     ..Class::EMPTY
 };
 
+pub const QWEN_IMAGE_21: Class = Class {
+    name: "AutoencoderKLQwenImage21",
+    base: Some(&COMMON),
+    shapes: r#"{
+        "decoder_base_dim": 144, "z_dim": 64, "dim_mult": [1, 2, 4, 8, 8], "is_residual": true,
+        "temperal_downsample": [false, true, true, true]
+    }"#,
+    settings: r#"{
+        "latents_mean": [
+            0.5126, 0.7721, -0.0631, 1.3506, -0.7855, -2.1025, -0.3458, 1.3722, 1.8873, -1.7177,
+            -0.651, 0.2732, 0.7562, -0.6163, -1.0277, 3.8363, 2.021, 0.0472, 0.932, 2.0087, 2.4954,
+            -0.1391, -1.4249, 1.8464, -0.5236, 1.2826, 3.7046, -1.3035, 2.7286, -1.4518, -1.9036,
+            -1.9955, -0.0342, -1.0265, -0.7636, 3.0555, 0.0746, -3.0751, -0.1076, 1.7376, -1.0914,
+            -1.9435, -0.2784, -1.368, 0.4809, -0.4433, 0.3764, 0.5729, -2.0595, 1.096, -1.326,
+            -2.0211, -5.0179, 0.5275, 4.0162, 1.8505, 0.3026, 1.9373, 1.4937, 0.2632, 0.5547,
+            -1.7121, -0.1562, 0.0304
+        ],
+        "latents_std": [
+            3.2001, 3.2936, 3.4321, 3.0091, 3.1061, 4.0379, 4.0705, 3.791, 3.0785, 3.65, 3.9308,
+            3.0904, 2.8778, 3.7675, 3.732, 5.0756, 3.2864, 4.0397, 3.1317, 4.0443, 2.9249, 3.9454,
+            3.0988, 4.2489, 3.4896, 3.8513, 3.9323, 3.4719, 3.7498, 4.283, 3.5694, 4.2467, 3.9037,
+            3.2947, 5.077, 3.5075, 3.27, 3.4767, 2.8063, 5.1125, 3.5327, 4.7833, 3.1286, 4.1819,
+            3.8527, 3.8312, 3.5605, 4.3875, 3.9624, 4.0168, 3.5643, 4.055, 5.5614, 4.2963, 4.408,
+            3.4959, 3.8747, 3.7608, 3.5735, 3.149, 3.7662, 3.6746, 3.4563, 3.8161
+        ]
+    }"#,
+    only: r#"{"in_channels": 4, "out_channels": 4, "patch_size": null}"#,
+    ..Class::EMPTY
+};
+
 #[derive(Clone, Deserialize)]
 pub struct Config {
+    #[serde(rename = "_class_name")]
+    class: String,
     pub z_dim: usize,
     pub(super) base_dim: usize,
     decoder_base_dim: Option<usize>,
@@ -81,6 +114,15 @@ impl Config {
     /// Frames in each latent frame but the first, which has one.
     pub fn scale_factor_temporal(&self) -> usize {
         1 << self.temperal_downsample.iter().filter(|&&halves| halves).count()
+    }
+
+    /// Qwen-Image-2.1's takes and gives RGBA.
+    pub fn pixel_channels(&self) -> usize {
+        if self.class == QWEN_IMAGE_21.name { 4 } else { 3 }
+    }
+
+    pub(super) fn filters(&self) -> Filters {
+        if self.class == QWEN_IMAGE_21.name { Filters::Planar } else { Filters::Causal }
     }
 
     pub(super) fn patch(&self) -> usize {

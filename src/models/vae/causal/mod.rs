@@ -1,4 +1,5 @@
-//! The causal 3-D VAE of WAN 2.1, WAN 2.2 and Qwen-Image.
+//! The causal 3-D VAE of WAN 2.1, WAN 2.2 and Qwen-Image, and Qwen-Image-2.1's, which has its
+//! layout with 2-D filters.
 //!
 //! Frames flow through one at a time, and each convolution caches only the two before. So a long
 //! video takes no more working memory than a short one.
@@ -15,9 +16,14 @@ use rollflow_kernels::Tensor;
 use super::{Autoencoder, Frames, LatentNorm, per_pixel, posterior_mode};
 use crate::layers::{Conv, ForwardContext, Linear};
 use crate::weights::Scope;
-use blocks::{FrameCache, MidBlock, NormedConv, Resnet};
-pub use config::{Config, QWEN_IMAGE, WAN};
+use blocks::{Filters, FrameCache, MidBlock, NormedConv, Resnet};
+pub use config::{Config, QWEN_IMAGE, QWEN_IMAGE_21, WAN};
 use resampling::{BlockCache, DownBlock, UpBlock};
+
+/// Qwen-Image-2.1's files have convolutions in time, which one frame never meets.
+pub fn planar_name(stored: &str) -> Option<String> {
+    (!stored.contains(".time_conv.")).then(|| stored.to_owned())
+}
 
 pub struct CausalVae {
     config: Config,
@@ -64,10 +70,11 @@ impl CoderCache {
 impl CausalVae {
     pub fn new(scope: &Scope, config: &Config, is_video: bool) -> Self {
         let latent = config.z_dim;
-        let pixel = 3 * config.patch().pow(2);
-        let pointwise = |name, dim| Linear::with_shape(scope.at(name), &[dim, dim, 1, 1, 1]);
+        let filters = config.filters();
+        let pixel = config.pixel_channels() * config.patch().pow(2);
+        let pointwise = |name, dim| filters.pointwise(scope.at(name), dim, dim);
         let conv_out = |scope, inputs, outputs| {
-            NormedConv::new(scope, ["norm_out", "conv_out"], inputs, outputs)
+            NormedConv::new(scope, ["norm_out", "conv_out"], filters, inputs, outputs)
         };
         let [encoder, decoder] = ["encoder", "decoder"].map(|name| scope.at(name));
         let deepest = config.dim_mult[config.dim_mult.len() - 1];
@@ -81,16 +88,16 @@ impl CausalVae {
                 shifts: config.latents_mean.clone(),
             },
             encoder: Coder {
-                conv_in: Conv::causal(encoder.at("conv_in"), pixel, config.base_dim),
+                conv_in: filters.conv(encoder.at("conv_in"), pixel, config.base_dim),
                 blocks: DownBlock::blocks(&encoder.at("down_blocks"), config),
-                mid_block: MidBlock::new(&encoder.at("mid_block"), encoder_dim),
+                mid_block: MidBlock::new(&encoder.at("mid_block"), filters, encoder_dim),
                 conv_out: conv_out(&encoder, encoder_dim, 2 * latent),
             },
             quant_conv: pointwise("quant_conv", 2 * latent),
             post_quant_conv: pointwise("post_quant_conv", latent),
             decoder: Coder {
-                conv_in: Conv::causal(decoder.at("conv_in"), latent, decoder_dim),
-                mid_block: MidBlock::new(&decoder.at("mid_block"), decoder_dim),
+                conv_in: filters.conv(decoder.at("conv_in"), latent, decoder_dim),
+                mid_block: MidBlock::new(&decoder.at("mid_block"), filters, decoder_dim),
                 blocks: UpBlock::blocks(&decoder.at("up_blocks"), config),
                 conv_out: conv_out(&decoder, config.decoder_base(), pixel),
             },
@@ -150,10 +157,10 @@ impl Decoding<'_> {
                     let patch = vae.config.patch();
                     // Within a patch, columns come before rows.
                     let split = patches
-                        .reshape((height, width, 3, patch, patch))?
+                        .reshape((height, width, (), patch, patch))?
                         .permute((0, 4, 1, 3, 2))?;
                     let frame = ctx.kernels.activations(&split)?;
-                    return frame.reshape((height * patch, width * patch, 3)).map(Some);
+                    return frame.reshape((height * patch, width * patch, ())).map(Some);
                 }
             }
         }
@@ -175,7 +182,7 @@ impl Autoencoder for CausalVae {
     fn encode(&self, ctx: ForwardContext, image: &Tensor, frames: usize) -> Result<Tensor> {
         let (height, width, _) = image.dims3()?;
         let patch = self.config.patch();
-        let split = image.reshape((height / patch, patch, width / patch, patch, 3))?;
+        let split = image.reshape((height / patch, patch, width / patch, patch, ()))?;
         let first = split.permute((0, 2, 4, 3, 1))?.flatten_from(2)?;
         let first = ctx.kernels.upload(&first)?;
         let grey = ctx.kernels.zeros(first.dims())?;
@@ -205,7 +212,16 @@ impl Autoencoder for CausalVae {
 }
 
 /// An up or down block's residual blocks, which have these indices in `scope`.
-fn resnets(scope: &Scope, indices: Range<usize>, inputs: usize, outputs: usize) -> Vec<Resnet> {
+fn resnets(
+    scope: &Scope,
+    filters: Filters,
+    indices: Range<usize>,
+    inputs: usize,
+    outputs: usize,
+) -> Vec<Resnet> {
     let inputs = |index| if index == indices.start { inputs } else { outputs };
-    indices.clone().map(|index| Resnet::new(&scope.at(index), inputs(index), outputs)).collect()
+    indices
+        .clone()
+        .map(|index| Resnet::new(&scope.at(index), filters, inputs(index), outputs))
+        .collect()
 }

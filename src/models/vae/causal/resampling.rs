@@ -4,7 +4,7 @@
 use candle_core::Result;
 use rollflow_kernels::Tensor;
 
-use super::blocks::{FrameCache, Resnet};
+use super::blocks::{Filters, FrameCache, Resnet};
 use super::{Config, per_pixel, resnets};
 use crate::layers::{Conv, ForwardContext, Linear};
 use crate::weights::Scope;
@@ -69,11 +69,14 @@ pub struct DownBlock {
     resnets: Vec<Resnet>,
     spatial_conv: Option<Conv>,
     time_conv: Option<Linear>,
+    /// How many frames the shortcut pools, even in a model that has only one.
+    time_factor: usize,
     has_shortcut: bool,
 }
 
 impl DownBlock {
     pub fn blocks(scope: &Scope, config: &Config) -> Vec<Self> {
+        let filters = config.filters();
         let count = config.num_res_blocks;
         let mut inputs = config.base_dim;
         let block = |(index, mult): (usize, &usize)| {
@@ -82,18 +85,20 @@ impl DownBlock {
             // Without shortcuts, all blocks' layers are numbered in one list.
             let (resnets, sampler) = match (config.is_residual, index * (count + 1)) {
                 (true, _) => (
-                    resnets(&scope.at(index).at("resnets"), 0..count, inputs, dim),
+                    resnets(&scope.at(index).at("resnets"), filters, 0..count, inputs, dim),
                     scope.at(index).at("downsampler"),
                 ),
-                (false, first) => {
-                    (resnets(scope, first..first + count, inputs, dim), scope.at(first + count))
-                }
+                (false, first) => (
+                    resnets(scope, filters, first..first + count, inputs, dim),
+                    scope.at(first + count),
+                ),
             };
             let halves_time = config.temperal_downsample.get(index);
             Self {
                 resnets,
                 spatial_conv: halves_time.map(|_| Conv::new(sampler.at("resample.1"), dim, dim)),
-                time_conv: (halves_time == Some(&true))
+                time_factor: 1 + usize::from(halves_time == Some(&true)),
+                time_conv: (halves_time == Some(&true) && filters == Filters::Causal)
                     .then(|| Linear::with_shape(sampler.at("time_conv"), &[dim, dim, 3, 1, 1])),
                 has_shortcut: config.is_residual,
             }
@@ -133,7 +138,7 @@ impl DownBlock {
     /// channels.
     fn avg_down(&self, ctx: ForwardContext, frames: &[&Tensor], like: &Tensor) -> Result<Tensor> {
         let (height, width, channels) = like.dims3()?;
-        let count = 1 + usize::from(self.time_conv.is_some());
+        let count = self.time_factor;
         let side = frames[0].dim(0)? / height;
         let inputs = frames[0].dim(2)?;
         let cells = stack_frames(ctx, frames, count)?
@@ -152,11 +157,14 @@ pub struct UpBlock {
     resnets: Vec<Resnet>,
     time_conv: Option<Linear>,
     spatial_conv: Option<Conv>,
+    /// How many frames the shortcut makes, even in a model that keeps only one.
+    time_factor: usize,
     has_shortcut: bool,
 }
 
 impl UpBlock {
     pub fn blocks(scope: &Scope, config: &Config) -> Vec<Self> {
+        let filters = config.filters();
         let count = config.num_res_blocks + 1;
         let dims = config.dim_mult.iter().rev().map(|mult| mult * config.decoder_base());
         let mut inputs = dims.clone().next().unwrap_or(0);
@@ -167,8 +175,9 @@ impl UpBlock {
             let outputs = if config.is_residual { dim } else { dim / 2 };
             let inputs = std::mem::replace(&mut inputs, outputs);
             Self {
-                resnets: resnets(&scope.at("resnets"), 0..count, inputs, dim),
-                time_conv: (doubles_time == Some(&true))
+                resnets: resnets(&scope.at("resnets"), filters, 0..count, inputs, dim),
+                time_factor: 1 + usize::from(doubles_time == Some(&true)),
+                time_conv: (doubles_time == Some(&true) && filters == Filters::Causal)
                     .then(|| Linear::with_shape(sampler.at("time_conv"), &[2 * dim, dim, 3, 1, 1])),
                 spatial_conv: doubles_time
                     .map(|_| Conv::new(sampler.at("resample.1"), dim, outputs)),
@@ -196,7 +205,7 @@ impl UpBlock {
             }
             None => vec![x],
         };
-        let count = 1 + usize::from(self.time_conv.is_some());
+        let count = self.time_factor;
         // The first frame takes the shortcut of a pair's second.
         let indices = count - frames.len()..;
         let upsample = |(frame, index): (Tensor, usize)| {

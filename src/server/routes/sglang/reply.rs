@@ -5,7 +5,8 @@ use safetensors::{Dtype, tensor::TensorView};
 
 use super::{RolloutRequest, VideoDtype};
 use crate::error::{Result, failed};
-use crate::pipelines::MASK;
+use crate::pipelines::{IMAGE_MASK, MASK};
+use crate::request::IMAGES;
 use crate::request::{Arrays, CfgBranch, DEBUG_TENSORS, Slice, Trajectory, sorted_set};
 
 fn map(entries: impl IntoIterator<Item = (&'static str, Packed)>) -> Packed {
@@ -100,10 +101,11 @@ impl RolloutReply {
         let Some(pixels) = self.trajectory.tensor("pixels") else { return Ok(Packed::Nil) };
         let frames = pixels.at(&[row]);
         let values = frames.values();
-        let planes: Vec<f32> =
-            (0..3).flat_map(|channel| values[channel..].iter().step_by(3).copied()).collect();
+        let channels = frames.shape[3];
+        let plane = |channel: usize| values[channel..].iter().step_by(channels).copied();
+        let planes: Vec<f32> = (0..channels).flat_map(plane).collect();
         let is_video = self.trajectory.required("latents")?.shape().len() > 5;
-        let shape = [&[3], &frames.shape[usize::from(!is_video)..3]].concat();
+        let shape = [&[channels], &frames.shape[usize::from(!is_video)..3]].concat();
         if self.body.rollout_video_dtype != Some(VideoDtype::Uint8) {
             return floats(&shape, &planes);
         }
@@ -175,24 +177,56 @@ impl RolloutReply {
         if let Some(pooled) = condition("pooled") {
             arguments.push(("pooled_projections", floats(pooled.shape, &pooled.values())?));
         }
-        // Only Qwen-Image has a mask, and its denoiser works out positions from these sizes.
+        if let Some(image) = condition("image_embeds") {
+            arguments.push(("encoder_hidden_states_image", floats(image.shape, &image.values())?));
+        }
+        if let Some(marks) = condition(IMAGE_MASK) {
+            arguments.push(("img_mask", floats(&[length], &marks.values()[..length])?));
+        }
+        // Of the packed families only Qwen's have a mask, and they work out positions from these sizes.
         if let Some((mask, patch)) = mask.zip(self.body.patch) {
-            let shape = self.trajectory.required("latents")?.shape();
-            let grid = [1, shape[3] / patch, shape[4] / patch].map(Packed::from).to_vec();
+            let latent = &self.trajectory.required("latents")?.shape()[2..];
+            let mut shapes = Vec::from_iter(self.image_latents().map(|image| image.shape));
+            // Qwen-Image-2.1's latent comes after its references.
+            shapes.insert(if condition(IMAGE_MASK).is_some() { shapes.len() } else { 0 }, latent);
+            let grid = |shape: &[usize]| {
+                Packed::Array([1, shape[1] / patch, shape[2] / patch].map(Packed::from).to_vec())
+            };
             let only = |item: Packed| Packed::Array(vec![item]);
             arguments.extend([
                 ("encoder_hidden_states_mask", floats(&[length], &mask[..length])?),
                 ("txt_seq_lens", only(length.into())),
-                ("img_shapes", only(only(Packed::Array(grid)))),
+                ("img_shapes", only(shapes.into_iter().map(grid).collect())),
             ]);
         }
         Ok(map(arguments))
     }
 
+    /// The latents of the input images that the denoiser sees.
+    fn image_latents(&self) -> impl Iterator<Item = Slice<'_>> {
+        let names = IMAGES.iter().filter(|_| self.body.sees_images);
+        names.map_while(|names| Some(self.trajectory.tensor(names.latent)?.at(&[0])))
+    }
+
+    /// Packed like the latents, and one after another.
+    fn image_arguments(&self) -> Result<Packed> {
+        let Some(first) = self.image_latents().next() else { return Ok(map([])) };
+        let latent = match self.body.patch {
+            Some(patch) => {
+                let values =
+                    Vec::from_iter(self.image_latents().flat_map(|image| patch_rows(image, patch)));
+                let width = first.shape[0] * patch * patch;
+                floats(&[values.len() / width, width], &values)?
+            }
+            None => floats(first.shape, &first.values())?,
+        };
+        Ok(map([("image_latent", latent)]))
+    }
+
     fn conditions(&self) -> Result<Packed> {
         let guidance = self.trajectory.header.request.embedded_guidance;
         Ok(map([
-            ("image_kwargs", map([])),
+            ("image_kwargs", self.image_arguments()?),
             ("pos_cond_kwargs", self.arguments(CfgBranch::Positive)?),
             ("neg_cond_kwargs", self.arguments(CfgBranch::Negative)?),
             ("guidance", guidance.map_or(Ok(Packed::Nil), |scale| floats(&[1], &[scale as f32]))?),
