@@ -30,7 +30,7 @@ PEERS = ["f32", "compiled", "bf16", "compiled-bf16"]
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-parser.add_argument("--work", type=Path, help="keeps the cut models, 14 GB, between runs")
+parser.add_argument("--work", type=Path, help="keeps the cut models, 25 GB, between runs")
 parser.add_argument(
     "--peer", action="append", choices=PEERS, help="diffusers, eager or under torch.compile"
 )

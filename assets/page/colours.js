@@ -38,17 +38,19 @@ function paint(width, height, colour) {
 }
 
 /**
- * Nearest-neighbour sampling of a `[height, width, 3]` frame at another size.
+ * Nearest-neighbour sampling of an RGB or RGBA frame at another size. White shows through alpha.
  * @returns {Promise<(pixel: number, channel: number) => number>}
  */
 async function resample(frame, newWidth, newHeight) {
-  const [height, width] = frame.shape;
+  const [height, width, channels] = frame.shape;
   const values = await frame.values();
   const white = frame.type === "U8" ? 255 : 1;
   return (pixel, channel) => {
     const y = Math.floor(((Math.floor(pixel / newWidth) + 0.5) * height) / newHeight);
     const x = Math.floor((((pixel % newWidth) + 0.5) * width) / newWidth);
-    return values[(y * width + x) * 3 + channel] / white;
+    const start = (y * width + x) * channels;
+    const alpha = channels === 4 ? values[start + 3] / white : 1;
+    return (alpha * values[start + channel]) / white + 1 - alpha;
   };
 }
 

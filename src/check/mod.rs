@@ -23,12 +23,14 @@ use distance::Distance;
 
 /// Between them they have every layer of every family, at sizes that fit no tile and at sizes
 /// that fit them.
-const RANDOM_MODELS: [(&str, &str); 8] = [
+const RANDOM_MODELS: [(&str, &str); 10] = [
     ("random ragged", include_str!("../../assets/random/ragged.json")),
     ("random wide", include_str!("../../assets/random/wide.json")),
     ("random FLUX.1", include_str!("../../assets/random/flux.json")),
     ("random Klein", include_str!("../../assets/random/klein.json")),
     ("random Qwen", include_str!("../../assets/random/qwen-image.json")),
+    ("random Qwen 2.1", include_str!("../../assets/random/qwen-image-2.1.json")),
+    ("random Z-Image", include_str!("../../assets/random/z-image.json")),
     ("random A14B", include_str!("../../assets/random/wan-a14b.json")),
     ("random TI2V", include_str!("../../assets/random/wan-5b.json")),
     ("random MoE", include_str!("../../assets/random/qwen3-moe.json")),

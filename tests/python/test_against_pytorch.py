@@ -59,7 +59,11 @@ def test_a_pytorch_replay_scores_our_rollout(tmp_path, checkpoint, rule, latent_
 
 @pytest.mark.parametrize("twin", [n for n in twins.NAMES if n not in models.SD3], indirect=True)
 @pytest.mark.parametrize("rule", ["flow", "dance", "cps"])
-def test_each_rule_at_each_familys_default_schedule(tmp_path, twin, rule):
+def test_each_rule_at_each_familys_default_schedule(tmp_path, monkeypatch, twin, rule):
+    if twin.name == "flux.1-fill":
+        # PyTorch's exp rounds two of the sinusoids' frequencies the wrong way, and Fill's guidance
+        # multiplies them by 30,000. That alone is 4e-6.
+        monkeypatch.setattr(torch, "exp", lambda x: x.double().exp().to(x.dtype))
     flags = f"--model {twin} -n 2 --size 96x32 --seed 0 --sde {rule} --outputs conditions"
     flags += f" --max-sequence-length {512 if twin.name == 'wan2.1-i2v-14b' else 24}"
     flags += " --reference-resolution 64" * (twin.name in twins.EDITORS)

@@ -153,5 +153,5 @@ def input_fields(name: str, prompts: int, width: int, height: int) -> dict[str, 
     generator = torch.Generator().manual_seed(0)
     image = torch.randint(256, (prompts, height, width, 3), generator=generator, dtype=torch.uint8)
     if name == "flux.1-fill":
-        return {"image": image, "mask": image[..., 0].contiguous()}
+        return {"image": image, "mask": image[..., 0] / 255}
     return {"image": image} | ({"reference_resolution": 64} if name in EDITORS else {})

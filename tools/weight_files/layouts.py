@@ -71,6 +71,13 @@ WAN = {
     r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
     r"^condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
     r"^condition_embedder\.time_proj": "time_projection.1",
+    r"^condition_embedder\.image_embedder": "img_emb.proj",
+    r"proj\.norm1": "proj.0",
+    r"proj\.ff\.net\.0\.proj": "proj.1",
+    r"proj\.ff\.net\.2": "proj.3",
+    r"proj\.norm2": "proj.4",
+    r"add_([kv])_proj": r"\1_img",
+    r"norm_added_k": "norm_k_img",
     r"^proj_out": "head.head",
     r"^scale_shift_table": "head.modulation",
     r"scale_shift_table": "modulation",
@@ -82,7 +89,16 @@ WAN = {
     r"ffn\.net\.2": "ffn.2",
     r"\.norm2\.": ".norm3.",
 }
-DENOISERS = {"sd3": SD3, "flux": FLUX, "klein": FLUX, "qwen": {}, "wan": WAN}
+Z_IMAGE = {
+    r"^all_(x_embedder|final_layer)\.2-1": r"\1",
+    r"\.to_[qkv]\.": ".qkv.",
+    r"\.to_out\.0": ".out",
+    r"\.norm_([qk])": r".\1_norm",
+}
+QWEN_21 = {r"img_mlp\.(gate_layer|proj)": "img_mlp.gate_up"}
+# By the start of a model's name. The first that fits counts.
+DENOISERS = {"sd3": SD3, "flux.2": FLUX, "flux": FLUX, "klein": FLUX, "wan": WAN}
+DENOISERS |= {"qwen-image-2.1": QWEN_21, "qwen": {}, "z-image": Z_IMAGE}
 
 KL = {
     r"mid_block\.resnets\.0": "mid.block_1",

@@ -1,15 +1,29 @@
 """Drop-in replacements for Flow-GRPO's samplers and for its scripts' `compute_log_prob`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rollflow.flow_grpo import _flux, _qwen_image, _sd3, _wan
+from rollflow.flow_grpo import _flux, _kontext, _qwen_image, _sd3, _wan
 from rollflow.flow_grpo._link import attach, family_of
 
 __all__ = ["attach", "compute_log_prob", "pipeline_with_logprob", "wan_pipeline_with_logprob"]
 
-_MODULES = {"SD3": _sd3, "FLUX.1": _flux, "Qwen-Image": _qwen_image, "WAN": _wan}
+
+class _Script(NamedTuple):
+    sample: Callable[..., Any]
+    score: Callable[..., tuple[Tensor, ...]]
+
+
+_SCRIPTS = {
+    "SD3": _Script(_sd3.sample, _sd3.score),
+    "FLUX.1": _Script(_flux.sample, _flux.score),
+    "FLUX.1 Kontext": _Script(_kontext.sample, _kontext.score),
+    "Qwen-Image": _Script(_qwen_image.sample, _qwen_image.score),
+    "Qwen-Image-Edit": _Script(_qwen_image.edit, _qwen_image.score),
+    "WAN": _Script(_wan.sample, _wan.score),
+}
 
 
 def pipeline_with_logprob(pipeline: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -18,7 +32,7 @@ def pipeline_with_logprob(pipeline: Any, *arguments: Any, **keywords: Any) -> An
     It wakes the engine, syncs what has changed, rolls out and puts the engine to sleep. Noise is
     drawn as Flow-GRPO draws it, and the pipeline's scheduler is left with these timesteps.
     """
-    return _MODULES[family_of(pipeline)].sample(pipeline, *arguments, **keywords)
+    return _SCRIPTS[family_of(pipeline)].sample(pipeline, *arguments, **keywords)
 
 
 wan_pipeline_with_logprob = pipeline_with_logprob
@@ -32,6 +46,4 @@ def compute_log_prob(
     The values are the engine's, and the gradients the transformer's. The samples must come from
     this process's `pipeline_with_logprob`, in any order and any batches.
     """
-    module = _MODULES[family_of(pipeline)]
-    results: tuple[Tensor, ...] = module.score(transformer, pipeline, *arguments, **keywords)
-    return results
+    return _SCRIPTS[family_of(pipeline)].score(transformer, pipeline, *arguments, **keywords)

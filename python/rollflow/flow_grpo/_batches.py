@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollflow._message import Array
 from rollflow._results import Replay, Trajectory
-from rollflow.flow_grpo._store import Origin, is_condition
+from rollflow.flow_grpo._store import Origin, is_prompt
 
 
 @dataclass
@@ -32,7 +32,7 @@ def batch_of(origins: Sequence[Origin], length: int | None) -> Batch:
     if length is not None:
         length = max(length, *(sample.conditions["mask"].shape[1] for sample in samples))
         for arrays in (sample._data.arrays for sample in samples):
-            for name in filter(is_condition, list(arrays)):
+            for name in filter(is_prompt, list(arrays)):
                 arrays[name] = Array.of(padded(arrays[name].torch(), length))
     return Batch(Trajectory.concat(samples), length)
 

@@ -18,7 +18,9 @@ from rollflow.torch._weights import fingerprint
 FAMILIES = {
     "StableDiffusion3Pipeline": "SD3",
     "FluxPipeline": "FLUX.1",
+    "FluxKontextPipeline": "FLUX.1 Kontext",
     "QwenImagePipeline": "Qwen-Image",
+    "QwenImageEditPipeline": "Qwen-Image-Edit",
     "WanPipeline": "WAN",
 }
 

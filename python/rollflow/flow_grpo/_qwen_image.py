@@ -1,4 +1,4 @@
-"""Qwen-Image, as `train_qwenimage.py` calls it."""
+"""Qwen-Image and its editor, as `train_qwenimage.py` and `train_qwenimage_edit.py` call them."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,30 @@ CONDITIONS = {
     "prompt_embeds_mask": "conditions.mask",
     "negative_prompt_embeds_mask": "negative.mask",
 }
+REFERENCE_AREA = 1024**2
+
+
+def sample(pipeline: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+    return sample_with(pipeline, [], *arguments, **keywords)
+
+
+def edit(pipeline: Any, image: Any = None, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+    """Takes a Pillow image for each prompt. All get the first one's aspect."""
+    from diffusers.pipelines.qwenimage.pipeline_qwenimage_edit import calculate_dimensions
+
+    images = image if isinstance(image, list) else [image]
+    if not images or not all(hasattr(image, "convert") for image in images):
+        raise InvalidRequest("give a Pillow image to edit for each prompt", param="image")
+    width, height, _ = calculate_dimensions(REFERENCE_AREA, images[0].width / images[0].height)
+    resized = [pipeline.image_processor.resize(image, height, width) for image in images]
+    size = {"height": keywords.get("height") or height, "width": keywords.get("width") or width}
+    return sample_with(pipeline, resized, *arguments, **keywords | size)
 
 
 @torch.no_grad()
-def sample(
+def sample_with(
     pipeline: Any,
+    images: list[Any],
     prompt: list[str] | None = None,
     negative_prompt: list[str] | None = None,
     *,
@@ -48,6 +67,8 @@ def sample(
     sides = [list(side) for side in (prompt, negative_prompt) if isinstance(side, list | tuple)]
     if len(sides) != 2 or len(sides[0]) != len(sides[1]):
         raise InvalidRequest("prompt and negative_prompt are lists of the same length")
+    if images and len(images) != len(sides[0]):
+        raise InvalidRequest(f"there are {len(images)} images for {len(sides[0])} prompts")
     if true_cfg_scale < 1:
         raise InvalidRequest(f"true_cfg_scale is 1 or more, not {true_cfg_scale}")
     device = _sampling.device_of(pipeline)
@@ -56,6 +77,7 @@ def sample(
     # Encoded together, both sides are padded to one length, which the script relies on.
     all_embeds, masks = pipeline.encode_prompt(
         sides[0] + sides[1],
+        **({"image": 2 * images} if images else {}),
         num_images_per_prompt=num_images_per_prompt,
         max_sequence_length=max_sequence_length,
         device=device,
@@ -64,7 +86,15 @@ def sample(
         masks = torch.ones(all_embeds.shape[:2], dtype=torch.int64, device=device)
     (embeds, negative_embeds), (mask, negative_mask) = all_embeds.chunk(2), masks.chunk(2)
     shape = len(embeds), pipeline.transformer.config.in_channels // 4, height, width
-    initial_latents = pipeline.prepare_latents(*shape, embeds.dtype, device, generator, latents)
+    noise = (*shape, embeds.dtype, device, generator, latents)
+    conditions, extras = {"embeds": embeds, "mask": mask.float()}, {}
+    if images:
+        pixels = pipeline.image_processor.preprocess(images)[:, :, None]
+        initial_latents, extras["image_latents"] = pipeline.prepare_latents(pixels, *noise)
+        reference = _sampling.packed_layout(pipeline, *pixels.shape[3:])
+        conditions["image_latent"] = reference.to_engine(extras["image_latents"])
+    else:
+        initial_latents = pipeline.prepare_latents(*noise)
     _sampling.set_shifted_timesteps(pipeline, num_inference_steps, sigmas, initial_latents.shape[1])
     count = len(pipeline.scheduler.timesteps)
     randint = random.Random(process_index).randint
@@ -76,7 +106,7 @@ def sample(
         layout,
         Noise(noise_level, "sde", window),
         output_type,
-        conditions={"embeds": embeds, "mask": mask.float()},
+        conditions=conditions,
         negative=negative if true_cfg_scale > 1 else None,
         height=height,
         width=width,
@@ -88,6 +118,7 @@ def sample(
         "all_log_probs": sampled.log_probs,
         "all_timesteps": sampled.timesteps,
         **dict(zip(CONDITIONS, (embeds, negative_embeds, mask, negative_mask), strict=True)),
+        **extras,
     }
 
 

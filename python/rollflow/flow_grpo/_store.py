@@ -42,10 +42,14 @@ def is_condition(name: str) -> bool:
     return name.startswith(("conditions.", "negative."))
 
 
+def is_prompt(name: str) -> bool:
+    return is_condition(name) and ".image_latent" not in name
+
+
 def kind_of(trajectory: Trajectory) -> str:
-    """Leaves out the conditions' lengths, which padding makes equal."""
+    """Leaves out the prompts' lengths, which padding makes equal."""
     settings = _gather.settings(trajectory._data).items()
-    return repr([item for item in settings if not is_condition(item[0].removeprefix("tensor "))])
+    return repr([item for item in settings if not is_prompt(item[0].removeprefix("tensor "))])
 
 
 def key_of(latent: Tensor, following: Tensor) -> bytes:

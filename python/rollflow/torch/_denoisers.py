@@ -50,7 +50,7 @@ def references(conditions: Conditions) -> list[Tensor]:
 
 def flux(model: Any, x: Tensor, t: Tensor, conditions: Conditions) -> Tensor:
     grids = [x, *references(conditions)]
-    # Fill's masked image has the mask's channels too, and Kontext's reference has tokens of its own.
+    # Fill's image has the mask's channels too, and Kontext's has tokens of its own.
     if grids[-1].shape[1] != x.shape[1]:
         grids = [torch.cat(grids, 1)]
     tokens = torch.cat([patchify(grid, 2) for grid in grids], 1)

@@ -8,10 +8,12 @@ import torch
 from rollflow.errors import InvalidRequest
 
 SD3, QWEN, WAN = "StableDiffusion3Pipeline", "QwenImagePipeline", "WanPipeline"
+QWEN_EDIT = "QwenImageEditPlusPipeline"
 # The first of each family is the one whose training adapter has the rollout's schedule.
 ALGORITHMS = {
     SD3: ("flow_grpo",),
     QWEN: ("flow_grpo", "mix_grpo", "diffusion_nft", "dpo"),
+    QWEN_EDIT: ("flow_grpo",),
     WAN: ("dance_grpo",),
 }
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}

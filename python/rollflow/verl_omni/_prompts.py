@@ -10,7 +10,7 @@ import torch
 
 from rollflow._client import AsyncClient
 from rollflow.errors import InvalidRequest
-from rollflow.verl_omni._options import QWEN, SD3, WAN
+from rollflow.verl_omni._options import SD3, WAN
 from rollflow.verl_omni._samples import Sample
 
 # The engine puts Qwen-Image's prompts into this template itself.
@@ -18,12 +18,13 @@ QWEN_SYSTEM_PROMPT = (
     "Describe the image by detailing the color, shape, size, texture, quantity, text, "
     "spatial relationships of the objects and background:"
 )
-QWEN_CHAT = re.compile(
-    re.escape(f"<|im_start|>system\n{QWEN_SYSTEM_PROMPT}<|im_end|>\n<|im_start|>user\n")
-    + "(.*)"
-    + re.escape("<|im_end|>\n<|im_start|>assistant\n"),
-    re.DOTALL,
+QWEN_EDIT_SYSTEM_PROMPT = (
+    "Describe the key features of the input image (color, shape, size, texture, objects, "
+    "background), then explain how the user's text instruction should alter or modify the image. "
+    "Generate a new image that meets the user's requirements while maintaining consistency with "
+    "the original input where appropriate."
 )
+PICTURE = r"Picture 1: <\|vision_start\|>(?:<\|image_pad\|>)+<\|vision_end\|>"
 # A private-use character, which no vocabulary has and no normalizer changes.
 UNKNOWN_CHARACTER = "\ue000"
 CLIP_TOKENS = 77
@@ -36,6 +37,8 @@ class Tokens:
 
     ids: Sequence[int] | None
     by_encoder: Mapping[str, Sequence[int]] | None = None
+    # The Pillow image that an edit's prompt shows.
+    image: Any = None
 
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
@@ -58,11 +61,16 @@ def t5_text(tokenizer: Any, ids: Sequence[int]) -> str:
     return decode(tokenizer, ids).replace(tokenizer.unk_token, UNKNOWN_CHARACTER)
 
 
-def qwen_text(tokenizer: Any, ids: Sequence[int]) -> str:
-    if not (chat := QWEN_CHAT.fullmatch(decode(tokenizer, ids))):
+def qwen_text(tokenizer: Any, ids: Sequence[int], has_image: bool) -> str:
+    system = QWEN_EDIT_SYSTEM_PROMPT if has_image else QWEN_SYSTEM_PROMPT
+    opening = re.escape(f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n")
+    closing = re.escape("<|im_end|>\n<|im_start|>assistant\n")
+    pattern = f"{opening}{PICTURE * has_image}(.*){closing}"
+    if not (chat := re.fullmatch(pattern, decode(tokenizer, ids), re.DOTALL)):
+        start = ' that starts with "Picture 1: <image>"' * has_image
         raise InvalidRequest(
-            f"a Qwen-Image prompt must be the system message {QWEN_SYSTEM_PROMPT!r} and one user "
-            "message, in Qwen's chat template and within data.max_prompt_length"
+            f"a Qwen-Image prompt must be the system message {system!r} and one user message"
+            f"{start}, in Qwen's chat template and within data.max_prompt_length"
         )
     return chat[1]
 
@@ -77,12 +85,14 @@ class PromptEncoder:
     async def encode(self, tokens: Tokens, sample: Sample) -> dict[str, torch.Tensor]:
         """Without ids, it encodes the model's default negative prompt."""
         length = sample.max_sequence_length
-        if tokens.ids is None:
-            conditions = await self.encode_text(" " if sample.architecture == QWEN else "", sample)
+        if sample.is_qwen:
+            has_image = tokens.image is not None
+            text = " " if tokens.ids is None else qwen_text(self.tokenizer, tokens.ids, has_image)
+            conditions = await self.encode_text(text, sample, tokens.image)
+        elif tokens.ids is None:
+            conditions = await self.encode_text("", sample)
         elif sample.architecture == SD3:
             conditions = await self.encode_sd3(tokens.by_encoder or {}, sample)
-        elif sample.architecture == QWEN:
-            conditions = await self.encode_text(qwen_text(self.tokenizer, tokens.ids), sample)
         else:
             text = t5_text(self.tokenizer, tokens.ids)
             warn_unless_same(text, self.tokenizer, tokens.ids)
@@ -93,10 +103,13 @@ class PromptEncoder:
         # The rollout must see the same rounded values as the trainer will.
         return {name: tensor.to(sample.dtype) for name, tensor in conditions.items()}
 
-    async def encode_text(self, text: str, sample: Sample) -> dict[str, torch.Tensor]:
+    async def encode_text(
+        self, text: str, sample: Sample, image: Any = None
+    ) -> dict[str, torch.Tensor]:
         length = sample.max_sequence_length
         length = min(length, WAN_TOKENS) if sample.architecture == WAN else length
-        return dict(await self.engine.encode([text], max_sequence_length=length))
+        images = None if image is None else [image]
+        return dict(await self.engine.encode([text], max_sequence_length=length, image=images))
 
     async def encode_sd3(
         self, ids: Mapping[str, Sequence[int]], sample: Sample

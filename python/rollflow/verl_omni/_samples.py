@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from rollflow.verl_omni._options import QWEN, SD3, WAN, refusal
+from rollflow.torch._denoisers import patchify
+from rollflow.verl_omni._options import QWEN, QWEN_EDIT, SD3, WAN, refusal
 
 RULES = {"sde": "flow", "cps": "cps", "dance_sde": "dance"}
 # These train on the final latent alone, and sample without step noise.
@@ -85,6 +86,10 @@ class Sample:
                 raise refusal("noise_level", self.noise_level, "log-probabilities need noise")
 
     @property
+    def is_qwen(self) -> bool:
+        return self.architecture in (QWEN, QWEN_EDIT)
+
+    @property
     def cfg_scale(self) -> float:
         scale = self.guidance_scale if self.architecture == SD3 else self.true_cfg_scale
         return max(scale or 1.0, 1.0)
@@ -113,7 +118,7 @@ class Sample:
         """As the trainer's transformer sees them, after FSDP has cast its inputs."""
         if self.architecture == WAN:
             return timesteps.long().tolist()
-        if self.architecture == QWEN:
+        if self.is_qwen:
             return ((timesteps / 1000).to(self.dtype).float() * 1000).tolist()
         return timesteps.to(self.dtype).tolist()
 
@@ -146,8 +151,8 @@ class Sample:
     def latents(self, trajectory: Any) -> torch.Tensor:
         """Each kept position's. Qwen-Image's trainer takes them packed into patches of 2 by 2."""
         latents: torch.Tensor = trajectory.latents[0]
-        if self.architecture == QWEN:
-            latents = torch.nn.functional.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+        if self.is_qwen:
+            latents = patchify(latents, 2)
         return latents
 
     def response(self, trajectory: Any) -> torch.Tensor:
@@ -174,7 +179,12 @@ class Sample:
             window = self.window()
             tensors["all_latents"] = latents[: len(window) + 1]
             tensors["all_timesteps"] = timesteps[window.start : window.stop]
-        return {name: own(tensor) for name, tensor in tensors.items()}
+        extras: dict[str, Any] = {name: own(tensor) for name, tensor in tensors.items()}
+        if (reference := trajectory.conditions.get("image_latent")) is not None:
+            extras["condition_image_latents"] = own(patchify(reference, 2)[0].to(self.dtype))
+            grids = (trajectory.latents.shape[-2:], reference.shape[-2:])
+            extras["img_shapes"] = [(1, height // 2, width // 2) for height, width in grids]
+        return extras
 
     def embeddings(self, conditions: Mapping[str, Any], prefix: str) -> dict[str, torch.Tensor]:
         """Only Qwen-Image's are without their padding, since the other models attend to it."""

@@ -17,7 +17,7 @@ from verl_omni.workers.rollout.vllm_rollout.zmq_utils import make_update_zmq_han
 from rollflow import Engine
 from rollflow.errors import InvalidRequest
 from rollflow.verl_omni import _receiver
-from rollflow.verl_omni._options import ALGORITHMS, DTYPES, engine_options, refusal
+from rollflow.verl_omni._options import ALGORITHMS, DTYPES, QWEN_EDIT, engine_options, refusal
 from rollflow.verl_omni._prompts import PromptEncoder, Tokens
 from rollflow.verl_omni._samples import Sample
 
@@ -72,12 +72,16 @@ class Server:
         priority: int = 0,
         **inputs: Any,
     ) -> Any:
+        is_edit = self.model.architecture == QWEN_EDIT
+        images = (inputs.pop("image_data", None) or []) if is_edit else [None]
+        if len(images) != 1:
+            raise InvalidRequest(f"an edit needs one image in image_data, not {len(images)}")
         for name, value in inputs.items():
             if value is not None:
-                raise InvalidRequest(f"rollflow takes only text from verl-omni, not {name}")
+                raise InvalidRequest(f"{self.model.architecture} takes no {name}")
         sample = self.sample(sampling_params)
-        prompt = Tokens(prompt_ids, extra_prompt_ids)
-        negative = Tokens(negative_prompt_ids, negative_extra_prompt_ids)
+        prompt = Tokens(prompt_ids, extra_prompt_ids, images[0])
+        negative = Tokens(negative_prompt_ids, negative_extra_prompt_ids, images[0])
         # In vLLM, the lower priority goes first.
         work = self.roll_out(sample, prompt, negative, id=request_id, priority=-priority)
         task = asyncio.create_task(work)
@@ -102,6 +106,7 @@ class Server:
             request["conditions"] = await self.encoder.encode(prompt, sample)
             if sample.cfg_scale > 1:
                 request["negative"] = await self.encoder.encode(negative, sample)
+                request["negative"].pop("image_latent", None)
             trajectory = await self.engine.aio.rollout(**request, **more)
         return DiffusionOutput(
             diffusion_output=sample.response(trajectory),

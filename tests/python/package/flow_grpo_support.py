@@ -7,10 +7,13 @@ import os
 import random
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit
 from peft import LoraConfig, get_peft_model
+from PIL import Image
 
 from rollflow.flow_grpo import compute_log_prob, pipeline_with_logprob
 from tools.records import pipelines
@@ -26,6 +29,8 @@ SCRIPTS = {
     "flux": ("flux.1-dev", "flux_pipeline_with_logprob"),
     "flux_fast": ("flux.1-dev", "flux_pipeline_with_logprob_fast"),
     "qwenimage": ("qwen-image", "qwenimage_pipeline_with_logprob"),
+    "flux_kontext": ("flux.1-kontext", "flux_kontext_pipeline_with_logprob"),
+    "qwenimage_edit": ("qwen-image-edit", "qwenimage_edit_pipeline_with_logprob"),
     "wan2_1": ("wan2.1-1.3b", "wan_pipeline_with_logprob"),
 }
 
@@ -45,9 +50,28 @@ def load_upstream(name, monkeypatch):
     script = ast.parse(Path(checkout, f"scripts/train_{name}.py").read_text())
     script.body = [node for node in script.body if getattr(node, "name", "") == "compute_log_prob"]
     names = {"torch": torch, "sde_step_with_logprob": module.sde_step_with_logprob}
+    if name == "qwenimage_edit":
+        names["calculate_dimensions"] = small_reference
+        monkeypatch.setattr(module, "calculate_dimensions", small_reference)
     exec(compile(script, f"train_{name}.py", "exec"), names)
     sampler = getattr(module, "wan_pipeline_with_logprob", None) or module.pipeline_with_logprob
     return SimpleNamespace(sample=sampler, score=names["compute_log_prob"])
+
+
+def small_reference(area, ratio):
+    return 64, 64, None
+
+
+def with_pillow_images(pipe):
+    """Flow-GRPO gives the text encoder's processor pixels in ±1, which it takes for 0 to 255."""
+    encode = pipe.encode_prompt
+
+    def encode_prompt(*arguments, image, **keywords):
+        if isinstance(image, torch.Tensor):
+            image = pipe.image_processor.postprocess(image)
+        return encode(*arguments, image=image, **keywords)
+
+    return encode_prompt
 
 
 def drop_text_lengths(module, arguments, keywords):
@@ -80,6 +104,10 @@ class Script:
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         if self.family == "qwenimage":
             pipe.text_encoder.to(self.dtype)
+        if name == "qwenimage_edit":
+            pipe.encode_prompt = with_pillow_images(pipe)
+        if name in ("flux_kontext", "qwenimage_edit"):
+            pipe.vae.to(self.dtype)
         sde_type = "cps" if name == "flux_fast" else "sde"
         self.config = SimpleNamespace(
             sample=SimpleNamespace(guidance_scale=GUIDANCE, noise_level=0.7, sde_type=sde_type),
@@ -114,11 +142,19 @@ class Script:
             keywords["sde_type"] = self.config.sample.sde_type
         if self.family == "wan2":
             keywords |= {"num_frames": 5, "return_dict": False}
+        if self.name in ("flux_kontext", "qwenimage_edit"):
+            areas = [(-2, -1, len(prompt) / 9, 1) for prompt in prompts]
+            keywords["image"] = [
+                Image.effect_mandelbrot((40, 40), x, 30).convert("RGB") for x in areas
+            ]
+        if self.name == "flux_kontext":
+            keywords["max_area"] = SIZE * more.get("width", SIZE)
         if self.config.rationorm:
             keywords["return_prev_sample_mean"] = True
         torch.manual_seed(seed)
         random.seed(seed)
-        return sampler(self.pipe, **keywords | {"output_type": "pt"} | more)
+        with mock.patch.object(pipeline_qwenimage_edit, "calculate_dimensions", small_reference):
+            return sampler(self.pipe, **keywords | {"output_type": "pt"} | more)
 
     def sample(self, prompts=("a cat", "a red hat"), seed=1):
         """The tensors that a script keeps of a rollout."""
@@ -128,15 +164,22 @@ class Script:
             kept = {name: tensor for name, tensor in results.items() if "prompt" in name}
             # The script pads a round's conditions to one length.
             for name, tensor in kept.items():
-                padding = tensor.new_zeros(len(tensor), 64 - tensor.shape[1], *tensor.shape[2:])
+                padding = tensor.new_zeros(len(tensor), 192 - tensor.shape[1], *tensor.shape[2:])
                 kept[name] = torch.cat([tensor, padding], 1)
             latents, log_probs = results["all_latents"], results["all_log_probs"]
             timesteps = torch.stack(results["all_timesteps"])
         else:
             kept = dict(self.embeddings(prompts))
             latents, log_probs = results[1], results[4 if self.family == "flux" else 2]
-        if self.family == "flux":
+        if self.name == "flux_kontext":
+            kept["latent_ids"], kept["text_ids"] = (
+                x.repeat(len(prompts), 1, 1) for x in results[2:4]
+            )
+            kept["image_latents"] = results[5]
+        elif self.family == "flux":
             kept["image_ids"] = results[2].repeat(len(prompts), 1, 1)
+        elif self.name == "qwenimage_edit":
+            kept["image_latents"] = results["image_latents"]
         if "fast" in self.name:
             timesteps = torch.stack(results[-1])
         latents = torch.stack(latents, 1)

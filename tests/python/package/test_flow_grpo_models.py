@@ -21,7 +21,7 @@ def assert_same(ours, expected, tolerance):
 def test_a_seed_gives_its_own_samplers_results(theirs, twin, name):
     script = Script(name, twin)
     evaluation = {"determistic": True} if name == "wan2_1" else {"noise_level": 0}
-    if name == "qwenimage" or "fast" in name:
+    if "qwenimage" in name or "fast" in name:
         evaluation["sde_window_size"] = 0
     for keywords in ({}, evaluation | {"width": 48}):
         assert_same(script.call(**keywords), script.call(theirs.sample, **keywords), 2e-4)

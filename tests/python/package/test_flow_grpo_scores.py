@@ -40,7 +40,7 @@ def assert_step(script, batch, g=flow, **keywords):
     assert (std_dev_t - g(script.pipe.scheduler.sigmas[1])).abs().max() <= 1e-6
 
 
-@for_scripts("sd3_fast", "flux", "qwenimage", "wan2_1")
+@for_scripts("sd3_fast", "flux", "flux_kontext", "qwenimage", "qwenimage_edit", "wan2_1")
 def test_a_bf16_trainer_has_ratios_of_one_in_one_batch_of_shuffled_samples(twin, name):
     script = Script(name, twin, bf16=True)
     batch, batch_sizes = script.shuffled_batch(), []

@@ -145,7 +145,7 @@ def test_unsupported_sampling_is_refused_by_name(strategy, fields, named):
 
 def test_misaligned_rows_other_checkpoints_and_chats_without_a_template_are_refused():
     with pytest.raises(InvalidRequest, match="1 prompts for 4"):
-        _diffusion.request(SD3, FLOW, dataclasses.replace(job(), prompts=["a"]))
+        _diffusion.generate(None, SD3, FLOW, dataclasses.replace(job(), prompts=["a"]))
     with pytest.raises(InvalidRequest, match="vae_ckpt_path"):
         server_options(SimpleNamespace(pretrained_model_ckpt_path="a", vae_ckpt_path="b"))
     with pytest.raises(InvalidRequest, match="system_instruction"):

@@ -2,13 +2,15 @@
 
 import asyncio
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from PIL import Image
 
 import rollflow
 from rollflow.errors import InvalidRequest
-from rollflow.verl_omni._options import QWEN, SD3, WAN, engine_options
+from rollflow.verl_omni._options import QWEN, QWEN_EDIT, SD3, WAN, engine_options
 from rollflow.verl_omni._prompts import PromptEncoder, Tokens
 from rollflow.verl_omni._samples import Sample
 from tools.records import pipelines
@@ -55,6 +57,36 @@ def test_qwen_image_has_the_layout_and_values_of_diffusers(twin):
     torch.testing.assert_close(fields["latents_clean"], path[-1][0], **close)
     assert torch.equal(fields["train_timesteps"], SCHEDULER.timesteps)
     assert nft.log_probs(plain) is None and "all_latents" not in fields
+
+
+@pytest.mark.parametrize("twin", ["qwen-image-edit-2511"], indirect=True)
+@torch.no_grad()
+def test_an_edit_has_the_reference_and_the_embeddings_of_diffusers(twin):
+    pipe = pipelines.load(twin)
+    image = Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), 30).convert("RGB")
+    picture = "Picture 1: <|vision_start|><|image_pad|><|image_pad|><|vision_end|>"
+    ids = pipe.tokenizer(pipe.prompt_template_encode.format(picture + "a cat")).input_ids
+    model = SimpleNamespace(tokenizer=pipe.tokenizer, extra_tokenizer_map=None)
+    sample = sample_of(QWEN_EDIT, seed=1)
+    with rollflow.Engine(twin, tensors="torch") as engine:
+        encoder = PromptEncoder(engine.aio, model)
+        conditions = asyncio.run(encoder.encode(Tokens(ids, image=image), sample))
+        trajectory = engine.rollout(**sample.request(SCHEDULER, ids), conditions=conditions)
+    fields = sample.extra_fields(trajectory, SCHEDULER.timesteps)
+
+    with (
+        pipelines.with_image_positions(pipe.text_encoder),
+        mock.patch.object(pipe.transformer, "forward", side_effect=StopIteration) as forward,
+        pytest.raises(StopIteration),
+    ):
+        pipe(image, "a cat", height=32, width=64)
+    theirs = forward.call_args.kwargs
+    close = {"atol": 1e-4, "rtol": 1e-4}
+    assert fields["img_shapes"] == theirs["img_shapes"][0]
+    torch.testing.assert_close(fields["prompt_embeds"], theirs["encoder_hidden_states"][0], **close)
+    torch.testing.assert_close(
+        fields["condition_image_latents"], theirs["hidden_states"][0, 8:], **close
+    )
 
 
 def test_wan_shares_initial_noise_within_a_prompt_and_an_iteration():

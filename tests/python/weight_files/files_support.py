@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import json
 import subprocess
 
 import gguf
@@ -12,7 +11,7 @@ from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import load_file
 
 from tools.records import pipelines, recipe, twins
-from tools.serving import header
+from tools.serving import header, message
 from tools.weight_files import ggufs, layouts
 
 WIDTH = 256
@@ -32,6 +31,12 @@ CHANGES = {
     "flux": {
         "transformer": HEADS | {"axes_dims_rope": [16, 56, 56], "joint_attention_dim": 96},
         "text_encoder_2": T5,
+    },
+    "flux.2": {"transformer": HEADS | {"axes_dims_rope": [32] * 4}},
+    "qwen-image-2.1": {"transformer": HEADS | {"axes_dims_rope": [16, 56, 56]}},
+    "z-image": {
+        "transformer": {"dim": 768, "n_heads": 6, "n_kv_heads": 6, "axes_dims": [32, 48, 48]}
+        | {"n_layers": 1, "n_refiner_layers": 1}
     },
     "klein": {"transformer": HEADS | {"axes_dims_rope": [32] * 4}},
     "qwen": {"transformer": HEADS | {"axes_dims_rope": [16, 56, 56]}, "vae": {"num_res_blocks": 2}},
@@ -64,6 +69,9 @@ def to_diffusers(name, tensors):
         "sd3": "convert_sd3_transformer_checkpoint_to_diffusers",
         "flux": "convert_flux_transformer_checkpoint_to_diffusers",
         "klein": "convert_flux2_transformer_checkpoint_to_diffusers",
+        "flux.2": "convert_flux2_transformer_checkpoint_to_diffusers",
+        "z-image": "convert_z_image_transformer_checkpoint_to_diffusers",
+        "qwen-image-2.1": "convert_qwen_image21_transformer_checkpoint_to_diffusers",
         "wan": "convert_wan_transformer_to_diffusers",
     }.get(layouts.family_of(name))
     if function is None:
@@ -101,6 +109,14 @@ class Case:
         self.name, self.scratch, self.folder = name, scratch, wide_twin(name, models)
         self.pipe = pipelines.load(self.folder)
         self.request = REQUEST | ({"frames": 5} if name.startswith("wan") else {})
+        self.images = {}
+        # The others need no image.
+        if name in ("flux.1-fill", "wan2.1-i2v-14b", *twins.EDITORS):
+            self.images = twins.input_fields(name, 1, 32, 64)
+            self.request |= {"height": 64, "max_sequence_length": 512 if "wan" in name else 16}
+        if name in twins.EDITORS:
+            self.request["reference_resolution"] = self.images.pop("reference_resolution")
+            del self.request["max_sequence_length"]
         self.trajectory = scratch / "made.safetensors"
 
     def weights(self, component):
@@ -116,7 +132,9 @@ class Case:
         fields = (
             self.request | {"rng": "torch", "pixel_dtype": "f32", "outputs": ["pixels"]} | fields
         )
-        (request := self.scratch / "request.json").write_text(json.dumps(fields))
+        (request := self.scratch / "request.safetensors").write_bytes(
+            message(self.images, **fields)
+        )
         model = ("--model", model or self.folder)
         succeeds("rollout", request, *model, "-o", self.trajectory, *flags, env=env)
         return load_file(self.trajectory)
@@ -126,7 +144,7 @@ class Case:
 
     def assert_agrees(self, *flags, **options):
         with torch.no_grad():
-            expected = pipelines.pixels(self.pipe, self.request)
+            expected = pipelines.pixels(self.pipe, self.request, **self.images)
         gap = (self.roll_out(*flags, **options)["pixels"] - expected).abs().max()
         print(f"largest difference {gap:.1e}")
         # An image that is nearly all clipped would agree whatever the weights were.

@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 from tools.weight_files import ggufs, layouts, scaled
 
 FAMILIES = ["sd3.5-medium", "flux.1-dev", "klein-4b", "qwen-image", "wan2.1-1.3b"]
+FAMILIES += ["flux.1-fill", "flux.2-dev", "qwen-image-edit-2511", "qwen-image-2.1", "z-image"]
+FAMILIES += ["wan2.1-i2v-14b"]
 COMFY = "model.diffusion_model."
 
 

@@ -148,6 +148,12 @@ impl checkpoint::Config for Config {
         let mults = [&[1], self.dim_mult.as_slice()].concat();
         let is_valid = mults.windows(2).all(doubles_or_stays) && self.dim_mult[0] == 1;
         require!(is_valid, "dim_mult must start at 1, and then double or stay");
+        // The last block's shortcut has no cell of pixels to make more channels from.
+        let widens_last = matches!(self.dim_mult[..], [.., before, last] if last > before);
+        require!(
+            !(self.is_residual && widens_last),
+            "with is_residual, dim_mult must end with two equal values"
+        );
         let is_even = self.decoder_base().is_multiple_of(2);
         require!(is_even, "decoder_base_dim, or else base_dim, must be even");
         let has_one_fewer = self.temperal_downsample.len() + 1 == self.dim_mult.len();
