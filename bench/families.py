@@ -4,6 +4,7 @@ python -m bench.families build MODEL FOLDER | denoise FOLDER PEER | decode FOLDE
 """
 
 import functools
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -49,9 +50,12 @@ LATENT_SIDE, DECODED_FRAMES = 32, 9
 
 
 def conditions(name: str, denoiser: dict[str, Any]) -> dict[str, Any]:
+    import diffusers
     import torch
 
     keys = ("text_dim", "joint_attention_dim", "cap_feat_dim", "context_in_dim")
+    signature = inspect.signature(getattr(diffusers, denoiser["_class_name"]).__init__)
+    denoiser = {key: entry.default for key, entry in signature.parameters.items()} | denoiser
     width = next(denoiser[key] for key in keys if key in denoiser)
     is_masked = name.startswith(("qwen", "z-image"))
     rows = PROMPT_TOKENS + IMAGE_ROWS.get(name, 0) if is_masked else 512

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from rollflow import _message
 from rollflow._format import TrajectoryData
 from rollflow._message import Array
+from rollflow._pillow import is_pillow, stack_images
 from rollflow._results import Framework, Replay, Result, Trajectory, check_trajectory
 from rollflow._transport import Call, Calls, call_json
 from rollflow._watchers import WatchedEngine
@@ -42,19 +43,6 @@ def is_tensor(name: str, value: Any) -> bool:
     return getattr(value, "ndim", 0) >= 3
 
 
-def is_pillow(value: Any) -> bool:
-    return hasattr(value, "convert")
-
-
-def from_pillow(name: str, image: Any, has_alpha: bool) -> Any:
-    if name != "mask":
-        return image.convert("RGBA" if has_alpha else "RGB")
-    # OpenAI's masks mark the part by transparency, which grey would drop without a word.
-    if image.convert("RGBA").getextrema()[3][0] < 255:
-        raise ValueError("it has transparent parts; make the part to repaint white, the rest black")
-    return image.convert("L")
-
-
 def to_array(name: str, value: Any, has_alpha: bool) -> Array:
     """A list is stacked."""
     try:
@@ -62,8 +50,8 @@ def to_array(name: str, value: Any, has_alpha: bool) -> Array:
             import torch
 
             value = torch.stack(list(value))
-        elif isinstance(value, list | tuple):
-            value = [from_pillow(name, x, has_alpha) if is_pillow(x) else x for x in value]
+        elif isinstance(value, list | tuple) and any(map(is_pillow, value)):
+            value = stack_images(value, name == "mask", has_alpha)
         return Array.of(value)
     except (ValueError, RuntimeError) as error:
         raise InvalidRequest(f"{name}: {error}", param=name) from None
@@ -97,7 +85,9 @@ def request_of(
             raise InvalidRequest(f"{side} is a dictionary of tensors, such as embeds", param=side)
         tensors |= {f"{side}.{name}": value for name, value in (conditions or {}).items()}
     tensors |= {name: fields.pop(name) for name in list(fields) if is_tensor(name, fields[name])}
-    given = {name: value for name, value in tensors.items() if value is not None}
+    # One Pillow image is for all prompts.
+    count = len(fields["prompts"]) if isinstance(fields["prompts"], Sequence) else 1
+    given = {k: [x] * count if is_pillow(x) else x for k, x in tensors.items() if x is not None}
     return fields, {name: to_array(name, value, has_alpha) for name, value in given.items()}
 
 
@@ -122,8 +112,8 @@ def rollout(
 ) -> Calls[Trajectory]:
     """Samples a group for each prompt. The keywords are a request's fields and tensors.
 
-    `conditions` and `negative` are dictionaries of tensors. An `image` or a `mask` may be a list
-    of Pillow's, with one for each prompt.
+    `conditions` and `negative` are dictionaries of tensors. An `image` or a `mask` may be one of
+    Pillow's, or a list with one for each prompt.
     """
     on_result = session.watched.rollout_begins()
     data = yield from send_request(*request_of(prompts, fields, session.has_alpha))

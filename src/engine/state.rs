@@ -70,7 +70,7 @@ impl EngineState {
         }
     }
 
-    /// Drops encoded prompts and cached prefixes.
+    /// Drops the encoders' outputs and the cached prefixes.
     pub fn clear_caches(&self) {
         self.encoder_cache.clear();
         lock(&self.page_pool).reset_prefix_cache();

@@ -1,6 +1,6 @@
 //! Transparency, and mask files, whose conventions differ from one program to the next.
 
-use image::{DynamicImage, GrayImage, Luma, RgbImage, Rgba};
+use image::{DynamicImage, GrayImage, Luma, RgbImage, Rgba, RgbaImage};
 
 use crate::error::{Result, require};
 
@@ -17,30 +17,40 @@ pub enum MaskConvention {
 
 /// Returns 255 where the image is repainted, and 0 where it is kept.
 pub fn read_mask(file: DynamicImage, convention: MaskConvention) -> Result<GrayImage> {
-    let is_clear = |pixel: &Rgba<u8>| pixel[3] < 128;
-    let is_light = |pixel: &Rgba<u8>| pixel.0[..3].iter().all(|&colour| colour >= 128);
     let rgba = file.as_rgba8().filter(|rgba| rgba.pixels().any(is_clear));
-    let (Some(rgba), MaskConvention::Transparent | MaskConvention::Either) = (rgba, convention)
-    else {
+    let Some(rgba) = rgba else {
         require!(
             convention != MaskConvention::Transparent,
             "the mask is empty: no part of it is transparent. A mask whose white part is repainted goes in mask_image"
         );
-        let grey = file.to_luma_alpha8();
-        let shown = |x, y| grey.get_pixel(x, y).0.map(u32::from).iter().product::<u32>() / 255;
-        return Ok(GrayImage::from_fn(grey.width(), grey.height(), |x, y| {
-            Luma([shown(x, y) as u8])
-        }));
+        return Ok(file.into_luma8());
     };
-    let mut opaque = rgba.pixels().filter(|pixel| !is_clear(pixel)).peekable();
+    let advice = "save it with the part to repaint white and the rest black";
+    require!(convention != MaskConvention::White, "the mask has transparent parts; {advice}");
     require!(
-        convention == MaskConvention::Transparent
-            || opaque.peek().is_none()
-            || !opaque.all(is_light),
-        "the mask has only white and transparent parts, and either could be the one to repaint; \
-         save it with that part white and the rest black"
+        convention == MaskConvention::Transparent || !has_brush_strokes(rgba),
+        "the mask has both painted and transparent parts, and either could be the one to repaint; {advice}"
     );
     Ok(GrayImage::from_fn(rgba.width(), rgba.height(), |x, y| Luma([!rgba.get_pixel(x, y)[3]])))
+}
+
+fn is_clear(pixel: &Rgba<u8>) -> bool {
+    pixel[3] < 128
+}
+
+/// OpenAI's masks are a picture, or black, with a hole. In a drawn one, nearly all that is not black
+/// has one colour.
+fn has_brush_strokes(mask: &RgbaImage) -> bool {
+    const LEVELS: usize = 8;
+    let mut counts = [0usize; LEVELS.pow(3)];
+    for pixel in mask.pixels().filter(|pixel| pixel[3] > 0) {
+        let levels = pixel.0[..3].iter().map(|&colour| usize::from(colour) * LEVELS / 256);
+        counts[levels.fold(0, |bin, level| bin * LEVELS + level)] += 1;
+    }
+    let [black, colours @ ..] = counts;
+    let (commonest, all) = (colours.into_iter().max().unwrap_or(0), colours.iter().sum::<usize>());
+    let is_faint = black + all > 0 && mask.pixels().all(is_clear);
+    is_faint || 10 * commonest > 9 * all
 }
 
 /// Lays an 8-bit image over white, in its own buffer.

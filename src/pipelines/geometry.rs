@@ -1,6 +1,6 @@
 //! The sizes that a model can make, and the memory that they take.
 
-use super::Pipeline;
+use super::{Pipeline, TOKENS_PER_IMAGE_ROW};
 use crate::error::{Result, require};
 
 #[derive(Clone, Copy)]
@@ -137,6 +137,10 @@ impl Footprint {
     }
 }
 
+/// A pass with a larger prepared prompt runs without a CUDA graph, which would keep a copy of it and
+/// fill that at every step. Such a pass is too long for its launches to matter.
+pub const MAX_GRAPH_PROMPT_BYTES: usize = 1 << 30;
+
 /// Working memory in bytes, for planning batches and for refusing what cannot fit.
 pub struct MemoryCost {
     /// A running sample's latent, its solver's history and up to three predictions.
@@ -152,35 +156,43 @@ pub struct MemoryCost {
 }
 
 impl Pipeline {
+    /// `references` has each reference image's tokens.
     pub fn cost(
         &self,
         latent_shape: &[usize],
         text_tokens: usize,
-        reference_tokens: usize,
+        references: &[usize],
         on_gpu: bool,
     ) -> MemoryCost {
         /// For each token, with a `head_dim` of 128.
         const ROPE_BYTES: f64 = 4.0 * 128.0;
         let Self { geometry, footprint, .. } = self;
         let element_bytes = if on_gpu { 2.0 } else { 4.0 };
+        let reference_tokens: usize = references.iter().sum();
         let image = geometry.num_tokens(latent_shape) as f64 + reference_tokens as f64;
-        let text = text_tokens as f64;
+        let cached = if footprint.caches_references { reference_tokens } else { 0 };
+        // Cached references take the place of their rows in the prompt.
+        let text = text_tokens.saturating_sub(cached / TOKENS_PER_IMAGE_ROW) as f64;
+        let cached = cached as f64;
         let positions: f64 = latent_shape.iter().rev().take(2).map(|&side| side as f64).product();
         let pixels = (positions * geometry.vae_scale_factor.pow(2) as f64)
-            .max((reference_tokens * geometry.token_side().pow(2)) as f64);
+            .max((references.iter().max().unwrap_or(&0) * geometry.token_side().pow(2)) as f64);
         let frames = if latent_shape.len() > 3 { latent_shape[1] } else { 1 };
         let latent = 4.0 * latent_shape[0] as f64 * frames as f64 * positions;
-        let cached = if footprint.caches_references { reference_tokens as f64 } else { 0.0 };
         let kept_bytes = element_bytes * footprint.per_prompt_token as f64;
         let prompt = kept_bytes * (text + cached) + ROPE_BYTES * image;
         MemoryCost {
             latent: 6.0 * latent,
             hidden_states: element_bytes * (image - cached) * footprint.hidden_size as f64,
             prompt,
-            // A pass joins copies of its samples' prompts.
+            // Preparing a prompt, and joining a pass's prompts, each hold a second copy.
             forward: element_bytes * footprint.per_token as f64 * (image + text)
                 + kept_bytes * cached,
-            graph: if on_gpu { prompt + 2.0 * latent } else { 0.0 },
+            graph: if on_gpu {
+                prompt.min(MAX_GRAPH_PROMPT_BYTES as f64) + 2.0 * latent
+            } else {
+                0.0
+            },
             vae: self.vae.as_ref().map_or(0.0, |vae| vae.working_bytes(pixels, frames, on_gpu)),
         }
     }

@@ -38,7 +38,7 @@ pub use crate::models::vision::ImageFeatures;
 use crate::samplers::schedule::Schedule;
 use crate::weights::Plan;
 pub use generation_config::{DefaultLength, GenerationConfig};
-pub use geometry::{Footprint, Geometry, MemoryCost};
+pub use geometry::{Footprint, Geometry, MAX_GRAPH_PROMPT_BYTES, MemoryCost};
 pub use images::{ImageInput, MAX_IMAGES};
 use index::Components;
 pub use index::{EXPERTS, Selection, is_text_encoder};

@@ -13,7 +13,7 @@ use crate::models::text::decoder::{self, Decoder, Depth};
 use crate::models::text::t5::{self, T5};
 use crate::weights::{Component, Plan, Scope};
 
-/// More than any family gives its encoder, template included.
+/// More than any prompt without images has, template included.
 const MAX_PROMPT_TOKENS: usize = 2048;
 
 pub struct TextEncoder<M> {

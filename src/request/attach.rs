@@ -49,11 +49,13 @@ pub fn attach_images(
         fields.strength.get_or_insert(DEFAULT_STRENGTH);
     }
     let resolution = reference_resolution(fields, pipeline)?;
+    let default_area = (pipeline.defaults.width * pipeline.defaults.height) as f64;
+    let max_area = if fields.reference_resolution == Some(0) { f64::MAX } else { default_area };
     let mut output_size = None;
     if paints_over_image(fields, pipeline, mask.is_some()) {
         let natural = match resolution {
             Some(resolution) => pipeline.reference_size(first, resolution),
-            None => natural_size(pipeline, first),
+            None => natural_size(pipeline, first, max_area),
         };
         let size =
             (*fields.width.get_or_insert(natural.0), *fields.height.get_or_insert(natural.1));
@@ -69,7 +71,15 @@ pub fn attach_images(
         shape.extend(
             (name != INPAINTING_MASK).then_some(usize::from(image.color().channel_count())),
         );
+        let is_painted = |mask: &[u8]| mask.iter().any(|&value| value >= 128);
+        let was_painted = name == INPAINTING_MASK && is_painted(image.as_bytes());
         let pixels = center_crop(image, size, pipeline.geometry.size_multiple).into_bytes();
+        let (width, height) = size;
+        require!(
+            field = "mask",
+            !was_painted || is_painted(&pixels),
+            "the mask is empty once it is scaled and cropped to {width}x{height}"
+        );
         let array = Array::new(ElementType::U8, &shape, pixels.repeat(num_prompts))?;
         request.tensors.insert(name.to_owned(), array);
         Result::Ok(())
@@ -82,17 +92,16 @@ pub fn attach_images(
         let size = match (output_size.filter(|_| index == 0), resolution) {
             (Some(size), _) => size,
             (None, Some(_)) => size_of(&image),
-            (None, None) => natural_size(pipeline, size_of(&image)),
+            (None, None) => natural_size(pipeline, size_of(&image), max_area),
         };
         attach(IMAGES[index].pixels, image, size)?;
     }
     mask.zip(output_size).map_or(Ok(()), |(mask, size)| attach(INPAINTING_MASK, mask, size))
 }
 
-/// The image's size, shrunk to the model's default area and rounded down to a size that it can make.
-fn natural_size(pipeline: &Pipeline, (width, height): Size) -> Size {
-    let default_area = (pipeline.defaults.width * pipeline.defaults.height) as f64;
-    let scale = (default_area / (width * height) as f64).sqrt().min(1.0);
+/// The image's size, shrunk to `max_area` and rounded down to a size that the model can make.
+fn natural_size(pipeline: &Pipeline, (width, height): Size, max_area: f64) -> Size {
+    let scale = (max_area / (width * height) as f64).sqrt().min(1.0);
     let multiple = pipeline.geometry.size_multiple;
     let side = |length: usize| {
         pipeline

@@ -11,6 +11,7 @@ use crate::layers::ForwardContext;
 use crate::models::denoisers::{BlockInput, Denoiser, Sample, TimestepCondition};
 use crate::models::denoisers::{Tokens, concat_if_present};
 use crate::parallel::{Axis, GroupRank};
+use crate::pipelines::MAX_GRAPH_PROMPT_BYTES;
 
 impl GraphInput for ModulationInput {
     fn map_tensors(&self, convert: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
@@ -75,7 +76,9 @@ impl DenoiserForward<'_> {
             uses_cudnn: batch.uses_cudnn,
             returns_hidden: batch.returns_hidden,
         };
-        let options = self.graph_options(batch.pass_size);
+        let mut options = self.graph_options(batch.pass_size);
+        let mut prompts = batch.samples.iter().map(|sample| sample.prompt.text.byte_count());
+        options.uses_graphs &= prompts.all(|bytes| bytes <= MAX_GRAPH_PROMPT_BYTES);
         let run = |samples: &[DenoiseSample]| self.run(batch, samples);
         self.cfg_parallel(&batch.samples, |samples| {
             graphs::run(self.forward.kernels(), options, samples, key, run)

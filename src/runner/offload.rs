@@ -190,7 +190,7 @@ fn default_request_bytes(pipeline: &Pipeline) -> f64 {
     let Defaults { width, height, frames, extra_tokens, max_sequence_length, .. } =
         pipeline.defaults;
     pipeline.geometry.latent_shape(width, height, frames).map_or(0.0, |shape| {
-        let cost = pipeline.cost(&shape, extra_tokens + max_sequence_length, 0, true);
+        let cost = pipeline.cost(&shape, extra_tokens + max_sequence_length, &[], true);
         cost.latent + 2.0 * cost.prompt + cost.graph + cost.vae.max(cost.forward)
     })
 }

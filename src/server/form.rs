@@ -106,9 +106,10 @@ impl<T: DeserializeOwned> ImageForm<T> {
 
 fn decode_data_url(field: &str, url: &Value) -> Result<Bytes, Failure> {
     let data = url.as_str().and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
-    let bytes = data.and_then(|(_, text)| BASE64_STANDARD.decode(text).ok());
     let why = "must be an uploaded file or a base64 data: URL; this server fetches no URL";
-    bytes.map(Bytes::from).ok_or_else(|| Failure::of_field(field, why))
+    let (_, text) = data.ok_or_else(|| Failure::of_field(field, why))?;
+    let invalid = |error| Failure::of_field(field, format!("is not whole base64: {error}"));
+    BASE64_STANDARD.decode(text).map(Bytes::from).map_err(invalid)
 }
 
 async fn parse_multipart(
@@ -201,11 +202,20 @@ pub async fn attach_images(
     };
     let allowed = pipeline.check_image_count(images.len());
     allowed.map_err(|error| Failure::from(error).for_field(image_field))?;
-    check_field("mask", masks.len() < 2, "is given twice")?;
+    check_field("mask", masks.len() < 2, "must be one file, as either mask or mask_image")?;
     let pixels = fields.width.unwrap_or(pipeline.defaults.width) as f64
         * fields.height.unwrap_or(pipeline.defaults.height) as f64;
     within_limit("pixels in a frame", pixels, "max_pixels", app.options.max_pixels as f64)
         .map_err(|error| error.for_field("width"))?;
+    // An image under a mask is resized to this.
+    let resized = (fields.reference_resolution.unwrap_or(0) as f64).powi(2);
+    within_limit(
+        "pixels in a resized reference",
+        resized,
+        "max_pixels",
+        app.options.max_pixels as f64,
+    )
+    .map_err(|error| error.for_field("reference_resolution"))?;
     // A small file can decode to a gigabyte, so its header is read first.
     let headers = files.clone();
     let decoded = scope.compute(0.0, move |_| {
@@ -213,7 +223,7 @@ pub async fn attach_images(
         sizes.sum::<Result<u64>>()
     });
     // The cropped copy and its first resizing pass take as much again.
-    let scratch = 2.0 * decoded.await? as f64 + RESIZING_BYTES_PER_PIXEL * pixels;
+    let scratch = 2.0 * decoded.await? as f64 + RESIZING_BYTES_PER_PIXEL * pixels.max(resized);
     let decode = move |scope: &Scope| {
         let mut decoded = InputFiles::default();
         for (name, file) in &files {

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 from conftest import BINARY
-from PIL import Image
+from PIL import ExifTags, Image
 
 import rollflow
 from examples.replay_in_pytorch import denoisers
@@ -149,3 +149,32 @@ def test_pillows_alpha_reaches_a_model_that_has_it_and_never_a_mask(twin):
         assert group.images()[0].mode == "RGBA"
         with pytest.raises(InvalidRequest, match="mask: it has transparent parts"):
             engine.rollout("a cat", image=[image], mask=[image], **fields)
+
+
+def test_pillow_images_give_the_pixels_of_their_files(tmp_path):
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    picture(32, 16).save(tmp_path / "turned.png", exif=turned)
+    Image.fromarray(np.arange(512, dtype="u2").reshape(16, 32) * 120).save(tmp_path / "deep.png")
+    picture(32, 16, "RGBA").save(tmp_path / "clear.png")
+    with rollflow.Engine() as engine:
+        for file in tmp_path.glob("*.png"):
+            made = tmp_path / "made.safetensors"
+            command = [BINARY, "rollout", "--prompt=a", "--steps=2", "--image", file, "-o", made]
+            subprocess.run(command, check=True, timeout=60)
+            ours = engine.rollout(PROMPTS, image=Image.open(file), steps=1).tensors["image"]
+            assert np.array_equal(ours[1], Trajectory.load(made).tensors["image"][0]), file.name
+
+        halves = Image.fromarray((np.arange(512).reshape(16, 32) < 256).astype("f4"))
+        assert engine.rollout("a", image=picture(32, 16), mask=halves).latent_mask.mean() == 0.5
+        with pytest.raises(InvalidRequest, match=r"image: .*\(16, 16, 3\), \(16, 32, 3\)"):
+            engine.rollout(PROMPTS, image=[picture(16, 16), picture(32, 16)])
+
+
+@for_twins("qwen-image-2.1")
+def test_a_references_default_size_counts_against_max_pixels(twin):
+    fields = SMALL | {"image": picture(32, 32), "width": 32, "height": 32}
+    with rollflow.Engine(twin, max_pixels=512**2) as engine:
+        with pytest.raises(rollflow.errors.RollflowError, match="resized reference"):
+            engine.rollout("a", **fields)
+        assert len(engine.rollout("a", **fields, reference_resolution=32)) == 1

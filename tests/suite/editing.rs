@@ -111,6 +111,13 @@ fn wrong_images_and_masks_are_refused_with_their_cause() {
         ),
         ("flux.1-fill", vec![("image", image())], "needs a mask"),
         ("flux.1-fill", vec![("image", image()), ("mask", mask(0.4))], "is empty"),
+        (
+            "flux.1-fill",
+            vec![("conditions.image_latent", filled(&[1, 80, 4, 4], 0.0)), ("mask", mask(1.0))],
+            "made with another mask",
+        ),
+        ("flux.1-kontext", vec![("image", filled(&[1, 70_000, 1, 3], 0.5))], "a side of more than"),
+        ("flux.1-kontext", vec![("image", filled(&[1, 3, 32, 32], 0.5))], "needs [1, any, any, 3]"),
         ("sd3-medium", vec![("mask", mask(1.0))], "a mask needs an image"),
         (
             "sd3-medium",
@@ -169,6 +176,17 @@ fn the_command_line_reads_either_kind_of_mask_and_refuses_one_that_could_be_both
     with_hole([255; 4]).save(shell.path("both.png")).unwrap();
     let white = GrayImage::from_fn(64, 64, |x, y| Luma([255 * u8::from(is_hole(x, y))]));
     white.save(shell.path("white.png")).unwrap();
+    let drawn = |name: &str, pixel: &dyn Fn(u32, u32) -> [u8; 4]| {
+        RgbaImage::from_fn(64, 64, |x, y| Rgba(pixel(x, y))).save(shell.path(name)).unwrap()
+    };
+    drawn("stroke.png", &|x, y| if is_hole(x, y) { [255, 0, 0, 255] } else { [0; 4] });
+    drawn("faint.png", &|x, y| if is_hole(x, y) { [0, 0, 0, 100] } else { [0; 4] });
+    drawn("stray.png", &|x, y| match (x, y) {
+        (40, 40) => [0; 4],
+        _ if is_hole(x, y) => [255; 4],
+        _ => [0, 0, 0, 255],
+    });
+    drawn("erased.png", &|x, y| [4 * x as u8, 4 * y as u8, 9, if is_hole(x, y) { 0 } else { 255 }]);
     GrayImage::new(32, 64).save(shell.path("narrow.png")).unwrap();
 
     let command = |mask| {
@@ -176,15 +194,16 @@ fn the_command_line_reads_either_kind_of_mask_and_refuses_one_that_could_be_both
             "generate a+blue+circle --model demo --seed 1 --steps 3 --image image.png --mask {mask}.png -o {mask}-out.png"
         )
     };
-    let [one, other] = ["white", "transparent"].map(|mask| {
+    let [one, other, erased] = ["white", "transparent", "erased"].map(|mask| {
         shell.run(&command(mask));
         image::open(shell.path(&format!("{mask}-out.png"))).unwrap().into_rgb8()
     });
-    assert_eq!(one, other);
+    assert!(one == other && one == erased);
     let redness = |x, y| i32::from(one.get_pixel(x, y)[0]) - i32::from(one.get_pixel(x, y)[2]);
     assert!(redness(32, 56) > 100, "the image outside the mask must stay");
+    let ambiguous = ["both", "stroke", "faint", "stray"].map(|mask| (mask, "either could be"));
     for (mask, expected) in
-        [("both", "either could be"), ("narrow", "32x64, but its image is 64x64")]
+        ambiguous.into_iter().chain([("narrow", "32x64, but its image is 64x64")])
     {
         assert_fails(shell.command(&command(mask)).output().unwrap(), 2, expected);
     }

@@ -84,7 +84,7 @@ def with_real_tokenizer(name: str, scratch: Path, tokenizers: Path) -> Any:
 def record(out: Path, tokenizers: Path) -> None:
     record_resized(out / "resized.safetensors")
     several = [SIZES[:1], SIZES[1:]]
-    inputs = {
+    inputs: dict[str, list[list[tuple[int, int]]]] = {
         "qwen-image-edit": [[size] for size in SIZES],
         "qwen-image-edit-2511": several,
         "qwen-image-2.1": [[], *several],

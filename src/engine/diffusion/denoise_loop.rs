@@ -24,7 +24,7 @@ use crate::error::{Computed, Result, failed};
 use crate::executor::Executor;
 use crate::layers::ForwardContext;
 use crate::models::denoisers::PreparedPrompt;
-use crate::pipelines::{Conditions, Pipeline};
+use crate::pipelines::{Conditions, ImageFeatures, Pipeline};
 use crate::progress::{Progress, Unit};
 use crate::request::{Array, CfgBranch, DEBUG_TENSORS, DiffusionParams, ElementType, IMAGES};
 use crate::request::{RequestOutput, Slice, Task, values};
@@ -171,7 +171,8 @@ impl<'a> DenoiseLoop<'a> {
             }
             let expert = params.guidance.steps[step].expert;
             if current_expert.replace(expert) != Some(expert) {
-                batch.switch_expert(self.prepare_prompts(expert, batch, sources, conditions)?);
+                let prompts = self.prepare_prompts(expert, batch, sources, conditions).await?;
+                batch.switch_expert(prompts);
             }
             let (evaluations, cache_slots) = batch.evaluations(step, self.lora);
             let num_evaluations = evaluations.len();
@@ -255,9 +256,10 @@ impl<'a> DenoiseLoop<'a> {
                 pixels.map(|(image, sizes)| Some(InputImage::new(image.pixels?, sizes.encoded))),
             );
             let seen = Vec::from_iter(pixels.iter().flatten().copied());
-            let mut branches = Vec::new();
+            let (mut branches, mut features) = (Vec::new(), Vec::new());
             for (prompt, &branch) in source.prompts.iter().zip(self.params.fields.cfg_branches()) {
-                branches.push(self.encode_prompt(prompt, &seen, branch, &source.prompt_indices)?);
+                let indices = &source.prompt_indices;
+                branches.push(self.encode_prompt(prompt, &seen, &mut features, branch, indices)?);
                 self.queue.yield_if_due().await;
             }
             let mut images = Vec::new();
@@ -285,6 +287,7 @@ impl<'a> DenoiseLoop<'a> {
         &mut self,
         source: &PromptSource,
         images: &[InputImage],
+        features: &mut Vec<ImageFeatures>,
         branch: CfgBranch,
         prompt_indices: &[usize],
     ) -> Result<Conditions> {
@@ -295,7 +298,7 @@ impl<'a> DenoiseLoop<'a> {
             }
         };
         let length = self.params.conditioning.max_sequence_length;
-        let encoded = self.encoders().prompt(text, length, images)?;
+        let encoded = self.encoders().prompt(text, length, images, features)?;
         if !encoded.warnings.is_empty() {
             let kind = if branch == CfgBranch::Positive { "prompt" } else { "negative prompt" };
             let details = encoded.warnings.join("; ");
@@ -337,10 +340,10 @@ impl<'a> DenoiseLoop<'a> {
     }
 
     /// Each group's prompts, as this expert needs them. Equal prompts are prepared once.
-    fn prepare_prompts(
+    async fn prepare_prompts(
         &self,
         expert: usize,
-        batch: &MicroBatch,
+        batch: &MicroBatch<'_>,
         sources: &[GroupSource<'a>],
         conditions: &[Vec<Conditions>],
     ) -> Result<Vec<Vec<Rc<PreparedPrompt>>>> {
@@ -362,6 +365,7 @@ impl<'a> DenoiseLoop<'a> {
                         compute_dtype: batch.compute_dtype,
                         lora: self.lora.clone(),
                     })?));
+                    self.queue.yield_if_due().await;
                 }
                 branches.push(Rc::clone(&prepared[&key]));
             }

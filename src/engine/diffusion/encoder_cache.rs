@@ -130,8 +130,15 @@ impl Encoders<'_> {
         lock(&self.cache.0).insert(key, output, text + values);
     }
 
-    /// `images` count only if the model has a vision encoder.
-    pub fn prompt(self, text: &str, length: usize, images: &[InputImage]) -> Result<EncodedPrompt> {
+    /// `images` count only if the model has a vision encoder. `features` keeps theirs for the group's
+    /// other prompt, since three large images' outgrow the cache.
+    pub fn prompt(
+        self,
+        text: &str,
+        length: usize,
+        images: &[InputImage],
+        features: &mut Vec<ImageFeatures>,
+    ) -> Result<EncodedPrompt> {
         let pipeline = self.runner.model.pipeline()?;
         let vision = pipeline.vision_encoder();
         let seen = Vec::from_iter(images.iter().filter(|_| vision.is_some()));
@@ -141,19 +148,18 @@ impl Encoders<'_> {
             return Ok(encoded);
         }
         let ctx = self.runner.local_context(self.lora).with_compute_dtype(self.compute_dtype);
-        let mut images = Vec::new();
-        for (vision, image) in vision.into_iter().cycle().zip(seen) {
+        for (vision, image) in vision.into_iter().cycle().zip(seen).skip(features.len()) {
             let key = self.key(Input::Vision(image.key));
-            images.push(match self.get(&key) {
-                Some(Output::Vision(features)) => features,
+            features.push(match self.get(&key) {
+                Some(Output::Vision(cached)) => cached,
                 _ => {
-                    let features = vision.encode(ctx, to_image(image.pixels), image.key.size)?;
-                    self.insert(key, Output::Vision(features.clone()));
-                    features
+                    let encoded = vision.encode(ctx, to_image(image.pixels), image.key.size)?;
+                    self.insert(key, Output::Vision(encoded.clone()));
+                    encoded
                 }
             });
         }
-        let encoded = pipeline.encode_prompt(ctx, Prompt { text, length, images: &images })?;
+        let encoded = pipeline.encode_prompt(ctx, Prompt { text, length, images: features })?;
         self.insert(key, Output::Prompt(encoded.clone()));
         Ok(encoded)
     }

@@ -61,9 +61,9 @@ impl MemoryEstimate {
         is_gpu: bool,
     ) -> Result<Self> {
         let DiffusionParams { fields, shapes, conditioning, reply_cost: reply, .. } = params;
-        let text_tokens = conditioning.text_tokens;
-        let mut cost =
-            pipeline.cost(&shapes.latent, text_tokens, conditioning.image_tokens, is_gpu);
+        let references = Vec::from_iter(conditioning.images.iter().map(|image| image.tokens));
+        let text_tokens = computed_text_tokens(params, pipeline);
+        let mut cost = pipeline.cost(&shapes.latent, text_tokens, &references, is_gpu);
         if let Some(teacache) = &params.teacache {
             // The last input, the blocks' output, and the residuals.
             let copies = (3 + teacache.order) * fields.cfg_branches().len();
@@ -82,7 +82,9 @@ impl MemoryEstimate {
         let copies = reply.copies + reply.sample_copies / shapes.num_samples as f64;
         let encoding = reply.fixed_bytes + result * copies;
         let held_bytes = result + fields.echo_bytes() + encoding.max(oversize_bytes);
-        let least = (held_bytes + cost.latent).ceil();
+        let has_prefix_cache = pipeline.footprint.caches_references && !is_gpu;
+        let prefixes = if has_prefix_cache { fields.cfg_branches().len() } else { 0 };
+        let least = (held_bytes + cost.latent + cost.prompt * prefixes as f64).ceil();
         memory::within_limit("bytes to hold", least, "memory_budget_bytes", limits.budget_bytes)?;
         let on_cpu = ((batch_bytes / cost.forward) as usize).max(1);
         let batch_size = if is_gpu { GPU_BATCH_SIZE } else { on_cpu };
@@ -141,6 +143,18 @@ impl MemoryPlan {
     }
 }
 
+/// A cached prefix takes a megabyte a token and holds no padding, so it is judged by its text, which
+/// has at most a token for each byte.
+fn computed_text_tokens(params: &DiffusionParams, pipeline: &Pipeline) -> usize {
+    let DiffusionParams { fields, tensors, conditioning, .. } = params;
+    let is_encoded = CfgBranch::BOTH.iter().any(|branch| branch.is_given(tensors));
+    if is_encoded || !pipeline.footprint.caches_references {
+        return conditioning.text_tokens;
+    }
+    let longest = fields.texts().map(str::len).max().unwrap_or(0);
+    conditioning.text_tokens - conditioning.max_sequence_length.saturating_sub(longest)
+}
+
 fn result_bytes(params: &DiffusionParams, pipeline: &Pipeline) -> f64 {
     let DiffusionParams { fields, tensors, shapes, conditioning, .. } = params;
     let recorded = recorder::layout(params).into_iter().map(|spec| {
@@ -156,6 +170,13 @@ fn result_bytes(params: &DiffusionParams, pipeline: &Pipeline) -> f64 {
             axes.iter().map(|axis| axis.unwrap_or(conditioning.text_tokens) as f64).product::<f64>()
         });
         bytes += 4.0 * values.sum::<f64>() * (fields.cfg_branches().len() * copies) as f64;
+    }
+    if pipeline.defaults.image.is_condition() {
+        let token_values = pipeline.geometry.channels * pipeline.geometry.patch_size.pow(2);
+        let fixed: Option<usize> =
+            pipeline.image_latent_shape(&shapes.latent).into_iter().product();
+        let values = conditioning.images.iter().map(|x| fixed.unwrap_or(x.tokens * token_values));
+        bytes += 4.0 * values.sum::<usize>() as f64 * copies as f64;
     }
     if repeats_prompt {
         bytes += (fields.texts().map(str::len).sum::<usize>() * copies) as f64;

@@ -25,11 +25,11 @@ pub struct PromptGroup {
     pub images: Vec<Tensor>,
     /// One for each CFG branch, as the current expert has prepared it.
     pub prompts: Vec<Rc<PreparedPrompt>>,
-    inpainting: Option<Inpainting>,
+    inpainting: Option<MaskTensors>,
 }
 
 /// On the device, with the latent's shape.
-struct Inpainting {
+struct MaskTensors {
     mask: Tensor,
     /// A replay needs none, since it is given each next latent.
     image: Option<Tensor>,
@@ -50,7 +50,7 @@ impl PromptGroup {
                 .broadcast_as(params.shapes.latent.as_slice())
                 .and_then(|mask| mask.contiguous());
             let image = images.first().filter(|_| params.task == Task::Rollout);
-            inpainting = Some(Inpainting {
+            inpainting = Some(MaskTensors {
                 mask: mask.and_then(|mask| kernels.upload_unrounded(&mask)).computed()?,
                 image: image.map(|image| kernels.upload_unrounded(image)).transpose().computed()?,
             });
@@ -250,7 +250,7 @@ impl MicroBatch<'_> {
                     },
                     kept: inpainting
                         .zip(kept.as_ref().or(drawn.as_ref()))
-                        .map(|(Inpainting { mask, .. }, values)| Kept { mask, values }),
+                        .map(|(MaskTensors { mask, .. }, values)| Kept { mask, values }),
                     round_to: outputs.latent_dtype,
                 };
                 let stepped = kernels.step(&shared.latent, operation).computed()?;

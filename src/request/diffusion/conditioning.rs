@@ -22,8 +22,6 @@ pub struct Conditioning {
     pub has_init_image: bool,
     /// The most text tokens in a forward pass.
     pub text_tokens: usize,
-    /// The tokens that reference images add to the latent's.
-    pub image_tokens: usize,
 }
 
 impl Conditioning {
@@ -52,16 +50,13 @@ impl Conditioning {
             images: Vec::new(),
             has_init_image: num_images > 0 && adds_noise_to_image && !starts_from_latents,
             text_tokens: defaults.extra_tokens + max_sequence_length,
-            image_tokens: 0,
         };
         if !is_replay {
             conditioning.check_rollout_tensors(draft, shapes)?;
         }
         fill_negative_prompts(draft, shapes.num_prompts)?;
         for index in 0..num_images {
-            let sizes = ImageSizes::check(draft, shapes, index)?;
-            conditioning.image_tokens += sizes.tokens;
-            conditioning.images.push(sizes);
+            conditioning.images.push(ImageSizes::check(draft, shapes, index)?);
         }
         if needs_encoders {
             conditioning.check_vision_inputs(draft)?;
@@ -74,7 +69,7 @@ impl Conditioning {
         let conditions = self.names.join(",");
         invalid!(
             field = name,
-            "unknown tensor {name}; this model takes initial_latents, step_noise, image, mask and {{conditions,negative}}.{{{conditions}}}"
+            "unknown tensor {name}; this model takes initial_latents, step_noise, image, image_2 to image_6, mask and {{conditions,negative}}.{{{conditions}}}"
         )
     }
 
@@ -133,7 +128,7 @@ impl Conditioning {
                 let array = tensors.get(name).ok_or_else(|| {
                     invalid!(field = name, "tensor {name} is missing beside the other conditions")
                 })?;
-                // A mask has a value for each of the prompt's tokens, and a vision encoder's are others.
+                // Masks have the length of `embeds`. WAN's `image_embeds` have a length of their own.
                 let shared = tokens.filter(|_| condition.ends_with(MASK));
                 let needed: Vec<_> = axes.iter().map(|axis| axis.or(shared)).collect();
                 check_shape(name, array, shapes.num_prompts, &needed, "tokens")?;

@@ -10,6 +10,9 @@ use crate::request::tensor_names::{IMAGES, INPAINTING_MASK, ImageNames};
 
 const MAX_REFERENCE_RESOLUTION: usize = 1 << 13;
 
+/// Resizing takes memory by the length of a side, however thin the image is.
+const MAX_SOURCE_SIDE: usize = 1 << 16;
+
 /// The resolution that references are resized to, if they are.
 pub fn reference_resolution(fields: &RequestFields, pipeline: &Pipeline) -> Result<Option<usize>> {
     let default = pipeline.defaults.reference_resolution;
@@ -32,7 +35,7 @@ pub fn paints_over_image(fields: &RequestFields, pipeline: &Pipeline, has_mask: 
 }
 
 fn size_of(pixels: &Array) -> Option<Size> {
-    let &[_, height, width, _] = pixels.shape() else { return None };
+    let &[_, height, width, 3 | 4] = pixels.shape() else { return None };
     (width > 0 && height > 0).then_some((width, height))
 }
 
@@ -121,6 +124,11 @@ impl ImageSizes {
             )?;
             let source = (array.shape()[2], array.shape()[1]);
             let resolution = reference_resolution(fields, pipeline)?.filter(|_| !has_output_size);
+            require!(
+                field = pixels,
+                source.0.max(source.1) <= MAX_SOURCE_SIDE,
+                "{pixels} has a side of more than {MAX_SOURCE_SIDE} pixels"
+            );
             let encoded = resolution.map_or(source, |side| pipeline.reference_size(source, side));
             let named = |error: Error| error.within(format!("tensor {pixels}")).for_field(pixels);
             let shape = geometry.latent_shape(encoded.0, encoded.1, 1).map_err(named)?;

@@ -8,8 +8,6 @@ use crate::request::tensor_names::IMAGES;
 /// This comes first, so that nothing is built for a request that is too large.
 pub fn check(draft: &Draft, output_pixels: usize, limits: Limits) -> Result<()> {
     let Draft { fields, tensors, pipeline, .. } = draft;
-    let sizes = IMAGES.iter().filter_map(|names| tensors.get(names.pixels)?.shape().get(1..3));
-    let pixels = sizes.map(|size| size[0].saturating_mul(size[1])).fold(output_pixels, usize::max);
     let frames = fields.frames.unwrap_or(pipeline.defaults.frames);
     let steps = fields.asked_steps().unwrap_or(pipeline.defaults.steps);
     let samples = fields.num_prompts(tensors).saturating_mul(fields.group_size());
@@ -27,15 +25,20 @@ pub fn check(draft: &Draft, output_pixels: usize, limits: Limits) -> Result<()> 
         let what = "bytes in one prompt or id";
         check(field, what, longest, "max_prompt_bytes", limits.prompt_bytes)?;
     }
-    check("width", "pixels in a frame", pixels, "max_pixels", limits.pixels)?;
-    let reference_pixels = fields.reference_resolution.unwrap_or(0).saturating_pow(2);
-    check(
-        "reference_resolution",
-        "pixels in a frame",
-        reference_pixels,
-        "max_pixels",
-        limits.pixels,
-    )?;
+    check("width", "pixels in a frame", output_pixels, "max_pixels", limits.pixels)?;
+    for name in IMAGES.map(|names| names.pixels) {
+        let Some(size) = tensors.get(name).and_then(|image| image.shape().get(1..3)) else {
+            continue;
+        };
+        let resolution = fields.reference_resolution.or(pipeline.defaults.reference_resolution);
+        let resized = resolution.unwrap_or(0).saturating_pow(2);
+        for (field, what, pixels) in [
+            (name, "pixels in an image", size[0].saturating_mul(size[1])),
+            ("reference_resolution", "pixels in a resized reference", resized),
+        ] {
+            check(field, what, pixels, "max_pixels", limits.pixels)?;
+        }
+    }
     check("frames", "frames", frames, "max_frames", limits.frames)?;
     check("steps", "steps", steps, "max_steps", limits.steps)?;
     check("samples_per_prompt", "samples", samples, "max_rows", limits.rows)

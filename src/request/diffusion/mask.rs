@@ -5,7 +5,7 @@ use super::shapes::Shapes;
 use crate::error::{Result, require};
 use crate::pipelines::ImageInput;
 use crate::request::array::{Array, ElementType, Slice};
-use crate::request::tensor_names::{INPAINTING_MASK, has_unencoded_image};
+use crate::request::tensor_names::{IMAGES, INPAINTING_MASK, has_unencoded_image};
 
 /// After each step, the latent outside the mask becomes the image's at that step's noise level.
 pub struct Inpainting {
@@ -19,6 +19,16 @@ pub struct Inpainting {
 pub fn repainted(mask: Slice) -> Vec<f32> {
     let half = if mask.element == ElementType::U8 { 127.5 } else { 0.5 };
     mask.values().into_iter().map(|value| f32::from(value >= half)).collect()
+}
+
+/// Fill's image latent ends with a channel for each pixel of a cell.
+fn holds_mask(latent: Slice, mask: &[f32], cell: usize) -> bool {
+    let (values, area, columns) = (latent.values(), mask.len() / cell.pow(2), latent.shape[2]);
+    let stored = &values[values.len() - mask.len()..];
+    mask.iter().enumerate().all(|(index, &flag)| {
+        let (y, x) = (index / (columns * cell), index % (columns * cell));
+        stored[(y % cell * cell + x % cell) * area + y / cell * columns + x / cell] == flag
+    })
 }
 
 impl Inpainting {
@@ -45,8 +55,7 @@ impl Inpainting {
             masks.shape()
         );
 
-        // Each latent position takes its cell's top left pixel, as in diffusers.
-        let cell = if is_given_mask { 1 } else { pipeline.geometry.vae_scale_factor };
+        let cell = pipeline.geometry.vae_scale_factor;
         let mut latent_masks = Vec::new();
         let mut sampled_shares = Vec::new();
         for prompt in 0..shapes.num_prompts {
@@ -54,8 +63,18 @@ impl Inpainting {
             require!(
                 field = "mask",
                 mask.contains(&1.0),
-                "the mask of prompt {prompt} is empty: no pixel is 0.5 or more, or 128 in u8"
+                "the mask of prompt {prompt} is empty: no pixel is at least half as bright as white"
             );
+            if is_given_mask {
+                let latent = tensors.get(IMAGES[0].latent).map(|latents| latents.at(&[prompt]));
+                require!(
+                    field = "mask",
+                    latent.is_none_or(|latent| holds_mask(latent, &mask, cell)),
+                    "conditions.image_latent was made with another mask; leave one of them out"
+                );
+                continue;
+            }
+            // Each latent position takes its cell's top left pixel, as in diffusers.
             let corners = mask.chunks(width).step_by(cell).flat_map(|row| row.iter().step_by(cell));
             let corners = Vec::from_iter(corners.map(|&flag| flag as u8));
             let sampled = corners.iter().filter(|&&flag| flag == 1).count();
@@ -65,7 +84,7 @@ impl Inpainting {
                 "the mask of prompt {prompt} is empty on the latent's grid; paint at least {cell}x{cell} pixels"
             );
             sampled_shares.push(sampled as f64 / corners.len() as f64);
-            latent_masks.extend(corners.into_iter().filter(|_| !is_given_mask));
+            latent_masks.extend(corners);
         }
         if is_given_mask {
             return Ok(None);

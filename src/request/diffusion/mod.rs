@@ -198,7 +198,7 @@ impl DiffusionParams {
             warn("timesteps are far from 1000 times their sigmas");
         }
         let only_starts_from_image = conditioning.has_init_image
-            && conditioning.image_tokens == 0
+            && conditioning.images.iter().all(|image| image.tokens == 0)
             && self.inpainting.is_none();
         if only_starts_from_image && schedule.sigmas[fields.first_step()] == 1.0 {
             warn("the image has no effect, because no step is left out; lower the strength");

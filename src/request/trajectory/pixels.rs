@@ -17,6 +17,9 @@ struct Settings<'a> {
     #[serde(flatten)]
     provenance: &'a Provenance,
     text_encoders: &'a [String],
+    /// The input images and other tensors, which the file does not hold.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    given: &'a [String],
 }
 
 /// Takes one frame, `[height, width, channels]`.
@@ -63,8 +66,8 @@ impl<'a> Pixels<'a> {
             timesteps: header.request.timesteps.clone().filter(|_| header.request.shift.is_none()),
             ..header.request.clone()
         };
-        let Header { provenance, text_encoders, .. } = header;
-        serde_json::to_string(&Settings { request, provenance, text_encoders })
+        let Header { provenance, text_encoders, given, .. } = header;
+        serde_json::to_string(&Settings { request, provenance, text_encoders, given })
             .map_err(|error| failed!("cannot describe an image: {error}"))
     }
 

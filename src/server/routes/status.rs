@@ -152,8 +152,8 @@ pub async fn model_info(State(app): Shared) -> Reply {
         Model::Diffusion(model) => {
             let task = match model.defaults.image {
                 ImageInput::InitImage => "T2I",
-                _ if model.defaults.min_images > 0 && model.defaults.fps.is_none() => "I2I",
-                ImageInput::Reference | ImageInput::MaskedImage => "TI2I",
+                ImageInput::Reference if model.defaults.min_images == 0 => "TI2I",
+                ImageInput::Reference | ImageInput::MaskedImage => "I2I",
                 ImageInput::Unused => "T2V",
                 ImageInput::FirstFrame => "TI2V",
                 ImageInput::VideoCondition => "I2V",

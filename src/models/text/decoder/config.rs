@@ -111,6 +111,7 @@ impl Config {
         if let Some(original) = self.original_max_position_embeddings {
             settings.insert("original_max_position_embeddings".to_owned(), original.into());
         }
+        // Sections that do not fit the head are refused even where no image would use them.
         self.mrope_axes()?;
         rope::build(settings, self.head_dim(), self.max_position_embeddings)
             .map_err(|error| error.within(key))
