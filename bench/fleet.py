@@ -58,7 +58,9 @@ def trajectory_sizes(binary: Path, folder: Path) -> dict[str, int]:
         fields = GROUP | {"samples_per_prompt": 2, "outputs": ["pixels", "conditions"]}
         two = engine.rollout(model.PROMPT, **fields, latent_dtype="bf16")
     sample = size(two) - size(two[:1])
-    request = _operations.request_of(model.PROMPT, GROUP | {"seeds": [1 << 52] * 16})
+    request = _operations.request_of(
+        model.PROMPT, GROUP | {"seeds": [1 << 52] * 16}, has_alpha=False
+    )
     return {
         "A request for 16 samples": size_of(*request),
         "A sample, with bf16 latents and its image": sample,

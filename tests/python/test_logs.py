@@ -56,7 +56,8 @@ def test_a_servers_life_is_logged_without_prompts_or_keys(serve, pytestconfig):
     log = log_of(process)
     assert SECRET not in log.lower()
     records = [json.loads(line) for line in log.splitlines()]
-    events = [record["message"] for record in records if record["message"] != "request"]
+    routine = ("request", "ran an encoder")
+    events = [record["message"] for record in records if record["message"] not in routine]
     start = ["listening", "loading", "loaded", "ready"]
     assert events == [*start, "weight commit", "sleep", "wake", "shutting down"]
     by_message = {record["message"]: record for record in records}

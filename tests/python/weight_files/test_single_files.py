@@ -214,7 +214,9 @@ def test_files_that_are_wrong_are_refused_by_their_cause(case, models, tmp_path)
         "holds NaN": fp8 | {f"{layer}.weight": nan},
         "scale holds NaN or infinity": fp8 | {f"{layer}.scale_weight": two / 0},
         "is I8, and its scale is missing": original | {f"{layer}.weight": nan.view(torch.int8)},
-        "FLUX.1-schnell has none": {k: x for k, x in original.items() if "guidance" not in k},
+        "FLUX.1-schnell and Klein have none": {
+            k: x for k, x in original.items() if "guidance" not in k
+        },
         "Nunchaku": original | {f"{layer}.wscales": two, f"{layer}.qweight": two.clone()},
         "bitsandbytes": original | {f"{layer}.weight.absmax": two},
         "it holds a VAE, but the model's transformer": case.weights("vae"),
@@ -223,7 +225,7 @@ def test_files_that_are_wrong_are_refused_by_their_cause(case, models, tmp_path)
     for cause, tensors in causes.items():
         assert cause in why(tensors)
     assert '"nvfp4", which is not supported' in why(fp8, _quantization_metadata=nvfp4)
-    assert "FLUX.1-schnell has none" in why(
+    assert "FLUX.1-schnell and Klein have none" in why(
         original, model=Case("flux.1-schnell", models, tmp_path).folder
     )
     assert "holds a FLUX.1 denoiser, not an adapter" in why(flag="--lora")
