@@ -76,7 +76,8 @@ class Run:
         shape = None
         if not self.is_llm:
             shape = self.pipeline.latent_shape(model_config=None, sampling_spec=self.params)
-        asked = support.request(self.params, IMAGES if "i2v" in self.twin.name else None, shape)
+        has_images = "i2v" in self.twin.name or "edit" in self.twin.name
+        asked = support.request(self.params, IMAGES if has_images else None, shape)
         shards = [pickle.loads(pickle.dumps(engine.generate(shard))) for shard in asked.chunk(2)]
         rows = rows_of(type(asked).concat(shards)).select(torch.tensor([2, 0, 3, 1]))
         rows.advantages = torch.tensor([1.0, -1.0, -0.5, 0.5])
@@ -123,12 +124,17 @@ class Run:
     @contextlib.contextmanager
     def unrounded(self):
         """Puts the timestep back after FSDP has cast it."""
-        given = {}
+        given, positional = {}, []
 
         def keep(module, arguments, keywords):
             given.update({key: keywords[key] for key in keywords.keys() & {"timestep"}})
+            positional[:] = arguments
 
         def put_back(module, arguments, keywords):
+            if self.twin.name == "z-image":
+                # By way of the engine's timestep, whose last bit moves bf16's rounding.
+                reversed_time = (1000 - 1000 * (1 - positional[1])) / 1000
+                arguments = (arguments[0], reversed_time, *arguments[2:])
             return arguments, keywords | given
 
         register = self.backend.model.register_forward_pre_hook
