@@ -36,7 +36,10 @@ def pixels_of(image: Any, is_mask: bool, has_alpha: bool) -> NDArray[Any]:
 
 
 def stack_images(images: Sequence[Any], is_mask: bool, has_alpha: bool) -> NDArray[Any]:
-    arrays = [pixels_of(x, is_mask, has_alpha) if is_pillow(x) else np.asarray(x) for x in images]
+    # An image that many prompts have is converted once.
+    distinct = {id(image): image for image in images if is_pillow(image)}
+    pixels = {key: pixels_of(image, is_mask, has_alpha) for key, image in distinct.items()}
+    arrays = [np.asarray(pixels.get(id(image), image)) for image in images]
     if len(shapes := sorted({array.shape for array in arrays})) > 1:
         raise ValueError(
             f"a request's prompts need them in one size, but these have shapes {shapes}; "

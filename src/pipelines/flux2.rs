@@ -1,7 +1,5 @@
 //! FLUX.2: Klein, base and distilled, and dev.
 
-use serde_json::{Map, json};
-
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
 use super::text_encoder::{self, DecoderSpec, TextEncoder, name_in_first_layers, tokenizer_folder};
 use super::{
@@ -134,8 +132,7 @@ impl Encoder {
     /// The prompt as a user's turn, for Klein with thinking turned off.
     fn chat(&self, prompt: &str) -> Result<String> {
         let Some(template) = &self.template else { return Ok(dev_chat(prompt)) };
-        let variables = Map::from_iter([("enable_thinking".to_owned(), false.into())]);
-        template.render(&[json!({"role": "user", "content": prompt})], &variables)
+        text_encoder::user_turn(template, prompt, false)
     }
 }
 

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use rollflow_kernels::Tensor;
+use serde_json::{Map, json};
 
 use super::index::{TEXT_ENCODER, is_text_encoder, require_equal};
 use super::{Components, Conditions, MASK};
-use crate::checkpoint::{Class, Tokenizer, TokenizerClass, Tokens};
+use crate::checkpoint::{ChatTemplate, Class, Tokenizer, TokenizerClass, Tokens};
 use crate::error::{Result, invalid, require};
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::decoder::{self, Decoder, Depth};
@@ -202,4 +203,10 @@ pub fn masked_conditions(
     let embeds = embeds.pad_with_zeros(0, 0, length - rows.len())?.contiguous()?;
     let mask = Tensor::vector((0..length).map(|token| f32::from(token < rows.len())))?;
     Ok([("embeds", embeds), (MASK, mask)].into())
+}
+
+/// The prompt as a user's turn in a chat.
+pub fn user_turn(template: &ChatTemplate, prompt: &str, enable_thinking: bool) -> Result<String> {
+    let variables = Map::from_iter([("enable_thinking".to_owned(), enable_thinking.into())]);
+    template.render(&[json!({"role": "user", "content": prompt})], &variables)
 }

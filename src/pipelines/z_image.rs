@@ -1,7 +1,5 @@
 //! Z-Image and Z-Image Turbo.
 
-use serde_json::{Map, json};
-
 use super::index::{TEXT_ENCODER, TRANSFORMER, VAE, denoiser, diffusers_model, require_equal};
 use super::text_encoder::{self, DecoderSpec, TextEncoder, masked_conditions, tokenizer_folder};
 use super::{
@@ -117,10 +115,9 @@ impl Encoder {
     }
 }
 
-/// The prompt as a user's turn. With thinking on, the template writes no thinking block.
+/// With thinking on, the template writes no thinking block.
 pub(super) fn chat(template: &ChatTemplate, prompt: &str) -> Result<String> {
-    let variables = Map::from_iter([("enable_thinking".to_owned(), true.into())]);
-    template.render(&[json!({"role": "user", "content": prompt})], &variables)
+    text_encoder::user_turn(template, prompt, true)
 }
 
 impl PromptEncoder for Encoder {

@@ -12,6 +12,19 @@ from rollflow.flow_grpo._sampling import Noise
 PROMPT_ARGUMENTS = ("prompt_2", "prompt_embeds", "pooled_prompt_embeds")
 
 
+def encode_prompt(
+    pipeline: Any, prompt: Any, others: Mapping[str, Any], num_images: int, max_sequence_length: int
+) -> Any:
+    """Returns the embeddings, the pooled ones and the text's position ids."""
+    return pipeline.encode_prompt(
+        prompt,
+        **{name: others.get(name) for name in PROMPT_ARGUMENTS},
+        num_images_per_prompt=num_images,
+        max_sequence_length=max_sequence_length,
+        device=_sampling.device_of(pipeline),
+    )
+
+
 @torch.no_grad()
 def sample(
     pipeline: Any,
@@ -40,12 +53,8 @@ def sample(
     device = _sampling.device_of(pipeline)
     height, width = _sampling.image_size(pipeline, height, width)
     layout = _sampling.packed_layout(pipeline, height, width)
-    embeds, pooled, text_ids = pipeline.encode_prompt(
-        prompt,
-        **{name: others.get(name) for name in PROMPT_ARGUMENTS},
-        num_images_per_prompt=num_images_per_prompt,
-        max_sequence_length=max_sequence_length,
-        device=device,
+    embeds, pooled, text_ids = encode_prompt(
+        pipeline, prompt, others, num_images_per_prompt, max_sequence_length
     )
     config = pipeline.transformer.config
     initial_latents, image_ids = pipeline.prepare_latents(

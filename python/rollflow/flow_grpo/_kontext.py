@@ -43,12 +43,8 @@ def sample(
     squares = (max_area / aspect, max_area * aspect)
     height, width = (round(square**0.5) // patch * patch for square in squares)
     layout = _sampling.packed_layout(pipeline, height, width)
-    embeds, pooled, text_ids = pipeline.encode_prompt(
-        prompt,
-        **{name: others.get(name) for name in _flux.PROMPT_ARGUMENTS},
-        num_images_per_prompt=num_images_per_prompt,
-        max_sequence_length=max_sequence_length,
-        device=device,
+    embeds, pooled, text_ids = _flux.encode_prompt(
+        pipeline, prompt, others, num_images_per_prompt, max_sequence_length
     )
     config = pipeline.transformer.config
     pixels = pipeline.image_processor.preprocess(image, height, width).float()

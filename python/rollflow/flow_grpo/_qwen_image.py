@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollflow._pillow import is_pillow
 from rollflow.errors import InvalidRequest
 from rollflow.flow_grpo import _sampling, _scoring
 from rollflow.flow_grpo._sampling import Noise
@@ -30,7 +31,7 @@ def edit(pipeline: Any, image: Any = None, *arguments: Any, **keywords: Any) -> 
     from diffusers.pipelines.qwenimage.pipeline_qwenimage_edit import calculate_dimensions
 
     images = image if isinstance(image, list) else [image]
-    if not images or not all(hasattr(image, "convert") for image in images):
+    if not images or not all(map(is_pillow, images)):
         raise InvalidRequest("give a Pillow image to edit for each prompt", param="image")
     width, height, _ = calculate_dimensions(REFERENCE_AREA, images[0].width / images[0].height)
     resized = [pipeline.image_processor.resize(image, height, width) for image in images]
