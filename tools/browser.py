@@ -6,7 +6,13 @@ from collections.abc import Iterator
 
 from playwright.sync_api import Browser, sync_playwright
 
-FLAGS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+FLAGS = [
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    # Emulating a GPU costs more than drawing without one.
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+]
 
 
 def find() -> str | None:

@@ -34,25 +34,43 @@ export const parse = (text) =>
     value > Number.MAX_SAFE_INTEGER && /^\d+$/.test(context?.source) ? context.source : value);
 
 /**
- * Fetches a route. On an error, throws the server's message with its `status`.
+ * Like JSON.stringify, but it also writes a BigInt, which is how the page holds a seed.
+ * @type {(value: any) => string}
+ */
+export function stringify(value) {
+  if (typeof value === "bigint") return String(value);
+  if (Array.isArray(value)) return `[${value.map(stringify).join(",")}]`;
+  if (typeof value !== "object" || value === null) return JSON.stringify(value);
+  const given = Object.entries(value).filter(([, item]) => item !== undefined);
+  return `{${given.map(([name, item]) => `${JSON.stringify(name)}:${stringify(item)}`).join(",")}}`;
+}
+
+/** @typedef {Error & {status?: number, param?: string}} Refusal `param` is the request's field at fault. */
+
+/** @type {(error: {message: string, param?: string}, status?: number) => Refusal} */
+export const refusal = ({ message, param }, status) => Object.assign(new Error(message), { status, param });
+
+/**
+ * Fetches a route, or throws a Refusal. The time that it takes to type a key does not count towards `timeoutMs`.
  * @param {string} route
- * @param {RequestInit & {json?: Object}} options
+ * @param {RequestInit & {json?: Object, timeoutMs?: number}} options
  * @returns {Promise<Response>}
  */
-export async function call(route, { json, ...options } = {}) {
+export async function call(route, options = {}) {
+  const { json, timeoutMs, ...init } = options;
   const headers = {};
   if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY_STORAGE_NAME)}`;
   if (json) headers["Content-Type"] = "application/json";
-  const body = json ? JSON.stringify(json) : options.body;
-  const sent = fetch(route, { method: body ? "POST" : "GET", ...options, body, headers });
+  const body = json ? stringify(json) : init.body;
+  const signal = AbortSignal.any([init.signal, timeoutMs && AbortSignal.timeout(timeoutMs)].filter(Boolean));
+  const sent = fetch(route, { method: body ? "POST" : "GET", ...init, body, headers, signal });
   const reply = await sent.catch(() => {
     throw new Error("The server is not responding.");
   });
   if (reply.ok) return reply;
-  if (reply.status === 401) return askForKey().then(() => call(route, { json, ...options }));
+  if (reply.status === 401) return askForKey().then(() => call(route, options));
   const errorBody = await reply.json().catch(() => null);
-  const message = errorBody?.error?.message ?? `The server answered ${reply.status}.`;
-  throw Object.assign(new Error(message), { status: reply.status });
+  throw refusal(errorBody?.error ?? { message: `The server answered ${reply.status}.` }, reply.status);
 }
 
 /** @type {(route: string, options?: Object) => Promise<any>} */
@@ -73,7 +91,7 @@ export async function* events(reply) {
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const event = parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw refusal(event.error);
       yield event;
     }
   }

@@ -1,12 +1,11 @@
-// Code snippets that repeat the last request, in curl and in Python.
+// Code snippets that repeat a request, in curl and in Python.
 
-import { hasKey } from "./api.js";
+import { hasKey, stringify } from "./api.js";
 import { card, html } from "./dom.js";
 
 /** @typedef {{curl: string, python: string}} Calls */
 
-/** The file name that snippets use for an uploaded image. */
-const INPUT_IMAGE = "input.png";
+/** @typedef {{field: string, name: string, file: Blob}} Upload A file, and the request's field that takes it. */
 
 const address = (route) => new URL(route, document.baseURI).href;
 const shellQuote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -17,7 +16,7 @@ const imports = (...names) => [hasKey() && "os", ...names].filter(Boolean).map((
 function pythonLiteral(value) {
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(pythonLiteral).join(", ")}]`;
-  if (typeof value !== "object") return JSON.stringify(value);
+  if (typeof value !== "object") return stringify(value);
   const pairs = Object.entries(value).map(([name, item]) => `${pythonLiteral(name)}: ${pythonLiteral(item)}`);
   return `{${pairs.join(", ")}}`;
 }
@@ -28,16 +27,31 @@ function pythonCall(callee, fields, ...more) {
   return `${callee}(\n${[...named, ...more].map((argument) => `    ${argument},\n`).join("")})`;
 }
 
-/** @type {(route: string, body: Object, imageField?: string | false) => string} */
-function curl(route, body, imageField) {
-  const parts = Object.entries(body).map(([name, value]) => `--form-string ${shellQuote(`${name}=${value}`)}`);
+/** @type {(route: string, body: Object, uploads?: Upload[]) => string} */
+function curl(route, body, uploads = []) {
+  const text = (value) => (typeof value === "string" ? value : stringify(value));
+  const parts = Object.entries(body).map(([name, value]) => `--form-string ${shellQuote(`${name}=${text(value)}`)}`);
   return [
     `curl ${shellQuote(address(route))}`,
     ...(hasKey() ? ['-H "Authorization: Bearer $ROLLFLOW_API_KEY"'] : []),
-    ...(imageField
-      ? [`-F ${imageField}=@${INPUT_IMAGE}`, ...parts]
-      : ["-H 'Content-Type: application/json'", `-d ${shellQuote(JSON.stringify(body))}`]),
+    ...(uploads.length
+      ? [...uploads.map(({ field, name }) => `-F ${field}=@${name}`), ...parts]
+      : ["-H 'Content-Type: application/json'", `-d ${shellQuote(stringify(body))}`]),
   ].join(" \\\n  ");
+}
+
+/**
+ * OpenAI's client drops an empty list from a form, so there the adapters go as JSON.
+ * @type {(fields: Object) => Object}
+ */
+const forForm = (fields) => (fields.lora ? { ...fields, lora: stringify(fields.lora) } : fields);
+
+/** @type {(uploads: Upload[]) => string[]} */
+function pythonUploads(uploads) {
+  return [...Map.groupBy(uploads, ({ field }) => field)].map(([field, files]) => {
+    const opened = files.map(({ name }) => `open("${name}", "rb")`).join(", ");
+    return `${field}=${files.length > 1 ? `[${opened}]` : opened}`;
+  });
 }
 
 /** @type {(modules: string[], ...lines: string[]) => string} */
@@ -46,32 +60,31 @@ function openai(modules, ...lines) {
   return [...imports(...modules, "openai"), "", client, ...lines].join("\n");
 }
 
-/** @type {(body: Object, isEdit: boolean) => Calls} */
-export function imageCalls(body, isEdit) {
-  const { prompt, ...extra_body } = body;
-  const method = isEdit ? "edit" : "generate";
-  const upload = isEdit ? [`image=open("${INPUT_IMAGE}", "rb")`] : [];
+/** @type {(body: Object, uploads: Upload[]) => Calls} */
+export function imageCalls(body, uploads) {
+  const { prompt, ...rest } = body;
+  const isEdit = uploads.length > 0;
+  const fields = { prompt, extra_body: isEdit ? forForm(rest) : rest };
   return {
-    curl: curl(isEdit ? "v1/images/edits" : "v1/images/generations", body, isEdit && "image"),
+    curl: curl(isEdit ? "v1/images/edits" : "v1/images/generations", body, uploads),
     python: openai(
       ["base64", "pathlib"],
-      pythonCall(`reply = client.images.${method}`, { prompt, extra_body }, ...upload),
+      pythonCall(`reply = client.images.${isEdit ? "edit" : "generate"}`, fields, ...pythonUploads(uploads)),
       "for image in reply.data:",
       '    pathlib.Path(f"{image.seed}.png").write_bytes(base64.b64decode(image.b64_json))',
     ),
   };
 }
 
-/** @type {(body: Object, hasFrame: boolean) => Calls} */
-export function videoCalls(body, hasFrame) {
-  const { prompt, ...extra_body } = body;
-  const upload = hasFrame ? [`input_reference=open("${INPUT_IMAGE}", "rb")`] : [];
-  const started = curl("v1/videos", body, hasFrame && "input_reference");
+/** @type {(body: Object, uploads: Upload[]) => Calls} */
+export function videoCalls(body, uploads) {
+  const { prompt, ...rest } = body;
+  const started = curl("v1/videos", body, uploads);
   return {
     curl: `${started}\n# Poll /v1/videos/ID until it is completed, then get /v1/videos/ID/content?variant=SAMPLE.`,
     python: openai(
       [],
-      pythonCall("video = client.videos.create_and_poll", { prompt, extra_body }, ...upload),
+      pythonCall("video = client.videos.create_and_poll", { prompt, extra_body: forForm(rest) }, ...pythonUploads(uploads)),
       "for index, seed in enumerate(video.seeds):",
       '    client.videos.download_content(video.id, variant=str(index)).write_to_file(f"{seed}.mp4")',
     ),
@@ -79,14 +92,17 @@ export function videoCalls(body, hasFrame) {
 }
 
 /** @type {(body: Object) => Calls} */
-export const chatCalls = (body) => ({
-  curl: curl("v1/chat/completions", body),
-  python: openai(
-    [],
-    pythonCall("reply = client.chat.completions.create", body),
-    "print(reply.choices[0].message.content)",
-  ),
-});
+export function chatCalls(body) {
+  const { lora, ...rest } = body;
+  return {
+    curl: curl("v1/chat/completions", body),
+    python: openai(
+      [],
+      pythonCall("reply = client.chat.completions.create", lora ? { ...rest, extra_body: { lora } } : rest),
+      "print(reply.choices[0].message.content)",
+    ),
+  };
+}
 
 /** @type {(body: Object) => Calls} */
 export const rolloutCalls = (body) => ({
@@ -100,8 +116,8 @@ export const rolloutCalls = (body) => ({
   ].join("\n"),
 });
 
-/** @type {(calls: Calls) => HTMLElement} */
-export function callsCard({ curl, python }) {
+/** @type {(calls: Calls, heading?: string) => HTMLElement} */
+export function callsCard({ curl, python }, heading = "Code") {
   const block = (title, text) => {
     const code = html("pre", { tabindex: 0, "aria-label": title }, text);
     const onclick = () => {
@@ -112,5 +128,5 @@ export function callsCard({ curl, python }) {
     const copy = html("button", { onclick }, `Copy ${title}`);
     return html("details", { open: title === "curl" }, html("summary", {}, title), code, copy);
   };
-  return card("Code", block("curl", curl), block("Python", python));
+  return card(heading, block("curl", curl), block("Python", python));
 }

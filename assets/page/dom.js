@@ -1,4 +1,4 @@
-// Elements and forms. Strings always become text nodes, never markup.
+// Elements. Strings always become text nodes, never markup.
 
 /** @typedef {Node | string | number | false | null | undefined | Child[]} Child */
 
@@ -55,92 +55,33 @@ export function table(headings, rows) {
   return html("table", {}, line("th", headings), rows.map((cells) => line("td", cells)));
 }
 
-/** @type {(texts?: string[]) => HTMLElement[]} */
-export const warnings = (texts = []) => texts.map((text) => html("p", { class: "warning" }, text));
+/** @type {(text: string) => HTMLElement} */
+export const hint = (text) => html("p", { class: "faint" }, text);
 
-/** @type {(file: Blob, name: string) => HTMLElement} */
-export const download = (file, name) =>
-  html("a", { href: URL.createObjectURL(file), download: name }, "Download");
+/** @type {(label: string, onclick: () => void, attributes?: Object) => HTMLButtonElement} */
+export const button = (label, onclick, attributes = {}) => html("button", { type: "button", onclick, ...attributes }, label);
 
 /** @type {(label: string, name: string, attributes?: Object) => HTMLElement} */
 export const field = (label, name, attributes = {}) =>
   html("label", {}, label, html("input", { name, ...attributes }));
 
-/**
- * An empty field takes the server's default, which is shown as the placeholder.
- * @type {(label: string, name: string, placeholder?: number | string, attributes?: Object) => HTMLElement}
- */
-export const number = (label, name, placeholder, attributes = {}) =>
-  field(label, name, { type: "number", placeholder, min: 0, ...attributes });
+/** @type {(file: Blob, alt: string) => HTMLImageElement} */
+export const image = (file, alt) => html("img", { src: URL.createObjectURL(file), alt });
 
-/** JavaScript would round a seed above MAX_SAFE_INTEGER. */
-export const seed = () => number("Seed", "seed", "random", { max: Number.MAX_SAFE_INTEGER });
-
-/** @type {(label: string, name: string, text?: string, attributes?: Object) => HTMLElement} */
-export const textArea = (label, name, text, attributes = {}) =>
-  html("label", {}, label, html("textarea", { name, rows: 3, ...attributes }, text));
-
-/** @type {(label: string, name: string, checked?: boolean) => HTMLElement} */
-export const checkbox = (label, name, checked) =>
-  html("label", {}, html("input", { type: "checkbox", name, checked }), label);
-
-/** @type {(label: string, name: string, options: string[]) => HTMLElement} */
-export const dropdown = (label, name, options) =>
-  html("label", {}, label, html("select", { name }, options.map((option) => html("option", {}, option))));
+/** @type {(file: Blob, name: string, label?: string) => HTMLElement} */
+export const download = (file, name, label = "Download") =>
+  html("a", { href: URL.createObjectURL(file), download: name }, label);
 
 /**
- * The fields that have a value.
- * @type {(form: HTMLFormElement) => Object}
+ * Text that has not changed is left alone, so that it stays selected and screen readers do not repeat it.
+ * @type {(node: Element, content: Element | string) => void}
  */
-export function values(form) {
-  const read = (input) =>
-    ({ number: input.valueAsNumber, checkbox: input.checked, file: input.files?.[0] })[input.type] ??
-    input.value;
-  const given = [...form.elements].filter((input) => input.name && input.value !== "");
-  return Object.fromEntries(given.map((input) => [input.name, read(input)]));
+export function update(node, content) {
+  if (node.textContent !== (content.textContent ?? content)) show(node, content);
 }
 
-/**
- * A form that runs one task at a time. Ctrl+Enter starts it and Escape, or an `abort` event, cancels it.
- * @param {string} verb
- * @param {Child[]} fields
- * @param {(values: Object, signal: AbortSignal) => Promise<string | void>} run
- * @returns {HTMLFormElement}
- */
-export function taskForm(verb, fields, run) {
-  let running = null;
-  // The buttons use `ariaDisabled`, because `disabled` would drop the keyboard focus.
-  const start = html("button", { class: "primary" }, verb);
-  const cancel = html("button", { type: "button", onclick: () => running?.abort() }, "Cancel");
-  const status = html("p", { role: "status", class: "faint" });
-  const failure = html("p", { role: "alert", class: "error" });
-  const setState = (controller, text) => {
-    running = controller;
-    start.ariaDisabled = Boolean(running);
-    cancel.ariaDisabled = !running;
-    status.textContent = text;
-  };
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    if (running) return;
-    const began = performance.now();
-    failure.textContent = "";
-    setState(new AbortController(), "Working…");
-    try {
-      const note = await run(values(form), running.signal);
-      setState(null, `Done in ${((performance.now() - began) / 1000).toFixed(1)} s. ${note ?? ""}`);
-    } catch (error) {
-      if (!running.signal.aborted) failure.textContent = error.message;
-      setState(null, running.signal.aborted ? "Cancelled." : "");
-    }
-  };
-  const onkeydown = (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
-    if (event.key === "Escape") running?.abort();
-  };
-  const buttons = html("div", { class: "row" }, start, cancel);
-  const form = html("form", { class: "card", onsubmit, onkeydown }, fields, buttons, status, failure);
-  form.addEventListener("abort", () => running?.abort());
-  setState(null, "");
-  return form;
+/** @type {(bytes: number) => string} */
+export function formatBytes(bytes) {
+  if (bytes < 1e6) return `${Math.ceil(bytes / 1e3)} kB`;
+  return bytes < 1e9 ? `${(bytes / 1e6).toFixed(0)} MB` : `${(bytes / 1e9).toFixed(1)} GB`;
 }

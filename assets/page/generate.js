@@ -1,141 +1,103 @@
 // The Generate view, for images and videos.
 
-import { callJson, call, events, sleep } from "./api.js";
-import { callsCard, imageCalls, videoCalls } from "./calls.js";
-import { card, checkbox, download, field, html, number, textArea, seed, show, warnings, taskForm } from "./dom.js";
+import { defaultAdapters } from "./adapters.js";
+import { randomSeed } from "./boxes.js";
+import { imageCalls, videoCalls } from "./calls.js";
+import { card, hint, html, show } from "./dom.js";
+import { fill, taskForm, valuesOf } from "./form.js";
+import { visitHistory } from "./history.js";
+import { readImage, uploadsOf } from "./inputs.js";
+import { generateImages, generateVideos } from "./jobs.js";
+import { codeCards, differences, pendingCard, resultCard } from "./result.js";
+import { B, adjustBoxes, describeSettings, requestOf, settingBoxes, sidesOf } from "./settings.js";
 
-const MAX_PREVIEWS = 50;
-const POLL_MS = 300;
+const IMAGES = { generate: generateImages, calls: imageCalls, uploadField: "image" };
+const VIDEOS = { generate: generateVideos, calls: videoCalls, uploadField: "input_reference" };
 
-/** The label of the upload field, by task type. */
-const UPLOAD_LABELS = { T2I: "Start from", TI2I: "Image to edit", TI2V: "First frame", I2V: "First frame" };
-
-/** @type {(encoded: string) => Blob} */
-const png = (encoded) =>
-  new Blob([Uint8Array.from(atob(encoded), (character) => character.charCodeAt(0))], { type: "image/png" });
-
-/** @type {(file: Blob, alt: string) => HTMLElement} */
-const image = (file, alt) => html("img", { src: URL.createObjectURL(file), alt });
-
-/** @type {(media: HTMLElement, ...caption: (Node | string)[]) => HTMLElement} */
-const figure = (media, ...caption) => html("figure", {}, media, html("figcaption", {}, caption));
+/** @typedef {import("./result.js").Result} Result */
 
 /**
- * An image is sent as a `data:` URL, since a form would change the prompt's line breaks.
- * @type {(file?: File) => Promise<string | undefined>}
+ * Runs the sides at the same time, so that they have the same weights. If one fails, the other is aborted.
+ * @param {Object} model
+ * @param {Object} values
+ * @param {import("./form.js").Task} task
+ * @param {ReturnType<pendingCard>} pending
+ * @returns {Promise<Result>}
  */
-const toDataUrl = (file) =>
-  new Promise((resolve, reject) => {
-    if (!file) return resolve();
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
-  });
-
-/** Like `generateVideos`, fills `view`, and returns the first seed, the warnings and the weight version. */
-async function generateImages({ body, upload, previews }, view, signal) {
-  const route = upload ? "v1/images/edits" : "v1/images/generations";
-  const json = { ...body, image: await toDataUrl(upload), stream: true, partial_images: previews };
-  const reply = await call(route, { json, signal });
-  const outputs = [];
-  for await (const event of events(reply)) {
-    const file = png(event.b64_json);
-    if (event.type.endsWith(".partial_image")) {
-      const label = `Step ${event.step} of ${event.num_inference_steps}`;
-      view.progress.value = event.step / event.num_inference_steps;
-      view.steps.append(figure(image(file, label), event.step));
-      show(view.results, figure(image(file, label), label));
-      continue;
+async function generateSides(model, values, { signal, report }, pending) {
+  const { generate, calls, uploadField } = model.is_image_gen ? IMAGES : VIDEOS;
+  const [uploads, adapters] = await Promise.all([uploadsOf(uploadField, values.upload, values.mask), defaultAdapters(signal)]);
+  const bodies = sidesOf(values).map((side) => requestOf(side, adapters));
+  const fractions = bodies.map(() => 0);
+  const failure = new AbortController();
+  const generateSide = async (body, side) => {
+    const onProgress = (fraction) => {
+      fractions[side] = fraction;
+      report(fractions.reduce((sum, part) => sum + part) / fractions.length);
+      pending.showProgress(side, fraction);
+    };
+    try {
+      const output = await generate({
+        body,
+        uploads,
+        previews: values.previews ?? model.limits.max_previews,
+        signal: AbortSignal.any([signal, failure.signal]),
+        onProgress,
+        onPreview: (preview) => pending.showPreview(side, preview),
+      });
+      return { ...output, settings: describeSettings(model, body, values, output), calls: calls(body, uploads) };
+    } catch (error) {
+      if (side > 0 && B.prefix + error.param in values) error.param = B.prefix + error.param;
+      failure.abort();
+      throw error;
     }
-    if (outputs.push(event) === 1) show(view.results);
-    const caption = [html("span", {}, `Seed ${event.seed}`), download(file, `${event.seed}.png`)];
-    view.results.append(figure(image(file, body.prompt), caption));
-  }
-  if (!outputs.length) throw new Error("The connection ended before the images arrived.");
-  return outputs[0];
+  };
+  return { values, uploads, sides: await Promise.all(bodies.map(generateSide)) };
 }
 
-async function generateVideos({ body, upload }, view, signal) {
-  // This call takes no abort signal, because cancelling needs the video's id from its reply.
-  let video = await callJson("v1/videos", { json: { ...body, input_reference: await toDataUrl(upload) } });
-  const route = `v1/videos/${video.id}`;
-  const deleteVideo = () => call(route, { method: "DELETE", keepalive: true }).catch(() => {});
-  addEventListener("pagehide", deleteVideo);
-  try {
-    while (video.status !== "completed") {
-      if (video.error) throw new Error(video.error.message);
-      await sleep(POLL_MS);
-      video = await callJson(route, { signal });
-      view.progress.value = video.progress / 100;
-    }
-    for (const [variant, videoSeed] of video.seeds.entries()) {
-      const file = await (await call(`${route}/content?variant=${variant}`, { signal })).blob();
-      const src = URL.createObjectURL(file);
-      const player = html("video", { src, controls: true, loop: true, autoplay: true });
-      player.muted = true;
-      view.results.append(figure(player, html("span", {}, `Seed ${videoSeed}`), download(file, `${videoSeed}.mp4`)));
-    }
-    return { ...video, seed: video.seeds[0] };
-  } finally {
-    removeEventListener("pagehide", deleteVideo);
-    deleteVideo();
-  }
-}
-
-/** @type {(model: Object) => import("./dom.js").Child[]} */
-function fields({ defaults, is_image_gen, task_type, served_model_name }) {
-  const example = served_model_name === "demo" ? "a red circle" : "";
-  const upload = UPLOAD_LABELS[task_type];
-  const pairs = [
-    number("Width", "width", defaults.width),
-    number("Height", "height", defaults.height),
-    number("Steps", "num_inference_steps", defaults.steps),
-    number("Guidance", "guidance_scale", defaults.embedded_guidance ?? defaults.cfg_scale, { step: "any" }),
-    number("Samples", "n", 1),
-    seed(),
-    is_image_gen
-      ? number("Previews", "previews", "each step", { max: MAX_PREVIEWS, title: "Each costs a VAE decode" })
-      : [number("Frames", "num_frames", defaults.frames), number("FPS", "fps", defaults.fps)],
-  ];
-  const more = [
-    field("Negative prompt", "negative_prompt"),
-    defaults.embedded_guidance != null && number("True CFG scale", "true_cfg_scale", 1, { step: "any" }),
-    upload && field(upload, "upload", { type: "file", accept: "image/png,image/jpeg,image/webp" }),
-    task_type === "T2I" && number("Image-to-image strength", "strength", 0.6, { step: "any", max: 1 }),
-    checkbox("Skip steps with TeaCache", "enable_teacache"),
-  ];
-  const extras = [html("summary", {}, "More"), html("div", { class: "stack" }, more)];
-  return [
-    textArea("Prompt", "prompt", example, { required: true }),
-    html("div", { class: "pairs" }, pairs),
-    html("details", { open: task_type === "I2V" }, extras),
-  ];
+/** @type {(result: Result) => Result & import("./history.js").Entry} */
+function historyEntry(result) {
+  const { values, uploads, sides } = result;
+  const thumbnails = sides.map(({ thumbnail }) => thumbnail);
+  const files = [...uploads, ...sides.flatMap(({ samples }) => samples)].map(({ file }) => file);
+  const pictures = (values.upload ?? []).map(({ picture }) => picture);
+  const note = sides.length > 1 ? `A/B: ${differences(sides).join(", ") || "the same"}` : `Seed ${values.seed}`;
+  return { ...result, title: values.prompt, note, thumbnails, files: [...files, ...thumbnails, ...pictures] };
 }
 
 /** @type {(panel: HTMLElement, model: Object) => void} */
 export function mountGenerate(panel, model) {
-  const generate = model.is_image_gen ? generateImages : generateVideos;
-  const calls = model.is_image_gen ? imageCalls : videoCalls;
-  const output = html("div", { class: "stack" }, card("Result", html("p", { class: "faint" }, "Nothing yet.")));
-  const run = async ({ upload, previews, enable_teacache, ...body }, signal) => {
-    if (enable_teacache) body.enable_teacache = true;
-    if (!upload) delete body.strength;
-    previews ??= MAX_PREVIEWS;
-    const view = {
-      progress: html("progress", { "aria-label": "Progress" }),
-      results: html("div", { class: "results" }),
-      steps: html("div", { class: "strip" }),
-    };
-    const result = card("Result", Object.values(view));
-    show(output, result);
-    const first = await generate({ body, upload, previews }, view, signal).finally(() => {
-      view.progress.remove();
-      if (!view.results.children.length) show(view.results, html("p", { class: "faint" }, "No output."));
-    });
-    result.append(...warnings(first.warnings));
-    output.append(callsCard(calls({ ...body, seed: first.seed }, Boolean(upload))));
-    return `Weight version ${first.weight_version}.`;
+  const [live, shown, code] = [html("div"), html("div"), html("div", { class: "halves" })];
+
+  const setValues = (values) => {
+    fill(form, values);
+    form.elements.prompt.focus();
   };
-  show(panel, taskForm("Generate", fields(model), run), output);
+  const edit = async (file) => setValues({ ...valuesOf(form), upload: [await readImage(file)], mask: undefined });
+  /** Previews are many times the size of their result, so they are shown only until another is. */
+  const display = (result, previews = []) => {
+    const actions = { onReuse: () => setValues(result.values), onEdit: model.is_image_gen && edit };
+    show(shown, result ? resultCard(result, previews, actions) : card("Result", hint("Nothing yet.")));
+    show(code, result && codeCards(result));
+    shown.hidden = code.hidden = false;
+  };
+  const history = visitHistory(display);
+
+  const run = async (values, task) => {
+    const pending = pendingCard(sidesOf(values).length);
+    show(live, pending.card);
+    shown.hidden = code.hidden = true;
+    live.scrollIntoView({ block: "nearest" });
+    try {
+      const entry = historyEntry(await generateSides(model, { ...values, seed: values.seed ?? randomSeed() }, task, pending));
+      history.add(entry);
+      display(entry, pending.previews);
+    } finally {
+      show(live);
+      shown.hidden = code.hidden = false;
+    }
+  };
+  const form = taskForm("Generate", settingBoxes(model), run, (controls, values) => adjustBoxes(model, controls, values));
+  display();
+  show(panel, form, html("div", { class: "stack" }, live, shown, history.card, code));
 }

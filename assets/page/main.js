@@ -1,10 +1,12 @@
-// The tabs, and waiting for the model.
+// The tabs, the header, and waiting for the model.
 
 import { callJson, sleep } from "./api.js";
 import { mountChat } from "./chat.js";
+import { update } from "./dom.js";
 import { mountEngine } from "./engine.js";
 import { mountGenerate } from "./generate.js";
 import { mountRollouts } from "./rollouts.js";
+import { watchState } from "./state.js";
 
 const RETRY_MS = 1000;
 const tabs = [...document.querySelectorAll("[role=tab]")];
@@ -17,9 +19,9 @@ function select(chosen) {
     tab.ariaSelected = tab === chosen;
     tab.tabIndex = tab === chosen ? 0 : -1;
     panelOf(tab).hidden = tab !== chosen;
+    panelOf(tab).dispatchEvent(new Event("toggle"));
   }
   history.replaceState(null, "", `#/${panelOf(chosen).id}`);
-  panelOf(chosen).dispatchEvent(new Event("shown"));
 }
 
 const followHash = () => select(tabs.find((tab) => location.hash === `#/${panelOf(tab).id}`) ?? tabs[0]);
@@ -27,7 +29,7 @@ const followHash = () => select(tabs.find((tab) => location.hash === `#/${panelO
 /** @returns {Promise<Object>} */
 async function loadedModel() {
   for (;; await sleep(RETRY_MS)) {
-    const model = await callJson("model_info").catch((error) => void (byId("model").textContent = error.message));
+    const model = await callJson("model_info").catch(() => null);
     if (model) return model;
   }
 }
@@ -58,6 +60,10 @@ tabs.forEach((tab, index) => {
 });
 addEventListener("hashchange", followHash);
 followHash();
+watchState(({ name, label, sentence }) => {
+  update(byId("state"), label);
+  Object.assign(byId("state"), { className: name, title: sentence });
+});
 mountEngine(byId("engine"));
 
 const model = await loadedModel();

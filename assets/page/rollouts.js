@@ -1,58 +1,20 @@
 // Running a rollout or opening its file, and showing it.
 
+import { describeAdapters } from "./adapters.js";
 import { call } from "./api.js";
 import { callsCard, rolloutCalls } from "./calls.js";
 import { imageCanvas } from "./colours.js";
-import * as dom from "./dom.js";
+import { card, definitionList, download, field, hint, html, scrollRegion, show, table } from "./dom.js";
+import { taskForm } from "./form.js";
+import { visitHistory } from "./history.js";
 import { paths } from "./paths.js";
 import { plot, formatNumber } from "./plot.js";
+import { adjustRolloutBoxes, rolloutBoxes, rolloutRequest } from "./rollout-settings.js";
 import { readMessage, readTrajectory } from "./trajectory.js";
+import { inOwnWords, warnings } from "./wording.js";
 
-const { card, checkbox, dropdown, definitionList, field, html, number, show } = dom;
 const GROUPS_PER_PAGE = 8;
 const MAX_SAMPLES = 64;
-
-/** @type {(text: string) => number[]} */
-function stepList(text) {
-  return text.trim().split(/[\s,]+/).filter(Boolean).flatMap((part) => {
-    const [, first, last = first] = part.match(/^(\d{1,4})(?:-(\d{1,4}))?$/) ?? [];
-    if (!(Number(first) <= Number(last))) throw new Error(`SDE steps must look like 3-5 or 0, 2, not ${part}`);
-    return Array.from({ length: last - first + 1 }, (_, offset) => Number(first) + offset);
-  });
-}
-
-/** @type {(values: Object) => Object} */
-function request({ prompts, rule, noise_level, sde_steps, ...rest }) {
-  const body = { prompts: prompts.split("\n").filter((line) => line.trim()), ...rest };
-  if (rule && rule !== "none") {
-    body.sde = { rule, ...(noise_level != null && { noise_level }), ...(sde_steps && { steps: stepList(sde_steps) }) };
-  }
-  return body;
-}
-
-/** @type {(model: Object) => dom.Child[]} */
-function fields({ defaults, served_model_name }) {
-  const example = served_model_name === "demo" ? "a red circle\na small blue triangle on white" : "";
-  const decimal = { step: "any" };
-  const modelFields = defaults
-    ? [
-        number("Width", "width", defaults.width),
-        number("Height", "height", defaults.height),
-        defaults.fps && number("Frames", "frames", defaults.frames),
-        number("Steps", "steps", defaults.steps),
-        number(defaults.embedded_guidance == null ? "Guidance" : "True CFG scale", "cfg_scale", defaults.cfg_scale, decimal),
-        dropdown("Step rule", "rule", ["flow", "dance", "cps", "none"]),
-        number("Noise level", "noise_level", 0.7, decimal),
-        field("SDE steps", "sde_steps", { placeholder: "all, or 3-5" }),
-        number("TeaCache", "teacache", "off", decimal),
-      ]
-    : [number("Max tokens", "max_new_tokens", 128), number("Temperature", "temperature", 1, decimal)];
-  return [
-    dom.textArea("Prompts, one per line", "prompts", example, { required: true }),
-    html("div", { class: "pairs" }, number("Group size", "samples_per_prompt", 1, { value: 6 }), dom.seed(), modelFields),
-    defaults ? checkbox("Share initial noise in each group", "shared_noise", true) : checkbox("Apply the chat template", "chat", true),
-  ];
-}
 
 /** @type {(trajectory: Object, file: Blob, name: string) => HTMLElement} */
 function overview({ info, tensors, groups }, file, name) {
@@ -60,14 +22,17 @@ function overview({ info, tensors, groups }, file, name) {
   const about = definitionList({
     Model: info.model,
     "Weight version": info.weight_version,
-    Adapters: adapters?.length ? adapters.map((adapter) => `${adapter.name} × ${adapter.scale}`).join(", ") : null,
+    Adapters: adapters?.length ? describeAdapters(adapters) : null,
     Samples: `${groups.length} × ${groups[0].rows.length}`,
     Seed: request.seed,
+    Steps: request.steps,
+    "CFG scale": request.cfg_scale,
+    Temperature: request.temperature,
     Rule: request.sde ? `${request.sde.rule} at ${request.sde.noise_level}` : null,
     "Forward passes": tensors.tokens ? null : info.denoiser_evaluations,
-    File: dom.download(file, name),
+    File: download(file, name),
   });
-  return card("Trajectory", about, dom.warnings(info.warnings));
+  return card("Trajectory", about, warnings(info.warnings));
 }
 
 /** @type {(trajectory: Object, rows: number[]) => Promise<SVGElement>} */
@@ -89,7 +54,7 @@ function driftCard(file) {
   const onclick = async () => {
     if (button.ariaDisabled === "true") return;
     button.ariaDisabled = true;
-    show(result, html("p", { class: "faint" }, "Replaying…"));
+    show(result, html("progress", { "aria-label": "Progress" }), hint("Replaying…"));
     try {
       const { info } = await readMessage(await (await call("v1/replays", { body: file })).blob());
       const { drift, sde_steps: steps } = info;
@@ -100,7 +65,7 @@ function driftCard(file) {
       const chart = plot("Mean drift", hasWindows ? "step of the window" : steps.length ? "step" : "token", [{ name: "Mean drift", points }], [0]);
       show(result, chart, html("p", {}, `${versions}: ${verdict}.`));
     } catch (error) {
-      show(result, html("p", { class: "error" }, error.message));
+      show(result, html("p", { class: "error" }, inOwnWords(error.message)));
     }
     button.ariaDisabled = false;
   };
@@ -111,7 +76,7 @@ function driftCard(file) {
 /** @type {(trajectory: Object, rows: number[]) => HTMLElement} */
 function completions({ info }, rows) {
   const cells = (row) => [row, info.completions[row].text, info.completions[row].finish_reason.type];
-  return dom.scrollRegion("Completions", dom.table(["#", "Text", "Finish reason"], rows.map(cells)));
+  return scrollRegion("Completions", table(["#", "Text", "Finish reason"], rows.map(cells)));
 }
 
 /** @type {(trajectory: Object, choose: (group: Object) => void) => Promise<HTMLElement>} */
@@ -148,7 +113,7 @@ async function groupsCard({ tensors: { pixels }, groups }, choose) {
     slider(`Page, of ${GROUPS_PER_PAGE} groups each`, "page", Math.ceil(groups.length / GROUPS_PER_PAGE)),
     slider("Frame", "frame", pixels?.shape[1]),
     list,
-    size > MAX_SAMPLES && html("p", { class: "faint" }, `The first ${MAX_SAMPLES} of ${size} samples are shown.`),
+    size > MAX_SAMPLES && hint(`The first ${MAX_SAMPLES} of ${size} samples are shown.`),
   );
 }
 
@@ -183,27 +148,58 @@ async function viewOf(file, name) {
  * @type {(panel: HTMLElement, model: Object) => (file: File) => Promise<void>}
  */
 export function mountRollouts(panel, model) {
-  const hint = html("p", { class: "faint" }, "Run a rollout, or drop a trajectory file anywhere on the page.");
-  const output = html("div", { class: "stack" }, card("Trajectory", hint));
-  const run = async (values, signal) => {
-    const body = request(values);
-    const file = await (await call("v1/rollouts", { json: body, signal })).blob();
-    const { cards, info } = await viewOf(file, "trajectory.safetensors");
-    show(output, cards, callsCard(rolloutCalls({ ...body, seed: info.request.seed })));
+  const output = html("div", { class: "stack" });
+  const failure = html("p", { role: "alert", class: "error" });
+  // Our validation throws a plain Error. Any other type, such as TypeError, means inconsistent tensors.
+  const showFailure = (name, error) => (failure.textContent = `${name}: ${error.name === "Error" ? error.message : "The file is damaged."}`);
+
+  let wanted;
+  const display = (entry, cards) => {
+    wanted = entry;
+    show(output, cards, entry?.calls && callsCard(entry.calls));
+  };
+  const showHint = () => display(undefined, card("Trajectory", hint("Run a rollout, or drop a trajectory file anywhere on the page.")));
+  const history = visitHistory(async (entry) => {
+    failure.textContent = "";
+    if (!entry) return showHint();
+    wanted = entry;
+    const view = await viewOf(entry.file, entry.name).catch((error) => void showFailure(entry.name, error));
+    if (!view) return;
+    // Cards that come too late pass through a node of their own, which revokes their URLs.
+    if (entry === wanted) display(entry, view.cards);
+    else show(html("div", {}, view.cards));
+  });
+  const keep = (entry, { cards, info }) => {
+    const kept = { ...entry, note: `Seed ${info.request.seed ?? "list"}` };
+    history.add(kept);
+    display(kept, cards);
   };
 
-  const failure = html("p", { role: "alert", class: "error" });
+  const run = async (values, { signal }) => {
+    const body = rolloutRequest(values);
+    const name = "trajectory.safetensors";
+    const file = await (await call("v1/rollouts", { json: body, signal })).blob();
+    const view = await viewOf(file, name);
+    const { request, adapters } = view.info;
+    // The active adapters may have changed when the call is repeated.
+    if (adapters?.length) body.lora = adapters.map(({ name, scale }) => ({ name, scale }));
+    const calls = rolloutCalls({ ...body, seed: BigInt(request.seed) });
+    keep({ title: body.prompts.join(", "), files: [file], file, name, calls }, view);
+  };
+
   const open = async (file) => {
     failure.textContent = "";
     try {
-      show(output, (await viewOf(file, file.name)).cards);
+      // The file stays on disk, so it does not count as memory.
+      keep({ title: file.name, files: [], file, name: file.name }, await viewOf(file, file.name));
     } catch (error) {
-      // Our validation throws a plain Error. Any other type, such as TypeError, means inconsistent tensors.
-      failure.textContent = `${file.name}: ${error.name === "Error" ? error.message : "The file is damaged."}`;
+      showFailure(file.name, error);
     }
   };
   const onchange = ({ target }) => target.files[0] && open(target.files[0]).then(() => (target.value = ""));
   const opener = html("div", { class: "card" }, field("Open a trajectory", "file", { type: "file", onchange }), failure);
-  show(panel, html("div", { class: "stack" }, dom.taskForm("Roll out", fields(model), run), opener), output);
+  const form = taskForm("Roll out", rolloutBoxes(model), run, adjustRolloutBoxes);
+  showHint();
+  show(panel, html("div", { class: "stack" }, form, opener, history.card), output);
   return open;
 }

@@ -23,8 +23,11 @@ pub fn router() -> Router<Arc<App>> {
     let files = files! {
         "text/css": "style.css";
         "image/svg+xml": "icon.svg";
-        "text/javascript": "main.js" "api.js" "dom.js" "calls.js" "generate.js" "chat.js"
-            "rollouts.js" "paths.js" "trajectory.js" "colours.js" "plot.js" "engine.js";
+        "text/javascript": "main.js" "api.js" "poll.js" "state.js" "dom.js" "wording.js"
+            "form.js" "boxes.js" "ranges.js" "adapters.js" "history.js" "calls.js"
+            "generate.js" "settings.js" "jobs.js" "result.js"
+            "inputs.js" "orientation.js" "mask.js" "painter.js" "chat.js" "engine.js"
+            "rollouts.js" "rollout-settings.js" "paths.js" "trajectory.js" "colours.js" "plot.js";
     };
     files.into_iter().chain([index]).fold(Router::new(), |router, (path, media_type, text)| {
         let headers = [

@@ -2,7 +2,6 @@
 
 import base64
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from page_support import HOSTILE, browser, code, downloaded, finish, panel, visi
 from playwright.sync_api import expect
 from safetensors.torch import load, load_file
 
-from tools.serving import header, message
+from tools.serving import header, message, wait_until
 
 ROOT = Path(__file__).parents[3]
 DROP = """([name, data]) => {
@@ -45,12 +44,14 @@ def plotted(page, name):
     return [float(title.rsplit(": ", 1)[1]) for title in titles]
 
 
-def test_a_rollout_shows_its_images_divergence_skips_and_log_probs(visit, server, tmp_path):
+def test_a_rollout_shows_its_images_divergence_skips_and_log_probs(
+    visit, server, tmp_path, monkeypatch
+):
     page = visit(server, "rollouts")
     fields = {"samples_per_prompt": 3, "steps": 30, "sde_steps": "3-5", "teacache": 0.2, "seed": 0}
     finish(page, "Roll out", prompts=f"a blue square on white\n\n{HOSTILE}", **fields)
     tensors = load(downloaded(page))
-    page.get_by_role("button", name=HOSTILE).click()
+    page.get_by_label("Groups").get_by_role("button", name=HOSTILE).click()
     expect(page.locator(".paths th[scope=row]")).to_have_text(["3", "4", "5"])
 
     images = [shown(canvas) for canvas in page.locator(".group canvas").all()]
@@ -70,8 +71,12 @@ def test_a_rollout_shows_its_images_divergence_skips_and_log_probs(visit, server
 
     page.get_by_role("button", name="Replay").click()
     expect(page.get_by_text("no drift")).to_be_visible()
-    for command in ([sys.executable, "-c", code(page, "Python")], ["sh", "-c", code(page, "curl")]):
-        subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+    monkeypatch.chdir(tmp_path)
+    for run in (
+        lambda: exec(code(page, "Python"), {}),
+        lambda: subprocess.run(code(page, "curl"), shell=True, check=True, timeout=120),
+    ):
+        run()
         again = load_file(tmp_path / "trajectory.safetensors")
         assert torch.equal(again["latents"], tensors["latents"])
         (tmp_path / "trajectory.safetensors").unlink()
@@ -115,8 +120,7 @@ def test_other_shapes_and_types_open(visit, server, start, twin, fields):
         page.get_by_label("Frame", exact=True).press("End")
     if "pixels" in tensors:
         last = tensors["pixels"][8, -1].numpy() * (255 if "pixel_dtype" in fields else 1)
-        page.wait_for_timeout(500)
-        assert np.abs(shown(page.locator(".group canvas")) - last).max() <= 0.501
+        wait_until(lambda: np.abs(shown(page.locator(".group canvas")) - last).max() <= 0.501)
     else:
         expected = (
             (127.5 + 51 * tensors["latents"][0, 0, :3].float()).clamp(0, 255).permute(1, 2, 0)
@@ -157,3 +161,6 @@ def test_stored_formats_open_and_other_files_say_why_not(visit, server):
         expect(panel(page).get_by_role("alert")).to_contain_text(["<b>name"])
         expect(panel(page).get_by_role("alert")).to_contain_text([cause])
     expect(page.locator(f"a[download='{files[-1].name}']")).to_be_visible()
+    page.locator(".history button").last.click()
+    expect(page.locator(f"a[download='{files[0].name}']")).to_be_visible()
+    assert downloaded(page) == files[0].read_bytes()
