@@ -9,7 +9,7 @@ use rollflow_kernels::OutOfMemory;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, described in one line that names its cause.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,

@@ -39,6 +39,8 @@ mod options;
 
 mod pipelines;
 
+mod structured_output;
+
 mod cache;
 
 mod samplers;

@@ -17,8 +17,10 @@ struct SampleRequest {
     u32 row, token, top_k, top;
     Choice choice;
     // Where its lists start among the words, and their lengths.
-    u32 adjustments, adjustment_count, asked, asked_count;
+    u32 adjustments, adjustment_count, asked, asked_count, mask, mask_words;
     float temperature, top_p, min_p;
+
+    DEVICE bool changes_logits() const { return adjustment_count || mask_words; }
 };
 
 struct Ranked {
@@ -53,8 +55,9 @@ struct Cutoff {
 struct SamplingArguments {
     const float* logits;
     // The requests, then their lists. An adjustment is a token, a penalty and an offset.
+    // A mask has a bit for each token, which is set if the token is allowed.
     const u32* words;
-    // [request, token], for the requests that have adjustments.
+    // [request, token], for the requests that have adjustments or a mask.
     float* adjusted;
     // [request, slice].
     Slice* slices;
@@ -118,7 +121,7 @@ struct Draw {
         : a(a),
           request(reinterpret_cast<const SampleRequest*>(a.words)[blockIdx.x]),
           slices(a.slices + i64(blockIdx.x) * a.slice_count),
-          logits(request.adjustment_count ? adjusted() : given()) {}
+          logits(request.changes_logits() ? adjusted() : given()) {}
 
     DEVICE const float* given() const { return a.logits + i64(request.row) * a.vocabulary; }
     DEVICE float* adjusted() const { return a.adjusted + i64(blockIdx.x) * a.vocabulary; }
@@ -158,15 +161,17 @@ struct Draw {
     }
 };
 
-// Applies a slice's adjustments, and finds its likeliest token.
+// Applies a slice's mask and adjustments, and finds its likeliest token.
 KERNEL(sample_max, SamplingArguments, THREADS) {
     const Draw draw(a);
-    if (draw.request.adjustment_count) {
+    if (draw.request.changes_logits()) {
         float* logits = draw.adjusted();
         const int first = blockIdx.y * SLICE_TOKENS;
         const int end = first + SLICE_TOKENS < a.vocabulary ? first + SLICE_TOKENS : a.vocabulary;
+        const u32* mask = a.words + draw.request.mask;
         for (int token = first + threadIdx.x; token < end; token += THREADS) {
-            logits[token] = draw.given()[token];
+            const bool is_allowed = !draw.request.mask_words || (mask[token / 32] >> token % 32 & 1);
+            logits[token] = is_allowed ? draw.given()[token] : -INFINITY;
         }
         __syncthreads();
         for (u32 at = threadIdx.x; at < draw.request.adjustment_count; at += THREADS) {

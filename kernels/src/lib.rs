@@ -61,7 +61,7 @@ pub use qk_norm::{QkNorm, QkNormInput, Qkv};
 pub use quantization::{BlockType, ByteType, QuantType, Scaled};
 pub use residency::{Import, Imported, Overwrite, Pinned, SharedRange};
 pub use rope::QkRope;
-pub use sampling::{Adjustment, Choice, Filter, SampleRequest, SampledToken};
+pub use sampling::{Adjustment, Choice, Filter, SampleRequest, SampledToken, TokenMask};
 pub use step::{Guided, Kept, Outcome, Step, Stepped};
 pub use tensor::{HostTensor, Tensor};
 pub use transfer::{Download, Upload};

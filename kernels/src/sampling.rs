@@ -10,10 +10,12 @@ use crate::{Kernels, Tensor, cpu};
 const MAX_TOKENS: usize = 1 << 24;
 
 /// One token to sample from, or score against, a row of logits. Its log-probabilities are those
-/// after the adjustments and the temperature, and before any filter.
+/// after the mask, the adjustments and the temperature, and before any filter.
 #[derive(Clone)]
 pub struct SampleRequest {
     pub row: usize,
+    /// The logits of all other tokens become −∞.
+    pub allowed: Option<TokenMask>,
     /// At most one for a token.
     pub adjustments: Arc<[Adjustment]>,
     /// Above 0.
@@ -23,6 +25,16 @@ pub struct SampleRequest {
     pub asked: Vec<u32>,
     /// How many top log-probabilities are wanted.
     pub top: usize,
+}
+
+/// A set of tokens. Token `t` is bit `t % 32` of word `t / 32`.
+#[derive(Clone)]
+pub struct TokenMask(pub Arc<[u32]>);
+
+impl TokenMask {
+    pub fn allows(&self, token: usize) -> bool {
+        self.0.get(token / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+    }
 }
 
 /// A positive logit is divided by `penalty` and a negative one multiplied, and then `offset` is added.
@@ -77,6 +89,10 @@ impl Kernels {
             let mut named = adjusted.chain(request.asked.iter().copied()).chain([given]);
             request.row < rows
                 && request.top <= vocabulary
+                && request
+                    .allowed
+                    .as_ref()
+                    .is_none_or(|mask| mask.0.len() == vocabulary.div_ceil(32))
                 && named.all(|token| (token as usize) < vocabulary)
         };
         if vocabulary > MAX_TOKENS || !requests.iter().all(fits) {
@@ -95,6 +111,11 @@ impl Kernels {
 
 /// By sorting, in f64.
 fn reference(mut logits: Vec<f32>, request: &SampleRequest) -> SampledToken {
+    for (token, logit) in logits.iter_mut().enumerate() {
+        if request.allowed.as_ref().is_some_and(|mask| !mask.allows(token)) {
+            *logit = f32::NEG_INFINITY;
+        }
+    }
     for adjustment in request.adjustments.iter() {
         logits[adjustment.token as usize] = adjustment.apply(logits[adjustment.token as usize]);
     }

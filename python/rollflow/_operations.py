@@ -173,6 +173,29 @@ def replay(
     return Replay(warned(data), session.tensors)
 
 
+def grammar_of(trajectory: Trajectory) -> dict[str, str]:
+    """The field that constrained a language model's rollout, if any did."""
+    request = trajectory.info["request"]
+    return {name: request[name] for name in ("json_schema", "regex", "ebnf") if name in request}
+
+
+def grammar_masks(session: Session, trajectory: Trajectory) -> Calls[list[Any]]:
+    """The tokens that the rollout's grammar allowed: for each sample, a row of bytes for each of
+    its tokens, in which token `t` is bit `t % 8` of byte `t // 8`."""
+    check_trajectory(trajectory)
+    grammar = grammar_of(trajectory)
+    if not grammar:
+        raise InvalidRequest("the trajectory has no json_schema, regex or ebnf")
+    masks = []
+    for tokens, length in zip(trajectory.tokens.tolist(), trajectory.lengths.tolist(), strict=True):
+        body = _message.to_json(grammar | {"tokens": tokens[:length]})
+        reply = yield Call("POST", "/v1/grammar_masks", [memoryview(body)])
+        masks.append(
+            Result(TrajectoryData(*_message.read(reply)), session.tensors).tensors["masks"]
+        )
+    return masks
+
+
 def sleep(_: Session, tags: Sequence[str] | None = None, *, level: int = 1) -> Calls[None]:
     """Gives memory back once accepted requests finish. No tags means all of them."""
     fields = {"tags": tag_list(tags), "level": level}

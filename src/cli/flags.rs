@@ -7,7 +7,8 @@ use clap::Args;
 use crate::error::Result;
 use crate::files::Outputs;
 use crate::media::{MaskConvention, decode_image, read_mask};
-use crate::request::{FieldFlags, InputFiles, RequestFields, parse_size};
+use crate::options::value::parse_size;
+use crate::request::{FieldFlags, InputFiles, RequestFields};
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]

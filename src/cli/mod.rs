@@ -62,6 +62,8 @@ enum Command {
     Calibrate(Box<calibrate::Calibrate>),
     #[command(hide = true)]
     Rank(rank::Rank),
+    #[command(hide = true)]
+    TryGrammar,
 }
 
 pub fn main() -> ExitCode {
@@ -71,6 +73,7 @@ pub fn main() -> ExitCode {
     // SAFETY: ignoring a signal is always sound. A file past its size limit is then only an error.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     crate::executor::use_current_executable();
+    crate::structured_output::enable_trials();
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
         Ok(Command::Generate(command)) => command.run(),
         Ok(Command::Rollout(command)) => command.run(),
@@ -81,6 +84,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Serve(command)) => command.run(),
         Ok(Command::Config(command)) => command.run(),
         Ok(Command::Rank(command)) => return command.run(),
+        Ok(Command::TryGrammar) => return crate::structured_output::run_trial(),
         Err(error) => Err(options::explain(&error).unwrap_or_else(|| error.exit())),
     };
     let result = result.inspect_err(|error| tracing::error!("{error}"));

@@ -64,7 +64,7 @@ const DEFAULT_ONLY: [(&str, &[&str]); 7] = [
 
 /// Features that we lack and whose absence would matter, by how their options' names start.
 #[rustfmt::skip]
-const UNSUPPORTED: [(&[&str], &str); 11] = [
+const UNSUPPORTED: [(&[&str], &str); 10] = [
     (&["speculative"], "speculative decoding is not supported"),
     (&["quantization_param", "kv_cache_dtype"], "the KV cache is not quantized"),
     (&["torchao"], "use quantization fp8 or int8"),
@@ -74,7 +74,6 @@ const UNSUPPORTED: [(&[&str], &str); 11] = [
     (&["chat_template", "completion_template", "tokenizer_path", "skip_tokenizer_init",
         "json_model_override_args"],
         "templates, tokenizers and configurations come from the model's folder"),
-    (&["tool_call_parser", "reasoning_parser"], "completions are not parsed"),
     (&["allow_auto_truncate", "preferred_sampling_params", "enable_custom_logit_processor"],
         "a request is run as it is given"),
     (&["enable_return_routed_experts", "enable_return_hidden_states", "is_embedding"],

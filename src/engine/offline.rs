@@ -7,7 +7,7 @@ use rollflow_kernels::Tensor;
 
 use super::control::{self, Change};
 use super::diffusion::{self, EncoderCache, Hooks};
-use super::policy::{AdapterEdit, Policies};
+use super::policy::{Activation, AdapterEdit, Policies};
 use super::request::{EngineRequest, run_batch};
 use super::state::EngineState;
 use crate::cache::PagePool;
@@ -129,6 +129,13 @@ impl Engine {
     pub fn load_adapter(&mut self, adapter: &str) -> Result<()> {
         let adapters = self.updater.stage_adapter_specs(&[adapter.to_owned()], SILENT)?;
         self.change(Change::Adapters(AdapterEdit::activating(adapters), None))
+    }
+
+    /// Leaves only these of the loaded adapters active, without a new weight version.
+    pub(crate) fn activate_only(&mut self, names: &[String]) -> Result<()> {
+        let chosen = names.iter().map(|name| self.state.policies.at_last_scale(name)).collect();
+        let edit = AdapterEdit { activation: Activation::Only(chosen), ..AdapterEdit::default() };
+        self.change(Change::Adapters(edit, Some(self.weight_version().to_owned())))
     }
 
     pub fn unload_adapter(&mut self, name: &str) -> Result<()> {

@@ -78,6 +78,8 @@ pub struct Policies {
     pub active: Vec<Lora>,
     /// The last set that was active, less any that have been unloaded since.
     last_active: Vec<Lora>,
+    /// The scale at which each loaded adapter was last active.
+    last_scales: HashMap<String, f64>,
     latest: Commit,
     /// The highest number that has been a version.
     highest_number: u64,
@@ -118,6 +120,11 @@ impl Policies {
 
     pub fn latest_version(&self) -> &str {
         &self.latest.version
+    }
+
+    /// A loaded adapter at the scale at which it was last active, or else at 1.
+    pub fn at_last_scale(&self, name: &str) -> Lora {
+        Lora { name: name.to_owned(), scale: self.last_scales.get(name).copied().unwrap_or(1.0) }
     }
 
     pub fn select(&self, table: &AdapterTable, wanted: Option<&[Lora]>) -> Result<Policy> {
@@ -197,6 +204,8 @@ impl Policies {
         self.adapter_commits.retain(|name, _| Some(name.as_str()) != removed);
         self.adapter_commits.extend(added.into_iter().map(|name| (name, self.latest.clone())));
         self.last_active.retain(|lora| Some(lora.name.as_str()) != removed);
+        self.last_scales.retain(|name, _| Some(name.as_str()) != removed);
+        self.last_scales.extend(active.iter().map(|lora| (lora.name.clone(), lora.scale)));
         if !active.is_empty() {
             self.last_active.clone_from(&active);
         }

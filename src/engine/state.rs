@@ -33,6 +33,8 @@ pub struct EngineStatus {
     pub why_not_ready: Option<String>,
     pub adapters: Vec<Arc<AdapterMetadata>>,
     pub active: Vec<Lora>,
+    /// Each of `adapters`, as a request gets it by naming it as its model.
+    pub selectable: Vec<Lora>,
 }
 
 impl EngineState {
@@ -67,6 +69,10 @@ impl EngineState {
             why_not_ready: runner.check_ready().err().map(|error| error.to_string()),
             adapters: adapters.iter().map(|adapter| adapter.metadata.clone()).collect(),
             active: self.policies.active.clone(),
+            selectable: adapters
+                .iter()
+                .map(|adapter| self.policies.at_last_scale(&adapter.metadata.name))
+                .collect(),
         }
     }
 

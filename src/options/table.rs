@@ -1,7 +1,7 @@
 //! Every option, declared once.
 
 use Group::{Derived, Engine, Process, ServedEngine, Server};
-use Kind::{Bytes, Choice, Count, Device, Fraction, List, One, Paths, Seconds, Switch, Text};
+use Kind::*;
 use serde_json::Value;
 
 use super::value::Kind;
@@ -145,6 +145,18 @@ pub const OPTIONS: &[Spec] = &[
     option(Server, &["allowed_hosts"], List, "",
         "Names beside localhost that a server on loopback without a key answers to"),
     option(Server, &["served_model_name"], Text, "", "The name that clients know the model by"),
+    option(Server, &["default_num_inference_steps", "default_steps"], Count(1, 10_000), "",
+        "The steps of a request for an image or a video that gives none; by default, the model's"),
+    option(Server, &["default_size"], Size, "", "Its size, unless it has an input image"),
+    option(Server, &["default_guidance_scale"], Scale, "", "Its guidance_scale"),
+    option(Server, &["default_flow_shift", "default_shift"], Scale, "", "Its flow_shift"),
+    option(Server, &["default_negative_prompt"], Prompt, "", "Its negative_prompt"),
+    option(Server, &["default_lora"], List, "",
+        "Which of the adapters in lora start as the active ones, or `none`; by default, all"),
+    option(Server, &["tool_call_parser"], Choice(&["auto", "qwen", "llama3", "none"]), "auto",
+        "How a language model writes its tool calls; auto goes by its chat template"),
+    option(Server, &["reasoning_parser"], Choice(&["auto", "qwen3", "none"]), "auto",
+        "Whether a chat's <think> block becomes reasoning_content; auto goes by the chat template"),
     option(Server, &["max_body_bytes"], Bytes, "16GiB",
         "The most that request bodies may hold, alone or all together"),
     option(Server, &["max_reply_bytes"], Bytes, "64GiB", "The most that a reply's tensors may hold"),

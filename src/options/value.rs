@@ -7,6 +7,8 @@ use super::Device;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Text,
+    /// Text that may be blank.
+    Prompt,
     Switch,
     /// A whole number between a minimum and a maximum, inclusive.
     Count(u64, u64),
@@ -14,6 +16,10 @@ pub enum Kind {
     Bytes,
     Seconds,
     Fraction,
+    /// A finite number, 0 or more.
+    Scale,
+    /// `WIDTHxHEIGHT`, or one number for a square.
+    Size,
     /// A list, or text with commas.
     List,
     /// A list of paths, or text with one on each line. With it is their form, for help.
@@ -24,8 +30,13 @@ pub enum Kind {
     One,
 }
 
-/// PyTorch's and SGLang's names for our types and log levels.
-const SYNONYMS: [(&str, &str); 9] = [
+/// PyTorch's, SGLang's and vLLM's names for our types, log levels and parsers.
+const SYNONYMS: [(&str, &str); 14] = [
+    ("qwen25", "qwen"),
+    ("hermes", "qwen"),
+    ("llama3-json", "llama3"),
+    ("qwen3-thinking", "qwen3"),
+    ("deepseek-r1", "qwen3"),
     ("bfloat16", "bf16"),
     ("float16", "f16"),
     ("half", "f16"),
@@ -52,6 +63,7 @@ impl Kind {
         let number = word.parse::<f64>().ok();
         let value = match self {
             Self::Text => (raw.is_string() && !word.is_empty()).then(|| json!(text)),
+            Self::Prompt => raw.is_string().then(|| json!(text)),
             Self::Switch => match word.as_str() {
                 "true" | "1" | "yes" | "on" => Some(json!(true)),
                 "false" | "0" | "no" | "off" => Some(json!(false)),
@@ -63,6 +75,10 @@ impl Kind {
             Self::Bytes => bytes(&word).map(Value::from),
             Self::Seconds => number.filter(|x| *x > 0.0 && *x <= MAX_SECONDS).map(Value::from),
             Self::Fraction => number.filter(|x| *x > 0.0 && *x <= 1.0).map(Value::from),
+            Self::Scale => number.filter(|x| (0.0..=f32::MAX.into()).contains(x)).map(Value::from),
+            Self::Size => {
+                parse_size(&word).ok().map(|(width, height)| json!(format!("{width}x{height}")))
+            }
             Self::List | Self::Paths(_) => match raw {
                 Value::Array(items) => items.iter().all(Value::is_string).then(|| raw.clone()),
                 Value::Object(named) if self != Self::List => named
@@ -87,6 +103,9 @@ impl Kind {
     fn description(self) -> String {
         match self {
             Self::Text => "text, in quotes in a file, and not empty".to_owned(),
+            Self::Prompt => "text, in quotes in a file".to_owned(),
+            Self::Scale => "a number, 0 or more".to_owned(),
+            Self::Size => "WIDTHxHEIGHT in pixels, such as 1024x768".to_owned(),
             Self::Switch => "true or false".to_owned(),
             Self::Count(min, max) => format!("a whole number from {min} to {max}"),
             Self::Bytes => "a size, such as 4096 or 4GiB".to_owned(),
@@ -108,6 +127,8 @@ impl Kind {
             Self::Switch => "BOOL".to_owned(),
             Self::Bytes => "SIZE".to_owned(),
             Self::Seconds => "SECONDS".to_owned(),
+            Self::Size => "WxH".to_owned(),
+            Self::Prompt => "TEXT".to_owned(),
             Self::List => "LIST".to_owned(),
             Self::Paths(form) => form.to_owned(),
             _ => "VALUE".to_owned(),
@@ -124,4 +145,11 @@ fn bytes(word: &str) -> Option<u64> {
     let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
     let bytes = number.trim().parse::<f64>().ok()? * base.powi(power as i32);
     (1.0..=(1u64 << 50) as f64).contains(&bytes).then_some(bytes as u64)
+}
+
+/// Reads `WIDTHxHEIGHT`, or one number for a square.
+pub fn parse_size(text: &str) -> Result<(usize, usize), String> {
+    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+    let size = width.trim().parse().ok().zip(height.trim().parse().ok());
+    size.ok_or_else(|| "a size is WIDTHxHEIGHT in pixels, such as 1024x768".to_owned())
 }

@@ -39,7 +39,7 @@ impl Geometry {
         self.vae_scale_factor * self.patch_size
     }
 
-    fn max_side(&self) -> usize {
+    pub fn max_side(&self) -> usize {
         self.token_side() * self.max_tokens_per_axis
     }
 

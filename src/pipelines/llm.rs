@@ -10,6 +10,7 @@ use crate::checkpoint::{ChatTemplate, Checkpoint, Class, LlmTokenizer};
 use crate::error::{Result, invalid, require};
 use crate::lora::KeyMap;
 use crate::models::text::decoder::{self, Decoder, classes::BY_MODEL_TYPE};
+use crate::structured_output::GrammarCompiler;
 use crate::weights::{Alias, Component, LANGUAGE_MODEL, Part, Plan};
 
 /// With tied embeddings, an adapter's `lm_head` is our `embed_tokens`.
@@ -32,6 +33,7 @@ pub struct LanguageModel {
     pub eos_token_ids: Vec<u32>,
     pub page_shape: PageShape,
     pub generation_config: GenerationConfig,
+    pub grammars: GrammarCompiler,
 }
 
 fn tied_name(stored: &str) -> Option<String> {
@@ -81,6 +83,7 @@ impl LanguageModel {
         let ids = listed.filter_map(Value::as_u64).chain(named.map(u64::from));
         let eos_token_ids: BTreeSet<u32> =
             ids.filter(|&id| id < config.vocab_size as u64).map(|id| id as u32).collect();
+        let eos_token_ids = Vec::from_iter(eos_token_ids);
 
         let published_name = if config.tie_word_embeddings { tied_name } else { untied_name };
         let component = Component::transformers(LANGUAGE_MODEL, class, published_name);
@@ -95,7 +98,8 @@ impl LanguageModel {
             vocab_size: config.vocab_size,
             // Positions are exact in f32 up to here.
             context_length: context_length.min(1 << 24),
-            eos_token_ids: eos_token_ids.into_iter().collect(),
+            grammars: GrammarCompiler::new(config.vocab_size, eos_token_ids.clone()),
+            eos_token_ids,
             page_shape: PageShape {
                 layers: config.num_hidden_layers,
                 heads: config.num_attention_heads,

@@ -222,6 +222,11 @@ pub struct EncodedPrompt {
 }
 
 impl Pipeline {
+    pub fn default_cfg_scale(&self, has_negative_prompt: bool) -> f64 {
+        let is_off = self.guidance.needs_negative_prompt && !has_negative_prompt;
+        if is_off { 1.0 } else { self.defaults.cfg_scale }
+    }
+
     fn prompt_encoder(&self) -> Result<&dyn PromptEncoder> {
         let encoder = self.prompt_encoder.as_deref();
         encoder.map_err(|missing| invalid!("prompts need {missing} to be loaded"))

@@ -205,6 +205,12 @@ request_fields! {
     Language no_stop_trim: bool;
     /// Leave special tokens out of the text [default: true]
     Language skip_special_tokens: bool;
+    /// A JSON schema that each completion must satisfy
+    Language json_schema: JsonSchema, flag(value_name = "JSON");
+    /// A regular expression that each completion must match whole
+    Language regex: String, flag(value_name = "PATTERN");
+    /// A grammar in llama.cpp's GBNF that each completion must follow
+    Language ebnf: String, flag(value_name = "GRAMMAR");
 }
 
 /// Declares a nested object whose fields are all optional.
@@ -235,6 +241,24 @@ impl SdeSteps {
             Self::Shared(window) => std::slice::from_ref(window),
             Self::PerPrompt(windows) => windows,
         }
+    }
+}
+
+/// A schema as JSON text, which keeps the order of its properties. It may also be sent as an object.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(from = "Value")]
+#[schema(value_type = Value)]
+pub struct JsonSchema(pub String);
+
+impl From<Value> for JsonSchema {
+    fn from(schema: Value) -> Self {
+        Self(if let Value::String(text) = schema { text } else { schema.to_string() })
+    }
+}
+
+impl From<String> for JsonSchema {
+    fn from(text: String) -> Self {
+        Self(text)
     }
 }
 
@@ -380,11 +404,4 @@ pub fn in_range<T: PartialOrd + Display>(
     let [low, high] = [range.start(), range.end()];
     require_field!(field, range.contains(&value), "must be from {low} to {high}, not {value}");
     Ok(value)
-}
-
-/// Reads `WIDTHxHEIGHT`, or one number for a square.
-pub fn parse_size(text: &str) -> Result<(usize, usize), String> {
-    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
-    let size = width.trim().parse().ok().zip(height.trim().parse().ok());
-    size.ok_or_else(|| "a size is WIDTHxHEIGHT in pixels, such as 1024x768".to_owned())
 }

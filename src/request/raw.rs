@@ -9,6 +9,7 @@ use super::message::Message;
 use crate::error::{Result, invalid, require};
 use crate::files;
 use crate::pipelines::DefaultLength;
+use crate::structured_output::ChatMarkup;
 
 /// What to roll out: G prompts with K samples each. `docs/rollouts.md` describes the fields.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,6 +30,7 @@ pub struct RequestOptions {
     /// For a request without `max_new_tokens`; by default, 128 tokens.
     pub default_length: Option<DefaultLength>,
     pub logprobs: LogprobParams,
+    pub chat_markup: ChatMarkup,
 }
 
 /// The memory that a route takes to encode its reply.

@@ -1,8 +1,11 @@
 //! A request for text that has been checked and tokenized.
 
+use std::sync::Arc;
+
 use rollflow_kernels::{ComputeDtype, Filter};
 
 use super::fields::{ModelKind, RequestFields, in_range};
+use super::grammar;
 use super::raw::{LogprobParams, RawRequest};
 use super::seeds::{self, MAX_SAMPLES};
 use super::tokenize::tokenize;
@@ -10,6 +13,7 @@ use super::trajectory::{ReplayOptions, Trajectory};
 use crate::error::{Result, invalid, require, require_field};
 use crate::memory::{Limits, within_limit};
 use crate::pipelines::{DefaultLength, LanguageModel};
+use crate::structured_output::{Grammar, Reasoning};
 
 const DEFAULT_LENGTH: DefaultLength = DefaultLength::new_tokens(128);
 
@@ -37,6 +41,8 @@ pub struct SamplingParams {
     /// Stop strings that are special tokens, which the decoded text may not show.
     pub special_stop_tokens: Vec<u32>,
     pub logprobs: LogprobParams,
+    pub grammar: Option<Arc<Grammar>>,
+    pub reasoning: Reasoning,
     /// For a replay, each sample's tokens. They are scored, and nothing is sampled.
     pub replayed_tokens: Option<Vec<Vec<u32>>>,
     /// For a replay, the rollout's compute dtype.
@@ -75,6 +81,13 @@ impl SamplingParams {
         check_suppressed_tokens(&mut fields, model)?;
         let logit_bias = check_logit_bias(&fields, model).map_err(|e| e.for_field("logit_bias"))?;
         check_logprobs(&options.logprobs, &fields, model)?;
+        let reasoning = if options.chat_markup.separates_reasoning {
+            Reasoning::after_prompt(&model.tokenizer, &fields.prompt_ids()[0])?
+        } else {
+            Reasoning::Absent
+        };
+        let tool_use = options.chat_markup.tool_use.as_ref();
+        let grammar = grammar::compile(model, &fields, reasoning, tool_use)?;
 
         let stop_tokens = model.eos_token_ids.iter().chain(fields.stop_token_ids.iter().flatten());
         let special_stops =
@@ -91,6 +104,8 @@ impl SamplingParams {
             stop_tokens: stop_tokens.copied().collect(),
             special_stop_tokens: special_stops.collect(),
             logprobs: options.logprobs,
+            grammar,
+            reasoning,
             replayed_tokens: None,
             replayed_dtype: None,
             fields,

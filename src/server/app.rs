@@ -10,7 +10,7 @@ use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::weight_sync::WeightSync;
-use super::{body, metrics, video_store};
+use super::{body, defaults, metrics, video_store};
 use crate::cache::LruCache;
 use crate::config::Config;
 use crate::engine::{AsyncEngine, Capacity, Change, Engine, EngineStatus, InFlight};
@@ -90,8 +90,13 @@ impl App {
 
     pub fn load(&self, report: crate::progress::Report) -> Result<()> {
         let options = self.config.engine_options()?;
-        let mut engine =
-            Engine::start(ModelLoader::open(&options, options.selection(true, true), report)?)?;
+        let loader = ModelLoader::open(&options, options.selection(true, true), report)?;
+        defaults::check(&self.options, &loader.model)?;
+        let mut engine = Engine::start(loader)?;
+        if let Some(names) = &self.options.default_lora {
+            let names = if names == &["none"] { &[][..] } else { names };
+            engine.activate_only(names).map_err(|error| error.within("default_lora"))?;
+        }
         if self.options.is_public() {
             engine.rename_paths(|path| {
                 if Path::new(path).exists() { last_part(path) } else { path }.to_owned()

@@ -5,6 +5,7 @@ mod app;
 mod body;
 mod bucket;
 mod connections;
+mod defaults;
 mod failure;
 mod form;
 mod guard;

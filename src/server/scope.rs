@@ -141,6 +141,11 @@ impl Scope {
             let params = request::check(&model, limits, request)?;
             // The body is gone, and lists of ids take far less than was reserved for parsing them.
             scope.release(scope.reserved() - params.fields().heap_bytes());
+            if let Params::Sampling(params) = &params {
+                scope.reserve(
+                    params.grammar.as_ref().map_or(0, |grammar| grammar.heap_bytes()) as f64
+                )?;
+            }
             Ok(params)
         })
         .await

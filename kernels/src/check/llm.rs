@@ -7,7 +7,7 @@ use candle_core::{DType, Result};
 use super::Trial;
 use crate::{
     Activation, Adjustment, Choice, Chunk, ComputeDtype, Expert, Filter, FusedMoe, GemmKind,
-    Linear, Lora, PAGE_TOKENS, PageShape, Paged, QkRope, Rows, SampleRequest, Tensor,
+    Linear, Lora, PAGE_TOKENS, PageShape, Paged, QkRope, Rows, SampleRequest, Tensor, TokenMask,
 };
 
 pub(super) fn batch_invariant_linear(trial: &mut Trial) -> Result<()> {
@@ -256,8 +256,17 @@ pub(super) fn sampling(trial: &mut Trial) -> Result<()> {
         });
         let adjustments = [(1, 1.5, 0.0), (2, 1.0, f32::NEG_INFINITY), (last, 0.7, 3.0)]
             .map(|(token, penalty, offset)| Adjustment { token, penalty, offset });
+        // Whole words that are empty, full and mixed, and then whole slices that are empty. All
+        // allow the tokens that are scored, and enough others to fill the top ones.
+        let mask = |words: &[u32]| {
+            let later = words.iter().copied().cycle();
+            let all = [0x9d3b_551f].into_iter().chain(later);
+            Some(TokenMask(all.take(vocabulary.div_ceil(32)).collect()))
+        };
+        let masks = [None, None, mask(&[0, u32::MAX, 0x8040_f001]), None, mask(&[0])];
         let draw = |(i, choice): (usize, Choice)| SampleRequest {
             row: i % 3,
+            allowed: masks[i % 5].clone(),
             adjustments: adjustments[..i % 4].into(),
             temperature: [1.0, 0.7][i % 2],
             choice,
@@ -279,6 +288,7 @@ pub(super) fn sampling(trial: &mut Trial) -> Result<()> {
         let logits = kernels.upload_unrounded(&Tensor::from_vec(logits, (1, 4200))?)?;
         let request = SampleRequest {
             row: 0,
+            allowed: None,
             adjustments: [].into(),
             temperature: 1.0,
             choice: Choice::Random(0.5, Filter { top_k: 9, top_p: 0.5, min_p: 0.0 }),

@@ -156,6 +156,7 @@ fn language_rates(trial: &mut Trial) -> Result<Vec<Rate>> {
 
     let logits = kernels.upload_unrounded(&trial.draw(&[16, 151_936], 0.0, 9.0)?)?;
     let requests = Vec::from_iter((0..16).map(|row| SampleRequest {
+        allowed: None,
         row,
         adjustments: [].into(),
         temperature: 1.0,

@@ -211,6 +211,7 @@ fn sampling(trial: &mut Trial) -> Result<()> {
     let logits = trial.kernels.upload_unrounded(&trial.draw(&[rows, 151_936], 0.0, 30.0)?)?;
     let filter = Filter { top_k: 50, top_p: 0.9, min_p: 0.0 };
     let draw = |row: usize| SampleRequest {
+        allowed: None,
         row,
         adjustments: [].into(),
         temperature: 0.7,

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::simd::{load, store, vectors};
 use super::{Isa, LANES, math};
 use crate::operand::Floats;
-use crate::{Choice, Filter, SampleRequest, SampledToken, Tensor};
+use crate::{Choice, Filter, SampleRequest, SampledToken, Tensor, TokenMask};
 
 /// Weights are summed in f32 within runs of this many, and the runs in f64.
 const RUN: usize = 16 * LANES;
@@ -26,6 +26,9 @@ pub(crate) fn run(
 
 fn sample(isa: Isa, logits: &[f32], request: &SampleRequest) -> SampledToken {
     let mut logits = Cow::Borrowed(logits);
+    if let Some(mask) = &request.allowed {
+        apply_mask(logits.to_mut(), mask);
+    }
     for adjustment in request.adjustments.iter() {
         logits.to_mut()[adjustment.token as usize] =
             adjustment.apply(logits[adjustment.token as usize]);
@@ -61,6 +64,21 @@ fn sample(isa: Isa, logits: &[f32], request: &SampleRequest) -> SampledToken {
         log_prob: log_prob(token),
         asked: request.asked.iter().map(|&token| log_prob(token as usize)).collect(),
         top: top.into_iter().map(|token| (token as u32, log_prob(token))).collect(),
+    }
+}
+
+fn apply_mask(logits: &mut [f32], mask: &TokenMask) {
+    for (logits, &word) in logits.chunks_mut(32).zip(mask.0.iter()) {
+        // A grammar mostly allows nearly all tokens, or nearly none.
+        if word == 0 {
+            logits.fill(f32::NEG_INFINITY);
+            continue;
+        }
+        let mut banned = !word;
+        while let Some(logit) = logits.get_mut(banned.trailing_zeros() as usize) {
+            *logit = f32::NEG_INFINITY;
+            banned &= banned - 1;
+        }
     }
 }
 

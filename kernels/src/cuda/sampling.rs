@@ -10,7 +10,7 @@ use super::memory::Address;
 use crate::{Adjustment, Choice, Filter, SampleRequest, SampledToken, Tensor};
 
 /// The size of the kernel's `SampleRequest`.
-const DRAW_WORDS: usize = 14;
+const DRAW_WORDS: usize = 16;
 
 /// The kernels' constants, and the sizes of their `Slice`, `Bin` and `Cutoff`.
 const SLICE_TOKENS: usize = 4096;
@@ -56,6 +56,8 @@ fn words(requests: &[SampleRequest], vocabulary: usize) -> Vec<u32> {
             lists.extend([token, penalty.to_bits(), offset.to_bits()]);
         }
         lists.extend(&request.asked);
+        let mask = request.allowed.as_ref().map_or(&[][..], |mask| &mask.0);
+        lists.extend(mask);
         let counts = [
             request.row,
             token as usize,
@@ -66,6 +68,8 @@ fn words(requests: &[SampleRequest], vocabulary: usize) -> Vec<u32> {
             adjusted,
             first + 3 * adjusted,
             request.asked.len(),
+            first + 3 * adjusted + request.asked.len(),
+            mask.len(),
         ];
         words.extend(bytemuck::cast::<f64, [u32; 2]>(uniform));
         words.extend(counts.map(|count| count as u32));
@@ -86,7 +90,9 @@ pub(crate) fn run(
     };
     let (count, vocabulary) = (requests.len(), logits.dim(1)?);
     let slice_count = vocabulary.div_ceil(SLICE_TOKENS);
-    let last_adjusted = requests.iter().rposition(|request| !request.adjustments.is_empty());
+    let last_adjusted = requests
+        .iter()
+        .rposition(|request| !request.adjustments.is_empty() || request.allowed.is_some());
     let has_cutoffs = requests.iter().any(|request| has_cutoff(request, vocabulary));
     let levels = if has_cutoffs { LEVELS } else { 0 };
     let words = gpu.upload(&Tensor::vector(words(requests, vocabulary))?)?;

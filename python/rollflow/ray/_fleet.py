@@ -128,6 +128,9 @@ class Fleet(contextlib.AbstractContextManager["Fleet"]):
     def decode(self, /, latents: Any, **fields: Any) -> Any:
         return self._on_one_engine(_operations.decode, latents, **fields)
 
+    def grammar_masks(self, trajectory: Trajectory) -> list[Any]:
+        return self._on_one_engine(_operations.grammar_masks, trajectory)
+
     def _on_one_engine(
         self, operation: Callable[..., _transport.Calls[T]], /, *args: Any, **keywords: Any
     ) -> T:

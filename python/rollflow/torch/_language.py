@@ -23,10 +23,19 @@ def causal_lm(model: Any) -> Any:
     return next((module for module in modules if "lm_head" in module._modules), None)
 
 
+def masked(logits: Tensor, packed: Tensor) -> Tensor:
+    """Leaves each position only the tokens whose bits are set."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    bits = (packed.to(logits.device)[..., None] >> shifts) & 1
+    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+
+
 class TokenScorer:
     """Has the methods of `Scorer` that `Policy` calls. A column is a place in a completion."""
 
-    def __init__(self, trajectory: Trajectory, model: Any) -> None:
+    def __init__(self, trajectory: Trajectory, model: Any, masks: list[Any] | None) -> None:
+        """`masks` are those of the rollout's grammar, as `grammar_masks` returns them."""
+        self.masks = masks
         self.inner = causal_lm(model)
         if self.inner is None:
             name = type(model).__name__
@@ -55,9 +64,13 @@ class TokenScorer:
         logits = self.models[0](input_ids=ids, use_cache=False, return_dict=True).logits
         self.precision = precision_of(logits, weight.dtype)
         rows = []
-        for row, (prompt, completion) in zip(logits.unbind(), pairs, strict=True):
+        for sample, (row, (prompt, completion)) in enumerate(
+            zip(logits.unbind(), pairs, strict=True)
+        ):
             tokens = completion.to(row.device)
             row = row[len(prompt) - 1 :][: len(tokens)].float()
+            if self.masks is not None:
+                row = masked(row, torch.as_tensor(self.masks[sample][: len(tokens)]))
             row = self.adjusted(row, prompt.to(row.device), tokens) / self.temperature
             scored = row.gather(1, tokens[:, None])[:, 0] - row.logsumexp(1)
             rows.append(torch.nn.functional.pad(scored, (0, self.num_columns - len(tokens))))

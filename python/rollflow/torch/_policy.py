@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollflow._operations import grammar_of
 from rollflow._results import Trajectory, check_trajectory
 from rollflow.errors import InvalidRequest
 from rollflow.torch._causes import active_dropout, differing_conditions, differing_scale, mismatch
@@ -106,7 +107,7 @@ class Policy:
         if "completions" in group.info:
             if conditions or negative:
                 raise InvalidRequest("a language model takes no conditions")
-            return TokenScorer(group, model)
+            return TokenScorer(group, model, self._grammar_masks(group))
         scorer = Scorer(group, model, keeps_timesteps=True)
         scorer.replace_conditions(conditions, negative)
         if conditions or negative:
@@ -117,6 +118,16 @@ class Policy:
             if detail := differing_conditions(scorer, limit):
                 raise mismatch("conditions", detail)
         return scorer
+
+    def _grammar_masks(self, group: Trajectory) -> list[Any] | None:
+        if not grammar_of(group):
+            return None
+        if self._replayer is None:
+            raise InvalidRequest(
+                "the rollout was under a grammar, whose masks only the engine knows. "
+                "Give Policy the engine"
+            )
+        return self._replayer.grammar_masks(group)
 
     def _check_settings(self, scorer: Any) -> None:
         """These mistakes can be smaller than rounding, so they are looked for directly."""

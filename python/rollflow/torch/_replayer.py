@@ -25,6 +25,13 @@ class Replayer:
         self.synced: tuple[object, str] | None = None
         # A trainer that takes a step at a time asks for the same replay several times.
         self.last: tuple[object, Replay] | None = None
+        self.last_masks: tuple[bytes, list[Any]] | None = None
+
+    def grammar_masks(self, trajectory: Trajectory) -> list[Any]:
+        key = identity(trajectory)
+        if self.last_masks is None or self.last_masks[0] != key:
+            self.last_masks = (key, self.engine.grammar_masks(trajectory))
+        return self.last_masks[1]
 
     def replay(self, trajectory: Trajectory, now: Weights, origin: Weights | None) -> Replay:
         key = (now.base, now.checksums, identity(trajectory))

@@ -50,6 +50,11 @@ impl ChatTemplate {
         self.templates.get(DEFAULT).is_some_and(|template| jinja::compile(&template.source).is_ok())
     }
 
+    /// Whether any of the templates has this text.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.templates.values().any(|template| template.source.contains(text))
+    }
+
     pub fn special_token(&self, name: &str) -> Option<&str> {
         self.special_tokens.get(name)?.as_str()
     }

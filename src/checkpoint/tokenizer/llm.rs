@@ -48,6 +48,26 @@ impl LlmTokenizer {
         self.id(token).filter(|_| self.0.inner.get_added_vocabulary().is_special_token(token))
     }
 
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.inner.id_to_token(id).is_some_and(|token| self.special(&token).is_some())
+    }
+
+    /// The bytes that each of the first `count` ids adds to a text. Unlike [`bytes`](Self::bytes),
+    /// they keep the space that SentencePiece drops from the start of a text.
+    pub fn vocabulary_bytes(&self, count: usize) -> Result<Vec<Vec<u8>>> {
+        let mut ids = self.encode("a", false)?;
+        let before = self.decode(&ids, false)?;
+        let length = ids.len();
+        let added = |id: u32| {
+            ids.splice(length.., [id]);
+            match self.decode(&ids, false)?.strip_prefix(&before) {
+                Some(text) if !text.contains(char::REPLACEMENT_CHARACTER) => Ok(text.into()),
+                _ => self.bytes(id),
+            }
+        };
+        (0..count as u32).map(added).collect()
+    }
+
     /// A token's own bytes, which may be part of a character.
     pub fn bytes(&self, id: u32) -> Result<Vec<u8>> {
         let text = self.decode(&[id], false)?;

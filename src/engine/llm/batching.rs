@@ -1,15 +1,19 @@
 //! Continuous batching for text: schedule tokens, run them as one [`DecodeBatch`], sample, record.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
+use std::iter::repeat_n;
 
+use rayon::prelude::*;
 use rollflow_kernels::{ComputeDtype, SampleRequest, SampledToken};
 
 use super::request::{TextRequest, short_size};
+use super::sampler::apply_grammar;
 use super::sequence_group::SequenceGroup;
 use super::token_scheduler::{self, Candidate, Priority, SequenceId, SequenceTokens};
 use crate::cache::PagePool;
 use crate::engine::policy::Policy;
-use crate::error::{Computed, Result, catch_panic, failed};
+use crate::error::{Computed, Error, Result, catch_panic, failed};
 use crate::executor::Executor;
 use crate::interrupt::{BatchMember, CancelFlag};
 use crate::request::RequestOutput;
@@ -180,38 +184,46 @@ fn forward_pass(
     compute_dtype: ComputeDtype,
 ) -> Result<Vec<Vec<SampledToken>>> {
     let mut batch = DecodeBatch { chunks: Vec::new(), logits: Vec::new(), compute_dtype };
-    let mut draws = Vec::new();
-    let mut draw_counts = Vec::new();
+    let mut parts = Vec::new();
+    let mut rows = Vec::new();
     let mut first_row = 0;
     for &SequenceTokens { id, tokens } in scheduled {
         let group = &groups[id.group];
-        batch.chunks.push(group.sequences[id.index].chunk(tokens, &group.policy.lora));
-        let wanted = group.draws(id.index, tokens);
-        draw_counts.push(wanted.len());
-        let in_batch = |draw: SampleRequest| {
-            (SampleRequest { row: first_row + draw.row, ..draw }, &group.policy.lora)
-        };
-        draws.extend(wanted.into_iter().map(in_batch));
+        let sequence = &group.sequences[id.index];
+        batch.chunks.push(sequence.chunk(tokens, &group.policy.lora));
+        let draws = group.draws(id.index, tokens);
+        rows.extend(draws.iter().map(|draw| ((first_row + draw.row) as u32, &group.policy.lora)));
+        parts.push((sequence, draws));
         first_row += tokens;
     }
-    let mut requests = Vec::new();
-    for draws in draws.chunks(MAX_DRAWS) {
+    // For each draw, its row among the logits of its `LogitsBatch`.
+    let mut logit_rows = Vec::new();
+    for rows in rows.chunks(MAX_DRAWS) {
         // The samples of one prompt draw from the same row, whose logits are computed once.
-        let by_row: Vec<_> = draws.chunk_by(|(one, _), (next, _)| one.row == next.row).collect();
-        let firsts = by_row.iter().map(|same_row| &same_row[0]);
-        let rows: Vec<u32> = firsts.clone().map(|(draw, _)| draw.row as u32).collect();
-        let loras = firsts.map(|&(_, lora)| lora.clone()).collect();
+        let by_row: Vec<_> = rows.chunk_by(|(one, _), (next, _)| one == next).collect();
+        let (rows, loras) = by_row.iter().map(|same| (same[0].0, same[0].1.clone())).unzip();
         batch.logits.push(LogitsBatch { rows, loras });
-        let renumbered = by_row.iter().enumerate().flat_map(|(row, same_row)| {
-            same_row.iter().map(move |(draw, _)| SampleRequest { row, ..draw.clone() })
-        });
-        requests.push(renumbered.collect::<Vec<_>>());
+        logit_rows
+            .extend(by_row.iter().enumerate().flat_map(|(row, same)| repeat_n(row, same.len())));
     }
+    let draw_counts: Vec<usize> = parts.iter().map(|(_, draws)| draws.len()).collect();
+    // It is first needed once a GPU has been given the pass, so the two work at the same time.
+    let requests = LazyCell::new(|| -> Result<Vec<SampleRequest>> {
+        if parts.iter().any(|(sequence, _)| sequence.matcher.is_some()) {
+            parts
+                .par_iter_mut()
+                .try_for_each(|(sequence, draws)| apply_grammar(sequence, draws))?;
+        }
+        let draws = parts.into_iter().flat_map(|(_, draws)| draws).zip(logit_rows);
+        Ok(draws.map(|(draw, row)| SampleRequest { row, ..draw }).collect())
+    });
     let kernels = executor.runner.kernels();
     let mut sampled = Vec::new();
     executor.decode(&batch, &mut |index, logits| {
-        sampled.push(kernels.sample(logits, &requests[index]))
+        let requests = requests.as_ref().ok().and_then(|all| all.chunks(MAX_DRAWS).nth(index));
+        sampled.extend(requests.map(|requests| kernels.sample(logits, requests)))
     })?;
+    requests.as_ref().map_err(Error::clone)?;
     let sampled = sampled.into_iter().collect::<candle_core::Result<Vec<_>>>().computed()?;
     let mut sampled = sampled.into_iter().flatten();
     Ok(draw_counts.into_iter().map(|count| sampled.by_ref().take(count).collect()).collect())

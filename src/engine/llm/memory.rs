@@ -5,6 +5,7 @@ use super::request::TextRequest;
 use crate::error::Result;
 use crate::memory::{self, Limits};
 use crate::request::SamplingParams;
+use crate::runner::MAX_SEQUENCES;
 
 /// A sample's output, its sequence and the fixed part of its reply.
 const SAMPLE_BYTES: f64 = 1500.0;
@@ -28,6 +29,19 @@ const TREE_TOKEN_BYTES: f64 = 80.0;
 const MAX_DRAWS: f64 = 512.0;
 const ADJUSTMENT_BYTES: f64 = 12.0;
 
+/// A token's rows in a grammar's parser.
+const PARSED_TOKEN_BYTES: f64 = 256.0;
+
+/// The grammars' matchers, which only sequences that are in a batch have.
+fn matcher_bytes(call: &[TextRequest]) -> f64 {
+    let samples = call.iter().flat_map(|TextRequest { params, .. }| {
+        let parsed = PARSED_TOKEN_BYTES * params.max_new_tokens as f64;
+        let bytes = params.grammar.as_ref().map(|grammar| grammar.heap_bytes() as f64 + parsed);
+        bytes.into_iter().flat_map(|bytes| std::iter::repeat_n(bytes, params.num_samples()))
+    });
+    samples.take(MAX_SEQUENCES).sum()
+}
+
 /// Refuses a call that can never fit.
 pub fn running_bytes(call: &[TextRequest], limits: Limits) -> Result<f64> {
     let bytes = match call {
@@ -37,7 +51,7 @@ pub fn running_bytes(call: &[TextRequest], limits: Limits) -> Result<f64> {
             call.iter().for_each(|request| footprint.add(&request.params));
             footprint.bytes()
         }
-    };
+    } + matcher_bytes(call);
     limits.check_bytes(bytes)?;
     if limits.budget_bytes.is_infinite() {
         memory::require(bytes, "the request", "ask for fewer samples or tokens")?;

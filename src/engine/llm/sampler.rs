@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rollflow_kernels::{Adjustment, Choice, SampleRequest};
+use rollflow_kernels::{Adjustment, Choice, SampleRequest, TokenMask};
 
+use super::sequence::Sequence;
+use crate::error::{Result, require};
 use crate::request::SamplingParams;
 use crate::samplers::noise::token_uniform;
 
@@ -29,6 +31,7 @@ pub fn draw(
     let temperature = params.temperature.filter(|_| logprobs.prompt_uses_temperature || !in_prompt);
     SampleRequest {
         row: 0,
+        allowed: None,
         adjustments: if in_prompt { Vec::new() } else { adjustments(params, ids, prompt_len) }
             .into(),
         temperature: temperature.unwrap_or(1.0),
@@ -36,6 +39,37 @@ pub fn draw(
         asked: logprobs.token_ids.clone(),
         top: logprobs.top_count,
     }
+}
+
+/// Puts a sequence's draws under its grammar. Each `row` is a position after the computed ones.
+pub fn apply_grammar(sequence: &Sequence, draws: &mut [SampleRequest]) -> Result<()> {
+    let Some(matcher) = &sequence.matcher else { return Ok(()) };
+    for draw in draws {
+        let end = sequence.num_computed + draw.row + 1;
+        // The prompt's tokens are scored without it.
+        let Some(completion) = sequence.ids.get(sequence.prompt_len..end) else { continue };
+        let mask = match draw.choice {
+            Choice::Given(token) => matcher.mask_of(completion, token)?,
+            _ => matcher.allowed_after(completion)?,
+        };
+        let field = matcher.field();
+        require!(
+            field = field,
+            !is_all_banned(&mask, &draw.adjustments),
+            "after {} tokens, {field} allows only what min_new_tokens or suppress_tokens bans",
+            completion.len()
+        );
+        draw.allowed = Some(mask);
+    }
+    Ok(())
+}
+
+fn is_all_banned(mask: &TokenMask, adjustments: &[Adjustment]) -> bool {
+    let is_banned = |adjustment: &&Adjustment| {
+        adjustment.offset == f32::NEG_INFINITY && mask.allows(adjustment.token as usize)
+    };
+    let banned = adjustments.iter().filter(is_banned).count();
+    banned > 0 && banned == mask.0.iter().map(|word| word.count_ones() as usize).sum::<usize>()
 }
 
 /// Penalties, biases and bans, by token.

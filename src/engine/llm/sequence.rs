@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::cache::{Page, PagePool, PrefixHash};
 use crate::runner::SequenceChunk;
+use crate::structured_output::GrammarMatcher;
 use crate::weights::LoraStack;
 
 #[derive(Clone)]
@@ -23,6 +24,7 @@ pub struct Sequence {
     /// How many ids have their keys and values in the pages.
     pub num_computed: usize,
     pub pages: Vec<Page>,
+    pub matcher: Option<GrammarMatcher>,
     /// The hash of all that comes before each page, as far as it is known. The first stands for the policy.
     prefix_hashes: Vec<PrefixHash>,
 }
@@ -38,6 +40,7 @@ impl Sequence {
             samples_next: true,
             num_computed: 0,
             pages: Vec::new(),
+            matcher: None,
             prefix_hashes: vec![policy_hash],
         }
     }

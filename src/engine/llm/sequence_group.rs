@@ -14,6 +14,7 @@ use crate::engine::policy::Policy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt::CancelFlag;
 use crate::request::{Completion, FinishReason, RequestOutput, ScoredToken, token_tensors};
+use crate::structured_output::GrammarMatcher;
 
 pub struct SequenceGroup {
     request: TextRequest,
@@ -197,6 +198,7 @@ fn remaining_sequences(request: &TextRequest, policy: &Policy) -> Vec<Sequence> 
         }
         let prompt = &params.fields.prompt_ids()[row / group_size];
         let mut sequence = Sequence::new(row, prompt.clone(), policy_hash);
+        sequence.matcher = params.grammar.clone().map(GrammarMatcher::new);
         sequence.ids.extend(replayed.into_iter().flatten());
         sequence.unscored = match params.logprobs.prompt_start.filter(|_| is_fresh) {
             Some(start) => start.saturating_add(1).min(prompt.len())..prompt.len(),

@@ -37,9 +37,7 @@ impl Guidance {
         let defaults = pipeline.defaults;
         let has_negative =
             fields.negative_prompts.is_some() || CfgBranch::Negative.is_given(tensors);
-        let is_off = pipeline.guidance.needs_negative_prompt && !has_negative;
-        let cfg_scale =
-            *fields.cfg_scale.get_or_insert(if is_off { 1.0 } else { defaults.cfg_scale });
+        let cfg_scale = *fields.cfg_scale.get_or_insert(pipeline.default_cfg_scale(has_negative));
 
         require!(
             field = "embedded_guidance",

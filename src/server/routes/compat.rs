@@ -4,9 +4,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::models::named_adapters;
+use crate::options::value::parse_size;
 use crate::pipelines::Pipeline;
 use crate::request::json::typed;
-use crate::request::{Lora, RequestFields, parse_size};
+use crate::request::{Lora, RequestFields};
 use crate::samplers::noise::{Rng, random_seed};
 use crate::server::{App, Failure, check_field};
 
@@ -103,7 +105,7 @@ macro_rules! compat_body {
         pub struct $name {
             $($fields)*
             prompt: String,
-            /// The served model's name, if anything.
+            /// The served model's name, or a loaded adapter's from `/v1/models`.
             model: Option<String>,
             /// For `/abort_request`.
             rid: Option<String>,
@@ -138,7 +140,7 @@ macro_rules! compat_body {
             /// A rollout of `count` samples of the prompt.
             fn raw_request(&self, app: &crate::server::App, count: usize) -> Result<crate::request::RawRequest, Failure> {
                 use super::compat::*;
-                check_model(app, self.model.as_deref())?;
+                let lora = chosen_adapters(app, self.model.as_deref(), self.lora.as_ref())?;
                 check_rest(&self.rest)?;
                 let pipeline = app.pipeline()?;
                 let (cfg_scale, embedded_guidance) = guidance(pipeline, self.guidance_scale, self.true_cfg_scale)?;
@@ -161,7 +163,7 @@ macro_rules! compat_body {
                     shift: self.flow_shift,
                     max_sequence_length: self.max_sequence_length,
                     rng: Some(rng(self.generator_device.as_deref())?),
-                    lora: adapters(self.lora.as_ref())?,
+                    lora,
                     ..Default::default()
                 };
                 let mut request = crate::request::RawRequest::from(seeded(app, fields, self.seed.as_ref(), count)?);
@@ -175,12 +177,18 @@ macro_rules! compat_body {
 }
 pub(super) use compat_body;
 
-pub fn check_model(app: &App, model: Option<&str>) -> Result<(), Failure> {
-    let Some(model) = model.filter(|model| !app.model_names().contains(model)) else {
-        return Ok(());
-    };
-    let message = format!("there is no model `{model}`; this server has `{}`", app.served_name());
-    Err(Failure::not_found(message).for_field("model"))
+/// The adapters that a request's `model` and `lora` choose. `None` stands for the active ones.
+pub fn chosen_adapters(
+    app: &App,
+    model: Option<&str>,
+    lora: Option<&Value>,
+) -> Result<Option<Vec<Lora>>, Failure> {
+    match (named_adapters(app, model)?, adapters(lora)?) {
+        (Some(_), Some(_)) => {
+            Err(Failure::of_field("lora", "cannot be given when model names an adapter"))
+        }
+        (named, listed) => Ok(named.or(listed)),
+    }
 }
 
 /// Lists that are read on the threads that answer requests must be short.

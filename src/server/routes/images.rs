@@ -1,34 +1,32 @@
 //! OpenAI's image generation and editing.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+mod events;
+
 use std::time::Instant;
 
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
-use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use futures_util::stream;
-use image::{DynamicImage, GenericImageView};
+use image::DynamicImage;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 use utoipa::{IntoParams, ToSchema};
 
 use super::compat::{Seeds, compat_body, now, set_size, unguessable_id, with_openai_names};
-use crate::engine::{EngineRequest, Hooks, Preview, Previews};
+use crate::engine::{EngineRequest, Hooks};
 use crate::error::{Result, failed};
 use crate::media::{Format, JPEG_QUALITY, over_white};
 use crate::memory::within_limit;
-use crate::request::{Keep, Pixels, RawRequest, ReplyCost, Trajectory, to_image};
+use crate::request::{Keep, Pixels, RawRequest, ReplyCost, Trajectory};
 use crate::server::body::{self, JsonBody, PathParam, Query, Reply};
 use crate::server::form::{self, ImageForm};
-use crate::server::{App, Failure, Scope, Shared, check_field};
+use crate::server::{App, Failure, Scope, Shared, check_field, defaults};
 use crate::sync::lock;
 
 /// OpenAI allows three. This is one for each step of the longest default schedule.
-const MAX_PARTIAL_IMAGES: usize = 50;
+pub const MAX_PARTIAL_IMAGES: usize = 50;
 
 /// A client that falls further behind than this misses some.
 const UNSENT_PREVIEWS: usize = 8;
@@ -45,6 +43,8 @@ compat_body!(ImageRequest {
     background: Option<String>,
     stream: Option<bool>,
     partial_images: Option<usize>,
+    /// Adds events that say how much is done, and cost no VAE decode.
+    stream_progress: Option<bool>,
 });
 
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
@@ -128,7 +128,7 @@ impl EncodedImages {
 }
 
 impl ImageRequest {
-    fn request(&self, app: &App) -> Result<RawRequest, Failure> {
+    fn request(&self, app: &App, has_image: bool) -> Result<RawRequest, Failure> {
         check_field("n", self.n != Some(0), "must be at least 1")?;
         check_field("num_frames", self.num_frames <= Some(1), "must be 1 here; use /v1/videos")?;
         self.keeps_alpha(app)?;
@@ -137,6 +137,8 @@ impl ImageRequest {
         let previews = self.partial_images.unwrap_or(0);
         check_field("partial_images", previews <= MAX_PARTIAL_IMAGES, "must be at most 50")?;
         check_field("partial_images", previews == 0 || self.streams(), "needs stream")?;
+        let is_streamed = self.stream_progress != Some(true) || self.streams();
+        check_field("stream_progress", is_streamed, "needs stream")?;
         let streams_urls = self.streams() && self.response_format == Some(Delivery::Url);
         check_field("response_format", !streams_urls, "must be b64_json in a stream")?;
         let listed = match &self.seed {
@@ -145,6 +147,7 @@ impl ImageRequest {
         };
         let mut request = self.raw_request(app, self.n.or(listed).unwrap_or(1))?;
         set_size(&mut request.fields, self.size.as_deref())?;
+        defaults::fill_in(&mut request.fields, has_image, &app.options, app.pipeline()?);
         request.fields.frames.get_or_insert(1);
         request.fields.keep = Some(Keep::Positions(Vec::new()));
         Ok(request)
@@ -172,17 +175,16 @@ impl ImageRequest {
 async fn generate(
     scope: &Scope,
     mut request: RawRequest,
-    previews: Option<Previews>,
+    hooks: Hooks,
     encoding: Encoding,
 ) -> Result<EncodedImages, Failure> {
     // The files, and their base64 with its copies on the way into the reply.
-    let unsent = previews.as_ref().map_or(0, |previews| previews.count.min(UNSENT_PREVIEWS));
+    let unsent = hooks.previews.as_ref().map_or(0, |previews| previews.count.min(UNSENT_PREVIEWS));
     let sample_copies = 4.0 + unsent as f64;
     request.options.reply_cost =
         ReplyCost { copies: 1.5, sample_copies, fixed_bytes: 0.0, repeats_prompt: true };
     let params = scope.check(request).await.map_err(with_openai_names)?;
-    let output =
-        scope.run(EngineRequest::new(&params, Hooks { previews, on_progress: None })).await?;
+    let output = scope.run(EngineRequest::new(&params, hooks)).await?;
     scope.compute(0.0, move |_| EncodedImages::of(&params.into_trajectory(output)?, encoding)).await
 }
 
@@ -199,7 +201,7 @@ pub async fn generations(
     headers: HeaderMap,
     JsonBody(body): JsonBody<ImageRequest>,
 ) -> Reply<Response> {
-    let request = body.request(&scope.app)?;
+    let request = body.request(&scope.app, false)?;
     reply(scope, &headers, &body, request, "image_generation").await
 }
 
@@ -219,7 +221,7 @@ pub async fn edits(
     ImageForm { fields: body, files, permit: _permit }: ImageForm<ImageRequest>,
 ) -> Reply<Response> {
     check_field("image", !files.is_empty(), "is required")?;
-    let request = body.request(&scope.app)?;
+    let request = body.request(&scope.app, true)?;
     let request = form::attach_images(&scope, request, files).await.map_err(with_openai_names)?;
     reply(scope, &headers, &body, request, "image_edit").await
 }
@@ -237,9 +239,9 @@ async fn reply(
     let app = scope.app.clone();
     let encoding = Encoding { format, quality, keeps_alpha: body.keeps_alpha(&app)?, events };
     if body.streams() {
-        return streamed(scope, request, encoding, body.partial_images.unwrap_or(0)).await;
+        return events::streamed(scope, request, encoding, body).await;
     }
-    let encoded = generate(&scope, request, None, encoding).await?;
+    let encoded = generate(&scope, request, Hooks::default(), encoding).await?;
     let id = unguessable_id()?;
     let url = (body.response_format == Some(Delivery::Url))
         .then(|| format!("{}/v1/images/{id}/content", origin(&app, headers)));
@@ -273,73 +275,6 @@ fn origin(app: &App, headers: &HeaderMap) -> String {
     let host = host.and_then(|host| axum::http::uri::Authority::try_from(host.as_bytes()).ok());
     let host = host.map_or(app.options.address.to_string(), |host| host.to_string());
     format!("{}://{host}", if is_secure { "https" } else { "http" })
-}
-
-fn event(json: &Value) -> Event {
-    Event::default().event(json["type"].as_str().unwrap_or("error")).data(json.to_string())
-}
-
-async fn streamed(
-    scope: Scope,
-    request: RawRequest,
-    encoding: Encoding,
-    count: usize,
-) -> Reply<Response> {
-    let (sender, previews) = mpsc::channel(UNSENT_PREVIEWS);
-    // A request that is retracted by a pause passes the same steps again.
-    let next = AtomicUsize::new(0);
-    let send = Box::new(move |preview: Preview| {
-        if next.compare_exchange(preview.index, preview.index + 1, Relaxed, Relaxed).is_ok() {
-            sender.try_send(preview).ok();
-        }
-    });
-    let generating = Box::pin({
-        let scope = scope.clone();
-        async move {
-            let encoded =
-                generate(&scope, request, Some(Previews { count, send }), encoding).await?;
-            scope.compute(0.0, move |_| Result::<_>::Ok(completed_events(encoded, encoding))).await
-        }
-    });
-
-    let start = Some((previews, generating, scope));
-    let batches = stream::unfold(start, move |state| async move {
-        let (mut previews, mut generating, scope) = state?;
-        tokio::select! {
-            biased;
-            Some(preview) = previews.recv() => {
-                let partial = scope.compute(0.0, move |_| partial_event(&preview, encoding)).await;
-                Some((partial.map(|event| vec![event]), Some((previews, generating, scope))))
-            }
-            completed = &mut generating => Some((completed, None)),
-        }
-    });
-    body::event_stream(batches, |failure| vec![event(&json!(failure))]).await
-}
-
-fn partial_event(preview: &Preview, encoding: Encoding) -> Result<Event> {
-    let Preview { index, steps_taken, num_steps, pixels } = preview;
-    let image = to_image(pixels.at(&[0]));
-    let size = image.dimensions();
-    let fields = json!({
-        "type": format!("{}.partial_image", encoding.events), "partial_image_index": index,
-        "step": steps_taken, "num_inference_steps": num_steps, "quality": "auto",
-        "b64_json": BASE64_STANDARD.encode(encoding.encode(image, None)?), "created_at": now(),
-    });
-    Ok(event(&encoding.describe(size, fields)))
-}
-
-fn completed_events(encoded: EncodedImages, encoding: Encoding) -> Vec<Event> {
-    let completed = |(file, seed)| {
-        let fields = json!({
-            "type": format!("{}.completed", encoding.events),
-            "b64_json": BASE64_STANDARD.encode(file),
-            "seed": seed, "created_at": now(), "quality": "auto", "warnings": encoded.warnings,
-            "weight_version": encoded.weight_version,
-        });
-        event(&encoding.describe(encoded.size, fields))
-    };
-    encoded.files.into_iter().zip(&encoded.seeds).map(completed).collect()
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -4,6 +4,7 @@ mod adapters;
 mod compat;
 mod control;
 mod images;
+mod models;
 mod native;
 mod page;
 mod sglang;
@@ -82,12 +83,13 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(text::generate::generate))
         .routes(routes!(text::openai::completions))
         .routes(routes!(text::openai::chat))
+        .routes(routes!(text::masks::masks))
         .routes(routes!(text::tokens::tokenize))
         .routes(routes!(text::tokens::detokenize))
         .route("/v1/tokenize", post(text::tokens::tokenize))
         .route("/v1/detokenize", post(text::tokens::detokenize))
-        .routes(routes!(status::models))
-        .routes(routes!(status::model))
+        .routes(routes!(models::list))
+        .routes(routes!(models::retrieve))
         .routes(routes!(status::model_info))
         .routes(routes!(status::server_info))
         .routes(routes!(status::loads))

@@ -30,7 +30,7 @@ pub fn pieces(json: &impl Serialize, tensors: Arrays) -> Result<Vec<Vec<u8>>> {
     Message::pieces(json, tensors).map_err(|error| failed!("cannot write the reply: {error}"))
 }
 
-fn reply(json: &impl Serialize, tensors: Arrays) -> Result<Response> {
+pub fn reply(json: &impl Serialize, tensors: Arrays) -> Result<Response> {
     Ok(streamed(TENSORS, pieces(json, tensors)?))
 }
 

@@ -11,13 +11,14 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::IntoParams;
 
-use super::compat::check_model;
+use super::images::MAX_PARTIAL_IMAGES;
 use crate::engine::{EngineRequest, Hooks, RequestMemory};
 use crate::memory;
 use crate::pipelines::{ImageInput, Model};
 use crate::request::{self, RequestFields};
-use crate::server::body::{PathParam, Query, Replies, Reply};
-use crate::server::{App, Failure, Readiness, Shared};
+use crate::samplers::noise::SEED_LIMIT;
+use crate::server::body::{Query, Replies, Reply};
+use crate::server::{App, Failure, Readiness, Shared, defaults};
 
 /// Under load a probe waits for a batch or two, which on a CPU can take minutes.
 const PROBE_DEADLINE: Duration = Duration::from_secs(600);
@@ -121,23 +122,24 @@ pub async fn health_generate(State(app): Shared) -> Reply {
     ok()
 }
 
-fn model_card(app: &App) -> Value {
-    json!({"id": app.served_name(), "object": "model", "created": 0, "owned_by": "rollflow"})
-}
-
-/// OpenAI's list of models.
-#[utoipa::path(get, path = "/v1/models", responses((status = 200, body = Object)))]
-pub async fn models(State(app): Shared) -> Json<Value> {
-    Json(json!({"object": "list", "data": [model_card(&app)]}))
-}
-
-/// One model of that list.
-#[utoipa::path(
-    get, path = "/v1/models/{name}", params(("name" = String, Path)),
-    responses((status = 200, body = Object), (status = 404, body = Failure)),
-)]
-pub async fn model(State(app): Shared, PathParam(name): PathParam) -> Reply {
-    check_model(&app, Some(&name)).map(|()| Json(model_card(&app)))
+/// The ranges of a request's fields. The largest seed is text, since JavaScript would round it.
+fn limits(app: &App, model: &Model) -> Value {
+    let options = &app.options;
+    let max_seed = (SEED_LIMIT - 1).to_string();
+    let Model::Diffusion(pipeline) = model else {
+        return json!({"max_samples": options.max_rows, "max_seed": max_seed});
+    };
+    let geometry = pipeline.geometry;
+    let mut limits = json!({
+        "size_multiple": geometry.size_multiple, "max_side": geometry.max_side(), "max_pixels": options.max_pixels,
+        "max_steps": options.max_steps, "max_samples": options.max_rows, "max_seed": max_seed,
+        "max_prompt_bytes": options.max_prompt_bytes, "max_previews": MAX_PARTIAL_IMAGES,
+    });
+    if let Some(stride) = geometry.frames_per_latent {
+        limits["max_frames"] = geometry.nearest_frames(options.max_frames)[0].into();
+        limits["frame_stride"] = stride.into();
+    }
+    limits
 }
 
 /// The model, its defaults and its weight version.
@@ -158,10 +160,14 @@ pub async fn model_info(State(app): Shared) -> Reply {
                 ImageInput::FirstFrame => "TI2V",
                 ImageInput::VideoCondition => "I2V",
             };
-            json!({"model_type": "diffusion", "task_type": task, "is_image_gen": model.defaults.fps.is_none(), "defaults": model.defaults, "has_alpha": model.geometry.pixel_channels == 4})
+            json!({
+                "model_type": "diffusion", "task_type": task, "is_image_gen": model.defaults.fps.is_none(), "has_alpha": model.geometry.pixel_channels == 4,
+                "defaults": defaults::describe(&app.options, model, &engine.status().active)?, "model_defaults": model.defaults,
+            })
         }
     };
     let common = [
+        ("limits", limits(&app, &engine.model)),
         ("model_path", json!(engine.provenance.model)),
         ("served_model_name", json!(app.served_name())),
         ("revision", json!(engine.provenance.revision)),

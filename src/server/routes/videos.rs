@@ -22,7 +22,7 @@ use crate::request::{Keep, Params, Pixels, RawRequest, ReplyCost, Trajectory};
 use crate::server::body::{PathParam, Query, Replies, Reply};
 use crate::server::form::{self, ImageForm};
 use crate::server::video_store::{EncodedVideo, QUEUED, VideoJob};
-use crate::server::{App, Failure, Scope, Shared, check_field};
+use crate::server::{App, Failure, Scope, Shared, check_field, defaults};
 
 /// The files, and OpenH264's reference frames and tables.
 const MP4_COST: ReplyCost = ReplyCost {
@@ -51,7 +51,7 @@ enum Seconds {
 
 impl VideoRequest {
     /// Also returns the frame rate.
-    fn request(&self, app: &App) -> Result<(RawRequest, usize), Failure> {
+    fn request(&self, app: &App, has_image: bool) -> Result<(RawRequest, usize), Failure> {
         let pipeline = app.pipeline()?;
         let default_fps = pipeline.defaults.fps.ok_or_else(|| {
             Failure::of_field("model", "makes still images; use /v1/images/generations")
@@ -60,6 +60,7 @@ impl VideoRequest {
         let mut request = self.raw_request(app, self.n.unwrap_or(1))?;
         let fields = &mut request.fields;
         set_size(fields, self.size.as_deref())?;
+        defaults::fill_in(fields, has_image, &app.options, pipeline);
         let fps = self.fps.unwrap_or(default_fps);
         if let Some(seconds) = &self.seconds {
             let seconds = match seconds {
@@ -146,7 +147,7 @@ pub async fn create(
     scope: Scope,
     ImageForm { fields: body, files, permit }: ImageForm<VideoRequest>,
 ) -> Reply {
-    let (request, fps) = body.request(&app)?;
+    let (request, fps) = body.request(&app, !files.is_empty())?;
     let rename = |failure| with_openai_names(failure).renaming(&[("image", "input_reference")]);
     let mut request = form::attach_images(&scope, request, files).await.map_err(rename)?;
     let id = format!("video_{}", unguessable_id()?);
@@ -160,7 +161,7 @@ pub async fn create(
         [fields.width, fields.height, fields.frames].map(Option::unwrap_or_default);
     Container::Mp4.check(width, height, fps)?;
     let info = json!({
-        "id": id, "object": "video", "model": app.served_name(), "created_at": now(), "expires_at": null, "error": null,
+        "id": id, "object": "video", "model": body.model.as_deref().unwrap_or(app.served_name()), "created_at": now(), "expires_at": null, "error": null,
         "prompt": body.prompt, "size": format!("{width}x{height}"), "seconds": ((1000 * frames / fps) as f64 / 1000.0).to_string(),
         "num_frames": frames, "fps": fps, "seeds": fields.seeds,
     });

@@ -67,7 +67,7 @@ def test_files_and_keywords_take_them_even_when_strict(tmp_path):
         ("kv_cache_dtype", "fp8_e5m2"),
         ("load_format", "dummy"),
         ("chat_template", "chatml"),
-        ("reasoning_parser", "qwen3"),
+        ("reasoning_parser", "gpt-oss"),
         ("ring_degree", "2"),
         ("trust_remote_code", "Qwen/Qwen3-4B"),
     ],

@@ -4,23 +4,24 @@ import pytest
 import torch
 from conftest import SMOL
 from test_policy import adapted, gradient, move
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollflow
-from rollflow.errors import Mismatch
+from rollflow.errors import InvalidRequest, Mismatch
 from rollflow.torch import Policy
 
 QWEN3 = pytest.mark.parametrize("twin", ["qwen3"], indirect=True)
 FIELDS = {"input_ids": [[5, 9, 9, 31], [7, 300]], "samples_per_prompt": 2, "seed": 0}
 
 
-def one_by_one(model, group, temperature):
+def one_by_one(model, group, temperature, allowed=slice(None)):
     """transformers' log-probabilities of each completion alone."""
     rows = []
     for tokens, length, index in zip(group.tokens, group.lengths, group.prompt_index, strict=True):
         prompt = torch.tensor(group.request["input_ids"][index])
         logits = model(torch.cat([prompt, tokens[:length]])[None]).logits[0, len(prompt) - 1 : -1]
-        scored = (logits / temperature).log_softmax(1)[range(length), tokens[:length]]
+        logits = logits / temperature
+        scored = logits[range(length), tokens[:length]] - logits[:, allowed].logsumexp(1)
         rows.append(torch.nn.functional.pad(scored, (0, len(tokens) - length)))
     return torch.stack(rows)
 
@@ -74,3 +75,24 @@ def test_penalties_biases_and_bans_are_the_engines_and_other_weights_are_refused
             assert torch.equal(policy.log_probs(group), group.log_probs) and policy.error < 1e-5
     with pytest.raises(Mismatch, match="base weights"):
         Policy(move(model, 0.1).bfloat16()).log_probs(group)
+
+
+@QWEN3
+def test_under_a_grammar_it_scores_among_the_allowed_tokens(twin):
+    base = AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32)
+    model = adapted(base, target_modules=["q_proj", "v_proj"])
+    digits = AutoTokenizer.from_pretrained(twin).convert_tokens_to_ids(list("0123456789"))
+    with rollflow.Engine(twin, enable_lora=True, tensors="torch") as engine:
+        engine.sync_lora(model)
+        policy = Policy(model, engine)
+        group = engine.rollout(**FIELDS, regex="[0-9]{6}", max_new_tokens=5)
+        engine.sleep()
+        assert torch.equal(policy.log_probs(group), group.log_probs) and policy.error < 1e-5
+        move(model)
+        found = policy.log_probs(group[[2, 0]])
+    expected = one_by_one(model, group[[2, 0]], 1, digits)
+    assert (found - expected).abs().max() <= 1e-5 < (found - group.log_probs[[2, 0]]).abs().max()
+    gradients = (gradient(model, scores.sum()) for scores in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+    with pytest.raises(InvalidRequest, match="Give Policy the engine"):
+        Policy(model).log_probs(group)

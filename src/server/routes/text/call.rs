@@ -1,5 +1,6 @@
 //! A call for text, from its prompts to a reply that may stream.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::response::Response;
@@ -203,6 +204,7 @@ fn check_prompts(
     let mut footprint = JsonFootprint::default();
     let mut samples = 0.0;
     let mut requests = Vec::new();
+    let mut grammars = HashSet::new();
     for prompt in prompts {
         let prompt = prompt?;
         samples += prompt.fields.group_size() as f64;
@@ -214,7 +216,12 @@ fn check_prompts(
         let lists = params.num_samples() * size_of::<CompletionOutput>()
             + size_of_val(&params.logprobs.token_ids[..])
             + size_of_val(&params.logit_bias[..]);
-        scope.reserve(PROMPT_BYTES + params.fields.heap_bytes() + lists as f64)?;
+        // The prompts of a call mostly have the same grammar, which is compiled once.
+        let grammar =
+            params.grammar.as_ref().filter(|grammar| grammars.insert(Arc::as_ptr(grammar)));
+        let grammar_bytes = grammar.map_or(0, |grammar| grammar.heap_bytes());
+        scope
+            .reserve(PROMPT_BYTES + params.fields.heap_bytes() + (lists + grammar_bytes) as f64)?;
         requests.push(TextRequest::streamed(params, changed.clone()));
     }
     Ok(requests)

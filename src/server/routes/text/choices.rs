@@ -4,9 +4,12 @@ use rollflow_kernels::SampledToken;
 use serde_json::{Map, Value, json};
 
 use super::call::{ReplyFormat, SampleUpdate, Usage};
+use super::message_parser::{MessageParser, ParsedMessage, ToolCall};
 use crate::error::Result;
 use crate::request::FinishReason;
+use crate::samplers::noise::random_seed;
 use crate::server::body;
+use crate::structured_output::{ToolCallFormat, ToolUse};
 
 /// What OpenAI reports for a token that cannot be chosen, as JSON has no infinity.
 const IMPOSSIBLE: f32 = -9999.0;
@@ -20,6 +23,25 @@ pub struct Choices {
     /// Whether the prompt comes before the completion.
     pub echoes: bool,
     pub streams_usage: bool,
+    pub tool_calls: Option<ToolCalls>,
+}
+
+/// How to find a chat's tool calls, and what to call them.
+pub struct ToolCalls {
+    format: ToolCallFormat,
+    names: Vec<String>,
+    /// A client may send the same `rid` in each turn, so the calls' ids do not come from that.
+    id_prefix: String,
+}
+
+impl ToolCalls {
+    pub fn new(tool_use: &ToolUse) -> Result<Self> {
+        Ok(Self {
+            format: tool_use.format,
+            names: tool_use.tools.iter().map(|tool| tool.name.clone()).collect(),
+            id_prefix: format!("call_{:014x}", random_seed()?),
+        })
+    }
 }
 
 impl ReplyFormat for Choices {
@@ -83,10 +105,11 @@ impl Choices {
         let seed = request.params.fields.sample_seeds()[update.row];
         let mut choice = json!({"index": update.index, "finish_reason": reason, "matched_stop": matched, "seed": seed});
         if self.is_chat {
-            choice[key] = match key {
-                "message" => json!({"role": "assistant", "content": text}),
-                _ => json!({"content": text}),
-            };
+            let (message, has_calls) = self.message(update, key == "delta");
+            choice[key] = message;
+            if has_calls && reason == Some("stop") {
+                choice["finish_reason"] = "tool_calls".into();
+            }
         } else {
             let echo = if self.echoes && is_first { prompt_text(update)? } else { String::new() };
             choice["text"] = (echo + text).into();
@@ -104,6 +127,40 @@ impl Choices {
             (true, true) => write_chat_log_probs(update, unsent, &mut text)?,
         }
         Ok(text + "}")
+    }
+
+    /// A chat's whole message, or the part that is unsent, and whether the whole has tool calls.
+    fn message(&self, update: &SampleUpdate, is_delta: bool) -> (Value, bool) {
+        let tools = self.tool_calls.as_ref();
+        let parser = MessageParser {
+            reasoning: update.request.params.reasoning,
+            tool_call_format: tools.map(|tools| tools.format),
+            tool_names: tools.map_or(&[], |tools| &tools.names),
+            is_finished: update.sample.finish_reason.is_some(),
+        };
+        let text = update.sample.text();
+        let whole = parser.parse(text);
+        let sent = MessageParser { is_finished: false, ..parser }.parse(&text[..update.sent.bytes]);
+        let ParsedMessage { reasoning, content, tool_calls } = whole.since(&sent);
+        let mut message = if is_delta { json!({}) } else { json!({"role": "assistant"}) };
+        message["content"] =
+            json!((tool_calls.is_empty() || !content.is_empty()).then_some(content));
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if let Some(ToolCalls { id_prefix, .. }) = tools.filter(|_| !tool_calls.is_empty()) {
+            let described = |(ToolCall { name, arguments }, index): (ToolCall, usize)| {
+                let id = format!("{id_prefix}_{}_{index}", update.index);
+                let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+                if is_delta {
+                    call["index"] = index.into();
+                }
+                call
+            };
+            message["tool_calls"] =
+                tool_calls.into_iter().zip(sent.tool_calls.len()..).map(described).collect();
+        }
+        (message, !whole.tool_calls.is_empty())
     }
 
     fn completion_log_probs(

@@ -3,8 +3,11 @@
 mod call;
 mod choices;
 pub mod generate;
+pub mod masks;
+mod message_parser;
 pub mod openai;
 mod prompts;
+mod structured;
 pub mod tokens;
 
 use std::collections::BTreeMap;
@@ -75,6 +78,9 @@ macro_rules! sampling_body {
             ignore_eos: Option<bool>,
             no_stop_trim: Option<bool>,
             skip_special_tokens: Option<bool>,
+            json_schema: Option<crate::request::JsonSchema>,
+            regex: Option<String>,
+            ebnf: Option<String>,
             #[serde(flatten)]
             #[schema(ignore)]
             rest: serde_json::Map<String, serde_json::Value>,
@@ -101,6 +107,9 @@ macro_rules! sampling_body {
                     ignore_eos: self.ignore_eos,
                     no_stop_trim: self.no_stop_trim,
                     skip_special_tokens: self.skip_special_tokens,
+                    json_schema: self.json_schema.clone().filter(|schema| !schema.0.is_empty()),
+                    regex: self.regex.clone().filter(|pattern| !pattern.is_empty()),
+                    ebnf: self.ebnf.clone().filter(|grammar| !grammar.is_empty()),
                     ..Default::default()
                 })
             }
@@ -110,7 +119,7 @@ macro_rules! sampling_body {
 use sampling_body;
 
 /// Fields that cannot change a result here.
-const WITHOUT_EFFECT: [&str; 16] = [
+const WITHOUT_EFFECT: [&str; 15] = [
     "store",
     "prediction",
     "prompt_cache_retention",
@@ -125,8 +134,7 @@ const WITHOUT_EFFECT: [&str; 16] = [
     "log_metrics",
     "priority",
     "routing_key",
-    // sglang-router adds these to every chat. SGLang too heeds them only with a reasoning parser.
-    "separate_reasoning",
+    // sglang-router adds this to every chat.
     "stream_reasoning",
 ];
 
@@ -135,8 +143,7 @@ fn check_rest(rest: &Map<String, Value>) -> Result<(), Failure> {
     compat::check_length("body", rest.len())?;
     let asks = |(name, value): &(&String, &Value)| {
         let harmless = match name.as_str() {
-            "response_format" => vec![json!({"type": "text"})],
-            // Tools are refused, so there are none to choose among.
+            // Where these are not fields, there are no tools to choose among.
             "tool_choice" | "function_call" => vec![json!("none"), json!("auto")],
             "modalities" => vec![json!(["text"])],
             "best_of" | "length_penalty" => vec![json!(1), json!(1.0)],
@@ -181,6 +188,10 @@ fn with_prompt(mut request: RawRequest, prompt: Prompt) -> RawRequest {
 
 /// OpenAI's clients send a past call's arguments as JSON text, and templates expect the object.
 fn with_parsed_arguments(scope: &Scope, mut messages: Vec<Value>) -> crate::Result<Vec<Value>> {
+    // Templates take any `tool_calls` for a turn that calls one.
+    for message in messages.iter_mut().filter(|message| message["tool_calls"] == json!([])) {
+        message["tool_calls"] = Value::Null;
+    }
     let calls =
         messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
     for arguments in calls.flatten().filter_map(|call| call.pointer_mut("/function/arguments")) {

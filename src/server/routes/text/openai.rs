@@ -8,8 +8,9 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::call::{Delivery, answer};
-use super::choices::Choices;
+use super::choices::{Choices, ToolCalls};
 use super::prompts::Prompts;
+use super::structured::{ResponseFormat, ToolChoice, has_reasoning_parser, show_tools, tool_use};
 use super::{
     Each, Seed, adapters, sampling_body, set_generation_prompt, with_parsed_arguments, with_prompt,
 };
@@ -17,8 +18,10 @@ use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
 use crate::request::{LogprobParams, RawRequest, RequestFields, TextBytes};
 use crate::server::body::{JsonBody, Reply};
-use crate::server::routes::compat::{check_model, now, unguessable_id};
+use crate::server::routes::compat::{now, unguessable_id};
+use crate::server::routes::models::named_adapters;
 use crate::server::{App, Failure, Scope, check_field};
+use crate::structured_output::ChatMarkup;
 
 /// OpenAI's own default for completions. A chat may fill the context.
 const COMPLETION_LENGTH: DefaultLength = DefaultLength::new_tokens(16);
@@ -46,15 +49,16 @@ macro_rules! openai_body {
             stream: Option<bool>,
             stream_options: Option<StreamOptions>,
             return_token_ids: Option<bool>,
+            response_format: Option<ResponseFormat>,
         });
 
         impl $name {
-            fn common(&self, app: &App, is_chat: bool) -> Result<(RequestFields, Choices), Failure> {
+            fn common(&self, app: &App, is_chat: bool) -> Result<(RequestFields, Delivery<Choices>), Failure> {
                 app.language()?;
-                let named = self.model.as_deref().and_then(|model| app.model_names().iter().find_map(|name| model.strip_prefix(name)?.strip_prefix(':')));
-                check_model(app, self.model.as_deref().filter(|_| named.is_none()))?;
+                let named = named_adapters(app, self.model.as_deref())?;
+                let named = named.as_ref().map(|adapters| adapters.first().map_or("", |adapter| &adapter.name));
                 let id = format!("{}-{}", if is_chat { "chatcmpl" } else { "cmpl" }, unguessable_id()?);
-                let fields = RequestFields {
+                let mut fields = RequestFields {
                     id: Some(self.rid.clone().unwrap_or(id)),
                     lora: adapters(named.or(self.lora_path.as_deref()), self.lora.as_ref())?,
                     seed: self.seed.and_then(Seed::given),
@@ -72,8 +76,13 @@ macro_rules! openai_body {
                     streams_usage: self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true)),
                     has_log_probs: false,
                     echoes: false,
+                    tool_calls: None,
                 };
-                Ok((fields, choices))
+                let mut delivery = delivery(choices, self.stream);
+                if let Some(format) = &self.response_format && format.apply(&mut fields)? {
+                    delivery.names.push(("json_schema", "response_format"));
+                }
+                Ok((fields, delivery))
             }
         }
     };
@@ -98,6 +107,12 @@ openai_body!(ChatRequest {
     max_completion_tokens: Option<usize>,
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<Value>>,
+    tool_choice: Option<ToolChoice>,
+    parallel_tool_calls: Option<bool>,
+    /// False leaves a `<think>` block in the content.
+    separate_reasoning: Option<bool>,
 });
 
 fn delivery(format: Choices, stream: Option<bool>) -> Delivery<Choices> {
@@ -122,7 +137,8 @@ pub async fn completions(
     JsonBody(body): JsonBody<CompletionRequest>,
 ) -> Reply<Response> {
     let read = move |scope: &Scope| body.common(&scope.app, false).map(|common| (common, body));
-    let ((fields, mut format), body) = scope.compute(0.0, read).await?;
+    let ((fields, mut delivery), body) = scope.compute(0.0, read).await?;
+    let format = &mut delivery.format;
     format.has_log_probs = body.logprobs.is_some();
     format.echoes = body.echo == Some(true);
     let mut shared = RawRequest::from(fields);
@@ -141,7 +157,7 @@ pub async fn completions(
     let text_bytes = prompts.text_bytes();
     let requests =
         prompts.into_vec().into_iter().map(move |prompt| Ok(with_prompt(shared.clone(), prompt)));
-    answer(scope, requests, text_bytes, delivery(format, body.stream)).await
+    answer(scope, requests, text_bytes, delivery).await
 }
 
 /// Writes the assistant's next turn.
@@ -161,8 +177,14 @@ impl ChatRequest {
         scope: &Scope,
     ) -> Result<(RawRequest, TextBytes, Delivery<Choices>), Failure> {
         let app = &scope.app;
-        let (fields, format) = self.common(app, true)?;
-        let format = Choices { has_log_probs: self.logprobs == Some(true), ..format };
+        let (mut fields, mut delivery) = self.common(app, true)?;
+        let chat_markup = self.markup(app)?;
+        let format = &mut delivery.format;
+        format.has_log_probs = self.logprobs == Some(true);
+        format.tool_calls = chat_markup.tool_use.as_ref().map(ToolCalls::new).transpose()?;
+        if chat_markup.has_special_tags(&app.language()?.tokenizer) {
+            fields.skip_special_tokens = Some(false);
+        }
         let is_consistent = format.has_log_probs || self.top_logprobs <= Some(0);
         check_field("top_logprobs", is_consistent, "needs logprobs to be true")?;
         set_generation_prompt(&mut self.chat_template_kwargs, self.add_generation_prompt);
@@ -178,12 +200,27 @@ impl ChatRequest {
         let mut request = RawRequest::from(fields);
         request.use_generation_config(&app.language()?.generation_config, CHAT_LENGTH)?;
         request.fields.penalize_prompt = self.penalize_prompt.or(request.fields.penalize_prompt);
+        request.options.chat_markup = chat_markup;
         request.options.logprobs = LogprobParams {
             returns_logprobs: format.has_log_probs,
             returns_prompt: format.has_ids,
             top_count: self.top_logprobs.unwrap_or(0),
             ..LogprobParams::default()
         };
-        Ok((request, TextBytes::of([conversation.bytes]), delivery(format, self.stream)))
+        Ok((request, TextBytes::of([conversation.bytes]), delivery))
+    }
+
+    /// Also hands the tools to the template. As in SGLang, it gets none if none may be called.
+    fn markup(&mut self, app: &App) -> Result<ChatMarkup, Failure> {
+        let definitions = self.tools.take().unwrap_or_default();
+        let allows_parallel_calls = self.parallel_tool_calls != Some(false);
+        let tool_use =
+            tool_use(app, &definitions, self.tool_choice.as_ref(), allows_parallel_calls)?;
+        if tool_use.is_some() {
+            show_tools(&mut self.chat_template_kwargs, definitions)?;
+        }
+        let separates_reasoning =
+            self.separate_reasoning != Some(false) && has_reasoning_parser(app)?;
+        Ok(ChatMarkup { separates_reasoning, tool_use })
     }
 }

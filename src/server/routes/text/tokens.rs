@@ -8,12 +8,13 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::prompts::{Prompt, Prompts};
+use super::structured::show_tools;
 use super::{Each, check_rest, set_generation_prompt, with_parsed_arguments};
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
 use crate::request::{RequestFields, TextBytes, render_chat};
 use crate::server::body::{self, JsonBody, Replies, Reply};
-use crate::server::routes::compat::check_model;
+use crate::server::routes::models::named_adapters;
 use crate::server::{Scope, check_field};
 
 /// A token's piece, its decoded copies and its text in the reply. Runs of spaces make long tokens.
@@ -38,6 +39,8 @@ pub struct Tokenize {
     messages: Option<Vec<Value>>,
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<BTreeMap<String, Value>>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<Value>>,
     continue_final_message: Option<bool>,
     add_generation_prompt: Option<bool>,
     /// True by default for a prompt. A template writes its own.
@@ -49,7 +52,7 @@ pub struct Tokenize {
 
 /// The tokens of a prompt, of several, or of a conversation.
 #[utoipa::path(post, path = "/tokenize", request_body = Tokenize, responses(Replies))]
-pub async fn tokenize(scope: Scope, JsonBody(body): JsonBody<Tokenize>) -> Reply<Response> {
+pub async fn tokenize(scope: Scope, JsonBody(mut body): JsonBody<Tokenize>) -> Reply<Response> {
     #[derive(Serialize)]
     struct Tokenized {
         tokens: Each<Vec<u32>>,
@@ -57,9 +60,12 @@ pub async fn tokenize(scope: Scope, JsonBody(body): JsonBody<Tokenize>) -> Reply
         max_model_len: usize,
     }
     let language = scope.app.language()?.clone();
-    check_model(&scope.app, body.model.as_deref()).and(check_rest(&body.rest))?;
+    named_adapters(&scope.app, body.model.as_deref()).and(check_rest(&body.rest))?;
     let has_one_input = body.prompt.is_some() != body.messages.is_some();
     check_field("prompt", has_one_input, "or messages is needed, but not both")?;
+    if let Some(tools) = body.tools.take().filter(|tools| !tools.is_empty()) {
+        show_tools(&mut body.chat_template_kwargs, tools)?;
+    }
     let measure = move |_: &Scope| -> Result<_> {
         let conversation = JsonSize::of_value(&(&body.messages, &body.chat_template_kwargs)).bytes;
         let text = body.prompt.as_ref().map_or(TextBytes::of([conversation]), Prompts::text_bytes);
@@ -112,7 +118,7 @@ pub async fn detokenize(scope: Scope, JsonBody(body): JsonBody<Detokenize>) -> R
         text: Each<String>,
     }
     let language = scope.app.language()?.clone();
-    check_model(&scope.app, body.model.as_deref())?;
+    named_adapters(&scope.app, body.model.as_deref())?;
     let tokens: usize =
         body.tokens.as_slice().iter().filter_map(Prompt::ids).map(<[u32]>::len).sum();
     let work = move |_: &Scope| {
