@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import diffusion, growth, services
+from bench import diffusion, folder, growth, services
 from bench.families import DENOISERS
 from bench.harness import Bench
 
@@ -17,6 +17,7 @@ PARTS = {
     "decoders": diffusion.decoders,
     "full-size": diffusion.full_size,
     "quantized": diffusion.quantized,
+    "folder": folder.report,
     "growth": growth.report,
     "language": services.language,
     "start": services.start,

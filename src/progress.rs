@@ -4,6 +4,7 @@
 pub enum Unit {
     Bytes,
     Items,
+    Samples,
 }
 
 pub struct Progress<'a> {

@@ -9,11 +9,12 @@ pub struct LruCache<K, V> {
     /// Keys, values and sizes, least recently used first.
     entries: VecDeque<(K, V, usize)>,
     max_bytes: usize,
+    pub max_entries: usize,
 }
 
 impl<K: PartialEq, V: Clone> LruCache<K, V> {
     pub fn new(max_bytes: usize) -> Self {
-        Self { entries: VecDeque::new(), max_bytes }
+        Self { entries: VecDeque::new(), max_bytes, max_entries: MAX_ENTRIES }
     }
 
     pub fn clear(&mut self) {
@@ -28,7 +29,7 @@ impl<K: PartialEq, V: Clone> LruCache<K, V> {
 
     pub fn insert(&mut self, key: K, value: V, bytes: usize) {
         self.entries.push_back((key, value, bytes));
-        while self.entries.len() > MAX_ENTRIES
+        while self.entries.len() > self.max_entries
             || self.entries.iter().map(|entry| entry.2).sum::<usize>() > self.max_bytes
         {
             self.entries.pop_front();

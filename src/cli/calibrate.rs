@@ -29,7 +29,7 @@ pub struct Calibrate {
     /// A prompt; repeat it for more [default: four of our own]
     #[arg(long, value_name = "TEXT")]
     prompt: Vec<String>,
-    /// Prompts as lines of text, JSON Lines, or CSV with a `prompt` column
+    /// Prompts as lines of text, or as JSON Lines, CSV or Parquet with a `prompt` column
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
     /// The format of --prompts, for a pipe [default: by its extension, or txt]

@@ -40,19 +40,22 @@ pub fn set<T: Clone>(field: &mut Option<T>, flag: &Option<T>) {
     }
 }
 
+pub fn read_input_files(images: &[PathBuf], mask: Option<&Path>) -> Result<InputFiles> {
+    let read = |path: &Path| {
+        decode_image(&super::read(path)?).map_err(|error| error.within(path.display()))
+    };
+    let to_mask = |path: &Path| {
+        read_mask(read(path)?, MaskConvention::Either).map_err(|error| error.within(path.display()))
+    };
+    Ok(InputFiles {
+        images: images.iter().map(|path| read(path)).collect::<Result<_>>()?,
+        mask: mask.map(to_mask).transpose()?,
+    })
+}
+
 impl SamplingFlags {
     pub fn images(&self) -> Result<InputFiles> {
-        let read = |path: &PathBuf| {
-            decode_image(&super::read(path)?).map_err(|error| error.within(path.display()))
-        };
-        let mask = |path: &PathBuf| {
-            read_mask(read(path)?, MaskConvention::Either)
-                .map_err(|error| error.within(path.display()))
-        };
-        Ok(InputFiles {
-            images: self.image.iter().map(read).collect::<Result<_>>()?,
-            mask: self.mask.as_ref().map(mask).transpose()?,
-        })
+        read_input_files(&self.image, self.mask.as_deref())
     }
 
     /// Refuses outputs that would overwrite each other, an image or one of the other `inputs`.

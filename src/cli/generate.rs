@@ -6,30 +6,32 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::flags::SamplingFlags;
+use super::folder::{FolderFlags, FolderRun};
 use super::options::ModelFlags;
 use super::terminal::{self, Bars};
-use super::{open_model, roll_out};
+use super::{open_model, roll_out, use_chat_defaults};
 use crate::error::{Result, invalid, require};
 use crate::files::Outputs;
 use crate::media::{Container, Format};
 use crate::memory::Limits;
-use crate::pipelines::{DefaultLength, Model};
+use crate::pipelines::Model;
 use crate::request::{self, Keep, Pixels, RawRequest, RequestFields, Trajectory};
-
-const DEFAULT_LENGTH: DefaultLength = DefaultLength::new_tokens(1024);
 
 #[derive(Args)]
 pub struct Generate {
     /// What to draw, or to answer
-    prompt: String,
+    #[arg(required_unless_present = "prompts")]
+    prompt: Option<String>,
     /// A .png, .jpg, .webp, .mp4 or .gif file; a number is added for each of several samples, and for
     /// each frame of a video that is saved as images [default: rollflow-SEED.png, or .mp4]. Text goes
-    /// to standard output unless a file is named
-    #[arg(short, long, value_name = "FILE")]
+    /// to standard output unless a file is named. With --prompts, a folder
+    #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
     /// Frames a second in an .mp4 or a .gif [default: the model's]
     #[arg(long)]
     fps: Option<usize>,
+    #[command(flatten)]
+    folder: FolderFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
@@ -53,10 +55,18 @@ impl Kind {
 impl Generate {
     pub fn run(self) -> Result<()> {
         let options = self.model.config()?.engine_options()?;
+        if let Some(prompts) = &self.folder.prompts {
+            let output =
+                self.output.as_deref().filter(|path| *path != "-" && Kind::of(path).is_err());
+            let output = output.ok_or_else(|| invalid!("--prompts needs -o FOLDER"))?;
+            let Self { folder: flags, sampling, fps, .. } = &self;
+            return FolderRun { prompts, output, flags, sampling, fps: *fps, options: &options }
+                .run();
+        }
         let named = self.output.as_deref().unwrap_or(Path::new("rollflow.png"));
         self.sampling.check_outputs(&[named], &[])?;
         let mut request = RawRequest::default();
-        request.fields.prompts = Some(vec![self.prompt.clone()]);
+        request.fields.prompts = Some(Vec::from_iter(self.prompt.clone()));
         self.sampling.apply(&mut request.fields, 1);
         let bars = Bars::default();
         let report = bars.reporter();
@@ -67,8 +77,7 @@ impl Generate {
                 let is_media =
                     self.fps.is_some() || (self.output.is_some() && Kind::of(named).is_ok());
                 require!(!is_media, "a language model makes text, not an image or a video");
-                request.fields.chat.get_or_insert(language.chat_template.exists());
-                request.use_generation_config(&language.generation_config, DEFAULT_LENGTH)?;
+                use_chat_defaults(&mut request, language)?;
                 let params = request::check(&loader.model, Limits::NONE, request)?;
                 let completions =
                     roll_out(loader, params, &bars)?.header.completions.unwrap_or_default();

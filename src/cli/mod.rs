@@ -3,6 +3,7 @@
 mod calibrate;
 mod check;
 mod flags;
+mod folder;
 mod generate;
 mod inspect;
 mod inspect_weights;
@@ -23,7 +24,7 @@ use clap::{Parser, Subcommand};
 use crate::engine::{Engine, EngineRequest, Hooks};
 use crate::error::{Result, require};
 use crate::options::EngineOptions;
-use crate::pipelines::Model;
+use crate::pipelines::{DefaultLength, LanguageModel, Model};
 use crate::progress::Report;
 use crate::request::{
     InputFiles, Output, Params, RawRequest, Trajectory, attach_images, has_unencoded_image,
@@ -42,7 +43,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make images, videos or text from a prompt
+    /// Make images, videos or text from a prompt, or a folder of them from a file of prompts
     Generate(Box<generate::Generate>),
     /// Sample groups of trajectories, with their log-probabilities
     Rollout(Box<rollout::Rollout>),
@@ -121,6 +122,12 @@ fn open_model<'a>(
         loader.plan.leave_out("vae", "encoder");
     }
     Ok(loader)
+}
+
+/// `generate` answers as a chat does: in the model's template, and with its makers' sampling.
+fn use_chat_defaults(request: &mut RawRequest, model: &LanguageModel) -> Result<()> {
+    request.fields.chat.get_or_insert(model.chat_template.exists());
+    request.use_generation_config(&model.generation_config, DefaultLength::new_tokens(1024))
 }
 
 /// Loads the weights for one request, unless that would not fit beside them.

@@ -31,7 +31,7 @@ pub struct Rollout {
     /// A prompt; repeat it for more groups
     #[arg(long, value_name = "TEXT", group = "input")]
     prompt: Vec<String>,
-    /// Prompts as lines of text, JSON Lines, or CSV with a `prompt` column
+    /// Prompts as lines of text, or as JSON Lines, CSV or Parquet with a `prompt` column
     #[arg(long, value_name = "FILE", group = "input", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
     /// The format of --prompts, for a pipe [default: by its extension, or txt]

@@ -32,7 +32,7 @@ pub fn print_paths(paths: &[impl AsRef<Path>]) -> Result<()> {
     written.try_for_each(|path| print(&path.display().to_string()))
 }
 
-/// How often a download or a load is logged where no bar is drawn.
+/// How often a download, a load or a folder's progress is logged where no bar is drawn.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// One bar at a time, drawn only when standard error is a terminal.
@@ -56,14 +56,14 @@ impl Bars {
             bar.set_position(progress.done);
             let Progress { task, done, total, unit } = progress;
             let is_due = last_logged.elapsed() >= LOG_INTERVAL;
-            if is_due && bar.is_hidden() && matches!(unit, Unit::Bytes) {
+            if is_due && bar.is_hidden() {
+                let amount = match unit {
+                    Unit::Bytes => format!("{} of {}", HumanBytes(done), HumanBytes(total)),
+                    Unit::Samples => format!("{done} of {total} samples"),
+                    Unit::Items => return,
+                };
                 *last_logged = Instant::now();
-                let left = HumanDuration(bar.eta());
-                tracing::info!(
-                    "{task}: {} of {}, {left} left",
-                    HumanBytes(done),
-                    HumanBytes(total)
-                );
+                tracing::info!("{task}: {amount}, {} left", HumanDuration(bar.eta()));
             }
         }
     }
@@ -80,6 +80,7 @@ impl Bar {
                 "{prefix} {wide_bar} {bytes}/{total_bytes} at {bytes_per_sec}, {eta} left"
             }
             Unit::Items => "{prefix} {wide_bar} {percent}%, {eta} left",
+            Unit::Samples => "{prefix} {wide_bar} {pos}/{len} samples, {eta} left",
         };
         let target = match logging::settings().format {
             Format::Text => ProgressDrawTarget::stderr(),

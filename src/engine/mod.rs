@@ -6,6 +6,7 @@
 //!    to the executor.
 //!
 //! [`offline`] runs one request on its caller's thread, and so leaves out 1 and the waiting in 2.
+//! [`offline_queue`] does the same for a series of requests, several at a time.
 //! [`control`] pauses the engine, and commits weights between requests.
 
 mod active;
@@ -17,6 +18,7 @@ mod core;
 mod diffusion;
 pub(crate) mod llm;
 mod offline;
+mod offline_queue;
 mod policy;
 mod registry;
 mod request;
@@ -35,6 +37,7 @@ pub(crate) use checksums::{component_checksums, parameter_checksum};
 pub(crate) use control::{Change, InFlight, PauseMode};
 pub(crate) use diffusion::{Hooks, Preview, Previews};
 pub use offline::Engine;
+pub(crate) use offline_queue::samples_per_batch;
 pub(crate) use policy::{Activation, AdapterEdit};
 pub(crate) use request::EngineRequest;
 pub(crate) use state::EngineStatus;

@@ -2,6 +2,7 @@
 
 mod outputs;
 mod signals;
+mod text;
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,7 +10,8 @@ use std::path::Path;
 
 use crate::error::{Error, Result, invalid};
 use crate::memory;
-pub use outputs::Outputs;
+pub use outputs::{HIDDEN_PREFIX, Outputs};
+pub use text::TextReader;
 
 /// Reads a whole file, which may be a pipe.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
@@ -35,8 +37,7 @@ pub fn read_all(mut source: impl Read, name: &Path) -> Result<Vec<u8>> {
 pub fn decode_text(bytes: &[u8]) -> Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     if let Some(at) = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {
-        let line = text[..at].matches('\n').count() + 1;
-        return Err(invalid!("line {line} is not UTF-8 text; save the file as UTF-8"));
+        return Err(text::not_text(text[..at].matches('\n').count() + 1));
     }
     Ok(text.into_owned())
 }

@@ -13,6 +13,9 @@ use super::signals::with_signals_deferred;
 use super::{is_stream, max_open_files};
 use crate::error::{Error, Result, require};
 
+/// Starts the name that a file has for a moment, if it cannot be given its own at once.
+pub const HIDDEN_PREFIX: &str = ".rollflow-";
+
 /// Files that appear under their names once all of them have been written, or in batches if there
 /// are more than can be kept open.
 #[derive(Default)]
@@ -120,7 +123,7 @@ fn link_into_place(mut file: File, target: &Path) -> io::Result<()> {
     }
     // Only a rename replaces a file in one step, and that needs a hidden name to start from.
     let mut hidden = tempfile::Builder::new();
-    hidden.prefix(".rollflow-");
+    hidden.prefix(HIDDEN_PREFIX);
     let folder = target.with_file_name("");
     let keep_permissions = |file: &File| {
         fs::metadata(target).map_or(Ok(()), |old| file.set_permissions(old.permissions()))

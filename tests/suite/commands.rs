@@ -194,7 +194,7 @@ fn bad_input_gets_one_line_and_no_file() {
         ("replay bad.json --plot drift.svg", ".png"),
         ("replay bad.json --plot a.png -o a.png", "named twice"),
         ("inspect absent", "absent"),
-        ("rollout --prompts train.parquet -o t", "Parquet"),
+        ("rollout --prompts train.arrow -o t", "Arrow"),
     ];
     for (line, expected) in calls {
         assert_fails(shell.command(line).output().unwrap(), 2, expected);

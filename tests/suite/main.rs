@@ -7,6 +7,7 @@ mod config;
 mod demo;
 mod editing;
 mod families;
+mod folders;
 mod hub;
 mod imports;
 mod language;

@@ -89,6 +89,10 @@ impl EncoderCache {
         Self(Mutex::new(LruCache::new(max_bytes.min(MAX_BYTES))))
     }
 
+    pub fn limit_entries(&self, max_entries: usize) {
+        lock(&self.0).max_entries = max_entries;
+    }
+
     pub fn clear(&self) {
         lock(&self.0).clear();
     }
