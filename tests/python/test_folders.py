@@ -6,7 +6,6 @@ import json
 import random
 import subprocess
 
-import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -31,6 +30,8 @@ def generate(prompts, *flags):
 
 
 def test_datasets_loads_a_folder_whatever_the_columns(tmp_path):
+    import datasets
+
     first = {"file_name": "a.jpg", "video": "v", "seed": 7, "input_seed": "x", "mixed": 1}
     first |= {"score": 1, "big": 2**64 - 1, "parts": [{"box_file_name": "b", "at": ["above", 0]}]}
     second = {"mixed": {"a": [True]}, "score": 0.5, "late": [], "image": "absent.png"}
