@@ -12,7 +12,7 @@ from tools.serving import serving
 SETTINGS = {"Group size": "4", "Seed": "3", "Steps": "12", "SDE steps": "2-7"}
 
 with serving(Path(sys.argv[1])) as served, chromium() as browser:
-    page = browser.new_page(viewport={"width": 1200, "height": 800})
+    page = browser.new_page(viewport={"width": 1200, "height": 1100})
     page.goto(f"{served.url}/#/rollouts")
     panel = page.get_by_role("tabpanel")
     for label, value in SETTINGS.items():
@@ -20,5 +20,7 @@ with serving(Path(sys.argv[1])) as served, chromium() as browser:
     panel.get_by_role("button", name="Roll out").click()
     panel.get_by_role("button", name="Replay").click()
     panel.get_by_text("no drift").wait_for()
-    page.get_by_role("region", name="Code", exact=True).evaluate("card => card.remove()")
+    for name in ("Code", "This visit"):
+        panel.get_by_role("region", name=name, exact=True).evaluate("card => card.remove()")
+    page.evaluate("scrollTo(0, 0)")
     page.screenshot(path=sys.argv[2], full_page=True)

@@ -21,7 +21,7 @@ let loaded = [];
 /** @type {(signal?: AbortSignal) => Promise<string[]>} */
 async function readNames(signal) {
   const { data } = await callJson("v1/models", { signal, timeoutMs: TIMEOUT_MS });
-  return data.filter((model) => "adapter" in model).map((model) => model.adapter);
+  return data.flatMap((model) => model.adapter ?? []);
 }
 
 /** @type {(names?: string[]) => void} */

@@ -23,14 +23,19 @@ const markedBoxes = (form) => boxesOf(form).filter(({ control }) => control.aria
  * The values of the boxes that are enabled and not empty.
  * @type {(form: HTMLFormElement) => Object}
  */
-export function valuesOf(form) {
+function valuesOf(form) {
   const entries = enabledBoxes(form).map((box) => [box.control.name, box.read()]);
   return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
 }
 
-/** @type {(form: HTMLFormElement, values: Object) => void} */
-export function fill(form, values) {
-  for (const box of boxesOf(form)) box.write(values[box.control.name]);
+/**
+ * Sets the boxes in `names`, or else all of them. One that has no value in `values` is emptied.
+ * @type {(form: HTMLFormElement, values: Object, names?: string[]) => void}
+ */
+export function fill(form, values, names) {
+  for (const { control, write } of boxesOf(form)) {
+    if (!names || names.includes(control.name)) write(values[control.name]);
+  }
   form.dispatchEvent(new Event("input"));
 }
 

@@ -4,7 +4,7 @@ import { defaultAdapters } from "./adapters.js";
 import { randomSeed } from "./boxes.js";
 import { imageCalls, videoCalls } from "./calls.js";
 import { card, hint, html, show } from "./dom.js";
-import { fill, taskForm, valuesOf } from "./form.js";
+import { fill, taskForm } from "./form.js";
 import { visitHistory } from "./history.js";
 import { readImage, uploadsOf } from "./inputs.js";
 import { generateImages, generateVideos } from "./jobs.js";
@@ -69,11 +69,11 @@ function historyEntry(result) {
 export function mountGenerate(panel, model) {
   const [live, shown, code] = [html("div"), html("div"), html("div", { class: "halves" })];
 
-  const setValues = (values) => {
-    fill(form, values);
+  const setValues = (values, names) => {
+    fill(form, values, names);
     form.elements.prompt.focus();
   };
-  const edit = async (file) => setValues({ ...valuesOf(form), upload: [await readImage(file)], mask: undefined });
+  const edit = async (file) => setValues({ upload: [await readImage(file)] }, ["upload", "mask"]);
   /** Previews are many times the size of their result, so they are shown only until another is. */
   const display = (result, previews = []) => {
     const actions = { onReuse: () => setValues(result.values), onEdit: model.is_image_gen && edit };

@@ -1,6 +1,6 @@
 // The server's errors and warnings in the page's words. The server writes them for callers of its API.
 
-import { html } from "./dom.js";
+import { formatBytes, html } from "./dom.js";
 
 /** Refusals that the page cannot foresee, each with the sentence that replaces it. */
 const REWORDINGS = [
@@ -10,6 +10,11 @@ const REWORDINGS = [
   ],
   [/has (\d+) tokens, which leave no room in the context length of (\d+)/, (prompt, context) => `The text so far has ${prompt} tokens, and must have fewer than ${context}.`],
   [/cannot fit the context length of (\d+)/, (context) => `The text so far is too long. It must have fewer than ${context} tokens.`],
+  [
+    /has (\d+) bytes to return, and this server's \w+ is (\d+)/,
+    (bytes, limit) => `The result would take ${formatBytes(bytes)}, and this server returns at most ${formatBytes(limit)}. Ask for fewer or smaller samples.`,
+  ],
+  [/^(\d+) steps at shift (\S+): sigmas/, (steps, shift) => `At a shift of ${shift}, some of the ${steps} steps would remove no noise. Use a shift nearer to 1, or fewer steps.`],
   [/teacache has no coefficients/, () => "TeaCache is not calibrated for this model."],
   [/mask .*is empty.*paint at least (\d+)x/, (side) => `The mask is too small. Paint at least ${side} × ${side} pixels of the result.`],
   [/mask is empty once it is scaled and cropped to (\d+)x(\d+)/, (width, height) => `Nothing is left of the mask once the image is cropped to ${width} × ${height}.`],

@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from page_support import (  # noqa: F401
     ENDLESS,
     attempt,
@@ -35,10 +34,8 @@ def state(page):
 
 
 def hold(page, pattern):
-    """Returns a list that gains each such call, which is not sent on."""
-    held = []
-    page.route(re.compile(pattern), lambda route: held.append(route))
-    return held
+    """Such calls are never answered."""
+    page.route(re.compile(pattern), lambda _: None)
 
 
 def test_wrong_boxes_are_marked_with_their_true_ranges(visit, start):
@@ -80,7 +77,7 @@ def test_wrong_boxes_are_marked_with_their_true_ranges(visit, start):
     box(page, "b_flow_shift").fill("1e30")
     page.get_by_text("More in B").click()
     marks = attempt(page, "Generate", width=8, b_num_inference_steps=4)
-    assert list(marks) == ["b_flow_shift"] and "_" not in marks["b_flow_shift"]
+    assert list(marks) == ["b_flow_shift"] and "Use a shift nearer to 1" in marks["b_flow_shift"]
 
     # A rollout has the model's 12 steps, whatever the server's default is.
     page.get_by_role("tab", name="Rollouts").click()
@@ -148,27 +145,24 @@ def test_an_old_reading_is_never_shown_as_the_state(visit, server):
     expect(state(page)).to_have_text("Checking…")
 
 
-@pytest.mark.parametrize("previews", [0, 1])
-def test_the_progress_bar_moves_without_previews(visit, server, previews):
+def test_all_work_has_a_progress_bar_and_it_moves_without_previews(visit, server):
     page = visit(server, viewport={"width": 360, "height": 640})
-    submit(page, "Generate", previews=previews, num_inference_steps=1000)
     bar = page.get_by_role("progressbar")
-    expect(bar).to_be_in_viewport()
-    expect(bar).to_have_attribute("value", re.compile(r"^0\.\d+"))
-    first = float(bar.get_attribute("value"))
-    wait_until(lambda: float(bar.get_attribute("value")) > first)
-    assert page.locator(".results img").count() == 0
-    page.keyboard.press("Escape")
-    expect(bar).to_have_count(0)
+    # The one preview would come only at the end.
+    for previews in (0, 1):
+        submit(page, "Generate", previews=previews, num_inference_steps=1000)
+        expect(bar).to_be_in_viewport()
+        expect(bar).to_have_attribute("value", re.compile(r"^0\.\d+"))
+        expect(bar).not_to_have_attribute("value", bar.get_attribute("value"))
+        assert page.locator(".results img").count() == 0
+        page.keyboard.press("Escape")
+        expect(bar).to_have_count(0)
 
-
-def test_a_rollout_and_a_replay_have_a_progress_bar(visit, server):
-    page = visit(server, "rollouts")
-    held = hold(page, "v1/(rollouts|replays)")
+    page.get_by_role("tab", name="Rollouts").click()
     for verb, outcome in (("Roll out", "Done in"), ("Replay on this engine", "no drift")):
+        server.http.post("/pause_generation")
         submit(page, verb, steps=2, width=8, height=8)
-        expect(page.get_by_role("progressbar")).to_be_in_viewport()
-        wait_until(lambda: page.title() and held)
-        held.pop().continue_()
+        expect(bar).to_be_in_viewport()
+        server.http.post("/continue_generation")
         expect(panel(page)).to_contain_text(outcome)
-        expect(page.get_by_role("progressbar")).to_have_count(0)
+        expect(bar).to_have_count(0)

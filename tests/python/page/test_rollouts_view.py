@@ -44,6 +44,7 @@ def plotted(page, name):
     return [float(title.rsplit(": ", 1)[1]) for title in titles]
 
 
+@pytest.mark.filterwarnings("ignore:prompt 1 was truncated")
 def test_a_rollout_shows_its_images_divergence_skips_and_log_probs(
     visit, server, tmp_path, monkeypatch
 ):
