@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import diffusion, folder, growth, services
+from bench import diffusion, folder, grammar, growth, services
 from bench.families import DENOISERS
 from bench.harness import Bench
 
@@ -20,6 +20,7 @@ PARTS = {
     "folder": folder.report,
     "growth": growth.report,
     "language": services.language,
+    "grammar": grammar.report,
     "start": services.start,
     "kernels": services.kernels,
     "server": services.server,

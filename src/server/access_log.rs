@@ -12,9 +12,20 @@ use crate::logging::seconds_since;
 /// nginx's status for a client that left before its reply.
 const CLIENT_LEFT: u16 = 499;
 
-/// Routers and Prometheus call these all the time, so they are logged only at the debug level.
-const POLLED: [&str; 7] =
-    ["/health", "/health_generate", "/liveness", "/ready", "/metrics", "/v1/loads", "/get_load"];
+/// Routers, Prometheus and the web UI call these all the time, so they are logged only at the debug level.
+const POLLED: [&str; 11] = [
+    "/health",
+    "/health_generate",
+    "/liveness",
+    "/ready",
+    "/metrics",
+    "/v1/loads",
+    "/get_load",
+    "/server_info",
+    "/model_info",
+    "/v1/models",
+    "/v1/adapters",
+];
 
 /// Written on drop, so that a client that disconnects is logged too.
 struct Line {
