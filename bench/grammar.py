@@ -5,8 +5,7 @@ import json
 import time
 from typing import Any
 
-from bench.harness import ROUNDS, Bench, table
-from bench.language import MODEL
+from bench.harness import LANGUAGE_MODEL, ROUNDS, Bench, table
 from tools.serving import Served, post, serving
 
 PROMPT = "Here is a list of books in JSON, each with its title, year, genre and a summary:\n"
@@ -42,7 +41,7 @@ def seconds(served: Served, group: int, **fields: Any) -> float:
 def report(bench: Bench) -> None:
     numbers = itertools.count()
     rows = [["", "Free", "Under a schema"]]
-    with serving(bench.rollflow, "--model", MODEL, "--compute-dtype", "bf16") as served:
+    with serving(bench.rollflow, "--model", LANGUAGE_MODEL, "--compute-dtype", "bf16") as served:
         start = time.perf_counter()
         post(served, "/generate", text="a", sampling_params={"regex": "a", "max_new_tokens": 0})
         print(f"The first grammar indexes the vocabulary in {time.perf_counter() - start:.2f} s.\n")

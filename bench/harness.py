@@ -13,6 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 PEER = (sys.executable, "-m", "bench.peer")
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # In close races the contenders take turns, since a shared machine's speed changes by the minute.
 ROUNDS = 3
 

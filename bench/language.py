@@ -14,10 +14,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from bench.harness import LANGUAGE_MODEL
 from bench.peer import DTYPES, best_time
 from tools.serving import serving
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, GROUPS, REPEATS = 256, 128, (1, 16), 2
 # Flash attention, and one KV cache for all sequences.
 LLAMA_CPP_SETTINGS = ("-fa on -kvu", "-fa on", "-fa off -kvu", "-fa off")
@@ -29,7 +29,7 @@ def prompt() -> list[int]:
 
 
 def rollflow(binary: str, dtype: str, *gguf: str) -> list[float]:
-    model = str(gguf_file(*gguf)) if gguf else MODEL
+    model = str(gguf_file(*gguf)) if gguf else LANGUAGE_MODEL
     with serving(Path(binary), "--model", model, "--compute-dtype", dtype) as served:
 
         def seconds(group: int) -> float:
@@ -51,7 +51,7 @@ def gguf_file(work: str, dtype: str) -> Path:
     from tools.weight_files import ggufs
 
     if not (path := Path(work) / f"smollm2-{dtype}.gguf").exists():
-        folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+        folder = Path(snapshot_download(LANGUAGE_MODEL, allow_patterns=["*.json", "*.safetensors"]))
         choose = ggufs.only(GGMLQuantizationType[dtype.upper()])
         ggufs.write_language_model(folder, path, choose, "smollm")
     return path
@@ -74,7 +74,7 @@ def transformers(dtype: str) -> list[float]:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[dtype])
+    model = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=DTYPES[dtype])
     fields = {
         "do_sample": True,
         "top_k": 0,

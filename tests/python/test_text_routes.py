@@ -157,7 +157,7 @@ def test_what_is_wrong_is_a_400_that_names_it(smol, server):
         ("/generate", sampling(max_new_tokens=8192), "max_new_tokens"),
         ("/generate", sampling(top_k=0), "top_k"),
         ("/generate", sampling(temperature="hot"), "temperature"),
-        ("/generate", sampling(json_schema="{}"), "json_schema"),
+        ("/generate", sampling(json_schema="{"), "json_schema"),
         ("/generate", sampling(n=0), "n"),
         ("/v1/completions", {"prompt": "a", "top_p": 1.5}, "top_p"),
         ("/v1/chat/completions", {"messages": image}, "messages"),

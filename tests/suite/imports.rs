@@ -3,10 +3,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use regex::Regex;
 
 const ENGINE_FOLDERS: [&str; 4] = ["engine", "executor", "runner", "request"];
+
+static COMMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new("//.*").unwrap());
+static PATH: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?-u:\b)((?:crate|super)(?:::\w+)*)::(\w+|\*|\{[^;]*\})").unwrap()
+});
 
 /// Each module's source, by its path such as `engine::llm::sequence`. The root's path is empty.
 type Sources = BTreeMap<String, String>;
@@ -30,10 +36,9 @@ fn read_sources(folder: &Path, module: &str, sources: &mut Sources) {
 /// The full path of everything that a module names through `crate::` or `super::`, outside its tests.
 fn imports(module: &str, source: &str) -> Vec<Vec<String>> {
     let source = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
-    let code = Regex::new(r"//.*").unwrap().replace_all(source, "");
-    let path = Regex::new(r"\b((?:crate|super)(?:::\w+)*)::(\w+|\*|\{[^;]*\})").unwrap();
+    let code = COMMENT.replace_all(source, "");
     let mut found = Vec::new();
-    for captures in path.captures_iter(&code) {
+    for captures in PATH.captures_iter(&code) {
         let mut prefix: Vec<String> = module.split("::").map(str::to_owned).collect();
         for segment in captures[1].split("::") {
             match segment {
