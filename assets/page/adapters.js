@@ -17,10 +17,13 @@ const NAMED = "adapter:";
 
 const listeners = [];
 let loaded = [];
+/** By name, the strength that each was loaded with or last active at. */
+let strengths = new Map();
 
 /** @type {(signal?: AbortSignal) => Promise<string[]>} */
 async function readNames(signal) {
   const { data } = await callJson("v1/models", { signal, timeoutMs: TIMEOUT_MS });
+  strengths = new Map(data.map(({ adapter, scale }) => [adapter, scale]));
   return data.flatMap((model) => model.adapter ?? []);
 }
 
@@ -35,6 +38,9 @@ poll(readNames, ({ value }) => setLoaded(value), { intervalMs: POLL_MS });
 
 /** @type {(choice?: string) => string | undefined} */
 const nameOf = (choice) => (choice?.startsWith(NAMED) ? choice.slice(NAMED.length) : undefined);
+
+/** @type {(choice?: string) => number} */
+const usualStrength = (choice) => strengths.get(nameOf(choice)) ?? 1;
 
 /** Only an adapter that is chosen by name takes a strength. */
 export const takesStrength = (choice) => nameOf(choice) !== undefined;
@@ -54,22 +60,26 @@ export function adapterBoxes({ prefix = "", suffix = "", inherited } = {}) {
       ...(isGone ? [html("option", { value: chosen }, `${nameOf(chosen)} (unloaded)`)] : []),
     );
     select.value = chosen ?? "";
+    showUsualStrength();
   };
+  const strength = numberBox(`Strength${suffix}`, `${prefix}lora_scale`, "", decimal());
+  const showUsualStrength = () => (strength.querySelector("input").placeholder = inherited ?? usualStrength(select.value));
   const check = (choice) => takesStrength(choice) && !loaded.includes(nameOf(choice)) && "must be one that is still loaded";
   // The list is read again, in case the chosen one has gone since. If that fails, so will the request.
   const reread = async () => takesStrength(select.value) && setLoaded(await readNames().catch(() => loaded));
   const chooser = dropdown(`Adapter${suffix}`, `${prefix}lora`, {}, { check, write: offer, loaded: reread });
   const select = chooser.querySelector("select");
+  select.addEventListener("change", showUsualStrength);
   listeners.push(() => offer(select.value));
   offer();
-  return [chooser, numberBox(`Strength${suffix}`, `${prefix}lora_scale`, inherited ?? 1, decimal())];
+  return [chooser, strength];
 }
 
 /**
  * A request's `lora` for the values of those boxes. It is undefined for the server's default.
  * @type {(choice?: string, scale?: number) => Adapters | undefined}
  */
-export function chosenAdapters(choice, scale = 1) {
+export function chosenAdapters(choice, scale = usualStrength(choice)) {
   if (choice !== undefined) return choice === NONE ? [] : [{ name: nameOf(choice), scale }];
 }
 

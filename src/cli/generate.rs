@@ -58,7 +58,9 @@ impl Generate {
         if let Some(prompts) = &self.folder.prompts {
             let output =
                 self.output.as_deref().filter(|path| *path != "-" && Kind::of(path).is_err());
-            let output = output.ok_or_else(|| invalid!("--prompts needs -o FOLDER"))?;
+            let output = output.ok_or_else(|| {
+                invalid!("--prompts needs -o FOLDER, not the name of an image or a video")
+            })?;
             let Self { folder: flags, sampling, fps, .. } = &self;
             return FolderRun { prompts, output, flags, sampling, fps: *fps, options: &options }
                 .run();

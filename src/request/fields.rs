@@ -205,11 +205,11 @@ request_fields! {
     Language no_stop_trim: bool;
     /// Leave special tokens out of the text [default: true]
     Language skip_special_tokens: bool;
-    /// A JSON schema that each completion must satisfy
+    /// A JSON schema that each completion must satisfy, as text and not a path
     Language json_schema: JsonSchema, flag(value_name = "JSON");
     /// A regular expression that each completion must match whole
     Language regex: String, flag(value_name = "PATTERN");
-    /// A grammar in llama.cpp's GBNF that each completion must follow
+    /// A grammar in llama.cpp's GBNF that each completion must follow, as text and not a path
     Language ebnf: String, flag(value_name = "GRAMMAR");
 }
 

@@ -75,7 +75,12 @@ impl Lark {
     /// Unless it `is_strict`, keywords that cannot be enforced are ignored.
     pub(super) fn json(&mut self, schema: &Value, is_strict: bool) -> String {
         let mut schema = schema.as_object().cloned().unwrap_or_default();
-        let options = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": !is_strict});
+        let options = json!({
+            "whitespace_pattern": JSON_WHITESPACE,
+            // Otherwise a model that begins `\u00e9` is steered into a control character.
+            "json_allow_general_unicode_escapes": true,
+            "lenient": !is_strict,
+        });
         schema.entry("x-guidance").or_insert(options);
         self.rule(format_args!("%json {}", Value::Object(schema)))
     }

@@ -145,6 +145,13 @@ def test_every_sample_of_random_weights_satisfies_the_schema(served):
     assert all(list(json.loads(text)) == list(schema["properties"]) for text in found)
 
 
+@pytest.mark.parametrize("schema", [{}, {"type": "string"}, {"type": "string", "maxLength": 7}])
+def test_a_string_may_be_escaped_as_python_escapes_it(served, tokenizer, schema):
+    tokens = [*tokenizer.encode(json.dumps('café\n"😀')), tokenizer.eos_token_id]
+    body = {"json_schema": schema, "tokens": tokens}
+    assert served.http.post("/v1/grammar_masks", json=body).status_code == 200
+
+
 def test_a_sample_has_its_bits_in_any_batch_and_replays_without_drift(served):
     schema = json.dumps(Drawing.model_json_schema())
     grammars = [{"json_schema": schema}, {"regex": PATTERN}, {"ebnf": 'root ::= [a-f]{40} "é"'}, {}]

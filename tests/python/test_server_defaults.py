@@ -76,7 +76,8 @@ CHOICES = [
 def test_openai_gets_the_defaults_and_the_adapter(served, plain):
     client = client_of(served)
     assert [model.id for model in client.models.list()] == ["demo", "demo:ink", "demo:oil"]
-    assert client.models.retrieve("demo:ink").parent == "demo"
+    card = client.models.retrieve("demo:ink")
+    assert (card.parent, card.scale) == ("demo", 0.5)
     for model, lora in CHOICES:
         assert_made_with(client.images.generate(prompt=PROMPT, model=model).data[0], plain, lora)
     images = {

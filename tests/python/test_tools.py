@@ -194,6 +194,23 @@ def test_an_answer_that_is_no_call_stays_text(chat):
     assert cut.finish_reason == "length" and '{"name": "'.startswith(cut.message.content)
 
 
+def test_nothing_that_a_chat_asks_for_is_dropped(chat):
+    model = chat("qwen3")
+    turns = [{"role": "system", "content": "Be brief."}, *ASK]
+    fields = model.fields([turns[0] | {"role": "developer"}, *ASK], enable_thinking=False)
+    wanted = {"type": "json_object", "schema": {"const": [1]}}
+    choice = model.completions.create(**fields, response_format=wanted).choices[0]
+    expected = model.tokenizer.apply_chat_template(
+        turns, add_generation_prompt=True, enable_thinking=False
+    )
+    assert (choice.prompt_token_ids, json.loads(choice.message.content)) == (
+        expected.input_ids,
+        [1],
+    )
+    with pytest.raises(openai.BadRequestError, match="role `human`"):
+        model.ask([ASK[0] | {"role": "human"}])
+
+
 def test_tokenize_counts_the_tools(chat):
     model = chat("qwen2_5")
     expected = model.tokenizer.apply_chat_template(ASK, tools=STRICT, add_generation_prompt=True)

@@ -85,7 +85,7 @@ class LanguageScorer(TokenScorer):
     def __init__(
         self, stage: Any, dtype: torch.dtype, conditions: Any, segment: Any, temperature: float
     ) -> None:
-        super().__init__(_record.language_trajectory(segment), stage.trainable_module())
+        super().__init__(_record.language_trajectory(segment), stage.trainable_module(), masks=None)
         check_same("sampling_temperature", temperature or 1.0, self.temperature)
         self.stage = stage
         self.precision = dtype

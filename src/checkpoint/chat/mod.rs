@@ -116,6 +116,15 @@ impl ChatTemplate {
         })
     }
 
+    /// Whether a message with this role would be left out of the text, with no error.
+    pub fn drops_role(&self, role: &str) -> bool {
+        let messages = [
+            json!({"role": "user", "content": "a"}),
+            json!({"role": role, "content": "Sample turn"}),
+        ];
+        self.render(&messages, &Map::new()).is_ok_and(|text| !text.contains("Sample turn"))
+    }
+
     fn reads_parts(&self, source: &str) -> bool {
         let mut context = self.context(&Map::new());
         let part = json!({"type": "text", "text": "Sample part"});

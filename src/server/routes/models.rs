@@ -43,6 +43,7 @@ fn model_card(app: &App, adapter: Option<&Lora>) -> Value {
         card["id"] = adapter_id(app, adapter).into();
         card["parent"] = app.served_name().into();
         card["adapter"] = adapter.name.as_str().into();
+        card["scale"] = adapter.scale.into();
     }
     card
 }

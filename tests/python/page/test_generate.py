@@ -114,7 +114,10 @@ def test_an_adapter_is_chosen_among_those_that_are_loaded(visit, adapted, tmp_pa
     finish(page, "Generate")
     assert same(downloaded(page), base)
 
+    post(adapted, "/v1/set_lora", lora_nickname="late", strength=0.7)
     box(page, "lora").select_option(label="late")
+    finish(page, "Generate", lora_scale="")
+    expect(panel(page).locator("dl")).to_contain_text("late × 0.7")
     adapted.http.delete("/v1/adapters/late").raise_for_status()
     assert attempt(page, "Generate") == {"lora": "Adapter must be one that is still loaded."}
 

@@ -5,6 +5,7 @@ mod choices;
 pub mod generate;
 pub mod masks;
 mod message_parser;
+mod messages;
 pub mod openai;
 mod prompts;
 mod structured;
@@ -18,7 +19,7 @@ use utoipa::ToSchema;
 
 use super::compat::{self, FreshSeed};
 use crate::request::{Lora, RawRequest};
-use crate::server::{Failure, Scope, body};
+use crate::server::Failure;
 use prompts::Prompt;
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -170,11 +171,10 @@ fn adapters(name: Option<&str>, lora: Option<&Value>) -> Result<Option<Vec<Lora>
     }
 }
 
-/// The field `add_generation_prompt` is one of the template's variables, which win over it.
-fn set_generation_prompt(variables: &mut Option<BTreeMap<String, Value>>, field: Option<bool>) {
-    if let Some(adds) = field {
-        let variables = variables.get_or_insert_default();
-        variables.entry("add_generation_prompt".to_owned()).or_insert(adds.into());
+/// For a field that is one of the template's variables, which win over it.
+fn set_switch(variables: &mut Option<BTreeMap<String, Value>>, name: &str, field: Option<bool>) {
+    if let Some(is_on) = field {
+        variables.get_or_insert_default().entry(name.to_owned()).or_insert(is_on.into());
     }
 }
 
@@ -184,23 +184,4 @@ fn with_prompt(mut request: RawRequest, prompt: Prompt) -> RawRequest {
         Prompt::Ids(ids) => request.fields.input_ids = Some(vec![ids]),
     }
     request
-}
-
-/// OpenAI's clients send a past call's arguments as JSON text, and templates expect the object.
-fn with_parsed_arguments(scope: &Scope, mut messages: Vec<Value>) -> crate::Result<Vec<Value>> {
-    // Templates take any `tool_calls` for a turn that calls one.
-    for message in messages.iter_mut().filter(|message| message["tool_calls"] == json!([])) {
-        message["tool_calls"] = Value::Null;
-    }
-    let calls =
-        messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
-    for arguments in calls.flatten().filter_map(|call| call.pointer_mut("/function/arguments")) {
-        let Some(text) = arguments.as_str() else { continue };
-        body::reserve_json(scope, text.as_bytes())?;
-        // A model may have written something else, which then stays as it wrote it.
-        if let Ok(object @ Value::Object(_)) = serde_json::from_str(text) {
-            *arguments = object;
-        }
-    }
-    Ok(messages)
 }

@@ -11,9 +11,7 @@ use super::call::{Delivery, answer};
 use super::choices::{Choices, ToolCalls};
 use super::prompts::Prompts;
 use super::structured::{ResponseFormat, ToolChoice, has_reasoning_parser, show_tools, tool_use};
-use super::{
-    Each, Seed, adapters, sampling_body, set_generation_prompt, with_parsed_arguments, with_prompt,
-};
+use super::{Each, Seed, adapters, messages, sampling_body, set_switch, with_prompt};
 use crate::memory::JsonSize;
 use crate::pipelines::DefaultLength;
 use crate::request::{LogprobParams, RawRequest, RequestFields, TextBytes};
@@ -113,6 +111,8 @@ openai_body!(ChatRequest {
     parallel_tool_calls: Option<bool>,
     /// False leaves a `<think>` block in the content.
     separate_reasoning: Option<bool>,
+    /// The template's variable, as Qwen's own API takes it.
+    enable_thinking: Option<bool>,
 });
 
 fn delivery(format: Choices, stream: Option<bool>) -> Delivery<Choices> {
@@ -187,10 +187,15 @@ impl ChatRequest {
         }
         let is_consistent = format.has_log_probs || self.top_logprobs <= Some(0);
         check_field("top_logprobs", is_consistent, "needs logprobs to be true")?;
-        set_generation_prompt(&mut self.chat_template_kwargs, self.add_generation_prompt);
+        set_switch(
+            &mut self.chat_template_kwargs,
+            "add_generation_prompt",
+            self.add_generation_prompt,
+        );
+        set_switch(&mut self.chat_template_kwargs, "enable_thinking", self.enable_thinking);
         let conversation = JsonSize::of_value(&(&self.messages, &self.chat_template_kwargs));
         let fields = RequestFields {
-            messages: Some(vec![with_parsed_arguments(scope, self.messages.unwrap_or_default())?]),
+            messages: Some(vec![messages::for_template(scope, self.messages.unwrap_or_default())?]),
             input_ids: self.input_ids.map(|ids| vec![ids]),
             chat_template_kwargs: self.chat_template_kwargs,
             continue_final_message: self.continue_final_message,

@@ -16,8 +16,14 @@ use crate::structured_output::{THINK_END, Tool, ToolCallFormat, ToolUse};
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ResponseFormat {
     Text,
-    JsonObject,
-    JsonSchema { json_schema: NamedSchema },
+    JsonObject {
+        /// llama.cpp's clients put one here.
+        #[schema(value_type = Option<Object>)]
+        schema: Option<Value>,
+    },
+    JsonSchema {
+        json_schema: NamedSchema,
+    },
 }
 
 /// It is enforced whatever its `strict` says.
@@ -32,7 +38,7 @@ impl ResponseFormat {
     pub fn apply(&self, fields: &mut RequestFields) -> Result<bool, Failure> {
         let schema = match self {
             Self::Text => return Ok(false),
-            Self::JsonObject => json!({"type": "object"}),
+            Self::JsonObject { schema } => schema.clone().unwrap_or(json!({"type": "object"})),
             Self::JsonSchema { json_schema } => json_schema.schema.clone(),
         };
         let is_alone =

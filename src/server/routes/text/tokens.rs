@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::prompts::{Prompt, Prompts};
 use super::structured::show_tools;
-use super::{Each, check_rest, set_generation_prompt, with_parsed_arguments};
+use super::{Each, check_rest, messages, set_switch};
 use crate::error::{Result, failed, invalid};
 use crate::memory::JsonSize;
 use crate::request::{RequestFields, TextBytes, render_chat};
@@ -74,7 +74,11 @@ pub async fn tokenize(scope: Scope, JsonBody(mut body): JsonBody<Tokenize>) -> R
     let (scratch, mut body) = scope.compute(0.0, measure).await?;
     let work = move |scope: &Scope| {
         let adds_special = body.add_special_tokens.unwrap_or(body.prompt.is_some());
-        set_generation_prompt(&mut body.chat_template_kwargs, body.add_generation_prompt);
+        set_switch(
+            &mut body.chat_template_kwargs,
+            "add_generation_prompt",
+            body.add_generation_prompt,
+        );
         let fields = RequestFields {
             chat_template_kwargs: body.chat_template_kwargs,
             continue_final_message: body.continue_final_message,
@@ -83,7 +87,7 @@ pub async fn tokenize(scope: Scope, JsonBody(mut body): JsonBody<Tokenize>) -> R
         let prompts = match body.prompt {
             Some(prompts) => prompts,
             None => {
-                let messages = with_parsed_arguments(scope, body.messages.unwrap_or_default())?;
+                let messages = messages::for_template(scope, body.messages.unwrap_or_default())?;
                 Prompts::One(Prompt::Text(render_chat(&language, &messages, &fields)?))
             }
         };
