@@ -60,5 +60,6 @@ struct OnlineSoftmax {
                 }
             }
         }
+        mma_wait();
     }
 };

@@ -52,6 +52,7 @@ DEVICE void warp_gemm_step(float (&acc)[M][N][4], Tile<BLOCK_K> a, Tile<BLOCK_K>
             mma_m16n8k16(acc[m][n + 1], a_frag[m], b_frag[2], b_frag[3]);
         }
     }
+    mma_wait();
 }
 
 // The same over all columns. Those past `k` must be zero, and are passed over. A whole tile has no

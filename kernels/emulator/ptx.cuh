@@ -34,6 +34,7 @@ void finish_copies(size_t pending);
 void ldmatrix_x4(u32 (&to)[4], const void* row);
 void ldmatrix_x4_trans(u32 (&to)[4], const void* row);
 void mma_m16n8k16(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1);
+inline void mma_wait() { __syncwarp(); }
 
 template <int PENDING>
 void cp_async_wait() {

@@ -4,8 +4,6 @@
 // one order or its reverse. EMULATOR_ORDER is `forward`, `reverse` or `shuffled`.
 // Register layouts are those of the PTX manual's sections on mma.m16n8k16 and ldmatrix.
 
-#include <ucontext.h>
-
 #include <algorithm>
 #include <deque>
 #include <numeric>
@@ -18,9 +16,28 @@
 Extent threadIdx, blockIdx, gridDim;
 char* shared_bytes;
 
+// Saves the running fibre's stack pointer in `from`, and returns on the stack `to`. It is faster than
+// longjmp, and far faster than swapcontext, which makes a system call.
+extern "C" void switch_stack(void** from, void* to);
+constexpr size_t SAVED_REGISTERS = 6;
+asm(R"(
+    .pushsection .text
+switch_stack:
+    .irp register, rbp, rbx, r12, r13, r14, r15
+    push %\register
+    .endr
+    mov %rsp, (%rdi)
+    mov %rsi, %rsp
+    .irp register, r15, r14, r13, r12, rbx, rbp
+    pop %\register
+    .endr
+    ret
+    .popsection
+)");
+
 namespace {
 
-constexpr size_t MAX_THREADS = 1024, MAX_SHARED = 100 << 10;
+constexpr size_t MAX_THREADS = 1024, MAX_SHARED = 100 << 10, MAX_PENDING_MMAS = 16;
 // Not a power of two, or the lanes' stacks would compete for the same cache sets.
 constexpr size_t STACK_BYTES = (64 << 10) + 1088;
 
@@ -33,11 +50,9 @@ struct Copy {
     size_t group;
 };
 
-// The buffer of __builtin_setjmp, which is several times as fast as the C library's.
-using Context = void* [5];
-
 struct Thread {
-    Context context;
+    void* stack;
+    unsigned index;
     // The lane that runs when this one waits. After a warp's last lane the scheduler runs.
     Thread* next;
     bool is_done;
@@ -45,37 +60,42 @@ struct Thread {
     Collective collective;
     void* result;
     const void* operand;
-    u32 words[2];
+    int shuffle_mask;
+    // How many it has started since it last waited.
+    unsigned num_mmas;
     std::deque<Copy> copies;
     size_t groups;
 };
 
+// The operands of one mma, by lane.
+struct Mma {
+    float* acc[32];
+    u32 a[4][32], b[2][32];
+};
+
 Thread threads[MAX_THREADS];
-Context scheduler;
+// A warp's MMAs run when its lanes next meet, since switching fibres costs more than they do.
+Mma mmas[MAX_PENDING_MMAS];
+Thread* running;
+void* scheduler;
 std::function<void()> body;
 size_t shared_size;
 
-Thread& self() { return threads[threadIdx.x]; }
-
-// GCC forbids __builtin_longjmp in a function that calls __builtin_setjmp.
-[[gnu::noinline]] void jump(Context to) { __builtin_longjmp(to, 1); }
-
 // Saves the running fibre in `from`, and runs `next`, or the scheduler if that is null.
-void switch_to(Thread* next, Context from) {
-    if (next) threadIdx.x = next - threads;
-    if (!__builtin_setjmp(from)) jump(next ? next->context : scheduler);
+void switch_to(Thread* next, void*& from) {
+    running = next;
+    if (next) threadIdx.x = next->index;
+    switch_stack(&from, next ? next->stack : scheduler);
 }
 
 void wait_for(Collective collective) {
-    self().collective = collective;
-    switch_to(self().next, self().context);
+    running->collective = collective;
+    switch_to(running->next, running->stack);
 }
 
-void join_collective(Collective collective, void* result, const void* operand, u32 a = 0, u32 b = 0) {
-    self().result = result;
-    self().operand = operand;
-    self().words[0] = a;
-    self().words[1] = b;
+void join_collective(Collective collective, void* result, const void* operand) {
+    running->result = result;
+    running->operand = operand;
     wait_for(collective);
 }
 
@@ -83,21 +103,22 @@ void fibre() {
     for (;;) {
         wait_for(nullptr);
         body();
-        require(self().copies.empty(), "a thread ended with copies under way");
-        self().is_done = true;
+        require(running->copies.empty(), "a thread ended with copies under way");
+        running->is_done = true;
     }
 }
 
 // Gives each of the first `count` threads a stack, and runs it to its first wait.
 void start_fibres(unsigned count) {
     static unsigned started;
-    static ucontext_t start;
     for (; started < count; started++) {
-        threadIdx.x = started;
-        getcontext(&start);
-        start.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
-        makecontext(&start, fibre, 0);
-        if (!__builtin_setjmp(scheduler)) setcontext(&start);
+        void** end = reinterpret_cast<void**>(new char[STACK_BYTES] + STACK_BYTES);
+        // The last slot stands for the return address of a call, which the stack's alignment needs.
+        end[-1] = nullptr;
+        end[-2] = reinterpret_cast<void*>(fibre);
+        threads[started].index = started;
+        threads[started].stack = end - 2 - SAVED_REGISTERS;
+        switch_to(&threads[started], scheduler);
     }
 }
 
@@ -111,6 +132,37 @@ std::vector<unsigned> in_order(unsigned count) {
     return indices;
 }
 
+void run_mma(const Mma& mma) {
+    using Row = float __attribute__((vector_size(8 * sizeof(float))));
+    const auto widen = [](u32 pair, int half) {
+        return __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
+    };
+    // a[half][fragment][lane] keeps the registers' order, so that widening it is one vector loop.
+    float a[2][4][32];
+    Row b[16], product[16] = {};
+    for (int half = 0; half < 2; half++) {
+        for (int i = 0; i < 4; i++) {
+            for (int lane = 0; lane < 32; lane++) a[half][i][lane] = widen(mma.a[i][lane], half);
+        }
+    }
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; k++) {
+        for (int column = 0; column < 8; column++) {
+            b[k][column] = widen(mma.b[k / 8][4 * column + k % 8 / 2], k % 2);
+        }
+    }
+    for (int k = 0; k < 16; k++) {
+        for (int row = 0; row < 16; row++) {
+            product[row] += a[k % 2][row / 8 + k / 8 * 2][row % 8 * 4 + k % 8 / 2] * b[k];
+        }
+    }
+#pragma GCC unroll 32
+    for (int lane = 0; lane < 32; lane++) {
+        float* acc = mma.acc[lane];
+        for (int i = 0; i < 4; i++) acc[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    }
+}
+
 void run_warp(unsigned first, const std::vector<unsigned>& lane_order) {
     Thread* lanes = threads + first;
     Thread* head = nullptr;
@@ -120,9 +172,13 @@ void run_warp(unsigned first, const std::vector<unsigned>& lane_order) {
     }
     for (;;) {
         switch_to(head, scheduler);
-        const auto agrees = [&](Thread& lane) { return lane.collective == lanes->collective; };
+        const unsigned num_mmas = lanes->num_mmas;
+        const auto agrees = [&](Thread& lane) {
+            return lane.collective == lanes->collective && std::exchange(lane.num_mmas, 0) == num_mmas;
+        };
         require(std::all_of(lanes, lanes + 32, agrees),
                 "a warp's lanes are at different instructions");
+        std::for_each(mmas, mmas + num_mmas, run_mma);
         if (!lanes->collective) return;
         lanes->collective(lanes);
     }
@@ -158,38 +214,9 @@ void run_ldmatrix(Thread* lanes) {
     }
 }
 
-void run_mma(Thread* lanes) {
-    using Row = float __attribute__((vector_size(8 * sizeof(float))));
-    float a[16][16];
-    Row b[16], product[16] = {};
-    const auto unpack = [](u32 pair, auto& low, auto& high) {
-        low = __uint_as_float(pair << 16), high = __uint_as_float(pair & 0xffff0000);
-    };
-#pragma GCC unroll 32
-    for (int lane = 0; lane < 32; lane++) {
-        const int group = lane / 4, pair = lane % 4 * 2;
-        const u32* fragment = static_cast<const u32*>(lanes[lane].operand);
-        for (int i = 0; i < 4; i++) {
-            float* to = &a[group + i % 2 * 8][pair + i / 2 * 8];
-            unpack(fragment[i], to[0], to[1]);
-        }
-        for (int i = 0; i < 2; i++) {
-            unpack(lanes[lane].words[i], b[pair + 8 * i][group], b[pair + 8 * i + 1][group]);
-        }
-    }
-    for (int k = 0; k < 16; k++) {
-        for (int row = 0; row < 16; row++) product[row] += a[row][k] * b[k];
-    }
-#pragma GCC unroll 32
-    for (int lane = 0; lane < 32; lane++) {
-        float* acc = static_cast<float*>(lanes[lane].result);
-        for (int i = 0; i < 4; i++) acc[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-    }
-}
-
 void run_shuffle(Thread* lanes) {
     for (int lane = 0; lane < 32; lane++) {
-        memcpy(lanes[lane].result, lanes[lane ^ lanes[lane].words[0]].operand, sizeof(float));
+        memcpy(lanes[lane].result, lanes[lane ^ lanes[lane].shuffle_mask].operand, sizeof(float));
     }
 }
 
@@ -205,12 +232,18 @@ void ldmatrix_x4_trans(u32 (&to)[4], const void* row) {
 }
 
 void mma_m16n8k16(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    join_collective(run_mma, acc, a, b0, b1);
+    require(running->num_mmas < MAX_PENDING_MMAS, "too many MMAs follow one another");
+    Mma& mma = mmas[running->num_mmas++];
+    const unsigned lane = threadIdx.x % 32;
+    mma.acc[lane] = acc;
+    for (int i = 0; i < 4; i++) mma.a[i][lane] = a[i];
+    mma.b[0][lane] = b0, mma.b[1][lane] = b1;
 }
 
 float shuffle_xor(float value, int lanes) {
     float theirs;
-    join_collective(run_shuffle, &theirs, &value, lanes);
+    running->shuffle_mask = lanes;
+    join_collective(run_shuffle, &theirs, &value);
     return theirs;
 }
 
@@ -221,14 +254,14 @@ void cp_async(void* to, const void* from, bool wanted) {
     require(reinterpret_cast<size_t>(from) % 16 == 0, "cp.async's source is misaligned");
     if (wanted) require_device_memory(from, 16);
     memset(to, POISON, 16);
-    self().copies.push_back({to, wanted ? from : ZEROS, self().groups});
+    running->copies.push_back({to, wanted ? from : ZEROS, running->groups});
 }
 
-void cp_async_commit() { self().groups++; }
+void cp_async_commit() { running->groups++; }
 
 void finish_copies(size_t pending) {
-    auto& copies = self().copies;
-    for (; !copies.empty() && copies.front().group + pending < self().groups; copies.pop_front()) {
+    auto& copies = running->copies;
+    for (; !copies.empty() && copies.front().group + pending < running->groups; copies.pop_front()) {
         memcpy(copies.front().to, copies.front().from, 16);
     }
 }
