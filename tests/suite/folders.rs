@@ -186,6 +186,7 @@ fn a_folder_with_other_settings_is_refused_by_name_and_left_as_it_is() {
     let line = format!("generate --prompts p.txt --seed 1 {flags} -o out");
     shell.run(&line);
     let before = contents(&shell.path("out"));
+    shell.run(&line.replace(" --size", "/ --size"));
     let refuses = |line: &str, expected| {
         assert_fails(shell.command(line).output().unwrap(), 2, expected);
         assert!(contents(&shell.path("out")) == before);

@@ -1,5 +1,7 @@
 //! What a folder was made with: all that decides its files' names and bytes. It is a stored format.
 
+use std::fs;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -98,13 +100,20 @@ impl Settings {
     }
 }
 
+/// `model`, `model/` and `./model` are one folder.
+fn is_same_path(name: &str, then: &Value, now: &Value) -> bool {
+    let resolved = |value: &Value| fs::canonicalize(value.as_str()?).ok();
+    let is_path = name == "model" || (name.starts_with("weight_files.") && name.ends_with(".path"));
+    is_path && resolved(then).is_some_and(|path| resolved(now) == Some(path))
+}
+
 fn differences(name: &str, then: &Value, now: &Value, found: &mut Vec<String>) {
     if let (Value::Object(old), Value::Object(new)) = (then, now) {
         for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
             let inner = if name.is_empty() { key.clone() } else { format!("{name}.{key}") };
             differences(&inner, &then[key], &now[key], found);
         }
-    } else if then != now {
+    } else if then != now && !is_same_path(name, then, now) {
         let shown = |value: &Value| match value.to_string() {
             _ if value.is_null() => Some("unset".to_owned()),
             text => Some(text).filter(|text| text.chars().count() <= MAX_SHOWN_CHARACTERS),
