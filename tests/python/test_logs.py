@@ -76,10 +76,10 @@ def test_a_servers_life_is_logged_without_prompts_or_keys(serve, pytestconfig):
 def test_a_request_is_one_line_of_text_and_a_probe_none(serve, flags, lines):
     process, url = serve(*flags)
     with httpx.Client(base_url=url, trust_env=False) as http:
-        http.get("/health"), http.get("/v1/models")
+        http.get("/health"), http.get("/v1/models"), http.get("/v1/videos")
     log = log_of(process)
     assert log.count("info: request ") == lines
-    assert log.count("Z info: request method=GET route=/v1/models status=401 seconds=") == lines
+    assert log.count("Z info: request method=GET route=/v1/videos status=401 seconds=") == lines
 
 
 @pytest.mark.parametrize("line", ["replay absent", "rollout absent -o t", "serve --max-rows 0"])
@@ -93,7 +93,7 @@ def test_a_log_that_nobody_reads_does_not_stall_the_server(serve):
     _, url = serve()
     with httpx.Client(base_url=url, trust_env=False) as http:
         # Several times what a pipe holds.
-        assert {http.get("/v1/models").status_code for _ in range(2000)} == {401}
+        assert {http.get("/v1/videos").status_code for _ in range(2000)} == {401}
 
 
 def test_an_engines_log_reaches_logging(caplog):
