@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from ssl import PROTOCOL_TLS_CLIENT, SSLContext
 from typing import Any, TypeVar
 
 import httpx
@@ -86,8 +87,10 @@ class Transport:
         self.api_key = api_key
         self.timeout = timeout
         self.auth_headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        is_plain = self.url.startswith("http://")
         self.settings: dict[str, Any] = {
-            "verify": httpx.create_ssl_context(),
+            # Reading the certificates takes 30 ms. Without TLS, a context that trusts none will do.
+            "verify": SSLContext(PROTOCOL_TLS_CLIENT) if is_plain else httpx.create_ssl_context(),
             # A proxy would see the key, and seldom reaches a cluster's hosts.
             "trust_env": False,
             # With no idle connection, there is none for a forked process to share.
