@@ -70,7 +70,8 @@ def serving(binary: Path, *flags: str) -> Iterator[Served]:
             assert process.stdout
             port = int(pool.submit(process.stdout.readline).result(120).rsplit(":", 1)[1])
             url = f"http://127.0.0.1:{port}"
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+            # There is no TLS, and reading the certificates takes longer than the server's start.
+            with httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False) as http:
                 yield Served(process, port, http)
         finally:
             process.kill()

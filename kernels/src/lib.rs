@@ -47,7 +47,7 @@ pub use conv::Conv3x3;
 pub use cpu::{Isa, counted_flops, fma_peak};
 pub use cuda::driver::NoGpu;
 #[doc(hidden)]
-pub use cuda::{Nvrtc, Target, Version};
+pub use cuda::{Nvrtc, Target, Version, cache_kernels};
 pub use device::{CudaLibraries, GpuMemory, OutOfMemory};
 pub use latents::Rescaled;
 pub use linear::{GemmKind, Linear, Lora};

@@ -51,23 +51,28 @@ pub(crate) use with_strips;
 pub trait Element: Pod + Default + Send + Sync {
     #[doc(hidden)]
     const STRIPS: fn(Vec<Self>) -> Strips;
+
+    /// Not generic, so that it is compiled with this crate, which is optimised in every build.
+    #[doc(hidden)]
+    fn interleave(from: &[Self], to: &mut [Self]);
 }
 
-impl Element for f32 {
-    const STRIPS: fn(Vec<Self>) -> Strips = Strips::F32;
-}
+macro_rules! element {
+    ($type:ty, $strips:expr) => {
+        impl Element for $type {
+            const STRIPS: fn(Vec<Self>) -> Strips = $strips;
 
-impl Element for f16 {
-    const STRIPS: fn(Vec<Self>) -> Strips = Strips::F16;
+            #[inline(never)]
+            fn interleave(from: &[Self], to: &mut [Self]) {
+                interleave(from, to);
+            }
+        }
+    };
 }
-
-impl Element for bf16 {
-    const STRIPS: fn(Vec<Self>) -> Strips = Strips::Bf16;
-}
-
-impl Element for u8 {
-    const STRIPS: fn(Vec<Self>) -> Strips = Strips::Quantized;
-}
+element!(f32, Strips::F32);
+element!(f16, Strips::F16);
+element!(bf16, Strips::Bf16);
+element!(u8, Strips::Quantized);
 
 impl Matrix {
     fn new(outputs: usize, inputs: usize, strips: Strips) -> Self {
@@ -267,11 +272,11 @@ impl Matrix {
 }
 
 /// Four interleavings transpose sixteen rows, and unlike a gather they vectorise.
-fn transpose<T: Copy>(rows: &mut [T], spare: &mut [T], strip: &mut [T]) {
-    interleave(rows, spare);
-    interleave(spare, rows);
-    interleave(rows, spare);
-    interleave(spare, strip);
+fn transpose<T: Element>(rows: &mut [T], spare: &mut [T], strip: &mut [T]) {
+    T::interleave(rows, spare);
+    T::interleave(spare, rows);
+    T::interleave(rows, spare);
+    T::interleave(spare, strip);
 }
 
 /// Interleaves the two halves of `from`.

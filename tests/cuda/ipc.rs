@@ -22,7 +22,7 @@ pub struct Bucket {
 
 impl Bucket {
     fn new(offset: usize, dtype: Dtype, values: &Values) -> Self {
-        let bytes = values.values.iter().flat_map(|&value| encode(dtype, value)).collect();
+        let bytes = encode(dtype, values.values.iter().copied());
         let tensors = [(NAME.to_owned(), (dtype, values.shape.clone(), bytes))].into();
         Self::of(offset, &Document { json: Value::Null, tensors })
     }
@@ -60,7 +60,7 @@ fn new_weight(twin: &Twin) -> Values {
         .collect();
     twin.edit_weights("transformer/diffusion_pytorch_model.safetensors", |document| {
         let (dtype, _, bytes) = document.tensors.get_mut("proj_out.weight").unwrap();
-        *bytes = values.iter().flat_map(|&value| encode(*dtype, value)).collect();
+        *bytes = encode(*dtype, values.iter().copied());
     });
     Values { shape, values }
 }

@@ -78,7 +78,9 @@ def smol_folder():
 
 @pytest.fixture(scope="module")
 def smol(smol_folder):
-    with serving(BINARY, "--model", smol_folder, "--served-model-name", SMOL) as running:
+    # Its whole context. Clearing the default KV cache takes longer than loading the weights.
+    flags = ("--model", smol_folder, "--served-model-name", SMOL, "--max-total-tokens", "8192")
+    with serving(BINARY, *flags) as running:
         yield running
 
 

@@ -238,7 +238,7 @@ def test_generated_requests_cause_no_server_error(start, tmp_path, monkeypatch, 
     served = start(f"--max-pixels 4096 --max-steps 16 --max-rows 8 --enable-lora={lora}")
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json"]
     options = "--checks not_a_server_error --seed 1 --max-examples 60"
-    options += " --request-timeout 60 --phases coverage,fuzzing"
+    options += " --request-timeout 60 --phases coverage,fuzzing --generation-database none"
     # A pause or a sleep would hold up the other routes, so they have their turn after them.
     late = "path-regex pause_generation|release_memory|/sleep"
     scopes = (

@@ -237,7 +237,8 @@ def test_each_pause_keeps_its_meaning(smol):
 
 @pytest.mark.parametrize("mode", ["in_place", "retract"])
 def test_an_update_while_paused_leaves_no_stale_keys(smol_folder, mode):
-    with serving(BINARY, "--model", smol_folder) as served, ThreadPoolExecutor() as pool:
+    flags = ("--model", smol_folder, "--max-total-tokens", "2048")
+    with serving(BINARY, *flags) as served, ThreadPoolExecutor() as pool:
         generate(served)
         running = interrupted(served, pool, mode)
         waiting = pool.submit(generate, served)

@@ -15,7 +15,7 @@ const WEIGHT: &str = "transformer_blocks.1.attn.to_q.weight";
 
 fn set_first_value(twin: &Twin, name: &str, value: f32) {
     twin.edit_weights(TRANSFORMER, |file| {
-        file.tensors.get_mut(name).unwrap().2[..2].copy_from_slice(&encode(Dtype::BF16, value))
+        file.tensors.get_mut(name).unwrap().2[..2].copy_from_slice(&encode(Dtype::BF16, [value]))
     });
 }
 

@@ -66,7 +66,7 @@ impl Twin {
             if name == "bn.num_batches_tracked" {
                 return (name.clone(), (Dtype::I64, shape, vec![0; 8]));
             }
-            let bytes = values(file, name, &shape).flat_map(|value| encode(dtype, value)).collect();
+            let bytes = encode(dtype, values(file, name, &shape));
             (name.clone(), (dtype, shape, bytes))
         });
         let document = Document { json: Value::Null, tensors: tensors.collect() };
@@ -273,10 +273,15 @@ fn values(file: &str, name: &str, shape: &[usize]) -> impl Iterator<Item = f32> 
     })
 }
 
-pub fn encode(dtype: Dtype, value: f32) -> Vec<u8> {
+pub fn encode(dtype: Dtype, values: impl IntoIterator<Item = f32>) -> Vec<u8> {
+    let values = values.into_iter();
     match dtype {
-        Dtype::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
-        Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
-        _ => value.to_le_bytes().to_vec(),
+        Dtype::BF16 => {
+            Vec::from_iter(values.map(|x| bf16::from_f32(x).to_le_bytes())).into_flattened()
+        }
+        Dtype::F16 => {
+            Vec::from_iter(values.map(|x| f16::from_f32(x).to_le_bytes())).into_flattened()
+        }
+        _ => Vec::from_iter(values.map(f32::to_le_bytes)).into_flattened(),
     }
 }

@@ -8,7 +8,7 @@ use candle_core::Result;
 use sha2::{Digest, Sha256};
 
 use super::libraries::Version;
-use super::nvrtc::{Nvrtc, SOURCES};
+use super::nvrtc::{Nvrtc, SOURCES, Target};
 
 /// One for each release, model of GPU and version of NVRTC. Beyond this the oldest are deleted.
 const MAX_FILES: usize = 16;
@@ -18,17 +18,14 @@ const CHECKSUM_BYTES: usize = 32;
 /// The image that the driver loads.
 pub(super) fn load_or_compile(nvrtc: &Nvrtc, capability: Version) -> Result<Vec<u8>> {
     let target = nvrtc.target(capability)?;
-    let key = Sha256::digest(format!("{} {:?} {SOURCES:?}", nvrtc.version, target.options()));
-    let path = cache_folder("kernels").map(|folder| folder.join(format!("{key:.32x}.bin")));
-    if let Some(image) = path.as_deref().and_then(read) {
+    if let Some(image) = image_path(nvrtc, target).as_deref().and_then(read) {
         return Ok(image);
     }
     tracing::info!(%capability, nvrtc = %nvrtc.version, "compiling the CUDA kernels for this GPU");
     let start = Instant::now();
     let image = nvrtc.compile(target)?.image;
     tracing::info!(seconds = start.elapsed().as_millis() as f64 / 1e3, "compiled the CUDA kernels");
-    let path = path.ok_or_else(|| io::Error::other("there is no home folder"));
-    if let Err(error) = path.and_then(|path| write(&path, &image)) {
+    if let Err(error) = cache_kernels(nvrtc, target, &image) {
         let folder = cache_folder("kernels").unwrap_or_default();
         tracing::warn!(
             folder = %folder.display(),
@@ -37,6 +34,16 @@ pub(super) fn load_or_compile(nvrtc: &Nvrtc, capability: Version) -> Result<Vec<
         );
     }
     Ok(image)
+}
+
+pub fn cache_kernels(nvrtc: &Nvrtc, target: Target, image: &[u8]) -> io::Result<()> {
+    let path = image_path(nvrtc, target);
+    write(&path.ok_or_else(|| io::Error::other("there is no home folder"))?, image)
+}
+
+fn image_path(nvrtc: &Nvrtc, target: Target) -> Option<PathBuf> {
+    let key = Sha256::digest(format!("{} {:?} {SOURCES:?}", nvrtc.version, target.options()));
+    Some(cache_folder("kernels")?.join(format!("{key:.32x}.bin")))
 }
 
 pub(super) fn cache_folder(name: &str) -> Option<PathBuf> {

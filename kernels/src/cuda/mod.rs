@@ -50,6 +50,7 @@ use cudarc::nvrtc::Ptx;
 use crate::{CudaLibraries, Result};
 use cublas::CublasLt;
 use driver::Driver;
+pub use kernel_cache::cache_kernels;
 pub use libraries::Version;
 pub use nvrtc::{Nvrtc, Target};
 pub(crate) use stream::Allocation;

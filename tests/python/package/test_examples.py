@@ -1,6 +1,7 @@
 """The examples, in short forms."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,19 @@ def run(name, *words, folder):
     return subprocess.check_output(command, cwd=folder, text=True, timeout=900)
 
 
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Runs a script in this process, which has imported PyTorch and diffusers already."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run_here(name, *words):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    return run_here
+
+
 @pytest.mark.parametrize("shape", grpo.SHAPES)
 def test_the_reward_cannot_be_won_by_flooding_emptying_or_another_shape(shape):
     def score(mask, colour="red"):
@@ -33,16 +47,16 @@ def test_the_reward_cannot_be_won_by_flooding_emptying_or_another_shape(shape):
     assert max(map(score, centred.values())) < 0.45
 
 
-def test_grpo_learns_from_the_engines_log_probs(tmp_path):
-    run("grpo.py", "--rounds", 10, "--learning-rate", 3e-3, folder=tmp_path)
+def test_grpo_learns_from_the_engines_log_probs(train, tmp_path):
+    train("grpo.py", "--rounds", 10, "--learning-rate", 3e-3)
     log = json.loads((tmp_path / "grpo/log.json").read_text())
     assert log["held_out"]["10"] > log["held_out"]["0"] + 0.03
     assert max(log["first_drift"]) == 0
     assert Image.open(tmp_path / "grpo/grpo.png").width > 900
 
 
-def test_diffusion_nft_learns_from_clean_samples(tmp_path):
-    run("nft.py", "--rounds", 6, "--learning-rate", 3e-3, folder=tmp_path)
+def test_diffusion_nft_learns_from_clean_samples(train, tmp_path):
+    train("nft.py", "--rounds", 6, "--learning-rate", 3e-3)
     log = json.loads((tmp_path / "nft/log.json").read_text())
     assert log["held_out"]["6"] > log["held_out"]["0"] + 0.03
 

@@ -20,6 +20,7 @@ CHAT |= {"max_tokens": 6, "temperature": 0}
 @pytest.fixture(scope="module")
 def engines(smol_folder):
     flags = ("--model", smol_folder, "--served-model-name", SMOL, "--threads", "1")
+    flags += ("--max-total-tokens", "2048")
     with serving(BINARY, *flags) as first, serving(BINARY, *flags) as second:
         yield first, second
 

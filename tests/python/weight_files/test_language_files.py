@@ -59,7 +59,8 @@ def test_smollm2_in_q8_0_has_the_tokens_text_and_log_probs_of_transformers(
 ):
     folder, path = Path(smol_folder), tmp_path / "smol.gguf"
     model = with_weights(folder, ggufs.write_language_model(folder, path, Q8_0, "smollm"), tmp_path)
-    served, tokenizer = start(f"--model {path}"), AutoTokenizer.from_pretrained(folder)
+    served = start(f"--model {path} --max-total-tokens 2048")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     assert_tokenizes_as(served, tokenizer)
     prompt = tokenizer.apply_chat_template(TURNS, add_generation_prompt=True)["input_ids"]
     assert_decodes_as(served, model, prompt, count=12)
