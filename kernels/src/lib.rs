@@ -19,6 +19,7 @@ mod copy;
 mod cpu;
 mod cuda;
 mod device;
+mod finite;
 mod graphs;
 mod joint_linear;
 mod latents;
@@ -49,6 +50,7 @@ pub use cuda::driver::NoGpu;
 #[doc(hidden)]
 pub use cuda::{Nvrtc, Target, Version, cache_kernels};
 pub use device::{CudaLibraries, GpuMemory, OutOfMemory};
+pub use finite::AllFinite;
 pub use latents::Rescaled;
 pub use linear::{GemmKind, Linear, Lora};
 pub use matrix::{Element, Matrix};

@@ -36,7 +36,9 @@ pub fn read_all(mut source: impl Read, name: &Path) -> Result<Vec<u8>> {
 /// Decodes UTF-8, or UTF-16 that starts with a byte-order mark.
 pub fn decode_text(bytes: &[u8]) -> Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    if let Some(at) = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {
+    let first_bad =
+        if malformed { text.find(['\0', char::REPLACEMENT_CHARACTER]) } else { text.find('\0') };
+    if let Some(at) = first_bad {
         return Err(text::not_text(text[..at].matches('\n').count() + 1));
     }
     Ok(text.into_owned())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, WithDType};
 use half::{bf16, f16};
-use rollflow_kernels::{Element, QuantType};
+use rollflow_kernels::{AllFinite, Element, QuantType};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -291,7 +291,7 @@ impl<'a> TensorSource<'a> {
                 }
             }
         }
-        if all_finite(values) { Ok(()) } else { Err(self.not_finite()) }
+        if T::all_finite(values) { Ok(()) } else { Err(self.not_finite()) }
     }
 
     fn read_converting<S: Float, T: Float>(&self, first: usize, values: &mut [T]) -> Result<()> {
@@ -300,19 +300,13 @@ impl<'a> TensorSource<'a> {
         for (value, stored) in values.iter_mut().zip(stored) {
             *value = T::NARROW(S::WIDEN(stored));
         }
-        if all_finite(values) { Ok(()) } else { Err(self.too_large_for(T::DTYPE)) }
+        if T::all_finite(values) { Ok(()) } else { Err(self.too_large_for(T::DTYPE)) }
     }
 }
 
-/// Has no early exit, so that the loop vectorises.
-fn all_finite<T: Float>(values: &[T]) -> bool {
-    values.iter().fold(true, |all, &value| all & T::IS_FINITE(value))
-}
-
-pub(super) trait Float: Element + WithDType {
+pub(super) trait Float: Element + WithDType + AllFinite {
     const WIDEN: fn(Self) -> f32;
     const NARROW: fn(f32) -> Self;
-    const IS_FINITE: fn(Self) -> bool;
 }
 
 macro_rules! float {
@@ -320,7 +314,6 @@ macro_rules! float {
         impl Float for $type {
             const WIDEN: fn(Self) -> f32 = f32::from;
             const NARROW: fn(f32) -> Self = $narrow;
-            const IS_FINITE: fn(Self) -> bool = Self::is_finite;
         }
     };
 }
