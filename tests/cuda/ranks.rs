@@ -1,6 +1,7 @@
 //! Engines of several GPUs, whose collectives are part of their CUDA graphs.
 
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use rollflow::Trajectory;
 use serde_json::{Value, json};
@@ -38,6 +39,19 @@ impl Ranks {
     fn rollout(&self, fields: &Value) -> Result<Trajectory, String> {
         let reply = self.server.post("/v1/rollouts", fields);
         Trajectory::from_bytes(&reply).map_err(|_| String::from_utf8_lossy(&reply).into_owned())
+    }
+
+    /// A rank's watchdog may abort its communicator after the failed request has been answered.
+    fn wait_for_abort(&self, rank: &str) {
+        let has_aborted = || {
+            let log = std::fs::read_to_string(self.files.path("nccl")).unwrap_or_default();
+            log.lines().any(|line| line.split(' ').next() == Some(rank))
+        };
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !has_aborted() {
+            assert!(Instant::now() < deadline, "rank {rank} did not abort its communicator");
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 
     /// In order of rank, and then of time.
@@ -171,6 +185,8 @@ fn a_rank_that_runs_out_of_memory_fails_one_request_and_the_gpus_join_again() {
         let ranks = Ranks::start(&twin, "--sp-size 3", &variables);
         let error = ranks.rollout(&video).map(drop).unwrap_err();
         assert!(error.contains(&format!("rank {rank}: ")) && error.contains("is free"), "{error}");
+        // The emulator has no memory until then, and rank 0 draws noise before the GPUs join again.
+        ranks.wait_for_abort(rank);
         assert_same_tensors(&ranks.rollout(&video).unwrap(), &expected);
         let usages = ranks.stop();
         assert!(usages.len() == 6 && usages[1].in_graphs > 0, "{usages:?}");
