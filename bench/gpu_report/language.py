@@ -24,8 +24,10 @@ def compare(ctx: StageContext) -> None:
         logits: Tensor = model(sequences, logits_to_keep=tokens.shape[1]).logits
         return logits.float().log_softmax(2).gather(2, tokens[:, :, None])[:, :, 0]
 
+    # By default transformers asks the Hub for kernels, and the host may have no network.
+    load = transformers.AutoModelForCausalLM.from_pretrained
     exact, peer = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(ctx.device)
+        load(folder, dtype=dtype, use_kernels=False).to(ctx.device)
         for dtype in (torch.float32, torch.bfloat16)
     )
     ctx.accuracy("log-probabilities", group.log_probs, scores(peer), scores(exact))
