@@ -13,7 +13,7 @@ use crate::models::denoisers::flux::{self, Flux, PATCH};
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::t5::T5;
 use crate::models::vae::kl::{self, AutoencoderKl};
-use crate::samplers::schedule::Family;
+use crate::samplers::schedule::ScheduleKind;
 use crate::weights::Plan;
 
 const TEACACHE_COEFFICIENTS: [f64; 5] =
@@ -90,7 +90,7 @@ fn build_for(image: ImageInput, components: &Components, plan: &mut Plan) -> Res
         },
         geometry: Geometry::image(vae_config.channels(), vae_scale_factor, PATCH),
         guidance: Guidance { scale_is_embedded: true, ..Guidance::default() },
-        schedule: components.schedule(Family::Flux)?,
+        schedule: components.schedule(ScheduleKind::Flux)?,
         num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 13),
         key_map: flux_key_map::KEY_MAP,

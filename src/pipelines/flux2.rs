@@ -13,7 +13,7 @@ use crate::models::denoisers::flux2::{self, Flux2};
 use crate::models::text::decoder::classes::{MISTRAL3, QWEN3};
 use crate::models::text::decoder::{Decoder, Depth};
 use crate::models::vae::kl::{self, AutoencoderKl};
-use crate::samplers::schedule::Family;
+use crate::samplers::schedule::ScheduleKind;
 use crate::weights::{Component, Plan};
 
 /// The text encoders' layers whose hidden states are concatenated for the denoiser. Later layers
@@ -82,7 +82,7 @@ fn build(variant: Variant, components: &Components, plan: &mut Plan) -> Result<P
         },
         geometry: Geometry::image(vae_config.channels(), vae_scale_factor, 1),
         guidance: Guidance { scale_is_embedded: true, ..Guidance::default() },
-        schedule: components.schedule(Family::Flux2)?,
+        schedule: components.schedule(ScheduleKind::Flux2)?,
         num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 16),
         key_map: flux_key_map::KEY_MAP,

@@ -12,7 +12,7 @@ use crate::checkpoint::{Checkpoint, Class, Config, DIFFUSERS_STEM, Tokenizer, To
 use crate::error::{Error, Result, from_json, invalid, require};
 use crate::lora::KeyMap;
 use crate::models::vae::Autoencoder;
-use crate::samplers::schedule::{Family, Schedule};
+use crate::samplers::schedule::{Schedule, ScheduleKind};
 use crate::samplers::scheduler::{EULER, UNIPC};
 use crate::weights::{Component, Plan, Scope};
 
@@ -169,7 +169,7 @@ impl Components<'_> {
         Tokenizer::open(&self.checkpoint.folder(&folder), class.unwrap_or(default))
     }
 
-    pub fn schedule(&self, family: Family) -> Result<Schedule> {
+    pub fn schedule(&self, kind: ScheduleKind) -> Result<Schedule> {
         const FILE: &str = "scheduler/scheduler_config.json";
         let class = self.class_of("scheduler", &[&EULER, &UNIPC])?;
         let in_file = |error: Error| error.within(self.checkpoint.place(FILE));
@@ -180,7 +180,7 @@ impl Components<'_> {
                 class.name
             )));
         }
-        Schedule::new(family, self.checkpoint.config_of(FILE, class)?).map_err(in_file)
+        Schedule::new(kind, self.checkpoint.config_of(FILE, class)?).map_err(in_file)
     }
 
     /// Warns of components that the index lists and that the family does not run.

@@ -16,7 +16,7 @@ use crate::models::denoisers::qwen_image::{self, QwenImage};
 use crate::models::text::decoder::{self, Decoder, Depth, classes::QWEN2_5_VL};
 use crate::models::vae::causal::{self, CausalVae};
 use crate::models::vision::qwen as tower;
-use crate::samplers::schedule::Family;
+use crate::samplers::schedule::ScheduleKind;
 use crate::weights::Plan;
 
 /// The system prompt that the model was trained with.
@@ -126,7 +126,7 @@ fn build_with(
             rescale_patch_size: Some(config.patch_size),
             ..Guidance::default()
         },
-        schedule: components.schedule(Family::QwenImage)?,
+        schedule: components.schedule(ScheduleKind::QwenImage)?,
         num_heads: config.num_attention_heads,
         // Within a block, a token holds about nine hidden states.
         footprint: Footprint::new(config.hidden_size(), 9),

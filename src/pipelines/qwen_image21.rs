@@ -12,7 +12,7 @@ use crate::models::denoisers::qwen_image21::{self, QwenImage21};
 use crate::models::text::decoder::{Depth, classes::QWEN3_VL};
 use crate::models::vae::causal::{self, CausalVae};
 use crate::models::vision::qwen as tower;
-use crate::samplers::schedule::Family;
+use crate::samplers::schedule::ScheduleKind;
 use crate::weights::{Alias, Component, Part, Plan};
 
 pub(super) const TEMPLATE: Template = Template {
@@ -69,7 +69,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let sample_sigmas: Option<Vec<f64>> = components.setting("sample_sigmas")?;
     let steps = sample_sigmas.as_ref().map_or(40, Vec::len);
     require!(steps > 0, "model_index.json's sample_sigmas is empty");
-    let schedule = components.schedule(Family::QwenImage)?;
+    let schedule = components.schedule(ScheduleKind::QwenImage)?;
     let vae_scale_factor = vae_config.scale_factor_spatial();
     let hidden_size = config.hidden_size();
     Ok(Pipeline {

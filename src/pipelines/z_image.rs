@@ -14,7 +14,7 @@ use crate::models::denoisers::z_image::{self, PATCH, ZImage};
 use crate::models::text::decoder::classes::{QWEN3, QWEN3_MODEL};
 use crate::models::text::decoder::{self, Decoder, Depth};
 use crate::models::vae::kl::{self, AutoencoderKl};
-use crate::samplers::schedule::Family;
+use crate::samplers::schedule::ScheduleKind;
 use crate::weights::{Alias, Component, Module, Part, Plan};
 
 /// Nothing but the scheduler's shift tells Turbo's files from the base model's.
@@ -64,7 +64,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
     let vae = diffusers_model(VAE, &kl::CLASS);
     let vae = components.vae(vae, plan, |scope| AutoencoderKl::new(scope, &vae_config));
 
-    let schedule = components.schedule(Family::QwenImage)?;
+    let schedule = components.schedule(ScheduleKind::QwenImage)?;
     let is_turbo = schedule.shift(1, 1) == TURBO_SHIFT;
     let (steps, cfg_scale) = if is_turbo { (8, 1.0) } else { (50, 6.0) };
     let vae_scale_factor = vae_config.scale_factor_spatial();

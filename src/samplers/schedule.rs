@@ -21,7 +21,7 @@ pub const TIMESTEP_SCALE: f32 = 1000.0;
 /// Which diffusers pipeline drives the scheduler. Pipelines differ in the sigmas that they pass to
 /// `set_timesteps`, and in how they compute `mu`. A new family takes the one that it behaves like.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Family {
+pub enum ScheduleKind {
     Sd3,
     Flux,
     Flux2,
@@ -41,7 +41,7 @@ enum Grid {
 }
 
 pub struct Schedule {
-    family: Family,
+    kind: ScheduleKind,
     grid: Grid,
     scheduler: Scheduler,
     /// The checkpoint's own grid, for as many steps as it has.
@@ -49,18 +49,18 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(family: Family, scheduler: Scheduler) -> Result<Self> {
+    pub fn new(kind: ScheduleKind, scheduler: Scheduler) -> Result<Self> {
         require!(
-            family != Family::Wan || !scheduler.use_dynamic_shifting,
+            kind != ScheduleKind::Wan || !scheduler.use_dynamic_shifting,
             "use_dynamic_shifting is not supported for WAN, whose pipeline has no rule for the shift"
         );
-        let grid = match family {
-            Family::QwenImage => Grid::Even,
-            Family::Flux | Family::Flux2 if !scheduler.use_flow_sigmas => Grid::Even,
+        let grid = match kind {
+            ScheduleKind::QwenImage => Grid::Even,
+            ScheduleKind::Flux | ScheduleKind::Flux2 if !scheduler.use_flow_sigmas => Grid::Even,
             _ if scheduler.is_unipc() => Grid::Unipc,
             _ => Grid::Euler,
         };
-        Ok(Self { family, grid, scheduler, sample_sigmas: Vec::new() })
+        Ok(Self { kind, grid, scheduler, sample_sigmas: Vec::new() })
     }
 
     pub fn with_sample_sigmas(self, sample_sigmas: Vec<f64>) -> Result<Self> {
@@ -88,7 +88,7 @@ impl Schedule {
         if !scheduler.use_dynamic_shifting {
             return scheduler.shift;
         }
-        let mu = if self.family == Family::Flux2 {
+        let mu = if self.kind == ScheduleKind::Flux2 {
             // diffusers' `compute_empirical_mu`, which was fitted at 200 steps and at 10.
             let mu_200 = 1.6927e-4 * tokens + 0.456_666_66;
             let mu_10 = 8.738_095_24e-5 * tokens + 1.898_333_33;
@@ -96,8 +96,11 @@ impl Schedule {
             if tokens > 4300.0 { mu_200 } else { by_steps }
         } else {
             let base = scheduler.base_shift.unwrap_or(0.5);
-            let max =
-                scheduler.max_shift.unwrap_or(if self.family == Family::Sd3 { 1.16 } else { 1.15 });
+            let max = scheduler.max_shift.unwrap_or(if self.kind == ScheduleKind::Sd3 {
+                1.16
+            } else {
+                1.15
+            });
             let span = scheduler.max_image_seq_len - scheduler.base_image_seq_len;
             base + (max - base) * (tokens - scheduler.base_image_seq_len) / span
         };
@@ -218,7 +221,8 @@ mod tests {
         assert!(!records.is_empty());
         for (steps, shift, sigmas) in records {
             let keys = EULER.resolve(Default::default()).unwrap();
-            let schedule = Schedule::new(Family::Sd3, from_json(keys.into()).unwrap()).unwrap();
+            let schedule =
+                Schedule::new(ScheduleKind::Sd3, from_json(keys.into()).unwrap()).unwrap();
             let ours = schedule.given_sigmas(steps, shift);
             let ours: Vec<f32> = ours.into_iter().map(|sigma| sigma as f32).collect();
             assert_eq!(ours, sigmas, "{steps} steps at shift {shift}");

@@ -17,7 +17,7 @@ use crate::models::denoisers::mmdit::{self, Mmdit};
 use crate::models::text::clip::{self, Clip};
 use crate::models::text::t5::T5;
 use crate::models::vae::kl::{self, AutoencoderKl};
-use crate::samplers::schedule::Family;
+use crate::samplers::schedule::ScheduleKind;
 use crate::weights::Plan;
 
 pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
@@ -73,7 +73,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             ..Geometry::image(vae_config.channels(), vae_scale_factor, config.patch_size)
         },
         guidance: Guidance { skippable_layers: config.num_layers, ..Guidance::default() },
-        schedule: components.schedule(Family::Sd3)?,
+        schedule: components.schedule(ScheduleKind::Sd3)?,
         num_heads: config.num_attention_heads,
         footprint: Footprint::new(config.hidden_size(), 9),
         key_map: key_map::KEY_MAP,

@@ -18,7 +18,7 @@ use crate::layers::ForwardContext;
 use crate::models::denoisers::wan::{self, PATCH, Wan};
 use crate::models::text::t5::T5;
 use crate::models::vae::causal::{self, CausalVae};
-use crate::samplers::schedule::Family;
+use crate::samplers::schedule::ScheduleKind;
 use crate::weights::{Component, Plan};
 
 /// What the published image encoder makes of an image, for planning memory.
@@ -97,7 +97,7 @@ pub fn build(components: &Components, plan: &mut Plan) -> Result<Pipeline> {
             ..Geometry::image(vae_config.z_dim, vae_config.scale_factor_spatial(), PATCH)
         },
         guidance: Guidance::default(),
-        schedule: components.schedule(Family::Wan)?,
+        schedule: components.schedule(ScheduleKind::Wan)?,
         num_heads: config.num_attention_heads,
         footprint: Footprint {
             per_token: 5 * hidden_size + config.ffn_dim,
